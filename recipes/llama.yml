@@ -1,0 +1,41 @@
+# Pre-train a Llama 7B on C4: 100,000 steps of about a million tokens each.
+#
+#   podctl launch --pod local llama      rehearse on this machine, with the `cpu` section below
+#   podctl launch --pod POD llama        the real thing; checkpoints go to the pod's storage
+task: pretrain
+accelerator: v3-128
+
+model: {preset: llama-7b, remat: full}
+tokenizer: HuggingFaceTB/SmolLM2-135M   # Apache-2.0 and ungated; only its tokenizer is fetched
+
+data:
+  sequence_length: 2048
+  max_segments: 32
+  lanes: 64
+  sources:
+    - {hf: allenai/c4, config: en, split: train}
+  held_out:
+    sources:
+      - {hf: allenai/c4, config: en, split: validation}
+    every: 1000
+    batches: 8
+
+train: {steps: 100000, batch_size: 512, precision: bfloat16, seed: 0}
+optimizer: {name: adamw, learning_rate: 3e-4, warmup_steps: 2000, weight_decay: 0.1, clip_norm: 1.0}
+mesh: auto
+checkpoint: {every: 500, keep: 3}
+
+hardware:
+  # Needs no network and no account.
+  cpu:
+    model: {preset: llama-tiny, remat: none}
+    tokenizer: bytes
+    data:
+      sequence_length: 256
+      lanes: 4
+      epochs: null
+      sources: [{builtin: python-docs}]
+      held_out: {sources: null, fraction: 0.05, every: 100}
+    train: {steps: 300, batch_size: 16, precision: float32}   # most CPUs only emulate bfloat16
+    optimizer: {learning_rate: 3e-3, warmup_steps: 20}
+    checkpoint: {dir: null, every: 100}

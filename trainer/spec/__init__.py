@@ -1,0 +1,1 @@
+"""What the control node and the trainer share. Nothing here imports JAX."""

@@ -1,0 +1,33 @@
+"""Errors that a user can act on. Only entry points print them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A failure with a known cause, shown without a traceback."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, *, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class WorkError(UserError):
+    """The request was sound, and the work failed."""
+
+
+class RequestError(UserError):
+    """The request was wrong: trying it again cannot help."""
+
+    exit_status = 2
+
+
+def suggest(word: str, choices: Iterable[str], noun: str) -> str:
+    """A hint that names the nearest choice, or all of them when none is near."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Valid {noun}: {', '.join(known)}." if known else f"There are no {noun} yet."

@@ -1,0 +1,237 @@
+"""From a recipe file and `--set` values to a checked `Recipe`, with each value's place kept for errors."""
+
+import copy
+import functools
+import glob
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer.spec.accelerators import canonical_hardware_name
+from trainer.spec.errors import RequestError, suggest
+from trainer.spec.keys import all_keys, dotted, unknown_keys
+from trainer.spec.recipe import InvalidValue, Recipe
+from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml, read_text
+
+MAX_EXTENDS = 10
+_FILE_KEYS = ("extends", "hardware")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value was written."""
+
+    label: str
+    folder: Path  # what a relative path in the value starts from
+    is_override: bool = False  # from `--set` or a `hardware` section
+
+    def error(self, message: str, hint: str | None = None) -> RequestError:
+        return RequestError(f"{self.label}: {message}", hint=hint)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    settings: dict[Any, Any]
+    places: dict[KeyPath, Place]
+
+
+def _place_of(places: dict[KeyPath, Place], path: KeyPath) -> Place:
+    """The key's own place or, if it was never written, that of its nearest parent."""
+    return next(places[path[:size]] for size in range(len(path), -1, -1) if path[:size] in places)
+
+
+@dataclass(frozen=True)
+class ResolvedRecipe:
+    recipe: Recipe
+    hardware_sections: list[str]
+    places: dict[KeyPath, Place]
+
+    def place_of(self, *path: str | int) -> Place:
+        return _place_of(self.places, path)
+
+
+@dataclass(frozen=True)
+class RecipeDraft:
+    """A recipe whose keys are all known, before the pod's hardware is."""
+
+    base: list[_Layer]
+    hardware: list[tuple[str, _Layer]]
+    overrides: list[_Layer]
+
+    def resolve(self, hardware_names: Sequence[str] = ()) -> ResolvedRecipe:
+        """Merge the base, then the sections with these names in this order, then the overrides."""
+        chosen = [(name, layer) for name in hardware_names for key, layer in self.hardware if key == name]
+        settings: dict[Any, Any] = {}
+        places: dict[KeyPath, Place] = {}
+        for layer in (*self.base, *(layer for _, layer in chosen), *self.overrides):
+            settings = _merge(settings, layer.settings, (), layer, places)
+        places[()] = self.base[-1].places[()]
+        try:
+            recipe = Recipe.model_validate(settings)
+        except ValidationError as error:
+            raise _value_error(error, places) from None
+        names = list(dict.fromkeys(name for name, _ in chosen))
+        return ResolvedRecipe(_anchor_paths(recipe, places), names, places)
+
+
+def read_recipe(path: Path, overrides: Sequence[str] = ()) -> RecipeDraft:
+    base: list[_Layer] = []
+    hardware: list[tuple[str, _Layer]] = []
+    for file in _read_with_parents(path, ()):
+        own = _Layer({key: file.settings[key] for key in file.settings if key not in _FILE_KEYS}, file.places)
+        base.append(_checked(own, also_valid=_FILE_KEYS))
+        hardware += _hardware_sections(file)
+    return RecipeDraft(base, hardware, [_override(text) for text in overrides])
+
+
+def stored_recipe(settings: dict[str, Any], label: str, overrides: Sequence[str] = ()) -> RecipeDraft:
+    """A draft from `Recipe.to_settings`."""
+    layer = _Layer(settings, {(): Place(label, Path.cwd())})
+    return RecipeDraft([_checked(layer)], [], [_override(text) for text in overrides])
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document.value, dict):
+        raise RequestError(f"{path}: a recipe is a mapping of keys.", hint="It needs model and data.sources.")
+    folder = path.absolute().parent
+    places = {keys: Place(f"{path}:{line}", folder) for keys, line in document.lines.items()}
+    layer = _Layer(document.value, {**places, (): Place(str(path), folder)})
+    parent = document.value.get("extends")
+    if parent is None:
+        return [layer]
+    place = _place_of(layer.places, ("extends",))
+    parent_path = path.parent / os.path.expanduser(str(parent))
+    if not os.path.isfile(parent_path):
+        raise place.error(f"extends: there is no file {parent_path}.", "The path starts at this recipe's folder.")
+    children = (*children, path.resolve())
+    if parent_path.resolve() in children:
+        raise place.error(f"extends: {parent} leads back to this recipe.", "Remove one link of the loop.")
+    if len(children) > MAX_EXTENDS:
+        raise place.error(f"extends: the chain is longer than the limit of {MAX_EXTENDS} files.")
+    return [*_read_with_parents(parent_path, children), layer]
+
+
+def _hardware_sections(file: _Layer) -> list[tuple[str, _Layer]]:
+    sections = file.settings.get("hardware") or {}
+    if not isinstance(sections, dict):
+        raise _place_of(file.places, ("hardware",)).error("hardware: should map names such as cpu to settings.")
+    found = []
+    for key, settings in sections.items():
+        prefix = ("hardware", str(key))
+        place = replace(_place_of(file.places, prefix), is_override=True)
+        try:
+            name = canonical_hardware_name(str(key))
+        except RequestError:
+            hint = "Use cpu, gpu, tpu, a family such as v4, or an accelerator such as v4-64."
+            raise place.error(f"unknown hardware '{key}'.", hint) from None
+        if not isinstance(settings or {}, dict):
+            raise place.error(f"hardware.{key}: should be a mapping of recipe keys.")
+        places = {
+            path[2:]: replace(inner, is_override=True) for path, inner in file.places.items() if path[:2] == prefix
+        }
+        found.append((name, _checked(_Layer(settings or {}, {**places, (): place}))))
+    return found
+
+
+def _override(text: str) -> _Layer:
+    key, equals, value = text.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+        raise RequestError(f"--set {text}: expected KEY=VALUE.", hint="For example: --set train.steps=100")
+    label = f"--set {key}"
+    settings = parse_yaml(value, label).value
+    for part in reversed(parts):
+        settings = {int(part) if part.isdecimal() and len(part) < 9 else part: settings}
+    return _checked(_Layer(settings, {(): Place(label, Path.cwd(), is_override=True)}))
+
+
+def _checked(layer: _Layer, also_valid: Sequence[str] = ()) -> _Layer:
+    """Refuse unknown keys in every layer, including the layers that this launch will not use."""
+    for path, valid in unknown_keys(layer.settings):
+        word = str(path[-1])
+        hint = suggest(word, [*valid, *(also_valid if len(path) == 1 else ())], "keys")
+        if elsewhere := next((keys for keys in all_keys() if keys[-1] == word), None):
+            hint = f"Did you mean '{dotted(elsewhere)}'? Check the indentation."
+        raise _place_of(layer.places, path).error(f"unknown key '{dotted(path)}'.", hint)
+    return layer
+
+
+def _merge(old: Any, new: Any, path: KeyPath, layer: _Layer, places: dict[KeyPath, Place]) -> Any:
+    """Mappings merge and anything else is replaced. Updates `places` to match."""
+    place = places[path] = _place_of(layer.places, path)
+    if isinstance(old, list) and isinstance(new, dict) and new and all(type(key) is int for key in new):
+        items = list(old)
+        for index, value in new.items():
+            if not 0 <= index < len(items):
+                raise place.error(f"{dotted(path)} has no item {index}.", f"It has {len(items)}, counted from 0.")
+            items[index] = _merge(items[index], value, (*path, index), layer, places)
+        return items
+    if isinstance(old, dict) and isinstance(new, dict):
+        merged = {key: _merge(old.get(key), value, (*path, key), layer, places) for key, value in new.items()}
+        return {**old, **merged}
+    for stale in [keys for keys in places if keys[: len(path)] == path and keys != path]:
+        del places[stale]
+    _record_places(new, path, layer, places)
+    return copy.deepcopy(new)
+
+
+def _record_places(value: Any, path: KeyPath, layer: _Layer, places: dict[KeyPath, Place]) -> None:
+    places[path] = _place_of(layer.places, path)
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _record_places(item, (*path, key), layer, places)
+
+
+def _value_error(error: ValidationError, places: dict[KeyPath, Place]) -> RequestError:
+    first = error.errors()[0]
+    path: KeyPath = first["loc"]
+    cause = first.get("ctx", {}).get("error")
+    hint = None
+    if isinstance(cause, InvalidValue):
+        path, message, hint = (*path, *filter(None, cause.key.split("."))), str(cause), cause.hint
+    elif first["type"] == "missing":
+        message, hint = "missing", "Add it to the recipe."
+    else:
+        expected = "should be a mapping of keys" if first["type"] == "model_type" else str(cause or first["msg"])
+        expected = expected.removeprefix("Input ").partition(", unable to")[0]
+        given = "empty" if first["input"] is None else f"{first['input']!r:.60}"
+        message = f"{expected}, but is {given}"
+        if first["type"] == "string_type" and not isinstance(first["input"], dict | list | None):
+            hint = "Put quotes around it."
+    return _place_of(places, path).error(f"{dotted(path)}: {message}.", hint)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def is_local_tokenizer(name: str) -> bool:
+    """For a resolved recipe, in which a tokenizer's path is absolute."""
+    return os.path.isabs(name)
+
+
+def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
+    """Make input paths absolute, each from the file that names it."""
+    settings = recipe.to_settings()
+    for path, source in recipe.sources_by_key.items():
+        if source.files and not is_url(source.files):
+            stored = functools.reduce(operator.getitem, path, settings)
+            stored["files"] = _anchor_pattern(source.files, _place_of(places, (*path, "files")).folder)
+    name = recipe.tokenizer
+    tokenizer = _place_of(places, ("tokenizer",)).folder / os.path.expanduser(name)
+    if name != "bytes" and (name.startswith((".", "~")) or name.endswith(".json") or os.path.exists(tokenizer)):
+        settings["tokenizer"] = os.path.normpath(tokenizer)
+    return Recipe.model_validate(settings)
+
+
+def _anchor_pattern(pattern: str, folder: Path) -> str:
+    pattern = os.path.expanduser(pattern)
+    if os.path.exists(folder / pattern):
+        return glob.escape(os.path.normpath(folder / pattern))
+    return os.path.normpath(os.path.join(glob.escape(str(folder)), pattern))

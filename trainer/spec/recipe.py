@@ -1,0 +1,306 @@
+"""The recipe's schema. `docs/recipe-reference.md` is generated from the descriptions here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.errors import RequestError, suggest
+from trainer.spec.presets import PRESETS, SIZE_KEYS
+from trainer.spec.yaml_file import KeyPath
+
+MOST_DEFAULT_LANES = 64
+
+
+class InvalidValue(ValueError):
+    """A validator's complaint about `key`, which is dotted and relative to the section that raises it."""
+
+    def __init__(self, key: str, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.key, self.hint = key, hint
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**31)]
+Number = Annotated[float, BeforeValidator(_refuse_bool)]
+Count = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Model(Section):
+    preset: str | None = None
+    """A named size. It fills in the five sizes that follow; any that you give wins."""
+    dim: Count
+    """Width of the residual stream."""
+    layers: Count
+    """Number of decoder layers."""
+    heads: Count
+    """Query heads. Each is `dim / heads` wide."""
+    kv_heads: Count
+    """Key and value heads; a divisor of `heads`. Without a preset it defaults to `heads`."""
+    ffn_dim: Count
+    """Hidden width of the SwiGLU feed-forward."""
+    vocab_size: Count | None = None
+    """Null takes the tokenizer's size."""
+    rope_theta: Positive = 10_000.0
+    """Base of the rotary position embedding."""
+    norm_epsilon: Positive = 1e-5
+    """Added to the mean square in RMSNorm."""
+    attention: Literal["auto", "reference"] = "auto"
+    """The attention kernel. The run prints which it uses."""
+    remat: Literal["none", "dots", "full"] = "full"
+    """What a layer recomputes in the backward pass: nothing, all but its weight products, or all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_sizes(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {key: value for key, value in given.items() if value is not None or key not in SIZE_KEYS}
+        preset = given.get("preset")
+        if preset is None:
+            if missing := [key for key in SIZE_KEYS if key not in given and key != "kv_heads"]:
+                raise InvalidValue(
+                    "preset",
+                    f"missing, and so are the sizes {', '.join(missing)}",
+                    f"Give the sizes, or one of: {', '.join(PRESETS)}.",
+                )
+            return {"kv_heads": given["heads"], **given}
+        if str(preset) not in PRESETS:
+            raise InvalidValue("preset", f"unknown preset '{preset}'", suggest(str(preset), PRESETS, "presets"))
+        return {**PRESETS[preset], **given}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.dim % (2 * self.heads):
+            raise InvalidValue(
+                "dim",
+                f"{self.dim} does not split into {self.heads} heads of even width",
+                f"Use a multiple of {2 * self.heads}.",
+            )
+        if self.heads % self.kv_heads:
+            raise InvalidValue("kv_heads", f"{self.kv_heads} does not divide model.heads ({self.heads})")
+        return self
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
+
+
+class Source(Section):
+    hf: Name | None = None
+    """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files` and `builtin`."""
+    files: Name | None = None
+    """A path, glob or URL of JSON Lines, Parquet or text files. A relative one starts at the recipe."""
+    builtin: Literal["python-docs"] | None = None
+    """Text that every machine has: the help topics and docstrings of the trainer's Python."""
+    config: Name | None = None
+    """With `hf`: the data set's configuration."""
+    split: Name = "train"
+    """With `hf`: the split."""
+    revision: Name | None = None
+    """With `hf`: a branch, tag or commit. The run pins the commit when it starts."""
+    text: Name = "text"
+    """The field that holds a document, in JSON Lines and Parquet."""
+    document: Literal["line", "file"] = "line"
+    """What one document is, in text files."""
+    weight: Positive = 1.0
+    """This source's share of the tokens, relative to the other sources."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.hf, self.files, self.builtin)) != 1:
+            raise InvalidValue("", "needs exactly one of hf, files and builtin")
+        for key in ("config", "split", "revision"):
+            if self.hf is None and getattr(self, key) != Source.model_fields[key].default:
+                raise InvalidValue(key, "applies only to an hf source", "Remove it.")
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self.hf or self.files or self.builtin)
+
+
+Sources = Annotated[list[Source], Field(min_length=1)]
+
+
+class HeldOut(Section):
+    sources: Sources | None = None
+    """Separate sources, with the keys of `data.sources`. Give this or `fraction`."""
+    fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    """The share of documents kept out of training, chosen by a hash of their text."""
+    every: Count = 1000
+    """Steps between evaluations. The last step is always evaluated."""
+    batches: Count = 8
+    """The most batches that one evaluation reads; the same ones each time."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if (self.sources is None) == (self.fraction is None):
+            raise InvalidValue("", "needs exactly one of sources and fraction", "Set the other to null.")
+        return self
+
+
+class Data(Section):
+    sources: Sources
+    """Where the text comes from."""
+    sequence_length: Count = 2048
+    """Tokens in one packed row."""
+    max_segments: Count = 32
+    """The most documents in one row."""
+    lanes: Count | None = None
+    """Independent streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
+    epochs: Count | None = None
+    """Passes over the data; the run ends early when they are used up. Null repeats for ever."""
+    shuffle_window: Count = 1024
+    """Documents that a lane shuffles together, for each source."""
+    held_out: HeldOut | None = None
+    """Data for the held-out loss. Null evaluates nothing."""
+
+
+class Train(Section):
+    steps: Count = 1000
+    """Optimizer steps."""
+    batch_size: Count = 64
+    """Rows in one step, over the whole pod."""
+    accumulation: Count = 1
+    """Parts that a batch is computed in, one after another. It saves memory and keeps the result."""
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    """The type of activations and products. Weights and optimizer state are always float32."""
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    """Seeds the weights and the order of the data."""
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adafactor"] = "adamw"
+    """Adafactor keeps no momentum and factors the second moments, so it needs far less memory."""
+    learning_rate: Positive = 3e-4
+    """The peak, reached at the end of the warm-up."""
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 100
+    """Steps of linear warm-up. A cosine decay follows until `train.steps`."""
+    final_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.1
+    """The last step's learning rate, as a share of the peak."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
+    """Decoupled, and scaled by the learning rate. Norm scales are not decayed."""
+    clip_norm: Positive | None = 1.0
+    """The largest global gradient norm. Null does not clip."""
+    beta1: Fraction = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Fraction = 0.95
+    """AdamW's decay of the second moment."""
+    epsilon: Positive = 1e-8
+    """Added to AdamW's denominator."""
+
+
+class Mesh(Section):
+    data: Whole = 1
+    """Replicas of the weights, each with its own rows. One axis may be -1: all remaining devices."""
+    fsdp: Whole = -1
+    """Devices that split the rows, the weights and the optimizer state. 1 if another axis is -1."""
+    expert: Literal[1] = 1
+    """The decoder is dense, so this axis has size 1."""
+    tensor: Whole = 1
+    """Devices that split the heads, the feed-forward and the vocabulary, and share rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _yield_the_rest(cls, given: Any) -> Any:
+        return {"fsdp": 1, **given} if isinstance(given, dict) and -1 in given.values() else given
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        sizes = self.model_dump()
+        for axis, size in sizes.items():
+            if size < 1 and size != -1:
+                raise InvalidValue(axis, f"should be a positive size or -1, not {size}")
+        if list(sizes.values()).count(-1) > 1:
+            raise InvalidValue("", "only one axis can be -1")
+        return self
+
+
+class Checkpoint(Section):
+    dir: Name | None = None
+    """A bucket or a folder that all workers share; a run writes to `DIR/RUN`. Null: the pod's storage."""
+    every: Count = 1000
+    """Steps between saves. The last step, and a stop, always save."""
+    keep: Count = 3
+    """How many of the newest checkpoints stay."""
+
+
+class Recipe(Section):
+    task: Literal["pretrain"] = "pretrain"
+    """The objective: next-token prediction."""
+    accelerator: str | None = None
+    """What the recipe is sized for, such as `v3-128`. Launch mentions it on any other TPU."""
+    tokenizer: Name = "bytes"
+    """`bytes`, a Hub id, a `tokenizer.json`, or a folder that holds one."""
+    model: Model
+    """The decoder."""
+    data: Data
+    """The input."""
+    train: Train = Train()
+    """Length, batch and precision."""
+    optimizer: Optimizer = Optimizer()
+    """The update rule and its schedule."""
+    mesh: Mesh | None = None
+    """How devices divide the work. `auto` (or null): FSDP over as many as divide `model.dim`, data over the rest."""
+    checkpoint: Checkpoint = Checkpoint()
+    """Where and how often to save."""
+
+    @field_validator("accelerator")
+    @classmethod
+    def _check_accelerator(cls, name: str | None) -> str | None:
+        try:
+            return name and parse_accelerator(name).name
+        except RequestError as error:
+            raise InvalidValue("", error.message.rstrip("."), error.hint) from None
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _auto_is_null(cls, mesh: Any) -> Any:
+        if isinstance(mesh, str) and mesh != "auto":
+            raise InvalidValue("", f"should be auto or a mapping of axes, not '{mesh}'")
+        return None if mesh == "auto" else mesh
+
+    @model_validator(mode="after")
+    def _check_lanes(self) -> Self:
+        rows, lanes = self.train.batch_size, self.lanes
+        if rows % lanes:
+            raise InvalidValue(
+                "train.batch_size",
+                f"{rows} is not a multiple of data.lanes ({lanes})",
+                f"Try --set train.batch_size={lanes * (rows // lanes + 1)}",
+            )
+        return self
+
+    @property
+    def lanes(self) -> int:
+        # The default ignores the pod, so that batches are the same on every pod.
+        divisors = (n for n in range(MOST_DEFAULT_LANES, 0, -1) if self.train.batch_size % n == 0)
+        return self.data.lanes or next(divisors)
+
+    @property
+    def sources_by_key(self) -> dict[KeyPath, Source]:
+        """Every source, the held-out ones too."""
+        held_out = (self.data.held_out and self.data.held_out.sources) or []
+        return {
+            **{("data", "sources", index): source for index, source in enumerate(self.data.sources)},
+            **{("data", "held_out", "sources", index): source for index, source in enumerate(held_out)},
+        }
+
+    def to_settings(self) -> dict[str, Any]:
+        """Every key with its value, so that a stored recipe never depends on a later default."""
+        settings = self.model_dump(mode="json")
+        settings["data"]["lanes"] = self.lanes
+        return settings

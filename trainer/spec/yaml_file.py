@@ -1,0 +1,129 @@
+"""Read YAML as people save it, keep each key's line, and refuse what is too large."""
+
+import codecs
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from trainer.spec.errors import RequestError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 20_000
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    lines: dict[KeyPath, int]
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """A small text file in UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > max_bytes:
+        raise RequestError(
+            f"{path} is larger than the limit of {max_bytes // 1024} KiB.", hint="Is it the right file?"
+        )
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"{path}:{line}: this is not UTF-8 text.", hint="Save the file as UTF-8.") from None
+
+
+def parse_yaml(text: str, name: str) -> Document:
+    """Parse YAML 1.2, in which `3e-4` is a number and `no` is a string. `name` starts each error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            lines = _measure(text, name)
+            return Document(YAML(typ="safe", pure=True).load(text), lines)
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text, name) from None
+    except (YAMLError, ValueError, TypeError, AssertionError) as error:
+        # ruamel lets Python's own errors through for impossible dates, keys and versions.
+        problem = str(error).partition("\n")[0]
+        raise RequestError(f"{name}: invalid YAML: {problem}.", hint="Put quotes around odd values.") from None
+
+
+def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> RequestError:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    problem = str(error.problem)
+    hint = "Check the indentation, brackets and quotes there."
+    if "duplicate key" in problem:
+        problem, hint = problem.partition(" with value")[0], "Keep one of the two."
+    elif "\t" in "".join(text.splitlines()[line - 1 : line]):
+        hint = "Use spaces, not tabs."
+    elif error.context and error.context_mark and error.context_mark.line + 1 != line:
+        problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
+    return RequestError(f"{name}:{line}: invalid YAML: {problem}.", hint=hint)
+
+
+@dataclass
+class _Collection:
+    path: KeyPath
+    is_mapping: bool
+    anchor: str | None
+    values_before: int
+    children: int = 0
+    key: str = ""
+    height: int = 1
+
+
+def _measure(text: str, name: str) -> dict[KeyPath, int]:
+    """Map keys to lines, and enforce the limits on the event stream, before any alias is expanded."""
+    lines: dict[KeyPath, int] = {}
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the height that each stands for
+    stack: list[_Collection] = []
+    values = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        line, height = event.start_mark.line + 1, 0
+        if isinstance(event, events.CollectionEndEvent):
+            closed = stack.pop()
+            height = closed.height
+            anchors[closed.anchor] = (values - closed.values_before, height)
+        elif isinstance(event, events.NodeEvent):
+            path = _next_path(stack, event)
+            lines.setdefault(path, line)
+            size = 1
+            if isinstance(event, events.CollectionStartEvent):
+                is_mapping = isinstance(event, events.MappingStartEvent)
+                stack.append(_Collection(path, is_mapping, event.anchor, values))
+            elif isinstance(event, events.AliasEvent):
+                if any(parent.anchor == event.anchor for parent in stack):
+                    raise RequestError(f"{name}:{line}: the alias *{event.anchor} is inside its own anchor.")
+                size, height = anchors.get(event.anchor, (1, 0))
+            values += size
+        if stack:
+            stack[-1].height = max(stack[-1].height, height + 1)
+        if len(stack) + height > MAX_DEPTH:
+            raise RequestError(f"{name}:{line}: nested deeper than the limit of {MAX_DEPTH} levels.")
+        if values > MAX_VALUES:
+            raise RequestError(
+                f"{name}:{line}: more than the limit of {MAX_VALUES:,} values, with aliases expanded.",
+                hint="Remove aliases that repeat other aliases.",
+            )
+    return lines
+
+
+def _next_path(stack: list[_Collection], event: events.NodeEvent) -> KeyPath:
+    if not stack:
+        return ()
+    parent = stack[-1]
+    parent.children += 1
+    if not parent.is_mapping:
+        return (*parent.path, parent.children - 1)
+    if parent.children % 2:
+        parent.key = str(getattr(event, "value", "?"))
+    return (*parent.path, parent.key)
