@@ -31,3 +31,12 @@ def suggest(word: str, choices: Iterable[str], noun: str) -> str:
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Valid {noun}: {', '.join(known)}." if known else f"There are no {noun} yet."
+
+
+def unshared_folder_error(folder: str, reader: int, writer: int) -> RequestError:
+    return RequestError(
+        f"The checkpoint folder {folder} is not shared: worker {reader} does not see what worker {writer} "
+        "writes there.",
+        hint="Use a bucket or a file system that every worker mounts: --storage gs://BUCKET/runs, "
+        "or checkpoint.dir in the recipe.",
+    )

@@ -1,0 +1,83 @@
+"""`python -m trainer RECIPE`: one process of a run. `docs/trainer.md` describes its use without podctl."""
+
+import argparse
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from trainer.spec.accelerators import PLATFORMS
+from trainer.spec.errors import UserError
+from trainer.spec.events import EventWriter
+from trainer.spec.loader import is_url, read_recipe
+
+# EX_TEMPFAIL: saved and stopped on SIGTERM. The runner knows this number too.
+INTERRUPTED = 75
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m trainer", description="Train the model of a recipe.")
+    add = parser.add_argument
+    add("recipe", type=Path)
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key; VALUE is YAML")
+    add("--name", help="the run's folder under checkpoint.dir (default: the recipe's name)")
+    add("--resume", nargs="?", const="always", default="never", choices=("never", "if-saved", "always"))
+    add("--platform", choices=PLATFORMS, help="refuse to train on anything else")
+    add("--devices", type=int, help="refuse to train on any other number of devices")
+    add("--hardware", action="append", metavar="NAME", help="hardware section to apply (default: the platform's)")
+    add("--events", type=Path, default=os.environ.get("PODCTL_EVENTS"), help="append events to this file")
+    add("--staged-root", metavar="DIR", help="look for the recipe's local files under DIR first")
+    return parser.parse_args()
+
+
+def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
+    draft = read_recipe(arguments.recipe, arguments.set)
+    events.emit("phase", phase="loading")
+    # Imported only now, so that a mistake in the recipe does not wait for JAX.
+    from trainer import preflight
+    from trainer.cluster import Cluster, Membership
+    from trainer.data.storage import Storage
+    from trainer.loop import Loop
+    from trainer.prepare import Job, prepare
+    from trainer.report import Reporter
+
+    events.emit("phase", phase="joining")
+    preflight.choose_platform(arguments.platform)
+    cluster = Cluster(Membership.from_environment())
+    devices = preflight.find_devices(arguments.platform, arguments.devices)
+    resolved = draft.resolve(arguments.hardware or [devices[0].platform])
+    report = Reporter(events)
+    if resolved.hardware_sections:
+        report.say(f"hardware sections: {', '.join(resolved.hardware_sections)}")
+    parent = resolved.recipe.checkpoint.dir or "checkpoints"
+    parent = parent.rstrip("/") if is_url(parent) else os.path.abspath(os.path.expanduser(parent))
+    folder = f"{parent}/{arguments.name or arguments.recipe.stem}"
+    job = Job(resolved.recipe, folder, Storage(arguments.staged_root), arguments.resume, devices)
+    finished = Loop(prepare(job, cluster, report), cluster, report).train()
+    cluster.leave()
+    return 0 if finished else INTERRUPTED
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    events = EventWriter(arguments.events)
+    try:
+        return _train(arguments, events)
+    except UserError as error:
+        print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
+        events.emit("error", message=error.message, hint=error.hint)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        traceback.print_exc()
+        events.emit("error", message=f"{type(error).__name__}: {error}", hint=None)
+        return 1
+
+
+if __name__ == "__main__":
+    status = main()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # After a failure, JAX's exit handler would wait minutes for the other processes.
+    os._exit(status)

@@ -1,0 +1,133 @@
+"""Everything before the first step: check, open the data, and create or restore the state."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from etils import epath
+
+from trainer import preflight
+from trainer.checkpoint import Checkpoints, Saved
+from trainer.cluster import Cluster
+from trainer.data.catalog import build_catalog
+from trainer.data.pipeline import HostBatch, Pipeline
+from trainer.data.storage import Storage
+from trainer.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.placement import BatchPlacement
+from trainer.report import Reporter
+from trainer.sharding import build_mesh
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.layout import describe_mesh, mesh_shape
+from trainer.spec.recipe import Recipe
+from trainer.spec.resuming import check_resumable
+from trainer.step import Program
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    checkpoint_folder: str
+    storage: Storage
+    resume: Literal["never", "if-saved", "always"]
+    devices: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    program: Program
+    pipeline: Pipeline
+    placement: BatchPlacement
+    checkpoints: Checkpoints
+    saved_step: int  # 0 for a fresh run
+    first_batch: HostBatch | None  # None if a resumed run has used up its data
+    later_batches: Iterator[HostBatch]
+    held_out: list[HostBatch]
+
+
+def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
+    recipe, devices = job.recipe, job.devices
+    report.phase("checking")
+    shape = mesh_shape(recipe, len(devices))
+    folder = epath.Path(job.checkpoint_folder)
+    preflight.check_shared_folder(folder, cluster)
+    checkpoints = Checkpoints(folder, recipe.checkpoint.keep)
+    saved = _find_checkpoint(job, checkpoints)
+
+    report.phase("reading data")
+    pipeline = _open_pipeline(job, saved, cluster)
+    program = Program(recipe, _vocab_size(recipe, pipeline.tokenizer), build_mesh(shape, devices))
+    placement = BatchPlacement(recipe, program.batch_sharding)
+    batches = pipeline.training_batches(placement.lanes, saved.data.lanes if saved else None)
+    first_batch = next(batches)
+    has_data = any(cluster.gather(not first_batch.is_empty))
+    if not has_data and not saved:
+        raise RequestError("data.sources holds no text to train on.")
+    held_out = _held_out_batches(pipeline, placement, cluster)
+
+    saved_step = saved.step if saved else 0
+    report.events.emit(
+        "start",
+        step=saved_step,
+        steps=recipe.train.steps,
+        parameters=program.parameters,
+        mesh=shape,
+        attention=program.kernel.name,
+        lanes=placement.lanes,
+    )
+    report.say(
+        f"{program.parameters:,} parameters in {recipe.train.precision} on {len(devices)} x "
+        f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; attention: {program.kernel.name}"
+    )
+    report.say(f"worker {cluster.worker} reads {len(placement.lanes)} of {recipe.lanes} lanes")
+    if job.resume != "never":
+        report.say(f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1")
+    return Prepared(
+        program, pipeline, placement, checkpoints, saved_step, first_batch if has_data else None, batches, held_out
+    )
+
+
+def _find_checkpoint(job: Job, checkpoints: Checkpoints) -> Saved | None:
+    saved = checkpoints.latest()
+    if saved and job.resume == "never":
+        raise RequestError(
+            f"{checkpoints.folder} already holds the checkpoints of a run of this name.",
+            hint="Choose another --name, or resume that run.",
+        )
+    if not saved and job.resume == "always":
+        raise WorkError(
+            f"{checkpoints.folder} holds no checkpoint to resume from.",
+            hint="Put the run's checkpoints back there, or launch a new run.",
+        )
+    if saved:
+        check_resumable(saved.recipe, job.recipe)
+    return saved
+
+
+def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
+    """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
+    name, storage = job.recipe.tokenizer, job.storage
+    catalog = cluster.broadcast(lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None))
+    revision = saved.data.tokenizer_revision if saved else None
+    leaders = load_tokenizer(name, storage, revision) if cluster.is_leader else None
+    revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
+    return Pipeline(job.recipe, catalog, leaders or load_tokenizer(name, storage, revision), storage)
+
+
+def _vocab_size(recipe: Recipe, tokenizer: Tokenizer) -> int:
+    size = recipe.model.vocab_size or tokenizer.vocab_size
+    if size < tokenizer.vocab_size:
+        raise RequestError(
+            f"model.vocab_size ({size}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
+            hint="Remove model.vocab_size, to take the tokenizer's size.",
+        )
+    return size
+
+
+def _held_out_batches(pipeline: Pipeline, placement: BatchPlacement, cluster: Cluster) -> list[HostBatch]:
+    batches = pipeline.held_out_batches(placement.lanes)
+    filled = max(cluster.gather(sum(not batch.is_empty for batch in batches)))
+    if batches and not filled:
+        raise RequestError(
+            "data.held_out holds no text.", hint="Raise its fraction, or pass --set data.held_out=null"
+        )
+    return batches[:filled]

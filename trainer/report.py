@@ -1,0 +1,33 @@
+"""Tell both audiences what happens: events for podctl, and lines for whoever reads the log."""
+
+import time
+
+from trainer.spec.events import EventWriter
+
+_SECONDS_BETWEEN_STEP_LINES = 5
+
+
+class Reporter:
+    def __init__(self, events: EventWriter) -> None:
+        self.events = events
+        self._last_step_line = float("-inf")
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+
+    def phase(self, name: str) -> None:
+        self.events.emit("phase", phase=name)
+
+    def step(self, step: int, steps: int, *, is_last: bool, **metrics: float) -> None:
+        self.events.emit("step", step=step, **metrics)
+        if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
+            self._last_step_line = time.monotonic()
+            self.say(f"step {step}/{steps}: loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s")
+
+    def held_out(self, step: int, loss: float, tokens: int) -> None:
+        self.events.emit("held_out", step=step, loss=loss, tokens=tokens)
+        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens")
+
+    def checkpoint(self, step: int, path: str) -> None:
+        self.events.emit("checkpoint", step=step, path=path)
+        self.say(f"step {step}: saved {path}")
