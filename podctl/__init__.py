@@ -1,0 +1,1 @@
+"""The control node: drives a pod over SSH, and never imports JAX."""

@@ -36,7 +36,6 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
     from trainer import preflight
     from trainer.cluster import Cluster, Membership
-    from trainer.data.storage import Storage
     from trainer.loop import Loop
     from trainer.prepare import Job, prepare
     from trainer.report import Reporter
@@ -52,7 +51,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     parent = resolved.recipe.checkpoint.dir or "checkpoints"
     parent = parent.rstrip("/") if is_url(parent) else os.path.abspath(os.path.expanduser(parent))
     folder = f"{parent}/{arguments.name or arguments.recipe.stem}"
-    job = Job(resolved.recipe, folder, Storage(arguments.staged_root), arguments.resume, devices)
+    job = Job(resolved.recipe, folder, arguments.staged_root, arguments.resume, devices)
     finished = Loop(prepare(job, cluster, report), cluster, report).train()
     cluster.leave()
     return 0 if finished else INTERRUPTED
@@ -65,13 +64,13 @@ def main() -> int:
         return _train(arguments, events)
     except UserError as error:
         print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
-        events.emit("error", message=error.message, hint=error.hint)
+        events.emit("error", message=error.message, hint=error.hint, is_explained=True)
         return error.exit_status
     except KeyboardInterrupt:
         return 130
     except Exception as error:
         traceback.print_exc()
-        events.emit("error", message=f"{type(error).__name__}: {error}", hint=None)
+        events.emit("error", message=f"{type(error).__name__}: {error}", hint=None, is_explained=False)
         return 1
 
 

@@ -11,6 +11,7 @@ from trainer.checkpoint import Checkpoints, Saved
 from trainer.cluster import Cluster
 from trainer.data.catalog import build_catalog
 from trainer.data.pipeline import HostBatch, Pipeline
+from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import Tokenizer, load_tokenizer
 from trainer.placement import BatchPlacement
@@ -27,7 +28,7 @@ from trainer.step import Program
 class Job:
     recipe: Recipe
     checkpoint_folder: str
-    storage: Storage
+    staged_root: str | None
     resume: Literal["never", "if-saved", "always"]
     devices: Sequence[Any]
 
@@ -105,7 +106,10 @@ def _find_checkpoint(job: Job, checkpoints: Checkpoints) -> Saved | None:
 
 def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
-    name, storage = job.recipe.tokenizer, job.storage
+    name = job.recipe.tokenizer
+    # The leader's text, because it differs between releases of Python.
+    uses_builtin = any(source.builtin for source in job.recipe.sources_by_key.values())
+    storage = Storage(job.staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
     catalog = cluster.broadcast(lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None))
     revision = saved.data.tokenizer_revision if saved else None
     leaders = load_tokenizer(name, storage, revision) if cluster.is_leader else None

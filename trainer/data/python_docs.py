@@ -13,9 +13,9 @@ _SHORTEST_DOCSTRING = 80
 
 
 @functools.cache
-def python_docs() -> bytes:
+def python_docs() -> str:
     documents = dict.fromkeys([*_topic_sections(), *_docstrings()])
-    return b"".join(json.dumps({"text": text}).encode() + b"\n" for text in documents)
+    return "".join(json.dumps({"text": text}) + "\n" for text in documents)
 
 
 def _topic_sections() -> Iterator[str]:

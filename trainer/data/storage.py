@@ -10,7 +10,6 @@ from typing import BinaryIO
 
 import fsspec
 
-from trainer.data.python_docs import python_docs
 from trainer.spec.errors import WorkError
 from trainer.spec.files import is_gzip, match_files
 from trainer.spec.loader import is_url
@@ -34,9 +33,8 @@ def remote_file(url: str, size: int) -> DataFile:
 
 @dataclass(frozen=True)
 class Storage:
-    """`staged_root` mirrors the control node's paths, so recipes and errors keep the user's own names."""
-
-    staged_root: str | None = None
+    staged_root: str | None = None  # mirrors the control node's paths, so errors keep the user's own names
+    python_docs: bytes = b""
 
     def locate(self, path: str) -> str:
         staged = f"{self.staged_root}{path}"
@@ -71,11 +69,11 @@ class Storage:
             return self._open_local(file.path)
         raise WorkError(
             f"{file.path} is not the same here as when and where the run started.",
-            hint="Give every worker the same, unchanged file (for a builtin, the same Python).",
+            hint="Give every worker the same, unchanged file.",
         )
 
     def _open_local(self, path: str) -> BinaryIO:
-        return io.BytesIO(python_docs()) if path == PYTHON_DOCS else open(self.locate(path), "rb")
+        return io.BytesIO(self.python_docs) if path == PYTHON_DOCS else open(self.locate(path), "rb")
 
     @staticmethod
     def _match_url(pattern: str) -> list[DataFile]:

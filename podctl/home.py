@@ -1,0 +1,76 @@
+"""The control node's state folder, and the versioned JSON files in it."""
+
+import fcntl
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar, Self
+
+import platformdirs
+from pydantic import BaseModel
+
+from trainer.spec.errors import RequestError, WorkError
+
+NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+def home() -> Path:
+    path = Path(os.environ.get("PODCTL_HOME") or platformdirs.user_state_dir("podctl")).expanduser().absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise WorkError(f"Cannot use {path}: {error.strerror}.", hint="Set PODCTL_HOME to another folder.") from None
+    return path
+
+
+def check_name(name: str, noun: str) -> str:
+    """Names become folders, on workers and in buckets too."""
+    if not NAME_PATTERN.fullmatch(name):
+        raise RequestError(
+            f"'{name}' cannot be the name of a {noun}.",
+            hint="Use up to 63 letters, digits, '.', '_' and '-', starting with a letter or a digit.",
+        )
+    return name
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replace `path` atomically with a file that only the user can read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
+        file.write(content)
+    os.replace(file.name, path)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Wait until no other thread or process is in a block for `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+class Stored(BaseModel):
+    """A file format. Raise `VERSION` and migrate in `load` when an old file would be misread."""
+
+    VERSION: ClassVar[int] = 1
+
+    def save(self, path: Path) -> None:
+        fields = {"version": self.VERSION, **self.model_dump(mode="json")}
+        write_private(path, json.dumps(fields, indent=1).encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["version"] > cls.VERSION:
+                raise WorkError(f"{path} was written by a newer podctl.", hint="Upgrade podctl.")
+            return cls.model_validate(fields)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise WorkError(f"{path} is damaged.", hint="Restore it, or move it away to forget it.") from None

@@ -1,0 +1,124 @@
+"""The SSH servers of a local pod, all in one process: `python -m podctl.pods.local_server FOLDER COUNT`.
+
+Prints the ports once they are open. Ends when nobody has been connected for a while or, after SIGUSR1,
+as soon as nobody is. Runs do not depend on it, and the next command starts it again.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import asyncssh
+
+from podctl.home import exclusively, write_private
+
+_IDLE_SECONDS = 600
+_CHUNK_BYTES = 1 << 18
+
+
+class _Usage:
+    def __init__(self) -> None:
+        self.connections = 0
+        self.last_used = time.monotonic()
+        self.patience = _IDLE_SECONDS
+
+    def dismiss(self) -> None:
+        self.patience = 0
+
+    async def wait_until_idle(self) -> None:
+        while self.connections or time.monotonic() - self.last_used < self.patience:
+            await asyncio.sleep(0.1)
+
+
+class _Server(asyncssh.SSHServer):
+    def __init__(self, usage: _Usage) -> None:
+        self._usage = usage
+
+    def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        self._usage.connections += 1
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._usage.connections -= 1
+        self._usage.last_used = time.monotonic()
+
+
+async def _copy(source: Any, target: Any) -> None:
+    with contextlib.suppress(OSError, asyncssh.Error):
+        while data := await source.read(_CHUNK_BYTES):
+            target.write(data)
+            await target.drain()
+
+
+async def _run_command(home: Path, session: asyncssh.SSHServerProcess[bytes]) -> None:
+    ends = (*session.get_extra_info("peername")[:2], *session.get_extra_info("sockname")[:2])
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    child = await asyncio.create_subprocess_exec(
+        "/bin/sh",
+        *(["-c", session.command] if session.command else []),
+        cwd=home,
+        env={**variables, "HOME": str(home), "SSH_CONNECTION": " ".join(map(str, ends))},
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+
+    async def feed() -> None:
+        assert child.stdin is not None
+        await _copy(session.stdin, child.stdin)
+        child.stdin.close()
+
+    async def drain(source: Any, target: Any, descriptor: int) -> None:
+        await _copy(source, target)
+        # As sshd does: a command that goes on writing to a closed session gets a broken pipe.
+        child._transport.get_pipe_transport(descriptor).close()  # type: ignore[attr-defined]
+
+    feeding = asyncio.create_task(feed())
+    await asyncio.gather(drain(child.stdout, session.stdout, 1), drain(child.stderr, session.stderr, 2))
+    status = await child.wait()
+    feeding.cancel()
+    session.exit(status if status >= 0 else 128 - status)
+
+
+async def _serve(folder: Path, count: int) -> None:
+    usage = _Usage()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, usage.dismiss)
+    client_key = asyncssh.generate_private_key("ssh-ed25519")
+    authorized = asyncssh.import_authorized_keys(client_key.export_public_key().decode())
+    ports, known_hosts = [], b""
+    for index in range(count):
+        home = folder / f"worker-{index}"
+        home.mkdir(exist_ok=True)
+        host_key = asyncssh.generate_private_key("ssh-ed25519")
+        known_hosts += f"worker-{index} ".encode() + host_key.export_public_key()
+        server = await asyncssh.listen(
+            "127.0.0.1",
+            0,
+            config=None,
+            server_factory=functools.partial(_Server, usage),
+            server_host_keys=[host_key],
+            authorized_client_keys=authorized,
+            password_auth=False,
+            kbdint_auth=False,
+            gss_host=None,
+            agent_forwarding=False,
+            allow_pty=False,
+            process_factory=functools.partial(_run_command, home),
+            encoding=None,
+        )
+        ports.append(server.get_port())
+    write_private(folder / "client_key", client_key.export_private_key())
+    write_private(folder / "known_hosts", known_hosts)
+    print(json.dumps(ports), flush=True)
+    await usage.wait_until_idle()
+
+
+if __name__ == "__main__":
+    with exclusively(Path(sys.argv[1], "server.lock")):
+        asyncio.run(_serve(Path(sys.argv[1]), int(sys.argv[2])))

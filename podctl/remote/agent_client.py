@@ -1,0 +1,149 @@
+"""Start the agent on a worker and call it. The other end is `worker/agent.py`."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import json
+import shlex
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import paramiko
+
+from podctl.pods.pod import Worker
+from podctl.remote.connection import connect
+from trainer.spec.errors import WorkError
+
+SILENCE_SECONDS = 10
+_GREETING = b"podctl-agent:"
+
+# Whatever the login shell is, it sees only this. The bootstrap itself comes on standard input.
+_FIRST_STAGE = "import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
+
+# Must parse on any Python, so that an old one can be named. The archive is sent only if it is not there.
+_BOOTSTRAP = """
+import os
+def greet(word):
+    sys.stdout.write("\\npodctl-agent:" + word + "\\n")
+    sys.stdout.flush()
+if sys.version_info < (3, 8):
+    sys.exit("its python3 is version %d.%d" % sys.version_info[:2])
+root = os.path.expanduser("~/.podctl")
+archive = os.path.join(root, "agents", "{name}.zip")
+if not os.path.exists(archive):
+    greet("send")
+    content = sys.stdin.buffer.read({size})
+    assert len(content) == {size}
+    os.makedirs(root, 0o700, True)
+    os.makedirs(os.path.dirname(archive), exist_ok=True)
+    partial = archive + os.urandom(8).hex()
+    with open(partial, "wb") as file:
+        file.write(content)
+    os.replace(partial, archive)
+sys.path.insert(0, archive)
+from podctl_worker.agent import serve
+greet("ready")
+serve()
+"""
+
+
+class ConnectionLost(WorkError):
+    pass
+
+
+@functools.cache
+def _archive() -> bytes:
+    """The worker package as a zip file that Python can run: alone, it is the runner."""
+    sources = sorted(Path(__file__).with_name("worker").glob("*.py"))
+    members = {f"podctl_worker/{path.name}": path.read_bytes() for path in sources}
+    members["__main__.py"] = b"from podctl_worker.runner import main\nmain()\n"
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)  # with a fixed date, so that the hash is stable
+    return buffer.getvalue()
+
+
+class Agent:
+    """One call at a time, over one kept SSH session."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self._connection = connect(worker)
+        with self._talking():
+            self._channel = self._connection.create_session()
+            self._channel.settimeout(SILENCE_SECONDS)
+            self._channel.exec_command(f"{shlex.quote(worker.python)} -I -c '{_FIRST_STAGE}'")
+            self._replies = io.BufferedReader(_ChannelReader(self._channel))
+            self._bootstrap()
+
+    def call(
+        self, call: str, /, payload: bytes | None = None, report: Callable[[str], None] | None = None, **arguments: Any
+    ) -> Any:
+        request = {"call": call, "arguments": arguments, **({} if payload is None else {"size": len(payload)})}
+        with self._talking():
+            self._channel.sendall(json.dumps(request).encode() + b"\n" + (payload or b""))
+            while line := self._replies.readline():
+                reply = json.loads(line)
+                if "error" in reply:
+                    raise WorkError(reply["error"], hint=reply["hint"])
+                if "result" in reply:
+                    return reply["result"]
+                if "size" in reply and len(content := self._replies.read(reply["size"])) == reply["size"]:
+                    return content
+                if "progress" in reply and report:
+                    report(reply["progress"])
+            raise EOFError(self._last_complaint())
+
+    def close(self) -> None:
+        self._connection.client.close()
+
+    def _bootstrap(self) -> None:
+        archive = _archive()
+        source = _BOOTSTRAP.format(name=hashlib.sha256(archive).hexdigest()[:16], size=len(archive))
+        with contextlib.suppress(OSError):  # With no Python there, the session may already be over.
+            self._channel.sendall(json.dumps(source).encode() + b"\n")
+        for line in self._replies:  # A login script may print anything first.
+            if line == _GREETING + b"send\n":
+                self._channel.sendall(archive)
+            elif line == _GREETING + b"ready\n":
+                return
+        complaint = self._last_complaint()
+        self.close()
+        raise WorkError(
+            f"cannot start podctl's agent: {complaint or 'the session ended'}.",
+            hint="A worker needs Python 3.8 or newer as `python3`, and a home that it can write to.",
+        )
+
+    def _last_complaint(self) -> str:
+        self._channel.status_event.wait(1)  # Standard error may trail the end of standard output.
+        text = self._channel.recv_stderr(1 << 16) if self._channel.recv_stderr_ready() else b""
+        return "".join(text.decode(errors="replace").strip().splitlines()[-1:])
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, ValueError, paramiko.SSHException) as error:
+            self.close()
+            reason = f"no answer for {SILENCE_SECONDS} s" if isinstance(error, TimeoutError) else str(error)
+            raise ConnectionLost(
+                f"the connection was lost{f' ({reason})' if reason else ''}.",
+                hint="Check that the machine and its SSH server are up.",
+            ) from None
+
+
+class _ChannelReader(io.RawIOBase):
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._channel.recv(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,89 @@
+"""Do one thing on many workers at once, over kept connections, and keep every worker's outcome."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from podctl.pods.pod import Worker
+from podctl.remote.agent_client import Agent, ConnectionLost
+from podctl.remote.ranges import name_workers
+from trainer.spec.errors import UserError, WorkError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outcomes(Generic[T]):
+    workers: Sequence[Worker]
+    values: Mapping[int, T]
+    errors: Mapping[int, UserError]
+
+    def require_all(self) -> Mapping[int, T]:
+        if self.errors:
+            raise WorkError(self.describe_errors(), hint=next(iter(self.errors.values())).hint)
+        return self.values
+
+    def describe_errors(self) -> str:
+        by_message = defaultdict(list)
+        for index, error in self.errors.items():
+            by_message[error.message].append(index)
+        lines = []
+        for message, indices in by_message.items():
+            more = ", …" if len(indices) > 1 else ""
+            lines.append(f"{name_workers(indices)} ({self.workers[indices[0]].endpoint}{more}): {message}")
+        return "\n".join(lines)
+
+
+class Fleet:
+    """Connects to a worker when it is first needed, and again after its connection was lost."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+        self._agents: dict[int, Agent] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._agents:
+            self._agents.popitem()[1].close()
+
+    def call(self, call: str, /, only: Iterable[int] | None = None, **arguments: Any) -> Outcomes[Any]:
+        return self.each(lambda agent: agent.call(call, **arguments), only)
+
+    def each(self, action: Callable[[Agent], T], only: Iterable[int] | None = None) -> Outcomes[T]:
+        values: dict[int, T] = {}
+        errors: dict[int, UserError] = {}
+        bugs: list[Exception] = []
+
+        def act(index: int) -> None:
+            try:
+                if index not in self._agents:
+                    self._agents[index] = Agent(self.workers[index])
+                values[index] = action(self._agents[index])
+            except UserError as error:
+                errors[index] = error
+                if isinstance(error, ConnectionLost):
+                    self._agents.pop(index, None)
+            except Exception as bug:
+                bugs.append(bug)
+
+        # Daemon threads and not a pool, which would make Ctrl-C wait for the slowest worker.
+        indices = range(len(self.workers)) if only is None else only
+        threads = [threading.Thread(target=act, args=(index,), daemon=True) for index in indices]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except KeyboardInterrupt:
+            self.close()  # Calls are under way, so these connections cannot take another.
+            raise
+        if bugs:
+            raise bugs[0]
+        return Outcomes(self.workers, dict(sorted(values.items())), dict(sorted(errors.items())))

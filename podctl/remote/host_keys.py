@@ -1,0 +1,46 @@
+"""Pin a worker's host key at first contact, and refuse any other afterwards. Fabric alone accepts all."""
+
+import contextlib
+from pathlib import Path
+
+import paramiko
+
+from podctl.home import exclusively
+from podctl.pods.pod import Worker
+from trainer.spec.errors import WorkError
+
+
+class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
+    """paramiko is given no known keys, so it asks this about every connection."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.has_accepted = False
+
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        worker = self._worker
+        line = f"{worker.host_key_alias} {key.get_name()} {key.get_base64()}"
+        with exclusively(worker.known_hosts), worker.known_hosts.open("r+", encoding="utf-8") as file:
+            pinned = [entry.strip() for entry in file if entry.split()[:1] == [worker.host_key_alias]]
+            if not pinned:
+                self._check_users_files(key)
+                file.write(line + "\n")
+            elif line not in pinned:
+                raise self._changed(key, worker.known_hosts)
+        self.has_accepted = True
+
+    def _check_users_files(self, key: paramiko.PKey) -> None:
+        for path in self._worker.users_known_hosts:
+            known = paramiko.HostKeys()
+            with contextlib.suppress(OSError, ValueError, paramiko.hostkeys.InvalidHostKey):
+                known.load(str(path))  # It stops at a line such as @cert-authority, and keeps those before.
+            entry = known.lookup(self._worker.host_key_alias)
+            if entry and entry.get(key.get_name(), key) != key:
+                raise self._changed(key, path)
+
+    def _changed(self, key: paramiko.PKey, path: Path) -> WorkError:
+        return WorkError(
+            f"its host key has changed, to {key.fingerprint}.",
+            hint="If the machine was really reinstalled, forget the old key: "
+            f"ssh-keygen -f '{path}' -R '{self._worker.host_key_alias}'",
+        )

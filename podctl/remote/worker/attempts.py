@@ -1,0 +1,117 @@
+"""What the control node can do with one attempt of a run on this worker."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from . import disk
+from .errors import Refusal
+
+MOST_BYTES_A_READ = 1 << 20
+_DISCARD_SECONDS = 10
+
+
+def _folder(attempt: str) -> Path:
+    return disk.root() / "runs" / attempt
+
+
+def _ssh_endpoint() -> list[str]:
+    """The address and port at which this worker took the connection. Behind NAT, that is its internal one."""
+    return os.environ.get("SSH_CONNECTION", "").split()[2:] or [socket.gethostname(), "22"]
+
+
+class Reservation:
+    """One run at a time on a worker. The agent holds the lock while staging, and hands it to the runner."""
+
+    def __init__(self) -> None:
+        self._held: IO[str] | None = None
+
+    def reserve(self, run: str) -> str | None:
+        """Returns None, or the name of the run that has the worker."""
+        # Named after the machine, because workers may share a home.
+        path = disk.root() / "locks" / f"{socket.gethostname()}-{_ssh_endpoint()[1]}"
+        self._held = disk.lock(path)
+        if self._held is None:
+            return path.read_text(encoding="utf-8") or "?"
+        self._held.truncate(0)
+        self._held.write(run)
+        self._held.flush()
+        return None
+
+    def arm(self, attempt: str, files: dict[str, str], orders: dict[str, Any]) -> dict[str, Any]:
+        """Start a runner, which starts the program once all have joined. Returns the coordinator's endpoint."""
+        folder = _folder(attempt)
+        folder.mkdir(parents=True)
+        for name, text in files.items():
+            disk.write_atomically(folder / name, text.encode())
+        orders["host"] = orders["host"] or _ssh_endpoint()[0]
+        alive = disk.lock(folder / "runner.lock", wait=True)
+        assert alive is not None
+        assert self._held is not None
+        with alive, self._held as busy, (folder / "log").open("ab") as log:
+            runner = subprocess.Popen(
+                [sys.executable, "-I", str(Path(__file__).parents[1])],  # the archive that holds this file
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=(alive.fileno(), busy.fileno()),
+                start_new_session=True,
+            )
+            assert runner.stdin is not None
+            assert runner.stdout is not None
+            with runner.stdin:  # not in the arguments, because the orders hold the token
+                runner.stdin.write(json.dumps({**orders, "busy_lock": busy.fileno()}).encode())
+        threading.Thread(target=runner.wait, daemon=True).start()
+        with runner.stdout:
+            answer = json.loads(runner.stdout.readline() or b"null")
+        if answer is None:
+            raise Refusal("its runner did not start:\n" + (folder / "log").read_text(errors="replace")[-1000:])
+        if "error" in answer:
+            raise Refusal(answer["error"], answer["hint"])
+        return answer
+
+
+def inspect(attempt: str) -> dict[str, Any]:
+    folder = _folder(attempt)
+    # In this order: a runner that was gone before the state was read has written its last.
+    alive = disk.is_locked(folder / "runner.lock")
+    try:
+        return {"alive": alive, "state": json.loads((folder / "state.json").read_bytes())}
+    except FileNotFoundError:
+        return {"alive": alive, "state": None}
+
+
+def request_stop(attempt: str, seconds: float) -> None:
+    if _folder(attempt).exists():
+        disk.write_atomically(_folder(attempt) / "stop.json", json.dumps({"seconds": seconds}).encode())
+
+
+def discard(attempt: str) -> None:
+    """Undo `arm`."""
+    folder = _folder(attempt)
+    request_stop(attempt, 0)
+    deadline = time.monotonic() + _DISCARD_SECONDS
+    while disk.is_locked(folder / "runner.lock"):
+        if time.monotonic() > deadline:
+            raise Refusal("its runner did not end.")
+        time.sleep(0.05)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def read(attempt: str, name: str, offset: int) -> bytes:
+    try:
+        with (_folder(attempt) / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(MOST_BYTES_A_READ)
+    except FileNotFoundError:
+        return b""

@@ -1,0 +1,57 @@
+"""Where podctl keeps things on a worker, and the two tools that keep them consistent."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+from typing import IO
+
+
+def root() -> Path:
+    return Path.home() / ".podctl"
+
+
+def cache() -> Path:
+    """uv, Pythons and environments. Workers may share this folder."""
+    return Path(os.environ.get("PODCTL_CACHE") or root() / "cache")
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.chmod(temporary, mode)
+        os.replace(temporary, path)
+    except BaseException:
+        os.unlink(temporary)
+        raise
+
+
+def lock(path: Path, *, wait: bool = False) -> IO[str] | None:
+    """Hold `path` until the result is closed, or return None if another process holds it.
+
+    The kernel frees the lock however its holder ends, which a pid file cannot promise.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("a+", encoding="utf-8")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -1,0 +1,104 @@
+"""Facts about this worker, gathered without opening its accelerator."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import disk
+from .errors import Refusal
+
+_GOOGLE = "0x1ae0"
+_TPU_FAMILIES = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}
+_V2_OR_V3 = "0x0027"
+_V2_SUBSYSTEM = "0x004e"
+
+
+def describe(python_versions: list[str]) -> dict[str, Any]:
+    disk.cache().mkdir(parents=True, exist_ok=True)
+    family, chips = find_tpus(Path("/sys/bus/pci/devices"))
+    return {
+        "tpu_family": family,
+        "tpu_chips": chips,
+        "gpus": _count_gpus(),
+        "pythons": _find_pythons(python_versions),
+        "free_bytes": min(shutil.disk_usage(folder).free for folder in (disk.root(), disk.cache())),
+    }
+
+
+def find_tpus(pci_devices: Path) -> tuple[str | None, int]:
+    family, slots = None, set()
+    for device in pci_devices.glob("*"):
+        if _read(device / "vendor") != _GOOGLE:
+            continue
+        found = _TPU_FAMILIES.get(_read(device / "device"))
+        if _read(device / "device") == _V2_OR_V3:
+            found = "v2" if _read(device / "subsystem_device") == _V2_SUBSYSTEM else "v3"
+        if found:
+            family = found
+            slots.add(device.name.rpartition(".")[0])  # One chip may show several PCI functions.
+    return family, len(slots)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _count_gpus() -> int:
+    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if visible is None else min(present, len([name for name in visible.split(",") if name]))
+
+
+def _find_pythons(versions: list[str]) -> dict[str, str]:
+    own = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    if own in versions:
+        return {own: sys.executable}
+    paths = {version: shutil.which(f"python{version}") for version in versions}
+    # Version managers leave stubs on the path for Pythons that are not switched on.
+    return {
+        version: path
+        for version, path in paths.items()
+        if path and subprocess.run([path, "-V"], capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
+    }
+
+
+def has_match(pattern: str) -> bool:
+    return next(glob.iglob(pattern, recursive=True), None) is not None
+
+
+def has_checkpoints(folder: str) -> bool:
+    path = Path(folder).expanduser()
+    return path.is_dir() and any(entry.name.isdigit() for entry in path.iterdir())
+
+
+def leave_marker(path: str) -> None:
+    marker = Path(path).expanduser()
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    except OSError as error:
+        raise Refusal(
+            f"cannot write to the checkpoint folder {marker.parent}: {error.strerror}.",
+            "Check its permissions, or choose another with --storage.",
+        ) from None
+
+
+def sees_marker(path: str) -> bool:
+    marker = Path(path).expanduser()
+    with contextlib.suppress(OSError):
+        os.listdir(marker.parent)  # makes an NFS client ask the server again
+    return os.path.exists(marker)
+
+
+def remove_marker(path: str) -> None:
+    Path(path).expanduser().unlink()

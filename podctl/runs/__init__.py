@@ -1,0 +1,1 @@
+"""A run from the control node: checks, staging, start, records and health."""
