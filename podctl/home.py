@@ -19,11 +19,15 @@ NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 def home() -> Path:
-    path = Path(os.environ.get("PODCTL_HOME") or platformdirs.user_state_dir("podctl")).expanduser().absolute()
+    path = (
+        Path(os.environ.get("PODCTL_HOME") or platformdirs.user_state_dir("podctl")).expanduser().absolute()
+    )
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise WorkError(f"Cannot use {path}: {error.strerror}.", hint="Set PODCTL_HOME to another folder.") from None
+        raise WorkError(
+            f"Cannot use {path}: {error.strerror}.", hint="Set PODCTL_HOME to another folder."
+        ) from None
     return path
 
 

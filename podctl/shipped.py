@@ -6,7 +6,7 @@ from trainer import spec
 from trainer.spec.errors import RequestError, suggest
 
 TRAINER = Path(spec.__file__).parents[1]
-_IN_WHEEL = Path(__file__).parent / "shipped"
+_IN_WHEEL = Path(__file__).parent / "project"
 PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
 LOCK = PROJECT / "uv.lock"
 

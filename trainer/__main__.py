@@ -19,12 +19,19 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m trainer", description="Train the model of a recipe.")
     add = parser.add_argument
     add("recipe", type=Path)
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key; VALUE is YAML")
+    add(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key; VALUE is YAML"
+    )
     add("--name", help="the run's folder under checkpoint.dir (default: the recipe's name)")
     add("--resume", nargs="?", const="always", default="never", choices=("never", "if-saved", "always"))
     add("--platform", choices=PLATFORMS, help="refuse to train on anything else")
     add("--devices", type=int, help="refuse to train on any other number of devices")
-    add("--hardware", action="append", metavar="NAME", help="hardware section to apply (default: the platform's)")
+    add(
+        "--hardware",
+        action="append",
+        metavar="NAME",
+        help="hardware section to apply (default: the platform's)",
+    )
     add("--events", type=Path, default=os.environ.get("PODCTL_EVENTS"), help="append events to this file")
     add("--staged-root", metavar="DIR", help="look for the recipe's local files under DIR first")
     return parser.parse_args()

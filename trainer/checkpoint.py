@@ -52,7 +52,9 @@ class Checkpoints:
 
     def restore_state(self, step: int, abstract: State) -> State:
         """Each device reads the shards that `abstract` gives it, whatever mesh saved them."""
-        restored = self._restore(step, **{name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()})
+        restored = self._restore(
+            step, **{name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
+        )
         return {name: restored[name] for name in abstract}
 
     def save(self, step: int, state: State, recipe: Recipe, data: DataPosition) -> None:

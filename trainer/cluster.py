@@ -45,7 +45,9 @@ class Membership:
                 address=os.environ.get("PODCTL_ADDRESS"),
             )
         except ValueError as error:
-            raise RequestError(f"PODCTL_WORKER and PODCTL_PROCESS_* must be whole numbers: {error}.") from None
+            raise RequestError(
+                f"PODCTL_WORKER and PODCTL_PROCESS_* must be whole numbers: {error}."
+            ) from None
 
 
 class Cluster:

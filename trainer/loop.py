@@ -55,7 +55,11 @@ class Loop:
             placed, upcoming = run.placement.place(batch), next(run.later_batches)
             metrics = jax.device_get(pending)
 
-            loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
+            loss, norm, tokens = (
+                float(metrics["loss"]),
+                float(metrics["gradient_norm"]),
+                int(metrics["tokens"]),
+            )
             self._check_finite(step, loss, norm)
             interrupted, has_more_data = metrics["votes"]
             finished = step == steps or not has_more_data
@@ -103,7 +107,9 @@ class Loop:
     def _save(self, step: int, trained_on: HostBatch) -> None:
         self._report.phase("saving")
         self._report_finished_save(wait=True)
-        lanes = {lane: state for host in self._cluster.gather(trained_on.positions) for lane, state in host.items()}
+        lanes = {
+            lane: state for host in self._cluster.gather(trained_on.positions) for lane, state in host.items()
+        }
         pipeline = self._run.pipeline
         data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes)
         self._run.checkpoints.save(step, self._state, self._recipe, data)

@@ -30,7 +30,9 @@ class BatchPlacement:
 
     def _place(self, rows: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(
-            self._shape, self._sharding, lambda index: rows[self._host_row[index[0] if index else slice(None)]]
+            self._shape,
+            self._sharding,
+            lambda index: rows[self._host_row[index[0] if index else slice(None)]],
         )
 
 

@@ -24,7 +24,9 @@ def find_devices(platform: str | None, expected: int | None) -> list[Any]:
         devices = jax.devices()
     except RuntimeError as error:
         reason = str(error).partition(" (set JAX_PLATFORMS")[0]
-        raise WorkError(f"JAX finds no {(platform or 'usable').upper()} device: {reason}", hint=hint) from None
+        raise WorkError(
+            f"JAX finds no {(platform or 'usable').upper()} device: {reason}", hint=hint
+        ) from None
     if platform and devices[0].platform != platform:
         raise WorkError(
             f"JAX finds no {platform.upper()} device, only {devices[0].platform.upper()}s.", hint=hint

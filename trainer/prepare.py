@@ -81,9 +81,18 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
     )
     report.say(f"worker {cluster.worker} reads {len(placement.lanes)} of {recipe.lanes} lanes")
     if job.resume != "never":
-        report.say(f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1")
+        report.say(
+            f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1"
+        )
     return Prepared(
-        program, pipeline, placement, checkpoints, saved_step, first_batch if has_data else None, batches, held_out
+        program,
+        pipeline,
+        placement,
+        checkpoints,
+        saved_step,
+        first_batch if has_data else None,
+        batches,
+        held_out,
     )
 
 
@@ -110,7 +119,9 @@ def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
     # The leader's text, because it differs between releases of Python.
     uses_builtin = any(source.builtin for source in job.recipe.sources_by_key.values())
     storage = Storage(job.staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
-    catalog = cluster.broadcast(lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None))
+    catalog = cluster.broadcast(
+        lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None)
+    )
     revision = saved.data.tokenizer_revision if saved else None
     leaders = load_tokenizer(name, storage, revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)

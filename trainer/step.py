@@ -33,7 +33,9 @@ class Program:
         self._optimizer = build_optimizer(recipe.optimizer)
         abstract_model = nnx.eval_shape(self._new_model)
         self._structure = nnx.graphdef(abstract_model)
-        self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state), weight_axes(abstract_model))
+        self.abstract_state = self._with_shardings(
+            jax.eval_shape(self._new_state), weight_axes(abstract_model)
+        )
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self.batch_sharding = self._sharding("batch", None)
         self.votes_sharding = self._sharding("devices", None)
@@ -115,7 +117,9 @@ class Program:
         }
         shapes = jax.eval_shape(compute, {name: rows[0] for name, rows in parts.items()})
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, compute(part)), None), zeros, parts)[0]
+        return jax.lax.scan(
+            lambda total, part: (jax.tree.map(jnp.add, total, compute(part)), None), zeros, parts
+        )[0]
 
     def _sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, spec_of(*axes))

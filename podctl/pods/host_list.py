@@ -35,7 +35,9 @@ class HostListPod(Pod):
         tokens = {"h": address, "p": str(port), "r": user, "n": host.name, "d": str(Path.home()), "%": "%"}
 
         def expand(text: str) -> str:
-            return re.sub(r"%(.)", lambda token: {**tokens, "u": getpass.getuser()}.get(token[1], token[0]), text)
+            return re.sub(
+                r"%(.)", lambda token: {**tokens, "u": getpass.getuser()}.get(token[1], token[0]), text
+            )
 
         def existing(paths: list[str]) -> tuple[Path, ...]:
             return tuple(filter(Path.is_file, (Path(expand(path)).expanduser() for path in paths)))
@@ -46,12 +48,16 @@ class HostListPod(Pod):
             address=address,
             port=port,
             user=user,
-            identity_files=(self.settings.identity,) if self.settings.identity else existing(listed.get("identityfile", [])),
+            identity_files=(self.settings.identity,)
+            if self.settings.identity
+            else existing(listed.get("identityfile", [])),
             known_hosts=self.folder / "known_hosts",
             host_key_alias=options.get("hostkeyalias") or (address if port == 22 else f"[{address}]:{port}"),
             users_known_hosts=existing(options.get("userknownhostsfile", "").split()),
             use_agent=options.get("identityagent") != "none",
-            proxy_command=expand(proxy) if proxy != "none" else self._jump(options.get("proxyjump"), address, port),
+            proxy_command=expand(proxy)
+            if proxy != "none"
+            else self._jump(options.get("proxyjump"), address, port),
             internal_address=self.settings.coordinator if index == 0 else None,
         )
 
@@ -70,7 +76,9 @@ class HostListPod(Pod):
                 errors="replace",
             )
         except FileNotFoundError:
-            raise WorkError("A host-list pod needs the `ssh` command.", hint="Install OpenSSH's client.") from None
+            raise WorkError(
+                "A host-list pod needs the `ssh` command.", hint="Install OpenSSH's client."
+            ) from None
         if answer.returncode:
             raise RequestError(f"ssh cannot resolve {host.name}: {answer.stderr.strip()}")
         options: dict[str, list[str]] = {}
@@ -85,4 +93,6 @@ class HostListPod(Pod):
         *earlier, last = str(jumps).split(",")
         through = ["-J", ",".join(earlier)] if earlier else []
         target = f"ssh://{last.removeprefix('ssh://')}"
-        return shlex.join([*self._ssh(), "-o", "BatchMode=yes", *through, "-W", f"[{address}]:{port}", target])
+        return shlex.join(
+            [*self._ssh(), "-o", "BatchMode=yes", *through, "-W", f"[{address}]:{port}", target]
+        )

@@ -49,7 +49,9 @@ def expand_hosts(argument: str) -> list[str]:
                     hosts[host] = None
                 _check_count(len(hosts))
         except ValueError as error:
-            raise RequestError(f"{place}: {error}.", hint="Write hosts like a,b,me@c:2222,node[01-16].") from None
+            raise RequestError(
+                f"{place}: {error}.", hint="Write hosts like a,b,me@c:2222,node[01-16]."
+            ) from None
     if not hosts:
         raise RequestError(f"--hosts {argument} names no host.")
     return list(hosts)
@@ -66,7 +68,9 @@ def _expand(entry: str) -> list[str]:
         raise ValueError(f"an entry is longer than the limit of {_MAX_ENTRY_CHARACTERS} characters")
     names = [""]
     for index, part in enumerate(_RANGES.split(entry)):
-        choices = [number for span in part.split(",") for number in _numbers(span.strip())] if index % 2 else [part]
+        choices = (
+            [number for span in part.split(",") for number in _numbers(span.strip())] if index % 2 else [part]
+        )
         _check_count(len(names) * len(choices))
         names = [name + choice for name in names for choice in choices]
     return names

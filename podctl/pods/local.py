@@ -50,7 +50,9 @@ class LocalPod(Pod):
                 host_key_alias=f"worker-{index}",
                 use_agent=False,
                 internal_address="127.0.0.1",
-                python=os.path.realpath(sys.executable),  # outside podctl's own environment, which may go away
+                python=os.path.realpath(
+                    sys.executable
+                ),  # outside podctl's own environment, which may go away
             )
             for index, port in enumerate(server["ports"] if server else [])
         ]
@@ -85,7 +87,11 @@ class LocalPod(Pod):
         with log_path.open("wb") as log:
             server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "podctl.pods.local_server", str(self.folder), str(self.size)],
-                env={**variables, "PODCTL_CACHE": str(home() / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={
+                    **variables,
+                    "PODCTL_CACHE": str(home() / "cache"),
+                    "PYTHONPATH": os.pathsep.join(sys.path),
+                },
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -97,8 +103,12 @@ class LocalPod(Pod):
             ports = server.stdout.readline()
         if not ports:
             reason = "".join(log_path.read_text(errors="replace").splitlines()[-1:])
-            raise WorkError(f"The SSH servers of {self.name} did not start: {reason}", hint=f"See {log_path}.")
-        write_private(self.folder / "server.json", json.dumps({"pid": server.pid, "ports": json.loads(ports)}).encode())
+            raise WorkError(
+                f"The SSH servers of {self.name} did not start: {reason}", hint=f"See {log_path}."
+            )
+        write_private(
+            self.folder / "server.json", json.dumps({"pid": server.pid, "ports": json.loads(ports)}).encode()
+        )
         self._started_here = True
 
     def _end(self, how: signal.Signals) -> None:

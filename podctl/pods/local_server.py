@@ -59,6 +59,8 @@ async def _copy(source: Any, target: Any) -> None:
 async def _run_command(home: Path, session: asyncssh.SSHServerProcess[bytes]) -> None:
     ends = (*session.get_extra_info("peername")[:2], *session.get_extra_info("sockname")[:2])
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # The port and a laptop's host name both change under a running job, so neither can name this worker.
+    variables["PODCTL_MACHINE"] = home.name
     child = await asyncio.create_subprocess_exec(
         "/bin/sh",
         *(["-c", session.command] if session.command else []),

@@ -27,7 +27,9 @@ def find_pod(name: str) -> Pod:
     if _is_local(name):
         count = name.removeprefix("local:") if ":" in name else str(DEFAULT_WORKERS)
         if not (count.isdecimal() and len(count) < 9 and 1 <= int(count) <= MAX_WORKERS):
-            raise RequestError(f"'{name}' is not a local pod.", hint=f"Write local:N, for N from 1 to {MAX_WORKERS}.")
+            raise RequestError(
+                f"'{name}' is not a local pod.", hint=f"Write local:N, for N from 1 to {MAX_WORKERS}."
+            )
         name = f"local:{int(count)}"
         settings = PodSettings.load(_folder(name) / "pod.json") or PodSettings(kind="local")
         return LocalPod(name, _folder(name), settings)
@@ -46,7 +48,9 @@ def add_pod(name: str, settings: PodSettings) -> Pod:
     if _is_local(name):
         raise RequestError(f"The name '{name}' is kept for local pods.", hint="Choose another.")
     if check_name(name, "pod") in _names():
-        raise RequestError(f"There is already a pod named '{name}'.", hint=f"`podctl pod rm {name}` forgets it.")
+        raise RequestError(
+            f"There is already a pod named '{name}'.", hint=f"`podctl pod rm {name}` forgets it."
+        )
     for flag, path in (("--identity", settings.identity), ("--ssh-config", settings.ssh_config)):
         if path and not path.is_file():
             raise RequestError(f"{flag}: there is no file {path}.")
@@ -63,7 +67,9 @@ def default_pod() -> tuple[str, str]:
     try:
         return (home() / "last-pod").read_text(encoding="utf-8"), "the last one used"
     except FileNotFoundError:
-        raise RequestError("No pod was named.", hint="Pass --pod NAME, or --pod local for this machine.") from None
+        raise RequestError(
+            "No pod was named.", hint="Pass --pod NAME, or --pod local for this machine."
+        ) from None
 
 
 def remember_as_last(pod: Pod) -> None:

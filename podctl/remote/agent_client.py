@@ -81,9 +81,18 @@ class Agent:
             self._bootstrap()
 
     def call(
-        self, call: str, /, payload: bytes | None = None, report: Callable[[str], None] | None = None, **arguments: Any
+        self,
+        call: str,
+        /,
+        payload: bytes | None = None,
+        report: Callable[[str], None] | None = None,
+        **arguments: Any,
     ) -> Any:
-        request = {"call": call, "arguments": arguments, **({} if payload is None else {"size": len(payload)})}
+        request = {
+            "call": call,
+            "arguments": arguments,
+            **({} if payload is None else {"size": len(payload)}),
+        }
         with self._talking():
             self._channel.sendall(json.dumps(request).encode() + b"\n" + (payload or b""))
             while line := self._replies.readline():

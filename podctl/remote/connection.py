@@ -80,7 +80,9 @@ def _dial(worker: Worker) -> socket.socket:
     try:
         link = socket.create_connection((worker.address, worker.port), CONNECT_SECONDS)
     except (OSError, UnicodeError) as error:
-        raise WorkError(f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT) from None
+        raise WorkError(
+            f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT
+        ) from None
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return link
 

@@ -1,14 +1,13 @@
 """Do one thing on many workers at once, over kept connections, and keep every worker's outcome."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from podctl.pods.pod import Worker
 from podctl.remote.agent_client import Agent, ConnectionLost
-from podctl.remote.ranges import name_workers
+from podctl.remote.ranges import group_workers, name_workers
 from trainer.spec.errors import UserError, WorkError
 
 T = TypeVar("T")
@@ -26,9 +25,7 @@ class Outcomes(Generic[T]):
         return self.values
 
     def describe_errors(self) -> str:
-        by_message = defaultdict(list)
-        for index, error in self.errors.items():
-            by_message[error.message].append(index)
+        by_message = group_workers({index: error.message for index, error in self.errors.items()})
         lines = []
         for message, indices in by_message.items():
             more = ", …" if len(indices) > 1 else ""

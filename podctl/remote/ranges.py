@@ -2,9 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from trainer.spec.errors import RequestError
+
+T = TypeVar("T")
 
 
 def parse_workers(text: str, count: int) -> list[int]:
@@ -12,10 +15,14 @@ def parse_workers(text: str, count: int) -> list[int]:
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise RequestError(f"--workers {text}: '{part}' is not a number or a range.", hint="For example: 0,2-3")
+            raise RequestError(
+                f"--workers {text}: '{part}' is not a number or a range.", hint="For example: 0,2-3"
+            )
         first, last = int(match[1]), int(match[2] or match[1])
         if last >= count:
-            raise RequestError(f"--workers {text}: there is no worker {last}.", hint=f"The last is {count - 1}.")
+            raise RequestError(
+                f"--workers {text}: there is no worker {last}.", hint=f"The last is {count - 1}."
+            )
         chosen.update(range(first, last + 1))
     return sorted(chosen)
 
@@ -29,3 +36,15 @@ def format_workers(indices: Iterable[int]) -> str:
 def name_workers(indices: Iterable[int]) -> str:
     listed = list(indices)
     return f"worker{'s' if len(listed) > 1 else ''} {format_workers(listed)}"
+
+
+def group_workers(values: Mapping[int, T]) -> dict[T, list[int]]:
+    groups: dict[T, list[int]] = {}
+    for index, value in sorted(values.items(), key=lambda item: item[0]):
+        groups.setdefault(value, []).append(index)
+    return groups
+
+
+def fold_workers(texts: Mapping[int, str]) -> list[str]:
+    """One line for each distinct text, so that the odd worker stands out."""
+    return [f"{name_workers(indices)}: {text}" for text, indices in group_workers(texts).items()]

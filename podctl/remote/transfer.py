@@ -39,7 +39,9 @@ class Delivery:
 
 
 def send_bundle(agent: Agent, bundle: Bundle, report: Callable[[str], None]) -> Delivery:
-    missing = {digest: bundle.sources[digest] for digest in agent.call("missing_blobs", digests=list(bundle.sources))}
+    missing = {
+        digest: bundle.sources[digest] for digest in agent.call("missing_blobs", digests=list(bundle.sources))
+    }
     total, sent = sum(path.stat().st_size for path in missing.values()), 0
     for parts, payload in _messages(missing):
         report(f"sending files: {sent / 2**20:.1f} of {total / 2**20:.1f} MiB")

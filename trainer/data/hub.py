@@ -20,7 +20,8 @@ def list_hub_files(source: Source) -> list[DataFile]:
         splits = {str(split): urls for split, urls in builder.config.data_files.items()}
         if source.split not in splits:
             raise RequestError(
-                f"The data set {name} has no split '{source.split}'.", hint=suggest(source.split, splits, "splits")
+                f"The data set {name} has no split '{source.split}'.",
+                hint=suggest(source.split, splits, "splits"),
             )
         filesystem = HfFileSystem()
         return [remote_file(url, filesystem.size(url)) for url in sorted(splits[source.split])]
@@ -32,7 +33,9 @@ def list_hub_files(source: Source) -> list[DataFile]:
             hint="Check the name. For a private or gated one, set HF_TOKEN where you run podctl.",
         ) from None
     except (ValueError, FileNotFoundError) as error:
-        raise RequestError(f"The data set {name}: {error}", hint="Check hf and config in the recipe.") from None
+        raise RequestError(
+            f"The data set {name}: {error}", hint="Check hf and config in the recipe."
+        ) from None
     except RequestError:
         raise
     except Exception as error:  # The HTTP client's errors share no base class with the others.

@@ -46,10 +46,14 @@ class Pipeline:
     tokenizer: Tokenizer
     storage: Storage
 
-    def training_batches(self, lanes: Sequence[int], positions: Positions | None = None) -> Iterator[HostBatch]:
+    def training_batches(
+        self, lanes: Sequence[int], positions: Positions | None = None
+    ) -> Iterator[HostBatch]:
         """Endless: a lane that has run out gives rows of padding."""
         data = self.recipe.data
-        corpora = self._corpora("data.sources", data.sources, lambda text: not self._is_held_out(text), data.epochs)
+        corpora = self._corpora(
+            "data.sources", data.sources, lambda text: not self._is_held_out(text), data.epochs
+        )
         batches = _Batches(self, {lane: self._rows(corpora, lane, data.shuffle_window) for lane in lanes})
         if positions is not None:
             batches.set_state(positions)
@@ -60,7 +64,9 @@ class Pipeline:
         if data.held_out is None:
             return []
         if data.held_out.sources:
-            corpora = self._corpora("data.held_out.sources", data.held_out.sources, lambda text: True, epochs=1)
+            corpora = self._corpora(
+                "data.held_out.sources", data.held_out.sources, lambda text: True, epochs=1
+            )
         else:
             corpora = self._corpora("data.sources", data.sources, self._is_held_out, epochs=1)
         batches = _Batches(self, {lane: self._rows(corpora, lane, shuffle_window=1) for lane in lanes})
@@ -75,7 +81,13 @@ class Pipeline:
         self, key: str, sources: Sequence[Source], keeps: Callable[[str], bool], epochs: int | None
     ) -> list[Corpus]:
         return [
-            Corpus(source, [DataFile(**file) for file in self.catalog[f"{key}.{index}"]], self.storage, keeps, epochs)
+            Corpus(
+                source,
+                [DataFile(**file) for file in self.catalog[f"{key}.{index}"]],
+                self.storage,
+                keeps,
+                epochs,
+            )
             for index, source in enumerate(sources)
         ]
 
@@ -112,7 +124,9 @@ class _ToSegments(grain.experimental.FlatMapTransform):
     length: int
 
     def flat_map(self, text: str) -> list[dict[str, NDArray[np.int32]]]:
-        ids = np.array([self.tokenizer.start_id, *self.tokenizer.encode(text), self.tokenizer.end_id], np.int32)
+        ids = np.array(
+            [self.tokenizer.start_id, *self.tokenizer.encode(text), self.tokenizer.end_id], np.int32
+        )
         pairs = np.stack([ids[:-1], ids[1:]], axis=-1)
         return [{"tokens": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
 
@@ -128,7 +142,9 @@ class _Batches(grain.DatasetIterator):
         shape = (len(self._lanes) * self._rows_per_lane, self._length)
         fields = {name: np.zeros(shape, np.int32) for name in FIELDS}
         for order, lane in enumerate(self._lanes.values()):
-            for index, row in enumerate(itertools.islice(lane, self._rows_per_lane), order * self._rows_per_lane):
+            for index, row in enumerate(
+                itertools.islice(lane, self._rows_per_lane), order * self._rows_per_lane
+            ):
                 fields["inputs"][index], fields["targets"][index] = row["tokens"].T
                 fields["segments"][index] = row["tokens_segment_ids"]
                 fields["positions"][index] = row["tokens_positions"]

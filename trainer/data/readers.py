@@ -35,7 +35,9 @@ class _BadRecord(Exception):
         return WorkError(f"{place}: {self.problem}.", hint=self.hint)
 
 
-def read_piece(piece: Piece, cursor: int | None, source: Source, storage: Storage) -> Generator[Record, None, None]:
+def read_piece(
+    piece: Piece, cursor: int | None, source: Source, storage: Storage
+) -> Generator[Record, None, None]:
     file_format = format_of(piece.file.path)
     if file_format == "parquet":
         read, read_ahead = _parquet_rows, _LEAST_READ_AHEAD  # pyarrow asks for exact ranges

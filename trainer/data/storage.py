@@ -44,7 +44,9 @@ class Storage:
         if is_url(pattern):
             return self._match_url(pattern)
         root = self.staged_root
-        staged = [path.removeprefix(root) for path in match_files(glob.escape(root) + pattern)] if root else []
+        staged = (
+            [path.removeprefix(root) for path in match_files(glob.escape(root) + pattern)] if root else []
+        )
         return [self.describe(path) for path in staged or match_files(pattern)]
 
     def describe(self, path: str) -> DataFile:

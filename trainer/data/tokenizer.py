@@ -42,7 +42,9 @@ def load_tokenizer(name: str, storage: Storage, revision: str | None = None) -> 
         raise RequestError(f"There is no tokenizer at {name}.", hint="Name a tokenizer.json or its folder.")
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     if revision not in (None, digest):
-        raise RequestError(f"The tokenizer {name} changed since the run started.", hint="Put it back as it was.")
+        raise RequestError(
+            f"The tokenizer {name} changed since the run started.", hint="Put it back as it was."
+        )
     return _from_file(path, name, revision=digest)
 
 

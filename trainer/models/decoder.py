@@ -34,7 +34,9 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, sizes: Model, vocab_size: int, kernel: AttentionKernel, dtype: Any, key: Array) -> None:
+    def __init__(
+        self, sizes: Model, vocab_size: int, kernel: AttentionKernel, dtype: Any, key: Array
+    ) -> None:
         self.vocab_size, self.dtype, self.remat = vocab_size, dtype, sizes.remat
         padded_vocab = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
         rngs = nnx.Rngs(params=key)

@@ -71,4 +71,6 @@ class SwiGLU(nnx.Module):
         self.down = weight(rngs, (hidden, dim), ("ffn", "embed"), output_std)
 
     def __call__(self, x: Array) -> Array:
-        return project(jax.nn.silu(project(x, self.gate, "ffn")) * project(x, self.up, "ffn"), self.down, None)
+        return project(
+            jax.nn.silu(project(x, self.gate, "ffn")) * project(x, self.up, "ffn"), self.down, None
+        )

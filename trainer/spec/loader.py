@@ -28,7 +28,7 @@ class Place:
 
     label: str
     folder: Path  # what a relative path in the value starts from
-    is_override: bool = False  # from `--set` or a `hardware` section
+    is_override: bool = False  # meant for this very pod: from `--set`, a `hardware` section or a stored run
 
     def error(self, message: str, hint: str | None = None) -> RequestError:
         return RequestError(f"{self.label}: {message}", hint=hint)
@@ -91,7 +91,7 @@ def read_recipe(path: Path, overrides: Sequence[str] = ()) -> RecipeDraft:
 
 def stored_recipe(settings: dict[str, Any], label: str, overrides: Sequence[str] = ()) -> RecipeDraft:
     """A draft from `Recipe.to_settings`."""
-    layer = _Layer(settings, {(): Place(label, Path.cwd())})
+    layer = _Layer(settings, {(): Place(label, Path.cwd(), is_override=True)})
     return RecipeDraft([_checked(layer)], [], [_override(text) for text in overrides])
 
 
@@ -108,7 +108,9 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
     place = _place_of(layer.places, ("extends",))
     parent_path = path.parent / os.path.expanduser(str(parent))
     if not os.path.isfile(parent_path):
-        raise place.error(f"extends: there is no file {parent_path}.", "The path starts at this recipe's folder.")
+        raise place.error(
+            f"extends: there is no file {parent_path}.", "The path starts at this recipe's folder."
+        )
     children = (*children, path.resolve())
     if parent_path.resolve() in children:
         raise place.error(f"extends: {parent} leads back to this recipe.", "Remove one link of the loop.")
@@ -120,7 +122,9 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
 def _hardware_sections(file: _Layer) -> list[tuple[str, _Layer]]:
     sections = file.settings.get("hardware") or {}
     if not isinstance(sections, dict):
-        raise _place_of(file.places, ("hardware",)).error("hardware: should map names such as cpu to settings.")
+        raise _place_of(file.places, ("hardware",)).error(
+            "hardware: should map names such as cpu to settings."
+        )
     found = []
     for key, settings in sections.items():
         prefix = ("hardware", str(key))
@@ -133,7 +137,9 @@ def _hardware_sections(file: _Layer) -> list[tuple[str, _Layer]]:
         if not isinstance(settings or {}, dict):
             raise place.error(f"hardware.{key}: should be a mapping of recipe keys.")
         places = {
-            path[2:]: replace(inner, is_override=True) for path, inner in file.places.items() if path[:2] == prefix
+            path[2:]: replace(inner, is_override=True)
+            for path, inner in file.places.items()
+            if path[:2] == prefix
         }
         found.append((name, _checked(_Layer(settings or {}, {**places, (): place}))))
     return found
@@ -169,7 +175,9 @@ def _merge(old: Any, new: Any, path: KeyPath, layer: _Layer, places: dict[KeyPat
         items = list(old)
         for index, value in new.items():
             if not 0 <= index < len(items):
-                raise place.error(f"{dotted(path)} has no item {index}.", f"It has {len(items)}, counted from 0.")
+                raise place.error(
+                    f"{dotted(path)} has no item {index}.", f"It has {len(items)}, counted from 0."
+                )
             items[index] = _merge(items[index], value, (*path, index), layer, places)
         return items
     if isinstance(old, dict) and isinstance(new, dict):
@@ -198,7 +206,9 @@ def _value_error(error: ValidationError, places: dict[KeyPath, Place]) -> Reques
     elif first["type"] == "missing":
         message, hint = "missing", "Add it to the recipe."
     else:
-        expected = "should be a mapping of keys" if first["type"] == "model_type" else str(cause or first["msg"])
+        expected = (
+            "should be a mapping of keys" if first["type"] == "model_type" else str(cause or first["msg"])
+        )
         expected = expected.removeprefix("Input ").partition(", unable to")[0]
         given = "empty" if first["input"] is None else f"{first['input']!r:.60}"
         message = f"{expected}, but is {given}"
@@ -225,7 +235,9 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
             stored["files"] = _anchor_pattern(source.files, _place_of(places, (*path, "files")).folder)
     name = recipe.tokenizer
     tokenizer = _place_of(places, ("tokenizer",)).folder / os.path.expanduser(name)
-    if name != "bytes" and (name.startswith((".", "~")) or name.endswith(".json") or os.path.exists(tokenizer)):
+    if name != "bytes" and (
+        name.startswith((".", "~")) or name.endswith(".json") or os.path.exists(tokenizer)
+    ):
         settings["tokenizer"] = os.path.normpath(tokenizer)
     return Recipe.model_validate(settings)
 

@@ -78,7 +78,9 @@ class Model(Section):
                 )
             return {"kv_heads": given["heads"], **given}
         if str(preset) not in PRESETS:
-            raise InvalidValue("preset", f"unknown preset '{preset}'", suggest(str(preset), PRESETS, "presets"))
+            raise InvalidValue(
+                "preset", f"unknown preset '{preset}'", suggest(str(preset), PRESETS, "presets")
+            )
         return {**PRESETS[preset], **given}
 
     @model_validator(mode="after")

@@ -40,7 +40,9 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path}:{line}: this is not UTF-8 text.", hint="Save the file as UTF-8.") from None
+        raise RequestError(
+            f"{path}:{line}: this is not UTF-8 text.", hint="Save the file as UTF-8."
+        ) from None
 
 
 def parse_yaml(text: str, name: str) -> Document:
@@ -54,7 +56,9 @@ def parse_yaml(text: str, name: str) -> Document:
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         # ruamel lets Python's own errors through for impossible dates, keys and versions.
         problem = str(error).partition("\n")[0]
-        raise RequestError(f"{name}: invalid YAML: {problem}.", hint="Put quotes around odd values.") from None
+        raise RequestError(
+            f"{name}: invalid YAML: {problem}.", hint="Put quotes around odd values."
+        ) from None
 
 
 def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> RequestError:

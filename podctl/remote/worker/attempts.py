@@ -38,7 +38,8 @@ class Reservation:
     def reserve(self, run: str) -> str | None:
         """Returns None, or the name of the run that has the worker."""
         # Named after the machine, because workers may share a home.
-        path = disk.root() / "locks" / f"{socket.gethostname()}-{_ssh_endpoint()[1]}"
+        machine = os.environ.get("PODCTL_MACHINE") or f"{socket.gethostname()}-{_ssh_endpoint()[1]}"
+        path = disk.root() / "locks" / machine
         self._held = disk.lock(path)
         if self._held is None:
             return path.read_text(encoding="utf-8") or "?"
@@ -75,7 +76,9 @@ class Reservation:
         with runner.stdout:
             answer = json.loads(runner.stdout.readline() or b"null")
         if answer is None:
-            raise Refusal("its runner did not start:\n" + (folder / "log").read_text(errors="replace")[-1000:])
+            raise Refusal(
+                "its runner did not start:\n" + (folder / "log").read_text(errors="replace")[-1000:]
+            )
         if "error" in answer:
             raise Refusal(answer["error"], answer["hint"])
         return answer

@@ -33,7 +33,9 @@ def find(name: str) -> str | None:
     return str(python) if (_folder(name) / "complete").exists() and python.exists() else None
 
 
-def build(name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: Report) -> str | None:
+def build(
+    name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: Report
+) -> str | None:
     folder = _folder(name)
     lock_path = folder.with_name(f"{folder.name}.lock")
     held = disk.lock(lock_path)

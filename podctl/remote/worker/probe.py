@@ -68,7 +68,8 @@ def _find_pythons(versions: list[str]) -> dict[str, str]:
     return {
         version: path
         for version, path in paths.items()
-        if path and subprocess.run([path, "-V"], capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
+        if path
+        and subprocess.run([path, "-V"], capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
     }
 
 

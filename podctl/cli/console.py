@@ -1,0 +1,43 @@
+"""Everything that the commands print goes through here."""
+
+import json
+import sys
+from typing import Any
+
+from rich.console import Console, RenderableType
+
+from podctl.views.text import plain
+
+_WIDTH_IN_A_PIPE = 200
+
+out = Console(
+    markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+)
+_err = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def show(view: RenderableType) -> None:
+    out.print(view)
+
+
+def say(text: str) -> None:
+    out.print(plain(text), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    """For what is not the command's result, so that standard output stays clean for `--json`."""
+    _err.print(plain(text, "dim"), soft_wrap=True)
+
+
+def complain(message: str, hint: str | None) -> None:
+    _err.print(plain("error: ", "bold red") + plain(message), soft_wrap=True)
+    if hint:
+        _err.print(plain(hint), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()

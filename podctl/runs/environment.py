@@ -1,0 +1,93 @@
+"""Which Python, packages and variables the trainer gets on a pod."""
+
+import hashlib
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from podctl import shipped
+from podctl.pods.pod import Pod
+
+# The versions that the lock covers, oldest first, and the one that uv fetches when workers share none.
+TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+_FETCHED_PYTHON = "3.12"
+_EXTRAS = {"cpu": "train", "gpu": "gpu", "tpu": "tpu"}
+# Measured on Linux for the first and last, with room to spare. CUDA's wheels are the bulk of the second.
+_BYTES_TO_INSTALL = {"train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
+
+_SENT_TO_EVERY_POD = (
+    "HF_TOKEN",
+    "WANDB_API_KEY",
+    "HF_ENDPOINT",
+    "UV_DEFAULT_INDEX",
+    "UV_PYTHON_INSTALL_MIRROR",
+)
+_SENT_TO_LOCAL_PODS = (
+    *(
+        "HF_",
+        "UV_",
+        "JAX_",
+        "XLA_",
+        "CUDA_",
+        "OMP_",
+        "OPENBLAS_",
+        "GOOGLE_",
+        "CLOUDSDK_",
+        "STORAGE_EMULATOR_",
+    ),
+    *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+)
+
+
+@dataclass(frozen=True)
+class Environment:
+    extra: str
+    python_version: str
+    lock_digest: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.extra}-{self.python_version}-{self.lock_digest}"
+
+    @property
+    def bytes_to_install(self) -> int:
+        return _BYTES_TO_INSTALL[self.extra]
+
+
+def choose_environment(platform: str, facts: Mapping[int, Any]) -> Environment:
+    """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
+    common = [
+        version
+        for version in TRAINER_PYTHONS
+        if all(version in worker["pythons"] for worker in facts.values())
+    ]
+    digest = hashlib.sha256(shipped.LOCK.read_bytes()).hexdigest()[:12]
+    return Environment(_EXTRAS[platform], common[-1] if common else _FETCHED_PYTHON, digest)
+
+
+def locked_uv() -> dict[str, Any]:
+    packages = tomllib.loads(shipped.LOCK.read_text(encoding="utf-8"))["package"]
+    return next(package for package in packages if package["name"] == "uv")
+
+
+def forwarded_variables(pod: Pod) -> dict[str, str]:
+    """These travel inside the SSH session and live only in the workers' process environments."""
+    variables = {name: os.environ[name] for name in _SENT_TO_EVERY_POD if os.environ.get(name)}
+    if pod.is_local:
+        variables["CLOUDSDK_CONFIG"] = str(
+            Path.home() / ".config" / "gcloud"
+        )  # A local worker has its own home.
+        variables |= {
+            name: value for name, value in os.environ.items() if name.upper().startswith(_SENT_TO_LOCAL_PODS)
+        }
+    return variables
+
+
+def trainer_variables(platform: str, cpu_devices: int, bundle_folder: str) -> dict[str, str]:
+    variables = {"PYTHONPATH": bundle_folder, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    if platform == "cpu":
+        variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
+    return variables

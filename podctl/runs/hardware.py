@@ -1,0 +1,72 @@
+"""What a pod will train on, from what its workers report and what the user expects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from podctl.pods.pod import Pod
+from podctl.remote.ranges import group_workers, name_workers
+from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.errors import RequestError, WorkError
+
+_ON_PURPOSE = "To train on the workers' CPUs on purpose, pass --platform cpu."
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: str
+    devices: int
+    accelerator: Accelerator | None = None
+
+    @property
+    def section_names(self) -> list[str]:
+        """The recipe's `hardware` sections that apply, from the general to the particular."""
+        tpu = self.accelerator
+        return [self.platform, *([tpu.family.name, tpu.name] if tpu else [])]
+
+    def __str__(self) -> str:
+        kind = self.accelerator.name if self.accelerator else self.platform.upper()
+        return f"{self.devices} {kind} device{'s' if self.devices > 1 else ''}"
+
+
+def choose_hardware(pod: Pod, facts: Mapping[int, Any], platform: str | None, cpu_devices: int) -> Hardware:
+    declared = parse_accelerator(pod.settings.accelerator) if pod.settings.accelerator else None
+    if platform is None:
+        has_tpus = declared or any(worker["tpu_chips"] for worker in facts.values())
+        has_gpus = any(worker["gpus"] for worker in facts.values())
+        # Local workers would fight over one machine's accelerator.
+        platform = "cpu" if pod.is_local else "tpu" if has_tpus else "gpu" if has_gpus else "cpu"
+    if platform == "cpu":
+        return Hardware("cpu", len(facts) * cpu_devices)
+    if cpu_devices != 1:
+        raise RequestError(f"--cpu-devices does not apply to {platform.upper()}s.", hint=_ON_PURPOSE)
+    if pod.is_local and pod.size > 1:
+        raise RequestError(f"Local workers cannot share a {platform.upper()}.", hint="Use --pod local:1.")
+    if platform == "gpu":
+        _, gpus = _same_everywhere(
+            pod, "GPU", {index: ("GPU", worker["gpus"]) for index, worker in facts.items()}
+        )
+        return Hardware("gpu", len(facts) * gpus)
+    chips = {index: (worker["tpu_family"], worker["tpu_chips"]) for index, worker in facts.items()}
+    family, count = _same_everywhere(pod, "TPU", chips)
+    found = Accelerator(FAMILIES[family], len(facts) * count)
+    if declared and found != declared:
+        raise WorkError(
+            f"{pod.name} should be a {declared.name}, but its workers make a {found.name}.",
+            hint="Add the pod again with all of its hosts and the right --accelerator.",
+        )
+    return Hardware("tpu", found.devices, found)
+
+
+def _same_everywhere(pod: Pod, noun: str, chips: Mapping[int, tuple[str, int]]) -> tuple[str, int]:
+    if lacking := [index for index, (_, count) in chips.items() if not count]:
+        raise WorkError(
+            f"{pod.name} should have {noun}s, but there is none on {name_workers(lacking)}.", hint=_ON_PURPOSE
+        )
+    kinds = group_workers(chips)
+    if len(kinds) > 1:
+        listed = "; ".join(
+            f"{count} x {name} on {name_workers(indices)}" for (name, count), indices in kinds.items()
+        )
+        raise WorkError(f"The workers of {pod.name} differ: {listed}.", hint="A pod's workers must be alike.")
+    return next(iter(kinds))

@@ -1,0 +1,106 @@
+"""What the control node keeps about each run. See `docs/formats.md`."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from podctl.home import NAME_PATTERN, Stored, home
+from podctl.remote.worker import disk
+from trainer.spec.errors import RequestError, suggest
+
+
+class Attempt(BaseModel):
+    """One launch or resume."""
+
+    number: int
+    pod: str
+    workers: int
+    platform: str | None  # as the user asked, if they did
+    cpu_devices: int
+    settings: dict[str, Any]  # the resolved recipe
+    started: float
+
+
+class Run(Stored):
+    name: str
+    id: str  # keeps apart, on workers, the runs of one name from different control nodes
+    attempts: list[Attempt]
+
+    @classmethod
+    def new(cls, name: str) -> "Run":
+        return cls(name=name, id=secrets.token_hex(4), attempts=[])
+
+    @property
+    def folder(self) -> Path:
+        return _folder(self.name)
+
+    @property
+    def latest(self) -> Attempt:
+        return self.attempts[-1]
+
+    def local_folder(self, attempt: Attempt) -> Path:
+        return self.folder / f"attempt-{attempt.number}"
+
+    def remote_folder(self, attempt: Attempt, worker: int) -> str:
+        # With the worker's number, because workers may share a home.
+        return f"{self.name}-{self.id}/attempt-{attempt.number}/worker-{worker}"
+
+    def is_being_started(self) -> bool:
+        return disk.is_locked(self.folder / "start.lock")
+
+    @contextmanager
+    def recording(self, attempt: Attempt) -> Iterator[None]:
+        """Record `attempt` before it starts, so that nothing runs unrecorded, and undo that on failure."""
+        held = disk.lock(self.folder / "start.lock", wait=True)
+        assert held is not None
+        path = self.folder / "run.json"
+        with held:
+            if Run.load(path) != (self if self.attempts else None):
+                raise RequestError(f"Another command has just started a run named '{self.name}'.")
+            self.attempts.append(attempt)
+            self.save(path)
+            try:
+                yield
+            except BaseException:
+                self.attempts.pop()
+                shutil.rmtree(
+                    self.local_folder(attempt) if self.attempts else self.folder, ignore_errors=True
+                )
+                if self.attempts:
+                    self.save(path)
+                raise
+
+
+def _folder(name: str) -> Path:
+    return home() / "runs" / name
+
+
+def run_names() -> list[str]:
+    """From the least to the most recently started."""
+    paths = sorted(home().glob("runs/*/run.json"), key=lambda path: path.stat().st_mtime)
+    return [path.parent.name for path in paths]
+
+
+def find_run(name: str) -> Run:
+    run = Run.load(_folder(name) / "run.json") if NAME_PATTERN.fullmatch(name) else None
+    if run is None:
+        raise RequestError(f"There is no run named '{name}'.", hint=suggest(name, run_names()[-10:], "runs"))
+    return run
+
+
+def latest_run() -> Run:
+    if names := run_names():
+        return find_run(names[-1])
+    raise RequestError("There are no runs yet.", hint="Start one with `podctl launch --pod local llama`.")
+
+
+def default_run_name(recipe: Path) -> str:
+    stem = "-".join(NAME_PATTERN.findall(recipe.stem))[:40] or "run"
+    name = f"{stem}-{time.strftime('%y%m%d-%H%M%S')}"
+    return f"{name}-{secrets.token_hex(2)}" if _folder(name).exists() else name

@@ -1,0 +1,68 @@
+"""Start an attempt on all workers or on none."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from podctl.remote.agent_client import Agent
+from podctl.remote.fleet import Fleet
+from podctl.runs.record import Attempt, Run
+from trainer.spec.errors import WorkError
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]
+    variables: dict[str, str]
+    files: dict[str, str]  # written to the folder that it runs in
+
+
+def reserve(fleet: Fleet, pod: str, run: str) -> None:
+    """The workers stay reserved until these connections close or the run that they start ends."""
+    # Worker 0 first, so that of two launches at once, one gets the whole pod.
+    for workers in ([0], range(1, len(fleet.workers))):
+        for index, holder in fleet.call("reserve", only=workers, run=run).require_all().items():
+            if holder == run and index > 0:
+                raise WorkError(
+                    f"worker {index} of {pod} is the same machine as another.", hint="List it once."
+                )
+            if holder is not None:
+                raise WorkError(
+                    f"{pod} is busy: the run '{holder}' has worker {index}.",
+                    hint=f"Wait for it, or end it with `podctl stop {holder}`.",
+                )
+
+
+def start(fleet: Fleet, run: Run, attempt: Attempt, commands: Mapping[int, Command]) -> None:
+    """Each runner joins worker 0's, and none starts its program until all have."""
+    shared = {"workers": attempt.workers, "attempt": attempt.number, "token": secrets.token_hex(16)}
+    endpoint = {"host": fleet.workers[0].internal_address, "port": 0}
+
+    def arm(agent: Agent) -> dict[str, Any]:
+        index = agent.worker.index
+        command = commands[index]
+        orders = {
+            **shared,
+            **endpoint,
+            "worker": index,
+            "command": command.arguments,
+            "variables": command.variables,
+        }
+        return agent.call(
+            "arm", attempt=run.remote_folder(attempt, index), files=command.files, orders=orders
+        )
+
+    with run.recording(attempt):
+        try:
+            endpoint = fleet.each(arm, only=[0]).require_all()[0]
+            fleet.each(arm, only=range(1, attempt.workers)).require_all()
+        except BaseException as error:
+            fleet.each(
+                lambda agent: agent.call("discard", attempt=run.remote_folder(attempt, agent.worker.index))
+            )
+            if isinstance(error, WorkError):
+                raise WorkError(
+                    f"{error.message}\nThe run was started on no worker.", hint=error.hint
+                ) from None
+            raise

@@ -1,0 +1,143 @@
+"""Watch one run over kept connections, and copy its logs and events to the control node."""
+
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from podctl.pods.registry import find_pod
+from podctl.remote.agent_client import Agent
+from podctl.remote.fleet import Fleet, Outcomes
+from podctl.remote.worker.attempts import MOST_BYTES_A_READ
+from podctl.runs.record import Attempt, Run
+from podctl.runs.snapshot import Snapshot, assess
+from trainer.spec.errors import UserError, WorkError
+
+LOG, EVENTS = "log", "events.jsonl"
+_POLL_SECONDS = 0.2
+_SECONDS_TO_DIE = 45
+
+
+def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:
+    return Snapshot.load(run.local_folder(attempt) / "final.json")
+
+
+def copy_path(run: Run, attempt: Attempt, worker: int, name: str) -> Path:
+    return run.local_folder(attempt) / f"worker-{worker}.{name}"
+
+
+class Watcher:
+    """Watches the latest attempt. Once it has ended and been archived, the pod is never needed again."""
+
+    def __init__(self, run: Run, fleet: Fleet | None = None) -> None:
+        self.run, self._attempt, self._fleet = run, run.latest, fleet
+        self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
+        self._folder = run.local_folder(run.latest)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._disconnect()
+
+    def snapshot(self) -> Snapshot:
+        if final := final_snapshot(self.run, self._attempt):
+            return final
+        is_starting = self.run.is_being_started()
+        try:
+            outcomes = self._call("inspect")
+            reports, unreachable = (
+                outcomes.values,
+                {index: error.message for index, error in outcomes.errors.items()},
+            )
+        except UserError as error:
+            reports, unreachable = {}, dict.fromkeys(range(self._attempt.workers), error.message)
+        if not reports:
+            self._disconnect()  # Next time, ask the pod again where its workers are.
+        snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
+        if snapshot.has_ended:
+            snapshot.save(self._folder / "final.json")
+        return snapshot
+
+    def stop(self, seconds: float) -> Snapshot:
+        """Have the run save and end, kill it after `seconds`, and return once it is gone."""
+        while self.run.is_being_started():
+            time.sleep(_POLL_SECONDS)
+        asked = self._call("request_stop", seconds=seconds)
+        if not asked.values:  # One is enough: it tells the others.
+            asked.require_all()
+        deadline = time.monotonic() + seconds + _SECONDS_TO_DIE
+        while not (snapshot := self.snapshot()).has_ended:
+            if time.monotonic() > deadline:
+                raise WorkError(
+                    f"{self.run.name} has not ended.", hint=f"See `podctl status {self.run.name}`."
+                )
+            time.sleep(_POLL_SECONDS)
+        return snapshot
+
+    def abandon(self, last: Snapshot) -> None:
+        """Close the record of an attempt whose pod is gone."""
+        ending = {"state": "failed", "cause": "Its pod could not be reached.", "exit_status": 1}
+        last.model_copy(update=ending).save(self._folder / "final.json")
+
+    def refresh(self, snapshot: Snapshot, name: str, workers: Iterable[int]) -> str | None:
+        """Bring the copies of one file up to date, or of all once the run has ended. Returns any problem."""
+        return self.archive(snapshot) if snapshot.has_ended else self._copy(name, workers)
+
+    def archive(self, final: Snapshot) -> str | None:
+        marker = self._folder / "archived"
+        if marker.exists():
+            return None
+        problems = [
+            self._copy(LOG, range(self._attempt.workers)),
+            self._copy(EVENTS, [furthest_worker(final)]),
+        ]
+        if not any(problems):
+            marker.touch()
+        return next(filter(None, problems), None)
+
+    def _copy(self, name: str, workers: Iterable[int]) -> str | None:
+        def copy(agent: Agent) -> None:
+            index = agent.worker.index
+            remote = self.run.remote_folder(self._attempt, index)
+            path = copy_path(self.run, self._attempt, index, name)
+            # Written at its offset and not appended, so that two commands can copy at once.
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.seek(0, os.SEEK_END)
+                while (
+                    file.write(agent.call("read", attempt=remote, name=name, offset=file.tell()))
+                    == MOST_BYTES_A_READ
+                ):
+                    pass
+
+        self._folder.mkdir(exist_ok=True)
+        try:
+            return self._connected().each(copy, workers).describe_errors() or None
+        except UserError as error:
+            return error.message
+
+    def _call(self, call: str, **arguments: object) -> Outcomes[object]:
+        return self._connected().each(
+            lambda agent: agent.call(
+                call, attempt=self.run.remote_folder(self._attempt, agent.worker.index), **arguments
+            )
+        )
+
+    def _connected(self) -> Fleet:
+        if self._fleet is None:
+            pod = find_pod(self._attempt.pod)
+            if pod.size != self._attempt.workers:
+                raise WorkError(f"{pod.name} is no longer the pod of {self._attempt.workers} that ran this.")
+            self._fleet = Fleet(pod.workers())
+        return self._fleet
+
+    def _disconnect(self) -> None:
+        if self._fleet:
+            self._fleet.close()
+        self._fleet = None
+
+
+def furthest_worker(snapshot: Snapshot) -> int:
+    """Every worker reports the same metrics, so one copy does: the longest."""
+    return max(snapshot.workers, key=lambda worker: (worker.state != "unreachable", worker.step)).worker
