@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from trainer import spec
+from trainer.spec import errors
 from trainer.spec.errors import RequestError, suggest
 
-TRAINER = Path(spec.__file__).parents[1]
+TRAINER = Path(errors.__file__).parents[1]
 _IN_WHEEL = Path(__file__).parent / "project"
 PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
 LOCK = PROJECT / "uv.lock"

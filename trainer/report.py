@@ -22,9 +22,8 @@ class Reporter:
         self.events.emit("step", step=step, **metrics)
         if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
             self._last_step_line = time.monotonic()
-            self.say(
-                f"step {step}/{steps}: loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
-            )
+            loss, rate = metrics["loss"], metrics["tokens_per_second"]
+            self.say(f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s")
 
     def held_out(self, step: int, loss: float, tokens: int) -> None:
         self.events.emit("held_out", step=step, loss=loss, tokens=tokens)

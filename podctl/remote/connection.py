@@ -92,7 +92,10 @@ def _proxy(command: str) -> tuple[socket.socket, list[str]]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            ["/bin/sh", "-c", f"exec {command}"], stdin=theirs, stdout=theirs, stderr=subprocess.PIPE
+            ["/bin/sh", "-c", f"exec {command}"],
+            stdin=theirs.fileno(),
+            stdout=theirs.fileno(),
+            stderr=subprocess.PIPE,
         )
     complaints: list[str] = []
 

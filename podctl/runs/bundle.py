@@ -45,8 +45,8 @@ def _data_files(resolved: ResolvedRecipe, fleet: Fleet) -> list[str]:
         elif lacking := _workers_lacking(source.files, fleet):
             if matches:
                 raise place.error(
-                    f"{source.files} is not on {lacking}, and is past the limit of {MAX_STAGED_BYTES >> 20} MiB "
-                    f"and {MAX_STAGED_FILES:,} files that launch sends.",
+                    f"{source.files} is not on {lacking}, and is past the limit of "
+                    f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
                     "Put it in a bucket, on the Hub, or on a disk that the workers share.",
                 )
             raise place.error(

@@ -41,6 +41,14 @@ _SENT_TO_LOCAL_PODS = (
     *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
 )
 
+# XLA's CPU back end allocates its buffers anew each step. By default glibc hands them back to the kernel,
+# and the page faults then take a quarter of the step.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -90,4 +98,5 @@ def trainer_variables(platform: str, cpu_devices: int, bundle_folder: str) -> di
     variables = {"PYTHONPATH": bundle_folder, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     if platform == "cpu":
         variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
+        variables |= _KEEP_FREED_MEMORY
     return variables

@@ -57,7 +57,7 @@ def assess(
     earlier: Snapshot | None,
     is_starting: bool,
 ) -> Snapshot:
-    """`reports` come from the agents' `inspect`. `earlier` supplies what this attempt has not yet produced."""
+    """`reports` come from the agents' `inspect`. `earlier` supplies what this attempt lacks so far."""
     states = {index: report["state"] or {} for index, report in reports.items()}
     verdict = next((state["verdict"] for state in states.values() if state.get("verdict")), None)
     has_ended = bool(reports) and not is_starting and not any(report["alive"] for report in reports.values())

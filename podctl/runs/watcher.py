@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from podctl.pods.registry import find_pod
 from podctl.remote.agent_client import Agent
@@ -117,7 +117,7 @@ class Watcher:
         except UserError as error:
             return error.message
 
-    def _call(self, call: str, **arguments: object) -> Outcomes[object]:
+    def _call(self, call: str, **arguments: Any) -> Outcomes[Any]:
         return self._connected().each(
             lambda agent: agent.call(
                 call, attempt=self.run.remote_folder(self._attempt, agent.worker.index), **arguments

@@ -36,8 +36,8 @@ def status_view(snapshot: Snapshot) -> RenderableType:
     )
     facts = (
         f"step {snapshot.step}/{snapshot.steps}   loss {format_loss(snapshot.loss)}   "
-        f"held-out {format_loss(snapshot.held_out_loss)}   {_format_rate(snapshot.tokens_per_second)} tokens/s   "
-        f"saved {snapshot.checkpoint_step or '-'}"
+        f"held-out {format_loss(snapshot.held_out_loss)}   "
+        f"{_format_rate(snapshot.tokens_per_second)} tokens/s   saved {snapshot.checkpoint_step or '-'}"
     )
     numbers = [Column(name, justify="right") for name in ("step", "loss", "tokens/s", "pid")]
     table = Table(Column("worker", justify="right"), "state", "phase", "", *numbers, box=None, pad_edge=False)

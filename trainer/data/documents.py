@@ -34,6 +34,8 @@ class LaneDocuments(grain.IterDataset):
 
 
 class _DocumentIterator(grain.DatasetIterator):
+    _documents: Iterator[tuple[str, dict[str, Any]]]
+
     def __init__(self, dataset: LaneDocuments) -> None:
         super().__init__()
         self._dataset = dataset

@@ -74,8 +74,8 @@ class Pipeline:
 
     def _is_held_out(self, text: str) -> bool:
         # By text and not by place, so that copies of a document fall on the same side.
-        fraction = self.recipe.data.held_out and self.recipe.data.held_out.fraction
-        return fraction is not None and stable_hash(text) < fraction * 2**64
+        held_out = self.recipe.data.held_out
+        return bool(held_out and held_out.fraction and stable_hash(text) < held_out.fraction * 2**64)
 
     def _corpora(
         self, key: str, sources: Sequence[Source], keeps: Callable[[str], bool], epochs: int | None
@@ -118,7 +118,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class _ToSegments(grain.experimental.FlatMapTransform):
-    """A document as (input, target) pairs, cut where it is longer than a row. Every token is a target once."""
+    """A document as (input, target) pairs, cut to fit in rows. Every token is a target once."""
 
     tokenizer: Tokenizer
     length: int

@@ -3,12 +3,11 @@
 import copy
 import functools
 import glob
-import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -231,7 +230,7 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
     settings = recipe.to_settings()
     for path, source in recipe.sources_by_key.items():
         if source.files and not is_url(source.files):
-            stored = functools.reduce(operator.getitem, path, settings)
+            stored = functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
             stored["files"] = _anchor_pattern(source.files, _place_of(places, (*path, "files")).folder)
     name = recipe.tokenizer
     tokenizer = _place_of(places, ("tokenizer",)).folder / os.path.expanduser(name)

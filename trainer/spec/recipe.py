@@ -162,7 +162,7 @@ class Data(Section):
     max_segments: Count = 32
     """The most documents in one row."""
     lanes: Count | None = None
-    """Independent streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
+    """Streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
     epochs: Count | None = None
     """Passes over the data; the run ends early when they are used up. Null repeats for ever."""
     shuffle_window: Count = 1024
@@ -256,7 +256,7 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     """The update rule and its schedule."""
     mesh: Mesh | None = None
-    """How devices divide the work. `auto` (or null): FSDP over as many as divide `model.dim`, data over the rest."""
+    """`auto` (or null) gives FSDP as many devices as divide `model.dim`, and data the rest."""
     checkpoint: Checkpoint = Checkpoint()
     """Where and how often to save."""
 

@@ -49,7 +49,7 @@ class Reservation:
         return None
 
     def arm(self, attempt: str, files: dict[str, str], orders: dict[str, Any]) -> dict[str, Any]:
-        """Start a runner, which starts the program once all have joined. Returns the coordinator's endpoint."""
+        """Start a runner, which waits for the others. Returns the coordinator's endpoint."""
         folder = _folder(attempt)
         folder.mkdir(parents=True)
         for name, text in files.items():

@@ -40,7 +40,7 @@ class Runner:
         self._written = b""
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self._program and self._program.terminate())
+        signal.signal(signal.SIGTERM, lambda *_: self._program.terminate() if self._program else None)
         try:
             while self._verdict is None:
                 select.select([self._link.socket], [], [], _TICK_SECONDS)
@@ -89,7 +89,6 @@ class Runner:
 
     def _start(self, port: int) -> None:
         host, address = self._link.socket.getpeername()[0], self._link.socket.getsockname()[0]
-        unproxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
         variables = {
             **self._orders["variables"],
             "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
@@ -97,9 +96,11 @@ class Runner:
             "PODCTL_WORKER": str(self._worker),
             "PODCTL_PROCESS_ID": str(self._worker),
             "PODCTL_PROCESS_COUNT": str(self._orders["workers"]),
-            # JAX's start-up hangs if gRPC sends it through a proxy.
-            "no_grpc_proxy": ",".join(filter(None, [host, unproxied])),
         }
+        proxies = {name: value for name, value in os.environ.items() if name.endswith("_proxy")}
+        if proxies:  # JAX's start-up hangs if gRPC sends it through one.
+            unproxied = proxies.get("no_grpc_proxy") or proxies.get("no_proxy")
+            variables["no_grpc_proxy"] = ",".join(filter(None, [host, unproxied]))
         try:
             self._program = Program(self._orders["command"], variables, self._folder)
         except OSError as error:
