@@ -28,7 +28,7 @@ checkpoint: {every: 500, keep: 3}
 hardware:
   # Needs no network and no account.
   cpu:
-    model: {preset: llama-tiny, remat: none}
+    model: {preset: llama-tiny}
     tokenizer: bytes
     data:
       sequence_length: 256

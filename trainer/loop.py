@@ -15,6 +15,7 @@ from trainer.placement import place_votes
 from trainer.prepare import Prepared
 from trainer.report import Reporter
 from trainer.spec.errors import WorkError
+from trainer.step import Votes
 
 
 class Loop:
@@ -24,7 +25,7 @@ class Loop:
         self._signalled = False
         program = prepared.program
         report.phase("compiling")
-        self._train_step = program.compile_train_step(questions=2)
+        self._train_step = program.compile_train_step()
         self._evaluate = program.compile_evaluation() if prepared.held_out else None
         if prepared.saved_step:
             report.phase("restoring")
@@ -48,7 +49,7 @@ class Loop:
         while True:
             step += 1
             rate = learning_rate_at(step, recipe.optimizer, steps)
-            votes = place_votes([self._signalled, not upcoming.is_empty], run.program.votes_sharding)
+            votes = place_votes(Votes(self._signalled, not upcoming.is_empty), run.program.votes_sharding)
             self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes)
             # While the devices work, fetch what follows.
             trained_on, batch = batch, upcoming
@@ -61,9 +62,9 @@ class Loop:
                 int(metrics["tokens"]),
             )
             self._check_finite(step, loss, norm)
-            interrupted, has_more_data = metrics["votes"]
-            finished = step == steps or not has_more_data
-            is_last = finished or interrupted
+            anyone = Votes(*map(bool, metrics["votes"]))
+            finished = step == steps or not anyone.has_more_data
+            is_last = finished or anyone.was_signalled
             seconds, last_tick = time.perf_counter() - last_tick, time.perf_counter()
             self._report.step(
                 step,

@@ -1,7 +1,7 @@
 """The computations of a run, as functions of a recipe and a mesh: create, train and evaluate."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,13 @@ from trainer.spec.recipe import Recipe
 # {"weights": nested dicts of arrays, "optimizer": Optax's state}
 State = dict[str, Any]
 Batch = Mapping[str, Array]
+
+
+class Votes(NamedTuple):
+    """These ride through the step, so that all hosts end at the same one without a collective of their own."""
+
+    was_signalled: bool
+    has_more_data: bool
 
 
 class Program:
@@ -53,14 +60,13 @@ class Program:
         with jax.set_mesh(self.mesh):
             return jax.jit(self._new_state, out_shardings=self._state_shardings)()
 
-    def compile_train_step(self, questions: int) -> jax.stages.Compiled:
+    def compile_train_step(self) -> jax.stages.Compiled:
         """`(state, batch, learning rate, votes) -> (state, metrics)`; consumes the state.
 
-        votes is [devices, questions] of booleans, and `metrics["votes"]` tells every host whether any
-        device said yes. Hosts use it to stop at the same step, at no cost of a collective of their own.
+        votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         """
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._sharding())
-        votes = jax.ShapeDtypeStruct((self.mesh.size, questions), jnp.bool_, sharding=self.votes_sharding)
+        votes = jax.ShapeDtypeStruct((self.mesh.size, len(Votes._fields)), jnp.bool_, sharding=self.votes_sharding)
         step = jax.jit(self._train, donate_argnums=0, out_shardings=(self._state_shardings, self._sharding()))
         with jax.set_mesh(self.mesh):
             return step.lower(self.abstract_state, self._abstract_batch, rate, votes).compile()

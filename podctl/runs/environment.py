@@ -42,7 +42,7 @@ _SENT_TO_LOCAL_PODS = (
 )
 
 # XLA's CPU back end allocates its buffers anew each step. By default glibc hands them back to the kernel,
-# and the page faults then take a quarter of the step.
+# and the page faults then take about a sixth of the step.
 _KEEP_FREED_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",

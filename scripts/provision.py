@@ -1,0 +1,130 @@
+"""What the tests need besides their environment, put under `.tools`. No service is installed or started.
+
+bin/        ssh, ssh-keygen, sshd and tmux, where the machine has none
+pythons/    links to a Python 3.8 and a 3.12
+wheels/     the locked wheels, which the tests serve as a package index on loopback
+"""
+
+import getpass
+import hashlib
+import os
+import pwd
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from bootstrap import ROOT, TOOLS, run, uv
+
+_DEBIAN_PACKAGES = {
+    "ssh": "openssh-client",
+    "ssh-keygen": "openssh-client",
+    "sshd": "openssh-server",
+    "tmux": "tmux",
+}
+_SEARCH_PATH = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", ""), "/usr/sbin"])
+
+
+def provision(own_python: Path) -> None:
+    _provide_programs()
+    _prepare_for_sshd()
+    _provide_python("3.8")
+    _provide_wheels(own_python, [own_python, _provide_python("3.12")])
+
+
+def _provide_programs() -> None:
+    missing = [name for name in _DEBIAN_PACKAGES if not shutil.which(name, path=_SEARCH_PATH)]
+    if not missing:
+        return
+    print(f"Fetching {', '.join(missing)}", flush=True)
+    prefix = TOOLS / "programs"
+    if shutil.which("apt-get"):
+        _unpack_debian_packages({_DEBIAN_PACKAGES[name] for name in missing}, prefix)
+    elif shutil.which("micromamba"):
+        run("micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", "openssh", "tmux")
+    else:
+        sys.exit(f"error: install {', '.join(missing)}: this machine has neither apt-get nor micromamba.")
+    libraries = os.pathsep.join(map(str, [*prefix.glob("usr/lib/*-linux-*"), *prefix.glob("lib/*-linux-*")]))
+    # Since OpenSSH 9.8, sshd starts helpers from a path that is fixed when it is built.
+    helpers = {"SshdSessionPath": "sshd-session", "SshdAuthPath": "sshd-auth"}
+    moved = [f"-o{option}={path}" for option, name in helpers.items() for path in prefix.rglob(name)]
+    (TOOLS / "bin").mkdir(exist_ok=True)
+    for name in missing:
+        program = next(path for path in prefix.rglob(name) if path.parent.name in ("bin", "sbin"))
+        command = shlex.join([str(program), *(moved if name == "sshd" else [])])
+        wrapper = TOOLS / "bin" / name
+        wrapper.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={shlex.quote(libraries)} exec {command} "$@"\n')
+        wrapper.chmod(0o755)
+
+
+def _unpack_debian_packages(packages: set[str], prefix: Path) -> None:
+    """With package lists of its own, so that it needs no root and changes nothing outside."""
+    state = TOOLS / "apt"
+    for folder in ("lists/partial", "archives/partial"):
+        (state / folder).mkdir(parents=True, exist_ok=True)
+    options = [f"Dir::State::Lists={state}/lists", f"Dir::Cache={state}", f"APT::Sandbox::User={getpass.getuser()}"]
+    apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
+    run(*apt, "update")
+    plan = subprocess.check_output([*apt, "--simulate", "--no-install-recommends", "install", *packages], text=True)
+    subprocess.run([*apt, "download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE)], cwd=state, check=True)
+    for package in state.glob("*.deb"):
+        run("dpkg", "--extract", package, prefix)
+    shutil.rmtree(state)
+
+
+def _prepare_for_sshd() -> None:
+    """Only when run by root does sshd insist on a user and a folder to drop its privileges to."""
+    if os.geteuid() == 0:
+        Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)
+        if "sshd" not in {user.pw_name for user in pwd.getpwall()}:
+            useradd = shutil.which("useradd", path=_SEARCH_PATH) or "useradd"
+            run(useradd, "--system", "--home-dir", "/run/sshd", "--shell", "/usr/sbin/nologin", "sshd")
+
+
+def _provide_python(version: str) -> Path:
+    link = TOOLS / "pythons" / version
+    if not link.exists():
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(_find_python(version) or _fetch_python(version))
+    return link.resolve()
+
+
+def _find_python(version: str) -> str | None:
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    name = f"python{version}"
+    for candidate in filter(None, [shutil.which(name), *pyenv.glob(f"versions/{version}.*/bin/{name}")]):
+        answer = subprocess.run([candidate, "-c", "import sys; print(sys.executable)"], capture_output=True, text=True)
+        if answer.returncode == 0:
+            return answer.stdout.strip()
+    return None
+
+
+def _fetch_python(version: str) -> Path:
+    print(f"Fetching Python {version}", flush=True)
+    prefix = TOOLS / f"python-{version}"
+    if shutil.which("micromamba"):
+        run("micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", f"python={version}")
+    else:
+        run(uv(), "python", "install", "--no-bin", "--install-dir", prefix, version)
+    return next(prefix.rglob(f"bin/python{version}"))
+
+
+def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
+    wheels = TOOLS / "wheels"
+    wanted = (ROOT / "uv.lock").read_bytes() + str([python.resolve() for python in pythons]).encode()
+    done = wheels / f"complete-{hashlib.sha256(wanted).hexdigest()[:12]}"
+    if done.exists():
+        return
+    print("Fetching the wheels for the tests' package index", flush=True)
+    shutil.rmtree(wheels, ignore_errors=True)
+    wheels.mkdir()
+    requirements = wheels / "requirements.txt"
+    selection = ["--no-default-groups", "--group", "tools", "--extra", "train", "--no-emit-project"]
+    run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
+    for python in pythons:
+        download = ["download", "-qq", "--no-deps", "--require-hashes", "-r", str(requirements), "-d", str(wheels)]
+        run(python_with_pip, "-m", "pip", "--python", python, *download)
+    done.touch()
