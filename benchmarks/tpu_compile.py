@@ -47,8 +47,12 @@ def main(recipe_path: str, topology: str, *overrides: str) -> None:
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    collectives = re.findall(r" (all-gather|all-reduce|reduce-scatter|all-to-all)\(", compiled.as_text() or "")
-    print(f"jax {jax.__version__}, v3-{len(devices)}, {program.parameters:,} parameters, {describe_mesh(shape)}")
+    collectives = re.findall(
+        r" (all-gather|all-reduce|reduce-scatter|all-to-all)\(", compiled.as_text() or ""
+    )
+    print(
+        f"jax {jax.__version__}, v3-{len(devices)}, {program.parameters:,} parameters, {describe_mesh(shape)}"
+    )
     print(f"state and batch  {memory.argument_size_in_bytes / 2**30:.2f} GiB")
     print(f"temporaries      {memory.temp_size_in_bytes / 2**30:.2f} GiB")
     print(f"share of HBM     {total / V3_HBM_BYTES:.0%}")

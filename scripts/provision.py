@@ -64,10 +64,16 @@ def _unpack_debian_packages(packages: set[str], prefix: Path) -> None:
     state = TOOLS / "apt"
     for folder in ("lists/partial", "archives/partial"):
         (state / folder).mkdir(parents=True, exist_ok=True)
-    options = [f"Dir::State::Lists={state}/lists", f"Dir::Cache={state}", f"APT::Sandbox::User={getpass.getuser()}"]
+    options = [
+        f"Dir::State::Lists={state}/lists",
+        f"Dir::Cache={state}",
+        f"APT::Sandbox::User={getpass.getuser()}",
+    ]
     apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
     run(*apt, "update")
-    plan = subprocess.check_output([*apt, "--simulate", "--no-install-recommends", "install", *packages], text=True)
+    plan = subprocess.check_output(
+        [*apt, "--simulate", "--no-install-recommends", "install", *packages], text=True
+    )
     subprocess.run([*apt, "download", *re.findall(r"^Inst (\S+)", plan, re.MULTILINE)], cwd=state, check=True)
     for package in state.glob("*.deb"):
         run("dpkg", "--extract", package, prefix)
@@ -96,7 +102,9 @@ def _find_python(version: str) -> str | None:
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     name = f"python{version}"
     for candidate in filter(None, [shutil.which(name), *pyenv.glob(f"versions/{version}.*/bin/{name}")]):
-        answer = subprocess.run([candidate, "-c", "import sys; print(sys.executable)"], capture_output=True, text=True)
+        answer = subprocess.run(
+            [candidate, "-c", "import sys; print(sys.executable)"], capture_output=True, text=True
+        )
         if answer.returncode == 0:
             return answer.stdout.strip()
     return None
@@ -125,6 +133,15 @@ def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     selection = ["--no-default-groups", "--group", "tools", "--extra", "train", "--no-emit-project"]
     run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
     for python in pythons:
-        download = ["download", "-qq", "--no-deps", "--require-hashes", "-r", str(requirements), "-d", str(wheels)]
+        download = [
+            "download",
+            "-qq",
+            "--no-deps",
+            "--require-hashes",
+            "-r",
+            str(requirements),
+            "-d",
+            str(wheels),
+        ]
         run(python_with_pip, "-m", "pip", "--python", python, *download)
     done.touch()

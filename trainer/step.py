@@ -66,7 +66,9 @@ class Program:
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         """
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._sharding())
-        votes = jax.ShapeDtypeStruct((self.mesh.size, len(Votes._fields)), jnp.bool_, sharding=self.votes_sharding)
+        votes = jax.ShapeDtypeStruct(
+            (self.mesh.size, len(Votes._fields)), jnp.bool_, sharding=self.votes_sharding
+        )
         step = jax.jit(self._train, donate_argnums=0, out_shardings=(self._state_shardings, self._sharding()))
         with jax.set_mesh(self.mesh):
             return step.lower(self.abstract_state, self._abstract_batch, rate, votes).compile()

@@ -1,4 +1,4 @@
-"""TPU names, and how many devices and workers each stands for."""
+"""TPU names, and how many devices each stands for."""
 
 import re
 from dataclasses import dataclass
@@ -14,19 +14,18 @@ class Family:
     name: str
     units_per_chip: int  # The number in an accelerator's name counts cores in some families, chips in others.
     devices_per_chip: int
-    largest_single_worker: int  # in chips
 
 
 FAMILIES = {
     family.name: family
     for family in (
-        Family("v2", 2, 2, 4),
-        Family("v3", 2, 2, 4),
-        Family("v4", 2, 1, 4),
-        Family("v5e", 1, 1, 8),
-        Family("v5p", 2, 1, 4),
-        Family("v6e", 1, 1, 8),
-        Family("tpu7x", 2, 2, 4),
+        Family("v2", 2, 2),
+        Family("v3", 2, 2),
+        Family("v4", 2, 1),
+        Family("v5e", 1, 1),
+        Family("v5p", 2, 1),
+        Family("v6e", 1, 1),
+        Family("tpu7x", 2, 2),
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
@@ -44,10 +43,6 @@ class Accelerator:
     @property
     def devices(self) -> int:
         return self.chips * self.family.devices_per_chip
-
-    @property
-    def workers(self) -> int:
-        return 1 if self.chips <= self.family.largest_single_worker else self.chips // _CHIPS_PER_WORKER
 
 
 def parse_accelerator(name: str) -> Accelerator:

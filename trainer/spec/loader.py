@@ -19,6 +19,7 @@ from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml, read_text
 
 MAX_EXTENDS = 10
 _FILE_KEYS = ("extends", "hardware")
+_SECTIONS = ("model", "data", "train", "optimizer", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,9 @@ def _checked(layer: _Layer, also_valid: Sequence[str] = ()) -> _Layer:
         if elsewhere := next((keys for keys in all_keys() if keys[-1] == word), None):
             hint = f"Did you mean '{dotted(elsewhere)}'? Check the indentation."
         raise _place_of(layer.places, path).error(f"unknown key '{dotted(path)}'.", hint)
-    return layer
+    # YAML reads a section whose keys are all commented out as null.
+    kept = {key: value for key, value in layer.settings.items() if value is not None or key not in _SECTIONS}
+    return _Layer(kept, layer.places)
 
 
 def _merge(old: Any, new: Any, path: KeyPath, layer: _Layer, places: dict[KeyPath, Place]) -> Any:

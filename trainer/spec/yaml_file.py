@@ -53,7 +53,7 @@ def parse_yaml(text: str, name: str) -> Document:
             return Document(YAML(typ="safe", pure=True).load(text), lines)
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, name) from None
-    except (YAMLError, ValueError, TypeError, AssertionError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         # ruamel lets Python's own errors through for impossible dates, keys and versions.
         problem = str(error).partition("\n")[0]
         raise RequestError(

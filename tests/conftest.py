@@ -1,0 +1,71 @@
+import contextlib
+import os
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cli import TOOLS, Podctl, processes_under
+from tests.support.index import PackageIndex
+from tests.support.openssh import Hosts
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# Nothing of the developer's own set-up may decide a test, or be reached by one.
+for name in list(os.environ):
+    if name.startswith(("PODCTL_", "UV_", "JAX_", "XLA_", "SSH_", "HF_TOKEN", "WANDB_", "FORCE_COLOR")):
+        del os.environ[name]
+os.environ["PATH"] = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(scope="session")
+def index():
+    with PackageIndex() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    """Where workers keep environments. Tests share it, so that the trainer's is installed only once."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def podctl_in(index, cache):
+    @contextlib.contextmanager
+    def make(folder):
+        command = Podctl(folder, index.variables)
+        command.home.mkdir()
+        (command.home / "cache").symlink_to(cache)
+        try:
+            yield command
+        finally:
+            for process in processes_under(folder):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    return make
+
+
+@pytest.fixture
+def podctl(podctl_in, tmp_path):
+    with podctl_in(tmp_path) as command:
+        yield command
+
+
+@pytest.fixture
+def hosts(podctl):
+    with contextlib.closing(Hosts(podctl)) as made:
+        yield made
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    from tests.support.corpus import write_small_recipe
+
+    return write_small_recipe(tmp_path)

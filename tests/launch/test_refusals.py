@@ -1,0 +1,84 @@
+"""Each mistake ends the launch before anything is installed or started. `benchmarks/` times them."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.corpus import SMALL_RECIPE
+from tests.support.openssh import free_port
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_behind(podctl):
+    yield
+    podctl.assert_nothing_runs()
+    assert json.loads(podctl("runs", "--json")) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (SMALL_RECIPE.replace("lanes", "lains"), ["small.yml:4", "data.lains", "Did you mean 'lanes'?"]),
+        (SMALL_RECIPE.replace("float32}", "float32"), ["small.yml:9", "invalid YAML", "starts on line 8"]),
+        (BOMB, ["small.yml:5", "aliases"]),
+        (
+            SMALL_RECIPE.replace("steps: 20", "accumulation: 8"),
+            ["not a multiple of 16", "train.batch_size=16"],
+        ),
+        (
+            SMALL_RECIPE.replace("corpus.jsonl", "corpos.jsonl"),
+            ["small.yml:7", "no file matches", "corpos.jsonl"],
+        ),
+        (SMALL_RECIPE.replace("corpus.jsonl", "small.yml"), ["small.yml:7", "how to read this file"]),
+        (SMALL_RECIPE + "tokenizer: words.json", ["small.yml:11", "words.json"]),
+        (
+            SMALL_RECIPE.replace("every: 1000", "dir: ~/ckpt"),
+            ["~/ckpt is not shared", "worker 1", "--storage"],
+        ),
+    ],
+    ids=["key", "yaml", "bomb", "batch", "data", "format", "tokenizer", "unshared"],
+)
+def test_a_wrong_recipe(podctl, recipe, text, expected):
+    recipe.write_text(text)
+    error = podctl.fails(2, "launch", "--pod", "local", recipe)
+    assert all(part in error for part in expected), error
+
+
+def test_a_name_whose_checkpoints_exist(podctl, recipe, tmp_path):
+    (tmp_path / "store" / "old" / "100").mkdir(parents=True)
+    error = podctl.fails(2, "launch", "--pod", "local", recipe, "--name", "old", "--storage", "store")
+    assert "already holds the checkpoints" in error
+
+
+def test_an_unreachable_worker(podctl, hosts, recipe):
+    port = free_port()
+    hosts.add_pod("lab", [hosts.server(sys.executable), f"me@127.0.0.1:{port}"])
+    error = podctl.fails(1, "launch", "--pod", "lab", recipe)
+    assert f"worker 1 (me@127.0.0.1:{port}): cannot connect: Connection refused" in error
+
+
+def test_a_host_list_with_no_storage(podctl, hosts, recipe):
+    hosts.add_pod("lab", [hosts.server(sys.executable) for _ in range(2)])
+    assert "--storage gs://" in podctl.fails(2, "launch", recipe, PODCTL_POD="lab")
+
+
+def test_a_tpu_pod_without_tpus(podctl, hosts, recipe):
+    hosts.add_pod("lab", [hosts.server(sys.executable)], "--accelerator", "v3-8")
+    assert "should have TPUs, but there is none on worker 0" in podctl.fails(
+        1, "launch", "--pod", "lab", recipe
+    )
+
+
+def test_a_worker_that_reaches_no_package_index(podctl, hosts, recipe):
+    hosts.add_pod("lab", [hosts.server(sys.executable)])
+    port = free_port()
+
+    error = podctl.fails(
+        1, "launch", "--pod", "lab", recipe, UV_DEFAULT_INDEX=f"http://me:secret@127.0.0.1:{port}"
+    )
+
+    assert f"cannot reach the package index http://127.0.0.1:{port}" in error
+    assert "secret" not in error

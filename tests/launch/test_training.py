@@ -1,0 +1,179 @@
+"""Whole launches on local pods, checked against one unbroken run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.cli import ROOT, is_alive, wait_for
+from tests.support.corpus import documents, encoded, write_small_recipe
+from tests.support.openssh import free_port
+
+pytestmark = pytest.mark.slow
+LONG = ("--set", "train.steps=600")
+
+
+@pytest.fixture(scope="module")
+def reference(podctl_in, tmp_path_factory):
+    """Launches `small.yml` in a state folder of its own, and returns the losses."""
+    with podctl_in(tmp_path_factory.mktemp("reference")) as podctl:
+        recipe = write_small_recipe(podctl.folder)
+
+        def train(name, *options):
+            podctl("launch", recipe, "--name", name, *options)
+            return podctl.losses(name)
+
+        yield train
+
+
+@pytest.fixture(scope="module")
+def one_worker(reference):
+    losses = reference("one", "--pod", "local:1")
+    assert len(losses) == 20
+    assert losses[-1] < losses[0] - 1
+    return losses
+
+
+@pytest.fixture(scope="module")
+def unbroken(reference):
+    return reference("unbroken", "--pod", "local", *LONG)
+
+
+def reach_step(podctl, step):
+    return podctl.wait_for_status(
+        "job", lambda status: status["state"] == "running" and status["step"] >= step
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--pod local:2",
+        "--pod local:4",
+        "--pod local:2 --cpu-devices 2 --set mesh.data=2",
+        "--pod local:4 --set mesh.tensor=2",
+    ],
+)
+def test_every_pod_gives_the_same_losses(podctl, recipe, one_worker, options):
+    podctl("launch", recipe, "--name", "job", *options.split())
+    assert podctl.losses("job") == pytest.approx(one_worker, abs=1e-4)
+
+
+def test_process_indices_may_be_in_another_order_than_the_workers(recipe, one_worker, tmp_path):
+    """As on a TPU. The runners number processes like workers, so the trainer is started by hand."""
+    shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_ADDRESS": "127.0.0.1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "trainer", recipe, "--events", f"events-{worker}"],
+            cwd=tmp_path,
+            env=os.environ
+            | shared
+            | {
+                "PODCTL_WORKER": str(worker),
+                "PODCTL_PROCESS_ID": str(process_id),
+                "PODCTL_PROCESS_COUNT": "4",
+            },
+        )
+        for worker, process_id in enumerate([2, 0, 3, 1])
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0] * 4
+    finally:
+        for process in processes:
+            process.kill()
+
+    for worker, lane in enumerate([2, 0, 3, 1]):
+        events = list(map(json.loads, (tmp_path / f"events-{worker}").read_text().splitlines()))
+        assert [event["lanes"] for event in events if event["event"] == "start"] == [[lane]]
+        assert [event["loss"] for event in events if event["event"] == "step"] == pytest.approx(
+            one_worker, abs=1e-4
+        )
+
+
+def test_a_stopped_run_resumes_bit_for_bit(podctl, recipe, unbroken):
+    following = podctl.spawn("launch", "--pod", "local", recipe, "--name", "job", *LONG)
+    wait_for(lambda: "Started job" in following.stdout.readline() or following.poll() is not None)
+    following.stdout.readline()
+    following.send_signal(signal.SIGINT)
+    assert "Detached from job" in following.communicate()[0]
+    assert following.returncode == 130
+    assert "local:2 is busy: the run 'job'" in podctl.fails(1, "launch", "--pod", "local:2", recipe)
+    assert "already a run named 'job'" in podctl.fails(
+        2, "launch", "--pod", "local:1", recipe, "--name", "job"
+    )
+    assert "is still" in podctl.fails(2, "resume", "job")
+    pids = [worker["pid"] for worker in reach_step(podctl, 5)["workers"]]
+
+    podctl("stop", "job")
+
+    stopped = podctl.status("job")
+    assert (stopped["state"], stopped["cause"]) == ("stopped", None)
+    assert 5 <= stopped["checkpoint_step"] == stopped["step"] < 600
+    assert not any(map(is_alive, pids))
+    assert "model.layers (2 -> 3)" in podctl.fails(2, "resume", "job", "--set", "model.layers=3")
+    assert "sent 0 of" in podctl("resume", "job")
+    assert podctl.losses("job") == unbroken
+    assert "already finished" in podctl.fails(2, "resume", "job")
+
+
+def test_a_killed_worker_is_named_and_the_run_goes_on_on_a_smaller_pod(podctl, recipe, unbroken):
+    podctl(
+        "launch", "--pod", "local", recipe, "--name", "job", "--detach", *LONG, "--set", "checkpoint.every=25"
+    )
+    status = podctl.wait_for_status("job", lambda status: status["checkpoint_step"])
+    trainers = [psutil.Process(worker["pid"]) for worker in status["workers"]]
+    addresses = {held.laddr.ip for trainer in trainers for held in trainer.net_connections()}
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+    trainers[1].kill()
+
+    assert podctl.wait_until_ended("job")["cause"] == "worker 1: was killed by SIGKILL."
+    podctl("resume", "job", "--pod", "local:1")
+    assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 601))
+    assert podctl.losses("job") == pytest.approx(unbroken, abs=1e-3)
+    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["550", "575", "600"]
+
+
+def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_run(podctl, recipe):
+    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", "--set", "train.steps=100000")
+    os.kill(reach_step(podctl, 2)["workers"][1]["pid"], signal.SIGTERM)
+
+    status = podctl.wait_until_ended("job")
+
+    assert status["state"] == "failed"
+    assert status["cause"] == f"worker 1: got SIGTERM, so all workers saved step {status['step']} and ended."
+    assert status["checkpoint_step"] == status["step"]
+    shutil.rmtree(status["checkpoint"])
+    assert "holds no checkpoint to resume from" in podctl.fails(1, "resume", "job")
+
+
+def test_a_workers_own_error_is_shown_and_not_the_others(podctl, recipe, tmp_path):
+    """With finite data the last lane alone reads the file's end, well into training."""
+    (tmp_path / "corpus.jsonl").write_bytes(encoded("a.jsonl", documents(1500)) + b'{"text": 5}\n')
+
+    error = podctl.fails(
+        1, "launch", "--pod", "local", recipe, "--name", "job", *LONG, "--set", "data.epochs=1"
+    )
+
+    assert f"failed on worker 1: {tmp_path}/corpus.jsonl:1501: 'text' is 5, not text." in error
+    assert podctl.status("job")["step"] > 10
+    podctl.assert_nothing_runs()
+
+
+def test_the_default_job_beats_a_bigram_model(podctl):
+    from benchmarks.bigram import bigram_held_out_loss
+
+    said = podctl("launch", "--pod", "local", ROOT / "recipes" / "llama.yml", "--name", "job")
+
+    status = podctl.status("job")
+    assert "hardware section: cpu" in said
+    assert [(worker["state"], worker["step"]) for worker in status["workers"]] == [("succeeded", 300)] * 2
+    assert (
+        status["held_out_loss"] == podctl.metrics("job")[-1]["held_out_loss"] < bigram_held_out_loss() - 0.2
+    )
+    assert {"weights", "optimizer", "data", "recipe"} <= set(os.listdir(status["checkpoint"]))

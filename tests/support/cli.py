@@ -1,0 +1,119 @@
+"""Run podctl as a user does: as a command, with a state folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".tools"
+
+
+def provisioned(name):
+    path = TOOLS / name
+    assert path.exists(), f"{path} is missing. Run the tests with scripts/test, which sets it up."
+    return path
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def processes_under(folder):
+    """Live processes that were given a home in `folder`: servers, agents, runners and trainers of one test."""
+    return [
+        process
+        for process in psutil.process_iter(["environ", "status"])
+        if process.info["status"] != psutil.STATUS_ZOMBIE
+        and any(
+            Path((process.info["environ"] or {}).get(name, "/")).is_relative_to(folder)
+            for name in ("HOME", "PODCTL_CACHE")
+        )
+    ]
+
+
+@dataclass
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    def __str__(self):
+        return f"exit {self.code}\n{self.stdout}\n{self.stderr}"
+
+
+class Podctl:
+    def __init__(self, folder, variables=(), command=(sys.executable, "-m", "podctl")):
+        self.folder, self.command = folder, list(command)
+        self.home = folder / "state"
+        self.variables = {**os.environ, "PODCTL_HOME": str(self.home), **dict(variables)}
+
+    def spawn(self, *arguments, **variables):
+        return subprocess.Popen(
+            [*self.command, *map(str, arguments)],
+            cwd=self.folder,
+            env={**self.variables, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def attempt(self, *arguments, **variables):
+        process = self.spawn(*arguments, **variables)
+        stdout, stderr = process.communicate(timeout=500)
+        result = Result(process.returncode, stdout, stderr)
+        assert "Traceback" not in stderr, str(result)
+        return result
+
+    def __call__(self, *arguments, **variables):
+        result = self.attempt(*arguments, **variables)
+        assert result.code == 0, str(result)
+        return result.stdout
+
+    def fails(self, code, *arguments, **variables):
+        result = self.attempt(*arguments, **variables)
+        assert result.code == code, str(result)
+        return result.stderr
+
+    def status(self, run):
+        return json.loads(self("status", run, "--json"))
+
+    def metrics(self, run):
+        return [json.loads(line) for line in self("metrics", run).splitlines()]
+
+    def losses(self, run):
+        return [row["loss"] for row in self.metrics(run)]
+
+    def wait_for_status(self, run, condition):
+        def check():
+            status = self.status(run)
+            assert condition(status) or status["exit_status"] is None, status
+            return condition(status) and status
+
+        return wait_for(check)
+
+    def wait_until_ended(self, run):
+        return self.wait_for_status(run, lambda status: status["exit_status"] is not None)
+
+    def assert_nothing_runs(self):
+        try:
+            wait_for(lambda: not processes_under(self.folder), seconds=10)
+        except AssertionError:
+            raise AssertionError([process.cmdline() for process in processes_under(self.folder)]) from None

@@ -1,0 +1,99 @@
+"""Real OpenSSH servers on loopback, each with an empty home."""
+
+import getpass
+import shutil
+import socket
+import subprocess
+
+import psutil
+
+from tests.support.cli import wait_for
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+def make_key(path):
+    for old in (path, path.with_suffix(".pub")):
+        old.unlink(missing_ok=True)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
+    return path
+
+
+class Server:
+    def __init__(self, folder, home, client_key, python, variables):
+        self.folder, self.home, self.port = folder, home, free_port()
+        # The only program on this worker's path is its Python.
+        (folder / "bin").mkdir(parents=True)
+        home.mkdir(exist_ok=True)
+        if python:
+            (folder / "bin" / "python3").symlink_to(python)
+        self.host_key = make_key(folder / "host_key")
+        variables = {"HOME": home, "PATH": folder / "bin", **variables}
+        settings = [
+            f"ListenAddress 127.0.0.1:{self.port}",
+            f'HostKey "{self.host_key}"',
+            f'AuthorizedKeysFile "{client_key}.pub"',
+            "SetEnv " + " ".join(f'"{name}={value}"' for name, value in variables.items()),
+            *("StrictModes no", "UsePAM no", "PidFile none", "PermitUserRC no"),
+            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
+        ]
+        (folder / "config").write_text("\n".join(settings) + "\n")
+        self.process = None
+
+    @property
+    def host(self):
+        return f"{getpass.getuser()}@127.0.0.1:{self.port}"
+
+    def start(self):
+        sshd = shutil.which("sshd")
+        assert sshd, "sshd is missing. Run the tests with scripts/test, which sets it up."
+        log = self.folder / "log"
+        log.write_text("")
+        self.process = subprocess.Popen([sshd, "-D", "-f", self.folder / "config", "-E", log])
+        wait_for(lambda: "Server listening" in log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, log.read_text()
+
+    def stop(self):
+        """End the listener and its sessions, but nothing that they started."""
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            for process in [psutil.Process(self.process.pid), *family]:
+                try:
+                    if process.name().startswith("sshd"):
+                        process.kill()
+                except psutil.NoSuchProcess:
+                    pass
+            self.process.wait()
+
+
+class Hosts:
+    """Makes servers, and pods of them."""
+
+    def __init__(self, podctl):
+        self._podctl, self._folder = podctl, podctl.folder / "hosts"
+        self._folder.mkdir()
+        self.key = make_key(self._folder / "client_key")
+        self.ssh_config = self._folder / "ssh_config"
+        self.ssh_config.write_text("UserKnownHostsFile /dev/null\n")
+        self.servers = []
+
+    def server(self, python, home=None, **variables):
+        folder = self._folder / f"server-{len(self.servers)}"
+        server = Server(
+            folder, self._folder / (home or f"home-{len(self.servers)}"), self.key, python, variables
+        )
+        self.servers.append(server)
+        server.start()
+        return server
+
+    def add_pod(self, name, hosts, *options):
+        listed = ",".join(getattr(host, "host", host) for host in hosts)
+        login = ["--identity", self.key, "--ssh-config", self.ssh_config]
+        self._podctl("pod", "add", name, "--hosts", listed, *login, *options)
+
+    def close(self):
+        for server in self.servers:
+            server.stop()
