@@ -45,7 +45,8 @@ class Program:
         self.pid = self._process.pid
 
     def terminate(self) -> None:
-        if self._process.poll() is None:
+        # Once, though every runner passes a stop on: many programs take a second SIGTERM as "do not save".
+        if self._process.poll() is None and signal.SIGTERM not in self._sent:
             self._sent.add(signal.SIGTERM)
             self._process.terminate()
 
