@@ -42,7 +42,9 @@ def default_job(podctl: Podctl) -> None:
     events = podctl.folder / "events.jsonl"
     command = [sys.executable, "-m", "trainer", RECIPE, "--platform", "cpu", "--events", events]
     by_hand = seconds_for(lambda: subprocess.run(command, cwd=podctl.folder, check=True, capture_output=True))
-    last = [event for event in map(json.loads, events.read_text().splitlines()) if event["event"] == "held_out"][-1]
+    last = [
+        event for event in map(json.loads, events.read_text().splitlines()) if event["event"] == "held_out"
+    ][-1]
     loss, bigram = podctl.status("default")["held_out_loss"], bigram_held_out_loss()
     print("The default job, once installed")
     print(f"  launched on 2 workers     {launched:.0f} s, held-out loss {loss:.3f}")
@@ -76,7 +78,12 @@ def refusals(podctl: Podctl, recipe: Path) -> None:
             times["(an accepted relaunch, to its start)"] = seconds_for(
                 podctl, "launch", "--pod", "local:1", recipe, *endless
             )
-        command = [1 if name in ("unreachable worker", "busy pod") else 2, "launch", "--pod", *arguments.split()]
+        command = [
+            1 if name in ("unreachable worker", "busy pod") else 2,
+            "launch",
+            "--pod",
+            *arguments.split(),
+        ]
         times[name] = statistics.median(seconds_for(podctl.fails, *command) for _ in range(3))
     podctl("stop", "busy", "--force")
     floor = statistics.median(seconds_for(podctl, "--help") for _ in range(5))

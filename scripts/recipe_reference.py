@@ -27,9 +27,13 @@ def _values(schema: dict[str, Any]) -> str:
         return " or ".join(map(_values, schema["anyOf"]))
     if "enum" in schema or "const" in schema:
         return ", ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])
-    bounds = sorted((f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if schema.get(key, 2**31) < 2**31))
+    bounds = sorted(
+        (f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if schema.get(key, 2**31) < 2**31)
+    )
     kind = schema.get("type", "object")
-    return f"{_TYPE_NAMES.get(kind, kind)} {', '.join(sorted(bounds, key=lambda text: text[0] in '<≤'))}".strip()
+    return (
+        f"{_TYPE_NAMES.get(kind, kind)} {', '.join(sorted(bounds, key=lambda text: text[0] in '<≤'))}".strip()
+    )
 
 
 def _table(section: type[Section], title: str, prefix: str) -> Iterator[str]:
@@ -39,7 +43,9 @@ def _table(section: type[Section], title: str, prefix: str) -> Iterator[str]:
         if field.is_required():
             default = "the preset's" if key in SIZE_KEYS else "required"
         else:
-            default = "" if isinstance(field.default, Section) else f"`{json.dumps(field.default).strip(chr(34))}`"
+            default = (
+                "" if isinstance(field.default, Section) else f"`{json.dumps(field.default).strip(chr(34))}`"
+            )
         yield f"| `{key}` | {_values(schemas[key])} | {default} | {field.description} |"
     for key, field in section.model_fields.items():
         inner = section_of(field.annotation)

@@ -42,7 +42,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     events.emit("phase", phase="loading")
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
     from trainer import preflight
-    from trainer.cluster import Cluster, Membership
+    from trainer.cluster import Cluster, Membership, keep_programs_identical
     from trainer.loop import Loop
     from trainer.prepare import Job, prepare
     from trainer.report import Reporter
@@ -51,6 +51,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     preflight.choose_platform(arguments.platform)
     cluster = Cluster(Membership.from_environment())
     devices = preflight.find_devices(arguments.platform, arguments.devices)
+    keep_programs_identical(devices[0].platform)
     resolved = draft.resolve(arguments.hardware or [devices[0].platform])
     report = Reporter(events)
     if resolved.hardware_sections:

@@ -50,6 +50,17 @@ class Membership:
             ) from None
 
 
+def keep_programs_identical(platform: str) -> None:
+    """Call before compiling. In JAX 0.12 CPU collectives wait for ever if the programs' fingerprints differ.
+
+    A fingerprint covers the source's paths, which differ with each worker's home, and changes when a
+    program comes from the compilation cache, which only some processes may hit.
+    """
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
+    if platform == "cpu" and jax.process_count() > 1:
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 class Cluster:
     """Every process must make the same calls in the same order."""
 

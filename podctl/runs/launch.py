@@ -48,7 +48,8 @@ def launch(pod: Pod, recipe: Path, name: str | None, options: Options, progress:
             f"There is already a run named '{name}'.",
             hint=f"Choose another --name, or `podctl resume {name}`.",
         )
-    return _Launch(Run.new(name), pod, options, "never", progress).go(draft)
+    run = Run.new(name)
+    return Watcher(run, _Launch(run, pod, options, "never", progress).go(draft))
 
 
 def resume(run: Run, pod: Pod, options: Options, progress: Progress) -> Watcher:
@@ -64,7 +65,6 @@ def resume(run: Run, pod: Pod, options: Options, progress: Progress) -> Watcher:
             progress.say(
                 f"{run.latest.pod} cannot be reached. Make sure that the run is not still going there."
             )
-            watcher.abandon(last)
         elif last.state == "stalled":
             raise WorkError(
                 f"No worker of {pod.name} can be reached.", hint="Resume on another pod with --pod."
@@ -78,8 +78,12 @@ def resume(run: Run, pod: Pod, options: Options, progress: Progress) -> Watcher:
             f"{run.name} has already finished its {last.step} steps.",
             hint=f"To train further: podctl resume {run.name} --set train.steps={2 * last.step}",
         )
-    # A run that has saved must never quietly start again from step 1.
-    return _Launch(run, pod, options, "always" if last.checkpoint_step else "if-saved", progress).go(draft)
+    # A run that has saved, or may have, must never quietly start again from step 1.
+    mode = "if-saved" if last.has_ended and not last.checkpoint_step else "always"
+    fleet = _Launch(run, pod, options, mode, progress).go(draft)
+    if not last.has_ended:
+        watcher.abandon(last)
+    return Watcher(run, fleet)
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,8 @@ class _Launch:
     resume: str  # the trainer's --resume
     progress: Progress
 
-    def go(self, draft: RecipeDraft) -> Watcher:
+    def go(self, draft: RecipeDraft) -> Fleet:
+        """Returns the open connections, for watching the run."""
         fleet = Fleet(self.pod.workers())
         try:
             self._check_stage_and_start(fleet, draft)
@@ -98,7 +103,7 @@ class _Launch:
             fleet.close()
             self.pod.release()
             raise
-        return Watcher(self.run, fleet)
+        return fleet
 
     def _check_stage_and_start(self, fleet: Fleet, draft: RecipeDraft) -> None:
         pod, run, options = self.pod, self.run, self.options

@@ -63,6 +63,8 @@ class Run(Stored):
         with held:
             if Run.load(path) != (self if self.attempts else None):
                 raise RequestError(f"Another command has just started a run named '{self.name}'.")
+            # A command that watched a start being undone may have left its notes here.
+            shutil.rmtree(self.local_folder(attempt), ignore_errors=True)
             self.attempts.append(attempt)
             self.save(path)
             try:

@@ -34,6 +34,7 @@ class Watcher:
         self.run, self._attempt, self._fleet = run, run.latest, fleet
         self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
         self._folder = run.local_folder(run.latest)
+        self._seen = Snapshot.load(self._folder / "seen.json")
 
     def __enter__(self) -> Self:
         return self
@@ -53,11 +54,16 @@ class Watcher:
             )
         except UserError as error:
             reports, unreachable = {}, dict.fromkeys(range(self._attempt.workers), error.message)
+        snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
         if not reports:
             self._disconnect()  # Next time, ask the pod again where its workers are.
-        snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
+            unknown = snapshot.model_dump(include={"state", "cause"}) | {"workers": snapshot.workers}
+            return (self._seen or snapshot).model_copy(update=unknown)
         if snapshot.has_ended:
             snapshot.save(self._folder / "final.json")
+        elif snapshot != self._seen and not is_starting:
+            self._seen = snapshot
+            snapshot.save(self._folder / "seen.json")
         return snapshot
 
     def stop(self, seconds: float) -> Snapshot:

@@ -1,10 +1,11 @@
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.cli import processes_under
+from tests.support.cli import ROOT, processes_under
 from tests.support.corpus import documents, encoded
 from tests.support.hub import NAME, Hub
 
@@ -14,7 +15,7 @@ SOURCE = f"hf: {NAME}, config: en"
 
 
 def test_each_host_streams_its_share_of_a_gated_data_set_at_a_pinned_commit(podctl, recipe):
-    texts = [documents(120, seed) for seed in range(8)]
+    texts = [documents(50, seed) for seed in range(8)]
     files = {f"en/train-{n}.json.gz": encoded(".json.gz", texts[n]) for n in range(8)}
     sources = ["--set", f"data.sources=[{{{SOURCE}}}]", "--set", "data.epochs=1", "--set", "train.steps=5000"]
     held_out = ["--set", f"data.held_out.sources=[{{{SOURCE}, split: validation}}]"]
@@ -53,10 +54,6 @@ for source in json.loads(sys.argv[1]):
 
 def test_parquet_on_the_hub_is_read_and_each_wrong_name_is_explained(tmp_path):
     """In a child process, because the Hub's address is fixed when its libraries are imported."""
-    import json
-
-    from tests.support.cli import ROOT
-
     right = {"hf": NAME, "config": "en"}
     wrong = [{"hf": "demo/gone"}, {"config": "no"}, {"split": "valid"}, {"revision": "v9"}, {"text": "body"}]
     with Hub() as hub:

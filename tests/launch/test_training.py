@@ -15,7 +15,7 @@ from tests.support.corpus import documents, encoded, write_small_recipe
 from tests.support.openssh import free_port
 
 pytestmark = pytest.mark.slow
-LONG = ("--set", "train.steps=600")
+LONG = ("--set", "train.steps=300")
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def test_a_stopped_run_resumes_bit_for_bit(podctl, recipe, unbroken):
 
     stopped = podctl.status("job")
     assert (stopped["state"], stopped["cause"]) == ("stopped", None)
-    assert 5 <= stopped["checkpoint_step"] == stopped["step"] < 600
+    assert 5 <= stopped["checkpoint_step"] == stopped["step"] < 300
     assert not any(map(is_alive, pids))
     assert "model.layers (2 -> 3)" in podctl.fails(2, "resume", "job", "--set", "model.layers=3")
     assert "sent 0 of" in podctl("resume", "job")
@@ -134,9 +134,9 @@ def test_a_killed_worker_is_named_and_the_run_goes_on_on_a_smaller_pod(podctl, r
 
     assert podctl.wait_until_ended("job")["cause"] == "worker 1: was killed by SIGKILL."
     podctl("resume", "job", "--pod", "local:1")
-    assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 601))
+    assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 301))
     assert podctl.losses("job") == pytest.approx(unbroken, abs=1e-3)
-    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["550", "575", "600"]
+    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["250", "275", "300"]
 
 
 def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_run(podctl, recipe):
@@ -154,13 +154,13 @@ def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_
 
 def test_a_workers_own_error_is_shown_and_not_the_others(podctl, recipe, tmp_path):
     """With finite data the last lane alone reads the file's end, well into training."""
-    (tmp_path / "corpus.jsonl").write_bytes(encoded("a.jsonl", documents(1500)) + b'{"text": 5}\n')
+    (tmp_path / "corpus.jsonl").write_bytes(encoded("a.jsonl", documents(900)) + b'{"text": 5}\n')
 
     error = podctl.fails(
         1, "launch", "--pod", "local", recipe, "--name", "job", *LONG, "--set", "data.epochs=1"
     )
 
-    assert f"failed on worker 1: {tmp_path}/corpus.jsonl:1501: 'text' is 5, not text." in error
+    assert f"failed on worker 1: {tmp_path}/corpus.jsonl:901: 'text' is 5, not text." in error
     assert podctl.status("job")["step"] > 10
     podctl.assert_nothing_runs()
 

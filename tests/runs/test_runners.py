@@ -15,6 +15,7 @@ from podctl.remote.fleet import Fleet
 from podctl.runs.record import Attempt, Run
 from podctl.runs.start import Command, reserve, start
 from tests.support.cli import is_alive, processes_under, provisioned, wait_for
+from tests.support.corpus import make_recipe
 from trainer.spec.errors import WorkError
 
 PRELUDE = """
@@ -26,6 +27,7 @@ def emit(event, **fields):
 def step():
     emit("step", step=1, loss=2.5, tokens_per_second=10.0)
 """
+SETTINGS = make_recipe(train={"steps": 9}).to_settings()
 SLEEP = "step(); time.sleep(600)"
 
 
@@ -42,7 +44,7 @@ def begin(program, before_start=lambda: None):
         workers=3,
         platform=None,
         cpu_devices=1,
-        settings={"train": {"steps": 9}},
+        settings=SETTINGS,
         started=0,
     )
     command = Command([sys.executable, "-Su", "program.py"], {}, {"program.py": PRELUDE + program})
@@ -77,7 +79,9 @@ def test_a_run_outlives_its_ssh_servers_and_waits_for_its_slowest_worker(podctl,
         "unreachable",
     ]
     hosts.close()
-    assert podctl.status("job")["state"] == "stalled"
+    unknown = podctl.status("job")
+    assert (unknown["state"], unknown["step"]) == ("stalled", 1)
+    assert "No worker of lab can be reached" in podctl.fails(1, "resume", "job")
 
     (tmp_path / "go").touch()
     assert_only_servers_run(podctl)

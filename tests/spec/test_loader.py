@@ -125,7 +125,7 @@ hardware:
 
     assert recipe.train.model_dump(exclude={"precision"}) == dict(
         steps=2, seed=5, batch_size=8, accumulation=2
-    )  # noqa: C408
+    )
     assert [(source.hf, source.builtin, source.text) for source in recipe.data.sources] == [
         ("a/b", None, "body")
     ]

@@ -140,7 +140,7 @@ Sources = Annotated[list[Source], Field(min_length=1)]
 class HeldOut(Section):
     sources: Sources | None = None
     """Separate sources, with the keys of `data.sources`. Give this or `fraction`."""
-    fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
     """The share of documents kept out of training, chosen by a hash of their text."""
     every: Count = 1000
     """Steps between evaluations. The last step is always evaluated."""
@@ -244,7 +244,7 @@ class Recipe(Section):
     task: Literal["pretrain"] = "pretrain"
     """The objective: next-token prediction."""
     accelerator: str | None = None
-    """What the recipe is sized for, such as `v3-128`. Launch mentions it on any other TPU."""
+    """What the recipe is sized for, such as `v3-128`. Launch says so if no section suits the pod."""
     tokenizer: Name = "bytes"
     """`bytes`, a Hub id, a `tokenizer.json`, or a folder that holds one."""
     model: Model
