@@ -24,7 +24,7 @@ Batch = Mapping[str, Array]
 
 
 class Votes(NamedTuple):
-    """These ride through the step, so that all hosts end at the same one without a collective of their own."""
+    """These ride through the step, so that hosts agree on the last one with no extra collective."""
 
     was_signalled: bool
     has_more_data: bool

@@ -46,7 +46,8 @@ from tests.support.corpus import make_pipeline, texts_until_empty
 from trainer.spec.errors import UserError
 for source in json.loads(sys.argv[1]):
     try:
-        print(len(set(texts_until_empty(make_pipeline([source], epochs=1, lanes=4).training_batches(range(4))))))
+        batches = make_pipeline([source], epochs=1, lanes=4).training_batches(range(4))
+        print(len(set(texts_until_empty(batches))))
     except UserError as error:
         print(error.exit_status, error.message.replace("\\n", " "), error.hint)
 """

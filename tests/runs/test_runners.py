@@ -92,9 +92,10 @@ def test_a_run_outlives_its_ssh_servers_and_waits_for_its_slowest_worker(podctl,
 
 @pytest.mark.parametrize("culprit", [0, 2])
 def test_one_death_with_no_client_ends_all_and_their_children(podctl, culprit):
-    begin(
-        f"subprocess.Popen(['/bin/sleep', '600'])\nif worker == {culprit}: sys.exit('[red]boom')\ntime.sleep(600)"
-    )
+    begin(f"""
+subprocess.Popen(["/bin/sleep", "600"])
+sys.exit("[red]boom") if worker == {culprit} else time.sleep(600)
+""")
     assert_only_servers_run(podctl)
 
     status = podctl.status("job")

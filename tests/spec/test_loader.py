@@ -123,9 +123,8 @@ hardware:
 """
     recipe = load(text, "train.seed=5", "data.sources.0.text=body", hardware=["tpu", "v4", "v4-64"])
 
-    assert recipe.train.model_dump(exclude={"precision"}) == dict(
-        steps=2, seed=5, batch_size=8, accumulation=2
-    )
+    train = recipe.train
+    assert (train.steps, train.seed, train.batch_size, train.accumulation) == (2, 5, 8, 2)
     assert [(source.hf, source.builtin, source.text) for source in recipe.data.sources] == [
         ("a/b", None, "body")
     ]

@@ -36,7 +36,7 @@ def is_alive(pid):
 
 
 def processes_under(folder):
-    """Live processes that were given a home in `folder`: servers, agents, runners and trainers of one test."""
+    """Live processes with a home in `folder`: one test's servers, agents, runners and trainers."""
     return [
         process
         for process in psutil.process_iter(["environ", "status"])

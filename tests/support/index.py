@@ -61,15 +61,16 @@ class PackageIndex(WebServer):
         """For UV_PYTHON_DOWNLOADS_JSON_URL, since uv's own list holds the hashes of other archives."""
         major, minor, patch = _python_facts()[0]
         entry = {
-
-                "name": "cpython",
-                "os": "linux",
-                "libc": "gnu",
-                "major": major,
-                "minor": minor,
-                "patch": patch
-            ,
-            "prerelease": "", "sha256": None, "variant": None, "url": f"{_RELEASES}/1/python.tar.gz",
+            "name": "cpython",
+            "os": "linux",
+            "libc": "gnu",
+            "major": major,
+            "minor": minor,
+            "patch": patch,
+            "prerelease": "",
+            "sha256": None,
+            "variant": None,
+            "url": f"{_RELEASES}/1/python.tar.gz",
             "arch": {"family": platform.machine(), "variant": None},
         }
         path = folder / "pythons.json"
