@@ -1,5 +1,6 @@
 """The `podctl` command: wires the commands together, prints errors and picks the exit status."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def _podctl(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A log may hold what this locale cannot spell.
     try:
         app(prog_name="podctl")
     except OSError as error:  # This machine's own disk; faults on workers arrive as `UserError`.

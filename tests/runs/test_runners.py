@@ -192,6 +192,7 @@ os.write(1, b"\x1b]0;title\x07 \xff [/b]")
 """)
     expected = [*(f"[1] line {n}" for n in range(20)), "[1] \\x1b]0;title\\x07 \ufffd [/b]"]
     assert podctl("logs", "-f", "--workers", "1").splitlines() == expected
+    assert podctl("logs", PYTHONIOENCODING="ascii").endswith("\\ufffd [/b]\n")
 
 
 def test_removing_a_busy_pod_needs_consent_and_keeps_the_runs_history(podctl):

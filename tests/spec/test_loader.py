@@ -81,6 +81,7 @@ def test_large_counts_in_usual_notations(load, steps):
         (BASE + "accelerator: v3-7", ["r.yml:7", "v3-128"]),
         (BASE + "model: {}", ["r.yml:7", "duplicate key"]),
         (BASE + "train: {steps: [1", ["r.yml:7", "invalid YAML"]),
+        (BASE + "train:\xa05\nmesh: auto", ["r.yml:8", "no-break spaces"]),
         (BASE + "train:\n\tsteps: 1", ["r.yml:8", "tabs"]),
         (BASE + "tokenizer: !!python/object/apply:os.getcwd []", ["r.yml:7", "invalid YAML"]),
         (BASE + "train: &a {steps: *a}", ["r.yml:7", "its own anchor"]),

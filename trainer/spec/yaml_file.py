@@ -1,6 +1,7 @@
 """Read YAML as people save it, keep each key's line, and refuse what is too large."""
 
 import codecs
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,8 +68,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> RequestError:
     hint = "Check the indentation, brackets and quotes there."
     if "duplicate key" in problem:
         problem, hint = problem.partition(" with value")[0], "Keep one of the two."
-    elif "\t" in "".join(text.splitlines()[line - 1 : line]):
-        hint = "Use spaces, not tabs."
+    elif re.search("[\t\xa0]", "".join(text.splitlines()[max(line - 2, 0) : line])):
+        hint = "Use plain spaces there, not tabs or no-break spaces."
     elif error.context and error.context_mark and error.context_mark.line + 1 != line:
         problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
     return RequestError(f"{name}:{line}: invalid YAML: {problem}.", hint=hint)
