@@ -36,6 +36,6 @@ hardware:
       epochs: null
       sources: [{builtin: python-docs}]
       held_out: {sources: null, fraction: 0.05, every: 100}
-    train: {steps: 300, batch_size: 16, precision: float32}   # most CPUs only emulate bfloat16
+    train: {steps: 200, batch_size: 16, precision: float32}   # most CPUs only emulate bfloat16
     optimizer: {learning_rate: 3e-3, warmup_steps: 20}
     checkpoint: {dir: null, every: 100}

@@ -172,7 +172,7 @@ def test_the_default_job_beats_a_bigram_model(podctl):
 
     status = podctl.status("job")
     assert "hardware section: cpu" in said
-    assert [(worker["state"], worker["step"]) for worker in status["workers"]] == [("succeeded", 300)] * 2
+    assert [(worker["state"], worker["step"]) for worker in status["workers"]] == [("succeeded", 200)] * 2
     assert (
         status["held_out_loss"] == podctl.metrics("job")[-1]["held_out_loss"] < bigram_held_out_loss() - 0.2
     )
