@@ -1,6 +1,7 @@
 """Pin a worker's host key at first contact, and refuse any other afterwards. Fabric alone accepts all."""
 
 import contextlib
+import shlex
 from pathlib import Path
 
 import paramiko
@@ -42,5 +43,5 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
         return WorkError(
             f"its host key has changed, to {key.fingerprint}.",
             hint="If the machine was really reinstalled, forget the old key: "
-            f"ssh-keygen -f '{path}' -R '{self._worker.host_key_alias}'",
+            + shlex.join(["ssh-keygen", "-f", str(path), "-R", self._worker.host_key_alias]),
         )

@@ -20,7 +20,6 @@ _BYTES_TO_INSTALL = {"train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
 
 _SENT_TO_EVERY_POD = (
     "HF_TOKEN",
-    "WANDB_API_KEY",
     "HF_ENDPOINT",
     "UV_DEFAULT_INDEX",
     "UV_PYTHON_INSTALL_MIRROR",

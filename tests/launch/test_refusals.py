@@ -1,10 +1,13 @@
 """Each mistake ends the launch before anything is installed or started. `benchmarks/` times them."""
 
 import json
+import signal
+import socket
 import sys
 
 import pytest
 
+from tests.support.cli import provisioned
 from tests.support.corpus import SMALL_RECIPE
 from tests.support.openssh import free_port
 
@@ -82,3 +85,26 @@ def test_a_worker_that_reaches_no_package_index(podctl, hosts, recipe):
 
     assert f"cannot reach the package index http://127.0.0.1:{port}" in error
     assert "secret" not in error
+
+
+def test_a_worker_that_can_fetch_no_python(podctl, hosts, recipe):
+    hosts.add_pod("lab", [hosts.server(provisioned("pythons/3.8"), UV_HTTP_RETRIES=0)])
+
+    error = podctl.fails(
+        1, "launch", "--pod", "lab", recipe, UV_PYTHON_INSTALL_MIRROR=f"http://127.0.0.1:{free_port()}"
+    )
+
+    assert "cannot get Python 3.12" in error
+    assert "UV_PYTHON_INSTALL_MIRROR" in error
+
+
+def test_ctrl_c_during_a_stalled_install_ends_it(podctl, hosts, recipe):
+    hosts.add_pod("lab", [hosts.server(provisioned("pythons/3.8"))])
+    with socket.create_server(("127.0.0.1", 0)) as mirror:
+        mirror.settimeout(60)
+        url = f"http://127.0.0.1:{mirror.getsockname()[1]}"
+        launch = podctl.spawn("launch", "--pod", "lab", recipe, UV_PYTHON_INSTALL_MIRROR=url)
+        with mirror.accept()[0]:
+            launch.send_signal(signal.SIGINT)
+            assert (launch.communicate()[1].strip(), launch.returncode) == ("", 130)
+            podctl.assert_nothing_runs()

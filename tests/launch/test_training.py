@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cli import ROOT, is_alive, wait_for
+from tests.support.cli import ROOT, is_alive, processes_under, wait_for
 from tests.support.corpus import documents, encoded, write_small_recipe
 from tests.support.openssh import free_port
 
@@ -137,6 +137,17 @@ def test_a_killed_worker_is_named_and_the_run_goes_on_on_a_smaller_pod(podctl, r
     assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 301))
     assert podctl.losses("job") == pytest.approx(unbroken, abs=1e-3)
     assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["250", "275", "300"]
+
+
+def test_a_worker_that_dies_before_jax_is_up_ends_all_with_no_client_attached(podctl, recipe):
+    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach")
+    state = next((podctl.home / "pods").glob("*/worker-1/.podctl/runs/*/*/*/state.json"))
+    os.kill(wait_for(lambda: json.loads(state.read_text())["pid"]), signal.SIGKILL)
+
+    wait_for(lambda: len(processes_under(podctl.folder)) == 1, seconds=20)  # the SSH servers
+
+    assert "checking" not in "".join(path.read_text() for path in podctl.home.glob("pods/**/events.jsonl"))
+    assert podctl.status("job")["cause"] == "worker 1: was killed by SIGKILL."
 
 
 def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_run(podctl, recipe):

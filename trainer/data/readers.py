@@ -4,11 +4,9 @@ import gzip
 import io
 import itertools
 import json
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO, TextIO, cast
 
-import pyarrow
 import pyarrow.parquet
 
 from trainer.data.shares import Piece
@@ -49,7 +47,9 @@ def read_piece(
     try:
         with storage.open(piece.file, read_ahead) as stream:
             yield from (record for record in read(stream, piece, cursor, source) if record[0].strip())
-    except (OSError, EOFError, UnicodeError, zlib.error, pyarrow.ArrowException) as error:
+    except WorkError:
+        raise
+    except Exception as error:  # Each decoder and each remote file system has errors of its own.
         raise WorkError(
             f"Cannot read {piece.file.path}: {error}",
             hint="Check that the file is complete, reachable, and what its name says it is.",

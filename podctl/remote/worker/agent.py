@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -40,6 +41,8 @@ class _Output:
                 time.sleep(_HEARTBEAT_SECONDS)
                 if self.is_busy:
                     self.send({})
+        # The control node is gone. Break off the call, which may be an install, and so free the worker.
+        os.kill(os.getpid(), signal.SIGHUP)
 
 
 def _set_variables(variables: dict[str, str]) -> None:
@@ -68,6 +71,7 @@ def serve() -> None:
         "discard": attempts.discard,
         "read": attempts.read,
     }
+    signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
     threading.Thread(target=output.beat, daemon=True).start()
     for line in sys.stdin.buffer:
         output.is_busy = True
