@@ -1,8 +1,9 @@
 """Compile a recipe's real train step for a TPU v3, with no TPU, and print what it needs on each device.
 
-    uv run --isolated --extra tpu python -m benchmarks.tpu_compile recipes/llama.yml 8x8 [KEY=VALUE ...]
+    uv run --isolated --extra tpu python -m benchmarks.tpu_compile RECIPE TOPOLOGY [KEY=VALUE ...]
 
-8x8 is a v3-128, 4x4 a v3-32 and 2x2 a v3-8. The compiler itself refuses a step that does not fit.
+The topology 8x8 is a v3-128, 4x4 a v3-32 and 2x2 a v3-8.
+The compiler itself refuses a step that does not fit.
 """
 
 import os
