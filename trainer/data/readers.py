@@ -12,7 +12,7 @@ import pyarrow.parquet
 from trainer.data.shares import Piece
 from trainer.data.storage import UTF16_MARKS, Storage
 from trainer.spec.errors import WorkError
-from trainer.spec.files import format_of, is_gzip
+from trainer.spec.files import Format, format_of, is_gzip
 from trainer.spec.recipe import Source
 
 MAX_RECORD_BYTES = 64 << 20
@@ -60,13 +60,13 @@ def _lines_by_offset(stream: BinaryIO, piece: Piece, cursor: int | None, source:
     """A line belongs to the piece that holds its first byte."""
     offset = max(piece.start - 1, 0) if cursor is None else cursor
     stream.seek(offset)
-    lines = io.BufferedReader(_Borrowed(stream))
+    lines, file_format = io.BufferedReader(_Borrowed(stream)), format_of(piece.file.path)
     if cursor is None and piece.start:
         offset += len(lines.readline(piece.end - offset))
     while offset < piece.end and (line := lines.readline(MAX_RECORD_BYTES + 1)):
         try:
             _check_size(len(line))
-            text = _document(line.decode("utf-8", "surrogateescape"), piece, source)
+            text = _document(line.decode("utf-8", "surrogateescape"), file_format, source)
         except _BadRecord as bad:
             raise bad.at(_line_at(stream, piece, offset)) from None
         offset += len(line)
@@ -75,7 +75,7 @@ def _lines_by_offset(stream: BinaryIO, piece: Piece, cursor: int | None, source:
 
 def _lines_by_number(stream: BinaryIO, piece: Piece, cursor: int | None, source: Source) -> Iterator[Record]:
     """For a file that can only be read from its start: lines get evenly scattered places."""
-    lines = _decoded(stream, piece)
+    lines, file_format = _decoded(stream, piece), format_of(piece.file.path)
     for index in itertools.count():
         if not (line := lines.readline(MAX_RECORD_BYTES + 1)):
             return
@@ -83,7 +83,7 @@ def _lines_by_number(stream: BinaryIO, piece: Piece, cursor: int | None, source:
         try:
             _check_size(len(line))
             if index >= (cursor or 0) and piece.start <= place < piece.end:
-                yield _document(line, piece, source), index + 1
+                yield _document(line, file_format, source), index + 1
         except _BadRecord as bad:
             raise bad.at(f"{piece.file.path}:{index + 1}") from None
 
@@ -146,9 +146,9 @@ def _decoded(stream: BinaryIO, piece: Piece) -> TextIO:
     return io.TextIOWrapper(buffered, "utf-8-sig", "surrogateescape")
 
 
-def _document(line: str, piece: Piece, source: Source) -> str:
+def _document(line: str, file_format: Format, source: Source) -> str:
     line = _valid_unicode(line).removeprefix("\ufeff").rstrip("\r\n")
-    if format_of(piece.file.path) == "text" or not line.strip():
+    if file_format == "text" or not line.strip():
         return line
     hint = "JSON Lines holds one whole JSON object on each line."
     try:
