@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from rich.live import Live
 from rich.spinner import Spinner
@@ -52,15 +51,6 @@ class LaunchDisplay:
         for line in fold_workers(self._activities.copy()):
             grid.add_row(self._spinner, plain(line))
         return grid
-
-
-@contextmanager
-def launch_display() -> Iterator[LaunchDisplay]:
-    display = LaunchDisplay()
-    try:
-        yield display
-    finally:
-        display.close()
 
 
 def follow(watcher: Watcher) -> Snapshot:

@@ -1,5 +1,6 @@
 """`launch`, `resume` and `stop`."""
 
+from contextlib import closing
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,14 +56,14 @@ def launch(
 ) -> None:
     """Train a recipe on a pod, and follow it to the end. Ctrl-C detaches."""
     from podctl import shipped
-    from podctl.cli.displays import launch_display
+    from podctl.cli.displays import LaunchDisplay
     from podctl.runs import launch as runs
 
     options = runs.Options(
         overrides or (), storage, platform and platform.value, cpu_devices or 1, _ask_storage
     )
     target = _pod_or_default(pod)
-    with launch_display() as display:
+    with closing(LaunchDisplay()) as display:
         watcher = runs.launch(target, shipped.find_recipe(recipe), name, options, display)
     _see_out(watcher, target, detach)
 
@@ -78,7 +79,7 @@ def resume(
     cpu_devices: CpuDevices = None,
 ) -> None:
     """Go on with a run from its last checkpoint, and follow it."""
-    from podctl.cli.displays import launch_display
+    from podctl.cli.displays import LaunchDisplay
     from podctl.pods.registry import find_pod
     from podctl.runs import launch as runs
     from podctl.runs.record import find_run
@@ -87,7 +88,7 @@ def resume(
     target, chosen = find_pod(pod or record.latest.pod), platform and platform.value
     if target.name == record.latest.pod and not chosen:
         chosen, cpu_devices = record.latest.platform, cpu_devices or record.latest.cpu_devices
-    with launch_display() as display:
+    with closing(LaunchDisplay()) as display:
         watcher = runs.resume(
             record, target, runs.Options(overrides or (), None, chosen, cpu_devices or 1), display
         )

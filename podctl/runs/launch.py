@@ -111,6 +111,8 @@ class _Launch:
         hardware = choose_hardware(pod, facts, options.platform, options.cpu_devices)
         resolved = draft.resolve(hardware.section_names)
         self._announce(hardware, resolved)
+        shape = mesh_shape(resolved.recipe, hardware.devices)  # refuses a mesh or batch that cannot fit
+        self.progress.say(f"Mesh: {describe_mesh(shape)}.")
         bundle = build_bundle(resolved, fleet)
         reserve(fleet, pod.name, run.name)
         settings = resolved.recipe.to_settings()
@@ -146,7 +148,6 @@ class _Launch:
             recipe.accelerator and recipe.accelerator not in hardware.section_names and not self.run.attempts
         ):
             say(f"The recipe is sized for a {recipe.accelerator}, and has no hardware section for this pod.")
-        say(f"Mesh: {describe_mesh(mesh_shape(recipe, hardware.devices))}.")
 
     def _settle_storage(self, fleet: Fleet, resolved: ResolvedRecipe) -> str:
         pod, options = self.pod, self.options
