@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.bigram import RECIPE, bigram_held_out_loss
 from tests.support.cli import Podctl
-from tests.support.corpus import SMALL_RECIPE, write_small_recipe
+from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE, write_small_recipe
 from tests.support.index import PackageIndex
 from tests.support.openssh import free_port
 
@@ -54,8 +54,11 @@ def default_job(podctl: Podctl) -> None:
 
 
 def refusals(podctl: Podctl, recipe: Path) -> None:
-    bomb = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
-    for name, text in {"key": SMALL_RECIPE.replace("lanes", "lains"), "yaml": "a: [", "bomb": bomb}.items():
+    for name, text in {
+        "key": SMALL_RECIPE.replace("lanes", "lains"),
+        "yaml": "a: [",
+        "bomb": ALIAS_BOMB,
+    }.items():
         (podctl.folder / f"{name}.yml").write_text(text)
     (podctl.folder / "empty").touch()
     podctl("pod", "add", "down", "--hosts", f"127.0.0.1:{free_port()}", "--ssh-config", "empty")

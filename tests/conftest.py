@@ -53,8 +53,9 @@ def podctl_in(index, cache):
 
 
 @pytest.fixture
-def podctl(podctl_in, tmp_path):
+def podctl(podctl_in, tmp_path, monkeypatch):
     with podctl_in(tmp_path) as command:
+        monkeypatch.setenv("PODCTL_HOME", str(command.home))  # for tests that also call podctl's modules
         yield command
 
 

@@ -8,10 +8,8 @@ import sys
 import pytest
 
 from tests.support.cli import provisioned
-from tests.support.corpus import SMALL_RECIPE
+from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE
 from tests.support.openssh import free_port
-
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +24,7 @@ def _nothing_is_left_behind(podctl):
     [
         (SMALL_RECIPE.replace("lanes", "lains"), ["small.yml:4", "data.lains", "Did you mean 'lanes'?"]),
         (SMALL_RECIPE.replace("float32}", "float32"), ["small.yml:9", "invalid YAML", "starts on line 8"]),
-        (BOMB, ["small.yml:5", "aliases"]),
+        (ALIAS_BOMB, ["small.yml:5", "aliases"]),
         (
             SMALL_RECIPE.replace("steps: 20", "accumulation: 8"),
             ["not a multiple of 16", "train.batch_size=16"],

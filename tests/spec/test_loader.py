@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cli import ROOT
+from tests.support.corpus import ALIAS_BOMB
 from trainer.spec.errors import RequestError
 from trainer.spec.keys import all_keys, dotted
 from trainer.spec.loader import read_recipe, stored_recipe
@@ -102,8 +103,7 @@ def test_a_mistake_is_named_with_its_place(load, text, expected):
 
 
 def test_an_alias_bomb_is_refused_before_it_is_expanded(load):
-    lines = ["a0: &a0 [x, x]", *(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 18))]
-    assert "r.yml:5: more than the limit of 20,000 values" in refusal(load, "\n".join(lines))
+    assert "r.yml:5: more than the limit of 20,000 values" in refusal(load, ALIAS_BOMB)
 
 
 def test_anchors_and_merge_keys_work(load):

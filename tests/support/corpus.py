@@ -29,6 +29,10 @@ optimizer: {learning_rate: 3e-3, warmup_steps: 5}
 checkpoint: {every: 1000}
 """
 
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 18)
+)
+
 
 def documents(count, seed=0, most_words=12):
     chance = random.Random(seed)
