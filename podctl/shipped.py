@@ -1,5 +1,6 @@
 """Files that ship with podctl: the trainer's source, the lock and the recipes."""
 
+import os
 from pathlib import Path
 
 from trainer.spec import errors
@@ -11,13 +12,28 @@ PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
 LOCK = PROJECT / "uv.lock"
 
 
+def _bundled() -> dict[str, Path]:
+    return {recipe.stem: recipe for recipe in (PROJECT / "recipes").glob("*.yml")}
+
+
+def _stem(name: str) -> str:
+    return name.removeprefix("recipes/").removesuffix(".yml")
+
+
+def is_recipe(word: str) -> bool:
+    """Whether a word that could be a command is a recipe: a bundled one, or a file that is no program."""
+    is_program = word.endswith((".py", ".sh")) or (
+        os.access(word, os.X_OK) and not word.endswith((".yml", ".yaml"))
+    )
+    return _stem(word) in _bundled() or (os.path.isfile(word) and not is_program)
+
+
 def find_recipe(name: str) -> Path:
     """A file of that name, or else the bundled recipe: `llama`, `llama.yml` or `recipes/llama.yml`."""
     path = Path(name)
     if path.exists() and not path.is_dir():
         return path
-    bundled = {recipe.stem: recipe for recipe in (PROJECT / "recipes").glob("*.yml")}
-    stem = name.removeprefix("recipes/").removesuffix(".yml")
+    bundled, stem = _bundled(), _stem(name)
     if stem in bundled:
         return bundled[stem]
     raise RequestError(f"There is no recipe file {name}.", hint=suggest(stem, bundled, "bundled recipes"))

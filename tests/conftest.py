@@ -5,7 +5,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cli import TOOLS, Podctl, processes_under
+from tests.support.cli import ROOT, TOOLS, Podctl, processes_under
 from tests.support.index import PackageIndex
 from tests.support.openssh import Hosts
 
@@ -15,10 +15,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Nothing of the developer's own set-up may decide a test, or be reached by one.
+OF_TOOLS = ("PODCTL_", "UV_", "JAX_", "XLA_", "SSH_", "HF_TOKEN", "WANDB_", "FORCE_COLOR", "TMUX")
+OF_GOOGLE = ("CLOUDSDK_", "GOOGLE_", "GCLOUD_", "STORAGE_EMULATOR_", "TENSORSTORE_")
 for name in list(os.environ):
-    if name.startswith(("PODCTL_", "UV_", "JAX_", "XLA_", "SSH_", "HF_TOKEN", "WANDB_", "FORCE_COLOR")):
+    if name.startswith((*OF_TOOLS, *OF_GOOGLE)):
         del os.environ[name]
-os.environ["PATH"] = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
+os.environ["CLOUDSDK_CONFIG"] = os.devnull
+os.environ["PATH"] = os.pathsep.join(
+    [str(ROOT / "tests/support/bin"), str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"]
+)
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -32,7 +37,10 @@ def index():
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     """Where workers keep environments. Tests share it, so that the trainer's is installed only once."""
-    return tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +71,14 @@ def podctl(podctl_in, tmp_path, monkeypatch):
 def hosts(podctl):
     with contextlib.closing(Hosts(podctl)) as made:
         yield made
+
+
+@pytest.fixture
+def cloud(podctl, hosts):
+    from tests.support.cloud import Cloud
+
+    with Cloud(podctl, hosts) as server:
+        yield server
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ _WIDTH_IN_A_PIPE = 200
 out = Console(
     markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
 )
-_err = Console(stderr=True, markup=False, highlight=False, emoji=False)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def show(view: RenderableType) -> None:
@@ -26,13 +26,13 @@ def say(text: str) -> None:
 
 def note(text: str) -> None:
     """For what is not the command's result, so that standard output stays clean for `--json`."""
-    _err.print(plain(text, "dim"), soft_wrap=True)
+    err.print(plain(text, "dim"), soft_wrap=True)
 
 
 def complain(message: str, hint: str | None) -> None:
-    _err.print(plain("error: ", "bold red") + plain(message), soft_wrap=True)
+    err.print(plain("error: ", "bold red") + plain(message), soft_wrap=True)
     if hint:
-        _err.print(plain(hint), soft_wrap=True)
+        err.print(plain(hint), soft_wrap=True)
 
 
 def print_json(value: Any) -> None:

@@ -1,8 +1,9 @@
 """Displays that change: live on a terminal, and plain lines anywhere else."""
 
+import datetime
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.live import Live
 from rich.spinner import Spinner
@@ -10,10 +11,11 @@ from rich.table import Table
 
 from podctl.cli import console
 from podctl.remote.ranges import fold_workers
+from podctl.runs.history import LogReader
 from podctl.runs.snapshot import Snapshot
-from podctl.runs.watcher import Watcher
+from podctl.runs.watcher import LOG, Watcher
 from podctl.views.status import status_line, status_view
-from podctl.views.text import plain
+from podctl.views.text import plain, printable
 
 POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5
@@ -24,6 +26,7 @@ class LaunchDisplay:
 
     def __init__(self) -> None:
         self._activities: dict[int, str] = {}
+        self._awaited: tuple[str, float] | None = None  # and since when
         self._lock = threading.RLock()
         self._last_line = time.monotonic()
         self._spinner = Spinner("dots")
@@ -32,7 +35,17 @@ class LaunchDisplay:
     def say(self, line: str) -> None:
         with self._lock:
             self._activities.clear()
+            self._awaited = None
         console.say(line)
+
+    def waiting(self, subject: str, state: str) -> None:
+        """Each change leaves a line, and a terminal also shows how long the state has lasted."""
+        line = f"{subject}: {state}"
+        if self._awaited is None or self._awaited[0] != line:
+            self.say(f"{time.strftime('%H:%M:%S')} {line}")
+            self._awaited = line, time.monotonic()
+        if console.out.is_terminal:
+            self._live.start()
 
     def activity(self, worker: int, text: str) -> None:
         with self._lock:
@@ -48,6 +61,9 @@ class LaunchDisplay:
 
     def _render(self) -> Table:
         grid = Table.grid(padding=(0, 1))
+        if awaited := self._awaited:
+            waited = datetime.timedelta(seconds=int(time.monotonic() - awaited[1]))
+            grid.add_row(self._spinner, plain(f"{awaited[0]}, for {waited}"))
         for line in fold_workers(self._activities.copy()):
             grid.add_row(self._spinner, plain(line))
         return grid
@@ -68,6 +84,24 @@ def follow(watcher: Watcher) -> Snapshot:
             last_states, last_line = states, time.monotonic()
             console.say(status_line(snapshot))
     return snapshot
+
+
+def print_logs(watcher: Watcher, reader: LogReader, workers: Sequence[int], *, to_the_end: bool) -> Snapshot:
+    last_problem = None
+    while True:
+        snapshot = watcher.snapshot()
+        is_last = snapshot.has_ended or not to_the_end
+        problem = watcher.refresh(
+            snapshot, LOG, [index for index in workers if index < watcher.run.latest.workers]
+        )
+        if problem and problem != last_problem:
+            console.note(f"These logs may be incomplete: {problem}")
+        last_problem = problem
+        for worker, line in reader.new_lines(is_last_call=is_last):
+            print(f"[{worker}] {printable(line)}", flush=to_the_end)
+        if is_last:
+            return snapshot
+        time.sleep(POLL_SECONDS)
 
 
 def _snapshots(watcher: Watcher) -> Iterator[Snapshot]:

@@ -2,9 +2,14 @@
 
 from contextlib import closing
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from podctl.cli.options import PodOption, Project, RunName, Zone, choose_pod, pod_option
+from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
@@ -12,6 +17,7 @@ if TYPE_CHECKING:
     from podctl.runs.watcher import Watcher
 
 DETACHED = 130
+_COMMAND = "podctl.command"
 
 
 class Platform(StrEnum):
@@ -20,7 +26,10 @@ class Platform(StrEnum):
     tpu = "tpu"
 
 
-RunName = Annotated[str, typer.Argument(metavar="RUN")]
+Variables = Annotated[
+    list[str] | None,
+    typer.Option("--env", metavar="NAME[=VALUE]", help="A variable for the run. A bare NAME takes yours."),
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
 ]
@@ -32,16 +41,22 @@ CpuDevices = Annotated[
 ]
 
 
+class LaunchCommand(TyperCommand):
+    """Keeps what follows `--` apart from the recipe."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            args, ctx.meta[_COMMAND] = args[: args.index("--")], args[args.index("--") + 1 :]
+        return super().parse_args(ctx, args)
+
+
 def launch(
+    context: typer.Context,
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A file, or a bundled recipe such as llama.")
-    ],
-    pod: Annotated[
         str | None,
-        typer.Option(
-            "--pod", metavar="POD", help="local, local:N or a name. Default: $PODCTL_POD, then the last."
-        ),
+        typer.Argument(metavar="RECIPE | -- CMD...", help="A file, or a bundled recipe such as llama."),
     ] = None,
+    pod: PodOption = None,
     name: Annotated[
         str | None, typer.Option(metavar="RUN", help="Default: the recipe's name and the time.")
     ] = None,
@@ -53,45 +68,88 @@ def launch(
     ] = None,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
+    hardware: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Apply the recipe's sections for this, not for the pod."),
+    ] = None,
+    variables: Variables = None,
+    code: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For CMD: send this, and run in it.")
+    ] = None,
+    requirements: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="For CMD: requirements, a pyproject.toml, or none. Default: DIR's."
+        ),
+    ] = None,
+    setup: Annotated[
+        str | None, typer.Option(metavar="LINE", help="For CMD: run this on every worker first.")
+    ] = None,
+    zone: Zone = None,
+    project: Project = None,
 ) -> None:
-    """Train a recipe on a pod, and follow it to the end. Ctrl-C detaches."""
+    """Train a recipe on a pod, or run your own program there, and follow it to the end. Ctrl-C detaches."""
     from podctl import shipped
     from podctl.cli.displays import LaunchDisplay
     from podctl.runs import launch as runs
+    from podctl.runs.program_job import describe_program
 
+    command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup)
+    # `--` has always been allowed before a recipe too.
+    if not recipe and not is_for_command and command and len(command) == 1 and shipped.is_recipe(command[0]):
+        recipe, command = command[0], None
+    if recipe and (command or is_for_command):
+        raise RequestError(
+            f"'{recipe}' is read as a recipe, which takes no command, --code, --requirements or --setup.",
+            hint="Put your own program after --, as in: podctl launch --code . -- python train.py",
+        )
+    if not recipe and command is None:
+        raise RequestError(
+            "Name a recipe, or a command after --.", hint="Try: podctl launch --pod local llama"
+        )
     options = runs.Options(
-        overrides or (), storage, platform and platform.value, cpu_devices or 1, _ask_storage
+        overrides or (),
+        storage,
+        platform and platform.value,
+        cpu_devices or 1,
+        _ask_storage,
+        hardware,
+        variables or (),
     )
-    target = _pod_or_default(pod)
+    target = choose_pod(pod, zone, project, remember=False)
     with closing(LaunchDisplay()) as display:
-        watcher = runs.launch(target, shipped.find_recipe(recipe), name, options, display)
+        if recipe:
+            watcher = runs.launch(target, shipped.find_recipe(recipe), name, options, display)
+        else:
+            program = describe_program(command or [], code, requirements, setup)
+            watcher = runs.launch_program(target, program, name, options, display)
     _see_out(watcher, target, detach)
 
 
 def resume(
     run: RunName,
-    pod: Annotated[
-        str | None, typer.Option("--pod", metavar="POD", help="Default: the pod that it last ran on.")
-    ] = None,
+    pod: Annotated[str | None, pod_option("Default: the pod that it last ran on.")] = None,
     overrides: Overrides = None,
     detach: Detach = False,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
+    variables: Variables = None,
+    zone: Zone = None,
+    project: Project = None,
 ) -> None:
     """Go on with a run from its last checkpoint, and follow it."""
     from podctl.cli.displays import LaunchDisplay
-    from podctl.pods.registry import find_pod
     from podctl.runs import launch as runs
     from podctl.runs.record import find_run
 
     record = find_run(run)
-    target, chosen = find_pod(pod or record.latest.pod), platform and platform.value
+    target = choose_pod(pod or record.latest.pod, zone, project, remember=False)
+    chosen = platform and platform.value
     if target.name == record.latest.pod and not chosen:
         chosen, cpu_devices = record.latest.platform, cpu_devices or record.latest.cpu_devices
+    options = runs.Options(overrides or (), None, chosen, cpu_devices or 1, variables=variables or ())
     with closing(LaunchDisplay()) as display:
-        watcher = runs.resume(
-            record, target, runs.Options(overrides or (), None, chosen, cpu_devices or 1), display
-        )
+        watcher = runs.resume(record, target, options, display)
     _see_out(watcher, target, detach)
 
 
@@ -117,16 +175,6 @@ def stop(
     _conclude(snapshot)
 
 
-def _pod_or_default(name: str | None) -> "Pod":
-    from podctl.cli import console
-    from podctl.pods.registry import default_pod, find_pod
-
-    if name is None:
-        name, origin = default_pod()
-        console.note(f"Using the pod {name}, {origin}.")
-    return find_pod(name)
-
-
 def _ask_storage() -> str | None:
     from podctl.cli import console
 
@@ -139,7 +187,8 @@ def _ask_storage() -> str | None:
 
 def _see_out(watcher: "Watcher", pod: "Pod", detach: bool) -> None:
     from podctl.cli import console
-    from podctl.cli.displays import follow
+    from podctl.cli.displays import follow, print_logs
+    from podctl.runs.history import LogReader
 
     name = watcher.run.name
     later = f"It goes on: see `podctl status {name}`, `podctl logs -f {name}` and `podctl stop {name}`."
@@ -148,7 +197,12 @@ def _see_out(watcher: "Watcher", pod: "Pod", detach: bool) -> None:
             console.say(later)
             return
         try:
-            snapshot = follow(watcher)
+            if watcher.run.latest.program:  # Its output is all that it has to show.
+                workers = range(watcher.run.latest.workers)
+                reader = LogReader(watcher.run, workers, only_latest=True)
+                snapshot = print_logs(watcher, reader, workers, to_the_end=True)
+            else:
+                snapshot = follow(watcher)
         except KeyboardInterrupt:
             console.say(f"Detached from {name}. {later}")
             raise typer.Exit(DETACHED) from None
@@ -162,6 +216,9 @@ def _conclude(snapshot: "Snapshot") -> None:
     from podctl.cli import console
     from podctl.views.status import ending
 
+    if snapshot.state == "preempted":
+        hint = f"{snapshot.hint} Then `podctl resume {snapshot.run}` goes on from the last checkpoint."
+        raise WorkError(f"{snapshot.run} was preempted. {snapshot.cause}", hint=hint)
     if snapshot.state != "failed":
         console.say(ending(snapshot))
         return

@@ -1,25 +1,36 @@
 """The `podctl` command: wires the commands together, prints errors and picks the exit status."""
 
 import io
+import resource
 import sys
 from typing import Annotated
 
 import typer
 
-from podctl.cli import launching, pods, watching
+from podctl import notices
+from podctl.cli import cloud, copying, doctor, launching, pods, shells, watching
 from trainer.spec.errors import UserError, WorkError
 
-# Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
-)
-pod_app = typer.Typer(no_args_is_help=True, help="Add, list, show and remove pods.")
+_OPEN_FILES = 10_240  # the most that macOS grants
 
-for command in (launching.launch, watching.status, watching.logs, watching.metrics, watching.runs):
+# Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+pod_app = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
+
+app.command(cls=launching.LaunchCommand)(launching.launch)
+for command in (
+    watching.status,
+    watching.logs,
+    watching.metrics,
+    watching.runs,
+    launching.stop,
+    launching.resume,
+):
     app.command()(command)
-app.command()(launching.stop)
-app.command()(launching.resume)
-for pod_command in (pods.add, pods.ls, pods.show, pods.rm):
+app.command("exec")(shells.execute)
+for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.doctor):
+    app.command()(tool)
+for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, cloud.delete, pods.accelerators):
     pod_app.command()(pod_command)
 app.add_typer(pod_app, name="pod")
 
@@ -44,12 +55,28 @@ def _podctl(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log may hold what this locale cannot spell.
+    notices.listen(_note)
+    _allow_many_files()
     try:
         app(prog_name="podctl")
     except OSError as error:  # This machine's own disk; faults on workers arrive as `UserError`.
         _fail(WorkError(f"{error}.", hint="Check the space and permissions there."))
     except UserError as error:
         _fail(error)
+
+
+def _allow_many_files() -> None:
+    """Each worker takes a few, and macOS starts with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _note(text: str) -> None:
+    from podctl.cli import console
+
+    console.note(text)
 
 
 def _fail(error: UserError) -> None:

@@ -1,34 +1,75 @@
-"""`pod add`, `pod ls`, `pod show` and `pod rm`."""
+"""`pod add`, `pod ls`, `pod show`, `pod rm` and `pod accelerators`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from podctl.cli.watching import AsJson
+from podctl.cli.options import AsJson, PodName, Project, Yes, Zone
+from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
 
 _SECONDS_TO_SAVE = 60
 
-PodName = Annotated[str, typer.Argument(metavar="NAME")]
+Identity = Annotated[
+    Path | None, typer.Option(metavar="KEY", help="Default: the keys that ssh would use, or gcloud's.")
+]
+SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of ~/.ssh/config.")]
+Storage = Annotated[
+    str | None, typer.Option(metavar="DIR", help="A bucket or shared folder for checkpoints.")
+]
+Jump = Annotated[str | None, typer.Option(metavar="HOST", help="Go through this jump host, as ssh -J does.")]
+User = Annotated[
+    str | None, typer.Option(metavar="NAME", help="On a Cloud TPU. Default: the one gcloud uses.")
+]
+InternalIp = Annotated[
+    bool | None, typer.Option("--internal-ip/--external-ip", help="Which addresses of a Cloud TPU to use.")
+]
+Iap = Annotated[bool, typer.Option("--tunnel-through-iap", "--iap", help="Reach a Cloud TPU through IAP.")]
+
+
+def access_settings(
+    identity: Path | None,
+    ssh_config: Path | None,
+    storage: str | None,
+    jump: str | None,
+    user: str | None,
+    internal_ip: bool | None,
+    iap: bool,
+) -> dict[str, Any]:
+    from podctl.pods.host_names import parse_host
+    from podctl.runs.storage import normalize_storage
+
+    if (jump and iap) or ((jump or iap) and internal_ip is False):
+        raise RequestError("--jump, --iap and --external-ip are three different ways in.", hint="Choose one.")
+    try:
+        for host in [*(jump.split(",") if jump else []), *([f"{user}@host"] if user else [])]:
+            parse_host(host)
+    except ValueError:
+        raise RequestError(
+            "--jump or --user is not valid.", hint="Write --jump [USER@]HOST[:PORT], and --user NAME."
+        ) from None
+    return {
+        "identity": identity and identity.expanduser().absolute(),
+        "ssh_config": ssh_config and ssh_config.expanduser().absolute(),
+        "storage": storage and normalize_storage(storage, is_local=False),
+        "jump": jump,
+        "user": user,
+        "route": "iap" if iap else {True: "internal", False: "external", None: None}[internal_ip],
+    }
 
 
 def add(
     name: PodName,
     hosts: Annotated[
-        str, typer.Option(metavar="LIST", help="In worker order: a,b,me@c:2222,node[01-16], or @FILE.")
-    ],
-    identity: Annotated[
-        Path | None, typer.Option(metavar="KEY", help="Default: the keys that ssh would use.")
+        str | None,
+        typer.Option(metavar="LIST", help="In worker order: a,b,me@c:2222,node[01-16], or @FILE."),
     ] = None,
-    ssh_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="In place of ~/.ssh/config.")
-    ] = None,
-    storage: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A bucket or shared folder for checkpoints.")
-    ] = None,
+    identity: Identity = None,
+    ssh_config: SshConfig = None,
+    storage: Storage = None,
     accelerator: Annotated[
         str | None, typer.Option(metavar="NAME", help="Such as v3-128. Launch then refuses other hardware.")
     ] = None,
@@ -36,50 +77,77 @@ def add(
         str | None,
         typer.Option(metavar="ADDRESS", help="Where the others reach worker 0, if not where SSH does."),
     ] = None,
+    jump: Jump = None,
+    zone: Zone = None,
+    project: Project = None,
+    user: User = None,
+    internal_ip: InternalIp = None,
+    iap: Iap = False,
 ) -> None:
-    """Make a pod of machines that you reach with ssh."""
+    """Make a pod of machines that you reach with ssh. Without --hosts: set how a Cloud TPU is reached."""
     from podctl.cli import console
     from podctl.pods.host_names import expand_hosts
     from podctl.pods.pod import PodSettings
-    from podctl.pods.registry import add_pod
-    from podctl.runs.storage import normalize_storage
+    from podctl.pods.registry import add_pod, change_settings, find_pod
     from trainer.spec.accelerators import parse_accelerator
 
-    settings = PodSettings(
-        kind="hosts",
-        hosts=expand_hosts(hosts),
-        identity=identity and identity.expanduser().absolute(),
-        ssh_config=ssh_config and ssh_config.expanduser().absolute(),
-        storage=storage and normalize_storage(storage, is_local=False),
-        accelerator=accelerator and parse_accelerator(accelerator).name,
-        coordinator=coordinator,
-    )
-    pod = add_pod(name, settings)
-    console.say(f"Added {name}, with {pod.size} worker{'s' if pod.size > 1 else ''}.")
+    access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
+    if hosts is None:
+        if accelerator or coordinator:
+            raise RequestError("--accelerator and --coordinator need --hosts.", hint="Cloud TPU knows both.")
+        pod = find_pod(name, zone, project)
+        if pod.settings.kind != "cloud":
+            raise RequestError(
+                f"There is already a pod named '{name}'.", hint=f"`podctl pod rm {name}` forgets it."
+            )
+        change_settings(pod, access)
+        size = pod.size
+        pod.save()
+    else:
+        if zone or project or user or access["route"]:
+            raise RequestError(
+                "A pod with --hosts has no zone, project, --user or route.", hint="Leave one out."
+            )
+        settings = PodSettings(
+            kind="hosts",
+            hosts=expand_hosts(hosts),
+            accelerator=accelerator and parse_accelerator(accelerator).name,
+            coordinator=coordinator,
+            **access,
+        )
+        size = add_pod(name, settings).size
+    console.say(f"Added {name}, with {size} worker{'s' if size > 1 else ''}.")
 
 
-def ls(as_json: AsJson = False) -> None:
-    """List the pods."""
+def ls(
+    as_json: AsJson = False,
+    zone: Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="Only Cloud TPUs there.")] = None,
+    project: Project = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Do not ask Cloud TPU.")] = False,
+) -> None:
+    """List the pods: those added here, and your project's Cloud TPUs in every zone."""
     from podctl.cli import console
-    from podctl.pods.registry import all_pods
+    from podctl.pods.listing import list_pods
     from podctl.views.lists import pods_view
 
-    pods = all_pods()
+    pods = list_pods(zone, project, ask_cloud=not offline)
     if as_json:
-        console.print_json([_summary(pod) for pod in pods])
+        console.print_json(pods)
     elif pods:
         console.show(pods_view(pods))
     else:
-        console.say("There are no pods yet. `--pod local` needs no set-up; `podctl pod add` makes others.")
+        console.say(
+            "There are no pods yet. `--pod local` needs no set-up; `podctl pod create` makes a Cloud TPU."
+        )
 
 
-def show(name: PodName, as_json: AsJson = False) -> None:
+def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Project = None) -> None:
     """Show how each worker of a pod is reached."""
     from podctl.cli import console
     from podctl.pods.registry import find_pod
     from podctl.views.lists import pod_view
 
-    pod = find_pod(name)
+    pod = find_pod(name, zone, project)
     workers = pod.describe_workers()
     if not as_json:
         console.show(pod_view(pod, workers))
@@ -87,7 +155,9 @@ def show(name: PodName, as_json: AsJson = False) -> None:
     rows = [
         {
             "worker": worker.index,
+            "slice": worker.slice,
             "address": worker.address,
+            "internal_address": worker.internal_address,
             "port": worker.port,
             "user": worker.user,
             "identity_files": list(map(str, worker.identity_files)),
@@ -95,19 +165,31 @@ def show(name: PodName, as_json: AsJson = False) -> None:
         }
         for worker in workers
     ]
-    console.print_json({**_summary(pod), "workers": rows})
+    console.print_json({**pod.summary(), "workers": rows})
 
 
-def rm(name: PodName, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> None:
+def rm(name: PodName, yes: Yes = False) -> None:
     """Forget a pod, and end a local one. Stops its run first. Checkpoints and run records stay."""
     from podctl.cli import console
-    from podctl.pods.registry import find_pod
+    from podctl.pods.registry import known_pod
+
+    pod = known_pod(name)
+    wind_up(pod, yes)
+    pod.remove()
+    console.say(f"Removed {pod.name}.")
+    if pod.settings.kind == "cloud":
+        console.say(f"Any Cloud TPU of that name is still there: `podctl pod delete {pod.name}` deletes it.")
+
+
+def wind_up(pod: "Pod", yes: bool, *, is_deleting: bool = False) -> None:
+    """Stop the pod's run, and copy the logs of all its runs while that can still be done."""
+    from podctl.cli import console
     from podctl.runs.survey import survey
     from podctl.runs.watcher import Watcher
-    from trainer.spec.errors import RequestError
 
-    pod = find_pod(name)
     for run, snapshot in survey(pod.name)[0]:
+        if run.latest.zone not in (None, pod.settings.zone):
+            continue
         with Watcher(run) as watcher:
             if snapshot.state in ("starting", "running"):
                 warning = f"{run.name} is {snapshot.state} on {pod.name}."
@@ -117,13 +199,34 @@ def rm(name: PodName, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do 
                 snapshot = watcher.stop(_SECONDS_TO_SAVE)
             if snapshot.has_ended:
                 watcher.archive(snapshot)
-    pod.remove()
-    console.say(f"Removed {pod.name}.")
+            elif is_deleting:
+                watcher.abandon(snapshot)
 
 
-def _summary(pod: "Pod") -> dict[str, Any]:
-    return {
-        "name": pod.name,
-        "size": pod.size,
-        **pod.settings.model_dump(include={"kind", "accelerator", "storage"}),
-    }
+def accelerators(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A family, or one such as v4-64.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the TPU types: devices, hosts, topology, memory and peak speed."""
+    from podctl.cli import console
+    from podctl.views.lists import accelerators_view
+    from trainer.spec.accelerators import canonical_hardware_name, parse_accelerator, usual_accelerators
+
+    name = name and canonical_hardware_name(name)
+    chosen = [each for each in usual_accelerators() if name in (None, "tpu", each.family.name)]
+    chosen = chosen or [parse_accelerator(str(name))]
+    if not as_json:
+        console.show(accelerators_view(chosen))
+        return
+    fields = ("name", "chips", "devices", "hosts", "topology", "hbm_bytes_per_device", "peak_flops")
+    console.print_json(
+        [
+            {
+                **{field: getattr(each, field) for field in fields},
+                "runtime_version": each.family.runtime_version,
+            }
+            for each in chosen
+        ]
+    )

@@ -1,15 +1,13 @@
 """`status`, `logs`, `metrics` and `runs`."""
 
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from podctl.cli.options import AsJson, OptionalRun, Workers, choose_workers
+
 if TYPE_CHECKING:
     from podctl.runs.record import Run
-
-OptionalRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: the latest.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 
 
 def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
@@ -38,35 +36,17 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
 def logs(
     run: OptionalRun = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
-    workers: Annotated[str | None, typer.Option(metavar="0,2-3", help="Only these workers.")] = None,
+    workers: Workers = None,
 ) -> None:
     """Print the workers' logs, each line after its worker's number."""
-    from podctl.cli import console
-    from podctl.cli.displays import POLL_SECONDS
-    from podctl.remote.ranges import parse_workers
+    from podctl.cli.displays import print_logs
     from podctl.runs.history import LogReader
-    from podctl.runs.watcher import LOG, Watcher
-    from podctl.views.text import printable
+    from podctl.runs.watcher import Watcher
 
     record = _run_or_latest(run)
-    count = max(attempt.workers for attempt in record.attempts)
-    chosen = list(range(count)) if workers is None else parse_workers(workers, count)
-    reader, last_problem = LogReader(record, chosen), None
+    chosen = choose_workers(workers, max(attempt.workers for attempt in record.attempts))
     with Watcher(record) as watcher:
-        while True:
-            snapshot = watcher.snapshot()
-            is_last = snapshot.has_ended or not follow
-            problem = watcher.refresh(
-                snapshot, LOG, [index for index in chosen if index < record.latest.workers]
-            )
-            if problem and problem != last_problem:
-                console.note(f"These logs may be incomplete: {problem}")
-            last_problem = problem
-            for worker, line in reader.new_lines(is_last_call=is_last):
-                print(f"[{worker}] {printable(line)}", flush=follow)
-            if is_last:
-                return
-            time.sleep(POLL_SECONDS)
+        print_logs(watcher, LogReader(record, chosen), chosen, to_the_end=follow)
 
 
 def metrics(run: OptionalRun = None) -> None:

@@ -9,8 +9,10 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import signal
 import sys
+import termios
 import time
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from podctl.home import exclusively, write_private
 
 _IDLE_SECONDS = 600
 _CHUNK_BYTES = 1 << 18
+_SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 
 
 class _Usage:
@@ -48,6 +51,9 @@ class _Server(asyncssh.SSHServer):
         self._usage.connections -= 1
         self._usage.last_used = time.monotonic()
 
+    def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> bool:
+        return dest_host == "localhost"  # for `podctl forward`
+
 
 async def _copy(source: Any, target: Any) -> None:
     with contextlib.suppress(OSError, asyncssh.Error):
@@ -61,31 +67,70 @@ async def _run_command(home: Path, session: asyncssh.SSHServerProcess[bytes]) ->
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     # The port and a laptop's host name both change under a running job, so neither can name this worker.
     variables["PODCTL_MACHINE"] = home.name
-    child = await asyncio.create_subprocess_exec(
-        "/bin/sh",
-        *(["-c", session.command] if session.command else []),
-        cwd=home,
-        env={**variables, "HOME": str(home), "SSH_CONNECTION": " ".join(map(str, ends))},
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
+    variables |= {"HOME": str(home), "SHELL": _SHELL, "SSH_CONNECTION": " ".join(map(str, ends))}
+    if session.term_type:
+        variables["TERM"] = session.term_type
+    arguments = ["-c", session.command] if session.command else []
+    spawn = functools.partial(
+        asyncio.create_subprocess_exec, _SHELL, *arguments, cwd=home, env=variables, start_new_session=True
+    )
+    status = await (_on_terminal if session.term_type else _on_pipes)(spawn, session)
+    session.exit(status if status >= 0 else 128 - status)
+
+
+async def _on_terminal(spawn: Any, session: asyncssh.SSHServerProcess[bytes]) -> int:
+    ours, theirs = os.openpty()
+    width, height, *_ = session.term_size
+    termios.tcsetwinsize(ours, (height, width))
+    child = await spawn(preexec_fn=lambda: os.login_tty(theirs), pass_fds=[theirs], start_new_session=False)
+    os.close(theirs)
+    loop, screen = asyncio.get_running_loop(), asyncio.StreamReader()
+    reading, _ = await loop.connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(screen), os.fdopen(ours, "rb")
+    )
+    typing, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(ours), "wb"))
+
+    async def feed() -> None:
+        while True:
+            try:
+                if not (data := await session.stdin.read(_CHUNK_BYTES)):
+                    return
+                typing.write(data)
+            except asyncssh.TerminalSizeChanged as size:
+                termios.tcsetwinsize(typing.get_extra_info("pipe"), (size.height, size.width))
+            except (OSError, asyncssh.Error):
+                return
+
+    tasks = [
+        asyncio.create_task(work) for work in (feed(), _copy(screen, session.stdout), session.wait_closed())
+    ]
+    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    reading.close()  # With both closed, the shell gets its hang-up.
+    typing.close()
+    return await child.wait()
+
+
+async def _on_pipes(spawn: Any, session: asyncssh.SSHServerProcess[bytes]) -> int:
+    child = await spawn(
+        stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
     )
 
     async def feed() -> None:
-        assert child.stdin is not None
         await _copy(session.stdin, child.stdin)
         child.stdin.close()
 
     async def drain(source: Any, target: Any, descriptor: int) -> None:
         await _copy(source, target)
         # As sshd does: a command that goes on writing to a closed session gets a broken pipe.
-        child._transport.get_pipe_transport(descriptor).close()  # type: ignore[attr-defined]
+        child._transport.get_pipe_transport(descriptor).close()
 
     feeding = asyncio.create_task(feed())
     await asyncio.gather(drain(child.stdout, session.stdout, 1), drain(child.stderr, session.stderr, 2))
     status = await child.wait()
     feeding.cancel()
-    session.exit(status if status >= 0 else 128 - status)
+    return status
 
 
 async def _serve(folder: Path, count: int) -> None:
@@ -110,7 +155,7 @@ async def _serve(folder: Path, count: int) -> None:
             kbdint_auth=False,
             gss_host=None,
             agent_forwarding=False,
-            allow_pty=False,
+            line_editor=False,
             process_factory=functools.partial(_run_command, home),
             encoding=None,
         )

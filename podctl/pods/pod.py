@@ -1,11 +1,24 @@
 """What every kind of pod offers."""
 
 import abc
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from podctl.home import Stored
+from trainer.spec.errors import WorkError
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """One connection to a jump host for all workers, since an sshd drops a crowd of new ones."""
+
+    command: tuple[str, ...]  # opens it, and returns
+    socket: Path  # where the workers' proxy commands look for it
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,11 @@ class Worker:
     proxy_command: str | None = None
     internal_address: str | None = None  # None: wherever its SSH server takes connections
     python: str = "python3"
+    slice: int = 0
+    gateway: Gateway | None = None
+    proxy_seconds: float = 0  # how long the proxy command itself may take to start
+    booting_until: float = 0  # until this time, a failure to connect may pass
+    key_pending_until: float = 0  # and until this one, a failure to log in
 
     @property
     def endpoint(self) -> str:
@@ -29,14 +47,44 @@ class Worker:
         return f"{self.user}@{host}:{self.port}"
 
 
+class Order(BaseModel):
+    """What `pod create` asks Cloud TPU for."""
+
+    accelerator: str
+    runtime_version: str | None = None
+    slices: int = 1
+    spot: bool = False
+    external_ips: bool = True
+    service_account: str | None = None
+    network: str | None = None
+    subnetwork: str | None = None
+    startup_script: str | None = None  # its text, so that the file may go away
+
+    def __str__(self) -> str:
+        count = f"{self.slices} x " if self.slices > 1 else ""
+        return f"{count}{self.accelerator}{', spot' if self.spot else ''}"
+
+
 class PodSettings(Stored):
-    kind: Literal["local", "hosts"]
+    VERSION = 2
+
+    kind: Literal["local", "hosts", "cloud"]
     storage: str | None = None
-    accelerator: str | None = None
+    accelerator: str | None = None  # of one slice
     hosts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     identity: Path | None = None
     ssh_config: Path | None = None
     coordinator: str | None = None
+    jump: str | None = None
+    project: str | None = None
+    zone: str | None = None
+    route: Literal["external", "internal", "iap"] | None = None
+    user: str | None = None
+    order: Order | None = None
+
+
+class PodPreempted(WorkError):
+    """The machines are gone for good, with whatever ran on them."""
 
 
 class Pod(abc.ABC):
@@ -49,17 +97,36 @@ class Pod(abc.ABC):
     @abc.abstractmethod
     def size(self) -> int: ...
 
+    @property
+    def slices(self) -> int:
+        return 1
+
     @abc.abstractmethod
     def workers(self) -> list[Worker]:
         """The workers as they can be reached now. A pod that starts on demand starts here."""
 
     @abc.abstractmethod
     def describe_workers(self) -> list[Worker]:
-        """Like `workers`, but starts nothing, and so may be empty."""
+        """Like `workers`, but starts and changes nothing, and so may be empty."""
 
-    @abc.abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """One entry of `pod ls --json`."""
+        size = self.size
+        return {
+            "name": self.name,
+            "size": size,
+            **self.settings.model_dump(include={"kind", "accelerator", "storage"}),
+        }
+
+    def remember_place(self) -> None:  # noqa: B027 (most pods are where they were added)
+        """Spare the next command the search for it."""
+
+    def wait_until_ready(self, report: Callable[[str], None]) -> None:  # noqa: B027 (most pods always are)
+        """Wait for machines that are still to come, and `report` their state."""
+
     def remove(self) -> None:
         """Forget the pod."""
+        shutil.rmtree(self.folder)
 
     def release(self) -> None:  # noqa: B027 (most pods start nothing)
         """Undo whatever `workers` started, once nobody is using it."""

@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import shlex
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,15 @@ from typing import Any
 import paramiko
 
 from podctl.pods.pod import Worker
-from podctl.remote.connection import connect
+from podctl.remote.connection import SILENCE_SECONDS, connect
 from trainer.spec.errors import WorkError
 
-SILENCE_SECONDS = 10
 _GREETING = b"podctl-agent:"
 
 # Whatever the login shell is, it sees only this. The bootstrap itself comes on standard input.
 _FIRST_STAGE = "import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
 
-# Must parse on any Python, so that an old one can be named. The archive is sent only if it is not there.
+# Must parse on any Python, so that an old one can be named. The package is sent only if it is not there.
 _BOOTSTRAP = """
 import os
 def greet(word):
@@ -32,22 +30,29 @@ def greet(word):
 if sys.version_info < (3, 8):
     sys.exit("its python3 is version %d.%d" % sys.version_info[:2])
 root = os.path.expanduser("~/.podctl")
-archive = os.path.join(root, "agents", "{name}.zip")
-if not os.path.exists(archive):
+folder = os.path.join(root, "agents", "{name}")
+if not os.path.exists(folder):
     greet("send")
-    content = sys.stdin.buffer.read({size})
-    assert len(content) == {size}
+    sources = json.loads(sys.stdin.buffer.readline())
+    draft = folder + "-" + os.urandom(8).hex()
     os.makedirs(root, 0o700, True)
-    os.makedirs(os.path.dirname(archive), exist_ok=True)
-    partial = archive + os.urandom(8).hex()
-    with open(partial, "wb") as file:
-        file.write(content)
-    os.replace(partial, archive)
-sys.path.insert(0, archive)
+    os.makedirs(os.path.join(draft, "podctl_worker"))
+    for name, text in sources.items():
+        with open(os.path.join(draft, name), "w") as file:
+            file.write(text)
+    try:
+        os.rename(draft, folder)
+    except OSError:  # A worker with the same home was faster.
+        __import__("shutil").rmtree(draft)
+sys.path.insert(0, folder)
 from podctl_worker.agent import serve
 greet("ready")
 serve()
 """
+
+
+_MAIN = "import importlib, sys\nimportlib.import_module('podctl_worker.' + sys.argv[1]).main()\n"
+_PACKET_BYTES = 32_000
 
 
 class ConnectionLost(WorkError):
@@ -55,16 +60,13 @@ class ConnectionLost(WorkError):
 
 
 @functools.cache
-def _archive() -> bytes:
-    """The worker package as a zip file that Python can run: alone, it is the runner."""
-    sources = sorted(Path(__file__).with_name("worker").glob("*.py"))
-    members = {f"podctl_worker/{path.name}": path.read_bytes() for path in sources}
-    members["__main__.py"] = b"from podctl_worker.runner import main\nmain()\n"
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(zipfile.ZipInfo(name), content)  # with a fixed date, so that the hash is stable
-    return buffer.getvalue()
+def _package() -> tuple[bytes, bytes]:
+    """The bootstrap, and the worker package that it may ask for. Unpacked there, so that Python caches it."""
+    paths = sorted(Path(__file__).with_name("worker").glob("*.py"))
+    files = {f"podctl_worker/{path.name}": path.read_text(encoding="utf-8") for path in paths}
+    sources = json.dumps({**files, "__main__.py": _MAIN}).encode()
+    bootstrap = _BOOTSTRAP.format(name=hashlib.sha256(sources).hexdigest()[:16])
+    return json.dumps(bootstrap).encode() + b"\n", sources + b"\n"
 
 
 class Agent:
@@ -72,11 +74,11 @@ class Agent:
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self._connection = connect(worker)
+        self.connection = connect(worker)
         with self._talking():
-            self._channel = self._connection.create_session()
+            self._channel = self.connection.create_session()
             self._channel.settimeout(SILENCE_SECONDS)
-            self._channel.exec_command(f"{shlex.quote(worker.python)} -I -c '{_FIRST_STAGE}'")
+            self._channel.exec_command(f"{shlex.quote(worker.python)} -I -S -X utf8 -c '{_FIRST_STAGE}'")
             self._replies = io.BufferedReader(_ChannelReader(self._channel))
             self._bootstrap()
 
@@ -91,10 +93,14 @@ class Agent:
         request = {
             "call": call,
             "arguments": arguments,
+            "reports": report is not None,
             **({} if payload is None else {"size": len(payload)}),
         }
         with self._talking():
-            self._channel.sendall(json.dumps(request).encode() + b"\n" + (payload or b""))
+            self._channel.sendall(json.dumps(request).encode() + b"\n")
+            # In pieces, because paramiko copies all that is left after each packet.
+            for start in range(0, len(payload or b""), _PACKET_BYTES):
+                self._channel.sendall((payload or b"")[start : start + _PACKET_BYTES])
             while line := self._replies.readline():
                 reply = json.loads(line)
                 if "error" in reply:
@@ -108,16 +114,15 @@ class Agent:
             raise EOFError(self._last_complaint())
 
     def close(self) -> None:
-        self._connection.client.close()
+        self.connection.client.close()
 
     def _bootstrap(self) -> None:
-        archive = _archive()
-        source = _BOOTSTRAP.format(name=hashlib.sha256(archive).hexdigest()[:16], size=len(archive))
+        bootstrap, sources = _package()
         with contextlib.suppress(OSError):  # With no Python there, the session may already be over.
-            self._channel.sendall(json.dumps(source).encode() + b"\n")
+            self._channel.sendall(bootstrap)
         for line in self._replies:  # A login script may print anything first.
             if line == _GREETING + b"send\n":
-                self._channel.sendall(archive)
+                self._channel.sendall(sources)
             elif line == _GREETING + b"ready\n":
                 return
         complaint = self._last_complaint()

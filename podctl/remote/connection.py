@@ -1,53 +1,121 @@
-"""Open a Fabric connection to a worker, with deadlines, and say plainly why that failed."""
+"""Open a Fabric connection to a worker, with deadlines and retries, and say plainly why that failed."""
 
+import contextlib
+import functools
 import logging
 import random
 import socket
-import subprocess
 import threading
 import time
+from typing import Any
 
 import fabric
 import paramiko
 
+from podctl.notices import notify
 from podctl.pods.pod import Worker
 from podctl.remote.host_keys import PinnedKeyPolicy
+from podctl.remote.login import Login
+from podctl.remote.wire import CONNECT_SECONDS, Wire, open_wire
 from trainer.spec.errors import WorkError
 
-CONNECT_SECONDS = 8
+SILENCE_SECONDS = 10
+_QUIET_SECONDS = 3
 _TRIES = 3
+_THROTTLED_SECONDS = 20
+# sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
+_SECONDS_BETWEEN_LOGINS = 5
+_THROTTLE_WORDS = (b"Exceeded MaxStartups", b"Not allowed at this time")
 _REACH_HINT = "Check that the machine is up, and that your own `ssh` reaches it."
 
 # paramiko logs a traceback for each failed handshake, and Python prints what no handler takes.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
+# Hundreds of handshakes at once would all be late. A worker that has not greeted takes no turn.
+_handshakes = threading.BoundedSemaphore(64)
+_last_success = 0.0
 
-class _Dropped(WorkError):
-    """The server hung up before the handshake, as a busy sshd does at random (`MaxStartups`)."""
+
+class _Unsettled(WorkError):
+    """What a machine that has just been made does for a while."""
+
+
+class _LoginFailed(_Unsettled):
+    """The same, and one that has just been given our key."""
+
+
+class _Dropped(_Unsettled):
+    """The server hung up during the handshake, as a busy sshd does at random (`MaxStartups`)."""
+
+
+class _Throttled(_Dropped):
+    """The same, and it said so."""
 
 
 def connect(worker: Worker) -> fabric.Connection:
-    for tries in range(1, _TRIES):
+    global _last_success
+    started, drops = time.monotonic(), 0
+    last_failure = started
+    while True:
         try:
-            return _connect_once(worker)
-        except _Dropped:
-            time.sleep(random.uniform(0.2, 0.6) * tries)
-    return _connect_once(worker)
+            connection = _connect_once(worker)
+        except _Unsettled as error:
+            # While others are getting through, it may only be that they crowd a shared jump host.
+            is_crowded = _last_success > last_failure
+            last_failure, drops = time.monotonic(), 1 if is_crowded else drops + 1
+            is_throttled = isinstance(error, _Throttled) and last_failure - started < _THROTTLED_SECONDS
+            if is_throttled or (isinstance(error, _Dropped) and drops < _TRIES):
+                time.sleep(random.uniform(0.2, 0.6) * min(drops, _TRIES))
+            elif isinstance(error, _LoginFailed) and time.time() < worker.key_pending_until:
+                notify("Waiting for the workers to accept your SSH key. A new one can take a minute or two.")
+                time.sleep(_SECONDS_BETWEEN_LOGINS)
+            elif time.time() < worker.booting_until:
+                notify("Waiting for the workers to finish booting.")
+                time.sleep(_SECONDS_BETWEEN_LOGINS)
+            else:
+                raise
+        else:
+            _last_success = time.monotonic()
+            return connection
+
+
+def used_named_key(connection: fabric.Connection) -> bool:
+    """Whether one of the worker's `identity_files` logged in, and not some other key of the SSH agent."""
+    return connection.connect_kwargs["auth_strategy"].used_named_key
+
+
+def hold_open(connection: fabric.Connection, until: threading.Event) -> bool:
+    """Wait for `until`. Returns False, having closed the connection, if the worker stops answering first."""
+    transport = connection.transport
+    heard, silent = transport.sock.reads, 0
+    # Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence.
+    while not until.wait(1):
+        heard, silent = transport.sock.reads, silent + 1 if transport.sock.reads == heard else 0
+        if silent == _QUIET_SECONDS:
+            threading.Thread(target=_ping, args=(transport,), daemon=True).start()
+        if silent >= SILENCE_SECONDS or not transport.is_active():
+            transport.close()
+            return False
+    return True
+
+
+def _ping(transport: paramiko.Transport) -> None:
+    with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+        transport.global_request("keepalive@openssh.com", wait=True)
 
 
 def _connect_once(worker: Worker) -> fabric.Connection:
-    link, proxy_errors = _proxy(worker.proxy_command) if worker.proxy_command else (_dial(worker), [])
+    wire = _greeted_wire(worker)
     connection = fabric.Connection(
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
+        config=_no_configuration(),
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
-            "sock": link,
-            "key_filename": [str(path) for path in worker.identity_files],
-            "allow_agent": worker.use_agent,
-            "look_for_keys": False,
+            "sock": wire,
+            "auth_strategy": Login(worker),
+            "transport_factory": _transport,
             "banner_timeout": CONNECT_SECONDS,
             "auth_timeout": CONNECT_SECONDS,
             "channel_timeout": CONNECT_SECONDS,
@@ -55,54 +123,68 @@ def _connect_once(worker: Worker) -> fabric.Connection:
     )
     policy = PinnedKeyPolicy(worker)
     connection.client.set_missing_host_key_policy(policy)
-    started = time.monotonic()
-    try:
-        connection.open()
-    except (paramiko.SSHException, OSError, EOFError, ValueError, WorkError) as error:
-        connection.client.close()
-        link.close()
-        if isinstance(error, WorkError):
-            raise
-        if policy.has_accepted:
+    with _handshakes:
+        started = time.monotonic()
+        try:
+            connection.open()
+        except (paramiko.SSHException, OSError, EOFError, ValueError, WorkError) as error:
+            connection.client.close()
+            wire.close()
+            if isinstance(error, WorkError):
+                raise
+            if time.monotonic() - started >= CONNECT_SECONDS:
+                raise _Unsettled(
+                    f"the SSH handshake took more than {CONNECT_SECONDS} s.", hint=_REACH_HINT
+                ) from None
+            if not policy.has_accepted:
+                raise _Dropped(_handshake_failed(wire.complaint() or str(error)), hint=_REACH_HINT) from None
             keys = ", ".join(map(str, worker.identity_files)) or "no key file"
-            raise WorkError(
+            raise _LoginFailed(
                 f"the login failed (tried {keys}{', and any SSH agent' if worker.use_agent else ''}).",
                 hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
             ) from None
-        if time.monotonic() - started >= CONNECT_SECONDS:
-            raise WorkError(f"no SSH greeting came within {CONNECT_SECONDS} s.", hint=_REACH_HINT) from None
-        reason = " ".join(proxy_errors) or str(error) or "the server hung up"
-        raise _Dropped(f"the SSH handshake failed: {reason.rstrip('.')}.", hint=_REACH_HINT) from None
     return connection
 
 
-def _dial(worker: Worker) -> socket.socket:
+def _greeted_wire(worker: Worker) -> Wire:
     try:
-        link = socket.create_connection((worker.address, worker.port), CONNECT_SECONDS)
+        wire = open_wire(worker)
     except (OSError, UnicodeError) as error:
-        raise WorkError(
+        raise _Unsettled(
             f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT
         ) from None
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link
-
-
-def _proxy(command: str) -> tuple[socket.socket, list[str]]:
-    """A socket to the command, run by a shell as ssh would, and a list that fills with its complaints."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            ["/bin/sh", "-c", f"exec {command}"],
-            stdin=theirs.fileno(),
-            stdout=theirs.fileno(),
-            stderr=subprocess.PIPE,
+    seconds = CONNECT_SECONDS + worker.proxy_seconds
+    wire.settimeout(seconds)
+    try:
+        greeting = wire.recv(256, socket.MSG_PEEK)
+    except TimeoutError:
+        wire.close()
+        raise _Unsettled(f"no SSH greeting came within {seconds:.0f} s.", hint=_REACH_HINT) from None
+    except OSError:
+        greeting = b""
+    if greeting and not greeting.startswith(_THROTTLE_WORDS):
+        return wire
+    wire.close()
+    if greeting:
+        raise _Throttled(
+            f"its SSH server is turning connections away ({greeting.decode(errors='replace').strip()}).",
+            hint="Try again in a while, or raise MaxStartups in its sshd_config.",
         )
-    complaints: list[str] = []
+    raise _Dropped(_handshake_failed(wire.complaint()), hint=_REACH_HINT)
 
-    def collect() -> None:
-        with process:
-            for line in process.stderr or ():
-                complaints.append(line.decode(errors="replace").strip())
 
-    threading.Thread(target=collect, daemon=True).start()
-    return ours, complaints
+def _handshake_failed(reason: str) -> str:
+    return f"the SSH handshake failed: {reason.rstrip('.') or 'the server hung up'}."
+
+
+@functools.cache
+def _no_configuration() -> fabric.Config:
+    return fabric.Config(lazy=True)  # `Worker` is already resolved, so no file is read.
+
+
+def _transport(wire: Wire, **options: Any) -> paramiko.Transport:
+    transport = paramiko.Transport(wire, **options)
+    # GCM needs no separate checksum, which was most of the time that a large output took.
+    security = transport.get_security_options()
+    security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)
+    return transport

@@ -54,33 +54,42 @@ class Fleet:
         return self.each(lambda agent: agent.call(call, **arguments), only)
 
     def each(self, action: Callable[[Agent], T], only: Iterable[int] | None = None) -> Outcomes[T]:
-        values: dict[int, T] = {}
-        errors: dict[int, UserError] = {}
-        bugs: list[Exception] = []
-
-        def act(index: int) -> None:
+        def act(index: int) -> T:
             try:
                 if index not in self._agents:
                     self._agents[index] = Agent(self.workers[index])
-                values[index] = action(self._agents[index])
-            except UserError as error:
-                errors[index] = error
-                if isinstance(error, ConnectionLost):
-                    self._agents.pop(index, None)
-            except Exception as bug:
-                bugs.append(bug)
+                return action(self._agents[index])
+            except ConnectionLost:
+                self._agents.pop(index, None)
+                raise
 
-        # Daemon threads and not a pool, which would make Ctrl-C wait for the slowest worker.
-        indices = range(len(self.workers)) if only is None else only
-        threads = [threading.Thread(target=act, args=(index,), daemon=True) for index in indices]
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
+            return fan_out(self.workers, act, only)
         except KeyboardInterrupt:
             self.close()  # Calls are under way, so these connections cannot take another.
             raise
-        if bugs:
-            raise bugs[0]
-        return Outcomes(self.workers, dict(sorted(values.items())), dict(sorted(errors.items())))
+
+
+def fan_out(workers: Sequence[Worker], action: Callable[[int], T], only: Iterable[int] | None) -> Outcomes[T]:
+    values: dict[int, T] = {}
+    errors: dict[int, UserError] = {}
+    bugs: list[Exception] = []
+
+    def act(index: int) -> None:
+        try:
+            values[index] = action(index)
+        except UserError as error:
+            errors[index] = error
+        except Exception as bug:
+            bugs.append(bug)
+
+    # Daemon threads and not a pool, which would make Ctrl-C wait for the slowest worker.
+    indices = range(len(workers)) if only is None else only
+    threads = [threading.Thread(target=act, args=(index,), daemon=True) for index in indices]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if bugs:
+        raise bugs[0]
+    return Outcomes(workers, dict(sorted(values.items())), dict(sorted(errors.items())))

@@ -11,6 +11,10 @@ from podctl.pods.pod import Worker
 from trainer.spec.errors import WorkError
 
 
+class HostKeyChanged(WorkError):
+    pass
+
+
 class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
     """paramiko is given no known keys, so it asks this about every connection."""
 
@@ -39,8 +43,8 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
             if entry and entry.get(key.get_name(), key) != key:
                 raise self._changed(key, path)
 
-    def _changed(self, key: paramiko.PKey, path: Path) -> WorkError:
-        return WorkError(
+    def _changed(self, key: paramiko.PKey, path: Path) -> HostKeyChanged:
+        return HostKeyChanged(
             f"its host key has changed, to {key.fingerprint}.",
             hint="If the machine was really reinstalled, forget the old key: "
             + shlex.join(["ssh-keygen", "-f", str(path), "-R", self._worker.host_key_alias]),

@@ -1,77 +1,143 @@
-"""Send a set of files to a worker by content, so that what it already has is never sent again."""
+"""Copy trees of files to and from workers by content, so that what is already there never travels."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+import os
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from podctl.home import home
 from podctl.remote.agent_client import Agent
-from trainer.spec.errors import RequestError
+from podctl.remote.worker import tree
+from podctl.remote.worker.errors import Refusal
+from podctl.remote.worker.mirror import Mirror
+from podctl.remote.worker.tree import FILE, FOLDER, MESSAGE_BYTES, Entry
+from trainer.spec.errors import RequestError, UserError, WorkError
 
-_MESSAGE_BYTES = 1 << 20
+Meter = Callable[[int, int], None]  # the bytes done, and in all
 
-
-@dataclass(frozen=True)
-class Bundle:
-    digests: Mapping[str, str]  # by path within the bundle
-    sources: Mapping[str, Path]  # by digest
-
-    @classmethod
-    def of(cls, files: Mapping[str, Path]) -> "Bundle":
-        digests = {name: _digest(path) for name, path in sorted(files.items())}
-        return cls(digests, {digest: files[name] for name, digest in digests.items()})
-
-    @functools.cached_property
-    def name(self) -> str:
-        return hashlib.sha256(json.dumps(self.digests).encode()).hexdigest()[:16]
-
-    @functools.cached_property
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self.sources.values())
+_MESSAGES_KEPT = 48
 
 
 @dataclass(frozen=True)
 class Delivery:
     folder: str
     files_sent: int
+    files_changed: int = 0
+    bytes_sent: int = 0
 
 
-def send_bundle(agent: Agent, bundle: Bundle, report: Callable[[str], None]) -> Delivery:
-    missing = {
-        digest: bundle.sources[digest] for digest in agent.call("missing_blobs", digests=list(bundle.sources))
-    }
-    total, sent = sum(path.stat().st_size for path in missing.values()), 0
-    for parts, payload in _messages(missing):
-        report(f"sending files: {sent / 2**20:.1f} of {total / 2**20:.1f} MiB")
-        agent.call("receive_blobs", payload=payload, parts=parts)
-        sent += len(payload)
-    return Delivery(agent.call("assemble", name=bundle.name, files=bundle.digests), len(missing))
+class Bundle:
+    """A tree on this machine, ready to go to any number of workers."""
+
+    def __init__(self, entries: Iterable[Entry], locate: Callable[[str], str]) -> None:
+        with refusals_as(RequestError):
+            self.entries = tree.with_digests(entries, locate, str(home() / "digests.json"))
+        self._locate = locate
+        self._packing = threading.Lock()
+        # Workers mostly lack the same files, and go through them together.
+        self._stream = functools.cache(self._stream_of)
+        self._message = functools.lru_cache(_MESSAGES_KEPT)(tree.Stream.message)
+
+    @classmethod
+    def of(cls, files: Mapping[str, Path]) -> "Bundle":
+        """Single files, by their paths within the bundle. Links are followed."""
+        folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
+        entries = [Entry(folder, FOLDER, 0o755) for folder in sorted(folders)]
+        for name, path in sorted(files.items()):
+            try:
+                entries.append(tree.file_entry(name, path.stat()))
+            except OSError as error:
+                raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(entries, lambda name: str(files[name]))
+
+    @functools.cached_property
+    def name(self) -> str:
+        """A file that was only touched leaves it the same."""
+        facts = [(entry.path, entry.kind, entry.mode, entry.content) for entry in self.entries]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        return {entry.path: entry.content for entry in self.entries if entry.kind == FILE}
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Path]:
+        return {digest: Path(self._locate(path)) for path, digest in self.digests.items()}
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    def deliver(self, agent: Agent, folder: str, meter: Meter) -> Delivery:
+        """`folder` may start with `~`, and otherwise starts at the worker's home."""
+        mirror = agent.call("open_mirror", folder=folder, name=self.name)
+        if mirror["is_current"]:
+            return Delivery(mirror["folder"], 0)
+        with self._packing:
+            listing = self._listing
+        needed = tuple(agent.call("plan_mirror", payload=listing, name=self.name))
+        with self._packing:
+            stream = self._stream(needed)
+        for start in range(0, stream.size, MESSAGE_BYTES):
+            meter(start, stream.size)
+            with self._packing, refusals_as(WorkError):
+                message = self._message(stream, start)
+            agent.call("receive", payload=message)
+        meter(stream.size, stream.size)
+        return Delivery(mirror["folder"], len(needed), agent.call("finish_mirror"), stream.size)
+
+    @functools.cached_property
+    def _listing(self) -> bytes:
+        return zlib.compress(json.dumps(self.entries).encode(), 1)
+
+    def _stream_of(self, indices: tuple[int, ...]) -> tree.Stream:
+        chosen = (self.entries[index] for index in indices)
+        return tree.Stream([(self._locate(entry.path), entry.size) for entry in chosen])
 
 
-def _digest(path: Path) -> str:
+def send_bundle(
+    agent: Agent, bundle: Bundle, report: Callable[[str], None], folder: str | None = None
+) -> Delivery:
+    """For staging. By default it goes to a folder that is named after its content."""
+
+    def meter(done: int, total: int) -> None:
+        report(f"sending files: {done / 2**20:.1f} of {total / 2**20:.1f} MiB")
+
+    return bundle.deliver(agent, folder or f"~/.podctl/bundles/{bundle.name}", meter)
+
+
+def fetch(agent: Agent, source: str, folder: Path, meter: Meter) -> Delivery:
+    """Put the worker's `source` into `folder` on this machine."""
+    entries = agent.call("offer", pattern=source)
+    if folder.is_symlink():
+        raise WorkError(f"{folder} is a link, and pull writes through none.", hint="Remove it.")
+    mirror = Mirror(os.path.abspath(folder), str(home() / "mirrors"))
+    with contextlib.closing(mirror), refusals_as(WorkError):
+        try:
+            needed = mirror.plan("", entries)
+            total = sum(Entry(*entries[index]).size for index in needed)
+            agent.call("select", indices=needed)
+            for start in range(0, total, MESSAGE_BYTES):
+                meter(start, total)
+                mirror.receive(tree.unpack(agent.call("message", start=start)))
+            meter(total, total)
+            return Delivery(mirror.folder, len(needed), mirror.finish(), total)
+        except OSError as error:
+            raise WorkError(
+                f"on this machine: {error}.", hint="Check the space and permissions here."
+            ) from None
+
+
+@contextlib.contextmanager
+def refusals_as(kind: type[UserError]) -> Iterator[None]:
+    """For worker-side code that runs on this machine."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _messages(files: Mapping[str, Path]) -> Iterator[tuple[list[tuple[str, int, bool]], bytes]]:
-    """Small files share a message and large ones span several, so neither costs a round trip each."""
-    parts, payload = [], bytearray()
-    for digest, path in files.items():
-        with path.open("rb") as file:
-            is_last = False
-            while not is_last:
-                room = _MESSAGE_BYTES - len(payload)
-                content = file.read(room)
-                is_last = len(content) < room
-                parts.append((digest, len(content), is_last))
-                payload += content
-                if not is_last:
-                    yield parts, bytes(payload)
-                    parts, payload = [], bytearray()
-    if parts:
-        yield parts, bytes(payload)
+        yield
+    except Refusal as refusal:
+        raise kind(refusal.message, hint=refusal.hint) from None

@@ -21,6 +21,8 @@ _BYTES_TO_INSTALL = {"train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
 _SENT_TO_EVERY_POD = (
     "HF_TOKEN",
     "HF_ENDPOINT",
+    "WANDB_API_KEY",
+    "STORAGE_EMULATOR_HOST",
     "UV_DEFAULT_INDEX",
     "UV_PYTHON_INSTALL_MIRROR",
 )

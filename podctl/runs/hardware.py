@@ -6,7 +6,13 @@ from typing import Any
 
 from podctl.pods.pod import Pod
 from podctl.remote.ranges import group_workers, name_workers
-from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.accelerators import (
+    FAMILIES,
+    PLATFORMS,
+    Accelerator,
+    canonical_hardware_name,
+    parse_accelerator,
+)
 from trainer.spec.errors import RequestError, WorkError
 
 _ON_PURPOSE = "To train on the workers' CPUs on purpose, pass --platform cpu."
@@ -21,12 +27,16 @@ class Hardware:
     @property
     def section_names(self) -> list[str]:
         """The recipe's `hardware` sections that apply, from the general to the particular."""
-        tpu = self.accelerator
-        return [self.platform, *([tpu.family.name, tpu.name] if tpu else [])]
+        return sections_for(self.accelerator.name if self.accelerator else self.platform)
 
     def __str__(self) -> str:
         kind = self.accelerator.name if self.accelerator else self.platform.upper()
         return f"{self.devices} {kind} device{'s' if self.devices > 1 else ''}"
+
+
+def sections_for(hardware: str) -> list[str]:
+    name = canonical_hardware_name(hardware)
+    return [name] if name in PLATFORMS else list(dict.fromkeys(["tpu", name.partition("-")[0], name]))
 
 
 def choose_hardware(pod: Pod, facts: Mapping[int, Any], platform: str | None, cpu_devices: int) -> Hardware:
@@ -47,6 +57,11 @@ def choose_hardware(pod: Pod, facts: Mapping[int, Any], platform: str | None, cp
             pod, "GPU", {index: ("GPU", worker["gpus"]) for index, worker in facts.items()}
         )
         return Hardware("gpu", len(facts) * gpus)
+    if pod.slices > 1:
+        raise RequestError(
+            f"{pod.name} has {pod.slices} slices, and the bundled trainer cannot span slices.",
+            hint=f"Train on one with --pod {pod.name}-0, or run your own program with `launch -- CMD`.",
+        )
     chips = {index: (worker["tpu_family"], worker["tpu_chips"]) for index, worker in facts.items()}
     family, count = _same_everywhere(pod, "TPU", chips)
     found = Accelerator(FAMILIES[family], len(facts) * count)

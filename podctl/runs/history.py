@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from podctl.remote.worker.program import progress_in
 from podctl.runs.record import Attempt, Run
 from podctl.runs.watcher import EVENTS, LOG, copy_path
 from trainer.spec.events import Event, read_events
@@ -31,7 +32,7 @@ def _events(run: Run, attempt: Attempt) -> Iterator[Event]:
     copies = [copy_path(run, attempt, worker, EVENTS) for worker in range(attempt.workers)]
     if longest := max(filter(Path.exists, copies), key=_count_lines, default=None):
         with longest.open("rb") as file:
-            yield from read_events(file)
+            yield from filter(None, map(progress_in, file)) if attempt.program else read_events(file)
 
 
 def _count_lines(path: Path) -> int:
@@ -42,12 +43,13 @@ def _count_lines(path: Path) -> int:
 class LogReader:
     """Gives each line once, however often it is asked."""
 
-    def __init__(self, run: Run, workers: Collection[int]) -> None:
+    def __init__(self, run: Run, workers: Collection[int], *, only_latest: bool = False) -> None:
         self._run, self._workers = run, workers
+        self._attempts = run.attempts[-1:] if only_latest else run.attempts
         self._offsets: dict[Path, int] = {}
 
     def new_lines(self, *, is_last_call: bool) -> Iterator[tuple[int, str]]:
-        for attempt in self._run.attempts:
+        for attempt in self._attempts:
             may_grow = attempt is self._run.latest and not is_last_call
             for worker in self._workers:
                 path = copy_path(self._run, attempt, worker, LOG)

@@ -15,6 +15,15 @@ from podctl.remote.worker import disk
 from trainer.spec.errors import RequestError, suggest
 
 
+class Program(BaseModel):
+    """The user's own, in place of the trainer."""
+
+    command: list[str]  # one word is a shell line
+    code: Path | None
+    requirements: Path | None
+    setup: str | None
+
+
 class Attempt(BaseModel):
     """One launch or resume."""
 
@@ -23,11 +32,17 @@ class Attempt(BaseModel):
     workers: int
     platform: str | None  # as the user asked, if they did
     cpu_devices: int
-    settings: dict[str, Any]  # the resolved recipe
+    settings: dict[str, Any]  # the resolved recipe; empty for a program
     started: float
+    program: Program | None = None
+    variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
+    project: str | None = None  # of a Cloud TPU pod, whose name may since stand for one elsewhere
+    zone: str | None = None
 
 
 class Run(Stored):
+    VERSION = 2
+
     name: str
     id: str  # keeps apart, on workers, the runs of one name from different control nodes
     attempts: list[Attempt]
@@ -50,6 +65,10 @@ class Run(Stored):
     def remote_folder(self, attempt: Attempt, worker: int) -> str:
         # With the worker's number, because workers may share a home.
         return f"{self.name}-{self.id}/attempt-{attempt.number}/worker-{worker}"
+
+    def code_folder(self, worker: int) -> str:
+        """The same for every attempt, so that a resumed program finds what it wrote."""
+        return f"{self.name}-{self.id}/code/worker-{worker}"
 
     def is_being_started(self) -> bool:
         return disk.is_locked(self.folder / "start.lock")
@@ -100,6 +119,15 @@ def latest_run() -> Run:
     if names := run_names():
         return find_run(names[-1])
     raise RequestError("There are no runs yet.", hint="Start one with `podctl launch --pod local llama`.")
+
+
+def latest_run_on(pod: str) -> Run:
+    for name in reversed(run_names()):
+        if (run := find_run(name)).latest.pod == pod:
+            return run
+    raise RequestError(
+        f"No run has been launched on {pod}.", hint=f"Start one with `podctl launch --pod {pod}`."
+    )
 
 
 def default_run_name(recipe: Path) -> str:

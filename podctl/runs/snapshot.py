@@ -9,8 +9,8 @@ from podctl.home import Stored
 from podctl.runs.record import Run
 from trainer.spec.errors import RequestError
 
-State = Literal["starting", "running", "stalled", "stopped", "succeeded", "failed"]
-ENDED = ("stopped", "succeeded", "failed")
+State = Literal["starting", "running", "stalled", "stopped", "succeeded", "failed", "preempted"]
+ENDED = ("stopped", "succeeded", "failed", "preempted")
 
 _VANISHED = "its runner ended without a word: it was killed, or the machine restarted."
 
@@ -33,7 +33,7 @@ class Snapshot(Stored):
     pod: str
     state: State
     step: int
-    steps: int
+    steps: int  # 0 for the user's own program
     loss: float | None
     held_out_loss: float | None
     tokens_per_second: float | None
@@ -70,19 +70,23 @@ def assess(
         return max(events, key=lambda event: event["step"], default={})
 
     resumed_from = (earlier.checkpoint_step or 0) if earlier else 0
+    is_own = run.latest.program is not None
     workers = [
-        _worker_status(index, reports[index], verdict, resumed_from)
+        _worker_status(index, reports[index], verdict, resumed_from, is_own)
         if index in reports
         else WorkerStatus(worker=index, state="unreachable", detail=unreachable.get(index))
         for index in range(run.latest.workers)
     ]
     step, saved = newest("step"), newest("checkpoint")
+    has_begun = step or (
+        is_own and any(state.get("pid") or state.get("outcome") for state in states.values())
+    )
     snapshot = Snapshot(
         run=run.name,
         pod=run.latest.pod,
-        state=verdict["state"] if verdict and has_ended else "running" if step else "starting",
+        state=verdict["state"] if verdict and has_ended else "running" if has_begun else "starting",
         step=max((worker.step for worker in workers if worker.worker in reports), default=resumed_from),
-        steps=run.latest.settings["train"]["steps"],
+        steps=0 if is_own else run.latest.settings["train"]["steps"],
         loss=step.get("loss"),
         held_out_loss=newest("held_out").get("loss", earlier and earlier.held_out_loss),
         tokens_per_second=step.get("tokens_per_second"),
@@ -97,21 +101,21 @@ def assess(
             f"worker {culprit['worker']}: {culprit['message']}",
             culprit.get("hint"),
         )
-    elif snapshot.state == "stopped" and snapshot.step > (snapshot.checkpoint_step or 0):
+    elif snapshot.state == "stopped" and not is_own and snapshot.step > (snapshot.checkpoint_step or 0):
         snapshot.cause = f"It was ended before it could save step {snapshot.step}."
     if snapshot.has_ended:
-        was_refused = culprit and culprit.get("exit_code") == RequestError.exit_status
+        was_refused = not is_own and culprit and culprit.get("exit_code") == RequestError.exit_status
         snapshot.exit_status = 0 if not culprit else RequestError.exit_status if was_refused else 1
     return snapshot
 
 
-def _worker_status(index: int, report: Any, verdict: Any, resumed_from: int) -> WorkerStatus:
+def _worker_status(index: int, report: Any, verdict: Any, resumed_from: int, is_own: bool) -> WorkerStatus:
     state = report["state"] or {}
     latest = state.get("latest", {})
     step = latest.get("step", {})
     status = WorkerStatus(
         worker=index,
-        state="running" if step else "starting",
+        state="running" if step or (is_own and (state.get("pid") or state.get("outcome"))) else "starting",
         step=(step or latest.get("start", {})).get("step", resumed_from),
         loss=step.get("loss"),
         tokens_per_second=step.get("tokens_per_second"),

@@ -16,6 +16,7 @@ class Command:
     arguments: list[str]
     variables: dict[str, str]
     files: dict[str, str]  # written to the folder that it runs in
+    own: dict[str, str | None] | None = None  # for the user's own program: its `folder` and its `python`
 
 
 def reserve(fleet: Fleet, pod: str, run: str) -> None:
@@ -48,6 +49,7 @@ def start(fleet: Fleet, run: Run, attempt: Attempt, commands: Mapping[int, Comma
             "worker": index,
             "command": command.arguments,
             "variables": command.variables,
+            "own": command.own,
         }
         return agent.call(
             "arm", attempt=run.remote_folder(attempt, index), files=command.files, orders=orders

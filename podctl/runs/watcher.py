@@ -1,12 +1,14 @@
 """Watch one run over kept connections, and copy its logs and events to the control node."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from podctl.pods.registry import find_pod
+from podctl.pods.pod import PodPreempted
+from podctl.pods.registry import find_pod, known_pod
 from podctl.remote.agent_client import Agent
 from podctl.remote.fleet import Fleet, Outcomes
 from podctl.remote.worker.attempts import MOST_BYTES_A_READ
@@ -17,6 +19,7 @@ from trainer.spec.errors import UserError, WorkError
 LOG, EVENTS = "log", "events.jsonl"
 _POLL_SECONDS = 0.2
 _SECONDS_TO_DIE = 45
+_SECONDS_BETWEEN_LOOKUPS = 3  # Cloud TPU limits the rate of calls
 
 
 def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:
@@ -31,7 +34,9 @@ class Watcher:
     """Watches the latest attempt. Once it has ended and been archived, the pod is never needed again."""
 
     def __init__(self, run: Run, fleet: Fleet | None = None) -> None:
-        self.run, self._attempt, self._fleet = run, run.latest, fleet
+        self.run, self._attempt, self._fleet = run, run.latest, fleet and _impatient(fleet)
+        self._looked_up = 0.0
+        self._lookup_error: UserError | None = None
         self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
         self._folder = run.local_folder(run.latest)
         self._seen = Snapshot.load(self._folder / "seen.json")
@@ -46,6 +51,7 @@ class Watcher:
         if final := final_snapshot(self.run, self._attempt):
             return final
         is_starting = self.run.is_being_started()
+        preemption = None
         try:
             outcomes = self._call("inspect")
             reports, unreachable = (
@@ -54,11 +60,22 @@ class Watcher:
             )
         except UserError as error:
             reports, unreachable = {}, dict.fromkeys(range(self._attempt.workers), error.message)
+            preemption = error if isinstance(error, PodPreempted) else None
         snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
         if not reports:
-            self._disconnect()  # Next time, ask the pod again where its workers are.
+            if self._may_look_up():
+                self._disconnect()  # Next time, ask the pod again where its workers are.
             unknown = snapshot.model_dump(include={"state", "cause"}) | {"workers": snapshot.workers}
-            return (self._seen or snapshot).model_copy(update=unknown)
+            if preemption:
+                unknown |= {
+                    "state": "preempted",
+                    "cause": preemption.message,
+                    "hint": preemption.hint,
+                    "exit_status": 1,
+                }
+            snapshot = (self._seen or snapshot).model_copy(update=unknown)
+            if not preemption:
+                return snapshot
         if snapshot.has_ended:
             snapshot.save(self._folder / "final.json")
         elif snapshot != self._seen and not is_starting:
@@ -132,16 +149,38 @@ class Watcher:
 
     def _connected(self) -> Fleet:
         if self._fleet is None:
-            pod = find_pod(self._attempt.pod)
-            if pod.size != self._attempt.workers:
-                raise WorkError(f"{pod.name} is no longer the pod of {self._attempt.workers} that ran this.")
-            self._fleet = Fleet(pod.workers())
+            if self._lookup_error and not self._may_look_up():
+                raise self._lookup_error
+            try:
+                self._fleet, self._lookup_error = _impatient(self._look_up()), None
+            except UserError as error:
+                self._lookup_error = error
+                raise
+            finally:
+                self._looked_up = time.monotonic()
         return self._fleet
+
+    def _may_look_up(self) -> bool:
+        return time.monotonic() - self._looked_up > _SECONDS_BETWEEN_LOOKUPS
+
+    def _look_up(self) -> Fleet:
+        attempt = self._attempt
+        pod = find_pod(attempt.pod, attempt.zone, attempt.project) if attempt.zone else known_pod(attempt.pod)
+        workers = pod.workers()
+        if len(workers) != attempt.workers:
+            raise WorkError(f"{pod.name} is no longer the pod of {attempt.workers} that ran this.")
+        return Fleet(workers)
 
     def _disconnect(self) -> None:
         if self._fleet:
             self._fleet.close()
         self._fleet = None
+
+
+def _impatient(fleet: Fleet) -> Fleet:
+    """A run has started on these machines, so one that does not answer is not merely still booting."""
+    fleet.workers = [dataclasses.replace(worker, booting_until=0) for worker in fleet.workers]
+    return fleet
 
 
 def furthest_worker(snapshot: Snapshot) -> int:

@@ -1,16 +1,23 @@
 """Tables of runs, pods and workers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
+from rich.text import Text
 
 from podctl.pods.pod import Pod, Worker
+from podctl.remote.doctor import Finding
+from podctl.remote.ranges import name_workers
 from podctl.runs.record import Run
 from podctl.runs.snapshot import Snapshot
-from podctl.views.status import format_loss, state_text
+from podctl.views.status import format_loss, format_step, state_text
 from podctl.views.text import plain
+from trainer.spec.accelerators import Accelerator
+
+_LEVEL_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 def _table(*headers: str) -> Table:
@@ -25,19 +32,23 @@ def runs_view(runs: Sequence[tuple[Run, Snapshot]]) -> RenderableType:
             plain(run.name),
             plain(snapshot.pod),
             state_text(snapshot.state),
-            f"{snapshot.step}/{snapshot.steps}",
+            format_step(snapshot.step, snapshot.steps),
             format_loss(snapshot.loss),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(run.attempts[0].started)),
         )
     return table
 
 
-def pods_view(pods: Sequence[Pod]) -> RenderableType:
-    table = _table("pod", "kind", "workers", "accelerator", "storage")
+def pods_view(pods: Sequence[Mapping[str, Any]]) -> RenderableType:
+    """Of their summaries. Zones and states show only if there is a Cloud TPU among them."""
+    cloud = ["zone", "state"] if any("zone" in pod for pod in pods) else []
+    table = _table("pod", "kind", "workers", "accelerator", *cloud, "storage")
     for pod in pods:
-        settings = pod.settings
-        cells = (pod.name, settings.kind, str(pod.size), settings.accelerator or "-", settings.storage or "-")
-        table.add_row(*map(plain, cells))
+        accelerator = (
+            f"{pod['slices']} x {pod['accelerator']}" if pod.get("slices", 1) > 1 else pod["accelerator"]
+        )
+        cells = (pod["name"], pod["kind"], pod["size"], accelerator, *map(pod.get, cloud), pod["storage"])
+        table.add_row(*(plain(str(cell or "-")) for cell in cells))
     return table
 
 
@@ -46,4 +57,25 @@ def pod_view(pod: Pod, workers: Sequence[Worker]) -> RenderableType:
     for worker in workers:
         keys = ", ".join(map(str, worker.identity_files)) or "the SSH agent's"
         table.add_row(*map(plain, (str(worker.index), worker.endpoint, keys, worker.proxy_command or "-")))
-    return Group(pods_view([pod]), "", table if workers else "Not running. It starts when it is needed.")
+    absent = "Not running. It starts when it is needed." if pod.is_local else "It has no workers now."
+    return Group(pods_view([pod.summary()]), "", table if workers else absent)
+
+
+def accelerators_view(accelerators: Sequence[Accelerator]) -> RenderableType:
+    table = _table("name", "devices", "hosts", "topology", "GiB a device", "peak TFLOP/s", "runtime")
+    for each in accelerators:
+        cells = (each.name, each.devices, each.hosts, each.topology, each.family.hbm_gib_per_device)
+        rest = (f"{each.peak_flops / 1e12:,.0f}", each.family.runtime_version)
+        table.add_row(*(str(cell or "-") for cell in (*cells, *rest)))
+    return table
+
+
+def findings_view(findings: Sequence[Finding]) -> RenderableType:
+    """Lines and not a table, so that a command in a fix can be copied whole."""
+    lines = []
+    for finding in findings:
+        level = plain(f"{finding.level:8}", _LEVEL_STYLES[finding.level])
+        lines.append(level + plain(f"{finding.check:9}{name_workers(finding.workers)}: {finding.message}"))
+        if finding.fix:
+            lines.append(plain(f"{'':17}{finding.fix}"))
+    return Text("\n").join(lines)

@@ -13,6 +13,7 @@ _STYLES = {
     "running": "cyan",
     "succeeded": "green",
     "failed": "red",
+    "preempted": "red",
     "stalled": "yellow",
     "unreachable": "yellow",
 }
@@ -26,6 +27,11 @@ def format_loss(loss: float | None) -> str:
     return "-" if loss is None else f"{loss:.4f}"
 
 
+def format_step(step: int, steps: int) -> str:
+    """The user's own program has no planned number, and may report no step."""
+    return f"{step}/{steps}" if steps else str(step or "-")
+
+
 def _format_rate(tokens_per_second: float | None) -> str:
     return "-" if tokens_per_second is None else f"{tokens_per_second:,.0f}"
 
@@ -35,7 +41,7 @@ def status_view(snapshot: Snapshot) -> RenderableType:
         plain(snapshot.run, "bold"), " on ", plain(snapshot.pod), ": ", state_text(snapshot.state)
     )
     facts = (
-        f"step {snapshot.step}/{snapshot.steps}   loss {format_loss(snapshot.loss)}   "
+        f"step {format_step(snapshot.step, snapshot.steps)}   loss {format_loss(snapshot.loss)}   "
         f"held-out {format_loss(snapshot.held_out_loss)}   "
         f"{_format_rate(snapshot.tokens_per_second)} tokens/s   saved {snapshot.checkpoint_step or '-'}"
     )
@@ -47,7 +53,7 @@ def status_view(snapshot: Snapshot) -> RenderableType:
             str(worker.worker),
             state_text(worker.state),
             plain(worker.phase or "-"),
-            ProgressBar(snapshot.steps, worker.step, width=12),
+            ProgressBar(snapshot.steps, worker.step, width=12) if snapshot.steps else "",
             str(worker.step) if is_known else "-",
             format_loss(worker.loss),
             _format_rate(worker.tokens_per_second),
@@ -71,12 +77,18 @@ def ending(snapshot: Snapshot) -> str:
     """For a run that succeeded or was stopped."""
     held_out = f", held-out loss {format_loss(snapshot.held_out_loss)}" if snapshot.held_out_loss else ""
     loss = f": loss {format_loss(snapshot.loss)}{held_out}" if snapshot.loss else ""
-    lines = [f"{snapshot.run} {snapshot.state} at step {snapshot.step}{loss}.", snapshot.cause]
-    lines.append(f"Checkpoint: {snapshot.checkpoint}" if snapshot.checkpoint else "No checkpoint was saved.")
+    step = f" at step {snapshot.step}" if snapshot.step or snapshot.steps else ""
+    lines = [f"{snapshot.run} {snapshot.state}{step}{loss}.", snapshot.cause]
+    if snapshot.steps:
+        lines.append(
+            f"Checkpoint: {snapshot.checkpoint}" if snapshot.checkpoint else "No checkpoint was saved."
+        )
     if snapshot.state == "stopped":
         lines.append(f"Go on with `podctl resume {snapshot.run}`.")
     return "\n".join(filter(None, lines))
 
 
 def _doing(worker: WorkerStatus, steps: int) -> str:
-    return f"{worker.phase or worker.state}{f', step {worker.step}/{steps}' if worker.step else ''}"
+    return (
+        f"{worker.phase or worker.state}{f', step {format_step(worker.step, steps)}' if worker.step else ''}"
+    )

@@ -1,15 +1,10 @@
 """Keep other people's text as text on a terminal."""
 
-import re
-
 from rich.text import Text
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from podctl.remote.worker.text import printable
 
-
-def printable(text: str) -> str:
-    """Spell out control characters, which could otherwise move the cursor or retitle the window."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+__all__ = ["plain", "printable"]
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -20,11 +20,11 @@ def provisioned(name):
     return path
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 
@@ -64,15 +64,16 @@ class Podctl:
         self.home = folder / "state"
         self.variables = {**os.environ, "PODCTL_HOME": str(self.home), **dict(variables)}
 
-    def spawn(self, *arguments, **variables):
+    def spawn(self, *arguments, stdin=subprocess.DEVNULL, **variables):
         return subprocess.Popen(
             [*self.command, *map(str, arguments)],
             cwd=self.folder,
             env={**self.variables, **variables},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # no terminal, and a group that a test can send Ctrl-C to
         )
 
     def attempt(self, *arguments, **variables):
@@ -91,6 +92,9 @@ class Podctl:
         result = self.attempt(*arguments, **variables)
         assert result.code == code, str(result)
         return result.stderr
+
+    def json(self, *arguments, **variables):
+        return json.loads(self(*arguments, **variables))
 
     def status(self, run):
         return json.loads(self("status", run, "--json"))

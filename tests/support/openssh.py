@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 
-from tests.support.cli import wait_for
+from tests.support.cli import provisioned, wait_for
 
 
 def free_port():
@@ -23,8 +23,9 @@ def make_key(path):
 
 
 class Server:
-    def __init__(self, folder, home, client_key, python, variables):
-        self.folder, self.home, self.port = folder, home, free_port()
+    def __init__(self, folder, home, client_key, python, variables, addresses=(), port=None, options=()):
+        self.folder, self.home, self.port = folder, home, port or free_port()
+        self.addresses = addresses or ["127.0.0.1"]
         # The only program on this worker's path is its Python.
         (folder / "bin").mkdir(parents=True)
         home.mkdir(exist_ok=True)
@@ -33,7 +34,8 @@ class Server:
         self.host_key = make_key(folder / "host_key")
         variables = {"HOME": home, "PATH": folder / "bin", **variables}
         settings = [
-            f"ListenAddress 127.0.0.1:{self.port}",
+            *options,  # sshd takes the first value of each
+            *(f"ListenAddress {address}:{self.port}" for address in self.addresses),
             f'HostKey "{self.host_key}"',
             f'AuthorizedKeysFile "{client_key}.pub"',
             "SetEnv " + " ".join(f'"{name}={value}"' for name, value in variables.items()),
@@ -43,9 +45,13 @@ class Server:
         (folder / "config").write_text("\n".join(settings) + "\n")
         self.process = None
 
+    def add_system_programs(self):
+        for name in ("cat", "chmod", "head", "ls", "mkdir", "sh", "sleep", "touch", "wc", "yes"):
+            (self.folder / "bin" / name).symlink_to(shutil.which(name))
+
     @property
     def host(self):
-        return f"{getpass.getuser()}@127.0.0.1:{self.port}"
+        return f"{getpass.getuser()}@{self.addresses[0]}:{self.port}"
 
     def start(self):
         sshd = shutil.which("sshd")
@@ -53,7 +59,13 @@ class Server:
         log = self.folder / "log"
         log.write_text("")
         self.process = subprocess.Popen([sshd, "-D", "-f", self.folder / "config", "-E", log])
-        wait_for(lambda: "Server listening" in log.read_text() or self.process.poll() is not None)
+        wait_for(
+            lambda: (
+                log.read_text().count("Server listening") == len(self.addresses)
+                or self.process.poll() is not None
+            ),
+            pause=0.005,
+        )
         assert self.process.poll() is None, log.read_text()
 
     def stop(self):
@@ -80,14 +92,23 @@ class Hosts:
         self.ssh_config.write_text("UserKnownHostsFile /dev/null\n")
         self.servers = []
 
-    def server(self, python, home=None, **variables):
+    def server(self, python, home=None, addresses=(), port=None, options=(), **variables):
         folder = self._folder / f"server-{len(self.servers)}"
-        server = Server(
-            folder, self._folder / (home or f"home-{len(self.servers)}"), self.key, python, variables
-        )
+        home = self._folder / (home or f"home-{len(self.servers)}")
+        server = Server(folder, home, self.key, python, variables, addresses, port, options)
         self.servers.append(server)
         server.start()
         return server
+
+    def pod(self, name, count, options=(), **variables):
+        """Of servers with Python 3.8 and the system's own programs."""
+        servers = [
+            self.server(provisioned("pythons/3.8"), options=options, **variables) for _ in range(count)
+        ]
+        for server in servers:
+            server.add_system_programs()
+        self.add_pod(name, servers)
+        return servers
 
     def add_pod(self, name, hosts, *options):
         listed = ",".join(getattr(host, "host", host) for host in hosts)

@@ -1,7 +1,9 @@
-"""TPU names, and how many devices each stands for."""
+"""Every TPU generation: what its names stand for, and what each device holds and computes."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from trainer.spec.errors import RequestError
 
@@ -14,18 +16,31 @@ class Family:
     name: str
     units_per_chip: int  # The number in an accelerator's name counts cores in some families, chips in others.
     devices_per_chip: int
+    hbm_gib_per_device: int
+    teraflops_per_chip: int  # the peak, in bfloat16
+    runtime_version: str | None  # None: the Cloud TPU API does not offer it
+    topologies: Mapping[int, str] = field(compare=False)  # by chips
+    most_chips_on_one_host: int = _CHIPS_PER_WORKER
 
+
+def _by_chips(topologies: str) -> dict[int, str]:
+    return {math.prod(map(int, topology.split("x"))): topology for topology in topologies.split()}
+
+
+_V3_GRIDS = _by_chips("2x2 4x4 4x8 8x8 8x16 16x16 16x32 32x32")
+_LITE_GRIDS = _by_chips("1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16")
+_CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x16")
 
 FAMILIES = {
     family.name: family
     for family in (
-        Family("v2", 2, 2),
-        Family("v3", 2, 2),
-        Family("v4", 2, 1),
-        Family("v5e", 1, 1),
-        Family("v5p", 2, 1),
-        Family("v6e", 1, 1),
-        Family("tpu7x", 2, 2),
+        Family("v2", 2, 2, 8, 46, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")),
+        Family("v3", 2, 2, 16, 123, "tpu-ubuntu2204-base", _V3_GRIDS),
+        Family("v4", 2, 1, 32, 275, "tpu-ubuntu2204-base", _CUBES),
+        Family("v5e", 1, 1, 16, 197, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
+        Family("v5p", 2, 1, 95, 459, "v2-alpha-tpuv5", _CUBES),
+        Family("v6e", 1, 1, 32, 918, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
+        Family("tpu7x", 2, 2, 96, 2307, None, _CUBES),
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
@@ -43,6 +58,33 @@ class Accelerator:
     @property
     def devices(self) -> int:
         return self.chips * self.family.devices_per_chip
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.chips <= self.family.most_chips_on_one_host else self.chips // _CHIPS_PER_WORKER
+
+    @property
+    def topology(self) -> str | None:
+        """None for a size that has no usual shape."""
+        return self.family.topologies.get(self.chips)
+
+    @property
+    def hbm_bytes_per_device(self) -> int:
+        return self.family.hbm_gib_per_device << 30
+
+    @property
+    def peak_flops(self) -> float:
+        """Of all chips together, each second."""
+        return self.chips * self.family.teraflops_per_chip * 1e12
+
+    @property
+    def cloud_name(self) -> str:
+        """As the Cloud TPU API spells it."""
+        return self.name.replace("v5e", "v5litepod")
+
+
+def usual_accelerators() -> list[Accelerator]:
+    return [Accelerator(family, chips) for family in FAMILIES.values() for chips in family.topologies]
 
 
 def parse_accelerator(name: str) -> Accelerator:

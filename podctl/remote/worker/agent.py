@@ -15,10 +15,43 @@ import threading
 import time
 from typing import Any, Callable
 
-from . import attempts, environment, probe, store
 from .errors import Refusal
 
 _HEARTBEAT_SECONDS = 1
+
+# Each module is imported when it is first called: importing all would take longer than an unchanged push.
+_CALLS = {
+    "describe": "probe:describe",
+    "has_match": "probe:has_match",
+    "has_checkpoints": "probe:has_checkpoints",
+    "leave_marker": "probe:leave_marker",
+    "sees_marker": "probe:sees_marker",
+    "remove_marker": "probe:remove_marker",
+    "is_folder": "transfers:is_folder",
+    "open_mirror": "transfers:inbound.open",
+    "plan_mirror": "transfers:inbound.plan",
+    "receive": "transfers:inbound.receive",
+    "finish_mirror": "transfers:inbound.finish",
+    "offer": "transfers:outbound.offer",
+    "select": "transfers:outbound.select",
+    "message": "transfers:outbound.message",
+    "set_variables": "environment:set_variables",
+    "find_environment": "environment:find",
+    "build_environment": "environment:build",
+    "build_own_environment": "environment:build_own",
+    "set_up": "environment:set_up",
+    "reserve": "attempts:reservation.reserve",
+    "arm": "attempts:reservation.arm",
+    "inspect": "attempts:inspect",
+    "request_stop": "attempts:request_stop",
+    "discard": "attempts:discard",
+    "read": "attempts:read",
+    "log_command": "attempts:log_command",
+    "examine": "health:examine",
+    "clock": "health:clock",
+    "reach": "health:reach",
+    "free_accelerator": "holders:free",
+}
 
 
 class _Output:
@@ -45,32 +78,13 @@ class _Output:
         os.kill(os.getpid(), signal.SIGHUP)
 
 
-def _set_variables(variables: dict[str, str]) -> None:
-    os.environ.update(variables)
+def _find(call: str) -> Callable[..., Any]:
+    module, _, name = _CALLS[call].partition(":")
+    return functools.reduce(getattr, name.split("."), __import__(module, globals(), level=1))  # type: ignore[return-value]
 
 
 def serve() -> None:
-    output, reservation = _Output(), attempts.Reservation()
-    calls: dict[str, Callable[..., Any]] = {
-        "describe": probe.describe,
-        "has_match": probe.has_match,
-        "has_checkpoints": probe.has_checkpoints,
-        "leave_marker": probe.leave_marker,
-        "sees_marker": probe.sees_marker,
-        "remove_marker": probe.remove_marker,
-        "set_variables": _set_variables,
-        "missing_blobs": store.missing_blobs,
-        "receive_blobs": store.Receiver().receive,
-        "assemble": store.assemble,
-        "find_environment": environment.find,
-        "build_environment": functools.partial(environment.build, report=output.report),
-        "reserve": reservation.reserve,
-        "arm": reservation.arm,
-        "inspect": attempts.inspect,
-        "request_stop": attempts.request_stop,
-        "discard": attempts.discard,
-        "read": attempts.read,
-    }
+    output = _Output()
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
     threading.Thread(target=output.beat, daemon=True).start()
     for line in sys.stdin.buffer:
@@ -79,8 +93,12 @@ def serve() -> None:
         arguments = request["arguments"]
         if "size" in request:
             arguments["payload"] = sys.stdin.buffer.read(request["size"])
+            if len(arguments["payload"]) < request["size"]:
+                return
+        if request.get("reports"):
+            arguments["report"] = output.report
         try:
-            result = calls[request["call"]](**arguments)
+            result = _find(request["call"])(**arguments)
         except Refusal as refusal:
             output.send({"error": refusal.message, "hint": refusal.hint})
         except OSError as error:

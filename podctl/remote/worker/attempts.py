@@ -24,7 +24,11 @@ def _folder(attempt: str) -> Path:
     return disk.root() / "runs" / attempt
 
 
-def _ssh_endpoint() -> list[str]:
+def _command_for(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-X", "utf8", str(Path(__file__).parents[1]), module, *arguments]
+
+
+def ssh_endpoint() -> list[str]:
     """The address and port at which this worker took the connection. Behind NAT, that is its internal one."""
     return os.environ.get("SSH_CONNECTION", "").split()[2:] or [socket.gethostname(), "22"]
 
@@ -38,7 +42,7 @@ class Reservation:
     def reserve(self, run: str) -> str | None:
         """Returns None, or the name of the run that has the worker."""
         # Named after the machine, because workers may share a home.
-        machine = os.environ.get("PODCTL_MACHINE") or f"{socket.gethostname()}-{_ssh_endpoint()[1]}"
+        machine = os.environ.get("PODCTL_MACHINE") or f"{socket.gethostname()}-{ssh_endpoint()[1]}"
         path = disk.root() / "locks" / machine
         self._held = disk.lock(path)
         if self._held is None:
@@ -54,13 +58,13 @@ class Reservation:
         folder.mkdir(parents=True)
         for name, text in files.items():
             disk.write_atomically(folder / name, text.encode())
-        orders["host"] = orders["host"] or _ssh_endpoint()[0]
+        orders["host"] = orders["host"] or ssh_endpoint()[0]
         alive = disk.lock(folder / "runner.lock", wait=True)
         assert alive is not None
         assert self._held is not None
         with alive, self._held as busy, (folder / "log").open("ab") as log:
             runner = subprocess.Popen(
-                [sys.executable, "-I", str(Path(__file__).parents[1])],  # the archive that holds this file
+                _command_for("runner"),
                 cwd=folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -82,6 +86,14 @@ class Reservation:
         if "error" in answer:
             raise Refusal(answer["error"], answer["hint"])
         return answer
+
+
+reservation = Reservation()
+
+
+def log_command(attempt: str) -> list[str]:
+    """What to run on this worker to follow the attempt's log."""
+    return _command_for("follow", str(_folder(attempt) / "log"))
 
 
 def inspect(attempt: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -18,9 +17,10 @@ def cache() -> Path:
     return Path(os.environ.get("PODCTL_CACHE") or root() / "cache")
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+def write_atomically(path: Path | str, content: bytes, mode: int = 0o600) -> None:
+    temporary = Path(path).with_name(f".{os.urandom(8).hex()}")  # `tempfile` is slow to import
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)

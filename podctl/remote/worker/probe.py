@@ -22,7 +22,7 @@ _V2_SUBSYSTEM = "0x004e"
 
 def describe(python_versions: list[str]) -> dict[str, Any]:
     disk.cache().mkdir(parents=True, exist_ok=True)
-    family, chips = find_tpus(Path("/sys/bus/pci/devices"))
+    family, chips = find_own_tpus()
     return {
         "tpu_family": family,
         "tpu_chips": chips,
@@ -32,21 +32,30 @@ def describe(python_versions: list[str]) -> dict[str, Any]:
     }
 
 
+def system_root() -> Path:
+    """Where the machine's /dev, /sys and /tmp are. A container may have them mounted elsewhere."""
+    return Path(os.environ.get("PODCTL_SYSTEM_ROOT") or "/")
+
+
+def find_own_tpus() -> tuple[str | None, int]:
+    return find_tpus(system_root() / "sys/bus/pci/devices")
+
+
 def find_tpus(pci_devices: Path) -> tuple[str | None, int]:
     family, slots = None, set()
     for device in pci_devices.glob("*"):
-        if _read(device / "vendor") != _GOOGLE:
+        if read_setting(device / "vendor") != _GOOGLE:
             continue
-        found = _TPU_FAMILIES.get(_read(device / "device"))
-        if _read(device / "device") == _V2_OR_V3:
-            found = "v2" if _read(device / "subsystem_device") == _V2_SUBSYSTEM else "v3"
+        found = _TPU_FAMILIES.get(read_setting(device / "device"))
+        if read_setting(device / "device") == _V2_OR_V3:
+            found = "v2" if read_setting(device / "subsystem_device") == _V2_SUBSYSTEM else "v3"
         if found:
             family = found
             slots.add(device.name.rpartition(".")[0])  # One chip may show several PCI functions.
     return family, len(slots)
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -6,14 +6,16 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import verdict
+from . import processes, verdict
 
 _INTERRUPTED = 75  # the trainer's exit status after it saved on SIGTERM
+_OBEYED = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 _LOG_TAIL_BYTES = 8192
 _MOST_MESSAGE_CHARACTERS = 2000
 
@@ -26,9 +28,28 @@ _ECHO = re.compile(
 )
 
 
+def shell() -> list[str]:
+    return [shutil.which("bash", path=os.defpath) or "/bin/sh", "-c"]
+
+
+def activated(python: str | None) -> dict[str, str]:
+    """The variables that make the environment of `python` the active one."""
+    if python is None:
+        return {}
+    programs = Path(python).parent
+    return {"VIRTUAL_ENV": str(programs.parent), "PATH": f"{programs}:{os.environ.get('PATH', os.defpath)}"}
+
+
 class Program:
-    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
-        self._folder = folder
+    def __init__(
+        self, command: list[str], variables: dict[str, str], folder: Path, own: dict[str, Any] | None = None
+    ) -> None:
+        """`own` is given for the user's own program: its `folder` to run in, and its `python`, if any."""
+        self._folder, self._is_own = folder, own is not None
+        self._group_was_told = False
+        if own:
+            variables = {**activated(own["python"]), **variables}
+            command = [*shell(), *command] if len(command) == 1 else command
         self._events_read = 0
         self._sent: set[int] = set()
         self.latest: dict[str, Any] = {}  # the last event of each kind
@@ -36,6 +57,7 @@ class Program:
         with (folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
                 command,
+                cwd=os.path.expanduser(own["folder"]) if own else None,
                 env={**os.environ, **variables, "PODCTL_EVENTS": str(folder / "events.jsonl")},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -62,10 +84,19 @@ class Program:
         """Read new events. Once the program has ended, clear its group and say how it ended."""
         status = self._process.poll()
         self._read_events()
-        if status is None:
+        if status is None or (status == -signal.SIGTERM and self._is_own and self._others_are_ending()):
             return None
         self.kill()
         return verdict.outcome(worker, *self._diagnose(status), exit_code=status)
+
+    def _others_are_ending(self) -> bool:
+        """A shell dies of SIGTERM without passing it on. What it started gets it now, and time to save."""
+        if self._sent != {signal.SIGTERM} or self._guard.returncode is not None:
+            return False
+        if not self._group_was_told:
+            self._group_was_told = True
+            os.killpg(self._guard.pid, signal.SIGTERM)
+        return bool(set(processes.in_group(self._guard.pid)) - {self._guard.pid})
 
     def _read_events(self) -> None:
         with contextlib.suppress(FileNotFoundError), (self._folder / "events.jsonl").open("rb") as file:
@@ -75,11 +106,14 @@ class Program:
                     break
                 self._events_read += len(line)
                 with contextlib.suppress(ValueError, KeyError, TypeError):
-                    event = json.loads(line)
-                    self.latest[event["event"]] = event
+                    event = progress_in(line) if self._is_own else json.loads(line)
+                    if event:
+                        self.latest[event["event"]] = event
 
     def _diagnose(self, status: int) -> tuple[str, str, str | None]:
         error, interrupted = self.latest.get("error"), self.latest.get("interrupted")
+        if self._is_own and signal.SIGTERM in self._sent and status in _OBEYED:
+            return verdict.SAVED, "ended after its runner got SIGTERM.", None
         if status == 0:
             return verdict.DONE, "", None
         if status == _INTERRUPTED and interrupted:
@@ -106,6 +140,17 @@ class Program:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             lines = log.read().decode(errors="replace").splitlines()
         return [line for line in lines if line.strip() and not line.startswith("[Gloo] Rank")][-20:]
+
+
+def progress_in(line: bytes) -> dict[str, Any] | None:
+    """The one event that is taken from the user's own program, if the line is a well-formed one."""
+    try:
+        event = json.loads(line, parse_constant=lambda _: None)  # NaN is not JSON.
+        numbers = [event.setdefault(name, None) for name in ("loss", "tokens_per_second")]
+        are_numbers = all(number is None or isinstance(number, (int, float)) for number in numbers)
+        return event if event["event"] == "step" and isinstance(event["step"], int) and are_numbers else None
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        return None
 
 
 def _signal_name(number: int) -> str:

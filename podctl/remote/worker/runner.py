@@ -89,9 +89,11 @@ class Runner:
 
     def _start(self, port: int) -> None:
         host, address = self._link.socket.getpeername()[0], self._link.socket.getsockname()[0]
+        coordinator, own = f"[{host}]:{port}" if ":" in host else f"{host}:{port}", self._orders["own"]
         variables = {
+            **({"JAX_COORDINATOR_ADDRESS": coordinator} if own else {}),
             **self._orders["variables"],
-            "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+            "PODCTL_COORDINATOR": coordinator,
             "PODCTL_ADDRESS": address,
             "PODCTL_WORKER": str(self._worker),
             "PODCTL_PROCESS_ID": str(self._worker),
@@ -102,7 +104,7 @@ class Runner:
             unproxied = proxies.get("no_grpc_proxy") or proxies.get("no_proxy")
             variables["no_grpc_proxy"] = ",".join(filter(None, [host, unproxied]))
         try:
-            self._program = Program(self._orders["command"], variables, self._folder)
+            self._program = Program(self._orders["command"], variables, self._folder, own)
         except OSError as error:
             self._end(verdict.outcome(self._worker, verdict.FAILED, f"cannot start the program: {error}."))
 

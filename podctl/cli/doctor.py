@@ -1,0 +1,51 @@
+"""`doctor`."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from podctl.cli.options import AsJson, PodOption, Project, Workers, Yes, Zone, choose_pod, choose_workers
+
+
+def doctor(
+    pod: PodOption = None,
+    workers: Workers = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="End the processes that hold the TPU, and clear a stale lock.")
+    ] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Check each worker, and say how to mend what is wrong."""
+    from podctl.cli import console
+    from podctl.remote.doctor import Doctor, describe_holder
+    from podctl.remote.fleet import Fleet
+    from podctl.views.lists import findings_view
+
+    target = choose_pod(pod, zone, project, may_guess=not fix)
+    say = console.note if as_json else console.say
+    with Fleet(target.workers()) as fleet:
+        examiner = Doctor(target, fleet, choose_workers(workers, len(fleet.workers)))
+        findings = examiner.examine()
+        if fix:
+            doomed = [
+                f"  worker {index}: {describe_holder(holder)}, which holds {holder['path']}"
+                for index, holders in examiner.holders_to_end().items()
+                for holder in holders
+            ]
+            if doomed:
+                say("\n".join(["These processes will be ended:", *doomed]))
+                if not yes and console.is_interactive():
+                    typer.confirm("End them?", abort=True, err=True)
+            done = examiner.fix()
+            say("\n".join(done) or "There was nothing that --fix could mend.")
+            findings = examiner.examine() if done else findings
+    if as_json:
+        console.print_json([dataclasses.asdict(finding) for finding in findings])
+    else:
+        console.out.print(findings_view(findings), soft_wrap=True)
+    if any(finding.level == "problem" for finding in findings):
+        raise typer.Exit(1)

@@ -1,0 +1,78 @@
+"""Arguments and options that several commands share, with their completion."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from podctl.pods.pod import Pod
+
+
+def _pods(incomplete: str) -> list[str]:
+    from podctl.pods.registry import pod_names
+
+    return [name for name in sorted({"local", *pod_names()}) if name.startswith(incomplete)]
+
+
+def _runs(incomplete: str) -> list[str]:
+    from podctl.runs.record import run_names
+
+    return [name for name in run_names() if name.startswith(incomplete)]
+
+
+def pod_option(help_text: str) -> typer.models.OptionInfo:
+    return typer.Option("--pod", metavar="POD", help=help_text, autocompletion=_pods)
+
+
+PodOption = Annotated[
+    str | None, pod_option("local, local:N or a name. Default: $PODCTL_POD, then the last.")
+]
+PodName = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_pods)]
+OptionalPodName = Annotated[
+    str | None, typer.Argument(metavar="[NAME]", help="As --pod.", autocompletion=_pods)
+]
+Zone = Annotated[
+    str | None, typer.Option("--zone", metavar="ZONE", help="Of a Cloud TPU. Default: wherever it is found.")
+]
+Project = Annotated[
+    str | None, typer.Option("--project", metavar="ID", help="Of a Cloud TPU. Default: gcloud's.")
+]
+Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help="Only these workers.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", autocompletion=_runs)]
+OptionalRun = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="Default: the latest.", autocompletion=_runs)
+]
+RunOption = Annotated[
+    str | None,
+    typer.Option("--run", metavar="RUN", help="Whose logs. Default: the pod's latest.", autocompletion=_runs),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def pod_name(name: str | None, *, may_guess: bool = True) -> str:
+    from podctl.notices import notify
+    from podctl.pods.registry import default_pod
+
+    if name is None:
+        name, origin = default_pod(may_guess=may_guess)
+        notify(f"Using the pod {name}, {origin}.")
+    return name
+
+
+def choose_pod(
+    name: str | None, zone: str | None, project: str | None, *, may_guess: bool = True, remember: bool = True
+) -> "Pod":
+    from podctl.pods.registry import find_pod, remember_as_last
+
+    pod = find_pod(pod_name(name, may_guess=may_guess), zone, project)
+    pod.remember_place()
+    if remember:
+        remember_as_last(pod)
+    return pod
+
+
+def choose_workers(text: str | None, count: int) -> list[int]:
+    from podctl.remote.ranges import parse_workers
+
+    return list(range(count)) if text is None else parse_workers(text, count)

@@ -1,0 +1,189 @@
+"""`exec`, `attach` and `forward`."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from podctl.cli.options import (
+    AsJson,
+    OptionalPodName,
+    PodOption,
+    Project,
+    RunOption,
+    Workers,
+    Zone,
+    choose_pod,
+    choose_workers,
+    pod_name,
+)
+from trainer.spec.errors import RequestError, WorkError
+
+if TYPE_CHECKING:
+    from podctl.pods.pod import Pod, Worker
+    from podctl.remote.commands import Ending
+    from podctl.remote.fleet import Outcomes
+
+
+def execute(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="-- CMD...", help="One word is a shell line. Several stay as typed."),
+    ],
+    pod: PodOption = None,
+    workers: Workers = None,
+    group: Annotated[
+        bool, typer.Option("--group", help="Show each distinct result once, at the end.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=1e9, metavar="SECONDS", help="End the command after this long."),
+    ] = None,
+    no_stdin: Annotated[bool, typer.Option("--no-stdin", "-n", help="Leave standard input unread.")] = False,
+    as_json: AsJson = False,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Run a command on every worker. Ctrl-C ends it on all."""
+    from podctl.cli.command_output import Grouped, Listed, Streamed
+    from podctl.remote.commands import run_on
+    from podctl.remote.shared_input import SharedInput
+
+    if group and as_json:
+        raise RequestError("--group and --json are two ways to show the output.", hint="Choose one.")
+    everyone = choose_pod(pod, zone, project).workers()
+    chosen = choose_workers(workers, len(everyone))
+    output = (Listed if as_json else Grouped if group else Streamed)(chosen)
+    line = command[0] if len(command) == 1 else shlex.join(command)
+    source = SharedInput(0) if not no_stdin and _has_input() else None
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        run_on([everyone[index] for index in chosen], line, output, source, timeout)
+    except KeyboardInterrupt:
+        output.finish()
+        _warn(_failures(everyone, output.endings))
+        raise
+    output.finish()
+    _failures(everyone, output.endings).require_all()
+
+
+def _has_input() -> bool:
+    """A job in the background would be stopped for reading its terminal."""
+    if sys.stdin is None or os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+        return False
+    try:
+        return not os.isatty(0) or os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _failures(workers: Sequence["Worker"], endings: Mapping[int, "Ending"]) -> "Outcomes[None]":
+    from podctl.remote.fleet import Outcomes
+
+    errors = {
+        index: ending.problem or WorkError(f"exit status {ending.exit_code}.")
+        for index, ending in endings.items()
+        if ending.problem or ending.exit_code
+    }
+    return Outcomes(workers, {}, errors)
+
+
+def _warn(outcomes: "Outcomes[None]") -> None:
+    from podctl.cli import console
+
+    if outcomes.errors:
+        console.note(outcomes.describe_errors())
+
+
+def attach(
+    name: OptionalPodName = None,
+    place: Annotated[str | None, typer.Argument(metavar="[ZONE]", help="As --zone.")] = None,
+    pod: PodOption = None,
+    workers: Workers = None,
+    logs: Annotated[
+        bool, typer.Option("--logs", help="Follow each worker's log, in place of a shell.")
+    ] = False,
+    run: RunOption = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Set the session up, and stay outside it.")
+    ] = False,
+    kill: Annotated[bool, typer.Option("--kill", help="End the pod's sessions.")] = False,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Open a tmux pane on each worker. What you type goes to all."""
+    from podctl.cli import console
+    from podctl.pods.registry import canonical_name
+    from podctl.remote.panes import Shells
+    from podctl.remote.tmux import Tmux
+
+    if (name and pod and name != pod) or (place and zone and place != zone):
+        raise RequestError("The pod or its zone is named twice.", hint="Write `podctl attach NAME [ZONE]`.")
+    tmux, name, logs = Tmux(), name or pod, logs or bool(run)
+    if kill:
+        name = canonical_name(pod_name(name, may_guess=False))
+        subset = None if workers is None else choose_workers(workers, 1 << 16)
+        count = Shells(tmux, name, subset, {} if logs else None).kill(all_of_the_pods=not (subset or logs))
+        console.say(f"Ended {count} tmux session{'' if count == 1 else 's'} of {name}.")
+        return
+    target = choose_pod(name or _pod_of(run), place or zone, project)
+    folders = _log_folders(target, run) if logs else None
+    everyone = target.workers()
+    chosen = choose_workers(workers, len(everyone))
+    shells = Shells(tmux, target.name, None if len(chosen) == len(everyone) else chosen, folders)
+    outcomes = shells.open(everyone, chosen, tmux.client_size() or shutil.get_terminal_size())
+    if detach or not console.is_interactive():
+        console.say(f"The tmux session {shells.name} has {len(chosen)} pane{'s' if len(chosen) > 1 else ''}.")
+        outcomes.require_all()
+        return
+    _warn(outcomes)
+    shells.enter()
+
+
+def _pod_of(run: str | None) -> str | None:
+    from podctl.runs.record import find_run
+
+    return run and find_run(run).latest.pod
+
+
+def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
+    from podctl.runs.record import find_run, latest_run_on
+
+    run = find_run(name) if name else latest_run_on(pod.name)
+    if run.latest.pod != pod.name:
+        raise RequestError(f"{run.name} last ran on {run.latest.pod}, and not on {pod.name}.")
+    return {index: run.remote_folder(run.latest, index) for index in range(pod.size)}
+
+
+def forward(
+    ports: Annotated[
+        list[str], typer.Argument(metavar="PORT...", help="The worker's port, or LOCAL:REMOTE.")
+    ],
+    pod: PodOption = None,
+    worker: Annotated[int, typer.Option(min=0, metavar="N", help="Whose ports.")] = 0,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Reach a worker's TensorBoard, profiler or other port from this machine, until Ctrl-C."""
+    from podctl.cli import console
+    from podctl.remote.tunnel import Tunnel, parse_ports
+
+    wanted = [parse_ports(text) for text in ports]
+    everyone = choose_pod(pod, zone, project).workers()
+    if worker >= len(everyone):
+        raise RequestError(f"There is no worker {worker}.", hint=f"The last is {len(everyone) - 1}.")
+    tunnel = Tunnel(everyone[worker], console.note)
+    for each in wanted:
+        console.say(f"http://127.0.0.1:{tunnel.open(each)} leads to port {each.remote} of worker {worker}.")
+    try:
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        return

@@ -1,0 +1,142 @@
+"""Get the user let in to a pod's workers as gcloud would: the same key, user and places to publish it."""
+
+import getpass
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from google.cloud import tpu_v2
+
+from podctl.home import exclusively, home
+from podctl.notices import notify
+from podctl.pods.cloud.api import Api, Refused, pauses
+from podctl.pods.cloud.inventory import short_name
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.yaml_file import read_text
+
+_PUBLISH_TRIES = 12
+
+
+def gcloud_key() -> Path:
+    return Path.home() / ".ssh" / "google_compute_engine"
+
+
+def public_key(private: Path) -> str:
+    """As `TYPE BASE64`. gcloud's key is made if it is missing."""
+    public = Path(f"{private}.pub")
+    with exclusively(home() / "keygen.lock"):
+        if private == gcloud_key() and not private.exists() and not public.exists():
+            private.parent.mkdir(mode=0o700, exist_ok=True)
+            _keygen("-q", "-t", "rsa", "-N", "", "-f", str(private))
+            notify(f"Made the SSH key {private}, which gcloud uses too.")
+    words = (read_text(public) if public.exists() else _keygen("-y", "-P", "", "-f", str(private))).split()
+    if len(words) < 2:
+        raise RequestError(
+            f"{public} holds no public key.", hint=f"Remove it, and it is read from {private}."
+        )
+    return " ".join(words[:2])
+
+
+def _keygen(*arguments: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["ssh-keygen", *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except FileNotFoundError:
+        raise WorkError(
+            "This pod needs the `ssh-keygen` command.", hint="Install OpenSSH's client."
+        ) from None
+    if answer.returncode:
+        raise RequestError(
+            f"Cannot use the SSH key {arguments[-1]}: {answer.stderr.strip()}",
+            hint="Name another with `podctl pod add NAME --identity KEY`.",
+        )
+    return answer.stdout
+
+
+class Access:
+    def __init__(self, api: Api, nodes: Sequence[tpu_v2.Node], chosen_user: str | None) -> None:
+        self._api, self._nodes, self._chosen_user = api, nodes, chosen_user
+        self._project = self._project_metadata()
+        switch = {**self._project, **nodes[0].metadata}.get("enable-oslogin", "")
+        self._uses_os_login = switch.lower() in ("true", "1", "y", "yes")
+        self._profile = self._os_login("/loginProfile") if self._uses_os_login else {}
+
+    @property
+    def user(self) -> str:
+        accounts = sorted(
+            self._profile.get("posixAccounts", []), key=lambda account: not account.get("primary")
+        )
+        if accounts:
+            asked_for = [account for account in accounts if account["username"] == self._chosen_user]
+            return (asked_for or accounts)[0]["username"]
+        user = self._chosen_user or getpass.getuser()
+        if re.fullmatch(r"\w[\w.-]*", user, re.ASCII):
+            return user
+        return re.sub(r"[^a-z0-9]", "_", (self._api.account or user).partition("@")[0].lower())[:32]
+
+    def publish(self, key: str) -> bool:
+        """Returns whether it had to be."""
+        if self._uses_os_login:
+            known = (entry.get("key", "") for entry in self._profile.get("sshPublicKeys", {}).values())
+            if self._profile.get("posixAccounts") and any(
+                " ".join(text.split()[:2]) == key for text in known
+            ):
+                return False
+            notify(f"Adding your SSH key to the OS Login profile of {self._api.account}.")
+            self._profile = self._os_login(":importSshPublicKey", {"key": key}).get("loginProfile", {})
+            return True
+        is_inherited = self._nodes[0].metadata.get("block-project-ssh-keys", "").lower() != "true"
+        if is_inherited and self._admits(self._project, key):
+            return False
+        lacking = [node for node in self._nodes if not self._admits(node.metadata, key)]
+        if lacking:
+            notify(f"Adding your SSH key to {', '.join(map(short_name, lacking))}, for the user {self.user}.")
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda node: self._add_to(node, key), lacking))
+        return bool(lacking)
+
+    def _admits(self, metadata: Mapping[str, str], key: str) -> bool:
+        # The console's keys name google-ssh, and expire within minutes.
+        lines = (line.split() for line in metadata.get("ssh-keys", "").splitlines())
+        return any(words[:2] == f"{self.user}:{key}".split() and "google-ssh" not in words for words in lines)
+
+    def _add_to(self, stale: tpu_v2.Node, key: str) -> None:
+        zone, name = stale.name.split("/")[3], short_name(stale)
+        for tries, _ in enumerate(pauses(), 1):
+            # The whole map is sent back, so it is read at the last moment, and again after any conflict.
+            node = self._api.node(zone, name)
+            if node is None or self._admits(node.metadata, key):
+                return
+            lines = [node.metadata.get("ssh-keys", "").rstrip("\n"), f"{self.user}:{key} {self.user}"]
+            try:
+                self._api.set_metadata(node, {**node.metadata, "ssh-keys": "\n".join(filter(None, lines))})
+                return
+            except Refused as refusal:
+                if refusal.status != 409 or tries == _PUBLISH_TRIES:
+                    raise
+
+    def _project_metadata(self) -> dict[str, str]:
+        try:
+            project = self._api.rest(
+                "read the project's metadata", "compute", f"projects/{self._api.project}"
+            )
+        except Refused as refusal:
+            if refusal.status not in (403, 404):  # The Compute Engine API may be off; the node's own will do.
+                raise
+            return {}
+        items = project.get("commonInstanceMetadata", {}).get("items", [])
+        return {item["key"]: item.get("value", "") for item in items}
+
+    def _os_login(self, call: str, body: object = None) -> dict[str, Any]:
+        if not (account := self._api.account):
+            raise RequestError(
+                "This pod uses OS Login, and the name of your Google account is not known.",
+                hint="Run `gcloud config set account ADDRESS`, or set CLOUDSDK_CORE_ACCOUNT.",
+            )
+        path = f"users/{quote(account, '@')}{call}?projectId={self._api.project}"
+        return self._api.rest(f"use the OS Login profile of {account}", "oslogin", path, body)

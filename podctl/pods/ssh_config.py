@@ -1,0 +1,134 @@
+"""How the user's own `ssh` would reach a host, so that podctl's connections and panes agree with it."""
+
+import functools
+import getpass
+import hashlib
+import os
+import re
+import shlex
+import stat
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from podctl.home import home
+from podctl.pods.host_names import Host
+from podctl.pods.pod import Gateway, PodSettings, Worker
+from trainer.spec.errors import RequestError, WorkError
+
+# The shared connection ends a little after its last user, or when the jump host stops answering.
+_GATEWAY_OPTIONS = (
+    "ControlMaster=yes",
+    "ControlPersist=5",
+    "ConnectTimeout=8",
+    "ServerAliveInterval=3",
+    "ClearAllForwardings=yes",
+)
+
+
+def resolve_hosts(
+    hosts: Sequence[Host], settings: PodSettings, known_hosts: Path, jump: str | None = None
+) -> list[Worker]:
+    """`jump` overrides whatever proxy the configuration names."""
+    config = settings.ssh_config or os.environ.get("PODCTL_SSH_CONFIG")
+    ssh = ("ssh", "-F", os.path.abspath(config)) if config else ("ssh",)
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda host: _ask(ssh, _destination(host)), hosts))
+    through = functools.cache(functools.partial(_jump, ssh))
+    workers = []
+    for index, (host, listed) in enumerate(zip(hosts, answers, strict=True)):
+        options = {key: values[0] for key, values in listed.items()}
+        address, port, user = options["hostname"], int(options["port"]), options["user"]
+        expand = functools.partial(_expand, {"h": address, "p": str(port), "r": user, "n": host.name})
+        proxy, gateway = None, None
+        if not jump and options.get("proxycommand", "none") != "none":
+            proxy = expand(options["proxycommand"])
+        elif (jumps := jump or options.get("proxyjump", "none")) != "none":
+            start, target, gateway = through(jumps)
+            proxy = shlex.join([*start, "-W", f"[{address}]:{port}", target])
+        keys = (settings.identity,) if settings.identity else None
+        workers.append(
+            Worker(
+                index=index,
+                address=address,
+                port=port,
+                user=user,
+                identity_files=keys or _existing(*map(expand, listed.get("identityfile", []))),
+                known_hosts=known_hosts,
+                host_key_alias=options.get("hostkeyalias")
+                or (address if port == 22 else f"[{address}]:{port}"),
+                users_known_hosts=_existing(*map(expand, options.get("userknownhostsfile", "").split())),
+                use_agent=options.get("identityagent") != "none",
+                proxy_command=proxy,
+                gateway=gateway,
+            )
+        )
+    return workers
+
+
+def _destination(host: Host) -> list[str]:
+    return [
+        *(["-l", host.user] if host.user else []),
+        *(["-p", str(host.port)] if host.port else []),
+        host.name,
+    ]
+
+
+def _ask(ssh: Sequence[str], destination: Sequence[str]) -> dict[str, list[str]]:
+    """paramiko's own reading of ssh_config silently skips `Include` and more, so ask `ssh -G`."""
+    try:
+        answer = subprocess.run(
+            [*ssh, "-G", "-T", *destination],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise WorkError("This pod needs the `ssh` command.", hint="Install OpenSSH's client.") from None
+    if answer.returncode:
+        raise RequestError(f"ssh cannot resolve {destination[-1]}: {answer.stderr.strip()}")
+    options: dict[str, list[str]] = {}
+    for line in answer.stdout.splitlines():
+        key, _, value = line.partition(" ")
+        options.setdefault(key, []).append(value)
+    return options
+
+
+def _expand(tokens: dict[str, str], text: str) -> str:
+    def replace(token: re.Match[str]) -> str:
+        return {**tokens, "d": str(Path.home()), "u": getpass.getuser(), "%": "%"}.get(token[1], token[0])
+
+    return re.sub(r"%(.)", replace, text)
+
+
+def _existing(*paths: str) -> tuple[Path, ...]:
+    return tuple(Path(path) for path in map(os.path.expanduser, paths) if os.path.isfile(path))
+
+
+def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | None]:
+    """The start and the end of the ssh command that reaches the last jump host, and how to share it."""
+    *earlier, last = jumps.split(",")
+    start = [*ssh, "-o", "BatchMode=yes", *(["-J", ",".join(earlier)] if earlier else [])]
+    target = f"ssh://{last.removeprefix('ssh://')}"
+    folder = _socket_folder()
+    # A connection that the user shares already may be the only way in, as with a second factor.
+    if folder is None or _ask(ssh, [target]).get("controlpath", ["none"]) != ["none"]:
+        return start, target, None
+    socket = folder / hashlib.sha256(repr((home(), start, target)).encode()).hexdigest()[:16]
+    start += ["-S", str(socket)]
+    options = [f"-o{option}" for option in _GATEWAY_OPTIONS]
+    return [*start, "-oControlMaster=no"], target, Gateway((*start, *options, "-N", "-f", target), socket)
+
+
+def _socket_folder() -> Path | None:
+    """Not under podctl's home, because a socket's path holds only about 100 characters."""
+    folder = Path(f"/tmp/podctl-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError:
+        return None
+    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+    return folder if is_private else None

@@ -1,0 +1,256 @@
+"""Run one shell line on many workers. No agent is started: a Python on each would double the time."""
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import fabric
+import paramiko
+
+from podctl.pods.pod import Worker
+from podctl.remote.connection import SILENCE_SECONDS, connect, hold_open
+from podctl.remote.shared_input import SharedInput
+from trainer.spec.errors import UserError, WorkError
+
+STDOUT, STDERR = "stdout", "stderr"
+_LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
+_SECONDS_TO_END = 2
+_MOST_LOGIN_BYTES = 1 << 16
+# What all workers together may have in flight, and so the most that a stalled reader costs in memory.
+_WINDOW_BYTES = 16 << 20
+_WINDOW_RANGE = (64 << 10, 2 << 20)
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int | None  # None: unknown
+    problem: UserError | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 and self.problem is None
+
+
+class Listener(Protocol):
+    """Called from the workers' threads."""
+
+    def output(self, worker: int, stream: str, data: bytes) -> None: ...
+
+    def ended(self, worker: int, ending: Ending) -> None: ...
+
+
+def run_on(
+    workers: Sequence[Worker],
+    line: str,
+    listener: Listener,
+    source: SharedInput | None = None,
+    timeout: float | None = None,
+) -> dict[int, Ending]:
+    """Whatever interrupts this, the commands are ended before it is raised."""
+    window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
+    changed = threading.Event()
+    commands = [_Command(worker, line, listener, source, window, timeout, changed) for worker in workers]
+    try:
+        for command in commands:
+            command.start()
+        waiting = commands
+        while waiting := [command for command in waiting if command.ending is None]:
+            changed.wait(0.1)
+            changed.clear()
+            if failure := next((command.failure for command in commands if command.failure), None):
+                raise failure
+    except BaseException:
+        for thread in [_spawn(command.interrupt) for command in commands]:
+            thread.join()
+        raise
+    return {command.worker.index: command.ending for command in commands if command.ending}
+
+
+def _spawn(action: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=action, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class _Command:
+    """On one worker. It is sent once: after that, a fault is reported and never retried."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        line: str,
+        listener: Listener,
+        source: SharedInput | None,
+        window: int,
+        timeout: float | None,
+        changed: threading.Event,
+    ) -> None:
+        self.worker, self._line, self._listener, self._source = worker, line, listener, source
+        self._window, self._timeout, self._changed = window, timeout, changed
+        self._marker = f"podctl-{secrets.token_hex(8)}:".encode()
+        self._connection: fabric.Connection | None = None
+        self._channel: paramiko.Channel | None = None
+        self._group: int | None = None
+        self._deciding = threading.Lock()
+        self._has_group, self._drained, self._stopped = (threading.Event() for _ in range(3))
+        self._why_stopped: str | None = None
+        self.ending: Ending | None = None
+        self.failure: BaseException | None = None  # on this machine, such as a closed pipe
+
+    def start(self) -> None:
+        self._thread = _spawn(self._run_and_report)
+
+    def _run_and_report(self) -> None:
+        with self._reporting_failure():
+            try:
+                ending = self._run()
+            except UserError as error:
+                ending = Ending(None, error)
+            finally:
+                if self._connection:
+                    self._connection.client.close()
+            self._listener.ended(self.worker.index, ending)
+            self.ending = ending
+        self._changed.set()
+
+    def interrupt(self) -> None:
+        self._stop("it was interrupted")
+        if self._channel:
+            self._thread.join(_SECONDS_TO_END)  # for its last output
+
+    def _run(self) -> Ending:
+        self._connection = connect(self.worker)
+        try:
+            channel = self._connection.transport.open_session(window_size=self._window)
+        except _LINK_FAULTS as error:
+            raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
+        with self._deciding:
+            if self._why_stopped:
+                raise WorkError("the command was not started.")
+            self._channel = channel
+        _spawn(self._converse, channel)
+        alarm = threading.Timer(
+            self._timeout or 0, self._stop, [f"it timed out after {self._timeout or 0:g} s"]
+        )
+        if self._timeout is not None:
+            alarm.daemon = True
+            alarm.start()
+        is_connected = hold_open(self._connection, self._drained) and self._connection.is_connected
+        alarm.cancel()
+        self._drained.wait()
+        if self._why_stopped:
+            self._stopped.wait()
+            raise WorkError(f"{self._why_stopped}.")
+        if channel.exit_status >= 0:
+            return Ending(channel.exit_status)
+        if is_connected:
+            raise WorkError("the command was killed by a signal.")
+        raise WorkError(
+            "the connection was lost, so the outcome is unknown.",
+            hint="The command may have run, and may still be running. podctl never starts it a second time.",
+        )
+
+    def _converse(self, channel: paramiko.Channel) -> None:
+        # The marker ends what login scripts print, and names the login shell, whose process group sshd
+        # makes anew for each session. /bin/sh prints it, because not every login shell knows this syntax.
+        marker = self._marker.decode()
+        with contextlib.suppress(*_LINK_FAULTS):
+            channel.exec_command(
+                f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; {self._line}".encode(
+                    errors="surrogateescape"
+                )
+            )
+            if self._source:
+                _spawn(self._feed, channel, self._source)
+            else:
+                channel.shutdown_write()
+        errors = _spawn(self._pump, channel.recv_stderr, STDERR)
+        self._pump(channel.recv, STDOUT)
+        errors.join()
+        channel.status_event.wait()
+        self._drained.set()
+
+    def _feed(self, channel: paramiko.Channel, source: SharedInput) -> None:
+        with self._reporting_failure():
+            for chunk in source.chunks():
+                try:
+                    channel.sendall(chunk)
+                except _LINK_FAULTS:
+                    return
+            with contextlib.suppress(*_LINK_FAULTS):
+                channel.shutdown_write()
+
+    def _pump(self, receive: Callable[[int], bytes], stream: str) -> None:
+        def read() -> bytes:
+            try:
+                return receive(self._window // 4)
+            except _LINK_FAULTS:
+                return b""
+
+        data = self._after_marker(read, stream) or read()
+        while data:
+            if not self.failure:  # Reading goes on regardless, or the session could never close.
+                with self._reporting_failure():
+                    self._listener.output(self.worker.index, stream, data)
+            data = read()
+
+    def _after_marker(self, read: Callable[[], bytes], stream: str) -> bytes:
+        """With no marker the line never began, and what came instead says why."""
+        seen = b""
+        while data := read():
+            seen = seen[-_MOST_LOGIN_BYTES:] + data
+            group, is_whole, rest = seen.partition(self._marker)[2].partition(b"\n")
+            if is_whole:
+                if stream == STDOUT:
+                    self._group = int(group) if group.isdigit() and int(group) > 1 else None
+                    self._has_group.set()
+                return rest
+        if stream == STDOUT:
+            self._has_group.set()
+        return seen
+
+    def _stop(self, why: str) -> None:
+        with self._deciding:
+            channel, was_stopping = self._channel, self._why_stopped is not None
+            if self._drained.is_set() or was_stopping:
+                channel = None
+            else:
+                self._why_stopped = why
+        if channel is None:
+            if was_stopping:
+                self._stopped.wait(SILENCE_SECONDS)
+            return
+        # A login script may still be running, and the line with it.
+        if self._has_group.wait(SILENCE_SECONDS) and self._group:
+            self._signal("TERM", channel)
+            self._signal("KILL", channel)  # even if the shell has gone, for what it left behind
+        if not _closes_soon(channel):
+            self._why_stopped = f"{why}, and may still be running"
+        self._stopped.set()
+        channel.get_transport().close()
+
+    def _signal(self, name: str, channel: paramiko.Channel) -> None:
+        with contextlib.suppress(*_LINK_FAULTS):
+            killer = channel.get_transport().open_session(timeout=_SECONDS_TO_END)
+            killer.exec_command(f"/bin/sh -c 'kill -s {name} -- -{self._group}'")
+            killer.status_event.wait(SILENCE_SECONDS)
+            _closes_soon(channel)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            self.failure = failure
+            self._changed.set()
+
+
+def _closes_soon(channel: paramiko.Channel) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_END
+    while not channel.closed and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(channel.closed and channel.get_transport().is_active())

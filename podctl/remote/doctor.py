@@ -1,0 +1,209 @@
+"""Examine every worker, say what is wrong and how to mend it, and free an accelerator that is held."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from podctl.pods.pod import Pod
+from podctl.remote.agent_client import Agent
+from podctl.remote.fleet import Fleet
+from podctl.remote.ranges import format_workers, group_workers, name_workers
+
+Level = Literal["ok", "warning", "problem"]
+Facts = Mapping[int, Any]
+
+_TOO_LITTLE_DISK, _LITTLE_DISK = 2 << 30, 10 << 30
+_CLOCK_SECONDS = 2
+# Each worker tries worker 0 and this many after itself: every pair of a 16-worker pod, and linear beyond.
+_NEIGHBOURS = 15
+_WANTS_HUGEPAGES = ("v5e", "v5p", "v6e", "tpu7x")
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    workers: list[int]
+    message: str
+    fix: str | None = None
+
+
+class Doctor:
+    def __init__(self, pod: Pod, fleet: Fleet, only: Iterable[int]) -> None:
+        self._pod, self._fleet, self._only = pod, fleet, list(only)
+        self._token = secrets.token_hex(8)
+        self._facts: Facts = {}
+
+    def examine(self) -> list[Finding]:
+        outcomes = self._fleet.each(self._examine_one, self._only)
+        self._facts = facts = outcomes.values
+        unreachable = group_workers(
+            {index: (error.message, error.hint) for index, error in outcomes.errors.items()}
+        )
+        free = min((fact["free_bytes"] for fact in facts.values()), default=0)
+        checks = {
+            "login": (
+                (Finding("login", "problem", workers, *error) for error, workers in unreachable.items()),
+                "reached",
+            ),
+            "disk": (self._disk(), f"{free / 2**30:.0f} GiB or more free"),
+            "clock": (self._clock(), f"within {_CLOCK_SECONDS} s of this machine's"),
+            "versions": (self._versions(), "the same everywhere"),
+            "network": (self._network(), "the workers reach each other"),
+            "tpu": (
+                self._tpu(),
+                "free" if any(fact["tpu_chips"] for fact in facts.values()) else "none, and no lock",
+            ),
+        }
+        findings = []
+        for check, (faults, otherwise) in checks.items():
+            findings += list(faults) or ([Finding(check, "ok", list(facts), otherwise)] if facts else [])
+        return findings
+
+    def holders_to_end(self) -> dict[int, list[dict[str, Any]]]:
+        """A live run's processes are not among them: `podctl stop` lets it save."""
+        return {
+            index: [holder for holder in fact["holders"] if holder["is_endable"] and not holder["run"]]
+            for index, fact in self._facts.items()
+        }
+
+    def fix(self) -> list[str]:
+        """Returns what was done."""
+        listed = self.holders_to_end()
+        needy = [index for index, fact in self._facts.items() if listed[index] or fact["lock"]]
+        done = self._fleet.each(
+            lambda agent: agent.call("free_accelerator", listed=listed[agent.worker.index]), needy
+        ).values
+        lines = [
+            f"Ended pid {pid} on worker {index}." for index, result in done.items() for pid in result["ended"]
+        ]
+        if cleared := [index for index, result in done.items() if result["cleared"]]:
+            lines.append(f"Removed the libtpu lock on {name_workers(cleared)}.")
+        return lines
+
+    def _examine_one(self, agent: Agent) -> dict[str, Any]:
+        worker = agent.worker
+        facts = agent.call(
+            "examine", address=worker.internal_address, token=f"{self._token}{worker.index:08}"
+        )
+        before, theirs, after = time.time(), agent.call("clock"), time.time()
+        # Only what the round trip cannot explain.
+        return {**facts, "clock_ahead": max(theirs - after, 0) or min(theirs - before, 0)}
+
+    def _on(self, workers: Iterable[int], line: str) -> str:
+        return f"podctl exec --pod {self._pod.name} --workers {format_workers(workers)} -- '{line}'"
+
+    def _grouped(self, judge: Any) -> Iterable[tuple[Any, list[int]]]:
+        """The workers, by what `judge` makes of their facts, where that is anything."""
+        verdicts = {index: judge(fact) for index, fact in self._facts.items()}
+        return group_workers({index: verdict for index, verdict in verdicts.items() if verdict}).items()
+
+    def _disk(self) -> Iterator[Finding]:
+        def judge(fact: Any) -> tuple[Level, str] | None:
+            level: Level = "problem" if fact["free_bytes"] < _TOO_LITTLE_DISK else "warning"
+            message = f"only {fact['free_bytes'] / 2**30:.1f} GiB is free for {fact['fullest']}."
+            return (level, message) if fact["free_bytes"] < _LITTLE_DISK else None
+
+        for (level, message), workers in self._grouped(judge):
+            look = self._on(workers, "du -sh ~/.podctl/* ~/.cache /tmp/tpu_logs")
+            yield Finding("disk", level, workers, message, f"See what takes it: {look}")
+
+    def _clock(self) -> Iterator[Finding]:
+        off = list(
+            self._grouped(
+                lambda fact: abs(fact["clock_ahead"]) > _CLOCK_SECONDS and round(fact["clock_ahead"])
+            )
+        )
+        for seconds, workers in off:
+            message = f"{abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} this machine's clock."
+            fix = f"Set it from the network: {self._on(workers, 'sudo timedatectl set-ntp true')}"
+            is_ours = len(workers) == len(self._facts) > 1
+            yield Finding("clock", "warning", workers, message, "Set this machine's." if is_ours else fix)
+
+    def _versions(self) -> Iterator[Finding]:
+        for name in sorted({name for fact in self._facts.values() for name in fact["versions"]}):
+            found = group_workers(
+                {index: fact["versions"].get(name, "missing") for index, fact in self._facts.items()}
+            )
+            usual, *odd = sorted(found, key=lambda version: -len(found[version]))
+            for version in odd:
+                message = f"{name} is {version}, and {usual} on {name_workers(found[usual])}."
+                fix = "Install one version on all. The bundled trainer brings its own Python packages."
+                yield Finding("versions", "warning", found[version], message, fix)
+
+    def _network(self) -> Iterator[Finding]:
+        fix = (
+            "Let the workers reach each other on every TCP port. On Google Cloud that takes a firewall rule "
+            "like default-allow-internal. On a host list, check --coordinator."
+        )
+        for (host, error), workers in self._grouped(
+            lambda fact: "error" in fact["endpoint"] and (fact["endpoint"]["host"], fact["endpoint"]["error"])
+        ):
+            yield Finding("network", "problem", workers, f"cannot listen at {host}: {error}.", fix)
+        ring = [index for index, fact in self._facts.items() if "port" in fact["endpoint"]]
+        peers = {
+            index: sorted(
+                {ring[0], *(ring[(place + step) % len(ring)] for step in range(1, _NEIGHBOURS + 1))} - {index}
+            )
+            for place, index in enumerate(ring)
+        }
+
+        def reach(agent: Agent) -> tuple[tuple[int, str], ...]:
+            others = peers[agent.worker.index]
+            ends = [(self._facts[peer]["endpoint"], f"{self._token}{peer:08}") for peer in others]
+            faults = agent.call("reach", targets=[(end["host"], end["port"], token) for end, token in ends])
+            return tuple((peer, fault) for peer, fault in zip(others, faults, strict=True) if fault)
+
+        outcomes = self._fleet.each(reach, ring)
+        blocked: dict[tuple[int, str], list[int]] = {}
+        for index, faults in outcomes.values.items():
+            for fault in faults:
+                blocked.setdefault(fault, []).append(index)
+        for (peer, reason), workers in sorted(blocked.items()):
+            message = f"cannot reach worker {peer} at {self._facts[peer]['endpoint']['host']}: {reason}."
+            yield Finding("network", "problem", workers, message, fix)
+        for index, error in outcomes.errors.items():
+            yield Finding("network", "problem", [index], error.message, error.hint)
+
+    def _tpu(self) -> Iterator[Finding]:
+        mend = f"podctl doctor --pod {self._pod.name} --fix"
+        has_tpus = self._pod.settings.accelerator or any(fact["tpu_chips"] for fact in self._facts.values())
+        for _, workers in self._grouped(lambda fact: has_tpus and not fact["tpu_chips"]):
+            fix = "Restart the machine, or create the pod again."
+            yield Finding("tpu", "problem", workers, "there is no TPU on its PCI bus.", fix)
+        for run, workers in self._grouped(
+            lambda fact: max((holder["run"] or "" for holder in fact["holders"]), default="")
+        ):
+            yield Finding("tpu", "ok", workers, f"in use by the run {run}")
+        for index, fact in self._facts.items():
+            for holder in (holder for holder in fact["holders"] if not holder["run"]):
+                by_root = self._on([index], f"sudo kill {holder['pid']}")
+                message = f"{describe_holder(holder)} holds {holder['path']}."
+                yield Finding(
+                    "tpu", "problem", [index], message, f"End it: {mend if holder['is_endable'] else by_root}"
+                )
+        for (path, is_ours), workers in self._grouped(
+            lambda fact: (
+                fact["lock"] and not fact["holders"] and (fact["lock"]["path"], fact["lock"]["is_ours"])
+            )
+        ):
+            message = (
+                f"{path} is stale: no process holds it{'' if is_ours else ', and another user owns it'}."
+            )
+            fix = f"Remove it: {mend if is_ours else self._on(workers, f'sudo rm {path}')}"
+            yield Finding("tpu", "problem", workers, message, fix)
+        for path, workers in self._grouped(lambda fact: fact["blocked_logs"]):
+            fix = f"Open it to all: {self._on(workers, f'sudo chmod -R a+w {path}')}"
+            yield Finding("tpu", "warning", workers, f"libtpu cannot write its logs to {path}.", fix)
+        for _, workers in self._grouped(
+            lambda fact: fact["tpu_family"] in _WANTS_HUGEPAGES and "[always]" not in fact["hugepages"]
+        ):
+            line = "echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled"
+            message = "transparent huge pages are off, so the TPU starts slowly."
+            yield Finding("tpu", "warning", workers, message, f"Turn them on: {self._on(workers, line)}")
+
+
+def describe_holder(holder: Mapping[str, Any]) -> str:
+    return f"pid {holder['pid']} ({holder['command']}, of {holder['user']})"

@@ -1,0 +1,93 @@
+"""The facts that `podctl doctor` judges."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import shutil
+import site
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Any
+
+from . import disk, holders, probe
+from .attempts import ssh_endpoint
+from .coordinator import listen
+
+_PACKAGES = ("jax", "jaxlib", "libtpu", "libtpu-nightly", "torch", "torch-xla")
+_REACH_SECONDS = 4
+
+
+def examine(address: str | None, token: str) -> dict[str, Any]:
+    """Also starts to answer `reach` from other workers, at `address`, for as long as this agent lives."""
+    root, (family, chips) = probe.system_root(), probe.find_own_tpus()
+    folders = [folder for folder in (disk.root(), disk.cache(), root / "tmp") if folder.exists()]
+    free, fullest = min((shutil.disk_usage(folder).free, str(folder)) for folder in folders)
+    lock, logs = holders.lock_path(), root / "tmp/tpu_logs"
+    return {
+        "free_bytes": free,
+        "fullest": fullest,
+        "tpu_family": family,
+        "tpu_chips": chips,
+        "versions": _versions(),
+        "holders": holders.find(),
+        "lock": {"path": str(lock), "is_ours": os.getuid() in (0, lock.lstat().st_uid)}
+        if lock.exists()
+        else None,
+        "blocked_logs": str(logs) if logs.exists() and not os.access(logs, os.W_OK) else None,
+        "hugepages": probe.read_setting(root / "sys/kernel/mm/transparent_hugepage/enabled"),
+        "endpoint": _answer_at(address or ssh_endpoint()[0], token),
+    }
+
+
+def clock() -> float:
+    return time.time()
+
+
+def reach(targets: list[tuple[str, int, str]]) -> list[str | None]:
+    """For each host, port and token, what went wrong."""
+
+    def fault(target: tuple[str, int, str]) -> str | None:
+        host, port, token = target
+        try:
+            with socket.create_connection((host, port), _REACH_SECONDS) as link:
+                return None if link.recv(len(token)) == token.encode() else "another machine answers there"
+        except OSError as error:
+            return error.strerror or "no answer"
+
+    with ThreadPoolExecutor(len(targets) or 1) as pool:
+        return list(pool.map(fault, targets))
+
+
+def _answer_at(host: str, token: str) -> dict[str, Any]:
+    try:
+        listener = listen(host)
+    except OSError as error:
+        return {"host": host, "error": error.strerror or str(error)}
+
+    def answer() -> None:
+        while True:
+            with contextlib.suppress(OSError), listener.accept()[0] as link:
+                link.sendall(token.encode())
+
+    threading.Thread(target=answer, daemon=True).start()
+    return {"host": listener.getsockname()[0], "port": listener.getsockname()[1]}
+
+
+def _versions() -> dict[str, str]:
+    name = re.search(
+        r'^PRETTY_NAME="?([^"\n]*)', probe.read_setting(probe.system_root() / "etc/os-release"), re.M
+    )
+    versions = {"system": name[1] if name else "unknown", "kernel": platform.release()}
+    versions["python3"] = platform.python_version()
+    # The agent starts with no site folders on its path.
+    folders = [site.getusersitepackages(), *site.getsitepackages()]
+    for package in _PACKAGES:
+        for found in list(metadata.distributions(name=package, path=folders))[:1]:
+            versions[package] = found.version
+    return versions

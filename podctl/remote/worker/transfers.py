@@ -1,0 +1,79 @@
+"""The agent's end of `push`, `pull` and staging. One transfer at a time."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import zlib
+from typing import Any
+
+from . import disk, tree
+from .errors import Refusal
+from .mirror import Mirror
+
+
+class _Inbound:
+    def __init__(self) -> None:
+        self._mirror: Mirror
+
+    def open(self, folder: str, name: str) -> dict[str, Any]:
+        self._mirror = Mirror(folder, str(disk.root() / "mirrors"))
+        atexit.register(self._mirror.close)
+        return {"folder": self._mirror.folder, "is_current": self._mirror.holds(name)}
+
+    def plan(self, name: str, payload: bytes) -> list[int]:
+        return self._mirror.plan(name, json.loads(zlib.decompress(payload)))
+
+    def receive(self, payload: bytes) -> None:
+        self._mirror.receive(tree.unpack(payload))
+
+    def finish(self) -> int:
+        return self._mirror.finish()
+
+
+class _Outbound:
+    def __init__(self) -> None:
+        self._folder = ""
+        self._entries: list[tree.Entry] = []
+        self._stream = tree.Stream([])
+
+    def offer(self, pattern: str) -> list[tree.Entry]:
+        """A file or folder under its own name, or else the matches of a pattern in the last part."""
+        path = os.path.abspath(os.path.expanduser(pattern))
+        folder, name = os.path.split(path)
+        if not name:
+            raise Refusal("/ is too much to pull.", "Name a folder in it.")
+        if os.path.isdir(path):  # A link that is named is followed.
+            top = tree.Entry(name, tree.FOLDER, os.stat(path).st_mode & 0o777)
+            below = list(tree.walk(path, os.listdir(path), None))
+            found = [top, *(entry._replace(path=f"{top.path}/{entry.path}") for entry in below)]
+        elif os.path.isfile(path):
+            found = [tree.file_entry(name, os.stat(path))]
+        else:
+            import glob
+
+            matches = glob.glob(os.path.join(glob.escape(folder), name))
+            found = list(tree.walk(folder, map(os.path.basename, matches), None))
+        self._folder = folder
+        self._entries = tree.with_digests(found, self._locate, str(disk.root() / "digests.json"))
+        if not self._entries:
+            raise Refusal(f"there is no {pattern}.", "A relative path starts at the worker's home.")
+        return self._entries
+
+    def select(self, indices: list[int]) -> None:
+        chosen = (self._entries[index] for index in indices)
+        self._stream = tree.Stream([(self._locate(entry.path), entry.size) for entry in chosen])
+
+    def message(self, start: int) -> bytes:
+        return self._stream.message(start)
+
+    def _locate(self, path: str) -> str:
+        return f"{self._folder}/{path}"
+
+
+inbound, outbound = _Inbound(), _Outbound()
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))

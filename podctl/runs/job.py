@@ -1,0 +1,36 @@
+"""What a launch needs from the thing that it runs: the bundled trainer, or the user's own program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from podctl.remote.fleet import Fleet
+from podctl.runs.record import Program
+from podctl.runs.start import Command
+
+Facts = Mapping[int, Any]  # what each agent's `describe` gave
+
+
+@dataclass(frozen=True)
+class Options:
+    overrides: Sequence[str] = ()
+    storage: str | None = None
+    platform: str | None = None
+    cpu_devices: int = 1
+    ask_storage: Callable[[], str | None] = lambda: None
+    hardware: str | None = None
+    variables: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    commands: Mapping[int, Command]
+    settings: dict[str, Any]
+    program: Program | None = None
+
+
+class Job(Protocol):
+    def check(self, fleet: Fleet, facts: Facts) -> None:
+        """Before the pod is reserved. Changes nothing."""
+
+    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> Plan: ...

@@ -1,0 +1,164 @@
+"""A run of the user's own program: `launch -- CMD`."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from podctl.pods.pod import Pod
+from podctl.remote.agent_client import Agent
+from podctl.remote.copying import list_folder
+from podctl.remote.fleet import Fleet
+from podctl.remote.ignore import Ignored
+from podctl.remote.transfer import Bundle, send_bundle
+from podctl.runs.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
+from podctl.runs.environment import choose_environment, locked_uv
+from podctl.runs.job import Facts, Options, Plan
+from podctl.runs.progress import Progress
+from podctl.runs.record import Program, Run
+from podctl.runs.requirements import read_requirements, usual_requirements
+from podctl.runs.start import Command
+from podctl.runs.storage import normalize_storage
+from trainer.spec.errors import RequestError
+
+_MEGASCALE_PORT = 8081
+
+
+def describe_program(
+    command: list[str], code: Path | None, requirements: str | None, setup: str | None
+) -> Program:
+    """With the paths made absolute, so that a resume works from any folder."""
+    if not any(word.strip() for word in command):
+        raise RequestError("There is no command after --.", hint="For example: -- python train.py")
+    code = code and code.expanduser().resolve()
+    if requirements is None:
+        path = usual_requirements(code) if code else None
+    elif requirements == "none":
+        path = None
+    else:
+        path = Path(requirements).expanduser()
+        path = code / path if code and not path.exists() else path
+    return Program(
+        command=command, code=code, requirements=path and path.parent.resolve() / path.name, setup=setup
+    )
+
+
+class ProgramJob:
+    """Reads the code and its requirements before any worker is touched."""
+
+    def __init__(self, program: Program, run: Run, pod: Pod, options: Options, progress: Progress) -> None:
+        if options.overrides or options.hardware:
+            raise RequestError("--set and --hardware change a recipe, and this run has none.")
+        self._program, self._run, self._pod, self._options, self._progress = (
+            program,
+            run,
+            pod,
+            options,
+            progress,
+        )
+        self._code = _bundle_of(program.code) if program.code else None
+        self._requirements = (
+            read_requirements(program.requirements, program.code) if program.requirements else None
+        )
+        self._storage = options.storage and normalize_storage(options.storage, is_local=pod.is_local)
+
+    def check(self, fleet: Fleet, facts: Facts) -> None:
+        count, program = len(fleet.workers), self._program
+        self._progress.say(f"Pod {self._pod.name}: {count} worker{'s' if count > 1 else ''}.")
+        here = [word for line in program.command for word in line.split() if not os.path.isabs(word)]
+        if not program.code and (local := next(filter(os.path.isfile, here), None)):
+            self._progress.say(f"Without --code nothing is sent, so {local} must be in the workers' homes.")
+
+    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> Plan:
+        if self._storage:
+            self._pod.settings.storage = self._storage
+            self._pod.save()
+        if self._requirements:
+            self._progress.say(f"Its packages come from {self._requirements.path}.")
+        version, uv = choose_environment("cpu", facts).python_version, self._requirements and locked_uv()
+
+        def stage_one(agent: Agent) -> tuple[Command, int]:
+            index = agent.worker.index
+            report = functools.partial(self._progress.activity, index)
+            folder, python, sent = "~", None, 0
+            if self._code:
+                delivery = send_bundle(
+                    agent, self._code, report, f"~/.podctl/runs/{self._run.code_folder(index)}"
+                )
+                folder, sent = delivery.folder, delivery.files_sent
+            if self._requirements:
+                python = self._environment(agent, folder, version, facts[index]["pythons"].get(version), uv)
+            own = {**self._variables(fleet, index), **variables}
+            if self._program.setup:
+                report("running the set-up command")
+                place = {"PODCTL_WORKER": str(index), "PODCTL_PROCESS_COUNT": str(len(fleet.workers))}
+                arguments: dict[str, Any] = {"folder": folder, "variables": own | place, "python": python}
+                agent.call("set_up", report=report, line=self._program.setup, **arguments)
+            report("ready")
+            return Command(self._program.command, own, {}, {"folder": folder, "python": python}), sent
+
+        staged = fleet.each(stage_one).require_all()
+        if self._code:
+            sent = max(count for _, count in staged.values())
+            self._progress.say(f"Staged: sent {sent} of {len(self._code.sources)} files.")
+        return Plan({index: command for index, (command, _) in staged.items()}, {}, self._program)
+
+    def _environment(self, agent: Agent, folder: str, version: str, own_python: str | None, uv: Any) -> str:
+        wanted, code = self._requirements, self._program.code
+        assert wanted is not None
+        report = functools.partial(self._progress.activity, agent.worker.index)
+        is_in_code = (
+            code
+            and self._code
+            and all(os.path.relpath(path, code) in self._code.digests for path in wanted.files.values())
+        )
+        if is_in_code:
+            name = os.path.relpath(wanted.path, code)
+        else:
+            name = next(name for name, path in wanted.files.items() if path == wanted.path)
+            folder = send_bundle(agent, Bundle.of(wanted.files), report).folder
+        return agent.call(
+            "build_own_environment",
+            report=report,
+            name=wanted.environment_name(wanted.python or version, self._program.setup),
+            code=folder,
+            requirements=name,
+            python=wanted.python or own_python or version,
+            editable=bool(is_in_code and wanted.is_editable),
+            uv=uv,
+        )
+
+    def _variables(self, fleet: Fleet, index: int) -> dict[str, str]:
+        pod, options = self._pod, self._options
+        variables = {"PYTHONUNBUFFERED": "1", "PODCTL_RUN": self._run.name}
+        if pod.settings.storage:
+            variables["PODCTL_STORAGE"] = f"{pod.settings.storage}/{self._run.name}"
+        if options.platform:
+            variables["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(options.platform, options.platform)
+        if options.cpu_devices > 1:
+            variables["JAX_NUM_CPU_DEVICES"] = str(options.cpu_devices)
+        if pod.slices > 1:
+            variables |= {
+                "MEGASCALE_COORDINATOR_ADDRESS": f"{fleet.workers[0].internal_address}:{_MEGASCALE_PORT}",
+                "MEGASCALE_PORT": str(_MEGASCALE_PORT),
+                "MEGASCALE_NUM_SLICES": str(pod.slices),
+                "MEGASCALE_SLICE_ID": str(fleet.workers[index].slice),
+            }
+        return variables
+
+
+def _bundle_of(code: Path) -> Bundle:
+    if not code.is_dir():
+        raise RequestError(f"--code: there is no folder {code}.")
+    entries, size = [], 0
+    for entry in list_folder(code, Ignored(code)):
+        entries.append(entry)
+        size += entry.size
+        if len(entries) > MAX_STAGED_FILES or size > MAX_STAGED_BYTES:
+            raise RequestError(
+                f"--code: at {code / entry.path}, the folder passes the limit of "
+                f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
+                hint="List data and environments in a .gitignore there. `podctl push` sends larger folders.",
+            )
+    return Bundle(entries, lambda path: f"{code}/{path}")

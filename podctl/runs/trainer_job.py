@@ -1,0 +1,100 @@
+"""A run of the bundled trainer on a recipe."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from podctl.pods.pod import Pod
+from podctl.remote.fleet import Fleet
+from podctl.remote.transfer import Bundle
+from podctl.runs.bundle import STAGED_ROOT, build_bundle
+from podctl.runs.environment import choose_environment, trainer_variables
+from podctl.runs.hardware import Hardware, choose_hardware, sections_for
+from podctl.runs.job import Facts, Options, Plan
+from podctl.runs.progress import Progress
+from podctl.runs.record import Run
+from podctl.runs.staging import Staged, stage
+from podctl.runs.start import Command
+from podctl.runs.storage import check_storage, choose_storage, normalize_storage
+from trainer.spec.layout import describe_mesh, mesh_shape
+from trainer.spec.loader import RecipeDraft, ResolvedRecipe
+
+
+@dataclass
+class TrainerJob:
+    draft: RecipeDraft
+    resume: str  # the trainer's --resume
+    run: Run
+    pod: Pod
+    options: Options
+    progress: Progress
+    _checked: tuple[Hardware, ResolvedRecipe, Bundle] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._sections = self.options.hardware and sections_for(self.options.hardware)
+
+    def check(self, fleet: Fleet, facts: Facts) -> None:
+        hardware = choose_hardware(self.pod, facts, self.options.platform, self.options.cpu_devices)
+        resolved = self.draft.resolve(self._sections or hardware.section_names)
+        self._announce(hardware, resolved)
+        shape = mesh_shape(resolved.recipe, hardware.devices)  # refuses a mesh or batch that cannot fit
+        self.progress.say(f"Mesh: {describe_mesh(shape)}.")
+        self._checked = hardware, resolved, build_bundle(resolved, fleet)
+
+    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> Plan:
+        hardware, resolved, bundle = self._checked
+        settings = resolved.recipe.to_settings()
+        settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
+        staged = stage(fleet, bundle, choose_environment(hardware.platform, facts), facts, self.progress)
+        commands = {index: self._command(on, hardware, settings, variables) for index, on in staged.items()}
+        return Plan(commands, settings)
+
+    def _announce(self, hardware: Hardware, resolved: ResolvedRecipe) -> None:
+        pod, recipe, say = self.pod, resolved.recipe, self.progress.say
+        say(f"Pod {pod.name}: {pod.size} worker{'s' if pod.size > 1 else ''}, {hardware}.")
+        if resolved.hardware_sections:
+            say(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
+        elif (
+            recipe.accelerator
+            and recipe.accelerator not in (self._sections or hardware.section_names)
+            and not self.run.attempts
+        ):
+            say(f"The recipe is sized for a {recipe.accelerator}, and has no hardware section for this pod.")
+
+    def _settle_storage(self, fleet: Fleet, resolved: ResolvedRecipe) -> str:
+        pod, options = self.pod, self.options
+        if options.storage:
+            folder, remember = normalize_storage(options.storage, is_local=pod.is_local), True
+        else:
+            folder, remember = choose_storage(pod, resolved, options.ask_storage, self.progress)
+        check_storage(fleet, folder, None if self.run.attempts else self.run.name)
+        if remember:
+            pod.settings.storage = folder
+            pod.save()
+        return folder
+
+    def _command(
+        self, staged: Staged, hardware: Hardware, settings: dict[str, Any], variables: Mapping[str, str]
+    ) -> Command:
+        flags = {
+            "--name": self.run.name,
+            "--resume": self.resume,
+            "--platform": hardware.platform,
+            "--devices": hardware.devices,
+            "--staged-root": f"{staged.bundle_folder}/{STAGED_ROOT}",
+        }
+        return Command(
+            [
+                staged.python,
+                "-m",
+                "trainer",
+                "recipe.json",
+                *(f"{flag}={value}" for flag, value in flags.items()),
+            ],
+            {
+                **trainer_variables(hardware.platform, self.options.cpu_devices, staged.bundle_folder),
+                **variables,
+            },
+            {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)},
+        )
