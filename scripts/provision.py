@@ -1,6 +1,6 @@
 """What the tests need besides their environment, put under `.tools`. No service is installed or started.
 
-bin/        ssh, ssh-keygen, sshd and tmux, where the machine has none
+bin/        OpenSSH and tmux, where the machine has none
 pythons/    links to a Python 3.8 and a 3.12
 wheels/     the locked wheels, which the tests serve as a package index on loopback
 """
@@ -20,6 +20,8 @@ from bootstrap import ROOT, TOOLS, run, uv
 
 _DEBIAN_PACKAGES = {
     "ssh": "openssh-client",
+    "ssh-add": "openssh-client",
+    "ssh-agent": "openssh-client",
     "ssh-keygen": "openssh-client",
     "sshd": "openssh-server",
     "tmux": "tmux",

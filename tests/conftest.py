@@ -6,8 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.cli import ROOT, TOOLS, Podctl, processes_under
+from tests.support.cloud import Cloud
 from tests.support.index import PackageIndex
 from tests.support.openssh import Hosts
+from tests.support.tmux import Tmux
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -74,9 +76,13 @@ def hosts(podctl):
 
 
 @pytest.fixture
-def cloud(podctl, hosts):
-    from tests.support.cloud import Cloud
+def tmux(podctl):
+    with contextlib.closing(Tmux(podctl)) as server:
+        yield server
 
+
+@pytest.fixture
+def cloud(podctl, hosts):
     with Cloud(podctl, hosts) as server:
         yield server
 

@@ -128,7 +128,8 @@ def delete(name: PodName, yes: Yes = False, zone: Zone = None, project: Project 
     pod = cloud_pod(name, zone, project)
     holding = lifecycle.check_deletable(pod)
     if holding.nodes or holding.requests:
-        what = f"{name} ({holding.accelerator}, {holding.state}) in {holding.zone}, project {pod.settings.project}"
+        place = f"{holding.zone}, project {pod.settings.project}"
+        what = f"{name} ({holding.accelerator}, {holding.state}) in {place}"
         if not yes and not console.is_interactive():
             raise RequestError(f"This would delete {what}.", hint="Pass --yes to do so.")
         if not yes:

@@ -53,5 +53,5 @@ def pull(
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance)
-    display.conclude(outcomes.values, None, 0, f", in {destination / 'worker-N'}")
+    display.conclude(outcomes.values, None, 0)
     outcomes.require_all()

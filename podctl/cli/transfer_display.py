@@ -42,13 +42,11 @@ class TransferDisplay:
         if self._bar:
             self._bar.stop()
 
-    def conclude(
-        self, deliveries: Mapping[int, Delivery], files: int | None, ignored: int, where: str = ""
-    ) -> None:
+    def conclude(self, deliveries: Mapping[int, Delivery], files: int | None, ignored: int) -> None:
         def outcome(delivery: Delivery) -> str:
             changed = f"{delivery.files_changed}{'' if files is None else f' of {files}'}"
             plural = "" if (delivery.files_changed if files is None else files) == 1 else "s"
-            return f"{changed} file{plural} changed, {_size(delivery.bytes_sent)} sent{where}."
+            return f"{changed} file{plural} changed, {_size(delivery.bytes_sent)} sent."
 
         for line in fold_workers({index: outcome(delivery) for index, delivery in deliveries.items()}):
             print(printable(line))

@@ -1,6 +1,7 @@
 """Run one shell line on many workers. No agent is started: a Python on each would double the time."""
 
 import contextlib
+import os
 import secrets
 import threading
 import time
@@ -157,13 +158,11 @@ class _Command:
     def _converse(self, channel: paramiko.Channel) -> None:
         # The marker ends what login scripts print, and names the login shell, whose process group sshd
         # makes anew for each session. /bin/sh prints it, because not every login shell knows this syntax.
-        marker = self._marker.decode()
+        # The quotes keep it out of any error that repeats the command.
+        marker = self._marker.decode().replace("-", '-""')
+        script = f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; cd\n{self._line}"
         with contextlib.suppress(*_LINK_FAULTS):
-            channel.exec_command(
-                f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; {self._line}".encode(
-                    errors="surrogateescape"
-                )
-            )
+            channel.exec_command(os.fsencode(script))
             if self._source:
                 _spawn(self._feed, channel, self._source)
             else:

@@ -26,6 +26,7 @@ _THROTTLED_SECONDS = 20
 # sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
 _SECONDS_BETWEEN_LOGINS = 5
 _THROTTLE_WORDS = (b"Exceeded MaxStartups", b"Not allowed at this time")
+_JUMP_HOST_HUNG_UP = "kex_exchange_identification"  # all that a proxy's ssh passes on of those words
 _REACH_HINT = "Check that the machine is up, and that your own `ssh` reaches it."
 
 # paramiko logs a traceback for each failed handshake, and Python prints what no handler takes.
@@ -55,16 +56,16 @@ class _Throttled(_Dropped):
 def connect(worker: Worker) -> fabric.Connection:
     global _last_success
     started, drops = time.monotonic(), 0
-    last_failure = started
     while True:
         try:
             connection = _connect_once(worker)
         except _Unsettled as error:
-            # While others are getting through, it may only be that they crowd a shared jump host.
-            is_crowded = _last_success > last_failure
-            last_failure, drops = time.monotonic(), 1 if is_crowded else drops + 1
-            is_throttled = isinstance(error, _Throttled) and last_failure - started < _THROTTLED_SECONDS
-            if is_throttled or (isinstance(error, _Dropped) and drops < _TRIES):
+            drops += 1
+            # For as long as others are getting through, it is they who crowd a shared jump host.
+            is_hopeful = time.monotonic() - max(started, _last_success) < _THROTTLED_SECONDS
+            if (isinstance(error, _Throttled) and is_hopeful) or (
+                isinstance(error, _Dropped) and drops < _TRIES
+            ):
                 time.sleep(random.uniform(0.2, 0.6) * min(drops, _TRIES))
             elif isinstance(error, _LoginFailed) and time.time() < worker.key_pending_until:
                 notify("Waiting for the workers to accept your SSH key. A new one can take a minute or two.")
@@ -170,7 +171,10 @@ def _greeted_wire(worker: Worker) -> Wire:
             f"its SSH server is turning connections away ({greeting.decode(errors='replace').strip()}).",
             hint="Try again in a while, or raise MaxStartups in its sshd_config.",
         )
-    raise _Dropped(_handshake_failed(wire.complaint()), hint=_REACH_HINT)
+    complaint = wire.complaint()
+    raise (_Throttled if _JUMP_HOST_HUNG_UP in complaint else _Dropped)(
+        _handshake_failed(complaint), hint=_REACH_HINT
+    )
 
 
 def _handshake_failed(reason: str) -> str:

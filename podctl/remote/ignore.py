@@ -2,16 +2,25 @@
 
 import codecs
 import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 from trainer.spec.errors import RequestError
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+# pathspec lets a pattern match all that is below its match, so `data/**` would defeat `!data/keep`.
+# With this last part on both the pattern and the path, only the path itself can match.
+_END = "/\0"
 
-# Each set of rules, with what to cut from the front of a path, and then put there, for it to apply.
-_Rules = list[tuple["GitIgnoreSpec", int, str]]
+
+class _Rule(NamedTuple):
+    matches: Callable[[str], object]
+    ignores: bool
+    only_folders: bool
+    # What to cut from the front of a path, and then put there, for it to start at the rule's file.
+    cut: int
+    prefix: str
 
 
 class Ignored:
@@ -26,57 +35,65 @@ class Ignored:
         parent, _, name = path.rpartition("/")
         if name == ".git":
             return True
-        if _ignores(self._rules[parent], f"{path}/" if is_folder else path):
+        if _ignores(self._rules[parent], path, is_folder):
             self.count += 1
             return True
         if is_folder:
             own = _rules(self._root / path / ".gitignore", len(path) + 1, "")
-            self._rules[path] = own + self._rules[parent]
+            self._rules[path] = [*own, *self._rules[parent]]
         return False
 
 
-def _ignores(rules: _Rules, path: str) -> bool:
-    """The nearest file that has a word to say decides."""
-    for spec, cut, prefix in rules:
-        if (verdict := spec.check_file(prefix + path[cut:]).include) is not None:
-            return verdict
+def _ignores(rules: list[_Rule], path: str, is_folder: bool) -> bool:
+    for rule in rules:
+        if (is_folder or not rule.only_folders) and rule.matches(f"{rule.prefix}{path[rule.cut :]}{_END}"):
+            return rule.ignores
     return False
 
 
-def _inherited(root: Path) -> _Rules:
+def _inherited(root: Path) -> list[_Rule]:
     """From the folders above, up to the top of the repository."""
     way = [root, *root.parents]
     top = next((depth for depth, folder in enumerate(way) if (folder / ".git").exists()), None)
     if top is None:
         return []
-    prefixes = [f"{root.relative_to(folder)}/".removeprefix("./") for folder in way[: top + 1]]
+    files = [(folder, ".gitignore") for folder in way[1 : top + 1]] + [(way[top], ".git/info/exclude")]
     rules = [
-        *(
-            rule
-            for depth in range(1, top + 1)
-            for rule in _rules(way[depth] / ".gitignore", 0, prefixes[depth])
-        ),
-        *_rules(way[top] / ".git" / "info" / "exclude", 0, prefixes[top]),
+        rule
+        for folder, name in files
+        for rule in _rules(folder / name, 0, f"{root.relative_to(folder)}/".removeprefix("./"))
     ]
     # Whoever names an ignored folder wants it.
-    return [] if top and _ignores([rule for rule in rules if rule[2]], "") else rules
+    about_root = [rule._replace(prefix=rule.prefix[:-1]) for rule in rules]
+    return [] if top and _ignores(about_root, "", is_folder=True) else rules
 
 
-def _rules(path: Path, cut: int, prefix: str) -> _Rules:
+def _rules(path: Path, cut: int, prefix: str) -> Iterator[_Rule]:
+    """From the last line up, since the last that matches decides."""
     if not os.path.isfile(path):
-        return []
-    from pathspec import GitIgnoreSpec
+        return
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
+    for line in reversed(_lines(path)):
+        line = re.sub(r"(?<!\\) +$", "", line)
+        glob = line.removeprefix("!").removesuffix("/")
+        if not glob or line.startswith("#"):
+            continue
+        start = "/" if "/" in glob else "**/"  # Only a pattern with no slash applies at every depth.
+        glob = f"{glob}/*" if glob == "**" or glob.endswith("/**") else glob
+        try:
+            regex = GitIgnoreSpecPattern(f"{start}{glob.removeprefix('/')}{_END}").regex
+        except (ValueError, re.error):  # git passes over such a line too.
+            continue
+        if regex:
+            yield _Rule(regex.search, not line.startswith("!"), line.endswith("/"), cut, prefix)
+
+
+def _lines(path: Path) -> list[str]:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.", hint="Check its permissions.") from None
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16", "replace") if is_utf16 else os.fsdecode(content).removeprefix("\ufeff")
-    patterns: list[Any] = []
-    for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
-        try:
-            patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns
-        except ValueError:  # git passes over such a line too.
-            continue
-    return [(GitIgnoreSpec(patterns, backend="simple"), cut, prefix)]
+    return re.split(r"\r\n|\r|\n", text)

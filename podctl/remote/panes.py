@@ -32,7 +32,8 @@ TOGGLE_KEY = "F12"
 # Key bindings belong to the whole server, so ours are in a table that only our sessions look at.
 _KEY_TABLE = "podctl"
 _PLACEHOLDER = ("sleep", "600")
-_SECONDS_TO_CONNECT = 120
+_MARK_CONNECTED = 'set-option -p -t "$TMUX_PANE" @podctl-connected 1'
+_SECONDS_TO_CONNECT = 60
 _FRUITLESS_TRIES = 3
 # The tmux server may be older than this shell, and have other values.
 _INHERITED = ("SSH_AUTH_SOCK", "PATH", "CLOUDSDK_")
@@ -137,9 +138,7 @@ class Shells:
         options = {
             "IdentitiesOnly": "yes" if is_named else "no",  # A full agent would use up the server's patience.
             "PermitLocalCommand": "yes",
-            "LocalCommand": literal(
-                shlex.join([self._tmux.program, "set-option", "-p", "@podctl-connected", "1"])
-            ),
+            "LocalCommand": literal(f"{shlex.quote(self._tmux.program)} {_MARK_CONNECTED}"),
         }
         return [*ssh_command(worker, options), *remote]
 
@@ -245,12 +244,12 @@ class Shells:
         return dict.fromkeys(waiting, WorkError("its pane's ssh did not log in.", hint="The pane says why."))
 
     def _wait_for(self, started: set[int]) -> set[int]:
-        """Returns those that did not connect."""
+        """Returns those that died first. One that is merely slow is left to go on."""
         deadline = time.monotonic() + _SECONDS_TO_CONNECT
         while True:
             unconnected = [pane for pane in self._panes() if pane.worker in started and not pane.is_connected]
             if all(pane.is_dead for pane in unconnected) or time.monotonic() > deadline:
-                return {pane.worker for pane in unconnected if pane.worker is not None}
+                return {pane.worker for pane in unconnected if pane.is_dead and pane.worker is not None}
             time.sleep(0.1)
 
 

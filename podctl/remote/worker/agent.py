@@ -85,6 +85,7 @@ def _find(call: str) -> Callable[..., Any]:
 
 def serve() -> None:
     output = _Output()
+    os.chdir(os.path.expanduser("~"))  # A login script may have gone elsewhere.
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
     threading.Thread(target=output.beat, daemon=True).start()
     for line in sys.stdin.buffer:

@@ -1,0 +1,284 @@
+import os
+import stat
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from podctl.remote.copying import list_folder
+from podctl.remote.ignore import Ignored
+from podctl.remote.worker import tree
+from podctl.remote.worker.errors import Refusal
+from podctl.remote.worker.mirror import Mirror
+
+ODD_NAME = 'it\'s a "$name".: [b]\n\udcff'
+
+
+def picture(root):
+    """Everything below `root`, found without podctl's help."""
+    found = {}
+    for folder, folders, files in os.walk(root):
+        for path in (Path(folder, name) for name in folders + files):
+            content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+            found[str(path.relative_to(root))] = (stat.filemode(path.lstat().st_mode), content)
+    return found
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root
+
+
+@pytest.fixture
+def lab(podctl, hosts):
+    podctl.variables["PODCTL_POD"] = "lab"
+    return hosts.pod("lab", 2)
+
+
+@pytest.fixture
+def project(tmp_path):
+    files = {
+        "run.sh": "#!/bin/sh",
+        "empty": "",
+        "a/b/weights": os.urandom(2_500_000),
+        ODD_NAME: "1",
+        "twin": "1",
+    }
+    root = write(tmp_path / "project", {**files, "locked/inside": "text " * 9999})
+    (root / "run.sh").chmod(0o750)
+    (root / "locked").chmod(0o555)
+    (root / "nothing here").mkdir(0o700)
+    (root / "link").symlink_to("a/b")
+    (root / "dangling").symlink_to("/no/such/place")
+    return root
+
+
+def test_push_keeps_modes_and_links_and_then_sends_only_changes(podctl, lab, project):
+    def push():
+        said = podctl("push", project, "~/my $code")
+        assert [picture(server.home / "my $code") for server in lab] == [picture(project)] * 2
+        return said
+
+    assert push() == "workers 0-1: 8 of 8 files changed, 2.4 MiB sent.\n"
+    copy = lab[1].home / "my $code"
+    assert (copy / "run.sh").stat().st_mtime_ns == (project / "run.sh").stat().st_mtime_ns
+    (project / "twin").touch()
+    assert push() == "workers 0-1: 0 of 8 files changed, 0 bytes sent.\n"
+
+    # Neither the size nor the time gives these changes away.
+    for path, content in ((project / "run.sh", "#!/bin/SH"), (copy / "twin", "2")):
+        before = path.stat()
+        path.write_text(content)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with (copy / "run.sh").open() as in_use:
+        assert push().splitlines() == [
+            "worker 0: 1 of 8 files changed, 9 bytes sent.",
+            "worker 1: 2 of 8 files changed, 10 bytes sent.",
+        ]
+        assert in_use.read() == "#!/bin/sh"  # replaced, and not written over
+
+    (project / "a/b/weights").rename(project / "a/renamed")
+    assert podctl("push", project, "~/my $code") == "workers 0-1: 1 of 8 files changed, 0 bytes sent.\n"
+    assert (copy / "a/renamed").read_bytes() == (copy / "a/b/weights").read_bytes()
+
+
+def test_push_honours_gitignore_unless_told_not_to(podctl, lab, tmp_path):
+    rules = "\ufeff*.log\r\n\r\n# built\r\nbuild/\r\n"
+    files = ["a.py", "a.log", "build/x", "sub/keep.log", "sub/drop.log", ".git/HEAD"]
+    write(tmp_path / "src", {**dict.fromkeys(files, "x"), ".gitignore": rules, "sub/.gitignore": "!keep.log"})
+
+    assert "Left out by .gitignore: 3." in podctl("push", "src", "some")
+    podctl("push", "src", "all", "--all", "--workers", "0")
+
+    assert set(picture(lab[0].home / "some")) == {
+        ".gitignore",
+        "a.py",
+        "sub",
+        "sub/.gitignore",
+        "sub/keep.log",
+    }
+    assert picture(lab[0].home / "all") == picture(tmp_path / "src")
+    assert not (lab[1].home / "all").exists()
+
+
+def test_what_the_destination_means(podctl, lab, tmp_path):
+    write(tmp_path, {"src/f": "1"})
+    pairs = [
+        ("src/f", "new/name"),
+        ("src/f", "new"),
+        ("src/f", "made/"),
+        ("src", "into/"),
+        ("src/", "flat/"),
+        ("src", "~"),
+    ]
+    for source, destination in pairs:
+        podctl("push", "--workers", "0", source, destination)
+    files = {name for name, (_, content) in picture(lab[0].home).items() if content == b"1"}
+    assert files == {"new/name", "new/f", "made/f", "into/src/f", "flat/f", "src/f"}
+
+
+def test_push_destroys_no_folder_and_one_workers_fault_stops_no_other(podctl, lab, tmp_path):
+    write(tmp_path, {"src/results": "a file"})
+    write(lab[0].home, {"dst/results/precious": "1"})
+
+    assert "worker 0 (" in podctl.fails(1, "push", "src", "dst")
+
+    assert set(picture(lab[0].home / "dst")) == {"results", "results/precious"}
+    assert (lab[1].home / "dst/results").read_text() == "a file"
+    assert "no file or folder gone" in podctl.fails(2, "push", "gone", "dst")
+
+
+def test_pull_gives_each_worker_a_folder_and_fetches_only_changes(podctl, lab, project, tmp_path):
+    podctl("push", project, "out")
+    write(lab[1].home, {"out/own.txt": "only here", "out/more.txt": "too"})
+
+    podctl("pull", "~/out", "got")
+
+    assert [picture(tmp_path / f"got/worker-{n}/out") for n in range(2)] == [
+        picture(s.home / "out") for s in lab
+    ]
+    assert podctl("pull", "out/", "got") == "workers 0-1: 0 files changed, 0 bytes sent.\n"
+    assert "there is no out/*.txt" in podctl.fails(1, "pull", "out/*.txt", "texts")
+    assert set(picture(tmp_path / "texts")) == {"worker-1", "worker-1/own.txt", "worker-1/more.txt"}
+
+
+def test_pull_does_not_write_through_a_link_that_it_brought_earlier(podctl, lab, tmp_path):
+    outside, source = write(tmp_path / "outside", {"file": "mine"}), lab[0].home / "out"
+    source.mkdir()
+    (source / "folder").symlink_to(outside)
+    (source / "file").symlink_to(outside / "file")
+    podctl("pull", "out", "got", "--workers", "0")
+    for name in ("folder", "file"):
+        (source / name).unlink()
+    write(source, {"folder/file": "theirs", "file": "theirs"})
+
+    podctl("pull", "out", "got", "--workers", "0")
+
+    assert picture(tmp_path / "got/worker-0/out") == picture(source)
+    assert {name: content for name, (_, content) in picture(outside).items()} == {"file": b"mine"}
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [("../up", "file", 0o644)],
+        [("/top", "file", 0o644)],
+        [("a", "folder", 0o755), ("a/..", "folder", 0o755)],
+        [("a", "link", 0, 0, 0, ".."), ("a/b", "file", 0o644)],
+        [("a", "folder", 0o755), ("a", "link", 0, 0, 0, "..")],
+        [("a", "file", 0o4755)],
+    ],
+)
+def test_a_list_of_files_that_leads_outside_is_refused_before_anything_is_written(tmp_path, entries):
+    with pytest.raises(Refusal, match="not valid"):
+        Mirror(str(tmp_path / "in"), str(tmp_path / "records")).plan("", entries)
+    assert picture(tmp_path) == {}
+
+
+def copy(source, target, between=lambda: None):
+    entries = tree.with_digests(
+        tree.walk(str(source), os.listdir(source), None), lambda path: f"{source}/{path}", ""
+    )
+    mirror = Mirror(str(target), f"{target}.records")
+    needed = [entries[index] for index in mirror.plan("", entries)]
+    between()
+    stream = tree.Stream([(f"{source}/{entry.path}", entry.size) for entry in needed])
+    for start in range(0, stream.size, tree.MESSAGE_BYTES):
+        mirror.receive(tree.unpack(stream.message(start)))
+    mirror.finish()
+
+
+def test_a_log_may_grow_during_a_copy_and_a_rewritten_file_replaces_nothing(tmp_path):
+    source, target = write(tmp_path / "source", {"log": "one"}), tmp_path / "target"
+    copy(source, target, lambda: write(source, {"log": "one two"}))
+    with pytest.raises(Refusal, match="log changed while"):
+        copy(source, target, lambda: write(source, {"log": "other"}))
+    assert {name: content for name, (_, content) in picture(target).items()} == {"log": b"one"}
+
+
+NAMES = st.sampled_from("abc")
+LEAVES = st.sampled_from([b"", b"1", b"2", b"12345678", b"0" * 21, "a", "../b"])  # Text is a link's target.
+TREES = st.dictionaries(
+    NAMES, st.recursive(LEAVES, lambda inner: st.dictionaries(NAMES, inner), max_leaves=6)
+)
+
+
+def plant(root, shape):
+    root.mkdir()
+    for name, value in shape.items():
+        if isinstance(value, dict):
+            plant(root / name, value)
+        elif isinstance(value, str):
+            (root / name).symlink_to(value)
+        else:
+            (root / name).write_bytes(value)
+    return root
+
+
+def would_destroy_a_folder(old, new):
+    return any(
+        would_destroy_a_folder(old[name], value) if isinstance(value, dict) else bool(old[name])
+        for name, value in new.items()
+        if isinstance(old.get(name), dict)
+    )
+
+
+@settings(max_examples=150)
+@given(TREES, TREES)
+def test_any_tree_arrives_whole_over_any_other(old, new):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tree, "MESSAGE_BYTES", 8)
+        first, second, target = (
+            plant(Path(folder, "old"), old),
+            plant(Path(folder, "new"), new),
+            Path(folder, "to"),
+        )
+        copy(first, target)
+        assert picture(target) == picture(first)
+        if would_destroy_a_folder(old, new):
+            with pytest.raises(Refusal, match="not empty"):
+                copy(second, target)
+        else:
+            copy(second, target)
+            assert picture(target) == picture(first) | picture(second)
+
+
+RULES = st.lists(
+    st.tuples(
+        st.sampled_from(["", "", "!"]),
+        st.sampled_from(
+            ["a", "b", "*", "*.x", "/a", "a/b", "a/*", "**/b", "a/**", "b/**/c.x", "[ab]", "c.?", "**", "#a"]
+        ),
+        st.sampled_from(["", "", "/"]),
+    ).map("".join),
+    max_size=4,
+).map("\n".join)
+
+
+@settings(max_examples=150)
+@given(RULES, RULES, st.sampled_from([".", "b"]))
+def test_the_same_files_are_ignored_as_by_git(top, inner, start):
+    files = ["c.x", "a/a", "a/c.x", "a/b/c.x", "a/b/d", "b/a/b", "b/a/c.x", "b/b", "b/c.x"]
+    with tempfile.TemporaryDirectory() as folder:
+        root = write(Path(folder), {**dict.fromkeys(files, ""), ".gitignore": top, "b/.gitignore": inner})
+        git = {
+            "cwd": root / start,
+            "env": {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"},
+            "text": True,
+        }
+        subprocess.check_call(["git", "init", "-q", root], **git)
+        if start != "." and subprocess.call(["git", "-C", root, "check-ignore", "-q", start], **git) == 0:
+            (root / ".gitignore").unlink()  # A folder that is named is sent, whatever those above say of it.
+            expected = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard"], **git)
+            (root / ".gitignore").write_text(top)
+        else:
+            expected = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard"], **git)
+
+        listed = list_folder(root / start, Ignored(root / start))
+
+        assert sorted(entry.path for entry in listed if entry.kind == "file") == sorted(expected.split())
