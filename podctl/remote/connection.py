@@ -1,7 +1,6 @@
 """Open a Fabric connection to a worker, with deadlines and retries, and say plainly why that failed."""
 
 import contextlib
-import functools
 import logging
 import random
 import socket
@@ -111,7 +110,7 @@ def _connect_once(worker: Worker) -> fabric.Connection:
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=_no_configuration(),
+        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
             "sock": wire,
@@ -179,11 +178,6 @@ def _greeted_wire(worker: Worker) -> Wire:
 
 def _handshake_failed(reason: str) -> str:
     return f"the SSH handshake failed: {reason.rstrip('.') or 'the server hung up'}."
-
-
-@functools.cache
-def _no_configuration() -> fabric.Config:
-    return fabric.Config(lazy=True)  # `Worker` is already resolved, so no file is read.
 
 
 def _transport(wire: Wire, **options: Any) -> paramiko.Transport:

@@ -1,0 +1,187 @@
+"""Time `exec` and `push` beside pdsh and rsync: `.venv/bin/python -m benchmarks.fanout [WORKERS ...]`.
+
+Run `scripts/test --quick` once first, and install pdsh and rsync. Each worker is an OpenSSH server of its
+own, with its own loopback address, host key and home. The clients take turns, and each time is that of a
+whole process.
+"""
+
+import argparse
+import contextlib
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tests.support.cli import TOOLS, Podctl
+from tests.support.openssh import Hosts, free_port
+
+FILES, LARGEST_FILE = 2000, 16 << 10
+GIGABYTE = 10**9
+OUR_KEY_EXCHANGE = "-o KexAlgorithms=curve25519-sha256"
+# A small process between this one and the client, because a child starts with its parent's peak memory.
+MEASURE = """
+import os, resource, subprocess, sys
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE) as child:
+    size = sum(map(len, iter(lambda: os.read(child.stdout.fileno(), 1 << 20), b"")))
+print(child.returncode, size, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+class Bench:
+    def __init__(self, podctl: Podctl, hosts: Hosts, count: int) -> None:
+        self.podctl, self.count, port = podctl, count, free_port()
+        python = shutil.which("python3", path=os.defpath) or sys.executable
+        self.addresses = [f"127.3.{n // 200}.{n % 200 + 1}" for n in range(count)]
+        self.servers = [hosts.server(python, addresses=[address], port=port) for address in self.addresses]
+        known = podctl.folder / "known_hosts"
+        with known.open("w") as file:
+            for server in self.servers:
+                server.add_system_programs()
+                (server.folder / "bin/rsync").symlink_to(shutil.which("rsync"))
+                file.write(
+                    f"[{server.addresses[0]}]:{port} {server.host_key.with_suffix('.pub').read_text()}"
+                )
+        hosts.ssh_config.write_text(f"Port {port}\nIdentityFile {hosts.key}\nUserKnownHostsFile {known}\n")
+        hosts.add_pod("bench", self.addresses)
+        self.ssh = f"-F {hosts.ssh_config}"
+        podctl("exec", "--pod", "bench", "--", "true")  # pins the host keys, as the peers' are
+
+    def ours(self, verb: str, *arguments: object) -> None:
+        self.podctl(verb, "--pod", "bench", *arguments)
+
+    def pdsh(self, options: str = "") -> None:
+        command = ["pdsh", "-S", "-R", "ssh", "-w", ",".join(self.addresses), "true"]
+        subprocess.run(
+            command, env={**os.environ, "PDSH_SSH_ARGS_APPEND": f"{self.ssh} {options}"}, check=True
+        )
+
+    def rsync(self, source: Path, options: str = "") -> None:
+        start = ["rsync", "-a", "-e", f"ssh {self.ssh} {options}", f"{source}/"]
+        copies = [subprocess.Popen([*start, f"{s.addresses[0]}:{s.home}/copy"]) for s in self.servers]
+        assert not any([copy.wait() for copy in copies])
+
+    def wipe(self) -> None:
+        """podctl's agent goes too, so that a first push includes installing it."""
+        subprocess.run(
+            ["rm", "-rf", *(s.home / name for s in self.servers for name in ("copy", ".podctl"))], check=True
+        )
+        os.sync()
+
+    def check_copies(self) -> None:
+        for server in (self.servers[0], self.servers[-1]):
+            subprocess.run(["diff", "-r", self.podctl.folder / "source", server.home / "copy"], check=True)
+
+    def output_and_peak(self, *arguments: object) -> tuple[int, float]:
+        """The bytes that podctl prints, and its peak resident memory in MB."""
+        command = [sys.executable, "-S", "-c", MEASURE, *self.podctl.command, *map(str, arguments)]
+        variables = {**self.podctl.variables, "PODCTL_POD": "bench"}
+        answer = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
+        status, size, kibibytes = map(int, answer.stdout.split())
+        assert status == 0, answer.stderr
+        return size, kibibytes * 1024 / 1e6
+
+
+def seconds_for(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def report(title: str, times: dict[str, list[float]]) -> None:
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    ours = medians.pop("podctl")
+    peers = "".join(f"; {name} {value:.2f} s, ratio {ours / value:.2f}" for name, value in medians.items())
+    print(f"  {title:15} podctl {ours:.2f} s{peers}", flush=True)
+
+
+def time_exec(bench: Bench, rounds: int) -> None:
+    clients = {
+        "podctl": lambda: bench.ours("exec", "--", "true"),
+        "pdsh": bench.pdsh,
+        "pdsh with our key exchange": lambda: bench.pdsh(OUR_KEY_EXCHANGE),
+    }
+    times = {name: [] for name in clients}
+    for _ in range(rounds):
+        for name, client in clients.items():
+            times[name].append(seconds_for(client))
+    report("exec -- true", times)
+
+
+def time_push(bench: Bench, rounds: int) -> None:
+    source = write_source(bench.podctl.folder / "source")
+    clients = {
+        "podctl": lambda: bench.ours("push", source, "copy"),
+        "rsync": lambda: bench.rsync(source),
+        "rsync with our key exchange": lambda: bench.rsync(source, OUR_KEY_EXCHANGE),
+    }
+    first, unchanged = ({name: [] for name in clients} for _ in range(2))
+    for _ in range(rounds):
+        for name, client in clients.items():
+            bench.wipe()
+            first[name].append(seconds_for(client))
+            bench.check_copies()
+            os.sync()
+            unchanged[name].append(seconds_for(client))
+    report("first push", first)
+    report("unchanged push", unchanged)
+    bench.wipe()
+    print(f"  {'first push':15} peak {bench.output_and_peak('push', source, 'copy')[1]:.0f} MB")
+    bench.wipe()
+
+
+def measure_memory(bench: Bench) -> None:
+    print(f"  {'exec -- true':15} peak {bench.output_and_peak('exec', '--', 'true')[1]:.0f} MB")
+    line = f"yes {'x' * 99} | head -c {GIGABYTE // bench.count}"
+    for options in ([], ["--group"], ["--json"]):
+        started = time.perf_counter()
+        size, peak = bench.output_and_peak("exec", *options, "--", line)
+        seconds, title = time.perf_counter() - started, " ".join(["1 GB", *options])
+        print(f"  {title:15} peak {peak:.0f} MB, {seconds:.1f} s, {size / 1e6:,.0f} MB printed", flush=True)
+
+
+def write_source(folder: Path) -> Path:
+    """Real source code: the first small Python files of the installed packages, in their folders."""
+    packages = Path(sysconfig.get_path("purelib"))
+    chosen = [path for path in sorted(packages.rglob("*.py")) if path.stat().st_size <= LARGEST_FILE][:FILES]
+    assert len(chosen) == FILES
+    for path in chosen:
+        (folder / path.relative_to(packages)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / path.relative_to(packages))
+    print(f"  ({FILES} files, {sum(path.stat().st_size for path in chosen) / 1e6:.1f} MB)")
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["exec", "push", "memory"])
+    arguments = parser.parse_args()
+    os.environ.pop("SSH_AUTH_SOCK", None)
+    os.environ["PATH"] = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
+    if missing := [name for name in ("pdsh", "rsync", "sshd") if not shutil.which(name)]:
+        sys.exit(f"error: install {' and '.join(missing)} first.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for count in arguments.workers:
+        print(f"{count} workers, median of {arguments.rounds}")
+        with tempfile.TemporaryDirectory() as folder:
+            podctl = Podctl(Path(folder))
+            with contextlib.closing(Hosts(podctl)) as hosts:
+                bench = Bench(podctl, hosts, count)
+                if arguments.only in (None, "exec"):
+                    time_exec(bench, arguments.rounds)
+                if arguments.only in (None, "push"):
+                    time_push(bench, arguments.rounds)
+                if arguments.only in (None, "memory"):
+                    measure_memory(bench)
+
+
+if __name__ == "__main__":
+    main()
