@@ -6,10 +6,12 @@ whole process.
 """
 
 import argparse
+import compileall
 import contextlib
 import os
 import resource
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,7 +21,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.support.cli import TOOLS, Podctl
+from tests.support.cli import ROOT, TOOLS, Podctl
 from tests.support.openssh import Hosts, free_port
 
 FILES, LARGEST_FILE = 2000, 16 << 10
@@ -65,7 +67,7 @@ class Bench:
     def rsync(self, source: Path, options: str = "") -> None:
         start = ["rsync", "-a", "-e", f"ssh {self.ssh} {options}", f"{source}/"]
         copies = [subprocess.Popen([*start, f"{s.addresses[0]}:{s.home}/copy"]) for s in self.servers]
-        assert not any([copy.wait() for copy in copies])
+        assert {copy.wait() for copy in copies} == {0}
 
     def wipe(self) -> None:
         """podctl's agent goes too, so that a first push includes installing it."""
@@ -168,6 +170,9 @@ def main() -> None:
     os.environ["PATH"] = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
     if missing := [name for name in ("pdsh", "rsync", "sshd") if not shutil.which(name)]:
         sys.exit(f"error: install {' and '.join(missing)} first.")
+    for package in ("podctl", "trainer"):  # as an installer would
+        compileall.compile_dir(ROOT / package, quiet=1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for count in arguments.workers:
         print(f"{count} workers, median of {arguments.rounds}")

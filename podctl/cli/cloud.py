@@ -104,7 +104,7 @@ def create(
 
 
 def _read_script(path: Path) -> str:
-    from trainer.spec.yaml_file import read_text
+    from trainer.spec.text_file import read_text
 
     text = read_text(path.expanduser()).replace("\r\n", "\n").replace("\r", "\n")
     if len(text.encode()) > _MOST_SCRIPT_BYTES:

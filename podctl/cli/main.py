@@ -1,5 +1,6 @@
 """The `podctl` command: wires the commands together, prints errors and picks the exit status."""
 
+import gc
 import io
 import resource
 import sys
@@ -11,6 +12,7 @@ from podctl import notices
 from podctl.cli import cloud, copying, doctor, launching, pods, shells, watching
 from trainer.spec.errors import UserError, WorkError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, collecting takes a tenth of the start-up.
 _OPEN_FILES = 10_240  # the most that macOS grants
 
 # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
@@ -55,6 +57,7 @@ def _podctl(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log may hold what this locale cannot spell.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     notices.listen(_note)
     _allow_many_files()
     try:
@@ -63,6 +66,8 @@ def main() -> None:
         _fail(WorkError(f"{error}.", hint="Check the space and permissions there."))
     except UserError as error:
         _fail(error)
+    finally:
+        gc.freeze()  # Python's last collection would only delay the exit.
 
 
 def _allow_many_files() -> None:

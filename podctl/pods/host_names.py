@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.spec.errors import RequestError
-from trainer.spec.yaml_file import read_text
+from trainer.spec.text_file import read_text
 
 MAX_HOSTS = 4096
 _MAX_ENTRY_CHARACTERS = 1000

@@ -10,7 +10,7 @@ from typing import Any
 
 from podctl.remote.transfer import Bundle
 from trainer.spec.errors import RequestError
-from trainer.spec.yaml_file import read_text
+from trainer.spec.text_file import read_text
 
 PYPROJECT = "pyproject.toml"
 

@@ -15,7 +15,8 @@ from trainer.spec.accelerators import canonical_hardware_name
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.keys import all_keys, dotted, unknown_keys
 from trainer.spec.recipe import InvalidValue, Recipe
-from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml, read_text
+from trainer.spec.text_file import read_text
+from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
 
 MAX_EXTENDS = 10
 _FILE_KEYS = ("extends", "hardware")

@@ -1,10 +1,8 @@
 """Read YAML as people save it, keep each key's line, and refuse what is too large."""
 
-import codecs
 import re
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -12,7 +10,6 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from trainer.spec.errors import RequestError
 
-MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
 
@@ -23,27 +20,6 @@ KeyPath = tuple[str | int, ...]
 class Document:
     value: Any
     lines: dict[KeyPath, int]
-
-
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """A small text file in UTF-8 or UTF-16, with or without a byte order mark."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > max_bytes:
-        raise RequestError(
-            f"{path} is larger than the limit of {max_bytes // 1024} KiB.", hint="Is it the right file?"
-        )
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise RequestError(
-            f"{path}:{line}: this is not UTF-8 text.", hint="Save the file as UTF-8."
-        ) from None
 
 
 def parse_yaml(text: str, name: str) -> Document:

@@ -16,7 +16,7 @@ from podctl.notices import notify
 from podctl.pods.cloud.api import Api, Refused, pauses
 from podctl.pods.cloud.inventory import short_name
 from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.yaml_file import read_text
+from trainer.spec.text_file import read_text
 
 _PUBLISH_TRIES = 12
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from trainer.spec.errors import RequestError
-from trainer.spec.yaml_file import read_text
+from trainer.spec.text_file import read_text
 
 NO_PROJECT_HINT = "For a Cloud TPU, pass --project, or run `gcloud config set project PROJECT`."
 
