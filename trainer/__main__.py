@@ -41,6 +41,9 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     draft = read_recipe(arguments.recipe, arguments.set)
     events.emit("phase", phase="loading")
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
+    from trainer.buckets import configure_buckets
+
+    configure_buckets()
     from trainer import preflight
     from trainer.cluster import Cluster, Membership, keep_programs_identical
     from trainer.loop import Loop

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub's protocol as `datasets` needs to list and stream one data set."""
+"""As much of the Hugging Face Hub's protocol as it takes to stream one data set and fetch a tokenizer."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from tests.support.web import WebServer
+from tests.support.web import WebServer, as_json, ranged
 
 NAME = "demo/corpus"
 CARD = b"""---
@@ -27,13 +27,10 @@ def _error(status, code):
     )
 
 
-def _json(value):
-    return 200, {"Content-Type": "application/json"}, json.dumps(value).encode()
-
-
 class Hub(WebServer):
-    def __init__(self, token=None):
+    def __init__(self, token=None, name=NAME, models=()):
         super().__init__()
+        self.name, self.models = name, dict(models)
         self.token, self.commits, self.head = token, {}, None
         self.bytes_served = Counter()
 
@@ -43,10 +40,17 @@ class Hub(WebServer):
 
     def answer(self, request):
         url = urlsplit(request.path)
+        if (model := re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.*)", url.path)) and model[
+            1
+        ] in self.models:
+            content = self.models[model[1]].get(model[2])
+            return (
+                self._file(request, "a" * 40, model[2], content) if content else _error(404, "EntryNotFound")
+            )
         match = re.fullmatch(
             r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", unquote(url.path)
         )
-        if not match or match[1] != NAME:
+        if not match or match[1] != self.name:
             return _error(404, "RepoNotFound")
         if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
             return _error(401, "GatedRepo")
@@ -61,27 +65,25 @@ class Hub(WebServer):
         }
         listing = [{"path": name, "oid": commit, **entry} for name, entry in entries.items()]
         if action in (None, "revision"):
-            return _json({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+            return as_json(
+                {"id": self.name, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            )
         if action == "paths-info":
             wanted = parse_qs(request.body.decode())["paths"]
-            return _json([entry for entry in listing if entry["path"] in wanted])
+            return as_json([entry for entry in listing if entry["path"] in wanted])
         if action == "tree" and (not path or entries.get(path, {}).get("type") == "directory"):
             is_recursive = "recursive=true" in url.query.lower()
             below = [entry for entry in listing if entry["path"].startswith(f"{path}/".lstrip("/"))]
-            return _json(
+            return as_json(
                 [entry for entry in below if is_recursive or entry["path"].rpartition("/")[0] == path]
             )
         if action == "resolve" and path in files:
-            return self._file(request, commit, path)
+            return self._file(request, commit, path, files[path])
         return _error(404, "EntryNotFound")
 
-    def _file(self, request, commit, path):
-        content, status = self.commits[commit][path], 200
+    def _file(self, request, commit, path, content):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
-            first, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
-            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
-            content, status = content[first : last + 1], 206
+        status, headers, part = ranged(request, content, headers)
         if request.command == "GET":
-            self.bytes_served[path] += len(content)
-        return status, headers, content
+            self.bytes_served[path] += len(part)
+        return status, headers, part

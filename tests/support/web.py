@@ -1,6 +1,7 @@
 """A small HTTP server on loopback, for the package index, the Hub and Google Cloud."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,6 +12,20 @@ class _Server(ThreadingHTTPServer):
 
 def as_json(value, status=200):
     return status, {"Content-Type": "application/json"}, json.dumps(value).encode()
+
+
+def ranged(request, content, headers):
+    """`content`, or the part of it that the request's Range asks for."""
+    wanted = re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("Range", ""))
+    if not wanted:
+        return 200, headers, content
+    first = int(wanted[1]) if wanted[1] else max(len(content) - int(wanted[2]), 0)
+    last = min(int((wanted[1] and wanted[2]) or len(content)), len(content) - 1)
+    return (
+        206,
+        {**headers, "Content-Range": f"bytes {first}-{last}/{len(content)}"},
+        content[first : last + 1],
+    )
 
 
 class WebServer:

@@ -1,0 +1,74 @@
+"""`podctl launch --pod my-v3-128 recipes/llama.yml`, with loopback servers in place of Google and the Hub."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.buckets import BUCKET, Buckets
+from tests.support.cli import ROOT
+from tests.support.corpus import documents, encoded
+from tests.support.hub import Hub
+
+pytestmark = pytest.mark.slow
+# `--hardware` keeps the recipe's cpu section out of it, which would swap C4 and the tokenizer for its own.
+PLATFORM = ["--platform", "cpu", "--hardware", "v3-128"]
+SIZES = {
+    "model": "{dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64}",
+    "data.sequence_length": 32,
+    "data.lanes": 4,
+    "data.held_out.batches": 2,
+    "train.batch_size": 8,
+    "train.steps": 12,
+    "optimizer.warmup_steps": 2,
+    "checkpoint.every": 3,
+}
+
+
+def tokenizer_files():
+    words = [
+        "<|endoftext|>",
+        "<unknown>",
+        *sorted({word for text in documents(99) for word in text.split()[1:]}),
+    ]
+    model = {
+        "type": "WordLevel",
+        "vocab": {word: n for n, word in enumerate(words)},
+        "unk_token": "<unknown>",
+    }
+    text = json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}})
+    return {"tokenizer.json": text.encode()}
+
+
+def test_the_unedited_recipe_trains_on_a_cloud_pod_and_resumes_from_its_bucket(podctl, cloud, cache):
+    cloud.python, cloud.worker_variables = sys.executable, {"PODCTL_CACHE": cache}
+    node = cloud.add_node("my-v3-128", "v3-128", workers=2)
+    corpus = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(200, n)) for n in range(4)}
+    sizes = [word for key, value in SIZES.items() for word in ("--set", f"{key}={value}")]
+    with (
+        Hub(name="allenai/c4", models={"HuggingFaceTB/SmolLM2-135M": tokenizer_files()}) as hub,
+        Buckets() as store,
+    ):
+        hub.commit({**corpus, "en/validation-0.json.gz": encoded(".json.gz", documents(80, 9))})
+        podctl.variables |= {"HF_ENDPOINT": hub.url, "STORAGE_EMULATOR_HOST": store.url}
+        podctl("pod", "add", "my-v3-128", "--storage", f"gs://{BUCKET}/runs")
+
+        said = podctl("launch", "--pod", "my-v3-128", ROOT / "recipes/llama.yml", *PLATFORM, *sizes)
+
+        (first,) = podctl.json("runs", "--json")
+        run = first["run"]
+        assert "hardware section" not in said
+        assert (first["state"], first["checkpoint"]) == ("succeeded", f"gs://{BUCKET}/runs/{run}/12")
+        assert all(hub.bytes_served[name] for name in (*corpus, "en/validation-0.json.gz", "tokenizer.json"))
+        assert {name.split("/")[2] for name in store.objects} == {"6", "9", "12"}
+        assert all(any(f"/12/weights/ocdbt.process_{n}/" in name for name in store.objects) for n in range(2))
+
+        # Another node of that name has nothing of the run but the bucket.
+        cloud.remove_node(node["name"])
+        cloud.add_node("my-v3-128", "v3-128", workers=1)
+        podctl("resume", run, "--set", "train.steps=15")
+
+    losses = podctl.losses(run)
+    assert "resuming after step 12" in podctl("logs", run)
+    assert len(losses) == 15
+    assert max(losses[12:]) < losses[0] - 0.02

@@ -1,0 +1,116 @@
+"""As much of Cloud Storage's JSON API as gcsfs, TensorStore and Google's own client use, on loopback."""
+
+import base64
+import email
+import hashlib
+import itertools
+import json
+import re
+import threading
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tests.support.web import WebServer, as_json, ranged
+
+BUCKET = "demo-bucket"
+PAGE_SIZE = 25
+
+
+def _error(status, message):
+    return as_json({"error": {"code": status, "message": message}}, status)
+
+
+class Buckets(WebServer):
+    """One bucket, with no folders, and with the generations by which TensorStore writes atomically."""
+
+    def __init__(self):
+        super().__init__()
+        self.objects, self._generations, self._uploads = {}, {}, {}
+        self._numbers, self._lock = itertools.count(1_700_000_000_000_000), threading.Lock()
+
+    def put(self, name, content):
+        self.objects[name], self._generations[name] = content, next(self._numbers)
+
+    def answer(self, request):
+        url = urlsplit(request.path)
+        query = dict(parse_qsl(url.query))
+        match = re.fullmatch(r"(/upload|/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)", url.path)
+        if not match:
+            return _error(403, "The caller may not do that to the project's buckets.")
+        kind, bucket, is_about_objects, name = *match.groups()[:3], unquote(match[4])
+        if bucket != BUCKET:
+            return _error(404, "The specified bucket does not exist.")
+        with self._lock:
+            if not is_about_objects:
+                return as_json({"kind": "storage#bucket", "name": BUCKET, "locationType": "region"})
+            if kind == "/upload":
+                return self._upload(request, query)
+            if not name:
+                return self._list(query)
+            if name not in self.objects:
+                return _error(404, f"No such object: {BUCKET}/{name}")
+            if refusal := self._unmet_condition(name, query):
+                return refusal
+            if request.command == "DELETE":
+                del self.objects[name], self._generations[name]
+                return 204, {}, b""
+            if query.get("alt") != "media":
+                return as_json(self._describe(name))
+            return ranged(request, self.objects[name], {"x-goog-generation": self._generations[name]})
+
+    def _unmet_condition(self, name, query):
+        generation = str(self._generations.get(name, 0))
+        if query.get("ifGenerationMatch", generation) != generation:
+            return _error(412, "At least one of the pre-conditions you specified did not hold.")
+        return (304, {}, b"") if query.get("ifGenerationNotMatch") == generation else None
+
+    def _describe(self, name):
+        content, time = self.objects[name], "2026-01-01T00:00:00.000Z"
+        return {
+            "kind": "storage#object",
+            "bucket": BUCKET,
+            "name": name,
+            "size": str(len(content)),
+            "generation": str(self._generations[name]),
+            "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
+            "timeCreated": time,
+            "updated": time,
+        }
+
+    def _list(self, query):
+        prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
+        first, end = max(query.get("startOffset", ""), query.get("pageToken", "")), query.get("endOffset")
+        found = {}
+        for name in sorted(self.objects):
+            head, is_below, _ = name.removeprefix(prefix).partition(delimiter or "\0")
+            key = prefix + head + is_below
+            if name.startswith(prefix) and first <= key and (not end or name < end):
+                found[key] = bool(is_below)
+        size = min(int(query.get("maxResults", PAGE_SIZE)), PAGE_SIZE)
+        page, rest = list(found)[:size], list(found)[size:]
+        fields = {
+            "items": [self._describe(name) for name in page if not found[name]],
+            "prefixes": [name for name in page if found[name]],
+            "nextPageToken": rest and rest[0],
+        }
+        return as_json({"kind": "storage#objects", **{key: value for key, value in fields.items() if value}})
+
+    def _upload(self, request, query):
+        name, content = query.get("name"), request.body
+        if "upload_id" in query:
+            name, sent = self._uploads[query["upload_id"]]
+            sent += content
+            if request.headers.get("Content-Range", "").endswith("/*"):
+                return 308, {"Range": f"bytes=0-{len(sent) - 1}"}, b""
+            content = bytes(sent)
+        elif query["uploadType"] == "resumable":
+            upload = str(next(self._numbers))
+            self._uploads[upload] = name or json.loads(content)["name"], bytearray()
+            return 200, {"Location": f"{self.url}/upload/storage/v1/b/{BUCKET}/o?upload_id={upload}"}, b""
+        elif query["uploadType"] == "multipart":
+            header = f"Content-Type: {request.headers['Content-Type']}\n\n".encode()
+            facts, body = email.message_from_bytes(header + content).get_payload()
+            name, content = json.loads(facts.get_payload())["name"], body.get_payload(decode=True)
+        if refusal := self._unmet_condition(name, query):
+            return refusal
+        self.put(name, content)
+        return as_json(self._describe(name))

@@ -1,0 +1,28 @@
+"""Set up the three libraries through which `gs://` is reached: gcsfs, TensorStore and Google's own."""
+
+import os
+import sys
+
+import fsspec.config
+
+
+def configure_buckets() -> None:
+    """Call before Orbax or gcsfs is imported."""
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+    # Other hosts write to the same folders, so a remembered listing may be wrong.
+    settings: dict[str, object] = {"cache_timeout": 0}
+    emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
+    if emulator not in ("", "default"):
+        # That variable means another server and no credentials, but not every library reads it so.
+        address = os.environ["STORAGE_EMULATOR_HOST"] = (
+            emulator if "://" in emulator else f"http://{emulator}"
+        )
+        settings["token"] = "anon"
+        os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", address)
+        os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "anonymous")  # TensorStore has no other way.
+        os.environ["NO_GCE_CHECK"] = "true"
+        # Orbax and gcsfs would ask Google's gRPC service what kind of bucket it is. Both do without it.
+        os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+        sys.modules["google.cloud.storage_control_v2"] = None  # type: ignore[assignment]
+    for protocol in ("gs", "gcs"):
+        fsspec.config.conf[protocol] = settings | fsspec.config.conf.get(protocol, {})
