@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -51,11 +52,26 @@ def test_a_pod_is_added_listed_shown_and_removed(podctl, tmp_path):
         (["launch", "--pod", "local", "lama"], "Did you mean 'llama'?"),
         (["launch", "--pod", "local", "llama", "--name", "$(id)"], "cannot be the name"),
         (["status"], "no runs yet"),
+        (["pod", "add", "p", "--hosts", "a", "--jump", "-oProxyCommand=x"], "--jump or --user is not valid"),
+        (["forward", "--pod", "local", "70000"], "is not a port"),
+        (["exec", "--pod", "local", "--zone", "z", "true"], "not a Cloud TPU pod"),
         (["logs", "[bold]\x1b[2J"], "no run named '[bold]\\x1b[2J'"),
     ],
 )
 def test_a_wrong_request_exits_2_with_its_cause(podctl, arguments, expected):
     assert expected in podctl.fails(2, *arguments)
+
+
+def test_the_shell_completes_the_names_of_pods_and_runs(podctl):
+    shutil.copytree(ROOT / "tests/formats/v1/state", podctl.home, dirs_exist_ok=True)
+
+    def complete(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return podctl(_PODCTL_COMPLETE="complete_bash", **words).split()
+
+    assert complete("podctl exec --pod l") == complete("podctl attach l") == ["lab", "local"]
+    assert complete("podctl launch --pod la") == ["lab"]
+    assert complete("podctl logs o") == complete("podctl resume o") == ["old"]
 
 
 def test_help_imports_neither_jax_nor_paramiko():
@@ -65,4 +81,4 @@ def test_help_imports_neither_jax_nor_paramiko():
 
     assert "launch" in result.stdout
     assert "typer" in imported
-    assert not imported & {"jax", "paramiko", "fabric", "asyncssh", "pydantic"}
+    assert not imported & {"jax", "paramiko", "fabric", "asyncssh", "pydantic", "google", "libtmux"}

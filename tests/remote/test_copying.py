@@ -13,6 +13,7 @@ from podctl.remote.ignore import Ignored
 from podctl.remote.worker import tree
 from podctl.remote.worker.errors import Refusal
 from podctl.remote.worker.mirror import Mirror
+from tests.support.cli import write
 
 ODD_NAME = 'it\'s a "$name".: [b]\n\udcff'
 
@@ -25,13 +26,6 @@ def picture(root):
             content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
             found[str(path.relative_to(root))] = (stat.filemode(path.lstat().st_mode), content)
     return found
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return root
 
 
 @pytest.fixture

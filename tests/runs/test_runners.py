@@ -12,10 +12,12 @@ import pytest
 
 from podctl.pods.registry import find_pod
 from podctl.remote.fleet import Fleet
-from podctl.runs.record import Attempt, Run
+from podctl.runs.record import Attempt, Run, find_run
 from podctl.runs.start import Command, reserve, start
+from podctl.runs.watcher import Watcher
 from tests.support.cli import is_alive, processes_under, provisioned, wait_for
 from tests.support.corpus import make_recipe
+from tests.support.relay import Relay
 from trainer.spec.errors import WorkError
 
 PRELUDE = """
@@ -167,6 +169,24 @@ def test_a_save_that_fails_during_a_stop_is_a_failure(podctl):
     begin(f"signal.signal(signal.SIGTERM, lambda *_: worker == 1 and sys.exit('disk full'))\n{SLEEP}")
     running_pids(podctl)
     assert "disk full" in podctl.fails(1, "stop", "job")
+
+
+def test_a_frozen_connection_shows_as_unreachable_and_is_made_again(podctl, hosts):
+    with Relay(hosts.servers[1].port) as relay:
+        podctl("pod", "rm", "lab")
+        hosts.add_pod("lab", [hosts.servers[0], relay.host, hosts.servers[2]])
+        begin(SLEEP)
+        pids = running_pids(podctl)
+        with Watcher(find_run("job")) as watcher:
+            watcher.snapshot()
+            relay.freeze()
+            frozen, mended = watcher.snapshot(), watcher.snapshot()
+
+    assert (frozen.state, [worker.state for worker in frozen.workers]) == (
+        "running",
+        ["running", "unreachable", "running"],
+    )
+    assert [worker.pid for worker in mended.workers] == pids
 
 
 def test_a_stranger_at_the_coordinators_port_changes_nothing(podctl):

@@ -14,7 +14,7 @@ from collections import deque
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.support.cli import provisioned
-from tests.support.openssh import free_port
+from tests.support.openssh import free_port, make_key
 from tests.support.web import WebServer, as_json
 
 PROJECT, ZONE, OTHER_ZONE = "demo-project", "europe-west4-a", "us-central2-b"
@@ -55,6 +55,8 @@ class Cloud(WebServer):
         self.knows_every_zone, self.unreachable, self.key_delay = True, [], 0
         self.python, self.worker_variables = provisioned("pythons/3.8"), {}
         self.port, self.home = free_port(), podctl.folder / "user"
+        (self.home / ".ssh").mkdir(parents=True)
+        self.key = make_key(self.home / ".ssh/google_compute_engine")
         self.gcloud = self.home / ".config/gcloud"
         self.configure(f"[core]\nproject = {PROJECT}\naccount = {ACCOUNT}\n")
         # Workers take SSH on port 22, which only root may listen on.
