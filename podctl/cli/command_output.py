@@ -15,6 +15,7 @@ from podctl.remote.ranges import group_workers, name_workers
 from podctl.remote.worker.text import printable
 
 _LONGEST_LINE = 1 << 16
+_SECONDS_BEFORE_A_NOTE = 3
 _CHUNK_BYTES = 1 << 16
 _PLAIN_BYTES = b"\t\n" + bytes(range(0x20, 0x7F))
 _DESCRIPTORS = {STDOUT: 1, STDERR: 2}
@@ -81,6 +82,11 @@ class Streamed:
         self.endings[worker] = ending
         for stream in _DESCRIPTORS:
             self._lines[worker, stream].close()
+        if ending.problem:  # The summary will say it, but the others may go on for hours.
+            note = _as_text(f"[{worker}] podctl: {ending.problem.message}\n".encode(errors="replace"))
+            reminder = threading.Timer(_SECONDS_BEFORE_A_NOTE, _write, [STDERR, note])
+            reminder.daemon = True
+            reminder.start()
 
     def finish(self) -> None:
         """It has all been shown."""

@@ -101,6 +101,11 @@ class Pod(abc.ABC):
     def slices(self) -> int:
         return 1
 
+    @property
+    def machines(self) -> list[int]:
+        """Ids that differ once the pod has been made again under its name, for a kind of pod that has them."""
+        return []
+
     @abc.abstractmethod
     def workers(self) -> list[Worker]:
         """The workers as they can be reached now. A pod that starts on demand starts here."""

@@ -105,7 +105,9 @@ def _go(job: Job, run: Run, pod: Pod, options: Options, progress: Progress) -> F
         facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
         job.check(fleet, facts)
         reserve(fleet, pod.name, run.name)
-        fleet.call("set_variables", variables=forwarded_variables(pod) | variables).require_all()
+        # An install may need the user's variables too, but the agent must keep its own home.
+        for_staging = {name: value for name, value in variables.items() if name != "HOME"}
+        fleet.call("set_variables", variables=forwarded_variables(pod) | for_staging).require_all()
         plan = job.stage(fleet, facts, variables)
         attempt = Attempt(
             number=len(run.attempts) + 1,
@@ -119,6 +121,7 @@ def _go(job: Job, run: Run, pod: Pod, options: Options, progress: Progress) -> F
             variables=kept,
             project=pod.settings.project,
             zone=pod.settings.zone,
+            machines=pod.machines,
         )
         start(fleet, run, attempt, plan.commands)
         remember_as_last(pod)

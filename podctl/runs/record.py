@@ -38,6 +38,7 @@ class Attempt(BaseModel):
     variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
     project: str | None = None  # of a Cloud TPU pod, whose name may since stand for one elsewhere
     zone: str | None = None
+    machines: list[int] = []  # its nodes' ids
 
 
 class Run(Stored):

@@ -41,7 +41,7 @@ def choose_storage(
         return pod.settings.storage, False
     if pod.is_local:
         return str(home() / "checkpoints"), False
-    if pod.size > 1 and (answer := ask()):
+    if (pod.size > 1 or pod.settings.kind == "cloud") and (answer := ask()):
         return normalize_storage(answer, is_local=False), True
     return _IN_WORKERS_HOME, False
 

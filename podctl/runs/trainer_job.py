@@ -84,6 +84,7 @@ class TrainerJob:
             "--devices": hardware.devices,
             "--staged-root": f"{staged.bundle_folder}/{STAGED_ROOT}",
         }
+        search_path = ":".join(filter(None, [staged.bundle_folder, variables.get("PYTHONPATH")]))
         return Command(
             [
                 staged.python,
@@ -95,6 +96,7 @@ class TrainerJob:
             {
                 **trainer_variables(hardware.platform, self.options.cpu_devices, staged.bundle_folder),
                 **variables,
+                "PYTHONPATH": search_path,
             },
             {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)},
         )

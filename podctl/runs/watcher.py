@@ -166,6 +166,9 @@ class Watcher:
     def _look_up(self) -> Fleet:
         attempt = self._attempt
         pod = find_pod(attempt.pod, attempt.zone, attempt.project) if attempt.zone else known_pod(attempt.pod)
+        if attempt.machines and pod.machines != attempt.machines:
+            hint = f"If {pod.name} has not been made again, `podctl pod create` does that."
+            raise PodPreempted(f"The machines of {pod.name} that ran it no longer exist.", hint=hint)
         workers = pod.workers()
         if len(workers) != attempt.workers:
             raise WorkError(f"{pod.name} is no longer the pod of {attempt.workers} that ran this.")

@@ -60,7 +60,7 @@ def test_launch_waits_for_a_queued_pod_of_two_slices_and_delete_leaves_nothing(p
     assert "Started job." in launch.communicate()[0]
     wait_for(lambda: len(podctl("logs").splitlines()) == 4)
 
-    assert "one slice of a larger pod" in podctl.fails(2, "pod", "delete", "tpu-1", "--zone", ZONE, "--yes")
+    assert "one slice of a larger pod" in podctl.fails(2, "pod", "delete", "tpu-1", "--yes")
     assert "Pass --yes" in podctl.fails(2, "pod", "delete", "tpu")
     assert len(cloud.nodes) == 2
     podctl("pod", "delete", "tpu", "--yes")
@@ -69,6 +69,16 @@ def test_launch_waits_for_a_queued_pod_of_two_slices_and_delete_leaves_nothing(p
     assert podctl.status("job")["state"] == "stopped"
     assert podctl("logs").splitlines() == ["[0] 0/4 0/2", "[1] 1/4 0/2", "[2] 2/4 1/2", "[3] 3/4 1/2"]
     assert "2 x v4-16" in podctl("pod", "create", "tpu", "--detach")
+
+
+def test_a_run_whose_pod_was_replaced_unseen_counts_as_preempted_and_resumes(podctl, cloud):
+    node = cloud.add_node("tpu", workers=1)
+    podctl("launch", "--pod", "tpu", "--name", "job", "--detach", "--", f'[ "$AGAIN" ] || {WAIT}')
+    cloud.remove_node(node["name"])
+    cloud.add_node("tpu", workers=1)
+
+    assert podctl.status("job")["state"] == "preempted"
+    assert "job succeeded." in podctl("resume", "job", "--env", "AGAIN=1")
 
 
 def test_delete_asks_on_a_terminal(podctl, cloud, tmux):

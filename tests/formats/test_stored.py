@@ -11,7 +11,7 @@ import pytest
 from podctl.runs.record import Run
 from trainer.spec.loader import stored_recipe
 
-V1 = Path(__file__).with_name("v1")
+V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 
 
 def resume_sample(folder):
@@ -51,6 +51,23 @@ def test_a_version_1_run_record_and_pod_list_open(podctl):
     assert json.loads(podctl("pod", "ls", "--json")) == [
         {"name": "lab", "kind": "hosts", "size": 2, "accelerator": "v4-16", "storage": "gs://bucket/runs"}
     ]
+
+
+def test_a_version_2_run_record_and_pod_open(podctl, cloud):
+    shutil.copytree(V2 / "state", podctl.home, dirs_exist_ok=True)
+
+    assert podctl.status("own")["state"] == "succeeded"
+    assert podctl("logs", "own") == "[0] 3e-4\n"
+    attempt = Run.load(podctl.home / "runs/own/run.json").latest
+    assert (attempt.program.command, attempt.variables) == (
+        ["echo $RATE"],
+        {"RATE": "3e-4", "MY_TOKEN": None},
+    )
+    assert podctl.json("pod", "ls", "--offline", "--json")[0]["storage"] == "gs://bucket/runs"
+    podctl("pod", "create", "tpu", "--detach")
+    (request,) = cloud.queued.values()
+    assert "spot" in request
+    assert request["tpu"]["nodeSpec"][0]["node"]["metadata"] == {"startup-script": "echo up\n"}
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,9 @@ def test_the_unedited_recipe_trains_on_a_cloud_pod_and_resumes_from_its_bucket(p
     ):
         hub.commit({**corpus, "en/validation-0.json.gz": encoded(".json.gz", documents(80, 9))})
         podctl.variables |= {"HF_ENDPOINT": hub.url, "STORAGE_EMULATOR_HOST": store.url}
-        podctl("pod", "add", "my-v3-128", "--storage", f"gs://{BUCKET}/runs")
+        options = [*PLATFORM, *sizes, "--storage", f"gs://{BUCKET}/runs"]  # A terminal would be asked.
 
-        said = podctl("launch", "--pod", "my-v3-128", ROOT / "recipes/llama.yml", *PLATFORM, *sizes)
+        said = podctl("launch", "--pod", "my-v3-128", ROOT / "recipes/llama.yml", *options)
 
         (first,) = podctl.json("runs", "--json")
         run = first["run"]

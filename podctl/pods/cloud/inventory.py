@@ -108,12 +108,19 @@ def search(api: Api, name: str, likely_zone: str | None) -> Holding | None:
 
 
 def _named(holdings: list[Holding], name: str) -> list[Holding]:
-    """A queued resource's own name does too, as it does for gcloud."""
-    return [holding for holding in holdings if holding.name == name] or [
+    """As for gcloud, the name of a queued resource does too, and that of one slice."""
+    queued = [
         holding
         for holding in holdings
         if any(short_name(request) == name and len(pods_of(request)) == 1 for request in holding.requests)
     ]
+    slices = [
+        Holding(name, holding.zone, [node])
+        for holding in holdings
+        for node in holding.nodes
+        if short_name(node) == name
+    ]
+    return [holding for holding in holdings if holding.name == name] or queued or slices
 
 
 def _group(nodes: Iterable[tpu_v2.Node], requests: Iterable[tpu_v2.QueuedResource]) -> list[Holding]:

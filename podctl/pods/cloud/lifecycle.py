@@ -56,7 +56,7 @@ def wait_or_withdraw(pod: CloudPod, report: Report) -> None:
 
 def check_deletable(pod: CloudPod) -> Holding:
     holding = pod.refresh(thoroughly=True)
-    if not holding.nodes and not holding.requests and pod.api.node(holding.zone, pod.name):
+    if any(node.multislice_node and short_name(node) == pod.name for node in holding.nodes):
         raise RequestError(
             f"{pod.name} is one slice of a larger pod.", hint=f"Delete {pod.name.rpartition('-')[0]} instead."
         )

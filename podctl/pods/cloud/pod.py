@@ -74,6 +74,10 @@ class CloudPod(Pod):
     def slices(self) -> int:
         return self.holding.slices
 
+    @property
+    def machines(self) -> list[int]:
+        return [node.id for node in self.holding.nodes]
+
     def summary(self) -> dict[str, Any]:
         facts = {"slices": self.slices, "state": self.holding.state}
         return {**super().summary(), **self.settings.model_dump(include={"project", "zone"}), **facts}

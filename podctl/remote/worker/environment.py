@@ -88,7 +88,7 @@ def build_own(
 
 
 def set_up(line: str, folder: str, variables: dict[str, str], python: str | None, report: Report) -> None:
-    changes = {**_uv_defaults(), **os.environ, **activated(python), **variables}
+    changes = {**_uv_defaults(), **activated(python, variables)}
     failure = _run([*shell(), line], os.path.expanduser(folder), changes, report)
     if failure:
         raise Refusal(f"the set-up command failed:\n{failure}", "Nothing was started.")

@@ -32,12 +32,17 @@ def shell() -> list[str]:
     return [shutil.which("bash", path=os.defpath) or "/bin/sh", "-c"]
 
 
-def activated(python: str | None) -> dict[str, str]:
-    """The variables that make the environment of `python` the active one."""
+def activated(python: str | None, variables: dict[str, str]) -> dict[str, str]:
+    """This process's environment and `variables`, with the environment of `python` as the active one."""
+    merged = {**os.environ, **variables}
     if python is None:
-        return {}
+        return merged
     programs = Path(python).parent
-    return {"VIRTUAL_ENV": str(programs.parent), "PATH": f"{programs}:{os.environ.get('PATH', os.defpath)}"}
+    return {
+        **merged,
+        "VIRTUAL_ENV": str(programs.parent),
+        "PATH": f"{programs}:{merged.get('PATH', os.defpath)}",
+    }
 
 
 class Program:
@@ -48,7 +53,7 @@ class Program:
         self._folder, self._is_own = folder, own is not None
         self._group_was_told = False
         if own:
-            variables = {**activated(own["python"]), **variables}
+            variables = activated(own["python"], variables)
             command = [*shell(), *command] if len(command) == 1 else command
         self._events_read = 0
         self._sent: set[int] = set()
