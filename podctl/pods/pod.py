@@ -103,7 +103,7 @@ class Pod(abc.ABC):
 
     @property
     def machines(self) -> list[int]:
-        """Ids that differ once the pod has been made again under its name, for a kind of pod that has them."""
+        """Ids that differ once the pod has been made again under its name, if this kind has any."""
         return []
 
     @abc.abstractmethod
