@@ -23,7 +23,10 @@ def test_every_option_and_status_field_is_documented():
         for inner in getattr(command, "commands", {}).values():
             yield from options(inner)
 
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("commands.md", "pods.md", "cloud-tpu.md", "tools.md", "programs.md"))
+    text = "".join(
+        (ROOT / "docs" / name).read_text()
+        for name in ("commands.md", "pods.md", "cloud-tpu.md", "tools.md", "programs.md")
+    )
     names = {*options(typer.main.get_command(app)), *Snapshot.model_fields, *WorkerStatus.model_fields}
     assert len(names) > 30
     assert {name for name in names if not re.search(rf"[` ]{name}\b", text)} == set()

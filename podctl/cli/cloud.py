@@ -60,8 +60,9 @@ def create(
     from podctl.cli import console
     from podctl.cli.displays import LaunchDisplay
     from podctl.pods.cloud import lifecycle
+    from podctl.pods.cloud.api import Refused
     from podctl.pods.pod import Order
-    from podctl.pods.registry import change_settings, cloud_pod, remember_as_last
+    from podctl.pods.registry import change_settings, cloud_pod, remember_as_last, shelve
     from trainer.spec.accelerators import parse_accelerator
 
     pod = cloud_pod(name, zone, project)
@@ -97,6 +98,11 @@ def create(
             display.say(f"Queued {name} ({order}) in {pod.settings.zone}, project {pod.settings.project}.")
             if not detach:
                 lifecycle.wait_or_withdraw(pod, report)
+        except Refused as refusal:
+            # After a server's fault the request may have got through, and must stay on the list.
+            if refusal.status == 429 and not (pod.holding.nodes or pod.holding.requests):
+                shelve(pod)
+            raise
         except KeyboardInterrupt:
             display.say(f"{name} stays in the queue, if it got there. {later}")
             raise typer.Exit(DETACHED) from None
@@ -106,7 +112,7 @@ def create(
 def _read_script(path: Path) -> str:
     from trainer.spec.text_file import read_text
 
-    text = read_text(path.expanduser()).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path.expanduser())
     if len(text.encode()) > _MOST_SCRIPT_BYTES:
         raise RequestError(
             f"{path} is past the limit of {_MOST_SCRIPT_BYTES >> 10} KiB for a start-up script.",

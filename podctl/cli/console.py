@@ -1,4 +1,4 @@
-"""Everything that the commands print goes through here."""
+"""Messages, tables and JSON, with nothing in them read as markup."""
 
 import json
 import sys

@@ -59,6 +59,7 @@ def find_pod(name: str, zone: str | None = None, project: str | None = None) -> 
         holding = pod.holding
     except UserError as error:
         error.message = f"There is no pod named '{name}' here. {error.message}"
+        error.hint = f"{suggest(name, {'local', *pod_names()}, 'pods')} {error.hint or ''}".strip()
         raise
     if not holding.nodes and not holding.requests:
         _raise_unknown(

@@ -148,7 +148,7 @@ class _Command:
             raise WorkError(f"{self._why_stopped}.")
         if channel.exit_status >= 0:
             return Ending(channel.exit_status)
-        if is_connected:
+        if is_connected and channel.eof_received:
             raise WorkError("the command was killed by a signal.")
         raise WorkError(
             "the connection was lost, so the outcome is unknown.",

@@ -154,7 +154,7 @@ def test_gclouds_token_is_used_and_fetched_again_when_it_is_refused(podctl, clou
 
 
 def test_default_credentials_come_first_and_give_way_to_gcloud_when_they_fail(podctl, cloud):
-    cloud.add_node("tpu", workers=0)
+    cloud.add_node("tpu", workers=1)
     pem = rsa.generate_private_key(65537, 2048).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -168,12 +168,13 @@ def test_default_credentials_come_first_and_give_way_to_gcloud_when_they_fail(po
     calls = stand_in_gcloud(podctl, "echo of-gcloud")
     require_tokens(podctl, cloud, "of-robot@example.com")
 
-    assert len(podctl.json("pod", "ls", "--json")) == 1
+    cloud.faults.append(("GET", PROJECT, 403, "Required 'compute.projects.get' permission."))
+    podctl("exec", "--pod", "tpu", "true")
     assert not calls.exists()
     cloud.tokens = {"of-gcloud"}
-    assert len(podctl.json("pod", "ls", "--json")) == 1
+    assert podctl.json("pod", "ls", "--json")[0]["state"] == "READY"
     default.write_text("{ damaged")
-    assert len(podctl.json("pod", "ls", "--json")) == 1
+    assert podctl.json("pod", "ls", "--json")[0]["state"] == "READY"
 
 
 def test_no_credentials_no_project_and_no_such_pod_are_each_explained(podctl, cloud):
@@ -181,7 +182,7 @@ def test_no_credentials_no_project_and_no_such_pod_are_each_explained(podctl, cl
         2, "exec", "--pod", "tpu", "true"
     )
     assert "Permission denied on resource project" in podctl.fails(
-        1, "pod", "show", "tpu", "--project", "theirs"
+        2, "pod", "show", "tpu", "--project", "theirs"
     )
     assert "is not a zone" in podctl.fails(2, "pod", "show", "tpu", "--zone", "../x")
     require_tokens(podctl, cloud)

@@ -117,7 +117,7 @@ def test_quota_and_capacity_errors_say_what_to_do_and_leave_no_request(podctl, c
     said = podctl.fails(1, *CREATE, "--accelerator", "v4-8")
     assert "no more capacity" in said
     assert "another zone" in said
-    assert cloud.queued == {}
+    assert (cloud.queued, podctl.json("pod", "ls", "--json")) == ({}, [])
 
 
 def test_wrong_requests_reach_no_queue(podctl, cloud):

@@ -166,6 +166,18 @@ def test_a_command_whose_link_fails_ran_once_and_its_outcome_is_unknown(podctl, 
     assert quiet["error"] is None  # Silence from a command is no fault.
 
 
+def test_a_server_that_dies_mid_command_is_told_from_a_command_that_is_killed(podctl, lab):
+    line = "[ $(cat number) = 0 ] && kill -s KILL $$; touch up; sleep 600"
+    process = podctl.spawn("exec", "--json", "--workers", "0-1", "--", line)
+    wait_for((lab[1].home / "up").exists)
+    lab[1].stop()
+
+    assert [(each["exit_code"], each["error"]) for each in json.loads(process.communicate()[0])] == [
+        (None, "the command was killed by a signal."),
+        (None, "the connection was lost, so the outcome is unknown."),
+    ]
+
+
 def test_connecting_is_retried_while_the_server_throttles(podctl, hosts, lab):
     with Relay(lab[0].port, turn_away=4) as relay:
         hosts.add_pod("busy", [relay.host])

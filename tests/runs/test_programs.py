@@ -96,7 +96,7 @@ def test_one_workers_failure_ends_the_others_and_a_failed_set_up_starts_nothing(
 @pytest.mark.slow
 def test_its_packages_come_from_its_requirements_or_its_pyproject(podctl, hosts, cache, tmp_path):
     hosts.add_pod("lab", [hosts.server(sys.executable, PODCTL_CACHE=cache)])
-    write(tmp_path / "plain", {"requirements.txt": "\ufeff-r more.txt\r\n", "more.txt": "pathspec\n"})
+    write(tmp_path / "plain", {"requirements.txt": "\ufeff# ours\r-r more.txt\r\n", "more.txt": "pathspec\n"})
     project = (
         '[project]\nname = "mine"\nversion = "1"\ndependencies = ["pathspec"]\n'
         'scripts = {mine = "mine:main"}\n'

@@ -9,7 +9,7 @@ MAX_BYTES = 256 * 1024
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """A small text file in UTF-8 or UTF-16, with or without a byte order mark."""
+    """A small text file in UTF-8 or UTF-16, with or without a byte order mark, with any line ending."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)
@@ -21,7 +21,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         )
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return raw.decode(encoding)
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise RequestError(

@@ -125,9 +125,7 @@ class Access:
             project = self._api.rest(
                 "read the project's metadata", "compute", f"projects/{self._api.project}"
             )
-        except Refused as refusal:
-            if refusal.status not in (403, 404):  # The Compute Engine API may be off; the node's own will do.
-                raise
+        except Refused:  # The Compute Engine API may be off, or closed to this account. The node's will do.
             return {}
         items = project.get("commonInstanceMetadata", {}).get("items", [])
         return {item["key"]: item.get("value", "") for item in items}

@@ -30,7 +30,7 @@ _OPERATION_SECONDS = 1800
 _VERSIONS = {"tpu": "v2", "compute": "compute/v1", "oslogin": "v1"}
 # An allocation quota gets the same status as a rate limit, and waiting does not help it.
 _LASTING_429 = re.compile(r"quota|capacity", re.IGNORECASE)
-_RATE_LIMIT = re.compile(r"per (minute|second)|rate|requests", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"per (minute|second)|\brate\b|requests", re.IGNORECASE)
 
 
 class Refused(UserError):
@@ -39,12 +39,16 @@ class Refused(UserError):
     def __init__(self, action: str, status: int, reason: str) -> None:
         super().__init__(f"Cannot {action}: {reason.rstrip('.')}.", hint=_hint(status, reason))
         self.status = status
-        self.exit_status = RequestError.exit_status if status in (400, 404) else WorkError.exit_status
+        self.exit_status = (
+            RequestError.exit_status if status in (400, 401, 403, 404) else WorkError.exit_status
+        )
 
     @classmethod
     def of(cls, action: str, status: Any) -> "Refused":
         """From the `google.rpc.Status` of an operation or a queued resource."""
-        return cls(action, exceptions.from_grpc_status(status.code, "").code or 500, status.message)
+        return cls(
+            action, exceptions.from_grpc_status(status.code, "").code or 500, status.message or "it failed"
+        )
 
 
 def _hint(status: int, reason: str) -> str | None:
@@ -55,8 +59,10 @@ def _hint(status: int, reason: str) -> str | None:
             "Preempted and suspended pods hold quota until they are deleted: see `podctl pod ls` and "
             "`podctl pod delete`. Spot pods have a quota of their own."
         )
-    if status in (401, 403):
-        return f"Check the project, that its Cloud TPU API is on, and your account's roles. {LOGIN_HINT}"
+    if status == 401:
+        return LOGIN_HINT
+    if status == 403:
+        return "Check the project, that the API is enabled in it, and your account's roles."
     return "Try again in a while." if status == 429 or status >= 500 else None
 
 
@@ -201,40 +207,44 @@ class Api:
             raise Refused.of(action, operation.error)
 
     def _call(self, action: str, call: Callable[[], T]) -> T:
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                return call()
-            except RefreshError as error:
-                if not self._try_other_credentials():
-                    raise RequestError(f"Cannot {action}: {error.args[0]}", hint=LOGIN_HINT) from None
-                continue
-            except exceptions.GoogleAPICallError as error:
-                # The client puts the method and the address in front.
-                status, reason = error.code or 500, re.sub(r"^[A-Z]+ \S+: ", "", error.message)[:1000]
-                if status in (401, 403) and self._try_other_credentials():
-                    continue
-                is_lasting = _LASTING_429.search(reason) and not _RATE_LIMIT.search(reason)
-                if tries >= _TRIES or not (
-                    status in (500, 502, 503, 504) or (status == 429 and not is_lasting)
-                ):
-                    raise Refused(action, status, reason) from None
-            except (requests.RequestException, TransportError) as error:
-                if tries >= _TRIES_WITH_NO_ANSWER:
-                    raise WorkError(
-                        f"Cannot {action}: Google Cloud did not answer ({type(error).__name__}).",
-                        hint="Check your network, and any proxy.",
-                    ) from None
-            time.sleep(random.uniform(0.1, 0.2) * 2**tries)
-
-    def _try_other_credentials(self) -> bool:
         """Default credentials may be stale, or another account's, while gcloud's login works."""
-        if len(self._credentials) == 1:
-            return False
-        self._credentials = self._credentials[-1:]
-        self._connect()
-        return True
+        try:
+            result = _with_retries(action, call)
+        except Refused as refusal:
+            if refusal.status not in (401, 403) or len(self._credentials) == 1:
+                raise
+            self._credentials = self._credentials[1:]
+            self._connect()
+            try:
+                return _with_retries(action, call)
+            except Refused as second:
+                raise (refusal if second.status == 401 else second) from None
+        del self._credentials[1:]  # These are the right ones, so a later refusal is meant.
+        return result
+
+
+def _with_retries(action: str, call: Callable[[], T]) -> T:
+    tries = 0
+    while True:
+        tries += 1
+        try:
+            return call()
+        except RefreshError as error:
+            raise Refused(action, 401, str(error.args[0])) from None
+        except exceptions.GoogleAPICallError as error:
+            # The client puts the method and the address in front.
+            status, reason = error.code or 500, re.sub(r"^[A-Z]+ \S+: ", "", error.message)[:1000]
+            is_lasting = _LASTING_429.search(reason) and not _RATE_LIMIT.search(reason)
+            may_pass = status in (500, 502, 503, 504) or (status == 429 and not is_lasting)
+            if tries >= _TRIES or not may_pass:
+                raise Refused(action, status, reason) from None
+        except (requests.RequestException, TransportError) as error:
+            if tries >= _TRIES_WITH_NO_ANSWER:
+                raise WorkError(
+                    f"Cannot {action}: Google Cloud did not answer ({type(error).__name__}).",
+                    hint="Check your network, and any proxy.",
+                ) from None
+        time.sleep(random.uniform(0.1, 0.2) * 2**tries)
 
 
 def _endpoint(service: str) -> str:
