@@ -5,7 +5,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cli import ROOT, TOOLS, Podctl, processes_under
+from tests.support.cli import QUICK_COMPILE, ROOT, TOOLS, Podctl, processes_under
 from tests.support.cloud import Cloud
 from tests.support.index import PackageIndex
 from tests.support.openssh import Hosts
@@ -28,6 +28,13 @@ os.environ["PATH"] = os.pathsep.join(
 )
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(QUICK_COMPILE)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand commands compiles podctl anew
+
+
+def pytest_collection_modifyitems(items):
+    """The file that takes longest goes first, so that the others run beside it and not before it."""
+    items.sort(key=lambda item: item.path.name != "test_training.py")
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,13 @@ import os
 import psutil
 import pytest
 
-from tests.support.cli import provisioned
+from tests.support.cli import QUICK_COMPILE, provisioned
 
 pytestmark = pytest.mark.slow
 
 
 def stored_files(homes):
-    folders = [home / ".podctl" / name for home in homes for name in ("agents", "blobs", "bundles", "cache")]
+    folders = [home / ".podctl" / name for home in homes for name in ("agents", "bundles", "cache")]
     paths = [
         os.path.join(root, name) for folder in folders for root, _, names in os.walk(folder) for name in names
     ]
@@ -20,7 +20,8 @@ def test_workers_with_only_ssh_and_python_38_are_set_up_once(podctl, hosts, inde
     python = provisioned("pythons/3.8").resolve()
     pythons = index.python_list(tmp_path)
     servers = [
-        hosts.server(python, home, UV_PYTHON_DOWNLOADS_JSON_URL=pythons) for home in ("a", "ann's $HOME")
+        hosts.server(python, home, UV_PYTHON_DOWNLOADS_JSON_URL=pythons, **QUICK_COMPILE)
+        for home in ("a", "ann's $HOME")
     ]
     homes = [server.home for server in servers]
     assert not any(os.listdir(home) for home in homes)

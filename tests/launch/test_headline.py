@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.buckets import BUCKET, Buckets
-from tests.support.cli import ROOT
+from tests.support.cli import QUICK_COMPILE, ROOT
 from tests.support.corpus import documents, encoded
 from tests.support.hub import Hub
 
@@ -41,7 +41,7 @@ def tokenizer_files():
 
 
 def test_the_unedited_recipe_trains_on_a_cloud_pod_and_resumes_from_its_bucket(podctl, cloud, cache):
-    cloud.python, cloud.worker_variables = sys.executable, {"PODCTL_CACHE": cache}
+    cloud.python, cloud.worker_variables = sys.executable, {"PODCTL_CACHE": cache, **QUICK_COMPILE}
     node = cloud.add_node("my-v3-128", "v3-128", workers=2)
     corpus = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(200, n)) for n in range(4)}
     sizes = [word for key, value in SIZES.items() for word in ("--set", f"{key}={value}")]

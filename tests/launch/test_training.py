@@ -179,6 +179,7 @@ def test_a_workers_own_error_is_shown_and_not_the_others(podctl, recipe, tmp_pat
 def test_the_default_job_beats_a_bigram_model(podctl):
     from benchmarks.bigram import bigram_held_out_loss
 
+    del podctl.variables["JAX_DISABLE_MOST_OPTIMIZATIONS"]
     said = podctl("launch", "--pod", "local", ROOT / "recipes" / "llama.yml", "--name", "job")
 
     status = podctl.status("job")

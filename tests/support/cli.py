@@ -7,11 +7,17 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
+from podctl.runs.record import find_run
+from podctl.runs.watcher import Watcher
+
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
+# For a model that trains for a second, XLA's optimizations are half of a test's time.
+QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def provisioned(name):
@@ -113,12 +119,15 @@ class Podctl:
         return [row["loss"] for row in self.metrics(run)]
 
     def wait_for_status(self, run, condition):
+        """Over kept connections, since a command for each poll would take a core from the run."""
+
         def check():
-            status = self.status(run)
+            status = watcher.snapshot().model_dump()
             assert condition(status) or status["exit_status"] is None, status
             return condition(status) and status
 
-        return wait_for(check)
+        with mock.patch.dict(os.environ, PODCTL_HOME=str(self.home)), Watcher(find_run(run)) as watcher:
+            return wait_for(check, seconds=240)
 
     def wait_until_ended(self, run):
         return self.wait_for_status(run, lambda status: status["exit_status"] is not None)
