@@ -1,8 +1,8 @@
 """Time `exec` and `push` beside pdsh and rsync: `.venv/bin/python -m benchmarks.fanout [WORKERS ...]`.
 
 Run `scripts/test --quick` once first, and install pdsh and rsync. Each worker is an OpenSSH server of its
-own, with its own loopback address, host key and home. The clients take turns, and each time is that of a
-whole process.
+own, with its own loopback address, host key and home. The clients take turns, and each time is the
+median for a whole process.
 """
 
 import argparse
@@ -117,9 +117,9 @@ def time_exec(bench: Bench, rounds: int) -> None:
 
 
 def time_push(bench: Bench, rounds: int) -> None:
-    source = write_source(bench.podctl.folder / "source")
+    source, peaks = write_source(bench.podctl.folder / "source"), []
     clients = {
-        "podctl": lambda: bench.ours("push", source, "copy"),
+        "podctl": lambda: peaks.append(bench.output_and_peak("push", source, "copy")[1]),
         "rsync": lambda: bench.rsync(source),
         "rsync with our key exchange": lambda: bench.rsync(source, OUR_KEY_EXCHANGE),
     }
@@ -133,15 +133,14 @@ def time_push(bench: Bench, rounds: int) -> None:
             unchanged[name].append(seconds_for(client))
     report("first push", first)
     report("unchanged push", unchanged)
-    bench.wipe()
-    print(f"  {'first push':15} peak {bench.output_and_peak('push', source, 'copy')[1]:.0f} MB")
+    print(f"  {'first push':15} peak {max(peaks):.0f} MB")
     bench.wipe()
 
 
-def measure_memory(bench: Bench) -> None:
+def measure_memory(bench: Bench, *, every_form: bool) -> None:
     print(f"  {'exec -- true':15} peak {bench.output_and_peak('exec', '--', 'true')[1]:.0f} MB")
     line = f"yes {'x' * 99} | head -c {GIGABYTE // bench.count}"
-    for options in ([], ["--group"], ["--json"]):
+    for options in ([], ["--group"], ["--json"]) if every_form else ([],):
         started = time.perf_counter()
         size, peak = bench.output_and_peak("exec", *options, "--", line)
         seconds, title = time.perf_counter() - started, " ".join(["1 GB", *options])
@@ -163,7 +162,8 @@ def write_source(folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--exec-rounds", type=int, default=3)
+    parser.add_argument("--push-rounds", type=int, default=1)
     parser.add_argument("--only", choices=["exec", "push", "memory"])
     arguments = parser.parse_args()
     os.environ.pop("SSH_AUTH_SOCK", None)
@@ -175,17 +175,17 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for count in arguments.workers:
-        print(f"{count} workers, median of {arguments.rounds}")
+        print(f"{count} workers", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             podctl = Podctl(Path(folder))
             with contextlib.closing(Hosts(podctl)) as hosts:
                 bench = Bench(podctl, hosts, count)
                 if arguments.only in (None, "exec"):
-                    time_exec(bench, arguments.rounds)
+                    time_exec(bench, arguments.exec_rounds)
                 if arguments.only in (None, "push"):
-                    time_push(bench, arguments.rounds)
+                    time_push(bench, arguments.push_rounds)
                 if arguments.only in (None, "memory"):
-                    measure_memory(bench)
+                    measure_memory(bench, every_form=count == max(arguments.workers))
 
 
 if __name__ == "__main__":

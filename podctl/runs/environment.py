@@ -95,8 +95,8 @@ def forwarded_variables(pod: Pod) -> dict[str, str]:
     return variables
 
 
-def trainer_variables(platform: str, cpu_devices: int, bundle_folder: str) -> dict[str, str]:
-    variables = {"PYTHONPATH": bundle_folder, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+def trainer_variables(platform: str, cpu_devices: int, search_path: str) -> dict[str, str]:
+    variables = {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     if platform == "cpu":
         variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
         variables |= _KEEP_FREED_MEMORY

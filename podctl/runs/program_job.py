@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from podctl.runs.environment import choose_environment, locked_uv
 from podctl.runs.job import Facts, Options, Plan
 from podctl.runs.progress import Progress
 from podctl.runs.record import Program, Run
-from podctl.runs.requirements import read_requirements, usual_requirements
+from podctl.runs.requirements import Requirements, read_requirements, usual_requirements
 from podctl.runs.start import Command
 from podctl.runs.storage import normalize_storage
 from trainer.spec.errors import RequestError
@@ -50,13 +50,8 @@ class ProgramJob:
     def __init__(self, program: Program, run: Run, pod: Pod, options: Options, progress: Progress) -> None:
         if options.overrides or options.hardware:
             raise RequestError("--set and --hardware change a recipe, and this run has none.")
-        self._program, self._run, self._pod, self._options, self._progress = (
-            program,
-            run,
-            pod,
-            options,
-            progress,
-        )
+        self._program, self._run, self._pod = program, run, pod
+        self._options, self._progress = options, progress
         self._code = _bundle_of(program.code) if program.code else None
         self._requirements = (
             read_requirements(program.requirements, program.code) if program.requirements else None
@@ -74,21 +69,18 @@ class ProgramJob:
         if self._storage:
             self._pod.settings.storage = self._storage
             self._pod.save()
-        if self._requirements:
-            self._progress.say(f"Its packages come from {self._requirements.path}.")
-        version, uv = choose_environment("cpu", facts).python_version, self._requirements and locked_uv()
+        install = self._installer(self._requirements, facts) if self._requirements else None
 
         def stage_one(agent: Agent) -> tuple[Command, int]:
             index = agent.worker.index
             report = functools.partial(self._progress.activity, index)
-            folder, python, sent = "~", None, 0
+            folder, sent = "~", 0
             if self._code:
                 delivery = send_bundle(
                     agent, self._code, report, f"~/.podctl/runs/{self._run.code_folder(index)}"
                 )
                 folder, sent = delivery.folder, delivery.files_sent
-            if self._requirements:
-                python = self._environment(agent, folder, version, facts[index]["pythons"].get(version), uv)
+            python = install(agent, folder) if install else None
             own = {**self._variables(fleet, index), **variables}
             if self._program.setup:
                 report("running the set-up command")
@@ -104,30 +96,38 @@ class ProgramJob:
             self._progress.say(f"Staged: sent {sent} of {len(self._code.sources)} files.")
         return Plan({index: command for index, (command, _) in staged.items()}, {}, self._program)
 
-    def _environment(self, agent: Agent, folder: str, version: str, own_python: str | None, uv: Any) -> str:
-        wanted, code = self._requirements, self._program.code
-        assert wanted is not None
-        report = functools.partial(self._progress.activity, agent.worker.index)
-        is_in_code = (
-            code
-            and self._code
-            and all(os.path.relpath(path, code) in self._code.digests for path in wanted.files.values())
-        )
-        if is_in_code:
-            name = os.path.relpath(wanted.path, code)
-        else:
-            name = next(name for name, path in wanted.files.items() if path == wanted.path)
-            folder = send_bundle(agent, Bundle.of(wanted.files), report).folder
-        return agent.call(
-            "build_own_environment",
-            report=report,
-            name=wanted.environment_name(wanted.python or version, self._program.setup),
-            code=folder,
-            requirements=name,
-            python=wanted.python or own_python or version,
-            editable=bool(is_in_code and wanted.is_editable),
-            uv=uv,
-        )
+    def _installer(self, wanted: Requirements, facts: Facts) -> Callable[[Agent, str], str]:
+        """Takes a worker and its copy of the code, and returns the Python of its environment."""
+        self._progress.say(f"Its packages come from {wanted.path}.")
+        version, uv = choose_environment("cpu", facts).python_version, locked_uv()
+        name = wanted.environment_name(wanted.python or version, self._program.setup)
+        file = self._in_code(wanted)
+        apart = None if file else Bundle.of(wanted.files)
+        file = file or next(within for within, path in wanted.files.items() if path == wanted.path)
+
+        def install(agent: Agent, code: str) -> str:
+            index = agent.worker.index
+            report = functools.partial(self._progress.activity, index)
+            return agent.call(
+                "build_own_environment",
+                report=report,
+                name=name,
+                code=send_bundle(agent, apart, report).folder if apart else code,
+                requirements=file,
+                python=wanted.python or facts[index]["pythons"].get(version, version),
+                editable=wanted.is_editable and not apart,
+                uv=uv,
+            )
+
+        return install
+
+    def _in_code(self, wanted: Requirements) -> str | None:
+        """Its path within the code, if it goes with that. A lock that git ignores is done without."""
+        code = self._program.code
+        needed = (path for path in wanted.files.values() if path.name != "uv.lock")
+        if self._code and all(os.path.relpath(path, code) in self._code.digests for path in needed):
+            return os.path.relpath(wanted.path, code)
+        return None
 
     def _variables(self, fleet: Fleet, index: int) -> dict[str, str]:
         pod, options = self._pod, self._options

@@ -84,7 +84,8 @@ class TrainerJob:
             "--devices": hardware.devices,
             "--staged-root": f"{staged.bundle_folder}/{STAGED_ROOT}",
         }
-        search_path = ":".join(filter(None, [staged.bundle_folder, variables.get("PYTHONPATH")]))
+        added = dict(variables)
+        search_path = ":".join(filter(None, [staged.bundle_folder, added.pop("PYTHONPATH", None)]))
         return Command(
             [
                 staged.python,
@@ -93,10 +94,6 @@ class TrainerJob:
                 "recipe.json",
                 *(f"{flag}={value}" for flag, value in flags.items()),
             ],
-            {
-                **trainer_variables(hardware.platform, self.options.cpu_devices, staged.bundle_folder),
-                **variables,
-                "PYTHONPATH": search_path,
-            },
+            trainer_variables(hardware.platform, self.options.cpu_devices, search_path) | added,
             {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)},
         )
