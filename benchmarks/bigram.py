@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.data.batch import HostBatch
 from trainer.data.catalog import build_catalog
-from trainer.data.pipeline import HostBatch, Pipeline
+from trainer.data.pipeline import Pipeline
 from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import BYTES

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainer.spec.data import Source
 from trainer.spec.keys import section_of
 from trainer.spec.presets import PRESETS, SIZE_KEYS
-from trainer.spec.recipe import Recipe, Section, Source
+from trainer.spec.recipe import Recipe
+from trainer.spec.section import Section
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipe-reference.md"
 _INTRODUCTION = """\
@@ -17,7 +19,13 @@ _INTRODUCTION = """\
 
 [Recipes](recipes.md) explains `extends`, `hardware` and `--set`. These are all the other keys.
 """
-_TYPE_NAMES = {"integer": "whole number", "string": "text", "array": "list", "object": "mapping"}
+_TYPE_NAMES = {
+    "integer": "whole number",
+    "string": "text",
+    "array": "list",
+    "boolean": "true or false",
+    "object": "mapping",
+}
 _BOUNDS = {"exclusiveMinimum": ">", "minimum": "≥", "exclusiveMaximum": "<", "maximum": "≤"}
 _BOUNDS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 

@@ -1,4 +1,4 @@
-"""Set up the three libraries through which `gs://` is reached: gcsfs, TensorStore and Google's own."""
+"""Set up the libraries through which `gs://` is reached: gcsfs, TensorStore, ArrayRecord and Google's own."""
 
 import os
 import sys
@@ -20,6 +20,7 @@ def configure_buckets() -> None:
         settings["token"] = "anon"
         os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", address)
         os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "anonymous")  # TensorStore has no other way.
+        os.environ.setdefault("CLOUD_STORAGE_EMULATOR_ENDPOINT", address)  # ArrayRecord's C++ client
         os.environ["NO_GCE_CHECK"] = "true"
         # Orbax and gcsfs would ask Google's gRPC service what kind of bucket it is. Both do without it.
         os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"

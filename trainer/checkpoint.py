@@ -6,14 +6,14 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
+from trainer.data.batch import Positions
 from trainer.data.catalog import Catalog
-from trainer.data.pipeline import Positions
 from trainer.spec.errors import WorkError
 from trainer.spec.loader import stored_recipe
 from trainer.spec.recipe import Recipe
 from trainer.step import State
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class DataPosition:
     catalog: Catalog
     tokenizer_revision: str | None
     lanes: Positions
+    layout: int = 1  # which is all that version 1 knew
 
 
 @dataclass(frozen=True)

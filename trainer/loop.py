@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.checkpoint import DataPosition
 from trainer.cluster import Cluster
-from trainer.data.pipeline import HostBatch
+from trainer.data.batch import HostBatch, lane_totals
 from trainer.optimizer import learning_rate_at
 from trainer.placement import place_votes
 from trainer.prepare import Prepared
@@ -75,6 +75,7 @@ class Loop:
                 tokens=tokens,
                 learning_rate=rate,
                 gradient_norm=norm,
+                input_wait_seconds=run.later_batches.waited_seconds,
             )
             if recipe.data.held_out and (finished or step % recipe.data.held_out.every == 0):
                 self._report_held_out(step)
@@ -111,8 +112,9 @@ class Loop:
         lanes = {
             lane: state for host in self._cluster.gather(trained_on.positions) for lane, state in host.items()
         }
+        self._report.data(step, lane_totals(self._cluster.gather(trained_on.tallies)))
         pipeline = self._run.pipeline
-        data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes)
+        data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout)
         self._run.checkpoints.save(step, self._state, self._recipe, data)
         self._report.phase("training")
 

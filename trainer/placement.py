@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from trainer.data.pipeline import HostBatch
+from trainer.data.batch import HostBatch
 from trainer.spec.recipe import Recipe
 
 

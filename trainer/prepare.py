@@ -1,6 +1,6 @@
 """Everything before the first step: check, open the data, and create or restore the state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,11 +9,14 @@ from etils import epath
 from trainer import preflight
 from trainer.checkpoint import Checkpoints, Saved
 from trainer.cluster import Cluster
+from trainer.data.batch import HostBatch, lane_totals
 from trainer.data.catalog import build_catalog
-from trainer.data.pipeline import HostBatch, Pipeline
+from trainer.data.checks import check_kept, survey
+from trainer.data.pipeline import LAYOUT, Pipeline
+from trainer.data.prefetch import Prefetcher
 from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
-from trainer.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.data.tokenizer import load_tokenizer
 from trainer.placement import BatchPlacement
 from trainer.report import Reporter
 from trainer.sharding import build_mesh
@@ -41,7 +44,7 @@ class Prepared:
     checkpoints: Checkpoints
     saved_step: int  # 0 for a fresh run
     first_batch: HostBatch | None  # None if a resumed run has used up its data
-    later_batches: Iterator[HostBatch]
+    later_batches: Prefetcher
     held_out: list[HostBatch]
 
 
@@ -56,13 +59,17 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
 
     report.phase("reading data")
     pipeline = _open_pipeline(job, saved, cluster)
-    program = Program(recipe, _vocab_size(recipe, pipeline.tokenizer), build_mesh(shape, devices))
+    if not saved:
+        report.notes(cluster.broadcast(lambda: survey(pipeline)))
+    program = Program(recipe, pipeline.vocab_size, build_mesh(shape, devices))
     placement = BatchPlacement(recipe, program.batch_sharding)
-    batches = pipeline.training_batches(placement.lanes, saved.data.lanes if saved else None)
+    # On CPUs, another process would only take memory and cores from the step.
+    workers = int(devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
+    batches = Prefetcher(pipeline, placement.lanes, saved.data.lanes if saved else None, workers)
     first_batch = next(batches)
     has_data = any(cluster.gather(not first_batch.is_empty))
-    if not has_data and not saved:
-        raise RequestError("data.sources holds no text to train on.")
+    if not saved:
+        check_kept(pipeline, lane_totals(cluster.gather(first_batch.tallies)))
     held_out = _held_out_batches(pipeline, placement, cluster)
 
     saved_step = saved.step if saved else 0
@@ -117,25 +124,17 @@ def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
     name = job.recipe.tokenizer
     # The leader's text, because it differs between releases of Python.
-    uses_builtin = any(source.builtin for source in job.recipe.sources_by_key.values())
-    storage = Storage(job.staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
+    storage = Storage(
+        job.staged_root, cluster.broadcast(python_docs).encode() if job.recipe.uses_builtin else b""
+    )
     catalog = cluster.broadcast(
         lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None)
     )
     revision = saved.data.tokenizer_revision if saved else None
     leaders = load_tokenizer(name, storage, revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    return Pipeline(job.recipe, catalog, leaders or load_tokenizer(name, storage, revision), storage)
-
-
-def _vocab_size(recipe: Recipe, tokenizer: Tokenizer) -> int:
-    size = recipe.model.vocab_size or tokenizer.vocab_size
-    if size < tokenizer.vocab_size:
-        raise RequestError(
-            f"model.vocab_size ({size}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
-            hint="Remove model.vocab_size, to take the tokenizer's size.",
-        )
-    return size
+    tokenizer = leaders or load_tokenizer(name, storage, revision)
+    return Pipeline(job.recipe, catalog, tokenizer, storage, saved.data.layout if saved else LAYOUT)
 
 
 def _held_out_batches(pipeline: Pipeline, placement: BatchPlacement, cluster: Cluster) -> list[HostBatch]:

@@ -25,6 +25,17 @@ class Reporter:
             loss, rate = metrics["loss"], metrics["tokens_per_second"]
             self.say(f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s")
 
+    def notes(self, notes: list[str]) -> None:
+        if notes:
+            self.events.emit("notes", notes=notes)
+            self.say("\n".join(notes))
+
+    def data(self, step: int, tallies: list[dict[str, int]]) -> None:
+        skipped = sum(tally.get("skipped", 0) for tally in tallies)
+        self.events.emit("data", step=step, sources=tallies, skipped_records=skipped)
+        if skipped:
+            self.say(f"step {step}: bad records skipped so far: {skipped:,}")
+
     def held_out(self, step: int, loss: float, tokens: int) -> None:
         self.events.emit("held_out", step=step, loss=loss, tokens=tokens)
         self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens")

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from trainer.data.pipeline import FIELDS
+from trainer.data.batch import FIELDS
 from trainer.kernels.attention import KERNELS
 from trainer.models.decoder import Decoder, weight_axes
 from trainer.objectives import OBJECTIVES

@@ -14,7 +14,7 @@ from podctl.remote.ranges import fold_workers
 from podctl.runs.history import LogReader
 from podctl.runs.snapshot import Snapshot
 from podctl.runs.watcher import LOG, Watcher
-from podctl.views.status import status_line, status_view
+from podctl.views.status import remarks, status_line, status_view
 from podctl.views.text import plain, printable
 
 POLL_SECONDS = 0.5
@@ -77,7 +77,12 @@ def follow(watcher: Watcher) -> Snapshot:
                 live.update(status_view(snapshot), refresh=True)
         return snapshot
     last_states, last_line = None, 0.0
+    said: set[str] = set()
     for snapshot in _snapshots(watcher):
+        for remark in remarks(snapshot):
+            if remark not in said:
+                said.add(remark)
+                console.say(remark)
         states = [(worker.state, worker.phase) for worker in snapshot.workers]
         is_due = snapshot.state == "running" and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
         if states != last_states or is_due:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from podctl.cli.options import PodOption, Project, RunName, Zone, choose_pod, pod_option
+from podctl.cli.options import Overrides, PodOption, Project, RunName, Zone, choose_pod, pod_option
 from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
@@ -29,9 +29,6 @@ class Platform(StrEnum):
 Variables = Annotated[
     list[str] | None,
     typer.Option("--env", metavar="NAME[=VALUE]", help="A variable for the run. A bare NAME takes yours."),
-]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 PlatformChoice = Annotated[Platform | None, typer.Option(help="Train on this, not on what the workers have.")]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from podctl import notices
-from podctl.cli import cloud, copying, doctor, launching, pods, shells, watching
+from podctl.cli import cloud, copying, data, doctor, launching, pods, shells, watching
 from trainer.spec.errors import UserError, WorkError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, collecting takes a tenth of the start-up.
@@ -18,6 +18,7 @@ _OPEN_FILES = 10_240  # the most that macOS grants
 # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 pod_app = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
+data_app = typer.Typer(no_args_is_help=True, help="Look at training data, and convert it.")
 
 app.command(cls=launching.LaunchCommand)(launching.launch)
 for command in (
@@ -35,6 +36,9 @@ for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.d
 for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, cloud.delete, pods.accelerators):
     pod_app.command()(pod_command)
 app.add_typer(pod_app, name="pod")
+for data_command in (data.preview, data.prepare):
+    data_app.command()(data_command)
+app.add_typer(data_app, name="data")
 
 
 def _print_version(is_asked: bool) -> None:

@@ -46,6 +46,9 @@ RunOption = Annotated[
     str | None,
     typer.Option("--run", metavar="RUN", help="Whose logs. Default: the pod's latest.", autocompletion=_runs),
 ]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 

@@ -1,5 +1,6 @@
 """Which Python, packages and variables the trainer gets on a pod."""
 
+import functools
 import hashlib
 import os
 import tomllib
@@ -77,9 +78,18 @@ def choose_environment(platform: str, facts: Mapping[int, Any]) -> Environment:
     return Environment(_EXTRAS[platform], common[-1] if common else _FETCHED_PYTHON, digest)
 
 
+@functools.cache
+def _locked_packages() -> list[dict[str, Any]]:
+    return tomllib.loads(shipped.LOCK.read_text(encoding="utf-8"))["package"]
+
+
+def locked_package(name: str) -> list[dict[str, Any]]:
+    """Its entries in the lock: several, if it differs between versions of Python."""
+    return [package for package in _locked_packages() if package["name"] == name]
+
+
 def locked_uv() -> dict[str, Any]:
-    packages = tomllib.loads(shipped.LOCK.read_text(encoding="utf-8"))["package"]
-    return next(package for package in packages if package["name"] == "uv")
+    return locked_package("uv")[0]
 
 
 def forwarded_variables(pod: Pod) -> dict[str, str]:

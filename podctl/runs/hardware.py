@@ -39,13 +39,16 @@ def sections_for(hardware: str) -> list[str]:
     return [name] if name in PLATFORMS else list(dict.fromkeys(["tpu", name.partition("-")[0], name]))
 
 
+def usual_platform(pod: Pod, facts: Mapping[int, Any]) -> str:
+    has_tpus = pod.settings.accelerator or any(worker["tpu_chips"] for worker in facts.values())
+    has_gpus = any(worker["gpus"] for worker in facts.values())
+    # Local workers would fight over one machine's accelerator.
+    return "cpu" if pod.is_local else "tpu" if has_tpus else "gpu" if has_gpus else "cpu"
+
+
 def choose_hardware(pod: Pod, facts: Mapping[int, Any], platform: str | None, cpu_devices: int) -> Hardware:
     declared = parse_accelerator(pod.settings.accelerator) if pod.settings.accelerator else None
-    if platform is None:
-        has_tpus = declared or any(worker["tpu_chips"] for worker in facts.values())
-        has_gpus = any(worker["gpus"] for worker in facts.values())
-        # Local workers would fight over one machine's accelerator.
-        platform = "cpu" if pod.is_local else "tpu" if has_tpus else "gpu" if has_gpus else "cpu"
+    platform = platform or usual_platform(pod, facts)
     if platform == "cpu":
         return Hardware("cpu", len(facts) * cpu_devices)
     if cpu_devices != 1:

@@ -25,6 +25,8 @@ def metrics(run: Run) -> list[dict[str, Any]]:
                 }
             elif event["event"] == "held_out":
                 rows[event["step"]]["held_out_loss"] = event["loss"]
+            elif event["event"] == "data":
+                rows[event["step"]]["skipped_records"] = event["skipped_records"]
     return list(rows.values())
 
 

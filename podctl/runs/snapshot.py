@@ -22,6 +22,7 @@ class WorkerStatus(BaseModel):
     step: int = 0
     loss: float | None = None
     tokens_per_second: float | None = None
+    input_wait_seconds: float | None = None
     pid: int | None = None
     detail: str | None = None
 
@@ -39,6 +40,8 @@ class Snapshot(Stored):
     tokens_per_second: float | None
     checkpoint_step: int | None
     checkpoint: str | None
+    skipped_records: int = 0  # as of the last save
+    notes: tuple[str, ...] = ()  # what the trainer found worth saying about the data
     restarts: int = 0  # automatic ones; podctl makes none
     cause: str | None = None
     hint: str | None = None
@@ -67,7 +70,7 @@ def assess(
 
     def newest(kind: str) -> dict[str, Any]:
         events = [state["latest"][kind] for state in states.values() if kind in state.get("latest", {})]
-        return max(events, key=lambda event: event["step"], default={})
+        return max(events, key=lambda event: event.get("step", 0), default={})
 
     resumed_from = (earlier.checkpoint_step or 0) if earlier else 0
     is_own = run.latest.program is not None
@@ -92,6 +95,8 @@ def assess(
         tokens_per_second=step.get("tokens_per_second"),
         checkpoint_step=saved.get("step", earlier and earlier.checkpoint_step),
         checkpoint=saved.get("path", earlier and earlier.checkpoint),
+        skipped_records=newest("data").get("skipped_records", earlier.skipped_records if earlier else 0),
+        notes=newest("notes").get("notes", earlier.notes if earlier else ()),
         workers=workers,
     )
     if not reports:
@@ -119,6 +124,7 @@ def _worker_status(index: int, report: Any, verdict: Any, resumed_from: int, is_
         step=(step or latest.get("start", {})).get("step", resumed_from),
         loss=step.get("loss"),
         tokens_per_second=step.get("tokens_per_second"),
+        input_wait_seconds=None if is_own else step.get("input_wait_seconds"),
     )
     if report["alive"] and not state.get("verdict"):
         status.pid = state.get("pid")

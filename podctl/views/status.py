@@ -60,7 +60,14 @@ def status_view(snapshot: Snapshot) -> RenderableType:
             str(worker.pid or "-"),
         )
     details = fold_workers({worker.worker: worker.detail for worker in snapshot.workers if worker.detail})
-    return Group(title, plain(facts), table, *(plain(line, "yellow") for line in details))
+    return Group(
+        title, plain(facts), table, *(plain(line, "yellow") for line in [*details, *remarks(snapshot)])
+    )
+
+
+def remarks(snapshot: Snapshot) -> list[str]:
+    skipped = [f"Bad records skipped: {snapshot.skipped_records:,}."] if snapshot.skipped_records else []
+    return [*snapshot.notes, *skipped]
 
 
 def status_line(snapshot: Snapshot) -> str:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
 
 from tests.support.corpus import make_recipe
-from trainer.data.pipeline import HostBatch
+from trainer.data.batch import HostBatch
 from trainer.optimizer import build_optimizer, learning_rate_at
 from trainer.placement import BatchPlacement, lanes_for, place_votes
 from trainer.sharding import build_mesh, spec_of

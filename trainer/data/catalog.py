@@ -1,13 +1,17 @@
 """The files behind each source: listed once, by one process, and then kept in every checkpoint."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from trainer.data.storage import PYTHON_DOCS, DataFile, Storage
-from trainer.spec.errors import RequestError
-from trainer.spec.files import format_of
+from trainer.data.tfds import list_tfds_files
+from trainer.spec.data import Source
+from trainer.spec.errors import RequestError, UserError
+from trainer.spec.files import format_of, without_side_files
 from trainer.spec.keys import dotted
-from trainer.spec.recipe import Recipe, Source
+from trainer.spec.recipe import Recipe
+from trainer.spec.user_code import code_files, split_function
 
 # By the source's key in the recipe, such as "data.sources.0". Plain values, to be sent and saved as JSON.
 Catalog = dict[str, list[dict[str, Any]]]
@@ -17,32 +21,58 @@ def build_catalog(recipe: Recipe, storage: Storage, saved: Catalog | None = None
     """List every source. With `saved`, Hub sources stay at their commit and the others must be unchanged."""
     catalog: Catalog = {}
     for path, source in recipe.sources_by_key.items():
-        key = dotted(path)
-        catalog[key] = saved[key] if saved and source.hf else list(map(asdict, _list_files(source, storage)))
-        if saved and saved[key] != catalog[key]:
-            before, now = ({file["path"]: file for file in files} for files in (saved[key], catalog[key]))
-            changed = min(name for name in before | now if before.get(name) != now.get(name))
-            raise RequestError(
-                f"{key} changed since the checkpoint: {changed} was added, removed or edited.",
-                hint="Put the data back as it was (for a builtin, use the same Python), or launch a new run.",
-            )
-    return catalog
+        if not (saved and source.hf):
+            catalog[dotted(path)] = list(map(asdict, list_files(source, storage)))
+        if source.transform:
+            catalog[f"{dotted(path)}.transform"] = list(map(asdict, list_code(source.transform, storage)))
+    if saved:
+        for key, files in catalog.items():
+            _check_unchanged(key, saved[key], files)
+    return saved or catalog
 
 
-def _list_files(source: Source, storage: Storage) -> list[DataFile]:
-    if source.hf:
-        from trainer.data.hub import list_hub_files  # `datasets` takes seconds to import.
+def _check_unchanged(key: str, saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> None:
+    before, now = ({file["path"]: file for file in files} for files in (saved, listed))
+    for path in sorted(before | now):
+        old, new = before.get(path), now.get(path)
+        # Version 1 has no fingerprint of a file in a bucket.
+        if old and new and old["size"] == new["size"] and old["fingerprint"] in ("", new["fingerprint"]):
+            continue
+        raise RequestError(
+            f"{key} changed since the checkpoint: {path} was "
+            f"{'edited' if old and new else 'removed' if old else 'added'}.",
+            hint="Put it back as it was (for a builtin, use the same Python), or launch a new run.",
+        )
 
-        files = list_hub_files(source)
-    elif source.files:
-        try:
-            files = storage.match(source.files)
-        except (OSError, ValueError, ImportError) as error:
-            raise RequestError(f"Cannot read {source.files}: {error}") from None
-    else:
-        files = [storage.describe(PYTHON_DOCS)]
+
+def list_files(source: Source, storage: Storage) -> list[DataFile]:
+    try:
+        if source.hf:
+            from trainer.data.hub import list_hub_files  # Its libraries take seconds to import.
+
+            files = list_hub_files(source)
+        elif source.tfds:
+            files = list_tfds_files(source, storage)
+        else:
+            files = storage.match(source.files) if source.files else [storage.describe(PYTHON_DOCS)]
+    except UserError:
+        raise
+    except Exception as error:  # Each remote file system has errors of its own.
+        raise RequestError(
+            f"Cannot list {source.label}: {error}", hint="Check the path and your access."
+        ) from None
+    wanted = set(without_side_files(file.path for file in files))
+    files = [file for file in files if file.path in wanted]
     if not files:
         raise RequestError(f"No data file matches {source.label}.", hint="Check the path in the recipe.")
     for file in files:
         format_of(file.path)
     return files
+
+
+def list_code(transform: str, storage: Storage) -> list[DataFile]:
+    main = Path(split_function(transform)[0])
+    located = Path(storage.locate(str(main)))
+    return [
+        storage.describe(str(main.parent / path.relative_to(located.parent))) for path in code_files(located)
+    ]

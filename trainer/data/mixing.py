@@ -3,37 +3,72 @@
 from collections.abc import Sequence
 from typing import Any
 
-import grain
+from trainer.data.segments import DealtSource, Segment, SegmentStream
+from trainer.spec.data import weight_changes
 
 
-class MixByTokens(grain.IterDataset):
-    """Draws from the source that is furthest behind its weight. One that runs out is left out."""
+class Mixer:
+    """Draws from the source that is furthest behind its weight. `head` is None once the lane has ended."""
 
-    def __init__(self, sources: Sequence[grain.IterDataset], weights: Sequence[float]) -> None:
-        super().__init__(sources)
-        self._sources, self._weights = sources, weights
+    def __init__(
+        self, sources: Sequence[DealtSource], lane: int, position: dict[str, Any] | None = None
+    ) -> None:
+        self._recipes = [source.corpus.source for source in sources]
+        self._changes = weight_changes(self._recipes)
+        position = position or {"since": 1, "tokens": [0] * len(sources), "sources": [None] * len(sources)}
+        self.streams = [
+            SegmentStream(source, lane, at) for source, at in zip(sources, position["sources"], strict=True)
+        ]
+        self._since, self._tokens = position["since"], list(position["tokens"])
+        self.head: Segment | None = None
+        self.source = 0  # of the head
+        self._weigh()
 
-    def __iter__(self) -> grain.DatasetIterator:
-        return _MixIterator([iter(source) for source in self._sources], self._weights)
+    def position(self) -> dict[str, Any]:
+        sources = [stream.position() for stream in self.streams]
+        return {"since": self._since, "tokens": list(self._tokens), "sources": sources}
 
+    def go_to_step(self, step: int) -> int | None:
+        """Apply that step's weights. Returns the step at which they next change."""
+        since = max(change for change in self._changes if change <= step)
+        if since != self._since:
+            self._since, self._tokens = since, [0] * len(self.streams)  # New weights owe nothing to the past.
+            self._weigh()
+        return next((change for change in self._changes if change > step), None)
 
-class _MixIterator(grain.DatasetIterator):
-    def __init__(self, sources: Sequence[grain.DatasetIterator], weights: Sequence[float]) -> None:
-        super().__init__(sources)
-        self._sources, self._weights = sources, weights
-        self._tokens = [0] * len(sources)
+    def advance(self) -> None:
+        assert self.head is not None
+        stream = self.streams[self.source]
+        self._tokens[self.source] += len(self.head) - 1
+        stream.advance()
+        if stream.head is None:
+            self._weigh()
+        else:
+            self._choose()
 
-    def __next__(self) -> Any:
-        for index in sorted(range(len(self._sources)), key=lambda i: self._tokens[i] / self._weights[i]):
-            if (segment := next(self._sources[index], None)) is not None:
-                self._tokens[index] += len(segment["tokens"])
-                return segment
-        raise StopIteration
+    def epochs(self) -> dict[int, int]:
+        """Of the sources that are being drawn from."""
+        return {index: self.streams[index].epoch for index in self.weights}
 
-    def get_state(self) -> dict[str, Any]:
-        return {"tokens": list(self._tokens), "sources": [source.get_state() for source in self._sources]}
+    def _weigh(self) -> None:
+        live = [index for index, stream in enumerate(self.streams) if stream.head is not None]
+        endings = [recipe.when_exhausted for recipe in self._recipes]
+        has_stopped = any(ending == "stop" and index not in live for index, ending in enumerate(endings))
+        # If all that this step draws from has run out, what a later step would draw from comes early.
+        steps = [] if has_stopped else [change for change in self._changes if change >= self._since]
+        self.weights: dict[int, float] = {}
+        for step in steps:
+            weights = [recipe.weight_at(step) for recipe in self._recipes]
+            leading = [index for index, weight in enumerate(weights) if weight and endings[index] != "repeat"]
+            if not leading or any(index in live for index in leading):
+                self.weights = {index: weights[index] for index in live if weights[index]}
+                break
+        self._choose()
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._tokens = list(state["tokens"])
-        for source, source_state in zip(self._sources, state["sources"], strict=True):
-            source.set_state(source_state)
+    def _choose(self) -> None:
+        weights, tokens = self.weights, self._tokens
+        if len(weights) == 1:
+            (self.source,) = weights
+        elif weights:
+            self.source = min(weights, key=lambda index: tokens[index] / weights[index])
+        self.head = self.streams[self.source].head if weights else None

@@ -1,42 +1,24 @@
-"""From sources to batches: read -> shuffle -> tokenize -> split -> mix -> pack, once for each lane."""
+"""From a recipe to batches. For each lane: read, transform, filter, shuffle, tokenize, mix and pack."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import grain
-import numpy as np
-from numpy.typing import NDArray
-
+from trainer.data.batch import HostBatch, Positions
 from trainer.data.catalog import Catalog
-from trainer.data.documents import Corpus, LaneDocuments
-from trainer.data.mixing import MixByTokens
+from trainer.data.corpus import Corpus, Document
+from trainer.data.lane import Lane, batches_of
+from trainer.data.segments import DealtSource
 from trainer.data.shares import stable_hash
 from trainer.data.storage import DataFile, Storage
 from trainer.data.tokenizer import Tokenizer
-from trainer.spec.recipe import Recipe, Source
+from trainer.spec.data import Data, Source
+from trainer.spec.recipe import Recipe
 
-# Saved positions depend on this number.
-_PACKING_BINS = 64
-_PREFETCHED_BATCHES = 2
-FIELDS = ("inputs", "targets", "segments", "positions")
-
-# A lane's Grain state, by the lane's number as a string.
-Positions = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class HostBatch:
-    """One step's rows from some of the lanes."""
-
-    # Each field is [rows, time], in the order of the lanes. Segment 0 is padding; documents count from 1.
-    fields: Mapping[str, NDArray[np.int32]]
-    positions: Positions  # from which the next batch follows
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.fields["segments"].any()
+# How the stream is cut and ordered. A run keeps the layout that it began with.
+LAYOUT = 2
+TRAINING, HELD_OUT = "data.sources", "data.held_out.sources"
 
 
 @dataclass(frozen=True)
@@ -45,114 +27,106 @@ class Pipeline:
     catalog: Catalog
     tokenizer: Tokenizer
     storage: Storage
+    layout: int = LAYOUT
+
+    @property
+    def vocab_size(self) -> int:
+        return self.recipe.model.vocab_size or self.tokenizer.vocab_size
 
     def training_batches(
         self, lanes: Sequence[int], positions: Positions | None = None
     ) -> Iterator[HostBatch]:
         """Endless: a lane that has run out gives rows of padding."""
-        data = self.recipe.data
-        corpora = self._corpora(
-            "data.sources", data.sources, lambda text: not self._is_held_out(text), data.epochs
-        )
-        batches = _Batches(self, {lane: self._rows(corpora, lane, data.shuffle_window) for lane in lanes})
-        if positions is not None:
-            batches.set_state(positions)
-        return grain.experimental.ThreadPrefetchDatasetIterator(batches, _PREFETCHED_BATCHES)
+        return self._batches(self.training_corpora(), lanes, positions, is_held_out=False)
 
     def held_out_batches(self, lanes: Sequence[int]) -> list[HostBatch]:
-        data = self.recipe.data
-        if data.held_out is None:
-            return []
-        if data.held_out.sources:
-            corpora = self._corpora(
-                "data.held_out.sources", data.held_out.sources, lambda text: True, epochs=1
-            )
-        else:
-            corpora = self._corpora("data.sources", data.sources, self._is_held_out, epochs=1)
-        batches = _Batches(self, {lane: self._rows(corpora, lane, shuffle_window=1) for lane in lanes})
-        return list(itertools.islice(batches, data.held_out.batches))
-
-    def _is_held_out(self, text: str) -> bool:
-        # By text and not by place, so that copies of a document fall on the same side.
         held_out = self.recipe.data.held_out
-        return bool(held_out and held_out.fraction and stable_hash(text) < held_out.fraction * 2**64)
+        if held_out is None:
+            return []
+        corpora = self.held_out_corpora() or self._corpora(
+            TRAINING, self.recipe.data.sources, self._is_held_out
+        )
+        return list(itertools.islice(self._batches(corpora, lanes, None, is_held_out=True), held_out.batches))
+
+    def training_corpora(self) -> dict[str, Corpus]:
+        held_out = self.recipe.data.held_out
+        keeps = (lambda document: not self._is_held_out(document)) if held_out and held_out.fraction else None
+        return self._corpora(TRAINING, self.recipe.data.sources, keeps)
+
+    def held_out_corpora(self) -> dict[str, Corpus]:
+        held_out = self.recipe.data.held_out
+        return self._corpora(HELD_OUT, (held_out and held_out.sources) or [], None)
+
+    def files_of(self, key: str) -> list[DataFile]:
+        return [DataFile(**file) for file in self.catalog[key]]
+
+    def overlap(self, key: str, source: Source) -> set[str]:
+        """The files of a training source that a held-out source also reads, with no filter to part them."""
+        held_out = self.recipe.data.held_out
+        theirs = {
+            file["path"]
+            for index, other in enumerate((held_out and held_out.sources) or [])
+            if (other.where, other.transform) == (source.where, source.transform)
+            or not (other.where or other.transform)
+            for file in self.catalog[f"{HELD_OUT}.{index}"]
+        }
+        return theirs.intersection(file["path"] for file in self.catalog[key])
+
+    def _is_held_out(self, document: Document) -> bool:
+        # By content and not by place, so that copies of a document fall on the same side.
+        held_out = self.recipe.data.held_out
+        content = document if isinstance(document, str) else document.tobytes().hex()
+        return bool(held_out and held_out.fraction and stable_hash(content) < held_out.fraction * 2**64)
 
     def _corpora(
-        self, key: str, sources: Sequence[Source], keeps: Callable[[str], bool], epochs: int | None
-    ) -> list[Corpus]:
-        return [
-            Corpus(
-                source,
-                [DataFile(**file) for file in self.catalog[f"{key}.{index}"]],
-                self.storage,
-                keeps,
-                epochs,
+        self, prefix: str, sources: Sequence[Source], keeps: Callable[[Document], bool] | None
+    ) -> dict[str, Corpus]:
+        corpora = {}
+        for index, source in enumerate(sources):
+            key = f"{prefix}.{index}"
+            files = self.files_of(key)
+            if prefix == TRAINING and self.layout > 1:
+                overlap = self.overlap(key, source)
+                files = [file for file in files if file.path not in overlap] or files
+            corpora[key] = Corpus(source, files, self.storage, self.recipe.train.seed, self.vocab_size, keeps)
+        return corpora
+
+    def _batches(
+        self,
+        corpora: dict[str, Corpus],
+        lanes: Sequence[int],
+        positions: Positions | None,
+        *,
+        is_held_out: bool,
+    ) -> Iterator[HostBatch]:
+        recipe, data = self.recipe, self.recipe.data
+        if self.layout == 1:
+            from trainer.data.first_layout import first_layout_batches  # Grain imports JAX, in seconds.
+
+            yield from first_layout_batches(
+                recipe, corpora, self.tokenizer, lanes, positions, is_held_out=is_held_out
             )
-            for index, source in enumerate(sources)
+            return
+        deal = functools.partial(DealtSource, tokenizer=self.tokenizer, data=data, lanes=recipe.lanes)
+        sources = [
+            deal(key, _for_evaluation(corpus), epochs=1, is_shuffled=False)
+            if is_held_out
+            else deal(key, corpus, epochs=_epochs_of(corpus.source, data), is_shuffled=data.shuffle)
+            for key, corpus in corpora.items()
         ]
-
-    def _rows(self, corpora: Sequence[Corpus], lane: int, shuffle_window: int) -> grain.DatasetIterator:
-        data, seed = self.recipe.data, self.recipe.train.seed
-        lane_seed = stable_hash(seed, lane) % 2**30  # Grain adds counters to it, within 32 bits.
-        segments = [
-            grain.experimental.FlatMapIterDataset(
-                grain.experimental.WindowShuffleIterDataset(
-                    LaneDocuments(corpus, lane, self.recipe.lanes, seed),
-                    window_size=shuffle_window,
-                    seed=lane_seed,
-                    reverse=False,
-                ),
-                _ToSegments(self.tokenizer, data.sequence_length),
-            )
-            for corpus in corpora
-        ]
-        rows = grain.experimental.BestFitPackIterDataset(
-            MixByTokens(segments, [corpus.source.weight for corpus in corpora]),
-            length_struct={"tokens": data.sequence_length},
-            num_packing_bins=_PACKING_BINS,
-            seed=lane_seed,
-            max_sequences_per_bin=data.max_segments,
-        )
-        return iter(rows)
+        own = {lane: Lane(sources, lane, positions[str(lane)] if positions else None) for lane in lanes}
+        yield from batches_of(own, recipe.train.batch_size // recipe.lanes, data.sequence_length)
 
 
-@dataclass(frozen=True)
-class _ToSegments(grain.experimental.FlatMapTransform):
-    """A document as (input, target) pairs, cut to fit in rows. Every token is a target once."""
-
-    tokenizer: Tokenizer
-    length: int
-
-    def flat_map(self, text: str) -> list[dict[str, NDArray[np.int32]]]:
-        ids = np.array(
-            [self.tokenizer.start_id, *self.tokenizer.encode(text), self.tokenizer.end_id], np.int32
-        )
-        pairs = np.stack([ids[:-1], ids[1:]], axis=-1)
-        return [{"tokens": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
+def _epochs_of(source: Source, data: Data) -> int | None:
+    if source.when_exhausted == "repeat":
+        return None
+    return source.epochs or data.epochs or (1 if source.when_exhausted else None)
 
 
-class _Batches(grain.DatasetIterator):
-    def __init__(self, pipeline: Pipeline, lanes: Mapping[int, grain.DatasetIterator]) -> None:
-        super().__init__(list(lanes.values()))
-        self._lanes = lanes
-        self._rows_per_lane = pipeline.recipe.train.batch_size // pipeline.recipe.lanes
-        self._length = pipeline.recipe.data.sequence_length
-
-    def __next__(self) -> HostBatch:
-        shape = (len(self._lanes) * self._rows_per_lane, self._length)
-        fields = {name: np.zeros(shape, np.int32) for name in FIELDS}
-        for order, lane in enumerate(self._lanes.values()):
-            for index, row in enumerate(
-                itertools.islice(lane, self._rows_per_lane), order * self._rows_per_lane
-            ):
-                fields["inputs"][index], fields["targets"][index] = row["tokens"].T
-                fields["segments"][index] = row["tokens_segment_ids"]
-                fields["positions"][index] = row["tokens_positions"]
-        return HostBatch(fields, self.get_state())
-
-    def get_state(self) -> Positions:
-        return {str(number): lane.get_state() for number, lane in self._lanes.items()}
-
-    def set_state(self, state: Positions) -> None:
-        for number, lane in self._lanes.items():
-            lane.set_state(state[str(number)])
+def _for_evaluation(corpus: Corpus) -> Corpus:
+    """The same mix at every evaluation, whatever the schedule: each source at its greatest weight."""
+    weight = corpus.source.weight
+    constant = max(weight.values()) or 1 if isinstance(weight, dict) else weight
+    corpus.source = corpus.source.model_copy(update={"weight": constant, "when_exhausted": None})
+    return corpus

@@ -1,17 +1,16 @@
-"""Cut a source's files into one share for each lane."""
+"""Deal a source's files out to the lanes. Saved positions depend on every choice made here."""
 
-import bisect
 import hashlib
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainer.data.storage import DataFile
-from trainer.spec.files import format_of
+from trainer.spec.files import LINE_FORMATS, format_of
+from trainer.spec.loader import is_url
 
-# Line files are read in blocks of this size, in shuffled order. Saved positions depend on both numbers.
-_BLOCK_BYTES = 8 << 20
-_SNAP_DIVISOR = 10
+_LEAST_LOCAL_BLOCK, _LEAST_REMOTE_BLOCK, _USUAL_BLOCK = 4 << 10, 1 << 20, 8 << 20
+_FEWEST_BLOCKS_PER_LANE, _MOST_BLOCKS_PER_LANE = 8, 256
+_UNEVENNESS = 0.1  # that a share may have, to spare a file from being cut
 
 
 @dataclass(frozen=True)
@@ -22,35 +21,82 @@ class Piece:
     start: int
     end: int
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 def stable_hash(*parts: object) -> int:
     """64 bits that are the same on every machine and Python."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest())
 
 
-def lane_pieces(files: Sequence[DataFile], lane: int, lanes: int, epoch: int, seed: int) -> list[Piece]:
-    """What `lane` reads in `epoch`, in order. Over all lanes, that is every record once.
+def has_byte_ranges(file: DataFile) -> bool:
+    """Whether any range of it can be read for the cost of its bytes."""
+    return file.seekable and format_of(file.path) in LINE_FORMATS
 
-    The files are laid end to end and cut into equal shares. Lanes move on to the next share with
-    each epoch, so a share with few records is seen no more often than one with many.
+
+def is_read_from_start(file: DataFile) -> bool:
+    """Whether a lane with a piece of it must go through all of it."""
+    return format_of(file.path) in ("csv", "tfrecord") or (
+        format_of(file.path) in LINE_FORMATS and not file.seekable
+    )
+
+
+def blocks_of(file: DataFile, size: int) -> Iterator[Piece]:
+    count = -(-file.size // size)
+    return (Piece(file, file.size * n // count, file.size * (n + 1) // count) for n in range(count))
+
+
+def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
+    """One share for each lane, of about equal bytes. Together they hold every record once.
+
+    Files of lines are dealt in blocks, so that every lane gets some of each stretch of a sorted corpus.
     """
-    edges = [0, *itertools.accumulate(file.size for file in files)]
-    share = (lane + epoch) % lanes
-    low, high = _boundary(edges, share, lanes), _boundary(edges, share + 1, lanes)
-    pieces = []
-    for index in range(bisect.bisect_right(edges, low) - 1, bisect.bisect_left(edges, high)):
-        file = files[index]
-        start, end = max(low - edges[index], 0), min(high - edges[index], file.size)
-        in_blocks = file.seekable and format_of(file.path) != "parquet"
-        size = _BLOCK_BYTES if in_blocks else max(file.size, 1)
-        pieces += [Piece(file, first, min(first + size, end)) for first in range(start, end, size)]
-    order = sorted(range(len(pieces)), key=lambda index: stable_hash(seed, epoch, share, index))
-    return [pieces[index] for index in order]
+    share = sum(file.size for file in files) // lanes
+    block = max(min(share // _FEWEST_BLOCKS_PER_LANE, _USUAL_BLOCK), share // _MOST_BLOCKS_PER_LANE)
+    pieces: list[Piece] = []
+    for file in files:
+        least = _LEAST_REMOTE_BLOCK if is_url(file.path) else _LEAST_LOCAL_BLOCK
+        pieces += blocks_of(file, max(block, least) if has_byte_ranges(file) else max(file.size, 1))
+    order = {file.path: index for index, file in enumerate(files)}
+    return [
+        sorted(own, key=lambda piece: (order[piece.file.path], piece.start))
+        for own in _halve(pieces, lanes, share)
+    ]
 
 
-def _boundary(edges: list[int], share: int, lanes: int) -> int:
-    """Where a share starts. A nearby file edge wins, so that two lanes need not fetch the same file."""
-    exact = edges[-1] * share // lanes
-    after = bisect.bisect_left(edges, exact)
-    nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - exact))
-    return nearest if abs(nearest - exact) * lanes * _SNAP_DIVISOR < edges[-1] else exact
+def _halve(pieces: list[Piece], lanes: int, share: int) -> list[list[Piece]]:
+    """Hosts hold runs of lanes, so the first halvings part hosts, and these seldom need a cut."""
+    if lanes == 1:
+        return [pieces]
+    counts = (lanes // 2, lanes - lanes // 2)
+    halves: tuple[list[Piece], list[Piece]] = ([], [])
+    sizes = [0, 0]
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        side = int(sizes[1] * counts[0] <= sizes[0] * counts[1]) if any(sizes) else 0
+        halves[side].append(piece)
+        sizes[side] += piece.size
+    if any(
+        abs(size - count * share) > _UNEVENNESS * count * share
+        for size, count in zip(sizes, counts, strict=True)
+    ):
+        heavy = int(sizes[1] * counts[0] > sizes[0] * counts[1])
+        excess = sizes[heavy] - sum(sizes) * counts[heavy] // lanes
+        while excess:
+            last = halves[heavy].pop()  # the smallest
+            cut = max(last.end - excess, last.start)
+            halves[1 - heavy].append(Piece(last.file, cut, last.end))
+            if cut > last.start:
+                halves[heavy].append(Piece(last.file, last.start, cut))
+            excess -= last.end - cut
+    return [*_halve(halves[0], counts[0], share), *_halve(halves[1], counts[1], share)]
+
+
+def share_of(lane: int, lanes: int, epoch: int) -> int:
+    """A lane has each share once in `lanes` epochs, so a share with few records is not seen more often.
+
+    XOR keeps neighbouring shares, which may have a file in common, on neighbouring lanes.
+    """
+    run = lanes & -lanes  # the largest power of two that divides it
+    return (lane // run + epoch // run) % (lanes // run) * run + (lane ^ epoch) % run

@@ -1,20 +1,23 @@
 """List and open data files, wherever they are: this disk, the staged bundle, a URL or built in."""
 
 import codecs
+import functools
 import glob
 import hashlib
 import io
 import os
-from dataclasses import dataclass
-from typing import BinaryIO
+from dataclasses import dataclass, field
+from typing import Any
 
-import fsspec
-
+from trainer.data.remote_file import Fetch, RemoteFile
+from trainer.data.retrying import patiently, summary
 from trainer.spec.errors import WorkError
-from trainer.spec.files import is_gzip, match_files
+from trainer.spec.files import compression_of, match_files
 from trainer.spec.loader import is_url
 
 PYTHON_DOCS = "builtin:python-docs.jsonl"
+HUB_PREFIX = "hf://datasets/"
+BUCKET_PREFIXES = ("gs://", "gcs://")
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SAMPLE_BYTES = 64 * 1024
 
@@ -24,17 +27,30 @@ class DataFile:
     path: str
     size: int
     seekable: bool  # whether a reader can start at any byte and find the next line
-    fingerprint: str = ""  # of both ends of a local file
+    fingerprint: str = ""  # of both ends of a local file, or a bucket's checksum
+    lists: list[str] = field(default_factory=list, compare=False)  # TFDS features that are sequences
 
 
-def remote_file(url: str, size: int) -> DataFile:
-    return DataFile(url, size, seekable=not is_gzip(url))
+def has_plain_lines(head: bytes) -> bool:
+    """Whether a file that starts so ends its lines with the one byte of a line feed."""
+    only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
+    return not (head.startswith(UTF16_MARKS) or only_carriage_returns)
+
+
+def remote_file(url: str, size: int, fingerprint: str = "") -> DataFile:
+    return DataFile(url, size, not compression_of(url), fingerprint)
+
+
+def filesystem_of(url: str) -> tuple[Any, str]:
+    import fsspec  # takes a while, and local files do without it
+
+    return fsspec.core.url_to_fs(url)
 
 
 @dataclass(frozen=True)
 class Storage:
     staged_root: str | None = None  # mirrors the control node's paths, so errors keep the user's own names
-    python_docs: bytes = b""
+    python_docs: bytes = field(default=b"", repr=False)
 
     def locate(self, path: str) -> str:
         staged = f"{self.staged_root}{path}"
@@ -42,7 +58,7 @@ class Storage:
 
     def match(self, pattern: str) -> list[DataFile]:
         if is_url(pattern):
-            return self._match_url(pattern)
+            return patiently(lambda: _match_url(pattern), pattern, functools.partial(_pause_for, pattern))
         root = self.staged_root
         staged = (
             [path.removeprefix(root) for path in match_files(glob.escape(root) + pattern)] if root else []
@@ -55,35 +71,86 @@ class Storage:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - _SAMPLE_BYTES))
             fingerprint = hashlib.sha256(head + file.read()).hexdigest()[:16]
-        only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
-        seekable = not (is_gzip(path) or head.startswith(UTF16_MARKS) or only_carriage_returns)
-        return DataFile(path, size, seekable, fingerprint)
+        return DataFile(path, size, not compression_of(path) and has_plain_lines(head), fingerprint)
 
-    def open(self, file: DataFile, read_ahead: int) -> BinaryIO:
-        """Open `file`, provided that it is still what the run started with."""
-        if is_url(file.path):
-            filesystem, path = fsspec.core.url_to_fs(file.path)
-            stream = filesystem.open(path, "rb", block_size=read_ahead, cache_type="readahead")
-            if stream.size == file.size:
-                return stream
-            stream.close()
-        elif self.describe(file.path) == file:
+    def check_unchanged(self, file: DataFile) -> None:
+        if file.path.startswith(HUB_PREFIX):
+            return  # Its address names a commit.
+        try:
+            now = _describe_url(file.path) if is_url(file.path) else self.describe(file.path)
+        except OSError as error:
+            raise _unreachable(file.path, error) from error
+        if now.size != file.size or file.fingerprint not in ("", now.fingerprint):
+            raise WorkError(
+                f"{file.path} is not the same here as when and where the run started.",
+                hint="Give every worker the same, unchanged file.",
+            )
+
+    def open(self, file: DataFile, span: range = range(0), *, is_shared: bool = False) -> io.BufferedReader:
+        """Open `file`, provided that it is still what the run started with. See `RemoteFile` for the rest."""
+        self.check_unchanged(file)
+        if not is_url(file.path):
             return self._open_local(file.path)
-        raise WorkError(
-            f"{file.path} is not the same here as when and where the run started.",
-            hint="Give every worker the same, unchanged file.",
-        )
+        remote = RemoteFile(file.path, file.size, _fetcher(file.path), span, is_shared=is_shared)
+        return io.BufferedReader(remote, _SAMPLE_BYTES if span else 4096)
 
-    def _open_local(self, path: str) -> BinaryIO:
-        return io.BytesIO(self.python_docs) if path == PYTHON_DOCS else open(self.locate(path), "rb")
+    def _open_local(self, path: str) -> io.BufferedReader:
+        if path == PYTHON_DOCS:
+            return io.BufferedReader(io.BytesIO(self.python_docs))
+        return io.BufferedReader(io.FileIO(self.locate(path)), _SAMPLE_BYTES)
 
-    @staticmethod
-    def _match_url(pattern: str) -> list[DataFile]:
-        filesystem, path = fsspec.core.url_to_fs(pattern)
-        if not glob.has_magic(path) and filesystem.isdir(path):
-            path = f"{path.rstrip('/')}/**"
-        return [
-            remote_file(filesystem.unstrip_protocol(name), details["size"])
-            for name, details in sorted(filesystem.glob(path, detail=True).items())
-            if details["type"] == "file"
-        ]
+
+def _match_url(pattern: str) -> list[DataFile]:
+    filesystem, path = filesystem_of(pattern)
+    if not glob.has_magic(path) and filesystem.isdir(path):
+        path = f"{path.rstrip('/')}/**"
+    return [
+        _listed(filesystem.unstrip_protocol(name), details)
+        for name, details in sorted(filesystem.glob(path, detail=True).items())
+        if details["type"] == "file" and not name.endswith("/")  # The console makes such "folders".
+    ]
+
+
+def _listed(url: str, details: dict[str, Any]) -> DataFile:
+    return remote_file(url, details["size"], details.get("crc32c") or details.get("md5Hash") or "")
+
+
+def _describe_url(url: str) -> DataFile:
+    filesystem, path = filesystem_of(url)
+    return _listed(url, _remotely(url, lambda: filesystem.info(path)))
+
+
+def _fetcher(url: str) -> Fetch:
+    if url.startswith(HUB_PREFIX):
+        from trainer.data.hub import fetch_range
+
+        return lambda start, end: _remotely(url, lambda: fetch_range(url, start, end))
+    filesystem, path = filesystem_of(url)
+    return lambda start, end: _remotely(url, lambda: filesystem.cat_file(path, start, end))
+
+
+def _remotely(url: str, action: Any) -> Any:
+    """Fails with a `WorkError`, so that a reader never takes a network's fault for a damaged file."""
+    try:
+        return patiently(action, url, functools.partial(_pause_for, url))
+    except Exception as error:  # Each remote file system has errors of its own.
+        raise _unreachable(url, error) from error
+
+
+def _pause_for(url: str, fault: Exception) -> float | None:
+    if url.startswith(HUB_PREFIX):
+        from trainer.data.hub import pause_for
+
+        return pause_for(fault)
+    if url.startswith(BUCKET_PREFIXES):
+        from gcsfs.retry import is_retriable
+
+        # gcsfs counts a refused login among them, which no wait mends.
+        return 0 if is_retriable(fault) and getattr(fault, "code", None) != 401 else None
+    return 0 if isinstance(fault, ConnectionError | TimeoutError) else None
+
+
+def _unreachable(path: str, error: Exception) -> WorkError:
+    reason = "it is gone" if isinstance(error, FileNotFoundError) else summary(error)
+    access = "A gated data set needs HF_TOKEN." if path.startswith(HUB_PREFIX) else "Then resume the run."
+    return WorkError(f"Cannot read {path}: {reason}.", hint=f"Check that the workers can reach it. {access}")

@@ -10,7 +10,7 @@ from trainer.spec.errors import WorkError
 
 VERSION = 1
 
-Kind = Literal["phase", "start", "step", "held_out", "checkpoint", "interrupted", "error"]
+Kind = Literal["phase", "notes", "start", "step", "data", "held_out", "checkpoint", "interrupted", "error"]
 Event = dict[str, Any]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from trainer.spec.recipe import Recipe, Section
+from trainer.spec.recipe import Recipe
+from trainer.spec.section import Section
 from trainer.spec.yaml_file import KeyPath
 
 

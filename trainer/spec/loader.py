@@ -14,8 +14,10 @@ from pydantic import ValidationError
 from trainer.spec.accelerators import canonical_hardware_name
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.keys import all_keys, dotted, unknown_keys
-from trainer.spec.recipe import InvalidValue, Recipe
+from trainer.spec.recipe import Recipe
+from trainer.spec.section import InvalidValue
 from trainer.spec.text_file import read_text
+from trainer.spec.user_code import split_function
 from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
 
 MAX_EXTENDS = 10
@@ -233,16 +235,26 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
     """Make input paths absolute, each from the file that names it."""
     settings = recipe.to_settings()
     for path, source in recipe.sources_by_key.items():
+        stored = functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
         if source.files and not is_url(source.files):
-            stored = functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
             stored["files"] = _anchor_pattern(source.files, _place_of(places, (*path, "files")).folder)
+        if source.tfds and not is_url(source.tfds):
+            stored["tfds"] = _anchor_path(source.tfds, _place_of(places, (*path, "tfds")).folder)
+        if source.transform:
+            file, function = split_function(source.transform)
+            folder = _place_of(places, (*path, "transform")).folder
+            stored["transform"] = f"{_anchor_path(file, folder)}:{function}"
     name = recipe.tokenizer
-    tokenizer = _place_of(places, ("tokenizer",)).folder / os.path.expanduser(name)
+    tokenizer = _anchor_path(name, _place_of(places, ("tokenizer",)).folder)
     if name != "bytes" and (
-        name.startswith((".", "~")) or name.endswith(".json") or os.path.exists(tokenizer)
+        name.startswith((".", "~")) or name.endswith((".json", ".model")) or os.path.exists(tokenizer)
     ):
-        settings["tokenizer"] = os.path.normpath(tokenizer)
+        settings["tokenizer"] = tokenizer
     return Recipe.model_validate(settings)
+
+
+def _anchor_path(path: str, folder: Path) -> str:
+    return os.path.normpath(folder / os.path.expanduser(path))
 
 
 def _anchor_pattern(pattern: str, folder: Path) -> str:

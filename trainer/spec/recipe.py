@@ -2,40 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.data import Data, Source
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.presets import PRESETS, SIZE_KEYS
+from trainer.spec.section import Count, Fraction, InvalidValue, Name, Number, Positive, Section, Whole
 from trainer.spec.yaml_file import KeyPath
 
 MOST_DEFAULT_LANES = 64
-
-
-class InvalidValue(ValueError):
-    """A validator's complaint about `key`, which is dotted and relative to the section that raises it."""
-
-    def __init__(self, key: str, message: str, hint: str | None = None) -> None:
-        super().__init__(message)
-        self.key, self.hint = key, hint
-
-
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**31)]
-Number = Annotated[float, BeforeValidator(_refuse_bool)]
-Count = Annotated[Whole, Field(gt=0)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Model(Section):
@@ -98,77 +74,6 @@ class Model(Section):
     @property
     def head_dim(self) -> int:
         return self.dim // self.heads
-
-
-class Source(Section):
-    hf: Name | None = None
-    """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files` and `builtin`."""
-    files: Name | None = None
-    """A path, glob or URL of JSON Lines, Parquet or text files. A relative one starts at the recipe."""
-    builtin: Literal["python-docs"] | None = None
-    """Text that every machine has: the help topics and docstrings of the trainer's Python."""
-    config: Name | None = None
-    """With `hf`: the data set's configuration."""
-    split: Name = "train"
-    """With `hf`: the split."""
-    revision: Name | None = None
-    """With `hf`: a branch, tag or commit. The run pins the commit when it starts."""
-    text: Name = "text"
-    """The field that holds a document, in JSON Lines and Parquet."""
-    document: Literal["line", "file"] = "line"
-    """What one document is, in text files."""
-    weight: Positive = 1.0
-    """This source's share of the tokens, relative to the other sources."""
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        if sum(kind is not None for kind in (self.hf, self.files, self.builtin)) != 1:
-            raise InvalidValue("", "needs exactly one of hf, files and builtin")
-        for key in ("config", "split", "revision"):
-            if self.hf is None and getattr(self, key) != Source.model_fields[key].default:
-                raise InvalidValue(key, "applies only to an hf source", "Remove it.")
-        return self
-
-    @property
-    def label(self) -> str:
-        return str(self.hf or self.files or self.builtin)
-
-
-Sources = Annotated[list[Source], Field(min_length=1)]
-
-
-class HeldOut(Section):
-    sources: Sources | None = None
-    """Separate sources, with the keys of `data.sources`. Give this or `fraction`."""
-    fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    """The share of documents kept out of training, chosen by a hash of their text."""
-    every: Count = 1000
-    """Steps between evaluations. The last step is always evaluated."""
-    batches: Count = 8
-    """The most batches that one evaluation reads; the same ones each time."""
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        if (self.sources is None) == (self.fraction is None):
-            raise InvalidValue("", "needs exactly one of sources and fraction", "Set the other to null.")
-        return self
-
-
-class Data(Section):
-    sources: Sources
-    """Where the text comes from."""
-    sequence_length: Count = 2048
-    """Tokens in one packed row."""
-    max_segments: Count = 32
-    """The most documents in one row."""
-    lanes: Count | None = None
-    """Streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
-    epochs: Count | None = None
-    """Passes over the data; the run ends early when they are used up. Null repeats for ever."""
-    shuffle_window: Count = 1024
-    """Documents that a lane shuffles together, for each source."""
-    held_out: HeldOut | None = None
-    """Data for the held-out loss. Null evaluates nothing."""
 
 
 class Train(Section):
@@ -246,7 +151,7 @@ class Recipe(Section):
     accelerator: str | None = None
     """What the recipe is sized for, such as `v3-128`. Launch says so if no section suits the pod."""
     tokenizer: Name = "bytes"
-    """`bytes`, a Hub id, a `tokenizer.json`, or a folder that holds one."""
+    """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model`, or a folder that holds one."""
     model: Model
     """The decoder."""
     data: Data
@@ -300,6 +205,10 @@ class Recipe(Section):
             **{("data", "sources", index): source for index, source in enumerate(self.data.sources)},
             **{("data", "held_out", "sources", index): source for index, source in enumerate(held_out)},
         }
+
+    @property
+    def uses_builtin(self) -> bool:
+        return any(source.builtin for source in self.sources_by_key.values())
 
     def to_settings(self) -> dict[str, Any]:
         """Every key with its value, so that a stored recipe never depends on a later default."""

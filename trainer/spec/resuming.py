@@ -8,14 +8,14 @@ from trainer.spec.recipe import Recipe
 
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
 _FROZEN = ("task", "tokenizer", "model", "data", "train.seed", "optimizer.name")
-_FREE = ("model.remat", "model.attention", "data.held_out.every", "data.held_out.batches")
+_FREE = ("model.remat", "model.attention", "data.workers", "data.held_out.every", "data.held_out.batches")
 
 
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
     changes = [
         f"{key} ({old} -> {new})"
         for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
-        if _is_under(key, _FROZEN) and not _is_under(key, _FREE)
+        if _is_under(key, _FROZEN) and not _is_under(key, _FREE) and not key.endswith(".on_error")
     ]
     if changes:
         raise RequestError(
@@ -34,7 +34,7 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]
             yield key, f"{len(old)} items", len(new)
             return
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for inner in old:
             yield from _differences(old[inner], new[inner], f"{key}.{inner}".lstrip("."))
     elif old != new:

@@ -27,7 +27,7 @@ def describe(python_versions: list[str]) -> dict[str, Any]:
         "tpu_family": family,
         "tpu_chips": chips,
         "gpus": _count_gpus(),
-        "pythons": _find_pythons(python_versions),
+        "pythons": find_pythons(python_versions),
         "free_bytes": min(shutil.disk_usage(folder).free for folder in (disk.root(), disk.cache())),
     }
 
@@ -68,7 +68,7 @@ def _count_gpus() -> int:
     return present if visible is None else min(present, len([name for name in visible.split(",") if name]))
 
 
-def _find_pythons(versions: list[str]) -> dict[str, str]:
+def find_pythons(versions: list[str]) -> dict[str, str]:
     own = f"{sys.version_info[0]}.{sys.version_info[1]}"
     if own in versions:
         return {own: sys.executable}

@@ -1,0 +1,184 @@
+"""Run `trainer/tools.py` as a child process: here, or on a pod's first worker."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from podctl import shipped
+from podctl.home import home
+from podctl.notices import notify
+from podctl.pods.pod import Pod
+from podctl.remote.commands import STDERR, STDOUT, Ending, run_on
+from podctl.remote.fleet import Fleet
+from podctl.remote.shared_input import SharedInput
+from podctl.remote.transfer import refusals_as
+from podctl.remote.worker import environment, probe
+from podctl.runs.bundle import STAGED_ROOT, build_bundle, transform_files
+from podctl.runs.environment import (
+    TRAINER_PYTHONS,
+    choose_environment,
+    forwarded_variables,
+    locked_package,
+    locked_uv,
+)
+from podctl.runs.hardware import usual_platform
+from podctl.runs.progress import Progress
+from podctl.runs.staging import stage
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.loader import ResolvedRecipe
+
+Message = dict[str, Any]
+
+# -P keeps the current folder, which may hold a trainer.py of the user's, off the module path.
+_ARGUMENTS = ["-P", "-m", "trainer.tools"]
+# Opening a TPU would take it from a run, or hang.
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "1"}
+_SECONDS_TO_END = 5
+
+
+def run_tool(
+    request: Message,
+    resolved: ResolvedRecipe,
+    pod: Pod | None,
+    progress: Progress,
+    receive: Callable[[Message], None],
+) -> Message:
+    """Returns the tool's summary. `resolved` names the local files that it needs."""
+    listener = _Listener(receive)
+    if pod:
+        status = _run_on_pod(request, resolved, pod, progress, listener)
+    else:
+        transform_files(resolved)  # refuses what launch would
+        status = _run_here(request, progress, listener)
+    if error := listener.last.get("error"):
+        kind = RequestError if error["exit_status"] == RequestError.exit_status else WorkError
+        raise kind(error["message"], hint=error["hint"])
+    if "summary" not in listener.last:
+        raise WorkError(f"The process that reads the data ended with status {status}.")
+    return listener.last["summary"]
+
+
+class _Listener:
+    def __init__(self, receive: Callable[[Message], None]) -> None:
+        self._receive = receive
+        self._rests = {STDOUT: bytearray(), STDERR: bytearray()}
+        self.last: Message = {}
+
+    def output(self, worker: int, stream: str, data: bytes) -> None:
+        rest = self._rests[stream]
+        rest += data
+        if b"\n" not in data:
+            return
+        *lines, self._rests[stream] = rest.split(b"\n")
+        for line in lines:
+            if stream == STDERR or not line.startswith(b"{"):
+                notify(line.decode(errors="replace"))
+            elif "note" in (message := json.loads(line)):
+                notify(message["note"])
+            elif "summary" in message or "error" in message:
+                self.last = message
+            else:
+                self._receive(message)
+
+    def ended(self, worker: int, ending: Ending) -> None:
+        pass
+
+
+def _run_here(request: Message, progress: Progress, listener: _Listener) -> int:
+    python = sys.executable if _has_locked_libraries() else _managed_python(progress)
+    with tempfile.TemporaryDirectory() as search_path:
+        # The trainer alone: beside it lie the packages of this Python, which may be another.
+        Path(search_path, "trainer").symlink_to(shipped.TRAINER)
+        pipe, variables = subprocess.PIPE, os.environ | _VARIABLES | {"PYTHONPATH": search_path}
+        with subprocess.Popen(
+            [python, *_ARGUMENTS], stdin=pipe, stdout=pipe, stderr=pipe, env=variables
+        ) as child:
+            assert child.stdin and child.stdout and child.stderr  # noqa: PT018
+            relay = threading.Thread(target=_relay, args=(child.stderr, STDERR, listener), daemon=True)
+            relay.start()
+            try:
+                with contextlib.suppress(BrokenPipeError), child.stdin:
+                    child.stdin.write(_encoded(request, None, {}))
+                _relay(child.stdout, STDOUT, listener)
+            except BaseException:
+                child.kill()
+                raise
+            relay.join(_SECONDS_TO_END)
+        return child.returncode
+
+
+def _relay(pipe: IO[bytes], stream: str, listener: _Listener) -> None:
+    with contextlib.suppress(OSError) if stream == STDERR else contextlib.nullcontext():
+        for data in iter(functools.partial(os.read, pipe.fileno(), 1 << 16), b""):
+            listener.output(0, stream, data)
+
+
+def _has_locked_libraries() -> bool:
+    """Whether podctl was installed with its `train` extra, in the very versions that a run would use."""
+    for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]:
+        try:
+            version = importlib.metadata.version(wanted["name"])
+        except importlib.metadata.PackageNotFoundError:
+            return False
+        if version not in (package["version"] for package in locked_package(wanted["name"])):
+            return False
+    return True
+
+
+def _managed_python(progress: Progress) -> str:
+    """That of the environment which local pods use too."""
+    os.environ["PODCTL_CACHE"] = str(home() / "cache")
+    pythons = probe.find_pythons(TRAINER_PYTHONS)
+    wanted = choose_environment("cpu", {0: {"pythons": pythons}})
+    if python := environment.find(wanted.name):
+        return python
+    progress.say("Installing the trainer's environment on this machine. This happens once.")
+    base, report = (
+        pythons.get(wanted.python_version, wanted.python_version),
+        functools.partial(progress.activity, 0),
+    )
+    with refusals_as(WorkError):
+        python = environment.build(wanted.name, str(shipped.PROJECT), wanted.extra, base, locked_uv(), report)
+    progress.say("Installed.")
+    return str(python)
+
+
+def _run_on_pod(
+    request: Message, resolved: ResolvedRecipe, pod: Pod, progress: Progress, listener: _Listener
+) -> int | None:
+    pod.wait_until_ready(lambda state: progress.waiting(f"{pod.name} in {pod.settings.zone}", state))
+    workers, variables = pod.workers()[:1], forwarded_variables(pod)
+    try:
+        with Fleet(workers) as fleet:
+            facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
+            fleet.call("set_variables", variables=variables).require_all()
+            wanted = choose_environment(usual_platform(pod, facts), facts)  # which a launch will reuse
+            staged = stage(fleet, build_bundle(resolved, fleet), wanted, facts, progress)[0]
+        settings = (
+            f"{name}={value}" for name, value in (_VARIABLES | {"PYTHONPATH": staged.bundle_folder}).items()
+        )
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(_encoded(request, f"{staged.bundle_folder}/{STAGED_ROOT}", variables))
+            file.seek(0)
+            line = shlex.join(["env", *settings, staged.python, *_ARGUMENTS])
+            ending = run_on(workers, line, listener, SharedInput(file.fileno()))[0]
+    finally:
+        pod.release()
+    if ending.problem:
+        raise WorkError(f"worker 0: {ending.problem.message}", hint=ending.problem.hint)
+    return ending.exit_code
+
+
+def _encoded(request: Message, staged_root: str | None, variables: dict[str, str]) -> bytes:
+    """The variables may hold secrets, so they go on standard input."""
+    return json.dumps(request | {"staged_root": staged_root, "variables": variables}).encode() + b"\n"

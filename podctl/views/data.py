@@ -1,0 +1,76 @@
+"""What `data preview` and `data prepare` show."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from podctl.views.text import plain
+
+_SEGMENTS_SHOWN = 6
+_CHARACTERS_SHOWN = 400
+# Each stage's count, and the count of what reached it.
+_STAGES = {"where": ("passed", "transformed"), "sampled": ("sampled", "passed")}
+
+
+def row_view(row: Mapping[str, Any]) -> RenderableType:
+    segments = row["segments"]
+    title = f"step {row['step']}, row {row['row']}, host {row['host']}: padding {row['padding']}"
+    lines = [plain(title, "bold")]
+    for segment in segments[:_SEGMENTS_SHOWN]:
+        text = " ".join(segment["text"][:_CHARACTERS_SHOWN].replace("\n", "⏎").split())
+        line = plain(f"  source {segment['source']} {segment['tokens']:>6,} tokens  ", "dim") + plain(
+            text, "not dim"
+        )
+        line.no_wrap, line.overflow = True, "ellipsis"
+        lines.append(line)
+    if len(segments) > _SEGMENTS_SHOWN:
+        lines.append(plain(f"  and {len(segments) - _SEGMENTS_SHOWN} more", "dim"))
+    return Group(*lines)
+
+
+def summary_view(summary: Mapping[str, Any]) -> RenderableType:
+    sources, room = summary["sources"], summary["rows"] * summary["length"]
+    tokens = sum(source["tokens"] for source in sources)
+    numbers = (Column(name, justify="right") for name in ("weight", "tokens", "read", *_STAGES, "skipped"))
+    table = Table("", Column("source", overflow="fold"), *numbers, box=None, pad_edge=False)
+    for index, source in enumerate(sources):
+        tally = source["tally"]
+        rates = (_percent(tally.get(left, 0), tally.get(reached, 0)) for left, reached in _STAGES.values())
+        table.add_row(
+            str(index),
+            plain(source["label"]),
+            _percent(source["weight"], 1),
+            _percent(source["tokens"], tokens),
+            f"{tally.get('read', 0):,}",
+            *rates,
+            f"{tally.get('skipped', 0):,}",
+        )
+    ending = " The data ends there." if summary["has_ended"] else ""
+    facts = (
+        f"{_count(summary['steps'], 'step')}, {_count(summary['rows'], 'row')} of {summary['length']:,}: "
+        f"{tokens:,} tokens, padding {_percent(room - tokens, room)}.{ending}"
+    )
+    return Group(Text(), table, plain(facts))
+
+
+def prepared_lines(summary: Mapping[str, Any], out: str) -> Iterator[str]:
+    shards, tally = summary["shards"], summary["tally"]
+    documents, tokens = (sum(shard[key] for shard in shards) for key in ("documents", "tokens"))
+    content = f"{tokens:,} tokens" if summary["kind"] == "tokens" else "text"
+    yield f"{out} holds {_count(documents, 'document')} as {content}, in {_count(len(shards), 'shard')}."
+    yield f"Records read: {tally.get('read', 0):,}. Bad ones skipped: {tally.get('skipped', 0):,}."
+    yield "To train on it, name that folder as a source's `files`."
+
+
+def _percent(part: float, whole: float) -> str:
+    if not whole:
+        return "-"
+    share = part / whole
+    return f"{share:.1%}" if share >= 0.01 or not part else f"{100 * share:.2g}%"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,138 @@
+"""JSON Lines and text."""
+
+import abc
+import io
+import itertools
+import json
+from collections.abc import Iterator
+from typing import IO, AnyStr
+
+from trainer.data.formats.reader import (
+    MAX_RECORD_BYTES,
+    BadRecord,
+    Cursor,
+    Entry,
+    Reader,
+    Record,
+    is_unicode,
+    not_utf8,
+    too_large,
+)
+from trainer.data.storage import UTF16_MARKS, has_plain_lines
+from trainer.spec.loader import is_url
+
+_MOST_BYTES_TO_COUNT_LINES = 1 << 30
+_CHUNK = 1 << 20
+
+
+def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
+    if stream.peek(2).startswith(UTF16_MARKS):
+        return io.TextIOWrapper(stream, "utf-16")
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
+    """Whether lines can be found by their bytes. A remote file was listed by its name alone."""
+    return reader.piece.file.seekable and (not is_url(reader.path) or has_plain_lines(stream.peek(1)[:4096]))
+
+
+def parse_json(text: str) -> Record | BadRecord:
+    hint = "JSON Lines holds one whole JSON object on each line."
+    try:
+        record = json.loads(text)
+    except json.JSONDecodeError as error:
+        return BadRecord(f"invalid JSON at column {error.colno}: {error.msg}", hint)
+    except (RecursionError, ValueError):
+        return BadRecord("the JSON is nested too deeply, or holds a number that is too long")
+    return record if isinstance(record, dict) else BadRecord("this line is not a JSON object", hint)
+
+
+def _skip_rest(stream: IO[AnyStr], line: AnyStr, newline: AnyStr) -> int:
+    """Of a line that is too long. Returns how much that was."""
+    skipped = 0
+    while line and not line.endswith(newline):
+        line = stream.readline(_CHUNK)
+        skipped += len(line)
+    return skipped
+
+
+class _LinesReader(Reader):
+    _is_by_offset = False
+
+    @abc.abstractmethod
+    def parse(self, line: str) -> Record | BadRecord: ...
+
+    def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
+        piece = self.piece
+        if piece.file.seekable:
+            with self.open(range(max(piece.start - 1, 0) if cursor is None else cursor, piece.end)) as stream:
+                self._is_by_offset = is_plain(self, stream)
+                if self._is_by_offset:
+                    yield from self._by_offset(stream, cursor)
+                    return
+        with self.open(range(piece.file.size)) as stream:
+            yield from self._by_number(decoded(self.decompressed(stream)), cursor or 0)
+
+    def _by_offset(self, stream: io.BufferedReader, cursor: int | None) -> Iterator[Entry]:
+        """A line belongs to the piece that holds its first byte."""
+        offset, end = self._span.start, self.piece.end
+        stream.seek(offset)
+        if cursor is None and self.piece.start:
+            offset += len(stream.readline(end - offset))
+        while offset < end and (line := stream.readline(MAX_RECORD_BYTES + 1)):
+            start, offset = offset, offset + len(line)
+            if len(line) > MAX_RECORD_BYTES:
+                yield start, start, too_large()
+                offset += _skip_rest(stream, line, b"\n")
+                continue
+            try:
+                text = line.decode().removeprefix("\ufeff").rstrip("\r\n")
+            except UnicodeDecodeError:
+                yield start, offset, not_utf8()
+                continue
+            if text and not text.isspace():
+                yield start, offset, self.parse(text)
+
+    def _by_number(self, stream: io.TextIOWrapper, skipped: int) -> Iterator[Entry]:
+        for index in itertools.count():
+            if not (line := stream.readline(MAX_RECORD_BYTES + 1)):
+                return
+            is_own = index >= skipped and self.owns(index)
+            if len(line) > MAX_RECORD_BYTES:
+                if is_own:
+                    yield index + 1, index + 1, too_large()
+                _skip_rest(stream, line, "\n")
+            elif is_own and (text := line.removeprefix("\ufeff").rstrip("\r\n")) and not text.isspace():
+                yield index + 1, index + 1, self.parse(text) if is_unicode(text) else not_utf8()
+
+    def place(self, number: int) -> str:
+        if not self._is_by_offset:
+            return f"{self.path}:{number}"
+        if number > _MOST_BYTES_TO_COUNT_LINES:
+            return f"{self.path}, the line at byte {number}"
+        with self.storage.open(self.piece.file, range(number)) as stream:
+            blocks = (stream.read(min(_CHUNK, number - at)) for at in range(0, number, _CHUNK))
+            newlines = sum(block.count(b"\n") for block in blocks)
+        return f"{self.path}:{newlines + 1}"
+
+
+class JsonLinesReader(_LinesReader):
+    def parse(self, line: str) -> Record | BadRecord:
+        return parse_json(line)
+
+
+class TextLinesReader(_LinesReader):
+    def parse(self, line: str) -> Record:
+        return {self.wanted.text_field: line}
+
+
+class WholeTextReader(Reader):
+    def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
+        if self.piece.start == 0 and cursor is None:
+            with self.open(range(self.piece.file.size)) as stream:
+                lines = decoded(self.decompressed(stream))
+                text = lines.read(MAX_RECORD_BYTES + 1)
+                yield 1, 1, too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_field: text}
+
+    def place(self, number: int) -> str:
+        return self.path

@@ -1,0 +1,92 @@
+"""One lane: its sources mixed and packed into rows, with a position from which it goes on exactly."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.batch import HostBatch
+from trainer.data.mixing import Mixer
+from trainer.data.packing import BLOCK_ROWS, Row, pack_block
+from trainer.data.segments import DealtSource
+
+
+class Lane:
+    """Rows are packed a block at a time. A position is where the block began, and the rows since."""
+
+    def __init__(
+        self, sources: Sequence[DealtSource], number: int, position: dict[str, Any] | None = None
+    ) -> None:
+        self._number, self._source = number, sources[0]
+        self._step = position["step"] if position else 0
+        self._mixer = Mixer(sources, number, position["block"]["mix"] if position else None)
+        self._block: dict[str, Any] = position["block"] if position else {"number": 0}
+        self._rows = self._pack() if position else []
+        self._given = position["rows"] if position else 0
+
+    def next_rows(self, count: int) -> list[Row]:
+        """The next step's. Fewer than `count` once the lane has ended."""
+        self._step += 1
+        rows: list[Row] = []
+        while len(rows) < count:
+            if self._given >= len(self._rows):
+                change = self._mixer.go_to_step(self._step)
+                # A block ends where the weights change.
+                room = BLOCK_ROWS if change is None else (change - self._step) * count - len(rows)
+                number, mix = self._block["number"] + 1, self._mixer.position()
+                self._block = {"number": number, "limit": min(room, BLOCK_ROWS), "mix": mix}
+                self._rows, self._given = self._pack(), 0
+                if not self._rows:
+                    break
+            more = self._rows[self._given : self._given + count - len(rows)]
+            rows += more
+            self._given += len(more)
+        return rows
+
+    def position(self) -> dict[str, Any]:
+        return {"step": self._step, "block": self._block, "rows": self._given}
+
+    def tallies(self) -> list[dict[str, int]]:
+        return [dict(stream.tally) for stream in self._mixer.streams]
+
+    def _pack(self) -> list[Row]:
+        source, data = self._source, self._source.data
+        key = (
+            (source.corpus.seed, "rows", self._number, self._block["number"]) if source.is_shuffled else None
+        )
+        return pack_block(self._mixer, self._block["limit"], data.sequence_length, data.max_segments, key)
+
+
+def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, length: int) -> Iterator[HostBatch]:
+    """Endless: a lane that has ended gives rows of padding."""
+    while True:
+        rows: list[Row] = []
+        for lane in lanes.values():
+            own = lane.next_rows(rows_per_lane)
+            rows += own + [[]] * (rows_per_lane - len(own))
+        yield HostBatch(
+            _fields_of(rows, length),
+            {str(number): lane.position() for number, lane in lanes.items()},
+            {str(number): lane.tallies() for number, lane in lanes.items()},
+            [[item.source for item in row] for row in rows],
+        )
+
+
+def _fields_of(rows: list[Row], length: int) -> dict[str, NDArray[np.int32]]:
+    """With a few array operations for the whole batch, since a call for each segment would cost more."""
+    zeros, counting = np.zeros(length + 1, np.int32), np.arange(length, dtype=np.int32)
+    segments, positions, numbers, sizes = [], [], [], []
+    for row in rows:
+        gap = length - sum(item.size for item in row)
+        segments += [*(item.segment for item in row), zeros[: gap + 1]]
+        positions += [*(counting[: item.size] for item in row), zeros[:gap]]
+        numbers += [*range(1, len(row) + 1), 0]
+        sizes += [*(item.size for item in row), gap]
+    flat = {
+        "inputs": np.concatenate([segment[:-1] for segment in segments]),
+        "targets": np.concatenate([segment[1:] for segment in segments]),
+        "segments": np.repeat(np.array(numbers, np.int32), sizes),
+        "positions": np.concatenate(positions),
+    }
+    return {name: values.reshape(len(rows), length) for name, values in flat.items()}

@@ -1,0 +1,67 @@
+"""`data preview`: the rows that a run would train on, and what they add up to."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainer.data.batch import HostBatch, lane_totals
+from trainer.data.catalog import build_catalog
+from trainer.data.checks import check_kept, survey
+from trainer.data.pipeline import Pipeline
+from trainer.data.python_docs import python_docs
+from trainer.data.storage import Storage
+from trainer.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.spec.recipe import Recipe
+
+
+def preview(
+    recipe: Recipe, staged_root: str | None, hosts: int, steps: int, most_rows: int | None
+) -> Iterator[dict[str, Any]]:
+    """Messages: `note`s, the first `most_rows` `row`s, and a `summary` of all."""
+    storage = Storage(staged_root, python_docs().encode() if recipe.uses_builtin else b"")
+    pipeline = Pipeline(
+        recipe, build_catalog(recipe, storage), load_tokenizer(recipe.tokenizer, storage), storage
+    )
+    yield from ({"note": note} for note in survey(pipeline))
+    sources, rows_shown, last_step = recipe.data.sources, 0, 0
+    tokens, asked = np.zeros(len(sources), np.int64), np.zeros(len(sources))
+    for step, batch in enumerate(itertools.islice(pipeline.training_batches(range(recipe.lanes)), steps), 1):
+        if step == 1:
+            check_kept(pipeline, lane_totals([batch.tallies]))
+        if batch.is_empty:
+            break
+        last_step, weights = step, np.array([source.weight_at(step) for source in sources])
+        asked += weights / weights.sum()
+        for row, own in enumerate(batch.sources):
+            sizes = np.bincount(batch.fields["segments"][row], minlength=len(own) + 1)
+            np.add.at(tokens, np.array(own, int), sizes[1:])
+            if most_rows is None or rows_shown < most_rows:
+                rows_shown += 1
+                place = {"step": step, "row": row, "host": row * hosts // recipe.train.batch_size}
+                segments = list(_segments(batch, row, sizes[1:].tolist(), pipeline.tokenizer))
+                yield {"row": place | {"segments": segments, "padding": int(sizes[0])}}
+    yield {
+        "summary": {
+            "steps": last_step,
+            "has_ended": last_step < steps,
+            "rows": last_step * recipe.train.batch_size,
+            "length": recipe.data.sequence_length,
+            "sources": [
+                {"label": source.label, "tokens": int(count), "weight": weight / last_step, "tally": tally}
+                for source, count, weight, tally in zip(
+                    sources, tokens, asked, lane_totals([batch.tallies]), strict=True
+                )
+            ],
+        }
+    }
+
+
+def _segments(batch: HostBatch, row: int, sizes: list[int], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+    targets = iter(batch.fields["targets"][row].tolist())
+    for source, size in zip(batch.sources[row], sizes, strict=True):
+        ids = list(itertools.islice(targets, size))
+        ids = ids[:-1] if ids[-1] == tokenizer.end_id else ids
+        text = tokenizer.decode([token for token in ids if token < tokenizer.vocab_size])
+        yield {"source": source, "text": text, "tokens": size}

@@ -1,0 +1,52 @@
+"""`python -m trainer.tools`: what podctl's `data` commands run, here or on a worker.
+
+One JSON request comes on standard input. JSON Lines go to standard output, the last of them a `summary`
+or an `error`. Both ends always come from the same release.
+"""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.spec.data import Source
+from trainer.spec.errors import UserError
+from trainer.spec.recipe import Recipe
+
+
+def _answer(tool: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+    from trainer.buckets import configure_buckets
+
+    configure_buckets()
+    if tool == "preview":
+        from trainer.data.preview import preview
+
+        return preview(Recipe.model_validate(arguments.pop("recipe")), **arguments)
+    from trainer.data.converting import Conversion, convert
+
+    return convert(Conversion(Source.model_validate(arguments.pop("source")), **arguments))
+
+
+def main() -> int:
+    # What a transform prints must not get among the messages.
+    messages = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    request = json.loads(sys.stdin.buffer.readline())
+    os.environ.update(request.pop("variables"))
+    try:
+        for message in _answer(**request):
+            print(json.dumps(message), file=messages)
+    except UserError as error:
+        failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
+        print(json.dumps({"error": failure}), file=messages)
+        return error.exit_status
+    except (KeyboardInterrupt, BrokenPipeError):
+        os._exit(130)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
