@@ -189,12 +189,12 @@ class Corpus:
         value = record.get(name, MISSING)
         if value is MISSING:
             value = _require(record, self._text_paths, name, reader, "text")
-        if isinstance(value, bytes):
-            value = value.decode("utf-8", "surrogateescape")
-        if isinstance(value, list | tuple | np.ndarray):
-            return self._token_ids(value)
         if not isinstance(value, str):
-            raise BadRecord(f"'{name}' is {_shown(value)}, not text")
+            if isinstance(value, list | tuple | np.ndarray):
+                return self._token_ids(value)
+            if not isinstance(value, bytes):
+                raise BadRecord(f"'{name}' is {_shown(value)}, not text")
+            value = value.decode("utf-8", "surrogateescape")
         if len(value) > MAX_RECORD_BYTES:
             raise too_large()
         if not is_unicode(value):

@@ -46,10 +46,6 @@ class Mixer:
         else:
             self._choose()
 
-    def epochs(self) -> dict[int, int]:
-        """Of the sources that are being drawn from."""
-        return {index: self.streams[index].epoch for index in self.weights}
-
     def _weigh(self) -> None:
         live = [index for index, stream in enumerate(self.streams) if stream.head is not None]
         endings = [recipe.when_exhausted for recipe in self._recipes]

@@ -5,6 +5,8 @@ longest document first, which gathers the gaps into room for more. `benchmarks/i
 """
 
 import bisect
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,7 +16,6 @@ from trainer.data.mixing import Mixer
 from trainer.data.segments import Segment, permutation
 
 BLOCK_ROWS = 128
-_REPACKINGS = 2
 _GOOD_ENOUGH_PADDING = 0.005
 
 
@@ -32,27 +33,28 @@ class _Rows:
     def __init__(self, limit: int, length: int, max_segments: int) -> None:
         self.limit, self.length, self.max_segments = limit, length, max_segments
         self.rows: list[Row] = []
-        self._gaps: list[tuple[int, int]] = []  # (free tokens, row) of the rows that can take more, sorted
+        # For each row that can take more, its free tokens and its index in one number. Sorted.
+        self._gaps: list[int] = []
 
     def add(self, item: Packed) -> bool:
         """To the row that it fills best."""
-        at = bisect.bisect_left(self._gaps, (item.size, 0))
-        if at < len(self._gaps):
-            free, row = self._gaps.pop(at)
+        gaps, needed = self._gaps, item.size * BLOCK_ROWS
+        if gaps and gaps[-1] >= needed:
+            gap = gaps.pop(bisect.bisect_left(gaps, needed))
         elif len(self.rows) < self.limit:
-            free, row = self.length, len(self.rows)
+            gap = self.length * BLOCK_ROWS + len(self.rows)
             self.rows.append([])
         else:
             return False
-        self.rows[row].append(item)
-        if free > item.size and len(self.rows[row]) < self.max_segments:
-            bisect.insort(self._gaps, (free - item.size, row))
+        row = self.rows[gap % BLOCK_ROWS]
+        row.append(item)
+        if gap - needed >= BLOCK_ROWS and len(row) < self.max_segments:
+            bisect.insort(gaps, gap - needed)
         return True
 
     def repacked(self) -> "_Rows":
         again = _Rows(len(self.rows), self.length, self.max_segments)
-        items = sorted((item for row in self.rows for item in row), key=lambda item: (-item.size, item.order))
-        if not all(map(again.add, items)):
+        if not all(map(again.add, sorted(itertools.chain(*self.rows), reverse=True))):
             return self
         again.limit = self.limit
         return again
@@ -70,11 +72,14 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
     if mixer.head is None:
         return []
     rows, drawn = _Rows(limit, length, max_segments), 0
-    epochs, weights = mixer.epochs().items(), dict(mixer.weights)
+    weights = mixer.weights
+    epochs = [(mixer.streams[index], mixer.streams[index].epoch) for index in weights]
 
     def has_wrapped() -> bool:
-        streams = mixer.streams
-        return all(streams[index].epoch > epoch for index, epoch in epochs) and mixer.weights == weights
+        for stream, epoch in epochs:
+            if stream.epoch == epoch:
+                return False
+        return mixer.weights == weights
 
     def fill(*, within_epoch: bool) -> None:
         nonlocal drawn
@@ -85,9 +90,8 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
             mixer.advance()
 
     fill(within_epoch=True)
-    for _ in range(_REPACKINGS):
-        rows = rows.repacked()
-        fill(within_epoch=True)
+    rows = rows.repacked()
+    fill(within_epoch=True)
     in_epoch = drawn
     if mixer.head is not None and has_wrapped():
         # The next epoch fills the gaps. A few more rows give more chances of a good fit.
@@ -96,7 +100,7 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
             fill(within_epoch=False)
             if rows.padding < _GOOD_ENOUGH_PADDING:
                 break
-    packed = [sorted(row, key=lambda item: item.order) for row in rows.rows]
+    packed = [sorted(row, key=operator.attrgetter("order")) for row in rows.rows]
     if key is None:
         return sorted(packed, key=lambda row: row[0].order)
     packed = [packed[index] for index in permutation(len(packed), key)]

@@ -76,10 +76,6 @@ class SegmentStream:
         self._document, self._offset = position.get("document", 0), position.get("offset", 0)
         self._find_head()
 
-    @property
-    def epoch(self) -> int:
-        return self._start["epoch"]
-
     def position(self) -> dict[str, Any]:
         return {"window": self._start, "document": self._document, "offset": self._offset}
 
@@ -99,8 +95,8 @@ class SegmentStream:
 
     def _next_window(self) -> None:
         self._start, documents = next(self._windows)
-        start, source = self._start, self._source
-        documents = source.shuffled(documents, self._lane, start["epoch"], start["piece"], start["cursor"])
+        start, source, self.epoch = self._start, self._source, self._start["epoch"]
+        documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
         self._documents = source.tokenizer.framed(documents)
         self._document = self._offset = 0
 

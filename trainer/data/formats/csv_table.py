@@ -82,7 +82,7 @@ class CsvReader(Reader):
 
     def _decoded_lines(self, stream: io.BufferedReader) -> Callable[[], str]:
         text = decoded(self.decompressed(stream))
-        return lambda: _within_limit(text.readline(MAX_RECORD_BYTES + 1))
+        return lambda: _checked(text.readline(MAX_RECORD_BYTES + 1))
 
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
         if any(map(str.strip, cells[len(headings) :])):
@@ -106,15 +106,15 @@ class CsvReader(Reader):
 def _plain_lines(stream: io.BufferedReader) -> Callable[[], str]:
     def read_line() -> str:
         line = stream.readline(MAX_RECORD_BYTES + 1).decode("utf-8", "surrogateescape")
-        return _within_limit(line).removeprefix("\ufeff").replace("\r\n", "\n")
+        return _checked(line).replace("\r\n", "\n")
 
     return read_line
 
 
-def _within_limit(line: str) -> str:
+def _checked(line: str) -> str:
     if len(line) > MAX_RECORD_BYTES:
         raise ValueError(too_large().problem)
-    return line
+    return line.removeprefix("\ufeff")
 
 
 def _find_delimiter(lines: _Lines) -> str:

@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import IO, AnyStr
 
+import pydantic_core
+
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -26,9 +28,10 @@ _CHUNK = 1 << 20
 
 
 def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
+    """A UTF-8 byte order mark stays, since the codec that drops it is slow."""
     if stream.peek(2).startswith(UTF16_MARKS):
         return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    return io.TextIOWrapper(stream, "utf-8", "surrogateescape")
 
 
 def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
@@ -39,7 +42,10 @@ def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
 def parse_json(text: str) -> Record | BadRecord:
     hint = "JSON Lines holds one whole JSON object on each line."
     try:
-        record = json.loads(text)
+        try:
+            record = pydantic_core.from_json(text, cache_strings="keys")
+        except ValueError:
+            record = json.loads(text)  # which is slower, but reads more and explains better
     except json.JSONDecodeError as error:
         return BadRecord(f"invalid JSON at column {error.colno}: {error.msg}", hint)
     except (RecursionError, ValueError):
@@ -94,10 +100,11 @@ class _LinesReader(Reader):
                 yield start, offset, self.parse(text)
 
     def _by_number(self, stream: io.TextIOWrapper, skipped: int) -> Iterator[Entry]:
+        is_whole = self.piece.size == self.piece.file.size
         for index in itertools.count():
             if not (line := stream.readline(MAX_RECORD_BYTES + 1)):
                 return
-            is_own = index >= skipped and self.owns(index)
+            is_own = index >= skipped and (is_whole or self.owns(index))
             if len(line) > MAX_RECORD_BYTES:
                 if is_own:
                     yield index + 1, index + 1, too_large()
@@ -131,7 +138,7 @@ class WholeTextReader(Reader):
         if self.piece.start == 0 and cursor is None:
             with self.open(range(self.piece.file.size)) as stream:
                 lines = decoded(self.decompressed(stream))
-                text = lines.read(MAX_RECORD_BYTES + 1)
+                text = lines.read(MAX_RECORD_BYTES + 1).removeprefix("\ufeff")
                 yield 1, 1, too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_field: text}
 
     def place(self, number: int) -> str:
