@@ -25,7 +25,7 @@ def test_every_option_and_status_field_is_documented():
 
     text = "".join(
         (ROOT / "docs" / name).read_text()
-        for name in ("commands.md", "pods.md", "cloud-tpu.md", "tools.md", "programs.md")
+        for name in ("commands.md", "data-commands.md", "pods.md", "cloud-tpu.md", "tools.md", "programs.md")
     )
     names = {*options(typer.main.get_command(app)), *Snapshot.model_fields, *WorkerStatus.model_fields}
     assert len(names) > 30

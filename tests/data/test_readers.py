@@ -1,9 +1,19 @@
-import gzip
+"""Files as people save them, and files that are broken."""
 
+import gzip
+import json
+import re
+
+import datasets
+import pyarrow
 import pytest
 
-from tests.support.corpus import documents, encoded, make_pipeline, texts_until_empty
+from tests.support.cli import write
+from tests.support.corpus import documents, make_pipeline, on_hosts, read_all, texts_of, until_empty
+from tests.support.shards import SUFFIXES, array_record, encoded, example, tfds_files, tfrecord
+from trainer.data.batch import lane_totals
 from trainer.data.catalog import build_catalog
+from trainer.data.checks import survey
 from trainer.data.storage import Storage
 from trainer.spec.errors import RequestError, UserError
 
@@ -12,11 +22,16 @@ TEXTS = documents(40)
 
 def read(path, content, lanes=4, **source):
     path.write_bytes(content)
-    pipeline = make_pipeline([{"files": str(path), **source}], epochs=1, lanes=lanes)
-    return sorted(texts_until_empty(pipeline.training_batches(range(lanes))))
+    return read_all({"files": str(path), **source}, lanes)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "A.JSONL", "a.jsonl.gz", "a.txt.gz"])
+def label(value):
+    return value if isinstance(value, str) else ""
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.txt", "a.csv", "A.JSONL", "A.CSV.GZ", "a.jsonl.gz", "a.txt.zst"]
+)
 @pytest.mark.parametrize(
     "save",
     [
@@ -30,51 +45,201 @@ def read(path, content, lanes=4, **source):
     ids=["bom", "crlf", "cr", "blank-lines", "no-last-newline", "utf-16"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, save):
-    content = save(encoded(name.lower().removesuffix(".gz"), TEXTS).decode())
-    assert read(tmp_path / name, gzip.compress(content) if name.endswith(".gz") else content) == sorted(TEXTS)
-
-
-def test_a_text_file_can_be_one_document(tmp_path):
-    assert read(tmp_path / "a.md", b"one\r\n\r\ntwo", document="file") == ["one\n\ntwo"]
-
-
-def test_another_field_can_hold_the_text(tmp_path):
-    assert read(tmp_path / "a.jsonl", b'{"text": 1, "body": "two"}', text="body") == ["two"]
-
-
-GOOD = encoded("a.jsonl", TEXTS)
+    _, kind, *packing = name.lower().split(".")
+    content = save(encoded(f".{kind}", TEXTS).decode())
+    if packing:  # in two members, as `cat` joins them
+        codec = {"gz": "gzip", "zst": "zstd"}[packing[0]]
+        content = b"".join(
+            pyarrow.compress(part, codec, asbytes=True) for part in (content[:99], content[99:])
+        )
+    assert read(tmp_path / name, content) == sorted(TEXTS)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "expected"),
+    "content",
     [
-        ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl:41: invalid JSON"),
-        ("a.jsonl.gz", gzip.compress(GOOD + b"{"), "a.jsonl.gz:41: invalid JSON"),
-        ("a.jsonl", GOOD + b'{"text": null}', "a.jsonl:41: 'text' is null"),
-        ("a.jsonl", GOOD + b'{"text": "\\ud800"}', "a.jsonl:41: this is not UTF-8"),
-        (
-            "a.jsonl",
-            b'{"id": 1, "body": "x"}',
-            "a.jsonl:1: there is no field 'text'; the fields are id, body",
-        ),
-        ("a.jsonl", b"[" * 100_000, "a.jsonl:1: the JSON is nested too deeply"),
-        ("a.json", b'[{"text": "x"}]', "a.json:1: this line is not a JSON object"),
-        ("a.txt", b"fine\ncaf\xe9\n", "a.txt:2: this is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(GOOD)[:-30], "Cannot read .*a.jsonl.gz"),
-        ("a.parquet", encoded("a.parquet", TEXTS)[:-30], "Cannot read .*a.parquet"),
-        ("a.parquet", encoded("a.parquet", [*TEXTS, None]), "a.parquet, row 41: 'text' is null"),
-        ("a.csv", b"text\nx\n", "a.csv: cannot tell from the name"),
+        'text,score\n"a, b; ""c""\nd",3.5\nlow,1\nnone,\n',
+        'text;score\r\n"a, b; ""c""\r\nd";3,5\r\n;\r\nlow;1\r\nnone\r\n',
+        'sep=;\n text ; score ;\n"a, b; ""c""\nd";3,5;\nlow;1;\n',
+        ',,\nscore\ttext\n3.5\t"a, b; ""c""\nd"\n1\tlow\n',
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_record_is_named_with_its_file_and_line(tmp_path, name, content, expected):
+def test_csv_reads_alike_with_any_delimiter(tmp_path, content):
+    assert read(tmp_path / "a.csv", content.encode(), where="score > 3.2") == ['a, b; "c"\nd']
+
+
+def test_one_column_of_csv_may_leave_its_commas_unquoted(tmp_path):
+    assert read(tmp_path / "a.csv", b'text\na, b\n"c\nd"\n') == ["a, b", "c\nd"]
+
+
+def test_a_text_file_can_be_one_document(tmp_path):
+    assert read(tmp_path / "a.md", b"\xef\xbb\xbfone\r\n\r\ntwo", document="file") == ["one\n\ntwo"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_nested_field_can_hold_the_text(tmp_path, suffix):
+    content = encoded(suffix, [{"text": 1, "page": {"body": "two"}, "p": 0.7}])
+    assert read(tmp_path / f"a{suffix}", content, text="page.body", where="p >= 0.7") == ["two"]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow", ".array_record", ".tfrecord"])
+def test_token_ids_give_the_rows_that_their_text_would(tmp_path, suffix):
+    ids = [[97], [257, 98, 99], [100, 258], [257, 101, 258]]
+    assert read(tmp_path / f"a{suffix}", encoded(suffix, [{"input_ids": own} for own in ids])) == [
+        "a",
+        "bc",
+        "d",
+        "e",
+    ]
+    (batch,) = until_empty(on_hosts(make_pipeline([{"files": str(tmp_path)}], epochs=1)))
+    assert (batch.fields["segments"] > 0).sum() == 5 + 4
+
+
+@pytest.mark.parametrize("pack", [array_record, tfrecord])
+def test_records_may_also_be_json_or_plain_text(tmp_path, pack):
+    path = tmp_path / f"a.{pack.__name__}"
+    assert read(path, pack([b"\nplain", b"{x"])) == ["\nplain", "{x"]
+    assert read(path, pack([b'{"text": "one"}'])) == ["one"]
+    with pytest.raises(UserError, match="record 2: invalid JSON"):
+        read(path, pack([b'{"text": "one"}', b"{x"]))
+
+
+def test_what_datasets_saves_to_disk_is_read(tmp_path):
+    table = pyarrow.table({"text": TEXTS, "lang": pyarrow.array(["no", "en"] * 20).dictionary_encode()})
+    datasets.Dataset.from_dict(table.to_pydict()).save_to_disk(tmp_path / "saved", num_shards=3)
+    with pyarrow.ipc.new_stream(tmp_path / "coded.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=3)
+
+    for name in ("saved", "coded.arrow"):
+        assert read_all({"files": str(tmp_path / name), "where": "lang == 'no'"}) == sorted(TEXTS[::2])
+
+
+@pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])
+def test_a_tfds_data_set_is_read_at_its_newest_version(tmp_path, file_format):
+    records = [
+        {"text": text, "meta": {"lang": "no"}, "tags": [["ab"], ["a"]][n % 2]} for n, text in enumerate(TEXTS)
+    ]
+    write(tmp_path, tfds_files(file_format, {"train": records, "test": records[:3]}, "demo/en/1.10.0"))
+    write(tmp_path, tfds_files(file_format, {"train": records[:3]}, "demo/en/1.9.0"))
+    source = {"tfds": str(tmp_path / "demo")}
+
+    assert read_all(source | {"where": "meta.lang == 'no' and 'a' in tags"}) == sorted(TEXTS[1::2])
+    assert read_all(source | {"split": "test"}) == sorted(TEXTS[:3])
+    write(tmp_path, tfds_files(file_format, {"train": records}, "demo/no/1.0.0"))
+    next(tmp_path.glob("demo/no/*/*00001-of*")).unlink()
+    for change, expected in [
+        ({}, "holds several configurations"),
+        ({"config": "en", "split": "tset"}, "has no split 'tset'"),
+        ({"config": "no"}, "lacks 1 of its 3 shards"),
+        ({"tfds": str(tmp_path / "none")}, "There is no dataset_info.json"),
+    ]:
+        with pytest.raises(RequestError, match=expected):
+            read_all(source | change)
+
+
+GOOD = encoded(".jsonl", TEXTS)
+FRAMES = encoded(".tfrecord", TEXTS)
+BAD_RECORDS = [
+    ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl:41: invalid JSON"),
+    ("a.jsonl.gz", gzip.compress(b"\n{\n" + GOOD), "a.jsonl.gz:2: invalid JSON"),
+    ("a.jsonl", GOOD + b'{"text": null}', "a.jsonl:41: 'text' is null"),
+    ("a.jsonl", GOOD + b'{"text": "\\ud800"}', "a.jsonl:41: this is not UTF-8"),
+    (
+        "a.jsonl",
+        b'{"id": 1, "m": {"x": 2}}\n' + GOOD,
+        "a.jsonl:1: there is no field 'text'; the fields are id, m.x",
+    ),
+    ("a.jsonl", b"[" * 100_000 + b"\n" + GOOD, "a.jsonl:1: the JSON is nested too deeply"),
+    ("a.json", b'[{"text": "x"}]\n' + GOOD, "a.json:1: this line is not a JSON object"),
+    ("a.jsonl", GOOD + b'{"text": [1, 259]}', "a.jsonl:41: the token id 259 is beyond the vocabulary of 259"),
+    ("a.jsonl", GOOD + b'{"text": [1, -100]}', "a.jsonl:41: the token id -100"),
+    ("a.jsonl", GOOD + b'{"text": [1, [2]]}', "a.jsonl:41: 'text' is .* not text or a list of token ids"),
+    ("a.jsonl", GOOD + b'{"text": [1, 2.5]}', "a.jsonl:41: 'text' is .* not text or a list of token ids"),
+    ("a.txt", b"caf\xe9\n" + encoded(".txt", TEXTS), "a.txt:1: this is not UTF-8"),
+    ("a.parquet", encoded(".parquet", [*TEXTS, None]), "a.parquet, row 41: 'text' is null"),
+    ("a.arrow", encoded(".arrow", [*TEXTS, None]), "a.arrow, batch 6, row 6: 'text' is null"),
+    ("a.csv", encoded(".csv", TEXTS) + b'"open\n\n', "a.csv:42: a quote that opens here is never closed"),
+    (
+        "a.csv",
+        encoded(".csv", [{"text": text, "n": 1} for text in TEXTS]) + b"a,b,c",
+        "a.csv:42: this row has 3 cells",
+    ),
+    (
+        "a.tfrecord",
+        FRAMES + tfrecord([example({"text": "x"})])[:-1] + b"?",
+        "record 41: its checksum is wrong",
+    ),
+    (
+        "a.array_record",
+        array_record([*(example({"text": text}) for text in TEXTS), b"x"]),
+        "record 41: this is not a tf",
+    ),
+    (
+        "a.jsonl.gz",
+        gzip.compress(GOOD)[:-8],
+        r"a.jsonl.gz:\d+: cannot read on from here: Compressed file ended",
+    ),
+    ("a.tfrecord", FRAMES + FRAMES[:20], "it is cut off in record 41"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "expected"), BAD_RECORDS, ids=label)
+def test_a_bad_record_is_named_or_else_skipped_and_counted(tmp_path, name, content, expected):
     with pytest.raises(UserError, match=expected):
         read(tmp_path / name, content)
 
+    pipeline = make_pipeline([{"files": str(tmp_path), "on_error": "skip"}], lanes=4, epochs=1)
+    batches = until_empty(on_hosts(pipeline))
+    assert sorted(texts_of(batches)) == sorted(TEXTS)
+    assert lane_totals([batches[-1].tallies])[0]["skipped"] == 1
 
-def test_a_huge_record_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"a.txt:1: a record is larger than the limit of 64 MiB"):
-        read(tmp_path / "a.txt", b"x" * (65 << 20), lanes=1)
+
+@pytest.mark.parametrize(
+    "suffix", [".jsonl.gz", ".jsonl.zst", ".parquet", ".arrow", ".feather", ".array_record"]
+)
+def test_a_cut_off_file_is_named(tmp_path, suffix):
+    content = encoded(suffix, TEXTS)
+    with pytest.raises(UserError, match=rf"a{suffix}.*: cannot read"):
+        read(tmp_path / f"a{suffix}", content[: len(content) // 2 + 1])
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_a_huge_record_is_refused_or_skipped(tmp_path, name):
+    content = b"x" * (65 << 20) + b"\nsmall\n"
+    content = gzip.compress(content, 1) if name.endswith(".gz") else content
+    with pytest.raises(UserError, match=rf"{name}:1: a record is larger than the limit of 64 MiB"):
+        read(tmp_path / name, content, lanes=1)
+    assert read(tmp_path / name, content, lanes=1, on_error="skip") == ["small"]
+
+
+RECORDS = [{"text": text, "lang": "en", "meta": {"score": 2}} for text in TEXTS]
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ({"where": "lang == 'no'"}, "holds no text to train on: no record passes the filter `lang == 'no'`"),
+        ({"where": "meta.scor != 1"}, "no field 'meta.scor'; the fields are text, meta.score, lang"),
+        ({"where": "lang == en"}, "there is no field 'en'"),
+        ({"where": "lang > 3"}, r"a.parquet, row \d+: `where` cannot order 'en' and 3"),
+        ({"text": "body"}, "there is no field 'body'; the fields are text, lang, meta"),
+        ({"keep_probability": "meta.score"}, "'meta.score' is 2, not a probability"),
+        ({"keep_probability": 1e-9}, "keep_probability keeps no record"),
+        ({"files": "/no/such/*.jsonl"}, "No data file matches"),
+    ],
+    ids=label,
+)
+def test_a_source_that_gives_nothing_says_why(tmp_path, source, expected, epochs):
+    write(tmp_path, {"a.parquet": encoded(".parquet", RECORDS)})
+    with pytest.raises(UserError, match=expected):
+        read_all({"files": str(tmp_path)} | source, epochs=epochs)
+
+
+def test_a_field_that_only_some_records_have_is_null_in_the_others(tmp_path):
+    content = GOOD + b'{"text": "rare", "spam": true}\n'
+    assert read(tmp_path / "a.jsonl", content, where="not spam") == sorted(TEXTS)
+    assert read(tmp_path / "a.jsonl", GOOD, where="spam == null or not spam") == sorted(TEXTS)
 
 
 @pytest.mark.parametrize("content", [b"", b"\n\n"])
@@ -84,12 +249,25 @@ def test_repeating_a_source_with_no_text_is_an_error_and_not_a_hang(tmp_path, co
         next(make_pipeline([{"files": str(tmp_path / "a.txt")}], lanes=4).training_batches([1]))
 
 
-def test_a_changed_file_is_reported_and_not_misread(tmp_path):
-    (tmp_path / "a.txt").write_text("one\n")
-    pipeline = make_pipeline([{"files": str(tmp_path)}])
-    (tmp_path / "a.txt").write_text("two\n")
+def test_a_wrong_id_far_into_a_small_source_fails_before_training(tmp_path):
+    write(tmp_path, {"a.jsonl": '{"tokens": [1, 2]}\n' * 9000 + '{"tokens": [300]}\n'})
+    with pytest.raises(UserError, match=r"a\.jsonl:9001: the token id 300"):
+        survey(make_pipeline([{"files": str(tmp_path)}]))
 
-    with pytest.raises(UserError, match=r"a\.txt is not the same"):
-        next(pipeline.training_batches([0]))
-    with pytest.raises(RequestError, match=r"data.sources.0 changed since the checkpoint: .*a\.txt"):
-        build_catalog(pipeline.recipe, Storage(), saved=pipeline.catalog)
+
+def test_an_unknown_kind_of_file_is_refused(tmp_path):
+    with pytest.raises(RequestError, match=r"a\.zip: cannot tell from the name"):
+        read(tmp_path / "a.zip", b"PK")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "own.py", "helper.py"])
+def test_a_changed_file_is_reported_and_not_misread(tmp_path, name):
+    write(tmp_path, {"a.txt": "one\n", "own.py": "from helper import same\n", "helper.py": "same = dict\n"})
+    pipeline = make_pipeline([{"files": str(tmp_path / "a.txt"), "transform": f"{tmp_path}/own.py:same"}])
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n", " "))
+
+    with pytest.raises(RequestError, match=rf"changed since the checkpoint: .*{re.escape(name)} was edited"):
+        build_catalog(pipeline.recipe, Storage(), saved=json.loads(json.dumps(pipeline.catalog)))
+    if name == "a.txt":
+        with pytest.raises(UserError, match=r"a\.txt is not the same"):
+            next(pipeline.training_batches([0]))

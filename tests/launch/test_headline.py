@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import QUICK_COMPILE, ROOT
-from tests.support.corpus import documents, encoded
+from tests.support.corpus import documents
+from tests.support.shards import encoded
 from tests.support.hub import Hub
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from tests.support.cli import ROOT, processes_under
-from tests.support.corpus import documents, encoded
+from tests.support.corpus import documents
+from tests.support.shards import encoded
 from tests.support.hub import NAME, Hub
 
 pytestmark = pytest.mark.slow

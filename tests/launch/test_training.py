@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tests.support.cli import ROOT, is_alive, processes_under, wait_for
-from tests.support.corpus import documents, encoded, write_small_recipe
+from tests.support.corpus import documents, write_small_recipe
+from tests.support.shards import encoded
 from tests.support.openssh import free_port
 
 pytestmark = pytest.mark.slow

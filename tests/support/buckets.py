@@ -9,6 +9,8 @@ import re
 import threading
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import google_crc32c
+
 from tests.support.web import WebServer, as_json, ranged
 
 BUCKET = "demo-bucket"
@@ -25,6 +27,7 @@ class Buckets(WebServer):
     def __init__(self):
         super().__init__()
         self.objects, self._generations, self._uploads = {}, {}, {}
+        self.bytes_served = 0
         self._numbers, self._lock = itertools.count(1_700_000_000_000_000), threading.Lock()
 
     def put(self, name, content):
@@ -55,7 +58,9 @@ class Buckets(WebServer):
                 return 204, {}, b""
             if query.get("alt") != "media":
                 return as_json(self._describe(name))
-            return ranged(request, self.objects[name], {"x-goog-generation": self._generations[name]})
+            answer = ranged(request, self.objects[name], {"x-goog-generation": self._generations[name]})
+            self.bytes_served += len(answer[2])
+            return answer
 
     def _unmet_condition(self, name, query):
         generation = str(self._generations.get(name, 0))
@@ -72,6 +77,7 @@ class Buckets(WebServer):
             "size": str(len(content)),
             "generation": str(self._generations[name]),
             "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
+            "crc32c": base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode(),
             "timeCreated": time,
             "updated": time,
         }

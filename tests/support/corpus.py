@@ -1,13 +1,14 @@
 """Made-up text, and the small recipes that train on it."""
 
-import gzip
-import io
+import itertools
 import json
 import random
 
-import pyarrow
-import pyarrow.parquet
+import numpy as np
 
+from tests.support.shards import encoded
+from trainer.data.batch import FIELDS, joined, lane_totals
+from trainer.data.checks import check_kept, survey
 from trainer.data.catalog import build_catalog
 from trainer.data.pipeline import Pipeline
 from trainer.data.storage import Storage
@@ -42,21 +43,6 @@ def documents(count, seed=0, most_words=12):
     ]
 
 
-def encoded(name, texts, row_group_size=7):
-    """The content of a data file, in the format that `name` stands for."""
-    if name.endswith(".gz"):
-        return gzip.compress(encoded(name.removesuffix(".gz"), texts), mtime=0)
-    if name.endswith(".parquet"):
-        buffer = io.BytesIO()
-        table = pyarrow.table({"text": pyarrow.array(texts, pyarrow.string())})
-        pyarrow.parquet.write_table(table, buffer, row_group_size=row_group_size)
-        return buffer.getvalue()
-    lines = (
-        texts if name.endswith(".txt") else [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
-    )
-    return "".join(line + "\n" for line in lines).encode()
-
-
 def write_small_recipe(folder):
     (folder / "corpus.jsonl").write_bytes(encoded("corpus.jsonl", documents(300)))
     (folder / "small.yml").write_text(SMALL_RECIPE)
@@ -72,9 +58,38 @@ def make_recipe(sources=({"builtin": "python-docs"},), *, model=(), data=(), **s
     return stored_recipe(settings, "test").resolve().recipe
 
 
-def make_pipeline(sources, *, batch_size=4, **data):
-    recipe = make_recipe(sources, data=data, train={"batch_size": batch_size})
-    return Pipeline(recipe, build_catalog(recipe, Storage()), BYTES, Storage())
+def make_pipeline(sources, *, batch_size=4, seed=0, tokenizer=BYTES, **data):
+    recipe = make_recipe(sources, data=data, train={"batch_size": batch_size, "seed": seed})
+    return Pipeline(recipe, build_catalog(recipe, Storage()), tokenizer, Storage())
+
+
+def on_hosts(pipeline, hosts=1, positions=None):
+    """The global batches of a pod whose hosts share nothing."""
+    runs = np.array_split(range(pipeline.recipe.lanes), hosts)
+    streams = [pipeline.training_batches(lanes.tolist(), positions) for lanes in runs]
+    return map(joined, zip(*streams, strict=False))
+
+
+def as_array(batches):
+    return np.array([[batch.fields[name] for name in FIELDS] for batch in batches])
+
+
+def as_saved(batch):
+    return json.loads(json.dumps(batch.positions))
+
+
+def until_empty(batches):
+    return list(itertools.takewhile(lambda batch: not batch.is_empty, batches))
+
+
+def read_all(source, lanes=4, **data):
+    """One epoch's documents, sorted, after the checks that a run makes."""
+    pipeline = make_pipeline([source], batch_size=lanes, lanes=lanes, **{"epochs": 1, **data})
+    survey(pipeline)
+    batches = on_hosts(pipeline)
+    first = next(batches)
+    check_kept(pipeline, lane_totals([first.tallies]))
+    return sorted(texts_until_empty(itertools.chain([first], batches)))
 
 
 def segments_of(batch):
@@ -84,8 +99,9 @@ def segments_of(batch):
             yield bytes(int(token) for token in targets[segments == segment] if token < 256)
 
 
+def texts_of(batches):
+    return [segment.decode() for batch in batches for segment in segments_of(batch)]
+
+
 def texts_until_empty(batches):
-    found = []
-    while not (batch := next(batches)).is_empty:
-        found += [segment.decode() for segment in segments_of(batch)]
-    return found
+    return texts_of(until_empty(batches))

@@ -29,10 +29,13 @@ def ranged(request, content, headers):
 
 
 class WebServer:
-    """Subclasses define `answer(request) -> (status, headers, body)`."""
+    """Subclasses define `answer(request) -> (status, headers, body)`.
+
+    `fault(request)` may give an answer in its place, or the number of bytes after which the link is cut.
+    """
 
     def __init__(self):
-        self.requests = []
+        self.requests, self.fault = [], lambda request: None
         owner = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -42,11 +45,14 @@ class WebServer:
             def handle_any(self):
                 self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 owner.requests.append(self.path)
-                status, headers, body = owner.answer(self)
+                fault = owner.fault(self)
+                status, headers, body = fault if isinstance(fault, tuple) else owner.answer(self)
                 self.send_response(status)
                 for name, value in {**headers, "Content-Length": len(body)}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
+                if isinstance(fault, int):
+                    body, self.close_connection = body[:fault], True
                 if self.command != "HEAD":
                     self.wfile.write(body)
 

@@ -12,8 +12,9 @@ ROWS_AT_A_TIME = 256
 def choose_columns(reader: Reader, schema: pyarrow.Schema) -> list[str]:
     wanted = reader.wanted.fields
     chosen = [name for name in schema.names if wanted is None or name.partition(".")[0] in wanted]
+    chosen = chosen or schema.names[:1]  # so that there are rows, which then lack the field
     reader.unread_fields = [name for name in schema.names if name not in chosen]
-    return chosen or schema.names[:1]  # so that there are rows, which then lack the field
+    return chosen
 
 
 def records_of(batch: pyarrow.RecordBatch) -> Iterator[Record | BadRecord]:

@@ -5,7 +5,7 @@ import gzip
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import pyarrow
 
@@ -89,7 +89,7 @@ class Reader(abc.ABC):
     def decompressed(self, stream: io.BufferedReader) -> io.BufferedReader:
         match compression_of(self.path):
             case "gzip":
-                return io.BufferedReader(gzip.GzipFile(fileobj=stream), 1 << 16)
+                return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
             case "zstd":
                 return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), 1 << 16)
         return stream
