@@ -43,7 +43,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
     from trainer.buckets import configure_buckets
 
-    configure_buckets()
+    configure_buckets(for_orbax=True)
     from trainer import preflight
     from trainer.cluster import Cluster, Membership, keep_programs_identical
     from trainer.loop import Loop

@@ -6,7 +6,7 @@ import sys
 import fsspec.config
 
 
-def configure_buckets() -> None:
+def configure_buckets(*, for_orbax: bool = False) -> None:
     """Call before Orbax or gcsfs is imported."""
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
     # Other hosts write to the same folders, so a remembered listing may be wrong.
@@ -24,6 +24,7 @@ def configure_buckets() -> None:
         os.environ["NO_GCE_CHECK"] = "true"
         # Orbax and gcsfs would ask Google's gRPC service what kind of bucket it is. Both do without it.
         os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
-        sys.modules["google.cloud.storage_control_v2"] = None  # type: ignore[assignment]
+        if for_orbax:  # which has no switch. gcsfs cannot upload without this module.
+            sys.modules["google.cloud.storage_control_v2"] = None  # type: ignore[assignment]
     for protocol in ("gs", "gcs"):
         fsspec.config.conf[protocol] = settings | fsspec.config.conf.get(protocol, {})

@@ -77,14 +77,14 @@ def test_rate_limits_outages_and_cut_links_change_no_batch(hub, pod, suffix):
     asked, faults = {}, []
 
     def fault(request):
-        """Each address fails once for each way of asking, and no file ever arrives whole."""
+        """Every request fails at first, those of the listing too, and no file ever arrives whole."""
         is_data = request.command == "GET" and "/resolve/" in request.path and "train-" in request.path
         times = asked.setdefault((request.command, request.path), [])
         times.append(time.monotonic())
         if is_data and len(times) == 1:
             faults.append(times)
             return 429, {"Retry-After": 1}, b"slow down"
-        if len(times) == (2 if is_data else 1) and (is_data or "/api/" in request.path) and len(asked) % 2:
+        if len(times) == (2 if is_data else 1):
             return 503, {}, b"unavailable"
         return 700 if is_data else None
 

@@ -8,8 +8,8 @@ import pytest
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import QUICK_COMPILE, ROOT
 from tests.support.corpus import documents
-from tests.support.shards import encoded
 from tests.support.hub import Hub
+from tests.support.shards import encoded
 
 pytestmark = pytest.mark.slow
 # `--hardware` keeps the recipe's cpu section out of it, which would swap C4 and the tokenizer for its own.

@@ -50,9 +50,9 @@ def test_the_base_install_runs_the_bundled_recipe_outside_the_checkout(podctl, s
     shutil.rmtree(source)
     podctl.command = [python.with_name("podctl")]
 
-    said = podctl(
-        "launch", "--pod", "local", "llama", "--set", "train.steps=3", "--set", "data.held_out.batches=1"
-    )
-
-    assert "succeeded at step 3" in said
+    if origin == "wheel":
+        short = ("--set", "train.steps=3", "--set", "data.held_out=null")
+        assert "succeeded at step 3" in podctl("launch", "--pod", "local", "llama", *short)
+    else:
+        assert "160 rows of 256" in podctl("data", "preview", "llama", "--hardware", "cpu")
     assert subprocess.run([python, "-c", "import jax"], capture_output=True).returncode == 1

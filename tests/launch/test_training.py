@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,10 +11,10 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cli import ROOT, is_alive, processes_under, wait_for
+from tests.support.cli import ROOT, is_alive, processes_under, wait_for, write
 from tests.support.corpus import documents, write_small_recipe
-from tests.support.shards import encoded
 from tests.support.openssh import free_port
+from tests.support.shards import encoded
 
 pytestmark = pytest.mark.slow
 LONG = ("--set", "train.steps=300")
@@ -164,17 +165,40 @@ def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_
     assert "holds no checkpoint to resume from" in podctl.fails(1, "resume", "job")
 
 
-def test_a_workers_own_error_is_shown_and_not_the_others(podctl, recipe, tmp_path):
-    """With finite data the last lane alone reads the file's end, well into training."""
-    (tmp_path / "corpus.jsonl").write_bytes(encoded("a.jsonl", documents(900)) + b'{"text": 5}\n')
-
-    error = podctl.fails(
-        1, "launch", "--pod", "local", recipe, "--name", "job", *LONG, "--set", "data.epochs=1"
+def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, recipe, tmp_path):
+    """One lane meets the file's last line, well into training. The lanes end at different steps."""
+    texts = documents(900)
+    write(
+        tmp_path,
+        {
+            "large.jsonl.gz": encoded("a.jsonl.gz", [*texts, {"text": 5}]),
+            "own/code.py": "from twice import twice\n",
+            "own/twice.py": "def twice(record):\n    return [record, record]\n",
+        },
     )
+    settings = {
+        "data": "{epochs: 1, sources: [{files: large.jsonl.gz, transform: 'own/code.py:twice'}]}",
+        "train": "{steps: 5000, batch_size: 64}",
+        "checkpoint.every": 8,
+    }
+    options = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 
-    assert f"failed on worker 1: {tmp_path}/corpus.jsonl:901: 'text' is 5, not text." in error
-    assert podctl.status("job")["step"] > 10
+    failed = podctl.attempt("launch", "--pod", "local", recipe, "--name", "job", *options)
+
+    assert failed.code == 1
+    assert re.search(
+        rf"failed on worker \d: {tmp_path}/large.jsonl.gz:901: 'text' is 5, not text", failed.stderr
+    )
+    assert "large.jsonl.gz cannot be divided, so each of 4 lanes" in failed.stdout
+    assert podctl.status("job")["checkpoint_step"] >= 8
     podctl.assert_nothing_runs()
+
+    assert "Bad records skipped: 1." in podctl("resume", "job", "--set", "data.sources.0.on_error=skip")
+
+    status, metrics = podctl.status("job"), podctl.metrics("job")
+    assert [worker["step"] for worker in status["workers"]] == [len(metrics)] * 2
+    assert status["skipped_records"] == metrics[-1]["skipped_records"] == 1
+    assert sum(row["tokens"] for row in metrics) == 2 * sum(len(text.encode()) + 1 for text in texts)
 
 
 def test_the_default_job_beats_a_bigram_model(podctl):

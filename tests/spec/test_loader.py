@@ -249,3 +249,34 @@ def test_any_value_at_any_key_is_kept_or_refused_with_a_place(key, value):
         assert error.message.startswith(("--set", "base"))  # noqa: PT017
     else:
         assert stored_recipe(recipe.to_settings(), "stored").resolve().recipe == recipe
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("weight: 0", "weight: should be a number greater than 0, or steps with weights"),
+        ("weight: {5: 1}", "weight: has no weight for step 1"),
+        ("weight: {1: 1, 9: 0}", "every weight is 0 at step 9"),
+        ("keep_probability: 2", "keep_probability: should be a number above 0 and up to 1"),
+        ("transform: clean.py", "transform: should be FILE.py:FUNCTION"),
+        ("data_files: x", "data_files: applies only to an hf source"),
+        ("where: a = 1", "where: expected .* at column 3"),
+    ],
+)
+def test_a_wrong_key_of_a_source_is_named_with_its_line(tmp_path, source, expected):
+    (tmp_path / "r.yml").write_text(BASE.replace("python-docs", f"python-docs\n      {source}"))
+    with pytest.raises(RequestError, match=rf"r.yml:[345]: data.sources.*{expected}"):
+        read_recipe(tmp_path / "r.yml").resolve()
+
+
+def test_weights_by_step_survive_being_stored_and_are_frozen(tmp_path):
+    (tmp_path / "r.yml").write_text(
+        BASE.replace("python-docs", "python-docs\n      weight: {1: 2, 1e3: 3e-1}")
+    )
+    recipe = read_recipe(tmp_path / "r.yml").resolve().recipe
+    stored = json.loads(json.dumps(recipe.to_settings()))
+
+    assert [recipe.data.sources[0].weight_at(step) for step in (999, 1000)] == [2, 0.3]
+    check_resumable(recipe, stored_recipe(stored, "run", ["data.workers=3"]).resolve().recipe)
+    with pytest.raises(RequestError, match=r"data.sources.0.weight"):
+        check_resumable(recipe, stored_recipe(stored, "run", ["data.sources.0.weight.7=1"]).resolve().recipe)

@@ -8,8 +8,8 @@ import numpy as np
 
 from tests.support.shards import encoded
 from trainer.data.batch import FIELDS, joined, lane_totals
-from trainer.data.checks import check_kept, survey
 from trainer.data.catalog import build_catalog
+from trainer.data.checks import check_kept, survey
 from trainer.data.pipeline import Pipeline
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import BYTES
