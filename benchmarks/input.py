@@ -26,6 +26,7 @@ import pyarrow.parquet
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
+LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 3
 
 
@@ -40,7 +41,10 @@ def python_definitions() -> list[str]:
             except (SyntaxError, ValueError):
                 continue
             for node in nodes:
-                if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.end_lineno - node.lineno < 500:
+                if (
+                    isinstance(node, ast.FunctionDef | ast.ClassDef)
+                    and node.end_lineno - node.lineno in LINES
+                ):
                     yield "\n".join(lines[node.lineno - 1 : node.end_lineno])
 
     texts = list(itertools.islice(definitions(), DOCUMENTS))
@@ -199,8 +203,9 @@ def speed(root: Path, texts: list[str]) -> None:
             peers = [results["usual, first fit, 32 bins"]["rate"] for results in rounds]
             ratios = sorted(rate / peer for rate, peer in zip(rates, peers, strict=True))
             print(
-                f"{name:28} {statistics.median(rates) / 1e6:5.2f} M tokens/s  {statistics.median(ratios):4.2f}x "
-                f"({ratios[0]:.2f} to {ratios[-1]:.2f})  padding {rounds[0][name]['padding']:.2%}"
+                f"{name:28} {statistics.median(rates) / 1e6:5.2f} M tokens/s  "
+                f"{statistics.median(ratios):4.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})  "
+                f"padding {rounds[0][name]['padding']:.2%}"
             )
 
 
@@ -218,7 +223,7 @@ def memory(root: Path, texts: list[str]) -> None:
 def fetch(root: Path, texts: list[str]) -> None:
     from tests.support.hub import NAME, Hub
 
-    print(f"\nBytes that {HOSTS} hosts fetch from a loopback Hub, over the data's; and a host's peak memory")
+    print(f"\nBytes that {HOSTS} hosts fetch from a loopback Hub, over the data's; a host's peak memory")
     for suffix, copies in ((".parquet", 1), (".jsonl", 1), (".jsonl.gz", 1), (".jsonl.gz", 10)):
         folder = write_corpus(root / f"fetch{suffix}{copies}", texts, suffix, copies)
         files = {f"en/{path.name}": path.read_bytes() for path in folder.iterdir()}

@@ -10,6 +10,7 @@ from trainer.spec.accelerators import PLATFORMS
 from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
 from trainer.spec.loader import is_url, read_recipe
+from trainer.spec.open_files import allow_many_files
 
 # EX_TEMPFAIL: saved and stopped on SIGTERM. The runner knows this number too.
 INTERRUPTED = 75
@@ -71,6 +72,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
 def main() -> int:
     arguments = _parse_arguments()
     events = EventWriter(arguments.events)
+    allow_many_files()
     try:
         return _train(arguments, events)
     except UserError as error:

@@ -59,6 +59,9 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
 
     report.phase("reading data")
     pipeline = _open_pipeline(job, saved, cluster)
+    for key, files in pipeline.catalog.items():
+        more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files) / 2**20:,.1f} MiB")
     if not saved:
         report.notes(cluster.broadcast(lambda: survey(pipeline)))
     program = Program(recipe, pipeline.vocab_size, build_mesh(shape, devices))

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainer.spec.data import Source
 from trainer.spec.errors import UserError
+from trainer.spec.open_files import allow_many_files
 from trainer.spec.recipe import Recipe
 
 
@@ -34,6 +35,7 @@ def main() -> int:
     messages = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    allow_many_files()
     request = json.loads(sys.stdin.buffer.readline())
     os.environ.update(request.pop("variables"))
     try:

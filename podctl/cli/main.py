@@ -2,7 +2,6 @@
 
 import gc
 import io
-import resource
 import sys
 from typing import Annotated
 
@@ -11,9 +10,9 @@ import typer
 from podctl import notices
 from podctl.cli import cloud, copying, data, doctor, launching, pods, shells, watching
 from trainer.spec.errors import UserError, WorkError
+from trainer.spec.open_files import allow_many_files
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, collecting takes a tenth of the start-up.
-_OPEN_FILES = 10_240  # the most that macOS grants
 
 # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -63,7 +62,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A log may hold what this locale cannot spell.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     notices.listen(_note)
-    _allow_many_files()
+    allow_many_files()
     try:
         app(prog_name="podctl")
     except OSError as error:  # This machine's own disk; faults on workers arrive as `UserError`.
@@ -72,14 +71,6 @@ def main() -> None:
         _fail(error)
     finally:
         gc.freeze()  # Python's last collection would only delay the exit.
-
-
-def _allow_many_files() -> None:
-    """Each worker takes a few, and macOS starts with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _note(text: str) -> None:

@@ -35,7 +35,7 @@ FILES = {
     "r.yml": RECIPE,
     "a.jsonl": encoded(".jsonl", [{"text": text, "n": n} for n, text in enumerate(TEXTS)]),
     "b.txt": "[bold]b\x1b[2J\n",
-    "own code/own.py": "from helper import loud\n\ndef shout(record):\n    print('{noise')\n    return loud(record)\n",
+    "own code/own.py": "from helper import loud\ndef shout(row):\n    print('{')\n    return loud(row)\n",
     "own code/helper.py": "def loud(record):\n    return record['text'].upper()\n",
     "trainer.py": "raise SystemExit('the folder of the user is on the path')",
 }

@@ -196,7 +196,7 @@ def test_one_file_feeds_every_host(tmp_path, suffix):
 
     assert sorted(itertools.chain(*hosts)) == sorted(texts)
     assert min(map(len, hosts)) > 15
-    is_undivided = suffix.endswith((".gz", ".zst", ".csv", ".tfrecord"))
+    is_undivided = suffix.endswith((".json", ".gz", ".zst", ".csv", ".tfrecord"))
     assert ["read 4.0 times over" in note for note in survey(pipeline)] == [True] * is_undivided
 
 

@@ -1,11 +1,13 @@
 """Files as people save them, and files that are broken."""
 
+import datetime
 import gzip
 import json
 import re
 
 import datasets
 import pyarrow
+import pyarrow.parquet
 import pytest
 
 from tests.support.cli import write
@@ -30,7 +32,7 @@ def label(value):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl", "a.txt", "a.csv", "A.JSONL", "A.CSV.GZ", "a.jsonl.gz", "a.txt.zst"]
+    "name", ["a.jsonl", "a.txt", "a.csv", "a.json", "A.JSONL", "A.CSV.GZ", "a.jsonl.gz", "a.txt.zst"]
 )
 @pytest.mark.parametrize(
     "save",
@@ -70,6 +72,23 @@ def test_csv_reads_alike_with_any_delimiter(tmp_path, content):
 
 def test_one_column_of_csv_may_leave_its_commas_unquoted(tmp_path):
     assert read(tmp_path / "a.csv", b'text\na, b\n"c\nd"\n') == ["a, b", "c\nd"]
+
+
+def test_a_json_array_may_be_long_and_on_one_line(tmp_path):
+    texts = documents(9000)
+    assert read(tmp_path / "a.json", json.dumps([{"text": text} for text in texts]).encode(), 1) == sorted(
+        texts
+    )
+    assert read(tmp_path / "b.json", encoded(".jsonl", TEXTS)) == sorted(TEXTS)
+
+
+def test_parquets_dates_and_maps_can_be_filtered(tmp_path):
+    labels = pyarrow.array([[("lang", "no")]] * 2, pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    days = [datetime.date(2023, 12, 31), datetime.date(2024, 1, 1)]
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": ["a", "b"], "day": days, "m": labels}), tmp_path / "a.parquet"
+    )
+    assert read_all({"files": str(tmp_path), "where": "day >= '2024-01-01' and m.lang == 'no'"}) == ["b"]
 
 
 def test_a_text_file_can_be_one_document(tmp_path):
@@ -150,7 +169,11 @@ BAD_RECORDS = [
         "a.jsonl:1: there is no field 'text'; the fields are id, m.x",
     ),
     ("a.jsonl", b"[" * 100_000 + b"\n" + GOOD, "a.jsonl:1: the JSON is nested too deeply"),
-    ("a.json", b'[{"text": "x"}]\n' + GOOD, "a.json:1: this line is not a JSON object"),
+    ("a.jsonl", b'[{"text": "x"}]\n' + GOOD, "a.jsonl:1: this line is not a JSON object"),
+    ("a.json", encoded(".json", TEXTS)[:-1] + b", 5]", "a.json, item 41: this is not a JSON object"),
+    ("a.json", encoded(".json", TEXTS)[:-1] + b', {"te', "the next item is not valid JSON"),
+    ("a.json", encoded(".json", TEXTS)[:-1], "a comma or the last ] is missing"),
+    ("a.json", encoded(".json", TEXTS) * 2, "there is more after the array"),
     ("a.jsonl", GOOD + b'{"text": [1, 259]}', "a.jsonl:41: the token id 259 is beyond the vocabulary of 259"),
     ("a.jsonl", GOOD + b'{"text": [1, -100]}', "a.jsonl:41: the token id -100"),
     ("a.jsonl", GOOD + b'{"text": [1, [2]]}', "a.jsonl:41: 'text' is .* not text or a list of token ids"),

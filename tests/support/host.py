@@ -1,4 +1,4 @@
-"""One host's input in a process of its own, as on a pod. The Hub's and a bucket's address are fixed in one."""
+"""One host's input in a process of its own, as on a pod. A process can know only one Hub and one emulator."""
 
 import hashlib
 import itertools

@@ -15,7 +15,7 @@ import pyarrow.parquet
 from array_record.python.array_record_module import ArrayRecordWriter
 
 SUFFIXES = (
-    *(".jsonl", ".jsonl.gz", ".jsonl.zst", ".csv", ".csv.gz", ".parquet", ".arrow", ".feather"),
+    *(".json", ".jsonl", ".jsonl.gz", ".jsonl.zst", ".csv", ".csv.gz", ".parquet", ".arrow", ".feather"),
     *(".array_record", ".tfrecord", ".tfrecord.gz"),
 )
 
@@ -23,7 +23,7 @@ SUFFIXES = (
 def encoded(name, records, group=7):
     """The content of a file of that name. A record is a dict, or a text."""
     records = [record if isinstance(record, dict) else {"text": record} for record in records]
-    stem, _, suffix = name.rpartition(".")
+    stem, _, suffix = name.replace(".json.gz", ".jsonl.gz").rpartition(".")  # C4 names its JSON Lines so.
     if suffix == "gz":
         return gzip.compress(encoded(stem, records), mtime=0)
     if suffix == "zst":
@@ -34,6 +34,8 @@ def encoded(name, records, group=7):
         return array_record(map(example, records))
     if suffix == "tfrecord":
         return tfrecord(map(example, records))
+    if suffix == "json":
+        return json.dumps(records, indent=1, ensure_ascii=False).encode()
     if suffix == "csv":
         text = io.StringIO()
         writer = csv.DictWriter(text, list(_flat(records[0], ".")) if records else [], lineterminator="\n")

@@ -40,7 +40,7 @@ def survey(pipeline: Pipeline) -> list[str]:
     for key, corpus in (training | pipeline.held_out_corpora()).items():
         check_prepared(corpus, tokenizer)
         check_filter_fields(key, corpus)
-        _check_token_ids(corpus)
+        _read_the_start(corpus)
     for key, corpus in training.items():
         notes += filter(
             None, [_overlap_note(key, corpus, pipeline), _division_note(key, corpus, recipe.lanes)]
@@ -106,14 +106,18 @@ def _sample(corpus: Corpus) -> Iterator[tuple[Record, list[str]]]:
             continue
 
 
-def _check_token_ids(corpus: Corpus) -> None:
-    """A small local source of ids is read whole. In any other, a wrong id is found when it is reached."""
+def _read_the_start(corpus: Corpus) -> None:
+    """A file of the wrong kind shows in its first record, which a lane may reach late.
+
+    A small local source of token ids is read whole. In any other, a wrong id is found when it is reached.
+    """
     files = [file for file in corpus.files if file.size]
     is_small = sum(file.size for file in files) <= _MOST_BYTES_OF_IDS_CHECKED
-    if not is_small or corpus.source.on_error == "skip" or any(is_url(file.path) for file in files):
-        return
-    for file in files:
-        for _, _, documents in corpus.documents(corpus.reader(_whole(file)), None, Counter()):
+    if corpus.source.on_error == "skip" or (is_small and any(is_url(file.path) for file in files)):
+        return  # The lanes come to all of a small source soon, and it should not be fetched twice.
+    for file in files if is_small else files[:1]:
+        reader = corpus.reader(_whole(file))
+        for _, _, documents in corpus.documents(reader, None, Counter(), None if is_small else 1):
             if isinstance(documents[0], str):
                 return
 

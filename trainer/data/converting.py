@@ -29,11 +29,10 @@ from trainer.data.tokenizer import Tokenizer, load_tokenizer
 from trainer.spec.data import Source
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.files import PREPARED_MANIFEST, format_of
-from trainer.spec.loader import is_url
 
 # What marks mean depends on these.
 _TASKS, _LEAST_TASK_BYTES = 32, 64 << 10
-_LEAST_CUT_TABLE_BYTES = 256 << 20
+_LEAST_CUT_TABLE_BYTES = 64 << 20
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
@@ -140,11 +139,7 @@ def _plan(files: list[DataFile], shard_bytes: int) -> list[list[Piece]]:
     held = size
     for file in files:
         # A cut through a row group has it read twice.
-        most = (
-            max(size, _LEAST_CUT_TABLE_BYTES)
-            if format_of(file.path) == "parquet" and is_url(file.path)
-            else size
-        )
+        most = max(size, _LEAST_CUT_TABLE_BYTES) if format_of(file.path) == "parquet" else size
         for piece in blocks_of(file, max(file.size, 1) if is_read_from_start(file) else most):
             if held + piece.size > size:
                 tasks.append([])

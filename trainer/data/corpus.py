@@ -1,6 +1,7 @@
 """From a source's records to its documents: transform, filter, sample, and take the text."""
 
 import functools
+import itertools
 import logging
 import os
 from collections import Counter
@@ -80,16 +81,17 @@ class Corpus:
             if source.transform
             else frozenset(str(path[0]).partition(".")[0] for path in used if path),
             whole_files=source.document == "file",
+            skips=source.on_error == "skip",
         )
 
     def reader(self, piece: Piece) -> Reader:
         return reader_for(piece, self.storage, self._wanted)
 
     def documents(
-        self, reader: Reader, cursor: Cursor | None, tally: Tally
+        self, reader: Reader, cursor: Cursor | None, tally: Tally, most_records: int | None = None
     ) -> Iterator[tuple[int, Cursor, list[Document]]]:
         """For each record that gives any: its number, the cursor after it, and its documents."""
-        for number, after, record in self._entries(reader, cursor, tally):
+        for number, after, record in itertools.islice(self._entries(reader, cursor, tally), most_records):
             tally["read"] += 1
             try:
                 if isinstance(record, BadRecord):

@@ -1,7 +1,7 @@
 """Best-fit packing of a block of rows. Saved positions depend on every choice made here.
 
-Grain's packer closes all its rows as soon as one document fits in none. Here they are first packed again,
-longest document first, which gathers the gaps into room for more. `benchmarks/input.py` compares the two.
+Grain's packer closes all its rows as soon as one document fits in none. Here the rows that still have gaps
+are then packed anew, which gathers the gaps into room for more. `benchmarks/input.py` compares the two.
 """
 
 import bisect
@@ -16,6 +16,8 @@ from trainer.data.mixing import Mixer
 from trainer.data.segments import Segment, permutation
 
 BLOCK_ROWS = 128
+_TIGHTENINGS = 3
+_TOKENS_PER_SPARE_TOKEN = 1024  # in a row that counts as full
 _GOOD_ENOUGH_PADDING = 0.005
 
 
@@ -31,10 +33,15 @@ Row = list[Packed]
 
 class _Rows:
     def __init__(self, limit: int, length: int, max_segments: int) -> None:
-        self.limit, self.length, self.max_segments = limit, length, max_segments
+        self.limit, self._length, self._max_segments = limit, length, max_segments
+        self._slack = length // _TOKENS_PER_SPARE_TOKEN
         self.rows: list[Row] = []
         # For each row that can take more, its free tokens and its index in one number. Sorted.
         self._gaps: list[int] = []
+
+    @property
+    def room(self) -> int:
+        return sum(gap // BLOCK_ROWS for gap in self._gaps)
 
     def add(self, item: Packed) -> bool:
         """To the row that it fills best."""
@@ -42,37 +49,58 @@ class _Rows:
         if gaps and gaps[-1] >= needed:
             gap = gaps.pop(bisect.bisect_left(gaps, needed))
         elif len(self.rows) < self.limit:
-            gap = self.length * BLOCK_ROWS + len(self.rows)
+            gap = self._length * BLOCK_ROWS + len(self.rows)
             self.rows.append([])
         else:
             return False
         row = self.rows[gap % BLOCK_ROWS]
         row.append(item)
-        if gap - needed >= BLOCK_ROWS and len(row) < self.max_segments:
+        if gap - needed >= BLOCK_ROWS and len(row) < self._max_segments:
             bisect.insort(gaps, gap - needed)
         return True
 
-    def repacked(self) -> "_Rows":
-        again = _Rows(len(self.rows), self.length, self.max_segments)
-        if not all(map(again.add, sorted(itertools.chain(*self.rows), reverse=True))):
-            return self
-        again.limit = self.limit
-        return again
+    def tighten(self) -> None:
+        """Pack the rows that have gaps anew, each as full as can be, unless that takes more rows."""
+        loose = {gap % BLOCK_ROWS for gap in self._gaps if gap // BLOCK_ROWS > self._slack}
+        items = sorted(itertools.chain(*(self.rows[index] for index in loose)), reverse=True)
+        fresh: list[Row] = []
+        while items and len(fresh) < len(loose):
+            fresh.append(self._take_fullest(items))
+        if not items:
+            self.rows = [row for index, row in enumerate(self.rows) if index not in loose] + fresh
+            self._gaps = sorted(
+                free * BLOCK_ROWS + index
+                for index, row in enumerate(self.rows)
+                if len(row) < self._max_segments and (free := self._length - sum(item.size for item in row))
+            )
 
-    @property
-    def padding(self) -> float:
-        return 1 - sum(item.size for row in self.rows for item in row) / (len(self.rows) * self.length)
+    def _take_fullest(self, items: list[Packed]) -> Row:
+        """The longest of `items`, which are sorted so, and the longest others that add up to a full row."""
+        row = [items.pop(0)]
+        free = self._length - row[0].size
+        first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
+        # Bit s of sums[n] says whether some of the n items from `first` on add up to s.
+        sums, fitting, full = [1], (2 << free) - 1, 1 << max(free - self._slack, 0)
+        for item in itertools.islice(items, first, None):
+            if sums[-1] >= full:
+                break
+            sums.append((sums[-1] | sums[-1] << item.size) & fitting)
+        total, count = sums[-1].bit_length() - 1, len(sums)
+        while total and len(row) < self._max_segments:
+            count = bisect.bisect_left(sums, 1, hi=count, key=lambda reachable: reachable >> total & 1)
+            row.append(items.pop(first + count - 1))
+            total -= row[-1].size
+        return row
 
 
 def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: object | None) -> list[Row]:
     """Up to `limit` rows, or none once the lane has ended. `key` seeds their order; None keeps it.
 
-    A block ends with its epoch, so that no document is repeated before all have been seen.
+    A block ends with its epoch, so that hardly a document is repeated before all have been seen.
     """
     if mixer.head is None:
         return []
-    rows, drawn = _Rows(limit, length, max_segments), 0
-    weights = mixer.weights
+    rows, drawn, weights = _Rows(limit, length, max_segments), 0, mixer.weights
     epochs = [(mixer.streams[index], mixer.streams[index].epoch) for index in weights]
 
     def has_wrapped() -> bool:
@@ -81,33 +109,44 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
                 return False
         return mixer.weights == weights
 
-    def fill(*, within_epoch: bool) -> None:
+    def fill(*, within_epoch: bool) -> int | None:
+        """Returns the size of the segment that does not fit, if that is why it stops."""
         nonlocal drawn
         while (head := mixer.head) is not None and not (within_epoch and has_wrapped()):
             if not rows.add(Packed(len(head) - 1, drawn, mixer.source, head)):
-                return
+                return len(head) - 1
             drawn += 1
             mixer.advance()
+        return None
 
-    fill(within_epoch=True)
-    rows = rows.repacked()
-    fill(within_epoch=True)
+    refused = fill(within_epoch=True)
+    for _ in range(_TIGHTENINGS):
+        if refused is not None and refused > rows.room:
+            break
+        before = drawn
+        rows.tighten()
+        refused = fill(within_epoch=True)
+        if drawn == before:
+            break
     in_epoch = drawn
     if mixer.head is not None and has_wrapped():
         # The next epoch fills the gaps. A few more rows give more chances of a good fit.
         for count in range(len(rows.rows), min(len(rows.rows) * 5 // 4, limit) + 1):
             rows.limit = count
             fill(within_epoch=False)
-            if rows.padding < _GOOD_ENOUGH_PADDING:
+            if rows.room < _GOOD_ENOUGH_PADDING * count * length:
                 break
-    packed = [sorted(row, key=operator.attrgetter("order")) for row in rows.rows]
+    return _in_order(rows.rows, in_epoch, len(mixer.streams), key)
+
+
+def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) -> list[Row]:
+    rows = [sorted(row, key=operator.attrgetter("order")) for row in rows]
     if key is None:
-        return sorted(packed, key=lambda row: row[0].order)
-    packed = [packed[index] for index in permutation(len(packed), key)]
-    early, late = (
-        [row for row in packed if (row[-1].order >= in_epoch) == is_late] for is_late in (False, True)
-    )
-    return [*_evenly_mixed(early, len(mixer.streams)), *_evenly_mixed(late, len(mixer.streams))]
+        return sorted(rows, key=lambda row: row[0].order)
+    rows = [rows[index] for index in permutation(len(rows), key)]
+    early = [row for row in rows if row[-1].order < in_epoch]
+    late = [row for row in rows if row[-1].order >= in_epoch]
+    return [*_evenly_mixed(early, sources), *_evenly_mixed(late, sources)]
 
 
 def _evenly_mixed(rows: list[Row], sources: int) -> Iterable[Row]:

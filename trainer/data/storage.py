@@ -31,10 +31,15 @@ class DataFile:
     lists: list[str] = field(default_factory=list, compare=False)  # TFDS features that are sequences
 
 
-def has_plain_lines(head: bytes) -> bool:
-    """Whether a file that starts so ends its lines with the one byte of a line feed."""
+def is_json_array(path: str, head: bytes) -> bool:
+    is_named_so = ".json." in f"{os.path.basename(path).lower()}."
+    return is_named_so and head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")  # in any encoding
+
+
+def has_plain_lines(path: str, head: bytes) -> bool:
+    """Whether a file that starts so ends its records with the one byte of a line feed."""
     only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
-    return not (head.startswith(UTF16_MARKS) or only_carriage_returns)
+    return not (head.startswith(UTF16_MARKS) or only_carriage_returns or is_json_array(path, head))
 
 
 def remote_file(url: str, size: int, fingerprint: str = "") -> DataFile:
@@ -71,7 +76,7 @@ class Storage:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - _SAMPLE_BYTES))
             fingerprint = hashlib.sha256(head + file.read()).hexdigest()[:16]
-        return DataFile(path, size, not compression_of(path) and has_plain_lines(head), fingerprint)
+        return DataFile(path, size, not compression_of(path) and has_plain_lines(path, head), fingerprint)
 
     def check_unchanged(self, file: DataFile) -> None:
         if file.path.startswith(HUB_PREFIX):

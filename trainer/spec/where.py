@@ -1,5 +1,6 @@
 """The expression language of `where`. It is parsed into closures, and never given to Python to run."""
 
+import datetime
 import functools
 import operator
 import re
@@ -56,6 +57,8 @@ class _Field:
 
     def __call__(self, record: Mapping[str, Any]) -> Any:
         value = look_up(record, self.path)
+        if isinstance(value, datetime.date):  # Parquet has dates, and an expression spells one as text.
+            return value.isoformat()
         return None if value is MISSING else value
 
 

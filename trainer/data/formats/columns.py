@@ -21,13 +21,13 @@ def records_of(batch: pyarrow.RecordBatch) -> Iterator[Record | BadRecord]:
     for start in range(0, len(batch), ROWS_AT_A_TIME):
         part = batch.slice(start, ROWS_AT_A_TIME)
         try:
-            yield from part.to_pylist()
+            yield from part.to_pylist(maps_as_pydicts="lossy")
         except UnicodeDecodeError:
             yield from (_one_record(part.slice(row, 1)) for row in range(len(part)))
 
 
 def _one_record(row: pyarrow.RecordBatch) -> Record | BadRecord:
     try:
-        return row.to_pylist()[0]
+        return row.to_pylist(maps_as_pydicts="lossy")[0]
     except UnicodeDecodeError:
         return not_utf8()

@@ -9,6 +9,7 @@ from typing import IO, AnyStr
 
 import pydantic_core
 
+from trainer.data.formats.json_array import array_items
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -20,7 +21,7 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.storage import UTF16_MARKS, has_plain_lines
+from trainer.data.storage import UTF16_MARKS, has_plain_lines, is_json_array
 from trainer.spec.loader import is_url
 
 _MOST_BYTES_TO_COUNT_LINES = 1 << 30
@@ -36,7 +37,8 @@ def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
 
 def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
     """Whether lines can be found by their bytes. A remote file was listed by its name alone."""
-    return reader.piece.file.seekable and (not is_url(reader.path) or has_plain_lines(stream.peek(1)[:4096]))
+    file = reader.piece.file
+    return file.seekable and (not is_url(file.path) or has_plain_lines(file.path, stream.peek(1)[:4096]))
 
 
 def parse_json(text: str) -> Record | BadRecord:
@@ -63,7 +65,7 @@ def _skip_rest(stream: IO[AnyStr], line: AnyStr, newline: AnyStr) -> int:
 
 
 class _LinesReader(Reader):
-    _is_by_offset = False
+    _is_by_offset = _is_array = False
 
     @abc.abstractmethod
     def parse(self, line: str) -> Record | BadRecord: ...
@@ -77,7 +79,9 @@ class _LinesReader(Reader):
                     yield from self._by_offset(stream, cursor)
                     return
         with self.open(range(piece.file.size)) as stream:
-            yield from self._by_number(decoded(self.decompressed(stream)), cursor or 0)
+            plain = self.decompressed(stream)
+            self._is_array = is_json_array(self.path, plain.peek(1))
+            yield from (self._by_item if self._is_array else self._by_number)(decoded(plain), cursor or 0)
 
     def _by_offset(self, stream: io.BufferedReader, cursor: int | None) -> Iterator[Entry]:
         """A line belongs to the piece that holds its first byte."""
@@ -106,15 +110,24 @@ class _LinesReader(Reader):
                 return
             is_own = index >= skipped and (is_whole or self.owns(index))
             if len(line) > MAX_RECORD_BYTES:
-                if is_own:
+                if is_own or not self.wanted.skips:  # The rest of it may be very long.
                     yield index + 1, index + 1, too_large()
                 _skip_rest(stream, line, "\n")
             elif is_own and (text := line.removeprefix("\ufeff").rstrip("\r\n")) and not text.isspace():
                 yield index + 1, index + 1, self.parse(text) if is_unicode(text) else not_utf8()
 
+    def _by_item(self, stream: io.TextIOWrapper, skipped: int) -> Iterator[Entry]:
+        for index, item in enumerate(array_items(stream)):
+            if index >= skipped and self.owns(index):
+                yield (
+                    index + 1,
+                    index + 1,
+                    item if isinstance(item, dict) else BadRecord("this is not a JSON object"),
+                )
+
     def place(self, number: int) -> str:
         if not self._is_by_offset:
-            return f"{self.path}:{number}"
+            return f"{self.path}, item {number}" if self._is_array else f"{self.path}:{number}"
         if number > _MOST_BYTES_TO_COUNT_LINES:
             return f"{self.path}, the line at byte {number}"
         with self.storage.open(self.piece.file, range(number)) as stream:

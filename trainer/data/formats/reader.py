@@ -52,6 +52,7 @@ class Wanted:
     text_field: str  # under which a record without fields holds its text
     fields: frozenset[str] | None  # the top-level ones that are used, or None for all
     whole_files: bool
+    skips: bool  # whether reading goes on after a bad record
 
 
 class Reader(abc.ABC):
