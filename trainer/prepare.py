@@ -61,7 +61,7 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
     pipeline = _open_pipeline(job, saved, cluster)
     for key, files in pipeline.catalog.items():
         more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-        report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files) / 2**20:,.1f} MiB")
+        report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files):,} bytes")
     if not saved:
         report.notes(cluster.broadcast(lambda: survey(pipeline)))
     program = Program(recipe, pipeline.vocab_size, build_mesh(shape, devices))

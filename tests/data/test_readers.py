@@ -62,6 +62,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, save):
     [
         'text,score\n"a, b; ""c""\nd",3.5\nlow,1\nnone,\n',
         'text;score\r\n"a, b; ""c""\r\nd";3,5\r\n;\r\nlow;1\r\nnone\r\n',
+        'text,score\r"a, b; ""c""\nd",3.5\rlow,NaN\r',
         'sep=;\n text ; score ;\n"a, b; ""c""\nd";3,5;\nlow;1;\n',
         ',,\nscore\ttext\n3.5\t"a, b; ""c""\nd"\n1\tlow\n',
     ],

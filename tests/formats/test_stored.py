@@ -1,41 +1,80 @@
 """What earlier releases stored must open whole. The samples are never regenerated."""
 
+import hashlib
+import itertools
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from etils import epath
 
 from podctl.runs.record import Run
+from tests.support.corpus import as_array, on_hosts, read_all
+from trainer.checkpoint import Checkpoints, DataPosition
+from trainer.data.catalog import build_catalog
+from trainer.data.pipeline import Pipeline
+from trainer.data.storage import Storage
+from trainer.data.tokenizer import BYTES
+from trainer.spec.errors import UserError
 from trainer.spec.loader import stored_recipe
 
 V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 
 
-def resume_sample(folder):
-    command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]
-    return subprocess.run([*command, "--events", "events"], cwd=folder, capture_output=True, text=True)
+def saved_input(checkpoint, sample):
+    """The batches that follow a checkpoint."""
+    settings = json.loads((checkpoint / "recipe/metadata").read_text())["settings"]
+    recipe = stored_recipe(settings, "sample").resolve().recipe
+    data, storage = (
+        DataPosition(**json.loads((checkpoint / "data/metadata").read_text())),
+        Storage(str(sample / "staged")),
+    )
+    pipeline = Pipeline(recipe, build_catalog(recipe, storage, data.catalog), BYTES, storage, data.layout)
+    return on_hosts(pipeline, 2, data.lanes)
 
 
 @pytest.mark.slow
-def test_a_version_1_checkpoint_goes_on_as_its_run_did(tmp_path):
-    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("sample", [V1, V2], ids=["version-1", "version-2"])
+def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]
 
-    result = resume_sample(tmp_path)
+    result = subprocess.run([*command, "--events", "events"], cwd=tmp_path, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
     events = map(json.loads, (tmp_path / "events").read_text().splitlines())
     losses = [event["loss"] for event in events if event["event"] == "step"]
-    assert losses == pytest.approx(json.loads((V1 / "losses.json").read_text()), abs=1e-4)
+    assert losses == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=1e-4)
+    old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in ("40", "80"))
+    np.testing.assert_array_equal(
+        as_array(itertools.islice(new, 40)), as_array(itertools.islice(old, 40, 80))
+    )
 
 
-@pytest.mark.slow
+def test_layout_2_still_gives_the_same_batches_many_epochs_on(tmp_path):
+    shutil.copytree(V2, tmp_path, dirs_exist_ok=True)
+    batches = as_array(itertools.islice(saved_input(tmp_path / "checkpoints/sample/40", tmp_path), 600))
+    assert hashlib.sha256(batches).hexdigest() == (V2 / "batches.sha256").read_text().strip()
+
+
 def test_a_checkpoint_from_a_newer_release_is_refused(tmp_path):
-    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "checkpoints/sample/40/recipe/metadata").write_text('{"version": 99}')
-    assert "saved by a newer podctl" in resume_sample(tmp_path).stderr
+    shutil.copytree(V1 / "checkpoints/sample", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "40/recipe/metadata").write_text('{"version": 99}')
+    with pytest.raises(UserError, match="saved by a newer podctl"):
+        Checkpoints(epath.Path(tmp_path), keep=3).latest()
+
+
+def test_version_1_of_prepared_data_opens_and_a_newer_one_is_refused(tmp_path):
+    shutil.copytree(V1 / "prepared", tmp_path, dirs_exist_ok=True)
+    assert read_all({"files": str(tmp_path)}) == sorted((V1 / "staged/corpus/d.txt").read_text().splitlines())
+
+    (tmp_path / "podctl-data.json").write_text('{"version": 99}')
+    with pytest.raises(UserError, match="prepared by a newer podctl"):
+        read_all({"files": str(tmp_path)})
 
 
 def test_a_version_1_run_record_and_pod_list_open(podctl):

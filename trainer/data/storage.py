@@ -38,7 +38,9 @@ def is_json_array(path: str, head: bytes) -> bool:
 
 def has_plain_lines(path: str, head: bytes) -> bool:
     """Whether a file that starts so ends its records with the one byte of a line feed."""
-    only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
+    # A cell of CSV may hold line feeds although its rows end otherwise, so there the first row decides.
+    sample = head.partition(b"\n")[0] if path.lower().endswith((".csv", ".tsv")) else head
+    only_carriage_returns = b"\r" in sample[:-1] and b"\n" not in sample
     return not (head.startswith(UTF16_MARKS) or only_carriage_returns or is_json_array(path, head))
 
 

@@ -1,6 +1,5 @@
 """Name a field of a record, as `text`, `where` and `keep_probability` do, and read its value."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -44,10 +43,9 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, int | float):
         return value
     try:
-        number = float(value)
+        return float(value)
     except (TypeError, ValueError):
         return None
-    return number if math.isfinite(number) else None
 
 
 def field_names(record: Mapping[str, Any], prefix: str = "", depth: int = 1) -> Iterator[str]:
