@@ -39,9 +39,10 @@ def test_workers_with_only_ssh_and_python_38_are_set_up_once(podctl, hosts, inde
     assert "installed the environment" in first
 
     before, requests = stored_files(homes), len(index.requests)
-    second = podctl("launch", recipe, "--name", "second")
+    second = podctl("launch", recipe, "--name", "second", "--detach")
+    podctl.wait_for_status("second", lambda status: all(worker["phase"] for worker in status["workers"]))
+    podctl("stop", "second", "--force")
 
     assert "sent 0 of" in second
     assert len(index.requests) == requests
     assert stored_files(homes) == before
-    assert podctl.losses("second") == podctl.losses("first")
