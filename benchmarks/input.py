@@ -76,9 +76,8 @@ def ours(source: dict[str, Any], hosts: list[int], lanes: int = LANES, workers: 
     data = {"sources": [source], "sequence_length": LENGTH, "lanes": lanes, "epochs": 1}
     settings = {"model": {"preset": "llama-tiny"}, "tokenizer": TOKENIZER, "data": data}
     recipe = stored_recipe(settings | {"train": {"batch_size": ROWS}}, "benchmark").resolve().recipe
-    tokenizer = load_tokenizer(
-        "bytes" if "hf" in source else TOKENIZER, Storage()
-    )  # The loopback Hub has none.
+    # The loopback Hub serves no tokenizer.
+    tokenizer = load_tokenizer("bytes" if "hf" in source else TOKENIZER, Storage())
     start, tokens, rows = time.perf_counter(), 0, 0
     pipeline = Pipeline(recipe, build_catalog(recipe, Storage()), tokenizer, Storage())
     for host in hosts:

@@ -100,7 +100,7 @@ def create(
                 lifecycle.wait_or_withdraw(pod, report)
         except Refused as refusal:
             # After a server's fault the request may have got through, and must stay on the list.
-            if refusal.status == 429 and not (pod.holding.nodes or pod.holding.requests):
+            if refusal.status == 429 and pod.holding.is_empty:
                 shelve(pod)
             raise
         except KeyboardInterrupt:
@@ -133,7 +133,7 @@ def delete(name: PodName, yes: Yes = False, zone: Zone = None, project: Project 
         zone, project = found.settings.zone, found.settings.project
     pod = cloud_pod(name, zone, project)
     holding = lifecycle.check_deletable(pod)
-    if holding.nodes or holding.requests:
+    if not holding.is_empty:
         place = f"{holding.zone}, project {pod.settings.project}"
         what = f"{name} ({holding.accelerator}, {holding.state}) in {place}"
         if not yes and not console.is_interactive():

@@ -7,7 +7,7 @@ from podctl.notices import notify
 from podctl.pods.cloud import gcloud
 from podctl.pods.pod import Pod, PodSettings
 from podctl.pods.registry import all_pods, check_places, pod_folder
-from trainer.spec.errors import RequestError, UserError
+from trainer.spec.errors import UserError
 
 
 def list_pods(zone: str | None, project: str | None, *, ask_cloud: bool) -> list[dict[str, Any]]:
@@ -21,7 +21,7 @@ def list_pods(zone: str | None, project: str | None, *, ask_cloud: bool) -> list
         {project} if project else {gcloud.default_project(), *(pod.settings.project for pod in in_cloud)}
     )
     if is_narrowed and not any(projects):
-        raise RequestError("No Google Cloud project is set.", hint=gcloud.NO_PROJECT_HINT)
+        raise gcloud.no_project_error()
     for each in sorted(filter(None, projects)):
         own = [pod for pod in in_cloud if pod.settings.project == each and zone in (None, pod.settings.zone)]
         try:

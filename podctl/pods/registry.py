@@ -61,7 +61,7 @@ def find_pod(name: str, zone: str | None = None, project: str | None = None) -> 
         error.message = f"There is no pod named '{name}' here. {error.message}"
         error.hint = f"{suggest(name, {'local', *pod_names()}, 'pods')} {error.hint or ''}".strip()
         raise
-    if not holding.nodes and not holding.requests:
+    if holding.is_empty:
         _raise_unknown(
             name, f", here or in the project {pod.settings.project}{f' in {zone}' if zone else ''}"
         )
@@ -82,7 +82,7 @@ def cloud_pod(
     settings.project = project or settings.project or gcloud.default_project()
     settings.zone = zone or settings.zone or gcloud.default_zone()
     if not settings.project:
-        raise RequestError("No Google Cloud project is set.", hint=gcloud.NO_PROJECT_HINT)
+        raise gcloud.no_project_error()
     check_places(settings.zone, settings.project)
     return CloudPod(name, folder, settings, may_have_moved=may_have_moved)
 

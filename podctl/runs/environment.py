@@ -96,9 +96,8 @@ def forwarded_variables(pod: Pod) -> dict[str, str]:
     """These travel inside the SSH session and live only in the workers' process environments."""
     variables = {name: os.environ[name] for name in _SENT_TO_EVERY_POD if os.environ.get(name)}
     if pod.is_local:
-        variables["CLOUDSDK_CONFIG"] = str(
-            Path.home() / ".config" / "gcloud"
-        )  # A local worker has its own home.
+        # A local worker has its own home.
+        variables["CLOUDSDK_CONFIG"] = str(Path.home() / ".config" / "gcloud")
         variables |= {
             name: value for name, value in os.environ.items() if name.upper().startswith(_SENT_TO_LOCAL_PODS)
         }

@@ -66,7 +66,7 @@ def test_every_pod_gives_the_same_losses(podctl, recipe, one_worker, options):
 
 
 def test_process_indices_may_be_in_another_order_than_the_workers(recipe, one_worker, tmp_path):
-    """As on a TPU, with FSDP over 4 workers. The runners number processes like workers, so the trainer is started by hand."""
+    """As on a TPU. The runners number processes like workers, so these four are started by hand."""
     shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_ADDRESS": "127.0.0.1"}
     processes = [
         subprocess.Popen(

@@ -156,9 +156,8 @@ def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
     reader = corpus.reader(_whole(file))
     if isinstance(reader, ParquetReader) and readers > 2 and file.size >= _LEAST_PARQUET_BYTES_WORTH_A_LOOK:
         try:
-            return (
-                file.size * reader.largest_group() / 2
-            )  # on average, half a group lies before a lane's rows
+            # On average, half a group lies before a lane's rows.
+            return file.size * reader.largest_group() / 2
         except (ValueError, OSError, WorkError):
             return 0  # The lanes report it.
     return 0

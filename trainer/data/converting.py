@@ -73,9 +73,8 @@ def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
             if not manifest.shards:
                 raise corpus.nothing_kept("The source", Counter(manifest.tally))
         except (RequestError, WorkError):
-            if not any(
-                mark.shards for mark in folder.read_marks(len(tasks))
-            ):  # so that a mended source can follow
+            # With nothing to keep, the folder is left free for a mended source.
+            if not any(mark.shards for mark in folder.read_marks(len(tasks))):
                 folder.remove([*map(mark_name, range(len(tasks))), PREPARED_MANIFEST])
             raise
         folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())

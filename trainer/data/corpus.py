@@ -1,5 +1,6 @@
 """From a source's records to its documents: transform, filter, sample, and take the text."""
 
+import errno
 import functools
 import itertools
 import logging
@@ -75,11 +76,10 @@ class Corpus:
         self._probability_path = parse_path(str(source.keep_probability)) if by_field else None
         self._transform = Transform(source.transform, source.text, self.storage) if source.transform else None
         used = [*self._text_paths, *(self.where.fields if self.where else ()), self._probability_path]
+        fields = frozenset(str(path[0]).partition(".")[0] for path in used if path)
         self._wanted = Wanted(
             text_field="text" if source.transform else source.text,
-            fields=None
-            if source.transform
-            else frozenset(str(path[0]).partition(".")[0] for path in used if path),
+            fields=None if source.transform else fields,
             whole_files=source.document == "file",
             skips=source.on_error == "skip",
         )
@@ -105,12 +105,12 @@ class Corpus:
                 yield number, after, documents
 
     def transformed(self, record: Record, reader: Reader, number: int) -> list[Record]:
-        return (
-            self._transform(record, self._draw(reader, number, "transform")) if self._transform else [record]
-        )
+        if self._transform is None:
+            return [record]
+        return self._transform(record, self._draw(reader, number, "transform"))
 
     def nothing_kept(self, key: str, tally: Tally) -> RequestError:
-        source, hint = self.source, "Check the source with `podctl data preview`."
+        source = self.source
         stages = {
             "transformed": "the transform gives nothing" if source.transform else "every record is bad",
             "passed": f"no record passes the filter `{source.where}`",
@@ -120,7 +120,10 @@ class Corpus:
         cause = next((cause for stage, cause in stages.items() if not tally[stage]), stages["documents"])
         cause = "it has no records" if not tally["read"] else cause
         cause = "every record that is left is bad" if tally["skipped"] and tally["sampled"] else cause
-        return RequestError(f"{key} ({source.label}) holds no text to train on: {cause}.", hint=hint)
+        return RequestError(
+            f"{key} ({source.label}) holds no text to train on: {cause}.",
+            hint=f"Records read: {tally['read']:,}. Mend that source, or remove it.",
+        )
 
     def _entries(self, reader: Reader, cursor: Cursor | None, tally: Tally) -> Iterator[Entry]:
         number = None
@@ -131,6 +134,9 @@ class Corpus:
         except UserError:
             raise
         except Exception as error:  # Each decoder has errors of its own.
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+                # This machine's fault, not the file's: to skip would make the batches depend on it.
+                raise WorkError(f"Cannot read {reader.path}: {summary(error)}.") from error
             damage = BadRecord(
                 f"cannot read {'on from here' if number else 'this file'}: {summary(error).rstrip('.')}",
                 "Check that it is complete, and what its name says it is.",
@@ -206,12 +212,12 @@ class Corpus:
     def _token_ids(self, values: Any) -> NDArray[np.int32]:
         if len(values) > MAX_RECORD_BYTES // 4:
             raise too_large()
-        try:
-            ids = np.asarray(values) if len(values) and isinstance(values[0], int | np.integer) else None
-        except ValueError:
-            ids = None
         if not len(values):
             return np.empty(0, np.int32)
+        try:
+            ids = np.asarray(values) if isinstance(values[0], int | np.integer) else None
+        except ValueError:  # There are lists among them.
+            ids = None
         if ids is None or ids.dtype.kind not in "iu":
             raise BadRecord(f"'{self.source.text}' is {_shown(values[:8])}, not text or a list of token ids")
         if ids.min() < 0 or ids.max() >= self.vocab_size:

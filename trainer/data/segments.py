@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,17 +37,16 @@ class DealtSource:
     lanes: int
     epochs: int | None  # None: for ever
     is_shuffled: bool
-    barren: dict[int, Tally] = field(
-        default_factory=dict
-    )  # shares that keep nothing, not worth reading again
 
     def __post_init__(self) -> None:
         self._shares = deal(self.corpus.files, self.lanes)
-        self.barren |= {number: Counter() for number, share in enumerate(self._shares) if not share}
+        # Shares that are known to keep nothing, with what reading one adds to a tally.
+        self.barren: dict[int, Tally] = {
+            number: Counter() for number, share in enumerate(self._shares) if not share
+        }
 
     def pieces(self, share: int, epoch: int) -> list[Piece]:
-        pieces = self._shares[share]
-        return self.shuffled(pieces, "pieces", share, epoch)
+        return self.shuffled(self._shares[share], "pieces", share, epoch)
 
     def shuffled(self, items: list[Any], *key: object) -> list[Any]:
         if not self.is_shuffled or len(items) < 2:

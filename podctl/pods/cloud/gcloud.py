@@ -54,3 +54,7 @@ def default_project() -> str | None:
 
 def default_zone() -> str | None:
     return setting("compute", "zone")
+
+
+def no_project_error() -> RequestError:
+    return RequestError("No Google Cloud project is set.", hint=NO_PROJECT_HINT)

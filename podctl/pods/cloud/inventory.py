@@ -31,6 +31,10 @@ class Holding:
     ordered_accelerator: str | None = None
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.nodes or self.requests)
+
+    @property
     def slices(self) -> int:
         return max(len(self.nodes), self.ordered_slices, 1)
 

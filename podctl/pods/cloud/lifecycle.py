@@ -30,7 +30,7 @@ def create(pod: CloudPod, order: Order, report: Report) -> None:
             hint="Use small letters, digits and '-', starting with a letter.",
         )
     resource, holding = _queued_resource(pod, order), pod.refresh(thoroughly=True)
-    if holding.nodes or holding.requests:
+    if not holding.is_empty:
         if holding.state not in DEAD or not pod.settings.order:
             raise RequestError(
                 f"There is already a pod named '{pod.name}' in {holding.zone}: it is {holding.state}.",

@@ -83,7 +83,7 @@ class CloudPod(Pod):
         return {**super().summary(), **self.settings.model_dump(include={"project", "zone"}), **facts}
 
     def remember_place(self) -> None:
-        if self.holding.nodes or self.holding.requests:
+        if not self.holding.is_empty:
             self.save()
 
     def wait_until_ready(self, report: Callable[[str], None]) -> None:

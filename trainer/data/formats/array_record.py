@@ -37,11 +37,13 @@ class ArrayRecordReader(Reader):
             first, last = (count * at // piece.file.size for at in (piece.start, piece.end))
             self._records = range(first, last)
             step = min(max(_BYTES_AT_A_TIME * count // piece.file.size, 1), _MOST_RECORDS_AT_A_TIME)
-            parse = None
-            for start in range(first if cursor is None else cursor, last, step):
+            start, parse = first if cursor is None else cursor, None
+            while start < last:
+                end = min(start - start % step + step, last)  # A resume then meets damage at the same record.
                 parse = parse or parser_for(self._read(0, 1)[0], self)
-                for number, content in enumerate(self._read(start, min(start + step, last)), start + 1):
+                for number, content in enumerate(self._read(start, end), start + 1):
                     yield number, number, parse(content)
+                start = end
         finally:
             self._close()
 
