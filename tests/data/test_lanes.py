@@ -188,6 +188,17 @@ def test_no_record_of_two_mixed_sources_is_on_two_hosts(tmp_path):
     assert all({text[0] for text in own} == {"a", "b"} for own in hosts)
 
 
+def test_a_host_that_has_run_out_gives_padding_until_the_other_has(tmp_path):
+    texts = [
+        record["text"] for record in write_files(tmp_path, [(".array_record", 3), (".array_record", 30)])
+    ]
+    pipeline = make_pipeline([{"files": str(tmp_path)}], batch_size=2, lanes=2, epochs=1)
+    batches = until_empty(on_hosts(pipeline, 2))
+
+    assert sorted(texts_of(batches)) == sorted(texts)
+    assert sorted(batches[-1].fields["segments"].any(axis=1)) == [False, True]
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_one_file_feeds_every_host(tmp_path, suffix):
     texts = [record["text"] for record in write_files(tmp_path, [(suffix, 100)])]

@@ -98,6 +98,16 @@ def test_rate_limits_outages_and_cut_links_change_no_batch(hub, pod, suffix):
     assert all(times[1] - times[0] >= 1 and len(times) > 4 for times in faults)
 
 
+def test_a_row_group_takes_one_request(hub, pod):
+    chance = random.Random(0)
+    source, _ = publish(hub, ".parquet", [[chance.randbytes(50).hex() for _ in range(5000)]], group=500)
+    catalog = pod[0].read(source, steps=0)["catalog"]
+    hub.requests.clear()
+
+    assert len(pod[0].read(source, lanes=1, catalog=catalog)["texts"]) == 5000
+    assert len(hub.requests) <= 10 + 1  # and the footer
+
+
 def test_a_lost_file_is_never_skipped_as_if_it_were_damaged(hub, pod):
     source, _ = publish(hub, ".jsonl.zst", [TEXTS])
     catalog = pod[0].read(source, steps=0)["catalog"]

@@ -75,7 +75,8 @@ class RemoteFile(io.RawIOBase):
 
     def _bytes_to_ask(self, wanted: int) -> int:
         if not self._span:
-            return wanted
+            # A long read comes through the buffer in two parts, of which the second is short.
+            return wanted + _LEAST_REQUEST if wanted > _LEAST_REQUEST else wanted
         if self._offset in self._span:
             count, self._request = self._request, min(2 * self._request, _LARGEST_REQUEST)
             return min(count, self._span.stop - self._offset)
