@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from tests.support.cli import processes_under
 from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
 from tests.support.shards import encoded
@@ -29,7 +28,7 @@ def test_each_host_streams_its_share_of_a_gated_data_set_at_a_pinned_commit(podc
         podctl.variables |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN}
         podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", *sources, *held_out)
         podctl.wait_for_status("job", lambda status: all(worker["pid"] for worker in status["workers"]))
-        assert not any(TOKEN in " ".join(process.cmdline()) for process in processes_under(podctl.folder))
+        assert not any(TOKEN in line for line in podctl.command_lines())
         podctl.wait_for_status(
             "job", lambda status: status["workers"][0]["phase"] == "compiling" or status["step"]
         )

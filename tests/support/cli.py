@@ -1,5 +1,6 @@
 """Run podctl as a user does: as a command, with a state folder of its own."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -132,8 +133,16 @@ class Podctl:
     def wait_until_ended(self, run):
         return self.wait_for_status(run, lambda status: status["exit_status"] is not None)
 
+    def command_lines(self):
+        """Of its live processes, of which any may end meanwhile."""
+        lines = []
+        for process in processes_under(self.folder):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                lines.append(" ".join(process.cmdline()))
+        return lines
+
     def assert_nothing_runs(self):
         try:
             wait_for(lambda: not processes_under(self.folder), seconds=10)
         except AssertionError:
-            raise AssertionError([process.cmdline() for process in processes_under(self.folder)]) from None
+            raise AssertionError(self.command_lines()) from None
