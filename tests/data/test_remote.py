@@ -98,6 +98,12 @@ def test_rate_limits_outages_and_cut_links_change_no_batch(hub, pod, suffix):
     assert all(times[1] - times[0] >= 1 and len(times) > 4 for times in faults)
 
 
+def test_a_mirror_that_ignores_ranges_gives_the_same_records(hub, pod):
+    source, _ = publish(hub, ".parquet", [documents(4000)], group=1000)
+    hub.fault = lambda request: request.headers.__delitem__("Range")
+    assert pod[0].read(source)["texts"] == sorted(documents(4000))
+
+
 def test_a_row_group_takes_one_request(hub, pod):
     chance = random.Random(0)
     source, _ = publish(hub, ".parquet", [[chance.randbytes(50).hex() for _ in range(5000)]], group=500)

@@ -65,7 +65,7 @@ def test_stop_lets_a_shells_child_save_and_resume_finds_that_and_stores_no_secre
     podctl("launch", *options, "--", "python3 saver.py && echo over")
     status = podctl.wait_for_status("job", lambda status: all(worker["step"] for worker in status["workers"]))
     assert (status["state"], status["step"], status["loss"]) == ("running", 7, None)
-    assert not any("hunter2" in " ".join(process.cmdline()) for process in processes_under(tmp_path))
+    assert not any("hunter2" in line for line in podctl.command_lines())
 
     assert "job stopped at step 7." in podctl("stop", "job")
 

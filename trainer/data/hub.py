@@ -77,24 +77,25 @@ def _list_files(source: Source) -> list[DataFile]:
 def fetch_range(url: str, start: int, end: int) -> bytes:
     """If the connection is cut, what did arrive is kept: a link that always breaks still gets through."""
     headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-    content, skipped = bytearray(), 0
+    chunks: list[bytes] = []
+    offset = 0
     try:
         with utils.get_session().stream(
             "GET", _address_of(url), headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True
         ) as response:
             response.raise_for_status()
-            unwanted = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start
+            offset = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
             for chunk in response.iter_bytes():
-                content += chunk[max(unwanted - skipped, 0) :]
-                skipped += len(chunk)
-                if len(content) > end - start:
+                chunks.append(chunk[max(start - offset, 0) : end - offset])
+                offset += len(chunk)
+                if offset > end:
                     break
     except httpx2.TransportError:
-        if not content:
+        if offset <= start:
             raise
-    if not content:
+    if offset <= start:
         raise httpx2.ReadError("the answer was empty")
-    return bytes(content[: end - start])
+    return b"".join(chunks)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.batch import HostBatch
+from trainer.data.batch import FIELDS, HostBatch
 from trainer.data.mixing import Mixer
 from trainer.data.packing import BLOCK_ROWS, Row, pack_block
 from trainer.data.segments import DealtSource
@@ -74,19 +74,16 @@ def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, length: int) -> It
 
 
 def _fields_of(rows: list[Row], length: int) -> dict[str, NDArray[np.int32]]:
-    """With a few array operations for the whole batch, since a call for each segment would cost more."""
-    zeros, counting = np.zeros(length + 1, np.int32), np.arange(length, dtype=np.int32)
-    segments, positions, numbers, sizes = [], [], [], []
-    for row in rows:
-        gap = length - sum(item.size for item in row)
-        segments += [*(item.segment for item in row), zeros[: gap + 1]]
-        positions += [*(counting[: item.size] for item in row), zeros[:gap]]
-        numbers += [*range(1, len(row) + 1), 0]
-        sizes += [*(item.size for item in row), gap]
-    flat = {
-        "inputs": np.concatenate([segment[:-1] for segment in segments]),
-        "targets": np.concatenate([segment[1:] for segment in segments]),
-        "segments": np.repeat(np.array(numbers, np.int32), sizes),
-        "positions": np.concatenate(positions),
-    }
-    return {name: values.reshape(len(rows), length) for name, values in flat.items()}
+    flat, counting = np.zeros((len(FIELDS), len(rows) * length), np.int32), np.arange(length, dtype=np.int32)
+    inputs, targets, segments, positions = flat
+    for index, row in enumerate(rows):
+        start = index * length
+        for number, (size, _, _, ids) in enumerate(row, 1):
+            span, start = slice(start, start + size), start + size
+            inputs[span], targets[span], segments[span], positions[span] = (
+                ids[:-1],
+                ids[1:],
+                number,
+                counting[:size],
+            )
+    return dict(zip(FIELDS, flat.reshape(len(FIELDS), len(rows), length), strict=True))

@@ -41,7 +41,7 @@ class RangeCache:
 @functools.cache
 def _shared_cache() -> RangeCache:
     """Lanes that share a file move through it at about the same pace, so one fetch serves them all."""
-    return RangeCache(128 << 20)
+    return RangeCache(64 << 20)
 
 
 class RemoteFile(io.RawIOBase):

@@ -18,10 +18,12 @@ def choose_columns(reader: Reader, schema: pyarrow.Schema) -> list[str]:
 
 
 def records_of(batch: pyarrow.RecordBatch) -> Iterator[Record | BadRecord]:
+    # Asking for maps as dicts slows every column down.
+    maps = "lossy" if any("map<" in str(kind) for kind in batch.schema.types) else None
     for start in range(0, len(batch), ROWS_AT_A_TIME):
         part = batch.slice(start, ROWS_AT_A_TIME)
         try:
-            yield from part.to_pylist(maps_as_pydicts="lossy")
+            yield from part.to_pylist(maps_as_pydicts=maps)
         except UnicodeDecodeError:
             yield from (_one_record(part.slice(row, 1)) for row in range(len(part)))
 
