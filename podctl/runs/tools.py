@@ -143,10 +143,8 @@ def _managed_python(progress: Progress) -> str:
     if python := environment.find(wanted.name):
         return python
     progress.say("Installing the trainer's environment on this machine. This happens once.")
-    base, report = (
-        pythons.get(wanted.python_version, wanted.python_version),
-        functools.partial(progress.activity, 0),
-    )
+    base = pythons.get(wanted.python_version, wanted.python_version)
+    report = functools.partial(progress.activity, 0)
     with refusals_as(WorkError):
         python = environment.build(wanted.name, str(shipped.PROJECT), wanted.extra, base, locked_uv(), report)
     progress.say("Installed.")
