@@ -31,6 +31,8 @@ class HostBatch:
 
 
 def joined(parts: Sequence[HostBatch]) -> HostBatch:
+    if len(parts) == 1:
+        return parts[0]
     return HostBatch(
         {name: np.concatenate([part.fields[name] for part in parts]) for name in FIELDS},
         {lane: position for part in parts for lane, position in part.positions.items()},

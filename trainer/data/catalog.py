@@ -32,11 +32,10 @@ def build_catalog(recipe: Recipe, storage: Storage, saved: Catalog | None = None
 
 
 def _check_unchanged(key: str, saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> None:
-    before, now = ({file["path"]: file for file in files} for files in (saved, listed))
+    before, now = ({file["path"]: DataFile(**file) for file in files} for files in (saved, listed))
     for path in sorted(before | now):
         old, new = before.get(path), now.get(path)
-        # Version 1 has no fingerprint of a file in a bucket.
-        if old and new and old["size"] == new["size"] and old["fingerprint"] in ("", new["fingerprint"]):
+        if old and new and old.is_unchanged(new):
             continue
         raise RequestError(
             f"{key} changed since the checkpoint: {path} was "

@@ -30,6 +30,10 @@ class DataFile:
     fingerprint: str = ""  # of both ends of a local file, or a bucket's checksum
     lists: list[str] = field(default_factory=list, compare=False)  # TFDS features that are sequences
 
+    def is_unchanged(self, now: "DataFile") -> bool:
+        # Checkpoint version 1 has no fingerprint of a file in a bucket.
+        return now.size == self.size and self.fingerprint in ("", now.fingerprint)
+
 
 def is_json_array(path: str, head: bytes) -> bool:
     is_named_so = ".json." in f"{os.path.basename(path).lower()}."
@@ -87,7 +91,7 @@ class Storage:
             now = _describe_url(file.path) if is_url(file.path) else self.describe(file.path)
         except OSError as error:
             raise _unreachable(file.path, error) from error
-        if now.size != file.size or file.fingerprint not in ("", now.fingerprint):
+        if not file.is_unchanged(now):
             raise WorkError(
                 f"{file.path} is not the same here as when and where the run started.",
                 hint="Give every worker the same, unchanged file.",
