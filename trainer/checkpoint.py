@@ -13,7 +13,7 @@ from trainer.spec.loader import stored_recipe
 from trainer.spec.recipe import Recipe
 from trainer.step import State
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ import numpy as np
 from trainer.checkpoint import DataPosition
 from trainer.cluster import Cluster
 from trainer.data.batch import HostBatch, lane_totals
+from trainer.models.routing import router_metrics
 from trainer.optimizer import learning_rate_at
 from trainer.placement import place_votes
+from trainer.planning.refusal import first_line, is_out_of_device_memory
 from trainer.prepare import Prepared
 from trainer.report import Reporter
 from trainer.spec.errors import WorkError
@@ -25,7 +27,15 @@ class Loop:
         self._signalled = False
         program = prepared.program
         report.phase("compiling")
-        self._train_step = program.compile_train_step()
+        try:
+            self._train_step = program.compile_train_step()
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_device_memory(error):
+                raise
+            raise WorkError(
+                f"The train step does not fit in a device's memory: {first_line(error)}",
+                hint="`podctl plan RECIPE --accelerator NAME --fit` finds settings that do.",
+            ) from None
         self._evaluate = program.compile_evaluation() if prepared.held_out else None
         if prepared.saved_step:
             report.phase("restoring")
@@ -76,6 +86,7 @@ class Loop:
                 learning_rate=rate,
                 gradient_norm=norm,
                 input_wait_seconds=run.later_batches.waited_seconds,
+                **(router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}),
             )
             if recipe.data.held_out and (finished or step % recipe.data.held_out.every == 0):
                 self._report_held_out(step)

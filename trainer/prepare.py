@@ -17,9 +17,10 @@ from trainer.data.prefetch import Prefetcher
 from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import load_tokenizer
+from trainer.kernels.self_check import check_kernels
 from trainer.placement import BatchPlacement
 from trainer.report import Reporter
-from trainer.sharding import build_mesh
+from trainer.sharding import build_mesh, count_slices
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.layout import describe_mesh, mesh_shape
 from trainer.spec.recipe import Recipe
@@ -51,7 +52,7 @@ class Prepared:
 def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
     recipe, devices = job.recipe, job.devices
     report.phase("checking")
-    shape = mesh_shape(recipe, len(devices))
+    shape = mesh_shape(recipe, len(devices), count_slices(devices))
     folder = epath.Path(job.checkpoint_folder)
     preflight.check_shared_folder(folder, cluster)
     checkpoints = Checkpoints(folder, recipe.checkpoint.keep)
@@ -75,21 +76,28 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         check_kept(pipeline, lane_totals(cluster.gather(first_batch.tallies)))
     held_out = _held_out_batches(pipeline, placement, cluster)
 
-    saved_step = saved.step if saved else 0
+    saved_step, kernels = saved.step if saved else 0, recipe.model.kernel_names(devices[0].platform)
     report.events.emit(
         "start",
         step=saved_step,
         steps=recipe.train.steps,
         parameters=program.parameters,
         mesh=shape,
-        attention=program.kernel.name,
         lanes=placement.lanes,
+        experts=program.local_experts,
+        **kernels,
     )
+    how = "" if devices[0].platform == "tpu" else " (interpreted)"
+    in_use = (f"{job.replace('_', ' ')}: {name}{how * (name == 'pallas')}" for job, name in kernels.items())
     report.say(
         f"{program.parameters:,} parameters in {recipe.train.precision} on {len(devices)} x "
-        f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; attention: {program.kernel.name}"
+        f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; {'; '.join(in_use)}"
     )
     report.say(f"worker {cluster.worker} reads {len(placement.lanes)} of {recipe.lanes} lanes")
+    if held := program.local_experts:
+        report.say(f"worker {cluster.worker} holds experts {', '.join(map(str, held))}")
+    for line in check_kernels(program.kernels, recipe):
+        report.say(line)
     if job.resume != "never":
         report.say(
             f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1"

@@ -1,6 +1,7 @@
 """Tell both audiences what happens: events for podctl, and lines for whoever reads the log."""
 
 import time
+from typing import Any
 
 from trainer.spec.events import EventWriter
 
@@ -18,12 +19,17 @@ class Reporter:
     def phase(self, name: str) -> None:
         self.events.emit("phase", phase=name)
 
-    def step(self, step: int, steps: int, *, is_last: bool, **metrics: float) -> None:
+    def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> None:
         self.events.emit("step", step=step, **metrics)
         if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
             self._last_step_line = time.monotonic()
             loss, rate = metrics["loss"], metrics["tokens_per_second"]
-            self.say(f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s")
+            line = f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s"
+            if "expert_load" in metrics:
+                line += f", busiest expert {metrics['expert_load_max']:.2f}x"
+            if metrics.get("dropped_tokens"):
+                line += f", {metrics['dropped_tokens']:,} dropped"
+            self.say(line)
 
     def notes(self, notes: list[str]) -> None:
         if notes:

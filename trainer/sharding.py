@@ -1,36 +1,76 @@
 """The mesh, and the one table from logical axes to its axes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
+from trainer.spec.layout import AXES
+
 Axes = tuple[str | None, ...]
 
-_MESH_AXES: dict[str, str | tuple[str, ...] | None] = {
-    "batch": ("data", "fsdp"),
-    "devices": ("data", "fsdp", "tensor"),
-    "embed": "fsdp",  # of weights; an activation's width is never split
-    "ffn": "tensor",
-    "heads": "tensor",
-    "layers": None,
-    "vocab": "tensor",
+_MESH_AXES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp", "expert"),
+    "length": ("context",),
+    "devices": AXES,
+    "embed": ("fsdp", "expert", "context"),  # of weights; an activation's width is never split
+    "experts": ("expert",),
+    "expert_embed": ("fsdp", "context"),
+    "ffn": ("tensor",),
+    "heads": ("tensor",),
+    "vocab": ("tensor",),
+    "layers": (),
 }
 
 
-def build_mesh(shape: dict[str, int], devices: Sequence[Any]) -> Mesh:
-    grid = mesh_utils.create_device_mesh(tuple(shape.values()), devices, allow_split_physical_axes=True)
-    return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(shape))
+def count_slices(devices: Sequence[Any]) -> int:
+    # GPUs have a slice index too, which only says which host they are in.
+    return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
+
+
+def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+    """Only the data axis crosses from one slice to another, where the network is slow."""
+    shape, slices = [sizes.get(axis, 1) for axis in AXES], count_slices(devices)
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:
+        within, between = [shape[0] // slices, *shape[1:]], [slices] + [1] * len(shape[1:])
+        grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def spec_of(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(None if axis is None else _MESH_AXES[axis] for axis in axes))
+    return PartitionSpec(*(_MESH_AXES[axis] or None if axis else None for axis in axes))
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
-    """Pin an activation's layout under `jax.set_mesh`. With no mesh there is nothing to pin."""
-    if jax.sharding.get_abstract_mesh().empty:
-        return array
+    """Pin an activation's layout. This and all that follows need `jax.set_mesh`."""
     return jax.lax.with_sharding_constraint(array, spec_of(*axes))
+
+
+def mesh_axes(axis: str) -> tuple[str, ...]:
+    """Those that really split this logical axis."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return tuple(name for name in _MESH_AXES[axis] if sizes[name] > 1)
+
+
+def devices_along(axis: str) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in _MESH_AXES[axis])
+
+
+def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes | list[Axes]) -> Any:
+    """`shard_map`, by logical axes."""
+    out = tuple(spec_of(*axes) for axes in outputs) if isinstance(outputs, list) else spec_of(*outputs)
+    # Pallas cannot tell the checker along which axes its results vary.
+    return jax.shard_map(
+        function, in_specs=tuple(spec_of(*axes) for axes in inputs), out_specs=out, check_vma=False
+    )
+
+
+def gather_along(axis: str, shard: jax.Array, dimension: int) -> jax.Array:
+    """Within `per_device`: the whole of a dimension that this logical axis splits."""
+    names = mesh_axes(axis)
+    return jax.lax.all_gather(shard, names, axis=dimension, tiled=True) if names else shard

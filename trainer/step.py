@@ -11,9 +11,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from trainer.data.batch import FIELDS
-from trainer.kernels.attention import KERNELS
+from trainer.kernels.choice import choose_kernels
 from trainer.models.decoder import Decoder, weight_axes
 from trainer.objectives import OBJECTIVES
+from trainer.objectives.totals import Totals
 from trainer.optimizer import build_optimizer
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe import Recipe
@@ -34,7 +35,7 @@ class Program:
     """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here."""
 
     def __init__(self, recipe: Recipe, vocab_size: int, mesh: Mesh) -> None:
-        self.mesh, self.kernel = mesh, KERNELS[recipe.model.attention]
+        self.mesh, self.kernels = mesh, choose_kernels(recipe.model, mesh.devices.flat[0])
         self._recipe, self._vocab_size = recipe, vocab_size
         self._objective = OBJECTIVES[recipe.task]
         self._optimizer = build_optimizer(recipe.optimizer)
@@ -54,6 +55,13 @@ class Program:
     @property
     def parameters(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state["weights"]))
+
+    @property
+    def local_experts(self) -> list[int]:
+        """Those of which this process's devices hold any part."""
+        count = self._recipe.model.experts
+        shards = self._sharding("experts").addressable_devices_indices_map((count,)).values() if count else ()
+        return sorted({expert for index in shards if index for expert in range(count or 0)[index[0]]})
 
     def create_state(self) -> State:
         """Each device creates only its own shards. The values do not depend on the mesh."""
@@ -82,23 +90,28 @@ class Program:
     def _new_model(self) -> Decoder:
         train = self._recipe.train
         key = jax.random.key(train.seed)
-        return Decoder(self._recipe.model, self._vocab_size, self.kernel, jnp.dtype(train.precision), key)
+        return Decoder(self._recipe.model, self._vocab_size, self.kernels, jnp.dtype(train.precision), key)
 
     def _new_state(self) -> State:
         weights = nnx.to_pure_dict(nnx.state(self._new_model()))
         return {"weights": weights, "optimizer": self._optimizer.init(weights)}
 
-    def _loss(self, weights: Any, batch: Batch) -> tuple[Array, Array]:
-        return self._objective(nnx.merge(self._structure, weights), batch)
+    def _loss(self, weights: Any, batch: Batch) -> tuple[Array, Totals]:
+        """The first is what is minimized: the objective's loss, and the routers' over the mean layer."""
+        totals, model = self._objective(nnx.merge(self._structure, weights), batch), self._recipe.model
+        if totals.routers is None:
+            return totals.loss, totals
+        of_routers = model.balance_loss * totals.routers.balance + model.router_z_loss * totals.routers.z
+        return totals.loss + of_routers.mean(), totals
 
-    def _train(self, state: State, batch: Batch, rate: Array, votes: Array) -> tuple[State, dict[str, Array]]:
+    def _train(self, state: State, batch: Batch, rate: Array, votes: Array) -> tuple[State, dict[str, Any]]:
         weights = state["weights"]
 
         def loss_and_gradients(part: Batch) -> Any:
-            sums, gradients = jax.value_and_grad(self._loss, has_aux=True)(weights, part)
-            return sums, jax.lax.with_sharding_constraint(gradients, self._state_shardings["weights"])
+            gradients, totals = jax.grad(self._loss, has_aux=True)(weights, part)
+            return totals, jax.lax.with_sharding_constraint(gradients, self._state_shardings["weights"])
 
-        (loss, tokens), gradients = self._sum_over_parts(loss_and_gradients, batch)
+        (loss, tokens, routers), gradients = self._sum_over_parts(loss_and_gradients, batch)
         scale = 1 / jnp.maximum(tokens, 1)
         gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
         directions, optimizer = self._optimizer.update(gradients, state["optimizer"], weights)
@@ -109,10 +122,12 @@ class Program:
             "gradient_norm": optax.tree.norm(gradients),
             "votes": votes.any(axis=0),
         }
+        if routers is not None:
+            metrics["routers"] = routers
         return {"weights": weights, "optimizer": optimizer}, metrics
 
     def _evaluate(self, weights: Any, batch: Batch) -> tuple[Array, Array]:
-        return self._sum_over_parts(lambda part: self._loss(weights, part), batch)
+        return self._sum_over_parts(lambda part: self._loss(weights, part)[1][:2], batch)
 
     def _sum_over_parts(self, compute: Any, batch: Batch) -> Any:
         count = self._recipe.train.accumulation

@@ -1,36 +1,68 @@
-"""The one interface through which the decoder attends."""
+"""Attention over a mesh, by either kernel, and the plain kernel that is the other's twin."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from trainer.kernels.flash import ATTENDED
+from trainer.sharding import devices_along, gather_along, mesh_axes, per_device
+
+AttentionKernel = Callable[[Array, Array, Array, Array], Array]
 
 
-@dataclass(frozen=True)
-class AttentionKernel:
-    """Causal attention within packed documents: `attend(q, k, v, segments)`.
+def visible_spans(segments: Array, window: int | None) -> Array:
+    """The first and the last position that each token attends to: [batch, time] -> [batch, time, 2].
 
-    q and the result: [batch, time, heads, dim]. k, v: [batch, time, kv_heads, dim], where key head i
-    serves the i-th run of heads / kv_heads query heads. segments: [batch, time].
+    A document is a run of one segment id. Padding is such a run too, so every token sees at least itself.
     """
+    own = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
+    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), own, 0), axis=1)
+    return jnp.stack([first if window is None else jnp.maximum(first, own - (window - 1)), own], axis=-1)
 
-    name: str
-    attend: Callable[[Array, Array, Array, Array], Array]
 
+def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
+    """q and the result: [batch, queries, heads, dim]. k, v: [batch, keys, kv_heads, dim].
 
-def reference_attention(q: Array, k: Array, v: Array, segments: Array) -> Array:
-    batch, time, _, dim = q.shape
-    grouped = q.reshape(batch, time, k.shape[2], -1, dim)
+    Key head i serves the i-th run of heads / kv_heads query heads. spans: [batch, queries, 2].
+    """
+    batch, queries, _, dim = q.shape
+    grouped = q.reshape(batch, queries, k.shape[2], -1, dim)
     scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k, preferred_element_type=jnp.float32) * dim**-0.5
-    # Padding is segment 0 and sees itself, so no row is fully masked.
-    visible = jnp.tril(segments[:, :, None] == segments[:, None, :])
+    key = jnp.arange(k.shape[1])
+    visible = (spans[..., :1] <= key) & (key <= spans[..., 1:])
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-    return jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
+    attended = jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v)
+    return checkpoint_name(attended.reshape(q.shape), ATTENDED)
 
 
-REFERENCE = AttentionKernel("reference", reference_attention)
+def attend(kernel: AttentionKernel, q: Array, k: Array, v: Array, spans: Array) -> Array:
+    """Each device attends with its own rows, heads and stretch of queries, over the whole row's keys."""
 
-# By the recipe's `model.attention`.
-KERNELS = {"auto": REFERENCE, "reference": REFERENCE}
+    def on_device(q: Array, k: Array, v: Array, spans: Array) -> Array:
+        k, v = gather_along("length", k, 1), gather_along("length", v, 1)
+        return _trade_halves(kernel(_trade_halves(q), k, v, _trade_halves(spans)))
+
+    of_queries = ("batch", "length", "heads", None)
+    of_keys = ("batch", "length", key_heads_axis(k.shape[2]), None)
+    return per_device(on_device, [of_queries, of_keys, of_keys, ("batch", "length")], of_queries)(
+        q, k, v, spans
+    )
+
+
+def key_heads_axis(kv_heads: int) -> str | None:
+    """Multi-query attention has one key head, which every device needs."""
+    return "heads" if kv_heads > 1 else None
+
+
+def _trade_halves(x: Array) -> Array:
+    """Late queries see more keys. So the first device trades half of its own with the last, and so on."""
+    count, half = devices_along("length"), x.shape[1] // 2
+    if count == 1 or not half:
+        return x
+    mirrored = [(index, count - 1 - index) for index in range(count)]
+    return jnp.concatenate(
+        [x[:, :half], jax.lax.ppermute(x[:, half:], mesh_axes("length"), mirrored)], axis=1
+    )

@@ -1,70 +1,97 @@
-"""A Llama decoder whose layers are stacked and scanned, so compile time does not grow with depth."""
+"""One decoder for every model. Its layers are scanned, so compile time does not grow with depth."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax import checkpoint_policies as policies
 
-from trainer.kernels.attention import AttentionKernel
+from trainer.kernels.attention import visible_spans
+from trainer.kernels.choice import Kernels
+from trainer.kernels.flash import ATTENDED
+from trainer.models.exchange import PRODUCT
+from trainer.models.experts import MixtureOfExperts
 from trainer.models.layers import INIT_STD, Attention, RMSNorm, SwiGLU, weight
+from trainer.models.likelihood import log_likelihoods
+from trainer.models.routing import RouterTotals
 from trainer.sharding import Axes, constrain
-from trainer.spec.layout import VOCAB_MULTIPLE
+from trainer.spec.layout import padded_vocabulary
 from trainer.spec.recipe import Model
 
 _SAVED_BY_REMAT = {
-    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
+    "dots": policies.save_from_both_policies(
+        policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(ATTENDED, PRODUCT)
+    ),
+    "attention": policies.save_only_these_names(ATTENDED),
+    "full": policies.nothing_saveable,
 }
 
 
 class Layer(nnx.Module):
-    def __init__(self, sizes: Model, kernel: AttentionKernel, rngs: nnx.Rngs) -> None:
+    def __init__(self, sizes: Model, kernels: Kernels, rngs: nnx.Rngs) -> None:
         # Keeps the residual stream's variance at the start independent of depth.
         output_std = INIT_STD / (2 * sizes.layers) ** 0.5
+        self.is_parallel = sizes.parallel_block
         self.attention_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.attention = Attention(sizes, kernel, output_std, rngs)
-        self.feed_forward_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.feed_forward = SwiGLU(sizes.dim, sizes.ffn_dim, output_std, rngs)
+        self.attention = Attention(sizes, kernels.attention, output_std, rngs)
+        if not self.is_parallel:
+            self.feed_forward_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
+        self.feed_forward = (
+            MixtureOfExperts(sizes, kernels.grouped_matmul, output_std, rngs)
+            if sizes.experts
+            else SwiGLU(sizes.dim, sizes.ffn_dim, output_std, rngs)
+        )
 
-    def __call__(self, x: Array, segments: Array, positions: Array) -> Array:
-        x = x + self.attention(self.attention_norm(x), segments, positions)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+    def __call__(
+        self, x: Array, spans: Array, positions: Array, is_real: Array
+    ) -> tuple[Array, RouterTotals | None]:
+        normed = self.attention_norm(x)
+        x = x + self.attention(normed, spans, positions)
+        if not self.is_parallel:
+            normed = self.feed_forward_norm(x)
+        if isinstance(self.feed_forward, SwiGLU):
+            return x + self.feed_forward(normed), None
+        mixed, totals = self.feed_forward(normed, is_real)
+        return x + mixed, totals
 
 
 class Decoder(nnx.Module):
-    def __init__(
-        self, sizes: Model, vocab_size: int, kernel: AttentionKernel, dtype: Any, key: Array
-    ) -> None:
-        self.vocab_size, self.dtype, self.remat = vocab_size, dtype, sizes.remat
-        padded_vocab = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+    def __init__(self, sizes: Model, vocab_size: int, kernels: Kernels, dtype: Any, key: Array) -> None:
+        self.sizes, self.vocab_size, self.dtype = sizes, vocab_size, dtype
+        padded_vocab = padded_vocabulary(vocab_size)
         rngs = nnx.Rngs(params=key)
         self.embedding = weight(rngs, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        self.layers = nnx.vmap(lambda layer_key: Layer(sizes, kernel, nnx.Rngs(params=layer_key)))(
+        self.layers = nnx.vmap(lambda layer_key: Layer(sizes, kernels, nnx.Rngs(params=layer_key)))(
             jax.random.split(rngs.params(), sizes.layers)
         )
         self.final_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.unembedding = weight(rngs, (sizes.dim, padded_vocab), ("embed", "vocab"))
+        if not sizes.tied_embeddings:
+            self.unembedding = weight(rngs, (sizes.dim, padded_vocab), ("embed", "vocab"))
 
-    def __call__(self, tokens: Array, segments: Array, positions: Array) -> Array:
-        """Each argument is [batch, time]. Returns float32 logits, [batch, time, padded vocabulary]."""
+    def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
+        """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
+        spans = visible_spans(segments, self.sizes.sliding_window)
+        tokens, spans, positions, is_real = (
+            constrain(array, "batch", "length") for array in (tokens, spans, positions, segments > 0)
+        )
         # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
         x = constrain(self.embedding[...], "vocab", None)[tokens].astype(self.dtype)
         structure, stacked = nnx.split(self.layers)
 
-        def apply_layer(x: Array, weights: Any) -> tuple[Array, None]:
-            return nnx.merge(structure, weights)(x, segments, positions), None
+        def apply_layer(x: Array, weights: Any) -> tuple[Array, RouterTotals | None]:
+            return nnx.merge(structure, weights)(x, spans, positions, is_real)
 
         body: Any = apply_layer
-        if self.remat != "none":
-            body = jax.checkpoint(apply_layer, policy=_SAVED_BY_REMAT[self.remat], prevent_cse=False)
-        x, _ = jax.lax.scan(body, constrain(x, "batch", None, None), stacked)
-        logits = jnp.matmul(
-            self.final_norm(x), self.unembedding[...].astype(self.dtype), preferred_element_type=jnp.float32
-        )
-        is_real_token = jnp.arange(logits.shape[-1]) < self.vocab_size
-        return constrain(jnp.where(is_real_token, logits, -jnp.inf), "batch", None, "vocab")
+        if self.sizes.remat != "none":
+            body = jax.checkpoint(apply_layer, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
+        x, routers = jax.lax.scan(body, constrain(x, "batch", "length", None), stacked)
+        return self.final_norm(x), routers
+
+    def log_likelihoods(self, hidden: Array, targets: Array) -> Array:
+        """Of each target after its hidden state: [batch, time], float32."""
+        table = self.embedding[...] if self.sizes.tied_embeddings else self.unembedding[...].T
+        return log_likelihoods(hidden, table, targets, self.vocab_size)
 
 
 def weight_axes(model: Decoder) -> dict[str, Any]:

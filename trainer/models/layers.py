@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from trainer.kernels.attention import AttentionKernel
+from trainer.kernels.attention import AttentionKernel, attend, key_heads_axis
 from trainer.sharding import Axes, constrain
 from trainer.spec.recipe import Model
 
@@ -18,7 +18,7 @@ def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, std: float = INIT
 
 def project(x: Array, matrix: nnx.Param[Array], output_axis: str | None) -> Array:
     """[batch, time, in] -> [batch, time, out]"""
-    return constrain(x @ matrix[...].astype(x.dtype), "batch", None, output_axis)
+    return constrain(x @ matrix[...].astype(x.dtype), "batch", "length", output_axis)
 
 
 def rotate(x: Array, positions: Array, theta: float) -> Array:
@@ -49,19 +49,23 @@ class Attention(nnx.Module):
         self.kernel, self.head_dim, self.rope_theta = kernel, sizes.head_dim, sizes.rope_theta
         width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         self.query = weight(rngs, (sizes.dim, width), ("embed", "heads"))
-        self.key = weight(rngs, (sizes.dim, kv_width), ("embed", "heads"))
-        self.value = weight(rngs, (sizes.dim, kv_width), ("embed", "heads"))
+        self.key_axis = key_heads_axis(sizes.kv_heads)
+        self.key = weight(rngs, (sizes.dim, kv_width), ("embed", self.key_axis))
+        self.value = weight(rngs, (sizes.dim, kv_width), ("embed", self.key_axis))
         self.output = weight(rngs, (width, sizes.dim), ("heads", "embed"), output_std)
 
-    def __call__(self, x: Array, segments: Array, positions: Array) -> Array:
+    def __call__(self, x: Array, spans: Array, positions: Array) -> Array:
         batch, time, _ = x.shape
         q, k, v = (
-            project(x, matrix, "heads").reshape(batch, time, -1, self.head_dim)
-            for matrix in (self.query, self.key, self.value)
+            project(x, matrix, axis).reshape(batch, time, -1, self.head_dim)
+            for matrix, axis in (
+                (self.query, "heads"),
+                (self.key, self.key_axis),
+                (self.value, self.key_axis),
+            )
         )
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
-        attended = self.kernel.attend(q, k, v, segments).reshape(batch, time, -1)
-        return project(constrain(attended, "batch", None, "heads"), self.output, None)
+        return project(attend(self.kernel, q, k, v, spans).reshape(batch, time, -1), self.output, None)
 
 
 class SwiGLU(nnx.Module):

@@ -6,9 +6,9 @@ from jax import Array
 
 from trainer.models.decoder import Decoder
 from trainer.objectives.pretrain import next_token_loss
+from trainer.objectives.totals import Totals
 
-# Returns the loss summed over what counts, and the count, so that unequal parts of a batch add up exactly.
-Objective = Callable[[Decoder, Mapping[str, Array]], tuple[Array, Array]]
+Objective = Callable[[Decoder, Mapping[str, Array]], Totals]
 
 # By the recipe's `task`.
 OBJECTIVES: dict[str, Objective] = {"pretrain": next_token_loss}

@@ -3,16 +3,35 @@
 import math
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe import Mesh, Recipe
+from trainer.spec.recipe import Mesh, Model, Recipe
+
+AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the one that talks least
+ROW_AXES = ("data", "fsdp", "expert")
+WEIGHT_AXES = ("fsdp", "expert", "context")  # which split `model.dim`
 
 # The embedding is padded to this, whatever the mesh, so that a checkpoint opens on any other mesh.
 VOCAB_MULTIPLE = 128
+_MOST_STRETCHES = 32
+# An all-to-all slows down with every hop, so `auto` keeps the experts among near neighbours.
+_LARGEST_AUTO_EXPERT_AXIS = 8
+
+Shape = dict[str, int]
 
 
-def mesh_shape(recipe: Recipe, devices: int) -> dict[str, int]:
-    """The size of each axis, from the one that talks least to the one that talks most."""
-    mesh = recipe.mesh or Mesh(data=-1, fsdp=math.gcd(devices, recipe.model.dim))
-    shape = {"data": mesh.data, "fsdp": mesh.fsdp, "tensor": mesh.tensor}
+def padded_vocabulary(size: int) -> int:
+    return -(-size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+
+def vocabulary_stretch(held: int, dim: int) -> int:
+    """How many of a device's `held` tokens the loss scores at once: about as many as the model is wide."""
+    count = min(max(held // dim, 2), _MOST_STRETCHES)
+    return min(held, padded_vocabulary(-(-held // count)))
+
+
+def mesh_shape(recipe: Recipe, devices: int, slices: int = 1) -> Shape:
+    """The size of each axis. `devices` counts those of all slices."""
+    mesh = recipe.mesh or _auto_mesh(recipe.model, devices // slices)
+    shape = {axis: getattr(mesh, axis) for axis in AXES}
     fixed = math.prod(size for size in shape.values() if size != -1)
     if devices % fixed or (-1 not in shape.values() and fixed != devices):
         raise RequestError(
@@ -20,37 +39,72 @@ def mesh_shape(recipe: Recipe, devices: int) -> dict[str, int]:
             hint="Make the sizes multiply to the number of devices, or use --set mesh=auto",
         )
     shape = {axis: devices // fixed if size == -1 else size for axis, size in shape.items()}
+    if shape["data"] % slices:
+        raise RequestError(
+            f"mesh.data ({shape['data']}) is not a multiple of the {slices} slices, and no other axis may "
+            "cross the slow network between them.",
+            hint=f"Try --set mesh.data={slices} --set mesh.fsdp=-1",
+        )
+    _check_divisors(recipe, shape)
     _check_batch(recipe, shape)
-    _check_weights(recipe, shape)
     return shape
 
 
-def describe_mesh(shape: dict[str, int]) -> str:
-    return ", ".join(f"{axis} {size}" for axis, size in shape.items())
+def describe_mesh(shape: Shape) -> str:
+    usual = ("data", "fsdp", "tensor")
+    return ", ".join(f"{axis} {size}" for axis, size in shape.items() if size != 1 or axis in usual)
 
 
-def _check_batch(recipe: Recipe, shape: dict[str, int]) -> None:
+def size_of(shape: Shape, axes: tuple[str, ...]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _auto_mesh(model: Model, devices: int) -> Mesh:
+    sharded = math.gcd(devices, model.dim)
+    expert = math.gcd(sharded, model.experts or 1, _LARGEST_AUTO_EXPERT_AXIS)
+    return Mesh(data=-1, fsdp=sharded // expert, expert=expert)
+
+
+def _named(shape: Shape, axes: tuple[str, ...]) -> str:
+    return " x ".join(f"mesh.{axis} ({shape[axis]})" for axis in axes if shape[axis] > 1 or axis in AXES[:2])
+
+
+def _check_batch(recipe: Recipe, shape: Shape) -> None:
     rows, accumulation = recipe.train.batch_size, recipe.train.accumulation
-    parts = shape["data"] * shape["fsdp"] * accumulation
+    parts = size_of(shape, ROW_AXES) * accumulation
     if rows % parts:
         unit = math.lcm(parts, recipe.lanes)
         raise RequestError(
-            f"train.batch_size ({rows}) is not a multiple of {parts}: mesh.data ({shape['data']}) "
-            f"x mesh.fsdp ({shape['fsdp']}) x train.accumulation ({accumulation}).",
+            f"train.batch_size ({rows}) is not a multiple of {parts}: {_named(shape, ROW_AXES)} "
+            f"x train.accumulation ({accumulation}).",
             hint=f"Try --set train.batch_size={unit * (rows // unit + 1)}",
         )
 
 
-def _check_weights(recipe: Recipe, shape: dict[str, int]) -> None:
+def _check_divisors(recipe: Recipe, shape: Shape) -> None:
     model = recipe.model
+    if shape["expert"] > 1 and not model.experts:
+        raise RequestError(
+            f"mesh.expert is {shape['expert']}, and the model has no experts.",
+            hint="Set model.experts, or use --set mesh.expert=1",
+        )
+    heads = ("model.kv_heads", model.kv_heads) if model.kv_heads > 1 else ("model.heads", model.heads)
     for axis, name, size in (
         ("fsdp", "model.dim", model.dim),
-        ("tensor", "model.kv_heads", model.kv_heads),
+        ("expert", "model.experts", model.experts or 1),
+        ("context", "data.sequence_length", recipe.data.sequence_length),
+        ("tensor", *heads),
         ("tensor", "model.ffn_dim", model.ffn_dim),
         ("tensor", "the vocabulary's padding", VOCAB_MULTIPLE),
     ):
         if size % shape[axis]:
+            rest = "" if axis == "fsdp" else f" --set mesh.fsdp={shape['fsdp']}"
             raise RequestError(
                 f"mesh.{axis} ({shape[axis]}) does not divide {name} ({size}).",
-                hint=f"Try --set mesh.{axis}={math.gcd(size, shape[axis])} --set mesh.data=-1",
+                hint=f"Try --set mesh.{axis}={math.gcd(size, shape[axis])} --set mesh.data=-1{rest}",
             )
+    if model.dim % size_of(shape, WEIGHT_AXES):
+        raise RequestError(
+            f"{_named(shape, WEIGHT_AXES)} does not divide model.dim ({model.dim}).",
+            hint="These axes split the weights together. Give mesh.data some of their devices.",
+        )

@@ -12,11 +12,16 @@ from trainer.spec.section import Count, Fraction, InvalidValue, Name, Number, Po
 from trainer.spec.yaml_file import KeyPath
 
 MOST_DEFAULT_LANES = 64
+MOST_EXPERTS = 4096
+MOST_EXPERTS_PER_TOKEN = 64
+
+Kernel = Literal["auto", "pallas", "reference"]
+Remat = Literal["none", "dots", "attention", "full"]
 
 
 class Model(Section):
     preset: str | None = None
-    """A named size. It fills in the five sizes that follow; any that you give wins."""
+    """A [named model](#presets). It fills in the five sizes that follow, and more; any that you give wins."""
     dim: Count
     """Width of the residual stream."""
     layers: Count
@@ -26,17 +31,39 @@ class Model(Section):
     kv_heads: Count
     """Key and value heads; a divisor of `heads`. Without a preset it defaults to `heads`."""
     ffn_dim: Count
-    """Hidden width of the SwiGLU feed-forward."""
+    """Hidden width of the SwiGLU feed-forward, or of each expert."""
     vocab_size: Count | None = None
     """Null takes the tokenizer's size."""
     rope_theta: Positive = 10_000.0
     """Base of the rotary position embedding."""
     norm_epsilon: Positive = 1e-5
     """Added to the mean square in RMSNorm."""
-    attention: Literal["auto", "reference"] = "auto"
-    """The attention kernel. The run prints which it uses."""
-    remat: Literal["none", "dots", "full"] = "full"
-    """What a layer recomputes in the backward pass: nothing, all but its weight products, or all."""
+    sliding_window: Count | None = None
+    """The most tokens that one attends to, itself included. Null: all before it in its document."""
+    parallel_block: bool = False
+    """Attention and the feed-forward read the same input through one norm, as in PaLM."""
+    tied_embeddings: bool = False
+    """One matrix embeds the tokens and scores them."""
+    experts: Annotated[Whole, Field(ge=2, le=MOST_EXPERTS)] | None = None
+    """Makes each feed-forward a [mixture](models.md#mixture-of-experts) of this many. Null: dense."""
+    experts_per_token: Annotated[Count, Field(le=MOST_EXPERTS_PER_TOKEN)] = 2
+    """How many the router chooses."""
+    shared_experts: Annotated[Whole, Field(ge=0)] = 0
+    """Further experts, which every token goes through."""
+    normalize_gates: bool = True
+    """Scale the chosen experts' probabilities to sum to 1. A single one is never scaled."""
+    capacity_factor: Positive | None = None
+    """An expert drops what exceeds this multiple of an even share of a device's tokens. Null: drops none."""
+    balance_loss: Annotated[Number, Field(ge=0)] = 0.01
+    """Weight of the loss that evens out the experts' loads."""
+    router_z_loss: Annotated[Number, Field(ge=0)] = 0.001
+    """Weight of the loss that keeps the router's logits small."""
+    attention: Kernel = "auto"
+    """The attention [kernel](models.md#kernels). `auto` is `pallas` on a TPU, and `reference` elsewhere."""
+    grouped_matmul: Kernel = "auto"
+    """The experts' kernel, chosen in the same way."""
+    remat: Remat = "full"
+    """How much the backward pass [recomputes](planning.md#remat), from the least to the most."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,9 +98,28 @@ class Model(Section):
             raise InvalidValue("kv_heads", f"{self.kv_heads} does not divide model.heads ({self.heads})")
         return self
 
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.experts and self.experts_per_token > self.experts:
+            raise InvalidValue(
+                "experts_per_token", f"{self.experts_per_token} is more than model.experts ({self.experts})"
+            )
+        for key in ("shared_experts", "capacity_factor"):
+            if getattr(self, key) and not self.experts:
+                raise InvalidValue(key, "the model has no experts", "Set model.experts, or remove this key.")
+        return self
+
     @property
     def head_dim(self) -> int:
         return self.dim // self.heads
+
+    def kernel_names(self, platform: str) -> dict[str, str]:
+        """`pallas` or `reference`, for each kernel that the model has."""
+        wanted = {"attention": self.attention} | (
+            {"grouped_matmul": self.grouped_matmul} if self.experts else {}
+        )
+        usual = "pallas" if platform == "tpu" else "reference"
+        return {job: usual if name == "auto" else name for job, name in wanted.items()}
 
 
 class Train(Section):
@@ -115,8 +161,10 @@ class Mesh(Section):
     """Replicas of the weights, each with its own rows. One axis may be -1: all remaining devices."""
     fsdp: Whole = -1
     """Devices that split the rows, the weights and the optimizer state. 1 if another axis is -1."""
-    expert: Literal[1] = 1
-    """The decoder is dense, so this axis has size 1."""
+    expert: Whole = 1
+    """Devices that hold different experts, and exchange tokens. For all else they act like `fsdp`."""
+    context: Whole = 1
+    """Devices that split each row's length, the weights and the optimizer state."""
     tensor: Whole = 1
     """Devices that split the heads, the feed-forward and the vocabulary, and share rows."""
 
@@ -161,7 +209,7 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     """The update rule and its schedule."""
     mesh: Mesh | None = None
-    """`auto` (or null) gives FSDP as many devices as divide `model.dim`, and data the rest."""
+    """`auto` (or null) lets podctl [choose the axes](recipes.md#the-mesh)."""
     checkpoint: Checkpoint = Checkpoint()
     """Where and how often to save."""
 

@@ -1,0 +1,185 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.corpus import make_recipe
+from tests.support.meshes import INTERPRETED, MESHES_OF_8, mesh_of
+from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
+from trainer.models.dispatch import map_to_tiles
+from trainer.models.experts import MixtureOfExperts
+from trainer.models.routing import route, router_metrics
+from trainer.spec.experts import exchange_sizes
+
+pallas = functools.partial(pallas_grouped_matmul, lowering=INTERPRETED)
+ROWS, LENGTH, DIM, EXPERTS = 8, 24, 16, 8
+
+
+def sizes_with(**model):
+    return make_recipe(model={"dim": DIM, "ffn_dim": 8, "experts": EXPERTS, **model}).model
+
+
+def compiled_layer(sizes, multiply):
+    """(weights, x, is_real, the result's gradient) -> result, totals, gradients"""
+    structure = nnx.graphdef(nnx.eval_shape(lambda: MixtureOfExperts(sizes, multiply, 1.0, nnx.Rngs(0))))
+
+    @jax.jit
+    def run(weights, x, is_real, d_result):
+        def layer(weights, x):
+            return nnx.merge(structure, weights)(x, is_real)
+
+        result, pull_back, totals = jax.vjp(layer, weights, x, has_aux=True)
+        return result, totals, pull_back(d_result)
+
+    return run
+
+
+def random_case(favoured=(), *, padded=False, shared=0):
+    """Every token chooses among the `favoured` experts, if there are any."""
+    chance = np.random.default_rng(len(favoured))
+
+    def matrices(*count, width=8):
+        shapes = {"gate": (DIM, width), "up": (DIM, width), "down": (width, DIM)}
+        return {name: 0.3 * chance.standard_normal((*count, *shape), "f") for name, shape in shapes.items()}
+
+    weights = {"router": 0.3 * chance.standard_normal((DIM, EXPERTS), "f"), **matrices(EXPERTS)}
+    weights |= {"shared": matrices(width=8 * shared)} if shared else {}
+    x, d_result = chance.standard_normal((2, ROWS, LENGTH, DIM), "f")
+    x[..., 0] = 1
+    weights["router"][0, list(favoured)] += 12
+    is_real = np.arange(LENGTH) < (np.arange(ROWS)[:, None] * 3 if padded else np.full((ROWS, 1), LENGTH))
+    return weights, x, is_real, d_result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def per_token_loop(top_k, weights, x, is_real, d_result):
+    def swiglu(token, of):
+        return (jax.nn.silu(token @ of["gate"]) * (token @ of["up"])) @ of["down"]
+
+    def one_token(weights, token, real):
+        gates, chosen = jax.lax.top_k(jax.nn.softmax(token @ weights["router"]), top_k)
+        gates /= gates.sum() if top_k > 1 else 1
+        experts = [{name: weights[name][index] for name in ("gate", "up", "down")} for index in chosen]
+        routed = real * sum(gate * swiglu(token, expert) for gate, expert in zip(gates, experts, strict=True))
+        return routed + (swiglu(token, weights["shared"]) if "shared" in weights else 0)
+
+    def layer(weights, x):
+        tokens = (x.reshape(-1, DIM), is_real.ravel())
+        return jax.lax.map(lambda one: one_token(weights, *one), tokens).reshape(x.shape)
+
+    result, pull_back = jax.vjp(layer, weights, x)
+    return result, pull_back(d_result)
+
+
+def assert_matches_the_loop(sizes, mesh, multiply, cases):
+    run = compiled_layer(sizes, multiply)
+    for case in cases:
+        expected = per_token_loop(sizes.experts_per_token, *case)
+        with jax.set_mesh(mesh_of(**mesh)):
+            result, totals, gradients = jax.device_get(run(*case))
+        for found, wanted in zip(*map(jax.tree.leaves, ((result, gradients), expected)), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=5e-5, rtol=1e-5, equal_nan=False)
+        assert (totals.load.sum(), totals.dropped) == (case[2].sum() * sizes.experts_per_token, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", MESHES_OF_8, ids=str)
+def test_every_mesh_matches_a_per_token_loop(mesh):
+    cases = [random_case(), random_case([0, 3, 6]), random_case([4, 5]), random_case(padded=True)]
+    assert_matches_the_loop(sizes_with(), mesh, reference_grouped_matmul, cases)
+
+
+@pytest.mark.parametrize("mesh", [{}, {"expert": 4, "tensor": 2}], ids=str)
+def test_the_pallas_kernel_matches_it_with_all_tokens_at_one_expert_and_with_none(mesh):
+    sizes = sizes_with(experts_per_token=1, shared_experts=2)
+    cases = [random_case(shared=2), random_case([5], shared=2), random_case([2], padded=True, shared=2)]
+    weights, x, is_real, d_result = cases[0]
+
+    assert exchange_sizes(sizes, ROWS * LENGTH // 4, 4).may_overflow
+    assert_matches_the_loop(sizes, mesh, pallas, [*cases, (weights, x, ~is_real, d_result)])
+
+
+@pytest.mark.parametrize("multiply", [pallas, reference_grouped_matmul], ids=["pallas", "reference"])
+def test_idle_experts_get_exactly_no_gradient(multiply):
+    weights, x, _, d_result = random_case([0, 2])
+    weights = {name: array[..., :4] if name == "router" else array[:4] for name, array in weights.items()}
+
+    with jax.set_mesh(mesh_of()):
+        run = compiled_layer(sizes_with(experts=4), multiply)
+        _, totals, (gradients, _) = run(weights, x[:1, :8], np.ones((1, 8), bool), d_result[:1, :8])
+
+    assert totals.load.tolist() == [8, 0, 8, 0]
+    for name in ("gate", "up", "down"):
+        assert np.asarray(gradients[name]).any(axis=(1, 2)).tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize("mesh", [{"data": 2}, {"expert": 2}], ids=str)
+def test_a_capacity_drops_each_devices_latest_tokens_and_counts_them(mesh):
+    weights, x, is_real, d_result = random_case([5])
+    kept = (np.arange(ROWS * LENGTH) % 96 < 1.5 * 96 / EXPERTS).reshape(ROWS, LENGTH)
+    run = compiled_layer(sizes_with(experts_per_token=1, capacity_factor=1.5), reference_grouped_matmul)
+
+    with jax.set_mesh(mesh_of(**mesh)):
+        result, totals, _ = run(weights, x, is_real, d_result)
+
+    np.testing.assert_allclose(result, per_token_loop(1, weights, x, kept, d_result)[0], atol=1e-5)
+    assert totals.dropped == (~kept).sum() == 156
+
+
+def test_the_router_losses_follow_their_formulas_whatever_the_padding():
+    logits = np.random.default_rng(0).standard_normal((1, 64, 4), "f")
+    real = np.exp(np.float64(logits[0, :10]))
+    shares = np.bincount(np.argsort(real)[:, -2:].ravel(), minlength=4) / 20
+
+    for length in (16, 64):
+        _, totals = jax.jit(route, static_argnums=(2, 3))(
+            logits[:, :length], np.arange(length)[None] < 10, 2, True
+        )
+        metrics = router_metrics(jax.tree.map(lambda total: total[None], totals), 10)
+
+        assert metrics == {
+            "balance_loss": pytest.approx(4 * shares @ (real / real.sum(1, keepdims=True)).mean(0), 1e-6),
+            "router_z_loss": pytest.approx((np.log(real.sum(1)) ** 2).mean(), 1e-6),
+            "expert_load": pytest.approx(shares),
+            "expert_load_max": pytest.approx(4 * shares.max()),
+            "dropped_tokens": 0,
+        }
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.integers(0, 1000))
+def test_the_row_map_gives_each_choice_a_row_of_its_own_in_its_experts_tile(common, seed):
+    experts = np.random.default_rng(seed).choice(common, (100, 2))
+    is_real = experts < 5
+
+    (rows, sources), tiles = jax.device_get(jax.jit(map_to_tiles, static_argnums=1)(experts, 5))
+
+    tile = rows[is_real] // (len(sources) // len(tiles.groups))
+    assert sources[rows[is_real]].tolist() == np.flatnonzero(is_real).tolist()
+    assert (sources < experts.size).sum() == is_real.sum()
+    assert (rows[~is_real] == len(sources)).all()
+    assert tiles.groups[tile].tolist() == experts[is_real].tolist()
+    assert set(tile) | {0} == set(range(tiles.used))
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(24, 40), (1024, 600), (700, 1280)])
+def test_the_grouped_matmul_matches_its_twin_across_blocks(inner, outer):
+    chance = np.random.default_rng(0)
+    x, d_result = (chance.standard_normal((96, width), "f") for width in (inner, outer))
+    matrices = chance.standard_normal((4, inner, outer), "f") / np.float32(inner**0.5)
+    d_result[80:] = 0
+
+    def run(multiply, x, matrices, d_result):
+        tiles = Tiles(jnp.array([0, 0, 0, 2, 2, 3]), jnp.array(5))
+        result, pull_back = jax.vjp(lambda *pair: multiply(*pair, tiles), x, matrices)
+        d_x, d_matrices = pull_back(d_result)
+        return result[:80], d_x[:80], d_matrices
+
+    kernels = (pallas, reference_grouped_matmul)
+    both = (jax.jit(run, static_argnums=0)(multiply, x, matrices, d_result) for multiply in kernels)
+    for found, expected in zip(*both, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-5, equal_nan=False)

@@ -1,0 +1,255 @@
+"""Flash attention in Pallas, forward and backward.
+
+Each query sees one unbroken span of keys. Causality, packed documents and a sliding window all come down to
+that, so the kernels know none of them, and a block of queries visits only the blocks that its spans touch.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from trainer.kernels.lowering import LANES, Lowering, pad_to_multiple
+
+ATTENDED = "attended"  # a remat policy's name for what the backward pass needs of the forward one
+_LARGEST_BLOCK = 512  # Several float32 squares of this size, and heads of 256, fit v3's 16 MiB of VMEM.
+_LOWEST = -1e30  # A finite first maximum: a query may see nothing in the first blocks that it visits.
+
+
+class Visits(NamedTuple):
+    """For each block of each row, flattened: the run of the other side's blocks that it meets."""
+
+    start: Array
+    steps: Array
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    lowering: Lowering
+    queries: int
+    keys: int
+
+
+def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Lowering) -> Array:
+    """Takes and returns what `reference_attention` does."""
+    length = q.shape[1]
+    blocks = _Blocks(lowering, block_size(length), block_size(k.shape[1]))
+    q = pad_to_multiple(q.swapaxes(1, 2), 2, blocks.queries)
+    k, v = (pad_to_multiple(x.swapaxes(1, 2), 2, blocks.keys) for x in (k, v))
+    spans = pad_to_multiple(spans, 1, blocks.queries, "edge")
+    return _attend(blocks, q, k, v, spans)[:, :, :length].swapaxes(1, 2)
+
+
+def block_size(length: int) -> int:
+    """The largest that pads the length by at most an eighth."""
+    sizes = (_LARGEST_BLOCK, _LARGEST_BLOCK // 2)
+    return next((size for size in sizes if -length % size <= length // 8), LANES)
+
+
+def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:
+    """Those of the blocks of queries, and those of the blocks of keys."""
+    by_block = spans.reshape(spans.shape[0], -1, query_block, 2) // key_block
+    first, last = by_block[..., 0].min(-1), by_block[..., 1].max(-1)
+    key_blocks = jnp.arange(keys // key_block)[:, None]
+    meets = (first[:, None] <= key_blocks) & (key_blocks <= last[:, None])  # [batch, keys, queries]
+    start = meets.argmax(-1)
+    end = jnp.where(meets, jnp.arange(meets.shape[-1]) + 1, 0).max(-1)
+    return Visits(first.ravel(), (last - first + 1).ravel()), Visits(start.ravel(), (end - start).ravel())
+
+
+def _visited(visits: tuple[Any, ...], own: Any, step: Any) -> Any:
+    """A spare step stays on the last block, so that nothing is fetched for it."""
+    start, count = visits
+    return start[own] + jnp.maximum(jnp.minimum(step, count[own] - 1), 0)
+
+
+def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *, keys_axis: int) -> Array:
+    """Queries by keys, for spans of [queries, 2]; or keys by queries, for spans of [2, queries]."""
+    scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
+    key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
+    first, last = (spans[:, :1], spans[:, 1:]) if keys_axis else (spans[:1], spans[1:])
+    return jnp.where((first <= key) & (key <= last), scores, -jnp.inf)
+
+
+class _QueryGrid:
+    """Rows x heads x blocks of queries x the blocks of keys that each visits."""
+
+    def __init__(self, blocks: _Blocks, q: Array, k: Array, spans: Array) -> None:
+        batch, heads, length, dim = q.shape
+        self._count, group = length // blocks.queries, heads // k.shape[1]
+        self.visits = plan_visits(spans, blocks.queries, blocks.keys, k.shape[2])[0]
+        self.shape = (batch, heads, self._count, self.visits.steps.max())
+
+        def key_index(row: Any, head: Any, block: Any, step: Any, *visits: Any) -> tuple[Any, ...]:
+            return row, jax.lax.div(head, group), _visited(visits, row * self._count + block, step), 0
+
+        self.queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, i, *_: (b, h, i, 0))
+        self.keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
+        self.spans = pl.BlockSpec((None, blocks.queries, 2), lambda b, h, i, *_: (b, i, 0))
+        self.sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, i, *_: (b, h, 0, i))
+
+    def place(self, start: Any, count: Any) -> tuple[Any, Any, Any]:
+        """In a kernel: the step, the number of steps that have work, and this step's block of keys."""
+        own, step = pl.program_id(0) * self._count + pl.program_id(2), pl.program_id(3)
+        return step, count[own], start[own] + step
+
+
+def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tuple[Array, Array]:
+    """Also returns the logarithm of each query's softmax denominator, [batch, heads, 1, time]."""
+    grid = _QueryGrid(blocks, q, k, spans)
+
+    def body(*refs: Any) -> None:
+        start, count, q, k, v, spans, result, log_sum, highest, total, weighted = refs
+        step, steps, key_block = grid.place(start, count)
+
+        @pl.when(step == 0)
+        def _begin() -> None:
+            highest[...] = jnp.full_like(highest, _LOWEST)
+            total[...] = jnp.zeros_like(total)
+            weighted[...] = jnp.zeros_like(weighted)
+
+        @pl.when(step < steps)
+        def _visit() -> None:
+            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
+            new_highest = jnp.maximum(highest[...], scores.max(axis=1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_highest), jnp.exp(highest[...] - new_highest)
+            highest[...] = new_highest
+            total[...] = decay * total[...] + weights.sum(axis=1, keepdims=True)
+            weighted[...] = decay * weighted[...] + blocks.lowering.dot(weights, v[...])
+
+        @pl.when(step == steps - 1)
+        def _end() -> None:
+            result[...] = (weighted[...] / total[...]).astype(result.dtype)
+            # Stored as a row, because HBM would pad a column to 128 times its size.
+            column = highest[...] + jnp.log(total[...])
+            log_sum[...] = jnp.broadcast_to(column, (blocks.queries, LANES)).T[:1]
+
+    batch, heads, length, dim = q.shape
+    return blocks.lowering.call(
+        body,
+        "attention_forward",
+        [
+            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32),
+        ],
+        summed_axes=1,
+        num_scalar_prefetch=2,
+        grid=grid.shape,
+        in_specs=[grid.queries, grid.keys, grid.keys, grid.spans],
+        out_specs=[grid.queries, grid.sums],
+        scratch_shapes=[pltpu.VMEM((blocks.queries, width), jnp.float32) for width in (1, 1, dim)],
+    )(*grid.visits, q, k, v, spans)
+
+
+def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Array:
+    grid, dot = _QueryGrid(blocks, q, k, spans), blocks.lowering.dot
+
+    def body(*refs: Any) -> None:
+        start, count, q, k, v, spans, d_result, log_sum, baseline, d_q, total = refs
+        step, steps, key_block = grid.place(start, count)
+
+        @pl.when(step == 0)
+        def _begin() -> None:
+            total[...] = jnp.zeros_like(total)
+
+        @pl.when(step < steps)
+        def _visit() -> None:
+            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
+            weights = jnp.exp(scores - log_sum[0][:, None])
+            d_scores = weights * (dot(d_result[...], v[...], over=(1, 1)) - baseline[0][:, None])
+            total[...] += dot(d_scores, k[...])
+
+        @pl.when(step == steps - 1)
+        def _end() -> None:
+            d_q[...] = (total[...] * q.shape[-1] ** -0.5).astype(d_q.dtype)
+
+    return blocks.lowering.call(
+        body,
+        "attention_query_gradient",
+        jax.ShapeDtypeStruct(q.shape, q.dtype),
+        summed_axes=1,
+        num_scalar_prefetch=2,
+        grid=grid.shape,
+        in_specs=[grid.queries, grid.keys, grid.keys, grid.spans, grid.queries, grid.sums, grid.sums],
+        out_specs=grid.queries,
+        scratch_shapes=[pltpu.VMEM((blocks.queries, q.shape[-1]), jnp.float32)],
+    )(*grid.visits, q, k, v, spans, *of_result)
+
+
+def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Any:
+    """The grid is rows x key heads x blocks of keys x their query heads x the queries that see them."""
+    batch, kv_heads, length, dim = k.shape
+    key_blocks, group, dot = length // blocks.keys, q.shape[1] // kv_heads, blocks.lowering.dot
+    visits = plan_visits(spans, blocks.queries, blocks.keys, length)[1]
+
+    def body(*refs: Any) -> None:
+        _, count, q, k, v, spans, d_result, log_sum, baseline, d_k, d_v, k_total, v_total = refs
+        row, key_block, member, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
+        is_last = (member == group - 1) & (step == pl.num_programs(4) - 1)
+
+        @pl.when((member == 0) & (step == 0))
+        def _begin() -> None:
+            k_total[...] = jnp.zeros_like(k_total)
+            v_total[...] = jnp.zeros_like(v_total)
+
+        @pl.when(step < count[row * key_blocks + key_block])
+        def _visit() -> None:
+            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
+            weights = jnp.exp(scores - log_sum[...])
+            v_total[...] += dot(weights, d_result[...])
+            k_total[...] += dot(weights * (dot(v[...], d_result[...], over=(1, 1)) - baseline[...]), q[...])
+
+        @pl.when(is_last)
+        def _end() -> None:
+            d_k[...] = (k_total[...] * dim**-0.5).astype(d_k.dtype)
+            d_v[...] = v_total[...].astype(d_v.dtype)
+
+    def of_queries(shape: tuple[int | None, ...], arrange: Any) -> pl.BlockSpec:
+        def index(row: Any, head: Any, block: Any, member: Any, step: Any, *visits: Any) -> Any:
+            return arrange(row, head * group + member, _visited(visits, row * key_blocks + block, step))
+
+        return pl.BlockSpec(shape, index)
+
+    keys = pl.BlockSpec((None, None, blocks.keys, dim), lambda b, h, j, *_: (b, h, j, 0))
+    queries = of_queries((None, None, blocks.queries, dim), lambda b, h, i: (b, h, i, 0))
+    sums = of_queries((None, None, 1, blocks.queries), lambda b, h, i: (b, h, 0, i))
+    span_rows = of_queries((None, 2, blocks.queries), lambda b, h, i: (b, 0, i))
+    return blocks.lowering.call(
+        body,
+        "attention_key_gradients",
+        [jax.ShapeDtypeStruct(k.shape, k.dtype)] * 2,
+        summed_axes=2,
+        num_scalar_prefetch=2,
+        grid=(batch, kv_heads, key_blocks, group, visits.steps.max()),
+        in_specs=[queries, keys, keys, span_rows, queries, sums, sums],
+        out_specs=[keys, keys],
+        scratch_shapes=[pltpu.VMEM((blocks.keys, dim), jnp.float32)] * 2,
+    )(*visits, q, k, v, spans.swapaxes(1, 2), *of_result)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Array:
+    """Heads come before time here, and both lengths are whole blocks."""
+    return _forward(blocks, q, k, v, spans)[0]
+
+
+def _attend_and_keep(blocks: _Blocks, *inputs: Array) -> tuple[Array, Any]:
+    result, log_sum = (checkpoint_name(array, ATTENDED) for array in _forward(blocks, *inputs))
+    return result, (inputs, result, log_sum)
+
+
+def _attend_backward(blocks: _Blocks, kept: Any, d_result: Array) -> tuple[Any, ...]:
+    inputs, result, log_sum = kept
+    # Softmax's gradient subtracts each query's weighted mean, which equals this.
+    baseline = (result.astype(jnp.float32) * d_result).sum(-1)[:, :, None]
+    arguments = (*inputs, d_result, log_sum, baseline)
+    return _query_gradient(blocks, *arguments), *_key_gradients(blocks, *arguments), None
+
+
+_attend.defvjp(_attend_and_keep, _attend_backward)

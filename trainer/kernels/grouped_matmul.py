@@ -1,0 +1,139 @@
+"""Multiply each group of rows by its own matrix, in Pallas and in plain `jax.numpy`.
+
+Every group starts on a tile of rows. So a tile has one matrix, the kernels need no mask, and their grids
+end at the last tile that is in use.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from trainer.kernels.lowering import LANES, Lowering, pad_to_multiple
+
+_LARGEST_BLOCK_BYTES = 2048  # along one axis. A square of that, buffered twice, leaves room in 16 MiB.
+
+
+class Tiles(NamedTuple):
+    groups: Array  # [tiles], ascending
+    used: Array  # how many tiles hold rows; at least 1
+
+
+GroupedMatmul = Callable[[Array, Array, Tiles], Array]
+
+
+def reference_grouped_matmul(x: Array, matrices: Array, tiles: Tiles) -> Array:
+    """x: [rows, in]. matrices: [groups, in, out]. Result: [rows, out], undefined past the used tiles."""
+    by_tile = x.reshape(len(tiles.groups), -1, x.shape[-1])
+    return (by_tile @ matrices[tiles.groups]).reshape(len(x), -1)
+
+
+def pallas_grouped_matmul(x: Array, matrices: Array, tiles: Tiles, lowering: Lowering) -> Array:
+    """Takes and returns what `reference_grouped_matmul` does."""
+    _, inner, outer = matrices.shape
+    if inner > _largest_block(x, lowering):
+        x, matrices = pad_to_multiple(x, 1, LANES), pad_to_multiple(matrices, 1, LANES)
+    if outer > _largest_block(x, lowering):
+        matrices = pad_to_multiple(matrices, 2, LANES)
+    return _multiply(lowering, x, matrices, tiles)[:, :outer]
+
+
+def _largest_block(x: Array, lowering: Lowering) -> int:
+    return _LARGEST_BLOCK_BYTES // (4 if lowering.widens else x.dtype.itemsize)
+
+
+def _block(width: int, largest: int) -> int:
+    return width if width <= largest else max(n for n in range(LANES, largest + 1, LANES) if width % n == 0)
+
+
+def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, transposed: bool) -> Array:
+    rows, inner, outer = len(x) // len(tiles.groups), x.shape[1], matrices.shape[1 if transposed else 2]
+    inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
+
+    def body(_: Any, x: Any, matrix: Any, result: Any, total: Any) -> None:
+        step = pl.program_id(2)
+
+        @pl.when(step == 0)
+        def _begin() -> None:
+            total[...] = jnp.zeros_like(total)
+
+        total[...] += lowering.dot(x[...], matrix[...], over=(1, int(transposed)))
+
+        @pl.when(step == inner // inner_block - 1)
+        def _end() -> None:
+            result[...] = total[...].astype(result.dtype)
+
+    if transposed:
+        matrix = pl.BlockSpec((None, outer_block, inner_block), lambda n, t, k, groups: (groups[t], n, k))
+    else:
+        matrix = pl.BlockSpec((None, inner_block, outer_block), lambda n, t, k, groups: (groups[t], k, n))
+    return lowering.call(
+        body,
+        "grouped_matmul",
+        jax.ShapeDtypeStruct((len(x), outer), x.dtype),
+        summed_axes=2,
+        num_scalar_prefetch=1,
+        grid=(outer // outer_block, tiles.used, inner // inner_block),
+        in_specs=[pl.BlockSpec((rows, inner_block), lambda n, t, k, _: (t, k)), matrix],
+        out_specs=pl.BlockSpec((rows, outer_block), lambda n, t, k, _: (t, n)),
+        scratch_shapes=[pltpu.VMEM((rows, outer_block), jnp.float32)],
+    )(tiles.groups, x, matrices)
+
+
+def _matrix_gradients(lowering: Lowering, x: Array, d_result: Array, tiles: Tiles, groups: int) -> Array:
+    count, inner, outer = len(tiles.groups), x.shape[1], d_result.shape[1]
+    inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
+
+    def body(groups: Any, x: Any, d_result: Any, d_matrix: Any, total: Any) -> None:
+        tile, last = pl.program_id(2), pl.num_programs(2) - 1
+
+        @pl.when((tile == 0) | (groups[jnp.maximum(tile - 1, 0)] != groups[tile]))
+        def _begin() -> None:
+            total[...] = jnp.zeros_like(total)
+
+        total[...] += lowering.dot(x[...], d_result[...], over=(0, 0))
+
+        @pl.when((tile == last) | (groups[jnp.minimum(tile + 1, last)] != groups[tile]))
+        def _end() -> None:
+            d_matrix[...] = total[...].astype(d_matrix.dtype)
+
+    gradients = lowering.call(
+        body,
+        "grouped_matmul_gradient",
+        jax.ShapeDtypeStruct((groups, inner, outer), x.dtype),
+        summed_axes=1,
+        num_scalar_prefetch=1,
+        grid=(inner // inner_block, outer // outer_block, tiles.used),
+        in_specs=[
+            pl.BlockSpec((len(x) // count, inner_block), lambda k, n, t, _: (t, k)),
+            pl.BlockSpec((len(x) // count, outer_block), lambda k, n, t, _: (t, n)),
+        ],
+        out_specs=pl.BlockSpec((None, inner_block, outer_block), lambda k, n, t, groups: (groups[t], k, n)),
+        scratch_shapes=[pltpu.VMEM((inner_block, outer_block), jnp.float32)],
+    )(tiles.groups, x, d_result)
+    # The kernel never writes the block of a group that has no tile.
+    has_tile = ((tiles.groups == jnp.arange(groups)[:, None]) & (jnp.arange(count) < tiles.used)).any(axis=1)
+    return jnp.where(has_tile[:, None, None], gradients, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _multiply(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> Array:
+    return _product(lowering, x, matrices, tiles, transposed=False)
+
+
+def _multiply_and_keep(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> tuple[Array, Any]:
+    return _product(lowering, x, matrices, tiles, transposed=False), (x, matrices, tiles)
+
+
+def _multiply_backward(lowering: Lowering, kept: Any, d_result: Array) -> tuple[Any, ...]:
+    x, matrices, tiles = kept
+    d_x = _product(lowering, d_result, matrices, tiles, transposed=True)
+    return d_x, _matrix_gradients(lowering, x, d_result, tiles, len(matrices)), None
+
+
+_multiply.defvjp(_multiply_and_keep, _multiply_backward)

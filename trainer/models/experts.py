@@ -1,0 +1,78 @@
+"""A feed-forward that is a mixture of experts."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from trainer.kernels.grouped_matmul import GroupedMatmul
+from trainer.models.dispatch import map_to_tiles, permute, queue_up, restore
+from trainer.models.exchange import PRODUCT, exchange
+from trainer.models.layers import SwiGLU, weight
+from trainer.models.routing import Choices, RouterTotals, route
+from trainer.sharding import constrain, devices_along, gather_along, per_device
+from trainer.spec.experts import exchange_sizes, expert_capacity
+from trainer.spec.recipe import Model
+
+_INWARD = ("experts", "expert_embed", "ffn")
+_OUTWARD = ("experts", "ffn", "expert_embed")
+_TOKENS = ("batch", "length", None)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, sizes: Model, multiply: GroupedMatmul, output_std: float, rngs: nnx.Rngs) -> None:
+        assert sizes.experts
+        self.sizes, self.count, self.multiply = sizes, sizes.experts, multiply
+        self.router = weight(rngs, (sizes.dim, sizes.experts), ("embed", None))
+        self.gate = weight(rngs, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
+        self.up = weight(rngs, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
+        self.down = weight(rngs, (sizes.experts, sizes.ffn_dim, sizes.dim), _OUTWARD, output_std)
+        if sizes.shared_experts:
+            self.shared = SwiGLU(sizes.dim, sizes.shared_experts * sizes.ffn_dim, output_std, rngs)
+
+    def __call__(self, x: Array, is_real: Array) -> tuple[Array, RouterTotals]:
+        """x and the result: [batch, time, dim]. Padding goes to no routed expert."""
+        sizes = self.sizes
+        # A TPU would round a float32 product's operands to bfloat16, and so change close choices.
+        logits = jnp.matmul(x.astype(jnp.float32), self.router[...], precision="highest")
+        choices, totals = route(
+            constrain(logits, *_TOKENS), is_real, sizes.experts_per_token, sizes.normalize_gates
+        )
+        weights = (matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down))
+        parts, dropped = per_device(
+            self._on_device, [_TOKENS] * 3 + [_INWARD, _INWARD, _OUTWARD], [("ffn", *_TOKENS), _TOKENS]
+        )(x, *choices, *weights)
+        result = constrain(parts.sum(axis=0, dtype=x.dtype), *_TOKENS)
+        return result + self.shared(x) if sizes.shared_experts else result, totals._replace(
+            dropped=dropped.sum()
+        )
+
+    def _on_device(self, x: Array, experts: Array, gates: Array, *shards: Array) -> tuple[Array, Array]:
+        """Returns the part of the result that this device's columns give, and which choices were dropped."""
+        weights = tuple(
+            gather_along("expert_embed", shard, dimension)
+            for shard, dimension in zip(shards, (1, 1, 2), strict=True)
+        )
+        tokens, chosen, gates = (array.reshape(-1, array.shape[-1]) for array in (x, experts, gates))
+        dropped = jnp.zeros(chosen.shape, bool)
+        if capacity := expert_capacity(self.sizes, len(tokens)):
+            # Every token's first choice queues before any second one.
+            dropped = (capacity <= queue_up(chosen.T, self.count)[0].T) & (chosen < self.count)
+            chosen = jnp.where(dropped, self.count, chosen)
+        if (devices := devices_along("experts")) == 1:
+            result = self._compute(tokens, chosen, gates, weights)
+        else:
+            sizes, held = exchange_sizes(self.sizes, len(tokens), devices), self.count // devices
+            result = exchange(self._compute, tokens, Choices(chosen, gates), weights, held, sizes)
+        return result.reshape(1, *x.shape), dropped.reshape(experts.shape)
+
+    def _compute(self, x: Array, experts: Array, gates: Array | None, weights: tuple[Array, ...]) -> Array:
+        gate, up, down = weights
+        row_map, tiles = map_to_tiles(experts, len(gate))
+
+        def multiply(rows: Array, matrices: Array) -> Array:
+            return checkpoint_name(self.multiply(rows, matrices, tiles), PRODUCT)
+
+        rows = permute(x, row_map)
+        return restore(multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down), gates, row_map)

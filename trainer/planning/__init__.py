@@ -1,0 +1,1 @@
+"""What `podctl plan` asks of the TPU compiler, which needs no TPU."""

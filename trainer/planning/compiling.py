@@ -1,0 +1,45 @@
+"""Compile the train step that a launch would run, and say what the compiler found. Needs `keep_offline`."""
+
+import math
+from typing import Any
+
+import jax
+
+from trainer.planning import hlo, refusal
+from trainer.planning.topology import absent_devices
+from trainer.sharding import build_mesh
+from trainer.spec.errors import WorkError
+from trainer.spec.workload import Workload
+from trainer.step import Program
+
+
+def compile_step(work: Workload) -> dict[str, Any]:
+    devices = absent_devices(work.accelerator, work.slices)
+    program = Program(work.recipe, work.vocab_size, build_mesh(work.mesh, devices))
+    known = {
+        "limit": devices[0].device_memory_bytes_limit,
+        "weights": _bytes_per_device(program.abstract_state["weights"]),
+        "optimizer": _bytes_per_device(program.abstract_state["optimizer"]),
+        "jax": jax.__version__,
+    }
+    try:
+        compiled = program.compile_train_step()
+    except jax.errors.JaxRuntimeError as error:
+        if refusal.is_out_of_device_memory(error):
+            return known | {"fits": False, "peak": refusal.needed_bytes(error)}
+        raise WorkError(
+            f"The TPU compiler refused the step: {refusal.first_line(error)}",
+            hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device.",
+        ) from None
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+    assert text and memory  # noqa: PT018
+    # Not the sum of arguments and temporaries, which can pass the limit for a step that fits.
+    found = {"peak": memory.peak_memory_in_bytes, "traffic": hlo.traffic(text)}
+    return known | found | {"fits": True, "pallas_calls": hlo.kernel_names(text)}
+
+
+def _bytes_per_device(tree: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )

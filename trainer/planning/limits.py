@@ -1,0 +1,40 @@
+"""End this process before a compile takes the machine's memory or the user's day."""
+
+import os
+import resource
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer.spec.errors import UserError, WorkError
+
+_SHARE_OF_FREE_MEMORY = 0.9
+_INSTEAD = "or compile on a worker with --pod, or pass --quick for an estimate."
+
+
+def enforce_limits(seconds: float, most_bytes: int | None, give_up: Callable[[UserError], None]) -> None:
+    """`give_up` is called from another thread, since a compile cannot be interrupted. It must not return."""
+    limit = most_bytes or int(_SHARE_OF_FREE_MEMORY * _free_bytes())
+    deadline, parent = time.monotonic() + seconds, os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 > limit:
+                message = f"The compile ran out of host memory: it passed {limit / 2**30:.3g} GiB."
+                give_up(WorkError(message, hint=f"Raise --max-memory or free some, {_INSTEAD}"))
+            if time.monotonic() > deadline:
+                message = f"The compile ran out of time: it passed {seconds:g} s."
+                give_up(WorkError(message, hint=f"Raise --timeout, {_INSTEAD}"))
+            time.sleep(0.1)
+        os._exit(1)  # Nobody is waiting for the answer.
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _free_bytes() -> int:
+    """libtpu is for Linux alone, so these files exist. A container's limit may be below the machine's."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    of_container = [text for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min([int(fields["MemAvailable:"]) << 10, *map(int, of_container)])

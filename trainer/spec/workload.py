@@ -1,0 +1,119 @@
+"""A recipe on a given pod: the sizes that every estimate starts from."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from trainer.spec.accelerators import Accelerator, parse_accelerator
+from trainer.spec.layout import ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, padded_vocabulary, size_of
+from trainer.spec.recipe import Recipe
+
+# What else a recipe holds changes neither the step's memory nor its work.
+_SHAPING_KEYS: dict[str, Any] = {
+    "task": True,
+    "model": True,
+    "mesh": True,
+    "data": {"sequence_length"},
+    "train": {"batch_size", "accumulation", "precision"},
+    "optimizer": {"name", "clip_norm"},
+}
+
+
+class Weights(NamedTuple):
+    """Numbers of parameters. The first five are one layer's."""
+
+    attention: int
+    feed_forward: int  # dense, or the shared experts
+    experts: int
+    router: int
+    norms: int
+    table: int  # the embedding, or the unembedding
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe
+    vocab_size: int
+    accelerator: Accelerator  # of one slice
+    slices: int = 1
+
+    @property
+    def devices(self) -> int:
+        return self.accelerator.devices * self.slices
+
+    @functools.cached_property
+    def mesh(self) -> Shape:
+        """Raises `RequestError` if the recipe's mesh or batch does not suit the pod."""
+        return mesh_shape(self.recipe, self.devices, self.slices)
+
+    @property
+    def weight_shards(self) -> int:
+        """Besides those of the tensor axis."""
+        return size_of(self.mesh, WEIGHT_AXES)
+
+    @property
+    def tokens(self) -> int:
+        """In a step, with any padding."""
+        return self.recipe.train.batch_size * self.recipe.data.sequence_length
+
+    @property
+    def device_tokens(self) -> int:
+        """What a device works on at once."""
+        return self.tokens // (size_of(self.mesh, (*ROW_AXES, "context")) * self.recipe.train.accumulation)
+
+    @property
+    def item_bytes(self) -> int:
+        return 2 if self.recipe.train.precision == "bfloat16" else 4
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        model = self.recipe.model
+        expert = 3 * model.dim * model.ffn_dim
+        return Weights(
+            attention=2 * model.dim * (model.heads + model.kv_heads) * model.head_dim,
+            feed_forward=expert * (model.shared_experts if model.experts else 1),
+            experts=expert * (model.experts or 0),
+            router=model.dim * (model.experts or 0),
+            norms=model.dim * (1 if model.parallel_block else 2),
+            table=model.dim * padded_vocabulary(self.vocab_size),
+        )
+
+    @property
+    def tables(self) -> int:
+        return 1 if self.recipe.model.tied_embeddings else 2
+
+    @property
+    def parameters(self) -> int:
+        model = self.recipe.model
+        return model.layers * sum(self.weights[:5]) + self.tables * self.weights.table + model.dim
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not choose."""
+        model = self.recipe.model
+        idle = model.experts - model.experts_per_token if model.experts else 0
+        return self.parameters - model.layers * idle * 3 * model.dim * model.ffn_dim
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """With these recipe keys set, each a `section.key` or the whole `mesh`."""
+        settings = dict(self.recipe)
+        for path, value in changes.items():
+            section, _, key = path.partition(".")
+            settings[section] = dict(settings[section]) | {key: value} if key else value
+        return replace(self, recipe=Recipe.model_validate(settings))
+
+    def to_json(self) -> dict[str, Any]:
+        """All that the compiled step depends on, and no more, so that it can be a cache's key."""
+        settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS) | {"mesh": self.mesh}
+        settings["data"]["sources"] = [{"builtin": "python-docs"}]  # never read
+        pod = {"accelerator": self.accelerator.name, "slices": self.slices}
+        return {"recipe": settings, "vocab_size": self.vocab_size, **pod}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        recipe, accelerator = (
+            Recipe.model_validate(fields["recipe"]),
+            parse_accelerator(fields["accelerator"]),
+        )
+        return cls(recipe, fields["vocab_size"], accelerator, fields["slices"])
