@@ -124,7 +124,8 @@ def _fetch_python(version: str) -> Path:
 
 def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     wheels = TOOLS / "wheels"
-    wanted = (ROOT / "uv.lock").read_bytes() + str([python.resolve() for python in pythons]).encode()
+    selection = ["--no-default-groups", "--group", "tools", "--extra", "tpu", "--no-emit-project"]
+    wanted = (ROOT / "uv.lock").read_bytes() + str([*selection, *map(Path.resolve, pythons)]).encode()
     done = wheels / f"complete-{hashlib.sha256(wanted).hexdigest()[:12]}"
     if done.exists():
         return
@@ -132,7 +133,6 @@ def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     shutil.rmtree(wheels, ignore_errors=True)
     wheels.mkdir()
     requirements = wheels / "requirements.txt"
-    selection = ["--no-default-groups", "--group", "tools", "--extra", "train", "--no-emit-project"]
     run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
     for python in pythons:
         download = [

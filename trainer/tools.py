@@ -1,4 +1,4 @@
-"""`python -m trainer.tools`: what podctl's `data` commands run, here or on a worker.
+"""`python -m trainer.tools`: what podctl's `plan` and `data` commands run, here or on a worker.
 
 One JSON request comes on standard input. JSON Lines go to standard output, the last of them a `summary`
 or an `error`. Both ends always come from the same release.
@@ -8,16 +8,39 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
+from trainer.planning.limits import enforce_limits
 from trainer.spec.data import Source
 from trainer.spec.errors import UserError
 from trainer.spec.open_files import allow_many_files
 from trainer.spec.recipe import Recipe
 
 
-def _answer(tool: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+def _plan(work: Any, libtpu_flags: str, **_: Any) -> dict[str, Any]:
+    from trainer.planning.topology import keep_offline
+
+    keep_offline()
+    os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags
+    from trainer.planning.compiling import compile_step
+    from trainer.spec.workload import Workload
+
+    return compile_step(Workload.from_json(work))
+
+
+def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
+    from trainer.data.storage import Storage
+    from trainer.data.tokenizer import load_tokenizer
+
+    return load_tokenizer(tokenizer, Storage(staged_root)).vocab_size
+
+
+def _answer(tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
+    if tool == "plan":
+        return [{"summary": _plan(**arguments)}]
+    if tool == "vocabulary":
+        return [{"summary": {"size": _vocabulary(**arguments)}}]
     from trainer.buckets import configure_buckets
 
     configure_buckets()
@@ -38,13 +61,19 @@ def main() -> int:
     allow_many_files()
     request = json.loads(sys.stdin.buffer.readline())
     os.environ.update(request.pop("variables"))
+
+    def complain(error: UserError) -> int:
+        failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
+        print(json.dumps({"error": failure}), file=messages)
+        return error.exit_status
+
+    if limits := request.pop("limits", None):
+        enforce_limits(**limits, give_up=lambda error: os._exit(complain(error)))
     try:
         for message in _answer(**request):
             print(json.dumps(message), file=messages)
     except UserError as error:
-        failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
-        print(json.dumps({"error": failure}), file=messages)
-        return error.exit_status
+        return complain(error)
     except (KeyboardInterrupt, BrokenPipeError):
         os._exit(130)
     return 0

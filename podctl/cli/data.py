@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from podctl.cli.options import AsJson, Overrides, Project, Zone, choose_pod, pod_option
+from podctl.cli.options import AsJson, Overrides, Project, RecipeName, Zone, choose_pod, pod_option
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -16,9 +16,7 @@ OnPod = Annotated[str | None, pod_option("Do it on this pod's first worker, and 
 
 
 def preview(
-    recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A file, or a bundled recipe such as llama.")
-    ],
+    recipe: RecipeName,
     overrides: Overrides = None,
     hosts: Annotated[int, typer.Option(min=1, metavar="N", help="Say which of N hosts has each row.")] = 1,
     steps: Annotated[int, typer.Option(min=1, metavar="K", help="Read this many steps.")] = 10,
@@ -37,7 +35,7 @@ def preview(
     """Show the rows that a recipe trains on, its mix, what its filters pass, and its padding."""
     from podctl import shipped
     from podctl.cli import console
-    from podctl.cli.data_display import DataDisplay
+    from podctl.cli.tool_display import ToolDisplay
     from podctl.runs.hardware import sections_for
     from podctl.runs.tools import run_tool
     from podctl.views.data import row_view, summary_view
@@ -61,7 +59,7 @@ def preview(
         else:
             console.show(row_view(message["row"]))
 
-    with closing(DataDisplay()) as display:
+    with closing(ToolDisplay()) as display:
         summary = run_tool(request, resolved, _pod(pod, zone, project), display, show)
     (console.err if as_json else console.out).print(summary_view(summary))
 
@@ -93,7 +91,7 @@ def prepare(
 ) -> None:
     """Convert a source to sharded ArrayRecord, as text or tokens. Run it again to go on after a stop."""
     from podctl.cli import console
-    from podctl.cli.data_display import DataDisplay
+    from podctl.cli.tool_display import ToolDisplay
     from podctl.runs.sources import resolve_source
     from podctl.runs.tools import run_tool
     from podctl.views.data import prepared_lines
@@ -115,7 +113,7 @@ def prepare(
         "jobs": jobs,
     }
     try:
-        with closing(DataDisplay()) as display:
+        with closing(ToolDisplay()) as display:
             summary = run_tool(
                 request, resolved, target, display, lambda sent: display.advance(sent["progress"])
             )

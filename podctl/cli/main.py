@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from podctl import notices
-from podctl.cli import cloud, copying, data, doctor, launching, pods, shells, watching
+from podctl.cli import cloud, copying, data, doctor, launching, plan, pods, shells, watching
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.open_files import allow_many_files
 
@@ -19,6 +19,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions
 pod_app = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
 data_app = typer.Typer(no_args_is_help=True, help="Look at training data, and convert it.")
 
+app.command()(plan.plan)
 app.command(cls=launching.LaunchCommand)(launching.launch)
 for command in (
     watching.status,

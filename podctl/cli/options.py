@@ -46,6 +46,9 @@ RunOption = Annotated[
     str | None,
     typer.Option("--run", metavar="RUN", help="Whose logs. Default: the pod's latest.", autocompletion=_runs),
 ]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A file, or a bundled recipe such as llama.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
 ]

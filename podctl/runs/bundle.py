@@ -28,9 +28,11 @@ MAX_STAGED_FILES = 10_000
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
 
-def build_bundle(resolved: ResolvedRecipe, fleet: Fleet) -> Bundle:
+def build_bundle(resolved: ResolvedRecipe | None, fleet: Fleet) -> Bundle:
     files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in shipped.TRAINER.rglob("*.py")}
     files |= {name: shipped.PROJECT / name for name in ("pyproject.toml", "uv.lock")}
+    if resolved is None:
+        return Bundle.of(files)
     named = [*transform_files(resolved), *_data_files(resolved, fleet), *_tokenizer_files(resolved, fleet)]
     return Bundle.of(files | {f"{STAGED_ROOT}{path}": Path(path) for path in named})
 

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from podctl import shipped
-from podctl.pods.pod import Pod
+from podctl.pods.pod import Pod, Worker
 
 # The versions that the lock covers, oldest first, and the one that uv fetches when workers share none.
 TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
@@ -18,6 +18,7 @@ _FETCHED_PYTHON = "3.12"
 _EXTRAS = {"cpu": "train", "gpu": "gpu", "tpu": "tpu"}
 # Measured on Linux for the first and last, with room to spare. CUDA's wheels are the bulk of the second.
 _BYTES_TO_INSTALL = {"train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
+_MEGASCALE_PORT = 8081
 
 _SENT_TO_EVERY_POD = (
     "HF_TOKEN",
@@ -102,6 +103,18 @@ def forwarded_variables(pod: Pod) -> dict[str, str]:
             name: value for name, value in os.environ.items() if name.upper().startswith(_SENT_TO_LOCAL_PODS)
         }
     return variables
+
+
+def slice_variables(pod: Pod, workers: Sequence[Worker], index: int) -> dict[str, str]:
+    """How libtpu finds the other slices."""
+    if pod.slices == 1:
+        return {}
+    return {
+        "MEGASCALE_COORDINATOR_ADDRESS": f"{workers[0].internal_address}:{_MEGASCALE_PORT}",
+        "MEGASCALE_PORT": str(_MEGASCALE_PORT),
+        "MEGASCALE_NUM_SLICES": str(pod.slices),
+        "MEGASCALE_SLICE_ID": str(workers[index].slice),
+    }
 
 
 def trainer_variables(platform: str, cpu_devices: int, search_path: str) -> dict[str, str]:

@@ -22,7 +22,8 @@ _ON_PURPOSE = "To train on the workers' CPUs on purpose, pass --platform cpu."
 class Hardware:
     platform: str
     devices: int
-    accelerator: Accelerator | None = None
+    accelerator: Accelerator | None = None  # of one slice
+    slices: int = 1
 
     @property
     def section_names(self) -> list[str]:
@@ -31,7 +32,8 @@ class Hardware:
 
     def __str__(self) -> str:
         kind = self.accelerator.name if self.accelerator else self.platform.upper()
-        return f"{self.devices} {kind} device{'s' if self.devices > 1 else ''}"
+        slices = f" in {self.slices} slices" if self.slices > 1 else ""
+        return f"{self.devices} {kind} device{'s' if self.devices > 1 else ''}{slices}"
 
 
 def sections_for(hardware: str) -> list[str]:
@@ -60,20 +62,15 @@ def choose_hardware(pod: Pod, facts: Mapping[int, Any], platform: str | None, cp
             pod, "GPU", {index: ("GPU", worker["gpus"]) for index, worker in facts.items()}
         )
         return Hardware("gpu", len(facts) * gpus)
-    if pod.slices > 1:
-        raise RequestError(
-            f"{pod.name} has {pod.slices} slices, and the bundled trainer cannot span slices.",
-            hint=f"Train on one with --pod {pod.name}-0, or run your own program with `launch -- CMD`.",
-        )
     chips = {index: (worker["tpu_family"], worker["tpu_chips"]) for index, worker in facts.items()}
     family, count = _same_everywhere(pod, "TPU", chips)
-    found = Accelerator(FAMILIES[family], len(facts) * count)
+    found = Accelerator(FAMILIES[family], len(facts) // pod.slices * count)
     if declared and found != declared:
         raise WorkError(
             f"{pod.name} should be a {declared.name}, but its workers make a {found.name}.",
             hint="Add the pod again with all of its hosts and the right --accelerator.",
         )
-    return Hardware("tpu", found.devices, found)
+    return Hardware("tpu", found.devices * pod.slices, found, pod.slices)
 
 
 def _same_everywhere(pod: Pod, noun: str, chips: Mapping[int, tuple[str, int]]) -> tuple[str, int]:

@@ -13,7 +13,7 @@ from podctl.remote.fleet import Fleet
 from podctl.remote.ignore import Ignored
 from podctl.remote.transfer import Bundle, send_bundle
 from podctl.runs.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
-from podctl.runs.environment import choose_environment, locked_uv
+from podctl.runs.environment import choose_environment, locked_uv, slice_variables
 from podctl.runs.job import Facts, Options, Plan
 from podctl.runs.progress import Progress
 from podctl.runs.record import Program, Run
@@ -21,8 +21,6 @@ from podctl.runs.requirements import Requirements, read_requirements, usual_requ
 from podctl.runs.start import Command
 from podctl.runs.storage import normalize_storage
 from trainer.spec.errors import RequestError
-
-_MEGASCALE_PORT = 8081
 
 
 def describe_program(
@@ -138,14 +136,7 @@ class ProgramJob:
             variables["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(options.platform, options.platform)
         if options.cpu_devices > 1:
             variables["JAX_NUM_CPU_DEVICES"] = str(options.cpu_devices)
-        if pod.slices > 1:
-            variables |= {
-                "MEGASCALE_COORDINATOR_ADDRESS": f"{fleet.workers[0].internal_address}:{_MEGASCALE_PORT}",
-                "MEGASCALE_PORT": str(_MEGASCALE_PORT),
-                "MEGASCALE_NUM_SLICES": str(pod.slices),
-                "MEGASCALE_SLICE_ID": str(fleet.workers[index].slice),
-            }
-        return variables
+        return variables | slice_variables(pod, fleet.workers, index)
 
 
 def _bundle_of(code: Path) -> Bundle:

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -46,30 +47,44 @@ _VARIABLES = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "
 _SECONDS_TO_END = 5
 
 
+class ToolDied(WorkError):
+    """It gave neither an answer nor an error."""
+
+    def __init__(self, status: int | None) -> None:
+        # A worker's shell reports a signal as 128 plus its number.
+        number = -status if status and status < 0 else (status or 0) - 128
+        names = {member.value: member.name for member in signal.Signals}
+        self.ending = f"was killed by {names[number]}" if number in names else f"ended with status {status}"
+        super().__init__(f"The trainer's process {self.ending}.")
+
+
 def run_tool(
     request: Message,
-    resolved: ResolvedRecipe,
+    resolved: ResolvedRecipe | None,
     pod: Pod | None,
     progress: Progress,
-    receive: Callable[[Message], None],
+    receive: Callable[[Message], None] | None = None,
+    *,
+    platform: str | None = None,
 ) -> Message:
-    """Returns the tool's summary. `resolved` names the local files that it needs."""
+    """Returns the tool's summary. It needs the local files of `resolved`, and the libraries of `platform`."""
     listener = _Listener(receive)
     if pod:
-        status = _run_on_pod(request, resolved, pod, progress, listener)
+        status = _run_on_pod(request, resolved, pod, platform, progress, listener)
     else:
-        transform_files(resolved)  # refuses what launch would
-        status = _run_here(request, progress, listener)
+        if resolved:
+            transform_files(resolved)  # refuses what launch would
+        status = _run_here(request, platform or "cpu", progress, listener)
     if error := listener.last.get("error"):
         kind = RequestError if error["exit_status"] == RequestError.exit_status else WorkError
         raise kind(error["message"], hint=error["hint"])
     if "summary" not in listener.last:
-        raise WorkError(f"The process that reads the data ended with status {status}.")
+        raise ToolDied(status)
     return listener.last["summary"]
 
 
 class _Listener:
-    def __init__(self, receive: Callable[[Message], None]) -> None:
+    def __init__(self, receive: Callable[[Message], None] | None) -> None:
         self._receive = receive
         self._rests = {STDOUT: bytearray(), STDERR: bytearray()}
         self.last: Message = {}
@@ -87,15 +102,15 @@ class _Listener:
                 notify(message["note"])
             elif "summary" in message or "error" in message:
                 self.last = message
-            else:
+            elif self._receive:
                 self._receive(message)
 
     def ended(self, worker: int, ending: Ending) -> None:
         pass
 
 
-def _run_here(request: Message, progress: Progress, listener: _Listener) -> int:
-    python = sys.executable if _has_locked_libraries() else _managed_python(progress)
+def _run_here(request: Message, platform: str, progress: Progress, listener: _Listener) -> int:
+    python = sys.executable if _has_locked_libraries(platform) else _managed_python(platform, progress)
     with tempfile.TemporaryDirectory() as search_path:
         # The trainer alone: beside it lie the packages of this Python, which may be another.
         Path(search_path, "trainer").symlink_to(shipped.TRAINER)
@@ -123,26 +138,28 @@ def _relay(pipe: IO[bytes], stream: str, listener: _Listener) -> None:
             listener.output(0, stream, data)
 
 
-def _has_locked_libraries() -> bool:
-    """Whether podctl was installed with its `train` extra, in the very versions that a run would use."""
-    for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]:
+def _has_locked_libraries(platform: str) -> bool:
+    """Whether podctl was installed with the right extra, in the very versions that a run would use."""
+    names = [wanted["name"] for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]]
+    for name in names + (["libtpu"] if platform == "tpu" else []):
         try:
-            version = importlib.metadata.version(wanted["name"])
+            version = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             return False
-        if version not in (package["version"] for package in locked_package(wanted["name"])):
+        if version not in (package["version"] for package in locked_package(name)):
             return False
     return True
 
 
-def _managed_python(progress: Progress) -> str:
-    """That of the environment which local pods use too."""
+def _managed_python(platform: str, progress: Progress) -> str:
+    """For the CPU, that of the environment which local pods use too."""
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
     pythons = probe.find_pythons(TRAINER_PYTHONS)
-    wanted = choose_environment("cpu", {0: {"pythons": pythons}})
+    wanted = choose_environment(platform, {0: {"pythons": pythons}})
     if python := environment.find(wanted.name):
         return python
-    progress.say("Installing the trainer's environment on this machine. This happens once.")
+    what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
+    progress.say(f"Installing {what} on this machine. This happens once.")
     base = pythons.get(wanted.python_version, wanted.python_version)
     report = functools.partial(progress.activity, 0)
     with refusals_as(WorkError):
@@ -152,7 +169,12 @@ def _managed_python(progress: Progress) -> str:
 
 
 def _run_on_pod(
-    request: Message, resolved: ResolvedRecipe, pod: Pod, progress: Progress, listener: _Listener
+    request: Message,
+    resolved: ResolvedRecipe | None,
+    pod: Pod,
+    platform: str | None,
+    progress: Progress,
+    listener: _Listener,
 ) -> int | None:
     pod.wait_until_ready(lambda state: progress.waiting(f"{pod.name} in {pod.settings.zone}", state))
     workers, variables = pod.workers()[:1], forwarded_variables(pod)
@@ -160,7 +182,8 @@ def _run_on_pod(
         with Fleet(workers) as fleet:
             facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
             fleet.call("set_variables", variables=variables).require_all()
-            wanted = choose_environment(usual_platform(pod, facts), facts)  # which a launch will reuse
+            # By default the one that a launch will reuse.
+            wanted = choose_environment(platform or usual_platform(pod, facts), facts)
             staged = stage(fleet, build_bundle(resolved, fleet), wanted, facts, progress)[0]
         settings = (
             f"{name}={value}" for name, value in (_VARIABLES | {"PYTHONPATH": staged.bundle_folder}).items()

@@ -9,9 +9,10 @@ from podctl.pods.pod import Pod
 from podctl.remote.fleet import Fleet
 from podctl.remote.transfer import Bundle
 from podctl.runs.bundle import STAGED_ROOT, build_bundle
-from podctl.runs.environment import choose_environment, trainer_variables
+from podctl.runs.environment import choose_environment, slice_variables, trainer_variables
 from podctl.runs.hardware import Hardware, choose_hardware, sections_for
 from podctl.runs.job import Facts, Options, Plan
+from podctl.runs.memory_check import check_memory
 from podctl.runs.progress import Progress
 from podctl.runs.record import Run
 from podctl.runs.staging import Staged, stage
@@ -38,8 +39,11 @@ class TrainerJob:
         hardware = choose_hardware(self.pod, facts, self.options.platform, self.options.cpu_devices)
         resolved = self.draft.resolve(self._sections or hardware.section_names)
         self._announce(hardware, resolved)
-        shape = mesh_shape(resolved.recipe, hardware.devices)  # refuses a mesh or batch that cannot fit
+        # Refuses a mesh or batch that cannot fit.
+        shape = mesh_shape(resolved.recipe, hardware.devices, hardware.slices)
         self.progress.say(f"Mesh: {describe_mesh(shape)}.")
+        if hardware.accelerator:
+            self.progress.say(check_memory(resolved.recipe, hardware.accelerator, hardware.slices))
         self._checked = hardware, resolved, build_bundle(resolved, fleet)
 
     def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> Plan:
@@ -47,7 +51,12 @@ class TrainerJob:
         settings = resolved.recipe.to_settings()
         settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
         staged = stage(fleet, bundle, choose_environment(hardware.platform, facts), facts, self.progress)
-        commands = {index: self._command(on, hardware, settings, variables) for index, on in staged.items()}
+        commands = {
+            index: self._command(
+                on, hardware, settings, {**slice_variables(self.pod, fleet.workers, index), **variables}
+            )
+            for index, on in staged.items()
+        }
         return Plan(commands, settings)
 
     def _announce(self, hardware: Hardware, resolved: ResolvedRecipe) -> None:

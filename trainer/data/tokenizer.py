@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from trainer.data.retrying import patiently, summary
 from trainer.data.storage import Storage
 from trainer.spec.errors import RequestError
-from trainer.spec.files import TOKENIZER_CONFIG, TOKENIZER_FILES, find_tokenizer
+from trainer.spec.files import BYTE_VOCABULARY, TOKENIZER_CONFIG, TOKENIZER_FILES, find_tokenizer
 from trainer.spec.loader import is_local_tokenizer
 
 Ids = NDArray[np.integer]
@@ -53,7 +53,7 @@ class Tokenizer:
 BYTES = Tokenizer(
     encode=lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
     decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
-    vocab_size=259,
+    vocab_size=BYTE_VOCABULARY,
     start_id=257,
     end_id=258,
     digest="bytes",

@@ -31,21 +31,40 @@ def traffic(text: str) -> dict[str, int]:
     return {kind: size for kind, size in sorted(sent.items()) if size}
 
 
-def _transfers(bodies: dict[str, str], name: str, chains: set[str]) -> Iterator[tuple[str, float]]:
+def _transfers(
+    bodies: dict[str, str], name: str, chains: set[tuple[str, ...]]
+) -> Iterator[tuple[str, float]]:
     for line in bodies[name].splitlines():
         if loop := re.search(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)", line):
-            bound = re.search(r"s32\[\]\S* constant\((\d+)\)", bodies[loop[1]])
-            times = int(bound[1]) if bound else 0
-            yield from ((kind, size * times) for kind, size in _transfers(bodies, loop[2], set()))
+            times = _repeats(bodies[loop[1]], bodies[loop[2]])
+            yield from ((kind, size * times) for kind, size in _transfers(bodies, loop[2], set(chains)))
         elif called := re.search(r"(?:calls| call\(.*to_apply)=%([^\s,]+)", line):
             yield from _transfers(bodies, called[1], chains)
         elif collective := _COLLECTIVE.search(line):
-            # A transfer that overlaps several fusions is written out in each of them.
-            if chain := re.search(r'chain_id="(\d+)"', line):
-                if chain[1] in chains:
+            # A transfer that overlaps several fusions, or a loop, is written out in each of them.
+            if chain := re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line):
+                if chain.groups() in chains:
                     continue
-                chains.add(chain[1])
+                chains.add(chain.groups())
             yield _transfer(collective, line, is_scattered=name.startswith("all-reduce-scatter"))
+
+
+def _repeats(condition: str, body: str) -> int:
+    """A counter runs from 0 to a constant. It takes larger steps where the compiler has unrolled the loop."""
+    bound = re.search(r"[su]32\[\]\S* constant\((\d+)\)", condition)
+    counter = re.search(r"get-tuple-element\(.*?\), index=(\d+)", condition)
+    if not (bound and counter):
+        return 0
+    definitions = dict(re.findall(r"^ *%(\S+) = [su]32\[\]\S* (.*?\))", body, re.MULTILINE))
+    results = re.findall(r"%([^\s,)]+)", body.rpartition("ROOT ")[2].partition(" tuple(")[2])
+
+    def increase(name: str) -> int:
+        operation, _, operands = definitions.get(name, "").partition("(")
+        if operation == "constant":
+            return int(operands[:-1])
+        return sum(map(increase, re.findall(r"%([^\s,)]+)", operands))) if operation in ("add", "copy") else 0
+
+    return math.ceil(int(bound[1]) / max(increase(results[int(counter[1])]), 1))
 
 
 def _transfer(collective: re.Match[str], line: str, *, is_scattered: bool) -> tuple[str, float]:

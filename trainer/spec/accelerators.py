@@ -17,7 +17,10 @@ class Family:
     units_per_chip: int  # The number in an accelerator's name counts cores in some families, chips in others.
     devices_per_chip: int
     hbm_gib_per_device: int
+    usable_hbm_mib: int  # what the compiler lets a program have of that
     teraflops_per_chip: int  # the peak, in bfloat16
+    hbm_gb_per_second: int  # of a chip
+    link_gb_per_second: int  # what a chip can send over all of its links
     runtime_version: str | None  # None: the Cloud TPU API does not offer it
     topologies: Mapping[int, str] = field(compare=False)  # by chips
     most_chips_on_one_host: int = _CHIPS_PER_WORKER
@@ -34,13 +37,13 @@ _CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x
 FAMILIES = {
     family.name: family
     for family in (
-        Family("v2", 2, 2, 8, 46, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")),
-        Family("v3", 2, 2, 16, 123, "tpu-ubuntu2204-base", _V3_GRIDS),
-        Family("v4", 2, 1, 32, 275, "tpu-ubuntu2204-base", _CUBES),
-        Family("v5e", 1, 1, 16, 197, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
-        Family("v5p", 2, 1, 95, 459, "v2-alpha-tpuv5", _CUBES),
-        Family("v6e", 1, 1, 32, 918, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
-        Family("tpu7x", 2, 2, 96, 2307, None, _CUBES),
+        Family("v2", 2, 2, 8, 7662, 46, 700, 248, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")),
+        Family("v3", 2, 2, 16, 15854, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
+        Family("v4", 2, 1, 32, 31485, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
+        Family("v5e", 1, 1, 16, 16126, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
+        Family("v5p", 2, 1, 95, 98025, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
+        Family("v6e", 1, 1, 32, 31992, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
+        Family("tpu7x", 2, 2, 96, 97012, 2307, 7380, 600, None, _CUBES),
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
@@ -71,6 +74,10 @@ class Accelerator:
     @property
     def hbm_bytes_per_device(self) -> int:
         return self.family.hbm_gib_per_device << 30
+
+    @property
+    def usable_hbm_bytes(self) -> int:
+        return self.family.usable_hbm_mib << 20
 
     @property
     def peak_flops(self) -> float:

@@ -15,6 +15,7 @@ Compression = Literal["gzip", "zstd"]
 PREPARED_MANIFEST = "podctl-data.json"
 TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+BYTE_VOCABULARY = 259  # of the `bytes` tokenizer
 TOKENIZER_CONFIG = "tokenizer_config.json"
 LINE_FORMATS: tuple[Format, ...] = ("jsonl", "text")
 

@@ -13,7 +13,6 @@ from trainer.spec.recipe import Recipe
 _SHAPING_KEYS: dict[str, Any] = {
     "task": True,
     "model": True,
-    "mesh": True,
     "data": {"sequence_length"},
     "train": {"batch_size", "accumulation", "precision"},
     "optimizer": {"name", "clip_norm"},
@@ -96,16 +95,18 @@ class Workload:
         return self.parameters - model.layers * idle * 3 * model.dim * model.ffn_dim
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """With these recipe keys set, each a `section.key` or the whole `mesh`."""
-        settings = dict(self.recipe)
+        """With these keys set, each a `section.key` or the whole `mesh`. The values are not checked."""
+        sections: dict[str, Any] = {}
         for path, value in changes.items():
-            section, _, key = path.partition(".")
-            settings[section] = dict(settings[section]) | {key: value} if key else value
-        return replace(self, recipe=Recipe.model_validate(settings))
+            name, _, key = path.partition(".")
+            section = sections.get(name, getattr(self.recipe, name))
+            sections[name] = section.model_copy(update={key: value}) if key else value
+        return replace(self, recipe=self.recipe.model_copy(update=sections))
 
     def to_json(self) -> dict[str, Any]:
         """All that the compiled step depends on, and no more, so that it can be a cache's key."""
-        settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS) | {"mesh": self.mesh}
+        settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS)
+        settings["mesh"] = self.mesh
         settings["data"]["sources"] = [{"builtin": "python-docs"}]  # never read
         pod = {"accelerator": self.accelerator.name, "slices": self.slices}
         return {"recipe": settings, "vocab_size": self.vocab_size, **pod}

@@ -1,4 +1,4 @@
-"""The progress of a `data` command. All of it goes to standard error, so that `--json` stays clean."""
+"""The progress of `plan` or a `data` command. It goes to standard error, so that `--json` stays clean."""
 
 import time
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from podctl.cli import console
 _SECONDS_BETWEEN_LINES = 5
 
 
-class DataDisplay:
+class ToolDisplay:
     """A `Progress` while the environment is set up, and then a bar."""
 
     def __init__(self) -> None:

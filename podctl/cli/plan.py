@@ -1,0 +1,123 @@
+"""`plan`."""
+
+import math
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from podctl.cli.options import AsJson, Overrides, Project, RecipeName, Zone, choose_pod, pod_option
+from trainer.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from podctl.planning.planner import Budget
+
+_USUAL_MFU = 0.4
+_SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+
+
+def plan(
+    recipe: RecipeName,
+    accelerator: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Such as v3-128. Default: that of --pod, or the recipe's."),
+    ] = None,
+    slices: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="N", help="Plan for N slices of that size.")
+    ] = None,
+    overrides: Overrides = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Estimate at once, and compile nothing.")] = False,
+    fit: Annotated[
+        bool, typer.Option("--fit", help="Find the cheapest mesh, remat and accumulation that fit.")
+    ] = False,
+    largest: Annotated[
+        bool, typer.Option("--largest", help="Find the largest model of this kind that the pod can train.")
+    ] = False,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="With --largest: tokens to train on, such as 300B.")
+    ] = None,
+    days: Annotated[
+        float | None, typer.Option(metavar="N", help="With --largest: the time there is.")
+    ] = None,
+    mfu: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help=f"With --days: the share of the peak to assume. Default: {_USUAL_MFU}."
+        ),
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="Give up on a longer compile.")
+    ] = 1200,
+    max_memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GIB", help="Give up on a compile that takes more. Default: 90% of what is free."
+        ),
+    ] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Compile again.")] = False,
+    as_json: AsJson = False,
+    pod: Annotated[
+        str | None, pod_option("Compile on this pod's first worker, and not on this machine.")
+    ] = None,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Ask the TPU compiler whether a recipe fits a pod, and what would. Needs no TPU."""
+    from podctl import shipped
+    from podctl.cli import console
+    from podctl.cli.tool_display import ToolDisplay
+    from podctl.planning.compiler import Compiler, libtpu_installs_here
+    from podctl.planning.request import make_planner
+    from podctl.views.plan import advice_lines, plan_view
+    from trainer.spec.loader import read_recipe
+
+    if fit and largest:
+        raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
+    budget = _budget(largest, tokens, days, mfu)
+    host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
+    draft = read_recipe(shipped.find_recipe(recipe), overrides or ())
+    target = choose_pod(pod, zone, project, remember=False) if pod else None
+    if not (quick or libtpu_installs_here() or (target and not target.is_local)):
+        console.note(
+            "The TPU compiler runs only on x86-64 Linux, so this is an estimate. --pod compiles there."
+        )
+        quick = True
+    with closing(ToolDisplay()) as display:
+        compiler = None if quick else Compiler(target, timeout, host_bytes, not no_cache, display)
+        planner = make_planner(draft, accelerator, slices, target, compiler)
+        result = planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
+    if as_json:
+        console.print_json(result.model_dump())
+    else:
+        console.show(plan_view(result))
+        for line in advice_lines(result, was_searched=fit):
+            console.say(line)
+    raise typer.Exit(0 if result.fits else 1)
+
+
+def _budget(largest: bool, tokens: str | None, days: float | None, mfu: float | None) -> "Budget | None":
+    from podctl.planning.planner import Budget
+
+    if (tokens, days, mfu) == (None, None, None):
+        return None
+    if not largest or tokens is None or days is None:
+        raise RequestError(
+            "--tokens and --days go together, with --largest. So does --mfu.",
+            hint="For example: --largest --tokens 300B --days 30",
+        )
+    if mfu is not None and not 0 < mfu <= 1:
+        raise RequestError(
+            f"--mfu is {mfu:g}, and should be a share of the peak.", hint="For 40%, write 0.4."
+        )
+    text = tokens.strip().upper().replace(",", "")
+    try:
+        count = float(text[:-1]) * _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else float(text)
+    except ValueError:
+        raise RequestError(f"--tokens {tokens} is not a number.", hint="Write 300B, 1.5T or 3e11.") from None
+    return Budget(_positive("--tokens", count), _positive("--days", days), mfu or _USUAL_MFU)
+
+
+def _positive(option: str, value: float) -> float:
+    if not 0 < value < 1e30:
+        raise RequestError(f"{option} is {value:g}, and should be a positive number.")
+    return value

@@ -1,0 +1,1 @@
+"""`podctl plan`: whether a recipe fits a TPU, and what would."""

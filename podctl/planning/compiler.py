@@ -1,0 +1,105 @@
+"""Ask the TPU compiler, in a child process, and remember its answers."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import sys
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from podctl import shipped
+from podctl.home import home, write_private
+from podctl.pods.pod import Pod
+from podctl.runs.progress import Progress
+from podctl.runs.tools import ToolDied, run_tool
+from podctl.runs.vocabulary import remember_vocabulary
+from trainer.spec.accelerators import Accelerator
+from trainer.spec.data import Data, Source
+from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.layout import describe_mesh
+from trainer.spec.loader import ResolvedRecipe
+from trainer.spec.workload import Workload
+
+
+class Verdict(BaseModel):
+    """Sizes are bytes on one device."""
+
+    fits: bool
+    peak: int | None  # None if a refusal names no size
+    limit: int
+    weights: int
+    optimizer: int
+    jax: str
+    traffic: dict[str, int] | None = None
+    pallas_calls: list[str] | None = None
+    is_cached: bool = False
+
+
+def libtpu_installs_here() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    pod: Pod | None  # whose first worker compiles; None for this machine
+    seconds: float
+    host_bytes: int | None
+    use_cache: bool
+    progress: Progress
+
+    def vocabulary(self, resolved: ResolvedRecipe) -> int:
+        name, no_data = resolved.recipe.tokenizer, Data(sources=[Source(builtin="python-docs")])
+        tokenizer_alone = replace(resolved, recipe=resolved.recipe.model_copy(update={"data": no_data}))
+        request = {"tool": "vocabulary", "tokenizer": name}
+        try:
+            size = run_tool(request, tokenizer_alone, self.pod, self.progress, platform="tpu")["size"]
+        except UserError as error:
+            error.hint = f"{error.hint or ''} A plan needs only its size: --set model.vocab_size=N".lstrip()
+            raise
+        remember_vocabulary(name, size)
+        return size
+
+    def verdict(self, work: Workload) -> Verdict:
+        check_has_topology(work.accelerator)
+        flags = os.environ.get("LIBTPU_INIT_ARGS", "")
+        request = {"tool": "plan", "work": work.to_json(), "libtpu_flags": flags}
+        # Which Python is used decides which JAX the lock gives.
+        key = json.dumps([request, _digest_of_trainer(), self.pod.name if self.pod else sys.version])
+        path = home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+        if self.use_cache:
+            with contextlib.suppress(OSError, ValueError):
+                return Verdict.model_validate(json.loads(path.read_bytes()) | {"is_cached": True})
+        remat, parts = work.recipe.model.remat, work.recipe.train.accumulation
+        self.progress.say(
+            f"Compiling {work.parameters:,} parameters for a {work.accelerator.name}: "
+            f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {parts}."
+        )
+        limits = {"seconds": self.seconds, "most_bytes": self.host_bytes}
+        try:
+            found = run_tool({**request, "limits": limits}, None, self.pod, self.progress, platform="tpu")
+        except ToolDied as death:
+            raise WorkError(
+                f"The compile {death.ending}. Most likely it ran out of host memory.",
+                hint="Free some, or compile on a worker with --pod, or pass --quick for an estimate.",
+            ) from None
+        write_private(path, json.dumps(found).encode())
+        return Verdict.model_validate(found)
+
+
+def check_has_topology(accelerator: Accelerator) -> None:
+    if not accelerator.topology:
+        usual = (Accelerator(accelerator.family, chips).name for chips in accelerator.family.topologies)
+        raise RequestError(
+            f"A {accelerator.name} has no usual topology to compile for.",
+            hint=f"Pass --quick for an estimate, or use one of: {', '.join(usual)}.",
+        )
+
+
+@functools.cache
+def _digest_of_trainer() -> str:
+    files = [shipped.LOCK, *sorted(shipped.TRAINER.rglob("*.py"))]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,162 @@
+"""The questions that `plan` answers. The estimate chooses what to try, and the compiler decides."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from podctl.notices import notify
+from podctl.planning.compiler import Compiler
+from podctl.planning.layouts import cheapest, layouts_within, meshes
+from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
+from podctl.planning.sizes import ladder
+from trainer.spec.accelerators import Accelerator
+from trainer.spec.costs import model_flops
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.memory import estimate_memory
+from trainer.spec.workload import Workload
+
+_MOST_COMPILES = 4  # for one question
+_UNCHECKED_SHARE = 0.87  # of the limit: what is left if the estimate is 15% too low
+_SECONDS_IN_A_DAY = 86_400
+
+# From the bytes that the estimate may reach to the best thing to try, if anything is left.
+Choice = Callable[[float], Workload | None]
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: float
+    days: float
+    mfu: float
+
+
+@dataclass(frozen=True)
+class Planner:
+    asked: Workload
+    compiler: Compiler | None  # None: estimates alone
+    on_accelerator: Callable[[Accelerator], Workload]  # the recipe with that pod's hardware sections
+
+    def plan(self) -> Plan:
+        plan = self._assess(self.asked)
+        if not plan.fits:
+            own_mesh = [self.asked.changed({"train.accumulation": 1})]
+            budget = _lowered(self.asked, plan)
+            plan.proposals = self._proposals([own_mesh, list(meshes(self.asked))], budget)
+        return plan
+
+    def fit(self) -> Plan:
+        on_meshes = list(meshes(self.asked))
+        if fitting := self._first_to_fit(
+            lambda budget: cheapest(on_meshes, budget), self._budget(self.asked)
+        ):
+            return fitting
+        # The recipe's own mesh may not suit this pod at all. If none does, assessing it says why.
+        plan = self._assess(min(on_meshes, key=lambda work: estimate_memory(work).total, default=self.asked))
+        if not plan.fits:
+            plan.proposals = self._proposals([], self._budget(self.asked))
+        return plan
+
+    def largest(self, compute: Budget | None) -> Plan:
+        rungs = ladder(self.asked)
+        by_compute = _largest_by_compute(self.asked, rungs, compute) if compute else None
+
+        def choose(budget: float) -> Workload | None:
+            # Halving would be misled by a narrow model that no mesh suits, so the search starts from above.
+            most = budget * self.asked.accelerator.devices / 4
+            candidates = rungs[: bisect.bisect(rungs, most, key=lambda rung: rung.parameters)]
+            for dim in sorted({rung.recipe.model.dim for rung in candidates}, reverse=True):
+                if found := _deepest([rung for rung in candidates if rung.recipe.model.dim == dim], budget):
+                    return found
+            return None
+
+        plan = self._first_to_fit(choose, self._budget(self.asked))
+        if plan is None:
+            raise WorkError(
+                f"No model was found that fits a {self.asked.accelerator.name} with these rows.",
+                hint="Make train.batch_size a multiple of the devices, or shorten data.sequence_length.",
+            )
+        parameters = min(plan.parameters, by_compute.parameters) if by_compute else plan.parameters
+        plan.largest = Largest(
+            parameters=parameters,
+            limited_by="memory" if parameters == plan.parameters else "compute",
+            parameters_by_memory=plan.parameters,
+            by_compute=by_compute,
+        )
+        return plan
+
+    def _assess(self, work: Workload) -> Plan:
+        verdict = self.compiler.verdict(work) if self.compiler else None
+        same_pod = work.accelerator == self.asked.accelerator
+        plan = describe(work, verdict, self.asked if same_pod else self.on_accelerator(work.accelerator))
+        if not same_pod:
+            plan.changes[:0] = ["--accelerator", work.accelerator.name]
+        return plan
+
+    def _budget(self, work: Workload) -> float:
+        return work.accelerator.usable_hbm_bytes * (1 if self.compiler else _UNCHECKED_SHARE)
+
+    def _first_to_fit(self, choose: Choice, budget: float) -> Plan | None:
+        for _ in range(_MOST_COMPILES):
+            if (work := choose(budget)) is None:
+                break
+            if (plan := self._assess(work)).fits:
+                return plan
+            budget = _lowered(work, plan)
+        return None
+
+    def _proposals(self, groups_of_meshes: list[list[Workload]], budget: float) -> list[Plan]:
+        """The first group that has a layout which fits. Failing that, changes that cost the user more."""
+        budget, found = min(budget, self._budget(self.asked)), []
+
+        def attempt(on_meshes: list[Workload], budget: float) -> bool:
+            if plan := self._first_to_fit(lambda within: cheapest(on_meshes, within), budget):
+                found.append(plan)
+            return plan is not None
+
+        try:
+            if any(attempt(on_meshes, budget) for on_meshes in groups_of_meshes):
+                return found
+            if self.asked.recipe.optimizer.name != "adafactor":
+                attempt(list(meshes(self.asked.changed({"optimizer.name": "adafactor"}))), budget)
+            any(attempt(list(meshes(work)), self._budget(work)) for work in self._on_larger_pods())
+        except WorkError as error:
+            notify(f"A change could not be checked. {error.message}")
+        return found
+
+    def _on_larger_pods(self) -> Iterator[Workload]:
+        own = self.asked.accelerator
+        return (self.on_accelerator(replace(own, chips=n)) for n in own.family.topologies if n > own.chips)
+
+
+def _lowered(work: Workload, refused: Plan) -> float:
+    """The budget that the estimate must keep to, now that it is known how far off it was."""
+    share = refused.hbm_limit_bytes / refused.hbm_bytes_per_device
+    return estimate_memory(work).total * min(share, 0.95)
+
+
+def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
+    on_meshes = list(meshes(of_one_width[0]))
+
+    def laid_out(rung: Workload) -> Iterator[Workload]:
+        return (work.changed({"model.layers": rung.recipe.model.layers}) for work in on_meshes)
+
+    def is_too_deep(rung: Workload) -> bool:
+        return not any(layouts_within(laid_out(rung), budget))
+
+    if is_too_deep(of_one_width[0]):
+        return None
+    return cheapest(laid_out(of_one_width[bisect.bisect(of_one_width, False, key=is_too_deep) - 1]), budget)
+
+
+def _largest_by_compute(asked: Workload, rungs: list[Workload], budget: Budget) -> ByCompute:
+    flops = asked.accelerator.peak_flops * asked.slices * budget.mfu * budget.days * _SECONDS_IN_A_DAY
+    affordable = [rung for rung in rungs if model_flops(rung) / rung.tokens * budget.tokens <= flops]
+    if not affordable:
+        raise RequestError(
+            f"Even a model of {rungs[0].parameters:,} parameters needs more than {budget.days:g} days for "
+            f"{budget.tokens:.3g} tokens on a {asked.accelerator.name}.",
+            hint="Raise --days, or lower --tokens.",
+        )
+    best = affordable[-1]
+    sizes = {"parameters": best.parameters, "active_parameters": best.active_parameters}
+    return ByCompute(changes=changes_between(asked, best), **sizes, **vars(budget))

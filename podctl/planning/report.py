@@ -1,0 +1,121 @@
+"""What `plan` reports. `docs/planning.md` describes each field."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from podctl.planning.compiler import Verdict
+from trainer.spec.costs import estimate_traffic, model_flops, performed_flops, roofline
+from trainer.spec.layout import Shape
+from trainer.spec.memory import Memory, estimate_memory
+from trainer.spec.presets import SIZE_KEYS
+from trainer.spec.workload import Workload
+
+
+class Plan(BaseModel):
+    fits: bool
+    method: Literal["compiler", "estimate"]
+    hbm_bytes_per_device: int
+    hbm_limit_bytes: int
+    hbm_bytes: dict[str, int]
+    accelerator: str
+    slices: int
+    devices: int
+    hosts: int
+    mesh: Shape
+    remat: str
+    accumulation: int
+    parameters: int
+    active_parameters: int
+    vocab_size: int
+    tokens_per_step: int
+    flops_per_step: int
+    flops_per_step_with_remat: int
+    collective_bytes_per_step: dict[str, int]
+    step_seconds_lower_bound: float
+    bound_by: str
+    kernels: dict[str, str]
+    pallas_calls: list[str] | None
+    estimated: list[str]
+    jax: str | None
+    cached: bool
+    changes: list[str]
+    proposals: list["Plan"] = []
+    largest: "Largest | None" = None
+
+
+class ByCompute(BaseModel):
+    parameters: int
+    active_parameters: int
+    changes: list[str]
+    tokens: float
+    days: float
+    mfu: float
+
+
+class Largest(BaseModel):
+    parameters: int
+    limited_by: Literal["memory", "compute"]
+    parameters_by_memory: int
+    by_compute: ByCompute | None
+
+
+def describe(work: Workload, verdict: Verdict | None, asked: Workload) -> Plan:
+    """Whatever the compiler did not say is estimated. `asked` is the user's own recipe."""
+    memory, limit = estimate_memory(work), work.accelerator.usable_hbm_bytes
+    traffic, estimated = estimate_traffic(work), ["hbm_bytes_per_device", "collective_bytes_per_step"]
+    if verdict:
+        limit, state = verdict.limit, verdict.weights + verdict.optimizer
+        peak = verdict.peak or max(memory.total, limit + 1)
+        memory = Memory(verdict.weights, verdict.optimizer, max(peak - state, 0))
+        if verdict.peak:
+            estimated.remove("hbm_bytes_per_device")
+        if verdict.traffic is not None:
+            traffic = verdict.traffic
+            estimated.remove("collective_bytes_per_step")
+    seconds = roofline(work, traffic)
+    return Plan(
+        fits=verdict.fits if verdict else memory.total <= limit,
+        method="compiler" if verdict else "estimate",
+        hbm_bytes_per_device=memory.total,
+        hbm_limit_bytes=limit,
+        hbm_bytes=memory._asdict(),
+        accelerator=work.accelerator.name,
+        slices=work.slices,
+        devices=work.devices,
+        hosts=work.accelerator.hosts * work.slices,
+        mesh=work.mesh,
+        remat=work.recipe.model.remat,
+        accumulation=work.recipe.train.accumulation,
+        parameters=work.parameters,
+        active_parameters=work.active_parameters,
+        vocab_size=work.vocab_size,
+        tokens_per_step=work.tokens,
+        flops_per_step=model_flops(work),
+        flops_per_step_with_remat=performed_flops(work),
+        collective_bytes_per_step=traffic,
+        step_seconds_lower_bound=max(seconds.values()),
+        bound_by=max(seconds, key=seconds.__getitem__),
+        kernels=work.recipe.model.kernel_names("tpu"),
+        pallas_calls=verdict.pallas_calls if verdict else None,
+        estimated=estimated,
+        jax=verdict.jax if verdict else None,
+        cached=bool(verdict and verdict.is_cached),
+        changes=changes_between(asked, work),
+    )
+
+
+def changes_between(asked: Workload, work: Workload) -> list[str]:
+    """As the arguments to add to the command."""
+    keys = [*(f"model.{key}" for key in SIZE_KEYS), "model.remat", "train.accumulation", "optimizer.name"]
+    old, new = asked.recipe.model_dump(), work.recipe.model_dump()
+    settings = [
+        f"{section}.{key}={new[section][key]}"
+        for section, key in (path.split(".") for path in keys)
+        if new[section][key] != old[section][key]
+    ]
+    if new["mesh"] != old["mesh"]:
+        # Mappings merge, so an axis that the recipe sets must be set again.
+        before = old["mesh"] or {"fsdp": -1}
+        settings += [f"mesh.{axis}={size}" for axis, size in work.mesh.items() if size != before.get(axis, 1)]
+    return [word for setting in settings for word in ("--set", setting)]

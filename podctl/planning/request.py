@@ -1,0 +1,50 @@
+"""From what the user typed to a planner: which pod, which hardware sections, which vocabulary."""
+
+from podctl.notices import notify
+from podctl.planning.compiler import Compiler, check_has_topology
+from podctl.planning.planner import Planner
+from podctl.pods.pod import Pod
+from podctl.runs.hardware import sections_for
+from podctl.runs.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
+from trainer.spec.accelerators import Accelerator, parse_accelerator
+from trainer.spec.errors import RequestError
+from trainer.spec.loader import RecipeDraft, ResolvedRecipe
+from trainer.spec.workload import Workload
+
+
+def make_planner(
+    draft: RecipeDraft, name: str | None, slices: int | None, pod: Pod | None, compiler: Compiler | None
+) -> Planner:
+    if name is None and pod and pod.settings.accelerator:
+        name, slices = pod.settings.accelerator, slices or pod.slices
+    name = draft.resolve().recipe.accelerator if name is None else name
+    if name is None:
+        raise RequestError("The recipe names no accelerator.", hint="Pass one, such as --accelerator v3-128.")
+    accelerator = parse_accelerator(name)
+    if compiler:
+        check_has_topology(accelerator)
+    resolved = draft.resolve(sections_for(accelerator.name))
+    if resolved.hardware_sections:
+        notify(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
+    vocab_size = _vocabulary(resolved, compiler)
+
+    def on_accelerator(other: Accelerator) -> Workload:
+        recipe = draft.resolve(sections_for(other.name)).recipe
+        return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1)
+
+    return Planner(on_accelerator(accelerator), compiler, on_accelerator)
+
+
+def _vocabulary(resolved: ResolvedRecipe, compiler: Compiler | None) -> int:
+    recipe = resolved.recipe
+    if compiler and not (compiler.use_cache or recipe.model.vocab_size):
+        return compiler.vocabulary(resolved)
+    if known := known_vocabulary(recipe):
+        return known
+    if compiler:
+        return compiler.vocabulary(resolved)
+    notify(
+        f"Assuming a vocabulary of {ASSUMED_VOCABULARY:,}, since an estimate does not load the tokenizer. "
+        "--set model.vocab_size=N gives the real one."
+    )
+    return ASSUMED_VOCABULARY

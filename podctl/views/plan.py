@@ -1,0 +1,121 @@
+"""What `plan` shows."""
+
+import shlex
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from podctl.planning.report import Largest, Plan
+from trainer.spec.layout import describe_mesh
+
+_BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the links between chips"}
+
+
+def plan_view(plan: Plan) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for label, value in _rows(plan):
+        table.add_row(label, Text(value))
+    return Group(_headline(plan), Text(), table)
+
+
+def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
+    """Apart from the table, so that arguments can be copied without line breaks."""
+    if plan.largest:
+        yield from _largest_lines(plan, plan.largest)
+    elif was_searched and plan.fits:
+        yield ""
+        yield "The cheapest mesh, remat and accumulation that fit:"
+        yield f"  {shlex.join(plan.changes) or 'those of the recipe'}"
+    elif not plan.fits:
+        yield ""
+        if was_searched:
+            yield "No mesh, remat and accumulation were found that fit. The above are the smallest."
+        if not plan.proposals:
+            yield "No change was found that fits. Try a smaller model, shorter rows or another generation."
+        for proposal in plan.proposals:
+            how = "checked with the compiler" if proposal.method == "compiler" else "by the estimate"
+            yield f"This fits, at {_share(proposal)} ({how}):"
+            yield f"  {shlex.join(proposal.changes)}"
+
+
+def _headline(plan: Plan) -> Text:
+    if plan.method == "estimate":
+        verdict, source = (
+            "Should fit" if plan.fits else "Should not fit",
+            "This is an estimate, not a compile",
+        )
+    else:
+        verdict = "Fits" if plan.fits else "Does not fit"
+        source = f"From the TPU compiler (JAX {plan.jax}{', cached' if plan.cached else ''})"
+    style = "bold green" if plan.fits else "bold red"
+    return Text.assemble((verdict, style), f": {_share(plan)} of each device's memory. {source}.")
+
+
+def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    def about(field: str) -> str:
+        return "about " if field in plan.estimated else ""
+
+    slices = f"{plan.slices} x " if plan.slices > 1 else ""
+    yield (
+        "Pod",
+        f"{slices}{plan.accelerator}: {_count(plan.devices, 'device')} on {_count(plan.hosts, 'host')}",
+    )
+    yield "Model", f"{_parameters(plan.parameters, plan.active_parameters)}; vocabulary {plan.vocab_size:,}"
+    yield "Mesh", describe_mesh(plan.mesh)
+    yield "Step", f"{plan.tokens_per_step:,} tokens; remat {plan.remat}; accumulation {plan.accumulation}"
+    yield "Kernels", ", ".join(f"{job.replace('_', ' ')} {name}" for job, name in plan.kernels.items())
+    used = f"{about('hbm_bytes_per_device')}{_gib(plan.hbm_bytes_per_device)}"
+    yield "HBM", f"{used} of {_gib(plan.hbm_limit_bytes)} on each device"
+    for part, size in plan.hbm_bytes.items():
+        yield "", f"{_gib(size):>11}  {part}{' and gradients' if part == 'activations' else ''}"
+    yield "FLOPs", f"{plan.flops_per_step:.3g} a step; {plan.flops_per_step_with_remat:.3g} with recomputing"
+    traffic = plan.collective_bytes_per_step
+    yield (
+        "Traffic",
+        f"{about('collective_bytes_per_step')}{_gib(sum(traffic.values()))} a step from each device",
+    )
+    for kind, size in traffic.items():
+        yield "", f"{_gib(size):>11}  {kind}"
+    yield "Step time", f"at least {plan.step_seconds_lower_bound:.3g} s, set by {_BOUNDS[plan.bound_by]}"
+    yield "", "(a lower bound from the roofline, not a measurement)"
+
+
+def _largest_lines(plan: Plan, largest: Largest) -> Iterator[str]:
+    yield ""
+    yield f"Largest by memory, as shown above: {_parameters(plan.parameters, plan.active_parameters)}."
+    yield f"  {shlex.join(plan.changes)}"
+    if found := largest.by_compute:
+        yield (
+            f"Largest by compute, for {_rounded(found.tokens)} tokens in {found.days:g} days at an assumed "
+            f"MFU of {found.mfu:.0%}: {_parameters(found.parameters, found.active_parameters)}."
+        )
+        yield f"  {shlex.join(found.changes)}"
+        yield f"So {largest.limited_by} is the limit, at {_rounded(largest.parameters)} parameters."
+    else:
+        yield "Give --tokens and --days to see how large a model there is time for."
+
+
+def _share(plan: Plan) -> str:
+    return f"{plan.hbm_bytes_per_device / plan.hbm_limit_bytes:.0%}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.2f} MiB"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' if number > 1 else ''}"
+
+
+def _parameters(total: int, active: int) -> str:
+    return f"{_rounded(total)} parameters" + (f", {_rounded(active)} active" if active < total else "")
+
+
+def _rounded(number: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:,.0f}"

@@ -1,0 +1,89 @@
+"""A step's arithmetic and traffic, and the least time that they take.
+
+Every row counts as full, and as one document.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from trainer.spec.experts import exchange_sizes
+from trainer.spec.workload import Workload
+
+BETWEEN_SLICES = "between-slices"
+
+
+def model_flops(work: Workload) -> int:
+    """Of one step over all devices, forward and backward. Nothing recomputed counts, as in MFU."""
+    return round(3 * work.tokens * (_layer_products(work) + _attention(work) + 2 * work.weights.table))
+
+
+def performed_flops(work: Workload) -> int:
+    """With what remat, the loss and the attention kernel compute again."""
+    model = work.recipe.model
+    again = 2.0 * work.weights.table
+    if model.kernel_names("tpu")["attention"] == "pallas":
+        again += 1.5 * _attention(work)  # Its backward pass takes seven products where four would do.
+    if model.remat == "full":
+        again += _attention(work)
+    if model.remat in ("attention", "full"):
+        # No gradient needs the result of a product that ends the layer.
+        last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
+        again += _layer_products(work) - 2 * model.layers * last
+    return model_flops(work) + round(work.tokens * again)
+
+
+def estimate_traffic(work: Workload) -> dict[str, int]:
+    """The bytes that one device sends in a step, by the kind of collective."""
+    model, mesh, weights, item = work.recipe.model, work.mesh, work.weights, work.item_bytes
+    layers, tensor, context, expert = model.layers, mesh["tensor"], mesh["context"], mesh["expert"]
+    passes = 3 if model.remat in ("attention", "full") else 2
+    stream = work.device_tokens * model.dim * item
+    sent: Counter[str] = Counter()
+
+    def ring(kind: str, size: float, devices: int) -> None:
+        sent[kind] += round(work.recipe.train.accumulation * size * (devices - 1) / devices)
+
+    dense = (layers * (weights.attention + weights.feed_forward) + 2 * weights.table) * item / tensor
+    experts = layers * weights.experts * item / (tensor * expert)
+    for size, shards in ((dense, work.weight_shards), (experts, work.weight_shards // expert)):
+        ring("all-gather", 2 * size, shards)
+        ring("reduce-scatter", size, shards)
+        ring("all-reduce", 2 * size / shards, mesh["data"] // work.slices)
+        ring(BETWEEN_SLICES, 2 * size / shards / (mesh["data"] // work.slices), work.slices)
+    ring("all-reduce", 2 * (passes + 2) * layers * stream, tensor)
+    if context > 1:
+        keys = 2 * layers * stream * context * max(model.kv_heads // tensor, 1) / model.heads
+        ring("all-gather", (passes - 1) * keys, context)
+        ring("reduce-scatter", keys, context)
+        sent["collective-permute"] += work.recipe.train.accumulation * passes * layers * stream // tensor
+    if expert > 1:
+        rows = expert * exchange_sizes(model, work.device_tokens, expert).rows
+        ring("all-to-all", 2 * passes * layers * rows * model.dim * item, expert)
+    return {kind: size for kind, size in sorted(sent.items()) if size}
+
+
+def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
+    """Seconds that each resource needs at its peak. The network between slices has no known peak."""
+    family, model, mesh, weights = work.accelerator.family, work.recipe.model, work.mesh, work.weights
+    layer = weights.attention + weights.feed_forward + weights.experts / mesh["expert"]
+    # Each part of the batch reads the weights twice, and writes their gradients.
+    streamed = 3 * work.recipe.train.accumulation * model.layers * layer * work.item_bytes / mesh["tensor"]
+    within_slice = sum(size for kind, size in traffic.items() if kind != BETWEEN_SLICES)
+    return {
+        "compute": performed_flops(work) / (work.accelerator.peak_flops * work.slices),
+        "memory": streamed * family.devices_per_chip / (family.hbm_gb_per_second * 1e9),
+        "network": within_slice / (family.link_gb_per_second * 1e9),
+    }
+
+
+def _layer_products(work: Workload) -> float:
+    """This and the next: for one token, forward, in all layers."""
+    model, weights = work.recipe.model, work.weights
+    chosen = weights.experts * model.experts_per_token / (model.experts or 1)
+    return 2 * model.layers * (weights.attention + weights.feed_forward + weights.router + chosen)
+
+
+def _attention(work: Workload) -> float:
+    model, length = work.recipe.model, work.recipe.data.sequence_length
+    window = min(model.sliding_window or length, length)
+    return 4 * model.layers * model.dim * (window - window * (window - 1) / (2 * length))

@@ -1,0 +1,109 @@
+"""Estimate a step's peak memory on one TPU device, without the compiler.
+
+The terms are the buffers that are live at the peak of compiled steps. `benchmarks/plan.py` holds the sum
+against the compiler's own figure: run it after any change to the model or the step.
+"""
+
+from typing import NamedTuple
+
+from trainer.spec.experts import exchange_sizes, grouped_rows
+from trainer.spec.layout import padded_vocabulary, vocabulary_stretch
+from trainer.spec.workload import Workload
+
+_FLOAT32 = 4
+_LANES = 128  # A TPU pads an array's last axis to this.
+
+
+class Memory(NamedTuple):
+    weights: int
+    optimizer: int
+    activations: int  # with gradients and every other temporary
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def estimate_memory(work: Workload) -> Memory:
+    model, parts = work.recipe.model, work.weights
+    shards = work.weight_shards * work.mesh["tensor"]
+    in_layers = model.layers * (sum(parts[:4]) / shards + parts.norms)
+    weights = _FLOAT32 * (in_layers + work.tables * parts.table / shards)
+    # The compiler narrows all the layers' weights once, before the first layer.
+    narrowed = in_layers * work.item_bytes if work.item_bytes < _FLOAT32 else 0
+    gradients = _FLOAT32 * in_layers if model.remat != "none" or not narrowed else narrowed
+    sums = weights if work.recipe.train.accumulation > 1 else 0
+
+    sizes = _Sizes(work)
+    kept = narrowed + model.layers * sizes.kept_by_a_layer()
+    in_the_layers = kept + gradients + sizes.one_layer_at_work()
+    in_the_loss = kept + sizes.loss_at_work()
+    # The embedding's gradient is whole on each device before it is summed.
+    at_the_end = weights + _FLOAT32 * parts.table / work.mesh["tensor"] + sizes.stream * 2
+    optimizer = 2 * weights if work.recipe.optimizer.name == "adamw" else 0
+    return Memory(round(weights), round(optimizer), round(sums + max(in_the_layers, in_the_loss, at_the_end)))
+
+
+class _Sizes:
+    """The bytes of one of each kind of activation, on a device."""
+
+    def __init__(self, work: Workload) -> None:
+        self._work, self._model = work, work.recipe.model
+        model, mesh, tokens, item = self._model, work.mesh, work.device_tokens, work.item_bytes
+        tensor = mesh["tensor"]
+        self.stream = tokens * model.dim * item
+        self._wide_stream = tokens * model.dim * _FLOAT32
+        self._head_padding = -(-model.head_dim // _LANES) * _LANES / model.head_dim
+        self._queries = self.stream / tensor
+        self._keys = tokens * max(model.kv_heads // tensor, 1) * model.head_dim * item
+        is_plain = model.kernel_names("tpu")["attention"] == "reference"
+        self._scores = is_plain * tokens * model.heads / tensor * work.recipe.data.sequence_length * _FLOAT32
+        self._hidden = tokens * work.weights.feed_forward / (3 * model.dim) / tensor * item
+        rows = 0
+        if model.experts:
+            arrivals = tokens * model.experts_per_token
+            if mesh["expert"] > 1:
+                arrivals = mesh["expert"] * exchange_sizes(model, tokens, mesh["expert"]).rows
+            rows = grouped_rows(arrivals, model.experts // mesh["expert"])[1]
+        self._expert_rows, self._expert_hidden = rows * model.dim * item, rows * model.ffn_dim / tensor * item
+
+    def kept_by_a_layer(self) -> float:
+        remat, attended = self._model.remat, self._queries * self._head_padding
+        if remat in ("full", "attention"):
+            return self.stream + (attended if remat == "attention" else 0)
+        hidden, norms = self._hidden + self._expert_hidden, 1 if self._model.parallel_block else 2
+        if remat == "dots":
+            return (
+                norms * self.stream
+                + attended
+                + self._queries
+                + 2 * self._keys
+                + 2 * hidden
+                + self._expert_rows
+            )
+        of_attention = 2 * attended + self._queries + 2 * self._all_keys + 2 * self._scores
+        return (
+            norms * (self.stream + 2 * self._wide_stream) + of_attention + 6 * hidden + 2 * self._expert_rows
+        )
+
+    def one_layer_at_work(self) -> float:
+        work, parts = self._work, self._work.weights
+        item, tensor = work.item_bytes, work.mesh["tensor"]
+        gathered = (parts.attention + parts.feed_forward) * item / tensor
+        experts = parts.experts * item / (tensor * work.mesh["expert"])
+        attention = 4 * self._queries * self._head_padding + 4 * self._all_keys + 2 * self._scores
+        feed_forward = 4 * self._hidden + 5 * self._expert_hidden + 3 * self._expert_rows
+        # The experts' weights, and the gradients of some. Attention is done with before they are gathered.
+        return gathered + 4 * self.stream + feed_forward + max(attention, 4 / 3 * experts)
+
+    def loss_at_work(self) -> float:
+        work = self._work
+        stretch = vocabulary_stretch(
+            padded_vocabulary(work.vocab_size) // work.mesh["tensor"], self._model.dim
+        )
+        logits, matrix = (stretch * size * _FLOAT32 for size in (work.device_tokens, self._model.dim))
+        return 2 * self.stream + self._wide_stream + logits + matrix
+
+    @property
+    def _all_keys(self) -> float:
+        return self._keys * self._head_padding * self._work.mesh["context"]
