@@ -36,10 +36,10 @@ def run(*command: str | Path, **variables: str) -> None:
         sys.exit(f"error: this failed: {' '.join(map(str, command))}")
 
 
-def sync(folder: Path, *options: str) -> Path:
+def sync(folder: Path, *options: str, python: str | None = None) -> Path:
     """Make `folder` match the lock, and return its `bin`."""
     if not folder.exists():
         print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
-    python = sys.executable if sys.version_info[:2] <= _NEWEST_LOCKED_PYTHON else "3.12"
+    python = python or (sys.executable if sys.version_info[:2] <= _NEWEST_LOCKED_PYTHON else "3.12")
     run(uv(), "sync", "--quiet", "--frozen", "--python", python, *options, UV_PROJECT_ENVIRONMENT=str(folder))
     return folder / "bin"

@@ -2,6 +2,7 @@
 
 bin/        OpenSSH and tmux, where the machine has none
 pythons/    links to a Python 3.8 and a 3.12
+tpu/        podctl with its `tpu` extra, on Python 3.12
 wheels/     the locked wheels, which the tests serve as a package index on loopback
 """
 
@@ -16,7 +17,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bootstrap import ROOT, TOOLS, run, uv
+from bootstrap import ROOT, TOOLS, run, sync, uv
 
 _DEBIAN_PACKAGES = {
     "ssh": "openssh-client",
@@ -33,7 +34,10 @@ def provision(own_python: Path) -> None:
     _provide_programs()
     _prepare_for_sshd()
     _provide_python("3.8")
-    _provide_wheels(own_python, [own_python, _provide_python("3.12")])
+    newer = _provide_python("3.12")
+    _provide_wheels(own_python, [own_python, newer])
+    # Apart from .venv, where any JAX program would load libtpu, which then looks for a metadata server.
+    sync(TOOLS / "tpu", "--no-default-groups", "--extra", "tpu", python=str(newer))
 
 
 def _provide_programs() -> None:
@@ -124,8 +128,7 @@ def _fetch_python(version: str) -> Path:
 
 def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     wheels = TOOLS / "wheels"
-    selection = ["--no-default-groups", "--group", "tools", "--extra", "tpu", "--no-emit-project"]
-    wanted = (ROOT / "uv.lock").read_bytes() + str([*selection, *map(Path.resolve, pythons)]).encode()
+    wanted = (ROOT / "uv.lock").read_bytes() + str([python.resolve() for python in pythons]).encode()
     done = wheels / f"complete-{hashlib.sha256(wanted).hexdigest()[:12]}"
     if done.exists():
         return
@@ -133,6 +136,7 @@ def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     shutil.rmtree(wheels, ignore_errors=True)
     wheels.mkdir()
     requirements = wheels / "requirements.txt"
+    selection = ["--no-default-groups", "--group", "tools", "--extra", "train", "--no-emit-project"]
     run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
     for python in pythons:
         download = [

@@ -73,13 +73,17 @@ class Program:
 
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         """
+        with jax.set_mesh(self.mesh):
+            return self.trace_train_step().lower().compile()
+
+    def trace_train_step(self) -> jax.stages.Traced:
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._sharding())
         votes = jax.ShapeDtypeStruct(
             (self.mesh.size, len(Votes._fields)), jnp.bool_, sharding=self.votes_sharding
         )
         step = jax.jit(self._train, donate_argnums=0, out_shardings=(self._state_shardings, self._sharding()))
         with jax.set_mesh(self.mesh):
-            return step.lower(self.abstract_state, self._abstract_batch, rate, votes).compile()
+            return step.trace(self.abstract_state, self._abstract_batch, rate, votes)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
         """`(weights, batch) -> (summed loss, tokens)`"""

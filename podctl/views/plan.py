@@ -3,8 +3,6 @@
 import shlex
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from podctl.planning.report import Largest, Plan
@@ -13,12 +11,9 @@ from trainer.spec.layout import describe_mesh
 _BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the links between chips"}
 
 
-def plan_view(plan: Plan) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    for label, value in _rows(plan):
-        table.add_row(label, Text(value))
-    return Group(_headline(plan), Text(), table)
+def plan_view(plan: Plan) -> Text:
+    rows = (Text.assemble((f"{label:11}", "bold"), value) for label, value in _rows(plan))
+    return Text("\n").join([_headline(plan), Text(), *rows])
 
 
 def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
@@ -44,7 +39,7 @@ def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
 def _headline(plan: Plan) -> Text:
     if plan.method == "estimate":
         verdict, source = (
-            "Should fit" if plan.fits else "Should not fit",
+            "Probably fits" if plan.fits else "Probably does not fit",
             "This is an estimate, not a compile",
         )
     else:

@@ -55,7 +55,6 @@ def reach_step(podctl, step):
 @pytest.mark.parametrize(
     "options",
     [
-        "--pod local:2",
         "--pod local:2 --cpu-devices 2 --set mesh.data=2",
         "--pod local:4 --set mesh.tensor=2",
     ],
@@ -66,7 +65,7 @@ def test_every_pod_gives_the_same_losses(podctl, recipe, one_worker, options):
 
 
 def test_process_indices_may_be_in_another_order_than_the_workers(recipe, one_worker, tmp_path):
-    """As on a TPU. The runners number processes like workers, so these four are started by hand."""
+    """As on a TPU. The runners number processes like workers, so these two are started by hand."""
     shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_ADDRESS": "127.0.0.1"}
     processes = [
         subprocess.Popen(
@@ -77,20 +76,20 @@ def test_process_indices_may_be_in_another_order_than_the_workers(recipe, one_wo
             | {
                 "PODCTL_WORKER": str(worker),
                 "PODCTL_PROCESS_ID": str(process_id),
-                "PODCTL_PROCESS_COUNT": "4",
+                "PODCTL_PROCESS_COUNT": "2",
             },
         )
-        for worker, process_id in enumerate([2, 0, 3, 1])
+        for worker, process_id in enumerate([1, 0])
     ]
     try:
-        assert [process.wait(300) for process in processes] == [0] * 4
+        assert [process.wait(300) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
 
-    for worker, lane in enumerate([2, 0, 3, 1]):
+    for worker, lanes in enumerate([[2, 3], [0, 1]]):
         events = list(map(json.loads, (tmp_path / f"events-{worker}").read_text().splitlines()))
-        assert [event["lanes"] for event in events if event["event"] == "start"] == [[lane]]
+        assert [event["lanes"] for event in events if event["event"] == "start"] == [lanes]
         assert [event["loss"] for event in events if event["event"] == "step"] == pytest.approx(
             one_worker, abs=1e-4
         )

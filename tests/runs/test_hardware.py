@@ -6,8 +6,9 @@ from podctl.runs.hardware import choose_hardware
 from trainer.spec.errors import WorkError
 
 
-def choose(workers, accelerator=None, platform=None):
-    pod = HostListPod("lab", None, PodSettings(kind="hosts", accelerator=accelerator))
+def choose(workers, accelerator=None, platform=None, slices=1):
+    kind = type("Sliced", (HostListPod,), {"slices": slices})
+    pod = kind("lab", None, PodSettings(kind="hosts", accelerator=accelerator))
     keys = ("tpu_family", "tpu_chips", "gpus")
     return choose_hardware(
         pod, {n: dict(zip(keys, w, strict=True)) for n, w in enumerate(workers)}, platform, 1
@@ -27,6 +28,11 @@ def choose(workers, accelerator=None, platform=None):
 def test_the_workers_chips_name_the_pod(workers, platform, devices, sections):
     hardware = choose(workers, platform=platform)
     assert (hardware.devices, hardware.section_names) == (devices, sections)
+
+
+def test_several_slices_take_the_sections_of_one():
+    hardware = choose([("v4", 4, 0)] * 4, "v4-16", slices=2)
+    assert (str(hardware), hardware.section_names[-1]) == ("16 v4-16 devices in 2 slices", "v4-16")
 
 
 @pytest.mark.parametrize(

@@ -11,30 +11,45 @@ from trainer.spec.layout import mesh_shape
 
 
 @pytest.mark.parametrize(
-    ("mesh", "devices", "expected"),
+    ("mesh", "model", "devices", "slices", "expected"),
     [
-        ("auto", 8, (1, 8, 1)),
-        ("auto", 6, (3, 2, 1)),
-        ({"tensor": 2}, 8, (1, 4, 2)),
-        ({"data": -1}, 8, (8, 1, 1)),
-        ({"data": 1, "fsdp": -1, "expert": 1, "tensor": 1}, 4, (1, 4, 1)),
+        ("auto", {}, 8, 1, {"fsdp": 8}),
+        ("auto", {}, 6, 1, {"data": 3, "fsdp": 2}),
+        ("auto", {}, 8, 2, {"data": 2, "fsdp": 4}),
+        ("auto", {"experts": 6}, 8, 1, {"fsdp": 4, "expert": 2}),
+        ("auto", {"experts": 64}, 32, 1, {"fsdp": 4, "expert": 8}),
+        ({"tensor": 2}, {}, 8, 1, {"fsdp": 4, "tensor": 2}),
+        ({"tensor": 4, "context": 2}, {"kv_heads": 1}, 8, 1, {"context": 2, "tensor": 4}),
+        ({"data": -1}, {}, 8, 1, {"data": 8}),
+        ({"data": 1, "fsdp": -1, "expert": 1, "tensor": 1}, {}, 4, 1, {"fsdp": 4}),
     ],
 )
-def test_the_mesh_takes_all_devices(mesh, devices, expected):
-    assert tuple(mesh_shape(make_recipe(mesh=mesh, train={"batch_size": 24}), devices).values()) == expected
+def test_the_mesh_takes_all_devices(mesh, model, devices, slices, expected):
+    shape = mesh_shape(make_recipe(mesh=mesh, model=model, train={"batch_size": 96}), devices, slices)
+    assert {axis: size for axis, size in shape.items() if size > 1} == expected
 
 
 @pytest.mark.parametrize(
-    ("mesh", "expected"),
+    ("mesh", "model", "expected"),
     [
-        ({"tensor": 3}, "does not fit"),
-        ({"fsdp": 4}, "does not fit"),
-        ({"tensor": 4}, r"model.kv_heads \(2\)"),
+        ({"tensor": 3}, {}, "does not fit"),
+        ({"fsdp": 4}, {}, "does not fit"),
+        ({"tensor": 4}, {}, r"model.kv_heads \(2\)"),
+        ({"tensor": 8}, {"kv_heads": 1}, r"model.heads \(4\)"),
+        ({"expert": 2}, {}, "the model has no experts"),
+        ({"expert": 4}, {"experts": 6}, r"model.experts \(6\)"),
+        ({"context": 8}, {}, r"data.sequence_length \(20\)"),
+        ({"context": 4}, {"dim": 12, "heads": 2}, r"x mesh.context \(4\) does not divide model.dim"),
     ],
 )
-def test_a_mesh_that_cannot_work_is_refused(mesh, expected):
+def test_a_mesh_that_cannot_work_is_refused(mesh, model, expected):
     with pytest.raises(RequestError, match=expected):
-        mesh_shape(make_recipe(mesh=mesh), 8)
+        mesh_shape(make_recipe(mesh=mesh, model=model, data={"sequence_length": 20}), 8)
+
+
+def test_only_the_data_axis_may_cross_slices():
+    with pytest.raises(RequestError, match=r"mesh.data \(1\) is not a multiple of the 2 slices"):
+        mesh_shape(make_recipe(mesh={"tensor": 2}), 8, 2)
 
 
 @given(st.integers(1, 64), st.integers(1, 6), st.integers(1, 20), st.integers(1, 4))

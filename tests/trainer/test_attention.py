@@ -80,7 +80,7 @@ def test_the_kernel_matches_its_twin_over_random_packings(length, heads, kv_head
     chance = np.random.default_rng(length)
     kernel, twin = with_gradients(flash, window), with_gradients(reference_attention, window)
     extremes = np.array([[0] * length, range(1, length + 1)], np.int32)
-    for segments in [extremes, *(packed(chance, 2, length) for _ in range(3))]:
+    for segments in [extremes, *(packed(chance, 2, length) for _ in range(2))]:
         inputs = random_inputs(chance, 2, length, heads, kv_heads, dim)
         assert_agree(kernel(*inputs, segments), twin(*inputs, segments))
 

@@ -5,10 +5,11 @@ import pytest
 from flax import nnx
 
 from tests.support.corpus import make_recipe
-from trainer.kernels.attention import REFERENCE
+from tests.support.meshes import mesh_of
+from trainer.kernels.choice import Kernels
 from trainer.models.decoder import Decoder
+from trainer.models.likelihood import log_likelihoods
 from trainer.objectives.pretrain import next_token_loss
-from trainer.sharding import build_mesh
 from trainer.spec.presets import PRESETS
 from trainer.step import Program
 
@@ -18,22 +19,32 @@ POSITIONS = np.array([[*range(5), *range(7), 0, 0, 0, 0]])
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=(1, 16))
 
 
-@pytest.fixture(scope="module")
-def model():
+PALM = {"kv_heads": 1, "parallel_block": True, "tied_embeddings": True, "sliding_window": 3}
+
+
+def uneven_model(**options):
     """With large weights and uneven norm scales, so that no term can hide."""
-    model = Decoder(make_recipe().model, VOCAB, REFERENCE, jnp.float32, jax.random.key(0))
+    sizes = make_recipe(model=options).model
+    model = nnx.eval_shape(lambda: Decoder(sizes, VOCAB, Kernels(), jnp.float32, jax.random.key(0)))
     chance = np.random.default_rng(1)
-    nnx.update(
-        model, jax.tree.map(lambda w: w + chance.normal(0, 0.3, w.shape).astype("f"), nnx.state(model))
-    )
-    return model
+
+    def draw(path, weight):
+        return chance.normal("scale" in jax.tree_util.keystr(path), 0.3, weight.shape).astype("f")
+
+    return nnx.merge(nnx.graphdef(model), jax.tree.map_with_path(draw, nnx.state(model)))
 
 
-def logits_of(model, tokens):
-    return np.asarray(nnx.jit(Decoder.__call__)(model, tokens, SEGMENTS, POSITIONS))[0, :, :VOCAB]
+@nnx.jit
+def _hidden(model, tokens):
+    return model(tokens, SEGMENTS, POSITIONS)[0][0]
 
 
-def llama_by_hand(weights, tokens, heads=4, kv_heads=2):
+def hidden_of(model, tokens):
+    with jax.set_mesh(mesh_of()):
+        return np.asarray(_hidden(model, tokens))
+
+
+def hidden_by_hand(weights, tokens, heads=4, kv_heads=2, parallel_block=False, sliding_window=99, **_):
     """One document, one head and one position at a time, in float64, from the papers' formulas."""
 
     def norm(x, scale):
@@ -54,44 +65,87 @@ def llama_by_hand(weights, tokens, heads=4, kv_heads=2):
         for head, q in enumerate(np.split(h @ attention["query"], heads, axis=1)):
             k, v = keys[head * kv_heads // heads], values[head * kv_heads // heads]
             scores = np.exp(rotated(q) @ rotated(k).T / np.sqrt(q.shape[1]))
-            outputs.append(
-                [scores[t, : t + 1] @ v[: t + 1] / scores[t, : t + 1].sum() for t in range(len(x))]
-            )
+            seen = [slice(max(t + 1 - sliding_window, 0), t + 1) for t in range(len(x))]
+            outputs.append([scores[t, of] @ v[of] / scores[t, of].sum() for t, of in enumerate(seen)])
         x = x + np.hstack(outputs) @ attention["output"]
-        h = norm(x, layer["feed_forward_norm"])
+        h = h if parallel_block else norm(x, layer["feed_forward_norm"])
         x = x + (h @ ffn["gate"] / (1 + np.exp(-h @ ffn["gate"])) * (h @ ffn["up"])) @ ffn["down"]
-    return norm(x, weights["final_norm"]) @ weights["unembedding"][:, :VOCAB]
+    return norm(x, weights["final_norm"])
 
 
-def test_a_packed_row_gives_each_documents_own_logits_and_loss(model):
+@pytest.mark.parametrize("options", [{}, PALM], ids=["llama", "palm"])
+def test_a_packed_row_gives_each_documents_own_states_and_loss(options):
+    model = uneven_model(**options)
     weights = jax.tree.map(lambda w: np.asarray(w, np.float64), nnx.to_pure_dict(nnx.state(model)))
-    expected = np.vstack([llama_by_hand(weights, TOKENS[0, :5]), llama_by_hand(weights, TOKENS[0, 5:12])])
+    hidden = np.vstack([hidden_by_hand(weights, TOKENS[0, of], **options) for of in (slice(5), slice(5, 12))])
+    logits = hidden @ (weights["embedding"].T if options else weights["unembedding"])[:, :VOCAB]
     targets = np.roll(TOKENS, 3)
     batch = {"inputs": TOKENS, "targets": targets, "segments": SEGMENTS, "positions": POSITIONS}
 
-    loss, tokens = nnx.jit(next_token_loss)(model, batch)
+    with jax.set_mesh(mesh_of()):
+        loss, tokens, _ = nnx.jit(next_token_loss)(model, batch)
 
-    np.testing.assert_allclose(logits_of(model, TOKENS)[:12], expected, atol=2e-4)
+    np.testing.assert_allclose(hidden_of(model, TOKENS)[:12], hidden, atol=1e-4)
     assert tokens == 12
     assert loss == pytest.approx(
-        (np.log(np.exp(expected).sum(1)) - expected[range(12), targets[0, :12]]).sum(), 1e-5
+        (np.log(np.exp(logits).sum(1)) - logits[range(12), targets[0, :12]]).sum(), 1e-5
     )
 
 
-@pytest.mark.parametrize("position", range(12))
-def test_a_token_changes_no_earlier_logit_and_none_of_another_document(model, position):
-    changed = TOKENS.copy()
-    changed[0, position] = (changed[0, position] + 1) % VOCAB
+@pytest.mark.parametrize("options", [{}, {"experts": 4}], ids=["dense", "experts"])
+def test_a_token_changes_no_earlier_state_and_none_of_another_document(options):
+    model = uneven_model(**options)
+    for position in range(12):
+        changed = TOKENS.copy()
+        changed[0, position] = (changed[0, position] + 1) % VOCAB
 
-    moved = (logits_of(model, changed) != logits_of(model, TOKENS)).any(axis=1)
+        moved = (hidden_of(model, changed) != hidden_of(model, TOKENS)).any(axis=1)
 
-    assert moved.tolist() == [t >= position and SEGMENTS[0, t] == SEGMENTS[0, position] for t in range(16)]
+        assert moved.tolist() == [
+            t >= position and SEGMENTS[0, t] == SEGMENTS[0, position] for t in range(16)
+        ]
 
 
 @pytest.mark.parametrize(
-    ("preset", "published"),
-    [("llama-7b", 6_738_415_616), ("llama-13b", 13_015_864_320), ("llama-70b", 68_976_648_192)],
+    ("vocab", "padded", "mesh"),
+    [(1201, 1280, {}), (1201, 1280, {"fsdp": 2, "context": 2, "tensor": 2}), (259, 384, {"tensor": 8})],
 )
-def test_presets_have_the_published_number_of_parameters(preset, published):
-    mesh = build_mesh({"data": 1, "fsdp": 8, "tensor": 1}, jax.devices())
-    assert Program(make_recipe(model=PRESETS[preset]), 32_000, mesh).parameters == published
+def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
+    chance = np.random.default_rng(0)
+    hidden, table = chance.standard_normal((2, 600, 8), "f"), chance.standard_normal((padded, 8), "f")
+    targets = np.arange(1, 1201).reshape(2, 600) % vocab
+
+    def whole(hidden, table, targets, vocab):
+        return jnp.take_along_axis(jax.nn.log_softmax(hidden @ table[:vocab].T), targets[..., None], -1)[
+            ..., 0
+        ]
+
+    def with_gradients(likelihoods):
+        mean = jax.value_and_grad(lambda *pair: likelihoods(*pair, targets, vocab).mean(), (0, 1))
+        return jax.tree.leaves(jax.jit(mean)(hidden, table))
+
+    expected = with_gradients(whole)
+    with jax.set_mesh(mesh_of(**mesh)):
+        for found, wanted in zip(with_gradients(log_likelihoods), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7)
+
+
+def test_the_step_never_holds_the_whole_logits():
+    recipe = make_recipe(data={"sequence_length": 64}, train={"batch_size": 32})
+    step = Program(recipe, 50_000, mesh_of()).compile_train_step()
+    assert step.memory_analysis().temp_size_in_bytes < 32 * 64 * 50_000 * 4 / 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocab", "published"),
+    [
+        ("llama-7b", 32_000, 6_738_415_616),
+        ("llama-13b", 32_000, 13_015_864_320),
+        ("llama-70b", 32_000, 68_976_648_192),
+        ("mixtral-8x7b", 32_000, 46_702_792_704),
+        ("palm-8b", 256_000, pytest.approx(8.63e9, abs=5e6)),
+        ("palm-62b", 256_000, pytest.approx(62.50e9, abs=5e6)),
+    ],
+)
+def test_presets_have_the_published_number_of_parameters(preset, vocab, published):
+    assert Program(make_recipe(model=PRESETS[preset]), vocab, mesh_of(fsdp=8)).parameters == published

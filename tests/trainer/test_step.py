@@ -1,5 +1,3 @@
-import math
-
 import jax
 import numpy as np
 import pytest
@@ -8,11 +6,17 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
 
 from tests.support.corpus import make_recipe
+from tests.support.flops import product_flops
+from tests.support.meshes import MESHES_OF_8, mesh_of
 from trainer.data.batch import HostBatch
 from trainer.optimizer import build_optimizer, learning_rate_at
 from trainer.placement import BatchPlacement, lanes_for, place_votes
-from trainer.sharding import build_mesh, spec_of
+from trainer.sharding import spec_of
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.costs import performed_flops
+from trainer.spec.layout import AXES
 from trainer.spec.recipe import Optimizer
+from trainer.spec.workload import Workload
 from trainer.step import Program, Votes
 
 
@@ -24,11 +28,10 @@ def uneven_rows():
     return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments, "positions": positions}
 
 
-def program_for(mesh=(1, 1, 1), *, model=(), optimizer=(), **train):
+def program_for(mesh=(), *, model=(), optimizer=(), **train):
     train = {"batch_size": 16, "precision": "float32", **train}
     recipe = make_recipe(model=model, data={"sequence_length": 16}, train=train, optimizer=dict(optimizer))
-    shape = dict(zip(("data", "fsdp", "tensor"), mesh, strict=True))
-    return Program(recipe, 259, build_mesh(shape, jax.devices()[: math.prod(mesh)]))
+    return Program(recipe, 259, mesh_of(**dict(mesh)))
 
 
 def train(program, steps=3):
@@ -52,9 +55,9 @@ def plain():
 @pytest.mark.parametrize(
     "options",
     [
-        {"mesh": (2, 2, 2), "accumulation": 2},
-        {"mesh": (1, 8, 1), "model": {"remat": "dots"}},
-        {"accumulation": 4},
+        {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "accumulation": 4},
+        {"mesh": {"fsdp": 8}, "model": {"remat": "dots"}},
+        {"mesh": {"fsdp": 2, "context": 4}, "model": {"remat": "attention", "attention": "pallas"}},
     ],
     ids=str,
 )
@@ -63,8 +66,51 @@ def test_mesh_remat_and_accumulation_change_no_loss_or_gradient(plain, options):
 
 
 @pytest.mark.slow
+def test_an_expert_axis_changes_no_step_of_a_mixture():
+    model = {"experts": 4, "shared_experts": 1, "kv_heads": 1, "balance_loss": 1, "router_z_loss": 0.1}
+    history, state = train(program_for(model=model))
+
+    split = program_for(
+        {"expert": 2, "context": 2, "tensor": 2}, model=model | {"remat": "dots"}, accumulation=2
+    )
+    split_history, split_state = train(split)
+
+    np.testing.assert_allclose(split_history, history, rtol=1e-5)
+    # Adam's first moments are a weighted sum of the three steps' gradients.
+    for found, expected in zip(
+        *(jax.tree.leaves(one["optimizer"][1].mu) for one in (split_state, state)), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["balance_loss", "router_z_loss"])
+def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
+    program = program_for(model={"experts": 4, "layers": 1, "balance_loss": 0, "router_z_loss": 0, key: 1000})
+
+    ((loss, gradient_norm),), _ = train(program, steps=1)
+
+    assert loss == pytest.approx(np.log(259), abs=0.05)
+    assert gradient_norm > 50
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{"remat": "none"}, {"remat": "dots"}, {}, {"parallel_block": True, "remat": "attention"}],
+    ids=str,
+)
+def test_the_flops_that_plan_states_are_those_of_the_traced_step(model):
+    model = {"dim": 1024, "ffn_dim": 2048, "attention": "reference", **model}
+    recipe = make_recipe(model=model, data={"sequence_length": 8})
+    work, program = Workload(recipe, 4096, parse_accelerator("v5e-1")), Program(recipe, 4096, mesh_of())
+
+    assert program.parameters == work.parameters
+    assert product_flops(program.trace_train_step().jaxpr.jaxpr) == pytest.approx(performed_flops(work), 2e-3)
+
+
+@pytest.mark.slow
 def test_bfloat16_computes_nearly_the_same_and_keeps_float32_state(plain):
-    history, state = train(program_for((1, 2, 2), precision="bfloat16"))
+    history, state = train(program_for({"fsdp": 2, "tensor": 2}, precision="bfloat16"))
 
     np.testing.assert_allclose(history, plain, rtol=2e-2)
     assert not np.allclose(history, plain, rtol=1e-5)
@@ -72,7 +118,7 @@ def test_bfloat16_computes_nearly_the_same_and_keeps_float32_state(plain):
 
 
 def test_weights_and_moments_are_created_sharded():
-    state = program_for((1, 4, 2)).create_state()
+    state = program_for({"fsdp": 2, "context": 2, "tensor": 2}).create_state()
     matrices = [
         leaf for path, leaf in jax.tree.leaves_with_path(state) if leaf.ndim and path[-1].key != "scale"
     ]
@@ -83,7 +129,9 @@ def test_weights_and_moments_are_created_sharded():
 
 @pytest.mark.slow
 def test_adafactor_learns_with_a_small_state():
-    program = program_for((1, 4, 2), model={"dim": 256, "ffn_dim": 256}, optimizer={"name": "adafactor"})
+    program = program_for(
+        {"fsdp": 4, "tensor": 2}, model={"dim": 256, "ffn_dim": 256}, optimizer={"name": "adafactor"}
+    )
     history, state = train(program, steps=8)
 
     assert history[-1, 0] < history[0, 0] / 2
@@ -117,12 +165,12 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 @settings(max_examples=30)
 @given(
     st.permutations(range(8)),
-    st.sampled_from([(8, 1, 1), (2, 2, 2), (1, 2, 4), (1, 1, 8)]),
+    st.sampled_from(MESHES_OF_8),
     st.sampled_from([1, 2, 3, 6, 24]),
     st.sampled_from([1, 2, 4]),
 )
 def test_a_host_reads_exactly_the_lanes_of_its_rows_wherever_they_are(order, shape, lanes, host_devices):
-    mesh = Mesh(np.array(jax.devices())[list(order)].reshape(shape), ("data", "fsdp", "tensor"))
+    mesh = Mesh(np.array(jax.devices())[list(order)].reshape([shape.get(axis, 1) for axis in AXES]), AXES)
     sharding = NamedSharding(mesh, spec_of("batch", None))
     recipe = make_recipe(data={"lanes": lanes, "sequence_length": 1}, train={"batch_size": 24})
     lane_of_row = np.arange(24, dtype=np.int32)[:, None] // (24 // lanes)

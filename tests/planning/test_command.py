@@ -1,0 +1,134 @@
+import json
+import shlex
+
+import psutil
+import pytest
+
+from tests.support.cli import wait_for, write
+from tests.support.tpu import tpu_python
+
+# Thin, so that it compiles quickly. Deep, so that its activations fill a v3.
+DEEP = """\
+accelerator: v3-8
+model: {dim: 128, layers: 4000, heads: 1, ffn_dim: 128}
+data: {sequence_length: 128, sources: [{files: absent.jsonl}]}
+train: {batch_size: 2048}
+"""
+# The learning rate is no part of the compiled step. A compile would not end within the second.
+UNCOMPILED = ("--set", "optimizer.learning_rate=1", "--timeout", "1")
+
+
+@pytest.fixture
+def compiling(podctl):
+    """podctl as installed with its `tpu` extra."""
+    podctl.command = [tpu_python(), "-m", "podctl"]
+    write(podctl.folder, {"deep.yml": DEEP})
+    return podctl
+
+
+def refused(podctl, *arguments):
+    result = podctl.attempt("plan", *arguments, "--json")
+    assert result.code == 1, str(result)
+    return json.loads(result.stdout)
+
+
+@pytest.mark.slow
+def test_what_does_not_fit_gets_a_checked_change_and_both_answers_are_kept(compiling):
+    plan = refused(compiling, "deep.yml")
+
+    (proposal,) = plan["proposals"]
+    assert (plan["fits"], plan["method"], plan["devices"], plan["hosts"]) == (False, "compiler", 8, 1)
+    assert plan["hbm_bytes_per_device"] == sum(plan["hbm_bytes"].values()) > plan["hbm_limit_bytes"]
+    assert (proposal["fits"], proposal["method"], proposal["mesh"]) == (True, "compiler", plan["mesh"])
+    for options, compiled in (([], plan), (proposal["changes"], proposal)):
+        quick = compiling.attempt("plan", "deep.yml", "--quick", "--json", *options)
+        estimate = json.loads(quick.stdout)
+        assert estimate["hbm_bytes_per_device"] == pytest.approx(compiled["hbm_bytes_per_device"], 0.15)
+
+    again = compiling.json("plan", "deep.yml", *proposal["changes"], "--json", *UNCOMPILED)
+    assert again == proposal | {"cached": True, "changes": []}
+    shown = compiling.attempt("plan", "deep.yml", *UNCOMPILED).stdout
+    assert shown.startswith("Does not fit")
+    assert f"(checked with the compiler):\n  {shlex.join(proposal['changes'])}\n" in shown
+    assert "ran out of time: it passed 1 s" in compiling.fails(
+        1, "plan", "deep.yml", "--no-cache", *UNCOMPILED
+    )
+
+
+def test_a_compile_that_takes_too_much_memory_or_is_killed_says_so(compiling):
+    said = compiling.fails(1, "plan", "deep.yml", "--max-memory", "0.1")
+    assert "ran out of host memory: it passed 0.1 GiB" in said
+
+    plan = compiling.spawn("plan", "deep.yml", TPU_SKIP_MDS_QUERY="0")
+    (child,) = wait_for(
+        lambda: [one for one in psutil.Process(plan.pid).children() if "trainer.tools" in one.cmdline()]
+    )
+    variables = child.environ()
+    child.kill()
+
+    assert "The compile was killed by SIGKILL. Most likely it ran out of host memory" in plan.communicate()[1]
+    assert (plan.returncode, variables["TPU_SKIP_MDS_QUERY"]) == (1, "1")
+
+
+def test_a_plan_learns_the_tokenizers_size_and_later_estimates_use_it(compiling):
+    words = ", ".join(f'"w{n}": {n}' for n in range(1, 700))
+    model = f'{{"type": "WordLevel", "unk_token": "</s>", "vocab": {{"</s>": 0, {words}}}}}'
+    write(compiling.folder, {"tokenizer.json": f'{{"version": "1.0", "model": {model}}}'})
+    command = ("plan", "llama", "--set", "tokenizer=tokenizer.json")
+
+    assert "Assuming a vocabulary of 49,152" in compiling.attempt(*command, "--quick").stderr
+    compiling.fails(1, *command, "--timeout", "1")
+
+    assert compiling.json(*command, "--quick", "--json")["vocab_size"] == 700
+    assert "--set model.vocab_size=N" in compiling.fails(2, *command, "--set", "tokenizer=absent.json")
+
+
+def test_an_estimate_says_that_it_is_one_and_its_advice_can_be_pasted(podctl):
+    large = ("llama", "--quick", "--set", "model.preset=llama-13b", "--accelerator", "v3-8")
+    shown = podctl("plan", "palm", "--quick")
+    assert "an estimate, not a compile" in shown
+    assert "lower bound from the roofline" in shown
+
+    proposal = refused(podctl, *large)["proposals"][-1]
+
+    assert proposal["changes"][:2] == ["--accelerator", "v3-32"]
+    assert podctl.json("plan", *large, *proposal["changes"], "--json") == proposal | {"changes": []}
+
+
+def test_fit_replaces_a_mesh_that_does_not_suit_the_pod(podctl):
+    command = ("plan", "moe", "--quick", "--json", "--set", "mesh={expert: 3, tensor: 2}", "--slices", "2")
+
+    found = podctl.json(*command, "--fit")
+
+    assert (found["fits"], found["devices"], found["hosts"], found["mesh"]["data"] % 2) == (True, 256, 32, 0)
+    assert podctl.json(*command, *found["changes"]) == found | {"changes": []}
+
+
+def test_the_largest_model_by_memory_and_by_compute(podctl):
+    command = ("plan", "llama", "--quick", "--json")
+
+    found = podctl.json(*command, "--largest", "--tokens", "300B", "--days", "30", "--mfu", "0.5")
+
+    largest, affordable = found["largest"], found["largest"]["by_compute"]
+    assert podctl.json(*command, *found["changes"])["parameters"] == largest["parameters_by_memory"]
+    # AdamW needs 16 bytes for each parameter and its gradient, and each token takes 6 FLOPs of each.
+    assert 0.5 < 16 * largest["parameters_by_memory"] / (128 * found["hbm_limit_bytes"]) < 1
+    assert 0.9 < 6 * affordable["parameters"] * 300e9 / (64 * 123e12 * 0.5 * 30 * 86_400) < 1.02
+    assert (largest["limited_by"], largest["parameters"]) == ("compute", affordable["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("llama --accelerator v9-8", "'v9-8' is not a TPU accelerator"),
+        ("llama --accelerator v4-24", "no usual topology"),
+        ("llama --set accelerator=null", "names no accelerator"),
+        ("moe --quick --set mesh.expert=16", "mesh.expert (16) does not divide model.experts (8)"),
+        ("llama --largest --tokens 1T", "--tokens and --days go together"),
+        ("llama --largest --tokens lots --days 3", "--tokens lots is not a number"),
+        ("llama --largest --tokens 1T --days nan", "--days is nan"),
+        ("llama --largest --tokens 1T --days 3 --mfu 40", "For 40%, write 0.4"),
+    ],
+)
+def test_a_wrong_request_is_explained(podctl, arguments, expected):
+    assert expected in podctl.fails(2, "plan", *arguments.split())

@@ -1,0 +1,54 @@
+"""The bundled recipes' steps, made small, on the real compiler of every generation."""
+
+import pytest
+
+from tests.support.cli import ROOT
+from tests.support.tpu import compile_all
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.costs import estimate_traffic
+from trainer.spec.loader import read_recipe
+from trainer.spec.memory import estimate_memory
+from trainer.spec.workload import Workload
+
+pytestmark = pytest.mark.slow
+ATTENTION = ["attention_forward", "attention_key_gradients", "attention_query_gradient"]
+# Heads of 64, 128 and 256.
+SIZES = {
+    "llama": "{dim: 256, heads: 4, kv_heads: 2, sliding_window: 100}",
+    "moe": "{dim: 128, heads: 1, kv_heads: 1}",
+    "palm": "{dim: 256, heads: 1}",
+}
+
+
+def small(name, accelerator, *overrides, slices=1):
+    settings = [f"model={SIZES[name]}", "model={layers: 2, ffn_dim: 128}", "train.batch_size=8"]
+    draft = read_recipe(
+        ROOT / f"recipes/{name}.yml", [*settings, "data={sequence_length: 120, lanes: 1}", *overrides]
+    )
+    return Workload(draft.resolve().recipe, 259, parse_accelerator(accelerator), slices)
+
+
+@pytest.mark.parametrize("accelerator", ["v3-8", "v4-8", "v5e-4", "v5p-8", "v6e-4"])
+def test_each_model_compiles_in_bfloat16_with_its_pallas_kernels(accelerator):
+    workloads = [small(name, accelerator) for name in SIZES]
+
+    llama, moe, palm = verdicts = compile_all(workloads)
+
+    assert llama["pallas_calls"] == palm["pallas_calls"] == ATTENTION
+    assert moe["pallas_calls"] == [*ATTENTION, "grouped_matmul", "grouped_matmul_gradient"]
+    assert moe["traffic"]["all-to-all"] == pytest.approx(estimate_traffic(workloads[1])["all-to-all"], 0.02)
+    for work, verdict in zip(workloads, verdicts, strict=True):
+        assert work.recipe.train.precision == "bfloat16"
+        assert verdict["fits"]
+        assert verdict["limit"] == pytest.approx(work.accelerator.usable_hbm_bytes, 1e-3)
+        assert (verdict["weights"], verdict["optimizer"]) == pytest.approx(estimate_memory(work)[:2], 0.03)
+
+
+def test_only_gradients_cross_between_slices_however_long_the_rows():
+    mesh = "mesh={data: 2, context: 2, tensor: 2}"
+    workloads = [small("llama", "v3-8", mesh, f"data.sequence_length={n}", slices=2) for n in (128, 1024)]
+
+    short, long = (verdict["traffic"] for verdict in compile_all(workloads))
+
+    assert 0 < short["between-slices"] == long["between-slices"] <= estimate_memory(workloads[0]).weights * 2
+    assert long["collective-permute"] > 4 * short["collective-permute"]

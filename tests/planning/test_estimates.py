@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from podctl.planning.layouts import cheapest, meshes
+from podctl.planning.sizes import ladder
+from podctl.runs.memory_check import check_memory
+from tests.support.corpus import make_recipe
+from trainer.planning import hlo, refusal
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.costs import model_flops
+from trainer.spec.errors import RequestError
+from trainer.spec.memory import estimate_memory
+from trainer.spec.presets import PRESETS
+from trainer.spec.workload import Workload
+
+GIB = 2**30
+
+
+def workload(preset, accelerator="v3-128", rows=512, **model):
+    recipe = make_recipe(
+        model=PRESETS[preset] | model, data={"sequence_length": 2048}, train={"batch_size": rows}
+    )
+    return Workload(recipe, 32_000, parse_accelerator(accelerator))
+
+
+@pytest.mark.parametrize(("window", "pairs"), [(None, 2048 * 2049 // 2), (2, 2 * 2048 - 1)])
+def test_flops_are_six_for_each_weight_and_twelve_for_each_pair_of_tokens(window, pairs):
+    work = workload("mixtral-8x7b", sliding_window=window)
+    multiplied = work.active_parameters - 32_000 * 4096 - 65 * 4096  # without the embedding and the norms
+
+    assert (work.parameters, work.active_parameters) == (46_702_792_704, 12_879_925_248)  # as published
+    assert model_flops(work) == pytest.approx(512 * (2048 * 6 * multiplied + 12 * 32 * 4096 * pairs))
+
+
+@settings(max_examples=15)
+@given(st.sampled_from(list(PRESETS)), st.sampled_from(["v3-8", "v5e-16", "v4-64"]), st.integers(1, 90))
+def test_the_cheapest_layout_keeps_to_its_budget_and_trains_the_same_model(preset, accelerator, gib):
+    work = workload(preset, accelerator, rows=96)
+
+    found = cheapest(meshes(work), gib * GIB)
+
+    if found is None:
+        assert estimate_memory(work).total > gib * GIB
+    else:
+        assert estimate_memory(Workload.from_json(found.to_json())).total <= gib * GIB
+        assert (found.parameters, model_flops(found)) == (work.parameters, model_flops(work))
+
+
+def test_room_to_spare_goes_to_less_recomputing():
+    chosen = [cheapest(meshes(workload("llama-7b", rows=128)), gib * GIB) for gib in (2, 500)]
+    assert [work.recipe.model.remat for work in chosen] == ["full", "none"]
+
+
+@pytest.mark.parametrize("preset", ["llama-3b", "mixtral-8x7b", "palm-8b"])
+def test_the_sizes_that_largest_tries_are_valid_and_ascend(preset):
+    rungs = ladder(workload(preset, "v5e-1"))
+    assert [rung.parameters for rung in rungs] == sorted({rung.parameters for rung in rungs})
+    assert {Workload.from_json(rung.to_json()).recipe.model.head_dim for rung in rungs} == {
+        workload(preset).recipe.model.head_dim
+    }
+
+
+def test_launch_warns_of_what_may_not_fit_and_refuses_what_cannot(podctl):
+    def check(preset, accelerator):
+        return check_memory(workload(preset).recipe, parse_accelerator(accelerator), 1)
+
+    assert "Warning" not in check("llama-7b", "v3-128")
+    assert "will probably not fit. `podctl plan RECIPE --accelerator v3-8`" in check("llama-7b", "v3-8")
+    with pytest.raises(RequestError, match=r"state alone take 95\.6 GiB on each device, which has 15\.5"):
+        check("llama-70b", "v3-8")
+
+
+def test_traffic_counts_loops_by_their_steps_and_an_overlapped_transfer_once():
+    text = """\
+%start (p: bf16[1,8]) -> bf16[4,8] {
+  %g = bf16[4,8] all-gather(%p), channel_id=1, replica_groups=[2,4]<=[8], frontend_attributes={chain_id="0"}
+}
+%below (p: (u32[], f32[8])) -> pred[] {
+  %six = u32[] constant(6)
+  %n = u32[] get-tuple-element(%p), index=0
+}
+%unrolled (p: (u32[], f32[8])) -> (u32[], f32[8]) {
+  %two = u32[] constant(2)
+  %next = u32[] add(%n, %two)
+  %again = bf16[4,8] fusion(%x), calls=%start
+  %sum = f32[8] all-reduce(%x), replica_groups=mesh['a'=4,'b'=2] {'b'}, to_apply=%add
+  ROOT %result = (u32[], f32[8]) tuple(%next, %sum)
+}
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %first = bf16[4,8] fusion(%x), calls=%start
+  %loop = (u32[], f32[8]) while(%x), condition=%below, body=%unrolled
+  %part = f32[2] reduce-scatter(%x), replica_groups={{0,1,2,3},{4,5,6,7}}, to_apply=%add
+}
+"""
+    assert hlo.traffic(text) == {"all-gather": 48, "all-reduce": 3 * 32, "reduce-scatter": 24}
+
+
+@pytest.mark.parametrize(
+    ("message", "is_hbm", "needed"),
+    [
+        ("Ran out of memory in memory space hbm. Used 20.50G of 15.48G hbm.", True, 20.5 * GIB),
+        ("Allocation (size=34359738368) would exceed memory (size=17179869184) :: space=hbm", True, 32 * GIB),
+        ("Ran out of memory in memory space vmem while allocating on stack\nhbm", False, None),
+    ],
+)
+def test_a_refusal_for_hbm_is_told_from_others(message, is_hbm, needed):
+    error = RuntimeError(f"RESOURCE_EXHAUSTED: {message}")
+    assert (refusal.is_out_of_device_memory(error), refusal.needed_bytes(error)) == (is_hbm, needed)

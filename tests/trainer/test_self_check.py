@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.support.corpus import make_recipe
+from trainer.kernels.attention import reference_attention
+from trainer.kernels.choice import Kernels, choose_kernels
+from trainer.kernels.grouped_matmul import reference_grouped_matmul
+from trainer.kernels.self_check import check_kernels
+from trainer.spec.errors import WorkError
+
+RECIPE = make_recipe(model={"experts": 4, "attention": "pallas", "grouped_matmul": "pallas"})
+
+
+def ignores_documents(q, k, v, spans):
+    return reference_attention(q, k, v, spans.at[..., 0].set(0))
+
+
+def forgets_a_gradient(x, matrices, tiles):
+    return reference_grouped_matmul(x, jax.lax.stop_gradient(matrices), tiles)
+
+
+def gives_nan(*inputs):
+    return reference_attention(*inputs) * jnp.nan
+
+
+def test_the_pallas_kernels_pass_in_bfloat16():
+    lines = check_kernels(choose_kernels(RECIPE.model, jax.devices()[0]), RECIPE)
+    assert [0 < float(line.split()[-1]) < 0.01 for line in lines] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("job", "kernel"),
+    [("attention", ignores_documents), ("attention", gives_nan), ("grouped_matmul", forgets_a_gradient)],
+)
+def test_a_kernel_that_is_wrong_stops_the_run(job, kernel):
+    with pytest.raises(WorkError, match="disagrees with its plain twin") as caught:
+        check_kernels(Kernels(**{job: kernel}), RECIPE)
+    assert f"--set model.{job}=reference" in caught.value.hint
