@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
@@ -73,4 +74,13 @@ def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes |
 def gather_along(axis: str, shard: jax.Array, dimension: int) -> jax.Array:
     """Within `per_device`: the whole of a dimension that this logical axis splits."""
     names = mesh_axes(axis)
-    return jax.lax.all_gather(shard, names, axis=dimension, tiled=True) if names else shard
+    if not names:
+        return shard
+    if jax.process_count() == 1 or jax.default_backend() != "cpu":
+        return jax.lax.all_gather(shard, names, axis=dimension, tiled=True)
+    # A gather's gradient is a reduce-scatter, for which Gloo shrinks its socket's buffer for good. Any later
+    # transfer among CPU workers then waits 40 ms for each 64 KiB. A sum of shards among zeros avoids it.
+    size = shard.shape[dimension]
+    zeros = jnp.zeros_like(shard).repeat(devices_along(axis), dimension)
+    start = size * jax.lax.axis_index(names)
+    return jax.lax.psum(jax.lax.dynamic_update_slice_in_dim(zeros, shard, start, dimension), names)

@@ -1,6 +1,8 @@
 """`plan`."""
 
 import math
+import platform
+import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,7 +68,6 @@ def plan(
     from podctl import shipped
     from podctl.cli import console
     from podctl.cli.tool_display import ToolDisplay
-    from podctl.planning.compiler import Compiler, libtpu_installs_here
     from podctl.planning.request import make_planner
     from podctl.views.plan import advice_lines, plan_view
     from trainer.spec.loader import read_recipe
@@ -77,13 +78,18 @@ def plan(
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
     draft = read_recipe(shipped.find_recipe(recipe), overrides or ())
     target = choose_pod(pod, zone, project, remember=False) if pod else None
-    if not (quick or libtpu_installs_here() or (target and not target.is_local)):
+    libtpu_installs_here = sys.platform == "linux" and platform.machine() == "x86_64"
+    if not (quick or libtpu_installs_here or (target and not target.is_local)):
         console.note(
             "The TPU compiler runs only on x86-64 Linux, so this is an estimate. --pod compiles there."
         )
         quick = True
     with closing(ToolDisplay()) as display:
-        compiler = None if quick else Compiler(target, timeout, host_bytes, not no_cache, display)
+        compiler = None
+        if not quick:
+            from podctl.planning.compiler import Compiler
+
+            compiler = Compiler(target, timeout, host_bytes, not no_cache, display)
         planner = make_planner(draft, accelerator, slices, target, compiler)
         result = planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
     if as_json:

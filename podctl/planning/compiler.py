@@ -5,42 +5,21 @@ import functools
 import hashlib
 import json
 import os
-import platform
 import sys
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel
-
 from podctl import shipped
 from podctl.home import home, write_private
+from podctl.planning.report import Verdict
 from podctl.pods.pod import Pod
 from podctl.runs.progress import Progress
 from podctl.runs.tools import ToolDied, run_tool
 from podctl.runs.vocabulary import remember_vocabulary
-from trainer.spec.accelerators import Accelerator
 from trainer.spec.data import Data, Source
-from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.errors import UserError, WorkError
 from trainer.spec.layout import describe_mesh
 from trainer.spec.loader import ResolvedRecipe
 from trainer.spec.workload import Workload
-
-
-class Verdict(BaseModel):
-    """Sizes are bytes on one device."""
-
-    fits: bool
-    peak: int | None  # None if a refusal names no size
-    limit: int
-    weights: int
-    optimizer: int
-    jax: str
-    traffic: dict[str, int] | None = None
-    pallas_calls: list[str] | None = None
-    is_cached: bool = False
-
-
-def libtpu_installs_here() -> bool:
-    return sys.platform == "linux" and platform.machine() == "x86_64"
 
 
 @dataclass(frozen=True)
@@ -64,7 +43,6 @@ class Compiler:
         return size
 
     def verdict(self, work: Workload) -> Verdict:
-        check_has_topology(work.accelerator)
         flags = os.environ.get("LIBTPU_INIT_ARGS", "")
         request = {"tool": "plan", "work": work.to_json(), "libtpu_flags": flags}
         # Which Python is used decides which JAX the lock gives.
@@ -88,15 +66,6 @@ class Compiler:
             ) from None
         write_private(path, json.dumps(found).encode())
         return Verdict.model_validate(found)
-
-
-def check_has_topology(accelerator: Accelerator) -> None:
-    if not accelerator.topology:
-        usual = (Accelerator(accelerator.family, chips).name for chips in accelerator.family.topologies)
-        raise RequestError(
-            f"A {accelerator.name} has no usual topology to compile for.",
-            hint=f"Pass --quick for an estimate, or use one of: {', '.join(usual)}.",
-        )
 
 
 @functools.cache

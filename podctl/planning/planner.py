@@ -3,9 +3,9 @@
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from podctl.notices import notify
-from podctl.planning.compiler import Compiler
 from podctl.planning.layouts import cheapest, layouts_within, meshes
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
 from podctl.planning.sizes import ladder
@@ -14,6 +14,9 @@ from trainer.spec.costs import model_flops
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.memory import estimate_memory
 from trainer.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from podctl.planning.compiler import Compiler
 
 _MOST_COMPILES = 4  # for one question
 _UNCHECKED_SHARE = 0.87  # of the limit: what is left if the estimate is 15% too low
@@ -33,7 +36,7 @@ class Budget:
 @dataclass(frozen=True)
 class Planner:
     asked: Workload
-    compiler: Compiler | None  # None: estimates alone
+    compiler: "Compiler | None"  # None: estimates alone
     on_accelerator: Callable[[Accelerator], Workload]  # the recipe with that pod's hardware sections
 
     def plan(self) -> Plan:

@@ -4,12 +4,25 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from podctl.planning.compiler import Verdict
 from trainer.spec.costs import estimate_traffic, model_flops, performed_flops, roofline
 from trainer.spec.layout import Shape
 from trainer.spec.memory import Memory, estimate_memory
 from trainer.spec.presets import SIZE_KEYS
 from trainer.spec.workload import Workload
+
+
+class Verdict(BaseModel):
+    """The compiler's answer. Sizes are bytes on one device."""
+
+    fits: bool
+    peak: int | None  # None if a refusal names no size
+    limit: int
+    weights: int
+    optimizer: int
+    jax: str
+    traffic: dict[str, int] | None = None
+    pallas_calls: list[str] | None = None
+    is_cached: bool = False
 
 
 class Plan(BaseModel):

@@ -1,7 +1,8 @@
 """From what the user typed to a planner: which pod, which hardware sections, which vocabulary."""
 
+from typing import TYPE_CHECKING
+
 from podctl.notices import notify
-from podctl.planning.compiler import Compiler, check_has_topology
 from podctl.planning.planner import Planner
 from podctl.pods.pod import Pod
 from podctl.runs.hardware import sections_for
@@ -11,9 +12,13 @@ from trainer.spec.errors import RequestError
 from trainer.spec.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.workload import Workload
 
+# An estimate does not wait for the SSH libraries.
+if TYPE_CHECKING:
+    from podctl.planning.compiler import Compiler
+
 
 def make_planner(
-    draft: RecipeDraft, name: str | None, slices: int | None, pod: Pod | None, compiler: Compiler | None
+    draft: RecipeDraft, name: str | None, slices: int | None, pod: Pod | None, compiler: "Compiler | None"
 ) -> Planner:
     if name is None and pod and pod.settings.accelerator:
         name, slices = pod.settings.accelerator, slices or pod.slices
@@ -22,7 +27,7 @@ def make_planner(
         raise RequestError("The recipe names no accelerator.", hint="Pass one, such as --accelerator v3-128.")
     accelerator = parse_accelerator(name)
     if compiler:
-        check_has_topology(accelerator)
+        _check_has_topology(accelerator)
     resolved = draft.resolve(sections_for(accelerator.name))
     if resolved.hardware_sections:
         notify(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
@@ -35,7 +40,16 @@ def make_planner(
     return Planner(on_accelerator(accelerator), compiler, on_accelerator)
 
 
-def _vocabulary(resolved: ResolvedRecipe, compiler: Compiler | None) -> int:
+def _check_has_topology(accelerator: Accelerator) -> None:
+    if not accelerator.topology:
+        usual = (Accelerator(accelerator.family, chips).name for chips in accelerator.family.topologies)
+        raise RequestError(
+            f"A {accelerator.name} has no usual topology to compile for.",
+            hint=f"Pass --quick for an estimate, or use one of: {', '.join(usual)}.",
+        )
+
+
+def _vocabulary(resolved: ResolvedRecipe, compiler: "Compiler | None") -> int:
     recipe = resolved.recipe
     if compiler and not (compiler.use_cache or recipe.model.vocab_size):
         return compiler.vocabulary(resolved)

@@ -22,7 +22,7 @@ from trainer.data.tokenizer import BYTES
 from trainer.spec.errors import UserError
 from trainer.spec.loader import stored_recipe
 
-V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).with_name(name) for name in ("v1", "v2", "v3"))
 
 
 def saved_input(checkpoint, sample):
@@ -38,7 +38,7 @@ def saved_input(checkpoint, sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2], ids=["version-1", "version-2"])
+@pytest.mark.parametrize("sample", [V1, V2, V3], ids=["version-1", "version-2", "version-3"])
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]

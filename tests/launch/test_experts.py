@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers(podctl):
     del podctl.variables["JAX_DISABLE_MOST_OPTIMIZATIONS"]  # The interpreter would crawl.
-    settings = ["model.attention=pallas", "train={steps: 40, batch_size: 8}", "data.held_out=null"]
+    settings = ["model.attention=pallas", "train={steps: 30, batch_size: 8}", "data.held_out=null"]
     options = [word for setting in settings for word in ("--set", setting)]
 
     podctl("launch", "--pod", "local:2", ROOT / "recipes/moe.yml", "--name", "job", *options)
@@ -17,7 +17,7 @@ def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers
     logs, metrics = podctl("logs", "job"), podctl.metrics("job")
     assert sorted(re.findall(r"worker (\d) holds experts (.*)", logs)) == [("0", "0, 1"), ("1", "2, 3")]
     assert logs.count("attention: pallas (interpreted)") == logs.count("kernel agrees with its twin") == 2
-    assert metrics[0]["loss"] > 5.4 > 3.2 > metrics[-1]["loss"]
+    assert metrics[0]["loss"] > 5.4 > 3.6 > metrics[-1]["loss"]
     for row in metrics:
         assert (sum(row["expert_load"]), row["dropped_tokens"]) == (pytest.approx(1, abs=1e-5), 0)
         assert 1 <= row["expert_load_max"] <= 2

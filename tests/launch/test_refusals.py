@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.cli import provisioned
+from tests.support.cli import provisioned, write
 from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE
 from tests.support.openssh import free_port
 
@@ -71,6 +71,19 @@ def test_a_tpu_pod_without_tpus(podctl, hosts, recipe):
     assert "should have TPUs, but there is none on worker 0" in podctl.fails(
         1, "launch", "--pod", "lab", recipe
     )
+
+
+def test_a_model_that_cannot_fit_the_tpus_is_refused_before_anything_is_installed(podctl, hosts, tmp_path):
+    chip = {
+        "sys/bus/pci/devices/0000:00:04.0/vendor": "0x1ae0",
+        "sys/bus/pci/devices/0000:00:04.0/device": "0x0063",
+    }
+    hosts.add_pod("lab", [hosts.server(sys.executable, PODCTL_SYSTEM_ROOT=write(tmp_path / "root", chip))])
+
+    error = podctl.fails(2, "launch", "--pod", "lab", "llama")
+
+    assert "does not fit a v5e-1" in error
+    assert "podctl plan RECIPE --accelerator v5e-1" in error
 
 
 def test_a_worker_that_reaches_no_package_index(podctl, hosts, recipe):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cli import ROOT
-from tests.support.tpu import compile_all
+from tests.support.tpu import tpu_compiler
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.costs import estimate_traffic
 from trainer.spec.loader import read_recipe
@@ -28,8 +28,14 @@ def small(name, accelerator, *overrides, slices=1):
     return Workload(draft.resolve().recipe, 259, parse_accelerator(accelerator), slices)
 
 
+@pytest.fixture(scope="module")
+def compile_all():
+    with tpu_compiler() as compile_one:
+        yield lambda workloads: list(map(compile_one, workloads))
+
+
 @pytest.mark.parametrize("accelerator", ["v3-8", "v4-8", "v5e-4", "v5p-8", "v6e-4"])
-def test_each_model_compiles_in_bfloat16_with_its_pallas_kernels(accelerator):
+def test_each_model_compiles_in_bfloat16_with_its_pallas_kernels(compile_all, accelerator):
     workloads = [small(name, accelerator) for name in SIZES]
 
     llama, moe, palm = verdicts = compile_all(workloads)
@@ -44,11 +50,10 @@ def test_each_model_compiles_in_bfloat16_with_its_pallas_kernels(accelerator):
         assert (verdict["weights"], verdict["optimizer"]) == pytest.approx(estimate_memory(work)[:2], 0.03)
 
 
-def test_only_gradients_cross_between_slices_however_long_the_rows():
-    mesh = "mesh={data: 2, context: 2, tensor: 2}"
-    workloads = [small("llama", "v3-8", mesh, f"data.sequence_length={n}", slices=2) for n in (128, 1024)]
+def test_only_a_devices_share_of_the_gradients_crosses_between_slices(compile_all):
+    work = small("llama", "v3-8", "mesh={data: 2, context: 2, tensor: 2}", "train.batch_size=64", slices=2)
 
-    short, long = (verdict["traffic"] for verdict in compile_all(workloads))
+    (verdict,) = compile_all([work])
 
-    assert 0 < short["between-slices"] == long["between-slices"] <= estimate_memory(workloads[0]).weights * 2
-    assert long["collective-permute"] > 4 * short["collective-permute"]
+    traffic = verdict["traffic"]
+    assert 0 < traffic["between-slices"] <= 2 * verdict["weights"] < traffic["collective-permute"]

@@ -1,27 +1,12 @@
 """The real TPU compiler, which is in an environment of its own."""
 
+import contextlib
 import json
 import subprocess
-import sys
+import tempfile
+from pathlib import Path
 
 from tests.support.cli import ROOT, provisioned
-
-
-def tpu_python():
-    return provisioned("tpu/bin/python")
-
-
-def compile_all(workloads):
-    """In one process, since importing JAX takes as long as a small compile."""
-    lines = "".join(json.dumps(work.to_json()) + "\n" for work in workloads)
-    done = subprocess.run(
-        [tpu_python(), "-c", _PROGRAM], input=lines, cwd=ROOT, capture_output=True, text=True
-    )
-    print(done.stderr, file=sys.stderr)
-    assert done.returncode == 0
-    assert "nvoluntary full rematerialization" not in done.stderr
-    return list(map(json.loads, done.stdout.splitlines()))
-
 
 _PROGRAM = """
 import json, sys
@@ -32,3 +17,29 @@ from trainer.spec.workload import Workload
 for line in sys.stdin:
     print(json.dumps(compile_step(Workload.from_json(json.loads(line)))))
 """
+
+
+def tpu_python():
+    return provisioned("tpu/bin/python")
+
+
+@contextlib.contextmanager
+def tpu_compiler():
+    """One process for many workloads, since importing JAX takes as long as a small compile."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([tpu_python(), "-uc", _PROGRAM], cwd=ROOT, stderr=log, **pipes) as child,
+    ):
+
+        def compile_one(work):
+            print(json.dumps(work.to_json()), file=child.stdin, flush=True)
+            answer, said = child.stdout.readline(), Path(log.name).read_text()
+            assert answer, said
+            assert "involuntary full rematerialization" not in said.lower()
+            return json.loads(answer)
+
+        try:
+            yield compile_one
+        finally:
+            child.kill()

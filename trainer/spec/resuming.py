@@ -8,7 +8,11 @@ from trainer.spec.recipe import Recipe
 
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
 _FROZEN = ("task", "tokenizer", "model", "data", "train.seed", "optimizer.name")
-_FREE = ("model.remat", "model.attention", "data.workers", "data.held_out.every", "data.held_out.batches")
+_FREE = (
+    *("model.remat", "model.attention", "model.grouped_matmul"),
+    *("model.balance_loss", "model.router_z_loss", "model.capacity_factor"),
+    *("data.workers", "data.held_out.every", "data.held_out.batches"),
+)
 
 
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
