@@ -62,11 +62,16 @@ def _table(section: type[Section], title: str, prefix: str) -> Iterator[str]:
             yield from _table(inner, title, f"{prefix}{key}.")
 
 
+def _preset_row(name: str, keys: dict[str, Any]) -> str:
+    options = (f"`{key}: {json.dumps(value)}`" for key, value in keys.items() if key not in SIZE_KEYS)
+    return f"| `{name}` | {' | '.join(str(keys[key]) for key in SIZE_KEYS)} | {', '.join(options)} |"
+
+
 def render() -> str:
     presets = [
-        f"\n## Presets\n\n| `model.preset` | {' | '.join(f'`{key}`' for key in SIZE_KEYS)} |",
-        "|---" * (len(SIZE_KEYS) + 1) + "|",
-        *(f"| `{name}` | {' | '.join(map(str, sizes.values()))} |" for name, sizes in PRESETS.items()),
+        f"\n## Presets\n\n| `model.preset` | {' | '.join(f'`{key}`' for key in SIZE_KEYS)} | Also |",
+        "|---" * (len(SIZE_KEYS) + 2) + "|",
+        *(_preset_row(name, keys) for name, keys in PRESETS.items()),
     ]
     return _INTRODUCTION + "\n".join([*_table(Recipe, "Top level", ""), *presets]) + "\n"
 

@@ -5,6 +5,7 @@ import pytest
 import typer.main
 
 from podctl.cli.main import app
+from podctl.planning.report import Plan
 from podctl.runs.snapshot import Snapshot, WorkerStatus
 from tests.support.cli import ROOT
 from trainer.spec.loader import read_recipe
@@ -25,9 +26,22 @@ def test_every_option_and_status_field_is_documented():
 
     text = "".join(
         (ROOT / "docs" / name).read_text()
-        for name in ("commands.md", "data-commands.md", "pods.md", "cloud-tpu.md", "tools.md", "programs.md")
+        for name in (
+            "commands.md",
+            "data-commands.md",
+            "pods.md",
+            "cloud-tpu.md",
+            "tools.md",
+            "programs.md",
+            "planning.md",
+        )
     )
-    names = {*options(typer.main.get_command(app)), *Snapshot.model_fields, *WorkerStatus.model_fields}
+    names = {
+        *options(typer.main.get_command(app)),
+        *Snapshot.model_fields,
+        *WorkerStatus.model_fields,
+        *Plan.model_fields,
+    }
     assert len(names) > 30
     assert {name for name in names if not re.search(rf"[` ]{name}\b", text)} == set()
 

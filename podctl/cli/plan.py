@@ -90,7 +90,7 @@ def plan(
             from podctl.planning.compiler import Compiler
 
             compiler = Compiler(target, timeout, host_bytes, not no_cache, display)
-        planner = make_planner(draft, accelerator, slices, target, compiler)
+        planner = make_planner(draft, accelerator, slices, target, compiler, keeps_mesh=not (fit or largest))
         result = planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
     if as_json:
         console.print_json(result.model_dump())

@@ -9,6 +9,7 @@ from podctl.runs.hardware import sections_for
 from podctl.runs.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError
+from trainer.spec.layout import mesh_shape
 from trainer.spec.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.workload import Workload
 
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
 
 
 def make_planner(
-    draft: RecipeDraft, name: str | None, slices: int | None, pod: Pod | None, compiler: "Compiler | None"
+    draft: RecipeDraft,
+    name: str | None,
+    slices: int | None,
+    pod: Pod | None,
+    compiler: "Compiler | None",
+    *,
+    keeps_mesh: bool,
 ) -> Planner:
     if name is None and pod and pod.settings.accelerator:
         name, slices = pod.settings.accelerator, slices or pod.slices
@@ -31,6 +38,9 @@ def make_planner(
     resolved = draft.resolve(sections_for(accelerator.name))
     if resolved.hardware_sections:
         notify(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
+    if keeps_mesh:
+        # Refuses a mesh that does not suit the pod, before anything is installed or fetched.
+        mesh_shape(resolved.recipe, accelerator.devices * (slices or 1), slices or 1)
     vocab_size = _vocabulary(resolved, compiler)
 
     def on_accelerator(other: Accelerator) -> Workload:

@@ -123,7 +123,7 @@ def test_the_largest_model_by_memory_and_by_compute(podctl):
         ("llama --accelerator v9-8", "'v9-8' is not a TPU accelerator"),
         ("llama --accelerator v4-24", "no usual topology"),
         ("llama --set accelerator=null", "names no accelerator"),
-        ("moe --quick --set mesh.expert=16", "mesh.expert (16) does not divide model.experts (8)"),
+        ("moe --set mesh.expert=16", "mesh.expert (16) does not divide model.experts (8)"),
         ("llama --largest --tokens 1T", "--tokens and --days go together"),
         ("llama --largest --tokens lots --days 3", "--tokens lots is not a number"),
         ("llama --largest --tokens 1T --days nan", "--days is nan"),
