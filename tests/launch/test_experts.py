@@ -8,13 +8,18 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers(podctl):
-    del podctl.variables["JAX_DISABLE_MOST_OPTIMIZATIONS"]  # The interpreter would crawl.
-    settings = ["model.attention=pallas", "train={steps: 30, batch_size: 8}", "data.held_out=null"]
+    settings = [
+        "model={attention: pallas, remat: none}",
+        "train={steps: 30, batch_size: 4}",
+        "data.held_out=null",
+        "optimizer.warmup_steps=5",
+    ]
     options = [word for setting in settings for word in ("--set", setting)]
 
-    podctl("launch", "--pod", "local:2", ROOT / "recipes/moe.yml", "--name", "job", *options)
+    said = podctl("launch", "--pod", "local:2", ROOT / "recipes/moe.yml", "--name", "job", *options)
 
     logs, metrics = podctl("logs", "job"), podctl.metrics("job")
+    assert "hardware section: cpu" in said
     assert sorted(re.findall(r"worker (\d) holds experts (.*)", logs)) == [("0", "0, 1"), ("1", "2, 3")]
     assert logs.count("attention: pallas (interpreted)") == logs.count("kernel agrees with its twin") == 2
     assert metrics[0]["loss"] > 5.4 > 3.6 > metrics[-1]["loss"]

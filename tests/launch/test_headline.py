@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 # `--hardware` keeps the recipe's cpu section out of it, which would swap C4 and the tokenizer for its own.
 PLATFORM = ["--platform", "cpu", "--hardware", "v3-128"]
 SIZES = {
-    "model": "{dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64}",
+    "model": "{dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64, remat: none}",
     "data.sequence_length": 32,
     "data.lanes": 4,
     "data.held_out.batches": 2,
@@ -59,6 +59,7 @@ def test_the_unedited_recipe_trains_on_a_cloud_pod_and_resumes_from_its_bucket(p
         (first,) = podctl.json("runs", "--json")
         run = first["run"]
         assert "hardware section" not in said
+        assert podctl.status(run)["held_out_loss"] == podctl.metrics(run)[-1]["held_out_loss"] > 0
         assert (first["state"], first["checkpoint"]) == ("succeeded", f"gs://{BUCKET}/runs/{run}/12")
         assert all(hub.bytes_served[name] for name in (*corpus, "en/validation-0.json.gz", "tokenizer.json"))
         assert {name.split("/")[2] for name in store.objects} == {"6", "9", "12"}

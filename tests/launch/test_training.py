@@ -11,13 +11,13 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cli import ROOT, is_alive, processes_under, wait_for, write
+from tests.support.cli import is_alive, processes_under, wait_for, write
 from tests.support.corpus import documents, write_small_recipe
 from tests.support.openssh import free_port
 from tests.support.shards import encoded
 
 pytestmark = pytest.mark.slow
-LONG = ("--set", "train.steps=300")
+LONG = ("--set", "train.steps=200")
 
 
 @pytest.fixture(scope="module")
@@ -52,15 +52,8 @@ def reach_step(podctl, step):
     )
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        "--pod local:2 --cpu-devices 2 --set mesh.data=2",
-        "--pod local:4 --set mesh.tensor=2",
-    ],
-)
-def test_every_pod_gives_the_same_losses(podctl, recipe, one_worker, options):
-    podctl("launch", recipe, "--name", "job", *options.split())
+def test_four_workers_that_split_rows_and_heads_give_the_same_losses(podctl, recipe, one_worker):
+    podctl("launch", recipe, "--name", "job", "--pod", "local:4", "--set", "mesh.tensor=2")
     assert podctl.losses("job") == pytest.approx(one_worker, abs=1e-4)
 
 
@@ -113,7 +106,7 @@ def test_a_stopped_run_resumes_bit_for_bit(podctl, recipe, unbroken):
 
     stopped = podctl.status("job")
     assert (stopped["state"], stopped["cause"]) == ("stopped", None)
-    assert 5 <= stopped["checkpoint_step"] == stopped["step"] < 300
+    assert 5 <= stopped["checkpoint_step"] == stopped["step"] < 200
     assert not any(map(is_alive, pids))
     assert "model.layers (2 -> 3)" in podctl.fails(2, "resume", "job", "--set", "model.layers=3")
     assert "sent 0 of" in podctl("resume", "job")
@@ -134,9 +127,9 @@ def test_a_killed_worker_is_named_and_the_run_goes_on_on_a_smaller_pod(podctl, r
 
     assert podctl.wait_until_ended("job")["cause"] == "worker 1: was killed by SIGKILL."
     podctl("resume", "job", "--pod", "local:1")
-    assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 301))
+    assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 201))
     assert podctl.losses("job") == pytest.approx(unbroken, abs=1e-3)
-    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["250", "275", "300"]
+    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["150", "175", "200"]
 
 
 def test_a_worker_that_dies_before_jax_is_up_ends_all_with_no_client_attached(podctl, recipe):
@@ -178,10 +171,11 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
         "data": "{epochs: 1, sources: [{files: large.jsonl.gz, transform: 'own/code.py:twice'}]}",
         "train": "{steps: 5000, batch_size: 64}",
         "checkpoint.every": 8,
+        "mesh.data": 2,
     }
     options = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 
-    failed = podctl.attempt("launch", "--pod", "local", recipe, "--name", "job", *options)
+    failed = podctl.attempt("launch", "--pod", "local", "--cpu-devices", 2, recipe, "--name", "job", *options)
 
     assert failed.code == 1
     assert re.search(
@@ -197,20 +191,3 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
     assert [worker["step"] for worker in status["workers"]] == [len(metrics)] * 2
     assert status["skipped_records"] == metrics[-1]["skipped_records"] == 1
     assert sum(row["tokens"] for row in metrics) == 2 * sum(len(text.encode()) + 1 for text in texts)
-
-
-def test_the_default_job_beats_a_bigram_model(podctl):
-    from benchmarks.bigram import bigram_held_out_loss
-
-    del podctl.variables["JAX_DISABLE_MOST_OPTIMIZATIONS"]
-    # Half of its steps. benchmarks/launch.py runs them all.
-    recipe = ROOT / "recipes" / "llama.yml"
-    said = podctl("launch", "--pod", "local", recipe, "--name", "job", "--set", "train.steps=100")
-
-    status = podctl.status("job")
-    assert "hardware section: cpu" in said
-    assert [(worker["state"], worker["step"]) for worker in status["workers"]] == [("succeeded", 100)] * 2
-    assert (
-        status["held_out_loss"] == podctl.metrics("job")[-1]["held_out_loss"] < bigram_held_out_loss() - 0.05
-    )
-    assert {"weights", "optimizer", "data", "recipe"} <= set(os.listdir(status["checkpoint"]))

@@ -18,7 +18,7 @@ from trainer.spec.loader import stored_recipe
 _WORDS = ["pod", "worker", "lane", "run", "recipe", "saves", "reads", "the", "a", "quickly", "før", "mesh"]
 
 SMALL_RECIPE = """\
-model: {dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64}
+model: {dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64, remat: none}
 data:
   sequence_length: 32
   lanes: 4

@@ -53,7 +53,8 @@ def build(
             installer = _Installer(folder, bundle, uv, "the trainer's packages", report)
             installer.create(python)
             locked = installer.export("--no-default-groups", "--extra", extra)
-            installer.install("--require-hashes", "--no-deps", "--compile-bytecode", "-r", locked)
+            # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
+            installer.install("--require-hashes", "--no-deps", "-r", locked)
             (folder / "complete").touch()
     return find(name)
 
