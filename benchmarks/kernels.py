@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from tests.support.flops import product_flops
 from trainer.kernels.attention import reference_attention, visible_spans
@@ -40,7 +40,7 @@ def compiled_with_gradients(function, device, dtype, shapes, integers):
         result, pull_back = jax.vjp(lambda *floats: function(*floats, arrays[-1]), *arrays[:-1])
         return pull_back(result)
 
-    there = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
+    there = functools.partial(jax.ShapeDtypeStruct, sharding=make_single_device_sharding(device))
     arrays = [*(there(shape, dtype) for shape in shapes), there(integers, jnp.int32)]
     return jax.jit(both_passes).lower(*arrays).compile()
 
@@ -101,11 +101,10 @@ def expert_flops(experts, devices):
         kernels = product_flops(traced.jaxpr.jaxpr, used_tiles) - product_flops(traced.jaxpr.jaxpr, 0)
         return (kernels + outside) / (6 * DIM * (rows * 3 * FFN_DIM + TOKENS * experts))
 
-    usual, worst = over_useful(int(tiles.used), len(arrived)), over_useful(len(tiles.groups), slots)
-    print(
-        f"  {experts:2} experts on {devices}: {usual:.3f}; with a full buffer, padded most: {worst:.3f}",
-        flush=True,
-    )
+    line = f"  {experts:2} experts on {devices}: {over_useful(int(tiles.used), len(arrived)):.3f}"
+    if devices == 1:
+        line += f"; with the worst routing: {over_useful(len(tiles.groups), len(arrived)):.3f}"
+    print(line, flush=True)
 
 
 def largest_blocks_everywhere():

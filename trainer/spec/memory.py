@@ -38,8 +38,10 @@ def estimate_memory(work: Workload) -> Memory:
     kept = narrowed + model.layers * sizes.kept_by_a_layer()
     in_the_layers = kept + gradients + sizes.one_layer_at_work()
     in_the_loss = kept + sizes.loss_at_work()
-    # The embedding's gradient is whole on each device before it is summed.
-    at_the_end = weights + _FLOAT32 * parts.table / work.mesh["tensor"] + sizes.stream * 2
+    # The embedding's gradient is whole on each device before it is summed. Narrow shards are stored
+    # transposed, which takes a copy of it.
+    copies = 2 if model.dim // work.weight_shards % _LANES else 1
+    at_the_end = weights + copies * _FLOAT32 * parts.table / work.mesh["tensor"] + sizes.stream
     optimizer = 2 * weights if work.recipe.optimizer.name == "adamw" else 0
     return Memory(round(weights), round(optimizer), round(sums + max(in_the_layers, in_the_loss, at_the_end)))
 
