@@ -87,11 +87,12 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         experts=program.local_experts,
         **kernels,
     )
-    how = "" if devices[0].platform == "tpu" else " (interpreted)"
-    in_use = (f"{job.replace('_', ' ')}: {name}{how * (name == 'pallas')}" for job, name in kernels.items())
+    in_use = "; ".join(f"{key.replace('_', ' ')}: {name}" for key, name in kernels.items())
+    if devices[0].platform != "tpu":
+        in_use = in_use.replace("pallas", "pallas (interpreted)")
     report.say(
         f"{program.parameters:,} parameters in {recipe.train.precision} on {len(devices)} x "
-        f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; {'; '.join(in_use)}"
+        f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; {in_use}"
     )
     report.say(f"worker {cluster.worker} reads {len(placement.lanes)} of {recipe.lanes} lanes")
     if held := program.local_experts:

@@ -60,8 +60,10 @@ class Compiler:
         try:
             found = run_tool({**request, "limits": limits}, None, self.pod, self.progress, platform="tpu")
         except ToolDied as death:
+            if death.signal not in ("SIGKILL", "SIGABRT"):  # of the kernel, and of a failed allocation
+                raise
             raise WorkError(
-                f"The compile {death.ending}. Most likely it ran out of host memory.",
+                f"The compile was killed by {death.signal}. Most likely it ran out of host memory.",
                 hint="Free some, or compile on a worker with --pod, or pass --quick for an estimate.",
             ) from None
         write_private(path, json.dumps(found).encode())

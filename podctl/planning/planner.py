@@ -1,6 +1,7 @@
 """The questions that `plan` answers. The estimate chooses what to try, and the compiler decides."""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -48,15 +49,13 @@ class Planner:
         return plan
 
     def fit(self) -> Plan:
-        on_meshes = list(meshes(self.asked))
-        if fitting := self._first_to_fit(
-            lambda budget: cheapest(on_meshes, budget), self._budget(self.asked)
-        ):
+        on_meshes, budget = list(meshes(self.asked)), self._budget(self.asked)
+        if fitting := self._first_to_fit(functools.partial(cheapest, on_meshes), budget):
             return fitting
         # The recipe's own mesh may not suit this pod at all. If none does, assessing it says why.
         plan = self._assess(min(on_meshes, key=lambda work: estimate_memory(work).total, default=self.asked))
         if not plan.fits:
-            plan.proposals = self._proposals([], self._budget(self.asked))
+            plan.proposals = self._proposals([], budget)
         return plan
 
     def largest(self, compute: Budget | None) -> Plan:
@@ -64,7 +63,8 @@ class Planner:
         by_compute = _largest_by_compute(self.asked, rungs, compute) if compute else None
 
         def choose(budget: float) -> Workload | None:
-            # Halving would be misled by a narrow model that no mesh suits, so the search starts from above.
+            # From the widest whose float32 weights alone fit.
+            # Halving would be misled by a width that suits no mesh.
             most = budget * self.asked.accelerator.devices / 4
             candidates = rungs[: bisect.bisect(rungs, most, key=lambda rung: rung.parameters)]
             for dim in sorted({rung.recipe.model.dim for rung in candidates}, reverse=True):
@@ -112,7 +112,7 @@ class Planner:
         budget, found = min(budget, self._budget(self.asked)), []
 
         def attempt(on_meshes: list[Workload], budget: float) -> bool:
-            if plan := self._first_to_fit(lambda within: cheapest(on_meshes, within), budget):
+            if plan := self._first_to_fit(functools.partial(cheapest, on_meshes), budget):
                 found.append(plan)
             return plan is not None
 

@@ -53,9 +53,9 @@ class ToolDied(WorkError):
     def __init__(self, status: int | None) -> None:
         # A worker's shell reports a signal as 128 plus its number.
         number = -status if status and status < 0 else (status or 0) - 128
-        names = {member.value: member.name for member in signal.Signals}
-        self.ending = f"was killed by {names[number]}" if number in names else f"ended with status {status}"
-        super().__init__(f"The trainer's process {self.ending}.")
+        self.signal = {member.value: member.name for member in signal.Signals}.get(number)
+        ending = f"was killed by {self.signal}" if self.signal else f"ended with status {status}"
+        super().__init__(f"The trainer's process {ending}.")
 
 
 def run_tool(

@@ -44,9 +44,9 @@ class MixtureOfExperts(nnx.Module):
             self._on_device, [_TOKENS] * 3 + [_INWARD, _INWARD, _OUTWARD], [("ffn", *_TOKENS), _TOKENS]
         )(x, *choices, *weights)
         result = constrain(parts.sum(axis=0, dtype=x.dtype), *_TOKENS)
-        return result + self.shared(x) if sizes.shared_experts else result, totals._replace(
-            dropped=dropped.sum()
-        )
+        if sizes.shared_experts:
+            result += self.shared(x)
+        return result, totals._replace(dropped=dropped.sum())
 
     def _on_device(self, x: Array, experts: Array, gates: Array, *shards: Array) -> tuple[Array, Array]:
         """Returns the part of the result that this device's columns give, and which choices were dropped."""

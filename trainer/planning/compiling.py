@@ -24,7 +24,9 @@ def compile_step(work: Workload) -> dict[str, Any]:
     }
     try:
         compiled = program.compile_train_step()
-    except jax.errors.JaxRuntimeError as error:
+    except MemoryError:
+        raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
+    except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
         if refusal.is_out_of_device_memory(error):
             return known | {"fits": False, "peak": refusal.needed_bytes(error)}
         raise WorkError(
