@@ -18,9 +18,10 @@ VARIATIONS = [
     "llama v4-32 model.preset=llama-13b train.batch_size=32 mesh.tensor=2 optimizer.name=adafactor",
     "llama v3-32 model.preset=llama-3b train.batch_size=4 data.sequence_length=32768 mesh.context=8",
     "llama v5p-8 model.preset=llama-3b train.batch_size=8 model.remat=none",
-    "palm v6e-4 model.layers=8 train.batch_size=8 model.remat=dots model.vocab_size=256000",
-    "moe v5e-8 model.layers=8 model.experts=32 model.ffn_dim=2048 train.batch_size=32",
-    "moe v3-128 model.preset=mixtral-8x7b train.batch_size=128 model.remat=full",
+    "llama v6e-8 model.preset=llama-1b train.batch_size=2 data.sequence_length=32768 mesh.context=4",
+    "moe v5e-16 model.experts=64 model.ffn_dim=1024 model.experts_per_token=6 model.shared_experts=2 "
+    "model.layers=8 train.batch_size=32 mesh.expert=1",
+    "moe v4-16 train.batch_size=32 model.remat=full",
 ]
 
 
