@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-from trainer.spec.layout import AXES
+from trainer.spec.layout import AXES, ROW_AXES, WEIGHT_AXES
 
 Axes = tuple[str | None, ...]
 
 _MESH_AXES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp", "expert"),
+    "batch": ROW_AXES,
     "length": ("context",),
     "devices": AXES,
-    "embed": ("fsdp", "expert", "context"),  # of weights; an activation's width is never split
+    "embed": WEIGHT_AXES,  # of weights; an activation's width is never split
     "experts": ("expert",),
     "expert_embed": ("fsdp", "context"),
     "ffn": ("tensor",),

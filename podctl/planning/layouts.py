@@ -30,7 +30,7 @@ def meshes(work: Workload) -> Iterator[Workload]:
 def layouts_within(on_meshes: Iterable[Workload], budget: float) -> Iterator[Workload]:
     """For each mesh and remat, the least accumulation whose estimate is within `budget` bytes."""
     for work in on_meshes:
-        if sum(estimate_memory(work)[:2]) > budget:
+        if estimate_memory(work).state > budget:
             continue
         parts = _divisors(work.recipe.train.batch_size // size_of(work.mesh, ROW_AXES))
         for remat in get_args(Remat):

@@ -13,8 +13,8 @@ def check_memory(recipe: Recipe, accelerator: Accelerator, slices: int) -> str:
     known, limit = known_vocabulary(recipe), accelerator.usable_hbm_bytes
     pod = f"--accelerator {accelerator.name}" + (f" --slices {slices}" if slices > 1 else "")
     advice = f"`podctl plan RECIPE {pod}` asks the compiler, and proposes changes."
-    least = estimate_memory(Workload(recipe, known or 1, accelerator, slices))
-    if (state := least.weights + least.optimizer) > limit:
+    state = estimate_memory(Workload(recipe, known or 1, accelerator, slices)).state
+    if state > limit:
         raise RequestError(
             f"The model does not fit a {accelerator.name}: its weights and optimizer state alone take "
             f"{state / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}.",

@@ -20,6 +20,11 @@ class Memory(NamedTuple):
     activations: int  # with gradients and every other temporary
 
     @property
+    def state(self) -> int:
+        """What neither remat nor accumulation can shrink."""
+        return self.weights + self.optimizer
+
+    @property
     def total(self) -> int:
         return sum(self)
 
