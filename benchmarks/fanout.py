@@ -18,14 +18,16 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.table import record, seconds_for
 from tests.support.cli import ROOT, TOOLS, Podctl
 from tests.support.openssh import Hosts, free_port
 
 FILES, LARGEST_FILE = 2000, 16 << 10
 GIGABYTE = 10**9
+PARTS = ["exec", "push", "memory"]
 OUR_KEY_EXCHANGE = "-o KexAlgorithms=curve25519-sha256"
 # A small process between this one and the client, because a child starts with its parent's peak memory.
 MEASURE = """
@@ -64,9 +66,9 @@ class Bench:
             command, env={**os.environ, "PDSH_SSH_ARGS_APPEND": f"{self.ssh} {options}"}, check=True
         )
 
-    def rsync(self, source: Path, options: str = "") -> None:
+    def rsync(self, source: Path, options: str = "", folder: str = "copy") -> None:
         start = ["rsync", "-a", "-e", f"ssh {self.ssh} {options}", f"{source}/"]
-        copies = [subprocess.Popen([*start, f"{s.addresses[0]}:{s.home}/copy"]) for s in self.servers]
+        copies = [subprocess.Popen([*start, f"{s.addresses[0]}:{s.home}/{folder}"]) for s in self.servers]
         assert {copy.wait() for copy in copies} == {0}
 
     def wipe(self) -> None:
@@ -83,37 +85,31 @@ class Bench:
     def output_and_peak(self, *arguments: object) -> tuple[int, float]:
         """The bytes that podctl prints, and its peak resident memory in MB."""
         command = [sys.executable, "-S", "-c", MEASURE, *self.podctl.command, *map(str, arguments)]
-        variables = {**self.podctl.variables, "PODCTL_POD": "bench"}
+        variables = {**self.podctl.variables, "PODCTL_POD": "bench", "PODCTL_KEEP_SECONDS": "0"}
         answer = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
         status, size, kibibytes = map(int, answer.stdout.split())
         assert status == 0, answer.stderr
         return size, kibibytes * 1024 / 1e6
 
 
-def seconds_for(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
-def report(title: str, times: dict[str, list[float]]) -> None:
+def report(title: str, bench: Bench, times: dict[str, list[float]], targets: list[str]) -> None:
     medians = {name: statistics.median(values) for name, values in times.items()}
     ours = medians.pop("podctl")
-    peers = "".join(f"; {name} {value:.2f} s, ratio {ours / value:.2f}" for name, value in medians.items())
-    print(f"  {title:15} podctl {ours:.2f} s{peers}", flush=True)
+    for (peer, theirs), target in zip(medians.items(), targets, strict=True):
+        record(f"{title}, {bench.count} workers", peer, ours, theirs, "s", target)
 
 
 def time_exec(bench: Bench, rounds: int) -> None:
     clients = {
-        "podctl": lambda: bench.ours("exec", "--", "true"),
+        "podctl": lambda: bench.ours("exec", "--fresh", "--", "true"),
         "pdsh": bench.pdsh,
-        "pdsh with our key exchange": lambda: bench.pdsh(OUR_KEY_EXCHANGE),
+        "pdsh, tuned": lambda: bench.pdsh(OUR_KEY_EXCHANGE),
     }
     times = {name: [] for name in clients}
     for _ in range(rounds):
         for name, client in clients.items():
             times[name].append(seconds_for(client))
-    report("exec -- true", times)
+    report("A first `exec`", bench, times, ["≤ 0.5", "≤ 1.25"])
 
 
 def time_push(bench: Bench, rounds: int) -> None:
@@ -121,7 +117,7 @@ def time_push(bench: Bench, rounds: int) -> None:
     clients = {
         "podctl": lambda: peaks.append(bench.output_and_peak("push", source, "copy")[1]),
         "rsync": lambda: bench.rsync(source),
-        "rsync with our key exchange": lambda: bench.rsync(source, OUR_KEY_EXCHANGE),
+        "rsync, tuned": lambda: bench.rsync(source, OUR_KEY_EXCHANGE),
     }
     first, unchanged = ({name: [] for name in clients} for _ in range(2))
     for _ in range(rounds):
@@ -131,8 +127,8 @@ def time_push(bench: Bench, rounds: int) -> None:
             bench.check_copies()
             os.sync()
             unchanged[name].append(seconds_for(client))
-    report("first push", first)
-    report("unchanged push", unchanged)
+    report("A first `push`", bench, first, ["≤ 1.5"] * 2)
+    report("An unchanged `push`", bench, unchanged, ["≤ 1"] * 2)
     print(f"  {'first push':15} peak {max(peaks):.0f} MB")
     bench.wipe()
 
@@ -159,13 +155,7 @@ def write_source(folder: Path) -> Path:
     return folder
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
-    parser.add_argument("--exec-rounds", type=int, default=3)
-    parser.add_argument("--push-rounds", type=int, default=1)
-    parser.add_argument("--only", choices=["exec", "push", "memory"])
-    arguments = parser.parse_args()
+def set_up() -> None:
     os.environ.pop("SSH_AUTH_SOCK", None)
     os.environ["PATH"] = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
     if missing := [name for name in ("pdsh", "rsync", "sshd") if not shutil.which(name)]:
@@ -174,18 +164,32 @@ def main() -> None:
         compileall.compile_dir(ROOT / package, quiet=1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+@contextlib.contextmanager
+def pod_of(count: int) -> Iterator[Bench]:
+    with tempfile.TemporaryDirectory() as folder:
+        podctl = Podctl(Path(folder))
+        with contextlib.closing(Hosts(podctl)) as hosts:
+            yield Bench(podctl, hosts, count)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
+    parser.add_argument("--exec-rounds", type=int, default=3)
+    parser.add_argument("--push-rounds", type=int, default=1)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    set_up()
     for count in arguments.workers:
-        print(f"{count} workers", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            podctl = Podctl(Path(folder))
-            with contextlib.closing(Hosts(podctl)) as hosts:
-                bench = Bench(podctl, hosts, count)
-                if arguments.only in (None, "exec"):
-                    time_exec(bench, arguments.exec_rounds)
-                if arguments.only in (None, "push"):
-                    time_push(bench, arguments.push_rounds)
-                if arguments.only in (None, "memory"):
-                    measure_memory(bench, every_form=count == max(arguments.workers))
+        with pod_of(count) as bench:
+            if "exec" in arguments.only:
+                time_exec(bench, arguments.exec_rounds)
+            if "push" in arguments.only:
+                time_push(bench, arguments.push_rounds)
+            if "memory" in arguments.only:
+                measure_memory(bench, every_form=count == max(arguments.workers))
 
 
 if __name__ == "__main__":

@@ -24,10 +24,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from benchmarks.table import record
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
-ROUNDS = 3
+ROUNDS = 5
 
 
 def python_definitions() -> list[str]:
@@ -206,6 +208,10 @@ def speed(root: Path, texts: list[str]) -> None:
                 f"{statistics.median(ratios):4.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})  "
                 f"padding {rounds[0][name]['padding']:.2%}"
             )
+        rates = (
+            statistics.median(each[name]["rate"] for each in rounds) / 1e6 for name in list(contenders)[1::-1]
+        )
+        record(f"Input, `{suffix}`", "`datasets` and Grain", *rates, "M tokens/s", "≥ 2")
 
 
 def memory(root: Path, texts: list[str]) -> None:

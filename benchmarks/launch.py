@@ -9,23 +9,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.bigram import RECIPE, bigram_held_out_loss
+from benchmarks.table import seconds_for
 from tests.support.cli import Podctl
 from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE, write_small_recipe
 from tests.support.index import PackageIndex
 from tests.support.openssh import free_port
 
 PODS = ["local:2", "local:4", "local:2 --cpu-devices 2 --set mesh.data=2", "local:4 --set mesh.tensor=2"]
-
-
-def seconds_for(action: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - started
 
 
 def same_losses(podctl: Podctl, recipe: Path) -> None:

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,18 @@ def home() -> Path:
             f"Cannot use {path}: {error.strerror}.", hint="Set PODCTL_HOME to another folder."
         ) from None
     return path
+
+
+def socket_folder() -> Path | None:
+    """Not under podctl's home, because a socket's path holds only about 100 characters."""
+    folder = Path(f"/tmp/podctl-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError:
+        return None
+    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+    return folder if is_private else None
 
 
 def check_name(name: str, noun: str) -> str:
@@ -63,18 +76,27 @@ class Stored(BaseModel):
 
     VERSION: ClassVar[int] = 1
 
+    def encode(self) -> bytes:
+        return json.dumps({"version": self.VERSION, **self.model_dump(mode="json")}, indent=1).encode()
+
     def save(self, path: Path) -> None:
-        fields = {"version": self.VERSION, **self.model_dump(mode="json")}
-        write_private(path, json.dumps(fields, indent=1).encode())
+        write_private(path, self.encode())
+
+    @classmethod
+    def decode(cls, content: bytes, place: Path | str) -> Self:
+        try:
+            fields = json.loads(content)
+            if fields["version"] > cls.VERSION:
+                raise WorkError(f"{place} was written by a newer podctl.", hint="Upgrade podctl.")
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise WorkError(
+                f"{place} is damaged.", hint="Restore it, or move it away to forget it."
+            ) from None
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
         try:
-            fields = json.loads(path.read_bytes())
-            if fields["version"] > cls.VERSION:
-                raise WorkError(f"{path} was written by a newer podctl.", hint="Upgrade podctl.")
-            return cls.model_validate(fields)
+            return cls.decode(path.read_bytes(), path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError):
-            raise WorkError(f"{path} is damaged.", hint="Restore it, or move it away to forget it.") from None

@@ -23,7 +23,7 @@ data:
 train: {steps: 100000, batch_size: 512, precision: bfloat16, seed: 0}
 optimizer: {name: adamw, learning_rate: 3e-4, warmup_steps: 2000, weight_decay: 0.1, clip_norm: 1.0}
 mesh: auto
-checkpoint: {every: 500, keep: 3}
+checkpoint: {every: 500, every_minutes: 30, keep: 3}
 
 hardware:
   # Needs no network and no account.

@@ -1,6 +1,7 @@
 """What the tests need besides their environment, put under `.tools`. No service is installed or started.
 
 bin/        OpenSSH and tmux, where the machine has none
+peers/      transformers and PyTorch, which the models are checked against
 pythons/    links to a Python 3.8 and a 3.12
 tpu/        podctl with its `tpu` extra, on Python 3.12
 wheels/     the locked wheels, which the tests serve as a package index on loopback
@@ -27,6 +28,7 @@ _DEBIAN_PACKAGES = {
     "sshd": "openssh-server",
     "tmux": "tmux",
 }
+_PEERS = ("torch==2.13.0", "transformers==5.27.1")
 _SEARCH_PATH = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", ""), "/usr/sbin"])
 
 
@@ -36,8 +38,19 @@ def provision(own_python: Path) -> None:
     _provide_python("3.8")
     newer = _provide_python("3.12")
     _provide_wheels(own_python, [own_python, newer])
-    # Apart from .venv, where any JAX program would load libtpu, which then looks for a metadata server.
-    sync(TOOLS / "tpu", "--no-default-groups", "--extra", "tpu", python=str(newer))
+    _provide_peers(own_python)
+
+
+def provide_tpu_compiler() -> bool:
+    """Apart from .venv, where any JAX program would load libtpu, which then looks for a metadata server."""
+    folder, python = TOOLS / "tpu", _provide_python("3.12")
+    try:
+        sync(folder, "--no-default-groups", "--extra", "tpu", python=str(python))
+    except SystemExit as failure:
+        print(failure, file=sys.stderr, flush=True)
+        shutil.rmtree(folder, ignore_errors=True)  # so that its tests name what is missing
+        return False
+    return True
 
 
 def _provide_programs() -> None:
@@ -126,6 +139,27 @@ def _fetch_python(version: str) -> Path:
     return next(prefix.rglob(f"bin/python{version}"))
 
 
+def _provide_peers(python_with_pip: Path) -> None:
+    """Apart from .venv, because transformers needs an older `tokenizers`."""
+    folder = TOOLS / "peers"
+    done = folder / "-".join(("complete", *_PEERS))
+    if not done.exists():
+        print("Fetching transformers and PyTorch", flush=True)
+        run(python_with_pip, "-m", "venv", "--without-pip", folder)
+        run(
+            python_with_pip,
+            "-m",
+            "pip",
+            "--python",
+            folder / "bin/python",
+            "install",
+            "-qq",
+            "--no-compile",
+            *_PEERS,
+        )
+        done.touch()
+
+
 def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     wheels = TOOLS / "wheels"
     wanted = (ROOT / "uv.lock").read_bytes() + str([python.resolve() for python in pythons]).encode()
@@ -136,7 +170,8 @@ def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     shutil.rmtree(wheels, ignore_errors=True)
     wheels.mkdir()
     requirements = wheels / "requirements.txt"
-    selection = ["--no-default-groups", "--group", "tools", "--extra", "train", "--no-emit-project"]
+    selection = ["--no-default-groups", "--group", "tools", "--no-emit-project"]
+    selection += ["--extra", "train", "--extra", "wandb"]
     run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
     for python in pythons:
         download = [

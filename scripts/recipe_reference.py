@@ -47,7 +47,7 @@ def _values(schema: dict[str, Any]) -> str:
 def _table(section: type[Section], title: str, prefix: str) -> Iterator[str]:
     yield f"\n## {title}\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|"
     schemas = section.model_json_schema()["properties"]
-    for key, field in section.model_fields.items():
+    for key, field in section.fields_by_key().items():
         if field.is_required():
             default = "the preset's" if key in SIZE_KEYS else "required"
         else:
@@ -55,9 +55,9 @@ def _table(section: type[Section], title: str, prefix: str) -> Iterator[str]:
                 "" if isinstance(field.default, Section) else f"`{json.dumps(field.default).strip(chr(34))}`"
             )
         yield f"| `{key}` | {_values(schemas[key])} | {default} | {field.description} |"
-    for key, field in section.model_fields.items():
+    for key, field in section.fields_by_key().items():
         inner = section_of(field.annotation)
-        if inner and (inner is not Source or prefix == "data."):
+        if inner and (inner is not Source or prefix == "data.") and key != "reward_model":
             title = f"Each of `{prefix}{key}`" if inner is Source else f"`{prefix}{key}`"
             yield from _table(inner, title, f"{prefix}{key}.")
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import psutil
@@ -30,6 +31,7 @@ os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(QUICK_COMPILE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand commands compiles podctl anew
+gc.set_threshold(50_000)  # JAX keeps every traced program, and each full collection goes through them all.
 
 
 def pytest_collection_modifyitems(items):
@@ -52,6 +54,12 @@ def cache(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(cache):
+    """Many tests train the same small model."""
+    os.environ["PODCTL_COMPILE_CACHE"] = str(cache / "compiled")
+
+
 @pytest.fixture(scope="session")
 def podctl_in(index, cache):
     @contextlib.contextmanager
@@ -62,6 +70,7 @@ def podctl_in(index, cache):
         try:
             yield command
         finally:
+            command.end_keepers()
             for process in processes_under(folder):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
@@ -92,6 +101,14 @@ def tmux(podctl):
 def cloud(podctl, hosts):
     with Cloud(podctl, hosts) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def peer():
+    from tests.support.peer import started_peer
+
+    with started_peer() as started:
+        yield started
 
 
 @pytest.fixture

@@ -6,8 +6,10 @@ import typer.main
 
 from podctl.cli.main import app
 from podctl.planning.report import Plan
+from podctl.runs.benching import Bench, WorkerBench
 from podctl.runs.snapshot import Snapshot, WorkerStatus
 from tests.support.cli import ROOT
+from tests.support.pages import commands_in
 from trainer.spec.loader import read_recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,12 +30,15 @@ def test_every_option_and_status_field_is_documented():
         (ROOT / "docs" / name).read_text()
         for name in (
             "commands.md",
+            "watching.md",
+            "recovery.md",
             "data-commands.md",
             "pods.md",
             "cloud-tpu.md",
             "tools.md",
             "programs.md",
             "planning.md",
+            "weights.md",
         )
     )
     names = {
@@ -41,6 +46,8 @@ def test_every_option_and_status_field_is_documented():
         *Snapshot.model_fields,
         *WorkerStatus.model_fields,
         *Plan.model_fields,
+        *Bench.model_fields,
+        *WorkerBench.model_fields,
     }
     assert len(names) > 30
     assert {name for name in names if not re.search(rf"[` ]{name}\b", text)} == set()
@@ -61,3 +68,14 @@ def test_links_lead_somewhere(page):
             for title in re.findall(r"^#+ (.*)", target, re.M)
         ]
         assert not anchor or anchor in headings, f"{path}#{anchor}"
+
+
+def test_every_command_that_is_shown_parses():
+    """The walks that need no cloud are also run, in `launch/test_manual.py`."""
+    shown = [words for page in PAGES for words in commands_in(page.read_text())]
+    for words in shown:
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("podctl", words)
+    assert len(shown) > 60

@@ -1,13 +1,17 @@
 """`python -m trainer RECIPE`: one process of a run. `docs/trainer.md` describes its use without podctl."""
 
 import argparse
+import contextlib
+import gc
 import os
 import sys
 import traceback
 from pathlib import Path
 
+from trainer.pulse import Pulse, offer_stacks
+from trainer.report import Reporter
 from trainer.spec.accelerators import PLATFORMS
-from trainer.spec.errors import UserError
+from trainer.spec.errors import FinalError, UserError, is_disk_full
 from trainer.spec.events import EventWriter
 from trainer.spec.loader import is_url, read_recipe
 from trainer.spec.open_files import allow_many_files
@@ -39,8 +43,10 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
-    draft = read_recipe(arguments.recipe, arguments.set)
-    events.emit("phase", phase="loading")
+    offer_stacks()
+    draft, report = read_recipe(arguments.recipe, arguments.set), Reporter(events, Pulse.from_environment())
+    report.phase("loading")
+    gc.disable()
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
     from trainer.buckets import configure_buckets
 
@@ -49,15 +55,16 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     from trainer.cluster import Cluster, Membership, keep_programs_identical
     from trainer.loop import Loop
     from trainer.prepare import Job, prepare
-    from trainer.report import Reporter
 
-    events.emit("phase", phase="joining")
+    # The libraries' objects live for good. A collection that went through them would hold up every host.
+    gc.freeze()
+    gc.enable()
+    report.phase("joining")
     preflight.choose_platform(arguments.platform)
-    cluster = Cluster(Membership.from_environment())
+    cluster = Cluster(Membership.from_environment(), report.pulse)
     devices = preflight.find_devices(arguments.platform, arguments.devices)
     keep_programs_identical(devices[0].platform)
     resolved = draft.resolve(arguments.hardware or [devices[0].platform])
-    report = Reporter(events)
     if resolved.hardware_sections:
         report.say(f"hardware sections: {', '.join(resolved.hardware_sections)}")
     parent = resolved.recipe.checkpoint.dir or "checkpoints"
@@ -76,15 +83,26 @@ def main() -> int:
     try:
         return _train(arguments, events)
     except UserError as error:
-        print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
-        events.emit("error", message=error.message, hint=error.hint, is_explained=True)
-        return error.exit_status
+        return _explain(error, events)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        if is_disk_full(error):
+            return _explain(
+                FinalError(f"The disk is full: {error}.", hint="Free some space, then resume."), events
+            )
         traceback.print_exc()
-        events.emit("error", message=f"{type(error).__name__}: {error}", hint=None, is_explained=False)
+        with contextlib.suppress(OSError):
+            events.emit("error", message=f"{type(error).__name__}: {error}", hint=None, is_explained=False)
         return 1
+
+
+def _explain(error: UserError, events: EventWriter) -> int:
+    print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
+    is_final = isinstance(error, FinalError)
+    with contextlib.suppress(OSError):  # The disk may be full.
+        events.emit("error", message=error.message, hint=error.hint, is_explained=True, is_final=is_final)
+    return error.exit_status
 
 
 if __name__ == "__main__":

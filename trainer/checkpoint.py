@@ -1,19 +1,36 @@
 """One Orbax checkpoint for weights, optimizer, data position and recipe. See `docs/formats.md`."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeVar
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from jax.stages import Lowered
 
+from trainer.cluster import Cluster, Membership
+from trainer.compile_cache import Compile
 from trainer.data.batch import Positions
 from trainer.data.catalog import Catalog
-from trainer.spec.errors import WorkError
+from trainer.data.retrying import summary
+from trainer.integrity import digest, inspect_state
+from trainer.planning.refusal import is_out_of_device_memory
+from trainer.retention import expired
+from trainer.spec.errors import FinalError, WorkError, is_disk_full
+from trainer.spec.events import Event, encode
 from trainer.spec.loader import stored_recipe
 from trainer.spec.recipe import Recipe
+from trainer.spec.record_folder import saved_steps_name
 from trainer.step import State
 
-VERSION = 3
+T = TypeVar("T")
+
+VERSION = 5
+_ENTRY = re.compile(r"(0|[1-9]\d*)(\.orbax-checkpoint-tmp.*)?")
+_MOST_REASON_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -31,69 +48,197 @@ class Saved:
     step: int
     recipe: Recipe
     data: DataPosition
+    checksum: int | None = None  # of the arrays, from version 4
+    weights_checksum: int | None = None  # from version 5
 
 
 class Checkpoints:
-    def __init__(self, folder: epath.Path, keep: int) -> None:
-        self.folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder, options=options)
-        self._saving: int | None = None
+    """Every process must make the same calls in the same order."""
+
+    def __init__(
+        self,
+        folder: epath.Path,
+        keep: int,
+        keep_every: int | None = None,
+        cluster: Cluster | None = None,
+        warn: Callable[[str], None] = print,
+    ) -> None:
+        self.folder, self._keep, self._keep_every, self._warn = folder, keep, keep_every, warn
+        self._cluster = cluster or Cluster(Membership())
+        self._writer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._write_steps),
+        )
+        # Without Orbax's barrier, at which all would wait for ever for one that met a damaged shard.
+        alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
+        self._reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
+        self.steps, self._leftovers = self._cluster.broadcast(self._list)
+        self._damaged: dict[int, str] = {}
+        self._saving: tuple[int, Sequence[Event]] | None = None
+        self._finishing: threading.Thread | None = None
+        self._fault: BaseException | None = None
+        for name in self._leftovers:
+            if int(name.partition(".")[0]) > max(self.steps, default=0):
+                warn(f"The checkpoint {folder / name} is only half written, and is passed over.")
 
     def latest(self) -> Saved | None:
-        step = self._manager.latest_step()
-        if step is None:
+        """The newest that has not proved to be damaged. None only if nothing was ever saved."""
+        for step in sorted(set(self.steps) - set(self._damaged), reverse=True):
+            if saved := self._everywhere(step, self._read_description):
+                return saved
+        if self._damaged:
+            reasons = "".join(f"\n  {step}: {reason}" for step, reason in self._damaged.items())
+            raise FinalError(
+                f"No checkpoint in {self.folder} can be read:{reasons}",
+                hint="Nothing there was changed. Put a whole checkpoint back and resume, or launch anew.",
+            )
+        return None
+
+    def exactly(self, step: int) -> Saved:
+        """For starting from its weights, where no other step may stand in."""
+        return self._unless_damaged(step, self._everywhere(step, self._read_description))
+
+    def restore_weights(self, saved: Saved, abstract: Any) -> Any:
+        alone = replace(saved, checksum=saved.weights_checksum)
+        return self._unless_damaged(saved.step, self.restore_state(alone, {"weights": abstract}))["weights"]
+
+    def _unless_damaged(self, step: int, value: T | None) -> T:
+        if value is None:
+            raise FinalError(
+                f"The checkpoint {self.folder / str(step)} cannot be read: {self._damaged[step]}.",
+                hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
+            )
+        return value
+
+    def restore_state(
+        self, saved: Saved, abstract: State, compile: Compile = Lowered.compile
+    ) -> State | None:
+        """None if it is damaged. Each device reads the shards that `abstract` gives it, from any mesh."""
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
+        restored = self._everywhere(saved.step, lambda step: self._restore(step, **items))
+        if restored is None:
             return None
-        # On its own and first: a newer format may hold other items.
-        stored = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"]
-        if stored["version"] > VERSION:
-            raise WorkError(f"{self.folder / str(step)} was saved by a newer podctl.", hint="Upgrade podctl.")
-        recipe = stored_recipe(stored["settings"], str(self.folder / str(step))).resolve().recipe
-        return Saved(step, recipe, DataPosition(**self._restore(step, data=ocp.args.JsonRestore())["data"]))
+        state = {name: restored[name] for name in abstract}
+        if saved.checksum is not None and inspect_state(state, compile).checksum != saved.checksum:
+            self._pass_over(saved.step, "its arrays do not match their checksum")
+            return None
+        return state
 
-    def restore_state(self, step: int, abstract: State) -> State:
-        """Each device reads the shards that `abstract` gives it, whatever mesh saved them."""
-        restored = self._restore(
-            step, **{name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
-        )
-        return {name: restored[name] for name in abstract}
+    def save(self, saved: Saved, state: State, steps: Sequence[Event]) -> None:
+        """Returns once the arrays are copied from the devices; writing goes on in the background.
 
-    def save(self, step: int, state: State, recipe: Recipe, data: DataPosition) -> None:
-        """Returns once the arrays are copied from the devices; writing goes on in the background."""
+        `steps` are the events since the last save.
+        """
+        data, settings = asdict(saved.data), saved.recipe.to_settings()
+        checks: dict[str, Any] = {"checksum": saved.checksum, "weights_checksum": saved.weights_checksum}
+        checks |= {"digest": digest([settings, data])}
         items = ocp.args.Composite(
             **{name: ocp.args.StandardSave(tree) for name, tree in state.items()},
-            data=ocp.args.JsonSave(asdict(data)),
-            recipe=ocp.args.JsonSave({"version": VERSION, "settings": recipe.to_settings()}),
+            data=ocp.args.JsonSave(data),
+            recipe=ocp.args.JsonSave({"version": VERSION, "settings": settings, **checks}),
         )
-        self._saving = step
+        self._saving = saved.step, steps
         try:
-            self._manager.save(step, args=items, force=True)
+            # `force` replaces one that was passed over.
+            self._writer.save(self.folder / str(saved.step), args=items, force=True)
         except (OSError, ValueError) as error:
-            raise self._save_error(error) from error
+            raise self._save_error(saved.step, error) from error
+        self._finishing = threading.Thread(target=self._finish, args=(saved.step,), daemon=True)
+        self._finishing.start()
 
     def finished_save(self, *, wait: bool) -> int | None:
         """The step whose save has become complete since the last call, if any."""
-        if self._saving is None or (not wait and self._manager.is_saving_in_progress()):
+        if not (self._saving and self._finishing) or (self._finishing.is_alive() and not wait):
             return None
-        try:
-            self._manager.wait_until_finished()
-            self._manager.check_for_errors()
-        except (OSError, ValueError) as error:
-            raise self._save_error(error) from error
-        step, self._saving = self._saving, None
+        self._finishing.join()
+        (step, _), self._saving = self._saving, None
+        if isinstance(self._fault, OSError | ValueError):
+            raise self._save_error(step, self._fault) from self._fault
+        if self._fault:
+            raise self._fault
         return step
 
-    def _save_error(self, error: Exception) -> WorkError:
-        return WorkError(
-            f"Cannot save step {self._saving} to {self.folder}: {error}",
-            hint="Check the space and permissions there, then resume the run.",
-        )
+    def _list(self) -> tuple[list[int], list[str]]:
+        """The steps that were saved to the end, and the names of the rest."""
+        names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
+        names = list(filter(_ENTRY.fullmatch, names))
+        whole = [
+            name
+            for name in names
+            if name.isdecimal() and ocp.utils.is_checkpoint_finalized(self.folder / name)
+        ]
+        return sorted(map(int, whole)), sorted(set(names) - set(whole))
+
+    def _read_description(self, step: int) -> Saved:
+        # On its own and first: a newer format may hold other items.
+        stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
+        if stored["version"] > VERSION:
+            raise FinalError(f"{path} was saved by a newer podctl.", hint="Upgrade podctl.")
+        data = self._restore(step, data=ocp.args.JsonRestore())["data"]
+        if stored["version"] >= 4 and stored["digest"] != digest([stored["settings"], data]):
+            raise ValueError("its recipe or its data position does not match their digest")
+        recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
+        checksums = [
+            stored[name] for name in ("checksum", "weights_checksum")[: max(stored["version"] - 3, 0)]
+        ]
+        return Saved(step, recipe, DataPosition(**data), *checksums)
 
     def _restore(self, step: int, **items: Any) -> Any:
+        return self._reader.restore(self.folder / str(step), args=ocp.args.Composite(**items))
+
+    def _everywhere(self, step: int, read: Callable[[int], T]) -> T | None:
+        """None on every process if it fails on any."""
+        value, reason = None, None
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
+            value = read(step)
         except Exception as error:  # Orbax raises plain Exceptions for damaged arrays.
-            raise WorkError(
-                f"Cannot read the checkpoint {self.folder / str(step)}: {error}",
-                hint="If it is damaged, move it out of that folder and resume from the one before.",
-            ) from error
+            is_no_damage = isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_device_memory(error)
+            if is_no_damage or isinstance(error, FinalError | MemoryError):
+                raise
+            reason = summary(error.__cause__ or error)[:_MOST_REASON_CHARACTERS].rstrip(".")
+        if reason := next(filter(None, self._cluster.gather(reason)), None):
+            self._pass_over(step, reason)
+            return None
+        return value
+
+    def _pass_over(self, step: int, reason: str) -> None:
+        self._damaged[step] = reason
+        self._warn(f"The checkpoint {self.folder / str(step)} is damaged, and is passed over: {reason}.")
+
+    def _write_steps(self) -> None:
+        """Before the checkpoint counts, so that no saved step's metrics can be lost with the pod."""
+        assert self._saving is not None
+        step, events = self._saving
+        path = self.folder / saved_steps_name(step)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"".join(map(encode, events)))
+
+    def _finish(self, step: int) -> None:
+        try:
+            self._writer.wait_until_finished()
+        except BaseException as fault:
+            self._fault = fault
+            return
+        self._damaged.pop(step, None)
+        whole = {*self.steps, step}
+        gone = expired(whole, self._damaged, step, self._keep, self._keep_every)
+        names = [*map(str, gone), *(name for name in self._leftovers if name != str(step))]
+        self.steps, self._leftovers = sorted(whole - set(gone)), []
+        self._damaged = {other: reason for other, reason in self._damaged.items() if other not in gone}
+        for path in (self.folder / name for name in names if self._cluster.is_leader):
+            try:
+                if path.exists():
+                    path.rmtree()
+            except Exception as error:  # Each storage back end has errors of its own.
+                self._warn(f"Cannot remove the old checkpoint {path}: {summary(error)}.")
+
+    def _save_error(self, step: int, error: Exception) -> WorkError:
+        if is_disk_full(error):
+            return FinalError(
+                f"Cannot save step {step}: the disk of {self.folder} is full.",
+                hint="Earlier checkpoints are whole. Free some space or lower checkpoint.keep, and resume.",
+            )
+        return WorkError(
+            f"Cannot save step {step} to {self.folder}: {error}",
+            hint="Check the space and permissions there, then resume the run.",
+        )

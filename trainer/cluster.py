@@ -15,6 +15,7 @@ import jax
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
+from trainer.pulse import Pulse
 from trainer.spec.errors import RequestError
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def keep_programs_identical(platform: str) -> None:
     """Call before compiling. In JAX 0.12 CPU collectives wait for ever if the programs' fingerprints differ.
 
     A fingerprint covers the source's paths, which differ with each worker's home, and changes when a
-    program comes from the compilation cache, which only some processes may hit.
+    program comes from JAX's compilation cache, which only some processes may hit.
     """
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     if platform == "cpu" and jax.process_count() > 1:
@@ -64,12 +65,13 @@ def keep_programs_identical(platform: str) -> None:
 class Cluster:
     """Every process must make the same calls in the same order."""
 
-    def __init__(self, membership: Membership) -> None:
-        self.worker, self._membership = membership.worker, membership
+    def __init__(self, membership: Membership, pulse: Pulse | None = None) -> None:
+        self.worker, self._membership, self._pulse = membership.worker, membership, pulse or Pulse()
         self._rounds = itertools.count()
         self._client: Any = None
         if membership.process_count > 1:
-            self._connect()
+            with self._pulse.waiting():
+                self._connect()
 
     @property
     def is_leader(self) -> bool:
@@ -82,7 +84,8 @@ class Cluster:
         key = f"podctl/{next(self._rounds)}"
         if self.is_leader:
             self._client.key_value_set(key, json.dumps(produce()))
-        return json.loads(self._client.blocking_key_value_get(key, _WAIT_MILLISECONDS))
+        with self._pulse.waiting():
+            return json.loads(self._client.blocking_key_value_get(key, _WAIT_MILLISECONDS))
 
     def gather(self, value: T) -> list[T]:
         """Every process's JSON value, once all have arrived."""
@@ -90,20 +93,25 @@ class Cluster:
             return [value]
         folder = f"podctl/{next(self._rounds)}"
         self._client.key_value_set(f"{folder}/{self._membership.process_id:08}", json.dumps(value))
-        self._client.wait_at_barrier(f"{folder}/written", _WAIT_MILLISECONDS)
+        self._wait_at(f"{folder}/written")
         values = [json.loads(text) for _, text in sorted(self._client.key_value_dir_get(folder))]
-        self._client.wait_at_barrier(f"{folder}/read", _WAIT_MILLISECONDS)
+        self._wait_at(f"{folder}/read")
         if self.is_leader:
             self._client.key_value_delete(f"{folder}/")
         return values
 
     def wait_for_all(self) -> None:
         if self._client is not None:
-            self._client.wait_at_barrier(f"podctl/{next(self._rounds)}", _WAIT_MILLISECONDS)
+            self._wait_at(f"podctl/{next(self._rounds)}")
 
     def leave(self) -> None:
+        self._pulse.doing("leaving", is_waiting=True)
         if self._client is not None:
             jax.distributed.shutdown()
+
+    def _wait_at(self, barrier: str) -> None:
+        with self._pulse.waiting():
+            self._client.wait_at_barrier(barrier, _WAIT_MILLISECONDS)
 
     def _connect(self) -> None:
         member = self._membership

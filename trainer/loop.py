@@ -3,28 +3,35 @@
 import math
 import signal
 import time
+from typing import Any
 
 import jax
 import numpy as np
 
-from trainer.checkpoint import DataPosition
 from trainer.cluster import Cluster
-from trainer.data.batch import HostBatch, lane_totals
+from trainer.data.batch import HostBatch
 from trainer.models.routing import router_metrics
+from trainer.objectives.objective import Batch, means
 from trainer.optimizer import learning_rate_at
 from trainer.placement import place_votes
 from trainer.planning.refusal import first_line, is_out_of_device_memory
 from trainer.prepare import Prepared
+from trainer.profiling import Profiler
 from trainer.report import Reporter
-from trainer.spec.errors import WorkError
+from trainer.rollouts import Rollouts
+from trainer.saving import Saver, divergence
+from trainer.spec.errors import FinalError
 from trainer.step import Votes
+
+_SECONDS_BETWEEN_MEMORY_READINGS = 5
 
 
 class Loop:
     def __init__(self, prepared: Prepared, cluster: Cluster, report: Reporter) -> None:
-        self._run, self._cluster, self._report = prepared, cluster, report
+        self._run, self._cluster, self._report, self._pulse = prepared, cluster, report, report.pulse
         self._recipe = prepared.pipeline.recipe
         self._signalled = False
+        self._memory_read_at = 0.0
         program = prepared.program
         report.phase("compiling")
         try:
@@ -32,111 +39,153 @@ class Loop:
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_device_memory(error):
                 raise
-            raise WorkError(
+            raise FinalError(
                 f"The train step does not fit in a device's memory: {first_line(error)}",
                 hint="`podctl plan RECIPE --accelerator NAME --fit` finds settings that do.",
             ) from None
         self._evaluate = program.compile_evaluation() if prepared.held_out else None
-        if prepared.saved_step:
-            report.phase("restoring")
-            self._state = prepared.checkpoints.restore_state(prepared.saved_step, program.abstract_state)
-        else:
-            self._state = program.create_state()
+        self._rollouts = None
+        if self._recipe.has_rollouts:
+            self._rollouts = Rollouts(
+                program, prepared.pipeline, prepared.placement, prepared.reward_function, self._pulse
+            )
+        self._state = prepared.state or program.create_state()
+        cache = prepared.compile_cache
+        report.say(f"{cache.hits} of {cache.hits + cache.misses} programs came from the compile cache")
+        self._saver, self._profiler = Saver(prepared, cluster, report), Profiler(report)
 
     def train(self) -> bool:
         """Train to the end and return True, or save and return False once any worker gets SIGTERM."""
-        run, recipe = self._run, self._recipe
-        steps, batch = recipe.train.steps, run.first_batch
+        run, pulse, saver = self._run, self._pulse, self._saver
+        steps, batch = self._recipe.train.steps, run.first_batch
         if batch is None or run.saved_step >= steps:
             self._report.say(f"nothing is left to train after step {run.saved_step}")
+            self._report.events.emit("finished", step=run.saved_step)
             return True
         # Until here SIGTERM simply ends the process, since there was nothing to save.
         signal.signal(signal.SIGTERM, self._note_signal)
         self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         self._report.phase("training")
+        pulse.doing("input")
+        placed: Batch
         placed, upcoming = run.placement.place(batch), next(run.later_batches)
-        step, last_tick = run.saved_step, time.perf_counter()
+        step = run.saved_step
+        began = last_result = time.perf_counter()
         while True:
-            step += 1
-            rate = learning_rate_at(step, recipe.optimizer, steps)
-            votes = place_votes(Votes(self._signalled, not upcoming.is_empty), run.program.votes_sharding)
+            step = pulse.step = step + 1
+            rate = learning_rate_at(step, self._recipe.optimizer, steps)
+            own_votes = Votes(self._signalled, not upcoming.is_empty, saver.is_time())
+            votes = place_votes(own_votes, run.program.votes_sharding)
+            # The first loads the program onto the devices, which may take as long as a compile.
+            activity = "step" if step > run.saved_step + 1 else "in its first step"
+            pulse.doing(activity, is_waiting=True)
+            own_seconds = time.perf_counter() - began
+            if self._rollouts:
+                placed = self._rollouts.complete(self._state, placed, batch, step)
+                pulse.doing(activity, is_waiting=True)
             self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes)
+
             # While the devices work, fetch what follows.
+            pulse.doing("input")
             trained_on, batch = batch, upcoming
             placed, upcoming = run.placement.place(batch), next(run.later_batches)
+            if pending["loss"].is_ready():  # They had finished, so the wait was not hidden.
+                own_seconds += run.later_batches.waited_seconds
+            pulse.doing(activity, is_waiting=True)
             metrics = jax.device_get(pending)
+            now = time.perf_counter()
+            pulse.count_step(now - began, own_seconds)
 
-            loss, norm, tokens = (
-                float(metrics["loss"]),
-                float(metrics["gradient_norm"]),
-                int(metrics["tokens"]),
-            )
-            self._check_finite(step, loss, norm)
             anyone = Votes(*map(bool, metrics["votes"]))
             finished = step == steps or not anyone.has_more_data
             is_last = finished or anyone.was_signalled
-            seconds, last_tick = time.perf_counter() - last_tick, time.perf_counter()
-            self._report.step(
-                step,
-                steps,
-                is_last=is_last,
-                loss=loss,
-                tokens_per_second=tokens / seconds,
-                tokens=tokens,
-                learning_rate=rate,
-                gradient_norm=norm,
-                input_wait_seconds=run.later_batches.waited_seconds,
-                **(router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}),
-            )
-            if recipe.data.held_out and (finished or step % recipe.data.held_out.every == 0):
-                self._report_held_out(step)
-            if is_last or step % recipe.checkpoint.every == 0:
-                self._save(step, trained_on)
-            self._report_finished_save(wait=is_last)
+            self._report_step(step, metrics, rate, now - began, now - last_result, is_last)
+            began = last_result = now
+            if self._pause_after(step, trained_on, anyone, finished=finished, is_last=is_last):
+                began = time.perf_counter()
             if is_last:
                 self._report_end(step, finished)
+                run.compile_cache.finish()
                 return finished
 
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def _check_finite(self, step: int, loss: float, norm: float) -> None:
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            self._report_finished_save(wait=True)
-            raise WorkError(
-                f"Training diverged at step {step}: the loss is {loss} and the gradient norm {norm}.",
-                hint="This step was not saved. Lower optimizer.learning_rate, or lengthen the warm-up.",
-            )
+    def _report_step(
+        self, step: int, metrics: dict[str, Any], rate: float, seconds: float, interval: float, is_last: bool
+    ) -> None:
+        """`interval` also spans any save or evaluation since the step before."""
+        loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
+        of_task = means(metrics["of_task"])
+        self._check_finite(step, loss, norm, *of_task.values())
+        event = self._report.step(
+            step,
+            self._recipe.train.steps,
+            is_last=is_last,
+            loss=loss,
+            tokens_per_second=tokens / interval,
+            tokens=tokens,
+            learning_rate=rate,
+            gradient_norm=norm,
+            step_seconds=seconds,
+            input_wait_seconds=self._run.later_batches.waited_seconds,
+            **of_task,
+            **(router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}),
+        )
+        self._saver.unsaved_steps.append(event)
+        if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
+            self._memory_read_at, self._pulse.device_memory = time.monotonic(), _fullest_device()
+
+    def _pause_after(
+        self, step: int, trained_on: HostBatch, anyone: Votes, *, finished: bool, is_last: bool
+    ) -> bool:
+        """Do what is due between steps. Returns whether that was anything which takes time."""
+        held_out, has_paused = self._recipe.data.held_out, self._profiler.after_step(step, is_last=is_last)
+        if held_out and (finished or step % held_out.every == 0):
+            self._report_held_out(step)
+            has_paused = True
+        if is_last or anyone.is_time_to_save or self._saver.is_due_at(step):
+            self._saver.save(step, self._state, trained_on)
+            if not is_last:
+                self._report.phase("training")
+            has_paused = True
+        self._saver.report_finished(wait=is_last)
+        return has_paused
+
+    def _check_finite(self, step: int, loss: float, norm: float, *others: float) -> None:
+        if not all(map(math.isfinite, (loss, norm, *others))):
+            self._pulse.doing("saving")
+            self._saver.report_finished(wait=True)
+            raise divergence(step, f"the loss is {loss} and the gradient norm {norm}")
 
     def _report_held_out(self, step: int) -> None:
         assert self._evaluate is not None
-        weights, place = self._state["weights"], self._run.placement.place
-        sums = [jax.device_get(self._evaluate(weights, place(batch))) for batch in self._run.held_out]
-        tokens = sum(int(count) for _, count in sums)
-        loss = sum(float(total) for total, _ in sums) / tokens
-        self._check_finite(step, loss, 0.0)
-        self._report.held_out(step, loss, tokens)
-
-    def _save(self, step: int, trained_on: HostBatch) -> None:
-        self._report.phase("saving")
-        self._report_finished_save(wait=True)
-        lanes = {
-            lane: state for host in self._cluster.gather(trained_on.positions) for lane, state in host.items()
-        }
-        self._report.data(step, lane_totals(self._cluster.gather(trained_on.tallies)))
-        pipeline = self._run.pipeline
-        data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout)
-        self._run.checkpoints.save(step, self._state, self._recipe, data)
-        self._report.phase("training")
-
-    def _report_finished_save(self, *, wait: bool) -> None:
-        checkpoints = self._run.checkpoints
-        if (step := checkpoints.finished_save(wait=wait)) is not None:
-            self._report.checkpoint(step, str(checkpoints.folder / str(step)))
+        self._pulse.doing("evaluating")
+        sums = []
+        for number, batch in enumerate(self._run.held_out):
+            placed: Batch = self._run.placement.place(batch)
+            if self._rollouts:  # The same draws at every evaluation, and none that a step has.
+                placed = self._rollouts.complete(self._state, placed, batch, 2**31 + number)
+            sums.append(jax.device_get(self._evaluate(self._state, placed)))
+        total, count, tokens, of_task = jax.tree.map(
+            lambda *each: np.sum(each, axis=0, dtype=np.float64), *sums
+        )
+        loss, of_task = float(total / count), means(of_task)
+        self._check_finite(step, loss, 0.0, *of_task.values())
+        self._saver.unsaved_steps.append(self._report.held_out(step, loss, int(tokens), of_task))
 
     def _report_end(self, step: int, finished: bool) -> None:
         if not finished:
             self._report.events.emit("interrupted", step=step, signalled=self._signalled)
             self._report.say(f"stopped after step {step}")
-        elif step < self._recipe.train.steps:
+            return
+        if step < self._recipe.train.steps:
             self._report.say(f"the data ended after step {step}")
+        self._report.events.emit("finished", step=step)
+
+
+def _fullest_device() -> tuple[int, int] | None:
+    """Its peak and its limit, in bytes. A CPU keeps no such count."""
+    counts = filter(None, (device.memory_stats() for device in jax.local_devices()))
+    pairs = [(count.get("peak_bytes_in_use"), count.get("bytes_limit")) for count in counts]
+    return max(filter(all, pairs), default=None)

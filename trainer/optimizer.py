@@ -32,4 +32,4 @@ def build_optimizer(settings: Optimizer) -> optax.GradientTransformation:
 
 
 def _is_decayed(weights: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key != "scale", weights)
+    return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith(("scale", "_bias")), weights)

@@ -19,11 +19,15 @@ def lanes_for(row_slices: Iterable[slice], batch_size: int, lanes: int) -> list[
 class BatchPlacement:
     def __init__(self, recipe: Recipe, sharding: Sharding) -> None:
         batch_size = recipe.train.batch_size
-        self._sharding, self._shape = sharding, (batch_size, recipe.data.sequence_length)
+        self._sharding, self._shape = sharding, (batch_size, recipe.input_length)
         indices = sharding.addressable_devices_indices_map(self._shape).values()
         self.lanes = lanes_for((index[0] for index in indices if index), batch_size, recipe.lanes)
         held_rows = np.arange(batch_size).reshape(recipe.lanes, -1)[self.lanes].ravel()
         self._host_row = np.searchsorted(held_rows, np.arange(batch_size))
+
+    def host_row(self, row: int) -> int:
+        """Where a row of the global batch is in this host's."""
+        return int(self._host_row[row])
 
     def place(self, batch: HostBatch) -> dict[str, jax.Array]:
         return {name: self._place(rows) for name, rows in batch.fields.items()}

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 from etils import epath
 
 from trainer import preflight
 from trainer.checkpoint import Checkpoints, Saved
 from trainer.cluster import Cluster
+from trainer.compile_cache import CompileCache
 from trainer.data.batch import HostBatch, lane_totals
 from trainer.data.catalog import build_catalog
 from trainer.data.checks import check_kept, survey
@@ -18,14 +20,18 @@ from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import load_tokenizer
 from trainer.kernels.self_check import check_kernels
+from trainer.models.adapters import Weights, trainable
+from trainer.models.template import Template
 from trainer.placement import BatchPlacement
 from trainer.report import Reporter
+from trainer.rollouts import RewardFunction
 from trainer.sharding import build_mesh, count_slices
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import FinalError, RequestError
 from trainer.spec.layout import describe_mesh, mesh_shape
 from trainer.spec.recipe import Recipe
 from trainer.spec.resuming import check_resumable
-from trainer.step import Program
+from trainer.step import Program, State
+from trainer.weights.loading import check_same_tokenizer, load_weights
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,12 @@ class Prepared:
     placement: BatchPlacement
     checkpoints: Checkpoints
     saved_step: int  # 0 for a fresh run
+    state: State | None  # restored, or made from other weights
     first_batch: HostBatch | None  # None if a resumed run has used up its data
     later_batches: Prefetcher
     held_out: list[HostBatch]
+    reward_function: RewardFunction | None
+    compile_cache: CompileCache
 
 
 def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
@@ -55,7 +64,9 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
     shape = mesh_shape(recipe, len(devices), count_slices(devices))
     folder = epath.Path(job.checkpoint_folder)
     preflight.check_shared_folder(folder, cluster)
-    checkpoints = Checkpoints(folder, recipe.checkpoint.keep)
+    checkpoints = Checkpoints(
+        folder, recipe.checkpoint.keep, recipe.checkpoint.keep_every, cluster, report.warn
+    )
     saved = _find_checkpoint(job, checkpoints)
 
     report.phase("reading data")
@@ -65,7 +76,15 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files):,} bytes")
     if not saved:
         report.notes(cluster.broadcast(lambda: survey(pipeline)))
-    program = Program(recipe, pipeline.vocab_size, build_mesh(shape, devices))
+    mesh = build_mesh(shape, devices)
+    cache = CompileCache(folder.parent, mesh, cluster, report.say)
+    program = Program(recipe, pipeline.vocab_size, mesh, cache)
+    reward_function = RewardFunction(pipeline) if recipe.reward_function else None
+    state = None
+    if saved:
+        report.phase("restoring")
+        saved, state = _restore(saved, checkpoints, program, cache)
+        report.phase("reading data")
     placement = BatchPlacement(recipe, program.batch_sharding)
     # On CPUs, another process would only take memory and cores from the step.
     workers = int(devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
@@ -73,8 +92,13 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
     first_batch = next(batches)
     has_data = any(cluster.gather(not first_batch.is_empty))
     if not saved:
-        check_kept(pipeline, lane_totals(cluster.gather(first_batch.tallies)))
+        check_kept(pipeline, tallies := lane_totals(cluster.gather(first_batch.tallies)))
+        if recipe.task != "pretrain":
+            report.data(0, tallies)
     held_out = _held_out_batches(pipeline, placement, cluster)
+    if not saved and (recipe.model.origin or recipe.reward_model):
+        report.phase("restoring")
+        state = _start_from_origins(pipeline, program, cluster, report)
 
     saved_step, kernels = saved.step if saved else 0, recipe.model.kernel_names(devices[0].platform)
     report.events.emit(
@@ -82,11 +106,17 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         step=saved_step,
         steps=recipe.train.steps,
         parameters=program.parameters,
+        vocab_size=pipeline.vocab_size,
         mesh=shape,
         lanes=placement.lanes,
         experts=program.local_experts,
         **kernels,
     )
+    report.pulse.step = saved_step
+    if saved:
+        report.events.emit(
+            "checkpoint", step=saved_step, path=str(folder / str(saved_step)), is_restored=True
+        )
     in_use = "; ".join(f"{key.replace('_', ' ')}: {name}" for key, name in kernels.items())
     if devices[0].platform != "tpu":
         in_use = in_use.replace("pallas", "pallas (interpreted)")
@@ -94,6 +124,9 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         f"{program.parameters:,} parameters in {recipe.train.precision} on {len(devices)} x "
         f"{devices[0].device_kind}; mesh: {describe_mesh(shape)}; {in_use}"
     )
+    if recipe.lora:
+        adapted = sum(leaf.size for leaf in jax.tree.leaves(trainable(program.model.abstract, recipe.lora)))
+        report.say(f"LoRA trains {adapted:,} of them")
     report.say(f"worker {cluster.worker} reads {len(placement.lanes)} of {recipe.lanes} lanes")
     if held := program.local_experts:
         report.say(f"worker {cluster.worker} holds experts {', '.join(map(str, held))}")
@@ -109,21 +142,24 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         placement,
         checkpoints,
         saved_step,
+        state,
         first_batch if has_data else None,
         batches,
         held_out,
+        reward_function,
+        cache,
     )
 
 
 def _find_checkpoint(job: Job, checkpoints: Checkpoints) -> Saved | None:
-    saved = checkpoints.latest()
-    if saved and job.resume == "never":
+    if checkpoints.steps and job.resume == "never":
         raise RequestError(
             f"{checkpoints.folder} already holds the checkpoints of a run of this name.",
             hint="Choose another --name, or resume that run.",
         )
+    saved = checkpoints.latest()
     if not saved and job.resume == "always":
-        raise WorkError(
+        raise FinalError(
             f"{checkpoints.folder} holds no checkpoint to resume from.",
             hint="Put the run's checkpoints back there, or launch a new run.",
         )
@@ -132,9 +168,35 @@ def _find_checkpoint(job: Job, checkpoints: Checkpoints) -> Saved | None:
     return saved
 
 
+def _restore(
+    newest: Saved, checkpoints: Checkpoints, program: Program, cache: CompileCache
+) -> tuple[Saved, State]:
+    """Goes back as far as it must. All checkpoints of a run pin the same files and tokenizer."""
+    saved: Saved | None = newest
+    while True:
+        assert saved is not None  # `latest` raises once all have proved to be damaged
+        if state := checkpoints.restore_state(saved, program.abstract_state, cache):
+            return saved, state
+        saved = checkpoints.latest()
+
+
+def _start_from_origins(pipeline: Pipeline, program: Program, cluster: Cluster, report: Reporter) -> State:
+    def load(model: Template | None) -> Weights | None:
+        if not (model and model.sizes.origin):
+            return None
+        report.say(f"weights from {model.sizes.origin}")
+        return load_weights(model, pipeline.storage, cluster, lambda: report.pulse.doing("restoring"))
+
+    if program.reward_model:
+        check_same_tokenizer(
+            str(program.reward_model.sizes.origin), pipeline.tokenizer, pipeline.storage, cluster
+        )
+    return program.create_state(load(program.model), load(program.reward_model))
+
+
 def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
-    name = job.recipe.tokenizer
+    name, template = job.recipe.tokenizer, job.recipe.chat_template
     # The leader's text, because it differs between releases of Python.
     storage = Storage(
         job.staged_root, cluster.broadcast(python_docs).encode() if job.recipe.uses_builtin else b""
@@ -143,9 +205,9 @@ def _open_pipeline(job: Job, saved: Saved | None, cluster: Cluster) -> Pipeline:
         lambda: build_catalog(job.recipe, storage, saved.data.catalog if saved else None)
     )
     revision = saved.data.tokenizer_revision if saved else None
-    leaders = load_tokenizer(name, storage, revision) if cluster.is_leader else None
+    leaders = load_tokenizer(name, storage, revision, template) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    tokenizer = leaders or load_tokenizer(name, storage, revision)
+    tokenizer = leaders or load_tokenizer(name, storage, revision, template)
     return Pipeline(job.recipe, catalog, tokenizer, storage, saved.data.layout if saved else LAYOUT)
 
 

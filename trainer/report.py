@@ -1,16 +1,19 @@
 """Tell both audiences what happens: events for podctl, and lines for whoever reads the log."""
 
 import time
+from collections import Counter
 from typing import Any
 
-from trainer.spec.events import EventWriter
+from trainer.pulse import Pulse
+from trainer.spec.events import Event, EventWriter
+from trainer.spec.post_training import CUT_OFF, IDENTICAL, TASK_METRICS, TRUNCATED, example_warnings
 
 _SECONDS_BETWEEN_STEP_LINES = 5
 
 
 class Reporter:
-    def __init__(self, events: EventWriter) -> None:
-        self.events = events
+    def __init__(self, events: EventWriter, pulse: Pulse) -> None:
+        self.events, self.pulse = events, pulse
         self._last_step_line = float("-inf")
 
     def say(self, line: str) -> None:
@@ -18,18 +21,25 @@ class Reporter:
 
     def phase(self, name: str) -> None:
         self.events.emit("phase", phase=name)
+        self.pulse.doing(name)
 
-    def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> None:
-        self.events.emit("step", step=step, **metrics)
+    def warn(self, message: str) -> None:
+        self.events.emit("warning", message=message)
+        self.say(f"warning: {message}")
+
+    def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> Event:
+        event = self.events.emit("step", step=step, **metrics)
         if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
             self._last_step_line = time.monotonic()
             loss, rate = metrics["loss"], metrics["tokens_per_second"]
             line = f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s"
+            line += _of_task(metrics)
             if "expert_load" in metrics:
                 line += f", busiest expert {metrics['expert_load_max']:.2f}x"
             if metrics.get("dropped_tokens"):
                 line += f", {metrics['dropped_tokens']:,} dropped"
             self.say(line)
+        return event
 
     def notes(self, notes: list[str]) -> None:
         if notes:
@@ -37,15 +47,23 @@ class Reporter:
             self.say("\n".join(notes))
 
     def data(self, step: int, tallies: list[dict[str, int]]) -> None:
-        skipped = sum(tally.get("skipped", 0) for tally in tallies)
-        self.events.emit("data", step=step, sources=tallies, skipped_records=skipped)
+        total = sum(map(Counter, tallies), Counter[str]())
+        skipped, left_out, truncated = total["skipped"], total[CUT_OFF] + total[IDENTICAL], total[TRUNCATED]
+        counts = {"skipped_records": skipped, "left_out_examples": left_out, "truncated_examples": truncated}
+        self.events.emit("data", step=step, sources=tallies, **counts)
+        for line in example_warnings(left_out, truncated):
+            self.say(f"warning: {line}")
         if skipped:
             self.say(f"step {step}: bad records skipped so far: {skipped:,}")
 
-    def held_out(self, step: int, loss: float, tokens: int) -> None:
-        self.events.emit("held_out", step=step, loss=loss, tokens=tokens)
-        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens")
+    def held_out(self, step: int, loss: float, tokens: int, of_task: dict[str, float]) -> Event:
+        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}")
+        return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, **of_task)
 
     def checkpoint(self, step: int, path: str) -> None:
         self.events.emit("checkpoint", step=step, path=path)
         self.say(f"step {step}: saved {path}")
+
+
+def _of_task(metrics: dict[str, Any]) -> str:
+    return "".join(f", {name} {metrics[name]:.3g}" for name in TASK_METRICS if name in metrics)

@@ -1,56 +1,61 @@
-"""The computations of a run, as functions of a recipe and a mesh: create, train and evaluate."""
+"""The computations of a run, as functions of a recipe and a mesh: create, sample, train and evaluate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
+from jax.stages import Lowered
 
-from trainer.data.batch import FIELDS
-from trainer.kernels.choice import choose_kernels
-from trainer.models.decoder import Decoder, weight_axes
+from trainer.compile_cache import Compile
+from trainer.data.batch import EXAMPLE_FIELDS, FIELDS
+from trainer.data.tokenizer import MOST_STOP_IDS
+from trainer.models.adapters import Weights, overlaid, trainable, without_effect
+from trainer.models.decoder import SCORER, Parts
+from trainer.models.sampling import Sampling, completed_rows
+from trainer.models.template import Template, shardings_of
 from trainer.objectives import OBJECTIVES
-from trainer.objectives.totals import Totals
+from trainer.objectives.objective import Batch, Models, Totals
 from trainer.optimizer import build_optimizer
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe import Recipe
 
-# {"weights": nested dicts of arrays, "optimizer": Optax's state}
+# "weights" and Optax's "optimizer"; and where the task has them, the frozen "reference" and "reward_model".
 State = dict[str, Any]
-Batch = Mapping[str, Array]
 
 
 class Votes(NamedTuple):
-    """These ride through the step, so that hosts agree on the last one with no extra collective."""
+    """They ride through the step, so that hosts agree on an end or a save with no extra collective."""
 
     was_signalled: bool
     has_more_data: bool
+    is_time_to_save: bool = False
 
 
 class Program:
     """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here."""
 
-    def __init__(self, recipe: Recipe, vocab_size: int, mesh: Mesh) -> None:
-        self.mesh, self.kernels = mesh, choose_kernels(recipe.model, mesh.devices.flat[0])
-        self._recipe, self._vocab_size = recipe, vocab_size
-        self._objective = OBJECTIVES[recipe.task]
-        self._optimizer = build_optimizer(recipe.optimizer)
-        abstract_model = nnx.eval_shape(self._new_model)
-        self._structure = nnx.graphdef(abstract_model)
-        self.abstract_state = self._with_shardings(
-            jax.eval_shape(self._new_state), weight_axes(abstract_model)
+    def __init__(
+        self, recipe: Recipe, vocab_size: int, mesh: Mesh, compile: Compile = Lowered.compile
+    ) -> None:
+        self._compile = compile
+        self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
+        self.model = Template(recipe.model, vocab_size, Parts.of(recipe), precision, mesh)
+        self.kernels, sizes = self.model.kernels, recipe.reward_model
+        self.reward_model = (
+            Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh) if sizes else None
         )
-        self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        self._objective, self._optimizer = OBJECTIVES[recipe.task](recipe), build_optimizer(recipe.optimizer)
+        self.abstract_state = self._abstract_state()
         self.batch_sharding = self._sharding("batch", None)
         self.votes_sharding = self._sharding("devices", None)
-        shape = (recipe.train.batch_size, recipe.data.sequence_length)
-        self._abstract_batch = dict.fromkeys(
-            FIELDS, jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
-        )
+        rows = recipe.train.batch_size * recipe.group_size
+        self._abstract_batch = self._abstract_fields(rows, recipe.row_length)
+        if recipe.has_rollouts:
+            self._abstract_batch["rewards"] = self._abstract((rows, 1), jnp.float32, "batch", None)
 
     @property
     def parameters(self) -> int:
@@ -63,10 +68,13 @@ class Program:
         shards = self._sharding("experts").addressable_devices_indices_map((count,)).values() if count else ()
         return sorted({expert for index in shards if index for expert in range(count or 0)[index[0]]})
 
-    def create_state(self) -> State:
-        """Each device creates only its own shards. The values do not depend on the mesh."""
+    def create_state(self, loaded: Weights | None = None, reward_model: Weights | None = None) -> State:
+        """Consumes the weights that it is given, and draws the rest. The values do not depend on the mesh."""
+        create = jax.jit(
+            self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
+        )
         with jax.set_mesh(self.mesh):
-            return jax.jit(self._new_state, out_shardings=self._state_shardings)()
+            return self._compile(create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
 
     def compile_train_step(self) -> jax.stages.Compiled:
         """`(state, batch, learning rate, votes) -> (state, metrics)`; consumes the state.
@@ -74,74 +82,150 @@ class Program:
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         """
         with jax.set_mesh(self.mesh):
-            return self.trace_train_step().lower().compile()
+            return self._compile(self.trace_train_step().lower())
 
     def trace_train_step(self) -> jax.stages.Traced:
-        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._sharding())
-        votes = jax.ShapeDtypeStruct(
-            (self.mesh.size, len(Votes._fields)), jnp.bool_, sharding=self.votes_sharding
-        )
-        step = jax.jit(self._train, donate_argnums=0, out_shardings=(self._state_shardings, self._sharding()))
+        rate = self._abstract((), jnp.float32)
+        votes = self._abstract((self.mesh.size, len(Votes._fields)), jnp.bool_, "devices", None)
+        results = shardings_of(self.abstract_state), self._sharding()
+        step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
         with jax.set_mesh(self.mesh):
             return step.trace(self.abstract_state, self._abstract_batch, rate, votes)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
-        """`(weights, batch) -> (summed loss, tokens)`"""
+        """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
         evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
         with jax.set_mesh(self.mesh):
-            return evaluate.lower(self.abstract_state["weights"], self._abstract_batch).compile()
+            return self._compile(evaluate.lower(self.abstract_state, self._abstract_batch))
 
-    def _new_model(self) -> Decoder:
-        train = self._recipe.train
-        key = jax.random.key(train.seed)
-        return Decoder(self._recipe.model, self._vocab_size, self.kernels, jnp.dtype(train.precision), key)
+    def compile_rollout(self) -> jax.stages.Compiled:
+        """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
+        with jax.set_mesh(self.mesh):
+            return self._compile(self.trace_rollout().lower())
 
-    def _new_state(self) -> State:
-        weights = nnx.to_pure_dict(nnx.state(self._new_model()))
-        return {"weights": weights, "optimizer": self._optimizer.init(weights)}
+    def trace_rollout(self) -> jax.stages.Traced:
+        prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
+        small = self._abstract((MOST_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
+        with jax.set_mesh(self.mesh):
+            roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
+            return roll_out.trace(self.model.abstract, prompts, *small)
 
-    def _loss(self, weights: Any, batch: Batch) -> tuple[Array, Totals]:
-        """The first is what is minimized: the objective's loss, and the routers' over the mean layer."""
-        totals, model = self._objective(nnx.merge(self._structure, weights), batch), self._recipe.model
-        if totals.routers is None:
-            return totals.loss, totals
-        of_routers = model.balance_loss * totals.routers.balance + model.router_z_loss * totals.routers.z
-        return totals.loss + of_routers.mean(), totals
+    def _new_state(self, loaded: Weights, reward_model: Weights | None) -> State:
+        recipe = self._recipe
+        weights = overlaid(self.model.fresh(recipe.train.seed), loaded)
+        state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
+        if recipe.has_reference and not recipe.lora:
+            state["reference"] = jax.tree.map(jnp.copy, weights)
+        return state | ({"reward_model": reward_model} if self.reward_model else {})
+
+    def _abstract_state(self) -> State:
+        """A moment is sharded like its weight. Counters and Adafactor's small factors are replicated."""
+        weights = dict(jax.tree.leaves_with_path(self.model.abstract))
+
+        def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+            owners = (
+                like for own, like in weights.items() if path[-len(own) :] == own and like.shape == leaf.shape
+            )
+            return next(owners, self._abstract(leaf.shape, leaf.dtype))
+
+        state = jax.tree.map_with_path(place, jax.eval_shape(self._new_state, {}, None))
+        return state | ({"reward_model": self.reward_model.abstract} if self.reward_model else {})
+
+    def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
+        recipe = self._recipe
+        groups = {
+            name: constrain(rows.repeat(recipe.group_size, 0), "batch", None)
+            for name, rows in prompts.items()
+        }
+        key = jax.random.fold_in(jax.random.key(~recipe.train.seed), number)  # not the weights' key
+        rules = Sampling(recipe.rl.max_new_tokens, recipe.rl.temperature)
+        return completed_rows(self.model.bind(weights), groups, stop_ids, key, rules)
 
     def _train(self, state: State, batch: Batch, rate: Array, votes: Array) -> tuple[State, dict[str, Any]]:
-        weights = state["weights"]
+        batch, lora = self._completed(state, batch), self._recipe.lora
+        count, tokens = self._objective.count(batch), (batch["segments"] > 0).sum()
+        scale, shardings = 1 / jnp.maximum(count, 1), shardings_of(trainable(self.model.abstract, lora))
 
-        def loss_and_gradients(part: Batch) -> Any:
-            gradients, totals = jax.grad(self._loss, has_aux=True)(weights, part)
-            return totals, jax.lax.with_sharding_constraint(gradients, self._state_shardings["weights"])
+        def loss(trained: Weights, rows: Batch) -> tuple[Array, Totals]:
+            totals = self._objective.totals(self.model.bind(overlaid(state["weights"], trained)), rows)
+            return totals.loss + self._router_loss(totals) * (count / jnp.maximum(tokens, 1)), totals
 
-        (loss, tokens, routers), gradients = self._sum_over_parts(loss_and_gradients, batch)
-        scale = 1 / jnp.maximum(tokens, 1)
-        gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
-        directions, optimizer = self._optimizer.update(gradients, state["optimizer"], weights)
-        weights = jax.tree.map(lambda weight, direction: weight - rate * direction, weights, directions)
+        def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
+            trained, optimizer = before
+
+            def totals_and_gradients(rows: Batch) -> Any:
+                gradients, totals = jax.grad(loss, has_aux=True)(trained, rows)
+                return totals, jax.lax.with_sharding_constraint(gradients, shardings)
+
+            totals, gradients = self._sum_over_parts(totals_and_gradients, batch)
+            gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
+            directions, optimizer = self._optimizer.update(gradients, optimizer, trained)
+            trained = jax.tree.map(lambda weight, direction: weight - rate * direction, trained, directions)
+            return (trained, optimizer), (totals, optax.tree.norm(gradients))
+
+        start = trainable(state["weights"], lora), state["optimizer"]
+        if self._recipe.has_rollouts and self._recipe.rl.updates > 1:
+            (trained, optimizer), each = jax.lax.scan(update, start, length=self._recipe.rl.updates)
+            totals, norm = jax.tree.map(lambda values: values.mean(axis=0), each)
+        else:
+            (trained, optimizer), (totals, norm) = update(start)
         metrics = {
-            "loss": loss * scale,
+            "loss": totals.loss * scale,
             "tokens": tokens,
-            "gradient_norm": optax.tree.norm(gradients),
+            "gradient_norm": norm,
             "votes": votes.any(axis=0),
         }
-        if routers is not None:
-            metrics["routers"] = routers
-        return {"weights": weights, "optimizer": optimizer}, metrics
+        metrics["of_task"] = totals.metrics
+        if totals.routers is not None:
+            metrics["routers"] = totals.routers
+        return state | {"weights": overlaid(state["weights"], trained), "optimizer": optimizer}, metrics
 
-    def _evaluate(self, weights: Any, batch: Batch) -> tuple[Array, Array]:
-        return self._sum_over_parts(lambda part: self._loss(weights, part)[1][:2], batch)
+    def _router_loss(self, totals: Totals) -> Array | float:
+        """Summed over the tokens, of the mean layer."""
+        model, routers = self._recipe.model, totals.routers
+        return (
+            0.0
+            if routers is None
+            else (model.balance_loss * routers.balance + model.router_z_loss * routers.z).mean()
+        )
 
-    def _sum_over_parts(self, compute: Any, batch: Batch) -> Any:
+    def _evaluate(self, state: State, batch: Batch) -> tuple[Array, Array, Array, dict[str, Array]]:
+        batch, model = self._completed(state, batch), state["weights"]
+        totals = self._sum_over_parts(
+            lambda rows: self._objective.totals(self.model.bind(model), rows), batch
+        )
+        return totals.loss, self._objective.count(batch), (batch["segments"] > 0).sum(), totals.metrics
+
+    def _completed(self, state: State, batch: Batch) -> Batch:
+        """With the fields that the objective adds."""
+        if not self._recipe.has_reference:
+            return batch
+
+        def annotate(rows: Batch) -> Batch:
+            reference = state.get("reference") or without_effect(state["weights"])
+            reward = self.reward_model.bind(state["reward_model"]) if self.reward_model else None
+            models = Models(self.model.bind(state["weights"]), self.model.bind(reference), reward)
+            return self._objective.annotate(models, rows)
+
+        added = jax.lax.map(annotate, self._parts(batch))
+        batch = {
+            **batch,
+            **{name: each.swapaxes(0, 1).reshape(-1, each.shape[-1]) for name, each in added.items()},
+        }
+        return {**batch, **self._objective.compare(batch)}
+
+    def _parts(self, batch: Batch) -> Batch:
+        """Every count-th row makes a part, so that no row has to change its device."""
         count = self._recipe.train.accumulation
-        if count == 1:
-            return compute(batch)
-        # Every count-th row makes a part, so that no row has to change its device.
-        parts = {
+        return {
             name: constrain(rows.reshape(-1, count, rows.shape[-1]).swapaxes(0, 1), None, "batch", None)
             for name, rows in batch.items()
         }
+
+    def _sum_over_parts(self, compute: Callable[[Batch], Any], batch: Batch) -> Any:
+        if self._recipe.train.accumulation == 1:
+            return compute(batch)
+        parts = self._parts(batch)
         shapes = jax.eval_shape(compute, {name: rows[0] for name, rows in parts.items()})
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
         return jax.lax.scan(
@@ -151,14 +235,9 @@ class Program:
     def _sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, spec_of(*axes))
 
-    def _with_shardings(self, state: State, axes: dict[str, Any]) -> State:
-        """A moment is sharded like its weight. Counters and Adafactor's small factors are replicated."""
-        weights = dict(jax.tree.leaves_with_path(state["weights"]))
-        axes_by_path = dict(jax.tree.leaves_with_path(axes, is_leaf=lambda node: isinstance(node, tuple)))
+    def _abstract(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(*axes))
 
-        def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            owner = next((own for own in weights if path[-len(own) :] == own), None)
-            own_axes = axes_by_path[owner] if owner and weights[owner].shape == leaf.shape else ()
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding(*own_axes))
-
-        return jax.tree.map_with_path(place, state)
+    def _abstract_fields(self, *shape: int) -> dict[str, jax.ShapeDtypeStruct]:
+        names = FIELDS if self._recipe.task == "pretrain" else EXAMPLE_FIELDS
+        return dict.fromkeys(names, self._abstract(shape, jnp.int32, "batch", None))

@@ -1,9 +1,10 @@
-"""`python -m trainer.tools`: what podctl's `plan` and `data` commands run, here or on a worker.
+"""`python -m trainer.tools`: what `plan`, `bench`, `data`, `export`, `generate` and `eval` run.
 
 One JSON request comes on standard input. JSON Lines go to standard output, the last of them a `summary`
 or an `error`. Both ends always come from the same release.
 """
 
+import gc
 import json
 import os
 import signal
@@ -15,7 +16,10 @@ from trainer.planning.limits import enforce_limits
 from trainer.spec.data import Source
 from trainer.spec.errors import UserError
 from trainer.spec.open_files import allow_many_files
+from trainer.spec.origins import MODEL_TOOLS
 from trainer.spec.recipe import Recipe
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, most of them only go through JAX's own objects.
 
 
 def _plan(work: Any, libtpu_flags: str, **_: Any) -> dict[str, Any]:
@@ -36,13 +40,38 @@ def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
     return load_tokenizer(tokenizer, Storage(staged_root)).vocab_size
 
 
+def _use_model(tool: str, recipe: Any, staged_root: str | None, **arguments: Any) -> Iterable[dict[str, Any]]:
+    from trainer import trying
+    from trainer.data.python_docs import python_docs
+    from trainer.data.storage import Storage
+    from trainer.models.sampling import Sampling
+    from trainer.weights.export import export
+    from trainer.weights.opened import Opened
+
+    recipe = Recipe.model_validate(recipe)
+    is_text_needed = tool == "eval" and recipe.uses_builtin
+    opened = Opened.of(recipe, Storage(staged_root, python_docs().encode() if is_text_needed else b""))
+    if tool == "eval":
+        return trying.evaluate(opened, recipe, **arguments)
+    if tool == "export":
+        return [{"summary": export(opened, **arguments)}]
+    return [{"summary": trying.generate(opened, rules=Sampling(**arguments.pop("rules")), **arguments)}]
+
+
 def _answer(tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
     if tool == "plan":
         return [{"summary": _plan(**arguments)}]
     if tool == "vocabulary":
         return [{"summary": {"size": _vocabulary(**arguments)}}]
+    if tool == "bench":
+        from trainer.bench import bench
+
+        return bench(arguments["platform"], arguments["devices"])
     from trainer.buckets import configure_buckets
 
+    if tool in MODEL_TOOLS:
+        configure_buckets(for_orbax=True)
+        return _use_model(tool, **arguments)
     configure_buckets()
     if tool == "preview":
         from trainer.data.preview import preview
@@ -59,6 +88,7 @@ def main() -> int:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     allow_many_files()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     request = json.loads(sys.stdin.buffer.readline())
     os.environ.update(request.pop("variables"))
 

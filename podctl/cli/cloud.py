@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from podctl.cli.launching import DETACHED
-from podctl.cli.options import PodName, Project, Yes, Zone
+from podctl.cli.options import DETACHED, PodName, Project, Yes, Zone
 from podctl.cli.pods import (
     Iap,
     Identity,

@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 
-from podctl.remote.commands import STDERR, STDOUT, Ending
+from podctl.remote.endings import STDERR, STDOUT, Ending
 from podctl.remote.ranges import group_workers, name_workers
 from podctl.remote.worker.text import printable
 

@@ -23,10 +23,10 @@ def push(
     """Copy files to every worker. Only what has changed is sent."""
     from podctl.cli.transfer_display import TransferDisplay
     from podctl.remote.copying import Push
-    from podctl.remote.fleet import Fleet
+    from podctl.remote.kept import kept_fleet
 
     files = Push(source, destination, everything=everything)
-    with Fleet(choose_pod(pod, zone, project).workers()) as fleet:
+    with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = files.to(fleet, chosen, display.advance)
@@ -47,9 +47,9 @@ def pull(
     """Copy files from every worker, each into a folder of its own."""
     from podctl.cli.transfer_display import TransferDisplay
     from podctl.remote import copying
-    from podctl.remote.fleet import Fleet
+    from podctl.remote.kept import kept_fleet
 
-    with Fleet(choose_pod(pod, zone, project).workers()) as fleet:
+    with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance)

@@ -1,18 +1,20 @@
 """`data preview` and `data prepare`."""
 
-import os
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from podctl.cli.options import AsJson, Overrides, Project, RecipeName, Zone, choose_pod, pod_option
-from trainer.spec.errors import RequestError
-
-if TYPE_CHECKING:
-    from podctl.pods.pod import Pod
-
-OnPod = Annotated[str | None, pod_option("Do it on this pod's first worker, and not on this machine.")]
+from podctl.cli.options import (
+    AsJson,
+    OnPod,
+    Overrides,
+    Project,
+    RecipeName,
+    Zone,
+    optional_pod,
+    output_folder,
+)
 
 
 def preview(
@@ -37,11 +39,11 @@ def preview(
     from podctl.cli import console
     from podctl.cli.tool_display import ToolDisplay
     from podctl.runs.hardware import sections_for
+    from podctl.runs.origins import open_recipe
     from podctl.runs.tools import run_tool
     from podctl.views.data import row_view, summary_view
-    from trainer.spec.loader import read_recipe
 
-    draft = read_recipe(shipped.find_recipe(recipe), overrides or ())
+    draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
     resolved = draft.resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
         console.note(f"The recipe has no hardware section for {hardware}.")
@@ -60,7 +62,7 @@ def preview(
             console.show(row_view(message["row"]))
 
     with closing(ToolDisplay()) as display:
-        summary = run_tool(request, resolved, _pod(pod, zone, project), display, show)
+        summary = run_tool(request, resolved, optional_pod(pod, zone, project), display, show)
     (console.err if as_json else console.out).print(summary_view(summary))
 
 
@@ -95,14 +97,12 @@ def prepare(
     from podctl.runs.sources import resolve_source
     from podctl.runs.tools import run_tool
     from podctl.views.data import prepared_lines
-    from trainer.spec.loader import is_url
 
-    resolved, target = resolve_source(source, overrides or (), tokenizer), _pod(pod, zone, project)
-    if not out or (target and not target.is_local and not (is_url(out) or os.path.isabs(out))):
-        raise RequestError(
-            f"OUT cannot be '{out}'.", hint="Name a bucket's folder or, for a pod, an absolute path."
-        )
-    out = out.rstrip("/") if is_url(out) else os.path.abspath(os.path.expanduser(out))
+    resolved, target = (
+        resolve_source(source, overrides or (), tokenizer=tokenizer or None),
+        optional_pod(pod, zone, project),
+    )
+    out = output_folder(out, "OUT", target)
     request = {
         "tool": "prepare",
         "source": resolved.recipe.data.sources[0].model_dump(mode="json"),
@@ -122,7 +122,3 @@ def prepare(
         raise
     for line in prepared_lines(summary, out):
         console.say(line)
-
-
-def _pod(name: str | None, zone: str | None, project: str | None) -> "Pod | None":
-    return choose_pod(name, zone, project, remember=False) if name else None

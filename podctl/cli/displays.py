@@ -1,23 +1,29 @@
 """Displays that change: live on a terminal, and plain lines anywhere else."""
 
 import datetime
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.table import Table
 
 from podctl.cli import console
-from podctl.remote.ranges import fold_workers
+from podctl.remote.ranges import fold_workers, name_workers
+from podctl.runs.copies import LOG
+from podctl.runs.errors import fold_errors
 from podctl.runs.history import LogReader
 from podctl.runs.snapshot import Snapshot
-from podctl.runs.watcher import LOG, Watcher
-from podctl.views.status import remarks, status_line, status_view
+from podctl.runs.watcher import Watcher
+from podctl.views.dashboard import Dashboard, restart_line
+from podctl.views.status import remarks, status_line
 from podctl.views.text import plain, printable
 
-POLL_SECONDS = 0.5
+Look = Callable[[], Snapshot]
+
+_BRISK_SECONDS, _CALM_SECONDS = 0.5, 1
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -69,21 +75,25 @@ class LaunchDisplay:
         return grid
 
 
-def follow(watcher: Watcher) -> Snapshot:
+def follow(look: Look) -> Snapshot:
     """Show the run until it ends."""
     if console.out.is_terminal:
         with Live(console=console.out, auto_refresh=False) as live:
-            for snapshot in _snapshots(watcher):
-                live.update(status_view(snapshot), refresh=True)
+            for snapshot in _snapshots(look):
+                # Its caller gives the cause of an end in full.
+                live.update(Dashboard(snapshot, with_cause=not snapshot.has_ended), refresh=True)
         return snapshot
     last_states, last_line = None, 0.0
     said: set[str] = set()
-    for snapshot in _snapshots(watcher):
-        for remark in remarks(snapshot):
+    for snapshot in _snapshots(look):
+        for remark in [
+            *(f"Restarted: {restart_line(each)}" for each in snapshot.restart_causes),
+            *remarks(snapshot),
+        ]:
             if remark not in said:
                 said.add(remark)
                 console.say(remark)
-        states = [(worker.state, worker.phase) for worker in snapshot.workers]
+        states = snapshot.state, snapshot.stragglers, [(each.state, each.phase) for each in snapshot.workers]
         is_due = snapshot.state == "running" and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
         if states != last_states or is_due:
             last_states, last_line = states, time.monotonic()
@@ -91,26 +101,42 @@ def follow(watcher: Watcher) -> Snapshot:
     return snapshot
 
 
-def print_logs(watcher: Watcher, reader: LogReader, workers: Sequence[int], *, to_the_end: bool) -> Snapshot:
+def print_logs(watcher: Watcher, reader: LogReader, look: Look, *, to_the_end: bool) -> Snapshot:
     last_problem = None
     while True:
-        snapshot = watcher.snapshot()
+        snapshot = look()
         is_last = snapshot.has_ended or not to_the_end
-        problem = watcher.refresh(
-            snapshot, LOG, [index for index in workers if index < watcher.run.latest.workers]
-        )
+        problem = watcher.refresh(LOG, reader.workers)
         if problem and problem != last_problem:
             console.note(f"These logs may be incomplete: {problem}")
         last_problem = problem
-        for worker, line in reader.new_lines(is_last_call=is_last):
-            print(f"[{worker}] {printable(line)}", flush=to_the_end)
+        for worker, line in reader.new_lines(watcher.run, is_last_call=is_last):
+            print(f"[{worker}] {printable(line)}")
+        sys.stdout.flush()
         if is_last:
             return snapshot
-        time.sleep(POLL_SECONDS)
+        time.sleep(_BRISK_SECONDS)
 
 
-def _snapshots(watcher: Watcher) -> Iterator[Snapshot]:
-    while not (snapshot := watcher.snapshot()).has_ended:
+def print_errors(watcher: Watcher, reader: LogReader) -> None:
+    watcher.snapshot()
+    if problem := watcher.refresh(LOG, reader.workers):
+        console.note(f"These logs may be incomplete: {problem}")
+    folds = fold_errors(reader.new_lines(watcher.run, is_last_call=True))
+    for fold in folds:
+        workers = set(fold.workers)
+        times = f", {len(fold.workers)} times in all" if len(fold.workers) > len(workers) else ""
+        console.show(plain(f"--- {name_workers(workers)}{times}", "bold"))
+        console.say("\n".join(fold.lines))
+    if not folds:
+        console.note("The logs hold no errors.")
+
+
+def _snapshots(look: Look) -> Iterator[Snapshot]:
+    while not (snapshot := look()).has_ended:
         yield snapshot
-        time.sleep(POLL_SECONDS)
+        is_far_from_the_end = (
+            snapshot.state == "running" and (snapshot.eta_seconds or 0) > _SECONDS_BETWEEN_LINES
+        )
+        time.sleep(_CALM_SECONDS if is_far_from_the_end else _BRISK_SECONDS)
     yield snapshot

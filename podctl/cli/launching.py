@@ -3,20 +3,25 @@
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from podctl.cli.options import Overrides, PodOption, Project, RunName, Zone, choose_pod, pod_option
-from trainer.spec.errors import RequestError, WorkError
+from podctl.cli.recovery_options import (
+    FallbackZones,
+    Finish,
+    HangTimeout,
+    MaxRestarts,
+    Notify,
+    Recreate,
+    Webhook,
+    given,
+    policy_of,
+)
+from trainer.spec.errors import RequestError
 
-if TYPE_CHECKING:
-    from podctl.pods.pod import Pod
-    from podctl.runs.snapshot import Snapshot
-    from podctl.runs.watcher import Watcher
-
-DETACHED = 130
 _COMMAND = "podctl.command"
 
 
@@ -82,12 +87,20 @@ def launch(
     setup: Annotated[
         str | None, typer.Option(metavar="LINE", help="For CMD: run this on every worker first.")
     ] = None,
+    max_restarts: MaxRestarts = None,
+    hang_timeout: HangTimeout = None,
+    on_finish: Finish = None,
+    recreate: Recreate = False,
+    fallback_zones: FallbackZones = None,
+    webhook: Webhook = None,
+    notify: Notify = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
     """Train a recipe on a pod, or run your own program there, and follow it to the end. Ctrl-C detaches."""
     from podctl import shipped
     from podctl.cli.displays import LaunchDisplay
+    from podctl.cli.following import see_out
     from podctl.runs import launch as runs
     from podctl.runs.program_job import describe_program
 
@@ -112,6 +125,8 @@ def launch(
         _ask_storage,
         hardware,
         variables or (),
+        policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish),
+        given(webhook=webhook, notify=notify),
     )
     target = choose_pod(pod, zone, project, remember=False)
     with closing(LaunchDisplay()) as display:
@@ -120,7 +135,7 @@ def launch(
         else:
             program = describe_program(command or [], code, requirements, setup)
             watcher = runs.launch_program(target, program, name, options, display)
-    _see_out(watcher, target, detach)
+    see_out(watcher, target, options.variables, detach)
 
 
 def resume(
@@ -131,23 +146,42 @@ def resume(
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
     variables: Variables = None,
+    max_restarts: MaxRestarts = None,
+    hang_timeout: HangTimeout = None,
+    on_finish: Finish = None,
+    recreate: Recreate = False,
+    fallback_zones: FallbackZones = None,
+    webhook: Webhook = None,
+    notify: Notify = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
     """Go on with a run from its last checkpoint, and follow it."""
     from podctl.cli.displays import LaunchDisplay
+    from podctl.cli.following import see_out
     from podctl.runs import launch as runs
-    from podctl.runs.record import find_run
+    from podctl.runs.importing import UNKNOWN_POD, names_a_folder, open_run
 
-    record = find_run(run)
+    is_folder, record = names_a_folder(run), open_run(run)
+    if not pod and record.latest.pod == UNKNOWN_POD:
+        raise RequestError(f"It is not known where {record.key} ran.", hint="Name a pod with --pod.")
+    if is_folder:
+        overrides = [*runs.overrides_for_folder(record), *(overrides or ())]
     target = choose_pod(pod or record.latest.pod, zone, project, remember=False)
     chosen = platform and platform.value
     if target.name == record.latest.pod and not chosen:
         chosen, cpu_devices = record.latest.platform, cpu_devices or record.latest.cpu_devices
-    options = runs.Options(overrides or (), None, chosen, cpu_devices or 1, variables=variables or ())
+    options = runs.Options(
+        overrides or (),
+        platform=chosen,
+        cpu_devices=cpu_devices or 1,
+        variables=variables or (),
+        policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish),
+        hooks=given(webhook=webhook, notify=notify),
+    )
     with closing(LaunchDisplay()) as display:
         watcher = runs.resume(record, target, options, display)
-    _see_out(watcher, target, detach)
+    see_out(watcher, target, options.variables, detach)
 
 
 def stop(
@@ -159,17 +193,21 @@ def stop(
 ) -> None:
     """Save a checkpoint and end a run."""
     from podctl.cli import console
-    from podctl.runs.record import find_run
+    from podctl.cli.following import conclude
+    from podctl.runs.importing import open_run
     from podctl.runs.watcher import Watcher
 
-    with Watcher(find_run(run)) as watcher:
+    with Watcher(open_run(run)) as watcher:
+        run = watcher.run.key
         if (snapshot := watcher.snapshot()).has_ended:
+            if snapshot.is_recoverable:
+                watcher.note_stop()
             console.say(f"{run} had already ended: {snapshot.state}.")
             return
         console.say(f"Killing {run}." if force else f"Stopping {run}. It has {timeout} s to save.")
         snapshot = watcher.stop(0 if force else timeout)
         watcher.archive(snapshot)
-    _conclude(snapshot)
+    conclude(snapshot)
 
 
 def _ask_storage() -> str | None:
@@ -180,51 +218,3 @@ def _ask_storage() -> str | None:
     return typer.prompt(
         "Where should this pod keep checkpoints? (gs://BUCKET/PATH, or a shared folder)"
     ).strip()
-
-
-def _see_out(watcher: "Watcher", pod: "Pod", detach: bool) -> None:
-    from podctl.cli import console
-    from podctl.cli.displays import follow, print_logs
-    from podctl.runs.history import LogReader
-
-    name = watcher.run.name
-    later = f"It goes on: see `podctl status {name}`, `podctl logs -f {name}` and `podctl stop {name}`."
-    with watcher:
-        if detach:
-            console.say(later)
-            return
-        try:
-            if watcher.run.latest.program:  # Its output is all that it has to show.
-                workers = range(watcher.run.latest.workers)
-                reader = LogReader(watcher.run, workers, only_latest=True)
-                snapshot = print_logs(watcher, reader, workers, to_the_end=True)
-            else:
-                snapshot = follow(watcher)
-        except KeyboardInterrupt:
-            console.say(f"Detached from {name}. {later}")
-            raise typer.Exit(DETACHED) from None
-        watcher.archive(snapshot)
-    if snapshot.state == "failed":
-        pod.release()
-    _conclude(snapshot)
-
-
-def _conclude(snapshot: "Snapshot") -> None:
-    from podctl.cli import console
-    from podctl.views.status import ending
-
-    if snapshot.state == "preempted":
-        hint = f"{snapshot.hint} Then `podctl resume {snapshot.run}` goes on from the last checkpoint."
-        raise WorkError(f"{snapshot.run} was preempted. {snapshot.cause}", hint=hint)
-    if snapshot.state != "failed":
-        console.say(ending(snapshot))
-        return
-    culprit = next((worker.worker for worker in snapshot.workers if worker.state == "failed"), None)
-    hints = [
-        snapshot.hint,
-        f"Its log: podctl logs {snapshot.run}{'' if culprit is None else f' --workers {culprit}'}",
-    ]
-    if snapshot.checkpoint_step:
-        hints.append(f"To go on from step {snapshot.checkpoint_step}: podctl resume {snapshot.run}")
-    console.complain(f"{snapshot.run} failed on {snapshot.cause}", "\n".join(filter(None, hints)))
-    raise typer.Exit(snapshot.exit_status or 1)

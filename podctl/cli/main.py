@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from podctl import notices
-from podctl.cli import cloud, copying, data, doctor, launching, plan, pods, shells, watching
+from podctl.cli import (
+    bench,
+    cloud,
+    copying,
+    data,
+    doctor,
+    launching,
+    models,
+    plan,
+    pods,
+    shells,
+    watch,
+    watching,
+)
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.open_files import allow_many_files
 
@@ -28,10 +41,16 @@ for command in (
     watching.runs,
     launching.stop,
     launching.resume,
+    watch.watch,
+    watching.profile,
+    watching.report,
+    models.export,
+    models.generate,
 ):
     app.command()(command)
+app.command("eval")(models.evaluate)
 app.command("exec")(shells.execute)
-for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.doctor):
+for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.doctor, bench.bench):
     app.command()(tool)
 for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, cloud.delete, pods.accelerators):
     pod_app.command()(pod_command)

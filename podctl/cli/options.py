@@ -1,11 +1,16 @@
 """Arguments and options that several commands share, with their completion."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trainer.spec.errors import RequestError
+
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
+
+DETACHED = 130
 
 
 def _pods(incomplete: str) -> list[str]:
@@ -38,9 +43,14 @@ Project = Annotated[
     str | None, typer.Option("--project", metavar="ID", help="Of a Cloud TPU. Default: gcloud's.")
 ]
 Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help="Only these workers.")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", autocompletion=_runs)]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A name, or its checkpoint folder.", autocompletion=_runs)
+]
 OptionalRun = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="Default: the latest.", autocompletion=_runs)
+    str | None,
+    typer.Argument(
+        metavar="[RUN]", help="A name, or its checkpoint folder. Default: the latest.", autocompletion=_runs
+    ),
 ]
 RunOption = Annotated[
     str | None,
@@ -82,3 +92,20 @@ def choose_workers(text: str | None, count: int) -> list[int]:
     from podctl.remote.ranges import parse_workers
 
     return list(range(count)) if text is None else parse_workers(text, count)
+
+
+OnPod = Annotated[str | None, pod_option("Do it on this pod's first worker, and not on this machine.")]
+
+
+def optional_pod(name: str | None, zone: str | None, project: str | None) -> "Pod | None":
+    return choose_pod(name, zone, project, remember=False) if name else None
+
+
+def output_folder(text: str, argument: str, pod: "Pod | None") -> str:
+    """For a command that writes here, or with `OnPod` there."""
+    is_url = "://" in text
+    if not text or (pod and not pod.is_local and not (is_url or os.path.isabs(text))):
+        raise RequestError(
+            f"{argument} cannot be '{text}'.", hint="Name a bucket's folder or, for a pod, an absolute path."
+        )
+    return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))

@@ -69,14 +69,14 @@ def plan(
     from podctl.cli import console
     from podctl.cli.tool_display import ToolDisplay
     from podctl.planning.request import make_planner
+    from podctl.runs.origins import open_recipe
     from podctl.views.plan import advice_lines, plan_view
-    from trainer.spec.loader import read_recipe
 
     if fit and largest:
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
     budget = _budget(largest, tokens, days, mfu)
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
-    draft = read_recipe(shipped.find_recipe(recipe), overrides or ())
+    draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
     target = choose_pod(pod, zone, project, remember=False) if pod else None
     libtpu_installs_here = sys.platform == "linux" and platform.machine() == "x86_64"
     if not (quick or libtpu_installs_here or (target and not target.is_local)):

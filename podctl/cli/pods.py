@@ -191,12 +191,14 @@ def wind_up(pod: "Pod", yes: bool, *, is_deleting: bool = False) -> None:
         if run.latest.zone not in (None, pod.settings.zone):
             continue
         with Watcher(run) as watcher:
-            if snapshot.state in ("starting", "running"):
+            if not (snapshot.has_ended or (snapshot.state == "stalled" and snapshot.is_out_of_reach)):
                 warning = f"{run.name} is {snapshot.state} on {pod.name}."
                 if not yes and not (console.is_interactive() and typer.confirm(f"{warning} Stop it?")):
                     raise RequestError(warning, hint="Stop it first, or pass --yes.")
                 console.say(f"Stopping {run.name}.")
                 snapshot = watcher.stop(_SECONDS_TO_SAVE)
+            if snapshot.is_recoverable or not snapshot.has_ended:
+                watcher.note_stop()
             if snapshot.has_ended:
                 watcher.archive(snapshot)
             elif is_deleting:

@@ -26,7 +26,7 @@ from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod, Worker
-    from podctl.remote.commands import Ending
+    from podctl.remote.endings import Ending, Listener
     from podctl.remote.fleet import Outcomes
 
 
@@ -45,14 +45,14 @@ def execute(
         typer.Option(min=0.001, max=1e9, metavar="SECONDS", help="End the command after this long."),
     ] = None,
     no_stdin: Annotated[bool, typer.Option("--no-stdin", "-n", help="Leave standard input unread.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Close kept connections, and log in anew.")] = False,
     as_json: AsJson = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
     """Run a command on every worker. Ctrl-C ends it on all."""
     from podctl.cli.command_output import Grouped, Listed, Streamed
-    from podctl.remote.commands import run_on
-    from podctl.remote.shared_input import SharedInput
+    from podctl.remote import kept
 
     if group and as_json:
         raise RequestError("--group and --json are two ways to show the output.", hint="Choose one.")
@@ -60,18 +60,31 @@ def execute(
     chosen = choose_workers(workers, len(everyone))
     output = (Listed if as_json else Grouped if group else Streamed)(chosen)
     line = command[0] if len(command) == 1 else shlex.join(command)
-    source = SharedInput(0) if not no_stdin and _has_input() else None
+    if fresh:
+        kept.forget(everyone)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
     try:
-        run_on([everyone[index] for index in chosen], line, output, source, timeout)
+        _run([everyone[index] for index in chosen], line, output, not no_stdin and _has_input(), timeout)
     except KeyboardInterrupt:
         output.finish()
         _warn(_failures(everyone, output.endings))
         raise
     output.finish()
     _failures(everyone, output.endings).require_all()
+
+
+def _run(
+    workers: Sequence["Worker"], line: str, output: "Listener", has_input: bool, timeout: float | None
+) -> None:
+    from podctl.remote.kept import run_kept
+
+    if not run_kept(workers, line, output, 0 if has_input else None, timeout):
+        from podctl.remote.commands import run_on
+        from podctl.remote.shared_input import SharedInput
+
+        run_on(workers, line, output, SharedInput(0) if has_input else None, timeout)
 
 
 def _has_input() -> bool:
@@ -148,15 +161,16 @@ def attach(
 
 
 def _pod_of(run: str | None) -> str | None:
-    from podctl.runs.record import find_run
+    from podctl.runs.importing import open_run
 
-    return run and find_run(run).latest.pod
+    return run and open_run(run).latest.pod
 
 
 def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
-    from podctl.runs.record import find_run, latest_run_on
+    from podctl.runs.importing import open_run
+    from podctl.runs.record import latest_run_on
 
-    run = find_run(name) if name else latest_run_on(pod.name)
+    run = open_run(name) if name else latest_run_on(pod.name)
     if run.latest.pod != pod.name:
         raise RequestError(f"{run.name} last ran on {run.latest.pod}, and not on {pod.name}.")
     return {index: run.remote_folder(run.latest, index) for index in range(pod.size)}

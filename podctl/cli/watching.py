@@ -1,34 +1,51 @@
-"""`status`, `logs`, `metrics` and `runs`."""
+"""`status`, `logs`, `metrics`, `runs`, `profile` and `report`."""
 
-from typing import TYPE_CHECKING, Annotated
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from podctl.cli.options import AsJson, OptionalRun, Workers, choose_workers
+from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from podctl.runs.record import Run
+    from podctl.runs.snapshot import Snapshot
+    from podctl.runs.watcher import Watcher
 
 
 def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     """Show a run and each of its workers: live on a terminal, once otherwise."""
+    from contextlib import ExitStack
+
     from podctl.cli import console
     from podctl.cli.displays import follow
+    from podctl.runs.presence import first_preparation
     from podctl.runs.watcher import Watcher
-    from podctl.views.status import status_view
+    from podctl.views.dashboard import Dashboard
 
-    with Watcher(_run_or_latest(run)) as watcher:
+    watcher: Watcher | None = None
+
+    def look() -> "Snapshot":
+        nonlocal watcher
+        if watcher is None and run and (staging := first_preparation(run)):
+            return staging
+        watcher = watcher or stack.enter_context(Watcher(_run_or_latest(run), uses_keeper=True))
+        return watcher.snapshot()
+
+    with ExitStack() as stack:
+        snapshot = look()
         if as_json:
-            console.print_json(watcher.snapshot().model_dump())
+            console.print_json(snapshot.model_dump())
             return
-        if console.out.is_terminal:
+        if console.out.is_terminal and not snapshot.has_ended:
             try:
-                snapshot = follow(watcher)
+                snapshot = follow(look)
             except KeyboardInterrupt:
                 return
         else:
-            snapshot = watcher.snapshot()
-            console.show(status_view(snapshot))
+            console.show(Dashboard(snapshot, with_cause=False))
     for line in filter(None, (snapshot.cause, snapshot.hint)):
         console.say(line)
 
@@ -37,35 +54,80 @@ def logs(
     run: OptionalRun = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     workers: Workers = None,
+    errors: Annotated[
+        bool, typer.Option("--errors", help="Only errors, warnings and stacks, and the same ones once.")
+    ] = False,
 ) -> None:
     """Print the workers' logs, each line after its worker's number."""
-    from podctl.cli.displays import print_logs
+    from podctl.cli.displays import print_errors, print_logs
     from podctl.runs.history import LogReader
     from podctl.runs.watcher import Watcher
 
+    if errors and follow:
+        raise RequestError("--errors folds what has been logged so far, and so cannot follow.")
     record = _run_or_latest(run)
-    chosen = choose_workers(workers, max(attempt.workers for attempt in record.attempts))
+    reader = LogReader(choose_workers(workers, max(attempt.workers for attempt in record.attempts)))
     with Watcher(record) as watcher:
-        print_logs(watcher, LogReader(record, chosen), chosen, to_the_end=follow)
+        if errors:
+            print_errors(watcher, reader)
+        else:
+            print_logs(watcher, reader, watcher.snapshot, to_the_end=follow)
 
 
 def metrics(run: OptionalRun = None) -> None:
     """Print one line of JSON for each step."""
     from podctl.cli import console
-    from podctl.runs import history
-    from podctl.runs.watcher import EVENTS, Watcher, furthest_worker
+    from podctl.runs.watcher import Watcher
 
-    record = _run_or_latest(run)
-    with Watcher(record) as watcher:
-        snapshot = watcher.snapshot()
-        if problem := watcher.refresh(snapshot, EVENTS, [furthest_worker(snapshot)]):
-            console.note(f"These metrics may be incomplete: {problem}")
-    for row in history.metrics(record):
+    with Watcher(_run_or_latest(run)) as watcher:
+        rows = _metrics(watcher, watcher.snapshot())
+    for row in rows:
         console.print_json(row)
 
 
+def profile(
+    run: OptionalRun = None,
+    steps: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many to trace.")] = 3,
+    workers: Annotated[str, typer.Option("--workers", metavar="0,2-3", help="Trace these.")] = "0",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: RUN-profile-TIME.")
+    ] = None,
+) -> None:
+    """Capture a JAX trace of a run that is training."""
+    from podctl.cli import console
+    from podctl.runs.profiling import capture
+    from podctl.runs.watcher import Watcher
+
+    record = _run_or_latest(run)
+    chosen = choose_workers(workers, record.latest.workers)
+    folder = (output or Path(f"{record.key}-profile-{time.strftime('%y%m%d-%H%M%S')}")).expanduser()
+    with Watcher(record) as watcher:
+        capture(watcher, chosen, steps, folder)
+    console.say(f"Traced {steps} step{'s' * (steps > 1)} into {folder}.")
+    console.say("Open that folder with XProf or TensorBoard, or its perfetto_trace.json.gz with Perfetto.")
+
+
+def report(
+    run: OptionalRun = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN.html.")
+    ] = None,
+) -> None:
+    """Write one HTML page with a run's figures, plots and restarts."""
+    from podctl.cli import console
+    from podctl.runs.watcher import Watcher
+    from podctl.views.report import report_page
+
+    with Watcher(_run_or_latest(run)) as watcher:
+        snapshot = watcher.snapshot()
+        page = report_page(watcher.run, snapshot, _metrics(watcher, snapshot))
+    path = (output or Path(f"{watcher.run.key}.html")).expanduser()
+    path.write_text(page, encoding="utf-8")
+    console.say(f"Wrote {path}.")
+
+
 def runs(as_json: AsJson = False) -> None:
-    """List the runs that were launched from this machine."""
+    """List the runs that were launched from this machine, or opened on it by their folders."""
     from podctl.cli import console
     from podctl.runs.survey import survey
     from podctl.views.lists import runs_view
@@ -83,12 +145,23 @@ def runs(as_json: AsJson = False) -> None:
         console.say("There are no runs yet. Start one with `podctl launch --pod local llama`.")
 
 
+def _metrics(watcher: "Watcher", snapshot: "Snapshot") -> list[dict[str, Any]]:
+    from podctl.cli import console
+    from podctl.runs.history import gather_metrics
+
+    rows, problem = gather_metrics(watcher, snapshot)
+    if problem:
+        console.note(f"These metrics may be incomplete: {problem}")
+    return rows
+
+
 def _run_or_latest(name: str | None) -> "Run":
     from podctl.cli import console
-    from podctl.runs.record import find_run, latest_run
+    from podctl.runs.importing import open_run
+    from podctl.runs.record import latest_run
 
     if name is not None:
-        return find_run(name)
+        return open_run(name)
     run = latest_run()
-    console.note(f"Showing {run.name}, the latest run.")
+    console.note(f"Showing {run.key}, the latest run.")
     return run

@@ -19,6 +19,7 @@ from trainer.spec.data import Data, Source
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.layout import describe_mesh
 from trainer.spec.loader import ResolvedRecipe
+from trainer.spec.source import source_digest
 from trainer.spec.workload import Workload
 
 
@@ -72,5 +73,4 @@ class Compiler:
 
 @functools.cache
 def _digest_of_trainer() -> str:
-    files = [shipped.LOCK, *sorted(shipped.TRAINER.rglob("*.py"))]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    return source_digest(shipped.LOCK)

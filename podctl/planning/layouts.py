@@ -8,7 +8,8 @@ from trainer.spec.costs import estimate_traffic, roofline
 from trainer.spec.errors import RequestError
 from trainer.spec.layout import AXES, ROW_AXES, size_of
 from trainer.spec.memory import estimate_memory
-from trainer.spec.recipe import Mesh, Remat
+from trainer.spec.model import Remat
+from trainer.spec.recipe import Mesh
 from trainer.spec.workload import Workload
 
 # The roofline takes every product to run at the peak, which a thin one does not.

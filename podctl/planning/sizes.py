@@ -37,6 +37,7 @@ def _at_width(work: Workload, dim: int) -> Workload:
     most_kv_heads = max(heads * model.kv_heads // model.heads, 1) if model.kv_heads > 1 else 1
     sizes = {
         "dim": dim,
+        "given_head_dim": None,
         "layers": dim // _DIM_PER_LAYER,
         "heads": heads,
         "kv_heads": max(count for count in range(1, most_kv_heads + 1) if heads % count == 0),

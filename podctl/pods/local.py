@@ -49,6 +49,7 @@ class LocalPod(Pod):
                 known_hosts=self.folder / "known_hosts",
                 host_key_alias=f"worker-{index}",
                 use_agent=False,
+                is_local=True,
                 internal_address="127.0.0.1",
                 python=os.path.realpath(
                     sys.executable

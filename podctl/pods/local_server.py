@@ -13,7 +13,6 @@ import shutil
 import signal
 import sys
 import termios
-import time
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +27,24 @@ _SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 
 class _Usage:
     def __init__(self) -> None:
-        self.connections = 0
-        self.last_used = time.monotonic()
-        self.patience = _IDLE_SECONDS
+        self._connections = 0
+        self._patience = _IDLE_SECONDS
+        self._has_changed = asyncio.Event()
+
+    def count(self, connections: int) -> None:
+        self._connections += connections
+        self._has_changed.set()
 
     def dismiss(self) -> None:
-        self.patience = 0
+        self._patience = 0
+        self._has_changed.set()
 
     async def wait_until_idle(self) -> None:
-        while self.connections or time.monotonic() - self.last_used < self.patience:
-            await asyncio.sleep(0.1)
+        with contextlib.suppress(TimeoutError):
+            while self._connections or self._patience:
+                self._has_changed.clear()
+                async with asyncio.timeout(None if self._connections else self._patience):
+                    await self._has_changed.wait()
 
 
 class _Server(asyncssh.SSHServer):
@@ -45,11 +52,10 @@ class _Server(asyncssh.SSHServer):
         self._usage = usage
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
-        self._usage.connections += 1
+        self._usage.count(+1)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._usage.connections -= 1
-        self._usage.last_used = time.monotonic()
+        self._usage.count(-1)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> bool:
         return dest_host == "localhost"  # for `podctl forward`

@@ -1,6 +1,7 @@
 """What every kind of pod offers."""
 
 import abc
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Worker:
     internal_address: str | None = None  # None: wherever its SSH server takes connections
     python: str = "python3"
     slice: int = 0
+    is_local: bool = False
     gateway: Gateway | None = None
     proxy_seconds: float = 0  # how long the proxy command itself may take to start
     booting_until: float = 0  # until this time, a failure to connect may pass
@@ -87,6 +89,10 @@ class PodPreempted(WorkError):
     """The machines are gone for good, with whatever ran on them."""
 
 
+class PodDeleted(PodPreempted):
+    """And nothing is left of the pod, so somebody meant it."""
+
+
 class Pod(abc.ABC):
     is_local = False
 
@@ -105,6 +111,15 @@ class Pod(abc.ABC):
     def machines(self) -> list[int]:
         """Ids that differ once the pod has been made again under its name, if this kind has any."""
         return []
+
+    @property
+    def is_spot(self) -> bool:
+        return False
+
+    @property
+    def metadata_server(self) -> str | None:
+        """Where its workers ask for maintenance notices."""
+        return os.environ.get("PODCTL_METADATA_HOST") or None
 
     @abc.abstractmethod
     def workers(self) -> list[Worker]:

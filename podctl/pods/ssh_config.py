@@ -6,16 +6,13 @@ import hashlib
 import os
 import re
 import shlex
-import stat
-import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from podctl.home import home
+from podctl.home import home, socket_folder
 from podctl.pods.host_names import Host
 from podctl.pods.pod import Gateway, PodSettings, Worker
-from trainer.spec.errors import RequestError, WorkError
+from podctl.pods.ssh_answers import ask_ssh, ask_ssh_about_all
 
 # The shared connection ends a little after its last user, or when the jump host stops answering.
 _GATEWAY_OPTIONS = (
@@ -33,8 +30,9 @@ def resolve_hosts(
     """`jump` overrides whatever proxy the configuration names."""
     config = settings.ssh_config or os.environ.get("PODCTL_SSH_CONFIG")
     ssh = ("ssh", "-F", os.path.abspath(config)) if config else ("ssh",)
-    with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda host: _ask(ssh, _destination(host)), hosts))
+    answers = ask_ssh_about_all(
+        ssh, list(map(_destination, hosts)), home() / "resolved" / known_hosts.parent.name
+    )
     through = functools.cache(functools.partial(_jump, ssh))
     workers = []
     for index, (host, listed) in enumerate(zip(hosts, answers, strict=True)):
@@ -75,27 +73,6 @@ def _destination(host: Host) -> list[str]:
     ]
 
 
-def _ask(ssh: Sequence[str], destination: Sequence[str]) -> dict[str, list[str]]:
-    """paramiko's own reading of ssh_config silently skips `Include` and more, so ask `ssh -G`."""
-    try:
-        answer = subprocess.run(
-            [*ssh, "-G", "-T", *destination],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-    except FileNotFoundError:
-        raise WorkError("This pod needs the `ssh` command.", hint="Install OpenSSH's client.") from None
-    if answer.returncode:
-        raise RequestError(f"ssh cannot resolve {destination[-1]}: {answer.stderr.strip()}")
-    options: dict[str, list[str]] = {}
-    for line in answer.stdout.splitlines():
-        key, _, value = line.partition(" ")
-        options.setdefault(key, []).append(value)
-    return options
-
-
 def _expand(tokens: dict[str, str], text: str) -> str:
     def replace(token: re.Match[str]) -> str:
         return {**tokens, "d": str(Path.home()), "u": getpass.getuser(), "%": "%"}.get(token[1], token[0])
@@ -104,7 +81,7 @@ def _expand(tokens: dict[str, str], text: str) -> str:
 
 
 def _existing(*paths: str) -> tuple[Path, ...]:
-    return tuple(Path(path) for path in map(os.path.expanduser, paths) if os.path.isfile(path))
+    return tuple(Path(path).absolute() for path in map(os.path.expanduser, paths) if os.path.isfile(path))
 
 
 def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | None]:
@@ -112,23 +89,11 @@ def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | Non
     *earlier, last = jumps.split(",")
     start = [*ssh, "-o", "BatchMode=yes", *(["-J", ",".join(earlier)] if earlier else [])]
     target = f"ssh://{last.removeprefix('ssh://')}"
-    folder = _socket_folder()
+    folder = socket_folder()
     # A connection that the user shares already may be the only way in, as with a second factor.
-    if folder is None or _ask(ssh, [target]).get("controlpath", ["none"]) != ["none"]:
+    if folder is None or ask_ssh(ssh, [target]).get("controlpath", ["none"]) != ["none"]:
         return start, target, None
     socket = folder / hashlib.sha256(repr((home(), start, target)).encode()).hexdigest()[:16]
     start += ["-S", str(socket)]
     options = [f"-o{option}" for option in _GATEWAY_OPTIONS]
     return [*start, "-oControlMaster=no"], target, Gateway((*start, *options, "-N", "-f", target), socket)
-
-
-def _socket_folder() -> Path | None:
-    """Not under podctl's home, because a socket's path holds only about 100 characters."""
-    folder = Path(f"/tmp/podctl-{os.getuid()}")
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
-    except OSError:
-        return None
-    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
-    return folder if is_private else None

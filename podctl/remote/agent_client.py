@@ -6,14 +6,16 @@ import hashlib
 import io
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import paramiko
 
 from podctl.pods.pod import Worker
+from podctl.remote.agent import Agent, Report
 from podctl.remote.connection import SILENCE_SECONDS, connect
+from podctl.remote.endings import ConnectionLost
 from trainer.spec.errors import WorkError
 
 _GREETING = b"podctl-agent:"
@@ -55,10 +57,6 @@ _MAIN = "import importlib, sys\nimportlib.import_module('podctl_worker.' + sys.a
 _PACKET_BYTES = 32_000
 
 
-class ConnectionLost(WorkError):
-    pass
-
-
 @functools.cache
 def _package() -> tuple[bytes, bytes]:
     """The bootstrap, and the worker package that it may ask for. Unpacked there, so that Python caches it."""
@@ -69,26 +67,21 @@ def _package() -> tuple[bytes, bytes]:
     return json.dumps(bootstrap).encode() + b"\n", sources + b"\n"
 
 
-class Agent:
-    """One call at a time, over one kept SSH session."""
+class DirectAgent(Agent):
+    """Over an SSH session of this process."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.connection = connect(worker)
         with self._talking():
             self._channel = self.connection.create_session()
-            self._channel.settimeout(SILENCE_SECONDS)
+            self.allow_silence()
             self._channel.exec_command(f"{shlex.quote(worker.python)} -I -S -X utf8 -c '{_FIRST_STAGE}'")
             self._replies = io.BufferedReader(_ChannelReader(self._channel))
             self._bootstrap()
 
     def call(
-        self,
-        call: str,
-        /,
-        payload: bytes | None = None,
-        report: Callable[[str], None] | None = None,
-        **arguments: Any,
+        self, call: str, /, payload: bytes | None = None, report: Report | None = None, **arguments: Any
     ) -> Any:
         request = {
             "call": call,
@@ -112,6 +105,9 @@ class Agent:
                 if "progress" in reply and report:
                     report(reply["progress"])
             raise EOFError(self._last_complaint())
+
+    def allow_silence(self, seconds: float = SILENCE_SECONDS) -> None:
+        self._channel.settimeout(seconds)
 
     def close(self) -> None:
         self.connection.client.close()

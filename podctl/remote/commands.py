@@ -5,56 +5,61 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import fabric
 import paramiko
 
 from podctl.pods.pod import Worker
 from podctl.remote.connection import SILENCE_SECONDS, connect, hold_open
+from podctl.remote.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
 from podctl.remote.shared_input import SharedInput
 from trainer.spec.errors import UserError, WorkError
 
-STDOUT, STDERR = "stdout", "stderr"
 _LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
-_SECONDS_TO_END = 2
+_SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
 _MOST_LOGIN_BYTES = 1 << 16
 # What all workers together may have in flight, and so the most that a stalled reader costs in memory.
 _WINDOW_BYTES = 16 << 20
 _WINDOW_RANGE = (64 << 10, 2 << 20)
 
 
+Connections = dict[Worker, fabric.Connection]
+
+
 @dataclass(frozen=True)
-class Ending:
-    exit_code: int | None  # None: unknown
-    problem: UserError | None = None
+class _Terms:
+    """What all workers' commands share."""
 
-    @property
-    def succeeded(self) -> bool:
-        return self.exit_code == 0 and self.problem is None
-
-
-class Listener(Protocol):
-    """Called from the workers' threads."""
-
-    def output(self, worker: int, stream: str, data: bytes) -> None: ...
-
-    def ended(self, worker: int, ending: Ending) -> None: ...
+    listener: Listener
+    source: SharedInput | None
+    window: int
+    timeout: float | None
+    kept: Connections | None
+    changed: threading.Event
+    failures: list[Exception] = field(default_factory=list)  # on this machine, such as a closed pipe
 
 
 def run_on(
     workers: Sequence[Worker],
-    line: str,
+    line: str | Mapping[int, str],
     listener: Listener,
     source: SharedInput | None = None,
     timeout: float | None = None,
+    *,
+    kept: Connections | None = None,
+    is_cancelled: Callable[[], bool] = bool,
 ) -> dict[int, Ending]:
-    """Whatever interrupts this, the commands are ended before it is raised."""
+    """Whatever interrupts this, the commands are ended before it is raised.
+
+    Connections are taken from `kept`, and sound ones are left there.
+    """
     window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
-    changed = threading.Event()
-    commands = [_Command(worker, line, listener, source, window, timeout, changed) for worker in workers]
+    terms = _Terms(listener, source, window, timeout, kept, changed := threading.Event())
+    commands = [
+        _Command(each, line if isinstance(line, str) else line[each.index], terms) for each in workers
+    ]
     try:
         for command in commands:
             command.start()
@@ -62,8 +67,10 @@ def run_on(
         while waiting := [command for command in waiting if command.ending is None]:
             changed.wait(0.1)
             changed.clear()
-            if failure := next((command.failure for command in commands if command.failure), None):
-                raise failure
+            if terms.failures:
+                raise terms.failures[0]
+            if is_cancelled():
+                raise KeyboardInterrupt
     except BaseException:
         for thread in [_spawn(command.interrupt) for command in commands]:
             thread.join()
@@ -80,18 +87,8 @@ def _spawn(action: Callable[..., object], *arguments: object) -> threading.Threa
 class _Command:
     """On one worker. It is sent once: after that, a fault is reported and never retried."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        line: str,
-        listener: Listener,
-        source: SharedInput | None,
-        window: int,
-        timeout: float | None,
-        changed: threading.Event,
-    ) -> None:
-        self.worker, self._line, self._listener, self._source = worker, line, listener, source
-        self._window, self._timeout, self._changed = window, timeout, changed
+    def __init__(self, worker: Worker, line: str, terms: _Terms) -> None:
+        self.worker, self._line, self._terms = worker, line, terms
         self._marker = f"podctl-{secrets.token_hex(8)}:".encode()
         self._connection: fabric.Connection | None = None
         self._channel: paramiko.Channel | None = None
@@ -100,7 +97,6 @@ class _Command:
         self._has_group, self._drained, self._stopped = (threading.Event() for _ in range(3))
         self._why_stopped: str | None = None
         self.ending: Ending | None = None
-        self.failure: BaseException | None = None  # on this machine, such as a closed pipe
 
     def start(self) -> None:
         self._thread = _spawn(self._run_and_report)
@@ -109,35 +105,52 @@ class _Command:
         with self._reporting_failure():
             try:
                 ending = self._run()
+                self._leave_connection()
             except UserError as error:
                 ending = Ending(None, error)
             finally:
                 if self._connection:
                     self._connection.client.close()
-            self._listener.ended(self.worker.index, ending)
+            self._terms.listener.ended(self.worker.index, ending)
             self.ending = ending
-        self._changed.set()
+        self._terms.changed.set()
 
     def interrupt(self) -> None:
         self._stop("it was interrupted")
         if self._channel:
             self._thread.join(_SECONDS_TO_END)  # for its last output
 
-    def _run(self) -> Ending:
+    def _open_session(self) -> paramiko.Channel:
+        window = self._terms.window
+        if old := (self._terms.kept or {}).pop(self.worker, None):
+            self._connection = old
+            # It may have died unnoticed, and nothing has been sent yet.
+            with contextlib.suppress(*_LINK_FAULTS):
+                return old.transport.open_session(window_size=window, timeout=_SECONDS_FOR_A_KEPT_LINK)
+            old.client.close()
         self._connection = connect(self.worker)
         try:
-            channel = self._connection.transport.open_session(window_size=self._window)
+            return self._connection.transport.open_session(window_size=window)
         except _LINK_FAULTS as error:
             raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
+
+    def _leave_connection(self) -> None:
+        kept, own = self._terms.kept, self._connection
+        if kept is not None and kept.setdefault(self.worker, own) is own:
+            self._connection = None
+
+    def _run(self) -> Ending:
+        channel = self._open_session()
+        assert self._connection is not None
         with self._deciding:
             if self._why_stopped:
                 raise WorkError("the command was not started.")
             self._channel = channel
         _spawn(self._converse, channel)
         alarm = threading.Timer(
-            self._timeout or 0, self._stop, [f"it timed out after {self._timeout or 0:g} s"]
+            self._terms.timeout or 0, self._stop, [f"it timed out after {self._terms.timeout or 0:g} s"]
         )
-        if self._timeout is not None:
+        if self._terms.timeout is not None:
             alarm.daemon = True
             alarm.start()
         is_connected = hold_open(self._connection, self._drained) and self._connection.is_connected
@@ -150,10 +163,7 @@ class _Command:
             return Ending(channel.exit_status)
         if is_connected and channel.eof_received:
             raise WorkError("the command was killed by a signal.")
-        raise WorkError(
-            "the connection was lost, so the outcome is unknown.",
-            hint="The command may have run, and may still be running. podctl never starts it a second time.",
-        )
+        raise unknown_outcome()
 
     def _converse(self, channel: paramiko.Channel) -> None:
         # The marker ends what login scripts print, and names the login shell, whose process group sshd
@@ -163,8 +173,8 @@ class _Command:
         script = f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; cd\n{self._line}"
         with contextlib.suppress(*_LINK_FAULTS):
             channel.exec_command(os.fsencode(script))
-            if self._source:
-                _spawn(self._feed, channel, self._source)
+            if self._terms.source:
+                _spawn(self._feed, channel, self._terms.source)
             else:
                 channel.shutdown_write()
         errors = _spawn(self._pump, channel.recv_stderr, STDERR)
@@ -186,15 +196,15 @@ class _Command:
     def _pump(self, receive: Callable[[int], bytes], stream: str) -> None:
         def read() -> bytes:
             try:
-                return receive(self._window // 4)
+                return receive(self._terms.window // 4)
             except _LINK_FAULTS:
                 return b""
 
         data = self._after_marker(read, stream) or read()
         while data:
-            if not self.failure:  # Reading goes on regardless, or the session could never close.
+            if not self._terms.failures:  # Reading goes on regardless, or the session could never close.
                 with self._reporting_failure():
-                    self._listener.output(self.worker.index, stream, data)
+                    self._terms.listener.output(self.worker.index, stream, data)
             data = read()
 
     def _after_marker(self, read: Callable[[], bytes], stream: str) -> bytes:
@@ -244,8 +254,8 @@ class _Command:
         try:
             yield
         except Exception as failure:
-            self.failure = failure
-            self._changed.set()
+            self._terms.failures.append(failure)
+            self._terms.changed.set()
 
 
 def _closes_soon(channel: paramiko.Channel) -> bool:

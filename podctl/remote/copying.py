@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.fleet import Fleet, Outcomes
 from podctl.remote.ignore import Ignored
 from podctl.remote.transfer import Bundle, Delivery, fetch, refusals_as

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from podctl.pods.pod import Pod
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.fleet import Fleet
 from podctl.remote.ranges import format_workers, group_workers, name_workers
 

@@ -1,16 +1,19 @@
-"""Do one thing on many workers at once, over kept connections, and keep every worker's outcome."""
+"""Do one thing on many workers at once, over open connections, and keep every worker's outcome."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from podctl.pods.pod import Worker
-from podctl.remote.agent_client import Agent, ConnectionLost
+from podctl.remote.agent import Agent
+from podctl.remote.endings import ConnectionLost
 from podctl.remote.ranges import group_workers, name_workers
 from trainer.spec.errors import UserError, WorkError
 
 T = TypeVar("T")
+Borrow = Callable[[Worker], Agent | None]
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,16 @@ class Outcomes(Generic[T]):
 
 
 class Fleet:
-    """Connects to a worker when it is first needed, and again after its connection was lost."""
+    """Connects to a worker when it is first needed, and again after its connection was lost.
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self.workers = workers
+    `borrow` may give an agent that is already running. It suits only calls that leave nothing in the agent.
+    """
+
+    def __init__(self, workers: Sequence[Worker], borrow: Borrow = lambda _: None) -> None:
+        self.workers, self._borrow = workers, borrow
         self._agents: dict[int, Agent] = {}
+        self._finished: set[int] = set()  # whose last action came to its end
+        self._busy_since: dict[int, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -47,30 +55,58 @@ class Fleet:
         self.close()
 
     def close(self) -> None:
+        self._busy_since.clear()
         while self._agents:
-            self._agents.popitem()[1].close()
+            index, agent = self._agents.popitem()
+            if index in self._finished:
+                agent.release()
+            else:
+                agent.close()
 
     def call(self, call: str, /, only: Iterable[int] | None = None, **arguments: Any) -> Outcomes[Any]:
         return self.each(lambda agent: agent.call(call, **arguments), only)
 
-    def each(self, action: Callable[[Agent], T], only: Iterable[int] | None = None) -> Outcomes[T]:
+    def each(
+        self, action: Callable[[Agent], T], only: Iterable[int] | None = None, seconds: float | None = None
+    ) -> Outcomes[T]:
+        """A worker that takes more than `seconds` fails, and so do further calls until it has answered."""
+
         def act(index: int) -> T:
+            if (since := self._busy_since.get(index)) is not None:
+                raise WorkError(f"no answer for {time.monotonic() - since:.0f} s.")
+            self._busy_since[index] = time.monotonic()
+            self._finished.discard(index)
             try:
                 if index not in self._agents:
-                    self._agents[index] = Agent(self.workers[index])
-                return action(self._agents[index])
+                    self._agents[index] = self._borrow(self.workers[index]) or _start(self.workers[index])
+                value = action(self._agents[index])
+                self._finished.add(index)
+                return value
             except ConnectionLost:
                 self._agents.pop(index, None)
                 raise
+            finally:
+                self._busy_since.pop(index, None)
 
         try:
-            return fan_out(self.workers, act, only)
+            return fan_out(self.workers, act, only, seconds)
         except KeyboardInterrupt:
             self.close()  # Calls are under way, so these connections cannot take another.
             raise
 
 
-def fan_out(workers: Sequence[Worker], action: Callable[[int], T], only: Iterable[int] | None) -> Outcomes[T]:
+def _start(worker: Worker) -> Agent:
+    from podctl.remote.agent_client import DirectAgent  # only now, since paramiko takes long to import
+
+    return DirectAgent(worker)
+
+
+def fan_out(
+    workers: Sequence[Worker],
+    action: Callable[[int], T],
+    only: Iterable[int] | None,
+    seconds: float | None = None,
+) -> Outcomes[T]:
     values: dict[int, T] = {}
     errors: dict[int, UserError] = {}
     bugs: list[Exception] = []
@@ -84,12 +120,17 @@ def fan_out(workers: Sequence[Worker], action: Callable[[int], T], only: Iterabl
             bugs.append(bug)
 
     # Daemon threads and not a pool, which would make Ctrl-C wait for the slowest worker.
-    indices = range(len(workers)) if only is None else only
+    indices = range(len(workers)) if only is None else list(only)
     threads = [threading.Thread(target=act, args=(index,), daemon=True) for index in indices]
     for thread in threads:
         thread.start()
+    began = time.monotonic()
     for thread in threads:
-        thread.join()
+        thread.join(None if seconds is None else max(began + seconds - time.monotonic(), 0))
     if bugs:
         raise bugs[0]
-    return Outcomes(workers, dict(sorted(values.items())), dict(sorted(errors.items())))
+    done = dict(sorted(values.copy().items()))
+    late = WorkError(f"no answer for {seconds or 0:.0f} s.")
+    return Outcomes(
+        workers, done, {index: errors.get(index, late) for index in sorted(indices) if index not in done}
+    )

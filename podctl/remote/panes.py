@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from podctl.home import exclusively, home
 from podctl.pods.pod import Worker
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent_client import DirectAgent
 from podctl.remote.connection import connect, used_named_key
 from podctl.remote.fleet import Outcomes, fan_out
 from podctl.remote.host_keys import HostKeyChanged
@@ -33,6 +33,13 @@ TOGGLE_KEY = "F12"
 _KEY_TABLE = "podctl"
 _PLACEHOLDER = ("sleep", "600")
 _MARK_CONNECTED = 'set-option -p -t "$TMUX_PANE" @podctl-connected 1'
+# When a pane dies, tmux may drop what it has not read yet, and its notice scrolls the top line away.
+_KEEP_LAST_WORDS = 'echo; "$@"; status=$?; [ $status = 0 ] || sleep 0.1'
+# A tmux built with libutempter can lose SIGCHLD, and then keeps a pane that ended well as a dead one.
+_SIGNAL_UNTIL_REAPED = (
+    "trap '' HUP; while sleep 0.2 && kill -0 $$ && kill -s CHLD $PPID; do :; done >/dev/null 2>&1 &"
+)
+_WRAPPER = ("sh", "-c", f"{_KEEP_LAST_WORDS}; {_SIGNAL_UNTIL_REAPED} exit $status", "pane")
 _SECONDS_TO_CONNECT = 60
 _FRUITLESS_TRIES = 3
 # The tmux server may be older than this shell, and have other values.
@@ -132,7 +139,7 @@ class Shells:
             with connect(worker) as connection:
                 is_named = used_named_key(connection)
         else:
-            with contextlib.closing(Agent(worker)) as agent:
+            with contextlib.closing(DirectAgent(worker)) as agent:
                 is_named = used_named_key(agent.connection)
                 remote = [shlex.join(agent.call("log_command", attempt=self._logs[worker.index]))]
         options = {
@@ -259,7 +266,7 @@ def _respawn(pane: str, worker: int, fingerprint: str, command: Sequence[str]) -
     return [
         ["set-option", "-p", *target, "@podctl-connected", "0"],
         ["set-option", "-p", *target, "@podctl-fingerprint", fingerprint],
-        ["respawn-pane", "-k", *target, *variables, *command],  # Several words are run with no shell.
+        ["respawn-pane", "-k", *target, *variables, *_WRAPPER, *command],
         ["select-pane", *target, "-T", f"worker {worker}"],
     ]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from podctl.home import home
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.worker import tree
 from podctl.remote.worker.errors import Refusal
 from podctl.remote.worker.mirror import Mirror

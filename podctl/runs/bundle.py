@@ -11,8 +11,11 @@ from podctl.remote.ranges import name_workers
 from podctl.remote.transfer import Bundle
 from trainer.spec.errors import RequestError
 from trainer.spec.files import (
+    BESIDE_A_TOKENIZER,
+    PLAIN_TEMPLATE,
     PREPARED_MANIFEST,
-    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    WEIGHTS_INDEX,
     find_tokenizer,
     format_of,
     match_files,
@@ -20,6 +23,8 @@ from trainer.spec.files import (
 )
 from trainer.spec.keys import dotted
 from trainer.spec.loader import ResolvedRecipe, is_local_tokenizer, is_url
+from trainer.spec.origins import RUN_PREFIX
+from trainer.spec.source import source_files
 from trainer.spec.user_code import code_files, split_function
 
 STAGED_ROOT = "staged"
@@ -28,26 +33,64 @@ MAX_STAGED_FILES = 10_000
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
 
-def build_bundle(resolved: ResolvedRecipe | None, fleet: Fleet) -> Bundle:
-    files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in shipped.TRAINER.rglob("*.py")}
-    files |= {name: shipped.PROJECT / name for name in ("pyproject.toml", "uv.lock")}
+def build_bundle(resolved: ResolvedRecipe | None, fleet: Fleet, *, with_weights: bool = True) -> Bundle:
+    files = _own_files()
     if resolved is None:
         return Bundle.of(files)
-    named = [*transform_files(resolved), *_data_files(resolved, fleet), *_tokenizer_files(resolved, fleet)]
+    named = [*own_code_files(resolved), *_data_files(resolved, fleet), *_tokenizer_files(resolved, fleet)]
+    named += _model_files(resolved, fleet) if with_weights else ()
     return Bundle.of(files | {f"{STAGED_ROOT}{path}": Path(path) for path in named})
 
 
-def transform_files(resolved: ResolvedRecipe) -> list[str]:
-    files = []
-    for key, source in resolved.recipe.sources_by_key.items():
-        if source.transform:
-            main = Path(split_function(source.transform)[0])
-            if not main.is_file():
-                raise resolved.place_of(*key, "transform").error(
-                    f"{dotted(key)}.transform: there is no file {main}.", _RELATIVE_PATH_HINT
-                )
-            files += code_files(main)
-    return list(map(str, files))
+def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:
+    """This release's trainer, with the user's files of an earlier bundle, which is unpacked in `earlier`."""
+    files = _own_files()
+    for kept in filter(Path.is_file, (earlier / STAGED_ROOT).rglob("*")):
+        local = "/" / kept.relative_to(earlier / STAGED_ROOT)
+        files[f"{STAGED_ROOT}{local}"] = local if prefer_local and local.is_file() else kept
+    return Bundle.of(files)
+
+
+def _own_files() -> dict[str, Path]:
+    files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in source_files()}
+    return files | {name: shipped.PROJECT / name for name in ("pyproject.toml", "uv.lock")}
+
+
+def own_code_files(resolved: ResolvedRecipe) -> list[str]:
+    """The user's transforms, reward function and chat template."""
+    recipe, files = resolved.recipe, list[str]()
+    functions = {(*key, "transform"): source.transform for key, source in recipe.sources_by_key.items()}
+    functions["rl", "reward_function"] = recipe.reward_function
+    mains = {key: split_function(name)[0] for key, name in functions.items() if name}
+    if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
+        mains["chat_template",] = recipe.chat_template
+    for key, main in mains.items():
+        if not os.path.isfile(main):
+            raise resolved.place_of(*key).error(
+                f"{dotted(key)}: there is no file {main}.", _RELATIVE_PATH_HINT
+            )
+        files += map(str, code_files(Path(main))) if key in functions else [main]
+    return files
+
+
+def _model_files(resolved: ResolvedRecipe, fleet: Fleet) -> Iterator[str]:
+    """As with data, a small folder is sent. A run's checkpoint never is."""
+    models = {("model",): resolved.recipe.model, ("rl", "reward_model"): resolved.recipe.reward_model}
+    for key, model in models.items():
+        path = ((model and model.origin) or "").removeprefix(RUN_PREFIX)
+        if not (model and os.path.isabs(path)):
+            continue
+        patterns = ("*.safetensors", WEIGHTS_INDEX, *TOKENIZER_FILES, *BESIDE_A_TOKENIZER)
+        files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
+        has_weights = any(file.endswith(".safetensors") for file in files)
+        if has_weights and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES:
+            yield from files
+        elif lacking := _workers_lacking(glob.escape(path), fleet):
+            raise resolved.place_of(*key, "from").error(
+                f"{dotted(key)}.from: {path} is not on {lacking}, and launch sends only safetensors of up "
+                f"to {MAX_STAGED_BYTES >> 20} MiB.",
+                "Put it in a bucket, on the Hub, or on a disk that the workers share.",
+            )
 
 
 def _data_files(resolved: ResolvedRecipe, fleet: Fleet) -> Iterator[str]:
@@ -88,7 +131,7 @@ def _tokenizer_files(resolved: ResolvedRecipe, fleet: Fleet) -> list[str]:
     if not is_local_tokenizer(name):
         return []
     if main := find_tokenizer(name):
-        return [str(path) for path in (main, main.with_name(TOKENIZER_CONFIG)) if path.is_file()]
+        return [str(path) for path in (main, *map(main.with_name, BESIDE_A_TOKENIZER)) if path.is_file()]
     if lacking := _workers_lacking(name, fleet):
         raise resolved.place_of("tokenizer").error(
             f"tokenizer: there is no {name}, here or on {lacking}.",

@@ -23,8 +23,9 @@ _MEGASCALE_PORT = 8081
 _SENT_TO_EVERY_POD = (
     "HF_TOKEN",
     "HF_ENDPOINT",
-    "WANDB_API_KEY",
+    *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE"),
     "STORAGE_EMULATOR_HOST",
+    "PODCTL_COMPILE_CACHE",
     "UV_DEFAULT_INDEX",
     "UV_PYTHON_INSTALL_MIRROR",
 )
@@ -65,10 +66,10 @@ class Environment:
 
     @property
     def bytes_to_install(self) -> int:
-        return _BYTES_TO_INSTALL[self.extra]
+        return _BYTES_TO_INSTALL[self.extra.partition("+")[0]]
 
 
-def choose_environment(platform: str, facts: Mapping[int, Any]) -> Environment:
+def choose_environment(platform: str, facts: Mapping[int, Any], *, with_wandb: bool = False) -> Environment:
     """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
     common = [
         version
@@ -76,7 +77,9 @@ def choose_environment(platform: str, facts: Mapping[int, Any]) -> Environment:
         if all(version in worker["pythons"] for worker in facts.values())
     ]
     digest = hashlib.sha256(shipped.LOCK.read_bytes()).hexdigest()[:12]
-    return Environment(_EXTRAS[platform], common[-1] if common else _FETCHED_PYTHON, digest)
+    return Environment(
+        _EXTRAS[platform] + "+wandb" * with_wandb, common[-1] if common else _FETCHED_PYTHON, digest
+    )
 
 
 @functools.cache

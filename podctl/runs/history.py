@@ -1,39 +1,61 @@
 """A run's metrics and logs across all its attempts, from the control node's copies."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from podctl.remote.worker.program import progress_in
+from podctl.remote.worker.log import PREFIX
+from podctl.remote.worker.tally import progress_in
+from podctl.runs.copies import EVENTS, LOG, copy_of, copy_path
 from podctl.runs.record import Attempt, Run
-from podctl.runs.watcher import EVENTS, LOG, copy_path
-from trainer.spec.events import Event, read_events
+from podctl.runs.snapshot import Snapshot
+from podctl.runs.watcher import Watcher, furthest_worker
+from trainer.spec.events import Event, held_out_metrics, read_events
+
+Rows = dict[int, dict[str, Any]]
 
 _NOT_METRICS = ("version", "event")
+_READ_BYTES = 1 << 20
 
 
-def metrics(run: Run) -> list[dict[str, Any]]:
-    """One row for each step. A resumed attempt replaces every step after its checkpoint."""
-    rows: dict[int, dict[str, Any]] = {}
+def gather_metrics(watcher: Watcher, snapshot: Snapshot) -> tuple[list[dict[str, Any]], str | None]:
+    """One row for each step, and any problem. What a lost pod took along comes from the checkpoints."""
+    problem = watcher.refresh(EVENTS, [furthest_worker(snapshot)])
+    rows = _rows(watcher.run)
+    if not watcher.run.latest.program:
+        missing = set(range(1, max([snapshot.checkpoint_step or 0, *rows]) + 1)) - rows.keys()
+        if missing:
+            watcher.from_folder(lambda folder: _add(rows, folder.saved_steps(missing)))
+            rows = dict(sorted(rows.items()))
+    return list(rows.values()), problem
+
+
+def _rows(run: Run) -> Rows:
+    rows: Rows = {}
     for attempt in run.attempts:
-        for event in _events(run, attempt):
-            if event["event"] == "start":
-                rows = {step: row for step, row in rows.items() if step <= event["step"]}
-            elif event["event"] == "step":
-                rows[event["step"]] = {"step": event["step"]} | {
-                    key: value for key, value in event.items() if key not in _NOT_METRICS
-                }
-            elif event["event"] == "held_out":
-                rows[event["step"]]["held_out_loss"] = event["loss"]
-            elif event["event"] == "data":
-                rows[event["step"]]["skipped_records"] = event["skipped_records"]
-    return list(rows.values())
+        _add(rows, _events(run, attempt))
+    return rows
+
+
+def _add(rows: Rows, events: Iterable[Event]) -> None:
+    for event in events:
+        if event["event"] == "start":  # Every step after its checkpoint is done again.
+            for step in [step for step in rows if step > event["step"]]:
+                del rows[step]
+        elif event["event"] == "step":
+            rows[event["step"]] = {"step": event["step"]} | {
+                key: value for key, value in event.items() if key not in _NOT_METRICS
+            }
+        elif event["event"] == "held_out":
+            rows.get(event["step"], {}).update(held_out_metrics(event))
+        elif event["event"] == "data":
+            rows.get(event["step"], {})["skipped_records"] = event["skipped_records"]
 
 
 def _events(run: Run, attempt: Attempt) -> Iterator[Event]:
-    copies = [copy_path(run, attempt, worker, EVENTS) for worker in range(attempt.workers)]
-    if longest := max(filter(Path.exists, copies), key=_count_lines, default=None):
-        with longest.open("rb") as file:
+    copies = list(filter(Path.exists, (copy_path(run, attempt, n, EVENTS) for n in range(attempt.workers))))
+    if copies:
+        with (max(copies, key=_count_lines) if copies[1:] else copies[0]).open("rb") as file:
             yield from filter(None, map(progress_in, file)) if attempt.program else read_events(file)
 
 
@@ -45,22 +67,31 @@ def _count_lines(path: Path) -> int:
 class LogReader:
     """Gives each line once, however often it is asked."""
 
-    def __init__(self, run: Run, workers: Collection[int], *, only_latest: bool = False) -> None:
-        self._run, self._workers = run, workers
-        self._attempts = run.attempts[-1:] if only_latest else run.attempts
-        self._offsets: dict[Path, int] = {}
+    def __init__(self, workers: Collection[int], first_attempt: int = 1) -> None:
+        self.workers, self._first_attempt = workers, first_attempt
+        self._places: dict[tuple[int, int], tuple[int, bytes]] = {}  # an offset, and the open line before it
 
-    def new_lines(self, *, is_last_call: bool) -> Iterator[tuple[int, str]]:
-        for attempt in self._attempts:
-            may_grow = attempt is self._run.latest and not is_last_call
-            for worker in self._workers:
-                path = copy_path(self._run, attempt, worker, LOG)
-                if not path.exists():
-                    continue
-                with path.open("rb") as file:
-                    file.seek(self._offsets.get(path, 0))
-                    for line in file:
-                        if may_grow and not line.endswith(b"\n"):
-                            break
-                        self._offsets[path] = file.tell()
-                        yield worker, line.decode(errors="replace").rstrip("\r\n")
+    def new_lines(self, run: Run, *, is_last_call: bool) -> Iterator[tuple[int, str]]:
+        for attempt in run.attempts[self._first_attempt - 1 :]:
+            may_grow = attempt is run.latest and not is_last_call
+            for worker in self.workers:
+                for line in self._read(run, attempt, worker, may_grow):
+                    yield worker, line.decode(errors="replace").rstrip("\r")
+
+    def _read(self, run: Run, attempt: Attempt, worker: int, may_grow: bool) -> Iterator[bytes]:
+        log, key = copy_of(run, attempt, worker, LOG), (attempt.number, worker)
+        offset, rest = self._places.get(key, (0, b""))
+        while True:
+            start, data = log.read(offset, _READ_BYTES)
+            if not data:
+                break
+            if start > offset:
+                yield f"{PREFIX}{start - offset:,} bytes of this log are no longer kept.".encode()
+                rest = b""
+            *lines, rest = (rest + data).split(b"\n")
+            offset = start + len(data)
+            yield from lines
+        if rest and not may_grow:
+            yield rest
+            rest = b""
+        self._places[key] = offset, rest

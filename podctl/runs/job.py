@@ -1,7 +1,7 @@
 """What a launch needs from the thing that it runs: the bundled trainer, or the user's own program."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from podctl.remote.fleet import Fleet
@@ -9,6 +9,15 @@ from podctl.runs.record import Program
 from podctl.runs.start import Command
 
 Facts = Mapping[int, Any]  # what each agent's `describe` gave
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What makes a resume a watcher's."""
+
+    cause: str
+    restarts_spent: int
+    check: Callable[[], None]  # raises once it must not go on
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,9 @@ class Options:
     ask_storage: Callable[[], str | None] = lambda: None
     hardware: str | None = None
     variables: Sequence[str] = ()
+    policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of a `Policy` that the user gave
+    hooks: Mapping[str, str] = field(default_factory=dict)  # and those of `Hooks`
+    recovery: Recovery | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Plan:
     commands: Mapping[int, Command]
     settings: dict[str, Any]
     program: Program | None = None
+    recorded: Mapping[str, Any] = field(default_factory=dict)  # further fields of the `Attempt`
 
 
 class Job(Protocol):

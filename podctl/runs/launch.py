@@ -1,7 +1,13 @@
 """Launch and resume: check, stage, start."""
 
+import contextlib
+import dataclasses
+import json
+import os
 import re
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from podctl.home import check_name
@@ -9,25 +15,32 @@ from podctl.pods.pod import Pod
 from podctl.pods.registry import remember_as_last
 from podctl.remote.fleet import Fleet
 from podctl.runs.environment import TRAINER_PYTHONS, forwarded_variables
+from podctl.runs.importing import is_imported
 from podctl.runs.job import Job, Options
+from podctl.runs.lease import Lease
+from podctl.runs.orders import pod_orders
+from podctl.runs.origins import open_recipe
+from podctl.runs.policy import Hooks, settle_policy
+from podctl.runs.presence import Announcer
 from podctl.runs.program_job import ProgramJob
 from podctl.runs.progress import Progress
-from podctl.runs.record import Attempt, Program, Run, default_run_name, run_names
+from podctl.runs.record import Attempt, Policy, Program, Run, default_run_name, run_names
 from podctl.runs.snapshot import Snapshot
 from podctl.runs.start import reserve, start
 from podctl.runs.trainer_job import TrainerJob
 from podctl.runs.variables import settle_variables
 from podctl.runs.watcher import Watcher
 from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.loader import read_recipe, stored_recipe
+from trainer.spec.loader import stored_recipe
 from trainer.spec.resuming import check_resumable
 
 
 def launch(pod: Pod, recipe: Path, name: str | None, options: Options, progress: Progress) -> Watcher:
-    draft, run = read_recipe(recipe, options.overrides), _new_run(name, recipe)
-    return Watcher(
-        run, _go(TrainerJob(draft, "never", run, pod, options, progress), run, pod, options, progress)
-    )
+    draft, run = open_recipe(recipe, options.overrides), _new_run(name, recipe)
+    options = _settled(run, pod, options, is_program=False)
+    with contextlib.closing(Announcer(run.key, pod.name, "starting", progress)) as progress:
+        job = TrainerJob(draft, "never", run, pod, options, progress)
+        return Watcher(run, _go(job, run, pod, options, progress))
 
 
 def launch_program(
@@ -35,34 +48,95 @@ def launch_program(
 ) -> Watcher:
     words = " ".join(program.command).split()
     run = _new_run(name, Path(next((word for word in words if re.search(r"\.(py|sh)$", word)), words[0])))
-    return Watcher(run, _go(ProgramJob(program, run, pod, options, progress), run, pod, options, progress))
+    options = _settled(run, pod, options, is_program=True)
+    with contextlib.closing(Announcer(run.key, pod.name, "starting", progress)) as progress:
+        return Watcher(
+            run, _go(ProgramJob(program, run, pod, options, progress), run, pod, options, progress)
+        )
 
 
 def resume(run: Run, pod: Pod, options: Options, progress: Progress) -> Watcher:
-    job: Job
-    if run.latest.program:
-        job = ProgramJob(run.latest.program, run, pod, options, progress)
-        watcher, last = _last_state(run, pod, progress)
-        if last.state == "succeeded":
-            raise RequestError(f"{run.name} has already succeeded.", hint="Launch it again as a new run.")
-    else:
-        label = f"the recipe of {run.name}"
-        draft = stored_recipe(run.latest.settings, label, options.overrides)
-        recipe = draft.resolve().recipe
-        check_resumable(stored_recipe(run.latest.settings, label).resolve().recipe, recipe)
-        watcher, last = _last_state(run, pod, progress)
-        if last.state == "succeeded" and last.step >= recipe.train.steps:
+    """At the user's word."""
+    watcher, lease = Watcher(run), Lease(run)
+    try:
+        watcher.from_folder(watcher.catch_up)
+        _check_changes(watcher.run, options)
+        last = _last_state(watcher, pod, progress)
+        if not lease.take(watcher.from_folder(lambda folder: folder)):
             raise RequestError(
-                f"{run.name} has already finished its {last.step} steps.",
-                hint=f"To train further: podctl resume {run.name} --set train.steps={2 * last.step}",
+                f"Another command is bringing {run.key} back.",
+                hint=f"`podctl stop {run.key}` ends a watcher.",
             )
-        # A run that has saved, or may have, must never quietly start again from step 1.
-        mode = "if-saved" if last.has_ended and not last.checkpoint_step else "always"
-        job = TrainerJob(draft, mode, run, pod, options, progress)
-    fleet = _go(job, run, pod, options, progress)
-    if not last.has_ended:
-        watcher.abandon(last)
-    return Watcher(run, fleet)
+        with contextlib.closing(Announcer(run.key, pod.name, "starting", progress)) as progress:
+            go_on(watcher, last, pod, options, progress)
+    except BaseException:
+        watcher.reach.close()
+        raise
+    finally:
+        lease.release()
+    return watcher
+
+
+def overrides_for_folder(run: Run) -> list[str]:
+    """A run that is resumed by its folder goes on in that folder, which may be a copy."""
+    parent, _, name = str(run.found_at).rpartition("/")
+    if name != run.name:
+        raise RequestError(
+            f"{run.found_at} holds the run '{run.name}', and a run saves under its own name.",
+            hint=f"Rename the folder to {parent}/{run.name}.",
+        )
+    is_in_place = os.path.expanduser(str(run.place)) == run.found_at
+    return [] if is_in_place else [f"checkpoint.dir={json.dumps(parent or '/')}"]
+
+
+def go_on(watcher: Watcher, last: Snapshot, pod: Pod, options: Options, progress: Progress) -> None:
+    """Start the next attempt, and turn `watcher` to it. The caller holds the lease."""
+    run = watcher.run
+    options = _settled(run, pod, options, is_program=run.latest.program is not None)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def unpack() -> Path | None:
+            name = run.latest.bundle
+            is_there = name and watcher.from_folder(lambda folder: folder.unpack_bundle(name, Path(scratch)))
+            return Path(scratch) if is_there else None
+
+        job = _next_job(run, last, pod, options, progress, unpack)
+        fleet = _go(job, run, pod, options, progress, last, lambda: last.has_ended or watcher.abandon(last))
+    watcher.switch_to(run, fleet)
+    # Worker 0 does this too, but not before the lease is given up.
+    watcher.from_folder(lambda folder: folder.put_record(run))
+
+
+def _next_job(
+    run: Run,
+    last: Snapshot,
+    pod: Pod,
+    options: Options,
+    progress: Progress,
+    unpack: Callable[[], Path | None],
+) -> Job:
+    if run.latest.program:
+        if last.state == "succeeded":
+            raise RequestError(f"{run.key} has already succeeded.", hint="Launch it again as a new run.")
+        return ProgramJob(run.latest.program, run, pod, options, progress)
+    draft = stored_recipe(run.latest.settings, f"the recipe of {run.key}", options.overrides)
+    if last.state == "succeeded" and last.step >= draft.resolve().recipe.train.steps:
+        raise RequestError(
+            f"{run.key} has already finished its {last.step} steps.",
+            hint=f"To train further: podctl resume {run.key} --set train.steps={2 * last.step}",
+        )
+    # A run that has saved, or may have, must never quietly start again from step 1.
+    mode = "if-saved" if last.has_ended and not last.checkpoint_step else "always"
+    return TrainerJob(draft, mode, run, pod, options, progress, unpack)
+
+
+def _check_changes(run: Run, options: Options) -> None:
+    if not run.latest.program:
+        drafts = (
+            stored_recipe(run.latest.settings, f"the recipe of {run.key}", each)
+            for each in ((), options.overrides)
+        )
+        check_resumable(*(draft.resolve().recipe for draft in drafts))
 
 
 def _new_run(name: str | None, source: Path) -> Run:
@@ -75,40 +149,51 @@ def _new_run(name: str | None, source: Path) -> Run:
     return Run.new(name)
 
 
-def _last_state(run: Run, pod: Pod, progress: Progress) -> tuple[Watcher, Snapshot]:
+def _settled(run: Run, pod: Pod, options: Options, *, is_program: bool) -> Options:
+    policy = settle_policy(run, pod, options.policy, is_program=is_program)
+    hooks = Hooks.of(run, options.hooks).model_dump()
+    return dataclasses.replace(options, policy=policy.model_dump(), hooks=hooks)
+
+
+def _last_state(watcher: Watcher, pod: Pod, progress: Progress) -> Snapshot:
     """Refuses a run that is still going, or may be on `pod`."""
-    with Watcher(run) as watcher:
-        last = watcher.snapshot()
-        if last.has_ended:
-            watcher.archive(last)
-        elif last.state != "stalled":
-            raise RequestError(
-                f"{run.name} is still {last.state}.", hint=f"`podctl stop {run.name}` ends it."
-            )
-        elif (pod.name, pod.settings.zone) == (run.latest.pod, run.latest.zone):
-            raise WorkError(
-                f"No worker of {pod.name} can be reached.", hint="Resume on another pod with --pod."
-            )
-        else:
-            progress.say(
-                f"{run.latest.pod} cannot be reached. Make sure that the run is not still going there."
-            )
-    return watcher, last
+    last, run = watcher.snapshot(), watcher.run
+    is_same_pod = (pod.name, pod.settings.zone) == (run.latest.pod, run.latest.zone)
+    if last.has_ended:
+        watcher.archive(last)
+    elif last.state != "stalled" or not last.is_out_of_reach:
+        raise RequestError(f"{run.key} is still {last.state}.", hint=f"`podctl stop {run.key}` ends it.")
+    elif is_same_pod and not (pod.is_local and is_imported(run, run.latest)):
+        raise WorkError(f"No worker of {pod.name} can be reached.", hint="Resume on another pod with --pod.")
+    else:
+        progress.say(f"{run.latest.pod} cannot be reached. Make sure that the run is not still going there.")
+    return last
 
 
-def _go(job: Job, run: Run, pod: Pod, options: Options, progress: Progress) -> Fleet:
+def _go(
+    job: Job,
+    run: Run,
+    pod: Pod,
+    options: Options,
+    progress: Progress,
+    last: Snapshot | None = None,
+    close_last: Callable[[], object] = lambda: None,
+) -> Fleet:
     """Returns the open connections, for watching the run."""
     variables, kept = settle_variables(options.variables, run.latest.variables if run.attempts else {})
+    policy, recovery = Policy.model_validate(options.policy), options.recovery
     pod.wait_until_ready(lambda state: progress.waiting(f"{pod.name} in {pod.settings.zone}", state))
     fleet = Fleet(pod.workers())
     try:
         facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
         job.check(fleet, facts)
-        reserve(fleet, pod.name, run.name)
+        orders = {**pod_orders(pod, policy.on_finish), **options.hooks}
+        reserve(fleet, pod.name, run.key)
         # An install may need the user's variables too, but the agent must keep its own home.
         for_staging = {name: value for name, value in variables.items() if name != "HOME"}
         fleet.call("set_variables", variables=forwarded_variables(pod) | for_staging).require_all()
         plan = job.stage(fleet, facts, variables)
+        is_same_pod = bool(run.attempts) and pod.name == run.latest.pod
         attempt = Attempt(
             number=len(run.attempts) + 1,
             pod=pod.name,
@@ -122,13 +207,23 @@ def _go(job: Job, run: Run, pod: Pod, options: Options, progress: Progress) -> F
             project=pod.settings.project,
             zone=pod.settings.zone,
             machines=pod.machines,
+            is_pod_ours=bool(pod.settings.order or (recovery and is_same_pod and run.latest.is_pod_ours)),
+            policy=policy,
+            seconds_before=last.elapsed_seconds if last else 0,
+            **plan.recorded,
         )
-        start(fleet, run, attempt, plan.commands)
-        remember_as_last(pod)
+        if recovery:
+            recovery.check()
+            attempt.recovering_from, attempt.restarts_spent = recovery.cause, recovery.restarts_spent
+            attempt.seconds_before = run.latest.seconds_before + attempt.started - run.latest.started
+        close_last()
+        start(fleet, run, attempt, plan.commands, **orders)
+        Hooks.of(run, options.hooks).keep(run)
+        if not recovery:
+            remember_as_last(pod)
     except BaseException:
         fleet.close()
         pod.release()
         raise
-    saves = "" if plan.program else f" It saves to {plan.settings['checkpoint']['dir']}/{run.name}."
-    progress.say(f"Started {run.name}.{saves}")
+    progress.say(f"Started {run.key}.{f' It saves to {run.place}.' if run.place else ''}")
     return fleet

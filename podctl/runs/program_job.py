@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from podctl.pods.pod import Pod
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.copying import list_folder
 from podctl.remote.fleet import Fleet
 from podctl.remote.ignore import Ignored

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
 from podctl.home import NAME_PATTERN, Stored, home
 from podctl.remote.worker import disk
@@ -24,8 +24,18 @@ class Program(BaseModel):
     setup: str | None
 
 
+class Policy(BaseModel):
+    """What is done about faults, and at the end."""
+
+    max_restarts: int = 0
+    hang_seconds: float = 90
+    on_finish: Literal["keep", "delete"] = "keep"
+    fallback_zones: list[str] = []
+    recreate: bool = False
+
+
 class Attempt(BaseModel):
-    """One launch or resume."""
+    """One launch or resume, by the user or by a watcher. Restarts inside the pod stay within it."""
 
     number: int
     pod: str
@@ -39,22 +49,55 @@ class Attempt(BaseModel):
     project: str | None = None  # of a Cloud TPU pod, whose name may since stand for one elsewhere
     zone: str | None = None
     machines: list[int] = []  # its nodes' ids
+    is_pod_ours: bool = False  # podctl made it
+    policy: Policy | None = None  # None before version 3
+    recovering_from: str | None = None  # why a watcher started it
+    restarts_spent: int = 0  # of the budget, before it
+    seconds_before: float = 0  # for which the run had been going, or waiting to go on
+    accelerator: str | None = None  # of one slice, if it trains on TPUs
+    slices: int = 1
+    bundle: str | None = None
+
+    @property
+    def rules(self) -> Policy:
+        return self.policy or Policy()
 
 
 class Run(Stored):
-    VERSION = 2
+    VERSION = 3
 
     name: str
     id: str  # keeps apart, on workers, the runs of one name from different control nodes
     attempts: list[Attempt]
+    found_at: str | None = None  # its checkpoint folder, as the user last named it on this machine
+    _key: str | None = PrivateAttr(None)
 
     @classmethod
     def new(cls, name: str) -> "Run":
         return cls(name=name, id=secrets.token_hex(4), attempts=[])
 
     @property
+    def key(self) -> str:
+        """What commands call it here: its name, unless another run had that when this one was imported."""
+        return self._key or self.name
+
+    def filed_under(self, key: str) -> "Run":
+        self._key = key
+        return self
+
+    @property
     def folder(self) -> Path:
-        return _folder(self.name)
+        return _folder(self.key)
+
+    @property
+    def place(self) -> str | None:
+        """Its checkpoint folder, as the workers name it. The user's own program has none."""
+        return None if self.latest.program else f"{self.latest.settings['checkpoint']['dir']}/{self.name}"
+
+    def stored(self) -> "Run | None":
+        """As the record is now."""
+        run = Run.load(self.folder / "run.json")
+        return run and run.filed_under(self.key)
 
     @property
     def latest(self) -> Attempt:
@@ -81,7 +124,8 @@ class Run(Stored):
         assert held is not None
         path = self.folder / "run.json"
         with held:
-            if Run.load(path) != (self if self.attempts else None):
+            stored = self.stored()
+            if (stored.attempts if stored else []) != self.attempts:
                 raise RequestError(f"Another command has just started a run named '{self.name}'.")
             # A command that watched a start being undone may have left its notes here.
             shutil.rmtree(self.local_folder(attempt), ignore_errors=True)
@@ -113,7 +157,7 @@ def find_run(name: str) -> Run:
     run = Run.load(_folder(name) / "run.json") if NAME_PATTERN.fullmatch(name) else None
     if run is None:
         raise RequestError(f"There is no run named '{name}'.", hint=suggest(name, run_names()[-10:], "runs"))
-    return run
+    return run.filed_under(name)
 
 
 def latest_run() -> Run:

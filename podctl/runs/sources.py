@@ -1,21 +1,23 @@
-"""Read the SOURCE of `data prepare`, by the same rules as a source in a recipe."""
+"""Read the SOURCE of `data prepare` and `eval`, by the same rules as a source in a recipe."""
 
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from podctl.runs.origins import FINDER
 from trainer.spec.errors import RequestError
 from trainer.spec.loader import ResolvedRecipe, stored_recipe
 
 _KEY = "data.sources.0"
 
 
-def resolve_source(text: str, overrides: Sequence[str], tokenizer: str | None) -> ResolvedRecipe:
-    """A recipe that holds nothing of note but this source and this tokenizer."""
-    settings = {"model": {"preset": "llama-tiny"}, "data": {"sources": [_source_of(text)]}}
+def resolve_source(text: str, overrides: Sequence[str], **others: Any) -> ResolvedRecipe:
+    """A recipe that holds nothing of note but this source, and `others` of its keys."""
+    settings = {"model": {"preset": "llama-tiny"}, **others}
+    settings["data"] = {"sources": [_source_of(text)], **others.get("data", {})}
     try:
-        named = {"tokenizer": tokenizer} if tokenizer else {}
-        return stored_recipe(settings | named, "SOURCE", [f"{_KEY}.{one}" for one in overrides]).resolve()
+        return stored_recipe(settings, "SOURCE", [f"{_KEY}.{one}" for one in overrides], FINDER).resolve()
     except RequestError as error:
         hint = None if "indentation" in (error.hint or "") else error.hint
         raise RequestError(re.sub(rf"{_KEY}(\.|: )", "", error.message), hint=hint) from None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.fleet import Fleet
 from podctl.remote.ranges import name_workers
 from podctl.remote.transfer import Bundle, send_bundle

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from podctl.remote.agent_client import Agent
+from podctl.remote.agent import Agent
 from podctl.remote.fleet import Fleet
+from podctl.runs.orders import record_files, standing_orders
 from podctl.runs.record import Attempt, Run
 from trainer.spec.errors import WorkError
 
@@ -17,6 +18,8 @@ class Command:
     variables: dict[str, str]
     files: dict[str, str]  # written to the folder that it runs in
     own: dict[str, str | None] | None = None  # for the user's own program: its `folder` and its `python`
+    uploader: list[str] | None = None
+    resume_flags: tuple[str, str] | None = None  # added for a restart: before the first save, and after it
 
 
 def reserve(fleet: Fleet, pod: str, run: str) -> None:
@@ -35,9 +38,9 @@ def reserve(fleet: Fleet, pod: str, run: str) -> None:
                 )
 
 
-def start(fleet: Fleet, run: Run, attempt: Attempt, commands: Mapping[int, Command]) -> None:
+def start(fleet: Fleet, run: Run, attempt: Attempt, commands: Mapping[int, Command], **further: Any) -> None:
     """Each runner joins worker 0's, and none starts its program until all have."""
-    shared = {"workers": attempt.workers, "attempt": attempt.number, "token": secrets.token_hex(16)}
+    token = secrets.token_hex(16)
     endpoint = {"host": fleet.workers[0].internal_address, "port": 0}
 
     def arm(agent: Agent) -> dict[str, Any]:
@@ -50,12 +53,14 @@ def start(fleet: Fleet, run: Run, attempt: Attempt, commands: Mapping[int, Comma
             "command": command.arguments,
             "variables": command.variables,
             "own": command.own,
+            "uploader": command.uploader,
+            "resume_flags": command.resume_flags,
         }
-        return agent.call(
-            "arm", attempt=run.remote_folder(attempt, index), files=command.files, orders=orders
-        )
+        files = command.files | (record_files(run) if command.uploader and index == 0 else {})
+        return agent.call("arm", attempt=run.remote_folder(attempt, index), files=files, orders=orders)
 
     with run.recording(attempt):
+        shared = {**standing_orders(run, attempt), **further, "token": token}
         try:
             endpoint = fleet.each(arm, only=[0]).require_all()[0]
             fleet.each(arm, only=range(1, attempt.workers)).require_all()

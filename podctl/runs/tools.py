@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,12 +19,13 @@ from podctl import shipped
 from podctl.home import home
 from podctl.notices import notify
 from podctl.pods.pod import Pod
-from podctl.remote.commands import STDERR, STDOUT, Ending, run_on
+from podctl.remote.commands import run_on
+from podctl.remote.endings import STDERR, STDOUT, Ending
 from podctl.remote.fleet import Fleet
 from podctl.remote.shared_input import SharedInput
 from podctl.remote.transfer import refusals_as
-from podctl.remote.worker import environment, probe
-from podctl.runs.bundle import STAGED_ROOT, build_bundle, transform_files
+from podctl.remote.worker import environment, installing, probe
+from podctl.runs.bundle import STAGED_ROOT, build_bundle, own_code_files
 from podctl.runs.environment import (
     TRAINER_PYTHONS,
     choose_environment,
@@ -37,6 +38,7 @@ from podctl.runs.progress import Progress
 from podctl.runs.staging import stage
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.loader import ResolvedRecipe
+from trainer.spec.origins import MODEL_TOOLS
 
 Message = dict[str, Any]
 
@@ -68,22 +70,17 @@ def run_tool(
     platform: str | None = None,
 ) -> Message:
     """Returns the tool's summary. It needs the local files of `resolved`, and the libraries of `platform`."""
-    listener = _Listener(receive)
+    listener = ToolListener(receive)
     if pod:
         status = _run_on_pod(request, resolved, pod, platform, progress, listener)
     else:
         if resolved:
-            transform_files(resolved)  # refuses what launch would
+            own_code_files(resolved)  # refuses what launch would
         status = _run_here(request, platform or "cpu", progress, listener)
-    if error := listener.last.get("error"):
-        kind = RequestError if error["exit_status"] == RequestError.exit_status else WorkError
-        raise kind(error["message"], hint=error["hint"])
-    if "summary" not in listener.last:
-        raise ToolDied(status)
-    return listener.last["summary"]
+    return listener.summary(status)
 
 
-class _Listener:
+class ToolListener:
     def __init__(self, receive: Callable[[Message], None] | None) -> None:
         self._receive = receive
         self._rests = {STDOUT: bytearray(), STDERR: bytearray()}
@@ -108,8 +105,16 @@ class _Listener:
     def ended(self, worker: int, ending: Ending) -> None:
         pass
 
+    def summary(self, status: int | None) -> Message:
+        if error := self.last.get("error"):
+            kind = RequestError if error["exit_status"] == RequestError.exit_status else WorkError
+            raise kind(error["message"], hint=error["hint"])
+        if "summary" not in self.last:
+            raise ToolDied(status)
+        return self.last["summary"]
 
-def _run_here(request: Message, platform: str, progress: Progress, listener: _Listener) -> int:
+
+def _run_here(request: Message, platform: str, progress: Progress, listener: ToolListener) -> int:
     python = sys.executable if _has_locked_libraries(platform) else _managed_python(platform, progress)
     with tempfile.TemporaryDirectory() as search_path:
         # The trainer alone: beside it lie the packages of this Python, which may be another.
@@ -132,7 +137,7 @@ def _run_here(request: Message, platform: str, progress: Progress, listener: _Li
         return child.returncode
 
 
-def _relay(pipe: IO[bytes], stream: str, listener: _Listener) -> None:
+def _relay(pipe: IO[bytes], stream: str, listener: ToolListener) -> None:
     with contextlib.suppress(OSError) if stream == STDERR else contextlib.nullcontext():
         for data in iter(functools.partial(os.read, pipe.fileno(), 1 << 16), b""):
             listener.output(0, stream, data)
@@ -163,7 +168,7 @@ def _managed_python(platform: str, progress: Progress) -> str:
     base = pythons.get(wanted.python_version, wanted.python_version)
     report = functools.partial(progress.activity, 0)
     with refusals_as(WorkError):
-        python = environment.build(wanted.name, str(shipped.PROJECT), wanted.extra, base, locked_uv(), report)
+        python = installing.build(wanted.name, str(shipped.PROJECT), wanted.extra, base, locked_uv(), report)
     progress.say("Installed.")
     return str(python)
 
@@ -174,7 +179,7 @@ def _run_on_pod(
     pod: Pod,
     platform: str | None,
     progress: Progress,
-    listener: _Listener,
+    listener: ToolListener,
 ) -> int | None:
     pod.wait_until_ready(lambda state: progress.waiting(f"{pod.name} in {pod.settings.zone}", state))
     workers, variables = pod.workers()[:1], forwarded_variables(pod)
@@ -184,20 +189,32 @@ def _run_on_pod(
             fleet.call("set_variables", variables=variables).require_all()
             # By default the one that a launch will reuse.
             wanted = choose_environment(platform or usual_platform(pod, facts), facts)
-            staged = stage(fleet, build_bundle(resolved, fleet), wanted, facts, progress)[0]
-        settings = (
-            f"{name}={value}" for name, value in (_VARIABLES | {"PYTHONPATH": staged.bundle_folder}).items()
-        )
-        with tempfile.TemporaryFile(buffering=0) as file:
-            file.write(_encoded(request, f"{staged.bundle_folder}/{STAGED_ROOT}", variables))
-            file.seek(0)
-            line = shlex.join(["env", *settings, staged.python, *_ARGUMENTS])
-            ending = run_on(workers, line, listener, SharedInput(file.fileno()))[0]
+            bundle = build_bundle(resolved, fleet, with_weights=request["tool"] in MODEL_TOOLS)
+            staged = stage(fleet, bundle, wanted, facts, progress)[0]
+        line = tool_line(staged.python, _VARIABLES | {"PYTHONPATH": staged.bundle_folder})
+        with request_input(request, f"{staged.bundle_folder}/{STAGED_ROOT}", variables) as source:
+            ending = run_on(workers, line, listener, source)[0]
     finally:
         pod.release()
     if ending.problem:
         raise WorkError(f"worker 0: {ending.problem.message}", hint=ending.problem.hint)
     return ending.exit_code
+
+
+def tool_line(python: str, variables: Mapping[str, object]) -> str:
+    """For a worker's shell, and so with no secret."""
+    settings = (f"{name}={value}" for name, value in variables.items())
+    return shlex.join(["/usr/bin/env", *settings, python, *_ARGUMENTS])
+
+
+@contextlib.contextmanager
+def request_input(
+    request: Message, staged_root: str | None, variables: dict[str, str]
+) -> Iterator[SharedInput]:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(_encoded(request, staged_root, variables))
+        file.seek(0)
+        yield SharedInput(file.fileno())
 
 
 def _encoded(request: Message, staged_root: str | None, variables: dict[str, str]) -> bytes:

@@ -1,14 +1,16 @@
 """A run of the bundled trainer on a recipe."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from podctl.pods.pod import Pod
 from podctl.remote.fleet import Fleet
 from podctl.remote.transfer import Bundle
-from podctl.runs.bundle import STAGED_ROOT, build_bundle
+from podctl.runs.buckets import region_warnings
+from podctl.runs.bundle import STAGED_ROOT, build_bundle, rebuild_bundle
 from podctl.runs.environment import choose_environment, slice_variables, trainer_variables
 from podctl.runs.hardware import Hardware, choose_hardware, sections_for
 from podctl.runs.job import Facts, Options, Plan
@@ -18,8 +20,9 @@ from podctl.runs.record import Run
 from podctl.runs.staging import Staged, stage
 from podctl.runs.start import Command
 from podctl.runs.storage import check_storage, choose_storage, normalize_storage
+from trainer.spec.errors import RequestError
 from trainer.spec.layout import describe_mesh, mesh_shape
-from trainer.spec.loader import RecipeDraft, ResolvedRecipe
+from trainer.spec.loader import RecipeDraft, ResolvedRecipe, is_url
 
 
 @dataclass
@@ -30,6 +33,7 @@ class TrainerJob:
     pod: Pod
     options: Options
     progress: Progress
+    unpack_earlier_bundle: Callable[[], Path | None] = lambda: None
     _checked: tuple[Hardware, ResolvedRecipe, Bundle] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -44,24 +48,72 @@ class TrainerJob:
         self.progress.say(f"Mesh: {describe_mesh(shape)}.")
         if hardware.accelerator:
             self.progress.say(check_memory(resolved.recipe, hardware.accelerator, hardware.slices))
-        self._checked = hardware, resolved, build_bundle(resolved, fleet)
+        self._checked = hardware, resolved, self._bundle(resolved, fleet)
 
     def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> Plan:
         hardware, resolved, bundle = self._checked
         settings = resolved.recipe.to_settings()
         settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
-        staged = stage(fleet, bundle, choose_environment(hardware.platform, facts), facts, self.progress)
+        self._mind_the_place(settings["checkpoint"]["dir"], resolved)
+        environment = choose_environment(
+            hardware.platform, facts, with_wandb=bool(settings["tracking"]["wandb"])
+        )
+        staged = stage(fleet, bundle, environment, facts, self.progress)
         commands = {
             index: self._command(
-                on, hardware, settings, {**slice_variables(self.pod, fleet.workers, index), **variables}
+                index,
+                on,
+                hardware,
+                settings,
+                {**slice_variables(self.pod, fleet.workers, index), **variables},
             )
             for index, on in staged.items()
         }
-        return Plan(commands, settings)
+        accelerator = hardware.accelerator and hardware.accelerator.name
+        return Plan(
+            commands,
+            settings,
+            None,
+            {"accelerator": accelerator, "slices": hardware.slices, "bundle": bundle.name},
+        )
+
+    def _bundle(self, resolved: ResolvedRecipe, fleet: Fleet) -> Bundle:
+        """The run's folder has the user's files too. A watcher never takes an edit that was made since."""
+        is_by_hand = self.options.recovery is None
+        try:
+            # Once it has saved, the weights that it began with are not read again.
+            bundle = build_bundle(resolved, fleet, with_weights=self.resume != "always")
+        except RequestError:
+            if not (earlier := self.unpack_earlier_bundle()):
+                raise
+            self.progress.say("Some of the recipe's files are not here, and come from the run's folder.")
+            return rebuild_bundle(earlier, prefer_local=is_by_hand)
+        if (
+            not is_by_hand
+            and bundle.name != self.run.latest.bundle
+            and (earlier := self.unpack_earlier_bundle())
+        ):
+            return rebuild_bundle(earlier, prefer_local=False)
+        return bundle
+
+    def _mind_the_place(self, folder: str, resolved: ResolvedRecipe) -> None:
+        pod = self.pod
+        if self.options.policy.get("on_finish") == "delete" and pod.size == 1 and not is_url(folder):
+            raise RequestError(
+                f"--on-finish delete would delete the checkpoints too: {folder} is on the pod.",
+                hint="Save to a bucket, with --storage gs://BUCKET/PATH.",
+            )
+        if pod.settings.zone:
+            sources = resolved.recipe.sources_by_key.values()
+            places = [folder, *(source.files or source.tfds or "" for source in sources)]
+            for warning in region_warnings(pod.settings.zone, places):
+                self.progress.say(warning)
 
     def _announce(self, hardware: Hardware, resolved: ResolvedRecipe) -> None:
         pod, recipe, say = self.pod, resolved.recipe, self.progress.say
         say(f"Pod {pod.name}: {pod.size} worker{'s' if pod.size > 1 else ''}, {hardware}.")
+        if recipe.model.origin and not self.run.attempts:
+            say(f"Starting from the weights of {recipe.model.origin}.")
         if resolved.hardware_sections:
             say(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
         elif (
@@ -84,7 +136,12 @@ class TrainerJob:
         return folder
 
     def _command(
-        self, staged: Staged, hardware: Hardware, settings: dict[str, Any], variables: Mapping[str, str]
+        self,
+        worker: int,
+        staged: Staged,
+        hardware: Hardware,
+        settings: dict[str, Any],
+        variables: Mapping[str, str],
     ) -> Command:
         flags = {
             "--name": self.run.name,
@@ -93,16 +150,26 @@ class TrainerJob:
             "--devices": hardware.devices,
             "--staged-root": f"{staged.bundle_folder}/{STAGED_ROOT}",
         }
+        of_uploader = {
+            "--name": self.run.name,
+            "--id": self.run.id,
+            "--attempt": len(self.run.attempts) + 1,
+            "--worker": worker,
+            "--bundle": staged.bundle_folder,
+        }
         added = dict(variables)
         search_path = ":".join(filter(None, [staged.bundle_folder, added.pop("PYTHONPATH", None)]))
         return Command(
-            [
-                staged.python,
-                "-m",
-                "trainer",
-                "recipe.json",
-                *(f"{flag}={value}" for flag, value in flags.items()),
-            ],
+            [staged.python, "-m", "trainer", "recipe.json", *_spelled(flags)],
             trainer_variables(hardware.platform, self.options.cpu_devices, search_path) | added,
             {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)},
+            uploader=[staged.python, "-m", "trainer.uploader", *_spelled(of_uploader)],
+            resume_flags=(
+                "--resume=always" if self.resume == "always" else "--resume=if-saved",
+                "--resume=always",
+            ),
         )
+
+
+def _spelled(flags: Mapping[str, object]) -> list[str]:
+    return [f"{flag}={value}" for flag, value in flags.items()]

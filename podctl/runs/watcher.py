@@ -1,191 +1,291 @@
-"""Watch one run over kept connections, and copy its logs and events to the control node."""
+"""Look at one run again and again: over kept connections, and failing those, in its checkpoint folder."""
 
-import dataclasses
-import os
+import contextlib
 import time
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Self, TypeVar
 
-from podctl.pods.pod import PodPreempted
-from podctl.pods.registry import find_pod, known_pod
-from podctl.remote.agent_client import Agent
-from podctl.remote.fleet import Fleet, Outcomes
-from podctl.remote.worker.attempts import MOST_BYTES_A_READ
+from podctl.pods.pod import PodDeleted, PodPreempted
+from podctl.remote.fleet import Fleet
+from podctl.runs import presence
+from podctl.runs.assessment import Reports, assess, verdict_in
+from podctl.runs.copies import EVENTS, LOG, copy_from_folder, copy_from_workers
+from podctl.runs.importing import adopt
+from podctl.runs.lease import seems_held
+from podctl.runs.presence import Preparation
+from podctl.runs.reach import Reach
 from podctl.runs.record import Attempt, Run
-from podctl.runs.snapshot import Snapshot, assess
-from trainer.spec.errors import UserError, WorkError
+from podctl.runs.run_folder import RunFolder
+from podctl.runs.snapshot import Snapshot, WorkerStatus, final_snapshot
+from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.record_folder import SECONDS_BETWEEN_UPLOADS, STOP
 
-LOG, EVENTS = "log", "events.jsonl"
+T = TypeVar("T")
+
 _POLL_SECONDS = 0.2
-_SECONDS_TO_DIE = 45
-_SECONDS_BETWEEN_LOOKUPS = 3  # Cloud TPU limits the rate of calls
-
-
-def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:
-    return Snapshot.load(run.local_folder(attempt) / "final.json")
-
-
-def copy_path(run: Run, attempt: Attempt, worker: int, name: str) -> Path:
-    return run.local_folder(attempt) / f"worker-{worker}.{name}"
+_SECONDS_TO_DIE = 90  # and to upload the last of the logs
+_SECONDS_BETWEEN_NOTES = 5
+_SECONDS_BETWEEN_FOLDER_READS = 3
+_SECONDS_OF_A_LIVE_UPLOAD = 3 * SECONDS_BETWEEN_UPLOADS
 
 
 class Watcher:
-    """Watches the latest attempt. Once it has ended and been archived, the pod is never needed again."""
+    """Follows the run from attempt to attempt. One that has ended and been archived needs no pod."""
 
-    def __init__(self, run: Run, fleet: Fleet | None = None) -> None:
-        self.run, self._attempt, self._fleet = run, run.latest, fleet and _impatient(fleet)
-        self._looked_up = 0.0
-        self._lookup_error: UserError | None = None
-        self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
-        self._folder = run.local_folder(run.latest)
-        self._seen = Snapshot.load(self._folder / "seen.json")
+    _reports: Reports  # the last that the pod gave
+
+    def __init__(self, run: Run, fleet: Fleet | None = None, *, uses_keeper: bool = False) -> None:
+        self._uses_keeper = uses_keeper
+        self._run_folder: RunFolder | None = None
+        self._elsewhere_at, self._is_mended_elsewhere = -float("inf"), False
+        self._take(run, fleet)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._disconnect()
+        self.reach.close()
+
+    def switch_to(self, run: Run, fleet: Fleet | None = None) -> None:
+        self.reach.close()
+        self._take(run, fleet)
 
     def snapshot(self) -> Snapshot:
-        if final := final_snapshot(self.run, self._attempt):
-            return final
-        is_starting = self.run.is_being_started()
-        preemption = None
-        try:
-            outcomes = self._call("inspect")
-            reports, unreachable = (
-                outcomes.values,
-                {index: error.message for index, error in outcomes.errors.items()},
-            )
-        except UserError as error:
-            reports, unreachable = {}, dict.fromkeys(range(self._attempt.workers), error.message)
-            preemption = error if isinstance(error, PodPreempted) else None
-        snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
-        if not reports:
-            if self._may_look_up():
-                self._disconnect()  # Next time, ask the pod again where its workers are.
-            unknown = snapshot.model_dump(include={"state", "cause"}) | {"workers": snapshot.workers}
-            if preemption:
-                unknown |= {
-                    "state": "preempted",
-                    "cause": preemption.message,
-                    "hint": preemption.hint,
-                    "exit_status": 1,
-                }
-            snapshot = (self._seen or snapshot).model_copy(update=unknown)
-            if not preemption:
-                return snapshot
-        if snapshot.has_ended:
-            snapshot.save(self._folder / "final.json")
-        elif snapshot != self._seen and not is_starting:
-            self._seen = snapshot
-            snapshot.save(self._folder / "seen.json")
+        """Of the run as a whole: while somebody is bringing it back, it has not ended."""
+        # In this order, so that no moment falls between a preparation and its attempt.
+        preparation = Preparation.of(self.run.key)
+        snapshot = self.attempt_snapshot()
+        if snapshot.has_ended and preparation:
+            return preparation.over(snapshot)
+        if snapshot.is_recoverable and presence.is_stopped(self.run):
+            return snapshot.ended_as("stopped", snapshot.cause)
+        if snapshot.is_recoverable and (self._is_mended_elsewhere or presence.watchers_of(self.run)):
+            return Preparation(pod=snapshot.pod, state="recovering").over(snapshot)
         return snapshot
+
+    def attempt_snapshot(self) -> Snapshot:
+        self._follow_record()
+        snapshot = final_snapshot(self.run, self.run.latest) or self._look()
+        may_go_on = snapshot.is_recoverable or snapshot.state == "preempted" or self._is_pod_silent
+        if may_go_on and time.monotonic() - self._elsewhere_at > _SECONDS_BETWEEN_FOLDER_READS:
+            self._elsewhere_at = time.monotonic()
+            if self.from_folder(self.catch_up):
+                return self.attempt_snapshot()
+        return snapshot
+
+    def catch_up(self, folder: RunFolder) -> bool:
+        """With what other machines have done. Returns whether they have added an attempt."""
+        self._is_mended_elsewhere = seems_held(folder)
+        if folder.stopped_attempt() and presence.is_stopped(self.run, folder.stopped_attempt()):
+            presence.note_stop(self.run)
+        found = folder.record()
+        if found and found.id == self.run.id and len(found.attempts) > len(self.run.attempts):
+            self.switch_to(adopt(found, folder))
+            return True
+        return False
+
+    def run_folder(self) -> RunFolder | None:
+        """None if this machine does not have it, or may not read it. Raises if it cannot be read now."""
+        with contextlib.suppress(RequestError, PermissionError):
+            self._run_folder = self._run_folder or RunFolder.of(self.run)
+        return self._run_folder
+
+    def from_folder(self, read: Callable[[RunFolder], T]) -> T | None:
+        """For what the run can do without."""
+        with contextlib.suppress(UserError, OSError):
+            if folder := self.run_folder():
+                return read(folder)
+        return None
 
     def stop(self, seconds: float) -> Snapshot:
         """Have the run save and end, kill it after `seconds`, and return once it is gone."""
-        while self.run.is_being_started():
-            time.sleep(_POLL_SECONDS)
-        asked = self._call("request_stop", seconds=seconds)
-        if not asked.values:  # One is enough: it tells the others.
-            asked.require_all()
-        deadline = time.monotonic() + seconds + _SECONDS_TO_DIE
+        self.note_stop()
+        asked, deadline = None, time.monotonic() + seconds + _SECONDS_TO_DIE
         while not (snapshot := self.snapshot()).has_ended:
+            attempt = self.run.latest
+            if attempt != asked and not (self.run.is_being_started() or final_snapshot(self.run, attempt)):
+                asked, outcomes = attempt, self.reach.call("request_stop", seconds=seconds)
+                if not outcomes.values:  # One is enough: it tells the others.
+                    outcomes.require_all()
             if time.monotonic() > deadline:
-                raise WorkError(
-                    f"{self.run.name} has not ended.", hint=f"See `podctl status {self.run.name}`."
-                )
+                raise WorkError(f"{self.run.key} has not ended.", hint=f"See `podctl status {self.run.key}`.")
+            if time.monotonic() > deadline - _SECONDS_TO_DIE:
+                self.evict_frozen_runners(_SECONDS_BETWEEN_NOTES)
             time.sleep(_POLL_SECONDS)
         return snapshot
 
-    def abandon(self, last: Snapshot) -> None:
-        """Close the record of an attempt whose pod is gone."""
-        ending = {"state": "failed", "cause": "Its pod could not be reached.", "exit_status": 1}
-        last.model_copy(update=ending).save(self._folder / "final.json")
+    def note_stop(self) -> None:
+        """So that no watcher, here or elsewhere, brings the run back."""
+        presence.note_stop(self.run)
+        self.from_folder(lambda folder: folder.store.write(STOP, str(self.run.latest.number).encode()))
 
-    def refresh(self, snapshot: Snapshot, name: str, workers: Iterable[int]) -> str | None:
-        """Bring the copies of one file up to date, or of all once the run has ended. Returns any problem."""
-        return self.archive(snapshot) if snapshot.has_ended else self._copy(name, workers)
+    def evict_frozen_runners(self, seconds: float) -> None:
+        """One that is frozen keeps its worker busy, and only its death lets the attempt end."""
+        if any((report.get("age") or 0) > seconds for report in self._reports.values()):
+            self._reports = {}
+            with contextlib.suppress(UserError):
+                self.reach.call("evict")
+
+    def close_attempt(self, final: Snapshot) -> Snapshot:
+        final.save(self._folder / "final.json")
+        return final
+
+    def abandon(self, last: Snapshot) -> Snapshot:
+        """Close the record of an attempt whose pod is gone."""
+        return self.close_attempt(last.ended_as("failed", "Its pod could not be reached."))
+
+    def refresh(self, name: str, workers: Iterable[int]) -> str | None:
+        """Update the copies of one file, or of all once the attempt has ended. Returns any problem."""
+        for attempt in self.run.attempts[:-1]:
+            self._archive_earlier(attempt)
+        if final := final_snapshot(self.run, self.run.latest):
+            return self.archive(final)
+        return self._copy(name, [worker for worker in workers if worker < self.run.latest.workers])
 
     def archive(self, final: Snapshot) -> str | None:
         marker = self._folder / "archived"
-        if marker.exists():
+        if marker.exists() or not final.workers:
             return None
         problems = [
-            self._copy(LOG, range(self._attempt.workers)),
+            self._copy(LOG, range(self.run.latest.workers)),
             self._copy(EVENTS, [furthest_worker(final)]),
         ]
         if not any(problems):
             marker.touch()
         return next(filter(None, problems), None)
 
-    def _copy(self, name: str, workers: Iterable[int]) -> str | None:
-        def copy(agent: Agent) -> None:
-            index = agent.worker.index
-            remote = self.run.remote_folder(self._attempt, index)
-            path = copy_path(self.run, self._attempt, index, name)
-            # Written at its offset and not appended, so that two commands can copy at once.
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.seek(0, os.SEEK_END)
-                while (
-                    file.write(agent.call("read", attempt=remote, name=name, offset=file.tell()))
-                    == MOST_BYTES_A_READ
-                ):
-                    pass
+    def _take(self, run: Run, fleet: Fleet | None) -> None:
+        self.run, self._folder = run, run.local_folder(run.latest)
+        self.reach = Reach(run, fleet, uses_keeper=self._uses_keeper)
+        self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
+        self._seen, self._noted_at = Snapshot.load(self._folder / "seen.json"), -float("inf")
+        self._reports = {}
+        self._uploaded: tuple[float, Snapshot | None] = (-float("inf"), None)
+        self._record_time, self._is_pod_silent = 0, False
+        self._sought: set[int] = set()
 
-        self._folder.mkdir(exist_ok=True)
+    def _follow_record(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if (changed := (self.run.folder / "run.json").stat().st_mtime_ns) != self._record_time:
+                if (stored := self.run.stored()) and stored.attempts != self.run.attempts:
+                    self.switch_to(stored)
+                self._record_time = changed
+
+    def _look(self) -> Snapshot:
+        is_starting = self.run.is_being_started()
+        reports, unreachable, error = self._inspect()
+        if not reports and self.reach.doubt() and self._reports:
+            reports, unreachable, error = self._inspect()
+        self._is_pod_silent = not reports
+        snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
+        if not reports:
+            snapshot = self._look_without_pod(snapshot, error)
+        elif snapshot.has_ended and not any(report["state"] for report in reports.values()):
+            # The disks are new, or the name now stands for other machines.
+            uploaded = self.from_folder(self._as_uploaded)
+            if uploaded and uploaded.has_ended:
+                snapshot = uploaded
+            elif known := uploaded or self._seen:
+                ending = {"state", "cause", "hint", "culprit", "exit_status", "is_recoverable"}
+                snapshot = known.model_copy(
+                    update=snapshot.model_dump(include=ending) | {"workers": snapshot.workers}
+                )
+        if snapshot.has_ended:
+            return self.close_attempt(snapshot)
+        if reports and not is_starting:
+            self._reports = reports
+            self._note(snapshot)
+        return snapshot
+
+    def _inspect(self) -> tuple[Reports, dict[int, str], UserError | None]:
         try:
-            return self._connected().each(copy, workers).describe_errors() or None
+            outcomes = self.reach.inspect()
         except UserError as error:
-            return error.message
+            return {}, dict.fromkeys(range(self.run.latest.workers), error.message), error
+        return outcomes.values, {index: error.message for index, error in outcomes.errors.items()}, None
 
-    def _call(self, call: str, **arguments: Any) -> Outcomes[Any]:
-        return self._connected().each(
-            lambda agent: agent.call(
-                call, attempt=self.run.remote_folder(self._attempt, agent.worker.index), **arguments
-            )
+    def _note(self, snapshot: Snapshot) -> None:
+        """For the day when no worker can be reached."""
+        before, self._seen = self._seen, snapshot
+        milestone = (snapshot.state, snapshot.checkpoint_step, snapshot.restarts)
+        is_news = before is None or (before.state, before.checkpoint_step, before.restarts) != milestone
+        if is_news or time.monotonic() - self._noted_at > _SECONDS_BETWEEN_NOTES:
+            self._noted_at = time.monotonic()
+            snapshot.save(self._folder / "seen.json")
+
+    def _look_without_pod(self, unknown: Snapshot, error: UserError | None) -> Snapshot:
+        is_gone = isinstance(error, PodPreempted)
+        if is_gone and verdict_in(self._reports):  # It had ended, and its runners were on their way out.
+            gone = {index: {**report, "alive": False} for index, report in self._reports.items()}
+            return assess(self.run, gone, {}, self._earlier, False)
+        try:
+            if is_gone or time.monotonic() - self._uploaded[0] > _SECONDS_BETWEEN_FOLDER_READS:
+                folder = self.run_folder()
+                self._uploaded = time.monotonic(), self._as_uploaded(folder) if folder else None
+        except (UserError, OSError) as fault:
+            # It may have finished, and then it must not be taken for preempted.
+            is_gone, unknown.hint = False, getattr(fault, "message", f"{fault}.")
+        uploaded = self._uploaded[1]
+        if uploaded and (uploaded.has_ended or not (is_gone or uploaded.is_out_of_reach)):
+            return uploaded
+        known = max(
+            filter(None, [uploaded, self._seen]), key=lambda each: each.elapsed_seconds, default=unknown
         )
+        silence = {"state": "stalled", "cause": unknown.cause, "hint": unknown.hint, "culprit": None}
+        snapshot = known.model_copy(update={**silence, "workers": unknown.workers, "stragglers": ()})
+        if is_gone and error:
+            snapshot = snapshot.ended_as("preempted", error.message, error.hint)
+            snapshot.is_recoverable = not isinstance(error, PodDeleted)
+        return snapshot
 
-    def _connected(self) -> Fleet:
-        if self._fleet is None:
-            if self._lookup_error and not self._may_look_up():
-                raise self._lookup_error
-            try:
-                self._fleet, self._lookup_error = _impatient(self._look_up()), None
-            except UserError as error:
-                self._lookup_error = error
-                raise
-            finally:
-                self._looked_up = time.monotonic()
-        return self._fleet
+    def _as_uploaded(self, folder: RunFolder) -> Snapshot | None:
+        attempt = self.run.latest
+        if final := folder.final(attempt):
+            return final.model_copy(update={"run": self.run.key})
+        if not (states := folder.states(attempt)):
+            return None
+        has_ended = any(state.get("verdict") for state in states.values())
+        reports = {index: {"alive": not has_ended, "state": state} for index, state in states.items()}
+        snapshot = assess(self.run, reports, {}, self._earlier, False)
+        age = time.time() - max(state["time"] for state in states.values())
+        if not has_ended and age < _SECONDS_OF_A_LIVE_UPLOAD:
+            snapshot.warnings += ("No worker can be reached. These figures are the last that they uploaded.",)
+        elif not has_ended:
+            snapshot.workers = [
+                WorkerStatus(worker=index, state="unreachable") for index in range(attempt.workers)
+            ]
+        return snapshot
 
-    def _may_look_up(self) -> bool:
-        return time.monotonic() - self._looked_up > _SECONDS_BETWEEN_LOOKUPS
+    def _archive_earlier(self, attempt: Attempt) -> None:
+        marker = self.run.local_folder(attempt) / "archived"
 
-    def _look_up(self) -> Fleet:
-        attempt = self._attempt
-        pod = find_pod(attempt.pod, attempt.zone, attempt.project) if attempt.zone else known_pod(attempt.pod)
-        if attempt.machines and pod.machines != attempt.machines:
-            hint = f"If {pod.name} has not been made again, `podctl pod create` does that."
-            raise PodPreempted(f"The machines of {pod.name} that ran it no longer exist.", hint=hint)
-        workers = pod.workers()
-        if len(workers) != attempt.workers:
-            raise WorkError(f"{pod.name} is no longer the pod of {attempt.workers} that ran this.")
-        return Fleet(workers)
+        def archive(folder: RunFolder) -> None:
+            for name in (LOG, EVENTS):
+                copy_from_folder(self.run, attempt, folder, name, range(attempt.workers))
+            marker.touch()
 
-    def _disconnect(self) -> None:
-        if self._fleet:
-            self._fleet.close()
-        self._fleet = None
+        if attempt.number not in self._sought and not marker.exists():
+            self._sought.add(attempt.number)
+            self.from_folder(archive)
 
+    def _copy(self, name: str, workers: Iterable[int]) -> str | None:
+        missed = list(workers)
+        try:
+            outcomes = copy_from_workers(self.run, self.reach.fleet(), name, missed)
+            missed, problem = list(outcomes.errors), outcomes.describe_errors()
+        except UserError as error:
+            problem = error.message
 
-def _impatient(fleet: Fleet) -> Fleet:
-    """A run has started on these machines, so one that does not answer is not merely still booting."""
-    fleet.workers = [dataclasses.replace(worker, booting_until=0) for worker in fleet.workers]
-    return fleet
+        def copy(folder: RunFolder) -> bool:
+            copy_from_folder(self.run, self.run.latest, folder, name, missed)
+            return any(state.get("verdict") for state in folder.states(self.run.latest).values())
+
+        return None if not missed or self.from_folder(copy) else problem
 
 
 def furthest_worker(snapshot: Snapshot) -> int:
-    """Every worker reports the same metrics, so one copy does: the longest."""
-    return max(snapshot.workers, key=lambda worker: (worker.state != "unreachable", worker.step)).worker
+    """Every worker reports the same metrics, so one copy does: the longest, and worker 0's among equals."""
+    best = max(
+        snapshot.workers, key=lambda worker: (worker.state != "unreachable", worker.step), default=None
+    )
+    return best.worker if best else 0

@@ -1,6 +1,6 @@
 """What `data preview` and `data prepare` show."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -8,6 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from podctl.views.text import plain
+from trainer.spec.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
 
 _SEGMENTS_SHOWN = 6
 _CHARACTERS_SHOWN = 400
@@ -20,15 +21,38 @@ def row_view(row: Mapping[str, Any]) -> RenderableType:
     title = f"step {row['step']}, row {row['row']}, host {row['host']}: padding {row['padding']}"
     lines = [plain(title, "bold")]
     for segment in segments[:_SEGMENTS_SHOWN]:
-        text = " ".join(segment["text"][:_CHARACTERS_SHOWN].replace("\n", "⏎").split())
-        line = plain(f"  source {segment['source']} {segment['tokens']:>6,} tokens  ", "dim") + plain(
-            text, "not dim"
-        )
+        line = plain(f"  source {segment['source']} {segment['tokens']:>6,} tokens  ", "dim")
+        if "parts" in segment:
+            lines.append(line + _example(segment))
+            continue
+        line += plain(" ".join(segment["text"][:_CHARACTERS_SHOWN].replace("\n", "⏎").split()), "not dim")
         line.no_wrap, line.overflow = True, "ellipsis"
         lines.append(line)
     if len(segments) > _SEGMENTS_SHOWN:
         lines.append(plain(f"  and {len(segments) - _SEGMENTS_SHOWN} more", "dim"))
     return Group(*lines)
+
+
+def _example(segment: Mapping[str, Any]) -> Text:
+    """What is trained on is in brackets, which need no colour. A long part keeps both its ends."""
+    line, half = plain(f"{segment['side']}: " if "side" in segment else "", "bold"), _CHARACTERS_SHOWN // 4
+    for part in segment["parts"]:
+        text = part["text"].replace("\n", "⏎")
+        text = text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}"
+        line += (
+            plain(f"⟦{text}⟧", "not dim not bold green")
+            if part["trained"]
+            else plain(text, "not dim not bold")
+        )
+    return line
+
+
+def tally_warnings(tallies: Sequence[Mapping[str, int]]) -> list[str]:
+    left_out, truncated = (
+        sum(tally.get(name, 0) for tally in tallies for name in names)
+        for names in ((CUT_OFF, IDENTICAL), (TRUNCATED,))
+    )
+    return [f"warning: {line}" for line in example_warnings(left_out, truncated)]
 
 
 def summary_view(summary: Mapping[str, Any]) -> RenderableType:
@@ -53,7 +77,9 @@ def summary_view(summary: Mapping[str, Any]) -> RenderableType:
         f"{_count(summary['steps'], 'step')}, {_count(summary['rows'], 'row')} of {summary['length']:,}: "
         f"{tokens:,} tokens, padding {_percent(room - tokens, room)}.{ending}"
     )
-    return Group(Text(), table, plain(facts))
+    return Group(
+        Text(), table, plain(facts), *map(plain, tally_warnings([source["tally"] for source in sources]))
+    )
 
 
 def prepared_lines(summary: Mapping[str, Any], out: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from podctl.remote.doctor import Finding
 from podctl.remote.ranges import name_workers
 from podctl.runs.record import Run
 from podctl.runs.snapshot import Snapshot
-from podctl.views.status import format_loss, format_step, state_text
+from podctl.views.figures import format_loss, format_step, state_text
 from podctl.views.text import plain
 from trainer.spec.accelerators import Accelerator
 

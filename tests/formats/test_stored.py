@@ -12,7 +12,12 @@ import numpy as np
 import pytest
 from etils import epath
 
-from podctl.runs.record import Run
+from podctl.pods.cloud.blueprint import Blueprint
+from podctl.runs.bundle import STAGED_ROOT
+from podctl.runs.lease import seems_held
+from podctl.runs.policy import Hooks
+from podctl.runs.record import Run, find_run
+from podctl.runs.run_folder import RunFolder
 from tests.support.corpus import as_array, on_hosts, read_all
 from trainer.checkpoint import Checkpoints, DataPosition
 from trainer.data.catalog import build_catalog
@@ -22,7 +27,7 @@ from trainer.data.tokenizer import BYTES
 from trainer.spec.errors import UserError
 from trainer.spec.loader import stored_recipe
 
-V1, V2, V3 = (Path(__file__).with_name(name) for name in ("v1", "v2", "v3"))
+V1, V2, V3, V4, V5 = (Path(__file__).with_name(f"v{number}") for number in range(1, 6))
 
 
 def saved_input(checkpoint, sample):
@@ -38,7 +43,7 @@ def saved_input(checkpoint, sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2, V3], ids=["version-1", "version-2", "version-3"])
+@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5], ids=lambda sample: sample.name)
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]
@@ -107,6 +112,42 @@ def test_a_version_2_run_record_and_pod_open(podctl, cloud):
     (request,) = cloud.queued.values()
     assert "spot" in request
     assert request["tpu"]["nodeSpec"][0]["node"]["metadata"] == {"startup-script": "echo up\n"}
+
+
+def test_a_version_3_run_record_and_its_folder_open(podctl, tmp_path):
+    """The sample's bundle has been cut down to the user's files."""
+    folder = shutil.copytree(V4 / "folder/sample", tmp_path / "sample")
+    later = json.loads((V4 / "losses.json").read_text())
+
+    from_folder = podctl.status(folder), podctl.losses(folder), podctl("logs", folder)
+    shutil.rmtree(podctl.home / "runs")
+    shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
+
+    for status, losses, logs in (
+        from_folder,
+        (podctl.status("sample"), podctl.losses("sample"), podctl("logs")),
+    ):
+        assert (status["state"], status["restarts_left"], losses[40:]) == ("succeeded", 7, later)
+        assert logs.endswith("[0] step 80: saved /data/checkpoints/sample/80\n")
+    run = find_run("sample")
+    assert Hooks.of(run).notify == "true"
+    assert [event["loss"] for event in RunFolder(str(folder)).saved_steps(range(41, 81))] == later
+    assert RunFolder(str(folder)).unpack_bundle(run.latest.bundle, tmp_path / "bundle")
+    assert (tmp_path / "bundle" / STAGED_ROOT / "corpus/d.txt").read_bytes() == (
+        V4 / "staged/corpus/d.txt"
+    ).read_bytes()
+
+
+def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds(tmp_path, monkeypatch):
+    request = Blueprint.load(V5 / "watching/blueprint.json").request("projects/p/locations/us-east5-b", {})
+    (spec,) = request.tpu.node_spec
+    assert (spec.node_id, spec.node.accelerator_type, "spot" in request) == ("tpu", "v4-16", True)
+    assert spec.node.network_config.enable_external_ips
+
+    shutil.copytree(V5 / "watching", tmp_path / "record")
+    for now, is_held in ((1_798_285_190, True), (1_798_285_290, False)):
+        monkeypatch.setattr("time.time", lambda now=now: now)
+        assert seems_held(RunFolder(str(tmp_path))) is is_held
 
 
 @pytest.mark.parametrize(

@@ -39,10 +39,10 @@ def test_workers_with_only_ssh_and_python_38_are_set_up_once(podctl, hosts, inde
     assert "installed the environment" in first
 
     before, requests = stored_files(homes), len(index.requests)
-    second = podctl("launch", recipe, "--name", "second", "--detach")
-    podctl.wait_for_status("second", lambda status: all(worker["phase"] for worker in status["workers"]))
-    podctl("stop", "second", "--force")
+    second = podctl("launch", recipe, "--name", "second")
 
+    assert podctl("logs", "second").count("2 of 2 programs came from the compile cache") == 2
+    assert podctl.losses("second") == podctl.losses("first")
     assert "sent 0 of" in second
     assert len(index.requests) == requests
     assert stored_files(homes) == before

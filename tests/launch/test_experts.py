@@ -7,6 +7,7 @@ from tests.support.cli import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers(podctl):
     settings = [
         "model={attention: pallas, remat: none}",

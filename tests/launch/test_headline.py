@@ -59,16 +59,21 @@ def test_the_unedited_recipe_trains_on_a_cloud_pod_and_resumes_from_its_bucket(p
         (first,) = podctl.json("runs", "--json")
         run = first["run"]
         assert "hardware section" not in said
+        assert f"gs://{BUCKET} is in us-central2, and the pod is in europe-west4" in said
         assert podctl.status(run)["held_out_loss"] == podctl.metrics(run)[-1]["held_out_loss"] > 0
         assert (first["state"], first["checkpoint"]) == ("succeeded", f"gs://{BUCKET}/runs/{run}/12")
         assert all(hub.bytes_served[name] for name in (*corpus, "en/validation-0.json.gz", "tokenizer.json"))
-        assert {name.split("/")[2] for name in store.objects} == {"6", "9", "12"}
+        assert {name.split("/")[2] for name in store.objects} == {"6", "9", "12", "record", "tensorboard"}
         assert all(any(f"/12/weights/ocdbt.process_{n}/" in name for name in store.objects) for n in range(2))
 
-        # Another node of that name has nothing of the run but the bucket.
+        # Another control node, and another node of that name, have nothing of the run but the bucket.
+        metrics, logs, folder = podctl.metrics(run), podctl("logs", run), f"gs://{BUCKET}/runs/{run}"
         cloud.remove_node(node["name"])
+        podctl.variables["PODCTL_HOME"] = str(podctl.folder / "empty")
+        assert podctl.status(folder)["state"] == "succeeded"
+        assert (podctl.metrics(folder), podctl("logs", folder)) == (metrics, logs)
         cloud.add_node("my-v3-128", "v3-128", workers=1)
-        podctl("resume", run, "--set", "train.steps=15")
+        podctl("resume", folder, "--set", "train.steps=15")
 
     losses = podctl.losses(run)
     assert "resuming after step 12" in podctl("logs", run)

@@ -1,5 +1,6 @@
 """Whole launches on local pods, checked against one unbroken run."""
 
+import gzip
 import json
 import os
 import re
@@ -7,14 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
+from tests.support.chaos import damage
 from tests.support.cli import is_alive, processes_under, wait_for, write
 from tests.support.corpus import documents, write_small_recipe
 from tests.support.openssh import free_port
 from tests.support.shards import encoded
+from tests.support.web import WebServer
 
 pytestmark = pytest.mark.slow
 LONG = ("--set", "train.steps=200")
@@ -114,26 +118,49 @@ def test_a_stopped_run_resumes_bit_for_bit(podctl, recipe, unbroken):
     assert "already finished" in podctl.fails(2, "resume", "job")
 
 
-def test_a_killed_worker_is_named_and_the_run_goes_on_on_a_smaller_pod(podctl, recipe, unbroken):
-    podctl(
-        "launch", "--pod", "local", recipe, "--name", "job", "--detach", *LONG, "--set", "checkpoint.every=25"
-    )
-    status = podctl.wait_for_status("job", lambda status: status["checkpoint_step"])
+def test_a_new_control_node_reads_a_killed_run_from_its_folder_and_goes_on_on_a_smaller_pod(
+    podctl, recipe, unbroken, tmp_path
+):
+    folder = tmp_path / "bucket/job"
+    options = [*LONG, "--set", "checkpoint.every=25", "--max-restarts", 0, "--storage", folder.parent]
+    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", *options)
+    status = podctl.wait_for_status("job", lambda status: (status["checkpoint_step"] or 0) >= 50)
     trainers = [psutil.Process(worker["pid"]) for worker in status["workers"]]
     addresses = {held.laddr.ip for trainer in trainers for held in trainer.net_connections()}
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
     trainers[1].kill()
 
-    assert podctl.wait_until_ended("job")["cause"] == "worker 1: was killed by SIGKILL."
-    podctl("resume", "job", "--pod", "local:1")
+    failed, metrics, logs = podctl.wait_until_ended("job"), podctl.metrics("job"), podctl("logs", "job")
+    assert failed["cause"] == "worker 1: was killed by SIGKILL."
+    for process in processes_under(podctl.folder):
+        process.kill()
+    for name in ("runs", "pods"):
+        shutil.rmtree(podctl.home / name)
+    (tmp_path / "corpus.jsonl").unlink()
+    found = podctl.status(folder)
+    assert [found[key] for key in ("state", "cause", "step")] == ["failed", failed["cause"], failed["step"]]
+    assert podctl("logs", folder) == logs
+    assert podctl.losses(folder)[:50] == [row["loss"] for row in metrics[:50]]
+
+    newest = max(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
+    damage(folder / str(newest))
+    assert f"{newest} is damaged, and is passed over" in podctl("resume", folder, "--pod", "local:1")
+    assert f"resuming after step {newest - 25}" in podctl("logs", "job")
     assert [row["step"] for row in podctl.metrics("job")] == list(range(1, 201))
     assert podctl.losses("job") == pytest.approx(unbroken, abs=1e-3)
-    assert sorted(os.listdir(podctl.home / "checkpoints" / "job")) == ["150", "175", "200"]
+    assert sorted(os.listdir(folder)) == ["150", "175", "200", "record", "tensorboard"]
+
+    for step in ("150", "175", "200"):
+        damage(folder / step)
+    before = {path: path.read_bytes() for path in folder.glob("[0-9]*/**/*") if path.is_file()}
+    assert "No checkpoint in" in podctl.fails(1, "resume", "job", "--set", "train.steps=300")
+    assert {path: path.read_bytes() for path in folder.glob("[0-9]*/**/*") if path.is_file()} == before
+    assert podctl.status("job")["restarts"] == 0
 
 
 def test_a_worker_that_dies_before_jax_is_up_ends_all_with_no_client_attached(podctl, recipe):
-    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach")
+    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", "--max-restarts", 0)
     state = next((podctl.home / "pods").glob("*/worker-1/.podctl/runs/*/*/*/state.json"))
     os.kill(wait_for(lambda: json.loads(state.read_text())["pid"]), signal.SIGKILL)
 
@@ -143,17 +170,31 @@ def test_a_worker_that_dies_before_jax_is_up_ends_all_with_no_client_attached(po
     assert podctl.status("job")["cause"] == "worker 1: was killed by SIGKILL."
 
 
-def test_sigterm_on_one_worker_saves_all_and_lost_checkpoints_never_restart_the_run(podctl, recipe):
-    podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", "--set", "train.steps=100000")
-    os.kill(reach_step(podctl, 2)["workers"][1]["pid"], signal.SIGTERM)
+@pytest.mark.long
+def test_neither_a_trace_nor_a_slow_and_failing_tracker_changes_the_training(
+    podctl, recipe, unbroken, tmp_path
+):
+    """And then: lost checkpoints never start a run again from step 1."""
+    with WebServer() as tracker:
+        tracker.fault = lambda _: time.sleep(4 * (len(tracker.requests) < 2)) or (400, {}, b"out of order")
+        podctl.variables |= {"WANDB_BASE_URL": tracker.url, "WANDB_API_KEY": "5" * 40}
+        options = ["--set", "train.steps=200", "--set", "tracking.wandb={project: demo}"]
+        podctl("launch", "--pod", "local", recipe, "--name", "job", "--detach", *options)
+        reach_step(podctl, 1)
+        podctl("profile", "--steps", 2, "--workers", 1, "--output", "trace")
+        status = podctl.wait_until_ended("job")
 
-    status = podctl.wait_until_ended("job")
+    assert (status["state"], status["restarts"], podctl.losses("job")) == ("succeeded", 0, unbroken)
+    assert tracker.requests
+    assert "Cannot update Weights & Biases" in status["warnings"][0]
+    (trace,) = tmp_path.glob("trace/worker-1/**/perfetto_trace.json.gz")
+    names = [event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]
+    assert any("all-reduce" in str(name) or "all_reduce" in str(name) for name in names)
+    assert "is not training" in podctl.fails(2, "profile", "job")
 
-    assert status["state"] == "failed"
-    assert status["cause"] == f"worker 1: got SIGTERM, so all workers saved step {status['step']} and ended."
-    assert status["checkpoint_step"] == status["step"]
     shutil.rmtree(status["checkpoint"])
-    assert "holds no checkpoint to resume from" in podctl.fails(1, "resume", "job")
+    refusal = podctl.fails(1, "resume", "job", "--pod", "local:1", "--set", "train.steps=300")
+    assert "holds no checkpoint to resume from" in refusal
 
 
 def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, recipe, tmp_path):
@@ -174,8 +215,9 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
         "mesh.data": 2,
     }
     options = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    options += ["--cpu-devices", 2, "--max-restarts", 0]
 
-    failed = podctl.attempt("launch", "--pod", "local", "--cpu-devices", 2, recipe, "--name", "job", *options)
+    failed = podctl.attempt("launch", "--pod", "local", recipe, "--name", "job", *options)
 
     assert failed.code == 1
     assert re.search(

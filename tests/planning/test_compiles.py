@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cli import ROOT
-from tests.support.tpu import tpu_compiler
+from tests.support.tpu import small_tasks, tpu_compiler
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.costs import estimate_traffic
 from trainer.spec.loader import read_recipe
@@ -57,3 +57,12 @@ def test_only_a_devices_share_of_the_gradients_crosses_between_slices(compile_al
 
     traffic = verdict["traffic"]
     assert 0 < traffic["between-slices"] <= 2 * verdict["weights"] < traffic["collective-permute"]
+
+
+@pytest.mark.parametrize("accelerator", ["v3-8", "v5e-4"])
+def test_each_tasks_step_compiles(compile_all, accelerator):
+    for verdict in compile_all(
+        Workload(recipe, 259, parse_accelerator(accelerator)) for recipe in small_tasks()
+    ):
+        assert verdict["fits"]
+        assert verdict["pallas_calls"] == ATTENTION

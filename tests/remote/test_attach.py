@@ -111,12 +111,30 @@ def test_a_worker_that_is_down_gets_a_dead_pane_and_a_changed_key_is_refused(pod
     assert "worker 1 (" in podctl.fails(1, "attach", "--detach")
     wait_for(lambda: tmux.panes("podctl-lab", "#{pane_dead}") == ["0", "1"])
     dead = tmux.panes("podctl-lab", "#{pane_id}")[1]
-    assert "Connection refused" in tmux("capture-pane", "-p", "-J", "-S", "-", "-t", dead)
+    assert "Connection refused" in tmux("capture-pane", "-p", "-J", "-t", dead)
 
     make_key(servers[1].host_key)
     servers[1].start()
     assert "host key has changed" in podctl.fails(1, "attach", "--detach")
     assert tmux.panes("podctl-lab", "#{pane_dead}") == ["0", "1"]
+
+
+def test_a_pane_whose_ssh_fails_shows_why(podctl, hosts, tmux):
+    hosts.add_pod("lab", [hosts.server(None, options=["MaxSessions 0"])])
+
+    podctl("attach", "lab", "--detach")
+
+    wait_for(lambda: tmux.panes("podctl-lab", "#{pane_dead} #{pane_dead_status}") == ["1 255"])
+    assert "open failed" in tmux("capture-pane", "-p", "-J", "-t", "=podctl-lab:")
+
+
+def test_leaving_the_shells_ends_the_session(podctl, hosts, tmux):
+    hosts.pod("lab", 1)
+
+    for _ in range(6):  # tmux misses an exit only now and then.
+        podctl("attach", "lab", "--detach")
+        tmux("send-keys", "-t", "=podctl-lab:", "exit 0", "Enter")
+        wait_for(lambda: not tmux.sessions(), seconds=30)
 
 
 def test_some_workers_and_the_logs_are_sessions_of_their_own(podctl, tmux):

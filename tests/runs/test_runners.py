@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import sys
 import time
 
 import psutil
@@ -12,59 +11,13 @@ import pytest
 
 from podctl.pods.registry import find_pod
 from podctl.remote.fleet import Fleet
-from podctl.runs.record import Attempt, Run, find_run
-from podctl.runs.start import Command, reserve, start
+from podctl.runs.record import find_run
+from podctl.runs.start import reserve
 from podctl.runs.watcher import Watcher
-from tests.support.cli import is_alive, processes_under, provisioned, wait_for
-from tests.support.corpus import make_recipe
+from tests.support.cli import is_alive, provisioned, wait_for
 from tests.support.relay import Relay
+from tests.support.stand_in import SLEEP, assert_only_servers_run, begin, running_pids
 from trainer.spec.errors import WorkError
-
-PRELUDE = """
-import json, os, signal, subprocess, sys, time
-worker = int(os.environ["PODCTL_WORKER"])
-def emit(event, **fields):
-    with open(os.environ["PODCTL_EVENTS"], "a") as file:
-        print(json.dumps({"version": 1, "event": event, **fields}), file=file)
-def step():
-    emit("step", step=1, loss=2.5, tokens_per_second=10.0)
-"""
-SETTINGS = make_recipe(train={"steps": 9}).to_settings()
-SLEEP = "step(); time.sleep(600)"
-
-
-@pytest.fixture
-def lab(hosts):
-    hosts.add_pod("lab", [hosts.server(provisioned("pythons/3.8")) for _ in range(3)])
-
-
-def begin(program, before_start=lambda: None):
-    """Start the run `job`, and hang up."""
-    attempt = Attempt(
-        number=1,
-        pod="lab",
-        workers=3,
-        platform=None,
-        cpu_devices=1,
-        settings=SETTINGS,
-        started=0,
-    )
-    command = Command([sys.executable, "-Su", "program.py"], {}, {"program.py": PRELUDE + program})
-    with Fleet(find_pod("lab").workers()) as fleet:
-        reserve(fleet, "lab", "job")
-        before_start()
-        start(fleet, Run.new("job"), attempt, dict.fromkeys(range(3), command))
-
-
-def running_pids(podctl):
-    status = podctl.wait_for_status("job", lambda status: all(worker["step"] for worker in status["workers"]))
-    assert status["state"] == "running"
-    return [worker["pid"] for worker in status["workers"]]
-
-
-def assert_only_servers_run(podctl):
-    wait_for(lambda: all(process.name() == "sshd" for process in processes_under(podctl.folder)), seconds=15)
-
 
 pytestmark = pytest.mark.usefixtures("lab")
 
@@ -180,13 +133,13 @@ def test_a_frozen_connection_shows_as_unreachable_and_is_made_again(podctl, host
         with Watcher(find_run("job")) as watcher:
             watcher.snapshot()
             relay.freeze()
-            frozen, mended = watcher.snapshot(), watcher.snapshot()
+            frozen = watcher.snapshot()
+            wait_for(lambda: [worker.pid for worker in watcher.snapshot().workers] == pids, seconds=30)
 
     assert (frozen.state, [worker.state for worker in frozen.workers]) == (
         "running",
         ["running", "unreachable", "running"],
     )
-    assert [worker.pid for worker in mended.workers] == pids
 
 
 def test_a_stranger_at_the_coordinators_port_changes_nothing(podctl):

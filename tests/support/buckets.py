@@ -44,7 +44,14 @@ class Buckets(WebServer):
             return _error(404, "The specified bucket does not exist.")
         with self._lock:
             if not is_about_objects:
-                return as_json({"kind": "storage#bucket", "name": BUCKET, "locationType": "region"})
+                return as_json(
+                    {
+                        "kind": "storage#bucket",
+                        "name": BUCKET,
+                        "locationType": "region",
+                        "location": "US-CENTRAL2",
+                    }
+                )
             if kind == "/upload":
                 return self._upload(request, query)
             if not name:

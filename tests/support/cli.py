@@ -78,14 +78,14 @@ class Podctl:
         self.home = folder / "state"
         self.variables = {**os.environ, "PODCTL_HOME": str(self.home), **dict(variables)}
 
-    def spawn(self, *arguments, stdin=subprocess.DEVNULL, **variables):
+    def spawn(self, *arguments, stdin=subprocess.DEVNULL, output=subprocess.PIPE, **variables):
         return subprocess.Popen(
             [*self.command, *map(str, arguments)],
             cwd=self.folder,
             env={**self.variables, **variables},
             stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
             text=True,
             start_new_session=True,  # no terminal, and a group that a test can send Ctrl-C to
         )
@@ -127,8 +127,13 @@ class Podctl:
             assert condition(status) or status["exit_status"] is None, status
             return condition(status) and status
 
-        with mock.patch.dict(os.environ, PODCTL_HOME=str(self.home)), Watcher(find_run(run)) as watcher:
+        with self.watcher(run) as watcher:
             return wait_for(check, seconds=240)
+
+    @contextlib.contextmanager
+    def watcher(self, run):
+        with mock.patch.dict(os.environ, self.variables, clear=True), Watcher(find_run(run)) as watcher:
+            yield watcher
 
     def wait_until_ended(self, run):
         return self.wait_for_status(run, lambda status: status["exit_status"] is not None)
@@ -141,7 +146,24 @@ class Podctl:
                 lines.append(" ".join(process.cmdline()))
         return lines
 
+    def keepers(self):
+        """The processes that hold its pods' connections."""
+        lines = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+        return [
+            process
+            for process, line in lines
+            if "podctl.remote.keeper" in line and Path(line[-1]).is_relative_to(self.folder)
+        ]
+
+    def end_keepers(self):
+        for process in self.keepers():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for path in {link.laddr for link in process.net_connections("unix")} - {""}:
+                    Path(path).unlink(missing_ok=True)
+                process.kill()
+
     def assert_nothing_runs(self):
+        self.end_keepers()  # and with them the agents that they keep
         try:
             wait_for(lambda: not processes_under(self.folder), seconds=10)
         except AssertionError:

@@ -14,7 +14,7 @@ from collections import deque
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.support.cli import provisioned
-from tests.support.openssh import free_port, make_key
+from tests.support.openssh import free_port, make_key, power_off
 from tests.support.web import WebServer, as_json
 
 PROJECT, ZONE, OTHER_ZONE = "demo-project", "europe-west4-a", "us-central2-b"
@@ -51,7 +51,7 @@ class Cloud(WebServer):
         self.project_metadata, self.os_login_keys, self.os_login_user = {}, [], getpass.getuser()
         self.calls, self.faults = [], deque()  # a fault is (method, end of the path, status, message)
         self.tokens = None  # those accepted, if any is needed
-        self.quota, self.capacity, self.is_held = 8, True, False
+        self.quota, self.capacity, self.is_held, self.busy_zones = 8, True, False, set()
         self.knows_every_zone, self.unreachable, self.key_delay = True, [], 0
         self.python, self.worker_variables = provisioned("pythons/3.8"), {}
         self.port, self.home = free_port(), podctl.folder / "user"
@@ -111,17 +111,20 @@ class Cloud(WebServer):
         self.spread_keys()
         return self.nodes[path]
 
-    def preempt(self, node):
-        node.update(state="PREEMPTED", networkEndpoints=[])
-        for server in self.servers[node["name"]]:
-            server.stop()
-        if node.get("queuedResource"):
-            self.queued[node["queuedResource"]]["state"] = {"state": "SUSPENDED", "stateInitiator": "SERVICE"}
+    def preempt(self, node, state="PREEMPTED", request_state="SUSPENDED"):
+        with self._lock:
+            node.update(state=state, networkEndpoints=[])
+            power_off(self.servers[node["name"]])
+            if node.get("queuedResource"):
+                self.queued[node["queuedResource"]]["state"] = {"state": request_state}
 
     def remove_node(self, path):
         del self.nodes[path]
-        for server in self.servers.pop(path):
-            server.stop()
+        power_off(self.servers.pop(path))
+
+    def live_nodes(self):
+        with self._lock:
+            return [node for node in self.nodes.values() if node["state"] == "READY"]
 
     def spread_keys(self):
         """What the guest agent on each VM does."""
@@ -228,7 +231,8 @@ class Cloud(WebServer):
 
     def _advance(self, resource):
         state = resource["state"]["state"]
-        if state not in _NEXT or (self.is_held and state == "WAITING_FOR_RESOURCES"):
+        is_held = self.is_held or resource["name"].split("/")[3] in self.busy_zones
+        if state not in _NEXT or (is_held and state == "WAITING_FOR_RESOURCES"):
             return
         resource["state"] = {"state": _NEXT[state]}
         if state == "PROVISIONING" and not self.capacity:
@@ -248,6 +252,8 @@ class Cloud(WebServer):
                     metadata=dict(node.get("metadata", {})),
                     queuedResource=resource["name"],
                     multisliceNode=bool(slices),
+                    schedulingConfig={"spot": "spot" in resource},
+                    **{key: node[key] for key in ("labels", "runtimeVersion", "tags") if key in node},
                 )
 
     def _delete(self, name, kind, query):

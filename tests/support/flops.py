@@ -5,8 +5,11 @@ import math
 from jax.extend.core import jaxprs_in_params
 
 
-def product_flops(jaxpr, dynamic_size=None):
-    """A Pallas kernel counts by its grid. `dynamic_size` is that of an axis which the data decides."""
+def product_flops(jaxpr, dynamic_size=None, devices=1):
+    """A Pallas kernel counts by its grid, and what runs on each device `devices` times.
+
+    `dynamic_size` is that of an axis which the data decides.
+    """
     total = 0
     for equation in jaxpr.eqns:
         name, settings = equation.primitive.name, equation.params
@@ -16,5 +19,8 @@ def product_flops(jaxpr, dynamic_size=None):
         elif name != "while":  # the experts' further rounds, of which an even routing has none
             grid = settings["grid_mapping"].grid if name == "pallas_call" else [settings.get("length", 1)]
             times = math.prod(size if isinstance(size, int) else dynamic_size for size in grid)
-            total += times * sum(product_flops(inner, dynamic_size) for inner in jaxprs_in_params(settings))
+            times *= devices if name == "shard_map" else 1
+            total += times * sum(
+                product_flops(each, dynamic_size, devices) for each in jaxprs_in_params(settings)
+            )
     return total

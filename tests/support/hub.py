@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub's protocol as it takes to stream one data set and fetch a tokenizer."""
+"""As much of the Hugging Face Hub's protocol as it takes to stream one data set and fetch a model."""
 
 import hashlib
 import json
@@ -43,6 +43,8 @@ class Hub(WebServer):
         if (model := re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.*)", url.path)) and model[
             1
         ] in self.models:
+            if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
+                return _error(401, "GatedRepo")
             content = self.models[model[1]].get(model[2])
             return (
                 self._file(request, "a" * 40, model[2], content) if content else _error(404, "EntryNotFound")

@@ -1,13 +1,15 @@
 """Real OpenSSH servers on loopback, each with an empty home."""
 
+import contextlib
 import getpass
 import shutil
+import signal
 import socket
 import subprocess
 
 import psutil
 
-from tests.support.cli import provisioned, wait_for
+from tests.support.cli import processes_under, provisioned, wait_for
 
 
 def free_port():
@@ -81,6 +83,17 @@ class Server:
             self.process.wait()
 
 
+def power_off(servers):
+    """All at once, so that no worker sees another go."""
+    for server in servers:
+        server.stop()
+    while running := [process for server in servers for process in processes_under(server.home)]:
+        for how in (signal.SIGSTOP, signal.SIGKILL):
+            for process in running:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(how)
+
+
 class Hosts:
     """Makes servers, and pods of them."""
 
@@ -116,5 +129,6 @@ class Hosts:
         self._podctl("pod", "add", name, "--hosts", listed, *login, *options)
 
     def close(self):
+        self._podctl.end_keepers()
         for server in self.servers:
             server.stop()

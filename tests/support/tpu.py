@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.cli import ROOT, provisioned
+from tests.support.corpus import make_recipe
 
 _PROGRAM = """
 import json, sys
@@ -17,6 +18,21 @@ from trainer.spec.workload import Workload
 for line in sys.stdin:
     print(json.dumps(compile_step(Workload.from_json(json.loads(line)))))
 """
+
+
+def small_tasks():
+    """A recipe for each post-training task. Between them they have every option that published models add."""
+    sizes = {"dim": 128, "heads": 2, "kv_heads": 1, "ffn_dim": 128, "attention": "pallas"}
+    scorer = make_recipe(model=sizes).to_settings()["model"] | {"from": "run:/nowhere/1"}
+    rl = {"reward_function": "a.py:f", "max_new_tokens": 40, "group_size": 2}
+    keys = {
+        "sft": {"model": sizes | {"qkv_bias": True, "rope_scaling": {"type": "llama3", "factor": 8}}},
+        "dpo": {"model": sizes | {"qk_norm": True, "head_dim": 128}},
+        "reward": {"model": sizes, "lora": {}},
+        "ppo": {"model": sizes | {"parallel_block": True}, "rl": rl | {"reward_model": scorer, "updates": 2}},
+        "grpo": {"model": sizes, "rl": rl, "lora": {}},
+    }
+    return [make_recipe(task=task, train={"batch_size": 8}, **own) for task, own in keys.items()]
 
 
 def tpu_python():

@@ -79,3 +79,17 @@ class WebServer:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
+
+
+class Webhook(WebServer):
+    def __init__(self):
+        super().__init__()
+        self.news = []
+
+    @property
+    def events(self):
+        return [facts["event"] for facts in self.news]
+
+    def answer(self, request):
+        self.news.append(json.loads(request.body))
+        return 200, {}, b""

@@ -29,6 +29,7 @@ def trainer(recipe, *options, **variables):
         ("--devices 128", 1, "JAX finds 1 devices, and the pod should have 128"),
         ("--set model.vocab_size=100", 2, "smaller than the tokenizer's 259"),
         ("--set optimizer.learning_rate=1e30", 1, "Training diverged at step"),
+        ("--events /dev/full", 1, "The disk is full"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_and_never_saved(recipe, options, status, expected):
@@ -39,6 +40,14 @@ def test_what_cannot_be_trained_is_refused_and_never_saved(recipe, options, stat
     assert expected in output
     assert "Traceback" not in output
     assert not list(recipe.parent.glob("checkpoints/*/*"))
+
+
+def test_saves_go_by_minutes_and_milestones_outlive_them(recipe):
+    # Under a nanosecond: the next step can begin within 60 microseconds of a save.
+    rules = "checkpoint={every: null, every_minutes: 1e-12, keep: 2, keep_every: 4}"
+    process = trainer(recipe, "--set", rules, "--set", "train.steps=10")
+    assert process.wait() == 0, process.communicate()[0]
+    assert sorted(os.listdir(recipe.parent / "checkpoints/small")) == ["10", "4", "8", "9", "record"]
 
 
 def test_processes_that_do_not_share_the_checkpoint_folder_refuse_before_compiling(recipe, tmp_path):

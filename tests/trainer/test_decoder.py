@@ -9,7 +9,7 @@ from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.models.decoder import Decoder
 from trainer.models.likelihood import log_likelihoods
-from trainer.objectives.pretrain import next_token_loss
+from trainer.objectives.next_token import NextToken
 from trainer.spec.presets import PRESETS
 from trainer.step import Program
 
@@ -83,7 +83,8 @@ def test_a_packed_row_gives_each_documents_own_states_and_loss(options):
     batch = {"inputs": TOKENS, "targets": targets, "segments": SEGMENTS, "positions": POSITIONS}
 
     with jax.set_mesh(mesh_of()):
-        loss, tokens, _ = nnx.jit(next_token_loss)(model, batch)
+        objective = NextToken(make_recipe())
+        loss, tokens = nnx.jit(objective.totals)(model, batch).loss, objective.count(batch)
 
     np.testing.assert_allclose(hidden_of(model, TOKENS)[:12], hidden, atol=1e-4)
     assert tokens == 12
@@ -124,10 +125,14 @@ def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
         mean = jax.value_and_grad(lambda *pair: likelihoods(*pair, targets, vocab).mean(), (0, 1))
         return jax.tree.leaves(jax.jit(mean)(hidden, table))
 
+    def untied(hidden, table, *others):
+        return log_likelihoods(hidden, table.T, *others, ("embed", "vocab"))
+
     expected = with_gradients(whole)
     with jax.set_mesh(mesh_of(**mesh)):
-        for found, wanted in zip(with_gradients(log_likelihoods), expected, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7)
+        for likelihoods in (log_likelihoods, untied):
+            for found, wanted in zip(with_gradients(likelihoods), expected, strict=True):
+                np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7)
 
 
 def test_the_step_never_holds_the_whole_logits():

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FIELDS = ("inputs", "targets", "segments", "positions")
+EXAMPLE_FIELDS = (*FIELDS, "trained")  # of post-training: whether each target counts
 
 # Each lane's state, by the lane's number as a string.
 Positions = dict[str, Any]
@@ -23,7 +24,8 @@ class HostBatch:
     fields: Mapping[str, NDArray[np.int32]]
     positions: Positions  # from which the next batch follows
     tallies: dict[str, Tallies] = field(default_factory=dict)  # of all that each lane has read, ahead of this
-    sources: list[list[int]] = field(default_factory=list)  # of each row's segments
+    sources: list[list[int]] = field(default_factory=list)  # of each row's segments or examples
+    examples: list[list[Any]] = field(default_factory=list)  # of each row, in post-training
 
     @property
     def is_empty(self) -> bool:
@@ -34,10 +36,11 @@ def joined(parts: Sequence[HostBatch]) -> HostBatch:
     if len(parts) == 1:
         return parts[0]
     return HostBatch(
-        {name: np.concatenate([part.fields[name] for part in parts]) for name in FIELDS},
+        {name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
         {lane: position for part in parts for lane, position in part.positions.items()},
         {lane: tallies for part in parts for lane, tallies in part.tallies.items()},
         [row for part in parts for row in part.sources],
+        [row for part in parts for row in part.examples],
     )
 
 

@@ -8,9 +8,10 @@ from trainer.data.storage import PYTHON_DOCS, DataFile, Storage
 from trainer.data.tfds import list_tfds_files
 from trainer.spec.data import Source
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.files import format_of, without_side_files
+from trainer.spec.files import PLAIN_TEMPLATE, format_of, without_side_files
 from trainer.spec.keys import dotted
 from trainer.spec.recipe import Recipe
+from trainer.spec.text_file import read_text
 from trainer.spec.user_code import code_files, split_function
 
 # By the source's key in the recipe, such as "data.sources.0". Plain values, to be sent and saved as JSON.
@@ -25,6 +26,9 @@ def build_catalog(recipe: Recipe, storage: Storage, saved: Catalog | None = None
             catalog[dotted(path)] = list(map(asdict, list_files(source, storage)))
         if source.transform:
             catalog[f"{dotted(path)}.transform"] = list(map(asdict, list_code(source.transform, storage)))
+    if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
+        read_text(Path(storage.locate(recipe.chat_template)))  # names a missing one
+        catalog["chat_template"] = [asdict(storage.describe(recipe.chat_template))]
     if saved:
         for key, files in catalog.items():
             _check_unchanged(key, saved[key], files)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from trainer.data.batch import Tallies
 from trainer.data.corpus import Corpus
+from trainer.data.examples import Example
 from trainer.data.formats.parquet import ParquetReader
 from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.manifest import read_manifest
@@ -19,6 +20,7 @@ from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.fields import MISSING, field_names, look_up, no_such_field, path_name
 from trainer.spec.files import format_of
 from trainer.spec.loader import is_url
+from trainer.spec.model import Model
 
 _FILES_SAMPLED, _RECORDS_SAMPLED = 8, 1000
 _MOST_BYTES_OF_IDS_CHECKED = 32 << 20
@@ -30,12 +32,7 @@ def survey(pipeline: Pipeline) -> list[str]:
     """On one process. Returns notes for the user."""
     recipe, tokenizer = pipeline.recipe, pipeline.tokenizer
     notes: list[str] = []
-    if pipeline.vocab_size < tokenizer.vocab_size:
-        raise RequestError(
-            f"model.vocab_size ({recipe.model.vocab_size}) is smaller than the tokenizer's "
-            f"{tokenizer.vocab_size} tokens.",
-            hint="Remove model.vocab_size, to take the tokenizer's size.",
-        )
+    check_vocabulary(recipe.model, tokenizer)
     training = pipeline.training_corpora()
     for key, corpus in (training | pipeline.held_out_corpora()).items():
         check_prepared(corpus, tokenizer)
@@ -46,6 +43,17 @@ def survey(pipeline: Pipeline) -> list[str]:
             None, [_overlap_note(key, corpus, pipeline), _division_note(key, corpus, recipe.lanes)]
         )
     return notes
+
+
+def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
+    if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
+        subject = f"The embedding of {model.origin}" if model.origin else "model.vocab_size"
+        raise RequestError(
+            f"{subject} ({model.vocab_size}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
+            hint="Use the model's own tokenizer."
+            if model.origin
+            else "Remove it, to take the tokenizer's size.",
+        )
 
 
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
@@ -118,7 +126,7 @@ def _read_the_start(corpus: Corpus) -> None:
     for file in files if is_small else files[:1]:
         reader = corpus.reader(_whole(file))
         for _, _, documents in corpus.documents(reader, None, Counter(), None if is_small else 1):
-            if isinstance(documents[0], str):
+            if isinstance(documents[0], str | Example):
                 return
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.examples import Example, ExampleMaker
 from trainer.data.formats import reader_for
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
@@ -41,11 +42,13 @@ from trainer.spec.fields import (
     no_such_field,
     parse_path,
 )
+from trainer.spec.post_training import CUT_OFF, IDENTICAL
 from trainer.spec.where import WhereError, parse_where
 
-Document = str | NDArray[np.int32]  # text, or token ids
+Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
 # read: records in the files. skipped: bad ones. The others count what is left after each stage:
 # transformed, passed (`where`), sampled, and documents (neither empty nor across the held-out split).
+# Post-training adds three.
 Tally = Counter[str]
 
 _USUAL_TEXT_FIELDS = ("text", "tokens", "input_ids")
@@ -65,6 +68,7 @@ class Corpus:
     seed: int
     vocab_size: int
     keeps: Callable[[Document], bool] | None = None  # this side of the held-out split
+    make_example: ExampleMaker | None = None
     _skips_logged: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -79,7 +83,7 @@ class Corpus:
         fields = frozenset(str(path[0]).partition(".")[0] for path in used if path)
         self._wanted = Wanted(
             text_field="text" if source.transform else source.text,
-            fields=None if source.transform else fields,
+            fields=None if source.transform or self.make_example else fields,
             whole_files=source.document == "file",
             skips=source.on_error == "skip",
         )
@@ -120,6 +124,10 @@ class Corpus:
         cause = next((cause for stage, cause in stages.items() if not tally[stage]), stages["documents"])
         cause = "it has no records" if not tally["read"] else cause
         cause = "every record that is left is bad" if tally["skipped"] and tally["sampled"] else cause
+        if tally[CUT_OFF]:
+            cause = f"data.sequence_length leaves no room for the answer in {tally[CUT_OFF]:,} examples"
+        elif tally[IDENTICAL]:
+            cause = f"chosen and rejected are the same in {tally[IDENTICAL]:,} pairs"
         return RequestError(
             f"{key} ({source.label}) holds no text to train on: {cause}.",
             hint=f"Records read: {tally['read']:,}. Mend that source, or remove it.",
@@ -168,7 +176,11 @@ class Corpus:
             if is_sampled and self._draw(reader, number, order) >= self._probability(record, reader) * 2**64:
                 continue
             tally["sampled"] += 1
-            document = self._document(record, reader)
+            document = (
+                self.make_example(record, tally) if self.make_example else self._document(record, reader)
+            )
+            if document is None:
+                continue
             is_blank = not len(document) or (isinstance(document, str) and document.isspace())
             if not is_blank and (self.keeps is None or self.keeps(document)):
                 documents.append(document)

@@ -15,12 +15,10 @@ from trainer.data.retrying import patiently, summary
 from trainer.data.storage import HUB_PREFIX, DataFile, remote_file
 from trainer.spec.data import Source
 from trainer.spec.errors import RequestError, WorkError, suggest
+from trainer.spec.origins import TOKEN_HINT
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _TIMEOUT_SECONDS = 60
-_TOKEN_HINT = (
-    "For a private or gated one, accept its terms on the Hub, and set HF_TOKEN where you run podctl."
-)
 
 
 def list_hub_files(source: Source) -> list[DataFile]:
@@ -38,7 +36,7 @@ def list_hub_files(source: Source) -> list[DataFile]:
         ):
             raise RequestError(
                 f"The data set {name} is not on the Hub, or is private or gated.",
-                hint=f"Check the name. {_TOKEN_HINT}",
+                hint=f"Check the name. {TOKEN_HINT}",
             ) from None
         if isinstance(error, ValueError | FileNotFoundError):
             raise RequestError(
@@ -101,9 +99,20 @@ def fetch_range(url: str, start: int, end: int) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def _address_of(url: str) -> str:
     """A pinned file's address needs no call to the Hub's API, which has the tighter rate limit."""
-    if pinned := re.fullmatch(r"([^@]+)@([^/]+)/(.+)", url.removeprefix(HUB_PREFIX)):
-        return hf_hub_url(pinned[1], pinned[3], repo_type="dataset", revision=unquote(pinned[2]))
+    if pinned := re.fullmatch(r"hf://(datasets/)?([^@]+)@([^/]+)/(.+)", url):
+        kind = "dataset" if pinned[1] else "model"
+        return hf_hub_url(pinned[2], pinned[4], repo_type=kind, revision=unquote(pinned[3]))
     return HfFileSystem().url(url)
+
+
+def is_absent(fault: Exception) -> bool:
+    """Of one file. A mirror's 404 may lack the Hub's own code for that."""
+    answers = [cause.response for cause in _causes(fault) if _has_response(cause)]
+    return any(
+        answer.status_code == httpx2.codes.NOT_FOUND
+        and answer.headers.get("X-Error-Code") in (None, "EntryNotFound")
+        for answer in answers
+    )
 
 
 def pause_for(fault: Exception) -> float | None:

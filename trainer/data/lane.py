@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.batch import FIELDS, HostBatch
+from trainer.data.batch import EXAMPLE_FIELDS, FIELDS, HostBatch
+from trainer.data.examples import Example
 from trainer.data.mixing import Mixer
 from trainer.data.packing import BLOCK_ROWS, Row, pack_block
 from trainer.data.segments import DealtSource
@@ -55,10 +56,12 @@ class Lane:
         key = (
             (source.corpus.seed, "rows", self._number, self._block["number"]) if source.is_shuffled else None
         )
-        return pack_block(self._mixer, self._block["limit"], data.sequence_length, data.max_segments, key)
+        return pack_block(self._mixer, self._block["limit"], source.row_length, data.max_segments, key)
 
 
-def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, length: int) -> Iterator[HostBatch]:
+def batches_of(
+    lanes: Mapping[int, Lane], rows_per_lane: int, length: int, *, of_examples: bool
+) -> Iterator[HostBatch]:
     """Endless: a lane that has ended gives rows of padding."""
     while True:
         rows: list[Row] = []
@@ -66,10 +69,11 @@ def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, length: int) -> It
             own = lane.next_rows(rows_per_lane)
             rows += own + [[]] * (rows_per_lane - len(own))
         yield HostBatch(
-            _fields_of(rows, length),
+            (_fields_of_examples if of_examples else _fields_of)(rows, length),
             {str(number): lane.position() for number, lane in lanes.items()},
             {str(number): lane.tallies() for number, lane in lanes.items()},
             [[item.source for item in row] for row in rows],
+            [[item.segment for item in row] for row in rows] if of_examples else [],
         )
 
 
@@ -79,6 +83,7 @@ def _fields_of(rows: list[Row], length: int) -> dict[str, NDArray[np.int32]]:
     for index, row in enumerate(rows):
         start = index * length
         for number, (size, _, _, ids) in enumerate(row, 1):
+            assert isinstance(ids, np.ndarray)
             span, start = slice(start, start + size), start + size
             inputs[span], targets[span], segments[span], positions[span] = (
                 ids[:-1],
@@ -87,3 +92,16 @@ def _fields_of(rows: list[Row], length: int) -> dict[str, NDArray[np.int32]]:
                 counting[:size],
             )
     return dict(zip(FIELDS, flat.reshape(len(FIELDS), len(rows), length), strict=True))
+
+
+def _fields_of_examples(rows: list[Row], length: int) -> dict[str, NDArray[np.int32]]:
+    stacked = np.zeros((len(EXAMPLE_FIELDS), len(rows), length), np.int32)
+    fields = dict(zip(EXAMPLE_FIELDS, stacked, strict=True))
+    for index, row in enumerate(rows):
+        start, segments = 0, fields["segments"][index]
+        for size, _, _, example in row:
+            assert isinstance(example, Example)
+            stacked[:, index, start : start + size] = example.fields
+            segments[start : start + size] += segments[start - 1] if start else 0
+            start += size
+    return fields

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trainer.data.batch import HostBatch, Positions
 from trainer.data.catalog import Catalog
 from trainer.data.corpus import Corpus, Document
+from trainer.data.examples import Example, ExampleMaker
 from trainer.data.lane import Lane, batches_of
 from trainer.data.segments import DealtSource
 from trainer.data.shares import stable_hash
@@ -75,20 +76,22 @@ class Pipeline:
     def _is_held_out(self, document: Document) -> bool:
         # By content and not by place, so that copies of a document fall on the same side.
         held_out = self.recipe.data.held_out
+        document = document.identity if isinstance(document, Example) else document
         content = document if isinstance(document, str) else document.tobytes().hex()
         return bool(held_out and held_out.fraction and stable_hash(content) < held_out.fraction * 2**64)
 
     def _corpora(
         self, prefix: str, sources: Sequence[Source], keeps: Callable[[Document], bool] | None
     ) -> dict[str, Corpus]:
-        corpora = {}
+        corpora, seed = {}, self.recipe.train.seed
+        maker = None if self.recipe.task == "pretrain" else ExampleMaker(self.recipe, self.tokenizer)
         for index, source in enumerate(sources):
             key = f"{prefix}.{index}"
             files = self.files_of(key)
             if prefix == TRAINING and self.layout > 1:
                 overlap = self.overlap(key, source)
                 files = [file for file in files if file.path not in overlap] or files
-            corpora[key] = Corpus(source, files, self.storage, self.recipe.train.seed, self.vocab_size, keeps)
+            corpora[key] = Corpus(source, files, self.storage, seed, self.vocab_size, keeps, maker)
         return corpora
 
     def _batches(
@@ -107,7 +110,13 @@ class Pipeline:
                 recipe, corpora, self.tokenizer, lanes, positions, is_held_out=is_held_out
             )
             return
-        deal = functools.partial(DealtSource, tokenizer=self.tokenizer, data=data, lanes=recipe.lanes)
+        deal = functools.partial(
+            DealtSource,
+            tokenizer=self.tokenizer,
+            data=data,
+            lanes=recipe.lanes,
+            row_length=recipe.input_length,
+        )
         sources = [
             deal(key, _for_evaluation(corpus), epochs=1, is_shuffled=False)
             if is_held_out
@@ -115,7 +124,12 @@ class Pipeline:
             for key, corpus in corpora.items()
         ]
         own = {lane: Lane(sources, lane, positions[str(lane)] if positions else None) for lane in lanes}
-        yield from batches_of(own, recipe.train.batch_size // recipe.lanes, data.sequence_length)
+        yield from batches_of(
+            own,
+            recipe.train.batch_size // recipe.lanes,
+            recipe.input_length,
+            of_examples=recipe.task != "pretrain",
+        )
 
 
 def _epochs_of(source: Source, data: Data) -> int | None:

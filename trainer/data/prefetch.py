@@ -17,6 +17,7 @@ from trainer.children import end_with_parent
 from trainer.data.batch import HostBatch, Positions, joined
 from trainer.data.pipeline import Pipeline
 from trainer.data.tokenizer import BYTES, load_tokenizer
+from trainer.pulse import offer_stacks
 from trainer.spec.errors import WorkError
 
 _BATCHES_AHEAD = 4
@@ -107,7 +108,9 @@ class _Dataset(grain.IterDataset):
 def _open(
     pipeline: Pipeline, revision: str | None, lanes: list[int], positions: Positions | None
 ) -> Iterator[HostBatch]:
-    tokenizer = load_tokenizer(pipeline.recipe.tokenizer, pipeline.storage, revision)
+    tokenizer = load_tokenizer(
+        pipeline.recipe.tokenizer, pipeline.storage, revision, pipeline.recipe.chat_template
+    )
     yield from dataclasses.replace(pipeline, tokenizer=tokenizer).training_batches(lanes, positions)
 
 
@@ -120,3 +123,4 @@ def _become_worker(index: int, count: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     end_with_parent()
+    offer_stacks()

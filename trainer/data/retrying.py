@@ -6,6 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from trainer.pulse import runner_folder
+from trainer.spec.events import EventWriter
+
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 900
@@ -28,6 +31,8 @@ def patiently(action: Callable[[], T], subject: str, pause_for: Callable[[Except
             # Jitter, or all hosts of a pod would come back at the same moment.
             pause = asked + backoff * _jitter.uniform(0.5, 1)
             _log.warning("%s: %s; trying again in %.1f s", subject, summary(fault), pause)
+            if folder := runner_folder():  # which would otherwise take a long pause for a hang
+                EventWriter(folder / "events.jsonl").emit("retry", seconds=pause, reason=summary(fault))
         time.sleep(pause)
         backoff = min(2 * backoff, _LONGEST_PAUSE)
 

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.corpus import Corpus, Document, Tally
+from trainer.data.examples import Example
 from trainer.data.formats.reader import Cursor
 from trainer.data.shares import Piece, deal, share_of, stable_hash
 from trainer.data.tokenizer import Tokenizer
 from trainer.spec.data import Data
 
 # One more id than it has (input, target) pairs: inputs are all but the last, and targets all but the first.
-Segment = NDArray[np.int32]
+Segment = NDArray[np.int32] | Example
 
 # Saved positions depend on this number. It bounds a window of long documents.
 _MOST_WINDOW_CHARACTERS = 8 << 20
@@ -37,6 +38,7 @@ class DealtSource:
     lanes: int
     epochs: int | None  # None: for ever
     is_shuffled: bool
+    row_length: int
 
     def __post_init__(self) -> None:
         self._shares = deal(self.corpus.files, self.lanes)
@@ -64,7 +66,8 @@ class SegmentStream:
 
     def __init__(self, source: DealtSource, lane: int, position: dict[str, Any] | None = None) -> None:
         self._source, self._lane = source, lane
-        self._length, self._trims = source.data.sequence_length, source.data.long_documents == "trim"
+        self._length = source.data.sequence_length
+        self._takes_one_segment = source.data.long_documents == "trim" or bool(source.corpus.make_example)
         position = position or {"window": {"epoch": 0, "piece": 0, "cursor": None, "tally": {}}}
         self._windows = self._read_windows(**position["window"])
         self._start = position["window"]
@@ -80,23 +83,24 @@ class SegmentStream:
 
     def advance(self) -> None:
         self._offset += self._length
-        if self._trims or self._offset >= len(self._documents[self._document]) - 1:
+        if self._takes_one_segment or self._offset >= len(self._documents[self._document]) - 1:
             self._document, self._offset = self._document + 1, 0
         self._find_head()
 
     def _find_head(self) -> None:
         if self._documents and self._document >= len(self._documents):
             self._next_window()
-        if self._documents:
-            self.head = self._documents[self._document][self._offset : self._offset + self._length + 1]
-        else:
-            self.head = None
+        document = self._documents[self._document] if self._documents else None
+        if isinstance(document, np.ndarray):
+            document = document[self._offset : self._offset + self._length + 1]
+        self.head = document
 
     def _next_window(self) -> None:
+        documents: list[Any]
         self._start, documents = next(self._windows)
         start, source, self.epoch = self._start, self._source, self._start["epoch"]
         documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
-        self._documents = source.tokenizer.framed(documents)
+        self._documents = documents if source.corpus.make_example else [*source.tokenizer.framed(documents)]
         self._document = self._offset = 0
 
     def _read_windows(

@@ -16,7 +16,7 @@ from trainer.spec.files import compression_of, match_files
 from trainer.spec.loader import is_url
 
 PYTHON_DOCS = "builtin:python-docs.jsonl"
-HUB_PREFIX = "hf://datasets/"
+HUB_SCHEME, HUB_PREFIX = "hf://", "hf://datasets/"  # of models, and of data sets
 BUCKET_PREFIXES = ("gs://", "gcs://")
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SAMPLE_BYTES = 64 * 1024
@@ -131,8 +131,18 @@ def _describe_url(url: str) -> DataFile:
     return _listed(url, _remotely(url, lambda: filesystem.info(path)))
 
 
+def size_of_url(url: str) -> int | None:
+    filesystem, path = filesystem_of(url)
+    return _remotely(url, lambda: filesystem.size(path) if filesystem.isfile(path) else None)
+
+
+def read_range(url: str, start: int, end: int) -> bytes:
+    """Those bytes, or at least the first of them."""
+    return _fetcher(url)(start, end)
+
+
 def _fetcher(url: str) -> Fetch:
-    if url.startswith(HUB_PREFIX):
+    if url.startswith(HUB_SCHEME):
         from trainer.data.hub import fetch_range
 
         return lambda start, end: _remotely(url, lambda: fetch_range(url, start, end))
@@ -149,7 +159,7 @@ def _remotely(url: str, action: Any) -> Any:
 
 
 def _pause_for(url: str, fault: Exception) -> float | None:
-    if url.startswith(HUB_PREFIX):
+    if url.startswith(HUB_SCHEME):
         from trainer.data.hub import pause_for
 
         return pause_for(fault)
@@ -163,5 +173,5 @@ def _pause_for(url: str, fault: Exception) -> float | None:
 
 def _unreachable(path: str, error: Exception) -> WorkError:
     reason = "it is gone" if isinstance(error, FileNotFoundError) else summary(error)
-    access = "A gated data set needs HF_TOKEN." if path.startswith(HUB_PREFIX) else "Then resume the run."
+    access = "A gated one needs HF_TOKEN." if path.startswith(HUB_SCHEME) else "Then resume the run."
     return WorkError(f"Cannot read {path}: {reason}.", hint=f"Check that the workers can reach it. {access}")

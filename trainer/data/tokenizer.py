@@ -1,41 +1,74 @@
 """Byte, Hugging Face and SentencePiece tokenizers behind one small type."""
 
 import functools
-import hashlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from trainer.data.retrying import patiently, summary
 from trainer.data.storage import Storage
+from trainer.data.tokenizer_files import TokenizerFiles, fetch_tokenizer
 from trainer.spec.errors import RequestError
-from trainer.spec.files import BYTE_VOCABULARY, TOKENIZER_CONFIG, TOKENIZER_FILES, find_tokenizer
-from trainer.spec.loader import is_local_tokenizer
+from trainer.spec.files import (
+    BYTE_VOCABULARY,
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    PLAIN_TEMPLATE,
+    TOKENIZER_CONFIG,
+)
+from trainer.spec.text_file import read_text
 
 Ids = NDArray[np.integer]
+Encode = Callable[[list[str]], Sequence[Ids]]
 
+MOST_STOP_IDS = 8
+BYTE_MARKS = {"<pad>": 256, "<s>": 257, "</s>": 258}
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_PLAIN = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    encode: Callable[[list[str]], Sequence[Ids]]  # adds no special tokens
+    encode: Encode  # adds no special tokens, and takes their spellings for text
+    encode_marked: Encode  # takes a special token's spelling for that token, as a chat template needs
     decode: Callable[[list[int]], str]
     vocab_size: int
     start_id: int
     end_id: int
+    leading_ids: tuple[int, ...]  # what it puts before a text of its own accord
+    marks: Mapping[int, str]  # the special tokens
+    named_marks: Mapping[str, str]  # such as `eos_token`
+    chat_template: str | None
+    stop_ids: tuple[int, ...]  # by its files' own word
     digest: str  # of the file: the same wherever that was found
     revision: str | None = None  # the Hub commit, or a local file's digest
+    files: TokenizerFiles | None = None
 
-    def framed(self, documents: Sequence[str | Ids]) -> list[NDArray[np.int32]]:
-        """Each document's ids between a start and an end token. Given ids may already have either."""
+    def text_of(self, ids: Sequence[int]) -> str:
+        """A model may have more rows than its tokenizer has tokens."""
+        return self.decode([token for token in ids if token < self.vocab_size])
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """With the special tokens, which `decode` may leave out."""
+        runs = itertools.groupby(ids, self.marks.__contains__)
+        return "".join(
+            "".join(map(self.marks.__getitem__, run)) if is_mark else self.text_of(list(run))
+            for is_mark, run in runs
+        )
+
+    def framed(self, documents: Sequence[Any]) -> list[NDArray[np.int32]]:
+        """Each document, of text or of ids, between a start and an end token. Ids may have either."""
         encoded = iter(self.encode([document for document in documents if isinstance(document, str)]))
         bodies = [next(encoded) if isinstance(one, str) else self._unframed(one) for one in documents]
         start, end = np.array([self.start_id]), np.array([self.end_id])
@@ -49,41 +82,63 @@ class Tokenizer:
         return ids[:-1] if len(ids) and ids[-1] == self.end_id else ids
 
 
-# 256 is kept for padding.
+def _with_marks(encode: Encode, marks: Mapping[str, int], texts: list[str]) -> list[Ids]:
+    pattern = f"({'|'.join(map(re.escape, sorted(marks, key=len, reverse=True))) or '(?!)'})"
+
+    def encode_one(text: str) -> Ids:
+        parts = enumerate(re.split(pattern, text))
+        return np.concatenate([np.array([marks[part]]) if n % 2 else encode([part])[0] for n, part in parts])
+
+    return list(map(encode_one, texts))
+
+
+def _encode_bytes(texts: list[str]) -> list[Ids]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
 BYTES = Tokenizer(
-    encode=lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
+    encode=_encode_bytes,
+    encode_marked=functools.partial(_with_marks, _encode_bytes, BYTE_MARKS),
     decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
     vocab_size=BYTE_VOCABULARY,
     start_id=257,
     end_id=258,
+    leading_ids=(257,),
+    marks={token: text for text, token in BYTE_MARKS.items()},
+    named_marks=dict(zip(("pad_token", "bos_token", "eos_token"), BYTE_MARKS, strict=True)),
+    chat_template=_PLAIN,
+    stop_ids=(258,),
     digest="bytes",
 )
 
 
-def load_tokenizer(name: str, storage: Storage, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str, storage: Storage, revision: str | None = None, chat_template: str | None = None
+) -> Tokenizer:
     """Load a resolved recipe's tokenizer. With `revision`, load exactly that one or fail."""
-    if name == "bytes":
-        return BYTES
-    is_local = is_local_tokenizer(name)
-    path = find_tokenizer(storage.locate(name)) if is_local else _download(name, revision)
-    if path is None:
-        raise RequestError(
-            f"There is no tokenizer at {name}.",
-            hint="Name a tokenizer.json, a SentencePiece .model, or the folder of one.",
-        )
-    content = path.read_bytes()
-    digest = hashlib.sha256(content).hexdigest()
-    if is_local and revision not in (None, digest):
-        raise RequestError(
-            f"The tokenizer {name} changed since the run started.", hint="Put it back as it was."
-        )
-    config_path = path.with_name(TOKENIZER_CONFIG)
+    tokenizer = BYTES if name == "bytes" else _open(name, fetch_tokenizer(name, storage, revision))
+    if chat_template is None:
+        return tokenizer
+    text = _PLAIN if chat_template == PLAIN_TEMPLATE else read_text(Path(storage.locate(chat_template)))
+    # Jinja drops only one line break at the end, and an editor may leave more.
+    return replace(tokenizer, chat_template=re.sub(r"\n\s*\Z", "\n", text))
+
+
+def _open(name: str, files: TokenizerFiles) -> Tokenizer:
     try:
-        config: dict[str, Any] = dict(json.loads(config_path.read_bytes())) if config_path.exists() else {}
-        load = _sentencepiece if path.suffix.lower() == ".model" else _hugging_face
-        encode, decode, vocabulary, own_start, own_end = load(content)
-        start_id = _named_id(config, "bos_token", vocabulary, own_start)
-        end_id = _named_id(config, "eos_token", vocabulary, own_end)
+        config, generation = (
+            dict(json.loads(files.beside.get(each, b"{}"))) for each in (TOKENIZER_CONFIG, GENERATION_CONFIG)
+        )
+        named = {
+            key: _spelling(value)
+            for key, value in config.items()
+            if key.endswith("_token") and _spelling(value)
+        }
+        own = (_sentencepiece if files.name.lower().endswith(".model") else _hugging_face)(files.content)
+        start_id = own.vocabulary.get(named["bos_token"]) if "bos_token" in named else own.start_id
+        end_id = own.vocabulary.get(named["eos_token"]) if "eos_token" in named else own.end_id
+        stop_ids = np.ravel(generation.get("eos_token_id") or []).astype(int).tolist()
+        template = files.beside.get(CHAT_TEMPLATE, b"").decode("utf-8-sig") or _template_in(config)
     except Exception as error:  # Both libraries raise plain Exceptions.
         raise RequestError(f"Cannot load the tokenizer {name}: {error}") from None
     if end_id is None:
@@ -91,60 +146,79 @@ def load_tokenizer(name: str, storage: Storage, revision: str | None = None) -> 
             f"The tokenizer {name} has no end-of-text token.",
             hint=f"Name one as eos_token in a {TOKENIZER_CONFIG} beside it.",
         )
+    special = {*own.special_ids, start_id, end_id}
+    marks = {token: text for text, token in own.vocabulary.items() if token in special}
     return Tokenizer(
-        encode,
-        decode,
-        vocab_size=max(vocabulary.values()) + 1,
+        own.encode,
+        own.encode_marked,
+        own.decode,
+        vocab_size=max(own.vocabulary.values()) + 1,
         start_id=end_id if start_id is None else start_id,
         end_id=end_id,
-        digest=digest,
-        revision=digest if is_local else path.parent.name,
+        leading_ids=own.leading_ids,
+        marks=marks,
+        named_marks={"eos_token": marks[end_id]}
+        | ({} if start_id is None else {"bos_token": marks[start_id]})
+        | named,
+        chat_template=template,
+        stop_ids=(end_id, *stop_ids),
+        digest=files.digest,
+        revision=files.commit or files.digest,
+        files=files,
     )
 
 
-def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download, utils
+def _spelling(named: Any) -> str:
+    text = named.get("content") if isinstance(named, dict) else named
+    return text if isinstance(text, str) else ""
 
-    from trainer.data.hub import pause_at_start
 
-    def fetch(filename: str, commit: str | None) -> Path | None:
-        try:
-            download = functools.partial(hf_hub_download, name, filename, revision=commit)
-            return Path(patiently(download, name, pause_at_start))
-        except errors.RemoteEntryNotFoundError:
-            return None
-
-    utils.disable_progress_bars()
-    try:
-        if path := next(filter(None, (fetch(filename, revision) for filename in TOKENIZER_FILES)), None):
-            fetch(TOKENIZER_CONFIG, path.parent.name)
-            return path
-        reason = f"it has none of {', '.join(TOKENIZER_FILES)}"
-    except Exception as error:  # The HTTP client's errors share no base class with the others.
-        reason = summary(error).rstrip(".")
-    raise RequestError(
-        f"Cannot fetch the tokenizer '{name}' from the Hub: {reason}.",
-        hint="Check the name, and that the workers can reach the Hub. A gated one needs HF_TOKEN.",
+def _template_in(config: dict[str, Any]) -> str | None:
+    given = config.get("chat_template")
+    return (
+        {each["name"]: each["template"] for each in given}.get("default")
+        if isinstance(given, list)
+        else given
     )
 
 
-# encode, decode, the vocabulary, and the start and end tokens that the file itself suggests
-_Loaded = tuple[Any, Any, dict[str, int], int | None, int | None]
+class _Loaded(NamedTuple):
+    encode: Encode
+    encode_marked: Encode
+    decode: Callable[[list[int]], str]
+    vocabulary: dict[str, int]
+    special_ids: list[int]
+    leading_ids: tuple[int, ...]
+    start_id: int | None  # as the file itself suggests, like the next
+    end_id: int | None
 
 
 def _hugging_face(content: bytes) -> _Loaded:
     compiled = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig")).compile()
     vocabulary = compiled.get_vocab()
 
-    def encode(texts: list[str]) -> list[NDArray[Any]]:
-        # A document that spells out a special token must not become that token.
+    def encode(texts: list[str], *, marks_are_text: bool = True, is_framed: bool = False) -> list[Any]:
         encodings = compiled.encode_batch(
-            texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
+            texts,
+            add_special_tokens=is_framed,
+            encode_special_tokens=marks_are_text,
+            padding=None,
+            truncation=None,
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
-    end_id = next((vocabulary[token] for token in _USUAL_END_TOKENS if token in vocabulary), None)
-    return encode, functools.partial(compiled.decode, skip_special_tokens=False), vocabulary, None, end_id
+    special = [token for token, added in compiled.added_tokens.items() if added.special]
+    bare, framed = (encode(["a"], is_framed=is_framed)[0].tolist() for is_framed in (False, True))
+    return _Loaded(
+        encode,
+        functools.partial(encode, marks_are_text=False),
+        functools.partial(compiled.decode, skip_special_tokens=False),
+        vocabulary,
+        special,
+        leading_ids=tuple(itertools.takewhile(lambda token: [token] != bare[:1], framed)),
+        start_id=None,
+        end_id=next((vocabulary[token] for token in _USUAL_END_TOKENS if token in vocabulary), None),
+    )
 
 
 def _sentencepiece(content: bytes) -> _Loaded:
@@ -152,16 +226,12 @@ def _sentencepiece(content: bytes) -> _Loaded:
 
     model = sentencepiece.SentencePieceProcessor(model_proto=content)
     vocabulary = {model.id_to_piece(index): index for index in range(model.get_piece_size())}
+    marks = {text: token for text, token in vocabulary.items() if model.is_control(token)}
     start_id, end_id = (None if found < 0 else found for found in (model.bos_id(), model.eos_id()))
 
     def encode(texts: list[str]) -> list[Ids]:
         return [np.array(ids, np.int32) for ids in model.encode(texts)]
 
-    return encode, model.decode, vocabulary, start_id, end_id
-
-
-def _named_id(
-    config: dict[str, Any], key: str, vocabulary: dict[str, int], default: int | None
-) -> int | None:
-    named = config.get(key)
-    return vocabulary.get(named["content"] if isinstance(named, dict) else named) if named else default
+    leading = () if start_id is None else (start_id,)
+    marked = functools.partial(_with_marks, encode, marks)
+    return _Loaded(encode, marked, model.decode, vocabulary, [*marks.values()], leading, start_id, end_id)

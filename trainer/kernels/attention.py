@@ -28,14 +28,15 @@ def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
 
     Key head i serves the i-th run of heads / kv_heads query heads. spans: [batch, queries, 2].
     """
-    batch, queries, _, dim = q.shape
-    grouped = q.reshape(batch, queries, k.shape[2], -1, dim)
-    scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k, preferred_element_type=jnp.float32) * dim**-0.5
+    batch, queries, heads, dim = q.shape
+    # All the queries that a key head serves are rows of one matrix, so that no scores have to be transposed.
+    rows = q.swapaxes(1, 2).reshape(batch, k.shape[2], -1, dim)
+    scores = jnp.einsum("bkrd,bskd->bkrs", rows, k, preferred_element_type=jnp.float32) * dim**-0.5
     key = jnp.arange(k.shape[1])
     visible = (spans[..., :1] <= key) & (key <= spans[..., 1:])
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-    attended = jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v)
-    return checkpoint_name(attended.reshape(q.shape), ATTENDED)
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores.reshape(batch, heads, queries, -1), -jnp.inf))
+    attended = jnp.einsum("bkrs,bskd->bkrd", weights.reshape(scores.shape).astype(v.dtype), v)
+    return checkpoint_name(attended.reshape(batch, heads, queries, dim).swapaxes(1, 2), ATTENDED)
 
 
 def attend(kernel: AttentionKernel, q: Array, k: Array, v: Array, spans: Array) -> Array:

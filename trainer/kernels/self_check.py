@@ -1,7 +1,7 @@
 """Compare each Pallas kernel with its twin on the very device, before a run trusts it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,36 +16,50 @@ from trainer.spec.errors import WorkError
 from trainer.spec.recipe import Recipe
 
 # Of the error's norm over the answer's. A TPU rounds even float32 operands to bfloat16, which gives 0.005.
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 _LONGEST_ROW = 1536  # three of the largest blocks, so that some are skipped
 _WIDEST_MATRIX = 2048
 
 
 def check_kernels(kernels: Kernels, recipe: Recipe) -> list[str]:
     """Returns a line for each kernel that it compared."""
-    model, lines = recipe.model, []
+    lines = []
+    for key, error in kernel_errors(kernels, recipe):
+        name = key.replace("_", " ")
+        if not error <= TOLERANCE:  # also if it is NaN
+            raise WorkError(
+                f"The Pallas {name} kernel disagrees with its plain twin on this "
+                f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, above {TOLERANCE}.",
+                hint=f"Nothing was trained. Pass --set model.{key}=reference, and please report this.",
+            )
+        lines.append(f"the Pallas {name} kernel agrees with its twin to {error:.1e}")
+    return lines
+
+
+def kernel_errors(kernels: Kernels, recipe: Recipe) -> Iterator[tuple[str, float]]:
+    """Of each Pallas kernel among them, by its key in the recipe."""
+    model = recipe.model
     if kernels.attention is not reference_attention:
-        length = min(recipe.data.sequence_length, _LONGEST_ROW)
+        length = min(recipe.row_length, _LONGEST_ROW)
         segments = np.digitize(np.arange(length), [length // 7, length * 5 // 8])[None]
         spans = visible_spans(jnp.asarray(segments), model.sliding_window)
         heads = min(model.heads // model.kv_heads, 2) * 2
         shapes = [(1, length, count, model.head_dim) for count in (heads, 2, 2)]
         pair = [lambda q, k, v, f=f: f(q, k, v, spans) for f in (kernels.attention, reference_attention)]
-        lines.append(_compare("attention", "attention", pair, shapes, recipe))
+        yield "attention", _error(pair, shapes, recipe)
     if kernels.grouped_matmul is not reference_grouped_matmul:
         inner, outer = min(model.dim, _WIDEST_MATRIX), min(model.ffn_dim, _WIDEST_MATRIX)
         both = (kernels.grouped_matmul, reference_grouped_matmul)
         pair = [functools.partial(_with_an_idle_group, kernel) for kernel in both]
         shapes = [(4 * 128, inner), (3, inner, outer)]  # type: ignore[list-item]
-        lines.append(_compare("grouped matmul", "grouped_matmul", pair, shapes, recipe))
-    return lines
+        yield "grouped_matmul", _error(pair, shapes, recipe)
 
 
 def _with_an_idle_group(multiply: GroupedMatmul, x: Array, matrices: Array) -> Array:
     return multiply(x, matrices, Tiles(jnp.array([0, 0, 0, 2]), jnp.array(4)))
 
 
-def _compare(name: str, key: str, pair: list[Any], shapes: list[Any], recipe: Recipe) -> str:
+def _error(pair: list[Any], shapes: list[Any], recipe: Recipe) -> float:
     chance, (kernel, twin) = np.random.default_rng(0), pair
     inputs = [chance.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
     found = _result_and_gradients(kernel, inputs)
@@ -53,14 +67,7 @@ def _compare(name: str, key: str, pair: list[Any], shapes: list[Any], recipe: Re
         expected = _result_and_gradients(twin, [array.astype(np.float32) for array in inputs])
     # A row of one token has no gradient to its query, hence the floor.
     norm = np.linalg.norm
-    error = np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in zip(found, expected, strict=True)])
-    if not error <= _TOLERANCE:  # also if it is NaN
-        raise WorkError(
-            f"The Pallas {name} kernel disagrees with its plain twin on this "
-            f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, and {_TOLERANCE} is allowed.",
-            hint=f"Nothing was trained. Pass --set model.{key}=reference to go on, and please report this.",
-        )
-    return f"the Pallas {name} kernel agrees with its twin to {error:.1e}"
+    return float(np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in zip(found, expected, strict=True)]))
 
 
 def _result_and_gradients(function: Callable[..., Array], inputs: list[Any]) -> list[Any]:

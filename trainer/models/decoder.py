@@ -1,23 +1,28 @@
 """One decoder for every model. Its layers are scanned, so compile time does not grow with depth."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax import checkpoint_policies as policies
 
-from trainer.kernels.attention import visible_spans
+from trainer.kernels.attention import attend, visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import ATTENDED
 from trainer.models.exchange import PRODUCT
 from trainer.models.experts import MixtureOfExperts
-from trainer.models.layers import INIT_STD, Attention, RMSNorm, SwiGLU, weight
+from trainer.models.layers import INIT_STD, Attention, Projections, RMSNorm, SwiGLU, weight
 from trainer.models.likelihood import log_likelihoods
 from trainer.models.routing import RouterTotals
 from trainer.sharding import Axes, constrain
 from trainer.spec.layout import padded_vocabulary
-from trainer.spec.recipe import Model
+from trainer.spec.model import Model
+from trainer.spec.post_training import Lora
+from trainer.spec.recipe import Recipe
 
 _SAVED_BY_REMAT = {
     "dots": policies.save_from_both_policies(
@@ -27,14 +32,32 @@ _SAVED_BY_REMAT = {
     "full": policies.nothing_saveable,
 }
 
+# (memory, the layer's number, queries, keys, values) -> (what the queries attend to, memory)
+Attend = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
+
+
+class Parts(NamedTuple):
+    """What a task adds to a model, or does without."""
+
+    lora: Lora | None = None
+    has_head: bool = False  # which gives each token a number: a reward, or a value
+    writes: bool = True
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Parts":
+        return cls(recipe.lora, recipe.task in ("reward", "ppo"), recipe.task != "reward")
+
+
+PLAIN, SCORER = Parts(), Parts(has_head=True, writes=False)
+
 
 class Layer(nnx.Module):
-    def __init__(self, sizes: Model, kernels: Kernels, rngs: nnx.Rngs) -> None:
+    def __init__(self, sizes: Model, kernels: Kernels, lora: Lora | None, rngs: nnx.Rngs) -> None:
         # Keeps the residual stream's variance at the start independent of depth.
         output_std = INIT_STD / (2 * sizes.layers) ** 0.5
         self.is_parallel = sizes.parallel_block
         self.attention_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.attention = Attention(sizes, kernels.attention, output_std, rngs)
+        self.attention = Attention(sizes, output_std, rngs)
         if not self.is_parallel:
             self.feed_forward_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
         self.feed_forward = (
@@ -42,56 +65,95 @@ class Layer(nnx.Module):
             if sizes.experts
             else SwiGLU(sizes.dim, sizes.ffn_dim, output_std, rngs)
         )
+        for part in (self.attention, getattr(self.feed_forward, "shared", self.feed_forward)):
+            if lora and isinstance(part, Projections):
+                part.add_adapters(lora, rngs)
 
     def __call__(
-        self, x: Array, spans: Array, positions: Array, is_real: Array
-    ) -> tuple[Array, RouterTotals | None]:
+        self, x: Array, positions: Array, is_real: Array, attend: Callable[..., tuple[Array, Any]]
+    ) -> tuple[tuple[Array, Any], RouterTotals | None]:
         normed = self.attention_norm(x)
-        x = x + self.attention(normed, spans, positions)
+        attended, memory = attend(*self.attention.to_heads(normed, positions))
+        x = x + self.attention.from_heads(attended)
         if not self.is_parallel:
             normed = self.feed_forward_norm(x)
         if isinstance(self.feed_forward, SwiGLU):
-            return x + self.feed_forward(normed), None
+            return (x + self.feed_forward(normed), memory), None
         mixed, totals = self.feed_forward(normed, is_real)
-        return x + mixed, totals
+        return (x + mixed, memory), totals
 
 
 class Decoder(nnx.Module):
-    def __init__(self, sizes: Model, vocab_size: int, kernels: Kernels, dtype: Any, key: Array) -> None:
-        self.sizes, self.vocab_size, self.dtype = sizes, vocab_size, dtype
+    def __init__(
+        self, sizes: Model, vocab_size: int, kernels: Kernels, dtype: Any, key: Array, parts: Parts = PLAIN
+    ) -> None:
+        self.sizes, self.vocab_size, self.dtype, self.kernel = sizes, vocab_size, dtype, kernels.attention
         padded_vocab = padded_vocabulary(vocab_size)
         rngs = nnx.Rngs(params=key)
         self.embedding = weight(rngs, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        self.layers = nnx.vmap(lambda layer_key: Layer(sizes, kernels, nnx.Rngs(params=layer_key)))(
+        self.layers = nnx.vmap(lambda own: Layer(sizes, kernels, parts.lora, nnx.Rngs(params=own)))(
             jax.random.split(rngs.params(), sizes.layers)
         )
         self.final_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        if not sizes.tied_embeddings:
+        if parts.writes and not sizes.tied_embeddings:
             self.unembedding = weight(rngs, (sizes.dim, padded_vocab), ("embed", "vocab"))
+        if parts.has_head:
+            self.head = nnx.Param(jnp.zeros(sizes.dim), axes=(None,))
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
         """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
-        spans = visible_spans(segments, self.sizes.sliding_window)
-        tokens, spans, positions, is_real = (
-            constrain(array, "batch", "length") for array in (tokens, spans, positions, segments > 0)
+        within_rows = self.attention_within(segments)
+        hidden, _, routers = self.run(
+            tokens, positions, segments > 0, lambda memory, _, *heads: (within_rows(*heads), memory)
         )
+        return hidden, routers
+
+    def attention_within(self, segments: Array) -> Callable[[Array, Array, Array], Array]:
+        spans = constrain(visible_spans(segments, self.sizes.sliding_window), "batch", "length")
+        return lambda q, k, v: attend(self.kernel, q, k, v, spans)
+
+    def embed(self, tokens: Array) -> Array:
         # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
-        x = constrain(self.embedding[...], "vocab", None)[tokens].astype(self.dtype)
+        return constrain(self.embedding[...], "vocab", None)[tokens].astype(self.dtype)
+
+    def run(
+        self, tokens: Array, positions: Array, is_real: Array, attend: Attend, memory: Any = None
+    ) -> tuple[Array, Any, RouterTotals | None]:
+        tokens, positions, is_real = (
+            constrain(each, "batch", "length") for each in (tokens, positions, is_real)
+        )
+        x = self.embed(tokens)
         structure, stacked = nnx.split(self.layers)
 
-        def apply_layer(x: Array, weights: Any) -> tuple[Array, RouterTotals | None]:
-            return nnx.merge(structure, weights)(x, spans, positions, is_real)
+        def apply_layer(carried: tuple[Array, Any], layer: tuple[Any, Array]) -> Any:
+            (x, memory), (weights, number) = carried, layer
+            return nnx.merge(structure, weights)(
+                x, positions, is_real, functools.partial(attend, memory, number)
+            )
 
         body: Any = apply_layer
         if self.sizes.remat != "none":
             body = jax.checkpoint(apply_layer, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
-        x, routers = jax.lax.scan(body, constrain(x, "batch", "length", None), stacked)
-        return self.final_norm(x), routers
+        (x, memory), routers = jax.lax.scan(
+            body, (constrain(x, "batch", "length", None), memory), (stacked, jnp.arange(self.sizes.layers))
+        )
+        return self.final_norm(x), memory, routers
 
     def log_likelihoods(self, hidden: Array, targets: Array) -> Array:
         """Of each target after its hidden state: [batch, time], float32."""
+        table = self.embedding if self.sizes.tied_embeddings else self.unembedding
+        return log_likelihoods(hidden, table[...], targets, self.vocab_size, table.axes)
+
+    def logits(self, hidden: Array) -> Array:
+        """Whole, and so only for a few tokens: [..., dim] -> [..., padded vocabulary], float32."""
         table = self.embedding[...] if self.sizes.tied_embeddings else self.unembedding[...].T
-        return log_likelihoods(hidden, table, targets, self.vocab_size)
+        table = table.astype(hidden.dtype)
+        logits = jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+        return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)
+
+    def scores(self, hidden: Array) -> Array:
+        """The head's: [batch, time], float32."""
+        return (hidden.astype(jnp.float32) * self.head[...]).sum(axis=-1)
 
 
 def weight_axes(model: Decoder) -> dict[str, Any]:

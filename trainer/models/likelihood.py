@@ -11,27 +11,39 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.kernels.lowering import pad_to_multiple
-from trainer.sharding import gather_along, mesh_axes, per_device
+from trainer.models.layers import product
+from trainer.sharding import Axes, gather_along, mesh_axes, per_device
 from trainer.spec.layout import vocabulary_stretch
 
 _NEVER = -1e30  # finite, because a stretch may be all padding
 
 
-def log_likelihoods(hidden: Array, table: Array, targets: Array, vocab_size: int) -> Array:
-    """hidden: [batch, time, dim]. table: [padded vocabulary, dim]. targets and the result: [batch, time]."""
+def log_likelihoods(
+    hidden: Array, table: Array, targets: Array, vocab_size: int, axes: Axes = ("vocab", "embed")
+) -> Array:
+    """hidden: [batch, time, dim]. targets and the result: [batch, time].
+
+    The table's `axes` are "vocab" and "embed" in either order, which spares transposing it and its gradient.
+    """
+    along = axes.index("vocab")
+
+    def logits_of(hidden: Array, matrix: Array) -> Array:
+        if along == 1:
+            return product(hidden, matrix, jnp.float32)
+        return jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
 
     def on_device(hidden: Array, table: Array, targets: Array) -> tuple[Array, Array]:
-        held, dtype = len(table), hidden.dtype
+        held, dtype = table.shape[along], hidden.dtype
         width = vocabulary_stretch(held, hidden.shape[-1])
         first = held * jax.lax.axis_index(mesh_axes("vocab")) if mesh_axes("vocab") else 0
         end = jnp.minimum(first + held, vocab_size)
-        stretches = pad_to_multiple(table.astype(dtype), 0, width).reshape(-1, width, table.shape[1])
+        cut = (*table.shape[:along], -1, width, *table.shape[along + 1 :])
+        stretches = pad_to_multiple(table.astype(dtype), along, width).reshape(cut).swapaxes(0, along)
         wide = hidden.astype(jnp.float32)  # so that its gradient is summed in float32
 
         def score(_: None, stretch: Any) -> tuple[None, tuple[Array, Array]]:
             shard, ids = stretch
-            matrix = gather_along("embed", shard, 1)
-            logits = jnp.einsum("btd,vd->btv", wide.astype(dtype), matrix, preferred_element_type=jnp.float32)
+            logits = logits_of(wide.astype(dtype), gather_along("embed", shard, 1 - along))
             # A masked sum and not a gather, whose gradient would be a slow scatter.
             of_target = jnp.where((targets[..., None] == ids) & (ids < end), logits, 0).sum(axis=-1)
             return None, (jax.nn.logsumexp(jnp.where(ids < end, logits, _NEVER), axis=-1), of_target)
@@ -41,7 +53,7 @@ def log_likelihoods(hidden: Array, table: Array, targets: Array, vocab_size: int
         return jax.nn.logsumexp(sums, axis=0, keepdims=True), of_target.sum(axis=0, keepdims=True)
 
     tokens, by_shard = ("batch", "length"), ("vocab", "batch", "length")
-    sums, of_target = per_device(on_device, [tokens, ("vocab", "embed"), tokens], [by_shard, by_shard])(
+    sums, of_target = per_device(on_device, [tokens, axes, tokens], [by_shard, by_shard])(
         hidden, table, targets
     )
     return of_target.sum(axis=0) - jax.nn.logsumexp(sums, axis=0)

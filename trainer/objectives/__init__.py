@@ -1,14 +1,16 @@
-"""What a task trains for. The loop and the step know an objective only by this signature."""
+"""What a task trains for. The loop and the step know it only as an `Objective`."""
 
-from collections.abc import Callable, Mapping
-
-from jax import Array
-
-from trainer.models.decoder import Decoder
-from trainer.objectives.pretrain import next_token_loss
-from trainer.objectives.totals import Totals
-
-Objective = Callable[[Decoder, Mapping[str, Array]], Totals]
+from trainer.objectives.next_token import Answers, NextToken
+from trainer.objectives.objective import Objective
+from trainer.objectives.policy import Grpo, Ppo
+from trainer.objectives.preference import BradleyTerry, Dpo
 
 # By the recipe's `task`.
-OBJECTIVES: dict[str, Objective] = {"pretrain": next_token_loss}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "pretrain": NextToken,
+    "sft": Answers,
+    "dpo": Dpo,
+    "reward": BradleyTerry,
+    "ppo": Ppo,
+    "grpo": Grpo,
+}

@@ -16,14 +16,16 @@ from trainer.step import Program
 def compile_step(work: Workload) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
     program = Program(work.recipe, work.vocab_size, build_mesh(work.mesh, devices))
+    state = program.abstract_state
     known = {
         "limit": devices[0].device_memory_bytes_limit,
-        "weights": _bytes_per_device(program.abstract_state["weights"]),
-        "optimizer": _bytes_per_device(program.abstract_state["optimizer"]),
+        "weights": _bytes_per_device({name: tree for name, tree in state.items() if name != "optimizer"}),
+        "optimizer": _bytes_per_device(state["optimizer"]),
         "jax": jax.__version__,
     }
     try:
         compiled = program.compile_train_step()
+        sampling = program.compile_rollout().memory_analysis() if work.recipe.has_rollouts else None
     except MemoryError:
         raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
     except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
@@ -37,6 +39,11 @@ def compile_step(work: Workload) -> dict[str, Any]:
     assert text and memory  # noqa: PT018
     # Not the sum of arguments and temporaries, which can pass the limit for a step that fits.
     found = {"peak": memory.peak_memory_in_bytes, "traffic": hlo.traffic(text)}
+    if sampling:  # It is given only the weights, and the rest of the state stays where it is.
+        beside = _bytes_per_device(state) - _bytes_per_device(state["weights"])
+        found["peak"] = max(memory.peak_memory_in_bytes, sampling.peak_memory_in_bytes + beside)
+        if sampling.peak_memory_in_bytes + beside > known["limit"]:
+            return known | {"fits": False, "peak": found["peak"]}
     return known | found | {"fits": True, "pallas_calls": hlo.kernel_names(text)}
 
 

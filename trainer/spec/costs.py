@@ -14,13 +14,19 @@ BETWEEN_SLICES = "between-slices"
 
 def model_flops(work: Workload) -> int:
     """Of one step over all devices, forward and backward. Nothing recomputed counts, as in MFU."""
-    return round(3 * work.tokens * (_layer_products(work) + _attention(work) + 2 * work.weights.table))
+    recipe, scorer = work.recipe, work.of_reward_model
+    # A frozen matrix needs no gradient of its own.
+    backward = 2 * _forward(work) - (_layer_products(work) + _table(work) if recipe.lora else 0)
+    # The reference; and the sampling, and the policy as it was then.
+    without_gradients = (recipe.has_reference + 2 * recipe.has_rollouts) * _forward(work)
+    without_gradients += _forward(scorer) if scorer else 0
+    return round(work.tokens * (_updates(work) * (_forward(work) + backward) + without_gradients))
 
 
 def performed_flops(work: Workload) -> int:
     """With what remat, the loss and the attention kernel compute again."""
     model = work.recipe.model
-    again = 2.0 * work.weights.table
+    again = _table(work)
     if model.kernel_names("tpu")["attention"] == "pallas":
         again += 1.5 * _attention(work)  # Its backward pass takes seven products where four would do.
     if model.remat == "full":
@@ -29,7 +35,7 @@ def performed_flops(work: Workload) -> int:
         # No gradient needs the result of a product that ends the layer.
         last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
         again += _layer_products(work) - 2 * model.layers * last
-    return model_flops(work) + round(work.tokens * again)
+    return model_flops(work) + round(work.tokens * _updates(work) * again)
 
 
 def estimate_traffic(work: Workload) -> dict[str, int]:
@@ -76,8 +82,20 @@ def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
     }
 
 
+def _updates(work: Workload) -> int:
+    return work.recipe.rl.updates if work.recipe.has_rollouts else 1
+
+
+def _forward(work: Workload) -> float:
+    """This and all that follow: for one token, forward, in all layers."""
+    return _layer_products(work) + _attention(work) + _table(work)
+
+
+def _table(work: Workload) -> float:
+    return 0 if work.recipe.task == "reward" else 2 * work.weights.table
+
+
 def _layer_products(work: Workload) -> float:
-    """This and the next: for one token, forward, in all layers."""
     model, weights = work.recipe.model, work.weights
     chosen = weights.experts * model.experts_per_token / (model.experts or 1)
     return 2 * model.layers * (weights.attention + weights.feed_forward + weights.router + chosen)
@@ -86,4 +104,4 @@ def _layer_products(work: Workload) -> float:
 def _attention(work: Workload) -> float:
     model, length = work.recipe.model, work.recipe.data.sequence_length
     window = min(model.sliding_window or length, length)
-    return 4 * model.layers * model.dim * (window - window * (window - 1) / (2 * length))
+    return 4 * model.layers * model.heads * model.head_dim * (window - window * (window - 1) / (2 * length))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from trainer.spec.section import Count, InvalidValue, Name, Number, Positive, Section, Whole
-from trainer.spec.user_code import split_function
+from trainer.spec.user_code import check_function
 from trainer.spec.where import WhereError, parse_where
 
 _KINDS = ("hf", "files", "tfds", "builtin")
@@ -68,11 +68,7 @@ class Source(Section):
     @field_validator("transform")
     @classmethod
     def _check_transform(cls, name: str | None) -> str | None:
-        if name is not None:
-            path, function = split_function(name)
-            if not (path.endswith(".py") and function.isidentifier()):
-                raise ValueError("should be FILE.py:FUNCTION")
-        return name
+        return check_function(name)
 
     @field_validator("keep_probability", mode="wrap")
     @classmethod
@@ -145,9 +141,9 @@ class Data(Section):
     sources: Sources
     """Where the text comes from."""
     sequence_length: Count = 2048
-    """Tokens in one packed row."""
+    """Tokens in one packed row, and the most in an example. A row of pairs is twice as long."""
     max_segments: Count = 32
-    """The most documents in one row."""
+    """The most documents, examples or pairs in one row."""
     long_documents: Literal["split", "trim"] = "split"
     """A document that is longer than a row goes on in other rows, or loses its end."""
     lanes: Count | None = None

@@ -1,6 +1,8 @@
 """Errors that a user can act on. Only entry points print them."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -19,6 +21,10 @@ class WorkError(UserError):
     """The request was sound, and the work failed."""
 
 
+class FinalError(WorkError):
+    """The work failed in a way that no restart can mend."""
+
+
 class RequestError(UserError):
     """The request was wrong: trying it again cannot help."""
 
@@ -31,6 +37,12 @@ def suggest(word: str, choices: Iterable[str], noun: str) -> str:
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Valid {noun}: {', '.join(known)}." if known else f"There are no {noun} yet."
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its words, because TensorStore passes on nothing else."""
+    causes = f"{error} {error.__cause__}"
+    return any(os.strerror(number) in causes for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def unshared_folder_error(folder: str, reader: int, writer: int) -> RequestError:

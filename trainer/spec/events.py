@@ -10,7 +10,21 @@ from trainer.spec.errors import WorkError
 
 VERSION = 1
 
-Kind = Literal["phase", "notes", "start", "step", "data", "held_out", "checkpoint", "interrupted", "error"]
+Kind = Literal[
+    "phase",
+    "notes",
+    "warning",
+    "start",
+    "step",
+    "data",
+    "retry",
+    "held_out",
+    "checkpoint",
+    "profile",
+    "interrupted",
+    "finished",
+    "error",
+]
 Event = dict[str, Any]
 
 
@@ -20,18 +34,31 @@ class EventWriter:
     def __init__(self, path: Path | None) -> None:
         self._path = path
 
-    def emit(self, kind: Kind, **fields: Any) -> None:
+    def emit(self, kind: Kind, **fields: Any) -> Event:
+        event = {"version": VERSION, "event": kind, "time": time.time(), **fields}
         if self._path is not None:
-            event = {"version": VERSION, "event": kind, "time": time.time(), **fields}
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(event, allow_nan=False) + "\n")
+            with self._path.open("ab") as file:
+                file.write(encode(event))
+        return event
+
+
+def held_out_metrics(event: Event) -> dict[str, float]:
+    """Under their names in `podctl metrics`."""
+    others = ("version", "event", "time", "step", "tokens")
+    return {f"held_out_{name}": value for name, value in event.items() if name not in others}
+
+
+def encode(event: Event) -> bytes:
+    return json.dumps(event, allow_nan=False).encode() + b"\n"
 
 
 def read_events(lines: Iterable[bytes]) -> Iterator[Event]:
     for line in lines:
-        if not line.endswith(b"\n"):
-            return  # still being written, or cut off by a kill
-        event = json.loads(line)
-        if event["version"] > VERSION:
+        try:
+            event = json.loads(line[: line.index(b"\n")])
+            is_newer = event["version"] > VERSION
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue  # still being written, or cut off by a kill or a full disk
+        if is_newer:
             raise WorkError("This run's events come from a newer podctl.", hint="Upgrade podctl.")
         yield event

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trainer.spec.recipe import Model
+from trainer.spec.model import Model
 
 _SMALLEST_TILE = 16  # the rows of bfloat16 in a TPU's vector register
 _LARGEST_TILE = 512

@@ -17,6 +17,10 @@ TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 BYTE_VOCABULARY = 259  # of the `bytes` tokenizer
 TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
+BESIDE_A_TOKENIZER = (TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+PLAIN_TEMPLATE = "plain"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 LINE_FORMATS: tuple[Format, ...] = ("jsonl", "text")
 
 _FORMATS: dict[str, Format] = {

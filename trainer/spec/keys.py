@@ -20,7 +20,7 @@ def section_of(annotation: Any) -> type[Section] | None:
 
 
 def all_keys(section: type[Section] = Recipe, prefix: KeyPath = ()) -> Iterator[KeyPath]:
-    for key, field in section.model_fields.items():
+    for key, field in section.fields_by_key().items():
         yield (*prefix, key)
         if inner := section_of(field.annotation):
             yield from all_keys(inner, (*prefix, key))
@@ -37,9 +37,9 @@ def unknown_keys(
             yield from unknown_keys(item, section, (*prefix, index))
     elif isinstance(value, dict):
         for key, item in value.items():
-            if field := section.model_fields.get(key):
+            if field := section.fields_by_key().get(key):
                 yield from unknown_keys(item, section_of(field.annotation), (*prefix, key))
             elif isinstance(key, int):  # `--set data.sources.0.text=…` names a list item so
                 yield from unknown_keys(item, section, (*prefix, key))
             else:
-                yield (*prefix, str(key)), list(section.model_fields)
+                yield (*prefix, str(key)), list(section.fields_by_key())

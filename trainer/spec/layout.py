@@ -3,7 +3,8 @@
 import math
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe import Mesh, Model, Recipe
+from trainer.spec.model import Model
+from trainer.spec.recipe import Mesh, Recipe
 
 AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the one that talks least
 ROW_AXES = ("data", "fsdp", "expert")
@@ -45,7 +46,14 @@ def mesh_shape(recipe: Recipe, devices: int, slices: int = 1) -> Shape:
             "cross the slow network between them.",
             hint=f"Try --set mesh.data={slices} --set mesh.fsdp=-1",
         )
-    _check_divisors(recipe, shape)
+    if recipe.has_rollouts and shape["context"] > 1:
+        raise RequestError(
+            f"mesh.context is {shape['context']}, and {recipe.task} writes one token at a time.",
+            hint="Use --set mesh.context=1",
+        )
+    for key, model in {"model": recipe.model, "rl.reward_model": recipe.reward_model}.items():
+        if model:
+            _check_divisors(model, key, recipe.data.sequence_length, shape)
     _check_batch(recipe, shape)
     return shape
 
@@ -81,20 +89,19 @@ def _check_batch(recipe: Recipe, shape: Shape) -> None:
         )
 
 
-def _check_divisors(recipe: Recipe, shape: Shape) -> None:
-    model = recipe.model
-    if shape["expert"] > 1 and not model.experts:
+def _check_divisors(model: Model, key: str, length: int, shape: Shape) -> None:
+    if shape["expert"] > 1 and not model.experts and key == "model":
         raise RequestError(
             f"mesh.expert is {shape['expert']}, and the model has no experts.",
             hint="Set model.experts, or use --set mesh.expert=1",
         )
-    heads = ("model.kv_heads", model.kv_heads) if model.kv_heads > 1 else ("model.heads", model.heads)
+    heads = (f"{key}.kv_heads", model.kv_heads) if model.kv_heads > 1 else (f"{key}.heads", model.heads)
     for axis, name, size in (
-        ("fsdp", "model.dim", model.dim),
-        ("expert", "model.experts", model.experts or 1),
-        ("context", "data.sequence_length", recipe.data.sequence_length),
+        ("fsdp", f"{key}.dim", model.dim),
+        ("expert", f"{key}.experts", model.experts or shape["expert"]),
+        ("context", "data.sequence_length", length),
         ("tensor", *heads),
-        ("tensor", "model.ffn_dim", model.ffn_dim),
+        ("tensor", f"{key}.ffn_dim", model.ffn_dim),
         ("tensor", "the vocabulary's padding", VOCAB_MULTIPLE),
     ):
         if size % shape[axis]:
@@ -105,6 +112,6 @@ def _check_divisors(recipe: Recipe, shape: Shape) -> None:
             )
     if model.dim % size_of(shape, WEIGHT_AXES):
         raise RequestError(
-            f"{_named(shape, WEIGHT_AXES)} does not divide model.dim ({model.dim}).",
+            f"{_named(shape, WEIGHT_AXES)} does not divide {key}.dim ({model.dim}).",
             hint="These axes split the weights together. Give mesh.data some of their devices.",
         )

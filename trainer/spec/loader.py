@@ -13,7 +13,10 @@ from pydantic import ValidationError
 
 from trainer.spec.accelerators import canonical_hardware_name
 from trainer.spec.errors import RequestError, suggest
+from trainer.spec.files import PLAIN_TEMPLATE
+from trainer.spec.inheriting import giving_way, inherit
 from trainer.spec.keys import all_keys, dotted, unknown_keys
+from trainer.spec.origins import Finder, Origin, find_origin
 from trainer.spec.recipe import Recipe
 from trainer.spec.section import InvalidValue
 from trainer.spec.text_file import read_text
@@ -21,8 +24,9 @@ from trainer.spec.user_code import split_function
 from trainer.spec.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
 
 MAX_EXTENDS = 10
+_ALONE = Finder()
 _FILE_KEYS = ("extends", "hardware")
-_SECTIONS = ("model", "data", "train", "optimizer", "checkpoint")
+_SECTIONS = ("model", "data", "dpo", "rl", "train", "optimizer", "checkpoint", "tracking")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class RecipeDraft:
     base: list[_Layer]
     hardware: list[tuple[str, _Layer]]
     overrides: list[_Layer]
+    finder: Finder
 
     def resolve(self, hardware_names: Sequence[str] = ()) -> ResolvedRecipe:
         """Merge the base, then the sections with these names in this order, then the overrides."""
@@ -72,30 +77,40 @@ class RecipeDraft:
         settings: dict[Any, Any] = {}
         places: dict[KeyPath, Place] = {}
         for layer in (*self.base, *(layer for _, layer in chosen), *self.overrides):
-            settings = _merge(settings, layer.settings, (), layer, places)
+            settings = _merge(giving_way(settings, layer.settings), layer.settings, (), layer, places)
         places[()] = self.base[-1].places[()]
+
+        def find(name: str, key: KeyPath) -> Origin:
+            return find_origin(name, _place_of(places, key).folder, self.finder)
+
         try:
-            recipe = Recipe.model_validate(settings)
+            recipe = Recipe.model_validate(inherit(settings, find))
+        except InvalidValue as error:
+            raise _place_of(places, tuple(error.key.split("."))).error(
+                f"{error.key}: {error}.", error.hint
+            ) from None
         except ValidationError as error:
             raise _value_error(error, places) from None
         names = list(dict.fromkeys(name for name, _ in chosen))
         return ResolvedRecipe(_anchor_paths(recipe, places), names, places)
 
 
-def read_recipe(path: Path, overrides: Sequence[str] = ()) -> RecipeDraft:
+def read_recipe(path: Path, overrides: Sequence[str] = (), finder: Finder = _ALONE) -> RecipeDraft:
     base: list[_Layer] = []
     hardware: list[tuple[str, _Layer]] = []
     for file in _read_with_parents(path, ()):
         own = _Layer({key: file.settings[key] for key in file.settings if key not in _FILE_KEYS}, file.places)
         base.append(_checked(own, also_valid=_FILE_KEYS))
         hardware += _hardware_sections(file)
-    return RecipeDraft(base, hardware, [_override(text) for text in overrides])
+    return RecipeDraft(base, hardware, [_override(text) for text in overrides], finder)
 
 
-def stored_recipe(settings: dict[str, Any], label: str, overrides: Sequence[str] = ()) -> RecipeDraft:
+def stored_recipe(
+    settings: dict[str, Any], label: str, overrides: Sequence[str] = (), finder: Finder = _ALONE
+) -> RecipeDraft:
     """A draft from `Recipe.to_settings`."""
     layer = _Layer(settings, {(): Place(label, Path.cwd(), is_override=True)})
-    return RecipeDraft([_checked(layer)], [], [_override(text) for text in overrides])
+    return RecipeDraft([_checked(layer)], [], [_override(text) for text in overrides], finder)
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
@@ -241,13 +256,21 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
         if source.tfds and not is_url(source.tfds):
             stored["tfds"] = _anchor_path(source.tfds, _place_of(places, (*path, "tfds")).folder)
         if source.transform:
-            file, function = split_function(source.transform)
-            folder = _place_of(places, (*path, "transform")).folder
-            stored["transform"] = f"{_anchor_path(file, folder)}:{function}"
+            stored["transform"] = _anchor_function(source.transform, _place_of(places, (*path, "transform")))
+    if function := recipe.rl.reward_function:
+        settings["rl"]["reward_function"] = _anchor_function(
+            function, _place_of(places, ("rl", "reward_function"))
+        )
+    if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
+        settings["chat_template"] = _anchor_path(
+            recipe.chat_template, _place_of(places, ("chat_template",)).folder
+        )
     name = recipe.tokenizer
     tokenizer = _anchor_path(name, _place_of(places, ("tokenizer",)).folder)
-    if name != "bytes" and (
-        name.startswith((".", "~")) or name.endswith((".json", ".model")) or os.path.exists(tokenizer)
+    if (
+        name != "bytes"
+        and not is_url(name)
+        and (name.startswith((".", "~")) or name.endswith((".json", ".model")) or os.path.exists(tokenizer))
     ):
         settings["tokenizer"] = tokenizer
     return Recipe.model_validate(settings)
@@ -255,6 +278,11 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
 
 def _anchor_path(path: str, folder: Path) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))
+
+
+def _anchor_function(name: str, place: Place) -> str:
+    file, function = split_function(name)
+    return f"{_anchor_path(file, place.folder)}:{function}"
 
 
 def _anchor_pattern(pattern: str, folder: Path) -> str:

@@ -15,7 +15,7 @@ _LANES = 128  # A TPU pads an array's last axis to this.
 
 
 class Memory(NamedTuple):
-    weights: int
+    weights: int  # with any frozen ones
     optimizer: int
     activations: int  # with gradients and every other temporary
 
@@ -30,14 +30,19 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(work: Workload) -> Memory:
-    model, parts = work.recipe.model, work.weights
+    recipe, model, parts = work.recipe, work.recipe.model, work.weights
     shards = work.weight_shards * work.mesh["tensor"]
     in_layers = model.layers * (sum(parts[:4]) / shards + parts.norms)
     weights = _FLOAT32 * (in_layers + work.tables * parts.table / shards)
     # The compiler narrows all the layers' weights once, before the first layer.
     narrowed = in_layers * work.item_bytes if work.item_bytes < _FLOAT32 else 0
     gradients = _FLOAT32 * in_layers if model.remat != "none" or not narrowed else narrowed
-    sums = weights if work.recipe.train.accumulation > 1 else 0
+    trained = weights
+    if recipe.lora:
+        gradients = trained = _FLOAT32 * model.layers * work.adapters / work.weight_shards
+    sums = trained if recipe.train.accumulation > 1 else 0
+    frozen = weights if recipe.lora or recipe.has_reference else 0
+    frozen += _FLOAT32 * scorer.parameters / shards if (scorer := work.of_reward_model) else 0
 
     sizes = _Sizes(work)
     kept = narrowed + model.layers * sizes.kept_by_a_layer()
@@ -47,8 +52,10 @@ def estimate_memory(work: Workload) -> Memory:
     # transposed, which takes a copy of it.
     copies = 2 if model.dim // work.weight_shards % _LANES else 1
     at_the_end = weights + copies * _FLOAT32 * parts.table / work.mesh["tensor"] + sizes.stream
-    optimizer = 2 * weights if work.recipe.optimizer.name == "adamw" else 0
-    return Memory(round(weights), round(optimizer), round(sums + max(in_the_layers, in_the_loss, at_the_end)))
+    in_the_step = sums + max(in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end)
+    in_sampling = narrowed + sizes.cache() + sizes.one_layer_at_work() if recipe.has_rollouts else 0
+    optimizer = 2 * trained if recipe.optimizer.name == "adamw" else 0
+    return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
 class _Sizes:
@@ -61,10 +68,10 @@ class _Sizes:
         self.stream = tokens * model.dim * item
         self._wide_stream = tokens * model.dim * _FLOAT32
         self._head_padding = -(-model.head_dim // _LANES) * _LANES / model.head_dim
-        self._queries = self.stream / tensor
+        self._queries = tokens * model.heads * model.head_dim * item / tensor
         self._keys = tokens * max(model.kv_heads // tensor, 1) * model.head_dim * item
         is_plain = model.kernel_names("tpu")["attention"] == "reference"
-        self._scores = is_plain * tokens * model.heads / tensor * work.recipe.data.sequence_length * _FLOAT32
+        self._scores = is_plain * tokens * model.heads / tensor * work.recipe.row_length * _FLOAT32
         self._hidden = tokens * work.weights.feed_forward / (3 * model.dim) / tensor * item
         rows = 0
         if model.experts:
@@ -102,6 +109,10 @@ class _Sizes:
         feed_forward = 4 * self._hidden + 5 * self._expert_hidden + 3 * self._expert_rows
         # The experts' weights, and the gradients of some. Attention is done with before they are gathered.
         return gathered + 4 * self.stream + feed_forward + max(attention, 4 / 3 * experts)
+
+    def cache(self) -> float:
+        """Of keys and values, for all rows at once."""
+        return 2 * self._model.layers * self._all_keys * self._work.recipe.train.accumulation
 
     def loss_at_work(self) -> float:
         work = self._work

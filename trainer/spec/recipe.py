@@ -6,127 +6,20 @@ from pydantic import Field, field_validator, model_validator
 
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.data import Data, Source
-from trainer.spec.errors import RequestError, suggest
-from trainer.spec.presets import PRESETS, SIZE_KEYS
+from trainer.spec.errors import RequestError
+from trainer.spec.model import Model
+from trainer.spec.post_training import PAIR_TASKS, ROLLOUT_TASKS, Dpo, Lora, Rl, Task
 from trainer.spec.section import Count, Fraction, InvalidValue, Name, Number, Positive, Section, Whole
 from trainer.spec.yaml_file import KeyPath
 
 MOST_DEFAULT_LANES = 64
-MOST_EXPERTS = 4096
-MOST_EXPERTS_PER_TOKEN = 64
-
-Kernel = Literal["auto", "pallas", "reference"]
-Remat = Literal["none", "dots", "attention", "full"]
-
-
-class Model(Section):
-    preset: str | None = None
-    """A [named model](#presets). It fills in the five sizes that follow, and more; any that you give wins."""
-    dim: Count
-    """Width of the residual stream."""
-    layers: Count
-    """Number of decoder layers."""
-    heads: Count
-    """Query heads. Each is `dim / heads` wide."""
-    kv_heads: Count
-    """Key and value heads; a divisor of `heads`. Without a preset it defaults to `heads`."""
-    ffn_dim: Count
-    """Hidden width of the SwiGLU feed-forward, or of each expert."""
-    vocab_size: Count | None = None
-    """Null takes the tokenizer's size."""
-    rope_theta: Positive = 10_000.0
-    """Base of the rotary position embedding."""
-    norm_epsilon: Positive = 1e-5
-    """Added to the mean square in RMSNorm."""
-    sliding_window: Count | None = None
-    """The most tokens that one attends to, itself included. Null: all before it in its document."""
-    parallel_block: bool = False
-    """Attention and the feed-forward read the same input through one norm, as in PaLM."""
-    tied_embeddings: bool = False
-    """One matrix embeds the tokens and scores them."""
-    experts: Annotated[Whole, Field(ge=2, le=MOST_EXPERTS)] | None = None
-    """Makes each feed-forward a [mixture](models.md#mixture-of-experts) of this many. Null: dense."""
-    experts_per_token: Annotated[Count, Field(le=MOST_EXPERTS_PER_TOKEN)] = 2
-    """How many the router chooses."""
-    shared_experts: Annotated[Whole, Field(ge=0)] = 0
-    """Further experts, which every token goes through."""
-    normalize_gates: bool = True
-    """Scale the chosen experts' probabilities to sum to 1. A single one is never scaled."""
-    capacity_factor: Positive | None = None
-    """An expert drops what exceeds this multiple of an even share of a device's tokens. Null: drops none."""
-    balance_loss: Annotated[Number, Field(ge=0)] = 0.01
-    """Weight of the loss that evens out the experts' loads."""
-    router_z_loss: Annotated[Number, Field(ge=0)] = 0.001
-    """Weight of the loss that keeps the router's logits small."""
-    attention: Kernel = "auto"
-    """The attention [kernel](models.md#kernels). `auto` is `pallas` on a TPU, and `reference` elsewhere."""
-    grouped_matmul: Kernel = "auto"
-    """The experts' kernel, chosen in the same way."""
-    remat: Remat = "full"
-    """How much the backward pass [recomputes](planning.md#remat), from the least to the most."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_sizes(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {key: value for key, value in given.items() if value is not None or key not in SIZE_KEYS}
-        preset = given.get("preset")
-        if preset is None:
-            if missing := [key for key in SIZE_KEYS if key not in given and key != "kv_heads"]:
-                raise InvalidValue(
-                    "preset",
-                    f"missing, and so are the sizes {', '.join(missing)}",
-                    f"Give the sizes, or one of: {', '.join(PRESETS)}.",
-                )
-            return {"kv_heads": given["heads"], **given}
-        if str(preset) not in PRESETS:
-            raise InvalidValue(
-                "preset", f"unknown preset '{preset}'", suggest(str(preset), PRESETS, "presets")
-            )
-        return {**PRESETS[preset], **given}
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.dim % (2 * self.heads):
-            raise InvalidValue(
-                "dim",
-                f"{self.dim} does not split into {self.heads} heads of even width",
-                f"Use a multiple of {2 * self.heads}.",
-            )
-        if self.heads % self.kv_heads:
-            raise InvalidValue("kv_heads", f"{self.kv_heads} does not divide model.heads ({self.heads})")
-        return self
-
-    @model_validator(mode="after")
-    def _check_experts(self) -> Self:
-        if self.experts and self.experts_per_token > self.experts:
-            raise InvalidValue(
-                "experts_per_token", f"{self.experts_per_token} is more than model.experts ({self.experts})"
-            )
-        for key in ("shared_experts", "capacity_factor"):
-            if getattr(self, key) and not self.experts:
-                raise InvalidValue(key, "the model has no experts", "Set model.experts, or remove this key.")
-        return self
-
-    @property
-    def head_dim(self) -> int:
-        return self.dim // self.heads
-
-    def kernel_names(self, platform: str) -> dict[str, str]:
-        """`pallas` or `reference`, for each kernel that the model has."""
-        wanted = {"attention": self.attention} | (
-            {"grouped_matmul": self.grouped_matmul} if self.experts else {}
-        )
-        usual = "pallas" if platform == "tpu" else "reference"
-        return {job: usual if name == "auto" else name for job, name in wanted.items()}
 
 
 class Train(Section):
     steps: Count = 1000
     """Optimizer steps."""
     batch_size: Count = 64
-    """Rows in one step, over the whole pod."""
+    """Rows in one step, over the whole pod. For `ppo` and `grpo`, prompts."""
     accumulation: Count = 1
     """Parts that a batch is computed in, one after another. It saves memory and keeps the result."""
     precision: Literal["bfloat16", "float32"] = "bfloat16"
@@ -145,7 +38,7 @@ class Optimizer(Section):
     final_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.1
     """The last step's learning rate, as a share of the peak."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.1
-    """Decoupled, and scaled by the learning rate. Norm scales are not decayed."""
+    """Decoupled, and scaled by the learning rate. Norm scales and biases are not decayed."""
     clip_norm: Positive | None = 1.0
     """The largest global gradient norm. Null does not clip."""
     beta1: Fraction = 0.9
@@ -187,23 +80,49 @@ class Mesh(Section):
 class Checkpoint(Section):
     dir: Name | None = None
     """A bucket or a folder that all workers share; a run writes to `DIR/RUN`. Null: the pod's storage."""
-    every: Count = 1000
-    """Steps between saves. The last step, and a stop, always save."""
+    every: Count | None = 1000
+    """Steps between saves. The last step, a stop and SIGTERM always save."""
+    every_minutes: Positive | None = None
+    """Also save once this long has passed since the last save."""
     keep: Count = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. An old one goes only once a new one is complete."""
+    keep_every: Count | None = None
+    """Milestones: steps that are a multiple of this are saved, and stay for good."""
+
+
+class WeightsAndBiases(Section):
+    project: Name
+    """Its key comes from `$WANDB_API_KEY`."""
+    entity: Name | None = None
+    """A team. Null: the key's default."""
+
+
+class Tracking(Section):
+    tensorboard: bool = True
+    """Write TensorBoard's files to `DIR/RUN/tensorboard`."""
+    wandb: WeightsAndBiases | None = None
+    """Send the metrics to Weights & Biases."""
 
 
 class Recipe(Section):
-    task: Literal["pretrain"] = "pretrain"
-    """The objective: next-token prediction."""
+    task: Task = "pretrain"
+    """The objective: next-token prediction, or one of [post-training](post-training.md)."""
     accelerator: str | None = None
     """What the recipe is sized for, such as `v3-128`. Launch says so if no section suits the pod."""
     tokenizer: Name = "bytes"
-    """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model`, or a folder that holds one."""
+    """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model` or a folder. `model.from` has one."""
+    chat_template: Name | None = None
+    """A Jinja file, or `plain`, in place of [the tokenizer's own](post-training.md#chat-templates)."""
     model: Model
     """The decoder."""
+    lora: Lora | None = None
+    """Train [small adapters](weights.md#lora), and leave the weights as they are. `{}` takes the defaults."""
     data: Data
     """The input."""
+    dpo: Dpo = Dpo()
+    """Read only by that task."""
+    rl: Rl = Rl()
+    """Read only by `ppo` and `grpo`."""
     train: Train = Train()
     """Length, batch and precision."""
     optimizer: Optimizer = Optimizer()
@@ -212,6 +131,8 @@ class Recipe(Section):
     """`auto` (or null) lets podctl [choose the axes](recipes.md#the-mesh)."""
     checkpoint: Checkpoint = Checkpoint()
     """Where and how often to save."""
+    tracking: Tracking = Tracking()
+    """Where else the metrics go, when podctl runs the trainer."""
 
     @field_validator("accelerator")
     @classmethod
@@ -238,6 +159,64 @@ class Recipe(Section):
                 f"Try --set train.batch_size={lanes * (rows // lanes + 1)}",
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_rollouts(self) -> Self:
+        rl = self.rl
+        if not self.has_rollouts:
+            return self
+        if not (rl.reward_function or rl.reward_model):
+            hint = "Give rl.reward_function: FILE.py:FUNCTION, or rl.reward_model: {from: run:NAME}."
+            raise InvalidValue("task", f"{self.task} needs a reward", hint)
+        if rl.reward_model and not rl.reward_model.origin:
+            raise InvalidValue("rl.reward_model", "has no weights", "Give it `from: run:NAME`.")
+        if rl.max_new_tokens >= self.data.sequence_length:
+            room = f"leaves no room for a prompt in data.sequence_length ({self.data.sequence_length})"
+            raise InvalidValue("rl.max_new_tokens", f"{rl.max_new_tokens} {room}")
+        if self.task == "grpo" and self.group_size < 2:
+            raise InvalidValue("rl.group_size", "should be at least 2, since grpo compares within a group")
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        has_dense_feed_forward = not self.model.experts or self.model.shared_experts
+        if self.lora and not has_dense_feed_forward and set(self.lora.targets) <= {"gate", "up", "down"}:
+            raise InvalidValue(
+                "lora.targets", "names only routed experts", "Add query, key, value or output."
+            )
+        return self
+
+    @property
+    def has_rollouts(self) -> bool:
+        return self.task in ROLLOUT_TASKS
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss compares the model with what it was at the start."""
+        return self.task == "dpo" or self.has_rollouts
+
+    @property
+    def reward_model(self) -> Model | None:
+        return self.rl.reward_model if self.has_rollouts else None
+
+    @property
+    def reward_function(self) -> str | None:
+        return self.rl.reward_function if self.has_rollouts else None
+
+    @property
+    def group_size(self) -> int:
+        """The rows that the step works on for each row of the batch."""
+        return (self.rl.group_size or (8 if self.task == "grpo" else 1)) if self.has_rollouts else 1
+
+    @property
+    def row_length(self) -> int:
+        """Of a row that the step works on."""
+        return self.data.sequence_length * (2 if self.task in PAIR_TASKS else 1)
+
+    @property
+    def input_length(self) -> int:
+        """Of a row as the input gives it, before any completion."""
+        return self.row_length - (self.rl.max_new_tokens if self.has_rollouts else 0)
 
     @property
     def lanes(self) -> int:

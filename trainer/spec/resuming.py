@@ -7,9 +7,12 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe import Recipe
 
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
-_FROZEN = ("task", "tokenizer", "model", "data", "train.seed", "optimizer.name")
+_FROZEN = (
+    *("task", "tokenizer", "chat_template", "model", "lora", "data", "train.seed", "optimizer.name"),
+    *("rl.reward_model", "rl.max_new_tokens"),
+)
 _FREE = (
-    *("model.remat", "model.attention", "model.grouped_matmul"),
+    *("model.remat", "model.attention", "model.grouped_matmul", "model.family", "model.max_length"),
     *("model.balance_loss", "model.router_z_loss", "model.capacity_factor"),
     *("data.workers", "data.held_out.every", "data.held_out.batches"),
 )

@@ -16,6 +16,14 @@ def split_function(name: str) -> tuple[str, str]:
     return path, function
 
 
+def check_function(name: str | None) -> str | None:
+    if name is not None:
+        path, function = split_function(name)
+        if not (path.endswith(".py") and function.isidentifier()):
+            raise ValueError("should be FILE.py:FUNCTION")
+    return name
+
+
 def code_files(main: Path) -> list[Path]:
     found, waiting = {main}, [main]
     while waiting:

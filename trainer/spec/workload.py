@@ -13,7 +13,9 @@ from trainer.spec.recipe import Recipe
 _SHAPING_KEYS: dict[str, Any] = {
     "task": True,
     "model": True,
-    "data": {"sequence_length"},
+    "lora": True,
+    "rl": {"reward_model", "reward_function", "max_new_tokens", "group_size", "updates"},
+    "data": {"sequence_length", "max_segments"},
     "train": {"batch_size", "accumulation", "precision"},
     "optimizer": {"name", "clip_norm"},
 }
@@ -26,7 +28,7 @@ class Weights(NamedTuple):
     feed_forward: int  # dense, or the shared experts
     experts: int
     router: int
-    norms: int
+    norms: int  # and biases
     table: int  # the embedding, or the unembedding
 
 
@@ -54,7 +56,7 @@ class Workload:
     @property
     def tokens(self) -> int:
         """In a step, with any padding."""
-        return self.recipe.train.batch_size * self.recipe.data.sequence_length
+        return self.recipe.train.batch_size * self.recipe.group_size * self.recipe.row_length
 
     @property
     def device_tokens(self) -> int:
@@ -74,13 +76,35 @@ class Workload:
             feed_forward=expert * (model.shared_experts if model.experts else 1),
             experts=expert * (model.experts or 0),
             router=model.dim * (model.experts or 0),
-            norms=model.dim * (1 if model.parallel_block else 2),
+            norms=model.dim * (1 if model.parallel_block else 2)
+            + model.head_dim * (2 * model.qk_norm + model.qkv_bias * (model.heads + 2 * model.kv_heads)),
             table=model.dim * padded_vocabulary(self.vocab_size),
         )
 
     @property
     def tables(self) -> int:
-        return 1 if self.recipe.model.tied_embeddings else 2
+        return 1 if self.recipe.model.tied_embeddings or self.recipe.task == "reward" else 2
+
+    @property
+    def adapters(self) -> int:
+        """LoRA's parameters in one layer."""
+        model, lora = self.recipe.model, self.recipe.lora
+        hidden = self.weights.feed_forward // (3 * model.dim)
+        widths = dict.fromkeys(("query", "output"), model.heads * model.head_dim)
+        widths |= dict.fromkeys(("key", "value"), model.kv_heads * model.head_dim)
+        others = (widths.get(name, hidden) for name in set(lora.targets)) if lora else ()
+        return sum(lora.rank * (model.dim + other) for other in others if lora and other)
+
+    @property
+    def of_reward_model(self) -> "Workload | None":
+        """Only for the sizes of its weights."""
+        sizes = self.recipe.reward_model
+        if sizes is None:
+            return None
+        plain = {"task": "reward", "model": sizes, "lora": None}
+        return replace(
+            self, recipe=self.recipe.model_copy(update=plain), vocab_size=sizes.vocab_size or self.vocab_size
+        )
 
     @property
     def parameters(self) -> int:

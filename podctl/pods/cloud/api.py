@@ -85,6 +85,14 @@ class Api:
     def account(self) -> str | None:
         return getattr(self._credentials[0], "account", None) or gcloud.setting("core", "account")
 
+    @property
+    def is_googles(self) -> bool:
+        return _endpoint("tpu").endswith(".googleapis.com")
+
+    def deletion_url(self, resource: tpu_v2.Node | tpu_v2.QueuedResource) -> str:
+        force = "" if isinstance(resource, tpu_v2.Node) else "?force=true"
+        return f"{_endpoint('tpu')}/{_VERSIONS['tpu']}/{resource.name}{force}"
+
     def parent(self, zone: str) -> str:
         return f"projects/{self.project}/locations/{zone}"
 

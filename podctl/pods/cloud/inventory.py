@@ -12,6 +12,7 @@ from trainer.spec.errors import RequestError
 
 READY, NOT_FOUND = "READY", "NOT_FOUND"
 PREEMPTED = ("PREEMPTED", "TERMINATED", "SUSPENDING", "SUSPENDED")
+STOPPED = ("STOPPING", "STOPPED")
 DEAD = (*PREEMPTED, "FAILED", "DELETING", NOT_FOUND)
 COMING = (
     *("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"),
@@ -47,6 +48,35 @@ class Holding:
         """The one that counts."""
         alive = [request for request in self.requests if state_name(request.state.state) not in DEAD]
         return next(iter(alive or self.requests), None)
+
+    @property
+    def is_spot(self) -> bool:
+        return any(
+            node.scheduling_config.spot or node.scheduling_config.preemptible for node in self.nodes
+        ) or any("spot" in request for request in self.live_requests)
+
+    @property
+    def live_requests(self) -> list[tpu_v2.QueuedResource]:
+        """Those that its nodes came from."""
+        names = {node.queued_resource.rpartition("/")[2] for node in self.nodes}
+        return [request for request in self.requests if short_name(request) in names]
+
+    @property
+    def is_taken_away(self) -> bool:
+        """A preempted node does not always say PREEMPTED."""
+        gone = (*PREEMPTED, "HIDING", "HIDDEN", *(STOPPED if self.is_spot else ()))
+        return any(state_name(node.state) in gone for node in self.nodes) or any(
+            state_name(request.state.state) in PREEMPTED for request in self.live_requests
+        )
+
+    @property
+    def is_ailing(self) -> bool:
+        """Neither well, nor new, nor stopped by its owner. It may still recover."""
+        return any(
+            state_name(node.state) not in ("CREATING", *STOPPED)
+            and (state_name(node.state) != READY or state_name(node.health) not in ("HEALTHY", "UNKNOWN"))
+            for node in self.nodes
+        )
 
     @property
     def state(self) -> str:

@@ -1,5 +1,6 @@
 """Create and delete Cloud TPU pods, through queued resources."""
 
+import dataclasses
 import re
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, WorkError
 
 Report = Callable[[str], None]
+Choice = Callable[[tpu_v2.QueuedResource], bool]
 
 _NAME = re.compile(r"[a-z]([a-z0-9-]*[a-z0-9])?")
 # The API refuses to delete a request in these states, even by force.
@@ -29,7 +31,7 @@ def create(pod: CloudPod, order: Order, report: Report) -> None:
             f"'{pod.name}' cannot be the name of a Cloud TPU.",
             hint="Use small letters, digits and '-', starting with a letter.",
         )
-    resource, holding = _queued_resource(pod, order), pod.refresh(thoroughly=True)
+    resource, holding = queued_resource(pod, order), pod.refresh(thoroughly=True)
     if not holding.is_empty:
         if holding.state not in DEAD or not pod.settings.order:
             raise RequestError(
@@ -54,8 +56,16 @@ def wait_or_withdraw(pod: CloudPod, report: Report) -> None:
         raise
 
 
-def check_deletable(pod: CloudPod) -> Holding:
+def deletion_urls(pod: CloudPod) -> list[str]:
+    """For the pod to delete itself."""
+    holding = check_deletable(pod)
+    return list(map(pod.api.deletion_url, holding.live_requests or holding.nodes))
+
+
+def check_deletable(pod: CloudPod, chosen: Choice = lambda _: True) -> Holding:
+    """What it holds, with only the `chosen` requests."""
     holding = pod.refresh(thoroughly=True)
+    holding = dataclasses.replace(holding, requests=list(filter(chosen, holding.requests)))
     if any(node.multislice_node and short_name(node) == pod.name for node in holding.nodes):
         raise RequestError(
             f"{pod.name} is one slice of a larger pod.", hint=f"Delete {pod.name.rpartition('-')[0]} instead."
@@ -70,11 +80,11 @@ def check_deletable(pod: CloudPod) -> Holding:
     return holding
 
 
-def delete(pod: CloudPod, report: Report) -> None:
-    """Returns once the zone holds nothing under the pod's name."""
+def delete(pod: CloudPod, report: Report, chosen: Choice = lambda _: True) -> None:
+    """Returns once the zone holds no node and no `chosen` request under the pod's name."""
     deadline = time.monotonic() + _SECONDS_TO_DELETE
     for _ in pauses():
-        holding = check_deletable(pod)
+        holding = check_deletable(pod, chosen)
         # Deleting a request takes its nodes with it.
         left = [(request, state_name(request.state.state)) for request in holding.requests] or [
             (node, state_name(node.state)) for node in holding.nodes
@@ -92,11 +102,11 @@ def delete(pod: CloudPod, report: Report) -> None:
                 pod.api.delete(resource)
             except Refused as refusal:
                 # It may have moved on since it was listed.
-                if refusal.status != 409 and pod.refresh(thoroughly=True).state in (holding.state, NOT_FOUND):
+                if refusal.status != 409 and check_deletable(pod, chosen).state in (holding.state, NOT_FOUND):
                     raise
 
 
-def _queued_resource(pod: CloudPod, order: Order) -> tpu_v2.QueuedResource:
+def queued_resource(pod: CloudPod, order: Order) -> tpu_v2.QueuedResource:
     accelerator = parse_accelerator(order.accelerator)
     if accelerator.family.runtime_version is None:
         raise RequestError(

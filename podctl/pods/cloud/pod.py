@@ -24,6 +24,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, UserError, WorkError
 
 _BOOTED, _KEY_PUBLISHED = "booted", "key-published"
+_METADATA_SERVER = "metadata.google.internal"
 _SECONDS_TO_SETTLE = 120
 _SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
 
@@ -101,15 +102,36 @@ class CloudPod(Pod):
                 break
             report(state)
         self.require_ready()
+        self.note_boot()
+
+    def note_boot(self) -> None:
+        """For a while, its workers may not answer yet."""
         self._mark(_BOOTED)
+
+    def preemption(self) -> PodPreempted:
+        state = self.holding.state if self.holding.state != READY else "SUSPENDED"
+        message = f"{self.name} in {self.holding.zone} is {state}: its machines are gone."
+        return PodPreempted(message, hint=self._how_to_make_again)
+
+    @property
+    def _how_to_make_again(self) -> str:
+        if self.settings.order:
+            return f"`podctl pod create {self.name}` makes it again."
+        return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
+
+    @property
+    def is_spot(self) -> bool:
+        return self.holding.is_spot or bool(self.settings.order and self.settings.order.spot)
+
+    @property
+    def metadata_server(self) -> str | None:
+        return super().metadata_server or (_METADATA_SERVER if self.api.is_googles else None)
 
     def require_ready(self) -> None:
         holding, name = self.holding, self.name
-        state, again = holding.state, f"`podctl pod create {name}` makes it again."
-        if not self.settings.order:
-            again = f"Delete it with `podctl pod delete {name}`, and make another with `podctl pod create`."
-        if state in PREEMPTED:
-            raise PodPreempted(f"{name} in {holding.zone} is {state}: its machines are gone.", hint=again)
+        state, again = holding.state, self._how_to_make_again
+        if state in PREEMPTED or holding.is_taken_away:
+            raise self.preemption()
         if state == "FAILED" and holding.request:
             raise Refused.of(f"get {name} in {holding.zone}", holding.request.state.failed_data.error)
         if state == NOT_FOUND:

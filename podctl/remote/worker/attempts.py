@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,11 +14,13 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from . import disk
+from . import disk, processes
 from .errors import Refusal
+from .rotating import RotatingFile
 
 MOST_BYTES_A_READ = 1 << 20
 _DISCARD_SECONDS = 10
+_SECONDS_TO_SHOW_LIFE = 2
 
 
 def _folder(attempt: str) -> Path:
@@ -62,7 +65,7 @@ class Reservation:
         alive = disk.lock(folder / "runner.lock", wait=True)
         assert alive is not None
         assert self._held is not None
-        with alive, self._held as busy, (folder / "log").open("ab") as log:
+        with alive, self._held as busy, (folder / "runner.log").open("ab") as log:
             runner = subprocess.Popen(
                 _command_for("runner"),
                 cwd=folder,
@@ -81,7 +84,7 @@ class Reservation:
             answer = json.loads(runner.stdout.readline() or b"null")
         if answer is None:
             raise Refusal(
-                "its runner did not start:\n" + (folder / "log").read_text(errors="replace")[-1000:]
+                "its runner did not start:\n" + (folder / "runner.log").read_text(errors="replace")[-1000:]
             )
         if "error" in answer:
             raise Refusal(answer["error"], answer["hint"])
@@ -101,14 +104,43 @@ def inspect(attempt: str) -> dict[str, Any]:
     # In this order: a runner that was gone before the state was read has written its last.
     alive = disk.is_locked(folder / "runner.lock")
     try:
-        return {"alive": alive, "state": json.loads((folder / "state.json").read_bytes())}
+        state = json.loads((folder / "state.json").read_bytes())
     except FileNotFoundError:
         return {"alive": alive, "state": None}
+    # The runner of an earlier release has no heartbeat.
+    age = max(time.time() - _heartbeat(folder), 0) if alive and "runner" in state else None
+    return {"alive": alive, "state": state, "age": age}
+
+
+def _heartbeat(folder: Path) -> float:
+    return (folder / "runner.lock").stat().st_mtime
+
+
+def evict(attempt: str) -> None:
+    """Kill the runner if it is frozen. Its program goes with it."""
+    report = inspect(attempt)
+    if report.get("age") is not None:
+        before, (pid, start_time) = _heartbeat(_folder(attempt)), report["state"]["runner"]
+        time.sleep(_SECONDS_TO_SHOW_LIFE)
+        if _heartbeat(_folder(attempt)) == before and start_time and processes.start_time(pid) == start_time:
+            os.kill(pid, signal.SIGKILL)
 
 
 def request_stop(attempt: str, seconds: float) -> None:
     if _folder(attempt).exists():
         disk.write_atomically(_folder(attempt) / "stop.json", json.dumps({"seconds": seconds}).encode())
+
+
+def request_profile(attempt: str, name: str, steps: int) -> str:
+    """Returns the folder that the trace will be in."""
+    request = {"name": name, "steps": steps}
+    disk.write_atomically(_folder(attempt) / "profile.json", json.dumps(request).encode())
+    return str(_folder(attempt) / "profiles" / name)
+
+
+def forget_profile(attempt: str, name: str) -> None:
+    (_folder(attempt) / "profile.json").unlink(missing_ok=True)
+    shutil.rmtree(_folder(attempt) / "profiles" / name, ignore_errors=True)
 
 
 def discard(attempt: str) -> None:
@@ -124,9 +156,6 @@ def discard(attempt: str) -> None:
 
 
 def read(attempt: str, name: str, offset: int) -> bytes:
-    try:
-        with (_folder(attempt) / name).open("rb") as file:
-            file.seek(offset)
-            return file.read(MOST_BYTES_A_READ)
-    except FileNotFoundError:
-        return b""
+    """Eight bytes for the offset at which the rest starts: a log may have dropped the one asked for."""
+    offset, data = RotatingFile.named(_folder(attempt) / name).read(offset, MOST_BYTES_A_READ)
+    return offset.to_bytes(8, "big") + data

@@ -1,140 +1,170 @@
-"""Lives in worker 0's runner, and decides for all runners when to start and when to end."""
+"""Lives in worker 0's runner, and decides for all runners when to start, restart and end."""
 
 from __future__ import annotations
 
-import contextlib
-import hmac
 import math
-import selectors
-import socket
 import time
 from typing import Any
 
-from .link import Link, LinkLost, Message
-from .verdict import ECHO, FAILED, KILLED, Outcome, decide, outcome
+from .clock import Clock
+from .hangs import Beat, HangWatch, Limits
+from .link import Message
+from .members import Members, listen
+from .restarts import Restarts
+from .verdict import DONE, ECHO, FAILED, HUNG, KILLED, LOST, Outcome, Verdict, decide, describe, outcome
 
 _JOIN_SECONDS = 60
-_TICK_SECONDS = 0.1
+_SECONDS_BETWEEN_CHECKS = 0.25
 # How long an echo waits for the failure that caused it. A killed process can take a while to be reaped.
 _ECHO_SECONDS = 3
 _SECONDS_TO_DIE = 30
+_SECONDS_FOR_GOODBYES = 45  # in which the runners upload their last logs
 
 
-def listen(host: str) -> socket.socket:
-    family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+class _Round:
+    """One life of the programs, from their start to their end."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.ready: set[int] = set()
+        self.beats: dict[int, Beat] = {}
+        self.ended: set[int] = set()
+        self.outcomes: list[Outcome] = []
+        self.kill_at = math.inf
+        self.was_killed = False
 
 
 class Coordinator:
-    def __init__(self, host: str, workers: int, token: str, attempt: int) -> None:
-        self._listener = listen(host)
-        self._listener.setblocking(False)
-        self.host, self.port = self._listener.getsockname()[:2]
-        self._workers, self._token, self._attempt = workers, token, attempt
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
-        self._links: dict[Link, int | None] = {}  # None until it has said who it is
-        self._joined: set[int] = set()
-        self._outcomes: dict[int, Outcome] = {}
-        self._started = self._stop_requested = self._killed = False
-        self._kill_at = math.inf
+    def __init__(self, members: Members, orders: dict[str, Any]) -> None:
+        self._members, self._workers = members, set(range(orders["workers"]))
+        self._limits = Limits(orders["hang_seconds"])
+        self._hangs, self._clock = HangWatch(self._limits), Clock()
+        self._restarts = Restarts(orders["max_restarts"], orders["restarts_spent"])
+        self._round = _Round(0)
+        self._stop_requested = False
+        self._suspect: Outcome | None = None
+        self._steps: dict[int | None, int] = {}
+        self._saved_step = 0
 
     def run(self) -> None:
-        join_by = time.monotonic() + _JOIN_SECONDS
-        while not self._is_over():
-            self._selector.select(_TICK_SECONDS)
-            self._accept()
-            for link in list(self._links):
-                self._hear(link)
-            if not self._started and self._kill_at == math.inf:
-                self._start_when_ready(join_by)
-            if not self._killed and time.monotonic() >= self._kill_at:
-                self._killed = True
-                self._tell_all("kill")
-        self._tell_all("verdict", **decide(list(self._outcomes.values()), self._stop_requested))
-        self._listener.close()
-        self._wait_for_goodbyes()
+        pause, patience = 0.0, float(_JOIN_SECONDS)
+        while True:
+            if self._wait_until_ready(pause, patience):
+                self._run_programs()
+            verdict = decide(self._round.outcomes, self._stop_requested)
+            if not self._restart_after(verdict):
+                break
+            pause, patience = self._restarts.spend(self._saved_step), self._limits.absence
+        self._members.tell_all("verdict", **verdict)
+        self._wait_for_goodbyes(verdict)
 
-    def _is_over(self) -> bool:
-        all_ended = self._joined <= set(self._outcomes) and (self._started or self._killed)
-        return all_ended or time.monotonic() > self._kill_at + _SECONDS_TO_DIE
+    def _wait_until_ready(self, pause: float, patience: float) -> bool:
+        """A runner is ready once it has joined, and its earlier program is gone."""
+        began = self._clock.now()
+        while not (self._stop_requested or self._round.outcomes):
+            absent, waited = self._workers - self._round.ready, self._clock.now() - began
+            if not absent and waited >= pause:
+                return True
+            if absent and waited > patience:
+                what = "answer" if self._round.number else "join"
+                self._note(outcome(min(absent), LOST, f"its runner did not {what} within {patience:.0f} s."))
+            self._listen()
+        return False
 
-    def _start_when_ready(self, join_by: float) -> None:
-        absent = set(range(self._workers)) - self._joined
-        if not absent:
-            self._started = True
-            with listen(self.host) as spare:
-                port = spare.getsockname()[1]
-            self._tell_all("start", program_port=port)
-        elif time.monotonic() > join_by:
-            self._note(outcome(min(absent), FAILED, f"its runner did not join within {_JOIN_SECONDS} s."))
+    def _run_programs(self) -> None:
+        current, checked = self._round, 0.0
+        with listen(self._members.host) as spare:
+            port = spare.getsockname()[1]
+        self._members.tell_all("start", program_port=port)
+        while current.ended < self._workers and self._clock.now() < current.kill_at + _SECONDS_TO_DIE:
+            self._listen()
+            now = self._clock.now()
+            if not current.was_killed and now >= current.kill_at:
+                current.was_killed = True
+                self._members.tell_all("kill")
+            elif not current.was_killed and now - checked > _SECONDS_BETWEEN_CHECKS:
+                checked = now
+                self._look_for_hang(now)
+            if current.was_killed:
+                silences = self._members.silences()
+                current.ended |= {worker for worker in silences if silences[worker] > self._limits.silence}
+        # The work was done, and a program only hung on its way out.
+        if sum(ended["kind"] == DONE for ended in current.outcomes) == len(self._workers):
+            current.outcomes = [ended for ended in current.outcomes if ended["kind"] == DONE]
+        elif not current.outcomes or len(current.outcomes) < len(self._workers):
+            current.outcomes.append(outcome(None, KILLED, "did not end when it was killed."))
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                link = Link(self._listener.accept()[0])
-                self._links[link] = None
-                self._selector.register(link.socket, selectors.EVENT_READ)
+    def _look_for_hang(self, now: float) -> None:
+        current = self._round
+        beats = {worker: beat for worker, beat in current.beats.items() if worker not in current.ended}
+        suspicion = self._hangs.check(now, beats, self._members.silences())
+        suspect = suspicion and suspicion.culprit
+        if suspect != self._suspect:
+            self._suspect = suspect
+            self._members.tell_all("suspect", culprit=suspect)
+        if suspicion and suspicion.is_certain:
+            current.outcomes.append(suspicion.culprit)
+            current.kill_at, current.was_killed = now, True
+            self._members.tell_all("hang", cause=describe(suspicion.culprit))
 
-    def _hear(self, link: Link) -> None:
-        try:
-            for message in link.receive():
-                self._handle(link, message)
-        except LinkLost as loss:
-            worker = self._drop(link)
-            if worker is not None:
-                self._note(outcome(worker, FAILED, f"its runner {loss}."))
+    def _restart_after(self, verdict: Verdict) -> bool:
+        culprit = verdict["culprit"]
+        if not culprit or self._stop_requested or any(each["kind"] == LOST for each in self._round.outcomes):
+            return False
+        step = self._steps.get(culprit["worker"], max(self._steps.values(), default=0))
+        objection = self._restarts.objection(culprit, step)
+        if objection is not None:
+            culprit["hint"] = " ".join(filter(None, [objection, culprit["hint"]])) or None
+            return False
+        self._round, self._suspect = _Round(self._round.number + 1), None
+        restart = {"time": time.time(), "step": step, "worker": culprit["worker"], "cause": describe(culprit)}
+        self._members.tell_all("restart", round=self._round.number, restart=restart)
+        return True
 
-    def _handle(self, link: Link, message: Message) -> None:
-        if self._links[link] is None:
-            self._admit(link, message)
-        elif message["kind"] == "ended":
-            self._note(message["outcome"])
-        elif message["kind"] == "stop":
+    def _listen(self) -> None:
+        for worker, message in self._members.hear():
+            self._handle(worker, message)
+
+    def _handle(self, worker: int, message: Message) -> None:
+        kind, current = message["kind"], self._round
+        if kind == "stop":
             self._stop_requested = True
-            self._kill_within(message["seconds"] if self._started else 0)
-            self._tell_all("terminate")
+            self._kill_within(message["seconds"])
+            self._members.tell_all("terminate")
+        elif kind == "lost":
+            self._note_loss(worker, message["reason"])
+        elif message.get("round", 0) != current.number:
+            return  # It was held up by a cut link.
+        elif kind in ("hello", "ready"):
+            current.ready.add(worker)
+        elif kind == "beat":
+            current.beats[worker] = message
+        elif kind == "ended" and worker not in current.ended:
+            current.ended.add(worker)
+            self._note(message["outcome"])
+        if "done_step" in message:
+            self._steps[worker] = message["done_step"]
+            self._saved_step = max(self._saved_step, message["saved_step"])
 
-    def _admit(self, link: Link, hello: Message) -> None:
-        worker = hello.get("worker")
-        if not (
-            hmac.compare_digest(ascii(hello.get("token")), ascii(self._token))
-            and hello.get("attempt") == self._attempt
-            and worker in range(self._workers)
-            and worker not in self._joined
-        ):
-            raise LinkLost("is a stranger")
-        self._links[link] = worker
-        self._joined.add(hello["worker"])
-        if self._killed:
-            link.send("kill")
+    def _note_loss(self, worker: int, reason: str) -> None:
+        lost = outcome(worker, LOST, f"its runner {reason}.")
+        if not any(ended["worker"] == worker and ended["kind"] == DONE for ended in self._round.outcomes):
+            self._round.ended.add(worker)
+            self._note(lost)
 
     def _note(self, ended: Outcome) -> None:
-        if ended["worker"] not in self._outcomes:
-            self._outcomes[ended["worker"]] = ended
-            if ended["kind"] in (FAILED, KILLED, ECHO):
-                self._kill_within(_ECHO_SECONDS if ended["kind"] == ECHO else 0)
+        self._round.outcomes.append(ended)
+        if ended["kind"] in (FAILED, KILLED, ECHO, HUNG, LOST):
+            self._kill_within(_ECHO_SECONDS if ended["kind"] == ECHO else 0)
 
     def _kill_within(self, seconds: float) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self._round.kill_at = min(self._round.kill_at, self._clock.now() + seconds)
 
-    def _tell_all(self, kind: str, **fields: Any) -> None:
-        for link, worker in self._links.items():
-            if worker is not None:
-                link.send(kind, **fields)
-
-    def _drop(self, link: Link) -> int | None:
-        self._selector.unregister(link.socket)
-        link.socket.close()
-        return self._links.pop(link)
-
-    def _wait_for_goodbyes(self) -> None:
+    def _wait_for_goodbyes(self, verdict: Verdict) -> None:
         """Closing first could reset a connection whose verdict is still on its way."""
-        deadline = time.monotonic() + _ECHO_SECONDS
-        while any(worker is not None for worker in self._links.values()) and time.monotonic() < deadline:
-            self._selector.select(_TICK_SECONDS)
-            for link in list(self._links):
-                try:
-                    link.receive()
-                except LinkLost:
-                    self._drop(link)
+        deadline = self._clock.now() + _SECONDS_FOR_GOODBYES
+        while self._clock.now() < deadline and any(
+            silence < self._limits.absence for silence in self._members.silences().values()
+        ):
+            if any(message["kind"] == "hello" for _, message in list(self._members.hear())):
+                self._members.tell_all("verdict", **verdict)

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import os
 import sys
 import time
+from pathlib import Path
 
+from .rotating import RotatingFile
 from .text import printable
 
 _TAIL_BYTES = 1 << 16
 
 
 def main() -> None:
-    path, decoder = sys.argv[-1], codecs.getincrementaldecoder("utf-8")("replace")
-    if not os.path.exists(path):
+    path, decoder = Path(sys.argv[-1]), codecs.getincrementaldecoder("utf-8")("replace")
+    if not path.parent.exists():
         sys.exit("This worker has no log of that run.")
-    with contextlib.suppress(KeyboardInterrupt, OSError), open(path, "rb") as log:
-        if log.seek(max(0, os.path.getsize(path) - _TAIL_BYTES)):
-            log.readline()
+    log = RotatingFile(path)
+    offset, data = log.read(max(0, log.end() - _TAIL_BYTES), _TAIL_BYTES)
+    if offset:
+        offset += data.find(b"\n") + 1
+    with contextlib.suppress(KeyboardInterrupt, OSError):
         while True:
-            text = decoder.decode(log.read(_TAIL_BYTES))
+            offset, data = log.read(offset, _TAIL_BYTES)
+            offset += len(data)
             # A carriage return only redraws a progress bar, within this pane.
-            print("\r".join(map(printable, text.split("\r"))), end="", flush=True)
-            if not text:
+            print("\r".join(map(printable, decoder.decode(data).split("\r"))), end="", flush=True)
+            if not data:
                 time.sleep(0.2)

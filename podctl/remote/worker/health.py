@@ -45,6 +45,12 @@ def examine(address: str | None, token: str) -> dict[str, Any]:
     }
 
 
+def spare_endpoint(address: str | None) -> tuple[str, int]:
+    """Where the other workers reach this one, and a port that is free there."""
+    with listen(address or ssh_endpoint()[0]) as listener:
+        return listener.getsockname()[:2]
+
+
 def clock() -> float:
     return time.time()
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-import time
 from typing import Any, Dict
+
+from .clock import Clock
 
 Message = Dict[str, Any]
 
-SILENCE_SECONDS = 30
-_PING_SECONDS = 2
+_PING_SECONDS = 0.7  # longer than between a runner's beats, which so stand in for its pings
 _MOST_BYTES_A_LINE = 1 << 16
 
 
@@ -20,39 +20,50 @@ class LinkLost(Exception):
 
 
 class Link:
+    """Silence does not close it: TCP delivers everything once a cut has healed."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self._buffer = b""
-        self._last_heard = self._last_sent = time.monotonic()
+        self._received = self._unsent = b""
+        self._clock = Clock()
+        self._last_heard = self._last_sent = self._clock.now()
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._clock.now() - self._last_heard
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._last_sent = time.monotonic()
-        with contextlib.suppress(OSError):  # `receive` reports a broken link, at this end or the other.
-            self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        self._last_sent = self._clock.now()
+        self._unsent += json.dumps({"kind": kind, **fields}).encode() + b"\n"
+        self._flush()
 
     def receive(self) -> list[Message]:
-        """The messages that have arrived, without waiting. Must be called several times a second."""
-        now = time.monotonic()
-        if now - self._last_sent > _PING_SECONDS:
+        """The messages that have arrived, without waiting. Must be called twice a second."""
+        now = self._clock.now()
+        if self._unsent:
+            self._flush()
+        elif now - self._last_sent > _PING_SECONDS:
             self.send("ping")
         try:
             data = self.socket.recv(_MOST_BYTES_A_LINE)
         except BlockingIOError:
-            if now - self._last_heard > SILENCE_SECONDS:
-                raise LinkLost(f"was silent for {SILENCE_SECONDS} s") from None
             return []
         except OSError:
             data = b""
         if not data:
             raise LinkLost("was killed, or its machine or network went down")
         self._last_heard = now
-        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        *lines, self._received = (self._received + data).split(b"\n")
         try:
             messages = [dict(json.loads(line)) for line in lines]
         except (ValueError, TypeError, RecursionError):
             raise LinkLost("sent a message that is not valid") from None
-        if len(self._buffer) > _MOST_BYTES_A_LINE:
+        if len(self._received) > _MOST_BYTES_A_LINE:
             raise LinkLost("sent a message that is too long")
         return [message for message in messages if message.get("kind") != "ping"]
+
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a broken link, at this end or the other.
+            self._unsent = self._unsent[self.socket.send(self._unsent) :]

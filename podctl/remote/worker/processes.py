@@ -31,6 +31,10 @@ def in_group(group: int) -> list[int]:
     return [pid for pid in all_pids() if _fields(pid)[_GROUP : _GROUP + 1] == [str(group)]]
 
 
+def is_stopped(pid: int) -> bool:
+    return _fields(pid)[:1] == ["T"]
+
+
 def start_time(pid: int) -> int | None:
     """With the pid, it names one process for good."""
     fields = _fields(pid)

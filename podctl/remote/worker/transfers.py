@@ -18,8 +18,8 @@ class _Inbound:
         self._mirror: Mirror
 
     def open(self, folder: str, name: str) -> dict[str, Any]:
+        self.close()
         self._mirror = Mirror(folder, str(disk.root() / "mirrors"))
-        atexit.register(self._mirror.close)
         return {"folder": self._mirror.folder, "is_current": self._mirror.holds(name)}
 
     def plan(self, name: str, payload: bytes) -> list[int]:
@@ -30,6 +30,10 @@ class _Inbound:
 
     def finish(self) -> int:
         return self._mirror.finish()
+
+    def close(self) -> None:
+        if hasattr(self, "_mirror"):
+            self._mirror.close()
 
 
 class _Outbound:
@@ -73,6 +77,7 @@ class _Outbound:
 
 
 inbound, outbound = _Inbound(), _Outbound()
+atexit.register(inbound.close)
 
 
 def is_folder(path: str) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-# {"worker", "kind", "message", "hint", "exit_code"}, where kind is one of the following.
+# {"worker", "kind", "message", "hint", "exit_code", "signature", "is_final"}. The kinds follow.
 Outcome = Dict[str, Any]
+# {"state", "culprit", "is_lost"}
+Verdict = Dict[str, Any]
 
 DONE = "done"
 SAVED = "saved"  # saved and ended early, because some worker got SIGTERM
@@ -13,22 +15,45 @@ SIGNALLED = "signalled"  # the same, on a worker that got it
 FAILED = "failed"
 ECHO = "echo"  # failed because another worker was gone
 KILLED = "killed"  # by its runner
+HUNG = "hung"
+LOST = "lost"  # Its runner is gone, which nothing inside the pod can mend.
 
 
 def outcome(
-    worker: int, kind: str, message: str = "", hint: str | None = None, exit_code: int | None = None
+    worker: int | None,
+    kind: str,
+    message: str = "",
+    hint: str | None = None,
+    exit_code: int | None = None,
+    *,
+    signature: str | None = None,
+    is_final: bool = False,
 ) -> Outcome:
-    return {"worker": worker, "kind": kind, "message": message, "hint": hint, "exit_code": exit_code}
+    """Two failures with one `signature` are the same failure. A signal has none."""
+    return {
+        "worker": worker,
+        "kind": kind,
+        "message": message,
+        "hint": hint,
+        "exit_code": exit_code,
+        "signature": signature,
+        "is_final": is_final,
+    }
 
 
-def decide(outcomes: list[Outcome], stop_requested: bool) -> dict[str, Any]:
+def describe(culprit: Outcome) -> str:
+    who = "every worker" if culprit["worker"] is None else f"worker {culprit['worker']}"
+    return f"{who}: {culprit['message']}"
+
+
+def decide(outcomes: list[Outcome], stop_requested: bool) -> Verdict:
     """`outcomes` are in the order of their arrival."""
-
-    def first(*kinds: str) -> Outcome | None:
-        return next((found for kind in kinds for found in outcomes if found["kind"] == kind), None)
-
-    culprit = first(FAILED) if stop_requested else first(FAILED, ECHO, SIGNALLED, SAVED, KILLED)
+    ranks = (
+        [(FAILED, LOST)] if stop_requested else [(FAILED, LOST, HUNG), (ECHO,), (SIGNALLED,), (SAVED, KILLED)]
+    )
+    culprit = next((found for kinds in ranks for found in outcomes if found["kind"] in kinds), None)
     if culprit:
-        return {"state": "failed", "culprit": culprit}
+        is_lost = not stop_requested and any(found["kind"] == LOST for found in outcomes)
+        return {"state": "failed", "culprit": culprit, "is_lost": is_lost and not culprit["is_final"]}
     is_whole = bool(outcomes) and all(found["kind"] == DONE for found in outcomes)
-    return {"state": "succeeded" if is_whole else "stopped", "culprit": None}
+    return {"state": "succeeded" if is_whole else "stopped", "culprit": None, "is_lost": False}

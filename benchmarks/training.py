@@ -1,0 +1,137 @@
+"""The step beside transformers', the loop beside the step, and a save beside a synchronous one.
+
+.venv/bin/python -m benchmarks training
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from benchmarks.table import in_turns, record, seconds_for
+from tests.support.cli import ROOT
+from tests.support.corpus import make_recipe
+from tests.support.peer import started_peer
+from trainer.cluster import Cluster, Membership
+from trainer.loop import Loop
+from trainer.placement import place_votes
+from trainer.prepare import Job, Prepared, prepare
+from trainer.pulse import Pulse
+from trainer.report import Reporter
+from trainer.saving import Saver
+from trainer.sharding import build_mesh
+from trainer.spec.events import EventWriter
+from trainer.spec.loader import read_recipe
+from trainer.spec.recipe import Recipe
+from trainer.step import Program, Votes
+
+MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}
+THEIR_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+THEIR_NAMES += ("intermediate_size", "vocab_size")
+ROWS, LENGTH, STEPS_IN_A_TURN, ROUNDS = 4, 256, 12, 21
+
+
+def bare_step(program: Program, fields: dict[str, np.ndarray]) -> Callable[[], float]:
+    step, state = program.compile_train_step(), program.create_state()
+    given = jax.device_put(fields, program.batch_sharding), np.float32(1e-4)
+    votes = place_votes(Votes(False, True), program.votes_sharding)
+
+    def train() -> None:
+        nonlocal state
+        state = jax.block_until_ready(step(state, *given, votes))[0]
+
+    return lambda: seconds_for(train)
+
+
+def llama(**sizes: int) -> Recipe:
+    model, train = MODEL | sizes | {"remat": "none"}, {"batch_size": ROWS, "precision": "float32"}
+    return make_recipe(model=model, data={"sequence_length": LENGTH}, train=train)
+
+
+def step(_: Path) -> None:
+    ids = np.random.default_rng(0).integers(MODEL["vocab_size"], size=(ROWS, LENGTH), dtype=np.int32)
+    fields = {"inputs": ids, "targets": np.roll(ids, -1, 1), "segments": np.ones_like(ids)}
+    fields["positions"] = np.tile(np.arange(LENGTH, dtype=np.int32), (ROWS, 1))
+    options = dict(zip(THEIR_NAMES, MODEL.values(), strict=True))
+    with started_peer(ROOT / "benchmarks/torch_peer.py") as peer:
+        contenders = {
+            "podctl": bare_step(Program(llama(), MODEL["vocab_size"], build_mesh({}, jax.devices())), fields),
+            "eager": lambda: peer("train", options, False, ids.tolist()),
+            "compiled": lambda: peer("train", options, True, ids.tolist()),
+        }
+        in_turns(contenders, 2)
+        rates = {name: ids.size / seconds for name, seconds in in_turns(contenders, ROUNDS).items()}
+    for way in ("eager", "compiled"):
+        record("Train step", f"transformers, {way}", rates["podctl"], rates[way], "tokens/s", "≥ 1")
+
+
+@contextlib.contextmanager
+def prepared(recipe: Recipe, folder: Path):
+    shutil.rmtree(folder / "job", ignore_errors=True)
+    (folder / "events").unlink(missing_ok=True)
+    report, cluster = Reporter(EventWriter(folder / "events"), Pulse()), Cluster(Membership())
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = prepare(Job(recipe, str(folder / "job"), None, "never", jax.devices()), cluster, report)
+        with contextlib.closing(run.later_batches):
+            yield run, cluster, report
+
+
+def loop(folder: Path) -> None:
+    """The default job's. The first steps are left out, while the input fills its queue."""
+    settings = [f"train.steps={STEPS_IN_A_TURN + 3}", "data.held_out=null"]
+    recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
+    with prepared(recipe, folder) as (run, _, _):
+        alone = bare_step(run.program, dict(run.first_batch.fields))
+
+    def whole() -> float:
+        with prepared(recipe, folder) as parts:
+            Loop(*parts).train()
+        events = map(json.loads, (folder / "events").read_text().splitlines())
+        times = [event["time"] for event in events if event["event"] == "step"][2:]
+        return statistics.fmean(later - earlier for earlier, later in itertools.pairwise(times))
+
+    def bare() -> float:
+        return statistics.fmean([alone() for _ in range(STEPS_IN_A_TURN + 3)][3:])
+
+    seconds = in_turns({"loop": whole, "bare": bare}, ROUNDS)
+    record("The whole loop", "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", "≥ 0.98")
+
+
+def save(folder: Path) -> None:
+    numbers = itertools.count(1)
+
+    def blocked(run: Prepared) -> float:
+        seconds = seconds_for(saver.save, next(numbers), state, run.first_batch)
+        saver.report_finished(wait=True)
+        return seconds
+
+    def synchronous() -> float:
+        shutil.rmtree(folder / "plain", ignore_errors=True)
+        return seconds_for(ocp.Checkpointer(ocp.StandardCheckpointHandler()).save, folder / "plain", state)
+
+    with prepared(llama(layers=16), folder) as (run, cluster, report):
+        state, saver = run.program.create_state(), Saver(run, cluster, report)
+        # Moments that are all zero would compress to nothing.
+        votes = place_votes(Votes(False, True), run.program.votes_sharding)
+        batch = run.placement.place(run.first_batch)
+        state = run.program.compile_train_step()(state, batch, np.float32(1e-4), votes)[0]
+        blocked(run)
+        seconds = in_turns({"podctl": lambda: blocked(run), "orbax": synchronous}, ROUNDS)
+    record("Blocked by a save", "A synchronous Orbax save", seconds["podctl"], seconds["orbax"], "s", "≤ 0.1")
+
+
+if __name__ == "__main__":
+    for part in (step, loop, save):
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))

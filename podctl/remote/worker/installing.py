@@ -1,0 +1,177 @@
+"""Build Python environments, once for each name: the trainer's from the lock, or a program's own."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, Iterator, Mapping
+
+from . import disk
+from .environment import find, folder_of
+from .errors import Refusal
+from .program import activated, shell
+from .uv_binary import INDEX_HINT, ensure_uv, without_credentials
+
+Report = Callable[[str], None]
+
+_PYTHON_HINT = (
+    "Install that Python on the worker, or set UV_PYTHON_INSTALL_MIRROR to a mirror of "
+    "python-build-standalone that the worker can reach."
+)
+_UV_CHATTER = ("+", "Activate with")
+_NETWORK_FAULT = re.compile(r"failed to (fetch|download)|error sending request|dns error|timed out", re.I)
+
+
+def build(
+    name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: Report
+) -> str | None:
+    with _building(name, report) as folder:
+        if find(name) is None:
+            installer = _Installer(folder, bundle, uv, "the trainer's packages", report)
+            installer.create(python)
+            locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extra.split("+")))
+            # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
+            installer.install("--require-hashes", "--no-deps", "-r", locked)
+            (folder / "complete").touch()
+    return find(name)
+
+
+def build_own(
+    name: str,
+    code: str,
+    requirements: str,
+    python: str,
+    editable: bool,
+    uv: Mapping[str, Any],
+    report: Report,
+) -> str | None:
+    """`requirements` is a file in `code`. What is `editable` is installed anew, from this run's copy."""
+    with _building(name, report) as folder:
+        source = Path(code, requirements)
+        is_project = source.name == "pyproject.toml"
+        installer = _Installer(folder, str(source.parent) if is_project else code, uv, requirements, report)
+        is_new = find(name) is None
+        if is_new:
+            installer.create(python)
+            installer.offer_pip()
+        if is_project and is_new:
+            is_locked = source.with_name("uv.lock").exists()
+            installer.install("-r", installer.export("--no-dev", "--no-hashes") if is_locked else str(source))
+        if is_project and editable:
+            installer.install("--no-deps", "-e", ".")
+        if not is_project and (is_new or editable):
+            installer.install("-r", str(source))
+        (folder / "complete").touch()
+    return find(name)
+
+
+def set_up(line: str, folder: str, variables: dict[str, str], python: str | None, report: Report) -> None:
+    changes = {**_uv_defaults(), **activated(python, variables)}
+    failure = _run([*shell(), line], os.path.expanduser(folder), changes, report)
+    if failure:
+        raise Refusal(f"the set-up command failed:\n{failure}", "Nothing was started.")
+
+
+@contextlib.contextmanager
+def _building(name: str, report: Report) -> Iterator[Path]:
+    folder = folder_of(name)
+    lock_path = folder.with_name(f"{folder.name}.lock")
+    held = disk.lock(lock_path)
+    if held is None:
+        report("waiting for a worker that shares this disk")
+        held = disk.lock(lock_path, wait=True)
+    assert held is not None
+    with held:
+        yield folder
+
+
+class _Installer:
+    def __init__(self, folder: Path, project: str, uv: Mapping[str, Any], what: str, report: Report) -> None:
+        report("fetching uv")
+        self._uv = str(ensure_uv(uv, disk.cache()))
+        self._folder, self._project, self._what, self._report = folder, project, what, report
+
+    def create(self, python: str) -> None:
+        self._report("preparing Python")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        failure = self._run("venv", "--no-project", "--python", python, str(self._folder))
+        if failure:
+            raise Refusal(f"cannot get Python {python}:\n{failure}", _PYTHON_HINT)
+
+    def offer_pip(self) -> None:
+        """Otherwise `pip install` in a set-up command would quietly install somewhere else."""
+        (self._folder / "bin" / "uv").symlink_to(self._uv)
+        script = f'#!/bin/sh\nexec {shlex.quote(self._uv)} pip "$@"\n'
+        for name in ("pip", "pip3"):
+            disk.write_atomically(self._folder / "bin" / name, script.encode(), 0o755)
+
+    def export(self, *selection: str) -> str:
+        """To be installed from there, because `uv sync` would ignore a mirror."""
+        path = str(self._folder / "requirements.txt")
+        self._require("export", "--quiet", "--frozen", "--no-emit-project", *selection, "--output-file", path)
+        return path
+
+    def install(self, *arguments: str) -> None:
+        self._report("installing packages")
+        self._require("pip", "install", *arguments)
+
+    def _require(self, *arguments: str) -> None:
+        failure = self._run(*arguments, "--python", str(self._folder / "bin" / "python"))
+        if failure and _NETWORK_FAULT.search(failure):
+            raise Refusal(f"cannot reach the package index:\n{failure}", INDEX_HINT)
+        if failure:
+            raise Refusal(f"cannot install {self._what}:\n{failure}")
+
+    def _run(self, *arguments: str) -> str | None:
+        command = [self._uv, *arguments, "--color", "never"]
+        return _run(command, self._project, {**_uv_defaults(), **os.environ}, self._report, _UV_CHATTER)
+
+
+def _uv_defaults() -> dict[str, str]:
+    return {
+        "UV_CACHE_DIR": str(disk.cache() / "downloads"),
+        "UV_PYTHON_INSTALL_DIR": str(disk.cache() / "pythons"),
+        "UV_SYSTEM_CERTS": "1",  # trust what the download of uv itself trusted
+    }
+
+
+def _run(
+    command: list[str], folder: str, variables: dict[str, str], report: Report, chatter: tuple[str, ...] = ()
+) -> str | None:
+    """Report each line of output. Returns the last lines if the command fails."""
+    lines: collections.deque[str] = collections.deque(maxlen=8)
+    # A file and not a pipe, which a daemon that the command starts would hold open, or die of.
+    with tempfile.NamedTemporaryFile() as written, open(written.name, "rb") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=written,
+            stderr=written,
+            start_new_session=True,
+        )
+        try:
+            rest, has_ended = b"", False
+            while not has_ended:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+                has_ended = process.returncode is not None
+                *whole, rest = re.split(rb"[\r\n]", rest + output.read() + (b"\n" if has_ended else b""))
+                texts = (without_credentials(raw[:500].decode(errors="replace")).strip() for raw in whole)
+                fresh = [text for text in texts if text and not text.startswith(chatter)]
+                lines.extend(fresh)
+                if fresh:
+                    report(fresh[-1])
+        except BaseException:  # The control node is gone.
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return "\n".join(lines or [f"exit status {process.returncode}"]) if process.returncode else None

@@ -1,0 +1,71 @@
+"""A growing file whose oldest parts are dropped. A byte keeps its offset, so a reader keeps its place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+LOG_PART_BYTES = 8 << 20
+LOG_PARTS = 8
+
+
+class RotatingFile:
+    """Its parts are `NAME`, from offset 0, and `NAME.OFFSET`. None is ever renamed."""
+
+    def __init__(self, path: Path, part_bytes: int = LOG_PART_BYTES, parts: int = LOG_PARTS) -> None:
+        self._path, self._part_bytes, self._most_parts = path, part_bytes, parts
+
+    @classmethod
+    def named(cls, path: Path) -> RotatingFile:
+        """Only a log rotates."""
+        return cls(path) if path.name.endswith("log") else cls(path, 1 << 62)
+
+    def end(self) -> int:
+        return max((end for _, end in self._parts()), default=0)
+
+    def read(self, offset: int, size: int) -> tuple[int, bytes]:
+        """The bytes and their offset, which is later than the one asked for if that has been dropped."""
+        for start, end in self._parts():
+            if end > offset:
+                with contextlib.suppress(FileNotFoundError), self._part(start).open("rb") as file:
+                    file.seek(max(offset - start, 0))
+                    return max(offset, start), file.read(size)
+        return offset, b""
+
+    def write(self, offset: int, data: bytes) -> None:
+        """At an offset and not appended, so that two commands can make the same copy at once."""
+        while data:
+            parts = self._parts()
+            start = next(
+                (
+                    start
+                    for start, end in parts
+                    if start <= offset <= end and offset < start + self._part_bytes
+                ),
+                offset,
+            )
+            descriptor = os.open(self._part(start), os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                written = os.pwrite(descriptor, data[: start + self._part_bytes - offset], offset - start)
+            finally:
+                os.close(descriptor)
+            offset, data = offset + written, data[written:]
+            for old in sorted({start, *(start for start, _ in parts)})[: -self._most_parts]:
+                self._part(old).unlink(missing_ok=True)
+
+    def _part(self, start: int) -> Path:
+        return self._path.with_name(f"{self._path.name}.{start}") if start else self._path
+
+    def _parts(self) -> list[tuple[int, int]]:
+        """Where each starts and ends, in order."""
+        try:
+            names = os.listdir(self._path.parent)
+        except FileNotFoundError:
+            return []
+        prefix, parts = f"{self._path.name}.", []
+        later = [name[len(prefix) :] for name in names if name.startswith(prefix)]
+        for start in sorted([0, *map(int, filter(str.isdecimal, later))]):
+            with contextlib.suppress(FileNotFoundError):
+                parts.append((start, start + self._part(start).stat().st_size))
+        return parts

@@ -1,0 +1,112 @@
+"""Take in a run from its checkpoint folder: one that another machine launched, or has since resumed."""
+
+import json
+import os
+import secrets
+import time
+from pathlib import Path
+
+from podctl.home import NAME_PATTERN, exclusively
+from podctl.runs.record import Attempt, Run, find_run, run_names
+from podctl.runs.run_folder import RunFolder
+from podctl.runs.snapshot import Snapshot, WorkerStatus
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.record_folder import RUN
+
+UNKNOWN_POD = "an unknown pod"
+
+
+def names_a_folder(text: str) -> bool:
+    """A run of that name wins over a folder in the current one."""
+    return "/" in text or (text not in run_names() and Path(text, RUN).is_file())
+
+
+def open_run(text: str) -> Run:
+    """RUN, as a command takes it."""
+    if not names_a_folder(text):
+        return find_run(text)
+    if "://" in text and not text.startswith("gs://"):
+        raise RequestError(f"{text} is not a run's folder.", hint="Use gs://BUCKET/PATH/RUN, or a folder.")
+    place = text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    folder = RunFolder(place)
+    found = folder.record()
+    return adopt(_checked(found, folder), folder) if found else _from_checkpoints(folder)
+
+
+def is_imported(run: Run, attempt: Attempt) -> bool:
+    return (run.local_folder(attempt) / "imported").exists()
+
+
+def adopt(found: Run, folder: RunFolder) -> Run:
+    """Add to this machine's record, or make one with, the attempts that only the folder knows."""
+    run = found.model_copy(update={"found_at": folder.place}).filed_under(_key_for(found))
+    with exclusively(run.folder / "start.lock"):
+        known = run.stored()
+        own = known.attempts if known else []
+        new = run.attempts[len(own) :]
+        run.attempts = [*own, *new]
+        for attempt in new:
+            run.local_folder(attempt).mkdir(exist_ok=True)
+            (run.local_folder(attempt) / "imported").touch()
+        for attempt in run.attempts[max(len(own) - 1, 0) :]:
+            if final := folder.final(attempt):
+                final.model_copy(update={"run": run.key}).save(run.local_folder(attempt) / "final.json")
+        if run != known:
+            run.save(run.folder / "run.json")
+    return run
+
+
+def _key_for(found: Run) -> str:
+    is_taken = found.name in run_names() and find_run(found.name).id != found.id
+    return f"{found.name[:50]}-{found.id[:12]}" if is_taken else found.name
+
+
+def _checked(found: Run, folder: RunFolder) -> Run:
+    """Its names become paths here, and a record with a program would send this machine's files."""
+    from trainer.spec.loader import stored_recipe
+
+    numbers = [attempt.number for attempt in found.attempts]
+    if not (
+        NAME_PATTERN.fullmatch(found.name)
+        and NAME_PATTERN.fullmatch(found.id)
+        and numbers
+        and numbers == list(range(1, len(numbers) + 1))
+        and all(0 < each.workers <= 1 << 16 and not each.program for each in found.attempts)
+        and all({"train", "checkpoint"} <= each.settings.keys() for each in found.attempts)
+    ):
+        raise WorkError(f"{folder.place}/{RUN} is damaged.", hint="Restore it, or move it away.")
+    stored_recipe(found.latest.settings, f"{folder.place}/{RUN}").resolve()
+    return found
+
+
+def _from_checkpoints(folder: RunFolder) -> Run:
+    """Of the trainer on its own, or of a release that kept no record there."""
+    parent, _, name = folder.place.rpartition("/")
+    for step in reversed(folder.store.steps()):
+        try:
+            settings = json.loads(folder.store.read(f"{step}/recipe/metadata") or b"")["settings"]
+            settings["checkpoint"]["dir"], steps = parent, settings["train"]["steps"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue
+        if name in run_names() and folder.place in ((known := find_run(name)).place, known.found_at):
+            return known
+        attempt = Attempt(
+            number=1,
+            pod=UNKNOWN_POD,
+            workers=1,
+            platform=None,
+            cpu_devices=1,
+            settings=settings,
+            started=time.time(),
+        )
+        run = adopt(_checked(Run(name=name, id=secrets.token_hex(4), attempts=[attempt]), folder), folder)
+        state = "succeeded" if step >= steps else "stopped"
+        saved = {"step": step, "checkpoint_step": step, "checkpoint": f"{folder.place}/{step}"}
+        ending = {"state": state, "exit_status": 0, "workers": [WorkerStatus(worker=0, state="unreachable")]}
+        final = Snapshot.blank(run.key, attempt.pod, steps).model_copy(update=saved | ending)
+        final.cause = "Its folder holds checkpoints and no record, so nothing more is known."
+        final.save(run.local_folder(attempt) / "final.json")
+        return run
+    raise RequestError(
+        f"{folder.place} holds no run.", hint="Name the folder that holds the run's numbered checkpoints."
+    )

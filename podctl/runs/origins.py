@@ -1,0 +1,54 @@
+"""How the control node finds the weights that a recipe or a command names."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from podctl.runs.record import find_run, run_names
+from trainer.spec.errors import RequestError
+from trainer.spec.loader import RecipeDraft, read_recipe
+from trainer.spec.origins import RUN_PREFIX, Finder, Origin, find_origin
+from trainer.spec.store import Store, open_store
+
+
+def _newest_checkpoint(name: str) -> tuple[str, dict[str, Any]]:
+    from podctl.runs.watcher import Watcher
+
+    with Watcher(find_run(name)) as watcher:
+        snapshot, run = watcher.snapshot(), watcher.run
+    if not snapshot.checkpoint:
+        raise RequestError(f"the run '{name}' has saved no checkpoint.", hint=f"See `podctl status {name}`.")
+    # A run that was opened by its folder may have been moved there.
+    return (
+        f"{run.found_at}/{snapshot.checkpoint_step}" if run.found_at else snapshot.checkpoint,
+        run.latest.settings,
+    )
+
+
+def _open_store(place: str) -> Store:
+    if not place.startswith("gs://"):
+        return open_store(place)
+    from podctl.runs.buckets import open_bucket
+
+    return open_bucket(place)
+
+
+FINDER = Finder(_newest_checkpoint, _open_store)
+
+
+def open_recipe(path: Path, overrides: Sequence[str]) -> RecipeDraft:
+    return read_recipe(path, overrides, FINDER)
+
+
+def find_model(text: str, step: int | None) -> Origin:
+    """MODEL, as a command takes it: a run's bare name will do, and wins over a folder."""
+    name = RUN_PREFIX + text if text in run_names() else text
+    if step is not None:
+        name = f"{RUN_PREFIX}{name.removeprefix(RUN_PREFIX)}@{step}"
+    elif "/" not in name and not name.startswith(RUN_PREFIX) and not os.path.isdir(name):
+        find_run(text)  # names the runs that there are
+    try:
+        return find_origin(name, Path.cwd(), FINDER)
+    except RequestError as error:
+        raise RequestError(f"MODEL: {error.message}", hint=error.hint) from None

@@ -1,0 +1,58 @@
+"""Have a live run trace some steps, and fetch the traces."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from podctl.remote.agent import Agent
+from podctl.remote.transfer import fetch
+from podctl.runs.watcher import Watcher
+from trainer.spec.errors import RequestError, UserError, WorkError
+
+_POLL_SECONDS = 0.3
+
+
+def capture(watcher: Watcher, workers: Sequence[int], steps: int, folder: Path) -> None:
+    """Each worker's goes to `folder/worker-N`, which TensorBoard shows as a run of its own."""
+    snapshot, run = watcher.snapshot(), watcher.run
+    if run.latest.program:
+        raise RequestError(f"{run.key} runs your own program, and only the trainer can be asked for a trace.")
+    if snapshot.state != "running":
+        raise RequestError(f"{run.key} is not training: its state is {snapshot.state}.")
+    name, fleet = secrets.token_hex(4), watcher.reach.fleet()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def trace(agent: Agent) -> None:
+        attempt = run.remote_folder(run.latest, agent.worker.index)
+        restarts = len(agent.call("inspect", attempt=attempt)["state"].get("restarts", ()))
+        source = agent.call("request_profile", attempt=attempt, name=name, steps=steps)
+        _wait_for_trace(agent, attempt, name, restarts)
+        fetch(agent, f"{source}/plugins", folder / f"worker-{agent.worker.index}", lambda *_: None)
+
+    def forget(agent: Agent) -> None:
+        agent.call("forget_profile", attempt=run.remote_folder(run.latest, agent.worker.index), name=name)
+
+    try:
+        fleet.each(trace, workers).require_all()
+    finally:
+        with contextlib.suppress(UserError):
+            fleet.each(forget, workers)
+
+
+def _wait_for_trace(agent: Agent, attempt: str, name: str, restarts: int) -> None:
+    while True:
+        report = agent.call("inspect", attempt=attempt)
+        state = report["state"]
+        if (event := state["latest"].get("profile", {})).get("name") == name:
+            if event["problem"]:
+                raise WorkError(f"JAX could not trace: {event['problem']}")
+            return
+        if "restarts" not in state:
+            raise WorkError(
+                "an earlier podctl started it.", hint="Stop the run and resume it, then try again."
+            )
+        if not report["alive"] or len(state["restarts"]) > restarts:
+            raise WorkError("the run ended or restarted before the trace was done.")
+        time.sleep(_POLL_SECONDS)

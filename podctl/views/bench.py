@@ -1,0 +1,37 @@
+"""What `bench` found."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from podctl.remote.ranges import name_workers
+from podctl.runs.benching import Bench
+from podctl.views.figures import format_share
+from podctl.views.text import plain
+
+
+def bench_view(found: Bench, *, is_local: bool) -> RenderableType:
+    title = (
+        f"{found.pod}: {found.devices} x {found.device_kind}, in {found.precision}. Rates are one device's."
+    )
+    table = Table("worker", "kernels", "error", "matmul", "train step", "MFU", box=None, pad_edge=False)
+    for worker in found.workers:
+        errors = [float("inf") if error is None else error for error in worker.kernel_errors.values()]
+        table.add_row(
+            f"{worker.worker}{' !' * (worker.worker in found.slow_workers or not worker.kernels_agree)}",
+            "agree" if worker.kernels_agree else "WRONG",
+            f"{max(errors):.1e}",
+            *(_rate(flops, "FLOP/s") for flops in (worker.matmul_flops, worker.step_flops)),
+            format_share(worker.mfu),
+        )
+    together = _rate(found.step_flops, "FLOP/s") + (f", MFU {format_share(found.mfu)}" if found.mfu else "")
+    lines = [f"{kind:22}{_rate(rate, 'B/s')}" for kind, rate in found.collective_bytes_per_second.items()]
+    lines.append(f"{'train step, together':22}{together}")
+    if found.slow_workers:
+        lines.append(f"Slower than the others: {name_workers(found.slow_workers)}.")
+        lines += ["Local workers share this machine's cores, so that may be chance."] * is_local
+    return Group(plain(title), "", table, "", *map(plain, lines))
+
+
+def _rate(value: float, unit: str) -> str:
+    scale, prefix = next((each for each in ((1e12, "T"), (1e9, "G")) if value >= each[0]), (1e6, "M"))
+    return f"{value / scale:.1f} {prefix}{unit}"

@@ -1,0 +1,117 @@
+"""`podctl status`: one run on one screen. Colour only repeats what the characters say."""
+
+import time
+from collections.abc import Iterator
+
+from rich.console import Console, ConsoleOptions
+from rich.text import Text
+
+from podctl.remote.ranges import fold_workers
+from podctl.runs.snapshot import Restart, Snapshot
+from podctl.views.curve import curve_lines
+from podctl.views.figures import (
+    format_loss,
+    format_rate,
+    format_seconds,
+    format_share,
+    format_step,
+    state_text,
+)
+from podctl.views.status import remarks, task_figures
+from podctl.views.text import plain
+from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
+
+_MOST_COLUMNS = 120
+_ROWS_IN_A_PIPE = 60
+_CURVE_ROWS = range(2, 7)
+_MOST_RESTARTS = _MOST_OUTLIERS = 3
+_MOST_CAUSE_ROWS = 3
+
+
+class Dashboard:
+    def __init__(self, snapshot: Snapshot, *, with_cause: bool = True) -> None:
+        self._snapshot, self._with_cause = snapshot, with_cause
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        snapshot, width = self._snapshot, min(options.max_width, _MOST_COLUMNS)
+        height = console.size.height - 1 if console.is_terminal else _ROWS_IN_A_PIPE
+        outliers = complaints(snapshot)
+        head = [_title(snapshot), *self._cause(console, width), *_figures(snapshot), *_restarts(snapshot)]
+        notes = [plain(line, "yellow") for line in _notes(snapshot, outliers)]
+        workers = table_lines(snapshot.workers, outliers, width) if snapshot.workers else []
+        if (
+            len(head) + len(workers) + len(notes[:_MOST_OUTLIERS]) + _CURVE_ROWS[0] > height
+            and len(workers) > 9
+        ):
+            shown = list(outliers)[:_MOST_OUTLIERS]
+            workers = grid_lines(snapshot.workers, outliers, width) + summary_lines(
+                snapshot.workers, shown, width
+            )
+        room = max(height - len(head) - len(workers), 1)
+        if len(notes) > room and console.is_terminal:
+            notes[room - 1 :] = [plain(f"And {len(notes) - room + 1} more lines: see --json.", "dim")]
+        rows = min(room - len(notes), _CURVE_ROWS[-1])
+        has_curve = rows in _CURVE_ROWS and len(snapshot.loss_curve) > 1
+        curve = (
+            curve_lines(snapshot.loss_curve, width, rows, is_ascii=options.ascii_only) if has_curve else []
+        )
+        for line in [*head, *curve, *workers, *notes]:
+            if console.is_terminal:
+                line.truncate(options.max_width, overflow="crop" if options.ascii_only else "ellipsis")
+            yield line
+
+    def _cause(self, console: Console, width: int) -> list[Text]:
+        snapshot = self._snapshot
+        words = [snapshot.cause, snapshot.hint] if self._with_cause else []
+        text = plain(" ".join(" ".join(filter(None, words)).split()), "bold yellow")
+        return list(text.wrap(console, width))[:_MOST_CAUSE_ROWS] if text else []
+
+
+def _title(snapshot: Snapshot) -> Text:
+    title = Text.assemble(
+        plain(snapshot.run, "bold"), " on ", plain(snapshot.pod), ": ", state_text(snapshot.state)
+    )
+    if snapshot.elapsed_seconds >= 1:
+        title.append(f"   {format_seconds(snapshot.elapsed_seconds)} in all", "dim")
+    return title
+
+
+def _figures(snapshot: Snapshot) -> list[Text]:
+    progress = {
+        "step": format_step(snapshot.step, snapshot.steps),
+        "ETA": format_seconds(snapshot.eta_seconds),
+        "loss": format_loss(snapshot.loss),
+        "held-out": format_loss(snapshot.held_out_loss),
+    }
+    held_out = task_figures(snapshot, is_held_out=True)
+    of_task = {
+        name: f"{value} (held-out {held_out[name]})" if name in held_out and " " not in name else value
+        for name, value in task_figures(snapshot, is_held_out=False).items()
+    }
+    speed = {
+        "tokens/s": format_rate(snapshot.tokens_per_second),
+        **({} if snapshot.mfu is None else {"MFU": f"{snapshot.mfu:.1%}"}),
+        "goodput": format_share(snapshot.goodput),
+        "saved": str(snapshot.checkpoint_step or "-"),
+        "restarts": f"{snapshot.restarts} ({snapshot.restarts_left} left)",
+    }
+    return [
+        Text("   ").join(Text.assemble((f"{name} ", "dim"), value) for name, value in figures.items())
+        for figures in (progress, of_task, speed)
+        if figures
+    ]
+
+
+def _restarts(snapshot: Snapshot) -> list[Text]:
+    return [plain(f"  {restart_line(restart)}") for restart in snapshot.restart_causes[-_MOST_RESTARTS:]]
+
+
+def restart_line(restart: Restart) -> str:
+    when = time.strftime("%b %d %H:%M", time.localtime(restart.time))
+    return f"{when}  step {restart.step}  {restart.cause.splitlines()[0]}"
+
+
+def _notes(snapshot: Snapshot, outliers: dict[int, str]) -> list[str]:
+    details = {worker.worker: worker.detail for worker in snapshot.workers if worker.detail}
+    said = {index: text for index, text in outliers.items() if index != snapshot.culprit}
+    return [" ".join(line.split()) for line in [*fold_workers(details | said), *remarks(snapshot)]]

@@ -1,0 +1,59 @@
+"""transformers, as the tests' oracle. It runs in an environment of its own: see `peer.py`."""
+
+import json
+import sys
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+
+def load(name, kind=AutoModelForCausalLM):
+    model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def make(folder, family, dtype, options):
+    """With large weights, and norm scales and biases that are no ones and zeros, so that no term can hide."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
+    for name, weight in model.named_parameters():
+        weight.normal_(float("norm" in name), 0.25)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB")
+
+
+def logits(name, ids, path):
+    load(name)(torch.tensor(ids)).logits.numpy().tofile(path)
+
+
+def score(name, ids):
+    return load(name, AutoModelForSequenceClassification)(torch.tensor([ids])).logits.item()
+
+
+def greedy(name, ids, count):
+    return (
+        load(name)
+        .generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :]
+        .tolist()
+    )
+
+
+def encode(name, text, is_open=False):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    if isinstance(text, str):
+        return tokenizer(text).input_ids
+    return tokenizer.apply_chat_template(text, add_generation_prompt=is_open, return_dict=False)
+
+
+def decode(name, ids):
+    return AutoTokenizer.from_pretrained(name).decode(ids, skip_special_tokens=True)
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        function, *arguments = json.loads(line)
+        print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)

@@ -1,0 +1,64 @@
+"""Small programs in the trainer's place, under the real runners of the pod `lab`."""
+
+import sys
+
+from podctl.pods.registry import find_pod
+from podctl.remote.fleet import Fleet
+from podctl.runs.record import Attempt, Policy, Run
+from podctl.runs.start import Command, reserve, start
+from tests.support.cli import ROOT, processes_under, wait_for
+from tests.support.corpus import make_recipe
+
+PRELUDE = """
+import json, os, signal, subprocess, sys, time
+worker = int(os.environ["PODCTL_WORKER"])
+with open("lives", "ab") as file:
+    life = file.tell()
+    file.write(b".")
+def emit(event, **fields):
+    with open(os.environ["PODCTL_EVENTS"], "a") as file:
+        print(json.dumps({"version": 1, "event": event, **fields}), file=file)
+def step(number=1):
+    emit("step", step=number, loss=2.5, tokens_per_second=10.0)
+"""
+WITH_A_PULSE = """
+from trainer.pulse import Pulse, offer_stacks
+offer_stacks()
+pulse = Pulse.from_environment()
+"""
+SETTINGS = make_recipe(train={"steps": 9}, checkpoint={"dir": "/nowhere"}).to_settings()
+SLEEP = "step(); time.sleep(600)"
+
+
+def begin(program, before_start=lambda: None, orders=(), **policy):
+    """Start the run `job`, and hang up."""
+    attempt = Attempt(
+        number=1,
+        pod="lab",
+        workers=3,
+        platform=None,
+        cpu_devices=1,
+        settings=SETTINGS,
+        started=0,
+        policy=Policy(**policy),
+    )
+    arguments = [sys.executable, "-Su", "program.py"]
+    command = Command(arguments, {"PYTHONPATH": str(ROOT)}, {"program.py": PRELUDE + program})
+    with Fleet(find_pod("lab").workers()) as fleet:
+        reserve(fleet, "lab", "job")
+        before_start()
+        start(fleet, Run.new("job"), attempt, dict.fromkeys(range(3), command), **dict(orders))
+
+
+def running_pids(podctl):
+    status = podctl.wait_for_status("job", lambda status: all(worker["step"] for worker in status["workers"]))
+    assert status["state"] == "running"
+    return [worker["pid"] for worker in status["workers"]]
+
+
+def assert_only_servers_run(podctl):
+    wait_for(lambda: all(process.name() == "sshd" for process in processes_under(podctl.folder)), seconds=15)
+
+
+def causes(status):
+    return [restart["cause"] for restart in status["restart_causes"]]

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.chaos import damage
+from tests.support.corpus import make_recipe
+from trainer.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.integrity import inspect_state
+from trainer.retention import expired
+from trainer.spec.errors import FinalError
+
+
+def state_at(step):
+    values = jnp.asarray(np.random.default_rng(step).normal(size=(64, 64)), "float32")
+    return {"weights": {"matrix": values}, "optimizer": {"count": jnp.int32(step)}}
+
+
+def save(checkpoints, step):
+    data = DataPosition({}, None, {"0": {"row": step}}, 2)
+    checkpoints.save(
+        Saved(step, make_recipe(), data, inspect_state(state_at(step)).checksum), state_at(step), []
+    )
+    assert checkpoints.finished_save(wait=True) == step
+
+
+def restored_step(checkpoints):
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state_at(0)
+    )
+    while not (state := checkpoints.restore_state(saved := checkpoints.latest(), abstract)):
+        pass
+    np.testing.assert_array_equal(state["weights"]["matrix"], state_at(saved.step)["weights"]["matrix"])
+    return saved.step
+
+
+def edit_position(path):
+    data = json.loads((path / "data/metadata").read_text())
+    (path / "data/metadata").write_text(json.dumps({**data, "lanes": {}}))
+
+
+DAMAGES = {
+    "a flipped bit": damage,
+    "a lost item": lambda path: shutil.rmtree(path / "optimizer"),
+    "emptied arrays": lambda path: [file.write_bytes(b"") for file in path.glob("weights/ocdbt.*/d/*")],
+    "a cut recipe": lambda path: (path / "recipe/metadata").write_text('{"vers'),
+    "an edited position": edit_position,
+    "half written": lambda path: path.rename(f"{path}.orbax-checkpoint-tmp"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGES)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_replaced_later(tmp_path, kind):
+    first, warnings = Checkpoints(epath.Path(tmp_path), keep=2), []
+    save(first, 1)
+    save(first, 2)
+    DAMAGES[kind](tmp_path / "2")
+
+    second = Checkpoints(epath.Path(tmp_path), keep=1, warn=warnings.append)
+
+    assert restored_step(second) == 1
+    assert [f"{tmp_path}/2" in warning and "passed over" in warning for warning in warnings] == [True]
+    save(second, 2)
+    assert restored_step(Checkpoints(epath.Path(tmp_path), keep=1)) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "record"]
+
+
+def test_when_all_are_damaged_each_is_named_and_it_is_final(tmp_path):
+    first = Checkpoints(epath.Path(tmp_path), keep=2)
+    for step in (1, 2):
+        save(first, step)
+        damage(tmp_path / str(step))
+    with pytest.raises(FinalError, match=r"(?s)can be read:.*2: .*1: "):
+        restored_step(Checkpoints(epath.Path(tmp_path), keep=2))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_one_value_that_is_not_finite_is_found(value):
+    state = state_at(1)
+    state["weights"]["matrix"] = state["weights"]["matrix"].at[5, 7].set(np.finfo("f").min)
+    assert inspect_state(state).is_finite
+    state["weights"]["matrix"] = state["weights"]["matrix"].at[5, 7].set(value)
+    assert not inspect_state(state).is_finite
+
+
+@given(st.sets(st.integers(1, 30), min_size=1), st.sets(st.integers(1, 30)), st.integers(1, 4), st.data())
+def test_retention_keeps_the_newest_good_ones_the_milestones_and_all_that_lie_ahead(whole, bad, keep, data):
+    newest = data.draw(st.sampled_from(sorted(whole)))
+    damaged = (bad & whole) - {newest}
+
+    kept = whole - set(expired(whole, damaged, newest, keep, keep_every=10))
+
+    good = sorted(step for step in whole - damaged if step <= newest)
+    assert kept == {*good[-keep:], *(n for n in good if n % 10 == 0), *(n for n in whole if n > newest)}

@@ -1,0 +1,45 @@
+"""LoRA, as seen in a tree of weights."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from trainer.models.layers import ADAPTER
+from trainer.spec.post_training import Lora
+
+Weights = dict[str, Any]  # nested dicts of arrays
+
+
+def trainable(weights: Weights, lora: Lora | None) -> Weights:
+    if lora is None:
+        return weights
+    flat = flatten_dict(weights)
+    return unflatten_dict({path: flat[path] for path in flat if is_adapter(path) or path == ("head",)})
+
+
+def overlaid(weights: Weights, others: Weights) -> Weights:
+    return unflatten_dict(flatten_dict(weights) | flatten_dict(others))
+
+
+def without_effect(weights: Weights) -> Weights:
+    """The model as it was at the start, which is why LoRA needs no copy of it."""
+    flat = flatten_dict(weights)
+    return unflatten_dict(
+        {path: jnp.zeros_like(leaf) if is_adapter(path) else leaf for path, leaf in flat.items()}
+    )
+
+
+def merged(weights: Weights, lora: Lora | None) -> Weights:
+    """Each adapter added to its matrix, or with None only left out."""
+    flat = flatten_dict(weights)
+    plain = {path: leaf for path, leaf in flat.items() if not is_adapter(path)}
+    for *parents, name in list(plain):
+        if lora and (*parents, name + ADAPTER, "a") in flat:
+            a, b = (flat[(*parents, name + ADAPTER, factor)] for factor in "ab")
+            plain[(*parents, name)] += lora.alpha / lora.rank * jnp.matmul(a, b, precision="highest")
+    return unflatten_dict(plain)
+
+
+def is_adapter(path: tuple[str, ...]) -> bool:
+    return any(name.endswith(ADAPTER) for name in path)

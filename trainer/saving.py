@@ -1,0 +1,58 @@
+"""When the loop saves, and what it gathers for that."""
+
+import time
+
+from trainer.checkpoint import DataPosition, Saved
+from trainer.cluster import Cluster
+from trainer.data.batch import HostBatch, lane_totals
+from trainer.integrity import inspect_state
+from trainer.prepare import Prepared
+from trainer.report import Reporter
+from trainer.spec.errors import WorkError
+from trainer.spec.events import Event
+from trainer.step import State
+
+
+def divergence(step: int, what: str) -> WorkError:
+    return WorkError(
+        f"Training diverged at step {step}: {what}.",
+        hint="This step was not saved. Lower optimizer.learning_rate, or lengthen the warm-up.",
+    )
+
+
+class Saver:
+    def __init__(self, run: Prepared, cluster: Cluster, report: Reporter) -> None:
+        self._pipeline, self._checkpoints, self._compile = run.pipeline, run.checkpoints, run.compile_cache
+        self._cluster, self._report, self._rules = cluster, report, run.pipeline.recipe.checkpoint
+        self._saved_at = time.monotonic()
+        self.unsaved_steps: list[Event] = []
+
+    def is_time(self) -> bool:
+        """By this host's own clock, so the answer must go to a vote."""
+        minutes = self._rules.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def is_due_at(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self._rules.every, self._rules.keep_every))
+
+    def save(self, step: int, state: State, trained_on: HostBatch) -> None:
+        self._report.phase("saving")
+        self.report_finished(wait=True)
+        lanes = {
+            lane: place for host in self._cluster.gather(trained_on.positions) for lane, place in host.items()
+        }
+        # The loss was that of the weights before this step's update.
+        checksum, of_weights, is_finite = inspect_state(state, self._compile)
+        if not is_finite:
+            raise divergence(step, "its update made a weight or a moment infinite or NaN")
+        self._report.data(step, lane_totals(self._cluster.gather(trained_on.tallies)))
+        pipeline = self._pipeline
+        data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout)
+        self._checkpoints.save(
+            Saved(step, pipeline.recipe, data, checksum, of_weights), state, self.unsaved_steps
+        )
+        self._saved_at, self.unsaved_steps = time.monotonic(), []
+
+    def report_finished(self, *, wait: bool) -> None:
+        if (step := self._checkpoints.finished_save(wait=wait)) is not None:
+            self._report.checkpoint(step, str(self._checkpoints.folder / str(step)))

@@ -1,0 +1,29 @@
+"""The names in a run's folder, beside its checkpoints, that workers write and control nodes read."""
+
+RECORD = "record"
+RUN = f"{RECORD}/run.json"
+LEASE = f"{RECORD}/lease.json"
+STOP = f"{RECORD}/stop"
+SAVED_STEPS = f"{RECORD}/steps"
+TENSORBOARD = "tensorboard"
+
+# An object in a bucket cannot grow, so a growing file is kept in blocks, and only the last is written again.
+BLOCK_BYTES = 1 << 18
+SECONDS_BETWEEN_UPLOADS = 10
+
+
+def attempt_name(number: int) -> str:
+    return f"{RECORD}/attempt-{number}"
+
+
+def worker_name(attempt: int, worker: int, file: str) -> str:
+    """A block's name adds `.OFFSET` to this."""
+    return f"{attempt_name(attempt)}/worker-{worker}.{file}"
+
+
+def bundle_name(digest: str) -> str:
+    return f"{RECORD}/bundles/{digest}.zip"
+
+
+def saved_steps_name(step: int) -> str:
+    return f"{SAVED_STEPS}/{step}.jsonl"

@@ -1,0 +1,14 @@
+"""The trainer's own source: what is staged, and what its caches' keys depend on."""
+
+import hashlib
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def source_files() -> list[Path]:
+    return sorted(PACKAGE.rglob("*.py"))
+
+
+def source_digest(*others: Path) -> str:
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in [*others, *source_files()])).hexdigest()

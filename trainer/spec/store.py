@@ -1,0 +1,187 @@
+"""Small files in a folder or a bucket, for both halves. Google's client is imported only for a bucket."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainer.spec.errors import RequestError, WorkError
+
+_CALL_SECONDS = 30
+_RETRY_SECONDS = 8
+
+
+class Store(Protocol):
+    def read(self, name: str) -> bytes | None: ...
+
+    def write(self, name: str, content: bytes) -> None:
+        """A reader sees all of it or none."""
+
+    def grow(self, name: str, content: bytes) -> None:
+        """`content` starts with what is there. A reader that holds the file open sees the rest."""
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        """Write only if `expected` is there, or with None, nothing."""
+
+    def remove(self, name: str) -> None: ...
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of all files below it, by their whole names."""
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints, complete or not, in order."""
+
+
+def open_store(place: str, credentials: Callable[[], Any] = lambda: None) -> Store:
+    """Credentials of None are the machine's default ones."""
+    return Bucket(place, credentials) if place.startswith("gs://") else Folder(Path(place))
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self._path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        path = self._made_way_for(name)
+        draft = path.with_name(f".{secrets.token_hex(8)}")
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def grow(self, name: str, content: bytes) -> None:
+        with self._made_way_for(name).open("ab") as file:
+            file.write(content[file.tell() :])
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        with self._made_way_for(f"{name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if is_as_expected := self.read(name) == expected:
+                self.write(name, content)
+            return is_as_expected
+
+    def remove(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for root, _, names in os.walk(self._path / folder):
+            for path in (Path(root, name) for name in names if not name.startswith(".")):
+                with contextlib.suppress(FileNotFoundError):
+                    found[str(path.relative_to(self._path))] = path.stat().st_size
+        return found
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._path.glob("*") if path.name.isdecimal())
+
+    def _made_way_for(self, name: str) -> Path:
+        (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self._path / name
+
+
+class Bucket:
+    def __init__(self, url: str, credentials: Callable[[], Any]) -> None:
+        import google.cloud.storage as storage
+        from google.auth.credentials import AnonymousCredentials
+
+        name, _, path = url.removeprefix("gs://").partition("/")
+        self._url, self._prefix = url, f"{path.strip('/')}/".lstrip("/")
+        self._limits = {
+            "timeout": _CALL_SECONDS,
+            "retry": storage.retry.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS),
+        }
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
+        with self._calling():
+            if emulator in ("", "default"):
+                client = storage.Client(None, credentials())
+            else:
+                address = emulator if "://" in emulator else f"http://{emulator}"
+                client = storage.Client(
+                    None, AnonymousCredentials(), client_options={"api_endpoint": address}
+                )
+            self._bucket = client.bucket(name)
+
+    def read(self, name: str) -> bytes | None:
+        return self._read(name)[0]
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._calling():
+            self._blob(name).upload_from_string(content, **self._limits)
+
+    grow = write
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        from google.api_core.exceptions import PreconditionFailed
+
+        found, generation = self._read(name)
+        with self._calling(), contextlib.suppress(PreconditionFailed):
+            if found == expected:
+                self._blob(name).upload_from_string(content, if_generation_match=generation, **self._limits)
+                return True
+        # A write whose answer was lost is tried again, and then fails its own condition.
+        return found == expected and self.read(name) == content
+
+    def remove(self, name: str) -> None:
+        from google.api_core.exceptions import NotFound
+
+        with self._calling(), contextlib.suppress(NotFound):
+            self._blob(name).delete(**self._limits)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with self._calling():
+            blobs = self._bucket.list_blobs(prefix=f"{self._prefix}{folder}/", **self._limits)
+            return {blob.name.removeprefix(self._prefix): blob.size for blob in blobs if blob.name[-1] != "/"}
+
+    def steps(self) -> list[int]:
+        with self._calling():
+            listing = self._bucket.list_blobs(prefix=self._prefix, delimiter="/", **self._limits)
+            names = [
+                prefix.removeprefix(self._prefix)[:-1] for page in listing.pages for prefix in page.prefixes
+            ]
+        return sorted(map(int, filter(str.isdecimal, names)))
+
+    def locations(self) -> list[str]:
+        """Such as `us-central2`, or `eu` for several regions."""
+        with self._calling():
+            self._bucket.reload(**self._limits)
+        return [place.lower() for place in self._bucket.data_locations or [self._bucket.location] if place]
+
+    def _read(self, name: str) -> tuple[bytes | None, int]:
+        from google.api_core.exceptions import NotFound
+
+        blob = self._blob(name)
+        with self._calling(), contextlib.suppress(NotFound):
+            return blob.download_as_bytes(**self._limits), int(blob.generation or 0)
+        return None, 0
+
+    def _blob(self, name: str) -> Any:
+        return self._bucket.blob(self._prefix + name)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from google.cloud.storage.exceptions import DataCorruption
+
+        try:
+            yield
+        except (GoogleAPIError, GoogleAuthError, DataCorruption, OSError, ValueError) as error:
+            fault = getattr(error, "cause", None) or error
+            status = getattr(fault, "code", None)
+            reason = f"it answered {int(status)}" if status else type(fault).__name__
+            has_no_login = isinstance(fault, GoogleAuthError) and not isinstance(fault, TransportError)
+            kind = RequestError if has_no_login or status in (400, 401, 403, 404) else WorkError
+            raise kind(
+                f"Cannot use {self._url}: {reason}.",
+                hint="Check the bucket's name, your login and your network.",
+            ) from None

@@ -1,0 +1,144 @@
+"""`python -m trainer.uploader`, which a runner starts in the attempt's folder.
+
+A byte on standard input asks for an upload now, and the end of it for a last one.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer.spec.errors import UserError
+from trainer.spec.events import EventWriter
+from trainer.spec.record_folder import SECONDS_BETWEEN_UPLOADS
+from trainer.spec.store import Store, open_store
+from trainer.uploader.blocks import NewEvents, scalars
+from trainer.uploader.record import RecordCopy
+
+_EVENTS = Path("events.jsonl")
+# A bucket charges for each write, and the other workers add only their logs.
+_SECONDS_BETWEEN_OTHERS_UPLOADS = 120
+_LEAST_SECONDS_BETWEEN_UPLOADS = 1  # A bucket takes one write a second to a name.
+_SECONDS_FOR_TRACKERS = 15
+_SECONDS_FOR_RECORD = 35
+
+
+class _Chore(threading.Thread):
+    """Each has a thread, so that a slow one delays no other. `work` returns False to be called again soon."""
+
+    def __init__(self, subject: str, seconds: float, work: Callable[[], bool | None]) -> None:
+        super().__init__(daemon=True)
+        self._subject, self._seconds, self._work = subject, seconds, work
+        self.wanted, self.closing = threading.Event(), threading.Event()
+        self.close: Callable[[], None] = lambda: None
+        self._is_failing = False
+
+    def run(self) -> None:
+        while True:
+            is_last = self.closing.is_set()
+            self.wanted.clear()
+            is_done = self._guarded(self._work) is not False
+            if is_last:
+                self._guarded(self.close)
+                return
+            if not self.closing.wait(_LEAST_SECONDS_BETWEEN_UPLOADS):
+                self.wanted.wait(self._seconds if is_done else 2)
+
+    def _guarded(self, action: Callable[[], bool | None]) -> bool | None:
+        try:
+            result = action()
+        except Exception as error:  # Each library has errors of its own.
+            if not self._is_failing:
+                reason = error.message if isinstance(error, UserError) else str(error) or type(error).__name__
+                self.warn(reason.partition("\n")[0][:200].rstrip("."))
+            self._is_failing = True
+            return None
+        self._is_failing = False
+        return result
+
+    def warn(self, reason: str) -> None:
+        message = f"Cannot update {self._subject}: {reason}. Training is not affected."
+        with contextlib.suppress(OSError):
+            print(f"warning: {message}", flush=True)
+            EventWriter(_EVENTS).emit("warning", message=message)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m trainer.uploader")
+    for name, kind in (("name", str), ("id", str), ("attempt", int), ("worker", int), ("bundle", Path)):
+        parser.add_argument(f"--{name}", type=kind, required=True)
+    return parser.parse_args()
+
+
+def _chores(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Chore]:
+    """The record's comes first."""
+    place = os.path.expanduser(f"{settings['checkpoint']['dir']}/{run.name}")
+    is_ours, has_steps, events = threading.Event(), threading.Event(), NewEvents(_EVENTS)
+
+    @functools.cache
+    def store() -> Store:
+        return open_store(place)
+
+    record = functools.cache(lambda: RecordCopy(store(), Path.cwd(), run.attempt, run.worker, run.bundle))
+
+    def update_record() -> bool:
+        if record().open(run.id):
+            is_ours.set()
+            record().update()
+        return is_ours.is_set()
+
+    @functools.cache
+    def tensorboard() -> Any:
+        from trainer.uploader.tensorboard import TensorBoardFiles
+
+        return TensorBoardFiles(store(), _EVENTS, run.attempt)
+
+    def update_tensorboard() -> None:
+        # Its import would compete with the trainer's start, and there is nothing to write before a step.
+        if is_ours.wait(SECONDS_BETWEEN_UPLOADS / 5) and (has_steps.is_set() or any(map(scalars, events))):
+            has_steps.set()
+            tensorboard().update()
+
+    seconds = _SECONDS_BETWEEN_OTHERS_UPLOADS if run.worker else SECONDS_BETWEEN_UPLOADS
+    chores = [_Chore("the record beside the checkpoints", seconds, update_record)]
+    if run.worker == 0 and settings["tracking"]["tensorboard"]:
+        chores.append(_Chore("TensorBoard's files", seconds, update_tensorboard))
+    if run.worker == 0 and settings["tracking"]["wandb"]:
+        from trainer.uploader.weights_and_biases import WeightsAndBiases
+
+        tracker = WeightsAndBiases(_EVENTS, run.name, run.id, settings)
+        chores.append(_Chore("Weights & Biases", seconds, tracker.update))
+        chores[-1].close = tracker.close
+    return chores
+
+
+def main() -> None:
+    # A machine that shuts down signals every process, and the last upload then matters most.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    record, *trackers = chores = _chores(_parse_arguments(), json.loads(Path("recipe.json").read_bytes()))
+    for chore in chores:
+        chore.start()
+    while os.read(sys.stdin.fileno(), 1024):
+        record.wanted.set()
+    for chore in chores:
+        chore.closing.set()
+        chore.wanted.set()
+    deadline = time.monotonic() + _SECONDS_FOR_TRACKERS
+    for tracker in trackers:
+        tracker.join(max(deadline - time.monotonic(), 0))
+        if tracker.is_alive():
+            tracker.warn(f"it did not finish within {_SECONDS_FOR_TRACKERS} s of the run's end")
+    record.join(max(deadline - _SECONDS_FOR_TRACKERS + _SECONDS_FOR_RECORD - time.monotonic(), 0))
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # A tracker's exit handler would wait for its server.

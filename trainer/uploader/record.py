@@ -1,0 +1,87 @@
+"""Keep a copy of the run's record, state, events and log tails beside its checkpoints."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+
+from trainer.spec import record_folder
+from trainer.spec.record_folder import BLOCK_BYTES, RECORD, RUN, TENSORBOARD
+from trainer.spec.store import Store
+from trainer.uploader.blocks import GrowingFile
+
+_LOG_BLOCKS = 4
+
+
+class RecordCopy:
+    """`folder` is the attempt's, on this worker. Its `record` holds what the control node wants stored."""
+
+    def __init__(self, store: Store, folder: Path, attempt: int, worker: int, bundle: Path) -> None:
+        self._store, self._folder, self._bundle = store, folder, bundle
+        self._attempt, self._worker = attempt, worker
+        self._is_open = False
+        self._ends = {"log": 0, **({"events.jsonl": 0} if worker == 0 else {})}
+        self._log_blocks: list[int] = []
+
+    def open(self, run_id: str) -> bool:
+        """False while the place may be another run's: the trainer is about to refuse that."""
+        if not self._is_open:
+            is_ours = self._stored_id() == run_id
+            if self._worker == 0 and (is_ours or self._attempt > 1 or not self._store.steps()):
+                self._store_record(is_ours)
+                is_ours = True
+            self._is_open = is_ours
+        return self._is_open
+
+    def update(self) -> None:
+        # Read first and written last, so that a stored verdict vouches for the files.
+        state = (self._folder / "state.json").read_bytes()
+        for name in self._ends:
+            self._store_blocks(name)
+        self._store.write(self._name("state.json"), state)
+
+    def _stored_id(self) -> str | None:
+        try:
+            return str(json.loads(self._store.read(RUN) or b"")["id"])
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def _store_record(self, is_ours: bool) -> None:
+        store = self._store
+        if not is_ours and self._attempt == 1:  # An earlier run of this name ended before it saved.
+            for name in [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]:
+                store.remove(name)
+        for path in sorted(self._folder.glob(f"{RECORD}/**/*.json")):
+            store.write(str(path.relative_to(self._folder)), path.read_bytes())
+        name = record_folder.bundle_name(self._bundle.name)
+        if name not in store.sizes(name.rpartition("/")[0]):
+            store.write(name, _zipped(self._bundle))
+
+    def _store_blocks(self, name: str) -> None:
+        file, is_log = GrowingFile(self._folder / name), name == "log"
+        end = file.end()
+        first = self._ends[name] // BLOCK_BYTES
+        if is_log:
+            first = max(first, (end - 1) // BLOCK_BYTES - _LOG_BLOCKS + 1)
+        for offset in range(first * BLOCK_BYTES, end if end > self._ends[name] else 0, BLOCK_BYTES):
+            block = file.block(offset)
+            self._store.grow(f"{self._name(name)}.{offset}", block)
+            self._ends[name] = offset + len(block)
+            if is_log and offset not in self._log_blocks:
+                self._log_blocks.append(offset)
+        while len(self._log_blocks) > _LOG_BLOCKS:
+            self._store.remove(f"{self._name('log')}.{self._log_blocks.pop(0)}")
+
+    def _name(self, file: str) -> str:
+        return record_folder.worker_name(self._attempt, self._worker, file)
+
+
+def _zipped(folder: Path) -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(
+        archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as zipped:
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                zipped.write(path, path.relative_to(folder))
+    return archive.getvalue()

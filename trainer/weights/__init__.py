@@ -1,0 +1,1 @@
+"""Weights from and for other tools, and from other runs."""

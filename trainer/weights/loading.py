@@ -1,0 +1,70 @@
+"""The weights behind a `model.from`."""
+
+from collections.abc import Callable
+
+import jax
+from etils import epath
+
+from trainer.checkpoint import Checkpoints, Saved
+from trainer.cluster import Cluster
+from trainer.data.model_files import ModelFiles
+from trainer.data.storage import Storage
+from trainer.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.models.adapters import Weights, merged
+from trainer.models.decoder import Parts
+from trainer.models.template import Template, shardings_of
+from trainer.spec.errors import RequestError
+from trainer.spec.origins import RUN_PREFIX
+from trainer.weights.published import load_published
+from trainer.weights.tensors import Tensor, list_tensors
+
+
+def load_weights(
+    model: Template, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
+) -> Weights:
+    """Those that the origin has, with any adapters merged. Every process must call it."""
+    origin = str(model.sizes.origin)
+    if origin.startswith(RUN_PREFIX):
+        return _from_run(origin, model, cluster)
+    files = ModelFiles(origin, storage)
+    listed = cluster.broadcast(lambda: list_tensors(files))
+    return load_published(files, {name: Tensor(*facts) for name, facts in listed.items()}, model, on_progress)
+
+
+def check_same_tokenizer(origin: str, tokenizer: Tokenizer, storage: Storage, cluster: Cluster) -> None:
+    """A reward model is given the policy's ids. The files may differ, as after an export."""
+    name = open_checkpoint(origin, cluster)[1].recipe.tokenizer if origin.startswith(RUN_PREFIX) else origin
+    pair = tokenizer, load_tokenizer(name, storage)
+    ours, theirs = ((each.vocab_size, each.spelled(range(0, each.vocab_size, 7))) for each in pair)
+    if ours != theirs:
+        raise RequestError(
+            f"The reward model has another tokenizer, {name}.",
+            hint="Train it from the same model as the policy, or score the text in an rl.reward_function.",
+        )
+
+
+def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
+    folder, _, step = origin.removeprefix(RUN_PREFIX).rpartition("/")
+    checkpoints = Checkpoints(epath.Path(folder), keep=1, cluster=cluster, warn=lambda _: None)
+    if not step.isdecimal() or int(step) not in checkpoints.steps:
+        steps = ", ".join(map(str, checkpoints.steps))
+        raise RequestError(
+            f"There is no checkpoint {folder}/{step}.",
+            hint=f"The saved steps are {steps}." if steps else "That folder must be reachable from here.",
+        )
+    return checkpoints, checkpoints.exactly(int(step))
+
+
+def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
+    checkpoints, saved = open_checkpoint(origin, cluster)
+    recipe = saved.recipe
+    theirs = Template(recipe.model, model.vocab_size, Parts.of(recipe), "float32", model.mesh)
+    weights = checkpoints.restore_weights(saved, theirs.abstract)
+    # A value head is no reward, and so goes on only in the same task.
+    names = model.abstract.keys() & weights.keys() - (
+        {"head"} if theirs.parts.writes != model.parts.writes else set()
+    )
+    if recipe.lora:
+        shardings = shardings_of(merged(theirs.abstract, None))
+        weights = jax.jit(lambda tree: merged(tree, recipe.lora), out_shardings=shardings)(weights)
+    return {name: weights[name] for name in sorted(names)}

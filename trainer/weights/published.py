@@ -1,0 +1,173 @@
+"""Load a safetensors model onto a mesh, with each host reading only as much as it will hold.
+
+A device's part of a matrix is mostly some columns of every stored row, which would take a request for each
+row. So each device reads some whole rows, and then trades with the others until it has its columns.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from trainer.data.model_files import ModelFiles
+from trainer.models.adapters import Weights, is_adapter
+from trainer.models.template import Template
+from trainer.spec.errors import RequestError
+from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, counterpart
+from trainer.weights.tensors import READS_AT_ONCE, Tensor
+
+_MOST_NAMES_LISTED = 3
+_ROWS_COMPARED = 16
+_BYTES_AT_ONCE = 64 << 20
+
+
+def load_published(
+    files: ModelFiles, tensors: Mapping[str, Tensor], model: Template, on_progress: Callable[[], None]
+) -> Weights:
+    """All but the adapters, and a head that the files lack."""
+    leaves = {
+        path: leaf
+        for path, leaf in flatten_dict(model.abstract).items()
+        if not is_adapter(path) and (path != ("head",) or HEAD in tensors)
+    }
+    wanted = {
+        path: counterpart(path, leaf.shape, model.sizes, model.vocab_size) for path, leaf in leaves.items()
+    }
+    _check(
+        files, tensors, {name: each.shape for each in wanted.values() for name in each.names.values()}, model
+    )
+
+    def read(name: str, first: int, end: int) -> np.ndarray:
+        on_progress()
+        return tensors[name].rows(files, first, end)
+
+    with ThreadPoolExecutor(READS_AT_ONCE) as pool:
+        return unflatten_dict(
+            {path: _load(leaves[path], theirs, read, pool) for path, theirs in wanted.items()}
+        )
+
+
+def _check(
+    files: ModelFiles, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], model: Template
+) -> None:
+    harmless = {name for name in tensors if name.endswith("rotary_emb.inv_freq") or name == UNEMBEDDING}
+    problems = {
+        "lacks": [name for name in shapes if name not in tensors],
+        "has no place for": sorted(tensors.keys() - shapes.keys() - harmless),
+        "has other shapes for": [
+            f"{name} ({tensors[name].shape}, not {list(shape)})"
+            for name, shape in shapes.items()
+            if name in tensors and tuple(tensors[name].shape) != shape
+        ],
+    }
+    if found := [f"it {what} {_listed(names)}" for what, names in problems.items() if names]:
+        raise RequestError(
+            f"The tensors of {files.origin} do not match its config: {'; '.join(found)}.",
+            hint="Check that the files are complete, and all of one model.",
+        )
+    if UNEMBEDDING in tensors and model.sizes.tied_embeddings and model.parts.writes:
+        pair = (tensors[name] for name in (UNEMBEDDING, "model.embed_tokens.weight"))
+        first, second = (each.rows(files, 0, min(_ROWS_COMPARED, each.shape[0])) for each in pair)
+        if not np.array_equal(first, second):
+            raise RequestError(
+                f"{files.origin} says that its embeddings are tied, and has an {UNEMBEDDING} that differs.",
+                hint="Set tie_word_embeddings to false in its config.json.",
+            )
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES_LISTED
+    return ", ".join(f"{name:.120}" for name in names[:_MOST_NAMES_LISTED]) + f" and {more:,} more" * (
+        more > 0
+    )
+
+
+Read = Callable[[str, int, int], np.ndarray]
+
+
+def _load(leaf: Any, theirs: Counterpart, read: Read, pool: ThreadPoolExecutor) -> Array:
+    if leaf.ndim - len(theirs.stack) == 1:
+        vectors = pool.map(lambda name: read(name, 0, theirs.shape[0]), theirs.names.values())
+        whole = np.array(list(vectors), np.float32).reshape(leaf.shape)
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
+    mesh, order = leaf.sharding.mesh, -1 if theirs.is_transposed else 1
+    *of_stack, of_first, of_second = (_names(axes) for axes in leaf.sharding.spec)
+    of_rows, of_columns = (of_first, of_second)[::order]
+    groups, traders = (math.prod(mesh.shape[name] for name in axes) for axes in (of_rows, of_columns))
+    held = leaf.shape[-2:][::order][0] // groups  # rows, by each group of traders
+    share = -(-held // traders)
+
+    def stored_rows(block: int) -> range:
+        start = block // traders * held
+        first = start + block % traders * share
+        return range(first, min(first + share, start + held, theirs.shape[0]))
+
+    shape = (*theirs.stack, groups * traders * share, theirs.shape[1])
+    spec = PartitionSpec(*(axes or None for axes in (*of_stack, of_rows + of_columns, ())))
+    staged = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, read, pool)
+
+    def trade(rows: Array) -> Array:
+        if traders > 1:
+            rows = jax.lax.all_to_all(rows, of_columns, rows.ndim - 1, rows.ndim - 2, tiled=True)
+        return rows[..., :held, :].mT if theirs.is_transposed else rows[..., :held, :]
+
+    traded = jax.shard_map(trade, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False)
+    return jax.block_until_ready(jax.jit(traded, out_shardings=leaf.sharding)(staged))
+
+
+def _read_shards(
+    shape: tuple[int, ...],
+    sharding: NamedSharding,
+    share: int,
+    stored_rows: Callable[[int], range],
+    theirs: Counterpart,
+    read: Read,
+    pool: ThreadPoolExecutor,
+) -> Array:
+    def key_of(index: Any) -> tuple[tuple[range, ...], int]:
+        *stack, rows, _ = (range(size)[part] for size, part in zip(shape, index, strict=True))
+        return tuple(stack), rows.start // share
+
+    keys = set(map(key_of, sharding.addressable_devices_indices_map(shape).values()))
+    shards = {key: np.zeros(sharding.shard_shape(shape), np.float32) for key in keys}
+
+    def fill(place: tuple[int, ...]) -> None:
+        targets = [
+            (
+                stored_rows(block),
+                shard[tuple(at - along.start for at, along in zip(place, stack, strict=True))],
+            )
+            for (stack, block), shard in shards.items()
+            if all(at in along for at, along in zip(place, stack, strict=True))
+        ]
+        for first, end in _requests([rows for rows, _ in targets], max(_BYTES_AT_ONCE // (4 * shape[-1]), 1)):
+            values = read(theirs.names[place], first, end)
+            for rows, target in targets:
+                if (low := max(first, rows.start)) < (high := min(end, rows.stop)):
+                    target[low - rows.start : high - rows.start] = values[low - first : high - first]
+
+    list(pool.map(fill, theirs.names))
+    return jax.make_array_from_callback(shape, sharding, lambda index: shards[key_of(index)])
+
+
+def _requests(stretches: list[range], most_rows: int) -> Iterator[tuple[int, int]]:
+    """Neighbours are joined, since the Hub limits the number of requests."""
+    joined: list[list[int]] = []
+    for rows in sorted(filter(None, stretches), key=lambda rows: rows.start):
+        if joined and joined[-1][1] == rows.start:
+            joined[-1][1] = rows.stop
+        else:
+            joined.append([rows.start, rows.stop])
+    for first, end in joined:
+        yield from itertools.pairwise([*range(first, end, most_rows), end])
+
+
+def _names(axes: Any) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
