@@ -1,6 +1,6 @@
 """What the TPU compiler says of the kernels: attention's memory, the experts' FLOPs, and where both compile.
 
-`.tools/tpu/bin/python -m benchmarks.kernels`, after `scripts/test --quick` has set that environment up.
+`.tools/tpu/bin/python -m benchmarks.kernels`, after `scripts/test --tpu-compiler` has set that up.
 """
 
 from trainer.planning.topology import absent_devices, keep_offline

@@ -1,6 +1,6 @@
 """Compile each bundled recipe for the accelerator that it names, and hold `--quick` against the compiler.
 
-`.tools/tpu/bin/python -m benchmarks.plan`, after `scripts/test --quick` has set that environment up.
+`.tools/tpu/bin/python -m benchmarks.plan`, after `scripts/test --tpu-compiler` has set that up.
 """
 
 import json

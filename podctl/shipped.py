@@ -1,4 +1,4 @@
-"""Files that ship with podctl: the trainer's source, the lock and the recipes."""
+"""Files that ship with podctl: the trainer's source, the lock, the pin of libtpu and the recipes."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ TRAINER = source.PACKAGE
 _IN_WHEEL = Path(__file__).parent / "project"
 PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
 LOCK = PROJECT / "uv.lock"
+LIBTPU_PINS = PROJECT / "libtpu.txt"
 
 
 def _bundled() -> dict[str, Path]:

@@ -1,9 +1,10 @@
 """What the tests need besides their environment, put under `.tools`. No service is installed or started.
 
 bin/        OpenSSH and tmux, where the machine has none
+newest/     the tests' environment again on Python 3.12, which gets a newer JAX than 3.11
 peers/      transformers and PyTorch, which the models are checked against
 pythons/    links to a Python 3.8 and a 3.12
-tpu/        podctl with its `tpu` extra, on Python 3.12
+tpu/        podctl with its `tpu` extra, on Python 3.12; only for --tpu-compiler
 wheels/     the locked wheels, which the tests serve as a package index on loopback
 """
 
@@ -41,16 +42,21 @@ def provision(own_python: Path) -> None:
     _provide_peers(own_python)
 
 
-def provide_tpu_compiler() -> bool:
+def provide_newest_jax() -> Path:
+    return sync(TOOLS / "newest", "--extra", "train", python=str(_provide_python("3.12")))
+
+
+def provide_tpu_compiler() -> None:
     """Apart from .venv, where any JAX program would load libtpu, which then looks for a metadata server."""
     folder, python = TOOLS / "tpu", _provide_python("3.12")
+    tools = sync(folder, "--inexact", "--no-default-groups", "--extra", "tpu", python=str(python))
+    # Away from our project, whose `exclude-dependencies` would make uv skip it without a word.
+    pinned = ("--directory", "/", "--require-hashes", "--no-deps", "-r", ROOT / "libtpu.txt")
     try:
-        sync(folder, "--no-default-groups", "--extra", "tpu", python=str(python))
-    except SystemExit as failure:
-        print(failure, file=sys.stderr, flush=True)
-        shutil.rmtree(folder, ignore_errors=True)  # so that its tests name what is missing
-        return False
-    return True
+        run(uv(), "pip", "install", "--quiet", *pinned, "--python", tools / "python")
+    except SystemExit:
+        shutil.rmtree(folder)  # so that its tests name what is missing
+        sys.exit("error: libtpu, the TPU compiler, could not be installed, so none of its tests ran.")
 
 
 def _provide_programs() -> None:

@@ -1,8 +1,6 @@
 """`plan`."""
 
 import math
-import platform
-import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +10,9 @@ from podctl.cli.options import AsJson, Overrides, Project, RecipeName, Zone, cho
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
+    from podctl.planning.compiler import Compiler
     from podctl.planning.planner import Budget
+    from podctl.planning.report import Plan
 
 _USUAL_MFU = 0.4
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
@@ -78,20 +78,18 @@ def plan(
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
     draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
     target = choose_pod(pod, zone, project, remember=False) if pod else None
-    libtpu_installs_here = sys.platform == "linux" and platform.machine() == "x86_64"
-    if not (quick or libtpu_installs_here or (target and not target.is_local)):
-        console.note(
-            "The TPU compiler runs only on x86-64 Linux, so this is an estimate. --pod compiles there."
-        )
-        quick = True
-    with closing(ToolDisplay()) as display:
-        compiler = None
-        if not quick:
-            from podctl.planning.compiler import Compiler
 
-            compiler = Compiler(target, timeout, host_bytes, not no_cache, display)
+    def answer(compiler: "Compiler | None") -> "Plan":
         planner = make_planner(draft, accelerator, slices, target, compiler, keeps_mesh=not (fit or largest))
-        result = planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
+        return planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
+
+    if quick:
+        result = answer(None)
+    else:
+        from podctl.planning.compiler import Compiler, compile_or_estimate
+
+        with closing(ToolDisplay()) as display:
+            result = compile_or_estimate(answer, Compiler(target, timeout, host_bytes, not no_cache, display))
     if as_json:
         console.print_json(result.model_dump())
     else:

@@ -5,15 +5,18 @@ import functools
 import hashlib
 import json
 import os
+import platform
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from podctl import shipped
 from podctl.home import home, write_private
-from podctl.planning.report import Verdict
+from podctl.notices import notify
+from podctl.planning.report import Plan, Verdict
 from podctl.pods.pod import Pod
 from podctl.runs.progress import Progress
-from podctl.runs.tools import ToolDied, run_tool
+from podctl.runs.tools import InstallError, ToolDied, run_tool
 from podctl.runs.vocabulary import remember_vocabulary
 from trainer.spec.data import Data, Source
 from trainer.spec.errors import UserError, WorkError
@@ -37,6 +40,8 @@ class Compiler:
         request = {"tool": "vocabulary", "tokenizer": name}
         try:
             size = run_tool(request, tokenizer_alone, self.pod, self.progress, platform="tpu")["size"]
+        except InstallError:
+            raise
         except UserError as error:
             error.hint = f"{error.hint or ''} A plan needs only its size: --set model.vocab_size=N".lstrip()
             raise
@@ -71,6 +76,20 @@ class Compiler:
         return Verdict.model_validate(found)
 
 
+def compile_or_estimate(answer: Callable[[Compiler | None], Plan], compiler: Compiler) -> Plan:
+    """Where the compiler cannot be installed, say why and answer without it."""
+    is_here = compiler.pod is None or compiler.pod.is_local
+    if is_here and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        notify("The TPU compiler runs only on x86-64 Linux, so this is an estimate. --pod compiles there.")
+        return answer(None)
+    try:
+        return answer(compiler)
+    except InstallError as error:
+        cause = error.message.partition("\n")[0].rstrip(".:")
+        notify(f"The TPU compiler is not available, so this is an estimate: {cause}.")
+        return answer(None)
+
+
 @functools.cache
 def _digest_of_trainer() -> str:
-    return source_digest(shipped.LOCK)
+    return source_digest(shipped.LOCK, shipped.LIBTPU_PINS)

@@ -53,7 +53,8 @@ def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:
 
 def _own_files() -> dict[str, Path]:
     files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in source_files()}
-    return files | {name: shipped.PROJECT / name for name in ("pyproject.toml", "uv.lock")}
+    project = (shipped.PROJECT / "pyproject.toml", shipped.LOCK, shipped.LIBTPU_PINS)
+    return files | {path.name: path for path in project}
 
 
 def own_code_files(resolved: ResolvedRecipe) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -76,7 +77,8 @@ def choose_environment(platform: str, facts: Mapping[int, Any], *, with_wandb: b
         for version in TRAINER_PYTHONS
         if all(version in worker["pythons"] for worker in facts.values())
     ]
-    digest = hashlib.sha256(shipped.LOCK.read_bytes()).hexdigest()[:12]
+    pins = shipped.LIBTPU_PINS.read_bytes() if platform == "tpu" else b""
+    digest = hashlib.sha256(shipped.LOCK.read_bytes() + pins).hexdigest()[:12]
     return Environment(
         _EXTRAS[platform] + "+wandb" * with_wandb, common[-1] if common else _FETCHED_PYTHON, digest
     )
@@ -90,6 +92,12 @@ def _locked_packages() -> list[dict[str, Any]]:
 def locked_package(name: str) -> list[dict[str, Any]]:
     """Its entries in the lock: several, if it differs between versions of Python."""
     return [package for package in _locked_packages() if package["name"] == name]
+
+
+def pinned_versions(name: str) -> list[str]:
+    if name == "libtpu":
+        return re.findall(r"^libtpu==(\S+)", shipped.LIBTPU_PINS.read_text(encoding="utf-8"), re.MULTILINE)
+    return [package["version"] for package in locked_package(name)]
 
 
 def locked_uv() -> dict[str, Any]:

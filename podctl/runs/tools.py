@@ -32,11 +32,12 @@ from podctl.runs.environment import (
     forwarded_variables,
     locked_package,
     locked_uv,
+    pinned_versions,
 )
 from podctl.runs.hardware import usual_platform
 from podctl.runs.progress import Progress
 from podctl.runs.staging import stage
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.loader import ResolvedRecipe
 from trainer.spec.origins import MODEL_TOOLS
 
@@ -47,6 +48,10 @@ _ARGUMENTS = ["-P", "-m", "trainer.tools"]
 # Opening a TPU would take it from a run, or hang.
 _VARIABLES = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "1"}
 _SECONDS_TO_END = 5
+
+
+class InstallError(UserError):
+    """The tool's environment could not be installed. The message's first line gives the cause."""
 
 
 class ToolDied(WorkError):
@@ -151,7 +156,7 @@ def _has_locked_libraries(platform: str) -> bool:
             version = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             return False
-        if version not in (package["version"] for package in locked_package(name)):
+        if version not in pinned_versions(name):
             return False
     return True
 
@@ -167,7 +172,7 @@ def _managed_python(platform: str, progress: Progress) -> str:
     progress.say(f"Installing {what} on this machine. This happens once.")
     base = pythons.get(wanted.python_version, wanted.python_version)
     report = functools.partial(progress.activity, 0)
-    with refusals_as(WorkError):
+    with refusals_as(InstallError):
         python = installing.build(wanted.name, str(shipped.PROJECT), wanted.extra, base, locked_uv(), report)
     progress.say("Installed.")
     return str(python)
@@ -190,7 +195,10 @@ def _run_on_pod(
             # By default the one that a launch will reuse.
             wanted = choose_environment(platform or usual_platform(pod, facts), facts)
             bundle = build_bundle(resolved, fleet, with_weights=request["tool"] in MODEL_TOOLS)
-            staged = stage(fleet, bundle, wanted, facts, progress)[0]
+            try:
+                staged = stage(fleet, bundle, wanted, facts, progress)[0]
+            except WorkError as error:
+                raise InstallError(error.message, hint=error.hint) from None
         line = tool_line(staged.python, _VARIABLES | {"PYTHONPATH": staged.bundle_folder})
         with request_input(request, f"{staged.bundle_folder}/{STAGED_ROOT}", variables) as source:
             ending = run_on(workers, line, listener, source)[0]

@@ -32,7 +32,7 @@ def refused(podctl, *arguments):
     return json.loads(result.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.tpu_compiler
 def test_what_does_not_fit_gets_a_checked_change_and_both_answers_are_kept(compiling):
     plan = refused(compiling, "deep.yml")
 
@@ -55,6 +55,7 @@ def test_what_does_not_fit_gets_a_checked_change_and_both_answers_are_kept(compi
     )
 
 
+@pytest.mark.tpu_compiler
 def test_a_compile_that_takes_too_much_memory_or_is_killed_says_so(compiling):
     said = compiling.fails(1, "plan", "deep.yml", "--max-memory", "0.1")
     assert "ran out of host memory: it passed 0.1 GiB" in said
@@ -70,6 +71,7 @@ def test_a_compile_that_takes_too_much_memory_or_is_killed_says_so(compiling):
     assert (plan.returncode, variables["TPU_SKIP_MDS_QUERY"]) == (1, "1")
 
 
+@pytest.mark.tpu_compiler
 def test_a_plan_learns_the_tokenizers_size_and_later_estimates_use_it(compiling):
     words = ", ".join(f'"w{n}": {n}' for n in range(1, 700))
     model = f'{{"type": "WordLevel", "unk_token": "</s>", "vocab": {{"</s>": 0, {words}}}}}'

@@ -10,7 +10,7 @@ from trainer.spec.loader import read_recipe
 from trainer.spec.memory import estimate_memory
 from trainer.spec.workload import Workload
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.tpu_compiler
 ATTENTION = ["attention_forward", "attention_key_gradients", "attention_query_gradient"]
 # Heads of 64, 128 and 256.
 SIZES = {

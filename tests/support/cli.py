@@ -21,9 +21,9 @@ TOOLS = ROOT / ".tools"
 QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
-def provisioned(name):
+def provisioned(name, command="scripts/test"):
     path = TOOLS / name
-    assert path.exists(), f"{path} is missing. Run the tests with scripts/test, which sets it up."
+    assert path.exists(), f"{path} is missing. Run the tests with {command}, which sets it up."
     return path
 
 

@@ -36,7 +36,7 @@ def small_tasks():
 
 
 def tpu_python():
-    return provisioned("tpu/bin/python")
+    return provisioned("tpu/bin/python", "scripts/test --tpu-compiler")
 
 
 @contextlib.contextmanager

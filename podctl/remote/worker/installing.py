@@ -28,6 +28,7 @@ _PYTHON_HINT = (
 )
 _UV_CHATTER = ("+", "Activate with")
 _NETWORK_FAULT = re.compile(r"failed to (fetch|download)|error sending request|dns error|timed out", re.I)
+_HTTP_STATUS = re.compile(r"(?:error \(|returned a )([45]\d\d(?: [A-Z][a-z]+)*)")
 
 
 def build(
@@ -35,11 +36,14 @@ def build(
 ) -> str | None:
     with _building(name, report) as folder:
         if find(name) is None:
-            installer = _Installer(folder, bundle, uv, "the trainer's packages", report)
+            what, extras = "the trainer's packages", extra.split("+")
+            installer = _Installer(folder, bundle, uv, what, report)
             installer.create(python)
-            locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extra.split("+")))
+            if "tpu" in extras:  # First, so that an index which refuses it costs no other download.
+                installer.install_pinned("libtpu", os.path.join(bundle, "libtpu.txt"))
+            locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extras))
             # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
-            installer.install("--require-hashes", "--no-deps", "-r", locked)
+            installer.install_pinned(what, locked)
             (folder / "complete").touch()
     return find(name)
 
@@ -98,6 +102,7 @@ class _Installer:
         report("fetching uv")
         self._uv = str(ensure_uv(uv, disk.cache()))
         self._folder, self._project, self._what, self._report = folder, project, what, report
+        self._python = str(folder / "bin" / "python")
 
     def create(self, python: str) -> None:
         self._report("preparing Python")
@@ -123,8 +128,19 @@ class _Installer:
         self._report("installing packages")
         self._require("pip", "install", *arguments)
 
+    def install_pinned(self, what: str, requirements: str) -> None:
+        """The first line of a refusal stands alone, and uv's own words follow it."""
+        self._report(f"installing {what}")
+        exactly = ("--require-hashes", "--no-deps", "-r", requirements, "--python", self._python)
+        # In or below our project, uv would obey its `exclude-dependencies` and skip libtpu without a word.
+        # --no-config would also drop a mirror that the machine's own uv.toml names.
+        failure = self._run("pip", "install", "--directory", "/", *exactly)
+        if failure:
+            cause, hint = _diagnose(failure)
+            raise Refusal(f"cannot install {what}: {cause}.\n{failure}", hint)
+
     def _require(self, *arguments: str) -> None:
-        failure = self._run(*arguments, "--python", str(self._folder / "bin" / "python"))
+        failure = self._run(*arguments, "--python", self._python)
         if failure and _NETWORK_FAULT.search(failure):
             raise Refusal(f"cannot reach the package index:\n{failure}", INDEX_HINT)
         if failure:
@@ -133,6 +149,21 @@ class _Installer:
     def _run(self, *arguments: str) -> str | None:
         command = [self._uv, *arguments, "--color", "never"]
         return _run(command, self._project, {**_uv_defaults(), **os.environ}, self._report, _UV_CHATTER)
+
+
+def _diagnose(failure: str) -> tuple[str, str | None]:
+    """Why uv could not install pinned packages, and what to do about it."""
+    other_index = "Set UV_DEFAULT_INDEX to an index that serves it."
+    if status := _HTTP_STATUS.search(failure):
+        return f"the package index answered {status[1]}", other_index
+    if "No solution found" in failure:
+        return "the package index has no wheel of the pinned version for this machine", other_index
+    if re.search("Hash mismatch|Computed:", failure):
+        return "a download does not match its pinned hash", "Check the mirror or proxy."
+    last_cause = failure.rpartition("\n")[2].rpartition("cause: ")[2].rstrip(".")
+    if "Failed to fetch" in failure:
+        return f"cannot reach the package index ({last_cause})", INDEX_HINT
+    return last_cause, None
 
 
 def _uv_defaults() -> dict[str, str]:
@@ -169,7 +200,7 @@ def _run(
                 texts = (without_credentials(raw[:500].decode(errors="replace")).strip() for raw in whole)
                 fresh = [text for text in texts if text and not text.startswith(chatter)]
                 lines.extend(fresh)
-                if fresh:
+                if fresh and not process.returncode:  # A failure is told once, by the caller.
                     report(fresh[-1])
         except BaseException:  # The control node is gone.
             os.killpg(process.pid, signal.SIGKILL)
