@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 from jax.stages import Lowered
 
 from trainer.compile_cache import Compile
@@ -36,7 +36,10 @@ class Votes(NamedTuple):
 
 
 class Program:
-    """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here."""
+    """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here.
+
+    For the `trace_` methods an `AbstractMesh` will do, and what they return lowers without libtpu.
+    """
 
     def __init__(
         self, recipe: Recipe, vocab_size: int, mesh: Mesh, compile: Compile = Lowered.compile
@@ -89,14 +92,18 @@ class Program:
         votes = self._abstract((self.mesh.size, len(Votes._fields)), jnp.bool_, "devices", None)
         results = shardings_of(self.abstract_state), self._sharding()
         step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
-        with jax.set_mesh(self.mesh):
+        with use_abstract_mesh(self.mesh.abstract_mesh):
             return step.trace(self.abstract_state, self._abstract_batch, rate, votes)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
         """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
-        evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
         with jax.set_mesh(self.mesh):
-            return self._compile(evaluate.lower(self.abstract_state, self._abstract_batch))
+            return self._compile(self.trace_evaluation().lower())
+
+    def trace_evaluation(self) -> jax.stages.Traced:
+        evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
+        with use_abstract_mesh(self.mesh.abstract_mesh):
+            return evaluate.trace(self.abstract_state, self._abstract_batch)
 
     def compile_rollout(self) -> jax.stages.Compiled:
         """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
@@ -106,7 +113,7 @@ class Program:
     def trace_rollout(self) -> jax.stages.Traced:
         prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
         small = self._abstract((MOST_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
-        with jax.set_mesh(self.mesh):
+        with use_abstract_mesh(self.mesh.abstract_mesh):
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
 

@@ -17,7 +17,8 @@ from trainer.spec.model import Model
 class Template:
     def __init__(self, sizes: Model, vocab_size: int, parts: Parts, precision: str, mesh: Mesh) -> None:
         self.sizes, self.vocab_size, self.parts, self.mesh = sizes, vocab_size, parts, mesh
-        self.kernels, self._dtype = choose_kernels(sizes, mesh.devices.flat[0]), jnp.dtype(precision)
+        self.kernels = choose_kernels(sizes, mesh.abstract_mesh.abstract_device)
+        self._dtype = jnp.dtype(precision)
         model = nnx.eval_shape(lambda: self._new(0))
         self._structure, self.axes = nnx.graphdef(model), weight_axes(model)
         self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)

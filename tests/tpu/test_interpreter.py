@@ -1,0 +1,114 @@
+"""The kernels in Pallas's TPU interpreter, which finds races and bad reads, and fills new memory with NaN."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.dispatch import runtime_tokens
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from trainer.kernels import flash
+from trainer.kernels.attention import reference_attention, visible_spans
+from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
+from trainer.kernels.lowering import Lowering
+
+pytestmark = pytest.mark.slow
+STRICT = pltpu.InterpretParams(
+    detect_races=True,
+    # One for each parallel point of the largest grid. Two would share only the outermost axis, and so hide
+    # a race along any other.
+    num_cores_or_threads=12,
+    random_seed=1,
+    uninitialized_memory="nan",
+    out_of_bounds_reads="raise",
+)
+FOR_V4 = Lowering(is_interpreted=False, widens=False)
+
+
+def attention():
+    """Three blocks of 128 with padding, documents across and within them, a window, and shared key heads."""
+    segments = np.stack([np.repeat([1, 2, 3, 0], [150, 40, 90, 20]), np.ones(300, int)])
+    spans = visible_spans(jnp.asarray(segments), 200)
+    return flash.flash_attention, reference_attention, [(2, 300, heads, 32) for heads in (2, 1, 1)], spans, 2
+
+
+def experts():
+    """Matrices of two blocks each way, a group with no tile, and a last tile that is not in use."""
+    tiles = Tiles(jnp.array([0, 0, 2, 3, 3]), jnp.array(4))
+    return pallas_grouped_matmul, reference_grouped_matmul, [(80, 1024), (4, 1024, 1024)], tiles, 64
+
+
+@pytest.fixture
+def faults_of(capfd):
+    """Runs both passes of a kernel beside the reference. A read out of bounds raises."""
+
+    def run(case, lowering=FOR_V4):
+        kernel, reference, shapes, plan, used_rows = case()
+        chance = np.random.default_rng(0)
+        inputs = [chance.standard_normal(shape, np.float32) / shape[-1] ** 0.25 for shape in shapes]
+
+        def both_passes(function, inputs):
+            result, pull_back = jax.vjp(lambda *arrays: function(*arrays, plan)[:used_rows], *inputs)
+            first, *others = pull_back(jnp.sin(jnp.arange(result.size)).reshape(result.shape))
+            return result, first[:used_rows], *others
+
+        expected = jax.jit(both_passes, static_argnums=0)(reference, inputs)
+        with pltpu.force_tpu_interpret_mode(STRICT):
+            kernel = functools.partial(kernel, lowering=lowering)
+            found = jax.device_get(jax.jit(both_passes, static_argnums=0)(kernel, inputs))
+        faults = {
+            "race": "RACE DETECTED" in capfd.readouterr().out,  # It is only printed.
+            "NaN": any(np.isnan(array).any() for array in found),
+            "wrong": not all(np.allclose(*pair, 1e-4, 1e-4) for pair in zip(found, expected, strict=True)),
+        }
+        return {fault for fault, is_found in faults.items() if is_found}
+
+    yield run
+    pltpu.reset_tpu_interpret_mode_state()
+    runtime_tokens.clear()  # or JAX raises a kernel's error again, in the next callback and at exit
+
+
+@pytest.mark.parametrize("case", [attention, experts])
+def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case):
+    assert faults_of(case) == set()
+
+
+def test_a_summed_axis_that_the_cores_share_is_caught_as_a_race(faults_of):
+    class SharingTheSum(Lowering):
+        def call(self, body, name, results, *, summed_axes, **grid):
+            # The keys' gradients are summed over two axes: the query heads, and their blocks.
+            return super().call(body, name, results, summed_axes=1, **grid)
+
+    assert "race" in faults_of(attention, SharingTheSum(is_interpreted=False, widens=False))
+
+
+def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeypatch):
+    def when(condition, real=pl.when):
+        return lambda branch: None if branch.__name__ == "_begin" else real(condition)(branch)
+
+    monkeypatch.setattr(pl, "when", when)
+
+    assert "NaN" in faults_of(experts)
+
+
+def test_a_block_index_past_the_end_is_caught(faults_of, monkeypatch):
+    monkeypatch.setattr(flash, "_visited", lambda visits, own, step: visits[0][own] + step)  # not clamped
+
+    with pytest.raises(Exception, match="Out-of-bounds block index"):
+        faults_of(attention)
+
+
+def test_a_read_past_the_prefetched_scalars_is_caught(faults_of):
+    class ReadingPastTheEnd(Lowering):
+        def call(self, body, *arguments, **grid):
+            def peeking(groups, *refs):
+                refs[-1][...] += groups[pl.program_id(0) + groups.shape[0]]
+                body(groups, *refs)
+
+            return super().call(peeking, *arguments, **grid)
+
+    with pytest.raises(Exception, match="Out-of-bounds read"):
+        faults_of(experts, ReadingPastTheEnd(is_interpreted=False, widens=False))

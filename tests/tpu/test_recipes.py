@@ -1,0 +1,86 @@
+"""Every bundled recipe's real steps, at full size, lower for each TPU generation. Nothing is compiled."""
+
+import json
+from typing import get_args
+
+import pytest
+
+from podctl.runs.hardware import sections_for
+from podctl.runs.vocabulary import ASSUMED_VOCABULARY
+from tests.support.cli import ROOT
+from tests.support.hub import Hub
+from tests.support.lowering import ATTENTION, GROUPED_MATMUL, abstract_mesh, kernel_faults, lowered_kernels
+from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.loader import read_recipe
+from trainer.spec.origins import Finder
+from trainer.spec.recipe import Recipe
+from trainer.spec.workload import Workload
+from trainer.step import Program
+
+RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yml"))
+# The published sizes of the model that the post-training recipes start from.
+QWEN = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151_936,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.fixture(scope="module")
+def drafts():
+    """Unedited, with a Hub on loopback, and a run of reward.yml for ppo.yml to name."""
+
+    def read(name):
+        return read_recipe(ROOT / f"recipes/{name}.yml", (), finder)
+
+    finder = Finder(lambda run: (f"gs://runs/{run}/500", read(run).resolve().recipe.to_settings()))
+    files = {"config.json": json.dumps(QWEN).encode()}
+    models = dict.fromkeys(["Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-1.5B-Instruct"], files)
+    with Hub(models=models) as hub, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ENDPOINT", hub.url)
+        yield {name: read(name) for name in RECIPES}
+
+
+def workload(draft, family):
+    """On as many devices as the recipe is sized for."""
+    devices = parse_accelerator(draft.resolve().recipe.accelerator).devices
+    pod = Accelerator(FAMILIES[family], devices // FAMILIES[family].devices_per_chip)
+    recipe = draft.resolve(sections_for(pod.name)).recipe
+    return Workload(recipe, recipe.model.vocab_size or ASSUMED_VOCABULARY, pod)
+
+
+def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
+    works = {name: workload(draft, "v3") for name, draft in drafts.items()}
+
+    assert {work.recipe.task for work in works.values()} == set(
+        get_args(Recipe.model_fields["task"].annotation)
+    )
+    assert {work.recipe.train.precision for work in works.values()} == {"bfloat16"}
+    assert all(works[name].parameters > 6e9 for name in ("llama", "moe", "palm"))
+    assert works["sft"].parameters == works["ppo"].of_reward_model.parameters == pytest.approx(1.54e9, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["v3", "v4", "v5e", "v5p", "v6e"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, family):
+    work = workload(drafts[name], family)
+    mesh = abstract_mesh(family, **work.mesh)
+    program = Program(work.recipe, work.vocab_size, mesh)
+    kernels = ATTENTION | (GROUPED_MATMUL if work.recipe.model.experts else set())
+    forward = kernels & {"attention_forward", "grouped_matmul"}
+    steps = [(program.trace_train_step(), kernels), (program.trace_evaluation(), forward)]
+    if work.recipe.has_rollouts:
+        steps.append((program.trace_rollout(), forward))
+
+    for traced, expected in steps:
+        assert lowered_kernels(traced, mesh) == expected
+        assert kernel_faults(traced, mesh) == set()
