@@ -55,4 +55,6 @@ def test_the_base_install_runs_the_bundled_recipe_outside_the_checkout(podctl, s
         assert "succeeded at step 3" in podctl("launch", "--pod", "local", "llama", *short)
     else:
         assert "160 rows of 256" in podctl("data", "preview", "llama", "--hardware", "cpu")
+    (pins,) = tmp_path.glob("env/lib/*/site-packages/podctl/project/libtpu.txt")
+    assert pins.read_bytes() == (ROOT / "libtpu.txt").read_bytes()
     assert subprocess.run([python, "-c", "import jax"], capture_output=True).returncode == 1

@@ -53,6 +53,9 @@ class PackageIndex(WebServer):
         super().__init__()
         self._wheels = {path.name: path for path in provisioned("wheels").glob("*.whl")}
 
+    def add(self, wheel):
+        self._wheels[wheel.name] = wheel
+
     @property
     def variables(self):
         return {"UV_DEFAULT_INDEX": f"{self.url}/simple", "UV_PYTHON_INSTALL_MIRROR": f"{self.url}/pythons"}
