@@ -1,6 +1,5 @@
 """One Orbax checkpoint for weights, optimizer, data position and recipe. See `docs/formats.md`."""
 
-import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -25,11 +24,17 @@ from trainer.spec.loader import stored_recipe
 from trainer.spec.recipe import Recipe
 from trainer.spec.record_folder import saved_steps_name
 from trainer.step import State
+from trainer.step_folders import (
+    first_foreign_file,
+    is_finished,
+    list_step_folders,
+    remove_checkpoint,
+    step_of,
+)
 
 T = TypeVar("T")
 
 VERSION = 5
-_ENTRY = re.compile(r"(0|[1-9]\d*)(\.orbax-checkpoint-tmp.*)?")
 _MOST_REASON_CHARACTERS = 200
 
 
@@ -72,13 +77,15 @@ class Checkpoints:
         # Without Orbax's barrier, at which all would wait for ever for one that met a damaged shard.
         alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
         self._reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
-        self.steps, self._leftovers = self._cluster.broadcast(self._list)
+        self.steps, self._unfinished, self._foreign = self._cluster.broadcast(
+            lambda: list_step_folders(folder)
+        )
         self._damaged: dict[int, str] = {}
         self._saving: tuple[int, Sequence[Event]] | None = None
         self._finishing: threading.Thread | None = None
         self._fault: BaseException | None = None
-        for name in self._leftovers:
-            if int(name.partition(".")[0]) > max(self.steps, default=0):
+        for name in self._unfinished:
+            if step_of(name) > max(self.steps, default=0):
                 warn(f"The checkpoint {folder / name} is only half written, and is passed over.")
 
     def latest(self) -> Saved | None:
@@ -124,6 +131,17 @@ class Checkpoints:
             return None
         return state
 
+    def check_can_save(self, will_save: Callable[[int], bool]) -> None:
+        """Before training, so that no steps are lost to a file that lies where a checkpoint must go."""
+
+        def find_obstacle() -> str | None:
+            names = [*map(str, self._damaged), *self._unfinished, *self._foreign]
+            found = (first_foreign_file(self.folder / name) for name in names if will_save(step_of(name)))
+            return next(map(str, filter(None, found)), None)
+
+        if obstacle := self._cluster.broadcast(find_obstacle):
+            raise _in_the_way(obstacle)
+
     def save(self, saved: Saved, state: State, steps: Sequence[Event]) -> None:
         """Returns once the arrays are copied from the devices; writing goes on in the background.
 
@@ -137,10 +155,11 @@ class Checkpoints:
             data=ocp.args.JsonSave(data),
             recipe=ocp.args.JsonSave({"version": VERSION, "settings": settings, **checks}),
         )
-        self._saving = saved.step, steps
         try:
-            # `force` replaces one that was passed over.
-            self._writer.save(self.folder / str(saved.step), args=items, force=True)
+            if obstacle := self._cluster.broadcast(lambda: self._make_way_for(saved.step)):
+                raise _in_the_way(obstacle)
+            self._saving = saved.step, steps
+            self._writer.save(self.folder / str(saved.step), args=items)
         except (OSError, ValueError) as error:
             raise self._save_error(saved.step, error) from error
         self._finishing = threading.Thread(target=self._finish, args=(saved.step,), daemon=True)
@@ -158,16 +177,12 @@ class Checkpoints:
             raise self._fault
         return step
 
-    def _list(self) -> tuple[list[int], list[str]]:
-        """The steps that were saved to the end, and the names of the rest."""
-        names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
-        names = list(filter(_ENTRY.fullmatch, names))
-        whole = [
-            name
-            for name in names
-            if name.isdecimal() and ocp.utils.is_checkpoint_finalized(self.folder / name)
-        ]
-        return sorted(map(int, whole)), sorted(set(names) - set(whole))
+    def _make_way_for(self, step: int) -> str | None:
+        """Remove a checkpoint of this step that was passed over. Returns whatever is still in its place."""
+        path = self.folder / str(step)
+        if step in self._damaged or (path.name in self._unfinished and not is_finished(path)):
+            remove_checkpoint(path)
+        return str(first_foreign_file(path) or path) if path.exists() else None
 
     def _read_description(self, step: int) -> Saved:
         # On its own and first: a newer format may hold other items.
@@ -222,13 +237,15 @@ class Checkpoints:
         self._damaged.pop(step, None)
         whole = {*self.steps, step}
         gone = expired(whole, self._damaged, step, self._keep, self._keep_every)
-        names = [*map(str, gone), *(name for name in self._leftovers if name != str(step))]
-        self.steps, self._leftovers = sorted(whole - set(gone)), []
+        # Only now is the folder surely ours: with a finished step in it, any other launch is refused.
+        unfinished, self._unfinished = self._unfinished, []
+        self.steps = sorted(whole - set(gone))
         self._damaged = {other: reason for other, reason in self._damaged.items() if other not in gone}
-        for path in (self.folder / name for name in names if self._cluster.is_leader):
+        for name in [*map(str, gone), *unfinished] if self._cluster.is_leader else ():
+            path = self.folder / name
             try:
-                if path.exists():
-                    path.rmtree()
+                if not (name in unfinished and is_finished(path)):
+                    remove_checkpoint(path)
             except Exception as error:  # Each storage back end has errors of its own.
                 self._warn(f"Cannot remove the old checkpoint {path}: {summary(error)}.")
 
@@ -242,3 +259,10 @@ class Checkpoints:
             f"Cannot save step {step} to {self.folder}: {error}",
             hint="Check the space and permissions there, then resume the run.",
         )
+
+
+def _in_the_way(path: str) -> FinalError:
+    return FinalError(
+        f"{path} lies where a checkpoint must go, and this run did not write it.",
+        hint="Move it out of the run's folder, and resume.",
+    )

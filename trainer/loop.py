@@ -144,7 +144,7 @@ class Loop:
         if held_out and (finished or step % held_out.every == 0):
             self._report_held_out(step)
             has_paused = True
-        if is_last or anyone.is_time_to_save or self._saver.is_due_at(step):
+        if is_last or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
             self._saver.save(step, self._state, trained_on)
             if not is_last:
                 self._report.phase("training")

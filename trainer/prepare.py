@@ -85,6 +85,12 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         report.phase("restoring")
         saved, state = _restore(saved, checkpoints, program, cache)
         report.phase("reading data")
+    saved_step, last_step = saved.step if saved else 0, recipe.train.steps
+    checkpoints.check_can_save(
+        lambda step: (
+            saved_step < step <= last_step and (step == last_step or recipe.checkpoint.is_due_at(step))
+        )
+    )
     placement = BatchPlacement(recipe, program.batch_sharding)
     # On CPUs, another process would only take memory and cores from the step.
     workers = int(devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
@@ -100,7 +106,7 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         report.phase("restoring")
         state = _start_from_origins(pipeline, program, cluster, report)
 
-    saved_step, kernels = saved.step if saved else 0, recipe.model.kernel_names(devices[0].platform)
+    kernels = recipe.model.kernel_names(devices[0].platform)
     report.events.emit(
         "start",
         step=saved_step,

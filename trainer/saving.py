@@ -32,9 +32,6 @@ class Saver:
         minutes = self._rules.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def is_due_at(self, step: int) -> bool:
-        return any(every and step % every == 0 for every in (self._rules.every, self._rules.keep_every))
-
     def save(self, step: int, state: State, trained_on: HostBatch) -> None:
         self._report.phase("saving")
         self.report_finished(wait=True)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.chaos import damage
+from tests.support.cli import write
 from tests.support.corpus import make_recipe
 from trainer.checkpoint import Checkpoints, DataPosition, Saved
 from trainer.integrity import inspect_state
@@ -69,6 +70,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_replaced_later(
     save(second, 2)
     assert restored_step(Checkpoints(epath.Path(tmp_path), keep=1)) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "record"]
+
+
+def test_a_save_replaces_neither_a_users_folder_nor_a_step_that_another_run_has_finished(tmp_path):
+    other = Checkpoints(epath.Path(tmp_path), keep=3)
+    write(tmp_path, {"3/notes.txt": "mine"})
+    ours = Checkpoints(epath.Path(tmp_path), keep=1)
+    save(other, 2)
+
+    for step, obstacle in ((2, "2"), (3, "3/notes.txt")):
+        with pytest.raises(FinalError, match=f"{tmp_path}/{obstacle} lies where a checkpoint must go"):
+            save(ours, step)
+
+    assert (tmp_path / "3/notes.txt").read_text() == "mine"
+    assert restored_step(Checkpoints(epath.Path(tmp_path), keep=1)) == 2
 
 
 def test_when_all_are_damaged_each_is_named_and_it_is_final(tmp_path):

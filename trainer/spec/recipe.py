@@ -89,6 +89,9 @@ class Checkpoint(Section):
     keep_every: Count | None = None
     """Milestones: steps that are a multiple of this are saved, and stay for good."""
 
+    def is_due_at(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self.every, self.keep_every))
+
 
 class WeightsAndBiases(Section):
     project: Name

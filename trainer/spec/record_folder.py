@@ -1,11 +1,24 @@
 """The names in a run's folder, beside its checkpoints, that workers write and control nodes read."""
 
+import re
+
 RECORD = "record"
 RUN = f"{RECORD}/run.json"
 LEASE = f"{RECORD}/lease.json"
 STOP = f"{RECORD}/stop"
 SAVED_STEPS = f"{RECORD}/steps"
 TENSORBOARD = "tensorboard"
+# Every name that a run writes under RECORD and TENSORBOARD. Any other is the user's.
+OWN_NAME = re.compile(
+    rf"""
+    {RECORD} / (
+        (run|lease)\.json (\.lock)? | stop | steps/\d+\.jsonl | bundles/[0-9a-f]+\.zip
+        | attempt-\d+ / (final\.json | blueprint\.json | worker-\d+\.(state\.json | (log|events\.jsonl)\.\d+))
+    )
+    | {TENSORBOARD} / events\.out\.tfevents\.\d{{4}}\.\d{{6}}
+    """,
+    re.VERBOSE,
+)
 
 # An object in a bucket cannot grow, so a growing file is kept in blocks, and only the last is written again.
 BLOCK_BYTES = 1 << 18

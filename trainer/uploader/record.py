@@ -6,9 +6,9 @@ import zipfile
 from pathlib import Path
 
 from trainer.spec import record_folder
-from trainer.spec.record_folder import BLOCK_BYTES, RECORD, RUN, TENSORBOARD
+from trainer.spec.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, RUN, SAVED_STEPS, TENSORBOARD
 from trainer.spec.store import Store
-from trainer.uploader.blocks import GrowingFile
+from trainer.uploader.blocks import GrowingFile, NewEvents
 
 _LOG_BLOCKS = 4
 
@@ -27,8 +27,8 @@ class RecordCopy:
         """False while the place may be another run's: the trainer is about to refuse that."""
         if not self._is_open:
             is_ours = self._stored_id() == run_id
-            if self._worker == 0 and (is_ours or self._attempt > 1 or not self._store.steps()):
-                self._store_record(is_ours)
+            if self._worker == 0 and (is_ours or self._attempt > 1 or self._take_over()):
+                self._store_record()
                 is_ours = True
             self._is_open = is_ours
         return self._is_open
@@ -46,11 +46,20 @@ class RecordCopy:
         except (ValueError, KeyError, TypeError):
             return None
 
-    def _store_record(self, is_ours: bool) -> None:
-        store = self._store
-        if not is_ours and self._attempt == 1:  # An earlier run of this name ended before it saved.
-            for name in [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]:
+    def _take_over(self) -> bool:
+        """If the name is free, remove what an earlier run of that name left that ended before it saved."""
+        store, events = self._store, NewEvents(self._folder / "events.jsonl")
+        has_started = any(event["event"] == "start" for event in events)
+        # A numbered folder need not be a finished checkpoint. If one is, the trainer does not start.
+        if store.steps() and not has_started:
+            return False
+        for name in filter(OWN_NAME.fullmatch, [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]):
+            if not (has_started and name.startswith(SAVED_STEPS)):  # which the trainer writes itself
                 store.remove(name)
+        return True
+
+    def _store_record(self) -> None:
+        store = self._store
         for path in sorted(self._folder.glob(f"{RECORD}/**/*.json")):
             store.write(str(path.relative_to(self._folder)), path.read_bytes())
         name = record_folder.bundle_name(self._bundle.name)

@@ -1,0 +1,106 @@
+"""A user may keep anything in a run's folder. podctl removes only what it wrote."""
+
+import os
+import shutil
+
+import pytest
+from etils import epath
+
+from tests.support.buckets import BUCKET, Buckets
+from tests.support.cli import ROOT, write
+from trainer.step_folders import first_foreign_file, list_step_folders, remove_checkpoint
+
+SAMPLES = sorted(path.parent for path in ROOT.glob("tests/formats/v*/**/_CHECKPOINT_METADATA"))
+USERS = (
+    *("exported/model.safetensors", "corpus/a.jsonl", "2024/data/a.jsonl", "7", "record/notes.txt"),
+    "tensorboard/events.out.tfevents.1767225600.laptop",
+)
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.relative_to(ROOT).parts[2])
+def test_all_files_of_each_version_are_removed_and_no_other(sample, tmp_path):
+    users = [".DS_Store", "data/a.jsonl", "exported/model.safetensors", "weights/mine.npy"]
+    whole, shared = (shutil.copytree(sample, tmp_path / name) for name in "12")
+    for frozen in ("reference", "reward_model"):
+        shutil.copytree(sample / "weights", whole / frozen)
+    write(shared, dict.fromkeys(users, "mine"))
+    assert list_step_folders(epath.Path(tmp_path)) == ([1, 2], [], [])
+
+    for path in (whole, shared):
+        remove_checkpoint(epath.Path(path))
+
+    assert (os.listdir(tmp_path), files_in(shared)) == (["2"], users)
+    assert list_step_folders(epath.Path(tmp_path)) == ([], [], ["2"])
+
+
+def test_what_a_link_leads_to_stays(tmp_path):
+    elsewhere = shutil.copytree(SAMPLES[-1], tmp_path / "elsewhere")
+    before = files_in(elsewhere)
+    (tmp_path / "1").symlink_to(elsewhere)
+    (write(tmp_path / "2", {"_CHECKPOINT_METADATA": "{}"}) / "weights").symlink_to(elsewhere / "weights")
+
+    for name in "12":
+        remove_checkpoint(epath.Path(tmp_path / name))
+
+    assert files_in(elsewhere) == before
+    assert first_foreign_file(epath.Path(tmp_path / "2")) == tmp_path / "2/weights"
+
+
+@pytest.mark.slow
+def test_a_launch_into_a_bucket_removes_only_unfinished_steps_and_only_once_it_owns_the_folder(
+    podctl, recipe
+):
+    def plant(*names):
+        for name in names:
+            store.put(f"runs/first/{name}", b"planted")
+
+    def planted():
+        return {
+            name.removeprefix("runs/first/") for name, value in store.objects.items() if value == b"planted"
+        }
+
+    def unfinished(step):
+        return f"{step}/_CHECKPOINT_METADATA", f"{step}/weights/ocdbt.process_0/d/0f3a"
+
+    launch = ("launch", "--pod", "local", recipe, "--name", "first", "--storage", f"gs://{BUCKET}/runs")
+    launch += ("--set", "checkpoint={every: 10, keep: 1}")
+    with Buckets() as store:
+        podctl.variables["STORAGE_EMULATOR_HOST"] = store.url
+        plant(
+            *USERS,
+            *unfinished(3),
+            *unfinished(10),
+            *unfinished(15),
+            "15/mine.txt",
+            "record/attempt-2/final.json",
+        )
+
+        podctl(*launch)
+
+        assert planted() == {*USERS, "15/mine.txt"}
+        assert "runs/first/record/run.json" in store.objects
+        assert {name.split("/")[2] for name in store.objects if name.endswith("commit_success.txt")} == {"20"}
+
+        # From another control node, while the run is saving.
+        plant(*unfinished(30), "30/exported/model.safetensors", "20/exported/model.safetensors")
+        before, other = dict(store.objects), podctl.folder / "other"
+        write(other, {"README": ""})
+        (other / "cache").symlink_to(podctl.home / "cache")
+        refused = podctl.attempt(*launch, PODCTL_HOME=str(other))
+        assert (refused.code, "already holds the checkpoints" in str(refused)) == (2, True), str(refused)
+        assert store.objects == before
+
+        resume = ("resume", "first", "--set", "train.steps=30")
+        refused = podctl.attempt(*resume)
+        assert "first/30/exported/model.safetensors lies where a checkpoint must go" in str(refused)
+        assert (len(podctl.losses("first")), set(before) <= set(store.objects)) == (20, True)
+
+        del store.objects["runs/first/30/exported/model.safetensors"]
+        podctl(*resume)
+
+        assert planted() == {*USERS, "15/mine.txt", "20/exported/model.safetensors"}
+        assert {name.split("/")[2] for name in store.objects if name.endswith("commit_success.txt")} == {"30"}
