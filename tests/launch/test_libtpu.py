@@ -156,17 +156,9 @@ def test_plan_says_in_one_line_that_the_index_refuses_the_compiler_and_estimates
 
     result, quick = podctl.attempt("plan", "llama"), podctl.attempt("plan", "llama", "--quick")
 
-    progress = (
-        "Installing the TPU compiler",
-        "fetching uv",
-        "preparing Python",
-        "installing libtpu",
-        "Using",
-    )
-    assert [line for line in result.stderr.splitlines() if not line.startswith(progress)] == [
-        f"{ESTIMATING}cannot install libtpu: the package index answered 403 Forbidden.",
-        *quick.stderr.splitlines(),
-    ]
+    progress, _, told = result.stderr.partition(ESTIMATING)
+    assert told == f"cannot install libtpu: the package index answered 403 Forbidden.\n{quick.stderr}"
+    assert not re.search("error|cause|hint", progress)
     assert (result.code, result.stdout) == (0, quick.stdout)
     assert "This is an estimate, not a compile" in result.stdout
     assert not any("jax" in path for path in own_index.requests)

@@ -1,5 +1,6 @@
 """The kernels in Pallas's TPU interpreter, which finds races and bad reads, and fills new memory with NaN."""
 
+import dataclasses
 import functools
 
 import jax
@@ -18,13 +19,13 @@ from trainer.kernels.lowering import Lowering
 pytestmark = pytest.mark.slow
 STRICT = pltpu.InterpretParams(
     detect_races=True,
-    # One for each parallel point of the largest grid. Two would share only the outermost axis, and so hide
-    # a race along any other.
-    num_cores_or_threads=12,
     random_seed=1,
     uninitialized_memory="nan",
     out_of_bounds_reads="raise",
 )
+# One for each parallel point of the largest grid. Two would share only the outermost axis, and so hide a
+# race along any other.
+CORES = 12
 FOR_V4 = Lowering(is_interpreted=False, widens=False)
 
 
@@ -43,9 +44,9 @@ def experts():
 
 @pytest.fixture
 def faults_of(capfd):
-    """Runs both passes of a kernel beside the reference. A read out of bounds raises."""
+    """Runs both passes of a kernel beside the reference. A race or a read out of bounds raises."""
 
-    def run(case, lowering=FOR_V4):
+    def run(case, lowering=FOR_V4, cores=CORES):
         kernel, reference, shapes, plan, used_rows = case()
         chance = np.random.default_rng(0)
         inputs = [chance.standard_normal(shape, np.float32) / shape[-1] ** 0.25 for shape in shapes]
@@ -56,11 +57,12 @@ def faults_of(capfd):
             return result, first[:used_rows], *others
 
         expected = jax.jit(both_passes, static_argnums=0)(reference, inputs)
-        with pltpu.force_tpu_interpret_mode(STRICT):
+        with pltpu.force_tpu_interpret_mode(dataclasses.replace(STRICT, num_cores_or_threads=cores)):
             kernel = functools.partial(kernel, lowering=lowering)
             found = jax.device_get(jax.jit(both_passes, static_argnums=0)(kernel, inputs))
+        if "RACE DETECTED" in (printed := capfd.readouterr().out):  # JAX 0.12 raises, and 0.10 only prints.
+            raise RuntimeError(printed[:2000])
         faults = {
-            "race": "RACE DETECTED" in capfd.readouterr().out,  # It is only printed.
             "NaN": any(np.isnan(array).any() for array in found),
             "wrong": not all(np.allclose(*pair, 1e-4, 1e-4) for pair in zip(found, expected, strict=True)),
         }
@@ -82,7 +84,8 @@ def test_a_summed_axis_that_the_cores_share_is_caught_as_a_race(faults_of):
             # The keys' gradients are summed over two axes: the query heads, and their blocks.
             return super().call(body, name, results, summed_axes=1, **grid)
 
-    assert "race" in faults_of(attention, SharingTheSum(is_interpreted=False, widens=False))
+    with pytest.raises(RuntimeError, match="RACE DETECTED"):
+        faults_of(attention, SharingTheSum(is_interpreted=False, widens=False))
 
 
 def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeypatch):
@@ -91,14 +94,14 @@ def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeyp
 
     monkeypatch.setattr(pl, "when", when)
 
-    assert "NaN" in faults_of(experts)
+    assert faults_of(experts, cores=1) == {"NaN", "wrong"}
 
 
 def test_a_block_index_past_the_end_is_caught(faults_of, monkeypatch):
     monkeypatch.setattr(flash, "_visited", lambda visits, own, step: visits[0][own] + step)  # not clamped
 
     with pytest.raises(Exception, match="Out-of-bounds block index"):
-        faults_of(attention)
+        faults_of(attention, cores=1)
 
 
 def test_a_read_past_the_prefetched_scalars_is_caught(faults_of):
@@ -111,4 +114,4 @@ def test_a_read_past_the_prefetched_scalars_is_caught(faults_of):
             return super().call(peeking, *arguments, **grid)
 
     with pytest.raises(Exception, match="Out-of-bounds read"):
-        faults_of(experts, ReadingPastTheEnd(is_interpreted=False, widens=False))
+        faults_of(experts, ReadingPastTheEnd(is_interpreted=False, widens=False), cores=1)
