@@ -70,6 +70,15 @@ def test_a_block_that_is_no_whole_tile_does_not_lower(monkeypatch):
         lowered_kernels(attention(V3), V3)
 
 
+def test_an_operation_that_mosaic_lacks_does_not_lower():
+    class Sorting(Lowering):
+        def dot(self, *tiles, **axes):
+            return jnp.sort(super().dot(*tiles, **axes))
+
+    with pytest.raises(NotImplementedError, match="sort"):
+        lowered_kernels(experts(V3, Sorting(is_interpreted=False, widens=True)), V3)
+
+
 def test_a_kernel_outside_shard_map_does_not_lower():
     mesh = abstract_mesh("v3", fsdp=8)
     with pytest.raises(NotImplementedError, match="shard_map"):

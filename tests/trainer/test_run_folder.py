@@ -7,7 +7,7 @@ import pytest
 from etils import epath
 
 from tests.support.buckets import BUCKET, Buckets
-from tests.support.cli import ROOT, write
+from tests.support.cli import ROOT, wait_for, write
 from trainer.step_folders import first_foreign_file, list_step_folders, remove_checkpoint
 
 SAMPLES = sorted(path.parent for path in ROOT.glob("tests/formats/v*/**/_CHECKPOINT_METADATA"))
@@ -51,17 +51,21 @@ def test_what_a_link_leads_to_stays(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_launch_into_a_bucket_removes_only_unfinished_steps_and_only_once_it_owns_the_folder(
-    podctl, recipe
-):
+def test_a_run_in_a_bucket_removes_only_its_own_files_and_only_once_it_owns_the_folder(podctl, recipe):
     def plant(*names):
         for name in names:
             store.put(f"runs/first/{name}", b"planted")
 
+    def stored():
+        wait_for(lambda: not any("trainer.uploader" in line for line in podctl.command_lines()))
+        inside = (name for name in store.objects if name.startswith("runs/first/"))
+        return {name.removeprefix("runs/first/"): store.objects[name] for name in inside}
+
     def planted():
-        return {
-            name.removeprefix("runs/first/") for name, value in store.objects.items() if value == b"planted"
-        }
+        return {name for name, content in stored().items() if content == b"planted"}
+
+    def finished_steps():
+        return {name.partition("/")[0] for name in stored() if name.endswith("commit_success.txt")}
 
     def unfinished(step):
         return f"{step}/_CHECKPOINT_METADATA", f"{step}/weights/ocdbt.process_0/d/0f3a"
@@ -70,37 +74,31 @@ def test_a_launch_into_a_bucket_removes_only_unfinished_steps_and_only_once_it_o
     launch += ("--set", "checkpoint={every: 10, keep: 1}")
     with Buckets() as store:
         podctl.variables["STORAGE_EMULATOR_HOST"] = store.url
-        plant(
-            *USERS,
-            *unfinished(3),
-            *unfinished(10),
-            *unfinished(15),
-            "15/mine.txt",
-            "record/attempt-2/final.json",
-        )
+        plant(*USERS, "15/mine.txt")
+        plant(*unfinished(3), *unfinished(10), *unfinished(15), "record/attempt-2/final.json")
 
         podctl(*launch)
 
-        assert planted() == {*USERS, "15/mine.txt"}
-        assert "runs/first/record/run.json" in store.objects
-        assert {name.split("/")[2] for name in store.objects if name.endswith("commit_success.txt")} == {"20"}
+        assert (planted(), finished_steps()) == ({*USERS, "15/mine.txt"}, {"20"})
+        assert "record/run.json" in stored()
 
-        # From another control node, while the run is saving.
+        # The same name from another control node, as if the run were saving step 30.
         plant(*unfinished(30), "30/exported/model.safetensors", "20/exported/model.safetensors")
-        before, other = dict(store.objects), podctl.folder / "other"
-        write(other, {"README": ""})
+        before, other = stored(), podctl.folder / "other"
+        other.mkdir()
         (other / "cache").symlink_to(podctl.home / "cache")
         refused = podctl.attempt(*launch, PODCTL_HOME=str(other))
         assert (refused.code, "already holds the checkpoints" in str(refused)) == (2, True), str(refused)
-        assert store.objects == before
+        assert stored() == before
 
         resume = ("resume", "first", "--set", "train.steps=30")
         refused = podctl.attempt(*resume)
         assert "first/30/exported/model.safetensors lies where a checkpoint must go" in str(refused)
-        assert (len(podctl.losses("first")), set(before) <= set(store.objects)) == (20, True)
+        assert len(podctl.losses("first")) == 20
+        assert before.keys() <= stored().keys()
 
         del store.objects["runs/first/30/exported/model.safetensors"]
         podctl(*resume)
 
         assert planted() == {*USERS, "15/mine.txt", "20/exported/model.safetensors"}
-        assert {name.split("/")[2] for name in store.objects if name.endswith("commit_success.txt")} == {"30"}
+        assert finished_steps() == {"30"}
