@@ -164,6 +164,15 @@ def test_plan_says_in_one_line_that_the_index_refuses_the_compiler_and_estimates
     assert not any("jax" in path for path in own_index.requests)
 
 
+def test_an_index_that_refuses_everything_is_named_with_its_answer(podctl, own_index):
+    refuse(own_index, "/")
+
+    result = podctl.attempt("plan", "llama", PODCTL_HOME=str(podctl.folder / "new"))
+
+    cause = f"cannot fetch uv: the package index {own_index.url}/simple answered 403 Forbidden.\n"
+    assert (result.code, ESTIMATING + cause in result.stderr) == (0, True), str(result)
+
+
 @pytest.mark.parametrize("question", ["--fit", "--largest", "--accelerator=v3-8"])
 def test_every_question_gets_the_estimates_answer_and_exit_status(podctl, own_index, question):
     refuse(own_index, "/simple/libtpu")

@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import sys
+import urllib.error
 import urllib.parse
 import urllib.request
 import zipfile
@@ -44,6 +45,8 @@ def ensure_uv(package: Mapping[str, Any], folder: Path) -> Path:
     except (OSError, ValueError, http.client.HTTPException) as error:
         where = index or package["source"]["registry"]
         message = f"cannot reach the package index {where}: {getattr(error, 'reason', error)}."
+        if isinstance(error, urllib.error.HTTPError):
+            message = f"cannot fetch uv: the package index {where} answered {error.code} {error.reason}."
         raise Refusal(without_credentials(message), INDEX_HINT) from None
     if f"sha256:{hashlib.sha256(content).hexdigest()}" != wheel["hash"]:
         raise Refusal("the download of uv does not match the lock's hash.", "Check the mirror or proxy.")
