@@ -23,11 +23,8 @@ from podctl.remote.worker import installing
 from podctl.runs.environment import TRAINER_PYTHONS, choose_environment, locked_uv
 from tests.support.cli import ROOT, provisioned, write
 from tests.support.index import PackageIndex
+from tests.support.openssh import ONE_V5E_CHIP
 
-V5E = {
-    "sys/bus/pci/devices/0000:00:04.0/vendor": "0x1ae0",
-    "sys/bus/pci/devices/0000:00:04.0/device": "0x0063",
-}
 ESTIMATING = "The TPU compiler is not available, so this is an estimate: "
 
 
@@ -110,7 +107,7 @@ def test_a_new_pin_is_a_new_environment_on_tpus_alone(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("python", [sys.executable, provisioned("pythons/3.12")], ids=["own", "3.12"])
 def test_a_tpu_worker_asks_for_exactly_the_pin_and_checks_its_hash(podctl, hosts, own_index, recipe, python):
-    root = write(podctl.folder / "root", V5E)
+    root = write(podctl.folder / "root", ONE_V5E_CHIP)
     hosts.add_pod("lab", [hosts.server(Path(python).resolve(), PODCTL_SYSTEM_ROOT=root)])
     version = subprocess.check_output(
         [python, "-c", "import sys; print('%d.%d' % sys.version_info[:2], end='')"]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cli import provisioned, write
 from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE
-from tests.support.openssh import free_port
+from tests.support.openssh import ONE_V5E_CHIP, free_port
 
 
 @pytest.fixture(autouse=True)
@@ -74,11 +74,8 @@ def test_a_tpu_pod_without_tpus(podctl, hosts, recipe):
 
 
 def test_a_model_that_cannot_fit_the_tpus_is_refused_before_anything_is_installed(podctl, hosts, tmp_path):
-    chip = {
-        "sys/bus/pci/devices/0000:00:04.0/vendor": "0x1ae0",
-        "sys/bus/pci/devices/0000:00:04.0/device": "0x0063",
-    }
-    hosts.add_pod("lab", [hosts.server(sys.executable, PODCTL_SYSTEM_ROOT=write(tmp_path / "root", chip))])
+    root = write(tmp_path / "root", ONE_V5E_CHIP)
+    hosts.add_pod("lab", [hosts.server(sys.executable, PODCTL_SYSTEM_ROOT=root)])
 
     error = podctl.fails(2, "launch", "--pod", "lab", "llama")
 

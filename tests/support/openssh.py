@@ -11,6 +11,12 @@ import psutil
 
 from tests.support.cli import processes_under, provisioned, wait_for
 
+# Files under PODCTL_SYSTEM_ROOT that make a server pass for a TPU VM.
+ONE_V5E_CHIP = {
+    "sys/bus/pci/devices/0000:00:04.0/vendor": "0x1ae0",
+    "sys/bus/pci/devices/0000:00:04.0/device": "0x0063",
+}
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as spare:

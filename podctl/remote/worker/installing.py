@@ -161,7 +161,7 @@ def _diagnose(failure: str) -> tuple[str, str | None]:
     if re.search("Hash mismatch|Computed:", failure):
         return "a download does not match its pinned hash", "Check the mirror or proxy."
     last_cause = failure.rpartition("\n")[2].rpartition("cause: ")[2].rstrip(".")
-    if "Failed to fetch" in failure:
+    if _NETWORK_FAULT.search(failure):
         return f"cannot reach the package index ({last_cause})", INDEX_HINT
     return last_cause, None
 
