@@ -2,7 +2,7 @@
 
 bin/        OpenSSH, tmux and login shells, where the machine has none
 newest/     the tests' environment again on Python 3.12, which gets a newer JAX than 3.11
-peers/      transformers and PyTorch, which the models are checked against
+peers/      transformers, PyTorch and lm-evaluation-harness, which the models are checked against
 pythons/    links to a Python 3.8 and a 3.12
 tokens/     a smart card and a security key in software: SoftHSM, and OpenSSH's own sk-dummy
 tpu/        podctl with its `tpu` extra, on Python 3.12; only for --tpu-compiler
@@ -35,7 +35,7 @@ _DEBIAN_PACKAGES = {
     "zsh": "zsh",
 }
 _CONDA_PACKAGES = ("openssh", "tmux", "fish", "tcsh", "zsh")
-_PEERS = ("torch==2.13.0", "transformers==5.27.1")
+_PEERS = ("torch==2.13.0", "transformers==5.27.1", "lm-eval==0.4.13", "accelerate")
 _SEARCH_PATH = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", ""), "/usr/sbin"])
 
 
@@ -194,7 +194,7 @@ def _provide_wheels(python_with_pip: Path, pythons: list[Path]) -> None:
     wheels.mkdir()
     requirements = wheels / "requirements.txt"
     selection = ["--no-default-groups", "--group", "tools", "--no-emit-project"]
-    selection += ["--extra", "train", "--extra", "wandb"]
+    selection += ["--extra", "eval", "--extra", "wandb"]
     run(uv(), "export", "--quiet", "--frozen", *selection, "--python", python_with_pip, "-o", requirements)
     for python in pythons:
         download = [
