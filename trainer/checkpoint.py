@@ -35,7 +35,9 @@ from trainer.step_folders import (
 
 T = TypeVar("T")
 
-VERSION = 6
+VERSION = 7
+_FIRST_SEALED_VERSION = 6
+_CHUNKS_OF_A_MATRIX, _LEAST_CHUNK_BYTES = 16, 1 << 20
 _MOST_REASON_CHARACTERS = 200
 
 
@@ -171,7 +173,10 @@ class Checkpoints:
         stored = {"version": VERSION, "settings": settings, "checksums": saved.checksums}
         stored["data_digest"] = digest(data)
         items = ocp.args.Composite(
-            **{name: ocp.args.StandardSave(tree) for name, tree in state.items()},
+            **{
+                name: ocp.args.StandardSave(tree, _chunking(tree) if name == "weights" else None)
+                for name, tree in state.items()
+            },
             data=ocp.args.JsonSave(data),
             recipe=ocp.args.JsonSave(stored | {"digest": digest(stored)}),
         )
@@ -209,8 +214,10 @@ class Checkpoints:
         stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
         version, stated = stored["version"], stored.pop("digest", None)
         # Tried whatever the version says, since that number may be what is damaged.
-        is_sealed = stated == digest(stored | {"version": VERSION})
-        if is_sealed != (version == VERSION):
+        sealed_versions = range(_FIRST_SEALED_VERSION, VERSION + 1)
+        seals = [number for number in sealed_versions if stated == digest(stored | {"version": number})]
+        is_sealed = version in sealed_versions
+        if seals != [version] * is_sealed:
             raise ValueError("its recipe does not match its digest")
         if version > VERSION:
             raise FinalError(f"{path} was saved by a newer podctl.", hint="Upgrade podctl.")
@@ -284,6 +291,18 @@ class Checkpoints:
             f"Cannot save step {step} to {self.folder}: {error}",
             hint="Check the space and permissions there, then resume the run.",
         )
+
+
+def _chunking(weights: Any) -> Any:
+    """No chunk spans two layers, or much of a large matrix, so that an export reads a little at a time."""
+
+    def of_array(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
+        is_stacked = path[0].key == "layers"
+        size = array.nbytes // (len(array) if is_stacked else 1)
+        most = max(size // _CHUNKS_OF_A_MATRIX, _LEAST_CHUNK_BYTES)
+        return ocp.SaveArgs(chunk_byte_size=most, shard_axes=(0,) if is_stacked else ())
+
+    return jax.tree.map_with_path(of_array, weights)
 
 
 def _mismatch(saved: Saved, state: State, compile: Compile) -> str | None:

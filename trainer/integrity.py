@@ -16,6 +16,7 @@ from trainer.compile_cache import Compile
 from trainer.step import State
 
 _INFINITY_WITHOUT_SIGN = np.uint32(0x7F800000 << 1)  # Only NaNs are larger.
+_WORDS_AT_ONCE = 1 << 16
 
 Checksums = dict[str, int]  # by the array's path, such as `weights/embedding`
 
@@ -71,6 +72,16 @@ def inspect_state(
     sums, faults = jax.device_get(found.addressable_data(0)).T
     names = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
     return Inspection(dict(zip(names, sums.tolist(), strict=True)), not faults.any())
+
+
+def checksum_of_part(values: np.ndarray, offset: int) -> int:
+    """On the host: what these float32 values add to the checksum of an array in which they start there."""
+    words, total = values.reshape(-1).view(np.uint32), 0
+    for first in range(0, len(words), _WORDS_AT_ONCE):
+        part = words[first : first + _WORDS_AT_ONCE]
+        odd = np.arange(1, 2 * len(part), 2, np.uint32) + np.uint32(2 * (offset + first) % 2**32)
+        total += int(((part ^ (part >> 16)) * odd).sum(dtype=np.uint32))
+    return total % 2**32
 
 
 def digest(value: Any) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.cluster import Cluster
 from trainer.data.batch import HostBatch
+from trainer.evaluation.in_training import PeriodicEval
 from trainer.models.routing import router_metrics
 from trainer.objectives.objective import Batch, means
 from trainer.optimizer import learning_rate_at
@@ -49,6 +50,11 @@ class Loop:
         if self._recipe.has_rollouts:
             self._rollouts = Rollouts(
                 program, prepared.pipeline, prepared.placement, prepared.reward_function, self._pulse
+            )
+        self._scorer = None
+        if self._recipe.eval:
+            self._scorer = PeriodicEval(
+                prepared.tasks, program.model, prepared.pipeline, cluster, report, lambda: self._signalled
             )
         self._state = prepared.state or program.create_state()
         cache = prepared.compile_cache
@@ -132,6 +138,8 @@ class Loop:
         finished, held_out = None not in hosts and not any(hosts), self._recipe.data.held_out
         if finished and held_out and step % held_out.every:
             self._report_held_out(step)
+        if finished and self._recipe.eval and step % self._recipe.eval.every:
+            self._report_scores(step)
         return batch, finished, finished or None in hosts
 
     def _note_signal(self, *_: object) -> None:
@@ -170,6 +178,9 @@ class Loop:
         if held_out and (finished or step % held_out.every == 0):
             self._report_held_out(step)
             has_paused = True
+        if self._recipe.eval and (finished or step % self._recipe.eval.every == 0):
+            self._report_scores(step)
+            has_paused = True
         must_save = is_last or anyone.lacks_next_batch
         if must_save or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
             self._saver.save(step, self._state, trained_on)
@@ -201,6 +212,11 @@ class Loop:
         loss, of_task = float(total / count), means(of_task)
         self._check_finite(step, loss, 0.0, *of_task.values())
         self._saver.unsaved_steps.append(self._report.held_out(step, loss, int(tokens), of_task))
+
+    def _report_scores(self, step: int) -> None:
+        assert self._scorer is not None
+        if event := self._scorer.score(step, self._state["weights"]):
+            self._saver.unsaved_steps.append(event)
 
     def _report_end(self, step: int, finished: bool) -> None:
         if not finished:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 from etils import epath
@@ -19,6 +19,7 @@ from trainer.data.prefetch import Prefetcher
 from trainer.data.python_docs import python_docs
 from trainer.data.storage import Storage
 from trainer.data.tokenizer import load_tokenizer
+from trainer.evaluation.in_training import load_tasks
 from trainer.kernels.self_check import check_kernels
 from trainer.models.adapters import Weights, trainable
 from trainer.models.template import Template
@@ -36,6 +37,9 @@ from trainer.spec.store import open_store
 from trainer.step import Program, State
 from trainer.step_folders import list_step_folders
 from trainer.weights.loading import check_same_tokenizer, load_weights
+
+if TYPE_CHECKING:
+    from trainer.evaluation.tasks import Tasks
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Prepared:
     later_batches: Prefetcher
     held_out: list[HostBatch]
     reward_function: RewardFunction | None
+    tasks: "Tasks | None"  # of the recipe's `eval`, on process 0
     compile_cache: CompileCache
     claim: Claim
 
@@ -87,6 +92,7 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files):,} bytes")
     if not saved:
         report.notes(cluster.broadcast(lambda: survey(pipeline)))
+    tasks = load_tasks(pipeline, cluster) if recipe.eval else None
     mesh = build_mesh(shape, devices)
     cache = CompileCache(folder.parent, mesh, cluster, report.say)
     program = Program(recipe, pipeline.vocab_size, mesh, cache)
@@ -165,6 +171,7 @@ def prepare(job: Job, cluster: Cluster, report: Reporter) -> Prepared:
         batches,
         held_out,
         reward_function,
+        tasks,
         cache,
         job.claim,
     )

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from trainer.pulse import Pulse
+from trainer.spec.evaluation import metrics_in
 from trainer.spec.events import Event, EventWriter
 from trainer.spec.post_training import CUT_OFF, IDENTICAL, TASK_METRICS, TRUNCATED, example_warnings
 
@@ -59,6 +60,11 @@ class Reporter:
     def held_out(self, step: int, loss: float, tokens: int, of_task: dict[str, float]) -> Event:
         self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}")
         return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, **of_task)
+
+    def scores(self, step: int, found: dict[str, Any]) -> Event:
+        metrics = (each for each in metrics_in(found["results"]) if each.value is not None)
+        self.say(f"step {step}: {', '.join(f'{each.name} {each.value:.4g}' for each in metrics)}")
+        return self.events.emit("scores", step=step, **found)
 
     def checkpoint(self, step: int, path: str) -> None:
         self.events.emit("checkpoint", step=step, path=path)

@@ -9,7 +9,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainer.planning.limits import enforce_limits
@@ -40,25 +40,7 @@ def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
     return load_tokenizer(tokenizer, Storage(staged_root)).vocab_size
 
 
-def _use_model(tool: str, recipe: Any, staged_root: str | None, **arguments: Any) -> Iterable[dict[str, Any]]:
-    from trainer import trying
-    from trainer.data.python_docs import python_docs
-    from trainer.data.storage import Storage
-    from trainer.models.sampling import Sampling
-    from trainer.weights.export import export
-    from trainer.weights.opened import Opened
-
-    recipe = Recipe.model_validate(recipe)
-    is_text_needed = tool == "eval" and recipe.uses_builtin
-    opened = Opened.of(recipe, Storage(staged_root, python_docs().encode() if is_text_needed else b""))
-    if tool == "eval":
-        return trying.evaluate(opened, recipe, **arguments)
-    if tool == "export":
-        return [{"summary": export(opened, **arguments)}]
-    return [{"summary": trying.generate(opened, rules=Sampling(**arguments.pop("rules")), **arguments)}]
-
-
-def _answer(tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
+def _answer(send: Callable[[dict[str, Any]], None], tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
     if tool == "plan":
         return [{"summary": _plan(**arguments)}]
     if tool == "vocabulary":
@@ -71,7 +53,9 @@ def _answer(tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
 
     if tool in MODEL_TOOLS:
         configure_buckets(for_orbax=True)
-        return _use_model(tool, **arguments)
+        from trainer.model_tools import use_model
+
+        return [{"summary": use_model(tool, send, **arguments)}]
     configure_buckets()
     if tool == "preview":
         from trainer.data.preview import preview
@@ -92,16 +76,19 @@ def main() -> int:
     request = json.loads(sys.stdin.buffer.readline())
     os.environ.update(request.pop("variables"))
 
+    def send(message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=messages)
+
     def complain(error: UserError) -> int:
         failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
-        print(json.dumps({"error": failure}), file=messages)
+        send({"error": failure})
         return error.exit_status
 
     if limits := request.pop("limits", None):
         enforce_limits(**limits, give_up=lambda error: os._exit(complain(error)))
     try:
-        for message in _answer(**request):
-            print(json.dumps(message), file=messages)
+        for message in _answer(send, **request):
+            send(message)
     except UserError as error:
         return complain(error)
     except (KeyboardInterrupt, BrokenPipeError):

@@ -1,26 +1,22 @@
-"""`podctl generate` and `podctl eval`."""
+"""`podctl generate` and `podctl eval`. On a pod every worker runs them, and the first has the answer."""
 
-import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
-from trainer.data.batch import lane_totals
-from trainer.data.catalog import build_catalog
 from trainer.data.chat import Chat, common_length
-from trainer.data.checks import check_kept, survey
 from trainer.data.examples import prompt_ids
 from trainer.data.formats.reader import BadRecord
-from trainer.data.pipeline import Pipeline
+from trainer.evaluation.evaluator import Evaluator, Prompt
+from trainer.evaluation.perplexity import Perplexity
 from trainer.models.sampling import Sampling
 from trainer.models.writer import Writer
-from trainer.objectives import OBJECTIVES
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import RequestError
 from trainer.spec.recipe import Recipe
 from trainer.weights.opened import Opened
+
+Send = Callable[[dict[str, Any]], None]
+
+_USUAL_MAX_LENGTH = 2048  # the harness's, for a model that does not say
 
 
 def generate(
@@ -31,8 +27,15 @@ def generate(
         ids = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else chat.prompt(prompt)
     except BadRecord as bad:
         raise RequestError(f"Cannot use this prompt: {bad.problem}.") from None
-    stop_ids = chat.stop_ids()
-    new = list(Writer(model, opened.load()).write(ids, stop_ids, seed, rules))
+    stop_ids, evaluator = chat.stop_ids(), Evaluator(model, tokenizer, opened.cluster)
+    new: list[int] | None
+    if model.mesh.size == 1:
+        new = list(Writer(model, opened.load()).write(ids, stop_ids, seed, rules))
+    else:
+        prompts = [Prompt(ids, seed, [])]
+        new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
+    if new is None:
+        return {}
     has_stopped = new[-1] in stop_ids
     # Decoded after the prompt, since some tokenizers drop a text's first space.
     context = ids if isinstance(prompt, str) else []
@@ -44,31 +47,30 @@ def generate(
     }
 
 
-def evaluate(opened: Opened, recipe: Recipe, most_rows: int | None) -> Iterator[dict[str, Any]]:
-    """Messages: `progress`, and a `summary`."""
-    pipeline = Pipeline(recipe, build_catalog(recipe, opened.storage), opened.tokenizer, opened.storage)
-    survey(pipeline)
-    objective, batches = OBJECTIVES[recipe.task](recipe), pipeline.training_batches([0])
-    first = batch = next(batches)
-    check_kept(pipeline, lane_totals([first.tallies]))
-    score = jax.jit(
-        lambda weights, rows: (objective.totals(opened.model.bind(weights), rows).loss, objective.count(rows))
-    )
-    weights, total, tokens = opened.load(), 0.0, 0
-    for batch in itertools.islice(itertools.chain([first], batches), most_rows):
-        if batch.is_empty:
-            break
-        with jax.set_mesh(opened.model.mesh):
-            loss, count = score(weights, dict(batch.fields))
-        total, tokens = total + float(loss), tokens + int(count)
-        yield {"progress": {"tokens": tokens, "loss": total / tokens}}
-    if not total / tokens < math.log(np.finfo(float).max):
-        raise WorkError(f"The loss is {total / tokens}.", hint="The weights are probably damaged.")
-    is_whole = batch.is_empty or next(batches).is_empty
-    figures = {
-        "perplexity": math.exp(total / tokens),
-        "loss": total / tokens,
-        "tokens": tokens,
-        "is_whole": is_whole,
-    }
-    yield {"summary": figures | {"tally": lane_totals([batch.tallies])[0]}}
+def evaluate(
+    opened: Opened, recipe: Recipe, send: Send, has_source: bool, most_rows: int | None, working_folder: str
+) -> dict[str, Any]:
+    """On the recipe's source, on its `eval`, or on both. Each is opened first, since weights take long."""
+    source = tasks = None
+    if has_source and opened.cluster.is_leader:
+        source = Perplexity(recipe, opened.tokenizer, opened.storage)
+    if recipe.eval and opened.cluster.is_leader:
+        from trainer.evaluation.tasks import Tasks
+
+        tasks = Tasks(recipe.eval, opened.tokenizer, opened.storage, working_folder)
+
+    def count(what: str, done: int, total: int) -> None:
+        send({"progress": f"{done:,} of {total:,} {what}"})
+
+    def count_tokens(tokens: int, loss: float) -> None:
+        send({"progress": f"{tokens:,} tokens, loss {loss:.4f}"})
+
+    def work() -> dict[str, Any]:
+        found = source.measure(evaluator, most_rows, count_tokens) if source else {}
+        if tasks and recipe.eval:
+            length = recipe.eval.length or recipe.model.max_length or _USUAL_MAX_LENGTH
+            found |= tasks.score(evaluator, length, lambda line: send({"note": line}))
+        return found
+
+    evaluator = Evaluator(opened.model, opened.tokenizer, opened.cluster, count)
+    return evaluator.run(opened.load(), work) or {}

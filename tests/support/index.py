@@ -51,7 +51,7 @@ def _python_archive():
 class PackageIndex(WebServer):
     def __init__(self):
         super().__init__()
-        self._wheels = {path.name: path for path in provisioned("wheels").glob("*.whl")}
+        self._wheels = {path.name: path for path in provisioned("wheels").glob("*-*.*")}  # A few are sdists.
 
     def add(self, wheel):
         self._wheels[wheel.name] = wheel

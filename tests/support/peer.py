@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -26,9 +27,10 @@ class Peer:
     def __init__(self, folder, program):
         self._folder, self._log = folder, folder / "log"
         command = [provisioned("peers/bin/python"), "-P", program]
+        variables = os.environ | {"HF_MODULES_CACHE": str(folder / "modules")}
         with self._log.open("w") as log:
             self._child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=variables
             )
 
     def __call__(self, function, *arguments):

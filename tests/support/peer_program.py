@@ -1,6 +1,7 @@
 """transformers, as the tests' oracle. It runs in an environment of its own: see `peer.py`."""
 
 import json
+import os
 import sys
 
 import torch
@@ -9,7 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 
 def load(name, kind=AutoModelForCausalLM):
-    model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    has_own_code = os.path.exists(f"{name}/modeling_podctl.py")
+    model, report = kind.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=has_own_code
+    )
     assert not any(report.values()), report
     return model.eval()
 

@@ -100,8 +100,9 @@ def test_no_flipped_bit_in_any_file_gives_other_weights(tmp_path):
     assert steps[-10:] == [1] * 10
 
     recipe = tmp_path / "2/recipe/metadata"
-    recipe.write_bytes(whole["recipe/metadata"].replace(b'"version": 6', b'"version": 7'))
-    assert restored_step(Checkpoints(epath.Path(tmp_path), keep=2)) == 1
+    for other in (b'"version": 3', b'"version": 6', b'"version": 8'):
+        recipe.write_bytes(whole["recipe/metadata"].replace(b'"version": 7', other))
+        assert restored_step(Checkpoints(epath.Path(tmp_path), keep=2)) == 1
 
 
 def test_each_file_of_a_checkpoint_damaged_in_turn_is_done_without_or_the_step_is_named(tmp_path):

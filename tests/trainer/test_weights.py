@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT
-from tests.support.corpus import make_recipe
 from tests.support.hub import Hub
 from tests.support.meshes import mesh_of
 from tests.support.peer import SMOL, opened, own_outputs, recipe_from
@@ -23,7 +22,6 @@ from trainer.models.sampling import Sampling, choose_token, sample
 from trainer.models.template import Template
 from trainer.models.writer import Writer
 from trainer.spec.errors import UserError
-from trainer.spec.hf_config import export_config
 from trainer.spec.loader import read_recipe
 from trainer.trying import generate
 from trainer.weights.export import export
@@ -207,12 +205,6 @@ def test_a_gated_or_misspelt_model_is_refused_before_anything_starts(podctl):
         assert "gated, and HF_TOKEN is not set" in podctl.fails(2, *launch, "model.from=demo/gated")
         assert "is not on the Hub" in podctl.fails(2, "generate", "demo/gatde", "a")
     assert podctl.json("runs", "--json") == []
-
-
-@pytest.mark.parametrize("options", [{"parallel_block": True}, {"experts": 4, "shared_experts": 1}], ids=str)
-def test_a_model_that_transformers_lacks_is_not_exported_as_another(options):
-    with pytest.raises(UserError, match="transformers has no architecture"):
-        export_config(make_recipe(model=options).model, 259, as_scorer=False)
 
 
 def test_weights_take_the_place_of_a_recipes_preset_and_tokenizer(peer, tmp_path):

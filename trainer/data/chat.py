@@ -40,13 +40,13 @@ class Chat:
 
     def prompt(self, messages: list[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
         """Up to where the assistant writes."""
-        return self._encode(self._render(messages, variables, is_open=True))
+        return self._encode(self.render(messages, variables, is_open=True))
 
     def whole(
         self, messages: list[Message], first: int = 0, variables: Mapping[str, Any] | None = None
     ) -> Marked:
         """The ids are those of the chat rendered at once. Only turns from `first` on count as answers."""
-        text = self._render(messages, variables)
+        text = self.render(messages, variables)
         ids = self._encode(text)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == ASSISTANT]
         spans = filter(None, (self._characters_of(turn, messages, text, variables) for turn in turns))
@@ -68,7 +68,7 @@ class Chat:
         Rendering only the turns so far would not do, since some templates treat the last turn differently.
         """
         swapped = [*messages[:turn], {"role": ASSISTANT, "content": _STAND_IN}, *messages[turn + 1 :]]
-        before, is_shown, after = self._render(swapped, variables).partition(_STAND_IN)
+        before, is_shown, after = self.render(swapped, variables).partition(_STAND_IN)
         if not is_shown:
             return None
         start = common_length(text, before)
@@ -76,7 +76,7 @@ class Chat:
         with contextlib.suppress(
             BadRecord
         ):  # The model must also write what lies between prompt and content.
-            if turn and text.startswith(prompt := self._render(messages[:turn], variables, is_open=True)):
+            if turn and text.startswith(prompt := self.render(messages[:turn], variables, is_open=True)):
                 start = min(start, len(prompt))
         return start, end
 
@@ -95,15 +95,18 @@ class Chat:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode_marked([text])[0].tolist()
 
-    def _render(
-        self, messages: list[Message], variables: Mapping[str, Any] | None, *, is_open: bool = False
-    ) -> str:
+    def check_has_template(self) -> str:
         if not self._tokenizer.chat_template:
             raise RequestError(
                 "The tokenizer has no chat template.",
                 hint="Start from an instruct model, or set chat_template to a Jinja file or to `plain`.",
             )
-        template = _compiled(self._tokenizer.chat_template)
+        return self._tokenizer.chat_template
+
+    def render(
+        self, messages: list[Message], variables: Mapping[str, Any] | None = None, *, is_open: bool = False
+    ) -> str:
+        template = _compiled(self.check_has_template())
         given = {"tools": None, "documents": None, **self._tokenizer.named_marks, **(variables or {})}
         try:
             return template.render(given | {"messages": messages, "add_generation_prompt": is_open})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.data.retrying import patiently, summary
-from trainer.data.storage import HUB_SCHEME, Storage, read_range, size_of_url
+from trainer.data.storage import HUB_SCHEME, Storage, describe_url, read_range, size_of_url
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.origins import TOKEN_HINT, is_hub_name
 
@@ -24,6 +24,13 @@ class ModelFiles:
             return size_of_url(f"{self._root}/{name}")
         path = self._storage.locate(f"{self._root}/{name}")
         return os.path.getsize(path) if os.path.isfile(path) else None
+
+    def stamp(self, name: str) -> Any:
+        """Changes when the file does. On the Hub it cannot."""
+        if self._root.startswith(HUB_SCHEME):
+            return None
+        path = f"{self._root}/{name}"
+        return describe_url(path).fingerprint if "://" in path else os.path.getmtime(self._storage.locate(path))
 
     def read(self, name: str, start: int, end: int) -> bytes:
         parts, fetch = [], self._fetcher(f"{self._root}/{name}")

@@ -68,6 +68,11 @@ class Storage:
         staged = f"{self.staged_root}{path}"
         return staged if self.staged_root and os.path.exists(staged) else path
 
+    def find(self, pattern: str) -> str | None:
+        """A path or a glob, as it must be spelled here. None if nothing matches."""
+        places = filter(None, [self.staged_root and self.staged_root + pattern, pattern])
+        return next((place for place in places if os.path.exists(place) or match_files(place)), None)
+
     def match(self, pattern: str) -> list[DataFile]:
         if is_url(pattern):
             return patiently(lambda: _match_url(pattern), pattern, functools.partial(_pause_for, pattern))
@@ -89,7 +94,7 @@ class Storage:
         if file.path.startswith(HUB_PREFIX):
             return  # Its address names a commit.
         try:
-            now = _describe_url(file.path) if is_url(file.path) else self.describe(file.path)
+            now = describe_url(file.path) if is_url(file.path) else self.describe(file.path)
         except OSError as error:
             raise _unreachable(file.path, error) from error
         if not file.is_unchanged(now):
@@ -127,7 +132,7 @@ def _listed(url: str, details: dict[str, Any]) -> DataFile:
     return remote_file(url, details["size"], details.get("crc32c") or details.get("md5Hash") or "")
 
 
-def _describe_url(url: str) -> DataFile:
+def describe_url(url: str) -> DataFile:
     filesystem, path = filesystem_of(url)
     return _listed(url, _remotely(url, lambda: filesystem.info(path)))
 

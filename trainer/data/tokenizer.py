@@ -43,6 +43,7 @@ class Tokenizer:
     encode: Encode  # adds no special tokens, and takes their spellings for text
     encode_marked: Encode  # takes a special token's spelling for that token, as a chat template needs
     decode: Callable[[list[int]], str]
+    piece_of: Callable[[int], str]  # a token as the vocabulary spells it
     vocab_size: int
     start_id: int
     end_id: int
@@ -100,6 +101,7 @@ BYTES = Tokenizer(
     encode=_encode_bytes,
     encode_marked=functools.partial(_with_marks, _encode_bytes, BYTE_MARKS),
     decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
+    piece_of="<0x{:02X}>".format,
     vocab_size=BYTE_VOCABULARY,
     start_id=257,
     end_id=258,
@@ -152,6 +154,7 @@ def _open(name: str, files: TokenizerFiles) -> Tokenizer:
         own.encode,
         own.encode_marked,
         own.decode,
+        {token: text for text, token in own.vocabulary.items()}.__getitem__,
         vocab_size=max(own.vocabulary.values()) + 1,
         start_id=end_id if start_id is None else start_id,
         end_id=end_id,

@@ -26,14 +26,17 @@ def visible_spans(segments: Array, window: int | None) -> Array:
 def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
     """q and the result: [batch, queries, heads, dim]. k, v: [batch, keys, kv_heads, dim].
 
-    Key head i serves the i-th run of heads / kv_heads query heads. spans: [batch, queries, 2].
+    Key head i serves the i-th run of heads / kv_heads query heads. spans: [batch, queries, 2], or with
+    two more columns the start and the end of a gap in each span, whose keys are hidden.
     """
     batch, queries, heads, dim = q.shape
     # All the queries that a key head serves are rows of one matrix, so that no scores have to be transposed.
     rows = q.swapaxes(1, 2).reshape(batch, k.shape[2], -1, dim)
     scores = jnp.einsum("bkrd,bskd->bkrs", rows, k, preferred_element_type=jnp.float32) * dim**-0.5
     key = jnp.arange(k.shape[1])
-    visible = (spans[..., :1] <= key) & (key <= spans[..., 1:])
+    visible = (spans[..., :1] <= key) & (key <= spans[..., 1:2])
+    if spans.shape[-1] > 2:
+        visible &= (key < spans[..., 2:3]) | (spans[..., 3:] <= key)
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores.reshape(batch, heads, queries, -1), -jnp.inf))
     attended = jnp.einsum("bkrs,bskd->bkrd", weights.reshape(scores.shape).astype(v.dtype), v)
     return checkpoint_name(attended.reshape(batch, heads, queries, dim).swapaxes(1, 2), ATTENDED)

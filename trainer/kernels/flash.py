@@ -1,7 +1,8 @@
 """Flash attention in Pallas, forward and backward.
 
-Each query sees one unbroken span of keys. Causality, packed documents and a sliding window all come down to
-that, so the kernels know none of them, and a block of queries visits only the blocks that its spans touch.
+Each query sees one span of keys, with at most one gap. Causality, packed documents, a sliding window and a
+shared context all come down to that, so the kernels know none of them, and a block of queries visits only the
+blocks that its spans touch.
 """
 
 import functools
@@ -54,7 +55,7 @@ def block_size(length: int) -> int:
 
 def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:
     """Those of the blocks of queries, and those of the blocks of keys."""
-    by_block = spans.reshape(spans.shape[0], -1, query_block, 2) // key_block
+    by_block = spans.reshape(spans.shape[0], -1, query_block, spans.shape[-1]) // key_block
     first, last = by_block[..., 0].min(-1), by_block[..., 1].max(-1)
     key_blocks = jnp.arange(keys // key_block)[:, None]
     meets = (first[:, None] <= key_blocks) & (key_blocks <= last[:, None])  # [batch, keys, queries]
@@ -73,8 +74,11 @@ def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *
     """Queries by keys, for spans of [queries, 2]; or keys by queries, for spans of [2, queries]."""
     scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
     key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
-    first, last = (spans[:, :1], spans[:, 1:]) if keys_axis else (spans[:1], spans[1:])
-    return jnp.where((first <= key) & (key <= last), scores, -jnp.inf)
+    first, last, *gap = (
+        jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis) for index in range(spans.shape[keys_axis])
+    )
+    visible = (first <= key) & (key <= last)
+    return jnp.where(visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible, scores, -jnp.inf)
 
 
 class _QueryGrid:
@@ -91,7 +95,7 @@ class _QueryGrid:
 
         self.queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, i, *_: (b, h, i, 0))
         self.keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
-        self.spans = pl.BlockSpec((None, blocks.queries, 2), lambda b, h, i, *_: (b, i, 0))
+        self.spans = pl.BlockSpec((None, blocks.queries, spans.shape[-1]), lambda b, h, i, *_: (b, i, 0))
         self.sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, i, *_: (b, h, 0, i))
 
     def place(self, start: Any, count: Any) -> tuple[Any, Any, Any]:
@@ -219,7 +223,7 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
     keys = pl.BlockSpec((None, None, blocks.keys, dim), lambda b, h, j, *_: (b, h, j, 0))
     queries = of_queries((None, None, blocks.queries, dim), lambda b, h, i: (b, h, i, 0))
     sums = of_queries((None, None, 1, blocks.queries), lambda b, h, i: (b, h, 0, i))
-    span_rows = of_queries((None, 2, blocks.queries), lambda b, h, i: (b, 0, i))
+    span_rows = of_queries((None, spans.shape[-1], blocks.queries), lambda b, h, i: (b, 0, i))
     return blocks.lowering.call(
         body,
         "attention_key_gradients",

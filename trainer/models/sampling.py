@@ -9,7 +9,8 @@ from jax import Array
 
 from trainer.kernels.attention import key_heads_axis, reference_attention
 from trainer.models.decoder import Decoder
-from trainer.sharding import constrain
+from trainer.sharding import Axes, constrain
+from trainer.spec.model import Model
 
 Cache = tuple[Array, Array]  # keys and values, each [layers, batch, time, kv_heads, head_dim]
 
@@ -29,56 +30,64 @@ class _Progress(NamedTuple):
     is_open: Array
 
 
+def cache_axes(sizes: Model) -> Axes:
+    return None, "batch", None, key_heads_axis(sizes.kv_heads), None
+
+
+def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tuple[Array, Cache]:
+    """Each row of `prompts` is one, after its padding. Returns its last token's hidden state."""
+    sizes, segments = model.sizes, prompts["segments"]
+    (rows, width), within_rows = segments.shape, model.attention_within(segments)
+
+    def read(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
+        return within_rows(q, k, v), _remember(sizes, cache, layer, 0, k, v)
+
+    empty = jnp.zeros((sizes.layers, rows, width + max_tokens, sizes.kv_heads, sizes.head_dim), model.dtype)
+    hidden, cache, _ = model.run(prompts["inputs"], prompts["positions"], segments > 0, read, (empty, empty))
+    return hidden[:, -1], cache
+
+
+def decode(
+    model: Decoder, token: Array, time: Array, padding: Array, is_open: Array, cache: Cache
+) -> tuple[Array, Cache]:
+    """One more token in each row, at the same place in the cache. padding: [batch, 1]."""
+    first = jnp.maximum(padding, time + 1 - (model.sizes.sliding_window or cache[0].shape[2]))
+    spans = jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
+
+    def look_back(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
+        keys, values = _remember(model.sizes, cache, layer, time, k, v)
+        return reference_attention(q, keys[layer], values[layer], spans), (keys, values)
+
+    hidden, cache, _ = model.run(token[:, None], time - padding, is_open[:, None], look_back, cache)
+    return hidden[:, 0], cache
+
+
+def _remember(sizes: Model, cache: Cache, layer: Array, time: Array | int, *new: Array) -> Cache:
+    keys, values = (
+        constrain(jax.lax.dynamic_update_slice(old, part[None], (layer, 0, time, 0, 0)), *cache_axes(sizes))
+        for old, part in zip(cache, new, strict=True)
+    )
+    return keys, values
+
+
 def sample(
     model: Decoder, prompts: Mapping[str, Array], stop_ids: Array, key: Array, rules: Sampling
 ) -> tuple[Array, Array]:
-    """Each row of `prompts` is one, after its padding.
-
-    Returns the new tokens, [batch, max_tokens], and how many of them count, with the one that stopped.
-    """
-    sizes, segments = model.sizes, prompts["segments"]
+    """Returns the new tokens, [batch, max_tokens], and how many of them count, with the one that stopped."""
+    segments = prompts["segments"]
     (rows, width), padding = segments.shape, (segments == 0).sum(axis=1, keepdims=True)
-    within_rows = model.attention_within(segments)
-
-    def remember(cache: Cache, layer: Array, time: Array | int, *new: Array) -> Cache:
-        keys, values = (
-            constrain(
-                jax.lax.dynamic_update_slice(old, part[None], (layer, 0, time, 0, 0)),
-                *(None, "batch", None, key_heads_axis(sizes.kv_heads), None),
-            )
-            for old, part in zip(cache, new, strict=True)
-        )
-        return keys, values
-
-    def read_prompts(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        return within_rows(q, k, v), remember(cache, layer, 0, k, v)
 
     def write_one(now: _Progress) -> _Progress:
         logits = constrain(model.logits(now.hidden), "batch", "vocab")
         token = jnp.where(now.is_open, choose_token(logits, jax.random.fold_in(key, now.steps), rules), 0)
-        time = width + now.steps
-        first = jnp.maximum(padding, time + 1 - (sizes.sliding_window or width + rules.max_tokens))
-        spans = jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
-
-        def look_back(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-            keys, values = remember(cache, layer, time, k, v)
-            return reference_attention(q, keys[layer], values[layer], spans), (keys, values)
-
-        hidden, cache, _ = model.run(
-            token[:, None], time - padding, now.is_open[:, None], look_back, now.cache
-        )
+        hidden, cache = decode(model, token, width + now.steps, padding, now.is_open, now.cache)
         tokens = jnp.where(jnp.arange(rules.max_tokens) == now.steps, token[:, None], now.tokens)
         is_open = now.is_open & (token[:, None] != stop_ids).all(axis=1)
-        return _Progress(now.steps + 1, hidden[:, 0], cache, tokens, now.lengths + now.is_open, is_open)
+        return _Progress(now.steps + 1, hidden, cache, tokens, now.lengths + now.is_open, is_open)
 
-    empty = jnp.zeros(
-        (sizes.layers, rows, width + rules.max_tokens, sizes.kv_heads, sizes.head_dim), model.dtype
-    )
-    hidden, cache, _ = model.run(
-        prompts["inputs"], prompts["positions"], segments > 0, read_prompts, (empty, empty)
-    )
+    hidden, cache = prefill(model, prompts, rules.max_tokens)
     tokens = jnp.zeros((rows, rules.max_tokens), jnp.int32)
-    start = _Progress(jnp.int32(0), hidden[:, -1], cache, tokens, tokens[:, 0], segments[:, -1] > 0)
+    start = _Progress(jnp.int32(0), hidden, cache, tokens, tokens[:, 0], segments[:, -1] > 0)
     end = jax.lax.while_loop(lambda now: (now.steps < rules.max_tokens) & now.is_open.any(), write_one, start)
     return end.tokens, end.lengths
 

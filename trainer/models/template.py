@@ -18,7 +18,7 @@ class Template:
     def __init__(self, sizes: Model, vocab_size: int, parts: Parts, precision: str, mesh: Mesh) -> None:
         self.sizes, self.vocab_size, self.parts, self.mesh = sizes, vocab_size, parts, mesh
         self.kernels = choose_kernels(sizes, mesh.abstract_mesh.abstract_device)
-        self._dtype = jnp.dtype(precision)
+        self.dtype = jnp.dtype(precision)
         model = nnx.eval_shape(lambda: self._new(0))
         self._structure, self.axes = nnx.graphdef(model), weight_axes(model)
         self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)
@@ -31,7 +31,7 @@ class Template:
 
     def _new(self, seed: int) -> Decoder:
         return Decoder(
-            self.sizes, self.vocab_size, self.kernels, self._dtype, jax.random.key(seed), self.parts
+            self.sizes, self.vocab_size, self.kernels, self.dtype, jax.random.key(seed), self.parts
         )
 
     def _placed(self, leaf: Any, axes: Any) -> jax.ShapeDtypeStruct:

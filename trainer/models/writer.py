@@ -1,7 +1,7 @@
 """Continue one prompt on one device, for `podctl generate`.
 
 Writing a token reads every weight once, and a scan would first copy each layer's out of the stack. So here
-Python goes through the layers, with one small program for all. Rollouts use `sampling.py`.
+Python goes through the layers, with one small program for all. A mesh uses `sampling.py`.
 """
 
 import functools

@@ -36,11 +36,15 @@ class RequestError(UserError):
     exit_status = 2
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, sorted(choices), n=1)), None)
+
+
 def suggest(word: str, choices: Iterable[str], noun: str) -> str:
     """A hint that names the nearest choice, or all of them when none is near."""
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(word, known, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    if near := nearest(word, known):
+        return f"Did you mean '{near}'?"
     return f"Valid {noun}: {', '.join(known)}." if known else f"There are no {noun} yet."
 
 

@@ -19,6 +19,7 @@ Kind = Literal[
     "data",
     "retry",
     "held_out",
+    "scores",
     "checkpoint",
     "profile",
     "interrupted",

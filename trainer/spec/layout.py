@@ -15,6 +15,7 @@ VOCAB_MULTIPLE = 128
 _MOST_STRETCHES = 32
 # An all-to-all slows down with every hop, so `auto` keeps the experts among near neighbours.
 _LARGEST_AUTO_EXPERT_AXIS = 8
+_LARGEST_INFERENCE_TENSOR_AXIS = 4  # one host's chips
 
 Shape = dict[str, int]
 
@@ -56,6 +57,15 @@ def mesh_shape(recipe: Recipe, devices: int, slices: int = 1) -> Shape:
             _check_divisors(model, key, recipe.data.sequence_length, shape)
     _check_batch(recipe, shape)
     return shape
+
+
+def inference_mesh_shape(model: Model, devices: int, slices: int = 1) -> Shape:
+    """Tensor parallelism first, since each generated token gathers all that `fsdp` has split."""
+    heads = model.kv_heads if model.kv_heads > 1 else model.heads
+    tensor = math.gcd(devices // slices, heads, model.ffn_dim, _LARGEST_INFERENCE_TENSOR_AXIS)
+    mesh = _auto_mesh(model, devices // slices // tensor)
+    data = devices // (mesh.fsdp * mesh.expert * tensor)
+    return {"data": data, "fsdp": mesh.fsdp, "expert": mesh.expert, "context": 1, "tensor": tensor}
 
 
 def describe_mesh(shape: Shape) -> str:

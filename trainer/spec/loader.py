@@ -265,6 +265,10 @@ def _anchor_paths(recipe: Recipe, places: dict[KeyPath, Place]) -> Recipe:
         settings["chat_template"] = _anchor_path(
             recipe.chat_template, _place_of(places, ("chat_template",)).folder
         )
+    if recipe.eval and recipe.eval.include_path:
+        settings["eval"]["include_path"] = _anchor_path(
+            recipe.eval.include_path, _place_of(places, ("eval", "include_path")).folder
+        )
     name = recipe.tokenizer
     tokenizer = _anchor_path(name, _place_of(places, ("tokenizer",)).folder)
     if (

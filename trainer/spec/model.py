@@ -13,7 +13,7 @@ MOST_EXPERTS_PER_TOKEN = 64
 
 Kernel = Literal["auto", "pallas", "reference"]
 Remat = Literal["none", "dots", "attention", "full"]
-Family = Literal["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
+Family = Literal["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "cohere2_moe", "podctl"]
 
 
 class RopeScaling(Section):
@@ -144,6 +144,10 @@ class Model(Section):
     @property
     def head_dim(self) -> int:
         return self.given_head_dim or self.dim // self.heads
+
+    def for_inference(self) -> Self:
+        """An expert that drops tokens would make each depend on its neighbours in the batch."""
+        return self.model_copy(update={"capacity_factor": None, "remat": "none"})
 
     def kernel_names(self, platform: str) -> dict[str, str]:
         """`pallas` or `reference`, for each kernel that the model has."""

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.data import Data, Source
 from trainer.spec.errors import RequestError
+from trainer.spec.evaluation import Eval
 from trainer.spec.model import Model
 from trainer.spec.post_training import PAIR_TASKS, ROLLOUT_TASKS, Dpo, Lora, Rl, Task
 from trainer.spec.section import Count, Fraction, InvalidValue, Name, Number, Positive, Section, Whole
@@ -134,6 +135,8 @@ class Recipe(Section):
     """`auto` (or null) lets podctl [choose the axes](recipes.md#the-mesh)."""
     checkpoint: Checkpoint = Checkpoint()
     """Where and how often to save."""
+    eval: Eval | None = None
+    """[Benchmark scores](evaluation.md#during-training) during training. They change no loss."""
     tracking: Tracking = Tracking()
     """Where else the metrics go, when podctl runs the trainer."""
 
@@ -178,6 +181,12 @@ class Recipe(Section):
             raise InvalidValue("rl.max_new_tokens", f"{rl.max_new_tokens} {room}")
         if self.task == "grpo" and self.group_size < 2:
             raise InvalidValue("rl.group_size", "should be at least 2, since grpo compares within a group")
+        return self
+
+    @model_validator(mode="after")
+    def _check_eval(self) -> Self:
+        if self.eval and self.task == "reward":
+            raise InvalidValue("eval", "a reward model gives no tokens to score", "Use --set eval=null")
         return self
 
     @model_validator(mode="after")

@@ -1,72 +1,120 @@
-"""`podctl export`: a folder that transformers loads."""
+"""`podctl export`: a folder that transformers loads, written one tensor at a time."""
 
+import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
-from etils import epath
-from flax.traverse_util import flatten_dict
 
 from trainer.data.chat import Chat
-from trainer.data.tokenizer import BYTE_MARKS, Tokenizer
-from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.files import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX
-from trainer.spec.hf_config import CONFIG, export_config
-from trainer.weights.names import counterpart
+from trainer.integrity import digest
+from trainer.spec.errors import FinalError, RequestError
+from trainer.spec.files import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX
+from trainer.spec.hf_config import CONFIG, MODELING, export_config
+from trainer.weights.export_folder import ExportFolder
+from trainer.weights.export_tokenizer import json_file, tokenizer_files
+from trainer.weights.names import counterparts, zero_tensors
 from trainer.weights.opened import Opened
+from trainer.weights.streaming import WeightStream, open_stream
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_TYPE_NAMES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_VALUES_AT_ONCE = 1 << 17
 
 
-def export(opened: Opened, out: str, dtype: str | None, shard_bytes: int) -> dict[str, Any]:
-    model, tokenizer, folder = opened.model, opened.tokenizer, epath.Path(out)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise RequestError(f"{out} is not empty.", hint="Name a new folder.")
-    dtype, stop_ids = dtype or opened.precision or "float32", list(dict.fromkeys(Chat(tokenizer).stop_ids()))
+def export(
+    opened: Opened,
+    out: str,
+    dtype: str | None,
+    shard_bytes: int,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    model, dtype = opened.model, dtype or (opened.saved.recipe.train.precision if opened.saved else "float32")
     config = export_config(model.sizes, model.vocab_size, as_scorer=not model.parts.writes)
-    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": stop_ids if stop_ids[1:] else stop_ids[0]}
-    files = _tokenizer_files(tokenizer) | {GENERATION_CONFIG: _encoded(ids)}
-    # Last, so that a folder that has it is whole.
-    files[CONFIG] = _encoded(config | ids | {"torch_dtype": dtype, "dtype": dtype})
-    tensors = dict(_tensors(opened, config["model_type"]))
-    shards = _shards(
-        {name: jnp.dtype(dtype).itemsize * tensor.size for name, tensor in tensors.items()}, shard_bytes
-    )
-    total = jnp.dtype(dtype).itemsize * sum(tensor.size for tensor in tensors.values())
-    if len(shards) > 1:
-        places = {name: file for file, names in shards.items() for name in names}
-        files = {WEIGHTS_INDEX: _encoded({"metadata": {"total_size": total}, "weight_map": places})} | files
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, names in shards.items():
-            narrowed = {name: _narrowed(name, tensors[name], dtype) for name in names}
-            (folder / file).write_bytes(safetensors.numpy.save(narrowed, {"format": "pt"}))
-        for file, content in files.items():
-            (folder / file).write_bytes(content)
-    except OSError as error:
-        raise WorkError(f"Cannot write to {out}: {error}.", hint="Empty it before you try again.") from None
-    return {"architecture": config["architectures"][0], "dtype": dtype, "bytes": total}
+    stream = open_stream(opened)
+    tensors = _Tensors(opened, config["model_type"], stream)
+    sizes = {name: jnp.dtype(dtype).itemsize * math.prod(shape) for name, shape in tensors.shapes.items()}
+    shards, total = _shards(sizes, shard_bytes), sum(sizes.values())
+    headers = {file: _header(names, tensors.shapes, sizes, dtype) for file, names in shards.items()}
+    small = _small_files(opened, config, dtype, shards, total)
+    plan = {"model": model.sizes.origin, "dtype": dtype, "shard_bytes": shard_bytes}
+    plan["digest"] = digest([stream.fingerprint, config, list(sizes)])
+    file_sizes = {file: len(headers[file]) + sum(map(sizes.__getitem__, shards[file])) for file in shards}
+
+    with ExportFolder(out, plan, file_sizes, small) as folder:
+        pending = {file: names for file, names in shards.items() if file not in folder.finished}
+        wanted = set(itertools.chain(*pending.values()))
+        done = kept = total - sum(map(sizes.__getitem__, wanted))
+        values = tensors.read(wanted)
+        try:
+            for file, names in pending.items():
+                with folder.writing(file) as write:
+                    write(headers[file])
+                    for name in names:
+                        for block in _blocks(name, next(values), dtype):
+                            write(block)
+                            on_progress(done := done + len(block), total)
+            next(values, None)  # which finishes the last checksum
+        except (FinalError, _TooLarge):  # No later try could finish it.
+            folder.discard()
+            raise
+        folder.finish()
+    return {"architecture": config["architectures"][0], "dtype": dtype, "bytes": total, "kept_bytes": kept}
 
 
-def _tensors(opened: Opened, family: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Views, without the vocabulary's padding."""
-    sizes = opened.model.sizes.model_copy(update={"family": family})
-    for path, leaf in flatten_dict(opened.load()).items():
-        theirs, stacked = counterpart(path, leaf.shape, sizes, opened.model.vocab_size), np.asarray(leaf)
-        for place, name in theirs.names.items():
-            tensor = stacked[place].T if theirs.is_transposed else stacked[place]
-            yield name, (tensor[None] if tensor.ndim < len(theirs.shape) else tensor)[: theirs.shape[0]]
+class _Tensors:
+    """Under transformers' names, and without the vocabulary's padding."""
+
+    def __init__(self, opened: Opened, family: str, stream: WeightStream) -> None:
+        sizes, self._stream = opened.model.sizes.model_copy(update={"family": family}), stream
+        self._counterparts = counterparts(opened.model.abstract, sizes, opened.model.vocab_size)
+        self._zeros = zero_tensors(sizes)
+        self.shapes = {
+            name: each.shape for each in self._counterparts.values() for name in each.names.values()
+        } | self._zeros
+
+    def read(self, wanted: Collection[str]) -> Iterator[np.ndarray]:
+        """In the order of `shapes`. An array of ours is read to its end or not at all, for its checksum."""
+        for path, theirs in self._counterparts.items():
+            if any(name in wanted for name in theirs.names.values()):
+                for name, ours in zip(theirs.names.values(), self._stream.read(path), strict=True):
+                    if name in wanted:
+                        yield theirs.exported(ours)
+        yield from (np.zeros(shape, np.float32) for name, shape in self._zeros.items() if name in wanted)
 
 
-def _narrowed(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "float16" and np.abs(tensor).max() > np.finfo(np.float16).max:
-        raise RequestError(f"{name} has values too large for float16.", hint="Use --dtype bfloat16.")
-    return np.ascontiguousarray(tensor, jnp.dtype(dtype))
+class _TooLarge(RequestError):
+    pass
 
 
-def _shards(sizes: dict[str, int], most_bytes: int) -> dict[str, list[str]]:
+def _blocks(name: str, tensor: np.ndarray, dtype: str) -> Iterator[bytes]:
+    """A few rows at a time, so that transposing and narrowing make no second copy."""
+    rows = max(_VALUES_AT_ONCE // max(math.prod(tensor.shape[1:]), 1), 1)
+    for first in range(0, len(tensor) if tensor.size else 0, rows):
+        block = tensor[first : first + rows]
+        if dtype == "float16" and np.abs(block).max() > np.finfo(np.float16).max:
+            raise _TooLarge(f"{name} has values too large for float16.", hint="Use --dtype bfloat16.")
+        yield np.ascontiguousarray(block, jnp.dtype(dtype)).tobytes()
+
+
+def _header(names: list[str], shapes: Shapes, sizes: Mapping[str, int], dtype: str) -> bytes:
+    """Of a safetensors file. The library writes one only from tensors that are all in memory."""
+    spans = itertools.pairwise(itertools.accumulate((sizes[name] for name in names), initial=0))
+    entries = {
+        name: {"dtype": _TYPE_NAMES[dtype], "shape": shapes[name], "data_offsets": span}
+        for name, span in zip(names, spans, strict=True)
+    }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _shards(sizes: Mapping[str, int], most_bytes: int) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     filled = math.inf
     for name, size in sizes.items():
@@ -79,47 +127,17 @@ def _shards(sizes: dict[str, int], most_bytes: int) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": names for n, names in enumerate(groups, 1)}
 
 
-def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    own = tokenizer.files
-    is_json = not (own and own.name.lower().endswith(".model"))
-    given = json.loads(own.beside.get(TOKENIZER_CONFIG, b"{}")) if own else {}
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer",
-        **tokenizer.named_marks,
-    }
-    files = {"tokenizer.json" if is_json else "tokenizer.model": own.content if own else _byte_tokenizer()}
-    if tokenizer.chat_template:  # In both places, for older and newer readers.
-        given["chat_template"], files[CHAT_TEMPLATE] = (
-            tokenizer.chat_template,
-            tokenizer.chat_template.encode(),
-        )
-    return files | {TOKENIZER_CONFIG: _encoded(config | given)}
-
-
-def _byte_tokenizer() -> bytes:
-    """A BPE with no merges and no characters, so that all text falls back on its bytes."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    start, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
-    return _encoded(
-        {
-            "version": "1.0",
-            "added_tokens": [{"id": token, "content": mark, **flags} for mark, token in BYTE_MARKS.items()],
-            "post_processor": {
-                "type": "TemplateProcessing",
-                "single": [start, text],
-                "pair": [start, text, start, {"Sequence": {"id": "B", "type_id": 0}}],
-                "special_tokens": {"<s>": {"id": "<s>", "ids": [BYTE_MARKS["<s>"]], "tokens": ["<s>"]}},
-            },
-            "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-            "model": {
-                "type": "BPE",
-                "byte_fallback": True,
-                "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)} | BYTE_MARKS,
-                "merges": [],
-            },
-        }
-    )
-
-
-def _encoded(value: Any) -> bytes:
-    return json.dumps(value, indent=2).encode() + b"\n"
+def _small_files(
+    opened: Opened, config: dict[str, Any], dtype: str, shards: Mapping[str, list[str]], total: int
+) -> dict[str, bytes]:
+    tokenizer = opened.tokenizer
+    stop_ids = list(dict.fromkeys(Chat(tokenizer).stop_ids()))
+    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": stop_ids if stop_ids[1:] else stop_ids[0]}
+    files = tokenizer_files(tokenizer) | {GENERATION_CONFIG: json_file(ids)}
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        files[WEIGHTS_INDEX] = json_file({"metadata": {"total_size": total}, "weight_map": places})
+    if "auto_map" in config:
+        files[f"{MODELING}.py"] = Path(__file__).with_name(f"{MODELING}.py").read_bytes()
+    # Last, so that a folder that has it is whole.
+    return files | {CONFIG: json_file(config | ids | {"torch_dtype": dtype, "dtype": dtype})}

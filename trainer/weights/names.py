@@ -1,8 +1,12 @@
 """What transformers calls each of the decoder's weights."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from trainer.models.adapters import Weights, is_adapter
 from trainer.spec.model import Model
 
 Path = tuple[str, ...]
@@ -37,24 +41,74 @@ class Counterpart(NamedTuple):
     names: dict[tuple[int, ...], str]  # by their place in the stack
     shape: tuple[int, ...]  # of each
     is_transposed: bool
+    factor: int = 1  # by which theirs is larger
+    # The width of a head, if their RoPE pairs neighbouring features (as GPT-J does) and not the two halves.
+    interleaved_head_dim: int | None = None
+
+    def exported(self, ours: np.ndarray) -> np.ndarray:
+        """One tensor of the stack. A view, unless it has to be converted."""
+        if self.interleaved_head_dim:
+            ours = _regrouped(ours, 2, self.interleaved_head_dim // 2)
+        tensor = ours if self.factor == 1 else ours * np.float32(self.factor)
+        tensor = tensor.T if self.is_transposed else tensor
+        return (tensor[None] if tensor.ndim < len(self.shape) else tensor)[: self.shape[0]]
+
+    def imported(self, theirs: Any) -> Any:
+        """Undoes the conversion, on any part of the stack that is already [..., input, output]."""
+        if self.interleaved_head_dim:
+            theirs = _regrouped(theirs, self.interleaved_head_dim // 2, 2)
+        return theirs if self.factor == 1 else theirs / np.float32(self.factor)
 
 
-def counterpart(path: Path, shape: tuple[int, ...], sizes: Model, vocab_size: int) -> Counterpart:
-    """`sizes.family` must be set."""
+def _regrouped(matrix: Any, groups: int, width: int) -> Any:
+    return matrix.reshape(*matrix.shape[:-1], -1, groups, width).swapaxes(-1, -2).reshape(matrix.shape)
+
+
+def counterparts(weights: Weights, sizes: Model, vocab_size: int) -> dict[Path, Counterpart]:
+    """Of all but the adapters. `sizes.family` must be set."""
+    leaves = sorted(flatten_dict(weights).items())
+    return {
+        path: _counterpart(path, leaf.shape, sizes, vocab_size) for path, leaf in leaves if not is_adapter(path)
+    }
+
+
+def zero_tensors(sizes: Model) -> dict[str, tuple[int, ...]]:
+    """The shapes of those that the family has and the decoder has not."""
+    if sizes.family != "qwen2_moe":
+        return {}
+    shapes = {"shared_expert_gate": (1, sizes.dim)}
+    if not sizes.shared_experts:
+        shapes |= {f"shared_expert.{name}_proj": (0, sizes.dim) for name in ("gate", "up")}
+        shapes["shared_expert.down_proj"] = (sizes.dim, 0)
+    return {
+        f"model.layers.{layer}.mlp.{name}.weight": shape
+        for layer in range(sizes.layers)
+        for name, shape in shapes.items()
+    }
+
+
+def _counterpart(path: Path, shape: tuple[int, ...], sizes: Model, vocab_size: int) -> Counterpart:
     if path[0] != "layers":
         is_table = path[0].endswith("embedding")
         own = (vocab_size, sizes.dim) if is_table else (1, sizes.dim) if path == ("head",) else shape
         return Counterpart((), {(): _OF_THE_MODEL[path]}, own, path == ("unembedding",))
-    pattern = _OF_A_LAYER.get(path[1:]) or _of_feed_forward(path[-1], sizes)
+    pattern = _OF_A_LAYER.get(path[1:]) or _of_feed_forward(path[2:], sizes)
     stack = shape[: 1 + pattern.count("{}")]
     places = itertools.product(*map(range, stack))
     names = {place: f"model.layers.{{}}.{pattern}".format(*place) for place in places}
-    return Counterpart(stack, names, shape[len(stack) :][::-1], is_transposed=True)
+    # Qwen2-MoE multiplies its shared expert by a sigmoid, which a gate of zeros holds at a half.
+    factor = 2 if sizes.family == "qwen2_moe" and path[-2:] == ("shared", "down") else 1
+    is_interleaved = sizes.family == "cohere2_moe" and path[-1] in ("query", "key")
+    head_dim = sizes.head_dim if is_interleaved else None
+    return Counterpart(stack, names, shape[len(stack) :][::-1], True, factor, head_dim)
 
 
-def _of_feed_forward(name: str, sizes: Model) -> str:
+def _of_feed_forward(path: Path, sizes: Model) -> str:
+    name = path[-1]
     if not sizes.experts:
         return f"mlp.{name}_proj.weight"
+    if path[0] == "shared":
+        return f"mlp.shared_expert.{name}_proj.weight"
     block = "block_sparse_moe" if sizes.family == "mixtral" else "mlp"
     if name == "router":
         return f"{block}.gate.weight"

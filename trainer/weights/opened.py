@@ -1,9 +1,12 @@
-"""A model on this process's own device, for `export`, `generate` and `eval`."""
+"""A model for `export`, `generate` and `eval`: on this process's first device, or sharded over a pod's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
+from trainer.checkpoint import Saved
 from trainer.cluster import Cluster, Membership
 from trainer.data.checks import check_vocabulary
 from trainer.data.storage import Storage
@@ -11,7 +14,8 @@ from trainer.data.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights
 from trainer.models.decoder import PLAIN, SCORER
 from trainer.models.template import Template
-from trainer.sharding import build_mesh
+from trainer.sharding import build_mesh, count_slices
+from trainer.spec.layout import inference_mesh_shape
 from trainer.spec.origins import RUN_PREFIX
 from trainer.spec.recipe import Recipe
 from trainer.weights.loading import load_weights, open_checkpoint
@@ -22,23 +26,31 @@ class Opened:
     model: Template
     tokenizer: Tokenizer
     storage: Storage
-    precision: str | None  # that a run trained in
+    cluster: Cluster
+    saved: Saved | None  # if it is a run's
 
     @classmethod
-    def of(cls, recipe: Recipe, storage: Storage) -> "Opened":
+    def of(
+        cls,
+        recipe: Recipe,
+        storage: Storage,
+        cluster: Cluster | None = None,
+        devices: Sequence[Any] = (),
+        precision: str = "float32",
+    ) -> "Opened":
         """`recipe.model.origin` names it."""
-        origin = str(recipe.model.origin)
-        saved = open_checkpoint(origin, Cluster(Membership()))[1] if origin.startswith(RUN_PREFIX) else None
+        origin, cluster = str(recipe.model.origin), cluster or Cluster(Membership())
+        saved = open_checkpoint(origin, cluster)[1] if origin.startswith(RUN_PREFIX) else None
         revision = (
             saved.data.tokenizer_revision if saved and saved.recipe.tokenizer == recipe.tokenizer else None
         )
         tokenizer = load_tokenizer(recipe.tokenizer, storage, revision, recipe.chat_template)
         check_vocabulary(recipe.model, tokenizer)
-        # An expert that drops tokens would make each depend on its neighbours in the batch.
-        sizes = recipe.model.model_copy(update={"capacity_factor": None, "remat": "none"})
-        parts, mesh = SCORER if recipe.task == "reward" else PLAIN, build_mesh({}, jax.devices()[:1])
-        model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, parts, "float32", mesh)
-        return cls(model, tokenizer, storage, saved.recipe.train.precision if saved else None)
+        sizes, devices = recipe.model.for_inference(), devices or jax.devices()[:1]
+        mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)
+        parts = SCORER if recipe.task == "reward" else PLAIN
+        model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, parts, precision, mesh)
+        return cls(model, tokenizer, storage, cluster, saved)
 
     def load(self) -> Weights:
-        return load_weights(self.model, self.storage, Cluster(Membership()))
+        return load_weights(self.model, self.storage, self.cluster)

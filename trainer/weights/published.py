@@ -17,10 +17,10 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.data.model_files import ModelFiles
-from trainer.models.adapters import Weights, is_adapter
+from trainer.models.adapters import Weights
 from trainer.models.template import Template
 from trainer.spec.errors import RequestError
-from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, counterpart
+from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, zero_tensors
 from trainer.weights.tensors import READS_AT_ONCE, Tensor
 
 _MOST_NAMES_LISTED = 3
@@ -32,17 +32,7 @@ def load_published(
     files: ModelFiles, tensors: Mapping[str, Tensor], model: Template, on_progress: Callable[[], None]
 ) -> Weights:
     """All but the adapters, and a head that the files lack."""
-    leaves = {
-        path: leaf
-        for path, leaf in flatten_dict(model.abstract).items()
-        if not is_adapter(path) and (path != ("head",) or HEAD in tensors)
-    }
-    wanted = {
-        path: counterpart(path, leaf.shape, model.sizes, model.vocab_size) for path, leaf in leaves.items()
-    }
-    _check(
-        files, tensors, {name: each.shape for each in wanted.values() for name in each.names.values()}, model
-    )
+    leaves, wanted = flatten_dict(model.abstract), matching_counterparts(files, tensors, model)
 
     def read(name: str, first: int, end: int) -> np.ndarray:
         on_progress()
@@ -52,6 +42,24 @@ def load_published(
         return unflatten_dict(
             {path: _load(leaves[path], theirs, read, pool) for path, theirs in wanted.items()}
         )
+
+
+def matching_counterparts(
+    files: ModelFiles, tensors: Mapping[str, Tensor], model: Template, *, may_lack_head: bool = True
+) -> dict[Path, Counterpart]:
+    """Raises unless the files hold exactly these."""
+    wanted, zeros = counterparts(model.abstract, model.sizes, model.vocab_size), zero_tensors(model.sizes)
+    if may_lack_head and HEAD not in tensors:
+        wanted.pop(("head",), None)
+    shapes = {name: each.shape for each in wanted.values() for name in each.names.values()}
+    _check(files, tensors, shapes | zeros, model)
+    for name, shape in zeros.items():
+        if all(shape) and tensors[name].rows(files, 0, shape[0]).any():
+            raise RequestError(
+                f"{files.origin} gates its shared expert ({name} is not zero), which is not supported.",
+                hint="Of this architecture, podctl reads only models like those that it exports.",
+            )
+    return wanted
 
 
 def _check(
@@ -119,7 +127,8 @@ def _load(leaf: Any, theirs: Counterpart, read: Read, pool: ThreadPoolExecutor) 
         return rows[..., :held, :].mT if theirs.is_transposed else rows[..., :held, :]
 
     traded = jax.shard_map(trade, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False)
-    return jax.block_until_ready(jax.jit(traded, out_shardings=leaf.sharding)(staged))
+    load = jax.jit(lambda rows: theirs.imported(traded(rows)), out_shardings=leaf.sharding)
+    return jax.block_until_ready(load(staged))
 
 
 def _read_shards(

@@ -1,0 +1,220 @@
+"""A sharded model that process 0 asks as if it were alone. It hands each batch to the others."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from trainer.cluster import Cluster
+from trainer.data.batch import EXAMPLE_FIELDS
+from trainer.data.examples import prompt_fields
+from trainer.data.tokenizer import Tokenizer
+from trainer.evaluation import programs
+from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
+from trainer.models.adapters import Weights
+from trainer.models.sampling import Sampling, cache_axes
+from trainer.models.template import Template
+from trainer.planning.refusal import first_line, is_out_of_device_memory
+from trainer.sharding import spec_of
+from trainer.spec.errors import WorkError
+from trainer.spec.layout import ROW_AXES, size_of
+
+T = TypeVar("T")
+
+# On each device. Products run at full speed with the first; the second bounds the KV cache.
+_TOKENS_SCORED, _TOKENS_CACHED, _MOST_ROWS_GENERATED = 2048, 8192, 16
+_PROMPT_MULTIPLE = 16
+
+
+class Scored(NamedTuple):
+    log_probabilities: np.ndarray  # of each token of a continuation
+    is_greedy: bool
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    seed: int
+    stop_texts: list[str]
+
+
+class Interrupted(Exception):
+    """A process was asked to stop. All raise this before the same batch."""
+
+
+class Evaluator:
+    """Every process makes one and calls `run`. The other methods are for the `work` of process 0."""
+
+    def __init__(
+        self,
+        model: Template,
+        tokenizer: Tokenizer,
+        cluster: Cluster,
+        on_progress: Callable[[str, int, int], None] = lambda what, done, total: None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.model, self.tokenizer, self._cluster = model, tokenizer, cluster
+        self._on_progress, self._should_stop = on_progress, should_stop
+        self._row_devices = size_of(dict(model.mesh.shape), ROW_AXES)
+        self._weights: Weights = {}
+        self.compiled: dict[Any, jax.stages.Compiled] = {}
+
+    def run(self, weights: Weights, work: Callable[[], T]) -> T | None:
+        """Process 0 calls `work`. The others compute their share of its batches, and return None."""
+        self._weights = weights
+        try:
+            return self._lead(work) if self._cluster.is_leader else self._follow()
+        finally:
+            self._weights = {}
+
+    def score(self, requests: Sequence[Request]) -> list[Scored]:
+        rows, width = pack(requests, self.model.sizes.dim)
+        count, found = self._batch_size(len(rows), _TOKENS_SCORED // width), dict[int, Scored]()
+        for first in range(0, len(rows), count):
+            self._on_progress("log-likelihoods", len(found), len(requests))
+            found |= self.score_rows(rows[first : first + count], count, width)
+        return [found[number] for number in range(len(requests))]
+
+    def rows_at_once(self, most: int | None, width: int) -> int:
+        """A `count` for `score_rows`."""
+        return self._batch_size(most or _TOKENS_SCORED * self._row_devices, _TOKENS_SCORED // width)
+
+    def score_rows(self, rows: list[Row], count: int, width: int) -> dict[int, Scored]:
+        """By the requests' numbers."""
+        scores, is_greedy = self._everywhere("score", rows, count, width)
+        found = {
+            number: Scored(scores[index, places], bool(is_greedy[index, places].all()))
+            for index, row in enumerate(rows)
+            for number, places in target_places(row)
+        }
+        if not all(np.isfinite(each.log_probabilities).all() for each in found.values()):
+            raise WorkError(
+                "The model gives a log-likelihood that is not a finite number.",
+                hint="If --dtype float32 does not help, the weights are probably damaged.",
+            )
+        return found
+
+    def generate(self, prompts: Sequence[Prompt], stop_ids: list[int], rules: Sampling) -> list[list[int]]:
+        """Each one's new tokens, with the one that stopped it."""
+        width = -(-max(len(prompt.ids) for prompt in prompts) // _PROMPT_MULTIPLE) * _PROMPT_MULTIPLE
+        most = min(_TOKENS_CACHED // (width + rules.max_tokens), _MOST_ROWS_GENERATED)
+        count, found = self._batch_size(len(prompts), most), list[list[int]]()
+        for first in range(0, len(prompts), count):
+            report = functools.partial(self._on_progress, "generations", first, len(prompts))
+            batch = prompts[first : first + count]
+            found += self._everywhere("generate", batch, count, width, stop_ids, rules, on_token=report)
+        return found
+
+    def _batch_size(self, rows: int, most_on_a_device: int) -> int:
+        """The least that takes no more batches than the largest would."""
+        on_a_device = -(-rows // self._row_devices)
+        batches = -(-on_a_device // max(most_on_a_device, 1))
+        return -(-on_a_device // batches) * self._row_devices
+
+    def _lead(self, work: Callable[[], T]) -> T:
+        try:
+            result = work()
+        except Exception as error:
+            # After a fault of the devices, the others may still be inside a collective.
+            if not isinstance(error, Interrupted | jax.errors.JaxRuntimeError):
+                self._cluster.gather((None, False))
+            raise
+        self._cluster.gather((None, False))
+        return result
+
+    def _follow(self) -> None:
+        while order := self._exchange(None):
+            with contextlib.suppress(WorkError):  # Process 0 has met the same, and reports it.
+                self._obey(*order)
+
+    def _everywhere(self, *order: Any, **own: Any) -> Any:
+        self._exchange(order)
+        return self._obey(*order, **own)
+
+    def _exchange(self, order: Any) -> Any:
+        """`gather` leaves nothing behind on the coordinator, and starts all on a batch together."""
+        (order, _), *_ = everyone = self._cluster.gather((order, self._should_stop()))
+        if order and any(stops for _, stops in everyone):
+            raise Interrupted
+        return order
+
+    def _obey(self, kind: str, *arguments: Any, **own: Any) -> Any:
+        methods: dict[str, Callable[..., Any]] = {"score": self._score, "generate": self._generate}
+        with jax.set_mesh(self.model.mesh), _explaining_memory():
+            return methods[kind](*arguments, **own)
+
+    def _score(self, rows: list[Row], count: int, width: int) -> Any:
+        fields = row_fields(rows, count, width, self.model.sizes.sliding_window)
+        most = max(sum(len(each) for _, continuations, _ in row for each in continuations) for row in rows)
+        arguments = self._weights, self._placed(fields), np.int32(most)
+        return jax.device_get(self._call(programs.score_rows, (), arguments, self._sharding()))
+
+    def _generate(
+        self,
+        prompts: list[Prompt],
+        count: int,
+        width: int,
+        stop_ids: list[int],
+        rules: Sampling,
+        on_token: Callable[[], None] = lambda: None,
+    ) -> list[list[int]]:
+        """Every process sees the same tokens, and so stops at the same one."""
+        rules, spare = Sampling(*rules), [Prompt([0], 0, [])] * (count - len(prompts))
+        ids, seeds, stop_texts = zip(*prompts, *spare, strict=True)
+        fields = np.stack([prompt_fields(each, width) for each in ids], axis=1)
+        rows = {"seed": np.int32(seeds), "padding": np.int32([width - len(each) for each in ids])}
+        is_open, written = np.arange(count) < len(prompts), [list[int]() for _ in prompts]
+        results = self._sharding(), self._sharding(*cache_axes(self.model.sizes))
+        arguments = self._placed(dict(zip(EXAMPLE_FIELDS, fields, strict=True))), self._placed(rows["seed"])
+        tokens, cache = self._call(programs.first_tokens, (rules,), (self._weights, *arguments), results)
+        for step in range(1, rules.max_tokens + 1):
+            on_token()
+            tokens = jax.device_get(tokens)
+            for row in np.flatnonzero(is_open):
+                written[row].append(int(tokens[row]))
+                is_open[row] = tokens[row] not in stop_ids and not self._says(written[row], stop_texts[row])
+            if step == rules.max_tokens or not is_open.any():
+                break
+            now = self._weights, self._placed(rows | {"token": tokens, "is_open": is_open.copy()})
+            tokens, cache = self._call(
+                programs.next_tokens, (rules,), (*now, np.int32(step), cache), results, donate_argnums=3
+            )
+        return written
+
+    def _says(self, tokens: list[int], texts: list[str]) -> bool:
+        """A token has at least one byte, so a text that has just been finished lies within the last few."""
+        tail = tokens[-1 - max((len(text.encode()) for text in texts), default=0) :]
+        return any(text in self.tokenizer.spelled(tail) for text in texts if text)
+
+    def _call(
+        self, program: Callable[..., Any], static: Any, arguments: Any, shardings: Any, **options: Any
+    ) -> Any:
+        key = program, static, tuple(leaf.shape for leaf in jax.tree.leaves(arguments[1:]))
+        if key not in self.compiled:
+            bound = functools.partial(program, self.model, *static)
+            self.compiled[key] = jax.jit(bound, out_shardings=shardings, **options).lower(*arguments).compile()
+            self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
+        return self.compiled[key](*arguments)
+
+    def _placed(self, fields: Any) -> Any:
+        rows = self._sharding("batch")
+        return jax.tree.map(lambda each: jax.make_array_from_callback(each.shape, rows, each.__getitem__), fields)
+
+    def _sharding(self, *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.model.mesh, spec_of(*axes))
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_device_memory(error):
+            raise
+        raise WorkError(
+            f"The evaluation does not fit in a device's memory: {first_line(error)}",
+            hint="Use shorter rows (--length, or eval.length in a recipe), or a larger pod.",
+        ) from None

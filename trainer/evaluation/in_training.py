@@ -1,0 +1,85 @@
+"""A recipe's `eval`: score the weights between two steps."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import jax
+from jax.sharding import Mesh
+
+from trainer.cluster import Cluster
+from trainer.data.pipeline import Pipeline
+from trainer.evaluation.evaluator import Evaluator, Interrupted
+from trainer.models.adapters import Weights
+from trainer.models.template import Template, shardings_of
+from trainer.report import Reporter
+from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.events import Event
+
+if TYPE_CHECKING:
+    from trainer.evaluation.tasks import Tasks
+
+
+def load_tasks(pipeline: Pipeline, cluster: Cluster) -> "Tasks | None":
+    """Before step 1, so that a mistake costs no training. Only process 0 has them."""
+    loaded: list[Tasks] = []
+
+    def load() -> tuple[str, str | None, bool] | None:
+        assert pipeline.recipe.eval is not None
+        try:
+            from trainer.evaluation.tasks import Tasks
+
+            loaded.append(Tasks(pipeline.recipe.eval, pipeline.tokenizer, pipeline.storage))
+        except ModuleNotFoundError as error:
+            return f"The recipe's eval needs {error.name}.", "Install podctl with its `eval` extra.", True
+        except UserError as error:
+            return error.message, error.hint, isinstance(error, RequestError)
+        return None
+
+    if refusal := cluster.broadcast(load):
+        raise (RequestError if refusal[2] else WorkError)(refusal[0], hint=refusal[1])
+    return loaded[0] if loaded else None
+
+
+class PeriodicEval:
+    def __init__(
+        self,
+        tasks: "Tasks | None",
+        trained: Template,
+        pipeline: Pipeline,
+        cluster: Cluster,
+        report: Reporter,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        recipe = pipeline.recipe
+        assert recipe.eval is not None
+        self._tasks, self._report = tasks, report
+        self._length = recipe.eval.length or recipe.model.max_length or recipe.data.sequence_length
+        sizes, mesh = trained.sizes.for_inference(), _without_context_axis(trained.mesh)
+        self._model = Template(sizes, trained.vocab_size, trained.parts, recipe.train.precision, mesh)
+        self._evaluator = Evaluator(
+            self._model, pipeline.tokenizer, cluster, lambda *_: report.pulse.doing("evaluating"), should_stop
+        )
+
+    def score(self, step: int, weights: Weights) -> Event | None:
+        """A task's fault costs its scores, and never the run."""
+
+        def work() -> Event:
+            assert self._tasks is not None
+            return self._report.scores(step, self._tasks.score(self._evaluator, self._length, self._report.say))
+
+        self._report.phase("evaluating")
+        try:
+            return self._evaluator.run(jax.device_put(weights, shardings_of(self._model.abstract)), work)
+        except Interrupted:
+            self._report.warn(f"Step {step} was not scored, so that the run can save and stop in time.")
+        except UserError as error:
+            self._report.warn(f"Step {step} was not scored. {error.with_hint}")
+        finally:
+            self._report.phase("training")
+        return None
+
+
+def _without_context_axis(mesh: Mesh) -> Mesh:
+    """Generation has one token in a row, which cannot be split. Those devices get rows of their own."""
+    shape = dict(mesh.shape) | {"fsdp": mesh.shape["fsdp"] * mesh.shape["context"], "context": 1}
+    return Mesh(mesh.devices.reshape(tuple(shape.values())), mesh.axis_names, axis_types=mesh.axis_types)

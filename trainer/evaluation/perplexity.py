@@ -1,0 +1,87 @@
+"""A model's perplexity and bits per byte on a source."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainer.data.batch import lane_totals
+from trainer.data.catalog import build_catalog
+from trainer.data.checks import check_kept, survey
+from trainer.data.pipeline import Pipeline
+from trainer.data.storage import Storage
+from trainer.data.tokenizer import Tokenizer
+from trainer.evaluation.evaluator import Evaluator
+from trainer.evaluation.packing import Group, Row, padded_width
+from trainer.spec.errors import WorkError
+from trainer.spec.recipe import Recipe
+
+
+class Perplexity:
+    """The recipe has one lane, and one row in a batch."""
+
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, storage: Storage) -> None:
+        pipeline = Pipeline(recipe, build_catalog(recipe, storage), tokenizer, storage)
+        survey(pipeline)
+        self._width, self._tokenizer = padded_width(recipe.data.sequence_length), tokenizer
+        self._batches = pipeline.training_batches([0])
+        self._next = self._last = next(self._batches)
+        check_kept(pipeline, lane_totals([self._next.tallies]))
+        self._bytes_of = functools.cache(self._count_bytes)
+
+    def measure(
+        self, evaluator: Evaluator, most_rows: int | None, on_progress: Callable[[int, float], None]
+    ) -> dict[str, Any]:
+        rows, count = itertools.islice(self._rows(), most_rows), evaluator.rows_at_once(most_rows, self._width)
+        nats, tokens, size = 0.0, 0, 0
+        while batch := list(itertools.islice(rows, count)):
+            masks: list[np.ndarray] = []
+            packed = [_segments(fields, masks) for fields in batch]
+            count = min(count, evaluator.rows_at_once(len(batch), self._width)) if not tokens else count
+            for number, scored in evaluator.score_rows(packed, count, self._width).items():
+                nats -= scored.log_probabilities[masks[number]].sum(dtype=np.float64)
+            for (before,), (targets,), (number,) in itertools.chain(*packed):
+                pairs = itertools.compress(itertools.pairwise([before, *targets]), masks[number])
+                size += sum(self._bytes_of(token, last in self._tokenizer.marks) for last, token in pairs)
+                tokens += int(masks[number].sum())
+            on_progress(tokens, nats / tokens)
+        if not nats / tokens < math.log(np.finfo(float).max):
+            raise WorkError(f"The loss is {nats / tokens}.", hint="The weights are probably damaged.")
+        return {
+            "perplexity": math.exp(nats / tokens),
+            "loss": nats / tokens,
+            "bits_per_byte": nats / math.log(2) / size if size else None,
+            "tokens": tokens,
+            "is_whole": self._next.is_empty,
+            "tally": lane_totals([(self._next if self._next.is_empty else self._last).tallies])[0],
+        }
+
+    def _rows(self) -> Iterator[Mapping[str, np.ndarray]]:
+        while not self._next.is_empty:
+            self._last, self._next = self._next, next(self._batches)
+            yield {name: field[0] for name, field in self._last.fields.items()}
+
+    def _count_bytes(self, token: int, is_first: bool) -> int:
+        """Of the text that it stands for, in UTF-8. Some tokenizers put a space of their own before a text."""
+        tokenizer = self._tokenizer
+        if token in tokenizer.marks or token >= tokenizer.vocab_size:
+            return 0
+        before = [] if is_first else tokenizer.encode(["a"])[0].tolist()
+        text = tokenizer.decode([*before, token]).removeprefix(tokenizer.decode(before))
+        if "\ufffd" not in text:
+            return len(text.encode())
+        # Part of a character: a byte-fallback token, or a byte-level one with a letter for each byte.
+        return 1 if (piece := tokenizer.piece_of(token)).startswith("<0x") else len(piece)
+
+
+def _segments(fields: Mapping[str, np.ndarray], masks: list[np.ndarray]) -> Row:
+    """Each as a request. Adds to `masks` which of its targets count."""
+    row = []
+    for segment in range(1, fields["segments"].max() + 1):
+        own = fields["segments"] == segment
+        row.append(Group(fields["inputs"][own][:1].tolist(), [fields["targets"][own].tolist()], [len(masks)]))
+        masks.append(fields.get("trained", own)[own].astype(bool))
+    return row

@@ -1,0 +1,77 @@
+"""What the devices compute for an evaluation. Each needs `jax.set_mesh`."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from trainer.kernels.attention import attend
+from trainer.models.adapters import Weights
+from trainer.models.decoder import Decoder
+from trainer.models.sampling import Cache, Sampling, choose_token, decode, prefill
+from trainer.models.template import Template
+from trainer.sharding import constrain, devices_along
+
+Fields = Mapping[str, Array]
+
+
+def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Array) -> tuple[Array, Array]:
+    """Of `packing.row_fields`: each target's log-probability, and whether it is the likeliest token.
+
+    Logits are made for a block of targets at a time, and for none after `most_targets`.
+    """
+    # Gathered once, and not again for each block.
+    name, axes = (
+        ("embedding", ("vocab", None)) if model.sizes.tied_embeddings else ("unembedding", (None, "vocab"))
+    )
+    decoder = model.bind(weights | {name: constrain(weights[name].astype(model.dtype), *axes)})
+    hidden, _, _ = decoder.run(
+        rows["inputs"],
+        rows["positions"],
+        rows["is_real"] > 0,
+        lambda memory, _, q, k, v: (attend(decoder.kernel, q, k, v, rows["spans"]), memory),
+    )
+    block = 32 if len(hidden) // devices_along("batch") >= 4 else 128
+
+    def score_block(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        sources, targets = (
+            jax.lax.dynamic_slice_in_dim(rows[field], number * block, block, 1)
+            for field in ("sources", "targets")
+        )
+        logits = decoder.logits(jnp.take_along_axis(hidden, sources[..., None], axis=1))
+        logits = constrain(logits, "batch", None, "vocab")
+        of_target = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+        found = of_target - jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1) == targets
+        scores, is_greedy = (
+            jax.lax.dynamic_update_slice_in_dim(old, new, number * block, 1)
+            for old, new in zip(results, found, strict=True)
+        )
+        return scores, is_greedy
+
+    empty = jnp.zeros(hidden.shape[:2], jnp.float32), jnp.zeros(hidden.shape[:2], bool)
+    return jax.lax.fori_loop(0, -(-most_targets // block), score_block, empty)
+
+
+def first_tokens(
+    model: Template, rules: Sampling, weights: Weights, prompts: Fields, seeds: Array
+) -> tuple[Array, Cache]:
+    decoder = model.bind(weights)
+    hidden, cache = prefill(decoder, prompts, rules.max_tokens)
+    return _chosen(decoder, hidden, seeds, jnp.int32(0), rules), cache
+
+
+def next_tokens(
+    model: Template, rules: Sampling, weights: Weights, rows: Fields, step: Array, cache: Cache
+) -> tuple[Array, Cache]:
+    """`rows` has each row's `token` before this one, its `padding`, its `seed` and whether it `is_open`."""
+    decoder, time = model.bind(weights), cache[0].shape[2] - rules.max_tokens + step - 1
+    hidden, cache = decode(decoder, rows["token"], time, rows["padding"][:, None], rows["is_open"], cache)
+    return _chosen(decoder, hidden, rows["seed"], step, rules), cache
+
+
+def _chosen(decoder: Decoder, hidden: Array, seeds: Array, step: Array, rules: Sampling) -> Array:
+    """Each row has its own key, so that what is drawn depends on neither the batch nor the mesh."""
+    logits = constrain(decoder.logits(hidden), "batch", "vocab")
+    keys = jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed), step))(seeds)
+    return jax.vmap(lambda own, key: choose_token(own, key, rules))(logits, keys)

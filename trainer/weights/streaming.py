@@ -1,0 +1,138 @@
+"""Read a model's weights one matrix at a time, on the host."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorstore
+from flax.traverse_util import flatten_dict
+
+from trainer.checkpoint import Saved
+from trainer.data.model_files import ModelFiles
+from trainer.data.retrying import summary
+from trainer.integrity import checksum_of_part
+from trainer.models.layers import ADAPTER
+from trainer.spec.errors import FinalError, WorkError
+from trainer.spec.origins import RUN_PREFIX
+from trainer.weights.names import Path
+from trainer.weights.opened import Opened
+from trainer.weights.published import matching_counterparts
+from trainer.weights.tensors import list_tensors
+
+_PARTS_OF_A_READ = 8  # A chunk on its way in takes three times its size.
+
+
+class WeightStream(NamedTuple):
+    # One of our arrays, as the vectors or matrices that it stacks, with any adapter merged.
+    read: Callable[[Path], Iterator[np.ndarray]]
+    fingerprint: Any  # changes if the weights do
+
+
+def open_stream(opened: Opened) -> WeightStream:
+    if not (saved := opened.saved):
+        return _of_published(opened)
+    if saved.checksums is None:
+        return _of_old_checkpoint(opened, saved)
+    return WeightStream(_Checkpoint(opened, saved).read, saved.checksums)
+
+
+def _of_published(opened: Opened) -> WeightStream:
+    files = ModelFiles(str(opened.model.sizes.origin), opened.storage)
+    tensors = list_tensors(files)
+    counterparts = matching_counterparts(files, tensors, opened.model, may_lack_head=False)
+
+    def read(path: Path) -> Iterator[np.ndarray]:
+        theirs = counterparts[path]
+        for name in theirs.names.values():
+            stored = tensors[name].rows(files, 0, theirs.shape[0])
+            yield theirs.imported(stored.T if theirs.is_transposed else stored)
+
+    return WeightStream(read, [files.stamp(name) for name in sorted({each.file for each in tensors.values()})])
+
+
+def _of_old_checkpoint(opened: Opened, saved: Saved) -> WeightStream:
+    """Before version 6 a checksum covers the whole model, which is therefore loaded whole."""
+    weights = flatten_dict(opened.load())
+    return WeightStream(
+        lambda path: _unstacked(path, np.asarray(weights[path])), [saved.state_sum, saved.data.lanes]
+    )
+
+
+def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
+    has_experts = array.ndim == 4
+    return iter([array] if path[0] != "layers" else array.reshape(-1, *array.shape[1 + has_experts :]))
+
+
+class _Checkpoint:
+    """Orbax restores only whole arrays, so this asks TensorStore, in which Orbax keeps them."""
+
+    def __init__(self, opened: Opened, saved: Saved) -> None:
+        self._place = str(opened.model.sizes.origin).removeprefix(RUN_PREFIX)
+        self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
+        self._shapes = {path: leaf.shape for path, leaf in flatten_dict(opened.model.abstract).items()}
+        self._context = tensorstore.Context({"data_copy_concurrency": {"limit": 4}})
+
+    def read(self, path: Path) -> Iterator[np.ndarray]:
+        adapter = (*path[:-1], path[-1] + ADAPTER)
+        if not (self._lora and _checksum_name((*adapter, "a")) in self._checksums):
+            yield from self._stored(path)
+            return
+        factors = (self._stored((*adapter, name)) for name in "ab")
+        for matrix, a, b in zip(self._stored(path), *factors, strict=True):
+            matrix += self._lora.alpha / self._lora.rank * (a @ b)
+            yield matrix
+
+    def _stored(self, path: Path) -> Iterator[np.ndarray]:
+        """As many layers at once as a chunk has: one, from version 7. The last come only if all are sound."""
+        try:
+            array = tensorstore.open(self._spec(path), read=True, context=self._context).result()
+            if array.shape != self._shapes.get(path, array.shape):
+                raise self._damaged(f"{_checksum_name(path)} has another shape")
+            length, total = array.shape[0], 0
+            step = array.chunk_layout.read_chunk.shape[0] if path[0] == "layers" else length
+            for first in range(0, length, step):
+                values = _read(array, first, min(first + step, length))
+                total += checksum_of_part(values, first * math.prod(array.shape[1:]))
+                if first + step >= length and total % 2**32 != self._checksums.get(_checksum_name(path)):
+                    raise self._damaged(f"{_checksum_name(path)} does not match its checksum")
+                yield from _unstacked(path, values)
+        except ValueError as error:  # TensorStore has no other kind.
+            raise WorkError(
+                f"The checkpoint {self._place} cannot be read: {summary(error)[:200].rstrip('.')}.",
+                hint="If the network failed, the same command goes on. Otherwise export another --step "
+                "to a new folder.",
+            ) from None
+
+    def _spec(self, path: Path) -> dict[str, Any]:
+        bucket, _, folder = f"{self._place}/weights/".removeprefix("gs://").partition("/")
+        base = {"driver": "file", "path": f"{self._place}/weights/"}
+        if self._place.startswith("gs://"):
+            base = {"driver": "gcs", "bucket": bucket, "path": folder}
+        return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": ".".join(path)}}
+
+    def _damaged(self, reason: str) -> FinalError:
+        return FinalError(
+            f"The checkpoint {self._place} cannot be read: {reason}.",
+            hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
+        )
+
+
+def _checksum_name(path: Path) -> str:
+    return "/".join(("weights", *path))
+
+
+def _read(array: Any, first: int, end: int) -> np.ndarray:
+    values = np.empty((end - first, *array.shape[1:]), np.float32)
+    part = array[first:end].translate_to[0]
+    edges = (
+        [slice(start, min(start + width, size)) for start in range(0, size, width)]
+        for size, width in zip(values.shape, array.chunk_layout.read_chunk.shape, strict=True)
+    )
+    chunks = list(itertools.product(*edges))
+    at_once = max(len(chunks) // _PARTS_OF_A_READ, 1)
+    for start in range(0, len(chunks), at_once):
+        for chunk, future in [(chunk, part[chunk].read()) for chunk in chunks[start : start + at_once]]:
+            values[chunk] = future.result()
+    return values
