@@ -79,7 +79,7 @@ def checksum_of_part(values: np.ndarray, offset: int) -> int:
     words, total = values.reshape(-1).view(np.uint32), 0
     for first in range(0, len(words), _WORDS_AT_ONCE):
         part = words[first : first + _WORDS_AT_ONCE]
-        odd = np.arange(1, 2 * len(part), 2, np.uint32) + np.uint32(2 * (offset + first) % 2**32)
+        odd = np.arange(1, 2 * len(part), 2, dtype=np.uint32) + np.uint32(2 * (offset + first) % 2**32)
         total += int(((part ^ (part >> 16)) * odd).sum(dtype=np.uint32))
     return total % 2**32
 

@@ -1,4 +1,4 @@
-"""`python -m trainer.tools`: what `plan`, `bench`, `data`, `export`, `generate` and `eval` run.
+"""`python -m trainer.tools [STAGED_ROOT]`: what `plan`, `bench`, `data`, `export`, `generate` and `eval` run.
 
 One JSON request comes on standard input. JSON Lines go to standard output, the last of them a `summary`
 or an `error`. Both ends always come from the same release.
@@ -75,6 +75,7 @@ def main() -> int:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     request = json.loads(sys.stdin.buffer.readline())
     os.environ.update(request.pop("variables"))
+    request["staged_root"] = sys.argv[1] if sys.argv[1:] else None
 
     def send(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=messages)

@@ -14,6 +14,7 @@ from podctl.cli import (
     copying,
     data,
     doctor,
+    evaluation,
     launching,
     models,
     plan,
@@ -48,7 +49,7 @@ for command in (
     models.generate,
 ):
     app.command()(command)
-app.command("eval")(models.evaluate)
+app.command("eval")(evaluation.evaluate)
 app.command("exec")(shells.execute)
 for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.doctor, bench.bench):
     app.command()(tool)

@@ -1,4 +1,4 @@
-"""The progress of `plan` or a `data` command. It goes to standard error, so that `--json` stays clean."""
+"""The progress of one of `trainer/tools.py`. It goes to standard error, so that `--json` stays clean."""
 
 import time
 from collections.abc import Mapping
@@ -33,13 +33,12 @@ class ToolDisplay:
             self.say(text)
 
     def advance(self, progress: Mapping[str, int]) -> None:
-        done, total, documents = (
-            progress["bytes"],
-            progress["total_bytes"],
-            f"{progress['documents']:,} documents",
-        )
+        done, total = progress["bytes"], progress["total_bytes"]
+        documents = f"{progress['documents']:,} documents" if "documents" in progress else ""
         if not console.err.is_terminal:
-            self.activity(0, f"{done / max(total, 1):.0%} of {total / 2**20:,.1f} MiB, {documents}")
+            self.activity(
+                0, f"{done / max(total, 1):.0%} of {total / 2**20:,.1f} MiB, {documents}".rstrip(", ")
+            )
             return
         if not self._bar.task_ids:
             self._bar.add_task("", completed=done)

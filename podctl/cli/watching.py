@@ -27,6 +27,7 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
 
     from podctl.cli import console
     from podctl.cli.displays import follow
+    from podctl.runs.kept_scores import with_kept_scores
     from podctl.runs.preparation import first_preparation
     from podctl.runs.watcher import Watcher
     from podctl.views.dashboard import Dashboard
@@ -38,7 +39,7 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
         if watcher is None and run and (staging := first_preparation(run)):
             return staging
         watcher = watcher or stack.enter_context(Watcher(_run_or_latest(run), uses_keeper=True))
-        return watcher.snapshot()
+        return with_kept_scores(watcher.snapshot(), watcher.run)
 
     with ExitStack() as stack:
         snapshot = look()
@@ -126,11 +127,12 @@ def report(
 ) -> None:
     """Write one HTML page with a run's figures, plots and restarts."""
     from podctl.cli import console
+    from podctl.runs.kept_scores import with_kept_scores
     from podctl.runs.watcher import Watcher
     from podctl.views.report import report_page
 
     with Watcher(_run_or_latest(run)) as watcher:
-        snapshot = watcher.snapshot()
+        snapshot = with_kept_scores(watcher.snapshot(), watcher.run)
         with closing(_metrics(watcher, snapshot)) as found:
             page = report_page(watcher.run, snapshot, list(map(json.loads, found.rows())))
     path = (output or Path(f"{watcher.run.key}.html")).expanduser()

@@ -9,6 +9,7 @@ from typing import Any
 from podctl.remote.worker.hangs import Limits
 from podctl.remote.worker.verdict import describe
 from podctl.runs.record import Attempt, Run
+from podctl.runs.scores import scores_in
 from podctl.runs.snapshot import Restart, Snapshot, WorkerStatus
 from trainer.spec.errors import RequestError
 from trainer.spec.post_training import TASK_METRICS
@@ -60,6 +61,7 @@ def assess(
         if is_own
         else earlier.task_metrics | _task_metrics(step, _newest(states, "held_out")),
         **{name: _newest(states, "data").get(name, getattr(earlier, name)) for name in _COUNTS_OF_DATA},
+        scores=tuple(scores_in(_newest(states, "scores"))) or earlier.scores,
         notes=_newest(states, "notes").get("notes", earlier.notes),
         warnings=tuple(
             dict.fromkeys(line for state in states.values() for line in state.get("warnings", ()))

@@ -1,5 +1,6 @@
 """What a run sends to its workers: the trainer, the lock, and small local files that the recipe names."""
 
+import functools
 import glob
 import os
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from trainer.spec.keys import dotted
 from trainer.spec.loader import ResolvedRecipe, is_local_tokenizer, is_url
 from trainer.spec.origins import RUN_PREFIX
 from trainer.spec.source import source_files
+from trainer.spec.task_files import data_folders, task_configs, with_data_paths
 from trainer.spec.user_code import code_files, split_function
 
 STAGED_ROOT = "staged"
@@ -38,6 +40,7 @@ def build_bundle(resolved: ResolvedRecipe | None, fleet: Fleet, *, with_weights:
     if resolved is None:
         return Bundle.of(files)
     named = [*own_code_files(resolved), *_data_files(resolved, fleet), *_tokenizer_files(resolved, fleet)]
+    named += _task_files(resolved)
     named += _model_files(resolved, fleet) if with_weights else ()
     return Bundle.of(files | {f"{STAGED_ROOT}{path}": Path(path) for path in named})
 
@@ -74,6 +77,28 @@ def own_code_files(resolved: ResolvedRecipe) -> list[str]:
     return files
 
 
+def _task_files(resolved: ResolvedRecipe) -> list[str]:
+    """The user's benchmark tasks with their code, and the data that they name or lie beside, if small."""
+    if not (folder := resolved.recipe.eval and resolved.recipe.eval.include_path):
+        return []
+    files, beside = list[str](), match_files(glob.escape(folder))
+    configs, groups = task_configs(folder, files.append), [beside]
+    files += (path for path in beside if path.endswith(".py"))
+
+    def note(task_file: str, path: str, is_local: bool) -> str:
+        for base in data_folders(task_file, folder, os.getcwd()) if is_local else [os.getcwd()]:
+            groups.append(match_files(os.path.normpath(os.path.join(base, os.path.expanduser(path)))))
+        return path
+
+    for task_file, config in configs.items():
+        with_data_paths(config, functools.partial(note, task_file))
+    return files + [path for group in groups if _is_small(group) for path in group]
+
+
+def _is_small(files: list[str]) -> bool:
+    return len(files) <= MAX_STAGED_FILES and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES
+
+
 def _model_files(resolved: ResolvedRecipe, fleet: Fleet) -> Iterator[str]:
     """As with data, a small folder is sent. A run's checkpoint never is."""
     models = {("model",): resolved.recipe.model, ("rl", "reward_model"): resolved.recipe.reward_model}
@@ -84,7 +109,7 @@ def _model_files(resolved: ResolvedRecipe, fleet: Fleet) -> Iterator[str]:
         patterns = ("*.safetensors", WEIGHTS_INDEX, *TOKENIZER_FILES, *BESIDE_A_TOKENIZER)
         files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
         has_weights = any(file.endswith(".safetensors") for file in files)
-        if has_weights and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES:
+        if has_weights and _is_small(files):
             yield from files
         elif lacking := _workers_lacking(glob.escape(path), fleet):
             raise resolved.place_of(*key, "from").error(
@@ -107,11 +132,7 @@ def _data_files(resolved: ResolvedRecipe, fleet: Fleet) -> Iterator[str]:
                 format_of(path)
         except RequestError as error:
             raise place.error(error.message, error.hint) from None
-        if (
-            matches
-            and len(matches) <= MAX_STAGED_FILES
-            and sum(map(os.path.getsize, matches)) <= MAX_STAGED_BYTES
-        ):
+        if matches and _is_small(matches):
             yield from matches
             folders = set(map(os.path.dirname, matches))
             yield from filter(os.path.isfile, (f"{folder}/{PREPARED_MANIFEST}" for folder in folders))

@@ -71,7 +71,9 @@ class Environment:
         return _BYTES_TO_INSTALL[self.extra.partition("+")[0]]
 
 
-def choose_environment(platform: str, facts: Mapping[int, Any], *, with_wandb: bool = False) -> Environment:
+def choose_environment(
+    platform: str, facts: Mapping[int, Any], *, with_wandb: bool = False, with_eval: bool = False
+) -> Environment:
     """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
     common = [
         version
@@ -81,7 +83,9 @@ def choose_environment(platform: str, facts: Mapping[int, Any], *, with_wandb: b
     pins = shipped.LIBTPU_PINS.read_bytes() if platform == "tpu" else b""
     digest = hashlib.sha256(shipped.LOCK.read_bytes() + pins).hexdigest()[:12]
     return Environment(
-        _EXTRAS[platform] + "+wandb" * with_wandb, common[-1] if common else _FETCHED_PYTHON, digest
+        _EXTRAS[platform] + "+wandb" * with_wandb + "+eval" * with_eval,
+        common[-1] if common else _FETCHED_PYTHON,
+        digest,
     )
 
 
@@ -131,6 +135,7 @@ def slice_variables(pod: Pod, workers: Sequence[Worker], index: int) -> dict[str
 
 def trainer_variables(platform: str, cpu_devices: int, search_path: str) -> dict[str, str]:
     variables = {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    variables["TQDM_DISABLE"] = "1"  # The harness would fill the log with bars.
     if platform == "cpu":
         variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
         variables |= _KEEP_FREED_MEMORY

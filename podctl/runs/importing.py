@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
+from podctl.runs.kept_scores import fetch_scores
 from podctl.runs.record import Attempt, Run, find_run, run_names
 from podctl.runs.run_folder import RunFolder
 from podctl.runs.snapshot import Snapshot, WorkerStatus
@@ -54,6 +55,7 @@ def adopt(found: Run, folder: RunFolder) -> Run:
                 final.model_copy(update={"run": run.key}).save(run.local_folder(attempt) / "final.json")
         if run != known:
             run.keep()
+    fetch_scores(run, folder)
     return run
 
 

@@ -20,9 +20,10 @@ from podctl.runs.record import Attempt, Run
 from podctl.runs.run_folder import RunFolder
 from podctl.runs.snapshot import Snapshot
 from podctl.runs.watcher import Watcher, furthest_worker
+from trainer.spec.evaluation import score_metrics
 from trainer.spec.events import VERSION, encode, held_out_metrics, newer_events_error
 
-_OF_A_ROW = ("step", "held_out", "data")
+_OF_A_ROW = ("step", "held_out", "scores", "data")
 _NOT_METRICS = ("version", "event")
 # As the trainer writes a step, and as the docs have a program write one. The row is then cut from the same
 # text, since parsing and printing it would take several times as long.
@@ -193,6 +194,8 @@ def _encode_row(row: dict[str, Any]) -> bytes:
 def _additions(event: dict[str, Any]) -> dict[str, Any]:
     if event["event"] == "held_out":
         return held_out_metrics(event)
+    if event["event"] == "scores":
+        return score_metrics(event)
     return {"skipped_records": event.get("skipped_records")}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podctl.runs.record import find_run, run_names
+from podctl.runs.record import Run, find_run, run_names
 from trainer.spec.errors import RequestError
 from trainer.spec.loader import RecipeDraft, read_recipe
 from trainer.spec.origins import RUN_PREFIX, Finder, Origin, find_origin
@@ -39,6 +39,17 @@ FINDER = Finder(_newest_checkpoint, _open_store)
 
 def open_recipe(path: Path, overrides: Sequence[str]) -> RecipeDraft:
     return read_recipe(path, overrides, FINDER)
+
+
+def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
+    """The run and the step that MODEL names, if it names one."""
+    from podctl.runs.importing import open_run
+
+    if not origin.name.startswith(RUN_PREFIX):
+        return None
+    folder, _, step = origin.name.removeprefix(RUN_PREFIX).rpartition("/")
+    name = text.removeprefix(RUN_PREFIX).partition("@")[0]
+    return find_run(name) if name in run_names() else open_run(folder), int(step)
 
 
 def find_model(text: str, step: int | None) -> Origin:

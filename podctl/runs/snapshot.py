@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from podctl.home import Stored
 from podctl.runs.record import Attempt, Run
+from podctl.runs.scores import Score
 
 State = Literal[
     "queued", "starting", "running", "stalled", "recovering", "stopped", "succeeded", "failed", "preempted"
@@ -60,6 +61,7 @@ class Snapshot(Stored):
     left_out_examples: int = 0
     truncated_examples: int = 0
     task_metrics: dict[str, float] = Field(default_factory=dict)
+    scores: tuple[Score, ...] = ()  # the last of the recipe's `eval`; `status` adds those of `podctl eval`
     notes: tuple[str, ...] = ()  # what the trainer found worth saying about the data
     warnings: tuple[str, ...] = ()
     loss_curve: tuple[tuple[int, float], ...] = ()  # each a step, and the mean loss since the one before

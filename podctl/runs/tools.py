@@ -36,7 +36,7 @@ from podctl.runs.environment import (
 )
 from podctl.runs.hardware import usual_platform
 from podctl.runs.progress import Progress
-from podctl.runs.staging import stage
+from podctl.runs.staging import Staged, stage
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.loader import ResolvedRecipe
 from trainer.spec.origins import MODEL_TOOLS
@@ -46,7 +46,7 @@ Message = dict[str, Any]
 # -P keeps the current folder, which may hold a trainer.py of the user's, off the module path.
 _ARGUMENTS = ["-P", "-m", "trainer.tools"]
 # Opening a TPU would take it from a run, or hang.
-_VARIABLES = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "1"}
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1"}
 _SECONDS_TO_END = 5
 
 
@@ -81,7 +81,8 @@ def run_tool(
     else:
         if resolved:
             own_code_files(resolved)  # refuses what launch would
-        status = _run_here(request, platform or "cpu", progress, listener)
+        python = _python_here(platform or "cpu", bool(resolved and resolved.recipe.eval), progress)
+        status = _run_here(request, python, listener)
     return listener.summary(status)
 
 
@@ -119,8 +120,7 @@ class ToolListener:
         return self.last["summary"]
 
 
-def _run_here(request: Message, platform: str, progress: Progress, listener: ToolListener) -> int:
-    python = sys.executable if _has_locked_libraries(platform) else _managed_python(platform, progress)
+def _run_here(request: Message, python: str, listener: ToolListener) -> int:
     with tempfile.TemporaryDirectory() as search_path:
         # The trainer alone: beside it lie the packages of this Python, which may be another.
         Path(search_path, "trainer").symlink_to(shipped.TRAINER)
@@ -133,7 +133,7 @@ def _run_here(request: Message, platform: str, progress: Progress, listener: Too
             relay.start()
             try:
                 with contextlib.suppress(BrokenPipeError), child.stdin:
-                    child.stdin.write(_encoded(request, None, {}))
+                    child.stdin.write(_encoded(request, {}))
                 _relay(child.stdout, STDOUT, listener)
             except BaseException:
                 child.kill()
@@ -148,10 +148,10 @@ def _relay(pipe: IO[bytes], stream: str, listener: ToolListener) -> None:
             listener.output(0, stream, data)
 
 
-def _has_locked_libraries(platform: str) -> bool:
+def _has_locked_libraries(platform: str, with_eval: bool) -> bool:
     """Whether podctl was installed with the right extra, in the very versions that a run would use."""
     names = [wanted["name"] for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]]
-    for name in names + (["libtpu"] if platform == "tpu" else []):
+    for name in names + ["libtpu"] * (platform == "tpu") + ["lm-eval"] * with_eval:
         try:
             version = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
@@ -161,15 +161,19 @@ def _has_locked_libraries(platform: str) -> bool:
     return True
 
 
-def _managed_python(platform: str, progress: Progress) -> str:
-    """For the CPU, that of the environment which local pods use too."""
+def _python_here(platform: str, with_eval: bool, progress: Progress) -> str:
+    """This one if it will do. Otherwise, for the CPU, that of the environment which local pods use too."""
+    if _has_locked_libraries(platform, with_eval):
+        return sys.executable
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
     pythons = probe.find_pythons(TRAINER_PYTHONS)
-    wanted = choose_environment(platform, {0: {"pythons": pythons}})
+    wanted = choose_environment(platform, {0: {"pythons": pythons}}, with_eval=with_eval)
     if python := environment.find(wanted.name):
         return python
     what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
-    progress.say(f"Installing {what} on this machine. This happens once.")
+    progress.say(
+        f"Installing {what}{' with lm-evaluation-harness' * with_eval} on this machine. This happens once."
+    )
     base = pythons.get(wanted.python_version, wanted.python_version)
     report = functools.partial(progress.activity, 0)
     with refusals_as(InstallError):
@@ -193,14 +197,15 @@ def _run_on_pod(
             facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
             fleet.call("set_variables", variables=variables).require_all()
             # By default the one that a launch will reuse.
-            wanted = choose_environment(platform or usual_platform(pod, facts), facts)
+            with_eval = bool(resolved and resolved.recipe.eval)
+            wanted = choose_environment(platform or usual_platform(pod, facts), facts, with_eval=with_eval)
             bundle = build_bundle(resolved, fleet, with_weights=request["tool"] in MODEL_TOOLS)
             try:
                 staged = stage(fleet, bundle, wanted, facts, progress)[0]
             except WorkError as error:
                 raise InstallError(error.message, hint=error.hint) from None
-        line = tool_line(staged.python, _VARIABLES | {"PYTHONPATH": staged.bundle_folder})
-        with request_input(request, f"{staged.bundle_folder}/{STAGED_ROOT}", variables) as source:
+        line = tool_line(staged, _VARIABLES | {"PYTHONPATH": staged.bundle_folder})
+        with request_input(request, variables) as source:
             ending = run_on(workers, line, listener, source)[0]
     finally:
         pod.release()
@@ -209,22 +214,22 @@ def _run_on_pod(
     return ending.exit_code
 
 
-def tool_line(python: str, variables: Mapping[str, object]) -> str:
+def tool_line(staged: Staged, variables: Mapping[str, object]) -> str:
     """For a worker's shell, and so with no secret."""
     settings = (f"{name}={value}" for name, value in variables.items())
-    return command_line(["/usr/bin/env", *settings, python, *_ARGUMENTS])
+    return command_line(
+        ["/usr/bin/env", *settings, staged.python, *_ARGUMENTS, f"{staged.bundle_folder}/{STAGED_ROOT}"]
+    )
 
 
 @contextlib.contextmanager
-def request_input(
-    request: Message, staged_root: str | None, variables: dict[str, str]
-) -> Iterator[SharedInput]:
+def request_input(request: Message, variables: dict[str, str]) -> Iterator[SharedInput]:
     with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(_encoded(request, staged_root, variables))
+        file.write(_encoded(request, variables))
         file.seek(0)
         yield SharedInput(file.fileno())
 
 
-def _encoded(request: Message, staged_root: str | None, variables: dict[str, str]) -> bytes:
+def _encoded(request: Message, variables: dict[str, str]) -> bytes:
     """The variables may hold secrets, so they go on standard input."""
-    return json.dumps(request | {"staged_root": staged_root, "variables": variables}).encode() + b"\n"
+    return json.dumps(request | {"variables": variables}).encode() + b"\n"

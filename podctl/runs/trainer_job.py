@@ -61,7 +61,10 @@ class TrainerJob:
         settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
         self._mind_the_place(settings["checkpoint"]["dir"], resolved)
         environment = choose_environment(
-            hardware.platform, facts, with_wandb=bool(settings["tracking"]["wandb"])
+            hardware.platform,
+            facts,
+            with_wandb=bool(settings["tracking"]["wandb"]),
+            with_eval=bool(settings["eval"]),
         )
         staged = stage(fleet, bundle, environment, facts, self.progress)
         if self.resume != "never":

@@ -17,6 +17,7 @@ from podctl.views.figures import (
     format_step,
     state_text,
 )
+from podctl.views.scores import score_lines
 from podctl.views.status import remarks, task_figures
 from podctl.views.text import plain
 from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
@@ -26,6 +27,7 @@ _ROWS_IN_A_PIPE = 60
 _CURVE_ROWS = range(2, 7)
 _MOST_RESTARTS = _MOST_OUTLIERS = 3
 _MOST_CAUSE_ROWS = 3
+_MOST_SCORE_ROWS = 5
 
 
 class Dashboard:
@@ -38,6 +40,7 @@ class Dashboard:
         outliers = complaints(snapshot)
         head = [_title(snapshot), *self._cause(console, width), *_figures(snapshot), *_restarts(snapshot)]
         notes = [plain(line, "yellow") for line in _notes(snapshot, outliers)]
+        notes += _scores(snapshot, _MOST_SCORE_ROWS if console.is_terminal else None)
         workers = table_lines(snapshot.workers, outliers, width) if snapshot.workers else []
         if (
             len(head) + len(workers) + len(notes[:_MOST_OUTLIERS]) + _CURVE_ROWS[0] > height
@@ -100,6 +103,13 @@ def _figures(snapshot: Snapshot) -> list[Text]:
         for figures in (progress, of_task, speed)
         if figures
     ]
+
+
+def _scores(snapshot: Snapshot, most: int | None) -> list[Text]:
+    lines = list(map(plain, score_lines(snapshot.scores)))
+    if most and len(lines) > most:
+        lines[most - 1 :] = [plain(f"And {len(lines) - most + 1} more scores: see `podctl report`.", "dim")]
+    return lines
 
 
 def _restarts(snapshot: Snapshot) -> list[Text]:

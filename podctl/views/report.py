@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from podctl.runs.record import Run
+from podctl.runs.scores import Score
 from podctl.runs.snapshot import Snapshot
 from podctl.views.dashboard import restart_line
 from podctl.views.figures import format_loss, format_seconds, format_share, format_step
+from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.status import remarks
 from podctl.views.text import printable
 from trainer.spec.post_training import TASK_METRICS
@@ -33,7 +35,7 @@ _WIDTH, _HEIGHT, _LEFT, _EDGE, _BOTTOM = 520, 250, 64, 14, 26
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 1100px; margin: 2em auto; padding: 0 1em }
-th { text-align: left; padding-right: 2em; font-weight: 400; opacity: .7 }
+th, td { text-align: left; padding-right: 2em } th { font-weight: 400; opacity: .7 }
 main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1em 2em }
 figure { margin: 0 } figcaption span { margin-left: 1em; font-size: 13px } pre { overflow: auto }
 svg text { fill: currentColor; font-size: 11px } svg line { stroke: currentColor; opacity: .15 }
@@ -45,13 +47,16 @@ def report_page(run: Run, snapshot: Snapshot, rows: Sequence[Mapping[str, Any]])
     title = _escaped(f"{snapshot.run} on {snapshot.pod}: {snapshot.state}")
     facts = "".join(f"<tr><th>{name}<td>{_escaped(value)}" for name, value in _facts(snapshot, rows).items())
     marks = [restart.step for restart in snapshot.restart_causes]
-    figures = "".join(_figure(heading, names, rows, marks) for heading, names in _PLOTS.items())
+    scored = {name: (name,) for row in rows for name in row if name.startswith("eval/")}
+    plots = _PLOTS | ({} if run.latest.program else scored)
+    figures = "".join(_figure(_escaped(heading), names, rows, marks) for heading, names in plots.items())
     settings = run.latest.settings or {"command": run.latest.program and run.latest.program.command}
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
         f"<h1>{title}</h1><table>{facts}</table>",
         _listed("Remarks", filter(None, [snapshot.cause, snapshot.hint, *remarks(snapshot)])),
+        _scores(snapshot.scores),
         f"<h2>By step</h2><main>{figures}</main>" if figures else "<p>No step has been reported.",
         _listed("Restarts (dashed in the plots)", map(restart_line, snapshot.restart_causes)),
         f"<h2>Settings</h2><pre>{_escaped(json.dumps(settings, indent=2, ensure_ascii=False))}</pre>",
@@ -77,6 +82,13 @@ def _facts(snapshot: Snapshot, rows: Sequence[Mapping[str, Any]]) -> dict[str, s
         "Checkpoint": snapshot.checkpoint or "-",
     }
     return {name: value for name, value in facts.items() if value != "-"}
+
+
+def _scores(scores: Sequence[Score]) -> str:
+    headings = "".join(f"<th>{name}" for name in ("step", *HEADINGS, "how"))
+    rows = ((str(score.step), *score_cells(score), conditions(score)) for score in scores)
+    cells = "".join("<tr>" + "".join(f"<td>{_escaped(cell)}" for cell in row) for row in rows)
+    return cells and f"<h2>Scores</h2><table><tr>{headings}{cells}</table>"
 
 
 def _listed(heading: str, lines: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 from podctl.remote.ranges import fold_workers
 from podctl.runs.snapshot import Snapshot, WorkerStatus
 from podctl.views.figures import format_loss, format_rate, format_seconds, format_step
+from podctl.views.scores import score_lines
 from trainer.spec.post_training import TASK_METRICS, example_warnings
 
 
@@ -60,7 +61,7 @@ def ending(snapshot: Snapshot) -> str:
     own = _listed(task_figures(snapshot, is_held_out=False))
     loss = f": loss {format_loss(snapshot.loss)}{own}{held_out}" if snapshot.loss or own else ""
     step = f" at step {snapshot.step}" if snapshot.step or snapshot.steps else ""
-    lines = [f"{snapshot.run} {snapshot.state}{step}{loss}.", snapshot.cause]
+    lines = [f"{snapshot.run} {snapshot.state}{step}{loss}.", snapshot.cause, *score_lines(snapshot.scores)]
     if snapshot.restarts:
         lines.append(
             f"It was restarted {'once' if snapshot.restarts == 1 else f'{snapshot.restarts} times'}."

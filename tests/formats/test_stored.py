@@ -31,7 +31,7 @@ from trainer.spec.claim import owner_of
 from trainer.spec.errors import UserError
 from trainer.spec.loader import stored_recipe
 
-V1, V2, V3, V4, V5, V6 = (Path(__file__).with_name(f"v{number}") for number in range(1, 7))
+V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).with_name(f"v{number}") for number in range(1, 8))
 
 
 def saved_input(checkpoint, sample):
@@ -47,7 +47,7 @@ def saved_input(checkpoint, sample):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6], ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7], ids=lambda sample: sample.name)
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]

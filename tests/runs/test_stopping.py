@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cli import Podctl, is_alive, wait_for, write
+from tests.support.cli import is_alive, on_a_small_disk, wait_for, write
 
 STUBBORN = """
 import os, signal, sys, time
@@ -100,18 +100,6 @@ def test_stop_cancels_a_launch_and_a_resume_that_are_still_setting_up(podctl, la
     before = podctl.status("job")
     stopped_meanwhile(["resume", "job"], 4)
     assert podctl.status("job") == before
-
-
-@contextlib.contextmanager
-def on_a_small_disk(folder):
-    """podctl, with its state and its local pods' homes on 8 MiB, in a mount namespace of their own."""
-    (folder / "state").mkdir(parents=True)
-    line = f"mount -t tmpfs -o size=8m small {folder}/state && echo mounted && read x"
-    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", line]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline(), "This test needs user namespaces."
-        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
-        yield Podctl(folder, {}, [*enter, f"--wd={folder}", sys.executable, "-m", "podctl"]), enter
 
 
 @pytest.mark.parametrize("command", [["stop", "job", "--force"], ["pod", "rm", "local", "--yes"]])

@@ -168,3 +168,15 @@ class Podctl:
             wait_for(lambda: not processes_under(self.folder), seconds=10)
         except AssertionError:
             raise AssertionError(self.command_lines()) from None
+
+
+@contextlib.contextmanager
+def on_a_small_disk(folder):
+    """podctl, with its state and its local pods' homes on 8 MiB, in a mount namespace of their own."""
+    (folder / "state").mkdir(parents=True)
+    line = f"mount -t tmpfs -o size=8m small {folder}/state && echo mounted && read x"
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", line]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline(), "This test needs user namespaces."
+        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield Podctl(folder, {}, [*enter, f"--wd={folder}", sys.executable, "-m", "podctl"]), enter

@@ -9,10 +9,13 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
+def has_own_code(name):
+    return os.path.exists(f"{name}/modeling_podctl.py")
+
+
 def load(name, kind=AutoModelForCausalLM):
-    has_own_code = os.path.exists(f"{name}/modeling_podctl.py")
     model, report = kind.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=has_own_code
+        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=has_own_code(name)
     )
     assert not any(report.values()), report
     return model.eval()
@@ -44,7 +47,7 @@ def greedy(name, ids, count):
 
 
 def encode(name, text, is_open=False):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=has_own_code(name))
     if isinstance(text, str):
         return tokenizer(text).input_ids
     return tokenizer.apply_chat_template(text, add_generation_prompt=is_open, return_dict=False)

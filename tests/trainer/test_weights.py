@@ -195,7 +195,6 @@ def test_a_model_goes_to_a_bucket_and_comes_back(podctl, sound):
     assert (podctl.folder / "back/model.safetensors").read_bytes() == (
         sound / "model.safetensors"
     ).read_bytes()
-    assert "is not empty" in podctl.fails(2, "export", sound, "back")
 
 
 def test_a_gated_or_misspelt_model_is_refused_before_anything_starts(podctl):

@@ -30,7 +30,9 @@ class ModelFiles:
         if self._root.startswith(HUB_SCHEME):
             return None
         path = f"{self._root}/{name}"
-        return describe_url(path).fingerprint if "://" in path else os.path.getmtime(self._storage.locate(path))
+        return (
+            describe_url(path).fingerprint if "://" in path else os.path.getmtime(self._storage.locate(path))
+        )
 
     def read(self, name: str, start: int, end: int) -> bytes:
         parts, fetch = [], self._fetcher(f"{self._root}/{name}")

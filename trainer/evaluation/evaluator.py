@@ -66,7 +66,10 @@ class Evaluator:
         """Process 0 calls `work`. The others compute their share of its batches, and return None."""
         self._weights = weights
         try:
-            return self._lead(work) if self._cluster.is_leader else self._follow()
+            if self._cluster.is_leader:
+                return self._lead(work)
+            self._follow()
+            return None
         finally:
             self._weights = {}
 
@@ -165,7 +168,10 @@ class Evaluator:
         rules, spare = Sampling(*rules), [Prompt([0], 0, [])] * (count - len(prompts))
         ids, seeds, stop_texts = zip(*prompts, *spare, strict=True)
         fields = np.stack([prompt_fields(each, width) for each in ids], axis=1)
-        rows = {"seed": np.int32(seeds), "padding": np.int32([width - len(each) for each in ids])}
+        rows = {
+            "seed": np.array(seeds, np.int32),
+            "padding": np.array([width - len(each) for each in ids], np.int32),
+        }
         is_open, written = np.arange(count) < len(prompts), [list[int]() for _ in prompts]
         results = self._sharding(), self._sharding(*cache_axes(self.model.sizes))
         arguments = self._placed(dict(zip(EXAMPLE_FIELDS, fields, strict=True))), self._placed(rows["seed"])
@@ -195,13 +201,17 @@ class Evaluator:
         key = program, static, tuple(leaf.shape for leaf in jax.tree.leaves(arguments[1:]))
         if key not in self.compiled:
             bound = functools.partial(program, self.model, *static)
-            self.compiled[key] = jax.jit(bound, out_shardings=shardings, **options).lower(*arguments).compile()
+            self.compiled[key] = (
+                jax.jit(bound, out_shardings=shardings, **options).lower(*arguments).compile()
+            )
             self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         return self.compiled[key](*arguments)
 
     def _placed(self, fields: Any) -> Any:
         rows = self._sharding("batch")
-        return jax.tree.map(lambda each: jax.make_array_from_callback(each.shape, rows, each.__getitem__), fields)
+        return jax.tree.map(
+            lambda each: jax.make_array_from_callback(each.shape, rows, each.__getitem__), fields
+        )
 
     def _sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.model.mesh, spec_of(*axes))

@@ -126,6 +126,8 @@ class PodctlLM(TemplateLM):
                 f"model's {self.max_length:,}.",
                 hint=f"{_LENGTH_HINT} Or lower the task's max_gen_toks.",
             )
-        drawing = (float(options.get("temperature", 1)), float(options.get("top_p", 1))) if samples else (0, 1)
+        drawing = (
+            (float(options.get("temperature", 1)), float(options.get("top_p", 1))) if samples else (0, 1)
+        )
         until = handle_stop_sequences(options["until"], self._tokenizer.marks[self.eot_token_id])
         return Sampling(most, *drawing), until

@@ -1,7 +1,7 @@
 """A recipe's `eval`: score the weights between two steps."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.sharding import Mesh
@@ -52,7 +52,7 @@ class PeriodicEval:
     ) -> None:
         recipe = pipeline.recipe
         assert recipe.eval is not None
-        self._tasks, self._report = tasks, report
+        self._tasks, self._cluster, self._report = tasks, cluster, report
         self._length = recipe.eval.length or recipe.model.max_length or recipe.data.sequence_length
         sizes, mesh = trained.sizes.for_inference(), _without_context_axis(trained.mesh)
         self._model = Template(sizes, trained.vocab_size, trained.parts, recipe.train.precision, mesh)
@@ -63,20 +63,21 @@ class PeriodicEval:
     def score(self, step: int, weights: Weights) -> Event | None:
         """A task's fault costs its scores, and never the run."""
 
-        def work() -> Event:
+        def work() -> dict[str, Any]:
             assert self._tasks is not None
-            return self._report.scores(step, self._tasks.score(self._evaluator, self._length, self._report.say))
+            return self._tasks.score(self._evaluator, self._length, self._report.say)
 
         self._report.phase("evaluating")
+        found = None
         try:
-            return self._evaluator.run(jax.device_put(weights, shardings_of(self._model.abstract)), work)
+            found = self._evaluator.run(jax.device_put(weights, shardings_of(self._model.abstract)), work)
         except Interrupted:
             self._report.warn(f"Step {step} was not scored, so that the run can save and stop in time.")
         except UserError as error:
             self._report.warn(f"Step {step} was not scored. {error.with_hint}")
-        finally:
-            self._report.phase("training")
-        return None
+        found = self._cluster.gather(found)[0]  # Every worker reports the same metrics.
+        self._report.phase("training")
+        return self._report.scores(step, found) if found else None
 
 
 def _without_context_axis(mesh: Mesh) -> Mesh:

@@ -100,7 +100,9 @@ def row_fields(rows: Sequence[Row], count: int, width: int, window: int | None) 
                 here, gap = slice(end, end + len(run)), (context_end, max(end, context_end))
                 positions = places[here] - start - (gap[1] - gap[0])
                 earliest = start + np.maximum(positions + 1 - (window or width), 0)
-                spans[number, here, 0] = np.where(earliest < context_end, earliest, earliest + gap[1] - gap[0])
+                spans[number, here, 0] = np.where(
+                    earliest < context_end, earliest, earliest + gap[1] - gap[0]
+                )
                 spans[number, here, 2:] = gap
                 own["inputs"][here], own["positions"][here], own["is_real"][here] = run, positions, 1
                 if continuation is not None:

@@ -35,7 +35,10 @@ class Perplexity:
     def measure(
         self, evaluator: Evaluator, most_rows: int | None, on_progress: Callable[[int, float], None]
     ) -> dict[str, Any]:
-        rows, count = itertools.islice(self._rows(), most_rows), evaluator.rows_at_once(most_rows, self._width)
+        rows, count = (
+            itertools.islice(self._rows(), most_rows),
+            evaluator.rows_at_once(most_rows, self._width),
+        )
         nats, tokens, size = 0.0, 0, 0
         while batch := list(itertools.islice(rows, count)):
             masks: list[np.ndarray] = []
@@ -65,7 +68,7 @@ class Perplexity:
             yield {name: field[0] for name, field in self._last.fields.items()}
 
     def _count_bytes(self, token: int, is_first: bool) -> int:
-        """Of the text that it stands for, in UTF-8. Some tokenizers put a space of their own before a text."""
+        """Of its text, in UTF-8. Some tokenizers put a space of their own before a text."""
         tokenizer = self._tokenizer
         if token in tokenizer.marks or token >= tokenizer.vocab_size:
             return 0

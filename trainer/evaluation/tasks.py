@@ -55,7 +55,9 @@ class Tasks:
         for task in self._loaded["tasks"].values():
             # A task that says 0 has no examples to show.
             own = task.get_config("num_fewshot")
-            task.set_config("num_fewshot", (own or 0) if wanted.num_fewshot is None or own == 0 else wanted.num_fewshot)
+            task.set_config(
+                "num_fewshot", (own or 0) if wanted.num_fewshot is None or own == 0 else wanted.num_fewshot
+            )
 
     def score(self, evaluator: Evaluator, max_length: int, note: Callable[[str], None]) -> dict[str, Any]:
         """The harness's `results`, its `n-shot` and `versions`, and our `settings`, all fit for JSON."""
@@ -76,7 +78,9 @@ class Tasks:
         settings = {"limit": wanted.limit, "chat": wanted.chat, "length": max_length}
         kept = {key: found[key] for key in ("results", "n-shot", "versions")}
         kept["settings"] = settings | {"dtype": evaluator.model.dtype.name}
-        plain = json.dumps(kept, default=lambda value: value.item() if isinstance(value, np.generic) else str(value))
+        plain = json.dumps(
+            kept, default=lambda value: value.item() if isinstance(value, np.generic) else str(value)
+        )
         return json.loads(plain, parse_constant=lambda _: None)
 
 
@@ -101,7 +105,7 @@ def _manager(wanted: Eval, storage: Storage) -> Any:
 
 
 def _matching(wanted: Eval, manager: Any) -> list[str]:
-    found = []
+    found: list[str] = []
     for name in wanted.tasks:
         if not (matches := [name] if name in manager.task_index else manager.match_tasks([name])):
             where = "--include-path (eval.include_path in a recipe)"
@@ -126,7 +130,7 @@ class _Factory(TaskFactory):
         file = "/" + str(entry.yaml_path).removeprefix(root).lstrip("/")
         is_users = self._include_path is not None and Path(file).is_relative_to(self._include_path)
         self._label = f"the task {entry.name}" + f" ({file})" * is_users
-        self._data = (entry.cfg or {}).get("dataset_path")
+        self._data = (entry.cfg or {}).get("dataset_path", "")
         for member in members((entry.cfg or {}) | (overrides or {})):  # before its functions are imported
             if reason := _reason_to_refuse(member):
                 raise RequestError(f"Cannot run {self._label}: {reason}.", hint=_NO_CODE_HINT)

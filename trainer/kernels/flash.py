@@ -75,7 +75,8 @@ def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *
     scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
     key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
     first, last, *gap = (
-        jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis) for index in range(spans.shape[keys_axis])
+        jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
+        for index in range(spans.shape[keys_axis])
     )
     visible = (first <= key) & (key <= last)
     return jnp.where(visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible, scores, -jnp.inf)

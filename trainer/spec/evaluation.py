@@ -22,12 +22,14 @@ class Eval(Section):
     chat: bool = False
     """Put each question through the chat template."""
     length: Annotated[Count, Field(ge=2)] | None = None
-    """The most tokens that the model reads at once. Null: `model.max_length`, or else `data.sequence_length`."""
+    """The most tokens that the model reads at once. Null: `model.max_length`, or `data.sequence_length`."""
 
     @field_validator("tasks", mode="before")
     @classmethod
     def _split_at_commas(cls, tasks: Any) -> Any:
-        return [name.strip() for name in tasks.split(",") if name.strip()] if isinstance(tasks, str) else tasks
+        return (
+            [name.strip() for name in tasks.split(",") if name.strip()] if isinstance(tasks, str) else tasks
+        )
 
 
 class Metric(NamedTuple):
@@ -48,7 +50,16 @@ def metrics_in(results: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
         for key, value in figures.items():
             metric, is_metric, kind = key.partition(",")
             if is_metric and not metric.endswith("_stderr"):
-                yield Metric(task, metric, kind, _number(value), _number(figures.get(f"{metric}_stderr,{kind}")))
+                yield Metric(
+                    task, metric, kind, _number(value), _number(figures.get(f"{metric}_stderr,{kind}"))
+                )
+
+
+def score_metrics(event: Mapping[str, Any]) -> dict[str, float]:
+    """Of a `scores` event, under their names in `podctl metrics`."""
+    return {
+        f"eval/{each.name}": each.value for each in metrics_in(event["results"]) if each.value is not None
+    }
 
 
 def _number(value: Any) -> float | None:

@@ -37,7 +37,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_key_value_heads": 4, "num_experts_per_tok": 8},
     "qwen2_moe": {"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True},
-    "cohere2_moe": {"head_dim": 128, "rms_norm_eps": None, "logit_scale": 0.0625, "tie_word_embeddings": True},
+    "cohere2_moe": {
+        "head_dim": 128,
+        "rms_norm_eps": None,
+        "logit_scale": 0.0625,
+        "tie_word_embeddings": True,
+    },
     "podctl": {},
 }
 # Options that change the arithmetic, with the only values that the decoder has.
@@ -181,7 +186,9 @@ def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> dict[str
     """In the first family whose config means this very model. The last, podctl's own, always does."""
     families = filter(None, [model.family, *get_args(Family)])
     # transformers has no Cohere2MoeForSequenceClassification.
-    configs = (_config(name, model, vocab_size) for name in families if not as_scorer or name != "cohere2_moe")
+    configs = (
+        _config(name, model, vocab_size) for name in families if not as_scorer or name != "cohere2_moe"
+    )
     config = next(config for config in configs if _describes(config, model))
     name = _CLASSES[config["model_type"]] + (_SCORER if as_scorer else "ForCausalLM")
     labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if as_scorer else {}
@@ -226,7 +233,9 @@ def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
     if family.startswith("qwen") or family == "podctl":
         config |= {"use_sliding_window": model.sliding_window is not None, "max_window_layers": 0}
     if family in ("qwen2_moe", "cohere2_moe"):
-        config["layer_types"] = ["sliding_attention" if model.sliding_window else "full_attention"] * model.layers
+        config["layer_types"] = [
+            "sliding_attention" if model.sliding_window else "full_attention"
+        ] * model.layers
     if family in (*_WITH_EXPERTS, "podctl"):
         count = "num_local_experts" if family == "mixtral" else "num_experts"
         config |= {count: model.experts, "num_experts_per_tok": model.experts_per_token}
@@ -246,7 +255,11 @@ def _own_keys(family: str, model: Model) -> dict[str, Any]:
             "shared_expert_intermediate_size": model.shared_experts * model.ffn_dim,
             "qkv_bias": model.qkv_bias,
         },
-        "cohere2_moe": {"mlp_layer_types": ["dense"] * model.layers, "logit_scale": 1.0, "pad_token_id": None},
+        "cohere2_moe": {
+            "mlp_layer_types": ["dense"] * model.layers,
+            "logit_scale": 1.0,
+            "pad_token_id": None,
+        },
         "podctl": {
             **gates,
             **model.model_dump(include={"parallel_block", "qkv_bias", "qk_norm"}),

@@ -13,7 +13,9 @@ MOST_EXPERTS_PER_TOKEN = 64
 
 Kernel = Literal["auto", "pallas", "reference"]
 Remat = Literal["none", "dots", "attention", "full"]
-Family = Literal["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "cohere2_moe", "podctl"]
+Family = Literal[
+    "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "cohere2_moe", "podctl"
+]
 
 
 class RopeScaling(Section):

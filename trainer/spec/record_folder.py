@@ -8,12 +8,13 @@ LEASE = f"{RECORD}/lease.json"
 CLAIM = f"{RECORD}/claim.json"
 STOP = f"{RECORD}/stop"
 SAVED_STEPS = f"{RECORD}/steps"
+SCORES = f"{RECORD}/scores"
 TENSORBOARD = "tensorboard"
 # Every name but the claim's that a run writes under RECORD and TENSORBOARD. Any other is the user's.
 OWN_NAME = re.compile(
     rf"""
     {RECORD} / (
-        (run|lease)\.json (\.lock)? | stop | steps/\d+\.jsonl | bundles/[0-9a-f]+\.zip
+        (run|lease)\.json (\.lock)? | stop | steps/\d+\.jsonl | bundles/[0-9a-f]+\.zip | scores/\d+-\d+\.json
         | attempt-\d+ / (final\.json | blueprint\.json | worker-\d+\.(state\.json | (log|events\.jsonl)\.\d+))
     )
     | {TENSORBOARD} / events\.out\.tfevents\.\d{{4}}\.\d{{6}}

@@ -21,7 +21,9 @@ Relocate = Callable[[str, bool], str]
 def task_configs(folder: str, on_file: Callable[[str], None] = lambda path: None) -> dict[str, Config]:
     """By their files, each with what it includes. Raises for one that the harness would pass over."""
     if not os.path.isdir(folder):
-        raise RequestError(f"There is no folder {folder}.", hint="Name the folder of your tasks' .yaml files.")
+        raise RequestError(
+            f"There is no folder {folder}.", hint="Name the folder of your tasks' .yaml files."
+        )
     paths = sorted(Path(folder).glob("**/*.yaml"))
     if len(paths) > MOST_TASK_FILES:
         raise RequestError(f"{folder} has more than the limit of {MOST_TASK_FILES:,} .yaml files.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainer.spec.evaluation import score_metrics
 from trainer.spec.events import Event, held_out_metrics, read_events
 from trainer.spec.record_folder import BLOCK_BYTES
 
@@ -48,6 +49,8 @@ def scalars(event: Event) -> dict[str, float]:
     """What a tracker plots of an event, under the names of `podctl metrics`."""
     if event["event"] == "held_out":
         return held_out_metrics(event)
+    if event["event"] == "scores":
+        return score_metrics(event)
     fields = event.items() if event["event"] == "step" else ()
     return {
         name: value

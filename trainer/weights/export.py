@@ -64,7 +64,8 @@ def export(
             folder.discard()
             raise
         folder.finish()
-    return {"architecture": config["architectures"][0], "dtype": dtype, "bytes": total, "kept_bytes": kept}
+    kind = {"architecture": config["architectures"][0], "has_own_code": "auto_map" in config}
+    return kind | {"dtype": dtype, "bytes": total, "kept_bytes": kept}
 
 
 class _Tensors:

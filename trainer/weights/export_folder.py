@@ -1,4 +1,4 @@
-"""The folder of an export, on a disk or in a bucket. An export that was cut off goes on from its whole shards."""
+"""The folder of an export, on a disk or in a bucket. One that was cut off goes on from its shards."""
 
 import contextlib
 import json

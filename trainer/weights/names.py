@@ -68,7 +68,9 @@ def counterparts(weights: Weights, sizes: Model, vocab_size: int) -> dict[Path, 
     """Of all but the adapters. `sizes.family` must be set."""
     leaves = sorted(flatten_dict(weights).items())
     return {
-        path: _counterpart(path, leaf.shape, sizes, vocab_size) for path, leaf in leaves if not is_adapter(path)
+        path: _counterpart(path, leaf.shape, sizes, vocab_size)
+        for path, leaf in leaves
+        if not is_adapter(path)
     }
 
 

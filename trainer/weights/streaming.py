@@ -49,7 +49,9 @@ def _of_published(opened: Opened) -> WeightStream:
             stored = tensors[name].rows(files, 0, theirs.shape[0])
             yield theirs.imported(stored.T if theirs.is_transposed else stored)
 
-    return WeightStream(read, [files.stamp(name) for name in sorted({each.file for each in tensors.values()})])
+    return WeightStream(
+        read, [files.stamp(name) for name in sorted({each.file for each in tensors.values()})]
+    )
 
 
 def _of_old_checkpoint(opened: Opened, saved: Saved) -> WeightStream:
@@ -87,7 +89,7 @@ class _Checkpoint:
     def _stored(self, path: Path) -> Iterator[np.ndarray]:
         """As many layers at once as a chunk has: one, from version 7. The last come only if all are sound."""
         try:
-            array = tensorstore.open(self._spec(path), read=True, context=self._context).result()
+            array: Any = tensorstore.open(self._spec(path), read=True, context=self._context).result()
             if array.shape != self._shapes.get(path, array.shape):
                 raise self._damaged(f"{_checksum_name(path)} has another shape")
             length, total = array.shape[0], 0

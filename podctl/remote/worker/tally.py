@@ -119,7 +119,7 @@ class Tally:
             self._training_seconds *= step / reached
         kept = [point for point in self._curve if point[0] < step]
         self._curve = kept + [[step, loss] for _, loss in self._curve[len(kept) :][:1] if step]
-        for kind in ("step", "held_out", "checkpoint", "data"):
+        for kind in ("step", "held_out", "scores", "checkpoint", "data"):
             if self.latest.get(kind, {}).get("step", 0) > step:
                 del self.latest[kind]
 

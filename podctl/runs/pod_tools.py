@@ -1,0 +1,167 @@
+"""Run `trainer/tools.py` on every worker of a pod at once, as one JAX program."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from podctl.pods.pod import Pod
+from podctl.remote.commands import run_on
+from podctl.remote.endings import STDERR, Ending
+from podctl.remote.fleet import Fleet
+from podctl.remote.worker.tpu_lock import SECONDS_TO_LET_GO
+from podctl.runs.bundle import build_bundle
+from podctl.runs.environment import (
+    TRAINER_PYTHONS,
+    choose_environment,
+    forwarded_variables,
+    slice_variables,
+    trainer_variables,
+)
+from podctl.runs.hardware import Hardware, choose_hardware, usual_platform
+from podctl.runs.progress import Progress
+from podctl.runs.staging import Staged, stage
+from podctl.runs.start import reserve
+from podctl.runs.tools import Message, ToolListener, request_input, run_tool, tool_line
+from podctl.runs.tpu_check import check_tpus
+from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.loader import ResolvedRecipe
+
+_MOST_LOG_BYTES, _LOG_LINES_SHOWN = 2000, 5
+
+Receive = Callable[[Message], None]
+
+
+def run_sharded(
+    request: Message,
+    resolved: ResolvedRecipe,
+    pod: Pod,
+    platform: str | None,
+    cpu_devices: int,
+    progress: Progress,
+    receive: Receive,
+) -> Message:
+    """`eval` or `generate`, with the model spread over the pod. Returns the first worker's summary."""
+    pod.wait_until_ready(lambda state: progress.waiting(f"{pod.name} in {pod.settings.zone}", state))
+    try:
+        with Fleet(pod.workers()) as fleet:
+            facts = fleet.call("describe", python_versions=TRAINER_PYTHONS).require_all()
+            fleet.call("set_variables", variables=forwarded_variables(pod)).require_all()
+            try:
+                bundle = build_bundle(resolved, fleet)
+            except RequestError as lack:
+                with Fleet(fleet.workers[:1]) as first:
+                    build_bundle(resolved, first)
+                progress.say(f"{lack.message} So worker 0 does this alone, on its CPU.")
+            else:
+                hardware = _hardware_to_spare(fleet, pod, facts, platform, cpu_devices, request, progress)
+                # By default the one that a launch has installed, or will reuse.
+                environment = choose_environment(
+                    platform or usual_platform(pod, facts), facts, with_eval=bool(resolved.recipe.eval)
+                )
+                staged = stage(fleet, bundle, environment, facts, progress)
+                return run_together(request, fleet, pod, hardware, staged, receive)[0]
+    finally:
+        pod.release()
+    return run_tool(request, resolved, pod, progress, receive)
+
+
+def _hardware_to_spare(
+    fleet: Fleet,
+    pod: Pod,
+    facts: Mapping[int, Any],
+    platform: str | None,
+    cpu_devices: int,
+    request: Message,
+    progress: Progress,
+) -> Hardware:
+    """The CPUs can be shared with a run, and an accelerator cannot."""
+    try:
+        hardware = choose_hardware(pod, facts, platform, cpu_devices)
+        if hardware.platform != "cpu":
+            take_devices(fleet, pod, hardware, f"podctl {request['tool']}", progress)
+    except WorkError as error:
+        if platform:
+            raise
+        progress.say(f"{error.message}\nSo the workers' CPUs do this, which is far slower.")
+        return choose_hardware(pod, facts, "cpu", cpu_devices)
+    return hardware
+
+
+def take_devices(fleet: Fleet, pod: Pod, hardware: Hardware, command: str, progress: Progress) -> None:
+    """Until the fleet closes."""
+    reserve(fleet, pod.name, command)
+    if hardware.platform == "tpu":
+        check_tpus(pod, fleet, progress, must_be_free=True)
+
+
+def run_together(
+    request: Message,
+    fleet: Fleet,
+    pod: Pod,
+    hardware: Hardware,
+    staged: Mapping[int, Staged],
+    receive: Receive,
+    timeout: float | None = None,
+) -> dict[int, Message]:
+    """Returns each worker's summary. `receive` gets the first one's other messages."""
+    lines, answers = _command_lines(fleet, pod, hardware, staged), _Answers(len(staged), receive)
+    request = request | {"platform": hardware.platform, "devices": hardware.devices}
+    try:
+        with request_input(request, forwarded_variables(pod)) as source:
+            run_on(fleet.workers, lines, answers, source, timeout)
+    finally:
+        if hardware.platform == "tpu":
+            fleet.call("clear_tpu_lock", seconds=SECONDS_TO_LET_GO)
+    return answers.found
+
+
+def _command_lines(
+    fleet: Fleet, pod: Pod, hardware: Hardware, staged: Mapping[int, Staged]
+) -> dict[int, str]:
+    endpoints = fleet.each(
+        lambda agent: agent.call("spare_endpoint", address=agent.worker.internal_address)
+    ).require_all()
+    (host, port), lines = endpoints[0], {}
+    for index, on in staged.items():
+        variables = {
+            **trainer_variables(hardware.platform, hardware.devices // len(staged), on.bundle_folder),
+            **slice_variables(pod, fleet.workers, index),
+            "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+            "PODCTL_ADDRESS": endpoints[index][0],
+            "PODCTL_PROCESS_ID": index,
+            "PODCTL_PROCESS_COUNT": len(staged),
+            "no_grpc_proxy": host,
+            "TPU_LOG_DIR": "disabled",
+        }
+        lines[index] = tool_line(on, variables)
+    return lines
+
+
+class _Answers:
+    """The first failure ends all workers, which would otherwise wait for the one that failed."""
+
+    def __init__(self, count: int, receive: Receive) -> None:
+        self.found: dict[int, Message] = {}
+        self._logs = [b""] * count  # The libraries say much, so that is shown only after a failure.
+        self._listeners = [ToolListener(None if index else receive) for index in range(count)]
+
+    def output(self, worker: int, stream: str, data: bytes) -> None:
+        if stream == STDERR:
+            self._logs[worker] = (self._logs[worker] + data)[-_MOST_LOG_BYTES:]
+            return
+        self._listeners[worker].output(worker, stream, data)
+        if "error" in self._listeners[worker].last:
+            self.ended(worker, Ending(None))
+
+    def ended(self, worker: int, ending: Ending) -> None:
+        try:
+            if ending.problem:
+                raise ending.problem
+            self.found[worker] = self._listeners[worker].summary(ending.exit_code)
+        except UserError as error:
+            log = self._logs[worker].decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            hint = error.hint or ("\n".join(["Its log ends:", *log]) if log else None)
+            if isinstance(error, RequestError):
+                raise RequestError(
+                    f"worker {worker}: " * (worker > 0) + error.message, hint=error.hint
+                ) from None
+            raise WorkError(f"worker {worker}: {error.message}", hint=hint) from None

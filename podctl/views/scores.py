@@ -1,0 +1,52 @@
+"""Benchmark scores, as a table and as lines."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from rich.table import Column, Table
+
+from podctl.runs.scores import Score
+from podctl.views.text import plain
+
+HEADINGS = ("task", "shots", "metric", "value", "stderr")
+
+
+def score_cells(score: Score) -> tuple[str, ...]:
+    shots = "-" if score.num_fewshot is None else str(score.num_fewshot)
+    return score.task, shots, _metric(score), _figure(score.value), _figure(score.stderr)
+
+
+def scores_table(scores: Iterable[Score]) -> Table:
+    columns = (
+        Column(name, justify="left" if name in ("task", "metric") else "right", overflow="fold")
+        for name in HEADINGS
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for score in scores:
+        table.add_row(*map(plain, score_cells(score)))
+    return table
+
+
+def conditions(score: Score) -> str:
+    """What makes it unlike another score of the same task."""
+    limit = f"first {score.limit:,} documents" if score.limit else None
+    return ", ".join(filter(None, [limit, "chat" if score.chat else None, score.dtype]))
+
+
+def score_lines(scores: Iterable[Score]) -> Iterator[str]:
+    """One for each task and step."""
+
+    def labels(score: Score) -> tuple[str, str]:
+        shots = f"{score.num_fewshot}-shot, " if score.num_fewshot else ""
+        return f"{score.task} at step {score.step}", shots + conditions(score)
+
+    for (subject, how), own in itertools.groupby(scores, labels):
+        yield f"{subject}: {', '.join(f'{_metric(score)} {_figure(score.value)}' for score in own)} ({how})"
+
+
+def _metric(score: Score) -> str:
+    return score.metric + f" ({score.filter})" * (score.filter != "none")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
