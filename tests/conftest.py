@@ -60,6 +60,12 @@ def compile_cache(cache):
     os.environ["PODCTL_COMPILE_CACHE"] = str(cache / "compiled")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def datasets_cache(cache):
+    """For the commands and the peer, which turn a task's data into Arrow files."""
+    os.environ["HF_DATASETS_CACHE"] = str(cache / "datasets")
+
+
 @pytest.fixture(scope="session")
 def podctl_in(index, cache):
     @contextlib.contextmanager

@@ -27,7 +27,7 @@ class Peer:
     def __init__(self, folder, program):
         self._folder, self._log = folder, folder / "log"
         command = [provisioned("peers/bin/python"), "-P", program]
-        variables = os.environ | {"HF_MODULES_CACHE": str(folder / "modules")}
+        variables = os.environ | {"HF_MODULES_CACHE": str(folder / "modules"), "TQDM_DISABLE": "1"}
         with self._log.open("w") as log:
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=variables

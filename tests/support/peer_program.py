@@ -57,6 +57,31 @@ def decode(name, ids):
     return AutoTokenizer.from_pretrained(name).decode(ids, skip_special_tokens=True)
 
 
+def harness(name, folder, tasks, length, fewshot, chat):
+    """The harness's own `hf` back end: its results, and each task's requests with their answers."""
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    found = simple_evaluate(
+        HFLM(name, dtype="float32", device="cpu", max_length=length),
+        tasks=tasks,
+        task_manager=TaskManager(include_path=folder, include_defaults=False),
+        num_fewshot=fewshot,
+        apply_chat_template=chat,
+        bootstrap_iters=1000,
+    )
+    answers = {
+        task: [
+            [asked, answer]
+            for one in samples
+            for asked, (answer,) in zip(one["arguments"], one["resps"], strict=True)
+        ]
+        for task, samples in found["samples"].items()
+    }
+    return json.loads(json.dumps([found["results"], answers], default=float))
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)

@@ -25,13 +25,14 @@ from trainer.weights.export_folder import MARKER
 
 SHARED, SCALED = {"experts": 4, "shared_experts": 2}, {"type": "llama3", "factor": 8}
 SCALED |= {"original_max_position_embeddings": 100}
+ROPE = {"rope_scaling": SCALED, "rope_theta": 500, "norm_epsilon": 0.01}
 ODD = SHARED | {"parallel_block": True, "qkv_bias": True, "qk_norm": True, "sliding_window": 5}
 ARCHITECTURES = {
     "palm": ("Cohere2Moe", {"parallel_block": True, "kv_heads": 1, "tied_embeddings": True}),
-    "palm, windowed": ("Cohere2Moe", {"parallel_block": True, "sliding_window": 5, "rope_scaling": SCALED}),
-    "shared experts": ("Qwen2Moe", SHARED | {"sliding_window": 5}),
+    "palm, windowed": ("Cohere2Moe", {"parallel_block": True, "sliding_window": 5, **ROPE}),
+    "shared experts": ("Qwen2Moe", SHARED | {"sliding_window": 5, **ROPE}),
     "one expert a token": ("Qwen2Moe", {"experts": 4, "experts_per_token": 1, "qkv_bias": True}),
-    "everything": ("Podctl", ODD | {"rope_scaling": SCALED, "head_dim": 12}),
+    "everything": ("Podctl", ODD | {"head_dim": 12, **ROPE}),
     "biases and norms": ("Podctl", {"qkv_bias": True, "qk_norm": True, "tied_embeddings": True}),
     "parallel experts": ("Podctl", {"parallel_block": True, "experts": 4, "normalize_gates": False}),
 }

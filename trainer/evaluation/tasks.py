@@ -52,7 +52,8 @@ class Tasks:
         manager._factory = factory
         with _harness_seeds(), factory.explaining():
             self._loaded = manager.load(_matching(wanted, manager))
-        for task in self._loaded["tasks"].values():
+        self.by_name: dict[str, Any] = self._loaded["tasks"]
+        for task in self.by_name.values():
             # A task that says 0 has no examples to show.
             own = task.get_config("num_fewshot")
             task.set_config(
@@ -62,7 +63,7 @@ class Tasks:
     def score(self, evaluator: Evaluator, max_length: int, note: Callable[[str], None]) -> dict[str, Any]:
         """The harness's `results`, its `n-shot` and `versions`, and our `settings`, all fit for JSON."""
         wanted, model = self._wanted, PodctlLM(evaluator, max_length)
-        for task in self._loaded["tasks"].values():
+        for task in self.by_name.values():
             task.set_fewshot_seed(_HARNESS_SEED)
         with _harness_seeds(), _explaining_faults():
             found = evaluate(

@@ -236,6 +236,8 @@ def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
         config["layer_types"] = [
             "sliding_attention" if model.sliding_window else "full_attention"
         ] * model.layers
+    if family == "cohere2_moe":  # which ignores `rope_scaling`
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": model.rope_theta, **(scaling or {})}
     if family in (*_WITH_EXPERTS, "podctl"):
         count = "num_local_experts" if family == "mixtral" else "num_experts"
         config |= {count: model.experts, "num_experts_per_tok": model.experts_per_token}
@@ -259,6 +261,9 @@ def _own_keys(family: str, model: Model) -> dict[str, Any]:
             "mlp_layer_types": ["dense"] * model.layers,
             "logit_scale": 1.0,
             "pad_token_id": None,
+            "sliding_window": model.sliding_window
+            or model.max_length
+            or 1,  # needed even if no layer has one
         },
         "podctl": {
             **gates,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3ForSequenceClassification, Qwen3Model
+from transformers import AutoModel, Qwen3Config, Qwen3ForCausalLM, Qwen3ForSequenceClassification, Qwen3Model
 
 
 class PodctlConfig(Qwen3Config):
@@ -93,7 +93,5 @@ class PodctlForSequenceClassification(Qwen3ForSequenceClassification):
     config_class = PodctlConfig
     _no_split_modules = ("PodctlLayer",)
 
-    def __init__(self, config: PodctlConfig) -> None:
-        super().__init__(config)
-        self.model = PodctlModel(config)
-        self.post_init()
+
+AutoModel.register(PodctlConfig, PodctlModel, exist_ok=True)  # which is how that class finds its body
