@@ -10,6 +10,8 @@ from tests.support.cli import ROOT
 PARTS = {
     "training": [],
     "generation": [],
+    "evaluation": [],
+    "export": [],
     "relaunch": [],
     "commands": [],
     "fanout": ["64", "256", "--only", "exec", "push"],

@@ -39,6 +39,19 @@ def generate(name: str, dtype: str, ids: list[int], count: int) -> tuple[float, 
     return time.perf_counter() - began, new.tolist()
 
 
+def score(name: str, folder: str, task: str, batch_size: int) -> float:
+    """Seconds for the harness's own back end, once the model and the task are loaded."""
+    from lm_eval import evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    model = HFLM(_published(name, "float32"), tokenizer=name, batch_size=batch_size)
+    tasks = TaskManager(include_path=folder, include_defaults=False).load([task])
+    began = time.perf_counter()
+    evaluate(model, tasks, bootstrap_iters=1000)
+    return time.perf_counter() - began
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     answers, sys.stdout = sys.stdout, sys.stderr

@@ -49,7 +49,7 @@ _SENT_TO_LOCAL_PODS = (
 
 # XLA's CPU back end allocates its buffers anew each step. By default glibc hands them back to the kernel,
 # and the page faults then take about a sixth of the step.
-_KEEP_FREED_MEMORY = {
+KEEP_FREED_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
@@ -138,5 +138,5 @@ def trainer_variables(platform: str, cpu_devices: int, search_path: str) -> dict
     variables["TQDM_DISABLE"] = "1"  # The harness would fill the log with bars.
     if platform == "cpu":
         variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
-        variables |= _KEEP_FREED_MEMORY
+        variables |= KEEP_FREED_MEMORY
     return variables

@@ -27,6 +27,7 @@ from podctl.remote.transfer import refusals_as
 from podctl.remote.worker import environment, installing, probe
 from podctl.runs.bundle import STAGED_ROOT, build_bundle, own_code_files
 from podctl.runs.environment import (
+    KEEP_FREED_MEMORY,
     TRAINER_PYTHONS,
     choose_environment,
     forwarded_variables,
@@ -125,6 +126,7 @@ def _run_here(request: Message, python: str, listener: ToolListener) -> int:
         # The trainer alone: beside it lie the packages of this Python, which may be another.
         Path(search_path, "trainer").symlink_to(shipped.TRAINER)
         pipe, variables = subprocess.PIPE, os.environ | _VARIABLES | {"PYTHONPATH": search_path}
+        variables |= KEEP_FREED_MEMORY if request["tool"] == "eval" else {}
         with subprocess.Popen(
             [python, *_ARGUMENTS], stdin=pipe, stdout=pipe, stderr=pipe, env=variables
         ) as child:

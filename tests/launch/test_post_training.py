@@ -52,6 +52,13 @@ def test_a_gated_model_is_tuned_with_each_worker_fetching_its_half_and_its_expor
     loss = np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[range(len(ids)), [*ids[1:], 258]])
     bits = loss * len(ids) / math.log(2) / len(TEXT)
     assert figures == pytest.approx(
-        {"perplexity": math.exp(loss), "loss": loss, "bits_per_byte": bits, "tokens": len(ids), "is_whole": True}, 1e-3
+        {
+            "perplexity": math.exp(loss),
+            "loss": loss,
+            "bits_per_byte": bits,
+            "tokens": len(ids),
+            "is_whole": True,
+        },
+        1e-3,
     )
     assert json.loads((tmp_path / "tuned/config.json").read_text())["model_type"] == "qwen3"

@@ -166,6 +166,8 @@ class _Factory(TaskFactory):
                 message = f"Cannot run {self._label}: it needs code that would be downloaded ({reason})."
                 raise RequestError(message, hint=_NO_CODE_HINT) from None
             if isinstance(error, OSError) or type(error).__module__.startswith(("httpx", "huggingface_hub")):
+                # `datasets` first says that the name is no local folder, and last gives its own advice.
+                reason = reason.rpartition(" either: ")[2].partition(". Please")[0]
                 raise WorkError(
                     f"Cannot reach the data of {self._label}, {self._data}: {reason}.",
                     hint="Check its name and the network. A gated data set needs HF_TOKEN. For data of your "

@@ -237,7 +237,11 @@ def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
             "sliding_attention" if model.sliding_window else "full_attention"
         ] * model.layers
     if family == "cohere2_moe":  # which ignores `rope_scaling`
-        config["rope_parameters"] = {"rope_type": "default", "rope_theta": model.rope_theta, **(scaling or {})}
+        config["rope_parameters"] = {
+            "rope_type": "default",
+            "rope_theta": model.rope_theta,
+            **(scaling or {}),
+        }
     if family in (*_WITH_EXPERTS, "podctl"):
         count = "num_local_experts" if family == "mixtral" else "num_experts"
         config |= {count: model.experts, "num_experts_per_tok": model.experts_per_token}
