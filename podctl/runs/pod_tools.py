@@ -11,6 +11,7 @@ from podctl.remote.worker.tpu_lock import SECONDS_TO_LET_GO
 from podctl.runs.bundle import build_bundle
 from podctl.runs.environment import (
     TRAINER_PYTHONS,
+    Environment,
     choose_environment,
     forwarded_variables,
     slice_variables,
@@ -53,10 +54,7 @@ def run_sharded(
                 progress.say(f"{lack.message} So worker 0 does this alone, on its CPU.")
             else:
                 hardware = _hardware_to_spare(fleet, pod, facts, platform, cpu_devices, request, progress)
-                # By default the one that a launch has installed, or will reuse.
-                environment = choose_environment(
-                    platform or usual_platform(pod, facts), facts, with_eval=bool(resolved.recipe.eval)
-                )
+                environment = _environment(fleet, pod, hardware, facts, bool(resolved.recipe.eval))
                 staged = stage(fleet, bundle, environment, facts, progress)
                 return run_together(request, fleet, pod, hardware, staged, receive)[0]
     finally:
@@ -84,6 +82,18 @@ def _hardware_to_spare(
         progress.say(f"{error.message}\nSo the workers' CPUs do this, which is far slower.")
         return choose_hardware(pod, facts, "cpu", cpu_devices)
     return hardware
+
+
+def _environment(
+    fleet: Fleet, pod: Pod, hardware: Hardware, facts: Mapping[int, Any], with_eval: bool
+) -> Environment:
+    """An accelerator's, if a run has installed it, does for the CPUs too."""
+    usual, own = (
+        choose_environment(platform, facts, with_eval=with_eval)
+        for platform in (usual_platform(pod, facts), hardware.platform)
+    )
+    is_there = all(fleet.call("find_environment", name=usual.name).require_all().values())
+    return usual if is_there and hardware.platform == "cpu" else own
 
 
 def take_devices(fleet: Fleet, pod: Pod, hardware: Hardware, command: str, progress: Progress) -> None:

@@ -162,3 +162,16 @@ def test_a_bare_initialize_works_on_a_host_list_in_any_order(podctl, hosts, tmp_
 
     assert "[0] process 1 of 2 = 1" in said
     assert "[1] process 0 of 2 = 0" in said
+
+
+@pytest.mark.slow
+def test_generate_uses_the_cpus_while_a_run_has_the_tpu(podctl, vm):
+    from tests.support.checkpoints import save_random_model
+
+    command = ["generate", save_random_model(podctl.folder / "model"), "a", "--max-tokens", 3, "--pod", "vm"]
+    podctl("launch", "--pod", "vm", "--name", "job", "--detach", "--", "sleep 600")
+
+    result = podctl.attempt(*command)
+
+    assert (result.code, "So the workers' CPUs do this" in result.stderr) == (0, True), result
+    assert "vm is busy: the run 'job'" in podctl.fails(1, *command, "--platform", "tpu")

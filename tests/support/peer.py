@@ -28,6 +28,7 @@ class Peer:
         self._folder, self._log = folder, folder / "log"
         command = [provisioned("peers/bin/python"), "-P", program]
         variables = os.environ | {"HF_MODULES_CACHE": str(folder / "modules"), "TQDM_DISABLE": "1"}
+        variables["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load to a server
         with self._log.open("w") as log:
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=variables

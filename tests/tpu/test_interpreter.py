@@ -11,6 +11,7 @@ from jax._src.dispatch import runtime_tokens
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from trainer.evaluation.packing import Group, row_fields
 from trainer.kernels import flash
 from trainer.kernels.attention import reference_attention, visible_spans
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
@@ -34,6 +35,13 @@ def attention():
     segments = np.stack([np.repeat([1, 2, 3, 0], [150, 40, 90, 20]), np.ones(300, int)])
     spans = visible_spans(jnp.asarray(segments), 200)
     return flash.flash_attention, reference_attention, [(2, 300, heads, 32) for heads in (2, 1, 1)], spans, 2
+
+
+def attention_with_gaps():
+    """A context and three continuations, the last of which sees nothing in a whole block that it visits."""
+    group = Group([1] * 70, [[1] * 100, [1] * 100, [1] * 30], [0, 1, 2])
+    spans = jnp.asarray(row_fields([[group]], 2, 300, window=90)["spans"])
+    return *attention()[:3], spans, 2
 
 
 def experts():
@@ -73,7 +81,7 @@ def faults_of(capfd):
     runtime_tokens.clear()  # or JAX raises a kernel's error again, in the next callback and at exit
 
 
-@pytest.mark.parametrize("case", [attention, experts])
+@pytest.mark.parametrize("case", [attention, attention_with_gaps, experts])
 def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case):
     assert faults_of(case) == set()
 

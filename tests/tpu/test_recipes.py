@@ -1,16 +1,28 @@
 """Every bundled recipe's real steps, at full size, lower for each TPU generation. Nothing is compiled."""
 
 import json
+from functools import partial
 from typing import get_args
 
+import jax
+import numpy as np
 import pytest
+from jax.sharding import NamedSharding, use_abstract_mesh
 
 from podctl.runs.hardware import sections_for
 from podctl.runs.vocabulary import ASSUMED_VOCABULARY
 from tests.support.cli import ROOT
 from tests.support.hub import Hub
 from tests.support.lowering import ATTENTION, GROUPED_MATMUL, abstract_mesh, kernel_faults, lowered_kernels
+from trainer.data.batch import EXAMPLE_FIELDS
+from trainer.evaluation import programs
+from trainer.evaluation.packing import row_fields
+from trainer.models.decoder import PLAIN
+from trainer.models.sampling import Sampling
+from trainer.models.template import Template
+from trainer.sharding import spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.layout import inference_mesh_shape
 from trainer.spec.loader import read_recipe
 from trainer.spec.origins import Finder
 from trainer.spec.recipe import Recipe
@@ -83,4 +95,32 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
 
     for traced, expected in steps:
         assert lowered_kernels(traced, mesh) == expected
+        assert kernel_faults(traced, mesh) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "precision"), [("v3", "bfloat16"), ("v3", "float32"), ("v5e", "float32")])
+@pytest.mark.parametrize("name", ["llama", "moe", "palm"])
+def test_eval_and_generate_lower_for_the_whole_pod(drafts, name, family, precision):
+    work = workload(drafts[name], family)
+    sizes, devices = work.recipe.model.for_inference(), work.accelerator.devices
+    mesh = abstract_mesh(family, **inference_mesh_shape(sizes, devices))
+    model, rules = Template(sizes, work.vocab_size, PLAIN, precision, mesh), Sampling(256, 0)
+
+    def rows(*shape, dtype="int32"):
+        return jax.ShapeDtypeStruct((devices, *shape), dtype, sharding=NamedSharding(mesh, spec_of("batch")))
+
+    packed = {name: rows(*field.shape[1:]) for name, field in row_fields([], 1, 2048, None).items()}
+    prompts, step = dict.fromkeys(EXAMPLE_FIELDS, rows(1040)), np.int32(1)
+    last = dict.fromkeys(("token", "padding", "seed"), rows()) | {"is_open": rows(dtype="bool")}
+    products = jax.default_matmul_precision("highest" if precision == "float32" else None)
+    with use_abstract_mesh(mesh), products:
+        score = jax.jit(partial(programs.score_rows, model)).trace(model.abstract, packed, step)
+        first = jax.jit(partial(programs.first_tokens, model, rules)).trace(model.abstract, prompts, rows())
+        cache = first.out_info[1]
+        later = jax.jit(partial(programs.next_tokens, model, rules)).trace(model.abstract, last, step, cache)
+
+    of_experts = {"grouped_matmul"} if sizes.experts else set()
+    for traced, own in ((score, {"attention_forward"}), (first, {"attention_forward"}), (later, set())):
+        assert lowered_kernels(traced, mesh) == own | of_experts
         assert kernel_faults(traced, mesh) == set()

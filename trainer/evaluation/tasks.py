@@ -44,6 +44,7 @@ class Tasks:
         """A relative path in a task is looked for in `working_folder` first, as the harness would."""
         self._wanted = wanted
         datasets.disable_progress_bars()
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a counter, even for local files
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         if wanted.chat:
             Chat(tokenizer).check_has_template()
