@@ -7,6 +7,7 @@ import typer.main
 from podctl.cli.main import app
 from podctl.planning.report import Plan
 from podctl.runs.benching import Bench, WorkerBench
+from podctl.runs.scores import Score
 from podctl.runs.snapshot import Snapshot, WorkerStatus
 from tests.support.cli import ROOT
 from tests.support.pages import commands_in
@@ -39,12 +40,14 @@ def test_every_option_and_status_field_is_documented():
             "programs.md",
             "planning.md",
             "weights.md",
+            "evaluation.md",
         )
     )
     names = {
         *options(typer.main.get_command(app)),
         *Snapshot.model_fields,
         *WorkerStatus.model_fields,
+        *Score.model_fields,
         *Plan.model_fields,
         *Bench.model_fields,
         *WorkerBench.model_fields,

@@ -143,12 +143,14 @@ def report(
 def runs(as_json: AsJson = False) -> None:
     """List the runs that were launched from this machine, or opened on it by their folders."""
     from podctl.cli import console
+    from podctl.runs.kept_scores import with_kept_scores
     from podctl.runs.preparation import first_preparations
     from podctl.runs.survey import survey
     from podctl.views.lists import runs_view
 
     recorded, problems = survey(seconds=_SECONDS_FOR_PODS)
-    found = [*((run.attempts[0].started, snapshot) for run, snapshot in recorded), *first_preparations()]
+    found = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
+    found += first_preparations()
     for problem in problems:
         console.note(problem.with_hint)
     if as_json:

@@ -32,6 +32,7 @@ from trainer.spec.user_code import code_files, split_function
 STAGED_ROOT = "staged"
 MAX_STAGED_BYTES = 256 << 20
 MAX_STAGED_FILES = 10_000
+_READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
 
@@ -78,12 +79,13 @@ def own_code_files(resolved: ResolvedRecipe) -> list[str]:
 
 
 def _task_files(resolved: ResolvedRecipe) -> list[str]:
-    """The user's benchmark tasks with their code, and the data that they name or lie beside, if small."""
+    """The user's benchmark tasks with their code and their data, as far as those are small."""
     if not (folder := resolved.recipe.eval and resolved.recipe.eval.include_path):
         return []
     files, beside = list[str](), match_files(glob.escape(folder))
-    configs, groups = task_configs(folder, files.append), [beside]
-    files += (path for path in beside if path.endswith(".py"))
+    configs, code = task_configs(folder, files.append), [path for path in beside if path.endswith(".py")]
+    # Not every file: the bundle goes to the run's bucket, and a .json may be a key.
+    groups = [code, [path for path in beside if code and path.endswith(_READ_BY_TASK_CODE)]]
 
     def note(task_file: str, path: str, is_local: bool) -> str:
         for base in data_folders(task_file, folder, os.getcwd()) if is_local else [os.getcwd()]:

@@ -82,7 +82,8 @@ def run_tool(
     else:
         if resolved:
             own_code_files(resolved)  # refuses what launch would
-        python = _python_here(platform or "cpu", bool(resolved and resolved.recipe.eval), progress)
+        with_eval = request["tool"] == "eval" and bool(resolved and resolved.recipe.eval)
+        python = _python_here(platform or "cpu", with_eval, progress)
         status = _run_here(request, python, listener)
     return listener.summary(status)
 

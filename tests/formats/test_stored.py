@@ -175,6 +175,19 @@ def test_a_version_4_run_record_opens_and_a_version_1_claim_holds(podctl):
     assert owner_of(RunFolder(str(V6 / "checkpoints/sample")).store) == "5a3f9c01"
 
 
+def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl):
+    shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
+    folder = shutil.copytree(V7 / "scores", podctl.home / "runs/sample/scores")
+    (folder / "1-1.json").write_text('{"version": 1, "step": 1, "found": {"results": {"a": 3}}}')
+
+    shown = podctl.attempt("status", "sample")
+
+    assert (
+        "choices at step 20: acc 0.3333, acc_norm 0.3333 (2-shot, first 3 documents, float32)" in shown.stdout
+    )
+    assert "1-1.json is damaged" in shown.stderr
+
+
 def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds(tmp_path, monkeypatch):
     request = Blueprint.load(V5 / "watching/blueprint.json").request("projects/p/locations/us-east5-b", {})
     (spec,) = request.tpu.node_spec

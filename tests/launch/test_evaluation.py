@@ -82,7 +82,7 @@ def test_smollm2_answers_each_request_on_two_workers_as_on_one_device(podctl):
     assert "Sharded over 2 x cpu in float32; mesh: data 1, fsdp 2" in on_pod.stderr, on_pod
     together = json.loads(on_pod.stdout)["results"]
     assert together["capitals"] == alone["capitals"]
-    assert "Oslo" in str(alone["capitals"])
+    assert "Lima" in str(alone["capitals"])
     for name in ("choices", "rolling"):
         found, expected = (np.concatenate(each[name]["answers,none"]) for each in (together, alone))
         np.testing.assert_allclose(found, expected, atol=1e-3)
@@ -99,23 +99,25 @@ def test_a_pod_generates_and_measures_perplexity_as_one_device_does_even_beside_
 
     assert podctl(*generate, *pod) == podctl(*generate) != "\n"
     assert podctl.json(*measure, *pod) == pytest.approx(podctl.json(*measure), rel=1e-4)
+    assert podctl.status("busy")["state"] == "running"
 
 
 @pytest.mark.long
 def test_a_task_that_fails_costs_no_training_and_a_stop_does_not_wait_for_one(podctl, recipe):
     folder = write_tasks(podctl.folder / "tasks")
     slow = f"""
-import pathlib, time
-calls = []
+import pathlib, signal, time
+calls, signals = [], []
 def text(doc):
     calls.append(doc)
     if len(calls) == 3:
         raise KeyError("typo")
     if len(calls) == 4:
+        trainers = signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, lambda *facts: signals.append(trainers(*facts)))
         pathlib.Path("{folder}/scoring").touch()
-        while not pathlib.Path("{folder}/stopped").exists():
+        while not signals:
             time.sleep(0.1)
-        time.sleep(3)
     return doc["story"]
 """
     task = task_yaml("choices", "choices", "choices.jsonl").replace('"{{story}}"', "!function own.text")
@@ -125,12 +127,9 @@ def text(doc):
         2, *launch[:4], *launch[6:], "--set", "eval.tasks=choises"
     )
 
-    podctl(*launch, "--set", "eval={tasks: [choices], every: 2}", "--detach")
+    podctl(*launch, "--set", "eval={tasks: [choices], every: 2, length: 256}", "--detach")
     wait_for((folder / "scoring").exists)
-    stopping = podctl.spawn("stop", "job")
-    wait_for(lambda: list(podctl.home.glob("runs/job/stop-*")))
-    (folder / "stopped").touch()
-    stopping.communicate()
+    podctl("stop", "job")
 
     status = podctl.status("job")
     assert (status["state"], status["checkpoint_step"], status["scores"]) == ("stopped", 5, [])

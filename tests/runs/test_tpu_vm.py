@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -165,13 +166,19 @@ def test_a_bare_initialize_works_on_a_host_list_in_any_order(podctl, hosts, tmp_
 
 
 @pytest.mark.slow
-def test_generate_uses_the_cpus_while_a_run_has_the_tpu(podctl, vm):
+def test_generate_uses_the_cpus_while_a_run_has_the_tpu(podctl, hosts, tmp_path):
     from tests.support.checkpoints import save_random_model
 
-    command = ["generate", save_random_model(podctl.folder / "model"), "a", "--max-tokens", 3, "--pod", "vm"]
-    podctl("launch", "--pod", "vm", "--name", "job", "--detach", "--", "sleep 600")
+    root = write(tmp_path / "root", {**ONE_V5E_CHIP, "tmp/.keep": "", "dev/vfio/0": ""})
+    server = hosts.server(
+        Path(sys.executable).resolve(), PODCTL_SYSTEM_ROOT=root, PODCTL_CACHE=podctl.home / "cache"
+    )
+    server.add_system_programs()
+    hosts.add_pod("lab", [server])
+    command = ["generate", save_random_model(podctl.folder / "model"), "a", "--max-tokens", 3, "--pod", "lab"]
+    podctl("launch", "--pod", "lab", "--name", "job", "--detach", "--", "sleep 600")
 
     result = podctl.attempt(*command)
 
     assert (result.code, "So the workers' CPUs do this" in result.stderr) == (0, True), result
-    assert "vm is busy: the run 'job'" in podctl.fails(1, *command, "--platform", "tpu")
+    assert "lab is busy: the run 'job'" in podctl.fails(1, *command, "--platform", "tpu")

@@ -40,8 +40,8 @@ def attention():
 def attention_with_gaps():
     """A context and three continuations, the last of which sees nothing in a whole block that it visits."""
     group = Group([1] * 70, [[1] * 100, [1] * 100, [1] * 30], [0, 1, 2])
-    spans = jnp.asarray(row_fields([[group]], 2, 300, window=90)["spans"])
-    return *attention()[:3], spans, 2
+    spans = jnp.asarray(row_fields([[group]], 1, 300, window=90)["spans"])
+    return flash.flash_attention, reference_attention, [(1, 300, 1, 32)] * 3, spans, 1
 
 
 def experts():

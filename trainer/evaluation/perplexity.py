@@ -43,7 +43,8 @@ class Perplexity:
         while batch := list(itertools.islice(rows, count)):
             masks: list[np.ndarray] = []
             packed = [_segments(fields, masks) for fields in batch]
-            count = min(count, evaluator.rows_at_once(len(batch), self._width)) if not tokens else count
+            if not tokens:  # A source that ends within its first batch needs no more rows than it has.
+                count = evaluator.rows_at_once(len(batch), self._width)
             for number, scored in evaluator.score_rows(packed, count, self._width).items():
                 nats -= scored.log_probabilities[masks[number]].sum(dtype=np.float64)
             for (before,), (targets,), (number,) in itertools.chain(*packed):

@@ -128,8 +128,7 @@ class _Factory(TaskFactory):
         self._label, self._data = "the tasks", ""
 
     def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-        root = os.path.realpath(self._storage.staged_root or "/")
-        file = "/" + str(entry.yaml_path).removeprefix(root).lstrip("/")
+        file = str(entry.yaml_path).removeprefix(self._storage.staged_root or "")
         is_users = self._include_path is not None and Path(file).is_relative_to(self._include_path)
         self._label = f"the task {entry.name}" + f" ({file})" * is_users
         self._data = (entry.cfg or {}).get("dataset_path", "")
