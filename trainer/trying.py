@@ -69,7 +69,7 @@ def evaluate(
         found = source.measure(evaluator, most_rows, count_tokens) if source else {}
         if tasks and recipe.eval:
             length = recipe.eval.length or recipe.model.max_length or _USUAL_MAX_LENGTH
-            found |= tasks.score(evaluator, length, lambda line: send({"note": line}))
+            found |= tasks.score(evaluator, length, lambda line: send({"note": f"warning: {line}"}))
         return found
 
     evaluator = Evaluator(opened.model, opened.tokenizer, opened.cluster, count)

@@ -30,15 +30,19 @@ def load(tmp_path, monkeypatch):
     return load
 
 
+FETCHING = {"fetch.py": "import evaluate\nevaluate.load('nobody/metric')"}
 REFUSED = {
     "marked unsafe_code": SOUND + "unsafe_code: true\nprocess_docs: !function never_imported.run\n",
     "asks for trust_remote_code": SOUND.replace("{data_files", "{trust_remote_code: true, data_files"),
     "metric 'acc_nrom' .did you mean 'acc_norm'": SOUND.replace("acc_norm", "acc_nrom"),
     "metric 'acc' is not the harness's own": SOUND.replace("acc,", "acc, hf_evaluate: true,"),
     "code that would be downloaded": SOUND.replace("dataset_path: json", "dataset_path: ./script.py"),
+    "needs code that would be downloaded .FileNotFoundError": SOUND + "process_docs: !function fetch.run\n",
     "there is no lost.jsonl in .*tasks": SOUND.replace("choices.jsonl", "lost.jsonl"),
     r"own.yaml\): UndefinedError: 'stroy'": SOUND.replace("story", "stroy"),
-    "Cannot load the task own": SOUND.replace("choices.jsonl", "script.py"),
+    "Cannot read script.py, the data of the task own": SOUND.replace("choices.jsonl", "script.py"),
+    "empty.jsonl, .* it has no records": SOUND.replace("choices.jsonl", "empty.jsonl"),
+    "own.yaml: dataset_path is missing": SOUND.replace("dataset_path: json", ""),
     r"own.yaml:\d+: invalid YAML": SOUND + "  - [\n",
     "own.yaml:1: include: there is no file": "include: _base\n" + SOUND,
     "own.yaml:1: include: own.yaml comes twice": "include: own.yaml\n" + SOUND,
@@ -49,7 +53,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_a_task_that_is_broken_or_would_run_downloaded_code_is_refused(load, message):
     with pytest.raises(UserError, match=message) as refusal:
-        load({"own.yaml": REFUSED[message], "script.py": "raise SystemExit"})
+        load({"own.yaml": REFUSED[message], "script.py": "raise SystemExit", "empty.jsonl": ""} | FETCHING)
     assert refusal.value.exit_status == 2
 
 
@@ -84,6 +88,13 @@ def test_a_task_scores_the_same_each_time_with_the_same_examples(load, score):
     first = asked()
     assert asked() == first
     assert (first[0]["n-shot"], first[0]["results"]["own"]["sample_len"]) == ({"own": 2}, 3)
+
+
+@pytest.mark.slow
+def test_an_answer_that_is_none_of_the_choices_is_not_counted_wrong_in_silence(load, score, capsys):
+    records = [story | {"right": "2"} for story in stories(3)]
+    score(load({"own.yaml": SOUND, "choices.jsonl": as_lines(records)}), 256)
+    assert "The harness says 3 times: Label index was not in within range" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ class PeriodicEval:
 
         def work() -> dict[str, Any]:
             assert self._tasks is not None
-            return self._tasks.score(self._evaluator, self._length, self._report.say)
+            return self._tasks.score(self._evaluator, self._length, self._report.warn)
 
         self._report.phase("evaluating")
         found = None
