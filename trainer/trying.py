@@ -27,12 +27,12 @@ def generate(
         ids = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else chat.prompt(prompt)
     except BadRecord as bad:
         raise RequestError(f"Cannot use this prompt: {bad.problem}.") from None
-    stop_ids, evaluator = chat.stop_ids(), Evaluator(model, tokenizer, opened.cluster)
+    stop_ids = chat.stop_ids()
     new: list[int] | None
     if model.mesh.size == 1:
         new = list(Writer(model, opened.load()).write(ids, stop_ids, seed, rules))
     else:
-        prompts = [Prompt(ids, seed, [])]
+        evaluator, prompts = Evaluator(model, tokenizer, opened.cluster), [Prompt(ids, seed, [])]
         new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
     if new is None:
         return {}

@@ -78,8 +78,9 @@ def evaluate(
     from podctl.runs.origins import find_model
     from podctl.runs.sources import resolve_source
     from podctl.views.data import tally_warnings
+    from trainer.spec.evaluation import task_names
 
-    names = [name.strip() for text in tasks or () for name in text.split(",") if name.strip()]
+    names = task_names(",".join(tasks or ()))
     if source is None and not names:
         raise RequestError(
             "There is nothing to score the model on.", hint="Give --tasks hellaswag, or a SOURCE."

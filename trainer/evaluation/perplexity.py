@@ -31,6 +31,7 @@ class Perplexity:
         self._next = self._last = next(self._batches)
         check_kept(pipeline, lane_totals([self._next.tallies]))
         self._bytes_of = functools.cache(self._count_bytes)
+        self._earlier_text = tokenizer.encode(["a"])[0].tolist()
 
     def measure(
         self, evaluator: Evaluator, most_rows: int | None, on_progress: Callable[[int, float], None]
@@ -73,7 +74,7 @@ class Perplexity:
         tokenizer = self._tokenizer
         if token in tokenizer.marks or token >= tokenizer.vocab_size:
             return 0
-        before = [] if is_first else tokenizer.encode(["a"])[0].tolist()
+        before = [] if is_first else self._earlier_text
         text = tokenizer.decode([*before, token]).removeprefix(tokenizer.decode(before))
         if "\ufffd" not in text:
             return len(text.encode())

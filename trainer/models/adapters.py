@@ -37,7 +37,7 @@ def merged(weights: Weights, lora: Lora | None) -> Weights:
     for *parents, name in list(plain):
         if lora and (*parents, name + ADAPTER, "a") in flat:
             a, b = (flat[(*parents, name + ADAPTER, factor)] for factor in "ab")
-            plain[(*parents, name)] += lora.alpha / lora.rank * jnp.matmul(a, b, precision="highest")
+            plain[(*parents, name)] += lora.scale * jnp.matmul(a, b, precision="highest")
     return unflatten_dict(plain)
 
 

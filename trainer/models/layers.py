@@ -76,7 +76,7 @@ class Adapter(nnx.Module):
 
     def __init__(self, matrix: Any, lora: Lora, rngs: nnx.Rngs) -> None:
         (inputs, outputs), (input_axis, output_axis) = matrix.shape, matrix.axes
-        self.factor = lora.alpha / lora.rank
+        self.factor = lora.scale
         self.a = weight(rngs, (inputs, lora.rank), (input_axis, None), inputs**-0.5)
         self.b = nnx.Param(jnp.zeros((lora.rank, outputs)), axes=(None, output_axis))
 

@@ -27,9 +27,11 @@ class Eval(Section):
     @field_validator("tasks", mode="before")
     @classmethod
     def _split_at_commas(cls, tasks: Any) -> Any:
-        return (
-            [name.strip() for name in tasks.split(",") if name.strip()] if isinstance(tasks, str) else tasks
-        )
+        return task_names(tasks) if isinstance(tasks, str) else tasks
+
+
+def task_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 class Metric(NamedTuple):

@@ -38,6 +38,10 @@ class Lora(Section):
     ]
     """The matrices that get one. Routed experts never do."""
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
 
 class Dpo(Section):
     beta: Positive = 0.1

@@ -83,7 +83,7 @@ class _Checkpoint:
             return
         factors = (self._stored((*adapter, name)) for name in "ab")
         for matrix, a, b in zip(self._stored(path), *factors, strict=True):
-            matrix += self._lora.alpha / self._lora.rank * (a @ b)
+            matrix += self._lora.scale * (a @ b)
             yield matrix
 
     def _stored(self, path: Path) -> Iterator[np.ndarray]:
