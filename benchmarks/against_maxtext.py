@@ -41,7 +41,7 @@ def own_figures(remat: str) -> dict[str, int]:
     from benchmarks.step_figures import figures_of
     from tests.support.corpus import make_recipe
     from trainer.sharding import build_mesh
-    from trainer.step import Program
+    from trainer.training.step import StepFunctions
 
     recipe = make_recipe(
         model=SIZES | {"remat": remat, "attention": "reference"},
@@ -49,7 +49,7 @@ def own_figures(remat: str) -> dict[str, int]:
         train={"batch_size": DEVICES, "precision": "bfloat16"},
     )
     mesh = build_mesh({"fsdp": DEVICES}, jax.devices())
-    traced = Program(recipe, VOCABULARY, mesh).trace_train_step()
+    traced = StepFunctions(recipe, VOCABULARY, mesh).trace_train_step()
     with jax.set_mesh(mesh):
         return figures_of(traced, DEVICES)
 

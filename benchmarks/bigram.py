@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.batch import HostBatch
-from trainer.data.catalog import build_catalog
-from trainer.data.pipeline import Pipeline
-from trainer.data.python_docs import python_docs
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import BYTES
-from trainer.spec.loader import read_recipe
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.python_docs import python_docs
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import HostBatch
+from trainer.data.tokenization.tokenizer import BYTES
+from trainer.spec.recipe.loader import read_recipe
+from trainer.tasks.registry import pipeline_for
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "llama.yml"
 
@@ -28,7 +28,10 @@ def bigram_held_out_loss() -> float:
     """In nats for each token, with whichever smoothing suits the held-out text best."""
     recipe = read_recipe(RECIPE).resolve(["cpu"]).recipe
     storage = Storage(python_docs=python_docs().encode())
-    pipeline, lanes = Pipeline(recipe, build_catalog(recipe, storage), BYTES, storage), range(recipe.lanes)
+    pipeline, lanes = (
+        pipeline_for(recipe.stream, build_catalog(recipe.stream, storage), BYTES, storage),
+        range(recipe.lanes),
+    )
     trained = _count_pairs(list(itertools.islice(pipeline.training_batches(lanes), recipe.train.steps)))
     held_out = _count_pairs(pipeline.held_out_batches(lanes))
     smoothed = (trained + extra for extra in (0.001, 0.01, 0.1, 1))

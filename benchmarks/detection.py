@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 import psutil
 
 from benchmarks.bench import bench
-from podctl.runs.snapshot import Snapshot
-from podctl.runs.watcher import Watcher
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.supervisor import Supervisor
 from tests.support.cli import Podctl, wait_for
 from tests.support.corpus import write_small_recipe
 
@@ -62,10 +62,10 @@ def at_half_speed(trainer: psutil.Process) -> Iterator[None]:
         thread.join()
 
 
-def first(watcher: Watcher, condition: Callable[[Snapshot], object], seconds: float) -> Snapshot:
+def first(supervisor: Supervisor, condition: Callable[[Snapshot], object], seconds: float) -> Snapshot:
     """Or the last, if time runs out."""
     deadline = time.monotonic() + seconds
-    while not condition(snapshot := watcher.snapshot()) and time.monotonic() < deadline:
+    while not condition(snapshot := supervisor.update()) and time.monotonic() < deadline:
         time.sleep(0.2)
     return snapshot
 
@@ -86,19 +86,19 @@ def trials(podctl: Podctl, fault: Callable) -> bool:
         has_saved = not is_fatal or (now.checkpoint_step or 0) > saved
         return now.state == "running" and has_saved and not blamed(now)
 
-    with podctl.watcher(name) as watcher:
+    with podctl.supervisor(name) as supervisor:
         for _ in range(TRIALS):
-            calm = first(watcher, is_calm, 300)
+            calm = first(supervisor, is_calm, 300)
             time.sleep(chance.uniform(0, 2))
             victim, began = chance.randrange(WORKERS), time.monotonic()
             with fault(psutil.Process(calm.workers[victim].pid)):
-                now = first(watcher, blamed, SECONDS_TO_NOTICE)
+                now = first(supervisor, blamed, SECONDS_TO_NOTICE)
                 if blamed(now) == (victim,):
                     times.append(time.monotonic() - began)
                 else:
                     print(f"missed {victim}:", now.model_dump_json(exclude={"loss_curve"}), flush=True)
             if is_fatal:
-                after = first(watcher, lambda now, old=calm.restarts: now.restarts > old, 60)
+                after = first(supervisor, lambda now, old=calm.restarts: now.restarts > old, 60)
                 assert after.restart_causes[-1].worker == victim, after.restart_causes[-1]
                 saved = after.checkpoint_step
             else:
@@ -119,9 +119,9 @@ def healthy(podctl: Podctl) -> bool:
     alarms = 0
     for seed in range(TRIALS):
         launch(podctl, name := f"healthy-{seed}", seed)
-        with podctl.watcher(name) as watcher:
-            now = first(watcher, lambda now: is_alarm(now) or can_tell(now), 300)
-            now = now if is_alarm(now) else first(watcher, is_alarm, SECONDS_OF_HEALTH)
+        with podctl.supervisor(name) as supervisor:
+            now = first(supervisor, lambda now: is_alarm(now) or can_tell(now), 300)
+            now = now if is_alarm(now) else first(supervisor, is_alarm, SECONDS_OF_HEALTH)
         if is_alarm(now) or not can_tell(now):
             alarms += 1
             print(now.model_dump_json(exclude={"loss_curve"}), flush=True)

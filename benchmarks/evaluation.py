@@ -10,9 +10,9 @@ from benchmarks.table import in_turns, record, seconds_for
 from tests.support.cli import ROOT, write
 from tests.support.peer import SMOL, opened, started_peer
 from tests.support.tasks import as_lines, stories, task_yaml
-from trainer.data.storage import Storage
+from trainer.data.sources.storage import Storage
 from trainer.evaluation.evaluator import Evaluator
-from trainer.spec.evaluation import Eval
+from trainer.spec.recipe.evaluation import Eval
 
 DOCUMENTS, BATCH_SIZES, ROUNDS = 64, (1, 4, 16, 64), 3
 # About 50 tokens of context and 25 in each ending, as in HellaSwag. And one letter after 100, as in MMLU.

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.table import record
-from podctl.runs.environment import KEEP_FREED_MEMORY
+from podctl.staging.environment import KEEP_FREED_MEMORY
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.checkpoints import save_random_model
 

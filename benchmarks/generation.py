@@ -5,16 +5,16 @@ import time
 from benchmarks.table import in_turns, record
 from tests.support.cli import ROOT
 from tests.support.peer import SMOL, opened, started_peer
-from trainer.data.chat import Chat
+from trainer.data.tokenization.chat import Chat
+from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
-from trainer.models.writer import Writer
 
 TOKENS = 64
 PROMPT = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 
 if __name__ == "__main__":
     model, texts = opened(SMOL), set()
-    writer, chat = Writer(model.model, model.load()), Chat(model.tokenizer)
+    writer, chat = Generator(model.model, model.load()), Chat(model.tokenizer)
     ids = chat.prompt(PROMPT)
 
     def ours() -> float:

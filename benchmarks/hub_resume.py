@@ -22,30 +22,30 @@ import pyarrow
 from benchmarks.input import python_definitions
 from benchmarks.table import in_turns, record
 from tests.support.hub import NAME, Hub
+from trainer.tasks.registry import pipeline_for
 
-FILES, LANES, HOSTS, ROUNDS = 30, 64, 4, 5
+FILES, TILE_WIDTH, HOSTS, ROUNDS = 30, 64, 4, 5
 COPIES = 8  # of the texts in each file, which then holds about 530 MiB
 SOURCE = {"hf": NAME, "config": "en"}
 
 
 def make_pipeline(catalog: Any = None) -> Any:
     from tests.support.corpus import make_recipe
-    from trainer.data.catalog import build_catalog
-    from trainer.data.pipeline import Pipeline
-    from trainer.data.storage import Storage
-    from trainer.data.tokenizer import BYTES
+    from trainer.data.sources.catalog import build_catalog
+    from trainer.data.sources.storage import Storage
+    from trainer.data.tokenization.tokenizer import BYTES
 
-    data = {"lanes": LANES, "sequence_length": 2048, "shuffle": False}
-    recipe = make_recipe([SOURCE], data=data, train={"batch_size": LANES})
-    return Pipeline(recipe, catalog or build_catalog(recipe, Storage()), BYTES, Storage())
+    data = {"lanes": TILE_WIDTH, "sequence_length": 2048, "shuffle": False}
+    recipe = make_recipe([SOURCE], data=data, train={"batch_size": TILE_WIDTH})
+    return pipeline_for(recipe.stream, catalog or build_catalog(recipe.stream, Storage()), BYTES, Storage())
 
 
 def list_pieces() -> dict[str, Any]:
     """The catalog, and for each lane its largest piece: the index, and the file."""
-    from trainer.data.shares import deal
+    from trainer.data.stream.shares import deal
 
     pipeline = make_pipeline()
-    shares = deal(pipeline.files_of("data.sources.0"), LANES)
+    shares = deal(pipeline.files_of("data.sources.0"), TILE_WIDTH)
     largest = [max(enumerate(share), key=lambda each: each[1].size) for share in shares]
     return {"catalog": pipeline.catalog, "places": [(index, piece.file.path) for index, piece in largest]}
 
@@ -104,7 +104,7 @@ def main() -> None:
         names = [f"en/train-{number:02}.jsonl.zst" for number in range(FILES)]
         hub.commit(dict.fromkeys([*names, "en/validation-0.jsonl.zst"], content))
         listed, calls_per_file = in_a_process(hub, list_pieces), []
-        hosts = [range(host * LANES // HOSTS, (host + 1) * LANES // HOSTS) for host in range(HOSTS)]
+        hosts = [range(host * TILE_WIDTH // HOSTS, (host + 1) * TILE_WIDTH // HOSTS) for host in range(HOSTS)]
 
         def ours(lanes: range) -> float:
             hub.resolver_calls.clear()

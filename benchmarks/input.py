@@ -25,9 +25,10 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.table import record
+from trainer.tasks.registry import pipeline_for
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
-DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
+DOCUMENTS, FILES, HOSTS, TILE_WIDTH, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 5
 
@@ -67,13 +68,14 @@ def write_corpus(folder: Path, texts: list[str], suffix: str, copies: int = 1) -
     return folder
 
 
-def ours(source: dict[str, Any], hosts: list[int], lanes: int = LANES, workers: int = 0) -> dict[str, float]:
-    from trainer.data.catalog import build_catalog
-    from trainer.data.pipeline import Pipeline
-    from trainer.data.prefetch import Prefetcher
-    from trainer.data.storage import Storage
-    from trainer.data.tokenizer import load_tokenizer
-    from trainer.spec.loader import stored_recipe
+def ours(
+    source: dict[str, Any], hosts: list[int], lanes: int = TILE_WIDTH, workers: int = 0
+) -> dict[str, float]:
+    from trainer.data.sources.catalog import build_catalog
+    from trainer.data.sources.storage import Storage
+    from trainer.data.stream.prefetch import Prefetcher
+    from trainer.data.tokenization.tokenizer import load_tokenizer
+    from trainer.spec.recipe.loader import stored_recipe
 
     data = {"sources": [source], "sequence_length": LENGTH, "lanes": lanes, "epochs": 1}
     settings = {"model": {"preset": "llama-tiny"}, "tokenizer": TOKENIZER, "data": data}
@@ -81,7 +83,7 @@ def ours(source: dict[str, Any], hosts: list[int], lanes: int = LANES, workers: 
     # The loopback Hub serves no tokenizer.
     tokenizer = load_tokenizer("bytes" if "hf" in source else TOKENIZER, Storage())
     start, tokens, rows = time.perf_counter(), 0, 0
-    pipeline = Pipeline(recipe, build_catalog(recipe, Storage()), tokenizer, Storage())
+    pipeline = pipeline_for(recipe.stream, build_catalog(recipe.stream, Storage()), tokenizer, Storage())
     for host in hosts:
         batches = Prefetcher(pipeline, np.array_split(range(lanes), HOSTS)[host].tolist(), None, workers)
         while not (batch := next(batches)).is_empty:
@@ -97,8 +99,8 @@ def usual(folder: str, packer: str, bins: int) -> dict[str, float]:
     import grain
     from datasets.distributed import split_dataset_by_node
 
-    from trainer.data.storage import Storage
-    from trainer.data.tokenizer import load_tokenizer
+    from trainer.data.sources.storage import Storage
+    from trainer.data.tokenization.tokenizer import load_tokenizer
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.disable_progress_bars()
@@ -153,8 +155,8 @@ def usual(folder: str, packer: str, bins: int) -> dict[str, float]:
 
 
 def bare(folder: str) -> dict[str, float]:
-    from trainer.data.storage import Storage
-    from trainer.data.tokenizer import load_tokenizer
+    from trainer.data.sources.storage import Storage
+    from trainer.data.tokenization.tokenizer import load_tokenizer
 
     tokenizer, texts = (
         load_tokenizer(TOKENIZER, Storage()),

@@ -26,8 +26,8 @@ from trainer.models.dispatch import map_to_tiles
 from trainer.models.experts import MixtureOfExperts
 from trainer.sharding import build_mesh, spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
-from trainer.spec.experts import exchange_sizes
-from trainer.spec.model import Model
+from trainer.spec.parallelism.experts import exchange_sizes
+from trainer.spec.recipe.model import Model
 
 V3 = absent_devices(parse_accelerator("v3-8"))
 TOKENS, TOP_K, DIM, FFN_DIM = 4096, 2, 2048, 1024

@@ -22,19 +22,19 @@ from benchmarks.table import in_turns, record, seconds_for
 from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
 from tests.support.peer import started_peer
-from trainer.cluster import Cluster, Membership
-from trainer.integrity import inspect_state
-from trainer.loop import Loop
-from trainer.placement import place_votes
-from trainer.prepare import Job, Prepared, prepare
-from trainer.pulse import Pulse
-from trainer.report import Reporter
-from trainer.saving import Saver
+from trainer.checkpoints.integrity import inspect_state
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.runtime.heartbeat import Heartbeat
 from trainer.sharding import build_mesh
 from trainer.spec.events import EventWriter
-from trainer.spec.loader import read_recipe
-from trainer.spec.recipe import Recipe
-from trainer.step import Program, Votes
+from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.recipe.schema import Recipe
+from trainer.training.loop import Loop
+from trainer.training.placement import place_votes
+from trainer.training.prepare import Prepared, RunSetup, prepare
+from trainer.training.report import Reporter
+from trainer.training.saving import Saver
+from trainer.training.step import StepFunctions, Votes
 
 MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}
 THEIR_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -42,7 +42,7 @@ THEIR_NAMES += ("intermediate_size", "vocab_size")
 ROWS, LENGTH, STEPS_IN_A_TURN, ROUNDS = 4, 256, 12, 21
 
 
-def bare_step(program: Program, fields: dict[str, np.ndarray]) -> Callable[[], float]:
+def bare_step(program: StepFunctions, fields: dict[str, np.ndarray]) -> Callable[[], float]:
     step, state = program.compile_train_step(), program.create_state()
     given = jax.device_put(fields, program.batch_sharding), np.float32(1e-4)
     votes = place_votes(Votes(False, True), program.votes_sharding)
@@ -66,7 +66,9 @@ def step(_: Path) -> None:
     options = dict(zip(THEIR_NAMES, MODEL.values(), strict=True))
     with started_peer(ROOT / "benchmarks/torch_peer.py") as peer:
         contenders = {
-            "podctl": bare_step(Program(llama(), MODEL["vocab_size"], build_mesh({}, jax.devices())), fields),
+            "podctl": bare_step(
+                StepFunctions(llama(), MODEL["vocab_size"], build_mesh({}, jax.devices())), fields
+            ),
             "eager": lambda: peer("train", options, False, ids.tolist()),
             "compiled": lambda: peer("train", options, True, ids.tolist()),
         }
@@ -80,9 +82,9 @@ def step(_: Path) -> None:
 def prepared(recipe: Recipe, folder: Path):
     shutil.rmtree(folder / "job", ignore_errors=True)
     (folder / "events").unlink(missing_ok=True)
-    report, cluster = Reporter(EventWriter(folder / "events"), Pulse()), Cluster(Membership())
+    report, cluster = Reporter(EventWriter(folder / "events"), Heartbeat()), Cluster(Membership())
     with contextlib.redirect_stdout(io.StringIO()):
-        run = prepare(Job(recipe, str(folder / "job"), None, "never", jax.devices()), cluster, report)
+        run = prepare(RunSetup(recipe, str(folder / "job"), None, "never", jax.devices()), cluster, report)
         with contextlib.closing(run.later_batches):
             yield run, cluster, report
 
@@ -92,7 +94,7 @@ def loop(folder: Path) -> None:
     settings = [f"train.steps={STEPS_IN_A_TURN + 3}", "data.held_out=null"]
     recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
     with prepared(recipe, folder) as (run, _, _):
-        alone = bare_step(run.program, dict(run.first_batch.fields))
+        alone = bare_step(run.functions, dict(run.first_batch.fields))
 
     def whole() -> float:
         with prepared(recipe, folder) as parts:
@@ -121,11 +123,11 @@ def save(folder: Path) -> None:
         return seconds_for(ocp.Checkpointer(ocp.StandardCheckpointHandler()).save, folder / "plain", state)
 
     with prepared(llama(layers=16), folder) as (run, cluster, report):
-        state, saver = run.program.create_state(), Saver(run, cluster, report)
+        state, saver = run.functions.create_state(), Saver(run, cluster, report)
         # Moments that are all zero would compress to nothing.
-        votes = place_votes(Votes(False, True), run.program.votes_sharding)
+        votes = place_votes(Votes(False, True), run.functions.votes_sharding)
         batch = run.placement.place(run.first_batch)
-        state = run.program.compile_train_step()(state, batch, np.float32(1e-4), votes)[0]
+        state = run.functions.compile_train_step()(state, batch, np.float32(1e-4), votes)[0]
         blocked(run)
         contenders = {"podctl": lambda: blocked(run), "orbax": synchronous}
         seconds = in_turns(contenders | {"checksums": lambda: seconds_for(inspect_state, state)}, ROUNDS)

@@ -15,9 +15,9 @@ import time
 import psutil
 
 from benchmarks.bench import bench
-from podctl.remote.worker.link import Link
-from podctl.runs.copies import LOG
-from podctl.runs.history import LogReader
+from podctl.remote.worker.coordination.link import Link
+from podctl.runs.monitor.logs import LogReader
+from podctl.runs.records.copies import LOG
 from tests.support.cli import Podctl, processes_under, wait_for
 from tests.support.corpus import write_small_recipe
 from tests.support.openssh import Hosts
@@ -35,8 +35,8 @@ time.sleep(3600)
 # Inside the trainer, its thread's time cannot be told from the rest. So a second one beats on the same core.
 HEARTBEAT = """
 import os, sys
-from trainer.pulse import Pulse
-Pulse(os.open(os.devnull, os.O_WRONLY))
+from trainer.runtime.heartbeat import Heartbeat
+Heartbeat(os.open(os.devnull, os.O_WRONLY))
 sys.stdin.read()
 """
 COORDINATOR = """
@@ -95,14 +95,14 @@ def cost(podctl: Podctl) -> None:
     podctl.wait_for_status("job", lambda status: status["step"] > 50)
     wait_for(lambda: any(podctl.folder.rglob("events.out.tfevents.*")))  # The uploader's imports are done.
     edges = []
-    with heartbeat, podctl.watcher("job") as watcher:
-        watcher.snapshot()
+    with heartbeat, podctl.supervisor("job") as supervisor:
+        supervisor.update()
         before = cpu_seconds(podctl, heartbeat.pid)
         for is_watched in itertools.islice(itertools.cycle([True, False, False, True]), 2 * PAIRS):
             began = time.time()
             for _ in range(WINDOW_SECONDS):
                 if is_watched:
-                    watcher.snapshot()
+                    supervisor.update()
                 time.sleep(1)
             edges.append((is_watched, began, time.time()))
         used = cpu_seconds(podctl, heartbeat.pid) - before
@@ -130,11 +130,11 @@ def coordinating(workers: int) -> float:
         address = ("127.0.0.1", int(coordinator.stdout.readline()))
         links = [Link(stack.enter_context(socket.create_connection(address))) for _ in range(workers)]
         for worker, link in enumerate(links):
-            link.send("hello", worker=worker, token="token", attempt=1)
+            link.send({"kind": "hello", "worker": worker, "token": "token", "attempt": 1})
         before, began, heard = cpu_seconds_of(coordinator.pid), time.monotonic(), []
         for turn, (step, link) in enumerate(itertools.product(range(BEATS), links)):
             time.sleep(max(began + turn * BEAT_SECONDS / workers - time.monotonic(), 0))
-            link.send("beat", step=step, done_step=step, mark=[step], **beat)
+            link.send({"kind": "beat", "step": step, "done_step": step, "mark": [step], **beat})
             heard += [message["kind"] for message in link.receive()]
         assert heard == ["start"] * workers, collections.Counter(heard)
         return (cpu_seconds_of(coordinator.pid) - before) / (time.monotonic() - began)
@@ -151,13 +151,13 @@ def refresh(podctl: Podctl) -> None:
                 "launch", "--pod", name, "--name", name, "--detach", "--", "python3", "-uc", CHATTER, lines
             )
             podctl.wait_for_status(name, lambda status, last=lines: status["step"] == last)
-            polls[name] = stack.enter_context(podctl.watcher(name)), LogReader([0])
-        for _, (name, (watcher, reader)) in itertools.product(range(100), polls.items()):
+            polls[name] = stack.enter_context(podctl.supervisor(name)), LogReader([0])
+        for _, (name, (supervisor, reader)) in itertools.product(range(100), polls.items()):
             began = time.perf_counter()
-            watcher.snapshot()
+            supervisor.update()
             seconds["status", name].append((between := time.perf_counter()) - began)
-            watcher.refresh(LOG, reader.workers)
-            collections.deque(reader.new_output(watcher.run, is_last_call=False), maxlen=0)
+            supervisor.archive.refresh(LOG, reader.workers)
+            collections.deque(reader.new_output(supervisor.run, is_last_call=False), maxlen=0)
             seconds["logs -f", name].append(time.perf_counter() - between)
     for view in ("status", "logs -f"):
         small, large = (statistics.median(seconds[view, name]) for name in sizes)

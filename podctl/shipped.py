@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from trainer.spec import source
+from trainer.spec import package
 from trainer.spec.errors import RequestError, suggest
 
-TRAINER = source.PACKAGE
+TRAINER = package.PACKAGE
 _IN_WHEEL = Path(__file__).parent / "project"
 PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
 LOCK = PROJECT / "uv.lock"

@@ -6,12 +6,12 @@ import typer.main
 
 from podctl.cli.main import app
 from podctl.planning.report import Plan
-from podctl.runs.benching import Bench, WorkerBench
-from podctl.runs.scores import Score
-from podctl.runs.snapshot import Snapshot, WorkerStatus
+from podctl.runs.records.scores import Score
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus
+from podctl.tools.bench import Bench, WorkerBench
 from tests.support.cli import ROOT
 from tests.support.pages import commands_in
-from trainer.spec.loader import read_recipe
+from trainer.spec.recipe.loader import read_recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

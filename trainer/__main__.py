@@ -8,14 +8,15 @@ import sys
 import traceback
 from pathlib import Path
 
-from trainer.libtpu import remove_own_lock
-from trainer.pulse import Pulse, offer_stacks
-from trainer.report import Reporter
+from trainer.runtime.heartbeat import Heartbeat, offer_stacks
+from trainer.runtime.libtpu import remove_own_lock
 from trainer.spec.accelerators import PLATFORMS
 from trainer.spec.errors import FinalError, UserError, is_disk_full
 from trainer.spec.events import EventWriter
-from trainer.spec.loader import is_url, read_recipe
 from trainer.spec.open_files import allow_many_files
+from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.sources.files import is_url
+from trainer.training.report import Reporter
 
 # EX_TEMPFAIL: saved and stopped on SIGTERM. The runner knows this number too.
 INTERRUPTED = 75
@@ -46,24 +47,27 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     offer_stacks()
-    draft, report = read_recipe(arguments.recipe, arguments.set), Reporter(events, Pulse.from_environment())
+    draft, report = (
+        read_recipe(arguments.recipe, arguments.set),
+        Reporter(events, Heartbeat.from_environment()),
+    )
     report.phase("loading")
     gc.disable()
     # Imported only now, so that a mistake in the recipe does not wait for JAX.
-    from trainer.buckets import configure_buckets
+    from trainer.runtime.buckets import configure_buckets
 
     configure_buckets(for_orbax=True)
-    from trainer import preflight
-    from trainer.cluster import Cluster, Membership, keep_programs_identical
-    from trainer.loop import Loop
-    from trainer.prepare import Job, prepare
+    from trainer.runtime import preflight
+    from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
+    from trainer.training.loop import Loop
+    from trainer.training.prepare import RunSetup, prepare
 
     # The libraries' objects live for good. A collection that went through them would hold up every host.
     gc.freeze()
     gc.enable()
     report.phase("joining")
     preflight.choose_platform(arguments.platform)
-    cluster = Cluster(Membership.from_environment(), report.pulse)
+    cluster = Cluster(Membership.from_environment(), report.heartbeat)
     devices = preflight.find_devices(arguments.platform, arguments.devices)
     keep_programs_identical(devices[0].platform)
     resolved = draft.resolve(arguments.hardware or [devices[0].platform])
@@ -72,13 +76,15 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     parent = resolved.recipe.checkpoint.dir or "checkpoints"
     parent = parent.rstrip("/") if is_url(parent) else os.path.abspath(os.path.expanduser(parent))
     folder = f"{parent}/{arguments.name or arguments.recipe.stem}"
-    job = Job(resolved.recipe, folder, arguments.staged_root, arguments.resume, devices, arguments.run_id)
+    setup = RunSetup(
+        resolved.recipe, folder, arguments.staged_root, arguments.resume, devices, arguments.run_id
+    )
     try:
-        loop = Loop(prepare(job, cluster, report), cluster, report)
+        loop = Loop(prepare(setup, cluster, report), cluster, report)
         finished = loop.train()
     finally:
         if cluster.is_leader:
-            job.claim.give_up()
+            setup.claim.give_up()
     cluster.leave()
     if loop.input_fault:
         raise loop.input_fault

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-from trainer.spec.layout import AXES, ROW_AXES, WEIGHT_AXES
+from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES
 
 Axes = tuple[str | None, ...]
 

@@ -1,1 +1,1 @@
-"""Commands: parse, call, render. Each imports its work lazily, so that `--help` stays fast."""
+"""Commands: parse, call, print. Each imports its work lazily, so that `--help` stays fast."""

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from podctl.cli.launching import CpuDevices, PlatformChoice
-from podctl.cli.options import AsJson, PodOption, Project, Zone, choose_pod
+from podctl.cli.options import AsJson, CpuDevices, PlatformChoice, PodOption, Project, Zone, choose_pod
 from trainer.spec.errors import WorkError
 
 
@@ -22,11 +21,11 @@ def bench(
     project: Project = None,
 ) -> None:
     """Check the kernels on a pod, measure its speed, and find a slow worker."""
-    from podctl.cli import console
-    from podctl.cli.tool_display import ToolDisplay
     from podctl.remote.ranges import name_workers
-    from podctl.runs.benching import run_bench
+    from podctl.tools.bench import run_bench
+    from podctl.views import console
     from podctl.views.bench import bench_view
+    from podctl.views.tool_progress import ToolDisplay
 
     target = choose_pod(pod, zone, project)
     with closing(ToolDisplay()) as display:

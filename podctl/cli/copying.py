@@ -22,9 +22,9 @@ def push(
     project: Project = None,
 ) -> None:
     """Copy files to every worker. Only what has changed is sent."""
-    from podctl.cli.transfer_display import TransferDisplay
-    from podctl.remote.copying import Push
-    from podctl.remote.kept import kept_fleet
+    from podctl.remote.keeper.client import kept_fleet
+    from podctl.remote.transfer.copying import Push
+    from podctl.views.transfer_progress import TransferDisplay
 
     files = Push(source, destination, everything=everything)
     with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:
@@ -46,9 +46,9 @@ def pull(
     project: Project = None,
 ) -> None:
     """Copy files from every worker, each into a folder of its own."""
-    from podctl.cli.transfer_display import TransferDisplay
-    from podctl.remote import copying
-    from podctl.remote.kept import kept_fleet
+    from podctl.remote.keeper.client import kept_fleet
+    from podctl.remote.transfer import copying
+    from podctl.views.transfer_progress import TransferDisplay
 
     treat_termination_as_ctrl_c()
     with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:

@@ -1,7 +1,7 @@
 """`data preview` and `data prepare`."""
 
 from contextlib import closing
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -36,33 +36,23 @@ def preview(
 ) -> None:
     """Show the rows that a recipe trains on, its mix, what its filters pass, and its padding."""
     from podctl import shipped
-    from podctl.cli import console
-    from podctl.cli.tool_display import ToolDisplay
-    from podctl.runs.hardware import sections_for
-    from podctl.runs.origins import open_recipe
-    from podctl.runs.tools import run_tool
+    from podctl.tools import data
+    from podctl.views import console
     from podctl.views.data import row_view, summary_view
-
-    draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
-    resolved = draft.resolve(sections_for(hardware) if hardware else ())
-    if hardware and not resolved.hardware_sections:
-        console.note(f"The recipe has no hardware section for {hardware}.")
-    request = {
-        "tool": "preview",
-        "recipe": resolved.recipe.to_settings(),
-        "hosts": hosts,
-        "steps": steps,
-        "most_rows": 4 if rows is None and not as_json else rows,
-    }
-
-    def show(message: dict[str, Any]) -> None:
-        if as_json:
-            console.print_json(message["row"])
-        else:
-            console.show(row_view(message["row"]))
+    from podctl.views.tool_progress import ToolDisplay
 
     with closing(ToolDisplay()) as display:
-        summary = run_tool(request, resolved, optional_pod(pod, zone, project), display, show)
+        summary = data.preview(
+            shipped.find_recipe(recipe),
+            overrides or (),
+            hardware,
+            optional_pod(pod, zone, project),
+            display,
+            console.print_json if as_json else lambda row: console.show(row_view(row)),
+            hosts=hosts,
+            steps=steps,
+            most_rows=4 if rows is None and not as_json else rows,
+        )
     (console.err if as_json else console.out).print(summary_view(summary))
 
 
@@ -92,30 +82,24 @@ def prepare(
     project: Project = None,
 ) -> None:
     """Convert a source to sharded ArrayRecord, as text or tokens. Run it again to go on after a stop."""
-    from podctl.cli import console
-    from podctl.cli.tool_display import ToolDisplay
-    from podctl.runs.sources import resolve_source
-    from podctl.runs.tools import run_tool
+    from podctl.tools import data
+    from podctl.views import console
     from podctl.views.data import prepared_lines
+    from podctl.views.tool_progress import ToolDisplay
 
-    resolved, target = (
-        resolve_source(source, overrides or (), tokenizer=tokenizer or None),
-        optional_pod(pod, zone, project),
-    )
-    out = output_folder(out, "OUT", target)
-    request = {
-        "tool": "prepare",
-        "source": resolved.recipe.data.sources[0].model_dump(mode="json"),
-        "out": out,
-        "tokenizer": resolved.recipe.tokenizer if tokenizer else None,
-        "seed": seed,
-        "shard_bytes": shard_size << 20,
-        "jobs": jobs,
-    }
+    out = output_folder(out, "OUT", target := optional_pod(pod, zone, project))
     try:
         with closing(ToolDisplay()) as display:
-            summary = run_tool(
-                request, resolved, target, display, lambda sent: display.advance(sent["progress"])
+            summary = data.prepare(
+                source,
+                overrides or (),
+                out,
+                target,
+                display,
+                tokenizer=tokenizer,
+                seed=seed,
+                shard_bytes=shard_size << 20,
+                jobs=jobs,
             )
     except KeyboardInterrupt:
         console.note("Stopped. The same command goes on from here.")

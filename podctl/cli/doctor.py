@@ -20,10 +20,10 @@ def doctor(
     project: Project = None,
 ) -> None:
     """Check each worker, and say how to mend what is wrong."""
-    from podctl.cli import console
-    from podctl.remote.doctor import Doctor
-    from podctl.remote.fleet import Fleet
-    from podctl.remote.tpu_findings import describe_holder
+    from podctl.remote.agents.fleet import Fleet
+    from podctl.remote.doctor.checks import Doctor
+    from podctl.remote.doctor.tpu_findings import describe_holder
+    from podctl.views import console
     from podctl.views.lists import findings_view
 
     target = choose_pod(pod, zone, project, may_guess=not fix)

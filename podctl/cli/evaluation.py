@@ -1,29 +1,23 @@
 """`eval`."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from contextlib import closing
+from typing import Annotated, Any
 
 import typer
 
-from podctl.cli.launching import CpuDevices
 from podctl.cli.models import (
     MOST_TOKENS,
-    NO_SOURCE,
     Dtype,
     ModelName,
     OverPod,
     PodPlatform,
     Step,
-    keys_of,
-    run_model_tool,
 )
-from podctl.cli.options import AsJson, Project, Zone, optional_pod
-from trainer.spec.errors import RequestError, UserError
+from podctl.cli.options import AsJson, CpuDevices, Project, Zone, optional_pod
+from trainer.spec.errors import RequestError
 
-if TYPE_CHECKING:
-    from trainer.spec.origins import Origin
-
-_SOURCE_LENGTH, _SOURCE_ROWS = 1024, 64
+_SOURCE_ROWS = 64
 _MOST = 2**31 - 1
 
 
@@ -74,11 +68,11 @@ def evaluate(
     project: Project = None,
 ) -> None:
     """Score a model on benchmark tasks, or measure its perplexity on a source."""
-    from podctl.cli import console
-    from podctl.runs.origins import find_model
-    from podctl.runs.sources import resolve_source
+    from podctl.tools import models
+    from podctl.views import console
     from podctl.views.data import tally_warnings
-    from trainer.spec.evaluation import task_names
+    from podctl.views.tool_progress import ToolDisplay
+    from trainer.spec.recipe.evaluation import task_names
 
     names = task_names(",".join(tasks or ()))
     if source is None and not names:
@@ -92,33 +86,23 @@ def evaluate(
             f"--include-path: {include_path} is not a folder.",
             hint="Name the folder of your tasks' .yaml files.",
         )
-    origin = find_model(model, step)
-    keys = keys_of(model, origin, task="sft" if chat and source is not None else "pretrain")
-    if names:
-        options = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit}
-        keys["eval"] = {"tasks": names, "chat": chat, "length": length, **options}
-    data = {"sequence_length": length or _SOURCE_LENGTH, "lanes": 1, "epochs": 1, "shuffle": False}
-    found = run_model_tool(
-        "eval",
-        resolve_source(
-            NO_SOURCE if source is None else source,
-            overrides or (),
-            **keys,
-            data=data,
-            train={"batch_size": 1},
-        ),
-        optional_pod(pod, zone, project),
-        platform,
-        cpu_devices,
-        dtype=dtype and dtype.value,
-        has_source=source is not None,
-        most_rows=_SOURCE_ROWS if rows is None else rows or None,
-        working_folder=os.getcwd(),
-    )
+    named = models.NamedModel.find(model, step, must_generate=True)
+    target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
+    of_tasks = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
+    most_rows = _SOURCE_ROWS if rows is None else rows or None
+    with closing(ToolDisplay()) as display:
+        found = models.evaluate(
+            named,
+            target,
+            display,
+            tasks={"tasks": names, "chat": chat, **of_tasks} if names else None,
+            source=None
+            if source is None
+            else models.SourceToScore(source, overrides or (), length, chat, most_rows),
+            dtype=dtype and dtype.value,
+        )
     for line in tally_warnings([found.pop("tally")]) if "tally" in found else ():
         console.note(line)
-    if names:
-        _keep(model, origin, found)
     if as_json:
         console.print_json(found)
     else:
@@ -133,29 +117,12 @@ def _refuse_unused(needed: str, is_given: bool, **options: Any) -> None:
         )
 
 
-def _keep(model: str, origin: "Origin", found: dict[str, Any]) -> None:
-    from podctl.cli import console
-    from podctl.runs.kept_scores import keep_scores
-    from podctl.runs.origins import run_of
-
-    try:
-        if scored := run_of(model, origin):
-            keep_scores(*scored, found)
-            console.note(f"These scores of step {scored[1]} are kept with the run {scored[0].key}.")
-    except (UserError, OSError) as error:
-        console.note(f"warning: These scores may not be kept with the run: {error}")
-
-
 def _show(found: dict[str, Any]) -> None:
-    from podctl.cli import console
-    from podctl.runs.scores import scores_in
-    from podctl.views.scores import scores_table
+    from podctl.runs.records.scores import scores_in
+    from podctl.views import console
+    from podctl.views.scores import perplexity_line, scores_table
 
     if "results" in found:
         console.show(scores_table(scores_in(found)))
     if "perplexity" in found:
-        extent = f"{'all' if found['is_whole'] else 'the first'} {found['tokens']:,}"
-        bits = "" if found["bits_per_byte"] is None else f", {found['bits_per_byte']:.4f} bits per byte"
-        console.say(
-            f"Perplexity {found['perplexity']:,.3f} (loss {found['loss']:.4f}) on {extent} tokens{bits}."
-        )
+        console.say(perplexity_line(found))

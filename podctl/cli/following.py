@@ -1,78 +1,59 @@
-"""See a run to its end, through whatever a watcher can mend, and say how it ended."""
+"""Follow a run to its end, and say how it ended."""
 
 import contextlib
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator
 
 import typer
 
-from podctl.cli import console
-from podctl.cli.displays import LaunchDisplay, Look, follow, print_logs
 from podctl.cli.options import DETACHED
-from podctl.pods.pod import Pod
-from podctl.runs import presence
-from podctl.runs.history import LogReader
-from podctl.runs.snapshot import Snapshot
-from podctl.runs.supervisor import Supervisor
-from podctl.runs.watcher import Watcher
+from podctl.runs.records import presence
+from podctl.runs.records.record import Run
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.launch import Started
+from podctl.runs.supervisor.recovery import follow_started
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.views import console
+from podctl.views.following import show_attempts
+from podctl.views.launch_progress import LaunchDisplay
 from podctl.views.status import ending
-from trainer.spec.errors import UserError, WorkError
+from trainer.spec.errors import WorkError
 
 
-def see_out(watcher: Watcher, pod: Pod, variables: Sequence[str], detach: bool) -> None:
-    """After a launch or a resume. Of `variables`, the secret ones are kept nowhere else."""
-    with watcher:
-        if detach:
-            console.say(_goes_on(watcher, pod.is_spot))
-            return
-        snapshot = supervise(Supervisor(watcher, variables=variables), is_spot=pod.is_spot)
-    if snapshot.state == "failed":
-        pod.release()
+def follow_or_detach(started: Started, detach: bool) -> None:
+    """After a launch or a resume."""
+    supervisor, is_spot = started.supervisor, started.pod.is_spot
+    if detach:
+        with supervisor:
+            console.say(_goes_on(supervisor.run, is_spot))
+        return
+    with detaching_on_ctrl_c(supervisor, is_spot):
+        snapshot = follow_started(started, show_attempts(supervisor), open_progress)
     conclude(snapshot)
 
 
-def supervise(supervisor: Supervisor, *, is_spot: bool, is_asked_for: bool = False) -> Snapshot:
-    """Unless `is_asked_for`, a run that may not be restarted is only followed."""
-    watcher = supervisor.watcher
-    may_mend = is_asked_for or watcher.run.latest.rules.max_restarts > 0
-    reader = LogReader(range(watcher.run.latest.workers), watcher.run.latest.number)
+def open_progress() -> contextlib.closing[LaunchDisplay]:
+    return contextlib.closing(LaunchDisplay())
 
-    def show(look: Look) -> Snapshot:
-        # The user's own program has only its output to show.
-        return (
-            print_logs(watcher, reader, look, to_the_end=True) if watcher.run.latest.program else follow(look)
-        )
 
+@contextlib.contextmanager
+def detaching_on_ctrl_c(supervisor: Supervisor, is_spot: bool) -> Iterator[None]:
     try:
-        with presence.watching(watcher.run) if may_mend else contextlib.nullcontext():
-            while True:
-                with contextlib.suppress(UserError):  # It is tried again when it is needed.
-                    if may_mend and supervisor.cloud:
-                        supervisor.cloud.prepare()
-                ended = show(supervisor.look if may_mend else watcher.snapshot)
-                with closing(LaunchDisplay()) as display:
-                    final = (
-                        supervisor.recover(ended, display)
-                        if may_mend
-                        else supervisor.conclude(ended, display)
-                    )
-                if final:
-                    return final
+        yield
     except KeyboardInterrupt:
-        console.say(f"Detached from {watcher.run.key}. {_goes_on(watcher, is_spot)}")
+        console.say(f"Detached from {supervisor.run.key}. {_goes_on(supervisor.run, is_spot)}")
         raise typer.Exit(DETACHED) from None
 
 
-def _goes_on(watcher: Watcher, is_spot: bool) -> str:
-    name = watcher.run.key
+def _goes_on(run: Run, is_spot: bool) -> str:
+    name = run.key
     later = f"It goes on: see `podctl status {name}`, `podctl logs -f {name}` and `podctl stop {name}`."
-    if presence.watchers_of(watcher.run):
+    if presence.watchers_of(run):
         return later
-    if presence.was_interrupted(watcher.run):
+    if presence.was_interrupted(run):
         return f"It is not running, and nothing is watching it. `podctl watch {name}` brings it back."
     if is_spot:
         return (
-            f"{later}\nwarning: {watcher.run.latest.pod} is a spot pod, and nothing is watching it: after a "
+            f"{later}\nwarning: {run.latest.pod} is a spot pod, and nothing is watching it: after a "
             f"preemption the run stays down. `podctl watch {name} --detach` sees to that."
         )
     return later

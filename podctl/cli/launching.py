@@ -1,16 +1,24 @@
 """`launch`, `resume` and `stop`."""
 
-import functools
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from enum import StrEnum
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from podctl.cli.options import Overrides, PodOption, Project, RunName, Zone, choose_pod, pod_option
+from podctl.cli.options import (
+    CpuDevices,
+    Overrides,
+    PlatformChoice,
+    PodOption,
+    Project,
+    RunName,
+    Zone,
+    pod_option,
+    pod_ref,
+)
 from podctl.cli.recovery_options import (
     FallbackZones,
     Finish,
@@ -28,22 +36,11 @@ from trainer.spec.errors import RequestError
 _COMMAND = "podctl.command"
 
 
-class Platform(StrEnum):
-    cpu = "cpu"
-    gpu = "gpu"
-    tpu = "tpu"
-
-
 Variables = Annotated[
     list[str] | None,
     typer.Option("--env", metavar="NAME[=VALUE]", help="A variable for the run. A bare NAME takes yours."),
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
-PlatformChoice = Annotated[Platform | None, typer.Option(help="Train on this, not on what the workers have.")]
-CpuDevices = Annotated[
-    int | None,
-    typer.Option(min=1, max=64, metavar="N", help="JAX devices on each CPU worker, to rehearse a mesh."),
-]
 
 
 class LaunchCommand(TyperCommand):
@@ -103,13 +100,14 @@ def launch(
 ) -> None:
     """Train a recipe on a pod, or run your own program there, and follow it to the end. Ctrl-C detaches."""
     from podctl import shipped
-    from podctl.cli.displays import LaunchDisplay
-    from podctl.cli.following import see_out
-    from podctl.runs import launch as runs
-    from podctl.runs.program_job import describe_program
+    from podctl.cli.following import follow_or_detach, open_progress
+    from podctl.runs.jobs.catalog import new_program_job, new_trainer_job
+    from podctl.runs.jobs.launch import Options
+    from podctl.runs.origins import FINDER
+    from podctl.runs.supervisor.launch import launch as launch_job
 
     command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup)
-    # `--` has always been allowed before a recipe too.
+    # `--` is allowed before a recipe too.
     if not recipe and not is_for_command and command and len(command) == 1 and shipped.is_recipe(command[0]):
         recipe, command = command[0], None
     if recipe and (command or is_for_command):
@@ -121,25 +119,24 @@ def launch(
         raise RequestError(
             "Name a recipe, or a command after --.", hint="Try: podctl launch --pod local llama"
         )
-    options = runs.Options(
-        overrides or (),
-        storage,
-        platform and platform.value,
-        cpu_devices or 1,
-        _ask_storage,
-        hardware,
-        variables or (),
-        policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
-        given(webhook=webhook, notify=notify),
+    options = Options(
+        overrides=overrides or (),
+        storage=storage,
+        platform=platform and platform.value,
+        cpu_devices=cpu_devices or 0,
+        ask_storage=_ask_storage,
+        hardware=hardware,
+        variables=variables or (),
+        policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
+        hooks=given(webhook=webhook, notify=notify),
     )
-    target = functools.cache(lambda: choose_pod(pod, zone, project, remember=False))
-    with _ending_if_stopped(), closing(LaunchDisplay()) as display:
-        if recipe:
-            watcher = runs.launch(target, shipped.find_recipe(recipe), name, options, display)
-        else:
-            program = describe_program(command or [], code, requirements, setup)
-            watcher = runs.launch_program(target, program, name, options, display)
-    see_out(watcher, target(), options.variables, detach)
+    if recipe:
+        job = new_trainer_job(shipped.find_recipe(recipe), FINDER)
+    else:
+        job = new_program_job(command or [], code, requirements, setup)
+    with _ending_if_stopped(), open_progress() as progress:
+        started = launch_job(job, pod_ref(pod, zone, project), name, options, progress)
+    follow_or_detach(started, detach)
 
 
 def resume(
@@ -162,33 +159,21 @@ def resume(
     project: Project = None,
 ) -> None:
     """Go on with a run from its last checkpoint, and follow it."""
-    from podctl.cli.displays import LaunchDisplay
-    from podctl.cli.following import see_out
-    from podctl.runs import launch as runs
-    from podctl.runs.importing import UNKNOWN_POD, names_a_folder, open_run
+    from podctl.cli.following import follow_or_detach, open_progress
+    from podctl.runs.jobs.launch import Options
+    from podctl.runs.supervisor.launch import resume as resume_run
 
-    is_folder, record = names_a_folder(run), open_run(run)
-    if not pod and record.latest.pod == UNKNOWN_POD:
-        raise RequestError(f"It is not known where {record.key} ran.", hint="Name a pod with --pod.")
-    if is_folder:
-        overrides = [*runs.overrides_for_folder(record), *(overrides or ())]
-    # Its pod's name may since have been used in another project.
-    project = project or (None if pod else record.latest.project)
-    target = choose_pod(pod or record.latest.pod, zone, project, remember=False)
-    chosen = platform and platform.value
-    if record.latest.is_on(target) and not chosen:
-        chosen, cpu_devices = record.latest.platform, cpu_devices or record.latest.cpu_devices
-    options = runs.Options(
-        overrides or (),
-        platform=chosen,
-        cpu_devices=cpu_devices or 1,
+    options = Options(
+        overrides=overrides or (),
+        platform=platform and platform.value,
+        cpu_devices=cpu_devices or 0,
         variables=variables or (),
         policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
         hooks=given(webhook=webhook, notify=notify),
     )
-    with _ending_if_stopped(), closing(LaunchDisplay()) as display:
-        watcher = runs.resume(record, target, options, display)
-    see_out(watcher, target, options.variables, detach)
+    with _ending_if_stopped(), open_progress() as progress:
+        started = resume_run(run, pod, zone, project, options, progress)
+    follow_or_detach(started, detach)
 
 
 def stop(
@@ -199,34 +184,18 @@ def stop(
     ] = 600,
 ) -> None:
     """Save a checkpoint and end a run."""
-    from podctl.cli import console
     from podctl.cli.following import conclude
-    from podctl.runs.importing import open_run
-    from podctl.runs.preparation import cancel
-    from podctl.runs.record import run_names
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.supervisor.stopping import stop_run
+    from podctl.views import console
 
-    cancelled = f"{run} was stopped before it started." if cancel(run) else None
-    if cancelled and run not in run_names():
-        console.say(cancelled)
-        return
-    with Watcher(open_run(run)) as watcher:
-        run = watcher.run.key
-        if (snapshot := watcher.snapshot()).has_ended:
-            if snapshot.is_recoverable:
-                watcher.note_stop()
-            console.say(cancelled or f"{run} had already ended: {snapshot.state}.")
-            return
-        console.say(f"Killing {run}." if force else f"Stopping {run}. It has {timeout} s to save.")
-        snapshot = watcher.stop(0 if force else timeout)
-        watcher.archive(snapshot)
-    conclude(snapshot)
+    if snapshot := stop_run(run, None if force else timeout, console.say):
+        conclude(snapshot)
 
 
 @contextmanager
 def _ending_if_stopped() -> Iterator[None]:
-    from podctl.cli import console
-    from podctl.runs.preparation import Cancelled
+    from podctl.runs.supervisor.preparing import Cancelled
+    from podctl.views import console
 
     try:
         yield
@@ -236,7 +205,7 @@ def _ending_if_stopped() -> Iterator[None]:
 
 
 def _ask_storage() -> str | None:
-    from podctl.cli import console
+    from podctl.views import console
 
     if not console.is_interactive():
         return None

@@ -53,7 +53,7 @@ app.command("eval")(evaluation.evaluate)
 app.command("exec")(shells.execute)
 for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.doctor, bench.bench):
     app.command()(tool)
-for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, cloud.delete, pods.accelerators):
+for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, pods.delete, pods.accelerators):
     pod_app.command()(pod_command)
 app.add_typer(pod_app, name="pod")
 for data_command in (data.preview, data.prepare):
@@ -95,13 +95,13 @@ def main() -> None:
 
 
 def _note(text: str) -> None:
-    from podctl.cli import console
+    from podctl.views import console
 
     console.note(text)
 
 
 def _fail(error: UserError) -> None:
-    from podctl.cli import console
+    from podctl.views import console
 
     console.complain(error.message, error.hint)
     sys.exit(error.exit_status)

@@ -1,6 +1,7 @@
 """Arguments and options that several commands share, with their completion."""
 
 import os
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,18 +10,19 @@ from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
+    from podctl.pods.reference import PodRef
 
 DETACHED = 130
 
 
 def _pods(incomplete: str) -> list[str]:
-    from podctl.pods.registry import pod_names
+    from podctl.pods.settings import pod_names
 
     return [name for name in sorted({"local", *pod_names()}) if name.startswith(incomplete)]
 
 
 def _runs(incomplete: str) -> list[str]:
-    from podctl.runs.record import run_names
+    from podctl.runs.records.record import run_names
 
     return [name for name in run_names() if name.startswith(incomplete)]
 
@@ -66,25 +68,26 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing els
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
-def pod_name(name: str | None, *, may_guess: bool = True) -> str:
+def pod_ref(
+    name: str | None, zone: str | None = None, project: str | None = None, *, may_guess: bool = True
+) -> "PodRef":
+    """From `--pod`, `--zone` and `--project`."""
     from podctl.notices import notify
+    from podctl.pods.reference import PodRef
     from podctl.pods.registry import default_pod
 
     if name is None:
         name, origin = default_pod(may_guess=may_guess)
         notify(f"Using the pod {name}, {origin}.")
-    return name
+    return PodRef(name, zone, project)
 
 
-def choose_pod(
-    name: str | None, zone: str | None, project: str | None, *, may_guess: bool = True, remember: bool = True
-) -> "Pod":
-    from podctl.pods.registry import find_pod, remember_as_last
+def choose_pod(name: str | None, zone: str | None, project: str | None, *, may_guess: bool = True) -> "Pod":
+    """It becomes the default."""
+    from podctl.pods.registry import use_pod
 
-    pod = find_pod(pod_name(name, may_guess=may_guess), zone, project)
-    pod.remember_place()
-    if remember:
-        remember_as_last(pod)
+    pod = use_pod(pod_ref(name, zone, project, may_guess=may_guess))
+    pod.remember_as_last()
     return pod
 
 
@@ -98,7 +101,11 @@ OnPod = Annotated[str | None, pod_option("Do it on this pod's first worker, and 
 
 
 def optional_pod(name: str | None, zone: str | None, project: str | None) -> "Pod | None":
-    return choose_pod(name, zone, project, remember=False) if name else None
+    if not name:
+        return None
+    from podctl.pods.registry import use_pod
+
+    return use_pod(pod_ref(name, zone, project))
 
 
 def output_folder(text: str, argument: str, pod: "Pod | None") -> str:
@@ -109,3 +116,17 @@ def output_folder(text: str, argument: str, pod: "Pod | None") -> str:
             f"{argument} cannot be '{text}'.", hint="Name a bucket's folder or, for a pod, an absolute path."
         )
     return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
+
+
+class Platform(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+    tpu = "tpu"
+
+
+PlatformChoice = Annotated[Platform | None, typer.Option(help="Train on this, not on what the workers have.")]
+
+CpuDevices = Annotated[
+    int | None,
+    typer.Option(min=1, max=64, metavar="N", help="JAX devices on each CPU worker, to rehearse a mesh."),
+]

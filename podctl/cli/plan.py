@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.options import AsJson, Overrides, Project, RecipeName, Zone, choose_pod, pod_option
+from podctl.cli.options import (
+    AsJson,
+    Overrides,
+    Project,
+    RecipeName,
+    Zone,
+    optional_pod,
+    pod_option,
+)
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -66,18 +74,18 @@ def plan(
 ) -> None:
     """Ask the TPU compiler whether a recipe fits a pod, and what would. Needs no TPU."""
     from podctl import shipped
-    from podctl.cli import console
-    from podctl.cli.tool_display import ToolDisplay
     from podctl.planning.request import make_planner
     from podctl.runs.origins import open_recipe
+    from podctl.views import console
     from podctl.views.plan import advice_lines, plan_view
+    from podctl.views.tool_progress import ToolDisplay
 
     if fit and largest:
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
     budget = _budget(largest, tokens, days, mfu)
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
     draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
-    target = choose_pod(pod, zone, project, remember=False) if pod else None
+    target = optional_pod(pod, zone, project)
 
     def answer(compiler: "Compiler | None") -> "Plan":
         planner = make_planner(draft, accelerator, slices, target, compiler, keeps_mesh=not (fit or largest))

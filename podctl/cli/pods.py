@@ -1,17 +1,18 @@
-"""`pod add`, `pod ls`, `pod show`, `pod rm` and `pod accelerators`."""
+"""The `pod` commands that every kind has."""
 
+import functools
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from podctl.cli.options import AsJson, PodName, Project, Yes, Zone
+from podctl.cli.options import AsJson, PodName, Project, Yes, Zone, pod_ref
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
 
-_SECONDS_TO_SAVE = 60
 
 Identity = Annotated[
     Path | None, typer.Option(metavar="KEY", help="Default: the keys that ssh would use, or gcloud's.")
@@ -39,8 +40,8 @@ def access_settings(
     internal_ip: bool | None,
     iap: bool,
 ) -> dict[str, Any]:
-    from podctl.pods.host_names import parse_host
-    from podctl.runs.storage import normalize_storage
+    from podctl.pods.ssh_config.host_names import parse_host
+    from podctl.runs.jobs.storage import normalize_storage
 
     if (jump and iap) or ((jump or iap) and internal_ip is False):
         raise RequestError("--jump, --iap and --external-ip are three different ways in.", hint="Choose one.")
@@ -85,22 +86,19 @@ def add(
     iap: Iap = False,
 ) -> None:
     """Make a pod of machines that you reach with ssh. Without --hosts: set how a Cloud TPU is reached."""
-    from podctl.cli import console
-    from podctl.pods.host_names import expand_hosts
-    from podctl.pods.registry import add_pod, change_settings, find_pod
-    from podctl.pods.settings import PodSettings
+    from podctl.pods.hosts.kind import add_host_list
+    from podctl.pods.hosts.pod import HostListSettings
+    from podctl.pods.registry import find_pod
+    from podctl.pods.ssh_config.host_names import expand_hosts
+    from podctl.views import console
     from trainer.spec.accelerators import parse_accelerator
 
     access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
     if hosts is None:
         if accelerator or coordinator:
             raise RequestError("--accelerator and --coordinator need --hosts.", hint="Cloud TPU knows both.")
-        pod = find_pod(name, zone, project)
-        if pod.settings.kind != "cloud":
-            raise RequestError(
-                f"There is already a pod named '{name}'.", hint=f"`podctl pod rm {name}` forgets it."
-            )
-        change_settings(pod, access)
+        pod = find_pod(pod_ref(name, zone, project))
+        pod.change_access(access)
         size = pod.size
         pod.save()
     else:
@@ -108,14 +106,13 @@ def add(
             raise RequestError(
                 "A pod with --hosts has no zone, project, --user or route.", hint="Leave one out."
             )
-        settings = PodSettings(
-            kind="hosts",
+        settings = HostListSettings(
             hosts=expand_hosts(hosts),
             accelerator=accelerator and parse_accelerator(accelerator).name,
             coordinator=coordinator,
             **access,
         )
-        size = add_pod(name, settings).size
+        size = add_host_list(name, settings).size
     console.say(f"Added {name}, with {size} worker{'s' if size > 1 else ''}.")
 
 
@@ -126,11 +123,11 @@ def ls(
     offline: Annotated[bool, typer.Option("--offline", help="Do not ask Cloud TPU.")] = False,
 ) -> None:
     """List the pods: those added here, and your project's Cloud TPUs in every zone."""
-    from podctl.cli import console
-    from podctl.pods.listing import list_pods
+    from podctl.pods.registry import list_pods
+    from podctl.views import console
     from podctl.views.lists import pods_view
 
-    pods = list_pods(zone, project, ask_cloud=not offline)
+    pods = list_pods(zone, project, is_offline=offline)
     if as_json:
         console.print_json(pods)
     elif pods:
@@ -143,11 +140,11 @@ def ls(
 
 def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Project = None) -> None:
     """Show how each worker of a pod is reached."""
-    from podctl.cli import console
     from podctl.pods.registry import find_pod
+    from podctl.views import console
     from podctl.views.lists import pod_view
 
-    pod = find_pod(name, zone, project)
+    pod = find_pod(pod_ref(name, zone, project))
     workers = pod.describe_workers()
     if not as_json:
         console.show(pod_view(pod, workers))
@@ -170,37 +167,46 @@ def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Pro
 
 def rm(name: PodName, yes: Yes = False) -> None:
     """Forget a pod, and end a local one. Stops its run first. Checkpoints and run records stay."""
-    from podctl.cli import console
-    from podctl.pods.registry import known_pod
+    from podctl.pods.registry import recall_pod
+    from podctl.views import console
 
-    pod = known_pod(name)
-    wind_up(pod, yes)
+    pod = recall_pod(pod_ref(name))
+    _close_runs(pod, yes, is_deleting=False)
     pod.remove()
     console.say(f"Removed {pod.name}.")
-    if pod.settings.kind == "cloud":
+    if pod.ref.is_in_cloud:
         console.say(f"Any Cloud TPU of that name is still there: `podctl pod delete {pod.name}` deletes it.")
 
 
-def wind_up(pod: "Pod", yes: bool, *, is_deleting: bool = False) -> None:
-    """Stop the pod's run, and copy the logs of all its runs while that can still be done."""
-    from podctl.cli import console
-    from podctl.runs.survey import survey
-    from podctl.runs.watcher import Watcher
+def delete(name: PodName, yes: Yes = False, zone: Zone = None, project: Project = None) -> None:
+    """Destroy a Cloud TPU pod and its queued resource. Stops its run first."""
+    from podctl.pods.registry import plan_deletion
+    from podctl.views import console
+    from podctl.views.launch_progress import LaunchDisplay
 
-    for run, snapshot in survey(pod)[0]:
-        with Watcher(run) as watcher:
-            if not (snapshot.has_ended or (snapshot.state == "stalled" and snapshot.is_out_of_reach)):
-                warning = f"{run.name} is {snapshot.state} on {pod.name}."
-                if not yes and not (console.is_interactive() and typer.confirm(f"{warning} Stop it?")):
-                    raise RequestError(warning, hint="Stop it first, or pass --yes.")
-                console.say(f"Stopping {run.name}.")
-                snapshot = watcher.stop(_SECONDS_TO_SAVE)
-            if snapshot.is_recoverable or not snapshot.has_ended:
-                watcher.note_stop()
-            if snapshot.has_ended:
-                watcher.archive(snapshot)
-            elif is_deleting:
-                watcher.abandon(snapshot)
+    deletion = plan_deletion(pod_ref(name, zone, project))
+    pod = deletion.pod
+    if deletion.subject:
+        if deletion.cause:
+            console.note(deletion.cause)
+        if not yes and not console.is_interactive():
+            raise RequestError(f"This would delete {deletion.subject}.", hint="Pass --yes to do so.")
+        if not yes:
+            typer.confirm(f"Delete {deletion.subject}, with all that is on its disks?", abort=True)
+        _close_runs(pod, yes, is_deleting=True)
+    with closing(LaunchDisplay()) as display:
+        deletion.carry_out(functools.partial(display.waiting, str(pod.ref)))
+    console.say(f"Deleted {name}." if deletion.subject else f"{pod.ref.zone} holds nothing named {name}.")
+
+
+def _close_runs(pod: "Pod", yes: bool, *, is_deleting: bool) -> None:
+    from podctl.runs.supervisor.stopping import close_runs_on
+    from podctl.views import console
+
+    def may_stop(warning: str) -> bool:
+        return yes or (console.is_interactive() and typer.confirm(f"{warning} Stop it?"))
+
+    close_runs_on(pod.ref, may_stop, console.say, is_deleting=is_deleting)
 
 
 def accelerators(
@@ -210,7 +216,7 @@ def accelerators(
     as_json: AsJson = False,
 ) -> None:
     """List the TPU types: devices, hosts, topology, memory and peak speed."""
-    from podctl.cli import console
+    from podctl.views import console
     from podctl.views.lists import accelerators_view
     from trainer.spec.accelerators import canonical_hardware_name, parse_accelerator, usual_accelerators
 

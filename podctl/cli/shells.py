@@ -20,14 +20,15 @@ from podctl.cli.options import (
     Zone,
     choose_pod,
     choose_workers,
-    pod_name,
+    pod_ref,
 )
 from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
-    from podctl.pods.pod import Pod, Worker
-    from podctl.remote.endings import Ending, Listener
-    from podctl.remote.fleet import Outcomes
+    from podctl.pods.pod import Pod
+    from podctl.pods.workers import Worker
+    from podctl.remote.agents.fleet import Outcomes
+    from podctl.remote.commands.endings import Ending
 
 
 def execute(
@@ -51,9 +52,9 @@ def execute(
     project: Project = None,
 ) -> None:
     """Run a command on every worker. Ctrl-C ends it on all."""
-    from podctl.cli.command_output import Grouped, Listed, Streamed
-    from podctl.remote import kept
-    from podctl.remote.quoting import command_line
+    from podctl.remote.keeper import client as keeper
+    from podctl.remote.ssh.quoting import command_line
+    from podctl.views.command_output import Grouped, Listed, Streamed
 
     if group and as_json:
         raise RequestError("--group and --json are two ways to show the output.", hint="Choose one.")
@@ -62,28 +63,18 @@ def execute(
     output = (Listed if as_json else Grouped if group else Streamed)(chosen)
     line = command[0] if len(command) == 1 else command_line(command)
     if fresh:
-        kept.forget(everyone)
+        keeper.forget(everyone)
     treat_termination_as_ctrl_c()
     try:
-        _run([everyone[index] for index in chosen], line, output, not no_stdin and _has_input(), timeout)
+        keeper.execute(
+            [everyone[index] for index in chosen], line, output, not no_stdin and _has_input(), timeout
+        )
     except KeyboardInterrupt:
         output.finish()
         _warn(_failures(everyone, output.endings))
         raise
     output.finish()
     _failures(everyone, output.endings).require_all()
-
-
-def _run(
-    workers: Sequence["Worker"], line: str, output: "Listener", has_input: bool, timeout: float | None
-) -> None:
-    from podctl.remote.kept import run_kept
-
-    if not run_kept(workers, line, output, 0 if has_input else None, timeout):
-        from podctl.remote.commands import run_on
-        from podctl.remote.shared_input import SharedInput
-
-        run_on(workers, line, output, SharedInput(0) if has_input else None, timeout)
 
 
 def _has_input() -> bool:
@@ -97,7 +88,7 @@ def _has_input() -> bool:
 
 
 def _failures(workers: Sequence["Worker"], endings: Mapping[int, "Ending"]) -> "Outcomes[None]":
-    from podctl.remote.fleet import Outcomes
+    from podctl.remote.agents.fleet import Outcomes
 
     errors = {
         index: ending.problem or WorkError(f"exit status {ending.exit_code}.")
@@ -108,7 +99,7 @@ def _failures(workers: Sequence["Worker"], endings: Mapping[int, "Ending"]) -> "
 
 
 def _warn(outcomes: "Outcomes[None]") -> None:
-    from podctl.cli import console
+    from podctl.views import console
 
     if outcomes.errors:
         console.note(outcomes.describe_errors())
@@ -131,16 +122,16 @@ def attach(
     project: Project = None,
 ) -> None:
     """Open a tmux pane on each worker. What you type goes to all."""
-    from podctl.cli import console
     from podctl.pods.registry import canonical_name
-    from podctl.remote.panes import Shells
-    from podctl.remote.tmux import Tmux
+    from podctl.remote.tmux.panes import Shells
+    from podctl.remote.tmux.server import Tmux
+    from podctl.views import console
 
     if (name and pod and name != pod) or (place and zone and place != zone):
         raise RequestError("The pod or its zone is named twice.", hint="Write `podctl attach NAME [ZONE]`.")
     tmux, name, logs = Tmux(), name or pod, logs or bool(run)
     if kill:
-        name = canonical_name(pod_name(name, may_guess=False))
+        name = canonical_name(pod_ref(name, may_guess=False).name)
         subset = None if workers is None else choose_workers(workers, 1 << 16)
         count = Shells(tmux, name, subset, {} if logs else None).kill(all_of_the_pods=not (subset or logs))
         console.say(f"Ended {count} tmux session{'' if count == 1 else 's'} of {name}.")
@@ -160,20 +151,16 @@ def attach(
 
 
 def _pod_of(run: str | None) -> str | None:
-    from podctl.runs.importing import open_run
+    from podctl.runs.supervisor.importing import open_run
 
     return run and open_run(run).latest.pod
 
 
 def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
-    from podctl.runs.importing import open_run
-    from podctl.runs.record import latest_run_on
+    from podctl.runs.monitor.logs import log_folders
+    from podctl.runs.supervisor.importing import open_run
 
-    run = open_run(name) if name else latest_run_on(pod)
-    if not run.latest.is_on(pod):
-        project = f" in the project {run.latest.project}" if run.latest.project else ""
-        raise RequestError(f"{run.name} last ran on {run.latest.pod}{project}, and not on this {pod.name}.")
-    return {index: run.remote_folder(run.latest, index) for index in range(pod.size)}
+    return log_folders(pod, open_run(name) if name else None)
 
 
 def forward(
@@ -186,8 +173,8 @@ def forward(
     project: Project = None,
 ) -> None:
     """Reach a worker's TensorBoard, profiler or other port from this machine, until Ctrl-C."""
-    from podctl.cli import console
-    from podctl.remote.tunnel import Tunnel, parse_ports
+    from podctl.remote.ssh.tunnel import Tunnel, parse_ports
+    from podctl.views import console
 
     wanted = [parse_ports(text) for text in ports]
     everyone = choose_pod(pod, zone, project).workers()

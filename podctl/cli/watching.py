@@ -13,10 +13,8 @@ from podctl.cli.options import AsJson, OptionalRun, Workers, choose_workers
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
-    from podctl.runs.metrics import Metrics
-    from podctl.runs.record import Run
-    from podctl.runs.snapshot import Snapshot
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.records.record import Run
+    from podctl.runs.records.snapshot import Snapshot
 
 _SECONDS_FOR_PODS = 3  # so that `runs` answers within five
 
@@ -25,21 +23,21 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     """Show a run and each of its workers: live on a terminal, once otherwise."""
     from contextlib import ExitStack
 
-    from podctl.cli import console
-    from podctl.cli.displays import follow
-    from podctl.runs.kept_scores import with_kept_scores
-    from podctl.runs.preparation import first_preparation
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.records.kept_scores import with_kept_scores
+    from podctl.runs.records.preparation import first_preparation
+    from podctl.runs.supervisor.supervisor import Supervisor
+    from podctl.views import console
     from podctl.views.dashboard import Dashboard
+    from podctl.views.following import follow
 
-    watcher: Watcher | None = None
+    supervisor: Supervisor | None = None
 
     def look() -> "Snapshot":
-        nonlocal watcher
-        if watcher is None and run and (staging := first_preparation(run)):
+        nonlocal supervisor
+        if supervisor is None and run and (staging := first_preparation(run)):
             return staging
-        watcher = watcher or stack.enter_context(Watcher(_run_or_latest(run), uses_keeper=True))
-        return with_kept_scores(watcher.snapshot(), watcher.run)
+        supervisor = supervisor or stack.enter_context(Supervisor(_run_or_latest(run), uses_keeper=True))
+        return with_kept_scores(supervisor.update(), supervisor.run)
 
     with ExitStack() as stack:
         snapshot = look()
@@ -66,19 +64,19 @@ def logs(
     ] = False,
 ) -> None:
     """Print the workers' logs, each line after its worker's number."""
-    from podctl.cli.displays import print_errors, print_logs
-    from podctl.runs.history import LogReader
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.monitor.logs import LogReader
+    from podctl.runs.supervisor.supervisor import Supervisor
+    from podctl.views.following import print_errors, print_logs
 
     if errors and follow:
         raise RequestError("--errors folds what has been logged so far, and so cannot follow.")
     record = _run_or_latest(run)
     reader = LogReader(choose_workers(workers, max(attempt.workers for attempt in record.attempts)))
-    with Watcher(record) as watcher:
+    with Supervisor(record) as supervisor:
         if errors:
-            print_errors(watcher, reader)
+            print_errors(supervisor, reader)
         else:
-            print_logs(watcher, reader, watcher.snapshot, to_the_end=follow)
+            print_logs(supervisor, reader, supervisor.update, to_the_end=follow)
 
 
 def metrics(
@@ -88,10 +86,10 @@ def metrics(
     ] = False,
 ) -> None:
     """Print one line of JSON for each step."""
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.supervisor.supervisor import Supervisor
 
-    with Watcher(_run_or_latest(run)) as watcher:
-        found = _metrics(watcher, watcher.snapshot())
+    with Supervisor(_run_or_latest(run)) as supervisor:
+        found = supervisor.metrics(supervisor.update())
     # With a buffer of its own, whatever $PYTHONUNBUFFERED says.
     with closing(found), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
         output.writelines(found.replaced_rows() if replaced else found.rows())
@@ -106,15 +104,15 @@ def profile(
     ] = None,
 ) -> None:
     """Capture a JAX trace of a run that is training."""
-    from podctl.cli import console
-    from podctl.runs.profiling import capture
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.monitor.profiling import capture
+    from podctl.runs.supervisor.supervisor import Supervisor
+    from podctl.views import console
 
     record = _run_or_latest(run)
     chosen = choose_workers(workers, record.latest.workers)
     folder = (output or Path(f"{record.key}-profile-{time.strftime('%y%m%d-%H%M%S')}")).expanduser()
-    with Watcher(record) as watcher:
-        capture(watcher, chosen, steps, folder)
+    with Supervisor(record) as supervisor:
+        capture(supervisor.watcher, chosen, steps, folder)
     console.say(f"Traced {steps} step{'s' * (steps > 1)} into {folder}.")
     console.say("Open that folder with XProf or TensorBoard, or its perfetto_trace.json.gz with Perfetto.")
 
@@ -126,33 +124,27 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page with a run's figures, plots and restarts."""
-    from podctl.cli import console
-    from podctl.runs.kept_scores import with_kept_scores
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.records.kept_scores import with_kept_scores
+    from podctl.runs.supervisor.supervisor import Supervisor
+    from podctl.views import console
     from podctl.views.report import report_page
 
-    with Watcher(_run_or_latest(run)) as watcher:
-        snapshot = with_kept_scores(watcher.snapshot(), watcher.run)
-        with closing(_metrics(watcher, snapshot)) as found:
-            page = report_page(watcher.run, snapshot, list(map(json.loads, found.rows())))
-    path = (output or Path(f"{watcher.run.key}.html")).expanduser()
+    with Supervisor(_run_or_latest(run)) as supervisor:
+        snapshot = with_kept_scores(supervisor.update(), supervisor.run)
+        with closing(supervisor.metrics(snapshot)) as found:
+            page = report_page(supervisor.run, snapshot, list(map(json.loads, found.rows())))
+    path = (output or Path(f"{supervisor.run.key}.html")).expanduser()
     path.write_text(page, encoding="utf-8")
     console.say(f"Wrote {path}.")
 
 
 def runs(as_json: AsJson = False) -> None:
     """List the runs that were launched from this machine, or opened on it by their folders."""
-    from podctl.cli import console
-    from podctl.runs.kept_scores import with_kept_scores
-    from podctl.runs.preparation import first_preparations
-    from podctl.runs.survey import survey
+    from podctl.runs.supervisor.survey import list_runs
+    from podctl.views import console
     from podctl.views.lists import runs_view
 
-    recorded, problems = survey(seconds=_SECONDS_FOR_PODS)
-    found = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
-    found += first_preparations()
-    for problem in problems:
-        console.note(problem.with_hint)
+    found = list_runs(_SECONDS_FOR_PODS)
     if as_json:
         console.print_json([{**snapshot.model_dump(), "started": started} for started, snapshot in found])
     elif found:
@@ -161,20 +153,10 @@ def runs(as_json: AsJson = False) -> None:
         console.say("There are no runs yet. Start one with `podctl launch --pod local llama`.")
 
 
-def _metrics(watcher: "Watcher", snapshot: "Snapshot") -> "Metrics":
-    from podctl.cli import console
-    from podctl.runs.metrics import Metrics
-
-    found = Metrics(watcher, snapshot)
-    if found.problem:
-        console.note(f"These metrics may be incomplete: {found.problem}")
-    return found
-
-
 def _run_or_latest(name: str | None) -> "Run":
-    from podctl.cli import console
-    from podctl.runs.importing import open_run
-    from podctl.runs.record import latest_run
+    from podctl.runs.records.record import latest_run
+    from podctl.runs.supervisor.importing import open_run
+    from podctl.views import console
 
     if name is not None:
         return open_run(name)

@@ -8,22 +8,22 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from podctl import shipped
 from podctl.home import home, write_private
 from podctl.notices import notify
-from podctl.planning.report import Plan, Verdict
+from podctl.planning.report import CompileResult, Plan
 from podctl.pods.pod import Pod
-from podctl.runs.progress import Progress
-from podctl.runs.tools import InstallError, ToolDied, run_tool
-from podctl.runs.vocabulary import remember_vocabulary
-from trainer.spec.data import Data, Source
+from podctl.staging.progress import Progress
+from podctl.staging.tools import InstallError, ToolDied, run_tool
+from podctl.staging.vocabulary import remember_vocabulary
 from trainer.spec.errors import UserError, WorkError
-from trainer.spec.layout import describe_mesh
-from trainer.spec.loader import ResolvedRecipe
-from trainer.spec.source import source_digest
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.package import source_digest
+from trainer.spec.parallelism.mesh import describe_mesh
+from trainer.spec.recipe.loader import ResolvedRecipe
+from trainer.spec.recipe.parts import NamedFiles
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Compiler:
     progress: Progress
 
     def vocabulary(self, resolved: ResolvedRecipe) -> int:
-        name, no_data = resolved.recipe.tokenizer, Data(sources=[Source(builtin="python-docs")])
-        tokenizer_alone = replace(resolved, recipe=resolved.recipe.model_copy(update={"data": no_data}))
+        name = resolved.recipe.tokenizer
+        tokenizer_alone = NamedFiles(resolved.places, tokenizer=name)
         request = {"tool": "vocabulary", "tokenizer": name}
         try:
             size = run_tool(request, tokenizer_alone, self.pod, self.progress, platform="tpu")["size"]
@@ -48,7 +48,7 @@ class Compiler:
         remember_vocabulary(name, size)
         return size
 
-    def verdict(self, work: Workload) -> Verdict:
+    def compile(self, work: Workload) -> CompileResult:
         flags = os.environ.get("LIBTPU_INIT_ARGS", "")
         request = {"tool": "plan", "work": work.to_json(), "libtpu_flags": flags}
         # Which Python is used decides which JAX the lock gives.
@@ -56,11 +56,11 @@ class Compiler:
         path = home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
         if self.use_cache:
             with contextlib.suppress(OSError, ValueError):
-                return Verdict.model_validate(json.loads(path.read_bytes()) | {"is_cached": True})
-        remat, parts = work.recipe.model.remat, work.recipe.train.accumulation
+                return CompileResult.model_validate(json.loads(path.read_bytes()) | {"is_cached": True})
+        remat, microbatches = work.recipe.model.remat, work.recipe.train.accumulation
         self.progress.say(
             f"Compiling {work.parameters:,} parameters for a {work.accelerator.name}: "
-            f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {parts}."
+            f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}."
         )
         limits = {"seconds": self.seconds, "most_bytes": self.host_bytes}
         try:
@@ -73,7 +73,7 @@ class Compiler:
                 hint="Free some, or compile on a worker with --pod, or pass --quick for an estimate.",
             ) from None
         write_private(path, json.dumps(found).encode())
-        return Verdict.model_validate(found)
+        return CompileResult.model_validate(found)
 
 
 def compile_or_estimate(answer: Callable[[Compiler | None], Plan], compiler: Compiler) -> Plan:

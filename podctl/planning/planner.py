@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from podctl.notices import notify
-from podctl.planning.layouts import cheapest, layouts_within, meshes
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
 from podctl.planning.sizes import ladder
+from podctl.planning.strategies import cheapest, meshes, strategies_within
 from trainer.spec.accelerators import Accelerator
-from trainer.spec.costs import model_flops
 from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.memory import estimate_memory
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.costs import model_flops
+from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.workload import Workload
 
 if TYPE_CHECKING:
     from podctl.planning.compiler import Compiler
@@ -88,9 +88,9 @@ class Planner:
         return plan
 
     def _assess(self, work: Workload) -> Plan:
-        verdict = self.compiler.verdict(work) if self.compiler else None
+        compiled = self.compiler.compile(work) if self.compiler else None
         same_pod = work.accelerator == self.asked.accelerator
-        plan = describe(work, verdict, self.asked if same_pod else self.on_accelerator(work.accelerator))
+        plan = describe(work, compiled, self.asked if same_pod else self.on_accelerator(work.accelerator))
         if not same_pod:
             plan.changes[:0] = ["--accelerator", work.accelerator.name]
         return plan
@@ -108,7 +108,7 @@ class Planner:
         return None
 
     def _proposals(self, groups_of_meshes: list[list[Workload]], budget: float) -> list[Plan]:
-        """The first group that has a layout which fits. Failing that, changes that cost the user more."""
+        """The first group that has a strategy which fits. Failing that, changes that cost the user more."""
         budget, found = min(budget, self._budget(self.asked)), []
 
         def attempt(on_meshes: list[Workload], budget: float) -> bool:
@@ -140,15 +140,17 @@ def _lowered(work: Workload, refused: Plan) -> float:
 def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
     on_meshes = list(meshes(of_one_width[0]))
 
-    def laid_out(rung: Workload) -> Iterator[Workload]:
+    def on_each_mesh(rung: Workload) -> Iterator[Workload]:
         return (work.changed({"model.layers": rung.recipe.model.layers}) for work in on_meshes)
 
     def is_too_deep(rung: Workload) -> bool:
-        return not any(layouts_within(laid_out(rung), budget))
+        return not any(strategies_within(on_each_mesh(rung), budget))
 
     if is_too_deep(of_one_width[0]):
         return None
-    return cheapest(laid_out(of_one_width[bisect.bisect(of_one_width, False, key=is_too_deep) - 1]), budget)
+    return cheapest(
+        on_each_mesh(of_one_width[bisect.bisect(of_one_width, False, key=is_too_deep) - 1]), budget
+    )
 
 
 def _largest_by_compute(asked: Workload, rungs: list[Workload], budget: Budget) -> ByCompute:

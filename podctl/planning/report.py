@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainer.spec.costs import estimate_traffic, model_flops, performed_flops, roofline
-from trainer.spec.layout import Shape
-from trainer.spec.memory import Memory, estimate_memory
-from trainer.spec.presets import SIZE_KEYS
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.costs import estimate_traffic, model_flops, performed_flops, roofline
+from trainer.spec.estimates.memory import Memory, estimate_memory
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.mesh import Shape
+from trainer.spec.recipe.presets import SIZE_KEYS
 
 
-class Verdict(BaseModel):
+class CompileResult(BaseModel):
     """The compiler's answer. Sizes are bytes on one device."""
 
     fits: bool
@@ -73,23 +73,23 @@ class Largest(BaseModel):
     by_compute: ByCompute | None
 
 
-def describe(work: Workload, verdict: Verdict | None, asked: Workload) -> Plan:
+def describe(work: Workload, compiled: CompileResult | None, asked: Workload) -> Plan:
     """Whatever the compiler did not say is estimated. `asked` is the user's own recipe."""
     memory, limit = estimate_memory(work), work.accelerator.usable_hbm_bytes
     traffic, estimated = estimate_traffic(work), ["hbm_bytes_per_device", "collective_bytes_per_step"]
-    if verdict:
-        limit, state = verdict.limit, verdict.weights + verdict.optimizer
-        peak = verdict.peak or max(memory.total, limit + 1)
-        memory = Memory(verdict.weights, verdict.optimizer, max(peak - state, 0))
-        if verdict.peak:
+    if compiled:
+        limit, state = compiled.limit, compiled.weights + compiled.optimizer
+        peak = compiled.peak or max(memory.total, limit + 1)
+        memory = Memory(compiled.weights, compiled.optimizer, max(peak - state, 0))
+        if compiled.peak:
             estimated.remove("hbm_bytes_per_device")
-        if verdict.traffic is not None:
-            traffic = verdict.traffic
+        if compiled.traffic is not None:
+            traffic = compiled.traffic
             estimated.remove("collective_bytes_per_step")
     seconds = roofline(work, traffic)
     return Plan(
-        fits=verdict.fits if verdict else memory.total <= limit,
-        method="compiler" if verdict else "estimate",
+        fits=compiled.fits if compiled else memory.total <= limit,
+        method="compiler" if compiled else "estimate",
         hbm_bytes_per_device=memory.total,
         hbm_limit_bytes=limit,
         hbm_bytes=memory._asdict(),
@@ -110,10 +110,10 @@ def describe(work: Workload, verdict: Verdict | None, asked: Workload) -> Plan:
         step_seconds_lower_bound=max(seconds.values()),
         bound_by=max(seconds, key=seconds.__getitem__),
         kernels=work.recipe.model.kernel_names("tpu"),
-        pallas_calls=verdict.pallas_calls if verdict else None,
+        pallas_calls=compiled.pallas_calls if compiled else None,
         estimated=estimated,
-        jax=verdict.jax if verdict else None,
-        cached=bool(verdict and verdict.is_cached),
+        jax=compiled.jax if compiled else None,
+        cached=bool(compiled and compiled.is_cached),
         changes=changes_between(asked, work),
     )
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 from podctl.notices import notify
 from podctl.planning.planner import Planner
 from podctl.pods.pod import Pod
-from podctl.runs.hardware import sections_for
-from podctl.runs.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
+from podctl.staging.hardware import sections_for
+from podctl.staging.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError
-from trainer.spec.layout import mesh_shape
-from trainer.spec.loader import RecipeDraft, ResolvedRecipe
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.mesh import mesh_shape
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 
 # An estimate does not wait for the SSH libraries.
 if TYPE_CHECKING:

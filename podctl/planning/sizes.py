@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.workload import Workload
 
 _WIDEST = 32_768
 _DIM_PER_LAYER = 128  # as in Llama from 7b to 13b, and near that in most others

@@ -1,1 +1,4 @@
-"""From the name of a pod to its workers."""
+"""From a pod's reference to its workers."""
+
+# Each is a subpackage, whose `kind.py` has its `KIND`. They are asked for a name in this order.
+KINDS = ("local", "hosts", "cloud")

@@ -1,52 +1,18 @@
 """What every kind of pod offers."""
 
 import abc
+import contextlib
 import os
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from podctl.pods.login_options import LoginOptions
-from podctl.pods.settings import PodSettings
-from trainer.spec.errors import WorkError
-
-
-@dataclass(frozen=True)
-class Gateway:
-    """One connection to a jump host for all workers, since an sshd drops a crowd of new ones."""
-
-    command: tuple[str, ...]  # opens it, and returns
-    socket: Path  # where the workers' proxy commands look for it
-
-
-@dataclass(frozen=True)
-class Worker:
-    index: int
-    address: str
-    port: int
-    user: str
-    identity_files: tuple[Path, ...]
-    known_hosts: Path  # where podctl pins the host key, in OpenSSH's format
-    host_key_alias: str  # under which name
-    users_known_hosts: tuple[Path, ...] = ()  # consulted at first contact
-    published_host_keys: tuple[str, ...] = ()  # as `TYPE BASE64`. One of these may replace a pinned key.
-    login: LoginOptions = field(default_factory=LoginOptions)
-    proxy_command: str | None = None
-    internal_address: str | None = None  # None: wherever its SSH server takes connections
-    python: str = "python3"
-    slice: int = 0
-    is_local: bool = False
-    gateway: Gateway | None = None
-    proxy_seconds: float = 0  # how long the proxy command itself may take to start
-    booting_until: float = 0  # until this time, a failure to connect may pass
-    key_pending_until: float = 0  # and until this one, a failure to log in
-
-    @property
-    def endpoint(self) -> str:
-        host = f"[{self.address}]" if ":" in self.address else self.address
-        return f"{self.user}@{host}:{self.port}"
+from podctl.home import home, write_private
+from podctl.pods.reference import PodRef
+from podctl.pods.settings import PodSettings, name_taken, pod_folder, settings_path
+from podctl.pods.workers import Worker
+from trainer.spec.errors import RequestError, WorkError
 
 
 class PodPreempted(WorkError):
@@ -57,11 +23,28 @@ class PodDeleted(PodPreempted):
     """And nothing is left of the pod, so somebody meant it."""
 
 
+def not_in_cloud(name: str) -> RequestError:
+    return RequestError(f"{name} is not a Cloud TPU pod.", hint=f"`podctl pod rm {name}` forgets it.")
+
+
 class Pod(abc.ABC):
     is_local = False
 
-    def __init__(self, name: str, folder: Path, settings: PodSettings) -> None:
-        self.name, self.folder, self.settings = name, folder, settings
+    def __init__(self, name: str, settings: PodSettings) -> None:
+        self.name, self.settings = name, settings
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.name)
+
+    @property
+    def folder(self) -> Path:
+        return pod_folder(self.name)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether podctl made it."""
+        return False
 
     @property
     @abc.abstractmethod
@@ -97,6 +80,10 @@ class Pod(abc.ABC):
     def describe_workers(self) -> list[Worker]:
         """Like `workers`, but starts and changes nothing, and so may be empty."""
 
+    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+        """Those of a run that started on `machines`. Raises `PodPreempted` if they no longer exist."""
+        return self.workers()
+
     def summary(self) -> dict[str, Any]:
         """One entry of `pod ls --json`."""
         size = self.size
@@ -120,4 +107,18 @@ class Pod(abc.ABC):
         """Undo whatever `workers` started, once nobody is using it."""
 
     def save(self) -> None:
-        self.settings.save(self.folder / "pod.json")
+        self.settings.save(settings_path(self.name))
+
+    def remember_as_last(self) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, `exec` may be what frees some room.
+            write_private(home() / "last-pod", self.name.encode())
+
+    # The rest is for a pod in a cloud.
+
+    def change_access(self, changes: Mapping[str, Any]) -> None:
+        """`pod add` without hosts. A value of None leaves its setting as it is."""
+        raise name_taken(self.name)
+
+    def deletion_urls(self) -> list[str]:
+        """By which the pod can delete itself."""
+        raise not_in_cloud(self.name)

@@ -1,50 +1,68 @@
-"""What is stored about a pod: its `pod.json`."""
+"""What is stored about a pod: its `pod.json`. Each kind adds settings of its own."""
 
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel
-
-from podctl.home import Stored
-
-
-class Order(BaseModel):
-    """What `pod create` asks Cloud TPU for."""
-
-    accelerator: str
-    runtime_version: str | None = None
-    slices: int = 1
-    spot: bool = False
-    reservation: str | None = None  # a name, a full resource name, or "-" for any of the project's
-    external_ips: bool = True
-    service_account: str | None = None
-    network: str | None = None
-    subnetwork: str | None = None
-    startup_script: str | None = None  # its text, so that the file may go away
-
-    def __str__(self) -> str:
-        count = f"{self.slices} x " if self.slices > 1 else ""
-        capacity = ", spot" if self.spot else ", reserved" if self.reservation else ""
-        return f"{count}{self.accelerator}{capacity}"
+from podctl.home import NAME_PATTERN, Stored, check_name, home
+from podctl.pods import KINDS
+from trainer.spec.errors import RequestError, suggest
 
 
 class PodSettings(Stored):
     VERSION = 3
     FIX = "Restore it, or move it away and add the pod again."
 
-    kind: Literal["local", "hosts", "cloud"]
+    kind: str
     storage: str | None = None
     accelerator: str | None = None  # of one slice
-    hosts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
-    identity: Path | None = None
-    ssh_config: Path | None = None
-    coordinator: str | None = None
-    jump: str | None = None
-    project: str | None = None
-    zone: str | None = None
-    route: Literal["external", "internal", "iap"] | None = None
-    user: str | None = None
-    order: Order | None = None
 
     def is_whole(self) -> bool:
-        return bool(self.hosts) or self.kind != "hosts"
+        return self.kind in KINDS
+
+
+class SshSettings(PodSettings):
+    """Of a kind whose hosts are reached as the user's own `ssh` would."""
+
+    identity: Path | None = None
+    ssh_config: Path | None = None
+    jump: str | None = None
+
+    def check_files(self) -> None:
+        for flag, path in (("--identity", self.identity), ("--ssh-config", self.ssh_config)):
+            if path and not path.is_file():
+                raise RequestError(f"{flag}: there is no file {path}.")
+
+
+def pod_folder(name: str) -> Path:
+    # A colon in a path would break PYTHONPATH on the workers.
+    return home() / "pods" / name.replace(":", "+")
+
+
+def settings_path(name: str) -> Path:
+    return pod_folder(name) / "pod.json"
+
+
+def pod_names() -> list[str]:
+    return sorted(path.parent.name.replace("+", ":") for path in home().glob("pods/*/pod.json"))
+
+
+def stored_kind(name: str) -> str | None:
+    stored = PodSettings.load(settings_path(name)) if NAME_PATTERN.fullmatch(name) else None
+    return stored.kind if stored else None
+
+
+def is_local_name(name: str) -> bool:
+    return name.partition(":")[0] == "local"
+
+
+def check_pod_name(name: str) -> str:
+    if is_local_name(name):
+        raise RequestError(f"The name '{name}' is kept for local pods.", hint="Choose another.")
+    return check_name(name, "pod")
+
+
+def suggest_pod(name: str) -> str:
+    return suggest(name, {"local", *pod_names()}, "pods")
+
+
+def name_taken(name: str) -> RequestError:
+    return RequestError(f"There is already a pod named '{name}'.", hint=f"`podctl pod rm {name}` forgets it.")

@@ -1,1 +1,1 @@
-"""A run from the control node: checks, staging, start, records and health."""
+"""Runs, from the control node: their records, how they are looked at, and the supervisor that owns them."""

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podctl.runs.record import Run, find_run, run_names
+from podctl.runs.records.record import Run, find_run, run_names
 from trainer.spec.errors import RequestError
-from trainer.spec.loader import RecipeDraft, read_recipe
-from trainer.spec.origins import RUN_PREFIX, Finder, Origin, find_origin
-from trainer.spec.store import Store, open_store
+from trainer.spec.recipe.loader import RecipeDraft, read_recipe
+from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_origin
+from trainer.spec.storage.store import Store, open_store
 
 
 def _newest_checkpoint(name: str) -> tuple[str, dict[str, Any]]:
-    from podctl.runs.watcher import Watcher
+    from podctl.runs.monitor.watcher import Watcher
 
     with Watcher(find_run(name)) as watcher:
         snapshot, run = watcher.snapshot(), watcher.run
@@ -29,7 +29,7 @@ def _newest_checkpoint(name: str) -> tuple[str, dict[str, Any]]:
 def _open_store(place: str) -> Store:
     if not place.startswith("gs://"):
         return open_store(place)
-    from podctl.runs.buckets import open_bucket
+    from podctl.pods.google.buckets import open_bucket
 
     return open_bucket(place)
 
@@ -43,7 +43,7 @@ def open_recipe(path: Path, overrides: Sequence[str]) -> RecipeDraft:
 
 def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
     """The run and the step that MODEL names, if it names one."""
-    from podctl.runs.importing import open_run
+    from podctl.runs.supervisor.importing import open_run
 
     if not origin.name.startswith(RUN_PREFIX):
         return None

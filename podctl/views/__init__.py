@@ -1,1 +1,1 @@
-"""What the terminal shows, as pure functions of plain values."""
+"""Everything that is drawn: tables, the dashboard, progress displays, logs and the report."""

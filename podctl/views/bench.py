@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from podctl.remote.ranges import name_workers
-from podctl.runs.benching import Bench
+from podctl.tools.bench import Bench
 from podctl.views.figures import format_share
 from podctl.views.text import plain
 

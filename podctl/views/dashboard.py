@@ -7,7 +7,7 @@ from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
 from podctl.remote.ranges import fold_workers
-from podctl.runs.snapshot import Restart, Snapshot
+from podctl.runs.records.snapshot import Restart, Snapshot
 from podctl.views.curve import curve_lines
 from podctl.views.figures import (
     format_loss,

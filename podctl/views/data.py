@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from podctl.views.text import plain
-from trainer.spec.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
+from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
 
 _SEGMENTS_SHOWN = 6
 _CHARACTERS_SHOWN = 400

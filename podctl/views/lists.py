@@ -8,10 +8,11 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from podctl.pods.pod import Pod, Worker
-from podctl.remote.findings import Finding
+from podctl.pods.pod import Pod
+from podctl.pods.workers import Worker
+from podctl.remote.doctor.findings import Finding
 from podctl.remote.ranges import name_workers
-from podctl.runs.snapshot import Snapshot
+from podctl.runs.records.snapshot import Snapshot
 from podctl.views.figures import format_loss, format_step, state_text
 from podctl.views.text import plain
 from trainer.spec.accelerators import Accelerator

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from podctl.planning.report import Largest, Plan
-from trainer.spec.layout import describe_mesh
+from trainer.spec.parallelism.mesh import describe_mesh
 
 _BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the links between chips"}
 

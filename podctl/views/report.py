@@ -7,15 +7,15 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from podctl.runs.record import Run
-from podctl.runs.scores import Score
-from podctl.runs.snapshot import Snapshot
+from podctl.runs.records.record import Run
+from podctl.runs.records.scores import Score
+from podctl.runs.records.snapshot import Snapshot
 from podctl.views.dashboard import restart_line
 from podctl.views.figures import format_loss, format_seconds, format_share, format_step
 from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.status import remarks
 from podctl.views.text import printable
-from trainer.spec.post_training import TASK_METRICS
+from trainer.spec.recipe.tasks import TASK_METRICS
 
 Points = list[tuple[float, float]]
 

@@ -1,11 +1,12 @@
 """Benchmark scores, as a table and as lines."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from rich.table import Column, Table
 
-from podctl.runs.scores import Score
+from podctl.runs.records.scores import Score
 from podctl.views.text import plain
 
 HEADINGS = ("task", "shots", "metric", "value", "stderr")
@@ -50,3 +51,9 @@ def _metric(score: Score) -> str:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
+
+
+def perplexity_line(found: Mapping[str, Any]) -> str:
+    extent = f"{'all' if found['is_whole'] else 'the first'} {found['tokens']:,}"
+    bits = "" if found["bits_per_byte"] is None else f", {found['bits_per_byte']:.4f} bits per byte"
+    return f"Perplexity {found['perplexity']:,.3f} (loss {found['loss']:.4f}) on {extent} tokens{bits}."

@@ -1,10 +1,11 @@
 """One run in words: its one-line form, and how it ended."""
 
 from podctl.remote.ranges import fold_workers
-from podctl.runs.snapshot import Snapshot, WorkerStatus
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.views.figures import format_loss, format_rate, format_seconds, format_step
 from podctl.views.scores import score_lines
-from trainer.spec.post_training import TASK_METRICS, example_warnings
+from trainer.spec.recipe.post_training import example_warnings
+from trainer.spec.recipe.tasks import TASK_METRICS
 
 
 def remarks(snapshot: Snapshot) -> list[str]:

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from podctl.remote.worker.text import printable
+from podctl.remote.worker.system.text import printable
 
 __all__ = ["plain", "printable"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from podctl.runs.snapshot import Snapshot, WorkerStatus
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.views.figures import format_gib, format_rate, format_seconds
 from podctl.views.status import slowness
 from podctl.views.text import plain

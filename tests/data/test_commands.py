@@ -13,9 +13,9 @@ from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import wait_for, write
 from tests.support.corpus import documents, make_pipeline, on_hosts, read_all, texts_of, until_empty
 from tests.support.shards import encoded, example
-from trainer.data.checks import survey
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import load_tokenizer
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.checks import survey
+from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
 
 GPT2 = "openai-community/gpt2"

@@ -14,14 +14,13 @@ from tests.support.cli import write
 from tests.support.corpus import make_recipe, on_hosts, until_empty
 from tests.support.peer import SMOL
 from tests.support.shards import encoded
-from trainer.data.catalog import build_catalog
-from trainer.data.chat import Chat
-from trainer.data.examples import ExampleMaker
 from trainer.data.formats.reader import BadRecord
-from trainer.data.pipeline import Pipeline
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import BYTES, load_tokenizer
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.tokenizer import BYTES, load_tokenizer
 from trainer.spec.errors import RequestError
+from trainer.tasks.registry import encoding_of, pipeline_for
 
 # Like Qwen 3's, it shows the reasoning only of the last turn.
 FORGETFUL = (
@@ -46,7 +45,9 @@ def chat(*texts):
 def shown(record, task="sft", tokenizer=BYTES, length=200, tally=None):
     """Each segment's text, with what is trained on in brackets."""
     recipe = make_recipe(task=task, data={"sequence_length": length})
-    example = ExampleMaker(recipe, tokenizer)(record, Counter() if tally is None else tally)
+    example = encoding_of(recipe.task)(recipe.stream, tokenizer).encode(
+        record, Counter() if tally is None else tally
+    )
     if example is None:
         return None
     inputs, targets, segments, positions, trained = example.fields
@@ -225,7 +226,7 @@ def test_an_epoch_has_each_example_once_on_any_number_of_hosts_and_resumes_anywh
         train={"batch_size": 8},
         rl={"reward_function": "a.py:f", "max_new_tokens": 100},
     )
-    pipeline = Pipeline(recipe, build_catalog(recipe, Storage()), BYTES, Storage())
+    pipeline = pipeline_for(recipe.stream, build_catalog(recipe.stream, Storage()), BYTES, Storage())
 
     batches = until_empty(on_hosts(pipeline))
     resumed = until_empty(on_hosts(pipeline, 2, json.loads(json.dumps(batches[2].positions))))

@@ -24,10 +24,10 @@ from tests.support.corpus import (
     until_empty,
 )
 from tests.support.shards import SUFFIXES, encoded
-from trainer.data.batch import lane_totals
-from trainer.data.checks import survey
-from trainer.data.shares import Piece, deal, share_of
-from trainer.data.storage import DataFile
+from trainer.data.sources.data_file import DataFile, Piece
+from trainer.data.stream.batch import lane_totals
+from trainer.data.stream.checks import survey
+from trainer.data.stream.shares import deal, share_of
 
 FILES = st.lists(st.tuples(st.sampled_from(SUFFIXES), st.integers(0, 90)), min_size=1, max_size=6).filter(
     lambda files: any(count > 3 for _, count in files)
@@ -175,7 +175,7 @@ def test_the_seed_decides_the_order_and_files_are_mixed_from_the_start(tmp_path)
 
 
 def by_host(pipeline, hosts):
-    runs = np.array_split(range(pipeline.recipe.lanes), hosts)
+    runs = np.array_split(range(pipeline.spec.lanes), hosts)
     return [texts_until_empty(pipeline.training_batches(lanes.tolist())) for lanes in runs]
 
 

@@ -13,10 +13,10 @@ import pytest
 from tests.support.cli import write
 from tests.support.corpus import documents, make_pipeline, on_hosts, read_all, texts_of, until_empty
 from tests.support.shards import SUFFIXES, array_record, encoded, example, tfds_files, tfrecord
-from trainer.data.batch import lane_totals
-from trainer.data.catalog import build_catalog
-from trainer.data.checks import survey
-from trainer.data.storage import Storage
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import lane_totals
+from trainer.data.stream.checks import survey
 from trainer.spec.errors import RequestError, UserError
 
 TEXTS = documents(40)
@@ -291,7 +291,7 @@ def test_a_changed_file_is_reported_and_not_misread(tmp_path, name):
     (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n", " "))
 
     with pytest.raises(RequestError, match=rf"changed since the checkpoint: .*{re.escape(name)} was edited"):
-        build_catalog(pipeline.recipe, Storage(), saved=json.loads(json.dumps(pipeline.catalog)))
+        build_catalog(pipeline.spec, Storage(), saved=json.loads(json.dumps(pipeline.catalog)))
     if name == "a.txt":
         with pytest.raises(UserError, match=r"a\.txt is not the same"):
             next(pipeline.training_batches([0]))

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tests.support.cli import write
 from tests.support.corpus import documents, make_pipeline, on_hosts, segments_of, texts_of, until_empty
 from tests.support.shards import encoded
-from trainer.data.batch import FIELDS
-from trainer.data.tokenizer import BYTES
+from trainer.data.stream.batch import FIELDS
+from trainer.data.tokenization.tokenizer import BYTES
 
 
 @settings(max_examples=40)

@@ -5,10 +5,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.support.cli import ROOT
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import load_tokenizer
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
-from trainer.spec.loader import read_recipe
+from trainer.spec.recipe.loader import read_recipe
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 

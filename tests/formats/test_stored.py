@@ -14,22 +14,22 @@ import pytest
 from etils import epath
 
 from podctl.pods.cloud.blueprint import Blueprint
-from podctl.runs.bundle import STAGED_ROOT
-from podctl.runs.lease import seems_held
-from podctl.runs.policy import Hooks
-from podctl.runs.presence import is_stopped
-from podctl.runs.record import Run, find_run
-from podctl.runs.run_folder import RunFolder
+from podctl.runs.records.presence import is_stopped
+from podctl.runs.records.record import Run, find_run
+from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.supervisor.lease import seems_held
+from podctl.runs.supervisor.policy import Hooks
+from podctl.staging.bundle import STAGED_ROOT
 from tests.support.corpus import as_array, on_hosts, read_all
 from tests.support.damage import damaged
-from trainer.checkpoint import Checkpoints, DataPosition
-from trainer.data.catalog import build_catalog
-from trainer.data.pipeline import Pipeline
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import BYTES
-from trainer.spec.claim import owner_of
+from trainer.checkpoints.checkpoint import Checkpoints, DataPosition
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.tokenizer import BYTES
 from trainer.spec.errors import UserError
-from trainer.spec.loader import stored_recipe
+from trainer.spec.recipe.loader import stored_recipe
+from trainer.spec.storage.claim import owner_of
+from trainer.tasks.registry import pipeline_for
 
 V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).with_name(f"v{number}") for number in range(1, 8))
 
@@ -42,7 +42,9 @@ def saved_input(checkpoint, sample):
         DataPosition(**json.loads((checkpoint / "data/metadata").read_text())),
         Storage(str(sample / "staged")),
     )
-    pipeline = Pipeline(recipe, build_catalog(recipe, storage, data.catalog), BYTES, storage, data.layout)
+    pipeline = pipeline_for(
+        recipe.stream, build_catalog(recipe.stream, storage, data.catalog), BYTES, storage, data.layout
+    )
     return on_hosts(pipeline, 2, data.lanes)
 
 

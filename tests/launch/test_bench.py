@@ -1,7 +1,7 @@
 import pytest
 
-from podctl.runs.benching import judge
-from podctl.runs.hardware import Hardware
+from podctl.staging.hardware import Hardware
+from podctl.tools.bench import judge
 from tests.support.cli import processes_under, wait_for
 from trainer.spec.accelerators import parse_accelerator
 

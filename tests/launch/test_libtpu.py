@@ -19,8 +19,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from podctl import shipped
-from podctl.remote.worker import installing
-from podctl.runs.environment import TRAINER_PYTHONS, choose_environment, locked_uv
+from podctl.remote.worker.agent import installing
+from podctl.staging.environment import TRAINER_PYTHONS, choose_environment, locked_uv
 from tests.support.cli import ROOT, provisioned, write
 from tests.support.index import PackageIndex
 from tests.support.openssh import ONE_V5E_CHIP
@@ -97,7 +97,7 @@ def test_each_pin_suits_the_jax_that_the_lock_gives_that_python(python):
 
 def test_a_new_pin_is_a_new_environment_on_tpus_alone(monkeypatch, tmp_path):
     def names():
-        return [choose_environment(platform, {0: {"pythons": {}}}).name for platform in ("tpu", "cpu")]
+        return [choose_environment(platform, [{}]).name for platform in ("tpu", "cpu")]
 
     tpu, cpu = names()
     monkeypatch.setattr(shipped, "LIBTPU_PINS", write(tmp_path, {"pins": "libtpu==1"}) / "pins")
@@ -141,7 +141,7 @@ def test_a_wheel_with_the_pinned_hash_is_installed_beside_jax(own_index, cache, 
     for name, value in (own_index.variables | places).items():
         monkeypatch.setenv(name, str(value))
 
-    python = installing.build("tpu", str(project), "tpu", sys.executable, locked_uv(), print)
+    python = installing.build_environment("tpu", str(project), "tpu", sys.executable, locked_uv(), print)
 
     program = "from importlib.metadata import version; version('jax'); print(version('libtpu'), end='')"
     assert subprocess.check_output([python, "-c", program], text=True) == version

@@ -5,14 +5,14 @@ import pytest
 from tests.support.cli import ROOT
 from tests.support.tpu import small_tasks, tpu_compiler
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.costs import estimate_traffic
-from trainer.spec.loader import read_recipe
-from trainer.spec.memory import estimate_memory
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.costs import estimate_traffic
+from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.recipe.loader import read_recipe
 
 pytestmark = pytest.mark.tpu_compiler
 ATTENTION = ["attention_forward", "attention_key_gradients", "attention_query_gradient"]
-# Heads of 64, 128 and 256.
+# Variant of 64, 128 and 256.
 SIZES = {
     "llama": "{dim: 256, heads: 4, kv_heads: 2, sliding_window: 100}",
     "moe": "{dim: 128, heads: 1, kv_heads: 1}",

@@ -2,17 +2,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.planning.layouts import cheapest, meshes
 from podctl.planning.sizes import ladder
-from podctl.runs.memory_check import check_memory
+from podctl.planning.strategies import cheapest, meshes
+from podctl.runs.jobs.memory_check import check_memory
 from tests.support.corpus import make_recipe
-from trainer.planning import hlo, refusal
+from trainer.planning import hlo
+from trainer.runtime import out_of_memory
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.costs import model_flops
 from trainer.spec.errors import RequestError
-from trainer.spec.memory import estimate_memory
-from trainer.spec.presets import PRESETS
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.costs import model_flops
+from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.recipe.presets import PRESETS
 
 GIB = 2**30
 
@@ -106,4 +107,7 @@ ENTRY %main (x: f32[8]) -> f32[8] {
 )
 def test_a_refusal_for_hbm_is_told_from_others(message, is_hbm, needed):
     error = RuntimeError(f"RESOURCE_EXHAUSTED: {message}")
-    assert (refusal.is_out_of_device_memory(error), refusal.needed_bytes(error)) == (is_hbm, needed)
+    assert (out_of_memory.is_out_of_device_memory(error), out_of_memory.needed_bytes(error)) == (
+        is_hbm,
+        needed,
+    )

@@ -9,11 +9,13 @@ import paramiko
 import psutil
 import pytest
 
+from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
-from podctl.remote.connection import connect
-from podctl.remote.fleet import Fleet
-from podctl.remote.transfer import Bundle, send_bundle
-from podctl.remote.worker.probe import find_tpus
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.ssh.connection import connect
+from podctl.remote.transfer.bundle import Bundle, send_bundle
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.system.probe import find_tpus
 from tests.support.cli import processes_under, provisioned
 from tests.support.openssh import make_key
 from trainer.spec.errors import WorkError
@@ -25,8 +27,8 @@ def server(hosts):
 
 
 def describe(pod):
-    with Fleet(find_pod(pod).workers()) as fleet:
-        return fleet.call("describe", python_versions=["3.8"])
+    with Fleet(find_pod(PodRef(pod)).workers()) as fleet:
+        return fleet.call(calls.describe, python_versions=["3.8"])
 
 
 def test_a_host_key_is_pinned_at_first_contact_and_the_hint_unpins_it(hosts, server):
@@ -94,7 +96,7 @@ def test_a_worker_behind_a_jump_host_is_reached_through_it(hosts, server):
 
 
 def test_a_local_pod_is_loopback_and_key_only_and_rm_ends_it(podctl, tmp_path):
-    workers = find_pod("local:3").workers()
+    workers = find_pod(PodRef("local:3")).workers()
     (server,) = processes_under(tmp_path)
     listening = [held.laddr for held in server.net_connections() if held.status == psutil.CONN_LISTEN]
     assert sorted(listening) == sorted(("127.0.0.1", worker.port) for worker in workers)
@@ -130,7 +132,7 @@ def test_a_bundle_arrives_whole_and_only_changes_are_sent_again(hosts, server, t
     def send():
         for name, path in files.items():
             path.write_bytes(contents[name])
-        with Fleet(find_pod("lab").workers()) as fleet:
+        with Fleet(find_pod(PodRef("lab")).workers()) as fleet:
             delivery = fleet.each(lambda agent: send_bundle(agent, Bundle.of(files), print)).require_all()[0]
         assert {name: Path(delivery.folder, name).read_bytes() for name in contents} == contents
         return delivery.files_sent

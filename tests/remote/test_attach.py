@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.remote.tmux import Grid
+from podctl.remote.tmux.server import Grid
 from tests.support.cli import wait_for
 from tests.support.openssh import make_key
 

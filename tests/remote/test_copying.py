@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.remote.copying import list_folder
-from podctl.remote.ignore import Ignored
-from podctl.remote.worker import tree
-from podctl.remote.worker.errors import Refusal
-from podctl.remote.worker.mirror import Mirror
+from podctl.remote.transfer.copying import list_folder
+from podctl.remote.transfer.ignore import Ignored
+from podctl.remote.worker.files import tree
+from podctl.remote.worker.files.mirror import Mirror
+from podctl.remote.worker.protocol.errors import Refusal
 from tests.support.cli import wait_for, write
 
 ODD_NAME = 'it\'s a "$name".: [b]\n\udcff'

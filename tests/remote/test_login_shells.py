@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.remote.quoting import command_line
+from podctl.remote.ssh.quoting import command_line
 from tests.support.cli import write
 
 SHELLS = ["sh", "bash", "zsh", "tcsh", "fish"]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.cli import lines as lines_module
-from podctl.cli.lines import Lines, Screen
+from podctl.views import lines as lines_module
+from podctl.views.lines import Lines, Screen
 
 # Each state stays until the test has seen it.
 BAR = (

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from podctl.runs.assessment import assess
-from podctl.runs.record import Attempt, Policy, Run
+from podctl.runs.monitor.assessment import assess
+from podctl.runs.records.record import Attempt, Policy, Run
 from podctl.views.dashboard import Dashboard
 from podctl.views.report import report_page
 from tests.support.corpus import make_recipe

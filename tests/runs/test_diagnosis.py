@@ -1,7 +1,7 @@
 import pytest
 
-from podctl.remote.worker import verdict
-from podctl.remote.worker.diagnosis import Exit, diagnose
+from podctl.remote.worker.protocol import verdict
+from podctl.remote.worker.runner.diagnosis import Exit, diagnose
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from podctl.remote.worker.diagnosis import Exit, diagnose
 def test_a_save_that_fails_because_another_worker_died_is_not_blamed(tmp_path, message, culprit):
     error = {"error": {"message": message, "hint": None, "is_explained": True}}
     first, later = (
-        diagnose(worker, Exit(status, set(), False, latest, [], tmp_path, ""))
+        diagnose(worker, Exit(status, set(), latest, [], tmp_path, ""))
         for worker, (status, latest) in enumerate([(1, error), (-9, {})])
     )
     assert verdict.decide([first, later], stop_requested=False)["culprit"]["worker"] == culprit

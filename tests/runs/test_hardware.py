@@ -1,14 +1,13 @@
 import pytest
 
-from podctl.pods.host_list import HostListPod
-from podctl.pods.settings import PodSettings
-from podctl.runs.hardware import choose_hardware
+from podctl.pods.hosts.pod import HostListPod, HostListSettings
+from podctl.staging.hardware import choose_hardware
 from trainer.spec.errors import WorkError
 
 
 def choose(workers, accelerator=None, platform=None, slices=1):
     kind = type("Sliced", (HostListPod,), {"slices": slices})
-    pod = kind("lab", None, PodSettings(kind="hosts", accelerator=accelerator))
+    pod = kind("lab", HostListSettings(hosts=["a"], accelerator=accelerator))
     keys = ("tpu_family", "tpu_chips", "gpus")
     return choose_hardware(
         pod, {n: dict(zip(keys, w, strict=True)) for n, w in enumerate(workers)}, platform, 1

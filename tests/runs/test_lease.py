@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from podctl.runs.lease import Lease, LeaseLost
-from podctl.runs.record import Run
-from podctl.runs.run_folder import RunFolder
+from podctl.runs.records.record import Run
+from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.supervisor.lease import Lease, LeaseLost
 from tests.support.buckets import BUCKET, Buckets
-from trainer.spec.record_folder import LEASE
+from trainer.spec.storage.record_folder import LEASE
 
 
 @pytest.fixture(params=["folder", "bucket"])

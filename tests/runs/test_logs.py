@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.remote.worker.rotating import RotatingFile
-from podctl.remote.worker.tally import Tally
-from podctl.runs.errors import fold_errors
+from podctl.remote.worker.files.rotating import RotatingFile
+from podctl.remote.worker.runner.event_summary import TrainerEvents
+from podctl.runs.monitor.log_errors import fold_errors
 
 
 @given(st.lists(st.binary(min_size=1, max_size=40), max_size=12), st.integers(1, 16), st.integers(1, 4))
@@ -54,9 +54,9 @@ def test_equal_tracebacks_fold_whatever_their_addresses_and_different_ones_do_no
 
 def tally_of(folder, events):
     (folder / "events").write_text("".join(json.dumps(event) + "\n" for event in events))
-    tally = Tally(folder / "events", is_own=False, earlier={})
+    tally = TrainerEvents(folder / "events", {"loss_curve": [], "training_seconds": 0.0})
     tally.read()
-    return tally.summary()
+    return tally.state()
 
 
 def steps(first, last):

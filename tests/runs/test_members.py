@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from podctl.remote.worker.link import Link
-from podctl.remote.worker.members import Members
+from podctl.remote.worker.coordination.link import Link
+from podctl.remote.worker.coordination.members import Members
 from tests.support.cli import wait_for
 
 WORKERS = 64
@@ -20,7 +20,7 @@ def pod():
         address = (members.host, members.port)
         links = [Link(stack.enter_context(socket.create_connection(address))) for _ in range(WORKERS)]
         for worker, link in enumerate(links):
-            link.send("hello", worker=worker, token="token", attempt=1)
+            link.send({"kind": "hello", "worker": worker, "token": "token", "attempt": 1})
         wait_for(lambda: list(members.hear()) and len(members.joined) == WORKERS, pause=0)
         yield members, links
 
@@ -29,7 +29,7 @@ def test_a_message_does_not_have_every_link_read(pod):
     members, links = pod
     with mock.patch.object(Link, "receive", autospec=True, side_effect=Link.receive) as receive:
         for worker, link in enumerate(links):
-            link.send("beat")
+            link.send({"kind": "beat"})
             assert wait_for(lambda: list(members.hear()), pause=0) == [(worker, {"kind": "beat"})]
     assert receive.call_count < WORKERS**2 / 4
 

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.remote.worker import own_events
-from podctl.remote.worker.own_events import bounded_lines, progress_in
-from podctl.runs import metrics
+from podctl.remote.worker.runner import user_events
+from podctl.remote.worker.runner.user_events import bounded_lines, progress_in
+from podctl.runs.jobs.events import UserEventFormat
 from tests.support.cli import write
 from tests.support.relay import Relay
 from tests.support.stand_in import causes
@@ -148,7 +148,7 @@ def test_an_event_is_either_ignored_or_valid_json(fields):
 def test_long_lines_are_passed_over_and_no_byte_is_miscounted(lines, is_growing):
     content = b"".join(line + b"\n" for line in lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(own_events, "MOST_LINE_BYTES", 8)
+        patch.setattr(user_events, "MOST_LINE_BYTES", 8)
         pieces = list(bounded_lines(io.BytesIO(content + b"half" * is_growing)))
     assert [piece[:-1] for piece in pieces if piece.endswith(b"\n")] == [n for n in lines if len(n) < 8]
     assert sum(map(len, pieces)) == len(content)
@@ -163,7 +163,7 @@ LABEL = st.sampled_from(["2.5", "null", "true", '"loss"', '": "', '"a b"', '"\\"
 def test_a_row_that_is_cut_from_its_line_is_the_one_that_parsing_gives(step, fields):
     pairs = "".join(f', "{name}": {value}' for name, value in [("step", step), *fields])
     line = f'{{"event": "step"{pairs}}}\n'.encode()
-    if plain := metrics._OWN_STEP.fullmatch(line):
+    if plain := UserEventFormat().match_plain_step(line):
         event = progress_in(line)
-        assert strictly(metrics._own_row(line)) | {"event": "step"} == event
+        assert strictly(UserEventFormat().cut_row(line, is_plain=True)) | {"event": "step"} == event
         assert int(plain[1]) == event["step"]

@@ -9,10 +9,17 @@ import signal
 import psutil
 import pytest
 
-from podctl.remote.worker.rotating import LOG_PART_BYTES
+from podctl.remote.worker.files.rotating import LOG_PART_BYTES
 from tests.support.cli import is_alive, wait_for
 from tests.support.openssh import power_off
-from tests.support.stand_in import SLEEP, WITH_A_PULSE, assert_only_servers_run, begin, causes, running_pids
+from tests.support.stand_in import (
+    SLEEP,
+    WITH_A_HEARTBEAT,
+    assert_only_servers_run,
+    begin,
+    causes,
+    running_pids,
+)
 from tests.support.web import Webhook, WebServer
 
 pytestmark = pytest.mark.usefixtures("three_bare_workers")
@@ -70,12 +77,12 @@ def test_an_exception_is_final_only_if_it_comes_twice_at_one_step(podctl, step, 
 
 def test_a_stalled_source_is_named_and_not_those_that_wait_and_all_stacks_are_kept(podctl):
     begin(
-        WITH_A_PULSE
+        WITH_A_HEARTBEAT
         + """
 def read_a_batch(): time.sleep(600)
 def wait_in_a_collective(): time.sleep(600)
 step()
-pulse.doing("input" if worker == 1 else "step", is_waiting=worker != 1)
+heartbeat.doing("input" if worker == 1 else "step", is_waiting=worker != 1)
 life or (read_a_batch if worker == 1 else wait_in_a_collective)()
 """,
         max_restarts=1,
@@ -94,14 +101,14 @@ life or (read_a_batch if worker == 1 else wait_in_a_collective)()
 
 def test_a_long_compile_and_a_long_save_are_no_hang(podctl):
     work = "pulse.doing(['compiling', 'saving', 'step'][worker], is_waiting=worker == 2); time.sleep(9)"
-    begin(WITH_A_PULSE + work, max_restarts=1, hang_seconds=6)
+    begin(WITH_A_HEARTBEAT + work, max_restarts=1, hang_seconds=6)
     status = podctl.wait_for_status("job", lambda status: status["state"] != "starting")
     assert (status["state"], status["restarts"]) == ("succeeded", 0)
 
 
 def test_a_worker_that_takes_20_seconds_longer_to_exit_changes_nothing(podctl):
-    leave = "step(9); pulse.doing('leaving'); time.sleep(20 * (worker == 1)); print('bye')"
-    begin(WITH_A_PULSE + leave, max_restarts=5)
+    leave = "step(9); heartbeat.doing('leaving'); time.sleep(20 * (worker == 1)); print('bye')"
+    begin(WITH_A_HEARTBEAT + leave, max_restarts=5)
     status = podctl.wait_for_status("job", lambda status: status["state"] not in ("starting", "running"))
     assert (status["state"], status["restarts"]) == ("succeeded", 0)
     assert podctl("logs", "--workers", "1") == "[1] bye\n"
@@ -109,7 +116,7 @@ def test_a_worker_that_takes_20_seconds_longer_to_exit_changes_nothing(podctl):
 
 def test_a_worker_that_falls_silent_is_named_and_takes_part_again_once_it_is_back(podctl):
     """To the others, a stopped runner is the same as a cut link: the connection stays, and nothing comes."""
-    begin(f"{WITH_A_PULSE}life or exec({SLEEP!r})", max_restarts=1, hang_seconds=9)
+    begin(f"{WITH_A_HEARTBEAT}life or exec({SLEEP!r})", max_restarts=1, hang_seconds=9)
     runner = psutil.Process(running_pids(podctl)[2]).parent()
 
     runner.suspend()

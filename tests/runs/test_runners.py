@@ -9,11 +9,12 @@ import time
 import psutil
 import pytest
 
+from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
-from podctl.remote.fleet import Fleet
-from podctl.runs.record import find_run
-from podctl.runs.start import reserve
-from podctl.runs.watcher import Watcher
+from podctl.remote.agents.fleet import Fleet
+from podctl.runs.monitor.watcher import Watcher
+from podctl.runs.records.record import find_run
+from podctl.staging.reservation import reserve
 from tests.support.cli import is_alive, provisioned, wait_for
 from tests.support.relay import Relay
 from tests.support.stand_in import SLEEP, assert_only_servers_run, begin, running_pids
@@ -92,7 +93,7 @@ def test_killed_runners_end_the_run_and_free_the_pod(podctl, victims, with_progr
     assert status["state"] == "failed"
     assert status["cause"].startswith(f"worker {victims[0]}: its runner")
     assert_only_servers_run(podctl)
-    with Fleet(find_pod("lab").workers()) as fleet:
+    with Fleet(find_pod(PodRef("lab")).workers()) as fleet:
         reserve(fleet, "lab", "next")
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support.corpus import make_recipe
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
-from trainer.spec.layout import mesh_shape
+from trainer.spec.parallelism.mesh import mesh_shape
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from tests.support.cli import ROOT
 from tests.support.corpus import ALIAS_BOMB
 from trainer.spec.errors import RequestError
-from trainer.spec.keys import all_keys, dotted
-from trainer.spec.loader import read_recipe, stored_recipe
-from trainer.spec.resuming import check_resumable
-from trainer.spec.yaml_file import parse_yaml
+from trainer.spec.recipe.keys import all_keys
+from trainer.spec.recipe.loader import read_recipe, stored_recipe
+from trainer.spec.recipe.places import dotted
+from trainer.spec.recipe.resuming import check_resumable
+from trainer.spec.recipe.yaml_file import parse_yaml
 
 LLAMA = ROOT / "recipes" / "llama.yml"
 BASE = """\
@@ -178,7 +179,7 @@ def test_the_shipped_recipe_is_real_and_its_cpu_section_needs_no_network():
         "allenai/c4",
     )
     assert rehearsal.tokenizer == "bytes"
-    assert [source.builtin for source in rehearsal.sources_by_key.values()] == ["python-docs"]
+    assert [source.builtin for source in rehearsal.data.sources_by_key.values()] == ["python-docs"]
 
 
 def test_a_resume_names_the_keys_that_it_cannot_change(load):

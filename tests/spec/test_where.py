@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.spec.where import WhereError, parse_where
+from trainer.spec.sources.where import WhereError, parse_where
 
 RECORD = {
     "lang": "no",

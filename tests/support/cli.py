@@ -12,8 +12,8 @@ from unittest import mock
 
 import psutil
 
-from podctl.runs.record import find_run
-from podctl.runs.watcher import Watcher
+from podctl.runs.records.record import find_run
+from podctl.runs.supervisor.supervisor import Supervisor
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
@@ -123,17 +123,17 @@ class Podctl:
         """Over kept connections, since a command for each poll would take a core from the run."""
 
         def check():
-            status = watcher.snapshot().model_dump()
+            status = supervisor.update().model_dump()
             assert condition(status) or status["exit_status"] is None, status
             return condition(status) and status
 
-        with self.watcher(run) as watcher:
+        with self.supervisor(run) as supervisor:
             return wait_for(check, seconds=240)
 
     @contextlib.contextmanager
-    def watcher(self, run):
-        with mock.patch.dict(os.environ, self.variables, clear=True), Watcher(find_run(run)) as watcher:
-            yield watcher
+    def supervisor(self, run):
+        with mock.patch.dict(os.environ, self.variables, clear=True), Supervisor(find_run(run)) as supervisor:
+            yield supervisor
 
     def wait_until_ended(self, run):
         return self.wait_for_status(run, lambda status: status["exit_status"] is not None)
@@ -152,7 +152,7 @@ class Podctl:
         return [
             process
             for process, line in lines
-            if "podctl.remote.keeper" in line and Path(line[-1]).is_relative_to(self.folder)
+            if "podctl.remote.keeper.server" in line and Path(line[-1]).is_relative_to(self.folder)
         ]
 
     def end_keepers(self):

@@ -7,13 +7,14 @@ import random
 import numpy as np
 
 from tests.support.shards import encoded
-from trainer.data.batch import FIELDS, joined, lane_totals
-from trainer.data.catalog import build_catalog
-from trainer.data.checks import check_kept, survey
-from trainer.data.pipeline import Pipeline
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import BYTES
-from trainer.spec.loader import stored_recipe
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import FIELDS, joined, lane_totals
+from trainer.data.stream.checks import check_kept, survey
+from trainer.data.tokenization.tokenizer import BYTES
+from trainer.spec.recipe.loader import stored_recipe
+from trainer.spec.recipe.parts import ModelSpec
+from trainer.tasks.registry import pipeline_for
 
 _WORDS = ["pod", "worker", "lane", "run", "recipe", "saves", "reads", "the", "a", "quickly", "før", "mesh"]
 
@@ -60,12 +61,12 @@ def make_recipe(sources=({"builtin": "python-docs"},), *, model=(), data=(), **s
 
 def make_pipeline(sources, *, batch_size=4, seed=0, tokenizer=BYTES, **data):
     recipe = make_recipe(sources, data=data, train={"batch_size": batch_size, "seed": seed})
-    return Pipeline(recipe, build_catalog(recipe, Storage()), tokenizer, Storage())
+    return pipeline_for(recipe.stream, build_catalog(recipe.stream, Storage()), tokenizer, Storage())
 
 
 def on_hosts(pipeline, hosts=1, positions=None):
     """The global batches of a pod whose hosts share nothing."""
-    runs = np.array_split(range(pipeline.recipe.lanes), hosts)
+    runs = np.array_split(range(pipeline.spec.lanes), hosts)
     streams = [pipeline.training_batches(lanes.tolist(), positions) for lanes in runs]
     return map(joined, zip(*streams, strict=False))
 
@@ -105,3 +106,9 @@ def texts_of(batches):
 
 def texts_until_empty(batches):
     return texts_of(until_empty(batches))
+
+
+def model_of(recipe):
+    """What `export`, `generate` and `eval` are given in place of a recipe."""
+    keys = {"model", "tokenizer", "chat_template"}
+    return ModelSpec.model_validate(recipe.model_dump(include=keys) | {"is_scorer": recipe.task == "reward"})

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from tests.support.cli import ROOT
+from trainer.tasks.registry import pipeline_for
 
 
 class Host:
@@ -33,14 +34,15 @@ class Host:
 
 def _read(source, lanes=4, own=None, catalog=None, saved=None, positions=None, steps=None, **data):
     from tests.support.corpus import as_array, make_recipe, texts_of, until_empty
-    from trainer.data.catalog import build_catalog
-    from trainer.data.checks import survey
-    from trainer.data.pipeline import Pipeline
-    from trainer.data.storage import Storage
-    from trainer.data.tokenizer import BYTES
+    from trainer.data.sources.catalog import build_catalog
+    from trainer.data.sources.storage import Storage
+    from trainer.data.stream.checks import survey
+    from trainer.data.tokenization.tokenizer import BYTES
 
     recipe = make_recipe([source], data={"lanes": lanes, "epochs": 1, **data}, train={"batch_size": 64})
-    pipeline = Pipeline(recipe, catalog or build_catalog(recipe, Storage(), saved), BYTES, Storage())
+    pipeline = pipeline_for(
+        recipe.stream, catalog or build_catalog(recipe.stream, Storage(), saved), BYTES, Storage()
+    )
     if not catalog:
         survey(pipeline)
     batches = until_empty(itertools.islice(pipeline.training_batches(own or range(lanes), positions), steps))
@@ -53,7 +55,7 @@ def _read(source, lanes=4, own=None, catalog=None, saved=None, positions=None, s
 
 
 if __name__ == "__main__":
-    from trainer.buckets import configure_buckets
+    from trainer.runtime.buckets import configure_buckets
     from trainer.spec.errors import UserError
 
     configure_buckets()

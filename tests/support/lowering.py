@@ -8,7 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
-from trainer.spec.layout import AXES
+from trainer.spec.parallelism.mesh import AXES
 
 ATTENTION = {"attention_forward", "attention_key_gradients", "attention_query_gradient"}
 GROUPED_MATMUL = {"grouped_matmul", "grouped_matmul_gradient"}

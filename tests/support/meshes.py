@@ -7,9 +7,9 @@ import jax
 
 from trainer.kernels.lowering import Lowering
 from trainer.sharding import build_mesh
-from trainer.spec.layout import AXES
+from trainer.spec.parallelism.mesh import AXES
 
-INTERPRETED = Lowering(is_interpreted=True, widens=False)
+INTERPRETED = Lowering(is_interpreted=True, upcasts=False)
 MESHES_OF_8 = [
     {axis: size for axis, size in zip(AXES, sizes, strict=True) if size > 1}
     for sizes in itertools.product((1, 2, 4, 8), repeat=len(AXES))

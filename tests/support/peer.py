@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from tests.support.cli import ROOT, provisioned
-from tests.support.corpus import make_recipe
-from trainer.data.storage import Storage
-from trainer.spec.loader import stored_recipe
-from trainer.weights.opened import Opened
+from tests.support.corpus import make_recipe, model_of
+from trainer.data.sources.storage import Storage
+from trainer.spec.recipe.loader import stored_recipe
+from trainer.weights.opened import InferenceModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -65,7 +65,7 @@ def recipe_from(origin, **keys):
 
 
 def opened(origin, **keys):
-    return Opened.of(recipe_from(origin, **keys), Storage())
+    return InferenceModel.of(model_of(recipe_from(origin, **keys)), Storage())
 
 
 def own_outputs(model, weights, ids):
@@ -76,7 +76,9 @@ def own_outputs(model, weights, ids):
         decoder, positions = model.bind(weights), np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         hidden, _ = decoder(ids, np.ones_like(positions), positions)
         return (
-            decoder.logits(hidden)[..., : model.vocab_size] if model.parts.writes else decoder.scores(hidden)
+            decoder.logits(hidden)[..., : model.vocab_size]
+            if model.variant.generates
+            else decoder.scores(hidden)
         )
 
     with jax.set_mesh(model.mesh):

@@ -2,10 +2,15 @@
 
 import sys
 
+from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
-from podctl.remote.fleet import Fleet
-from podctl.runs.record import Attempt, Policy, Run
-from podctl.runs.start import Command, reserve, start
+from podctl.remote.agents.fleet import Fleet
+from podctl.runs.jobs.launch import WorkerCommand
+from podctl.runs.records.record import Attempt, Policy, Run
+from podctl.runs.supervisor.orders import attempt_orders
+from podctl.runs.supervisor.policy import Hooks
+from podctl.runs.supervisor.start import start
+from podctl.staging.reservation import reserve
 from tests.support.cli import ROOT, processes_under, wait_for
 from tests.support.corpus import make_recipe
 
@@ -21,10 +26,10 @@ def emit(event, **fields):
 def step(number=1):
     emit("step", step=number, loss=2.5, tokens_per_second=10.0)
 """
-WITH_A_PULSE = """
-from trainer.pulse import Pulse, offer_stacks
+WITH_A_HEARTBEAT = """
+from trainer.runtime.heartbeat import Heartbeat, offer_stacks
 offer_stacks()
-pulse = Pulse.from_environment()
+heartbeat = Heartbeat.from_environment()
 """
 SETTINGS = make_recipe(train={"steps": 9}, checkpoint={"dir": "/nowhere"}).to_settings()
 SLEEP = "step(); time.sleep(600)"
@@ -42,12 +47,19 @@ def begin(program, before_start=lambda: None, orders=(), **policy):
         started=0,
         policy=Policy(**policy),
     )
-    arguments = [sys.executable, "-Su", "program.py"]
-    command = Command(arguments, {"PYTHONPATH": str(ROOT)}, {"program.py": PRELUDE + program})
-    with Fleet(find_pod("lab").workers()) as fleet:
+    command = {"arguments": [sys.executable, "-Su", "program.py"], "variables": {"PYTHONPATH": str(ROOT)}}
+    command |= dict.fromkeys(("user", "uploader", "resume_flags"))
+    commands = dict.fromkeys(range(3), WorkerCommand(command, {"program.py": PRELUDE + program}))
+    with Fleet(find_pod(PodRef("lab")).workers()) as fleet:
         reserve(fleet, "lab", "job")
         before_start()
-        start(fleet, Run.new("job"), attempt, dict.fromkeys(range(3), command), **dict(orders))
+        start(
+            fleet,
+            Run.new("job"),
+            attempt,
+            commands,
+            lambda run: attempt_orders(run, Hooks(), None, None) | dict(orders),
+        )
 
 
 def running_pids(podctl):

@@ -27,7 +27,7 @@ STRICT = pltpu.InterpretParams(
 # One for each parallel point of the largest grid. Two would share only the outermost axis, and so hide a
 # race along any other.
 CORES = 12
-FOR_V4 = Lowering(is_interpreted=False, widens=False)
+FOR_V4 = Lowering(is_interpreted=False, upcasts=False)
 
 
 def attention():
@@ -93,7 +93,7 @@ def test_a_summed_axis_that_the_cores_share_is_caught_as_a_race(faults_of):
             return super().call(body, name, results, summed_axes=1, **grid)
 
     with pytest.raises(RuntimeError, match="RACE DETECTED"):
-        faults_of(attention, SharingTheSum(is_interpreted=False, widens=False))
+        faults_of(attention, SharingTheSum(is_interpreted=False, upcasts=False))
 
 
 def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeypatch):
@@ -122,4 +122,4 @@ def test_a_read_past_the_prefetched_scalars_is_caught(faults_of):
             return super().call(peeking, *arguments, **grid)
 
     with pytest.raises(Exception, match="Out-of-bounds read"):
-        faults_of(experts, ReadingPastTheEnd(is_interpreted=False, widens=False), cores=1)
+        faults_of(experts, ReadingPastTheEnd(is_interpreted=False, upcasts=False), cores=1)

@@ -76,7 +76,7 @@ def test_an_operation_that_mosaic_lacks_does_not_lower():
             return jnp.sort(super().dot(*tiles, **axes))
 
     with pytest.raises(NotImplementedError, match="sort"):
-        lowered_kernels(experts(V3, Sorting(is_interpreted=False, widens=True)), V3)
+        lowered_kernels(experts(V3, Sorting(is_interpreted=False, upcasts=True)), V3)
 
 
 def test_a_kernel_outside_shard_map_does_not_lower():
@@ -86,12 +86,12 @@ def test_a_kernel_outside_shard_map_does_not_lower():
 
 
 def test_a_kernel_that_is_left_to_the_interpreter_does_not_count_as_lowered():
-    assert lowered_kernels(experts(V3, Lowering(is_interpreted=True, widens=True)), V3) == set()
+    assert lowered_kernels(experts(V3, Lowering(is_interpreted=True, upcasts=True)), V3) == set()
 
 
 @pytest.mark.parametrize(("family", "is_refused"), [("v2", True), ("v3", True), ("v4", False)])
 def test_a_bfloat16_matmul_is_caught_before_v4(family, is_refused):
-    mesh, narrow = abstract_mesh(family), Lowering(is_interpreted=False, widens=False)
+    mesh, narrow = abstract_mesh(family), Lowering(is_interpreted=False, upcasts=False)
     found = kernel_faults(attention(mesh, narrow), mesh) | kernel_faults(experts(mesh, narrow), mesh)
     assert found == everywhere(ATTENTION | GROUPED_MATMUL if is_refused else (), "bfloat16 matmul")
 
@@ -113,7 +113,7 @@ def test_scratch_that_padding_takes_past_vmem_is_caught():
                 lambda *refs: body(*refs[:-1]), *arguments, scratch_shapes=[*scratch_shapes, column], **grid
             )
 
-    traced = attention(V3, WithColumn(is_interpreted=False, widens=True))
+    traced = attention(V3, WithColumn(is_interpreted=False, upcasts=True))
 
     assert kernel_faults(traced, V3) == everywhere(ATTENTION, "VMEM")
 

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, use_abstract_mesh
 
-from podctl.runs.hardware import sections_for
-from podctl.runs.vocabulary import ASSUMED_VOCABULARY
+from podctl.staging.hardware import sections_for
+from podctl.staging.vocabulary import ASSUMED_VOCABULARY
 from tests.support.cli import ROOT
 from tests.support.hub import Hub
 from tests.support.lowering import ATTENTION, GROUPED_MATMUL, abstract_mesh, kernel_faults, lowered_kernels
-from trainer.data.batch import EXAMPLE_FIELDS
 from trainer.evaluation import programs
 from trainer.evaluation.packing import row_fields
 from trainer.models.decoder import PLAIN
@@ -22,12 +21,13 @@ from trainer.models.sampling import Sampling
 from trainer.models.template import Template
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
-from trainer.spec.layout import inference_mesh_shape
-from trainer.spec.loader import read_recipe
-from trainer.spec.origins import Finder
-from trainer.spec.recipe import Recipe
-from trainer.spec.workload import Workload
-from trainer.step import Program
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.mesh import inference_mesh_shape
+from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.recipe.origins import Finder
+from trainer.spec.recipe.schema import Recipe
+from trainer.tasks.common.examples import EXAMPLE_FIELDS
+from trainer.training.step import StepFunctions
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yml"))
 # The published sizes of the model that the post-training recipes start from.
@@ -77,7 +77,7 @@ def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
     )
     assert {work.recipe.train.precision for work in works.values()} == {"bfloat16"}
     assert all(works[name].parameters > 6e9 for name in ("llama", "moe", "palm"))
-    assert works["sft"].parameters == works["ppo"].of_reward_model.parameters == pytest.approx(1.54e9, 0.01)
+    assert works["sft"].parameters == works["ppo"].reward_model_size.parameters == pytest.approx(1.54e9, 0.01)
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
 def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, family):
     work = workload(drafts[name], family)
     mesh = abstract_mesh(family, **work.mesh)
-    program = Program(work.recipe, work.vocab_size, mesh)
+    program = StepFunctions(work.recipe, work.vocab_size, mesh)
     kernels = ATTENTION | (GROUPED_MATMUL if work.recipe.model.experts else set())
     forward = kernels & {"attention_forward", "grouped_matmul"}
     steps = [(program.trace_train_step(), kernels), (program.trace_evaluation(), forward)]

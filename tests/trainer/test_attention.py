@@ -85,13 +85,13 @@ def test_the_kernel_matches_its_twin_over_random_packings(length, heads, kv_head
         assert_agree(kernel(*inputs, segments), twin(*inputs, segments))
 
 
-@pytest.mark.parametrize("widens", [False, True])
-def test_bfloat16_stays_bfloat16_and_close(widens):
+@pytest.mark.parametrize("upcasts", [False, True])
+def test_bfloat16_stays_bfloat16_and_close(upcasts):
     chance = np.random.default_rng(0)
     inputs = [array.astype(jnp.bfloat16) for array in random_inputs(chance, 1, 300, 2, 1, 64)]
     segments = packed(chance, 1, 300)
 
-    found = with_gradients(functools.partial(flash_attention, lowering=Lowering(True, widens)))(
+    found = with_gradients(functools.partial(flash_attention, lowering=Lowering(True, upcasts)))(
         *inputs, segments
     )
 

@@ -7,11 +7,11 @@ from tests.support.cli import write
 from tests.support.corpus import ALIAS_BOMB, make_recipe
 from tests.support.peer import opened
 from tests.support.tasks import as_lines, stories, task_yaml, write_tasks
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import BYTES
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.tokenizer import BYTES
 from trainer.evaluation.evaluator import Evaluator
 from trainer.spec.errors import UserError
-from trainer.spec.evaluation import Eval
+from trainer.spec.recipe.evaluation import Eval
 
 SOUND = task_yaml("own", "choices", "choices.jsonl")
 

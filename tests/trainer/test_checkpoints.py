@@ -14,9 +14,9 @@ from tests.support.chaos import damage
 from tests.support.cli import write
 from tests.support.corpus import make_recipe
 from tests.support.damage import damaged
-from trainer.checkpoint import Checkpoints, DataPosition, Saved
-from trainer.integrity import inspect_state
-from trainer.retention import expired
+from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.checkpoints.integrity import inspect_state
+from trainer.checkpoints.retention import expired
 from trainer.spec.errors import FinalError
 
 

@@ -4,10 +4,10 @@ import time
 import pytest
 
 from tests.support.buckets import BUCKET, Buckets
-from trainer.spec import claim as claim_module
-from trainer.spec.claim import Claim, claim_if_free, owner_of
 from trainer.spec.errors import FinalError, RequestError
-from trainer.spec.store import open_store
+from trainer.spec.storage import claim as claim_module
+from trainer.spec.storage.claim import Claim, claim_if_free, owner_of
+from trainer.spec.storage.store import open_store
 
 
 @pytest.fixture(params=["folder", "bucket"])

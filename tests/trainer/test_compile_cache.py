@@ -4,8 +4,8 @@ import pytest
 from etils import epath
 
 from tests.support.meshes import mesh_of
-from trainer.cluster import Cluster, Membership
-from trainer.compile_cache import CompileCache
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.runtime.compile_cache import CompileCache
 
 
 @pytest.fixture

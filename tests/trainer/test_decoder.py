@@ -7,11 +7,11 @@ from flax import nnx
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
+from trainer.models.cross_entropy import log_likelihoods
 from trainer.models.decoder import Decoder
-from trainer.models.likelihood import log_likelihoods
-from trainer.objectives.next_token import NextToken
-from trainer.spec.presets import PRESETS
-from trainer.step import Program
+from trainer.spec.recipe.presets import PRESETS
+from trainer.tasks.pretrain.loss import NextToken
+from trainer.training.step import StepFunctions
 
 VOCAB = 259
 SEGMENTS = np.array([[1] * 5 + [2] * 7 + [0] * 4])
@@ -137,7 +137,7 @@ def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
 
 def test_the_step_never_holds_the_whole_logits():
     recipe = make_recipe(data={"sequence_length": 64}, train={"batch_size": 32})
-    step = Program(recipe, 50_000, mesh_of()).compile_train_step()
+    step = StepFunctions(recipe, 50_000, mesh_of()).compile_train_step()
     assert step.memory_analysis().temp_size_in_bytes < 32 * 64 * 50_000 * 4 / 4
 
 
@@ -153,4 +153,4 @@ def test_the_step_never_holds_the_whole_logits():
     ],
 )
 def test_presets_have_the_published_number_of_parameters(preset, vocab, published):
-    assert Program(make_recipe(model=PRESETS[preset]), vocab, mesh_of(fsdp=8)).parameters == published
+    assert StepFunctions(make_recipe(model=PRESETS[preset]), vocab, mesh_of(fsdp=8)).parameters == published

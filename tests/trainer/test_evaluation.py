@@ -8,18 +8,19 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import save_random_model
 from tests.support.cli import write
+from tests.support.corpus import model_of
 from tests.support.peer import SMOL, opened, own_outputs, recipe_from
 from tests.support.shards import encoded
 from tests.support.tasks import KINDS, write_tasks
-from trainer.cluster import Cluster, Membership
-from trainer.data.storage import Storage
+from trainer.data.sources.storage import Storage
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.packing import pack, row_fields, target_places
-from trainer.evaluation.perplexity import Perplexity
+from trainer.evaluation.perplexity import Perplexity, scoring_stream
 from trainer.models.sampling import Sampling
-from trainer.spec.evaluation import Eval
-from trainer.trying import generate
-from trainer.weights.opened import Opened
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.spec.recipe.evaluation import Eval
+from trainer.tools.inference import generate
+from trainer.weights.opened import InferenceModel
 
 ALONE = Cluster(Membership())
 _ids = st.lists(st.integers(1, 3), min_size=1, max_size=2) | st.lists(
@@ -60,7 +61,7 @@ def test_rows_are_full_and_hold_a_context_once():
 
 def sharded(folder, devices, **model):
     recipe = recipe_from(folder, model={"from": str(folder), **model})
-    return Opened.of(recipe, Storage(), ALONE, jax.devices()[:devices])
+    return InferenceModel.of(model_of(recipe), Storage(), ALONE, jax.devices()[:devices])
 
 
 MODELS = {
@@ -127,12 +128,12 @@ def test_bits_per_byte_counts_the_texts_bytes_wherever_a_row_cuts_a_character(tm
     lines = ["Shards and lanes. " * 3, "東京の猫は🦉と話す。" * 4, " før  \tx"]
     save_random_model(tmp_path / "run", model={"vocab_size": 49152 if tokenizer == SMOL else None})
     data = {"sources": [{"files": str(write(tmp_path, {"a.jsonl": encoded("a.jsonl", lines)}) / "a.jsonl")}]}
-    data |= {"sequence_length": 7, "lanes": 1, "epochs": 1, "shuffle": False}
-    recipe = recipe_from(tmp_path / "run", tokenizer=tokenizer, data=data, train={"batch_size": 1})
-    model = Opened.of(recipe, Storage())
+    recipe = recipe_from(tmp_path / "run", tokenizer=tokenizer, data=data)
+    stream = scoring_stream(model_of(recipe), recipe.data.sources[0], 7, is_chat=False)
+    model = InferenceModel.of(model_of(recipe), Storage())
     evaluator, source = (
         Evaluator(model.model, model.tokenizer, ALONE),
-        Perplexity(recipe, model.tokenizer, Storage()),
+        Perplexity(stream, model.tokenizer, Storage()),
     )
 
     found = evaluator.run(model.load(), lambda: source.measure(evaluator, None, lambda *_: None))

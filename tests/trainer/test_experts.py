@@ -14,7 +14,7 @@ from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, referen
 from trainer.models.dispatch import map_to_tiles
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.routing import route, router_metrics
-from trainer.spec.experts import exchange_sizes
+from trainer.spec.parallelism.experts import exchange_sizes
 
 pallas = functools.partial(pallas_grouped_matmul, lowering=INTERPRETED)
 ROWS, LENGTH, DIM, EXPERTS = 8, 24, 16, 8

@@ -18,7 +18,7 @@ from tests.support.chaos import damage
 from tests.support.checkpoints import save_random_model
 from tests.support.cli import ROOT, on_a_small_disk, write
 from tests.support.peer import opened, own_outputs
-from trainer.integrity import checksum_of_part, inspect_state
+from trainer.checkpoints.integrity import checksum_of_part, inspect_state
 from trainer.spec.errors import UserError
 from trainer.weights.export import export
 from trainer.weights.export_folder import MARKER

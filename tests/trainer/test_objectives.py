@@ -11,13 +11,13 @@ from flax.traverse_util import flatten_dict
 
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
-from trainer.data.batch import EXAMPLE_FIELDS
 from trainer.models.adapters import merged, trainable
-from trainer.models.decoder import Parts
+from trainer.models.decoder import Variant
 from trainer.models.template import Template, shardings_of
-from trainer.objectives.objective import means
-from trainer.placement import place_votes
-from trainer.step import Program, Votes
+from trainer.tasks.common.examples import EXAMPLE_FIELDS
+from trainer.tasks.common.objective import means
+from trainer.training.placement import place_votes
+from trainer.training.step import StepFunctions, Votes
 
 pytestmark = pytest.mark.slow
 VOCAB, LENGTH, BETA, RATE = 50, 12, 0.3, 0.01
@@ -41,7 +41,7 @@ def program_for(task, mesh=(), accumulation=1, model=(), updates=1, rows=4, **ke
         rl=RL | {"updates": updates},
         **keys,
     )
-    return Program(recipe, VOCAB, mesh_of(**dict(mesh)))
+    return StepFunctions(recipe, VOCAB, mesh_of(**dict(mesh)))
 
 
 def random_like(abstract, seed):
@@ -139,8 +139,8 @@ def test_dpo_follows_its_paper_and_starts_at_ln_2():
 
 def test_lora_trains_only_its_adapters_which_act_as_if_merged_and_needs_no_copy_for_a_reference():
     program = program_for("dpo", lora={"rank": 2, "alpha": 3, "targets": ["key", "down"]})
-    start, lora = start_of(program), program.model.parts.lora
-    plain = Template(program.model.sizes, VOCAB, Parts(), "float32", program.mesh)
+    start, lora = start_of(program), program.model.variant.lora
+    plain = Template(program.model.sizes, VOCAB, Variant(), "float32", program.mesh)
 
     def loss_of(adapters):
         weights = merged(start, None)

@@ -10,7 +10,7 @@ from etils import epath
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT, wait_for, write
-from trainer.step_folders import first_foreign_file, list_step_folders, remove_checkpoint
+from trainer.checkpoints.step_folders import first_foreign_file, list_step_folders, remove_checkpoint
 
 SAMPLES = sorted(path.parent for path in ROOT.glob("tests/formats/v*/**/_CHECKPOINT_METADATA"))
 USERS = (

@@ -8,16 +8,16 @@ from jax.sharding import Mesh, NamedSharding
 from tests.support.corpus import make_recipe
 from tests.support.flops import product_flops
 from tests.support.meshes import MESHES_OF_8, mesh_of
-from trainer.data.batch import HostBatch
-from trainer.optimizer import build_optimizer, learning_rate_at
-from trainer.placement import BatchPlacement, lanes_for, place_votes
+from trainer.data.stream.batch import HostBatch
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.costs import performed_flops
-from trainer.spec.layout import AXES
-from trainer.spec.recipe import Optimizer
-from trainer.spec.workload import Workload
-from trainer.step import Program, Votes
+from trainer.spec.estimates.costs import performed_flops
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.mesh import AXES
+from trainer.spec.recipe.step import Optimizer
+from trainer.training.optimizer import build_optimizer, learning_rate_at
+from trainer.training.placement import BatchPlacement, lanes_for, place_votes
+from trainer.training.step import StepFunctions, Votes
 
 
 def uneven_rows():
@@ -31,7 +31,7 @@ def uneven_rows():
 def program_for(mesh=(), *, model=(), optimizer=(), **train):
     train = {"batch_size": 16, "precision": "float32", **train}
     recipe = make_recipe(model=model, data={"sequence_length": 16}, train=train, optimizer=dict(optimizer))
-    return Program(recipe, 259, mesh_of(**dict(mesh)))
+    return StepFunctions(recipe, 259, mesh_of(**dict(mesh)))
 
 
 def train(program, steps=3):
@@ -102,7 +102,7 @@ def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
 def test_the_flops_that_plan_states_are_those_of_the_traced_step(model):
     model = {"dim": 1024, "ffn_dim": 2048, "attention": "reference", **model}
     recipe = make_recipe(model=model, data={"sequence_length": 8})
-    work, program = Workload(recipe, 4096, parse_accelerator("v5e-1")), Program(recipe, 4096, mesh_of())
+    work, program = Workload(recipe, 4096, parse_accelerator("v5e-1")), StepFunctions(recipe, 4096, mesh_of())
 
     assert program.parameters == work.parameters
     assert product_flops(program.trace_train_step().jaxpr.jaxpr) == pytest.approx(performed_flops(work), 2e-3)

@@ -10,14 +10,14 @@ import pytest
 from tests.support.chaos import damage, saved_weights
 from tests.support.cli import ROOT, write
 from tests.support.peer import opened, own_outputs
-from trainer.cluster import Cluster, Membership
-from trainer.loop import Loop
-from trainer.prepare import Job, prepare
-from trainer.pulse import Pulse
-from trainer.report import Reporter
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
-from trainer.spec.loader import read_recipe
+from trainer.spec.recipe.loader import read_recipe
+from trainer.training.loop import Loop
+from trainer.training.prepare import RunSetup, prepare
+from trainer.training.report import Reporter
 from trainer.weights.export import export
 
 pytestmark = pytest.mark.slow
@@ -28,9 +28,9 @@ SHORT = ["train={steps: 4, batch_size: 8}", "checkpoint.every=2", "data={shuffle
 def train(folder, task, *settings, resume="never"):
     recipe = read_recipe(ROOT / f"recipes/{task}.yml", [*SHORT, *settings]).resolve(["cpu"]).recipe
     (log := folder.with_suffix(".jsonl")).unlink(missing_ok=True)
-    report, cluster = Reporter(EventWriter(log), Pulse()), Cluster(Membership())
+    report, cluster = Reporter(EventWriter(log), Heartbeat()), Cluster(Membership())
     handler = signal.getsignal(signal.SIGTERM)
-    run = prepare(Job(recipe, str(folder), None, resume, jax.devices()[:2]), cluster, report)
+    run = prepare(RunSetup(recipe, str(folder), None, resume, jax.devices()[:2]), cluster, report)
     try:
         assert Loop(run, cluster, report).train()
     finally:

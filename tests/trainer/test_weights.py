@@ -13,17 +13,16 @@ from tests.support.cli import ROOT
 from tests.support.hub import Hub
 from tests.support.meshes import mesh_of
 from tests.support.peer import SMOL, opened, own_outputs, recipe_from
-from trainer.cluster import Cluster, Membership
-from trainer.data.batch import EXAMPLE_FIELDS
-from trainer.data.examples import prompt_fields
-from trainer.data.storage import Storage
+from trainer.data.sources.storage import Storage
 from trainer.models.decoder import PLAIN
+from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling, choose_token, sample
 from trainer.models.template import Template
-from trainer.models.writer import Writer
+from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import UserError
-from trainer.spec.loader import read_recipe
-from trainer.trying import generate
+from trainer.spec.recipe.loader import read_recipe
+from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
+from trainer.tools.inference import generate
 from trainer.weights.export import export
 from trainer.weights.loading import load_weights
 
@@ -80,7 +79,7 @@ def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its
     for row in (0, 7):
         assert tokens[row, : lengths[row]].tolist() == peer("greedy", folder, prompts[row], 12)
     alone = opened(folder, tokenizer="bytes")
-    written = Writer(alone.model, alone.load()).write(prompts[7], [258], 0, Sampling(12, 0))
+    written = Generator(alone.model, alone.load()).write(prompts[7], [258], 0, Sampling(12, 0))
     assert list(written) == tokens[7, : lengths[7]].tolist()
 
     export(alone, str(tmp_path / "out"), dtype, shard_bytes=40_000)

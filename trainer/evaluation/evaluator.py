@@ -9,19 +9,18 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from trainer.cluster import Cluster
-from trainer.data.batch import EXAMPLE_FIELDS
-from trainer.data.examples import prompt_fields
-from trainer.data.tokenizer import Tokenizer
+from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation import programs
 from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
 from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling, cache_axes
 from trainer.models.template import Template
-from trainer.planning.refusal import first_line, is_out_of_device_memory
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
 from trainer.sharding import spec_of
 from trainer.spec.errors import WorkError
-from trainer.spec.layout import ROW_AXES, size_of
+from trainer.spec.parallelism.mesh import ROW_AXES, size_of
+from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
 
 T = TypeVar("T")
 

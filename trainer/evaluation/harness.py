@@ -8,8 +8,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from trainer.data.chat import Chat, Message
 from trainer.data.formats.reader import BadRecord
+from trainer.data.tokenization.chat import Chat, Message
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.packing import Request
 from trainer.models.sampling import Sampling

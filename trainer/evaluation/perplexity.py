@@ -8,25 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.batch import lane_totals
-from trainer.data.catalog import build_catalog
-from trainer.data.checks import check_kept, survey
-from trainer.data.pipeline import Pipeline
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import Tokenizer
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import lane_totals
+from trainer.data.stream.checks import check_kept, survey
+from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.evaluation.packing import Group, Row, padded_width
 from trainer.spec.errors import WorkError
-from trainer.spec.recipe import Recipe
+from trainer.spec.recipe.data import Data, Source
+from trainer.spec.recipe.parts import ModelSpec, StreamSpec
+from trainer.tasks.registry import pipeline_for
+
+
+def scoring_stream(model: ModelSpec, source: Source, length: int, *, is_chat: bool) -> StreamSpec:
+    """The source once, in its own order, a row at a time."""
+    return StreamSpec(
+        task="sft" if is_chat else "pretrain",
+        data=Data(sources=[source], sequence_length=length, epochs=1, shuffle=False),
+        tokenizer=model.tokenizer,
+        chat_template=model.chat_template,
+        vocab_size=model.model.vocab_size,
+        row_length=length,
+        batch_size=1,
+        lanes=1,
+        seed=0,
+    )
 
 
 class Perplexity:
-    """The recipe has one lane, and one row in a batch."""
-
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, storage: Storage) -> None:
-        pipeline = Pipeline(recipe, build_catalog(recipe, storage), tokenizer, storage)
+    def __init__(self, stream: StreamSpec, tokenizer: Tokenizer, storage: Storage) -> None:
+        """`stream` is from `scoring_stream`."""
+        pipeline = pipeline_for(stream, build_catalog(stream, storage), tokenizer, storage)
         survey(pipeline)
-        self._width, self._tokenizer = padded_width(recipe.data.sequence_length), tokenizer
+        self._width, self._tokenizer = padded_width(stream.row_length), tokenizer
         self._batches = pipeline.training_batches([0])
         self._next = self._last = next(self._batches)
         check_kept(pipeline, lane_totals([self._next.tallies]))

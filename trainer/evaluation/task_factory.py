@@ -11,10 +11,9 @@ from lm_eval.api.registry import metric_registry
 from lm_eval.tasks._factory import TaskFactory
 from pyarrow import ArrowInvalid
 
-from trainer.data.retrying import summary
-from trainer.data.storage import Storage
-from trainer.spec.errors import RequestError, UserError, WorkError, nearest
-from trainer.spec.task_files import data_folders, members, with_data_paths
+from trainer.data.sources.storage import Storage
+from trainer.spec.errors import RequestError, UserError, WorkError, nearest, summary
+from trainer.spec.recipe.task_files import data_folders, members, with_data_paths
 
 _NO_CODE_HINT = "podctl runs no downloaded or generated code. `podctl export` the model, and use lm_eval."
 

@@ -17,17 +17,16 @@ import numpy as np
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
-from trainer.data.chat import Chat
-from trainer.data.retrying import summary
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import Tokenizer
-from trainer.data.user_function import seeded
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.user_function import seeded
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator, Interrupted
 from trainer.evaluation.harness import PodctlLM
 from trainer.evaluation.task_factory import CheckingFactory
-from trainer.spec.errors import RequestError, UserError, WorkError, nearest
-from trainer.spec.evaluation import Eval
-from trainer.spec.task_files import task_configs
+from trainer.spec.errors import RequestError, UserError, WorkError, nearest, summary
+from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.task_files import task_configs
 
 _HARNESS_SEED = 1234  # of NumPy and of the few-shot examples, in `lm_eval` itself
 _BOOTSTRAP_SAMPLES = 1000  # Its 100,000 would hold a pod up for minutes.

@@ -8,7 +8,7 @@ from trainer.kernels.attention import AttentionKernel, reference_attention
 from trainer.kernels.flash import flash_attention
 from trainer.kernels.grouped_matmul import GroupedMatmul, pallas_grouped_matmul, reference_grouped_matmul
 from trainer.kernels.lowering import Lowering
-from trainer.spec.model import Model
+from trainer.spec.recipe.model import Model
 
 
 @dataclass(frozen=True)

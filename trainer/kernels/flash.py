@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from trainer.kernels.lowering import LANES, Lowering, pad_to_multiple
+from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
 
 ATTENDED = "attended"  # a remat policy's name for what the backward pass needs of the forward one
 _LARGEST_BLOCK = 512  # Several float32 squares of this size, and heads of 256, fit v3's 16 MiB of VMEM.
@@ -50,7 +50,7 @@ def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Loweri
 def block_size(length: int) -> int:
     """The largest that pads the length by at most an eighth."""
     sizes = (_LARGEST_BLOCK, _LARGEST_BLOCK // 2)
-    return next((size for size in sizes if -length % size <= length // 8), LANES)
+    return next((size for size in sizes if -length % size <= length // 8), TILE_WIDTH)
 
 
 def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:
@@ -133,7 +133,7 @@ def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tup
             result[...] = (weighted[...] / total[...]).astype(result.dtype)
             # Stored as a row, because HBM would pad a column to 128 times its size.
             column = highest[...] + jnp.log(total[...])
-            log_sum[...] = jnp.broadcast_to(column, (blocks.queries, LANES)).T[:1]
+            log_sum[...] = jnp.broadcast_to(column, (blocks.queries, TILE_WIDTH)).T[:1]
 
     batch, heads, length, dim = q.shape
     return blocks.lowering.call(
@@ -240,7 +240,7 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """Heads come before time here, and both lengths are whole blocks."""
+    """Variant come before time here, and both lengths are whole blocks."""
     return _forward(blocks, q, k, v, spans)[0]
 
 

@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from trainer.kernels.lowering import LANES, Lowering, pad_to_multiple
+from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
 
 _LARGEST_BLOCK_BYTES = 2048  # along one axis. A square of that, buffered twice, leaves room in 16 MiB.
 
@@ -37,18 +37,22 @@ def pallas_grouped_matmul(x: Array, matrices: Array, tiles: Tiles, lowering: Low
     """Takes and returns what `reference_grouped_matmul` does."""
     _, inner, outer = matrices.shape
     if inner > _largest_block(x, lowering):
-        x, matrices = pad_to_multiple(x, 1, LANES), pad_to_multiple(matrices, 1, LANES)
+        x, matrices = pad_to_multiple(x, 1, TILE_WIDTH), pad_to_multiple(matrices, 1, TILE_WIDTH)
     if outer > _largest_block(x, lowering):
-        matrices = pad_to_multiple(matrices, 2, LANES)
+        matrices = pad_to_multiple(matrices, 2, TILE_WIDTH)
     return _multiply(lowering, x, matrices, tiles)[:, :outer]
 
 
 def _largest_block(x: Array, lowering: Lowering) -> int:
-    return _LARGEST_BLOCK_BYTES // (4 if lowering.widens else x.dtype.itemsize)
+    return _LARGEST_BLOCK_BYTES // (4 if lowering.upcasts else x.dtype.itemsize)
 
 
 def _block(width: int, largest: int) -> int:
-    return width if width <= largest else max(n for n in range(LANES, largest + 1, LANES) if width % n == 0)
+    return (
+        width
+        if width <= largest
+        else max(n for n in range(TILE_WIDTH, largest + 1, TILE_WIDTH) if width % n == 0)
+    )
 
 
 def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, transposed: bool) -> Array:

@@ -9,14 +9,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-LANES = 128  # of a TPU's vector registers: the last axis of a block is a multiple of this, or whole
+TILE_WIDTH = 128  # of a TPU's vector registers: the last axis of a block is a multiple of this, or whole
 
 
 @dataclass(frozen=True)
 class Lowering:
     is_interpreted: bool
     # Mosaic refuses a bfloat16 product before v4. Tiles are widened in VMEM, so HBM still holds bfloat16.
-    widens: bool
+    upcasts: bool
 
     @classmethod
     def for_device(cls, device: Any) -> "Lowering":
@@ -24,7 +24,7 @@ class Lowering:
 
     def dot(self, left: Array, right: Array, *, over: tuple[int, int] = (1, 0)) -> Array:
         """The float32 product of two tiles, summed over one axis of each."""
-        dtype = jnp.float32 if self.widens else right.dtype
+        dtype = jnp.float32 if self.upcasts else right.dtype
         axes = (((over[0],), (over[1],)), ((), ()))
         return jax.lax.dot_general(
             left.astype(dtype), right.astype(dtype), axes, preferred_element_type=jnp.float32

@@ -13,7 +13,7 @@ from trainer.kernels.attention import reference_attention, visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import GroupedMatmul, Tiles, reference_grouped_matmul
 from trainer.spec.errors import WorkError
-from trainer.spec.recipe import Recipe
+from trainer.spec.recipe.step import StepSpec
 
 # Of the error's norm over the answer's. A TPU rounds even float32 operands to bfloat16, which gives 0.005.
 TOLERANCE = 0.02
@@ -21,7 +21,7 @@ _LONGEST_ROW = 1536  # three of the largest blocks, so that some are skipped
 _WIDEST_MATRIX = 2048
 
 
-def check_kernels(kernels: Kernels, recipe: Recipe) -> list[str]:
+def check_kernels(kernels: Kernels, recipe: StepSpec) -> list[str]:
     """Returns a line for each kernel that it compared."""
     lines = []
     for key, error in kernel_errors(kernels, recipe):
@@ -36,7 +36,7 @@ def check_kernels(kernels: Kernels, recipe: Recipe) -> list[str]:
     return lines
 
 
-def kernel_errors(kernels: Kernels, recipe: Recipe) -> Iterator[tuple[str, float]]:
+def kernel_errors(kernels: Kernels, recipe: StepSpec) -> Iterator[tuple[str, float]]:
     """Of each Pallas kernel among them, by its key in the recipe."""
     model = recipe.model
     if kernels.attention is not reference_attention:
@@ -59,7 +59,7 @@ def _with_an_idle_group(multiply: GroupedMatmul, x: Array, matrices: Array) -> A
     return multiply(x, matrices, Tiles(jnp.array([0, 0, 0, 2]), jnp.array(4)))
 
 
-def _error(pair: list[Any], shapes: list[Any], recipe: Recipe) -> float:
+def _error(pair: list[Any], shapes: list[Any], recipe: StepSpec) -> float:
     chance, (kernel, twin) = np.random.default_rng(0), pair
     inputs = [chance.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
     found = _result_and_gradients(kernel, inputs)

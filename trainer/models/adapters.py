@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from trainer.models.layers import ADAPTER
-from trainer.spec.post_training import Lora
+from trainer.spec.recipe.post_training import Lora
 
 Weights = dict[str, Any]  # nested dicts of arrays
 

@@ -13,16 +13,16 @@ from jax import checkpoint_policies as policies
 from trainer.kernels.attention import attend, visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import ATTENDED
+from trainer.models.cross_entropy import log_likelihoods
 from trainer.models.exchange import PRODUCT
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.layers import INIT_STD, Attention, Projections, RMSNorm, SwiGLU, weight
-from trainer.models.likelihood import log_likelihoods
 from trainer.models.routing import RouterTotals
 from trainer.sharding import Axes, constrain
-from trainer.spec.layout import padded_vocabulary
-from trainer.spec.model import Model
-from trainer.spec.post_training import Lora
-from trainer.spec.recipe import Recipe
+from trainer.spec.parallelism.mesh import padded_vocabulary
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.post_training import Lora
+from trainer.spec.recipe.step import StepSpec
 
 _SAVED_BY_REMAT = {
     "dots": policies.save_from_both_policies(
@@ -36,19 +36,19 @@ _SAVED_BY_REMAT = {
 Attend = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
 
 
-class Parts(NamedTuple):
+class Variant(NamedTuple):
     """What a task adds to a model, or does without."""
 
     lora: Lora | None = None
     has_head: bool = False  # which gives each token a number: a reward, or a value
-    writes: bool = True
+    generates: bool = True
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Parts":
-        return cls(recipe.lora, recipe.task in ("reward", "ppo"), recipe.task != "reward")
+    def of(cls, spec: StepSpec) -> "Variant":
+        return cls(spec.lora, spec.traits.has_head, spec.traits.generates)
 
 
-PLAIN, SCORER = Parts(), Parts(has_head=True, writes=False)
+PLAIN, SCORER = Variant(), Variant(has_head=True, generates=False)
 
 
 class Layer(nnx.Module):
@@ -85,19 +85,25 @@ class Layer(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(
-        self, sizes: Model, vocab_size: int, kernels: Kernels, dtype: Any, key: Array, parts: Parts = PLAIN
+        self,
+        sizes: Model,
+        vocab_size: int,
+        kernels: Kernels,
+        dtype: Any,
+        key: Array,
+        variant: Variant = PLAIN,
     ) -> None:
         self.sizes, self.vocab_size, self.dtype, self.kernel = sizes, vocab_size, dtype, kernels.attention
         padded_vocab = padded_vocabulary(vocab_size)
         rngs = nnx.Rngs(params=key)
         self.embedding = weight(rngs, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        self.layers = nnx.vmap(lambda own: Layer(sizes, kernels, parts.lora, nnx.Rngs(params=own)))(
+        self.layers = nnx.vmap(lambda own: Layer(sizes, kernels, variant.lora, nnx.Rngs(params=own)))(
             jax.random.split(rngs.params(), sizes.layers)
         )
         self.final_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        if parts.writes and not sizes.tied_embeddings:
+        if variant.generates and not sizes.tied_embeddings:
             self.unembedding = weight(rngs, (sizes.dim, padded_vocab), ("embed", "vocab"))
-        if parts.has_head:
+        if variant.has_head:
             self.head = nnx.Param(jnp.zeros(sizes.dim), axes=(None,))
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:

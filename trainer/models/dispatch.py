@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.kernels.grouped_matmul import Tiles
-from trainer.spec.experts import grouped_rows
+from trainer.spec.parallelism.experts import grouped_rows
 
 
 class RowMap(NamedTuple):

@@ -17,7 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.models.dispatch import map_rows, permute, queue_up, restore
 from trainer.models.routing import Choices
 from trainer.sharding import devices_along, mesh_axes
-from trainer.spec.experts import Exchange
+from trainer.spec.parallelism.experts import Exchange
 
 PRODUCT = "product"  # a remat policy's name for the result of a product with the experts' weights
 

@@ -12,8 +12,8 @@ from trainer.models.exchange import PRODUCT, exchange
 from trainer.models.layers import SwiGLU, weight
 from trainer.models.routing import Choices, RouterTotals, route
 from trainer.sharding import constrain, devices_along, gather_along, per_device
-from trainer.spec.experts import exchange_sizes, expert_capacity
-from trainer.spec.model import Model
+from trainer.spec.parallelism.experts import exchange_sizes, expert_capacity
+from trainer.spec.recipe.model import Model
 
 _INWARD = ("experts", "expert_embed", "ffn")
 _OUTWARD = ("experts", "ffn", "expert_embed")

@@ -10,8 +10,8 @@ from jax import Array
 
 from trainer.kernels.attention import key_heads_axis
 from trainer.sharding import Axes, constrain
-from trainer.spec.model import Model
-from trainer.spec.post_training import Lora
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.post_training import Lora
 
 INIT_STD = 0.02
 ADAPTER = "_adapter"

@@ -10,7 +10,7 @@ from jax import Array
 from trainer.kernels.attention import key_heads_axis, reference_attention
 from trainer.models.decoder import Decoder
 from trainer.sharding import Axes, constrain
-from trainer.spec.model import Model
+from trainer.spec.recipe.model import Model
 
 Cache = tuple[Array, Array]  # keys and values, each [layers, batch, time, kv_heads, head_dim]
 

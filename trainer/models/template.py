@@ -9,14 +9,14 @@ from jax.sharding import Mesh, NamedSharding
 
 from trainer.kernels.choice import choose_kernels
 from trainer.models.adapters import Weights
-from trainer.models.decoder import Decoder, Parts, weight_axes
+from trainer.models.decoder import Decoder, Variant, weight_axes
 from trainer.sharding import spec_of
-from trainer.spec.model import Model
+from trainer.spec.recipe.model import Model
 
 
 class Template:
-    def __init__(self, sizes: Model, vocab_size: int, parts: Parts, precision: str, mesh: Mesh) -> None:
-        self.sizes, self.vocab_size, self.parts, self.mesh = sizes, vocab_size, parts, mesh
+    def __init__(self, sizes: Model, vocab_size: int, variant: Variant, precision: str, mesh: Mesh) -> None:
+        self.sizes, self.vocab_size, self.variant, self.mesh = sizes, vocab_size, variant, mesh
         self.kernels = choose_kernels(sizes, mesh.abstract_mesh.abstract_device)
         self.dtype = jnp.dtype(precision)
         model = nnx.eval_shape(lambda: self._new(0))
@@ -31,7 +31,7 @@ class Template:
 
     def _new(self, seed: int) -> Decoder:
         return Decoder(
-            self.sizes, self.vocab_size, self.kernels, self.dtype, jax.random.key(seed), self.parts
+            self.sizes, self.vocab_size, self.kernels, self.dtype, jax.random.key(seed), self.variant
         )
 
     def _placed(self, leaf: Any, axes: Any) -> jax.ShapeDtypeStruct:

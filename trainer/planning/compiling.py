@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 
-from trainer.planning import hlo, refusal
+from trainer.planning import hlo
 from trainer.planning.topology import absent_devices
+from trainer.runtime import out_of_memory
 from trainer.sharding import build_mesh
 from trainer.spec.errors import WorkError
-from trainer.spec.workload import Workload
-from trainer.step import Program
+from trainer.spec.estimates.workload import Workload
+from trainer.training.step import StepFunctions
 
 
 def compile_step(work: Workload) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
-    program = Program(work.recipe, work.vocab_size, build_mesh(work.mesh, devices))
-    state = program.abstract_state
+    functions = StepFunctions(work.recipe, work.vocab_size, build_mesh(work.mesh, devices))
+    state = functions.abstract_state
     known = {
         "limit": devices[0].device_memory_bytes_limit,
         "weights": _bytes_per_device({name: tree for name, tree in state.items() if name != "optimizer"}),
@@ -24,15 +25,15 @@ def compile_step(work: Workload) -> dict[str, Any]:
         "jax": jax.__version__,
     }
     try:
-        compiled = program.compile_train_step()
-        sampling = program.compile_rollout().memory_analysis() if work.recipe.has_rollouts else None
+        compiled = functions.compile_train_step()
+        sampling = functions.compile_rollout().memory_analysis() if work.recipe.has_rollouts else None
     except MemoryError:
         raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
     except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
-        if refusal.is_out_of_device_memory(error):
-            return known | {"fits": False, "peak": refusal.needed_bytes(error)}
+        if out_of_memory.is_out_of_device_memory(error):
+            return known | {"fits": False, "peak": out_of_memory.needed_bytes(error)}
         raise WorkError(
-            f"The TPU compiler refused the step: {refusal.first_line(error)}",
+            f"The TPU compiler refused the step: {out_of_memory.first_line(error)}",
             hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device.",
         ) from None
     text, memory = compiled.as_text(), compiled.memory_analysis()

@@ -68,3 +68,10 @@ def no_checkpoint_error(folder: str) -> FinalError:
         f"{folder} holds no checkpoint to resume from.",
         hint="Put the run's checkpoints back there, or launch a new run.",
     )
+
+
+def summary(fault: BaseException) -> str:
+    """One line, and never the address that was redirected to, which may be signed."""
+    if (status := getattr(getattr(fault, "response", None), "status_code", None)) is not None:
+        return f"the server answered {status}"
+    return str(fault).strip().partition("\n")[0] or type(fault).__name__

@@ -43,12 +43,6 @@ class EventWriter:
         return event
 
 
-def held_out_metrics(event: Event) -> dict[str, float]:
-    """Under their names in `podctl metrics`."""
-    others = ("version", "event", "time", "step", "tokens")
-    return {f"held_out_{name}": value for name, value in event.items() if name not in others}
-
-
 def encode(event: Event) -> bytes:
     return json.dumps(event, allow_nan=False).encode() + b"\n"
 

@@ -18,8 +18,8 @@ from typing import Any
 
 from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
-from trainer.spec.record_folder import SECONDS_BETWEEN_UPLOADS
-from trainer.spec.store import Store, open_store
+from trainer.spec.storage.record_folder import SECONDS_BETWEEN_UPLOADS
+from trainer.spec.storage.store import Store, open_store
 from trainer.uploader.blocks import NewEvents, scalars
 from trainer.uploader.record import RecordCopy
 

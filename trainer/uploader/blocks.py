@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.spec.evaluation import score_metrics
-from trainer.spec.events import Event, held_out_metrics, read_events
-from trainer.spec.record_folder import BLOCK_BYTES
+from trainer.spec.events import Event, read_events
+from trainer.spec.metrics import evaluation_metrics
+from trainer.spec.storage.record_folder import BLOCK_BYTES
 
 
 class GrowingFile:
@@ -47,13 +47,10 @@ class NewEvents:
 
 def scalars(event: Event) -> dict[str, float]:
     """What a tracker plots of an event, under the names of `podctl metrics`."""
-    if event["event"] == "held_out":
-        return held_out_metrics(event)
-    if event["event"] == "scores":
-        return score_metrics(event)
-    fields = event.items() if event["event"] == "step" else ()
+    if event["event"] != "step":
+        return evaluation_metrics(event)
     return {
         name: value
-        for name, value in fields
+        for name, value in event.items()
         if isinstance(value, int | float) and name not in ("version", "time", "step")
     }

@@ -5,10 +5,10 @@ import json
 import zipfile
 from pathlib import Path
 
-from trainer.spec import record_folder
-from trainer.spec.claim import claim_if_free, read_claim
-from trainer.spec.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, RUN, SAVED_STEPS, TENSORBOARD
-from trainer.spec.store import Store
+from trainer.spec.storage import record_folder
+from trainer.spec.storage.claim import claim_if_free, read_claim
+from trainer.spec.storage.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, RUN, SAVED_STEPS, TENSORBOARD
+from trainer.spec.storage.store import Store
 from trainer.uploader.blocks import GrowingFile, NewEvents
 
 _LOG_BLOCKS = 4

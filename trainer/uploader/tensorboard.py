@@ -7,8 +7,8 @@ from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
 
 from trainer.spec.events import Event
-from trainer.spec.record_folder import BLOCK_BYTES, TENSORBOARD
-from trainer.spec.store import Store
+from trainer.spec.storage.record_folder import BLOCK_BYTES, TENSORBOARD
+from trainer.spec.storage.store import Store
 from trainer.uploader.blocks import NewEvents, scalars
 
 

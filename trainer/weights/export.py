@@ -10,15 +10,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.data.chat import Chat
-from trainer.integrity import digest
+from trainer.checkpoints.integrity import digest
+from trainer.data.tokenization.chat import Chat
 from trainer.spec.errors import FinalError, RequestError
-from trainer.spec.files import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX
-from trainer.spec.hf_config import CONFIG, MODELING, export_config
+from trainer.spec.recipe.hf_config import CONFIG, MODELING, export_config
+from trainer.spec.sources.files import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX
 from trainer.weights.export_folder import ExportFolder
 from trainer.weights.export_tokenizer import json_file, tokenizer_files
 from trainer.weights.names import counterparts, zero_tensors
-from trainer.weights.opened import Opened
+from trainer.weights.opened import InferenceModel
 from trainer.weights.streaming import WeightStream, open_stream
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -28,14 +28,14 @@ _VALUES_AT_ONCE = 1 << 17
 
 
 def export(
-    opened: Opened,
+    opened: InferenceModel,
     out: str,
     dtype: str | None,
     shard_bytes: int,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     model, dtype = opened.model, dtype or (opened.saved.recipe.train.precision if opened.saved else "float32")
-    config = export_config(model.sizes, model.vocab_size, as_scorer=not model.parts.writes)
+    config = export_config(model.sizes, model.vocab_size, as_scorer=not model.variant.generates)
     stream = open_stream(opened)
     tensors = _Tensors(opened, config["model_type"], stream)
     sizes = {name: jnp.dtype(dtype).itemsize * math.prod(shape) for name, shape in tensors.shapes.items()}
@@ -71,7 +71,7 @@ def export(
 class _Tensors:
     """Under transformers' names, and without the vocabulary's padding."""
 
-    def __init__(self, opened: Opened, family: str, stream: WeightStream) -> None:
+    def __init__(self, opened: InferenceModel, family: str, stream: WeightStream) -> None:
         sizes, self._stream = opened.model.sizes.model_copy(update={"family": family}), stream
         self._counterparts = counterparts(opened.model.abstract, sizes, opened.model.vocab_size)
         self._zeros = zero_tensors(sizes)
@@ -129,7 +129,7 @@ def _shards(sizes: Mapping[str, int], most_bytes: int) -> dict[str, list[str]]:
 
 
 def _small_files(
-    opened: Opened, config: dict[str, Any], dtype: str, shards: Mapping[str, list[str]], total: int
+    opened: InferenceModel, config: dict[str, Any], dtype: str, shards: Mapping[str, list[str]], total: int
 ) -> dict[str, bytes]:
     tokenizer = opened.tokenizer
     stop_ids = list(dict.fromkeys(Chat(tokenizer).stop_ids()))

@@ -9,8 +9,7 @@ from typing import Any, Self
 
 import fsspec
 
-from trainer.data.retrying import summary
-from trainer.spec.errors import RequestError, UserError, WorkError, is_disk_full
+from trainer.spec.errors import RequestError, UserError, WorkError, is_disk_full, summary
 
 VERSION = 1
 MARKER = "podctl-export.json"

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from trainer.data.tokenizer import BYTE_MARKS, Tokenizer
-from trainer.spec.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from trainer.data.tokenization.tokenizer import BYTE_MARKS, Tokenizer
+from trainer.spec.sources.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 import jax
 from etils import epath
 
-from trainer.checkpoint import Checkpoints, Saved
-from trainer.cluster import Cluster
-from trainer.data.model_files import ModelFiles
-from trainer.data.storage import Storage
-from trainer.data.tokenizer import Tokenizer, load_tokenizer
+from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.data.sources.model_files import ModelFiles
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights, merged
-from trainer.models.decoder import Parts
+from trainer.models.decoder import Variant
 from trainer.models.template import Template, shardings_of
+from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
-from trainer.spec.origins import RUN_PREFIX
+from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.weights.published import load_published
 from trainer.weights.tensors import Tensor, list_tensors
 
@@ -58,11 +58,11 @@ def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
 def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
     checkpoints, saved = open_checkpoint(origin, cluster)
     recipe = saved.recipe
-    theirs = Template(recipe.model, model.vocab_size, Parts.of(recipe), "float32", model.mesh)
+    theirs = Template(recipe.model, model.vocab_size, Variant.of(recipe), "float32", model.mesh)
     weights = checkpoints.restore_weights(saved, theirs.abstract)
     # A value head is no reward, and so goes on only in the same task.
     names = model.abstract.keys() & weights.keys() - (
-        {"head"} if theirs.parts.writes != model.parts.writes else set()
+        {"head"} if theirs.variant.generates != model.variant.generates else set()
     )
     if recipe.lora:
         shardings = shardings_of(merged(theirs.abstract, None))

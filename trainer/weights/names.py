@@ -7,7 +7,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from trainer.models.adapters import Weights, is_adapter
-from trainer.spec.model import Model
+from trainer.spec.recipe.model import Model
 
 Path = tuple[str, ...]
 

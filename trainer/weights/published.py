@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from trainer.data.model_files import ModelFiles
+from trainer.data.sources.model_files import ModelFiles
 from trainer.models.adapters import Weights
 from trainer.models.template import Template
 from trainer.spec.errors import RequestError
@@ -80,7 +80,7 @@ def _check(
             f"The tensors of {files.origin} do not match its config: {'; '.join(found)}.",
             hint="Check that the files are complete, and all of one model.",
         )
-    if UNEMBEDDING in tensors and model.sizes.tied_embeddings and model.parts.writes:
+    if UNEMBEDDING in tensors and model.sizes.tied_embeddings and model.variant.generates:
         pair = (tensors[name] for name in (UNEMBEDDING, "model.embed_tokens.weight"))
         first, second = (each.rows(files, 0, min(_ROWS_COMPARED, each.shape[0])) for each in pair)
         if not np.array_equal(first, second):

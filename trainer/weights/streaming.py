@@ -9,15 +9,14 @@ import numpy as np
 import tensorstore
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoint import Saved
-from trainer.data.model_files import ModelFiles
-from trainer.data.retrying import summary
-from trainer.integrity import checksum_of_part
+from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.integrity import checksum_of_part
+from trainer.data.sources.model_files import ModelFiles
 from trainer.models.layers import ADAPTER
-from trainer.spec.errors import FinalError, WorkError
-from trainer.spec.origins import RUN_PREFIX
+from trainer.spec.errors import FinalError, WorkError, summary
+from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.weights.names import Path
-from trainer.weights.opened import Opened
+from trainer.weights.opened import InferenceModel
 from trainer.weights.published import matching_counterparts
 from trainer.weights.tensors import list_tensors
 
@@ -30,7 +29,7 @@ class WeightStream(NamedTuple):
     fingerprint: Any  # changes if the weights do
 
 
-def open_stream(opened: Opened) -> WeightStream:
+def open_stream(opened: InferenceModel) -> WeightStream:
     if not (saved := opened.saved):
         return _of_published(opened)
     if saved.checksums is None:
@@ -38,7 +37,7 @@ def open_stream(opened: Opened) -> WeightStream:
     return WeightStream(_Checkpoint(opened, saved).read, saved.checksums)
 
 
-def _of_published(opened: Opened) -> WeightStream:
+def _of_published(opened: InferenceModel) -> WeightStream:
     files = ModelFiles(str(opened.model.sizes.origin), opened.storage)
     tensors = list_tensors(files)
     counterparts = matching_counterparts(files, tensors, opened.model, may_lack_head=False)
@@ -54,7 +53,7 @@ def _of_published(opened: Opened) -> WeightStream:
     )
 
 
-def _of_old_checkpoint(opened: Opened, saved: Saved) -> WeightStream:
+def _of_old_checkpoint(opened: InferenceModel, saved: Saved) -> WeightStream:
     """Before version 6 a checksum covers the whole model, which is therefore loaded whole."""
     weights = flatten_dict(opened.load())
     return WeightStream(
@@ -70,7 +69,7 @@ def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
 class _Checkpoint:
     """Orbax restores only whole arrays, so this asks TensorStore, in which Orbax keeps them."""
 
-    def __init__(self, opened: Opened, saved: Saved) -> None:
+    def __init__(self, opened: InferenceModel, saved: Saved) -> None:
         self._place = str(opened.model.sizes.origin).removeprefix(RUN_PREFIX)
         self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
         self._shapes = {path: leaf.shape for path, leaf in flatten_dict(opened.model.abstract).items()}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from trainer.data.model_files import ModelFiles
+from trainer.data.sources.model_files import ModelFiles
 from trainer.spec.errors import RequestError
-from trainer.spec.files import WEIGHTS, WEIGHTS_INDEX
+from trainer.spec.sources.files import WEIGHTS, WEIGHTS_INDEX
 
 READS_AT_ONCE = 8
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}

@@ -1,1 +1,1 @@
-"""Cloud TPU pods. All but `gcloud` import Google's client, which is slow, so import them only when needed."""
+"""Cloud TPU pods. All but `kind` and `settings` import Google's client, which is slow."""

@@ -11,12 +11,12 @@ from urllib.parse import quote
 
 from podctl.home import exclusively, home
 from podctl.notices import notify
-from podctl.pods.cloud import gcloud
 from podctl.pods.cloud.api import Api, pauses
-from podctl.pods.cloud.refusals import Refused
-from podctl.pods.cloud.resources import Node
+from podctl.pods.cloud.schema import Node
+from podctl.pods.google import gcloud
+from podctl.pods.google.refusals import Refused
 from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.text_file import read_text
+from trainer.spec.text import read_text
 
 _PUBLISH_TRIES = 12
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from podctl.notices import notify
-from podctl.pods.cloud import gcloud
-from podctl.pods.cloud.refusals import Refused
-from podctl.pods.cloud.resources import GuestAttributes, Message, Node, Operation, Page, QueuedResource
-from podctl.pods.cloud.rest import Rest
+from podctl.pods.cloud.schema import GuestAttributes, Message, Node, Operation, Page, QueuedResource
+from podctl.pods.google import gcloud
+from podctl.pods.google.refusals import Refused
+from podctl.pods.google.rest import Rest
 from trainer.spec.errors import WorkError
 
 T = TypeVar("T")
@@ -142,7 +142,7 @@ class Api:
                 )
             operation = self._call(Operation, action, "GET", operation.name)
         if operation.error:
-            raise Refused.of(action, operation.error)
+            raise Refused.of(action, operation.error.code, operation.error.message)
 
 
 def _deletion_path(resource: Node | QueuedResource) -> str:

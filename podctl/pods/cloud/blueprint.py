@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from podctl.home import Stored
-from podctl.pods.cloud.inventory import Holding
+from podctl.pods.cloud.inventory import PodResources
 from podctl.pods.cloud.ordering import ANY_RESERVATION, node_request, queued_resource, reservation_name
 from podctl.pods.cloud.pod import CloudPod
-from podctl.pods.cloud.resources import Capacity, NodeConfig, QueuedResource
+from podctl.pods.cloud.schema import Capacity, NodeConfig, QueuedResource
 from trainer.spec.accelerators import parse_accelerator
 
 
@@ -23,19 +23,19 @@ class Blueprint(Stored):
     @classmethod
     def of(cls, pod: CloudPod) -> "Blueprint | None":
         """From podctl's own order, or else from what the zone still holds."""
-        holding, order = pod.refresh(thoroughly=True), pod.settings.order
-        origins = holding.live_requests if holding.nodes else list(filter(None, [holding.request]))
-        parent = pod.api.parent(holding.zone)
+        resources, order = pod.refresh(thoroughly=True), pod.settings.order
+        origins = resources.live_requests if resources.nodes else list(filter(None, [resources.request]))
+        parent = pod.api.parent(resources.zone)
         request = queued_resource(pod.name, parent, order) if order else next(iter(origins), None)
-        if request is None and not holding.nodes:
+        if request is None and not resources.nodes:
             return None
-        spec = request.pods.get(holding.name) if request else None
-        node = spec.node if spec and (order or not holding.nodes) else holding.nodes[0]
+        spec = request.pods.get(resources.name) if request else None
+        node = spec.node if spec and (order or not resources.nodes) else resources.nodes[0]
         return cls(
             pod=pod.name,
             node=node.model_dump(include=set(NodeConfig.model_fields), exclude_defaults=True),
-            slices=order.slices if order else holding.slices,
-            terms=_terms(holding, request, parent),
+            slices=order.slices if order else resources.slices,
+            terms=_terms(resources, request, parent),
             requests=[origin.short_name for origin in origins],
         )
 
@@ -60,10 +60,10 @@ class Blueprint(Stored):
         return node_request(self.pod, parent, node, self.slices, capacity)
 
 
-def _terms(holding: Holding, request: QueuedResource | None, parent: str) -> dict[str, Any]:
+def _terms(resources: PodResources, request: QueuedResource | None, parent: str) -> dict[str, Any]:
     if request:
         return request.model_dump(include=set(Capacity.model_fields), exclude_defaults=True)
-    if holding.is_spot:
+    if resources.is_spot:
         return {"spot": {}}
-    is_reserved = holding.nodes[0].scheduling_config.reserved
+    is_reserved = resources.nodes[0].scheduling_config.reserved
     return {"reservation_name": reservation_name(parent, ANY_RESERVATION)} if is_reserved else {}

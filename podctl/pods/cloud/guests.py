@@ -5,9 +5,9 @@ import shlex
 import shutil
 
 from podctl.pods.cloud.api import Api
-from podctl.pods.cloud.resources import Node
-from podctl.pods.pod import Worker
-from podctl.pods.settings import PodSettings
+from podctl.pods.cloud.schema import Node
+from podctl.pods.cloud.settings import CloudSettings
+from podctl.pods.workers import Worker
 from trainer.spec.errors import RequestError, UserError, WorkError
 
 _SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
@@ -45,7 +45,7 @@ def _guest(attributes: dict[str, str]) -> Guest:
     return Guest(attributes.get("hostname", "").lstrip("-"), tuple(sorted(keys)))
 
 
-def through_iap(worker: Worker, guest: Guest, settings: PodSettings) -> Worker:
+def through_iap(worker: Worker, guest: Guest, settings: CloudSettings) -> Worker:
     if not (program := shutil.which("gcloud")):
         raise RequestError("IAP needs the `gcloud` command.", hint="Install the Google Cloud CLI.")
     command = [

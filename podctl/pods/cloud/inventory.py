@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from podctl.pods.cloud.api import EVERY_ZONE, Api
-from podctl.pods.cloud.refusals import Refused
-from podctl.pods.cloud.resources import UNKNOWN, Node, QueuedResource, Resource, Status
+from podctl.pods.cloud.schema import UNKNOWN, Node, QueuedResource, Resource, Status
+from podctl.pods.google.refusals import Refused
 from trainer.spec.errors import RequestError
 
 READY, NOT_FOUND, FAILED, REPAIRING = "READY", "NOT_FOUND", "FAILED", "REPAIRING"
@@ -20,8 +20,8 @@ COMING = (
 
 
 @dataclass
-class Holding:
-    """All that one zone holds under one name."""
+class PodResources:
+    """The nodes and queued resources that one zone has under one name."""
 
     name: str
     zone: str
@@ -92,7 +92,7 @@ class Holding:
         return (self.state in DEAD or self.is_taken_away) and not self.is_being_repaired
 
     @property
-    def is_ailing(self) -> bool:
+    def is_unhealthy(self) -> bool:
         """Neither well, nor new, nor stopped by its owner. It may still recover."""
         return self.is_being_repaired or any(
             node.state not in ("CREATING", *STOPPED)
@@ -136,21 +136,21 @@ class Holding:
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence) or None
 
 
-def survey(api: Api, zone: str = EVERY_ZONE) -> list[Holding]:
+def survey(api: Api, zone: str = EVERY_ZONE) -> list[PodResources]:
     # Requests first: one that is seen as active has its nodes in the later list.
     requests = api.queued_resources(zone)
     return _group(api.nodes(zone), requests)
 
 
-def look(api: Api, name: str, zone: str, *, thoroughly: bool = False) -> Holding:
+def look(api: Api, name: str, zone: str, *, thoroughly: bool = False) -> PodResources:
     """One call for a pod that is ready, unless its queued resources are wanted too."""
     node = None if thoroughly else api.node(zone, name)
     if node is not None and node.state == READY:
-        return Holding(name, zone, [node])
-    return next(iter(_named(survey(api, zone), name)), Holding(name, zone))
+        return PodResources(name, zone, [node])
+    return next(iter(_named(survey(api, zone), name)), PodResources(name, zone))
 
 
-def search(api: Api, name: str, likely_zone: str | None) -> Holding | None:
+def search(api: Api, name: str, likely_zone: str | None) -> PodResources | None:
     try:
         likely = look(api, name, likely_zone) if likely_zone else None
     except Refused as refusal:
@@ -163,47 +163,47 @@ def search(api: Api, name: str, likely_zone: str | None) -> Holding | None:
     alive = list(filter(_is_alive, found))
     if len(alive) > 1:
         raise RequestError(
-            f"There is a pod named '{name}' in each of {', '.join(holding.zone for holding in alive)}.",
+            f"There is a pod named '{name}' in each of {', '.join(resources.zone for resources in alive)}.",
             hint="Choose one with --zone.",
         )
-    return next(iter(alive or sorted(found, key=lambda holding: holding.zone != likely_zone)), None)
+    return next(iter(alive or sorted(found, key=lambda resources: resources.zone != likely_zone)), None)
 
 
-def _is_alive(holding: Holding) -> bool:
-    return holding.state not in DEAD or bool(holding.live_nodes)
+def _is_alive(resources: PodResources) -> bool:
+    return resources.state not in DEAD or bool(resources.live_nodes)
 
 
-def _named(holdings: list[Holding], name: str) -> list[Holding]:
+def _named(pods: list[PodResources], name: str) -> list[PodResources]:
     """As for gcloud, the name of a queued resource does too, and that of one slice."""
     queued = [
-        holding
-        for holding in holdings
-        if any(request.short_name == name and len(request.pods) == 1 for request in holding.requests)
+        resources
+        for resources in pods
+        if any(request.short_name == name and len(request.pods) == 1 for request in resources.requests)
     ]
     slices = [
-        Holding(name, holding.zone, [node])
-        for holding in holdings
-        for node in holding.nodes
+        PodResources(name, resources.zone, [node])
+        for resources in pods
+        for node in resources.nodes
         if node.short_name == name
     ]
-    return [holding for holding in holdings if holding.name == name] or queued or slices
+    return [resources for resources in pods if resources.name == name] or queued or slices
 
 
-def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[Holding]:
-    holdings: dict[tuple[str, str], Holding] = {}
+def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[PodResources]:
+    pods: dict[tuple[str, str], PodResources] = {}
 
-    def holding(resource: Resource, name: str) -> Holding:
-        return holdings.setdefault((name, resource.zone), Holding(name, resource.zone))
+    def pod_of(resource: Resource, name: str) -> PodResources:
+        return pods.setdefault((name, resource.zone), PodResources(name, resource.zone))
 
     for request in requests:
         for name in request.pods:
-            holding(request, name).requests.append(request)
+            pod_of(request, name).requests.append(request)
     for node in sorted(nodes, key=lambda node: (len(node.name), node.name)):  # so that 2 comes before 10
         of_slice = re.fullmatch(r"(.+)-\d+", node.short_name) if node.multislice_node else None
-        holding(node, of_slice[1] if of_slice else node.short_name).nodes.append(node)
-    for each in holdings.values():
+        pod_of(node, of_slice[1] if of_slice else node.short_name).nodes.append(node)
+    for each in pods.values():
         if each.request:
             spec = each.request.pods[each.name]
             each.ordered_slices = spec.multislice_params.node_count
             each.ordered_accelerator = spec.node.accelerator_type
-    return [holdings[key] for key in sorted(holdings)]
+    return [pods[key] for key in sorted(pods)]

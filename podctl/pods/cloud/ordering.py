@@ -2,7 +2,7 @@
 
 import re
 
-from podctl.pods.cloud.resources import (
+from podctl.pods.cloud.schema import (
     Capacity,
     Message,
     MultisliceParams,
@@ -13,7 +13,7 @@ from podctl.pods.cloud.resources import (
     ServiceAccount,
     Tpu,
 )
-from podctl.pods.settings import Order
+from podctl.pods.cloud.settings import Order
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 

@@ -4,23 +4,30 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from podctl.notices import notify
 from podctl.pods.cloud import guests, inventory
 from podctl.pods.cloud.access import Access, gcloud_key, public_key
 from podctl.pods.cloud.api import Api, pauses
-from podctl.pods.cloud.inventory import COMING, NOT_FOUND, PREEMPTED, READY, Holding
-from podctl.pods.cloud.refusals import Refused
-from podctl.pods.host_names import Host
-from podctl.pods.pod import Pod, PodPreempted, Worker
-from podctl.pods.settings import PodSettings
-from podctl.pods.ssh_config import resolve_hosts
+from podctl.pods.cloud.inventory import COMING, NOT_FOUND, PREEMPTED, READY, PodResources
+from podctl.pods.cloud.schema import QueuedResource
+from podctl.pods.cloud.settings import CloudSettings
+from podctl.pods.google import gcloud
+from podctl.pods.google.refusals import Refused
+from podctl.pods.pod import Pod, PodDeleted, PodPreempted, not_in_cloud
+from podctl.pods.reference import PodRef, check_places
+from podctl.pods.settings import check_pod_name
+from podctl.pods.ssh_config.host_names import Host
+from podctl.pods.ssh_config.resolve import resolve_hosts
+from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, UserError, WorkError
+
+Choice = Callable[[QueuedResource], bool]
 
 _BOOTED, _KEY_PUBLISHED = "booted", "key-published"
 _METADATA_SERVER = "metadata.google.internal"
@@ -28,26 +35,49 @@ _SECONDS_TO_SETTLE = 120
 
 
 class CloudPod(Pod):
-    def __init__(
-        self, name: str, folder: Path, settings: PodSettings, *, may_have_moved: bool = False
-    ) -> None:
+    settings: CloudSettings
+
+    def __init__(self, name: str, settings: CloudSettings, *, may_have_moved: bool = False) -> None:
         """With `may_have_moved`, the zone in `settings` is only where to look first."""
-        super().__init__(name, folder, settings)
+        super().__init__(name, settings)
         self._may_have_moved = may_have_moved
-        self._holding: Holding | None = None
+        self._resources: PodResources | None = None
+
+    @classmethod
+    def named(cls, pod: PodRef, *, may_have_moved: bool = False) -> Self:
+        """With the settings of an earlier pod of this name, even a deleted one. It need not exist."""
+        settings = CloudSettings.of(check_pod_name(pod.name)) or CloudSettings()
+        if settings.kind != "cloud":
+            raise not_in_cloud(pod.name)
+        if pod.project and pod.project != settings.project:
+            settings.order = None  # podctl did not make the pod of this name that is there.
+        settings.project = pod.project or settings.project or gcloud.default_project()
+        settings.zone = pod.zone or settings.zone or gcloud.default_zone()
+        if not settings.project:
+            raise gcloud.no_project_error()
+        check_places(settings.zone, settings.project)
+        return cls(pod.name, settings, may_have_moved=may_have_moved)
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.name, self.settings.zone, self.settings.project)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.settings.order is not None
 
     @functools.cached_property
     def api(self) -> Api:
         return Api(str(self.settings.project))
 
     @property
-    def holding(self) -> Holding:
-        return self._holding or self.refresh()
+    def resources(self) -> PodResources:
+        return self._resources or self.refresh()
 
-    def refresh(self, *, thoroughly: bool = False) -> Holding:
+    def refresh(self, *, thoroughly: bool = False) -> PodResources:
         zone = self.settings.zone
         if self._may_have_moved or zone is None:
-            found = inventory.search(self.api, self.name, zone) or Holding(self.name, zone or "")
+            found = inventory.search(self.api, self.name, zone) or PodResources(self.name, zone or "")
             self._may_have_moved = False
         else:
             found = inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
@@ -56,54 +86,54 @@ class CloudPod(Pod):
         self.take(found)
         return found
 
-    def take(self, holding: Holding) -> None:
-        self._holding = holding
-        self.settings.zone = holding.zone or None
+    def take(self, resources: PodResources) -> None:
+        self._resources = resources
+        self.settings.zone = resources.zone or None
         with contextlib.suppress(RequestError):  # A generation newer than the table can still be driven.
-            self.settings.accelerator = parse_accelerator(holding.accelerator or "").name
+            self.settings.accelerator = parse_accelerator(resources.accelerator or "").name
 
     @property
     def size(self) -> int:
-        holding, accelerator = self.holding, self.settings.accelerator
-        if holding.state == READY or not accelerator:
-            return sum(len(node.worker_endpoints) for node in holding.nodes)
-        return parse_accelerator(accelerator).hosts * holding.slices  # to come, or that there were
+        resources, accelerator = self.resources, self.settings.accelerator
+        if resources.state == READY or not accelerator:
+            return sum(len(node.worker_endpoints) for node in resources.nodes)
+        return parse_accelerator(accelerator).hosts * resources.slices  # to come, or that there were
 
     @property
     def slices(self) -> int:
-        return self.holding.slices
+        return self.resources.slices
 
     @property
     def is_one_slice_of_many(self) -> bool:
-        return any(node.multislice_node and node.short_name == self.name for node in self.holding.nodes)
+        return any(node.multislice_node and node.short_name == self.name for node in self.resources.nodes)
 
     @property
     def machines(self) -> list[int]:
-        return [node.id for node in self.holding.nodes]
+        return [node.id for node in self.resources.nodes]
 
     def summary(self) -> dict[str, Any]:
-        facts = {"slices": self.slices, "state": self.holding.state, "cause": self.holding.cause}
+        facts = {"slices": self.slices, "state": self.resources.state, "cause": self.resources.cause}
         return {**super().summary(), **self.settings.model_dump(include={"project", "zone"}), **facts}
 
     def remember_place(self) -> None:
-        if not self.holding.is_empty:
+        if not self.resources.is_empty:
             self.save()
 
     def wait_until_ready(self, report: Callable[[str], None]) -> None:
-        if self.holding.state not in COMING:
+        if self.resources.state not in COMING:
             return
         for _ in pauses():
             try:
-                holding = self.refresh()
+                resources = self.refresh()
             except UserError as error:  # A wait of hours must outlast a lapse of the network or the API.
                 if error.exit_status == RequestError.exit_status:
                     raise
                 report(error.message)
                 continue
             # A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause.
-            if holding.state not in COMING and (holding.state == READY or not holding.is_suspending):
+            if resources.state not in COMING and (resources.state == READY or not resources.is_suspending):
                 break
-            report(f"{holding.state}. {holding.cause}" if holding.cause else holding.state)
+            report(f"{resources.state}. {resources.cause}" if resources.cause else resources.state)
         self.require_ready()
         self.note_boot()
 
@@ -112,42 +142,38 @@ class CloudPod(Pod):
         self._mark(_BOOTED)
 
     def preemption(self) -> PodPreempted:
-        holding = self.holding
-        headline = (
-            f"{self.name} in {holding.zone} is {'SUSPENDED' if holding.state == READY else holding.state}"
-        )
-        if holding.is_being_repaired:
-            return PodPreempted(f"{headline}. {holding.cause}", hint="`podctl resume` waits for that.")
-        message = f"{headline}: its machines are gone. {holding.cause or ''}".strip()
+        resources = self.resources
+        headline = f"{self.ref} is {'SUSPENDED' if resources.state == READY else resources.state}"
+        if resources.is_being_repaired:
+            return PodPreempted(f"{headline}. {resources.cause}", hint="`podctl resume` waits for that.")
+        message = f"{headline}: its machines are gone. {resources.cause or ''}".strip()
         return PodPreempted(message, hint=self._how_to_make_again)
 
     @property
     def _how_to_make_again(self) -> str:
-        if self.settings.order and not self.holding.live_nodes:
+        if self.settings.order and not self.resources.live_nodes:
             return f"`podctl pod create {self.name}` makes it again."
         return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
 
     @property
     def is_spot(self) -> bool:
-        return self.holding.is_spot or bool(self.settings.order and self.settings.order.spot)
+        return self.resources.is_spot or bool(self.settings.order and self.settings.order.spot)
 
     @property
     def metadata_server(self) -> str | None:
         return super().metadata_server or (_METADATA_SERVER if self.api.is_googles else None)
 
     def require_ready(self) -> None:
-        holding, name = self.holding, self.name
-        state, again = holding.state, self._how_to_make_again
-        if failure := holding.failure:
-            refusal = Refused.of(
-                f"get {name} in {holding.zone}", failure.model_copy(update={"message": holding.cause})
-            )
-            if holding.live_nodes:
+        resources, name = self.resources, self.name
+        state, again = resources.state, self._how_to_make_again
+        if failure := resources.failure:
+            refusal = Refused.of(f"get {name} in {resources.zone}", failure.code, resources.cause)
+            if resources.live_nodes:
                 refusal.hint = (
                     f"`podctl pod delete {name}` deletes the slices that were made. Then try again."
                 )
             raise refusal
-        if (state in PREEMPTED or holding.is_taken_away) and not holding.is_being_repaired:
+        if (state in PREEMPTED or resources.is_taken_away) and not resources.is_being_repaired:
             raise self.preemption()
         if state == NOT_FOUND:
             raise WorkError(
@@ -157,9 +183,11 @@ class CloudPod(Pod):
         if state != READY:
             hint = "Try again once it is READY. `podctl launch` waits for that." if state in COMING else None
             if state == "STOPPED":
-                hint = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {holding.zone}"
-            raise WorkError(f"{name} in {holding.zone} is {state}. {holding.cause or ''}".strip(), hint=hint)
-        if not all(node.worker_endpoints for node in holding.nodes):
+                hint = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {resources.zone}"
+            raise WorkError(
+                f"{name} in {resources.zone} is {state}. {resources.cause or ''}".strip(), hint=hint
+            )
+        if not all(node.worker_endpoints for node in resources.nodes):
             raise WorkError(f"Cloud TPU lists no workers for {name} yet.", hint="Try again in a while.")
 
     def workers(self) -> list[Worker]:
@@ -167,7 +195,50 @@ class CloudPod(Pod):
         return self._workers(publishes_key=True)
 
     def describe_workers(self) -> list[Worker]:
-        return self._workers(publishes_key=False) if self.holding.state == READY else []
+        return self._workers(publishes_key=False) if self.resources.state == READY else []
+
+    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+        resources = self.refresh(thoroughly=were_lost)
+        if machines and self.machines != machines:
+            hint = f"If {self.name} has not been made again, `podctl pod create` does that."
+            # A preemption leaves a node or a request behind.
+            kind = PodDeleted if resources.is_empty else PodPreempted
+            raise kind(f"The machines of {self.name} that ran it no longer exist.", hint=hint)
+        if resources.is_taken_away:
+            raise self.preemption()
+        return self.workers()
+
+    def change_access(self, changes: Mapping[str, Any]) -> None:
+        self.settings = self.settings.model_copy(
+            update={key: value for key, value in changes.items() if value}
+        )
+        if changes.get("route") and not changes.get("jump"):
+            self.settings.jump = None
+        elif changes.get("jump"):
+            self.settings.route = changes.get("route")
+        self.settings.check_files()
+
+    def deletion_urls(self) -> list[str]:
+        resources = self.check_deletable()
+        return list(map(self.api.deletion_url, resources.live_requests or resources.nodes))
+
+    def check_deletable(self, chosen: Choice = lambda _: True) -> PodResources:
+        """What it holds, with only the `chosen` requests."""
+        resources = self.refresh(thoroughly=True)
+        resources = dataclasses.replace(resources, requests=list(filter(chosen, resources.requests)))
+        if self.is_one_slice_of_many:
+            raise RequestError(
+                f"{self.name} is one slice of a larger pod.",
+                hint=f"Delete {self.name.rpartition('-')[0]} instead.",
+            )
+        for request in resources.requests:
+            if others := sorted(set(request.pods) - {resources.name}):
+                raise RequestError(
+                    f"The queued resource {request.short_name} holds {', '.join(others)} as well as {self.name}.",
+                    hint=f"To delete all of them: gcloud compute tpus queued-resources delete "
+                    f"{request.short_name} --zone {resources.zone} --force",
+                )
+        return resources
 
     @property
     def _key(self) -> Path:
@@ -185,7 +256,7 @@ class CloudPod(Pod):
             return 0
 
     def _workers(self, *, publishes_key: bool) -> list[Worker]:
-        settings, nodes = self.settings, self.holding.nodes
+        settings, nodes = self.settings, self.resources.nodes
         uses_iap = settings.route == "iap"
         with ThreadPoolExecutor(8) as pool:
             asked = pool.map(lambda node: guests.of_node(self.api, node, needs_names=uses_iap), nodes)

@@ -7,9 +7,9 @@ from trainer.data.formats.lines import JsonLinesReader, TextLinesReader, WholeTe
 from trainer.data.formats.parquet import ParquetReader
 from trainer.data.formats.reader import Reader, Wanted
 from trainer.data.formats.tfrecord import TfRecordReader
-from trainer.data.shares import Piece
-from trainer.data.storage import Storage
-from trainer.spec.files import Format, format_of
+from trainer.data.sources.data_file import Piece
+from trainer.data.sources.storage import Storage
+from trainer.spec.sources.files import Format, format_of
 
 _READERS: dict[Format, type[Reader]] = {
     "jsonl": JsonLinesReader,

@@ -9,7 +9,7 @@ from typing import IO, AnyStr
 
 import pydantic_core
 
-from trainer.data.formats import catching_up
+from trainer.data.formats import skipping
 from trainer.data.formats.json_array import array_items
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
@@ -22,19 +22,19 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.storage import UTF16_MARKS, has_plain_lines, is_json_array
+from trainer.data.sources.data_file import has_plain_lines, is_json_array
 from trainer.spec.errors import UserError
-from trainer.spec.loader import is_url
+from trainer.spec.sources.files import is_url
+from trainer.spec.text import codec_of
 
 _MOST_BYTES_TO_COUNT_LINES = 1 << 30
 _CHUNK = 1 << 20
 
 
 def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """A UTF-8 byte order mark stays, since the codec that drops it is slow."""
-    if stream.peek(2).startswith(UTF16_MARKS):
-        return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+    """A byte order mark stays. Bytes that are not UTF-8 spoil only their own record."""
+    encoding = codec_of(stream.peek(2))
+    return io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
 
 
 def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
@@ -93,11 +93,11 @@ class _LinesReader(Reader):
     def _catch_up(self, stream: io.BufferedReader, lines: int) -> tuple[io.TextIOWrapper, int] | None:
         """The text from a place in its first `lines` lines, and that index. None if each must be read."""
         try:
-            plain = self.decompressed(stream, catching_up.BLOCK_BYTES)
+            plain = self.decompressed(stream, skipping.BLOCK_BYTES)
             head = plain.peek(2)
-            if head.startswith(UTF16_MARKS) or is_json_array(self.path, head):
+            if codec_of(head) != "utf-8" or is_json_array(self.path, head):
                 return None
-            return decoded(plain), catching_up.pass_blocks(self.path, plain, lines)
+            return decoded(plain), skipping.pass_blocks(self.path, plain, lines)
         except (UserError, MemoryError):
             raise
         except Exception:  # Damage takes a whole block with it, and these are larger than the first read's.

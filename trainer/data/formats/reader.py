@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import pyarrow
 
-from trainer.data.shares import Piece
-from trainer.data.storage import Storage
-from trainer.spec.files import compression_of
+from trainer.data.sources.data_file import Piece
+from trainer.data.sources.storage import Storage
+from trainer.spec.sources.files import compression_of
 
 MAX_RECORD_BYTES = 64 << 20
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32

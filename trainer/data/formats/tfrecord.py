@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import google_crc32c
 
-from trainer.data.formats.examples import parser_for
 from trainer.data.formats.reader import MAX_RECORD_BYTES, BadRecord, Cursor, Entry, Reader, too_large
-from trainer.spec.files import compression_of
+from trainer.data.formats.tf_example import parser_for
+from trainer.spec.sources.files import compression_of
 
 _HEADER, _CHECKSUM = struct.Struct("<8sI"), struct.Struct("<I")
 _FRAME_BYTES = _HEADER.size + _CHECKSUM.size

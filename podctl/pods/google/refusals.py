@@ -1,0 +1,66 @@
+"""What it means when Google Cloud says no, and what to do about it."""
+
+import re
+
+from podctl.pods.google.credentials import LOGIN_HINT
+from trainer.spec.errors import RequestError, UserError, WorkError
+
+# From google/rpc/code.proto. Any other gRPC code is a fault of the server's.
+_HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
+_ADDRESS_QUOTA = "IN_USE_ADDRESSES"
+# An allocation quota gets the same status as a rate limit, and waiting does not help it.
+_ALLOCATION_QUOTA = re.compile(rf"quota|capacity|{_ADDRESS_QUOTA}", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"per (minute|second)|\brate\b|requests", re.IGNORECASE)
+_ZONE_WITHOUT_TPUS = re.compile(r"Location \S+ is not found")
+
+
+class Refused(UserError):
+    """Google Cloud answered, and said no."""
+
+    def __init__(self, action: str, status: int, reason: str) -> None:
+        super().__init__(f"Cannot {action}: {reason.rstrip('.')}.", hint=_hint(status, reason))
+        self.status, self._reason = status, reason
+        is_wrong_request = status in (400, 401, 403, 404) and _ADDRESS_QUOTA not in reason
+        self.exit_status = (RequestError if is_wrong_request else WorkError).exit_status
+
+    @classmethod
+    def of(cls, action: str, code: int, message: str | None) -> "Refused":
+        """From the gRPC status of an operation or of a queued resource."""
+        return cls(action, _HTTP_STATUSES.get(code, 500), message or "it failed")
+
+    @property
+    def is_transient(self) -> bool:
+        is_quota = _ALLOCATION_QUOTA.search(self._reason) and not _RATE_LIMIT.search(self._reason)
+        return self.status in (500, 502, 503, 504) or (self.status == 429 and not is_quota)
+
+    @property
+    def is_for_quota(self) -> bool:
+        return self.status == 429 or _ADDRESS_QUOTA in self._reason
+
+    @property
+    def may_be_the_zone(self) -> bool:
+        """A zone that has no TPUs, or is closed to the project, is refused as if for a missing role."""
+        return self.status in (400, 403, 404)
+
+
+def _hint(status: int, reason: str) -> str | None:
+    if _ADDRESS_QUOTA in reason:
+        return (
+            f"Each worker takes one external IP address, and the region's {_ADDRESS_QUOTA} quota is used up. "
+            "Raise that quota, or take none with `podctl pod create NAME --internal-ip --iap`. "
+            "The workers then need Cloud NAT to reach the internet."
+        )
+    if "capacity" in reason.lower():
+        return "Try again later, or in another zone with --zone."
+    if status == 429 and not _RATE_LIMIT.search(reason):
+        return (
+            "Preempted and suspended pods hold quota until they are deleted: see `podctl pod ls` and "
+            "`podctl pod delete`. Spot pods have a quota of their own."
+        )
+    if _ZONE_WITHOUT_TPUS.search(reason):
+        return "That zone has no TPUs, or none for this project. Choose another with --zone."
+    if status == 401:
+        return LOGIN_HINT
+    if status == 403:
+        return "Check the project, that the API is enabled in it, and your account's roles."
+    return "Try again in a while." if status == 429 or status >= 500 else None

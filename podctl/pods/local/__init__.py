@@ -1,0 +1,1 @@
+"""A pod on this machine."""

@@ -1,0 +1,56 @@
+"""What a supervisor can do about a run's pod. A kind with a provider can do more."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from podctl.pods.pod import Pod
+
+
+@dataclass(frozen=True)
+class RecoveryRequest:
+    """What a pod needs to know of the attempt that it is recovered for."""
+
+    run: str
+    run_id: str
+    folder: Path  # the attempt's, on this machine
+    machines: list[int]
+    may_replace: bool  # even if this machine did not create it
+    earlier_zones: list[str]  # the latest first
+    fallback_zones: list[str]
+    timeout: float  # for an unhealthy pod, and for one zone's queue
+
+
+class PodRecovery:
+    """For one attempt. This one can only wait for the same machines."""
+
+    def __init__(self, find: Callable[[], Pod]) -> None:
+        self._find = find
+
+    @property
+    def was_spot(self) -> bool:
+        return False
+
+    @property
+    def caveat(self) -> str | None:
+        """What it will not do, for whoever starts to watch."""
+        return None
+
+    def prepare(self) -> None:
+        """While all is well: raise whatever would keep it from acting later."""
+        self._find()
+
+    def reason_to_give_up(self) -> str | None:
+        """For a pod that cannot be reached."""
+        return None
+
+    def ready_pod(self, report: Callable[[str, str], None]) -> Pod:
+        """The pod to go on with. `report` takes a subject and its state, and may raise."""
+        return self._find()
+
+    def withdraw(self, report: Callable[[str, str], None]) -> None:
+        """Whatever `ready_pod` has queued."""
+
+    def delete_pod(self, report: Callable[[str, str], None]) -> bool:
+        """For `--on-finish delete`. Returns whether the pod is gone."""
+        return False

@@ -1,0 +1,1 @@
+"""Run a shell line on workers, with no agent."""

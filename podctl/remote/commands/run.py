@@ -1,0 +1,267 @@
+"""Run one shell line on many workers. No agent is started: a Python on each would double the time."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import fabric
+import paramiko
+
+from podctl.pods.workers import Worker
+from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
+from podctl.remote.commands.shared_input import SharedInput
+from podctl.remote.ssh.connection import SILENCE_SECONDS, connect, hold_open
+from podctl.remote.ssh.ssh_agent import forward_agent
+from trainer.spec.errors import UserError, WorkError
+
+_LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
+_SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
+_MOST_LOGIN_BYTES = 1 << 16
+# What all workers together may have in flight, and so the most that a stalled reader costs in memory.
+_WINDOW_BYTES = 16 << 20
+_WINDOW_RANGE = (64 << 10, 2 << 20)
+
+
+Connections = dict[Worker, fabric.Connection]
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """What all workers' commands share."""
+
+    listener: Listener
+    source: SharedInput | None
+    window: int
+    timeout: float | None
+    kept: Connections | None
+    changed: threading.Event
+    failures: list[Exception] = field(default_factory=list)  # on this machine, such as a closed pipe
+
+
+def run_on(
+    workers: Sequence[Worker],
+    line: str | Mapping[int, str],
+    listener: Listener,
+    source: SharedInput | None = None,
+    timeout: float | None = None,
+    *,
+    kept: Connections | None = None,
+    is_cancelled: Callable[[], bool] = bool,
+) -> dict[int, Ending]:
+    """Whatever interrupts this, the commands are ended before it is raised.
+
+    Connections are taken from `kept`, and sound ones are left there.
+    """
+    window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
+    terms = _Terms(listener, source, window, timeout, kept, changed := threading.Event())
+    commands = [
+        _Command(each, line if isinstance(line, str) else line[each.index], terms) for each in workers
+    ]
+    try:
+        for command in commands:
+            command.start()
+        waiting = commands
+        while waiting := [command for command in waiting if command.ending is None]:
+            changed.wait(0.1)
+            changed.clear()
+            if terms.failures:
+                raise terms.failures[0]
+            if is_cancelled():
+                raise KeyboardInterrupt
+    except BaseException:
+        for thread in [_spawn(command.interrupt) for command in commands]:
+            thread.join()
+        raise
+    return {command.worker.index: command.ending for command in commands if command.ending}
+
+
+def _spawn(action: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=action, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class _Command:
+    """On one worker. It is sent once: after that, a fault is reported and never retried."""
+
+    def __init__(self, worker: Worker, line: str, terms: _Terms) -> None:
+        self.worker, self._line, self._terms = worker, line, terms
+        self._marker = f"podctl-{secrets.token_hex(8)}:".encode()
+        self._connection: fabric.Connection | None = None
+        self._channel: paramiko.Channel | None = None
+        self._group: int | None = None
+        self._deciding = threading.Lock()
+        self._has_group, self._drained, self._stopped = (threading.Event() for _ in range(3))
+        self._why_stopped: str | None = None
+        self.ending: Ending | None = None
+
+    def start(self) -> None:
+        self._thread = _spawn(self._run_and_report)
+
+    def _run_and_report(self) -> None:
+        with self._reporting_failure():
+            try:
+                ending = self._run()
+                self._leave_connection()
+            except UserError as error:
+                ending = Ending(None, error)
+            finally:
+                if self._connection:
+                    self._connection.client.close()
+            self._terms.listener.ended(self.worker.index, ending)
+            self.ending = ending
+        self._terms.changed.set()
+
+    def interrupt(self) -> None:
+        self._stop("it was interrupted")
+        if self._channel:
+            self._thread.join(_SECONDS_TO_END)  # for its last output
+
+    def _open_session(self) -> paramiko.Channel:
+        window = self._terms.window
+        if old := (self._terms.kept or {}).pop(self.worker, None):
+            self._connection = old
+            # It may have died unnoticed, and nothing has been sent yet.
+            with contextlib.suppress(*_LINK_FAULTS):
+                return old.transport.open_session(window_size=window, timeout=_SECONDS_FOR_A_KEPT_LINK)
+            old.client.close()
+        self._connection = connect(self.worker)
+        try:
+            return self._connection.transport.open_session(window_size=window)
+        except _LINK_FAULTS as error:
+            raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
+
+    def _leave_connection(self) -> None:
+        kept, own = self._terms.kept, self._connection
+        if kept is not None and kept.setdefault(self.worker, own) is own:
+            self._connection = None
+
+    def _run(self) -> Ending:
+        channel = self._open_session()
+        assert self._connection is not None
+        with self._deciding:
+            if self._why_stopped:
+                raise WorkError("the command was not started.")
+            self._channel = channel
+        _spawn(self._converse, channel)
+        alarm = threading.Timer(
+            self._terms.timeout or 0, self._stop, [f"it timed out after {self._terms.timeout or 0:g} s"]
+        )
+        if self._terms.timeout is not None:
+            alarm.daemon = True
+            alarm.start()
+        is_connected = hold_open(self._connection, self._drained) and self._connection.is_connected
+        alarm.cancel()
+        self._drained.wait()
+        if self._why_stopped:
+            self._stopped.wait()
+            raise WorkError(f"{self._why_stopped}.")
+        if channel.exit_status >= 0:
+            return Ending(channel.exit_status)
+        if is_connected and channel.eof_received:
+            raise WorkError("the command was killed by a signal.")
+        raise unknown_outcome()
+
+    def _converse(self, channel: paramiko.Channel) -> None:
+        # The marker ends what login scripts print, and names the login shell, whose process group sshd
+        # makes anew for each session. /bin/sh prints it, because not every login shell knows this syntax.
+        # The quotes keep it out of any error that repeats the command.
+        marker = self._marker.decode().replace("-", '-""')
+        script = f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; cd\n{self._line}"
+        with contextlib.suppress(*_LINK_FAULTS):
+            forward_agent(channel, self.worker)
+            channel.exec_command(os.fsencode(script))
+            if self._terms.source:
+                _spawn(self._feed, channel, self._terms.source)
+            else:
+                channel.shutdown_write()
+        errors = _spawn(self._pump, channel.recv_stderr, STDERR)
+        self._pump(channel.recv, STDOUT)
+        errors.join()
+        channel.status_event.wait()
+        self._drained.set()
+
+    def _feed(self, channel: paramiko.Channel, source: SharedInput) -> None:
+        with self._reporting_failure():
+            for chunk in source.chunks():
+                try:
+                    channel.sendall(chunk)
+                except _LINK_FAULTS:
+                    return
+            with contextlib.suppress(*_LINK_FAULTS):
+                channel.shutdown_write()
+
+    def _pump(self, receive: Callable[[int], bytes], stream: str) -> None:
+        def read() -> bytes:
+            try:
+                return receive(self._terms.window // 4)
+            except _LINK_FAULTS:
+                return b""
+
+        data = self._after_marker(read, stream) or read()
+        while data:
+            if not self._terms.failures:  # Reading goes on regardless, or the session could never close.
+                with self._reporting_failure():
+                    self._terms.listener.output(self.worker.index, stream, data)
+            data = read()
+
+    def _after_marker(self, read: Callable[[], bytes], stream: str) -> bytes:
+        """With no marker the line never began, and what came instead says why."""
+        seen = b""
+        while data := read():
+            seen = seen[-_MOST_LOGIN_BYTES:] + data
+            group, is_whole, rest = seen.partition(self._marker)[2].partition(b"\n")
+            if is_whole:
+                if stream == STDOUT:
+                    self._group = int(group) if group.isdigit() and int(group) > 1 else None
+                    self._has_group.set()
+                return rest
+        if stream == STDOUT:
+            self._has_group.set()
+        return seen
+
+    def _stop(self, why: str) -> None:
+        with self._deciding:
+            channel, was_stopping = self._channel, self._why_stopped is not None
+            if self._drained.is_set() or was_stopping:
+                channel = None
+            else:
+                self._why_stopped = why
+        if channel is None:
+            if was_stopping:
+                self._stopped.wait(SILENCE_SECONDS)
+            return
+        # A login script may still be running, and the line with it.
+        if self._has_group.wait(SILENCE_SECONDS) and self._group:
+            self._signal("TERM", channel)
+            self._signal("KILL", channel)  # even if the shell has gone, for what it left behind
+        if not _closes_soon(channel):
+            self._why_stopped = f"{why}, and may still be running"
+        self._stopped.set()
+        channel.get_transport().close()
+
+    def _signal(self, name: str, channel: paramiko.Channel) -> None:
+        with contextlib.suppress(*_LINK_FAULTS):
+            killer = channel.get_transport().open_session(timeout=_SECONDS_TO_END)
+            killer.exec_command(f"/bin/sh -c 'kill -s {name} -- -{self._group}'")
+            killer.status_event.wait(SILENCE_SECONDS)
+            _closes_soon(channel)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            self._terms.failures.append(failure)
+            self._terms.changed.set()
+
+
+def _closes_soon(channel: paramiko.Channel) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_END
+    while not channel.closed and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(channel.closed and channel.get_transport().is_active())

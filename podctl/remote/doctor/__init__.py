@@ -1,0 +1,1 @@
+"""`doctor`, and the checks of TPUs that a launch shares with it."""

@@ -1,0 +1,160 @@
+"""Examine every worker, say what is wrong and how to mend it, and free an accelerator that is held."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping
+
+from podctl.pods.pod import Pod
+from podctl.remote.agents.agent import Agent
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.doctor.findings import Finding, Level, exec_line, grouped
+from podctl.remote.doctor.tpu_findings import tpu_findings
+from podctl.remote.ranges import group_workers, name_workers
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.facts import HealthFacts, TpuHolder
+
+_TOO_LITTLE_DISK, _LITTLE_DISK = 2 << 30, 10 << 30
+_CLOCK_SECONDS = 2
+# Each worker tries worker 0 and this many after itself: every pair of a 16-worker pod, and linear beyond.
+_NEIGHBOURS = 15
+
+
+class _Examined(HealthFacts):
+    clock_ahead: float
+
+
+class Doctor:
+    def __init__(self, pod: Pod, fleet: Fleet, only: Iterable[int]) -> None:
+        self._pod, self._fleet, self._only = pod, fleet, list(only)
+        self._token = secrets.token_hex(8)
+        self._facts: Mapping[int, _Examined] = {}
+
+    def examine(self) -> list[Finding]:
+        outcomes = self._fleet.each(self._examine_one, self._only)
+        self._facts = facts = outcomes.values
+        unreachable = group_workers(
+            {index: (error.message, error.hint) for index, error in outcomes.errors.items()}
+        )
+        free = min((fact["free_bytes"] for fact in facts.values()), default=0)
+        checks = {
+            "login": (
+                (Finding("login", "problem", workers, *error) for error, workers in unreachable.items()),
+                "reached",
+            ),
+            "disk": (self._disk(), f"{free / 2**30:.0f} GiB or more free"),
+            "clock": (self._clock(), f"within {_CLOCK_SECONDS} s of this machine's"),
+            "versions": (self._versions(), "the same everywhere"),
+            "network": (self._network(), "the workers reach each other"),
+            "tpu": (
+                tpu_findings(self._pod.name, facts, should_have_tpus=bool(self._pod.settings.accelerator)),
+                "free" if any(fact["tpu_chips"] for fact in facts.values()) else "none, and no lock",
+            ),
+        }
+        findings = []
+        for check, (faults, otherwise) in checks.items():
+            findings += list(faults) or ([Finding(check, "ok", list(facts), otherwise)] if facts else [])
+        return findings
+
+    def holders_to_end(self) -> dict[int, list[TpuHolder]]:
+        """A live run's processes are not among them: `podctl stop` lets it save."""
+        return {
+            index: [holder for holder in fact["holders"] if holder["is_endable"] and not holder["run"]]
+            for index, fact in self._facts.items()
+        }
+
+    def fix(self) -> list[str]:
+        """Returns what was done."""
+        listed = self.holders_to_end()
+        needy = [index for index, fact in self._facts.items() if listed[index] or fact["lock"]]
+        done = self._fleet.each(
+            lambda agent: agent.call(calls.free_accelerator, listed=listed[agent.worker.index]), needy
+        ).values
+        lines = [
+            f"Ended pid {pid} on worker {index}." for index, result in done.items() for pid in result["ended"]
+        ]
+        if cleared := [index for index, result in done.items() if result["cleared"]]:
+            lines.append(f"Removed the libtpu lock on {name_workers(cleared)}.")
+        return lines
+
+    def _examine_one(self, agent: Agent) -> _Examined:
+        worker = agent.worker
+        facts = agent.call(
+            calls.examine, address=worker.internal_address, token=f"{self._token}{worker.index:08}"
+        )
+        before, theirs, after = time.time(), agent.call(calls.clock), time.time()
+        # Only what the round trip cannot explain.
+        return {**facts, "clock_ahead": max(theirs - after, 0) or min(theirs - before, 0)}
+
+    def _disk(self) -> Iterator[Finding]:
+        def judge(fact: _Examined) -> tuple[Level, str] | None:
+            level: Level = "problem" if fact["free_bytes"] < _TOO_LITTLE_DISK else "warning"
+            message = f"only {fact['free_bytes'] / 2**30:.1f} GiB is free for {fact['fullest']}."
+            return (level, message) if fact["free_bytes"] < _LITTLE_DISK else None
+
+        for (level, message), workers in grouped(self._facts, judge):
+            look = exec_line(self._pod.name, workers, "du -sh ~/.podctl/* ~/.cache /tmp/tpu_logs")
+            yield Finding("disk", level, workers, message, f"See what takes it: {look}")
+
+    def _clock(self) -> Iterator[Finding]:
+        off = list(
+            grouped(
+                self._facts,
+                lambda fact: abs(fact["clock_ahead"]) > _CLOCK_SECONDS and round(fact["clock_ahead"]),
+            )
+        )
+        for seconds, workers in off:
+            message = f"{abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} this machine's clock."
+            command = exec_line(self._pod.name, workers, "sudo timedatectl set-ntp true")
+            fix = f"Set it from the network: {command}"
+            is_ours = len(workers) == len(self._facts) > 1
+            yield Finding("clock", "warning", workers, message, "Set this machine's." if is_ours else fix)
+
+    def _versions(self) -> Iterator[Finding]:
+        for name in sorted({name for fact in self._facts.values() for name in fact["versions"]}):
+            found = group_workers(
+                {index: fact["versions"].get(name, "missing") for index, fact in self._facts.items()}
+            )
+            usual, *odd = sorted(found, key=lambda version: -len(found[version]))
+            for version in odd:
+                message = f"{name} is {version}, and {usual} on {name_workers(found[usual])}."
+                fix = "Install one version on all. The bundled trainer brings its own Python packages."
+                yield Finding("versions", "warning", found[version], message, fix)
+
+    def _network(self) -> Iterator[Finding]:
+        fix = (
+            "Let the workers reach each other on every TCP port. On Google Cloud that takes a firewall rule "
+            "like default-allow-internal. On a host list, check --coordinator."
+        )
+        for (host, reason), workers in grouped(
+            self._facts,
+            lambda fact: (end["host"], end["error"]) if (end := fact["endpoint"])["error"] else None,
+        ):
+            yield Finding("network", "problem", workers, f"cannot listen at {host}: {reason}.", fix)
+        ends = {
+            index: (fact["endpoint"]["host"], port, f"{self._token}{index:08}")
+            for index, fact in self._facts.items()
+            if (port := fact["endpoint"]["port"])
+        }
+        ring = list(ends)
+        peers = {
+            index: sorted(
+                {ring[0], *(ring[(place + step) % len(ring)] for step in range(1, _NEIGHBOURS + 1))} - {index}
+            )
+            for place, index in enumerate(ring)
+        }
+
+        def reach(agent: Agent) -> tuple[tuple[int, str], ...]:
+            others = peers[agent.worker.index]
+            faults = agent.call(calls.reach, targets=[ends[peer] for peer in others])
+            return tuple((peer, fault) for peer, fault in zip(others, faults, strict=True) if fault)
+
+        outcomes = self._fleet.each(reach, ring)
+        blocked: dict[tuple[int, str], list[int]] = {}
+        for index, faults in outcomes.values.items():
+            for fault in faults:
+                blocked.setdefault(fault, []).append(index)
+        for (peer, reason), workers in sorted(blocked.items()):
+            message = f"cannot reach worker {peer} at {self._facts[peer]['endpoint']['host']}: {reason}."
+            yield Finding("network", "problem", workers, message, fix)
+        for index, error in outcomes.errors.items():
+            yield Finding("network", "problem", [index], error.message, error.hint)

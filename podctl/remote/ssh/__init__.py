@@ -1,0 +1,1 @@
+"""SSH connections: logging in, host keys, jump hosts and tunnels."""

@@ -1,0 +1,191 @@
+"""Open a Fabric connection to a worker, with deadlines and retries, and say plainly why that failed."""
+
+import contextlib
+import logging
+import random
+import socket
+import threading
+import time
+from typing import Any
+
+import fabric
+import paramiko
+
+from podctl.notices import notify
+from podctl.pods.login_options import Stage
+from podctl.pods.workers import Worker
+from podctl.remote.ssh.host_keys import PinnedKeyPolicy
+from podctl.remote.ssh.login import Identity, Login
+from podctl.remote.ssh.sockets import CONNECT_SECONDS, Wire, open_wire
+from trainer.spec.errors import WorkError
+
+SILENCE_SECONDS = 10
+_QUIET_SECONDS = 3
+_TRIES = 3
+_THROTTLED_SECONDS = 20
+# sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
+_SECONDS_BETWEEN_LOGINS = 5
+_THROTTLE_WORDS = (b"Exceeded MaxStartups", b"Not allowed at this time")
+_JUMP_HOST_HUNG_UP = "kex_exchange_identification"  # all that a proxy's ssh passes on of those words
+_REACH_HINT = "Check that the machine is up, and that your own `ssh` reaches it."
+
+# paramiko logs a traceback for each failed handshake, and Python prints what no handler takes.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+# Hundreds of handshakes at once would all be late. A worker that has not greeted takes no turn.
+_handshakes = threading.BoundedSemaphore(64)
+_last_success = 0.0
+
+
+class _Unsettled(WorkError):
+    """What a machine that has just been made does for a while."""
+
+
+class _LoginFailed(_Unsettled):
+    """The same, and one that has just been given our key."""
+
+
+class _Dropped(_Unsettled):
+    """The server hung up during the handshake, as a busy sshd does at random (`MaxStartups`)."""
+
+
+class _Throttled(_Dropped):
+    """The same, and it said so."""
+
+
+def connect(worker: Worker) -> fabric.Connection:
+    global _last_success
+    started, drops = time.monotonic(), 0
+    while True:
+        try:
+            connection = _connect_once(worker)
+        except _Unsettled as error:
+            drops += 1
+            # For as long as others are getting through, it is they who crowd a shared jump host.
+            is_hopeful = time.monotonic() - max(started, _last_success) < _THROTTLED_SECONDS
+            if (isinstance(error, _Throttled) and is_hopeful) or (
+                isinstance(error, _Dropped) and drops < _TRIES
+            ):
+                time.sleep(random.uniform(0.2, 0.6) * min(drops, _TRIES))
+            elif isinstance(error, _LoginFailed) and time.time() < worker.key_pending_until:
+                notify("Waiting for the workers to accept your SSH key. A new one can take a minute or two.")
+                time.sleep(_SECONDS_BETWEEN_LOGINS)
+            elif time.time() < worker.booting_until:
+                notify("Waiting for the workers to finish booting.")
+                time.sleep(_SECONDS_BETWEEN_LOGINS)
+            elif isinstance(error, _LoginFailed):
+                raise
+            else:
+                message = error.message + worker.login.caveat(Stage.CONNECTING)
+                raise WorkError(message, hint=error.hint) from None
+        else:
+            _last_success = time.monotonic()
+            return connection
+
+
+def accepted_identities(connection: fabric.Connection) -> list[Identity]:
+    return connection.connect_kwargs["auth_strategy"].accepted
+
+
+def hold_open(connection: fabric.Connection, until: threading.Event) -> bool:
+    """Wait for `until`. Returns False, having closed the connection, if the worker stops answering first."""
+    transport = connection.transport
+    heard, silent = transport.sock.reads, 0
+    # Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence.
+    while not until.wait(1):
+        heard, silent = transport.sock.reads, silent + 1 if transport.sock.reads == heard else 0
+        if silent == _QUIET_SECONDS:
+            threading.Thread(target=_ping, args=(transport,), daemon=True).start()
+        if silent >= SILENCE_SECONDS or not transport.is_active():
+            transport.close()
+            return False
+    return True
+
+
+def _ping(transport: paramiko.Transport) -> None:
+    with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+        transport.global_request("keepalive@openssh.com", wait=True)
+
+
+def _connect_once(worker: Worker) -> fabric.Connection:
+    wire, login = _greeted_wire(worker), Login(worker)
+    connection = fabric.Connection(
+        worker.address,
+        user=worker.user,
+        port=worker.port,
+        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
+        connect_timeout=CONNECT_SECONDS,
+        connect_kwargs={
+            "sock": wire,
+            "auth_strategy": login,
+            "transport_factory": _transport,
+            "banner_timeout": CONNECT_SECONDS,
+            "auth_timeout": CONNECT_SECONDS,
+            "channel_timeout": CONNECT_SECONDS,
+        },
+    )
+    policy = PinnedKeyPolicy(worker)
+    connection.client.set_missing_host_key_policy(policy)
+    with _handshakes:
+        started = time.monotonic()
+        try:
+            connection.open()
+        except (paramiko.SSHException, OSError, EOFError, ValueError, WorkError) as error:
+            connection.client.close()
+            wire.close()
+            if isinstance(error, WorkError):
+                raise
+            if time.monotonic() - started >= CONNECT_SECONDS and not login.has_waited_for_user:
+                raise _Unsettled(
+                    f"the SSH handshake took more than {CONNECT_SECONDS} s.", hint=_REACH_HINT
+                ) from None
+            if not policy.has_accepted:
+                raise _Dropped(_handshake_failed(wire.complaint() or str(error)), hint=_REACH_HINT) from None
+            raise _LoginFailed(
+                login.explain_failure(),
+                hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
+            ) from None
+    return connection
+
+
+def _greeted_wire(worker: Worker) -> Wire:
+    try:
+        wire = open_wire(worker)
+    except (OSError, UnicodeError) as error:
+        raise _Unsettled(
+            f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT
+        ) from None
+    seconds = CONNECT_SECONDS + worker.proxy_seconds
+    wire.settimeout(seconds)
+    try:
+        greeting = wire.recv(256, socket.MSG_PEEK)
+    except TimeoutError:
+        wire.close()
+        said = f" Its proxy command said: {complaint}" if (complaint := wire.complaint()) else ""
+        raise _Unsettled(f"no SSH greeting came within {seconds:.0f} s.{said}", hint=_REACH_HINT) from None
+    except OSError:
+        greeting = b""
+    if greeting and not greeting.startswith(_THROTTLE_WORDS):
+        return wire
+    wire.close()
+    if greeting:
+        raise _Throttled(
+            f"its SSH server is turning connections away ({greeting.decode(errors='replace').strip()}).",
+            hint="Try again in a while, or raise MaxStartups in its sshd_config.",
+        )
+    complaint = wire.complaint()
+    raise (_Throttled if _JUMP_HOST_HUNG_UP in complaint else _Dropped)(
+        _handshake_failed(complaint), hint=_REACH_HINT
+    )
+
+
+def _handshake_failed(reason: str) -> str:
+    return f"the SSH handshake failed: {reason.rstrip('.') or 'the server hung up'}."
+
+
+def _transport(wire: Wire, **options: Any) -> paramiko.Transport:
+    transport = paramiko.Transport(wire, **options)
+    # GCM needs no separate checksum, which was most of the time that a large output took.
+    security = transport.get_security_options()
+    security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)
+    return transport

@@ -1,0 +1,106 @@
+"""Use and forward an SSH agent at any socket. paramiko knows only that of `$SSH_AUTH_SOCK`."""
+
+import contextlib
+import functools
+import os
+import secrets
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+import paramiko
+
+from podctl.home import socket_folder
+from podctl.pods.workers import Worker
+from podctl.remote.ssh.sockets import splice
+
+SECONDS_TO_APPROVE = 60  # An agent may ask its owner, and a security key waits for a touch.
+
+_LIST, _KEYS, _SIGN, _SIGNATURE = 11, 12, 13, 14
+_RSA_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
+
+_starting = threading.Lock()
+_own_agents: list["subprocess.Popen[bytes]"] = []  # Each ends when its input closes, with this process.
+
+
+class AgentFailed(Exception):
+    pass
+
+
+def list_keys(agent: Path) -> list[bytes]:
+    reply = _ask(agent, bytes([_LIST]), _KEYS)
+    keys_and_comments = [reply.get_binary() for _ in range(2 * reply.get_int())]
+    return keys_and_comments[::2]
+
+
+def sign(agent: Path, key: bytes, data: bytes, algorithm: str) -> bytes:
+    request = paramiko.Message().add_string(key).add_string(data).add_int(_RSA_FLAGS.get(algorithm, 0))
+    return _ask(agent, bytes([_SIGN]) + request.asbytes(), _SIGNATURE).get_binary()
+
+
+def _ask(agent: Path, request: bytes, expected: int) -> paramiko.Message:
+    try:
+        with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
+            link.connect(str(agent))  # Without a timeout, so that it waits when the agent's queue is full.
+            link.settimeout(SECONDS_TO_APPROVE)
+            link.sendall(len(request).to_bytes(4) + request)
+            reply = replies.read(int.from_bytes(replies.read(4)))
+    except OSError as error:
+        raise AgentFailed(error.strerror or "no answer") from None
+    if reply[:1] != bytes([expected]):
+        raise AgentFailed("refused")
+    return paramiko.Message(reply[1:])
+
+
+def forward_agent(session: paramiko.Channel, worker: Worker) -> None:
+    """If the user's configuration says so."""
+
+    def relay(channel: paramiko.Channel) -> None:
+        with contextlib.suppress(OSError, EOFError), channel, socket.socket(socket.AF_UNIX) as link:
+            link.connect(str(worker.login.forwarded_agent))
+            splice(link, channel)
+
+    if worker.login.forwarded_agent:
+        session.request_forward_agent(
+            lambda channel: threading.Thread(target=relay, args=(channel,), daemon=True).start()
+        )
+
+
+def agent_holding(*ssh_add_arguments: str, may_ask: bool) -> Path:
+    """An agent of this process's own, since only OpenSSH can drive a smart card or a security key.
+
+    It is tried once for all workers: a few wrong PINs lock a card.
+    """
+    with _starting:
+        outcome = _start_agent(ssh_add_arguments, may_ask)
+    if isinstance(outcome, str):
+        raise AgentFailed(outcome)
+    return outcome
+
+
+@functools.cache
+def _start_agent(ssh_add_arguments: tuple[str, ...], may_ask: bool) -> Path | str:
+    if not (folder := socket_folder()):
+        return "there is no private folder for an agent's socket"
+    path, pipe, quiet = folder / f"agent-{secrets.token_hex(6)}", subprocess.PIPE, subprocess.DEVNULL
+    # -P: ssh loads a provider from any folder, and an agent by default only from the system's.
+    start = ["ssh-agent", "-a", str(path), "-P", "/*", "/bin/sh", "-c", "echo; read x; kill $SSH_AGENT_PID"]
+    try:
+        agent = subprocess.Popen(start, stdin=pipe, stdout=pipe, stderr=quiet, start_new_session=True)
+        _own_agents.append(agent)
+        assert agent.stdout
+        agent.stdout.readline()
+        added = subprocess.run(
+            ["ssh-add", *ssh_add_arguments],
+            env=os.environ
+            | {"SSH_AUTH_SOCK": str(path)}
+            | ({} if may_ask else {"SSH_ASKPASS_REQUIRE": "never"}),
+            stdin=quiet,
+            capture_output=True,
+            errors="replace",
+            start_new_session=not may_ask,
+        )
+    except FileNotFoundError as error:
+        return f"there is no `{error.filename}` command"
+    return f"ssh-add said: {' '.join(added.stderr.split())}" if added.returncode else path

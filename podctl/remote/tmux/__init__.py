@@ -1,0 +1,1 @@
+"""`attach`: a tmux pane for each worker."""

@@ -1,0 +1,1 @@
+"""`push`, `pull`, and the sending of bundles."""

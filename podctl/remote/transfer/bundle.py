@@ -1,0 +1,120 @@
+"""Copy trees of files to workers by content, so that what is already there never travels."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from podctl.home import home
+from podctl.remote.agents.agent import Agent
+from podctl.remote.worker.files import tree
+from podctl.remote.worker.files.tree import FILE, FOLDER, MESSAGE_BYTES, Entry
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.errors import Refusal
+from trainer.spec.errors import RequestError, UserError, WorkError
+
+Meter = Callable[[int, int], None]  # the bytes done, and in all
+
+_MESSAGES_KEPT = 48
+
+
+@dataclass(frozen=True)
+class Delivery:
+    folder: str
+    files_sent: int
+    files_changed: int = 0
+    bytes_sent: int = 0
+
+
+class Bundle:
+    """A tree on this machine, ready to go to any number of workers."""
+
+    def __init__(self, entries: Iterable[Entry], locate: Callable[[str], str]) -> None:
+        with refusals_as(RequestError):
+            self.entries = tree.with_digests(entries, locate, str(home() / "digests.json"))
+        self._locate = locate
+        self._packing = threading.Lock()
+        # Workers mostly lack the same files, and go through them together.
+        self._stream = functools.cache(self._stream_of)
+        self._message = functools.lru_cache(_MESSAGES_KEPT)(tree.Stream.message)
+
+    @classmethod
+    def of(cls, files: Mapping[str, Path]) -> "Bundle":
+        """Single files, by their paths within the bundle. Links are followed."""
+        folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
+        entries = [Entry(folder, FOLDER, 0o755) for folder in sorted(folders)]
+        for name, path in sorted(files.items()):
+            try:
+                entries.append(tree.file_entry(name, path.stat()))
+            except OSError as error:
+                raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(entries, lambda name: str(files[name]))
+
+    @functools.cached_property
+    def name(self) -> str:
+        """A file that was only touched leaves it the same."""
+        facts = [(entry.path, entry.kind, entry.mode, entry.content) for entry in self.entries]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        return {entry.path: entry.content for entry in self.entries if entry.kind == FILE}
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Path]:
+        return {digest: Path(self._locate(path)) for path, digest in self.digests.items()}
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    def deliver(self, agent: Agent, folder: str, meter: Meter) -> Delivery:
+        """`folder` may start with `~`, and otherwise starts at the worker's home."""
+        mirror = agent.call(calls.open_mirror, folder=folder, name=self.name)
+        if mirror["is_current"]:
+            return Delivery(mirror["folder"], 0)
+        with self._packing:
+            listing = self._listing
+        needed = tuple(agent.call(calls.plan_mirror, payload=listing, name=self.name))
+        with self._packing:
+            stream = self._stream(needed)
+        for start in range(0, stream.size, MESSAGE_BYTES):
+            meter(start, stream.size)
+            with self._packing, refusals_as(WorkError):
+                message = self._message(stream, start)
+            agent.call(calls.receive_chunk, payload=message)
+        meter(stream.size, stream.size)
+        return Delivery(mirror["folder"], len(needed), agent.call(calls.finish_mirror), stream.size)
+
+    @functools.cached_property
+    def _listing(self) -> bytes:
+        return zlib.compress(json.dumps(self.entries).encode(), 1)
+
+    def _stream_of(self, indices: tuple[int, ...]) -> tree.Stream:
+        chosen = (self.entries[index] for index in indices)
+        return tree.Stream([(self._locate(entry.path), entry.size) for entry in chosen])
+
+
+def send_bundle(
+    agent: Agent, bundle: Bundle, report: Callable[[str], None], folder: str | None = None
+) -> Delivery:
+    """For staging. By default it goes to a folder that is named after its content."""
+
+    def meter(done: int, total: int) -> None:
+        report(f"sending files: {done / 2**20:.1f} of {total / 2**20:.1f} MiB")
+
+    return bundle.deliver(agent, folder or f"~/.podctl/bundles/{bundle.name}", meter)
+
+
+@contextlib.contextmanager
+def refusals_as(kind: type[UserError]) -> Iterator[None]:
+    """For worker-side code that runs on this machine."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise kind(refusal.message, hint=refusal.hint) from None

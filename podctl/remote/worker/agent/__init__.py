@@ -1,0 +1,1 @@
+"""The agent, which answers the control node's calls."""

@@ -1,0 +1,176 @@
+"""What the control node can do with one attempt of a run on this worker."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+from typing import IO, cast
+
+from ..files.rotating import RotatingFile
+from ..protocol import calls
+from ..protocol.calls import implements
+from ..protocol.errors import Refusal
+from ..protocol.orders import Endpoint, Orders, RunnerInput
+from ..protocol.state import RunnerReport, RunnerState
+from ..runner import stop_requests
+from ..system import disk, processes
+
+MOST_BYTES_A_READ = 1 << 20
+_DISCARD_SECONDS = 10
+_SECONDS_TO_SHOW_LIFE = 2
+
+
+def _folder(attempt: str) -> Path:
+    return disk.root() / "runs" / attempt
+
+
+def ssh_endpoint() -> list[str]:
+    """The address and port at which this worker took the connection. Behind NAT, that is its internal one."""
+    return os.environ.get("SSH_CONNECTION", "").split()[2:] or [socket.gethostname(), "22"]
+
+
+def _busy_lock() -> Path:
+    """Named after the machine, because workers may share a home."""
+    machine = os.environ.get("PODCTL_MACHINE") or f"{socket.gethostname()}-{ssh_endpoint()[1]}"
+    return disk.root() / "locks" / machine
+
+
+@implements(calls.reserved_by)
+def reserved_by() -> str | None:
+    path = _busy_lock()
+    return path.read_text(encoding="utf-8", errors="replace")[:100] if disk.is_locked(path) else None
+
+
+class _Reservation:
+    """One run at a time on a worker. The agent holds the lock while staging, and hands it to the runner."""
+
+    def __init__(self) -> None:
+        self._held: IO[str] | None = None
+
+    def reserve(self, run: str) -> str | None:
+        self._held = disk.lock(_busy_lock())
+        if self._held is None:
+            return reserved_by() or "?"
+        self._held.truncate(0)
+        self._held.write(run)
+        self._held.flush()
+        return None
+
+    def start_runner(self, attempt: str, files: dict[str, str], orders: Orders) -> Endpoint:
+        folder = _folder(attempt)
+        folder.mkdir(parents=True)
+        for name, text in files.items():
+            disk.write_atomically(folder / name, text.encode())
+        orders["host"] = orders["host"] or ssh_endpoint()[0]
+        alive = disk.lock(folder / "runner.lock", wait=True)
+        assert alive is not None
+        assert self._held is not None
+        with alive, self._held as busy, (folder / "runner.log").open("ab") as log:
+            runner = subprocess.Popen(
+                processes.command_for("runner.main"),
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=(alive.fileno(), busy.fileno()),
+                start_new_session=True,
+            )
+            assert runner.stdin is not None
+            assert runner.stdout is not None
+            given = RunnerInput(orders=orders, busy_lock=busy.fileno(), alive_lock=alive.fileno())
+            with runner.stdin:  # not in the arguments, because the orders hold the token
+                runner.stdin.write(json.dumps(given).encode())
+        threading.Thread(target=runner.wait, daemon=True).start()
+        with runner.stdout:
+            answer = json.loads(runner.stdout.readline() or b"null")
+        if answer is None:
+            raise Refusal(
+                "its runner did not start:\n" + (folder / "runner.log").read_text(errors="replace")[-1000:]
+            )
+        if "error" in answer:
+            raise Refusal(answer["error"], answer["hint"])
+        return answer
+
+
+_reservation = _Reservation()
+reserve = implements(calls.reserve)(_reservation.reserve)
+start_runner = implements(calls.start_runner)(_reservation.start_runner)
+
+
+@implements(calls.log_command)
+def log_command(attempt: str) -> list[str]:
+    return processes.command_for("agent.follow", str(_folder(attempt) / "log"))
+
+
+@implements(calls.inspect)
+def inspect(attempt: str) -> RunnerReport:
+    folder = _folder(attempt)
+    # In this order: a runner that was gone before the state was read has written its last.
+    alive = disk.is_locked(folder / "runner.lock")
+    path = folder / "state.json"
+    try:
+        state = cast(RunnerState, dict(json.loads(path.read_bytes()).items()))
+    except FileNotFoundError:
+        return {"alive": alive, "state": None, "age": None, "path": str(path)}
+    except (ValueError, AttributeError, RecursionError):
+        state = {}  # The control node checks its shape.
+    # The runner of an earlier release has no heartbeat.
+    age = max(time.time() - _heartbeat(folder), 0) if alive and "runner" in state else None
+    return {"alive": alive, "state": state, "age": age, "path": str(path)}
+
+
+def _heartbeat(folder: Path) -> float:
+    return (folder / "runner.lock").stat().st_mtime
+
+
+@implements(calls.evict)
+def evict(attempt: str) -> None:
+    report = inspect(attempt=attempt)
+    if report["state"] and report["age"] is not None:
+        before, (pid, start_time) = _heartbeat(_folder(attempt)), report["state"]["runner"]
+        time.sleep(_SECONDS_TO_SHOW_LIFE)
+        if _heartbeat(_folder(attempt)) == before and start_time and processes.start_time(pid) == start_time:
+            os.kill(pid, signal.SIGKILL)
+
+
+@implements(calls.request_stop)
+def request_stop(attempt: str, seconds: float) -> None:
+    stop_requests.request_stop(_folder(attempt), seconds)
+
+
+@implements(calls.request_profile)
+def request_profile(attempt: str, name: str, steps: int) -> str:
+    request = {"name": name, "steps": steps}
+    disk.write_atomically(_folder(attempt) / "profile.json", json.dumps(request).encode())
+    return str(_folder(attempt) / "profiles" / name)
+
+
+@implements(calls.forget_profile)
+def forget_profile(attempt: str, name: str) -> None:
+    (_folder(attempt) / "profile.json").unlink(missing_ok=True)
+    shutil.rmtree(_folder(attempt) / "profiles" / name, ignore_errors=True)
+
+
+@implements(calls.discard_runner)
+def discard_runner(attempt: str) -> None:
+    folder = _folder(attempt)
+    request_stop(attempt=attempt, seconds=0)
+    deadline = time.monotonic() + _DISCARD_SECONDS
+    while disk.is_locked(folder / "runner.lock"):
+        if time.monotonic() > deadline:
+            raise Refusal("its runner did not end.")
+        time.sleep(0.05)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@implements(calls.read)
+def read(attempt: str, name: str, offset: int) -> bytes:
+    offset, data = RotatingFile.named(_folder(attempt) / name).read(offset, MOST_BYTES_A_READ)
+    return offset.to_bytes(8, "big") + data

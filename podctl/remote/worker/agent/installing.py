@@ -1,0 +1,222 @@
+"""Build Python environments, once for each name: the trainer's from the lock, or a program's own."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from ..protocol import calls
+from ..protocol.calls import implements
+from ..protocol.errors import Refusal
+from ..system import disk
+from ..system.process_tree import MARK, ProcessTree
+from ..system.shell import activated, shell
+from .environment import find_environment, folder_of
+from .uv_binary import INDEX_HINT, ensure_uv, without_credentials
+
+_PYTHON_HINT = (
+    "Install that Python on the worker, or set UV_PYTHON_INSTALL_MIRROR to a mirror of "
+    "python-build-standalone that the worker can reach."
+)
+_UV_CHATTER = ("+", "Activate with")
+_NETWORK_FAULT = re.compile(r"failed to (fetch|download)|error sending request|dns error|timed out", re.I)
+_HTTP_STATUS = re.compile(r"(?:error \(|returned a )([45]\d\d(?: [A-Z][a-z]+)*)")
+
+
+@implements(calls.build_environment)
+def build_environment(
+    name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: calls.Report
+) -> str:
+    with _building(name, report) as folder:
+        if find_environment(name=name) is None:
+            what, extras = "the trainer's packages", extra.split("+")
+            installer = _Installer(folder, bundle, uv, what, report)
+            installer.create(python)
+            if "tpu" in extras:  # First, so that an index which refuses it costs no other download.
+                installer.install_pinned("libtpu", os.path.join(bundle, "libtpu.txt"))
+            locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extras))
+            # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
+            installer.install_pinned(what, locked)
+            (folder / "complete").touch()
+    return str(folder / "bin" / "python")
+
+
+@implements(calls.build_user_environment)
+def build_user_environment(
+    name: str,
+    code: str,
+    requirements: str,
+    python: str,
+    editable: bool,
+    uv: Mapping[str, Any],
+    report: calls.Report,
+) -> str:
+    with _building(name, report) as folder:
+        source = Path(code, requirements)
+        is_project = source.name == "pyproject.toml"
+        installer = _Installer(folder, str(source.parent) if is_project else code, uv, requirements, report)
+        is_new = find_environment(name=name) is None
+        if is_new:
+            installer.create(python)
+            installer.offer_pip()
+        if is_project and is_new:
+            is_locked = source.with_name("uv.lock").exists()
+            installer.install("-r", installer.export("--no-dev", "--no-hashes") if is_locked else str(source))
+        if is_project and editable:
+            installer.install("--no-deps", "-e", ".")
+        if not is_project and (is_new or editable):
+            installer.install("-r", str(source))
+        (folder / "complete").touch()
+    return str(folder / "bin" / "python")
+
+
+@implements(calls.set_up)
+def set_up(
+    line: str, folder: str, variables: dict[str, str], python: str | None, report: calls.Report
+) -> None:
+    changes = {**_uv_defaults(), **activated(python, variables)}
+    failure = _run([*shell(), line], os.path.expanduser(folder), changes, report)
+    if failure:
+        raise Refusal(f"the set-up command failed:\n{failure}", "Nothing was started.")
+
+
+@contextlib.contextmanager
+def _building(name: str, report: calls.Report) -> Iterator[Path]:
+    folder = folder_of(name)
+    lock_path = folder.with_name(f"{folder.name}.lock")
+    held = disk.lock(lock_path)
+    if held is None:
+        report("waiting for a worker that shares this disk")
+        held = disk.lock(lock_path, wait=True)
+    assert held is not None
+    with held:
+        yield folder
+
+
+class _Installer:
+    def __init__(
+        self, folder: Path, project: str, uv: Mapping[str, Any], what: str, report: calls.Report
+    ) -> None:
+        report("fetching uv")
+        self._uv = str(ensure_uv(uv, disk.cache()))
+        self._folder, self._project, self._what, self._report = folder, project, what, report
+        self._python = str(folder / "bin" / "python")
+
+    def create(self, python: str) -> None:
+        self._report("preparing Python")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        failure = self._run("venv", "--no-project", "--python", python, str(self._folder))
+        if failure:
+            raise Refusal(f"cannot get Python {python}:\n{failure}", _PYTHON_HINT)
+
+    def offer_pip(self) -> None:
+        """Otherwise `pip install` in a set-up command would quietly install somewhere else."""
+        (self._folder / "bin" / "uv").symlink_to(self._uv)
+        script = f'#!/bin/sh\nexec {shlex.quote(self._uv)} pip "$@"\n'
+        for name in ("pip", "pip3"):
+            disk.write_atomically(self._folder / "bin" / name, script.encode(), 0o755)
+
+    def export(self, *selection: str) -> str:
+        """To be installed from there, because `uv sync` would ignore a mirror."""
+        path = str(self._folder / "requirements.txt")
+        self._require("export", "--quiet", "--frozen", "--no-emit-project", *selection, "--output-file", path)
+        return path
+
+    def install(self, *arguments: str) -> None:
+        self._report("installing packages")
+        self._require("pip", "install", *arguments)
+
+    def install_pinned(self, what: str, requirements: str) -> None:
+        """The first line of a refusal stands alone, and uv's own words follow it."""
+        self._report(f"installing {what}")
+        exactly = ("--require-hashes", "--no-deps", "-r", requirements, "--python", self._python)
+        # In or below our project, uv would obey its `exclude-dependencies` and skip libtpu without a word.
+        # --no-config would also drop a mirror that the machine's own uv.toml names.
+        failure = self._run("pip", "install", "--directory", "/", *exactly)
+        if failure:
+            cause, hint = _diagnose(failure)
+            raise Refusal(f"cannot install {what}: {cause}.\n{failure}", hint)
+
+    def _require(self, *arguments: str) -> None:
+        failure = self._run(*arguments, "--python", self._python)
+        if failure and _NETWORK_FAULT.search(failure):
+            raise Refusal(f"cannot reach the package index:\n{failure}", INDEX_HINT)
+        if failure:
+            raise Refusal(f"cannot install {self._what}:\n{failure}")
+
+    def _run(self, *arguments: str) -> str | None:
+        command = [self._uv, *arguments, "--color", "never"]
+        return _run(command, self._project, {**_uv_defaults(), **os.environ}, self._report, _UV_CHATTER)
+
+
+def _diagnose(failure: str) -> tuple[str, str | None]:
+    """Why uv could not install pinned packages, and what to do about it."""
+    other_index = "Set UV_DEFAULT_INDEX to an index that serves it."
+    if status := _HTTP_STATUS.search(failure):
+        return f"the package index answered {status[1]}", other_index
+    if "No solution found" in failure:
+        return "the package index has no wheel of the pinned version for this machine", other_index
+    if re.search("Hash mismatch|Computed:", failure):
+        return "a download does not match its pinned hash", "Check the mirror or proxy."
+    last_cause = failure.rpartition("\n")[2].rpartition("cause: ")[2].rstrip(".")
+    if _NETWORK_FAULT.search(failure):
+        return f"cannot reach the package index ({last_cause})", INDEX_HINT
+    return last_cause, None
+
+
+def _uv_defaults() -> dict[str, str]:
+    return {
+        "UV_CACHE_DIR": str(disk.cache() / "downloads"),
+        "UV_PYTHON_INSTALL_DIR": str(disk.cache() / "pythons"),
+        "UV_SYSTEM_CERTS": "1",  # trust what the download of uv itself trusted
+    }
+
+
+def _run(
+    command: list[str],
+    folder: str,
+    variables: dict[str, str],
+    report: calls.Report,
+    chatter: tuple[str, ...] = (),
+) -> str | None:
+    """calls.Report each line of output. Returns the last lines if the command fails."""
+    lines: collections.deque[str] = collections.deque(maxlen=8)
+    # A file and not a pipe, which a daemon that the command starts would hold open, or die of.
+    with tempfile.NamedTemporaryFile() as written, open(written.name, "rb") as output:
+        started = ProcessTree()
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**variables, MARK: started.mark},
+            stdin=subprocess.DEVNULL,
+            stdout=written,
+            stderr=written,
+            start_new_session=True,
+        )
+        try:
+            rest, has_ended = b"", False
+            while not has_ended:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+                has_ended = process.returncode is not None
+                *whole, rest = re.split(rb"[\r\n]", rest + output.read() + (b"\n" if has_ended else b""))
+                texts = (without_credentials(raw[:500].decode(errors="replace")).strip() for raw in whole)
+                fresh = [text for text in texts if text and not text.startswith(chatter)]
+                lines.extend(fresh)
+                if fresh and not process.returncode:  # A failure is told once, by the caller.
+                    report(fresh[-1])
+        except BaseException:  # The control node is gone.
+            started.end()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return "\n".join(lines or [f"exit status {process.returncode}"]) if process.returncode else None

@@ -1,0 +1,67 @@
+"""What a launch asks of a worker before it stages anything."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shutil
+from pathlib import Path
+
+from ..protocol import calls
+from ..protocol.calls import implements
+from ..protocol.errors import Refusal
+from ..protocol.facts import WorkerFacts
+from ..system import disk
+from ..system.probe import count_gpus, find_own_tpus, find_pythons, tpu_worker_number
+
+
+@implements(calls.describe)
+def describe(python_versions: list[str]) -> WorkerFacts:
+    disk.cache().mkdir(parents=True, exist_ok=True)
+    family, chips = find_own_tpus()
+    return {
+        "tpu_family": family,
+        "tpu_chips": chips,
+        "tpu_worker": tpu_worker_number() if chips else None,
+        "gpus": count_gpus(),
+        "pythons": find_pythons(python_versions),
+        "free_bytes": min(shutil.disk_usage(folder).free for folder in (disk.root(), disk.cache())),
+    }
+
+
+@implements(calls.has_match)
+def has_match(pattern: str) -> bool:
+    return next(glob.iglob(pattern, recursive=True), None) is not None
+
+
+@implements(calls.has_checkpoints)
+def has_checkpoints(folder: str) -> bool:
+    path = Path(folder).expanduser()
+    return path.is_dir() and any(entry.name.isdigit() for entry in path.iterdir())
+
+
+@implements(calls.leave_marker)
+def leave_marker(path: str) -> None:
+    marker = Path(path).expanduser()
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    except OSError as error:
+        raise Refusal(
+            f"cannot write to the checkpoint folder {marker.parent}: {error.strerror}.",
+            "Check its permissions, or choose another with --storage.",
+        ) from None
+
+
+@implements(calls.sees_marker)
+def sees_marker(path: str) -> bool:
+    marker = Path(path).expanduser()
+    with contextlib.suppress(OSError):
+        os.listdir(marker.parent)  # makes an NFS client ask the server again
+    return os.path.exists(marker)
+
+
+@implements(calls.remove_marker)
+def remove_marker(path: str) -> None:
+    Path(path).expanduser().unlink()

@@ -1,0 +1,94 @@
+"""The agent's end of `push`, `pull` and staging. One transfer at a time."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import zlib
+
+from ..files import tree
+from ..files.mirror import Mirror
+from ..protocol import calls
+from ..protocol.calls import implements
+from ..protocol.errors import Refusal
+from ..system import disk
+
+
+class _Inbound:
+    def __init__(self) -> None:
+        self._mirror: Mirror
+
+    def open(self, folder: str, name: str) -> calls.OpenMirror:
+        self.close()
+        self._mirror = Mirror(folder, str(disk.root() / "mirrors"))
+        return {"folder": self._mirror.folder, "is_current": self._mirror.holds(name)}
+
+    def plan(self, name: str, payload: bytes) -> list[int]:
+        return self._mirror.plan(name, json.loads(zlib.decompress(payload)))
+
+    def receive(self, payload: bytes) -> None:
+        self._mirror.receive(tree.unpack(payload))
+
+    def finish(self) -> int:
+        return self._mirror.finish()
+
+    def close(self) -> None:
+        if hasattr(self, "_mirror"):
+            self._mirror.close()
+
+
+class _Outbound:
+    def __init__(self) -> None:
+        self._folder = ""
+        self._entries: list[tree.Entry] = []
+        self._stream = tree.Stream([])
+
+    def offer(self, pattern: str) -> list[tree.Entry]:
+        path = os.path.abspath(os.path.expanduser(pattern))
+        folder, name = os.path.split(path)
+        if not name:
+            raise Refusal("/ is too much to pull.", "Name a folder in it.")
+        if os.path.isdir(path):  # A link that is named is followed.
+            top = tree.Entry(name, tree.FOLDER, os.stat(path).st_mode & 0o777)
+            below = list(tree.walk(path, os.listdir(path), None))
+            found = [top, *(entry._replace(path=f"{top.path}/{entry.path}") for entry in below)]
+        elif os.path.isfile(path):
+            found = [tree.file_entry(name, os.stat(path))]
+        else:
+            import glob
+
+            matches = glob.glob(os.path.join(glob.escape(folder), name))
+            found = list(tree.walk(folder, map(os.path.basename, matches), None))
+        self._folder = folder
+        self._entries = tree.with_digests(found, self._locate, str(disk.root() / "digests.json"))
+        if not self._entries:
+            raise Refusal(f"there is no {pattern}.", "A relative path starts at the worker's home.")
+        return self._entries
+
+    def select(self, indices: list[int]) -> None:
+        chosen = (self._entries[index] for index in indices)
+        self._stream = tree.Stream([(self._locate(entry.path), entry.size) for entry in chosen])
+
+    def message(self, start: int) -> bytes:
+        return self._stream.message(start)
+
+    def _locate(self, path: str) -> str:
+        return f"{self._folder}/{path}"
+
+
+_inbound, _outbound = _Inbound(), _Outbound()
+atexit.register(_inbound.close)
+
+open_mirror = implements(calls.open_mirror)(_inbound.open)
+plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
+receive_chunk = implements(calls.receive_chunk)(_inbound.receive)
+finish_mirror = implements(calls.finish_mirror)(_inbound.finish)
+offer_files = implements(calls.offer_files)(_outbound.offer)
+select_files = implements(calls.select_files)(_outbound.select)
+send_chunk = implements(calls.send_chunk)(_outbound.message)
+
+
+@implements(calls.is_folder)
+def is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))

@@ -1,0 +1,1 @@
+"""How the runners of an attempt agree to start, restart and end."""

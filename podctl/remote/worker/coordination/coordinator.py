@@ -1,0 +1,189 @@
+"""Lives in worker 0's runner, and decides for all runners when to start, restart and end."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ..protocol.messages import Beat, FromRunner, Progress
+from ..protocol.orders import AttemptOrders
+from ..protocol.state import Restart
+from ..protocol.verdict import (
+    DONE,
+    FAILED,
+    HUNG,
+    KILLED,
+    LOST,
+    SECONDARY,
+    Outcome,
+    Verdict,
+    decide,
+    describe,
+    outcome,
+)
+from ..system.clock import Clock
+from .hangs import HangWatch, Limits
+from .members import Members, listen
+from .restarts import Restarts
+
+_JOIN_SECONDS = 60
+_SECONDS_BETWEEN_CHECKS = 0.25
+# After a secondary error from a collective. A killed process can take a while to be reaped.
+_SECONDS_FOR_ROOT_CAUSE = 3
+_SECONDS_TO_DIE = 30
+_SECONDS_TO_DISCONNECT = 45  # in which the runners upload their last logs
+
+
+class _Round:
+    """One life of the programs, from their start to their end."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.ready: set[int] = set()
+        self.beats: dict[int, Beat] = {}
+        self.ended: set[int] = set()
+        self.outcomes: list[Outcome] = []
+        self.kill_at = math.inf
+        self.was_killed = False
+
+
+class Coordinator:
+    def __init__(self, members: Members, orders: AttemptOrders) -> None:
+        self._members, self._workers = members, set(range(orders["workers"]))
+        self._limits = Limits(orders["hang_seconds"])
+        self._hangs, self._clock = HangWatch(self._limits, orders["heartbeat_seconds"]), Clock()
+        self._restarts = Restarts(orders["max_restarts"], orders["restarts_spent"])
+        self._round = _Round(0)
+        self._stop_requested = False
+        self._suspect: Outcome | None = None
+        self._steps: dict[int | None, int] = {}
+        self._saved_step = 0
+
+    def run(self) -> None:
+        pause, timeout = 0.0, float(_JOIN_SECONDS)
+        while True:
+            if self._wait_until_ready(pause, timeout):
+                self._run_programs()
+            verdict = decide(self._round.outcomes, self._stop_requested)
+            if not self._restart_after(verdict):
+                break
+            pause, timeout = self._restarts.spend(self._saved_step), self._limits.absence
+        self._members.tell_all({"kind": "verdict", "verdict": verdict})
+        self._wait_for_disconnects(verdict)
+
+    def _wait_until_ready(self, pause: float, timeout: float) -> bool:
+        """A runner is ready once it has joined, and its earlier program is gone."""
+        began = self._clock.now()
+        while not (self._stop_requested or self._round.outcomes):
+            absent, waited = self._workers - self._round.ready, self._clock.now() - began
+            if not absent and waited >= pause:
+                return True
+            if absent and waited > timeout:
+                what = "answer" if self._round.number else "join"
+                self._note(outcome(min(absent), LOST, f"its runner did not {what} within {timeout:.0f} s."))
+            self._listen()
+        return False
+
+    def _run_programs(self) -> None:
+        current, checked = self._round, 0.0
+        with listen(self._members.host) as spare:
+            port = spare.getsockname()[1]
+        self._members.tell_all({"kind": "start", "program_port": port})
+        while current.ended < self._workers and self._clock.now() < current.kill_at + _SECONDS_TO_DIE:
+            self._listen()
+            now = self._clock.now()
+            if not current.was_killed and now >= current.kill_at:
+                current.was_killed = True
+                self._members.tell_all({"kind": "kill"})
+            elif not current.was_killed and now - checked > _SECONDS_BETWEEN_CHECKS:
+                checked = now
+                self._look_for_hang(now)
+            if current.was_killed:
+                silences = self._members.silences()
+                current.ended |= {worker for worker in silences if silences[worker] > self._limits.silence}
+        # The work was done, and a program only hung on its way out.
+        if sum(ended["kind"] == DONE for ended in current.outcomes) == len(self._workers):
+            current.outcomes = [ended for ended in current.outcomes if ended["kind"] == DONE]
+        elif not current.outcomes or len(current.outcomes) < len(self._workers):
+            # `stopped` promises that nothing is left. A silent runner is evicted, or ends its program itself.
+            kind = FAILED if self._stop_requested and current.ended < self._workers else KILLED
+            current.outcomes.append(outcome(None, kind, "did not end when it was killed."))
+
+    def _look_for_hang(self, now: float) -> None:
+        current = self._round
+        beats = {worker: beat for worker, beat in current.beats.items() if worker not in current.ended}
+        suspicion = self._hangs.check(now, beats, self._members.silences())
+        suspect = suspicion and suspicion.culprit
+        if suspect != self._suspect:
+            self._suspect = suspect
+            self._members.tell_all({"kind": "suspect", "culprit": suspect})
+        if suspicion and suspicion.is_certain:
+            current.outcomes.append(suspicion.culprit)
+            current.kill_at, current.was_killed = now, True
+            self._members.tell_all({"kind": "hang", "cause": describe(suspicion.culprit)})
+
+    def _restart_after(self, verdict: Verdict) -> bool:
+        culprit = verdict["culprit"]
+        if not culprit or self._stop_requested or any(each["kind"] == LOST for each in self._round.outcomes):
+            return False
+        step = self._steps.get(culprit["worker"], max(self._steps.values(), default=0))
+        objection = self._restarts.objection(culprit, step)
+        if objection is not None:
+            culprit["hint"] = " ".join(filter(None, [objection, culprit["hint"]])) or None
+            return False
+        self._round, self._suspect = _Round(self._round.number + 1), None
+        restart = Restart(time=time.time(), step=step, worker=culprit["worker"], cause=describe(culprit))
+        self._members.tell_all({"kind": "restart", "round": self._round.number, "restart": restart})
+        return True
+
+    def _listen(self) -> None:
+        for worker, message in self._members.hear():
+            self._handle(worker, message)
+
+    def _handle(self, worker: int, message: FromRunner) -> None:
+        current = self._round
+        if message["kind"] == "stop":
+            self._stop_requested = True
+            self._kill_within(message["seconds"])
+            self._members.tell_all({"kind": "terminate"})
+        elif message["kind"] == "lost":
+            self._note_loss(worker, message["reason"])
+        elif message.get("round", 0) != current.number:
+            return  # It was held up by a cut link.
+        elif message["kind"] in ("hello", "ready"):
+            current.ready.add(worker)
+        elif message["kind"] == "beat":
+            current.beats[worker] = message
+            self._note_progress(worker, message)
+        elif message["kind"] == "ended":
+            if worker not in current.ended:
+                current.ended.add(worker)
+                self._note(message["outcome"])
+            self._note_progress(worker, message)
+
+    def _note_progress(self, worker: int, progress: Progress) -> None:
+        self._steps[worker] = progress["done_step"]
+        self._saved_step = max(self._saved_step, progress["saved_step"])
+
+    def _note_loss(self, worker: int, reason: str) -> None:
+        lost = outcome(worker, LOST, f"its runner {reason}.")
+        if not any(ended["worker"] == worker and ended["kind"] == DONE for ended in self._round.outcomes):
+            self._round.ended.add(worker)
+            self._note(lost)
+
+    def _note(self, ended: Outcome) -> None:
+        self._round.outcomes.append(ended)
+        if ended["kind"] in (FAILED, KILLED, SECONDARY, HUNG, LOST):
+            self._kill_within(_SECONDS_FOR_ROOT_CAUSE if ended["kind"] == SECONDARY else 0)
+
+    def _kill_within(self, seconds: float) -> None:
+        self._round.kill_at = min(self._round.kill_at, self._clock.now() + seconds)
+
+    def _wait_for_disconnects(self, verdict: Verdict) -> None:
+        """Closing first could reset a connection whose verdict is still on its way."""
+        deadline = self._clock.now() + _SECONDS_TO_DISCONNECT
+        while self._clock.now() < deadline and any(
+            silence < self._limits.absence for silence in self._members.silences().values()
+        ):
+            if any(message["kind"] == "hello" for _, message in list(self._members.hear())):
+                self._members.tell_all({"kind": "verdict", "verdict": verdict})

@@ -1,0 +1,1 @@
+"""Trees of files and rotating logs. The control node runs this code too."""

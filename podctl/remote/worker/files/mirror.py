@@ -1,0 +1,280 @@
+"""The receiving side of a transfer: make a folder hold a tree, asking only for content that is not here.
+
+`push` and staging run this on the workers, and `pull` runs it on the control node. So it trusts no
+entry, and never writes through a link. Files that the tree does not name are left alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+import threading
+from typing import Any, Iterable, Iterator, Sequence
+
+from ..protocol.errors import Refusal
+from . import tree
+from .tree import FILE, FOLDER, LINK, Entry
+
+_RECORDS_SEARCHED = 8
+_RECORDS_KEPT = 1000
+
+
+def draft_name() -> str:
+    return f".podctl-{os.urandom(8).hex()}"
+
+
+class Mirror:
+    """Call `holds`, and unless it does: `plan`, `receive` until all has come, then `finish`."""
+
+    def __init__(self, folder: str, records: str, temporary: str | None = None) -> None:
+        """`records` keeps, for each folder, what was last put there and how each file then looked."""
+        self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), records
+        self._record = f"{records}/{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]}.json"
+        self._before = tree.load_record(self._record)
+        self._after: dict[str, list[Any]] = {}
+        self._temporary = temporary or draft_name()
+        self._latest_draft: str | None = None
+        self._drafting, self._is_abandoned = threading.Lock(), False
+        self._name = ""
+        self._entries: list[Entry] = []
+        self._expected: list[Entry] = []  # the next is last
+        self._copies: list[tuple[Entry, Entry]] = []
+        self._writing: _Draft | None = None
+        self._changed = 0
+
+    def holds(self, name: str) -> bool:
+        """Whether the tree of this name was the last one put here, and nothing has touched it since."""
+        try:
+            return self._before.get("name") == name and all(
+                tree.signature(os.lstat(f"{self.folder}/{path}")) == seen
+                for path, (seen, _) in self._before["entries"].items()
+            )
+        except (OSError, KeyError):
+            return False
+
+    def plan(self, name: str, entries: Sequence[Sequence[Any]]) -> list[int]:
+        """The entries whose content is needed. `receive` expects it in this order."""
+        self._name, self._entries = name, _checked(entries)
+        if not os.path.isdir(self.folder) and os.path.lexists(self.folder):
+            raise Refusal(f"{self.folder} is not a folder.", "Remove it, or name another destination.")
+        os.makedirs(self.folder, exist_ok=True)
+        lacking = []
+        for index, entry in enumerate(self._entries):
+            if entry.kind == FOLDER:
+                self._make_folder(entry)
+            elif entry.kind == FILE and not self._has(entry):
+                lacking.append(index)
+        nearby = self._known_content() if lacking else {}
+        needed: dict[str, int] = {}
+        for index in lacking:
+            entry = self._entries[index]
+            if entry.content in needed:
+                self._copies.append((self._entries[needed[entry.content]], entry))
+            elif not (entry.content in nearby and self._copy(nearby[entry.content], entry)):
+                needed[entry.content] = index
+        self._expected = [self._entries[index] for index in reversed(list(needed.values()))]
+        return list(needed.values())
+
+    def receive(self, content: bytes) -> None:
+        rest = memoryview(content)
+        while self._expected and (rest or not self._expected[-1].size):
+            entry = self._expected[-1]
+            draft = self._writing = self._writing or self._draft(entry)
+            rest = rest[draft.write(rest[: entry.size - draft.size]) :]
+            if draft.size == entry.size:
+                self._writing = None
+                if not self._keep(draft, self._expected.pop()):
+                    raise _changed_meanwhile(entry)
+
+    def finish(self) -> int:
+        """Returns how many files and links changed."""
+        self.receive(b"")  # Empty files need no message.
+        if self._expected:
+            raise _changed_meanwhile(self._expected[-1])
+        for original, entry in self._copies:
+            if not self._copy(self._path(original), entry):
+                raise _changed_meanwhile(entry)
+        # Links last and from the deepest up, so that none is ever on the way to another entry.
+        for entry in sorted(self._entries, key=lambda entry: -entry.path.count("/")):
+            if entry.kind == LINK:
+                self._make_link(entry)
+            elif entry.kind == FOLDER:
+                found = os.lstat(self._path(entry))
+                if stat.S_ISDIR(found.st_mode) and found.st_mode & 0o777 != entry.mode:
+                    os.chmod(self._path(entry), found.st_mode & 0o7000 | entry.mode)
+                self._note(entry)
+        tree.save_record(self._record, {"folder": self.folder, "name": self._name, "entries": self._after})
+        return self._changed
+
+    def close(self) -> None:
+        """Leaves no half-written file behind."""
+        if self._writing:
+            self._writing.discard()
+            self._writing = None
+
+    def abandon(self) -> None:
+        """As `close`, from another thread than the one that is writing."""
+        with self._drafting:
+            self._is_abandoned = True
+        if self._latest_draft:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._latest_draft)
+
+    @contextlib.contextmanager
+    def _path_for_draft(self, entry: Entry) -> Iterator[str]:
+        with self._drafting:
+            if self._is_abandoned:
+                raise Refusal("it was interrupted.")
+            self._latest_draft = f"{self._path(entry).rpartition('/')[0]}/{self._temporary}"
+            yield self._latest_draft
+
+    def _path(self, entry: Entry) -> str:
+        return f"{self.folder}/{entry.path}"
+
+    def _note(self, entry: Entry) -> None:
+        content = entry.content if entry.kind == FILE else ""
+        self._after[entry.path] = [tree.signature(os.lstat(self._path(entry))), content]
+
+    def _make_folder(self, entry: Entry) -> None:
+        path, found = self._path(entry), _lstat(self._path(entry))
+        if found is None or not stat.S_ISDIR(found.st_mode):
+            # A worker with the same home may be doing the same.
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                if found:
+                    os.unlink(path)
+            os.makedirs(path, entry.mode | 0o700, exist_ok=True)
+        elif found.st_mode & 0o700 != 0o700:
+            os.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)  # until `finish`
+
+    def _has(self, entry: Entry) -> bool:
+        path, found = self._path(entry), _lstat(self._path(entry))
+        if found is None or not stat.S_ISREG(found.st_mode) or found.st_size != entry.size:
+            return False
+        seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
+        with contextlib.suppress(PermissionError):
+            if (content if seen == tree.signature(found) else tree.digest(path, entry.size)) == entry.content:
+                if found.st_mode & 0o777 != entry.mode:
+                    os.chmod(path, entry.mode)
+                    self._changed += 1
+                self._note(entry)
+                return True
+        return False
+
+    def _known_content(self) -> dict[str, str]:
+        """Where recent transfers put each digest. So a renamed file or a new bundle costs little."""
+        try:
+            paths = sorted((entry.path for entry in os.scandir(self._records)), key=os.path.getmtime)
+            for path in paths[:-_RECORDS_KEPT]:
+                os.unlink(path)
+        except OSError:
+            paths = []
+        others = [tree.load_record(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
+        return {
+            content: f"{record['folder']}/{path}"
+            for record in (*others, self._before)
+            if "folder" in record
+            for path, (_, content) in record.get("entries", {}).items()
+        }
+
+    def _copy(self, source: str, entry: Entry) -> bool:
+        found = _lstat(source)
+        if not (found and stat.S_ISREG(found.st_mode) and os.access(source, os.R_OK)):
+            return False
+        draft = self._writing = self._draft(entry)
+        with contextlib.suppress(FileNotFoundError):
+            for chunk in tree.read_chunks(source, entry.size):
+                draft.write(chunk)
+        self._writing = None
+        return self._keep(draft, entry)
+
+    def _draft(self, entry: Entry) -> _Draft:
+        with self._path_for_draft(entry) as path:
+            return _Draft(path)
+
+    def _keep(self, draft: _Draft, entry: Entry) -> bool:
+        if draft.digest.hexdigest() != entry.content:
+            draft.discard()
+            return False
+        draft.close(entry)
+        self._put_in_place(draft.path, entry)
+        return True
+
+    def _make_link(self, entry: Entry) -> None:
+        path = self._path(entry)
+        if os.path.islink(path) and os.readlink(path) == entry.content:
+            self._note(entry)
+        else:
+            with self._path_for_draft(entry) as temporary:
+                os.symlink(entry.content, temporary)
+            self._put_in_place(temporary, entry)
+
+    def _put_in_place(self, temporary: str, entry: Entry) -> None:
+        path = self._path(entry)
+        try:
+            try:
+                os.replace(temporary, path)
+            except IsADirectoryError:
+                os.rmdir(path)
+                os.replace(temporary, path)
+        except OSError as error:
+            os.unlink(temporary)
+            raise Refusal(
+                f"cannot put a {entry.kind} at {path}: {error.strerror}.", "Move away what is there."
+            ) from None
+        self._changed += 1
+        self._note(entry)
+
+
+class _Draft:
+    """A file under a temporary name, beside where it will go."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.size, self.digest = path, 0, hashlib.sha256()
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def write(self, content: bytes | memoryview) -> int:
+        written = 0
+        while written < len(content):
+            written += os.write(self._descriptor, content[written:])
+        self.digest.update(content)
+        self.size += written
+        return written
+
+    def close(self, entry: Entry) -> None:
+        with contextlib.suppress(PermissionError):  # A mounted bucket has neither.
+            os.fchmod(self._descriptor, entry.mode)
+            os.utime(self._descriptor, ns=(entry.modified, entry.modified))
+        os.close(self._descriptor)
+
+    def discard(self) -> None:
+        os.close(self._descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+
+def _lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+
+
+def _checked(listed: Iterable[Sequence[Any]]) -> list[Entry]:
+    entries, kinds = [], {"": FOLDER}
+    for fields in listed:
+        entry = Entry(*fields)
+        parent, slash, name = entry.path.rpartition("/")
+        is_inside = kinds.get(parent) == FOLDER and bool(parent or not slash) and name not in ("", ".", "..")
+        if not is_inside or entry.path in kinds or "\0" in name or entry.mode & ~0o777 or entry.size < 0:
+            raise Refusal(f"the list of files is not valid at {entry.path!r}.")
+        kinds[entry.path] = entry.kind
+        entries.append(entry)
+    return entries
+
+
+def _changed_meanwhile(entry: Entry) -> Refusal:
+    return Refusal(
+        f"{entry.path} changed while it was being copied.", "Try again once nothing is rewriting it."
+    )

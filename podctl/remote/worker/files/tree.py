@@ -1,0 +1,183 @@
+"""The sending side of a transfer: list a folder's files with their digests, and read them as messages.
+
+The control node sends with this too. `mirror` is the receiving side.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import stat
+import time
+import zlib
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
+
+from ..protocol.errors import Refusal
+from ..system import disk
+
+FILE, FOLDER, LINK = "file", "folder", "link"
+MESSAGE_BYTES = 1 << 20
+MAX_ENTRIES = 200_000
+
+_PLAIN, _DEFLATED = b"p", b"z"
+_SAMPLE_BYTES = 16 << 10
+_SMALLEST_REMEMBERED = 1 << 20
+_MOST_REMEMBERED = 20_000
+# A file written again within one tick of its file system's clock would look the same.
+_SETTLED_NANOSECONDS = 2_000_000_000
+
+
+class Entry(NamedTuple):
+    path: str  # within the tree; its folder is an earlier entry
+    kind: str
+    mode: int
+    size: int = 0
+    modified: int = 0  # in nanoseconds
+    content: str = ""  # a file's SHA-256, or a link's target
+
+
+def walk(root: str, names: Iterable[str], is_ignored: Callable[[str, bool], bool] | None) -> Iterator[Entry]:
+    """`names` in `root`, and all below them, without digests. Sockets, pipes and devices are left out."""
+    waiting = sorted(names, reverse=True)
+    for count in itertools.count():
+        if not waiting:
+            return
+        if count == MAX_ENTRIES:
+            raise Refusal(f"{root} holds more than the limit of {MAX_ENTRIES:,} files.", "Name a part of it.")
+        path = waiting.pop()
+        source = f"{root}/{path}"
+        try:
+            found = os.lstat(source)
+            is_folder = stat.S_ISDIR(found.st_mode)
+            if is_ignored and is_ignored(path, is_folder):
+                continue
+            if is_folder:
+                waiting += (f"{path}/{name}" for name in sorted(os.listdir(source), reverse=True))
+                yield Entry(path, FOLDER, found.st_mode & 0o777)
+            elif stat.S_ISLNK(found.st_mode):
+                yield Entry(path, LINK, 0, content=os.readlink(source))
+            elif stat.S_ISREG(found.st_mode):
+                yield file_entry(path, found)
+        except FileNotFoundError:  # A running program may remove its files at any time.
+            continue
+        except OSError as error:
+            raise unreadable(source, error) from None
+
+
+def file_entry(path: str, found: os.stat_result) -> Entry:
+    return Entry(path, FILE, found.st_mode & 0o777, found.st_size, found.st_mtime_ns)
+
+
+def unreadable(path: str, error: OSError) -> Refusal:
+    return Refusal(f"cannot read {path}: {error.strerror}.", "Check its permissions, or leave it out.")
+
+
+def signature(found: os.stat_result) -> list[int]:
+    """Differs after any change. The time of the last status change cannot be set back."""
+    if stat.S_ISDIR(found.st_mode):
+        return [found.st_mode]
+    return [found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
+
+
+def read_chunks(path: str, size: int) -> Iterator[bytes]:
+    """No further than `size`, so that a log that is growing stays what it was when it was listed."""
+    with open(path, "rb", buffering=0) as file:
+        while size:
+            chunk = file.read(min(size, MESSAGE_BYTES))
+            if not chunk:
+                return
+            size -= len(chunk)
+            yield chunk
+
+
+def digest(path: str, size: int) -> str:
+    total = hashlib.sha256()
+    for chunk in read_chunks(path, size):
+        total.update(chunk)
+    return total.hexdigest()
+
+
+def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory: str) -> list[Entry]:
+    """The digests of large files are kept in the file `memory`, so that each is read only once."""
+    known = load_record(memory).get("digests", {})
+    learned = {}
+
+    def complete(entry: Entry) -> Entry:
+        source = locate(entry.path)
+        try:
+            if entry.size < _SMALLEST_REMEMBERED:
+                return entry._replace(content=digest(source, entry.size))
+            found = os.stat(source)
+            key = repr([entry.size, found.st_dev, *signature(found)])
+            content = known.get(key) or digest(source, entry.size)
+        except OSError as error:
+            raise unreadable(source, error) from None
+        if key not in known and time.time_ns() - found.st_ctime_ns > _SETTLED_NANOSECONDS:
+            learned[key] = content
+        return entry._replace(content=content)
+
+    completed = [complete(entry) if entry.kind == FILE else entry for entry in entries]
+    if learned:
+        save_record(memory, {"digests": dict([*known.items(), *learned.items()][-_MOST_REMEMBERED:])})
+    return completed
+
+
+def load_record(path: str) -> dict[str, Any]:
+    """A record only saves work, so one that is missing, damaged or of another version is empty."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
+        record = json.loads(file.read())
+        kinds = {"folder": str, "name": str, "entries": dict, "digests": dict}
+        if record["version"] == 1 and all(
+            isinstance(record.get(key, kind()), kind) for key, kind in kinds.items()
+        ):
+            return record
+    return {}
+
+
+def save_record(path: str, fields: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):
+        disk.write_atomically(path, json.dumps({"version": 1, **fields}).encode())
+
+
+class Stream:
+    """Files end to end, cut into messages. So small ones share a round trip, and large ones span several."""
+
+    def __init__(self, files: list[tuple[str, int]]) -> None:
+        self._files = files
+        self._ends = list(itertools.accumulate(size for _, size in files))
+        self.size = self._ends[-1] if files else 0
+
+    def message(self, start: int) -> bytes:
+        end, parts = min(start + MESSAGE_BYTES, self.size), []
+        while start < end:
+            index = bisect.bisect_right(self._ends, start)
+            path, size = self._files[index]
+            wanted = min(end, self._ends[index]) - start
+            try:
+                with open(path, "rb") as file:
+                    file.seek(start - (self._ends[index] - size))
+                    parts.append(
+                        file.read(wanted).ljust(wanted, b"\0")
+                    )  # If it shrank, its digest will tell.
+            except OSError as error:
+                raise unreadable(path, error) from None
+            start += wanted
+        return _pack(b"".join(parts))
+
+
+def _pack(content: bytes) -> bytes:
+    """Every worker's copy goes up the same link, so text is worth compressing. Weights are not."""
+    sample = content[len(content) // 2 :][:_SAMPLE_BYTES]
+    if len(zlib.compress(sample, 1)) > 0.8 * len(sample):
+        return _PLAIN + content
+    return _DEFLATED + zlib.compress(content, 1)
+
+
+def unpack(message: bytes) -> bytes:
+    if message[:1] == _PLAIN:
+        return message[1:]
+    return zlib.decompressobj().decompress(message[1:], MESSAGE_BYTES)

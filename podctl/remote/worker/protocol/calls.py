@@ -1,0 +1,193 @@
+"""The agent's calls, declared once.
+
+The control node writes `agent.call(calls.has_match, pattern=…)`, and the worker marks its function with
+`@implements(calls.has_match)`. So mypy checks both ends against the signatures here.
+
+Arguments and results travel as JSON, but for a `payload` or a result of `bytes`. A `report` stays on the
+control node, and gets the call's lines of progress. An `attempt` is a folder under `~/.podctl/runs`.
+"""
+
+# mypy: disable-error-code="empty-body"
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypedDict, TypeVar
+
+if TYPE_CHECKING:  # An unchanged push would wait for them.
+    from .facts import Freed, HealthFacts, TpuFacts, TpuHolder, WorkerFacts
+    from .orders import Endpoint, Orders
+    from .state import RunnerReport
+
+Call = TypeVar("Call", bound=Callable[..., Any])
+Report = Callable[[str], None]
+
+
+def implements(declared: Call) -> Callable[[Call], Call]:
+    return lambda function: function
+
+
+# Before a launch
+
+
+def describe(*, python_versions: list[str]) -> WorkerFacts:
+    """Opens no accelerator."""
+
+
+def has_match(*, pattern: str) -> bool: ...
+
+
+def has_checkpoints(*, folder: str) -> bool: ...
+
+
+def leave_marker(*, path: str) -> None: ...
+
+
+def sees_marker(*, path: str) -> bool: ...
+
+
+def remove_marker(*, path: str) -> None: ...
+
+
+# Transfers, one at a time
+
+
+class OpenMirror(TypedDict):
+    folder: str
+    is_current: bool
+
+
+def is_folder(*, path: str) -> bool: ...
+
+
+def open_mirror(*, folder: str, name: str) -> OpenMirror:
+    """Begin to receive the tree of this name."""
+
+
+def plan_mirror(*, name: str, payload: bytes) -> list[int]:
+    """From the tree's compressed listing, the entries whose content is needed."""
+
+
+def receive_chunk(*, payload: bytes) -> None: ...
+
+
+def finish_mirror() -> int:
+    """Returns how many files and links changed."""
+
+
+def offer_files(*, pattern: str) -> Sequence[Sequence[Any]]:
+    """Each `tree.Entry` of a file or folder, or else of the matches of a pattern in the last part."""
+
+
+def select_files(*, indices: list[int]) -> None: ...
+
+
+def send_chunk(*, start: int) -> bytes: ...
+
+
+# Environments. `uv` is its own entry in the lock.
+
+
+def set_variables(*, variables: dict[str, str]) -> None:
+    """For all that this agent starts."""
+
+
+def find_environment(*, name: str) -> str | None:
+    """Its Python, if it is complete and the Python that it was made from is still there."""
+
+
+def output_of(*, command: list[str], variables: dict[str, str]) -> str:
+    """Of a short command."""
+
+
+def build_environment(
+    *, name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: Report
+) -> str:
+    """The trainer's. Returns its Python."""
+
+
+def build_user_environment(
+    *,
+    name: str,
+    code: str,
+    requirements: str,
+    python: str,
+    editable: bool,
+    uv: Mapping[str, Any],
+    report: Report,
+) -> str:
+    """`requirements` is a file in `code`. What is `editable` is installed anew, from this run's copy."""
+
+
+def set_up(*, line: str, folder: str, variables: dict[str, str], python: str | None, report: Report) -> None:
+    """Run the user's `--setup`."""
+
+
+# Attempts
+
+
+def reserve(*, run: str) -> str | None:
+    """Returns None, or the name of the run that has the worker."""
+
+
+def reserved_by() -> str | None: ...
+
+
+def start_runner(*, attempt: str, files: dict[str, str], orders: Orders) -> Endpoint:
+    """It waits for the others before it starts its command."""
+
+
+def discard_runner(*, attempt: str) -> None:
+    """Undo `start_runner`."""
+
+
+def inspect(*, attempt: str) -> RunnerReport: ...
+
+
+def request_stop(*, attempt: str, seconds: float) -> None: ...
+
+
+def evict(*, attempt: str) -> None:
+    """Kill the runner if it is frozen. Its process goes with it."""
+
+
+def request_profile(*, attempt: str, name: str, steps: int) -> str:
+    """Returns the folder that the trace will be in."""
+
+
+def forget_profile(*, attempt: str, name: str) -> None: ...
+
+
+def read(*, attempt: str, name: str, offset: int) -> bytes:
+    """Eight bytes for the offset at which the rest starts: a log may have dropped the one asked for."""
+
+
+def log_command(*, attempt: str) -> list[str]:
+    """What to run on this worker to follow the attempt's log."""
+
+
+# Health
+
+
+def examine(*, address: str | None, token: str) -> HealthFacts:
+    """Also starts to answer `reach` from other workers, at `address`, for as long as this agent lives."""
+
+
+def spare_endpoint(*, address: str | None) -> tuple[str, int]:
+    """Where the other workers reach this one, and a port that is free there."""
+
+
+def clock() -> float: ...
+
+
+def reach(*, targets: list[tuple[str, int, str]]) -> list[str | None]:
+    """For each host, port and token, what went wrong."""
+
+
+def examine_tpu() -> TpuFacts: ...
+
+
+def clear_tpu_lock(*, seconds: float) -> None:
+    """Remove this user's lock file, once nobody holds it. Waits that long for it."""
+
+
+def free_accelerator(*, listed: list[TpuHolder]) -> Freed:
+    """End those of `listed` that still hold it, and clear a lock that nobody then holds."""

@@ -1,0 +1,66 @@
+"""What an agent reports about its worker."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class WorkerFacts(TypedDict):
+    """What a launch needs to know."""
+
+    tpu_family: str | None
+    tpu_chips: int
+    tpu_worker: int | None  # its place in the slice
+    gpus: int
+    pythons: dict[str, str]  # by version
+    free_bytes: int
+
+
+class TpuHolder(TypedDict):
+    """A process that has the TPU or libtpu's lock open."""
+
+    pid: int
+    started: int | None
+    user: str
+    is_endable: bool  # by this user
+    command: str
+    path: str
+    run: str | None  # the live run that it belongs to
+
+
+class TpuLock(TypedDict):
+    path: str
+    is_ours: bool
+    can_open: bool
+
+
+class TpuFacts(TypedDict):
+    """What decides whether libtpu can start."""
+
+    tpu_chips: int
+    holders: list[TpuHolder]
+    lock: TpuLock | None
+    most_locked_bytes: int | None
+
+
+class Listening(TypedDict):
+    host: str
+    port: int | None
+    error: str | None  # why there is no port
+
+
+class HealthFacts(TpuFacts):
+    """What `doctor` judges."""
+
+    free_bytes: int
+    fullest: str
+    tpu_family: str | None
+    versions: dict[str, str]
+    blocked_logs: str | None
+    hugepages: str
+    endpoint: Listening
+
+
+class Freed(TypedDict):
+    ended: list[int]
+    cleared: bool  # the lock

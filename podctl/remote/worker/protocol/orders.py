@@ -1,0 +1,73 @@
+"""What a runner is told when it is started."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class UserCommand(TypedDict):
+    """How to run the user's own program."""
+
+    folder: str
+    python: str | None
+    # Both are None unless the TPU's order of hosts differs from the pod's.
+    process_id: int | None
+    coordinator: tuple[str, int] | None
+
+
+class Command(TypedDict):
+    """What one worker runs."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+    user: UserCommand | None  # None for the trainer
+    uploader: list[str] | None
+    resume_flags: tuple[str, str] | None  # added for a restart: before the first save, and after it
+
+
+class Earlier(TypedDict):
+    """The totals of the attempts before this one."""
+
+    loss_curve: list[tuple[int, float]]
+    training_seconds: float
+    restarts: int
+
+
+class AttemptOrders(TypedDict):
+    """The same for every runner of an attempt."""
+
+    run: str
+    attempt: int
+    pod: str
+    workers: int
+    token: str  # admits a runner to the coordinator
+    hang_seconds: float
+    heartbeat_seconds: float | None
+    max_restarts: int
+    restarts_spent: int
+    recovering_from: str | None
+    earlier: Earlier
+    webhook: str | None
+    notify: str | None
+    metadata_server: str | None
+    deletions: list[str] | None  # the URLs by which the pod deletes itself after a success
+
+
+class Endpoint(TypedDict):
+    """The coordinator's. Worker 0 is given no port, and maybe no host, and answers with both."""
+
+    host: str
+    port: int
+
+
+class Orders(AttemptOrders, Endpoint):
+    worker: int
+    command: Command
+
+
+class RunnerInput(TypedDict):
+    """On a runner's standard input. The locks are descriptors that it inherits."""
+
+    orders: Orders
+    busy_lock: int
+    alive_lock: int

@@ -1,0 +1,59 @@
+"""A runner's `state.json`. See `docs/formats.md`."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, TypedDict
+
+from .verdict import Outcome, Verdict
+
+Event = Dict[str, Any]  # a line of the event file
+
+
+class Restart(TypedDict):
+    time: float
+    step: int
+    worker: int | None
+    cause: str
+
+
+class Vitals(TypedDict, total=False):
+    """Under the names that `status --json` gives them."""
+
+    disk_free_bytes: int
+    host_memory_bytes: int
+    host_memory_limit_bytes: int
+
+
+class RunnerState(TypedDict, total=False):
+    """Not total, because the runner of an earlier release writes fewer fields."""
+
+    version: int
+    time: float
+    seconds: float  # since the runner started
+    runner: tuple[int, int | None]  # its pid and start time
+    vitals: Vitals
+    pid: int | None  # of the process that it runs
+    outcome: Outcome | None
+    verdict: Verdict | None
+    suspect: Outcome | None
+    restarts: list[Restart]
+    is_recovering: bool
+    silent_seconds: float | None
+    activity: str | None
+    device_memory: tuple[int, int] | None
+    step_seconds: float | None
+    own_seconds: float | None
+    latest: dict[str, Event]  # by kind
+    loss_curve: list[tuple[int, float]]
+    training_seconds: float
+    pace: float | None
+    warnings: list[str]
+
+
+class RunnerReport(TypedDict):
+    """What the agent finds in an attempt's folder."""
+
+    alive: bool
+    state: RunnerState | None
+    age: float | None  # seconds since a live runner's heartbeat
+    path: str  # of the state file

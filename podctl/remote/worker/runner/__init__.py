@@ -1,0 +1,1 @@
+"""The runner, which owns a run's process on one worker."""

@@ -1,0 +1,97 @@
+"""From a program's exit status, last events and last output to how it ended."""
+
+from __future__ import annotations
+
+import functools
+import re
+import signal
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from ..protocol import verdict
+from ..protocol.state import Event
+from ..system import vitals
+
+_WRONG_REQUEST = 2
+_INTERRUPTED = 75  # the trainer's exit status after it saved on SIGTERM
+_OBEYED = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+_MOST_MESSAGE_CHARACTERS = 2000
+
+# How JAX and its collectives say that some other process is gone.
+_PEER_LOST = re.compile(
+    r"gloo|coordination.?service|distributed service|barrier|nccl|slice.?failure|socket closed", re.IGNORECASE
+)
+# The same within an error that has an explanation, such as a failed save. That may quote the user's words.
+_WRAPPED_PEER_LOST = re.compile(
+    r"gloo/transport|coordination.?service|nccl operation|slice.?failure", re.IGNORECASE
+)
+# Addresses, ports, times and temporary names differ between two occurrences of one error.
+_VARYING = re.compile(r"\w*\d\w*")
+
+
+class Exit(NamedTuple):
+    status: int
+    signals_sent: set[int]  # by its runner
+    latest: dict[str, Event]
+    last_lines: list[str]
+    folder: Path
+    notice: str  # what made it save and end, if it did
+
+
+def diagnose(worker: int, ended: Exit) -> verdict.Outcome:
+    outcome = functools.partial(verdict.outcome, worker, exit_code=ended.status)
+    status, interrupted = ended.status, ended.latest.get("interrupted")
+    if status == 0 or "finished" in ended.latest:
+        return outcome(verdict.DONE)
+    if status == _INTERRUPTED and interrupted:
+        kind = verdict.SIGNALLED if interrupted["signalled"] else verdict.SAVED
+        return outcome(
+            kind, f"got {ended.notice}, so all workers saved step {interrupted['step']} and ended."
+        )
+    if status > 0 and vitals.is_full(ended.folder):
+        hint = "Free some space in its home. Old environments, bundles and runs are under ~/.podctl."
+        return outcome(verdict.FAILED, "its disk is full.", hint, is_final=True)
+    return _failure(ended, outcome)
+
+
+def diagnose_user_program(worker: int, ended: Exit) -> verdict.Outcome:
+    """It has no event by which to say that it saved, so obeying SIGTERM counts as that."""
+    if signal.SIGTERM in ended.signals_sent and ended.status in _OBEYED:
+        message = f"ended after its runner got {ended.notice}."
+        return verdict.outcome(worker, verdict.SAVED, message, exit_code=ended.status)
+    return diagnose(worker, ended)
+
+
+def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Outcome:
+    status, lines = ended.status, ended.last_lines
+    if error := ended.latest.get("error"):
+        is_secondary = (_WRAPPED_PEER_LOST if error["is_explained"] else _PEER_LOST).search(error["message"])
+        message = error["message"][:_MOST_MESSAGE_CHARACTERS]
+        return outcome(
+            verdict.SECONDARY if is_secondary else verdict.FAILED,
+            message,
+            error["hint"],
+            signature=_VARYING.sub("", message),
+            is_final=status == _WRONG_REQUEST or error.get("is_final", False),
+        )
+    if -status in ended.signals_sent:
+        return outcome(verdict.KILLED, "was ended by its runner.")
+    if status == -signal.SIGKILL:
+        return outcome(
+            verdict.FAILED, "was killed by SIGKILL.", "If nobody killed it, it ran out of host memory."
+        )
+    if status < 0 and -status != signal.SIGABRT:
+        return outcome(verdict.FAILED, f"was killed by {_signal_name(-status)}.")
+    how = "aborted" if status < 0 else f"exited with status {status}"
+    ending = ". Its log ends:\n" + "\n".join(lines[-5:])[-_MOST_MESSAGE_CHARACTERS:] if lines else "."
+    # A shell reports its child's signal as 128 plus the number.
+    signature = f"{status} {_VARYING.sub('', ''.join(lines[-1:]))}" if 0 < status <= 128 else None
+    kind = verdict.SECONDARY if status < 0 and any(map(_PEER_LOST.search, lines)) else verdict.FAILED
+    return outcome(kind, how + ending, signature=signature)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,163 @@
+"""What a program's events add up to. Its size is fixed, so that a refresh never slows down as a run grows."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import IO, Iterator
+
+from ..protocol.orders import Earlier
+from ..protocol.state import Event, RunnerState
+from .user_events import bounded_lines, progress_in
+
+_SECONDS_FOR_A_READ, _SECONDS_FOR_A_LAST_READ = 0.2, 20
+_MALFORMED = (ValueError, KeyError, TypeError, ArithmeticError, RecursionError)
+_USER_STEP_FIELDS = ("event", "step", "loss", "tokens_per_second")
+_MOST_POINTS = 64
+_MOST_WARNINGS = 5
+_PACE_STEPS = 200  # about how many the pace is a mean of
+_RESET_BY_A_RESTART = ("phase", "start", "error", "interrupted", "finished", "retry")
+
+
+class EventSummary(abc.ABC):
+    def __init__(self, path: Path, earlier: Earlier) -> None:
+        self._path, self._offset = path, 0
+        self._seen = (0, 0)  # the file's size and time
+        self.changes = 0  # how often those were new
+        self.latest: dict[str, Event] = {}  # the last event of each kind
+        self.has_started = self.has_stepped = False  # ever; since the last restart
+        self._curve = earlier["loss_curve"]  # each a step, and the mean loss since the point before
+        self._training_seconds = earlier["training_seconds"]
+        self._warnings: list[str] = []
+        self._pace = 0.0
+
+    @property
+    def step(self) -> int:
+        return int(self.latest.get("step", self.latest.get("checkpoint", {})).get("step", 0))
+
+    @property
+    def saved_step(self) -> int:
+        return int(self.latest.get("checkpoint", {}).get("step", 0))
+
+    def state(self) -> RunnerState:
+        return {
+            "latest": self.latest,
+            "loss_curve": [(step, round(loss, 4)) for step, loss in self._curve],
+            "training_seconds": self._training_seconds,
+            "pace": self._pace or None,
+            "warnings": self._warnings,
+        }
+
+    def begin_again(self) -> None:
+        self.read()
+        self.has_stepped = False
+        for kind in _RESET_BY_A_RESTART:
+            self.latest.pop(kind, None)
+        # A full disk may have cut the last line short.
+        with contextlib.suppress(OSError), self._path.open("ab") as file:
+            if file.tell() > self._offset:
+                file.write(b"\n")
+        self.read()
+
+    def read(self, *, to_the_end: bool = False) -> None:
+        with contextlib.suppress(OSError):
+            found = self._path.stat()
+            if (found.st_size, found.st_mtime_ns) != self._seen:
+                self._seen = found.st_size, found.st_mtime_ns
+                self._note_change(found.st_size)
+            if found.st_size > self._offset:
+                with self._path.open("rb") as file:
+                    file.seek(self._offset)
+                    for line in self._lines(file, to_the_end):
+                        self._offset += len(line)
+                        with contextlib.suppress(*_MALFORMED):
+                            if event := self._parse(line):
+                                self._take(event)
+
+    def _note_change(self, size: int) -> None:
+        self.changes += 1
+
+    @abc.abstractmethod
+    def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
+        """Those to read now."""
+
+    @abc.abstractmethod
+    def _parse(self, line: bytes) -> Event | None: ...
+
+    def _take(self, event: Event) -> None:
+        kind = event["event"]
+        self.latest[kind] = event
+        if kind == "start":
+            self.has_started = True
+            self._go_back_to(event["step"])
+        elif kind == "warning":
+            self._warnings = [*dict.fromkeys([*self._warnings, event["message"]])][-_MOST_WARNINGS:]
+        elif kind == "step":
+            self._take_step(event)
+
+    def _take_step(self, event: Event) -> None:
+        self.has_stepped = True
+        if event["loss"] is not None and event["step"] > 0:
+            self._plot(event["step"], float(event["loss"]))
+
+    def _go_back_to(self, step: int) -> None:
+        """The steps after the checkpoint will be done again, and so no longer count."""
+        reached = self._curve[-1][0] if self._curve else 0
+        if reached:
+            self._training_seconds *= step / reached
+        kept = [point for point in self._curve if point[0] < step]
+        self._curve = kept + [(step, loss) for _, loss in self._curve[len(kept) :][:1] if step]
+        for kind in ("step", "held_out", "scores", "checkpoint", "data"):
+            if self.latest.get(kind, {}).get("step", 0) > step:
+                del self.latest[kind]
+
+    def _plot(self, step: int, loss: float) -> None:
+        """Points merge as the run grows: each stands for a power of two of steps."""
+        points = [*(point for point in self._curve if point[0] < step), (step, loss)]
+        stride = 1 << ((step - 1) // _MOST_POINTS).bit_length()
+        self._curve, before = [], 0
+        for _, group in itertools.groupby(points, lambda point: (point[0] - 1) // stride):
+            first, total = before, 0.0
+            for end, mean in group:
+                total, before = total + mean * (end - before), end
+            self._curve.append((before, total / (before - first)))
+
+
+class TrainerEvents(EventSummary):
+    _paced = 0  # the steps that the pace is a mean of
+
+    def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
+        return itertools.takewhile(lambda line: line.endswith(b"\n"), file)
+
+    def _parse(self, line: bytes) -> Event:
+        return json.loads(line)
+
+    def _take_step(self, event: Event) -> None:
+        is_first = not self.has_stepped
+        super()._take_step(event)
+        self._training_seconds += event["step_seconds"]
+        if not is_first:  # which includes the warm-up
+            self._paced = min(self._paced + 1, _PACE_STEPS)
+            self._pace += (event["tokens"] / event["tokens_per_second"] - self._pace) / self._paced
+
+
+class UserEvents(EventSummary):
+    """The user's own program may write anything, at any rate, and may start its file again."""
+
+    def _note_change(self, size: int) -> None:
+        super()._note_change(size)
+        if size <= self._offset:
+            self._offset = 0
+
+    def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
+        """For a bounded time, so that a flood cannot keep the runner from its work."""
+        deadline = time.monotonic() + (_SECONDS_FOR_A_LAST_READ if to_the_end else _SECONDS_FOR_A_READ)
+        return itertools.takewhile(lambda _: time.monotonic() <= deadline, bounded_lines(file))
+
+    def _parse(self, line: bytes) -> Event | None:
+        event = progress_in(line) if line.endswith(b"\n") else None
+        return event and {name: event[name] for name in _USER_STEP_FIELDS}

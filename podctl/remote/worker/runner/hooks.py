@@ -1,0 +1,88 @@
+"""Tell a webhook and a command what has become of a run. The control node uses this too."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from typing import Any
+
+from ..system.process_tree import spawn_helper
+from ..system.shell import shell
+
+_VERBS = {"recovering": "is recovering", "preempted": "was preempted", "undeleted": "kept its pod"}
+_TRIES = 3
+_POST_SECONDS = 5
+_COMMAND_SECONDS = 20
+LONGEST_SECONDS = _TRIES * (_POST_SECONDS + 1) + _COMMAND_SECONDS
+
+
+def news(event: str, run: str, pod: str, step: int, restarts: int, cause: str | None) -> dict[str, Any]:
+    """`text` is the field that Slack and its like show."""
+    verb = _VERBS.get(event, event)
+    text = f"{run} on {pod} {verb} at step {step}. {cause or ''}".strip()
+    return {
+        "event": event,
+        "run": run,
+        "pod": pod,
+        "step": step,
+        "restarts": restarts,
+        "cause": cause,
+        "text": text,
+    }
+
+
+def tell(webhook: str | None, command: str | None, facts: dict[str, Any]) -> list[str]:
+    """Returns what went wrong, which never holds the webhook's address: that is a secret."""
+    body = json.dumps(facts).encode()
+    return list(filter(None, [webhook and _post(webhook, body), command and _run(command, body, facts)]))
+
+
+def _post(address: str, body: bytes) -> str | None:
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    for tries in range(_TRIES):
+        time.sleep(tries)
+        try:
+            request = urllib.request.Request(
+                address, body, {"Content-Type": "application/json", "User-Agent": "podctl"}
+            )
+            urllib.request.urlopen(request, timeout=_POST_SECONDS).close()
+        except urllib.error.HTTPError as error:
+            problem = f"the webhook answered {error.code}."
+            if error.code < 500 and error.code != 429:
+                break
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            problem = f"the webhook cannot be reached ({type(getattr(error, 'reason', error)).__name__})."
+        else:
+            return None
+    return problem
+
+
+def _run(command: str, body: bytes, facts: dict[str, Any]) -> str | None:
+    variables = {f"PODCTL_{name.upper()}": facts[name].replace("\0", "") for name in ("event", "run", "text")}
+    try:
+        process = spawn_helper(
+            [*shell(), command],
+            cwd=os.path.expanduser("~"),
+            env={**os.environ, **variables},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        return f"the --notify command cannot start: {error}."
+    try:
+        process.communicate(body + b"\n", _COMMAND_SECONDS)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        return f"the --notify command was ended after {_COMMAND_SECONDS} s."
+    return f"the --notify command exited with status {process.returncode}." if process.returncode else None

@@ -1,0 +1,56 @@
+"""A worker's log. All output comes through the runner, which alone can rotate it without losing a line."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from ..files.rotating import RotatingFile
+
+PREFIX = "podctl: "
+_TAIL_BYTES = 8192
+_READ_BYTES = 1 << 16
+_MOST_READS_AT_ONCE = 32  # so that a flood of output cannot keep the runner from its other work
+
+
+class Log:
+    def __init__(self, folder: Path) -> None:
+        self._file = RotatingFile(folder / "log")
+        self._end = self._file.end()
+        self._tail, self._is_line_open = b"", False
+        self._reader, self.writer = os.pipe()
+        os.set_blocking(self._reader, False)
+
+    def fileno(self) -> int:
+        return self._reader
+
+    def pump(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(_MOST_READS_AT_ONCE):
+                data = os.read(self._reader, _READ_BYTES)
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._append(data)
+
+    def say(self, text: str) -> None:
+        """The runner's own words, on lines of their own."""
+        self.pump()
+        self._append(b"\n" * self._is_line_open + f"{PREFIX}{text}\n".encode(errors="replace"))
+
+    def forget_tail(self) -> None:
+        self.pump()
+        self._tail = b""
+
+    def last_lines(self) -> list[str]:
+        """From memory, because the disk may be full."""
+        self.pump()
+        lines = self._tail.decode(errors="replace").splitlines()
+        return [line for line in lines if line.strip() and not line.startswith("[Gloo] Rank")][-20:]
+
+    def _append(self, data: bytes) -> None:
+        self._is_line_open = not data.endswith(b"\n")
+        try:
+            self._file.write(self._end, data)
+            self._end += len(data)
+        except OSError:
+            self._end = self._file.end()

@@ -1,0 +1,339 @@
+"""Owns the program on one worker, detached from SSH, and obeys the coordinator.
+
+It runs in the attempt's folder, and keeps `state.json` there for the control node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..coordination.coordinator import Coordinator
+from ..coordination.hangs import Limits
+from ..coordination.link import Link, LinkLost
+from ..coordination.members import Members
+from ..protocol import verdict
+from ..protocol.messages import FromCoordinator, FromRunner, Hello, Progress
+from ..protocol.orders import Orders, RunnerInput
+from ..protocol.state import Restart
+from ..system import process_tree
+from . import hooks
+from .jobs import job_for
+from .log import Log
+from .notifier import Notifier
+from .process import ManagedProcess
+from .signals import Signals
+from .state_file import StateFile
+from .stop_requests import StopRequests
+from .uploading import Uploader
+
+_BEAT_SECONDS = 0.5
+_SWEEP_SECONDS = 0.02
+_CONNECT_SECONDS = 10
+_ADDRESS_HINT = (
+    "Workers must reach worker 0 on any TCP port. Check the firewall, or name worker 0's internal "
+    "address with `podctl pod add … --coordinator ADDRESS`."
+)
+
+
+class Runner:
+    def __init__(
+        self, orders: Orders, link: Link[FromRunner, FromCoordinator], locks: tuple[int, ...]
+    ) -> None:
+        self._orders, self._link, self._worker = orders, link, orders["worker"]
+        self._folder, self._limits = Path.cwd(), Limits(orders["hang_seconds"])
+        self._log, self._state_file, self._notifier = (
+            Log(self._folder),
+            StateFile(self._folder),
+            Notifier(orders),
+        )
+        self._job, self._locks = job_for(orders, self._folder), locks
+        self._events = self._job.events
+        self._stop_requests = StopRequests(self._folder)
+        self._uploader: Uploader | None = None
+        self._notices: list[str] = []
+        self._round, self._owes_ready = 0, False
+        self._process: ManagedProcess | None = None
+        self._outcome: verdict.Outcome | None = None
+        self._suspect: verdict.Outcome | None = None
+        self._verdict: verdict.Verdict | None = None
+        self._restarts: list[Restart] = []
+        self._recovering_from: str | None = orders["recovering_from"]
+        self._is_cut_off = False
+        self._written: tuple[Any, ...] = ()
+        self._beat_at = 0.0
+
+    def run(self) -> None:
+        signals = Signals(on_sigterm=lambda: self._notices.append("SIGTERM"))
+        if self._orders["metadata_server"]:
+            from .cloud_vm import Notices
+
+            self._notices = Notices(self._orders["metadata_server"]).new
+        try:
+            while self._verdict is None:
+                self._wait(signals)
+                self._tick()
+        except LinkLost as loss:
+            culprit = verdict.outcome(0, verdict.LOST, f"its runner {loss}.")
+            self._verdict = verdict.decide([culprit], stop_requested=False)
+            if self._worker == 1:  # in place of worker 0
+                self._notifier.tell(
+                    "failed", self._events.step, len(self._restarts), verdict.describe(culprit)
+                )
+        except Exception:
+            self._log.say(f"the runner failed:\n{traceback.format_exc()}")
+            raise
+        finally:
+            if self._process:
+                self._process.kill()
+        self._finish()
+
+    def write_state(self) -> None:
+        process = self._process if self._outcome is None and self._verdict is None else None
+        step_seconds, own_seconds = process.heartbeat.step_times() if process else (None, None)
+        beat = process.heartbeat.latest if process else {}
+        silent_seconds = process.heartbeat.silent_seconds if process and beat else None
+        if process and self._orders["heartbeat_seconds"]:
+            silent_seconds = process.quiet_seconds
+        self._state_file.write(
+            {
+                "pid": process.pid if process else None,
+                "outcome": self._outcome,
+                "verdict": self._verdict,
+                "suspect": self._suspect,
+                "restarts": self._restarts,
+                "is_recovering": self._recovering_from is not None,
+                "silent_seconds": silent_seconds,
+                "activity": beat.get("activity"),
+                "device_memory": beat.get("device_memory"),
+                "step_seconds": step_seconds,
+                "own_seconds": own_seconds,
+                **self._events.state(),
+            }
+        )
+
+    def leave_pod(self) -> None:
+        """Call once every runner has uploaded its last."""
+        if self._orders["deletions"] and self._verdict and self._verdict["state"] == "succeeded":
+            from .cloud_vm import delete_pod
+
+            if problem := delete_pod(self._orders["deletions"], self._orders["metadata_server"]):
+                self._log.say(f"warning: {problem}")
+                self._notifier.tell("undeleted", self._events.step, len(self._restarts), problem)
+                self._wait_for_helpers()
+
+    def _tick(self) -> None:
+        for seconds in self._stop_requests.take():
+            self._link.send({"kind": "stop", "seconds": seconds})
+        if self._process and self._outcome is None:
+            while self._notices:
+                self._process.terminate(self._notices.pop())
+            self._end(self._process.poll(self._worker))
+        else:
+            self._notices.clear()
+        process_tree.reap_orphans(self._process.pid if self._process else None)
+        for message in self._link.receive():
+            self._obey(message)
+        self._check_link()
+        if self._owes_ready and self._outcome:
+            self._make_ready()
+        elif self._recovering_from and self._process and self._job.is_under_way:
+            self._tell("recovered", self._recovering_from)
+            self._recovering_from = None
+        self._report()
+
+    def _wait(self, signals: Signals) -> None:
+        """For the next beat, a message or a signal.
+
+        Output is stored as it comes, so that the program never waits.
+        """
+        output = self._log.fileno()
+        files = [output, self._link.socket.fileno(), signals.fileno()]
+        while True:
+            seconds = max(self._beat_at + _BEAT_SECONDS - time.monotonic(), 0)
+            if self._process and self._process.is_being_swept:
+                seconds = min(seconds, _SWEEP_SECONDS)
+            readable = select.select(files, [], [], seconds)[0]
+            if output in readable:
+                self._log.pump()
+            if signals.fileno() in readable:
+                signals.clear()
+            if readable != [output] or not seconds:
+                return
+
+    def _report(self) -> None:
+        """At once when something of note has changed, and otherwise with each beat."""
+        is_due = time.monotonic() - self._beat_at >= _BEAT_SECONDS
+        if is_due:
+            self._beat_at = time.monotonic()
+            if self._process and self._outcome is None:
+                seen = self._process.liveness()
+                self._link.send({"kind": "beat", "round": self._round, **self._progress(), **seen})
+            if self._uploader:
+                self._uploader.keep_running()
+            self._log_problems()
+        # The record's own copy must not lag behind a checkpoint or a restart.
+        milestones = (len(self._restarts), self._events.saved_step if self._worker == 0 else None)
+        of_note = (milestones, self._process, self._outcome, self._suspect, self._recovering_from)
+        if is_due or of_note != self._written:
+            self.write_state()
+            if self._uploader and (milestones,) != self._written[:1]:
+                self._uploader.nudge()
+            self._written = of_note
+
+    def _obey(self, message: FromCoordinator) -> None:
+        if message["kind"] == "start":
+            self._start(message["program_port"])
+        elif message["kind"] == "verdict":
+            self._verdict, culprit = message["verdict"], message["verdict"]["culprit"]
+            self._tell(self._verdict["state"], verdict.describe(culprit) if culprit else None)
+        elif message["kind"] == "suspect":
+            self._suspect = message["culprit"]
+        elif message["kind"] == "restart":
+            self._prepare_restart(message["round"], message["restart"])
+        elif self._process is None:
+            return
+        elif message["kind"] == "hang":
+            self._end_hang(message["cause"])
+        elif message["kind"] == "terminate":
+            self._process.terminate()
+        elif message["kind"] == "kill":
+            self._process.kill()
+
+    def _check_link(self) -> None:
+        """The others are about to restart without this worker, so its program must not go on."""
+        seconds = self._link.silent_seconds
+        if seconds > self._limits.absence + self._limits.silence:
+            raise LinkLost(f"was silent for {seconds:.0f} s")
+        was_cut_off, self._is_cut_off = self._is_cut_off, seconds > self._limits.silence
+        if self._is_cut_off and not was_cut_off:
+            message = f"its runner was not heard by worker {self._worker} for {seconds:.0f} s."
+            self._suspect = verdict.outcome(0, verdict.HUNG, message)
+            if self._process and self._outcome is None:
+                self._send_outcome(self._suspect)
+                self._end_hang(verdict.describe(self._suspect))
+
+    def _end_hang(self, cause: str) -> None:
+        if self._process and self._outcome is None:
+            self._log.say(f"the run hangs. {cause}")
+            self._process.log_stacks()
+            self._process.kill()
+
+    def _prepare_restart(self, number: int, restart: Restart) -> None:
+        self._round, self._owes_ready, self._suspect = number, True, None
+        self._restarts.append(restart)
+        self._recovering_from = restart["cause"]
+        if self._process:
+            self._process.kill()
+        self._log.say(f"restart {number}, after step {restart['step']}. {restart['cause'].splitlines()[0]}")
+        self._tell("recovering", restart["cause"])
+
+    def _make_ready(self) -> None:
+        if self._process:
+            self._process.heartbeat.close()
+        self._process, self._outcome, self._owes_ready = None, None, False
+        self._events.begin_again()
+        self._link.send({"kind": "ready", "round": self._round})
+
+    def _start(self, port: int) -> None:
+        command, link = self._orders["command"], self._link.socket
+        # Not before: until all have joined, the launch may still be undone.
+        if command["uploader"] and not self._uploader:
+            self._uploader = Uploader(command["uploader"], command["variables"], self._log)
+        try:
+            self._process = self._job.start(
+                (link.getpeername()[0], port), link.getsockname()[0], self._log, self._locks
+            )
+        except OSError as error:
+            message = f"cannot start the program: {error}."
+            self._end(verdict.outcome(self._worker, verdict.FAILED, message, signature=message))
+
+    def _end(self, outcome: verdict.Outcome | None) -> None:
+        if outcome and self._outcome is None:
+            self._outcome = outcome
+            if not self._owes_ready:
+                self._send_outcome(outcome)
+
+    def _progress(self) -> Progress:
+        return {"done_step": self._events.step, "saved_step": self._events.saved_step}
+
+    def _send_outcome(self, outcome: verdict.Outcome) -> None:
+        self._link.send({"kind": "ended", "round": self._round, "outcome": outcome, **self._progress()})
+
+    def _tell(self, event: str, cause: str | None) -> None:
+        if self._worker == 0 and (self._process or self._round or self._outcome):
+            self._notifier.tell(event, self._events.step, len(self._restarts), cause)
+
+    def _finish(self) -> None:
+        self._events.read(to_the_end=True)
+        self.write_state()  # before the log, which could take the room that it needs
+        self._log.pump()
+        if self._uploader:
+            self._uploader.ask_to_finish()
+        self._wait_for_helpers()
+        self._link.socket.close()
+
+    def _wait_for_helpers(self) -> None:
+        deadline, touched = time.monotonic() + 2 * hooks.LONGEST_SECONDS, time.monotonic()
+        while time.monotonic() < deadline and not (
+            self._notifier.is_idle
+            and (self._uploader is None or self._uploader.has_finished())
+            and (self._process is None or self._process.sweep())
+        ):
+            time.sleep(0.02)
+            self._log.pump()
+            if time.monotonic() - touched > 1:
+                touched = time.monotonic()
+                self.write_state()
+        self._log_problems()
+        self._events.read()
+        self.write_state()
+
+    def _log_problems(self) -> None:
+        self._log.pump()
+        while self._notifier.problems:
+            self._log.say(f"warning: {self._notifier.problems.pop(0)}")
+
+
+def _answer(message: Mapping[str, object]) -> None:
+    """Tell the agent, and let go of its pipe: nothing may tie this process to the SSH session."""
+    with contextlib.suppress(OSError):
+        os.write(1, json.dumps(message).encode() + b"\n")
+    os.dup2(2, 1)
+
+
+def main() -> None:
+    given: RunnerInput = json.load(sys.stdin)
+    orders = given["orders"]
+    process_tree.adopt_orphans()
+    host, port, coordinating = orders["host"], orders["port"], None
+    try:
+        if orders["worker"] == 0:
+            members = Members(host, orders["workers"], orders["token"], orders["attempt"])
+            host, port = members.host, members.port
+            coordinating = threading.Thread(target=Coordinator(members, orders).run, daemon=True)
+            coordinating.start()
+        link = Link[FromRunner, FromCoordinator](socket.create_connection((host, port), _CONNECT_SECONDS))
+    except OSError as error:
+        action = "listen at" if orders["worker"] == 0 else "reach worker 0 at"
+        _answer({"error": f"cannot {action} {host}: {error.strerror or error}.", "hint": _ADDRESS_HINT})
+        return
+    link.send(Hello(kind="hello", worker=orders["worker"], token=orders["token"], attempt=orders["attempt"]))
+    runner = Runner(orders, link, (given["busy_lock"], given["alive_lock"]))
+    runner.write_state()
+    _answer({"host": host, "port": port})
+    runner.run()
+    if coordinating:
+        coordinating.join()
+        runner.leave_pod()
+    # Before exiting, so that whoever sees this runner gone also finds the worker free.
+    os.close(given["busy_lock"])

@@ -1,0 +1,195 @@
+"""The process that a runner owns, with all its descendants. `jobs.py` has the two kinds."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ..protocol import verdict
+from ..protocol.messages import Liveness
+from ..system import process_tree, processes, tpu_lock
+from ..system.clock import Clock
+from ..system.probe import find_own_tpus
+from .diagnosis import Exit, diagnose
+from .event_summary import EventSummary
+from .heartbeat import Heartbeat
+from .log import Log
+
+# Leads the group, and kills it when its input closes. So the program cannot outlive even a killed runner.
+_GUARD = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line; kill -s KILL 0"]
+# Runs its arguments if its input closes with no word. It has the runner's locks, so the worker stays busy.
+_SWEEPER = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line || exec \"$@\"", "sh"]
+
+
+def _prepare_for_libtpu(folder: Path) -> dict[str, str]:
+    """It pins host memory, and its usual folder of logs belongs to whoever came first."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    (folder / "tpu_logs").mkdir(exist_ok=True)
+    return {"TPU_LOG_DIR": str(folder / "tpu_logs")}
+
+
+class ManagedProcess(abc.ABC):
+    def __init__(
+        self,
+        command: list[str],
+        variables: dict[str, str],
+        folder: Path,
+        log: Log,
+        events: EventSummary,
+        locks: tuple[int, ...],
+    ) -> None:
+        self._folder, self._log, self._events = folder, log, events
+        self._sent: set[int] = set()
+        self._notice = "SIGTERM"
+        self._seen_stopped: float | None = None  # how long its heartbeat had been silent by then
+        self.heartbeat = Heartbeat()
+        log.forget_tail()
+        self._tree, self._has_tpu = process_tree.ProcessTree(runner=os.getpid()), bool(find_own_tpus()[1])
+        self._survivors: set[int] = set()  # which this user may not kill
+        self._clock = Clock()
+        self._heard: tuple[int, float] = (events.changes, self._clock.now())
+        self._changes_before = events.changes
+        variables = {
+            **os.environ,
+            **(_prepare_for_libtpu(folder) if self._has_tpu else {}),
+            **variables,
+            process_tree.MARK: self._tree.mark,
+            "PODCTL_EVENTS": str(folder / "events.jsonl"),
+        }
+        sweep = processes.command_for(
+            "system.process_tree", self._tree.mark, str(os.getpid()), str(self._has_tpu)
+        )
+        self._guard = process_tree.spawn_helper(_GUARD, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
+        self._sweeper = process_tree.spawn_helper(
+            [*_SWEEPER, *sweep], stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True
+        )
+        try:
+            self._process = self._start(command, variables)
+        except OSError:
+            self._guard.communicate()
+            self._sweeper.communicate(b"\n")
+            raise
+        self.pid = self._process.pid
+
+    @abc.abstractmethod
+    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        """With `_spawn`."""
+
+    def _spawn(
+        self, command: list[str], variables: dict[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log.writer,
+            stderr=self._log.writer,
+            preexec_fn=lambda: os.setpgid(0, self._guard.pid),
+            **options,
+        )
+
+    def terminate(self, notice: str = "SIGTERM") -> None:
+        # Once, though every runner passes a stop on: many programs take a second SIGTERM as "do not save".
+        if self._process.poll() is None and signal.SIGTERM not in self._sent:
+            self._sent.add(signal.SIGTERM)
+            self._notice = notice
+            self._process.terminate()
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            self._sent.add(signal.SIGKILL)
+        if self._guard.returncode is None:
+            self._signal_group(signal.SIGKILL)
+            self._guard.communicate()
+        self.sweep()
+
+    def sweep(self) -> bool:
+        """After `kill`, and until it returns True: all that can be killed has then ended."""
+        if self._sweeper.returncode is None:
+            dying, self._survivors = self._tree.signal(signal.SIGKILL)
+            if not dying:
+                if self._has_tpu:
+                    tpu_lock.clear()
+                self._sweeper.communicate(b"\n")
+        return self._sweeper.returncode is not None
+
+    @property
+    def is_being_swept(self) -> bool:
+        return self._guard.returncode is not None and self._sweeper.returncode is None
+
+    @property
+    def quiet_seconds(self) -> float:
+        """Since its latest event, or its start."""
+        if self._heard[0] != self._events.changes:
+            self._heard = self._events.changes, self._clock.now()
+        return self._clock.now() - self._heard[1]
+
+    def log_stacks(self) -> None:  # noqa: B027 (only the trainer offers them)
+        """Before it is killed as hung."""
+
+    def poll(self, worker: int) -> verdict.Outcome | None:
+        """Read what is new. Once the program has ended, clear its group and say how it ended."""
+        status = self._process.poll()
+        self._events.read()
+        self.heartbeat.read()
+        self._note_whether_stopped()
+        if self.is_being_swept:
+            self.sweep()
+        if status is None or self._is_still_ending(status):
+            return None
+        self.kill()
+        if self.is_being_swept:
+            return None
+        self._events.read()
+        latest, lines = self._events.latest, self._log.last_lines()
+        ended = self._diagnose(worker, Exit(status, self._sent, latest, lines, self._folder, self._notice))
+        if self._survivors:
+            pids = " ".join(map(str, sorted(self._survivors)))
+            message, hint = f"left processes of another user running: {pids}.", f"End them: sudo kill {pids}"
+            self._log.say(f"warning: the program {message} {hint}")
+            if ended["kind"] != verdict.DONE:
+                return verdict.outcome(worker, verdict.FAILED, message, hint, is_final=True)
+        return ended
+
+    def liveness(self) -> Liveness:
+        beat, silent = self.heartbeat.latest, self.heartbeat.silent_seconds
+        retry = self._events.latest.get("retry", {})
+        return {
+            "activity": beat.get("activity"),
+            "is_waiting": beat.get("is_waiting", False),
+            "step": beat.get("step", 0),
+            # A process that has been told to save need not report meanwhile.
+            "quiet_seconds": 0 if self._sent else self.quiet_seconds,
+            "has_reported": self._events.changes != self._changes_before,
+            "step_seconds": self.heartbeat.step_times()[0],
+            "mark": [beat.get("count"), retry.get("time")],
+            "retry_seconds": retry.get("seconds", 0),
+            "silent_seconds": silent,
+            "stopped_seconds": 0 if self._seen_stopped is None else max(silent - self._seen_stopped, 0),
+        }
+
+    def _note_whether_stopped(self) -> None:
+        silent = self.heartbeat.silent_seconds
+        if not processes.is_stopped(self.pid):
+            self._seen_stopped = None
+        elif self._seen_stopped is None or silent < self._seen_stopped:
+            self._seen_stopped = silent
+
+    def _is_still_ending(self, status: int) -> bool:
+        """Whether its descendants get more time, although it has ended itself."""
+        return False
+
+    def _diagnose(self, worker: int, ended: Exit) -> verdict.Outcome:
+        return diagnose(worker, ended)
+
+    def _signal_group(self, number: int) -> None:
+        if self._guard.returncode is None:  # While it is not reaped, the group's id is still ours.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, number)

@@ -1,0 +1,45 @@
+"""`state.json`: all that the control node reads at a refresh. See `docs/formats.md`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+
+from ..protocol.state import RunnerState
+from ..system import disk, processes, vitals
+
+VERSION = 1
+_RESERVE_BYTES = 1 << 18
+
+
+class StateFile:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._began = folder, time.time()
+        self._runner = os.getpid(), processes.start_time(os.getpid())
+        # The verdict is written over it, which needs no further room on a full disk.
+        self._reserve = folder / "reserve"
+        with contextlib.suppress(OSError):
+            disk.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES))
+
+    def write(self, fields: RunnerState) -> None:
+        now = time.time()
+        own: RunnerState = {
+            "version": VERSION,
+            "time": now,
+            "seconds": now - self._began,
+            "runner": self._runner,
+        }
+        with contextlib.suppress(OSError):  # A full disk must not cost the others their verdict.
+            os.utime(self._folder / "runner.lock", (now, now))  # the runner's own heartbeat
+            state: RunnerState = {**own, "vitals": vitals.measure(self._folder), **fields}
+            content, path = json.dumps(state).encode(), self._folder / "state.json"
+            if fields["verdict"] and self._reserve.exists():
+                with contextlib.suppress(OSError), self._reserve.open("r+b") as file:
+                    file.write(content)
+                    file.truncate()
+                    self._reserve.replace(path)
+                self._reserve.unlink(missing_ok=True)
+            disk.write_atomically(path, content)

@@ -1,0 +1,61 @@
+"""Keep the uploader running beside the trainer. It is `trainer/uploader`, since buckets need libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import time
+
+from ..system.process_tree import spawn_helper
+from .log import Log
+
+_SECONDS_BETWEEN_STARTS = 60
+_SECONDS_TO_FINISH = 40
+
+
+class Uploader:
+    """A byte on its input asks for an upload now. The end of its input asks for a last one."""
+
+    def __init__(self, command: list[str], variables: dict[str, str], log: Log) -> None:
+        self._command, self._log = command, log
+        self._variables = {**os.environ, **variables, "JAX_PLATFORMS": "cpu"}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = self._finish_by = -float("inf")
+
+    def keep_running(self) -> None:
+        if not self._is_running() and time.monotonic() - self._started_at > _SECONDS_BETWEEN_STARTS:
+            self._start()
+
+    def nudge(self) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError):
+                os.write(self._process.stdin.fileno(), b"\n")
+
+    def ask_to_finish(self) -> None:
+        if self._process and not self._is_running():
+            self._start()
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        self._finish_by = time.monotonic() + _SECONDS_TO_FINISH
+
+    def has_finished(self) -> bool:
+        if self._process and time.monotonic() > self._finish_by:
+            self._process.kill()
+            return True
+        return not self._is_running()
+
+    def _is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def _start(self) -> None:
+        self._started_at, output = time.monotonic(), self._log.writer
+        try:
+            self._process = spawn_helper(
+                self._command, env=self._variables, stdin=subprocess.PIPE, stdout=output, stderr=output
+            )
+        except OSError as error:
+            self._log.say(f"warning: cannot start the uploader: {error}.")
+        else:
+            assert self._process.stdin is not None
+            os.set_blocking(self._process.stdin.fileno(), False)

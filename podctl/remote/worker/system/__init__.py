@@ -1,0 +1,1 @@
+"""The worker's own machine: its disk, processes, clock and TPU."""

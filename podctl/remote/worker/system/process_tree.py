@@ -1,0 +1,95 @@
+"""Every process that a command has started, whichever group or session it has since moved to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from . import processes, tpu_lock
+
+MARK = "PODCTL_FAMILY"  # a variable that descendants inherit
+_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_SWEEP = 30
+
+_spawning = threading.Lock()
+_helpers: set[int] = set()
+_is_adopting = False
+
+
+def adopt_orphans() -> None:
+    """They then stay this process's descendants, even if they clear their environment and daemonize."""
+    global _is_adopting
+    with contextlib.suppress(ImportError, AttributeError, OSError):  # Linux only
+        import ctypes
+
+        _is_adopting = ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def spawn_helper(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """A child that belongs to no `ProcessTree`, and that its `Popen` reaps."""
+    with _spawning:
+        process = subprocess.Popen(command, **options)
+        _helpers.add(process.pid)
+    return process
+
+
+def reap_orphans(program: int | None) -> None:
+    with _spawning, contextlib.suppress(ChildProcessError):
+        while _is_adopting and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            if ended.si_pid == program or ended.si_pid in _helpers:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+class ProcessTree:
+    def __init__(self, mark: str | None = None, runner: int | None = None) -> None:
+        """`runner` leads a session, in which all that lies outside its own group is the tree's."""
+        self.mark, self._runner = mark or os.urandom(8).hex(), runner
+
+    def members(self) -> set[int]:
+        with _spawning:
+            table, helpers = processes.table(), _helpers | {os.getpid()}
+
+        def is_root(pid: int, place: processes.Place) -> bool:
+            if pid in helpers or place.session in helpers - {self._runner, os.getpid()}:
+                return False
+            if self._runner in (place.parent, place.session) and place.group != self._runner:
+                return True
+            return f"{MARK}={self.mark}\0" in processes.read(pid, "environ")
+
+        found = {pid for pid, place in table.items() if is_root(pid, place)}
+        while more := {pid for pid, place in table.items() if place.parent in found} - found:
+            found |= more
+        return found
+
+    def signal(self, number: int) -> tuple[set[int], set[int]]:
+        """Returns those that got it, and those that this user may not signal."""
+        reached, barred = set(), set()
+        for pid in self.members():
+            try:
+                os.kill(pid, number)
+                reached.add(pid)
+            except PermissionError:
+                barred.add(pid)
+            except ProcessLookupError:
+                pass
+        return reached, barred
+
+    def end(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_SWEEP
+        while self.signal(signal.SIGKILL)[0] and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def main() -> None:
+    """What a runner's sweeper does if the runner dies."""
+    mark, runner, has_tpu = sys.argv[-3:]
+    ProcessTree(mark, int(runner)).end()
+    if has_tpu == "True":
+        tpu_lock.clear()

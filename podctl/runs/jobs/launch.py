@@ -1,0 +1,61 @@
+"""What a supervisor needs in order to start a job: its checks, and a command for each worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from podctl.pods.pod import Pod
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.worker.protocol.orders import Command
+from podctl.runs.records.record import Run
+from podctl.staging.environment import Facts
+from podctl.staging.progress import Progress
+
+
+@dataclass(frozen=True)
+class AutomaticResume:
+    """What makes a resume a supervisor's own, and not the user's."""
+
+    cause: str
+    restarts_spent: int
+    check: Callable[[], None]  # raises once it must not go on
+
+
+@dataclass(frozen=True)
+class Options:
+    overrides: Sequence[str] = ()
+    storage: str | None = None
+    platform: str | None = None
+    cpu_devices: int = 0  # 0: not given
+    ask_storage: Callable[[], str | None] = lambda: None
+    hardware: str | None = None
+    variables: Sequence[str] = ()
+    policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of a `Policy` that the user gave
+    hooks: Mapping[str, str] = field(default_factory=dict)  # and those of `Hooks`
+    recovery: AutomaticResume | None = None
+
+
+@dataclass(frozen=True)
+class LaunchContext:
+    run: Run
+    pod: Pod
+    options: Options
+    progress: Progress
+
+
+class WorkerCommand(NamedTuple):
+    command: Command
+    files: dict[str, str]  # written to the attempt's folder
+
+
+@dataclass(frozen=True)
+class StagedJob:
+    commands: Mapping[int, WorkerCommand]
+    recorded: Mapping[str, Any]  # the fields of the `Attempt` that say what it runs
+
+
+class Launch(Protocol):
+    def check(self, fleet: Fleet, facts: Facts) -> None:
+        """Before the pod is reserved. Changes nothing."""
+
+    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> StagedJob: ...

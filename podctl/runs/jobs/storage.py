@@ -1,0 +1,65 @@
+"""Where a run's checkpoints go, and the checks on that folder that need no environment."""
+
+import os
+import secrets
+from collections.abc import Callable
+
+from podctl.home import home
+from podctl.pods.pod import Pod
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.worker.protocol import calls
+from podctl.staging.progress import Progress
+from trainer.spec.errors import RequestError, unshared_folder_error
+from trainer.spec.recipe.loader import ResolvedRecipe
+from trainer.spec.sources.files import is_url
+
+_IN_WORKERS_HOME = "~/.podctl/checkpoints"
+
+
+def normalize_storage(folder: str, *, is_local: bool, start: str | os.PathLike[str] = ".") -> str:
+    """A relative folder starts at `start` on a local pod, and at the workers' home on any other."""
+    if is_url(folder):
+        scheme, _, path = folder.partition("://")
+        if scheme != "gs" or not path.strip("/"):
+            raise RequestError(
+                f"Checkpoints cannot go to {folder}.", hint="Use gs://BUCKET/PATH, or a folder."
+            )
+        return folder.rstrip("/")
+    if folder.startswith(("/", "~")):
+        return os.path.normpath(folder)
+    return os.path.abspath(os.path.join(start, folder)) if is_local else f"~/{os.path.normpath(folder)}"
+
+
+def choose_storage(
+    pod: Pod, resolved: ResolvedRecipe, ask: Callable[[], str | None], progress: Progress
+) -> tuple[str, bool]:
+    """The folder when `--storage` is not given, and whether the pod should remember it."""
+    wanted, place = resolved.recipe.checkpoint.dir, resolved.place_of("checkpoint", "dir")
+    if wanted and pod.is_local and is_url(wanted) and not place.is_override:
+        progress.say(f"Not using {wanted}: a local pod writes to a bucket only with --storage or --set.")
+    elif wanted:
+        return normalize_storage(wanted, is_local=pod.is_local, start=place.folder), False
+    if pod.settings.storage:
+        return pod.settings.storage, False
+    if pod.is_local:
+        return str(home() / "checkpoints"), False
+    if (pod.size > 1 or pod.ref.is_in_cloud) and (answer := ask()):
+        return normalize_storage(answer, is_local=False), True
+    return _IN_WORKERS_HOME, False
+
+
+def check_storage(fleet: Fleet, folder: str, new_run: str | None) -> None:
+    """The trainer checks again, buckets too. This one answers before anything is installed."""
+    if is_url(folder):
+        return
+    marker = f"{folder}/.podctl-check-{secrets.token_hex(8)}"
+    fleet.call_on([0], calls.leave_marker, path=marker).require_all()
+    seen = fleet.call(calls.sees_marker, path=marker)
+    fleet.call_on([0], calls.remove_marker, path=marker)
+    if blind := [index for index, sees in seen.require_all().items() if not sees]:
+        raise unshared_folder_error(folder, reader=blind[0], writer=0)
+    if new_run and fleet.call_on([0], calls.has_checkpoints, folder=f"{folder}/{new_run}").require_all()[0]:
+        raise RequestError(
+            f"{folder}/{new_run} already holds the checkpoints of a run of this name.",
+            hint="Choose another --name.",
+        )

@@ -1,0 +1,91 @@
+"""The bundled trainer, on a recipe."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from podctl.remote.worker.protocol.state import RunnerState
+from podctl.remote.worker.protocol.verdict import Outcome
+from podctl.runs.jobs.events import TrainerEventFormat
+from podctl.runs.jobs.job import DEFAULT_RESTARTS, Job, UnpackBundle
+from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.runner_state import States, newest_event, oldest_runner
+from podctl.runs.records.snapshot import Snapshot
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.tasks import TASK_METRICS
+
+if TYPE_CHECKING:
+    from podctl.runs.jobs.launch import Launch, LaunchContext
+
+
+class TrainerJob(Job):
+    default_restarts, events, has_dashboard = DEFAULT_RESTARTS, TrainerEventFormat(), True
+
+    def check_heartbeat(self) -> None:
+        raise RequestError("--heartbeat is for your own program.", hint="The trainer has --hang-timeout.")
+
+    def check_overrides(self, run: Run, overrides: Sequence[str]) -> None:
+        from podctl.runs.jobs.trainer_launch import check_overrides
+
+        check_overrides(run, overrides)
+
+    def resume(self, context: "LaunchContext", last: Snapshot, unpack: UnpackBundle) -> "Launch":
+        from podctl.runs.jobs.trainer_launch import resume_trainer
+
+        return resume_trainer(context, last, unpack)
+
+    def has_begun(self, state: RunnerState) -> bool:
+        return "step" in state.get("latest", {})
+
+    def figures(
+        self, attempt: Attempt, states: States, earlier: Snapshot, *, goodput: float | None
+    ) -> dict[str, Any]:
+        steps, step, state = (
+            attempt.settings["train"]["steps"],
+            newest_event(states, "step"),
+            oldest_runner(states),
+        )
+        task_metrics = earlier.task_metrics | _task_metrics(step, newest_event(states, "held_out"))
+        figures = {"steps": steps, "goodput": goodput, "task_metrics": task_metrics}
+        if (pace := state.get("pace")) and step:
+            figures["eta_seconds"] = pace * (steps - step["step"])
+        if attempt.accelerator and step and (vocab_size := newest_event(states, "start").get("vocab_size")):
+            ideal = _seconds_at_peak(
+                json.dumps(attempt.settings), vocab_size, attempt.accelerator, attempt.slices
+            )
+            figures["mfu"] = ideal / (state.get("step_seconds") or step["step_seconds"])
+        return figures
+
+    def input_wait_seconds(self, step: Mapping[str, Any]) -> float | None:
+        return step.get("input_wait_seconds")
+
+    def lost_by_stop(self, snapshot: Snapshot) -> str | None:
+        is_unsaved = snapshot.step > (snapshot.checkpoint_step or 0)
+        return f"It was ended before it could save step {snapshot.step}." if is_unsaved else None
+
+    def exit_status(self, culprit: Outcome) -> int:
+        """A request that the trainer refused is a wrong request of the user's."""
+        return RequestError.exit_status if culprit.get("exit_code") == RequestError.exit_status else 1
+
+
+def _task_metrics(step: dict[str, Any], held_out: dict[str, Any]) -> dict[str, float]:
+    events = {"": step, "held_out_": held_out}
+    return {
+        prefix + name: event[name]
+        for prefix, event in events.items()
+        for name in TASK_METRICS
+        if name in event
+    }
+
+
+@functools.cache
+def _seconds_at_peak(settings: str, vocab_size: int, accelerator: str, slices: int) -> float:
+    from trainer.spec.accelerators import parse_accelerator
+    from trainer.spec.estimates.costs import model_flops
+    from trainer.spec.estimates.workload import Workload
+    from trainer.spec.recipe.loader import stored_recipe
+
+    recipe = stored_recipe(json.loads(settings), "the run's recipe").resolve().recipe
+    work = Workload(recipe, vocab_size, parse_accelerator(accelerator), slices)
+    return model_flops(work) / (work.accelerator.peak_flops * slices)

@@ -1,0 +1,235 @@
+"""Check and stage the bundled trainer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from podctl.pods.google.buckets import region_warnings
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.transfer.bundle import Bundle
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.orders import Command
+from podctl.runs.jobs.job import UnpackBundle
+from podctl.runs.jobs.launch import Launch, LaunchContext, StagedJob, WorkerCommand
+from podctl.runs.jobs.memory_check import check_memory
+from podctl.runs.jobs.storage import check_storage, choose_storage, normalize_storage
+from podctl.runs.records.record import Run
+from podctl.runs.records.snapshot import Snapshot
+from podctl.staging.bundle import STAGED_ROOT, build_bundle, rebuild_bundle
+from podctl.staging.environment import (
+    Facts,
+    choose_environment,
+    pythons_of,
+    slice_variables,
+    trainer_variables,
+)
+from podctl.staging.hardware import Hardware, choose_hardware, sections_for
+from podctl.staging.stage import Staged, stage
+from podctl.staging.tpu_check import check_tpus
+from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, read_recipe, stored_recipe
+from trainer.spec.recipe.origins import Finder
+from trainer.spec.recipe.resuming import check_resumable
+from trainer.spec.sources.files import is_url
+from trainer.spec.storage.claim import another_runs
+
+
+def launch_trainer(recipe: Path, finder: Finder, context: LaunchContext) -> Launch:
+    return _TrainerLaunch(read_recipe(recipe, context.options.overrides, finder), "never", context)
+
+
+def resume_trainer(context: LaunchContext, last: Snapshot, unpack: UnpackBundle) -> Launch:
+    run = context.run
+    draft = _stored_draft(run, context.options.overrides)
+    if last.state == "succeeded" and last.step >= draft.resolve().recipe.train.steps:
+        raise RequestError(
+            f"{run.key} has already finished its {last.step} steps.",
+            hint=f"To train further: podctl resume {run.key} --set train.steps={2 * last.step}",
+        )
+    # A run that has saved, or may have, must never quietly start again from step 1.
+    mode = "if-saved" if last.has_ended and not last.checkpoint_step else "always"
+    return _TrainerLaunch(draft, mode, context, unpack, last.checkpoint_step or 0)
+
+
+def check_overrides(run: Run, overrides: Sequence[str]) -> None:
+    check_resumable(*(_stored_draft(run, each).resolve().recipe for each in ((), overrides)))
+
+
+def _stored_draft(run: Run, overrides: Sequence[str]) -> RecipeDraft:
+    return stored_recipe(run.latest.settings, f"the recipe of {run.key}", overrides)
+
+
+@dataclass
+class _TrainerLaunch:
+    draft: RecipeDraft
+    resume: str  # the trainer's --resume
+    context: LaunchContext
+    unpack_earlier_bundle: UnpackBundle = lambda: None
+    last_saved_step: int = 0
+    _checked: tuple[Hardware, ResolvedRecipe, Bundle] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.run, self.pod = self.context.run, self.context.pod
+        self.options, self.progress = self.context.options, self.context.progress
+        self._sections = self.options.hardware and sections_for(self.options.hardware)
+
+    def check(self, fleet: Fleet, facts: Facts) -> None:
+        hardware = choose_hardware(self.pod, facts, self.options.platform, self.options.cpu_devices)
+        resolved = self.draft.resolve(self._sections or hardware.section_names)
+        self._announce(hardware, resolved)
+        # Refuses a mesh or batch that cannot fit.
+        shape = mesh_shape(resolved.recipe, hardware.devices, hardware.slices)
+        self.progress.say(f"Mesh: {describe_mesh(shape)}.")
+        if hardware.accelerator:
+            self.progress.say(check_memory(resolved.recipe, hardware.accelerator, hardware.slices))
+        self._checked = hardware, resolved, self._bundle(resolved, fleet)
+
+    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> StagedJob:
+        hardware, resolved, bundle = self._checked
+        if hardware.platform == "tpu":
+            check_tpus(self.pod, fleet, self.progress, must_be_free=True)
+        settings = resolved.recipe.to_settings()
+        settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
+        self._check_storage_place(settings["checkpoint"]["dir"], resolved)
+        environment = choose_environment(
+            hardware.platform,
+            pythons_of(facts),
+            with_wandb=bool(settings["tracking"]["wandb"]),
+            with_eval=bool(settings["eval"]),
+        )
+        staged = stage(fleet, bundle, environment, facts, self.progress)
+        if self.resume != "never":
+            self._check_checkpoints(fleet, staged[0], f"{settings['checkpoint']['dir']}/{self.run.name}")
+        commands = {
+            index: self._command(
+                index,
+                on,
+                hardware,
+                settings,
+                {**slice_variables(self.pod, fleet.workers, index), **variables},
+            )
+            for index, on in staged.items()
+        }
+        accelerator = hardware.accelerator and hardware.accelerator.name
+        recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": bundle.name}
+        return StagedJob(commands, {"settings": settings, **recorded})
+
+    def _check_checkpoints(self, fleet: Fleet, staged: Staged, place: str) -> None:
+        """Now, so that a refusal leaves the run as it was. Only a worker is sure to reach the folder."""
+        command = [staged.python, "-P", "-m", "trainer.tools.saved_steps", place]
+        answer = fleet.call_on(
+            [0], calls.output_of, command=command, variables={"PYTHONPATH": staged.bundle_folder}
+        )
+        found = json.loads(answer.require_all()[0].splitlines()[-1])
+        newest, key = found["newest"], self.run.key
+        if newest is None and self.resume == "always":
+            raise no_checkpoint_error(place)
+        if newest is not None and found["owner"] not in (None, self.run.id):
+            raise another_runs(place)
+        if newest is not None and newest < self.last_saved_step:
+            self.progress.say(
+                f"warning: {key} had saved step {self.last_saved_step}, but the newest checkpoint in {place} "
+                f"is step {newest}, so it goes back there. `podctl metrics {key} --replaced` keeps the rest."
+            )
+
+    def _bundle(self, resolved: ResolvedRecipe, fleet: Fleet) -> Bundle:
+        """The run's folder has the user's files too. A watcher never takes an edit that was made since."""
+        is_by_hand = self.options.recovery is None
+        try:
+            # Once it has saved, the weights that it began with are not read again.
+            bundle = build_bundle(resolved.files, fleet, with_weights=self.resume != "always")
+        except RequestError:
+            if not (earlier := self.unpack_earlier_bundle()):
+                raise
+            self.progress.say("Some of the recipe's files are not here, and come from the run's folder.")
+            return rebuild_bundle(earlier, prefer_local=is_by_hand)
+        if (
+            not is_by_hand
+            and bundle.name != self.run.latest.bundle
+            and (earlier := self.unpack_earlier_bundle())
+        ):
+            return rebuild_bundle(earlier, prefer_local=False)
+        return bundle
+
+    def _check_storage_place(self, folder: str, resolved: ResolvedRecipe) -> None:
+        pod = self.pod
+        if self.options.policy.get("on_finish") == "delete" and pod.size == 1 and not is_url(folder):
+            raise RequestError(
+                f"--on-finish delete would delete the checkpoints too: {folder} is on the pod.",
+                hint="Save to a bucket, with --storage gs://BUCKET/PATH.",
+            )
+        if pod.ref.zone:
+            sources = resolved.recipe.data.sources_by_key.values()
+            places = [folder, *(source.files or source.tfds or "" for source in sources)]
+            for warning in region_warnings(pod.ref.zone, places):
+                self.progress.say(warning)
+
+    def _announce(self, hardware: Hardware, resolved: ResolvedRecipe) -> None:
+        pod, recipe, say = self.pod, resolved.recipe, self.progress.say
+        say(f"Pod {pod.name}: {pod.size} worker{'s' if pod.size > 1 else ''}, {hardware}.")
+        if recipe.model.origin and not self.run.attempts:
+            say(f"Starting from the weights of {recipe.model.origin}.")
+        if resolved.hardware_sections:
+            say(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
+        elif (
+            recipe.accelerator
+            and recipe.accelerator not in (self._sections or hardware.section_names)
+            and not self.run.attempts
+        ):
+            say(f"The recipe is sized for a {recipe.accelerator}, and has no hardware section for this pod.")
+
+    def _settle_storage(self, fleet: Fleet, resolved: ResolvedRecipe) -> str:
+        pod, options = self.pod, self.options
+        if options.storage:
+            folder, remember = normalize_storage(options.storage, is_local=pod.is_local), True
+        else:
+            folder, remember = choose_storage(pod, resolved, options.ask_storage, self.progress)
+        check_storage(fleet, folder, None if self.run.attempts else self.run.name)
+        if remember:
+            pod.settings.storage = folder
+            pod.save()
+        return folder
+
+    def _command(
+        self,
+        worker: int,
+        staged: Staged,
+        hardware: Hardware,
+        settings: dict[str, Any],
+        variables: Mapping[str, str],
+    ) -> WorkerCommand:
+        flags = {
+            "--name": self.run.name,
+            "--run-id": self.run.id,
+            "--resume": self.resume,
+            "--platform": hardware.platform,
+            "--devices": hardware.devices,
+            "--staged-root": f"{staged.bundle_folder}/{STAGED_ROOT}",
+        }
+        of_uploader = {
+            "--name": self.run.name,
+            "--id": self.run.id,
+            "--attempt": len(self.run.attempts) + 1,
+            "--worker": worker,
+            "--bundle": staged.bundle_folder,
+        }
+        added = dict(variables)
+        search_path = ":".join(filter(None, [staged.bundle_folder, added.pop("PYTHONPATH", None)]))
+        command = Command(
+            arguments=[staged.python, "-m", "trainer", "recipe.json", *_as_arguments(flags)],
+            variables=trainer_variables(hardware.platform, self.options.cpu_devices, search_path) | added,
+            user=None,
+            uploader=[staged.python, "-m", "trainer.uploader", *_as_arguments(of_uploader)],
+            resume_flags=(
+                "--resume=always" if self.resume == "always" else "--resume=if-saved",
+                "--resume=always",
+            ),
+        )
+        return WorkerCommand(command, {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)})
+
+
+def _as_arguments(flags: Mapping[str, object]) -> list[str]:
+    return [f"{flag}={value}" for flag, value in flags.items()]

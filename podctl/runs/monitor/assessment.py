@@ -1,0 +1,184 @@
+"""From what each worker's runner last wrote to a snapshot."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from podctl.remote.worker.coordination.hangs import Limits
+from podctl.remote.worker.protocol.state import RunnerReport, RunnerState
+from podctl.remote.worker.protocol.verdict import HUNG, LOST, Outcome, Verdict, describe, outcome
+from podctl.runs.jobs.catalog import job_of
+from podctl.runs.jobs.job import Job
+from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.runner_state import States, newest_event, oldest_runner
+from podctl.runs.records.scores import scores_in
+from podctl.runs.records.snapshot import Restart, Snapshot, WorkerStatus
+
+Reports = Mapping[int, RunnerReport]
+
+_VANISHED = "its runner ended without a word: it was killed, or the machine restarted."
+_COUNTS_OF_DATA = ("skipped_records", "left_out_examples", "truncated_examples")
+_MOST_CAUSES = 100
+_STRAGGLING_SHARE = 0.25  # of a step: a worker's own time beyond the others'
+
+
+def assess(
+    run: Run, reports: Reports, unreachable: Mapping[int, str], earlier: Snapshot | None, is_starting: bool
+) -> Snapshot:
+    """`earlier` supplies what this attempt lacks so far."""
+    attempt, job = run.latest, job_of(run.latest)
+    earlier = earlier or Snapshot.blank(run.key, attempt.pod, 0)
+    states: States = {index: report["state"] or {} for index, report in reports.items()}
+    verdict = verdict_in(reports)
+    has_ended = bool(reports) and not is_starting and not any(report["alive"] for report in reports.values())
+    if has_ended and verdict is None:
+        verdict = {"state": "failed", "culprit": outcome(min(reports), LOST, _VANISHED), "is_lost": True}
+    resumed_from = earlier.checkpoint_step or 0
+    workers = [
+        _worker_status(index, reports[index], verdict, resumed_from, job)
+        if index in reports
+        else WorkerStatus(worker=index, state="unreachable", detail=unreachable.get(index))
+        for index in range(attempt.workers)
+    ]
+    step, saved = newest_event(states, "step"), newest_event(states, "checkpoint")
+    snapshot = Snapshot(
+        run=run.key,
+        pod=attempt.pod,
+        state="running" if any(job.has_begun(state) for state in states.values()) else "starting",
+        step=max((worker.step for worker in workers if worker.worker in reports), default=resumed_from),
+        loss=step.get("loss"),
+        held_out_loss=newest_event(states, "held_out").get("loss", earlier.held_out_loss),
+        tokens_per_second=step.get("tokens_per_second"),
+        checkpoint_step=saved.get("step", earlier.checkpoint_step),
+        checkpoint=saved.get("path", earlier.checkpoint),
+        **{name: newest_event(states, "data").get(name, getattr(earlier, name)) for name in _COUNTS_OF_DATA},
+        scores=tuple(scores_in(newest_event(states, "scores"))) or earlier.scores,
+        notes=newest_event(states, "notes").get("notes", earlier.notes),
+        warnings=tuple(
+            dict.fromkeys(line for state in states.values() for line in state.get("warnings", ()))
+        ),
+        stragglers=find_stragglers(workers),
+        workers=workers,
+        **_restarts(attempt, states, earlier),
+        **_pace(attempt, states, earlier, job),
+    )
+    if verdict:
+        _apply_verdict(snapshot, verdict, has_ended, job)
+    elif not reports:
+        snapshot.state, snapshot.cause = "stalled", "No worker can be reached, so the run's state is unknown."
+    elif suspect := _suspect(attempt, reports):
+        snapshot.state, snapshot.cause, snapshot.culprit = "stalled", describe(suspect), suspect["worker"]
+    elif any(state.get("is_recovering") for state in states.values()) or (
+        attempt.recovering_from and snapshot.state == "starting"
+    ):
+        last = snapshot.restart_causes[-1]
+        snapshot.state, snapshot.cause, snapshot.culprit = "recovering", last.cause, last.worker
+    return snapshot
+
+
+def verdict_in(reports: Reports) -> Verdict | None:
+    verdicts = [report["state"].get("verdict") for report in reports.values() if report["state"]]
+    return next(filter(None, verdicts), None)
+
+
+def find_stragglers(workers: list[WorkerStatus]) -> tuple[int, ...]:
+    """By each worker's own time, because collectives give all of them the same step time."""
+    timed = [(each.own_seconds, each.step_seconds, each.worker) for each in workers]
+    known = [(own, step, worker) for own, step, worker in timed if own is not None and step]
+    usual = statistics.median_low([own for own, _, _ in known] or [0.0])
+    return tuple(worker for own, step, worker in known if own - usual > _STRAGGLING_SHARE * step)
+
+
+def _restarts(attempt: Attempt, states: States, earlier: Snapshot) -> dict[str, Any]:
+    inside = max((state.get("restarts", []) for state in states.values()), key=len, default=[])
+    new = [Restart(**restart) for restart in inside]
+    if cause := attempt.recovering_from:
+        new.insert(0, Restart(time=attempt.started, step=earlier.step, worker=earlier.culprit, cause=cause))
+    return {
+        "restarts": earlier.restarts + len(new),
+        "restarts_left": max(attempt.rules.max_restarts - attempt.restarts_spent - len(inside), 0),
+        "restart_causes": (*earlier.restart_causes, *new)[-_MOST_CAUSES:],
+    }
+
+
+def _pace(attempt: Attempt, states: States, earlier: Snapshot, job: Job) -> dict[str, Any]:
+    state = oldest_runner(states)
+    elapsed = attempt.seconds_before + state.get("seconds", 0)
+    training = state.get("training_seconds", earlier.training_seconds)
+    goodput = min(training / elapsed, 1.0) if training and elapsed else None
+    return {
+        "elapsed_seconds": elapsed,
+        "training_seconds": training,
+        "loss_curve": state.get("loss_curve", earlier.loss_curve),
+        **job.figures(attempt, states, earlier, goodput=goodput),
+    }
+
+
+def _suspect(attempt: Attempt, reports: Reports) -> Outcome | None:
+    """A frozen runner comes first: what it last wrote is old, and the others can only guess."""
+    limit = Limits(attempt.rules.hang_seconds).silence / 3
+    for index, report in reports.items():
+        if (age := report["age"] or 0) > max(limit, 3):
+            return outcome(index, HUNG, f"its runner has been frozen for {age:.0f} s.")
+    suspects = [report["state"].get("suspect") for report in reports.values() if report["state"]]
+    return next(filter(None, suspects), None)
+
+
+def _apply_verdict(snapshot: Snapshot, verdict: Verdict, has_ended: bool, job: Job) -> None:
+    if culprit := verdict["culprit"]:
+        snapshot.cause, snapshot.hint, snapshot.culprit = (
+            describe(culprit),
+            culprit.get("hint"),
+            culprit["worker"],
+        )
+    elif verdict["state"] == "stopped":
+        snapshot.cause = job.lost_by_stop(snapshot)
+    if has_ended:
+        snapshot.state, snapshot.eta_seconds = verdict["state"], None
+        snapshot.exit_status = job.exit_status(culprit) if culprit else 0
+        snapshot.is_recoverable = bool(verdict.get("is_lost") and snapshot.restarts_left)
+    elif culprit:
+        snapshot.state = "stalled"
+
+
+def _worker_status(
+    index: int, report: RunnerReport, verdict: Verdict | None, resumed_from: int, job: Job
+) -> WorkerStatus:
+    state: RunnerState = report["state"] or {}
+    latest = state.get("latest", {})
+    step = latest.get("step", {})
+    status = WorkerStatus(
+        worker=index,
+        state="recovering"
+        if state.get("is_recovering")
+        else "running"
+        if job.has_begun(state)
+        else "starting",
+        step=(step or latest.get("start", {})).get("step", resumed_from),
+        loss=step.get("loss"),
+        tokens_per_second=step.get("tokens_per_second"),
+        input_wait_seconds=job.input_wait_seconds(step),
+        **state.get("vitals", {}),
+    )
+    if report["alive"] and not state.get("verdict"):
+        _add_signs_of_life(status, state, report["age"])
+    elif verdict and verdict["culprit"]:
+        is_culprit = verdict["culprit"]["worker"] in (index, None)
+        status.state = "failed" if is_culprit or not state.get("verdict") else "stopped"
+    elif verdict:
+        status.state = verdict["state"]
+    elif state:
+        status.state, status.detail = "failed", _VANISHED
+    return status
+
+
+def _add_signs_of_life(status: WorkerStatus, state: RunnerState, age: float | None) -> None:
+    status.pid = state.get("pid")
+    status.phase = "exited" if state.get("outcome") else state.get("latest", {}).get("phase", {}).get("phase")
+    began = state.get("latest", {}).get("phase", {}).get("time")
+    if began and "time" in state and not state.get("outcome"):  # both by the worker's own clock
+        status.phase_seconds = max(state["time"] + (age or 0) - began, 0)
+    status.step_seconds, status.own_seconds = state.get("step_seconds"), state.get("own_seconds")
+    status.device_memory_bytes, status.device_memory_limit_bytes = state.get("device_memory") or (None, None)
+    if age is not None:
+        status.heartbeat_age_seconds = age + (state.get("silent_seconds") or 0)

@@ -1,0 +1,62 @@
+"""Have a live run trace some steps, and fetch the traces."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from podctl.remote.agents.agent import Agent
+from podctl.remote.transfer.downloads import Downloads
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.state import RunnerState
+from podctl.runs.jobs.catalog import job_of
+from podctl.runs.monitor.watcher import Watcher
+from trainer.spec.errors import RequestError, UserError, WorkError
+
+_POLL_SECONDS = 0.3
+
+
+def capture(watcher: Watcher, workers: Sequence[int], steps: int, folder: Path) -> None:
+    """Each worker's goes to `folder/worker-N`, which TensorBoard shows as a run of its own."""
+    snapshot, run = watcher.snapshot(), watcher.run
+    job_of(run.latest).check_can_profile(run)
+    if snapshot.state != "running":
+        raise RequestError(f"{run.key} is not training: its state is {snapshot.state}.")
+    name, fleet = secrets.token_hex(4), watcher.connections.fleet()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def trace(agent: Agent) -> None:
+        attempt = run.remote_folder(run.latest, agent.worker.index)
+        state = agent.call(calls.inspect, attempt=attempt)["state"]
+        restarts = len(state.get("restarts", ())) if state else 0
+        source = agent.call(calls.request_profile, attempt=attempt, name=name, steps=steps)
+        _wait_for_trace(agent, attempt, name, restarts)
+        downloads.fetch(agent, f"{source}/plugins", lambda *_: None)
+
+    def forget(agent: Agent) -> None:
+        agent.call(calls.forget_profile, attempt=run.remote_folder(run.latest, agent.worker.index), name=name)
+
+    try:
+        with Downloads(folder) as downloads:
+            fleet.each(trace, workers).require_all()
+    finally:
+        with contextlib.suppress(UserError):
+            fleet.each(forget, workers)
+
+
+def _wait_for_trace(agent: Agent, attempt: str, name: str, restarts: int) -> None:
+    while True:
+        report = agent.call(calls.inspect, attempt=attempt)
+        state: RunnerState = report["state"] or {"restarts": []}
+        if (event := state.get("latest", {}).get("profile", {})).get("name") == name:
+            if event["problem"]:
+                raise WorkError(f"JAX could not trace: {event['problem']}")
+            return
+        if "restarts" not in state:
+            raise WorkError(
+                "an earlier podctl started it.", hint="Stop the run and resume it, then try again."
+            )
+        if not report["alive"] or len(state["restarts"]) > restarts:
+            raise WorkError("the run ended or restarted before the trace was done.")
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,198 @@
+"""What the control node keeps about each run. See `docs/formats.md`."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, PrivateAttr
+
+from podctl.home import NAME_PATTERN, DamagedFile, Stored, home
+from podctl.notices import notify
+from podctl.pods.reference import PodRef
+from podctl.remote.worker.system import disk
+from trainer.spec.errors import RequestError, suggest
+
+COPY = "run.copy.json"
+IMPORTED = "imported"
+
+
+class UserProgram(BaseModel):
+    """The user's own, in place of the trainer."""
+
+    command: list[str]  # one word is a shell line
+    code: Path | None
+    requirements: Path | None
+    setup: str | None
+
+
+class Policy(BaseModel):
+    """What is done about faults, and at the end."""
+
+    max_restarts: int = 0
+    hang_seconds: float = 90
+    heartbeat_seconds: float | None = None  # for the user's own program
+    on_finish: Literal["keep", "delete"] = "keep"
+    fallback_zones: list[str] = []
+    recreate: bool = False
+
+
+class Attempt(BaseModel):
+    """One launch or resume, by the user or by a watcher. Restarts inside the pod stay within it."""
+
+    number: int
+    pod: str
+    workers: int
+    platform: str | None  # as the user asked, if they did
+    cpu_devices: int
+    settings: dict[str, Any]  # the resolved recipe; empty for a program
+    started: float
+    program: UserProgram | None = None
+    variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
+    project: str | None = None  # of a Cloud TPU pod, whose name may since stand for one elsewhere
+    zone: str | None = None
+    machines: list[int] = []  # its nodes' ids
+    is_pod_ours: bool = False  # podctl made it
+    policy: Policy | None = None  # None before version 3
+    recovering_from: str | None = None  # why a watcher started it
+    restarts_spent: int = 0  # of the budget, before it
+    seconds_before: float = 0  # for which the run had been going, or waiting to go on
+    accelerator: str | None = None  # of one slice, if it trains on TPUs
+    slices: int = 1
+    bundle: str | None = None
+
+    @property
+    def pod_ref(self) -> PodRef:
+        return PodRef(self.pod, self.zone, self.project)
+
+    def is_on(self, pod: PodRef) -> bool:
+        """A pod may move to another zone. In another project, its name is another pod's."""
+        return (self.pod, self.project) == (pod.name, pod.project)
+
+    @property
+    def rules(self) -> Policy:
+        return self.policy or Policy()
+
+
+class Run(Stored):
+    VERSION = 4
+    FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
+
+    name: str
+    id: str  # keeps apart, on workers, the runs of one name from different control nodes
+    attempts: list[Attempt]
+    found_at: str | None = None  # its checkpoint folder, as the user last named it on this machine
+    _key: str | None = PrivateAttr(None)
+
+    @classmethod
+    def new(cls, name: str) -> "Run":
+        return cls(name=name, id=secrets.token_hex(4), attempts=[])
+
+    @property
+    def key(self) -> str:
+        """What commands call it here: its name, unless another run had that when this one was imported."""
+        return self._key or self.name
+
+    def filed_under(self, key: str) -> "Run":
+        self._key = key
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return _folder(self.key)
+
+    @property
+    def place(self) -> str | None:
+        """Its checkpoint folder, as the workers name it, if it has one."""
+        checkpoint = self.latest.settings.get("checkpoint")
+        return f"{checkpoint['dir']}/{self.name}" if checkpoint else None
+
+    def stored(self) -> "Run | None":
+        """As the record is now."""
+        return _load(self.key)
+
+    def is_whole(self) -> bool:
+        def has_settings(attempt: Attempt) -> bool:
+            match attempt.settings:
+                case {"train": {"steps": int()}, "checkpoint": {"dir": str()}}:
+                    return True
+            return attempt.program is not None and not attempt.settings
+
+        numbers = [attempt.number for attempt in self.attempts]
+        is_sound = all(0 < each.workers <= 1 << 16 and has_settings(each) for each in self.attempts)
+        return is_sound and bool(numbers) and numbers == list(range(1, len(numbers) + 1))
+
+    @property
+    def latest(self) -> Attempt:
+        return self.attempts[-1]
+
+    def local_folder(self, attempt: Attempt) -> Path:
+        return self.folder / f"attempt-{attempt.number}"
+
+    def remote_folder(self, attempt: Attempt, worker: int) -> str:
+        # With the worker's number, because workers may share a home.
+        return f"{self.name}-{self.id}/attempt-{attempt.number}/worker-{worker}"
+
+    def code_folder(self, worker: int) -> str:
+        """The same for every attempt, so that a resumed program finds what it wrote."""
+        return f"{self.name}-{self.id}/code/worker-{worker}"
+
+    def is_imported(self, attempt: Attempt) -> bool:
+        """Whether another control node started it."""
+        return (self.local_folder(attempt) / IMPORTED).exists()
+
+    def is_being_started(self) -> bool:
+        return disk.is_locked(self.folder / "start.lock")
+
+
+def _folder(name: str) -> Path:
+    return home() / "runs" / name
+
+
+def _load(key: str) -> Run | None:
+    path, copy = _folder(key) / "run.json", _folder(key) / COPY
+    try:
+        run = Run.load(path)
+    except DamagedFile as damage:
+        if not (run := Run.load_or_tell(copy)):
+            raise
+        notify(f"{damage.message} {copy} is used instead: copy that over it.")
+    return run and run.filed_under(key)
+
+
+def run_names() -> list[str]:
+    """From the least to the most recently started."""
+    paths = sorted(home().glob("runs/*/run.json"), key=lambda path: path.stat().st_mtime)
+    return [path.parent.name for path in paths]
+
+
+def find_run(name: str) -> Run:
+    run = _load(name) if NAME_PATTERN.fullmatch(name) else None
+    if run is None:
+        raise RequestError(f"There is no run named '{name}'.", hint=suggest(name, run_names()[-10:], "runs"))
+    return run
+
+
+def latest_run() -> Run:
+    if names := run_names():
+        return find_run(names[-1])
+    raise RequestError("There are no runs yet.", hint="Start one with `podctl launch --pod local llama`.")
+
+
+def latest_run_on(pod: PodRef) -> Run:
+    for name in reversed(run_names()):
+        try:
+            if (run := find_run(name)).latest.is_on(pod):
+                return run
+        except DamagedFile as damage:
+            damage.tell()
+    raise RequestError(
+        f"No run has been launched on {pod.name}.", hint=f"Start one with `podctl launch --pod {pod.name}`."
+    )
+
+
+def default_run_name(recipe: Path, is_being_launched: Callable[[str], bool]) -> str:
+    stem = "-".join(NAME_PATTERN.findall(recipe.stem))[:40] or "run"
+    name = f"{stem}-{time.strftime('%y%m%d-%H%M%S')}"
+    return f"{name}-{secrets.token_hex(2)}" if _folder(name).exists() or is_being_launched(name) else name

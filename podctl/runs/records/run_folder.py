@@ -1,0 +1,140 @@
+"""What a run keeps beside its checkpoints, which outlives its pod. See `docs/formats.md`."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from podctl.home import DamagedFile
+from podctl.remote.worker.files.rotating import RotatingFile
+from podctl.remote.worker.protocol.state import RunnerState
+from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.runner_state import is_sound
+from podctl.runs.records.snapshot import FINAL, Snapshot
+from trainer.spec.errors import WorkError
+from trainer.spec.events import Event, read_events
+from trainer.spec.storage import record_folder
+from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.record_folder import RUN, SAVED_STEPS, STOP, attempt_name, worker_name
+from trainer.spec.storage.store import Folder, Store
+
+_READS_AT_ONCE = 8
+_MOST_BUNDLE_BYTES = 8 << 30
+
+
+def portable(run: Run) -> bytes:
+    return run.model_copy(update={"found_at": None}).encode()
+
+
+class RunFolder:
+    """Any method may raise `UserError` or `OSError`."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self.store: Store
+        if place.startswith("gs://"):
+            from podctl.pods.google.buckets import open_bucket
+
+            self.store = open_bucket(place)
+        else:
+            self.store = Folder(Path(os.path.expanduser(place)))
+
+    @classmethod
+    def of(cls, run: Run) -> "RunFolder | None":
+        """None if this machine does not have it: a path may name something else here, or nothing."""
+        for place in filter(None, [run.found_at, run.place]):
+            folder = cls(place)
+            try:
+                owner = (record := folder.record()) and record.id
+            except DamagedFile:
+                DamagedFile(f"{place}/{RUN}", "A resume writes it again.").tell()
+                owner = owner_of(folder.store)
+            if owner == run.id:
+                return folder
+        return None
+
+    def record(self) -> Run | None:
+        content = self.store.read(RUN)
+        return None if content is None else Run.decode(content, f"{self.place}/{RUN}")
+
+    def final(self, attempt: Attempt) -> Snapshot | None:
+        content = self.store.read(name := f"{attempt_name(attempt.number)}/{FINAL}")
+        try:
+            return None if content is None else Snapshot.decode(content, f"{self.place}/{name}")
+        except DamagedFile as damage:
+            damage.tell()
+            return None
+
+    def states(self, attempt: Attempt) -> dict[int, RunnerState]:
+        """As each runner last uploaded it."""
+
+        def read(worker: int) -> RunnerState | None:
+            content = self.store.read(name := worker_name(attempt.number, worker, "state.json"))
+            return None if content is None else _parse_state(content, f"{self.place}/{name}")
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            states = list(pool.map(read, range(attempt.workers)))
+        return {worker: state for worker, state in enumerate(states) if state}
+
+    def copy(self, attempt: Attempt, name: str, copies: dict[int, RotatingFile]) -> None:
+        """Add to each worker's copy whatever it lacks at its end."""
+        sizes = self.store.sizes(attempt_name(attempt.number))
+
+        def copy_one(worker: int) -> None:
+            prefix, copy = f"{worker_name(attempt.number, worker, name)}.", copies[worker]
+            endings = [block.removeprefix(prefix) for block in sizes if block.startswith(prefix)]
+            for start in sorted(map(int, filter(str.isdecimal, endings))):
+                had = max(copy.end() - start, 0)
+                if had < sizes[f"{prefix}{start}"]:
+                    copy.write(start + had, (self.store.read(f"{prefix}{start}") or b"")[had:])
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            list(pool.map(copy_one, copies))
+
+    def saved_steps(self, wanted: Sequence[range]) -> Iterator[Event]:
+        """Each checkpoint is stored with the metrics of the steps since the one before."""
+        names = (re.fullmatch(r".*/([0-9]+)\.jsonl", name) for name in self.store.sizes(SAVED_STEPS))
+        given = 0  # All steps up to this one have been.
+        for last in sorted(int(match[1]) for match in names if match):
+            if gaps := [gap for gap in wanted if gap.start <= last and gap.stop > given + 1]:
+                name = record_folder.saved_steps_name(last)
+                stored = read_events(io.BytesIO(self.store.read(name) or b""))
+                events = [event for event in stored if type(event.get("step")) is int]
+                if not any(event["step"] == last for event in events):
+                    DamagedFile(f"{self.place}/{name}", "Its steps' metrics are lost. Delete it.").tell()
+                yield from (
+                    each
+                    for each in events
+                    if each["step"] > given and any(each["step"] in gap for gap in gaps)
+                )
+            given = last
+
+    def stopped_attempt(self) -> int:
+        content = (self.store.read(STOP) or b"").strip()
+        return int(content) if content.isdigit() else 0
+
+    def unpack_bundle(self, name: str, folder: Path) -> bool:
+        content = self.store.read(archive := record_folder.bundle_name(name))
+        if content is None:
+            return False
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as zipped:
+                if sum(member.file_size for member in zipped.infolist()) > _MOST_BUNDLE_BYTES:
+                    raise zipfile.BadZipFile(f"it holds over {_MOST_BUNDLE_BYTES >> 30} GiB")
+                zipped.extractall(folder)
+        except Exception as error:  # Each codec has errors of its own.
+            raise WorkError(f"Cannot unpack {self.place}/{archive}: {error}.") from None
+        return True
+
+
+def _parse_state(content: bytes, place: str) -> RunnerState | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if is_sound(state := json.loads(content)) and "time" in state:
+            return state
+    DamagedFile(place, Snapshot.FIX).tell()
+    return None

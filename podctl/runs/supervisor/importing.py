@@ -1,0 +1,109 @@
+"""Take in a run from its checkpoint folder: one that another machine launched, or has since resumed."""
+
+import json
+import os
+import secrets
+import time
+from pathlib import Path
+
+from podctl.home import NAME_PATTERN, DamagedFile, exclusively
+from podctl.runs.records.record import Attempt, Run, find_run, run_names
+from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus
+from podctl.runs.supervisor import recording
+from podctl.runs.supervisor.scores import fetch_scores
+from trainer.spec.errors import RequestError
+from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.record_folder import RUN
+
+UNKNOWN_POD = "an unknown pod"
+
+
+def names_a_folder(text: str) -> bool:
+    """A run of that name wins over a folder in the current one."""
+    return "/" in text or (text not in run_names() and Path(text, RUN).is_file())
+
+
+def open_run(text: str) -> Run:
+    """RUN, as a command takes it."""
+    if not names_a_folder(text):
+        return find_run(text)
+    if "://" in text and not text.startswith("gs://"):
+        raise RequestError(f"{text} is not a run's folder.", hint="Use gs://BUCKET/PATH/RUN, or a folder.")
+    place = text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    folder = RunFolder(place)
+    found = folder.record()
+    return adopt(_checked(found, folder), folder) if found else _from_checkpoints(folder)
+
+
+def adopt(found: Run, folder: RunFolder) -> Run:
+    """Add to this machine's record, or make one with, the attempts that only the folder knows."""
+    run = found.model_copy(update={"found_at": folder.place}).filed_under(_key_for(found))
+    with exclusively(run.folder / "start.lock"):
+        known = run.stored()
+        own = known.attempts if known else []
+        new = run.attempts[len(own) :]
+        run.attempts = [*own, *new]
+        for attempt in new:
+            recording.mark_imported(run, attempt)
+        for attempt in run.attempts[max(len(own) - 1, 0) :]:
+            if final := folder.final(attempt):
+                recording.save_final(run, attempt, final.model_copy(update={"run": run.key}))
+        if run != known:
+            recording.save_run(run)
+    fetch_scores(run, folder)
+    return run
+
+
+def _key_for(found: Run) -> str:
+    is_taken = found.name in run_names() and find_run(found.name).id != found.id
+    return f"{found.name[:50]}-{found.id[:12]}" if is_taken else found.name
+
+
+def _checked(found: Run, folder: RunFolder) -> Run:
+    """Its names become paths here, and a record with a program would send this machine's files."""
+    from trainer.spec.recipe.loader import stored_recipe
+
+    if not (
+        NAME_PATTERN.fullmatch(found.name)
+        and NAME_PATTERN.fullmatch(found.id)
+        and found.is_whole()
+        and not any(each.program for each in found.attempts)
+    ):
+        raise DamagedFile(f"{folder.place}/{RUN}", Run.FIX)
+    stored_recipe(found.latest.settings, f"{folder.place}/{RUN}").resolve()
+    return found
+
+
+def _from_checkpoints(folder: RunFolder) -> Run:
+    """Of the trainer on its own, or of a release that kept no record there."""
+    parent, _, name = folder.place.rpartition("/")
+    for step in reversed(folder.store.steps()):
+        try:
+            settings = json.loads(folder.store.read(f"{step}/recipe/metadata") or b"")["settings"]
+            settings["checkpoint"]["dir"], steps = parent, settings["train"]["steps"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue
+        if name in run_names() and folder.place in ((known := find_run(name)).place, known.found_at):
+            return known
+        attempt = Attempt(
+            number=1,
+            pod=UNKNOWN_POD,
+            workers=1,
+            platform=None,
+            cpu_devices=1,
+            settings=settings,
+            started=time.time(),
+        )
+        run_id = owner_of(folder.store) or secrets.token_hex(4)
+        run = adopt(_checked(Run(name=name, id=run_id, attempts=[attempt]), folder), folder)
+        state = "succeeded" if step >= steps else "stopped"
+        saved = {"step": step, "checkpoint_step": step, "checkpoint": f"{folder.place}/{step}"}
+        ending = {"state": state, "exit_status": 0, "workers": [WorkerStatus(worker=0, state="unreachable")]}
+        final = Snapshot.blank(run.key, attempt.pod, steps).model_copy(update=saved | ending)
+        final.cause = "Its folder holds checkpoints and no record, so nothing more is known."
+        recording.save_final(run, attempt, final)
+        return run
+    raise RequestError(
+        f"{folder.place} holds no run.", hint="Name the folder that holds the run's numbered checkpoints."
+    )

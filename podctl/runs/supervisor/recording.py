@@ -1,0 +1,100 @@
+"""Every write of a run's state, on this machine and in its folder. Only this package may import it."""
+
+import contextlib
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from podctl.home import exclusively, write_private
+from podctl.runs.records.archive_marks import ARCHIVED
+from podctl.runs.records.record import COPY, IMPORTED, Attempt, Run
+from podctl.runs.records.run_folder import RunFolder, portable
+from podctl.runs.records.snapshot import FINAL, LAST_SEEN, Snapshot
+from trainer.spec.errors import RequestError, is_disk_full
+from trainer.spec.storage.record_folder import RUN, STOP, attempt_name
+
+
+def save_run(run: Run) -> None:
+    """With a copy, since without its record a run could not even be stopped."""
+    for name in (COPY, "run.json"):
+        run.save(run.folder / name)
+
+
+@contextlib.contextmanager
+def new_attempt(run: Run, attempt: Attempt) -> Iterator[None]:
+    """Record `attempt` before it starts, so that nothing runs unrecorded, and undo that on failure."""
+    with exclusively(run.folder / "start.lock"):
+        stored = run.stored()
+        if (stored.attempts if stored else []) != run.attempts:
+            raise RequestError(f"Another command has just started a run named '{run.name}'.")
+        # A command that watched a start being undone may have left its notes here.
+        shutil.rmtree(run.local_folder(attempt), ignore_errors=True)
+        run.attempts.append(attempt)
+        try:
+            save_run(run)
+            yield
+        except BaseException:
+            run.attempts.pop()
+            shutil.rmtree(run.local_folder(attempt) if run.attempts else run.folder, ignore_errors=True)
+            if run.attempts:
+                save_run(run)
+            raise
+
+
+def mark_imported(run: Run, attempt: Attempt) -> None:
+    run.local_folder(attempt).mkdir(exist_ok=True)
+    (run.local_folder(attempt) / IMPORTED).touch()
+
+
+def save_last_seen(run: Run, snapshot: Snapshot) -> None:
+    """For the day when no worker can be reached."""
+    snapshot.save(run.local_folder(run.latest) / LAST_SEEN)
+
+
+def save_final(run: Run, attempt: Attempt, final: Snapshot) -> None:
+    (run.local_folder(attempt) / LAST_SEEN).unlink(missing_ok=True)  # which makes room for it
+    final.save(run.local_folder(attempt) / FINAL)
+
+
+def mark_stopped(run: Run) -> None:
+    """In an empty file's name, for which even a full disk usually has room."""
+    (run.folder / f"stop-{run.latest.number}").touch()
+
+
+def mark_archived(copies: Path) -> None:
+    sizes = {path.name: path.stat().st_size for path in copies.glob("worker-*")}
+    write_private(copies / ARCHIVED, json.dumps(sizes).encode())
+
+
+@contextlib.contextmanager
+def marked_as_watched(run: Run) -> Iterator[None]:
+    path = run.folder / "watchers" / secrets.token_hex(8)
+    try:
+        with exclusively(path):
+            yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def upload_run(folder: RunFolder, run: Run) -> None:
+    folder.store.write(RUN, portable(run))
+
+
+def upload_final(folder: RunFolder, attempt: Attempt, final: Snapshot) -> None:
+    folder.store.write(f"{attempt_name(attempt.number)}/{FINAL}", final.encode())
+
+
+def upload_stop(folder: RunFolder, run: Run) -> None:
+    folder.store.write(STOP, str(run.latest.number).encode())
+
+
+@contextlib.contextmanager
+def unless_disk_is_full() -> Iterator[None]:
+    """A run must be stoppable even then, since it may be what fills the disk."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise

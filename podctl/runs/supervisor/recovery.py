@@ -1,0 +1,264 @@
+"""Follow a run to its end, and fix what its pod cannot: a lost runner, a reboot or a preemption."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from podctl.notices import notify
+from podctl.pods.pod import Pod
+from podctl.pods.recovery import PodRecovery, RecoveryRequest
+from podctl.pods.registry import recovery_of
+from podctl.remote.worker.coordination.hangs import Limits
+from podctl.remote.worker.coordination.restarts import pause_after
+from podctl.remote.worker.runner import hooks
+from podctl.runs.jobs.catalog import job_of
+from podctl.runs.jobs.launch import AutomaticResume, Options
+from podctl.runs.records import presence
+from podctl.runs.records.copies import EVENTS, LOG
+from podctl.runs.records.snapshot import Snapshot, furthest_worker
+from podctl.runs.supervisor import recording
+from podctl.runs.supervisor.launch import Started, start_next_attempt
+from podctl.runs.supervisor.lease import Lease, LeaseLost
+from podctl.runs.supervisor.policy import Hooks, settle_policy
+from podctl.runs.supervisor.preparing import Announcer
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.runs.supervisor.variables import settle_variables
+from podctl.staging.progress import Progress
+from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
+
+_POD_TIMEOUT_SECONDS = 600
+_SECONDS_BETWEEN_COPIES = 30
+_SECONDS_BETWEEN_TRIES = 2
+_SECONDS_TO_SAVE = 600
+
+
+Show = Callable[[Callable[[], Snapshot]], Snapshot]  # calls its argument until the attempt has ended
+OpenProgress = Callable[[], contextlib.AbstractContextManager[Progress]]
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Recovery:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        changes: Mapping[str, Any] | None = None,
+        variables: Sequence[str] = (),
+        pod_timeout: float = _POD_TIMEOUT_SECONDS,
+    ) -> None:
+        """`changes` are to the run's `Policy`, and `variables` are as for `--env`."""
+        self.supervisor, self._watcher = supervisor, supervisor.watcher
+        self._changes, self._variables, self._pod_timeout = changes or {}, variables, pod_timeout
+        self._copied_at = time.monotonic()
+        self._of_attempt: tuple[int, PodRecovery] | None = None
+
+    def check(self) -> None:
+        """Raise now whatever would keep it from acting in the night, and warn of the rest."""
+        run, watcher = self._watcher.run, self._watcher
+        try:
+            settle_variables(self._variables, run.latest.variables)
+            self.pod.prepare()
+            if run.place and run.latest.zone and not watcher.run_folder():
+                notify(f"Cannot read {run.place} from here, so watch this run from no other machine.")
+        except UserError as error:  # A service may start before the network does.
+            if error.exit_status == RequestError.exit_status:
+                raise
+            notify(error.message)
+        if self.pod.caveat:
+            notify(self.pod.caveat)
+
+    @property
+    def pod(self) -> PodRecovery:
+        run, attempt = self._watcher.run, self._watcher.run.latest
+        if self._of_attempt is None or self._of_attempt[0] != attempt.number:
+            policy = settle_policy(run, attempt.pod_ref, job_of(attempt), self._changes)
+            zones = [
+                each.zone for each in reversed(run.attempts) if each.zone and each.is_on(attempt.pod_ref)
+            ]
+            request = RecoveryRequest(
+                run=run.key,
+                run_id=run.id,
+                folder=run.local_folder(attempt),
+                machines=attempt.machines,
+                may_replace=attempt.is_pod_ours or policy.recreate,
+                earlier_zones=zones,
+                fallback_zones=policy.fallback_zones,
+                timeout=self._pod_timeout,
+            )
+            self._of_attempt = attempt.number, recovery_of(attempt.pod_ref, request)
+        return self._of_attempt[1]
+
+    def follow(self, show: Show, open_progress: OpenProgress, *, is_asked_for: bool = False) -> Snapshot:
+        """Returns how it ended. Unless `is_asked_for`, one that may not be restarted is only shown."""
+        run = self._watcher.run
+        if not (is_asked_for or run.latest.rules.max_restarts):
+            ended = show(self.supervisor.update)
+            with open_progress() as progress:
+                return self._conclude(ended, progress)
+        with recording.marked_as_watched(run):
+            while True:
+                with contextlib.suppress(UserError):  # It is tried again when it is needed.
+                    self.pod.prepare()
+                ended = show(self._look)
+                with open_progress() as progress:
+                    if final := self._recover(ended, progress):
+                        return final
+
+    def _look(self) -> Snapshot:
+        """The latest attempt as it is, after any chores that are due."""
+        watcher = self._watcher
+        snapshot = self.supervisor.update_attempt()
+        if snapshot.has_ended:
+            return snapshot
+        with contextlib.suppress(UserError, OSError):  # Nothing here is worth the watch.
+            self.supervisor.evict_frozen_runners(Limits(watcher.run.latest.rules.hang_seconds).absence)
+            if snapshot.is_out_of_reach:
+                if cause := self.pod.reason_to_give_up():
+                    lost = snapshot.ended_as("preempted", cause).model_copy(update={"is_recoverable": True})
+                    return self.supervisor.close_attempt(lost)
+            elif presence.is_stopped(watcher.run) and watcher.run.latest.recovering_from:
+                watcher.connections.request_stop(_SECONDS_TO_SAVE)
+            elif time.monotonic() - self._copied_at > _SECONDS_BETWEEN_COPIES:  # A lost pod takes its logs.
+                self._copied_at = time.monotonic()
+                self.supervisor.archive.refresh(LOG, range(watcher.run.latest.workers))
+                self.supervisor.archive.refresh(EVENTS, [furthest_worker(snapshot)])
+        return snapshot
+
+    def _recover(self, ended: Snapshot, progress: Progress) -> Snapshot | None:
+        """Returns None once the run is going again, whoever did that, and otherwise how it has ended."""
+        watcher = self._watcher
+        if not ended.is_recoverable:
+            return self._conclude(ended, progress)
+        self.supervisor.archive.complete(ended)
+        number, lease = watcher.run.latest.number, Lease(watcher.run)
+        for failures in itertools.count():
+            try:
+                with self._holding_lease(lease, progress) as announcer:
+                    self.supervisor.update_attempt()
+                    if watcher.run.latest.number == number:
+                        self._resume(ended, lease, announcer, is_first=not failures)
+                break
+            except _Stopped:
+                return ended.ended_as("stopped", ended.cause)
+            except LeaseLost as loss:
+                progress.say(loss.message)
+        return None
+
+    @contextlib.contextmanager
+    def _holding_lease(self, lease: Lease, progress: Progress) -> Iterator[Announcer]:
+        watcher, number = self._watcher, self._watcher.run.latest.number
+        while True:
+            try:
+                if lease.take(watcher.run_folder()):
+                    break
+                state = "another watcher is at work"
+            except (UserError, OSError) as error:
+                state = getattr(error, "message", str(error))
+            progress.waiting(watcher.run.key, state)
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            self.supervisor.catch_up()
+            if presence.is_stopped(watcher.run) and watcher.run.latest.number == number:
+                raise _Stopped
+        check = functools.partial(self._check, lease)
+        with contextlib.ExitStack() as stack:
+            stack.callback(lease.release)
+            self.supervisor.catch_up()
+            announcer = Announcer(watcher.run.key, watcher.run.latest.pod, "recovering", progress, check)
+            yield stack.enter_context(contextlib.closing(announcer))
+
+    def _resume(self, ended: Snapshot, lease: Lease, progress: Announcer, *, is_first: bool) -> None:
+        watcher, attempt = self._watcher, self._watcher.run.latest
+        is_preempted, cause = ended.state == "preempted", str(ended.cause)
+        spent = attempt.rules.max_restarts - ended.restarts_left + (not is_preempted)
+        recovery = AutomaticResume(cause, spent, functools.partial(self._check, lease))
+        options = Options(
+            platform=attempt.platform,
+            cpu_devices=attempt.cpu_devices,
+            variables=self._variables,
+            policy=self._changes,
+            recovery=recovery,
+        )
+        try:
+            recovery.check()
+            # Or a watcher elsewhere would find the pod gone, and think that its owner deleted it.
+            watcher.from_folder(lambda folder: recording.upload_final(folder, attempt, ended))
+            if is_first:
+                progress.say(
+                    f"{watcher.run.key} {'was preempted' if is_preempted else 'lost a worker'}. {cause}"
+                )
+                self._tell("preempted" if is_preempted else "recovering", ended, cause, progress)
+            for failures in itertools.count():
+                try:
+                    start_next_attempt(self.supervisor, ended, self._ready_pod(progress), options, progress)
+                    return
+                except (UserError, OSError) as error:
+                    if (
+                        isinstance(error, LeaseLost | FinalError)
+                        or getattr(error, "exit_status", 0) == RequestError.exit_status
+                    ):
+                        raise
+                    self._pause(getattr(error, "message", str(error)), pause_after(failures), progress)
+        except _Stopped:
+            self.pod.withdraw(progress.shown.waiting)
+            raise
+        except LeaseLost:
+            raise
+        except UserError as error:
+            self._tell("failed", ended, error.message, progress)
+            # The run has failed, though it is a request on its behalf that was refused.
+            raise WorkError(error.message, hint=error.hint) from None
+
+    def _ready_pod(self, progress: Progress) -> Pod:
+        pod = self.pod.ready_pod(progress.waiting)
+        # A runner that was out of reach when the others ended still has its worker.
+        with contextlib.suppress(UserError):
+            if pod.machines == self._watcher.run.latest.machines:
+                self._watcher.connections.request_stop(0)
+                self._watcher.connections.evict()
+        return pod
+
+    def _pause(self, problem: str, seconds: float, progress: Progress) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            progress.waiting(self._watcher.run.key, f"{problem} Trying again.")
+            time.sleep(min(seconds, _SECONDS_BETWEEN_TRIES))
+
+    def _check(self, lease: Lease) -> None:
+        lease.check()
+        elsewhere = self._watcher.from_folder(lambda folder: folder.stopped_attempt())
+        if presence.is_stopped(self._watcher.run, elsewhere or 0):
+            raise _Stopped
+
+    def _conclude(self, ended: Snapshot, progress: Progress) -> Snapshot:
+        self.supervisor.archive.complete(ended)
+        attempt = self._watcher.run.latest
+        if (
+            ended.state == "succeeded"
+            and attempt.rules.on_finish == "delete"
+            and self.pod.delete_pod(progress.waiting)
+        ):
+            progress.say(f"Deleted {attempt.pod}.")
+        return ended
+
+    def _tell(self, event: str, ended: Snapshot, cause: str, progress: Progress) -> None:
+        run = self._watcher.run
+        given, facts = (
+            Hooks.of(run),
+            hooks.news(event, run.name, ended.pod, ended.step, ended.restarts, cause),
+        )
+        for problem in hooks.tell(given.webhook, given.notify, facts):
+            progress.say(f"warning: {problem}")
+
+
+def follow_started(started: Started, show: Show, open_progress: OpenProgress) -> Snapshot:
+    """After a launch or a resume."""
+    with started.supervisor:
+        ended = Recovery(started.supervisor, variables=started.variables).follow(show, open_progress)
+    if ended.state == "failed":
+        started.pod.release()
+    return ended

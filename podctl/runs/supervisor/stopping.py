@@ -1,0 +1,52 @@
+"""End a run at the user's word, or all of a pod's before that goes."""
+
+from collections.abc import Callable
+
+from podctl.pods.reference import PodRef
+from podctl.runs.records.record import run_names
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.importing import open_run
+from podctl.runs.supervisor.preparing import cancel
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.runs.supervisor.survey import survey
+from trainer.spec.errors import RequestError
+
+_SECONDS_TO_SAVE = 60
+
+Say = Callable[[str], None]
+
+
+def stop_run(name: str, seconds: int | None, say: Say) -> Snapshot | None:
+    """With no `seconds` to save in, it is killed. Returns how it ended, unless it was not going."""
+    cancelled = f"{name} was stopped before it started." if cancel(name) else None
+    if cancelled and name not in run_names():
+        say(cancelled)
+        return None
+    with Supervisor(open_run(name)) as supervisor:
+        key = supervisor.run.key
+        if (snapshot := supervisor.update()).has_ended:
+            if snapshot.is_recoverable:
+                supervisor.mark_stopped()
+            say(cancelled or f"{key} had already ended: {snapshot.state}.")
+            return None
+        say(f"Killing {key}." if seconds is None else f"Stopping {key}. It has {seconds} s to save.")
+        snapshot = supervisor.stop(seconds or 0)
+        supervisor.archive.complete(snapshot)
+    return snapshot
+
+
+def close_runs_on(pod: PodRef, may_stop: Callable[[str], bool], say: Say, *, is_deleting: bool) -> None:
+    """Stop the pod's run, and copy the logs of all its runs while that can still be done."""
+    for run, snapshot in survey(pod)[0]:
+        with Supervisor(run) as supervisor:
+            if not (snapshot.has_ended or (snapshot.state == "stalled" and snapshot.is_out_of_reach)):
+                if not may_stop(warning := f"{run.name} is {snapshot.state} on {pod.name}."):
+                    raise RequestError(warning, hint="Stop it first, or pass --yes.")
+                say(f"Stopping {run.name}.")
+                snapshot = supervisor.stop(_SECONDS_TO_SAVE)
+            if snapshot.is_recoverable or not snapshot.has_ended:
+                supervisor.mark_stopped()
+            if snapshot.has_ended:
+                supervisor.archive.complete(snapshot)
+            elif is_deleting:
+                supervisor.abandon(snapshot)

@@ -1,0 +1,61 @@
+"""Look at many runs at once."""
+
+import threading
+import time
+
+from podctl.notices import notify
+from podctl.pods.reference import PodRef
+from podctl.runs.records.kept_scores import with_kept_scores
+from podctl.runs.records.preparation import first_preparations
+from podctl.runs.records.record import Run, find_run, run_names
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.supervisor import Supervisor
+from trainer.spec.errors import UserError
+
+_SECONDS_TO_SUM_UP = 0.4
+
+Row = tuple[Run, Snapshot]
+
+
+def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
+    """Every run, or those on one pod, oldest first. One bad record or frozen pod hides no other.
+
+    A run whose pod has not answered after `seconds` is given as it was last seen.
+    """
+    deadline = None if seconds is None else time.monotonic() + seconds
+    supervisors: list[Supervisor] = []
+    snapshots: dict[Supervisor, Snapshot] = {}
+    problems: list[UserError] = []
+
+    def look(supervisor: Supervisor) -> None:
+        try:
+            with supervisor:
+                snapshots[supervisor] = supervisor.update()
+        except UserError as error:
+            problems.append(error)
+
+    for name in run_names():
+        try:
+            run = find_run(name)
+            if not pod or run.latest.pod_ref == pod:
+                supervisors.append(Supervisor(run, uses_keeper=deadline is not None, deadline=deadline))
+        except UserError as error:
+            problems.append(error)
+    # Daemon threads and not a pool, for which the command would wait at its exit.
+    threads = [threading.Thread(target=look, args=(supervisor,), daemon=True) for supervisor in supervisors]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline and max(deadline + _SECONDS_TO_SUM_UP - time.monotonic(), 0))
+    return [
+        (each.run, snapshots.get(each) or each.watcher.as_last_seen()) for each in supervisors
+    ], problems.copy()
+
+
+def list_runs(seconds: float) -> list[tuple[float, Snapshot]]:
+    """For `podctl runs`: each with the time of its launch, and those that are being staged too."""
+    recorded, problems = survey(seconds=seconds)
+    found = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
+    for problem in problems:
+        notify(problem.with_hint)
+    return found + first_preparations()

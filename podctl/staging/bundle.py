@@ -1,0 +1,172 @@
+"""What a run sends to its workers: the trainer, the lock, and small local files that the recipe names."""
+
+import functools
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from podctl import shipped
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.ranges import name_workers
+from podctl.remote.transfer.bundle import Bundle
+from podctl.remote.worker.protocol import calls
+from trainer.spec.errors import RequestError
+from trainer.spec.package import source_files
+from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.recipe.parts import NamedFiles
+from trainer.spec.recipe.places import about, dotted
+from trainer.spec.recipe.task_files import data_folders, task_configs, with_data_paths
+from trainer.spec.recipe.user_code import code_files, split_function
+from trainer.spec.sources.files import (
+    BESIDE_A_TOKENIZER,
+    PLAIN_TEMPLATE,
+    PREPARED_MANIFEST,
+    TOKENIZER_FILES,
+    WEIGHTS_INDEX,
+    find_tokenizer,
+    format_of,
+    is_local_tokenizer,
+    is_url,
+    match_files,
+    without_side_files,
+)
+
+STAGED_ROOT = "staged"
+MAX_STAGED_BYTES = 256 << 20
+MAX_STAGED_FILES = 10_000
+_READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
+_RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
+
+
+def build_bundle(named: NamedFiles | None, fleet: Fleet, *, with_weights: bool = True) -> Bundle:
+    files = _own_files()
+    if named is None:
+        return Bundle.of(files)
+    paths = [*user_code_files(named), *_data_files(named, fleet), *_tokenizer_files(named, fleet)]
+    paths += _task_files(named)
+    paths += _model_files(named, fleet) if with_weights else ()
+    return Bundle.of(files | {f"{STAGED_ROOT}{path}": Path(path) for path in paths})
+
+
+def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:
+    """This release's trainer, with the user's files of an earlier bundle, which is unpacked in `earlier`."""
+    files = _own_files()
+    for kept in filter(Path.is_file, (earlier / STAGED_ROOT).rglob("*")):
+        local = "/" / kept.relative_to(earlier / STAGED_ROOT)
+        files[f"{STAGED_ROOT}{local}"] = local if prefer_local and local.is_file() else kept
+    return Bundle.of(files)
+
+
+def _own_files() -> dict[str, Path]:
+    files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in source_files()}
+    project = (shipped.PROJECT / "pyproject.toml", shipped.LOCK, shipped.LIBTPU_PINS)
+    return files | {path.name: path for path in project}
+
+
+def user_code_files(named: NamedFiles) -> list[str]:
+    """The user's transforms, reward function and chat template."""
+    files = list[str]()
+    functions = {(*key, "transform"): source.transform for key, source in named.sources.items()}
+    functions["rl", "reward_function"] = named.reward_function
+    mains = {key: split_function(name)[0] for key, name in functions.items() if name}
+    if named.chat_template and named.chat_template != PLAIN_TEMPLATE:
+        mains["chat_template",] = named.chat_template
+    for key, main in mains.items():
+        if not os.path.isfile(main):
+            raise named.place_of(*key).error(f"{dotted(key)}: there is no file {main}.", _RELATIVE_PATH_HINT)
+        files += map(str, code_files(Path(main))) if key in functions else [main]
+    return files
+
+
+def _task_files(named: NamedFiles) -> list[str]:
+    """The user's benchmark tasks with their code and their data, as far as those are small."""
+    if not (folder := named.eval and named.eval.include_path):
+        return []
+    files, beside = list[str](), match_files(glob.escape(folder))
+    configs, code = task_configs(folder, files.append), [path for path in beside if path.endswith(".py")]
+    # Not every file: the bundle goes to the run's bucket, and a .json may be a key.
+    groups = [code, [path for path in beside if code and path.endswith(_READ_BY_TASK_CODE)]]
+
+    def note(task_file: str, path: str, is_local: bool) -> str:
+        for base in data_folders(task_file, folder, os.getcwd()) if is_local else [os.getcwd()]:
+            groups.append(match_files(os.path.normpath(os.path.join(base, os.path.expanduser(path)))))
+        return path
+
+    for task_file, config in configs.items():
+        with_data_paths(config, functools.partial(note, task_file))
+    return files + [path for group in groups if _is_small(group) for path in group]
+
+
+def _is_small(files: list[str]) -> bool:
+    return len(files) <= MAX_STAGED_FILES and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES
+
+
+def _model_files(named: NamedFiles, fleet: Fleet) -> Iterator[str]:
+    """As with data, a small folder is sent. A run's checkpoint never is."""
+    for key, model in named.models.items():
+        if not os.path.isabs(path := (model.origin or "").removeprefix(RUN_PREFIX)):
+            continue
+        patterns = ("*.safetensors", WEIGHTS_INDEX, *TOKENIZER_FILES, *BESIDE_A_TOKENIZER)
+        files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
+        has_weights = any(file.endswith(".safetensors") for file in files)
+        if has_weights and _is_small(files):
+            yield from files
+        elif lacking := _workers_lacking(glob.escape(path), fleet):
+            raise named.place_of(*key, "from").error(
+                f"{dotted(key)}.from: {path} is not on {lacking}, and launch sends only safetensors of up "
+                f"to {MAX_STAGED_BYTES >> 20} MiB.",
+                "Put it in a bucket, on the Hub, or on a disk that the workers share.",
+            )
+
+
+def _data_files(named: NamedFiles, fleet: Fleet) -> Iterator[str]:
+    """Small sources are sent. Any other must already be on every worker, at the same path."""
+    for key, source in named.sources.items():
+        pattern = source.files or source.tfds
+        if not pattern or is_url(pattern):
+            continue
+        pattern = source.files or glob.escape(pattern)
+        place, matches = named.place_of(*key, "files" if source.files else "tfds"), match_files(pattern)
+        try:
+            for path in without_side_files(matches) if source.files else ():
+                format_of(path)
+        except RequestError as error:
+            raise place.error(error.message, error.hint) from None
+        if matches and _is_small(matches):
+            yield from matches
+            folders = set(map(os.path.dirname, matches))
+            yield from filter(os.path.isfile, (f"{folder}/{PREPARED_MANIFEST}" for folder in folders))
+        elif lacking := _workers_lacking(pattern, fleet):
+            if matches:
+                raise place.error(
+                    f"{source.label} is not on {lacking}, and is past the limit of "
+                    f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
+                    "Put it in a bucket, on the Hub, or on a disk that the workers share.",
+                )
+            raise place.error(
+                f"{about(key)}no file matches {source.label}, here or on {lacking}.", _RELATIVE_PATH_HINT
+            )
+
+
+def _tokenizer_files(named: NamedFiles, fleet: Fleet) -> list[str]:
+    name = named.tokenizer
+    if not is_local_tokenizer(name):
+        return []
+    if main := find_tokenizer(name):
+        return [str(path) for path in (main, *map(main.with_name, BESIDE_A_TOKENIZER)) if path.is_file()]
+    if lacking := _workers_lacking(name, fleet):
+        raise named.place_of("tokenizer").error(
+            f"tokenizer: there is no {name}, here or on {lacking}.",
+            "Name a tokenizer.json, a SentencePiece .model, or the folder of one.",
+        )
+    return []
+
+
+def _workers_lacking(pattern: str, fleet: Fleet) -> str | None:
+    lacking = [
+        index
+        for index, found in fleet.call(calls.has_match, pattern=pattern).require_all().items()
+        if not found
+    ]
+    return name_workers(lacking) if lacking else None

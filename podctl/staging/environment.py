@@ -1,0 +1,147 @@
+"""Which Python, packages and variables the trainer gets on a pod."""
+
+import functools
+import hashlib
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from podctl import shipped
+from podctl.pods.pod import Pod
+from podctl.pods.workers import Worker
+from podctl.remote.worker.protocol.facts import WorkerFacts
+
+# The versions that the lock covers, oldest first, and the one that uv fetches when workers share none.
+TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+_FETCHED_PYTHON = "3.12"
+_EXTRAS = {"cpu": "train", "gpu": "gpu", "tpu": "tpu"}
+# Measured on Linux for the first and last, with room to spare. CUDA's wheels are the bulk of the second.
+_BYTES_TO_INSTALL = {"train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
+_MEGASCALE_PORT = 8081
+
+_SENT_TO_EVERY_POD = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE"),
+    "STORAGE_EMULATOR_HOST",
+    "PODCTL_COMPILE_CACHE",
+    "LIBTPU_INIT_ARGS",
+    "UV_DEFAULT_INDEX",
+    "UV_PYTHON_INSTALL_MIRROR",
+)
+_SENT_TO_LOCAL_PODS = (
+    *(
+        "HF_",
+        "UV_",
+        "JAX_",
+        "XLA_",
+        "CUDA_",
+        "OMP_",
+        "OPENBLAS_",
+        "GOOGLE_",
+        "CLOUDSDK_",
+        "STORAGE_EMULATOR_",
+    ),
+    *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+)
+
+# XLA's CPU back end allocates its buffers anew each step. By default glibc hands them back to the kernel,
+# and the page faults then take about a sixth of the step.
+KEEP_FREED_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
+
+Facts = Mapping[int, WorkerFacts]
+
+
+@dataclass(frozen=True)
+class Environment:
+    extra: str
+    python_version: str
+    lock_digest: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.extra}-{self.python_version}-{self.lock_digest}"
+
+    @property
+    def bytes_to_install(self) -> int:
+        return _BYTES_TO_INSTALL[self.extra.partition("+")[0]]
+
+
+def choose_environment(
+    platform: str, pythons: Iterable[Mapping[str, str]], *, with_wandb: bool = False, with_eval: bool = False
+) -> Environment:
+    """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
+    common = sorted(set(TRAINER_PYTHONS).intersection(*pythons))
+    pins = shipped.LIBTPU_PINS.read_bytes() if platform == "tpu" else b""
+    digest = hashlib.sha256(shipped.LOCK.read_bytes() + pins).hexdigest()[:12]
+    return Environment(
+        _EXTRAS[platform] + "+wandb" * with_wandb + "+eval" * with_eval,
+        common[-1] if common else _FETCHED_PYTHON,
+        digest,
+    )
+
+
+def pythons_of(facts: Facts) -> list[dict[str, str]]:
+    return [worker["pythons"] for worker in facts.values()]
+
+
+@functools.cache
+def _locked_packages() -> list[dict[str, Any]]:
+    return tomllib.loads(shipped.LOCK.read_text(encoding="utf-8"))["package"]
+
+
+def locked_package(name: str) -> list[dict[str, Any]]:
+    """Its entries in the lock: several, if it differs between versions of Python."""
+    return [package for package in _locked_packages() if package["name"] == name]
+
+
+def pinned_versions(name: str) -> list[str]:
+    if name == "libtpu":
+        return re.findall(r"^libtpu==(\S+)", shipped.LIBTPU_PINS.read_text(encoding="utf-8"), re.MULTILINE)
+    return [package["version"] for package in locked_package(name)]
+
+
+def locked_uv() -> dict[str, Any]:
+    return locked_package("uv")[0]
+
+
+def forwarded_variables(pod: Pod) -> dict[str, str]:
+    """These travel inside the SSH session and live only in the workers' process environments."""
+    variables = {name: os.environ[name] for name in _SENT_TO_EVERY_POD if os.environ.get(name)}
+    if pod.is_local:
+        # A local worker has its own home.
+        variables["CLOUDSDK_CONFIG"] = str(Path.home() / ".config" / "gcloud")
+        variables |= {
+            name: value for name, value in os.environ.items() if name.upper().startswith(_SENT_TO_LOCAL_PODS)
+        }
+    return variables
+
+
+def slice_variables(pod: Pod, workers: Sequence[Worker], index: int) -> dict[str, str]:
+    """How libtpu finds the other slices. Without these it believes the VM's metadata, which lists all."""
+    if pod.slices == 1 and not pod.is_one_slice_of_many:
+        return {}
+    return {
+        "MEGASCALE_COORDINATOR_ADDRESS": f"{workers[0].internal_address}:{_MEGASCALE_PORT}",
+        "MEGASCALE_PORT": str(_MEGASCALE_PORT),
+        "MEGASCALE_NUM_SLICES": str(pod.slices),
+        "MEGASCALE_SLICE_ID": str(workers[index].slice),
+    }
+
+
+def trainer_variables(platform: str, cpu_devices: int, search_path: str) -> dict[str, str]:
+    variables = {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    variables["TQDM_DISABLE"] = "1"  # The harness would fill the log with bars.
+    if platform == "cpu":
+        variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
+        variables |= KEEP_FREED_MEMORY
+    return variables

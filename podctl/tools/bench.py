@@ -1,0 +1,103 @@
+"""Run `trainer.tools.bench` on every worker, and judge what they found."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from podctl.pods.pod import Pod
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.worker.protocol import calls
+from podctl.staging.bundle import build_bundle
+from podctl.staging.environment import choose_environment, forwarded_variables, pythons_of
+from podctl.staging.hardware import Hardware, choose_hardware
+from podctl.staging.pod_tools import run_together, take_devices
+from podctl.staging.progress import Progress, wait_for_pod
+from podctl.staging.stage import describe_workers, stage
+from podctl.staging.tools import Message
+
+_SLOW_SHARE = 0.8  # of the median worker's rate
+
+
+class WorkerBench(BaseModel):
+    worker: int
+    kernel_errors: dict[str, float | None]  # None: not finite
+    kernels_agree: bool
+    matmul_flops: float
+    step_flops: float
+    mfu: float | None
+
+
+class Bench(BaseModel):
+    """`bench --json`. Every rate is one device's."""
+
+    pod: str
+    devices: int
+    device_kind: str
+    precision: str
+    peak_flops: float | None
+    collective_bytes_per_second: dict[str, float]
+    step_flops: float
+    mfu: float | None
+    slow_workers: list[int]
+    workers: list[WorkerBench]
+
+
+def run_bench(pod: Pod, platform: str | None, cpu_devices: int, timeout: float, progress: Progress) -> Bench:
+    wait_for_pod(pod, progress)
+    try:
+        with Fleet(pod.workers()) as fleet:
+            facts = describe_workers(fleet)
+            hardware = choose_hardware(pod, facts, platform, cpu_devices)
+            take_devices(fleet, pod, hardware, "podctl bench", progress)
+            fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
+            environment = choose_environment(hardware.platform, pythons_of(facts))
+            staged = stage(fleet, build_bundle(None, fleet), environment, facts, progress)
+            found = run_together(
+                {"tool": "bench"},
+                fleet,
+                pod,
+                hardware,
+                staged,
+                lambda said: progress.say(said["progress"]),
+                timeout,
+            )
+    finally:
+        pod.release()
+    return judge(pod.name, hardware, found)
+
+
+def judge(pod: str, hardware: Hardware, found: Mapping[int, Message]) -> Bench:
+    accelerator = hardware.accelerator
+    peak = accelerator.peak_flops / accelerator.devices if accelerator else None
+    workers = [
+        WorkerBench(
+            worker=index,
+            kernel_errors={
+                key: size if math.isfinite(size) else None for key, size in own["kernel_errors"].items()
+            },
+            mfu=peak and own["step_flops"] / peak,
+            **{name: own[name] for name in ("kernels_agree", "matmul_flops", "step_flops")},
+        )
+        for index, own in sorted(found.items())
+    ]
+    slow: set[int] = set()
+    for rate in ("matmul_flops", "step_flops"):
+        usual = statistics.median_high(own[rate] for own in found.values())
+        slow |= {index for index, own in found.items() if own[rate] < _SLOW_SHARE * usual}
+    together, key = min(own["pod_step_flops"] for own in found.values()), "collective_bytes_per_second"
+    return Bench(
+        pod=pod,
+        devices=hardware.devices,
+        device_kind=found[0]["device_kind"],
+        precision=found[0]["precision"],
+        peak_flops=peak,
+        collective_bytes_per_second={
+            kind: min(own[key][kind] for own in found.values()) for kind in found[0][key]
+        },
+        step_flops=together,
+        mfu=peak and together / peak,
+        slow_workers=sorted(slow),
+        workers=workers,
+    )

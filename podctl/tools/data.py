@@ -1,0 +1,66 @@
+"""`data preview` and `data prepare`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from podctl.notices import notify
+from podctl.pods.pod import Pod
+from podctl.runs.origins import open_recipe
+from podctl.staging.hardware import sections_for
+from podctl.staging.progress import Progress, ToolProgress
+from podctl.staging.tools import Message, run_tool
+from podctl.tools.sources import resolve_source
+from trainer.spec.recipe.parts import NamedFiles
+from trainer.spec.recipe.paths import anchor_tokenizer
+
+
+def preview(
+    recipe: Path,
+    overrides: Sequence[str],
+    hardware: str | None,
+    pod: Pod | None,
+    progress: Progress,
+    show_row: Callable[[Message], None],
+    *,
+    hosts: int,
+    steps: int,
+    most_rows: int | None,
+) -> Message:
+    resolved = open_recipe(recipe, overrides).resolve(sections_for(hardware) if hardware else ())
+    if hardware and not resolved.hardware_sections:
+        notify(f"The recipe has no hardware section for {hardware}.")
+    request = {
+        "tool": "preview",
+        "recipe": resolved.recipe.to_settings(),
+        "hosts": hosts,
+        "steps": steps,
+        "most_rows": most_rows,
+    }
+    return run_tool(request, resolved.files, pod, progress, lambda message: show_row(message["row"]))
+
+
+def prepare(
+    text: str,
+    overrides: Sequence[str],
+    out: str,
+    pod: Pod | None,
+    progress: ToolProgress,
+    *,
+    tokenizer: str | None,
+    seed: int,
+    shard_bytes: int,
+    jobs: int | None,
+) -> Message:
+    source, places = resolve_source(text, overrides)
+    tokenizer = anchor_tokenizer(tokenizer, Path.cwd()) if tokenizer else None
+    request = {
+        "tool": "prepare",
+        "source": source.model_dump(mode="json"),
+        "out": out,
+        "tokenizer": tokenizer,
+        "seed": seed,
+        "shard_bytes": shard_bytes,
+        "jobs": jobs,
+    }
+    named = NamedFiles(places, sources={(): source}, tokenizer=tokenizer or "bytes")
+    return run_tool(request, named, pod, progress, lambda message: progress.advance(message["progress"]))

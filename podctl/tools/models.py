@@ -1,0 +1,164 @@
+"""`export`, `generate` and `eval`."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from podctl.notices import notify
+from podctl.pods.pod import Pod
+from podctl.runs.origins import find_model, run_of
+from podctl.runs.supervisor.scores import keep_scores
+from podctl.staging.pod_tools import run_sharded
+from podctl.staging.progress import ToolProgress
+from podctl.staging.tools import Message, run_tool
+from podctl.tools.sources import resolve_source
+from trainer.spec.errors import RequestError, UserError
+from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.loader import read_model
+from trainer.spec.recipe.origins import Origin
+from trainer.spec.recipe.parts import ModelSpec, NamedFiles
+from trainer.spec.recipe.paths import anchor_path
+from trainer.spec.recipe.places import Place
+
+_SOURCE_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a tool runs."""
+
+    pod: Pod | None  # None: on this machine's CPU
+    platform: str | None = None
+    cpu_devices: int | None = None
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    text: str  # MODEL, as the user wrote it
+    origin: Origin
+    spec: ModelSpec
+
+    @classmethod
+    def find(cls, text: str, step: int | None, *, must_generate: bool) -> Self:
+        origin = find_model(text, step)
+        if origin.is_scorer and must_generate:
+            raise RequestError(
+                f"{text} is a reward model, which gives no tokens.", hint="It can be exported."
+            )
+        return cls(text, origin, read_model(origin, "MODEL"))
+
+    @property
+    def files(self) -> NamedFiles:
+        spec = self.spec
+        return NamedFiles(
+            {(): Place("MODEL", Path.cwd())},
+            models={("model",): spec.model},
+            tokenizer=spec.tokenizer,
+            chat_template=spec.chat_template,
+        )
+
+
+@dataclass(frozen=True)
+class SourceToScore:
+    text: str  # SOURCE
+    overrides: Sequence[str]
+    length: int | None
+    is_chat: bool
+    most_rows: int | None
+
+
+def export(
+    model: NamedModel,
+    pod: Pod | None,
+    progress: ToolProgress,
+    *,
+    out: str,
+    dtype: str | None,
+    shard_bytes: int,
+) -> Message:
+    request = _request("export", model, out=out, dtype=dtype, shard_bytes=shard_bytes)
+    return run_tool(request, model.files, pod, progress, functools.partial(_show, progress))
+
+
+def generate(
+    model: NamedModel,
+    target: Target,
+    progress: ToolProgress,
+    *,
+    prompt: str | list[dict[str, str]],
+    seed: int,
+    rules: Mapping[str, float],
+) -> Message:
+    return _run(
+        _request("generate", model, dtype="float32", prompt=prompt, seed=seed, rules=rules),
+        model.files,
+        target,
+        progress,
+    )
+
+
+def evaluate(
+    model: NamedModel,
+    target: Target,
+    progress: ToolProgress,
+    *,
+    tasks: Mapping[str, Any] | None,
+    source: SourceToScore | None,
+    dtype: str | None,
+) -> Message:
+    """`tasks` has the keys of a recipe's `eval`."""
+    named = model.files
+    request = _request("eval", model, dtype=dtype, tasks=None, source=None, working_folder=os.getcwd())
+    if tasks:
+        include_path = tasks["include_path"] and anchor_path(tasks["include_path"], Path.cwd())
+        settings = Eval.model_validate({**tasks, "include_path": include_path})
+        named, request["tasks"] = replace(named, eval=settings), settings.model_dump(mode="json")
+    if source:
+        resolved, places = resolve_source(source.text, source.overrides)
+        named = replace(named, sources={(): resolved}, places={("model",): named.places[()], **places})
+        request["source"] = {
+            "settings": resolved.model_dump(mode="json"),
+            "length": source.length or _SOURCE_LENGTH,
+            "is_chat": source.is_chat,
+            "most_rows": source.most_rows,
+        }
+    found = _run(request, named, target, progress)
+    if tasks:
+        _keep_with_run(model, {key: value for key, value in found.items() if key != "tally"})
+    return found
+
+
+def _keep_with_run(model: NamedModel, found: Message) -> None:
+    try:
+        if scored := run_of(model.text, model.origin):
+            keep_scores(*scored, found)
+            notify(f"These scores of step {scored[1]} are kept with the run {scored[0].key}.")
+    except (UserError, OSError) as error:
+        notify(f"warning: These scores may not be kept with the run: {error}")
+
+
+def _request(tool: str, model: NamedModel, **arguments: Any) -> Message:
+    return {"tool": tool, "model": model.spec.model_dump(mode="json"), **arguments}
+
+
+def _run(request: Message, named: NamedFiles, target: Target, progress: ToolProgress) -> Message:
+    show = functools.partial(_show, progress)
+    if target.pod:
+        return run_sharded(
+            request, named, target.pod, target.platform, target.cpu_devices or 1, progress, show
+        )
+    if target.platform or target.cpu_devices:
+        raise RequestError(
+            "--platform and --cpu-devices need a pod.", hint="For this machine, add --pod local:1"
+        )
+    return run_tool(request, named, None, progress, show)
+
+
+def _show(progress: ToolProgress, message: Message) -> None:
+    if isinstance(message["progress"], str):
+        progress.activity(0, message["progress"])
+    else:
+        progress.advance(message["progress"])

@@ -1,0 +1,125 @@
+"""The three ways in which `exec` shows output. None holds more than a line of it in memory."""
+
+import codecs
+import hashlib
+import json
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+
+from podctl.remote.commands.endings import STDERR, STDOUT, Ending
+from podctl.remote.ranges import group_workers, name_workers
+from podctl.views.lines import DESCRIPTORS, Lines, Screen, as_text, write_all
+
+_LONGEST_LINE = 1 << 16
+_SECONDS_BEFORE_A_NOTE = 3
+_CHUNK_BYTES = 1 << 16
+_UNFINISHED = Ending(None)
+
+
+class Streamed:
+    """Each line as it comes, after its worker's number."""
+
+    def __init__(self, workers: Sequence[int]) -> None:
+        self.endings = dict.fromkeys(workers, _UNFINISHED)
+        self._screen = Screen()
+        self._lines = {
+            (index, stream): Lines(self._screen, stream, f"[{index}] ", _LONGEST_LINE)
+            for index in workers
+            for stream in DESCRIPTORS
+        }
+
+    def output(self, worker: int, stream: str, data: bytes) -> None:
+        self._lines[worker, stream].feed(data)
+
+    def ended(self, worker: int, ending: Ending) -> None:
+        self.endings[worker] = ending
+        for stream in DESCRIPTORS:
+            self._lines[worker, stream].close()
+        if ending.problem:  # The summary will say it, but the others may go on for hours.
+            note = as_text(f"[{worker}] podctl: {ending.problem.message}\n".encode(errors="replace"))
+            reminder = threading.Timer(_SECONDS_BEFORE_A_NOTE, self._screen.write, [STDERR, note])
+            reminder.daemon = True
+            reminder.start()
+
+    def finish(self) -> None:
+        for lines in self._lines.values():
+            lines.close()
+
+
+class _Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115 (lives as long as the command)
+        self.digest, self.size = hashlib.sha256(), 0
+
+    def write(self, data: bytes) -> None:
+        self.size += self._file.write(data)
+        self.digest.update(data)
+
+    def chunks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(lambda: self._file.read(_CHUNK_BYTES), b"")
+
+
+class _Collected:
+    def __init__(self, workers: Sequence[int]) -> None:
+        self.endings = dict.fromkeys(workers, _UNFINISHED)
+        self._spools = {index: {stream: _Spool() for stream in DESCRIPTORS} for index in workers}
+
+    def output(self, worker: int, stream: str, data: bytes) -> None:
+        self._spools[worker][stream].write(data)
+
+    def ended(self, worker: int, ending: Ending) -> None:
+        self.endings[worker] = ending
+
+
+class Grouped(_Collected):
+    """Each distinct result once, the rarest last. A worker with no output and no status is left out."""
+
+    def finish(self) -> None:
+        screen = Screen()
+        results = {
+            index: (self.endings[index].exit_code, tuple(spool.digest.digest() for spool in spools.values()))
+            for index, spools in self._spools.items()
+            if self.endings[index].exit_code is not None or any(spool.size for spool in spools.values())
+        }
+        for (exit_code, _), workers in sorted(
+            group_workers(results).items(), key=lambda group: -len(group[1])
+        ):
+            spools = self._spools[workers[0]]
+            notes = [
+                *(
+                    []
+                    if exit_code == 0
+                    else ["unfinished" if exit_code is None else f"exit status {exit_code}"]
+                ),
+                *([] if any(spool.size for spool in spools.values()) else ["no output"]),
+            ]
+            write_all(STDOUT, f"--- {', '.join([name_workers(workers), *notes])} ---\n".encode())
+            for stream, spool in spools.items():
+                lines = Lines(screen, stream, "", _LONGEST_LINE)
+                for chunk in spool.chunks():
+                    lines.feed(chunk)
+                lines.close()
+
+
+class Listed(_Collected):
+    """As JSON, written piece by piece."""
+
+    def finish(self) -> None:
+        opening = "["
+        for index, spools in self._spools.items():
+            ending = self.endings[index]
+            facts = {
+                "worker": index,
+                "exit_code": ending.exit_code,
+                "error": ending.problem and ending.problem.message,
+            }
+            write_all(STDOUT, (opening + json.dumps(facts)[:-1]).encode())
+            for stream, spool in spools.items():
+                write_all(STDOUT, f', "{stream}": "'.encode())
+                for text in codecs.iterdecode(spool.chunks(), "utf-8", "replace"):
+                    write_all(STDOUT, json.dumps(text)[1:-1].encode())
+                write_all(STDOUT, b'"')
+            opening = "}, "
+        write_all(STDOUT, b"}]\n")

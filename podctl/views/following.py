@@ -1,0 +1,109 @@
+"""Show a run as it goes: its dashboard or its logs. Live on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.live import Live
+
+from podctl.remote.commands.endings import STDOUT
+from podctl.remote.ranges import name_workers
+from podctl.runs.jobs.catalog import job_of
+from podctl.runs.monitor.log_errors import fold_errors
+from podctl.runs.monitor.logs import LONGEST_LINE, LogReader
+from podctl.runs.records.copies import LOG
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.views import console
+from podctl.views.dashboard import Dashboard, restart_line
+from podctl.views.lines import Lines, Screen
+from podctl.views.status import remarks, status_line
+from podctl.views.text import plain
+
+Look = Callable[[], Snapshot]
+
+_BRISK_SECONDS, _CALM_SECONDS = 0.5, 1
+_SECONDS_BETWEEN_LINES = 5
+
+
+def follow(look: Look) -> Snapshot:
+    """Show the run until it ends."""
+    if console.out.is_terminal:
+        with Live(console=console.out, auto_refresh=False) as live:
+            for snapshot in _snapshots(look):
+                # Its caller gives the cause of an end in full.
+                live.update(Dashboard(snapshot, with_cause=not snapshot.has_ended), refresh=True)
+        return snapshot
+    last_states, last_line = None, 0.0
+    said: set[str] = set()
+    for snapshot in _snapshots(look):
+        for remark in [
+            *(f"Restarted: {restart_line(each)}" for each in snapshot.restart_causes),
+            *remarks(snapshot),
+        ]:
+            if remark not in said:
+                said.add(remark)
+                console.say(remark)
+        states = snapshot.state, snapshot.stragglers, [(each.state, each.phase) for each in snapshot.workers]
+        is_due = snapshot.state == "running" and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        if states != last_states or is_due:
+            last_states, last_line = states, time.monotonic()
+            console.say(status_line(snapshot))
+    return snapshot
+
+
+def show_attempts(supervisor: Supervisor) -> Callable[[Look], Snapshot]:
+    """What shows the run from its latest attempt on, each to its end."""
+    attempt = supervisor.run.latest
+    if job_of(attempt).has_dashboard:
+        return follow
+    reader = LogReader(range(attempt.workers), attempt.number)
+    return lambda look: print_logs(supervisor, reader, look, to_the_end=True)
+
+
+def print_logs(supervisor: Supervisor, reader: LogReader, look: Look, *, to_the_end: bool) -> Snapshot:
+    screen, last_problem = Screen(), None
+    lines = {worker: Lines(screen, STDOUT, f"[{worker}] ", LONGEST_LINE) for worker in reader.workers}
+    sys.stdout.flush()
+    try:
+        while True:
+            snapshot = look()
+            is_last = snapshot.has_ended or not to_the_end
+            problem = supervisor.archive.refresh(LOG, reader.workers)
+            if problem and problem != last_problem:
+                with screen.lock:
+                    screen.erase_bars()
+                    console.note(f"These logs may be incomplete: {problem}")
+            last_problem = problem
+            for worker, data in reader.new_output(supervisor.run, is_last_call=is_last):
+                lines[worker].feed(data)
+            if is_last:
+                return snapshot
+            time.sleep(_BRISK_SECONDS)
+    finally:
+        for each in lines.values():
+            each.close()
+
+
+def print_errors(supervisor: Supervisor, reader: LogReader) -> None:
+    supervisor.update()
+    if problem := supervisor.archive.refresh(LOG, reader.workers):
+        console.note(f"These logs may be incomplete: {problem}")
+    folds = fold_errors(reader.remaining_lines(supervisor.run))
+    for fold in folds:
+        workers = set(fold.workers)
+        times = f", {len(fold.workers)} times in all" if len(fold.workers) > len(workers) else ""
+        console.show(plain(f"--- {name_workers(workers)}{times}", "bold"))
+        console.say("\n".join(fold.lines))
+    if not folds:
+        console.note("The logs hold no errors.")
+
+
+def _snapshots(look: Look) -> Iterator[Snapshot]:
+    while not (snapshot := look()).has_ended:
+        yield snapshot
+        is_far_from_the_end = (
+            snapshot.state == "running" and (snapshot.eta_seconds or 0) > _SECONDS_BETWEEN_LINES
+        )
+        time.sleep(_CALM_SECONDS if is_far_from_the_end else _BRISK_SECONDS)
+    yield snapshot

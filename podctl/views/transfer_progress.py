@@ -1,0 +1,70 @@
+"""One progress bar for a transfer to or from all workers, and what came of it."""
+
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from podctl.remote.ranges import fold_workers
+from podctl.remote.transfer.bundle import Delivery
+from podctl.remote.worker.system.text import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class TransferDisplay:
+    """Rich is imported only once there is progress to show, since an unchanged push has none."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._bytes: dict[int, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+        self._last_line = time.monotonic()
+        self._bar: Progress | None = None
+
+    def advance(self, worker: int, done: int, total: int) -> None:
+        with self._lock:
+            self._bytes[worker] = done, total
+            done, total = map(sum, zip(*self._bytes.values(), strict=True))
+            total = total * self._workers // len(self._bytes)  # Those yet to say probably need the same.
+            if sys.stderr.isatty() and total:
+                bar = self._bar = self._bar or _start_bar()
+                bar.update(bar.task_ids[0], completed=done, total=total)
+            elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+                self._last_line = time.monotonic()
+                print(f"{_size(done)} of {_size(total)}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def conclude(self, deliveries: Mapping[int, Delivery], files: int | None, ignored: int) -> None:
+        def outcome(delivery: Delivery) -> str:
+            changed = f"{delivery.files_changed}{'' if files is None else f' of {files}'}"
+            plural = "" if (delivery.files_changed if files is None else files) == 1 else "s"
+            return f"{changed} file{plural} changed, {_size(delivery.bytes_sent)} sent."
+
+        for line in fold_workers({index: outcome(delivery) for index, delivery in deliveries.items()}):
+            print(printable(line))
+        if ignored and deliveries:
+            print(f"Left out by .gitignore: {ignored}. --all sends everything.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**17 else f"{count:,} bytes"
+
+
+def _start_bar() -> "Progress":
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+    from podctl.views import console
+
+    columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=console.err, transient=True)
+    bar.add_task("")
+    bar.start()
+    return bar

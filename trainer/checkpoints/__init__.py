@@ -1,0 +1,1 @@
+"""Save, verify, restore and expire checkpoints."""

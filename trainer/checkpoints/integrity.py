@@ -1,0 +1,90 @@
+"""Check a state on the devices: that it is finite before a save, and unchanged after a restore."""
+
+import functools
+import hashlib
+import json
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.stages import Compiled, Lowered
+
+from trainer.runtime.compile_cache import Compile
+
+_INFINITY_WITHOUT_SIGN = np.uint32(0x7F800000 << 1)  # Only NaNs are larger.
+_WORDS_AT_ONCE = 1 << 16
+
+# "weights" and Optax's "optimizer"; and where the task has them, the frozen "reference" and "reward_model".
+State = dict[str, Any]
+Checksums = dict[str, int]  # by the array's path, such as `weights/embedding`
+
+
+class Inspection(NamedTuple):
+    checksums: Checksums
+    is_finite: bool
+
+
+@functools.partial(jax.jit, static_argnames="by_position")
+def _inspect(leaves: list[Array], by_position: bool) -> Array:
+    return jnp.stack([_sum_and_fault(leaf, by_position) for leaf in leaves])
+
+
+def _sum_and_fault(leaf: Array, by_position: bool) -> Array:
+    """In one pass, since a save waits for it."""
+    words = jax.lax.bitcast_convert_type(leaf if leaf.itemsize == 4 else leaf.astype("float32"), jnp.uint32)
+    # Without the shift, two flipped sign bits would cancel.
+    terms = (words ^ (words >> 16)) * _odd_numbers(leaf.shape) if by_position else words
+    total, largest = jax.lax.reduce(
+        (terms, words << 1),
+        (np.uint32(0),) * 2,
+        lambda first, second: (first[0] + second[0], jnp.maximum(first[1], second[1])),
+        range(leaf.ndim),
+    )
+    return jnp.stack([total, (largest >= _INFINITY_WITHOUT_SIGN) & jnp.issubdtype(leaf.dtype, jnp.floating)])
+
+
+def _odd_numbers(shape: tuple[int, ...]) -> Array:
+    """1, 3, 5, … in row-major order. No change to one word is lost in a product with one of them."""
+    numbers = jnp.ones(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        stride = np.uint32(2 * math.prod(shape[axis + 1 :]) % 2**32)
+        numbers += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    return numbers
+
+
+@functools.lru_cache(maxsize=4)
+def _inspector(leaves: tuple[jax.ShapeDtypeStruct, ...], by_position: bool, compile: Compile) -> Compiled:
+    return compile(_inspect.lower(list(leaves), by_position=by_position))
+
+
+def inspect_state(
+    state: State, compile: Compile = Lowered.compile, *, by_position: bool = True
+) -> Inspection:
+    """A sum of 32-bit words wraps around, and so is the same on every mesh.
+
+    TensorStore checks its own indices, but would hand back an array with a flipped bit.
+    """
+    paths, leaves = zip(*jax.tree.leaves_with_path(state), strict=True)
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves)
+    found = _inspector(shapes, by_position, compile)(list(leaves))
+    sums, faults = jax.device_get(found.addressable_data(0)).T
+    names = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
+    return Inspection(dict(zip(names, sums.tolist(), strict=True)), not faults.any())
+
+
+def checksum_of_part(values: np.ndarray, offset: int) -> int:
+    """On the host: what these float32 values add to the checksum of an array in which they start there."""
+    words, total = values.reshape(-1).view(np.uint32), 0
+    for first in range(0, len(words), _WORDS_AT_ONCE):
+        part = words[first : first + _WORDS_AT_ONCE]
+        odd = np.arange(1, 2 * len(part), 2, dtype=np.uint32) + np.uint32(2 * (offset + first) % 2**32)
+        total += int(((part ^ (part >> 16)) * odd).sum(dtype=np.uint32))
+    return total % 2**32
+
+
+def digest(value: Any) -> str:
+    """The same before and after `value` has been through JSON."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode()).hexdigest()

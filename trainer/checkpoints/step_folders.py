@@ -1,0 +1,105 @@
+"""Tell our checkpoints from whatever else a user keeps in a run's folder, and remove only the former.
+
+Orbax's own clean-up takes any folder in a bucket that lacks `commit_success.txt` for an unfinished save.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from trainer.spec.sources.files import is_url
+
+_COPIES_AT_ONCE = 16
+_TEMPORARY = r"\.orbax-checkpoint-tmp[^/]*"
+_STEP_FOLDER = re.compile(rf"(0|[1-9]\d*)({_TEMPORARY})?")
+# What Orbax and TensorStore write in a step's folder. A file that is being written may have a suffix.
+_CHECKPOINT_FILE = re.compile(
+    rf"""
+    _CHECKPOINT_METADATA[^/]* | commit_success\.txt
+    | (data|recipe) ({_TEMPORARY})? / (metadata | commit_success\.txt)
+    | (weights|optimizer|reference|reward_model) ({_TEMPORARY})? / (
+        (_METADATA | _sharding | manifest\.ocdbt) [^/]* | commit_success\.txt
+        | (d | array_metadatas | ocdbt\.process_\d+) / .+
+    )
+    """,
+    re.VERBOSE,
+)
+
+
+def step_of(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
+def list_step_folders(run_folder: epath.Path) -> tuple[list[int], list[str], list[str]]:
+    """The finished steps, the names of the unfinished, and those of the user's folders that look like one."""
+    finished, unfinished, foreign = [], [], []
+    for path in run_folder.iterdir() if run_folder.exists() else ():
+        if not _STEP_FOLDER.fullmatch(path.name):
+            continue
+        if not any(map(_CHECKPOINT_FILE.fullmatch, _files(path))) and first_foreign_file(path):
+            foreign.append(path.name)
+        elif is_finished(path):
+            finished.append(int(path.name))
+        else:
+            unfinished.append(path.name)
+    return sorted(finished), sorted(unfinished), sorted(foreign)
+
+
+def is_finished(path: epath.Path) -> bool:
+    return path.name.isdecimal() and ocp.utils.is_checkpoint_finalized(path)
+
+
+def first_foreign_file(path: epath.Path) -> epath.Path | None:
+    if os.path.islink(path) or (path.exists() and not path.is_dir()):
+        return path
+    return next((path / name for name in _files(path) if not _CHECKPOINT_FILE.fullmatch(name)), None)
+
+
+def remove_checkpoint(path: epath.Path) -> None:
+    """Any other file in its folder stays, and so does whatever a link leads to."""
+    foreign = first_foreign_file(path)
+    if foreign is None and path.exists():
+        path.rmtree()
+    elif foreign not in (None, path):
+        for name in list(filter(_CHECKPOINT_FILE.fullmatch, _files(path))):
+            (path / name).unlink()
+
+
+def set_aside(path: epath.Path) -> epath.Path:
+    """Under a name that is no step's. Any other file in its folder stays."""
+    names = (f"{path.name}.damaged{f'-{count}' if count > 1 else ''}" for count in itertools.count(1))
+    aside = next(place for name in names if not (place := path.with_name(name)).exists())
+    if first_foreign_file(path) in (None, path) and not is_url(str(path)):
+        path.rename(aside)
+        return aside
+
+    def copy(name: str) -> None:
+        if not is_url(str(path)):
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).copy(aside / name)
+
+    # A bucket has no folders to rename. Nothing is removed until all has been copied.
+    with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+        list(pool.map(copy, filter(_CHECKPOINT_FILE.fullmatch, _files(path))))
+    remove_checkpoint(path)
+    return aside
+
+
+def _files(folder: epath.Path) -> Iterator[str]:
+    """Relative paths, from the top down. A link counts as a file, and a bucket's folder marker does not."""
+    for root, folders, files in folder.walk(on_error=_raise_unless_absent):
+        # A bucket's paths come back without their scheme.
+        inside = os.path.relpath(str(root).removeprefix("gs://"), str(folder).removeprefix("gs://"))
+        links = (name for name in folders if os.path.islink(root / name))
+        yield from (os.path.normpath(f"{inside}/{name}") for name in (*files, *links) if name)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """By default, a folder that cannot be listed would pass for an empty one, and be removed."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error

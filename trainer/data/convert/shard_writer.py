@@ -1,0 +1,174 @@
+"""Write one task of `data prepare`: its shards, and the marks from which it goes on."""
+
+import contextlib
+import os
+import posixpath
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from array_record.python import array_record_module
+from pydantic import BaseModel
+
+from trainer.data.formats.tf_example import write_example
+from trainer.data.sources.data_file import Piece
+from trainer.data.sources.manifest import Shard
+from trainer.data.sources.storage import filesystem_of
+from trainer.data.stream.corpus import Corpus, Document, Tally
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.errors import RequestError, UserError, WorkError, summary
+from trainer.spec.sources.files import is_url
+
+_CHARACTERS_AT_A_TIME = 1 << 20
+_WRITER_OPTIONS = "group_size:64,zstd:3"  # A group is read and decompressed as one.
+
+
+class Mark(BaseModel):
+    piece: int = 0
+    cursor: Any = None
+    shards: list[Shard] = []
+    tally: dict[str, int] = {}
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self.shards)
+
+
+def mark_name(task: int) -> str:
+    return f".podctl-task-{task:05}.json"
+
+
+class Folder:
+    """On a disk or in a bucket. A file appears in it whole or not at all."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def names(self) -> list[str]:
+        with self._acting() as (filesystem, root):
+            if not filesystem.exists(root):
+                return []
+            if not filesystem.isdir(root):
+                raise RequestError(f"{self.path} is a file.", hint="Name a folder for the shards.")
+            return [posixpath.basename(name) for name in filesystem.ls(root, detail=False) if name[-1] != "/"]
+
+    def read_marks(self, tasks: int) -> list[Mark]:
+        names = set(self.names())
+        with self._acting() as (filesystem, root):
+            return [
+                Mark.model_validate_json(filesystem.cat_file(f"{root}/{name}")) if name in names else Mark()
+                for name in map(mark_name, range(tasks))
+            ]
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.creating(name) as path:
+            Path(path).write_bytes(content)
+
+    @contextlib.contextmanager
+    def creating(self, name: str) -> Iterator[str]:
+        """A local path to write to."""
+        is_remote = is_url(self.path)
+        with self._acting() as (filesystem, root):
+            if not is_remote:
+                os.makedirs(root, exist_ok=True)
+            path = os.path.join(
+                tempfile.gettempdir() if is_remote else root, f".podctl-{os.urandom(8).hex()}"
+            )
+            try:
+                yield path
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+                (filesystem.put_file if is_remote else os.replace)(path, f"{root}/{name}")
+            finally:
+                Path(path).unlink(missing_ok=True)
+
+    def remove(self, names: Iterable[str]) -> None:
+        present = set(self.names())
+        with self._acting() as (filesystem, root):
+            for name in filter(present.__contains__, names):
+                filesystem.rm_file(f"{root}/{name}")
+
+    @contextlib.contextmanager
+    def _acting(self) -> Iterator[tuple[Any, str]]:
+        try:
+            yield filesystem_of(self.path)
+        except UserError:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            raise WorkError(
+                f"Cannot write to {self.path}: {summary(error)}.",
+                hint="Check the space and permissions there, then run this again.",
+            ) from error
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    documents: list[Document]
+    piece: int  # with `cursor` and `tally`, where reading stands after them
+    cursor: Any
+    tally: dict[str, int]
+    bytes_read: int
+
+
+@dataclass(frozen=True)
+class TaskWriter:
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    folder: Folder
+    shard_bytes: int
+    report: Callable[[tuple[int, int, int]], None]  # the task, and its bytes and documents so far
+
+    def write(self, task: int, pieces: list[Piece], mark: Mark) -> Mark:
+        chunks = self._chunks(pieces, mark)
+        for chunk in chunks:
+            if chunk.documents:
+                shard = Shard(
+                    name=f"part-{task:05}-{len(mark.shards):05}.array_record", documents=0, tokens=0
+                )
+                mark.shards.append(shard)
+                with self.folder.creating(shard.name) as path:
+                    file, size = array_record_module.ArrayRecordWriter(path, _WRITER_OPTIONS), 0
+                    while True:
+                        for record in self._records(chunk.documents, shard):
+                            file.write(record)
+                            size += len(record)
+                        self.report((task, chunk.bytes_read, mark.documents))
+                        if size >= self.shard_bytes or chunk.piece == len(pieces):
+                            break
+                        chunk = next(chunks)
+                    file.close()
+            mark.piece, mark.cursor, mark.tally = chunk.piece, chunk.cursor, chunk.tally
+            self.folder.write(mark_name(task), mark.model_dump_json().encode())
+        return mark
+
+    def _chunks(self, pieces: list[Piece], mark: Mark) -> Iterator[_Chunk]:
+        """Only the last may be empty."""
+        tally: Tally = Counter(mark.tally)
+        cursor, held, characters = mark.cursor, [], 0
+        for index in range(mark.piece, len(pieces)):
+            reader, before = self.corpus.reader(pieces[index]), sum(piece.size for piece in pieces[:index])
+            for number, after, documents in self.corpus.documents(reader, cursor, tally):
+                if self.tokenizer is None and not isinstance(documents[0], str):
+                    raise RequestError(
+                        f"{reader.place(number)} holds token ids.",
+                        hint="Name their tokenizer with --tokenizer.",
+                    )
+                held += documents
+                characters += sum(map(len, documents))
+                if characters >= min(_CHARACTERS_AT_A_TIME, self.shard_bytes // 4):
+                    bytes_read = before + int(reader.progress(number) * pieces[index].size)
+                    yield _Chunk(held, index, after, dict(tally), bytes_read)
+                    held, characters = [], 0
+            cursor = None
+        yield _Chunk(held, len(pieces), None, dict(tally), sum(piece.size for piece in pieces))
+
+    def _records(self, documents: list[Document], shard: Shard) -> list[bytes]:
+        shard.documents += len(documents)
+        if self.tokenizer is None:
+            return [write_example("text", str(document)) for document in documents]
+        framed = self.tokenizer.framed(documents)
+        shard.tokens += sum(len(ids) - 1 for ids in framed)
+        return [write_example("tokens", ids.tolist()) for ids in framed]

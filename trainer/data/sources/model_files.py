@@ -1,0 +1,78 @@
+"""A published model's files, in a folder, in a bucket or on the Hub. Any part of one can be read alone."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from trainer.data.sources.data_file import HUB_SCHEME
+from trainer.data.sources.retrying import with_retries
+from trainer.data.sources.storage import Storage, describe_url, read_range, size_of_url
+from trainer.spec.errors import RequestError, WorkError, summary
+from trainer.spec.recipe.origins import TOKEN_HINT, is_hub_name
+
+
+class ModelFiles:
+    def __init__(self, origin: str, storage: Storage) -> None:
+        """`origin` is pinned."""
+        self.origin, self._storage = origin, storage
+        self._root = HUB_SCHEME + origin if is_hub_name(origin) else origin
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        if self._root.startswith(HUB_SCHEME):
+            return self._size_on_hub(name)
+        if "://" in self._root:
+            return size_of_url(f"{self._root}/{name}")
+        path = self._storage.locate(f"{self._root}/{name}")
+        return os.path.getsize(path) if os.path.isfile(path) else None
+
+    def stamp(self, name: str) -> Any:
+        """Changes when the file does. On the Hub it cannot."""
+        if self._root.startswith(HUB_SCHEME):
+            return None
+        path = f"{self._root}/{name}"
+        return (
+            describe_url(path).fingerprint if "://" in path else os.path.getmtime(self._storage.locate(path))
+        )
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        parts, fetch = [], self._fetcher(f"{self._root}/{name}")
+        while start < end:
+            parts.append(fetch(start, end))
+            if not parts[-1]:
+                raise WorkError(f"{self.origin}/{name} ends too soon.", hint="Copy it again.")
+            start += len(parts[-1])
+        return b"".join(parts)
+
+    def read_whole(self, name: str, most_bytes: int) -> bytes | None:
+        if (size := self.size(name)) is None:
+            return None
+        if size > most_bytes:
+            raise RequestError(f"{self.origin}/{name} is larger than the limit of {most_bytes >> 20} MiB.")
+        return self.read(name, 0, size)
+
+    def _fetcher(self, path: str) -> Callable[[int, int], bytes]:
+        def read_here(start: int, end: int) -> bytes:
+            with open(self._storage.locate(path), "rb") as file:
+                file.seek(start)
+                return file.read(end - start)
+
+        return (lambda start, end: read_range(path, start, end)) if "://" in path else read_here
+
+    def _size_on_hub(self, name: str) -> int | None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        from trainer.data.sources.hub.errors import is_absent, pause_at_start
+
+        repository, _, commit = self.origin.partition("@")
+        address = hf_hub_url(repository, name, revision=commit or None)
+        try:
+            facts: Any = with_retries(lambda: get_hf_file_metadata(address), repository, pause_at_start)
+        except Exception as error:  # The HTTP client's errors share no base class with the others.
+            if is_absent(error):
+                return None
+            raise RequestError(
+                f"Cannot fetch {name} of the model {repository}: {summary(error).rstrip('.')}.",
+                hint=f"Check that the workers can reach the Hub. {TOKEN_HINT}",
+            ) from None
+        return facts.size

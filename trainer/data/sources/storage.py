@@ -1,0 +1,166 @@
+"""List and open data files, wherever they are: this disk, the staged bundle, a URL or built in."""
+
+import contextlib
+import functools
+import glob
+import hashlib
+import io
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.data.sources.data_file import (
+    BUCKET_PREFIXES,
+    HUB_PREFIX,
+    HUB_SCHEME,
+    DataFile,
+    has_plain_lines,
+    remote_file,
+)
+from trainer.data.sources.remote_file import Fetch, RemoteFile
+from trainer.data.sources.retrying import with_retries
+from trainer.spec.errors import WorkError, summary
+from trainer.spec.sources.files import compression_of, is_url, match_files
+
+PYTHON_DOCS = "builtin:python-docs.jsonl"
+_SAMPLE_BYTES = 64 * 1024
+
+
+def filesystem_of(url: str) -> tuple[Any, str]:
+    import fsspec  # takes a while, and local files do without it
+
+    return fsspec.core.url_to_fs(url)
+
+
+@dataclass(frozen=True)
+class Storage:
+    staged_root: str | None = None  # mirrors the control node's paths, so errors keep the user's own names
+    python_docs: bytes = field(default=b"", repr=False)
+
+    def locate(self, path: str) -> str:
+        staged = f"{self.staged_root}{path}"
+        return staged if self.staged_root and os.path.exists(staged) else path
+
+    def find(self, pattern: str) -> str | None:
+        """A path or a glob, as it must be spelled here. None if nothing matches."""
+        places = filter(None, [self.staged_root and self.staged_root + pattern, pattern])
+        return next((place for place in places if os.path.exists(place) or match_files(place)), None)
+
+    def match(self, pattern: str) -> list[DataFile]:
+        if is_url(pattern):
+            return with_retries(lambda: _match_url(pattern), pattern, functools.partial(_pause_for, pattern))
+        root = self.staged_root
+        staged = (
+            [path.removeprefix(root) for path in match_files(glob.escape(root) + pattern)] if root else []
+        )
+        return [self.describe(path) for path in staged or match_files(pattern)]
+
+    def describe(self, path: str) -> DataFile:
+        with self._open_local(path) as file:
+            head = file.read(_SAMPLE_BYTES)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _SAMPLE_BYTES))
+            fingerprint = hashlib.sha256(head + file.read()).hexdigest()[:16]
+        return DataFile(path, size, not compression_of(path) and has_plain_lines(path, head), fingerprint)
+
+    def check_unchanged(self, file: DataFile) -> None:
+        if file.path.startswith(HUB_PREFIX):
+            return  # Its address names a commit.
+        try:
+            now = describe_url(file.path) if is_url(file.path) else self.describe(file.path)
+        except OSError as error:
+            raise _unreachable(file.path, error) from error
+        if not file.is_unchanged(now):
+            raise WorkError(
+                f"{file.path} is not the same here as when and where the run started.",
+                hint="Give every worker the same, unchanged file.",
+            )
+
+    def open(self, file: DataFile, span: range = range(0), *, is_shared: bool = False) -> io.BufferedReader:
+        """Open `file`, provided that it is still what the run started with. See `RemoteFile` for the rest."""
+        self.check_unchanged(file)
+        if not is_url(file.path):
+            return self._open_local(file.path)
+        remote = RemoteFile(file.path, file.size, _fetcher(file.path), span, is_shared=is_shared)
+        return io.BufferedReader(remote, _SAMPLE_BYTES if span else 4096)
+
+    def _open_local(self, path: str) -> io.BufferedReader:
+        if path == PYTHON_DOCS:
+            return io.BufferedReader(io.BytesIO(self.python_docs))
+        return io.BufferedReader(io.FileIO(self.locate(path)), _SAMPLE_BYTES)
+
+
+def _match_url(pattern: str) -> list[DataFile]:
+    filesystem, path = filesystem_of(pattern)
+    if not glob.has_magic(path) and filesystem.isdir(path):
+        path = f"{path.rstrip('/')}/**"
+    return [
+        _listed(filesystem.unstrip_protocol(name), details)
+        for name, details in sorted(filesystem.glob(path, detail=True).items())
+        if details["type"] == "file" and not name.endswith("/")  # The console makes such "folders".
+    ]
+
+
+def _listed(url: str, details: dict[str, Any]) -> DataFile:
+    return remote_file(url, details["size"], details.get("crc32c") or details.get("md5Hash") or "")
+
+
+def describe_url(url: str) -> DataFile:
+    filesystem, path = filesystem_of(url)
+    return _listed(url, _remotely(url, lambda: filesystem.info(path)))
+
+
+def size_of_url(url: str) -> int | None:
+    filesystem, path = filesystem_of(url)
+    return _remotely(url, lambda: filesystem.size(path) if filesystem.isfile(path) else None)
+
+
+def read_range(url: str, start: int, end: int) -> bytes:
+    """Those bytes, or at least the first of them."""
+    return _fetcher(url)(start, end)
+
+
+def streaming(file: DataFile) -> contextlib.AbstractContextManager[None]:
+    """For while `file` is read from its start at full speed, with no pause."""
+    if not file.path.startswith(HUB_SCHEME):
+        return contextlib.nullcontext()
+    from trainer.data.sources.hub.download import hub_file
+
+    return hub_file(file.path).streaming(file.size)
+
+
+def _fetcher(url: str) -> Fetch:
+    if url.startswith(HUB_SCHEME):
+        from trainer.data.sources.hub.download import hub_file
+
+        return lambda start, end: _remotely(url, lambda: hub_file(url).fetch(start, end))
+    filesystem, path = filesystem_of(url)
+    return lambda start, end: _remotely(url, lambda: filesystem.cat_file(path, start, end))
+
+
+def _remotely(url: str, action: Any) -> Any:
+    """Fails with a `WorkError`, so that a reader never takes a network's fault for a damaged file."""
+    try:
+        return with_retries(action, url, functools.partial(_pause_for, url))
+    except Exception as error:  # Each remote file system has errors of its own.
+        raise _unreachable(url, error) from error
+
+
+def _pause_for(url: str, fault: Exception) -> float | None:
+    if url.startswith(HUB_SCHEME):
+        from trainer.data.sources.hub.errors import pause_for
+
+        return pause_for(fault)
+    if url.startswith(BUCKET_PREFIXES):
+        from gcsfs.retry import is_retriable
+
+        # gcsfs counts a refused login among them, which no wait mends, and leaves out a read that stalls.
+        if is_retriable(fault) and getattr(fault, "code", None) != 401:
+            return 0
+    return 0 if isinstance(fault, ConnectionError | TimeoutError) else None
+
+
+def _unreachable(path: str, error: Exception) -> WorkError:
+    reason = "it is gone" if isinstance(error, FileNotFoundError) else summary(error)
+    access = "A gated one needs HF_TOKEN." if path.startswith(HUB_SCHEME) else "Then resume the run."
+    return WorkError(f"Cannot read {path}: {reason}.", hint=f"Check that the workers can reach it. {access}")

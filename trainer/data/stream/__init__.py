@@ -1,0 +1,1 @@
+"""From files to batches: deal them to lanes, filter, shuffle, tokenize, mix and pack."""

@@ -1,0 +1,49 @@
+"""What the input gives the loop at each step."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.stream.positions import Positions
+
+FIELDS = ("inputs", "targets", "segments", "positions")  # which every task has
+
+Tallies = list[dict[str, int]]  # one for each source; see `corpus.Tally`
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    """One step's rows from some of the lanes."""
+
+    # Each field is [rows, time], in the order of the lanes. Segment 0 is padding; documents count from 1.
+    fields: Mapping[str, NDArray[np.int32]]
+    positions: Positions  # from which the next batch follows
+    tallies: dict[str, Tallies] = field(default_factory=dict)  # of all that each lane has read, ahead of this
+    sources: list[list[int]] = field(default_factory=list)  # of each row's segments or examples
+    examples: list[list[Any]] = field(default_factory=list)  # of each row, in post-training
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.fields["segments"].any()
+
+
+def joined(batches: Sequence[HostBatch]) -> HostBatch:
+    if len(batches) == 1:
+        return batches[0]
+    return HostBatch(
+        {name: np.concatenate([batch.fields[name] for batch in batches]) for name in batches[0].fields},
+        {lane: position for batch in batches for lane, position in batch.positions.items()},
+        {lane: tallies for batch in batches for lane, tallies in batch.tallies.items()},
+        [row for batch in batches for row in batch.sources],
+        [row for batch in batches for row in batch.examples],
+    )
+
+
+def lane_totals(hosts: Iterable[Mapping[str, Tallies]]) -> Tallies:
+    """A lane that several hosts read counts once."""
+    by_lane = {lane: tallies for host in hosts for lane, tallies in host.items()}
+    return [dict(sum(map(Counter, source), Counter())) for source in zip(*by_lane.values(), strict=True)]

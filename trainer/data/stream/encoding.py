@@ -1,0 +1,33 @@
+"""What the stream asks of a task. Each has its own, in `trainer/tasks/NAME/encoding.py`."""
+
+import abc
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.stream.example import ExampleMaker
+from trainer.data.stream.packing import Row
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.recipe.parts import StreamSpec
+
+Fields = dict[str, NDArray[np.int32]]
+
+
+class Encoding(abc.ABC):
+    fields: ClassVar[tuple[str, ...]]  # of a batch, each [rows, time]
+
+    def __init__(self, spec: StreamSpec, tokenizer: Tokenizer) -> None:
+        self.spec, self.tokenizer = spec, tokenizer
+
+    @property
+    def make_example(self) -> ExampleMaker | None:
+        """None if a record's text is a document, which may be cut at any token."""
+        return None
+
+    @abc.abstractmethod
+    def batch_fields(self, rows: list[Row]) -> Fields: ...
+
+    @abc.abstractmethod
+    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
+        """A row's segments, for `data preview`. `sources` are those of what was packed into it."""

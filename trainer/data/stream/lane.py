@@ -1,0 +1,90 @@
+"""One lane: its sources mixed and packed into rows, with a position from which it goes on exactly."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.pool import ThreadPool
+
+from trainer.data.stream.batch import HostBatch
+from trainer.data.stream.encoding import Encoding
+from trainer.data.stream.mixing import Mixer
+from trainer.data.stream.packing import BLOCK_ROWS, Row, pack_block
+from trainer.data.stream.positions import BlockStart, LanePosition, Positions
+from trainer.data.stream.segments import DealtSource
+
+_MOST_LANES_OPENING = 16
+
+
+class Lane:
+    """Rows are packed a block at a time. A position is where the block began, and the rows since."""
+
+    def __init__(
+        self, sources: Sequence[DealtSource], number: int, position: LanePosition | None = None
+    ) -> None:
+        self._number, self._source = number, sources[0]
+        self._step = position["step"] if position else 0
+        self._mixer = Mixer(sources, number, position["block"]["mix"] if position else None)
+        self._block: BlockStart = (
+            position["block"] if position else {"number": 0, "limit": 0, "mix": self._mixer.position()}
+        )
+        self._rows = self._pack() if position else []
+        self._given = position["rows"] if position else 0
+
+    def next_rows(self, count: int) -> list[Row]:
+        """The next step's. Fewer than `count` once the lane has ended."""
+        self._step += 1
+        rows: list[Row] = []
+        while len(rows) < count:
+            if self._given >= len(self._rows):
+                change = self._mixer.go_to_step(self._step)
+                # A block ends where the weights change.
+                room = BLOCK_ROWS if change is None else (change - self._step) * count - len(rows)
+                number, mix = self._block["number"] + 1, self._mixer.position()
+                self._block = {"number": number, "limit": min(room, BLOCK_ROWS), "mix": mix}
+                self._rows, self._given = self._pack(), 0
+                if not self._rows:
+                    break
+            more = self._rows[self._given : self._given + count - len(rows)]
+            rows += more
+            self._given += len(more)
+        return rows
+
+    def position(self) -> LanePosition:
+        return {"step": self._step, "block": self._block, "rows": self._given}
+
+    def tallies(self) -> list[dict[str, int]]:
+        return [dict(stream.tally) for stream in self._mixer.streams]
+
+    def _pack(self) -> list[Row]:
+        source, data = self._source, self._source.data
+        key = (
+            (source.corpus.seed, "rows", self._number, self._block["number"]) if source.is_shuffled else None
+        )
+        return pack_block(self._mixer, self._block["limit"], source.row_length, data.max_segments, key)
+
+
+def open_lanes(
+    sources: Sequence[DealtSource], numbers: Sequence[int], positions: Positions | None
+) -> dict[int, Lane]:
+    """Together, since each waits for its files, and those with a file in common can then share its bytes."""
+
+    def open_lane(number: int) -> Lane:
+        return Lane(sources, number, positions[str(number)] if positions else None)
+
+    # Unlike an executor, it does not wait for the other lanes once one has failed.
+    with ThreadPool(max(min(len(numbers), _MOST_LANES_OPENING), 1)) as threads:
+        return dict(zip(numbers, threads.imap(open_lane, numbers), strict=True))
+
+
+def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, encoding: Encoding) -> Iterator[HostBatch]:
+    """Endless: a lane that has ended gives rows of padding."""
+    while True:
+        rows: list[Row] = []
+        for lane in lanes.values():
+            own = lane.next_rows(rows_per_lane)
+            rows += own + [[]] * (rows_per_lane - len(own))
+        yield HostBatch(
+            encoding.batch_fields(rows),
+            {str(number): lane.position() for number, lane in lanes.items()},
+            {str(number): lane.tallies() for number, lane in lanes.items()},
+            [[item.source for item in row] for row in rows],
+            [[item.segment for item in row] for row in rows] if encoding.make_example else [],
+        )

@@ -1,0 +1,69 @@
+"""Mix sources by tokens. Grain's own mixer counts records, which favours sources of long ones."""
+
+from collections.abc import Sequence
+
+from trainer.data.stream.positions import MixPosition
+from trainer.data.stream.segments import DealtSource, Segment, SegmentStream
+from trainer.spec.recipe.data import weight_changes
+
+
+class Mixer:
+    """Draws from the source that is furthest behind its weight. `head` is None once the lane has ended."""
+
+    def __init__(
+        self, sources: Sequence[DealtSource], lane: int, position: MixPosition | None = None
+    ) -> None:
+        self._recipes = [source.corpus.source for source in sources]
+        self._changes = weight_changes(self._recipes)
+        starts = position["sources"] if position else [None] * len(sources)
+        self.streams = [SegmentStream(source, lane, at) for source, at in zip(sources, starts, strict=True)]
+        self._since = position["since"] if position else 1
+        self._tokens = list(position["tokens"]) if position else [0] * len(sources)
+        self.head: Segment | None = None
+        self.source = 0  # of the head
+        self._weigh()
+
+    def position(self) -> MixPosition:
+        sources = [stream.position() for stream in self.streams]
+        return {"since": self._since, "tokens": list(self._tokens), "sources": sources}
+
+    def go_to_step(self, step: int) -> int | None:
+        """Apply that step's weights. Returns the step at which they next change."""
+        since = max(change for change in self._changes if change <= step)
+        if since != self._since:
+            self._since, self._tokens = since, [0] * len(self.streams)  # New weights owe nothing to the past.
+            self._weigh()
+        return next((change for change in self._changes if change > step), None)
+
+    def advance(self) -> None:
+        assert self.head is not None
+        stream = self.streams[self.source]
+        self._tokens[self.source] += len(self.head) - 1
+        stream.advance()
+        if stream.head is None:
+            self._weigh()
+        else:
+            self._choose()
+
+    def _weigh(self) -> None:
+        live = [index for index, stream in enumerate(self.streams) if stream.head is not None]
+        endings = [recipe.when_exhausted for recipe in self._recipes]
+        has_stopped = any(ending == "stop" and index not in live for index, ending in enumerate(endings))
+        # If all that this step draws from has run out, what a later step would draw from comes early.
+        steps = [] if has_stopped else [change for change in self._changes if change >= self._since]
+        self.weights: dict[int, float] = {}
+        for step in steps:
+            weights = [recipe.weight_at(step) for recipe in self._recipes]
+            leading = [index for index, weight in enumerate(weights) if weight and endings[index] != "repeat"]
+            if not leading or any(index in live for index in leading):
+                self.weights = {index: weights[index] for index in live if weights[index]}
+                break
+        self._choose()
+
+    def _choose(self) -> None:
+        weights, tokens = self.weights, self._tokens
+        if len(weights) == 1:
+            (self.source,) = weights
+        elif weights:
+            self.source = min(weights, key=lambda index: tokens[index] / weights[index])
+        self.head = self.streams[self.source].head if weights else None

@@ -1,0 +1,169 @@
+"""Best-fit packing of a block of rows. Saved positions depend on every choice made here.
+
+Grain's packer closes all its rows as soon as one document fits in none. Here the rows that still have gaps
+are then packed anew, which gathers the gaps into room for more. `benchmarks/input.py` compares the two.
+"""
+
+import bisect
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.data.stream.mixing import Mixer
+from trainer.data.stream.segments import Segment, permutation
+
+BLOCK_ROWS = 128
+_TIGHTENINGS = 3
+_TOKENS_PER_SPARE_TOKEN = 1024  # in a row that counts as full
+_GOOD_ENOUGH_PADDING = 0.005
+
+
+class Packed(NamedTuple):
+    size: int
+    order: int  # in which it was drawn
+    source: int
+    segment: Segment
+
+
+Row = list[Packed]
+
+
+class _Rows:
+    def __init__(self, limit: int, length: int, max_segments: int) -> None:
+        self.limit, self._length, self._max_segments = limit, length, max_segments
+        self._slack = length // _TOKENS_PER_SPARE_TOKEN
+        self.rows: list[Row] = []
+        # For each row that can take more, its free tokens and its index in one number. Sorted.
+        self._gaps: list[int] = []
+
+    @property
+    def room(self) -> int:
+        return sum(gap // BLOCK_ROWS for gap in self._gaps)
+
+    def add(self, item: Packed) -> bool:
+        """To the row that it fills best."""
+        gaps, needed = self._gaps, item.size * BLOCK_ROWS
+        if gaps and gaps[-1] >= needed:
+            gap = gaps.pop(bisect.bisect_left(gaps, needed))
+        elif len(self.rows) < self.limit:
+            gap = self._length * BLOCK_ROWS + len(self.rows)
+            self.rows.append([])
+        else:
+            return False
+        row = self.rows[gap % BLOCK_ROWS]
+        row.append(item)
+        if gap - needed >= BLOCK_ROWS and len(row) < self._max_segments:
+            bisect.insort(gaps, gap - needed)
+        return True
+
+    def tighten(self) -> None:
+        """Pack the rows that have gaps anew, each as full as can be, unless that takes more rows."""
+        loose = {gap % BLOCK_ROWS for gap in self._gaps if gap // BLOCK_ROWS > self._slack}
+        items = sorted(itertools.chain(*(self.rows[index] for index in loose)), reverse=True)
+        fresh: list[Row] = []
+        while items and len(fresh) < len(loose):
+            fresh.append(self._take_fullest(items))
+        if not items:
+            self.rows = [row for index, row in enumerate(self.rows) if index not in loose] + fresh
+            self._gaps = sorted(
+                free * BLOCK_ROWS + index
+                for index, row in enumerate(self.rows)
+                if len(row) < self._max_segments and (free := self._length - sum(item.size for item in row))
+            )
+
+    def _take_fullest(self, items: list[Packed]) -> Row:
+        """The longest of `items`, which are sorted so, and the longest others that add up to a full row."""
+        row = [items.pop(0)]
+        free = self._length - row[0].size
+        first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
+        # Bit s of sums[n] says whether some of the n items from `first` on add up to s.
+        sums, fitting, full = [1], (2 << free) - 1, 1 << max(free - self._slack, 0)
+        for item in itertools.islice(items, first, None):
+            if sums[-1] >= full:
+                break
+            sums.append((sums[-1] | sums[-1] << item.size) & fitting)
+        total, count = sums[-1].bit_length() - 1, len(sums)
+        while total and len(row) < self._max_segments:
+            count = bisect.bisect_left(sums, 1, hi=count, key=lambda reachable: reachable >> total & 1)
+            row.append(items.pop(first + count - 1))
+            total -= row[-1].size
+        return row
+
+
+def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: object | None) -> list[Row]:
+    """Up to `limit` rows, or none once the lane has ended. `key` seeds their order; None keeps it.
+
+    A block ends with its epoch, so that hardly a document is repeated before all have been seen.
+    """
+    if mixer.head is None:
+        return []
+    rows, drawn, weights = _Rows(limit, length, max_segments), 0, mixer.weights
+    epochs = [(mixer.streams[index], mixer.streams[index].epoch) for index in weights]
+
+    def has_wrapped() -> bool:
+        for stream, epoch in epochs:
+            if stream.epoch == epoch:
+                return False
+        return mixer.weights == weights
+
+    def fill(*, within_epoch: bool) -> int | None:
+        """Returns the size of the segment that does not fit, if that is why it stops."""
+        nonlocal drawn
+        while (head := mixer.head) is not None and not (within_epoch and has_wrapped()):
+            if not rows.add(Packed(len(head) - 1, drawn, mixer.source, head)):
+                return len(head) - 1
+            drawn += 1
+            mixer.advance()
+        return None
+
+    refused = fill(within_epoch=True)
+    for _ in range(_TIGHTENINGS):
+        if refused is not None and refused > rows.room:
+            break
+        before = drawn
+        rows.tighten()
+        refused = fill(within_epoch=True)
+        if drawn == before:
+            break
+    in_epoch = drawn
+    if mixer.head is not None and has_wrapped():
+        # The next epoch fills the gaps. A few more rows give more chances of a good fit.
+        for count in range(len(rows.rows), min(len(rows.rows) * 5 // 4, limit) + 1):
+            rows.limit = count
+            fill(within_epoch=False)
+            if rows.room < _GOOD_ENOUGH_PADDING * count * length:
+                break
+    return _in_order(rows.rows, in_epoch, len(mixer.streams), key)
+
+
+def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) -> list[Row]:
+    rows = [sorted(row, key=operator.attrgetter("order")) for row in rows]
+    if key is None:
+        return sorted(rows, key=lambda row: row[0].order)
+    rows = [rows[index] for index in permutation(len(rows), key)]
+    early = [row for row in rows if row[-1].order < in_epoch]
+    late = [row for row in rows if row[-1].order >= in_epoch]
+    return [*_evenly_mixed(early, sources), *_evenly_mixed(late, sources)]
+
+
+def _evenly_mixed(rows: list[Row], sources: int) -> Iterable[Row]:
+    """Packing by length tends to part the sources. This order keeps their shares over a few steps too."""
+    if sources == 1 or len(rows) < 3:
+        return rows
+    tokens = np.zeros((len(rows), sources), np.int64)
+    for index, row in enumerate(rows):
+        for item in row:
+            tokens[index, item.source] += item.size
+    # Whole numbers, so that every machine makes the same choices.
+    surplus = tokens - tokens.sum(axis=1, keepdims=True) * tokens.sum(axis=0) // tokens.sum()
+    # A random start, or all lanes would lean to the same source at the same step.
+    balance = (surplus[0] - surplus[1]) // 2
+    waiting, ordered = list(range(len(rows))), []
+    while waiting:
+        best = waiting.pop(int(np.abs(surplus[waiting] + balance).sum(axis=1).argmin()))
+        balance = balance + surplus[best]
+        ordered.append(rows[best])
+    return ordered

@@ -1,0 +1,44 @@
+"""Where a lane stands, as a checkpoint stores it. No text is ever stored: a resume reads it again."""
+
+from typing import TypedDict
+
+from trainer.data.formats.reader import Cursor
+
+
+class WindowStart(TypedDict):
+    """Where a source's shuffle window began."""
+
+    epoch: int
+    piece: int  # within the lane's share
+    cursor: Cursor | None  # within the piece
+    tally: dict[str, int]
+
+
+class SourcePosition(TypedDict):
+    window: WindowStart
+    document: int  # within the shuffled window
+    offset: int  # in tokens, within a document that is longer than a row
+
+
+class MixPosition(TypedDict):
+    since: int  # the step from which the present weights hold
+    tokens: list[int]  # that each source has given since
+    sources: list[SourcePosition]
+
+
+class BlockStart(TypedDict):
+    """Where the block of rows that is being given out began."""
+
+    number: int
+    limit: int  # on its rows
+    mix: MixPosition
+
+
+class LanePosition(TypedDict):
+    step: int
+    block: BlockStart
+    rows: int  # of the block, that have been given
+
+
+# By the lane's number as a string. Under layout 1, each is the state of a Grain iterator instead.
+Positions = dict[str, LanePosition]

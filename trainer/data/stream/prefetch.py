@@ -1,0 +1,127 @@
+"""Read ahead of the step: in Grain's worker processes, or on one of its threads."""
+
+import dataclasses
+import functools
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from trainer.data.stream.batch import HostBatch, joined
+from trainer.data.stream.pipeline import Pipeline
+from trainer.data.stream.positions import Positions
+from trainer.data.tokenization.tokenizer import BYTES, load_tokenizer
+from trainer.runtime.buckets import configure_buckets
+from trainer.runtime.children import end_with_parent
+from trainer.runtime.heartbeat import offer_stacks
+from trainer.spec.errors import WorkError
+
+_BATCHES_AHEAD = 4
+
+
+class Prefetcher:
+    """An iterator of a host's training batches. Each of `workers` processes has a run of the lanes."""
+
+    def __init__(
+        self, pipeline: Pipeline, lanes: Sequence[int], positions: Positions | None, workers: int
+    ) -> None:
+        self.waited_seconds = 0.0  # in the latest `next`
+        if not workers:
+            batches = _Iterator(pipeline.training_batches(lanes, positions))
+            self._iterators = [grain.experimental.ThreadPrefetchDatasetIterator(batches, _BATCHES_AHEAD)]
+            return
+        # The trainer exits without Python's clean-up, which the resource tracker then does with a warning.
+        quiet = "ignore:resource_tracker:UserWarning"
+        os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), quiet]))
+        portable, revision = dataclasses.replace(pipeline, tokenizer=BYTES), pipeline.tokenizer.revision
+        options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=_BATCHES_AHEAD)
+        self._iterators = [
+            iter(
+                _Dataset(functools.partial(_open, portable, revision, own.tolist(), positions)).mp_prefetch(
+                    options, worker_init_fn=_become_worker
+                )
+            )
+            for own in np.array_split(lanes, min(workers, len(lanes)))
+        ]
+        for iterator in self._iterators:
+            iterator.start_prefetch()
+
+    def __iter__(self) -> "Prefetcher":
+        return self
+
+    def __next__(self) -> HostBatch:
+        start = time.perf_counter()
+        try:
+            batches = [next(iterator).batch for iterator in self._iterators]
+        except RuntimeError as error:
+            if "terminated unexpectedly" not in str(error):
+                raise
+            raise WorkError(
+                f"A process that reads the data died: {str(error).partition('. ')[0]}.",
+                hint="If it ran out of memory, lower data.workers or data.shuffle_window.",
+            ) from None
+        self.waited_seconds = time.perf_counter() - start
+        return joined(batches)
+
+    def close(self) -> None:
+        for iterator in self._iterators:
+            iterator.close()
+
+
+class _Opaque:
+    """Grain would walk through a batch, and move each array to shared memory, which a kill leaves behind."""
+
+    def __init__(self, batch: HostBatch) -> None:
+        self.batch = batch
+
+
+class _Iterator(grain.DatasetIterator):
+    """Has no state of its own, since each batch carries the positions that follow it."""
+
+    def __init__(self, batches: Iterator[HostBatch]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def __next__(self) -> _Opaque:
+        return _Opaque(next(self._batches))
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class _Dataset(grain.IterDataset):
+    def __init__(self, open_batches: Callable[[], Iterator[HostBatch]]) -> None:
+        super().__init__()
+        self._open_batches = open_batches
+
+    def __iter__(self) -> _Iterator:
+        return _Iterator(self._open_batches())
+
+
+def _open(
+    pipeline: Pipeline, revision: str | None, lanes: list[int], positions: Positions | None
+) -> Iterator[HostBatch]:
+    tokenizer = load_tokenizer(
+        pipeline.spec.tokenizer, pipeline.storage, revision, pipeline.spec.chat_template
+    )
+    yield from dataclasses.replace(pipeline, tokenizer=tokenizer).training_batches(lanes, positions)
+
+
+def _become_worker(index: int, count: int) -> None:
+    # Opening the TPU from a second process hangs, and a transform may well import JAX.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    configure_buckets()
+    # A signal to the whole group asks the trainer to save, for which it needs its input a little longer.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent()
+    offer_stacks()

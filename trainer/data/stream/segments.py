@@ -1,0 +1,151 @@
+"""One lane's stream from one source: read, shuffle, tokenize, and cut what is longer than a row."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.formats.reader import Cursor
+from trainer.data.sources.data_file import Piece
+from trainer.data.stream.corpus import Corpus, Document, Tally
+from trainer.data.stream.example import Example
+from trainer.data.stream.positions import SourcePosition, WindowStart
+from trainer.data.stream.shares import deal, share_of, stable_hash
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.recipe.data import Data
+
+# One more id than it has (input, target) pairs: inputs are all but the last, and targets all but the first.
+Segment = NDArray[np.int32] | Example
+
+# Saved positions depend on this number. It bounds a window of long documents.
+_MOST_WINDOW_CHARACTERS = 8 << 20
+_SECONDS_BETWEEN_WARNINGS = 30
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class DealtSource:
+    """What all lanes of one source have in common."""
+
+    key: str
+    corpus: Corpus
+    tokenizer: Tokenizer
+    data: Data
+    lanes: int
+    epochs: int | None  # None: for ever
+    is_shuffled: bool
+    row_length: int
+
+    def __post_init__(self) -> None:
+        self._shares = deal(self.corpus.files, self.lanes)
+        # Shares that are known to keep nothing, with what reading one adds to a tally.
+        self.empty_shares: dict[int, Tally] = {
+            number: Counter() for number, share in enumerate(self._shares) if not share
+        }
+
+    def pieces(self, share: int, epoch: int) -> list[Piece]:
+        return self.shuffled(self._shares[share], "pieces", share, epoch)
+
+    def shuffled(self, items: list[Any], *key: object) -> list[Any]:
+        if not self.is_shuffled or len(items) < 2:
+            return items
+        return [items[index] for index in permutation(len(items), self.corpus.seed, self.key, *key)]
+
+
+def permutation(count: int, *key: object) -> list[int]:
+    """From a bit generator, whose stream NumPy promises never to change; `Generator`'s methods may."""
+    return np.argsort(np.random.PCG64(stable_hash(*key)).random_raw(count), kind="stable").tolist()
+
+
+class SegmentStream:
+    """`head` is the next segment, or None at the end. A window never spans two epochs."""
+
+    def __init__(self, source: DealtSource, lane: int, position: SourcePosition | None = None) -> None:
+        self._source, self._lane = source, lane
+        self._length = source.data.sequence_length
+        self._takes_one_segment = source.data.long_documents == "trim" or bool(source.corpus.make_example)
+        position = position or {
+            "window": {"epoch": 0, "piece": 0, "cursor": None, "tally": {}},
+            "document": 0,
+            "offset": 0,
+        }
+        self._windows = self._read_windows(**position["window"])
+        self._start = position["window"]
+        self._documents: list[Segment] = []
+        self.tally: Tally = Counter(self._start["tally"])
+        self.head: Segment | None = None
+        self._next_window()
+        self._document, self._offset = position["document"], position["offset"]
+        self._find_head()
+
+    def position(self) -> SourcePosition:
+        return {"window": self._start, "document": self._document, "offset": self._offset}
+
+    def advance(self) -> None:
+        self._offset += self._length
+        if self._takes_one_segment or self._offset >= len(self._documents[self._document]) - 1:
+            self._document, self._offset = self._document + 1, 0
+        self._find_head()
+
+    def _find_head(self) -> None:
+        if self._documents and self._document >= len(self._documents):
+            self._next_window()
+        document = self._documents[self._document] if self._documents else None
+        if isinstance(document, np.ndarray):
+            document = document[self._offset : self._offset + self._length + 1]
+        self.head = document
+
+    def _next_window(self) -> None:
+        documents: list[Any]
+        self._start, documents = next(self._windows)
+        start, source, self.epoch = self._start, self._source, self._start["epoch"]
+        documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
+        self._documents = documents if source.corpus.make_example else [*source.tokenizer.framed(documents)]
+        self._document = self._offset = 0
+
+    def _read_windows(
+        self, epoch: int, piece: int, cursor: Cursor | None, tally: dict[str, int]
+    ) -> Iterator[tuple[WindowStart, list[Document]]]:
+        """Each window's documents, and the place from which to read it again. The last one is empty."""
+        source, corpus = self._source, self._source.corpus
+
+        def here(piece: int, cursor: Cursor | None) -> WindowStart:
+            return {"epoch": epoch, "piece": piece, "cursor": cursor, "tally": dict(self.tally)}
+
+        while source.epochs is None or epoch < source.epochs:
+            if source.epochs is None and len(source.empty_shares) == source.lanes:
+                raise corpus.nothing_kept(source.key, sum(source.empty_shares.values(), Counter()))
+            share = share_of(self._lane, source.lanes, epoch)
+            if share in source.empty_shares:
+                self.tally.update(source.empty_shares[share])
+                epoch, piece, cursor = epoch + 1, 0, None
+                continue
+            start, window, characters = here(piece, cursor), [], 0
+            before, is_whole = self.tally.copy(), piece == 0 and cursor is None
+            pieces, warned = source.pieces(share, epoch), time.monotonic()
+            for index in range(piece, len(pieces)):
+                for _, after, documents in corpus.documents(corpus.reader(pieces[index]), cursor, self.tally):
+                    window += documents
+                    characters += sum(map(len, documents))
+                    if len(window) >= source.data.shuffle_window or characters >= _MOST_WINDOW_CHARACTERS:
+                        following = here(index, after)
+                        yield start, window
+                        start, window, characters = following, [], 0
+                cursor = None
+                if not self.tally["documents"] and time.monotonic() - warned > _SECONDS_BETWEEN_WARNINGS:
+                    warned = time.monotonic()
+                    _log.warning(
+                        "%s: none of the %d records read so far is kept", source.key, self.tally["read"]
+                    )
+            if window:
+                yield start, window
+            if is_whole and self.tally["documents"] == before["documents"]:
+                source.empty_shares[share] = self.tally - before
+            epoch, piece = epoch + 1, 0
+        yield here(0, None), []

@@ -1,0 +1,87 @@
+"""Deal a source's files out to the lanes. Saved positions depend on every choice made here."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from trainer.data.sources.data_file import DataFile, Piece
+from trainer.spec.sources.files import LINE_FORMATS, format_of, is_url
+
+_LEAST_LOCAL_BLOCK, _LEAST_REMOTE_BLOCK, _USUAL_BLOCK = 4 << 10, 1 << 20, 8 << 20
+_FEWEST_BLOCKS_PER_LANE, _MOST_BLOCKS_PER_LANE = 8, 256
+_UNEVENNESS = 0.1  # that a share may have, to spare a file from being cut
+
+
+def stable_hash(*parts: object) -> int:
+    """64 bits that are the same on every machine and Python."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest())
+
+
+def has_byte_ranges(file: DataFile) -> bool:
+    """Whether any range of it can be read for the cost of its bytes."""
+    return file.seekable and format_of(file.path) in LINE_FORMATS
+
+
+def is_read_from_start(file: DataFile) -> bool:
+    """Whether a lane with a piece of it must go through all of it."""
+    return format_of(file.path) in ("csv", "tfrecord") or (
+        format_of(file.path) in LINE_FORMATS and not file.seekable
+    )
+
+
+def blocks_of(file: DataFile, size: int) -> Iterator[Piece]:
+    count = -(-file.size // size)
+    return (Piece(file, file.size * n // count, file.size * (n + 1) // count) for n in range(count))
+
+
+def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
+    """One share for each lane, of about equal bytes. Together they hold every record once.
+
+    Files of lines are dealt in blocks, so that every lane gets some of each stretch of a sorted corpus.
+    """
+    share = sum(file.size for file in files) // lanes
+    block = max(min(share // _FEWEST_BLOCKS_PER_LANE, _USUAL_BLOCK), share // _MOST_BLOCKS_PER_LANE)
+    pieces: list[Piece] = []
+    for file in files:
+        least = _LEAST_REMOTE_BLOCK if is_url(file.path) else _LEAST_LOCAL_BLOCK
+        pieces += blocks_of(file, max(block, least) if has_byte_ranges(file) else max(file.size, 1))
+    order = {file.path: index for index, file in enumerate(files)}
+    return [
+        sorted(own, key=lambda piece: (order[piece.file.path], piece.start))
+        for own in _halve(pieces, lanes, share)
+    ]
+
+
+def _halve(pieces: list[Piece], lanes: int, share: int) -> list[list[Piece]]:
+    """Hosts hold runs of lanes, so the first halvings part hosts, and these seldom need a cut."""
+    if lanes == 1:
+        return [pieces]
+    counts = (lanes // 2, lanes - lanes // 2)
+    halves: tuple[list[Piece], list[Piece]] = ([], [])
+    sizes = [0, 0]
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        side = int(sizes[1] * counts[0] <= sizes[0] * counts[1]) if any(sizes) else 0
+        halves[side].append(piece)
+        sizes[side] += piece.size
+    if any(
+        abs(size - count * share) > _UNEVENNESS * count * share
+        for size, count in zip(sizes, counts, strict=True)
+    ):
+        heavy = int(sizes[1] * counts[0] > sizes[0] * counts[1])
+        excess = sizes[heavy] - sum(sizes) * counts[heavy] // lanes
+        while excess:
+            last = halves[heavy].pop()  # the smallest
+            cut = max(last.end - excess, last.start)
+            halves[1 - heavy].append(Piece(last.file, cut, last.end))
+            if cut > last.start:
+                halves[heavy].append(Piece(last.file, last.start, cut))
+            excess -= last.end - cut
+    return [*_halve(halves[0], counts[0], share), *_halve(halves[1], counts[1], share)]
+
+
+def share_of(lane: int, lanes: int, epoch: int) -> int:
+    """A lane has each share once in `lanes` epochs, so a share with few records is not seen more often.
+
+    XOR keeps neighbouring shares, which may have a file in common, on neighbouring lanes.
+    """
+    run = lanes & -lanes  # the largest power of two that divides it
+    return (lane // run + epoch // run) % (lanes // run) * run + (lane ^ epoch) % run

@@ -1,0 +1,59 @@
+"""Each target's log-probability, from one stretch of the vocabulary at a time.
+
+Cutting the vocabulary, and not the tokens, means that each stretch of the matrix is gathered when needed,
+and its gradient is scattered at once. So neither the logits nor the matrix are ever whole on a device.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from trainer.kernels.lowering import pad_to_multiple
+from trainer.models.layers import product
+from trainer.sharding import Axes, gather_along, mesh_axes, per_device
+from trainer.spec.parallelism.mesh import vocabulary_chunk
+
+_NEVER = -1e30  # finite, because a stretch may be all padding
+
+
+def log_likelihoods(
+    hidden: Array, table: Array, targets: Array, vocab_size: int, axes: Axes = ("vocab", "embed")
+) -> Array:
+    """hidden: [batch, time, dim]. targets and the result: [batch, time].
+
+    The table's `axes` are "vocab" and "embed" in either order, which spares transposing it and its gradient.
+    """
+    along = axes.index("vocab")
+
+    def logits_of(hidden: Array, matrix: Array) -> Array:
+        if along == 1:
+            return product(hidden, matrix, jnp.float32)
+        return jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+
+    def on_device(hidden: Array, table: Array, targets: Array) -> tuple[Array, Array]:
+        held, dtype = table.shape[along], hidden.dtype
+        width = vocabulary_chunk(held, hidden.shape[-1])
+        first = held * jax.lax.axis_index(mesh_axes("vocab")) if mesh_axes("vocab") else 0
+        end = jnp.minimum(first + held, vocab_size)
+        cut = (*table.shape[:along], -1, width, *table.shape[along + 1 :])
+        stretches = pad_to_multiple(table.astype(dtype), along, width).reshape(cut).swapaxes(0, along)
+        wide = hidden.astype(jnp.float32)  # so that its gradient is summed in float32
+
+        def score(_: None, stretch: Any) -> tuple[None, tuple[Array, Array]]:
+            shard, ids = stretch
+            logits = logits_of(wide.astype(dtype), gather_along("embed", shard, 1 - along))
+            # A masked sum and not a gather, whose gradient would be a slow scatter.
+            of_target = jnp.where((targets[..., None] == ids) & (ids < end), logits, 0).sum(axis=-1)
+            return None, (jax.nn.logsumexp(jnp.where(ids < end, logits, _NEVER), axis=-1), of_target)
+
+        ids = first + jnp.arange(len(stretches) * width).reshape(-1, width)
+        sums, of_target = jax.lax.scan(jax.checkpoint(score, prevent_cse=False), None, (stretches, ids))[1]
+        return jax.nn.logsumexp(sums, axis=0, keepdims=True), of_target.sum(axis=0, keepdims=True)
+
+    tokens, by_shard = ("batch", "length"), ("vocab", "batch", "length")
+    sums, of_target = per_device(on_device, [tokens, axes, tokens], [by_shard, by_shard])(
+        hidden, table, targets
+    )
+    return of_target.sum(axis=0) - jax.nn.logsumexp(sums, axis=0)

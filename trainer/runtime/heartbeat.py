@@ -1,0 +1,100 @@
+"""Show the runner that this process lives, what it is doing, and how much of each step is its own."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_SECONDS_BETWEEN_BEATS = 0.5
+_MEAN_NAP_SECONDS = 0.1
+_LATE_SECONDS = 0.008  # Python alone may keep a thread waiting for 5 ms.
+_IN_A_STEP = ("input", "step")
+
+
+def runner_folder() -> Path | None:
+    """Where podctl's runner and this process leave each other files, if there is a runner."""
+    return Path(folder) if (folder := os.environ.get("PODCTL_RUNNER")) else None
+
+
+def offer_stacks() -> None:
+    """On the runner's signal, write every thread's stack. That works even while Python is blocked."""
+    if folder := runner_folder():
+        (folder / "stacks").mkdir(exist_ok=True)
+        path = folder / "stacks" / str(os.getpid())
+        faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+
+
+class Heartbeat:
+    """Without a `pipe` it tells nobody."""
+
+    def __init__(self, pipe: int | None = None) -> None:
+        self._pipe = pipe
+        self._now = (0, "loading", False)  # one tuple, so that the thread never sees half of a change
+        self._totals = (0, 0.0, 0.0)
+        self._held_seconds = 0.0
+        self.step = 0
+        self.device_memory: tuple[int, int] | None = None
+        if pipe is not None:
+            os.set_blocking(pipe, False)
+            os.set_inheritable(pipe, False)
+            threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+
+    @classmethod
+    def from_environment(cls) -> "Heartbeat":
+        pipe = os.environ.pop("PODCTL_PULSE", None)
+        return cls(int(pipe) if pipe else None)
+
+    def doing(self, activity: str, *, is_waiting: bool = False) -> None:
+        """`is_waiting`: for the other workers, so that a stall here is probably not this one's fault."""
+        self._now = (self._now[0] + 1, activity, is_waiting)
+        if activity not in _IN_A_STEP:  # It may keep the thread from running for a long time.
+            self._send()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        activity = self._now[1]
+        self.doing(activity, is_waiting=True)
+        yield
+        self.doing(activity)
+
+    def count_step(self, seconds: float, own_seconds: float) -> None:
+        steps, total, own = self._totals
+        self._totals = (steps + 1, total + seconds, own + own_seconds)
+
+    def _beat(self) -> None:
+        """Naps of random length also sample how often this process is kept from running.
+
+        That time is its own too: throttled, paused or swapping, it is what the others wait for.
+        """
+        chance, sent = random.Random(), 0.0
+        while True:
+            nap = min(chance.expovariate(1 / _MEAN_NAP_SECONDS), _SECONDS_BETWEEN_BEATS)
+            before, was_in_a_step = time.monotonic(), self._now[1] in _IN_A_STEP
+            time.sleep(nap)
+            now = time.monotonic()
+            if now - before > nap + _LATE_SECONDS and was_in_a_step and self._now[1] in _IN_A_STEP:
+                self._held_seconds += now - before
+            if now - sent > _SECONDS_BETWEEN_BEATS:
+                sent = now
+                self._send()
+
+    def _send(self) -> None:
+        if self._pipe is None:
+            return
+        (count, activity, is_waiting), (steps, seconds, own) = self._now, self._totals
+        beat = {
+            "count": count,
+            "activity": activity,
+            "is_waiting": is_waiting,
+            "step": self.step,
+            "device_memory": self.device_memory,
+            "totals": {"steps": steps, "seconds": seconds, "own_seconds": own + self._held_seconds},
+        }
+        with contextlib.suppress(OSError):
+            os.write(self._pipe, json.dumps(beat).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""A step's FLOPs, traffic and memory, without the compiler."""

@@ -1,0 +1,125 @@
+"""Estimate a step's peak memory on one TPU device, without the compiler.
+
+The terms are the buffers that are live at the peak of compiled steps. `benchmarks/plan.py` holds the sum
+against the compiler's own figure: run it after any change to the model or the step.
+"""
+
+from typing import NamedTuple
+
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.experts import exchange_sizes, grouped_rows
+from trainer.spec.parallelism.mesh import padded_vocabulary, vocabulary_chunk
+
+_FLOAT32 = 4
+_TILE_WIDTH = 128  # A TPU pads an array's last axis to this.
+
+
+class Memory(NamedTuple):
+    weights: int  # with any frozen ones
+    optimizer: int
+    activations: int  # with gradients and every other temporary
+
+    @property
+    def state(self) -> int:
+        """What neither remat nor accumulation can shrink."""
+        return self.weights + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def estimate_memory(work: Workload) -> Memory:
+    recipe, model, counts = work.recipe, work.recipe.model, work.weights
+    shards = work.weight_shards * work.mesh["tensor"]
+    in_layers = model.layers * (sum(counts[:4]) / shards + counts.norms)
+    weights = _FLOAT32 * (in_layers + work.size.tables * counts.table / shards)
+    # XLA casts all the layers' weights to bfloat16 once, before the first layer.
+    cast = in_layers * work.item_bytes if work.item_bytes < _FLOAT32 else 0
+    gradients = _FLOAT32 * in_layers if model.remat != "none" or not cast else cast
+    trained = weights
+    if recipe.lora:
+        gradients = trained = _FLOAT32 * model.layers * work.adapters / work.weight_shards
+    sums = trained if recipe.train.accumulation > 1 else 0
+    frozen = weights if recipe.lora or recipe.has_reference else 0
+    frozen += _FLOAT32 * scorer.parameters / shards if (scorer := work.reward_model_size) else 0
+
+    sizes = _Sizes(work)
+    kept = cast + model.layers * sizes.kept_by_a_layer()
+    in_the_layers = kept + gradients + sizes.one_layer_at_work()
+    in_the_loss = kept + sizes.loss_at_work()
+    # The embedding's gradient is whole on each device before it is summed. Narrow shards are stored
+    # transposed, which takes a copy of it.
+    copies = 2 if model.dim // work.weight_shards % _TILE_WIDTH else 1
+    at_the_end = weights + copies * _FLOAT32 * counts.table / work.mesh["tensor"] + sizes.stream
+    in_the_step = sums + max(in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end)
+    in_sampling = cast + sizes.cache() + sizes.one_layer_at_work() if recipe.has_rollouts else 0
+    optimizer = 2 * trained if recipe.optimizer.name == "adamw" else 0
+    return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
+
+
+class _Sizes:
+    """The bytes of one of each kind of activation, on a device."""
+
+    def __init__(self, work: Workload) -> None:
+        self._work, self._model = work, work.recipe.model
+        model, mesh, tokens, item = self._model, work.mesh, work.device_tokens, work.item_bytes
+        tensor = mesh["tensor"]
+        self.stream = tokens * model.dim * item
+        self._wide_stream = tokens * model.dim * _FLOAT32
+        self._head_padding = -(-model.head_dim // _TILE_WIDTH) * _TILE_WIDTH / model.head_dim
+        self._queries = tokens * model.heads * model.head_dim * item / tensor
+        self._keys = tokens * max(model.kv_heads // tensor, 1) * model.head_dim * item
+        is_reference = model.kernel_names("tpu")["attention"] == "reference"
+        self._scores = is_reference * tokens * model.heads / tensor * work.recipe.row_length * _FLOAT32
+        self._hidden = tokens * work.weights.feed_forward / (3 * model.dim) / tensor * item
+        rows = 0
+        if model.experts:
+            arrivals = tokens * model.experts_per_token
+            if mesh["expert"] > 1:
+                arrivals = mesh["expert"] * exchange_sizes(model, tokens, mesh["expert"]).rows
+            rows = grouped_rows(arrivals, model.experts // mesh["expert"])[1]
+        self._expert_rows, self._expert_hidden = rows * model.dim * item, rows * model.ffn_dim / tensor * item
+
+    def kept_by_a_layer(self) -> float:
+        remat, attended = self._model.remat, self._queries * self._head_padding
+        if remat in ("full", "attention"):
+            return self.stream + (attended if remat == "attention" else 0)
+        hidden, norms = self._hidden + self._expert_hidden, 1 if self._model.parallel_block else 2
+        if remat == "dots":
+            return (
+                norms * self.stream
+                + attended
+                + self._queries
+                + 2 * self._keys
+                + 2 * hidden
+                + self._expert_rows
+            )
+        of_attention = 2 * attended + self._queries + 2 * self._all_keys + 2 * self._scores
+        return (
+            norms * (self.stream + 2 * self._wide_stream) + of_attention + 6 * hidden + 2 * self._expert_rows
+        )
+
+    def one_layer_at_work(self) -> float:
+        work, counts = self._work, self._work.weights
+        item, tensor = work.item_bytes, work.mesh["tensor"]
+        gathered = (counts.attention + counts.feed_forward) * item / tensor
+        experts = counts.experts * item / (tensor * work.mesh["expert"])
+        attention = 4 * self._queries * self._head_padding + 4 * self._all_keys + 2 * self._scores
+        feed_forward = 4 * self._hidden + 5 * self._expert_hidden + 3 * self._expert_rows
+        # The experts' weights, and the gradients of some. Attention is done with before they are gathered.
+        return gathered + 4 * self.stream + feed_forward + max(attention, 4 / 3 * experts)
+
+    def cache(self) -> float:
+        """Of keys and values, for all rows at once."""
+        return 2 * self._model.layers * self._all_keys * self._work.recipe.train.accumulation
+
+    def loss_at_work(self) -> float:
+        work = self._work
+        chunk = vocabulary_chunk(padded_vocabulary(work.vocab_size) // work.mesh["tensor"], self._model.dim)
+        logits, matrix = (chunk * size * _FLOAT32 for size in (work.device_tokens, self._model.dim))
+        return 2 * self.stream + self._wide_stream + logits + matrix
+
+    @property
+    def _all_keys(self) -> float:
+        return self._keys * self._head_padding * self._work.mesh["context"]

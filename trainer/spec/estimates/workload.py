@@ -1,0 +1,162 @@
+"""A recipe on a given pod: the sizes that every estimate starts from."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from trainer.spec.accelerators import Accelerator, parse_accelerator
+from trainer.spec.parallelism.mesh import ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, padded_vocabulary, size_of
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.step import StepSpec
+
+# What else a recipe holds changes neither the step's memory nor its work.
+_SHAPING_KEYS: dict[str, Any] = {
+    "task": True,
+    "model": True,
+    "lora": True,
+    "rl": {"reward_model", "reward_function", "max_new_tokens", "group_size", "updates"},
+    "data": {"sequence_length", "max_segments"},
+    "train": {"batch_size", "accumulation", "precision"},
+    "optimizer": {"name", "clip_norm"},
+}
+
+
+class Weights(NamedTuple):
+    """Numbers of parameters. The first five are one layer's."""
+
+    attention: int
+    feed_forward: int  # dense, or the shared experts
+    experts: int
+    router: int
+    norms: int  # and biases
+    table: int  # the embedding, or the unembedding
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    model: Model
+    vocab_size: int
+    has_unembedding: bool
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        model = self.model
+        expert = 3 * model.dim * model.ffn_dim
+        return Weights(
+            attention=2 * model.dim * (model.heads + model.kv_heads) * model.head_dim,
+            feed_forward=expert * (model.shared_experts if model.experts else 1),
+            experts=expert * (model.experts or 0),
+            router=model.dim * (model.experts or 0),
+            norms=model.dim * (1 if model.parallel_block else 2)
+            + model.head_dim * (2 * model.qk_norm + model.qkv_bias * (model.heads + 2 * model.kv_heads)),
+            table=model.dim * padded_vocabulary(self.vocab_size),
+        )
+
+    @property
+    def tables(self) -> int:
+        return 2 if self.has_unembedding and not self.model.tied_embeddings else 1
+
+    @property
+    def parameters(self) -> int:
+        return self.model.layers * sum(self.weights[:5]) + self.tables * self.weights.table + self.model.dim
+
+
+@dataclass(frozen=True)
+class StepWork:
+    """A step, on whatever hardware."""
+
+    recipe: StepSpec
+    vocab_size: int
+
+    @functools.cached_property
+    def size(self) -> ModelSize:
+        return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates)
+
+    @property
+    def reward_model_size(self) -> ModelSize | None:
+        model = self.recipe.reward_model
+        return ModelSize(model, model.vocab_size or self.vocab_size, has_unembedding=False) if model else None
+
+    @property
+    def weights(self) -> Weights:
+        return self.size.weights
+
+    @property
+    def parameters(self) -> int:
+        return self.size.parameters
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not choose."""
+        model = self.recipe.model
+        idle = model.experts - model.experts_per_token if model.experts else 0
+        return self.parameters - model.layers * idle * 3 * model.dim * model.ffn_dim
+
+    @property
+    def tokens(self) -> int:
+        """In a step, with any padding."""
+        return self.recipe.train.batch_size * self.recipe.group_size * self.recipe.row_length
+
+    @property
+    def item_bytes(self) -> int:
+        return 2 if self.recipe.train.precision == "bfloat16" else 4
+
+    @property
+    def adapters(self) -> int:
+        """LoRA's parameters in one layer."""
+        model, lora = self.recipe.model, self.recipe.lora
+        hidden = self.weights.feed_forward // (3 * model.dim)
+        widths = dict.fromkeys(("query", "output"), model.heads * model.head_dim)
+        widths |= dict.fromkeys(("key", "value"), model.kv_heads * model.head_dim)
+        others = (widths.get(name, hidden) for name in set(lora.targets)) if lora else ()
+        return sum(lora.rank * (model.dim + other) for other in others if lora and other)
+
+
+@dataclass(frozen=True)
+class Workload(StepWork):
+    accelerator: Accelerator  # of one slice
+    slices: int = 1
+
+    @property
+    def devices(self) -> int:
+        return self.accelerator.devices * self.slices
+
+    @functools.cached_property
+    def mesh(self) -> Shape:
+        """Raises `RequestError` if the recipe's mesh or batch does not suit the pod."""
+        return mesh_shape(self.recipe, self.devices, self.slices)
+
+    @property
+    def weight_shards(self) -> int:
+        """Besides those of the tensor axis."""
+        return size_of(self.mesh, WEIGHT_AXES)
+
+    @property
+    def device_tokens(self) -> int:
+        """What a device works on at once."""
+        return self.tokens // (size_of(self.mesh, (*ROW_AXES, "context")) * self.recipe.train.accumulation)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """With these keys set, each a `section.key` or the whole `mesh`. The values are not checked."""
+        sections: dict[str, Any] = {}
+        for path, value in changes.items():
+            name, _, key = path.partition(".")
+            section = sections.get(name, getattr(self.recipe, name))
+            sections[name] = section.model_copy(update={key: value}) if key else value
+        return replace(self, recipe=self.recipe.model_copy(update=sections))
+
+    def to_json(self) -> dict[str, Any]:
+        """All that the compiled step depends on, and no more, so that it can be a cache's key."""
+        settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS)
+        settings["mesh"] = self.mesh
+        pod = {"accelerator": self.accelerator.name, "slices": self.slices}
+        return {"recipe": settings, "vocab_size": self.vocab_size, **pod}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        recipe, accelerator = (
+            StepSpec.model_validate(fields["recipe"]),
+            parse_accelerator(fields["accelerator"]),
+        )
+        return cls(recipe, fields["vocab_size"], accelerator, fields["slices"])

@@ -1,0 +1,188 @@
+"""The `data` section of a recipe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Positive, Section, Whole
+from trainer.spec.recipe.user_code import check_function
+from trainer.spec.recipe.yaml_file import KeyPath
+from trainer.spec.sources.where import WhereError, parse_where
+
+_KINDS = ("hf", "files", "tfds", "builtin")
+_KEYS_OF_KINDS = {
+    "config": ("hf", "tfds"),
+    "split": ("hf", "tfds"),
+    "revision": ("hf",),
+    "data_files": ("hf",),
+}
+
+WeightsByStep = dict[Annotated[Whole, Field(ge=0)], Annotated[Number, Field(ge=0)]]
+
+
+class Source(Section):
+    hf: Name | None = None
+    """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files`, `tfds` and `builtin`."""
+    files: Name | None = None
+    """A path, folder, glob or URL. A relative one starts at the recipe."""
+    tfds: Name | None = None
+    """The folder or URL of a prepared TFDS data set."""
+    builtin: Literal["python-docs"] | None = None
+    """Text that every machine has: the help topics and docstrings of the trainer's Python."""
+    config: Name | None = None
+    """With `hf` or `tfds`: the data set's configuration."""
+    split: Name = "train"
+    """With `hf` or `tfds`: the split."""
+    revision: Name | None = None
+    """With `hf`: a branch, tag or commit. The run pins the commit when it starts."""
+    data_files: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    """With `hf`: paths or globs in the repository, to read in place of the split's own files."""
+    text: Name = "text"
+    """The field with the text, or with token ids. The default also finds `tokens` and `input_ids`."""
+    document: Literal["line", "file"] = "line"
+    """What one document is, in text files."""
+    transform: Name | None = None
+    """`file.py:function`, which turns one record into none, one or several."""
+    where: Name | None = None
+    """Keeps the records for which this holds, such as `lang == 'no' and meta.score >= 3`."""
+    keep_probability: Annotated[Number, Field(gt=0, le=1)] | Name | None = None
+    """Keeps a record with this probability, or with the one in this field."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Whether a bad record ends the run, or is counted and left out."""
+    weight: Positive | WeightsByStep = 1.0
+    """This source's share of the tokens, relative to the others. `{1: 0.7, 5000: 0.2}` changes by step."""
+    epochs: Count | None = None
+    """Passes over this source before it runs out. Null: `data.epochs`, or 1 with `when_exhausted`."""
+    when_exhausted: Literal["drop", "repeat", "stop"] | None = None
+    """Once it runs out: leave the mix (as null does), repeat until the others run out, or end the run."""
+
+    @field_validator("where")
+    @classmethod
+    def _check_where(cls, text: str | None) -> str | None:
+        if text is not None:
+            try:
+                parse_where(text)
+            except WhereError as error:
+                raise InvalidValue("", str(error), error.hint) from None
+        return text
+
+    @field_validator("transform")
+    @classmethod
+    def _check_transform(cls, name: str | None) -> str | None:
+        return check_function(name)
+
+    @field_validator("keep_probability", mode="wrap")
+    @classmethod
+    def _check_probability(cls, given: Any, check: Any) -> Any:
+        try:
+            return check(given)
+        except ValueError:
+            raise ValueError("should be a number above 0 and up to 1, or a field's name") from None
+
+    @field_validator("weight", mode="wrap")
+    @classmethod
+    def _check_weight(cls, given: Any, check: Any) -> Any:
+        try:
+            weight = check(given)
+        except ValueError:
+            raise ValueError(
+                "should be a number greater than 0, or steps with weights: {1: 0.7, 500: 0}"
+            ) from None
+        if isinstance(weight, dict) and min(weight, default=2) > 1:
+            raise InvalidValue("", "has no weight for step 1", "Start with it, as in {1: 0, 5000: 0.2}.")
+        return weight
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        kinds = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise InvalidValue("", "needs exactly one of hf, files, tfds and builtin")
+        for key, owners in _KEYS_OF_KINDS.items():
+            if kinds[0] not in owners and getattr(self, key) != Source.model_fields[key].default:
+                raise InvalidValue(key, f"applies only to an {' or '.join(owners)} source", "Remove it.")
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self.hf or self.files or self.tfds or self.builtin)
+
+    def weight_at(self, step: int) -> float:
+        if isinstance(self.weight, dict):
+            return self.weight[max(start for start in self.weight if start <= step)]
+        return self.weight
+
+
+def weight_changes(sources: list[Source]) -> list[int]:
+    """Step 1, and each later step from which some weight differs."""
+    steps = {step for source in sources if isinstance(source.weight, dict) for step in source.weight}
+    return sorted(steps - {0} | {1})
+
+
+Sources = Annotated[list[Source], Field(min_length=1)]
+
+
+class HeldOut(Section):
+    sources: Sources | None = None
+    """Separate sources, with the keys of `data.sources`. Give this or `fraction`."""
+    fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    """The share of documents kept out of training, chosen by a hash of their text."""
+    every: Count = 1000
+    """Steps between evaluations. The last step is always evaluated."""
+    batches: Count = 8
+    """The most batches that one evaluation reads; the same ones each time."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if (self.sources is None) == (self.fraction is None):
+            raise InvalidValue("", "needs exactly one of sources and fraction", "Set the other to null.")
+        return self
+
+
+class Rows(Section):
+    """The keys of `data` that give a batch its shape."""
+
+    sequence_length: Count = 2048
+    """Tokens in one packed row, and the most in an example. A row of pairs is twice as long."""
+    max_segments: Count = 32
+    """The most documents, examples or pairs in one row."""
+    lanes: Count | None = None
+    """Streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
+
+
+class Data(Rows):
+    sources: Sources
+    """Where the text comes from."""
+    long_documents: Literal["split", "trim"] = "split"
+    """A document that is longer than a row goes on in other rows, or loses its end."""
+    epochs: Count | None = None
+    """Passes over the data; the run ends early when they are used up. Null repeats for ever."""
+    shuffle: bool = True
+    """False keeps the order of each lane's files and records, as far as packing allows."""
+    shuffle_window: Count = 1024
+    """Documents that a lane shuffles together, for each source."""
+    held_out: HeldOut | None = None
+    """Data for the held-out loss. Null evaluates nothing."""
+    workers: Annotated[Whole, Field(ge=0, le=256)] | None = None
+    """Grain processes that read ahead on each host; 0 uses a thread. Null: 1, or 0 when training on CPUs."""
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        for step in weight_changes(self.sources):
+            if not any(source.weight_at(step) for source in self.sources):
+                raise InvalidValue(
+                    "sources", f"every weight is 0 at step {step}", "Give one source a weight."
+                )
+        return self
+
+    @property
+    def sources_by_key(self) -> dict[KeyPath, Source]:
+        """Every source, the held-out ones too."""
+        held_out = (self.held_out and self.held_out.sources) or []
+        return {
+            **{("data", "sources", index): source for index, source in enumerate(self.sources)},
+            **{("data", "held_out", "sources", index): source for index, source in enumerate(held_out)},
+        }
+
+    @property
+    def uses_builtin(self) -> bool:
+        return any(source.builtin for source in self.sources_by_key.values())

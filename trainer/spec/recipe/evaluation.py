@@ -1,0 +1,61 @@
+"""The `eval` section of a recipe, and the scores that come of it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, field_validator
+
+from trainer.spec.recipe.section import Count, Name, Section, Whole
+
+
+class Eval(Section):
+    tasks: Annotated[list[Name], Field(min_length=1)]
+    """Tasks, groups or tags of [lm-evaluation-harness](evaluation.md). A name may have `*` in it."""
+    every: Count = 1000
+    """Steps between evaluations. The last step is always scored."""
+    include_path: Name | None = None
+    """A folder with [tasks of your own](evaluation.md#tasks-of-your-own)."""
+    num_fewshot: Annotated[Whole, Field(ge=0)] | None = None
+    """Solved examples before each question. Null: the task's own number."""
+    limit: Count | None = None
+    """The most documents of each task. Null: all."""
+    chat: bool = False
+    """Put each question through the chat template."""
+    length: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens that the model reads at once. Null: `model.max_length`, or `data.sequence_length`."""
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _split_at_commas(cls, tasks: Any) -> Any:
+        return task_names(tasks) if isinstance(tasks, str) else tasks
+
+
+def task_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+class Metric(NamedTuple):
+    task: str
+    metric: str
+    filter: str  # how the harness picks the answer out of a generated text, or "none"
+    value: float | None
+    stderr: float | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}/{self.metric}" + f"/{self.filter}" * (self.filter != "none")
+
+
+def metrics_in(results: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
+    """Of the harness's `results`, whose keys are such as `acc,none` and `acc_stderr,none`."""
+    for task, figures in results.items():
+        for key, value in figures.items():
+            metric, is_metric, kind = key.partition(",")
+            if is_metric and not metric.endswith("_stderr"):
+                yield Metric(
+                    task, metric, kind, _number(value), _number(figures.get(f"{metric}_stderr,{kind}"))
+                )
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) else None

@@ -1,0 +1,279 @@
+"""Between transformers' `config.json` and a recipe's `model`."""
+
+import json
+from typing import Any, get_args
+
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.model import Family, Model, RopeScaling
+
+CONFIG = "config.json"
+MODELING = "modeling_podctl"  # the module of the family `podctl`, which has every option of the decoder
+_SCORER = "ForSequenceClassification"
+_CLASSES = {
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "mixtral": "Mixtral",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen2_moe": "Qwen2Moe",
+    # The only one whose parallel block can have RMSNorm. Cohere's others and Falcon's subtract the mean.
+    "cohere2_moe": "Cohere2Moe",
+    "podctl": "Podctl",
+}
+_WITH_EXPERTS = ("mixtral", "qwen3_moe", "qwen2_moe")
+_SIZES = {
+    "dim": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "vocab_size": "vocab_size",
+}
+# What transformers assumes for a key that is left out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_key_value_heads": 4, "num_experts_per_tok": 8},
+    "qwen2_moe": {"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True},
+    "cohere2_moe": {
+        "head_dim": 128,
+        "rms_norm_eps": None,
+        "logit_scale": 0.0625,
+        "tie_word_embeddings": True,
+    },
+    "podctl": {},
+}
+# Options that change the arithmetic, with the only values that the decoder has.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+    "is_causal": (True,),
+    "quantization_config": (),
+    "per_layer_config": ({},),
+}
+
+
+def is_scorer(config: dict[str, Any]) -> bool:
+    return any(str(name).endswith(_SCORER) for name in config.get("architectures") or ())
+
+
+def model_keys(config: dict[str, Any], place: str) -> dict[str, Any]:
+    """Raises for anything that the decoder would compute otherwise than transformers does."""
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in _CLASSES:
+        raise RequestError(
+            f"{place}: the architecture {json.dumps(family):.60} is not supported.",
+            hint=f"model_type must be one of: {', '.join(_CLASSES)}.",
+        )
+    try:
+        return _model_keys(family, {"rms_norm_eps": 1e-6, "rope_theta": 1e4} | _DEFAULTS[family] | config)
+    except _Unsupported as refusal:
+        key, value = refusal.args
+        hint = "Use the model's unquantized weights." if key == "quantization_config" else None
+        raise RequestError(f"{place}: {key} = {json.dumps(value):.80} is not supported.", hint=hint) from None
+    except KeyError as error:
+        raise RequestError(f"{place}: {error.args[0]} is missing.") from None
+    except (TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
+        raise RequestError(f"{place}: a value is of the wrong kind: {error}.") from None
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _model_keys(family: str, config: dict[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    for key, value in (config | rope).items():
+        if key in _ONLY and value is not None and value not in _ONLY[key]:
+            raise _Unsupported(key, value)
+    if family == "cohere2_moe":
+        _check_is_dense_with_rms_norm(config)
+    keys = {ours: config[theirs] for ours, theirs in _SIZES.items()}
+    has_experts = family in _WITH_EXPERTS or (family == "podctl" and config["num_experts"])
+    head_dim = config.get("head_dim")
+    return keys | {
+        "family": family,
+        "kv_heads": config.get("num_key_value_heads") or keys["heads"],
+        "ffn_dim": _ffn_dim(family, config),
+        "head_dim": None if head_dim and head_dim * keys["heads"] == keys["dim"] else head_dim,
+        "rope_theta": rope.get("rope_theta", config["rope_theta"]),
+        "rope_scaling": _rope_scaling(rope),
+        "qkv_bias": config["qkv_bias"] if family in ("qwen2_moe", "podctl") else family == "qwen2",
+        "qk_norm": config["qk_norm"] if family == "podctl" else family.startswith("qwen3"),
+        "max_length": config.get("max_position_embeddings"),
+        "norm_epsilon": config["rms_norm_eps"],
+        "sliding_window": _sliding_window(family, config),
+        "parallel_block": config["parallel_block"] if family == "podctl" else family == "cohere2_moe",
+        "tied_embeddings": config.get("tie_word_embeddings", False),
+        **(_experts(family, config) if has_experts else {"experts": None, "shared_experts": 0}),
+    }
+
+
+def _check_is_dense_with_rms_norm(config: dict[str, Any]) -> None:
+    if config["rms_norm_eps"] is None:
+        raise _Unsupported("LayerNorm: rms_norm_eps", None)
+    if set(config.get("mlp_layer_types") or ()) != {"dense"}:
+        raise _Unsupported("mlp_layer_types", config.get("mlp_layer_types"))
+    # With another pattern, some layers have no RoPE.
+    for key in ("logit_scale", "prefix_dense_sliding_window_pattern"):
+        if config.get(key, 1) != 1:
+            raise _Unsupported(key, config[key])
+
+
+def _ffn_dim(family: str, config: dict[str, Any]) -> int:
+    if family in ("qwen2_moe", "qwen3_moe"):
+        return config["moe_intermediate_size"]
+    of_dense_layers = config.get("prefix_dense_intermediate_size") if family == "cohere2_moe" else None
+    return of_dense_layers or config["intermediate_size"]
+
+
+def _rope_scaling(rope: dict[str, Any]) -> dict[str, Any] | None:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ("default", "linear", "llama3"):
+        raise _Unsupported("rope_type", kind)
+    given = {key: rope[key] for key in RopeScaling.model_fields if key in rope}
+    return None if kind == "default" else given | {"type": kind}
+
+
+def _sliding_window(family: str, config: dict[str, Any]) -> int | None:
+    if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
+        return None
+    window = config.get("sliding_window", None if family == "mixtral" else 4096)
+    if family in ("qwen2_moe", "cohere2_moe"):
+        # Left out, the kinds alternate.
+        if (types := set(config.get("layer_types") or ())) not in ({"sliding_attention"}, {"full_attention"}):
+            raise _Unsupported("a sliding window in only some layers: layer_types", config.get("layer_types"))
+        return window if types == {"sliding_attention"} else None
+    if family not in ("qwen2", "qwen3") or window is None:
+        return window
+    first, layers = config.get("max_window_layers", 28), config["num_hidden_layers"]
+    kinds = {kind == "sliding_attention" for kind in config.get("layer_types") or ()} or {
+        first <= 0,
+        first < layers,
+    }
+    if len(kinds) > 1:
+        raise _Unsupported("a sliding window in only some layers: max_window_layers", first)
+    return window if kinds.pop() else None
+
+
+def _experts(family: str, config: dict[str, Any]) -> dict[str, Any]:
+    is_normalized = family == "mixtral" or config.get("norm_topk_prob", False)
+    if is_normalized and config["num_experts_per_tok"] == 1:
+        raise _Unsupported("with gates that sum to 1, num_experts_per_tok", 1)
+    shared, rest = config["num_shared_experts"] if family == "podctl" else 0, 0
+    if family == "qwen2_moe":
+        shared, rest = divmod(config["shared_expert_intermediate_size"], config["moe_intermediate_size"])
+    if rest:
+        raise _Unsupported("shared_expert_intermediate_size", config["shared_expert_intermediate_size"])
+    return {
+        "experts": config.get("num_experts") or config["num_local_experts"],
+        "shared_experts": shared,
+        "experts_per_token": config["num_experts_per_tok"],
+        "normalize_gates": is_normalized,
+        "balance_loss": config.get("router_aux_loss_coef", 0.001),
+        "router_z_loss": 0,
+    }
+
+
+def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> dict[str, Any]:
+    """In the first family whose config means this very model. The last, podctl's own, always does."""
+    families = filter(None, [model.family, *get_args(Family)])
+    # transformers has no Cohere2MoeForSequenceClassification.
+    configs = (
+        _config(name, model, vocab_size) for name in families if not as_scorer or name != "cohere2_moe"
+    )
+    config = next(config for config in configs if _describes(config, model))
+    name = _CLASSES[config["model_type"]] + (_SCORER if as_scorer else "ForCausalLM")
+    labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if as_scorer else {}
+    return {"architectures": [name], **config, **labels}
+
+
+def _describes(config: dict[str, Any], model: Model) -> bool:
+    try:
+        return _arithmetic(Model.model_validate(model_keys(config, CONFIG))) == _arithmetic(model)
+    except (RequestError, ValueError):
+        return False
+
+
+def _arithmetic(model: Model) -> dict[str, Any]:
+    sizes = {"dim", "layers", "heads", "kv_heads", "ffn_dim", "experts", "shared_experts", "sliding_window"}
+    options = {"rope_theta", "rope_scaling", "qkv_bias", "qk_norm", "parallel_block", "tied_embeddings"}
+    gates = model.experts and (model.experts_per_token, model.normalize_gates and model.experts_per_token > 1)
+    return model.model_dump(include=sizes | options) | {"head_dim": model.head_dim, "gates": gates}
+
+
+def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
+    """With the keys of transformers 4, which 5 and most other tools read too."""
+    scaling = model.rope_scaling and model.rope_scaling.model_dump(
+        include={"factor"} if model.rope_scaling.type == "linear" else None, exclude={"type"}
+    ) | {"rope_type": model.rope_scaling.type}
+    config = {
+        "model_type": family,
+        **{theirs: getattr(model, ours) for ours, theirs in _SIZES.items()},
+        "vocab_size": vocab_size,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "intermediate_size": model.ffn_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": model.norm_epsilon,
+        "rope_theta": model.rope_theta,
+        "rope_scaling": scaling,
+        **({"max_position_embeddings": model.max_length} if model.max_length else {}),
+        "tie_word_embeddings": model.tied_embeddings,
+    }
+    if family != "llama":
+        config["sliding_window"] = model.sliding_window
+    if family.startswith("qwen") or family == "podctl":
+        config |= {"use_sliding_window": model.sliding_window is not None, "max_window_layers": 0}
+    if family in ("qwen2_moe", "cohere2_moe"):
+        config["layer_types"] = [
+            "sliding_attention" if model.sliding_window else "full_attention"
+        ] * model.layers
+    if family == "cohere2_moe":  # which ignores `rope_scaling`
+        config["rope_parameters"] = {
+            "rope_type": "default",
+            "rope_theta": model.rope_theta,
+            **(scaling or {}),
+        }
+    if family in (*_WITH_EXPERTS, "podctl"):
+        count = "num_local_experts" if family == "mixtral" else "num_experts"
+        config |= {count: model.experts, "num_experts_per_tok": model.experts_per_token}
+        config["router_aux_loss_coef"] = model.balance_loss
+    return config | _own_keys(family, model)
+
+
+def _own_keys(family: str, model: Model) -> dict[str, Any]:
+    gates = {"norm_topk_prob": model.normalize_gates and model.experts_per_token > 1}
+    classes = {f"AutoModel{kind}": f"Podctl{kind}" for kind in ("ForCausalLM", _SCORER)}
+    classes |= {"AutoConfig": "PodctlConfig", "AutoModel": "PodctlModel"}
+    keys: dict[str, dict[str, Any]] = {
+        "qwen3_moe": {**gates, "moe_intermediate_size": model.ffn_dim},
+        "qwen2_moe": {
+            **gates,
+            "moe_intermediate_size": model.ffn_dim,
+            "shared_expert_intermediate_size": model.shared_experts * model.ffn_dim,
+            "qkv_bias": model.qkv_bias,
+        },
+        "cohere2_moe": {
+            "mlp_layer_types": ["dense"] * model.layers,
+            "logit_scale": 1.0,
+            "pad_token_id": None,
+            "sliding_window": model.sliding_window
+            or model.max_length
+            or 1,  # needed even if no layer has one
+        },
+        "podctl": {
+            **gates,
+            **model.model_dump(include={"parallel_block", "qkv_bias", "qk_norm"}),
+            "num_shared_experts": model.shared_experts,
+            "auto_map": {auto: f"{MODELING}.{name}" for auto, name in classes.items()},
+        },
+    }
+    return keys.get(family, {})

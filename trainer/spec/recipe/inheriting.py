@@ -1,0 +1,90 @@
+"""Fill a recipe's settings in from the models that it starts from."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.origins import Origin
+from trainer.spec.recipe.section import InvalidValue
+from trainer.spec.recipe.tasks import ROLLOUT_TASKS, SCORER_TASKS
+
+# These give the weights their shapes and meaning. Any other key may differ from the origin's.
+_FIXED = (
+    *("dim", "layers", "heads", "kv_heads", "ffn_dim", "head_dim", "vocab_size", "qkv_bias", "qk_norm"),
+    *("parallel_block", "tied_embeddings", "experts", "shared_experts"),
+)
+# Only a recipe that has been resolved before has all of these.
+_OF_A_RESOLVED_ONE = {*_FIXED, "rope_theta", "rope_scaling", "norm_epsilon", "sliding_window", "family"}
+
+Find = Callable[[str, tuple[str, ...]], Origin]  # by a name, and the key that gives it
+
+
+def without_replaced_model(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    """Weights take the place of a model from nothing, and so of its preset and its tokenizer."""
+    old, new = weaker.get("model"), stronger.get("model")
+    if not (isinstance(old, dict) and isinstance(new, dict) and new.get("from") and not old.get("from")):
+        return weaker
+    return {**weaker, "model": {**old, "preset": None}, "tokenizer": None}
+
+
+def inherit(settings: dict[str, Any], find: Find) -> dict[str, Any]:
+    settings = dict(settings)
+    if origin := _origin_of(settings.get("model"), ("model",), find):
+        if origin.is_scorer and settings.get("task") not in SCORER_TASKS:
+            raise InvalidValue(
+                "model.from", "is a reward model, which cannot write text", "See rl.reward_model."
+            )
+        settings["model"] = _filled(settings["model"], origin, "model")
+        settings["tokenizer"] = settings.get("tokenizer") or origin.tokenizer
+        if settings["tokenizer"] == origin.tokenizer:
+            settings["chat_template"] = settings.get("chat_template") or origin.chat_template
+    rl, key = settings.get("rl"), "rl.reward_model"
+    if isinstance(rl, dict) and settings.get("task") not in ROLLOUT_TASKS:
+        settings["rl"] = {**rl, "reward_model": None}
+    elif isinstance(rl, dict) and (
+        scorer := _origin_of(rl.get("reward_model"), ("rl", "reward_model"), find)
+    ):
+        if not scorer.is_scorer:
+            raise InvalidValue(f"{key}.from", "is no reward model", "Name a run whose task is reward.")
+        settings["rl"] = {**rl, "reward_model": _filled(rl["reward_model"], scorer, key)}
+    if settings.get("tokenizer", "") is None:
+        del settings["tokenizer"]
+    return settings
+
+
+def keys_from(origin: Origin) -> dict[str, Any]:
+    """The keys that take it as it is."""
+    return {
+        "model": _filled({}, origin, "model"),
+        "tokenizer": origin.tokenizer,
+        "chat_template": origin.chat_template,
+    }
+
+
+def _origin_of(model: Any, key: tuple[str, ...], find: Find) -> Origin | None:
+    if not isinstance(model, dict) or model.keys() >= _OF_A_RESOLVED_ONE:
+        return None
+    name = model.get("from")
+    if not isinstance(name, str) or not name or "\0" in name:
+        return None  # The schema says what is wrong with it.
+    try:
+        return find(name, (*key, "from"))
+    except RequestError as error:
+        raise InvalidValue(".".join([*key, "from"]), error.message.rstrip("."), error.hint) from None
+
+
+def _filled(given: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
+    if given.get("preset"):
+        hint = f"Remove one of them, or pass --set {key}.preset=null"
+        raise InvalidValue(f"{key}.preset", f"cannot go with {key}.from, which gives the sizes", hint)
+    defaults = {
+        name: field.default for name, field in Model.fields_by_key().items() if not field.is_required()
+    }
+    theirs = defaults | origin.model
+    for name in _FIXED:
+        if given.get(name) not in (None, theirs.get(name)):
+            message = f"is {given[name]}, and the weights of {origin.name} have {theirs.get(name)}"
+            raise InvalidValue(f"{key}.{name}", message, "Remove this key.")
+    free = {name: value for name, value in given.items() if name not in _FIXED}
+    return theirs | free | {"from": origin.name}

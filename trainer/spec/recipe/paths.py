@@ -1,0 +1,70 @@
+"""Make a recipe's input paths absolute, each from the file that names it."""
+
+import functools
+import glob
+import os
+from pathlib import Path
+from typing import Any, cast
+
+from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.places import Place, Places, place_of
+from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.user_code import split_function
+from trainer.spec.recipe.yaml_file import KeyPath
+from trainer.spec.sources.files import PLAIN_TEMPLATE, is_url
+
+
+def anchor_paths(recipe: Recipe, places: Places) -> Recipe:
+    settings = recipe.to_settings()
+    for path, source in recipe.data.sources_by_key.items():
+        stored = functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
+        stored |= source_paths(source, path, places)
+    if function := recipe.rl.reward_function:
+        settings["rl"]["reward_function"] = _anchor_function(
+            function, place_of(places, ("rl", "reward_function"))
+        )
+    if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
+        settings["chat_template"] = anchor_path(
+            recipe.chat_template, place_of(places, ("chat_template",)).folder
+        )
+    if recipe.eval and recipe.eval.include_path:
+        settings["eval"]["include_path"] = anchor_path(
+            recipe.eval.include_path, place_of(places, ("eval", "include_path")).folder
+        )
+    settings["tokenizer"] = anchor_tokenizer(recipe.tokenizer, place_of(places, ("tokenizer",)).folder)
+    return Recipe.model_validate(settings)
+
+
+def source_paths(source: Source, path: KeyPath, places: Places) -> dict[str, str]:
+    """Those of its keys that change."""
+    anchored = {}
+    if source.files and not is_url(source.files):
+        anchored["files"] = _anchor_pattern(source.files, place_of(places, (*path, "files")).folder)
+    if source.tfds and not is_url(source.tfds):
+        anchored["tfds"] = anchor_path(source.tfds, place_of(places, (*path, "tfds")).folder)
+    if source.transform:
+        anchored["transform"] = _anchor_function(source.transform, place_of(places, (*path, "transform")))
+    return anchored
+
+
+def anchor_tokenizer(name: str, folder: Path) -> str:
+    """A Hub id stays as it is."""
+    path = anchor_path(name, folder)
+    is_path = name.startswith((".", "~")) or name.endswith((".json", ".model")) or os.path.exists(path)
+    return path if is_path and name != "bytes" and not is_url(name) else name
+
+
+def anchor_path(path: str, folder: Path) -> str:
+    return os.path.normpath(folder / os.path.expanduser(path))
+
+
+def _anchor_function(name: str, place: Place) -> str:
+    file, function = split_function(name)
+    return f"{anchor_path(file, place.folder)}:{function}"
+
+
+def _anchor_pattern(pattern: str, folder: Path) -> str:
+    pattern = os.path.expanduser(pattern)
+    if os.path.exists(folder / pattern):
+        return glob.escape(os.path.normpath(folder / pattern))
+    return os.path.normpath(os.path.join(glob.escape(str(folder)), pattern))

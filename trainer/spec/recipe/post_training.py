@@ -1,0 +1,76 @@
+"""The sections of a recipe that only post-training reads."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.section import Count, Name, Number, Positive, Section
+from trainer.spec.recipe.user_code import check_function
+
+Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
+# In a source's tally: why examples were left out, and that they were shortened.
+CUT_OFF, IDENTICAL, TRUNCATED = "cut_off", "identical", "truncated"
+
+_Weight = Annotated[Number, Field(ge=0)]
+_Share = Annotated[Number, Field(ge=0, le=1)]
+
+
+def example_warnings(left_out: int, truncated: int) -> list[str]:
+    counts = {
+        "Examples left out, with no room for an answer, or with two equal ones": left_out,
+        "Examples shortened to data.sequence_length": truncated,
+    }
+    return [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+class Lora(Section):
+    rank: Annotated[Count, Field(le=1024)] = 16
+    """Of each adapter."""
+    alpha: Positive = 32.0
+    """An adapter's product is scaled by `alpha / rank`."""
+    targets: Annotated[list[Matrix], Field(min_length=1)] = [  # noqa: RUF012 (pydantic copies it)
+        *("query", "key", "value", "output", "gate", "up", "down")
+    ]
+    """The matrices that get one. Routed experts never do."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+class Dpo(Section):
+    beta: Positive = 0.1
+    """How strongly the model is held to the reference."""
+
+
+class Rl(Section):
+    reward_function: Name | None = None
+    """`file.py:function`, which [scores completions](post-training.md#rewards)."""
+    reward_model: Model | None = None
+    """`{from: run:NAME}` of a `reward` run, with any other key of `model`. It adds to a function's reward."""
+    max_new_tokens: Count = 256
+    """The longest completion. A prompt may have the rest of `data.sequence_length`."""
+    temperature: Positive = 1.0
+    """Of the sampling, and so of the policy."""
+    group_size: Count | None = None
+    """Completions for each prompt. Null: 8 for `grpo`, and 1 for `ppo`."""
+    kl_weight: _Weight = 0.04
+    """Of the penalty for leaving the reference."""
+    clip: Positive = 0.2
+    """How far a token's probability ratio may move before it stops counting."""
+    updates: Annotated[Count, Field(le=64)] = 1
+    """Optimizer updates in a step, each on all of its completions."""
+    gamma: _Share = 1.0
+    """`ppo`: the discount."""
+    gae_lambda: _Share = 0.95
+    """`ppo`: 0 trusts the value head, and 1 the rewards that followed."""
+    value_weight: _Weight = 0.1
+    """`ppo`: of the value head's loss."""
+    value_clip: Positive = 0.2
+    """`ppo`: how far a value may move before it stops counting."""
+
+    @field_validator("reward_function")
+    @classmethod
+    def _check_function(cls, name: str | None) -> str | None:
+        return check_function(name)

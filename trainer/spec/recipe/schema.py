@@ -1,0 +1,94 @@
+"""The recipe's schema. `docs/recipe-reference.md` is generated from the descriptions here."""
+
+from typing import Any, Self
+
+from pydantic import field_validator, model_validator
+
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.data import Data
+from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.parts import StreamSpec
+from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section
+from trainer.spec.recipe.step import StepSpec
+
+
+class Checkpoint(Section):
+    dir: Name | None = None
+    """A bucket or a folder that all workers share; a run writes to `DIR/RUN`. Null: the pod's storage."""
+    every: Count | None = 1000
+    """Steps between saves. The last step, a stop and SIGTERM always save."""
+    every_minutes: Positive | None = None
+    """Also save once this long has passed since the last save."""
+    keep: Count = 3
+    """How many of the newest checkpoints stay. An old one goes only once a new one is complete."""
+    keep_every: Count | None = None
+    """Milestones: steps that are a multiple of this are saved, and stay for good."""
+
+    def is_due_at(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self.every, self.keep_every))
+
+
+class WeightsAndBiases(Section):
+    project: Name
+    """Its key comes from `$WANDB_API_KEY`."""
+    entity: Name | None = None
+    """A team. Null: the key's default."""
+
+
+class Tracking(Section):
+    tensorboard: bool = True
+    """Write TensorBoard's files to `DIR/RUN/tensorboard`."""
+    wandb: WeightsAndBiases | None = None
+    """Send the metrics to Weights & Biases."""
+
+
+class Recipe(StepSpec):
+    accelerator: str | None = None
+    """What the recipe is sized for, such as `v3-128`. Launch says so if no section suits the pod."""
+    tokenizer: Name = "bytes"
+    """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model` or a folder. `model.from` has one."""
+    chat_template: Name | None = None
+    """A Jinja file, or `plain`, in place of [the tokenizer's own](post-training.md#chat-templates)."""
+    data: Data
+    """The input."""
+    checkpoint: Checkpoint = Checkpoint()
+    """Where and how often to save."""
+    eval: Eval | None = None
+    """[Benchmark scores](evaluation.md#during-training) during training. They change no loss."""
+    tracking: Tracking = Tracking()
+    """Where else the metrics go, when podctl runs the trainer."""
+
+    @field_validator("accelerator")
+    @classmethod
+    def _check_accelerator(cls, name: str | None) -> str | None:
+        try:
+            return name and parse_accelerator(name).name
+        except RequestError as error:
+            raise InvalidValue("", error.message.rstrip("."), error.hint) from None
+
+    @model_validator(mode="after")
+    def _check_eval(self) -> Self:
+        if self.eval and not self.traits.generates:
+            raise InvalidValue("eval", "a reward model gives no tokens to score", "Use --set eval=null")
+        return self
+
+    @property
+    def stream(self) -> StreamSpec:
+        return StreamSpec(
+            task=self.task,
+            data=self.data,
+            tokenizer=self.tokenizer,
+            chat_template=self.chat_template,
+            vocab_size=self.model.vocab_size,
+            row_length=self.input_length,
+            batch_size=self.train.batch_size,
+            lanes=self.lanes,
+            seed=self.train.seed,
+        )
+
+    def to_settings(self) -> dict[str, Any]:
+        """Every key with its value, so that a stored recipe never depends on a later default."""
+        settings = self.model_dump(mode="json")
+        settings["data"]["lanes"] = self.lanes
+        return settings

@@ -1,0 +1,184 @@
+"""The part of a recipe that the train step depends on."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from trainer.spec.recipe.data import Rows
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.post_training import Dpo, Lora, Rl
+from trainer.spec.recipe.section import Count, Fraction, InvalidValue, Number, Positive, Section, Whole
+from trainer.spec.recipe.tasks import TASKS, Task, TaskTraits
+
+MOST_DEFAULT_LANES = 64
+
+
+class Train(Section):
+    steps: Count = 1000
+    """Optimizer steps."""
+    batch_size: Count = 64
+    """Rows in one step, over the whole pod. For `ppo` and `grpo`, prompts."""
+    accumulation: Count = 1
+    """Microbatches in a step, for gradient accumulation. It saves memory and keeps the result."""
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    """The type of activations and products. Weights and optimizer state are always float32."""
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    """Seeds the weights and the order of the data."""
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adafactor"] = "adamw"
+    """Adafactor keeps no momentum and factors the second moments, so it needs far less memory."""
+    learning_rate: Positive = 3e-4
+    """The peak, reached at the end of the warm-up."""
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 100
+    """Steps of linear warm-up. A cosine decay follows until `train.steps`."""
+    final_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.1
+    """The last step's learning rate, as a share of the peak."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
+    """Decoupled, and scaled by the learning rate. Norm scales and biases are not decayed."""
+    clip_norm: Positive | None = 1.0
+    """The largest global gradient norm. Null does not clip."""
+    beta1: Fraction = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Fraction = 0.95
+    """AdamW's decay of the second moment."""
+    epsilon: Positive = 1e-8
+    """Added to AdamW's denominator."""
+
+
+class Mesh(Section):
+    data: Whole = 1
+    """Replicas of the weights, each with its own rows. One axis may be -1: all remaining devices."""
+    fsdp: Whole = -1
+    """Devices that split the rows, the weights and the optimizer state. 1 if another axis is -1."""
+    expert: Whole = 1
+    """Devices that hold different experts, and exchange tokens. For all else they act like `fsdp`."""
+    context: Whole = 1
+    """Devices that split each row's length, the weights and the optimizer state."""
+    tensor: Whole = 1
+    """Devices that split the heads, the feed-forward and the vocabulary, and share rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _yield_the_rest(cls, given: Any) -> Any:
+        return {"fsdp": 1, **given} if isinstance(given, dict) and -1 in given.values() else given
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        sizes = self.model_dump()
+        for axis, size in sizes.items():
+            if size < 1 and size != -1:
+                raise InvalidValue(axis, f"should be a positive size or -1, not {size}")
+        if list(sizes.values()).count(-1) > 1:
+            raise InvalidValue("", "only one axis can be -1")
+        return self
+
+
+class StepSpec(Section):
+    """Enough to compile the step, or to estimate it. It names no data, and no place to save."""
+
+    task: Task = "pretrain"
+    """The objective: next-token prediction, or one of [post-training](post-training.md)."""
+    model: Model
+    """The decoder."""
+    lora: Lora | None = None
+    """Train [small adapters](weights.md#lora), and leave the weights as they are. `{}` takes the defaults."""
+    data: Rows
+    dpo: Dpo = Dpo()
+    """Read only by that task."""
+    rl: Rl = Rl()
+    """Read only by `ppo` and `grpo`."""
+    train: Train = Train()
+    """Length, batch and precision."""
+    optimizer: Optimizer = Optimizer()
+    """The update rule and its schedule."""
+    mesh: Mesh | None = None
+    """`auto` (or null) lets podctl [choose the axes](recipes.md#the-mesh)."""
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _auto_is_null(cls, mesh: Any) -> Any:
+        if isinstance(mesh, str) and mesh != "auto":
+            raise InvalidValue("", f"should be auto or a mapping of axes, not '{mesh}'")
+        return None if mesh == "auto" else mesh
+
+    @model_validator(mode="after")
+    def _check_lanes(self) -> Self:
+        rows, lanes = self.train.batch_size, self.lanes
+        if rows % lanes:
+            raise InvalidValue(
+                "train.batch_size",
+                f"{rows} is not a multiple of data.lanes ({lanes})",
+                f"Try --set train.batch_size={lanes * (rows // lanes + 1)}",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_rollouts(self) -> Self:
+        rl = self.rl
+        if not self.has_rollouts:
+            return self
+        if not (rl.reward_function or rl.reward_model):
+            hint = "Give rl.reward_function: FILE.py:FUNCTION, or rl.reward_model: {from: run:NAME}."
+            raise InvalidValue("task", f"{self.task} needs a reward", hint)
+        if rl.reward_model and not rl.reward_model.origin:
+            raise InvalidValue("rl.reward_model", "has no weights", "Give it `from: run:NAME`.")
+        if rl.max_new_tokens >= self.data.sequence_length:
+            room = f"leaves no room for a prompt in data.sequence_length ({self.data.sequence_length})"
+            raise InvalidValue("rl.max_new_tokens", f"{rl.max_new_tokens} {room}")
+        if self.traits.group_size > 1 and self.group_size < 2:
+            raise InvalidValue(
+                "rl.group_size", f"should be at least 2, since {self.task} compares within a group"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        has_dense_feed_forward = not self.model.experts or self.model.shared_experts
+        if self.lora and not has_dense_feed_forward and set(self.lora.targets) <= {"gate", "up", "down"}:
+            raise InvalidValue(
+                "lora.targets", "names only routed experts", "Add query, key, value or output."
+            )
+        return self
+
+    @property
+    def traits(self) -> TaskTraits:
+        return TASKS[self.task]
+
+    @property
+    def has_rollouts(self) -> bool:
+        return self.traits.has_rollouts
+
+    @property
+    def has_reference(self) -> bool:
+        return self.traits.has_reference
+
+    @property
+    def reward_model(self) -> Model | None:
+        return self.rl.reward_model if self.has_rollouts else None
+
+    @property
+    def reward_function(self) -> str | None:
+        return self.rl.reward_function if self.has_rollouts else None
+
+    @property
+    def group_size(self) -> int:
+        """The rows that the step works on for each row of the batch."""
+        return (self.rl.group_size or self.traits.group_size) if self.has_rollouts else 1
+
+    @property
+    def row_length(self) -> int:
+        """Of a row that the step works on."""
+        return self.data.sequence_length * self.traits.texts_per_example
+
+    @property
+    def input_length(self) -> int:
+        """Of a row as the input gives it, before any completion."""
+        return self.row_length - (self.rl.max_new_tokens if self.has_rollouts else 0)
+
+    @property
+    def lanes(self) -> int:
+        # The default ignores the pod, so that batches are the same on every pod.
+        divisors = (n for n in range(MOST_DEFAULT_LANES, 0, -1) if self.train.batch_size % n == 0)
+        return self.data.lanes or next(divisors)

@@ -1,0 +1,1 @@
+"""What a source's keys mean: file formats, field paths and `where`."""

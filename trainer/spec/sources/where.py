@@ -1,0 +1,249 @@
+"""The expression language of `where`. It is parsed into closures, and never given to Python to run."""
+
+import datetime
+import functools
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from trainer.spec.sources.fields import MISSING, FieldPath, as_number, look_up
+
+MAX_LENGTH = 10_000
+MAX_NESTING = 30
+
+_Term = Callable[[Mapping[str, Any]], Any]
+
+_TOKEN = re.compile(
+    r"""(?P<number>-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?!\w))
+      | (?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")
+      | (?P<name>\w+|`[^`]+`)
+      | (?P<sign>[=!<>]=|&&|\|\||\S)""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_KEYWORDS = ("and", "or", "not", "in", "is", *_CONSTANTS)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_USUAL_SLIPS = {"=": "==", "&&": "and", "&": "and", "||": "or", "|": "or", "!": "not"}
+
+
+class WhereError(ValueError):
+    """The expression cannot be parsed, or does not apply to a record's values."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+@dataclass(frozen=True)
+class Where:
+    test: Callable[[Mapping[str, Any]], bool]
+    fields: tuple[FieldPath, ...]
+    optional: frozenset[FieldPath]  # compared with null, so their absence is expected
+
+
+@functools.cache
+def parse_where(text: str) -> Where:
+    if len(text) > MAX_LENGTH:
+        raise WhereError(f"is longer than the limit of {MAX_LENGTH:,} characters", "Use a transform.")
+    return _Parser(text).parse()
+
+
+@dataclass(frozen=True)
+class _Field:
+    path: FieldPath
+
+    def __call__(self, record: Mapping[str, Any]) -> Any:
+        value = look_up(record, self.path)
+        if isinstance(value, datetime.date):  # Parquet has dates, and an expression spells one as text.
+            return value.isoformat()
+        return None if value is MISSING else value
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
+
+    def __call__(self, record: Mapping[str, Any]) -> Any:
+        return self.value
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self._tokens = list(_TOKEN.finditer(text))[::-1]
+        self._fields: dict[FieldPath, None] = {}
+        self._optional: set[FieldPath] = set()
+        self._depth = 0
+
+    def parse(self) -> Where:
+        term = self._any_of()
+        if self._tokens:
+            self._refuse("'and', 'or' or a comparison")
+        return Where(lambda record: _is_true(term(record)), tuple(self._fields), frozenset(self._optional))
+
+    def _any_of(self) -> _Term:
+        return self._joined("or", any, lambda: self._joined("and", all, self._negation))
+
+    def _joined(self, word: str, combine: Callable[[Any], bool], parse_part: Callable[[], _Term]) -> _Term:
+        parts = [parse_part()]
+        while self._take(word):
+            parts.append(parse_part())
+        if len(parts) == 1:
+            return parts[0]
+        return lambda record: combine(_is_true(part(record)) for part in parts)
+
+    def _negation(self) -> _Term:
+        if not self._take("not"):
+            return self._comparisons()
+        inner = self._nested(self._negation)
+        return lambda record: not _is_true(inner(record))
+
+    def _comparisons(self) -> _Term:
+        """`1 < x <= 5` is both of its comparisons."""
+        left, links = self._value(), []
+        while compare := self._comparison():
+            right = self._value()
+            for field, other in ((left, right), (right, left)):
+                if isinstance(field, _Field) and other == _Constant(None):
+                    self._optional.add(field.path)
+            links.append((compare, left, right))
+            left = right
+        if not links:
+            return left
+        return lambda record: all(compare(one(record), other(record)) for compare, one, other in links)
+
+    def _comparison(self) -> Callable[[Any, Any], bool] | None:
+        sign = self._take("==", "!=", "is", "in", "not", *_ORDERS)
+        if sign == "!=" or (sign == "is" and self._take("not")):
+            return lambda left, right: not _equal(left, right)
+        if sign in ("==", "is"):
+            return _equal
+        if sign == "not":
+            self._require("in")
+            return lambda item, holder: not _is_in(item, holder)
+        if sign == "in":
+            return _is_in
+        return functools.partial(_ordered, _ORDERS[sign]) if sign else None
+
+    def _value(self) -> _Term:
+        if opening := self._take("(", "["):
+            items, is_list = self._nested(lambda: self._items(")" if opening == "(" else "]"))
+            if opening == "(" and not is_list:
+                return items[0]
+            return lambda record: [item(record) for item in items]
+        if word := self._take(*_CONSTANTS):
+            return _Constant(_CONSTANTS[word])
+        if number := self._take_kind("number"):
+            is_whole = number.lstrip("-").isdigit() and len(number) < 100
+            return _Constant(int(number) if is_whole else float(number))
+        if text := self._take_kind("text"):
+            return _Constant(re.sub(r"\\(.)", lambda sign: _ESCAPES.get(sign[1], sign[1]), text[1:-1]))
+        if self._peek().lower() in _KEYWORDS or not (name := self._take_kind("name")):
+            self._refuse("a field or a value")
+        if not self._take("("):
+            return self._field(name)
+        if name != "len":
+            raise WhereError(f"has no function {name}()", "The only one is len(). A transform can do more.")
+        measured = self._nested(self._any_of)
+        self._require(")")
+        return lambda record: _length(measured(record))
+
+    def _items(self, closing: str) -> tuple[list[_Term], bool]:
+        items, has_comma = [], False
+        while not self._take(closing):
+            items.append(self._any_of())
+            if not self._take(","):
+                self._require(closing)
+                break
+            has_comma = True
+        return items, has_comma or not items
+
+    def _field(self, name: str) -> _Term:
+        path: list[str | int] = [name.strip("`")]
+        while sign := self._take(".", "["):
+            if sign == ".":
+                path.append((self._take_kind("name") or self._refuse("a field")).strip("`"))
+                continue
+            if re.fullmatch(r"-?[0-9]{1,9}", self._peek()):
+                path.append(int(self._tokens.pop()[0]))
+            else:
+                path.append((self._take_kind("text") or self._refuse("a position or a quoted name"))[1:-1])
+            self._require("]")
+        if self._peek() == "(":
+            raise WhereError(f"has no method {path[-1]}()", "Use `'part' in field`, or a transform.")
+        self._fields[tuple(path)] = None
+        return _Field(tuple(path))
+
+    def _nested(self, parse: Callable[[], Any]) -> Any:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise WhereError(f"is nested deeper than the limit of {MAX_NESTING}", "Use a transform.")
+        parsed = parse()
+        self._depth -= 1
+        return parsed
+
+    def _peek(self) -> str:
+        return self._tokens[-1][0] if self._tokens else ""
+
+    def _take(self, *words: str) -> str | None:
+        return self._tokens.pop()[0].lower() if self._peek().lower() in words else None
+
+    def _take_kind(self, kind: str) -> str | None:
+        return self._tokens.pop()[0] if self._tokens and self._tokens[-1].lastgroup == kind else None
+
+    def _require(self, word: str) -> None:
+        if not self._take(word):
+            self._refuse(f"'{word}'")
+
+    def _refuse(self, expected: str) -> NoReturn:
+        found = self._peek()
+        hint = "An example: lang == 'no' and meta.score >= 3. Put `backticks` around an unusual name."
+        if not found:
+            raise WhereError(f"ends where {expected} should follow", hint)
+        column = self._tokens[-1].start() + 1
+        if found in "'\"`":
+            raise WhereError(f"the quote at column {column} is never closed", hint)
+        hint = f"Write {_USUAL_SLIPS[found]} there." if found in _USUAL_SLIPS else hint
+        raise WhereError(f"expected {expected} at column {column}, not '{found:.30}'", hint)
+
+
+def _is_true(value: Any) -> bool:
+    return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))
+
+
+def _equal(left: Any, right: Any) -> bool:
+    if isinstance(left, str) == isinstance(right, str):
+        return left == right
+    text, other = (left, right) if isinstance(left, str) else (right, left)
+    if isinstance(other, bool) and text.strip().lower() == str(other).lower():
+        return True
+    return isinstance(other, int | float) and as_number(text) == other
+
+
+def _ordered(order: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    if left is None or right is None:
+        return False
+    numbers = as_number(left), as_number(right)
+    if None not in numbers:
+        return order(*numbers)
+    if isinstance(left, str) and isinstance(right, str):
+        return order(left, right)
+    raise WhereError(f"cannot order {left!r:.40} and {right!r:.40}")
+
+
+def _is_in(item: Any, holder: Any) -> bool:
+    if holder is None:
+        return False
+    if isinstance(holder, str):
+        return isinstance(item, str) and item in holder
+    if isinstance(holder, list | Mapping):
+        return any(_equal(item, member) for member in holder)
+    raise WhereError(f"cannot look for something in {holder!r:.40}")
+
+
+def _length(value: Any) -> int | None:
+    if value is None or isinstance(value, str | list | Mapping):
+        return None if value is None else len(value)
+    raise WhereError(f"cannot take the length of {value!r:.40}")

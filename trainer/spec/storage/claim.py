@@ -1,0 +1,139 @@
+"""Which run, and which of its trainers, may save in a run's folder. See `docs/formats.md`.
+
+A checkpoint keeps other runs out for good. Until there is one, the claim is renewed while it is in use.
+"""
+
+import contextlib
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from trainer.spec.errors import FinalError, RequestError, UserError
+from trainer.spec.storage.record_folder import CLAIM, RUN
+from trainer.spec.storage.store import Store
+
+_VERSION = 1
+_SECONDS_BETWEEN_RENEWALS = 5
+SECONDS_TO_LAPSE = 30
+_SECONDS_BEYOND_ANY_CLOCK = 600
+_SECONDS_BETWEEN_LOOKS = 1
+_STARTING = "starting"  # the holder until the run's trainer has taken over
+_OTHER_NAME = "Choose another --name, or resume that run by its folder."
+
+
+class Stated(NamedTuple):
+    run: str | None  # its id. The trainer alone has none.
+    holder: str | None  # None once it is given up
+    time: float
+
+
+def read_claim(store: Store) -> Stated | None:
+    return _parse(store.read(CLAIM))
+
+
+def owner_of(store: Store) -> str | None:
+    """A folder of an earlier release has no claim, and at most a record."""
+    if stated := read_claim(store):
+        return stated.run
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        return str(json.loads(store.read(RUN) or b"")["id"])
+    return None
+
+
+def claim_if_free(store: Store, run: str) -> bool:
+    return not store.steps() and store.swap(CLAIM, None, _encode(run, _STARTING))
+
+
+def another_runs(place: str) -> RequestError:
+    return RequestError(f"{place} already holds the checkpoints of a run of this name.", hint=_OTHER_NAME)
+
+
+class Claim:
+    def __init__(self, store: Store, place: str, run: str | None) -> None:
+        self._store, self._place, self._run = store, place, run
+        self._holder = secrets.token_hex(8)
+        self._renewing, self._needs_no_renewal = threading.Lock(), threading.Event()
+
+    def take(self, resume: str, has_checkpoints: Callable[[], bool], say: Callable[[str], None]) -> None:
+        """`resume` is as the trainer's option. With `always` and no checkpoint, nothing is claimed."""
+        first_seen, since = None, time.monotonic()
+        while True:
+            content = self._store.read(CLAIM)
+            stated, is_saved = _parse(content), has_checkpoints()
+            if is_saved:
+                self._run = self._run_that_goes_on(stated, resume)
+            elif resume == "always":
+                return
+            elif stated and self._may_be_in_use(stated) and time.monotonic() - since < SECONDS_TO_LAPSE:
+                if first_seen is None:
+                    first_seen = content
+                    say(f"another run has claimed {self._place}: waiting to see whether it is still going")
+                elif content != first_seen:
+                    raise RequestError(f"Another run of this name is using {self._place}.", hint=_OTHER_NAME)
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                continue
+            if self._store.swap(CLAIM, content, _encode(self._run, self._holder)):
+                break
+            since = time.monotonic()
+        if is_saved:
+            self.settle()
+        else:
+            threading.Thread(target=self._renew, name="claim", daemon=True).start()
+
+    def check(self) -> None:
+        """Before each save. A claim that cannot be read stops none: no save replaces a finished one."""
+        stated = None
+        with contextlib.suppress(UserError, OSError):
+            stated = read_claim(self._store)
+        if stated and stated.holder != self._holder and stated[:2] != (self._run, _STARTING):
+            raise FinalError(
+                f"Another trainer has taken over {self._place}, so this one saves nothing more there.",
+                hint="See whether the run was resumed elsewhere, or another was launched under its name.",
+            )
+
+    def settle(self) -> None:
+        """Once there is a checkpoint."""
+        self._needs_no_renewal.set()
+
+    def give_up(self) -> None:
+        """With nothing saved, so that the next run of this name need not wait."""
+        if not self._needs_no_renewal.is_set():
+            self._needs_no_renewal.set()
+            self._restate(None)
+
+    def _run_that_goes_on(self, stated: Stated | None, resume: str) -> str | None:
+        owner = owner_of(self._store)
+        # Without podctl, whoever asks to resume may. podctl takes up such a run only by its checkpoints.
+        is_ours = self._run in (None, owner) or (owner is None and (resume == "always" or stated is None))
+        if resume == "never" or not is_ours:
+            raise another_runs(self._place)
+        return self._run or owner
+
+    def _may_be_in_use(self, stated: Stated) -> bool:
+        is_own = self._run is not None and stated.run == self._run
+        return bool(stated.holder) and not is_own and time.time() - stated.time < _SECONDS_BEYOND_ANY_CLOCK
+
+    def _renew(self) -> None:
+        while not self._needs_no_renewal.wait(_SECONDS_BETWEEN_RENEWALS):
+            self._restate(self._holder)
+
+    def _restate(self, holder: str | None) -> None:
+        with self._renewing, contextlib.suppress(UserError, OSError):
+            stated = _parse(content := self._store.read(CLAIM))
+            if stated and stated.holder == self._holder:
+                self._store.swap(CLAIM, content, _encode(self._run, holder))
+
+
+def _encode(run: str | None, holder: str | None) -> bytes:
+    return json.dumps({"version": _VERSION, "run": run, "holder": holder, "time": time.time()}).encode()
+
+
+def _parse(content: bytes | None) -> Stated | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(content or b""):
+            case {"run": str() | None as run, "holder": str() | None as holder, "time": float(when)}:
+                return Stated(run, holder, when)
+    return None

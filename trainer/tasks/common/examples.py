@@ -1,0 +1,119 @@
+"""What post-training's encodings share: a record becomes one `Example`, in which some targets count."""
+
+import abc
+import itertools
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.formats.reader import BadRecord, Record
+from trainer.data.stream.batch import FIELDS
+from trainer.data.stream.encoding import Encoding, Fields
+from trainer.data.stream.example import Example, ExampleMaker
+from trainer.data.stream.packing import Row
+from trainer.data.tokenization.chat import Chat, Marked, common_length
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.recipe.parts import StreamSpec
+from trainer.tasks.common import columns
+from trainer.tasks.common.columns import Text
+
+EXAMPLE_FIELDS = (*FIELDS, "trained")  # whether each target counts
+_SHORTEST_DISTINCTIVE_PROMPT = 8
+
+
+class TokenSequence(NamedTuple):
+    ids: NDArray[np.int32]
+    is_answer: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, marked: Marked) -> "TokenSequence":
+        is_answer = np.zeros(len(marked.ids), bool)
+        for answer in marked.answers:
+            is_answer[max(answer.start, 1) : answer.stop] = True  # Nothing predicts the first token.
+        return cls(np.array(marked.ids, np.int32), is_answer)
+
+    def cut(self, start: int, end: int) -> "TokenSequence":
+        return TokenSequence(self.ids[start:end], self.is_answer[start:end])
+
+    def fields(self, segment: int) -> NDArray[np.int32]:
+        fields = {
+            "inputs": self.ids,
+            "targets": np.append(self.ids[1:], 0),
+            "segments": np.full(len(self.ids), segment),
+            "positions": np.arange(len(self.ids)),
+            "trained": np.append(self.is_answer[1:], False),
+        }
+        return np.array([fields[name] for name in EXAMPLE_FIELDS], np.int32)
+
+
+def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Of plain text, as transformers gives them."""
+    return [*tokenizer.leading_ids, *tokenizer.encode_marked([text])[0].tolist()] or [tokenizer.start_id]
+
+
+def prompt_fields(ids: list[int], width: int) -> NDArray[np.int32]:
+    """The padding comes first, so that all rows write their next token at the same place."""
+    return np.pad(TokenSequence.of(Marked(ids, [])).fields(1), ((0, 0), (width - len(ids), 0)))
+
+
+class ExampleEncoding(Encoding):
+    fields = EXAMPLE_FIELDS
+
+    def __init__(self, spec: StreamSpec, tokenizer: Tokenizer) -> None:
+        super().__init__(spec, tokenizer)
+        self._chat, self._limit = Chat(tokenizer), spec.data.sequence_length
+
+    @property
+    def make_example(self) -> ExampleMaker:
+        return self.encode
+
+    @abc.abstractmethod
+    def encode(self, record: Record, tally: Counter[str]) -> Example | None:
+        """None for one that is counted and left out."""
+
+    def batch_fields(self, rows: list[Row]) -> Fields:
+        length = self.spec.row_length
+        stacked = np.zeros((len(self.fields), len(rows), length), np.int32)
+        fields = dict(zip(self.fields, stacked, strict=True))
+        for index, row in enumerate(rows):
+            start, segments = 0, fields["segments"][index]
+            for size, _, _, example in row:
+                assert isinstance(example, Example)
+                stacked[:, index, start : start + size] = example.fields
+                segments[start : start + size] += segments[start - 1] if start else 0
+                start += size
+        return fields
+
+    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
+        segments = []
+        for number, source in enumerate(sources, 1):
+            ids, trained = (row[name][row["segments"] == number].tolist() for name in ("inputs", "trained"))
+            runs = itertools.groupby(zip(ids, [0, *trained], strict=False), lambda pair: pair[1])
+            parts = [
+                {"text": self.tokenizer.spelled([token for token, _ in run]), "trained": bool(is_in)}
+                for is_in, run in runs
+            ]
+            segments.append(
+                {"source": source, "text": self.tokenizer.spelled(ids), "parts": parts, "tokens": len(ids)}
+            )
+        return segments
+
+    def _marked(self, given: Text, answer: Text, record: Record) -> Marked:
+        if isinstance(given, list) and isinstance(answer, list):
+            marked = self._chat.whole(given + answer, len(given), columns.template_variables(record))
+        else:
+            # Together, because a token may lie across the edge.
+            ids = prompt_ids(self.tokenizer, f"{given}{answer}")
+            start = common_length(prompt_ids(self.tokenizer, str(given)), ids)
+            ids = ids if start else [self.tokenizer.start_id, *ids]
+            ids += [self.tokenizer.end_id] * (ids[-1] != self.tokenizer.end_id or len(ids) == max(start, 1))
+            marked = Marked(ids, [range(max(start, 1), len(ids))])
+        if not marked.answers:
+            raise BadRecord("there is no answer of the assistant's to train on")
+        return marked
+
+
+def identity_of(ids: list[int], prompt_length: int) -> str:
+    return str(ids[:prompt_length] if prompt_length >= _SHORTEST_DISTINCTIVE_PROMPT else ids)

@@ -1,0 +1,50 @@
+"""Learning from rewards. A row is a prompt with the model's own completion, scored in `rewards`."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from trainer.models.decoder import Decoder
+from trainer.tasks.common.objective import Batch, Models, Objective, hidden_states, is_last_of_segment, summed
+
+LEAST_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
+_LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
+
+
+class PolicyObjective(Objective):
+    def annotate(self, models: Models, rows: Batch) -> Batch:
+        assert models.reference
+        hidden, _ = hidden_states(models.current, rows)
+        fields = {
+            "old": self._log_policy(models.current, hidden, rows),
+            "reference": self._log_policy(models.reference, hidden_states(models.reference, rows)[0], rows),
+        }
+        if hasattr(models.current, "head"):
+            fields["values"] = models.current.scores(hidden)
+        if models.reward:
+            scores = models.reward.scores(hidden_states(models.reward, rows)[0])
+            at_the_end = jnp.where(is_last_of_segment(rows["segments"]), scores, 0)
+            fields["rewards"] = rows["rewards"] + at_the_end.sum(axis=1, keepdims=True)
+        return fields
+
+    def _log_policy(self, model: Decoder, hidden: Array, rows: Batch) -> Array:
+        """Of the completion's tokens, and 0 elsewhere."""
+        found = model.log_likelihoods(hidden / self.recipe.rl.temperature, rows["targets"])
+        return jnp.where(rows["trained"] > 0, found, 0)
+
+    def _surrogate(self, log_policy: Array, rows: Batch) -> tuple[Array, dict[str, Array]]:
+        """Each token's clipped loss, and the metrics that both tasks have."""
+        clip, is_new, advantages = self.recipe.rl.clip, rows["trained"] > 0, rows["advantages"]
+        ratio = bounded_exp(log_policy - rows["old"])
+        unclipped, clipped = ratio * advantages, jnp.clip(ratio, 1 - clip, 1 + clip) * advantages
+        exists = is_new.any(axis=1)
+        metrics = {
+            "reward": summed(rows["rewards"][:, 0], exists),
+            "kl": summed((rows["old"] - rows["reference"]).sum(axis=1), exists),
+            "completion_tokens": summed(is_new.sum(axis=1), exists),
+            "clipped": summed(clipped < unclipped, is_new),
+        }
+        return -jnp.where(clipped < unclipped, clipped, unclipped), metrics
+
+
+def bounded_exp(log_ratio: Array) -> Array:
+    return jnp.exp(jnp.minimum(log_ratio, _LARGEST_LOG_RATIO))

@@ -1,0 +1,32 @@
+"""GRPO's clipped loss, with each prompt's group of completions as the baseline."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from trainer.models.decoder import Decoder
+from trainer.tasks.common.objective import Batch, Totals, hidden_states
+from trainer.tasks.common.policy_loss import LEAST_SPREAD, PolicyObjective, bounded_exp
+
+
+class Grpo(PolicyObjective):
+    """Shao et al. 2024, equations 3 and 4. A prompt's completions are in neighbouring rows."""
+
+    def count(self, batch: Batch) -> Array:
+        return batch["trained"].any(axis=1).sum()
+
+    def compare(self, batch: Batch) -> Batch:
+        groups = batch["rewards"].reshape(-1, self.recipe.group_size)
+        spread = groups.std(axis=1, ddof=1, keepdims=True) + LEAST_SPREAD
+        return {"advantages": ((groups - groups.mean(axis=1, keepdims=True)) / spread).reshape(-1, 1)}
+
+    def totals(self, model: Decoder, rows: Batch) -> Totals:
+        hidden, routers = hidden_states(model, rows)
+        log_policy, is_new = self._log_policy(model, hidden, rows), rows["trained"] > 0
+        losses, metrics = self._surrogate(log_policy, rows)
+        gap = rows["reference"] - log_policy
+        losses += self.recipe.rl.kl_weight * (bounded_exp(gap) - gap - 1)
+        by_row = jnp.where(is_new, losses, 0).sum(axis=1) / jnp.maximum(is_new.sum(axis=1), 1)
+        return Totals(by_row.sum(), routers, metrics)
+
+
+OBJECTIVE = Grpo

@@ -1,0 +1,5 @@
+"""Prompts."""
+
+from trainer.tasks.common.prompts import PromptEncoding
+
+ENCODING = PromptEncoding

@@ -1,0 +1,30 @@
+"""From a task's name to its encoding and its objective."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from trainer.data.sources.catalog import Catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.encoding import Encoding
+from trainer.data.stream.pipeline import LAYOUT, Pipeline
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.recipe.parts import StreamSpec
+from trainer.spec.recipe.step import StepSpec
+from trainer.spec.recipe.tasks import Task
+
+if TYPE_CHECKING:
+    from trainer.tasks.common.objective import Objective
+
+
+def encoding_of(task: Task) -> type[Encoding]:
+    return importlib.import_module(f"trainer.tasks.{task}.encoding").ENCODING
+
+
+def objective_of(spec: StepSpec) -> "Objective":
+    return importlib.import_module(f"trainer.tasks.{spec.task}.loss").OBJECTIVE(spec)
+
+
+def pipeline_for(
+    spec: StreamSpec, catalog: Catalog, tokenizer: Tokenizer, storage: Storage, layout: int = LAYOUT
+) -> Pipeline:
+    return Pipeline(spec, catalog, tokenizer, storage, encoding_of(spec.task), layout)

@@ -1,0 +1,5 @@
+"""Preference pairs."""
+
+from trainer.tasks.common.pairs import PairEncoding
+
+ENCODING = PairEncoding

@@ -1,0 +1,24 @@
+"""`python -m trainer.tools.saved_steps FOLDER`: what a resume would find, with a worker's credentials."""
+
+import json
+import os
+import sys
+
+from trainer.spec.errors import UserError
+from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.store import open_store
+
+
+def main(place: str) -> None:
+    store = open_store(os.path.expanduser(place))
+    # On a disk a step gets its name once it is complete, and in a bucket a mark.
+    proof = "commit_success.txt" if place.startswith("gs://") else "_CHECKPOINT_METADATA"
+    complete = (step for step in reversed(store.steps()) if store.read(f"{step}/{proof}") is not None)
+    print(json.dumps({"newest": next(complete, None), "owner": owner_of(store)}))
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1])
+    except (UserError, OSError) as error:
+        sys.exit(str(error))

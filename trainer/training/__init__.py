@@ -1,0 +1,1 @@
+"""A training run: its preparation, the step and the loop."""

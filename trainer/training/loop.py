@@ -1,0 +1,246 @@
+"""The training loop."""
+
+import math
+import signal
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer.data.stream.batch import HostBatch
+from trainer.models.routing import router_metrics
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
+from trainer.spec.errors import FinalError
+from trainer.tasks.common.objective import Batch, means
+from trainer.training.batch_feed import BatchFeed
+from trainer.training.optimizer import learning_rate_at
+from trainer.training.periodic_eval import PeriodicEval
+from trainer.training.placement import place_votes
+from trainer.training.prepare import Prepared
+from trainer.training.profiling import Profiler
+from trainer.training.report import Reporter
+from trainer.training.rollouts import Rollouts
+from trainer.training.saving import Saver, divergence
+from trainer.training.step import Votes
+
+_SECONDS_BETWEEN_MEMORY_READINGS = 5
+
+
+class Loop:
+    def __init__(self, prepared: Prepared, cluster: Cluster, report: Reporter) -> None:
+        self._run, self._cluster, self._report, self._heartbeat = prepared, cluster, report, report.heartbeat
+        self._recipe = prepared.recipe
+        self._signalled = False
+        self._memory_read_at = 0.0
+        functions = prepared.functions
+        report.phase("compiling")
+        try:
+            self._train_step = functions.compile_train_step()
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_device_memory(error):
+                raise
+            raise FinalError(
+                f"The train step does not fit in a device's memory: {first_line(error)}",
+                hint="`podctl plan RECIPE --accelerator NAME --fit` finds settings that do.",
+            ) from None
+        self._evaluate = functions.compile_evaluation() if prepared.held_out else None
+        self._rollouts = None
+        if self._recipe.has_rollouts:
+            self._rollouts = Rollouts(
+                functions,
+                prepared.recipe,
+                prepared.pipeline.tokenizer,
+                prepared.placement,
+                prepared.reward_function,
+                self._heartbeat,
+            )
+        self._scorer = None
+        if self._recipe.eval:
+            self._scorer = PeriodicEval(
+                prepared.tasks,
+                functions.model,
+                prepared.recipe,
+                prepared.pipeline.tokenizer,
+                cluster,
+                report,
+                lambda: self._signalled,
+            )
+        self._state = prepared.state or functions.create_state()
+        cache = prepared.compile_cache
+        report.say(f"{cache.hits} of {cache.hits + cache.misses} programs came from the compile cache")
+        self._saver, self._profiler = Saver(prepared, cluster, report), Profiler(report)
+        self._feed = BatchFeed(prepared.later_batches, lambda: self._signalled)
+        self.input_fault: Exception | None = None  # this host's, if that is what ended the training
+
+    def train(self) -> bool:
+        """Train to the end and return True, or save and return False at any worker's SIGTERM or bad input."""
+        run, heartbeat, saver = self._run, self._heartbeat, self._saver
+        steps, batch = self._recipe.train.steps, run.first_batch
+        if batch is None or run.saved_step >= steps:
+            self._report.say(f"nothing is left to train after step {run.saved_step}")
+            self._report.events.emit("finished", step=run.saved_step)
+            return True
+        # Until here SIGTERM simply ends the process, since there was nothing to save.
+        signal.signal(signal.SIGTERM, self._note_signal)
+        self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
+        self._report.phase("training")
+        heartbeat.doing("input")
+        placed: Batch
+        step = run.saved_step
+        placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
+        began = last_result = time.perf_counter()
+        while True:
+            assert batch is not None
+            step = heartbeat.step = step + 1
+            rate = learning_rate_at(step, self._recipe.optimizer, steps)
+            may_have_more, is_lacking = upcoming is None or not upcoming.is_empty, upcoming is None
+            own_votes = Votes(self._signalled, may_have_more, saver.is_time(), is_lacking)
+            votes = place_votes(own_votes, run.functions.votes_sharding)
+            # The first loads the program onto the devices, which may take as long as a compile.
+            activity = "step" if step > run.saved_step + 1 else "in its first step"
+            heartbeat.doing(activity, is_waiting=True)
+            own_seconds = time.perf_counter() - began
+            if self._rollouts:
+                placed = self._rollouts.complete(self._state, placed, batch, step)
+                heartbeat.doing(activity, is_waiting=True)
+            self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes)
+
+            # While the devices work, fetch what follows.
+            heartbeat.doing("input")
+            trained_on, batch = batch, upcoming
+            if batch is not None:
+                placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
+            if pending["loss"].is_ready():  # They had finished, so the wait was not hidden.
+                own_seconds += run.later_batches.waited_seconds
+            heartbeat.doing(activity, is_waiting=True)
+            metrics = jax.device_get(pending)
+            now = time.perf_counter()
+            heartbeat.count_step(now - began, own_seconds)
+
+            anyone = Votes(*map(bool, metrics["votes"]))
+            finished = step == steps or not anyone.has_more_data
+            is_last = finished or anyone.was_signalled
+            self._report_step(step, metrics, rate, now - began, now - last_result, is_last)
+            began = last_result = now
+            if self._pause_after(step, trained_on, anyone, finished=finished, is_last=is_last):
+                began = time.perf_counter()
+            if anyone.lacks_next_batch and not is_last:
+                batch, finished, is_last = self._wait_for_input(step, batch)
+                if is_lacking and batch is not None and not is_last:
+                    placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
+            if is_last:
+                self._report_end(step, finished)
+                run.compile_cache.finish()
+                return finished
+
+    def _batch_for(self, step: int) -> HostBatch | None:
+        """What lies past the last step is not asked for, and so no fault there matters."""
+        return self._feed.take_soon() if step <= self._recipe.train.steps else None
+
+    def _wait_for_input(self, step: int, batch: HostBatch | None) -> tuple[HostBatch | None, bool, bool]:
+        """With `step` saved. Returns the next batch, whether the data has ended, and whether all must end."""
+        self._heartbeat.doing("input")
+        batch = batch or self._feed.take()
+        hosts = self._cluster.gather(None if batch is None else not batch.is_empty)
+        if batch is None:
+            self.input_fault = self._feed.fault
+        finished, held_out = None not in hosts and not any(hosts), self._recipe.data.held_out
+        if finished and held_out and step % held_out.every:
+            self._report_held_out(step)
+        if finished and self._recipe.eval and step % self._recipe.eval.every:
+            self._report_scores(step)
+        return batch, finished, finished or None in hosts
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled = True
+
+    def _report_step(
+        self, step: int, metrics: dict[str, Any], rate: float, seconds: float, interval: float, is_last: bool
+    ) -> None:
+        """`interval` also spans any save or evaluation since the step before."""
+        loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
+        of_task = means(metrics["of_task"])
+        self._check_finite(step, loss, norm, *of_task.values())
+        event = self._report.step(
+            step,
+            self._recipe.train.steps,
+            is_last=is_last,
+            loss=loss,
+            tokens_per_second=tokens / interval,
+            tokens=tokens,
+            learning_rate=rate,
+            gradient_norm=norm,
+            step_seconds=seconds,
+            input_wait_seconds=self._run.later_batches.waited_seconds,
+            **of_task,
+            **(router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}),
+        )
+        self._saver.unsaved_steps.append(event)
+        if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
+            self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _fullest_device()
+
+    def _pause_after(
+        self, step: int, trained_on: HostBatch, anyone: Votes, *, finished: bool, is_last: bool
+    ) -> bool:
+        """Do what is due between steps. Returns whether that was anything which takes time."""
+        held_out, has_paused = self._recipe.data.held_out, self._profiler.after_step(step, is_last=is_last)
+        if held_out and (finished or step % held_out.every == 0):
+            self._report_held_out(step)
+            has_paused = True
+        if self._recipe.eval and (finished or step % self._recipe.eval.every == 0):
+            self._report_scores(step)
+            has_paused = True
+        must_save = is_last or anyone.lacks_next_batch
+        if must_save or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
+            self._saver.save(step, self._state, trained_on)
+            self._saver.report_finished(wait=must_save)
+            if not is_last:
+                self._report.phase("training")
+            has_paused = True
+        self._saver.report_finished(wait=False)
+        return has_paused
+
+    def _check_finite(self, step: int, loss: float, norm: float, *others: float) -> None:
+        if not all(map(math.isfinite, (loss, norm, *others))):
+            self._heartbeat.doing("saving")
+            self._saver.report_finished(wait=True)
+            raise divergence(step, f"the loss is {loss} and the gradient norm {norm}")
+
+    def _report_held_out(self, step: int) -> None:
+        assert self._evaluate is not None
+        self._heartbeat.doing("evaluating")
+        sums = []
+        for number, batch in enumerate(self._run.held_out):
+            placed: Batch = self._run.placement.place(batch)
+            if self._rollouts:  # The same draws at every evaluation, and none that a step has.
+                placed = self._rollouts.complete(self._state, placed, batch, 2**31 + number)
+            sums.append(jax.device_get(self._evaluate(self._state, placed)))
+        total, count, tokens, of_task = jax.tree.map(
+            lambda *each: np.sum(each, axis=0, dtype=np.float64), *sums
+        )
+        loss, of_task = float(total / count), means(of_task)
+        self._check_finite(step, loss, 0.0, *of_task.values())
+        self._saver.unsaved_steps.append(self._report.held_out(step, loss, int(tokens), of_task))
+
+    def _report_scores(self, step: int) -> None:
+        assert self._scorer is not None
+        if event := self._scorer.score(step, self._state["weights"]):
+            self._saver.unsaved_steps.append(event)
+
+    def _report_end(self, step: int, finished: bool) -> None:
+        if not finished:
+            self._report.events.emit("interrupted", step=step, signalled=self._signalled)
+            self._report.say(f"stopped after step {step}")
+            return
+        if step < self._recipe.train.steps:
+            self._report.say(f"the data ended after step {step}")
+        self._report.events.emit("finished", step=step)
+
+
+def _fullest_device() -> tuple[int, int] | None:
+    """Its peak and its limit, in bytes. A CPU keeps no such count."""
+    counts = filter(None, (device.memory_stats() for device in jax.local_devices()))
+    pairs = [(count.get("peak_bytes_in_use"), count.get("bytes_limit")) for count in counts]
+    return max(filter(all, pairs), default=None)

@@ -1,0 +1,46 @@
+"""Which lanes a host must read, and how their rows become one global array."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from trainer.data.stream.batch import HostBatch
+from trainer.spec.recipe.step import StepSpec
+
+
+def lanes_for(row_slices: Iterable[slice], batch_size: int, lanes: int) -> list[int]:
+    """The lanes that fill these rows. A host's rows may be anywhere in the batch, and shared with others."""
+    rows_per_lane = batch_size // lanes
+    return sorted({row // rows_per_lane for rows in row_slices for row in range(batch_size)[rows]})
+
+
+class BatchPlacement:
+    def __init__(self, recipe: StepSpec, sharding: Sharding) -> None:
+        batch_size = recipe.train.batch_size
+        self._sharding, self._shape = sharding, (batch_size, recipe.input_length)
+        indices = sharding.addressable_devices_indices_map(self._shape).values()
+        self.lanes = lanes_for((index[0] for index in indices if index), batch_size, recipe.lanes)
+        held_rows = np.arange(batch_size).reshape(recipe.lanes, -1)[self.lanes].ravel()
+        self._host_row = np.searchsorted(held_rows, np.arange(batch_size))
+
+    def host_row(self, row: int) -> int:
+        """Where a row of the global batch is in this host's."""
+        return int(self._host_row[row])
+
+    def place(self, batch: HostBatch) -> dict[str, jax.Array]:
+        return {name: self._place(rows) for name, rows in batch.fields.items()}
+
+    def _place(self, rows: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(
+            self._shape,
+            self._sharding,
+            lambda index: rows[self._host_row[index[0] if index else slice(None)]],
+        )
+
+
+def place_votes(votes: Sequence[bool], sharding: Sharding) -> jax.Array:
+    """This host's answers, cast by each of its devices."""
+    row = np.array([votes])
+    return jax.make_array_from_callback((sharding.num_devices, len(votes)), sharding, lambda _: row)

@@ -1,0 +1,297 @@
+"""Everything before the first step, in phases: check, open the data, restore, and read the first batch."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+from etils import epath
+
+from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.integrity import State
+from trainer.checkpoints.step_folders import list_step_folders
+from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.python_docs import python_docs
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import HostBatch, lane_totals
+from trainer.data.stream.checks import check_kept, check_vocabulary, survey
+from trainer.data.stream.pipeline import LAYOUT, Pipeline
+from trainer.data.stream.prefetch import Prefetcher
+from trainer.data.tokenization.tokenizer import load_tokenizer
+from trainer.kernels.self_check import check_kernels
+from trainer.models.adapters import Weights, trainable
+from trainer.models.template import Template
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.compile_cache import CompileCache
+from trainer.sharding import build_mesh, count_slices
+from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.parallelism.mesh import Shape, describe_mesh, mesh_shape
+from trainer.spec.recipe.resuming import check_resumable
+from trainer.spec.recipe.schema import Recipe
+from trainer.spec.storage.claim import Claim
+from trainer.spec.storage.store import open_store
+from trainer.tasks.registry import pipeline_for
+from trainer.training.periodic_eval import load_tasks
+from trainer.training.placement import BatchPlacement
+from trainer.training.report import Reporter
+from trainer.training.rollouts import RewardFunction
+from trainer.training.shared_folder import check_shared_folder
+from trainer.training.step import StepFunctions
+from trainer.weights.loading import check_same_tokenizer, load_weights
+
+if TYPE_CHECKING:
+    from trainer.evaluation.tasks import Tasks
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    recipe: Recipe
+    checkpoint_folder: str
+    staged_root: str | None
+    resume: Literal["never", "if-saved", "always"]
+    devices: Sequence[Any]
+    run_id: str | None = None
+
+    @functools.cached_property
+    def claim(self) -> Claim:
+        return Claim(open_store(self.checkpoint_folder), self.checkpoint_folder, self.run_id)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    functions: StepFunctions
+    pipeline: Pipeline
+    placement: BatchPlacement
+    checkpoints: Checkpoints
+    saved_step: int  # 0 for a fresh run
+    state: State | None  # restored, or made from other weights
+    first_batch: HostBatch | None  # None if a resumed run has used up its data
+    later_batches: Prefetcher
+    held_out: list[HostBatch]
+    reward_function: RewardFunction | None
+    tasks: "Tasks | None"  # of the recipe's `eval`, on process 0
+    compile_cache: CompileCache
+    claim: Claim
+
+
+def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
+    recipe, devices = setup.recipe, setup.devices
+
+    report.phase("checking")
+    shape = mesh_shape(recipe, len(devices), count_slices(devices))
+    checkpoints = _open_checkpoints(setup, cluster, report)
+    saved = _find_checkpoint(setup, checkpoints)
+
+    report.phase("reading data")
+    pipeline = _open_pipeline(setup, saved, cluster)
+    _report_sources(pipeline, report)
+    if not saved:
+        check_vocabulary(recipe.model, pipeline.tokenizer)
+        report.notes(cluster.broadcast(lambda: survey(pipeline)))
+    tasks = load_tasks(recipe.eval, pipeline, cluster) if recipe.eval else None
+
+    mesh = build_mesh(shape, devices)
+    cache = CompileCache(checkpoints.folder.parent, mesh, cluster, report.say)
+    functions = StepFunctions(recipe, pipeline.vocab_size, mesh, cache)
+    reward_function = RewardFunction(recipe.reward_function, pipeline) if recipe.reward_function else None
+
+    state = None
+    if saved:
+        report.phase("restoring")
+        saved, state = _restore(saved, checkpoints, functions, cache)
+        report.phase("reading data")
+    saved_step = saved.step if saved else 0
+    _clear_the_way(checkpoints, recipe, saved_step)
+
+    placement = BatchPlacement(recipe, functions.batch_sharding)
+    first_batch, later_batches = _start_input(setup, pipeline, placement, saved, cluster, report)
+    held_out = _held_out_batches(pipeline, placement, cluster)
+    if not saved and (recipe.model.origin or recipe.reward_model):
+        report.phase("restoring")
+        state = _start_from_origins(pipeline, functions, cluster, report)
+
+    prepared = Prepared(
+        recipe=recipe,
+        functions=functions,
+        pipeline=pipeline,
+        placement=placement,
+        checkpoints=checkpoints,
+        saved_step=saved_step,
+        state=state,
+        first_batch=first_batch,
+        later_batches=later_batches,
+        held_out=held_out,
+        reward_function=reward_function,
+        tasks=tasks,
+        compile_cache=cache,
+        claim=setup.claim,
+    )
+    _report_start(setup, prepared, shape, cluster.worker, report)
+    for line in check_kernels(functions.kernels, recipe):
+        report.say(line)
+    if setup.resume != "never":
+        report.say(
+            f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1"
+        )
+    return prepared
+
+
+def _open_checkpoints(setup: RunSetup, cluster: Cluster, report: Reporter) -> Checkpoints:
+    folder, rules = epath.Path(setup.checkpoint_folder), setup.recipe.checkpoint
+    check_shared_folder(folder, cluster)
+    _claim_folder(setup, cluster, report)
+    return Checkpoints(folder, rules.keep, rules.keep_every, cluster, report.warn)
+
+
+def _clear_the_way(checkpoints: Checkpoints, recipe: Recipe, saved_step: int) -> None:
+    """For the saves to come."""
+    last = recipe.train.steps
+    checkpoints.check_can_save(
+        lambda step: saved_step < step <= last and (step == last or recipe.checkpoint.is_due_at(step))
+    )
+    checkpoints.set_damaged_aside()
+
+
+def _start_input(
+    setup: RunSetup,
+    pipeline: Pipeline,
+    placement: BatchPlacement,
+    saved: Saved | None,
+    cluster: Cluster,
+    report: Reporter,
+) -> tuple[HostBatch | None, Prefetcher]:
+    """The first batch, unless no host has any data left, and those that follow."""
+    recipe = setup.recipe
+    # On CPUs, another process would only take memory and cores from the step.
+    workers = int(setup.devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
+    batches = Prefetcher(pipeline, placement.lanes, saved.data.lanes if saved else None, workers)
+    first = next(batches)
+    has_data = any(cluster.gather(not first.is_empty))
+    if not saved:
+        check_kept(pipeline, tallies := lane_totals(cluster.gather(first.tallies)))
+        if recipe.traits.is_post_training:
+            report.data(0, tallies)
+    return first if has_data else None, batches
+
+
+def _report_sources(pipeline: Pipeline, report: Reporter) -> None:
+    for key, files in pipeline.catalog.items():
+        more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        report.say(f"{key}: {files[0]['path']}{more}, {sum(file['size'] for file in files):,} bytes")
+
+
+def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, report: Reporter) -> None:
+    recipe, functions, device, step = run.recipe, run.functions, setup.devices[0], run.saved_step
+    kernels = recipe.model.kernel_names(device.platform)
+    report.events.emit(
+        "start",
+        step=step,
+        steps=recipe.train.steps,
+        parameters=functions.parameters,
+        vocab_size=run.pipeline.vocab_size,
+        mesh=shape,
+        lanes=run.placement.lanes,
+        experts=functions.local_experts,
+        **kernels,
+    )
+    report.heartbeat.step = step
+    if step:
+        report.events.emit(
+            "checkpoint", step=step, path=str(run.checkpoints.folder / str(step)), is_restored=True
+        )
+    in_use = "; ".join(f"{key.replace('_', ' ')}: {name}" for key, name in kernels.items())
+    if device.platform != "tpu":
+        in_use = in_use.replace("pallas", "pallas (interpreted)")
+    report.say(
+        f"{functions.parameters:,} parameters in {recipe.train.precision} on {len(setup.devices)} x "
+        f"{device.device_kind}; mesh: {describe_mesh(shape)}; {in_use}"
+    )
+    if recipe.lora:
+        adapted = sum(leaf.size for leaf in jax.tree.leaves(trainable(functions.model.abstract, recipe.lora)))
+        report.say(f"LoRA trains {adapted:,} of them")
+    report.say(f"worker {worker} reads {len(run.placement.lanes)} of {recipe.lanes} lanes")
+    if held := functions.local_experts:
+        report.say(f"worker {worker} holds experts {', '.join(map(str, held))}")
+
+
+def _claim_folder(setup: RunSetup, cluster: Cluster, report: Reporter) -> None:
+    def has_checkpoints() -> bool:
+        return bool(list_step_folders(epath.Path(setup.checkpoint_folder))[0])
+
+    def take() -> tuple[str, str | None] | None:
+        try:
+            setup.claim.take(setup.resume, has_checkpoints, report.say)
+        except RequestError as refusal:
+            return refusal.message, refusal.hint
+        return None
+
+    if refusal := cluster.broadcast(take):
+        raise RequestError(refusal[0], hint=refusal[1])
+
+
+def _find_checkpoint(setup: RunSetup, checkpoints: Checkpoints) -> Saved | None:
+    saved = checkpoints.latest()
+    if not saved and setup.resume == "always":
+        raise no_checkpoint_error(str(checkpoints.folder))
+    if saved:
+        check_resumable(saved.recipe, setup.recipe)
+    return saved
+
+
+def _restore(
+    newest: Saved, checkpoints: Checkpoints, functions: StepFunctions, cache: CompileCache
+) -> tuple[Saved, State]:
+    """Goes back as far as it must. All checkpoints of a run pin the same files and tokenizer."""
+    saved: Saved | None = newest
+    while True:
+        assert saved is not None  # `latest` raises once all have proved to be damaged
+        if state := checkpoints.restore_state(saved, functions.abstract_state, cache):
+            return saved, state
+        saved = checkpoints.latest()
+
+
+def _start_from_origins(
+    pipeline: Pipeline, functions: StepFunctions, cluster: Cluster, report: Reporter
+) -> State:
+    def load(model: Template | None) -> Weights | None:
+        if not (model and model.sizes.origin):
+            return None
+        report.say(f"weights from {model.sizes.origin}")
+        return load_weights(model, pipeline.storage, cluster, lambda: report.heartbeat.doing("restoring"))
+
+    if functions.reward_model:
+        check_same_tokenizer(
+            str(functions.reward_model.sizes.origin), pipeline.tokenizer, pipeline.storage, cluster
+        )
+    return functions.create_state(load(functions.model), load(functions.reward_model))
+
+
+def _open_pipeline(setup: RunSetup, saved: Saved | None, cluster: Cluster) -> Pipeline:
+    """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
+    name, template = setup.recipe.tokenizer, setup.recipe.chat_template
+    # The leader's text, because it differs between releases of Python.
+    storage = Storage(
+        setup.staged_root, cluster.broadcast(python_docs).encode() if setup.recipe.data.uses_builtin else b""
+    )
+    catalog = cluster.broadcast(
+        lambda: build_catalog(setup.recipe.stream, storage, saved.data.catalog if saved else None)
+    )
+    revision = saved.data.tokenizer_revision if saved else None
+    leaders = load_tokenizer(name, storage, revision, template) if cluster.is_leader else None
+    revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
+    tokenizer = leaders or load_tokenizer(name, storage, revision, template)
+    return pipeline_for(
+        setup.recipe.stream, catalog, tokenizer, storage, saved.data.layout if saved else LAYOUT
+    )
+
+
+def _held_out_batches(pipeline: Pipeline, placement: BatchPlacement, cluster: Cluster) -> list[HostBatch]:
+    batches = pipeline.held_out_batches(placement.lanes)
+    filled = max(cluster.gather(sum(not batch.is_empty for batch in batches)))
+    if batches and not filled:
+        raise RequestError(
+            "data.held_out holds no text.", hint="Raise its fraction, or pass --set data.held_out=null"
+        )
+    return batches[:filled]

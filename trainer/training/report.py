@@ -1,0 +1,76 @@
+"""Tell both audiences what happens: events for podctl, and lines for whoever reads the log."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.spec.events import Event, EventWriter
+from trainer.spec.recipe.evaluation import metrics_in
+from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
+from trainer.spec.recipe.tasks import TASK_METRICS
+
+_SECONDS_BETWEEN_STEP_LINES = 5
+
+
+class Reporter:
+    def __init__(self, events: EventWriter, heartbeat: Heartbeat) -> None:
+        self.events, self.heartbeat = events, heartbeat
+        self._last_step_line = float("-inf")
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+
+    def phase(self, name: str) -> None:
+        self.events.emit("phase", phase=name)
+        self.heartbeat.doing(name)
+
+    def warn(self, message: str) -> None:
+        self.events.emit("warning", message=message)
+        self.say(f"warning: {message}")
+
+    def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> Event:
+        event = self.events.emit("step", step=step, **metrics)
+        if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
+            self._last_step_line = time.monotonic()
+            loss, rate = metrics["loss"], metrics["tokens_per_second"]
+            line = f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s"
+            line += _of_task(metrics)
+            if "expert_load" in metrics:
+                line += f", busiest expert {metrics['expert_load_max']:.2f}x"
+            if metrics.get("dropped_tokens"):
+                line += f", {metrics['dropped_tokens']:,} dropped"
+            self.say(line)
+        return event
+
+    def notes(self, notes: list[str]) -> None:
+        if notes:
+            self.events.emit("notes", notes=notes)
+            self.say("\n".join(notes))
+
+    def data(self, step: int, tallies: list[dict[str, int]]) -> None:
+        total = sum(map(Counter, tallies), Counter[str]())
+        skipped, left_out, truncated = total["skipped"], total[CUT_OFF] + total[IDENTICAL], total[TRUNCATED]
+        counts = {"skipped_records": skipped, "left_out_examples": left_out, "truncated_examples": truncated}
+        self.events.emit("data", step=step, sources=tallies, **counts)
+        for line in example_warnings(left_out, truncated):
+            self.say(f"warning: {line}")
+        if skipped:
+            self.say(f"step {step}: bad records skipped so far: {skipped:,}")
+
+    def held_out(self, step: int, loss: float, tokens: int, of_task: dict[str, float]) -> Event:
+        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}")
+        return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, **of_task)
+
+    def scores(self, step: int, found: dict[str, Any]) -> Event:
+        metrics = (each for each in metrics_in(found["results"]) if each.value is not None)
+        self.say(f"step {step}: {', '.join(f'{each.name} {each.value:.4g}' for each in metrics)}")
+        return self.events.emit("scores", step=step, **found)
+
+    def checkpoint(self, step: int, path: str) -> None:
+        self.events.emit("checkpoint", step=step, path=path)
+        self.say(f"step {step}: saved {path}")
+
+
+def _of_task(metrics: dict[str, Any]) -> str:
+    return "".join(f", {name} {metrics[name]:.3g}" for name in TASK_METRICS if name in metrics)

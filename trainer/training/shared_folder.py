@@ -1,0 +1,31 @@
+"""Check that every worker can write to the checkpoint folder, and sees the same one."""
+
+import secrets
+
+from etils import epath
+
+from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import RequestError, unshared_folder_error
+
+
+def check_shared_folder(folder: epath.Path, cluster: Cluster) -> None:
+    """Every process writes a file, and must then see the leader's."""
+    token = cluster.broadcast(lambda: secrets.token_hex(8))
+
+    def marker(worker: int) -> epath.Path:
+        # Beside the run's folder, so that a refused run leaves none.
+        return folder.parent / f".podctl-check-{token}-{worker}"
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        marker(cluster.worker).write_text("")
+    except Exception as error:  # Each storage back end has errors of its own.
+        raise RequestError(
+            f"Cannot write to the checkpoint folder {folder.parent}: {error}",
+            hint="Check its permissions, or choose another with --storage.",
+        ) from None
+    workers = cluster.gather(cluster.worker)
+    blind = cluster.gather(not marker(workers[0]).exists())
+    marker(cluster.worker).unlink()
+    if any(blind):
+        raise unshared_folder_error(str(folder.parent), workers[blind.index(True)], workers[0])

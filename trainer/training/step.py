@@ -1,0 +1,246 @@
+"""The computations of a run, as functions of a recipe and a mesh: create, sample, train and evaluate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
+from jax.stages import Lowered
+
+from trainer.checkpoints.integrity import State
+from trainer.data.tokenization.tokenizer import MOST_STOP_IDS
+from trainer.models.adapters import Weights, overlaid, trainable, without_effect
+from trainer.models.decoder import SCORER, Variant
+from trainer.models.sampling import Sampling, completed_rows
+from trainer.models.template import Template, shardings_of
+from trainer.runtime.compile_cache import Compile
+from trainer.sharding import constrain, spec_of
+from trainer.spec.recipe.step import StepSpec
+from trainer.tasks.common.objective import Batch, Models, Totals
+from trainer.tasks.registry import encoding_of, objective_of
+from trainer.training.optimizer import build_optimizer
+
+
+class Votes(NamedTuple):
+    """They ride through the step, so that hosts agree on an end or a save with no extra collective."""
+
+    was_signalled: bool
+    has_more_data: bool
+    is_time_to_save: bool = False
+    lacks_next_batch: bool = False
+
+
+class StepFunctions:
+    """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here.
+
+    For the `trace_` methods an `AbstractMesh` will do, and what they return lowers without libtpu.
+    """
+
+    def __init__(
+        self, recipe: StepSpec, vocab_size: int, mesh: Mesh, compile: Compile = Lowered.compile
+    ) -> None:
+        self._compile = compile
+        self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
+        self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh)
+        self.kernels, sizes = self.model.kernels, recipe.reward_model
+        self.reward_model = (
+            Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh) if sizes else None
+        )
+        self._objective, self._optimizer = objective_of(recipe), build_optimizer(recipe.optimizer)
+        self.abstract_state = self._abstract_state()
+        self.batch_sharding = self._sharding("batch", None)
+        self.votes_sharding = self._sharding("devices", None)
+        rows = recipe.train.batch_size * recipe.group_size
+        self._abstract_batch = self._abstract_fields(rows, recipe.row_length)
+        if recipe.has_rollouts:
+            self._abstract_batch["rewards"] = self._abstract((rows, 1), jnp.float32, "batch", None)
+
+    @property
+    def parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state["weights"]))
+
+    @property
+    def local_experts(self) -> list[int]:
+        """Those of which this process's devices hold any part."""
+        count = self._recipe.model.experts
+        shards = self._sharding("experts").addressable_devices_indices_map((count,)).values() if count else ()
+        return sorted({expert for index in shards if index for expert in range(count or 0)[index[0]]})
+
+    def create_state(self, loaded: Weights | None = None, reward_model: Weights | None = None) -> State:
+        """Consumes the weights that it is given, and draws the rest. The values do not depend on the mesh."""
+        create = jax.jit(
+            self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
+        )
+        with jax.set_mesh(self.mesh):
+            return self._compile(create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
+
+    def compile_train_step(self) -> jax.stages.Compiled:
+        """`(state, batch, learning rate, votes) -> (state, metrics)`; consumes the state.
+
+        votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
+        """
+        with jax.set_mesh(self.mesh):
+            return self._compile(self.trace_train_step().lower())
+
+    def trace_train_step(self) -> jax.stages.Traced:
+        rate = self._abstract((), jnp.float32)
+        votes = self._abstract((self.mesh.size, len(Votes._fields)), jnp.bool_, "devices", None)
+        results = shardings_of(self.abstract_state), self._sharding()
+        step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
+        with use_abstract_mesh(self.mesh.abstract_mesh):
+            return step.trace(self.abstract_state, self._abstract_batch, rate, votes)
+
+    def compile_evaluation(self) -> jax.stages.Compiled:
+        """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
+        with jax.set_mesh(self.mesh):
+            return self._compile(self.trace_evaluation().lower())
+
+    def trace_evaluation(self) -> jax.stages.Traced:
+        evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
+        with use_abstract_mesh(self.mesh.abstract_mesh):
+            return evaluate.trace(self.abstract_state, self._abstract_batch)
+
+    def compile_rollout(self) -> jax.stages.Compiled:
+        """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
+        with jax.set_mesh(self.mesh):
+            return self._compile(self.trace_rollout().lower())
+
+    def trace_rollout(self) -> jax.stages.Traced:
+        prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
+        small = self._abstract((MOST_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
+        with use_abstract_mesh(self.mesh.abstract_mesh):
+            roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
+            return roll_out.trace(self.model.abstract, prompts, *small)
+
+    def _new_state(self, loaded: Weights, reward_model: Weights | None) -> State:
+        recipe = self._recipe
+        weights = overlaid(self.model.fresh(recipe.train.seed), loaded)
+        state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
+        if recipe.has_reference and not recipe.lora:
+            state["reference"] = jax.tree.map(jnp.copy, weights)
+        return state | ({"reward_model": reward_model} if self.reward_model else {})
+
+    def _abstract_state(self) -> State:
+        """A moment is sharded like its weight. Counters and Adafactor's small factors are replicated."""
+        weights = dict(jax.tree.leaves_with_path(self.model.abstract))
+
+        def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+            owners = (
+                like for own, like in weights.items() if path[-len(own) :] == own and like.shape == leaf.shape
+            )
+            return next(owners, self._abstract(leaf.shape, leaf.dtype))
+
+        state = jax.tree.map_with_path(place, jax.eval_shape(self._new_state, {}, None))
+        return state | ({"reward_model": self.reward_model.abstract} if self.reward_model else {})
+
+    def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
+        recipe = self._recipe
+        groups = {
+            name: constrain(rows.repeat(recipe.group_size, 0), "batch", None)
+            for name, rows in prompts.items()
+        }
+        key = jax.random.fold_in(jax.random.key(~recipe.train.seed), number)  # not the weights' key
+        rules = Sampling(recipe.rl.max_new_tokens, recipe.rl.temperature)
+        return completed_rows(self.model.bind(weights), groups, stop_ids, key, rules)
+
+    def _train(self, state: State, batch: Batch, rate: Array, votes: Array) -> tuple[State, dict[str, Any]]:
+        batch, lora = self._completed(state, batch), self._recipe.lora
+        count, tokens = self._objective.count(batch), (batch["segments"] > 0).sum()
+        scale, shardings = 1 / jnp.maximum(count, 1), shardings_of(trainable(self.model.abstract, lora))
+
+        def loss(trained: Weights, rows: Batch) -> tuple[Array, Totals]:
+            totals = self._objective.totals(self.model.bind(overlaid(state["weights"], trained)), rows)
+            return totals.loss + self._router_loss(totals) * (count / jnp.maximum(tokens, 1)), totals
+
+        def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
+            trained, optimizer = before
+
+            def totals_and_gradients(rows: Batch) -> Any:
+                gradients, totals = jax.grad(loss, has_aux=True)(trained, rows)
+                return totals, jax.lax.with_sharding_constraint(gradients, shardings)
+
+            totals, gradients = self._accumulate(totals_and_gradients, batch)
+            gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
+            directions, optimizer = self._optimizer.update(gradients, optimizer, trained)
+            trained = jax.tree.map(lambda weight, direction: weight - rate * direction, trained, directions)
+            return (trained, optimizer), (totals, optax.tree.norm(gradients))
+
+        start = trainable(state["weights"], lora), state["optimizer"]
+        if self._recipe.has_rollouts and self._recipe.rl.updates > 1:
+            (trained, optimizer), each = jax.lax.scan(update, start, length=self._recipe.rl.updates)
+            totals, norm = jax.tree.map(lambda values: values.mean(axis=0), each)
+        else:
+            (trained, optimizer), (totals, norm) = update(start)
+        metrics = {
+            "loss": totals.loss * scale,
+            "tokens": tokens,
+            "gradient_norm": norm,
+            "votes": votes.any(axis=0),
+        }
+        metrics["of_task"] = totals.metrics
+        if totals.routers is not None:
+            metrics["routers"] = totals.routers
+        return state | {"weights": overlaid(state["weights"], trained), "optimizer": optimizer}, metrics
+
+    def _router_loss(self, totals: Totals) -> Array | float:
+        """Summed over the tokens, of the mean layer."""
+        model, routers = self._recipe.model, totals.routers
+        return (
+            0.0
+            if routers is None
+            else (model.balance_loss * routers.balance + model.router_z_loss * routers.z).mean()
+        )
+
+    def _evaluate(self, state: State, batch: Batch) -> tuple[Array, Array, Array, dict[str, Array]]:
+        batch, model = self._completed(state, batch), state["weights"]
+        totals = self._accumulate(lambda rows: self._objective.totals(self.model.bind(model), rows), batch)
+        return totals.loss, self._objective.count(batch), (batch["segments"] > 0).sum(), totals.metrics
+
+    def _completed(self, state: State, batch: Batch) -> Batch:
+        """With the fields that the objective adds."""
+        if not self._recipe.has_reference:
+            return batch
+
+        def annotate(rows: Batch) -> Batch:
+            reference = state.get("reference") or without_effect(state["weights"])
+            reward = self.reward_model.bind(state["reward_model"]) if self.reward_model else None
+            models = Models(self.model.bind(state["weights"]), self.model.bind(reference), reward)
+            return self._objective.annotate(models, rows)
+
+        added = jax.lax.map(annotate, self._microbatches(batch))
+        batch = {
+            **batch,
+            **{name: each.swapaxes(0, 1).reshape(-1, each.shape[-1]) for name, each in added.items()},
+        }
+        return {**batch, **self._objective.compare(batch)}
+
+    def _microbatches(self, batch: Batch) -> Batch:
+        """Every count-th row makes a microbatch, so that no row has to change its device."""
+        count = self._recipe.train.accumulation
+        return {
+            name: constrain(rows.reshape(-1, count, rows.shape[-1]).swapaxes(0, 1), None, "batch", None)
+            for name, rows in batch.items()
+        }
+
+    def _accumulate(self, compute: Callable[[Batch], Any], batch: Batch) -> Any:
+        if self._recipe.train.accumulation == 1:
+            return compute(batch)
+        microbatches = self._microbatches(batch)
+        shapes = jax.eval_shape(compute, {name: rows[0] for name, rows in microbatches.items()})
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return jax.lax.scan(
+            lambda total, rows: (jax.tree.map(jnp.add, total, compute(rows)), None), zeros, microbatches
+        )[0]
+
+    def _sharding(self, *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, spec_of(*axes))
+
+    def _abstract(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(*axes))
+
+    def _abstract_fields(self, *shape: int) -> dict[str, jax.ShapeDtypeStruct]:
+        names = encoding_of(self._recipe.task).fields
+        return dict.fromkeys(names, self._abstract(shape, jnp.int32, "batch", None))
