@@ -21,14 +21,14 @@ from tests.support.hub import NAME, Hub
 from tests.support.shards import encoded
 
 FAULTS, WORKERS, STEPS_PER_FAULT = 50, 4, 24
-MOST_SECONDS_OF_TRAINING, MOST_SECONDS_OF_STARTING = 4, 10
+MAX_SECONDS_OF_TRAINING, MAX_SECONDS_OF_STARTING = 4, 10
 
 
-def inflict(chaos: FullChaos, kinds: list[str], chance: random.Random) -> None:
+def inflict(chaos: FullChaos, kinds: list[str], rng: random.Random) -> None:
     began = time.monotonic()
     for number, kind in enumerate(kinds, 1):
-        worker, is_training = chance.randrange(WORKERS), chance.random() < 2 / 3
-        seconds = chance.uniform(0, MOST_SECONDS_OF_TRAINING if is_training else MOST_SECONDS_OF_STARTING)
+        worker, is_training = rng.randrange(WORKERS), rng.random() < 2 / 3
+        seconds = rng.uniform(0, MAX_SECONDS_OF_TRAINING if is_training else MAX_SECONDS_OF_STARTING)
         if kind == "kill_watch":  # It needs no victim on the pod, and so may come during a recovery.
             time.sleep(seconds)
             moment = f"{seconds:.1f} s after the last fault"
@@ -55,8 +55,8 @@ def write_recipe(folder: Path, hub: Hub) -> Path:
 
 
 def main(seed: int, kinds: list[str]) -> None:
-    chance, every_kind = random.Random(seed), KINDS + FURTHER_KINDS
-    kinds = kinds or chance.sample([every_kind[n % len(every_kind)] for n in range(FAULTS)], FAULTS)
+    rng, every_kind = random.Random(seed), KINDS + FURTHER_KINDS
+    kinds = kinds or rng.sample([every_kind[n % len(every_kind)] for n in range(FAULTS)], FAULTS)
     steps = STEPS_PER_FAULT * max(len(kinds), 5)
     with (
         bench() as podctl,
@@ -74,7 +74,7 @@ def main(seed: int, kinds: list[str]) -> None:
         podctl(*launch, "--name", "chaos", "--detach")
         chaos = FullChaos(podctl, cloud, "chaos", storage / "chaos", hub, recipe)
         try:
-            inflict(chaos, kinds, chance)
+            inflict(chaos, kinds, rng)
             exit_status = chaos.watch.wait(1800)
         except BaseException:
             print(chaos.watch_log.read_text()[-4000:], podctl.attempt("logs", "chaos", "--errors"), sep="\n")

@@ -77,7 +77,7 @@ def launch(podctl: Podctl, name: str, seed: int = 0, saves_every: int = 100) -> 
 
 
 def trials(podctl: Podctl, fault: Callable) -> bool:
-    chance, name, times, saved = random.Random(0), fault.__name__, [], 0
+    rng, name, times, saved = random.Random(0), fault.__name__, [], 0
     is_fatal = fault is not at_half_speed
     launch(podctl, name, saves_every=10 if is_fatal else 100)
 
@@ -89,8 +89,8 @@ def trials(podctl: Podctl, fault: Callable) -> bool:
     with podctl.supervisor(name) as supervisor:
         for _ in range(TRIALS):
             calm = first(supervisor, is_calm, 300)
-            time.sleep(chance.uniform(0, 2))
-            victim, began = chance.randrange(WORKERS), time.monotonic()
+            time.sleep(rng.uniform(0, 2))
+            victim, began = rng.randrange(WORKERS), time.monotonic()
             with fault(psutil.Process(calm.workers[victim].pid)):
                 now = first(supervisor, blamed, SECONDS_TO_NOTICE)
                 if blamed(now) == (victim,):

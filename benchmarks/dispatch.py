@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.models.dispatch import map_to_tiles, permute, restore
+from trainer.models.dispatch import combine, map_to_tiles, permute
 
 TOKENS, EXPERTS, TOP_K, DIM = 4096, 64, 2, 512
 
 
 def by_index(x, gates, experts):
     row_map, _ = map_to_tiles(experts, EXPERTS)
-    return restore(jax.lax.optimization_barrier(permute(x, row_map)), gates, row_map)
+    return combine(jax.lax.optimization_barrier(permute(x, row_map)), gates, row_map)
 
 
 def by_one_hot(capacity):
@@ -48,10 +48,10 @@ def seconds_for(function, inputs):
 
 
 def main():
-    chance = np.random.default_rng(0)
-    experts = chance.random((TOKENS, EXPERTS)).argsort()[:, :TOP_K]
+    rng = np.random.default_rng(0)
+    experts = rng.random((TOKENS, EXPERTS)).argsort()[:, :TOP_K]
     inputs = jax.device_put(
-        (chance.standard_normal((TOKENS, DIM), "f"), chance.random((TOKENS, TOP_K), "f"), experts)
+        (rng.standard_normal((TOKENS, DIM), "f"), rng.random((TOKENS, TOP_K), "f"), experts)
     )
     pair = (by_index, by_one_hot(np.bincount(experts.ravel()).max()))
     for name, functions in (("forward", pair), ("both passes", map(with_gradients, pair))):

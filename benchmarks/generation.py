@@ -19,7 +19,7 @@ if __name__ == "__main__":
 
     def ours() -> float:
         began = time.perf_counter()
-        texts.add(new := tuple(writer.write(ids, chat.stop_ids(), 0, Sampling(TOKENS, 0))))
+        texts.add(new := tuple(writer.generate(ids, chat.stop_ids(), 0, Sampling(TOKENS, 0))))
         return len(new) / (time.perf_counter() - began)
 
     def theirs(dtype: str) -> float:

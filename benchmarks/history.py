@@ -22,7 +22,7 @@ from tests.support.relay import Relay
 RELEASE = "9648203"
 EVENTS, LOG_BYTES, LINE_BYTES = 1_000_000, 500_000_000, 100
 WORKERS = 8  # Each keeps 64 MiB of its log.
-MOST_MEGABYTES, MOST_SECONDS_FOR_RUNS = 150, 5
+MAX_MEGABYTES, MAX_SECONDS_FOR_RUNS = 150, 5
 CHATTER = f"""
 import json, os, sys
 for line in range({LOG_BYTES // LINE_BYTES // WORKERS}):
@@ -61,7 +61,7 @@ def compare(what: str, sides: list[Podctl], lines: int, *arguments: str) -> None
     ours, theirs = (cost(side, *arguments) for side in sides)
     assert ours.lines == theirs.lines == lines, (ours, theirs)
     record(f"{what}, CPU time", f"podctl at {RELEASE}", ours.cpu_seconds, theirs.cpu_seconds, "s", "≤ 0.333")
-    record(f"{what}, memory", "The limit", ours.megabytes, MOST_MEGABYTES, "MB", "≤ 1")
+    record(f"{what}, memory", "The limit", ours.megabytes, MAX_MEGABYTES, "MB", "≤ 1")
     print(f"At {RELEASE} it took {theirs.megabytes:.0f} MB.")
 
 
@@ -116,7 +116,7 @@ def frozen_pod(podctl: Podctl) -> None:
             seconds.append(seconds_for(podctl, "runs"))
             assert podctl.json("runs", "--json")[-1]["state"] == "stalled"
             server.process.send_signal(signal.SIGCONT)
-    record("`runs`, with a frozen pod", "The limit", max(seconds), MOST_SECONDS_FOR_RUNS, "s", "≤ 1")
+    record("`runs`, with a frozen pod", "The limit", max(seconds), MAX_SECONDS_FOR_RUNS, "s", "≤ 1")
 
 
 if __name__ == "__main__":

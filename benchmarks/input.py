@@ -107,7 +107,7 @@ def usual(folder: str, packer: str, bins: int) -> dict[str, float]:
     tokenizer = load_tokenizer(TOKENIZER, Storage())
 
     def tokenize(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        documents = (ids[1:] for ids in tokenizer.framed(batch["text"]))
+        documents = (ids[1:] for ids in tokenizer.encode_documents(batch["text"]))
         return {"ids": [ids[at : at + LENGTH] for ids in documents for at in range(0, len(ids), LENGTH)]}
 
     class Stream(grain.IterDataset):

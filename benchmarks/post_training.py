@@ -14,7 +14,7 @@ from tests.support.chaos import saved_weights
 from tests.support.cli import Podctl
 from tests.support.pages import commands_under
 
-LEAST_ACCURACY, LEAST_GAIN_IN_NOISES, MOST_KL = 0.8, 5, 10
+MIN_ACCURACY, MIN_GAIN_IN_NOISES, MAX_KL = 0.8, 5, 10
 FROM_CHAT = ["--pod", "local", "--set", "model.from=run:chat", "--set", "checkpoint.every=20"]
 OFTEN = ["--set", "data.held_out.every=1"]
 
@@ -22,7 +22,7 @@ OFTEN = ["--set", "data.held_out.every=1"]
 def is_accurate(podctl: Podctl, run: str) -> bool:
     rows = podctl.metrics(run)
     print(f"{run}: first loss {rows[0]['loss']:.4f}, held-out accuracy {rows[-1]['held_out_accuracy']:.1%}")
-    return rows[-1]["held_out_accuracy"] > LEAST_ACCURACY
+    return rows[-1]["held_out_accuracy"] > MIN_ACCURACY
 
 
 def is_rewarded(podctl: Podctl, run: str, noise: float) -> bool:
@@ -32,7 +32,7 @@ def is_rewarded(podctl: Podctl, run: str, noise: float) -> bool:
         f"{run}: held-out reward {first:.3f} to {last:.3f}, or {(last - first) / noise:.0f} times the noise "
         f"of {noise:.3f}; KL ends at {rows[-1]['held_out_kl']:.2f}, and is at most {kl:.2f}"
     )
-    return last - first > LEAST_GAIN_IN_NOISES * noise and kl < MOST_KL
+    return last - first > MIN_GAIN_IN_NOISES * noise and kl < MAX_KL
 
 
 def noise_of(podctl: Podctl) -> float:

@@ -81,7 +81,7 @@ class DamagedFile(WorkError):
     def __init__(self, place: Path | str, fix: str) -> None:
         super().__init__(f"{place} is damaged.", hint=fix)
 
-    def tell(self) -> None:
+    def warn(self) -> None:
         """For a command that goes on without it."""
         notify(self.with_hint)
 
@@ -105,23 +105,23 @@ class Stored(BaseModel):
             if fields["version"] > cls.VERSION:
                 raise WorkError(f"{place} was written by a newer podctl.", hint="Upgrade podctl.")
             stored = cls.model_validate(fields)
-            if stored.is_whole():
+            if stored.is_valid():
                 return stored
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
         raise DamagedFile(place, cls.FIX)
 
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         """Beyond what its fields' types say."""
         return True
 
     @classmethod
-    def load_or_tell(cls, path: Path) -> Self | None:
+    def load_or_warn(cls, path: Path) -> Self | None:
         """For a file that can be done without."""
         try:
             return cls.load(path)
         except DamagedFile as damage:
-            damage.tell()
+            damage.warn()
             return None
 
     @classmethod

@@ -48,7 +48,7 @@ def spec_of(*axes: str | None) -> PartitionSpec:
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
-    """Pin an activation's layout. This and all that follows need `jax.set_mesh`."""
+    """Pin an activation's sharding. This and all that follows need `jax.set_mesh`."""
     return jax.lax.with_sharding_constraint(array, spec_of(*axes))
 
 

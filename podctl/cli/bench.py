@@ -36,7 +36,7 @@ def bench(
         console.show(bench_view(found, is_local=target.is_local))
     if wrong := [worker.worker for worker in found.workers if not worker.kernels_agree]:
         raise WorkError(
-            f"A Pallas kernel disagrees with its plain twin on {name_workers(wrong)}.",
+            f"A Pallas kernel differs from the reference implementation on {name_workers(wrong)}.",
             hint="Train with --set model.attention=reference --set model.grouped_matmul=reference, "
             "and please report this.",
         )

@@ -51,7 +51,7 @@ def preview(
             console.print_json if as_json else lambda row: console.show(row_view(row)),
             hosts=hosts,
             steps=steps,
-            most_rows=4 if rows is None and not as_json else rows,
+            max_rows=4 if rows is None and not as_json else rows,
         )
     (console.err if as_json else console.out).print(summary_view(summary))
 

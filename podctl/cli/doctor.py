@@ -19,7 +19,7 @@ def doctor(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Check each worker, and say how to mend what is wrong."""
+    """Check each worker, and say how to fix what is wrong."""
     from podctl.remote.agents.fleet import Fleet
     from podctl.remote.doctor.checks import Doctor
     from podctl.remote.doctor.tpu_findings import describe_holder
@@ -42,7 +42,7 @@ def doctor(
                 if not yes and console.is_interactive():
                     typer.confirm("End them?", abort=True, err=True)
             done = examiner.fix()
-            say("\n".join(done) or "There was nothing that --fix could mend.")
+            say("\n".join(done) or "There was nothing that --fix could fix.")
             findings = examiner.examine() if done else findings
     if as_json:
         console.print_json([dataclasses.asdict(finding) for finding in findings])

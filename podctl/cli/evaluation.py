@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from podctl.cli.models import (
-    MOST_TOKENS,
+    MAX_TOKENS,
     Dtype,
     ModelName,
     OverPod,
@@ -53,7 +53,7 @@ def evaluate(
     length: Annotated[
         int | None,
         typer.Option(
-            min=2, max=MOST_TOKENS, metavar="N", help="Tokens in a row: 1,024, or for tasks the model's most."
+            min=2, max=MAX_TOKENS, metavar="N", help="Tokens in a row: 1,024, or for tasks the model's most."
         ),
     ] = None,
     step: Step = None,
@@ -89,7 +89,7 @@ def evaluate(
     named = models.NamedModel.find(model, step, must_generate=True)
     target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
     of_tasks = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
-    most_rows = _SOURCE_ROWS if rows is None else rows or None
+    max_rows = _SOURCE_ROWS if rows is None else rows or None
     with closing(ToolDisplay()) as display:
         found = models.evaluate(
             named,
@@ -98,7 +98,7 @@ def evaluate(
             tasks={"tasks": names, "chat": chat, **of_tasks} if names else None,
             source=None
             if source is None
-            else models.SourceToScore(source, overrides or (), length, chat, most_rows),
+            else models.SourceToScore(source, overrides or (), length, chat, max_rows),
             dtype=dtype and dtype.value,
         )
     for line in tally_warnings([found.pop("tally")]) if "tally" in found else ():

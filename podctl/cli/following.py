@@ -75,5 +75,5 @@ def conclude(snapshot: Snapshot) -> None:
     ]
     if snapshot.checkpoint_step:
         hints.append(f"To go on from step {snapshot.checkpoint_step}: podctl resume {name}")
-    console.complain(f"{name} failed on {snapshot.cause}", "\n".join(filter(None, hints)))
+    console.print_error(f"{name} failed on {snapshot.cause}", "\n".join(filter(None, hints)))
     raise typer.Exit(snapshot.exit_status or 1)

@@ -103,5 +103,5 @@ def _note(text: str) -> None:
 def _fail(error: UserError) -> None:
     from podctl.views import console
 
-    console.complain(error.message, error.hint)
+    console.print_error(error.message, error.hint)
     sys.exit(error.exit_status)

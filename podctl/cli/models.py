@@ -32,7 +32,7 @@ PodPlatform = Annotated[
     Platform | None,
     typer.Option(help="With --pod. Default: its accelerators, or its CPUs if those are busy."),
 ]
-MOST_TOKENS = 1 << 17
+MAX_TOKENS = 1 << 17
 
 
 class Dtype(StrEnum):
@@ -82,7 +82,7 @@ def generate(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message. Implies --chat.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS, metavar="N", help="New ones.")] = 128,
+    max_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, metavar="N", help="New ones.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0,
     top_p: Annotated[
         float, typer.Option(metavar="P", help="Sample from the likeliest that make up this share.")

@@ -62,7 +62,7 @@ class Compiler:
             f"Compiling {work.parameters:,} parameters for a {work.accelerator.name}: "
             f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}."
         )
-        limits = {"seconds": self.seconds, "most_bytes": self.host_bytes}
+        limits = {"seconds": self.seconds, "max_bytes": self.host_bytes}
         try:
             found = run_tool({**request, "limits": limits}, None, self.pod, self.progress, platform="tpu")
         except ToolDied as death:

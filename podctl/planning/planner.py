@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from podctl.notices import notify
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
-from podctl.planning.sizes import ladder
+from podctl.planning.sizes import size_series
 from podctl.planning.strategies import cheapest, meshes, strategies_within
 from trainer.spec.accelerators import Accelerator
 from trainer.spec.errors import RequestError, WorkError
@@ -19,7 +19,7 @@ from trainer.spec.estimates.workload import Workload
 if TYPE_CHECKING:
     from podctl.planning.compiler import Compiler
 
-_MOST_COMPILES = 4  # for one question
+_MAX_COMPILES = 4  # for one question
 _UNCHECKED_SHARE = 0.87  # of the limit: what is left if the estimate is 15% too low
 _SECONDS_IN_A_DAY = 86_400
 
@@ -59,16 +59,18 @@ class Planner:
         return plan
 
     def largest(self, compute: Budget | None) -> Plan:
-        rungs = ladder(self.asked)
-        by_compute = _largest_by_compute(self.asked, rungs, compute) if compute else None
+        models = size_series(self.asked)
+        by_compute = _largest_by_compute(self.asked, models, compute) if compute else None
 
         def choose(budget: float) -> Workload | None:
             # From the widest whose float32 weights alone fit.
             # Halving would be misled by a width that suits no mesh.
             most = budget * self.asked.accelerator.devices / 4
-            candidates = rungs[: bisect.bisect(rungs, most, key=lambda rung: rung.parameters)]
-            for dim in sorted({rung.recipe.model.dim for rung in candidates}, reverse=True):
-                if found := _deepest([rung for rung in candidates if rung.recipe.model.dim == dim], budget):
+            candidates = models[: bisect.bisect(models, most, key=lambda candidate: candidate.parameters)]
+            for dim in sorted({candidate.recipe.model.dim for candidate in candidates}, reverse=True):
+                if found := _deepest(
+                    [candidate for candidate in candidates if candidate.recipe.model.dim == dim], budget
+                ):
                     return found
             return None
 
@@ -99,7 +101,7 @@ class Planner:
         return work.accelerator.usable_hbm_bytes * (1 if self.compiler else _UNCHECKED_SHARE)
 
     def _first_to_fit(self, choose: Choice, budget: float) -> Plan | None:
-        for _ in range(_MOST_COMPILES):
+        for _ in range(_MAX_COMPILES):
             if (work := choose(budget)) is None:
                 break
             if (plan := self._assess(work)).fits:
@@ -140,11 +142,11 @@ def _lowered(work: Workload, refused: Plan) -> float:
 def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
     on_meshes = list(meshes(of_one_width[0]))
 
-    def on_each_mesh(rung: Workload) -> Iterator[Workload]:
-        return (work.changed({"model.layers": rung.recipe.model.layers}) for work in on_meshes)
+    def on_each_mesh(candidate: Workload) -> Iterator[Workload]:
+        return (work.changed({"model.layers": candidate.recipe.model.layers}) for work in on_meshes)
 
-    def is_too_deep(rung: Workload) -> bool:
-        return not any(strategies_within(on_each_mesh(rung), budget))
+    def is_too_deep(candidate: Workload) -> bool:
+        return not any(strategies_within(on_each_mesh(candidate), budget))
 
     if is_too_deep(of_one_width[0]):
         return None
@@ -153,12 +155,16 @@ def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
     )
 
 
-def _largest_by_compute(asked: Workload, rungs: list[Workload], budget: Budget) -> ByCompute:
+def _largest_by_compute(asked: Workload, models: list[Workload], budget: Budget) -> ByCompute:
     flops = asked.accelerator.peak_flops * asked.slices * budget.mfu * budget.days * _SECONDS_IN_A_DAY
-    affordable = [rung for rung in rungs if model_flops(rung) / rung.tokens * budget.tokens <= flops]
+    affordable = [
+        candidate
+        for candidate in models
+        if model_flops(candidate) / candidate.tokens * budget.tokens <= flops
+    ]
     if not affordable:
         raise RequestError(
-            f"Even a model of {rungs[0].parameters:,} parameters needs more than {budget.days:g} days for "
+            f"Even a model of {models[0].parameters:,} parameters needs more than {budget.days:g} days for "
             f"{budget.tokens:.3g} tokens on a {asked.accelerator.name}.",
             hint="Raise --days, or lower --tokens.",
         )

@@ -13,7 +13,7 @@ from trainer.spec.recipe.model import Remat
 from trainer.spec.recipe.step import Mesh
 
 # The roofline takes every product to run at the peak, which a thin one does not.
-_FEWEST_TOKENS_AT_PEAK = 1024
+_MIN_TOKENS_AT_PEAK = 1024
 # Axes whose collectives hold up the layer's own work. A tie goes to the simpler mesh.
 _WAITING_AXES = ("context", "tensor")
 
@@ -49,7 +49,7 @@ def cheapest(on_meshes: Iterable[Workload], budget: float) -> Workload | None:
 def _cost(work: Workload) -> float:
     """Seconds for a step if nothing overlapped."""
     seconds = roofline(work, estimate_traffic(work))
-    seconds["compute"] *= max(_FEWEST_TOKENS_AT_PEAK / work.device_tokens, 1)
+    seconds["compute"] *= max(_MIN_TOKENS_AT_PEAK / work.device_tokens, 1)
     return sum(seconds.values()) * (1 + 0.02 * (size_of(work.mesh, _WAITING_AXES).bit_length() - 1))
 
 

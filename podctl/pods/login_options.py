@@ -53,7 +53,7 @@ class LoginOptions:
     pkcs11_provider: str | None = None
     security_key_provider: str = "internal"
     accepted_algorithms: tuple[str, ...] | None = None
-    least_rsa_bits: int = 0
+    min_rsa_bits: int = 0
     not_followed: tuple[tuple[Stage, str], ...] = ()
 
     def caveat(self, stage: Stage) -> str:
@@ -78,7 +78,7 @@ def read_login_options(answer: Mapping[str, Sequence[str]]) -> LoginOptions:
         pkcs11_provider=None if provider == "none" else provider,
         security_key_provider=_value_of(options.get("securitykeyprovider", "")) or "internal",
         accepted_algorithms=tuple(algorithms.split(",")) if algorithms else None,
-        least_rsa_bits=int(options.get("requiredrsasize", 0)),
+        min_rsa_bits=int(options.get("requiredrsasize", 0)),
         not_followed=tuple(
             (stage, f"{name} {value}")
             for name, (stage, inert) in _NOT_FOLLOWED.items()

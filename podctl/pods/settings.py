@@ -15,7 +15,7 @@ class PodSettings(Stored):
     storage: str | None = None
     accelerator: str | None = None  # of one slice
 
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         return self.kind in KINDS
 
 

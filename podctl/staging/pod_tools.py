@@ -27,7 +27,7 @@ from podctl.staging.tpu_check import check_tpus
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.recipe.parts import NamedFiles
 
-_MOST_LOG_BYTES, _LOG_LINES_SHOWN = 2000, 5
+_MAX_LOG_BYTES, _LOG_LINES_SHOWN = 2000, 5
 
 Receive = Callable[[Message], None]
 
@@ -155,7 +155,7 @@ class _Answers:
 
     def output(self, worker: int, stream: str, data: bytes) -> None:
         if stream == STDERR:
-            self._logs[worker] = (self._logs[worker] + data)[-_MOST_LOG_BYTES:]
+            self._logs[worker] = (self._logs[worker] + data)[-_MAX_LOG_BYTES:]
             return
         self._listeners[worker].output(worker, stream, data)
         if "error" in self._listeners[worker].last:

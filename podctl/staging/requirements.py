@@ -16,7 +16,7 @@ PYPROJECT = "pyproject.toml"
 
 _INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[ =]*([^\s#]+)", re.MULTILINE)
 _LOCAL_PACKAGE = re.compile(r"^\s*(?:-e|--editable|\.)", re.MULTILINE)
-_MOST_FILES = 100
+_MAX_FILES = 100
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ def read_requirements(path: Path, code: Path | None) -> Requirements:
         if (file := Path(os.path.normpath(waiting.pop()))) not in texts:
             texts[file] = read_text(file)
             waiting += (file.parent / name for name in _INCLUDE.findall(texts[file]) if "://" not in name)
-        if len(texts) > _MOST_FILES:
-            raise RequestError(f"{path} includes more than the limit of {_MOST_FILES} files.")
+        if len(texts) > _MAX_FILES:
+            raise RequestError(f"{path} includes more than the limit of {_MAX_FILES} files.")
     top = os.path.commonpath([file.parent for file in texts])
     files = {os.path.relpath(file, top): file for file in texts}
     return Requirements(path, files, any(map(_LOCAL_PACKAGE.search, texts.values())), python)
@@ -66,7 +66,7 @@ def _read_project(path: Path) -> dict[str, Any]:
     try:
         project = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RequestError(f"{path} is not valid TOML: {error}.", hint="Mend that line.") from None
+        raise RequestError(f"{path} is not valid TOML: {error}.", hint="Fix that line.") from None
     if not isinstance(project.get("project", {}), dict):
         raise RequestError(f"{path}: 'project' is not a table.", hint="Write [project] above its keys.")
     return project

@@ -24,7 +24,7 @@ def preview(
     *,
     hosts: int,
     steps: int,
-    most_rows: int | None,
+    max_rows: int | None,
 ) -> Message:
     resolved = open_recipe(recipe, overrides).resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
@@ -34,7 +34,7 @@ def preview(
         "recipe": resolved.recipe.to_settings(),
         "hosts": hosts,
         "steps": steps,
-        "most_rows": most_rows,
+        "max_rows": max_rows,
     }
     return run_tool(request, resolved.files, pod, progress, lambda message: show_row(message["row"]))
 

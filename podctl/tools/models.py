@@ -67,7 +67,7 @@ class SourceToScore:
     overrides: Sequence[str]
     length: int | None
     is_chat: bool
-    most_rows: int | None
+    max_rows: int | None
 
 
 def export(
@@ -123,7 +123,7 @@ def evaluate(
             "settings": resolved.model_dump(mode="json"),
             "length": source.length or _SOURCE_LENGTH,
             "is_chat": source.is_chat,
-            "most_rows": source.most_rows,
+            "max_rows": source.max_rows,
         }
     found = _run(request, named, target, progress)
     if tasks:

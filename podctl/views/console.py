@@ -29,7 +29,7 @@ def note(text: str) -> None:
     err.print(plain(text, "dim"), soft_wrap=True)
 
 
-def complain(message: str, hint: str | None) -> None:
+def print_error(message: str, hint: str | None) -> None:
     err.print(plain("error: ", "bold red") + plain(message), soft_wrap=True)
     if hint:
         err.print(plain(hint), soft_wrap=True)

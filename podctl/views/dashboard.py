@@ -22,12 +22,12 @@ from podctl.views.status import remarks, task_figures
 from podctl.views.text import plain
 from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
 
-_MOST_COLUMNS = 120
+_MAX_COLUMNS = 120
 _ROWS_IN_A_PIPE = 60
 _CURVE_ROWS = range(2, 7)
-_MOST_RESTARTS = _MOST_OUTLIERS = 3
-_MOST_CAUSE_ROWS = 3
-_MOST_SCORE_ROWS = 5
+_MAX_RESTARTS = _MAX_OUTLIERS = 3
+_MAX_CAUSE_ROWS = 3
+_MAX_SCORE_ROWS = 5
 
 
 class Dashboard:
@@ -35,18 +35,18 @@ class Dashboard:
         self._snapshot, self._with_cause = snapshot, with_cause
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        snapshot, width = self._snapshot, min(options.max_width, _MOST_COLUMNS)
+        snapshot, width = self._snapshot, min(options.max_width, _MAX_COLUMNS)
         height = console.size.height - 1 if console.is_terminal else _ROWS_IN_A_PIPE
         outliers = complaints(snapshot)
         head = [_title(snapshot), *self._cause(console, width), *_figures(snapshot), *_restarts(snapshot)]
         notes = [plain(line, "yellow") for line in _notes(snapshot, outliers)]
-        notes += _scores(snapshot, _MOST_SCORE_ROWS if console.is_terminal else None)
+        notes += _scores(snapshot, _MAX_SCORE_ROWS if console.is_terminal else None)
         workers = table_lines(snapshot.workers, outliers, width) if snapshot.workers else []
         if (
-            len(head) + len(workers) + len(notes[:_MOST_OUTLIERS]) + _CURVE_ROWS[0] > height
+            len(head) + len(workers) + len(notes[:_MAX_OUTLIERS]) + _CURVE_ROWS[0] > height
             and len(workers) > 9
         ):
-            shown = list(outliers)[:_MOST_OUTLIERS]
+            shown = list(outliers)[:_MAX_OUTLIERS]
             workers = grid_lines(snapshot.workers, outliers, width) + summary_lines(
                 snapshot.workers, shown, width
             )
@@ -67,7 +67,7 @@ class Dashboard:
         snapshot = self._snapshot
         words = [snapshot.cause, snapshot.hint] if self._with_cause else []
         text = plain(" ".join(" ".join(filter(None, words)).split()), "bold yellow")
-        return list(text.wrap(console, width))[:_MOST_CAUSE_ROWS] if text else []
+        return list(text.wrap(console, width))[:_MAX_CAUSE_ROWS] if text else []
 
 
 def _title(snapshot: Snapshot) -> Text:
@@ -113,7 +113,7 @@ def _scores(snapshot: Snapshot, most: int | None) -> list[Text]:
 
 
 def _restarts(snapshot: Snapshot) -> list[Text]:
-    return [plain(f"  {restart_line(restart)}") for restart in snapshot.restart_causes[-_MOST_RESTARTS:]]
+    return [plain(f"  {restart_line(restart)}") for restart in snapshot.restart_causes[-_MAX_RESTARTS:]]
 
 
 def restart_line(restart: Restart) -> str:

@@ -30,7 +30,7 @@ _PLOTS = {
     "Load of the busiest expert": ("expert_load_max",),
 }
 _COLOURS = ("#2f7ed8", "#e07b00")
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 _WIDTH, _HEIGHT, _LEFT, _EDGE, _BOTTOM = 520, 250, 64, 14, 26
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -109,12 +109,12 @@ def _figure(heading: str, names: Sequence[str], rows: Sequence[Mapping[str, Any]
 
 
 def _points(rows: Sequence[Mapping[str, Any]], name: str) -> Points:
-    """A long run's are means over stretches of steps."""
+    """A long run's are means over windows of steps."""
     pairs = [(row["step"], row.get(name)) for row in rows]
     known = [(step, value) for step, value in pairs if isinstance(value, int | float) and abs(value) < 1e200]
-    size = math.ceil(len(known) / _MOST_POINTS) or 1
-    stretches = (known[start : start + size] for start in range(0, len(known), size))
-    return [(each[-1][0], statistics.fmean(value for _, value in each)) for each in stretches]
+    size = math.ceil(len(known) / _MAX_POINTS) or 1
+    windows = (known[start : start + size] for start in range(0, len(known), size))
+    return [(each[-1][0], statistics.fmean(value for _, value in each)) for each in windows]
 
 
 def _draw(series: list[Points], marks: list[int]) -> Iterator[str]:

@@ -151,8 +151,8 @@ def wait(record):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_prepare_goes_on_where_it_was(podctl, tmp_path, how):
-    chance = random.Random(0)
-    records = [{"text": chance.randbytes(500).hex(), "n": n} for n in range(3000)]
+    rng = random.Random(0)
+    records = [{"text": rng.randbytes(500).hex(), "n": n} for n in range(3000)]
     write(tmp_path, {"in/a.jsonl.gz": encoded(".jsonl.gz", records), "in/b.txt": "", "gate.py": GATE})
     arguments = ("data", "prepare", "in", "out", "--set", "transform=gate.py:wait", "--shard-size", 1)
     first = podctl.spawn(*arguments, HOME=str(tmp_path))

@@ -60,7 +60,7 @@ def shown(record, task="sft", tokenizer=BYTES, length=200, tally=None):
         runs = itertools.groupby(
             zip(inputs[own].tolist(), [0, *trained[own]], strict=False), lambda pair: pair[1]
         )
-        parts = ((tokenizer.spelled([token for token, _ in run]), is_in) for is_in, run in runs)
+        parts = ((tokenizer.text_with_special([token for token, _ in run]), is_in) for is_in, run in runs)
         texts.append("".join(f"[{text}]" if is_in else text for text, is_in in parts))
     return texts
 
@@ -78,7 +78,7 @@ def test_a_real_template_without_generation_tags_trains_the_answers_and_their_en
 
     (text,) = shown({"messages": messages}, tokenizer=smol)
 
-    assert smol.named_marks["pad_token"] == smol.named_marks["eos_token"]
+    assert smol.special_by_name["pad_token"] == smol.special_by_name["eos_token"]
     assert text.endswith(
         "user\nHi  there\n<|im_end|>\n<|im_start|>assistant\n[Hello!\n\n<|im_end|>]\n"
         "<|im_start|>user\nassistant<|im_end|>\n<|im_start|>assistant\n[Ålesund 🐟<|im_end|>]\n"
@@ -112,7 +112,7 @@ def test_the_ids_are_those_of_the_whole_chat_however_a_template_treats_its_turns
     assert shown({"messages": messages}, tokenizer=tokenizer) == [expected]
     whole = expected.replace("[INST]", "{INST}").replace("[/INST]", "{/INST}")
     whole = whole.translate(str.maketrans("{}", "[]", "[]"))
-    assert Chat(tokenizer).whole(messages).ids == smol.encode_marked([whole])[0].tolist()
+    assert Chat(tokenizer).whole(messages).ids == smol.encode_with_special([whole])[0].tolist()
 
 
 ONE_TURN = "<s>user:\nQ\nassistant:\n[A</s>]\n"
@@ -174,7 +174,7 @@ def test_both_sides_of_a_pair_always_fit_with_one_prompt_and_an_answer(prompt, f
     assert one == other != ""
     assert chosen[0] + rejected[0] == "cr"
     for answer in (chosen, rejected):
-        assert len(BYTES.encode_marked([one + answer[:-1]])[0]) <= limit
+        assert len(BYTES.encode_with_special([one + answer[:-1]])[0]) <= limit
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_an_epoch_has_each_example_once_on_any_number_of_hosts_and_resumes_anywh
         [dict(each.fields) for each in resumed], [dict(each.fields) for each in batches[3:]]
     )
     texts = [
-        BYTES.spelled(inputs[segments == number].tolist())
+        BYTES.text_with_special(inputs[segments == number].tolist())
         for batch in batches
         for inputs, segments in zip(batch.fields["inputs"], batch.fields["segments"], strict=True)
         for number in range(1, segments.max() + 1)

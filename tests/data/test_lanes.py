@@ -102,7 +102,7 @@ def test_every_kept_record_is_seen_once_an_epoch_in_the_same_batches_on_any_pod(
 )
 def test_a_resume_on_any_pod_gives_an_unbroken_runs_batches(files, hosts, epochs, window, stop, transforms):
     with tempfile.TemporaryDirectory() as folder:
-        write_files(f"{folder}/a", files, most_words=20)
+        write_files(f"{folder}/a", files, max_words=20)
         write_files(f"{folder}/b", [(".txt", 300)])
         write(Path(folder), {"own.py": TRANSFORM})
         transform = f"{folder}/own.py:copies" if transforms else None
@@ -123,7 +123,7 @@ def test_a_resume_on_any_pod_gives_an_unbroken_runs_batches(files, hosts, epochs
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_format_resumes_at_every_step(tmp_path, suffix):
-    write_files(tmp_path, [(suffix, 200)], most_words=3)
+    write_files(tmp_path, [(suffix, 200)], max_words=3)
     shape = {"batch_size": 64, "lanes": 2, "sequence_length": 8, "shuffle_window": 16}
     pipeline = make_pipeline([{"files": str(tmp_path)}], epochs=2, **shape)
     unbroken = until_empty(on_hosts(pipeline))
@@ -256,10 +256,8 @@ def test_the_sampled_set_does_not_depend_on_lanes_order_epoch_or_folder(tmp_path
 
 
 def test_a_field_can_hold_the_probability(tmp_path):
-    chance = random.Random(0)
-    records = [
-        {"text": f"{p} {n}", "meta": {"p": p}} for n in range(2000) for p in [chance.choice([0, 0.2, 1])]
-    ]
+    rng = random.Random(0)
+    records = [{"text": f"{p} {n}", "meta": {"p": p}} for n in range(2000) for p in [rng.choice([0, 0.2, 1])]]
     write(tmp_path, {"a.jsonl": encoded(".jsonl", records)})
     pipeline = make_pipeline([{"files": str(tmp_path), "keep_probability": "meta.p"}], epochs=1)
     batches = until_empty(on_hosts(pipeline))
@@ -302,9 +300,9 @@ def test_a_held_out_file_that_the_training_glob_matches_is_left_out(tmp_path):
 @pytest.mark.parametrize("suffix", [".txt.zst", ".txt.gz"])
 @pytest.mark.parametrize("is_cut_off", [False, True])
 def test_a_resume_far_into_a_compressed_file_goes_on_at_the_same_line(tmp_path, suffix, is_cut_off):
-    chance = random.Random(0)
+    rng = random.Random(0)
     ends = ["\n", "\r\n", "\r", "\r\n" * 700]  # The last makes it likely that a block ends inside one.
-    text = "".join(f"før {n} {chance.randbytes(40).hex()}{chance.choice(ends)}" for n in range(5000))
+    text = "".join(f"før {n} {rng.randbytes(40).hex()}{rng.choice(ends)}" for n in range(5000))
     codec = "zstd" if suffix.endswith("zst") else "gzip"
     content = pyarrow.compress(text.encode(), codec, asbytes=True)
     path = tmp_path / f"a{suffix}"

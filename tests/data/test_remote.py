@@ -61,8 +61,8 @@ def publish(hub, suffix, files, **options):
     [(".jsonl", 64), (".json.gz", 4), (".json.gz", 64), (".parquet", 4), (".parquet", 16)],
 )
 def test_four_hosts_fetch_sixteen_files_about_once(hub, pod, suffix, lanes):
-    chance = random.Random(lanes)
-    files = [documents(chance.randint(400, 900), seed) for seed in range(16)]
+    rng = random.Random(lanes)
+    files = [documents(rng.randint(400, 900), seed) for seed in range(16)]
     source, contents = publish(hub, suffix, files, group=1000)
     texts, catalog = [], None
     for number, host in enumerate(pod):
@@ -108,8 +108,8 @@ def test_a_mirror_that_ignores_ranges_gives_the_same_records(hub, pod):
 
 
 def test_a_row_group_takes_one_request(hub, pod):
-    chance = random.Random(0)
-    source, _ = publish(hub, ".parquet", [[chance.randbytes(50).hex() for _ in range(5000)]], group=500)
+    rng = random.Random(0)
+    source, _ = publish(hub, ".parquet", [[rng.randbytes(50).hex() for _ in range(5000)]], group=500)
     catalog = pod[0].read(source, steps=0)["catalog"]
     hub.downloads.requests.clear()
 
@@ -129,8 +129,8 @@ def test_a_refusal_by_the_download_server_passes(hub, pod, status):
 
 
 def test_an_address_is_kept_until_it_expires(hub, pod):
-    chance = random.Random(0)
-    texts = [chance.randbytes(50).hex() for _ in range(5000)]
+    rng = random.Random(0)
+    texts = [rng.randbytes(50).hex() for _ in range(5000)]
     source, _ = publish(hub, ".parquet", [texts], group=500)
     requests = itertools.count(1)
     hub.downloads.fault = lambda request: hub.downloads.signed.clear() if next(requests) == 7 else None
@@ -141,8 +141,8 @@ def test_an_address_is_kept_until_it_expires(hub, pod):
 
 @pytest.mark.parametrize("suffix", [".jsonl.zst", ".csv.gz"])
 def test_the_lanes_of_a_resume_catch_up_in_one_request(hub, pod, suffix):
-    chance = random.Random(0)
-    records = [{"text": f"record {n:90}", "noise": chance.randbytes(2000).hex()} for n in range(2000)]
+    rng = random.Random(0)
+    records = [{"text": f"record {n:90}", "noise": rng.randbytes(2000).hex()} for n in range(2000)]
     source, contents = publish(hub, suffix, [records])
     shape = {"lanes": 4, "shuffle_window": 16}
     unbroken = pod[0].read(source, **shape)
@@ -259,8 +259,8 @@ def test_an_object_rewritten_at_the_same_size_is_reported(store, pod):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet", ".arrow", ".tfrecord"])
 def test_a_resume_does_not_read_from_the_start(store, pod, suffix):
-    chance = random.Random(0)
-    content = encoded(suffix, [chance.randbytes(60).hex() for _ in range(6000)], group=300)
+    rng = random.Random(0)
+    content = encoded(suffix, [rng.randbytes(60).hex() for _ in range(6000)], group=300)
     store.put(f"long/a{suffix}", content)
     source, shape = {"files": f"gs://{BUCKET}/long/a{suffix}"}, {"lanes": 1, "shuffle_window": 64}
     unbroken = pod[0].read(source, **shape)

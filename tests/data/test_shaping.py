@@ -53,10 +53,10 @@ def test_short_documents_never_exceed_max_segments(tmp_path):
 
 @pytest.mark.parametrize(("middle", "spread"), [(5.7, 1), (6.2, 0.5)])
 def test_rows_of_2048_hold_under_one_percent_of_padding(tmp_path, middle, spread):
-    chance = random.Random(0)
+    rng = random.Random(0)
     write(
         tmp_path,
-        {"a.txt": "".join("x" * int(1 + chance.lognormvariate(middle, spread)) + "\n" for _ in range(8000))},
+        {"a.txt": "".join("x" * int(1 + rng.lognormvariate(middle, spread)) + "\n" for _ in range(8000))},
     )
     pipeline = make_pipeline([{"files": str(tmp_path)}], batch_size=64, lanes=8, sequence_length=2048)
     batches = itertools.islice(on_hosts(pipeline), 70)

@@ -26,7 +26,7 @@ def test_a_local_tokenizer_is_pinned_by_its_content(tmp_path):
     shutil.copy(hf_hub_download(GPT2, "tokenizer.json"), tmp_path / "tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "!"}}))
     tokenizer = load_tokenizer(str(tmp_path), Storage())
-    assert tokenizer.framed(["Hello world"])[0].tolist() == [0, 15496, 995, 50256]
+    assert tokenizer.encode_documents(["Hello world"])[0].tolist() == [0, 15496, 995, 50256]
 
     with (tmp_path / "tokenizer.json").open("a") as file:
         file.write("\n")
@@ -41,8 +41,8 @@ def test_sentencepiece_gives_the_ids_of_the_same_models_tokenizer_json(tmp_path)
 
     for name in (tmp_path, tmp_path / "spiece.model"):
         tokenizer = load_tokenizer(str(name), Storage())
-        framed = [ids.tolist() for ids in tokenizer.framed(texts)]
-        assert framed == [ids.tolist() for ids in converted.framed(texts)]
+        framed = [ids.tolist() for ids in tokenizer.encode_documents(texts)]
+        assert framed == [ids.tolist() for ids in converted.encode_documents(texts)]
         assert tokenizer.decode(framed[0][1:-1]) == texts[0]
         assert tokenizer.end_id not in tokenizer.encode(["</s>"])[0]
 

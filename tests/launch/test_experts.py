@@ -22,7 +22,11 @@ def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers
     logs, metrics = podctl("logs", "job"), podctl.metrics("job")
     assert "hardware section: cpu" in said
     assert sorted(re.findall(r"worker (\d) holds experts (.*)", logs)) == [("0", "0, 1"), ("1", "2, 3")]
-    assert logs.count("attention: pallas (interpreted)") == logs.count("kernel agrees with its twin") == 2
+    assert (
+        logs.count("attention: pallas (interpreted)")
+        == logs.count("kernel matches the reference implementation")
+        == 2
+    )
     assert metrics[0]["loss"] > 5.4 > 3.6 > metrics[-1]["loss"]
     for row in metrics:
         assert (sum(row["expert_load"]), row["dropped_tokens"]) == (pytest.approx(1, abs=1e-5), 0)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.planning.sizes import ladder
+from podctl.planning.sizes import size_series
 from podctl.planning.strategies import cheapest, meshes
 from podctl.runs.jobs.memory_check import check_memory
 from tests.support.corpus import make_recipe
@@ -55,9 +55,11 @@ def test_room_to_spare_goes_to_less_recomputing():
 
 @pytest.mark.parametrize("preset", ["llama-3b", "mixtral-8x7b", "palm-8b"])
 def test_the_sizes_that_largest_tries_are_valid_and_ascend(preset):
-    rungs = ladder(workload(preset, "v5e-1"))
-    assert [rung.parameters for rung in rungs] == sorted({rung.parameters for rung in rungs})
-    assert {Workload.from_json(rung.to_json()).recipe.model.head_dim for rung in rungs} == {
+    models = size_series(workload(preset, "v5e-1"))
+    assert [candidate.parameters for candidate in models] == sorted(
+        {candidate.parameters for candidate in models}
+    )
+    assert {Workload.from_json(candidate.to_json()).recipe.model.head_dim for candidate in models} == {
         workload(preset).recipe.model.head_dim
     }
 

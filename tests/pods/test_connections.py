@@ -63,7 +63,7 @@ def test_each_worker_keeps_its_own_outcome(hosts, server):
     assert list(outcomes.values[0]["pythons"]) == ["3.8"]
     assert "Connection refused" in outcomes.errors[1].message
     assert "python3: " in outcomes.errors[2].message
-    assert "no SSH greeting" in outcomes.errors[3].message
+    assert "no SSH banner" in outcomes.errors[3].message
 
 
 def test_a_wrong_key_is_a_failed_login(hosts, server):

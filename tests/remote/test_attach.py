@@ -74,7 +74,7 @@ def test_it_works_inside_tmux_and_leaves_the_users_settings_alone(podctl, hosts,
     assert (tmux.sessions(), tmux("list-keys")) == (["mine"], keys)
 
 
-def test_a_live_session_is_reused_and_mended_and_follows_new_addresses(podctl, hosts, tmux):
+def test_a_live_session_is_reused_and_fixed_and_follows_new_addresses(podctl, hosts, tmux):
     servers = hosts.pod("lab", 4)
 
     def attach():
@@ -88,8 +88,8 @@ def test_a_live_session_is_reused_and_mended_and_follows_new_addresses(podctl, h
     os.kill(int(first[2]), signal.SIGKILL)
     tmux("kill-pane", "-t", tmux.panes("podctl-lab", "#{pane_id}")[0])
     wait_for(lambda: "1" in tmux.panes("podctl-lab", "#{pane_dead}"))
-    mended = attach()
-    assert [old == new for old, new in zip(first, mended, strict=True)] == [False, True, False, True]
+    fixed = attach()
+    assert [old == new for old, new in zip(first, fixed, strict=True)] == [False, True, False, True]
 
     podctl("pod", "rm", "lab")
     hosts.add_pod("lab", [*servers[:3], moved := hosts.server(None)])

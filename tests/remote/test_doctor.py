@@ -1,4 +1,4 @@
-"""Each worker has a /dev, /sys and /tmp of its own here, so that nothing of this machine is ever mended."""
+"""Each worker has a /dev, /sys and /tmp of its own here, so that nothing of this machine is ever fixed."""
 
 import json
 import subprocess

@@ -139,12 +139,12 @@ def test_dead_workers_delay_no_output_and_fail_the_exit_status(podctl, hosts, la
         assert process.stdout.readline() == "[1] ready\n"
         with mute.accept()[0] as visitor:
             with pytest.raises(BlockingIOError):
-                visitor.recv(1, socket.MSG_DONTWAIT)  # podctl is still waiting for this one's greeting
+                visitor.recv(1, socket.MSG_DONTWAIT)  # podctl is still waiting for this one's SSH banner
             assert process.stderr.readline() == "[2] podctl: cannot connect: Connection refused.\n"
             errors = process.communicate()[1]
 
     assert process.returncode == 1
-    assert "no SSH greeting came within 8 s" in errors
+    assert "no SSH banner came within 8 s" in errors
     assert f"worker 2 ({lab[1].host}): cannot connect: Connection refused." in errors
 
 

@@ -43,14 +43,14 @@ def run(podctl, capfd, monkeypatch, tmp_path):
 
 
 def check_each(run, paths, commands, reset, still_listed):
-    chance = random.Random(0)
+    rng = random.Random(0)
     reset()
     sound = [run(*command) for command in commands]
     assert [status for status, _, _ in sound] == [0] * len(commands)
     assert paths
     for path in paths:
         reset()
-        for content in damaged(original := path.read_bytes(), chance):
+        for content in damaged(original := path.read_bytes(), rng):
             reset()
             path.write_bytes(content)
             results = [run(*command) for command in commands]
@@ -78,7 +78,7 @@ def files_under(*folders):
 
 
 def restorer(folder):
-    """Puts back what a command may have mended or added."""
+    """Puts back what a command may have fixed or added."""
     saved = shutil.copytree(folder, folder.with_name(f"{folder.name}.saved"))
 
     def reset():

@@ -148,7 +148,7 @@ def test_an_event_is_either_ignored_or_valid_json(fields):
 def test_long_lines_are_passed_over_and_no_byte_is_miscounted(lines, is_growing):
     content = b"".join(line + b"\n" for line in lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(user_events, "MOST_LINE_BYTES", 8)
+        patch.setattr(user_events, "MAX_LINE_BYTES", 8)
         pieces = list(bounded_lines(io.BytesIO(content + b"half" * is_growing)))
     assert [piece[:-1] for piece in pieces if piece.endswith(b"\n")] == [n for n in lines if len(n) < 8]
     assert sum(map(len, pieces)) == len(content)

@@ -1,4 +1,4 @@
-"""What the runners mend by themselves, and what a watcher mends on a list of hosts."""
+"""What the runners fix by themselves, and what a watcher fixes on a list of hosts."""
 
 import itertools
 import json
@@ -100,7 +100,7 @@ life or (read_a_batch if worker == 1 else wait_in_a_collective)()
 
 
 def test_a_long_compile_and_a_long_save_are_no_hang(podctl):
-    work = "pulse.doing(['compiling', 'saving', 'step'][worker], is_waiting=worker == 2); time.sleep(9)"
+    work = "heartbeat.doing(['compiling', 'saving', 'step'][worker], is_waiting=worker == 2); time.sleep(9)"
     begin(WITH_A_HEARTBEAT + work, max_restarts=1, hang_seconds=6)
     status = podctl.wait_for_status("job", lambda status: status["state"] != "starting")
     assert (status["state"], status["restarts"]) == ("succeeded", 0)
@@ -201,7 +201,7 @@ def test_hooks_hear_of_a_recovery_and_the_end_and_the_webhook_stays_secret(podct
     assert [(path.name, path.stat().st_mode & 0o777) for path in files] == [("hooks.json", 0o600)]
 
 
-def test_a_watcher_mends_a_killed_runner_and_a_reboot_within_the_same_budget(podctl, hosts):
+def test_a_watcher_fixes_a_killed_runner_and_a_reboot_within_the_same_budget(podctl, hosts):
     programs = launch_until_go(podctl, "--max-restarts", 2)
     assert "watches job" in podctl("watch", "job", "--detach")
 

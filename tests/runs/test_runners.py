@@ -62,7 +62,7 @@ sys.exit("[red]boom") if worker == {culprit} else time.sleep(600)
     assert "[red]boom" in podctl("status")
 
 
-def test_the_cause_is_the_real_failure_even_if_its_echo_comes_first(podctl):
+def test_the_cause_is_the_real_failure_even_if_its_a_secondary_error_comes_first(podctl):
     begin("""
 if worker == 0:
     emit("error", message="Gloo all-reduce failed: Connection reset by peer", hint=None, is_explained=False)

@@ -23,8 +23,8 @@ _SECONDS_TO_RECOVER = 400
 
 def saved_weights(checkpoint):
     reader = ocp.PyTreeCheckpointer()
-    layout = reader.metadata(Path(checkpoint, "weights")).item_metadata.tree
-    wanted = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+    tree = reader.metadata(Path(checkpoint, "weights")).item_metadata.tree
+    wanted = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
     arrays = jax.tree.leaves(reader.restore(Path(checkpoint, "weights"), restore_args=wanted))
     assert arrays
     return [array.tobytes() for array in arrays]

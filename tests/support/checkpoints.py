@@ -14,12 +14,12 @@ from trainer.models.template import Template
 
 def save_random_model(folder, mesh=(), seed=0, spread=0.25, **sections):
     """With large weights, and no scale of one or bias of zero, so that no term can hide."""
-    recipe, chance = make_recipe(**sections), np.random.default_rng(seed)
+    recipe, rng = make_recipe(**sections), np.random.default_rng(seed)
     vocab_size = recipe.model.vocab_size or 259
     model = Template(recipe.model, vocab_size, Variant.of(recipe), "float32", mesh_of(**dict(mesh)))
 
     def draw(path, leaf):
-        values = spread * chance.standard_normal(leaf.shape, np.float32) + (path[-1].key == "scale")
+        values = spread * rng.standard_normal(leaf.shape, np.float32) + (path[-1].key == "scale")
         return jax.device_put(values, leaf.sharding)
 
     state = {"weights": jax.tree.map_with_path(draw, model.abstract)}

@@ -36,10 +36,10 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
 )
 
 
-def documents(count, seed=0, most_words=12):
-    chance = random.Random(seed)
+def documents(count, seed=0, max_words=12):
+    rng = random.Random(seed)
     return [
-        f"{seed}.{index} " + " ".join(chance.choices(_WORDS, k=chance.randint(1, most_words)))
+        f"{seed}.{index} " + " ".join(rng.choices(_WORDS, k=rng.randint(1, max_words)))
         for index in range(count)
     ]
 

@@ -35,19 +35,19 @@ metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
 }
 
 
-def sentences(chance, count):
-    parts = ([chance.choice(words) for words in (_THINGS, _DEEDS, _THINGS)] for _ in range(count))
+def sentences(rng, count):
+    parts = ([rng.choice(words) for words in (_THINGS, _DEEDS, _THINGS)] for _ in range(count))
     return " ".join("The {} {} the {}.".format(*each) for each in parts)
 
 
 def stories(count, context=(1, 12), endings=(1, 2), choices=4):
     """`context` and `endings` bound their numbers of sentences."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     return [
         {
-            "story": sentences(chance, chance.randint(*context)),
-            "endings": [sentences(chance, chance.randint(*endings)) for _ in range(choices)],
-            "right": chance.randrange(choices),
+            "story": sentences(rng, rng.randint(*context)),
+            "endings": [sentences(rng, rng.randint(*endings)) for _ in range(choices)],
+            "right": rng.randrange(choices),
         }
         for _ in range(count)
     ]
@@ -64,12 +64,12 @@ def as_lines(records):
 
 def write_tasks(folder, is_relative=False):
     """Some contexts have over a hundred tokens, and one choice has a single one."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     records = {
         "choices": [*stories(5), {"story": "Two and two make", "endings": ["4", "five", "a"], "right": 0}],
-        "rolling": [{"text": sentences(chance, count)} for count in (1, 4, 22)],
+        "rolling": [{"text": sentences(rng, count)} for count in (1, 4, 22)],
         "capitals": [
-            {"before": sentences(chance, 3 * number), "country": country, "capital": capital}
+            {"before": sentences(rng, 3 * number), "country": country, "capital": capital}
             for number, (country, capital) in enumerate(_CAPITALS.items())
         ],
     }

@@ -56,8 +56,8 @@ def faults_of(capfd):
 
     def run(case, lowering=FOR_V4, cores=CORES):
         kernel, reference, shapes, plan, used_rows = case()
-        chance = np.random.default_rng(0)
-        inputs = [chance.standard_normal(shape, np.float32) / shape[-1] ** 0.25 for shape in shapes]
+        rng = np.random.default_rng(0)
+        inputs = [rng.standard_normal(shape, np.float32) / shape[-1] ** 0.25 for shape in shapes]
 
         def both_passes(function, inputs):
             result, pull_back = jax.vjp(lambda *arrays: function(*arrays, plan)[:used_rows], *inputs)

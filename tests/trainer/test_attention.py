@@ -15,12 +15,12 @@ from trainer.kernels.lowering import Lowering
 flash = functools.partial(flash_attention, lowering=INTERPRETED)
 
 
-def packed(chance, rows, length):
+def packed(rng, rows, length):
     """Rows of one to seven documents, some ending in padding."""
     segments = np.empty((rows, length), np.int32)
     for row in segments:
-        row[:] = 1 + np.digitize(range(length), np.sort(chance.integers(length, size=chance.integers(7))))
-        row[chance.integers(length // 2, 2 * length) :] = 0
+        row[:] = 1 + np.digitize(range(length), np.sort(rng.integers(length, size=rng.integers(7))))
+        row[rng.integers(length // 2, 2 * length) :] = 0
     return segments
 
 
@@ -29,10 +29,10 @@ def mask_of(segments, window):
     return (segments[:, :, None] == segments[:, None]) & (distance >= 0) & (distance < (window or np.inf))
 
 
-def random_inputs(chance, rows, length, heads, kv_heads, dim):
+def random_inputs(rng, rows, length, heads, kv_heads, dim):
     """q, k, v and the result's gradient."""
     counts = (heads, kv_heads, kv_heads, heads)
-    return [chance.standard_normal((rows, length, count, dim), np.float32) for count in counts]
+    return [rng.standard_normal((rows, length, count, dim), np.float32) for count in counts]
 
 
 def with_gradients(kernel, window=None):
@@ -76,20 +76,20 @@ def test_spans_and_visits_are_exactly_the_mask_and_its_blocks_that_hold_anything
         (1501, 2, 2, 64, 600),
     ],
 )
-def test_the_kernel_matches_its_twin_over_random_packings(length, heads, kv_heads, dim, window):
-    chance = np.random.default_rng(length)
-    kernel, twin = with_gradients(flash, window), with_gradients(reference_attention, window)
+def test_the_kernel_matches_its_reference_over_random_packings(length, heads, kv_heads, dim, window):
+    rng = np.random.default_rng(length)
+    kernel, reference = with_gradients(flash, window), with_gradients(reference_attention, window)
     extremes = np.array([[0] * length, range(1, length + 1)], np.int32)
-    for segments in [extremes, *(packed(chance, 2, length) for _ in range(2))]:
-        inputs = random_inputs(chance, 2, length, heads, kv_heads, dim)
-        assert_agree(kernel(*inputs, segments), twin(*inputs, segments))
+    for segments in [extremes, *(packed(rng, 2, length) for _ in range(2))]:
+        inputs = random_inputs(rng, 2, length, heads, kv_heads, dim)
+        assert_agree(kernel(*inputs, segments), reference(*inputs, segments))
 
 
 @pytest.mark.parametrize("upcasts", [False, True])
 def test_bfloat16_stays_bfloat16_and_close(upcasts):
-    chance = np.random.default_rng(0)
-    inputs = [array.astype(jnp.bfloat16) for array in random_inputs(chance, 1, 300, 2, 1, 64)]
-    segments = packed(chance, 1, 300)
+    rng = np.random.default_rng(0)
+    inputs = [array.astype(jnp.bfloat16) for array in random_inputs(rng, 1, 300, 2, 1, 64)]
+    segments = packed(rng, 1, 300)
 
     found = with_gradients(functools.partial(flash_attention, lowering=Lowering(True, upcasts)))(
         *inputs, segments
@@ -100,10 +100,10 @@ def test_bfloat16_stays_bfloat16_and_close(upcasts):
 
 
 def test_another_document_changes_no_bit_and_blocks_between_documents_are_never_read():
-    run, chance = with_gradients(flash), np.random.default_rng(0)
+    run, rng = with_gradients(flash), np.random.default_rng(0)
     segments = np.repeat([[1, 2, 3, 4, 5]], [128, 72, 250, 62, 128], axis=1)
-    inputs, own = random_inputs(chance, 1, 640, 2, 1, 64), slice(200, 450)
-    changed = [100 * array for array in random_inputs(chance, 1, 640, 2, 1, 64)]
+    inputs, own = random_inputs(rng, 1, 640, 2, 1, 64), slice(200, 450)
+    changed = [100 * array for array in random_inputs(rng, 1, 640, 2, 1, 64)]
     for new, old in zip(changed, inputs, strict=True):
         new[:, own] = old[:, own]
         # In blocks of 128 that the document does not touch. Masking these would still spread their NaN.
@@ -117,8 +117,8 @@ def test_another_document_changes_no_bit_and_blocks_between_documents_are_never_
     ("sizes", "kv_heads"), [({"fsdp": 2, "context": 2, "tensor": 2}, 2), ({"context": 4, "tensor": 2}, 1)]
 )
 def test_a_mesh_changes_nothing(sizes, kv_heads):
-    chance = np.random.default_rng(1)
-    inputs, segments = random_inputs(chance, 2, 660, 4, kv_heads, 64), packed(chance, 2, 660)
+    rng = np.random.default_rng(1)
+    inputs, segments = random_inputs(rng, 2, 660, 4, kv_heads, 64), packed(rng, 2, 660)
     segments[0] = 1
     expected = with_gradients(reference_attention, 400)(*inputs, segments)
 

@@ -86,14 +86,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_replaced_later(
 
 
 def test_no_flipped_bit_in_any_file_gives_other_weights(tmp_path):
-    first, chance = Checkpoints(epath.Path(tmp_path), keep=2), random.Random(0)
+    first, rng = Checkpoints(epath.Path(tmp_path), keep=2), random.Random(0)
     save(first, 1)
     save(first, 2)
     whole, steps = contents(tmp_path / "2"), []
     largest = max(whole, key=lambda name: len(whole[name]))
     for name in [*filter(whole.get, whole), *[largest] * 10]:
         content = bytearray(whole[name])
-        content[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
         (tmp_path / "2" / name).write_bytes(content)
         steps.append(restored_step(Checkpoints(epath.Path(tmp_path), keep=2)))  # which checks the values
         (tmp_path / "2" / name).write_bytes(whole[name])
@@ -106,11 +106,11 @@ def test_no_flipped_bit_in_any_file_gives_other_weights(tmp_path):
 
 
 def test_each_file_of_a_checkpoint_damaged_in_turn_is_done_without_or_the_step_is_named(tmp_path):
-    first, chance = Checkpoints(epath.Path(tmp_path), keep=2), random.Random(0)
+    first, rng = Checkpoints(epath.Path(tmp_path), keep=2), random.Random(0)
     save(first, 1)
     save(first, 2)
     for name, whole in contents(tmp_path / "2").items():
-        for content in damaged(whole, chance):
+        for content in damaged(whole, rng):
             (tmp_path / "2" / name).write_bytes(content)
             warnings = []
             step = restored_step(Checkpoints(epath.Path(tmp_path), keep=2, warn=warnings.append))

@@ -13,7 +13,7 @@ from trainer.spec.storage.store import open_store
 @pytest.fixture(params=["folder", "bucket"])
 def store(request, tmp_path, monkeypatch):
     monkeypatch.setattr(claim_module, "_SECONDS_BETWEEN_RENEWALS", 0.05)
-    monkeypatch.setattr(claim_module, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(claim_module, "_POLL_SECONDS", 0.05)
     with Buckets() as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         yield open_store(f"gs://{BUCKET}/job" if request.param == "bucket" else str(tmp_path))

@@ -26,10 +26,10 @@ def uneven_model(**options):
     """With large weights and uneven norm scales, so that no term can hide."""
     sizes = make_recipe(model=options).model
     model = nnx.eval_shape(lambda: Decoder(sizes, VOCAB, Kernels(), jnp.float32, jax.random.key(0)))
-    chance = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
 
     def draw(path, weight):
-        return chance.normal("scale" in jax.tree_util.keystr(path), 0.3, weight.shape).astype("f")
+        return rng.normal("scale" in jax.tree_util.keystr(path), 0.3, weight.shape).astype("f")
 
     return nnx.merge(nnx.graphdef(model), jax.tree.map_with_path(draw, nnx.state(model)))
 
@@ -112,8 +112,8 @@ def test_a_token_changes_no_earlier_state_and_none_of_another_document(options):
     [(1201, 1280, {}), (1201, 1280, {"fsdp": 2, "context": 2, "tensor": 2}), (259, 384, {"tensor": 8})],
 )
 def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
-    chance = np.random.default_rng(0)
-    hidden, table = chance.standard_normal((2, 600, 8), "f"), chance.standard_normal((padded, 8), "f")
+    rng = np.random.default_rng(0)
+    hidden, table = rng.standard_normal((2, 600, 8), "f"), rng.standard_normal((padded, 8), "f")
     targets = np.arange(1, 1201).reshape(2, 600) % vocab
 
     def whole(hidden, table, targets, vocab):

@@ -51,9 +51,9 @@ def test_each_target_follows_exactly_its_own_tokens_in_a_packed_row(groups, data
 
 
 def test_rows_are_full_and_hold_a_context_once():
-    chance = np.random.default_rng(0)
-    contexts = [chance.integers(999, size=chance.integers(20, 120)).tolist() for _ in range(300)]
-    requests = [(context, [1] * chance.integers(5, 40)) for context in contexts for _ in range(4)]
+    rng = np.random.default_rng(0)
+    contexts = [rng.integers(999, size=rng.integers(20, 120)).tolist() for _ in range(300)]
+    requests = [(context, [1] * rng.integers(5, 40)) for context in contexts for _ in range(4)]
     rows, width = pack(requests, dim=2048)
     needed = sum(map(len, contexts)) + sum(len(rest) - 1 for _, rest in requests)
     assert needed / (len(rows) * width) > 0.9

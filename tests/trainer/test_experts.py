@@ -41,15 +41,15 @@ def compiled_layer(sizes, multiply):
 
 def random_case(favoured=(), *, padded=False, shared=0):
     """Every token chooses among the `favoured` experts, if there are any."""
-    chance = np.random.default_rng(len(favoured))
+    rng = np.random.default_rng(len(favoured))
 
     def matrices(*count, width=8):
         shapes = {"gate": (DIM, width), "up": (DIM, width), "down": (width, DIM)}
-        return {name: 0.3 * chance.standard_normal((*count, *shape), "f") for name, shape in shapes.items()}
+        return {name: 0.3 * rng.standard_normal((*count, *shape), "f") for name, shape in shapes.items()}
 
-    weights = {"router": 0.3 * chance.standard_normal((DIM, EXPERTS), "f"), **matrices(EXPERTS)}
+    weights = {"router": 0.3 * rng.standard_normal((DIM, EXPERTS), "f"), **matrices(EXPERTS)}
     weights |= {"shared": matrices(width=8 * shared)} if shared else {}
-    x, d_result = chance.standard_normal((2, ROWS, LENGTH, DIM), "f")
+    x, d_result = rng.standard_normal((2, ROWS, LENGTH, DIM), "f")
     x[..., 0] = 1
     weights["router"][0, list(favoured)] += 12
     is_real = np.arange(LENGTH) < (np.arange(ROWS)[:, None] * 3 if padded else np.full((ROWS, 1), LENGTH))
@@ -167,10 +167,10 @@ def test_the_row_map_gives_each_choice_a_row_of_its_own_in_its_experts_tile(comm
 
 
 @pytest.mark.parametrize(("inner", "outer"), [(24, 40), (1024, 600), (700, 1280)])
-def test_the_grouped_matmul_matches_its_twin_across_blocks(inner, outer):
-    chance = np.random.default_rng(0)
-    x, d_result = (chance.standard_normal((96, width), "f") for width in (inner, outer))
-    matrices = chance.standard_normal((4, inner, outer), "f") / np.float32(inner**0.5)
+def test_the_grouped_matmul_matches_its_reference_across_blocks(inner, outer):
+    rng = np.random.default_rng(0)
+    x, d_result = (rng.standard_normal((96, width), "f") for width in (inner, outer))
+    matrices = rng.standard_normal((4, inner, outer), "f") / np.float32(inner**0.5)
     d_result[80:] = 0
 
     def run(multiply, x, matrices, d_result):

@@ -45,8 +45,8 @@ def program_for(task, mesh=(), accumulation=1, model=(), updates=1, rows=4, **ke
 
 
 def random_like(abstract, seed):
-    chance = np.random.default_rng(seed)
-    return jax.tree.map(lambda leaf: chance.normal(0, 0.4, leaf.shape).astype("f"), abstract)
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape).astype("f"), abstract)
 
 
 def batch_of(rows, length):

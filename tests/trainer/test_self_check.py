@@ -34,6 +34,6 @@ def test_the_pallas_kernels_pass_in_bfloat16():
     [("attention", ignores_documents), ("attention", gives_nan), ("grouped_matmul", forgets_a_gradient)],
 )
 def test_a_kernel_that_is_wrong_stops_the_run(job, kernel):
-    with pytest.raises(WorkError, match="disagrees with its plain twin") as caught:
+    with pytest.raises(WorkError, match="differs from the reference implementation") as caught:
         check_kernels(Kernels(**{job: kernel}), RECIPE)
     assert f"--set model.{job}=reference" in caught.value.hint

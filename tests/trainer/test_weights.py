@@ -79,7 +79,7 @@ def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its
     for row in (0, 7):
         assert tokens[row, : lengths[row]].tolist() == peer("greedy", folder, prompts[row], 12)
     alone = opened(folder, tokenizer="bytes")
-    written = Generator(alone.model, alone.load()).write(prompts[7], [258], 0, Sampling(12, 0))
+    written = Generator(alone.model, alone.load()).generate(prompts[7], [258], 0, Sampling(12, 0))
     assert list(written) == tokens[7, : lengths[7]].tolist()
 
     export(alone, str(tmp_path / "out"), dtype, shard_bytes=40_000)
@@ -178,7 +178,7 @@ def test_weights_that_would_be_wrong_are_refused(sound, tmp_path, message):
 
 
 @pytest.mark.slow
-def test_a_recipe_may_stretch_a_model_and_may_not_resize_it(sound):
+def test_a_recipe_may_scale_the_rope_of_a_model_and_may_not_resize_it(sound):
     assert recipe_from(sound, model={"from": str(sound), "rope_theta": 5e5}).model.rope_theta == 5e5
     for keys, message in (({"layers": 3}, "model.layers: is 3"), ({"preset": "llama-7b"}, "cannot go with")):
         with pytest.raises(UserError, match=message):

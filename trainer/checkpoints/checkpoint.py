@@ -34,9 +34,9 @@ from trainer.spec.storage.record_folder import saved_steps_name
 T = TypeVar("T")
 
 VERSION = 7
-_FIRST_SEALED_VERSION = 6
-_CHUNKS_OF_A_MATRIX, _LEAST_CHUNK_BYTES = 16, 1 << 20
-_MOST_REASON_CHARACTERS = 200
+_FIRST_VERSION_WITH_DIGESTS = 6
+_CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
+_MAX_REASON_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -212,20 +212,20 @@ class Checkpoints:
         stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
         version, stated = stored["version"], stored.pop("digest", None)
         # Tried whatever the version says, since that number may be what is damaged.
-        sealed_versions = range(_FIRST_SEALED_VERSION, VERSION + 1)
-        seals = [number for number in sealed_versions if stated == digest(stored | {"version": number})]
-        is_sealed = version in sealed_versions
-        if seals != [version] * is_sealed:
+        digested_versions = range(_FIRST_VERSION_WITH_DIGESTS, VERSION + 1)
+        matches = [number for number in digested_versions if stated == digest(stored | {"version": number})]
+        has_digests = version in digested_versions
+        if matches != [version] * has_digests:
             raise ValueError("its recipe does not match its digest")
         if version > VERSION:
             raise FinalError(f"{path} was saved by a newer podctl.", hint="Upgrade podctl.")
         data = self._restore(step, data=ocp.args.JsonRestore())["data"]
-        if is_sealed and stored["data_digest"] != digest(data):
+        if has_digests and stored["data_digest"] != digest(data):
             raise ValueError("its data position does not match its digest")
         if version in (4, 5) and stated != digest([stored["settings"], data]):
             raise ValueError("its recipe or its data position does not match their digest")
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
-        if is_sealed:
+        if has_digests:
             return Saved(step, recipe, DataPosition(**data), stored["checksums"])
         sums = [stored[name] for name in ("checksum", "weights_checksum")[: max(version - 3, 0)]]
         return Saved(step, recipe, DataPosition(**data), None, *sums)
@@ -242,7 +242,7 @@ class Checkpoints:
             is_no_damage = isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_device_memory(error)
             if is_no_damage or isinstance(error, FinalError | MemoryError):
                 raise
-            reason = summary(error.__cause__ or error)[:_MOST_REASON_CHARACTERS].rstrip(".")
+            reason = summary(error.__cause__ or error)[:_MAX_REASON_CHARACTERS].rstrip(".")
         if reason := next(filter(None, self._cluster.gather(reason)), None):
             self._pass_over(step, reason)
             return None
@@ -297,7 +297,7 @@ def _chunking(weights: Any) -> Any:
     def of_array(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
         is_stacked = path[0].key == "layers"
         size = array.nbytes // (len(array) if is_stacked else 1)
-        most = max(size // _CHUNKS_OF_A_MATRIX, _LEAST_CHUNK_BYTES)
+        most = max(size // _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES)
         return ocp.SaveArgs(chunk_byte_size=most, shard_axes=(0,) if is_stacked else ())
 
     return jax.tree.map_with_path(of_array, weights)

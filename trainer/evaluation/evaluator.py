@@ -25,7 +25,7 @@ from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
 T = TypeVar("T")
 
 # On each device. Products run at full speed with the first; the second bounds the KV cache.
-_TOKENS_SCORED, _TOKENS_CACHED, _MOST_ROWS_GENERATED = 2048, 8192, 16
+_TOKENS_SCORED, _TOKENS_CACHED, _MAX_ROWS_GENERATED = 2048, 8192, 16
 _PROMPT_MULTIPLE = 16
 
 
@@ -102,7 +102,7 @@ class Evaluator:
     def generate(self, prompts: Sequence[Prompt], stop_ids: list[int], rules: Sampling) -> list[list[int]]:
         """Each one's new tokens, with the one that stopped it."""
         width = -(-max(len(prompt.ids) for prompt in prompts) // _PROMPT_MULTIPLE) * _PROMPT_MULTIPLE
-        most = min(_TOKENS_CACHED // (width + rules.max_tokens), _MOST_ROWS_GENERATED)
+        most = min(_TOKENS_CACHED // (width + rules.max_tokens), _MAX_ROWS_GENERATED)
         count, found = self._batch_size(len(prompts), most), list[list[int]]()
         for first in range(0, len(prompts), count):
             report = functools.partial(self._on_progress, "generations", first, len(prompts))
@@ -192,7 +192,7 @@ class Evaluator:
     def _says(self, tokens: list[int], texts: list[str]) -> bool:
         """A token has at least one byte, so a text that has just been finished lies within the last few."""
         tail = tokens[-1 - max((len(text.encode()) for text in texts), default=0) :]
-        return any(text in self.tokenizer.spelled(tail) for text in texts if text)
+        return any(text in self.tokenizer.text_with_special(tail) for text in texts if text)
 
     def _call(
         self, program: Callable[..., Any], static: Any, arguments: Any, shardings: Any, **options: Any

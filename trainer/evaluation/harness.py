@@ -43,8 +43,8 @@ class PodctlLM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            add_special_tokens = not string.startswith(self._tokenizer.marks[self.prefix_token_id])
-        ids = self._tokenizer.encode_marked([string])[0].tolist()
+            add_special_tokens = not string.startswith(self._tokenizer.special_tokens[self.prefix_token_id])
+        ids = self._tokenizer.encode_with_special([string])[0].tolist()
         return [*self._tokenizer.leading_ids, *ids] if add_special_tokens else ids
 
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
@@ -91,7 +91,7 @@ class PodctlLM(TemplateLM):
         for rules, prompts in by_rules.items():
             written = self._evaluator.generate(list(prompts.values()), list(tokenizer.stop_ids), rules)
             for (number, prompt), ids in zip(prompts.items(), written, strict=True):
-                text = tokenizer.text_of([token for token in ids if token not in tokenizer.marks])
+                text = tokenizer.text_of([token for token in ids if token not in tokenizer.special_tokens])
                 texts[number] = postprocess_generated_text(text, prompt.stop_texts, None)
         return texts
 
@@ -100,7 +100,7 @@ class PodctlLM(TemplateLM):
         if not (context and continuation):
             raise RequestError(
                 f"A task has a {'continuation' if context else 'context'} of no tokens, beside "
-                f"{self._tokenizer.spelled(context[-20:] + continuation[:20])!r}.",
+                f"{self._tokenizer.text_with_special(context[-20:] + continuation[:20])!r}.",
                 hint="Look for an empty choice or an empty text in its data.",
             )
         if (room := self.max_length + 1 - len(continuation)) < 1:
@@ -129,5 +129,5 @@ class PodctlLM(TemplateLM):
         drawing = (
             (float(options.get("temperature", 1)), float(options.get("top_p", 1))) if samples else (0, 1)
         )
-        until = handle_stop_sequences(options["until"], self._tokenizer.marks[self.eot_token_id])
+        until = handle_stop_sequences(options["until"], self._tokenizer.special_tokens[self.eot_token_id])
         return Sampling(most, *drawing), until

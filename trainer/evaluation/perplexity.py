@@ -49,11 +49,11 @@ class Perplexity:
         self._earlier_text = tokenizer.encode(["a"])[0].tolist()
 
     def measure(
-        self, evaluator: Evaluator, most_rows: int | None, on_progress: Callable[[int, float], None]
+        self, evaluator: Evaluator, max_rows: int | None, on_progress: Callable[[int, float], None]
     ) -> dict[str, Any]:
         rows, count = (
-            itertools.islice(self._rows(), most_rows),
-            evaluator.rows_at_once(most_rows, self._width),
+            itertools.islice(self._rows(), max_rows),
+            evaluator.rows_at_once(max_rows, self._width),
         )
         nats, tokens, size = 0.0, 0, 0
         while batch := list(itertools.islice(rows, count)):
@@ -65,7 +65,9 @@ class Perplexity:
                 nats -= scored.log_probabilities[masks[number]].sum(dtype=np.float64)
             for (before,), (targets,), (number,) in itertools.chain(*packed):
                 pairs = itertools.compress(itertools.pairwise([before, *targets]), masks[number])
-                size += sum(self._bytes_of(token, last in self._tokenizer.marks) for last, token in pairs)
+                size += sum(
+                    self._bytes_of(token, last in self._tokenizer.special_tokens) for last, token in pairs
+                )
                 tokens += int(masks[number].sum())
             on_progress(tokens, nats / tokens)
         if not nats / tokens < math.log(np.finfo(float).max):
@@ -87,7 +89,7 @@ class Perplexity:
     def _count_bytes(self, token: int, is_first: bool) -> int:
         """Of its text, in UTF-8. Some tokenizers put a space of their own before a text."""
         tokenizer = self._tokenizer
-        if token in tokenizer.marks or token >= tokenizer.vocab_size:
+        if token in tokenizer.special_tokens or token >= tokenizer.vocab_size:
             return 0
         before = [] if is_first else self._earlier_text
         text = tokenizer.decode([*before, token]).removeprefix(tokenizer.decode(before))

@@ -30,7 +30,7 @@ from trainer.spec.recipe.task_files import task_configs
 
 _HARNESS_SEED = 1234  # of NumPy and of the few-shot examples, in `lm_eval` itself
 _BOOTSTRAP_SAMPLES = 1000  # Its 100,000 would hold a pod up for minutes.
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 
 
 class Tasks:
@@ -100,7 +100,7 @@ class _Warnings(logging.Handler):
 
     def take(self) -> list[tuple[str, int]]:
         counts, self._counts = self._counts, Counter()
-        return counts.most_common(_MOST_WARNINGS)
+        return counts.most_common(_MAX_WARNINGS)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Kernels. Each has a plain `jax.numpy` twin, which is its test oracle and the CPU's path."""
+"""Kernels. Each has a `jax.numpy` reference implementation, which is its test oracle and the CPU's path."""

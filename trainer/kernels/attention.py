@@ -1,4 +1,4 @@
-"""Attention over a mesh, by either kernel, and the plain kernel that is the other's twin."""
+"""Attention over a mesh, by either kernel, and the reference implementation."""
 
 from collections.abc import Callable
 
@@ -43,11 +43,11 @@ def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
 
 
 def attend(kernel: AttentionKernel, q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """Each device attends with its own rows, heads and stretch of queries, over the whole row's keys."""
+    """Each device attends with its own rows, heads and slice of the queries, over the whole row's keys."""
 
     def on_device(q: Array, k: Array, v: Array, spans: Array) -> Array:
         k, v = gather_along("length", k, 1), gather_along("length", v, 1)
-        return _trade_halves(kernel(_trade_halves(q), k, v, _trade_halves(spans)))
+        return _balance_causal_load(kernel(_balance_causal_load(q), k, v, _balance_causal_load(spans)))
 
     of_queries = ("batch", "length", "heads", None)
     of_keys = ("batch", "length", key_heads_axis(k.shape[2]), None)
@@ -61,8 +61,8 @@ def key_heads_axis(kv_heads: int) -> str | None:
     return "heads" if kv_heads > 1 else None
 
 
-def _trade_halves(x: Array) -> Array:
-    """Late queries see more keys. So the first device trades half of its own with the last, and so on."""
+def _balance_causal_load(x: Array) -> Array:
+    """Late queries see more keys, so the first device swaps half of its own with the last, and so on."""
     count, half = devices_along("length"), x.shape[1] // 2
     if count == 1 or not half:
         return x

@@ -1,8 +1,23 @@
-"""Flash attention in Pallas, forward and backward.
+"""FlashAttention (Dao et al. 2022) in Pallas, forward and backward, with block-sparse masks.
+
+A block of queries meets the keys a block at a time, with an online softmax. It keeps the `row_max` of its
+scores, their `row_sum` of exponentials, and an `accumulator` of weighted values, and rescales the last two
+whenever the maximum rises. Say that one query meets a score of 0 with a value of 4, and then ln 3 with 8:
+
+    block   row_max   rescale   row_sum             accumulator
+    1       0                   1                   4
+    2       ln 3      1/3       1/3 + 1 = 4/3       4/3 + 8 = 28/3      result: 28/3 over 4/3 = 7
 
 Each query sees one span of keys, with at most one gap. Causality, packed documents, a sliding window and a
 shared context all come down to that, so the kernels know none of them, and a block of queries visits only the
-blocks that its spans touch.
+blocks that its spans touch. Two documents of four tokens, in blocks of two, visit 6 blocks of 16:
+
+>>> spans = jnp.array([[[0, 0], [0, 1], [0, 2], [0, 3], [4, 4], [4, 5], [4, 6], [4, 7]]])
+>>> visits, _ = plan_visits(spans, query_block=2, key_block=2, keys=8)
+>>> visits.start.tolist(), visits.steps.tolist()
+([0, 0, 2, 2], [1, 2, 1, 2])
+
+The backward pass computes the scores again, from each query's stored log-sum-exp.
 """
 
 import functools
@@ -110,30 +125,30 @@ def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tup
     grid = _QueryGrid(blocks, q, k, spans)
 
     def body(*refs: Any) -> None:
-        start, count, q, k, v, spans, result, log_sum, highest, total, weighted = refs
+        start, count, q, k, v, spans, result, logsumexp, row_max, row_sum, accumulator = refs
         step, steps, key_block = grid.place(start, count)
 
         @pl.when(step == 0)
         def _begin() -> None:
-            highest[...] = jnp.full_like(highest, _LOWEST)
-            total[...] = jnp.zeros_like(total)
-            weighted[...] = jnp.zeros_like(weighted)
+            row_max[...] = jnp.full_like(row_max, _LOWEST)
+            row_sum[...] = jnp.zeros_like(row_sum)
+            accumulator[...] = jnp.zeros_like(accumulator)
 
         @pl.when(step < steps)
         def _visit() -> None:
             scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
-            new_highest = jnp.maximum(highest[...], scores.max(axis=1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_highest), jnp.exp(highest[...] - new_highest)
-            highest[...] = new_highest
-            total[...] = decay * total[...] + weights.sum(axis=1, keepdims=True)
-            weighted[...] = decay * weighted[...] + blocks.lowering.dot(weights, v[...])
+            new_max = jnp.maximum(row_max[...], scores.max(axis=1, keepdims=True))
+            weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max[...] - new_max)
+            row_max[...] = new_max
+            row_sum[...] = rescale * row_sum[...] + weights.sum(axis=1, keepdims=True)
+            accumulator[...] = rescale * accumulator[...] + blocks.lowering.dot(weights, v[...])
 
         @pl.when(step == steps - 1)
         def _end() -> None:
-            result[...] = (weighted[...] / total[...]).astype(result.dtype)
+            result[...] = (accumulator[...] / row_sum[...]).astype(result.dtype)
             # Stored as a row, because HBM would pad a column to 128 times its size.
-            column = highest[...] + jnp.log(total[...])
-            log_sum[...] = jnp.broadcast_to(column, (blocks.queries, TILE_WIDTH)).T[:1]
+            column = row_max[...] + jnp.log(row_sum[...])
+            logsumexp[...] = jnp.broadcast_to(column, (blocks.queries, TILE_WIDTH)).T[:1]
 
     batch, heads, length, dim = q.shape
     return blocks.lowering.call(
@@ -156,23 +171,23 @@ def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array,
     grid, dot = _QueryGrid(blocks, q, k, spans), blocks.lowering.dot
 
     def body(*refs: Any) -> None:
-        start, count, q, k, v, spans, d_result, log_sum, baseline, d_q, total = refs
+        start, count, q, k, v, spans, d_result, logsumexp, delta, d_q, accumulator = refs
         step, steps, key_block = grid.place(start, count)
 
         @pl.when(step == 0)
         def _begin() -> None:
-            total[...] = jnp.zeros_like(total)
+            accumulator[...] = jnp.zeros_like(accumulator)
 
         @pl.when(step < steps)
         def _visit() -> None:
             scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
-            weights = jnp.exp(scores - log_sum[0][:, None])
-            d_scores = weights * (dot(d_result[...], v[...], over=(1, 1)) - baseline[0][:, None])
-            total[...] += dot(d_scores, k[...])
+            weights = jnp.exp(scores - logsumexp[0][:, None])
+            d_scores = weights * (dot(d_result[...], v[...], over=(1, 1)) - delta[0][:, None])
+            accumulator[...] += dot(d_scores, k[...])
 
         @pl.when(step == steps - 1)
         def _end() -> None:
-            d_q[...] = (total[...] * q.shape[-1] ** -0.5).astype(d_q.dtype)
+            d_q[...] = (accumulator[...] * q.shape[-1] ** -0.5).astype(d_q.dtype)
 
     return blocks.lowering.call(
         body,
@@ -194,26 +209,28 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
     visits = plan_visits(spans, blocks.queries, blocks.keys, length)[1]
 
     def body(*refs: Any) -> None:
-        _, count, q, k, v, spans, d_result, log_sum, baseline, d_k, d_v, k_total, v_total = refs
+        _, count, q, k, v, spans, d_result, logsumexp, delta, d_k, d_v, k_accumulator, v_accumulator = refs
         row, key_block, member, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
         is_last = (member == group - 1) & (step == pl.num_programs(4) - 1)
 
         @pl.when((member == 0) & (step == 0))
         def _begin() -> None:
-            k_total[...] = jnp.zeros_like(k_total)
-            v_total[...] = jnp.zeros_like(v_total)
+            k_accumulator[...] = jnp.zeros_like(k_accumulator)
+            v_accumulator[...] = jnp.zeros_like(v_accumulator)
 
         @pl.when(step < count[row * key_blocks + key_block])
         def _visit() -> None:
             scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
-            weights = jnp.exp(scores - log_sum[...])
-            v_total[...] += dot(weights, d_result[...])
-            k_total[...] += dot(weights * (dot(v[...], d_result[...], over=(1, 1)) - baseline[...]), q[...])
+            weights = jnp.exp(scores - logsumexp[...])
+            v_accumulator[...] += dot(weights, d_result[...])
+            k_accumulator[...] += dot(
+                weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...]), q[...]
+            )
 
         @pl.when(is_last)
         def _end() -> None:
-            d_k[...] = (k_total[...] * dim**-0.5).astype(d_k.dtype)
-            d_v[...] = v_total[...].astype(d_v.dtype)
+            d_k[...] = (k_accumulator[...] * dim**-0.5).astype(d_k.dtype)
+            d_v[...] = v_accumulator[...].astype(d_v.dtype)
 
     def of_queries(shape: tuple[int | None, ...], arrange: Any) -> pl.BlockSpec:
         def index(row: Any, head: Any, block: Any, member: Any, step: Any, *visits: Any) -> Any:
@@ -244,17 +261,17 @@ def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Arra
     return _forward(blocks, q, k, v, spans)[0]
 
 
-def _attend_and_keep(blocks: _Blocks, *inputs: Array) -> tuple[Array, Any]:
-    result, log_sum = (checkpoint_name(array, ATTENDED) for array in _forward(blocks, *inputs))
-    return result, (inputs, result, log_sum)
+def _attend_forward_with_residuals(blocks: _Blocks, *inputs: Array) -> tuple[Array, Any]:
+    result, logsumexp = (checkpoint_name(array, ATTENDED) for array in _forward(blocks, *inputs))
+    return result, (inputs, result, logsumexp)
 
 
-def _attend_backward(blocks: _Blocks, kept: Any, d_result: Array) -> tuple[Any, ...]:
-    inputs, result, log_sum = kept
+def _attend_backward(blocks: _Blocks, residuals: Any, d_result: Array) -> tuple[Any, ...]:
+    inputs, result, logsumexp = residuals
     # Softmax's gradient subtracts each query's weighted mean, which equals this.
-    baseline = (result.astype(jnp.float32) * d_result).sum(-1)[:, :, None]
-    arguments = (*inputs, d_result, log_sum, baseline)
+    delta = (result.astype(jnp.float32) * d_result).sum(-1)[:, :, None]
+    arguments = (*inputs, d_result, logsumexp, delta)
     return _query_gradient(blocks, *arguments), *_key_gradients(blocks, *arguments), None
 
 
-_attend.defvjp(_attend_and_keep, _attend_backward)
+_attend.defvjp(_attend_forward_with_residuals, _attend_backward)

@@ -59,18 +59,18 @@ def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, tra
     rows, inner, outer = len(x) // len(tiles.groups), x.shape[1], matrices.shape[1 if transposed else 2]
     inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
 
-    def body(_: Any, x: Any, matrix: Any, result: Any, total: Any) -> None:
+    def body(_: Any, x: Any, matrix: Any, result: Any, accumulator: Any) -> None:
         step = pl.program_id(2)
 
         @pl.when(step == 0)
         def _begin() -> None:
-            total[...] = jnp.zeros_like(total)
+            accumulator[...] = jnp.zeros_like(accumulator)
 
-        total[...] += lowering.dot(x[...], matrix[...], over=(1, int(transposed)))
+        accumulator[...] += lowering.dot(x[...], matrix[...], over=(1, int(transposed)))
 
         @pl.when(step == inner // inner_block - 1)
         def _end() -> None:
-            result[...] = total[...].astype(result.dtype)
+            result[...] = accumulator[...].astype(result.dtype)
 
     if transposed:
         matrix = pl.BlockSpec((None, outer_block, inner_block), lambda n, t, k, groups: (groups[t], n, k))
@@ -93,18 +93,18 @@ def _matrix_gradients(lowering: Lowering, x: Array, d_result: Array, tiles: Tile
     count, inner, outer = len(tiles.groups), x.shape[1], d_result.shape[1]
     inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
 
-    def body(groups: Any, x: Any, d_result: Any, d_matrix: Any, total: Any) -> None:
+    def body(groups: Any, x: Any, d_result: Any, d_matrix: Any, accumulator: Any) -> None:
         tile, last = pl.program_id(2), pl.num_programs(2) - 1
 
         @pl.when((tile == 0) | (groups[jnp.maximum(tile - 1, 0)] != groups[tile]))
         def _begin() -> None:
-            total[...] = jnp.zeros_like(total)
+            accumulator[...] = jnp.zeros_like(accumulator)
 
-        total[...] += lowering.dot(x[...], d_result[...], over=(0, 0))
+        accumulator[...] += lowering.dot(x[...], d_result[...], over=(0, 0))
 
         @pl.when((tile == last) | (groups[jnp.minimum(tile + 1, last)] != groups[tile]))
         def _end() -> None:
-            d_matrix[...] = total[...].astype(d_matrix.dtype)
+            d_matrix[...] = accumulator[...].astype(d_matrix.dtype)
 
     gradients = lowering.call(
         body,
@@ -130,14 +130,16 @@ def _multiply(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> Ar
     return _product(lowering, x, matrices, tiles, transposed=False)
 
 
-def _multiply_and_keep(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> tuple[Array, Any]:
+def _multiply_forward_with_residuals(
+    lowering: Lowering, x: Array, matrices: Array, tiles: Tiles
+) -> tuple[Array, Any]:
     return _product(lowering, x, matrices, tiles, transposed=False), (x, matrices, tiles)
 
 
-def _multiply_backward(lowering: Lowering, kept: Any, d_result: Array) -> tuple[Any, ...]:
-    x, matrices, tiles = kept
+def _multiply_backward(lowering: Lowering, residuals: Any, d_result: Array) -> tuple[Any, ...]:
+    x, matrices, tiles = residuals
     d_x = _product(lowering, d_result, matrices, tiles, transposed=True)
     return d_x, _matrix_gradients(lowering, x, d_result, tiles, len(matrices)), None
 
 
-_multiply.defvjp(_multiply_and_keep, _multiply_backward)
+_multiply.defvjp(_multiply_forward_with_residuals, _multiply_backward)

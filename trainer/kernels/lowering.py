@@ -15,7 +15,7 @@ TILE_WIDTH = 128  # of a TPU's vector registers: the last axis of a block is a m
 @dataclass(frozen=True)
 class Lowering:
     is_interpreted: bool
-    # Mosaic refuses a bfloat16 product before v4. Tiles are widened in VMEM, so HBM still holds bfloat16.
+    # Mosaic refuses a bfloat16 product before v4. Tiles are upcast in VMEM, so HBM still holds bfloat16.
     upcasts: bool
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Compare each Pallas kernel with its twin on the very device, before a run trusts it."""
+"""Compare each Pallas kernel with its reference implementation on the very device, before a run trusts it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,11 +28,11 @@ def check_kernels(kernels: Kernels, recipe: StepSpec) -> list[str]:
         name = key.replace("_", " ")
         if not error <= TOLERANCE:  # also if it is NaN
             raise WorkError(
-                f"The Pallas {name} kernel disagrees with its plain twin on this "
+                f"The Pallas {name} kernel differs from the reference implementation on this "
                 f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, above {TOLERANCE}.",
                 hint=f"Nothing was trained. Pass --set model.{key}=reference, and please report this.",
             )
-        lines.append(f"the Pallas {name} kernel agrees with its twin to {error:.1e}")
+        lines.append(f"the Pallas {name} kernel matches the reference implementation to {error:.1e}")
     return lines
 
 
@@ -60,11 +60,11 @@ def _with_an_idle_group(multiply: GroupedMatmul, x: Array, matrices: Array) -> A
 
 
 def _error(pair: list[Any], shapes: list[Any], recipe: StepSpec) -> float:
-    chance, (kernel, twin) = np.random.default_rng(0), pair
-    inputs = [chance.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
+    rng, (kernel, reference) = np.random.default_rng(0), pair
+    inputs = [rng.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
     found = _result_and_gradients(kernel, inputs)
     with jax.default_matmul_precision("highest"):
-        expected = _result_and_gradients(twin, [array.astype(np.float32) for array in inputs])
+        expected = _result_and_gradients(reference, [array.astype(np.float32) for array in inputs])
     # A row of one token has no gradient to its query, hence the floor.
     norm = np.linalg.norm
     return float(np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in zip(found, expected, strict=True)]))

@@ -1,6 +1,6 @@
-"""Each target's log-probability, from one stretch of the vocabulary at a time.
+"""Cross-entropy, chunked over the vocabulary.
 
-Cutting the vocabulary, and not the tokens, means that each stretch of the matrix is gathered when needed,
+Chunking the vocabulary, and not the tokens, means that each chunk of the matrix is gathered when needed,
 and its gradient is scattered at once. So neither the logits nor the matrix are ever whole on a device.
 """
 
@@ -15,7 +15,7 @@ from trainer.models.layers import product
 from trainer.sharding import Axes, gather_along, mesh_axes, per_device
 from trainer.spec.parallelism.mesh import vocabulary_chunk
 
-_NEVER = -1e30  # finite, because a stretch may be all padding
+_MASKED = -1e30  # finite, because a chunk may be all padding
 
 
 def log_likelihoods(
@@ -38,18 +38,18 @@ def log_likelihoods(
         first = held * jax.lax.axis_index(mesh_axes("vocab")) if mesh_axes("vocab") else 0
         end = jnp.minimum(first + held, vocab_size)
         cut = (*table.shape[:along], -1, width, *table.shape[along + 1 :])
-        stretches = pad_to_multiple(table.astype(dtype), along, width).reshape(cut).swapaxes(0, along)
-        wide = hidden.astype(jnp.float32)  # so that its gradient is summed in float32
+        chunks = pad_to_multiple(table.astype(dtype), along, width).reshape(cut).swapaxes(0, along)
+        hidden_f32 = hidden.astype(jnp.float32)  # so that its gradient is summed in float32
 
-        def score(_: None, stretch: Any) -> tuple[None, tuple[Array, Array]]:
-            shard, ids = stretch
-            logits = logits_of(wide.astype(dtype), gather_along("embed", shard, 1 - along))
+        def score(_: None, chunk: Any) -> tuple[None, tuple[Array, Array]]:
+            shard, ids = chunk
+            logits = logits_of(hidden_f32.astype(dtype), gather_along("embed", shard, 1 - along))
             # A masked sum and not a gather, whose gradient would be a slow scatter.
             of_target = jnp.where((targets[..., None] == ids) & (ids < end), logits, 0).sum(axis=-1)
-            return None, (jax.nn.logsumexp(jnp.where(ids < end, logits, _NEVER), axis=-1), of_target)
+            return None, (jax.nn.logsumexp(jnp.where(ids < end, logits, _MASKED), axis=-1), of_target)
 
-        ids = first + jnp.arange(len(stretches) * width).reshape(-1, width)
-        sums, of_target = jax.lax.scan(jax.checkpoint(score, prevent_cse=False), None, (stretches, ids))[1]
+        ids = first + jnp.arange(len(chunks) * width).reshape(-1, width)
+        sums, of_target = jax.lax.scan(jax.checkpoint(score, prevent_cse=False), None, (chunks, ids))[1]
         return jax.nn.logsumexp(sums, axis=0, keepdims=True), of_target.sum(axis=0, keepdims=True)
 
     tokens, by_shard = ("batch", "length"), ("vocab", "batch", "length")

@@ -1,4 +1,18 @@
-"""Move tokens to the rows of a buffer and back, by index. Both ways and their gradients are gathers."""
+"""Dropless MoE dispatch and combine: a counting sort of the tokens by expert, kept as a `RowMap`.
+
+Each expert's rows start on a tile of the buffer, so that a grouped matmul needs no mask. Three tokens that
+choose the experts 1, 0 and 1, with tiles of 16 rows:
+
+>>> row_map, tiles = map_to_tiles(jnp.array([[1], [0], [1]]), count=2)
+>>> row_map.rows.tolist()  # where each token goes
+[[16], [0], [17]]
+>>> row_map.sources[jnp.array([0, 1, 16, 17])].tolist()  # and back. 3 is past the end: row 1 is padding
+[1, 3, 0, 2]
+>>> tiles.groups.tolist()  # each tile's expert
+[0, 1]
+
+With the map in both directions, `permute`, `combine` and their gradients are all gathers, and none scatters.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,8 +31,8 @@ class RowMap(NamedTuple):
     sources: Array  # [rows]: which choice each row holds, as token * top_k + k
 
 
-def queue_up(groups: Array, count: int) -> tuple[Array, Array]:
-    """Each choice's place in its group's queue, and the queues' lengths. Group `count` is none."""
+def positions_in_groups(groups: Array, count: int) -> tuple[Array, Array]:
+    """Each choice's position within its group, and the groups' sizes. Group `count` is none."""
     flat = groups.ravel()
     lengths = (flat == jnp.arange(count + 1)[:, None]).sum(axis=1)
     in_order = jnp.argsort(jnp.argsort(flat, stable=True), stable=False)
@@ -33,7 +47,7 @@ def map_rows(rows: Array, is_placed: Array, size: int) -> RowMap:
 def map_to_tiles(experts: Array, count: int) -> tuple[RowMap, Tiles]:
     """Rows for a grouped matmul: one expert after another, each from the start of a tile."""
     tile, size = grouped_rows(experts.size, count)
-    places, loads = queue_up(experts, count)
+    places, loads = positions_in_groups(experts, count)
     tiles = -(-loads // tile)
     ends = tiles.cumsum()
     row_map = map_rows(((ends - tiles) * tile)[experts] + places, experts < count, size)
@@ -64,18 +78,18 @@ permute.defvjp(lambda x, row_map: (permute(x, row_map), row_map), _permute_backw
 
 
 @jax.custom_vjp
-def restore(buffer: Array, gates: Array | None, row_map: RowMap) -> Array:
+def combine(buffer: Array, gates: Array | None, row_map: RowMap) -> Array:
     """[rows, dim] -> [tokens, dim]: the sum of each token's rows, weighted by its gates if it has any."""
     rows = _by_choice(buffer, row_map)
     return (rows if gates is None else rows * gates.T[..., None]).sum(axis=0).astype(buffer.dtype)
 
 
-def _restore_and_keep(buffer: Array, gates: Array | None, row_map: RowMap) -> tuple[Array, Any]:
-    return restore(buffer, gates, row_map), (None if gates is None else buffer, gates, row_map)
+def _combine_forward(buffer: Array, gates: Array | None, row_map: RowMap) -> tuple[Array, Any]:
+    return combine(buffer, gates, row_map), (None if gates is None else buffer, gates, row_map)
 
 
-def _restore_backward(kept: Any, d_result: Array) -> tuple[Any, ...]:
-    buffer, gates, row_map = kept
+def _combine_backward(residuals: Any, d_result: Array) -> tuple[Any, ...]:
+    buffer, gates, row_map = residuals
     spread = permute(d_result, row_map)
     if gates is None:
         return spread, None, None
@@ -83,4 +97,4 @@ def _restore_backward(kept: Any, d_result: Array) -> tuple[Any, ...]:
     return d_buffer, _take((spread.astype(jnp.float32) * buffer).sum(axis=1), row_map.rows), None
 
 
-restore.defvjp(_restore_and_keep, _restore_backward)
+combine.defvjp(_combine_forward, _combine_backward)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.dispatch import map_rows, permute, queue_up, restore
+from trainer.models.dispatch import combine, map_rows, permute, positions_in_groups
 from trainer.models.routing import Choices
 from trainer.sharding import devices_along, mesh_axes
 from trainer.spec.parallelism.experts import Exchange
@@ -28,7 +28,7 @@ Compute = Callable[[Array, Array, Array | None, Any], Array]
 def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: int, sizes: Exchange) -> Array:
     """x and the result: [tokens, dim]. Each device holds `held` experts."""
     devices, names = devices_along("experts"), mesh_axes("experts")
-    places, lengths = queue_up(choices.experts // held, devices)
+    places, lengths = positions_in_groups(choices.experts // held, devices)
 
     def swap(buffer: Array) -> Array:
         by_device = buffer.reshape(devices, sizes.rows, *buffer.shape[1:])
@@ -41,7 +41,7 @@ def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: i
         row_map = map_rows(device * sizes.rows + place, goes_now, devices * sizes.rows)
         wanted = (experts % held).ravel().at[row_map.sources].get(mode="fill", fill_value=held)
         answers = compute(swap(permute(x, row_map)), swap(wanted)[:, None], None, weights)
-        return restore(checkpoint_name(swap(answers), PRODUCT), gates, row_map)
+        return combine(checkpoint_name(swap(answers), PRODUCT), gates, row_map)
 
     routes, inputs = (choices.experts, places), (x, choices.gates, weights)
     if not sizes.may_overflow:
@@ -53,17 +53,17 @@ def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: i
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sum_of_rounds(one_round: Any, rounds: Array, routes: Any, inputs: Any) -> Array:
     """JAX cannot differentiate a loop of unknown length, so the backward pass repeats the later rounds."""
-    return _sum_and_keep(one_round, rounds, routes, inputs)[0]
+    return _sum_forward_with_residuals(one_round, rounds, routes, inputs)[0]
 
 
-def _sum_and_keep(one_round: Any, rounds: Array, routes: Any, inputs: Any) -> tuple[Array, Any]:
+def _sum_forward_with_residuals(one_round: Any, rounds: Array, routes: Any, inputs: Any) -> tuple[Array, Any]:
     first, pull_back = jax.vjp(functools.partial(one_round, jnp.int32(0), routes), *inputs)
     total = jax.lax.fori_loop(1, rounds, lambda n, total: total + one_round(n, routes, *inputs), first)
     return total, (rounds, routes, inputs, pull_back)
 
 
-def _sum_backward(one_round: Any, kept: Any, d_total: Array) -> tuple[Any, ...]:
-    rounds, routes, inputs, pull_back = kept
+def _sum_backward(one_round: Any, residuals: Any, d_total: Array) -> tuple[Any, ...]:
+    rounds, routes, inputs, pull_back = residuals
 
     def add_round(number: Array, gradients: Any) -> Any:
         more = jax.vjp(functools.partial(one_round, number, routes), *inputs)[1](d_total)
@@ -72,4 +72,4 @@ def _sum_backward(one_round: Any, kept: Any, d_total: Array) -> tuple[Any, ...]:
     return None, None, jax.lax.fori_loop(1, rounds, add_round, pull_back(d_total))
 
 
-_sum_of_rounds.defvjp(_sum_and_keep, _sum_backward)
+_sum_of_rounds.defvjp(_sum_forward_with_residuals, _sum_backward)

@@ -7,7 +7,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.kernels.grouped_matmul import GroupedMatmul
-from trainer.models.dispatch import map_to_tiles, permute, queue_up, restore
+from trainer.models.dispatch import combine, map_to_tiles, permute, positions_in_groups
 from trainer.models.exchange import PRODUCT, exchange
 from trainer.models.layers import SwiGLU, weight
 from trainer.models.routing import Choices, RouterTotals, route
@@ -58,7 +58,7 @@ class MixtureOfExperts(nnx.Module):
         dropped = jnp.zeros(chosen.shape, bool)
         if capacity := expert_capacity(self.sizes, len(tokens)):
             # Every token's first choice queues before any second one.
-            dropped = (capacity <= queue_up(chosen.T, self.count)[0].T) & (chosen < self.count)
+            dropped = (capacity <= positions_in_groups(chosen.T, self.count)[0].T) & (chosen < self.count)
             chosen = jnp.where(dropped, self.count, chosen)
         if (devices := devices_along("experts")) == 1:
             result = self._compute(tokens, chosen, gates, weights)
@@ -75,4 +75,4 @@ class MixtureOfExperts(nnx.Module):
             return checkpoint_name(self.multiply(rows, matrices, tiles), PRODUCT)
 
         rows = permute(x, row_map)
-        return restore(multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down), gates, row_map)
+        return combine(multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down), gates, row_map)

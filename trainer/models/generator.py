@@ -1,6 +1,6 @@
 """Continue one prompt on one device, for `podctl generate`.
 
-Writing a token reads every weight once, and a scan would first copy each layer's out of the stack. So here
+Generating a token reads every weight once, and a scan would first copy each layer's out of the stack. So here
 Python goes through the layers, with one small program for all. A mesh uses `sampling.py`.
 """
 
@@ -22,7 +22,7 @@ from trainer.models.template import Template
 _Cache = tuple[Array, Array]  # one layer's keys and values, each [1, time, kv_heads, head_dim]
 
 
-def _turned(weight: Any) -> Any:
+def _transposed(weight: Any) -> Any:
     """A matrix is held as [output, input], which one token's product reads in order."""
     return weight.T if weight.ndim == 2 else weight
 
@@ -32,14 +32,14 @@ class Generator:
         """Consumes `weights`, one stack at a time, so that the model is never in memory twice."""
         self._model, self._rest, stacks = model, weights, flatten_dict(weights.pop("layers"))
         apart = {
-            path: [jnp.array(_turned(own).copy()) for own in np.asarray(stacks.pop(path))]
+            path: [jnp.array(_transposed(own).copy()) for own in np.asarray(stacks.pop(path))]
             for path in list(stacks)
         }
         self._layers = [
             unflatten_dict(dict(zip(apart, own, strict=True))) for own in zip(*apart.values(), strict=True)
         ]
 
-    def write(
+    def generate(
         self, prompt: list[int], stop_ids: Collection[int], seed: int, rules: Sampling
     ) -> Iterator[int]:
         """With the token that stops it."""
@@ -66,15 +66,15 @@ class Generator:
         positions, window = start + jnp.arange(x.shape[1])[None], self._model.sizes.sliding_window
         spans = jnp.stack([positions + 1 - (window or cache[0].shape[1]), positions], axis=-1)
 
-        def look_back(q: Array, *new: Array) -> tuple[Array, _Cache]:
+        def attend_to_cache(q: Array, *new: Array) -> tuple[Array, _Cache]:
             keys, values = (
                 jax.lax.dynamic_update_slice_in_dim(old, part, start, 1)
                 for old, part in zip(cache, new, strict=True)
             )
             return reference_attention(q, keys, values, spans), (keys, values)
 
-        layer = self._model.bind(self._model.abstract | {"layers": jax.tree.map(_turned, own)}).layers
-        return layer(x, positions, positions >= 0, look_back)[0]
+        layer = self._model.bind(self._model.abstract | {"layers": jax.tree.map(_transposed, own)}).layers
+        return layer(x, positions, positions >= 0, attend_to_cache)[0]
 
     @functools.partial(jax.jit, static_argnums=(0, 5))
     def _choose(self, rest: Weights, x: Array, seed: int, step: int, rules: Sampling) -> Array:

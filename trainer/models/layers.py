@@ -66,8 +66,8 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(dim, jnp.float32), axes=(None,))
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        x_f32 = x.astype(jnp.float32)
+        normed = x_f32 * jax.lax.rsqrt(jnp.mean(x_f32 * x_f32, axis=-1, keepdims=True) + self.epsilon)
         return (normed * self.scale[...]).astype(x.dtype)
 
 
@@ -81,8 +81,8 @@ class Adapter(nnx.Module):
         self.b = nnx.Param(jnp.zeros((lora.rank, outputs)), axes=(None, output_axis))
 
     def __call__(self, x: Array) -> Array:
-        narrow = constrain(x @ self.a[...].astype(x.dtype), "batch", "length", None)
-        return narrow @ (self.factor * self.b[...]).astype(x.dtype)
+        low_rank = constrain(x @ self.a[...].astype(x.dtype), "batch", "length", None)
+        return low_rank @ (self.factor * self.b[...]).astype(x.dtype)
 
 
 class Projections(nnx.Module):

@@ -14,7 +14,7 @@ class Choices(NamedTuple):
 
 
 class RouterTotals(NamedTuple):
-    """Sums over the real tokens, so that the parts of a batch add up exactly."""
+    """Sums over the real tokens, so that microbatches add up exactly."""
 
     balance: Array
     z: Array

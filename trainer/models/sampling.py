@@ -21,7 +21,7 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-class _Progress(NamedTuple):
+class _DecodeState(NamedTuple):
     steps: Array
     hidden: Array  # [batch, dim], of the last token
     cache: Cache
@@ -40,7 +40,7 @@ def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tu
     (rows, width), within_rows = segments.shape, model.attention_within(segments)
 
     def read(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        return within_rows(q, k, v), _remember(sizes, cache, layer, 0, k, v)
+        return within_rows(q, k, v), _update_cache(sizes, cache, layer, 0, k, v)
 
     empty = jnp.zeros((sizes.layers, rows, width + max_tokens, sizes.kv_heads, sizes.head_dim), model.dtype)
     hidden, cache, _ = model.run(prompts["inputs"], prompts["positions"], segments > 0, read, (empty, empty))
@@ -54,15 +54,15 @@ def decode(
     first = jnp.maximum(padding, time + 1 - (model.sizes.sliding_window or cache[0].shape[2]))
     spans = jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
 
-    def look_back(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        keys, values = _remember(model.sizes, cache, layer, time, k, v)
+    def attend_to_cache(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
+        keys, values = _update_cache(model.sizes, cache, layer, time, k, v)
         return reference_attention(q, keys[layer], values[layer], spans), (keys, values)
 
-    hidden, cache, _ = model.run(token[:, None], time - padding, is_open[:, None], look_back, cache)
+    hidden, cache, _ = model.run(token[:, None], time - padding, is_open[:, None], attend_to_cache, cache)
     return hidden[:, 0], cache
 
 
-def _remember(sizes: Model, cache: Cache, layer: Array, time: Array | int, *new: Array) -> Cache:
+def _update_cache(sizes: Model, cache: Cache, layer: Array, time: Array | int, *new: Array) -> Cache:
     keys, values = (
         constrain(jax.lax.dynamic_update_slice(old, part[None], (layer, 0, time, 0, 0)), *cache_axes(sizes))
         for old, part in zip(cache, new, strict=True)
@@ -77,18 +77,20 @@ def sample(
     segments = prompts["segments"]
     (rows, width), padding = segments.shape, (segments == 0).sum(axis=1, keepdims=True)
 
-    def write_one(now: _Progress) -> _Progress:
+    def decode_one(now: _DecodeState) -> _DecodeState:
         logits = constrain(model.logits(now.hidden), "batch", "vocab")
         token = jnp.where(now.is_open, choose_token(logits, jax.random.fold_in(key, now.steps), rules), 0)
         hidden, cache = decode(model, token, width + now.steps, padding, now.is_open, now.cache)
         tokens = jnp.where(jnp.arange(rules.max_tokens) == now.steps, token[:, None], now.tokens)
         is_open = now.is_open & (token[:, None] != stop_ids).all(axis=1)
-        return _Progress(now.steps + 1, hidden, cache, tokens, now.lengths + now.is_open, is_open)
+        return _DecodeState(now.steps + 1, hidden, cache, tokens, now.lengths + now.is_open, is_open)
 
     hidden, cache = prefill(model, prompts, rules.max_tokens)
     tokens = jnp.zeros((rows, rules.max_tokens), jnp.int32)
-    start = _Progress(jnp.int32(0), hidden, cache, tokens, tokens[:, 0], segments[:, -1] > 0)
-    end = jax.lax.while_loop(lambda now: (now.steps < rules.max_tokens) & now.is_open.any(), write_one, start)
+    start = _DecodeState(jnp.int32(0), hidden, cache, tokens, tokens[:, 0], segments[:, -1] > 0)
+    end = jax.lax.while_loop(
+        lambda now: (now.steps < rules.max_tokens) & now.is_open.any(), decode_one, start
+    )
     return end.tokens, end.lengths
 
 

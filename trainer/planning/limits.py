@@ -13,9 +13,9 @@ _SHARE_OF_FREE_MEMORY = 0.9
 _INSTEAD = "or compile on a worker with --pod, or pass --quick for an estimate."
 
 
-def enforce_limits(seconds: float, most_bytes: int | None, give_up: Callable[[UserError], None]) -> None:
+def enforce_limits(seconds: float, max_bytes: int | None, give_up: Callable[[UserError], None]) -> None:
     """`give_up` is called from another thread, since a compile cannot be interrupted. It must not return."""
-    limit = most_bytes or int(_SHARE_OF_FREE_MEMORY * _free_bytes())
+    limit = max_bytes or int(_SHARE_OF_FREE_MEMORY * _free_bytes())
     deadline, parent = time.monotonic() + seconds, os.getppid()
 
     def watch() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _SECONDS_BETWEEN_BEATS = 0.5
-_MEAN_NAP_SECONDS = 0.1
+_MEAN_SLEEP_SECONDS = 0.1
 _LATE_SECONDS = 0.008  # Python alone may keep a thread waiting for 5 ms.
 _IN_A_STEP = ("input", "step")
 
@@ -43,11 +43,11 @@ class Heartbeat:
         if pipe is not None:
             os.set_blocking(pipe, False)
             os.set_inheritable(pipe, False)
-            threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+            threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     @classmethod
     def from_environment(cls) -> "Heartbeat":
-        pipe = os.environ.pop("PODCTL_PULSE", None)
+        pipe = os.environ.pop("PODCTL_HEARTBEAT_FD", None)
         return cls(int(pipe) if pipe else None)
 
     def doing(self, activity: str, *, is_waiting: bool = False) -> None:
@@ -68,17 +68,17 @@ class Heartbeat:
         self._totals = (steps + 1, total + seconds, own + own_seconds)
 
     def _beat(self) -> None:
-        """Naps of random length also sample how often this process is kept from running.
+        """Sleeps of random length also sample how often this process is kept from running.
 
         That time is its own too: throttled, paused or swapping, it is what the others wait for.
         """
-        chance, sent = random.Random(), 0.0
+        rng, sent = random.Random(), 0.0
         while True:
-            nap = min(chance.expovariate(1 / _MEAN_NAP_SECONDS), _SECONDS_BETWEEN_BEATS)
+            pause = min(rng.expovariate(1 / _MEAN_SLEEP_SECONDS), _SECONDS_BETWEEN_BEATS)
             before, was_in_a_step = time.monotonic(), self._now[1] in _IN_A_STEP
-            time.sleep(nap)
+            time.sleep(pause)
             now = time.monotonic()
-            if now - before > nap + _LATE_SECONDS and was_in_a_step and self._now[1] in _IN_A_STEP:
+            if now - before > pause + _LATE_SECONDS and was_in_a_step and self._now[1] in _IN_A_STEP:
                 self._held_seconds += now - before
             if now - sent > _SECONDS_BETWEEN_BEATS:
                 sent = now

@@ -23,7 +23,7 @@ class Family:
     link_gb_per_second: int  # what a chip can send over all of its links
     runtime_version: str | None  # None: the Cloud TPU API does not offer it
     topologies: Mapping[int, str] = field(compare=False)  # by chips
-    most_chips_on_one_host: int = _CHIPS_PER_WORKER
+    max_chips_on_one_host: int = _CHIPS_PER_WORKER
 
 
 def _by_chips(topologies: str) -> dict[int, str]:
@@ -64,7 +64,7 @@ class Accelerator:
 
     @property
     def hosts(self) -> int:
-        return 1 if self.chips <= self.family.most_chips_on_one_host else self.chips // _CHIPS_PER_WORKER
+        return 1 if self.chips <= self.family.max_chips_on_one_host else self.chips // _CHIPS_PER_WORKER
 
     @property
     def topology(self) -> str | None:

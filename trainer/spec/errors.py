@@ -27,7 +27,7 @@ class WorkError(UserError):
 
 
 class FinalError(WorkError):
-    """The work failed in a way that no restart can mend."""
+    """The work failed in a way that no restart can fix."""
 
 
 class RequestError(UserError):

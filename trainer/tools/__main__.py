@@ -80,18 +80,18 @@ def main() -> int:
     def send(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=messages)
 
-    def complain(error: UserError) -> int:
+    def print_error(error: UserError) -> int:
         failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
         send({"error": failure})
         return error.exit_status
 
     if limits := request.pop("limits", None):
-        enforce_limits(**limits, give_up=lambda error: os._exit(complain(error)))
+        enforce_limits(**limits, give_up=lambda error: os._exit(print_error(error)))
     try:
         for message in _answer(send, **request):
             send(message)
     except UserError as error:
-        return complain(error)
+        return print_error(error)
     except (KeyboardInterrupt, BrokenPipeError):
         os._exit(130)
     return 0

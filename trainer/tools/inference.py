@@ -32,7 +32,7 @@ def generate(
     stop_ids = chat.stop_ids()
     new: list[int] | None
     if model.mesh.size == 1:
-        new = list(Generator(model, opened.load()).write(ids, stop_ids, seed, rules))
+        new = list(Generator(model, opened.load()).generate(ids, stop_ids, seed, rules))
     else:
         evaluator, prompts = Evaluator(model, tokenizer, opened.cluster), [Prompt(ids, seed, [])]
         new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
@@ -53,7 +53,7 @@ class SourceToScore(TypedDict):
     settings: dict[str, Any]  # of a `Source`
     length: int
     is_chat: bool
-    most_rows: int | None
+    max_rows: int | None
 
 
 def evaluate(
@@ -84,7 +84,7 @@ def evaluate(
 
     def work() -> dict[str, Any]:
         found = (
-            perplexity.measure(evaluator, source["most_rows"], count_tokens) if perplexity and source else {}
+            perplexity.measure(evaluator, source["max_rows"], count_tokens) if perplexity and source else {}
         )
         if harness and settings:
             length = settings.length or spec.model.max_length or _USUAL_MAX_LENGTH

@@ -17,9 +17,9 @@ from trainer.tasks.registry import pipeline_for
 
 
 def preview(
-    recipe: Recipe, staged_root: str | None, hosts: int, steps: int, most_rows: int | None
+    recipe: Recipe, staged_root: str | None, hosts: int, steps: int, max_rows: int | None
 ) -> Iterator[dict[str, Any]]:
-    """Messages: `note`s, the first `most_rows` `row`s, and a `summary` of all."""
+    """Messages: `note`s, the first `max_rows` `row`s, and a `summary` of all."""
     storage = Storage(staged_root, python_docs().encode() if recipe.data.uses_builtin else b"")
     tokenizer = load_tokenizer(recipe.tokenizer, storage, None, recipe.chat_template)
     pipeline = pipeline_for(recipe.stream, build_catalog(recipe.stream, storage), tokenizer, storage)
@@ -38,7 +38,7 @@ def preview(
         for row, own in enumerate(batch.sources):
             sizes = np.bincount(batch.fields["segments"][row], minlength=1)
             np.add.at(tokens, np.repeat(np.array(own, int), recipe.traits.texts_per_example), sizes[1:])
-            if most_rows is None or rows_shown < most_rows:
+            if max_rows is None or rows_shown < max_rows:
                 rows_shown += 1
                 place = {"step": step, "row": row, "host": row * hosts // recipe.train.batch_size}
                 segments = encoding.describe({name: rows[row] for name, rows in batch.fields.items()}, own)

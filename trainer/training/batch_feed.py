@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 from trainer.data.stream.batch import HostBatch
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 # Until a wait is worth a save. It doubles, so that a merely slow input does not bring one at each step.
-_FIRST_TIMEOUT_SECONDS, _MOST_TIMEOUT_SECONDS = 10, 60
+_FIRST_TIMEOUT_SECONDS, _MAX_TIMEOUT_SECONDS = 10, 60
 
 
 class BatchFeed:
@@ -26,7 +26,7 @@ class BatchFeed:
         """None after a fault, a signal or a long wait. The batch is then still the next to be taken."""
         batch = self.take(self._timeout)
         if batch is None:
-            self._timeout = min(2 * self._timeout, _MOST_TIMEOUT_SECONDS)
+            self._timeout = min(2 * self._timeout, _MAX_TIMEOUT_SECONDS)
         return batch
 
     def take(self, seconds: float = float("inf")) -> HostBatch | None:
@@ -36,7 +36,7 @@ class BatchFeed:
         deadline = time.monotonic() + seconds
         while self.fault is None:
             with contextlib.suppress(queue.Empty):
-                answer, self._is_asked = self._answers.get(timeout=_SECONDS_BETWEEN_LOOKS), False
+                answer, self._is_asked = self._answers.get(timeout=_POLL_SECONDS), False
                 if not isinstance(answer, Exception):
                     return answer
                 self.fault = answer

@@ -8,7 +8,7 @@ import jax
 from trainer.runtime.heartbeat import runner_folder
 from trainer.training.report import Reporter
 
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 
 
 class Profiler:
@@ -25,9 +25,7 @@ class Profiler:
                 self._report.heartbeat.doing("writing a profile")
                 jax.profiler.stop_trace()
                 self._conclude(None)
-            elif (
-                not (self._tracing or is_last) and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS
-            ):
+            elif not (self._tracing or is_last) and time.monotonic() - self._looked_at > _POLL_SECONDS:
                 self._looked_at = time.monotonic()
                 self._start_if_asked(step)
         except Exception as error:  # A trace is never worth the run.

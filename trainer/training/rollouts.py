@@ -52,7 +52,7 @@ class RewardFunction:
             except (Exception, SystemExit) as error:
                 problem = self._function.describe(error)
                 raise WorkError(
-                    f"The reward function failed {problem}.", hint="Mend it, and resume."
+                    f"The reward function failed {problem}.", hint="Fix it, and resume."
                 ) from None
         if not (isinstance(rewards, list) and len(rewards) == len(records) and all(map(_is_finite, rewards))):
             raise WorkError(

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 from jax.stages import Lowered
 
 from trainer.checkpoints.integrity import State
-from trainer.data.tokenization.tokenizer import MOST_STOP_IDS
+from trainer.data.tokenization.tokenizer import MAX_STOP_IDS
 from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
@@ -110,7 +110,7 @@ class StepFunctions:
 
     def trace_rollout(self) -> jax.stages.Traced:
         prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
-        small = self._abstract((MOST_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
+        small = self._abstract((MAX_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
         with use_abstract_mesh(self.mesh.abstract_mesh):
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)

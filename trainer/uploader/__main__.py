@@ -26,12 +26,12 @@ from trainer.uploader.record import RecordCopy
 _EVENTS = Path("events.jsonl")
 # A bucket charges for each write, and the other workers add only their logs.
 _SECONDS_BETWEEN_OTHERS_UPLOADS = 120
-_LEAST_SECONDS_BETWEEN_UPLOADS = 1  # A bucket takes one write a second to a name.
+_MIN_SECONDS_BETWEEN_UPLOADS = 1  # A bucket takes one write a second to a name.
 _SECONDS_FOR_TRACKERS = 15
 _SECONDS_FOR_RECORD = 35
 
 
-class _Chore(threading.Thread):
+class _PeriodicUpload(threading.Thread):
     """Each has a thread, so that a slow one delays no other. `work` returns False to be called again soon."""
 
     def __init__(self, subject: str, seconds: float, work: Callable[[], bool | None]) -> None:
@@ -49,7 +49,7 @@ class _Chore(threading.Thread):
             if is_last:
                 self._guarded(self.close)
                 return
-            if not self.closing.wait(_LEAST_SECONDS_BETWEEN_UPLOADS):
+            if not self.closing.wait(_MIN_SECONDS_BETWEEN_UPLOADS):
                 self.wanted.wait(self._seconds if is_done else 2)
 
     def _guarded(self, action: Callable[[], bool | None]) -> bool | None:
@@ -78,7 +78,7 @@ def _parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _chores(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Chore]:
+def _uploads(run: argparse.Namespace, settings: dict[str, Any]) -> list[_PeriodicUpload]:
     """The record's comes first."""
     place = os.path.expanduser(f"{settings['checkpoint']['dir']}/{run.name}")
     is_ours, has_steps, events = threading.Event(), threading.Event(), NewEvents(_EVENTS)
@@ -110,29 +110,29 @@ def _chores(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Chore]:
             tensorboard().update()
 
     seconds = _SECONDS_BETWEEN_OTHERS_UPLOADS if run.worker else SECONDS_BETWEEN_UPLOADS
-    chores = [_Chore("the record beside the checkpoints", seconds, update_record)]
+    uploads = [_PeriodicUpload("the record beside the checkpoints", seconds, update_record)]
     if run.worker == 0 and settings["tracking"]["tensorboard"]:
-        chores.append(_Chore("TensorBoard's files", seconds, update_tensorboard))
+        uploads.append(_PeriodicUpload("TensorBoard's files", seconds, update_tensorboard))
     if run.worker == 0 and settings["tracking"]["wandb"]:
         from trainer.uploader.weights_and_biases import WeightsAndBiases
 
         tracker = WeightsAndBiases(_EVENTS, run.name, run.id, settings)
-        chores.append(_Chore("Weights & Biases", seconds, tracker.update))
-        chores[-1].close = tracker.close
-    return chores
+        uploads.append(_PeriodicUpload("Weights & Biases", seconds, tracker.update))
+        uploads[-1].close = tracker.close
+    return uploads
 
 
 def main() -> None:
     # A machine that shuts down signals every process, and the last upload then matters most.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    record, *trackers = chores = _chores(_parse_arguments(), json.loads(Path("recipe.json").read_bytes()))
-    for chore in chores:
-        chore.start()
+    record, *trackers = uploads = _uploads(_parse_arguments(), json.loads(Path("recipe.json").read_bytes()))
+    for upload in uploads:
+        upload.start()
     while os.read(sys.stdin.fileno(), 1024):
         record.wanted.set()
-    for chore in chores:
-        chore.closing.set()
-        chore.wanted.set()
+    for upload in uploads:
+        upload.closing.set()
+        upload.wanted.set()
     deadline = time.monotonic() + _SECONDS_FOR_TRACKERS
     for tracker in trackers:
         tracker.join(max(deadline - time.monotonic(), 0))

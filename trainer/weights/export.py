@@ -115,11 +115,11 @@ def _header(names: list[str], shapes: Shapes, sizes: Mapping[str, int], dtype: s
     return len(text).to_bytes(8, "little") + text
 
 
-def _shards(sizes: Mapping[str, int], most_bytes: int) -> dict[str, list[str]]:
+def _shards(sizes: Mapping[str, int], max_bytes: int) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     filled = math.inf
     for name, size in sizes.items():
-        if filled + size > most_bytes:
+        if filled + size > max_bytes:
             groups, filled = [*groups, []], 0
         groups[-1].append(name)
         filled += size

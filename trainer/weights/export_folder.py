@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import fsspec
 
+from trainer.data.atomic_file import atomic_file
 from trainer.spec.errors import RequestError, UserError, WorkError, is_disk_full, summary
 
 VERSION = 1
@@ -114,15 +114,11 @@ class ExportFolder:
 
     @contextlib.contextmanager
     def _on_disk(self, name: str) -> Iterator[Any]:
-        draft = _DRAFT_PREFIX + secrets.token_hex(8)
-        try:
-            with open(self._path(draft), "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())  # A later try believes the size.
-            os.replace(self._path(draft), self._path(name))
-        finally:
-            self._remove(draft)
+        with (
+            atomic_file(self._root, _DRAFT_PREFIX, lambda path: os.replace(path, self._path(name))) as path,
+            open(path, "wb") as file,
+        ):
+            yield file
 
     @contextlib.contextmanager
     def _in_bucket(self, name: str) -> Iterator[Any]:

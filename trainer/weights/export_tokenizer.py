@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from trainer.data.tokenization.tokenizer import BYTE_MARKS, Tokenizer
+from trainer.data.tokenization.tokenizer import BYTE_SPECIAL_TOKENS, Tokenizer
 from trainer.spec.sources.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 
 
@@ -13,7 +13,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     given = json.loads(own.beside.get(TOKENIZER_CONFIG, b"{}")) if own else {}
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer",
-        **tokenizer.named_marks,
+        **tokenizer.special_by_name,
     }
     files = {"tokenizer.json" if is_json else "tokenizer.model": own.content if own else _byte_tokenizer()}
     if tokenizer.chat_template:  # In both places, for older and newer readers.
@@ -31,18 +31,22 @@ def _byte_tokenizer() -> bytes:
     return json_file(
         {
             "version": "1.0",
-            "added_tokens": [{"id": token, "content": mark, **flags} for mark, token in BYTE_MARKS.items()],
+            "added_tokens": [
+                {"id": token, "content": mark, **flags} for mark, token in BYTE_SPECIAL_TOKENS.items()
+            ],
             "post_processor": {
                 "type": "TemplateProcessing",
                 "single": [start, text],
                 "pair": [start, text, start, {"Sequence": {"id": "B", "type_id": 0}}],
-                "special_tokens": {"<s>": {"id": "<s>", "ids": [BYTE_MARKS["<s>"]], "tokens": ["<s>"]}},
+                "special_tokens": {
+                    "<s>": {"id": "<s>", "ids": [BYTE_SPECIAL_TOKENS["<s>"]], "tokens": ["<s>"]}
+                },
             },
             "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
             "model": {
                 "type": "BPE",
                 "byte_fallback": True,
-                "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)} | BYTE_MARKS,
+                "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)} | BYTE_SPECIAL_TOKENS,
                 "merges": [],
             },
         }

@@ -35,7 +35,7 @@ def check_same_tokenizer(origin: str, tokenizer: Tokenizer, storage: Storage, cl
     """A reward model is given the policy's ids. The files may differ, as after an export."""
     name = open_checkpoint(origin, cluster)[1].recipe.tokenizer if origin.startswith(RUN_PREFIX) else origin
     pair = tokenizer, load_tokenizer(name, storage)
-    ours, theirs = ((each.vocab_size, each.spelled(range(0, each.vocab_size, 7))) for each in pair)
+    ours, theirs = ((each.vocab_size, each.text_with_special(range(0, each.vocab_size, 7))) for each in pair)
     if ours != theirs:
         raise RequestError(
             f"The reward model has another tokenizer, {name}.",

@@ -23,7 +23,7 @@ from trainer.spec.errors import RequestError
 from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, zero_tensors
 from trainer.weights.tensors import READS_AT_ONCE, Tensor
 
-_MOST_NAMES_LISTED = 3
+_MAX_NAMES_LISTED = 3
 _ROWS_COMPARED = 16
 _BYTES_AT_ONCE = 64 << 20
 
@@ -91,8 +91,8 @@ def _check(
 
 
 def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES_LISTED
-    return ", ".join(f"{name:.120}" for name in names[:_MOST_NAMES_LISTED]) + f" and {more:,} more" * (
+    more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(f"{name:.120}" for name in names[:_MAX_NAMES_LISTED]) + f" and {more:,} more" * (
         more > 0
     )
 
@@ -166,16 +166,16 @@ def _read_shards(
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[key_of(index)])
 
 
-def _requests(stretches: list[range], most_rows: int) -> Iterator[tuple[int, int]]:
+def _requests(ranges: list[range], max_rows: int) -> Iterator[tuple[int, int]]:
     """Neighbours are joined, since the Hub limits the number of requests."""
     joined: list[list[int]] = []
-    for rows in sorted(filter(None, stretches), key=lambda rows: rows.start):
+    for rows in sorted(filter(None, ranges), key=lambda rows: rows.start):
         if joined and joined[-1][1] == rows.start:
             joined[-1][1] = rows.stop
         else:
             joined.append([rows.start, rows.stop])
     for first, end in joined:
-        yield from itertools.pairwise([*range(first, end, most_rows), end])
+        yield from itertools.pairwise([*range(first, end, max_rows), end])
 
 
 def _names(axes: Any) -> tuple[str, ...]:

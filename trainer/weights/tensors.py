@@ -15,7 +15,7 @@ from trainer.spec.sources.files import WEIGHTS, WEIGHTS_INDEX
 READS_AT_ONCE = 8
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
-_MOST_HEADER_BYTES = 100 << 20
+_MAX_HEADER_BYTES = 100 << 20
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -45,7 +45,7 @@ def list_tensors(files: ModelFiles) -> dict[str, Tensor]:
 def _file_names(files: ModelFiles) -> list[str]:
     if files.size(WEIGHTS) is not None:
         return [WEIGHTS]
-    if (index := files.read_whole(WEIGHTS_INDEX, _MOST_HEADER_BYTES)) is not None:
+    if (index := files.read_whole(WEIGHTS_INDEX, _MAX_HEADER_BYTES)) is not None:
         try:
             names = sorted(set(json.loads(index)["weight_map"].values()))
             if names and not any("/" in name for name in names):
@@ -68,7 +68,7 @@ def _read_header(files: ModelFiles, name: str) -> dict[str, Tensor]:
         raise RequestError(f"{files.origin} lacks {name}, which its index names.", hint="Copy it again.")
     try:
         length = int.from_bytes(files.read(name, 0, min(8, size)), "little")
-        if length > min(size - 8, _MOST_HEADER_BYTES):
+        if length > min(size - 8, _MAX_HEADER_BYTES):
             raise ValueError
         header = json.loads(files.read(name, 8, 8 + length))
         header.pop("__metadata__", None)

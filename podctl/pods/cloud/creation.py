@@ -16,7 +16,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
-_MOST_SCRIPT_BYTES = 256 << 10  # Google's limit for one metadata value
+_MAX_SCRIPT_BYTES = 256 << 10  # Google's limit for one metadata value
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ def create(
 
 def _read_script(path: Path) -> str:
     text = read_text(path.expanduser())
-    if len(text.encode()) > _MOST_SCRIPT_BYTES:
+    if len(text.encode()) > _MAX_SCRIPT_BYTES:
         raise RequestError(
-            f"{path} is past the limit of {_MOST_SCRIPT_BYTES >> 10} KiB for a start-up script.",
+            f"{path} is past the limit of {_MAX_SCRIPT_BYTES >> 10} KiB for a start-up script.",
             hint="Have a short script fetch the rest.",
         )
     return text

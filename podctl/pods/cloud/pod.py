@@ -234,7 +234,8 @@ class CloudPod(Pod):
         for request in resources.requests:
             if others := sorted(set(request.pods) - {resources.name}):
                 raise RequestError(
-                    f"The queued resource {request.short_name} holds {', '.join(others)} as well as {self.name}.",
+                    f"The queued resource {request.short_name} holds {', '.join(others)} "
+                    f"as well as {self.name}.",
                     hint=f"To delete all of them: gcloud compute tpus queued-resources delete "
                     f"{request.short_name} --zone {resources.zone} --force",
                 )

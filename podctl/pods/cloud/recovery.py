@@ -12,7 +12,7 @@ from podctl.pods.cloud.settings import mark_deleted
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from trainer.spec.errors import RequestError
 
-_SECONDS_BETWEEN_LOOKS = 3
+_POLL_SECONDS = 3
 
 
 class CloudRecovery(PodRecovery):
@@ -26,7 +26,7 @@ class CloudRecovery(PodRecovery):
 
     @property
     def was_spot(self) -> bool:
-        blueprint = Blueprint.load_or_tell(self._blueprint_path)
+        blueprint = Blueprint.load_or_warn(self._blueprint_path)
         return blueprint is not None and "spot" in blueprint.terms
 
     @property
@@ -45,7 +45,7 @@ class CloudRecovery(PodRecovery):
                 self._pod.api.nodes(zone)
 
     def reason_to_give_up(self) -> str | None:
-        if not self._may_replace or time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+        if not self._may_replace or time.monotonic() - self._looked_at < _POLL_SECONDS:
             return None
         self._looked_at, resources = time.monotonic(), self._pod.refresh(thoroughly=True)
         if not self._timeout.has_expired(resources):
@@ -101,7 +101,7 @@ class CloudRecovery(PodRecovery):
     def _blueprint(self) -> Blueprint | None:
         """It is kept, because a watcher may be killed between deleting a pod and queueing the next."""
         path = self._blueprint_path
-        blueprint = Blueprint.load_or_tell(path) or Blueprint.of(self._pod)
+        blueprint = Blueprint.load_or_warn(path) or Blueprint.of(self._pod)
         if blueprint and not path.exists():
             blueprint.save(path)
         return blueprint

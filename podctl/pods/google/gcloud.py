@@ -30,7 +30,7 @@ def setting(section: str, name: str) -> str | None:
         settings.read_string(read_text(path), str(path))
     except configparser.Error as error:
         raise RequestError(
-            f"Cannot read gcloud's settings: {' '.join(str(error).split())}", hint="Mend that line."
+            f"Cannot read gcloud's settings: {' '.join(str(error).split())}", hint="Fix that line."
         ) from None
     return settings.get(section, name, fallback=None) or None
 

@@ -20,7 +20,7 @@ from trainer.spec.errors import UserError, WorkError
 _CALL_SECONDS = 30
 _TRIES = 6
 _TRIES_WITH_NO_ANSWER = 3
-_MOST_REASON_CHARACTERS = 1000
+_MAX_REASON_CHARACTERS = 1000
 _NETWORK_HINT = "Check your network, and any proxy."
 
 
@@ -82,5 +82,5 @@ def _parse(action: str, response: requests.Response) -> dict[str, Any]:
         return reply
     match reply:
         case {"error": {"message": str(reason)}}:
-            raise Refused(action, response.status_code, reason[:_MOST_REASON_CHARACTERS])
+            raise Refused(action, response.status_code, reason[:_MAX_REASON_CHARACTERS])
     raise Refused(action, response.status_code, f"HTTP {response.status_code} {response.reason}")

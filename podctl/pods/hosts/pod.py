@@ -14,7 +14,7 @@ class HostListSettings(SshSettings):
     hosts: list[str]
     coordinator: str | None = None
 
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         return bool(self.hosts)
 
 

@@ -20,7 +20,7 @@ from trainer.spec.errors import UserError, WorkError
 
 _LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
 _SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
-_MOST_LOGIN_BYTES = 1 << 16
+_MAX_LOGIN_BYTES = 1 << 16
 # What all workers together may have in flight, and so the most that a stalled reader costs in memory.
 _WINDOW_BYTES = 16 << 20
 _WINDOW_RANGE = (64 << 10, 2 << 20)
@@ -30,7 +30,7 @@ Connections = dict[Worker, fabric.Connection]
 
 
 @dataclass(frozen=True)
-class _Terms:
+class _Shared:
     """What all workers' commands share."""
 
     listener: Listener
@@ -57,9 +57,9 @@ def run_on(
     Connections are taken from `kept`, and sound ones are left there.
     """
     window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
-    terms = _Terms(listener, source, window, timeout, kept, changed := threading.Event())
+    shared = _Shared(listener, source, window, timeout, kept, changed := threading.Event())
     commands = [
-        _Command(each, line if isinstance(line, str) else line[each.index], terms) for each in workers
+        _Command(each, line if isinstance(line, str) else line[each.index], shared) for each in workers
     ]
     try:
         for command in commands:
@@ -68,8 +68,8 @@ def run_on(
         while waiting := [command for command in waiting if command.ending is None]:
             changed.wait(0.1)
             changed.clear()
-            if terms.failures:
-                raise terms.failures[0]
+            if shared.failures:
+                raise shared.failures[0]
             if is_cancelled():
                 raise KeyboardInterrupt
     except BaseException:
@@ -88,8 +88,8 @@ def _spawn(action: Callable[..., object], *arguments: object) -> threading.Threa
 class _Command:
     """On one worker. It is sent once: after that, a fault is reported and never retried."""
 
-    def __init__(self, worker: Worker, line: str, terms: _Terms) -> None:
-        self.worker, self._line, self._terms = worker, line, terms
+    def __init__(self, worker: Worker, line: str, shared: _Shared) -> None:
+        self.worker, self._line, self._shared = worker, line, shared
         self._marker = f"podctl-{secrets.token_hex(8)}:".encode()
         self._connection: fabric.Connection | None = None
         self._channel: paramiko.Channel | None = None
@@ -112,9 +112,9 @@ class _Command:
             finally:
                 if self._connection:
                     self._connection.client.close()
-            self._terms.listener.ended(self.worker.index, ending)
+            self._shared.listener.ended(self.worker.index, ending)
             self.ending = ending
-        self._terms.changed.set()
+        self._shared.changed.set()
 
     def interrupt(self) -> None:
         self._stop("it was interrupted")
@@ -122,8 +122,8 @@ class _Command:
             self._thread.join(_SECONDS_TO_END)  # for its last output
 
     def _open_session(self) -> paramiko.Channel:
-        window = self._terms.window
-        if old := (self._terms.kept or {}).pop(self.worker, None):
+        window = self._shared.window
+        if old := (self._shared.kept or {}).pop(self.worker, None):
             self._connection = old
             # It may have died unnoticed, and nothing has been sent yet.
             with contextlib.suppress(*_LINK_FAULTS):
@@ -136,7 +136,7 @@ class _Command:
             raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
 
     def _leave_connection(self) -> None:
-        kept, own = self._terms.kept, self._connection
+        kept, own = self._shared.kept, self._connection
         if kept is not None and kept.setdefault(self.worker, own) is own:
             self._connection = None
 
@@ -147,11 +147,11 @@ class _Command:
             if self._why_stopped:
                 raise WorkError("the command was not started.")
             self._channel = channel
-        _spawn(self._converse, channel)
+        _spawn(self._exchange, channel)
         alarm = threading.Timer(
-            self._terms.timeout or 0, self._stop, [f"it timed out after {self._terms.timeout or 0:g} s"]
+            self._shared.timeout or 0, self._stop, [f"it timed out after {self._shared.timeout or 0:g} s"]
         )
-        if self._terms.timeout is not None:
+        if self._shared.timeout is not None:
             alarm.daemon = True
             alarm.start()
         is_connected = hold_open(self._connection, self._drained) and self._connection.is_connected
@@ -166,7 +166,7 @@ class _Command:
             raise WorkError("the command was killed by a signal.")
         raise unknown_outcome()
 
-    def _converse(self, channel: paramiko.Channel) -> None:
+    def _exchange(self, channel: paramiko.Channel) -> None:
         # The marker ends what login scripts print, and names the login shell, whose process group sshd
         # makes anew for each session. /bin/sh prints it, because not every login shell knows this syntax.
         # The quotes keep it out of any error that repeats the command.
@@ -175,8 +175,8 @@ class _Command:
         with contextlib.suppress(*_LINK_FAULTS):
             forward_agent(channel, self.worker)
             channel.exec_command(os.fsencode(script))
-            if self._terms.source:
-                _spawn(self._feed, channel, self._terms.source)
+            if self._shared.source:
+                _spawn(self._feed, channel, self._shared.source)
             else:
                 channel.shutdown_write()
         errors = _spawn(self._pump, channel.recv_stderr, STDERR)
@@ -198,22 +198,22 @@ class _Command:
     def _pump(self, receive: Callable[[int], bytes], stream: str) -> None:
         def read() -> bytes:
             try:
-                return receive(self._terms.window // 4)
+                return receive(self._shared.window // 4)
             except _LINK_FAULTS:
                 return b""
 
         data = self._after_marker(read, stream) or read()
         while data:
-            if not self._terms.failures:  # Reading goes on regardless, or the session could never close.
+            if not self._shared.failures:  # Reading goes on regardless, or the session could never close.
                 with self._reporting_failure():
-                    self._terms.listener.output(self.worker.index, stream, data)
+                    self._shared.listener.output(self.worker.index, stream, data)
             data = read()
 
     def _after_marker(self, read: Callable[[], bytes], stream: str) -> bytes:
         """With no marker the line never began, and what came instead says why."""
         seen = b""
         while data := read():
-            seen = seen[-_MOST_LOGIN_BYTES:] + data
+            seen = seen[-_MAX_LOGIN_BYTES:] + data
             group, is_whole, rest = seen.partition(self._marker)[2].partition(b"\n")
             if is_whole:
                 if stream == STDOUT:
@@ -256,8 +256,8 @@ class _Command:
         try:
             yield
         except Exception as failure:
-            self._terms.failures.append(failure)
-            self._terms.changed.set()
+            self._shared.failures.append(failure)
+            self._shared.changed.set()
 
 
 def _closes_soon(channel: paramiko.Channel) -> bool:

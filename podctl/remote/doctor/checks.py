@@ -1,4 +1,4 @@
-"""Examine every worker, say what is wrong and how to mend it, and free an accelerator that is held."""
+"""Examine every worker, say what is wrong and how to fix it, and free an accelerator that is held."""
 
 import secrets
 import time

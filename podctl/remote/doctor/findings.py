@@ -1,4 +1,4 @@
-"""What a check of the workers found, and how to mend it."""
+"""What a check of the workers found, and how to fix it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

@@ -6,7 +6,7 @@ from podctl.remote.doctor.findings import Finding, exec_line, grouped
 from podctl.remote.worker.protocol.facts import HealthFacts, TpuFacts, TpuHolder
 
 _WANTS_HUGEPAGES = ("v5e", "v5p", "v6e", "tpu7x")
-_LEAST_LOCKED_BYTES = 64 << 30  # what Google's own TPU runtime container is given
+_MIN_LOCKED_BYTES = 64 << 30  # what Google's own TPU runtime container is given
 
 
 def tpu_findings(pod: str, facts: Mapping[int, HealthFacts], *, should_have_tpus: bool) -> Iterator[Finding]:
@@ -55,8 +55,8 @@ def stale_lock_findings(pod: str, facts: Mapping[int, TpuFacts]) -> Iterator[Fin
 
 def locked_memory_findings(pod: str, facts: Mapping[int, TpuFacts]) -> Iterator[Finding]:
     def judge(fact: TpuFacts) -> str | None:
-        limit = fact["most_locked_bytes"]
-        if fact["tpu_chips"] and limit is not None and limit < _LEAST_LOCKED_BYTES:
+        limit = fact["max_locked_bytes"]
+        if fact["tpu_chips"] and limit is not None and limit < _MIN_LOCKED_BYTES:
             return f"{limit >> 10:,} KiB"
         return None
 

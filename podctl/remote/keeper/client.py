@@ -26,10 +26,10 @@ from podctl.remote.commands.endings import ConnectionLost, Ending, Listener, unk
 from podctl.remote.worker.protocol.calls import Report
 from trainer.spec.errors import RequestError, UserError
 
-GREETING = b"k"
+READY = b"k"
 OUTPUT, ENDED, DONE = "output", "ended", "done"
 _IDLE_SECONDS = 300
-_SECONDS_TO_START, _SECONDS_TO_GREET = 20, 2
+_SECONDS_TO_START, _SECONDS_TO_ANSWER = 20, 2
 _SECONDS_TO_INTERRUPT = 45  # more than `commands` takes at the worst
 _INHERITED = ("HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "PATH")
 _FAULTS = (OSError, EOFError)
@@ -58,7 +58,7 @@ def _run_kept(
 ) -> bool:
     """As `commands.run_on`, with a descriptor for the input. False if there is no keeper, and nothing ran."""
     theirs, ours = (None, None) if source is None else os.pipe()
-    link = _Door(workers).call("execute", workers, theirs, line=line, timeout=timeout)
+    link = _KeeperSocket(workers).call("execute", workers, theirs, line=line, timeout=timeout)
     for descriptor in filter(None, [theirs, None if link else ours]):
         os.close(descriptor)
     if link:
@@ -68,10 +68,10 @@ def _run_kept(
 
 def kept_fleet(workers: Sequence[Worker]) -> Fleet:
     """Its agents are the keeper's, if there is one."""
-    door = _Door(workers)
+    endpoint = _KeeperSocket(workers)
 
     def borrow(worker: Worker) -> Agent | None:
-        link = door.call("lend", [worker])
+        link = endpoint.call("lend", [worker])
         return _BorrowedAgent(worker, link) if link else None
 
     return Fleet(workers, borrow)
@@ -157,7 +157,7 @@ def _copy(source: int, sink: int) -> None:
     os.close(sink)
 
 
-class _Door:
+class _KeeperSocket:
     """To a pod's keeper, which is started when it is first needed."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
@@ -172,22 +172,22 @@ class _Door:
     ) -> Connection | None:
         with self._turn, contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
             path, self._path = self._path, None  # A keeper that fails to answer is not waited for again.
-            if path and self._is_greeted(caller, path):
+            if path and self._connects(caller, path):
                 caller.settimeout(None)
-                socket.send_fds(caller, [GREETING], [] if descriptor is None else [descriptor])
+                socket.send_fds(caller, [READY], [] if descriptor is None else [descriptor])
                 link = Connection(caller.detach())
                 link.send((verb, list(workers), arguments))
                 self._path = path
                 return link
         return None
 
-    def _is_greeted(self, caller: socket.socket, path: Path) -> bool:
-        caller.settimeout(_SECONDS_TO_GREET)
+    def _connects(self, caller: socket.socket, path: Path) -> bool:
+        caller.settimeout(_SECONDS_TO_ANSWER)
         if caller.connect_ex(str(path)):
             _start(path, self._idle_seconds, self._pod_folder)
             caller.settimeout(_SECONDS_TO_START)
             caller.connect(str(path))
-        return caller.recv(1) == GREETING
+        return caller.recv(1) == READY
 
 
 def _can_be_kept(worker: Worker) -> bool:
@@ -209,9 +209,9 @@ def _idle_seconds() -> float:
 def _start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
     """It is handed a socket that already listens, so there is nothing to poll for."""
     path.unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as door:
-        door.bind(str(path))
-        door.listen()
+    with socket.socket(socket.AF_UNIX) as endpoint:
+        endpoint.bind(str(path))
+        endpoint.listen()
         quiet, variables = (
             subprocess.DEVNULL,
             {name: os.environ[name] for name in _INHERITED if name in os.environ},
@@ -222,14 +222,14 @@ def _start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
                 "-P",
                 "-m",
                 "podctl.remote.keeper.server",
-                *map(str, (door.fileno(), idle_seconds, pod_folder)),
+                *map(str, (endpoint.fileno(), idle_seconds, pod_folder)),
             ],
             env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
             cwd="/",
             stdin=quiet,
             stdout=quiet,
             stderr=quiet,
-            pass_fds=[door.fileno()],
+            pass_fds=[endpoint.fileno()],
             start_new_session=True,
         )
 

@@ -18,10 +18,10 @@ from podctl.remote.agents.client import DirectAgent
 from podctl.remote.commands.endings import Ending
 from podctl.remote.commands.run import Connections, run_on
 from podctl.remote.commands.shared_input import SharedInput
-from podctl.remote.keeper.client import DONE, ENDED, GREETING, OUTPUT
+from podctl.remote.keeper.client import DONE, ENDED, OUTPUT, READY
 from trainer.spec.errors import UserError
 
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 _SECONDS_FOR_A_KEPT_AGENT = 3  # A busy one sends a heartbeat each second.
 
 
@@ -74,11 +74,11 @@ class _Keeper:
         self._callers: set[socket.socket] = set()
         self._used_at = time.time()  # not the monotonic clock, which stops while a laptop sleeps
 
-    def serve(self, door: socket.socket, is_wanted: Callable[[], bool], idle_seconds: float) -> None:
-        door.settimeout(_SECONDS_BETWEEN_LOOKS)
+    def serve(self, endpoint: socket.socket, is_wanted: Callable[[], bool], idle_seconds: float) -> None:
+        endpoint.settimeout(_POLL_SECONDS)
         while True:
             try:
-                caller = door.accept()[0]
+                caller = endpoint.accept()[0]
             except TimeoutError:
                 if not self._callers and (time.time() - self._used_at > idle_seconds or not is_wanted()):
                     return
@@ -90,7 +90,7 @@ class _Keeper:
         descriptors: list[int] = []
         try:
             with contextlib.suppress(OSError, EOFError), caller, Connection(os.dup(caller.fileno())) as link:
-                caller.sendall(GREETING)
+                caller.sendall(READY)
                 descriptors = socket.recv_fds(caller, 1, 1)[1]
                 verb, workers, arguments = link.recv()
                 self._drop_moved(workers)
@@ -138,8 +138,8 @@ class _Keeper:
 
 def main() -> None:
     descriptor, idle_seconds, pod_folder = sys.argv[1:]
-    door = socket.socket(fileno=int(descriptor))
-    path = Path(door.getsockname())
+    endpoint = socket.socket(fileno=int(descriptor))
+    path = Path(endpoint.getsockname())
 
     def identity() -> tuple[int, int] | None:
         with contextlib.suppress(OSError):
@@ -149,7 +149,7 @@ def main() -> None:
     own = identity()
     gc.freeze()  # so that no collection goes through the libraries again
     _Keeper().serve(
-        door,
+        endpoint,
         lambda: own is not None and identity() == own and Path(pod_folder, "pod.json").exists(),
         float(idle_seconds),
     )

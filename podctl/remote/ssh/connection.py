@@ -16,7 +16,7 @@ from podctl.pods.login_options import Stage
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
-from podctl.remote.ssh.sockets import CONNECT_SECONDS, Wire, open_wire
+from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
@@ -32,20 +32,20 @@ _REACH_HINT = "Check that the machine is up, and that your own `ssh` reaches it.
 # paramiko logs a traceback for each failed handshake, and Python prints what no handler takes.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
-# Hundreds of handshakes at once would all be late. A worker that has not greeted takes no turn.
+# Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
 
 
-class _Unsettled(WorkError):
+class _Transient(WorkError):
     """What a machine that has just been made does for a while."""
 
 
-class _LoginFailed(_Unsettled):
+class _LoginFailed(_Transient):
     """The same, and one that has just been given our key."""
 
 
-class _Dropped(_Unsettled):
+class _Dropped(_Transient):
     """The server hung up during the handshake, as a busy sshd does at random (`MaxStartups`)."""
 
 
@@ -59,11 +59,11 @@ def connect(worker: Worker) -> fabric.Connection:
     while True:
         try:
             connection = _connect_once(worker)
-        except _Unsettled as error:
+        except _Transient as error:
             drops += 1
             # For as long as others are getting through, it is they who crowd a shared jump host.
-            is_hopeful = time.monotonic() - max(started, _last_success) < _THROTTLED_SECONDS
-            if (isinstance(error, _Throttled) and is_hopeful) or (
+            is_progressing = time.monotonic() - max(started, _last_success) < _THROTTLED_SECONDS
+            if (isinstance(error, _Throttled) and is_progressing) or (
                 isinstance(error, _Dropped) and drops < _TRIES
             ):
                 time.sleep(random.uniform(0.2, 0.6) * min(drops, _TRIES))
@@ -108,7 +108,7 @@ def _ping(transport: paramiko.Transport) -> None:
 
 
 def _connect_once(worker: Worker) -> fabric.Connection:
-    wire, login = _greeted_wire(worker), Login(worker)
+    sock, login = _socket_with_banner(worker), Login(worker)
     connection = fabric.Connection(
         worker.address,
         user=worker.user,
@@ -116,7 +116,7 @@ def _connect_once(worker: Worker) -> fabric.Connection:
         config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
-            "sock": wire,
+            "sock": sock,
             "auth_strategy": login,
             "transport_factory": _transport,
             "banner_timeout": CONNECT_SECONDS,
@@ -132,15 +132,15 @@ def _connect_once(worker: Worker) -> fabric.Connection:
             connection.open()
         except (paramiko.SSHException, OSError, EOFError, ValueError, WorkError) as error:
             connection.client.close()
-            wire.close()
+            sock.close()
             if isinstance(error, WorkError):
                 raise
             if time.monotonic() - started >= CONNECT_SECONDS and not login.has_waited_for_user:
-                raise _Unsettled(
+                raise _Transient(
                     f"the SSH handshake took more than {CONNECT_SECONDS} s.", hint=_REACH_HINT
                 ) from None
             if not policy.has_accepted:
-                raise _Dropped(_handshake_failed(wire.complaint() or str(error)), hint=_REACH_HINT) from None
+                raise _Dropped(_handshake_failed(sock.complaint() or str(error)), hint=_REACH_HINT) from None
             raise _LoginFailed(
                 login.explain_failure(),
                 hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
@@ -148,32 +148,32 @@ def _connect_once(worker: Worker) -> fabric.Connection:
     return connection
 
 
-def _greeted_wire(worker: Worker) -> Wire:
+def _socket_with_banner(worker: Worker) -> CountingSocket:
     try:
-        wire = open_wire(worker)
+        sock = open_socket(worker)
     except (OSError, UnicodeError) as error:
-        raise _Unsettled(
+        raise _Transient(
             f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT
         ) from None
     seconds = CONNECT_SECONDS + worker.proxy_seconds
-    wire.settimeout(seconds)
+    sock.settimeout(seconds)
     try:
-        greeting = wire.recv(256, socket.MSG_PEEK)
+        banner = sock.recv(256, socket.MSG_PEEK)
     except TimeoutError:
-        wire.close()
-        said = f" Its proxy command said: {complaint}" if (complaint := wire.complaint()) else ""
-        raise _Unsettled(f"no SSH greeting came within {seconds:.0f} s.{said}", hint=_REACH_HINT) from None
+        sock.close()
+        said = f" Its proxy command said: {complaint}" if (complaint := sock.complaint()) else ""
+        raise _Transient(f"no SSH banner came within {seconds:.0f} s.{said}", hint=_REACH_HINT) from None
     except OSError:
-        greeting = b""
-    if greeting and not greeting.startswith(_THROTTLE_WORDS):
-        return wire
-    wire.close()
-    if greeting:
+        banner = b""
+    if banner and not banner.startswith(_THROTTLE_WORDS):
+        return sock
+    sock.close()
+    if banner:
         raise _Throttled(
-            f"its SSH server is turning connections away ({greeting.decode(errors='replace').strip()}).",
+            f"its SSH server is turning connections away ({banner.decode(errors='replace').strip()}).",
             hint="Try again in a while, or raise MaxStartups in its sshd_config.",
         )
-    complaint = wire.complaint()
+    complaint = sock.complaint()
     raise (_Throttled if _JUMP_HOST_HUNG_UP in complaint else _Dropped)(
         _handshake_failed(complaint), hint=_REACH_HINT
     )
@@ -183,8 +183,8 @@ def _handshake_failed(reason: str) -> str:
     return f"the SSH handshake failed: {reason.rstrip('.') or 'the server hung up'}."
 
 
-def _transport(wire: Wire, **options: Any) -> paramiko.Transport:
-    transport = paramiko.Transport(wire, **options)
+def _transport(sock: CountingSocket, **options: Any) -> paramiko.Transport:
+    transport = paramiko.Transport(sock, **options)
     # GCM needs no separate checksum, which was most of the time that a large output took.
     security = transport.get_security_options()
     security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)

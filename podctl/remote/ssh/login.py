@@ -179,7 +179,7 @@ class Login:
         algorithms = {name, *(name.replace("ssh-rsa", algorithm) for algorithm in _RSA_ALGORITHMS)}
         if options.accepted_algorithms and algorithms.isdisjoint(options.accepted_algorithms):
             self._remarks.append(f"PubkeyAcceptedAlgorithms rules out a key ({name}).")
-        elif bits and bits < options.least_rsa_bits:
+        elif bits and bits < options.min_rsa_bits:
             self._remarks.append(f"RequiredRSASize rules out a key of {bits} bits.")
         else:
             return identity.public_key not in self._offered

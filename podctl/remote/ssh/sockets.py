@@ -19,7 +19,7 @@ _CHUNK_BYTES = 32 << 10
 _gateway_tried: dict[Gateway, float] = {}
 
 
-class Wire(socket.socket):
+class CountingSocket(socket.socket):
     """Counts what it hears, which is how a frozen link is told from a quiet command."""
 
     reads = 0
@@ -50,11 +50,11 @@ class Wire(socket.socket):
         self._collector.start()
 
 
-def open_wire(worker: Worker) -> Wire:
+def open_socket(worker: Worker) -> CountingSocket:
     if worker.proxy_command is None:
-        wire = Wire(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
-        wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return wire
+        sock = CountingSocket(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
     if worker.gateway:
         open_gateway(worker.gateway)
     ours, theirs = socket.socketpair()
@@ -68,9 +68,9 @@ def open_wire(worker: Worker) -> Wire:
             # Only a command that may ask a question needs the terminal, and with it the terminal's signals.
             start_new_session=worker.gateway is not None,
         )
-    wire = Wire(ours)
-    wire.collect_from(process)
-    return wire
+    sock = CountingSocket(ours)
+    sock.collect_from(process)
+    return sock
 
 
 def open_gateway(gateway: Gateway) -> None:

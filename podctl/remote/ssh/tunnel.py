@@ -34,7 +34,7 @@ def parse_ports(text: str) -> Ports:
 
 
 class Tunnel:
-    """One SSH connection for all ports. If it is lost, the next visitor opens another."""
+    """One SSH connection for all ports. If it is lost, the next client opens another."""
 
     def __init__(self, worker: Worker, complain: Callable[[str], None]) -> None:
         self._worker, self._complain = worker, complain
@@ -85,8 +85,8 @@ class Tunnel:
         while True:
             threading.Thread(target=self._serve, args=(listener.accept()[0], port), daemon=True).start()
 
-    def _serve(self, visitor: socket.socket, port: int) -> None:
-        with visitor:
+    def _serve(self, client: socket.socket, port: int) -> None:
+        with client:
             try:
                 channel = self._transport().open_channel(
                     "direct-tcpip", ("localhost", port), ("127.0.0.1", 0)
@@ -100,4 +100,4 @@ class Tunnel:
                 self._complain(f"worker {self._worker.index}: {why}.")
                 return
             with contextlib.suppress(OSError, EOFError), channel:
-                splice(visitor, channel)
+                splice(client, channel)

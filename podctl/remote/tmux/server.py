@@ -3,18 +3,18 @@
 import itertools
 import math
 import os
-import re
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import libtmux
+from libtmux.common import get_version, has_lt_version
 
 from trainer.spec.errors import WorkError
 
 Command = Sequence[str]
 
-_OLDEST = (3, 2)
+_OLDEST = "3.2"
 _BYTES_A_CALL = 8000  # tmux refuses a command line of more than 16 KiB
 # With their borders and titles: the smallest pane worth having on screen, and one that can be read.
 _SMALLEST_CELL, _READABLE_CELL = (20, 4), (40, 6)
@@ -29,9 +29,10 @@ class Tmux:
                 hint="Install it: `brew install tmux`, or `sudo apt install tmux`. `podctl exec` needs none.",
             )
         self.program, self._server = program, libtmux.Server()
-        version = re.search(r"(\d+)\.(\d+)", "".join(self._server.cmd("-V").stdout))
-        if version and (int(version[1]), int(version[2])) < _OLDEST:
-            raise WorkError(f"attach needs tmux 3.2 or newer, and this is {version[0]}.", hint="Upgrade it.")
+        if has_lt_version(_OLDEST):
+            raise WorkError(
+                f"attach needs tmux 3.2 or newer, and this is {get_version()}.", hint="Upgrade it."
+            )
 
     def run(self, *commands: Command) -> list[str]:
         """In as few calls as fit, since each takes a process."""

@@ -22,7 +22,7 @@ from podctl.staging.requirements import Requirements, read_requirements, usual_r
 from podctl.staging.tpu_check import check_tpus
 from trainer.spec.errors import RequestError
 
-_MOST_NAMED = 12
+_MAX_NAMED = 12
 _JAX_COORDINATOR_PORT = 8482  # its own choice on a TPU VM
 
 
@@ -195,5 +195,5 @@ def _bundle_of(code: Path, progress: Progress) -> Bundle:
 def _what_is_left_out(paths: list[str]) -> str:
     """Those that could be missed come first."""
     paths = sorted(paths, key=lambda path: ("__pycache__" in path, path.count("/", 0, -1), path))
-    rest = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
-    return f"Left out by .gitignore: {', '.join(paths[:_MOST_NAMED])}{rest}. `git add -f` has a file sent."
+    rest = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+    return f"Left out by .gitignore: {', '.join(paths[:_MAX_NAMED])}{rest}. `git add -f` has a file sent."

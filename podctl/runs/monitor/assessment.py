@@ -18,7 +18,7 @@ Reports = Mapping[int, RunnerReport]
 
 _VANISHED = "its runner ended without a word: it was killed, or the machine restarted."
 _COUNTS_OF_DATA = ("skipped_records", "left_out_examples", "truncated_examples")
-_MOST_CAUSES = 100
+_MAX_CAUSES = 100
 _STRAGGLING_SHARE = 0.25  # of a step: a worker's own time beyond the others'
 
 
@@ -97,7 +97,7 @@ def _restarts(attempt: Attempt, states: States, earlier: Snapshot) -> dict[str, 
     return {
         "restarts": earlier.restarts + len(new),
         "restarts_left": max(attempt.rules.max_restarts - attempt.restarts_spent - len(inside), 0),
-        "restart_causes": (*earlier.restart_causes, *new)[-_MOST_CAUSES:],
+        "restart_causes": (*earlier.restart_causes, *new)[-_MAX_CAUSES:],
     }
 
 

@@ -14,7 +14,7 @@ from podctl.remote.keeper.client import kept_fleet
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.state import RunnerReport
 from podctl.runs.records.record import Run
-from podctl.runs.records.runner_state import is_sound
+from podctl.runs.records.runner_state import is_valid_state
 from trainer.spec.errors import UserError, WorkError
 
 T = TypeVar("T")
@@ -63,9 +63,9 @@ class AttemptConnections:
         outcomes = self._each(lambda agent, folder: agent.call(calls.inspect, attempt=folder), within)
         self._has_answered = bool(outcomes.values)
         for worker, report in outcomes.values.items():
-            if report["state"] is not None and not is_sound(report["state"]):
+            if report["state"] is not None and not is_valid_state(report["state"]):
                 fix = "Its runner writes it again." if report["alive"] else "A resume does not need it."
-                DamagedFile(f"{report['path']} on worker {worker}", fix).tell()
+                DamagedFile(f"{report['path']} on worker {worker}", fix).warn()
                 report["state"] = None
         return outcomes
 

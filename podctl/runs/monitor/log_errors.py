@@ -15,7 +15,7 @@ _IN_STACKS = re.compile(r"\s|$|(Current thread|Thread) 0x|Stack \(most recent|Ex
 _ONE_LINE = re.compile(rf"(?i:error|warning): |{PREFIX}(?!{STACKS_HEADING})|[EF]\d{{4}} \d")
 _VARYING = re.compile(r"0x[0-9a-f]+|^[EF]\d{4} \S+ +\d+|\d+(\.\d+){3}(:\d+)?|worker-\d+|attempt-\d+")
 _FOLDER = re.compile(r'File "[^"]*/([^/"]+/[^/"]+)"')  # Workers' homes may differ.
-_MOST_LINES = 400
+_MAX_LINES = 400
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]
     owner, block = -1, list[str]()
     for worker, line in lines:
         if block and worker == owner and _continues(block, line):
-            block[_MOST_LINES:] = []
+            block[_MAX_LINES:] = []
             block.append(line)
             continue
         if block:

@@ -118,7 +118,7 @@ class Watcher:
             run, fleet, uses_keeper=self._uses_keeper, deadline=self._deadline
         )
         self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
-        self._seen = Snapshot.load_or_tell(run.local_folder(run.latest) / LAST_SEEN)
+        self._seen = Snapshot.load_or_warn(run.local_folder(run.latest) / LAST_SEEN)
         self._reports = {}
         self._uploaded: tuple[float, Snapshot | None] = (-float("inf"), None)
         self._record_time, self.is_pod_silent = 0, False

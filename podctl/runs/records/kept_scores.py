@@ -14,7 +14,7 @@ class KeptScores(Stored):
     step: int
     found: dict[str, Any]  # as `eval --json` prints it
 
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         try:
             return bool(list(scores_in(self.found)))
         except AttributeError:  # `decode` catches the other kinds.
@@ -24,7 +24,7 @@ class KeptScores(Stored):
 def with_kept_scores(snapshot: Snapshot, run: Run) -> Snapshot:
     """The latest steps come first. Of the same thing measured twice, the later result stands."""
     paths = sorted(run.folder.glob("scores/*.json"), key=lambda path: path.stem.partition("-")[2])
-    kept = filter(None, map(KeptScores.load_or_tell, paths))
+    kept = filter(None, map(KeptScores.load_or_warn, paths))
     every = [
         *snapshot.scores,
         *(score for each in kept for score in scores_in(each.found | {"step": each.step})),

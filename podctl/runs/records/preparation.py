@@ -27,7 +27,7 @@ class Preparation(Stored):
         is_under_way = NAME_PATTERN.fullmatch(key) and disk.is_locked(note_path(key, "lock"))
         if not is_under_way:
             return None
-        return cls.load_or_tell(note_path(key, "json")) or cls(pod="-", is_cancellable=True)
+        return cls.load_or_warn(note_path(key, "json")) or cls(pod="-", is_cancellable=True)
 
     def over(self, before: Snapshot) -> Snapshot:
         seconds = max(time.time() - self.staging_since, 0) if self.staging_since else None

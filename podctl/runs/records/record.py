@@ -112,7 +112,7 @@ class Run(Stored):
         """As the record is now."""
         return _load(self.key)
 
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         def has_settings(attempt: Attempt) -> bool:
             match attempt.settings:
                 case {"train": {"steps": int()}, "checkpoint": {"dir": str()}}:
@@ -155,7 +155,7 @@ def _load(key: str) -> Run | None:
     try:
         run = Run.load(path)
     except DamagedFile as damage:
-        if not (run := Run.load_or_tell(copy)):
+        if not (run := Run.load_or_warn(copy)):
             raise
         notify(f"{damage.message} {copy} is used instead: copy that over it.")
     return run and run.filed_under(key)
@@ -186,7 +186,7 @@ def latest_run_on(pod: PodRef) -> Run:
             if (run := find_run(name)).latest.is_on(pod):
                 return run
         except DamagedFile as damage:
-            damage.tell()
+            damage.warn()
     raise RequestError(
         f"No run has been launched on {pod.name}.", hint=f"Start one with `podctl launch --pod {pod.name}`."
     )

@@ -14,7 +14,7 @@ from podctl.home import DamagedFile
 from podctl.remote.worker.files.rotating import RotatingFile
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.runs.records.record import Attempt, Run
-from podctl.runs.records.runner_state import is_sound
+from podctl.runs.records.runner_state import is_valid_state
 from podctl.runs.records.snapshot import FINAL, Snapshot
 from trainer.spec.errors import WorkError
 from trainer.spec.events import Event, read_events
@@ -24,7 +24,7 @@ from trainer.spec.storage.record_folder import RUN, SAVED_STEPS, STOP, attempt_n
 from trainer.spec.storage.store import Folder, Store
 
 _READS_AT_ONCE = 8
-_MOST_BUNDLE_BYTES = 8 << 30
+_MAX_BUNDLE_BYTES = 8 << 30
 
 
 def portable(run: Run) -> bytes:
@@ -52,7 +52,7 @@ class RunFolder:
             try:
                 owner = (record := folder.record()) and record.id
             except DamagedFile:
-                DamagedFile(f"{place}/{RUN}", "A resume writes it again.").tell()
+                DamagedFile(f"{place}/{RUN}", "A resume writes it again.").warn()
                 owner = owner_of(folder.store)
             if owner == run.id:
                 return folder
@@ -67,7 +67,7 @@ class RunFolder:
         try:
             return None if content is None else Snapshot.decode(content, f"{self.place}/{name}")
         except DamagedFile as damage:
-            damage.tell()
+            damage.warn()
             return None
 
     def states(self, attempt: Attempt) -> dict[int, RunnerState]:
@@ -106,7 +106,7 @@ class RunFolder:
                 stored = read_events(io.BytesIO(self.store.read(name) or b""))
                 events = [event for event in stored if type(event.get("step")) is int]
                 if not any(event["step"] == last for event in events):
-                    DamagedFile(f"{self.place}/{name}", "Its steps' metrics are lost. Delete it.").tell()
+                    DamagedFile(f"{self.place}/{name}", "Its steps' metrics are lost. Delete it.").warn()
                 yield from (
                     each
                     for each in events
@@ -124,8 +124,8 @@ class RunFolder:
             return False
         try:
             with zipfile.ZipFile(io.BytesIO(content)) as zipped:
-                if sum(member.file_size for member in zipped.infolist()) > _MOST_BUNDLE_BYTES:
-                    raise zipfile.BadZipFile(f"it holds over {_MOST_BUNDLE_BYTES >> 30} GiB")
+                if sum(member.file_size for member in zipped.infolist()) > _MAX_BUNDLE_BYTES:
+                    raise zipfile.BadZipFile(f"it holds over {_MAX_BUNDLE_BYTES >> 30} GiB")
                 zipped.extractall(folder)
         except Exception as error:  # Each codec has errors of its own.
             raise WorkError(f"Cannot unpack {self.place}/{archive}: {error}.") from None
@@ -134,7 +134,7 @@ class RunFolder:
 
 def _parse_state(content: bytes, place: str) -> RunnerState | None:
     with contextlib.suppress(ValueError, RecursionError):
-        if is_sound(state := json.loads(content)) and "time" in state:
+        if is_valid_state(state := json.loads(content)) and "time" in state:
             return state
-    DamagedFile(place, Snapshot.FIX).tell()
+    DamagedFile(place, Snapshot.FIX).warn()
     return None

@@ -53,7 +53,7 @@ class _State(_Shape):
     warnings: tuple[str, ...] = ()
 
 
-def is_sound(state: Any) -> bool:
+def is_valid_state(state: Any) -> bool:
     try:
         _State.model_validate_json(json.dumps(state).replace("\\ud", "\\u00"))  # A log may hold surrogates.
     except (ValidationError, RecursionError):

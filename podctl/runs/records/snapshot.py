@@ -76,7 +76,7 @@ class Snapshot(Stored):
     restart_causes: tuple[Restart, ...] = ()
     stragglers: tuple[int, ...] = ()
     culprit: int | None = None
-    is_recoverable: bool = False  # It has ended in a way that a watcher mends.
+    is_recoverable: bool = False  # It has ended in a way that a watcher fixes.
     cause: str | None = None
     hint: str | None = None
     exit_status: int | None = None
@@ -104,7 +104,7 @@ class Snapshot(Stored):
 
 
 def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:
-    return Snapshot.load_or_tell(run.local_folder(attempt) / FINAL)
+    return Snapshot.load_or_warn(run.local_folder(attempt) / FINAL)
 
 
 def furthest_worker(snapshot: Snapshot) -> int:

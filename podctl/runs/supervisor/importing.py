@@ -67,7 +67,7 @@ def _checked(found: Run, folder: RunFolder) -> Run:
     if not (
         NAME_PATTERN.fullmatch(found.name)
         and NAME_PATTERN.fullmatch(found.id)
-        and found.is_whole()
+        and found.is_valid()
         and not any(each.program for each in found.attempts)
     ):
         raise DamagedFile(f"{folder.place}/{RUN}", Run.FIX)

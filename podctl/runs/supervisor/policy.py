@@ -51,7 +51,7 @@ def settle_policy(run: Run, pod: PodRef, job: Job, given: Mapping[str, Any]) -> 
         fields = run.latest.policy.model_dump(exclude=set() if run.latest.is_on(pod) else _OF_ONE_POD)
     if given.get("heartbeat_seconds"):
         job.check_heartbeat()
-        if not fields.get("heartbeat_seconds"):  # Whoever asks for hangs to be found wants them mended.
+        if not fields.get("heartbeat_seconds"):  # Whoever asks for hangs to be found wants them fixed.
             fields["max_restarts"] = fields["max_restarts"] or DEFAULT_RESTARTS
     policy = Policy.model_validate(fields | dict(given))
     for zone in policy.fallback_zones:

@@ -16,7 +16,7 @@ from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_BETWEEN_NOTES = 0.5
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 _SECONDS_TO_CANCEL = 60
 
@@ -36,7 +36,7 @@ def cancel(key: str) -> bool:
             raise WorkError(
                 f"The launch of {key} does not answer.", hint="If it was suspended, let it go on."
             )
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
     return True
 
 
@@ -46,7 +46,7 @@ def preparing(key: str, pod: str, shown: Progress) -> Iterator["Announcer"]:
     is_over, main = threading.Event(), threading.get_ident()
 
     def listen() -> None:
-        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+        while not is_over.wait(_POLL_SECONDS):
             if note_path(key, "stop").exists():
                 signal.pthread_kill(main, signal.SIGUSR1)
                 return
@@ -129,5 +129,5 @@ class Announcer:
 
 
 def _lock_after_a_pause(path: Path) -> IO[str] | None:
-    time.sleep(_SECONDS_BETWEEN_LOOKS)
+    time.sleep(_POLL_SECONDS)
     return disk.lock(path)

@@ -110,7 +110,7 @@ class Recovery:
                         return final
 
     def _look(self) -> Snapshot:
-        """The latest attempt as it is, after any chores that are due."""
+        """The latest attempt as it is, after any housekeeping that is due."""
         watcher = self._watcher
         snapshot = self.supervisor.update_attempt()
         if snapshot.has_ended:
@@ -249,7 +249,7 @@ class Recovery:
         run = self._watcher.run
         given, facts = (
             Hooks.of(run),
-            hooks.news(event, run.name, ended.pod, ended.step, ended.restarts, cause),
+            hooks.notification(event, run.name, ended.pod, ended.step, ended.restarts, cause),
         )
         for problem in hooks.tell(given.webhook, given.notify, facts):
             progress.say(f"warning: {problem}")

@@ -1,6 +1,6 @@
 """`data prepare`: turn a source into shards of ArrayRecord, on several processes, and go on after a stop.
 
-The source is cut into tasks. A task writes its shards in order, and after each a mark that says where it is.
+The source is cut into work units. Each writes its shards in order, and after each a mark of its progress.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor, process, wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer.data.convert.shard_writer import Folder, Mark, TaskWriter, mark_name
+from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name
 from trainer.data.sources.catalog import list_code, list_files
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.sources.manifest import Manifest, TokenizerFacts, read_manifest
@@ -32,8 +32,8 @@ from trainer.spec.recipe.data import Source
 from trainer.spec.sources.files import PREPARED_MANIFEST, format_of
 
 # What marks mean depends on these.
-_TASKS, _LEAST_TASK_BYTES = 32, 64 << 10
-_LEAST_CUT_TABLE_BYTES = 64 << 20
+_UNITS, _MIN_UNIT_BYTES = 32, 64 << 10
+_MIN_CUT_TABLE_BYTES = 64 << 20
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
@@ -62,21 +62,21 @@ def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
         check_filter_fields("source", corpus)
         if is_new:
             folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
-        tasks = _plan(list(corpus.files), manifest.shard_bytes)
-        marks = folder.read_marks(len(tasks))
+        units = _plan(list(corpus.files), manifest.shard_bytes)
+        marks = folder.read_marks(len(units))
         if kept := sum(len(mark.shards) for mark in marks):
             yield {"note": f"Going on after the {kept} shard{'s' if kept > 1 else ''} already written."}
         try:
             revision = tokenizer.revision if tokenizer else None
-            yield from _run_tasks(tasks, marks, conversion, (conversion, manifest, storage, revision))
+            yield from _run_units(units, marks, conversion, (conversion, manifest, storage, revision))
             manifest.tally = dict(sum((Counter(mark.tally) for mark in marks), Counter()))
             manifest.shards, manifest.is_complete = [shard for mark in marks for shard in mark.shards], True
             if not manifest.shards:
                 raise corpus.nothing_kept("The source", Counter(manifest.tally))
         except (RequestError, WorkError):
-            # With nothing to keep, the folder is left free for a mended source.
-            if not any(mark.shards for mark in folder.read_marks(len(tasks))):
-                folder.remove([*map(mark_name, range(len(tasks))), PREPARED_MANIFEST])
+            # With nothing to keep, the folder is left free for a fixed source.
+            if not any(mark.shards for mark in folder.read_marks(len(units))):
+                folder.remove([*map(mark_name, range(len(units))), PREPARED_MANIFEST])
             raise
         folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
     folder.remove([name for name in folder.names() if name.startswith(".podctl-")])
@@ -134,27 +134,27 @@ def _corpus(
 
 def _plan(files: list[DataFile], shard_bytes: int) -> list[list[Piece]]:
     """In the source's order, and the same for any number of processes."""
-    size = min(max(sum(file.size for file in files) // _TASKS, _LEAST_TASK_BYTES), shard_bytes)
-    tasks: list[list[Piece]] = []
+    size = min(max(sum(file.size for file in files) // _UNITS, _MIN_UNIT_BYTES), shard_bytes)
+    units: list[list[Piece]] = []
     held = size
     for file in files:
         # A cut through a row group has it read twice.
-        most = max(size, _LEAST_CUT_TABLE_BYTES) if format_of(file.path) == "parquet" else size
+        most = max(size, _MIN_CUT_TABLE_BYTES) if format_of(file.path) == "parquet" else size
         for piece in blocks_of(file, max(file.size, 1) if is_read_from_start(file) else most):
             if held + piece.size > size:
-                tasks.append([])
+                units.append([])
                 held = 0
-            tasks[-1].append(piece)
+            units[-1].append(piece)
             held += piece.size
-    return tasks
+    return units
 
 
-def _run_tasks(
-    tasks: list[list[Piece]], marks: list[Mark], conversion: Conversion, setting: tuple[Any, ...]
+def _run_units(
+    units: list[list[Piece]], marks: list[Mark], conversion: Conversion, setting: tuple[Any, ...]
 ) -> Iterator[dict[str, Any]]:
     """Brings `marks` up to date."""
-    sizes = [sum(piece.size for piece in task) for task in tasks]
-    waiting = [number for number, mark in enumerate(marks) if mark.piece < len(tasks[number])]
+    sizes = [sum(piece.size for piece in unit) for unit in units]
+    waiting = [number for number, mark in enumerate(marks) if mark.piece < len(units[number])]
     reached = [
         (0 if number in waiting else sizes[number], mark.documents) for number, mark in enumerate(marks)
     ]
@@ -163,7 +163,7 @@ def _run_tasks(
     jobs = max(min(conversion.jobs or _usable_cores(), len(waiting)), 1)
     pool = ProcessPoolExecutor(jobs, context, functools.partial(_become_worker, reports, *setting))
     try:
-        running = {pool.submit(_run_task, number, tasks[number], marks[number]): number for number in waiting}
+        running = {pool.submit(_run_unit, number, units[number], marks[number]): number for number in waiting}
         while running:
             finished, _ = wait(running, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
             with contextlib.suppress(queue.Empty):
@@ -202,10 +202,10 @@ def _become_worker(
     configure_buckets()
     tokenizer = load_tokenizer(conversion.tokenizer, storage, revision) if conversion.tokenizer else None
     corpus = _corpus(conversion, manifest, storage, tokenizer)
-    _worker["writer"] = TaskWriter(
+    _worker["writer"] = UnitWriter(
         corpus, tokenizer, Folder(conversion.out), manifest.shard_bytes, reports.put
     )
 
 
-def _run_task(number: int, pieces: list[Piece], mark: Mark) -> Mark:
+def _run_unit(number: int, pieces: list[Piece], mark: Mark) -> Mark:
     return _worker["writer"].write(number, pieces, mark)

@@ -1,4 +1,4 @@
-"""Write one task of `data prepare`: its shards, and the marks from which it goes on."""
+"""Write one unit of `data prepare`: its shards, and the marks from which it goes on."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from typing import Any
 from array_record.python import array_record_module
 from pydantic import BaseModel
 
+from trainer.data.atomic_file import atomic_file
 from trainer.data.formats.tf_example import write_example
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.manifest import Shard
@@ -37,8 +38,8 @@ class Mark(BaseModel):
         return sum(shard.documents for shard in self.shards)
 
 
-def mark_name(task: int) -> str:
-    return f".podctl-task-{task:05}.json"
+def mark_name(unit: int) -> str:
+    return f".podctl-task-{unit:05}.json"
 
 
 class Folder:
@@ -55,12 +56,12 @@ class Folder:
                 raise RequestError(f"{self.path} is a file.", hint="Name a folder for the shards.")
             return [posixpath.basename(name) for name in filesystem.ls(root, detail=False) if name[-1] != "/"]
 
-    def read_marks(self, tasks: int) -> list[Mark]:
+    def read_marks(self, units: int) -> list[Mark]:
         names = set(self.names())
         with self._acting() as (filesystem, root):
             return [
                 Mark.model_validate_json(filesystem.cat_file(f"{root}/{name}")) if name in names else Mark()
-                for name in map(mark_name, range(tasks))
+                for name in map(mark_name, range(units))
             ]
 
     def write(self, name: str, content: bytes) -> None:
@@ -74,16 +75,9 @@ class Folder:
         with self._acting() as (filesystem, root):
             if not is_remote:
                 os.makedirs(root, exist_ok=True)
-            path = os.path.join(
-                tempfile.gettempdir() if is_remote else root, f".podctl-{os.urandom(8).hex()}"
-            )
-            try:
+            folder, move = (tempfile.gettempdir(), filesystem.put_file) if is_remote else (root, os.replace)
+            with atomic_file(folder, ".podctl-", lambda path: move(path, f"{root}/{name}")) as path:
                 yield path
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
-                (filesystem.put_file if is_remote else os.replace)(path, f"{root}/{name}")
-            finally:
-                Path(path).unlink(missing_ok=True)
 
     def remove(self, names: Iterable[str]) -> None:
         present = set(self.names())
@@ -114,19 +108,19 @@ class _Chunk:
 
 
 @dataclass(frozen=True)
-class TaskWriter:
+class UnitWriter:
     corpus: Corpus
     tokenizer: Tokenizer | None
     folder: Folder
     shard_bytes: int
-    report: Callable[[tuple[int, int, int]], None]  # the task, and its bytes and documents so far
+    report: Callable[[tuple[int, int, int]], None]  # the unit, and its bytes and documents so far
 
-    def write(self, task: int, pieces: list[Piece], mark: Mark) -> Mark:
+    def write(self, unit: int, pieces: list[Piece], mark: Mark) -> Mark:
         chunks = self._chunks(pieces, mark)
         for chunk in chunks:
             if chunk.documents:
                 shard = Shard(
-                    name=f"part-{task:05}-{len(mark.shards):05}.array_record", documents=0, tokens=0
+                    name=f"part-{unit:05}-{len(mark.shards):05}.array_record", documents=0, tokens=0
                 )
                 mark.shards.append(shard)
                 with self.folder.creating(shard.name) as path:
@@ -135,13 +129,13 @@ class TaskWriter:
                         for record in self._records(chunk.documents, shard):
                             file.write(record)
                             size += len(record)
-                        self.report((task, chunk.bytes_read, mark.documents))
+                        self.report((unit, chunk.bytes_read, mark.documents))
                         if size >= self.shard_bytes or chunk.piece == len(pieces):
                             break
                         chunk = next(chunks)
                     file.close()
             mark.piece, mark.cursor, mark.tally = chunk.piece, chunk.cursor, chunk.tally
-            self.folder.write(mark_name(task), mark.model_dump_json().encode())
+            self.folder.write(mark_name(unit), mark.model_dump_json().encode())
         return mark
 
     def _chunks(self, pieces: list[Piece], mark: Mark) -> Iterator[_Chunk]:
@@ -169,6 +163,6 @@ class TaskWriter:
         shard.documents += len(documents)
         if self.tokenizer is None:
             return [write_example("text", str(document)) for document in documents]
-        framed = self.tokenizer.framed(documents)
+        framed = self.tokenizer.encode_documents(documents)
         shard.tokens += sum(len(ids) - 1 for ids in framed)
         return [write_example("tokens", ids.tolist()) for ids in framed]

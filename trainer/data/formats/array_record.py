@@ -14,10 +14,10 @@ from trainer.data.sources.retrying import with_retries
 from trainer.spec.errors import RequestError, WorkError, summary
 from trainer.spec.sources.files import is_url
 
-_BYTES_AT_A_TIME, _MOST_RECORDS_AT_A_TIME = 1 << 20, 1024
+_BYTES_AT_A_TIME, _MAX_RECORDS_AT_A_TIME = 1 << 20, 1024
 # By default each open file holds 16 MiB for each core, and a host has many open.
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
-_PASSING_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "Retry policy exhausted")
+_TRANSIENT_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "Retry policy exhausted")
 
 
 class ArrayRecordReader(Reader):
@@ -36,7 +36,7 @@ class ArrayRecordReader(Reader):
             count = self._call(lambda file: file.num_records())
             first, last = (count * at // piece.file.size for at in (piece.start, piece.end))
             self._records = range(first, last)
-            step = min(max(_BYTES_AT_A_TIME * count // piece.file.size, 1), _MOST_RECORDS_AT_A_TIME)
+            step = min(max(_BYTES_AT_A_TIME * count // piece.file.size, 1), _MAX_RECORDS_AT_A_TIME)
             start, parse = first if cursor is None else cursor, None
             while start < last:
                 end = min(start - start % step + step, last)  # A resume then meets damage at the same record.
@@ -61,7 +61,7 @@ class ArrayRecordReader(Reader):
         if not is_url(self.path):
             return attempt()
         try:
-            return with_retries(attempt, self.path, lambda fault: 0 if _is_passing(fault) else None)
+            return with_retries(attempt, self.path, lambda fault: 0 if _is_transient(fault) else None)
         except RuntimeError as error:  # It may be the network's fault, so `on_error: skip` must not apply.
             raise WorkError(
                 f"Cannot read {self.path}: {summary(error)}.", hint="Check that it is complete and reachable."
@@ -86,5 +86,5 @@ class ArrayRecordReader(Reader):
                 file.close()
 
 
-def _is_passing(fault: Exception) -> bool:
-    return any(word in str(fault) for word in _PASSING_FAULTS)
+def _is_transient(fault: Exception) -> bool:
+    return any(word in str(fault) for word in _TRANSIENT_FAULTS)

@@ -89,11 +89,11 @@ def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]
         start = end
 
 
-def _field(flatbuffer: bytes, index: int, layout: str) -> int:
+def _field(flatbuffer: bytes, index: int, struct_format: str) -> int:
     """A number in the root table. One that is left out is 0."""
     (table,) = struct.unpack_from("<I", flatbuffer)
     offsets = table - struct.unpack_from("<i", flatbuffer, table)[0]
     slot = 4 + 2 * index
     has_slot = slot < struct.unpack_from("<H", flatbuffer, offsets)[0]
     offset = struct.unpack_from("<H", flatbuffer, offsets + slot)[0] if has_slot else 0
-    return struct.unpack_from(layout, flatbuffer, table + offset)[0] if offset else 0
+    return struct.unpack_from(struct_format, flatbuffer, table + offset)[0] if offset else 0

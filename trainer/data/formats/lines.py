@@ -27,7 +27,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.sources.files import is_url
 from trainer.spec.text import codec_of
 
-_MOST_BYTES_TO_COUNT_LINES = 1 << 30
+_MAX_BYTES_TO_COUNT_LINES = 1 << 30
 _CHUNK = 1 << 20
 
 
@@ -148,7 +148,7 @@ class _LinesReader(Reader):
     def place(self, number: int) -> str:
         if not self._is_by_offset:
             return f"{self.path}, item {number}" if self._is_array else f"{self.path}:{number}"
-        if number > _MOST_BYTES_TO_COUNT_LINES:
+        if number > _MAX_BYTES_TO_COUNT_LINES:
             return f"{self.path}, the line at byte {number}"
         with self.storage.open(self.piece.file, range(number)) as stream:
             blocks = (stream.read(min(_CHUNK, number - at)) for at in range(0, number, _CHUNK))

@@ -20,7 +20,7 @@ _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
 class BadRecord(Exception):
     """Readers yield this in a record's place, so that reading can go on after it."""
 
-    def __init__(self, problem: str, hint: str = "Mend or remove it.") -> None:
+    def __init__(self, problem: str, hint: str = "Fix or remove it.") -> None:
         super().__init__(problem)
         self.problem, self.hint = problem, hint
 

@@ -44,11 +44,11 @@ class ModelFiles:
             start += len(parts[-1])
         return b"".join(parts)
 
-    def read_whole(self, name: str, most_bytes: int) -> bytes | None:
+    def read_whole(self, name: str, max_bytes: int) -> bytes | None:
         if (size := self.size(name)) is None:
             return None
-        if size > most_bytes:
-            raise RequestError(f"{self.origin}/{name} is larger than the limit of {most_bytes >> 20} MiB.")
+        if size > max_bytes:
+            raise RequestError(f"{self.origin}/{name} is larger than the limit of {max_bytes >> 20} MiB.")
         return self.read(name, 0, size)
 
     def _fetcher(self, path: str) -> Callable[[int, int], bytes]:

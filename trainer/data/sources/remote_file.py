@@ -10,7 +10,7 @@ from typing import Any
 # (start, end) -> those bytes, or at least the first of them
 Fetch = Callable[[int, int], bytes]
 
-_LEAST_REQUEST, _FIRST_REQUEST, _LARGEST_REQUEST = 4 << 10, 256 << 10, 4 << 20
+_MIN_REQUEST, _FIRST_REQUEST, _LARGEST_REQUEST = 4 << 10, 256 << 10, 4 << 20
 
 
 class RangeCache:
@@ -84,9 +84,9 @@ class RemoteFile(io.RawIOBase):
     def _bytes_to_ask(self, wanted: int) -> int:
         if not self._span:
             # A long read comes through the buffer in two parts, of which the second is short.
-            return wanted + _LEAST_REQUEST if wanted > _LEAST_REQUEST else wanted
+            return wanted + _MIN_REQUEST if wanted > _MIN_REQUEST else wanted
         if self._offset in self._span:
             count, self._request = self._request, min(2 * self._request, _LARGEST_REQUEST)
             return min(count, self._span.stop - self._offset)
         # Outside it are only a file's first bytes, and the rest of the last line.
-        return min(max(self._offset - self._span.stop, _LEAST_REQUEST), _LARGEST_REQUEST)
+        return min(max(self._offset - self._span.stop, _MIN_REQUEST), _LARGEST_REQUEST)

@@ -1,4 +1,4 @@
-"""Ride out a server's passing faults."""
+"""Retry a server's transient faults, with exponential backoff and jitter."""
 
 import logging
 import random
@@ -12,7 +12,7 @@ from trainer.spec.events import EventWriter
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 900
+RETRY_SECONDS = 900
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _jitter = random.Random()  # The global one is seeded for transforms.
 
 def with_retries(action: Callable[[], T], subject: str, pause_for: Callable[[Exception], float | None]) -> T:
     """`pause_for` gives the least wait that a fault asks for, or None if trying again cannot help."""
-    deadline, backoff = time.monotonic() + PATIENCE_SECONDS, _FIRST_PAUSE
+    deadline, backoff = time.monotonic() + RETRY_SECONDS, _FIRST_PAUSE
     while True:
         try:
             return action()

@@ -154,7 +154,7 @@ def _pause_for(url: str, fault: Exception) -> float | None:
     if url.startswith(BUCKET_PREFIXES):
         from gcsfs.retry import is_retriable
 
-        # gcsfs counts a refused login among them, which no wait mends, and leaves out a read that stalls.
+        # gcsfs counts a refused login among them, which no wait fixes, and leaves out a read that stalls.
         if is_retriable(fault) and getattr(fault, "code", None) != 401:
             return 0
     return 0 if isinstance(fault, ConnectionError | TimeoutError) else None

@@ -15,7 +15,7 @@ from trainer.spec.recipe.data import Source
 from trainer.spec.sources.files import TFDS_FEATURES, TFDS_INFO, is_url
 
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_MOST_JSON_BYTES = 16 << 20
+_MAX_JSON_BYTES = 16 << 20
 
 
 def list_tfds_files(source: Source, storage: Storage) -> list[DataFile]:
@@ -48,7 +48,7 @@ def list_tfds_files(source: Source, storage: Storage) -> list[DataFile]:
 
 
 def _choose_folder(source: Source, infos: list[str]) -> str:
-    """The newest version of the one configuration. TFDS lays them out as NAME/[CONFIG/]VERSION."""
+    """The newest version of the one configuration. TFDS stores them as NAME/[CONFIG/]VERSION."""
     folders = [posixpath.dirname(path) for path in infos if "incomplete" not in path.split("/")[-2]]
     parents = {posixpath.basename(parent): parent for parent in map(posixpath.dirname, folders)}
     if not folders:
@@ -68,7 +68,7 @@ def _choose_folder(source: Source, infos: list[str]) -> str:
 
 def _read_json(file: DataFile, storage: Storage) -> Any:
     with storage.open(file) as stream:
-        return json.loads(stream.read(_MOST_JSON_BYTES))
+        return json.loads(stream.read(_MAX_JSON_BYTES))
 
 
 def _shard_names(info: dict[str, Any], split: dict[str, Any]) -> Iterator[str]:

@@ -22,9 +22,9 @@ from trainer.spec.sources.fields import MISSING, field_names, look_up, no_such_f
 from trainer.spec.sources.files import format_of, is_url
 
 _FILES_SAMPLED, _RECORDS_SAMPLED = 8, 1000
-_MOST_BYTES_OF_IDS_CHECKED = 32 << 20
+_MAX_BYTES_OF_IDS_CHECKED = 32 << 20
 _COST_WORTH_A_NOTE = 1.2
-_LEAST_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
+_MIN_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
 
 
 def survey(pipeline: Pipeline) -> list[str]:
@@ -124,7 +124,7 @@ def _read_the_start(corpus: Corpus) -> None:
     A small local source of token ids is read whole. In any other, a wrong id is found when it is reached.
     """
     files = [file for file in corpus.files if file.size]
-    is_small = sum(file.size for file in files) <= _MOST_BYTES_OF_IDS_CHECKED
+    is_small = sum(file.size for file in files) <= _MAX_BYTES_OF_IDS_CHECKED
     if corpus.source.on_error == "skip" or (is_small and any(is_url(file.path) for file in files)):
         return  # The lanes come to all of a small source soon, and it should not be fetched twice.
     for file in files if is_small else files[:1]:
@@ -166,7 +166,7 @@ def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
     if is_read_from_start(file):
         return file.size
     reader = corpus.reader(_whole(file))
-    if isinstance(reader, ParquetReader) and readers > 2 and file.size >= _LEAST_PARQUET_BYTES_WORTH_A_LOOK:
+    if isinstance(reader, ParquetReader) and readers > 2 and file.size >= _MIN_PARQUET_BYTES_WORTH_A_LOOK:
         try:
             # On average, half a group lies before a lane's rows.
             return file.size * reader.largest_group() / 2

@@ -53,7 +53,7 @@ Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-trai
 Tally = Counter[str]
 
 _USUAL_TEXT_FIELDS = ("text", "tokens", "input_ids")
-_MOST_SKIPS_LOGGED = 5
+_MAX_SKIPS_LOGGED = 5
 _SKIP_HINT = "To count bad records and leave them out, set the source's on_error to skip."
 
 _log = logging.getLogger(__name__)
@@ -93,10 +93,10 @@ class Corpus:
         return reader_for(piece, self.storage, self._wanted)
 
     def documents(
-        self, reader: Reader, cursor: Cursor | None, tally: Tally, most_records: int | None = None
+        self, reader: Reader, cursor: Cursor | None, tally: Tally, max_records: int | None = None
     ) -> Iterator[tuple[int, Cursor, list[Document]]]:
         """For each record that gives any: its number, the cursor after it, and its documents."""
-        for number, after, record in itertools.islice(self._entries(reader, cursor, tally), most_records):
+        for number, after, record in itertools.islice(self._entries(reader, cursor, tally), max_records):
             tally["read"] += 1
             try:
                 if isinstance(record, BadRecord):
@@ -131,7 +131,7 @@ class Corpus:
             cause = f"chosen and rejected are the same in {tally[IDENTICAL]:,} pairs"
         return RequestError(
             f"{key} ({source.label}) holds no text to train on: {cause}.",
-            hint=f"Records read: {tally['read']:,}. Mend that source, or remove it.",
+            hint=f"Records read: {tally['read']:,}. Fix that source, or remove it.",
         )
 
     def _entries(self, reader: Reader, cursor: Cursor | None, tally: Tally) -> Iterator[Entry]:
@@ -164,7 +164,7 @@ class Corpus:
             raise WorkError(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
         tally["skipped"] += 1
         self._skips_logged += 1
-        if self._skips_logged <= _MOST_SKIPS_LOGGED:
+        if self._skips_logged <= _MAX_SKIPS_LOGGED:
             _log.warning("skipped %s: %s", place(), bad.problem)
 
     def _documents_of(self, original: Record, reader: Reader, number: int, tally: Tally) -> list[Document]:
@@ -175,7 +175,7 @@ class Corpus:
                 if self.where and not self.where.test(record):
                     continue
             except WhereError as error:
-                raise BadRecord(f"`where` {error}", "Mend the record or the filter.") from None
+                raise BadRecord(f"`where` {error}", "Fix the record or the filter.") from None
             tally["passed"] += 1
             is_sampled = self.source.keep_probability is not None
             if is_sampled and self._draw(reader, number, order) >= self._probability(record, reader) * 2**64:

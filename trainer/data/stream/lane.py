@@ -10,7 +10,7 @@ from trainer.data.stream.packing import BLOCK_ROWS, Row, pack_block
 from trainer.data.stream.positions import BlockStart, LanePosition, Positions
 from trainer.data.stream.segments import DealtSource
 
-_MOST_LANES_OPENING = 16
+_MAX_LANES_OPENING = 16
 
 
 class Lane:
@@ -70,7 +70,7 @@ def open_lanes(
         return Lane(sources, number, positions[str(number)] if positions else None)
 
     # Unlike an executor, it does not wait for the other lanes once one has failed.
-    with ThreadPool(max(min(len(numbers), _MOST_LANES_OPENING), 1)) as threads:
+    with ThreadPool(max(min(len(numbers), _MAX_LANES_OPENING), 1)) as threads:
         return dict(zip(numbers, threads.imap(open_lane, numbers), strict=True))
 
 

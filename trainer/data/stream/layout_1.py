@@ -152,7 +152,7 @@ class _ToSegments(grain.experimental.FlatMapTransform):
     length: int
 
     def flat_map(self, document: Document) -> list[dict[str, NDArray[np.int32]]]:
-        (ids,) = self.tokenizer.framed([document])
+        (ids,) = self.tokenizer.encode_documents([document])
         pairs = np.stack([ids[:-1], ids[1:]], axis=-1)
         return [{"tokens": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
 

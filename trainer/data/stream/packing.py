@@ -1,7 +1,20 @@
-"""Best-fit packing of a block of rows. Saved positions depend on every choice made here.
+"""Sequence packing: online best fit, then a subset-sum repack of the rows that still have gaps.
 
-Grain's packer closes all its rows as soon as one document fits in none. Here the rows that still have gaps
-are then packed anew, which gathers the gaps into room for more. `benchmarks/input.py` compares the two.
+Each segment goes to the open row that it fills best. Grain's packer then closes all its rows as soon as one
+fits in none. Here the rows with gaps are first packed anew, each as full as a subset sum can make it, which
+gathers the gaps into room for more. With two rows of 10 tokens:
+
+>>> rows = _Rows(limit=2, length=10, max_segments=8)
+>>> [rows.add(Packed(size, order, 0, None)) for order, size in enumerate([6, 3, 4, 5, 2])]
+[True, True, True, True, False]
+>>> [[item.size for item in row] for row in rows.rows]  # two gaps of 1
+[[6, 3], [4, 5]]
+>>> rows.repack()
+>>> [[item.size for item in row] for row in rows.rows]  # one gap of 2, where the last segment fits
+[[6, 4], [5, 3]]
+
+Best fit costs a binary search for each segment, and a repack a shift of a row's length in bits.
+Saved positions depend on every choice made here. `benchmarks/input.py` compares it with Grain's.
 """
 
 import bisect
@@ -16,7 +29,7 @@ from trainer.data.stream.mixing import Mixer
 from trainer.data.stream.segments import Segment, permutation
 
 BLOCK_ROWS = 128
-_TIGHTENINGS = 3
+_MAX_REPACKS = 3
 _TOKENS_PER_SPARE_TOKEN = 1024  # in a row that counts as full
 _GOOD_ENOUGH_PADDING = 0.005
 
@@ -36,7 +49,7 @@ class _Rows:
         self.limit, self._length, self._max_segments = limit, length, max_segments
         self._slack = length // _TOKENS_PER_SPARE_TOKEN
         self.rows: list[Row] = []
-        # For each row that can take more, its free tokens and its index in one number. Sorted.
+        # Sorted: `free tokens * BLOCK_ROWS + index`, for each row that can take more.
         self._gaps: list[int] = []
 
     @property
@@ -59,7 +72,7 @@ class _Rows:
             bisect.insort(gaps, gap - needed)
         return True
 
-    def tighten(self) -> None:
+    def repack(self) -> None:
         """Pack the rows that have gaps anew, each as full as can be, unless that takes more rows."""
         loose = {gap % BLOCK_ROWS for gap in self._gaps if gap // BLOCK_ROWS > self._slack}
         items = sorted(itertools.chain(*(self.rows[index] for index in loose)), reverse=True)
@@ -79,7 +92,7 @@ class _Rows:
         row = [items.pop(0)]
         free = self._length - row[0].size
         first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
-        # Bit s of sums[n] says whether some of the n items from `first` on add up to s.
+        # Subset sum, as bitsets: bit s of sums[n] says whether some of the n items from `first` on add up to s.
         sums, fitting, full = [1], (2 << free) - 1, 1 << max(free - self._slack, 0)
         for item in itertools.islice(items, first, None):
             if sums[-1] >= full:
@@ -120,11 +133,11 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
         return None
 
     refused = fill(within_epoch=True)
-    for _ in range(_TIGHTENINGS):
+    for _ in range(_MAX_REPACKS):
         if refused is not None and refused > rows.room:
             break
         before = drawn
-        rows.tighten()
+        rows.repack()
         refused = fill(within_epoch=True)
         if drawn == before:
             break
@@ -150,7 +163,7 @@ def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) 
 
 
 def _evenly_mixed(rows: list[Row], sources: int) -> Iterable[Row]:
-    """Packing by length tends to part the sources. This order keeps their shares over a few steps too."""
+    """Packing by length tends to separate the sources. This order keeps their shares over a few steps too."""
     if sources == 1 or len(rows) < 3:
         return rows
     tokens = np.zeros((len(rows), sources), np.int64)

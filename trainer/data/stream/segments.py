@@ -23,7 +23,7 @@ from trainer.spec.recipe.data import Data
 Segment = NDArray[np.int32] | Example
 
 # Saved positions depend on this number. It bounds a window of long documents.
-_MOST_WINDOW_CHARACTERS = 8 << 20
+_MAX_WINDOW_CHARACTERS = 8 << 20
 _SECONDS_BETWEEN_WARNINGS = 30
 
 _log = logging.getLogger(__name__)
@@ -106,7 +106,9 @@ class SegmentStream:
         self._start, documents = next(self._windows)
         start, source, self.epoch = self._start, self._source, self._start["epoch"]
         documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
-        self._documents = documents if source.corpus.make_example else [*source.tokenizer.framed(documents)]
+        self._documents = (
+            documents if source.corpus.make_example else [*source.tokenizer.encode_documents(documents)]
+        )
         self._document = self._offset = 0
 
     def _read_windows(
@@ -133,7 +135,7 @@ class SegmentStream:
                 for _, after, documents in corpus.documents(corpus.reader(pieces[index]), cursor, self.tally):
                     window += documents
                     characters += sum(map(len, documents))
-                    if len(window) >= source.data.shuffle_window or characters >= _MOST_WINDOW_CHARACTERS:
+                    if len(window) >= source.data.shuffle_window or characters >= _MAX_WINDOW_CHARACTERS:
                         following = here(index, after)
                         yield start, window
                         start, window, characters = following, [], 0

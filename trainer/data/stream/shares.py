@@ -1,4 +1,19 @@
-"""Deal a source's files out to the lanes. Saved positions depend on every choice made here."""
+"""Shard a source among the lanes: recursive bisection, with largest-first greedy partitioning at each level.
+
+Files go, the largest first, to the lighter half of the lanes. Only if the halves then differ by over 10% is
+a file cut. Each half is divided in the same way. Three compressed files of 60, 30 and 10 bytes, on two lanes:
+
+>>> files = [DataFile(f"{name}.txt.gz", size, False) for name, size in zip("abc", (60, 30, 10))]
+>>> [[(piece.file.path[0], piece.start, piece.end) for piece in share] for share in deal(files, lanes=2)]
+[[('a', 0, 50)], [('a', 50, 60), ('b', 0, 30), ('c', 0, 10)]]
+
+Shares hold equal bytes and not equal records, so the lanes swap them each epoch:
+
+>>> [[share_of(lane, 2, epoch) for lane in range(2)] for epoch in range(3)]
+[[0, 1], [1, 0], [0, 1]]
+
+Saved positions depend on every choice made here.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,8 +21,8 @@ from collections.abc import Iterator, Sequence
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.spec.sources.files import LINE_FORMATS, format_of, is_url
 
-_LEAST_LOCAL_BLOCK, _LEAST_REMOTE_BLOCK, _USUAL_BLOCK = 4 << 10, 1 << 20, 8 << 20
-_FEWEST_BLOCKS_PER_LANE, _MOST_BLOCKS_PER_LANE = 8, 256
+_MIN_LOCAL_BLOCK, _MIN_REMOTE_BLOCK, _USUAL_BLOCK = 4 << 10, 1 << 20, 8 << 20
+_MIN_BLOCKS_PER_LANE, _MAX_BLOCKS_PER_LANE = 8, 256
 _UNEVENNESS = 0.1  # that a share may have, to spare a file from being cut
 
 
@@ -36,13 +51,13 @@ def blocks_of(file: DataFile, size: int) -> Iterator[Piece]:
 def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
     """One share for each lane, of about equal bytes. Together they hold every record once.
 
-    Files of lines are dealt in blocks, so that every lane gets some of each stretch of a sorted corpus.
+    Files of lines are dealt in blocks, so that every lane gets a sample of all of a sorted corpus.
     """
     share = sum(file.size for file in files) // lanes
-    block = max(min(share // _FEWEST_BLOCKS_PER_LANE, _USUAL_BLOCK), share // _MOST_BLOCKS_PER_LANE)
+    block = max(min(share // _MIN_BLOCKS_PER_LANE, _USUAL_BLOCK), share // _MAX_BLOCKS_PER_LANE)
     pieces: list[Piece] = []
     for file in files:
-        least = _LEAST_REMOTE_BLOCK if is_url(file.path) else _LEAST_LOCAL_BLOCK
+        least = _MIN_REMOTE_BLOCK if is_url(file.path) else _MIN_LOCAL_BLOCK
         pieces += blocks_of(file, max(block, least) if has_byte_ranges(file) else max(file.size, 1))
     order = {file.path: index for index, file in enumerate(files)}
     return [
@@ -52,7 +67,7 @@ def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
 
 
 def _halve(pieces: list[Piece], lanes: int, share: int) -> list[list[Piece]]:
-    """Hosts hold runs of lanes, so the first halvings part hosts, and these seldom need a cut."""
+    """Hosts hold runs of lanes, so the first halvings separate hosts, and these seldom need a cut."""
     if lanes == 1:
         return [pieces]
     counts = (lanes // 2, lanes - lanes // 2)

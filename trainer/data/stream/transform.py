@@ -23,7 +23,7 @@ class Transform:
             except (Exception, SystemExit) as error:
                 raise BadRecord(
                     f"the transform failed on this record, {self._function.describe(error)}",
-                    "Mend the transform.",
+                    "Fix the transform.",
                 ) from None
 
     def _records(self, result: Any) -> list[Record]:

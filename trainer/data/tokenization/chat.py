@@ -13,7 +13,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trainer.data.formats.reader import BadRecord
-from trainer.data.tokenization.tokenizer import MOST_STOP_IDS, Tokenizer
+from trainer.data.tokenization.tokenizer import MAX_STOP_IDS, Tokenizer
 from trainer.spec.errors import RequestError
 
 Message = dict[str, Any]
@@ -25,7 +25,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 _DATE = datetime.date(2024, 7, 26)
 
 
-class Marked(NamedTuple):
+class AnsweredIds(NamedTuple):
     ids: list[int]
     answers: list[range]  # the places of each answer's tokens, with the one that ends it
 
@@ -44,21 +44,21 @@ class Chat:
 
     def whole(
         self, messages: list[Message], first: int = 0, variables: Mapping[str, Any] | None = None
-    ) -> Marked:
+    ) -> AnsweredIds:
         """The ids are those of the chat rendered at once. Only turns from `first` on count as answers."""
         text = self.render(messages, variables)
         ids = self._encode(text)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == ASSISTANT]
         spans = filter(None, (self._characters_of(turn, messages, text, variables) for turn in turns))
-        return Marked(ids, list(filter(None, (self._tokens_of(*span, text, ids) for span in spans))))
+        return AnsweredIds(ids, list(filter(None, (self._tokens_of(*span, text, ids) for span in spans))))
 
     def stop_ids(self) -> list[int]:
         """With the token that ends a turn, which a base model's files do not name. Always of one length."""
         found = list(self._tokenizer.stop_ids)
         with contextlib.suppress(RequestError, BadRecord, IndexError):
             ids, answers = self.whole([{"role": "user", "content": "a"}, {"role": ASSISTANT, "content": "b"}])
-            found[:0] = [token for token in [ids[answers[0][-1]]] if token in self._tokenizer.marks]
-        return (list(dict.fromkeys(found)) * MOST_STOP_IDS)[:MOST_STOP_IDS]
+            found[:0] = [token for token in [ids[answers[0][-1]]] if token in self._tokenizer.special_tokens]
+        return (list(dict.fromkeys(found)) * MAX_STOP_IDS)[:MAX_STOP_IDS]
 
     def _characters_of(
         self, turn: int, messages: list[Message], text: str, variables: Mapping[str, Any] | None
@@ -86,14 +86,14 @@ class Chat:
         last = common_length(through, ids)
         last = min(last + (last < len(through)), len(ids))
         for place in range(last, min(last + 2, len(ids))):
-            if ids[place] in self._tokenizer.marks:
+            if ids[place] in self._tokenizer.special_tokens:
                 return range(first, place + 1)
             if self._tokenizer.text_of([ids[place]]).strip():
                 break
         return range(first, last)
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode_marked([text])[0].tolist()
+        return self._tokenizer.encode_with_special([text])[0].tolist()
 
     def check_has_template(self) -> str:
         if not self._tokenizer.chat_template:
@@ -107,7 +107,7 @@ class Chat:
         self, messages: list[Message], variables: Mapping[str, Any] | None = None, *, is_open: bool = False
     ) -> str:
         template = _compiled(self.check_has_template())
-        given = {"tools": None, "documents": None, **self._tokenizer.named_marks, **(variables or {})}
+        given = {"tools": None, "documents": None, **self._tokenizer.special_by_name, **(variables or {})}
         try:
             return template.render(given | {"messages": messages, "add_generation_prompt": is_open})
         except Exception as error:  # A template is a program.

@@ -18,7 +18,7 @@ from trainer.spec.sources.files import (
     is_url,
 )
 
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
 class TokenizerFiles(NamedTuple):
@@ -64,7 +64,7 @@ def _from_disk(path: Path | None) -> TokenizerFiles | None:
 
 def _from_bucket(url: str, storage: Storage) -> TokenizerFiles | None:
     folder, _, last = url.rpartition("/") if url.endswith((".json", ".model")) else (url.rstrip("/"), "", "")
-    read = functools.partial(ModelFiles(folder, storage).read_whole, most_bytes=_MOST_BYTES)
+    read = functools.partial(ModelFiles(folder, storage).read_whole, max_bytes=_MAX_BYTES)
     for name in [last] if last else TOKENIZER_FILES:
         if content := read(name):
             return TokenizerFiles(name, content, _beside(read))

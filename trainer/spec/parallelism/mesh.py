@@ -12,7 +12,7 @@ WEIGHT_AXES = ("fsdp", "expert", "context")  # which split `model.dim`
 
 # The embedding is padded to this, whatever the mesh, so that a checkpoint opens on any other mesh.
 VOCAB_MULTIPLE = 128
-_MOST_VOCABULARY_CHUNKS = 32
+_MAX_VOCABULARY_CHUNKS = 32
 # An all-to-all slows down with every hop, so `auto` keeps the experts among near neighbours.
 _LARGEST_AUTO_EXPERT_AXIS = 8
 _LARGEST_INFERENCE_TENSOR_AXIS = 4  # one host's chips
@@ -26,7 +26,7 @@ def padded_vocabulary(size: int) -> int:
 
 def vocabulary_chunk(held: int, dim: int) -> int:
     """How many of a device's `held` tokens the loss scores at once: about as many as the model is wide."""
-    count = min(max(held // dim, 2), _MOST_VOCABULARY_CHUNKS)
+    count = min(max(held // dim, 2), _MAX_VOCABULARY_CHUNKS)
     return min(held, padded_vocabulary(-(-held // count)))
 
 

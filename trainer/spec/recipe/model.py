@@ -8,8 +8,8 @@ from trainer.spec.errors import suggest
 from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Positive, Section, Whole
 
-MOST_EXPERTS = 4096
-MOST_EXPERTS_PER_TOKEN = 64
+MAX_EXPERTS = 4096
+MAX_EXPERTS_PER_TOKEN = 64
 
 Kernel = Literal["auto", "pallas", "reference"]
 Remat = Literal["none", "dots", "attention", "full"]
@@ -59,7 +59,7 @@ class Model(Section):
     rope_theta: Positive = 10_000.0
     """Base of the rotary position embedding."""
     rope_scaling: RopeScaling | None = None
-    """Stretches the rotary embedding to longer texts."""
+    """Scales the rotary embedding for longer texts."""
     qkv_bias: bool = False
     """Queries, keys and values have biases, as in Qwen 2."""
     qk_norm: bool = False
@@ -76,9 +76,9 @@ class Model(Section):
     """Attention and the feed-forward read the same input through one norm, as in PaLM."""
     tied_embeddings: bool = False
     """One matrix embeds the tokens and scores them."""
-    experts: Annotated[Whole, Field(ge=2, le=MOST_EXPERTS)] | None = None
+    experts: Annotated[Whole, Field(ge=2, le=MAX_EXPERTS)] | None = None
     """Makes each feed-forward a [mixture](models.md#mixture-of-experts) of this many. Null: dense."""
-    experts_per_token: Annotated[Count, Field(le=MOST_EXPERTS_PER_TOKEN)] = 2
+    experts_per_token: Annotated[Count, Field(le=MAX_EXPERTS_PER_TOKEN)] = 2
     """How many the router chooses."""
     shared_experts: Annotated[Whole, Field(ge=0)] = 0
     """Further experts, which every token goes through."""

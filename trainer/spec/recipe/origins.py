@@ -24,7 +24,7 @@ TOKEN_HINT = "For a private or gated one, accept its terms on the Hub, and set H
 _RECIPE_ITEM = "recipe/metadata"
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 _HUB_SECONDS = 30
-_MOST_CONFIG_BYTES = 4 << 20
+_MAX_CONFIG_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,8 @@ def _of_config(name: str, content: bytes, place: str) -> Origin:
 
 
 def _parse(content: bytes, place: str) -> dict[str, Any]:
-    if len(content) > _MOST_CONFIG_BYTES:
-        raise RequestError(f"{place} is larger than the limit of {_MOST_CONFIG_BYTES >> 20} MiB.")
+    if len(content) > _MAX_CONFIG_BYTES:
+        raise RequestError(f"{place} is larger than the limit of {_MAX_CONFIG_BYTES >> 20} MiB.")
     try:
         if isinstance(value := json.loads(content), dict):
             return value

@@ -10,7 +10,7 @@ from trainer.spec.recipe.post_training import Dpo, Lora, Rl
 from trainer.spec.recipe.section import Count, Fraction, InvalidValue, Number, Positive, Section, Whole
 from trainer.spec.recipe.tasks import TASKS, Task, TaskTraits
 
-MOST_DEFAULT_LANES = 64
+MAX_DEFAULT_LANES = 64
 
 
 class Train(Section):
@@ -180,5 +180,5 @@ class StepSpec(Section):
     @property
     def lanes(self) -> int:
         # The default ignores the pod, so that batches are the same on every pod.
-        divisors = (n for n in range(MOST_DEFAULT_LANES, 0, -1) if self.train.batch_size % n == 0)
+        divisors = (n for n in range(MAX_DEFAULT_LANES, 0, -1) if self.train.batch_size % n == 0)
         return self.data.lanes or next(divisors)

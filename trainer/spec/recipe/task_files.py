@@ -9,8 +9,8 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe.yaml_file import parse_yaml
 from trainer.spec.text import read_text
 
-MOST_TASK_FILES = 2000
-_MOST_INCLUDES = 50
+MAX_TASK_FILES = 2000
+_MAX_INCLUDES = 50
 _FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")  # of `datasets`; any other name is on the Hub
 
 Config = dict[str, Any]
@@ -25,8 +25,8 @@ def task_configs(folder: str, on_file: Callable[[str], None] = lambda path: None
             f"There is no folder {folder}.", hint="Name the folder of your tasks' .yaml files."
         )
     paths = sorted(Path(folder).glob("**/*.yaml"))
-    if len(paths) > MOST_TASK_FILES:
-        raise RequestError(f"{folder} has more than the limit of {MOST_TASK_FILES:,} .yaml files.")
+    if len(paths) > MAX_TASK_FILES:
+        raise RequestError(f"{folder} has more than the limit of {MAX_TASK_FILES:,} .yaml files.")
     return {str(path): _with_includes(path, [], on_file) for path in paths}
 
 
@@ -42,8 +42,8 @@ def _with_includes(path: Path, seen: list[Path], on_file: Callable[[str], None])
         place, other = f"{path}:{document.lines.get(('include',), 1)}", path.parent / str(name)
         if not os.path.isfile(other):
             raise RequestError(f"{place}: include: there is no file {other}.")
-        if any(map(other.samefile, seen)) or len(seen) > _MOST_INCLUDES:
-            raise RequestError(f"{place}: include: {name} comes twice, or after {_MOST_INCLUDES} others.")
+        if any(map(other.samefile, seen)) or len(seen) > _MAX_INCLUDES:
+            raise RequestError(f"{place}: include: {name} comes twice, or after {_MAX_INCLUDES} others.")
         included |= _with_includes(other, seen, on_file)
     return included | config
 

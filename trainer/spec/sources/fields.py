@@ -7,7 +7,7 @@ from typing import Any
 FieldPath = tuple[str | int, ...]
 MISSING: Any = object()
 
-_MOST_FIELDS_LISTED = 30
+_MAX_FIELDS_LISTED = 30
 _DEEPEST_FIELD_LISTED = 3
 
 
@@ -57,5 +57,5 @@ def field_names(record: Mapping[str, Any], prefix: str = "", depth: int = 1) -> 
 
 
 def no_such_field(name: str, found: list[str]) -> str:
-    listed = ", ".join(f"{field:.60}" for field in found[:_MOST_FIELDS_LISTED])
+    listed = ", ".join(f"{field:.60}" for field in found[:_MAX_FIELDS_LISTED])
     return f"there is no field '{name}'; the fields are {listed or 'none'}"

@@ -26,7 +26,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _KEYWORDS = ("and", "or", "not", "in", "is", *_CONSTANTS)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_USUAL_SLIPS = {"=": "==", "&&": "and", "&": "and", "||": "or", "|": "or", "!": "not"}
+_COMMON_TYPOS = {"=": "==", "&&": "and", "&": "and", "||": "or", "|": "or", "!": "not"}
 
 
 class WhereError(ValueError):
@@ -205,7 +205,7 @@ class _Parser:
         column = self._tokens[-1].start() + 1
         if found in "'\"`":
             raise WhereError(f"the quote at column {column} is never closed", hint)
-        hint = f"Write {_USUAL_SLIPS[found]} there." if found in _USUAL_SLIPS else hint
+        hint = f"Write {_COMMON_TYPOS[found]} there." if found in _COMMON_TYPOS else hint
         raise WhereError(f"expected {expected} at column {column}, not '{found:.30}'", hint)
 
 

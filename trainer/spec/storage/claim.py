@@ -19,25 +19,25 @@ _VERSION = 1
 _SECONDS_BETWEEN_RENEWALS = 5
 SECONDS_TO_LAPSE = 30
 _SECONDS_BEYOND_ANY_CLOCK = 600
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 _STARTING = "starting"  # the holder until the run's trainer has taken over
 _OTHER_NAME = "Choose another --name, or resume that run by its folder."
 
 
-class Stated(NamedTuple):
+class StoredClaim(NamedTuple):
     run: str | None  # its id. The trainer alone has none.
     holder: str | None  # None once it is given up
     time: float
 
 
-def read_claim(store: Store) -> Stated | None:
+def read_claim(store: Store) -> StoredClaim | None:
     return _parse(store.read(CLAIM))
 
 
 def owner_of(store: Store) -> str | None:
     """A folder of an earlier release has no claim, and at most a record."""
-    if stated := read_claim(store):
-        return stated.run
+    if claim := read_claim(store):
+        return claim.run
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         return str(json.loads(store.read(RUN) or b"")["id"])
     return None
@@ -62,18 +62,18 @@ class Claim:
         first_seen, since = None, time.monotonic()
         while True:
             content = self._store.read(CLAIM)
-            stated, is_saved = _parse(content), has_checkpoints()
+            claim, is_saved = _parse(content), has_checkpoints()
             if is_saved:
-                self._run = self._run_that_goes_on(stated, resume)
+                self._run = self._run_that_goes_on(claim, resume)
             elif resume == "always":
                 return
-            elif stated and self._may_be_in_use(stated) and time.monotonic() - since < SECONDS_TO_LAPSE:
+            elif claim and self._may_be_in_use(claim) and time.monotonic() - since < SECONDS_TO_LAPSE:
                 if first_seen is None:
                     first_seen = content
                     say(f"another run has claimed {self._place}: waiting to see whether it is still going")
                 elif content != first_seen:
                     raise RequestError(f"Another run of this name is using {self._place}.", hint=_OTHER_NAME)
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_POLL_SECONDS)
                 continue
             if self._store.swap(CLAIM, content, _encode(self._run, self._holder)):
                 break
@@ -85,10 +85,10 @@ class Claim:
 
     def check(self) -> None:
         """Before each save. A claim that cannot be read stops none: no save replaces a finished one."""
-        stated = None
+        claim = None
         with contextlib.suppress(UserError, OSError):
-            stated = read_claim(self._store)
-        if stated and stated.holder != self._holder and stated[:2] != (self._run, _STARTING):
+            claim = read_claim(self._store)
+        if claim and claim.holder != self._holder and claim[:2] != (self._run, _STARTING):
             raise FinalError(
                 f"Another trainer has taken over {self._place}, so this one saves nothing more there.",
                 hint="See whether the run was resumed elsewhere, or another was launched under its name.",
@@ -102,28 +102,28 @@ class Claim:
         """With nothing saved, so that the next run of this name need not wait."""
         if not self._needs_no_renewal.is_set():
             self._needs_no_renewal.set()
-            self._restate(None)
+            self._rewrite(None)
 
-    def _run_that_goes_on(self, stated: Stated | None, resume: str) -> str | None:
+    def _run_that_goes_on(self, claim: StoredClaim | None, resume: str) -> str | None:
         owner = owner_of(self._store)
         # Without podctl, whoever asks to resume may. podctl takes up such a run only by its checkpoints.
-        is_ours = self._run in (None, owner) or (owner is None and (resume == "always" or stated is None))
+        is_ours = self._run in (None, owner) or (owner is None and (resume == "always" or claim is None))
         if resume == "never" or not is_ours:
             raise another_runs(self._place)
         return self._run or owner
 
-    def _may_be_in_use(self, stated: Stated) -> bool:
-        is_own = self._run is not None and stated.run == self._run
-        return bool(stated.holder) and not is_own and time.time() - stated.time < _SECONDS_BEYOND_ANY_CLOCK
+    def _may_be_in_use(self, claim: StoredClaim) -> bool:
+        is_own = self._run is not None and claim.run == self._run
+        return bool(claim.holder) and not is_own and time.time() - claim.time < _SECONDS_BEYOND_ANY_CLOCK
 
     def _renew(self) -> None:
         while not self._needs_no_renewal.wait(_SECONDS_BETWEEN_RENEWALS):
-            self._restate(self._holder)
+            self._rewrite(self._holder)
 
-    def _restate(self, holder: str | None) -> None:
+    def _rewrite(self, holder: str | None) -> None:
         with self._renewing, contextlib.suppress(UserError, OSError):
-            stated = _parse(content := self._store.read(CLAIM))
-            if stated and stated.holder == self._holder:
+            claim = _parse(content := self._store.read(CLAIM))
+            if claim and claim.holder == self._holder:
                 self._store.swap(CLAIM, content, _encode(self._run, holder))
 
 
@@ -131,9 +131,9 @@ def _encode(run: str | None, holder: str | None) -> bytes:
     return json.dumps({"version": _VERSION, "run": run, "holder": holder, "time": time.time()}).encode()
 
 
-def _parse(content: bytes | None) -> Stated | None:
+def _parse(content: bytes | None) -> StoredClaim | None:
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(content or b""):
             case {"run": str() | None as run, "holder": str() | None as holder, "time": float(when)}:
-                return Stated(run, holder, when)
+                return StoredClaim(run, holder, when)
     return None

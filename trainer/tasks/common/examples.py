@@ -13,7 +13,7 @@ from trainer.data.stream.batch import FIELDS
 from trainer.data.stream.encoding import Encoding, Fields
 from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.packing import Row
-from trainer.data.tokenization.chat import Chat, Marked, common_length
+from trainer.data.tokenization.chat import AnsweredIds, Chat, common_length
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.tasks.common import columns
@@ -28,11 +28,11 @@ class TokenSequence(NamedTuple):
     is_answer: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, marked: Marked) -> "TokenSequence":
-        is_answer = np.zeros(len(marked.ids), bool)
-        for answer in marked.answers:
+    def of(cls, answered: AnsweredIds) -> "TokenSequence":
+        is_answer = np.zeros(len(answered.ids), bool)
+        for answer in answered.answers:
             is_answer[max(answer.start, 1) : answer.stop] = True  # Nothing predicts the first token.
-        return cls(np.array(marked.ids, np.int32), is_answer)
+        return cls(np.array(answered.ids, np.int32), is_answer)
 
     def cut(self, start: int, end: int) -> "TokenSequence":
         return TokenSequence(self.ids[start:end], self.is_answer[start:end])
@@ -50,12 +50,14 @@ class TokenSequence(NamedTuple):
 
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     """Of plain text, as transformers gives them."""
-    return [*tokenizer.leading_ids, *tokenizer.encode_marked([text])[0].tolist()] or [tokenizer.start_id]
+    return [*tokenizer.leading_ids, *tokenizer.encode_with_special([text])[0].tolist()] or [
+        tokenizer.start_id
+    ]
 
 
 def prompt_fields(ids: list[int], width: int) -> NDArray[np.int32]:
     """The padding comes first, so that all rows write their next token at the same place."""
-    return np.pad(TokenSequence.of(Marked(ids, [])).fields(1), ((0, 0), (width - len(ids), 0)))
+    return np.pad(TokenSequence.of(AnsweredIds(ids, [])).fields(1), ((0, 0), (width - len(ids), 0)))
 
 
 class ExampleEncoding(Encoding):
@@ -92,27 +94,35 @@ class ExampleEncoding(Encoding):
             ids, trained = (row[name][row["segments"] == number].tolist() for name in ("inputs", "trained"))
             runs = itertools.groupby(zip(ids, [0, *trained], strict=False), lambda pair: pair[1])
             parts = [
-                {"text": self.tokenizer.spelled([token for token, _ in run]), "trained": bool(is_in)}
+                {
+                    "text": self.tokenizer.text_with_special([token for token, _ in run]),
+                    "trained": bool(is_in),
+                }
                 for is_in, run in runs
             ]
             segments.append(
-                {"source": source, "text": self.tokenizer.spelled(ids), "parts": parts, "tokens": len(ids)}
+                {
+                    "source": source,
+                    "text": self.tokenizer.text_with_special(ids),
+                    "parts": parts,
+                    "tokens": len(ids),
+                }
             )
         return segments
 
-    def _marked(self, given: Text, answer: Text, record: Record) -> Marked:
+    def _tokenize(self, given: Text, answer: Text, record: Record) -> AnsweredIds:
         if isinstance(given, list) and isinstance(answer, list):
-            marked = self._chat.whole(given + answer, len(given), columns.template_variables(record))
+            answered = self._chat.whole(given + answer, len(given), columns.template_variables(record))
         else:
             # Together, because a token may lie across the edge.
             ids = prompt_ids(self.tokenizer, f"{given}{answer}")
             start = common_length(prompt_ids(self.tokenizer, str(given)), ids)
             ids = ids if start else [self.tokenizer.start_id, *ids]
             ids += [self.tokenizer.end_id] * (ids[-1] != self.tokenizer.end_id or len(ids) == max(start, 1))
-            marked = Marked(ids, [range(max(start, 1), len(ids))])
-        if not marked.answers:
+            answered = AnsweredIds(ids, [range(max(start, 1), len(ids))])
+        if not answered.answers:
             raise BadRecord("there is no answer of the assistant's to train on")
-        return marked
+        return answered
 
 
 def identity_of(ids: list[int], prompt_length: int) -> str:

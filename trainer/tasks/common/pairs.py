@@ -24,10 +24,12 @@ class PairEncoding(ExampleEncoding):
         if answers[0] == answers[1]:
             tally[IDENTICAL] += 1
             return None
-        marked = [self._marked(prompt, answer, record) for answer in answers]
+        answered = [self._tokenize(prompt, answer, record) for answer in answers]
         # Each ends where a completion of the model's own would.
-        sides = [TokenSequence.of(each).cut(0, each.answers[-1].stop) for each in marked]
-        given = min(common_length(marked[0].ids, marked[1].ids), *(each.answers[0].start for each in marked))
+        sides = [TokenSequence.of(each).cut(0, each.answers[-1].stop) for each in answered]
+        given = min(
+            common_length(answered[0].ids, answered[1].ids), *(each.answers[0].start for each in answered)
+        )
         longest = max(len(side.ids) for side in sides)
         start = given - min(given, max(self._limit - (longest - given), self._limit // 2))
         chosen, rejected = (side.cut(start, start + self._limit) for side in sides)
@@ -37,7 +39,7 @@ class PairEncoding(ExampleEncoding):
             tally[CUT_OFF if longest > self._limit else IDENTICAL] += 1
             return None
         tally.update([TRUNCATED] * (longest > self._limit))
-        return Example(np.hstack([chosen.fields(1), rejected.fields(2)]), identity_of(marked[0].ids, given))
+        return Example(np.hstack([chosen.fields(1), rejected.fields(2)]), identity_of(answered[0].ids, given))
 
     def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
         segments = super().describe(row, [source for source in sources for _ in _SIDES])

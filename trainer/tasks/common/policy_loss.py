@@ -6,7 +6,7 @@ from jax import Array
 from trainer.models.decoder import Decoder
 from trainer.tasks.common.objective import Batch, Models, Objective, hidden_states, is_last_of_segment, summed
 
-LEAST_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
+MIN_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
 _LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
 
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from trainer.models.decoder import Decoder
 from trainer.tasks.common.objective import Batch, Totals, hidden_states
-from trainer.tasks.common.policy_loss import LEAST_SPREAD, PolicyObjective, bounded_exp
+from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective, bounded_exp
 
 
 class Grpo(PolicyObjective):
@@ -16,7 +16,7 @@ class Grpo(PolicyObjective):
 
     def compare(self, batch: Batch) -> Batch:
         groups = batch["rewards"].reshape(-1, self.recipe.group_size)
-        spread = groups.std(axis=1, ddof=1, keepdims=True) + LEAST_SPREAD
+        spread = groups.std(axis=1, ddof=1, keepdims=True) + MIN_SPREAD
         return {"advantages": ((groups - groups.mean(axis=1, keepdims=True)) / spread).reshape(-1, 1)}
 
     def totals(self, model: Decoder, rows: Batch) -> Totals:

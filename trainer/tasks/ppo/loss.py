@@ -6,7 +6,7 @@ from jax import Array
 
 from trainer.models.decoder import Decoder
 from trainer.tasks.common.objective import Batch, Totals, hidden_states, is_last_of_segment, summed
-from trainer.tasks.common.policy_loss import LEAST_SPREAD, PolicyObjective
+from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective
 
 
 class Ppo(PolicyObjective):
@@ -31,7 +31,7 @@ class Ppo(PolicyObjective):
         count = jnp.maximum(is_new.sum(), 1)
         centred = jnp.where(is_new, advantages - jnp.where(is_new, advantages, 0).sum() / count, 0)
         spread = jnp.sqrt((centred**2).sum() / count)
-        return {"advantages": centred / (spread + LEAST_SPREAD), "returns": advantages + values}
+        return {"advantages": centred / (spread + MIN_SPREAD), "returns": advantages + values}
 
     def totals(self, model: Decoder, rows: Batch) -> Totals:
         rl, is_new = self.recipe.rl, rows["trained"] > 0

@@ -11,13 +11,15 @@ from trainer.tasks.common.examples import ExampleEncoding, TokenSequence, identi
 
 class AnswerEncoding(ExampleEncoding):
     def encode(self, record: Record, tally: Counter[str]) -> Example | None:
-        marked = self._marked(*columns.demonstration(record), record)
-        whole = TokenSequence.of(marked)
+        answered = self._tokenize(*columns.demonstration(record), record)
+        whole = TokenSequence.of(answered)
         if not whole.is_answer[: self._limit].any():
             tally[CUT_OFF] += 1
             return None
         tally.update([TRUNCATED] * whole.is_answer[self._limit :].any().item())
-        return Example(whole.cut(0, self._limit).fields(1), identity_of(marked.ids, marked.answers[-1].start))
+        return Example(
+            whole.cut(0, self._limit).fields(1), identity_of(answered.ids, answered.answers[-1].start)
+        )
 
 
 ENCODING = AnswerEncoding

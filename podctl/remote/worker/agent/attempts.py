@@ -22,7 +22,7 @@ from ..protocol.state import RunnerReport, RunnerState
 from ..runner import stop_requests
 from ..system import disk, processes
 
-MOST_BYTES_A_READ = 1 << 20
+MAX_BYTES_A_READ = 1 << 20
 _DISCARD_SECONDS = 10
 _SECONDS_TO_SHOW_LIFE = 2
 
@@ -172,5 +172,5 @@ def discard_runner(attempt: str) -> None:
 
 @implements(calls.read)
 def read(attempt: str, name: str, offset: int) -> bytes:
-    offset, data = RotatingFile.named(_folder(attempt) / name).read(offset, MOST_BYTES_A_READ)
+    offset, data = RotatingFile.named(_folder(attempt) / name).read(offset, MAX_BYTES_A_READ)
     return offset.to_bytes(8, "big") + data

@@ -40,7 +40,7 @@ def examine_tpu() -> TpuFacts:
         "tpu_chips": find_own_tpus()[1],
         "holders": find(),
         "lock": tpu_lock.describe(),
-        "most_locked_bytes": None if hard == resource.RLIM_INFINITY else hard,
+        "max_locked_bytes": None if hard == resource.RLIM_INFINITY else hard,
     }
 
 

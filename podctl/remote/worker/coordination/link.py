@@ -14,7 +14,7 @@ Sent = TypeVar("Sent", FromRunner, FromCoordinator)
 Received = TypeVar("Received", FromRunner, FromCoordinator)
 
 _PING_SECONDS = 0.7  # longer than between a runner's beats, which so stand in for its pings
-_MOST_BYTES_A_LINE = 1 << 16
+_MAX_BYTES_A_LINE = 1 << 16
 
 
 class LinkLost(Exception):
@@ -47,7 +47,7 @@ class Link(Generic[Sent, Received]):
         elif now - self._last_sent > _PING_SECONDS:
             self._write({"kind": "ping"})
         try:
-            data = self.socket.recv(_MOST_BYTES_A_LINE)
+            data = self.socket.recv(_MAX_BYTES_A_LINE)
         except BlockingIOError:
             return []
         except OSError:
@@ -60,7 +60,7 @@ class Link(Generic[Sent, Received]):
             messages = [dict(json.loads(line)) for line in lines]
         except (ValueError, TypeError, RecursionError):
             raise LinkLost("sent a message that is not valid") from None
-        if len(self._received) > _MOST_BYTES_A_LINE:
+        if len(self._received) > _MAX_BYTES_A_LINE:
             raise LinkLost("sent a message that is too long")
         return [cast(Received, message) for message in messages if message.get("kind") != "ping"]
 

@@ -7,8 +7,8 @@ import collections
 from ..protocol.verdict import HUNG, Outcome
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
-_MOST_EQUAL_EXCEPTIONS = 2
-_MOST_EQUAL_STALLS = 3  # each of which was given twice the time of the last
+_MAX_EQUAL_EXCEPTIONS = 2
+_MAX_EQUAL_STALLS = 3  # each of which was given twice the time of the last
 
 
 def pause_after(failures: int) -> float:
@@ -29,7 +29,7 @@ class Restarts:
         if culprit["signature"]:
             self._seen[culprit["signature"], step] += 1
             count, is_stall = self._seen[culprit["signature"], step], culprit["kind"] == HUNG
-            if count >= (_MOST_EQUAL_STALLS if is_stall else _MOST_EQUAL_EXCEPTIONS):
+            if count >= (_MAX_EQUAL_STALLS if is_stall else _MAX_EQUAL_EXCEPTIONS):
                 place = f"after step {step}" if step else "before the first step"
                 return f"This happened {'twice' if count == 2 else f'{count} times'} {place}, so it is final."
         if self._spent >= self._budget:

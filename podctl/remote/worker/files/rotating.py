@@ -14,7 +14,7 @@ class RotatingFile:
     """Its parts are `NAME`, from offset 0, and `NAME.OFFSET`. None is ever renamed."""
 
     def __init__(self, path: Path, part_bytes: int = LOG_PART_BYTES, parts: int = LOG_PARTS) -> None:
-        self._path, self._part_bytes, self._most_parts = path, part_bytes, parts
+        self._path, self._part_bytes, self._max_parts = path, part_bytes, parts
 
     @classmethod
     def named(cls, path: Path) -> RotatingFile:
@@ -51,7 +51,7 @@ class RotatingFile:
             finally:
                 os.close(descriptor)
             offset, data = offset + written, data[written:]
-            for old in sorted({start, *(start for start, _ in parts)})[: -self._most_parts]:
+            for old in sorted({start, *(start for start, _ in parts)})[: -self._max_parts]:
                 self._part(old).unlink(missing_ok=True)
 
     def _part(self, start: int) -> Path:

@@ -26,7 +26,7 @@ MAX_ENTRIES = 200_000
 _PLAIN, _DEFLATED = b"p", b"z"
 _SAMPLE_BYTES = 16 << 10
 _SMALLEST_REMEMBERED = 1 << 20
-_MOST_REMEMBERED = 20_000
+_MAX_REMEMBERED = 20_000
 # A file written again within one tick of its file system's clock would look the same.
 _SETTLED_NANOSECONDS = 2_000_000_000
 
@@ -122,7 +122,7 @@ def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory:
 
     completed = [complete(entry) if entry.kind == FILE else entry for entry in entries]
     if learned:
-        save_record(memory, {"digests": dict([*known.items(), *learned.items()][-_MOST_REMEMBERED:])})
+        save_record(memory, {"digests": dict([*known.items(), *learned.items()][-_MAX_REMEMBERED:])})
     return completed
 
 

@@ -40,7 +40,7 @@ class TpuFacts(TypedDict):
     tpu_chips: int
     holders: list[TpuHolder]
     lock: TpuLock | None
-    most_locked_bytes: int | None
+    max_locked_bytes: int | None
 
 
 class Listening(TypedDict):

@@ -15,7 +15,7 @@ from ..system import vitals
 _WRONG_REQUEST = 2
 _INTERRUPTED = 75  # the trainer's exit status after it saved on SIGTERM
 _OBEYED = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
-_MOST_MESSAGE_CHARACTERS = 2000
+_MAX_MESSAGE_CHARACTERS = 2000
 
 # How JAX and its collectives say that some other process is gone.
 _PEER_LOST = re.compile(
@@ -66,7 +66,7 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
     status, lines = ended.status, ended.last_lines
     if error := ended.latest.get("error"):
         is_secondary = (_WRAPPED_PEER_LOST if error["is_explained"] else _PEER_LOST).search(error["message"])
-        message = error["message"][:_MOST_MESSAGE_CHARACTERS]
+        message = error["message"][:_MAX_MESSAGE_CHARACTERS]
         return outcome(
             verdict.SECONDARY if is_secondary else verdict.FAILED,
             message,
@@ -83,7 +83,7 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
     if status < 0 and -status != signal.SIGABRT:
         return outcome(verdict.FAILED, f"was killed by {_signal_name(-status)}.")
     how = "aborted" if status < 0 else f"exited with status {status}"
-    ending = ". Its log ends:\n" + "\n".join(lines[-5:])[-_MOST_MESSAGE_CHARACTERS:] if lines else "."
+    ending = ". Its log ends:\n" + "\n".join(lines[-5:])[-_MAX_MESSAGE_CHARACTERS:] if lines else "."
     # A shell reports its child's signal as 128 plus the number.
     signature = f"{status} {_VARYING.sub('', ''.join(lines[-1:]))}" if 0 < status <= 128 else None
     kind = verdict.SECONDARY if status < 0 and any(map(_PEER_LOST.search, lines)) else verdict.FAILED

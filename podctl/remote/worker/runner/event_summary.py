@@ -17,8 +17,8 @@ from .user_events import bounded_lines, progress_in
 _SECONDS_FOR_A_READ, _SECONDS_FOR_A_LAST_READ = 0.2, 20
 _MALFORMED = (ValueError, KeyError, TypeError, ArithmeticError, RecursionError)
 _USER_STEP_FIELDS = ("event", "step", "loss", "tokens_per_second")
-_MOST_POINTS = 64
-_MOST_WARNINGS = 5
+_MAX_POINTS = 64
+_MAX_WARNINGS = 5
 _PACE_STEPS = 200  # about how many the pace is a mean of
 _RESET_BY_A_RESTART = ("phase", "start", "error", "interrupted", "finished", "retry")
 
@@ -95,7 +95,7 @@ class EventSummary(abc.ABC):
             self.has_started = True
             self._go_back_to(event["step"])
         elif kind == "warning":
-            self._warnings = [*dict.fromkeys([*self._warnings, event["message"]])][-_MOST_WARNINGS:]
+            self._warnings = [*dict.fromkeys([*self._warnings, event["message"]])][-_MAX_WARNINGS:]
         elif kind == "step":
             self._take_step(event)
 
@@ -118,7 +118,7 @@ class EventSummary(abc.ABC):
     def _plot(self, step: int, loss: float) -> None:
         """Points merge as the run grows: each stands for a power of two of steps."""
         points = [*(point for point in self._curve if point[0] < step), (step, loss)]
-        stride = 1 << ((step - 1) // _MOST_POINTS).bit_length()
+        stride = 1 << ((step - 1) // _MAX_POINTS).bit_length()
         self._curve, before = [], 0
         for _, group in itertools.groupby(points, lambda point: (point[0] - 1) // stride):
             first, total = before, 0.0

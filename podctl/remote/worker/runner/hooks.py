@@ -20,7 +20,9 @@ _COMMAND_SECONDS = 20
 LONGEST_SECONDS = _TRIES * (_POST_SECONDS + 1) + _COMMAND_SECONDS
 
 
-def news(event: str, run: str, pod: str, step: int, restarts: int, cause: str | None) -> dict[str, Any]:
+def notification(
+    event: str, run: str, pod: str, step: int, restarts: int, cause: str | None
+) -> dict[str, Any]:
     """`text` is the field that Slack and its like show."""
     verb = _VERBS.get(event, event)
     text = f"{run} on {pod} {verb} at step {step}. {cause or ''}".strip()

@@ -70,7 +70,7 @@ class _TrainerJob(Job):
 class _TrainerProcess(ManagedProcess):
     def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
         pipe = self.heartbeat.writer
-        variables = {**variables, "PODCTL_PULSE": str(pipe), "PODCTL_RUNNER": str(self._folder)}
+        variables = {**variables, "PODCTL_HEARTBEAT_FD": str(pipe), "PODCTL_RUNNER": str(self._folder)}
         return self._spawn(command, variables, pass_fds=(pipe,))
 
     def log_stacks(self) -> None:

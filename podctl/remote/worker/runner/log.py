@@ -11,7 +11,7 @@ from ..files.rotating import RotatingFile
 PREFIX = "podctl: "
 _TAIL_BYTES = 8192
 _READ_BYTES = 1 << 16
-_MOST_READS_AT_ONCE = 32  # so that a flood of output cannot keep the runner from its other work
+_MAX_READS_AT_ONCE = 32  # so that a flood of output cannot keep the runner from its other work
 
 
 class Log:
@@ -27,7 +27,7 @@ class Log:
 
     def pump(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            for _ in range(_MOST_READS_AT_ONCE):
+            for _ in range(_MAX_READS_AT_ONCE):
                 data = os.read(self._reader, _READ_BYTES)
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
                 self._append(data)

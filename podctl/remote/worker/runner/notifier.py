@@ -25,7 +25,7 @@ class Notifier:
         orders = self._orders
         if orders["webhook"] or orders["notify"]:
             restarts += orders["earlier"]["restarts"]
-            self._waiting.put(hooks.news(event, orders["run"], orders["pod"], step, restarts, cause))
+            self._waiting.put(hooks.notification(event, orders["run"], orders["pod"], step, restarts, cause))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, daemon=True)
                 self._thread.start()

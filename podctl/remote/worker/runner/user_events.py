@@ -6,13 +6,13 @@ import json
 import math
 from typing import IO, Any, Iterator
 
-MOST_LINE_BYTES = 1 << 20
-_MOST_DIGITS = 200
-_MOST_DEPTH = 100
+MAX_LINE_BYTES = 1 << 20
+_MAX_DIGITS = 200
+_MAX_DEPTH = 100
 
 
 def _whole_number(text: str) -> int:
-    if len(text) > _MOST_DIGITS:
+    if len(text) > _MAX_DIGITS:
         raise ValueError
     return int(text)
 
@@ -37,7 +37,7 @@ def progress_in(line: bytes) -> dict[str, Any] | None:
         return None
     if not (is_step and _is_figure(loss) and _is_figure(rate)):
         return None
-    return None if line.count(b"[") + line.count(b"{") > _MOST_DEPTH and _is_too_deep(event) else event
+    return None if line.count(b"[") + line.count(b"{") > _MAX_DEPTH and _is_too_deep(event) else event
 
 
 def _is_figure(value: Any) -> bool:
@@ -46,7 +46,7 @@ def _is_figure(value: Any) -> bool:
 
 def _is_too_deep(event: dict[str, Any]) -> bool:
     level: list[Any] = [event]
-    for _ in range(_MOST_DEPTH):
+    for _ in range(_MAX_DEPTH):
         nested = (each for each in level if isinstance(each, (dict, list)))
         level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
     return bool(level)
@@ -58,11 +58,11 @@ def bounded_lines(file: IO[bytes], last_ending: bytes = b"") -> Iterator[bytes]:
     A last line without one may still be growing, and is given only if there is a `last_ending` for it.
     """
     is_within_long_line = False
-    while line := file.readline(MOST_LINE_BYTES):
+    while line := file.readline(MAX_LINE_BYTES):
         if line.endswith(b"\n"):
             yield line[:-1] + b" " if is_within_long_line else line
             is_within_long_line = False
-        elif len(line) == MOST_LINE_BYTES:
+        elif len(line) == MAX_LINE_BYTES:
             is_within_long_line = True
             yield line
         else:

@@ -15,7 +15,7 @@ from huggingface_hub import HfFileSystem, hf_hub_url, utils
 from trainer.data.sources.hub.errors import TIMEOUT_SECONDS, is_at_hub, is_refused_download
 
 _STREAMED_BLOCK = 1 << 20
-_MOST_REDIRECTS = 5
+_MAX_REDIRECTS = 5
 
 Chunks = Generator[bytes, None, None]
 
@@ -114,7 +114,7 @@ def hub_file(url: str) -> HubFile:
 def _resolve(url: str) -> httpx2.URL:
     """Without a range, which the signature would be bound to. A download server may refuse HEAD."""
     address = httpx2.URL(_resolver_address(url))
-    for _ in range(_MOST_REDIRECTS):
+    for _ in range(_MAX_REDIRECTS):
         response = utils.get_session().head(
             address, headers=_headers_for(address), timeout=TIMEOUT_SECONDS, follow_redirects=False
         )

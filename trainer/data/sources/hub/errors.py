@@ -9,7 +9,7 @@ import httpx2
 from huggingface_hub import constants, utils
 
 TIMEOUT_SECONDS = 60
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _REFUSALS = (401, 403, 404)
 
 
@@ -41,17 +41,17 @@ def is_absent(fault: Exception) -> bool:
 def pause_for(fault: Exception) -> float | None:
     for cause in causes(fault):
         if _has_response(cause):
-            is_passing = cause.response.status_code in _PASSING_STATUSES or is_refused_download(
+            is_transient = cause.response.status_code in _TRANSIENT_STATUSES or is_refused_download(
                 cause.response
             )
-            return _asked_pause(cause.response.headers) if is_passing else None
+            return _asked_pause(cause.response.headers) if is_transient else None
         if isinstance(cause, httpx2.TransportError):
             return 0
     return None
 
 
 def pause_at_start(fault: Exception) -> float | None:
-    """A Hub that was never reached is more likely a missing route than a passing fault."""
+    """A Hub that was never reached is more likely a missing route than a transient fault."""
     never_reached = (
         httpx2.ConnectError,
         httpx2.ConnectTimeout,
