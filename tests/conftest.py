@@ -1,11 +1,15 @@
 import contextlib
 import gc
 import os
+import signal
+import sys
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from podctl import notices
+from podctl.cli.main import main
 from tests.support.cli import QUICK_COMPILE, ROOT, TOOLS, Podctl, processes_under
 from tests.support.cloud import Cloud
 from tests.support.index import PackageIndex
@@ -31,12 +35,19 @@ os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(QUICK_COMPILE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand commands compiles podctl anew
+# A background job ignores Ctrl-C, and so would its children. Unlike that, a handler is reset for them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)  # JAX keeps every traced program, and each full collection goes through them all.
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m
 def pytest_collection_modifyitems(items):
-    """The file that takes longest goes first, so that the others run beside it and not before it."""
-    items.sort(key=lambda item: item.path.name != "test_training.py")
+    for item in items:
+        marker = item.get_closest_marker("long_except")
+        if marker and not any(part in item.callspec.id for part in marker.args):
+            item.add_marker(pytest.mark.long)
+    # The files that take longest go first, so that the others run beside them and not before them.
+    items.sort(key=lambda item: item.path.name not in ("test_training.py", "test_evaluation.py"))
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +100,39 @@ def podctl(podctl_in, tmp_path, monkeypatch):
     with podctl_in(tmp_path) as command:
         monkeypatch.setenv("PODCTL_HOME", str(command.home))  # for tests that also call podctl's modules
         yield command
+
+
+@pytest.fixture
+def in_process(podctl, capfd, monkeypatch, tmp_path):
+    """Runs a command with no start-up to pay for. Gives its exit status, its output and its notes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+    def run(*arguments):
+        for name, value in (podctl.variables | {"PODCTL_KEEP_SECONDS": "0"}).items():
+            if os.environ.get(name) != value and name != "PYTEST_CURRENT_TEST":
+                monkeypatch.setenv(name, value)
+        monkeypatch.setattr(notices, "_told", set())
+        monkeypatch.setattr(notices, "_listeners", [])
+        monkeypatch.setattr(sys, "argv", ["podctl", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or 0, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(in_process):
+    """The message of a request that must be refused as wrong."""
+
+    def run(*arguments):
+        status, output, notes = in_process(*arguments)
+        assert status == 2, output + notes
+        return notes
+
+    return run
 
 
 @pytest.fixture

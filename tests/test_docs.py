@@ -1,3 +1,5 @@
+import doctest
+import importlib
 import re
 import runpy
 
@@ -21,39 +23,63 @@ def test_the_recipe_reference_is_what_the_schema_generates():
     assert script["PAGE"].read_text() == script["render"](), "Run scripts/recipe_reference.py."
 
 
-def test_every_option_and_status_field_is_documented():
+def code_spans(text):
+    return [word for span in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"[\w-]+", span)]
+
+
+def json_table(page, first_field):
+    """The names in backticks, in the table of a command's JSON fields that starts with this one."""
+    tables = re.findall(r"(?m)(?:^\|.*\n)+", (ROOT / "docs" / page).read_text())
+    (table,) = [table for table in tables if table.splitlines()[2].startswith(f"| `{first_field}`")]
+    rows = [row.split(" | ", 1) for row in table.splitlines()[2:]]
+    return {name: code_spans(meaning) for names, meaning in rows for name in code_spans(names)}
+
+
+def test_every_option_is_documented():
     def options(command):
         yield from (option for parameter in command.params for option in parameter.opts if option[:2] == "--")
         for inner in getattr(command, "commands", {}).values():
             yield from options(inner)
 
-    text = "".join(
-        (ROOT / "docs" / name).read_text()
-        for name in (
-            "commands.md",
-            "watching.md",
-            "recovery.md",
-            "data-commands.md",
-            "pods.md",
-            "cloud-tpu.md",
-            "tools.md",
-            "programs.md",
-            "planning.md",
-            "weights.md",
-            "evaluation.md",
-        )
-    )
-    names = {
-        *options(typer.main.get_command(app)),
-        *Snapshot.model_fields,
-        *WorkerStatus.model_fields,
-        *Score.model_fields,
-        *Plan.model_fields,
-        *Bench.model_fields,
-        *WorkerBench.model_fields,
-    }
+    names = set(options(typer.main.get_command(app)))
+    documented = {word for page in PAGES for word in code_spans(page.read_text())}
+
     assert len(names) > 30
-    assert {name for name in names if not re.search(rf"[` ]{name}\b", text)} == set()
+    assert names - documented == set()
+
+
+@pytest.mark.parametrize(
+    ("page", "first_field", "model", "nested"),
+    [
+        ("watching.md", "run", Snapshot, {"workers": WorkerStatus}),
+        ("planning.md", "fits", Plan, {}),
+        ("tools.md", "pod", Bench, {"workers": WorkerBench}),
+    ],
+)
+def test_each_json_field_has_a_row_in_its_commands_table(page, first_field, model, nested):
+    rows = json_table(page, first_field)
+
+    assert rows.keys() == model.model_fields.keys()
+    for name, inner in nested.items():
+        assert inner.model_fields.keys() - set(rows[name]) == set()
+
+
+def test_each_field_of_a_score_is_documented():
+    section = (
+        (ROOT / "docs/evaluation.md").read_text().partition("# Where scores are kept")[2].partition("\n#")[0]
+    )
+
+    assert Score.model_fields.keys() - set(code_spans(section)) == set()
+
+
+@pytest.mark.parametrize(
+    "module", ["data.stream.packing", "data.stream.shares", "models.dispatch", "kernels.flash"]
+)
+def test_the_worked_example_of_each_algorithm_holds(module):
+    results = doctest.testmod(importlib.import_module(f"trainer.{module}"))
+
+    assert results.attempted
+    assert not results.failed
 
 
 def test_the_example_recipe_loads(tmp_path):

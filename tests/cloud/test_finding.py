@@ -66,6 +66,7 @@ def test_a_key_that_the_project_has_is_not_published_again(podctl, cloud):
     assert cloud.count("PATCH") == 0
 
 
+@pytest.mark.long
 def test_os_login_gives_the_user_and_a_key_that_is_accepted_late_is_waited_for(podctl, cloud):
     cloud.project_metadata["enable-oslogin"], cloud.key_delay = "TRUE", 20
     cloud.add_node("tpu")

@@ -49,6 +49,7 @@ def test_a_pod_is_created_as_asked_and_again_alike_after_each_preemption(podctl,
     assert theirs["name"] in cloud.queued
 
 
+@pytest.mark.long
 def test_launch_waits_for_a_queued_pod_of_two_slices_and_delete_leaves_nothing(podctl, cloud):
     cloud.is_held = True
     podctl(*CREATE, "--accelerator", "v4-16", "--slices", "2", "--internal-ip", "--detach")

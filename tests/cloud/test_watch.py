@@ -79,6 +79,7 @@ def test_with_quota_for_one_pod_two_preemptions_cost_nobody_else_their_request(p
 
 
 @pytest.mark.usefixtures("spot")
+@pytest.mark.long
 def test_a_node_that_lingers_and_a_preemption_during_staging_leave_one_live_node(podctl, cloud, tmp_path):
     gate = f"cd {tmp_path}; if [ -e hold ]; then : > staging; python3 -c 'import time; time.sleep(600)'; fi"
     assert "nothing is watching" in podctl(*launching(podctl, "--detach", "--setup", gate))
@@ -117,6 +118,7 @@ def test_a_pod_that_podctl_did_not_create_is_replaced_only_when_asked_and_by_its
     assert [new[key] for key in alike] == [old[key] for key in alike]
 
 
+@pytest.mark.long
 def test_a_watcher_lets_cloud_tpu_replace_one_slice_and_deletes_the_rest_only_if_it_does_not(podctl, cloud):
     podctl("pod", "create", "tpu", "--accelerator", "v4-8", "--zone", ZONE, "--slices", 2, "--reserved")
     podctl(*launching(podctl, "--detach"))
@@ -136,6 +138,7 @@ def test_a_watcher_lets_cloud_tpu_replace_one_slice_and_deletes_the_rest_only_if
 
 
 @pytest.mark.usefixtures("spot")
+@pytest.mark.long
 def test_a_full_zone_gives_way_to_a_fallback_and_a_killed_watcher_goes_on_where_it_was(podctl, cloud):
     stranger = cloud.add_node("tpu", zone="asia-east1-c", state="PREEMPTED")
     podctl(*launching(podctl, "--detach", "--fallback-zones", f"asia-east1-c, {OTHER_ZONE}"))

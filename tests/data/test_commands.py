@@ -99,7 +99,7 @@ def test_preview_on_a_pod_gives_the_same_rows(podctl, project):
     podctl.assert_nothing_runs()
 
 
-def test_prepared_text_is_what_the_source_keeps(podctl, project, tmp_path):
+def test_prepared_text_is_what_the_source_keeps(podctl, refusal, project, tmp_path):
     arguments = ("data", "prepare", project / "a.jsonl", "out", "--set", "where=n >= 100")
     assert "holds 300 documents as text" in podctl(*arguments)
 
@@ -107,10 +107,10 @@ def test_prepared_text_is_what_the_source_keeps(podctl, project, tmp_path):
     assert ArrayRecordReader(str(shard)).read_all() == [example({"text": text}) for text in TEXTS[100:]]
     assert read_all({"files": str(tmp_path / "out")}) == sorted(TEXTS[100:])
     assert "already complete" in podctl.attempt(*arguments).stderr
-    assert "was begun with another source" in podctl.fails(2, *arguments[:4])
-    assert "already holds other files" in podctl.fails(2, "data", "prepare", project / "a.jsonl", project)
-    assert "--set wher: unknown key 'wher'" in podctl.fails(2, *arguments[:4], "--set", "wher=1")
-    assert "no record passes" in podctl.fails(2, *arguments[:3], "none", "--set", "where=n < 0")
+    assert "was begun with another source" in refusal(*arguments[:4])
+    assert "already holds other files" in refusal("data", "prepare", project / "a.jsonl", project)
+    assert "--set wher: unknown key 'wher'" in refusal(*arguments[:4], "--set", "wher=1")
+    assert "no record passes" in refusal(*arguments[:3], "none", "--set", "where=n < 0")
     assert not os.listdir(tmp_path / "none")
 
 

@@ -235,6 +235,7 @@ def test_a_bucket_that_falters_changes_no_batch(store, pod, suffix):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_read_that_stalls_for_longer_than_gcsfs_tries_passes(store, tmp_path):
     store.put("stalls/a.txt", encoded(".txt", TEXTS))
     stalls = [0.5] * 7

@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 
 from tests.support.cli import write
-from tests.support.corpus import read_all
+from tests.support.corpus import make_pipeline, read_all
 from tests.support.shards import encoded
+from trainer.data.stream.prefetch import Prefetcher
 from trainer.spec.errors import UserError
 
 RECORDS = [{"title": f"t{n}", "n": n} for n in range(4)]
@@ -60,3 +63,16 @@ def test_a_transform_draws_the_same_numbers_whoever_reads_the_record(tmp_path):
 def test_a_faulty_transform_is_named_with_its_line(tmp_path, code, expected):
     with pytest.raises(UserError, match=expected):
         transformed(tmp_path, code)
+
+
+def test_the_wait_for_a_slow_transform_is_reported_with_its_batch(tmp_path):
+    slow = "import time\ndef f(record):\n    time.sleep(0.5)\n    return record"
+    write(tmp_path, {"own.py": slow, "a.txt": "one line"})
+    pipeline = make_pipeline([{"files": f"{tmp_path}/a.txt", "transform": f"{tmp_path}/own.py:f"}], epochs=1)
+
+    with contextlib.closing(Prefetcher(pipeline, [0], None, workers=0)) as batches:
+        next(batches)
+        first = batches.waited_seconds
+        next(batches)  # of padding, for which no record is read
+
+    assert first > 0.25 > batches.waited_seconds

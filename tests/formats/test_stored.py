@@ -50,6 +50,7 @@ def saved_input(checkpoint, sample):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7], ids=lambda sample: sample.name)
+@pytest.mark.long_except("v1", "v6")
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]

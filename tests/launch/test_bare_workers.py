@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cli import QUICK_COMPILE, provisioned
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def stored_files(homes):

@@ -138,6 +138,7 @@ def text(doc):
     assert "Step 4 was not scored, so that the run can save" in status["warnings"][1]
 
 
+@pytest.mark.long
 def test_stock_tasks_whose_data_is_out_of_reach_are_named_and_so_are_options_without_effect(podctl):
     model = save_random_model(podctl.folder / "model")
     with Hub() as hub:

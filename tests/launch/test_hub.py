@@ -7,7 +7,7 @@ from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
 from tests.support.shards import encoded
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 TOKEN = "hf_notARealToken"
 SOURCE = f"hf: {NAME}, config: en"
 
@@ -38,7 +38,9 @@ def test_each_host_streams_its_share_of_a_gated_data_set_at_a_pinned_commit(podc
     trained = sum(row["tokens"] for row in podctl.metrics("job"))
     assert trained == sum(len(text.encode()) + 1 for file in texts for text in file)
     assert sum(hub.bytes_served[name] for name in files) < 1.2 * sum(map(len, files.values()))
-    assert all(row["input_wait_seconds"] >= 0 for row in podctl.metrics("job"))
+    waits = [row["input_wait_seconds"] for row in podctl.metrics("job")]
+    assert min(waits) > 0
+    assert len(set(waits)) > 1
     log = podctl("logs", "job")
     assert all(f"the server answered {status}" in log for status in (429, 503))
     assert "Warning" not in log

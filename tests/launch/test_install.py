@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cli import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 UV = Path(sys.executable).with_name("uv")
 
 
@@ -50,10 +50,9 @@ def test_the_base_install_runs_the_bundled_recipe_outside_the_checkout(podctl, s
     shutil.rmtree(source)
     podctl.command = [python.with_name("podctl")]
 
-    if origin == "wheel":
-        short = ("--set", "train.steps=3", "--set", "data.held_out=null")
-        assert "succeeded at step 3" in podctl("launch", "--pod", "local", "llama", *short)
-    else:
+    short = ("--set", "train.steps=3", "--set", "data.held_out=null")
+    assert "succeeded at step 3" in podctl("launch", "--pod", "local", "llama", *short)
+    if origin == "git":
         assert "160 rows of 256" in podctl("data", "preview", "llama", "--hardware", "cpu")
     (pins,) = tmp_path.glob("env/lib/*/site-packages/podctl/project/libtpu.txt")
     assert pins.read_bytes() == (ROOT / "libtpu.txt").read_bytes()

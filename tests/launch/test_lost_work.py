@@ -13,7 +13,7 @@ from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
 from tests.support.shards import encoded
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_a_bad_record_ends_the_run_with_its_last_step_saved_unless_it_lies_past_the_end(

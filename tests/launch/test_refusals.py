@@ -1,6 +1,5 @@
 """Each mistake ends the launch before anything is installed or started. `benchmarks/` times them."""
 
-import json
 import signal
 import socket
 import sys
@@ -16,7 +15,7 @@ from tests.support.openssh import ONE_V5E_CHIP, free_port
 def _nothing_is_left_behind(podctl):
     yield
     podctl.assert_nothing_runs()
-    assert json.loads(podctl("runs", "--json")) == []
+    assert list(podctl.home.glob("runs/*")) == []
 
 
 @pytest.mark.parametrize(
@@ -42,15 +41,15 @@ def _nothing_is_left_behind(podctl):
     ],
     ids=["key", "yaml", "bomb", "batch", "data", "format", "tokenizer", "unshared"],
 )
-def test_a_wrong_recipe(podctl, recipe, text, expected):
+def test_a_wrong_recipe(refusal, recipe, text, expected):
     recipe.write_text(text)
-    error = podctl.fails(2, "launch", "--pod", "local", recipe)
+    error = refusal("launch", "--pod", "local", recipe)
     assert all(part in error for part in expected), error
 
 
-def test_a_name_whose_checkpoints_exist(podctl, recipe, tmp_path):
+def test_a_name_whose_checkpoints_exist(refusal, recipe, tmp_path):
     (tmp_path / "store" / "old" / "100").mkdir(parents=True)
-    error = podctl.fails(2, "launch", "--pod", "local", recipe, "--name", "old", "--storage", "store")
+    error = refusal("launch", "--pod", "local", recipe, "--name", "old", "--storage", "store")
     assert "already holds the checkpoints" in error
 
 
@@ -73,11 +72,11 @@ def test_a_tpu_pod_without_tpus(podctl, hosts, recipe):
     )
 
 
-def test_a_model_that_cannot_fit_the_tpus_is_refused_before_anything_is_installed(podctl, hosts, tmp_path):
+def test_a_model_that_cannot_fit_the_tpus_is_refused_before_anything_is_installed(refusal, hosts, tmp_path):
     root = write(tmp_path / "root", ONE_V5E_CHIP)
     hosts.add_pod("lab", [hosts.server(sys.executable, PODCTL_SYSTEM_ROOT=root)])
 
-    error = podctl.fails(2, "launch", "--pod", "lab", "llama")
+    error = refusal("launch", "--pod", "lab", "llama")
 
     assert "does not fit a v5e-1" in error
     assert "podctl plan RECIPE --accelerator v5e-1" in error

@@ -56,11 +56,13 @@ def reach_step(podctl, step):
     )
 
 
+@pytest.mark.long
 def test_four_workers_that_split_rows_and_heads_give_the_same_losses(podctl, recipe, one_worker):
     podctl("launch", recipe, "--name", "job", "--pod", "local:4", "--set", "mesh.tensor=2")
     assert podctl.losses("job") == pytest.approx(one_worker, abs=1e-4)
 
 
+@pytest.mark.long
 def test_process_indices_may_be_in_another_order_than_the_workers(recipe, one_worker, tmp_path):
     """As on a TPU. The runners number processes like workers, so these two are started by hand."""
     shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_ADDRESS": "127.0.0.1"}
@@ -118,6 +120,7 @@ def test_a_stopped_run_resumes_bit_for_bit(podctl, recipe, unbroken):
     assert "already finished" in podctl.fails(2, "resume", "job")
 
 
+@pytest.mark.long
 def test_a_new_control_node_reads_a_killed_run_from_its_folder_and_goes_on_on_a_smaller_pod(
     podctl, recipe, unbroken, tmp_path
 ):
@@ -197,6 +200,7 @@ def test_neither_a_trace_nor_a_slow_and_failing_tracker_changes_the_training(
     assert "holds no checkpoint to resume from" in refusal
 
 
+@pytest.mark.long
 def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, recipe, tmp_path):
     """One lane meets the file's last line, well into training. The lanes end at different steps."""
     texts = documents(900)

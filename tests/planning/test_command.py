@@ -132,5 +132,5 @@ def test_the_largest_model_by_memory_and_by_compute(podctl):
         ("llama --largest --tokens 1T --days 3 --mfu 40", "For 40%, write 0.4"),
     ],
 )
-def test_a_wrong_request_is_explained(podctl, arguments, expected):
-    assert expected in podctl.fails(2, "plan", *arguments.split())
+def test_a_wrong_request_is_explained(refusal, arguments, expected):
+    assert expected in refusal("plan", *arguments.split())

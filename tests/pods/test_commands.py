@@ -8,7 +8,7 @@ import pytest
 from tests.support.cli import ROOT
 
 
-def test_a_pod_is_added_listed_shown_and_removed(podctl, tmp_path):
+def test_a_pod_is_added_listed_shown_and_removed(podctl, refusal, tmp_path):
     (tmp_path / "more").write_text(
         "Host tpu*\n HostName %h.invalid\n User ann\n Port 2200\n ProxyJump gate\n"
     )
@@ -34,8 +34,8 @@ def test_a_pod_is_added_listed_shown_and_removed(podctl, tmp_path):
     ]
     assert "ssh://gate" in shown["workers"][0]["proxy_command"]
     assert podctl("pod", "ls").split()[-5:] == ["lab", "hosts", "3", "-", "gs://b/r"]
-    assert "already a pod" in podctl.fails(2, "pod", "add", "lab", "--hosts", "x")
-    assert "Did you mean 'lab'?" in podctl.fails(2, "pod", "rm", "labs")
+    assert "already a pod" in refusal("pod", "add", "lab", "--hosts", "x")
+    assert "Did you mean 'lab'?" in refusal("pod", "rm", "labs")
     podctl("pod", "rm", "lab")
     assert json.loads(podctl("pod", "ls", "--json")) == []
 
@@ -58,8 +58,8 @@ def test_a_pod_is_added_listed_shown_and_removed(podctl, tmp_path):
         (["logs", "[bold]\x1b[2J"], "no run named '[bold]\\x1b[2J'"),
     ],
 )
-def test_a_wrong_request_exits_2_with_its_cause(podctl, arguments, expected):
-    assert expected in podctl.fails(2, *arguments)
+def test_a_wrong_request_exits_2_with_its_cause(refusal, arguments, expected):
+    assert expected in refusal(*arguments)
 
 
 def test_the_shell_completes_the_names_of_pods_and_runs(podctl):

@@ -7,13 +7,10 @@ import json
 import random
 import re
 import shutil
-import sys
 
 import psutil
 import pytest
 
-from podctl import notices
-from podctl.cli.main import main
 from tests.support.cli import ROOT, wait_for
 from tests.support.damage import damaged
 
@@ -22,24 +19,6 @@ V4 = ROOT / "tests/formats/v4"
 NEEDS_NO_WORD = re.compile(
     r"\.podctl/runs/.*(log|events\.jsonl)$|record/.*\.\d+$|mirrors/|digests|locks/|lease|claim|archived|last-pod"
 )
-
-
-@pytest.fixture
-def run(podctl, capfd, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PODCTL_KEEP_SECONDS", "0")
-    monkeypatch.setattr("gc.freeze", lambda: None)
-
-    def run(*arguments):
-        """Its exit status, its output, and its notes. A traceback fails the test."""
-        monkeypatch.setattr(notices, "_told", set())
-        monkeypatch.setattr(notices, "_listeners", [])
-        monkeypatch.setattr(sys, "argv", ["podctl", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code or 0, *capfd.readouterr()
-
-    return run
 
 
 def check_each(run, paths, commands, reset, still_listed):
@@ -89,7 +68,7 @@ def restorer(folder):
 
 
 @pytest.mark.slow
-def test_the_files_of_this_machine_and_of_a_worker(podctl, hosts, run, tmp_path):
+def test_the_files_of_this_machine_and_of_a_worker(podctl, hosts, in_process, tmp_path):
     (server,) = hosts.pod("lab", 1)
     hosts.add_pod("spare", [server])
     (tmp_path / "code").mkdir()
@@ -105,32 +84,32 @@ def test_the_files_of_this_machine_and_of_a_worker(podctl, hosts, run, tmp_path)
 
     of_pod = [["pod", "ls", "--json", "--offline"], ["exec", "-n", "--", "true"]]
     here = files_under(podctl.home / "runs/job")
-    check_each(run, here, [*commands, ["report", "job"]], archived, listed)
+    check_each(in_process, here, [*commands, ["report", "job"]], archived, listed)
 
     def as_if_unseen():
         archived()
         shutil.rmtree(podctl.home / "runs/job/attempt-1")
 
     pod_files = [*files_under(podctl.home / "pods/lab"), podctl.home / "last-pod"]
-    check_each(run, pod_files, [commands[0], commands[3], *of_pod], as_if_unseen, listed)
+    check_each(in_process, pod_files, [commands[0], commands[3], *of_pod], as_if_unseen, listed)
     (attempt,) = server.home.glob(".podctl/runs/job-*/attempt-1")
-    check_each(run, files_under(attempt), commands, as_if_unseen, listed)
+    check_each(in_process, files_under(attempt), commands, as_if_unseen, listed)
     caches = files_under(server.home / ".podctl/mirrors", server.home / ".podctl/locks")
-    check_each(run, caches, [["push", "--pod", "lab", "code", "pushed"]], lambda: None, {})
+    check_each(in_process, caches, [["push", "--pod", "lab", "code", "pushed"]], lambda: None, {})
 
 
-def test_the_files_of_a_trainers_run_and_of_its_folder(podctl, run, tmp_path):
+def test_the_files_of_a_trainers_run_and_of_its_folder(podctl, in_process, tmp_path):
     shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
     commands = [["status", "sample", "--json"], ["logs", "sample"], ["metrics", "sample"], ["runs", "--json"]]
     podctl("status", "sample")
     # Its copies' sizes were not noted in that release.
     paths = [path for path in files_under(podctl.home / "runs") if path.suffix == ".json"]
-    check_each(run, paths, commands, restorer(podctl.home / "runs"), {})
+    check_each(in_process, paths, commands, restorer(podctl.home / "runs"), {})
 
     folder = shutil.copytree(V4 / "folder/sample", tmp_path / "sample")
     commands = [["status", folder, "--json"], ["logs", folder], ["metrics", folder], ["report", folder]]
     forget = lambda: shutil.rmtree(podctl.home / "runs", ignore_errors=True)  # noqa: E731
-    check_each(run, files_under(folder / "record"), commands, forget, {})
+    check_each(in_process, files_under(folder / "record"), commands, forget, {})
 
 
 def test_a_run_with_killed_runners_and_an_empty_state_has_failed_and_resumes(podctl, hosts):

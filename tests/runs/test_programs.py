@@ -43,7 +43,9 @@ def test_the_program_runs_in_its_code_with_its_place_in_the_environment(podctl, 
     assert "sent 0 of 2 files" in podctl("launch", "--name", "again", *options, "--", "./go.sh")
 
 
-def test_stop_lets_a_shells_child_save_and_resume_finds_that_and_stores_no_secret(podctl, lab, tmp_path):
+def test_stop_lets_a_shells_child_save_and_resume_finds_that_and_stores_no_secret(
+    podctl, refusal, lab, tmp_path
+):
     write(tmp_path / "code", {"saver.py": SAVER})
     options = [
         "--name",
@@ -64,7 +66,7 @@ def test_stop_lets_a_shells_child_save_and_resume_finds_that_and_stores_no_secre
     assert "job stopped at step 7." in podctl("stop", "job")
 
     assert podctl.metrics("job") == [{"step": 7, "loss": None, "tokens_per_second": None}]
-    assert "takes MY_TOKEN from your environment" in podctl.fails(2, "resume", "job")
+    assert "takes MY_TOKEN from your environment" in refusal("resume", "job")
     assert "[1] from 7 3e-4 7\n[1] over\n" in podctl("resume", "job", MY_TOKEN="hunter2") + podctl(
         "logs", "--workers", "1"
     )
@@ -115,7 +117,7 @@ def test_its_packages_come_from_its_requirements_or_its_pyproject(podctl, hosts,
     )
 
 
-def test_wrong_requests_are_refused_before_any_worker_is_touched(podctl, tmp_path):
+def test_wrong_requests_are_refused_before_any_worker_is_touched(refusal, tmp_path):
     write(tmp_path, {"bad/pyproject.toml": "[project\n", "huge/data": ""})
     with (tmp_path / "huge/data").open("wb") as file:
         file.truncate(300 << 20)
@@ -130,5 +132,5 @@ def test_wrong_requests_are_refused_before_any_worker_is_touched(podctl, tmp_pat
         (["--name", "$(id)", "--", "llama"], "cannot be the name of a run"),
         (["--set", "lains=1", "--", "llama"], "lains"),  # still a recipe
     ]:
-        assert expected in podctl.fails(2, "launch", "--pod", "local", *arguments)
+        assert expected in refusal("launch", "--pod", "local", *arguments)
     assert processes_under(tmp_path) == []

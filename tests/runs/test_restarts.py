@@ -106,6 +106,7 @@ def test_a_long_compile_and_a_long_save_are_no_hang(podctl):
     assert (status["state"], status["restarts"]) == ("succeeded", 0)
 
 
+@pytest.mark.long
 def test_a_worker_that_takes_20_seconds_longer_to_exit_changes_nothing(podctl):
     leave = "step(9); heartbeat.doing('leaving'); time.sleep(20 * (worker == 1)); print('bye')"
     begin(WITH_A_HEARTBEAT + leave, max_restarts=5)

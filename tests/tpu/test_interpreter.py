@@ -82,10 +82,12 @@ def faults_of(capfd):
 
 
 @pytest.mark.parametrize("case", [attention, attention_with_gaps, experts])
+@pytest.mark.long_except("experts")
 def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case):
     assert faults_of(case) == set()
 
 
+@pytest.mark.long
 def test_a_summed_axis_that_the_cores_share_is_caught_as_a_race(faults_of):
     class SharingTheSum(Lowering):
         def call(self, body, name, results, *, summed_axes, **grid):

@@ -83,6 +83,7 @@ def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["v3", "v4", "v5e", "v5p", "v6e"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.long_except("v3")
 def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, family):
     work = workload(drafts[name], family)
     mesh = abstract_mesh(family, **work.mesh)

@@ -32,6 +32,7 @@ def trainer(recipe, *options, **variables):
         ("--events /dev/full", 1, "The disk is full"),
     ],
 )
+@pytest.mark.long_except("--platform", "--events")
 def test_what_cannot_be_trained_is_refused_and_never_saved(recipe, options, status, expected):
     process = trainer(recipe, *options.split())
     output = process.communicate()[0]
@@ -42,6 +43,7 @@ def test_what_cannot_be_trained_is_refused_and_never_saved(recipe, options, stat
     assert not list(recipe.parent.glob("checkpoints/*/[0-9]*"))
 
 
+@pytest.mark.long
 def test_saves_go_by_minutes_and_milestones_outlive_them(recipe):
     # Under a nanosecond: the next step can begin within 60 microseconds of a save.
     rules = "checkpoint={every: null, every_minutes: 1e-12, keep: 2, keep_every: 4}"

@@ -76,6 +76,7 @@ def test_spans_and_visits_are_exactly_the_mask_and_its_blocks_that_hold_anything
         (1501, 2, 2, 64, 600),
     ],
 )
+@pytest.mark.long_except("77-", "641-")
 def test_the_kernel_matches_its_reference_over_random_packings(length, heads, kv_heads, dim, window):
     rng = np.random.default_rng(length)
     kernel, reference = with_gradients(flash, window), with_gradients(reference_attention, window)

@@ -78,6 +78,7 @@ MODELS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long_except("dense")
 def test_a_mesh_scores_and_generates_as_one_device_does_and_compiles_once(tmp_path, name):
     sizes, devices, options = MODELS[name]
     one, many = opened(save_random_model(tmp_path, model=sizes)), sharded(tmp_path, devices, **options)
@@ -157,6 +158,7 @@ def smol():
     [(list(KINDS), 64, None, False), (["choices", "capitals"], 512, 1, True)],
     ids=["cut to a row", "a chat with an example"],
 )
+@pytest.mark.long
 def test_each_request_to_smollm2_agrees_with_the_harnesss_own_back_end(
     peer, smol, tmp_path, monkeypatch, tasks, length, fewshot, chat
 ):

@@ -89,6 +89,7 @@ def assert_matches_the_loop(sizes, mesh, multiply, cases):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", MESHES_OF_8, ids=str)
+@pytest.mark.long_except("'expert': 2, 'tensor'", "'expert': 8", "'fsdp': 2, 'expert': 2, 'context'")
 def test_every_mesh_matches_a_per_token_loop(mesh):
     cases = [random_case(), random_case([0, 3, 6]), random_case([4, 5]), random_case(padded=True)]
     assert_matches_the_loop(sizes_with(), mesh, reference_grouped_matmul, cases)

@@ -45,6 +45,7 @@ def contents(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.long_except("everything")
 def test_every_architecture_gives_our_logits_in_transformers_and_comes_back(peer, tmp_path, name):
     prefix, model = ARCHITECTURES[name]
     run = opened(save_random_model(tmp_path / "run", model=model, lora={"rank": 2}))
@@ -89,6 +90,7 @@ def test_published_models_that_only_share_a_name_with_ours_are_refused(peer, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, 8))
+@pytest.mark.long_except("1", "7")
 def test_a_checkpoint_of_every_version_is_exported(tmp_path, version):
     shutil.copytree(ROOT / f"tests/formats/v{version}/checkpoints/sample", tmp_path / "run")
     run = opened(tmp_path / "run")
@@ -235,6 +237,7 @@ def test_a_full_disk_is_named_and_the_export_goes_on_once_there_is_room(run, who
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_export_from_a_bucket_to_a_bucket_goes_on_after_a_refusal(podctl, run, whole):
     class Refusing(Buckets):
         refused = "model-00004"

@@ -75,6 +75,7 @@ for folder in ("gs://{BUCKET}/first", "gs://{BUCKET}/runs/first", "gs://missing/
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_in_a_bucket_removes_only_its_own_files_and_only_once_it_owns_the_folder(podctl, recipe):
     def plant(*names):
         for name in names:

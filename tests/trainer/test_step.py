@@ -61,11 +61,13 @@ def plain():
     ],
     ids=str,
 )
+@pytest.mark.long_except("'data': 2")
 def test_mesh_remat_and_accumulation_change_no_loss_or_gradient(plain, options):
     np.testing.assert_allclose(train(program_for(**options))[0], plain, rtol=1e-5)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_expert_axis_changes_no_step_of_a_mixture():
     model = {"experts": 4, "shared_experts": 1, "kv_heads": 1, "balance_loss": 1, "router_z_loss": 0.1}
     history, state = train(program_for(model=model))
@@ -85,6 +87,7 @@ def test_an_expert_axis_changes_no_step_of_a_mixture():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["balance_loss", "router_z_loss"])
+@pytest.mark.long
 def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
     program = program_for(model={"experts": 4, "layers": 1, "balance_loss": 0, "router_z_loss": 0, key: 1000})
 

@@ -65,6 +65,7 @@ def runs(tmp_path_factory):
         ("grpo", ["lora={}"]),
     ],
 )
+@pytest.mark.long_except("dpo")
 def test_each_task_resumes_exactly_and_without_the_weights_that_it_started_from(
     runs, tmp_path, task, settings
 ):
@@ -80,6 +81,7 @@ def test_each_task_resumes_exactly_and_without_the_weights_that_it_started_from(
     assert saved_weights(tmp_path / "job/4") == weights != saved_weights(tmp_path / "job/2")
 
 
+@pytest.mark.long
 def test_an_exported_reward_model_gives_transformers_the_same_score(runs, peer, tmp_path):
     scorer, chat = opened(runs / "reward", task="reward"), [{"role": "user", "content": "på"}]
     export(scorer, str(tmp_path), None, 1 << 30)

@@ -59,6 +59,7 @@ def loaded(origin, mesh):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.long_except("llama-3", "mixtral")
 def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its_own_tensors(
     peer, tmp_path, name
 ):
@@ -92,6 +93,7 @@ def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_real_smollm2_gives_transformers_logits_and_text(peer):
     chat = [{"role": "user", "content": "What is the capital of Norway?"}]
     smol, ids = opened(SMOL), peer("encode", SMOL, chat, True)

@@ -92,7 +92,7 @@ class _Rows:
         row = [items.pop(0)]
         free = self._length - row[0].size
         first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
-        # Subset sum, as bitsets: bit s of sums[n] says whether some of the n items from `first` on add up to s.
+        # Subset sum, as bitsets: bit s of sums[n] is set if some of the n items from `first` on add up to s.
         sums, fitting, full = [1], (2 << free) - 1, 1 << max(free - self._slack, 0)
         for item in itertools.islice(items, first, None):
             if sums[-1] >= full:

@@ -1,0 +1,25 @@
+"""mypy checks each end against the declarations. This checks what joins them."""
+
+import inspect
+
+from podctl.remote.worker.agent.server import implementation_of
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.state import RunnerState
+from podctl.runs.records import runner_state
+
+DECLARED = [
+    call
+    for _, call in inspect.getmembers(calls, inspect.isfunction)
+    if call.__module__ == calls.__name__ and call is not calls.implements
+]
+
+
+def test_each_declared_call_reaches_a_function_with_the_same_parameters():
+    for call in DECLARED:
+        implemented = implementation_of(call.__name__)
+        assert inspect.signature(implemented).parameters.keys() == inspect.signature(call).parameters.keys()
+    assert len(DECLARED) > 30
+
+
+def test_what_is_checked_of_a_runners_state_is_declared():
+    assert runner_state._State.model_fields.keys() <= RunnerState.__annotations__.keys()
