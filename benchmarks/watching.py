@@ -41,8 +41,8 @@ sys.stdin.read()
 """
 COORDINATOR = """
 import sys, threading
-from podctl.remote.worker.coordinator import Coordinator
-from podctl.remote.worker.members import Members
+from podctl.remote.worker.coordination.coordinator import Coordinator
+from podctl.remote.worker.coordination.members import Members
 orders = {"workers": int(sys.argv[1]), "hang_seconds": 90, "max_restarts": 0, "restarts_spent": 0}
 orders["heartbeat_seconds"] = None
 members = Members("127.0.0.1", orders["workers"], "token", 1)

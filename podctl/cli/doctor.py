@@ -42,7 +42,7 @@ def doctor(
                 if not yes and console.is_interactive():
                     typer.confirm("End them?", abort=True, err=True)
             done = examiner.fix()
-            say("\n".join(done) or "There was nothing that --fix could fix.")
+            say("\n".join(done) or "There was nothing for --fix to do.")
             findings = examiner.examine() if done else findings
     if as_json:
         console.print_json([dataclasses.asdict(finding) for finding in findings])

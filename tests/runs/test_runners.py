@@ -119,6 +119,18 @@ def test_stop_asks_first_and_kills_at_its_deadline(podctl, hosts):
     assert not any(map(is_alive, pids))
 
 
+def test_a_runner_without_a_stop_pipe_as_in_the_first_release_is_stopped_through_a_file(podctl, hosts):
+    begin(SLEEP)
+    pids = running_pids(podctl)
+    pipes = list(podctl.folder.rglob("stop.pipe"))
+    assert len(pipes) == len(pids)
+    for pipe in pipes:
+        pipe.unlink()
+
+    assert "stopped at step 1" in podctl("stop", "job")
+    assert not any(map(is_alive, pids))
+
+
 def test_a_save_that_fails_during_a_stop_is_a_failure(podctl):
     begin(f"signal.signal(signal.SIGTERM, lambda *_: worker == 1 and sys.exit('disk full'))\n{SLEEP}")
     running_pids(podctl)

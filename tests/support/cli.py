@@ -18,7 +18,7 @@ from podctl.runs.supervisor.supervisor import Supervisor
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
 # For a model that trains for a second, XLA's optimizations are half of a test's time.
-QUICK_COMPILE = {"JAX_DISABLE_MAX_OPTIMIZATIONS": "1"}
+QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def provisioned(name, command="scripts/test"):

@@ -14,7 +14,7 @@ import json, sys
 from trainer.planning.topology import keep_offline
 keep_offline()
 from trainer.planning.compiling import compile_step
-from trainer.spec.workload import Workload
+from trainer.spec.estimates.workload import Workload
 for line in sys.stdin:
     print(json.dumps(compile_step(Workload.from_json(json.loads(line)))))
 """

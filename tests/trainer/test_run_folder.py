@@ -54,13 +54,13 @@ def test_what_a_link_leads_to_stays(tmp_path):
 
 def test_an_empty_bucket_takes_a_run_with_rights_to_objects_alone_through_the_usual_gcsfs_class():
     code = f"""
-from trainer.buckets import configure_buckets
+from trainer.runtime.buckets import configure_buckets
 configure_buckets(for_orbax=True)
 import fsspec
 from etils import epath
 from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
-from trainer.cluster import Cluster, Membership
-from trainer.shared_folder import check_shared_folder
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.training.shared_folder import check_shared_folder
 assert isinstance(fsspec.filesystem("gs"), ExtendedGcsFileSystem)
 for folder in ("gs://{BUCKET}/first", "gs://{BUCKET}/runs/first", "gs://missing/runs/first"):
     check_shared_folder(epath.Path(folder), Cluster(Membership()))
