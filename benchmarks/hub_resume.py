@@ -24,7 +24,7 @@ from benchmarks.table import in_turns, record
 from tests.support.hub import NAME, Hub
 from trainer.tasks.registry import pipeline_for
 
-FILES, TILE_WIDTH, HOSTS, ROUNDS = 30, 64, 4, 5
+FILES, LANES, HOSTS, ROUNDS = 30, 64, 4, 5
 COPIES = 8  # of the texts in each file, which then holds about 530 MiB
 SOURCE = {"hf": NAME, "config": "en"}
 
@@ -35,8 +35,8 @@ def make_pipeline(catalog: Any = None) -> Any:
     from trainer.data.sources.storage import Storage
     from trainer.data.tokenization.tokenizer import BYTES
 
-    data = {"lanes": TILE_WIDTH, "sequence_length": 2048, "shuffle": False}
-    recipe = make_recipe([SOURCE], data=data, train={"batch_size": TILE_WIDTH})
+    data = {"lanes": LANES, "sequence_length": 2048, "shuffle": False}
+    recipe = make_recipe([SOURCE], data=data, train={"batch_size": LANES})
     return pipeline_for(recipe.stream, catalog or build_catalog(recipe.stream, Storage()), BYTES, Storage())
 
 
@@ -45,7 +45,7 @@ def list_pieces() -> dict[str, Any]:
     from trainer.data.stream.shares import deal
 
     pipeline = make_pipeline()
-    shares = deal(pipeline.files_of("data.sources.0"), TILE_WIDTH)
+    shares = deal(pipeline.files_of("data.sources.0"), LANES)
     largest = [max(enumerate(share), key=lambda each: each[1].size) for share in shares]
     return {"catalog": pipeline.catalog, "places": [(index, piece.file.path) for index, piece in largest]}
 
@@ -56,7 +56,7 @@ def resume(catalog: Any, pieces: dict[str, int], line: int) -> float:
 
     def position(piece: int) -> dict[str, Any]:
         window = {"epoch": 0, "piece": piece, "cursor": line, "tally": {}}
-        mix = {"since": 1, "tokens": [0], "sources": [{"window": window}]}
+        mix = {"since": 1, "tokens": [0], "sources": [{"window": window, "document": 0, "offset": 0}]}
         return {"step": 1, "block": {"number": 1, "limit": 128, "mix": mix}, "rows": 0}
 
     pipeline, positions = make_pipeline(catalog), {lane: position(piece) for lane, piece in pieces.items()}
@@ -104,7 +104,7 @@ def main() -> None:
         names = [f"en/train-{number:02}.jsonl.zst" for number in range(FILES)]
         hub.commit(dict.fromkeys([*names, "en/validation-0.jsonl.zst"], content))
         listed, calls_per_file = in_a_process(hub, list_pieces), []
-        hosts = [range(host * TILE_WIDTH // HOSTS, (host + 1) * TILE_WIDTH // HOSTS) for host in range(HOSTS)]
+        hosts = [range(host * LANES // HOSTS, (host + 1) * LANES // HOSTS) for host in range(HOSTS)]
 
         def ours(lanes: range) -> float:
             hub.resolver_calls.clear()

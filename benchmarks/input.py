@@ -28,7 +28,7 @@ from benchmarks.table import record
 from trainer.tasks.registry import pipeline_for
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
-DOCUMENTS, FILES, HOSTS, TILE_WIDTH, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
+DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 5
 
@@ -68,9 +68,7 @@ def write_corpus(folder: Path, texts: list[str], suffix: str, copies: int = 1) -
     return folder
 
 
-def ours(
-    source: dict[str, Any], hosts: list[int], lanes: int = TILE_WIDTH, workers: int = 0
-) -> dict[str, float]:
+def ours(source: dict[str, Any], hosts: list[int], lanes: int = LANES, workers: int = 0) -> dict[str, float]:
     from trainer.data.sources.catalog import build_catalog
     from trainer.data.sources.storage import Storage
     from trainer.data.stream.prefetch import Prefetcher
