@@ -257,7 +257,7 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """Variant come before time here, and both lengths are whole blocks."""
+    """Heads come before time here, and both lengths are whole blocks."""
     return _forward(blocks, q, k, v, spans)[0]
 
 

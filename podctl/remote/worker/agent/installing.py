@@ -188,7 +188,7 @@ def _run(
     report: calls.Report,
     chatter: tuple[str, ...] = (),
 ) -> str | None:
-    """calls.Report each line of output. Returns the last lines if the command fails."""
+    """Report each line of output. Returns the last lines if the command fails."""
     lines: collections.deque[str] = collections.deque(maxlen=8)
     # A file and not a pipe, which a daemon that the command starts would hold open, or die of.
     with tempfile.NamedTemporaryFile() as written, open(written.name, "rb") as output:
