@@ -16,11 +16,9 @@ from podctl.staging.progress import ToolProgress
 from podctl.staging.tools import Message, run_tool
 from podctl.tools.sources import resolve_source
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.recipe.evaluation import Eval
-from trainer.spec.recipe.loader import read_model
+from trainer.spec.recipe.loader import read_eval, read_model
 from trainer.spec.recipe.origins import Origin
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
-from trainer.spec.recipe.paths import anchor_path
 from trainer.spec.recipe.places import Place
 
 _SOURCE_LENGTH = 1024
@@ -113,8 +111,7 @@ def evaluate(
     named = model.files
     request = _request("eval", model, dtype=dtype, tasks=None, source=None, working_folder=os.getcwd())
     if tasks:
-        include_path = tasks["include_path"] and anchor_path(tasks["include_path"], Path.cwd())
-        settings = Eval.model_validate({**tasks, "include_path": include_path})
+        settings = read_eval(tasks, "--tasks")
         named, request["tasks"] = replace(named, eval=settings), settings.model_dump(mode="json")
     if source:
         resolved, places = resolve_source(source.text, source.overrides)

@@ -153,3 +153,8 @@ def test_stock_tasks_whose_data_is_out_of_reach_are_named_and_so_are_options_wit
         (["--tasks", "a", "--platform", "cpu"], "need a pod"),
     ):
         assert message in podctl.fails(2, "eval", model, *arguments)
+
+
+def test_a_task_name_that_is_not_text_is_refused_like_a_recipes(podctl, refusal):
+    model = save_random_model(podctl.folder / "model")
+    assert "--tasks: tasks.0: should be a valid string" in refusal("eval", str(model), "--tasks", "\udcff")

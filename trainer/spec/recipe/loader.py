@@ -2,26 +2,29 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from trainer.spec.accelerators import canonical_hardware_name
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.inheriting import inherit, keys_from, without_replaced_model
 from trainer.spec.recipe.keys import all_keys, unknown_keys
 from trainer.spec.recipe.origins import Finder, Origin, find_origin
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
-from trainer.spec.recipe.paths import anchor_paths, source_paths
+from trainer.spec.recipe.paths import anchor_path, anchor_paths, source_paths
 from trainer.spec.recipe.places import Place, Places, about, dotted, place_of
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import InvalidValue, Section
 from trainer.spec.recipe.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
 from trainer.spec.text import read_text
+
+S = TypeVar("S", bound=Section)
 
 MAX_EXTENDS = 10
 _ALONE = Finder()
@@ -118,19 +121,21 @@ def read_source(settings: dict[str, Any], label: str, overrides: Sequence[str]) 
     merged: dict[str, Any] = {}
     for layer in (given, *(_override(text, Source) for text in overrides)):
         merged = _merge(merged, layer.settings, (), layer, places)
-    try:
-        source = Source.model_validate(merged)
-    except ValidationError as error:
-        raise _value_error(error, places) from None
+    source = _validated(Source, merged, places)
     return source.model_copy(update=source_paths(source, (), places)), places | given.places
 
 
 def read_model(origin: Origin, label: str) -> ModelSpec:
     """The origin as it is."""
-    try:
-        return ModelSpec.model_validate(keys_from(origin) | {"is_scorer": origin.is_scorer})
-    except ValidationError as error:
-        raise _value_error(error, {(): Place(label, Path.cwd())}) from None
+    settings = keys_from(origin) | {"is_scorer": origin.is_scorer}
+    return _validated(ModelSpec, settings, {(): Place(label, Path.cwd())})
+
+
+def read_eval(settings: Mapping[str, Any], label: str) -> Eval:
+    """An `eval` section on its own."""
+    section = _validated(Eval, settings, {(): Place(label, Path.cwd())})
+    folder = section.include_path and anchor_path(section.include_path, Path.cwd())
+    return section.model_copy(update={"include_path": folder})
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
@@ -234,6 +239,13 @@ def _record_places(value: Any, path: KeyPath, layer: _Layer, places: Places) -> 
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             _record_places(item, (*path, key), layer, places)
+
+
+def _validated(section: type[S], settings: Mapping[str, Any], places: Places) -> S:
+    try:
+        return section.model_validate(settings)
+    except ValidationError as error:
+        raise _value_error(error, places) from None
 
 
 def _value_error(error: ValidationError, places: Places) -> RequestError:
