@@ -10,7 +10,6 @@ tokenizer: HuggingFaceTB/SmolLM2-135M   # Apache-2.0 and ungated; only its token
 
 data:
   sequence_length: 2048
-  max_segments: 32
   lanes: 64
   sources:
     - {hf: allenai/c4, config: en, split: train}

@@ -1,4 +1,4 @@
-"""`data preview` and `data prepare`."""
+"""`data preview`, `data check` and `data prepare`."""
 
 from contextlib import closing
 from typing import Annotated
@@ -15,6 +15,14 @@ from podctl.cli.options import (
     optional_pod,
     output_folder,
 )
+from trainer.spec.errors import WorkError
+
+Hardware = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Apply the recipe's sections for this. Default: none.")
+]
+Jobs = Annotated[
+    int | None, typer.Option(min=1, max=256, metavar="N", help="Processes. Default: one for each core.")
+]
 
 
 def preview(
@@ -26,9 +34,7 @@ def preview(
         int | None,
         typer.Option(min=0, metavar="N", help="Show only the first rows. Default: 4; with --json, all."),
     ] = None,
-    hardware: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Apply the recipe's sections for this. Default: none.")
-    ] = None,
+    hardware: Hardware = None,
     as_json: AsJson = False,
     pod: OnPod = None,
     zone: Zone = None,
@@ -56,6 +62,44 @@ def preview(
     (console.err if as_json else console.out).print(summary_view(summary))
 
 
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    reads_all: Annotated[
+        bool, typer.Option("--all", help="Read every record, not a sample of each file.")
+    ] = False,
+    hardware: Hardware = None,
+    jobs: Jobs = None,
+    as_json: AsJson = False,
+    pod: OnPod = None,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Count each source's tokens, epochs, duplicates and bad records. Exit 1 if a run would fail on them."""
+    from podctl import shipped
+    from podctl.tools import data
+    from podctl.views import console
+    from podctl.views.data_check import report_view
+    from podctl.views.tool_progress import ToolDisplay
+
+    with closing(ToolDisplay()) as display:
+        report = data.check(
+            shipped.find_recipe(recipe),
+            overrides or (),
+            hardware,
+            optional_pod(pod, zone, project),
+            display,
+            reads_all=reads_all,
+            jobs=jobs,
+        )
+    if as_json:
+        console.print_json(report)
+    else:
+        console.show(report_view(report))
+    if report["problems"]:
+        raise WorkError("\n".join(report["problems"]))
+
+
 def prepare(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A path, glob or URL; hf:OWNER/NAME; or tfds:FOLDER.")
@@ -73,9 +117,7 @@ def prepare(
     shard_size: Annotated[
         int, typer.Option(min=1, metavar="MIB", help="The most in a shard, before compression.")
     ] = 256,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, max=256, metavar="N", help="Processes. Default: one for each core.")
-    ] = None,
+    jobs: Jobs = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For keep_probability and a transform.")] = 0,
     pod: OnPod = None,
     zone: Zone = None,

@@ -31,7 +31,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, collecting takes a te
 # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 pod_app = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
-data_app = typer.Typer(no_args_is_help=True, help="Look at training data, and convert it.")
+data_app = typer.Typer(no_args_is_help=True, help="Look at training data, check it, and convert it.")
 
 app.command()(plan.plan)
 app.command(cls=launching.LaunchCommand)(launching.launch)
@@ -56,7 +56,7 @@ for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.d
 for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, pods.delete, pods.accelerators):
     pod_app.command()(pod_command)
 app.add_typer(pod_app, name="pod")
-for data_command in (data.preview, data.prepare):
+for data_command in (data.preview, data.check, data.prepare):
     data_app.command()(data_command)
 app.add_typer(data_app, name="data")
 

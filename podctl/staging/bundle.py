@@ -31,6 +31,7 @@ from trainer.spec.sources.files import (
     match_files,
     without_side_files,
 )
+from trainer.spec.sources.marks import find_marks, has_marks
 
 STAGED_ROOT = "staged"
 MAX_STAGED_BYTES = 256 << 20
@@ -128,13 +129,16 @@ def _data_files(named: NamedFiles, fleet: Fleet) -> Iterator[str]:
             continue
         pattern = source.files or glob.escape(pattern)
         place, matches = named.place_of(*key, "files" if source.files else "tfds"), match_files(pattern)
+        marks = find_marks(pattern, matches, match_files) if matches and source.files else []
         try:
-            for path in without_side_files(matches) if source.files else ():
+            for path in (
+                without_side_files(matches) if source.files and not has_marks(matches + marks) else ()
+            ):
                 format_of(path)
         except RequestError as error:
             raise place.error(error.message, error.hint) from None
         if matches and _is_small(matches):
-            yield from matches
+            yield from matches + marks
             folders = set(map(os.path.dirname, matches))
             yield from filter(os.path.isfile, (f"{folder}/{PREPARED_MANIFEST}" for folder in folders))
         elif lacking := _workers_lacking(pattern, fleet):

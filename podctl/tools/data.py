@@ -1,4 +1,4 @@
-"""`data preview` and `data prepare`."""
+"""`data preview`, `data check` and `data prepare`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,9 +7,10 @@ from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.runs.origins import open_recipe
 from podctl.staging.hardware import sections_for
-from podctl.staging.progress import Progress, ToolProgress
+from podctl.staging.progress import ToolProgress
 from podctl.staging.tools import Message, run_tool
 from podctl.tools.sources import resolve_source
+from trainer.spec.recipe.loader import ResolvedRecipe
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.paths import anchor_tokenizer
 
@@ -19,16 +20,14 @@ def preview(
     overrides: Sequence[str],
     hardware: str | None,
     pod: Pod | None,
-    progress: Progress,
+    progress: ToolProgress,
     show_row: Callable[[Message], None],
     *,
     hosts: int,
     steps: int,
     max_rows: int | None,
 ) -> Message:
-    resolved = open_recipe(recipe, overrides).resolve(sections_for(hardware) if hardware else ())
-    if hardware and not resolved.hardware_sections:
-        notify(f"The recipe has no hardware section for {hardware}.")
+    resolved = _resolve(recipe, overrides, hardware)
     request = {
         "tool": "preview",
         "recipe": resolved.recipe.to_settings(),
@@ -36,7 +35,31 @@ def preview(
         "steps": steps,
         "max_rows": max_rows,
     }
-    return run_tool(request, resolved.files, pod, progress, lambda message: show_row(message["row"]))
+
+    def receive(message: Message) -> None:
+        if "row" in message:
+            show_row(message["row"])
+        else:
+            progress.activity(0, f"read {message['lanes']:,} of {resolved.recipe.lanes:,} lanes")
+
+    return run_tool(request, resolved.files, pod, progress, receive)
+
+
+def check(
+    recipe: Path,
+    overrides: Sequence[str],
+    hardware: str | None,
+    pod: Pod | None,
+    progress: ToolProgress,
+    *,
+    reads_all: bool,
+    jobs: int | None,
+) -> Message:
+    resolved = _resolve(recipe, overrides, hardware)
+    request = {"tool": "check", "recipe": resolved.recipe.to_settings(), "reads_all": reads_all, "jobs": jobs}
+    return run_tool(
+        request, resolved.files, pod, progress, lambda message: progress.advance(message["progress"])
+    )
 
 
 def prepare(
@@ -64,3 +87,10 @@ def prepare(
     }
     named = NamedFiles(places, sources={(): source}, tokenizer=tokenizer or "bytes")
     return run_tool(request, named, pod, progress, lambda message: progress.advance(message["progress"]))
+
+
+def _resolve(recipe: Path, overrides: Sequence[str], hardware: str | None) -> ResolvedRecipe:
+    resolved = open_recipe(recipe, overrides).resolve(sections_for(hardware) if hardware else ())
+    if hardware and not resolved.hardware_sections:
+        notify(f"The recipe has no hardware section for {hardware}.")
+    return resolved

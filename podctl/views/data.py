@@ -62,20 +62,20 @@ def summary_view(summary: Mapping[str, Any]) -> RenderableType:
     table = Table("", Column("source", overflow="fold"), *numbers, box=None, pad_edge=False)
     for index, source in enumerate(sources):
         tally = source["tally"]
-        rates = (_percent(tally.get(left, 0), tally.get(reached, 0)) for left, reached in _STAGES.values())
+        rates = (percent(tally.get(left, 0), tally.get(reached, 0)) for left, reached in _STAGES.values())
         table.add_row(
             str(index),
             plain(source["label"]),
-            _percent(source["weight"], 1),
-            _percent(source["tokens"], tokens),
+            percent(source["weight"], 1),
+            percent(source["tokens"], tokens),
             f"{tally.get('read', 0):,}",
             *rates,
             f"{tally.get('skipped', 0):,}",
         )
     ending = " The data ends there." if summary["has_ended"] else ""
     facts = (
-        f"{_count(summary['steps'], 'step')}, {_count(summary['rows'], 'row')} of {summary['length']:,}: "
-        f"{tokens:,} tokens, padding {_percent(room - tokens, room)}.{ending}"
+        f"{counted(summary['steps'], 'step')}, {counted(summary['rows'], 'row')} of {summary['length']:,}: "
+        f"{tokens:,} tokens, padding {percent(room - tokens, room)}.{ending}"
     )
     return Group(
         Text(), table, plain(facts), *map(plain, tally_warnings([source["tally"] for source in sources]))
@@ -86,17 +86,17 @@ def prepared_lines(summary: Mapping[str, Any], out: str) -> Iterator[str]:
     shards, tally = summary["shards"], summary["tally"]
     documents, tokens = (sum(shard[key] for shard in shards) for key in ("documents", "tokens"))
     content = f"{tokens:,} tokens" if summary["kind"] == "tokens" else "text"
-    yield f"{out} holds {_count(documents, 'document')} as {content}, in {_count(len(shards), 'shard')}."
+    yield f"{out} holds {counted(documents, 'document')} as {content}, in {counted(len(shards), 'shard')}."
     yield f"Records read: {tally.get('read', 0):,}. Bad ones skipped: {tally.get('skipped', 0):,}."
     yield "To train on it, name that folder as a source's `files`."
 
 
-def _percent(part: float, whole: float) -> str:
+def percent(part: float, whole: float) -> str:
     if not whole:
         return "-"
     share = part / whole
     return f"{share:.1%}" if share >= 0.01 or not part else f"{100 * share:.2g}%"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

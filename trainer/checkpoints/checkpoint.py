@@ -33,7 +33,7 @@ from trainer.spec.storage.record_folder import saved_steps_name
 
 T = TypeVar("T")
 
-VERSION = 7
+VERSION = 8
 _FIRST_VERSION_WITH_DIGESTS = 6
 _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200

@@ -61,6 +61,10 @@ def _answer(send: Callable[[dict[str, Any]], None], tool: str, **arguments: Any)
         from trainer.tools.preview import preview
 
         return preview(Recipe.model_validate(arguments.pop("recipe")), **arguments)
+    if tool == "check":
+        from trainer.tools.data import check
+
+        return check(Recipe.model_validate(arguments.pop("recipe")), **arguments)
     from trainer.data.convert.conversion import Conversion, convert
 
     return convert(Conversion(Source.model_validate(arguments.pop("source")), **arguments))

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import math
 import signal
 import time
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from trainer.data.stream.batch import HostBatch
+from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
@@ -33,6 +35,7 @@ class Loop:
         self._run, self._cluster, self._report, self._heartbeat = prepared, cluster, report, report.heartbeat
         self._recipe = prepared.recipe
         self._signalled = False
+        self._padding = PaddingWatch(prepared.recipe)
         self._memory_read_at = 0.0
         functions = prepared.functions
         report.phase("compiling")
@@ -123,6 +126,9 @@ class Loop:
             finished = step == steps or not anyone.has_more_data
             is_last = finished or anyone.was_signalled
             self._report_step(step, metrics, rate, now - began, now - last_result, is_last)
+            self._note_padding(
+                step, int(metrics["tokens"]), trained_on, is_data_used_up=not anyone.has_more_data
+            )
             began = last_result = now
             if self._pause_after(step, trained_on, anyone, finished=finished, is_last=is_last):
                 began = time.perf_counter()
@@ -180,6 +186,13 @@ class Loop:
         self._saver.unsaved_steps.append(event)
         if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
             self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _fullest_device()
+
+    def _note_padding(self, step: int, tokens: int, batch: HostBatch, *, is_data_used_up: bool) -> None:
+        if is_data_used_up and step > 1:  # The last batch of finite data is seldom full.
+            return
+        causes = functools.partial(padding_by_cause, batch, self._recipe)
+        if note := self._padding.after_step(step, tokens, causes, self._cluster.gather):
+            self._report.notes([note])
 
     def _pause_after(
         self, step: int, trained_on: HostBatch, anyone: Votes, *, finished: bool, is_last: bool

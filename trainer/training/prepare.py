@@ -1,7 +1,7 @@
 """Everything before the first step, in phases: check, open the data, restore, and read the first batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,7 +16,7 @@ from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.data.stream.checks import check_kept, check_vocabulary, survey
-from trainer.data.stream.pipeline import LAYOUT, Pipeline
+from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.kernels.self_check import check_kernels
@@ -27,7 +27,7 @@ from trainer.runtime.compile_cache import CompileCache
 from trainer.sharding import build_mesh, count_slices
 from trainer.spec.errors import RequestError, no_checkpoint_error
 from trainer.spec.parallelism.mesh import Shape, describe_mesh, mesh_shape
-from trainer.spec.recipe.resuming import check_resumable
+from trainer.spec.recipe.resuming import check_resumable, with_former_max_segments
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
@@ -83,13 +83,17 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     shape = mesh_shape(recipe, len(devices), count_slices(devices))
     checkpoints = _open_checkpoints(setup, cluster, report)
     saved = _find_checkpoint(setup, checkpoints)
+    if saved:
+        recipe = with_former_max_segments(saved.recipe, recipe) if is_legacy(saved.data.layout) else recipe
+        check_resumable(saved.recipe, recipe)
 
     report.phase("reading data")
-    pipeline = _open_pipeline(setup, saved, cluster)
+    notes: list[str] = []
+    pipeline = _open_pipeline(recipe, setup.staged_root, saved, cluster, notes.append)
     _report_sources(pipeline, report)
     if not saved:
         check_vocabulary(recipe.model, pipeline.tokenizer)
-        report.notes(cluster.broadcast(lambda: survey(pipeline)))
+        report.notes(cluster.broadcast(lambda: notes + survey(pipeline)))
     tasks = load_tasks(recipe.eval, pipeline, cluster) if recipe.eval else None
 
     mesh = build_mesh(shape, devices)
@@ -235,8 +239,6 @@ def _find_checkpoint(setup: RunSetup, checkpoints: Checkpoints) -> Saved | None:
     saved = checkpoints.latest()
     if not saved and setup.resume == "always":
         raise no_checkpoint_error(str(checkpoints.folder))
-    if saved:
-        check_resumable(saved.recipe, setup.recipe)
     return saved
 
 
@@ -268,23 +270,32 @@ def _start_from_origins(
     return functions.create_state(load(functions.model), load(functions.reward_model))
 
 
-def _open_pipeline(setup: RunSetup, saved: Saved | None, cluster: Cluster) -> Pipeline:
+def _open_pipeline(
+    recipe: Recipe,
+    staged_root: str | None,
+    saved: Saved | None,
+    cluster: Cluster,
+    note: Callable[[str], None],
+) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
-    name, template = setup.recipe.tokenizer, setup.recipe.chat_template
     # The leader's text, because it differs between releases of Python.
     storage = Storage(
-        setup.staged_root, cluster.broadcast(python_docs).encode() if setup.recipe.data.uses_builtin else b""
+        staged_root, cluster.broadcast(python_docs).encode() if recipe.data.uses_builtin else b""
     )
     catalog = cluster.broadcast(
-        lambda: build_catalog(setup.recipe.stream, storage, saved.data.catalog if saved else None)
+        lambda: build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
     )
-    revision = saved.data.tokenizer_revision if saved else None
-    leaders = load_tokenizer(name, storage, revision, template) if cluster.is_leader else None
+    revision, layout = (saved.data.tokenizer_revision, saved.data.layout) if saved else (None, LAYOUT)
+    load = functools.partial(
+        load_tokenizer,
+        recipe.tokenizer,
+        storage,
+        chat_template=recipe.chat_template,
+        is_legacy=is_legacy(layout),
+    )
+    leaders = load(revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    tokenizer = leaders or load_tokenizer(name, storage, revision, template)
-    return pipeline_for(
-        setup.recipe.stream, catalog, tokenizer, storage, saved.data.layout if saved else LAYOUT
-    )
+    return pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
 
 
 def _held_out_batches(pipeline: Pipeline, placement: BatchPlacement, cluster: Cluster) -> list[HostBatch]:

@@ -17,6 +17,7 @@ class Reporter:
     def __init__(self, events: EventWriter, heartbeat: Heartbeat) -> None:
         self.events, self.heartbeat = events, heartbeat
         self._last_step_line = float("-inf")
+        self._notes: list[str] = []
 
     def say(self, line: str) -> None:
         print(line, flush=True)
@@ -45,7 +46,8 @@ class Reporter:
 
     def notes(self, notes: list[str]) -> None:
         if notes:
-            self.events.emit("notes", notes=notes)
+            self._notes += notes
+            self.events.emit("notes", notes=self._notes)  # `status` has only the latest event.
             self.say("\n".join(notes))
 
     def data(self, step: int, tallies: list[dict[str, int]]) -> None:

@@ -9,6 +9,7 @@ import jax
 from trainer.checkpoints.checkpoint import Saved
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import check_vocabulary
+from trainer.data.stream.pipeline import LAYOUT, is_legacy
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights
 from trainer.models.decoder import PLAIN, SCORER
@@ -41,10 +42,11 @@ class InferenceModel:
         """`spec.model.origin` names it."""
         origin, cluster = str(spec.model.origin), cluster or Cluster(Membership())
         saved = open_checkpoint(origin, cluster)[1] if origin.startswith(RUN_PREFIX) else None
-        revision = (
-            saved.data.tokenizer_revision if saved and saved.recipe.tokenizer == spec.tokenizer else None
+        trained = saved.data if saved and saved.recipe.tokenizer == spec.tokenizer else None
+        revision, layout = (trained.tokenizer_revision, trained.layout) if trained else (None, LAYOUT)
+        tokenizer = load_tokenizer(
+            spec.tokenizer, storage, revision, spec.chat_template, is_legacy=is_legacy(layout)
         )
-        tokenizer = load_tokenizer(spec.tokenizer, storage, revision, spec.chat_template)
         check_vocabulary(spec.model, tokenizer)
         sizes, devices = spec.model.for_inference(), devices or jax.devices()[:1]
         mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)

@@ -53,7 +53,7 @@ def assess(
         checkpoint=saved.get("path", earlier.checkpoint),
         **{name: newest_event(states, "data").get(name, getattr(earlier, name)) for name in _COUNTS_OF_DATA},
         scores=tuple(scores_in(newest_event(states, "scores"))) or earlier.scores,
-        notes=newest_event(states, "notes").get("notes", earlier.notes),
+        notes=tuple(dict.fromkeys([*earlier.notes, *newest_event(states, "notes").get("notes", ())])),
         warnings=tuple(
             dict.fromkeys(line for state in states.values() for line in state.get("warnings", ()))
         ),

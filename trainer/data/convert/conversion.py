@@ -5,31 +5,31 @@ The source is cut into work units. Each writes its shards in order, and after ea
 
 import contextlib
 import functools
-import multiprocessing
-import os
+import glob
 import queue
-import signal
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, process, wait
+from concurrent.futures import wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name
-from trainer.data.sources.catalog import list_code, list_files
+from trainer.data.convert.exclusive import LEASE, exclusively
+from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name, unit_of
+from trainer.data.processes import CONTEXT, process_pool
+from trainer.data.sources.catalog import first_change, list_again, list_code, list_files
 from trainer.data.sources.data_file import DataFile, Piece
+from trainer.data.sources.folders.prepared import faulty_shards
+from trainer.data.sources.folders.selection import listed
 from trainer.data.sources.manifest import Manifest, TokenizerFacts, read_manifest
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_filter_fields, check_prepared
+from trainer.data.stream.checks import survey_source
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.shares import blocks_of, is_read_from_start
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
-from trainer.runtime.buckets import configure_buckets
-from trainer.runtime.children import end_with_parent
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.recipe.data import Source
-from trainer.spec.sources.files import PREPARED_MANIFEST, format_of
+from trainer.spec.sources.files import PREPARED_MANIFEST, format_of, is_url
 
 # What marks mean depends on these.
 _UNITS, _MIN_UNIT_BYTES = 32, 64 << 10
@@ -48,50 +48,108 @@ class Conversion:
     staged_root: str | None
 
 
+@dataclass(frozen=True)
+class _Job:
+    """What each process needs."""
+
+    conversion: Conversion
+    manifest: Manifest
+    storage: Storage
+    tokenizer_revision: str | None
+
+
 def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
     """Messages: `note`s, `progress`, and a `summary`."""
     source, folder = conversion.source, Folder(conversion.out)
     storage = Storage(conversion.staged_root, python_docs().encode() if source.builtin else b"")
-    tokenizer = load_tokenizer(conversion.tokenizer, storage) if conversion.tokenizer else None
-    manifest, is_new = _open_manifest(conversion, folder, storage, tokenizer)
-    if manifest.is_complete:
-        yield {"note": f"{conversion.out} is already complete."}
-    else:
-        corpus = _corpus(conversion, manifest, storage, tokenizer)
-        check_prepared(corpus, tokenizer)
-        check_filter_fields("source", corpus)
-        if is_new:
-            folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
-        units = _plan(list(corpus.files), manifest.shard_bytes)
-        marks = folder.read_marks(len(units))
-        if kept := sum(len(mark.shards) for mark in marks):
-            yield {"note": f"Going on after the {kept} shard{'s' if kept > 1 else ''} already written."}
-        try:
-            revision = tokenizer.revision if tokenizer else None
-            yield from _run_units(units, marks, conversion, (conversion, manifest, storage, revision))
-            manifest.tally = dict(sum((Counter(mark.tally) for mark in marks), Counter()))
-            manifest.shards, manifest.is_complete = [shard for mark in marks for shard in mark.shards], True
-            if not manifest.shards:
-                raise corpus.nothing_kept("The source", Counter(manifest.tally))
-        except (RequestError, WorkError):
-            # With nothing to keep, the folder is left free for a fixed source.
-            if not any(mark.shards for mark in folder.read_marks(len(units))):
-                folder.remove([*map(mark_name, range(len(units))), PREPARED_MANIFEST])
-            raise
-        folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
-    folder.remove([name for name in folder.names() if name.startswith(".podctl-")])
+    with exclusively(conversion.out):
+        stored = _stored_manifest(folder)
+        tokenizer = _tokenizer(conversion, storage, None, is_legacy=bool(stored and stored.is_legacy))
+        manifest, notes = _open_manifest(conversion, stored, storage, tokenizer)
+        yield from ({"note": f"source: {note}"} for note in notes)
+        job = _Job(conversion, manifest, storage, tokenizer.revision if tokenizer else None)
+        if manifest.is_complete:
+            yield from _repair(job)
+        else:
+            yield from _write(job, tokenizer, is_new=stored is None)
+        folder.remove([name for name in folder.names() if name.startswith(".podctl-") and name != LEASE])
     yield {"summary": manifest.model_dump(include={"kind", "shards", "tally"})}
 
 
-def _open_manifest(
-    conversion: Conversion, folder: Folder, storage: Storage, tokenizer: Tokenizer | None
-) -> tuple[Manifest, bool]:
-    source, out, names = conversion.source, conversion.out, folder.names()
-    stored = read_manifest(out, Storage()) if PREPARED_MANIFEST in names else None
+def _write(job: _Job, tokenizer: Tokenizer | None, *, is_new: bool) -> Iterator[dict[str, Any]]:
+    manifest, folder, corpus = job.manifest, Folder(job.conversion.out), _corpus(job, tokenizer)
+    yield from ({"note": note} for note in survey_source("source", corpus, tokenizer))
+    if is_new:
+        folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
+    units = _plan(manifest)
+    marks = folder.read_marks(len(units))
+    if kept := sum(len(mark.shards) for mark in marks):
+        yield {"note": f"Going on after the {kept} shard{'s' if kept > 1 else ''} already written."}
+    try:
+        yield from _run_units(units, marks, job)
+        manifest.tally = dict(sum((Counter(mark.tally) for mark in marks), Counter()))
+        manifest.shards, manifest.is_complete = [shard for mark in marks for shard in mark.shards], True
+        if not manifest.shards:
+            raise corpus.nothing_kept("The source", Counter(manifest.tally))
+    except (RequestError, WorkError):
+        # With nothing to keep, the folder is left free for a fixed source.
+        if not any(mark.shards for mark in folder.read_marks(len(units))):
+            folder.remove([*map(mark_name, range(len(units))), PREPARED_MANIFEST])
+        raise
+    folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
+
+
+def _repair(job: _Job) -> Iterator[dict[str, Any]]:
+    """Run again each unit that has lost a shard. The others count as done."""
+    manifest, out = job.manifest, job.conversion.out
+    files = {file.path: file for file in Storage().match(out if is_url(out) else glob.escape(out))}
+    faulty = [shard for shard, _ in faulty_shards(out, manifest, files, Storage())]
+    if not faulty:
+        yield {"note": f"{out} is already complete."}
+        return
+    yield {"note": f"Writing again what is missing or damaged: {listed([shard.name for shard in faulty])}."}
+    units = _plan(manifest)
+    marks = [Mark(piece=len(unit)) for unit in units]
+    for shard in manifest.shards:
+        marks[unit_of(shard)].shards.append(shard)
+    for shard in faulty:
+        marks[unit_of(shard)] = Mark()
+    yield from _run_units(units, marks, job)
+    manifest.shards = [shard for mark in marks for shard in mark.shards]
+    Folder(out).write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
+
+
+def _stored_manifest(folder: Folder) -> Manifest | None:
+    names = folder.names()
+    stored = read_manifest(folder.path, Storage()) if PREPARED_MANIFEST in names else None
     if stored is None and any(not name.startswith(".") for name in names):
-        raise RequestError(f"{out} already holds other files.", hint="Name a new or an empty folder.")
+        raise RequestError(f"{folder.path} already holds other files.", hint="Name a new or an empty folder.")
+    return stored
+
+
+def _tokenizer(
+    conversion: Conversion, storage: Storage, revision: str | None, *, is_legacy: bool
+) -> Tokenizer | None:
+    name = conversion.tokenizer
+    return load_tokenizer(name, storage, revision, is_legacy=is_legacy) if name else None
+
+
+def _open_manifest(
+    conversion: Conversion, stored: Manifest | None, storage: Storage, tokenizer: Tokenizer | None
+) -> tuple[Manifest, list[str]]:
+    """With notes on the source's files."""
+    source, out = conversion.source, conversion.out
+    settings = source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error"})
+    if stored and stored.source != settings:
+        raise _begun_with(out, "another source, or other keys of it")
     # A Hub source stays at the commit that it began with.
-    files = stored.files if stored and source.hf else list(map(asdict, list_files(source, storage)))
+    if (
+        stored
+        and not source.hf
+        and first_change(stored.files, list_again(source, storage, stored.files, out))
+    ):
+        raise _begun_with(out, "files that have changed since")
+    files, notes = ([], []) if stored else list_files(source, storage, out)
     name = str(conversion.tokenizer)
     facts = (
         TokenizerFacts(name=name, digest=tokenizer.digest, vocab_size=tokenizer.vocab_size)
@@ -101,15 +159,13 @@ def _open_manifest(
     wanted = Manifest(
         kind="tokens" if tokenizer else "text",
         tokenizer=facts,
-        source=source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error"}),
+        source=settings,
         seed=conversion.seed,
         shard_bytes=conversion.shard_bytes,
-        files=[file for file in files if not file["path"].startswith(f"{out}/")],
+        files=list(map(asdict, files)),
         code=list(map(asdict, list_code(source.transform, storage))) if source.transform else [],
     )
     differences = {
-        "another source, or other keys of it": "source",
-        "files that have changed since": "files",
         "a transform that has changed since": "code",
         "another --tokenizer": "tokenizer",
         "another --seed": "seed",
@@ -117,23 +173,25 @@ def _open_manifest(
     }
     for cause, key in differences.items():
         if stored and getattr(stored, key) != getattr(wanted, key):
-            raise RequestError(
-                f"{out} was begun with {cause}.", hint="Name another folder, or empty this one."
-            )
-    return stored or wanted, stored is None
+            raise _begun_with(out, cause)
+    return stored or wanted, notes
 
 
-def _corpus(
-    conversion: Conversion, manifest: Manifest, storage: Storage, tokenizer: Tokenizer | None
-) -> Corpus:
+def _begun_with(out: str, cause: str) -> RequestError:
+    return RequestError(f"{out} was begun with {cause}.", hint="Name another folder, or empty this one.")
+
+
+def _corpus(job: _Job, tokenizer: Tokenizer | None) -> Corpus:
+    manifest, vocab_size = job.manifest, tokenizer.vocab_size if tokenizer else 2**31
     files = [DataFile(**file) for file in manifest.files]
     return Corpus(
-        conversion.source, files, storage, manifest.seed, tokenizer.vocab_size if tokenizer else 2**31
+        job.conversion.source, files, job.storage, manifest.seed, vocab_size, is_legacy=manifest.is_legacy
     )
 
 
-def _plan(files: list[DataFile], shard_bytes: int) -> list[list[Piece]]:
+def _plan(manifest: Manifest) -> list[list[Piece]]:
     """In the source's order, and the same for any number of processes."""
+    files, shard_bytes = [DataFile(**file) for file in manifest.files], manifest.shard_bytes
     size = min(max(sum(file.size for file in files) // _UNITS, _MIN_UNIT_BYTES), shard_bytes)
     units: list[list[Piece]] = []
     held = size
@@ -149,20 +207,17 @@ def _plan(files: list[DataFile], shard_bytes: int) -> list[list[Piece]]:
     return units
 
 
-def _run_units(
-    units: list[list[Piece]], marks: list[Mark], conversion: Conversion, setting: tuple[Any, ...]
-) -> Iterator[dict[str, Any]]:
+def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterator[dict[str, Any]]:
     """Brings `marks` up to date."""
     sizes = [sum(piece.size for piece in unit) for unit in units]
     waiting = [number for number, mark in enumerate(marks) if mark.piece < len(units[number])]
     reached = [
         (0 if number in waiting else sizes[number], mark.documents) for number, mark in enumerate(marks)
     ]
-    context = multiprocessing.get_context("spawn")
-    reports = context.Queue()
-    jobs = max(min(conversion.jobs or _usable_cores(), len(waiting)), 1)
-    pool = ProcessPoolExecutor(jobs, context, functools.partial(_become_worker, reports, *setting))
-    try:
+    reports = CONTEXT.Queue()
+    with process_pool(
+        job.conversion.jobs, len(waiting), functools.partial(_become_worker, reports, job)
+    ) as pool:
         running = {pool.submit(_run_unit, number, units[number], marks[number]): number for number in waiting}
         while running:
             finished, _ = wait(running, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
@@ -176,34 +231,16 @@ def _run_units(
                 reached[number] = sizes[number], marks[number].documents
             done, documents = map(sum, zip(*reached, strict=True))
             yield {"progress": {"bytes": done, "total_bytes": sum(sizes), "documents": documents}}
-    except process.BrokenProcessPool:
-        raise WorkError(
-            "A process that converts the data died.",
-            hint="If it ran out of memory, run this again with fewer --jobs.",
-        ) from None
-    finally:
-        for child in multiprocessing.active_children():
-            child.kill()  # What one has written is marked; waiting for the rest could take hours.
-        pool.shutdown(cancel_futures=True)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _worker: dict[str, Any] = {}
 
 
-def _become_worker(
-    reports: Any, conversion: Conversion, manifest: Manifest, storage: Storage, revision: str | None
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    end_with_parent()
-    configure_buckets()
-    tokenizer = load_tokenizer(conversion.tokenizer, storage, revision) if conversion.tokenizer else None
-    corpus = _corpus(conversion, manifest, storage, tokenizer)
+def _become_worker(reports: Any, job: _Job) -> None:
+    conversion, manifest = job.conversion, job.manifest
+    tokenizer = _tokenizer(conversion, job.storage, job.tokenizer_revision, is_legacy=manifest.is_legacy)
     _worker["writer"] = UnitWriter(
-        corpus, tokenizer, Folder(conversion.out), manifest.shard_bytes, reports.put
+        _corpus(job, tokenizer), tokenizer, Folder(conversion.out), manifest.shard_bytes, reports.put
     )
 
 

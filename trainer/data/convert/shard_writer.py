@@ -42,6 +42,10 @@ def mark_name(unit: int) -> str:
     return f".podctl-task-{unit:05}.json"
 
 
+def unit_of(shard: Shard) -> int:
+    return int(shard.name.split("-")[1])
+
+
 class Folder:
     """On a disk or in a bucket. A file appears in it whole or not at all."""
 
@@ -134,6 +138,7 @@ class UnitWriter:
                             break
                         chunk = next(chunks)
                     file.close()
+                    shard.bytes = os.path.getsize(path)
             mark.piece, mark.cursor, mark.tally = chunk.piece, chunk.cursor, chunk.tally
             self.folder.write(mark_name(unit), mark.model_dump_json().encode())
         return mark

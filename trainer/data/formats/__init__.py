@@ -24,5 +24,5 @@ _READERS: dict[Format, type[Reader]] = {
 
 def reader_for(piece: Piece, storage: Storage, wanted: Wanted) -> Reader:
     file_format = format_of(piece.file.path)
-    is_whole = file_format == "text" and wanted.whole_files
+    is_whole = file_format == "text" and wanted.source.document == "file"
     return (WholeTextReader if is_whole else _READERS[file_format])(piece, storage, wanted)

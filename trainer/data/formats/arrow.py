@@ -27,7 +27,10 @@ class ArrowReader(Reader):
         piece = self.piece
         with self.open() as stream:
             is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
-            batches = (_batches_of_file if is_file else _batches_of_stream)(stream, piece.file.size)
+            size, is_legacy = piece.file.size, self.wanted.is_legacy
+            batches = (
+                _batches_of_file(stream, size) if is_file else _batches_of_stream(stream, size, is_legacy)
+            )
             for index, (span, read) in enumerate(batches):
                 if span.start >= piece.end:
                     return
@@ -40,8 +43,9 @@ class ArrowReader(Reader):
                     for at in (piece.start, piece.end)
                 )
                 low = max(low, rows_read) if index == first_batch else low
-                self._reached = span.start
-                for number, record in enumerate(records_of(batch[low:high]), (index << _ROW_BITS) + low + 1):
+                self._batch_bytes, self._batch_rows = span, len(batch)
+                records = records_of(batch[low:high], self.wanted)
+                for number, record in enumerate(records, (index << _ROW_BITS) + low + 1):
                     yield number, number, record
 
     def place(self, number: int) -> str:
@@ -49,7 +53,9 @@ class ArrowReader(Reader):
         return f"{self.path}, batch {batch + 1}, row {row}"
 
     def progress(self, number: int) -> float:
-        return max(self._reached - self.piece.start, 0) / self.piece.size
+        span, rows = self._batch_bytes, number % (1 << _ROW_BITS)
+        reached = span.start + len(span) * rows / self._batch_rows
+        return min(max(reached - self.piece.start, 0) / self.piece.size, 1)
 
 
 def _batches_of_file(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
@@ -60,7 +66,7 @@ def _batches_of_file(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
         yield span, functools.partial(file.get_batch, index)
 
 
-def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
+def _batches_of_stream(stream: io.BufferedReader, size: int, is_legacy: bool) -> Iterator[_Batch]:
     """A stream has no index, and pyarrow cannot pass over a batch unread. So this walks the headers."""
 
     def read(start: int, end: int) -> bytes:
@@ -78,6 +84,8 @@ def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]
         if mark != _MESSAGE_MARK:
             raise ValueError("it is not in one of Arrow's formats")
         if not header_size:
+            if start + 8 < size and not is_legacy:
+                raise ValueError("there is more after the end of its stream, as if two files had been joined")
             return
         header = read(start + 8, start + 8 + header_size)
         end = start + 8 + header_size + _field(header, _BODY_LENGTH_FIELD, "<Q")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow
 
-from trainer.data.formats.reader import BadRecord, Reader, Record, not_utf8
+from trainer.data.formats.reader import BadRecord, Reader, Record, Wanted, not_utf8
 
 ROWS_AT_A_TIME = 256
 
@@ -17,7 +17,9 @@ def choose_columns(reader: Reader, schema: pyarrow.Schema) -> list[str]:
     return chosen
 
 
-def records_of(batch: pyarrow.RecordBatch) -> Iterator[Record | BadRecord]:
+def records_of(batch: pyarrow.RecordBatch, wanted: Wanted) -> Iterator[Record | BadRecord]:
+    if wanted.compared and not wanted.is_legacy:
+        batch = _with_floats_as_printed(batch, wanted.compared)
     # Asking for maps as dicts slows every column down.
     maps = "lossy" if any("map<" in str(kind) for kind in batch.schema.types) else None
     for start in range(0, len(batch), ROWS_AT_A_TIME):
@@ -26,6 +28,24 @@ def records_of(batch: pyarrow.RecordBatch) -> Iterator[Record | BadRecord]:
             yield from part.to_pylist(maps_as_pydicts=maps)
         except UnicodeDecodeError:
             yield from (_one_record(part.slice(row, 1)) for row in range(len(part)))
+
+
+def _with_floats_as_printed(batch: pyarrow.RecordBatch, names: frozenset[str]) -> pyarrow.RecordBatch:
+    """A float32 of 0.7 widens to 0.699999988, which would fail `score >= 0.7`."""
+    for index, field in enumerate(batch.schema):
+        as_text = _replacing_float32(field.type, pyarrow.string())
+        if field.name.partition(".")[0] in names and as_text != field.type:
+            column = batch[index].cast(as_text).cast(_replacing_float32(field.type, pyarrow.float64()))
+            batch = batch.set_column(index, field.name, column)
+    return batch
+
+
+def _replacing_float32(kind: pyarrow.DataType, other: pyarrow.DataType) -> pyarrow.DataType:
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_replacing_float32(field.type, other)) for field in kind])
+    if pyarrow.types.is_list(kind):
+        return pyarrow.list_(kind.value_field.with_type(_replacing_float32(kind.value_type, other)))
+    return other if pyarrow.types.is_float32(kind) else kind
 
 
 def _one_record(row: pyarrow.RecordBatch) -> Record | BadRecord:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from trainer.data.formats.lines import decoded, is_plain
+from trainer.data.formats.csv_dialect import DELIMITERS, NO_DELIMITER, Doubt, delimiters_in, find_delimiter
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -18,20 +18,22 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
+from trainer.data.formats.text_file import checked_shape, decoded, is_plain, open_plain, read_head
+from trainer.spec.sources.fields import Spelled
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\uffff"  # A table of one column may leave its commas unquoted.
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
+_QUOTING_HINT = "If quotation marks in this file are text, set the source's `quoting` to none."
 
 csv.field_size_limit(MAX_RECORD_BYTES)
 
 
 class _Lines:
-    """Counts what `csv` takes, since a row may span lines."""
+    """Counts and keeps what `csv` takes, since a row may span lines."""
 
-    def __init__(self, read_line: Callable[[], str]) -> None:
-        self._read_line, self.number = read_line, 0
+    def __init__(self, read_line: Callable[[], str], *, keeps_crlf: bool) -> None:
+        self._read_line, self._keeps_crlf, self.number = read_line, keeps_crlf, 0
         self.again: str | None = None
+        self.taken: list[str] = []
 
     def __iter__(self) -> "_Lines":
         return self
@@ -40,8 +42,11 @@ class _Lines:
         line, self.again = self.again or self._read_line(), None
         if not line:
             raise StopIteration
+        if len(line) > MAX_RECORD_BYTES:
+            raise ValueError(too_large().problem)
         self.number += 1
-        return line
+        self.taken.append(line := line.removeprefix("\ufeff"))
+        return line if self._keeps_crlf else line.replace("\r\n", "\n")
 
 
 class CsvReader(Reader):
@@ -50,25 +55,36 @@ class CsvReader(Reader):
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         rows_read, lines_read, offset = cursor or (0, 0, None)
         with self.open(range(offset or 0, self.piece.file.size)) as stream:
-            has_offsets = is_plain(self, stream)
-            lines = _Lines(_plain_lines(stream) if has_offsets else self._decoded_lines(stream))
-            delimiter = _find_delimiter(lines)
-            rows = csv.reader(lines, delimiter=delimiter, strict=True)
+            head, has_offsets = self._head(stream), is_plain(self, stream)
+            # If every line ends with CRLF, the file was saved so, and those within cells mean no more.
+            keeps_crlf = head.count("\n") > head.count("\r\n")
+            lines = _Lines(self._line_reader(stream, has_offsets), keeps_crlf=keeps_crlf)
+            delimiter, quoting = self._delimiter(lines), self.wanted.source.quoting
+            rows = csv.reader(
+                lines,
+                delimiter=delimiter,
+                quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+                strict=True,
+            )
             headings = [heading.strip() for heading in next(rows, [])]
             if twice := [name for name, count in Counter(headings).items() if name and count > 1]:
                 raise ValueError(f"two columns are named '{twice[0]}'")
+            doubt = Doubt(self.path, delimiter, len(headings))
+            is_in_doubt = not (self.wanted.is_legacy or quoting or doubt.is_settled_by(head))
             index = 0
             if offset is not None:
                 index, lines.number = rows_read, lines_read
                 stream.seek(offset)
             while True:
-                number = lines.number + 1
+                number, lines.taken = lines.number + 1, []
                 try:
                     cells: list[str] | BadRecord = next(rows)
                 except StopIteration:
                     return
                 except csv.Error as error:
                     cells = _bad_row(error)
+                if is_in_doubt and '"' in lines.taken[0]:
+                    doubt.check(number, lines.taken, cells if isinstance(cells, list) else None)
                 if isinstance(cells, list) and not any(map(str.strip, cells)):
                     continue
                 if index >= rows_read and self.owns(index):
@@ -80,57 +96,68 @@ class CsvReader(Reader):
     def place(self, number: int) -> str:
         return f"{self.path}:{number}"
 
-    def _decoded_lines(self, stream: io.BufferedReader) -> Callable[[], str]:
-        text = decoded(self.decompressed(stream))
-        return lambda: _checked(text.readline(MAX_RECORD_BYTES + 1))
+    def missing_field_hint(self) -> str:
+        return "The first row must name the columns. If they were not told apart, name the `delimiter`."
+
+    def _head(self, stream: io.BufferedReader) -> str:
+        if self.wanted.is_legacy:
+            return ""
+        head = read_head(self, stream, lambda _: False)
+        shape = checked_shape(self, head)
+        text = head.decode(shape.codec, "ignore")
+        return text if shape.newline else re.sub(r"\r\n?", "\n", text)
+
+    def _line_reader(self, stream: io.BufferedReader, has_offsets: bool) -> Callable[[], str]:
+        if has_offsets:
+            return lambda: stream.readline(MAX_RECORD_BYTES + 1).decode("utf-8", "surrogateescape")
+        text = decoded(*open_plain(self, stream))
+        return lambda: text.readline(MAX_RECORD_BYTES + 1)
+
+    def _delimiter(self, lines: _Lines) -> str:
+        """The heading row is left to be read."""
+        given = self.wanted.source.delimiter
+        line = next((line for line in lines if line.strip(f"{DELIMITERS} \r\n")), "")
+        if declared := re.fullmatch(r"sep=(.)\r?\n", line):  # Excel's own way to say it
+            return given or declared[1]
+        lines.again, lines.number = line, lines.number - 1
+        if self.wanted.is_legacy:
+            counts = delimiters_in(line)
+            return max(counts, key=counts.__getitem__, default=NO_DELIMITER)
+        return given or find_delimiter(self.path, line, self.wanted.text_fields)
 
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
         if any(map(str.strip, cells[len(headings) :])):
             return BadRecord(
                 f"this row has {len(cells)} cells, and the heading row {len(headings)}",
-                "Quote a cell that holds the delimiter. The first row must name the columns.",
+                "Quote a cell that holds the delimiter, or check the source's `delimiter` and `quoting`. "
+                "The first row must name the columns.",
             )
         if not all(map(is_unicode, cells)):
             return not_utf8()
+        wanted = self.wanted
+        is_only_compared = (
+            wanted.fields is not None and not wanted.is_legacy
+        )  # No other code sees the record.
         record: Record = dict.fromkeys(filter(None, headings))
         for name, cell in zip(headings, cells, strict=False):
-            if name == self.wanted.text_field:
+            # Semicolons part the cells where the comma is the decimal mark.
+            is_number = delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
+            if name in wanted.text_fields or (name and cell.strip() and not is_number):
                 record[name] = cell
-            elif name and cell.strip():
-                # Semicolons part the cells where the comma is the decimal mark.
-                is_number = delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
-                record[name] = cell.replace(",", ".") if is_number else cell
+            elif name:
+                value = cell.replace(",", ".") if is_number else None
+                record[name] = Spelled.of(cell, value) if is_only_compared else value
         return record
-
-
-def _plain_lines(stream: io.BufferedReader) -> Callable[[], str]:
-    def read_line() -> str:
-        line = stream.readline(MAX_RECORD_BYTES + 1).decode("utf-8", "surrogateescape")
-        return _checked(line).replace("\r\n", "\n")
-
-    return read_line
-
-
-def _checked(line: str) -> str:
-    if len(line) > MAX_RECORD_BYTES:
-        raise ValueError(too_large().problem)
-    return line.removeprefix("\ufeff")
-
-
-def _find_delimiter(lines: _Lines) -> str:
-    """From the heading row, which is left to be read."""
-    line = next((line for line in lines if line.strip(f"{_DELIMITERS} \n")), "")
-    if declared := re.fullmatch(r"sep=(.)\n", line):  # Excel's own way to say it
-        return declared[1]
-    lines.again, lines.number = line, lines.number - 1
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    commonest = max(_DELIMITERS, key=unquoted.count)
-    return commonest if commonest in unquoted else _NO_DELIMITER
 
 
 def _bad_row(error: csv.Error) -> BadRecord:
     if "field limit" in str(error):
         return too_large()
     if "end of data" in str(error):
-        return BadRecord("a quote that opens here is never closed")
-    return BadRecord("this row is not valid CSV", 'Quote the whole cell, and write a quote inside it as "".')
+        return BadRecord("a quote that opens here is never closed", f"Close it. {_QUOTING_HINT}")
+    if "new-line character" in str(error):
+        return BadRecord("a cell holds a carriage return, and is not quoted", "Quote the whole cell.")
+    return BadRecord(
+        "this row is not valid CSV",
+        f'Quote the whole cell, and write a quote inside it as "". {_QUOTING_HINT}',
+    )

@@ -3,14 +3,12 @@
 import abc
 import io
 import itertools
-import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, AnyStr
 
-import pydantic_core
-
 from trainer.data.formats import skipping
-from trainer.data.formats.json_array import array_items
+from trainer.data.formats.json_text import array_items, parse_json
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -22,39 +20,11 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.sources.data_file import has_plain_lines, is_json_array
+from trainer.data.formats.text_file import decoded, is_plain, open_plain
 from trainer.spec.errors import UserError
-from trainer.spec.sources.files import is_url
-from trainer.spec.text import codec_of
 
 _MAX_BYTES_TO_COUNT_LINES = 1 << 30
 _CHUNK = 1 << 20
-
-
-def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """A byte order mark stays. Bytes that are not UTF-8 spoil only their own record."""
-    encoding = codec_of(stream.peek(2))
-    return io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
-
-
-def is_plain(reader: Reader, stream: io.BufferedReader) -> bool:
-    """Whether lines can be found by their bytes. A remote file was listed by its name alone."""
-    file = reader.piece.file
-    return file.seekable and (not is_url(file.path) or has_plain_lines(file.path, stream.peek(1)[:4096]))
-
-
-def parse_json(text: str) -> Record | BadRecord:
-    hint = "JSON Lines holds one whole JSON object on each line."
-    try:
-        try:
-            record = pydantic_core.from_json(text, cache_strings="keys")
-        except ValueError:
-            record = json.loads(text)  # which is slower, but reads more and explains better
-    except json.JSONDecodeError as error:
-        return BadRecord(f"invalid JSON at column {error.colno}: {error.msg}", hint)
-    except (RecursionError, ValueError):
-        return BadRecord("the JSON is nested too deeply, or holds a number that is too long")
-    return record if isinstance(record, dict) else BadRecord("this line is not a JSON object", hint)
 
 
 def _skip_rest(stream: IO[AnyStr], line: AnyStr, newline: AnyStr) -> int:
@@ -86,18 +56,19 @@ class _LinesReader(Reader):
                     yield from self._by_number(caught_up[0], cursor, first=caught_up[1])
                     return
         with self.open(range(piece.file.size)) as stream:
-            plain = self.decompressed(stream)
-            self._is_array = is_json_array(self.path, plain.peek(1))
-            yield from (self._by_item if self._is_array else self._by_number)(decoded(plain), cursor or 0)
+            plain, shape = open_plain(self, stream)
+            self._is_array = shape.is_array
+            yield from (self._by_item if self._is_array else self._by_number)(
+                decoded(plain, shape), cursor or 0
+            )
 
     def _catch_up(self, stream: io.BufferedReader, lines: int) -> tuple[io.TextIOWrapper, int] | None:
         """The text from a place in its first `lines` lines, and that index. None if each must be read."""
         try:
-            plain = self.decompressed(stream, skipping.BLOCK_BYTES)
-            head = plain.peek(2)
-            if codec_of(head) != "utf-8" or is_json_array(self.path, head):
+            plain, shape = open_plain(self, stream, skipping.BLOCK_BYTES)
+            if shape.codec != "utf-8" or shape.is_array:
                 return None
-            return decoded(plain), skipping.pass_blocks(self.path, plain, lines)
+            return decoded(plain, shape), skipping.pass_blocks(self.path, plain, lines, shape.newline)
         except (UserError, MemoryError):
             raise
         except Exception:  # Damage takes a whole block with it, and these are larger than the first read's.
@@ -130,14 +101,14 @@ class _LinesReader(Reader):
                 return
             is_own = index >= skipped and (is_whole or self.owns(index))
             if len(line) > MAX_RECORD_BYTES:
-                if is_own or not self.wanted.skips:  # The rest of it may be very long.
+                if is_own or self.wanted.source.on_error == "fail":  # The rest of it may be very long.
                     yield index + 1, index + 1, too_large()
                 _skip_rest(stream, line, "\n")
             elif is_own and (text := line.removeprefix("\ufeff").rstrip("\r\n")) and not text.isspace():
                 yield index + 1, index + 1, self.parse(text) if is_unicode(text) else not_utf8()
 
     def _by_item(self, stream: io.TextIOWrapper, skipped: int) -> Iterator[Entry]:
-        for index, item in enumerate(array_items(stream)):
+        for index, item in enumerate(array_items(stream, is_legacy=self.wanted.is_legacy)):
             if index >= skipped and self.owns(index):
                 yield (
                     index + 1,
@@ -158,21 +129,26 @@ class _LinesReader(Reader):
 
 class JsonLinesReader(_LinesReader):
     def parse(self, line: str) -> Record | BadRecord:
-        return parse_json(line)
+        return parse_json(line, is_legacy=self.wanted.is_legacy)
 
 
 class TextLinesReader(_LinesReader):
     def parse(self, line: str) -> Record:
-        return {self.wanted.text_field: line}
+        return {self.wanted.text_fields[0]: line}
 
 
 class WholeTextReader(Reader):
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         if self.piece.start == 0 and cursor is None:
             with self.open(range(self.piece.file.size)) as stream:
-                lines = decoded(self.decompressed(stream))
+                plain, shape = open_plain(self, stream)
+                lines = decoded(plain, replace(shape, newline=None))
                 text = lines.read(MAX_RECORD_BYTES + 1).removeprefix("\ufeff")
-                yield 1, 1, too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_field: text}
+                yield (
+                    1,
+                    1,
+                    too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_fields[0]: text},
+                )
 
     def place(self, number: int) -> str:
         return self.path

@@ -29,7 +29,8 @@ class ParquetReader(Reader):
                 for batch in table.iter_batches(ROWS_AT_A_TIME, [group], columns, use_threads=False):
                     low, high = max(row, first), min(row + len(batch), last)
                     if low < high:
-                        for number, record in enumerate(records_of(batch[low - row : high - row]), low + 1):
+                        records = records_of(batch[low - row : high - row], self.wanted)
+                        for number, record in enumerate(records, low + 1):
                             yield number, number, record
                     row += len(batch)
                     if row >= last:

@@ -3,7 +3,9 @@
 import abc
 import gzip
 import io
-from collections.abc import Iterator
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,9 +13,17 @@ import pyarrow
 
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
+from trainer.spec.recipe.data import Source
 from trainer.spec.sources.files import compression_of
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_RECORD_BYTES = 64 << 20
+DAMAGED_COMPRESSION = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` makes
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
 
 
@@ -30,7 +40,9 @@ def too_large() -> BadRecord:
 
 
 def not_utf8() -> BadRecord:
-    return BadRecord("this is not UTF-8 text", "Save the file as UTF-8.")
+    return BadRecord(
+        "this is not UTF-8 text", "Save the file as UTF-8, or name its `encoding` in the source."
+    )
 
 
 def is_unicode(text: str) -> bool:
@@ -49,10 +61,11 @@ Entry = tuple[int, Cursor, Record | BadRecord]
 
 @dataclass(frozen=True)
 class Wanted:
-    text_field: str  # under which a record without fields holds its text
+    source: Source
+    text_fields: Sequence[str]  # A record without fields holds its text under the first.
     fields: frozenset[str] | None  # the top-level ones that are used, or None for all
-    whole_files: bool
-    skips: bool  # whether reading goes on after a bad record
+    compared: frozenset[str]  # those of them that `where` looks at
+    is_legacy: bool  # see `pipeline.is_legacy`
 
 
 class Reader(abc.ABC):
@@ -70,6 +83,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def place(self, number: int) -> str:
         """Where a record is, for a person."""
+
+    def missing_field_hint(self) -> str:
+        """What else may be wrong, when a record lacks the field that the recipe names."""
+        return ""
 
     def progress(self, number: int) -> float:
         """About what part of the piece lies before the latest record."""
@@ -91,6 +108,8 @@ class Reader(abc.ABC):
         match compression_of(self.path):
             case "gzip":
                 return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
+            case "zstd" if not self.wanted.is_legacy:
+                return cast(io.BufferedReader, zstd.ZstdFile(stream, options=_ANY_WINDOW))
             case "zstd":
                 return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), buffer_bytes)
         return stream

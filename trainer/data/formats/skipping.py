@@ -14,19 +14,19 @@ _inflating: list[str] = []  # the file of each lane that has its turn
 _turns = threading.Condition()
 
 
-def pass_blocks(path: str, stream: io.BufferedReader, lines: int) -> int:
+def pass_blocks(path: str, stream: io.BufferedReader, lines: int, newline: str | None) -> int:
     """Pass the blocks that end within the first `lines` lines, undecoded. Returns the next byte's line."""
     passed, is_after_carriage_return = 0, False
     with _turn(path):
         while block := stream.peek(1):
             passed -= is_after_carriage_return and block.startswith(b"\n")  # The two end one line.
             ends = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # faster than `count`
-            if b"\r" in block:
+            if newline is None and b"\r" in block:
                 ends += block.count(b"\r") - block.count(b"\r\n")
             if passed + ends >= lines:
                 break
             stream.read(len(block))
-            passed, is_after_carriage_return = passed + ends, block.endswith(b"\r")
+            passed, is_after_carriage_return = passed + ends, newline is None and block.endswith(b"\r")
     return passed
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from trainer.data.formats.lines import parse_json
+from trainer.data.formats.json_text import parse_json
 from trainer.data.formats.reader import MAX_RECORD_BYTES, BadRecord, Reader, Record, not_utf8, too_large
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -49,7 +49,7 @@ def parser_for(first: bytes, reader: Reader) -> Callable[[bytes], Record | BadRe
     """A file's first record says what all are, so that a broken one is never trained on as plain text."""
     is_example = isinstance(_parse_example(first, ()), dict)
     is_json = first.startswith(b"{") and isinstance(parse_json(first.decode(errors="replace")), dict)
-    lists = {*reader.piece.file.lists, "tokens", "input_ids"}
+    wanted, lists = reader.wanted, {*reader.piece.file.lists, "tokens", "input_ids"}
 
     def parse(content: bytes) -> Record | BadRecord:
         if len(content) > MAX_RECORD_BYTES:
@@ -57,9 +57,10 @@ def parser_for(first: bytes, reader: Reader) -> Callable[[bytes], Record | BadRe
         if is_example:
             return _parse_example(content, lists)
         try:
-            return parse_json(content.decode()) if is_json else {reader.wanted.text_field: content.decode()}
+            text = content.decode()
         except UnicodeDecodeError:
             return not_utf8()
+        return parse_json(text, is_legacy=wanted.is_legacy) if is_json else {wanted.text_fields[0]: text}
 
     return parse
 

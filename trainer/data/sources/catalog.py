@@ -1,10 +1,14 @@
 """The files behind each source: listed once, by one process, and then kept in every checkpoint."""
 
-from dataclasses import asdict
+import posixpath
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from trainer.data.sources.data_file import DataFile
+from trainer.data.sources.folders import select
+from trainer.data.sources.folders.selection import Selection
 from trainer.data.sources.storage import PYTHON_DOCS, Storage
 from trainer.data.sources.tfds import list_tfds_files
 from trainer.spec.errors import RequestError, UserError
@@ -12,44 +16,92 @@ from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.user_code import code_files, split_function
-from trainer.spec.sources.files import PLAIN_TEMPLATE, format_of, without_side_files
+from trainer.spec.sources.files import LINE_FORMATS, PLAIN_TEMPLATE, format_of, without_side_files
 from trainer.spec.text import read_text
 
 # By the source's key in the recipe, such as "data.sources.0". Plain values, to be sent and saved as JSON.
 Catalog = dict[str, list[dict[str, Any]]]
 
+_FORMATS_OF_KEYS = {"encoding": ("csv", *LINE_FORMATS), "delimiter": ("csv",), "quoting": ("csv",)}
+_LFS_POINTER, _LFS_POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(125, 140)
+_POINTERS_LOOKED_FOR = 16
 
-def build_catalog(spec: StreamSpec, storage: Storage, saved: Catalog | None = None) -> Catalog:
+
+def build_catalog(
+    spec: StreamSpec, storage: Storage, saved: Catalog | None = None, note: Callable[[str], object] = str
+) -> Catalog:
     """List every source. With `saved`, Hub sources stay at their commit and the others must be unchanged."""
     catalog: Catalog = {}
     for path, source in spec.data.sources_by_key.items():
-        if not (saved and source.hf):
-            catalog[dotted(path)] = list(map(asdict, list_files(source, storage)))
+        key = dotted(path)
+        if not saved:
+            files, notes = list_files(source, storage)
+            catalog[key] = list(map(asdict, files))
+            for text in notes:
+                note(f"{key}: {text}")
+        elif not source.hf:
+            catalog[key] = list_again(source, storage, saved[key])
         if source.transform:
-            catalog[f"{dotted(path)}.transform"] = list(map(asdict, list_code(source.transform, storage)))
+            catalog[f"{key}.transform"] = list(map(asdict, list_code(source.transform, storage)))
     if spec.chat_template and spec.chat_template != PLAIN_TEMPLATE:
         read_text(Path(storage.locate(spec.chat_template)))  # names a missing one
         catalog["chat_template"] = [asdict(storage.describe(spec.chat_template))]
-    if saved:
-        for key, files in catalog.items():
-            _check_unchanged(key, saved[key], files)
+    for key, listed in catalog.items():
+        if saved and (change := first_change(saved[key], listed)):
+            raise RequestError(
+                f"{key} changed since the checkpoint: {change}.",
+                hint="Put it back as it was (for a builtin, use the same Python), or launch a new run.",
+            )
     return saved or catalog
 
 
-def _check_unchanged(key: str, saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> None:
+def first_change(saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> str | None:
     before, now = ({file["path"]: DataFile(**file) for file in files} for files in (saved, listed))
     for path in sorted(before | now):
         old, new = before.get(path), now.get(path)
-        if old and new and old.is_unchanged(new):
-            continue
+        if not (old and new and old.is_unchanged(new)):
+            return f"{path} was {'edited' if old and new else 'removed' if old else 'added'}"
+    return None
+
+
+def list_files(
+    source: Source, storage: Storage, outside: str | None = None
+) -> tuple[list[DataFile], list[str]]:
+    """With notes on what was left out. Nothing in the folder `outside` counts."""
+    files, notes = _matches(source, storage, outside), list[str]()
+    if source.files and files:
+        files, notes = _selected(source, files, storage)
+    else:
+        files = _without_side_files(files)
+    if not files:
         raise RequestError(
-            f"{key} changed since the checkpoint: {path} was "
-            f"{'edited' if old and new else 'removed' if old else 'added'}.",
-            hint="Put it back as it was (for a builtin, use the same Python), or launch a new run.",
+            f"No data file matches {source.label}.",
+            hint=" ".join(["Check the path in the recipe.", *(f"It {note}" for note in notes[:1])]),
         )
+    formats = {format_of(file.path) for file in files}
+    for key, owners in _FORMATS_OF_KEYS.items():
+        if getattr(source, key) and formats.isdisjoint(owners):
+            raise RequestError(
+                f"{source.label} has no file that `{key}` applies to.",
+                hint="Remove the key. A table of text must be named .csv or .tsv.",
+            )
+    if source.encoding not in (None, "utf-8"):
+        files = [replace(file, seekable=False) for file in files]
+    return files, notes
 
 
-def list_files(source: Source, storage: Storage) -> list[DataFile]:
+def list_again(
+    source: Source, storage: Storage, saved: list[dict[str, Any]], outside: str | None = None
+) -> list[dict[str, Any]]:
+    """The `saved` files as they are now, though a new run might leave some out, and any that are new data."""
+    known, matches = {file["path"] for file in saved}, _matches(source, storage, outside)
+    files = [file for file in _without_side_files(matches) if file.path not in known]
+    if files and source.files:
+        files = [file for file in _selected(source, matches, storage)[0] if file.path not in known]
+    return [asdict(file) for file in [*files, *(file for file in matches if file.path in known)]]
+
+
+def _matches(source: Source, storage: Storage, outside: str | None) -> list[DataFile]:
     try:
         if source.hf:
             from trainer.data.sources.hub.listing import (
@@ -67,13 +119,27 @@ def list_files(source: Source, storage: Storage) -> list[DataFile]:
         raise RequestError(
             f"Cannot list {source.label}: {error}", hint="Check the path and your access."
         ) from None
+    return [file for file in files if not (outside and file.path.startswith(f"{outside}/"))]
+
+
+def _selected(source: Source, matches: list[DataFile], storage: Storage) -> tuple[list[DataFile], list[str]]:
+    selection = Selection(source, matches, storage)
+    select(selection)
+    if not selection.kept and not selection.is_folder and posixpath.basename(source.label).strip("*"):
+        return _without_side_files(matches), []  # It asks for just those by name.
+    files = _without_side_files([selection.matches[path] for path in selection.kept])
+    for file in [file for file in files if file.size in _LFS_POINTER_SIZES][:_POINTERS_LOOKED_FOR]:
+        if storage.read_start(file.path, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise RequestError(
+                f"{file.path} is a Git LFS pointer, and not the data.",
+                hint="Run `git lfs pull` in its repository.",
+            )
+    return files, list(selection.notes())
+
+
+def _without_side_files(files: list[DataFile]) -> list[DataFile]:
     wanted = set(without_side_files(file.path for file in files))
-    files = [file for file in files if file.path in wanted]
-    if not files:
-        raise RequestError(f"No data file matches {source.label}.", hint="Check the path in the recipe.")
-    for file in files:
-        format_of(file.path)
-    return files
+    return [file for file in files if file.path in wanted]
 
 
 def list_code(transform: str, storage: Storage) -> list[DataFile]:

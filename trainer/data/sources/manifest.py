@@ -10,7 +10,7 @@ from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import PREPARED_MANIFEST, is_url
 
-VERSION = 1
+VERSION = 2
 
 
 class TokenizerFacts(BaseModel):
@@ -23,6 +23,7 @@ class Shard(BaseModel):
     name: str
     documents: int
     tokens: int
+    bytes: int | None = None  # from version 2
 
 
 class Manifest(BaseModel):
@@ -37,6 +38,11 @@ class Manifest(BaseModel):
     is_complete: bool = False
     shards: list[Shard] = []
     tally: dict[str, int] = {}
+
+    @property
+    def is_legacy(self) -> bool:
+        """Its source is read as it was then, so that its marks and shards stay valid."""
+        return self.version == 1
 
 
 def read_manifest(folder: str, storage: Storage) -> Manifest | None:

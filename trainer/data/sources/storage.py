@@ -14,11 +14,11 @@ from trainer.data.sources.data_file import (
     HUB_PREFIX,
     HUB_SCHEME,
     DataFile,
-    has_plain_lines,
     remote_file,
 )
 from trainer.data.sources.remote_file import Fetch, RemoteFile
 from trainer.data.sources.retrying import with_retries
+from trainer.data.sources.text_shape import shape_of
 from trainer.spec.errors import WorkError, summary
 from trainer.spec.sources.files import compression_of, is_url, match_files
 
@@ -49,11 +49,20 @@ class Storage:
     def match(self, pattern: str) -> list[DataFile]:
         if is_url(pattern):
             return with_retries(lambda: _match_url(pattern), pattern, functools.partial(_pause_for, pattern))
+        return [self.describe(path) for path in self.paths(pattern)]
+
+    def paths(self, pattern: str) -> list[str]:
+        if is_url(pattern):
+            return [file.path for file in self.match(pattern)]
         root = self.staged_root
         staged = (
             [path.removeprefix(root) for path in match_files(glob.escape(root) + pattern)] if root else []
         )
-        return [self.describe(path) for path in staged or match_files(pattern)]
+        return staged or match_files(pattern)
+
+    def read_start(self, path: str, count: int) -> bytes:
+        with self.open(describe_url(path) if is_url(path) else self.describe(path)) as stream:
+            return stream.read(count)
 
     def describe(self, path: str) -> DataFile:
         with self._open_local(path) as file:
@@ -61,7 +70,9 @@ class Storage:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - _SAMPLE_BYTES))
             fingerprint = hashlib.sha256(head + file.read()).hexdigest()[:16]
-        return DataFile(path, size, not compression_of(path) and has_plain_lines(path, head), fingerprint)
+        return DataFile(
+            path, size, not compression_of(path) and shape_of(path, head).has_plain_lines, fingerprint
+        )
 
     def check_unchanged(self, file: DataFile) -> None:
         if file.path.startswith(HUB_PREFIX):

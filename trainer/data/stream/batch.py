@@ -25,6 +25,7 @@ class HostBatch:
     tallies: dict[str, Tallies] = field(default_factory=dict)  # of all that each lane has read, ahead of this
     sources: list[list[int]] = field(default_factory=list)  # of each row's segments or examples
     examples: list[list[Any]] = field(default_factory=list)  # of each row, in post-training
+    stopped_by: frozenset[int] = frozenset()  # the sources whose `when_exhausted: stop` has ended a lane
 
     @property
     def is_empty(self) -> bool:
@@ -40,6 +41,7 @@ def joined(batches: Sequence[HostBatch]) -> HostBatch:
         {lane: tallies for batch in batches for lane, tallies in batch.tallies.items()},
         [row for batch in batches for row in batch.sources],
         [row for batch in batches for row in batch.examples],
+        frozenset().union(*(batch.stopped_by for batch in batches)),
     )
 
 

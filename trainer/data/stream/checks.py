@@ -1,27 +1,25 @@
 """Before the first step: faults that end the launch, and costs that the user should know of."""
 
-import itertools
-import math
 import posixpath
 from collections import Counter
 from collections.abc import Iterator
 
 from trainer.data.formats.parquet import ParquetReader
-from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.sources.data_file import DataFile, Piece
+from trainer.data.sources.folders.selection import listed
 from trainer.data.sources.manifest import read_manifest
 from trainer.data.stream.batch import Tallies
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.example import Example
+from trainer.data.stream.field_survey import survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.shares import deal, is_read_from_start
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.recipe.model import Model
-from trainer.spec.sources.fields import MISSING, field_names, look_up, no_such_field, path_name
 from trainer.spec.sources.files import format_of, is_url
 
-_FILES_SAMPLED, _RECORDS_SAMPLED = 8, 1000
+_MAX_EMPTY_FILE_BYTES, _REMOTE_FILES_OPENED = 64 << 10, 16
 _MAX_BYTES_OF_IDS_CHECKED = 32 << 20
 _COST_WORTH_A_NOTE = 1.2
 _MIN_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
@@ -29,18 +27,26 @@ _MIN_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
 
 def survey(pipeline: Pipeline) -> list[str]:
     """On one process. Returns notes for the user."""
-    tokenizer = pipeline.tokenizer
     notes: list[str] = []
-    training = pipeline.training_corpora()
+    training = {
+        key: corpus for key, corpus in pipeline.training_corpora().items() if corpus.source.weight != 0
+    }
     for key, corpus in (training | pipeline.held_out_corpora()).items():
-        check_prepared(corpus, tokenizer)
-        check_filter_fields(key, corpus)
+        notes += survey_source(key, corpus, pipeline.tokenizer)
         _read_the_start(corpus)
+    return notes + list(mix_notes(pipeline, training))
+
+
+def survey_source(key: str, corpus: Corpus, tokenizer: Tokenizer | None) -> list[str]:
+    _check_prepared_tokenizer(corpus, tokenizer)
+    return [*survey_fields(key, corpus), *filter(None, [_empty_files_note(key, corpus)])]
+
+
+def mix_notes(pipeline: Pipeline, training: dict[str, Corpus]) -> Iterator[str]:
     for key, corpus in training.items():
-        notes += filter(
+        yield from filter(
             None, [_overlap_note(key, corpus, pipeline), _division_note(key, corpus, pipeline.spec.lanes)]
         )
-    return notes
 
 
 def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
@@ -57,27 +63,16 @@ def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
     """`tallies` are those of all lanes after the first batch, for which each looked into every source."""
     for (key, corpus), tally in zip(pipeline.training_corpora().items(), tallies, strict=True):
-        if not tally.get("documents"):
+        if not tally.get("documents") and corpus.source.weight != 0:
             raise corpus.nothing_kept(key, Counter(tally))
 
 
-def check_prepared(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
+def _check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
     folders = {
         posixpath.dirname(file.path) for file in corpus.files if format_of(file.path) == "array_record"
     }
     for folder in sorted(folders):
         manifest = read_manifest(folder, corpus.storage)
-        if manifest and not manifest.is_complete:
-            raise RequestError(
-                f"{folder} is only partly prepared.",
-                hint="Run the same `podctl data prepare` again to finish it.",
-            )
-        shards = {f"{folder}/{shard.name}" for shard in manifest.shards} if manifest else ()
-        # Any other damage shows when it is read, but an empty file would pass for one with no records.
-        if empty := [file.path for file in corpus.files if not file.size and file.path in shards]:
-            raise RequestError(
-                f"{empty[0]} is damaged: it is empty.", hint="Prepare the data again, in an empty folder."
-            )
         if manifest and manifest.tokenizer and manifest.tokenizer.digest != (tokenizer and tokenizer.digest):
             raise RequestError(
                 f"{folder} holds the token ids of another tokenizer, {manifest.tokenizer.name}.",
@@ -85,37 +80,29 @@ def check_prepared(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
             )
 
 
-def check_filter_fields(key: str, corpus: Corpus) -> None:
-    """A record may lack a field, which is then null. If all do, the name is treated as a typo."""
-    where = corpus.where
-    unseen = [path for path in where.fields if path not in where.optional] if where else []
-    found: dict[str, None] = {}
-    for record, unread in _sample(corpus) if unseen else ():
-        if not (unseen := [path for path in unseen if look_up(record, path) is MISSING]):
-            return
-        found |= dict.fromkeys([*field_names(record), *unread])
-    if unseen and found:
-        name = path_name(unseen[0])
-        raise RequestError(
-            f"{key}.where: in {corpus.source.label}, {no_such_field(name, list(found))}.",
-            hint=f"Text needs 'quotes'. If the field is only rare, add `{name} != null` to the filter.",
-        )
+def _empty_files_note(key: str, corpus: Corpus) -> str | None:
+    """A file with no record is small. Only a few remote ones are opened, and only beside larger ones."""
+    files = sorted(corpus.files, key=lambda file: file.size)
+    is_remote = is_url(files[0].path)
+    limit = min(files[-1].size // 2, _MAX_EMPTY_FILE_BYTES) if is_remote else _MAX_EMPTY_FILE_BYTES
+    small = [file for file in files if 0 < file.size <= limit][: _REMOTE_FILES_OPENED if is_remote else None]
+    empty = [file for file in files if not file.size] + [
+        file for file in small if _has_no_record(file, corpus)
+    ]
+    return no_record_note(key, sorted(file.path for file in empty))
 
 
-def _sample(corpus: Corpus) -> Iterator[tuple[Record, list[str]]]:
-    """Faults are left to the lanes, which know whether to skip them."""
-    for file in corpus.files[:: math.ceil(len(corpus.files) / _FILES_SAMPLED)]:
-        reader = corpus.reader(_whole(file))
-        try:
-            for number, _, record in itertools.islice(reader.entries(None), _RECORDS_SAMPLED):
-                if not isinstance(record, BadRecord):
-                    yield from (
-                        (made, reader.unread_fields) for made in corpus.transformed(record, reader, number)
-                    )
-        except UserError:
-            raise
-        except Exception:
-            continue
+def no_record_note(key: str, paths: list[str]) -> str | None:
+    return f"{key}: there is no record in {listed(paths)}." if paths else None
+
+
+def _has_no_record(file: DataFile, corpus: Corpus) -> bool:
+    try:
+        return next(corpus.reader(Piece.whole(file)).entries(None), None) is None
+    except UserError:
+        raise
+    except Exception:  # The lanes report it.
+        return False
 
 
 def _read_the_start(corpus: Corpus) -> None:
@@ -128,7 +115,7 @@ def _read_the_start(corpus: Corpus) -> None:
     if corpus.source.on_error == "skip" or (is_small and any(is_url(file.path) for file in files)):
         return  # The lanes come to all of a small source soon, and it should not be fetched twice.
     for file in files if is_small else files[:1]:
-        reader = corpus.reader(_whole(file))
+        reader = corpus.reader(Piece.whole(file))
         for _, _, documents in corpus.documents(reader, None, Counter(), None if is_small else 1):
             if isinstance(documents[0], str | Example):
                 return
@@ -165,7 +152,7 @@ def _division_note(key: str, corpus: Corpus, lanes: int) -> str | None:
 def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
     if is_read_from_start(file):
         return file.size
-    reader = corpus.reader(_whole(file))
+    reader = corpus.reader(Piece.whole(file))
     if isinstance(reader, ParquetReader) and readers > 2 and file.size >= _MIN_PARQUET_BYTES_WORTH_A_LOOK:
         try:
             # On average, half a group lies before a lane's rows.
@@ -173,7 +160,3 @@ def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
         except (ValueError, OSError, WorkError):
             return 0  # The lanes report it.
     return 0
-
-
-def _whole(file: DataFile) -> Piece:
-    return Piece(file, 0, file.size)

@@ -5,54 +5,49 @@ import errno
 import functools
 import itertools
 import logging
+import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.formats import reader_for
 from trainer.data.formats.reader import (
-    MAX_RECORD_BYTES,
     BadRecord,
     Cursor,
     Entry,
     Reader,
     Record,
     Wanted,
-    is_unicode,
-    not_utf8,
-    too_large,
 )
 from trainer.data.sources.data_file import DataFile, Piece
+from trainer.data.sources.folders.table import partition_columns
 from trainer.data.sources.storage import Storage, streaming
 from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.shares import is_read_from_start, stable_hash
+from trainer.data.stream.text_field import TextField, require, shown
 from trainer.data.stream.transform import Transform
 from trainer.spec.errors import RequestError, UserError, WorkError, summary
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
+from trainer.spec.sources.comparing import WhereError
 from trainer.spec.sources.fields import (
-    MISSING,
     FieldPath,
     as_number,
-    field_names,
-    look_up,
-    no_such_field,
     parse_path,
 )
-from trainer.spec.sources.where import WhereError, parse_where
+from trainer.spec.sources.where import parse_where
 
 Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
 # read: records in the files. skipped: bad ones. The others count what is left after each stage:
 # transformed, passed (`where`), sampled, and documents (neither empty nor across the held-out split).
 # Post-training adds three.
 Tally = Counter[str]
+Outcome = tuple[int, Cursor, list[Document]]  # a record's number, the cursor after it, and its documents
 
-_USUAL_TEXT_FIELDS = ("text", "tokens", "input_ids")
 _MAX_SKIPS_LOGGED = 5
 _SKIP_HINT = "To count bad records and leave them out, set the source's on_error to skip."
 
@@ -70,23 +65,29 @@ class Corpus:
     vocab_size: int
     keeps: Callable[[Document], bool] | None = None  # this side of the held-out split
     make_example: ExampleMaker | None = None
+    is_legacy: bool = False  # see `pipeline.is_legacy`
+    on_bad: Callable[[Callable[[], str], BadRecord], None] | None = (
+        None  # in place of the source's `on_error`
+    )
     _skips_logged: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         source = self.source
-        names = _USUAL_TEXT_FIELDS if source.text == "text" else (source.text,)
-        self._text_paths = list(map(parse_path, names))
-        self.where = parse_where(source.where) if source.where else None
+        self.text = TextField(source, self.vocab_size, is_legacy=self.is_legacy)
+        self.where = parse_where(source.where, is_legacy=self.is_legacy) if source.where else None
         by_field = isinstance(source.keep_probability, str)
         self._probability_path = parse_path(str(source.keep_probability)) if by_field else None
-        self._transform = Transform(source.transform, source.text, self.storage) if source.transform else None
-        used = [*self._text_paths, *(self.where.fields if self.where else ()), self._probability_path]
-        fields = frozenset(str(path[0]).partition(".")[0] for path in used if path)
+        self._transform = (
+            Transform(source.transform, source.text_fields[0], self.storage) if source.transform else None
+        )
+        compared = self.where.fields if self.where else ()
+        used = [*self.text.used, *compared, self._probability_path]
         self._wanted = Wanted(
-            text_field="text" if source.transform else source.text,
-            fields=None if source.transform or self.make_example else fields,
-            whole_files=source.document == "file",
-            skips=source.on_error == "skip",
+            source,
+            text_fields=["text"] if source.transform else source.text_fields,
+            fields=None if source.transform or self.make_example else _columns_of(used),
+            compared=_columns_of(compared),
+            is_legacy=self.is_legacy,
         )
 
     def reader(self, piece: Piece) -> Reader:
@@ -94,9 +95,14 @@ class Corpus:
 
     def documents(
         self, reader: Reader, cursor: Cursor | None, tally: Tally, max_records: int | None = None
-    ) -> Iterator[tuple[int, Cursor, list[Document]]]:
-        """For each record that gives any: its number, the cursor after it, and its documents."""
-        for number, after, record in itertools.islice(self._entries(reader, cursor, tally), max_records):
+    ) -> Iterator[Outcome]:
+        """The outcomes of those records that give any."""
+        return filter(
+            operator.itemgetter(2), itertools.islice(self.outcomes(reader, cursor, tally), max_records)
+        )
+
+    def outcomes(self, reader: Reader, cursor: Cursor | None, tally: Tally) -> Iterator[Outcome]:
+        for number, after, record in self._entries(reader, cursor, tally):
             tally["read"] += 1
             try:
                 if isinstance(record, BadRecord):
@@ -104,10 +110,20 @@ class Corpus:
                 documents = self._documents_of(record, reader, number, tally)
             except BadRecord as bad:
                 self._fail_or_skip(functools.partial(reader.place, number), bad, tally)
-                continue
+                documents = []
             if documents:
                 tally["documents"] += len(documents)
-                yield number, after, documents
+            yield number, after, documents
+
+    def entries(self, reader: Reader, cursor: Cursor | None) -> Iterator[Entry]:
+        """The reader's, with the columns that a partitioned table keeps in its folders' names."""
+        entries = reader.entries(cursor)
+        if self.is_legacy or not (columns := partition_columns(reader.path)):
+            return entries
+        return (
+            (number, after, record if isinstance(record, BadRecord) else columns | record)
+            for number, after, record in entries
+        )
 
     def transformed(self, record: Record, reader: Reader, number: int) -> list[Record]:
         if self._transform is None:
@@ -137,7 +153,7 @@ class Corpus:
     def _entries(self, reader: Reader, cursor: Cursor | None, tally: Tally) -> Iterator[Entry]:
         number = None
         try:
-            entries, file = reader.entries(cursor), reader.piece.file
+            entries, file = self.entries(reader, cursor), reader.piece.file
             must_catch_up = cursor is not None and not file.seekable
             with streaming(file) if must_catch_up else contextlib.nullcontext():
                 first = list(itertools.islice(entries, 1))
@@ -160,11 +176,13 @@ class Corpus:
             self._fail_or_skip(place, damage, tally if is_counted else Counter())
 
     def _fail_or_skip(self, place: Callable[[], str], bad: BadRecord, tally: Tally) -> None:
-        if self.source.on_error == "fail":
+        if self.source.on_error == "fail" and not self.on_bad:
             raise WorkError(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
         tally["skipped"] += 1
         self._skips_logged += 1
-        if self._skips_logged <= _MAX_SKIPS_LOGGED:
+        if self.on_bad:
+            self.on_bad(place, bad)
+        elif self._skips_logged <= _MAX_SKIPS_LOGGED:
             _log.warning("skipped %s: %s", place(), bad.problem)
 
     def _documents_of(self, original: Record, reader: Reader, number: int, tally: Tally) -> list[Document]:
@@ -182,7 +200,7 @@ class Corpus:
                 continue
             tally["sampled"] += 1
             document = (
-                self.make_example(record, tally) if self.make_example else self._document(record, reader)
+                self.make_example(record, tally) if self.make_example else self.text.document(record, reader)
             )
             if document is None:
                 continue
@@ -203,58 +221,12 @@ class Corpus:
         name = self.source.keep_probability
         if self._probability_path is None:
             return float(name or 0)
-        value = _require(record, [self._probability_path], str(name), reader, "keep_probability")
+        _, value = require(record, [self._probability_path], str(name), reader, "keep_probability")
         probability = as_number(value)
         if probability is None or not 0 <= probability <= 1:
-            raise BadRecord(f"'{name}' is {_shown(value)}, not a probability from 0 to 1")
+            raise BadRecord(f"'{name}' is {shown(value)}, not a probability from 0 to 1")
         return probability
 
-    def _document(self, record: Record, reader: Reader) -> Document:
-        name = self.source.text
-        value = record.get(name, MISSING)
-        if value is MISSING:
-            value = _require(record, self._text_paths, name, reader, "text")
-        if not isinstance(value, str):
-            if isinstance(value, list | tuple | np.ndarray):
-                return self._token_ids(value)
-            if not isinstance(value, bytes):
-                raise BadRecord(f"'{name}' is {_shown(value)}, not text")
-            value = value.decode("utf-8", "surrogateescape")
-        if len(value) > MAX_RECORD_BYTES:
-            raise too_large()
-        if not is_unicode(value):
-            raise not_utf8()
-        return value
 
-    def _token_ids(self, values: Any) -> NDArray[np.int32]:
-        if len(values) > MAX_RECORD_BYTES // 4:
-            raise too_large()
-        if not len(values):
-            return np.empty(0, np.int32)
-        try:
-            ids = np.asarray(values) if isinstance(values[0], int | np.integer) else None
-        except ValueError:  # There are lists among them.
-            ids = None
-        if ids is None or ids.dtype.kind not in "iu":
-            raise BadRecord(f"'{self.source.text}' is {_shown(values[:8])}, not text or a list of token ids")
-        if ids.min() < 0 or ids.max() >= self.vocab_size:
-            raise BadRecord(
-                f"the token id {ids.min() if ids.min() < 0 else ids.max()} is beyond the vocabulary "
-                f"of {self.vocab_size:,}",
-                "Name the tokenizer that made these ids.",
-            )
-        return ids.astype(np.int32)
-
-
-def _require(record: Record, paths: list[FieldPath], name: str, reader: Reader, key: str) -> Any:
-    for path in paths:
-        if (value := look_up(record, path)) is not MISSING:
-            return value
-    raise BadRecord(
-        no_such_field(name, [*field_names(record), *reader.unread_fields]),
-        f"Name the right one in the source, as `{key}: FIELD`.",
-    )
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else f"{value!r:.40}"
+def _columns_of(paths: Iterable[FieldPath | None]) -> frozenset[str]:
+    return frozenset(str(path[0]).partition(".")[0] for path in paths if path)

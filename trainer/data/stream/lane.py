@@ -50,6 +50,10 @@ class Lane:
     def position(self) -> LanePosition:
         return {"step": self._step, "block": self._block, "rows": self._given}
 
+    @property
+    def stopped_by(self) -> list[int]:
+        return self._mixer.stopped_by
+
     def tallies(self) -> list[dict[str, int]]:
         return [dict(stream.tally) for stream in self._mixer.streams]
 
@@ -58,7 +62,7 @@ class Lane:
         key = (
             (source.corpus.seed, "rows", self._number, self._block["number"]) if source.is_shuffled else None
         )
-        return pack_block(self._mixer, self._block["limit"], source.row_length, data.max_segments, key)
+        return pack_block(self._mixer, self._block["limit"], source.row_length, data.segment_limit, key)
 
 
 def open_lanes(
@@ -87,4 +91,5 @@ def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, encoding: Encoding
             {str(number): lane.tallies() for number, lane in lanes.items()},
             [[item.source for item in row] for row in rows],
             [[item.segment for item in row] for row in rows] if encoding.make_example else [],
+            frozenset(source for lane in lanes.values() for source in lane.stopped_by),
         )

@@ -58,7 +58,7 @@ def layout_1_batches(
             length_struct={"tokens": data.sequence_length},
             num_packing_bins=_PACKING_BINS,
             seed=seed,
-            max_sequences_per_bin=data.max_segments,
+            max_sequences_per_bin=data.segment_limit,
         )
         streams[str(lane)] = iter(rows)
         if positions:

@@ -4,7 +4,32 @@ from collections.abc import Sequence
 
 from trainer.data.stream.positions import MixPosition
 from trainer.data.stream.segments import DealtSource, Segment, SegmentStream
-from trainer.spec.recipe.data import weight_changes
+from trainer.spec.recipe.data import Source, weight_changes
+
+
+def weights_now(sources: list[Source], step: int, live: list[int]) -> dict[int, float]:
+    """Of the sources to draw from, given those that have not run out. None are left once the stream ends."""
+    if _stopping(sources, live):
+        return {}
+    # If all that this step draws from has run out, what a later step would draw from comes early.
+    for start in [step, *(change for change in weight_changes(sources) if change > step)]:
+        weights = [source.weight_at(start) for source in sources]
+        leading = [
+            index
+            for index, weight in enumerate(weights)
+            if weight and sources[index].when_exhausted != "repeat"
+        ]
+        if not leading or any(index in live for index in leading):
+            return {index: weights[index] for index in live if weights[index]}
+    return {}
+
+
+def _stopping(sources: list[Source], live: list[int]) -> list[int]:
+    return [
+        index
+        for index, source in enumerate(sources)
+        if source.when_exhausted == "stop" and index not in live and source.weight != 0
+    ]
 
 
 class Mixer:
@@ -47,17 +72,8 @@ class Mixer:
 
     def _weigh(self) -> None:
         live = [index for index, stream in enumerate(self.streams) if stream.head is not None]
-        endings = [recipe.when_exhausted for recipe in self._recipes]
-        has_stopped = any(ending == "stop" and index not in live for index, ending in enumerate(endings))
-        # If all that this step draws from has run out, what a later step would draw from comes early.
-        steps = [] if has_stopped else [change for change in self._changes if change >= self._since]
-        self.weights: dict[int, float] = {}
-        for step in steps:
-            weights = [recipe.weight_at(step) for recipe in self._recipes]
-            leading = [index for index, weight in enumerate(weights) if weight and endings[index] != "repeat"]
-            if not leading or any(index in live for index in leading):
-                self.weights = {index: weights[index] for index in live if weights[index]}
-                break
+        self.stopped_by = _stopping(self._recipes, live)
+        self.weights = weights_now(self._recipes, self._since, live)
         self._choose()
 
     def _choose(self) -> None:

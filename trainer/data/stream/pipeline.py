@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.data.sources.catalog import Catalog
 from trainer.data.sources.data_file import DataFile
@@ -16,13 +16,21 @@ from trainer.data.stream.lane import batches_of, open_lanes
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.segments import DealtSource
 from trainer.data.stream.shares import stable_hash
-from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.data.tokenization.tokenizer import BYTES, Tokenizer, load_tokenizer
 from trainer.spec.recipe.data import Data, Source
 from trainer.spec.recipe.parts import StreamSpec
 
-# How the stream is cut and ordered. A run keeps the layout that it began with.
-LAYOUT = 2
+# How the stream is read, cut and ordered. A run keeps the layout that it began with.
+LAYOUT = 3
 TRAINING, HELD_OUT = "data.sources", "data.held_out.sources"
+
+
+def is_legacy(layout: int) -> bool:
+    """Whether files and the tokenizer are read with the faults that layout 3 fixed. See `docs/formats.md`."""
+    return layout < 3
+
+
+OpenLanes = Callable[[Sequence[int], Positions | None], Iterator[HostBatch]]
 
 
 @dataclass(frozen=True)
@@ -38,24 +46,30 @@ class Pipeline:
     def vocab_size(self) -> int:
         return self.spec.vocab_size or self.tokenizer.vocab_size
 
+    def portable(self) -> Callable[[], "Pipeline"]:
+        """What opens it again in another process. A tokenizer cannot be pickled."""
+        return functools.partial(_with_own_tokenizer, replace(self, tokenizer=BYTES), self.tokenizer.revision)
+
     def training_batches(
         self, lanes: Sequence[int], positions: Positions | None = None
     ) -> Iterator[HostBatch]:
         """Endless: a lane that has run out gives rows of padding."""
-        return self._batches(self.training_corpora(), lanes, positions, is_held_out=False)
+        return self.open_training()(lanes, positions)
+
+    def open_training(self) -> OpenLanes:
+        """For several runs of lanes, which then share the work of dealing the sources."""
+        return self._opener(self.training_corpora(), is_held_out=False)
 
     def held_out_batches(self, lanes: Sequence[int]) -> list[HostBatch]:
         held_out = self.spec.data.held_out
         if held_out is None:
             return []
-        corpora = self.held_out_corpora() or self._corpora(
-            TRAINING, self.spec.data.sources, self._is_held_out
-        )
-        return list(itertools.islice(self._batches(corpora, lanes, None, is_held_out=True), held_out.batches))
+        corpora = self.held_out_corpora() or self._corpora(TRAINING, self.spec.data.sources, self.is_held_out)
+        return list(itertools.islice(self._opener(corpora, is_held_out=True)(lanes, None), held_out.batches))
 
     def training_corpora(self) -> dict[str, Corpus]:
         held_out = self.spec.data.held_out
-        keeps = (lambda document: not self._is_held_out(document)) if held_out and held_out.fraction else None
+        keeps = (lambda document: not self.is_held_out(document)) if held_out and held_out.fraction else None
         return self._corpora(TRAINING, self.spec.data.sources, keeps)
 
     def held_out_corpora(self) -> dict[str, Corpus]:
@@ -77,7 +91,7 @@ class Pipeline:
         }
         return theirs.intersection(file["path"] for file in self.catalog[key])
 
-    def _is_held_out(self, document: Document) -> bool:
+    def is_held_out(self, document: Document) -> bool:
         # By content and not by place, so that copies of a document fall on the same side.
         held_out = self.spec.data.held_out
         document = document.identity if isinstance(document, Example) else document
@@ -95,25 +109,17 @@ class Pipeline:
             if prefix == TRAINING and self.layout > 1:
                 overlap = self.overlap(key, source)
                 files = [file for file in files if file.path not in overlap] or files
-            corpora[key] = Corpus(source, files, self.storage, seed, self.vocab_size, keeps, maker)
+            corpora[key] = Corpus(
+                source, files, self.storage, seed, self.vocab_size, keeps, maker, is_legacy(self.layout)
+            )
         return corpora
 
-    def _batches(
-        self,
-        corpora: dict[str, Corpus],
-        lanes: Sequence[int],
-        positions: Positions | None,
-        *,
-        is_held_out: bool,
-    ) -> Iterator[HostBatch]:
+    def _opener(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> OpenLanes:
         spec, data = self.spec, self.spec.data
         if self.layout == 1:
             from trainer.data.stream.layout_1 import layout_1_batches  # Grain imports JAX, in seconds.
 
-            yield from layout_1_batches(
-                spec, corpora, self.tokenizer, lanes, positions, is_held_out=is_held_out
-            )
-            return
+            return functools.partial(layout_1_batches, spec, corpora, self.tokenizer, is_held_out=is_held_out)
         deal = functools.partial(
             DealtSource,
             tokenizer=self.tokenizer,
@@ -121,28 +127,42 @@ class Pipeline:
             lanes=spec.lanes,
             row_length=spec.row_length,
         )
+        # A mix must not choose the text that it is scored on.
+        is_even = bool(data.held_out and data.held_out.fraction) and not is_legacy(self.layout)
         sources = [
-            deal(key, _for_evaluation(corpus), epochs=1, is_shuffled=False)
+            deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
             if is_held_out
-            else deal(key, corpus, epochs=_epochs_of(corpus.source, data), is_shuffled=data.shuffle)
+            else deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
             for key, corpus in corpora.items()
         ]
-        yield from batches_of(
-            open_lanes(sources, lanes, positions),
-            spec.batch_size // spec.lanes,
-            self.encoding(spec, self.tokenizer),
-        )
+
+        def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
+            opened = open_lanes(sources, lanes, positions)
+            yield from batches_of(opened, spec.batch_size // spec.lanes, self.encoding(spec, self.tokenizer))
+
+        return batches
 
 
-def _epochs_of(source: Source, data: Data) -> int | None:
+def epochs_of(source: Source, data: Data) -> int | None:
+    """None: for ever."""
+    if source.weight == 0:
+        return 0
     if source.when_exhausted == "repeat":
         return None
     return source.epochs or data.epochs or (1 if source.when_exhausted else None)
 
 
-def _for_evaluation(corpus: Corpus) -> Corpus:
-    """The same mix at every evaluation, whatever the schedule: each source at its greatest weight."""
-    weight = corpus.source.weight
+def _for_evaluation(corpus: Corpus, *, is_even: bool) -> Corpus:
+    """The same mix at every evaluation: an even one, or each source at its greatest weight."""
+    weight = 1 if is_even else corpus.source.weight
     constant = max(weight.values()) or 1 if isinstance(weight, dict) else weight
     corpus.source = corpus.source.model_copy(update={"weight": constant, "when_exhausted": None})
     return corpus
+
+
+def _with_own_tokenizer(pipeline: Pipeline, revision: str | None) -> Pipeline:
+    spec = pipeline.spec
+    tokenizer = load_tokenizer(
+        spec.tokenizer, pipeline.storage, revision, spec.chat_template, is_legacy=is_legacy(pipeline.layout)
+    )
+    return replace(pipeline, tokenizer=tokenizer)

@@ -1,6 +1,5 @@
 """Read ahead of the step: in Grain's worker processes, or on one of its threads."""
 
-import dataclasses
 import functools
 import os
 import signal
@@ -15,7 +14,6 @@ import numpy as np
 from trainer.data.stream.batch import HostBatch, joined
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.positions import Positions
-from trainer.data.tokenization.tokenizer import BYTES, load_tokenizer
 from trainer.runtime.buckets import configure_buckets
 from trainer.runtime.children import end_with_parent
 from trainer.runtime.heartbeat import offer_stacks
@@ -38,11 +36,10 @@ class Prefetcher:
         # The trainer exits without Python's clean-up, which the resource tracker then does with a warning.
         quiet = "ignore:resource_tracker:UserWarning"
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), quiet]))
-        portable, revision = dataclasses.replace(pipeline, tokenizer=BYTES), pipeline.tokenizer.revision
         options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=_BATCHES_AHEAD)
         self._iterators = [
             iter(
-                _Dataset(functools.partial(_open, portable, revision, own.tolist(), positions)).mp_prefetch(
+                _Dataset(functools.partial(_open, pipeline.portable(), own.tolist(), positions)).mp_prefetch(
                     options, worker_init_fn=_become_worker
                 )
             )
@@ -107,12 +104,9 @@ class _Dataset(grain.IterDataset):
 
 
 def _open(
-    pipeline: Pipeline, revision: str | None, lanes: list[int], positions: Positions | None
+    reopen: Callable[[], Pipeline], lanes: list[int], positions: Positions | None
 ) -> Iterator[HostBatch]:
-    tokenizer = load_tokenizer(
-        pipeline.spec.tokenizer, pipeline.storage, revision, pipeline.spec.chat_template
-    )
-    yield from dataclasses.replace(pipeline, tokenizer=tokenizer).training_batches(lanes, positions)
+    yield from reopen().training_batches(lanes, positions)
 
 
 def _become_worker(index: int, count: int) -> None:

@@ -7,30 +7,36 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.files import TokenizerFiles, fetch_tokenizer
+from trainer.data.tokenization.libraries import (
+    Encode,
+    Ids,
+    Loaded,
+    encode_with_special,
+    open_sentencepiece,
+    open_tokenizer_json,
+)
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import (
     BYTE_VOCABULARY,
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
     PLAIN_TEMPLATE,
+    SPECIAL_TOKENS_MAP,
     TOKENIZER_CONFIG,
 )
 from trainer.spec.text import decode, read_text
 
-Ids = NDArray[np.integer]
-Encode = Callable[[list[str]], Sequence[Ids]]
-
 MAX_STOP_IDS = 8
 BYTE_SPECIAL_TOKENS = {"<pad>": 256, "<s>": 257, "</s>": 258}
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_LIKE_A_SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
 _PLAIN = (
     "{{ bos_token }}{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
@@ -55,6 +61,10 @@ class Tokenizer:
     digest: str  # of the file: the same wherever that was found
     revision: str | None = None  # the Hub commit, or a local file's digest
     files: TokenizerFiles | None = None
+    former_ids: tuple[int | None, int | None] = (
+        None,
+        None,
+    )  # the start and end in prepared data of version 1
 
     def text_of(self, ids: Sequence[int]) -> str:
         """A model may have more rows than its tokenizer has tokens."""
@@ -79,20 +89,8 @@ class Tokenizer:
         return [joined[first:last] for first, last in itertools.pairwise(edges)]
 
     def _without_bos_eos(self, ids: Ids) -> Ids:
-        ids = ids[1:] if ids[0] == self.start_id else ids
-        return ids[:-1] if len(ids) and ids[-1] == self.end_id else ids
-
-
-def _encode_with_special(encode: Encode, special_tokens: Mapping[str, int], texts: list[str]) -> list[Ids]:
-    pattern = f"({'|'.join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or '(?!)'})"
-
-    def encode_one(text: str) -> Ids:
-        parts = enumerate(re.split(pattern, text))
-        return np.concatenate(
-            [np.array([special_tokens[part]]) if n % 2 else encode([part])[0] for n, part in parts]
-        )
-
-    return list(map(encode_one, texts))
+        ids = ids[1:] if ids[0] in (self.start_id, self.former_ids[0]) else ids
+        return ids[:-1] if len(ids) and ids[-1] in (self.end_id, self.former_ids[1]) else ids
 
 
 def _encode_bytes(texts: list[str]) -> list[Ids]:
@@ -101,7 +99,7 @@ def _encode_bytes(texts: list[str]) -> list[Ids]:
 
 BYTES = Tokenizer(
     encode=_encode_bytes,
-    encode_with_special=functools.partial(_encode_with_special, _encode_bytes, BYTE_SPECIAL_TOKENS),
+    encode_with_special=functools.partial(encode_with_special, _encode_bytes, BYTE_SPECIAL_TOKENS),
     decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
     piece_of="<0x{:02X}>".format,
     vocab_size=BYTE_VOCABULARY,
@@ -117,10 +115,15 @@ BYTES = Tokenizer(
 
 
 def load_tokenizer(
-    name: str, storage: Storage, revision: str | None = None, chat_template: str | None = None
+    name: str,
+    storage: Storage,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    *,
+    is_legacy: bool = False,
 ) -> Tokenizer:
     """Load a resolved recipe's tokenizer. With `revision`, load exactly that one or fail."""
-    tokenizer = BYTES if name == "bytes" else _open(name, fetch_tokenizer(name, storage, revision))
+    tokenizer = BYTES if name == "bytes" else _open(name, fetch_tokenizer(name, storage, revision), is_legacy)
     if chat_template is None:
         return tokenizer
     text = _PLAIN if chat_template == PLAIN_TEMPLATE else read_text(Path(storage.locate(chat_template)))
@@ -128,21 +131,22 @@ def load_tokenizer(
     return replace(tokenizer, chat_template=re.sub(r"\n\s*\Z", "\n", text))
 
 
-def _open(name: str, files: TokenizerFiles) -> Tokenizer:
+def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
+    is_sentencepiece = files.name.lower().endswith(".model")
     try:
-        config, generation = (
-            dict(json.loads(files.beside.get(each, b"{}"))) for each in (TOKENIZER_CONFIG, GENERATION_CONFIG)
+        config, mapped, generation = (
+            dict(json.loads(files.beside.get(each, b"{}")))
+            for each in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, GENERATION_CONFIG)
         )
-        named = {
-            key: _spelling(value)
-            for key, value in config.items()
-            if key.endswith("_token") and _spelling(value)
-        }
-        own = (_sentencepiece if files.name.lower().endswith(".model") else _hugging_face)(files.content)
-        start_id = own.vocabulary.get(named["bos_token"]) if "bos_token" in named else own.start_id
-        end_id = own.vocabulary.get(named["eos_token"]) if "eos_token" in named else own.end_id
+        own = (open_sentencepiece if is_sentencepiece else open_tokenizer_json)(files.content)
+        named = _named_in(config)
+        start_id, end_id = former = _start_and_end(own, named, trusts_additions=is_sentencepiece)
+        if not is_legacy:
+            named = _named_in(mapped) | named
+            start_id, end_id = _start_and_end(own, named, trusts_additions=True)
         stop_ids = np.ravel(generation.get("eos_token_id") or []).astype(int).tolist()
         template = decode(files.beside.get(CHAT_TEMPLATE, b"")) or _template_in(config)
+        encode = own.encode if is_legacy else _text_encoder(own, named, (start_id, end_id))
     except Exception as error:  # Both libraries raise plain Exceptions.
         raise RequestError(f"Cannot load the tokenizer {name}: {error}") from None
     if end_id is None:
@@ -153,7 +157,7 @@ def _open(name: str, files: TokenizerFiles) -> Tokenizer:
     special = {*own.special_ids, start_id, end_id}
     special_tokens = {token: text for text, token in own.vocabulary.items() if token in special}
     return Tokenizer(
-        own.encode,
+        encode,
         own.encode_with_special,
         own.decode,
         {token: text for text, token in own.vocabulary.items()}.__getitem__,
@@ -170,7 +174,40 @@ def _open(name: str, files: TokenizerFiles) -> Tokenizer:
         digest=files.digest,
         revision=files.commit or files.digest,
         files=files,
+        former_ids=(former[1] if former[0] is None else former[0], former[1]),
     )
+
+
+def _named_in(config: dict[str, Any]) -> dict[str, str]:
+    return {
+        key: _spelling(value) for key, value in config.items() if key.endswith("_token") and _spelling(value)
+    }
+
+
+def _start_and_end(
+    own: Loaded, named: dict[str, str], *, trusts_additions: bool
+) -> tuple[int | None, int | None]:
+    """The one that is named, or else the one that the tokenizer adds, or else a usual end token."""
+    vocabulary = own.vocabulary
+    leading, trailing = (own.leading_ids, own.trailing_ids) if trusts_additions else ((), ())
+    usual = [vocabulary[token] for token in _USUAL_END_TOKENS if token in vocabulary]
+    return (
+        vocabulary.get(named["bos_token"]) if "bos_token" in named else next(iter(leading), None),
+        vocabulary.get(named["eos_token"]) if "eos_token" in named else next(iter([*trailing, *usual]), None),
+    )
+
+
+def _text_encoder(own: Loaded, named: dict[str, str], edges: tuple[int | None, ...]) -> Encode:
+    """Unigram has its special tokens among its pieces, and finds them in text whatever it is told."""
+    marked = {*own.special_ids}
+    special = {
+        text: token
+        for text, token in own.vocabulary.items()
+        if token in marked
+        or ((token in edges or text in named.values()) and _LIKE_A_SPECIAL_TOKEN.fullmatch(text))
+    }
+    found = zip(special.values(), own.encode([*special]), strict=True)
+    return own.encoder_without(special) if any(token in ids for token, ids in found) else own.encode
 
 
 def _spelling(named: Any) -> str:
@@ -184,61 +221,4 @@ def _template_in(config: dict[str, Any]) -> str | None:
         {each["name"]: each["template"] for each in given}.get("default")
         if isinstance(given, list)
         else given
-    )
-
-
-class _Loaded(NamedTuple):
-    encode: Encode
-    encode_with_special: Encode
-    decode: Callable[[list[int]], str]
-    vocabulary: dict[str, int]
-    special_ids: list[int]
-    leading_ids: tuple[int, ...]
-    start_id: int | None  # as the file itself suggests, like the next
-    end_id: int | None
-
-
-def _hugging_face(content: bytes) -> _Loaded:
-    compiled = tokenizers.Tokenizer.from_str(decode(content)).compile()
-    vocabulary = compiled.get_vocab()
-
-    def encode(texts: list[str], *, special_is_text: bool = True, adds_special: bool = False) -> list[Any]:
-        encodings = compiled.encode_batch(
-            texts,
-            add_special_tokens=adds_special,
-            encode_special_tokens=special_is_text,
-            padding=None,
-            truncation=None,
-        )
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-
-    special = [token for token, added in compiled.added_tokens.items() if added.special]
-    bare, wrapped = (encode(["a"], adds_special=adds_special)[0].tolist() for adds_special in (False, True))
-    return _Loaded(
-        encode,
-        functools.partial(encode, special_is_text=False),
-        functools.partial(compiled.decode, skip_special_tokens=False),
-        vocabulary,
-        special,
-        leading_ids=tuple(itertools.takewhile(lambda token: [token] != bare[:1], wrapped)),
-        start_id=None,
-        end_id=next((vocabulary[token] for token in _USUAL_END_TOKENS if token in vocabulary), None),
-    )
-
-
-def _sentencepiece(content: bytes) -> _Loaded:
-    import sentencepiece
-
-    model = sentencepiece.SentencePieceProcessor(model_proto=content)
-    vocabulary = {model.id_to_piece(index): index for index in range(model.get_piece_size())}
-    special_tokens = {text: token for text, token in vocabulary.items() if model.is_control(token)}
-    start_id, end_id = (None if found < 0 else found for found in (model.bos_id(), model.eos_id()))
-
-    def encode(texts: list[str]) -> list[Ids]:
-        return [np.array(ids, np.int32) for ids in model.encode(texts)]
-
-    leading = () if start_id is None else (start_id,)
-    with_special = functools.partial(_encode_with_special, encode, special_tokens)
-    return _Loaded(
-        encode, with_special, model.decode, vocabulary, [*special_tokens.values()], leading, start_id, end_id
     )

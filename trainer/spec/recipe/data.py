@@ -1,23 +1,29 @@
 """The `data` section of a recipe."""
 
+import codecs
+import io
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Positive, Section, Whole
+from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Section, Whole
 from trainer.spec.recipe.user_code import check_function
 from trainer.spec.recipe.yaml_file import KeyPath
-from trainer.spec.sources.where import WhereError, parse_where
+from trainer.spec.sources.comparing import WhereError
+from trainer.spec.sources.where import parse_where
 
 _KINDS = ("hf", "files", "tfds", "builtin")
 _KEYS_OF_KINDS = {
-    "config": ("hf", "tfds"),
-    "split": ("hf", "tfds"),
+    "config": ("hf", "files", "tfds"),
+    "split": ("hf", "files", "tfds"),
     "revision": ("hf",),
     "data_files": ("hf",),
+    **dict.fromkeys(("encoding", "delimiter", "quoting"), ("hf", "files")),
 }
+FEWEST_DEFAULT_SEGMENTS, _TOKENS_PER_DEFAULT_SEGMENT = 32, 64
 
-WeightsByStep = dict[Annotated[Whole, Field(ge=0)], Annotated[Number, Field(ge=0)]]
+Weight = Annotated[Number, Field(ge=0)]
+WeightsByStep = dict[Annotated[Whole, Field(ge=0)], Weight]
 
 
 class Source(Section):
@@ -30,17 +36,23 @@ class Source(Section):
     builtin: Literal["python-docs"] | None = None
     """Text that every machine has: the help topics and docstrings of the trainer's Python."""
     config: Name | None = None
-    """With `hf` or `tfds`: the data set's configuration."""
+    """The configuration of a data set that has several."""
     split: Name = "train"
-    """With `hf` or `tfds`: the split."""
+    """The split of a data set that has several."""
     revision: Name | None = None
     """With `hf`: a branch, tag or commit. The run pins the commit when it starts."""
     data_files: Name | Annotated[list[Name], Field(min_length=1)] | None = None
     """With `hf`: paths or globs in the repository, to read in place of the split's own files."""
-    text: Name = "text"
-    """The field with the text, or with token ids. The default also finds `tokens` and `input_ids`."""
+    text: Name | Annotated[list[Name], Field(min_length=1)] = "text"
+    """The field of text or token ids, or several of text. The default finds `tokens` and `input_ids` too."""
     document: Literal["line", "file"] = "line"
     """What one document is, in text files."""
+    encoding: Name | None = None
+    """Of text, JSON and CSV files, such as `cp1252`. Null: UTF-8, or UTF-16 with a byte order mark."""
+    delimiter: str | None = None
+    """The character between the cells of CSV. Null: the one in the heading row."""
+    quoting: Literal["minimal", "all", "nonnumeric", "none"] | None = None
+    """How CSV was written. With `none`, quotation marks are text. Null: `minimal`, unless in doubt."""
     transform: Name | None = None
     """`file.py:function`, which turns one record into none, one or several."""
     where: Name | None = None
@@ -49,12 +61,42 @@ class Source(Section):
     """Keeps a record with this probability, or with the one in this field."""
     on_error: Literal["fail", "skip"] = "fail"
     """Whether a bad record ends the run, or is counted and left out."""
-    weight: Positive | WeightsByStep = 1.0
+    weight: Weight | WeightsByStep = 1.0
     """This source's share of the tokens, relative to the others. `{1: 0.7, 5000: 0.2}` changes by step."""
     epochs: Count | None = None
     """Passes over this source before it runs out. Null: `data.epochs`, or 1 with `when_exhausted`."""
     when_exhausted: Literal["drop", "repeat", "stop"] | None = None
     """Once it runs out: leave the mix (as null does), repeat until the others run out, or end the run."""
+
+    @field_validator("text", mode="wrap")
+    @classmethod
+    def _check_text(cls, given: Any, check: Any) -> Any:
+        try:
+            return check(given)
+        except ValueError:
+            raise InvalidValue(
+                "",
+                f"should be a field's name or a list of names, but is {given!r:.60}",
+                "Put quotes around a number.",
+            ) from None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(io.TextIOWrapper(io.BytesIO(), name).encoding).name
+        except LookupError:
+            hint = "Use one of Python's names, such as utf-8, cp1252, latin-1, shift_jis or utf-16-le."
+            raise InvalidValue("", f"'{name:.60}' is not a text encoding", hint) from None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, given: str | None) -> str | None:
+        character = "\t" if given == r"\t" else given  # YAML reads that escape only in double quotes.
+        if character is not None and (len(character) != 1 or character in '"\r\n'):
+            problem = f"should be one character, and no quotation mark or line break, but is {given!r:.60}"
+            raise InvalidValue("", problem, r'Write a tab as "\t".')
+        return character
 
     @field_validator("where")
     @classmethod
@@ -86,7 +128,7 @@ class Source(Section):
             weight = check(given)
         except ValueError:
             raise ValueError(
-                "should be a number greater than 0, or steps with weights: {1: 0.7, 500: 0}"
+                "should be a number, 0 or more, or steps with weights: {1: 0.7, 500: 0}"
             ) from None
         if isinstance(weight, dict) and min(weight, default=2) > 1:
             raise InvalidValue("", "has no weight for step 1", "Start with it, as in {1: 0, 5000: 0.2}.")
@@ -99,12 +141,16 @@ class Source(Section):
             raise InvalidValue("", "needs exactly one of hf, files, tfds and builtin")
         for key, owners in _KEYS_OF_KINDS.items():
             if kinds[0] not in owners and getattr(self, key) != Source.model_fields[key].default:
-                raise InvalidValue(key, f"applies only to an {' or '.join(owners)} source", "Remove it.")
+                raise InvalidValue(key, f"applies only to a source with {' or '.join(owners)}", "Remove it.")
         return self
 
     @property
     def label(self) -> str:
         return str(self.hf or self.files or self.tfds or self.builtin)
+
+    @property
+    def text_fields(self) -> list[str]:
+        return self.text if isinstance(self.text, list) else [self.text]
 
     def weight_at(self, step: int) -> float:
         if isinstance(self.weight, dict):
@@ -138,15 +184,23 @@ class HeldOut(Section):
         return self
 
 
+def default_max_segments(sequence_length: int) -> int:
+    return max(sequence_length // _TOKENS_PER_DEFAULT_SEGMENT, FEWEST_DEFAULT_SEGMENTS)
+
+
 class Rows(Section):
     """The keys of `data` that give a batch its shape."""
 
     sequence_length: Count = 2048
     """Tokens in one packed row, and the most in an example. A row of pairs is twice as long."""
-    max_segments: Count = 32
-    """The most documents, examples or pairs in one row."""
+    max_segments: Count | None = None
+    """The most documents, examples or pairs in one row. Null: one for each 64 tokens, and at least 32."""
     lanes: Count | None = None
     """Streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
+
+    @property
+    def segment_limit(self) -> int:
+        return self.max_segments or default_max_segments(self.sequence_length)
 
 
 class Data(Rows):

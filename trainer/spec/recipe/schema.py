@@ -90,5 +90,5 @@ class Recipe(StepSpec):
     def to_settings(self) -> dict[str, Any]:
         """Every key with its value, so that a stored recipe never depends on a later default."""
         settings = self.model_dump(mode="json")
-        settings["data"]["lanes"] = self.lanes
+        settings["data"] |= {"lanes": self.lanes, "max_segments": self.data.segment_limit}
         return settings

@@ -11,6 +11,22 @@ _MAX_FIELDS_LISTED = 30
 _DEEPEST_FIELD_LISTED = 3
 
 
+class Spelled(str):
+    """Text that also stands for another value: a blank CSV cell for null, `3,5` for 3.5, or a timestamp."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, text: str, value: Any) -> "Spelled":
+        spelled = cls(text)
+        spelled.value = value
+        return spelled
+
+
+def meaning(value: Any) -> Any:
+    return value.value if isinstance(value, Spelled) else value
+
+
 def parse_path(name: str) -> FieldPath:
     """`meta.tags[0]` is ("meta", "tags", 0)."""
     parts = re.findall(r"\[(-?\d{1,9})\]|([^.\[]+)", name)
@@ -43,7 +59,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, int | float):
         return value
     try:
-        return float(value)
+        return float(meaning(value))
     except (TypeError, ValueError):
         return None
 

@@ -16,9 +16,9 @@ PREPARED_MANIFEST = "podctl-data.json"
 TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 BYTE_VOCABULARY = 259  # of the `bytes` tokenizer
-TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP = "tokenizer_config.json", "special_tokens_map.json"
 CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
-BESIDE_A_TOKENIZER = (TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+BESIDE_A_TOKENIZER = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE, GENERATION_CONFIG)
 PLAIN_TEMPLATE = "plain"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 LINE_FORMATS: tuple[Format, ...] = ("jsonl", "text")
@@ -35,6 +35,7 @@ _FORMATS: dict[str, Format] = {
 _COMPRESSIONS: dict[str, Compression] = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _COMPRESSIBLE: tuple[Format, ...] = (*LINE_FORMATS, "csv", "tfrecord")
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
+_HIVE_FILE = re.compile(r"/\d{6}_\d+(_copy_\d+)?$")  # Of Hive's formats, only Parquet is read.
 # What `data prepare`, TFDS, `datasets` and Spark write beside their shards.
 _SIDE_FILES = (PREPARED_MANIFEST, TFDS_INFO, TFDS_FEATURES, "state.json", "dataset_dict.json", "_SUCCESS")
 
@@ -43,15 +44,17 @@ def compression_of(path: str) -> Compression | None:
     return _COMPRESSIONS.get(os.path.splitext(path.lower())[1])
 
 
-def _find_format(path: str) -> Format | None:
+def find_format(path: str) -> Format | None:
     is_compressed = compression_of(path) is not None
     name = os.path.splitext(path)[0] if is_compressed else path
     found = _FORMATS.get(os.path.splitext(_SHARD_NUMBER.sub("", name.lower()))[1])
+    if _HIVE_FILE.search(path):
+        return "parquet"
     return None if is_compressed and found not in _COMPRESSIBLE else found
 
 
 def format_of(path: str) -> Format:
-    if (found := _find_format(path)) is None:
+    if (found := find_format(path)) is None:
         raise RequestError(
             f"{path}: cannot tell from the name how to read this file.",
             hint=f"Narrow the glob, or use one of {', '.join(_FORMATS)}. "
@@ -63,7 +66,7 @@ def format_of(path: str) -> Format:
 def without_side_files(paths: Iterable[str]) -> list[str]:
     """Leave out what describes the shards beside it, and hidden files, which a bucket's glob matches."""
     paths = list(paths)
-    with_shards = {os.path.dirname(path) for path in paths if _find_format(path) not in (None, *LINE_FORMATS)}
+    with_shards = {os.path.dirname(path) for path in paths if find_format(path) not in (None, *LINE_FORMATS)}
 
     def is_side_file(folder: str, name: str) -> bool:
         is_about_shards = folder in with_shards and (name in _SIDE_FILES or name.startswith("."))

@@ -1,6 +1,5 @@
 """The expression language of `where`. It is parsed into closures, and never given to Python to run."""
 
-import datetime
 import functools
 import operator
 import re
@@ -8,7 +7,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from trainer.spec.sources.fields import MISSING, FieldPath, as_number, look_up
+from trainer.spec.sources.comparing import (
+    WhereError,
+    as_compared,
+    as_compared_formerly,
+    equal,
+    is_in,
+    is_true,
+    length,
+    ordered,
+)
+from trainer.spec.sources.fields import MISSING, FieldPath, look_up
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 30
@@ -29,12 +38,13 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _COMMON_TYPOS = {"=": "==", "&&": "and", "&": "and", "||": "or", "|": "or", "!": "not"}
 
 
-class WhereError(ValueError):
-    """The expression cannot be parsed, or does not apply to a record's values."""
+@dataclass(frozen=True)
+class Comparison:
+    """Or a field that stands alone. It is one of the parts that `and`, `or` and `not` join."""
 
-    def __init__(self, message: str, hint: str | None = None) -> None:
-        super().__init__(message)
-        self.hint = hint
+    text: str
+    test: Callable[[Mapping[str, Any]], bool]
+    fields: tuple[FieldPath, ...]
 
 
 @dataclass(frozen=True)
@@ -42,24 +52,24 @@ class Where:
     test: Callable[[Mapping[str, Any]], bool]
     fields: tuple[FieldPath, ...]
     optional: frozenset[FieldPath]  # compared with null, so their absence is expected
+    comparisons: tuple[Comparison, ...]
 
 
 @functools.cache
-def parse_where(text: str) -> Where:
+def parse_where(text: str, *, is_legacy: bool = False) -> Where:
     if len(text) > MAX_LENGTH:
         raise WhereError(f"is longer than the limit of {MAX_LENGTH:,} characters", "Use a transform.")
-    return _Parser(text).parse()
+    return _Parser(text, as_compared_formerly if is_legacy else as_compared).parse()
 
 
 @dataclass(frozen=True)
 class _Field:
     path: FieldPath
+    view: Callable[[Any], Any]
 
     def __call__(self, record: Mapping[str, Any]) -> Any:
         value = look_up(record, self.path)
-        if isinstance(value, datetime.date):  # Parquet has dates, and an expression spells one as text.
-            return value.isoformat()
-        return None if value is MISSING else value
+        return None if value is MISSING else self.view(value)
 
 
 @dataclass(frozen=True)
@@ -71,9 +81,11 @@ class _Constant:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, view: Callable[[Any], Any]) -> None:
+        self._text, self._view = text, view
         self._tokens = list(_TOKEN.finditer(text))[::-1]
-        self._fields: dict[FieldPath, None] = {}
+        self._fields: list[FieldPath] = []
+        self._parts: list[Comparison] = []
         self._optional: set[FieldPath] = set()
         self._depth = 0
 
@@ -81,7 +93,12 @@ class _Parser:
         term = self._any_of()
         if self._tokens:
             self._refuse("'and', 'or' or a comparison")
-        return Where(lambda record: _is_true(term(record)), tuple(self._fields), frozenset(self._optional))
+        return Where(
+            lambda record: is_true(term(record)),
+            tuple(dict.fromkeys(self._fields)),
+            frozenset(self._optional),
+            tuple(self._parts),
+        )
 
     def _any_of(self) -> _Term:
         return self._joined("or", any, lambda: self._joined("and", all, self._negation))
@@ -92,13 +109,21 @@ class _Parser:
             parts.append(parse_part())
         if len(parts) == 1:
             return parts[0]
-        return lambda record: combine(_is_true(part(record)) for part in parts)
+        return lambda record: combine(is_true(part(record)) for part in parts)
 
     def _negation(self) -> _Term:
         if not self._take("not"):
-            return self._comparisons()
+            return self._part()
         inner = self._nested(self._negation)
-        return lambda record: not _is_true(inner(record))
+        return lambda record: not is_true(inner(record))
+
+    def _part(self) -> _Term:
+        start, fields, parts = self._column(), len(self._fields), len(self._parts)
+        term = self._comparisons()
+        text, own = self._text[start : self._column()].strip(), tuple(dict.fromkeys(self._fields[fields:]))
+        if own and len(self._parts) == parts:  # Otherwise it is a group of them, in parentheses.
+            self._parts.append(Comparison(text, lambda record: is_true(term(record)), own))
+        return term
 
     def _comparisons(self) -> _Term:
         """`1 < x <= 5` is both of its comparisons."""
@@ -117,19 +142,21 @@ class _Parser:
     def _comparison(self) -> Callable[[Any, Any], bool] | None:
         sign = self._take("==", "!=", "is", "in", "not", *_ORDERS)
         if sign == "!=" or (sign == "is" and self._take("not")):
-            return lambda left, right: not _equal(left, right)
+            return lambda left, right: not equal(left, right)
         if sign in ("==", "is"):
-            return _equal
+            return equal
         if sign == "not":
             self._require("in")
-            return lambda item, holder: not _is_in(item, holder)
+            return lambda item, holder: not is_in(item, holder)
         if sign == "in":
-            return _is_in
-        return functools.partial(_ordered, _ORDERS[sign]) if sign else None
+            return is_in
+        return functools.partial(ordered, _ORDERS[sign]) if sign else None
 
     def _value(self) -> _Term:
         if opening := self._take("(", "["):
-            items, is_list = self._nested(lambda: self._items(")" if opening == "(" else "]"))
+            items, is_list = self._nested(
+                lambda: self._items(")") if opening == "(" else self._as_value(lambda: self._items("]"))
+            )
             if opening == "(" and not is_list:
                 return items[0]
             return lambda record: [item(record) for item in items]
@@ -146,9 +173,9 @@ class _Parser:
             return self._field(name)
         if name != "len":
             raise WhereError(f"has no function {name}()", "The only one is len(). A transform can do more.")
-        measured = self._nested(self._any_of)
+        measured = self._as_value(lambda: self._nested(self._any_of))
         self._require(")")
-        return lambda record: _length(measured(record))
+        return lambda record: length(measured(record))
 
     def _items(self, closing: str) -> tuple[list[_Term], bool]:
         items, has_comma = [], False
@@ -173,8 +200,14 @@ class _Parser:
             self._require("]")
         if self._peek() == "(":
             raise WhereError(f"has no method {path[-1]}()", "Use `'part' in field`, or a transform.")
-        self._fields[tuple(path)] = None
-        return _Field(tuple(path))
+        self._fields.append(tuple(path))
+        return _Field(tuple(path), self._view)
+
+    def _as_value(self, parse: Callable[[], Any]) -> Any:
+        """What stands in `len(…)` or in a list is no comparison of the filter's."""
+        count, parsed = len(self._parts), parse()
+        del self._parts[count:]
+        return parsed
 
     def _nested(self, parse: Callable[[], Any]) -> Any:
         self._depth += 1
@@ -183,6 +216,9 @@ class _Parser:
         parsed = parse()
         self._depth -= 1
         return parsed
+
+    def _column(self) -> int:
+        return self._tokens[-1].start() if self._tokens else len(self._text)
 
     def _peek(self) -> str:
         return self._tokens[-1][0] if self._tokens else ""
@@ -202,48 +238,8 @@ class _Parser:
         hint = "An example: lang == 'no' and meta.score >= 3. Put `backticks` around an unusual name."
         if not found:
             raise WhereError(f"ends where {expected} should follow", hint)
-        column = self._tokens[-1].start() + 1
+        column = self._column() + 1
         if found in "'\"`":
             raise WhereError(f"the quote at column {column} is never closed", hint)
         hint = f"Write {_COMMON_TYPOS[found]} there." if found in _COMMON_TYPOS else hint
         raise WhereError(f"expected {expected} at column {column}, not '{found:.30}'", hint)
-
-
-def _is_true(value: Any) -> bool:
-    return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))
-
-
-def _equal(left: Any, right: Any) -> bool:
-    if isinstance(left, str) == isinstance(right, str):
-        return left == right
-    text, other = (left, right) if isinstance(left, str) else (right, left)
-    if isinstance(other, bool) and text.strip().lower() == str(other).lower():
-        return True
-    return isinstance(other, int | float) and as_number(text) == other
-
-
-def _ordered(order: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
-    if left is None or right is None:
-        return False
-    numbers = as_number(left), as_number(right)
-    if None not in numbers:
-        return order(*numbers)
-    if isinstance(left, str) and isinstance(right, str):
-        return order(left, right)
-    raise WhereError(f"cannot order {left!r:.40} and {right!r:.40}")
-
-
-def _is_in(item: Any, holder: Any) -> bool:
-    if holder is None:
-        return False
-    if isinstance(holder, str):
-        return isinstance(item, str) and item in holder
-    if isinstance(holder, list | Mapping):
-        return any(_equal(item, member) for member in holder)
-    raise WhereError(f"cannot look for something in {holder!r:.40}")
-
-
-def _length(value: Any) -> int | None:
-    if value is None or isinstance(value, str | list | Mapping):
-        return None if value is None else len(value)
-    raise WhereError(f"cannot take the length of {value!r:.40}")

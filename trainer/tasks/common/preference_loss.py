@@ -20,7 +20,7 @@ class PreferenceObjective(Objective):
     def _totals(self, rewards: Array, rows: Batch, routers: RouterTotals | None) -> Totals:
         """A text's reward is the sum of its tokens' `rewards`."""
         segments = rows["segments"]
-        numbers = 1 + jnp.arange(2 * min(self.recipe.data.max_segments, segments.shape[1] // 2))
+        numbers = 1 + jnp.arange(2 * min(self.recipe.data.segment_limit, segments.shape[1] // 2))
         by_text = jnp.where(segments[..., None] == numbers, rewards[..., None], 0).sum(axis=1)
         chosen, rejected = by_text[:, 0::2], by_text[:, 1::2]
         margin, exists = chosen - rejected, numbers[1::2] <= segments.max(axis=1, keepdims=True)

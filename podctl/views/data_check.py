@@ -1,0 +1,77 @@
+"""What `data check` shows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from podctl.views.data import counted, percent
+from podctl.views.text import plain
+
+_BAR_WIDTH = 30
+_BAD_RECORDS_SHOWN = 10
+_FILES_SHOWN = 10
+
+Report = Mapping[str, Any]
+
+
+def report_view(report: Report) -> RenderableType:
+    lines = [line for source in report["sources"] for line in (*_source_lines(source), Text())]
+    lines += (plain(note, "yellow") for note in report["notes"])
+    if report["last_step"] < report["steps"]:
+        lines.append(
+            plain(f"The data ends at about step {report['last_step']:,} of {report['steps']:,}.", "yellow")
+        )
+    if not all(source["is_whole"] for source in report["sources"]):
+        lines.append(
+            plain("Figures with ~ are estimates, and the others are of the sample. --all reads everything.")
+        )
+    elif not report["problems"]:
+        lines.append(plain("Every record was read, and none would end a run."))
+    return Group(*lines)
+
+
+def _source_lines(source: Report) -> Iterator[Text]:
+    about, read = "" if source["is_whole"] else "~", source["read"]
+    yield plain(f"{source['key']}: {source['label']}", "bold")
+    sample = "" if source["is_whole"] else f", of which {counted(read['records'], 'record')} were read"
+    yield _fact("files", f"{source['files']:,} ({source['bytes'] / 2**20:,.1f} MiB){sample}")
+    for name in ("records", "documents", "tokens"):
+        yield _fact(name, f"{about}{source[name]:,}")
+    if source["held_out_documents"]:
+        yield _fact("held out", f"{about}{source['held_out_documents']:,} more documents")
+    if source["epochs"] is not None:
+        yield _fact("epochs", f"{about}{source['epochs']:,g}")
+    other = "the training data" if source["epochs"] is None else "the held-out data"
+    for name, ending in (("duplicates", ""), ("overlap", f" also in {other}")):
+        share = f" ({percent(source[name], read['documents'])}){ending}" if source[name] else ""
+        yield _fact(name, f"{source[name]:,}{share}", is_alarming=bool(share))
+    yield from _histogram(source)
+    if empty := source["files_without_records"]:
+        more = f" and {len(empty) - _FILES_SHOWN:,} more" if empty[_FILES_SHOWN:] else ""
+        yield _fact("no record in", ", ".join(empty[:_FILES_SHOWN]) + more, is_alarming=True)
+    yield _fact("bad records", f"{source['bad_records']:,}", is_alarming=bool(source["bad_records"]))
+    shown = source["bad"][:_BAD_RECORDS_SHOWN]
+    yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
+    if source["bad_records"] > len(shown):
+        yield plain(f"    and {source['bad_records'] - len(shown):,} more", "dim")
+    yield from (plain(f"    {hint}", "dim") for hint in dict.fromkeys(bad["hint"] for bad in shown))
+
+
+def _histogram(source: Report) -> Iterator[Text]:
+    if not (buckets := source["lengths"]):
+        return
+    yield _fact("lengths", f"in tokens; the longest has {source['longest']:,}")
+    most = max(bucket["documents"] for bucket in buckets)
+    for bucket in buckets:
+        bar, span = (
+            "█" * math.ceil(_BAR_WIDTH * bucket["documents"] / most),
+            f"{bucket['from']:,} to {bucket['to']:,}",
+        )
+        yield plain(f"    {span:>22}  {bar:{_BAR_WIDTH}} {bucket['documents']:>11,}")
+
+
+def _fact(name: str, value: str, *, is_alarming: bool = False) -> Text:
+    return plain(f"  {name:13} {value}", "yellow" if is_alarming else "")

@@ -1,0 +1,1 @@
+"""`data check`: read a recipe's sources, and count what is in them."""

@@ -1,0 +1,40 @@
+"""The pool of processes on which `data prepare` and `data check` read."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, process
+
+from trainer.runtime.buckets import configure_buckets
+from trainer.runtime.children import end_with_parent
+from trainer.spec.errors import WorkError
+
+CONTEXT = multiprocessing.get_context("spawn")
+
+
+@contextlib.contextmanager
+def process_pool(jobs: int | None, tasks: int, set_up: Callable[[], None]) -> Iterator[ProcessPoolExecutor]:
+    """By default one for each core. On leaving, what still runs is killed: to wait could take hours."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pool = ProcessPoolExecutor(max(min(jobs or cores, tasks), 1), CONTEXT, functools.partial(_start, set_up))
+    try:
+        yield pool
+    except process.BrokenProcessPool:
+        raise WorkError(
+            "A process that reads the data died.",
+            hint="If it ran out of memory, run this again with fewer --jobs.",
+        ) from None
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(set_up: Callable[[], None]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent()
+    configure_buckets()
+    set_up()

@@ -1,0 +1,167 @@
+"""A data set's repository, downloaded or cloned from the Hub. `datasets` resolves its configs and splits."""
+
+import contextlib
+import itertools
+import posixpath
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from trainer.data.sources.folders.selection import ABOUT_THE_DATA, DEFAULT_SPLIT, Selection
+from trainer.data.sources.folders.splits import split_named_in
+from trainer.spec.errors import RequestError, suggest, summary
+from trainer.spec.sources.files import find_format
+from trainer.spec.sources.marks import CARD, CARD_YAML, GIT_ATTRIBUTES
+
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_CARD_KEY = re.compile(
+    r"^(configs|dataset_info|license|language|task_categories|size_categories|pretty_name):", re.MULTILINE
+)
+_PAPERWORK = re.compile(
+    r"((readme|licen[sc]e|copying|notice|citation|changelog)([-_.][\w-]+)?\.(md|txt)"
+    r"|requirements\.txt|dataset_infos?\.json|croissant\.json|config\.json)",
+    re.IGNORECASE,
+)
+# These may be data in a format that is not read, and are then refused by their names.
+_MAYBE_DATA = re.compile(r"\.(gz|zst|xz|bz2|lz4|snappy|zip|7z|tar|tgz|orc|avro|xlsx?)$", re.IGNORECASE)
+_OUTSIDE = re.compile(r"^/|://|::|(^|/)\.\.(/|$)")  # A card may name only what is in its repository.
+
+Splits = dict[str, list[str]]
+
+
+def sort_files(selection: Selection) -> None:
+    with_card, with_yaml, with_git = map(selection.folders_with, (CARD, CARD_YAML, GIT_ATTRIBUTES))
+    roots = sorted({*with_card, *with_yaml, *with_git}, key=len)
+    resolved: list[str] = []
+    for root in roots:
+        # A folder of nothing but Markdown may be a corpus, even of cards, unless it is the whole source.
+        has_more = any(not path.endswith(".md") for path in selection.below(root))
+        if root.startswith(tuple(resolved)) or not (
+            has_more or (root == selection.base and len(selection.kept) == 1)
+        ):
+            continue
+        front = _FRONT_MATTER.match(selection.read_text(f"{root}/{CARD}")) if root in with_card else None
+        settings = [front[1]] if front and _CARD_KEY.search(front[1]) else []
+        settings += [selection.read_text(f"{root}/{CARD_YAML}")] if root in with_yaml else []
+        if settings or (root in with_git and "filter=lfs" in selection.read_text(f"{root}/{GIT_ATTRIBUTES}")):
+            resolved.append(f"{root}/")
+            _resolve(selection, root, _leave_out_paperwork(selection, root), settings)
+    for root in with_card:
+        if not root.startswith(tuple(resolved)) and _is_beside_data(selection, root):
+            _leave_out_paperwork(selection, root)
+    if read := [path for path in selection.kept if path.endswith(f"/{CARD}") and len(selection.matches) > 1]:
+        selection.remarks.append(f"{selection.listed(read)} is read as data. To leave it out, name a glob.")
+
+
+def _is_beside_data(selection: Selection, root: str) -> bool:
+    """Among other text, a README with none of a card's keys may be one more document."""
+    others = [path for path in selection.below(root) if not _PAPERWORK.fullmatch(posixpath.basename(path))]
+    splits = {split_named_in(path.removeprefix(root)) for path in others if find_format(path)}
+    is_in_splits = DEFAULT_SPLIT in splits and None not in splits
+    return is_in_splits or any(find_format(path) not in (None, "text") for path in others)
+
+
+def _leave_out_paperwork(selection: Selection, root: str) -> list[str]:
+    """Returns the files that no other writer has accounted for."""
+    own = [path for path in selection.below(root) if path not in selection.splits]
+    selection.leave_out({f"{root}/{CARD}"} & {*own}, "the data set's card")
+    for path in own:
+        is_hidden = "/." in path.removeprefix(root) or "/__pycache__/" in path
+        is_unreadable = not (find_format(path) or _MAYBE_DATA.search(path))
+        if is_hidden or is_unreadable or _PAPERWORK.fullmatch(posixpath.basename(path)):
+            selection.leave_out([path], ABOUT_THE_DATA)
+    selection.understood.update(own)
+    return [path for path in own if path not in selection.left_out]
+
+
+def _resolve(selection: Selection, root: str, paths: list[str], settings: list[str]) -> None:
+    if not paths:
+        return
+    try:
+        configs, default = _configs_of([path.removeprefix(f"{root}/") for path in paths], settings)
+    except Exception as error:  # YAML, the Hub's client and `datasets` each have errors of their own.
+        raise RequestError(
+            f"{root}/{CARD}: cannot read the data set's card: {summary(error).rstrip('.')}.",
+            hint="Fix its front matter, or name the data files with a glob.",
+        ) from None
+    files: Splits = {}
+    for name in _chosen_configs(selection, root, configs, default):
+        for split, names in configs[name].items():
+            files.setdefault(split, []).extend(f"{root}/{name}" for name in names)
+    if "" in configs and (DEFAULT_SPLIT not in files or len(files[DEFAULT_SPLIT]) == len(paths)):
+        files = {"": paths}  # `datasets` would take a `dev-docs.jsonl` for all that there is.
+    files = {split: _of_main_format(selection, own) if "" in configs else own for split, own in files.items()}
+    used = {path for own in files.values() for path in own}
+    selection.leave_out((path for path in paths if path not in used), "in no split that is asked for")
+    if "" not in files:
+        selection.set_splits(files)
+
+
+def _of_main_format(selection: Selection, paths: list[str]) -> list[str]:
+    sizes: Counter[str | None] = Counter()
+    for path in paths:
+        sizes[find_format(path)] += selection.matches[path].size
+    return [path for path in paths if find_format(path) == max(sizes, key=sizes.__getitem__)]
+
+
+def _chosen_configs(
+    selection: Selection, root: str, configs: dict[str, Splits], default: str | None
+) -> list[str]:
+    """Of those that were downloaded."""
+    wanted, present = selection.source.config, [name for name, splits in configs.items() if splits]
+    if "" in configs:
+        return [""]
+    selection.has_configs = True
+    if wanted and wanted not in present:
+        problem = "none of the files of the" if wanted in configs else "no"
+        raise RequestError(
+            f"{root} has {problem} config '{wanted}'.", hint=suggest(wanted, present, "configs")
+        )
+    if wanted or default in present:
+        return [str(wanted or default)]
+    if len(present) > 1:
+        raise RequestError(
+            f"{root} holds several configurations.", hint=f"Set config to one of: {', '.join(present)}."
+        )
+    return present
+
+
+def _configs_of(names: list[str], settings: list[str]) -> tuple[dict[str, Splits], str | None]:
+    """Each config's files, and the default one. Where the card lists none, there is one with no name."""
+    import datasets.data_files as data_files  # takes seconds
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCardData
+
+    given = {key: value for text in settings for key, value in (YAML(typ="safe").load(text) or {}).items()}
+    listed = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=given.get("configs")))
+
+    def files_of(config: dict[str, Any], root: str) -> Splits:
+        folder, found = config.get("data_dir") or "", Splits()
+        if _OUTSIDE.search(folder):
+            return {}
+        base = posixpath.join(root, folder)
+        try:
+            patterns = config.get("data_files")
+            by_split = (
+                data_files.sanitize_patterns(patterns) if patterns else data_files.get_data_patterns(base)
+            )
+        except FileNotFoundError:
+            return {}
+        for split, own in by_split.items():
+            for pattern in itertools.filterfalse(_OUTSIDE.search, own):
+                with contextlib.suppress(FileNotFoundError):
+                    paths = data_files.resolve_pattern(pattern, base)
+                    found.setdefault(str(split), []).extend(posixpath.relpath(path, root) for path in paths)
+        return found
+
+    # Empty files of the same names stand in, so that a bucket and a part of a repository resolve alike.
+    with tempfile.TemporaryDirectory() as root:
+        for name in names:
+            Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(root, name).touch()
+        configs = {str(name): files_of(config, root) for name, config in (listed or {"": {}}).items()}
+    return configs, listed.get_default_config_name() if listed else None

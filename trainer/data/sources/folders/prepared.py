@@ -1,0 +1,63 @@
+"""What `data prepare` wrote. Its manifest must match its shards."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+
+from trainer.data.sources.data_file import DataFile
+from trainer.data.sources.folders.selection import Selection
+from trainer.data.sources.manifest import Manifest, Shard, read_manifest
+from trainer.data.sources.storage import Storage
+from trainer.spec.errors import RequestError
+from trainer.spec.sources.files import PREPARED_MANIFEST, find_format, is_url
+
+_PREPARE_AGAIN = "Run the same `podctl data prepare` again"
+
+
+def sort_files(selection: Selection) -> None:
+    with_shards = {posixpath.dirname(path) for path in selection.kept if find_format(path) == "array_record"}
+    for folder in sorted(with_shards.union(selection.folders_with(PREPARED_MANIFEST))):
+        if (manifest := read_manifest(folder, selection.storage)) is None:
+            continue
+        if not manifest.is_complete:
+            raise RequestError(f"{folder} is only partly prepared.", hint=f"{_PREPARE_AGAIN} to finish it.")
+        for shard, fault in faulty_shards(folder, manifest, selection.matches, selection.storage):
+            if selection.would_match(path := f"{folder}/{shard.name}"):
+                raise RequestError(f"{path} {fault}.", hint=f"{_PREPARE_AGAIN}, which writes it anew.")
+        selection.matches.pop(f"{folder}/{PREPARED_MANIFEST}", None)
+        shards = {f"{folder}/{shard.name}" for shard in manifest.shards}
+        others = [
+            path
+            for path in selection.below(folder)
+            if posixpath.dirname(path) == folder and path not in shards
+        ]
+        if strays := [path for path in others if find_format(path) == "array_record"]:
+            raise RequestError(
+                f"{strays[0]} is not in {PREPARED_MANIFEST}, so it was not prepared with the rest.",
+                hint="Move it out. Prepared folders can be mixed as separate sources.",
+            )
+        selection.leave_out(others, f"not in {PREPARED_MANIFEST}")
+        selection.understood.update(shards)
+
+
+def faulty_shards(
+    folder: str, manifest: Manifest, files: Mapping[str, DataFile], storage: Storage
+) -> Iterator[tuple[Shard, str]]:
+    for shard in manifest.shards:
+        file = files.get(f"{folder}/{shard.name}")
+        if file is None:
+            yield shard, f"is missing, though {PREPARED_MANIFEST} lists it"
+        elif not file.size:
+            yield shard, "is damaged: it is empty"
+        elif shard.bytes not in (None, file.size):
+            yield shard, f"has {file.size:,} bytes, where {PREPARED_MANIFEST} says {shard.bytes:,}"
+        elif not is_url(folder) and (count := _count_records(storage.locate(file.path))) != shard.documents:
+            yield (
+                shard,
+                f"has {count:,} readable documents, where {PREPARED_MANIFEST} says {shard.documents:,}",
+            )
+
+
+def _count_records(path: str) -> int:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0").num_records()

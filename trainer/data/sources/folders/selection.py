@@ -1,0 +1,96 @@
+"""The files that a source matched, and what has been found out about each."""
+
+import fnmatch
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from trainer.data.sources.data_file import DataFile
+from trainer.data.sources.storage import Storage
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.data import Source
+from trainer.spec.sources.marks import find_marks, is_folder
+from trainer.spec.text import decode
+
+DEFAULT_SPLIT = "train"
+ABOUT_THE_DATA = "not data"
+_MAX_MARK_BYTES = 16 << 20
+_NAMES_LISTED = 5
+
+
+class Selection:
+    def __init__(self, source: Source, matches: list[DataFile], storage: Storage) -> None:
+        self.source, self.storage, self.pattern = source, storage, source.label
+        self.matches = {file.path: file for file in matches}
+        self.is_folder = is_folder(self.pattern, self.matches)
+        self._with_marks = sorted({*self.matches, *find_marks(self.pattern, [*self.matches], storage.paths)})
+        self.base = posixpath.commonprefix([*self.matches]).rpartition("/")[0]
+        self.left_out: dict[str, str] = {}  # with the reason
+        self.splits: dict[str, str] = {}  # of the files whose split is known
+        self.understood: set[str] = set()  # the files whose writer is known, and whose names may show a split
+        self.has_configs = False
+        self.remarks: list[str] = []
+
+    @property
+    def kept(self) -> list[str]:
+        return [path for path in self.matches if path not in self.left_out]
+
+    def folders_with(self, name: str) -> list[str]:
+        """The outermost first."""
+        found = (path.removesuffix(f"/{name}") for path in self._with_marks if path.endswith(f"/{name}"))
+        return sorted(found, key=len)
+
+    def below(self, folder: str) -> list[str]:
+        return [path for path in self.matches if path.startswith(f"{folder}/") and path not in self.left_out]
+
+    def would_match(self, path: str) -> bool:
+        """If it were there."""
+        return self.is_folder or fnmatch.fnmatchcase(path, self.pattern.replace("**/", "*"))
+
+    def leave_out(self, paths: Iterable[str], reason: str) -> None:
+        for path in paths:
+            self.left_out.setdefault(path, reason)
+
+    def set_splits(self, files_by_split: dict[str, list[str]]) -> None:
+        """A data set's only split is read whatever its name, unless the source asks for another."""
+        if len(files_by_split) == 1 and self.source.split == DEFAULT_SPLIT:
+            files_by_split = {DEFAULT_SPLIT: next(iter(files_by_split.values()))}
+        # A file may be in several, such as `train` and `all`.
+        for split in sorted(files_by_split, key=lambda split: split != self.source.split):
+            for path in files_by_split[split]:
+                self.splits.setdefault(path, split)
+
+    def read_text(self, path: str) -> str:
+        return decode(self.storage.read_start(path, _MAX_MARK_BYTES), "replace")
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.read_text(path)))
+        except (ValueError, TypeError, RecursionError):
+            raise damaged(path) from None
+
+    def name_of(self, path: str) -> str:
+        return path.removeprefix(f"{self.base}/")
+
+    def listed(self, paths: Iterable[str]) -> str:
+        return listed([self.name_of(path) for path in paths])
+
+    def notes(self) -> Iterator[str]:
+        by_reason = defaultdict(list)
+        for path, reason in self.left_out.items():
+            by_reason[reason].append(path)
+        if by_reason:
+            groups = (f"{self.listed(paths)} ({reason})" for reason, paths in by_reason.items())
+            yield f"left out {'; '.join(groups)}."
+        yield from self.remarks
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_LISTED
+    return ", ".join(names[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def damaged(path: str) -> RequestError:
+    return RequestError(f"{path} is damaged.", hint="Save or copy the data set again.")
