@@ -2,7 +2,9 @@
 
 import datetime
 import gzip
+import itertools
 import json
+import random
 import re
 
 import datasets
@@ -11,8 +13,17 @@ import pyarrow.parquet
 import pytest
 
 from tests.support.cli import write
-from tests.support.corpus import documents, make_pipeline, on_hosts, read_all, texts_of, until_empty
+from tests.support.corpus import (
+    documents,
+    make_pipeline,
+    on_hosts,
+    read_all,
+    texts_of,
+    texts_until_empty,
+    until_empty,
+)
 from tests.support.shards import SUFFIXES, array_record, encoded, example, tfds_files, tfrecord
+from trainer.data.formats.reader import zstd
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
@@ -163,7 +174,20 @@ BAD_RECORDS = [
     ("a.jsonl", GOOD + b'{"text": "cut', "a.jsonl:41: invalid JSON"),
     ("a.jsonl.gz", gzip.compress(b"\n{\n" + GOOD), "a.jsonl.gz:2: invalid JSON"),
     ("a.jsonl", GOOD + b'{"text": null}', "a.jsonl:41: 'text' is null"),
-    ("a.jsonl", GOOD + b'{"text": "\\ud800"}', "a.jsonl:41: this is not UTF-8"),
+    ("a.jsonl", GOOD + b'{"text": "\xed\xa0\x80"}', "a.jsonl:41: this is not UTF-8"),
+    ("a.jsonl", GOOD + b'{"text": ["a", 1]}', "a.jsonl:41: 'text' is .* not text"),
+    (
+        "a.jsonl",
+        GOOD + b'{"tokens": ["EU", "rejects"]}',
+        "a.jsonl:41: there is no field 'text', and 'tokens'",
+    ),
+    ("a.jsonl", GOOD + b'{"input_ids": "[1, 2]"}', "a.jsonl:41: 'input_ids' is the text"),
+    (
+        "a.jsonl",
+        GOOD + b'{"input_ids": [1, 2], "attention_mask": [1]}',
+        "a.jsonl:41: 'attention_mask' is not",
+    ),
+    ("a.arrow", encoded(".arrow", TEXTS) * 2, "there is more after the end of its stream"),
     (
         "a.jsonl",
         b'{"id": 1, "m": {"x": 2}}\n' + GOOD,
@@ -295,3 +319,111 @@ def test_a_changed_file_is_reported_and_not_misread(tmp_path, name):
     if name == "a.txt":
         with pytest.raises(UserError, match=r"a\.txt is not the same"):
             next(pipeline.training_batches([0]))
+
+
+def in_parts(content, codec, rng):
+    cuts = [0, *sorted(rng.choices(range(len(content) + 1), k=rng.randint(0, 4))), len(content)]
+    return b"".join(pyarrow.compress(content[a:b], codec, asbytes=True) for a, b in itertools.pairwise(cuts))
+
+
+@pytest.mark.parametrize("kind", ["txt", "jsonl", "csv"])
+def test_the_same_bytes_give_the_same_documents_however_they_are_packed_and_divided(tmp_path, kind):
+    breaks = ["\n", "\n", "\r", "\r\n", "\n\ufeff", "\u2028", "\x85", "\x0b", " "]
+    forms = {
+        "txt": ["a", "bø"],
+        "jsonl": ['{"text": "a"}', '{"text":\r"b"}', "["],
+        "csv": ["a", '"b\rc"', '"d\r\ne"'],
+    }
+    for seed in range(25):
+        rng = random.Random(seed)
+        own = rng.sample(breaks, 2)
+        text = f"text{own[0]}" * (kind == "csv") + "".join(
+            rng.choice(forms[kind]) + rng.choice(own) for _ in range(9)
+        )
+        content = text.encode(rng.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
+        files = {"": content, ".gz": in_parts(content, "gzip", rng), ".zst": in_parts(content, "zstd", rng)}
+        found = []
+        for (ending, packed), lanes in itertools.product(files.items(), (1, 3)):
+            (path := tmp_path / f"a.{kind}{ending}").write_bytes(packed)
+            source = {"files": str(path), "on_error": "skip"}
+            found.append(
+                sorted(
+                    texts_until_empty(
+                        on_hosts(make_pipeline([source], batch_size=lanes, lanes=lanes, epochs=1))
+                    )
+                )
+            )
+        assert all(each == found[0] for each in found), (seed, content)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_a_carriage_return_among_line_feeds_is_text_also_after_a_resume(tmp_path, name):
+    texts = [text.replace(" ", "\r", 1) for text in documents(9000)]
+    assert read(tmp_path / name, encoded(name, texts), lanes=1) == sorted(texts)
+
+    pipeline = make_pipeline([{"files": str(tmp_path / name)}], batch_size=1000, epochs=1)
+    first, second, third = itertools.islice(on_hosts(pipeline), 3)
+    assert (
+        texts_of([next(on_hosts(pipeline, positions=second.positions))])
+        == texts_of([third])
+        != texts_of([first])
+    )
+
+
+def test_zstd_with_the_longest_window_is_read(tmp_path):
+    packed = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    content = packed.compress(GOOD) + packed.flush()
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(content)
+    assert read(tmp_path / "a.jsonl.zst", content) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.tfrecord"])
+def test_half_an_emoji_in_json_becomes_the_replacement_character(tmp_path, name):
+    record = rb'{"text": "cut \ud83d here \uDCA9, \ud83d\ud83d\ude00 \\ud83d"}'
+    content = {"a.jsonl": record, "a.json": b"[%b]" % record, "a.tfrecord": tfrecord([record])}[name]
+    assert read(tmp_path / name, content, where="'\ufffd' in text") == [
+        "cut \ufffd here \ufffd, \ufffd😀 \\ud83d"
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.ndjson.gz"])
+@pytest.mark.parametrize("between", [", ", ",\n"])
+def test_a_json_array_is_read_under_the_name_of_json_lines(tmp_path, name, between):
+    content = f"[{between.join(json.dumps({'text': text}) for text in TEXTS)}]\n".encode()
+    assert read(tmp_path / name, gzip.compress(content) if name.endswith(".gz") else content) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.json", "a.csv"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-32"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding):
+    content = encoded(name.removesuffix(".gz"), TEXTS).decode().encode(encoding)
+    content = gzip.compress(content) if name.endswith(".gz") else content
+    with pytest.raises(UserError, match="not UTF-8") as refusal:
+        read(tmp_path / name, content)
+    assert ("`encoding`" if encoding == "cp1252" else f"`encoding: {encoding}`") in refusal.value.hint
+    assert read(tmp_path / name, content, encoding=encoding) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_text_may_be_several_fields_or_a_list_of_strings(tmp_path, suffix):
+    records = [{"title": "T", "page": {"lines": ["a", None, "b"]}}, {"title": None, "page": {"lines": ["c"]}}]
+    path, content = tmp_path / f"a{suffix}", encoded(suffix, records)
+
+    assert read(path, content, text="page.lines") == ["a\nb", "c"]
+    assert read(path, content, text=["page.lines", "title"]) == ["a\nb\nT", "c"]
+    with pytest.raises(UserError, match=r"data\.sources\.0\.text: .* there is no field 'titel'"):
+        read(path, content, text=["titel", "page.lines"])
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow", ".tfrecord"])
+def test_padding_under_an_attention_mask_is_not_text(tmp_path, suffix):
+    records = [
+        {"input_ids": [97, 98] + [258] * 30, "attention_mask": [1, 1] + [0] * 30},
+        {"input_ids": [999, 0, 99, 258], "attention_mask": [0, 0, 1, 1]},
+        {"input_ids": [100], "attention_mask": [1]},
+        {"input_ids": [0, 0], "attention_mask": [0, 0]},
+    ]
+    assert read(tmp_path / f"a{suffix}", encoded(suffix, records)) == ["ab", "c", "d"]
+    (batch,) = until_empty(on_hosts(make_pipeline([{"files": str(tmp_path)}], epochs=1)))
+    assert (batch.fields["segments"] > 0).sum() == 3 + 2 + 2

@@ -255,7 +255,14 @@ def test_any_value_at_any_key_is_kept_or_refused_with_a_place(key, value):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("weight: 0", "weight: should be a number greater than 0, or steps with weights"),
+        ("weight: -1", "weight: should be a number, 0 or more, or steps with weights"),
+        ("weight: 0", "every weight is 0 at step 1"),
+        ("text: []", "text: should be a field's name or a list of names"),
+        ("encoding: klingon", "encoding: 'klingon' is not a text encoding"),
+        ("encoding: base64", "encoding: 'base64' is not a text encoding"),
+        ("delimiter: ', '", "delimiter: should be one character"),
+        ("quoting: never", "quoting: should be 'minimal', 'all', 'nonnumeric' or 'none'"),
+        ("quoting: none", "quoting: applies only to an hf or files source"),
         ("weight: {5: 1}", "weight: has no weight for step 1"),
         ("weight: {1: 1, 9: 0}", "every weight is 0 at step 9"),
         ("keep_probability: 2", "keep_probability: should be a number above 0 and up to 1"),

@@ -93,6 +93,13 @@ def read_all(source, lanes=4, **data):
     return sorted(texts_until_empty(itertools.chain([first], batches)))
 
 
+def notes_of(source):
+    """All that a launch would say of it."""
+    stream, notes = make_recipe([source]).stream, []
+    catalog = build_catalog(stream, Storage(), note=notes.append)
+    return "\n".join(notes + survey(pipeline_for(stream, catalog, BYTES, Storage())))
+
+
 def segments_of(batch):
     """Each segment's target tokens, as bytes without the end token."""
     for targets, segments in zip(batch.fields["targets"], batch.fields["segments"], strict=True):

@@ -141,7 +141,8 @@ class Source(Section):
             raise InvalidValue("", "needs exactly one of hf, files, tfds and builtin")
         for key, owners in _KEYS_OF_KINDS.items():
             if kinds[0] not in owners and getattr(self, key) != Source.model_fields[key].default:
-                raise InvalidValue(key, f"applies only to a source with {' or '.join(owners)}", "Remove it.")
+                named = " or ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
+                raise InvalidValue(key, f"applies only to an {named} source", "Remove it.")
         return self
 
     @property

@@ -22,11 +22,11 @@ class Document:
     lines: dict[KeyPath, int]
 
 
-def parse_yaml(text: str, name: str) -> Document:
+def parse_yaml(text: str, name: str, max_values: int = MAX_VALUES) -> Document:
     """Parse YAML 1.2, in which `3e-4` is a number and `no` is a string. `name` starts each error."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            lines = _measure(text, name)
+            lines = _measure(text, name, max_values)
             return Document(YAML(typ="safe", pure=True).load(text), lines)
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, name) from None
@@ -62,7 +62,7 @@ class _Collection:
     height: int = 1
 
 
-def _measure(text: str, name: str) -> dict[KeyPath, int]:
+def _measure(text: str, name: str, max_values: int) -> dict[KeyPath, int]:
     """Map keys to lines, and enforce the limits on the event stream, before any alias is expanded."""
     lines: dict[KeyPath, int] = {}
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and the height that each stands for
@@ -90,9 +90,9 @@ def _measure(text: str, name: str) -> dict[KeyPath, int]:
             stack[-1].height = max(stack[-1].height, height + 1)
         if len(stack) + height > MAX_DEPTH:
             raise RequestError(f"{name}:{line}: nested deeper than the limit of {MAX_DEPTH} levels.")
-        if values > MAX_VALUES:
+        if values > max_values:
             raise RequestError(
-                f"{name}:{line}: more than the limit of {MAX_VALUES:,} values, with aliases expanded.",
+                f"{name}:{line}: more than the limit of {max_values:,} values, with aliases expanded.",
                 hint="Remove aliases that repeat other aliases.",
             )
     return lines

@@ -9,15 +9,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from trainer.data.sources.folders.selection import ABOUT_THE_DATA, DEFAULT_SPLIT, Selection
 from trainer.data.sources.folders.splits import split_named_in
 from trainer.spec.errors import RequestError, suggest, summary
+from trainer.spec.recipe.yaml_file import parse_yaml
 from trainer.spec.sources.files import find_format
 from trainer.spec.sources.marks import CARD, CARD_YAML, GIT_ATTRIBUTES
 
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n(?=---)", re.DOTALL)
+_CONFIGS = re.compile(r"^configs:\s.*?(?=^\w|\Z)", re.DOTALL | re.MULTILINE)
+_MAX_CARD_VALUES = 200_000
 _CARD_KEY = re.compile(
     r"^(configs|dataset_info|license|language|task_categories|size_categories|pretty_name):", re.MULTILINE
 )
@@ -45,8 +46,9 @@ def sort_files(selection: Selection) -> None:
         ):
             continue
         front = _FRONT_MATTER.match(selection.read_text(f"{root}/{CARD}")) if root in with_card else None
-        settings = [front[1]] if front and _CARD_KEY.search(front[1]) else []
-        settings += [selection.read_text(f"{root}/{CARD_YAML}")] if root in with_yaml else []
+        settings = {f"{root}/{CARD}": front[0]} if front and _CARD_KEY.search(front[0]) else {}
+        if root in with_yaml:
+            settings[f"{root}/{CARD_YAML}"] = selection.read_text(f"{root}/{CARD_YAML}")
         if settings or (root in with_git and "filter=lfs" in selection.read_text(f"{root}/{GIT_ATTRIBUTES}")):
             resolved.append(f"{root}/")
             _resolve(selection, root, _leave_out_paperwork(selection, root), settings)
@@ -78,12 +80,17 @@ def _leave_out_paperwork(selection: Selection, root: str) -> list[str]:
     return [path for path in own if path not in selection.left_out]
 
 
-def _resolve(selection: Selection, root: str, paths: list[str], settings: list[str]) -> None:
+def _resolve(selection: Selection, root: str, paths: list[str], settings: dict[str, str]) -> None:
     if not paths:
         return
+    given = None
+    for path, text in settings.items():
+        if block := _CONFIGS.search(text):  # The rest may be long, and says nothing of the files.
+            in_place = "\n" * text.count("\n", 0, block.start()) + block[0]
+            given = parse_yaml(in_place, path, _MAX_CARD_VALUES).value.get("configs")
     try:
-        configs, default = _configs_of([path.removeprefix(f"{root}/") for path in paths], settings)
-    except Exception as error:  # YAML, the Hub's client and `datasets` each have errors of their own.
+        configs, default = _configs_of([path.removeprefix(f"{root}/") for path in paths], given)
+    except Exception as error:  # The Hub's client and `datasets` have errors of their own.
         raise RequestError(
             f"{root}/{CARD}: cannot read the data set's card: {summary(error).rstrip('.')}.",
             hint="Fix its front matter, or name the data files with a glob.",
@@ -130,14 +137,13 @@ def _chosen_configs(
     return present
 
 
-def _configs_of(names: list[str], settings: list[str]) -> tuple[dict[str, Splits], str | None]:
+def _configs_of(names: list[str], given: Any) -> tuple[dict[str, Splits], str | None]:
     """Each config's files, and the default one. Where the card lists none, there is one with no name."""
     import datasets.data_files as data_files  # takes seconds
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCardData
 
-    given = {key: value for text in settings for key, value in (YAML(typ="safe").load(text) or {}).items()}
-    listed = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=given.get("configs")))
+    listed = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=given))
 
     def files_of(config: dict[str, Any], root: str) -> Splits:
         folder, found = config.get("data_dir") or "", Splits()
