@@ -11,12 +11,23 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import wait_for, write
-from tests.support.corpus import documents, make_pipeline, on_hosts, read_all, texts_of, until_empty
+from tests.support.corpus import (
+    documents,
+    make_pipeline,
+    make_recipe,
+    on_hosts,
+    read_all,
+    texts_of,
+    until_empty,
+)
 from tests.support.shards import encoded, example
+from trainer.data.convert import exclusive
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
+from trainer.spec.storage.store import open_store
+from trainer.tools.preview import preview
 
 GPT2 = "openai-community/gpt2"
 TEXTS = documents(400)
@@ -68,6 +79,24 @@ def test_preview_gives_the_rows_of_a_run_with_their_hosts(podctl, project):
     assert not list(podctl.home.glob("pods/*"))
 
 
+@pytest.mark.parametrize("max_rows", [None, 45])
+def test_preview_of_many_lanes_gives_a_runs_rows_though_it_reads_a_few_lanes_at_a_time(project, max_rows):
+    sources = [{"files": str(project / "a.jsonl"), "where": "n < 150"}]
+    recipe = make_recipe(sources, data={"lanes": 20, "epochs": 1}, train={"batch_size": 20})
+    batches = until_empty(on_hosts(make_pipeline(sources, batch_size=20, lanes=20, epochs=1)))
+
+    rows = [message["row"] for message in preview(recipe, None, 1, 99, max_rows) if "row" in message]
+
+    assert len(batches) > 3
+    assert [(row["step"], row["row"], row["padding"]) for row in rows] == [
+        (step, row, (segments == 0).sum())
+        for step, batch in enumerate(batches, 1)
+        for row, segments in enumerate(batch.fields["segments"])
+    ][:max_rows]
+    texts = [segment["text"] for row in rows for segment in row["segments"]]
+    assert texts == texts_of(batches)[: len(texts)]
+
+
 def test_preview_sums_up_and_keeps_text_as_text(podctl, project):
     said = podctl("data", "preview", project / "r.yml", "--steps", 99, "--rows", 999)
     first = next(line for line in said.splitlines() if "a.jsonl" in line).split()
@@ -95,7 +124,15 @@ def test_preview_refuses_what_a_run_would(podctl, project, status, setting, expe
 
 @pytest.mark.slow
 def test_preview_on_a_pod_gives_the_same_rows(podctl, project):
-    assert rows_of(podctl, project / "r.yml", "--pod", "local:1") == rows_of(podctl, project / "r.yml")
+    # Only a hidden file, which no glob matches, shows this one to be a repository.
+    write(
+        project / "repo", {".gitattributes": "* filter=lfs", "README.md": "card", "LICENSE": "", "a.txt": "a"}
+    )
+    arguments = (project / "r.yml", "--set", f"data.sources.1.files={project}/repo")
+    assert rows_of(podctl, *arguments, "--pod", "local:1") == rows_of(podctl, *arguments)
+    assert (
+        podctl.json("data", "check", *arguments, "--json", "--pod", "local:1")["sources"][1]["records"] == 1
+    )
     podctl.assert_nothing_runs()
 
 
@@ -150,13 +187,14 @@ def wait(record):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_prepare_goes_on_where_it_was(podctl, tmp_path, how):
+def test_a_stopped_prepare_goes_on_where_it_was(podctl, refusal, tmp_path, how):
     rng = random.Random(0)
     records = [{"text": rng.randbytes(500).hex(), "n": n} for n in range(3000)]
     write(tmp_path, {"in/a.jsonl.gz": encoded(".jsonl.gz", records), "in/b.txt": "", "gate.py": GATE})
     arguments = ("data", "prepare", "in", "out", "--set", "transform=gate.py:wait", "--shard-size", 1)
     first = podctl.spawn(*arguments, HOME=str(tmp_path))
     wait_for((tmp_path / "waiting").exists)
+    assert "Another `podctl data prepare` is at work" in refusal(*arguments)
     os.kill(first.pid, how)
     first.communicate()
     podctl.assert_nothing_runs()
@@ -186,3 +224,43 @@ def test_prepare_writes_shards_to_a_bucket_in_parallel(podctl, project, tmp_path
 
     assert sum(name.endswith(".array_record") for name in store.objects) == len(store.objects) - 1 > 3
     assert sorted(segment["text"] for row in rows for segment in row["segments"]) == sorted(texts)
+
+
+def test_a_prepared_folder_must_match_its_manifest_and_prepare_repairs_it(podctl, tmp_path):
+    texts, out = documents(6000), tmp_path / "out"
+    write(tmp_path, {"large.jsonl": encoded(".jsonl", texts)})
+    podctl("data", "prepare", "large.jsonl", out, "--jobs", 1)
+    whole = {path.name: path.read_bytes() for path in out.iterdir()}
+    first, second, third, *_ = sorted(out.glob("part-*"))
+
+    def refused():
+        with pytest.raises(RequestError) as refusal:
+            read_all({"files": str(out)})
+        return refusal.value.message
+
+    write(out, {"more.array_record": whole[first.name]})
+    assert "more.array_record is not in podctl-data.json" in refused()
+    (out / "more.array_record").replace(third)
+    assert refused().startswith(f"{third} is damaged, or not the file")
+    second.unlink()
+    assert refused().startswith(f"{second} is missing")
+    assert read_all({"files": f"{out}/{first.name[:11]}*"})
+
+    assert second.name in podctl.attempt("data", "prepare", "large.jsonl", out, "--jobs", 1).stderr
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == whole
+
+
+def test_a_bucket_takes_one_prepare_at_a_time_and_a_dead_ones_lease_lapses(monkeypatch):
+    monkeypatch.setattr(exclusive, "_SECONDS_BETWEEN_RENEWALS", 0.2)
+    monkeypatch.setattr(exclusive, "_SECONDS_TO_LAPSE", 1.5)
+    with Buckets() as store:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", store.url)
+        folder = f"gs://{BUCKET}/ready"
+        open_store(folder).write(exclusive.LEASE, b"of one that was killed")
+        with (
+            exclusive.exclusively(folder),
+            pytest.raises(RequestError, match="is at work"),
+            exclusive.exclusively(folder),
+        ):
+            pass
+        assert not store.objects

@@ -187,7 +187,6 @@ BAD_RECORDS = [
         GOOD + b'{"input_ids": [1, 2], "attention_mask": [1]}',
         "a.jsonl:41: 'attention_mask' is not",
     ),
-    ("a.arrow", encoded(".arrow", TEXTS) * 2, "there is more after the end of its stream"),
     (
         "a.jsonl",
         b'{"id": 1, "m": {"x": 2}}\n' + GOOD,
@@ -249,6 +248,11 @@ def test_a_cut_off_file_is_named(tmp_path, suffix):
     content = encoded(suffix, TEXTS)
     with pytest.raises(UserError, match=rf"a{suffix}.*: cannot read"):
         read(tmp_path / f"a{suffix}", content[: len(content) // 2 + 1])
+
+
+def test_two_arrow_streams_in_one_file_are_not_taken_for_the_first(tmp_path):
+    with pytest.raises(UserError, match="there is more after the end of its stream"):
+        read(tmp_path / "a.arrow", encoded(".arrow", TEXTS) * 2)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])

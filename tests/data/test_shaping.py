@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -12,10 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.cli import write
-from tests.support.corpus import documents, make_pipeline, on_hosts, segments_of, texts_of, until_empty
+from tests.support.corpus import (
+    documents,
+    make_pipeline,
+    make_recipe,
+    on_hosts,
+    segments_of,
+    texts_of,
+    until_empty,
+)
 from tests.support.shards import encoded
-from trainer.data.stream.batch import FIELDS
+from trainer.data.stream.batch import FIELDS, lane_totals
+from trainer.data.stream.checks import check_kept, survey
 from trainer.data.tokenization.tokenizer import BYTES
+from trainer.tools.preview import preview
 
 
 @settings(max_examples=40)
@@ -121,3 +132,76 @@ def test_a_run_outlives_a_source_that_is_dropped(tmp_path):
     pipeline = make_pipeline(sources_in(tmp_path, {}, {"when_exhausted": "drop"}), sequence_length=1000)
     seen = Counter(text[0] for text in texts_of(itertools.islice(on_hosts(pipeline), 100)))
     assert seen == {"x": 399, "y": 20}
+
+
+@pytest.mark.parametrize(("length", "limit"), [(128, 32), (2048, 32), (8192, 128), (32768, 512)])
+def test_the_default_max_segments_grows_with_the_row(length, limit):
+    assert make_recipe(data={"sequence_length": length}).to_settings()["data"]["max_segments"] == limit
+
+
+def test_rows_of_32768_hold_under_one_percent_of_padding(tmp_path):
+    rng = random.Random(0)
+    write(tmp_path, {"a.txt": "".join("x" * rng.randint(300, 700) + "\n" for _ in range(10_000))})
+    pipeline = make_pipeline([{"files": str(tmp_path)}], batch_size=128, sequence_length=32768)
+    assert np.mean(next(on_hosts(pipeline)).fields["segments"] == 0) < 0.01
+
+
+def test_a_source_of_weight_0_is_not_read_and_ends_nothing(tmp_path):
+    sources = sources_in(tmp_path, {"weight": 0, "when_exhausted": "stop"}, {}, (0, 100))
+    pipeline = make_pipeline(sources, lanes=4, epochs=1)
+    batches = until_empty(on_hosts(pipeline))
+    check_kept(pipeline, lane_totals([batches[0].tallies]))
+    assert (survey(pipeline), texts_of(batches)) == ([], ["y" * 9] * 100)
+
+
+def test_the_held_out_text_does_not_follow_the_weights(tmp_path):
+    write(tmp_path, {f"{seed}.txt": encoded(".txt", documents(900, seed)) for seed in (0, 1)})
+
+    def held_out(weight):
+        sources = [
+            {"files": f"{tmp_path}/0.txt", "weight": weight},
+            {"files": f"{tmp_path}/1.txt", "weight": 1 - weight},
+        ]
+        return texts_of(
+            make_pipeline(sources, held_out={"fraction": 0.5, "batches": 4}).held_out_batches([0])
+        )
+
+    assert held_out(0.3) == held_out(0.95) == held_out(0)
+    assert {text[0] for text in held_out(0)} == {"0", "1"}
+
+
+@pytest.mark.parametrize(
+    ("long", "short", "data", "expected"),
+    [
+        ({}, {}, {}, None),
+        (
+            {"weight": 0},
+            {},
+            {"max_segments": 4},
+            "At step 1, padding is 96% of the rows. .* raise data.max_segments",
+        ),
+        ({}, {"weight": 0}, {"sequence_length": 1500}, "At step 1, padding is 33% .* leave gaps"),
+        (
+            {"when_exhausted": "stop"},
+            {},
+            {},
+            r"At step 1, .* data.sources.0 \(.*long.txt\), and its `when_exhausted: stop`",
+        ),
+        ({}, {"weight": 0}, {"epochs": 1}, "At step 1, padding is 75% .* used up their share of the data"),
+        (
+            {"weight": {1: 1, 20: 0}},
+            {"weight": {1: 0, 20: 1}},
+            {"max_segments": 50},
+            "At step 2[01], .* takes only 50",
+        ),
+    ],
+    ids=["full", "segments", "gaps", "stop", "epochs", "later"],
+)
+def test_padding_past_a_tenth_is_noted_once_with_its_cause(tmp_path, long, short, data, expected):
+    shape = {"sequence_length": 1000, "lanes": 16, "max_segments": 100} | data
+    recipe = make_recipe(sources_in(tmp_path, long, short, (4, 3000)), data=shape, train={"batch_size": 16})
+
+    notes = [message["note"] for message in preview(recipe, None, 1, 40, 0) if "note" in message]
+
+    assert len(notes) == bool(expected), notes
+    assert all(re.match(expected, note) for note in notes), notes

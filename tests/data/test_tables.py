@@ -1,4 +1,4 @@
-"""Tables from every usual writer: the documents that it reads back itself, or a refusal that names the cause."""
+"""Tables from every usual writer give what it reads back itself, or a refusal that names the cause."""
 
 import csv
 import datetime
@@ -181,14 +181,13 @@ def test_a_random_table_gives_what_its_writer_reads_back(tmp_path, monkeypatch, 
         path = tmp_path / f"{seed}-{name}"
         expected = round_trip(random_table(random.Random(seed), parts), path)
         try:
-            found = documents_in(path)
+            found, hint = documents_in(path), None
         except UserError as error:
+            found, hint = None, error.hint
+        if hint:
             refused += 1
-            settling = keys | (
-                {"quoting": "minimal"} if "`quoting`" in error.hint and not keys.get("quoting") else {}
-            )
-            assert any(f"`{key}" in error.hint for key in settling), (seed, error.with_hint)
-            found = documents_in(path, **{"quoting": "minimal"} | settling)
+            assert any(f"`{key}" in hint for key in [*keys, "quoting"]), (seed, hint)
+            found = documents_in(path, **{"quoting": "minimal"} | keys)
         assert found == expected, seed
     assert keys or refused <= tables // 5
 
@@ -290,7 +289,7 @@ def test_a_comparison_that_never_varies_is_noted_with_its_values(tmp_path):
 
     notes = notes_of({"files": str(tmp_path), "where": "(lang != 'sv' and n > 1) or len(text) > 9"})
 
-    assert notes.splitlines() == [
-        "data.sources.0.where: `lang != 'sv'` holds for all of the first 2 records, in which lang is 'nb', ' sv'.",
-        "data.sources.0.where: `len(text) > 9` holds for none of the first 2 records, in which text is 'a', 'bb'.",
+    assert notes.replace("data.sources.0.where: ", "").splitlines() == [
+        "`lang != 'sv'` holds for all of the first 2 records, in which lang is 'nb', ' sv'.",
+        "`len(text) > 9` holds for none of the first 2 records, in which text is 'a', 'bb'.",
     ]

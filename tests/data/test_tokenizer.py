@@ -73,7 +73,7 @@ AWKWARD = [
     "😀",
     "👩‍🔬",
     "3.14",
-    "１２",
+    "\uff11\uff12",
 ]
 AWKWARD += [
     " ",
@@ -102,11 +102,9 @@ def test_a_documents_own_ids_are_those_of_transformers(peer, name):
 
     ours = [ids[1:-1].tolist() for ids in load_tokenizer(name, Storage()).encode_documents(texts)]
 
-    differing = [
-        text
-        for text, own, theirs in zip(texts, ours, peer("encode_bare", name, texts), strict=True)
-        if own != theirs
-    ]
+    # For this one, AutoTokenizer picks GPT-2's class, which drops the file's rule for digits.
+    theirs = peer("encode_bare", name, "PreTrainedTokenizerFast" if name == SMOL else "AutoTokenizer", texts)
+    differing = [text for text, own, other in zip(texts, ours, theirs, strict=True) if own != other]
     assert not differing
 
 
@@ -117,7 +115,7 @@ def test_a_document_lies_between_the_tokens_that_its_tokenizer_adds_and_holds_no
     tokenizer = load_tokenizer(name, Storage())
     spelled = [text for text in tokenizer.special_tokens.values() if "unk" not in text.lower()]
 
-    (ids,) = tokenizer.encode_documents([f"old {' '.join(spelled)}{''.join(spelled)} ＜/s＞ new"])
+    (ids,) = tokenizer.encode_documents([f"old {' '.join(spelled)}{''.join(spelled)} \uff1c/s\uff1e new"])
 
     assert [tokenizer.piece_of(token) for token in ids if tokenizer.piece_of(token) in spelled] == edges
     assert "/" in tokenizer.decode(ids[1:-1].tolist())

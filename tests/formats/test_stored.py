@@ -25,13 +25,15 @@ from tests.support.damage import damaged
 from trainer.checkpoints.checkpoint import Checkpoints, DataPosition
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
-from trainer.data.tokenization.tokenizer import BYTES
+from trainer.data.stream.pipeline import is_legacy
+from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import UserError
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.storage.claim import owner_of
 from trainer.tasks.registry import pipeline_for
 
-V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).with_name(f"v{number}") for number in range(1, 8))
+V1, V2, V3, V4, V5, V6, V7, V8 = (Path(__file__).with_name(f"v{number}") for number in range(1, 9))
+MISREAD = V3.with_name("v3-misread")
 
 
 def saved_input(checkpoint, sample):
@@ -42,24 +44,28 @@ def saved_input(checkpoint, sample):
         DataPosition(**json.loads((checkpoint / "data/metadata").read_text())),
         Storage(str(sample / "staged")),
     )
+    tokenizer = load_tokenizer(recipe.tokenizer, storage, is_legacy=is_legacy(data.layout))
     pipeline = pipeline_for(
-        recipe.stream, build_catalog(recipe.stream, storage, data.catalog), BYTES, storage, data.layout
+        recipe.stream, build_catalog(recipe.stream, storage, data.catalog), tokenizer, storage, data.layout
     )
     return on_hosts(pipeline, 2, data.lanes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7], ids=lambda sample: sample.name)
-@pytest.mark.long_except("v1", "v6")
-def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
-    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
-    command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged"]
-
-    result = subprocess.run([*command, "--events", "events"], cwd=tmp_path, capture_output=True, text=True)
-
+def resumed_losses(sample, folder, *options):
+    shutil.copytree(sample, folder, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged", *options]
+    result = subprocess.run([*command, "--events", "events"], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    events = map(json.loads, (tmp_path / "events").read_text().splitlines())
-    losses = [event["loss"] for event in events if event["event"] == "step"]
+    events = map(json.loads, (folder / "events").read_text().splitlines())
+    return [event["loss"] for event in events if event["event"] in ("step", "held_out")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7, V8], ids=lambda sample: sample.name)
+@pytest.mark.long_except("v1")
+def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
+    losses = resumed_losses(sample, tmp_path)
+
     assert losses == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=1e-4)
     old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in ("40", "80"))
     np.testing.assert_array_equal(
@@ -67,10 +73,27 @@ def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     )
 
 
-def test_layout_2_still_gives_the_same_batches_many_epochs_on(tmp_path):
-    shutil.copytree(V2, tmp_path, dirs_exist_ok=True)
-    batches = as_array(itertools.islice(saved_input(tmp_path / "checkpoints/sample/40", tmp_path), 600))
-    assert hashlib.sha256(batches).hexdigest() == (V2 / "batches.sha256").read_text().strip()
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_a_run_whose_data_was_misread_goes_on_reading_it_so(tmp_path, workers):
+    losses = resumed_losses(MISREAD, tmp_path, "--set", f"data.workers={workers}")
+
+    assert losses == pytest.approx(json.loads((MISREAD / "losses.json").read_text()), abs=1e-5)
+    old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in "36")
+    np.testing.assert_array_equal(as_array(itertools.islice(new, 9)), as_array(itertools.islice(old, 3, 12)))
+
+
+@pytest.mark.parametrize(
+    ("sample", "step", "count"),
+    [(V2, 40, 600), (MISREAD, 3, 300), (V8, 40, 600)],
+    ids=["v2", "misread", "v8"],
+)
+def test_each_layout_still_gives_the_same_batches_many_epochs_on(tmp_path, sample, step, count):
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    batches = as_array(
+        itertools.islice(saved_input(tmp_path / f"checkpoints/sample/{step}", tmp_path), count)
+    )
+    assert hashlib.sha256(batches).hexdigest() == (sample / "batches.sha256").read_text().strip()
 
 
 def test_a_checkpoint_from_a_newer_release_is_refused(tmp_path):
@@ -89,8 +112,13 @@ def test_version_1_of_prepared_data_opens_and_a_newer_one_is_refused(tmp_path):
         read_all({"files": str(tmp_path)})
 
 
-def test_each_file_of_prepared_data_damaged_in_turn_is_named(tmp_path):
-    shutil.copytree(V1 / "prepared", tmp_path, dirs_exist_ok=True)
+def test_version_2_of_prepared_data_opens():
+    assert read_all({"files": str(V8 / "prepared")}) == read_all({"files": str(V8 / "staged/corpus/repo")})
+
+
+@pytest.mark.parametrize("sample", [V1, V8], ids=["version-1", "version-2"])
+def test_each_file_of_prepared_data_damaged_in_turn_is_named(tmp_path, sample):
+    shutil.copytree(sample / "prepared", tmp_path, dirs_exist_ok=True)
     for path in sorted(tmp_path.iterdir()):
         for content in damaged(whole := path.read_bytes(), random.Random(0)):
             path.write_bytes(content)

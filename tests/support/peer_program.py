@@ -53,8 +53,8 @@ def encode(name, text, is_open=False):
     return tokenizer.apply_chat_template(text, add_generation_prompt=is_open, return_dict=False)
 
 
-def encode_bare(name, texts):
-    return AutoTokenizer.from_pretrained(name)(texts, add_special_tokens=False).input_ids
+def encode_bare(name, kind, texts):
+    return getattr(transformers, kind).from_pretrained(name)(texts, add_special_tokens=False).input_ids
 
 
 def decode(name, ids):

@@ -140,6 +140,8 @@ def _open_manifest(
     """With notes on the source's files."""
     source, out = conversion.source, conversion.out
     settings = source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error"})
+    if stored and not stored.is_complete and source.quoting:
+        stored.source.setdefault("quoting", source.quoting)  # It settles a doubt at which the work had ended.
     if stored and stored.source != settings:
         raise _begun_with(out, "another source, or other keys of it")
     # A Hub source stays at the commit that it began with.

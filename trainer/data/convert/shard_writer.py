@@ -1,6 +1,8 @@
 """Write one unit of `data prepare`: its shards, and the marks from which it goes on."""
 
+import base64
 import contextlib
+import functools
 import os
 import posixpath
 import tempfile
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from array_record.python import array_record_module
 from pydantic import BaseModel
 
@@ -17,7 +20,7 @@ from trainer.data.atomic_file import atomic_file
 from trainer.data.formats.tf_example import write_example
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.manifest import Shard
-from trainer.data.sources.storage import filesystem_of
+from trainer.data.sources.storage import Storage, filesystem_of
 from trainer.data.stream.corpus import Corpus, Document, Tally
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError, summary
@@ -44,6 +47,13 @@ def mark_name(unit: int) -> str:
 
 def unit_of(shard: Shard) -> int:
     return int(shard.name.split("-")[1])
+
+
+def _crc32c(path: str) -> str:
+    """As Cloud Storage spells it."""
+    with open(path, "rb") as file:
+        checksum = functools.reduce(google_crc32c.extend, iter(lambda: file.read(1 << 20), b""), 0)
+    return base64.b64encode(checksum.to_bytes(4)).decode()
 
 
 class Folder:
@@ -138,7 +148,7 @@ class UnitWriter:
                             break
                         chunk = next(chunks)
                     file.close()
-                    shard.bytes = os.path.getsize(path)
+                    shard.fingerprint, shard.crc32c = Storage().describe(path).fingerprint, _crc32c(path)
             mark.piece, mark.cursor, mark.tally = chunk.piece, chunk.cursor, chunk.tally
             self.folder.write(mark_name(unit), mark.model_dump_json().encode())
         return mark

@@ -23,7 +23,9 @@ class Shard(BaseModel):
     name: str
     documents: int
     tokens: int
-    bytes: int | None = None  # from version 2
+    # From version 2: the `DataFile.fingerprint` that it has on a disk, and in a bucket.
+    fingerprint: str = ""
+    crc32c: str = ""
 
 
 class Manifest(BaseModel):

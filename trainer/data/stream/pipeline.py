@@ -47,7 +47,7 @@ class Pipeline:
         return self.spec.vocab_size or self.tokenizer.vocab_size
 
     def portable(self) -> Callable[[], "Pipeline"]:
-        """What opens it again in another process. A tokenizer cannot be pickled."""
+        """What opens it again in another process. Only the byte tokenizer can be pickled."""
         return functools.partial(_with_own_tokenizer, replace(self, tokenizer=BYTES), self.tokenizer.revision)
 
     def training_batches(

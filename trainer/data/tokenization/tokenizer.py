@@ -97,10 +97,14 @@ def _encode_bytes(texts: list[str]) -> list[Ids]:
     return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
+def _decode_bytes(ids: list[int]) -> str:
+    return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+
 BYTES = Tokenizer(
     encode=_encode_bytes,
     encode_with_special=functools.partial(encode_with_special, _encode_bytes, BYTE_SPECIAL_TOKENS),
-    decode=lambda ids: bytes(token for token in ids if token < 256).decode(errors="replace"),
+    decode=_decode_bytes,
     piece_of="<0x{:02X}>".format,
     vocab_size=BYTE_VOCABULARY,
     start_id=257,

@@ -48,13 +48,20 @@ def faulty_shards(
             yield shard, f"is missing, though {PREPARED_MANIFEST} lists it"
         elif not file.size:
             yield shard, "is damaged: it is empty"
-        elif shard.bytes not in (None, file.size):
-            yield shard, f"has {file.size:,} bytes, where {PREPARED_MANIFEST} says {shard.bytes:,}"
+        elif _is_another_file(shard, file):
+            yield shard, f"is damaged, or not the file that {PREPARED_MANIFEST} lists"
         elif not is_url(folder) and (count := _count_records(storage.locate(file.path))) != shard.documents:
             yield (
                 shard,
                 f"has {count:,} readable documents, where {PREPARED_MANIFEST} says {shard.documents:,}",
             )
+
+
+def _is_another_file(shard: Shard, file: DataFile) -> bool:
+    stored = shard.crc32c if is_url(file.path) else shard.fingerprint
+    return (
+        len(stored) == len(file.fingerprint) and stored != file.fingerprint
+    )  # Not every store has a CRC32C.
 
 
 def _count_records(path: str) -> int:
