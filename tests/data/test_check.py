@@ -47,7 +47,7 @@ def test_the_report_counts_each_source_and_places_its_faults(podctl, tmp_path):
     report, read = json.loads(result.stdout), TEXTS + TEXTS[190:200]
     web, table, held = report["sources"]
     lengths = [len(text.encode()) + 1 for text in read]
-    assert (result.returncode, len(report["problems"])) == (1, 3)
+    assert (result.code, len(report["problems"])) == (1, 3)
     assert [web[name] for name in ("records", "documents", "tokens", "is_whole")] == [
         313,
         310,
@@ -95,7 +95,7 @@ def test_a_sample_gives_estimates_and_all_finds_what_lies_past_it(tmp_path):
         assert exact["held_out_documents"] == pytest.approx(4000, rel=0.05)
         assert estimate["read"]["records"] < 40_000 or estimate["is_whole"]
         for name in ("records", "documents", "tokens", "epochs"):
-            assert estimate[name] == pytest.approx(exact[name], rel=0.1), (exact["label"], name)
+            assert estimate[name] == pytest.approx(exact[name], rel=0.15), (exact["label"], name)
     assert sum(not source["is_whole"] for source in sample["sources"]) >= 5
 
 

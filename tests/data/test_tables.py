@@ -291,5 +291,5 @@ def test_a_comparison_that_never_varies_is_noted_with_its_values(tmp_path):
 
     assert notes.replace("data.sources.0.where: ", "").splitlines() == [
         "`lang != 'sv'` holds for all of the first 2 records, in which lang is 'nb', ' sv'.",
-        "`len(text) > 9` holds for none of the first 2 records, in which text is 'a', 'bb'.",
+        "`len(text) > 9` holds for none of the first 2 records, in which len(text) is 1, 2.",
     ]

@@ -1,6 +1,7 @@
 """`data preview`: the rows that a run would train on, and what they add up to."""
 
 import contextlib
+import gc
 import itertools
 import pickle
 import tempfile
@@ -83,6 +84,7 @@ def _spooled(
             pickle.dump(part, file)
             if count >= final_weights and not part.tokens.any():
                 break
+    gc.collect()  # A lane's streams refer to themselves, and would outlive many others.
     file.seek(0)
 
     def replay() -> Iterator[_Part]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 
 from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.sources.data_file import Piece
@@ -22,7 +22,9 @@ class _Trial:
 
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
-        self._values: dict[str, dict[str, None]] = {path_name(path): {} for path in comparison.fields}
+        names = map(path_name, comparison.fields)
+        labels = (f"len({name})" if f"len({name})" in comparison.text else name for name in names)
+        self._values: dict[str, dict[str, None]] = {label: {} for label in labels}
         self.results: set[bool] = set()
 
     def take(self, record: Record) -> None:
@@ -30,10 +32,12 @@ class _Trial:
             self.results.add(self._comparison.test(record))
         except WhereError:  # The lanes report it, unless an earlier comparison guards this one.
             return
-        for path, seen in zip(self._comparison.fields, self._values.values(), strict=True):
+        for path, (label, seen) in zip(self._comparison.fields, self._values.items(), strict=False):
             if len(seen) <= _VALUES_SHOWN:
-                value = look_up(record, path)
-                seen[shown(None if value is MISSING else as_compared(value))] = None
+                value = None if (found := look_up(record, path)) is MISSING else as_compared(found)
+                seen[
+                    shown(len(value) if label.startswith("len(") and isinstance(value, Sized) else value)
+                ] = None
 
     def note(self, records: int) -> str:
         values = "; ".join(
