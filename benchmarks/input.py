@@ -1,6 +1,6 @@
 """The input pipeline beside the usual one: speed, padding, memory and bytes fetched.
 
-    .venv/bin/python -m benchmarks.input [speed] [memory] [fetch]
+    .venv/bin/python -m benchmarks.input [speed] [memory] [preview] [fetch]
 
 Each measurement is a process of its own. Imports and loading the tokenizer are not timed.
 """
@@ -31,6 +31,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 5
+TARGETS = {".parquet": "≥ 2.5", ".jsonl.gz": "≥ 2.4"}
 
 
 def python_definitions() -> list[str]:
@@ -167,6 +168,23 @@ def bare(folder: str) -> dict[str, float]:
     return _result(start, tokens, tokens / LENGTH)
 
 
+def previewed(folder: str, lanes: int, is_run: bool) -> dict[str, float]:
+    """Ten steps of one row of 8,192 tokens for each lane: as `data preview` reads them, or as one host does."""
+    from trainer.spec.recipe.loader import stored_recipe
+    from trainer.tools.data import open_pipeline
+    from trainer.tools.preview import preview
+
+    data = {"sources": [{"files": folder}], "sequence_length": 8192, "lanes": lanes}
+    settings = {"model": {"preset": "llama-tiny"}, "tokenizer": TOKENIZER, "data": data}
+    recipe = stored_recipe(settings | {"train": {"batch_size": lanes}}, "benchmark").resolve().recipe
+    start = time.perf_counter()
+    if is_run:
+        given = itertools.islice(open_pipeline(recipe, None)[0].training_batches(range(lanes)), 10)
+    else:
+        given = preview(recipe, None, 1, 10, None)
+    return _result(start, 0, sum(1 for _ in given))
+
+
 def _result(start: float, tokens: int, rows: float) -> dict[str, float]:
     status = Path("/proc/self/status")  # Linux's `ru_maxrss` starts at the parent's.
     peak = int(status.read_text().split("VmHWM:")[1].split()[0])
@@ -186,7 +204,7 @@ def measure(function: Any, *arguments: Any, **variables: str) -> dict[str, float
 
 
 def speed(root: Path, texts: list[str]) -> None:
-    for suffix in (".parquet", ".jsonl.gz"):
+    for suffix in TARGETS:
         folder = str(write_corpus(root / f"speed{suffix}", texts, suffix))
         contenders = {
             "usual, first fit, 32 bins": (usual, folder, "FirstFit", 32),
@@ -211,7 +229,7 @@ def speed(root: Path, texts: list[str]) -> None:
         rates = (
             statistics.median(each[name]["rate"] for each in rounds) / 1e6 for name in list(contenders)[1::-1]
         )
-        record(f"Input, `{suffix}`", "`datasets` and Grain", *rates, "M tokens/s", "≥ 2")
+        record(f"Input, `{suffix}`", "`datasets` and Grain", *rates, "M tokens/s", TARGETS[suffix])
 
 
 def memory(root: Path, texts: list[str]) -> None:
@@ -223,6 +241,18 @@ def memory(root: Path, texts: list[str]) -> None:
     }.items():
         small, large = (result["mebibytes"] for result in results)
         print(f"{name:8} {small:.0f} MiB, {large:.0f} MiB: {large / small:.2f}x")
+
+
+def preview(root: Path, texts: list[str]) -> None:
+    folder = str(write_corpus(root / "preview", texts, ".parquet", 30))
+    print("\nPeak memory at 8,192 tokens a row")
+    peaks = {
+        (lanes, is_run): measure(previewed, folder, lanes, is_run)["mebibytes"]
+        for lanes, is_run in ((64, True), (64, False), (512, False))
+    }
+    for (lanes, is_run), peak in peaks.items():
+        way = "all lanes at once" if is_run else "data preview"
+        print(f"{way:18} {lanes:3} lanes: {peak:.0f} MiB, {peak / peaks[64, True]:.2f}x")
 
 
 def fetch(root: Path, texts: list[str]) -> None:
@@ -254,7 +284,7 @@ def main() -> None:
         return
     texts = python_definitions()
     with tempfile.TemporaryDirectory() as root:
-        for part in (speed, memory, fetch):
+        for part in (speed, memory, preview, fetch):
             if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 part(Path(root), texts)
 

@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import io
 import itertools
 import json
 import random
@@ -23,7 +24,7 @@ from tests.support.corpus import (
     until_empty,
 )
 from tests.support.shards import SUFFIXES, array_record, encoded, example, tfds_files, tfrecord
-from trainer.data.formats.reader import zstd
+from trainer.data.formats.compression import DAMAGE, decompress, zstd
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
@@ -372,6 +373,22 @@ def test_a_carriage_return_among_line_feeds_is_text_also_after_a_resume(tmp_path
         == texts_of([third])
         != texts_of([first])
     )
+
+
+def test_gzip_of_any_members_and_padding_gives_its_bytes_and_any_cut_is_an_error():
+    for seed in range(60):
+        rng = random.Random(seed)
+        parts = [
+            rng.randbytes(rng.choice([0, 1, 20_000])) * rng.choice([1, 30]) for _ in range(rng.randint(1, 4))
+        ]
+        members = [gzip.compress(part, 1) + bytes(rng.choice([0, 0, 3, 40_000])) for part in parts]
+        last = gzip.compress(b"last" * 9999)
+        assert decompress(io.BytesIO(b"".join(members)), "gzip").read() == b"".join(parts)
+        with pytest.raises(EOFError):
+            decompress(io.BytesIO(b"".join(members) + last[: rng.randrange(1, len(last))]), "gzip").read()
+    for content in (b"plain text, with no header", last[:-5] + b"wrong"):
+        with pytest.raises(DAMAGE):
+            decompress(io.BytesIO(content), "gzip").read()
 
 
 def test_zstd_with_the_longest_window_is_read(tmp_path):

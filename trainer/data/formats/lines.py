@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import IO, AnyStr
+from typing import IO, Any
 
 from trainer.data.formats import skipping
 from trainer.data.formats.json_text import array_items, parse_json
@@ -21,16 +21,17 @@ from trainer.data.formats.reader import (
     too_large,
 )
 from trainer.data.formats.text_file import decoded, is_plain, open_plain
+from trainer.data.sources.text_shape import TextShape
 from trainer.spec.errors import UserError
 
 _MAX_BYTES_TO_COUNT_LINES = 1 << 30
 _CHUNK = 1 << 20
 
 
-def _skip_rest(stream: IO[AnyStr], line: AnyStr, newline: AnyStr) -> int:
+def _skip_rest(stream: IO[Any], line: bytes | str) -> int:
     """Of a line that is too long. Returns how much that was."""
     skipped = 0
-    while line and not line.endswith(newline):
+    while line and line[-1] not in ("\n", ord("\n")):
         line = stream.readline(_CHUNK)
         skipped += len(line)
     return skipped
@@ -53,22 +54,23 @@ class _LinesReader(Reader):
         if cursor:
             with self.open(range(piece.file.size)) as stream:
                 if caught_up := self._catch_up(stream, cursor):
-                    yield from self._by_number(caught_up[0], cursor, first=caught_up[1])
+                    plain, shape, first = caught_up
+                    yield from self._by_number(plain, shape, cursor, first)
                     return
         with self.open(range(piece.file.size)) as stream:
             plain, shape = open_plain(self, stream)
             self._is_array = shape.is_array
-            yield from (self._by_item if self._is_array else self._by_number)(
-                decoded(plain, shape), cursor or 0
-            )
+            yield from (self._by_item if self._is_array else self._by_number)(plain, shape, cursor or 0)
 
-    def _catch_up(self, stream: io.BufferedReader, lines: int) -> tuple[io.TextIOWrapper, int] | None:
-        """The text from a place in its first `lines` lines, and that index. None if each must be read."""
+    def _catch_up(
+        self, stream: io.BufferedReader, lines: int
+    ) -> tuple[io.BufferedReader, TextShape, int] | None:
+        """The bytes from a place in its first `lines` lines, and that index. None if each must be read."""
         try:
             plain, shape = open_plain(self, stream, skipping.BLOCK_BYTES)
             if shape.codec != "utf-8" or shape.is_array:
                 return None
-            return decoded(plain, shape), skipping.pass_blocks(self.path, plain, lines, shape.newline)
+            return plain, shape, skipping.pass_blocks(self.path, plain, lines, shape.newline)
         except (UserError, MemoryError):
             raise
         except Exception:  # Damage takes a whole block with it, and these are larger than the first read's.
@@ -84,18 +86,15 @@ class _LinesReader(Reader):
             start, offset = offset, offset + len(line)
             if len(line) > MAX_RECORD_BYTES:
                 yield start, start, too_large()
-                offset += _skip_rest(stream, line, b"\n")
-                continue
-            try:
-                text = line.decode().removeprefix("\ufeff").rstrip("\r\n")
-            except UnicodeDecodeError:
-                yield start, offset, not_utf8()
-                continue
-            if text and not text.isspace():
-                yield start, offset, self.parse(text)
+                offset += _skip_rest(stream, line)
+            elif (record := self._record_in(line)) is not None:
+                yield start, offset, record
 
-    def _by_number(self, stream: io.TextIOWrapper, skipped: int, first: int = 0) -> Iterator[Entry]:
+    def _by_number(
+        self, plain: io.BufferedReader, shape: TextShape, skipped: int, first: int = 0
+    ) -> Iterator[Entry]:
         is_whole = self.piece.size == self.piece.file.size
+        stream: IO[Any] = plain if shape.has_plain_lines else decoded(plain, shape)
         for index in itertools.count(first):
             if not (line := stream.readline(MAX_RECORD_BYTES + 1)):
                 return
@@ -103,12 +102,22 @@ class _LinesReader(Reader):
             if len(line) > MAX_RECORD_BYTES:
                 if is_own or self.wanted.source.on_error == "fail":  # The rest of it may be very long.
                     yield index + 1, index + 1, too_large()
-                _skip_rest(stream, line, "\n")
-            elif is_own and (text := line.removeprefix("\ufeff").rstrip("\r\n")) and not text.isspace():
-                yield index + 1, index + 1, self.parse(text) if is_unicode(text) else not_utf8()
+                _skip_rest(stream, line)
+            elif is_own and (record := self._record_in(line)) is not None:
+                yield index + 1, index + 1, record
 
-    def _by_item(self, stream: io.TextIOWrapper, skipped: int) -> Iterator[Entry]:
-        for index, item in enumerate(array_items(stream, is_legacy=self.wanted.is_legacy)):
+    def _record_in(self, line: bytes | str) -> Record | BadRecord | None:
+        try:
+            text = line.decode() if isinstance(line, bytes) else line
+        except UnicodeDecodeError:
+            return not_utf8()
+        if text is line and not is_unicode(text):
+            return not_utf8()
+        text = text.removeprefix("\ufeff").rstrip("\r\n")
+        return self.parse(text) if text and not text.isspace() else None
+
+    def _by_item(self, plain: io.BufferedReader, shape: TextShape, skipped: int) -> Iterator[Entry]:
+        for index, item in enumerate(array_items(decoded(plain, shape), is_legacy=self.wanted.is_legacy)):
             if index >= skipped and self.owns(index):
                 yield (
                     index + 1,

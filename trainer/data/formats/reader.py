@@ -1,29 +1,18 @@
 """What all readers have in common."""
 
 import abc
-import gzip
 import io
-import sys
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-import pyarrow
-
+from trainer.data.formats.compression import decompress, decompress_as_formerly
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
 from trainer.spec.recipe.data import Source
 from trainer.spec.sources.files import compression_of
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 MAX_RECORD_BYTES = 64 << 20
-DAMAGED_COMPRESSION = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
-_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` makes
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
 
 
@@ -105,11 +94,8 @@ class Reader(abc.ABC):
         return piece.start <= (index * _GOLDEN_RATIO % 2**32) * piece.file.size >> 32 < piece.end
 
     def decompressed(self, stream: io.BufferedReader, buffer_bytes: int = 1 << 16) -> io.BufferedReader:
-        match compression_of(self.path):
-            case "gzip":
-                return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
-            case "zstd" if not self.wanted.is_legacy:
-                return cast(io.BufferedReader, zstd.ZstdFile(stream, options=_ANY_WINDOW))
-            case "zstd":
-                return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), buffer_bytes)
-        return stream
+        if not (compression := compression_of(self.path)):
+            return stream
+        if self.wanted.is_legacy:
+            return decompress_as_formerly(stream, compression, buffer_bytes)
+        return decompress(stream, compression)

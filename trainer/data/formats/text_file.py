@@ -4,7 +4,8 @@ import contextlib
 import io
 from collections.abc import Callable
 
-from trainer.data.formats.reader import DAMAGED_COMPRESSION, Reader
+from trainer.data.formats.compression import DAMAGE
+from trainer.data.formats.reader import Reader
 from trainer.data.sources.text_shape import HEAD_BYTES, TextShape, is_named_json, settles_shape, shape_of
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import is_url
@@ -16,7 +17,7 @@ def read_head(
 ) -> bytes:
     """Decompressed. `stream` is left at its start. Damage ends the head, and is met again by the reader."""
     head, plain = b"", reader.decompressed(stream)
-    with contextlib.suppress(*DAMAGED_COMPRESSION):
+    with contextlib.suppress(*DAMAGE):
         while (
             not is_enough(head) and len(head) < HEAD_BYTES and (more := plain.read1(HEAD_BYTES - len(head)))
         ):
