@@ -169,7 +169,7 @@ def bare(folder: str) -> dict[str, float]:
 
 
 def previewed(folder: str, lanes: int, is_run: bool) -> dict[str, float]:
-    """Ten steps of one row of 8,192 tokens for each lane: as `data preview` reads them, or as one host does."""
+    """Ten steps of a row of 8,192 tokens for each lane: as `data preview` reads them, or as a host does."""
     from trainer.spec.recipe.loader import stored_recipe
     from trainer.tools.data import open_pipeline
     from trainer.tools.preview import preview

@@ -73,7 +73,15 @@ def test_each_field_of_a_score_is_documented():
 
 
 @pytest.mark.parametrize(
-    "module", ["data.stream.packing", "data.stream.shares", "models.dispatch", "kernels.flash"]
+    "module",
+    [
+        "data.stream.packing",
+        "data.stream.shares",
+        "data.sources.folders.splits",
+        "data.sources.folders.table",
+        "models.dispatch",
+        "kernels.flash",
+    ],
 )
 def test_the_worked_example_of_each_algorithm_holds(module):
     results = doctest.testmod(importlib.import_module(f"trainer.{module}"))

@@ -52,7 +52,7 @@ def folder_of(root, files):
         ({"README.md": CARD, "corpus.txt": TRAIN, "make.py": "x", "logo.png": "x"}, ["logo.png", "make.py"]),
         ({"README.md": CARD, "a.parquet": TRAIN, "notes.txt": OTHER[:1]}, ["notes.txt"]),
         ({"README.md": CARD, "test.jsonl": TRAIN}, ["README.md"]),
-        ({"README.md": CARD.replace("\n", "\r\n").encode("utf-8-sig"), "a.txt": TRAIN}, ["README.md"]),
+        ({"README.md": CARD.replace("\n", "\r").encode("utf-8-sig"), "a.txt": TRAIN}, ["README.md"]),
         ({".gitattributes": LFS, "README.md": PROSE, "a.txt": TRAIN}, ["README.md"]),
         ({"README.md": CARD, "train/a.csv": TRAIN, "test/a.csv": TEST, "raw/a.csv": OTHER}, ["raw/a.csv"]),
         ({"train-00000-of-00001.parquet": TRAIN, "test-00000-of-00001.parquet": TEST}, ["test-00000"]),
@@ -66,6 +66,14 @@ def folder_of(root, files):
         ),
         ({"part-00000-1f.csv": TRAIN, "_temporary/0/part-00001-1f.csv": OTHER}, ["has not finished"]),
         ({"day=1/000000_0": encoded(".parquet", TRAIN), "_metadata": "PAR1"}, ["_metadata"]),
+        (
+            {"refs/main": "b2", "blobs/7f": "x", "snapshots/a1/a.txt": OTHER, "snapshots/b2/a.txt": TRAIN},
+            ["a1/a.txt"],
+        ),
+        (
+            {"README.md": PROSE, "README_zh.md": PROSE, "a.csv": TRAIN[:5], "license_plates.txt": TRAIN[5:]},
+            ["_zh.md"],
+        ),
         ({"split=train/a.parquet": TRAIN, "split=test/a.parquet": TEST}, ["split=test/a.parquet"]),
         ({"topic=test/a.parquet": TRAIN[:5], "topic=train/a.parquet": TRAIN[5:]}, []),
     ],

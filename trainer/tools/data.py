@@ -7,7 +7,8 @@ from trainer.data.check.checking import check_sources
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_vocabulary, mix_notes, survey_source
+from trainer.data.stream.checks import check_prepared_tokenizer, check_vocabulary, mix_notes
+from trainer.data.stream.field_survey import survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
@@ -35,7 +36,8 @@ def check(
     training, refusals = pipeline.training_corpora(), {}
     for key, corpus in (training | pipeline.held_out_corpora()).items():
         try:
-            notes += survey_source(key, corpus, pipeline.tokenizer)
+            check_prepared_tokenizer(corpus, pipeline.tokenizer)
+            notes += survey_fields(key, corpus)
         except RequestError as error:  # The other sources are still worth a report.
             refusals[key] = error.with_hint
     notes += mix_notes(pipeline, training)

@@ -15,7 +15,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-DAMAGE = (EOFError, isal_zlib.error, zstd.ZstdError)
+DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, zstd.ZstdError)
 _ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` makes
 _GZIP_FORMAT = 31  # zlib's `wbits`
 _INPUT_BYTES, _OUTPUT_BYTES = 16 << 10, 64 << 10

@@ -38,7 +38,7 @@ def survey(pipeline: Pipeline) -> list[str]:
 
 
 def survey_source(key: str, corpus: Corpus, tokenizer: Tokenizer | None) -> list[str]:
-    _check_prepared_tokenizer(corpus, tokenizer)
+    check_prepared_tokenizer(corpus, tokenizer)
     return [*survey_fields(key, corpus), *filter(None, [_empty_files_note(key, corpus)])]
 
 
@@ -67,7 +67,7 @@ def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
             raise corpus.nothing_kept(key, Counter(tally))
 
 
-def _check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
+def check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
     folders = {
         posixpath.dirname(file.path) for file in corpus.files if format_of(file.path) == "array_record"
     }
@@ -89,11 +89,7 @@ def _empty_files_note(key: str, corpus: Corpus) -> str | None:
     empty = [file for file in files if not file.size] + [
         file for file in small if _has_no_record(file, corpus)
     ]
-    return no_record_note(key, sorted(file.path for file in empty))
-
-
-def no_record_note(key: str, paths: list[str]) -> str | None:
-    return f"{key}: there is no record in {listed(paths)}." if paths else None
+    return f"{key}: there is no record in {listed(sorted(file.path for file in empty))}." if empty else None
 
 
 def _has_no_record(file: DataFile, corpus: Corpus) -> bool:

@@ -10,7 +10,7 @@ from trainer.spec.sources.files import PREPARED_MANIFEST, is_url
 
 CARD, CARD_YAML, GIT_ATTRIBUTES = "README.md", ".huggingface.yaml", ".gitattributes"
 SAVED_STATE, SAVED_DICT, DATASET_INFO = "state.json", "dataset_dict.json", "dataset_info.json"
-HUDI_PROPERTIES = ".hoodie/hoodie.properties"
+HUB_CACHE_BRANCH, HUDI_PROPERTIES = "refs/main", ".hoodie/hoodie.properties"
 
 _SAVED = (SAVED_STATE, SAVED_DICT, DATASET_INFO)
 _HIDDEN = (CARD_YAML, GIT_ATTRIBUTES, HUDI_PROPERTIES)
@@ -51,4 +51,6 @@ def is_table_mark(name: str) -> bool:
 def has_marks(paths: Iterable[str]) -> bool:
     """By names alone. If not, every file is data."""
     names = {name for path in paths for name in path.split("/")}
-    return bool(names & {CARD, PREPARED_MANIFEST, *_SAVED, *_HIDDEN}) or any(map(is_table_mark, names))
+    return bool(names & {CARD, PREPARED_MANIFEST, *_SAVED, *_HIDDEN, "snapshots"}) or any(
+        map(is_table_mark, names)
+    )

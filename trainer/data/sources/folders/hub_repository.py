@@ -14,7 +14,7 @@ from trainer.data.sources.folders.splits import split_named_in
 from trainer.spec.errors import RequestError, suggest, summary
 from trainer.spec.recipe.yaml_file import parse_yaml
 from trainer.spec.sources.files import find_format
-from trainer.spec.sources.marks import CARD, CARD_YAML, GIT_ATTRIBUTES
+from trainer.spec.sources.marks import CARD, CARD_YAML, GIT_ATTRIBUTES, HUB_CACHE_BRANCH
 
 _FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n(?=---)", re.DOTALL)
 _CONFIGS = re.compile(r"^configs:\s.*?(?=^\w|\Z)", re.DOTALL | re.MULTILINE)
@@ -23,7 +23,7 @@ _CARD_KEY = re.compile(
     r"^(configs|dataset_info|license|language|task_categories|size_categories|pretty_name):", re.MULTILINE
 )
 _PAPERWORK = re.compile(
-    r"((readme|licen[sc]e|copying|notice|citation|changelog)([-_.][\w-]+)?\.(md|txt)"
+    r"((readme|licen[sc]e|copying|notice|citation|changelog)([-_.][a-z]{2})*\.(md|txt)"
     r"|requirements\.txt|dataset_infos?\.json|croissant\.json|config\.json)",
     re.IGNORECASE,
 )
@@ -35,6 +35,12 @@ Splits = dict[str, list[str]]
 
 
 def sort_files(selection: Selection) -> None:
+    for cache in selection.folders_with(HUB_CACHE_BRANCH):  # where `hf download` puts one by default
+        snapshot = f"{cache}/snapshots/{selection.read_text(f'{cache}/{HUB_CACHE_BRANCH}').strip()}"
+        if own := {*selection.below(snapshot)}:
+            selection.leave_out(
+                (path for path in selection.below(cache) if path not in own), "not of the main branch"
+            )
     with_card, with_yaml, with_git = map(selection.folders_with, (CARD, CARD_YAML, GIT_ATTRIBUTES))
     roots = sorted({*with_card, *with_yaml, *with_git}, key=len)
     resolved: list[str] = []
@@ -101,18 +107,20 @@ def _resolve(selection: Selection, root: str, paths: list[str], settings: dict[s
             files.setdefault(split, []).extend(f"{root}/{name}" for name in names)
     if "" in configs and (DEFAULT_SPLIT not in files or len(files[DEFAULT_SPLIT]) == len(paths)):
         files = {"": paths}  # `datasets` would take a `dev-docs.jsonl` for all that there is.
-    files = {split: _of_main_format(selection, own) if "" in configs else own for split, own in files.items()}
+    for own in files.values() if "" in configs else ():
+        selection.leave_out(_of_other_formats(selection, own), "of another format than the data")
     used = {path for own in files.values() for path in own}
     selection.leave_out((path for path in paths if path not in used), "in no split that is asked for")
     if "" not in files:
         selection.set_splits(files)
 
 
-def _of_main_format(selection: Selection, paths: list[str]) -> list[str]:
+def _of_other_formats(selection: Selection, paths: list[str]) -> list[str]:
     sizes: Counter[str | None] = Counter()
     for path in paths:
         sizes[find_format(path)] += selection.matches[path].size
-    return [path for path in paths if find_format(path) == max(sizes, key=sizes.__getitem__)]
+    main = max(sizes, key=sizes.__getitem__)
+    return [path for path in paths if find_format(path) != main]
 
 
 def _chosen_configs(

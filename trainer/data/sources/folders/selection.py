@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -63,7 +64,7 @@ class Selection:
                 self.splits.setdefault(path, split)
 
     def read_text(self, path: str) -> str:
-        return decode(self.storage.read_start(path, _MAX_MARK_BYTES), "replace")
+        return re.sub(r"\r\n?", "\n", decode(self.storage.read_start(path, _MAX_MARK_BYTES), "replace"))
 
     def read_json(self, path: str) -> dict[str, Any]:
         try:
