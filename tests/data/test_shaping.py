@@ -187,6 +187,12 @@ def test_the_held_out_text_does_not_follow_the_weights(tmp_path):
             {},
             r"At step 1, .* data.sources.0 \(.*long.txt\), and its `when_exhausted: stop`",
         ),
+        (
+            {"weight": 0},
+            {"when_exhausted": "stop"},
+            {"sequence_length": 9000, "max_segments": 1000},
+            "At step 1, .*stop`",
+        ),
         ({}, {"weight": 0}, {"epochs": 1}, "At step 1, padding is 75% .* used up their share of the data"),
         (
             {"weight": {1: 1, 20: 0}},

@@ -197,6 +197,7 @@ def test_a_random_table_gives_what_its_writer_reads_back(tmp_path, monkeypatch, 
     ("name", "heading", "texts"),
     [
         ("a.tsv", "id\t", ['"It is far.', "We walked.", 'Then home."']),
+        ("a.tsv", "id\t", ['"It is far.', 'An empty "" string.', 'Then home."']),
         ("a.tsv", "id\t", ["Plain.", '"Hello, world"']),
         ("a.tsv", "id\t", ['"Go," she said.']),
         ("a.tsv", "id\t", ['"Never closed', "and more"]),

@@ -60,7 +60,7 @@ class Doubt:
                 own, start = lines[start : rows.line_num], rows.line_num
                 if len(cells) == self.columns and cells != self._split(own[0]):
                     doubled = (cell.replace('"', '""') for cell in cells if '"' in cell)
-                    if not self._has_whole_rows(own) or any(f'"{cell}"' in "".join(own) for cell in doubled):
+                    if not self._has_whole_rows(own) or any(f'"{cell}"' in own[0] for cell in doubled):
                         return True
         return False
 

@@ -26,6 +26,7 @@ class HostBatch:
     sources: list[list[int]] = field(default_factory=list)  # of each row's segments or examples
     examples: list[list[Any]] = field(default_factory=list)  # of each row, in post-training
     stopped_by: frozenset[int] = frozenset()  # the sources whose `when_exhausted: stop` has ended a lane
+    is_last: list[bool] = field(default_factory=list)  # for each row, whether its lane has no more
 
     @property
     def is_empty(self) -> bool:
@@ -42,6 +43,7 @@ def joined(batches: Sequence[HostBatch]) -> HostBatch:
         [row for batch in batches for row in batch.sources],
         [row for batch in batches for row in batch.examples],
         frozenset().union(*(batch.stopped_by for batch in batches)),
+        [row for batch in batches for row in batch.is_last],
     )
 
 

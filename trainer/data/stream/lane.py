@@ -54,6 +54,10 @@ class Lane:
     def stopped_by(self) -> list[int]:
         return self._mixer.stopped_by
 
+    @property
+    def has_ended(self) -> bool:
+        return self._mixer.head is None and self._given >= len(self._rows)
+
     def tallies(self) -> list[dict[str, int]]:
         return [dict(stream.tally) for stream in self._mixer.streams]
 
@@ -92,4 +96,5 @@ def batches_of(lanes: Mapping[int, Lane], rows_per_lane: int, encoding: Encoding
             [[item.source for item in row] for row in rows],
             [[item.segment for item in row] for row in rows] if encoding.make_example else [],
             frozenset(source for lane in lanes.values() for source in lane.stopped_by),
+            [lane.has_ended for lane in lanes.values() for _ in range(rows_per_lane)],
         )

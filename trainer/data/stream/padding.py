@@ -20,7 +20,8 @@ def padding_by_cause(batch: HostBatch, recipe: Recipe) -> Counter[str]:
     padding, counts = np.count_nonzero(segments == 0, axis=1), segments.max(axis=1)
     is_full = counts >= recipe.data.segment_limit * recipe.traits.texts_per_example
     ending = str(min(batch.stopped_by)) if batch.stopped_by else _ENDED
-    rows = {ending: counts == 0, _FULL: is_full, _GAPS: (counts > 0) & ~is_full}
+    has_ended = (counts == 0) | (np.array(batch.is_last or False) & ~is_full)
+    rows = {ending: has_ended, _FULL: is_full, _GAPS: ~has_ended & ~is_full}
     return Counter({cause: int(padding[own].sum()) for cause, own in rows.items()})
 
 
