@@ -56,6 +56,7 @@ def folder_of(root, files):
         ({".gitattributes": LFS, "README.md": PROSE, "a.txt": TRAIN}, ["README.md"]),
         ({"README.md": CARD, "train/a.csv": TRAIN, "test/a.csv": TEST, "raw/a.csv": OTHER}, ["raw/a.csv"]),
         ({"train-00000-of-00001.parquet": TRAIN, "test-00000-of-00001.parquet": TEST}, ["test-00000"]),
+        ({"c4-train.00000-of-00001.jsonl": TRAIN, "c4-validation.00000-of-00001.jsonl": TEST}, ["c4-valid"]),
         (
             {"one/README.md": CARD, "one/train.txt": TRAIN[:5], "one/test.txt": TEST, "b.txt": TRAIN[5:]},
             ["one/test"],

@@ -16,6 +16,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _SHARD = re.compile(r"(\w+)-(\d{5})-of-(\d{5})[-.].*")
+_NUMBERED = re.compile(r"\d{5}-of-\d{5}")
 _SPLIT_COLUMN = "split"
 
 
@@ -41,7 +42,7 @@ def keep_one(selection: Selection) -> None:
             f"{source.label} has no card that lists configs, so `config: {source.config}` chooses nothing.",
             hint="Remove it, and name that configuration's own folder.",
         )
-    for find in (_by_partition, _by_shard_name, _by_name):
+    for find in (_by_partition, _by_shard_name, _by_word_in_shard_name, _by_name):
         selection.splits |= find(selection, [path for path in selection.kept if path not in selection.splits])
     # A file of no split is for training.
     splits = {path: selection.splits.get(path, DEFAULT_SPLIT) for path in selection.kept}
@@ -72,6 +73,17 @@ def _by_shard_name(selection: Selection, paths: list[str]) -> dict[str, str]:
     found = {path: shard[1] for path in paths if (shard := _SHARD.fullmatch(posixpath.basename(path)))}
     kinds = {_SPLIT_OF_WORD.get(split.partition("_")[0]) for split in found.values()}
     return found if len(kinds - {None}) > 1 else {}
+
+
+def _by_word_in_shard_name(selection: Selection, paths: list[str]) -> dict[str, str]:
+    """As in C4's `c4-train.00000-of-01024`, and TFDS's `c4-train.tfrecord-00000-of-01024`."""
+    names = {path: posixpath.basename(path) for path in paths}
+    found = {
+        path: split
+        for path, name in names.items()
+        if _NUMBERED.search(name) and (split := split_named_in(name))
+    }
+    return found if len({*found.values()}) > 1 else {}
 
 
 def _by_name(selection: Selection, paths: list[str]) -> dict[str, str]:
