@@ -201,7 +201,7 @@ def test_the_held_out_text_does_not_follow_the_weights(tmp_path):
             "At step 2[01], .* takes only 50",
         ),
     ],
-    ids=["full", "segments", "gaps", "stop", "epochs", "later"],
+    ids=["full", "segments", "gaps", "stop", "stop-in-a-row", "epochs", "later"],
 )
 def test_padding_past_a_tenth_is_noted_once_with_its_cause(tmp_path, long, short, data, expected):
     shape = {"sequence_length": 1000, "lanes": 16, "max_segments": 100} | data

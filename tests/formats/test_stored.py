@@ -73,8 +73,8 @@ def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_run_whose_data_was_misread_goes_on_reading_it_so(tmp_path, workers):
     losses = resumed_losses(MISREAD, tmp_path, "--set", f"data.workers={workers}")
 

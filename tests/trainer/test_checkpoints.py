@@ -14,7 +14,7 @@ from tests.support.chaos import damage
 from tests.support.cli import write
 from tests.support.corpus import make_recipe
 from tests.support.damage import damaged
-from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.checkpoints.checkpoint import VERSION, Checkpoints, DataPosition, Saved
 from trainer.checkpoints.integrity import inspect_state
 from trainer.checkpoints.retention import expired
 from trainer.spec.errors import FinalError
@@ -100,8 +100,10 @@ def test_no_flipped_bit_in_any_file_gives_other_weights(tmp_path):
     assert steps[-10:] == [1] * 10
 
     recipe = tmp_path / "2/recipe/metadata"
-    for other in (b'"version": 3', b'"version": 6', b'"version": 8'):
-        recipe.write_bytes(whole["recipe/metadata"].replace(b'"version": 7', other))
+    for other in (3, 6, VERSION + 1):
+        recipe.write_bytes(
+            whole["recipe/metadata"].replace(b'"version": %d' % VERSION, b'"version": %d' % other)
+        )
         assert restored_step(Checkpoints(epath.Path(tmp_path), keep=2)) == 1
 
 

@@ -61,10 +61,8 @@ class Tokenizer:
     digest: str  # of the file: the same wherever that was found
     revision: str | None = None  # the Hub commit, or a local file's digest
     files: TokenizerFiles | None = None
-    former_ids: tuple[int | None, int | None] = (
-        None,
-        None,
-    )  # the start and end in prepared data of version 1
+    # The start and the end token in prepared data of version 1
+    former_ids: tuple[int | None, int | None] = (None, None)
 
     def text_of(self, ids: Sequence[int]) -> str:
         """A model may have more rows than its tokenizer has tokens."""
