@@ -5,20 +5,12 @@ from pathlib import Path
 
 from trainer.spec import package
 from trainer.spec.errors import RequestError, suggest
+from trainer.spec.recipe.bundled import bundled_name, bundled_recipes
 
 TRAINER = package.PACKAGE
-_IN_WHEEL = Path(__file__).parent / "project"
-PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1]
+PROJECT = package.PROJECT
 LOCK = PROJECT / "uv.lock"
 LIBTPU_PINS = PROJECT / "libtpu.txt"
-
-
-def _bundled() -> dict[str, Path]:
-    return {recipe.stem: recipe for recipe in (PROJECT / "recipes").glob("*.yml")}
-
-
-def _stem(name: str) -> str:
-    return name.removeprefix("recipes/").removesuffix(".yml")
 
 
 def is_recipe(word: str) -> bool:
@@ -26,7 +18,7 @@ def is_recipe(word: str) -> bool:
     is_program = word.endswith((".py", ".sh")) or (
         os.access(word, os.X_OK) and not word.endswith((".yml", ".yaml"))
     )
-    return _stem(word) in _bundled() or (os.path.isfile(word) and not is_program)
+    return bundled_name(word) in bundled_recipes() or (os.path.isfile(word) and not is_program)
 
 
 def find_recipe(name: str) -> Path:
@@ -34,7 +26,7 @@ def find_recipe(name: str) -> Path:
     path = Path(name)
     if path.exists() and not path.is_dir():
         return path
-    bundled, stem = _bundled(), _stem(name)
+    bundled, stem = bundled_recipes(), bundled_name(name)
     if stem in bundled:
         return bundled[stem]
     raise RequestError(f"There is no recipe file {name}.", hint=suggest(stem, bundled, "bundled recipes"))

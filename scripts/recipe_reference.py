@@ -10,6 +10,7 @@ from trainer.spec.recipe.keys import section_of
 from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import Section
+from trainer.spec.recipe.stages import Stage
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipe-reference.md"
 _INTRODUCTION = """\
@@ -38,7 +39,7 @@ def _values(schema: dict[str, Any]) -> str:
     bounds = sorted(
         (f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if schema.get(key, 2**31) < 2**31)
     )
-    kind = schema.get("type", "object")
+    kind = schema.get("type", "object" if "$ref" in schema else "any")
     return (
         f"{_TYPE_NAMES.get(kind, kind)} {', '.join(sorted(bounds, key=lambda text: text[0] in '<≤'))}".strip()
     )
@@ -73,7 +74,13 @@ def render() -> str:
         "|---" * (len(SIZE_KEYS) + 2) + "|",
         *(_preset_row(name, keys) for name, keys in PRESETS.items()),
     ]
-    return _INTRODUCTION + "\n".join([*_table(Recipe, "Top level", ""), *presets]) + "\n"
+    return (
+        _INTRODUCTION
+        + "\n".join(
+            [*_table(Recipe, "Top level", ""), *_table(Stage, "Each of `stages`", "stages."), *presets]
+        )
+        + "\n"
+    )
 
 
 if __name__ == "__main__":

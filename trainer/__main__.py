@@ -11,7 +11,7 @@ from pathlib import Path
 from trainer.runtime.heartbeat import Heartbeat, offer_stacks
 from trainer.runtime.libtpu import remove_own_lock
 from trainer.spec.accelerators import PLATFORMS
-from trainer.spec.errors import FinalError, UserError, is_disk_full
+from trainer.spec.errors import FinalError, RequestError, UserError, is_disk_full
 from trainer.spec.events import EventWriter
 from trainer.spec.open_files import allow_many_files
 from trainer.spec.recipe.loader import read_recipe
@@ -73,6 +73,13 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     resolved = draft.resolve(arguments.hardware or [devices[0].platform])
     if resolved.hardware_sections:
         report.say(f"hardware sections: {', '.join(resolved.hardware_sections)}")
+    if resolved.overridden:
+        report.say(f"they override {', '.join(resolved.overridden)}")
+    if resolved.stage:
+        raise RequestError(
+            "The trainer alone runs no stages.",
+            hint="Launch the recipe with podctl, or add --set stages=null",
+        )
     parent = resolved.recipe.checkpoint.dir or "checkpoints"
     parent = parent.rstrip("/") if is_url(parent) else os.path.abspath(os.path.expanduser(parent))
     folder = f"{parent}/{arguments.name or arguments.recipe.stem}"

@@ -1,13 +1,18 @@
 """`push` and `pull`."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from podctl.cli.interrupts import treat_termination_as_ctrl_c
 from podctl.cli.options import PodOption, Project, Workers, Zone, choose_pod, choose_workers
+from trainer.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from podctl.pods.pod import Pod
 
 
 def push(
@@ -37,23 +42,63 @@ def push(
 
 def pull(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="On each worker: a file, a folder or a pattern.")
-    ],
-    destination: Annotated[Path, typer.Argument(metavar="DST", help="Gets a folder worker-N for each.")],
+        str | None, typer.Argument(metavar="[SRC]", help="On each worker: a file, a folder or a pattern.")
+    ] = None,
+    destination: Annotated[
+        Path | None, typer.Argument(metavar="DST", help="Gets a folder worker-N for each.")
+    ] = None,
+    run: Annotated[
+        str | None,
+        typer.Option(
+            "--run", metavar="RUN", help="From its program's folder: SRC, or else all that it wrote."
+        ),
+    ] = None,
     pod: PodOption = None,
     workers: Workers = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
     """Copy files from every worker, each into a folder of its own."""
+    treat_termination_as_ctrl_c()
+    if run is None:
+        if source is None or destination is None:
+            raise RequestError(
+                "pull takes SRC and DST.", hint="For what a program wrote: podctl pull --run RUN"
+            )
+        _pull(choose_pod(pod, zone, project), workers, source, destination)
+        return
+    from podctl.pods.registry import recall_pod
+    from podctl.runs.supervisor.importing import open_run
+
+    record = open_run(run)
+    program = record.latest.program
+    if not (program and program.code):
+        raise RequestError(
+            f"{record.key} was launched without --code, and so has no folder of its own.",
+            hint="Such a program runs in the workers' homes: use `podctl pull SRC DST`."
+            if program
+            else f"See `podctl checkpoints {record.key}`.",
+        )
+    if destination is None:
+        source, destination = None, Path(source or record.key)
+    target = choose_pod(pod, zone, project) if pod else recall_pod(record.latest.pod_ref)
+    _pull(target, workers, source, destination, lambda worker: f"~/.podctl/runs/{record.code_folder(worker)}")
+
+
+def _pull(
+    pod: "Pod",
+    workers: str | None,
+    source: str | None,
+    destination: Path,
+    within: Callable[[int], str] | None = None,
+) -> None:
     from podctl.remote.keeper.client import kept_fleet
     from podctl.remote.transfer import copying
     from podctl.views.transfer_progress import TransferDisplay
 
-    treat_termination_as_ctrl_c()
-    with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:
+    with kept_fleet(pod.workers()) as fleet:
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
-            outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance)
+            outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance, within)
     display.conclude(outcomes.values, None, 0)
     outcomes.require_all()

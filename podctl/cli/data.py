@@ -11,6 +11,7 @@ from podctl.cli.options import (
     Overrides,
     Project,
     RecipeName,
+    Stage,
     Zone,
     optional_pod,
     output_folder,
@@ -35,6 +36,7 @@ def preview(
         typer.Option(min=0, metavar="N", help="Show only the first rows. Default: 4; with --json, all."),
     ] = None,
     hardware: Hardware = None,
+    stage: Stage = None,
     as_json: AsJson = False,
     pod: OnPod = None,
     zone: Zone = None,
@@ -42,6 +44,7 @@ def preview(
 ) -> None:
     """Show the rows that a recipe trains on, its mix, what its filters pass, and its padding."""
     from podctl import shipped
+    from podctl.runs.origins import open_recipe
     from podctl.tools import data
     from podctl.views import console
     from podctl.views.data import row_view, summary_view
@@ -49,8 +52,7 @@ def preview(
 
     with closing(ToolDisplay()) as display:
         summary = data.preview(
-            shipped.find_recipe(recipe),
-            overrides or (),
+            open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage),
             hardware,
             optional_pod(pod, zone, project),
             display,
@@ -69,6 +71,7 @@ def check(
         bool, typer.Option("--all", help="Read every record, not a sample of each file.")
     ] = False,
     hardware: Hardware = None,
+    stage: Stage = None,
     jobs: Jobs = None,
     as_json: AsJson = False,
     pod: OnPod = None,
@@ -77,6 +80,7 @@ def check(
 ) -> None:
     """Count each source's tokens, epochs, duplicates and bad records. Exit 1 if a run would fail on them."""
     from podctl import shipped
+    from podctl.runs.origins import open_recipe
     from podctl.tools import data
     from podctl.views import console
     from podctl.views.data_check import report_view
@@ -84,8 +88,7 @@ def check(
 
     with closing(ToolDisplay()) as display:
         report = data.check(
-            shipped.find_recipe(recipe),
-            overrides or (),
+            open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage),
             hardware,
             optional_pod(pod, zone, project),
             display,

@@ -1,16 +1,17 @@
-"""Follow a run to its end, and say how it ended."""
+"""Follow runs to their ends, and say how they ended."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import typer
 
 from podctl.cli.options import DETACHED
+from podctl.pods.reference import PodRef
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
-from podctl.runs.supervisor.launch import Started
-from podctl.runs.supervisor.recovery import follow_started
+from podctl.runs.supervisor.attempts import Started
+from podctl.runs.supervisor.following import Follower
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.views import console
 from podctl.views.following import show_attempts
@@ -21,31 +22,45 @@ from trainer.spec.errors import WorkError
 
 def follow_or_detach(started: Started, detach: bool) -> None:
     """After a launch or a resume."""
-    supervisor, is_spot = started.supervisor, started.pod.is_spot
+    supervisors, is_spot = started.supervisors, started.pod.is_spot
     if detach:
-        with supervisor:
-            console.say(_goes_on(supervisor.run, is_spot))
+        with supervisors[0]:
+            console.say(_goes_on([each.run for each in supervisors], is_spot))
         return
-    with detaching_on_ctrl_c(supervisor, is_spot):
-        snapshot = follow_started(started, show_attempts(supervisor), open_progress)
-    conclude(snapshot)
+    follower = Follower(show_attempts, open_progress, variables=started.variables)
+    ends = follow_all(follower, supervisors, (), is_spot=is_spot)
+    if all(each.state == "failed" for each in ends):
+        started.pod.release()
+    conclude_all(ends)
 
 
 def open_progress() -> contextlib.closing[LaunchDisplay]:
     return contextlib.closing(LaunchDisplay())
 
 
-@contextlib.contextmanager
-def detaching_on_ctrl_c(supervisor: Supervisor, is_spot: bool) -> Iterator[None]:
+def follow_all(
+    follower: Follower, supervisors: Sequence[Supervisor], queues: Sequence[PodRef], *, is_spot: bool
+) -> list[Snapshot]:
+    """Until Ctrl-C detaches. Returns how those of `supervisors` ended. Of several runs, each end is told."""
+    ends: list[Snapshot] = []
     try:
-        yield
+        for ended in follower.follow(supervisors, queues):
+            ends.append(ended)
+            if len(supervisors) != 1 or len(ends) > 1:
+                _tell(ended)
     except KeyboardInterrupt:
-        console.say(f"Detached from {supervisor.run.key}. {_goes_on(supervisor.run, is_spot)}")
+        runs = [each.run for each in supervisors]
+        console.say(f"Detached from {_name_of(runs)}. {_goes_on(runs, is_spot)}" if runs else "Detached.")
         raise typer.Exit(DETACHED) from None
+    return ends[: len(supervisors)]
 
 
-def _goes_on(run: Run, is_spot: bool) -> str:
-    name = run.key
+def _name_of(runs: Sequence[Run]) -> str:
+    return (runs[0].sweep or runs[0].staged_as if runs[1:] else None) or runs[0].key
+
+
+def _goes_on(runs: Sequence[Run], is_spot: bool) -> str:
+    name, run = _name_of(runs), runs[-1]
     later = f"It goes on: see `podctl status {name}`, `podctl logs -f {name}` and `podctl stop {name}`."
     if presence.watchers_of(run):
         return later
@@ -57,6 +72,24 @@ def _goes_on(run: Run, is_spot: bool) -> str:
             f"preemption the run stays down. `podctl watch {name} --detach` sees to that."
         )
     return later
+
+
+def conclude_all(ends: Sequence[Snapshot]) -> None:
+    if len(ends) == 1:
+        conclude(ends[0])
+    elif unfinished := [each.run for each in ends if each.state in ("failed", "preempted")]:
+        raise WorkError(f"{len(unfinished)} of {len(ends)} runs did not finish: {', '.join(unfinished)}.")
+    elif ends:
+        console.say(f"{sum(each.state == 'succeeded' for each in ends)} of {len(ends)} runs succeeded.")
+
+
+def _tell(snapshot: Snapshot) -> None:
+    try:
+        conclude(snapshot)
+    except WorkError as error:
+        console.print_error(error.message, error.hint)
+    except typer.Exit:
+        pass
 
 
 def conclude(snapshot: Snapshot) -> None:
@@ -75,5 +108,10 @@ def conclude(snapshot: Snapshot) -> None:
     ]
     if snapshot.checkpoint_step:
         hints.append(f"To go on from step {snapshot.checkpoint_step}: podctl resume {name}")
+    if not snapshot.has_started:
+        console.print_error(
+            f"{name} never had its turn. On {snapshot.cause}", f"To try again: podctl resume {name}"
+        )
+        raise typer.Exit(1)
     console.print_error(f"{name} failed on {snapshot.cause}", "\n".join(filter(None, hints)))
     raise typer.Exit(snapshot.exit_status or 1)

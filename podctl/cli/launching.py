@@ -41,6 +41,16 @@ Variables = Annotated[
     typer.Option("--env", metavar="NAME[=VALUE]", help="A variable for the run. A bare NAME takes yours."),
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+Queue = Annotated[
+    bool, typer.Option("--queue", help="Stage now, and return. It starts when the pod is free.")
+]
+Storage = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="A bucket or shared folder for checkpoints. The pod remembers it."),
+]
+Hardware = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Apply the recipe's sections for this, not for the pod.")
+]
 
 
 class LaunchCommand(TyperCommand):
@@ -64,16 +74,11 @@ def launch(
     ] = None,
     overrides: Overrides = None,
     detach: Detach = False,
-    storage: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="A bucket or shared folder for checkpoints. The pod remembers it."),
-    ] = None,
+    queue: Queue = False,
+    storage: Storage = None,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
-    hardware: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Apply the recipe's sections for this, not for the pod."),
-    ] = None,
+    hardware: Hardware = None,
     variables: Variables = None,
     code: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For CMD: send this, and run in it.")
@@ -103,7 +108,7 @@ def launch(
     from podctl.cli.following import follow_or_detach, open_progress
     from podctl.runs.jobs.catalog import new_program_job, new_trainer_job
     from podctl.runs.jobs.launch import Options
-    from podctl.runs.origins import FINDER
+    from podctl.runs.origins import open_recipe
     from podctl.runs.supervisor.launch import launch as launch_job
 
     command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup)
@@ -124,19 +129,20 @@ def launch(
         storage=storage,
         platform=platform and platform.value,
         cpu_devices=cpu_devices or 0,
-        ask_storage=_ask_storage,
+        ask_storage=ask_storage,
         hardware=hardware,
         variables=variables or (),
         policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
         hooks=given(webhook=webhook, notify=notify),
+        is_queued=queue,
     )
     if recipe:
-        job = new_trainer_job(shipped.find_recipe(recipe), FINDER)
+        job = new_trainer_job(path := shipped.find_recipe(recipe), open_recipe(path, options.overrides))
     else:
         job = new_program_job(command or [], code, requirements, setup)
-    with _ending_if_stopped(), open_progress() as progress:
+    with ending_if_stopped(), open_progress() as progress:
         started = launch_job(job, pod_ref(pod, zone, project), name, options, progress)
-    follow_or_detach(started, detach)
+    follow_or_detach(started, detach or queue)
 
 
 def resume(
@@ -144,6 +150,7 @@ def resume(
     pod: Annotated[str | None, pod_option("Default: the pod that it last ran on.")] = None,
     overrides: Overrides = None,
     detach: Detach = False,
+    queue: Queue = False,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
     variables: Variables = None,
@@ -161,7 +168,7 @@ def resume(
     """Go on with a run from its last checkpoint, and follow it."""
     from podctl.cli.following import follow_or_detach, open_progress
     from podctl.runs.jobs.launch import Options
-    from podctl.runs.supervisor.launch import resume as resume_run
+    from podctl.runs.supervisor.resuming import resume as resume_run
 
     options = Options(
         overrides=overrides or (),
@@ -170,10 +177,11 @@ def resume(
         variables=variables or (),
         policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
         hooks=given(webhook=webhook, notify=notify),
+        is_queued=queue,
     )
-    with _ending_if_stopped(), open_progress() as progress:
+    with ending_if_stopped(), open_progress() as progress:
         started = resume_run(run, pod, zone, project, options, progress)
-    follow_or_detach(started, detach)
+    follow_or_detach(started, detach or queue)
 
 
 def stop(
@@ -183,17 +191,18 @@ def stop(
         int, typer.Option(min=0, metavar="SECONDS", help="Kill it if it has not saved by then.")
     ] = 600,
 ) -> None:
-    """Save a checkpoint and end a run."""
+    """Save a checkpoint and end a run, or withdraw one from the queue."""
     from podctl.cli.following import conclude
-    from podctl.runs.supervisor.stopping import stop_run
+    from podctl.runs.supervisor.stopping import stop_runs
     from podctl.views import console
 
-    if snapshot := stop_run(run, None if force else timeout, console.say):
+    # Only once all have ended, since one that fails to would end this command.
+    for snapshot in list(stop_runs(run, None if force else timeout, console.say)):
         conclude(snapshot)
 
 
 @contextmanager
-def _ending_if_stopped() -> Iterator[None]:
+def ending_if_stopped() -> Iterator[None]:
     from podctl.runs.supervisor.preparing import Cancelled
     from podctl.views import console
 
@@ -204,7 +213,7 @@ def _ending_if_stopped() -> Iterator[None]:
         raise typer.Exit from None
 
 
-def _ask_storage() -> str | None:
+def ask_storage() -> str | None:
     from podctl.views import console
 
     if not console.is_interactive():

@@ -11,14 +11,18 @@ from podctl import notices
 from podctl.cli import (
     bench,
     cloud,
+    comparing,
     copying,
     data,
     doctor,
     evaluation,
+    experiments,
+    housekeeping,
     launching,
     models,
     plan,
     pods,
+    queue,
     shells,
     watch,
     watching,
@@ -33,9 +37,14 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions
 pod_app = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
 data_app = typer.Typer(no_args_is_help=True, help="Look at training data, check it, and convert it.")
 
+queue_app = typer.Typer(invoke_without_command=True, callback=queue.queue)
+
 app.command()(plan.plan)
+app.command()(comparing.recipes)
 app.command(cls=launching.LaunchCommand)(launching.launch)
 for command in (
+    experiments.sweep,
+    experiments.branch,
     watching.status,
     watching.logs,
     watching.metrics,
@@ -44,7 +53,12 @@ for command in (
     launching.resume,
     watch.watch,
     watching.profile,
-    watching.report,
+    comparing.compare,
+    comparing.report,
+    comparing.show,
+    housekeeping.checkpoints,
+    housekeeping.rm,
+    housekeeping.gc,
     models.export,
     models.generate,
 ):
@@ -55,6 +69,8 @@ for tool in (shells.attach, copying.push, copying.pull, shells.forward, doctor.d
     app.command()(tool)
 for pod_command in (cloud.create, pods.add, pods.ls, pods.show, pods.rm, pods.delete, pods.accelerators):
     pod_app.command()(pod_command)
+queue_app.command()(queue.move)
+app.add_typer(queue_app, name="queue")
 app.add_typer(pod_app, name="pod")
 for data_command in (data.preview, data.check, data.prepare):
     data_app.command()(data_command)

@@ -31,6 +31,10 @@ def pod_option(help_text: str) -> typer.models.OptionInfo:
     return typer.Option("--pod", metavar="POD", help=help_text, autocompletion=_pods)
 
 
+def run_argument(metavar: str, help_text: str) -> typer.models.ArgumentInfo:
+    return typer.Argument(metavar=metavar, help=help_text, autocompletion=_runs)
+
+
 PodOption = Annotated[
     str | None, pod_option("local, local:N or a name. Default: $PODCTL_POD, then the last.")
 ]
@@ -48,6 +52,7 @@ Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help=
 RunName = Annotated[
     str, typer.Argument(metavar="RUN", help="A name, or its checkpoint folder.", autocompletion=_runs)
 ]
+RunNames = Annotated[list[str], run_argument("RUN...", "Names, those of sweeps, or checkpoint folders.")]
 OptionalRun = Annotated[
     str | None,
     typer.Argument(
@@ -63,6 +68,9 @@ RecipeName = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
+]
+Stage = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of a recipe with stages. Default: the first.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

@@ -11,6 +11,7 @@ from podctl.cli.options import (
     Overrides,
     Project,
     RecipeName,
+    Stage,
     Zone,
     optional_pod,
     pod_option,
@@ -36,6 +37,7 @@ def plan(
         int | None, typer.Option(min=1, max=256, metavar="N", help="Plan for N slices of that size.")
     ] = None,
     overrides: Overrides = None,
+    stage: Stage = None,
     quick: Annotated[bool, typer.Option("--quick", help="Estimate at once, and compile nothing.")] = False,
     fit: Annotated[
         bool, typer.Option("--fit", help="Find the cheapest mesh, remat and accumulation that fit.")
@@ -44,7 +46,10 @@ def plan(
         bool, typer.Option("--largest", help="Find the largest model of this kind that the pod can train.")
     ] = False,
     tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="With --largest: tokens to train on, such as 300B.")
+        str | None,
+        typer.Option(
+            metavar="N", help="With --days: tokens to train on, such as 300B. Default: the recipe's."
+        ),
     ] = None,
     days: Annotated[
         float | None, typer.Option(metavar="N", help="With --largest: the time there is.")
@@ -52,7 +57,7 @@ def plan(
     mfu: Annotated[
         float | None,
         typer.Option(
-            metavar="SHARE", help=f"With --days: the share of the peak to assume. Default: {_USUAL_MFU}."
+            metavar="SHARE", help=f"The share of the peak to assume for the time. Default: {_USUAL_MFU}."
         ),
     ] = None,
     timeout: Annotated[
@@ -84,11 +89,19 @@ def plan(
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
     budget = _budget(largest, tokens, days, mfu)
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
-    draft = open_recipe(shipped.find_recipe(recipe), overrides or ())
+    draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
     target = optional_pod(pod, zone, project)
 
     def answer(compiler: "Compiler | None") -> "Plan":
-        planner = make_planner(draft, accelerator, slices, target, compiler, keeps_mesh=not (fit or largest))
+        planner = make_planner(
+            draft,
+            accelerator,
+            slices,
+            target,
+            compiler,
+            keeps_mesh=not (fit or largest),
+            mfu=mfu or _USUAL_MFU,
+        )
         return planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
 
     if quick:
@@ -110,23 +123,25 @@ def plan(
 def _budget(largest: bool, tokens: str | None, days: float | None, mfu: float | None) -> "Budget | None":
     from podctl.planning.planner import Budget
 
-    if (tokens, days, mfu) == (None, None, None):
-        return None
-    if not largest or tokens is None or days is None:
-        raise RequestError(
-            "--tokens and --days go together, with --largest. So does --mfu.",
-            hint="For example: --largest --tokens 300B --days 30",
-        )
     if mfu is not None and not 0 < mfu <= 1:
         raise RequestError(
             f"--mfu is {mfu:g}, and should be a share of the peak.", hint="For 40%, write 0.4."
         )
+    if (tokens, days) == (None, None):
+        return None
+    if not largest or days is None:
+        raise RequestError(
+            "--days goes with --largest, and --tokens with both.",
+            hint="For example: --largest --tokens 300B --days 30",
+        )
+    if tokens is None:
+        return Budget(None, _positive("--days", days))
     text = tokens.strip().upper().replace(",", "")
     try:
         count = float(text[:-1]) * _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else float(text)
     except ValueError:
         raise RequestError(f"--tokens {tokens} is not a number.", hint="Write 300B, 1.5T or 3e11.") from None
-    return Budget(_positive("--tokens", count), _positive("--days", days), mfu or _USUAL_MFU)
+    return Budget(_positive("--tokens", count), _positive("--days", days))
 
 
 def _positive(option: str, value: float) -> float:

@@ -1,15 +1,20 @@
 """`watch`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.options import RunName
+from podctl.cli.options import pod_option, pod_ref, run_argument
 from podctl.cli.recovery_options import FallbackZones, Notify, Recreate, Webhook, given, policy_of
+from trainer.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from podctl.runs.records.record import Run
 
 
 def watch(
-    run: RunName,
+    run: Annotated[str | None, run_argument("[RUN]", "A name, a sweep's, or a checkpoint folder.")] = None,
+    pod: Annotated[str | None, pod_option("In place of RUN: all that is in this pod's queue.")] = None,
     recreate: Recreate = False,
     fallback_zones: FallbackZones = None,
     patience: Annotated[
@@ -19,28 +24,57 @@ def watch(
     notify: Notify = None,
     detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
 ) -> None:
-    """Follow a run to its end, and bring it back after a preemption or the loss of a worker."""
-    from podctl.cli.following import conclude, detaching_on_ctrl_c, open_progress
+    """Follow a run and its pod's queue to the end, and bring them back after a preemption."""
+    from podctl.cli.following import conclude_all, follow_all, open_progress
     from podctl.runs.supervisor.background import watch_in_background
-    from podctl.runs.supervisor.importing import open_run
+    from podctl.runs.supervisor.following import Follower
     from podctl.runs.supervisor.policy import change_hooks
-    from podctl.runs.supervisor.recovery import Recovery
+    from podctl.runs.supervisor.queue import known_queue, may_go_on
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
     from podctl.views.following import show_attempts
 
-    record = open_run(run)
-    change_hooks(record, given(webhook=webhook, notify=notify))
-    with Supervisor(record) as supervisor:
-        recovery = Recovery(supervisor, policy_of(recreate, fallback_zones), pod_timeout=patience)
-        snapshot = supervisor.update_attempt()
-        if snapshot.is_recoverable or not snapshot.has_ended:
-            recovery.check()
-            if detach:
-                zones = [] if fallback_zones is None else [f"--fallback-zones={fallback_zones}"]
-                flags = [f"--patience={patience}", *zones, *["--recreate"] * recreate]
-                console.say(watch_in_background(record, flags))
-                return
-        with detaching_on_ctrl_c(supervisor, recovery.pod.was_spot):
-            snapshot = recovery.follow(show_attempts(supervisor), open_progress, is_asked_for=True)
-    conclude(snapshot)
+    runs = _watched(run, pod)
+    for record in runs:
+        change_hooks(record, given(webhook=webhook, notify=notify))
+    pods = list(dict.fromkeys(record.latest.pod_ref for record in runs))
+    follower = Follower(
+        show_attempts,
+        open_progress,
+        policy_of(recreate, fallback_zones),
+        pod_timeout=patience,
+        asked_for={record.key for record in runs} if run else (),
+    )
+    is_spot = False
+    for record in filter(may_go_on, (each for ref in pods for each in known_queue(ref, runs))):
+        with Supervisor(record) as supervisor:
+            snapshot = supervisor.update_attempt()
+            if snapshot.has_ended and not snapshot.is_recoverable:
+                continue
+            (recovery := follower.recovery_of(supervisor)).check()
+            is_spot = recovery.pod.was_spot
+        if detach:
+            zones = [] if fallback_zones is None else [f"--fallback-zones={fallback_zones}"]
+            flags = [f"--patience={patience}", *zones, *["--recreate"] * recreate]
+            subject = runs[0].key if run and not runs[1:] else run
+            named = ["--", subject] if subject else [f"--pod={pod}"]
+            console.say(watch_in_background(record, subject or f"the queue of {pod}", [*flags, *named]))
+            return
+        break
+    conclude_all(follow_all(follower, list(map(Supervisor, runs)), pods, is_spot=is_spot))
+
+
+def _watched(run: str | None, pod: str | None) -> "list[Run]":
+    from podctl.pods.registry import recall_pod
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.runs.supervisor.queue import known_queue
+
+    if bool(run) == bool(pod):
+        raise RequestError(
+            "Name either a run or a pod.", hint="For a pod's whole queue: podctl watch --pod POD"
+        )
+    if run:
+        return open_runs([run])
+    if not (runs := known_queue(ref := recall_pod(pod_ref(pod)).ref)):
+        raise RequestError(f"Nothing is in the queue of {ref.name}.", hint="To watch one run, name it.")
+    return runs

@@ -1,6 +1,5 @@
-"""`status`, `logs`, `metrics`, `runs`, `profile` and `report`."""
+"""`status`, `logs`, `metrics`, `runs` and `profile`."""
 
-import json
 import sys
 import time
 from contextlib import closing
@@ -25,18 +24,22 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
 
     from podctl.runs.records.kept_scores import with_kept_scores
     from podctl.runs.records.preparation import first_preparation
+    from podctl.runs.supervisor.importing import is_group
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
     from podctl.views.dashboard import Dashboard
     from podctl.views.following import follow
 
+    if run and is_group(run):
+        _list(run, as_json)
+        return
     supervisor: Supervisor | None = None
 
     def look() -> "Snapshot":
         nonlocal supervisor
         if supervisor is None and run and (staging := first_preparation(run)):
             return staging
-        supervisor = supervisor or stack.enter_context(Supervisor(_run_or_latest(run), uses_keeper=True))
+        supervisor = supervisor or stack.enter_context(Supervisor(runs_or_latest(run)[0], uses_keeper=True))
         return with_kept_scores(supervisor.update(), supervisor.run)
 
     with ExitStack() as stack:
@@ -55,6 +58,18 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
         console.say(line)
 
 
+def _list(group: str, as_json: bool) -> None:
+    from podctl.runs.supervisor.survey import snapshots_of
+    from podctl.views import console
+    from podctl.views.lists import runs_view
+
+    rows = snapshots_of(runs_or_latest(group))
+    if as_json:
+        console.print_json([snapshot.model_dump() for _, snapshot in rows])
+    else:
+        console.show(runs_view([(run.attempts[0].started, snapshot) for run, snapshot in rows]))
+
+
 def logs(
     run: OptionalRun = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
@@ -70,13 +85,15 @@ def logs(
 
     if errors and follow:
         raise RequestError("--errors folds what has been logged so far, and so cannot follow.")
-    record = _run_or_latest(run)
-    reader = LogReader(choose_workers(workers, max(attempt.workers for attempt in record.attempts)))
-    with Supervisor(record) as supervisor:
-        if errors:
-            print_errors(supervisor, reader)
-        else:
-            print_logs(supervisor, reader, supervisor.update, to_the_end=follow)
+    for record in (records := runs_or_latest(run)):
+        if records[1:]:
+            print(f"=== {record.key} ===", flush=True)
+        reader = LogReader(choose_workers(workers, max(attempt.workers for attempt in record.attempts)))
+        with Supervisor(record) as supervisor:
+            if errors:
+                print_errors(supervisor, reader)
+            else:
+                print_logs(supervisor, reader, supervisor.update, to_the_end=follow)
 
 
 def metrics(
@@ -88,11 +105,15 @@ def metrics(
     """Print one line of JSON for each step."""
     from podctl.runs.supervisor.supervisor import Supervisor
 
-    with Supervisor(_run_or_latest(run)) as supervisor:
-        found = supervisor.metrics(supervisor.update())
-    # With a buffer of its own, whatever $PYTHONUNBUFFERED says.
-    with closing(found), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
-        output.writelines(found.replaced_rows() if replaced else found.rows())
+    for record in runs_or_latest(run):
+        with Supervisor(record) as supervisor:
+            found = supervisor.metrics(supervisor.update())
+        rows = found.replaced_rows() if replaced else found.rows()
+        if run and run in (record.sweep, record.staged_as):
+            rows = (b'{"run": "%s", %s' % (record.key.encode(), row[1:]) for row in rows)
+        # With a buffer of its own, whatever $PYTHONUNBUFFERED says.
+        with closing(found), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
+            output.writelines(rows)
 
 
 def profile(
@@ -108,34 +129,13 @@ def profile(
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
 
-    record = _run_or_latest(run)
+    record = the_running_one(runs_or_latest(run))
     chosen = choose_workers(workers, record.latest.workers)
     folder = (output or Path(f"{record.key}-profile-{time.strftime('%y%m%d-%H%M%S')}")).expanduser()
     with Supervisor(record) as supervisor:
         capture(supervisor.watcher, chosen, steps, folder)
     console.say(f"Traced {steps} step{'s' * (steps > 1)} into {folder}.")
     console.say("Open that folder with XProf or TensorBoard, or its perfetto_trace.json.gz with Perfetto.")
-
-
-def report(
-    run: OptionalRun = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN.html.")
-    ] = None,
-) -> None:
-    """Write one HTML page with a run's figures, plots and restarts."""
-    from podctl.runs.records.kept_scores import with_kept_scores
-    from podctl.runs.supervisor.supervisor import Supervisor
-    from podctl.views import console
-    from podctl.views.report import report_page
-
-    with Supervisor(_run_or_latest(run)) as supervisor:
-        snapshot = with_kept_scores(supervisor.update(), supervisor.run)
-        with closing(supervisor.metrics(snapshot)) as found:
-            page = report_page(supervisor.run, snapshot, list(map(json.loads, found.rows())))
-    path = (output or Path(f"{supervisor.run.key}.html")).expanduser()
-    path.write_text(page, encoding="utf-8")
-    console.say(f"Wrote {path}.")
 
 
 def runs(as_json: AsJson = False) -> None:
@@ -153,13 +153,22 @@ def runs(as_json: AsJson = False) -> None:
         console.say("There are no runs yet. Start one with `podctl launch --pod local llama`.")
 
 
-def _run_or_latest(name: str | None) -> "Run":
+def runs_or_latest(name: str | None) -> "list[Run]":
     from podctl.runs.records.record import latest_run
-    from podctl.runs.supervisor.importing import open_run
+    from podctl.runs.supervisor.importing import open_runs
     from podctl.views import console
 
     if name is not None:
-        return open_run(name)
+        return open_runs([name])
     run = latest_run()
     console.note(f"Showing {run.key}, the latest run.")
-    return run
+    return [run]
+
+
+def the_running_one(runs: "list[Run]") -> "Run":
+    """Of a sweep's runs, for a command that takes one. Failing that, the last that has started."""
+    from podctl.runs.supervisor.survey import snapshots_of
+
+    rows = snapshots_of(runs) if runs[1:] else []
+    started = sorted((row for row in rows if row[1].has_started), key=lambda row: not row[1].has_ended)
+    return started[-1][0] if started else runs[0]

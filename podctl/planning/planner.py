@@ -29,9 +29,8 @@ Choice = Callable[[float], Workload | None]
 
 @dataclass(frozen=True)
 class Budget:
-    tokens: float
+    tokens: float | None  # None: those of the recipe's steps
     days: float
-    mfu: float
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class Planner:
     asked: Workload
     compiler: "Compiler | None"  # None: estimates alone
     on_accelerator: Callable[[Accelerator], Workload]  # the recipe with that pod's hardware sections
+    mfu: float
 
     def plan(self) -> Plan:
         plan = self._assess(self.asked)
@@ -60,7 +60,7 @@ class Planner:
 
     def largest(self, compute: Budget | None) -> Plan:
         models = size_series(self.asked)
-        by_compute = _largest_by_compute(self.asked, models, compute) if compute else None
+        by_compute = _largest_by_compute(self.asked, models, compute, self.mfu) if compute else None
 
         def choose(budget: float) -> Workload | None:
             # From the widest whose float32 weights alone fit.
@@ -80,6 +80,11 @@ class Planner:
                 f"No model was found that fits a {self.asked.accelerator.name} with these rows.",
                 hint="Make train.batch_size a multiple of the devices, or shorten data.sequence_length.",
             )
+        if by_compute and by_compute.parameters < plan.parameters:
+            model = next(each for each in models if each.parameters == by_compute.parameters)
+            by_compute.plan = self._first_to_fit(
+                functools.partial(cheapest, list(meshes(model))), self._budget(model)
+            )
         parameters = min(plan.parameters, by_compute.parameters) if by_compute else plan.parameters
         plan.largest = Largest(
             parameters=parameters,
@@ -92,7 +97,9 @@ class Planner:
     def _assess(self, work: Workload) -> Plan:
         compiled = self.compiler.compile(work) if self.compiler else None
         same_pod = work.accelerator == self.asked.accelerator
-        plan = describe(work, compiled, self.asked if same_pod else self.on_accelerator(work.accelerator))
+        plan = describe(
+            work, compiled, self.asked if same_pod else self.on_accelerator(work.accelerator), self.mfu
+        )
         if not same_pod:
             plan.changes[:0] = ["--accelerator", work.accelerator.name]
         return plan
@@ -155,19 +162,24 @@ def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
     )
 
 
-def _largest_by_compute(asked: Workload, models: list[Workload], budget: Budget) -> ByCompute:
-    flops = asked.accelerator.peak_flops * asked.slices * budget.mfu * budget.days * _SECONDS_IN_A_DAY
+def _largest_by_compute(asked: Workload, models: list[Workload], budget: Budget, mfu: float) -> ByCompute:
+    tokens = budget.tokens or float(asked.recipe.train.steps * asked.tokens)
+    flops = asked.accelerator.peak_flops * asked.slices * mfu * budget.days * _SECONDS_IN_A_DAY
     affordable = [
-        candidate
-        for candidate in models
-        if model_flops(candidate) / candidate.tokens * budget.tokens <= flops
+        candidate for candidate in models if model_flops(candidate) / candidate.tokens * tokens <= flops
     ]
     if not affordable:
         raise RequestError(
             f"Even a model of {models[0].parameters:,} parameters needs more than {budget.days:g} days for "
-            f"{budget.tokens:.3g} tokens on a {asked.accelerator.name}.",
+            f"{tokens:.3g} tokens on a {asked.accelerator.name}.",
             hint="Raise --days, or lower --tokens.",
         )
     best = affordable[-1]
-    sizes = {"parameters": best.parameters, "active_parameters": best.active_parameters}
-    return ByCompute(changes=changes_between(asked, best), **sizes, **vars(budget))
+    return ByCompute(
+        changes=changes_between(asked, best),
+        parameters=best.parameters,
+        active_parameters=best.active_parameters,
+        tokens=tokens,
+        days=budget.days,
+        mfu=mfu,
+    )

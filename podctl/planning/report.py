@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainer.spec.estimates.costs import estimate_traffic, model_flops, performed_flops, roofline
-from trainer.spec.estimates.memory import Memory, estimate_memory
+from trainer.spec.estimates.memory import Memory, checkpoint_bytes, estimate_memory
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import Shape
 from trainer.spec.recipe.presets import SIZE_KEYS
@@ -47,6 +47,10 @@ class Plan(BaseModel):
     collective_bytes_per_step: dict[str, int]
     step_seconds_lower_bound: float
     bound_by: str
+    steps: int
+    mfu: float  # as assumed
+    run_seconds: float
+    checkpoint_bytes: int
     kernels: dict[str, str]
     pallas_calls: list[str] | None
     estimated: list[str]
@@ -64,6 +68,7 @@ class ByCompute(BaseModel):
     tokens: float
     days: float
     mfu: float
+    plan: Plan | None = None  # for this model, if time and not memory is the limit
 
 
 class Largest(BaseModel):
@@ -73,7 +78,7 @@ class Largest(BaseModel):
     by_compute: ByCompute | None
 
 
-def describe(work: Workload, compiled: CompileResult | None, asked: Workload) -> Plan:
+def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mfu: float) -> Plan:
     """Whatever the compiler did not say is estimated. `asked` is the user's own recipe."""
     memory, limit = estimate_memory(work), work.accelerator.usable_hbm_bytes
     traffic, estimated = estimate_traffic(work), ["hbm_bytes_per_device", "collective_bytes_per_step"]
@@ -109,6 +114,12 @@ def describe(work: Workload, compiled: CompileResult | None, asked: Workload) ->
         collective_bytes_per_step=traffic,
         step_seconds_lower_bound=max(seconds.values()),
         bound_by=max(seconds, key=seconds.__getitem__),
+        steps=work.recipe.train.steps,
+        mfu=mfu,
+        run_seconds=work.recipe.train.steps
+        * model_flops(work)
+        / (work.accelerator.peak_flops * work.slices * mfu),
+        checkpoint_bytes=checkpoint_bytes(work),
         kernels=work.recipe.model.kernel_names("tpu"),
         pallas_calls=compiled.pallas_calls if compiled else None,
         estimated=estimated,

@@ -26,6 +26,7 @@ def make_planner(
     compiler: "Compiler | None",
     *,
     keeps_mesh: bool,
+    mfu: float,
 ) -> Planner:
     if name is None and pod and pod.settings.accelerator:
         name, slices = pod.settings.accelerator, slices or pod.slices
@@ -36,8 +37,10 @@ def make_planner(
     if compiler:
         _check_has_topology(accelerator)
     resolved = draft.resolve(sections_for(accelerator.name))
-    if resolved.hardware_sections:
-        notify(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
+    for remark in resolved.remarks:
+        notify(remark)
+    if resolved.stage and not draft.stage:
+        notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     if keeps_mesh:
         # Refuses a mesh that does not suit the pod, before anything is installed or fetched.
         mesh_shape(resolved.recipe, accelerator.devices * (slices or 1), slices or 1)
@@ -47,7 +50,7 @@ def make_planner(
         recipe = draft.resolve(sections_for(other.name)).recipe
         return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1)
 
-    return Planner(on_accelerator(accelerator), compiler, on_accelerator)
+    return Planner(on_accelerator(accelerator), compiler, on_accelerator, mfu)
 
 
 def _check_has_topology(accelerator: Accelerator) -> None:

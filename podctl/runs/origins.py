@@ -5,17 +5,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podctl.runs.records.record import Run, find_run, run_names
+from podctl.runs.records.record import Run, find_run, run_names, runs_in
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.loader import RecipeDraft, read_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_origin
 from trainer.spec.storage.store import Store, open_store
 
 
+def _run_with_weights(name: str) -> Run:
+    """The name of a recipe's stages stands for the last one."""
+    stages = [] if name in run_names() else [run for run in runs_in(name) if run.staged_as == name]
+    return stages[-1] if stages else find_run(name)
+
+
 def _newest_checkpoint(name: str) -> tuple[str, dict[str, Any]]:
     from podctl.runs.monitor.watcher import Watcher
 
-    with Watcher(find_run(name)) as watcher:
+    with Watcher(_run_with_weights(name)) as watcher:
         snapshot, run = watcher.snapshot(), watcher.run
     if not snapshot.checkpoint:
         raise RequestError(f"the run '{name}' has saved no checkpoint.", hint=f"See `podctl status {name}`.")
@@ -54,7 +60,7 @@ def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
 
 def find_model(text: str, step: int | None) -> Origin:
     """MODEL, as a command takes it: a run's bare name will do, and wins over a folder."""
-    name = RUN_PREFIX + text if text in run_names() else text
+    name = RUN_PREFIX + text if text in run_names() or runs_in(text) else text
     if step is not None:
         name = f"{RUN_PREFIX}{name.removeprefix(RUN_PREFIX)}@{step}"
     elif "/" not in name and not name.startswith(RUN_PREFIX) and not os.path.isdir(name):

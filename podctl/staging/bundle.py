@@ -40,8 +40,13 @@ _READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
 
-def build_bundle(named: NamedFiles | None, fleet: Fleet, *, with_weights: bool = True) -> Bundle:
-    files = _own_files()
+def build_bundle(
+    named: NamedFiles | None, fleet: Fleet, *, with_weights: bool = True, beside: Path | None = None
+) -> Bundle:
+    """`beside` is an unpacked bundle, whose user's files go along too."""
+    files = _own_files() | (
+        {f"{STAGED_ROOT}{local}": kept for local, kept in _staged_in(beside)} if beside else {}
+    )
     if named is None:
         return Bundle.of(files)
     paths = [*user_code_files(named), *_data_files(named, fleet), *_tokenizer_files(named, fleet)]
@@ -53,10 +58,15 @@ def build_bundle(named: NamedFiles | None, fleet: Fleet, *, with_weights: bool =
 def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:
     """This release's trainer, with the user's files of an earlier bundle, which is unpacked in `earlier`."""
     files = _own_files()
-    for kept in filter(Path.is_file, (earlier / STAGED_ROOT).rglob("*")):
-        local = "/" / kept.relative_to(earlier / STAGED_ROOT)
+    for local, kept in _staged_in(earlier):
         files[f"{STAGED_ROOT}{local}"] = local if prefer_local and local.is_file() else kept
     return Bundle.of(files)
+
+
+def _staged_in(unpacked: Path) -> Iterator[tuple[Path, Path]]:
+    """The user's files: each one's own path, and that of its copy."""
+    for kept in filter(Path.is_file, (unpacked / STAGED_ROOT).rglob("*")):
+        yield "/" / kept.relative_to(unpacked / STAGED_ROOT), kept
 
 
 def _own_files() -> dict[str, Path]:

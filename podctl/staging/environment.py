@@ -81,13 +81,17 @@ def choose_environment(
 ) -> Environment:
     """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
     common = sorted(set(TRAINER_PYTHONS).intersection(*pythons))
-    pins = shipped.LIBTPU_PINS.read_bytes() if platform == "tpu" else b""
-    digest = hashlib.sha256(shipped.LOCK.read_bytes() + pins).hexdigest()[:12]
     return Environment(
         _EXTRAS[platform] + "+wandb" * with_wandb + "+eval" * with_eval,
         common[-1] if common else _FETCHED_PYTHON,
-        digest,
+        lock_digests()[platform == "tpu"],
     )
+
+
+def lock_digests() -> list[str]:
+    """In the names of this release's environments: without libtpu, and with it."""
+    lock = shipped.LOCK.read_bytes()
+    return [hashlib.sha256(lock + pins).hexdigest()[:12] for pins in (b"", shipped.LIBTPU_PINS.read_bytes())]
 
 
 def pythons_of(facts: Facts) -> list[dict[str, str]]:

@@ -23,7 +23,7 @@ def reserve(fleet: Fleet, pod: str, run: str) -> None:
             if holder is not None:
                 raise WorkError(
                     f"{pod} is busy: the run '{holder}' has worker {index}.",
-                    hint=f"Wait for it, or end it with `podctl stop {holder}`.",
+                    hint=f"Wait for it, as --queue does, or end it with `podctl stop {holder}`.",
                 )
 
 

@@ -5,19 +5,17 @@ from pathlib import Path
 
 from podctl.notices import notify
 from podctl.pods.pod import Pod
-from podctl.runs.origins import open_recipe
 from podctl.staging.hardware import sections_for
 from podctl.staging.progress import ToolProgress
 from podctl.staging.tools import Message, run_tool
 from podctl.tools.sources import resolve_source
-from trainer.spec.recipe.loader import ResolvedRecipe
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.paths import anchor_tokenizer
 
 
 def preview(
-    recipe: Path,
-    overrides: Sequence[str],
+    draft: RecipeDraft,
     hardware: str | None,
     pod: Pod | None,
     progress: ToolProgress,
@@ -27,7 +25,7 @@ def preview(
     steps: int,
     max_rows: int | None,
 ) -> Message:
-    resolved = _resolve(recipe, overrides, hardware)
+    resolved = _resolve(draft, hardware)
     request = {
         "tool": "preview",
         "recipe": resolved.recipe.to_settings(),
@@ -46,8 +44,7 @@ def preview(
 
 
 def check(
-    recipe: Path,
-    overrides: Sequence[str],
+    draft: RecipeDraft,
     hardware: str | None,
     pod: Pod | None,
     progress: ToolProgress,
@@ -55,7 +52,7 @@ def check(
     reads_all: bool,
     jobs: int | None,
 ) -> Message:
-    resolved = _resolve(recipe, overrides, hardware)
+    resolved = _resolve(draft, hardware)
     request = {"tool": "check", "recipe": resolved.recipe.to_settings(), "reads_all": reads_all, "jobs": jobs}
     return run_tool(
         request, resolved.files, pod, progress, lambda message: progress.advance(message["progress"])
@@ -89,8 +86,12 @@ def prepare(
     return run_tool(request, named, pod, progress, lambda message: progress.advance(message["progress"]))
 
 
-def _resolve(recipe: Path, overrides: Sequence[str], hardware: str | None) -> ResolvedRecipe:
-    resolved = open_recipe(recipe, overrides).resolve(sections_for(hardware) if hardware else ())
+def _resolve(draft: RecipeDraft, hardware: str | None) -> ResolvedRecipe:
+    resolved = draft.resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
         notify(f"The recipe has no hardware section for {hardware}.")
+    for remark in resolved.remarks if resolved.overridden else ():
+        notify(remark)
+    if resolved.stage and not draft.stage:
+        notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     return resolved

@@ -18,7 +18,7 @@ from podctl.views.figures import (
     state_text,
 )
 from podctl.views.scores import score_lines
-from podctl.views.status import remarks, task_figures
+from podctl.views.status import held_out_lines, remarks, task_figures
 from podctl.views.text import plain
 from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
 
@@ -40,6 +40,7 @@ class Dashboard:
         outliers = complaints(snapshot)
         head = [_title(snapshot), *self._cause(console, width), *_figures(snapshot), *_restarts(snapshot)]
         notes = [plain(line, "yellow") for line in _notes(snapshot, outliers)]
+        notes += map(plain, held_out_lines(snapshot))
         notes += _scores(snapshot, _MAX_SCORE_ROWS if console.is_terminal else None)
         workers = table_lines(snapshot.workers, outliers, width) if snapshot.workers else []
         if (

@@ -53,3 +53,10 @@ def format_gib(size: int | None, limit: int | None = None) -> str:
         "/".join(f"{each / 2**30:.{int(each < 10 << 30)}f}" for each in (size, limit) if each is not None)
         + "G"
     )
+
+
+def format_bytes(size: int) -> str:
+    for unit, least in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= least:
+            return f"{size / least:,.1f} {unit}"
+    return f"{size} bytes"

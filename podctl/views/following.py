@@ -55,6 +55,8 @@ def follow(look: Look) -> Snapshot:
 def show_attempts(supervisor: Supervisor) -> Callable[[Look], Snapshot]:
     """What shows the run from its latest attempt on, each to its end."""
     attempt = supervisor.run.latest
+    if attempt.queue or supervisor.run.staged_as:  # It may be one of several.
+        console.say(f"Following {supervisor.run.key}.")
     if job_of(attempt).has_dashboard:
         return follow
     reader = LogReader(range(attempt.workers), attempt.number)

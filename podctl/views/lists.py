@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -13,9 +13,14 @@ from podctl.pods.workers import Worker
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.ranges import name_workers
 from podctl.runs.records.snapshot import Snapshot
-from podctl.views.figures import format_loss, format_step, state_text
+from podctl.views.figures import format_bytes, format_loss, format_step, state_text
 from podctl.views.text import plain
 from trainer.spec.accelerators import Accelerator
+
+if TYPE_CHECKING:
+    from podctl.runs.housekeeping.removals import Removal
+    from podctl.runs.housekeeping.stored_files import Checkpoint
+    from podctl.runs.supervisor.queue import QueueRow
 
 _LEVEL_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
@@ -37,6 +42,43 @@ def runs_view(runs: Sequence[tuple[float, Snapshot]]) -> RenderableType:
             format_loss(snapshot.loss),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(started)),
         )
+    return table
+
+
+def queue_view(rows: "Sequence[QueueRow]") -> RenderableType:
+    table = _table("position", "run", "state", "queued", *["after"] * any(row.after for row in rows))
+    for row in rows:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.queued)) if row.queued else "-"
+        after = [plain(row.after)] if row.after else []
+        table.add_row(str(row.position or "-"), plain(row.run), state_text(row.state), when, *after)
+    return table
+
+
+def checkpoints_view(checkpoints: "Sequence[Checkpoint]") -> RenderableType:
+    table = _table("step", "size", "path", *["needed by"] * any(each.needed_by for each in checkpoints))
+    for each in checkpoints:
+        holders = [plain(", ".join(each.needed_by))] if each.needed_by else []
+        table.add_row(str(each.step), format_bytes(each.bytes), plain(each.path), *holders)
+    return table
+
+
+def removals_view(removals: "Sequence[Removal]") -> RenderableType:
+    table = _table("size", "what", "where")
+    for each in removals:
+        table.add_row(format_bytes(each.size), plain(each.what), plain(each.where))
+    staying = (
+        plain(f"In {each.where}, podctl did not write {each.others:,} of the files, and they stay.")
+        for each in removals
+        if each.others
+    )
+    return Group(table, *staying)
+
+
+def recipes_view(texts: Mapping[str, str]) -> RenderableType:
+    """Each file's first line says what it does."""
+    table = _table("recipe", "what it does")
+    for name, text in texts.items():
+        table.add_row(plain(name), plain(text.partition("\n")[0].lstrip("# ")))
     return table
 
 

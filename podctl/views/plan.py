@@ -12,8 +12,16 @@ _BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "th
 
 
 def plan_view(plan: Plan) -> Text:
+    """With a time to keep to, it is of the model that can be trained in that time."""
+    lead = []
+    if plan.largest and (found := plan.largest.by_compute):
+        size = found if plan.largest.limited_by == "compute" else plan
+        terms = f"In {found.days:g} days, at an assumed MFU of {found.mfu:.0%}"
+        model = _parameters(size.parameters, size.active_parameters)
+        lead = [Text(f"{terms}, this pod can train {model} on {_rounded(found.tokens)} tokens.", "bold")]
+        plan = found.plan or plan
     rows = (Text.assemble((f"{label:11}", "bold"), value) for label, value in _rows(plan))
-    return Text("\n").join([_headline(plan), Text(), *rows])
+    return Text("\n").join([*lead, _headline(plan), Text(), *rows])
 
 
 def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
@@ -76,21 +84,30 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "", f"{_gib(size):>11}  {kind}"
     yield "Step time", f"at least {plan.step_seconds_lower_bound:.3g} s, set by {_BOUNDS[plan.bound_by]}"
     yield "", "(a lower bound from the roofline, not a measurement)"
+    extent = f"{plan.steps:,} steps, {_rounded(plan.steps * plan.tokens_per_step)} tokens"
+    yield "Whole run", f"{_duration(plan.run_seconds)} at an assumed MFU of {plan.mfu:.0%}: {extent}"
+    yield "Checkpoint", f"{_gib(plan.checkpoint_bytes)} each"
 
 
 def _largest_lines(plan: Plan, largest: Largest) -> Iterator[str]:
     yield ""
-    yield f"Largest by memory, as shown above: {_parameters(plan.parameters, plan.active_parameters)}."
-    yield f"  {shlex.join(plan.changes)}"
-    if found := largest.by_compute:
-        yield (
-            f"Largest by compute, for {_rounded(found.tokens)} tokens in {found.days:g} days at an assumed "
-            f"MFU of {found.mfu:.0%}: {_parameters(found.parameters, found.active_parameters)}."
-        )
-        yield f"  {shlex.join(found.changes)}"
+    found = largest.by_compute
+    answers = [("memory", plan.parameters, plan.active_parameters, plan.changes)]
+    if found:
+        by_compute = "compute", found.parameters, found.active_parameters, (found.plan or found).changes
+        answers.insert(largest.limited_by == "memory", by_compute)
+    for limit, parameters, active, changes in answers:
+        yield f"Largest by {limit}: {_parameters(parameters, active)}."
+        yield f"  {shlex.join(changes)}"
+    if found:
         yield f"So {largest.limited_by} is the limit, at {_rounded(largest.parameters)} parameters."
     else:
-        yield "Give --tokens and --days to see how large a model there is time for."
+        yield "Give --days, and --tokens if not the recipe's, to see how large a model there is time for."
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86_400, 2), ("hours", 3600, 2), ("minutes", 60, 2), ("seconds", 1, 0))
+    return next(f"{seconds / size:,.1f} {unit}" for unit, size, least in units if seconds >= least * size)
 
 
 def _share(plan: Plan) -> str:

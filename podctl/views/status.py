@@ -26,6 +26,14 @@ def task_figures(snapshot: Snapshot, *, is_held_out: bool) -> dict[str, str]:
     }
 
 
+def held_out_lines(snapshot: Snapshot) -> list[str]:
+    return [
+        f"held-out {name}: loss {format_loss(each.loss)}"
+        + ("" if each.bits_per_byte is None else f", {each.bits_per_byte:.4f} bits per byte")
+        for name, each in snapshot.held_out.items()
+    ]
+
+
 def _listed(figures: dict[str, str]) -> str:
     return "".join(f", {name} {value}" for name, value in figures.items())
 
@@ -55,6 +63,10 @@ def status_line(snapshot: Snapshot) -> str:
 
 def ending(snapshot: Snapshot) -> str:
     """For a run that succeeded or was stopped."""
+    if not snapshot.has_started:
+        return (
+            f"{snapshot.run} was withdrawn from the queue. `podctl resume {snapshot.run}` takes it up again."
+        )
     held_out = f", held-out loss {format_loss(snapshot.held_out_loss)}" if snapshot.held_out_loss else ""
     held_out += _listed(
         {f"held-out {name}": value for name, value in task_figures(snapshot, is_held_out=True).items()}
@@ -62,7 +74,12 @@ def ending(snapshot: Snapshot) -> str:
     own = _listed(task_figures(snapshot, is_held_out=False))
     loss = f": loss {format_loss(snapshot.loss)}{own}{held_out}" if snapshot.loss or own else ""
     step = f" at step {snapshot.step}" if snapshot.step or snapshot.steps else ""
-    lines = [f"{snapshot.run} {snapshot.state}{step}{loss}.", snapshot.cause, *score_lines(snapshot.scores)]
+    lines = [
+        f"{snapshot.run} {snapshot.state}{step}{loss}.",
+        snapshot.cause,
+        *held_out_lines(snapshot),
+        *score_lines(snapshot.scores),
+    ]
     if snapshot.restarts:
         lines.append(
             f"It was restarted {'once' if snapshot.restarts == 1 else f'{snapshot.restarts} times'}."
@@ -71,6 +88,8 @@ def ending(snapshot: Snapshot) -> str:
         lines.append(
             f"Checkpoint: {snapshot.checkpoint}" if snapshot.checkpoint else "No checkpoint was saved."
         )
+    if snapshot.export:
+        lines.append(f"Exported to {snapshot.export}")
     if snapshot.state == "stopped":
         lines.append(f"Go on with `podctl resume {snapshot.run}`.")
     return "\n".join(filter(None, lines))

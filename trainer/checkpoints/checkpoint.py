@@ -25,15 +25,16 @@ from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile
 from trainer.runtime.out_of_memory import is_out_of_device_memory
-from trainer.spec.errors import FinalError, WorkError, is_disk_full, summary
+from trainer.spec.errors import FinalError, UserError, WorkError, is_disk_full, summary
 from trainer.spec.events import Event, encode
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.record_folder import saved_steps_name
 
 T = TypeVar("T")
 
-VERSION = 8
+VERSION = 9
 _FIRST_VERSION_WITH_DIGESTS = 6
 _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
@@ -47,6 +48,7 @@ class DataPosition:
     tokenizer_revision: str | None
     lanes: Positions
     layout: int = 1  # which is all that version 1 knew
+    shuffle_keys: Sequence[str] = ()  # see `Pipeline`
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,10 @@ class Checkpoints:
     def restore_weights(self, saved: Saved, abstract: Any) -> Any:
         alone = replace(saved, state_sum=saved.weights_sum)
         return self._unless_damaged(saved.step, self.restore_state(alone, {"weights": abstract}))["weights"]
+
+    def restore_exactly(self, saved: Saved, abstract: State, compile: Compile) -> State:
+        """For a branch."""
+        return self._unless_damaged(saved.step, self.restore_state(saved, abstract, compile))
 
     def _unless_damaged(self, step: int, value: T | None) -> T:
         if value is None:
@@ -267,7 +273,7 @@ class Checkpoints:
             self._fault = fault
             return
         whole = {*self.steps, step}
-        gone = expired(whole, step, self._keep, self._keep_every)
+        gone = self._unless_pinned(expired(whole, step, self._keep, self._keep_every))
         # Only now is the folder surely ours: with a finished step in it, any other launch is refused.
         unfinished, self._unfinished = self._unfinished, []
         self.steps = sorted(whole - set(gone))
@@ -278,6 +284,15 @@ class Checkpoints:
                     remove_checkpoint(path)
             except Exception as error:  # Each storage back end has errors of its own.
                 self._warn(f"Cannot remove the old checkpoint {path}: {summary(error)}.")
+
+    def _unless_pinned(self, steps: list[int]) -> list[int]:
+        """Only the leader removes any, and so only it looks."""
+        try:
+            pins = pins_on(str(self.folder)) if steps and self._cluster.is_leader else ()
+        except (UserError, OSError) as error:
+            self._warn(f"No old checkpoint is removed, since other runs may need them: {summary(error)}")
+            return []
+        return [step for step in steps if all(pin.step != step for pin in pins)]
 
     def _save_error(self, step: int, error: Exception) -> WorkError:
         if is_disk_full(error):

@@ -5,7 +5,6 @@ Orbax's own clean-up takes any folder in a bucket that lacks `commit_success.txt
 
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,22 +12,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from trainer.spec.sources.files import is_url
+from trainer.spec.storage.checkpoint_files import CHECKPOINT_FILE, STEP_FOLDER
 
 _COPIES_AT_ONCE = 16
-_TEMPORARY = r"\.orbax-checkpoint-tmp[^/]*"
-_STEP_FOLDER = re.compile(rf"(0|[1-9]\d*)({_TEMPORARY})?")
-# What Orbax and TensorStore write in a step's folder. A file that is being written may have a suffix.
-_CHECKPOINT_FILE = re.compile(
-    rf"""
-    _CHECKPOINT_METADATA[^/]* | commit_success\.txt
-    | (data|recipe) ({_TEMPORARY})? / (metadata | commit_success\.txt)
-    | (weights|optimizer|reference|reward_model) ({_TEMPORARY})? / (
-        (_METADATA | _sharding | manifest\.ocdbt) [^/]* | commit_success\.txt
-        | (d | array_metadatas | ocdbt\.process_\d+) / .+
-    )
-    """,
-    re.VERBOSE,
-)
 
 
 def step_of(name: str) -> int:
@@ -39,9 +25,9 @@ def list_step_folders(run_folder: epath.Path) -> tuple[list[int], list[str], lis
     """The finished steps, the names of the unfinished, and those of the user's folders that look like one."""
     finished, unfinished, foreign = [], [], []
     for path in run_folder.iterdir() if run_folder.exists() else ():
-        if not _STEP_FOLDER.fullmatch(path.name):
+        if not STEP_FOLDER.fullmatch(path.name):
             continue
-        if not any(map(_CHECKPOINT_FILE.fullmatch, _files(path))) and first_foreign_file(path):
+        if not any(map(CHECKPOINT_FILE.fullmatch, _files(path))) and first_foreign_file(path):
             foreign.append(path.name)
         elif is_finished(path):
             finished.append(int(path.name))
@@ -57,7 +43,7 @@ def is_finished(path: epath.Path) -> bool:
 def first_foreign_file(path: epath.Path) -> epath.Path | None:
     if os.path.islink(path) or (path.exists() and not path.is_dir()):
         return path
-    return next((path / name for name in _files(path) if not _CHECKPOINT_FILE.fullmatch(name)), None)
+    return next((path / name for name in _files(path) if not CHECKPOINT_FILE.fullmatch(name)), None)
 
 
 def remove_checkpoint(path: epath.Path) -> None:
@@ -66,7 +52,7 @@ def remove_checkpoint(path: epath.Path) -> None:
     if foreign is None and path.exists():
         path.rmtree()
     elif foreign not in (None, path):
-        for name in list(filter(_CHECKPOINT_FILE.fullmatch, _files(path))):
+        for name in list(filter(CHECKPOINT_FILE.fullmatch, _files(path))):
             (path / name).unlink()
 
 
@@ -85,7 +71,7 @@ def set_aside(path: epath.Path) -> epath.Path:
 
     # A bucket has no folders to rename. Nothing is removed until all has been copied.
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-        list(pool.map(copy, filter(_CHECKPOINT_FILE.fullmatch, _files(path))))
+        list(pool.map(copy, filter(CHECKPOINT_FILE.fullmatch, _files(path))))
     remove_checkpoint(path)
     return aside
 

@@ -1,6 +1,5 @@
 """A model's perplexity and bits per byte on a source."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import check_kept, survey
+from trainer.data.tokenization.text_bytes import TextBytes
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.evaluation.packing import Group, Row, padded_width
@@ -41,12 +41,10 @@ class Perplexity:
         """`stream` is from `scoring_stream`."""
         pipeline = pipeline_for(stream, build_catalog(stream, storage), tokenizer, storage)
         survey(pipeline)
-        self._width, self._tokenizer = padded_width(stream.row_length), tokenizer
+        self._width, self._bytes = padded_width(stream.row_length), TextBytes(tokenizer)
         self._batches = pipeline.training_batches([0])
         self._next = self._last = next(self._batches)
         check_kept(pipeline, lane_totals([self._next.tallies]))
-        self._bytes_of = functools.cache(self._count_bytes)
-        self._earlier_text = tokenizer.encode(["a"])[0].tolist()
 
     def measure(
         self, evaluator: Evaluator, max_rows: int | None, on_progress: Callable[[int, float], None]
@@ -65,9 +63,7 @@ class Perplexity:
                 nats -= scored.log_probabilities[masks[number]].sum(dtype=np.float64)
             for (before,), (targets,), (number,) in itertools.chain(*packed):
                 pairs = itertools.compress(itertools.pairwise([before, *targets]), masks[number])
-                size += sum(
-                    self._bytes_of(token, last in self._tokenizer.special_tokens) for last, token in pairs
-                )
+                size += sum(self._bytes.of(token, last) for last, token in pairs)
                 tokens += int(masks[number].sum())
             on_progress(tokens, nats / tokens)
         if not nats / tokens < math.log(np.finfo(float).max):
@@ -85,18 +81,6 @@ class Perplexity:
         while not self._next.is_empty:
             self._last, self._next = self._next, next(self._batches)
             yield {name: field[0] for name, field in self._last.fields.items()}
-
-    def _count_bytes(self, token: int, is_first: bool) -> int:
-        """Of its text, in UTF-8. Some tokenizers put a space of their own before a text."""
-        tokenizer = self._tokenizer
-        if token in tokenizer.special_tokens or token >= tokenizer.vocab_size:
-            return 0
-        before = [] if is_first else self._earlier_text
-        text = tokenizer.decode([*before, token]).removeprefix(tokenizer.decode(before))
-        if "\ufffd" not in text:
-            return len(text.encode())
-        # Part of a character: a byte-fallback token, or a byte-level one with a letter for each byte.
-        return 1 if (piece := tokenizer.piece_of(token)).startswith("<0x") else len(piece)
 
 
 def _segments(fields: Mapping[str, np.ndarray], masks: list[np.ndarray]) -> Row:

@@ -3,7 +3,10 @@
 import difflib
 import errno
 import os
+import re
 from collections.abc import Iterable
+
+_NEAR = 0.75  # difflib's ratio for one wrong letter in four
 
 
 class UserError(Exception):
@@ -37,7 +40,11 @@ class RequestError(UserError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word, sorted(choices), n=1)), None)
+    """One that is a typo away or, failing that, the only one that goes on from `word`."""
+    known = sorted(choices)
+    longer = [each for each in known if len(word) > 3 and re.match(rf"{re.escape(word)}[_.-]", each)]
+    close = difflib.get_close_matches(word, known, n=1, cutoff=_NEAR)
+    return next(iter(close or (longer if len(longer) == 1 else ())), None)
 
 
 def suggest(word: str, choices: Iterable[str], noun: str) -> str:

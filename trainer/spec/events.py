@@ -22,6 +22,7 @@ Kind = Literal[
     "scores",
     "checkpoint",
     "profile",
+    "export",
     "interrupted",
     "finished",
     "error",

@@ -11,6 +11,11 @@ def evaluation_metrics(event: Event) -> dict[str, float]:
             f"eval/{each.name}": each.value for each in metrics_in(event["results"]) if each.value is not None
         }
     if event["event"] == "held_out":
-        others = ("version", "event", "time", "step", "tokens")
-        return {f"held_out_{name}": value for name, value in event.items() if name not in others}
+        others = ("version", "event", "time", "step", "tokens", "sources")
+        return {f"held_out_{name}": value for name, value in event.items() if name not in others} | {
+            f"held_out/{source}/{name}": found[name]
+            for source, found in event.get("sources", {}).items()
+            for name in ("loss", "bits_per_byte")
+            if found[name] is not None
+        }
     return {}

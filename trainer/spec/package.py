@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
+_IN_WHEEL = PACKAGE.parent / "podctl" / "project"
+PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else PACKAGE.parent  # has the lock and the recipes
 
 
 def source_files() -> list[Path]:

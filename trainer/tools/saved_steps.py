@@ -5,14 +5,14 @@ import os
 import sys
 
 from trainer.spec.errors import UserError
+from trainer.spec.storage.checkpoint_files import proof_of_completion
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.store import open_store
 
 
 def main(place: str) -> None:
     store = open_store(os.path.expanduser(place))
-    # On a disk a step gets its name once it is complete, and in a bucket a mark.
-    proof = "commit_success.txt" if place.startswith("gs://") else "_CHECKPOINT_METADATA"
+    proof = proof_of_completion(place)
     complete = (step for step in reversed(store.steps()) if store.read(f"{step}/{proof}") is not None)
     print(json.dumps({"newest": next(complete, None), "owner": owner_of(store)}))
 

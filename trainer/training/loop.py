@@ -1,6 +1,7 @@
 """The training loop."""
 
 import functools
+import itertools
 import math
 import signal
 import time
@@ -17,6 +18,8 @@ from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
 from trainer.spec.errors import FinalError
 from trainer.tasks.common.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
+from trainer.training.final_export import export_last_step
+from trainer.training.held_out import score_held_out
 from trainer.training.optimizer import learning_rate_at
 from trainer.training.periodic_eval import PeriodicEval
 from trainer.training.placement import place_votes
@@ -83,7 +86,7 @@ class Loop:
         steps, batch = self._recipe.train.steps, run.first_batch
         if batch is None or run.saved_step >= steps:
             self._report.say(f"nothing is left to train after step {run.saved_step}")
-            self._report.events.emit("finished", step=run.saved_step)
+            self._finish(run.saved_step)
             return True
         # Until here SIGTERM simply ends the process, since there was nothing to save.
         signal.signal(signal.SIGTERM, self._note_signal)
@@ -222,20 +225,19 @@ class Loop:
             raise divergence(step, f"the loss is {loss} and the gradient norm {norm}")
 
     def _report_held_out(self, step: int) -> None:
-        assert self._evaluate is not None
-        self._heartbeat.doing("evaluating")
-        sums = []
-        for number, batch in enumerate(self._run.held_out):
+        numbers = itertools.count(2**31)  # The same draws at every evaluation, and none that a step has.
+
+        def evaluate(batch: HostBatch) -> Any:
+            assert self._evaluate is not None
+            self._heartbeat.doing("evaluating")
             placed: Batch = self._run.placement.place(batch)
-            if self._rollouts:  # The same draws at every evaluation, and none that a step has.
-                placed = self._rollouts.complete(self._state, placed, batch, 2**31 + number)
-            sums.append(jax.device_get(self._evaluate(self._state, placed)))
-        total, count, tokens, of_task = jax.tree.map(
-            lambda *each: np.sum(each, axis=0, dtype=np.float64), *sums
-        )
-        loss, of_task = float(total / count), means(of_task)
-        self._check_finite(step, loss, 0.0, *of_task.values())
-        self._saver.unsaved_steps.append(self._report.held_out(step, loss, int(tokens), of_task))
+            if self._rollouts:
+                placed = self._rollouts.complete(self._state, placed, batch, next(numbers))
+            return jax.device_get(self._evaluate(self._state, placed))
+
+        found = score_held_out(self._run.held_out, evaluate)
+        self._check_finite(step, found.loss, 0.0, *found.of_task.values())
+        self._saver.unsaved_steps.append(self._report.held_out(step, *found))
 
     def _report_scores(self, step: int) -> None:
         assert self._scorer is not None
@@ -249,6 +251,19 @@ class Loop:
             return
         if step < self._recipe.train.steps:
             self._report.say(f"the data ended after step {step}")
+        self._finish(step)
+
+    def _finish(self, step: int) -> None:
+        run = self._run
+        if self._recipe.export:
+            export_last_step(
+                self._recipe,
+                str(run.checkpoints.folder),
+                step,
+                run.pipeline.storage,
+                self._cluster,
+                self._report,
+            )
         self._report.events.emit("finished", step=step)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -11,12 +11,14 @@ from etils import epath
 from trainer.checkpoints.checkpoint import Checkpoints, Saved
 from trainer.checkpoints.integrity import State
 from trainer.checkpoints.step_folders import list_step_folders
-from trainer.data.sources.catalog import build_catalog
+from trainer.data.sources.catalog import Catalog, build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch, lane_totals
+from trainer.data.stream.branching import branch_catalog
 from trainer.data.stream.checks import check_kept, check_vocabulary, survey
 from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
+from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.kernels.self_check import check_kernels
@@ -27,18 +29,21 @@ from trainer.runtime.compile_cache import CompileCache
 from trainer.sharding import build_mesh, count_slices
 from trainer.spec.errors import RequestError, no_checkpoint_error
 from trainer.spec.parallelism.mesh import Shape, describe_mesh, mesh_shape
-from trainer.spec.recipe.resuming import check_resumable, with_former_max_segments
+from trainer.spec.recipe.resuming import check_branchable, check_resumable, with_former_max_segments
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
 from trainer.tasks.registry import pipeline_for
+from trainer.training.branch import branch_input
+from trainer.training.final_export import check_export_folder
+from trainer.training.held_out import HeldOutSource, read_held_out
 from trainer.training.periodic_eval import load_tasks
 from trainer.training.placement import BatchPlacement
 from trainer.training.report import Reporter
 from trainer.training.rollouts import RewardFunction
 from trainer.training.shared_folder import check_shared_folder
 from trainer.training.step import StepFunctions
-from trainer.weights.loading import check_same_tokenizer, load_weights
+from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint
 
 if TYPE_CHECKING:
     from trainer.evaluation.tasks import Tasks
@@ -69,7 +74,7 @@ class Prepared:
     state: State | None  # restored, or made from other weights
     first_batch: HostBatch | None  # None if a resumed run has used up its data
     later_batches: Prefetcher
-    held_out: list[HostBatch]
+    held_out: list[HeldOutSource]
     reward_function: RewardFunction | None
     tasks: "Tasks | None"  # of the recipe's `eval`, on process 0
     compile_cache: CompileCache
@@ -83,15 +88,20 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     shape = mesh_shape(recipe, len(devices), count_slices(devices))
     checkpoints = _open_checkpoints(setup, cluster, report)
     saved = _find_checkpoint(setup, checkpoints)
-    if saved:
-        recipe = with_former_max_segments(saved.recipe, recipe) if is_legacy(saved.data.layout) else recipe
-        check_resumable(saved.recipe, recipe)
+    parent = None  # its checkpoints, until the branch has one of its own
+    if not saved and recipe.checkpoint.branch_from:
+        parent, saved = open_checkpoint(recipe.checkpoint.branch_from, cluster)
+    recipe = _checked_against(saved, recipe, is_parents=bool(parent)) if saved else recipe
+    if recipe.export and not checkpoints.steps:
+        check_export_folder(recipe, setup.checkpoint_folder, cluster)
 
     report.phase("reading data")
     notes: list[str] = []
-    pipeline = _open_pipeline(recipe, setup.staged_root, saved, cluster, notes.append)
+    pipeline = _open_pipeline(
+        recipe, setup.staged_root, saved, cluster, notes.append, is_parents=bool(parent)
+    )
     _report_sources(pipeline, report)
-    if not saved:
+    if not saved or (parent and saved.recipe.data != recipe.data):
         check_vocabulary(recipe.model, pipeline.tokenizer)
         report.notes(cluster.broadcast(lambda: notes + survey(pipeline)))
     tasks = load_tasks(recipe.eval, pipeline, cluster) if recipe.eval else None
@@ -104,14 +114,25 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     state = None
     if saved:
         report.phase("restoring")
-        saved, state = _restore(saved, checkpoints, functions, cache)
+        if parent:
+            state = parent.restore_exactly(saved, functions.abstract_state, cache)
+        else:
+            saved, state = _restore(saved, checkpoints, functions, cache)
         report.phase("reading data")
     saved_step = saved.step if saved else 0
     _clear_the_way(checkpoints, recipe, saved_step)
 
     placement = BatchPlacement(recipe, functions.batch_sharding)
-    first_batch, later_batches = _start_input(setup, pipeline, placement, saved, cluster, report)
-    held_out = _held_out_batches(pipeline, placement, cluster)
+    positions = saved.data.lanes if saved else None
+    if saved and parent:
+        pipeline, positions = branch_input(pipeline, saved, placement.lanes, cluster, report.note)
+    first_batch, later_batches = _start_input(setup, pipeline, placement, positions, cluster, report)
+    if parent and not first_batch:
+        raise RequestError(
+            f"The branch has no data left after step {saved_step}.",
+            hint="Name an earlier step, add a source, or raise data.epochs.",
+        )
+    held_out = read_held_out(pipeline, placement.lanes, cluster, report.note)
     if not saved and (recipe.model.origin or recipe.reward_model):
         report.phase("restoring")
         state = _start_from_origins(pipeline, functions, cluster, report)
@@ -135,7 +156,9 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     _report_start(setup, prepared, shape, cluster.worker, report)
     for line in check_kernels(functions.kernels, recipe):
         report.say(line)
-    if setup.resume != "never":
+    if parent:
+        report.say(f"branching from {recipe.checkpoint.branch_from}")
+    elif setup.resume != "never":
         report.say(
             f"resuming after step {saved_step}" if saved else "nothing was saved yet: starting at step 1"
         )
@@ -147,6 +170,15 @@ def _open_checkpoints(setup: RunSetup, cluster: Cluster, report: Reporter) -> Ch
     check_shared_folder(folder, cluster)
     _claim_folder(setup, cluster, report)
     return Checkpoints(folder, rules.keep, rules.keep_every, cluster, report.warn)
+
+
+def _checked_against(saved: Saved, recipe: Recipe, *, is_parents: bool) -> Recipe:
+    recipe = with_former_max_segments(saved.recipe, recipe) if is_legacy(saved.data.layout) else recipe
+    if is_parents:
+        check_branchable(saved.recipe, recipe, saved.step)
+    else:
+        check_resumable(saved.recipe, recipe)
+    return recipe
 
 
 def _clear_the_way(checkpoints: Checkpoints, recipe: Recipe, saved_step: int) -> None:
@@ -162,7 +194,7 @@ def _start_input(
     setup: RunSetup,
     pipeline: Pipeline,
     placement: BatchPlacement,
-    saved: Saved | None,
+    positions: Positions | None,
     cluster: Cluster,
     report: Reporter,
 ) -> tuple[HostBatch | None, Prefetcher]:
@@ -170,10 +202,10 @@ def _start_input(
     recipe = setup.recipe
     # On CPUs, another process would only take memory and cores from the step.
     workers = int(setup.devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
-    batches = Prefetcher(pipeline, placement.lanes, saved.data.lanes if saved else None, workers)
+    batches = Prefetcher(pipeline, placement.lanes, positions, workers)
     first = next(batches)
     has_data = any(cluster.gather(not first.is_empty))
-    if not saved:
+    if positions is None:
         check_kept(pipeline, tallies := lane_totals(cluster.gather(first.tallies)))
         if recipe.traits.is_post_training:
             report.data(0, tallies)
@@ -201,7 +233,7 @@ def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, rep
         **kernels,
     )
     report.heartbeat.step = step
-    if step:
+    if step in run.checkpoints.steps:  # and not its parent's
         report.events.emit(
             "checkpoint", step=step, path=str(run.checkpoints.folder / str(step)), is_restored=True
         )
@@ -276,15 +308,20 @@ def _open_pipeline(
     saved: Saved | None,
     cluster: Cluster,
     note: Callable[[str], None],
+    *,
+    is_parents: bool,
 ) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
     # The leader's text, because it differs between releases of Python.
-    storage = Storage(
-        staged_root, cluster.broadcast(python_docs).encode() if recipe.data.uses_builtin else b""
-    )
-    catalog = cluster.broadcast(
-        lambda: build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
-    )
+    uses_builtin = recipe.data.uses_builtin or (saved and saved.recipe.data.uses_builtin)
+    storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
+
+    def list_files() -> Catalog:
+        if saved and is_parents:
+            return branch_catalog(recipe.stream, storage, saved.recipe.data, saved.data.catalog, note)
+        return build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
+
+    catalog = cluster.broadcast(list_files)
     revision, layout = (saved.data.tokenizer_revision, saved.data.layout) if saved else (None, LAYOUT)
     load = functools.partial(
         load_tokenizer,
@@ -295,14 +332,5 @@ def _open_pipeline(
     )
     leaders = load(revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    return pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
-
-
-def _held_out_batches(pipeline: Pipeline, placement: BatchPlacement, cluster: Cluster) -> list[HostBatch]:
-    batches = pipeline.held_out_batches(placement.lanes)
-    filled = max(cluster.gather(sum(not batch.is_empty for batch in batches)))
-    if batches and not filled:
-        raise RequestError(
-            "data.held_out holds no text.", hint="Raise its fraction, or pass --set data.held_out=null"
-        )
-    return batches[:filled]
+    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
+    return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline

@@ -50,6 +50,9 @@ class Reporter:
             self.events.emit("notes", notes=self._notes)  # `status` has only the latest event.
             self.say("\n".join(notes))
 
+    def note(self, note: str) -> None:
+        self.notes([note])
+
     def data(self, step: int, tallies: list[dict[str, int]]) -> None:
         total = sum(map(Counter, tallies), Counter[str]())
         skipped, left_out, truncated = total["skipped"], total[CUT_OFF] + total[IDENTICAL], total[TRUNCATED]
@@ -60,9 +63,17 @@ class Reporter:
         if skipped:
             self.say(f"step {step}: bad records skipped so far: {skipped:,}")
 
-    def held_out(self, step: int, loss: float, tokens: int, of_task: dict[str, float]) -> Event:
-        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}")
-        return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, **of_task)
+    def held_out(
+        self,
+        step: int,
+        loss: float,
+        tokens: int,
+        of_task: dict[str, float],
+        sources: dict[str, dict[str, Any]],
+    ) -> Event:
+        each = "".join(f"; {name} {found['loss']:.4f}" for name, found in sources.items() if len(sources) > 1)
+        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}{each}")
+        return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, sources=sources, **of_task)
 
     def scores(self, step: int, found: dict[str, Any]) -> Event:
         metrics = (each for each in metrics_in(found["results"]) if each.value is not None)

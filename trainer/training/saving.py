@@ -1,12 +1,13 @@
 """When the loop saves, and what it gathers for that."""
 
+import contextlib
 import time
 
 from trainer.checkpoints.checkpoint import DataPosition, Saved
 from trainer.checkpoints.integrity import State, inspect_state
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.runtime.cluster import Cluster
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import UserError, WorkError
 from trainer.spec.events import Event
 from trainer.training.prepare import Prepared
 from trainer.training.report import Reporter
@@ -24,6 +25,7 @@ class Saver:
         self._pipeline, self._checkpoints, self._compile = run.pipeline, run.checkpoints, run.compile_cache
         self._cluster, self._report, self._rules = cluster, report, run.recipe.checkpoint
         self._recipe = run.recipe
+        self._pins = run.recipe.pins(run.checkpoints.folder.name) if cluster.is_leader else []
         self._claim, self._saved_at = run.claim, time.monotonic()
         self.unsaved_steps: list[Event] = []
 
@@ -46,11 +48,20 @@ class Saver:
             raise divergence(step, "its update made a weight or a moment infinite or NaN")
         self._report.data(step, lane_totals(self._cluster.gather(trained_on.tallies)))
         pipeline = self._pipeline
-        data = DataPosition(pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout)
+        data = DataPosition(
+            pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout, pipeline.shuffle_keys
+        )
         self._checkpoints.save(Saved(step, self._recipe, data, checksums), state, self.unsaved_steps)
         self._saved_at, self.unsaved_steps = time.monotonic(), []
 
     def report_finished(self, *, wait: bool) -> None:
         if (step := self._checkpoints.finished_save(wait=wait)) is not None:
             self._claim.settle()
+            self._release_pins()
             self._report.checkpoint(step, str(self._checkpoints.folder / str(step)))
+
+    def _release_pins(self) -> None:
+        """With a checkpoint of its own, the run no longer needs those that it started from."""
+        while self._pins:
+            with contextlib.suppress(UserError, OSError):  # A pin that stays only costs room.
+                self._pins.pop().remove()

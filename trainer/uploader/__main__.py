@@ -18,6 +18,7 @@ from typing import Any
 
 from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
+from trainer.spec.storage.queue_entries import QueueEntry
 from trainer.spec.storage.record_folder import SECONDS_BETWEEN_UPLOADS
 from trainer.spec.storage.store import Store, open_store
 from trainer.uploader.blocks import NewEvents, scalars
@@ -75,6 +76,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m trainer.uploader")
     for name, kind in (("name", str), ("id", str), ("attempt", int), ("worker", int), ("bundle", Path)):
         parser.add_argument(f"--{name}", type=kind, required=True)
+    parser.add_argument("--pod", help="keep the run's entry in this pod's queue too")
+    parser.add_argument("--record-only", action="store_true", help="for a run that has not started")
     return parser.parse_args()
 
 
@@ -89,10 +92,16 @@ def _uploads(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Periodi
 
     record = functools.cache(lambda: RecordCopy(store(), Path.cwd(), run.attempt, run.worker, run.bundle))
 
+    entry = functools.cache(
+        lambda: QueueEntry(open_store(place.rpartition("/")[0] or "/"), run.pod, run.name, run.id)
+    )
+
     def update_record() -> bool:
         if record().open(run.id):
             is_ours.set()
-            record().update()
+            state = record().update()
+            if run.pod and run.worker == 0:
+                entry().update(json.loads(state))
         else:
             is_ours.clear()
         return is_ours.is_set()
@@ -111,6 +120,8 @@ def _uploads(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Periodi
 
     seconds = _SECONDS_BETWEEN_OTHERS_UPLOADS if run.worker else SECONDS_BETWEEN_UPLOADS
     uploads = [_PeriodicUpload("the record beside the checkpoints", seconds, update_record)]
+    if run.record_only:
+        return uploads
     if run.worker == 0 and settings["tracking"]["tensorboard"]:
         uploads.append(_PeriodicUpload("TensorBoard's files", seconds, update_tensorboard))
     if run.worker == 0 and settings["tracking"]["wandb"]:

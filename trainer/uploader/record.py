@@ -39,12 +39,14 @@ class RecordCopy:
         self._is_open = is_ours and (is_first or self._is_open or self._stored_id() == run_id)
         return self._is_open
 
-    def update(self) -> None:
+    def update(self) -> bytes:
+        """Returns the runner's state, as stored."""
         # Read first and written last, so that a stored verdict vouches for the files.
         state = (self._folder / "state.json").read_bytes()
         for name in self._ends:
             self._store_blocks(name)
         self._store.write(self._name("state.json"), state)
+        return state
 
     def _stored_id(self) -> str | None:
         try:

@@ -1,5 +1,6 @@
 """The weights behind a `model.from`."""
 
+import os
 from collections.abc import Callable
 
 import jax
@@ -15,6 +16,7 @@ from trainer.models.template import Template, shardings_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.storage.pins import split_checkpoint
 from trainer.weights.published import load_published
 from trainer.weights.tensors import Tensor, list_tensors
 
@@ -44,15 +46,18 @@ def check_same_tokenizer(origin: str, tokenizer: Tokenizer, storage: Storage, cl
 
 
 def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
-    folder, _, step = origin.removeprefix(RUN_PREFIX).rpartition("/")
+    """Where `origin` names no step, the newest."""
+    path = os.path.expanduser(origin.removeprefix(RUN_PREFIX))
+    folder, step = split_checkpoint(path)
     checkpoints = Checkpoints(epath.Path(folder), keep=1, cluster=cluster, warn=lambda _: None)
-    if not step.isdecimal() or int(step) not in checkpoints.steps:
+    step = max(checkpoints.steps, default=0) if step is None else step
+    if step not in checkpoints.steps:
         steps = ", ".join(map(str, checkpoints.steps))
         raise RequestError(
-            f"There is no checkpoint {folder}/{step}.",
+            f"There is no checkpoint {path}.",
             hint=f"The saved steps are {steps}." if steps else "That folder must be reachable from here.",
         )
-    return checkpoints, checkpoints.exactly(int(step))
+    return checkpoints, checkpoints.exactly(step)
 
 
 def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:

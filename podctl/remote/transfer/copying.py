@@ -66,15 +66,26 @@ class Push:
 
 
 def pull(
-    fleet: Fleet, only: Iterable[int], source: str, destination: Path, meters: Meters
+    fleet: Fleet,
+    only: Iterable[int],
+    source: str | None,
+    destination: Path,
+    meters: Meters,
+    within: Callable[[int], str] | None = None,
 ) -> Outcomes[Delivery]:
+    """`within` gives a worker's staged folder. With no `source`, all that was written there is taken."""
     if destination.exists() and not destination.is_dir():
         raise RequestError(
             f"{destination} is not a folder.", hint="pull makes a folder for each worker in it."
         )
 
     def pull_one(agent: Agent) -> Delivery:
-        return downloads.fetch(agent, source, functools.partial(meters, agent.worker.index))
+        folder = within(agent.worker.index) if within else ""
+        if source is None:
+            entries = agent.call(calls.offer_written, folder=folder)
+        else:
+            entries = agent.call(calls.offer_files, pattern=posixpath.join(folder, source))
+        return downloads.fetch(agent, entries, functools.partial(meters, agent.worker.index))
 
     with Downloads(destination) as downloads:
         return fleet.each(pull_one, only)

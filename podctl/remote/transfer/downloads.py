@@ -4,8 +4,9 @@ import contextlib
 import fcntl
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from podctl.home import exclusively, home
 from podctl.remote.agents.agent import Agent
@@ -44,8 +45,8 @@ class Downloads:
         Path(self._marker.name).unlink(missing_ok=True)
         self._marker.close()
 
-    def fetch(self, agent: Agent, source: str, meter: Meter) -> Delivery:
-        entries = agent.call(calls.offer_files, pattern=source)
+    def fetch(self, agent: Agent, entries: Sequence[Sequence[Any]], meter: Meter) -> Delivery:
+        """What the agent has just offered."""
         folder = self._destination / f"worker-{agent.worker.index}"
         if folder.is_symlink():
             raise WorkError(f"{folder} is a link, and pull writes through none.", hint="Remove it.")

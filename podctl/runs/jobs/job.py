@@ -64,3 +64,5 @@ class NewJob(NamedTuple):
     job: Job
     source: Path  # which the run is named after
     launch: Callable[["LaunchContext"], "Launch"]
+    # From the names of the hardware sections to a job for each stage, if it may have any.
+    stages: Callable[[Sequence[str]], "dict[str, NewJob]"] | None = None

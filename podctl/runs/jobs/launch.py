@@ -16,7 +16,7 @@ from podctl.staging.progress import Progress
 class AutomaticResume:
     """What makes a resume a supervisor's own, and not the user's."""
 
-    cause: str
+    cause: str | None  # None for a run that had not started
     restarts_spent: int
     check: Callable[[], None]  # raises once it must not go on
 
@@ -33,6 +33,7 @@ class Options:
     policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of a `Policy` that the user gave
     hooks: Mapping[str, str] = field(default_factory=dict)  # and those of `Hooks`
     recovery: AutomaticResume | None = None
+    is_queued: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class LaunchContext:
     pod: Pod
     options: Options
     progress: Progress
+    # The folders of the runs that are staged with this one, by their names. A stage starts from one.
+    places: Mapping[str, str] = field(default_factory=dict)
 
 
 class WorkerCommand(NamedTuple):
@@ -52,10 +55,13 @@ class WorkerCommand(NamedTuple):
 class StagedJob:
     commands: Mapping[int, WorkerCommand]
     recorded: Mapping[str, Any]  # the fields of the `Attempt` that say what it runs
+    undo: Callable[[], None] = lambda: None  # if it is then not started
 
 
 class Launch(Protocol):
     def check(self, fleet: Fleet, facts: Facts) -> None:
         """Before the pod is reserved. Changes nothing."""
 
-    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> StagedJob: ...
+    def stage(
+        self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
+    ) -> StagedJob: ...

@@ -67,11 +67,16 @@ class ProgramLaunch:
         if not program.code and (local := next(filter(os.path.isfile, here), None)):
             self._progress.say(f"Without --code nothing is sent, so {local} must be in the workers' homes.")
 
-    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> StagedJob:
+    def stage(
+        self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
+    ) -> StagedJob:
         if self._storage:
             self._pod.settings.storage = self._storage
             self._pod.save()
-        if self._options.platform in (None, "tpu") and any(each["tpu_chips"] for each in facts.values()):
+        has_tpus = self._options.platform in (None, "tpu") and any(
+            each["tpu_chips"] for each in facts.values()
+        )
+        if has_tpus and not is_pod_busy:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
         install = self._installer(self._requirements, facts) if self._requirements else None
         places = self._places_in_the_slice(fleet, facts)
@@ -133,7 +138,9 @@ class ProgramLaunch:
         """Takes a worker and its copy of the code, and returns the Python of its environment."""
         self._progress.say(f"Its packages come from {wanted.path}.")
         version, uv = choose_environment("cpu", pythons_of(facts)).python_version, locked_uv()
-        name = wanted.environment_name(wanted.python or version, self._program.setup)
+        # An editable install points at one run's code, and a queued run is staged beside others.
+        owner = self._run.id if wanted.is_editable and self._options.is_queued else ""
+        name = wanted.environment_name((wanted.python or version) + owner, self._program.setup)
         file = self._in_code(wanted)
         apart = None if file else Bundle.of(wanted.files)
         file = file or next(within for within, path in wanted.files.items() if path == wanted.path)

@@ -1,9 +1,9 @@
 """Check and stage the bundled trainer."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from podctl.pods.google.buckets import region_warnings
@@ -14,6 +14,7 @@ from podctl.remote.worker.protocol.orders import Command
 from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import Launch, LaunchContext, StagedJob, WorkerCommand
 from podctl.runs.jobs.memory_check import check_memory
+from podctl.runs.jobs.pinning import pin_checkpoints, unpin
 from podctl.runs.jobs.storage import check_storage, choose_storage, normalize_storage
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
@@ -30,15 +31,19 @@ from podctl.staging.stage import Staged, stage
 from podctl.staging.tpu_check import check_tpus
 from trainer.spec.errors import RequestError, no_checkpoint_error
 from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
-from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, read_recipe, stored_recipe
-from trainer.spec.recipe.origins import Finder
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, stored_recipe
+from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.resuming import check_resumable
+from trainer.spec.recipe.schema import Recipe
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.claim import another_runs
 
 
-def launch_trainer(recipe: Path, finder: Finder, context: LaunchContext) -> Launch:
-    return _TrainerLaunch(read_recipe(recipe, context.options.overrides, finder), "never", context)
+def launch_trainer(
+    draft: RecipeDraft, context: LaunchContext, unpack_parents: UnpackBundle | None = None
+) -> Launch:
+    """`unpack_parents` gives the bundle of the run that this is a branch of."""
+    return _TrainerLaunch(draft, "never", context, unpack_parents or (lambda: None))
 
 
 def resume_trainer(context: LaunchContext, last: Snapshot, unpack: UnpackBundle) -> Launch:
@@ -87,13 +92,21 @@ class _TrainerLaunch:
             self.progress.say(check_memory(resolved.recipe, hardware.accelerator, hardware.slices))
         self._checked = hardware, resolved, self._bundle(resolved, fleet)
 
-    def stage(self, fleet: Fleet, facts: Facts, variables: Mapping[str, str]) -> StagedJob:
+    def stage(
+        self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
+    ) -> StagedJob:
         hardware, resolved, bundle = self._checked
-        if hardware.platform == "tpu":
+        if hardware.platform == "tpu" and not is_pod_busy:
             check_tpus(self.pod, fleet, self.progress, must_be_free=True)
         settings = resolved.recipe.to_settings()
         settings["checkpoint"]["dir"] = self._settle_storage(fleet, resolved)
         self._check_storage_place(settings["checkpoint"]["dir"], resolved)
+        if isinstance(folder := settings["export"], str):
+            settings["export"] = normalize_storage(
+                folder, is_local=self.pod.is_local, start=resolved.place_of("export").folder
+            )
+        if resolved.follows:
+            settings["model"]["from"] = f"{RUN_PREFIX}{self.context.places[str(self.run.follows)]}"
         environment = choose_environment(
             hardware.platform,
             pythons_of(facts),
@@ -115,7 +128,10 @@ class _TrainerLaunch:
         }
         accelerator = hardware.accelerator and hardware.accelerator.name
         recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": bundle.name}
-        return StagedJob(commands, {"settings": settings, **recorded})
+        pins = [] if self.resume == "always" else Recipe.model_validate(settings).pins(self.run.name)
+        pin_checkpoints(pins, fleet, staged[0], self.progress)
+        undo = functools.partial(unpin, pins if self.resume == "never" else ())
+        return StagedJob(commands, {"settings": settings, **recorded}, undo)
 
     def _check_checkpoints(self, fleet: Fleet, staged: Staged, place: str) -> None:
         """Now, so that a refusal leaves the run as it was. Only a worker is sure to reach the folder."""
@@ -138,9 +154,17 @@ class _TrainerLaunch:
     def _bundle(self, resolved: ResolvedRecipe, fleet: Fleet) -> Bundle:
         """The run's folder has the user's files too. A watcher never takes an edit that was made since."""
         is_by_hand = self.options.recovery is None
+        is_branch = resolved.recipe.checkpoint.branch_from and self.resume != "always"
+        # Once it has saved, the weights that it began with are not read again.
+        with_weights = (
+            self.resume != "always"
+            and not is_branch
+            and not (resolved.follows or self._follows_a_stage(resolved))
+        )
         try:
-            # Once it has saved, the weights that it began with are not read again.
-            bundle = build_bundle(resolved.files, fleet, with_weights=self.resume != "always")
+            # A branch reads its parent's sources once more, also those that it drops.
+            parents = self.unpack_earlier_bundle() if is_branch else None
+            bundle = build_bundle(resolved.files, fleet, with_weights=with_weights, beside=parents)
         except RequestError:
             if not (earlier := self.unpack_earlier_bundle()):
                 raise
@@ -153,6 +177,10 @@ class _TrainerLaunch:
         ):
             return rebuild_bundle(earlier, prefer_local=False)
         return bundle
+
+    def _follows_a_stage(self, resolved: ResolvedRecipe) -> bool:
+        """Whose folder need not exist yet."""
+        return bool(self.run.follows) and str(resolved.recipe.model.origin).endswith(f"/{self.run.follows}")
 
     def _check_storage_place(self, folder: str, resolved: ResolvedRecipe) -> None:
         pod = self.pod
@@ -170,12 +198,15 @@ class _TrainerLaunch:
     def _announce(self, hardware: Hardware, resolved: ResolvedRecipe) -> None:
         pod, recipe, say = self.pod, resolved.recipe, self.progress.say
         say(f"Pod {pod.name}: {pod.size} worker{'s' if pod.size > 1 else ''}, {hardware}.")
-        if recipe.model.origin and not self.run.attempts:
+        if (parent := recipe.checkpoint.branch_from) and not self.run.attempts:
+            say(f"Branching from {parent}.")
+        elif recipe.model.origin and not self.run.attempts and not resolved.follows:
             say(f"Starting from the weights of {recipe.model.origin}.")
-        if resolved.hardware_sections:
-            say(f"Applying the recipe's hardware section: {', '.join(resolved.hardware_sections)}.")
-        elif (
+        for remark in resolved.remarks:
+            say(remark)
+        if (
             recipe.accelerator
+            and not resolved.hardware_sections
             and recipe.accelerator not in (self._sections or hardware.section_names)
             and not self.run.attempts
         ):
@@ -215,6 +246,7 @@ class _TrainerLaunch:
             "--attempt": len(self.run.attempts) + 1,
             "--worker": worker,
             "--bundle": staged.bundle_folder,
+            **({"--pod": self.pod.name} if self.options.is_queued else {}),
         }
         added = dict(variables)
         search_path = ":".join(filter(None, [staged.bundle_folder, added.pop("PYTHONPATH", None)]))

@@ -41,6 +41,8 @@ def assess(
         for index in range(attempt.workers)
     ]
     step, saved = newest_event(states, "step"), newest_event(states, "checkpoint")
+    waits = [state.get("is_waiting", False) for state in states.values() if state]
+    is_waiting = bool(waits) and all(waits)
     snapshot = Snapshot(
         run=run.key,
         pod=attempt.pod,
@@ -48,6 +50,9 @@ def assess(
         step=max((worker.step for worker in workers if worker.worker in reports), default=resumed_from),
         loss=step.get("loss"),
         held_out_loss=newest_event(states, "held_out").get("loss", earlier.held_out_loss),
+        held_out=newest_event(states, "held_out").get("sources", earlier.held_out),
+        export=newest_event(states, "export").get("path"),
+        has_started=not is_waiting,
         tokens_per_second=step.get("tokens_per_second"),
         checkpoint_step=saved.get("step", earlier.checkpoint_step),
         checkpoint=saved.get("path", earlier.checkpoint),
@@ -68,6 +73,8 @@ def assess(
         snapshot.state, snapshot.cause = "stalled", "No worker can be reached, so the run's state is unknown."
     elif suspect := _suspect(attempt, reports):
         snapshot.state, snapshot.cause, snapshot.culprit = "stalled", describe(suspect), suspect["worker"]
+    elif is_waiting:
+        snapshot.state = "queued"
     elif any(state.get("is_recovering") for state in states.values()) or (
         attempt.recovering_from and snapshot.state == "starting"
     ):
@@ -136,7 +143,9 @@ def _apply_verdict(snapshot: Snapshot, verdict: Verdict, has_ended: bool, job: J
     if has_ended:
         snapshot.state, snapshot.eta_seconds = verdict["state"], None
         snapshot.exit_status = job.exit_status(culprit) if culprit else 0
-        snapshot.is_recoverable = bool(verdict.get("is_lost") and snapshot.restarts_left)
+        snapshot.is_recoverable = bool(
+            verdict.get("is_lost") and (snapshot.restarts_left or not snapshot.has_started)
+        )
     elif culprit:
         snapshot.state = "stalled"
 
@@ -149,7 +158,9 @@ def _worker_status(
     step = latest.get("step", {})
     status = WorkerStatus(
         worker=index,
-        state="recovering"
+        state="queued"
+        if state.get("is_waiting")
+        else "recovering"
         if state.get("is_recovering")
         else "running"
         if job.has_begun(state)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from podctl.home import DamagedFile
@@ -23,6 +23,17 @@ _SECONDS_TO_ANSWER = 2
 _SECONDS_BETWEEN_LOOKUPS = 3  # Cloud TPU limits the rate of calls
 
 
+class SharedFleets:
+    """So that the runs of one pod are looked at, one after another, over the same connections."""
+
+    def __init__(self) -> None:
+        self.by_machines: dict[Hashable, Fleet] = {}
+
+    def close(self) -> None:
+        while self.by_machines:
+            self.by_machines.popitem()[1].close()
+
+
 class AttemptConnections:
     def __init__(
         self,
@@ -31,8 +42,10 @@ class AttemptConnections:
         *,
         uses_keeper: bool = False,
         deadline: float | None = None,
+        shared: SharedFleets | None = None,
     ) -> None:
-        self._deadline = deadline
+        self._deadline, self._shared, attempt = deadline, shared, run.latest
+        self._machines = attempt.pod_ref, tuple(attempt.machines), attempt.workers, run.is_imported(attempt)
         self._fleet_of = kept_fleet if uses_keeper else Fleet
         self._run, self._attempt, self._fleet = run, run.latest, fleet
         if fleet:
@@ -42,6 +55,8 @@ class AttemptConnections:
         self._was_lost = self._has_answered = False
 
     def fleet(self) -> Fleet:
+        if self._fleet is None and self._shared:
+            self._fleet = self._shared.by_machines.get(self._machines)
         if self._fleet is None:
             if self._lookup_error and not self._may_look_up():
                 raise self._lookup_error
@@ -52,6 +67,8 @@ class AttemptConnections:
                 raise
             finally:
                 self._looked_up = time.monotonic()
+            if self._shared:
+                self._shared.by_machines[self._machines] = self._fleet
         return self._fleet
 
     def inspect(self) -> Outcomes[RunnerReport]:
@@ -82,11 +99,13 @@ class AttemptConnections:
         is_due = self._may_look_up() or not self._was_lost
         self._was_lost = True
         if is_due:
+            if self._shared:
+                self._shared.by_machines.pop(self._machines, None)
             self.close()
         return is_due
 
     def close(self) -> None:
-        if self._fleet:
+        if self._fleet and not (self._shared and self._machines in self._shared.by_machines):
             self._fleet.close()
         self._fleet = None
 

@@ -32,7 +32,7 @@ def capture(watcher: Watcher, workers: Sequence[int], steps: int, folder: Path) 
         restarts = len(state.get("restarts", ())) if state else 0
         source = agent.call(calls.request_profile, attempt=attempt, name=name, steps=steps)
         _wait_for_trace(agent, attempt, name, restarts)
-        downloads.fetch(agent, f"{source}/plugins", lambda *_: None)
+        downloads.fetch(agent, agent.call(calls.offer_files, pattern=f"{source}/plugins"), lambda *_: None)
 
     def forget(agent: Agent) -> None:
         agent.call(calls.forget_profile, attempt=run.remote_folder(run.latest, agent.worker.index), name=name)

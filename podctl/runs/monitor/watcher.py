@@ -12,7 +12,7 @@ from podctl.pods.pod import PodDeleted, PodPreempted
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol.state import RunnerReport
 from podctl.runs.monitor.assessment import Reports, assess, verdict_in
-from podctl.runs.monitor.connections import AttemptConnections
+from podctl.runs.monitor.connections import AttemptConnections, SharedFleets
 from podctl.runs.records import presence
 from podctl.runs.records.preparation import Preparation
 from podctl.runs.records.record import Run
@@ -44,9 +44,10 @@ class Watcher:
         *,
         uses_keeper: bool = False,
         deadline: float | None = None,
+        shared: SharedFleets | None = None,
     ) -> None:
         """Workers that have not answered by `deadline` count as unreachable."""
-        self._uses_keeper, self._deadline = uses_keeper, deadline
+        self._uses_keeper, self._deadline, self._shared = uses_keeper, deadline, shared
         self._run_folder: RunFolder | None = None
         self._take(run, fleet)
 
@@ -115,7 +116,7 @@ class Watcher:
     def _take(self, run: Run, fleet: Fleet | None) -> None:
         self.run = run
         self.connections = AttemptConnections(
-            run, fleet, uses_keeper=self._uses_keeper, deadline=self._deadline
+            run, fleet, uses_keeper=self._uses_keeper, deadline=self._deadline, shared=self._shared
         )
         self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
         self._seen = Snapshot.load_or_warn(run.local_folder(run.latest) / LAST_SEEN)
@@ -149,6 +150,7 @@ class Watcher:
                 snapshot = known.model_copy(
                     update=snapshot.model_dump(include=ending) | {"workers": snapshot.workers}
                 )
+                snapshot.is_recoverable |= not known.has_started
         if is_live := bool(reports) and not (is_starting or snapshot.has_ended):
             self._reports, self._seen = reports, snapshot
         return Observation(snapshot, is_new=is_live or snapshot.has_ended)

@@ -1,21 +1,22 @@
 """What the control node keeps about each run. See `docs/formats.md`."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, Field, FiniteFloat, PrivateAttr
 
 from podctl.home import NAME_PATTERN, DamagedFile, Stored, home
 from podctl.notices import notify
 from podctl.pods.reference import PodRef
 from podctl.remote.worker.system import disk
-from trainer.spec.errors import RequestError, suggest
+from trainer.spec.errors import RequestError, UserError, suggest
 
 COPY = "run.copy.json"
-IMPORTED = "imported"
+IMPORTED, RANK = "imported", "rank"  # in an attempt's folder
 
 
 class UserProgram(BaseModel):
@@ -36,6 +37,14 @@ class Policy(BaseModel):
     on_finish: Literal["keep", "delete"] = "keep"
     fallback_zones: list[str] = []
     recreate: bool = False
+
+
+RunName = Annotated[str, Field(pattern=f"^{NAME_PATTERN.pattern}$")]
+
+
+class QueuePlace(BaseModel):
+    rank: FiniteFloat  # The lowest goes first.
+    behind: RunName | None = None  # the run that had the pod when this one was queued
 
 
 class Attempt(BaseModel):
@@ -61,6 +70,7 @@ class Attempt(BaseModel):
     accelerator: str | None = None  # of one slice, if it trains on TPUs
     slices: int = 1
     bundle: str | None = None
+    queue: QueuePlace | None = None  # if it went through the pod's queue
 
     @property
     def pod_ref(self) -> PodRef:
@@ -76,13 +86,16 @@ class Attempt(BaseModel):
 
 
 class Run(Stored):
-    VERSION = 4
+    VERSION = 5
     FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
 
     name: str
     id: str  # keeps apart, on workers, the runs of one name from different control nodes
     attempts: list[Attempt]
     found_at: str | None = None  # its checkpoint folder, as the user last named it on this machine
+    sweep: RunName | None = None  # that it is a trial of
+    staged_as: RunName | None = None  # the name that stands for all the stages of its recipe
+    follows: RunName | None = None  # the stage before it
     _key: str | None = PrivateAttr(None)
 
     @classmethod
@@ -108,6 +121,11 @@ class Run(Stored):
         checkpoint = self.latest.settings.get("checkpoint")
         return f"{checkpoint['dir']}/{self.name}" if checkpoint else None
 
+    @property
+    def is_saved_on_pod(self) -> bool:
+        """Several workers can only save to what they share, which is taken to outlive them."""
+        return self.latest.workers == 1 and self.place is not None and "://" not in self.place
+
     def stored(self) -> "Run | None":
         """As the record is now."""
         return _load(self.key)
@@ -130,13 +148,25 @@ class Run(Stored):
     def local_folder(self, attempt: Attempt) -> Path:
         return self.folder / f"attempt-{attempt.number}"
 
+    @property
+    def folder_on_workers(self) -> str:
+        """Under `~/.podctl/runs`."""
+        return f"{self.name}-{self.id}"
+
+    @property
+    def rank(self) -> float:
+        """In its pod's queue. One that was launched without it comes by the time of that."""
+        with contextlib.suppress(OSError, ValueError):
+            return float((self.local_folder(self.latest) / RANK).read_bytes())
+        return self.latest.queue.rank if self.latest.queue else self.latest.started
+
     def remote_folder(self, attempt: Attempt, worker: int) -> str:
         # With the worker's number, because workers may share a home.
-        return f"{self.name}-{self.id}/attempt-{attempt.number}/worker-{worker}"
+        return f"{self.folder_on_workers}/attempt-{attempt.number}/worker-{worker}"
 
     def code_folder(self, worker: int) -> str:
         """The same for every attempt, so that a resumed program finds what it wrote."""
-        return f"{self.name}-{self.id}/code/worker-{worker}"
+        return f"{self.folder_on_workers}/code/worker-{worker}"
 
     def is_imported(self, attempt: Attempt) -> bool:
         """Whether another control node started it."""
@@ -169,9 +199,29 @@ def run_names() -> list[str]:
 
 def find_run(name: str) -> Run:
     run = _load(name) if NAME_PATTERN.fullmatch(name) else None
+    if run is None and (members := runs_in(name)):
+        raise RequestError(
+            f"{name} stands for {len(members)} runs, and this takes one.",
+            hint=f"Name one, such as {members[-1].key}. `podctl status {name}` lists them.",
+        )
     if run is None:
         raise RequestError(f"There is no run named '{name}'.", hint=suggest(name, run_names()[-10:], "runs"))
     return run
+
+
+def readable_runs() -> list[Run]:
+    """In the order of their launches. `podctl runs` speaks of those that are damaged."""
+    runs = []
+    for name in run_names():
+        with contextlib.suppress(UserError):
+            if run := Run.load(_folder(name) / "run.json"):
+                runs.append(run.filed_under(name))
+    return sorted(runs, key=lambda run: run.attempts[0].started)
+
+
+def runs_in(name: str) -> list[Run]:
+    """The trials of a sweep, or the stages of a recipe."""
+    return [run for run in readable_runs() if name in (run.sweep, run.staged_as)]
 
 
 def latest_run() -> Run:

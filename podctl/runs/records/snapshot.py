@@ -36,6 +36,13 @@ class WorkerStatus(BaseModel):
     detail: str | None = None
 
 
+class HeldOutSource(BaseModel):
+    loss: float
+    bits_per_byte: float | None
+    tokens: int
+    fingerprint: str  # of its text
+
+
 class Restart(BaseModel):
     time: float
     step: int
@@ -58,6 +65,9 @@ class Snapshot(Stored):
     tokens_per_second: float | None
     checkpoint_step: int | None
     checkpoint: str | None
+    held_out: dict[str, HeldOutSource] = Field(default_factory=dict)  # by the source's name
+    export: str | None = None  # the folder that the recipe's `export` has written
+    has_started: bool = True  # False while its latest attempt has not had its turn
     skipped_records: int = 0  # as of the last save
     left_out_examples: int = 0
     truncated_examples: int = 0

@@ -1,18 +1,20 @@
 """Take in a run from its checkpoint folder: one that another machine launched, or has since resumed."""
 
+import contextlib
 import json
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
-from podctl.runs.records.record import Attempt, Run, find_run, run_names
+from podctl.runs.records.record import Attempt, Run, find_run, run_names, runs_in
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.scores import fetch_scores
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, UserError
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.record_folder import RUN
 
@@ -34,6 +36,26 @@ def open_run(text: str) -> Run:
     folder = RunFolder(place)
     found = folder.record()
     return adopt(_checked(found, folder), folder) if found else _from_checkpoints(folder)
+
+
+def open_runs(texts: Sequence[str]) -> list[Run]:
+    """The name of a sweep, or of a recipe's stages, stands for its runs."""
+    named = ((runs_in(text) if text not in run_names() else None) or [open_run(text)] for text in texts)
+    return list({run.key: run for runs in named for run in runs}.values())
+
+
+def open_beside(run: Run, name: str) -> Run | None:
+    """The run of this name in the same storage, if this machine can read it."""
+    if place := run.found_at or run.place:
+        with contextlib.suppress(UserError, OSError):
+            folder = RunFolder(f"{place.rpartition('/')[0]}/{name}")
+            if NAME_PATTERN.fullmatch(name) and (found := folder.record()):
+                return adopt(_checked(found, folder), folder)
+    return None
+
+
+def is_group(text: str) -> bool:
+    return text not in run_names() and bool(runs_in(text))
 
 
 def adopt(found: Run, folder: RunFolder) -> Run:

@@ -2,7 +2,7 @@
 
 import secrets
 
-from podctl.remote.worker.protocol.orders import AttemptOrders, Earlier
+from podctl.remote.worker.protocol.orders import AttemptOrders, Earlier, TurnOrders
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import portable
 from podctl.runs.records.snapshot import final_snapshot
@@ -11,10 +11,11 @@ from trainer.spec.storage.record_folder import RUN, attempt_name
 
 
 def attempt_orders(
-    run: Run, hooks: Hooks, metadata_server: str | None, deletions: list[str] | None
+    run: Run, hooks: Hooks, metadata_server: str | None, deletions: list[str] | None, after: Run | None = None
 ) -> AttemptOrders:
-    """For the run's latest attempt."""
+    """For the run's latest attempt. `after` is the stage that it waits for."""
     attempt, rules = run.latest, run.latest.rules
+    awaited = after.folder_on_workers if after else None
     return AttemptOrders(
         run=run.name,
         attempt=attempt.number,
@@ -31,6 +32,8 @@ def attempt_orders(
         notify=hooks.notify,
         metadata_server=metadata_server,
         deletions=deletions,
+        is_saved_on_pod=run.is_saved_on_pod,
+        turn=TurnOrders(rank=attempt.queue.rank, after=awaited) if attempt.queue else None,
     )
 
 

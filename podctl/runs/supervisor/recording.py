@@ -9,7 +9,7 @@ from pathlib import Path
 
 from podctl.home import exclusively, write_private
 from podctl.runs.records.archive_marks import ARCHIVED
-from podctl.runs.records.record import COPY, IMPORTED, Attempt, Run
+from podctl.runs.records.record import COPY, IMPORTED, RANK, Attempt, Run
 from podctl.runs.records.run_folder import RunFolder, portable
 from podctl.runs.records.snapshot import FINAL, LAST_SEEN, Snapshot
 from trainer.spec.errors import RequestError, is_disk_full
@@ -46,6 +46,10 @@ def new_attempt(run: Run, attempt: Attempt) -> Iterator[None]:
 def mark_imported(run: Run, attempt: Attempt) -> None:
     run.local_folder(attempt).mkdir(exist_ok=True)
     (run.local_folder(attempt) / IMPORTED).touch()
+
+
+def save_rank(run: Run, rank: float) -> None:
+    write_private(run.local_folder(run.latest) / RANK, repr(rank).encode())
 
 
 def save_last_seen(run: Run, snapshot: Snapshot) -> None:

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
+from podctl.pods.reference import PodRef
 from podctl.pods.registry import recovery_of
 from podctl.remote.worker.coordination.hangs import Limits
 from podctl.remote.worker.coordination.restarts import pause_after
@@ -18,18 +19,21 @@ from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.launch import AutomaticResume, Options
 from podctl.runs.records import presence
 from podctl.runs.records.copies import EVENTS, LOG
-from podctl.runs.records.snapshot import Snapshot, furthest_worker
+from podctl.runs.records.record import Run
+from podctl.runs.records.snapshot import Snapshot, final_snapshot, furthest_worker
 from podctl.runs.supervisor import recording
-from podctl.runs.supervisor.launch import Started, start_next_attempt
 from podctl.runs.supervisor.lease import Lease, LeaseLost
 from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Announcer
+from podctl.runs.supervisor.queue import ask_queue, known_queue
+from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.runs.supervisor.survey import look_at
 from podctl.runs.supervisor.variables import settle_variables
 from podctl.staging.progress import Progress
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
 
-_POD_TIMEOUT_SECONDS = 600
+POD_TIMEOUT_SECONDS = 600
 _SECONDS_BETWEEN_COPIES = 30
 _SECONDS_BETWEEN_TRIES = 2
 _SECONDS_TO_SAVE = 600
@@ -49,9 +53,15 @@ class Recovery:
         supervisor: Supervisor,
         changes: Mapping[str, Any] | None = None,
         variables: Sequence[str] = (),
-        pod_timeout: float = _POD_TIMEOUT_SECONDS,
+        pod_timeout: float = POD_TIMEOUT_SECONDS,
+        asked_for: Collection[str] = (),
     ) -> None:
-        """`changes` are to the run's `Policy`, and `variables` are as for `--env`."""
+        """`changes` are to the run's `Policy`, and `variables` are as for `--env`.
+
+        The runs in `asked_for` are brought back whatever their budgets.
+        """
+        self._asked_for = asked_for
+        self._moved_to: PodRef | None = None  # where the run before it in the queue has been brought back
         self.supervisor, self._watcher = supervisor, supervisor.watcher
         self._changes, self._variables, self._pod_timeout = changes or {}, variables, pod_timeout
         self._copied_at = time.monotonic()
@@ -80,26 +90,25 @@ class Recovery:
             zones = [
                 each.zone for each in reversed(run.attempts) if each.zone and each.is_on(attempt.pod_ref)
             ]
+            pod = self._moved_to or attempt.pod_ref
             request = RecoveryRequest(
                 run=run.key,
                 run_id=run.id,
                 folder=run.local_folder(attempt),
                 machines=attempt.machines,
                 may_replace=attempt.is_pod_ours or policy.recreate,
-                earlier_zones=zones,
+                earlier_zones=[*filter(None, [pod.zone]), *zones],
                 fallback_zones=policy.fallback_zones,
                 timeout=self._pod_timeout,
             )
-            self._of_attempt = attempt.number, recovery_of(attempt.pod_ref, request)
+            self._of_attempt = attempt.number, recovery_of(pod, request)
         return self._of_attempt[1]
 
-    def follow(self, show: Show, open_progress: OpenProgress, *, is_asked_for: bool = False) -> Snapshot:
-        """Returns how it ended. Unless `is_asked_for`, one that may not be restarted is only shown."""
+    def follow(self, show: Show, open_progress: OpenProgress) -> Snapshot:
+        """Returns how it ended. Unless it is asked for, one that may not be restarted is only shown."""
         run = self._watcher.run
-        if not (is_asked_for or run.latest.rules.max_restarts):
-            ended = show(self.supervisor.update)
-            with open_progress() as progress:
-                return self._conclude(ended, progress)
+        if not (self._may_run_twice(run) or run.latest.queue):
+            return self._conclude(show(self.supervisor.update))
         with recording.marked_as_watched(run):
             while True:
                 with contextlib.suppress(UserError):  # It is tried again when it is needed.
@@ -108,6 +117,12 @@ class Recovery:
                 with open_progress() as progress:
                     if final := self._recover(ended, progress):
                         return final
+
+    def _may_run_twice(self, run: Run) -> bool:
+        return bool(run.latest.rules.max_restarts) or run.key in self._asked_for
+
+    def _is_to_come_back(self, run: Run, ended: Snapshot) -> bool:
+        return ended.is_recoverable and (self._may_run_twice(run) or not ended.has_started)
 
     def _look(self) -> Snapshot:
         """The latest attempt as it is, after any housekeeping that is due."""
@@ -131,9 +146,65 @@ class Recovery:
 
     def _recover(self, ended: Snapshot, progress: Progress) -> Snapshot | None:
         """Returns None once the run is going again, whoever did that, and otherwise how it has ended."""
+        run, final, pod = self._watcher.run, None, None
+        if not self._is_to_come_back(run, ended):
+            return self._conclude(ended)
+        # In one order for every watcher, so that the first run's lease decides who replaces the pod.
+        for each, state in self._queue_at(ended):
+            if each.id == run.id:
+                final = self._bring_back(ended, progress, pod)
+                pod = pod if final else self._watcher.run.latest.pod_ref
+            else:
+                pod = self._bring_back_other(each, state, progress, pod)
+        return final
+
+    def _queue_at(self, ended: Snapshot) -> list[tuple[Run, Snapshot]]:
+        """The runs that this one's end may have interrupted. Each is looked at before the pod is replaced."""
+        run, attempt = self._watcher.run, self._watcher.run.latest
+        others, _ = look_at([each for each in known_queue(attempt.pod_ref, [run]) if each.id != run.id])
+        rows = [(run, ended)]
+        for each, seen in others:
+            with Supervisor(each) as supervisor:
+                state = final_snapshot(each, each.latest) or seen
+                has_same_fate = ended.state == "preempted" and each.latest.machines == attempt.machines
+                if has_same_fate and (
+                    state.state == "preempted" or (state.is_out_of_reach and not state.has_ended)
+                ):
+                    lost = state.ended_as("preempted", ended.cause).model_copy(
+                        update={"is_recoverable": True}
+                    )
+                    state = supervisor.close_attempt(lost)
+                rows.append((each, state))
+        # A run that has had its turn gets it back, even if another has been moved to the front.
+        return sorted(rows, key=lambda row: (row[1].has_ended and not row[1].has_started, row[0].rank))
+
+    def _bring_back_other(
+        self, run: Run, state: Snapshot, progress: Progress, pod: PodRef | None
+    ) -> PodRef | None:
+        """Returns where the pod now is, as far as that is known."""
+        if not state.has_ended:
+            return pod if state.is_out_of_reach else run.latest.pod_ref
+        if not self._is_to_come_back(run, state) or presence.is_stopped(run):
+            return pod
+        rules = self._watcher.run.latest.rules
+        changes = {"recreate": rules.recreate, "fallback_zones": rules.fallback_zones}
+        changes = {key: value for key, value in changes.items() if value} | dict(self._changes)
+        variables = [text for text in self._variables if text.partition("=")[0] in run.latest.variables]
+        own = [text for text in variables if run.latest.variables[text.partition("=")[0]] is None]
+        with Supervisor(run) as supervisor:
+            try:
+                final = Recovery(supervisor, changes, own, self._pod_timeout)._bring_back(
+                    state, progress, pod
+                )
+            except UserError as error:
+                progress.say(f"warning: {run.key} is not brought back. {error.with_hint}")
+                return pod
+            return pod if final else supervisor.run.latest.pod_ref
+
+    def _bring_back(self, ended: Snapshot, progress: Progress, pod: PodRef | None) -> Snapshot | None:
         watcher = self._watcher
-        if not ended.is_recoverable:
-            return self._conclude(ended, progress)
+        if pod and pod != watcher.run.latest.pod_ref:
+            self._moved_to, self._of_attempt = pod, None
         self.supervisor.archive.complete(ended)
         number, lease = watcher.run.latest.number, Lease(watcher.run)
         for failures in itertools.count():
@@ -147,6 +218,7 @@ class Recovery:
                 return ended.ended_as("stopped", ended.cause)
             except LeaseLost as loss:
                 progress.say(loss.message)
+        self._moved_to = None
         return None
 
     @contextlib.contextmanager
@@ -174,8 +246,10 @@ class Recovery:
     def _resume(self, ended: Snapshot, lease: Lease, progress: Announcer, *, is_first: bool) -> None:
         watcher, attempt = self._watcher, self._watcher.run.latest
         is_preempted, cause = ended.state == "preempted", str(ended.cause)
-        spent = attempt.rules.max_restarts - ended.restarts_left + (not is_preempted)
-        recovery = AutomaticResume(cause, spent, functools.partial(self._check, lease))
+        spent = attempt.rules.max_restarts - ended.restarts_left + (ended.has_started and not is_preempted)
+        recovery = AutomaticResume(
+            cause if ended.has_started else None, spent, functools.partial(self._check, lease)
+        )
         options = Options(
             platform=attempt.platform,
             cpu_devices=attempt.cpu_devices,
@@ -187,7 +261,7 @@ class Recovery:
             recovery.check()
             # Or a watcher elsewhere would find the pod gone, and think that its owner deleted it.
             watcher.from_folder(lambda folder: recording.upload_final(folder, attempt, ended))
-            if is_first:
+            if is_first and ended.has_started:
                 progress.say(
                     f"{watcher.run.key} {'was preempted' if is_preempted else 'lost a worker'}. {cause}"
                 )
@@ -234,16 +308,23 @@ class Recovery:
         if presence.is_stopped(self._watcher.run, elsewhere or 0):
             raise _Stopped
 
-    def _conclude(self, ended: Snapshot, progress: Progress) -> Snapshot:
+    def _conclude(self, ended: Snapshot) -> Snapshot:
         self.supervisor.archive.complete(ended)
-        attempt = self._watcher.run.latest
-        if (
-            ended.state == "succeeded"
-            and attempt.rules.on_finish == "delete"
-            and self.pod.delete_pod(progress.waiting)
-        ):
-            progress.say(f"Deleted {attempt.pod}.")
         return ended
+
+    def delete_pod(self, progress: Progress) -> None:
+        """For `--on-finish delete`. While the queue is not empty, that is left to its last run."""
+        attempt = self._watcher.run.latest
+        is_in_use = any(
+            not state.has_ended and not state.is_out_of_reach
+            for _, state in look_at(known_queue(attempt.pod_ref))[0]
+        )
+        with contextlib.suppress(UserError):  # It may be deleting itself.
+            is_in_use = is_in_use or any(ask_queue(attempt.pod_ref).values())
+        if is_in_use:
+            progress.say(f"{attempt.pod} is deleted once its queue is empty.")
+        elif self.pod.delete_pod(progress.waiting):
+            progress.say(f"Deleted {attempt.pod}.")
 
     def _tell(self, event: str, ended: Snapshot, cause: str, progress: Progress) -> None:
         run = self._watcher.run
@@ -253,12 +334,3 @@ class Recovery:
         )
         for problem in hooks.tell(given.webhook, given.notify, facts):
             progress.say(f"warning: {problem}")
-
-
-def follow_started(started: Started, show: Show, open_progress: OpenProgress) -> Snapshot:
-    """After a launch or a resume."""
-    with started.supervisor:
-        ended = Recovery(started.supervisor, variables=started.variables).follow(show, open_progress)
-    if ended.state == "failed":
-        started.pod.release()
-    return ended

@@ -1,14 +1,14 @@
 """End a run at the user's word, or all of a pod's before that goes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from podctl.pods.reference import PodRef
 from podctl.runs.records.record import run_names
 from podctl.runs.records.snapshot import Snapshot
-from podctl.runs.supervisor.importing import open_run
+from podctl.runs.supervisor.importing import is_group, open_runs
 from podctl.runs.supervisor.preparing import cancel
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.survey import survey
+from podctl.runs.supervisor.survey import Row, look_at, survey
 from trainer.spec.errors import RequestError
 
 _SECONDS_TO_SAVE = 60
@@ -16,28 +16,39 @@ _SECONDS_TO_SAVE = 60
 Say = Callable[[str], None]
 
 
-def stop_run(name: str, seconds: int | None, say: Say) -> Snapshot | None:
-    """With no `seconds` to save in, it is killed. Returns how it ended, unless it was not going."""
+def stop_runs(name: str, seconds: int | None, say: Say) -> Iterator[Snapshot]:
+    """With no `seconds` to save in, they are killed. Gives how each ended, unless it was not going."""
     cancelled = f"{name} was stopped before it started." if cancel(name) else None
-    if cancelled and name not in run_names():
+    if cancelled and name not in run_names() and not is_group(name):
         say(cancelled)
-        return None
-    with Supervisor(open_run(name)) as supervisor:
-        key = supervisor.run.key
-        if (snapshot := supervisor.update()).has_ended:
-            if snapshot.is_recoverable:
-                supervisor.mark_stopped()
-            say(cancelled or f"{key} had already ended: {snapshot.state}.")
-            return None
-        say(f"Killing {key}." if seconds is None else f"Stopping {key}. It has {seconds} s to save.")
-        snapshot = supervisor.stop(seconds or 0)
-        supervisor.archive.complete(snapshot)
-    return snapshot
+        return
+    runs = open_runs([name])
+    for run in [run for run, _ in _waiting_first(look_at(runs)[0])] if runs[1:] else runs:
+        with Supervisor(run) as supervisor:
+            if (snapshot := supervisor.update()).has_ended:
+                if snapshot.is_recoverable:
+                    supervisor.mark_stopped()
+                say(cancelled or f"{run.key} had already ended: {snapshot.state}.")
+                continue
+            if snapshot.has_started:
+                say(
+                    f"Killing {run.key}."
+                    if seconds is None
+                    else f"Stopping {run.key}. It has {seconds} s to save."
+                )
+            snapshot = supervisor.stop(seconds or 0)
+            supervisor.archive.complete(snapshot)
+        yield snapshot
+
+
+def _waiting_first(rows: list[Row]) -> list[Row]:
+    """From the end of the queue, so that none starts only to be stopped."""
+    return sorted(rows, key=lambda row: (row[1].has_started, -row[0].rank))
 
 
 def close_runs_on(pod: PodRef, may_stop: Callable[[str], bool], say: Say, *, is_deleting: bool) -> None:
-    """Stop the pod's run, and copy the logs of all its runs while that can still be done."""
-    for run, snapshot in survey(pod)[0]:
+    """Stop the pod's runs, and copy the logs of all its runs while that can still be done."""
+    for run, snapshot in _waiting_first(survey(pod)[0]):
         with Supervisor(run) as supervisor:
             if not (snapshot.has_ended or (snapshot.state == "stalled" and snapshot.is_out_of_reach)):
                 if not may_stop(warning := f"{run.name} is {snapshot.state} on {pod.name}."):

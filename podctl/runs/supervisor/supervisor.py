@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from podctl.notices import notify
 from podctl.remote.agents.fleet import Fleet
+from podctl.runs.monitor.connections import SharedFleets
 from podctl.runs.monitor.watcher import Watcher
 from podctl.runs.records import presence
 from podctl.runs.records.copies import EVENTS
@@ -36,9 +37,10 @@ class Supervisor:
         *,
         uses_keeper: bool = False,
         deadline: float | None = None,
+        shared: SharedFleets | None = None,
     ) -> None:
         """The arguments are the `Watcher`'s."""
-        self.watcher = Watcher(run, fleet, uses_keeper=uses_keeper, deadline=deadline)
+        self.watcher = Watcher(run, fleet, uses_keeper=uses_keeper, deadline=deadline, shared=shared)
         self.archive = Archive(self.watcher)
         self._milestone: tuple[object, ...] = ()  # of the last snapshot that was saved
         self._noted_at = self._caught_up_at = -float("inf")

@@ -1,10 +1,13 @@
 """Look at many runs at once."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Sequence
 
 from podctl.notices import notify
 from podctl.pods.reference import PodRef
+from podctl.runs.monitor.connections import SharedFleets
 from podctl.runs.records.kept_scores import with_kept_scores
 from podctl.runs.records.preparation import first_preparations
 from podctl.runs.records.record import Run, find_run, run_names
@@ -18,31 +21,44 @@ Row = tuple[Run, Snapshot]
 
 
 def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
-    """Every run, or those on one pod, oldest first. One bad record or frozen pod hides no other.
-
-    A run whose pod has not answered after `seconds` is given as it was last seen.
-    """
-    deadline = None if seconds is None else time.monotonic() + seconds
-    supervisors: list[Supervisor] = []
-    snapshots: dict[Supervisor, Snapshot] = {}
-    problems: list[UserError] = []
-
-    def look(supervisor: Supervisor) -> None:
-        try:
-            with supervisor:
-                snapshots[supervisor] = supervisor.update()
-        except UserError as error:
-            problems.append(error)
-
+    """Every run, or those on one pod, oldest first. One bad record hides no other."""
+    runs, problems = [], []
     for name in run_names():
         try:
-            run = find_run(name)
-            if not pod or run.latest.pod_ref == pod:
-                supervisors.append(Supervisor(run, uses_keeper=deadline is not None, deadline=deadline))
+            if (run := find_run(name)).latest.pod_ref == pod or not pod:
+                runs.append(run)
         except UserError as error:
             problems.append(error)
+    rows, more = look_at(runs, seconds)
+    return rows, problems + more
+
+
+def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
+    """A run whose pod has not answered after `seconds` is given as it was last seen."""
+    deadline = None if seconds is None else time.monotonic() + seconds
+    snapshots: dict[Supervisor, Snapshot] = {}
+    problems: list[UserError] = []
+    fleets = {run.latest.pod_ref: SharedFleets() for run in runs}
+    supervisors = [
+        Supervisor(
+            run, uses_keeper=deadline is not None, deadline=deadline, shared=fleets[run.latest.pod_ref]
+        )
+        for run in runs
+    ]
+
+    def look(pod: PodRef) -> None:
+        with contextlib.closing(fleets[pod]):
+            for supervisor in [
+                each for each, run in zip(supervisors, runs, strict=True) if run.latest.pod_ref == pod
+            ]:
+                try:
+                    with supervisor:
+                        snapshots[supervisor] = supervisor.update()
+                except UserError as error:
+                    problems.append(error)
+
     # Daemon threads and not a pool, for which the command would wait at its exit.
-    threads = [threading.Thread(target=look, args=(supervisor,), daemon=True) for supervisor in supervisors]
+    threads = [threading.Thread(target=look, args=(pod,), daemon=True) for pod in fleets]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -50,6 +66,14 @@ def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[lis
     return [
         (each.run, snapshots.get(each) or each.watcher.as_last_seen()) for each in supervisors
     ], problems.copy()
+
+
+def snapshots_of(runs: Sequence[Run]) -> list[Row]:
+    """With their kept scores."""
+    rows, problems = look_at(runs)
+    for problem in problems:
+        notify(problem.with_hint)
+    return [(run, with_kept_scores(snapshot, run)) for run, snapshot in rows]
 
 
 def list_runs(seconds: float) -> list[tuple[float, Snapshot]]:

@@ -139,7 +139,7 @@ def _open_manifest(
 ) -> tuple[Manifest, list[str]]:
     """With notes on the source's files."""
     source, out = conversion.source, conversion.out
-    settings = source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error"})
+    settings = source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error", "name"})
     if stored and not stored.is_complete and source.quoting:
         stored.source.setdefault("quoting", source.quoting)  # It settles a doubt at which the work had ended.
     if stored and stored.source != settings:

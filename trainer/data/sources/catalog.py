@@ -30,11 +30,12 @@ _POINTERS_LOOKED_FOR = 16
 def build_catalog(
     spec: StreamSpec, storage: Storage, saved: Catalog | None = None, note: Callable[[str], object] = str
 ) -> Catalog:
-    """List every source. With `saved`, Hub sources stay at their commit and the others must be unchanged."""
+    """List every source. Of those in `saved`, the Hub's stay at their commit, and others must not change."""
     catalog: Catalog = {}
+    saved = saved or {}
     for path, source in spec.data.sources_by_key.items():
         key = dotted(path)
-        if not saved:
+        if key not in saved:
             files, notes = list_files(source, storage)
             catalog[key] = list(map(asdict, files))
             for text in notes:
@@ -47,12 +48,12 @@ def build_catalog(
         read_text(Path(storage.locate(spec.chat_template)))  # names a missing one
         catalog["chat_template"] = [asdict(storage.describe(spec.chat_template))]
     for key, listed in catalog.items():
-        if saved and (change := first_change(saved[key], listed)):
+        if key in saved and (change := first_change(saved[key], listed)):
             raise RequestError(
                 f"{key} changed since the checkpoint: {change}.",
                 hint="Put it back as it was (for a builtin, use the same Python), or launch a new run.",
             )
-    return saved or catalog
+    return catalog | saved
 
 
 def first_change(saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> str | None:

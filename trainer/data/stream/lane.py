@@ -7,7 +7,7 @@ from trainer.data.stream.batch import HostBatch
 from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.mixing import Mixer
 from trainer.data.stream.packing import BLOCK_ROWS, Row, pack_block
-from trainer.data.stream.positions import BlockStart, LanePosition, Positions
+from trainer.data.stream.positions import BlockStart, LanePosition, Positions, SourcePosition
 from trainer.data.stream.segments import DealtSource
 
 _MAX_LANES_OPENING = 16
@@ -49,6 +49,21 @@ class Lane:
 
     def position(self) -> LanePosition:
         return {"step": self._step, "block": self._block, "rows": self._given}
+
+    def source_positions(self) -> list[SourcePosition]:
+        """From which each source gives just what this lane has not given, however it is then mixed."""
+        given = {item.order for row in self._rows[: self._given] for item in row}
+        drawn = sorted((item.order, item.source) for row in self._rows for item in row)
+        positions = []
+        for index, start in enumerate(self._block["mix"]["sources"]):
+            trained, bit = int(start.get("trained", "0"), 16), 1
+            for order in (order for order, source in drawn if source == index):
+                while trained & bit:  # skipped, and so never drawn
+                    bit <<= 1
+                trained, bit = trained | bit * (order in given), bit << 1
+            positions.append(start.copy())
+            positions[-1]["trained"] = f"{trained:x}"
+        return positions
 
     @property
     def stopped_by(self) -> list[int]:

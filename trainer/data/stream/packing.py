@@ -111,7 +111,7 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
 
     A block ends with its epoch, so that hardly a document is repeated before all have been seen.
     """
-    if mixer.head is None:
+    if mixer.head is None or not limit:
         return []
     rows, drawn, weights = _Rows(limit, length, max_segments), 0, mixer.weights
     epochs = [(mixer.streams[index], mixer.streams[index].epoch) for index in weights]
@@ -150,6 +150,19 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
             if rows.room < _GOOD_ENOUGH_PADDING * count * length:
                 break
     return _in_order(rows.rows, in_epoch, len(mixer.streams), key)
+
+
+def pack_in_order(items: Iterable[Packed], length: int, max_segments: int) -> list[Row]:
+    """Next fit, for the little that held-out text is."""
+    rows: list[Row] = []
+    free = 0
+    for item in items:
+        if not rows or item.size > free or len(rows[-1]) == max_segments:
+            rows.append([])
+            free = length
+        rows[-1].append(item)
+        free -= item.size
+    return rows
 
 
 def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) -> list[Row]:

@@ -41,6 +41,8 @@ class Pipeline:
     storage: Storage
     encoding: type[Encoding]
     layout: int = LAYOUT
+    # What seeds each training source's shuffle, if not its key: one that a branch has moved keeps its order.
+    shuffle_keys: Sequence[str] = ()
 
     @property
     def vocab_size(self) -> int:
@@ -64,8 +66,12 @@ class Pipeline:
         held_out = self.spec.data.held_out
         if held_out is None:
             return []
-        corpora = self.held_out_corpora() or self._corpora(TRAINING, self.spec.data.sources, self.is_held_out)
-        return list(itertools.islice(self._opener(corpora, is_held_out=True)(lanes, None), held_out.batches))
+        batches = self._opener(self.scored_corpora(), is_held_out=True)(lanes, None)
+        return list(itertools.islice(batches, held_out.batches))
+
+    def scored_corpora(self) -> dict[str, Corpus]:
+        """Those that the held-out text comes from."""
+        return self.held_out_corpora() or self._corpora(TRAINING, self.spec.data.sources, self.is_held_out)
 
     def training_corpora(self) -> dict[str, Corpus]:
         held_out = self.spec.data.held_out
@@ -114,12 +120,8 @@ class Pipeline:
             )
         return corpora
 
-    def _opener(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> OpenLanes:
+    def dealt(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[DealtSource]:
         spec, data = self.spec, self.spec.data
-        if self.layout == 1:
-            from trainer.data.stream.layout_1 import layout_1_batches  # Grain imports JAX, in seconds.
-
-            return functools.partial(layout_1_batches, spec, corpora, self.tokenizer, is_held_out=is_held_out)
         deal = functools.partial(
             DealtSource,
             tokenizer=self.tokenizer,
@@ -129,12 +131,21 @@ class Pipeline:
         )
         # A mix must not choose the text that it is scored on.
         is_even = bool(data.held_out and data.held_out.fraction) and not is_legacy(self.layout)
-        sources = [
+        keys = corpora if is_held_out else self.shuffle_keys or corpora
+        return [
             deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
             if is_held_out
             else deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
-            for key, corpus in corpora.items()
+            for key, corpus in zip(keys, corpora.values(), strict=True)
         ]
+
+    def _opener(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> OpenLanes:
+        spec = self.spec
+        if self.layout == 1:
+            from trainer.data.stream.layout_1 import layout_1_batches  # Grain imports JAX, in seconds.
+
+            return functools.partial(layout_1_batches, spec, corpora, self.tokenizer, is_held_out=is_held_out)
+        sources = self.dealt(corpora, is_held_out=is_held_out)
 
         def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
             opened = open_lanes(sources, lanes, positions)

@@ -1,6 +1,6 @@
 """Where a lane stands, as a checkpoint stores it. No text is ever stored: a resume reads it again."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from trainer.data.formats.reader import Cursor
 
@@ -18,6 +18,8 @@ class SourcePosition(TypedDict):
     window: WindowStart
     document: int  # within the shuffled window
     offset: int  # in tokens, within a document that is longer than a row
+    # In a branch, as hexadecimal: bit n is set if its parent has trained on the nth segment from here.
+    trained: NotRequired[str]
 
 
 class MixPosition(TypedDict):

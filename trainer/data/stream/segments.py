@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 class DealtSource:
     """What all lanes of one source have in common."""
 
-    key: str
+    key: str  # seeds its shuffle
     corpus: Corpus
     tokenizer: Tokenizer
     data: Data
@@ -83,15 +83,30 @@ class SegmentStream:
         self._next_window()
         self._document, self._offset = position["document"], position["offset"]
         self._find_head()
+        self._trained = int(position.get("trained", "0"), 16)
+        self._skip_trained()
 
     def position(self) -> SourcePosition:
-        return {"window": self._start, "document": self._document, "offset": self._offset}
+        position = SourcePosition(window=self._start, document=self._document, offset=self._offset)
+        if self._trained:
+            position["trained"] = f"{self._trained << 1:x}"
+        return position
 
     def advance(self) -> None:
         self._offset += self._length
         if self._takes_one_segment or self._offset >= len(self._documents[self._document]) - 1:
             self._document, self._offset = self._document + 1, 0
         self._find_head()
+        if self._trained:
+            self._skip_trained()
+
+    def _skip_trained(self) -> None:
+        """The mask's lowest bit is the head's before, and that of the segment after the head afterwards."""
+        trained, self._trained = self._trained, 0
+        while trained & 1 and self.head is not None:
+            self.advance()
+            trained >>= 1
+        self._trained = trained >> 1
 
     def _find_head(self) -> None:
         if self._documents and self._document >= len(self._documents):

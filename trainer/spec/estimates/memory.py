@@ -58,6 +58,15 @@ def estimate_memory(work: Workload) -> Memory:
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
+def checkpoint_bytes(work: Workload) -> int:
+    """Before compression, which gains float32 little. Adafactor's factors are too small to count."""
+    recipe, scorer = work.recipe, work.reward_model_size
+    trained = recipe.model.layers * work.adapters if recipe.lora else work.parameters
+    frozen = work.parameters if recipe.lora or recipe.has_reference else 0
+    moments = 2 * trained if recipe.optimizer.name == "adamw" else 0
+    return _FLOAT32 * (trained + moments + frozen + (scorer.parameters if scorer else 0))
+
+
 class _Sizes:
     """The bytes of one of each kind of activation, on a device."""
 

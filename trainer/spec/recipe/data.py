@@ -2,11 +2,13 @@
 
 import codecs
 import io
+import posixpath
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Section, Whole
+from trainer.spec.recipe.section import Count, InvalidValue, Label, Name, Number, Section, Whole
 from trainer.spec.recipe.user_code import check_function
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.sources.comparing import WhereError
@@ -27,6 +29,8 @@ WeightsByStep = dict[Annotated[Whole, Field(ge=0)], Weight]
 
 
 class Source(Section):
+    name: Label | None = None
+    """What its [held-out loss](experiments.md#held-out-text) is called. Null: after its file or data set."""
     hf: Name | None = None
     """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files`, `tfds` and `builtin`."""
     files: Name | None = None
@@ -165,7 +169,34 @@ def weight_changes(sources: list[Source]) -> list[int]:
     return sorted(steps - {0} | {1})
 
 
-Sources = Annotated[list[Source], Field(min_length=1)]
+def source_names(sources: list[Source]) -> list[str]:
+    """No two are the same, and none that was not given takes one that was."""
+    names = [source.name or _default_name(source) for source in sources]
+    taken = set(names)
+    for index, name in enumerate(list(names)):
+        if not sources[index].name and (name in names[:index] or any(each.name == name for each in sources)):
+            while name in taken:
+                name += f"-{index}"
+            taken.add(name)
+            names[index] = name
+    return names
+
+
+def _default_name(source: Source) -> str:
+    """The last part of its path that is no pattern, and its config."""
+    parts = [part for part in source.label.split("/") if part and not re.search(r"[*?]", part)]
+    stem = posixpath.basename(parts[-1] if parts else "").partition("." if source.files else "\0")[0]
+    return "-".join(re.findall(r"[\w.]+", f"{stem} {source.config or ''}")) or "source"
+
+
+def _check_names(sources: list[Source]) -> list[Source]:
+    names = [source.name for source in sources if source.name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InvalidValue("", f"two sources are named '{twice}'", "Rename one.")
+    return sources
+
+
+Sources = Annotated[list[Source], Field(min_length=1), AfterValidator(_check_names)]
 
 
 class HeldOut(Section):
@@ -177,6 +208,8 @@ class HeldOut(Section):
     """Steps between evaluations. The last step is always evaluated."""
     batches: Count = 8
     """The most batches that one evaluation reads; the same ones each time."""
+    tokens: Count | None = None
+    """In place of `batches`: the first this many tokens of each source, whatever the batch size."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -237,6 +270,11 @@ class Data(Rows):
             **{("data", "sources", index): source for index, source in enumerate(self.sources)},
             **{("data", "held_out", "sources", index): source for index, source in enumerate(held_out)},
         }
+
+    @property
+    def scored_sources(self) -> list[Source]:
+        """Those that the held-out text comes from."""
+        return (self.held_out.sources or self.sources) if self.held_out else []
 
     @property
     def uses_builtin(self) -> bool:

@@ -1,6 +1,7 @@
 """What a `model.from` stands for, found without the trainer's libraries.
 
 A pinned name is `OWNER/NAME@COMMIT`, a folder's absolute path or URL, or `run:` and a checkpoint's path.
+For a stage, that path is the folder of the run before, whose last step is not known in advance.
 """
 
 import functools
@@ -62,7 +63,7 @@ def find_origin(name: str, folder: Path, finder: Finder) -> Origin:
     path = os.path.normpath(folder / os.path.expanduser(given))
     if is_run and "/" not in given:
         checkpoint, settings = finder.find_run(given)
-        return _of_run(f"{checkpoint.rpartition('/')[0]}/{step}" if step else checkpoint, settings)
+        return origin_of_run(f"{checkpoint.rpartition('/')[0]}/{step}" if step else checkpoint, settings)
     if "://" in given and not given.startswith("gs://"):
         raise RequestError(f"{given} is not a Hub id, a folder or a gs:// folder.")
     if "://" in given or is_run or os.path.exists(path) or not _HUB_NAME.fullmatch(given):
@@ -71,7 +72,7 @@ def find_origin(name: str, folder: Path, finder: Finder) -> Origin:
     return _on_hub(given)
 
 
-def _of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
+def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
     model = {key: value for key, value in settings["model"].items() if key not in ("from", "preset")}
     for of_that_run in ("remat", "attention", "grouped_matmul"):
         model.pop(of_that_run, None)
@@ -90,7 +91,7 @@ def _in_folder(place: str, finder: Finder) -> Origin:
             is_whole = "://" not in place or store.read(f"{inner}commit_success.txt") is not None
             if is_whole and (content := store.read(inner + _RECIPE_ITEM)) is not None:
                 settings = _parse(content, f"{place}/{inner}{_RECIPE_ITEM}")["settings"]
-                return _of_run(f"{place}/{inner}".rstrip("/"), settings)
+                return origin_of_run(f"{place}/{inner}".rstrip("/"), settings)
     except (KeyError, TypeError, AttributeError):
         raise WorkError(
             f"The newest checkpoint in {place} is damaged.", hint="Name an earlier step."

@@ -31,6 +31,10 @@ def anchor_paths(recipe: Recipe, places: Places) -> Recipe:
         settings["eval"]["include_path"] = anchor_path(
             recipe.eval.include_path, place_of(places, ("eval", "include_path")).folder
         )
+    if (parent := recipe.checkpoint.branch_from) and not (is_url(parent) or parent.startswith("~")):
+        settings["checkpoint"]["branch_from"] = anchor_path(
+            parent, place_of(places, ("checkpoint", "branch_from")).folder
+        )
     settings["tokenizer"] = anchor_tokenizer(recipe.tokenizer, place_of(places, ("tokenizer",)).folder)
     return Recipe.model_validate(settings)
 

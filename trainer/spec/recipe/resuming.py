@@ -15,8 +15,9 @@ _FROZEN = (
 _FREE = (
     *("model.remat", "model.attention", "model.grouped_matmul", "model.family", "model.max_length"),
     *("model.balance_loss", "model.router_z_loss", "model.capacity_factor"),
-    *("data.workers", "data.held_out.every", "data.held_out.batches"),
+    *("data.workers", "data.held_out.every", "data.held_out.batches", "data.held_out.tokens"),
 )
+_FREE_IN_A_BRANCH = ("data.sources", "data.held_out", "data.epochs")
 
 
 def with_former_max_segments(saved: Recipe, wanted: Recipe) -> Recipe:
@@ -31,20 +32,40 @@ def with_former_max_segments(saved: Recipe, wanted: Recipe) -> Recipe:
 
 
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
-    changes = [
-        f"{key} ({old} -> {new})"
-        for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
-        if _is_under(key, _FROZEN) and not _is_under(key, _FREE) and not _gets_past_a_fault(key, old)
-    ]
-    if changes:
+    if changes := _frozen_changes(saved, wanted, _FREE):
+        can_branch = not _frozen_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))
         raise RequestError(
             f"A run cannot be resumed with these keys changed: {', '.join(changes)}.",
-            hint="Leave them as they were, or launch a new run.",
+            hint="Leave them as they were, or launch a new run."
+            + " `podctl branch` goes on with other data, under a new name." * can_branch,
         )
 
 
-def _gets_past_a_fault(key: str, old: Any) -> bool:
-    return key.endswith(".on_error") or (key.endswith(".quoting") and old is None)
+def check_branchable(parent: Recipe, wanted: Recipe, step: int) -> None:
+    if changes := _frozen_changes(parent, wanted, (*_FREE, *_FREE_IN_A_BRANCH)):
+        raise RequestError(
+            f"A branch cannot change these keys: {', '.join(changes)}.",
+            hint="Leave them as they were, or launch a new run from the weights alone, with model.from.",
+        )
+    if wanted.train.steps <= step:
+        raise RequestError(
+            f"A branch from step {step} has nothing to train, since train.steps is {wanted.train.steps}.",
+            hint=f"Name an earlier step, or add --set train.steps={step + max(step // 10, 1)}",
+        )
+
+
+def _frozen_changes(saved: Recipe, wanted: Recipe, free: tuple[str, ...]) -> list[str]:
+    return [
+        f"{key} ({old} -> {new})"
+        for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
+        if _is_under(key, _FROZEN) and not _is_under(key, free) and not _leaves_the_batches(key, old)
+    ]
+
+
+def _leaves_the_batches(key: str, old: Any) -> bool:
+    """A source's name, and what gets a run past a fault in its data."""
+    is_name = key.startswith("data.") and key.endswith(".name")
+    return is_name or key.endswith(".on_error") or (key.endswith(".quoting") and old is None)
 
 
 def _is_under(key: str, parents: tuple[str, ...]) -> bool:

@@ -2,15 +2,17 @@
 
 from typing import Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import StrictBool, field_validator, model_validator
 
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section
 from trainer.spec.recipe.step import StepSpec
+from trainer.spec.storage.pins import Pin, split_checkpoint
 
 
 class Checkpoint(Section):
@@ -24,6 +26,8 @@ class Checkpoint(Section):
     """How many of the newest checkpoints stay. An old one goes only once a new one is complete."""
     keep_every: Count | None = None
     """Milestones: steps that are a multiple of this are saved, and stay for good."""
+    branch_from: Name | None = None
+    """A checkpoint, `DIR/RUN/STEP`, to go on from as [`podctl branch`](experiments.md#branches) does."""
 
     def is_due_at(self, step: int) -> bool:
         return any(every and step % every == 0 for every in (self.every, self.keep_every))
@@ -58,6 +62,8 @@ class Recipe(StepSpec):
     """[Benchmark scores](evaluation.md#during-training) during training. They change no loss."""
     tracking: Tracking = Tracking()
     """Where else the metrics go, when podctl runs the trainer."""
+    export: StrictBool | Name = False
+    """[Export](weights.md) the last step to this new folder, or with `true` to `DIR/RUN/export`."""
 
     @field_validator("accelerator")
     @classmethod
@@ -66,6 +72,13 @@ class Recipe(StepSpec):
             return name and parse_accelerator(name).name
         except RequestError as error:
             raise InvalidValue("", error.message.rstrip("."), error.hint) from None
+
+    @field_validator("export", mode="before")
+    @classmethod
+    def _check_export(cls, given: Any) -> Any:
+        if not (given is None or isinstance(given, bool) or (isinstance(given, str) and given)):
+            raise ValueError("should be a folder, true or false")
+        return given or False
 
     @model_validator(mode="after")
     def _check_eval(self) -> Self:
@@ -86,6 +99,24 @@ class Recipe(StepSpec):
             lanes=self.lanes,
             seed=self.train.seed,
         )
+
+    def pins(self, run: str) -> list[Pin]:
+        """The checkpoints that a run of this name needs, until it has one of its own."""
+        origins = (model.origin or "" for model in (self.model, self.reward_model) if model)
+        of_runs = [origin.removeprefix(RUN_PREFIX) for origin in origins if origin.startswith(RUN_PREFIX)]
+        parent = self.checkpoint.branch_from
+        return [Pin(*split_checkpoint(path), run) for path in ([parent] if parent else of_runs)]
+
+    def to_short_settings(self) -> dict[str, Any]:
+        """For people: the same recipe, without what no run of its task reads and its sources' defaults."""
+        settings, data = self.to_settings(), self.data
+        for key in ("dpo", "rl"):
+            if getattr(self, key) == Recipe.model_fields[key].default and self.task in ("pretrain", "sft"):
+                del settings[key]
+        for section, stored in ((data, settings["data"]), (data.held_out, settings["data"]["held_out"])):
+            if section and section.sources:
+                stored["sources"] = [each.model_dump(exclude_defaults=True) for each in section.sources]
+        return settings
 
     def to_settings(self) -> dict[str, Any]:
         """Every key with its value, so that a stored recipe never depends on a later default."""

@@ -26,6 +26,9 @@ Count = Annotated[Whole, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Label = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
+]  # part of a run's or a metric's name
 
 
 class Section(BaseModel):

@@ -32,9 +32,15 @@ class Optimizer(Section):
     learning_rate: Positive = 3e-4
     """The peak, reached at the end of the warm-up."""
     warmup_steps: Annotated[Whole, Field(ge=0)] = 100
-    """Steps of linear warm-up. A cosine decay follows until `train.steps`."""
+    """Steps of linear warm-up."""
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    """What [follows the warm-up](experiments.md#schedules). `wsd` is warmup-stable-decay."""
+    decay_steps: Annotated[Whole, Field(ge=0)] | None = None
+    """The last steps, in which `wsd` decays. Null: a tenth of `train.steps`."""
+    decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    """The shape of `wsd`'s decay."""
     final_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.1
-    """The last step's learning rate, as a share of the peak."""
+    """The last step's learning rate, as a share of the peak. `constant` ignores it."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.1
     """Decoupled, and scaled by the learning rate. Norm scales and biases are not decayed."""
     clip_norm: Positive | None = 1.0
@@ -45,6 +51,9 @@ class Optimizer(Section):
     """AdamW's decay of the second moment."""
     epsilon: Positive = 1e-8
     """Added to AdamW's denominator."""
+
+    def decay_length(self, steps: int) -> int:
+        return steps // 10 if self.decay_steps is None else self.decay_steps
 
 
 class Mesh(Section):
@@ -111,6 +120,18 @@ class StepSpec(Section):
                 "train.batch_size",
                 f"{rows} is not a multiple of data.lanes ({lanes})",
                 f"Try --set train.batch_size={lanes * (rows // lanes + 1)}",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_decay(self) -> Self:
+        optimizer, steps = self.optimizer, self.train.steps
+        decay, warmup = optimizer.decay_length(steps), optimizer.warmup_steps
+        if optimizer.schedule == "wsd" and decay and warmup + decay > steps:
+            raise InvalidValue(
+                "optimizer.decay_steps",
+                f"{decay} steps of decay and {warmup} of warm-up do not fit in train.steps ({steps})",
+                "Shorten one of them, or train for longer.",
             )
         return self
 

@@ -1,5 +1,6 @@
 """Read YAML as people save it, keep each key's line, and refuse what is too large."""
 
+import io
 import re
 import warnings
 from dataclasses import dataclass
@@ -36,6 +37,21 @@ def parse_yaml(text: str, name: str, max_values: int = MAX_VALUES) -> Document:
         raise RequestError(
             f"{name}: invalid YAML: {problem}.", hint="Put quotes around odd values."
         ) from None
+
+
+def dump_yaml(value: Any, *, in_one_line: bool = False) -> str:
+    """With its keys in their order."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width = in_one_line or None, 1 << 30 if in_one_line else 100
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.representer.ignore_aliases = lambda _: True
+    writer.dump(value, text)
+    return text.getvalue()
+
+
+def flow_yaml(value: Any) -> str:
+    """As `--set` takes it."""
+    return dump_yaml([value], in_one_line=True).strip()[1:-1]
 
 
 def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> RequestError:

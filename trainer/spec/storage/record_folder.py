@@ -9,12 +9,15 @@ CLAIM = f"{RECORD}/claim.json"
 STOP = f"{RECORD}/stop"
 SAVED_STEPS = f"{RECORD}/steps"
 SCORES = f"{RECORD}/scores"
+EXPORTED = f"{RECORD}/export.json"
 TENSORBOARD = "tensorboard"
+EXPORT = "export"
 # Every name but the claim's that a run writes under RECORD and TENSORBOARD. Any other is the user's.
 OWN_NAME = re.compile(
     rf"""
     {RECORD} / (
-        (run|lease)\.json (\.lock)? | stop | steps/\d+\.jsonl | bundles/[0-9a-f]+\.zip | scores/\d+-\d+\.json
+        (run|lease|export)\.json (\.lock)? | stop | steps/\d+\.jsonl
+        | bundles/[0-9a-f]+\.zip | scores/\d+-\d+\.json
         | attempt-\d+ / (final\.json | blueprint\.json | worker-\d+\.(state\.json | (log|events\.jsonl)\.\d+))
     )
     | {TENSORBOARD} / events\.out\.tfevents\.\d{{4}}\.\d{{6}}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -20,7 +20,7 @@ from ..protocol.errors import Refusal
 from ..protocol.orders import Endpoint, Orders, RunnerInput
 from ..protocol.state import RunnerReport, RunnerState
 from ..runner import stop_requests
-from ..system import disk, processes
+from ..system import disk, machine, pod_queue, processes
 
 MAX_BYTES_A_READ = 1 << 20
 _DISCARD_SECONDS = 10
@@ -31,21 +31,7 @@ def _folder(attempt: str) -> Path:
     return disk.root() / "runs" / attempt
 
 
-def ssh_endpoint() -> list[str]:
-    """The address and port at which this worker took the connection. Behind NAT, that is its internal one."""
-    return os.environ.get("SSH_CONNECTION", "").split()[2:] or [socket.gethostname(), "22"]
-
-
-def _busy_lock() -> Path:
-    """Named after the machine, because workers may share a home."""
-    machine = os.environ.get("PODCTL_MACHINE") or f"{socket.gethostname()}-{ssh_endpoint()[1]}"
-    return disk.root() / "locks" / machine
-
-
-@implements(calls.reserved_by)
-def reserved_by() -> str | None:
-    path = _busy_lock()
-    return path.read_text(encoding="utf-8", errors="replace")[:100] if disk.is_locked(path) else None
+reserved_by = implements(calls.reserved_by)(machine.reserved_by)
 
 
 class _Reservation:
@@ -55,12 +41,12 @@ class _Reservation:
         self._held: IO[str] | None = None
 
     def reserve(self, run: str) -> str | None:
-        self._held = disk.lock(_busy_lock())
+        if first := next(pod_queue.waiting(), None):
+            return reserved_by() or first["run"]
+        self._held = machine.reserve(run)
         if self._held is None:
             return reserved_by() or "?"
-        self._held.truncate(0)
-        self._held.write(run)
-        self._held.flush()
+        pod_queue.order_deletion(None)
         return None
 
     def start_runner(self, attempt: str, files: dict[str, str], orders: Orders) -> Endpoint:
@@ -68,23 +54,25 @@ class _Reservation:
         folder.mkdir(parents=True)
         for name, text in files.items():
             disk.write_atomically(folder / name, text.encode())
-        orders["host"] = orders["host"] or ssh_endpoint()[0]
+        orders["host"] = orders["host"] or machine.ssh_endpoint()[0]
         alive = disk.lock(folder / "runner.lock", wait=True)
         assert alive is not None
-        assert self._held is not None
-        with alive, self._held as busy, (folder / "runner.log").open("ab") as log:
+        held, self._held = self._held, None
+        assert held or orders["turn"]
+        busy = held.fileno() if held else None
+        with alive, held or contextlib.nullcontext(), (folder / "runner.log").open("ab") as log:
             runner = subprocess.Popen(
                 processes.command_for("runner.main"),
                 cwd=folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                pass_fds=(alive.fileno(), busy.fileno()),
+                pass_fds=(alive.fileno(), *filter(None, [busy]), *disk.kept_descriptors()),
                 start_new_session=True,
             )
             assert runner.stdin is not None
             assert runner.stdout is not None
-            given = RunnerInput(orders=orders, busy_lock=busy.fileno(), alive_lock=alive.fileno())
+            given = RunnerInput(orders=orders, busy_lock=busy, alive_lock=alive.fileno())
             with runner.stdin:  # not in the arguments, because the orders hold the token
                 runner.stdin.write(json.dumps(given).encode())
         threading.Thread(target=runner.wait, daemon=True).start()

@@ -17,6 +17,7 @@ def folder_of(name: str) -> Path:
 
 @implements(calls.find_environment)
 def find_environment(name: str) -> str | None:
+    disk.keep(folder_of(name))
     python = folder_of(name) / "bin" / "python"
     return str(python) if (folder_of(name) / "complete").exists() and python.exists() else None
 

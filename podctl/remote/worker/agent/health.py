@@ -19,8 +19,8 @@ from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.facts import HealthFacts, Listening
 from ..system import disk, probe
+from ..system.machine import ssh_endpoint
 from . import tpu_holders
-from .attempts import ssh_endpoint
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "libtpu-nightly", "torch", "torch-xla")
 _REACH_SECONDS = 4

@@ -30,7 +30,7 @@ _CALLS: dict[str, tuple[Callable[..., Any], ...]] = {
     ),
     "transfers": (
         *(calls.is_folder, calls.open_mirror, calls.plan_mirror, calls.receive_chunk, calls.finish_mirror),
-        *(calls.offer_files, calls.select_files, calls.send_chunk),
+        *(calls.offer_files, calls.offer_written, calls.select_files, calls.send_chunk),
     ),
     "environment": (calls.set_variables, calls.find_environment, calls.output_of),
     "installing": (calls.build_environment, calls.build_user_environment, calls.set_up),
@@ -38,6 +38,14 @@ _CALLS: dict[str, tuple[Callable[..., Any], ...]] = {
         *(calls.reserve, calls.reserved_by, calls.start_runner, calls.discard_runner, calls.inspect),
         *(calls.request_stop, calls.evict, calls.request_profile, calls.forget_profile),
         *(calls.read, calls.log_command),
+    ),
+    "queueing": (calls.list_queue, calls.move_in_queue),
+    "housekeeping": (
+        calls.remove_run,
+        calls.remove_unused,
+        calls.list_files,
+        calls.claimed_by,
+        calls.remove_files,
     ),
     "health": (calls.examine, calls.spare_endpoint, calls.clock, calls.reach),
     "tpu_holders": (calls.examine_tpu, calls.clear_tpu_lock, calls.free_accelerator),

@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 import zlib
+from pathlib import Path
 
 from ..files import tree
 from ..files.mirror import Mirror
@@ -15,13 +16,23 @@ from ..protocol.errors import Refusal
 from ..system import disk
 
 
+def is_bytecode(path: str, is_folder: bool) -> bool:
+    return is_folder and os.path.basename(path) == "__pycache__"
+
+
+def mirror_of(folder: str) -> Mirror:
+    return Mirror(folder, str(disk.root() / "mirrors"))
+
+
 class _Inbound:
     def __init__(self) -> None:
         self._mirror: Mirror
 
     def open(self, folder: str, name: str) -> calls.OpenMirror:
         self.close()
-        self._mirror = Mirror(folder, str(disk.root() / "mirrors"))
+        if (path := Path(os.path.expanduser(folder))).parent == disk.root() / "bundles":
+            disk.keep(path)
+        self._mirror = mirror_of(folder)
         return {"folder": self._mirror.folder, "is_current": self._mirror.holds(name)}
 
     def plan(self, name: str, payload: bytes) -> list[int]:
@@ -60,10 +71,25 @@ class _Outbound:
 
             matches = glob.glob(os.path.join(glob.escape(folder), name))
             found = list(tree.walk(folder, map(os.path.basename, matches), None))
+        if not self._offered(folder, found):
+            raise Refusal(f"there is no {pattern}.", "A relative path starts at the worker's home.")
+        return self._entries
+
+    def offer_written(self, folder: str) -> list[tree.Entry]:
+        mirror = mirror_of(folder)
+        if not os.path.isdir(mirror.folder):
+            raise Refusal("it no longer has that run's folder.")
+        staged, found = (
+            mirror.untouched(),
+            list(tree.walk(mirror.folder, os.listdir(mirror.folder), is_bytecode)),
+        )
+        written = {each.path for each in found if each.kind != tree.FOLDER} - staged
+        written |= {str(parent) for path in written for parent in Path(path).parents}
+        return self._offered(mirror.folder, [each for each in found if each.path in written])
+
+    def _offered(self, folder: str, found: list[tree.Entry]) -> list[tree.Entry]:
         self._folder = folder
         self._entries = tree.with_digests(found, self._locate, str(disk.root() / "digests.json"))
-        if not self._entries:
-            raise Refusal(f"there is no {pattern}.", "A relative path starts at the worker's home.")
         return self._entries
 
     def select(self, indices: list[int]) -> None:
@@ -85,6 +111,7 @@ plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
 receive_chunk = implements(calls.receive_chunk)(_inbound.receive)
 finish_mirror = implements(calls.finish_mirror)(_inbound.finish)
 offer_files = implements(calls.offer_files)(_outbound.offer)
+offer_written = implements(calls.offer_written)(_outbound.offer_written)
 select_files = implements(calls.select_files)(_outbound.select)
 send_chunk = implements(calls.send_chunk)(_outbound.message)
 

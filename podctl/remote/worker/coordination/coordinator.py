@@ -54,13 +54,16 @@ class Coordinator:
         self._hangs, self._clock = HangWatch(self._limits, orders["heartbeat_seconds"]), Clock()
         self._restarts = Restarts(orders["max_restarts"], orders["restarts_spent"])
         self._round = _Round(0)
-        self._stop_requested = False
+        self._stop_requested, self._is_queued = False, orders["turn"] is not None
         self._suspect: Outcome | None = None
         self._steps: dict[int | None, int] = {}
         self._saved_step = 0
 
     def run(self) -> None:
         pause, timeout = 0.0, float(_JOIN_SECONDS)
+        if self._is_queued and self._wait_until_ready(pause, timeout):
+            self._wait_for_turn()
+            timeout = math.inf  # for a worker that is still busy
         while True:
             if self._wait_until_ready(pause, timeout):
                 self._run_programs()
@@ -71,6 +74,16 @@ class Coordinator:
         self._members.tell_all({"kind": "verdict", "verdict": verdict})
         self._wait_for_disconnects(verdict)
 
+    def _wait_for_turn(self) -> None:
+        """Until worker 0 has reserved its worker."""
+        self._round.ready.clear()
+        self._members.tell_all({"kind": "joined"})
+        while not (self._stop_requested or self._round.outcomes):
+            if self._round.ready:
+                self._members.tell_all({"kind": "turn"})
+                return
+            self._listen()
+
     def _wait_until_ready(self, pause: float, timeout: float) -> bool:
         """A runner is ready once it has joined, and its earlier program is gone."""
         began = self._clock.now()
@@ -78,7 +91,12 @@ class Coordinator:
             absent, waited = self._workers - self._round.ready, self._clock.now() - began
             if not absent and waited >= pause:
                 return True
-            if absent and waited > timeout:
+            silences = self._members.silences() if timeout == math.inf else {}
+            if silent := [
+                worker for worker in absent if min(silences.get(worker, 0), waited) > self._limits.absence
+            ]:
+                self._note(outcome(min(silent), LOST, "its runner did not answer when its turn came."))
+            elif absent and waited > timeout:
                 what = "answer" if self._round.number else "join"
                 self._note(outcome(min(absent), LOST, f"its runner did not {what} within {timeout:.0f} s."))
             self._listen()

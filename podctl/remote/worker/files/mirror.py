@@ -54,6 +54,14 @@ class Mirror:
         except (OSError, KeyError):
             return False
 
+    def untouched(self) -> set[str]:
+        """What the last transfer put here, as far as it is still so."""
+        found = (
+            (path, seen, _lstat(f"{self.folder}/{path}"))
+            for path, (seen, _) in self._before.get("entries", {}).items()
+        )
+        return {path for path, seen, now in found if now and tree.signature(now) == seen}
+
     def plan(self, name: str, entries: Sequence[Sequence[Any]]) -> list[int]:
         """The entries whose content is needed. `receive` expects it in this order."""
         self._name, self._entries = name, _checked(entries)

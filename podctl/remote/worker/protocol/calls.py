@@ -13,7 +13,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypedDict, TypeVar
 
 if TYPE_CHECKING:  # An unchanged push would wait for them.
-    from .facts import Freed, HealthFacts, TpuFacts, TpuHolder, WorkerFacts
+    from .facts import Freed, HealthFacts, QueueFacts, Removal, TpuFacts, TpuHolder, WorkerFacts
     from .orders import Endpoint, Orders
     from .state import RunnerReport
 
@@ -77,6 +77,10 @@ def offer_files(*, pattern: str) -> Sequence[Sequence[Any]]:
     """Each `tree.Entry` of a file or folder, or else of the matches of a pattern in the last part."""
 
 
+def offer_written(*, folder: str) -> Sequence[Sequence[Any]]:
+    """The same, of what is in a staged folder and was not staged so."""
+
+
 def select_files(*, indices: list[int]) -> None: ...
 
 
@@ -125,7 +129,7 @@ def set_up(*, line: str, folder: str, variables: dict[str, str], python: str | N
 
 
 def reserve(*, run: str) -> str | None:
-    """Returns None, or the name of the run that has the worker."""
+    """Returns None, or the name of the run that has the worker or is next in its queue."""
 
 
 def reserved_by() -> str | None: ...
@@ -162,6 +166,39 @@ def read(*, attempt: str, name: str, offset: int) -> bytes:
 
 def log_command(*, attempt: str) -> list[str]:
     """What to run on this worker to follow the attempt's log."""
+
+
+# The queue, on worker 0
+
+
+def list_queue() -> QueueFacts: ...
+
+
+def move_in_queue(*, folder: str, rank: float) -> bool:
+    """False if that run no longer waits."""
+
+
+# Housekeeping. With `is_dry`, nothing is removed.
+
+
+def remove_run(*, folder: str, is_dry: bool) -> Removal | None:
+    """podctl's own files in a run's folder under `~/.podctl/runs`. Refuses while a runner lives there."""
+
+
+def remove_unused(*, keeping: list[str], only: list[str] | None, is_dry: bool) -> list[Removal]:
+    """Bundles and environments that nothing uses, but for the environments named with one of `keeping`."""
+
+
+def list_files(*, folder: str) -> dict[str, int]:
+    """The size of each file below it. No link is followed or listed."""
+
+
+def claimed_by(*, path: str) -> str | None:
+    """The id of the run in this `claim.json`."""
+
+
+def remove_files(*, folder: str, names: list[str]) -> None:
+    """And the folders that this leaves empty."""
 
 
 # Health

@@ -64,3 +64,26 @@ class HealthFacts(TpuFacts):
 class Freed(TypedDict):
     ended: list[int]
     cleared: bool  # the lock
+
+
+class Waiting(TypedDict):
+    """A run in the pod's queue."""
+
+    run: str
+    folder: str  # under `~/.podctl/runs`, which has its id too
+    rank: float
+    after: str | None
+    since: float
+
+
+class QueueFacts(TypedDict):
+    holder: str | None  # the run or tool that has the pod
+    waiting: list[Waiting]  # in their order
+
+
+class Removal(TypedDict):
+    """A folder from which podctl's own files were removed, or would be."""
+
+    path: str
+    size: int
+    others: int  # how many files stay, since podctl did not write them

@@ -39,7 +39,7 @@ class Hello(TypedDict):
 
 
 class Ready(TypedDict):
-    """Its earlier process is gone."""
+    """Its earlier process is gone or, in the queue, it has reserved its worker."""
 
     kind: Literal["ready"]
     round: int
@@ -78,6 +78,12 @@ class Start(TypedDict):
     program_port: int  # free on worker 0, for jax.distributed
 
 
+class Admit(TypedDict):
+    """To a queued run: first that all have joined, and then that worker 0 has its turn."""
+
+    kind: Literal["joined", "turn"]
+
+
 class Signal(TypedDict):
     kind: Literal["terminate", "kill"]
 
@@ -103,4 +109,4 @@ class Finish(TypedDict):
     verdict: Verdict
 
 
-FromCoordinator = Union[Start, Signal, Suspect, Hang, PrepareRestart, Finish]
+FromCoordinator = Union[Admit, Start, Signal, Suspect, Hang, PrepareRestart, Finish]

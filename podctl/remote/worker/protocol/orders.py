@@ -33,6 +33,13 @@ class Earlier(TypedDict):
     restarts: int
 
 
+class TurnOrders(TypedDict):
+    """For a run that waits in the pod's queue."""
+
+    rank: float  # The lowest goes first.
+    after: str | None  # the folder, under `~/.podctl/runs`, of the stage that must have succeeded
+
+
 class AttemptOrders(TypedDict):
     """The same for every runner of an attempt."""
 
@@ -51,6 +58,8 @@ class AttemptOrders(TypedDict):
     notify: str | None
     metadata_server: str | None
     deletions: list[str] | None  # the URLs by which the pod deletes itself after a success
+    is_saved_on_pod: bool  # so that no other run's `--on-finish delete` may hold
+    turn: TurnOrders | None
 
 
 class Endpoint(TypedDict):
@@ -69,5 +78,5 @@ class RunnerInput(TypedDict):
     """On a runner's standard input. The locks are descriptors that it inherits."""
 
     orders: Orders
-    busy_lock: int
+    busy_lock: int | None  # None for a run that has yet to get its turn
     alive_lock: int

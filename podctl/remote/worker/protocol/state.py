@@ -38,6 +38,9 @@ class RunnerState(TypedDict, total=False):
     suspect: Outcome | None
     restarts: list[Restart]
     is_recovering: bool
+    is_waiting: bool  # for its turn, or ended without having had it
+    rank: float | None  # in the queue, on worker 0
+    stored_rank: float | None  # as of the last try to put that beside the checkpoints
     silent_seconds: float | None
     activity: str | None
     device_memory: tuple[int, int] | None

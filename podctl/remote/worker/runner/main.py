@@ -34,10 +34,12 @@ from .process import ManagedProcess
 from .signals import Signals
 from .state_file import StateFile
 from .stop_requests import StopRequests
-from .uploading import Uploader
+from .turn import Turn
+from .uploading import QueueUpload, Uploader
 
 _BEAT_SECONDS = 0.5
 _SWEEP_SECONDS = 0.02
+_NEXT_IN_QUEUE_SECONDS = 0.1
 _CONNECT_SECONDS = 10
 _ADDRESS_HINT = (
     "Workers must reach worker 0 on any TCP port. Check the firewall, or name worker 0's internal "
@@ -47,7 +49,7 @@ _ADDRESS_HINT = (
 
 class Runner:
     def __init__(
-        self, orders: Orders, link: Link[FromRunner, FromCoordinator], locks: tuple[int, ...]
+        self, orders: Orders, link: Link[FromRunner, FromCoordinator], turn: Turn, alive_lock: int
     ) -> None:
         self._orders, self._link, self._worker = orders, link, orders["worker"]
         self._folder, self._limits = Path.cwd(), Limits(orders["hang_seconds"])
@@ -56,7 +58,8 @@ class Runner:
             StateFile(self._folder),
             Notifier(orders),
         )
-        self._job, self._locks = job_for(orders, self._folder), locks
+        self._job, self._turn, self._alive_lock = job_for(orders, self._folder), turn, alive_lock
+        self._queue_upload = QueueUpload(orders["command"], self._log)
         self._events = self._job.events
         self._stop_requests = StopRequests(self._folder)
         self._uploader: Uploader | None = None
@@ -70,14 +73,11 @@ class Runner:
         self._recovering_from: str | None = orders["recovering_from"]
         self._is_cut_off = False
         self._written: tuple[Any, ...] = ()
+        self._written_rank: float | None = None
         self._beat_at = 0.0
 
     def run(self) -> None:
         signals = Signals(on_sigterm=lambda: self._notices.append("SIGTERM"))
-        if self._orders["metadata_server"]:
-            from .cloud_vm import Notices
-
-            self._notices = Notices(self._orders["metadata_server"]).new
         try:
             while self._verdict is None:
                 self._wait(signals)
@@ -104,6 +104,7 @@ class Runner:
         silent_seconds = process.heartbeat.silent_seconds if process and beat else None
         if process and self._orders["heartbeat_seconds"]:
             silent_seconds = process.quiet_seconds
+        self._written_rank = self._turn.rank
         self._state_file.write(
             {
                 "pid": process.pid if process else None,
@@ -112,6 +113,9 @@ class Runner:
                 "suspect": self._suspect,
                 "restarts": self._restarts,
                 "is_recovering": self._recovering_from is not None,
+                "is_waiting": self._turn.is_waiting,
+                "rank": self._written_rank,
+                "stored_rank": self._queue_upload.stored_rank,
                 "silent_seconds": silent_seconds,
                 "activity": beat.get("activity"),
                 "device_memory": beat.get("device_memory"),
@@ -123,10 +127,10 @@ class Runner:
 
     def leave_pod(self) -> None:
         """Call once every runner has uploaded its last."""
-        if self._orders["deletions"] and self._verdict and self._verdict["state"] == "succeeded":
+        if self._verdict and (deletions := self._turn.deletion_that_is_due(self._verdict)):
             from .cloud_vm import delete_pod
 
-            if problem := delete_pod(self._orders["deletions"], self._orders["metadata_server"]):
+            if problem := delete_pod(deletions, self._orders["metadata_server"]):
                 self._log.say(f"warning: {problem}")
                 self._notifier.tell("undeleted", self._events.step, len(self._restarts), problem)
                 self._wait_for_helpers()
@@ -143,13 +147,31 @@ class Runner:
         process_tree.reap_orphans(self._process.pid if self._process else None)
         for message in self._link.receive():
             self._obey(message)
-        self._check_link()
+        if self._turn.is_waiting:
+            self._wait_for_turn()
+        else:
+            self._check_link()
         if self._owes_ready and self._outcome:
             self._make_ready()
         elif self._recovering_from and self._process and self._job.is_under_way:
             self._tell("recovered", self._recovering_from)
             self._recovering_from = None
         self._report()
+
+    def _wait_for_turn(self) -> None:
+        """However long the link is silent: nothing runs yet that would have to be ended."""
+        if self._verdict is None and self._turn.take():
+            before = self._turn.end_of_stage_before()
+            if before is None:
+                self._link.send({"kind": "ready", "round": 0})
+            elif before["state"] == "stopped":
+                self._link.send({"kind": "stop", "seconds": 0})
+            elif before["culprit"]:
+                self._send_outcome(before["culprit"])
+        elif self._turn.is_called and self._turn.busy_lock is None:
+            if self._turn.rank != self._written_rank:  # which the uploader reads there
+                self.write_state()
+            self._queue_upload.keep_up_with(self._written_rank)
 
     def _wait(self, signals: Signals) -> None:
         """For the next beat, a message or a signal.
@@ -162,6 +184,8 @@ class Runner:
             seconds = max(self._beat_at + _BEAT_SECONDS - time.monotonic(), 0)
             if self._process and self._process.is_being_swept:
                 seconds = min(seconds, _SWEEP_SECONDS)
+            elif self._turn.is_next:
+                seconds = min(seconds, _NEXT_IN_QUEUE_SECONDS)
             readable = select.select(files, [], [], seconds)[0]
             if output in readable:
                 self._log.pump()
@@ -183,8 +207,17 @@ class Runner:
             self._log_problems()
         # The record's own copy must not lag behind a checkpoint or a restart.
         milestones = (len(self._restarts), self._events.saved_step if self._worker == 0 else None)
-        of_note = (milestones, self._process, self._outcome, self._suspect, self._recovering_from)
-        if is_due or of_note != self._written:
+        of_note: tuple[Any, ...] = (
+            milestones,
+            self._process,
+            self._outcome,
+            self._suspect,
+            self._recovering_from,
+        )
+        of_note += (self._turn.rank, self._queue_upload.stored_rank)
+        if self._turn.is_waiting and of_note == self._written:
+            self._state_file.show_life()
+        elif is_due or of_note != self._written:
             self.write_state()
             if self._uploader and (milestones,) != self._written[:1]:
                 self._uploader.nudge()
@@ -193,6 +226,8 @@ class Runner:
     def _obey(self, message: FromCoordinator) -> None:
         if message["kind"] == "start":
             self._start(message["program_port"])
+        elif message["kind"] in ("joined", "turn"):
+            self._turn.is_called = self._worker == 0 or message["kind"] == "turn"
         elif message["kind"] == "verdict":
             self._verdict, culprit = message["verdict"], message["verdict"]["culprit"]
             self._tell(self._verdict["state"], verdict.describe(culprit) if culprit else None)
@@ -246,12 +281,21 @@ class Runner:
 
     def _start(self, port: int) -> None:
         command, link = self._orders["command"], self._link.socket
+        if self._turn.is_waiting:
+            self._turn.is_waiting = False
+            self._state_file.begin()
+        if self._orders["metadata_server"] and not self._round:
+            from .cloud_vm import Notices
+
+            self._notices = Notices(self._orders["metadata_server"]).new
+        assert self._turn.busy_lock is not None
+        locks = self._turn.busy_lock, self._alive_lock
         # Not before: until all have joined, the launch may still be undone.
         if command["uploader"] and not self._uploader:
             self._uploader = Uploader(command["uploader"], command["variables"], self._log)
         try:
             self._process = self._job.start(
-                (link.getpeername()[0], port), link.getsockname()[0], self._log, self._locks
+                (link.getpeername()[0], port), link.getsockname()[0], self._log, locks
             )
         except OSError as error:
             message = f"cannot start the program: {error}."
@@ -277,10 +321,19 @@ class Runner:
         self._events.read(to_the_end=True)
         self.write_state()  # before the log, which could take the room that it needs
         self._log.pump()
+        if self._process is None or self._process.sweep():
+            self._pass_on()
         if self._uploader:
             self._uploader.ask_to_finish()
+        elif self._turn.is_waiting and self._worker == 0:
+            self._uploader = self._queue_upload.last()
         self._wait_for_helpers()
+        self._pass_on()
         self._link.socket.close()
+
+    def _pass_on(self) -> None:
+        assert self._verdict is not None
+        self._turn.pass_on(self._verdict)
 
     def _wait_for_helpers(self) -> None:
         deadline, touched = time.monotonic() + 2 * hooks.LONGEST_SECONDS, time.monotonic()
@@ -328,12 +381,10 @@ def main() -> None:
         _answer({"error": f"cannot {action} {host}: {error.strerror or error}.", "hint": _ADDRESS_HINT})
         return
     link.send(Hello(kind="hello", worker=orders["worker"], token=orders["token"], attempt=orders["attempt"]))
-    runner = Runner(orders, link, (given["busy_lock"], given["alive_lock"]))
+    runner = Runner(orders, link, Turn(orders, given["busy_lock"], Path.cwd()), given["alive_lock"])
     runner.write_state()
     _answer({"host": host, "port": port})
     runner.run()
     if coordinating:
         coordinating.join()
         runner.leave_pod()
-    # Before exiting, so that whoever sees this runner gone also finds the worker free.
-    os.close(given["busy_lock"])

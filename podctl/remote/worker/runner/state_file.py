@@ -24,12 +24,20 @@ class StateFile:
         with contextlib.suppress(OSError):
             disk.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES))
 
+    def begin(self) -> None:
+        """After a wait in the queue, which is no part of the run's time."""
+        self._began = time.time()
+
+    def show_life(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / "runner.lock")
+
     def write(self, fields: RunnerState) -> None:
         now = time.time()
         own: RunnerState = {
             "version": VERSION,
             "time": now,
-            "seconds": now - self._began,
+            "seconds": 0 if fields.get("is_waiting") else now - self._began,
             "runner": self._runner,
         }
         with contextlib.suppress(OSError):  # A full disk must not cost the others their verdict.

@@ -7,6 +7,7 @@ import os
 import subprocess
 import time
 
+from ..protocol.orders import Command
 from ..system.process_tree import spawn_helper
 from .log import Log
 
@@ -59,3 +60,34 @@ class Uploader:
         else:
             assert self._process.stdin is not None
             os.set_blocking(self._process.stdin.fileno(), False)
+
+
+class QueueUpload:
+    """Put a waiting run's record and rank beside its checkpoints, with an uploader that then ends."""
+
+    def __init__(self, command: Command, log: Log) -> None:
+        self._command, self._log = command, log
+        self._uploader: Uploader | None = None
+        self._rank: float | None = None  # of the latest upload
+        self.stored_rank: float | None = None
+
+    def keep_up_with(self, rank: float | None) -> None:
+        if self._uploader and not self._uploader.has_finished():
+            return
+        self.stored_rank = self._rank
+        if rank != self._rank:
+            self._rank, self._uploader = rank, self._upload()
+
+    def last(self) -> Uploader | None:
+        """Of a run that ends without having started. A launch that was undone has stored nothing."""
+        while self._uploader and not self._uploader.has_finished():
+            time.sleep(0.02)
+        return None if self._rank is None else self._upload()
+
+    def _upload(self) -> Uploader | None:
+        if not (command := self._command["uploader"]):
+            return None
+        uploader = Uploader([*command, "--record-only"], self._command["variables"], self._log)
+        uploader.keep_running()
+        uploader.ask_to_finish()
+        return uploader

@@ -1,11 +1,14 @@
-"""Where podctl keeps things on a worker, and the two tools that keep them consistent."""
+"""Where podctl keeps things on a worker, and the locks and writes that keep them consistent."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 from pathlib import Path
 from typing import IO
+
+_kept: dict[Path, int] = {}
 
 
 def root() -> Path:
@@ -55,3 +58,20 @@ def is_locked(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def keep(folder: Path) -> None:
+    """Keep `podctl gc` from it, for as long as this process lives or a runner that it starts."""
+    if folder not in _kept:
+        with contextlib.suppress(OSError):  # The disk may be full.
+            use_lock(folder).parent.mkdir(parents=True, exist_ok=True)
+            _kept[folder] = os.open(use_lock(folder), os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(_kept[folder], fcntl.LOCK_SH)
+
+
+def kept_descriptors() -> list[int]:
+    return list(_kept.values())
+
+
+def use_lock(folder: Path) -> Path:
+    return folder.parent.parent / "in-use" / folder.name

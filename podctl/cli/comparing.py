@@ -1,0 +1,99 @@
+"""`compare`, `report`, `show` and `recipes`."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from podctl.cli.options import AsJson, RunName, RunNames, run_argument
+from podctl.cli.watching import runs_or_latest
+
+if TYPE_CHECKING:
+    from podctl.runs.records.record import Run
+    from podctl.runs.records.snapshot import Snapshot
+
+
+def compare(runs: RunNames, as_json: AsJson = False) -> None:
+    """Show the settings in which runs differ, their results and their curves."""
+    from podctl.runs import comparison
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.runs.supervisor.survey import snapshots_of
+    from podctl.views import console
+    from podctl.views.comparison import ComparisonView
+
+    rows = snapshots_of(open_runs(runs))
+    compared = comparison.compare(rows)
+    if as_json:
+        console.print_json([each.model_dump() for each in compared])
+    else:
+        console.show(ComparisonView(compared, [snapshot.loss_curve for _, snapshot in rows]))
+    for line in comparison.caveats(rows):
+        console.note(line)
+
+
+def report(
+    runs: Annotated[
+        list[str] | None,
+        run_argument("[RUN]...", "Names, those of sweeps, or checkpoint folders. Default: the latest."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN.html.")
+    ] = None,
+) -> None:
+    """Write one HTML page with a run's figures, plots and restarts, or with several runs side by side."""
+    from podctl.runs.supervisor.importing import is_group, open_runs
+    from podctl.runs.supervisor.survey import snapshots_of
+    from podctl.views import console
+    from podctl.views.comparison_page import comparison_page
+    from podctl.views.report import report_page
+
+    rows = snapshots_of(open_runs(runs) if runs else runs_or_latest(None))
+    if rows[1:]:
+        page = comparison_page(rows, (_metrics_of(*row) for row in rows))
+        name = runs[0] if runs and not runs[1:] and is_group(runs[0]) else "comparison"
+    else:
+        page, name = report_page(*rows[0], _metrics_of(*rows[0])), rows[0][0].key
+    path = (output or Path(f"{name}.html")).expanduser()
+    path.write_text(page, encoding="utf-8")
+    console.say(f"Wrote {path}.")
+
+
+def _metrics_of(run: "Run", snapshot: "Snapshot") -> list[dict[str, Any]]:
+    from podctl.runs.supervisor.supervisor import Supervisor
+
+    with Supervisor(run) as supervisor, closing(supervisor.metrics(snapshot)) as found:
+        return list(map(json.loads, found.rows()))
+
+
+def show(run: RunName) -> None:
+    """Print a run's recipe, with every key resolved, ready to launch."""
+    from podctl.runs.branches import recipe_of
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.views.text import printable
+    from trainer.spec.recipe.yaml_file import dump_yaml
+
+    texts = (
+        f"# The recipe of {each.key}\n{dump_yaml(recipe_of(each).resolve().recipe.to_short_settings())}"
+        for each in open_runs([run])
+    )
+    print(printable("---\n".join(texts)), end="")
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one.")] = None,
+) -> None:
+    """List the bundled recipes, or print one. `extends: NAME` builds on it."""
+    from podctl.views import console
+    from podctl.views.lists import recipes_view
+    from trainer.spec.errors import RequestError, suggest
+    from trainer.spec.recipe.bundled import bundled_name, bundled_recipes
+
+    texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
+    if name is None:
+        console.show(recipes_view(texts))
+    elif bundled_name(name) in texts:
+        print(texts[bundled_name(name)], end="")
+    else:
+        raise RequestError(f"There is no bundled recipe '{name}'.", hint=suggest(name, texts, "recipes"))

@@ -1,0 +1,98 @@
+"""`checkpoints`, `rm` and `gc`."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from podctl.cli.options import AsJson, Project, RunName, RunNames, Yes, Zone, pod_option, pod_ref
+from trainer.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from podctl.runs.housekeeping.removals import Removal
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list what would be deleted.")]
+
+
+def checkpoints(run: RunName, as_json: AsJson = False) -> None:
+    """List a run's checkpoints, with their sizes and the waiting runs that need them."""
+    from podctl.runs.housekeeping.stored_files import Checkpoint, StoredRun
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.runs.supervisor.supervisor import Supervisor
+    from podctl.views import console
+    from podctl.views.lists import checkpoints_view
+
+    found: list[Checkpoint] = []
+    for record in open_runs([run]):
+        if not record.place:
+            raise RequestError(f"{record.key} runs your own program, whose checkpoints podctl does not know.")
+        with Supervisor(record) as supervisor:
+            found += StoredRun(supervisor).checkpoints()
+    if as_json:
+        console.print_json([each._asdict() for each in found])
+    elif found:
+        console.show(checkpoints_view(found))
+    else:
+        console.say(f"{run} has no checkpoint.")
+
+
+def rm(
+    runs: RunNames,
+    with_checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Delete its checkpoints too, and the record beside them.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """Delete ended runs: their records here, and podctl's files of them on the workers."""
+    from podctl.runs.housekeeping.removals import of_runs
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.views import console
+
+    with ExitStack() as stack:
+        records = open_runs(runs)
+        is_done = _delete(of_runs(records, with_checkpoints, stack), dry_run=dry_run, yes=yes)
+    for record in records if is_done and not with_checkpoints else ():
+        if record.place:
+            console.say(f"Any checkpoints of {record.key} stay in {record.found_at or record.place}.")
+
+
+def gc(
+    pod: Annotated[str | None, pod_option("Default: $PODCTL_POD.")] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """Free a pod's disks of ended runs' files, and of bundles and environments that nothing uses."""
+    from podctl.pods.registry import use_pod
+    from podctl.remote.agents.fleet import Fleet
+    from podctl.runs.housekeeping.removals import of_pod
+
+    target = use_pod(pod_ref(pod, zone, project, may_guess=False))
+    with ExitStack() as stack:
+        stack.callback(target.release)
+        _delete(of_pod(target, stack.enter_context(Fleet(target.workers()))), dry_run=dry_run, yes=yes)
+
+
+def _delete(removals: "list[Removal]", *, dry_run: bool, yes: bool) -> bool:
+    from podctl.views import console
+    from podctl.views.figures import format_bytes
+    from podctl.views.lists import removals_view
+
+    if not removals:
+        console.say("There is nothing to delete.")
+        return False
+    console.show(removals_view(removals))
+    size = format_bytes(sum(each.size for each in removals))
+    if dry_run:
+        console.say(f"That would delete {size}.")
+        return False
+    if not yes and not console.is_interactive():
+        raise RequestError(f"This would delete {size}.", hint="Pass --yes to do so.")
+    if not yes:
+        typer.confirm(f"Delete these {size}?", abort=True)
+    for each in removals:
+        each.carry_out()
+    console.say(f"Deleted {size}.")
+    return True

@@ -1,0 +1,60 @@
+"""`queue` and `queue move`."""
+
+from typing import Annotated
+
+import typer
+
+from podctl.cli.options import AsJson, PodOption, Project, RunName, Zone, pod_ref
+from trainer.spec.errors import RequestError
+
+
+def queue(
+    context: typer.Context,
+    pod: PodOption = None,
+    as_json: AsJson = False,
+    zone: Zone = None,
+    project: Project = None,
+) -> None:
+    """List the runs that wait for a pod, or reorder them."""
+    if context.invoked_subcommand:
+        return
+    from podctl.pods.registry import find_pod, recall_pod
+    from podctl.pods.settings import pod_names
+    from podctl.runs.supervisor.queue import list_queue
+    from podctl.views import console
+    from podctl.views.lists import queue_view
+
+    named = pod_ref(pod, zone, project)
+    ref = (recall_pod if named.name in pod_names() else find_pod)(named).ref  # A lost pod has a queue too.
+    rows, problem = list_queue(ref)
+    if problem:
+        console.note(f"This is the queue as it was last known: {problem.message}")
+    if as_json:
+        console.print_json([row._asdict() for row in rows])
+    elif rows:
+        console.show(queue_view(rows))
+    else:
+        console.say(f"{ref.name} is free, and its queue is empty." if not problem else "It is empty.")
+    if not as_json and any(row.position is None for row in rows):
+        console.say(f"`podctl watch --pod {ref.name}` brings back those that have no position.")
+
+
+def move(
+    run: RunName,
+    position: Annotated[int, typer.Argument(metavar="POSITION", min=1, help="1 is the next to start.")],
+    pod: Annotated[
+        str | None, typer.Option("--pod", metavar="POD", help="Refuse unless it waits there.")
+    ] = None,
+) -> None:
+    """Give a waiting run, or those of a sweep, another place in the queue."""
+    from podctl.pods.registry import canonical_name
+    from podctl.runs.supervisor import queue
+    from podctl.runs.supervisor.importing import open_runs
+    from podctl.views import console
+
+    runs = open_runs([run])
+    if pod and canonical_name(pod) != runs[0].latest.pod:
+        raise RequestError(f"{run} is on {runs[0].latest.pod}, and not on {pod}.")
+    moved, first = queue.move(runs, position)
+    for place, each in enumerate(moved, first):
+        console.say(f"{each.key} is now number {place} in the queue of {each.latest.pod}.")

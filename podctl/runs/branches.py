@@ -1,0 +1,64 @@
+"""`podctl branch`: a new run that goes on from another's checkpoint."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from podctl.pods.reference import PodRef
+from podctl.pods.registry import canonical_name
+from podctl.runs.jobs.catalog import new_trainer_job
+from podctl.runs.jobs.job import NewJob
+from podctl.runs.jobs.launch import Options
+from podctl.runs.records.record import Run
+from podctl.runs.supervisor.importing import UNKNOWN_POD, open_run
+from podctl.runs.supervisor.resuming import unpacking_bundle
+from podctl.runs.supervisor.supervisor import Supervisor
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.loader import RecipeDraft, stored_recipe
+from trainer.spec.recipe.resuming import check_branchable
+
+
+def recipe_of(run: Run) -> RecipeDraft:
+    if run.latest.program:
+        raise RequestError(f"{run.key} runs your own program, and so has no recipe.")
+    return stored_recipe(run.latest.settings, f"the recipe of {run.key}")
+
+
+@contextlib.contextmanager
+def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple[NewJob, PodRef, Options]]:
+    """`text` is RUN[@STEP]. On its parent's pod, a branch runs as the parent did."""
+    match = re.fullmatch(r"(.+)@(\d{1,10})", text)
+    parent = open_run(match[1] if match else text)
+    theirs, attempt = recipe_of(parent), parent.latest
+    if pod is None and attempt.pod == UNKNOWN_POD:
+        raise RequestError(f"It is not known where {parent.key} ran.", hint="Name a pod with --pod.")
+    with Supervisor(parent) as supervisor, unpacking_bundle(supervisor.watcher) as unpack:
+        step = int(match[2]) if match else supervisor.update().checkpoint_step
+        if step is None:
+            raise RequestError(
+                f"{parent.key} has saved no checkpoint.", hint=f"See `podctl status {parent.key}`."
+            )
+        place = str(parent.found_at or parent.place)
+        own = {"checkpoint.dir": place.rpartition("/")[0] or "/", "checkpoint.branch_from": f"{place}/{step}"}
+        inherited = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
+        inherited += ["export=false"] * isinstance(
+            attempt.settings.get("export"), str
+        )  # That folder is taken.
+        draft = theirs.with_overrides([*inherited, *options.overrides])
+        check_branchable(theirs.resolve().recipe, draft.resolve().recipe, step)
+        if pod is None or canonical_name(pod.name) == attempt.pod:
+            pod = pod or PodRef(attempt.pod, None, attempt.project)
+            if not options.platform:
+                cpu_devices = options.cpu_devices or attempt.cpu_devices
+                options = dataclasses.replace(options, platform=attempt.platform, cpu_devices=cpu_devices)
+        kept = [name if value is None else f"{name}={value}" for name, value in attempt.variables.items()]
+        given = {each.partition("=")[0] for each in options.variables}
+        variables = [*(each for each in kept if each.partition("=")[0] not in given), *options.variables]
+        yield (
+            new_trainer_job(Path(parent.name), draft, unpack),
+            pod,
+            dataclasses.replace(options, variables=variables),
+        )

@@ -1,0 +1,126 @@
+"""`podctl compare`: what differs between runs, and whether their results can be held against each other."""
+
+import itertools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from podctl.runs.branches import recipe_of
+from podctl.runs.records.record import Run
+from podctl.runs.records.scores import Score
+from podctl.runs.records.snapshot import HeldOutSource, Snapshot
+
+SEED = "train.seed"
+_MOST_NAMED = 4
+
+
+class Compared(BaseModel):
+    """An item of `compare --json`."""
+
+    run: str
+    state: str
+    step: int
+    differs: dict[str, Any]
+    loss: float | None
+    held_out_loss: float | None
+    held_out: dict[str, HeldOutSource]
+    scores: tuple[Score, ...]
+
+    def results(self) -> dict[str, float]:
+        found = {"loss": self.loss, "held-out": self.held_out_loss}
+        for name, source in self.held_out.items():
+            found |= {name: source.loss} if len(self.held_out) > 1 else {}
+            found[f"{name} bpb"] = source.bits_per_byte
+        for score in reversed(self.scores):  # The latest steps come first.
+            found[f"{score.task} {score.metric}" + f" {score.filter}" * (score.filter != "none")] = (
+                score.value
+            )
+        return {name: value for name, value in found.items() if value is not None}
+
+
+class OverSeeds(NamedTuple):
+    runs: list[str]
+    differs: dict[str, Any]
+    results: dict[str, tuple[float, float]]  # the mean, and the sample's standard deviation
+
+
+def compare(rows: Sequence[tuple[Run, Snapshot]]) -> list[Compared]:
+    settings = [dict(_flattened(_settings_of(run), "")) for run, _ in rows]
+    keys = dict.fromkeys(itertools.chain(*settings))
+    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    shown = set(Compared.model_fields) - {"differs"}
+    return [
+        Compared(
+            differs={key: own.get(key) for key in differing}, **{name: getattr(now, name) for name in shown}
+        )
+        for own, (_, now) in zip(settings, rows, strict=True)
+    ]
+
+
+def over_seeds(compared: Sequence[Compared]) -> list[OverSeeds]:
+    """Of the runs that have succeeded, and differ only in their seeds."""
+    alike: dict[str, list[Compared]] = {}
+    for each in compared:
+        if each.state == "succeeded" and SEED in each.differs:
+            alike.setdefault(json.dumps(each.differs | {SEED: None}), []).append(each)
+    found = []
+    for runs in (runs for runs in alike.values() if len(runs) > 1):
+        results = [run.results() for run in runs]
+        columns = {
+            name: [each[name] for each in results]
+            for name in results[0]
+            if all(name in each for each in results)
+        }
+        spread = {
+            name: (statistics.fmean(values), statistics.stdev(values)) for name, values in columns.items()
+        }
+        differs = {key: value for key, value in runs[0].differs.items() if key != SEED}
+        found.append(OverSeeds([run.run for run in runs], differs, spread))
+    return found
+
+
+def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
+    scored = [(run, now) for run, now in rows if now.held_out_loss is not None]
+    texts: dict[object, list[str]] = {}
+    for run, now in scored:
+        # Without fingerprints, only a run with the very same input is known to have had the same text.
+        input_keys = ("data", "tokenizer", "task", "train")
+        unknown = json.dumps([run.latest.settings[key] for key in input_keys])
+        texts.setdefault(
+            tuple(sorted(each.fingerprint for each in now.held_out.values())) or unknown, []
+        ).append(run.key)
+    if len(texts) > 1:
+        were = "were" if all(now.held_out for _, now in scored) else "may have been"
+        yield (
+            f"warning: These runs {were} scored on different text, so their held-out losses do not compare: "
+            f"{' | '.join(map(_some, texts.values()))}. "
+            "Give them the same held-out sources, and data.held_out.tokens."
+        )
+    if len({run.latest.settings["tokenizer"] for run, _ in rows if run.latest.settings}) > 1:
+        yield "warning: These runs have different tokenizers. Compare bits per byte, and not losses."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (
+        len(names) > _MOST_NAMED
+    )
+
+
+def _settings_of(run: Run) -> dict[str, Any]:
+    """With today's defaults for the keys that its release lacked."""
+    if program := run.latest.program:
+        return {"command": " ".join(program.command), "env": run.latest.variables}
+    return recipe_of(run).resolve().recipe.to_settings()
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """By the keys that `--set` takes. A list of plain values, and weights by step, stay whole."""
+    is_of_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if is_of_sections or (isinstance(value, dict) and not key.endswith(".weight")):
+        for inner, item in enumerate(value) if isinstance(value, list) else value.items():
+            yield from _flattened(item, f"{key}.{inner}".lstrip("."))
+    else:
+        yield key, value

@@ -1,0 +1,1 @@
+"""`checkpoints`, `rm` and `gc`: what runs leave behind, and removing just that."""

@@ -1,0 +1,200 @@
+"""Start a run's next attempt, at the user's word or a watcher's."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from podctl.pods.pod import Pod
+from podctl.pods.reference import PodRef
+from podctl.pods.registry import use_pod
+from podctl.runs.jobs.catalog import job_of
+from podctl.runs.jobs.job import UnpackBundle
+from podctl.runs.jobs.launch import LaunchContext, Options
+from podctl.runs.monitor.watcher import Watcher
+from podctl.runs.records.record import Run, find_run, run_names
+from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor import recording
+from podctl.runs.supervisor.attempts import NextAttempt, Started, connected, settled
+from podctl.runs.supervisor.importing import (
+    UNKNOWN_POD,
+    is_group,
+    names_a_folder,
+    open_beside,
+    open_run,
+    open_runs,
+)
+from podctl.runs.supervisor.lease import Lease
+from podctl.runs.supervisor.preparing import preparing
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.runs.supervisor.survey import snapshots_of
+from podctl.staging.progress import Progress
+from trainer.spec.errors import RequestError, WorkError
+
+
+def resume(
+    name: str,
+    pod_name: str | None,
+    zone: str | None,
+    project: str | None,
+    options: Options,
+    progress: Progress,
+) -> Started:
+    """Of a sweep or of stages, those runs that have ended without success, in their order."""
+    if not is_group(name):
+        return _resume_one(name, pod_name, zone, project, options, progress)
+    rows = snapshots_of(open_runs([name]))
+    unfinished = [
+        run for run, now in rows if now.state != "succeeded" and (now.has_ended or now.is_out_of_reach)
+    ]
+    going = [run.key for run, now in rows if not (now.has_ended or now.is_out_of_reach)]
+    if not unfinished:
+        raise RequestError(
+            f"{going[0]} is still going, and nothing of {name} needs a resume."
+            if going
+            else f"Every run of {name} has succeeded.",
+            hint=f"See `podctl status {name}`.",
+        )
+    started: list[Started] = []
+    for run in unfinished:
+        is_last = run.sweep or run is unfinished[-1]
+        policy = {key: value for key, value in options.policy.items() if key != "on_finish" or is_last}
+        is_queued = options.is_queued or bool(run.sweep or going or started)
+        own = dataclasses.replace(options, policy=policy, is_queued=is_queued)
+        started.append(_resume_one(run.key, pod_name, zone, project, own, progress))
+        started[-1].supervisors[0].watcher.connections.close()
+    return started[0]._replace(supervisors=[each.supervisors[0] for each in started])
+
+
+def _resume_one(
+    name: str,
+    pod_name: str | None,
+    zone: str | None,
+    project: str | None,
+    options: Options,
+    progress: Progress,
+) -> Started:
+    """At the user's word, by default on the pod that it last ran on."""
+    is_folder, run = names_a_folder(name), open_run(name)
+    if not pod_name and run.latest.pod == UNKNOWN_POD:
+        raise RequestError(f"It is not known where {run.key} ran.", hint="Name a pod with --pod.")
+    if is_folder:
+        options = dataclasses.replace(options, overrides=[*_overrides_for_folder(run), *options.overrides])
+    # Its pod's name may since have been used in another project.
+    pod = use_pod(
+        PodRef(pod_name or run.latest.pod, zone, project or (None if pod_name else run.latest.project))
+    )
+    if run.latest.is_on(pod.ref) and not options.platform:
+        cpu_devices = options.cpu_devices or run.latest.cpu_devices
+        options = dataclasses.replace(options, platform=run.latest.platform, cpu_devices=cpu_devices)
+    supervisor, lease = Supervisor(run), Lease(run)
+    try:
+        supervisor.catch_up()
+        job_of(supervisor.run.latest).check_overrides(supervisor.run, options.overrides)
+        last = _last_state(supervisor, pod, progress)
+        if not lease.take(supervisor.watcher.from_folder(lambda folder: folder)):
+            raise RequestError(
+                f"Another command is bringing {run.key} back.",
+                hint=f"`podctl stop {run.key}` ends a watcher.",
+            )
+        with preparing(run.key, pod.name, progress) as progress:
+            start_next_attempt(supervisor, last, pod, options, progress)
+    except BaseException:
+        supervisor.watcher.connections.close()
+        raise
+    finally:
+        lease.release()
+    return Started([supervisor], pod, options.variables)
+
+
+def start_next_attempt(
+    supervisor: Supervisor, last: Snapshot, pod: Pod, options: Options, progress: Progress
+) -> None:
+    """And turn `supervisor` to it. The caller holds the lease."""
+    run, watcher, job = supervisor.run, supervisor.watcher, job_of(supervisor.run.latest)
+    after = None if last.checkpoint_step else _awaited_stage(run, pod, is_by_hand=not options.recovery)
+    is_queued = options.is_queued or bool(after or (options.recovery and run.latest.queue))
+    options = dataclasses.replace(settled(run, pod, job, options), is_queued=is_queued)
+    with unpacking_bundle(watcher) as unpack:
+
+        def prepared(options: Options) -> NextAttempt:
+            context = LaunchContext(run, pod, options, progress)
+            launch = job.resume(context, last, unpack)
+            return NextAttempt(
+                launch, context, last, lambda: last.has_ended or supervisor.abandon(last), after
+            )
+
+        attempt = prepared(options)
+        with connected(pod, run.key, progress) as starter:
+            # The queue has gone on without it.
+            if (
+                options.recovery
+                and not is_queued
+                and starter.is_pod_busy
+                and starter.queue["holder"] != run.key
+            ):
+                attempt = prepared(dataclasses.replace(options, is_queued=True))
+            starter.start_all([attempt])
+    watcher.switch_to(run, starter.fleet)
+    # Worker 0 does this too, but not before the lease is given up.
+    watcher.from_folder(lambda folder: recording.upload_run(folder, run))
+
+
+@contextlib.contextmanager
+def unpacking_bundle(watcher: Watcher) -> Iterator[UnpackBundle]:
+    """That of the run's latest attempt, from its folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        name = watcher.run.latest.bundle
+
+        @functools.cache
+        def unpack() -> Path | None:
+            is_there = name and watcher.from_folder(lambda folder: folder.unpack_bundle(name, Path(scratch)))
+            return Path(scratch) if is_there else None
+
+        yield unpack
+
+
+def _awaited_stage(run: Run, pod: Pod, *, is_by_hand: bool) -> Run | None:
+    """The stage before, unless it has succeeded."""
+    if not run.follows:
+        return None
+    before = find_run(run.follows) if run.follows in run_names() else open_beside(run, run.follows)
+    if before is None:
+        return None
+    ((before, now),) = snapshots_of([before])
+    if is_by_hand and now.state != "succeeded" and (now.has_ended or not before.latest.is_on(pod.ref)):
+        raise RequestError(
+            f"{run.key} starts from {before.key}, which has not finished.",
+            hint=f"`podctl resume {run.staged_as}` goes on from the first unfinished stage.",
+        )
+    return None if now.state == "succeeded" else before
+
+
+def _overrides_for_folder(run: Run) -> list[str]:
+    """A run that is resumed by its folder goes on in that folder, which may be a copy."""
+    parent, _, name = str(run.found_at).rpartition("/")
+    if name != run.name:
+        raise RequestError(
+            f"{run.found_at} holds the run '{run.name}', and a run saves under its own name.",
+            hint=f"Rename the folder to {parent}/{run.name}.",
+        )
+    is_in_place = os.path.expanduser(str(run.place)) == run.found_at
+    return [] if is_in_place else [f"checkpoint.dir={json.dumps(parent or '/')}"]
+
+
+def _last_state(supervisor: Supervisor, pod: Pod, progress: Progress) -> Snapshot:
+    """Refuses a run that is still going, or may be on `pod`."""
+    last, run = supervisor.update(), supervisor.run
+    if last.has_ended:
+        supervisor.archive.complete(last)
+    elif last.state != "stalled" or not last.is_out_of_reach:
+        raise RequestError(f"{run.key} is still {last.state}.", hint=f"`podctl stop {run.key}` ends it.")
+    elif run.latest.pod_ref == pod.ref and not (pod.is_local and run.is_imported(run.latest)):
+        raise WorkError(f"No worker of {pod.name} can be reached.", hint="Resume on another pod with --pod.")
+    else:
+        progress.say(f"{run.latest.pod} cannot be reached. Make sure that the run is not still going there.")
+    return last

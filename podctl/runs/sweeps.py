@@ -1,0 +1,63 @@
+"""From `--grid` and `--seeds` to the trials of a sweep."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from podctl.runs.supervisor.attempts import MAX_WAITING
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.loader import RecipeDraft
+from trainer.spec.recipe.yaml_file import flow_yaml, parse_yaml
+
+MAX_TRIALS = MAX_WAITING
+_SEED = "train.seed"
+_EXAMPLE = "For example: --grid optimizer.learning_rate=1e-4,3e-4"
+
+
+class Trial(NamedTuple):
+    settings: list[str]  # as for `--set`
+    draft: RecipeDraft
+
+
+def trials_of(draft: RecipeDraft, grid: Sequence[str], seeds: int | None) -> list[Trial]:
+    """The last axis changes fastest, and the seed faster still."""
+    axes: dict[str, Sequence[Any]] = {}
+    for key, values in map(_axis, grid):
+        if key in axes or (key == _SEED and seeds):
+            raise RequestError(
+                f"--grid {key}: the sweep has this key twice.", hint="Give all its values in one place."
+            )
+        axes[key] = values
+    if not axes and not seeds:
+        raise RequestError("A sweep needs --grid or --seeds.", hint=_EXAMPLE)
+    if (count := math.prod(map(len, axes.values())) * (seeds or 1)) > MAX_TRIALS:
+        raise RequestError(
+            f"The sweep has {count:,} trials, which is past the limit of {MAX_TRIALS}.",
+            hint="Leave out some values or seeds, or split it.",
+        )
+    if seeds:
+        first = draft.given(_SEED)
+        first = first if isinstance(first, int) else 0
+        axes[_SEED] = range(first, first + seeds)
+    points = (zip(axes, values, strict=True) for values in itertools.product(*axes.values()))
+    settings = ([f"{key}={flow_yaml(value)}" for key, value in point] for point in points)
+    return [Trial(each, draft.with_overrides(each, "--grid")) for each in settings]
+
+
+def _axis(text: str) -> tuple[str, list[Any]]:
+    """The values are read as one YAML list, so that a comma within brackets or quotes splits nothing."""
+    key, equals, listed = text.partition("=")
+    values = parse_yaml(f"[{listed}]", f"--grid {key}").value if equals and key.strip() else None
+    if not values or not isinstance(values, list):
+        raise RequestError(f"--grid {text:.200}: expected KEY=A,B,C.", hint=_EXAMPLE)
+    texts = list(map(flow_yaml, values))
+    if (
+        twice := next((each for each in texts if texts.count(each) > 1), None)
+        if len(texts) <= MAX_TRIALS
+        else None
+    ):
+        raise RequestError(
+            f"--grid {key}: the value {twice:.60} comes twice.", hint="To repeat a trial, use --seeds."
+        )
+    return key.strip(), values

@@ -1,0 +1,121 @@
+"""Carry a data position over to another mix, so that a source which stays repeats and skips nothing.
+
+A lane packs a block of rows ahead, and gives them in an order of its own. So the parent's block is packed
+once more, and each source starts where that block did, with a mask of the segments that were trained on.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from trainer.data.sources.catalog import Catalog, build_catalog
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.lane import open_lanes
+from trainer.data.stream.pipeline import TRAINING, Pipeline
+from trainer.data.stream.positions import Positions, SourcePosition
+from trainer.spec.recipe.data import Data, Source, weight_changes
+from trainer.spec.recipe.parts import StreamSpec
+from trainer.spec.recipe.places import dotted
+
+# Any other key changes which documents a source gives, and so makes it another source.
+_OF_THE_MIX = {"name", "weight", "epochs", "when_exhausted", "on_error"}
+_START = SourcePosition(window={"epoch": 0, "piece": 0, "cursor": None, "tally": {}}, document=0, offset=0)
+
+SourcePositions = dict[int, list[SourcePosition]]  # by lane
+
+
+def branch_catalog(
+    spec: StreamSpec, storage: Storage, parent: Data, saved: Catalog, note: Callable[[str], object]
+) -> Catalog:
+    """A source that the parent has too keeps its pinned files."""
+    known = {key: files for key, files in saved.items() if not key.startswith("data.")}
+    for path, source in spec.data.sources_by_key.items():
+        for old, theirs in parent.sources_by_key.items():
+            if _identity(theirs) == _identity(source):
+                endings = (ending for ending in ("", ".transform") if dotted(old) + ending in saved)
+                known |= {dotted(path) + ending: saved[dotted(old) + ending] for ending in endings}
+    return build_catalog(spec, storage, known, note)
+
+
+class MixChange:
+    def __init__(self, parent: Pipeline, branch: Pipeline) -> None:
+        self._parent, self._branch = parent, branch
+        old, new = (list(each.training_corpora().values()) for each in (parent, branch))
+        free = dict(enumerate(old))
+        self._origins: list[int | None] = []  # for each of the branch's sources, the parent's
+        for corpus in new:
+            alike = (
+                index
+                for index, theirs in free.items()
+                if (_identity(theirs.source), theirs.files) == (_identity(corpus.source), corpus.files)
+            )
+            self._origins.append(index := next(alike, None))
+            free.pop(-1 if index is None else index, None)
+        self._has_new_split = _fraction(parent) != _fraction(branch)
+
+    @property
+    def is_none(self) -> bool:
+        old, new = (_mix_of(each.spec.data) for each in (self._parent, self._branch))
+        return old == new and self._origins == list(range(len(old))) and not self._has_new_split
+
+    @property
+    def shuffle_keys(self) -> list[str]:
+        count = len(self._parent.spec.data.sources)
+        old = list(self._parent.shuffle_keys) or [f"{TRAINING}.{index}" for index in range(count)]
+        unused = (key for index in itertools.count() if (key := f"{TRAINING}.{index}") not in old)
+        return [next(unused) if origin is None else old[origin] for origin in self._origins]
+
+    def notes(self) -> Iterator[str]:
+        for index, source in enumerate(self._branch.spec.data.sources):
+            if self._origins[index] is None:
+                yield f"{TRAINING}.{index} ({source.label}) is new, and starts at its beginning."
+        if self._has_new_split:
+            yield "data.held_out.fraction has changed, so each lane repeats its latest shuffle window."
+        if _fraction(self._branch) > _fraction(self._parent):
+            yield "warning: The parent may have trained on some of the text that is now held out."
+
+    def replay(self, lanes: Sequence[int], saved: Positions) -> SourcePositions:
+        """Reads the parent's sources, also those that the branch drops."""
+        sources = self._parent.dealt(self._parent.training_corpora(), is_held_out=False)
+        return {number: lane.source_positions() for number, lane in open_lanes(sources, lanes, saved).items()}
+
+    def positions(
+        self, lanes: Sequence[int], saved: Positions, replayed: SourcePositions | None
+    ) -> Positions:
+        """Without `replayed`, each lane goes back to the start of its block."""
+        moved: Positions = {}
+        for lane in lanes:
+            step, block = saved[str(lane)]["step"], saved[str(lane)]["block"]
+            old = replayed[lane] if replayed else block["mix"]["sources"]
+            since = max(each for each in weight_changes(self._branch.spec.data.sources) if each <= step + 1)
+            sources = [self._carried(old, origin) for origin in self._origins]
+            moved[str(lane)] = {
+                "step": step,
+                "block": {
+                    "number": block["number"],
+                    "limit": 0,
+                    "mix": {"since": since, "tokens": [0] * len(sources), "sources": sources},
+                },
+                "rows": 0,
+            }
+        return moved
+
+    def _carried(self, old: list[SourcePosition], origin: int | None) -> SourcePosition:
+        if origin is None:
+            return _START
+        if self._has_new_split:  # The window holds other documents now.
+            return SourcePosition(window=old[origin]["window"], document=0, offset=0)
+        return old[origin]
+
+
+def _identity(source: Source) -> dict[str, Any]:
+    return source.model_dump(exclude=_OF_THE_MIX)
+
+
+def _mix_of(data: Data) -> list[tuple[Any, ...]]:
+    return [(each.weight, each.epochs or data.epochs, each.when_exhausted) for each in data.sources]
+
+
+def _fraction(pipeline: Pipeline) -> float:
+    held_out = pipeline.spec.data.held_out
+    return (held_out.fraction or 0) if held_out else 0

@@ -1,0 +1,20 @@
+"""The recipes that ship with podctl."""
+
+from pathlib import Path
+
+from trainer.spec.package import PROJECT
+
+_FOLDER = PROJECT / "recipes"
+
+
+def bundled_recipes() -> dict[str, Path]:
+    return {recipe.stem: recipe for recipe in sorted(_FOLDER.glob("*.yml"))}
+
+
+def bundled_name(text: str) -> str:
+    """`llama`, for `llama.yml` and `recipes/llama.yml` too."""
+    return text.removeprefix("recipes/").removesuffix(".yml")
+
+
+def is_bundled(path: Path) -> bool:
+    return path.resolve().parent == _FOLDER.resolve()

@@ -1,0 +1,127 @@
+"""A recipe is a stack of layers: files, hardware sections and `--set` values. Check one, and merge them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from trainer.spec.errors import RequestError, suggest
+from trainer.spec.recipe.keys import all_keys, unknown_keys
+from trainer.spec.recipe.places import Place, Places, about, dotted, place_of
+from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.section import InvalidValue, Section
+from trainer.spec.recipe.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
+
+S = TypeVar("S", bound=Section)
+
+STAGES = "stages"
+_SECTIONS = ("model", "data", "dpo", "rl", "train", "optimizer", "checkpoint", "tracking")
+
+
+@dataclass(frozen=True)
+class Layer:
+    settings: dict[Any, Any]
+    places: Places
+
+
+def nested(key: str, value: Any) -> dict[Any, Any]:
+    """`a.0.b` and 1 give `{a: {0: {b: 1}}}`."""
+    for part in reversed(key.split(".")):
+        value = {int(part) if part.isdecimal() and len(part) < 9 else part: value}
+    return value
+
+
+def places_under(places: Places, prefix: KeyPath) -> Places:
+    """For a part of a file that is a layer of its own."""
+    inside = {path[len(prefix) :]: place for path, place in places.items() if path[: len(prefix)] == prefix}
+    return {
+        path: replace(place, is_override=True)
+        for path, place in {(): place_of(places, prefix), **inside}.items()
+    }
+
+
+def override(text: str, section: type[Section] = Recipe, option: str = "--set") -> Layer:
+    key, equals, value = text.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+        raise RequestError(f"{option} {text}: expected KEY=VALUE.", hint="For example: --set train.steps=100")
+    label = f"{option} {key}"
+    settings = nested(key.strip(), parse_yaml(value, label).value)
+    layer = Layer(settings, {(): Place(label, Path.cwd(), is_override=True)})
+    return checked(layer, (STAGES,) if section is Recipe else (), section)
+
+
+def checked(layer: Layer, also_valid: Sequence[str] = (), section: type[Section] = Recipe) -> Layer:
+    """Refuse unknown keys in every layer, including the layers that this launch will not use."""
+    own = {key: value for key, value in layer.settings.items() if key not in also_valid}
+    for path, valid in unknown_keys(own, section):
+        word = str(path[-1])
+        hint = suggest(word, [*valid, *(also_valid if len(path) == 1 else ())], "keys")
+        if elsewhere := next((keys for keys in all_keys(section) if keys[-1] == word), None):
+            hint = f"Did you mean '{dotted(elsewhere)}'? Check the indentation."
+        raise place_of(layer.places, path).error(f"unknown key '{dotted(path)}'.", hint)
+    # YAML reads a section whose keys are all commented out as null.
+    kept = {key: value for key, value in layer.settings.items() if value is not None or key not in _SECTIONS}
+    return Layer(kept, layer.places)
+
+
+def merge(old: Any, new: Any, path: KeyPath, layer: Layer, places: Places) -> Any:
+    """Mappings merge and anything else is replaced. Updates `places` to match."""
+    place = places[path] = place_of(layer.places, path)
+    if isinstance(old, list) and isinstance(new, dict) and new and all(type(key) is int for key in new):
+        items = list(old)
+        for index, value in new.items():
+            if not 0 <= index < len(items):
+                raise place.error(
+                    f"{dotted(path)} has no item {index}.", f"It has {len(items)}, counted from 0."
+                )
+            items[index] = merge(items[index], value, (*path, index), layer, places)
+        return items
+    if isinstance(old, dict) and isinstance(new, dict):
+        merged = {key: merge(old.get(key), value, (*path, key), layer, places) for key, value in new.items()}
+        return {**old, **merged}
+    for stale in [keys for keys in places if keys[: len(path)] == path and keys != path]:
+        del places[stale]
+    _record_places(new, path, layer, places)
+    return copy.deepcopy(new)
+
+
+def _record_places(value: Any, path: KeyPath, layer: Layer, places: Places) -> None:
+    places[path] = place_of(layer.places, path)
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _record_places(item, (*path, key), layer, places)
+
+
+def validated(section: type[S], settings: Mapping[str, Any], places: Places) -> S:
+    try:
+        return section.model_validate(settings)
+    except ValidationError as error:
+        raise value_error(error, places) from None
+
+
+def value_error(error: ValidationError, places: Places) -> RequestError:
+    first = error.errors()[0]
+    path: KeyPath = first["loc"]
+    cause = first.get("ctx", {}).get("error")
+    hint = None
+    if isinstance(cause, InvalidValue):
+        path, message, hint = (*path, *filter(None, cause.key.split("."))), str(cause), cause.hint
+    elif first["type"] == "string_pattern_mismatch" and path[-1] == "name":
+        message = f"cannot be {first['input']!r:.80}"
+        hint = "Use up to 63 letters, digits, '.', '_' and '-', starting with a letter or a digit."
+    elif first["type"] == "missing":
+        message, hint = "missing", "Add it to the recipe."
+    else:
+        expected = (
+            "should be a mapping of keys" if first["type"] == "model_type" else str(cause or first["msg"])
+        )
+        expected = expected.removeprefix("Input ").partition(", unable to")[0]
+        given = "empty" if first["input"] is None else f"{first['input']!r:.60}"
+        message = f"{expected}, but is {given}"
+        if first["type"] == "string_type" and not isinstance(first["input"], dict | list | None):
+            hint = "Put quotes around it."
+    return place_of(places, path).error(f"{about(path)}{message}.", hint)

@@ -1,0 +1,98 @@
+"""A recipe file with its parents, as layers."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer.spec.accelerators import canonical_hardware_name
+from trainer.spec.errors import RequestError, nearest
+from trainer.spec.recipe.bundled import bundled_name, bundled_recipes, is_bundled
+from trainer.spec.recipe.layers import STAGES, Layer, checked, places_under
+from trainer.spec.recipe.places import Place, place_of
+from trainer.spec.recipe.yaml_file import parse_yaml
+from trainer.spec.text import read_text
+
+MAX_EXTENDS = 10
+_FILE_KEYS = ("extends", "hardware")
+
+HardwareSections = list[tuple[str, Layer]]
+
+
+class RecipeFiles(NamedTuple):
+    base: list[Layer]  # the parents first
+    hardware: HardwareSections
+    own: list[Layer]  # those of `base` that the user wrote
+
+
+def read_files(path: Path) -> RecipeFiles:
+    found = RecipeFiles([], [], [])
+    for source, file in _read_with_parents(path, ()):
+        checked_file = checked(file, also_valid=(*_FILE_KEYS, STAGES))
+        settings = {key: value for key, value in checked_file.settings.items() if key not in _FILE_KEYS}
+        found.base.append(Layer(settings, file.places))
+        found.own.extend(() if is_bundled(source) else found.base[-1:])
+        if file.settings.get("hardware", {}) is None:
+            found.hardware.clear()
+        for name, layer in _hardware_sections(file):
+            if layer:
+                found.hardware.append((name, layer))
+            else:
+                found.hardware[:] = [section for section in found.hardware if section[0] != name]
+    return found
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Layer]]:
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document.value, dict):
+        raise RequestError(f"{path}: a recipe is a mapping of keys.", hint="It needs model and data.sources.")
+    folder = path.absolute().parent
+    places = {keys: Place(f"{path}:{line}", folder) for keys, line in document.lines.items()}
+    layer = Layer(document.value, {**places, (): Place(str(path), folder)})
+    parent = document.value.get("extends")
+    if parent is None:
+        return [(path, layer)]
+    place = place_of(layer.places, ("extends",))
+    parent_path = _find_parent(str(parent), path, place)
+    children = (*children, path.resolve())
+    if parent_path.resolve() in children:
+        raise place.error(f"extends: {parent} leads back to this recipe.", "Remove one link of the loop.")
+    if len(children) > MAX_EXTENDS:
+        raise place.error(f"extends: the chain is longer than the limit of {MAX_EXTENDS} files.")
+    return [*_read_with_parents(parent_path, children), (path, layer)]
+
+
+def _find_parent(name: str, child: Path, place: Place) -> Path:
+    """A file wins over a bundled recipe, unless it is the child itself."""
+    path, bundled = child.parent / os.path.expanduser(name), bundled_recipes()
+    is_file = os.path.isfile(path)
+    if bundled_name(name) in bundled and (not is_file or path.samefile(child)):
+        return bundled[bundled_name(name)]
+    if not is_file:
+        near = nearest(bundled_name(name), bundled)
+        raise place.error(
+            f"extends: there is no file {path}.",
+            f"Did you mean the bundled recipe '{near}'?"
+            if near
+            else "The path starts at this recipe's folder. `podctl recipes` lists the bundled ones.",
+        )
+    return path
+
+
+def _hardware_sections(file: Layer) -> Iterator[tuple[str, Layer | None]]:
+    """None clears the parents' sections of that name."""
+    sections = file.settings.get("hardware") or {}
+    if not isinstance(sections, dict):
+        raise place_of(file.places, ("hardware",)).error(
+            "hardware: should map names such as cpu to settings."
+        )
+    for key, settings in sections.items():
+        places = places_under(file.places, ("hardware", str(key)))
+        try:
+            name = canonical_hardware_name(str(key))
+        except RequestError:
+            hint = "Use cpu, gpu, tpu, a family such as v4, or an accelerator such as v4-64."
+            raise places[()].error(f"unknown hardware '{key}'.", hint) from None
+        if not isinstance(settings or {}, dict):
+            raise places[()].error(f"hardware.{key}: should be a mapping of recipe keys.")
+        yield name, None if settings is None else checked(Layer(settings or {}, places), (STAGES,))

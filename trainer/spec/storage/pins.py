@@ -1,0 +1,54 @@
+"""Keep a checkpoint for another run that starts from it. See `docs/formats.md`.
+
+A pin lies beside the parent's folder and not in it, so that a branch changes nothing of its parent.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from trainer.spec.storage.store import Store, open_store
+
+PINS = ".pins"
+_VERSION = 1
+_NEWEST = "newest"
+
+
+class Pin(NamedTuple):
+    place: str  # the parent's folder
+    step: int | None  # None: its newest checkpoint, which retention never removes
+    holder: str  # the name of the run that needs it
+
+    @property
+    def storage(self) -> str:
+        return os.path.expanduser(self.place.rpartition("/")[0] or "/")
+
+    @property
+    def name(self) -> str:
+        """Within `storage`."""
+        step = _NEWEST if self.step is None else self.step
+        return f"{PINS}/{self.place.rpartition('/')[2]}/{step}.{self.holder}"
+
+    def write(self) -> None:
+        open_store(self.storage).write(self.name, json.dumps({"version": _VERSION}).encode())
+
+    def remove(self, opener: Callable[[str], Store] = open_store) -> None:
+        opener(self.storage).remove(self.name)
+
+
+def split_checkpoint(path: str) -> tuple[str, int | None]:
+    """A run's folder, and the step if the path names one."""
+    folder, _, step = path.rstrip("/").rpartition("/")
+    return (folder, int(step)) if step.isdecimal() else (path.rstrip("/"), None)
+
+
+def pins_on(place: str, opener: Callable[[str], Store] = open_store) -> list[Pin]:
+    probe = Pin(place, None, "")
+    return pins_among(place, list(opener(probe.storage).sizes(probe.name.rpartition("/")[0])))
+
+
+def pins_among(place: str, names: list[str]) -> list[Pin]:
+    matches = (re.fullmatch(rf"(?:(\d+)|{_NEWEST})\.(.+)", name.rpartition("/")[2]) for name in names)
+    return [Pin(place, int(each[1]) if each[1] else None, each[2]) for each in matches if each]

@@ -1,0 +1,49 @@
+"""The copy of a pod's queue that lies beside the runs' folders, and so outlives the pod."""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.spec.storage.store import Store
+
+_VERSION = 1
+
+
+def _folder(pod: str) -> str:
+    return f".queues/{pod.replace(':', '+')}"
+
+
+def entry_name(pod: str, run: str) -> str:
+    return f"{_folder(pod)}/{run}.json"
+
+
+class QueueEntry:
+    """`store` is the storage, which holds the run's folder."""
+
+    def __init__(self, store: Store, pod: str, run: str, run_id: str) -> None:
+        self._store, self._name, self._id = store, entry_name(pod, run), run_id
+        self._rank: float | None = None
+
+    def update(self, state: Mapping[str, Any]) -> None:
+        """From worker 0's runner state. A run stays in the queue for as long as it may be brought back."""
+        verdict, rank = state["verdict"], state["rank"]
+        if rank is not None and verdict and not verdict["is_lost"]:
+            self._store.remove(self._name)
+        elif rank != self._rank:
+            self._store.write(
+                self._name, json.dumps({"version": _VERSION, "id": self._id, "rank": rank}).encode()
+            )
+            self._rank = rank
+
+
+def read_entries(store: Store, pod: str) -> dict[str, tuple[str, float]]:
+    """Each run's id and rank, by its name. An entry that is damaged is left out."""
+    entries = {}
+    for name in store.sizes(_folder(pod)):
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(store.read(name) or b""):
+                case {"version": 1, "id": str(run_id), "rank": float(rank)} if math.isfinite(rank):
+                    entries[name.rpartition("/")[2].removesuffix(".json")] = run_id, rank
+    return entries

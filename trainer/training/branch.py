@@ -1,0 +1,39 @@
+"""The input of a branch, which goes on from its parent's data position."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainer.checkpoints.checkpoint import Saved
+from trainer.data.stream.branching import MixChange
+from trainer.data.stream.pipeline import Pipeline
+from trainer.data.stream.positions import Positions
+from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import RequestError, UserError, summary
+
+
+def branch_input(
+    pipeline: Pipeline, parent: Saved, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
+) -> tuple[Pipeline, Positions]:
+    data = parent.data
+    change = MixChange(
+        replace(pipeline, spec=parent.recipe.stream, catalog=data.catalog, shuffle_keys=data.shuffle_keys),
+        pipeline,
+    )
+    if change.is_none:
+        return replace(pipeline, shuffle_keys=data.shuffle_keys), data.lanes
+    if data.layout == 1:
+        raise RequestError(
+            "The parent began with a release whose data position cannot be carried to another mix.",
+            hint="Leave its data as it is, or launch a new run from its weights, with model.from.",
+        )
+    for line in change.notes():
+        note(line)
+    replayed, problem = None, None
+    try:
+        replayed = change.replay(lanes, data.lanes)
+    except (UserError, OSError) as error:
+        problem = summary(error)
+    if problem := next(filter(None, cluster.gather(problem)), None):
+        replayed = None
+        note(f"warning: Each lane repeats up to 128 rows, as the parent's mix cannot be read: {problem}")
+    return replace(pipeline, shuffle_keys=change.shuffle_keys), change.positions(lanes, data.lanes, replayed)

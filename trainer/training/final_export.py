@@ -1,0 +1,94 @@
+"""A recipe's `export`: write the last checkpoint for transformers, before the run counts as finished."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from trainer.data.sources.storage import Storage
+from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.recipe.hf_config import CONFIG
+from trainer.spec.recipe.loader import read_model
+from trainer.spec.recipe.origins import origin_of_run
+from trainer.spec.recipe.schema import Recipe
+from trainer.spec.storage.record_folder import EXPORT, EXPORTED
+from trainer.spec.storage.store import open_store
+from trainer.training.report import Reporter
+from trainer.weights.export_folder import MARKER
+
+_SHARD_BYTES = 2 << 30
+_SECONDS_BETWEEN_LOOKS = 5
+
+
+def export_folder(recipe: Recipe, run_folder: str) -> str:
+    return os.path.expanduser(recipe.export) if isinstance(recipe.export, str) else f"{run_folder}/{EXPORT}"
+
+
+def check_export_folder(recipe: Recipe, run_folder: str, cluster: Cluster) -> None:
+    """Before a new run trains."""
+    out = export_folder(recipe, run_folder)
+    if cluster.broadcast(lambda: open_store(out).read(CONFIG) is not None):
+        raise RequestError(f"export: {out} already holds a model.", hint="Name a new folder.")
+
+
+def export_last_step(
+    recipe: Recipe, run_folder: str, step: int, storage: Storage, cluster: Cluster, report: Reporter
+) -> None:
+    """Process 0 does it, in a child that is held to the CPU. The others wait, to hear how it went."""
+    report.phase("exporting")
+    out = export_folder(recipe, run_folder)
+    export = _Export(recipe, run_folder, step, out, storage.staged_root) if cluster.is_leader else None
+    # Asked again and again, since one long wait would time out.
+    while (answer := cluster.broadcast(lambda: export.wait() if export else None)) is None:
+        report.heartbeat.doing("exporting")
+    if error := answer.get("error"):
+        raise (RequestError if error["exit_status"] == RequestError.exit_status else WorkError)(
+            f"Step {step} is saved, but cannot be exported. {error['message']}",
+            hint=f"{error['hint'] or ''} A resume tries again, and takes --set export=DIR.".strip(),
+        )
+    report.events.emit("export", step=step, path=out)
+    report.say(f"step {step}: exported to {out}")
+
+
+class _Export:
+    def __init__(self, recipe: Recipe, run_folder: str, step: int, out: str, staged_root: str | None) -> None:
+        self._child: subprocess.Popen[str] | None = None
+        # Noted first: a run that is cut off between its export and its end must know that folder for its own.
+        store, note, there = (
+            open_store(run_folder),
+            json.dumps({"step": step, "path": out}).encode(),
+            open_store(out),
+        )
+        if there.read(CONFIG) is None:
+            store.write(EXPORTED, note)
+        elif store.read(EXPORTED) == note and there.read(MARKER) is None:
+            return
+        model = read_model(origin_of_run(f"{run_folder}/{step}", recipe.to_settings()), "export")
+        request = {"tool": "export", "model": model.model_dump(mode="json"), "out": out, "variables": {}}
+        self._answers = tempfile.TemporaryFile("w+")  # noqa: SIM115 (read once the child has ended)
+        self._child = subprocess.Popen(
+            [sys.executable, "-m", "trainer.tools", *filter(None, [staged_root])],
+            env={**os.environ, "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.PIPE,
+            stdout=self._answers,
+            text=True,
+        )
+        assert self._child.stdin is not None
+        with self._child.stdin as pipe:
+            print(json.dumps(request | {"dtype": None, "shard_bytes": _SHARD_BYTES}), file=pipe)
+
+    def wait(self) -> dict[str, Any] | None:
+        """For a moment. Returns its last message once it has ended."""
+        if self._child is None:
+            return {}
+        try:
+            status = self._child.wait(_SECONDS_BETWEEN_LOOKS)
+        except subprocess.TimeoutExpired:
+            return None
+        self._answers.seek(0)
+        last = json.loads("".join(self._answers.readlines()[-1:]) or "{}")
+        died = {"message": f"Its process ended with status {status}.", "hint": None, "exit_status": 1}
+        return last if "summary" in last or "error" in last else {"error": died}

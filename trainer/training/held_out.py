@@ -1,0 +1,96 @@
+"""The held-out text of a run, and its losses: over all tokens, and for each source."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from trainer.data.stream.batch import HostBatch
+from trainer.data.stream.held_out import LaneRows, TextFacts, batches_from, facts_of, held_out_rows
+from trainer.data.stream.pipeline import Pipeline
+from trainer.data.tokenization.text_bytes import TextBytes
+from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.data import source_names
+from trainer.tasks.common.objective import means
+
+_TASKS_WITH_A_TOKEN_LOSS = ("pretrain", "sft")
+
+
+class HeldOutSource(NamedTuple):
+    name: str | None  # None: the whole mix, whose sources layout 1 cannot tell apart
+    batches: list[HostBatch]
+    size: int | None = None  # in bytes, where the loss is a mean over tokens
+    fingerprint: str | None = None
+
+
+class HeldOutScores(NamedTuple):
+    loss: float
+    tokens: int
+    of_task: dict[str, float]
+    sources: dict[str, dict[str, Any]]
+
+
+def read_held_out(
+    pipeline: Pipeline, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
+) -> list[HeldOutSource]:
+    data = pipeline.spec.data
+    if not data.held_out:
+        return []
+    if pipeline.layout == 1 and not data.held_out.tokens:
+        batches = pipeline.held_out_batches(lanes)
+        found = [
+            HeldOutSource(None, batches[: max(cluster.gather(sum(not each.is_empty for each in batches)))])
+        ]
+    else:
+        found = list(_by_source(pipeline, held_out_rows(pipeline, lanes), cluster))
+    if not any(source.batches for source in found):
+        raise RequestError(
+            "data.held_out holds no text.", hint="Raise its fraction, or pass --set data.held_out=null"
+        )
+    for source in found:
+        if not source.batches:
+            note(f"The held-out text has nothing of {source.name}, which so gets no loss.")
+    return [source for source in found if source.batches]
+
+
+def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> Iterator[HeldOutSource]:
+    encoding, text_bytes = pipeline.encoding(pipeline.spec, pipeline.tokenizer), TextBytes(pipeline.tokenizer)
+    for name, of_source in zip(source_names(pipeline.spec.data.scored_sources), rows, strict=True):
+        own = {
+            str(lane): (len(rows), *facts_of(encoding.batch_fields(rows), text_bytes))
+            for lane, rows in of_source.items()
+            if rows
+        }
+        # By lane, since several hosts may read one.
+        lanes = {lane: facts for host in cluster.gather(own) for lane, facts in host.items()}.values()
+        facts = TextFacts(*(sum(lane[column] for lane in lanes) for column in (1, 2)))
+        yield HeldOutSource(
+            name,
+            batches_from(pipeline, of_source, max((lane[0] for lane in lanes), default=0)),
+            facts.size if pipeline.spec.task in _TASKS_WITH_A_TOKEN_LOSS else None,
+            f"{facts.fingerprint % 2**64:016x}",
+        )
+
+
+def score_held_out(sources: list[HeldOutSource], evaluate: Callable[[HostBatch], Any]) -> HeldOutScores:
+    """`evaluate` gives a batch's summed loss, its count, its tokens and its summed metrics."""
+    sums, each = [], {}
+    for source in sources:
+        sums.append(_added([evaluate(batch) for batch in source.batches]))
+        total, count, tokens, _ = sums[-1]
+        if source.name:
+            each[source.name] = {
+                "loss": float(total / max(count, 1)),
+                "bits_per_byte": float(total / math.log(2) / source.size) if source.size else None,
+                "tokens": int(tokens),
+                "fingerprint": source.fingerprint,
+            }
+    total, count, tokens, of_task = _added(sums)
+    return HeldOutScores(float(total / count), int(tokens), means(of_task), each)
+
+
+def _added(sums: list[Any]) -> Any:
+    return jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *sums)
