@@ -68,6 +68,7 @@ def evaluate(
     project: Project = None,
 ) -> None:
     """Score a model on benchmark tasks, or measure its perplexity on a source."""
+    from podctl.runs.origins import models_named
     from podctl.tools import models
     from podctl.views import console
     from podctl.views.data import tally_warnings
@@ -86,26 +87,29 @@ def evaluate(
             f"--include-path: {include_path} is not a folder.",
             hint="Name the folder of your tasks' .yaml files.",
         )
-    named = models.NamedModel.find(model, step, must_generate=True)
+    every = [models.NamedModel.find(each, step, must_generate=True) for each in models_named(model)]
     target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
     of_tasks = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
     max_rows = _SOURCE_ROWS if rows is None else rows or None
-    with closing(ToolDisplay()) as display:
-        found = models.evaluate(
-            named,
-            target,
-            display,
-            tasks={"tasks": names, "chat": chat, **of_tasks} if names else None,
-            source=None
-            if source is None
-            else models.SourceToScore(source, overrides or (), length, chat, max_rows),
-            dtype=dtype and dtype.value,
-        )
-    for line in tally_warnings([found.pop("tally")]) if "tally" in found else ():
-        console.note(line)
-    if as_json:
-        console.print_json(found)
-    else:
+    for named in every:
+        with closing(ToolDisplay()) as display:
+            found = models.evaluate(
+                named,
+                target,
+                display,
+                tasks={"tasks": names, "chat": chat, **of_tasks} if names else None,
+                source=None
+                if source is None
+                else models.SourceToScore(source, overrides or (), length, chat, max_rows),
+                dtype=dtype and dtype.value,
+            )
+        for line in tally_warnings([found.pop("tally")]) if "tally" in found else ():
+            console.note(line)
+        if as_json:
+            console.print_json(found if named.text == model else {"run": named.text, **found})
+            continue
+        if named.text != model:
+            console.say(f"=== {named.text} ===")
         _show(found)
 
 

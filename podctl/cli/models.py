@@ -55,22 +55,27 @@ def export(
     project: Project = None,
 ) -> None:
     """Write a model as safetensors, with its config, tokenizer and chat template. LoRA is merged."""
+    from podctl.runs.origins import models_named
     from podctl.tools import models
     from podctl.views import console
     from podctl.views.tool_progress import ToolDisplay
 
-    named = models.NamedModel.find(model, step, must_generate=False)
-    out = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
-    with closing(ToolDisplay()) as display:
-        made = models.export(
-            named, target, display, out=out, dtype=dtype and dtype.value, shard_bytes=shard_size << 20
-        )
-    if made["kept_bytes"]:
-        console.note(f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept.")
-    size = f"{made['bytes'] / 2**20:,.1f} MiB of {made['dtype']}"
-    console.say(f"{out} holds {named.origin.name} as a {made['architecture']}: {size}.")
-    if made["has_own_code"]:
-        console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
+    every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
+    folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
+    for named in every:
+        out = folder if named.text == model else f"{folder}/{named.text}"
+        with closing(ToolDisplay()) as display:
+            made = models.export(
+                named, target, display, out=out, dtype=dtype and dtype.value, shard_bytes=shard_size << 20
+            )
+        if made["kept_bytes"]:
+            console.note(
+                f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."
+            )
+        size = f"{made['bytes'] / 2**20:,.1f} MiB of {made['dtype']}"
+        console.say(f"{out} holds {named.origin.name} as a {made['architecture']}: {size}.")
+        if made["has_own_code"]:
+            console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
 
 
 def generate(

@@ -159,8 +159,10 @@ def _pod_of(run: str | None) -> str | None:
 def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
     from podctl.cli.watching import runs_or_latest, the_running_one
     from podctl.runs.monitor.logs import log_folders
+    from podctl.runs.supervisor.queue import known_queue
 
-    return log_folders(pod, the_running_one(runs_or_latest(name)) if name else None)
+    runs = runs_or_latest(name) if name else known_queue(pod.ref)
+    return log_folders(pod, the_running_one(runs) if runs else None)
 
 
 def forward(

@@ -58,6 +58,16 @@ def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
     return find_run(name) if name in run_names() else open_run(folder), int(step)
 
 
+def models_named(text: str) -> list[str]:
+    """MODEL itself or, for a sweep, each of its trials."""
+    trials = (
+        []
+        if text in run_names()
+        else [run.staged_as or run.key for run in runs_in(text) if run.sweep == text]
+    )
+    return list(dict.fromkeys(trials)) or [text]
+
+
 def find_model(text: str, step: int | None) -> Origin:
     """MODEL, as a command takes it: a run's bare name will do, and wins over a folder."""
     name = RUN_PREFIX + text if text in run_names() or runs_in(text) else text

@@ -42,7 +42,7 @@ def parse_yaml(text: str, name: str, max_values: int = MAX_VALUES) -> Document:
 def dump_yaml(value: Any, *, in_one_line: bool = False) -> str:
     """With its keys in their order."""
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = in_one_line or None, 1 << 30 if in_one_line else 100
+    writer.default_flow_style, writer.width = in_one_line, 1 << 30
     writer.representer.sort_base_mapping_type_on_output = False
     writer.representer.ignore_aliases = lambda _: True
     writer.dump(value, text)
