@@ -13,6 +13,7 @@ PARTS = {
     "evaluation": [],
     "export": [],
     "relaunch": [],
+    "queue": [],
     "commands": [],
     "fanout": ["64", "256", "--only", "exec", "push"],
     "input": ["speed"],

@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,11 @@ from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import UserError
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.pins import pins_on
+from trainer.spec.storage.queue_entries import read_entries
 from trainer.tasks.registry import pipeline_for
 
-V1, V2, V3, V4, V5, V6, V7, V8 = (Path(__file__).with_name(f"v{number}") for number in range(1, 9))
+V1, V2, V3, V4, V5, V6, V7, V8, V9 = (Path(__file__).with_name(f"v{number}") for number in range(1, 10))
 MISREAD = V3.with_name("v3-misread")
 
 
@@ -48,7 +51,7 @@ def saved_input(checkpoint, sample):
     pipeline = pipeline_for(
         recipe.stream, build_catalog(recipe.stream, storage, data.catalog), tokenizer, storage, data.layout
     )
-    return on_hosts(pipeline, 2, data.lanes)
+    return on_hosts(replace(pipeline, shuffle_keys=data.shuffle_keys), 2, data.lanes)
 
 
 def resumed_losses(sample, folder, *options):
@@ -61,7 +64,7 @@ def resumed_losses(sample, folder, *options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7, V8], ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7, V8, V9], ids=lambda sample: sample.name)
 @pytest.mark.long_except("v1")
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     losses = resumed_losses(sample, tmp_path)
@@ -85,8 +88,8 @@ def test_a_run_whose_data_was_misread_goes_on_reading_it_so(tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("sample", "step", "count"),
-    [(V2, 40, 600), (MISREAD, 3, 300), (V8, 40, 600)],
-    ids=["v2", "misread", "v8"],
+    [(V2, 40, 600), (MISREAD, 3, 300), (V8, 40, 600), (V9, 40, 600)],
+    ids=["v2", "misread", "v8", "branch"],
 )
 def test_each_layout_still_gives_the_same_batches_many_epochs_on(tmp_path, sample, step, count):
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
@@ -204,6 +207,18 @@ def test_a_version_4_run_record_opens_and_a_version_1_claim_holds(podctl):
     assert is_stopped(run := find_run("own"))
     assert run.latest.policy.heartbeat_seconds == 60
     assert owner_of(RunFolder(str(V6 / "checkpoints/sample")).store) == "5a3f9c01"
+
+
+def test_a_version_5_run_record_opens_and_a_version_1_queue_entry_and_pin_hold(podctl):
+    shutil.copytree(V9 / "state", podctl.home, dirs_exist_ok=True)
+
+    (trial,), (stage,) = podctl.json("status", "s", "--json"), podctl.json("status", "toy", "--json")
+
+    assert (trial["run"], list(trial["held_out"]), stage["state"]) == ("s-4", ["corpus", "bee"], "succeeded")
+    assert find_run("toy-sft").follows == "toy-pretrain"
+    assert find_run("s-4").rank < find_run("s-4").latest.queue.rank  # It had been moved.
+    assert list(read_entries(RunFolder(str(V9 / "storage")).store, "local:1")) == ["waiting"]
+    assert [(pin.step, pin.holder) for pin in pins_on(str(V9 / "storage/s-1"))] == [(10, "waiting")]
 
 
 def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl):

@@ -6,6 +6,7 @@ import sys
 
 import torch
 import transformers
+import transformers.optimization
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
@@ -84,6 +85,13 @@ def harness(name, folder, tasks, length, fewshot, chat):
         for task, samples in found["samples"].items()
     }
     return json.loads(json.dumps([found["results"], answers], default=float))
+
+
+def schedule(function, peak, steps, options):
+    """The rate at each of its steps, from 0 to `steps`."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=peak)
+    scheduler = getattr(transformers.optimization, function)(optimizer, **options)
+    return [peak * scheduler.lr_lambdas[0](step) for step in range(steps + 1)]
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.common.examples import EXAMPLE_FIELDS
 from trainer.training.step import StepFunctions
 
-RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yml"))
+RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yml")) + ["chat-sft", "chat-dpo"]
 # The published sizes of the model that the post-training recipes start from.
 QWEN = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -51,7 +51,8 @@ def drafts():
     """Unedited, with a Hub on loopback, and a run of reward.yml for ppo.yml to name."""
 
     def read(name):
-        return read_recipe(ROOT / f"recipes/{name}.yml", (), finder)
+        recipe, _, stage = name.partition("-")
+        return read_recipe(ROOT / f"recipes/{recipe}.yml", (), finder).at_stage(stage or None)
 
     finder = Finder(lambda run: (f"gs://runs/{run}/500", read(run).resolve().recipe.to_settings()))
     files = {"config.json": json.dumps(QWEN).encode()}

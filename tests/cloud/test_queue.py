@@ -1,0 +1,62 @@
+"""The queue on a Cloud TPU: through preemptions, and `--on-finish delete`."""
+
+import pytest
+
+from tests.support.cli import wait_for
+from tests.support.cloud import OTHER_ZONE, ZONE
+from tests.support.queue import Programs, queued
+
+
+@pytest.fixture
+def programs(podctl, cloud, in_process):
+    podctl("pod", "create", "tpu", "--accelerator", "v4-16", "--zone", ZONE, "--spot")
+    podctl.variables["PODCTL_POD"] = "tpu"
+    return Programs(podctl, in_process)
+
+
+@pytest.mark.long
+def test_two_watchers_bring_the_queue_back_in_its_order_on_one_new_pod_in_another_zone(
+    podctl, cloud, programs, in_process
+):
+    programs.launch("first", "--max-restarts", 1, waits=True, is_queued=False)
+    for name in ("second", "withdrawn", "urgent"):
+        programs.launch(name)
+    in_process("queue", "move", "urgent", 1)
+    in_process("stop", "withdrawn")
+    wait_for(programs.started)
+    cloud.busy_zones = {ZONE}
+    cloud.preempt(*cloud.live_nodes())
+    assert queued(in_process) == [(None, "first"), (None, "urgent"), (None, "second")]
+
+    options = ["--fallback-zones", OTHER_ZONE, "--patience", 1]
+    watchers = [podctl.spawn("watch", name, *options) for name in ("second", "urgent")]
+    wait_for(lambda: cloud.live_nodes() and programs.started() == ["first"] * 2)
+    wait_for(lambda: queued(in_process) == [(0, "first"), (1, "urgent"), (2, "second")])
+    programs.let_go("first")
+
+    said = [watcher.communicate(timeout=90) for watcher in watchers]
+    assert [watcher.returncode for watcher in watchers] == [0, 0], said
+    assert programs.started() == ["first", "first", "urgent", "second"]
+    (node,) = cloud.live_nodes()
+    assert OTHER_ZONE in node["name"]
+    assert [podctl.status(name)["restarts"] for name in ("first", "second")] == [1, 0]
+
+
+@pytest.mark.parametrize("ending", ["fails", "is-stopped"])
+@pytest.mark.long_except("fails")
+def test_a_pod_is_deleted_only_once_its_queue_is_empty(podctl, cloud, programs, in_process, ending):
+    programs.launch("first", "--on-finish", "delete", waits=True, is_queued=False)
+    programs.launch("second", waits=True, status=3)
+    programs.let_go("first")
+    podctl.wait_until_ended("first")
+    wait_for(lambda: programs.started() == ["first", "second"])
+    assert cloud.count("DELETE") == 0
+
+    if ending == "fails":
+        programs.let_go("second")
+        wait_for(lambda: cloud.count("DELETE", "queuedResources/tpu"), seconds=30)
+    else:
+        in_process("stop", "second", "--force")
+        programs.launch("third")
+        podctl.wait_until_ended("third")
+        assert cloud.count("DELETE") == 0
