@@ -46,13 +46,14 @@ def follow_all(
     try:
         for ended in follower.follow(supervisors, queues):
             ends.append(ended)
-            if len(supervisors) != 1 or len(ends) > 1:
+            if len(supervisors) != 1 or ended.run != supervisors[0].run.key:
                 _tell(ended)
     except KeyboardInterrupt:
         runs = [each.run for each in supervisors]
         console.say(f"Detached from {_name_of(runs)}. {_goes_on(runs, is_spot)}" if runs else "Detached.")
         raise typer.Exit(DETACHED) from None
-    return ends[: len(supervisors)]
+    own = {each.run.key for each in supervisors}
+    return [each for each in ends if each.run in own]
 
 
 def _name_of(runs: Sequence[Run]) -> str:

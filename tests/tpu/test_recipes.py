@@ -29,7 +29,7 @@ from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.common.examples import EXAMPLE_FIELDS
 from trainer.training.step import StepFunctions
 
-RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yml")) + ["chat-sft", "chat-dpo"]
+RECIPES = [*sorted(path.stem for path in (ROOT / "recipes").glob("*.yml")), "chat-sft", "chat-dpo"]
 # The published sizes of the model that the post-training recipes start from.
 QWEN = {
     "architectures": ["Qwen2ForCausalLM"],

@@ -28,10 +28,10 @@ def export_folder(recipe: Recipe, run_folder: str) -> str:
 
 
 def check_export_folder(recipe: Recipe, run_folder: str, cluster: Cluster) -> None:
-    """Before a new run trains."""
+    """Before it trains, and not when the work is done."""
     out = export_folder(recipe, run_folder)
     if cluster.broadcast(lambda: open_store(out).read(CONFIG) is not None):
-        raise RequestError(f"export: {out} already holds a model.", hint="Name a new folder.")
+        raise RequestError(f"export: {out} already holds a model.", hint="Name a new one: --set export=DIR")
 
 
 def export_last_step(

@@ -92,7 +92,7 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     if not saved and recipe.checkpoint.branch_from:
         parent, saved = open_checkpoint(recipe.checkpoint.branch_from, cluster)
     recipe = _checked_against(saved, recipe, is_parents=bool(parent)) if saved else recipe
-    if recipe.export and not checkpoints.steps:
+    if recipe.export and max(checkpoints.steps, default=0) < recipe.train.steps:
         check_export_folder(recipe, setup.checkpoint_folder, cluster)
 
     report.phase("reading data")

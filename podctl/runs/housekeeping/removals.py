@@ -44,9 +44,17 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
     for run, now in rows:
         if not now.has_ended or presence.watchers_of(run):
             doing = f"is still {now.state}" if not now.has_ended else "is being watched"
-            hint = f"`podctl stop {run.key}` ends it. If its pod is gone for good, `podctl pod delete` does."
-            raise RequestError(f"{run.key} {doing}, so nothing was deleted.", hint=hint)
+            raise RequestError(
+                f"{run.key} {doing}, so nothing was deleted.", hint=f"`podctl stop {run.key}` ends it."
+            )
     leaving, fleets, removals = {run.name for run in runs}, _Fleets(stack), list[Removal]()
+    later = [run for run in readable_runs() if run.follows in leaving and run.name not in leaving]
+    for run, now in look_at(later)[0]:
+        if not (now.has_ended or now.has_started):  # It has yet to read how that one ended.
+            raise RequestError(
+                f"{run.key} waits to start from {run.follows}, so nothing was deleted.",
+                hint=f"`podctl stop {run.key}` withdraws it.",
+            )
     for run, _ in rows:
         if with_checkpoints and run.place:
             removals += _of_folder(stack.enter_context(Supervisor(run)), leaving)

@@ -44,6 +44,7 @@ class LaunchContext:
     progress: Progress
     # The folders of the runs that are staged with this one, by their names. A stage starts from one.
     places: Mapping[str, str] = field(default_factory=dict)
+    exports: dict[str, str] = field(default_factory=dict)  # which of those runs exports to each folder
 
 
 class WorkerCommand(NamedTuple):

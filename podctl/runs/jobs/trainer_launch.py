@@ -105,6 +105,11 @@ class _TrainerLaunch:
             settings["export"] = normalize_storage(
                 folder, is_local=self.pod.is_local, start=resolved.place_of("export").folder
             )
+            if (other := self.context.exports.setdefault(settings["export"], self.run.name)) != self.run.name:
+                raise RequestError(
+                    f"export: {other} writes to {folder} too.",
+                    hint="With `export: true`, each run writes to its own folder.",
+                )
         if resolved.follows:
             settings["model"]["from"] = f"{RUN_PREFIX}{self.context.places[str(self.run.follows)]}"
         environment = choose_environment(
@@ -114,8 +119,8 @@ class _TrainerLaunch:
             with_eval=bool(settings["eval"]),
         )
         staged = stage(fleet, bundle, environment, facts, self.progress)
-        if self.resume != "never":
-            self._check_checkpoints(fleet, staged[0], f"{settings['checkpoint']['dir']}/{self.run.name}")
+        place = f"{settings['checkpoint']['dir']}/{self.run.name}"
+        has_saved = self.resume != "never" and self._check_checkpoints(fleet, staged[0], place)
         commands = {
             index: self._command(
                 index,
@@ -128,13 +133,13 @@ class _TrainerLaunch:
         }
         accelerator = hardware.accelerator and hardware.accelerator.name
         recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": bundle.name}
-        pins = [] if self.resume == "always" else Recipe.model_validate(settings).pins(self.run.name)
+        pins = [] if has_saved else Recipe.model_validate(settings).pins(self.run.name)
         pin_checkpoints(pins, fleet, staged[0], self.progress)
         undo = functools.partial(unpin, pins if self.resume == "never" else ())
         return StagedJob(commands, {"settings": settings, **recorded}, undo)
 
-    def _check_checkpoints(self, fleet: Fleet, staged: Staged, place: str) -> None:
-        """Now, so that a refusal leaves the run as it was. Only a worker is sure to reach the folder."""
+    def _check_checkpoints(self, fleet: Fleet, staged: Staged, place: str) -> bool:
+        """Whether there is one. Asked now, so that a refusal leaves the run as it was, and of a worker."""
         command = [staged.python, "-P", "-m", "trainer.tools.saved_steps", place]
         answer = fleet.call_on(
             [0], calls.output_of, command=command, variables={"PYTHONPATH": staged.bundle_folder}
@@ -150,6 +155,7 @@ class _TrainerLaunch:
                 f"warning: {key} had saved step {self.last_saved_step}, but the newest checkpoint in {place} "
                 f"is step {newest}, so it goes back there. `podctl metrics {key} --replaced` keeps the rest."
             )
+        return newest is not None
 
     def _bundle(self, resolved: ResolvedRecipe, fleet: Fleet) -> Bundle:
         """The run's folder has the user's files too. A watcher never takes an edit that was made since."""

@@ -9,8 +9,8 @@ from podctl.pods.reference import PodRef
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
-from podctl.runs.supervisor.queue import known_queue
-from podctl.runs.supervisor.recovery import POD_TIMEOUT_SECONDS, OpenProgress, Recovery, Show
+from podctl.runs.supervisor.queue import foremost, known_queue
+from podctl.runs.supervisor.recovery import POD_TIMEOUT_SECONDS, NotResumed, OpenProgress, Recovery, Show
 from podctl.runs.supervisor.supervisor import Supervisor
 
 
@@ -28,7 +28,7 @@ class Follower:
         return Recovery(supervisor, self.changes, self.variables, self.pod_timeout, self.asked_for)
 
     def follow(self, supervisors: Sequence[Supervisor], queues: Sequence[PodRef] = ()) -> Iterator[Snapshot]:
-        """Gives each run's end. After its own runs, it goes on until each of `queues` is empty."""
+        """Gives each run's end, until its own runs have ended and each of `queues` is empty."""
         followed: set[str] = set()
         deletions: set[str] = set()  # of pods
         latest: dict[str, Recovery] = {}
@@ -39,7 +39,13 @@ class Follower:
                 followed.add(supervisor.run.id)
                 with supervisor:
                     self.current = self.recovery_of(supervisor)
-                    ended = self.current.follow(self.show_for(supervisor), self.open_progress)
+                    try:
+                        ended = self.current.follow(self.show_for(supervisor), self.open_progress)
+                    except NotResumed as error:
+                        if len(supervisors) == 1 and not supervisor.run.latest.queue:
+                            raise
+                        cause = f"its return to the pod: {error.message}"
+                        ended = supervisor.watcher.as_last_seen().ended_as("failed", cause, error.hint)
                 attempt = supervisor.run.latest
                 latest[attempt.pod] = self.current
                 if ended.state == "succeeded" and attempt.rules.on_finish == "delete":
@@ -70,6 +76,7 @@ class Follower:
 
         for run in filter(self._would_bring_back, others()):
             marks.enter_context(recording.marked_as_watched(run))
-        yield from own
-        while runs := others():
-            yield Supervisor(runs[0])
+        by_id = {each.run.id: each for each in own}
+        while runs := [*(each.run for each in own if each.run.id not in followed), *others()]:
+            run = foremost(runs)
+            yield by_id.get(run.id) or Supervisor(run)

@@ -42,11 +42,12 @@ def _launch_all(
     pod = use_pod(named)
     announcer.name_pod(pod.name)
     places: dict[str, str] = {}
+    exports: dict[str, str] = {}
     progress = _Once(announcer)
 
     def attempt_of(run: Run, new: NewJob, own: Options, after: Run | None = None) -> NextAttempt:
         run.sweep = None if name in jobs else name
-        context = LaunchContext(run, pod, settled(run, pod, new.job, own), progress, places)
+        context = LaunchContext(run, pod, settled(run, pod, new.job, own), progress, places, exports)
         return NextAttempt(new.launch(context), context, after=after)
 
     # Before any connection, so that a mistake in the request waits for no pod.

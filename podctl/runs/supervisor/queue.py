@@ -16,7 +16,8 @@ from podctl.runs.records.snapshot import Snapshot, final_snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.attempts import wait_until_stored
 from podctl.runs.supervisor.importing import open_beside
-from podctl.runs.supervisor.survey import look_at
+from podctl.runs.supervisor.supervisor import Supervisor
+from podctl.runs.supervisor.survey import Row, look_at
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.storage.queue_entries import read_entries
 
@@ -73,6 +74,33 @@ def ask_queue(pod: PodRef) -> QueueFacts:
         return QueueFacts(holder=None, waiting=[])
     with Fleet(workers) as fleet:
         return fleet.call(calls.list_queue).require_all()[0]
+
+
+def foremost(runs: Sequence[Run]) -> Run:
+    """The one to watch first: one that has left its queue, then one that has its pod, then the next."""
+    positions: dict[str, int] = {}
+    for pod in {run.latest.pod_ref for run in runs} if runs[1:] else ():
+        with contextlib.suppress(UserError):
+            facts = ask_queue(pod)
+            positions |= {each["folder"]: index for index, each in enumerate(facts["waiting"], 1)}
+            positions |= {run.folder_on_workers: 0 for run in runs if run.key == facts["holder"]}
+    return min(runs, key=lambda run: positions.get(run.folder_on_workers, -1))
+
+
+def queue_after(run: Run, ended: Snapshot) -> list[Row]:
+    """`run`, and those that its end may have interrupted, in the order in which they come back."""
+    attempt, rows = run.latest, [(run, ended)]
+    others, _ = look_at([each for each in known_queue(attempt.pod_ref, [run]) if each.id != run.id])
+    for each, seen in others:
+        state = final_snapshot(each, each.latest) or seen
+        has_same_fate = ended.state == "preempted" and each.latest.machines == attempt.machines
+        is_lost = state.state == "preempted" or (state.is_out_of_reach and not state.has_ended)
+        if has_same_fate and is_lost:
+            with Supervisor(each) as supervisor:
+                state = supervisor.close_as_preempted(state, ended.cause)
+        rows.append((each, state))
+    # A run that has had its turn gets it back, even if another has been moved to the front.
+    return sorted(rows, key=lambda row: (row[1].has_ended and not row[1].has_started, row[0].rank))
 
 
 def list_queue(pod: PodRef) -> tuple[list[QueueRow], UserError | None]:

@@ -20,12 +20,12 @@ from podctl.runs.jobs.launch import AutomaticResume, Options
 from podctl.runs.records import presence
 from podctl.runs.records.copies import EVENTS, LOG
 from podctl.runs.records.record import Run
-from podctl.runs.records.snapshot import Snapshot, final_snapshot, furthest_worker
+from podctl.runs.records.snapshot import Snapshot, furthest_worker
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.lease import Lease, LeaseLost
 from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Announcer
-from podctl.runs.supervisor.queue import ask_queue, known_queue
+from podctl.runs.supervisor.queue import ask_queue, known_queue, queue_after
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import look_at
@@ -45,6 +45,10 @@ OpenProgress = Callable[[], contextlib.AbstractContextManager[Progress]]
 
 class _Stopped(Exception):
     pass
+
+
+class NotResumed(WorkError):
+    """The pod is ready, and the fault is this run's own."""
 
 
 class Recovery:
@@ -134,8 +138,7 @@ class Recovery:
             self.supervisor.evict_frozen_runners(Limits(watcher.run.latest.rules.hang_seconds).absence)
             if snapshot.is_out_of_reach:
                 if cause := self.pod.reason_to_give_up():
-                    lost = snapshot.ended_as("preempted", cause).model_copy(update={"is_recoverable": True})
-                    return self.supervisor.close_attempt(lost)
+                    return self.supervisor.close_as_preempted(snapshot, cause)
             elif presence.is_stopped(watcher.run) and watcher.run.latest.recovering_from:
                 watcher.connections.request_stop(_SECONDS_TO_SAVE)
             elif time.monotonic() - self._copied_at > _SECONDS_BETWEEN_COPIES:  # A lost pod takes its logs.
@@ -150,33 +153,19 @@ class Recovery:
         if not self._is_to_come_back(run, ended):
             return self._conclude(ended)
         # In one order for every watcher, so that the first run's lease decides who replaces the pod.
-        for each, state in self._queue_at(ended):
-            if each.id == run.id:
+        refusal = None
+        for each, state in queue_after(run, ended):
+            if each.id != run.id:
+                pod = self._bring_back_other(each, state, progress, pod)
+                continue
+            try:
                 final = self._bring_back(ended, progress, pod)
                 pod = pod if final else self._watcher.run.latest.pod_ref
-            else:
-                pod = self._bring_back_other(each, state, progress, pod)
+            except NotResumed as error:  # It must not hold up the rest.
+                refusal = error
+        if refusal:
+            raise refusal
         return final
-
-    def _queue_at(self, ended: Snapshot) -> list[tuple[Run, Snapshot]]:
-        """The runs that this one's end may have interrupted. Each is looked at before the pod is replaced."""
-        run, attempt = self._watcher.run, self._watcher.run.latest
-        others, _ = look_at([each for each in known_queue(attempt.pod_ref, [run]) if each.id != run.id])
-        rows = [(run, ended)]
-        for each, seen in others:
-            with Supervisor(each) as supervisor:
-                state = final_snapshot(each, each.latest) or seen
-                has_same_fate = ended.state == "preempted" and each.latest.machines == attempt.machines
-                if has_same_fate and (
-                    state.state == "preempted" or (state.is_out_of_reach and not state.has_ended)
-                ):
-                    lost = state.ended_as("preempted", ended.cause).model_copy(
-                        update={"is_recoverable": True}
-                    )
-                    state = supervisor.close_attempt(lost)
-                rows.append((each, state))
-        # A run that has had its turn gets it back, even if another has been moved to the front.
-        return sorted(rows, key=lambda row: (row[1].has_ended and not row[1].has_started, row[0].rank))
 
     def _bring_back_other(
         self, run: Run, state: Snapshot, progress: Progress, pod: PodRef | None
@@ -257,6 +246,7 @@ class Recovery:
             policy=self._changes,
             recovery=recovery,
         )
+        pod = None
         try:
             recovery.check()
             # Or a watcher elsewhere would find the pod gone, and think that its owner deleted it.
@@ -268,7 +258,8 @@ class Recovery:
                 self._tell("preempted" if is_preempted else "recovering", ended, cause, progress)
             for failures in itertools.count():
                 try:
-                    start_next_attempt(self.supervisor, ended, self._ready_pod(progress), options, progress)
+                    pod = self._ready_pod(progress)
+                    start_next_attempt(self.supervisor, ended, pod, options, progress)
                     return
                 except (UserError, OSError) as error:
                     if (
@@ -276,6 +267,7 @@ class Recovery:
                         or getattr(error, "exit_status", 0) == RequestError.exit_status
                     ):
                         raise
+                    pod = None
                     self._pause(getattr(error, "message", str(error)), pause_after(failures), progress)
         except _Stopped:
             self.pod.withdraw(progress.shown.waiting)
@@ -285,7 +277,7 @@ class Recovery:
         except UserError as error:
             self._tell("failed", ended, error.message, progress)
             # The run has failed, though it is a request on its behalf that was refused.
-            raise WorkError(error.message, hint=error.hint) from None
+            raise (NotResumed if pod else WorkError)(error.message, hint=error.hint) from None
 
     def _ready_pod(self, progress: Progress) -> Pod:
         pod = self.pod.ready_pod(progress.waiting)

@@ -123,6 +123,11 @@ class Supervisor:
             recording.save_final(self.run, self.run.latest, final)
         return final
 
+    def close_as_preempted(self, last: Snapshot, cause: str | None) -> Snapshot:
+        return self.close_attempt(
+            last.ended_as("preempted", cause).model_copy(update={"is_recoverable": True})
+        )
+
     def abandon(self, last: Snapshot) -> Snapshot:
         """Close the record of an attempt whose pod is gone."""
         return self.close_attempt(last.ended_as("failed", "Its pod could not be reached."))
