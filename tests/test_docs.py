@@ -107,12 +107,16 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings, f"{path}#{anchor}"
 
 
+def is_its_own_command(group, words):
+    return group.invoke_without_command and (not words or words[0].startswith("-"))
+
+
 def test_every_command_that_is_shown_parses():
     """The walks that need no cloud are also run, in `launch/test_manual.py`."""
     shown = [words for page in PAGES for words in commands_in(page.read_text())]
     for words in shown:
         command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
+        while hasattr(command, "commands") and not is_its_own_command(command, words):
             command = command.commands[words.pop(0)]
         command.make_context("podctl", words)
     assert len(shown) > 60

@@ -36,7 +36,11 @@ def test_the_pod_works_through_its_queue_alone_in_the_order_that_was_asked_for(p
 
     wait_for(lambda: programs.started()[-1:] == ["last"])
     assert programs.started() == ["first", "urgent", "fails", "last"]
-    assert in_process("watch", "--pod", "lab")[0] == 0  # It had not started, so it needs no budget.
+    code, _, said = in_process("watch", "--pod", "lab")
+    assert (code, "MY_TOKEN" in said) == (2, True), said
+    podctl.variables["MY_TOKEN"] = "hush-hush"
+    code, *said = in_process("watch", "--pod", "lab")
+    assert code == 0, said  # It had not started, so it needs no budget.
     assert programs.started()[4:] == ["lost"]
     states = {
         run["run"]: (run["state"], run["restarts"]) for run in json.loads(in_process("runs", "--json")[1])
