@@ -28,16 +28,19 @@ def watch(
     from podctl.cli.following import conclude_all, follow_all, open_progress
     from podctl.runs.supervisor.background import watch_in_background
     from podctl.runs.supervisor.following import Follower
-    from podctl.runs.supervisor.policy import change_hooks
+    from podctl.runs.supervisor.policy import add_missing_hooks, change_hooks
     from podctl.runs.supervisor.queue import known_queue, may_go_on
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
     from podctl.views.following import show_attempts
 
-    runs = _watched(run, pod)
+    runs, hooks = _watched(run, pod), given(webhook=webhook, notify=notify)
     for record in runs:
-        change_hooks(record, given(webhook=webhook, notify=notify))
+        change_hooks(record, hooks)
     pods = list(dict.fromkeys(record.latest.pod_ref for record in runs))
+    queued = [each for ref in pods for each in known_queue(ref, runs)]
+    for record in queued:
+        add_missing_hooks(record, hooks)
     follower = Follower(
         show_attempts,
         open_progress,
@@ -46,7 +49,7 @@ def watch(
         asked_for={record.key for record in runs} if run else (),
     )
     is_spot = False
-    for record in filter(may_go_on, (each for ref in pods for each in known_queue(ref, runs))):
+    for record in filter(may_go_on, queued):
         with Supervisor(record) as supervisor:
             snapshot = supervisor.update_attempt()
             if snapshot.has_ended and not snapshot.is_recoverable:

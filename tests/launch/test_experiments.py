@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from tests.support.buckets import BUCKET, Buckets
 from tests.support.chaos import saved_weights
-from tests.support.cli import ROOT, write
+from tests.support.cli import ROOT, wait_for, write
 from tests.support.corpus import documents
 from tests.support.pages import commands_under
 from tests.support.queue import Programs
@@ -76,6 +77,45 @@ def test_an_unchanged_branch_repeats_its_parent_whose_checkpoint_waits_for_it(po
         assert [row.get(name) for row in podctl.metrics("same")] == [row.get(name) for row in losses[10:]]
     assert saved_weights(folder / "same/20") == weights
     assert not list(folder.glob(".pins/*/*"))
+
+
+def test_a_bucket_holds_the_queue_and_the_pins_of_stages_and_their_export(podctl, recipe, in_process):
+    def stored(prefix):
+        return {name.removeprefix(prefix) for name in list(store.objects) if name.startswith(prefix)}
+
+    stages = "stages=[{name: base}, {name: tune, set: {train.steps: 2}, export: true}]"
+    with Buckets() as store:
+        podctl.variables |= {"STORAGE_EMULATOR_HOST": store.url, "PODCTL_POD": "local:1"}
+        programs = Programs(podctl, in_process)
+        programs.launch("gate", waits=True, is_queued=False)
+        podctl("launch", recipe, "--name", "two", "--set", stages, "--storage", f"gs://{BUCKET}/r", "--queue")
+
+        wait_for(lambda: stored("r/.queues/local+1/") == {"two-base.json", "two-tune.json"})
+        assert stored("r/.pins/") == {"two-base/newest.two-tune"}
+
+        programs.let_go("gate")
+        podctl.wait_until_ended("two-base")
+        podctl("watch", "two")
+
+        assert {"config.json", "model.safetensors"} <= stored("r/two-tune/export/")
+        wait_for(lambda: not stored("r/.queues/") | stored("r/.pins/"))
+    assert podctl.losses("two-tune")[0] < podctl.losses("two-base")[0]
+
+
+def test_a_stage_that_another_waits_for_is_not_removed(podctl, recipe, in_process, refusal):
+    podctl.variables["PODCTL_POD"] = "local:1"
+    Programs(podctl, in_process).launch("gate", waits=True, is_queued=False)
+    podctl("launch", recipe, "--name", "two", "--set", "stages=[{name: base}, {name: tune}]", "--queue")
+    podctl("stop", "two-base")
+
+    assert "two-tune waits to start from two-base" in refusal("rm", "two-base", "--yes")
+
+
+def test_trials_may_not_export_to_one_folder(podctl, recipe, refusal):
+    said = refusal("sweep", recipe, "--pod", "local:1", "--name", "grid", "--seeds", 2, "--set", "export=out")
+
+    assert "export: grid-1 writes to out too" in said
+    assert not list(podctl.home.glob("runs/*"))
 
 
 def test_the_chat_recipe_goes_on_from_its_first_unfinished_stage_to_a_score_and_an_export(podctl, peer):

@@ -119,6 +119,26 @@ def test_the_largest_model_by_memory_and_by_compute(podctl):
     assert (largest["limited_by"], largest["parameters"]) == ("compute", affordable["parameters"])
 
 
+def test_a_time_limit_leads_with_the_model_that_it_allows(in_process):
+    arguments = ("plan", "llama", "--quick", "--largest", "--tokens", "300B", "--days", 30)
+    largest = json.loads(in_process(*arguments, "--json")[1])["largest"]
+
+    shown = in_process(*arguments)[1]
+
+    assert shown.startswith("In 30 days, at an assumed MFU of 40%, this pod can train")
+    assert shown.index("Largest by compute") < shown.index("Largest by memory")
+    assert 27 < largest["by_compute"]["plan"]["run_seconds"] / 86_400 <= 30
+
+
+def test_the_whole_runs_time_and_the_checkpoints_size(in_process):
+    plan = json.loads(in_process("plan", "llama", "--quick", "--json", "--mfu", 0.5)[1])
+
+    # 6 FLOPs for each parameter and token, and attention adds a little. AdamW keeps two moments.
+    least = 6 * plan["parameters"] * plan["tokens_per_step"] * plan["steps"] / (64 * 123e12 * 0.5)
+    assert 1 < plan["run_seconds"] / least < 1.2
+    assert plan["checkpoint_bytes"] == 3 * 4 * plan["parameters"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.buckets import Buckets
+from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT, write
 from tests.support.queue import Programs
 
@@ -119,15 +119,13 @@ def test_in_a_bucket_too_and_no_namesakes_files_go(podctl, folder):
     write(folder, {"80/commit_success.txt": ""})
     with Buckets() as buckets:
         for name in files_in(folder):
-            buckets.put(f"bucket/runs/sample/{name}", (folder / name).read_bytes())
-        buckets.put("bucket/runs/sample-2/80/commit_success.txt", b"")
+            buckets.put(f"runs/sample/{name}", (folder / name).read_bytes())
+        buckets.put("runs/sample-2/80/commit_success.txt", b"")
         podctl.variables["STORAGE_EMULATOR_HOST"] = buckets.url
 
-        listed = podctl.json("checkpoints", "gs://bucket/runs/sample", "--json")
+        listed = podctl.json("checkpoints", f"gs://{BUCKET}/runs/sample", "--json")
         podctl("rm", "sample", "--checkpoints", "--yes")
 
-        assert [each["path"] for each in listed] == ["gs://bucket/runs/sample/80"]
-        kept = {f"bucket/runs/sample/{name}" for name in MINE} | {
-            "bucket/runs/sample-2/80/commit_success.txt"
-        }
+        assert [each["path"] for each in listed] == [f"gs://{BUCKET}/runs/sample/80"]
+        kept = {f"runs/sample/{name}" for name in MINE} | {"runs/sample-2/80/commit_success.txt"}
         assert set(buckets.objects) == kept

@@ -40,6 +40,12 @@ def change_hooks(run: Run, given: Mapping[str, str]) -> None:
     Hooks.of(run, given).keep(run)
 
 
+def add_missing_hooks(run: Run, given: Mapping[str, str]) -> None:
+    """A run that was opened from its storage comes with none."""
+    own = Hooks.of(run)
+    change_hooks(run, {name: value for name, value in given.items() if not getattr(own, name)})
+
+
 def _hooks_path(run: Run) -> Path:
     return run.folder / "hooks.json"
 
