@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -82,6 +83,7 @@ class Planner:
             )
         if by_compute and by_compute.parameters < plan.parameters:
             model = next(each for each in models if each.parameters == by_compute.parameters)
+            model = model.changed({"train.steps": math.ceil(by_compute.tokens / model.tokens)})
             by_compute.plan = self._first_to_fit(
                 functools.partial(cheapest, list(meshes(model))), self._budget(model)
             )

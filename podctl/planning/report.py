@@ -132,6 +132,7 @@ def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mf
 def changes_between(asked: Workload, work: Workload) -> list[str]:
     """As the arguments to add to the command."""
     keys = [*(f"model.{key}" for key in SIZE_KEYS), "model.remat", "train.accumulation", "optimizer.name"]
+    keys.append("train.steps")
     old, new = asked.recipe.model_dump(), work.recipe.model_dump()
     settings = [
         f"{section}.{key}={new[section][key]}"
