@@ -146,7 +146,7 @@ def test_the_whole_runs_time_and_the_checkpoints_size(in_process):
         ("llama --accelerator v4-24", "no usual topology"),
         ("llama --set accelerator=null", "names no accelerator"),
         ("moe --set mesh.expert=16", "mesh.expert (16) does not divide model.experts (8)"),
-        ("llama --largest --tokens 1T", "--tokens and --days go together"),
+        ("llama --largest --tokens 1T", "--days goes with --largest, and --tokens with both"),
         ("llama --largest --tokens lots --days 3", "--tokens lots is not a number"),
         ("llama --largest --tokens 1T --days nan", "--days is nan"),
         ("llama --largest --tokens 1T --days 3 --mfu 40", "For 40%, write 0.4"),

@@ -3,7 +3,6 @@
 import difflib
 import errno
 import os
-import re
 from collections.abc import Iterable
 
 _NEAR = 0.75  # difflib's ratio for one wrong letter in four
@@ -42,7 +41,7 @@ class RequestError(UserError):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """One that is a typo away or, failing that, the only one that goes on from `word`."""
     known = sorted(choices)
-    longer = [each for each in known if len(word) > 3 and re.match(rf"{re.escape(word)}[_.-]", each)]
+    longer = [each for each in known if len(word) > 3 and each.startswith(word)]
     close = difflib.get_close_matches(word, known, n=1, cutoff=_NEAR)
     return next(iter(close or (longer if len(longer) == 1 else ())), None)
 
