@@ -34,6 +34,8 @@ os.environ["PATH"] = os.pathsep.join(
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(QUICK_COMPILE)
+# Idle threads of NumPy's and PyTorch's would spin on the cores that other tests are waiting for.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand commands compiles podctl anew
 # A background job ignores Ctrl-C, and so would its children. Unlike that, a handler is reset for them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
