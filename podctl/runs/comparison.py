@@ -88,7 +88,9 @@ def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
     for run, now in scored:
         # Without fingerprints, only a run with the very same input is known to have had the same text.
         input_keys = ("data", "tokenizer", "task", "train")
-        unknown = json.dumps([run.latest.settings[key] for key in input_keys])
+        unknown = json.dumps(
+            [run.name if run.latest.program else _settings_of(run)[key] for key in input_keys]
+        )
         texts.setdefault(
             tuple(sorted(each.fingerprint for each in now.held_out.values())) or unknown, []
         ).append(run.key)

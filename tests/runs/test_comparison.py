@@ -79,6 +79,20 @@ def test_runs_that_were_scored_on_other_text_are_warned_of_and_their_settings_st
     assert ("&lt;b&gt;[red]x" in page, "different text" in page) == (True, True)
 
 
+def test_runs_of_a_release_without_fingerprints_may_have_had_other_text(ended, podctl, in_process):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        ended(name, train={"seed": seed})
+    for path in podctl.home.glob("runs/*/**/*.json"):
+        stored = json.loads(path.read_text())
+        stored.pop("held_out", None)
+        for attempt in stored.get("attempts", ()):
+            del attempt["settings"]["task"]
+        path.write_text(json.dumps(stored))
+
+    assert in_process("compare", "a", "b")[::2] == (0, "")
+    assert "may have been scored on different text" in in_process("compare", "a", "c")[2]
+
+
 def test_a_shown_recipe_resolves_to_the_runs_own(ended, in_process, tmp_path):
     sources = [
         {"files": "/d[[]1]/*.txt", "weight": {1: 0.5, 9: 0}, "where": "lang == 'no'"},
