@@ -28,7 +28,7 @@ def compare(runs: RunNames, as_json: AsJson = False) -> None:
     if as_json:
         console.print_json([each.model_dump() for each in compared])
     else:
-        console.show(ComparisonView(compared, [snapshot.loss_curve for _, snapshot in rows]))
+        console.show(ComparisonView(compared, [_curve_of(*row) for row in rows]))
     for line in comparison.caveats(rows):
         console.note(line)
 
@@ -58,6 +58,13 @@ def report(
     path = (output or Path(f"{name}.html")).expanduser()
     path.write_text(page, encoding="utf-8")
     console.say(f"Wrote {path}.")
+
+
+def _curve_of(run: "Run", snapshot: "Snapshot") -> list[tuple[int, float]]:
+    """An earlier release kept no curve in a run's status."""
+    if snapshot.loss_curve or not snapshot.step:
+        return list(snapshot.loss_curve)
+    return [(row["step"], row["loss"]) for row in _metrics_of(run, snapshot) if row.get("loss") is not None]
 
 
 def _metrics_of(run: "Run", snapshot: "Snapshot") -> list[dict[str, Any]]:

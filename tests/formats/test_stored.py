@@ -139,6 +139,7 @@ def test_a_version_1_run_record_and_pod_list_open(podctl):
     assert (status["state"], status["checkpoint"]) == ("succeeded", "/data/checkpoints/old/3")
     assert podctl.losses("old") == pytest.approx([5.5619, 5.5327, 5.4786], abs=1e-4)
     assert "[1] resuming after step 2" in podctl("logs", "old")
+    assert "a=old" in podctl("compare", "old")
     settings = Run.load(podctl.home / "runs/old/run.json").latest.settings
     assert stored_recipe(settings, "old").resolve().recipe.model.dim == 32
     assert json.loads(podctl("pod", "ls", "--json")) == [
