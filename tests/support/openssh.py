@@ -79,14 +79,24 @@ class Server:
     def stop(self):
         """End the listener and its sessions, but nothing that they started."""
         if self.process.poll() is None:
-            family = psutil.Process(self.process.pid).children(recursive=True)
-            for process in [psutil.Process(self.process.pid), *family]:
-                try:
-                    if process.name().startswith("sshd"):
-                        process.kill()
-                except psutil.NoSuchProcess:
-                    pass
+            listener, frozen = psutil.Process(self.process.pid), set()
+            # Held still first, or a login that is under way would outlive the server.
+            while fresh := {listener, *filter(_is_sshd, listener.children(recursive=True))} - frozen:
+                _signal_each(fresh, signal.SIGSTOP)
+                frozen |= fresh
+            _signal_each(frozen, signal.SIGKILL)
             self.process.wait()
+
+
+def _is_sshd(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name().startswith("sshd")
+
+
+def _signal_each(processes, how):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(how)
 
 
 def power_off(servers):
@@ -95,9 +105,7 @@ def power_off(servers):
         server.stop()
     while running := [process for server in servers for process in processes_under(server.home)]:
         for how in (signal.SIGSTOP, signal.SIGKILL):
-            for process in running:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.send_signal(how)
+            _signal_each(running, how)
 
 
 class Hosts:
