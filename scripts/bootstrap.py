@@ -17,7 +17,7 @@ sys.path.insert(0, str(ROOT))
 from podctl.remote.worker.agent.uv_binary import ensure_uv  # noqa: E402
 from podctl.remote.worker.protocol.errors import Refusal  # noqa: E402
 
-_NEWEST_LOCKED_PYTHON = (3, 14)
+NEWEST_LOCKED_PYTHON = (3, 14)
 
 
 def uv() -> str:
@@ -40,6 +40,6 @@ def sync(folder: Path, *options: str, python: str | None = None) -> Path:
     """Make `folder` match the lock, and return its `bin`."""
     if not folder.exists():
         print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
-    python = python or (sys.executable if sys.version_info[:2] <= _NEWEST_LOCKED_PYTHON else "3.12")
+    python = python or (sys.executable if sys.version_info[:2] <= NEWEST_LOCKED_PYTHON else "3.12")
     run(uv(), "sync", "--quiet", "--frozen", "--python", python, *options, UV_PROJECT_ENVIRONMENT=str(folder))
     return folder / "bin"

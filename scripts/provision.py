@@ -3,6 +3,7 @@
 bin/        OpenSSH, tmux and login shells, where the machine has none
 newest/     the tests' environment again on Python 3.12, which gets a newer JAX than 3.11
 peers/      transformers, PyTorch and lm-evaluation-harness, which the models are checked against
+python-*/   a Python that the machine lacks, or has only as a slow build
 pythons/    links to a Python 3.8 and a 3.12
 tokens/     a smart card and a security key in software: SoftHSM, and OpenSSH's own sk-dummy
 tpu/        podctl with its `tpu` extra, on Python 3.12; only for --tpu-compiler
@@ -18,9 +19,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
-from bootstrap import ROOT, TOOLS, run, sync, uv
+from bootstrap import NEWEST_LOCKED_PYTHON, ROOT, TOOLS, run, sync, uv
 
 _DEBIAN_PACKAGES = {
     "ssh": "openssh-client",
@@ -47,6 +49,16 @@ def provision(own_python: Path) -> None:
     newer = _provide_python("3.12")
     _provide_wheels(own_python, [own_python, newer])
     _provide_peers(own_python)
+
+
+def provide_faster_python() -> str | None:
+    """If this one lacks profile-guided optimization, as pyenv's does. Tests mostly import and trace."""
+    is_optimized = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
+    if is_optimized or not shutil.which("micromamba") or sys.version_info[:2] > NEWEST_LOCKED_PYTHON:
+        return None
+    version = sysconfig.get_python_version()
+    fetched = TOOLS / f"python-{version}/bin/python{version}"
+    return str(fetched if fetched.exists() else _fetch_python(version))
 
 
 def provide_newest_jax() -> Path:

@@ -192,9 +192,10 @@ def test_plan_on_a_pod_names_the_worker_whose_index_refuses(podctl, hosts, own_i
     assert (result.code, json.loads(result.stdout)["method"]) == (0, "estimate")
 
 
-def test_a_run_without_the_compilers_tests_ends_by_counting_them():
+def test_a_run_without_the_compilers_tests_ends_by_counting_them(tmp_path):
     def collect(*options):
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/planning", *options]
+        command.append(f"--basetemp={tmp_path}")  # or it would clear away earlier runs' folders
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
 
     count = sum("::" in line for line in collect("--tpu-compiler", "--collect-only"))
