@@ -120,7 +120,7 @@ def test_trials_may_not_export_to_one_folder(podctl, recipe, refusal):
 
 def test_the_chat_recipe_goes_on_from_its_first_unfinished_stage_to_a_score_and_an_export(podctl, peer):
     launch, generate = commands_under("experiments.md", "Stages")
-    diverging = "stages.1.set.optimizer={learning_rate: 1e30, clip_norm: null}"
+    diverging = "stages.1.set.optimizer={weight_decay: 1e30}"
 
     failure = podctl.fails(1, *launch, "--set", diverging, "--max-restarts", 0)
 
@@ -133,7 +133,7 @@ def test_the_chat_recipe_goes_on_from_its_first_unfinished_stage_to_a_score_and_
     ]
     assert "`podctl resume toy` goes on" in podctl.fails(2, "resume", "toy-dpo")
 
-    podctl("resume", "toy", "--set", "optimizer={learning_rate: 1e-3, clip_norm: 1}")
+    podctl("resume", "toy", "--set", "optimizer.weight_decay=0.1")
 
     _, sft, dpo = podctl.json("status", "toy", "--json")
     assert len(json.loads((podctl.home / "runs/toy-pretrain/run.json").read_text())["attempts"]) == 1
