@@ -19,6 +19,7 @@ from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.loader import RecipeDraft, stored_recipe
 from trainer.spec.recipe.resuming import check_branchable
+from trainer.spec.storage.store import storage_of
 
 
 def recipe_of(run: Run) -> RecipeDraft:
@@ -42,7 +43,7 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
                 f"{parent.key} has saved no checkpoint.", hint=f"See `podctl status {parent.key}`."
             )
         place = str(parent.found_at or parent.place)
-        own = {"checkpoint.dir": place.rpartition("/")[0] or "/", "checkpoint.branch_from": f"{place}/{step}"}
+        own = {"checkpoint.dir": storage_of(place), "checkpoint.branch_from": f"{place}/{step}"}
         inherited = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
         inherited += ["export=false"] * isinstance(
             attempt.settings.get("export"), str
@@ -51,9 +52,7 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
         check_branchable(theirs.resolve().recipe, draft.resolve().recipe, step)
         if pod is None or canonical_name(pod.name) == attempt.pod:
             pod = pod or PodRef(attempt.pod, None, attempt.project)
-            if not options.platform:
-                cpu_devices = options.cpu_devices or attempt.cpu_devices
-                options = dataclasses.replace(options, platform=attempt.platform, cpu_devices=cpu_devices)
+            options = options.on_platform_of(attempt)
         kept = [name if value is None else f"{name}={value}" for name, value in attempt.variables.items()]
         given = {each.partition("=")[0] for each in options.variables}
         variables = [*(each for each in kept if each.partition("=")[0] not in given), *options.variables]

@@ -86,14 +86,8 @@ def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
     scored = [(run, now) for run, now in rows if now.held_out_loss is not None]
     texts: dict[object, list[str]] = {}
     for run, now in scored:
-        # Without fingerprints, only a run with the very same input is known to have had the same text.
-        input_keys = ("data", "tokenizer", "task", "train")
-        unknown = json.dumps(
-            [run.name if run.latest.program else _settings_of(run)[key] for key in input_keys]
-        )
-        texts.setdefault(
-            tuple(sorted(each.fingerprint for each in now.held_out.values())) or unknown, []
-        ).append(run.key)
+        fingerprints = tuple(sorted(each.fingerprint for each in now.held_out.values()))
+        texts.setdefault(fingerprints or _input_of(run), []).append(run.key)
     if len(texts) > 1:
         were = "were" if all(now.held_out for _, now in scored) else "may have been"
         yield (
@@ -103,6 +97,14 @@ def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
         )
     if len({run.latest.settings["tokenizer"] for run, _ in rows if run.latest.settings}) > 1:
         yield "warning: These runs have different tokenizers. Compare bits per byte, and not losses."
+
+
+def _input_of(run: Run) -> str:
+    """Without fingerprints, only a run with the very same input is known to have had the same text."""
+    if run.latest.program:
+        return run.name
+    settings = _settings_of(run)
+    return json.dumps([settings[key] for key in ("data", "tokenizer", "task", "train")])
 
 
 def _some(names: list[str]) -> str:

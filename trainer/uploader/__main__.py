@@ -20,7 +20,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
 from trainer.spec.storage.queue_entries import QueueEntry
 from trainer.spec.storage.record_folder import SECONDS_BETWEEN_UPLOADS
-from trainer.spec.storage.store import Store, open_store
+from trainer.spec.storage.store import Store, open_store, storage_of
 from trainer.uploader.blocks import NewEvents, scalars
 from trainer.uploader.record import RecordCopy
 
@@ -92,9 +92,7 @@ def _uploads(run: argparse.Namespace, settings: dict[str, Any]) -> list[_Periodi
 
     record = functools.cache(lambda: RecordCopy(store(), Path.cwd(), run.attempt, run.worker, run.bundle))
 
-    entry = functools.cache(
-        lambda: QueueEntry(open_store(place.rpartition("/")[0] or "/"), run.pod, run.name, run.id)
-    )
+    entry = functools.cache(lambda: QueueEntry(open_store(storage_of(place)), run.pod, run.name, run.id))
 
     def update_record() -> bool:
         if record().open(run.id):

@@ -26,6 +26,7 @@ from podctl.runs.supervisor.survey import look_at, survey
 from podctl.staging.environment import lock_digests
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.storage.queue_entries import entry_name
+from trainer.spec.storage.store import storage_of
 
 
 class Removal(NamedTuple):
@@ -86,9 +87,7 @@ def _forget(run: Run) -> None:
         unpin(recipe_of(run).resolve().recipe.pins(run.name))
         with contextlib.suppress(UserError, OSError):
             if run.latest.queue:
-                RunFolder(run.place.rpartition("/")[0] or "/").store.remove(
-                    entry_name(run.latest.pod, run.name)
-                )
+                RunFolder(storage_of(run.place)).store.remove(entry_name(run.latest.pod, run.name))
     forgetting.forget(run)
 
 

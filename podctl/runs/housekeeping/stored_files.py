@@ -16,6 +16,7 @@ from trainer.spec.storage.checkpoint_files import CHECKPOINT_FILE, STEP_FOLDER, 
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import PINS, Pin, pins_among
 from trainer.spec.storage.record_folder import CLAIM, OWN_NAME
+from trainer.spec.storage.store import storage_of
 
 _REMOVALS_AT_ONCE = 16
 
@@ -78,7 +79,7 @@ class StoredRun:
 
     @property
     def storage(self) -> str:
-        return self.place.rpartition("/")[0] or "/"
+        return storage_of(self.place)
 
     def pins(self) -> list[Pin]:
         """Of the runs that need one of these checkpoints."""

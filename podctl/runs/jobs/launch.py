@@ -1,13 +1,13 @@
 """What a supervisor needs in order to start a job: its checks, and a command for each worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol.orders import Command
-from podctl.runs.records.record import Run
+from podctl.runs.records.record import Attempt, Run
 from podctl.staging.environment import Facts
 from podctl.staging.progress import Progress
 
@@ -34,6 +34,12 @@ class Options:
     hooks: Mapping[str, str] = field(default_factory=dict)  # and those of `Hooks`
     recovery: AutomaticResume | None = None
     is_queued: bool = False
+
+    def on_platform_of(self, attempt: Attempt) -> "Options":
+        """Unless another is asked for."""
+        if self.platform:
+            return self
+        return replace(self, platform=attempt.platform, cpu_devices=self.cpu_devices or attempt.cpu_devices)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import Row, look_at
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.storage.queue_entries import read_entries
+from trainer.spec.storage.store import storage_of
 
 
 class QueueRow(NamedTuple):
@@ -54,7 +55,7 @@ def known_queue(pod: PodRef, also: Sequence[Run] = ()) -> list[Run]:
 def _take_in_stored(pod: PodRef, also: Sequence[Run]) -> None:
     known = {run.id: run for run in readable_runs()}
     near = [*also, *(run for run in known.values() if run.latest.is_on(pod) and may_go_on(run))]
-    by_storage = {place.rpartition("/")[0]: run for run in near if (place := run.found_at or run.place)}
+    by_storage = {storage_of(place): run for run in near if (place := run.found_at or run.place)}
     for storage, neighbour in by_storage.items():
         with contextlib.suppress(UserError, OSError):
             for name, (run_id, rank) in read_entries(RunFolder(storage).store, pod.name).items():

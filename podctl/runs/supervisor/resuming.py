@@ -88,9 +88,8 @@ def _resume_one(
     pod = use_pod(
         PodRef(pod_name or run.latest.pod, zone, project or (None if pod_name else run.latest.project))
     )
-    if run.latest.is_on(pod.ref) and not options.platform:
-        cpu_devices = options.cpu_devices or run.latest.cpu_devices
-        options = dataclasses.replace(options, platform=run.latest.platform, cpu_devices=cpu_devices)
+    if run.latest.is_on(pod.ref):
+        options = options.on_platform_of(run.latest)
     supervisor, lease = Supervisor(run), Lease(run)
     try:
         supervisor.catch_up()

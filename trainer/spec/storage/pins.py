@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainer.spec.storage.store import Store, open_store
+from trainer.spec.storage.store import Store, open_store, storage_of
 
 PINS = ".pins"
 _VERSION = 1
@@ -23,7 +23,7 @@ class Pin(NamedTuple):
 
     @property
     def storage(self) -> str:
-        return os.path.expanduser(self.place.rpartition("/")[0] or "/")
+        return os.path.expanduser(storage_of(self.place))
 
     @property
     def name(self) -> str:

@@ -186,3 +186,8 @@ class Bucket:
                 f"Cannot use {self._url}: {reason}.",
                 hint="Check the bucket's name, your login and your network.",
             ) from None
+
+
+def storage_of(place: str) -> str:
+    """The folder that holds a run's folder."""
+    return place.rpartition("/")[0] or "/"
