@@ -14,6 +14,7 @@ PARTS = {
     "export": [],
     "relaunch": [],
     "queue": [],
+    "muon": [],
     "commands": [],
     "fanout": ["64", "256", "--only", "exec", "push"],
     "input": ["speed"],

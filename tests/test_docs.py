@@ -81,6 +81,7 @@ def test_each_field_of_a_score_is_documented():
         "data.sources.folders.table",
         "models.dispatch",
         "kernels.flash",
+        "training.whole_matrices",
     ],
 )
 def test_the_worked_example_of_each_algorithm_holds(module):

@@ -94,6 +94,17 @@ def schedule(function, peak, steps, options):
     return [peak * scheduler.lr_lambdas[0](step) for step in range(steps + 1)]
 
 
+def muon(gradients):
+    """How far each step moves a matrix, at a learning rate of 1."""
+    weight, moves = torch.zeros_like(torch.tensor(gradients[0])), []
+    optimizer = torch.optim.Muon([weight], lr=1, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for gradient in gradients:
+        weight.zero_().grad = torch.tensor(gradient)
+        optimizer.step()
+        moves.append(weight.tolist())
+    return moves
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)

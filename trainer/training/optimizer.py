@@ -8,6 +8,7 @@ import jax
 import optax
 
 from trainer.spec.recipe.step import Optimizer
+from trainer.training.muon import scale_by_muon
 
 # From the share of the decay that is done to the share of it that is left.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -42,10 +43,12 @@ def _wsd_share(step: int, settings: Optimizer, steps: int) -> float:
     return _DECAYS[settings.decay_type](decayed / length) if decayed > 0 else 1
 
 
-def build_optimizer(settings: Optimizer) -> optax.GradientTransformation:
+def build_optimizer(settings: Optimizer, axes: Any = None) -> optax.GradientTransformation:
     """Gives the direction to move against; the step scales it by the learning rate."""
     if settings.name == "adamw":
         scaling = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+    elif settings.name == "muon":
+        scaling = scale_by_muon(settings, axes)
     else:
         # Not optax.adafactor: its weight decay ignores the learning rate, so 0.1 would erase the weights.
         scaling = optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))

@@ -49,7 +49,10 @@ class StepFunctions:
         self.reward_model = (
             Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh) if sizes else None
         )
-        self._objective, self._optimizer = objective_of(recipe), build_optimizer(recipe.optimizer)
+        self._objective, self._optimizer = (
+            objective_of(recipe),
+            build_optimizer(recipe.optimizer, self.model.axes),
+        )
         self.abstract_state = self._abstract_state()
         self.batch_sharding = self._sharding("batch", None)
         self.votes_sharding = self._sharding("devices", None)

@@ -10,6 +10,7 @@ from trainer.spec.estimates.workload import ModelSize, StepWork, Workload
 from trainer.spec.parallelism.experts import exchange_sizes
 
 BETWEEN_SLICES = "between-slices"
+NEWTON_SCHULZ_STEPS = 5
 
 
 def model_flops(work: StepWork) -> int:
@@ -42,6 +43,12 @@ def performed_flops(work: Workload) -> int:
         last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
         again += _layer_products(work.size) - 2 * model.layers * last
     return model_flops(work) + round(work.tokens * _updates(work) * again)
+
+
+def newton_schulz_flops(rows: int, columns: int) -> int:
+    """Of Muon's iteration on one matrix."""
+    short, long = sorted((rows, columns))
+    return NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
 
 
 def estimate_traffic(work: Workload) -> dict[str, int]:

@@ -27,8 +27,8 @@ class Train(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw", "adafactor"] = "adamw"
-    """Adafactor keeps no momentum and factors the second moments, so it needs far less memory."""
+    name: Literal["adamw", "adafactor", "muon"] = "adamw"
+    """Adafactor needs far less memory. [Muon](training.md#muon) orthogonalizes each matrix's update."""
     learning_rate: Positive = 3e-4
     """The peak, reached at the end of the warm-up."""
     warmup_steps: Annotated[Whole, Field(ge=0)] = 100
@@ -51,6 +51,8 @@ class Optimizer(Section):
     """AdamW's decay of the second moment."""
     epsilon: Positive = 1e-8
     """Added to AdamW's denominator."""
+    momentum: Fraction = 0.95
+    """Muon's. The three keys above then apply to the weights that it leaves to AdamW."""
 
     def decay_length(self, steps: int) -> int:
         return steps // 10 if self.decay_steps is None else self.decay_steps
