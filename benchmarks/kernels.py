@@ -19,9 +19,11 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 
 from tests.support.flops import product_flops
 from trainer.kernels.attention import reference_attention, visible_spans
+from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import flash_attention
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul
 from trainer.kernels.lowering import Lowering
+from trainer.models.context import LayerSetup
 from trainer.models.dispatch import map_to_tiles
 from trainer.models.experts import MixtureOfExperts
 from trainer.sharding import build_mesh, spec_of
@@ -71,14 +73,16 @@ def attention_memory():
 def expert_flops(experts, devices):
     sizes = Model(dim=DIM, layers=1, heads=16, kv_heads=16, ffn_dim=FFN_DIM, experts=experts)
     multiply = functools.partial(pallas_grouped_matmul, lowering=Lowering.for_device(V3[0]))
-    layer = nnx.eval_shape(lambda: MixtureOfExperts(sizes, multiply, 0.02, nnx.Rngs(0)))
+    layer = nnx.eval_shape(
+        lambda: MixtureOfExperts(LayerSetup(sizes, nnx.Rngs(0), Kernels(grouped_matmul=multiply)))
+    )
     structure, mesh = nnx.graphdef(layer), build_mesh({"expert": devices}, V3[:devices])
 
     def on_mesh(shape, dtype, *axes):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec_of(*axes)))
 
     def both_passes(weights, x, is_real):
-        result, pull_back = jax.vjp(lambda w, x: nnx.merge(structure, w)(x, is_real)[0], weights, x)
+        result, pull_back = jax.vjp(lambda w, x: nnx.merge(structure, w).mix(x, is_real)[0], weights, x)
         return result, pull_back(x)
 
     weights = {name: on_mesh(w.shape, w.dtype, *w.axes) for name, w in nnx.state(layer).items()}

@@ -15,7 +15,7 @@ STEPS, SEEDS, TIMED_STEPS = 320, 3, 40
 RATES = [1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2]
 SHORTER = [240, 180, 135, 100, 75]
 RECIPE = {
-    "model": {"preset": "llama-tiny", "layers": 4, "remat": "none"},
+    "model": {"preset": "llama-tiny", "remat": "none"},
     "data": {
         "sequence_length": 128,
         "lanes": 8,

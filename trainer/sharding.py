@@ -25,6 +25,7 @@ _MESH_AXES: dict[str, tuple[str, ...]] = {
     "vocab": ("tensor",),
     "layers": (),
 }
+_OF_WEIGHTS = ("embed", "heads", "ffn", "vocab", "experts", "expert_embed")
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -41,6 +42,18 @@ def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
         within, between = [shape[0] // slices, *shape[1:]], [slices] + [1] * len(shape[1:])
         grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def check_weight_axes(axes: Axes, shape: tuple[int, ...]) -> None:
+    if isinstance(axes, str) or len(axes) != len(shape):
+        raise ValueError(f"the shape {shape} needs a tuple of {len(shape)} logical axes, not {axes!r}")
+    if unknown := [axis for axis in axes if axis and axis not in _OF_WEIGHTS]:
+        raise ValueError(
+            f"{unknown[0]!r} is no logical axis of a weight. Use {', '.join(_OF_WEIGHTS)} or None"
+        )
+    names = [name for axis in axes if axis for name in _MESH_AXES[axis]]
+    if len(set(names)) < len(names):
+        raise ValueError(f"two of the axes {axes} are split over the same devices. Make one of them None")
 
 
 def spec_of(*axes: str | None) -> PartitionSpec:

@@ -92,6 +92,9 @@ def launch(
     setup: Annotated[
         str | None, typer.Option(metavar="LINE", help="For CMD: run this on every worker first.")
     ] = None,
+    with_trainer: Annotated[
+        bool, typer.Option("--with-trainer", help="For CMD: install the trainer's packages, for trainer.api.")
+    ] = False,
     max_restarts: MaxRestarts = None,
     hang_timeout: HangTimeout = None,
     heartbeat: Heartbeat = None,
@@ -111,13 +114,14 @@ def launch(
     from podctl.runs.origins import open_recipe
     from podctl.runs.supervisor.launch import launch as launch_job
 
-    command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup)
+    command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup or with_trainer)
     # `--` is allowed before a recipe too.
     if not recipe and not is_for_command and command and len(command) == 1 and shipped.is_recipe(command[0]):
         recipe, command = command[0], None
     if recipe and (command or is_for_command):
         raise RequestError(
-            f"'{recipe}' is read as a recipe, which takes no command, --code, --requirements or --setup.",
+            f"'{recipe}' is read as a recipe, which takes no command, --code, --requirements, --setup or "
+            "--with-trainer.",
             hint="Put your own program after --, as in: podctl launch --code . -- python train.py",
         )
     if not recipe and command is None:
@@ -139,7 +143,7 @@ def launch(
     if recipe:
         job = new_trainer_job(path := shipped.find_recipe(recipe), open_recipe(path, options.overrides))
     else:
-        job = new_program_job(command or [], code, requirements, setup)
+        job = new_program_job(command or [], code, requirements, setup, with_trainer=with_trainer)
     with ending_if_stopped(), open_progress() as progress:
         started = launch_job(job, pod_ref(pod, zone, project), name, options, progress)
     follow_or_detach(started, detach or queue)

@@ -101,15 +101,16 @@ def plan(
             compiler,
             keeps_mesh=not (fit or largest),
             mfu=mfu or _USUAL_MFU,
+            progress=display,
         )
         return planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
 
-    if quick:
-        result = answer(None)
-    else:
-        from podctl.planning.compiler import Compiler, compile_or_estimate
+    with closing(ToolDisplay()) as display:
+        if quick:
+            result = answer(None)
+        else:
+            from podctl.planning.compiler import Compiler, compile_or_estimate
 
-        with closing(ToolDisplay()) as display:
             result = compile_or_estimate(answer, Compiler(target, timeout, host_bytes, not no_cache, display))
     if as_json:
         console.print_json(result.model_dump())

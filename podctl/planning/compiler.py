@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from podctl import shipped
 from podctl.home import home, write_private
 from podctl.notices import notify
+from podctl.planning.own_code import digest_of
 from podctl.planning.report import CompileResult, Plan
 from podctl.pods.pod import Pod
 from podctl.staging.progress import Progress
@@ -33,6 +34,7 @@ class Compiler:
     host_bytes: int | None
     use_cache: bool
     progress: Progress
+    code: NamedFiles | None = None  # the user's own, which is part of the step
 
     def vocabulary(self, resolved: ResolvedRecipe) -> int:
         name = resolved.recipe.tokenizer
@@ -52,7 +54,14 @@ class Compiler:
         flags = os.environ.get("LIBTPU_INIT_ARGS", "")
         request = {"tool": "plan", "work": work.to_json(), "libtpu_flags": flags}
         # Which Python is used decides which JAX the lock gives.
-        key = json.dumps([request, _digest_of_trainer(), self.pod.name if self.pod else sys.version])
+        key = json.dumps(
+            [
+                request,
+                _digest_of_trainer(),
+                self.code and digest_of(self.code),
+                self.pod.name if self.pod else sys.version,
+            ]
+        )
         path = home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
         if self.use_cache:
             with contextlib.suppress(OSError, ValueError):
@@ -64,7 +73,9 @@ class Compiler:
         )
         limits = {"seconds": self.seconds, "max_bytes": self.host_bytes}
         try:
-            found = run_tool({**request, "limits": limits}, None, self.pod, self.progress, platform="tpu")
+            found = run_tool(
+                {**request, "limits": limits}, self.code, self.pod, self.progress, platform="tpu"
+            )
         except ToolDied as death:
             if death.signal not in ("SIGKILL", "SIGABRT"):  # of the kernel, and of a failed allocation
                 raise

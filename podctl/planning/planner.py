@@ -130,7 +130,7 @@ class Planner:
         try:
             if any(attempt(on_meshes, budget) for on_meshes in groups_of_meshes):
                 return found
-            if self.asked.recipe.optimizer.name != "adafactor":
+            if (optimizer := self.asked.recipe.optimizer).name != "adafactor" and not optimizer.factory:
                 attempt(list(meshes(self.asked.changed({"optimizer.name": "adafactor"}))), budget)
             any(attempt(list(meshes(work)), self._budget(work)) for work in self._on_larger_pods())
         except WorkError as error:

@@ -1,5 +1,6 @@
 """From what the user typed to a planner: which pod, which hardware sections, which vocabulary."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from podctl.notices import notify
@@ -9,13 +10,14 @@ from podctl.staging.hardware import sections_for
 from podctl.staging.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError
-from trainer.spec.estimates.workload import Workload
+from trainer.spec.estimates.workload import OwnSizes, Workload
 from trainer.spec.parallelism.mesh import mesh_shape
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 
 # An estimate does not wait for the SSH libraries.
 if TYPE_CHECKING:
     from podctl.planning.compiler import Compiler
+    from podctl.staging.progress import Progress
 
 
 def make_planner(
@@ -27,6 +29,7 @@ def make_planner(
     *,
     keeps_mesh: bool,
     mfu: float,
+    progress: "Progress",
 ) -> Planner:
     if name is None and pod and pod.settings.accelerator:
         name, slices = pod.settings.accelerator, slices or pod.slices
@@ -44,11 +47,16 @@ def make_planner(
     if keeps_mesh:
         # Refuses a mesh that does not suit the pod, before anything is installed or fetched.
         mesh_shape(resolved.recipe, accelerator.devices * (slices or 1), slices or 1)
-    vocab_size = _vocabulary(resolved, compiler)
+    vocab_size, own = _vocabulary(resolved, compiler), OwnSizes()
+    if resolved.recipe.own_code:
+        from podctl.planning.own_code import code_of, own_sizes
+
+        own = own_sizes(resolved, vocab_size, pod, progress)
+        compiler = compiler and replace(compiler, code=code_of(resolved))
 
     def on_accelerator(other: Accelerator) -> Workload:
         recipe = draft.resolve(sections_for(other.name)).recipe
-        return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1)
+        return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1, own=own)
 
     return Planner(on_accelerator(accelerator), compiler, on_accelerator, mfu)
 

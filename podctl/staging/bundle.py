@@ -55,6 +55,10 @@ def build_bundle(
     return Bundle.of(files | {f"{STAGED_ROOT}{path}": Path(path) for path in paths})
 
 
+def trainer_bundle() -> Bundle:
+    return Bundle.of(_own_files())
+
+
 def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:
     """This release's trainer, with the user's files of an earlier bundle, which is unpacked in `earlier`."""
     files = _own_files()
@@ -76,10 +80,10 @@ def _own_files() -> dict[str, Path]:
 
 
 def user_code_files(named: NamedFiles) -> list[str]:
-    """The user's transforms, reward function and chat template."""
+    """The user's own code and chat template."""
     files = list[str]()
     functions = {(*key, "transform"): source.transform for key, source in named.sources.items()}
-    functions["rl", "reward_function"] = named.reward_function
+    functions |= named.functions
     mains = {key: split_function(name)[0] for key, name in functions.items() if name}
     if named.chat_template and named.chat_template != PLAIN_TEMPLATE:
         mains["chat_template",] = named.chat_template

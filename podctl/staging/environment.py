@@ -66,10 +66,13 @@ class Environment:
     extra: str
     python_version: str
     lock_digest: str
+    requirements: tuple[str, ...] = ()  # the recipe's, beside the locked packages
 
     @property
     def name(self) -> str:
-        return f"{self.extra}-{self.python_version}-{self.lock_digest}"
+        locked = f"{self.extra}-{self.python_version}-{self.lock_digest}"
+        own = hashlib.sha256(ascii((locked, self.requirements)).encode()).hexdigest()[:12]
+        return f"own-{own}" if self.requirements else locked
 
     @property
     def bytes_to_install(self) -> int:
@@ -77,7 +80,12 @@ class Environment:
 
 
 def choose_environment(
-    platform: str, pythons: Iterable[Mapping[str, str]], *, with_wandb: bool = False, with_eval: bool = False
+    platform: str,
+    pythons: Iterable[Mapping[str, str]],
+    *,
+    with_wandb: bool = False,
+    with_eval: bool = False,
+    requirements: Iterable[str] = (),
 ) -> Environment:
     """One Python version for all workers: the lock gives each version its own JAX, and they do not mix."""
     common = sorted(set(TRAINER_PYTHONS).intersection(*pythons))
@@ -85,6 +93,7 @@ def choose_environment(
         _EXTRAS[platform] + "+wandb" * with_wandb + "+eval" * with_eval,
         common[-1] if common else _FETCHED_PYTHON,
         lock_digests()[platform == "tpu"],
+        tuple(sorted(requirements)),
     )
 
 

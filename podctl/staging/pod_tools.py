@@ -55,7 +55,7 @@ def run_sharded(
                 progress.say(f"{lack.message} So worker 0 does this alone, on its CPU.")
             else:
                 hardware = _free_hardware(fleet, pod, facts, platform, cpu_devices, request, progress)
-                environment = _environment(fleet, pod, hardware, facts, bool(named.eval))
+                environment = _environment(fleet, pod, hardware, facts, named)
                 staged = stage(fleet, bundle, environment, facts, progress)
                 return run_together(request, fleet, pod, hardware, staged, receive)[0]
     finally:
@@ -85,10 +85,12 @@ def _free_hardware(
     return hardware
 
 
-def _environment(fleet: Fleet, pod: Pod, hardware: Hardware, facts: Facts, with_eval: bool) -> Environment:
+def _environment(fleet: Fleet, pod: Pod, hardware: Hardware, facts: Facts, named: NamedFiles) -> Environment:
     """An accelerator's, if a run has installed it, does for the CPUs too."""
     usual, own = (
-        choose_environment(platform, pythons_of(facts), with_eval=with_eval)
+        choose_environment(
+            platform, pythons_of(facts), with_eval=bool(named.eval), requirements=named.requirements
+        )
         for platform in (usual_platform(pod, facts), hardware.platform)
     )
     is_there = all(fleet.call(calls.find_environment, name=usual.name).require_all().values())

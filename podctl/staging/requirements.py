@@ -1,6 +1,5 @@
 """What the user's own program needs installed: a requirements file, or a pyproject.toml."""
 
-import hashlib
 import os
 import re
 import tomllib
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podctl.remote.transfer.bundle import Bundle
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
@@ -25,11 +23,6 @@ class Requirements:
     files: dict[str, Path]  # all that decide what is installed, by their paths from a common folder
     is_editable: bool  # whether it installs the program's own code
     python: str | None  # as uv takes it: a version, or a range
-
-    def environment_name(self, python: str, setup: str | None) -> str:
-        """A set-up command may install more, so it is part of the name."""
-        facts = ascii((Bundle.of(self.files).digests, python, setup))
-        return f"own-{hashlib.sha256(facts.encode()).hexdigest()[:12]}"
 
 
 def usual_requirements(code: Path) -> Path | None:

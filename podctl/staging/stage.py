@@ -56,6 +56,7 @@ def stage(
             extra=environment.extra,
             python=facts[index]["pythons"].get(environment.python_version, environment.python_version),
             uv=uv,
+            requirements=list(environment.requirements),
         )
         report("ready")
         return Staged(delivery.folder, python, delivery.files_sent)

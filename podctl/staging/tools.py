@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -86,7 +86,7 @@ def run_tool(
         if named:
             user_code_files(named)  # refuses what launch would
         with_eval = request["tool"] == "eval" and bool(named and named.eval)
-        python = _python_here(platform or "cpu", with_eval, progress)
+        python = _python_here(platform or "cpu", with_eval, named.requirements if named else (), progress)
         status = _run_here(request, python, listener)
     return listener.summary(status)
 
@@ -167,13 +167,13 @@ def _has_locked_libraries(platform: str, with_eval: bool) -> bool:
     return True
 
 
-def _python_here(platform: str, with_eval: bool, progress: Progress) -> str:
+def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], progress: Progress) -> str:
     """This one if it will do. Otherwise, for the CPU, that of the environment which local pods use too."""
-    if _has_locked_libraries(platform, with_eval):
+    if not requirements and _has_locked_libraries(platform, with_eval):
         return sys.executable
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
     pythons = probe.find_pythons(TRAINER_PYTHONS)
-    wanted = choose_environment(platform, [pythons], with_eval=with_eval)
+    wanted = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
     if python := environment.find_environment(name=wanted.name):
         return python
     what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
@@ -190,6 +190,7 @@ def _python_here(platform: str, with_eval: bool, progress: Progress) -> str:
             python=base,
             uv=locked_uv(),
             report=report,
+            requirements=list(wanted.requirements),
         )
     progress.say("Installed.")
     return python
@@ -212,7 +213,10 @@ def _run_on_pod(
             # By default the one that a launch will reuse.
             with_eval = bool(named and named.eval)
             wanted = choose_environment(
-                platform or usual_platform(pod, facts), pythons_of(facts), with_eval=with_eval
+                platform or usual_platform(pod, facts),
+                pythons_of(facts),
+                with_eval=with_eval,
+                requirements=named.requirements if named else (),
             )
             bundle = build_bundle(named, fleet, with_weights=request["tool"] in MODEL_TOOLS)
             try:

@@ -56,6 +56,8 @@ class NamedModel:
             models={("model",): spec.model},
             tokenizer=spec.tokenizer,
             chat_template=spec.chat_template,
+            functions={("model", "layer"): spec.model.layer} if spec.model.layer else {},
+            requirements=spec.requirements,
         )
 
 
@@ -77,6 +79,11 @@ def export(
     dtype: str | None,
     shard_bytes: int,
 ) -> Message:
+    if layer := model.spec.model.layer:
+        raise RequestError(
+            f"{model.text} has a layer of your own, {layer}, which transformers cannot run.",
+            hint="`generate`, `eval` and `model.from` take it as it is.",
+        )
     request = _request("export", model, out=out, dtype=dtype, shard_bytes=shard_bytes)
     return run_tool(request, model.files, pod, progress, functools.partial(_show, progress))
 

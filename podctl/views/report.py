@@ -11,7 +11,7 @@ from podctl.views.figures import format_loss, format_seconds, format_share, form
 from podctl.views.page import escaped, figure, listed, page, points_of, table
 from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.status import remarks
-from trainer.spec.recipe.tasks import TASK_METRICS
+from trainer.spec.recipe.tasks import OWN_METRIC, TASK_METRICS
 
 # A title, and the metrics that are drawn under it.
 PLOTS = {
@@ -21,13 +21,15 @@ PLOTS = {
     "Seconds a step": ("step_seconds", "input_wait_seconds"),
     "Learning rate": ("learning_rate",),
     "Gradient norm": ("gradient_norm",),
+    "Z-loss": ("z_loss",),
+    "Steps skipped as spikes": ("skipped_steps",),
     "Load of the busiest expert": ("expert_load_max",),
 }
 
 
 def evaluation_names(run: Run, rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Of the metrics that are named after a held-out source or a benchmark task."""
-    names = (name for row in rows for name in row if name.startswith(("held_out/", "eval/")))
+    """Of the metrics that are named after a held-out source, a benchmark task or the user's own loss."""
+    names = (name for row in rows for name in row if name.startswith(("held_out/", "eval/", OWN_METRIC)))
     return [] if run.latest.program else list(dict.fromkeys(names))
 
 

@@ -5,11 +5,12 @@ from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.views.figures import format_loss, format_rate, format_seconds, format_step
 from podctl.views.scores import score_lines
 from trainer.spec.recipe.post_training import example_warnings
-from trainer.spec.recipe.tasks import TASK_METRICS
+from trainer.spec.recipe.tasks import shown_metrics
 
 
 def remarks(snapshot: Snapshot) -> list[str]:
     skipped = [f"Bad records skipped: {snapshot.skipped_records:,}."] if snapshot.skipped_records else []
+    skipped += [f"Steps skipped as spikes: {snapshot.skipped_steps:,}."] * bool(snapshot.skipped_steps)
     warnings = [
         *snapshot.warnings,
         *example_warnings(snapshot.left_out_examples, snapshot.truncated_examples),
@@ -19,11 +20,7 @@ def remarks(snapshot: Snapshot) -> list[str]:
 
 def task_figures(snapshot: Snapshot, *, is_held_out: bool) -> dict[str, str]:
     prefix, found = "held_out_" * is_held_out, snapshot.task_metrics
-    return {
-        name.replace("_", " "): f"{found[prefix + name]:.3g}"
-        for name in TASK_METRICS
-        if prefix + name in found
-    }
+    return {name.replace("_", " "): f"{found[prefix + name]:.3g}" for name in shown_metrics(found, prefix)}
 
 
 def held_out_lines(snapshot: Snapshot) -> list[str]:

@@ -141,7 +141,7 @@ def test_a_wheel_with_the_pinned_hash_is_installed_beside_jax(own_index, cache, 
     for name, value in (own_index.variables | places).items():
         monkeypatch.setenv(name, str(value))
 
-    python = installing.build_environment("tpu", str(project), "tpu", sys.executable, locked_uv(), print)
+    python = installing.build_environment("tpu", str(project), "tpu", sys.executable, locked_uv(), print, [])
 
     program = "from importlib.metadata import version; version('jax'); print(version('libtpu'), end='')"
     assert subprocess.check_output([python, "-c", program], text=True) == version

@@ -94,6 +94,24 @@ def schedule(function, peak, steps, options):
     return [peak * scheduler.lr_lambdas[0](step) for step in range(steps + 1)]
 
 
+def gemma_layers(config):
+    """Its sizes, and each layer's window and RoPE."""
+    made = AutoConfig.for_model(**config)
+    names = ["hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"]
+    names += [
+        "vocab_size",
+        "query_pre_attn_scalar",
+        "rms_norm_eps",
+        "hidden_activation",
+        "tie_word_embeddings",
+    ]
+    layers = [
+        [made.sliding_window if kind == "sliding_attention" else None, made.rope_parameters[kind]]
+        for kind in made.layer_types
+    ]
+    return [getattr(made, name) for name in names] + layers
+
+
 def muon(gradients):
     """How far each step moves a matrix, at a learning rate of 1."""
     weight, moves = torch.zeros_like(torch.tensor(gradients[0])), []

@@ -100,6 +100,43 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
         assert kernel_faults(traced, mesh) == set()
 
 
+EXAMPLES = ROOT / "recipes/examples"
+OPTIONS = {
+    "gemma with muon": [
+        "model={preset: gemma3-27b, vocab_size: 262208}",
+        "optimizer.name=muon",
+        "train={z_loss: 1e-4, skip_spikes: true}",
+        "mesh={fsdp: -1, tensor: 2}",
+    ],
+    "experts with muon": [
+        "model={preset: moe-8x1b, activation: relu2, qk_norm: true}",
+        "optimizer.name=muon",
+        "mesh={data: 2, fsdp: -1, expert: 8}",
+    ],
+    "own code": [
+        f"model={{layer: '{EXAMPLES}/layer.py:Layer', options: {{gated: true}}, activation: gelu}}",
+        f"optimizer.factory={EXAMPLES}/optimizer.py:adamw",
+        f"train.loss={EXAMPLES}/loss.py:focal",
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["v3", "v6e"])
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.long_except("v3")
+def test_the_options_that_no_recipe_has_lower_too(drafts, name, family):
+    work = workload(drafts["llama"].with_overrides(OPTIONS[name]), family)
+    mesh = abstract_mesh(family, **work.mesh)
+
+    traced = StepFunctions(work.recipe, work.vocab_size, mesh).trace_train_step()
+
+    assert lowered_kernels(traced, mesh) == ATTENTION | (
+        GROUPED_MATMUL if work.recipe.model.experts else set()
+    )
+    assert kernel_faults(traced, mesh) == set()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "precision"), [("v3", "bfloat16"), ("v3", "float32"), ("v5e", "float32")])
 @pytest.mark.parametrize("name", ["llama", "moe", "palm"])

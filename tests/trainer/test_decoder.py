@@ -7,7 +7,7 @@ from flax import nnx
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
-from trainer.models.cross_entropy import log_likelihoods
+from trainer.models.cross_entropy import score_tokens
 from trainer.models.decoder import Decoder
 from trainer.spec.recipe.presets import PRESETS
 from trainer.tasks.pretrain.loss import NextToken
@@ -125,6 +125,9 @@ def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
         mean = jax.value_and_grad(lambda *pair: likelihoods(*pair, targets, vocab).mean(), (0, 1))
         return jax.tree.leaves(jax.jit(mean)(hidden, table))
 
+    def log_likelihoods(*arguments):
+        return score_tokens(*arguments).log_likelihoods
+
     def untied(hidden, table, *others):
         return log_likelihoods(hidden, table.T, *others, ("embed", "vocab"))
 
@@ -148,6 +151,8 @@ def test_the_step_never_holds_the_whole_logits():
         ("llama-13b", 32_000, 13_015_864_320),
         ("llama-70b", 32_000, 68_976_648_192),
         ("mixtral-8x7b", 32_000, 46_702_792_704),
+        ("gemma3-1b", 262_144, 999_885_952),
+        ("gemma3-27b", 262_208, pytest.approx(27.01e9, abs=5e6)),
         ("palm-8b", 256_000, pytest.approx(8.63e9, abs=5e6)),
         ("palm-62b", 256_000, pytest.approx(62.50e9, abs=5e6)),
     ],

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from tests.support.corpus import make_recipe
 from tests.support.meshes import INTERPRETED, MESHES_OF_8, mesh_of
+from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
+from trainer.models.context import LayerSetup
 from trainer.models.dispatch import map_to_tiles
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.routing import route, router_metrics
@@ -26,12 +28,16 @@ def sizes_with(**model):
 
 def compiled_layer(sizes, multiply):
     """(weights, x, is_real, the result's gradient) -> result, totals, gradients"""
-    structure = nnx.graphdef(nnx.eval_shape(lambda: MixtureOfExperts(sizes, multiply, 1.0, nnx.Rngs(0))))
+    structure = nnx.graphdef(
+        nnx.eval_shape(
+            lambda: MixtureOfExperts(LayerSetup(sizes, nnx.Rngs(0), Kernels(grouped_matmul=multiply)))
+        )
+    )
 
     @jax.jit
     def run(weights, x, is_real, d_result):
         def layer(weights, x):
-            return nnx.merge(structure, weights)(x, is_real)
+            return nnx.merge(structure, weights).mix(x, is_real)
 
         result, pull_back, totals = jax.vjp(layer, weights, x, has_aux=True)
         return result, totals, pull_back(d_result)

@@ -20,6 +20,7 @@ from tests.support.cli import ROOT, on_a_small_disk, write
 from tests.support.peer import opened, own_outputs
 from trainer.checkpoints.integrity import checksum_of_part, inspect_state
 from trainer.spec.errors import UserError
+from trainer.spec.recipe.presets import GEMMA_3
 from trainer.weights.export import export
 from trainer.weights.export_folder import MARKER
 
@@ -27,7 +28,17 @@ SHARED, SCALED = {"experts": 4, "shared_experts": 2}, {"type": "llama3", "factor
 SCALED |= {"original_max_position_embeddings": 100}
 ROPE = {"rope_scaling": SCALED, "rope_theta": 500, "norm_epsilon": 0.01}
 ODD = SHARED | {"parallel_block": True, "qkv_bias": True, "qk_norm": True, "sliding_window": 5}
+LOCAL = {"layers": 3, "sliding_window": 5, "global_every": 2}
+GEMMA = GEMMA_3 | LOCAL | {"local_rope_theta": 30, "attention_scale": 0.2}
 ARCHITECTURES = {
+    "gemma": ("Gemma3", GEMMA | ROPE),
+    "every one of gemma's": (
+        "Podctl",
+        GEMMA | ROPE | SHARED | {"activation": "relu2", "attention_scale": 0.3},
+    ),
+    "local layers, in parallel": ("Podctl", LOCAL | {"parallel_block": True, "post_norms": True}),
+    "geglu": ("Llama", {"activation": "gelu"}),
+    "reglu experts": ("Mixtral", {"activation": "relu", "experts": 4}),
     "palm": ("Cohere2Moe", {"parallel_block": True, "kv_heads": 1, "tied_embeddings": True}),
     "palm, windowed": ("Cohere2Moe", {"parallel_block": True, "sliding_window": 5, **ROPE}),
     "shared experts": ("Qwen2Moe", SHARED | {"sliding_window": 5, **ROPE}),
@@ -67,8 +78,10 @@ def test_every_architecture_gives_our_logits_in_transformers_and_comes_back(peer
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [{"parallel_block": True}, SHARED], ids=str)
-def test_a_reward_model_of_either_kind_gives_its_score(peer, tmp_path, model):
+@pytest.mark.parametrize(
+    "model", [{"parallel_block": True}, SHARED, GEMMA], ids=["parallel", "experts", "gemma"]
+)
+def test_a_reward_model_of_each_kind_gives_its_score(peer, tmp_path, model):
     pairs = [{"files": "pairs.jsonl"}]
     run = opened(
         save_random_model(tmp_path / "run", sources=pairs, task="reward", model=model), task="reward"

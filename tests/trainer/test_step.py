@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from tests.support.corpus import make_recipe
 from tests.support.flops import product_flops
 from tests.support.meshes import MESHES_OF_8, mesh_of
+from tests.support.steps import program_for, train
 from trainer.data.stream.batch import HostBatch
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import parse_accelerator
@@ -16,34 +17,8 @@ from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import AXES
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.optimizer import build_optimizer, learning_rate_at
-from trainer.training.placement import BatchPlacement, lanes_for, place_votes
-from trainer.training.step import StepFunctions, Votes
-
-
-def uneven_rows():
-    """Rows of very different fill, one of them all padding."""
-    tokens = np.random.default_rng(0).integers(259, size=(16, 17), dtype=np.int32)
-    positions = np.tile(np.arange(16, dtype=np.int32), (16, 1))
-    segments = (positions < np.arange(16)[:, None]).astype(np.int32)
-    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments, "positions": positions}
-
-
-def program_for(mesh=(), *, model=(), optimizer=(), **train):
-    train = {"batch_size": 16, "precision": "float32", **train}
-    recipe = make_recipe(model=model, data={"sequence_length": 16}, train=train, optimizer=dict(optimizer))
-    return StepFunctions(recipe, 259, mesh_of(**dict(mesh)))
-
-
-def train(program, steps=3):
-    step, state = program.compile_train_step(), program.create_state()
-    batch = jax.device_put(uneven_rows(), program.batch_sharding)
-    history = []
-    for _ in range(steps):
-        state, metrics = step(
-            state, batch, np.float32(3e-3), place_votes(Votes(False, True), program.votes_sharding)
-        )
-        history.append((metrics["loss"], metrics["gradient_norm"]))
-    return np.array(history), state
+from trainer.training.placement import BatchPlacement, lanes_for
+from trainer.training.step import StepFunctions
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +74,13 @@ def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
 
 @pytest.mark.parametrize(
     "model",
-    [{"remat": "none"}, {"remat": "dots"}, {}, {"parallel_block": True, "remat": "attention"}],
+    [
+        {"remat": "none"},
+        {"remat": "dots"},
+        {},
+        {"parallel_block": True, "remat": "attention"},
+        {"post_norms": True},
+    ],
     ids=str,
 )
 def test_the_flops_that_plan_states_are_those_of_the_traced_step(model):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,17 +11,22 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT
+from tests.support.corpus import make_recipe
 from tests.support.hub import Hub
 from tests.support.meshes import mesh_of
-from tests.support.peer import SMOL, opened, own_outputs, recipe_from
+from tests.support.peer import SMOL, TINY, opened, own_outputs, recipe_from
 from trainer.data.sources.storage import Storage
+from trainer.data.stream.checks import check_vocabulary
+from trainer.data.tokenization.tokenizer import BYTES
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling, choose_token, sample
 from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import UserError
+from trainer.spec.recipe.hf_config import export_config, model_keys
 from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.recipe.model import Model
 from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
 from trainer.tools.inference import generate
 from trainer.weights.export import export
@@ -29,6 +35,9 @@ from trainer.weights.loading import load_weights
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 100, "rope_theta": 500.0}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GEMMA = {"num_hidden_layers": 4, "sliding_window": 5, "sliding_window_pattern": 3, "head_dim": 12}
+GEMMA |= {"query_pre_attn_scalar": 7, "rope_theta": 900.0, "rope_local_base_freq": 30.0}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 DENSE, SPARSE = {"data": 2, "fsdp": 2, "tensor": 2}, {"fsdp": 2, "expert": 2, "tensor": 2}
 FAMILIES = {
     "llama-2": ("llama", "float16", {"num_key_value_heads": 4}, DENSE),
@@ -44,6 +53,7 @@ FAMILIES = {
     "qwen-3": ("qwen3", "float32", {"head_dim": 12}, DENSE),
     "mixtral": ("mixtral", "float32", EXPERTS, SPARSE),
     "qwen-3-moe": ("qwen3_moe", "bfloat16", EXPERTS | {"moe_intermediate_size": 16, "head_dim": 16}, SPARSE),
+    "gemma-3": ("gemma3_text", "float32", GEMMA, DENSE),
 }
 IDS = np.random.default_rng(0).integers(256, size=(8, 24))
 
@@ -59,7 +69,7 @@ def loaded(origin, mesh):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.long_except("llama-3", "mixtral")
+@pytest.mark.long_except("llama-3", "mixtral", "gemma")
 def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its_own_tensors(
     peer, tmp_path, name
 ):
@@ -90,6 +100,57 @@ def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its
     }
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == family
     np.testing.assert_array_equal(peer.logits(tmp_path / "out", IDS), expected)
+
+
+@pytest.mark.slow
+def test_the_text_model_is_taken_from_a_gemma_3_that_also_sees_images(peer, tmp_path):
+    images = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    options = {"text_config": TINY | GEMMA, "vision_config": images | {"image_size": 8, "patch_size": 4}}
+    peer("make", tmp_path, "gemma3", "float32", options | {"mm_tokens_per_image": 4})
+
+    np.testing.assert_allclose(own_outputs(*loaded(tmp_path, {}), IDS), peer.logits(tmp_path, IDS), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},  # as the published 4B has it: the rest is left to transformers' defaults
+        {"num_hidden_layers": 5},
+        {"sliding_window_pattern": 1},
+        {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    ],
+    ids=str,
+)
+def test_a_gemma_3_config_means_what_it_does_in_transformers_also_once_exported(peer, changes):
+    config = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    config |= {
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+        "rope_scaling": GEMMA["rope_scaling"],
+    } | changes
+
+    model = Model.model_validate(model_keys({"model_type": "gemma3", "text_config": config}, "config.json"))
+
+    assert peer("gemma_layers", export_config(model, model.vocab_size, as_scorer=False)) == peer(
+        "gemma_layers", config
+    )
+    if not changes:
+        preset = export_config(Model.model_validate({"preset": "gemma3-4b"}), 262_208, as_scorer=False)
+        assert peer("gemma_layers", preset) == peer("gemma_layers", config)
+
+
+def test_a_special_token_past_the_embedding_matters_only_if_it_is_used():
+    model = make_recipe(model={"vocab_size": 259}).model.model_copy(update={"origin": "gemma"})
+    with_image = replace(BYTES, vocab_size=260, special_tokens={**BYTES.special_tokens, 259: "<image>"})
+
+    check_vocabulary(model, with_image)
+    for used in (
+        {"chat_template": "<image>"},
+        {"stop_ids": (259,)},
+        {"special_tokens": BYTES.special_tokens},
+    ):
+        with pytest.raises(UserError, match="smaller than the tokenizer's 260"):
+            check_vocabulary(model, replace(with_image, **used))
 
 
 @pytest.mark.slow
@@ -154,6 +215,11 @@ SPOILED = {
     'architecture "gpt2" is not supported': with_config(model_type="gpt2"),
     'rope_type = "yarn" is not supported': with_config(rope_scaling={"type": "yarn", "factor": 4}),
     "attention_bias = true is not supported": with_config(attention_bias=True),
+    'hidden_act = "mish"': with_config(hidden_act="mish"),
+    "final_logit_softcapping = 30": with_config(model_type="gemma3_text", final_logit_softcapping=30),
+    "uneven distances": with_config(
+        model_type="gemma3_text", layer_types=["full_attention", "sliding_attention"]
+    ),
     "quantization_config = ": with_config(quantization_config={"bits": 4}),
     "only some layers": with_config(model_type="qwen2", use_sliding_window=True, max_window_layers=1),
     "config.json:1: ": lambda folder: (folder / "config.json").write_text("{,"),

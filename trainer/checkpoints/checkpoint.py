@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.stages import Lowered
 
-from trainer.checkpoints.integrity import Checksums, State, digest, inspect_state
+from trainer.checkpoints.integrity import Checksums, State, array_types, digest, inspect_state
+from trainer.checkpoints.own_code import CodeDigests
 from trainer.checkpoints.retention import expired
 from trainer.checkpoints.step_folders import (
     first_foreign_file,
@@ -25,7 +26,7 @@ from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile
 from trainer.runtime.out_of_memory import is_out_of_device_memory
-from trainer.spec.errors import FinalError, UserError, WorkError, is_disk_full, summary
+from trainer.spec.errors import FinalError, RequestError, UserError, WorkError, is_disk_full, summary
 from trainer.spec.events import Event, encode
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
@@ -34,7 +35,7 @@ from trainer.spec.storage.record_folder import saved_steps_name
 
 T = TypeVar("T")
 
-VERSION = 9
+VERSION = 10
 _FIRST_VERSION_WITH_DIGESTS = 6
 _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
@@ -60,6 +61,10 @@ class Saved:
     # Before that, one plain sum: of all arrays from version 4, and also of the weights alone from version 5.
     state_sum: int | None = None
     weights_sum: int | None = None
+    # From version 10
+    code: CodeDigests = field(default_factory=dict)
+    spikes: Any = None  # see `SpikeHistory`
+    types: dict[str, str] | None = None  # of its arrays, once it has been read
 
 
 class Checkpoints:
@@ -130,6 +135,8 @@ class Checkpoints:
         self, saved: Saved, abstract: State, compile: Compile = Lowered.compile
     ) -> State | None:
         """None if it is damaged. Each device reads the shards that `abstract` gives it, from any mesh."""
+        if saved.types is not None:
+            self._check_types(saved, abstract)
         items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
         restored = self._everywhere(saved.step, lambda step: self._restore(step, **items))
         if restored is None:
@@ -139,6 +146,19 @@ class Checkpoints:
             self._pass_over(saved.step, mismatch)
             return None
         return state
+
+    def _check_types(self, saved: Saved, abstract: State) -> None:
+        """The user's code decides some arrays. Orbax's refusal would look like damage."""
+        theirs = {
+            name: kind for name, kind in (saved.types or {}).items() if name.partition("/")[0] in abstract
+        }
+        ours = array_types(abstract)
+        if name := next((name for name in theirs | ours if theirs.get(name) != ours.get(name)), None):
+            raise RequestError(
+                f"The checkpoint {self.folder / str(saved.step)} does not fit: its {name} is "
+                f"{theirs.get(name, 'absent')}, and would now be {ours.get(name, 'absent')}.",
+                hint="Your own code, its options and the tokenizer must give the same arrays as they did.",
+            )
 
     def check_can_save(self, will_save: Callable[[int], bool]) -> None:
         """Before training, so that no steps are lost to a file that lies where a checkpoint must go."""
@@ -175,7 +195,12 @@ class Checkpoints:
         """
         data, settings = asdict(saved.data), saved.recipe.to_settings()
         stored = {"version": VERSION, "settings": settings, "checksums": saved.checksums}
-        stored["data_digest"] = digest(data)
+        stored |= {
+            "data_digest": digest(data),
+            "types": array_types(state),
+            "code": saved.code,
+            "spikes": saved.spikes,
+        }
         items = ocp.args.Composite(
             **{
                 name: ocp.args.StandardSave(tree, _chunking(tree) if name == "weights" else None)
@@ -232,7 +257,8 @@ class Checkpoints:
             raise ValueError("its recipe or its data position does not match their digest")
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
         if has_digests:
-            return Saved(step, recipe, DataPosition(**data), stored["checksums"])
+            newer = {name: stored[name] for name in ("code", "spikes", "types") if name in stored}
+            return Saved(step, recipe, DataPosition(**data), stored["checksums"], **newer)
         sums = [stored[name] for name in ("checksum", "weights_checksum")[: max(version - 3, 0)]]
         return Saved(step, recipe, DataPosition(**data), None, *sums)
 

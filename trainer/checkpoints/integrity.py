@@ -71,8 +71,18 @@ def inspect_state(
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves)
     found = _inspector(shapes, by_position, compile)(list(leaves))
     sums, faults = jax.device_get(found.addressable_data(0)).T
-    names = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
-    return Inspection(dict(zip(names, sums.tolist(), strict=True)), not faults.any())
+    return Inspection(dict(zip(map(_name_of, paths), sums.tolist(), strict=True)), not faults.any())
+
+
+def array_types(state: Any) -> dict[str, str]:
+    """Such as `float32[2, 32]`, by the array's path."""
+    return {
+        _name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in jax.tree.leaves_with_path(state)
+    }
+
+
+def _name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def checksum_of_part(values: np.ndarray, offset: int) -> int:

@@ -150,6 +150,8 @@ class Evaluator:
 
     def _score(self, rows: list[Row], count: int, width: int) -> Any:
         fields = row_fields(rows, count, width, self.model.sizes.sliding_window)
+        if self.model.sizes.global_every:
+            fields["global_spans"] = row_fields(rows, count, width, None)["spans"]
         most = max(sum(len(each) for _, continuations, _ in row for each in continuations) for row in rows)
         arguments = self._weights, self._placed(fields), np.int32(most)
         return jax.device_get(self._call(programs.score_rows, (), arguments, self._sharding()))

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.kernels.attention import attend
 from trainer.models.adapters import Weights
 from trainer.models.decoder import Decoder
 from trainer.models.sampling import Cache, Sampling, choose_token, decode, prefill
@@ -26,12 +25,10 @@ def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Ar
         ("embedding", ("vocab", None)) if model.sizes.tied_embeddings else ("unembedding", (None, "vocab"))
     )
     decoder = model.bind(weights | {name: constrain(weights[name].astype(model.dtype), *axes)})
-    hidden, _, _ = decoder.run(
-        rows["inputs"],
-        rows["positions"],
-        rows["is_real"] > 0,
-        lambda memory, _, q, k, v: (attend(decoder.kernel, q, k, v, rows["spans"]), memory),
+    attend = decoder.attention_over(
+        lambda window: rows["spans" if window == model.sizes.sliding_window else "global_spans"]
     )
+    hidden, _, _ = decoder.run(rows["inputs"], rows["positions"], rows["is_real"] > 0, attend)
     block = 32 if len(hidden) // devices_along("batch") >= 4 else 128
 
     def score_block(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:

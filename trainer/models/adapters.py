@@ -35,11 +35,11 @@ def merged(weights: Weights, lora: Lora | None) -> Weights:
     flat = flatten_dict(weights)
     plain = {path: leaf for path, leaf in flat.items() if not is_adapter(path)}
     for *parents, name in list(plain):
-        if lora and (*parents, name + ADAPTER, "a") in flat:
+        if lora and (*parents, f"{name}{ADAPTER}", "a") in flat:
             a, b = (flat[(*parents, name + ADAPTER, factor)] for factor in "ab")
             plain[(*parents, name)] += lora.scale * jnp.matmul(a, b, precision="highest")
     return unflatten_dict(plain)
 
 
 def is_adapter(path: tuple[str, ...]) -> bool:
-    return any(name.endswith(ADAPTER) for name in path)
+    return any(str(name).endswith(ADAPTER) for name in path)

@@ -4,7 +4,7 @@ Chunking the vocabulary, and not the tokens, means that each chunk of the matrix
 and its gradient is scattered at once. So neither the logits nor the matrix are ever whole on a device.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,17 @@ from trainer.spec.parallelism.mesh import vocabulary_chunk
 _MASKED = -1e30  # finite, because a chunk may be all padding
 
 
-def log_likelihoods(
+class TokenScores(NamedTuple):
+    """Each is [batch, time], float32."""
+
+    log_likelihoods: Array
+    log_z: Array  # the log-sum-exp of the logits
+
+
+def score_tokens(
     hidden: Array, table: Array, targets: Array, vocab_size: int, axes: Axes = ("vocab", "embed")
-) -> Array:
-    """hidden: [batch, time, dim]. targets and the result: [batch, time].
+) -> TokenScores:
+    """hidden: [batch, time, dim]. targets: [batch, time].
 
     The table's `axes` are "vocab" and "embed" in either order, which spares transposing it and its gradient.
     """
@@ -56,4 +63,5 @@ def log_likelihoods(
     sums, of_target = per_device(on_device, [tokens, axes, tokens], [by_shard, by_shard])(
         hidden, table, targets
     )
-    return of_target.sum(axis=0) - jax.nn.logsumexp(sums, axis=0)
+    log_z = jax.nn.logsumexp(sums, axis=0)
+    return TokenScores(of_target.sum(axis=0) - log_z, log_z)

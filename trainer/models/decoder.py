@@ -1,6 +1,5 @@
 """One decoder for every model. Its layers are scanned, so compile time does not grow with depth."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ from jax import checkpoint_policies as policies
 from trainer.kernels.attention import attend, visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import ATTENDED
-from trainer.models.cross_entropy import log_likelihoods
+from trainer.models.context import Attend, LayerContext, LayerSetup
+from trainer.models.cross_entropy import TokenScores, score_tokens
+from trainer.models.decoder_layer import BUILT_IN, LayerKind
 from trainer.models.exchange import PRODUCT
-from trainer.models.experts import MixtureOfExperts
-from trainer.models.layers import INIT_STD, Attention, Projections, RMSNorm, SwiGLU, weight
+from trainer.models.layers import Projections, RMSNorm, weight
 from trainer.models.routing import RouterTotals
 from trainer.sharding import Axes, constrain
 from trainer.spec.parallelism.mesh import padded_vocabulary
@@ -31,9 +31,6 @@ _SAVED_BY_REMAT = {
     "attention": policies.save_only_these_names(ATTENDED),
     "full": policies.nothing_saveable,
 }
-
-# (memory, the layer's number, queries, keys, values) -> (what the queries attend to, memory)
-Attend = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
 
 
 class Variant(NamedTuple):
@@ -51,38 +48,6 @@ class Variant(NamedTuple):
 PLAIN, SCORER = Variant(), Variant(has_head=True, generates=False)
 
 
-class Layer(nnx.Module):
-    def __init__(self, sizes: Model, kernels: Kernels, lora: Lora | None, rngs: nnx.Rngs) -> None:
-        # Keeps the residual stream's variance at the start independent of depth.
-        output_std = INIT_STD / (2 * sizes.layers) ** 0.5
-        self.is_parallel = sizes.parallel_block
-        self.attention_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.attention = Attention(sizes, output_std, rngs)
-        if not self.is_parallel:
-            self.feed_forward_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
-        self.feed_forward = (
-            MixtureOfExperts(sizes, kernels.grouped_matmul, output_std, rngs)
-            if sizes.experts
-            else SwiGLU(sizes.dim, sizes.ffn_dim, output_std, rngs)
-        )
-        for part in (self.attention, getattr(self.feed_forward, "shared", self.feed_forward)):
-            if lora and isinstance(part, Projections):
-                part.add_adapters(lora, rngs)
-
-    def __call__(
-        self, x: Array, positions: Array, is_real: Array, attend: Callable[..., tuple[Array, Any]]
-    ) -> tuple[tuple[Array, Any], RouterTotals | None]:
-        normed = self.attention_norm(x)
-        attended, memory = attend(*self.attention.to_heads(normed, positions))
-        x = x + self.attention.from_heads(attended)
-        if not self.is_parallel:
-            normed = self.feed_forward_norm(x)
-        if isinstance(self.feed_forward, SwiGLU):
-            return (x + self.feed_forward(normed), memory), None
-        mixed, totals = self.feed_forward(normed, is_real)
-        return (x + mixed, memory), totals
-
-
 class Decoder(nnx.Module):
     def __init__(
         self,
@@ -92,38 +57,49 @@ class Decoder(nnx.Module):
         dtype: Any,
         key: Array,
         variant: Variant = PLAIN,
+        kind: LayerKind = BUILT_IN,
     ) -> None:
         self.sizes, self.vocab_size, self.dtype, self.kernel = sizes, vocab_size, dtype, kernels.attention
-        padded_vocab = padded_vocabulary(vocab_size)
-        rngs = nnx.Rngs(params=key)
-        self.embedding = weight(rngs, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        self.layers = nnx.vmap(lambda own: Layer(sizes, kernels, variant.lora, nnx.Rngs(params=own)))(
-            jax.random.split(rngs.params(), sizes.layers)
-        )
-        self.final_norm = RMSNorm(sizes.dim, sizes.norm_epsilon)
+        self.kind, padded_vocab = kind, padded_vocabulary(vocab_size)
+        setup = LayerSetup(sizes, nnx.Rngs(params=key), kernels)
+
+        def make_layer(key: Array) -> nnx.Module:
+            layer = kind.make(own := LayerSetup(sizes, nnx.Rngs(params=key), kernels))
+            for _, part in list(nnx.iter_modules(layer)):
+                if variant.lora and isinstance(part, Projections):
+                    part.add_adapters(variant.lora, own)
+            return layer
+
+        self.embedding = weight(setup, (padded_vocab, sizes.dim), ("vocab", "embed"))
+        self.layers = nnx.vmap(make_layer)(jax.random.split(setup.rngs.params(), sizes.layers))
+        self.final_norm = RMSNorm(setup)
         if variant.generates and not sizes.tied_embeddings:
-            self.unembedding = weight(rngs, (sizes.dim, padded_vocab), ("embed", "vocab"))
+            self.unembedding = weight(setup, (sizes.dim, padded_vocab), ("embed", "vocab"))
         if variant.has_head:
-            self.head = nnx.Param(jnp.zeros(sizes.dim), axes=(None,))
+            self.head = weight(setup, (sizes.dim,), (None,), 0)
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
         """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
-        within_rows = self.attention_within(segments)
-        hidden, _, routers = self.run(
-            tokens, positions, segments > 0, lambda memory, _, *heads: (within_rows(*heads), memory)
-        )
+        hidden, _, routers = self.run(tokens, positions, segments > 0, self.attention_within(segments))
         return hidden, routers
 
-    def attention_within(self, segments: Array) -> Callable[[Array, Array, Array], Array]:
-        spans = constrain(visible_spans(segments, self.sizes.sliding_window), "batch", "length")
-        return lambda q, k, v: attend(self.kernel, q, k, v, spans)
+    def attention_within(self, segments: Array) -> Attend:
+        return self.attention_over(
+            lambda window: constrain(visible_spans(segments, window), "batch", "length")
+        )
+
+    def attention_over(self, spans_within: Callable[[int | None], Array]) -> Attend:
+        """By the model's kernel, and with no KV cache."""
+        spans_of = spans_by_layer(self.sizes, spans_within)
+        return lambda cache, layer, q, k, v: (attend(self.kernel, q, k, v, spans_of(layer)), cache)
 
     def embed(self, tokens: Array) -> Array:
         # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
-        return constrain(self.embedding[...], "vocab", None)[tokens].astype(self.dtype)
+        rows = constrain(self.embedding[...], "vocab", None)[tokens]
+        return (rows * self.sizes.dim**0.5 if self.sizes.scale_embeddings else rows).astype(self.dtype)
 
     def run(
-        self, tokens: Array, positions: Array, is_real: Array, attend: Attend, memory: Any = None
+        self, tokens: Array, positions: Array, is_real: Array, attend: Attend, cache: Any = None
     ) -> tuple[Array, Any, RouterTotals | None]:
         tokens, positions, is_real = (
             constrain(each, "batch", "length") for each in (tokens, positions, is_real)
@@ -132,23 +108,23 @@ class Decoder(nnx.Module):
         structure, stacked = nnx.split(self.layers)
 
         def apply_layer(carried: tuple[Array, Any], layer: tuple[Any, Array]) -> Any:
-            (x, memory), (weights, number) = carried, layer
-            return nnx.merge(structure, weights)(
-                x, positions, is_real, functools.partial(attend, memory, number)
-            )
+            (x, cache), (weights, number) = carried, layer
+            context = LayerContext(self.sizes, number, positions, is_real, attend, cache)
+            x = self.kind.apply(nnx.merge(structure, weights), x, context)
+            return (x, context.cache), context.routers
 
         body: Any = apply_layer
         if self.sizes.remat != "none":
             body = jax.checkpoint(apply_layer, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
-        (x, memory), routers = jax.lax.scan(
-            body, (constrain(x, "batch", "length", None), memory), (stacked, jnp.arange(self.sizes.layers))
+        (x, cache), routers = jax.lax.scan(
+            body, (constrain(x, "batch", "length", None), cache), (stacked, jnp.arange(self.sizes.layers))
         )
-        return self.final_norm(x), memory, routers
+        return self.final_norm(x), cache, routers
 
-    def log_likelihoods(self, hidden: Array, targets: Array) -> Array:
-        """Of each target after its hidden state: [batch, time], float32."""
+    def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
+        """Each target, after its hidden state."""
         table = self.embedding if self.sizes.tied_embeddings else self.unembedding
-        return log_likelihoods(hidden, table[...], targets, self.vocab_size, table.axes)
+        return score_tokens(hidden, table[...], targets, self.vocab_size, table.axes)
 
     def logits(self, hidden: Array) -> Array:
         """Whole, and so only for a few tokens: [..., dim] -> [..., padded vocabulary], float32."""
@@ -162,11 +138,22 @@ class Decoder(nnx.Module):
         return (hidden.astype(jnp.float32) * self.head[...]).sum(axis=-1)
 
 
+def spans_by_layer(sizes: Model, spans_within: Callable[[int | None], Array]) -> Callable[[Array], Array]:
+    """From spans by the window to spans by the layer. They are data, so one scan serves all layers."""
+    local = spans_within(sizes.sliding_window)
+    if not sizes.global_every:
+        return lambda layer: local
+    whole = spans_within(None)
+    return lambda layer: jnp.where(sizes.is_global(layer), whole, local)
+
+
 def weight_axes(model: Decoder) -> dict[str, Any]:
-    """Each weight's logical axes, nested as the weights are."""
+    """Each weight's logical axes, nested as the weights are. One that names none is replicated."""
 
     def axes(path: tuple[Any, ...], param: Any) -> Axes:
-        return ("layers", *param.axes) if path[0] == "layers" else param.axes
+        if path[0] != "layers":
+            return param.axes
+        return "layers", *getattr(param, "axes", [None] * (len(param.shape) - 1))
 
     flat = {path: axes(path, param) for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))}
     return nnx.traversals.unflatten_mapping(flat)

@@ -1,19 +1,17 @@
 """A feed-forward that is a mixture of experts."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.kernels.grouped_matmul import GroupedMatmul
+from trainer.models.context import LayerContext, LayerSetup
 from trainer.models.dispatch import combine, map_to_tiles, permute, positions_in_groups
 from trainer.models.exchange import PRODUCT, exchange
-from trainer.models.layers import SwiGLU, weight
+from trainer.models.layers import ACTIVATIONS, FeedForward, weight
 from trainer.models.routing import Choices, RouterTotals, route
 from trainer.sharding import constrain, devices_along, gather_along, per_device
 from trainer.spec.parallelism.experts import exchange_sizes, expert_capacity
-from trainer.spec.recipe.model import Model
 
 _INWARD = ("experts", "expert_embed", "ffn")
 _OUTWARD = ("experts", "ffn", "expert_embed")
@@ -21,17 +19,24 @@ _TOKENS = ("batch", "length", None)
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, sizes: Model, multiply: GroupedMatmul, output_std: float, rngs: nnx.Rngs) -> None:
-        assert sizes.experts
-        self.sizes, self.count, self.multiply = sizes, sizes.experts, multiply
-        self.router = weight(rngs, (sizes.dim, sizes.experts), ("embed", None))
-        self.gate = weight(rngs, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
-        self.up = weight(rngs, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
-        self.down = weight(rngs, (sizes.experts, sizes.ffn_dim, sizes.dim), _OUTWARD, output_std)
+    def __init__(self, setup: LayerSetup) -> None:
+        sizes = setup.model
+        if not sizes.experts:
+            raise ValueError("a mixture of experts needs model.experts in the recipe")
+        self.sizes, self.count, self.multiply = sizes, sizes.experts, setup.kernels.grouped_matmul
+        self.router = weight(setup, (sizes.dim, sizes.experts), ("embed", None))
+        self.gate = weight(setup, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
+        self.up = weight(setup, (sizes.experts, sizes.dim, sizes.ffn_dim), _INWARD)
+        self.down = weight(setup, (sizes.experts, sizes.ffn_dim, sizes.dim), _OUTWARD, setup.output_std)
         if sizes.shared_experts:
-            self.shared = SwiGLU(sizes.dim, sizes.shared_experts * sizes.ffn_dim, output_std, rngs)
+            self.shared = FeedForward(setup, sizes.shared_experts * sizes.ffn_dim)
 
-    def __call__(self, x: Array, is_real: Array) -> tuple[Array, RouterTotals]:
+    def __call__(self, x: Array, context: LayerContext) -> Array:
+        result, totals = self.mix(x, context.is_real)
+        context.add_router(totals)
+        return result
+
+    def mix(self, x: Array, is_real: Array) -> tuple[Array, RouterTotals]:
         """x and the result: [batch, time, dim]. Padding goes to no routed expert."""
         sizes = self.sizes
         # A TPU would round a float32 product's operands to bfloat16, and so change close choices.
@@ -75,4 +80,5 @@ class MixtureOfExperts(nnx.Module):
             return checkpoint_name(self.multiply(rows, matrices, tiles), PRODUCT)
 
         rows = permute(x, row_map)
-        return combine(multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down), gates, row_map)
+        hidden = ACTIVATIONS[self.sizes.activation](multiply(rows, gate)) * multiply(rows, up)
+        return combine(multiply(hidden, down), gates, row_map)

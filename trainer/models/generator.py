@@ -16,6 +16,8 @@ from jax import Array
 
 from trainer.kernels.attention import reference_attention
 from trainer.models.adapters import Weights
+from trainer.models.context import LayerContext
+from trainer.models.decoder import spans_by_layer
 from trainer.models.sampling import Sampling, choose_token
 from trainer.models.template import Template
 
@@ -38,6 +40,7 @@ class Generator:
         self._layers = [
             unflatten_dict(dict(zip(apart, own, strict=True))) for own in zip(*apart.values(), strict=True)
         ]
+        self._numbers = [jnp.int32(number) for number in range(len(self._layers))]
 
     def generate(
         self, prompt: list[int], stop_ids: Collection[int], seed: int, rules: Sampling
@@ -50,7 +53,7 @@ class Generator:
             with jax.set_mesh(self._model.mesh):
                 x, start = self._embed(self._rest, tokens), jnp.int32(time)
                 for number, own in enumerate(self._layers):
-                    x, caches[number] = self._apply(own, x, start, caches[number])
+                    x, caches[number] = self._apply(own, x, start, caches[number], self._numbers[number])
                 time += tokens.shape[1]
                 tokens = np.asarray(self._choose(self._rest, x, seed, step, rules))
             yield (token := tokens.item())
@@ -62,19 +65,24 @@ class Generator:
         return self._model.bind(self._model.abstract | rest).embed(tokens)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
-    def _apply(self, own: Weights, x: Array, start: Array, cache: _Cache) -> tuple[Array, _Cache]:
-        positions, window = start + jnp.arange(x.shape[1])[None], self._model.sizes.sliding_window
-        spans = jnp.stack([positions + 1 - (window or cache[0].shape[1]), positions], axis=-1)
+    def _apply(
+        self, own: Weights, x: Array, start: Array, cache: _Cache, number: Array
+    ) -> tuple[Array, _Cache]:
+        sizes, positions, length = self._model.sizes, start + jnp.arange(x.shape[1])[None], cache[0].shape[1]
+        spans_of = spans_by_layer(
+            sizes, lambda window: jnp.stack([positions + 1 - (window or length), positions], -1)
+        )
 
-        def attend_to_cache(q: Array, *new: Array) -> tuple[Array, _Cache]:
+        def attend_to_cache(cache: _Cache, layer: Array, q: Array, *new: Array) -> tuple[Array, _Cache]:
             keys, values = (
                 jax.lax.dynamic_update_slice_in_dim(old, part, start, 1)
                 for old, part in zip(cache, new, strict=True)
             )
-            return reference_attention(q, keys, values, spans), (keys, values)
+            return reference_attention(q, keys, values, spans_of(layer)), (keys, values)
 
-        layer = self._model.bind(self._model.abstract | {"layers": jax.tree.map(_transposed, own)}).layers
-        return layer(x, positions, positions >= 0, attend_to_cache)[0]
+        decoder = self._model.bind(self._model.abstract | {"layers": jax.tree.map(_transposed, own)})
+        context = LayerContext(sizes, number, positions, positions >= 0, attend_to_cache, cache)
+        return decoder.kind.apply(decoder.layers, x, context), context.cache
 
     @functools.partial(jax.jit, static_argnums=(0, 5))
     def _choose(self, rest: Weights, x: Array, seed: int, step: int, rules: Sampling) -> Array:

@@ -1,6 +1,7 @@
 """The parts of a decoder layer. Weights are float32; each layer computes in its input's type."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,38 +10,30 @@ from flax import nnx
 from jax import Array
 
 from trainer.kernels.attention import key_heads_axis
-from trainer.sharding import Axes, constrain
-from trainer.spec.recipe.model import Model
+from trainer.models.context import INIT_STD, LayerContext, LayerSetup
+from trainer.sharding import Axes, check_weight_axes, constrain
+from trainer.spec.recipe.model import Activation
 from trainer.spec.recipe.post_training import Lora
 
-INIT_STD = 0.02
 ADAPTER = "_adapter"
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jax.nn.relu(x) ** 2,
+}
 
 
-def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, std: float = INIT_STD) -> nnx.Param[Array]:
-    return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32), axes=axes)
-
-
-def rope_frequencies(sizes: Model) -> Array:
-    half, scaling = sizes.head_dim // 2, sizes.rope_scaling
-    frequencies = sizes.rope_theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    if scaling is None:
-        return frequencies
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * jnp.pi)
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    kept = jnp.clip(kept, 0, 1 if scaling.type == "llama3" else 0)
-    return frequencies * (kept + (1 - kept) / scaling.factor)
-
-
-def rotate(x: Array, positions: Array, frequencies: Array) -> Array:
-    """Rotary embedding, pairing each head's two halves as Hugging Face's Llama does.
-
-    x: [batch, time, heads, dim]. positions: [batch, time].
-    """
-    angles = positions[:, :, None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., : len(frequencies)], x[..., len(frequencies) :]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+def weight(
+    setup: LayerSetup, shape: tuple[int, ...], axes: Axes, std: float = INIT_STD, mean: float = 0.0
+) -> nnx.Param[Array]:
+    """Drawn from a normal distribution. A constant one, with `std=0`, changes no other weight's draw."""
+    check_weight_axes(axes, shape)
+    if not std:
+        return nnx.Param(jnp.full(shape, mean, jnp.float32), axes=tuple(axes))
+    drawn = std * jax.random.normal(setup.rngs.params(), shape, jnp.float32)
+    return nnx.Param(drawn + mean if mean else drawn, axes=tuple(axes))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -61,24 +54,25 @@ product.defvjp(lambda x, matrix, dtype: (product.fun(x, matrix, dtype), (x, matr
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, dim: int, epsilon: float) -> None:
-        self.epsilon = epsilon
-        self.scale = nnx.Param(jnp.ones(dim, jnp.float32), axes=(None,))
+    def __init__(self, setup: LayerSetup, dim: int | None = None) -> None:
+        self.epsilon, self.is_zero_centered = setup.model.norm_epsilon, setup.model.zero_centered_norms
+        self.scale = weight(setup, (dim or setup.model.dim,), (None,), 0, 1 - self.is_zero_centered)
 
     def __call__(self, x: Array) -> Array:
         x_f32 = x.astype(jnp.float32)
         normed = x_f32 * jax.lax.rsqrt(jnp.mean(x_f32 * x_f32, axis=-1, keepdims=True) + self.epsilon)
-        return (normed * self.scale[...]).astype(x.dtype)
+        scale = 1 + self.scale[...] if self.is_zero_centered else self.scale[...]
+        return (normed * scale).astype(x.dtype)
 
 
 class Adapter(nnx.Module):
     """LoRA: a product of low rank beside a matrix. It starts at zero."""
 
-    def __init__(self, matrix: Any, lora: Lora, rngs: nnx.Rngs) -> None:
+    def __init__(self, matrix: Any, lora: Lora, setup: LayerSetup) -> None:
         (inputs, outputs), (input_axis, output_axis) = matrix.shape, matrix.axes
         self.factor = lora.scale
-        self.a = weight(rngs, (inputs, lora.rank), (input_axis, None), inputs**-0.5)
-        self.b = nnx.Param(jnp.zeros((lora.rank, outputs)), axes=(None, output_axis))
+        self.a = weight(setup, (inputs, lora.rank), (input_axis, None), inputs**-0.5)
+        self.b = weight(setup, (lora.rank, outputs), (None, output_axis), 0)
 
     def __call__(self, x: Array) -> Array:
         low_rank = constrain(x @ self.a[...].astype(x.dtype), "batch", "length", None)
@@ -88,9 +82,9 @@ class Adapter(nnx.Module):
 class Projections(nnx.Module):
     """A matrix `NAME` may have a `NAME_bias` and a `NAME_adapter`."""
 
-    def add_adapters(self, lora: Lora, rngs: nnx.Rngs) -> None:
+    def add_adapters(self, lora: Lora, setup: LayerSetup) -> None:
         for name in sorted(set(lora.targets) & vars(self).keys()):
-            setattr(self, name + ADAPTER, Adapter(getattr(self, name), lora, rngs))
+            setattr(self, name + ADAPTER, Adapter(getattr(self, name), lora, setup))
 
     def project(self, x: Array, name: str, output_axis: str | None) -> Array:
         """[batch, time, in] -> [batch, time, out]"""
@@ -103,43 +97,53 @@ class Projections(nnx.Module):
 
 
 class Attention(Projections):
-    """All but the attending itself, which differs between training and sampling."""
-
-    def __init__(self, sizes: Model, output_std: float, rngs: nnx.Rngs) -> None:
-        self.sizes, self.key_axis = sizes, key_heads_axis(sizes.kv_heads)
+    def __init__(self, setup: LayerSetup) -> None:
+        sizes = self.sizes = setup.model
+        self.key_axis = key_heads_axis(sizes.kv_heads)
         width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-        self.query = weight(rngs, (sizes.dim, width), ("embed", "heads"))
-        self.key = weight(rngs, (sizes.dim, kv_width), ("embed", self.key_axis))
-        self.value = weight(rngs, (sizes.dim, kv_width), ("embed", self.key_axis))
-        self.output = weight(rngs, (width, sizes.dim), ("heads", "embed"), output_std)
+        self.query = weight(setup, (sizes.dim, width), ("embed", "heads"))
+        self.key = weight(setup, (sizes.dim, kv_width), ("embed", self.key_axis))
+        self.value = weight(setup, (sizes.dim, kv_width), ("embed", self.key_axis))
+        self.output = weight(setup, (width, sizes.dim), ("heads", "embed"), setup.output_std)
         if sizes.qkv_bias:
             self.query_bias, self.key_bias, self.value_bias = (
-                nnx.Param(jnp.zeros(size), axes=(None,)) for size in (width, kv_width, kv_width)
+                weight(setup, (size,), (None,), 0) for size in (width, kv_width, kv_width)
             )
         if sizes.qk_norm:
-            self.query_norm, self.key_norm = (RMSNorm(sizes.head_dim, sizes.norm_epsilon) for _ in range(2))
+            self.query_norm, self.key_norm = (RMSNorm(setup, sizes.head_dim) for _ in range(2))
 
-    def to_heads(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each [batch, time, heads, head_dim]."""
+    def __call__(self, x: Array, context: LayerContext) -> Array:
+        return self.from_heads(context.attend(*self.to_heads(x, context)))
+
+    def to_heads(self, x: Array, context: LayerContext) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each [batch, time, heads, head_dim], ready for `context.attend`."""
+        sizes = self.sizes
         q, k, v = (
-            self.project(x, name, axis).reshape(*x.shape[:2], -1, self.sizes.head_dim)
+            self.project(x, name, axis).reshape(*x.shape[:2], -1, sizes.head_dim)
             for name, axis in (("query", "heads"), ("key", self.key_axis), ("value", self.key_axis))
         )
-        if self.sizes.qk_norm:
+        if sizes.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
-        frequencies = rope_frequencies(self.sizes)
-        return rotate(q, positions, frequencies), rotate(k, positions, frequencies), v
+        if (
+            sizes.attention_scale
+        ):  # The kernels divide by that root. In float32, so as not to round the factor.
+            q = q.astype(jnp.float32) * (sizes.attention_scale * sizes.head_dim**0.5)
+        return context.rotate(q).astype(x.dtype), context.rotate(k), v
 
     def from_heads(self, attended: Array) -> Array:
         return self.project(attended.reshape(*attended.shape[:2], -1), "output", None)
 
 
-class SwiGLU(Projections):
-    def __init__(self, dim: int, hidden: int, output_std: float, rngs: nnx.Rngs) -> None:
-        self.gate = weight(rngs, (dim, hidden), ("embed", "ffn"))
-        self.up = weight(rngs, (dim, hidden), ("embed", "ffn"))
-        self.down = weight(rngs, (hidden, dim), ("ffn", "embed"), output_std)
+class FeedForward(Projections):
+    """A gated linear unit: SwiGLU, unless the model has another activation."""
 
-    def __call__(self, x: Array) -> Array:
-        hidden = jax.nn.silu(self.project(x, "gate", "ffn")) * self.project(x, "up", "ffn")
+    def __init__(self, setup: LayerSetup, hidden: int | None = None) -> None:
+        dim, hidden, self.activation = setup.model.dim, hidden or setup.model.ffn_dim, setup.model.activation
+        self.gate = weight(setup, (dim, hidden), ("embed", "ffn"))
+        self.up = weight(setup, (dim, hidden), ("embed", "ffn"))
+        self.down = weight(setup, (hidden, dim), ("ffn", "embed"), setup.output_std)
+
+    def __call__(self, x: Array, context: LayerContext | None = None) -> Array:
+        """It takes a context only so that it is called as a mixture is."""
+        hidden = ACTIVATIONS[self.activation](self.project(x, "gate", "ffn")) * self.project(x, "up", "ffn")
         return self.project(hidden, "down", None)

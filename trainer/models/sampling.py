@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.kernels.attention import key_heads_axis, reference_attention
-from trainer.models.decoder import Decoder
+from trainer.models.decoder import Decoder, spans_by_layer
 from trainer.sharding import Axes, constrain
 from trainer.spec.recipe.model import Model
 
@@ -40,7 +40,7 @@ def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tu
     (rows, width), within_rows = segments.shape, model.attention_within(segments)
 
     def read(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        return within_rows(q, k, v), _update_cache(sizes, cache, layer, 0, k, v)
+        return within_rows(_update_cache(sizes, cache, layer, 0, k, v), layer, q, k, v)
 
     empty = jnp.zeros((sizes.layers, rows, width + max_tokens, sizes.kv_heads, sizes.head_dim), model.dtype)
     hidden, cache, _ = model.run(prompts["inputs"], prompts["positions"], segments > 0, read, (empty, empty))
@@ -51,12 +51,16 @@ def decode(
     model: Decoder, token: Array, time: Array, padding: Array, is_open: Array, cache: Cache
 ) -> tuple[Array, Cache]:
     """One more token in each row, at the same place in the cache. padding: [batch, 1]."""
-    first = jnp.maximum(padding, time + 1 - (model.sizes.sliding_window or cache[0].shape[2]))
-    spans = jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
+
+    def spans_within(window: int | None) -> Array:
+        first = jnp.maximum(padding, time + 1 - (window or cache[0].shape[2]))
+        return jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
+
+    spans_of = spans_by_layer(model.sizes, spans_within)
 
     def attend_to_cache(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
         keys, values = _update_cache(model.sizes, cache, layer, time, k, v)
-        return reference_attention(q, keys[layer], values[layer], spans), (keys, values)
+        return reference_attention(q, keys[layer], values[layer], spans_of(layer)), (keys, values)
 
     hidden, cache, _ = model.run(token[:, None], time - padding, is_open[:, None], attend_to_cache, cache)
     return hidden[:, 0], cache

@@ -1,27 +1,45 @@
 """A model without its weights: their shapes and places on a mesh, and how to make them or run with them."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh, NamedSharding
 
+from trainer.data.sources.storage import IN_PLACE, Storage
+from trainer.data.stream.user_function import UserFunction
 from trainer.kernels.choice import choose_kernels
-from trainer.models.adapters import Weights
+from trainer.models.adapters import Weights, is_adapter
 from trainer.models.decoder import Decoder, Variant, weight_axes
+from trainer.models.decoder_layer import BUILT_IN, OwnLayer
 from trainer.sharding import spec_of
 from trainer.spec.recipe.model import Model
 
 
 class Template:
-    def __init__(self, sizes: Model, vocab_size: int, variant: Variant, precision: str, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        sizes: Model,
+        vocab_size: int,
+        variant: Variant,
+        precision: str,
+        mesh: Mesh,
+        storage: Storage = IN_PLACE,
+    ) -> None:
+        """`storage` has the file of `sizes.layer`."""
         self.sizes, self.vocab_size, self.variant, self.mesh = sizes, vocab_size, variant, mesh
         self.kernels = choose_kernels(sizes, mesh.abstract_mesh.abstract_device)
-        self.dtype = jnp.dtype(precision)
+        self.dtype, self.storage = jnp.dtype(precision), storage
+        self.own_layer = OwnLayer(sizes.layer, storage) if sizes.layer else None
         model = nnx.eval_shape(lambda: self._new(0))
         self._structure, self.axes = nnx.graphdef(model), weight_axes(model)
         self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)
+        if self.own_layer:
+            self._check_own_weights(self.own_layer.code)
 
     def fresh(self, seed: int) -> Weights:
         return nnx.to_pure_dict(nnx.state(self._new(seed)))
@@ -31,8 +49,28 @@ class Template:
 
     def _new(self, seed: int) -> Decoder:
         return Decoder(
-            self.sizes, self.vocab_size, self.kernels, self.dtype, jax.random.key(seed), self.variant
+            self.sizes,
+            self.vocab_size,
+            self.kernels,
+            self.dtype,
+            jax.random.key(seed),
+            self.variant,
+            self.own_layer or BUILT_IN,
         )
+
+    def _check_own_weights(self, code: UserFunction) -> None:
+        weights, axes = flatten_dict(self.abstract["layers"]), flatten_dict(self.axes["layers"])
+        if self.variant.lora and not any(map(is_adapter, weights)):
+            raise code.error("has none of lora.targets", "Those are in `Attention` and `FeedForward`.")
+        for path, leaf in weights.items():
+            for size, axis, names in zip(leaf.shape, axes[path], leaf.sharding.spec, strict=True):
+                devices = math.prod(self.mesh.shape[name] for name in np.ravel(names or []))
+                if size % devices:
+                    raise code.error(
+                        f"has a weight {'.'.join(map(str, path))} whose '{axis}' axis ({size}) does "
+                        f"not split over {devices} devices",
+                        "Give it another size, make that axis None, or choose another mesh.",
+                    )
 
     def _placed(self, leaf: Any, axes: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec_of(*axes)))

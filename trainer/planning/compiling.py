@@ -5,18 +5,21 @@ from typing import Any
 
 import jax
 
+from trainer.data.sources.storage import Storage
 from trainer.planning import hlo
 from trainer.planning.topology import absent_devices
 from trainer.runtime import out_of_memory
 from trainer.sharding import build_mesh
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import UserError, WorkError
 from trainer.spec.estimates.workload import Workload
 from trainer.training.step import StepFunctions
 
 
-def compile_step(work: Workload) -> dict[str, Any]:
+def compile_step(work: Workload, staged_root: str | None = None) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
-    functions = StepFunctions(work.recipe, work.vocab_size, build_mesh(work.mesh, devices))
+    functions = StepFunctions(
+        work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(staged_root)
+    )
     state = functions.abstract_state
     known = {
         "limit": devices[0].device_memory_bytes_limit,
@@ -27,6 +30,8 @@ def compile_step(work: Workload) -> dict[str, Any]:
     try:
         compiled = functions.compile_train_step()
         sampling = functions.compile_rollout().memory_analysis() if work.recipe.has_rollouts else None
+    except UserError:
+        raise
     except MemoryError:
         raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
     except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.

@@ -77,6 +77,15 @@ class Cluster:
             with self._heartbeat.waiting():
                 self._connect()
 
+    @classmethod
+    @functools.cache
+    def of_program(cls) -> "Cluster":
+        """The processes that a user's program has joined by itself, if it has."""
+        cluster = cls(Membership())
+        cluster._membership = Membership(process_id=jax.process_index(), process_count=jax.process_count())
+        cluster._client = distributed.global_state.client if jax.process_count() > 1 else None
+        return cluster
+
     @property
     def is_leader(self) -> bool:
         return self._membership.process_id == 0
@@ -103,6 +112,21 @@ class Cluster:
         if self.is_leader:
             self._client.key_value_delete(f"{folder}/")
         return values
+
+    def has_any(self, topic: str, own: bool) -> bool:
+        """Whether any process says yes, which only those that say no wait to hear.
+
+        Each must always give one topic the same answer. Unlike the other calls, it may then come at any time.
+        """
+        if self._client is None:
+            return own
+        self._client.key_value_set(
+            f"podctl/{topic}/{self._membership.process_id}", json.dumps(own), allow_overwrite=True
+        )
+        keys = (f"podctl/{topic}/{process}" for process in range(self._membership.process_count))
+        return own or any(
+            json.loads(self._client.blocking_key_value_get(key, _WAIT_MILLISECONDS)) for key in keys
+        )
 
     def wait_for_all(self) -> None:
         if self._client is not None:

@@ -1,6 +1,7 @@
 """From a task's name to its encoding and its objective."""
 
 import importlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trainer.data.sources.catalog import Catalog
@@ -13,15 +14,15 @@ from trainer.spec.recipe.step import StepSpec
 from trainer.spec.recipe.tasks import Task
 
 if TYPE_CHECKING:
-    from trainer.tasks.common.objective import Objective
+    from trainer.tasks.common.objective import Objective, Term
 
 
 def encoding_of(task: Task) -> type[Encoding]:
     return importlib.import_module(f"trainer.tasks.{task}.encoding").ENCODING
 
 
-def objective_of(spec: StepSpec) -> "Objective":
-    return importlib.import_module(f"trainer.tasks.{spec.task}.loss").OBJECTIVE(spec)
+def objective_of(spec: StepSpec, terms: "Sequence[Term]" = ()) -> "Objective":
+    return importlib.import_module(f"trainer.tasks.{spec.task}.loss").OBJECTIVE(spec, terms)
 
 
 def pipeline_for(

@@ -22,7 +22,7 @@ from trainer.spec.recipe.schema import Recipe
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, most of them only go through JAX's own objects.
 
 
-def _plan(work: Any, libtpu_flags: str, **_: Any) -> dict[str, Any]:
+def _plan(work: Any, libtpu_flags: str, staged_root: str | None, **_: Any) -> dict[str, Any]:
     from trainer.planning.topology import keep_offline
 
     keep_offline()
@@ -30,7 +30,15 @@ def _plan(work: Any, libtpu_flags: str, **_: Any) -> dict[str, Any]:
     from trainer.planning.compiling import compile_step
     from trainer.spec.estimates.workload import Workload
 
-    return compile_step(Workload.from_json(work))
+    return compile_step(Workload.from_json(work), staged_root)
+
+
+def _own_sizes(recipe: Any, vocab_size: int, staged_root: str | None) -> dict[str, Any]:
+    from trainer.data.sources.storage import Storage
+    from trainer.planning.own_sizes import measure
+    from trainer.spec.estimates.workload import StepWork
+
+    return measure(StepWork(Recipe.model_validate(recipe), vocab_size), Storage(staged_root))._asdict()
 
 
 def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
@@ -43,6 +51,8 @@ def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
 def _answer(send: Callable[[dict[str, Any]], None], tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
     if tool == "plan":
         return [{"summary": _plan(**arguments)}]
+    if tool == "own_sizes":
+        return [{"summary": _own_sizes(**arguments)}]
     if tool == "vocabulary":
         return [{"summary": {"size": _vocabulary(**arguments)}}]
     if tool == "bench":

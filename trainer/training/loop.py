@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import signal
 import time
 from typing import Any
@@ -28,6 +27,7 @@ from trainer.training.profiling import Profiler
 from trainer.training.report import Reporter
 from trainer.training.rollouts import Rollouts
 from trainer.training.saving import Saver, divergence
+from trainer.training.spikes import MAX_SKIPPED_IN_A_ROW
 from trainer.training.step import Votes
 
 _SECONDS_BETWEEN_MEMORY_READINGS = 5
@@ -111,7 +111,8 @@ class Loop:
             if self._rollouts:
                 placed = self._rollouts.complete(self._state, placed, batch, step)
                 heartbeat.doing(activity, is_waiting=True)
-            self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes)
+            limits = [run.spikes.limits] if self._recipe.train.skip_spikes else []
+            self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes, *limits)
 
             # While the devices work, fetch what follows.
             heartbeat.doing("input")
@@ -170,21 +171,30 @@ class Loop:
     ) -> None:
         """`interval` also spans any save or evaluation since the step before."""
         loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
-        of_task = means(metrics["of_task"])
-        self._check_finite(step, loss, norm, *of_task.values())
+        of_task: dict[str, Any] = means(metrics["of_task"])
+        of_task |= router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}
+        figures = {"loss": loss, "gradient_norm": norm, **of_task}
+        spikes, was_skipped = self._run.spikes, bool(metrics.get("was_skipped"))
+        spikes.record(loss, norm, was_skipped=was_skipped)
+        if was_skipped:
+            self._note_skip(step, loss, norm)
+            figures = {name: value if np.isfinite(value).all() else None for name, value in figures.items()}
+        else:
+            self._check_finite(step, figures)
+        if spikes.skipped or self._recipe.train.skip_spikes:
+            figures["skipped_steps"] = spikes.skipped
         event = self._report.step(
             step,
             self._recipe.train.steps,
             is_last=is_last,
-            loss=loss,
+            loss=figures.pop("loss"),
             tokens_per_second=tokens / interval,
             tokens=tokens,
             learning_rate=rate,
-            gradient_norm=norm,
+            gradient_norm=figures.pop("gradient_norm"),
             step_seconds=seconds,
             input_wait_seconds=self._run.later_batches.waited_seconds,
-            **of_task,
-            **(router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}),
+            **figures,
         )
         self._saver.unsaved_steps.append(event)
         if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
@@ -218,11 +228,22 @@ class Loop:
         self._saver.report_finished(wait=False)
         return has_paused
 
-    def _check_finite(self, step: int, loss: float, norm: float, *others: float) -> None:
-        if not all(map(math.isfinite, (loss, norm, *others))):
-            self._heartbeat.doing("saving")
-            self._saver.report_finished(wait=True)
-            raise divergence(step, f"the loss is {loss} and the gradient norm {norm}")
+    def _note_skip(self, step: int, loss: float, norm: float) -> None:
+        figures = f"the loss is {loss:.4g} and the gradient norm {norm:.4g}"
+        self._report.say(f"step {step}: skipped as a spike: {figures}")
+        if self._run.spikes.in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            self._diverge(step, f"{MAX_SKIPPED_IN_A_ROW} steps in a row were skipped, and {figures}")
+
+    def _check_finite(self, step: int, figures: dict[str, Any]) -> None:
+        if faulty := [name for name, value in figures.items() if not np.isfinite(value).all()]:
+            self._diverge(
+                step, " and ".join(f"the {name.replace('_', ' ')} is {figures[name]}" for name in faulty[:2])
+            )
+
+    def _diverge(self, step: int, what: str) -> None:
+        self._heartbeat.doing("saving")
+        self._saver.report_finished(wait=True)
+        raise divergence(step, what)
 
     def _report_held_out(self, step: int) -> None:
         numbers = itertools.count(2**31)  # The same draws at every evaluation, and none that a step has.
@@ -236,7 +257,7 @@ class Loop:
             return jax.device_get(self._evaluate(self._state, placed))
 
         found = score_held_out(self._run.held_out, evaluate)
-        self._check_finite(step, found.loss, 0.0, *found.of_task.values())
+        self._check_finite(step, {"held-out loss": found.loss, **found.of_task})
         self._saver.unsaved_steps.append(self._report.held_out(step, *found))
 
     def _report_scores(self, step: int) -> None:

@@ -43,9 +43,14 @@ def _wsd_share(step: int, settings: Optimizer, steps: int) -> float:
     return _DECAYS[settings.decay_type](decayed / length) if decayed > 0 else 1
 
 
-def build_optimizer(settings: Optimizer, axes: Any = None) -> optax.GradientTransformation:
-    """Gives the direction to move against; the step scales it by the learning rate."""
-    if settings.name == "adamw":
+def build_optimizer(settings: Optimizer, axes: Any = None, own: Any = None) -> optax.GradientTransformation:
+    """Gives the direction to move against; the step scales it by the learning rate.
+
+    `axes` has the weights' logical axes, and `own` is the transformation of `settings.factory`.
+    """
+    if own:
+        scaling = optax.GradientTransformation(own.init, own.update)
+    elif settings.name == "adamw":
         scaling = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
     elif settings.name == "muon":
         scaling = scale_by_muon(settings, axes)
@@ -60,4 +65,8 @@ def build_optimizer(settings: Optimizer, axes: Any = None) -> optax.GradientTran
 
 
 def _is_decayed(weights: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith(("scale", "_bias")), weights)
+    def of_weight(path: tuple[Any, ...], weight: Any) -> bool:
+        is_a_layers_vector = path[0].key == "layers" and weight.ndim < 3
+        return not (is_a_layers_vector or path[-1].key == "scale")
+
+    return jax.tree.map_with_path(of_weight, weights)

@@ -57,7 +57,9 @@ class PeriodicEval:
         self._tasks, self._cluster, self._report = tasks, cluster, report
         self._length = recipe.eval.length or recipe.model.max_length or recipe.data.sequence_length
         sizes, mesh = trained.sizes.for_inference(), _without_context_axis(trained.mesh)
-        self._model = Template(sizes, trained.vocab_size, trained.variant, recipe.train.precision, mesh)
+        self._model = Template(
+            sizes, trained.vocab_size, trained.variant, recipe.train.precision, mesh, trained.storage
+        )
         self._evaluator = Evaluator(
             self._model, tokenizer, cluster, lambda *_: report.heartbeat.doing("evaluating"), should_stop
         )

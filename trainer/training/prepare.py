@@ -1,28 +1,28 @@
 """Everything before the first step, in phases: check, open the data, restore, and read the first batch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
+import optax
 from etils import epath
+from flax.traverse_util import flatten_dict
 
 from trainer.checkpoints.checkpoint import Checkpoints, Saved
 from trainer.checkpoints.integrity import State
+from trainer.checkpoints.own_code import CodeDigests, digests_of, edits
 from trainer.checkpoints.step_folders import list_step_folders
-from trainer.data.sources.catalog import Catalog, build_catalog
-from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch, lane_totals
-from trainer.data.stream.branching import branch_catalog
 from trainer.data.stream.checks import check_kept, check_vocabulary, survey
-from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
+from trainer.data.stream.pipeline import Pipeline, is_legacy
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
-from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.kernels.self_check import check_kernels
-from trainer.models.adapters import Weights, trainable
+from trainer.models.adapters import Weights, merged, trainable
+from trainer.models.decodable import check_decodable
 from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.compile_cache import CompileCache
@@ -33,15 +33,16 @@ from trainer.spec.recipe.resuming import check_branchable, check_resumable, with
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
-from trainer.tasks.registry import pipeline_for
 from trainer.training.branch import branch_input
 from trainer.training.final_export import check_export_folder
 from trainer.training.held_out import HeldOutSource, read_held_out
+from trainer.training.input import open_pipeline
 from trainer.training.periodic_eval import load_tasks
 from trainer.training.placement import BatchPlacement
 from trainer.training.report import Reporter
 from trainer.training.rollouts import RewardFunction
 from trainer.training.shared_folder import check_shared_folder
+from trainer.training.spikes import SpikeGuard
 from trainer.training.step import StepFunctions
 from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint
 
@@ -79,6 +80,8 @@ class Prepared:
     tasks: "Tasks | None"  # of the recipe's `eval`, on process 0
     compile_cache: CompileCache
     claim: Claim
+    code: CodeDigests
+    spikes: SpikeGuard
 
 
 def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
@@ -92,14 +95,15 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     if not saved and recipe.checkpoint.branch_from:
         parent, saved = open_checkpoint(recipe.checkpoint.branch_from, cluster)
     recipe = _checked_against(saved, recipe, is_parents=bool(parent)) if saved else recipe
+    code = digests_of(recipe.own_code, Storage(setup.staged_root))
+    if saved:
+        _check_code(saved, code, report, is_parents=bool(parent))
     if recipe.export and max(checkpoints.steps, default=0) < recipe.train.steps:
         check_export_folder(recipe, setup.checkpoint_folder, cluster)
 
     report.phase("reading data")
     notes: list[str] = []
-    pipeline = _open_pipeline(
-        recipe, setup.staged_root, saved, cluster, notes.append, is_parents=bool(parent)
-    )
+    pipeline = open_pipeline(recipe, setup.staged_root, saved, cluster, notes.append, is_parents=bool(parent))
     _report_sources(pipeline, report)
     if not saved or (parent and saved.recipe.data != recipe.data):
         check_vocabulary(recipe.model, pipeline.tokenizer)
@@ -108,7 +112,10 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
 
     mesh = build_mesh(shape, devices)
     cache = CompileCache(checkpoints.folder.parent, mesh, cluster, report.say)
-    functions = StepFunctions(recipe, pipeline.vocab_size, mesh, cache)
+    functions = StepFunctions(recipe, pipeline.vocab_size, mesh, cache, pipeline.storage)
+    functions.check_own_code()
+    if recipe.has_rollouts or recipe.eval:
+        check_decodable(functions.model)
     reward_function = RewardFunction(recipe.reward_function, pipeline) if recipe.reward_function else None
 
     state = None
@@ -152,6 +159,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
         tasks=tasks,
         compile_cache=cache,
         claim=setup.claim,
+        code=code,
+        spikes=SpikeGuard(recipe.train.skip_spikes, saved.spikes if saved else None),
     )
     _report_start(setup, prepared, shape, cluster.worker, report)
     for line in check_kernels(functions.kernels, recipe):
@@ -179,6 +188,14 @@ def _checked_against(saved: Saved, recipe: Recipe, *, is_parents: bool) -> Recip
     else:
         check_resumable(saved.recipe, recipe)
     return recipe
+
+
+def _check_code(saved: Saved, code: CodeDigests, report: Reporter, *, is_parents: bool) -> None:
+    for edit in edits(saved.code, code):
+        if not is_parents:
+            hint = "Put it back as it was. Or go on with the new code under a new name, by `podctl branch`."
+            raise RequestError(edit, hint=hint)
+        report.note(f"{edit} The branch uses the new code.")
 
 
 def _clear_the_way(checkpoints: Checkpoints, recipe: Recipe, saved_step: int) -> None:
@@ -221,6 +238,7 @@ def _report_sources(pipeline: Pipeline, report: Reporter) -> None:
 def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, report: Reporter) -> None:
     recipe, functions, device, step = run.recipe, run.functions, setup.devices[0], run.saved_step
     kernels = recipe.model.kernel_names(device.platform)
+    in_layers = optax.tree.size(merged(functions.model.abstract, None)["layers"])
     report.events.emit(
         "start",
         step=step,
@@ -231,6 +249,7 @@ def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, rep
         lanes=run.placement.lanes,
         experts=functions.local_experts,
         **kernels,
+        **({"layer_parameters": in_layers // recipe.model.layers} if recipe.model.layer else {}),
     )
     report.heartbeat.step = step
     if step in run.checkpoints.steps:  # and not its parent's
@@ -293,44 +312,18 @@ def _start_from_origins(
         if not (model and model.sizes.origin):
             return None
         report.say(f"weights from {model.sizes.origin}")
-        return load_weights(model, pipeline.storage, cluster, lambda: report.heartbeat.doing("restoring"))
+        weights = load_weights(model, pipeline.storage, cluster, lambda: report.heartbeat.doing("restoring"))
+        new = (
+            flatten_dict(merged(model.abstract, None)["layers"]).keys()
+            - flatten_dict(weights["layers"]).keys()
+        )
+        if new:
+            names = ", ".join(sorted(".".join(map(str, path)) for path in new))
+            report.note(f"model.from lacks these weights of model.layer, which start afresh: {names}.")
+        return weights
 
     if functions.reward_model:
         check_same_tokenizer(
             str(functions.reward_model.sizes.origin), pipeline.tokenizer, pipeline.storage, cluster
         )
     return functions.create_state(load(functions.model), load(functions.reward_model))
-
-
-def _open_pipeline(
-    recipe: Recipe,
-    staged_root: str | None,
-    saved: Saved | None,
-    cluster: Cluster,
-    note: Callable[[str], None],
-    *,
-    is_parents: bool,
-) -> Pipeline:
-    """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
-    # The leader's text, because it differs between releases of Python.
-    uses_builtin = recipe.data.uses_builtin or (saved and saved.recipe.data.uses_builtin)
-    storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
-
-    def list_files() -> Catalog:
-        if saved and is_parents:
-            return branch_catalog(recipe.stream, storage, saved.recipe.data, saved.data.catalog, note)
-        return build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
-
-    catalog = cluster.broadcast(list_files)
-    revision, layout = (saved.data.tokenizer_revision, saved.data.layout) if saved else (None, LAYOUT)
-    load = functools.partial(
-        load_tokenizer,
-        recipe.tokenizer,
-        storage,
-        chat_template=recipe.chat_template,
-        is_legacy=is_legacy(layout),
-    )
-    leaders = load(revision) if cluster.is_leader else None
-    revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
-    return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline

@@ -8,7 +8,7 @@ from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.events import Event, EventWriter
 from trainer.spec.recipe.evaluation import metrics_in
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
-from trainer.spec.recipe.tasks import TASK_METRICS
+from trainer.spec.recipe.tasks import shown_metrics
 
 _SECONDS_BETWEEN_STEP_LINES = 5
 
@@ -32,7 +32,8 @@ class Reporter:
 
     def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> Event:
         event = self.events.emit("step", step=step, **metrics)
-        if is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES:
+        is_due = is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES
+        if is_due and None not in metrics.values():  # A step that was skipped has a line of its own.
             self._last_step_line = time.monotonic()
             loss, rate = metrics["loss"], metrics["tokens_per_second"]
             line = f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s"
@@ -86,4 +87,4 @@ class Reporter:
 
 
 def _of_task(metrics: dict[str, Any]) -> str:
-    return "".join(f", {name} {metrics[name]:.3g}" for name in TASK_METRICS if name in metrics)
+    return "".join(f", {name} {metrics[name]:.3g}" for name in shown_metrics(metrics))

@@ -24,7 +24,7 @@ class Saver:
     def __init__(self, run: Prepared, cluster: Cluster, report: Reporter) -> None:
         self._pipeline, self._checkpoints, self._compile = run.pipeline, run.checkpoints, run.compile_cache
         self._cluster, self._report, self._rules = cluster, report, run.recipe.checkpoint
-        self._recipe = run.recipe
+        self._recipe, self._code, self._spikes = run.recipe, run.code, run.spikes
         self._pins = run.recipe.pins(run.checkpoints.folder.name) if cluster.is_leader else []
         self._claim, self._saved_at = run.claim, time.monotonic()
         self.unsaved_steps: list[Event] = []
@@ -51,7 +51,8 @@ class Saver:
         data = DataPosition(
             pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout, pipeline.shuffle_keys
         )
-        self._checkpoints.save(Saved(step, self._recipe, data, checksums), state, self.unsaved_steps)
+        saved = Saved(step, self._recipe, data, checksums, code=self._code, spikes=self._spikes.history())
+        self._checkpoints.save(saved, state, self.unsaved_steps)
         self._saved_at, self.unsaved_steps = time.monotonic(), []
 
     def report_finished(self, *, wait: bool) -> None:

@@ -1,6 +1,8 @@
 """The computations of a run, as functions of a recipe and a mesh: create, sample, train and evaluate."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 from jax.stages import Lowered
 
 from trainer.checkpoints.integrity import State
+from trainer.data.sources.storage import IN_PLACE, Storage
 from trainer.data.tokenization.tokenizer import MAX_STOP_IDS
 from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import SCORER, Variant
@@ -19,9 +22,11 @@ from trainer.models.template import Template, shardings_of
 from trainer.runtime.compile_cache import Compile
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe.step import StepSpec
-from trainer.tasks.common.objective import Batch, Models, Totals
+from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
+from trainer.tasks.common.terms import OwnLoss, z_loss
 from trainer.tasks.registry import encoding_of, objective_of
 from trainer.training.optimizer import build_optimizer
+from trainer.training.own_optimizer import OwnOptimizer
 
 
 class Votes(NamedTuple):
@@ -40,19 +45,29 @@ class StepFunctions:
     """
 
     def __init__(
-        self, recipe: StepSpec, vocab_size: int, mesh: Mesh, compile: Compile = Lowered.compile
+        self,
+        recipe: StepSpec,
+        vocab_size: int,
+        mesh: Mesh,
+        compile: Compile = Lowered.compile,
+        storage: Storage = IN_PLACE,
     ) -> None:
+        """`storage` has the files of the user's own code."""
         self._compile = compile
         self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
-        self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh)
+        self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
         self.kernels, sizes = self.model.kernels, recipe.reward_model
         self.reward_model = (
-            Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh) if sizes else None
+            Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh, storage)
+            if sizes
+            else None
         )
-        self._objective, self._optimizer = (
-            objective_of(recipe),
-            build_optimizer(recipe.optimizer, self.model.axes),
-        )
+        self._own_loss = OwnLoss(recipe.train, storage) if recipe.train.loss else None
+        self._own_optimizer = OwnOptimizer(recipe.optimizer, storage) if recipe.optimizer.factory else None
+        terms: list[Term] = [functools.partial(z_loss, recipe.train.z_loss)] if recipe.train.z_loss else []
+        self._objective = objective_of(recipe, terms + ([self._own_loss] if self._own_loss else []))
+        self._optimizer = build_optimizer(recipe.optimizer, self.model.axes, self._own_optimizer)
+        self._traced_step: jax.stages.Traced | None = None
         self.abstract_state = self._abstract_state()
         self.batch_sharding = self._sharding("batch", None)
         self.votes_sharding = self._sharding("devices", None)
@@ -80,21 +95,34 @@ class StepFunctions:
         with jax.set_mesh(self.mesh):
             return self._compile(create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
 
+    def check_own_code(self) -> None:
+        """Raises for a mistake in it, by tracing the step. Every process must call it."""
+        if not self._recipe.own_code:
+            return
+        with jax.set_mesh(self.mesh):
+            self._traced_step = self.trace_train_step()
+        if self._own_optimizer:
+            self._own_optimizer.check_descends(trainable(self.model.abstract, self._recipe.lora))
+
     def compile_train_step(self) -> jax.stages.Compiled:
         """`(state, batch, learning rate, votes) -> (state, metrics)`; consumes the state.
 
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
+        With `train.skip_spikes`, a last argument is `SpikeGuard.limits`.
         """
         with jax.set_mesh(self.mesh):
-            return self._compile(self.trace_train_step().lower())
+            with self._explaining_own_code():
+                lowered = (self._traced_step or self.trace_train_step()).lower()
+            return self._compile(lowered)
 
     def trace_train_step(self) -> jax.stages.Traced:
         rate = self._abstract((), jnp.float32)
         votes = self._abstract((self.mesh.size, len(Votes._fields)), jnp.bool_, "devices", None)
         results = shardings_of(self.abstract_state), self._sharding()
         step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
-        with use_abstract_mesh(self.mesh.abstract_mesh):
-            return step.trace(self.abstract_state, self._abstract_batch, rate, votes)
+        limits = [self._abstract((2,), jnp.float32)] if self._recipe.train.skip_spikes else []
+        with use_abstract_mesh(self.mesh.abstract_mesh), self._explaining_own_code():
+            return step.trace(self.abstract_state, self._abstract_batch, rate, votes, *limits)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
         """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
@@ -118,6 +146,14 @@ class StepFunctions:
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
 
+    @contextlib.contextmanager
+    def _explaining_own_code(self) -> Iterator[None]:
+        """For what fails only after the user's function has returned, such as its gradient."""
+        with contextlib.ExitStack() as stack:
+            for part in filter(None, [self.model.own_layer, self._own_loss, self._own_optimizer]):
+                stack.enter_context(part.code.explaining(only_its_own=True))
+            yield
+
     def _new_state(self, loaded: Weights, reward_model: Weights | None) -> State:
         recipe = self._recipe
         weights = overlaid(self.model.fresh(recipe.train.seed), loaded)
@@ -136,7 +172,8 @@ class StepFunctions:
             )
             return next(owners, self._abstract(leaf.shape, leaf.dtype))
 
-        state = jax.tree.map_with_path(place, jax.eval_shape(self._new_state, {}, None))
+        with use_abstract_mesh(self.mesh.abstract_mesh):
+            state = jax.tree.map_with_path(place, jax.eval_shape(self._new_state, {}, None))
         return state | ({"reward_model": self.reward_model.abstract} if self.reward_model else {})
 
     def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
@@ -149,14 +186,18 @@ class StepFunctions:
         rules = Sampling(recipe.rl.max_new_tokens, recipe.rl.temperature)
         return completed_rows(self.model.bind(weights), groups, stop_ids, key, rules)
 
-    def _train(self, state: State, batch: Batch, rate: Array, votes: Array) -> tuple[State, dict[str, Any]]:
+    def _train(
+        self, state: State, batch: Batch, rate: Array, votes: Array, limits: Array | None = None
+    ) -> tuple[State, dict[str, Any]]:
         batch, lora = self._completed(state, batch), self._recipe.lora
         count, tokens = self._objective.count(batch), (batch["segments"] > 0).sum()
         scale, shardings = 1 / jnp.maximum(count, 1), shardings_of(trainable(self.model.abstract, lora))
 
         def loss(trained: Weights, rows: Batch) -> tuple[Array, Totals]:
             totals = self._objective.totals(self.model.bind(overlaid(state["weights"], trained)), rows)
-            return totals.loss + self._router_loss(totals) * (count / jnp.maximum(tokens, 1)), totals
+            of_routers = self._router_loss(totals) * (count / jnp.maximum(tokens, 1))
+            of_terms = totals.added * (count / jnp.maximum(is_trained(batch).sum(), 1))
+            return totals.loss + of_routers + of_terms, totals
 
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
             trained, optimizer = before
@@ -184,6 +225,10 @@ class StepFunctions:
             "votes": votes.any(axis=0),
         }
         metrics["of_task"] = totals.metrics
+        if limits is not None:
+            is_calm = jnp.isfinite(metrics["loss"]) & (metrics["loss"] <= limits[0]) & (norm <= limits[1])
+            trained, optimizer = optax.tree.where(is_calm, (trained, optimizer), start)
+            metrics["was_skipped"] = ~is_calm
         if totals.routers is not None:
             metrics["routers"] = totals.routers
         return state | {"weights": overlaid(state["weights"], trained), "optimizer": optimizer}, metrics

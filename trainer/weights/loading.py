@@ -7,6 +7,7 @@ import jax
 from etils import epath
 
 from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -63,7 +64,16 @@ def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
 def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
     checkpoints, saved = open_checkpoint(origin, cluster)
     recipe = saved.recipe
-    theirs = Template(recipe.model, model.vocab_size, Variant.of(recipe), "float32", model.mesh)
+    sizes = recipe.model
+    if sizes.layer:  # Only the file that the present recipe names is here. The restore checks that it fits.
+        sizes = sizes.model_copy(update={"layer": model.sizes.layer})
+    theirs = Template(sizes, model.vocab_size, Variant.of(recipe), "float32", model.mesh, model.storage)
+    held, places = (array_types(merged(each.abstract, None)["layers"]) for each in (theirs, model))
+    if homeless := [name for name in held if held[name] != places.get(name)]:
+        raise RequestError(
+            f"model.layer has no place for {homeless[0]} of {origin}, which is {held[homeless[0]]}.",
+            hint="A layer may add weights, and must keep those that are there under their names.",
+        )
     weights = checkpoints.restore_weights(saved, theirs.abstract)
     # A value head is no reward, and so goes on only in the same task.
     names = model.abstract.keys() & weights.keys() - (

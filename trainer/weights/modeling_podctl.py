@@ -1,7 +1,8 @@
 """podctl's decoder for transformers. Load it with `from_pretrained(FOLDER, trust_remote_code=True)`.
 
-It is Qwen 3 with these as options: a parallel block, biases and norms for queries and keys, and a mixture of
-experts, with or without shared ones. `podctl export` copies this file beside a model that needs it.
+It is Qwen 3 with these as options: a parallel block, biases and norms for queries and keys, a mixture of
+experts, with or without shared ones, and Gemma 3's norms, scales and local layers. `podctl export` copies
+this file beside a model that needs it.
 """
 
 from typing import Any
@@ -9,21 +10,43 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoModel, Qwen3Config, Qwen3ForCausalLM, Qwen3ForSequenceClassification, Qwen3Model
+from transformers.activations import ACT2FN
 
 
 class PodctlConfig(Qwen3Config):
     model_type = "podctl"
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, dim: int, hidden: int) -> None:
+def option(config: PodctlConfig, name: str) -> Any:
+    return getattr(config, name, None)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: PodctlConfig, dim: int | None = None) -> None:
         super().__init__()
+        self.epsilon, self.offset = config.rms_norm_eps, float(bool(option(config, "zero_centered_norms")))
+        self.weight = nn.Parameter(torch.full([dim or config.hidden_size], 1 - self.offset))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        scale = self.offset + self.weight.float()
+        return nn.functional.rms_norm(x.float(), scale.shape, scale, self.epsilon).to(x.dtype)
+
+
+class ScaledEmbedding(nn.Embedding):
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return super().forward(ids) * self.embedding_dim**0.5
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: PodctlConfig, hidden: int) -> None:
+        super().__init__()
+        dim, self.activation = config.hidden_size, ACT2FN[config.hidden_act]
         self.gate_proj = nn.Linear(dim, hidden, bias=False)
         self.up_proj = nn.Linear(dim, hidden, bias=False)
         self.down_proj = nn.Linear(hidden, dim, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class MixtureOfExperts(nn.Module):
@@ -32,8 +55,8 @@ class MixtureOfExperts(nn.Module):
         dim, hidden, shared = config.hidden_size, config.intermediate_size, config.num_shared_experts
         self.top_k, self.normalizes = config.num_experts_per_tok, config.norm_topk_prob
         self.gate = nn.Linear(dim, config.num_experts, bias=False)
-        self.experts = nn.ModuleList(SwiGLU(dim, hidden) for _ in range(config.num_experts))
-        self.shared_expert = SwiGLU(dim, shared * hidden) if shared else None
+        self.experts = nn.ModuleList(FeedForward(config, hidden) for _ in range(config.num_experts))
+        self.shared_expert = FeedForward(config, shared * hidden) if shared else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gates, chosen = nn.functional.linear(x.float(), self.gate.weight.float()).softmax(-1).topk(self.top_k)
@@ -51,22 +74,41 @@ class PodctlLayer(nn.Module):
 
     def __init__(self, config: PodctlConfig, layer: Any) -> None:
         super().__init__()
-        self.attention_type = config.layer_types[0]
-        self.input_layernorm, self.self_attn = layer.input_layernorm, layer.self_attn
-        self.post_attention_layernorm = None if config.parallel_block else layer.post_attention_layernorm
+        self.input_layernorm, self.self_attn = RMSNorm(config), layer.self_attn
+        self.attention_type = config.layer_types[self.self_attn.layer_idx]
+        is_local = self.attention_type == "sliding_attention"
+        self.own_rope_theta = option(config, "local_rope_theta") if is_local else None
+        self.is_parallel, self.has_post_norms = config.parallel_block, option(config, "post_norms")
+        # With post norms the names are Gemma's. Without, this is Llama's name for the feed-forward's norm.
+        if self.has_post_norms or not self.is_parallel:
+            self.post_attention_layernorm = RMSNorm(config)
+        if self.has_post_norms and not self.is_parallel:
+            self.pre_feedforward_layernorm = RMSNorm(config)
+        self.post_feedforward_layernorm = RMSNorm(config) if self.has_post_norms else nn.Identity()
         self.mlp = MixtureOfExperts(config) if config.num_experts else layer.mlp
-        if not config.qk_norm:
-            self.self_attn.q_norm = self.self_attn.k_norm = nn.Identity()
+        self.self_attn.scaling = option(config, "attention_scale") or self.self_attn.scaling
+        for name in ("q_norm", "k_norm"):
+            setattr(
+                self.self_attn, name, RMSNorm(config, config.head_dim) if config.qk_norm else nn.Identity()
+            )
         for name in ("q_proj", "k_proj", "v_proj") if config.qkv_bias else ():
             width = getattr(self.self_attn, name).out_features
             setattr(self.self_attn, name, nn.Linear(config.hidden_size, width, bias=True))
 
     def forward(self, x: torch.Tensor, **attention_inputs: Any) -> torch.Tensor:
+        if self.own_rope_theta:
+            half = self.self_attn.head_dim // 2
+            frequencies = self.own_rope_theta ** (-torch.arange(half, device=x.device) / half)
+            angles = attention_inputs["position_ids"][..., None] * frequencies.repeat(2)
+            attention_inputs["position_embeddings"] = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         normed = self.input_layernorm(x)
-        x = x + self.self_attn(hidden_states=normed, **attention_inputs)[0]
-        if self.post_attention_layernorm is not None:
-            normed = self.post_attention_layernorm(x)
-        return x + self.mlp(normed)
+        attended = self.self_attn(hidden_states=normed, **attention_inputs)[0]
+        x = x + (self.post_attention_layernorm(attended) if self.has_post_norms else attended)
+        if not self.is_parallel:
+            normed = (
+                self.pre_feedforward_layernorm if self.has_post_norms else self.post_attention_layernorm
+            )(x)
+        return x + self.post_feedforward_layernorm(self.mlp(normed))
 
 
 class PodctlModel(Qwen3Model):
@@ -76,6 +118,9 @@ class PodctlModel(Qwen3Model):
     def __init__(self, config: PodctlConfig) -> None:
         super().__init__(config)
         self.layers: Any = nn.ModuleList(PodctlLayer(config, layer) for layer in self.layers)
+        self.norm = RMSNorm(config)
+        if option(config, "scale_embeddings"):
+            self.embed_tokens = ScaledEmbedding(config.vocab_size, config.hidden_size)
         self.post_init()
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from trainer.models.adapters import Weights, is_adapter
+from trainer.models.adapters import Weights
 from trainer.spec.recipe.model import Model
 
 Path = tuple[str, ...]
@@ -30,6 +30,11 @@ _OF_A_LAYER: dict[Path, str] = {
     ("attention", "value_bias"): "self_attn.v_proj.bias",
     ("attention", "query_norm", "scale"): "self_attn.q_norm.weight",
     ("attention", "key_norm", "scale"): "self_attn.k_norm.weight",
+}
+_WITH_POST_NORMS: dict[Path, str] = _OF_A_LAYER | {
+    ("post_attention_norm", "scale"): "post_attention_layernorm.weight",
+    ("feed_forward_norm", "scale"): "pre_feedforward_layernorm.weight",
+    ("post_feed_forward_norm", "scale"): "post_feedforward_layernorm.weight",
 }
 _OF_MIXTRAL = {"gate": "w1", "down": "w2", "up": "w3"}
 
@@ -65,12 +70,12 @@ def _regrouped(matrix: Any, groups: int, width: int) -> Any:
 
 
 def counterparts(weights: Weights, sizes: Model, vocab_size: int) -> dict[Path, Counterpart]:
-    """Of all but the adapters. `sizes.family` must be set."""
+    """Of all but the adapters, and what the user's own layer adds. `sizes.family` must be set."""
     leaves = sorted(flatten_dict(weights).items())
     return {
         path: _counterpart(path, leaf.shape, sizes, vocab_size)
         for path, leaf in leaves
-        if not is_adapter(path)
+        if path[0] != "layers" or _pattern(path[1:], sizes)
     }
 
 
@@ -94,7 +99,7 @@ def _counterpart(path: Path, shape: tuple[int, ...], sizes: Model, vocab_size: i
         is_table = path[0].endswith("embedding")
         own = (vocab_size, sizes.dim) if is_table else (1, sizes.dim) if path == ("head",) else shape
         return Counterpart((), {(): _OF_THE_MODEL[path]}, own, path == ("unembedding",))
-    pattern = _OF_A_LAYER.get(path[1:]) or _of_feed_forward(path[2:], sizes)
+    pattern = str(_pattern(path[1:], sizes))
     stack = shape[: 1 + pattern.count("{}")]
     places = itertools.product(*map(range, stack))
     names = {place: f"model.layers.{{}}.{pattern}".format(*place) for place in places}
@@ -103,6 +108,13 @@ def _counterpart(path: Path, shape: tuple[int, ...], sizes: Model, vocab_size: i
     is_interleaved = sizes.family == "cohere2_moe" and path[-1] in ("query", "key")
     head_dim = sizes.head_dim if is_interleaved else None
     return Counterpart(stack, names, shape[len(stack) :][::-1], True, factor, head_dim)
+
+
+def _pattern(path: Path, sizes: Model) -> str | None:
+    """The name within a layer, with `{}` for an expert's number."""
+    if path[:-1] in (("feed_forward",), ("feed_forward", "shared")) and path[-1] in ("router", *_OF_MIXTRAL):
+        return _of_feed_forward(path[1:], sizes)
+    return (_WITH_POST_NORMS if sizes.post_norms else _OF_A_LAYER).get(path)
 
 
 def _of_feed_forward(path: Path, sizes: Model) -> str:

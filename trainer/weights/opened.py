@@ -7,15 +7,18 @@ from typing import Any
 import jax
 
 from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.own_code import digests_of, edits
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import check_vocabulary
 from trainer.data.stream.pipeline import LAYOUT, is_legacy
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights
+from trainer.models.decodable import check_decodable
 from trainer.models.decoder import PLAIN, SCORER
 from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh, count_slices
+from trainer.spec.errors import RequestError
 from trainer.spec.parallelism.mesh import inference_mesh_shape
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import ModelSpec
@@ -42,6 +45,10 @@ class InferenceModel:
         """`spec.model.origin` names it."""
         origin, cluster = str(spec.model.origin), cluster or Cluster(Membership())
         saved = open_checkpoint(origin, cluster)[1] if origin.startswith(RUN_PREFIX) else None
+        if saved and spec.model.layer:
+            for edit in edits(saved.code, digests_of({("model", "layer"): spec.model.layer}, storage)):
+                hint = "Put it back as it was. The run's folder has a copy, in record/bundles."
+                raise RequestError(edit, hint=hint)
         trained = saved.data if saved and saved.recipe.tokenizer == spec.tokenizer else None
         revision, layout = (trained.tokenizer_revision, trained.layout) if trained else (None, LAYOUT)
         tokenizer = load_tokenizer(
@@ -51,7 +58,8 @@ class InferenceModel:
         sizes, devices = spec.model.for_inference(), devices or jax.devices()[:1]
         mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)
         variant = SCORER if spec.is_scorer else PLAIN
-        model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, variant, precision, mesh)
+        model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, variant, precision, mesh, storage)
+        check_decodable(model)
         return cls(model, tokenizer, storage, cluster, saved)
 
     def load(self) -> Weights:

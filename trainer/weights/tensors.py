@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ READS_AT_ONCE = 8
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 _MAX_HEADER_BYTES = 100 << 20
+# Gemma 3's larger models hold a text model, under either of two names, beside one for images.
+_OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OF_TEXT = re.compile(r"^(model\.)?language_model\.")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -39,7 +43,7 @@ def list_tensors(files: ModelFiles) -> dict[str, Tensor]:
             if twice := found.keys() & tensors.keys():
                 raise RequestError(f"{files.origin} holds the tensor {min(twice)} twice.")
             found |= tensors
-    return found
+    return {_OF_TEXT.sub(r"\1", name): each for name, each in found.items() if not _OF_IMAGES.match(name)}
 
 
 def _file_names(files: ModelFiles) -> list[str]:

@@ -29,10 +29,11 @@ def new_trainer_job(source: Path, draft: "RecipeDraft", unpack_parents: UnpackBu
 
 
 def new_program_job(
-    command: list[str], code: Path | None, requirements: str | None, setup: str | None
+    command: list[str], code: Path | None, requirements: str | None, setup: str | None, *, with_trainer: bool
 ) -> NewJob:
     from podctl.runs.jobs.program_launch import describe_program
 
-    job, words = ProgramJob(describe_program(command, code, requirements, setup)), " ".join(command).split()
+    program = describe_program(command, code, requirements, setup, with_trainer=with_trainer)
+    job, words = ProgramJob(program), " ".join(command).split()
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
     return NewJob(job, Path(script), job.launch)

@@ -13,6 +13,8 @@ def check_memory(recipe: Recipe, accelerator: Accelerator, slices: int) -> str:
     known, limit = known_vocabulary(recipe), accelerator.usable_hbm_bytes
     pod = f"--accelerator {accelerator.name}" + (f" --slices {slices}" if slices > 1 else "")
     advice = f"`podctl plan RECIPE {pod}` asks the compiler, and proposes changes."
+    if recipe.model.layer or recipe.optimizer.factory:
+        return f"Memory is not estimated for a layer or an optimizer of your own. {advice}"
     state = estimate_memory(Workload(recipe, known or 1, accelerator, slices)).state
     if state > limit:
         raise RequestError(

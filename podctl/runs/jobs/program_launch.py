@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from podctl.remote.agents.agent import Agent
@@ -13,12 +13,13 @@ from podctl.remote.transfer.ignore import Ignored
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.orders import Command, UserCommand
 from podctl.runs.jobs.launch import LaunchContext, StagedJob, WorkerCommand
+from podctl.runs.jobs.program_environment import ProgramEnvironment
 from podctl.runs.jobs.storage import normalize_storage
 from podctl.runs.records.record import UserProgram
 from podctl.staging.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
-from podctl.staging.environment import Facts, choose_environment, locked_uv, pythons_of, slice_variables
+from podctl.staging.environment import Facts, slice_variables
 from podctl.staging.progress import Progress
-from podctl.staging.requirements import Requirements, read_requirements, usual_requirements
+from podctl.staging.requirements import read_requirements, usual_requirements
 from podctl.staging.tpu_check import check_tpus
 from trainer.spec.errors import RequestError
 
@@ -27,7 +28,7 @@ _JAX_COORDINATOR_PORT = 8482  # its own choice on a TPU VM
 
 
 def describe_program(
-    command: list[str], code: Path | None, requirements: str | None, setup: str | None
+    command: list[str], code: Path | None, requirements: str | None, setup: str | None, *, with_trainer: bool
 ) -> UserProgram:
     """With the paths made absolute, so that a resume works from any folder."""
     if not any(word.strip() for word in command):
@@ -41,7 +42,11 @@ def describe_program(
         path = Path(requirements).expanduser()
         path = code / path if code and not path.exists() else path
     return UserProgram(
-        command=command, code=code, requirements=path and path.parent.resolve() / path.name, setup=setup
+        command=command,
+        code=code,
+        requirements=path and path.parent.resolve() / path.name,
+        setup=setup,
+        with_trainer=with_trainer,
     )
 
 
@@ -53,7 +58,7 @@ class ProgramLaunch:
         if options.overrides or options.hardware:
             raise RequestError("--set and --hardware change a recipe, and this run has none.")
         self._program, self._run, self._pod = program, run, pod
-        self._options, self._progress = options, progress
+        self._context, self._options, self._progress = context, options, progress
         self._code = _bundle_of(program.code, progress) if program.code else None
         self._requirements = (
             read_requirements(program.requirements, program.code) if program.requirements else None
@@ -78,7 +83,7 @@ class ProgramLaunch:
         )
         if has_tpus and not is_pod_busy:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
-        install = self._installer(self._requirements, facts) if self._requirements else None
+        install = ProgramEnvironment(self._program, self._requirements, self._code, self._context, facts)
         places = self._places_in_the_slice(fleet, facts)
 
         def stage_one(agent: Agent) -> tuple[WorkerCommand, int]:
@@ -90,8 +95,10 @@ class ProgramLaunch:
                     agent, self._code, report, f"~/.podctl/runs/{self._run.code_folder(index)}"
                 )
                 folder, sent = delivery.folder, delivery.files_sent
-            python = install(agent, folder) if install else None
+            python, trainer = install(agent, folder)
             own = {**self._variables(fleet, index), **variables}
+            if trainer:
+                own["PYTHONPATH"] = ":".join(filter(None, [trainer, own.get("PYTHONPATH")]))
             if self._program.setup:
                 report("running the set-up command")
                 place = {"PODCTL_WORKER": str(index), "PODCTL_PROCESS_COUNT": str(len(fleet.workers))}
@@ -133,41 +140,6 @@ class ProgramLaunch:
         host, _ = fleet.call_on([first], calls.spare_endpoint, address=address).require_all()[first]
         self._progress.say(f"The TPU's first host is worker {first}, so process ids follow the TPU's order.")
         return {index: (number, (host, _JAX_COORDINATOR_PORT)) for index, number in numbers.items()}
-
-    def _installer(self, wanted: Requirements, facts: Facts) -> Callable[[Agent, str], str]:
-        """Takes a worker and its copy of the code, and returns the Python of its environment."""
-        self._progress.say(f"Its packages come from {wanted.path}.")
-        version, uv = choose_environment("cpu", pythons_of(facts)).python_version, locked_uv()
-        # An editable install points at one run's code, and a queued run is staged beside others.
-        owner = self._run.id if wanted.is_editable and self._options.is_queued else ""
-        name = wanted.environment_name((wanted.python or version) + owner, self._program.setup)
-        file = self._in_code(wanted)
-        apart = None if file else Bundle.of(wanted.files)
-        file = file or next(within for within, path in wanted.files.items() if path == wanted.path)
-
-        def install(agent: Agent, code: str) -> str:
-            index = agent.worker.index
-            report = functools.partial(self._progress.activity, index)
-            return agent.call(
-                calls.build_user_environment,
-                report=report,
-                name=name,
-                code=send_bundle(agent, apart, report).folder if apart else code,
-                requirements=file,
-                python=wanted.python or facts[index]["pythons"].get(version, version),
-                editable=wanted.is_editable and not apart,
-                uv=uv,
-            )
-
-        return install
-
-    def _in_code(self, wanted: Requirements) -> str | None:
-        """Its path within the code, if it goes with that. A lock that git ignores is done without."""
-        code = self._program.code
-        needed = (path for path in wanted.files.values() if path.name != "uv.lock")
-        if self._code and all(os.path.relpath(path, code) in self._code.digests for path in needed):
-            return os.path.relpath(wanted.path, code)
-        return None
 
     def _variables(self, fleet: Fleet, index: int) -> dict[str, str]:
         pod, options = self._pod, self._options

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from podctl.remote.worker.protocol.state import RunnerState
@@ -13,7 +14,7 @@ from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States, newest_event, oldest_runner
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.tasks import TASK_METRICS
+from trainer.spec.recipe.tasks import shown_metrics
 
 if TYPE_CHECKING:
     from podctl.runs.jobs.launch import Launch, LaunchContext
@@ -48,11 +49,16 @@ class TrainerJob(Job):
         )
         task_metrics = earlier.task_metrics | _task_metrics(step, newest_event(states, "held_out"))
         figures = {"steps": steps, "goodput": goodput, "task_metrics": task_metrics}
+        figures["skipped_steps"] = step.get("skipped_steps", 0) if step else earlier.skipped_steps
         if (pace := state.get("pace")) and step:
             figures["eta_seconds"] = pace * (steps - step["step"])
-        if attempt.accelerator and step and (vocab_size := newest_event(states, "start").get("vocab_size")):
+        if attempt.accelerator and step and "vocab_size" in (start := newest_event(states, "start")):
             ideal = _seconds_at_peak(
-                json.dumps(attempt.settings), vocab_size, attempt.accelerator, attempt.slices
+                json.dumps(attempt.settings),
+                start["vocab_size"],
+                start.get("layer_parameters"),
+                attempt.accelerator,
+                attempt.slices,
             )
             figures["mfu"] = ideal / (state.get("step_seconds") or step["step_seconds"])
         return figures
@@ -74,18 +80,23 @@ def _task_metrics(step: dict[str, Any], held_out: dict[str, Any]) -> dict[str, f
     return {
         prefix + name: event[name]
         for prefix, event in events.items()
-        for name in TASK_METRICS
-        if name in event
+        for name in shown_metrics(event)
+        if event[name] is not None
     }
 
 
 @functools.cache
-def _seconds_at_peak(settings: str, vocab_size: int, accelerator: str, slices: int) -> float:
+def _seconds_at_peak(
+    settings: str, vocab_size: int, layer_parameters: int | None, accelerator: str, slices: int
+) -> float:
     from trainer.spec.accelerators import parse_accelerator
     from trainer.spec.estimates.costs import model_flops
-    from trainer.spec.estimates.workload import Workload
+    from trainer.spec.estimates.workload import OwnSizes, Workload
     from trainer.spec.recipe.loader import stored_recipe
 
     recipe = stored_recipe(json.loads(settings), "the run's recipe").resolve().recipe
     work = Workload(recipe, vocab_size, parse_accelerator(accelerator), slices)
+    if layer_parameters:
+        norms = work.weights.norms
+        work = replace(work, own=OwnSizes.of_layer(work.weights, layer_parameters - norms, norms))
     return model_flops(work) / (work.accelerator.peak_flops * slices)

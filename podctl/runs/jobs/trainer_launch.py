@@ -117,6 +117,7 @@ class _TrainerLaunch:
             pythons_of(facts),
             with_wandb=bool(settings["tracking"]["wandb"]),
             with_eval=bool(settings["eval"]),
+            requirements=settings["requirements"],
         )
         staged = stage(fleet, bundle, environment, facts, self.progress)
         place = f"{settings['checkpoint']['dir']}/{self.run.name}"

@@ -26,6 +26,7 @@ class UserProgram(BaseModel):
     code: Path | None
     requirements: Path | None
     setup: str | None
+    with_trainer: bool = False  # whether it gets the trainer's packages, and can import `trainer.api`
 
 
 class Policy(BaseModel):
@@ -86,7 +87,7 @@ class Attempt(BaseModel):
 
 
 class Run(Stored):
-    VERSION = 5
+    VERSION = 6
     FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
 
     name: str

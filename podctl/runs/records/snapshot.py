@@ -69,6 +69,7 @@ class Snapshot(Stored):
     export: str | None = None  # the folder that the recipe's `export` has written
     has_started: bool = True  # False while its latest attempt has not had its turn
     skipped_records: int = 0  # as of the last save
+    skipped_steps: int = 0  # as spikes
     left_out_examples: int = 0
     truncated_examples: int = 0
     task_metrics: dict[str, float] = Field(default_factory=dict)

@@ -101,6 +101,9 @@ class Storage:
         return io.BufferedReader(io.FileIO(self.locate(path)), _SAMPLE_BYTES)
 
 
+IN_PLACE = Storage()  # where nothing is staged
+
+
 def _match_url(pattern: str) -> list[DataFile]:
     filesystem, path = filesystem_of(pattern)
     if not glob.has_magic(path) and filesystem.isdir(path):

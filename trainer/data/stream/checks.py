@@ -50,7 +50,8 @@ def mix_notes(pipeline: Pipeline, training: dict[str, Corpus]) -> Iterator[str]:
 
 
 def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
-    if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
+    past_the_end = range(model.vocab_size or tokenizer.vocab_size, tokenizer.vocab_size)
+    if not all(model.origin and _is_unused(token, tokenizer) for token in past_the_end):
         subject = f"The embedding of {model.origin}" if model.origin else "model.vocab_size"
         raise RequestError(
             f"{subject} ({model.vocab_size}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
@@ -58,6 +59,15 @@ def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
             if model.origin
             else "Remove it, to take the tokenizer's size.",
         )
+
+
+def _is_unused(token: int, tokenizer: Tokenizer) -> bool:
+    """Such as the mark for an image, which Gemma 3's smaller models have in their tokenizer alone."""
+    spelling, names = tokenizer.special_tokens.get(token), tokenizer.special_by_name
+    template = tokenizer.chat_template or ""
+    in_use = (tokenizer.start_id, *tokenizer.stop_ids, *tokenizer.leading_ids)
+    words = [spelling, *(name for name in names if names[name] == spelling)]
+    return bool(spelling) and token not in in_use and not any(str(word) in template for word in words)
 
 
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:

@@ -1,22 +1,25 @@
-"""Load a `file.py:function` of the user's, and call it with seeded generators."""
+"""Load a `file.py:function` of the user's, seed its generators, and say at which line it failed."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
+import inspect
 import os
 import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.shares import stable_hash
-from trainer.spec.errors import RequestError, suggest
-from trainer.spec.recipe.user_code import split_function
+from trainer.spec.errors import RequestError, UserError, suggest
+from trainer.spec.recipe.user_code import code_files, parse_code, split_function
 
 # Such functions are called on several threads, and the generators that are seeded are global.
 _calling = threading.Lock()
@@ -32,34 +35,79 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class UserFunction:
-    def __init__(self, name: str, role: str, storage: Storage) -> None:
-        self._path, self.name = split_function(name)
-        self._located = storage.locate(self._path)
-        self.call = self._load(role)
+    """Or a class."""
 
-    def _load(self, role: str) -> Callable[..., Any]:
+    def __init__(self, name: str, role: str, storage: Storage) -> None:
+        (self._path, self.name), self._role = split_function(name), role
+        self._located = storage.locate(self._path)
+        self.call = self._load()
+
+    def _load(self) -> Callable[..., Any]:
         try:
             with seeded(0):
                 names = _run_module(self._located, os.stat(self._located).st_mtime_ns)
         except (Exception, SystemExit) as error:
-            hint = "It may import the trainer's packages and the files beside it."
+            hint = (
+                "It may import the trainer's packages, the files beside it, and the recipe's `requirements`."
+            )
             raise RequestError(
-                f"Cannot load the {role} {self.describe(error)}.",
+                f"Cannot load the {self._role} {self.describe(error)}.",
                 hint=hint if isinstance(error, ImportError) else None,
             ) from None
         functions = [name for name, value in names.items() if callable(value)]
         if self.name not in functions:
+            noun, plural = ("class", "classes") if self.name[0].isupper() else ("function", "functions")
             raise RequestError(
-                f"{self._path} has no function '{self.name}'.",
-                hint=suggest(self.name, functions, "functions"),
+                f"{self._path} has no {noun} '{self.name}'.", hint=suggest(self.name, functions, plural)
             )
         return names[self.name]
 
+    def with_options(self, first: Any, options: Mapping[str, Any], key: str) -> Any:
+        """Calls it with one argument, and with the recipe's `key` as keyword arguments."""
+        is_class = inspect.isclass(self.call)
+        signature = inspect.signature(self.call.__init__ if is_class else self.call)  # type: ignore[misc]
+        try:
+            signature.bind(*[first] * (1 + is_class), **options)
+        except TypeError as error:
+            hint = f"It is called with one argument, and with each of {key} as a keyword argument."
+            raise self.error(f"cannot be called: {error}", hint) from None
+        with self.explaining():
+            return self.call(first, **copy.deepcopy(options))
+
+    @contextlib.contextmanager
+    def explaining(self, *, only_its_own: bool = False) -> Iterator[None]:
+        """Turns an exception into a message. With `only_its_own`, just one that came through its files."""
+        try:
+            yield
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            if only_its_own and not self._line_of(error):
+                raise
+            raise RequestError(f"The {self._role} failed {self.describe(error).rstrip('.')}.") from None
+
+    def error(self, problem: str, hint: str | None = None) -> RequestError:
+        """For a fault in what it gave, which has no line but that of its definition."""
+        return RequestError(f"The {self._role} {self.name} at {self._definition()} {problem}.", hint=hint)
+
     def describe(self, error: BaseException) -> str:
-        own = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._located
-        ]
-        return f"at {self._path}{f':{own[-1].lineno}' if own else ''}: {type(error).__name__}: {error!s:.300}"
+        words = " ".join(str(error).partition("\n\n")[0].split())
+        return f"at {self._line_of(error) or self._definition()}: {type(error).__name__}: {words:.300}"
+
+    def _line_of(self, error: BaseException) -> str | None:
+        """JAX gives an error of the backward pass the forward pass's frames as its cause."""
+        main = Path(self._located)
+        own = set(code_files(main)) if main.is_file() else set()
+        for each in filter(None, (error, error.__cause__)):
+            for frame in reversed(traceback.extract_tb(each.__traceback__)):
+                if (file := Path(frame.filename)) in own:
+                    return f"{Path(self._path).parent / file.relative_to(main.parent)}:{frame.lineno}"
+        return None
+
+    def _definition(self) -> str:
+        body = parse_code(Path(self._located)).body if os.path.isfile(self._located) else []
+        lines = [node.lineno for node in body if getattr(node, "name", None) == self.name]
+        return f"{self._path}:{lines[-1]}" if lines else self._path
 
 
 @functools.cache

@@ -31,7 +31,7 @@ def model_flops(work: StepWork) -> int:
 
 
 def performed_flops(work: Workload) -> int:
-    """With what remat, the loss and the attention kernel compute again."""
+    """With what remat, the loss and the attention kernel compute again, and with Muon's iteration."""
     model = work.recipe.model
     again, attention = _table(work.size), _attention(work.size, work.recipe.data.sequence_length)
     if model.kernel_names("tpu")["attention"] == "pallas":
@@ -39,10 +39,10 @@ def performed_flops(work: Workload) -> int:
     if model.remat == "full":
         again += attention
     if model.remat in ("attention", "full"):
-        # No gradient needs the result of a product that ends the layer.
+        # No gradient needs the result of a product that ends the layer, unless a norm follows.
         last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
-        again += _layer_products(work.size) - 2 * model.layers * last
-    return model_flops(work) + round(work.tokens * _updates(work) * again)
+        again += _layer_products(work.size) - (0 if model.post_norms else 2 * model.layers * last)
+    return model_flops(work) + round(_updates(work) * (work.tokens * again + _muon_flops(work)))
 
 
 def newton_schulz_flops(rows: int, columns: int) -> int:
@@ -62,7 +62,11 @@ def estimate_traffic(work: Workload) -> dict[str, int]:
     def ring(kind: str, size: float, devices: int) -> None:
         sent[kind] += round(work.recipe.train.accumulation * size * (devices - 1) / devices)
 
-    dense = (layers * (weights.attention + weights.feed_forward) + 2 * weights.table) * item / tensor
+    dense = (
+        (layers * (weights.attention + weights.feed_forward + weights.own) + 2 * weights.table)
+        * item
+        / tensor
+    )
     experts = layers * weights.experts * item / (tensor * expert)
     for size, shards in ((dense, work.weight_shards), (experts, work.weight_shards // expert)):
         ring("all-gather", 2 * size, shards)
@@ -84,7 +88,7 @@ def estimate_traffic(work: Workload) -> dict[str, int]:
 def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
     """Seconds that each resource needs at its peak. The network between slices has no known peak."""
     family, model, mesh, weights = work.accelerator.family, work.recipe.model, work.mesh, work.weights
-    layer = weights.attention + weights.feed_forward + weights.experts / mesh["expert"]
+    layer = weights.attention + weights.feed_forward + weights.own + weights.experts / mesh["expert"]
     # Each microbatch reads the weights twice, and writes their gradients.
     streamed = 3 * work.recipe.train.accumulation * model.layers * layer * work.item_bytes / mesh["tensor"]
     within_slice = sum(size for kind, size in traffic.items() if kind != BETWEEN_SLICES)
@@ -93,6 +97,16 @@ def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
         "memory": streamed * family.devices_per_chip / (family.hbm_gb_per_second * 1e9),
         "network": within_slice / (family.link_gb_per_second * 1e9),
     }
+
+
+def _muon_flops(work: StepWork) -> int:
+    model = work.recipe.model
+    if work.recipe.optimizer.name != "muon" or work.recipe.lora:  # An adapter's are too few to count.
+        return 0
+    widths = [model.heads * model.head_dim, model.kv_heads * model.head_dim] * 2 + [model.experts or 0]
+    widths += [work.weights.feed_forward // (3 * model.dim)] * 3
+    of_experts = 3 * (model.experts or 0) * newton_schulz_flops(model.dim, model.ffn_dim)
+    return model.layers * (of_experts + sum(newton_schulz_flops(model.dim, width) for width in widths))
 
 
 def _updates(work: StepWork) -> int:
@@ -111,10 +125,16 @@ def _table(size: ModelSize) -> float:
 def _layer_products(size: ModelSize) -> float:
     model, weights = size.model, size.weights
     chosen = weights.experts * model.experts_per_token / (model.experts or 1)
-    return 2 * model.layers * (weights.attention + weights.feed_forward + weights.router + chosen)
+    return (
+        2 * model.layers * (weights.attention + weights.feed_forward + weights.router + weights.own + chosen)
+    )
 
 
 def _attention(size: ModelSize, length: int) -> float:
     model = size.model
-    window = min(model.sliding_window or length, length)
-    return 4 * model.layers * model.heads * model.head_dim * (window - window * (window - 1) / (2 * length))
+    whole, window = (
+        model.layers // (model.global_every or model.layers + 1),
+        min(model.sliding_window or length, length),
+    )
+    keys = whole * (length + 1) / 2 + (model.layers - whole) * (window - window * (window - 1) / (2 * length))
+    return 4 * model.heads * model.head_dim * keys

@@ -32,7 +32,7 @@ class Memory(NamedTuple):
 def estimate_memory(work: Workload) -> Memory:
     recipe, model, counts = work.recipe, work.recipe.model, work.weights
     shards = work.weight_shards * work.mesh["tensor"]
-    in_layers = model.layers * (sum(counts[:4]) / shards + counts.norms)
+    in_layers = model.layers * (counts.sharded / shards + counts.norms)
     weights = _FLOAT32 * (in_layers + work.size.tables * counts.table / shards)
     # XLA casts all the layers' weights to bfloat16 once, before the first layer.
     cast = in_layers * work.item_bytes if work.item_bytes < _FLOAT32 else 0
@@ -52,19 +52,46 @@ def estimate_memory(work: Workload) -> Memory:
     # transposed, which takes a copy of it.
     copies = 2 if model.dim // work.weight_shards % _TILE_WIDTH else 1
     at_the_end = weights + copies * _FLOAT32 * counts.table / work.mesh["tensor"] + sizes.stream
-    in_the_step = sums + max(in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end)
+    in_the_step = sums + max(
+        in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end, _in_muon(work, trained)
+    )
     in_sampling = cast + sizes.cache() + sizes.one_layer_at_work() if recipe.has_rollouts else 0
-    optimizer = 2 * trained if recipe.optimizer.name == "adamw" else 0
+    optimizer = _moments(work) * trained + _FLOAT32 * work.own.replicated_state * _trained(work)
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
 def checkpoint_bytes(work: Workload) -> int:
     """Before compression, which gains float32 little. Adafactor's factors are too small to count."""
     recipe, scorer = work.recipe, work.reward_model_size
-    trained = recipe.model.layers * work.adapters if recipe.lora else work.parameters
     frozen = work.parameters if recipe.lora or recipe.has_reference else 0
-    moments = 2 * trained if recipe.optimizer.name == "adamw" else 0
-    return _FLOAT32 * (trained + moments + frozen + (scorer.parameters if scorer else 0))
+    with_state = round(_trained(work) * (1 + _moments(work) + work.own.replicated_state))
+    return _FLOAT32 * (with_state + frozen + (scorer.parameters if scorer else 0))
+
+
+def _trained(work: Workload) -> int:
+    return work.recipe.model.layers * work.adapters if work.recipe.lora else work.parameters
+
+
+def _moments(work: Workload) -> float:
+    """For each trained weight, on average."""
+    recipe = work.recipe
+    if recipe.optimizer.factory:
+        return work.own.moments
+    if recipe.optimizer.name == "muon":
+        return 1 if recipe.lora else 2 - recipe.model.layers * work.weights.sharded / work.parameters
+    return 2 if recipe.optimizer.name == "adamw" else 0
+
+
+def _in_muon(work: Workload, gradients: float) -> float:
+    """The gradients, their momentum, and four copies of the whole matrices that a device is dealt."""
+    model = work.recipe.model
+    if work.recipe.optimizer.name != "muon" or work.recipe.lora:
+        return 0
+    share = model.layers * work.weights.sharded / work.devices
+    at_least = model.dim * (
+        model.ffn_dim + (model.heads + model.kv_heads) * model.head_dim
+    )  # one of each shape
+    return 2 * gradients + 4 * _FLOAT32 * (share + at_least)
 
 
 class _Sizes:
@@ -94,7 +121,8 @@ class _Sizes:
         remat, attended = self._model.remat, self._queries * self._head_padding
         if remat in ("full", "attention"):
             return self.stream + (attended if remat == "attention" else 0)
-        hidden, norms = self._hidden + self._expert_hidden, 1 if self._model.parallel_block else 2
+        hidden, norms = self._hidden + self._expert_hidden, 2 - self._model.parallel_block
+        norms += 2 * self._model.post_norms
         if remat == "dots":
             return (
                 norms * self.stream
@@ -112,7 +140,7 @@ class _Sizes:
     def one_layer_at_work(self) -> float:
         work, counts = self._work, self._work.weights
         item, tensor = work.item_bytes, work.mesh["tensor"]
-        gathered = (counts.attention + counts.feed_forward) * item / tensor
+        gathered = (counts.attention + counts.feed_forward + counts.own) * item / tensor
         experts = counts.experts * item / (tensor * work.mesh["expert"])
         attention = 4 * self._queries * self._head_padding + 4 * self._all_keys + 2 * self._scores
         feed_forward = 4 * self._hidden + 5 * self._expert_hidden + 3 * self._expert_rows

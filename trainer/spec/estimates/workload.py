@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from trainer.spec.accelerators import Accelerator, parse_accelerator
@@ -17,8 +17,8 @@ _SHAPING_KEYS: dict[str, Any] = {
     "lora": True,
     "rl": {"reward_model", "reward_function", "max_new_tokens", "group_size", "updates"},
     "data": {"sequence_length", "max_segments"},
-    "train": {"batch_size", "accumulation", "precision"},
-    "optimizer": {"name", "clip_norm"},
+    "train": {"batch_size", "accumulation", "precision", "z_loss", "skip_spikes", "loss", "options"},
+    "optimizer": {"name", "clip_norm", "factory", "options"},
 }
 
 
@@ -31,6 +31,25 @@ class Weights(NamedTuple):
     router: int
     norms: int  # and biases
     table: int  # the embedding, or the unembedding
+    own: int = 0  # by which the user's own layer has more sharded weights than the built-in one
+
+    @property
+    def sharded(self) -> int:
+        """In one layer."""
+        return sum(self[:4]) + self.own
+
+
+class OwnSizes(NamedTuple):
+    """What tracing the user's own code has shown. As ratios, which hold for other sizes too."""
+
+    sharded_weights: float = 1  # of a layer, to the built-in one's
+    replicated_weights: float = 1
+    moments: float = 0  # of `optimizer.factory`: its state that is sharded as the weights are, to those
+    replicated_state: float = 0  # and the rest of it
+
+    @classmethod
+    def of_layer(cls, built_in: Weights, sharded: int, replicated: int) -> "OwnSizes":
+        return cls(sharded / built_in.sharded, replicated / built_in.norms)
 
 
 @dataclass(frozen=True)
@@ -38,19 +57,24 @@ class ModelSize:
     model: Model
     vocab_size: int
     has_unembedding: bool
+    own: OwnSizes = field(default_factory=OwnSizes)
 
     @functools.cached_property
     def weights(self) -> Weights:
         model = self.model
         expert = 3 * model.dim * model.ffn_dim
-        return Weights(
+        built_in = Weights(
             attention=2 * model.dim * (model.heads + model.kv_heads) * model.head_dim,
             feed_forward=expert * (model.shared_experts if model.experts else 1),
             experts=expert * (model.experts or 0),
             router=model.dim * (model.experts or 0),
-            norms=model.dim * (1 if model.parallel_block else 2)
+            norms=model.dim * (2 - model.parallel_block + 2 * model.post_norms)
             + model.head_dim * (2 * model.qk_norm + model.qkv_bias * (model.heads + 2 * model.kv_heads)),
             table=model.dim * padded_vocabulary(self.vocab_size),
+        )
+        return built_in._replace(
+            norms=round(built_in.norms * self.own.replicated_weights),
+            own=round(built_in.sharded * (self.own.sharded_weights - 1)),
         )
 
     @property
@@ -59,7 +83,8 @@ class ModelSize:
 
     @property
     def parameters(self) -> int:
-        return self.model.layers * sum(self.weights[:5]) + self.tables * self.weights.table + self.model.dim
+        layer = self.weights.sharded + self.weights.norms
+        return self.model.layers * layer + self.tables * self.weights.table + self.model.dim
 
 
 @dataclass(frozen=True)
@@ -68,10 +93,11 @@ class StepWork:
 
     recipe: StepSpec
     vocab_size: int
+    own: OwnSizes = field(default=OwnSizes(), kw_only=True)
 
     @functools.cached_property
     def size(self) -> ModelSize:
-        return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates)
+        return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates, self.own)
 
     @property
     def reward_model_size(self) -> ModelSize | None:

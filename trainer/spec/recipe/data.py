@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from trainer.spec.recipe.section import Count, InvalidValue, Label, Name, Number, Section, Whole
-from trainer.spec.recipe.user_code import check_function
+from trainer.spec.recipe.user_code import FunctionName
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.sources.comparing import WhereError
 from trainer.spec.sources.where import parse_where
@@ -57,7 +57,7 @@ class Source(Section):
     """The character between the cells of CSV. Null: the one in the heading row."""
     quoting: Literal["minimal", "all", "nonnumeric", "none"] | None = None
     """How CSV was written. With `none`, quotation marks are text. Null: `minimal`, unless in doubt."""
-    transform: Name | None = None
+    transform: FunctionName | None = None
     """`file.py:function`, which turns one record into none, one or several."""
     where: Name | None = None
     """Keeps the records for which this holds, such as `lang == 'no' and meta.score >= 3`."""
@@ -111,11 +111,6 @@ class Source(Section):
             except WhereError as error:
                 raise InvalidValue("", str(error), error.hint) from None
         return text
-
-    @field_validator("transform")
-    @classmethod
-    def _check_transform(cls, name: str | None) -> str | None:
-        return check_function(name)
 
     @field_validator("keep_probability", mode="wrap")
     @classmethod

@@ -1,10 +1,12 @@
 """Between transformers' `config.json` and a recipe's `model`."""
 
 import json
+import math
 from typing import Any, get_args
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.model import Family, Model, RopeScaling
+from trainer.spec.recipe.model import Activation, Family, Model, RopeScaling
+from trainer.spec.recipe.presets import GEMMA_3
 
 CONFIG = "config.json"
 MODELING = "modeling_podctl"  # the module of the family `podctl`, which has every option of the decoder
@@ -19,8 +21,15 @@ _CLASSES = {
     "qwen2_moe": "Qwen2Moe",
     # The only one whose parallel block can have RMSNorm. Cohere's others and Falcon's subtract the mean.
     "cohere2_moe": "Cohere2Moe",
+    "gemma3_text": "Gemma3",
     "podctl": "Podctl",
 }
+_ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}  # ours that have another name there
+_ACTIVATION_ALIASES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+# The family `podctl` has these under our own names, where they differ from the default.
+_OWN_OPTIONS = {"post_norms", "zero_centered_norms", "scale_embeddings", "attention_scale"}
+_OWN_OPTIONS |= {"global_every", "local_rope_theta"}
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _WITH_EXPERTS = ("mixtral", "qwen3_moe", "qwen2_moe")
 _SIZES = {
     "dim": "hidden_size",
@@ -43,11 +52,31 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "logit_scale": 0.0625,
         "tie_word_embeddings": True,
     },
+    # The published configs of the larger ones leave out most of these.
+    "gemma3_text": {
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "tie_word_embeddings": True,
+        "hidden_activation": "gelu_pytorch_tanh",
+    },
     "podctl": {},
 }
 # Options that change the arithmetic, with the only values that the decoder has.
 _ONLY: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "use_bidirectional_attention": (False,),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
@@ -67,10 +96,13 @@ def is_scorer(config: dict[str, Any]) -> bool:
 def model_keys(config: dict[str, Any], place: str) -> dict[str, Any]:
     """Raises for anything that the decoder would compute otherwise than transformers does."""
     family = config.get("model_type")
+    if family == "gemma3" and isinstance(text := config.get("text_config"), dict):  # which also sees images
+        shared = {key: config[key] for key in ("quantization_config", "tie_word_embeddings") if key in config}
+        family, config = "gemma3_text", text | shared
     if not isinstance(family, str) or family not in _CLASSES:
         raise RequestError(
             f"{place}: the architecture {json.dumps(family):.60} is not supported.",
-            hint=f"model_type must be one of: {', '.join(_CLASSES)}.",
+            hint=f"model_type must be one of: gemma3, {', '.join(_CLASSES)}.",
         )
     try:
         return _model_keys(family, {"rms_norm_eps": 1e-6, "rope_theta": 1e4} | _DEFAULTS[family] | config)
@@ -98,13 +130,14 @@ def _model_keys(family: str, config: dict[str, Any]) -> dict[str, Any]:
     keys = {ours: config[theirs] for ours, theirs in _SIZES.items()}
     has_experts = family in _WITH_EXPERTS or (family == "podctl" and config["num_experts"])
     head_dim = config.get("head_dim")
-    return keys | {
+    keys |= {
         "family": family,
         "kv_heads": config.get("num_key_value_heads") or keys["heads"],
         "ffn_dim": _ffn_dim(family, config),
         "head_dim": None if head_dim and head_dim * keys["heads"] == keys["dim"] else head_dim,
         "rope_theta": rope.get("rope_theta", config["rope_theta"]),
         "rope_scaling": _rope_scaling(rope),
+        "activation": _activation(config, "hidden_activation" if family == "gemma3_text" else "hidden_act"),
         "qkv_bias": config["qkv_bias"] if family in ("qwen2_moe", "podctl") else family == "qwen2",
         "qk_norm": config["qk_norm"] if family == "podctl" else family.startswith("qwen3"),
         "max_length": config.get("max_position_embeddings"),
@@ -113,6 +146,46 @@ def _model_keys(family: str, config: dict[str, Any]) -> dict[str, Any]:
         "parallel_block": config["parallel_block"] if family == "podctl" else family == "cohere2_moe",
         "tied_embeddings": config.get("tie_word_embeddings", False),
         **(_experts(family, config) if has_experts else {"experts": None, "shared_experts": 0}),
+    }
+    if family == "gemma3_text":
+        scalar = config["query_pre_attn_scalar"]
+        scale = None if scalar == head_dim else math.pow(scalar, -0.5)
+        return GEMMA_3 | keys | {"qk_norm": True, "attention_scale": scale} | _local_and_global(config)
+    return keys | {key: config[key] for key in _OWN_OPTIONS if family == "podctl" and key in config}
+
+
+def _activation(config: dict[str, Any], key: str) -> str:
+    name = config.get(key) or "silu"
+    if (ours := _ACTIVATION_ALIASES.get(name, name)) not in get_args(Activation):
+        raise _Unsupported(key, name)
+    return ours
+
+
+def _local_and_global(config: dict[str, Any]) -> dict[str, Any]:
+    """Gemma's window and RoPE, from the keys of transformers 4 or of 5."""
+    count, every, kinds = (
+        config["num_hidden_layers"],
+        config["sliding_window_pattern"],
+        config.get("layer_types"),
+    )
+    if kinds:
+        every = kinds.index(_GLOBAL) + 1 if _GLOBAL in kinds else count + 1
+        if len(kinds) != count or kinds != [_LOCAL if (n + 1) % every else _GLOBAL for n in range(count)]:
+            raise _Unsupported("global layers at uneven distances: layer_types", kinds)
+    ropes = config.get("rope_parameters") or {}
+    local = {"rope_theta": config["rope_local_base_freq"]} | (ropes.get(_LOCAL) or {})
+    whole = (
+        {"rope_theta": config["rope_theta"]} | (ropes.get(_GLOBAL) or {}) | (config.get("rope_scaling") or {})
+    )
+    is_mixed, rope = 1 < every <= count, whole if every <= count else local
+    if is_mixed and _rope_scaling(local):
+        raise _Unsupported("scaled RoPE in the local layers: rope_parameters", ropes)
+    return {
+        "sliding_window": config["sliding_window"] if every > 1 else None,
+        "global_every": every if is_mixed else None,
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": _rope_scaling(rope),
+        "local_rope_theta": local["rope_theta"] if is_mixed else None,
     }
 
 
@@ -190,7 +263,8 @@ def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> dict[str
         _config(name, model, vocab_size) for name in families if not as_scorer or name != "cohere2_moe"
     )
     config = next(config for config in configs if _describes(config, model))
-    name = _CLASSES[config["model_type"]] + (_SCORER if as_scorer else "ForCausalLM")
+    scorer = "Text" * (config["model_type"] == "gemma3_text") + _SCORER
+    name = _CLASSES[config["model_type"]] + (scorer if as_scorer else "ForCausalLM")
     labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if as_scorer else {}
     return {"architectures": [name], **config, **labels}
 
@@ -203,10 +277,17 @@ def _describes(config: dict[str, Any], model: Model) -> bool:
 
 
 def _arithmetic(model: Model) -> dict[str, Any]:
-    sizes = {"dim", "layers", "heads", "kv_heads", "ffn_dim", "experts", "shared_experts", "sliding_window"}
-    options = {"rope_theta", "rope_scaling", "qkv_bias", "qk_norm", "parallel_block", "tied_embeddings"}
+    sizes = {"dim", "layers", "heads", "kv_heads", "ffn_dim", "experts", "shared_experts"}
+    options = {"qkv_bias", "parallel_block", "tied_embeddings", *GEMMA_3}
     gates = model.experts and (model.experts_per_token, model.normalize_gates and model.experts_per_token > 1)
-    return model.model_dump(include=sizes | options) | {"head_dim": model.head_dim, "gates": gates}
+    whole = None, model.rope_theta, model.rope_scaling
+    local = model.sliding_window, *((model.local_rope_theta, None) if model.local_rope_theta else whole[1:])
+    return model.model_dump(include=sizes | options) | {
+        "head_dim": model.head_dim,
+        "gates": gates,
+        "attention_scale": f"{model.attention_scale or model.head_dim**-0.5:.9g}",
+        "windows_and_ropes": [whole if model.is_global(number) else local for number in range(model.layers)],
+    }
 
 
 def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
@@ -221,7 +302,9 @@ def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_dim,
         "intermediate_size": model.ffn_dim,
-        "hidden_act": "silu",
+        "hidden_activation" if family == "gemma3_text" else "hidden_act": _ACTIVATIONS.get(
+            model.activation, model.activation
+        ),
         "rms_norm_eps": model.norm_epsilon,
         "rope_theta": model.rope_theta,
         "rope_scaling": scaling,
@@ -232,10 +315,11 @@ def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
         config["sliding_window"] = model.sliding_window
     if family.startswith("qwen") or family == "podctl":
         config |= {"use_sliding_window": model.sliding_window is not None, "max_window_layers": 0}
-    if family in ("qwen2_moe", "cohere2_moe"):
+    if family in ("qwen2_moe", "cohere2_moe", "gemma3_text") or (family == "podctl" and model.global_every):
         config["layer_types"] = [
-            "sliding_attention" if model.sliding_window else "full_attention"
-        ] * model.layers
+            _LOCAL if model.sliding_window and not model.is_global(number) else _GLOBAL
+            for number in range(model.layers)
+        ]
     if family == "cohere2_moe":  # which ignores `rope_scaling`
         config["rope_parameters"] = {
             "rope_type": "default",
@@ -253,6 +337,7 @@ def _own_keys(family: str, model: Model) -> dict[str, Any]:
     gates = {"norm_topk_prob": model.normalize_gates and model.experts_per_token > 1}
     classes = {f"AutoModel{kind}": f"Podctl{kind}" for kind in ("ForCausalLM", _SCORER)}
     classes |= {"AutoConfig": "PodctlConfig", "AutoModel": "PodctlModel"}
+    window = model.sliding_window or model.max_length or 1  # needed even if no layer has one
     keys: dict[str, dict[str, Any]] = {
         "qwen3_moe": {**gates, "moe_intermediate_size": model.ffn_dim},
         "qwen2_moe": {
@@ -265,13 +350,21 @@ def _own_keys(family: str, model: Model) -> dict[str, Any]:
             "mlp_layer_types": ["dense"] * model.layers,
             "logit_scale": 1.0,
             "pad_token_id": None,
-            "sliding_window": model.sliding_window
-            or model.max_length
-            or 1,  # needed even if no layer has one
+            "sliding_window": window,
+        },
+        "gemma3_text": {
+            "query_pre_attn_scalar": max(
+                round(min(1 / (model.attention_scale or model.head_dim**-0.5), 1e6) ** 2), 1
+            ),
+            "rope_local_base_freq": model.local_rope_theta or model.rope_theta,
+            "sliding_window": window,
+            "sliding_window_pattern": model.global_every or (model.layers + 1 if model.sliding_window else 1),
+            "pad_token_id": None,
         },
         "podctl": {
             **gates,
             **model.model_dump(include={"parallel_block", "qkv_bias", "qk_norm"}),
+            **model.model_dump(include=_OWN_OPTIONS, exclude_defaults=True),
             "num_shared_experts": model.shared_experts,
             "auto_map": {auto: f"{MODELING}.{name}" for auto, name in classes.items()},
         },

@@ -9,13 +9,14 @@ from trainer.spec.recipe.origins import Origin
 from trainer.spec.recipe.section import InvalidValue
 from trainer.spec.recipe.tasks import ROLLOUT_TASKS, SCORER_TASKS
 
-# These give the weights their shapes and meaning. Any other key may differ from the origin's.
-_FIXED = (
+_SHAPES = (
     *("dim", "layers", "heads", "kv_heads", "ffn_dim", "head_dim", "vocab_size", "qkv_bias", "qk_norm"),
     *("parallel_block", "tied_embeddings", "experts", "shared_experts"),
 )
-# Only a recipe that has been resolved before has all of these.
-_OF_A_RESOLVED_ONE = {*_FIXED, "rope_theta", "rope_scaling", "norm_epsilon", "sliding_window", "family"}
+# These give the weights their shapes and meaning. Any other key may differ from the origin's.
+_FIXED = (*_SHAPES, "post_norms", "zero_centered_norms")
+# Only a recipe that has been resolved before has all of these. It may be an earlier release's, so add none.
+_OF_A_RESOLVED_ONE = {*_SHAPES, "rope_theta", "rope_scaling", "norm_epsilon", "sliding_window", "family"}
 
 Find = Callable[[str, tuple[str, ...]], Origin]  # by a name, and the key that gives it
 
@@ -36,6 +37,7 @@ def inherit(settings: dict[str, Any], find: Find) -> dict[str, Any]:
                 "model.from", "is a reward model, which cannot write text", "See rl.reward_model."
             )
         settings["model"] = _filled(settings["model"], origin, "model")
+        settings.setdefault("requirements", list(origin.requirements))
         settings["tokenizer"] = settings.get("tokenizer") or origin.tokenizer
         if settings["tokenizer"] == origin.tokenizer:
             settings["chat_template"] = settings.get("chat_template") or origin.chat_template
@@ -59,6 +61,7 @@ def keys_from(origin: Origin) -> dict[str, Any]:
         "model": _filled({}, origin, "model"),
         "tokenizer": origin.tokenizer,
         "chat_template": origin.chat_template,
+        "requirements": list(origin.requirements),
     }
 
 
@@ -87,4 +90,8 @@ def _filled(given: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
             message = f"is {given[name]}, and the weights of {origin.name} have {theirs.get(name)}"
             raise InvalidValue(f"{key}.{name}", message, "Remove this key.")
     free = {name: value for name, value in given.items() if name not in _FIXED}
+    if "layer" in given and not given["layer"]:
+        theirs["options"] = {}
+    if isinstance(options := given.get("options"), dict):  # Mappings merge, here as between files.
+        free["options"] = theirs["options"] | options
     return theirs | free | {"from": origin.name}

@@ -56,7 +56,8 @@ class ResolvedRecipe:
             models={("model",): recipe.model, **({("rl", "reward_model"): scorer} if scorer else {})},
             tokenizer=recipe.tokenizer,
             chat_template=recipe.chat_template,
-            reward_function=recipe.reward_function,
+            functions=recipe.functions,
+            requirements=recipe.requirements,
             eval=recipe.eval,
         )
 

@@ -7,14 +7,25 @@ from pydantic import Field, model_validator
 from trainer.spec.errors import suggest
 from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, Positive, Section, Whole
+from trainer.spec.recipe.user_code import ClassName, Options, check_has_code
 
 MAX_EXPERTS = 4096
 MAX_EXPERTS_PER_TOKEN = 64
 
 Kernel = Literal["auto", "pallas", "reference"]
 Remat = Literal["none", "dots", "attention", "full"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Family = Literal[
-    "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "cohere2_moe", "podctl"
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3_moe",
+    "qwen2_moe",
+    "cohere2_moe",
+    "gemma3_text",
+    "podctl",
 ]
 
 
@@ -51,7 +62,9 @@ class Model(Section):
     kv_heads: Count
     """Key and value heads; a divisor of `heads`. Without a preset it defaults to `heads`."""
     ffn_dim: Count
-    """Hidden width of the SwiGLU feed-forward, or of each expert."""
+    """Hidden width of the feed-forward, or of each expert."""
+    activation: Activation = "silu"
+    """Of the feed-forward's gate. `silu` makes it SwiGLU, either `gelu` GeGLU, and `relu2` squares a ReLU."""
     given_head_dim: Count | None = Field(None, alias="head_dim")
     """Width of a head. Null: `dim / heads`."""
     vocab_size: Count | None = None
@@ -64,14 +77,26 @@ class Model(Section):
     """Queries, keys and values have biases, as in Qwen 2."""
     qk_norm: bool = False
     """Each head's queries and keys go through RMSNorm, as in Qwen 3."""
+    attention_scale: Positive | None = None
+    """Multiplies the attention scores. Null: one over the square root of `head_dim`."""
     family: Family | None = None
     """The `model_type` of an export. Null: the plainest that fits."""
     max_length: Count | None = None
     """The longest text that an export says it takes. Null: `data.sequence_length`."""
     norm_epsilon: Positive = 1e-5
     """Added to the mean square in RMSNorm."""
+    post_norms: bool = False
+    """The outputs of attention and of the feed-forward go through RMSNorm too, as in Gemma."""
+    zero_centered_norms: bool = False
+    """RMSNorm multiplies by 1 plus its weight, which starts at 0, as in Gemma."""
+    scale_embeddings: bool = False
+    """A token's embedding is multiplied by the square root of `dim`, as in Gemma."""
     sliding_window: Count | None = None
     """The most tokens that one attends to, itself included. Null: all before it in its document."""
+    global_every: Count | None = None
+    """With 6, five local layers, which have the window, precede each global one. Null: all have it."""
+    local_rope_theta: Positive | None = None
+    """With `global_every`: the local layers' own base, which `rope_scaling` leaves alone."""
     parallel_block: bool = False
     """Attention and the feed-forward read the same input through one norm, as in PaLM."""
     tied_embeddings: bool = False
@@ -96,6 +121,14 @@ class Model(Section):
     """The experts' kernel, chosen in the same way."""
     remat: Remat = "full"
     """How much the backward pass [recomputes](planning.md#remat), from the least to the most."""
+    layer: ClassName | None = None
+    """`file.py:Class`: [your own decoder layer](own-code.md#a-layer)."""
+    options: Options = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for that class."""
+
+    def __hash__(self) -> int:
+        """Flax hashes a module's attributes, and `options` is a dict."""
+        return hash(self.model_dump_json())
 
     @model_validator(mode="before")
     @classmethod
@@ -143,9 +176,23 @@ class Model(Section):
                 raise InvalidValue(key, "the model has no experts", "Set model.experts, or remove this key.")
         return self
 
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        check_has_code(self.options, self.layer, "model.layer")
+        for key, needed in (("global_every", "sliding_window"), ("local_rope_theta", "global_every")):
+            if getattr(self, key) and not getattr(self, needed):
+                raise InvalidValue(
+                    key, f"means nothing without model.{needed}", "Set that, or set this to null."
+                )
+        return self
+
     @property
     def head_dim(self) -> int:
         return self.given_head_dim or self.dim // self.heads
+
+    def is_global(self, layer: Any) -> Any:
+        """Whether the layer of this number, from 0, is exempt from the window. The number may be traced."""
+        return (layer + 1) % self.global_every == 0 if self.global_every else False
 
     def for_inference(self) -> Self:
         """An expert that drops tokens would make each depend on its neighbours in the batch."""

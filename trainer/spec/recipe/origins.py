@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Origin:
     tokenizer: str
     chat_template: str | None = None
     is_scorer: bool = False  # It gives a text a reward, and cannot write one.
+    requirements: Sequence[str] = ()  # of its `layer`
 
 
 def _no_runs(name: str) -> tuple[str, dict[str, Any]]:
@@ -78,7 +79,11 @@ def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
         model.pop(of_that_run, None)
     model["max_length"] = model.get("max_length") or settings["data"]["sequence_length"]
     tokenizer, template = settings["tokenizer"], settings.get("chat_template")
-    return Origin(RUN_PREFIX + checkpoint, model, tokenizer, template, settings["task"] in SCORER_TASKS)
+    is_scorer, requirements = (
+        settings["task"] in SCORER_TASKS,
+        settings["requirements"] if model.get("layer") else (),
+    )
+    return Origin(RUN_PREFIX + checkpoint, model, tokenizer, template, is_scorer, requirements)
 
 
 def _in_folder(place: str, finder: Finder) -> Origin:

@@ -1,6 +1,6 @@
 """What the tools and the input need of a recipe. A command that has no recipe makes just these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainer.spec.recipe.data import Data, Source
@@ -34,6 +34,7 @@ class ModelSpec(Section):
     tokenizer: Name
     chat_template: Name | None
     is_scorer: bool
+    requirements: list[str] = []  # of `model.layer`  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class NamedFiles:
     models: Mapping[KeyPath, Model] = field(default_factory=dict)
     tokenizer: str = "bytes"
     chat_template: str | None = None
-    reward_function: str | None = None
+    functions: Mapping[KeyPath, str] = field(default_factory=dict)  # each `file.py:name`, but for transforms
+    requirements: Sequence[str] = ()  # of that code
     eval: Eval | None = None
 
     def place_of(self, *path: str | int) -> Place:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.places import Place, Places, place_of
+from trainer.spec.recipe.requirements import read_requirements
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.user_code import split_function
 from trainer.spec.recipe.yaml_file import KeyPath
@@ -16,9 +17,17 @@ from trainer.spec.sources.files import PLAIN_TEMPLATE, is_url
 
 def anchor_paths(recipe: Recipe, places: Places) -> Recipe:
     settings = recipe.to_settings()
+
+    def section_at(path: KeyPath) -> dict[Any, Any]:
+        return functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
+
     for path, source in recipe.data.sources_by_key.items():
-        stored = functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
-        stored |= source_paths(source, path, places)
+        section_at(path).update(source_paths(source, path, places))
+    for path, name in recipe.own_code.items():
+        section_at(path[:-1])[path[-1]] = _anchor_function(name, place_of(places, path))
+    if isinstance(recipe.requirements, str):
+        file = anchor_path(recipe.requirements, place_of(places, ("requirements",)).folder)
+        settings["requirements"] = read_requirements(Path(file))
     if function := recipe.rl.reward_function:
         settings["rl"]["reward_function"] = _anchor_function(
             function, place_of(places, ("rl", "reward_function"))

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from trainer.spec.recipe.model import Model
-from trainer.spec.recipe.section import Count, Name, Number, Positive, Section
-from trainer.spec.recipe.user_code import check_function
+from trainer.spec.recipe.section import Count, Number, Positive, Section
+from trainer.spec.recipe.user_code import FunctionName
 
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 # In a source's tally: why examples were left out, and that they were shortened.
@@ -45,7 +45,7 @@ class Dpo(Section):
 
 
 class Rl(Section):
-    reward_function: Name | None = None
+    reward_function: FunctionName | None = None
     """`file.py:function`, which [scores completions](post-training.md#rewards)."""
     reward_model: Model | None = None
     """`{from: run:NAME}` of a `reward` run, with any other key of `model`. It adds to a function's reward."""
@@ -69,8 +69,3 @@ class Rl(Section):
     """`ppo`: of the value head's loss."""
     value_clip: Positive = 0.2
     """`ppo`: how far a value may move before it stops counting."""
-
-    @field_validator("reward_function")
-    @classmethod
-    def _check_function(cls, name: str | None) -> str | None:
-        return check_function(name)

@@ -10,7 +10,7 @@ from trainer.spec.recipe.schema import Recipe
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
 _FROZEN = (
     *("task", "tokenizer", "chat_template", "model", "lora", "data", "train.seed", "optimizer.name"),
-    *("rl.reward_model", "rl.max_new_tokens"),
+    *("optimizer.factory", "rl.reward_model", "rl.max_new_tokens"),
 )
 _FREE = (
     *("model.remat", "model.attention", "model.grouped_matmul", "model.family", "model.max_length"),
@@ -38,6 +38,15 @@ def check_resumable(saved: Recipe, wanted: Recipe) -> None:
             f"A run cannot be resumed with these keys changed: {', '.join(changes)}.",
             hint="Leave them as they were, or launch a new run."
             + " `podctl branch` goes on with other data, under a new name." * can_branch,
+        )
+
+
+def check_same_input(saved: Recipe, wanted: Recipe) -> None:
+    """For the state of `open_dataset`, whose program has a model and an optimizer of its own."""
+    if changes := _frozen_changes(saved, wanted, (*_FREE, "model", "lora", "optimizer", "rl.reward_model")):
+        raise RequestError(
+            f"The input cannot be restored with these keys changed: {', '.join(changes)}.",
+            hint="Leave them as they were, or start the input afresh.",
         )
 
 

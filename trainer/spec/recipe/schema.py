@@ -10,8 +10,10 @@ from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import StreamSpec
+from trainer.spec.recipe.requirements import Requirements
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section
 from trainer.spec.recipe.step import StepSpec
+from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.storage.pins import Pin, split_checkpoint
 
 
@@ -64,6 +66,8 @@ class Recipe(StepSpec):
     """Where else the metrics go, when podctl runs the trainer."""
     export: StrictBool | Name = False
     """[Export](weights.md) the last step to this new folder, or with `true` to `DIR/RUN/export`."""
+    requirements: Requirements = []  # noqa: RUF012 (pydantic copies it)
+    """[Packages](own-code.md#packages) that your own code needs: a list, or a `.txt` file of them."""
 
     @field_validator("accelerator")
     @classmethod
@@ -85,6 +89,19 @@ class Recipe(StepSpec):
         if self.eval and not self.traits.generates:
             raise InvalidValue("eval", "a reward model gives no tokens to score", "Use --set eval=null")
         return self
+
+    @model_validator(mode="after")
+    def _check_can_export(self) -> Self:
+        if self.export and self.model.layer:
+            raise InvalidValue("export", "transformers cannot run your model.layer", "Use --set export=false")
+        return self
+
+    @property
+    def functions(self) -> dict[KeyPath, str]:
+        """Each `file.py:name` but the sources' transforms, by its key."""
+        return self.own_code | (
+            {("rl", "reward_function"): self.reward_function} if self.reward_function else {}
+        )
 
     @property
     def stream(self) -> StreamSpec:

@@ -9,8 +9,17 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.post_training import Dpo, Lora, Rl
 from trainer.spec.recipe.section import Count, Fraction, InvalidValue, Number, Positive, Section, Whole
 from trainer.spec.recipe.tasks import TASKS, Task, TaskTraits
+from trainer.spec.recipe.user_code import FunctionName, Options, check_has_code
+from trainer.spec.recipe.yaml_file import KeyPath
 
 MAX_DEFAULT_LANES = 64
+
+
+class Spikes(Section):
+    deviations: Positive = 6.0
+    """A spike is this many standard deviations above the mean of the steps before it."""
+    window: Annotated[Whole, Field(ge=4, le=10_000)] = 128
+    """How many steps that mean is of. Until half of them are known, only infinity and NaN count."""
 
 
 class Train(Section):
@@ -24,6 +33,24 @@ class Train(Section):
     """The type of activations and products. Weights and optimizer state are always float32."""
     seed: Annotated[Whole, Field(ge=0)] = 0
     """Seeds the weights and the order of the data."""
+    z_loss: Annotated[Number, Field(ge=0)] = 0.0
+    """Weight of [the loss that keeps the logits small](training.md#z-loss). PaLM's is 1e-4."""
+    skip_spikes: Spikes | None = None
+    """[Skip a step](training.md#skipping-spikes) whose loss or gradient spikes. `true` takes the defaults."""
+    loss: FunctionName | None = None
+    """`file.py:function`, which adds [a term and metrics of your own](own-code.md#a-loss)."""
+    options: Options = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for that function."""
+
+    @field_validator("skip_spikes", mode="before")
+    @classmethod
+    def _read_switch(cls, given: Any) -> Any:
+        return {} if given is True else None if given is False else given
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        check_has_code(self.options, self.loss, "train.loss")
+        return self
 
 
 class Optimizer(Section):
@@ -53,6 +80,17 @@ class Optimizer(Section):
     """Added to AdamW's denominator."""
     momentum: Fraction = 0.95
     """Muon's. The three keys above then apply to the weights that it leaves to AdamW."""
+    factory: FunctionName | None = None
+    """`file.py:function`, which makes [your own optimizer](own-code.md#an-optimizer) in place of AdamW."""
+    options: Options = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for that function."""
+
+    @model_validator(mode="after")
+    def _check_factory(self) -> Self:
+        check_has_code(self.options, self.factory, "optimizer.factory")
+        if self.factory and self.name != "adamw":
+            raise InvalidValue("name", f"{self.name} cannot go with optimizer.factory", "Remove one of them.")
+        return self
 
     def decay_length(self, steps: int) -> int:
         return steps // 10 if self.decay_steps is None else self.decay_steps
@@ -157,6 +195,12 @@ class StepSpec(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_z_loss(self) -> Self:
+        if self.train.z_loss and not self.traits.generates:
+            raise InvalidValue("train.z_loss", "a reward model has no logits", "Use --set train.z_loss=0")
+        return self
+
+    @model_validator(mode="after")
     def _check_adapters(self) -> Self:
         has_dense_feed_forward = not self.model.experts or self.model.shared_experts
         if self.lora and not has_dense_feed_forward and set(self.lora.targets) <= {"gate", "up", "down"}:
@@ -184,6 +228,17 @@ class StepSpec(Section):
     @property
     def reward_function(self) -> str | None:
         return self.rl.reward_function if self.has_rollouts else None
+
+    @property
+    def own_code(self) -> dict[KeyPath, str]:
+        """The user's code that is compiled into the step, by its key."""
+        names: dict[KeyPath, str | None] = {
+            ("model", "layer"): self.model.layer,
+            ("optimizer", "factory"): self.optimizer.factory,
+            ("train", "loss"): self.train.loss,
+            ("rl", "reward_model", "layer"): self.reward_model.layer if self.reward_model else None,
+        }
+        return {key: name for key, name in names.items() if name}
 
     @property
     def group_size(self) -> int:

@@ -1,5 +1,6 @@
 """What the schema and the estimates know of each task. The rest is in `trainer/tasks/NAME`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,3 +32,12 @@ SCORER_TASKS = tuple(name for name, traits in TASKS.items() if not traits.genera
 
 # What the tasks add to a step's metrics, in the order in which the dashboard shows them.
 TASK_METRICS = ("accuracy", "margin", "reward", "kl", "completion_tokens")
+OWN_METRIC = "own/"  # before the names of those of `train.loss`
+
+
+def shown_metrics(names: Iterable[str], prefix: str = "") -> list[str]:
+    """Those among `names`, with `prefix` taken off, that a progress line or the dashboard has."""
+    bare = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return [name for name in TASK_METRICS if name in bare] + [
+        name for name in bare if name.startswith(OWN_METRIC)
+    ]

@@ -1,10 +1,16 @@
 """The files behind `file.py:function`: that file, and the modules beside it that it imports."""
 
 import ast
+import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, JsonValue
 
 from trainer.spec.errors import RequestError
+from trainer.spec.recipe.section import InvalidValue, Name
 from trainer.spec.text import read_text
 
 MAX_FILES = 200
@@ -16,12 +22,33 @@ def split_function(name: str) -> tuple[str, str]:
     return path, function
 
 
-def check_function(name: str | None) -> str | None:
-    if name is not None:
-        path, function = split_function(name)
-        if not (path.endswith(".py") and function.isidentifier()):
-            raise ValueError("should be FILE.py:FUNCTION")
+def _check_name(name: str, kind: str) -> str:
+    path, function = split_function(name)
+    if not (path.endswith(".py") and function.isidentifier()):
+        raise ValueError(f"should be FILE.py:{kind}")
     return name
+
+
+def _check_options(options: Any) -> Any:
+    for key, value in options.items() if isinstance(options, dict) else ():
+        if not (isinstance(key, str) and key.isidentifier()):
+            raise InvalidValue("", f"{key!r:.60} cannot be the name of a Python argument")
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            problem = f"should be a finite number, text, true, false, a list or a mapping, not {value!r:.60}"
+            raise InvalidValue(key, problem, "Put quotes around a date.") from None
+    return {} if options is None else options
+
+
+FunctionName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "FUNCTION"))]
+ClassName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "CLASS"))]
+Options = Annotated[dict[str, JsonValue], BeforeValidator(_check_options)]  # keyword arguments
+
+
+def check_has_code(options: Options, name: str | None, key: str) -> None:
+    if options and not name:
+        raise InvalidValue("options", f"nothing reads them without {key}", "Set that key, or remove them.")
 
 
 def code_files(main: Path) -> list[Path]:
@@ -35,6 +62,15 @@ def code_files(main: Path) -> list[Path]:
         if len(found) > MAX_FILES:
             raise RequestError(f"{main} imports more than the limit of {MAX_FILES} files from its folder.")
     return sorted(found)
+
+
+def code_digests(main: Path) -> dict[str, str]:
+    """Of each file's text, by its path from that folder. Its line endings do not count."""
+    texts = {path: "\n".join(read_text(path, _MAX_FILE_BYTES).splitlines()) for path in code_files(main)}
+    return {
+        str(path.relative_to(main.parent)): hashlib.sha256(text.encode()).hexdigest()
+        for path, text in texts.items()
+    }
 
 
 def parse_code(path: Path) -> ast.Module:

@@ -1,12 +1,15 @@
 """What every objective takes and gives."""
 
 import abc
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
+from trainer.models.cross_entropy import TokenScores
 from trainer.models.decoder import Decoder
 from trainer.models.routing import RouterTotals
 from trainer.spec.recipe.step import StepSpec
@@ -20,6 +23,39 @@ class Totals(NamedTuple):
     loss: Array
     routers: RouterTotals | None  # stacked by layer; None for a dense model
     metrics: dict[str, Array]  # each from `summed`
+    added: Array | float = 0.0  # the further terms, over the trained tokens. `loss` is without them.
+
+
+class Outputs:
+    """One forward pass. A task's loss and any further term share it, and so its scores are computed once."""
+
+    def __init__(self, model: Decoder, batch: Batch) -> None:
+        self.model, self.batch = model, batch
+        self.hidden, self.routers = model(batch["inputs"], batch["segments"], batch["positions"])
+
+    @property
+    def is_trained(self) -> Array:
+        return is_trained(self.batch)
+
+    @property
+    def log_likelihoods(self) -> Array:
+        return self._scores.log_likelihoods
+
+    @property
+    def log_z(self) -> Array:
+        return self._scores.log_z
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        return nnx.to_pure_dict(nnx.state(self.model))
+
+    @functools.cached_property
+    def _scores(self) -> TokenScores:
+        return self.model.score_tokens(self.hidden, self.batch["targets"])
+
+
+# Gives each token's share of what is minimized, and of each metric by its name.
+Term = Callable[[Outputs], tuple[Array, dict[str, Array]]]
 
 
 class Models(NamedTuple):
@@ -29,8 +65,18 @@ class Models(NamedTuple):
 
 
 class Objective(abc.ABC):
-    def __init__(self, recipe: StepSpec) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: StepSpec, terms: Sequence[Term] = ()) -> None:
+        self.recipe, self._terms = recipe, terms
+
+    def totals(self, model: Decoder, rows: Batch) -> Totals:
+        totals, counts = self.task_totals(outputs := Outputs(model, rows)), is_trained(rows)
+        for term in self._terms:
+            values, metrics = term(outputs)
+            totals = totals._replace(
+                added=totals.added + summed(values, counts)[0],
+                metrics=totals.metrics | {name: summed(each, counts) for name, each in metrics.items()},
+            )
+        return totals
 
     def annotate(self, models: Models, rows: Batch) -> Batch:
         """Further fields, which no gradient goes through. It may be given any microbatch."""
@@ -45,11 +91,12 @@ class Objective(abc.ABC):
         """What the summed loss is divided by."""
 
     @abc.abstractmethod
-    def totals(self, model: Decoder, rows: Batch) -> Totals: ...
+    def task_totals(self, outputs: Outputs) -> Totals: ...
 
 
-def hidden_states(model: Decoder, rows: Batch) -> tuple[Array, RouterTotals | None]:
-    return model(rows["inputs"], rows["segments"], rows["positions"])
+def is_trained(rows: Batch) -> Array:
+    """The tokens of the answers, or in pre-training all but the padding."""
+    return rows.get("trained", rows["segments"]) > 0
 
 
 def summed(values: Array, counts: Array) -> Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Models, Objective, hidden_states, is_last_of_segment, summed
+from trainer.tasks.common.objective import Batch, Models, Objective, Outputs, is_last_of_segment, summed
 
 MIN_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
 _LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
@@ -13,22 +13,22 @@ _LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
 class PolicyObjective(Objective):
     def annotate(self, models: Models, rows: Batch) -> Batch:
         assert models.reference
-        hidden, _ = hidden_states(models.current, rows)
+        hidden = Outputs(models.current, rows).hidden
         fields = {
             "old": self._log_policy(models.current, hidden, rows),
-            "reference": self._log_policy(models.reference, hidden_states(models.reference, rows)[0], rows),
+            "reference": self._log_policy(models.reference, Outputs(models.reference, rows).hidden, rows),
         }
         if hasattr(models.current, "head"):
             fields["values"] = models.current.scores(hidden)
         if models.reward:
-            scores = models.reward.scores(hidden_states(models.reward, rows)[0])
+            scores = models.reward.scores(Outputs(models.reward, rows).hidden)
             at_the_end = jnp.where(is_last_of_segment(rows["segments"]), scores, 0)
             fields["rewards"] = rows["rewards"] + at_the_end.sum(axis=1, keepdims=True)
         return fields
 
     def _log_policy(self, model: Decoder, hidden: Array, rows: Batch) -> Array:
         """Of the completion's tokens, and 0 elsewhere."""
-        found = model.log_likelihoods(hidden / self.recipe.rl.temperature, rows["targets"])
+        found = model.score_tokens(hidden / self.recipe.rl.temperature, rows["targets"]).log_likelihoods
         return jnp.where(rows["trained"] > 0, found, 0)
 
     def _surrogate(self, log_policy: Array, rows: Batch) -> tuple[Array, dict[str, Array]]:

@@ -2,8 +2,7 @@
 
 import jax.numpy as jnp
 
-from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Models, Totals, hidden_states
+from trainer.tasks.common.objective import Batch, Models, Outputs, Totals
 from trainer.tasks.common.preference_loss import PreferenceObjective
 
 
@@ -12,13 +11,14 @@ class Dpo(PreferenceObjective):
 
     def annotate(self, models: Models, rows: Batch) -> Batch:
         assert models.reference
-        hidden, _ = hidden_states(models.reference, rows)
-        return {"reference": models.reference.log_likelihoods(hidden, rows["targets"])}
+        return {"reference": Outputs(models.reference, rows).log_likelihoods}
 
-    def totals(self, model: Decoder, rows: Batch) -> Totals:
-        hidden, routers = hidden_states(model, rows)
-        gains = model.log_likelihoods(hidden, rows["targets"]) - rows["reference"]
-        return self._totals(jnp.where(rows["trained"] > 0, self.recipe.dpo.beta * gains, 0), rows, routers)
+    def task_totals(self, outputs: Outputs) -> Totals:
+        rows = outputs.batch
+        gains = outputs.log_likelihoods - rows["reference"]
+        return self._totals(
+            jnp.where(rows["trained"] > 0, self.recipe.dpo.beta * gains, 0), rows, outputs.routers
+        )
 
 
 OBJECTIVE = Dpo

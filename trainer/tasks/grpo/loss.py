@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Totals, hidden_states
+from trainer.tasks.common.objective import Batch, Outputs, Totals
 from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective, bounded_exp
 
 
@@ -19,14 +18,14 @@ class Grpo(PolicyObjective):
         spread = groups.std(axis=1, ddof=1, keepdims=True) + MIN_SPREAD
         return {"advantages": ((groups - groups.mean(axis=1, keepdims=True)) / spread).reshape(-1, 1)}
 
-    def totals(self, model: Decoder, rows: Batch) -> Totals:
-        hidden, routers = hidden_states(model, rows)
+    def task_totals(self, outputs: Outputs) -> Totals:
+        model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
         log_policy, is_new = self._log_policy(model, hidden, rows), rows["trained"] > 0
         losses, metrics = self._surrogate(log_policy, rows)
         gap = rows["reference"] - log_policy
         losses += self.recipe.rl.kl_weight * (bounded_exp(gap) - gap - 1)
         by_row = jnp.where(is_new, losses, 0).sum(axis=1) / jnp.maximum(is_new.sum(axis=1), 1)
-        return Totals(by_row.sum(), routers, metrics)
+        return Totals(by_row.sum(), outputs.routers, metrics)
 
 
 OBJECTIVE = Grpo

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Totals, hidden_states, is_last_of_segment, summed
+from trainer.tasks.common.objective import Batch, Outputs, Totals, is_last_of_segment, summed
 from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective
 
 
@@ -33,15 +32,15 @@ class Ppo(PolicyObjective):
         spread = jnp.sqrt((centred**2).sum() / count)
         return {"advantages": centred / (spread + MIN_SPREAD), "returns": advantages + values}
 
-    def totals(self, model: Decoder, rows: Batch) -> Totals:
+    def task_totals(self, outputs: Outputs) -> Totals:
+        model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
         rl, is_new = self.recipe.rl, rows["trained"] > 0
-        hidden, routers = hidden_states(model, rows)
         losses, metrics = self._surrogate(self._log_policy(model, hidden, rows), rows)
         values = model.scores(hidden)
         clipped = jnp.clip(values, rows["values"] - rl.value_clip, rows["values"] + rl.value_clip)
         errors = jnp.maximum((values - rows["returns"]) ** 2, (clipped - rows["returns"]) ** 2) / 2
         loss = jnp.where(is_new, losses + rl.value_weight * errors, 0).sum()
-        return Totals(loss, routers, metrics | {"value_loss": summed(errors, is_new)})
+        return Totals(loss, outputs.routers, metrics | {"value_loss": summed(errors, is_new)})
 
 
 OBJECTIVE = Ppo

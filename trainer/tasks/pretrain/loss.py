@@ -3,21 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Objective, Totals, hidden_states
+from trainer.tasks.common.objective import Batch, Objective, Outputs, Totals, is_trained
 
 
 class NextToken(Objective):
-    def is_trained(self, rows: Batch) -> Array:
-        return rows["segments"] > 0
-
     def count(self, batch: Batch) -> Array:
-        return self.is_trained(batch).sum()
+        return is_trained(batch).sum()
 
-    def totals(self, model: Decoder, rows: Batch) -> Totals:
-        hidden, routers = hidden_states(model, rows)
-        losses = jnp.where(self.is_trained(rows), -model.log_likelihoods(hidden, rows["targets"]), 0)
-        return Totals(losses.sum(), routers, {})
+    def task_totals(self, outputs: Outputs) -> Totals:
+        return Totals(jnp.where(outputs.is_trained, -outputs.log_likelihoods, 0).sum(), outputs.routers, {})
 
 
 OBJECTIVE = NextToken

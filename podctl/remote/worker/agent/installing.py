@@ -27,6 +27,8 @@ _PYTHON_HINT = (
     "Install that Python on the worker, or set UV_PYTHON_INSTALL_MIRROR to a mirror of "
     "python-build-standalone that the worker can reach."
 )
+_CONSTRAINTS = "locked.txt"  # in an environment that has the trainer's packages
+_CONFLICT_HINT = "Check the names and versions. The trainer's own packages keep their locked versions."
 _UV_CHATTER = ("+", "Activate with")
 _NETWORK_FAULT = re.compile(r"failed to (fetch|download)|error sending request|dns error|timed out", re.I)
 _HTTP_STATUS = re.compile(r"(?:error \(|returned a )([45]\d\d(?: [A-Z][a-z]+)*)")
@@ -34,46 +36,69 @@ _HTTP_STATUS = re.compile(r"(?:error \(|returned a )([45]\d\d(?: [A-Z][a-z]+)*)"
 
 @implements(calls.build_environment)
 def build_environment(
-    name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: calls.Report
+    name: str,
+    bundle: str,
+    extra: str,
+    python: str,
+    uv: Mapping[str, Any],
+    report: calls.Report,
+    requirements: list[str],
 ) -> str:
     with _building(name, report) as folder:
         if find_environment(name=name) is None:
-            what, extras = "the trainer's packages", extra.split("+")
-            installer = _Installer(folder, bundle, uv, what, report)
-            installer.create(python)
-            if "tpu" in extras:  # First, so that an index which refuses it costs no other download.
-                installer.install_pinned("libtpu", os.path.join(bundle, "libtpu.txt"))
-            locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extras))
-            # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
-            installer.install_pinned(what, locked)
+            _install_trainers(folder, bundle, extra, python, uv, report)
+            if requirements:
+                (listed := folder / "own.txt").write_text("\n".join(requirements), encoding="utf-8")
+                installer = _Installer(folder, str(folder), uv, "the recipe's requirements", report)
+                installer.install("-r", str(listed))
             (folder / "complete").touch()
     return str(folder / "bin" / "python")
+
+
+def _install_trainers(
+    folder: Path, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: calls.Report
+) -> None:
+    what, extras = "the trainer's packages", extra.split("+")
+    installer = _Installer(folder, bundle, uv, what, report)
+    installer.create(python)
+    if "tpu" in extras:  # First, so that an index which refuses it costs no other download.
+        installer.install_pinned("libtpu", os.path.join(bundle, "libtpu.txt"))
+    locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extras))
+    # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
+    installer.install_pinned(what, locked)
+    shutil.copyfile(locked, folder / _CONSTRAINTS)
 
 
 @implements(calls.build_user_environment)
 def build_user_environment(
     name: str,
     code: str,
-    requirements: str,
+    requirements: str | None,
     python: str,
     editable: bool,
     uv: Mapping[str, Any],
     report: calls.Report,
+    trainer: list[str] | None,
 ) -> str:
     with _building(name, report) as folder:
-        source = Path(code, requirements)
+        source = Path(code, requirements or "")
         is_project = source.name == "pyproject.toml"
-        installer = _Installer(folder, str(source.parent) if is_project else code, uv, requirements, report)
+        installer = _Installer(
+            folder, str(source.parent) if is_project else code, uv, str(requirements), report
+        )
         is_new = find_environment(name=name) is None
-        if is_new:
+        if is_new and trainer:
+            _install_trainers(folder, trainer[0], trainer[1], python, uv, report)
+        elif is_new:
             installer.create(python)
+        if is_new:
             installer.offer_pip()
         if is_project and is_new:
             is_locked = source.with_name("uv.lock").exists()
             installer.install("-r", installer.export("--no-dev", "--no-hashes") if is_locked else str(source))
         if is_project and editable:
             installer.install("--no-deps", "-e", ".")
-        if not is_project and (is_new or editable):
+        if requirements and not is_project and (is_new or editable):
             installer.install("-r", str(source))
         (folder / "complete").touch()
     return str(folder / "bin" / "python")
@@ -133,7 +158,10 @@ class _Installer:
 
     def install(self, *arguments: str) -> None:
         self._report("installing packages")
-        self._require("pip", "install", *arguments)
+        if not (locked := self._folder / _CONSTRAINTS).exists():
+            self._require("pip", "install", *arguments)
+        else:
+            self._require("pip", "install", "--constraints", str(locked), *arguments, hint=_CONFLICT_HINT)
 
     def install_pinned(self, what: str, requirements: str) -> None:
         """The first line of a refusal stands alone, and uv's own words follow it."""
@@ -146,12 +174,12 @@ class _Installer:
             cause, hint = _diagnose(failure)
             raise Refusal(f"cannot install {what}: {cause}.\n{failure}", hint)
 
-    def _require(self, *arguments: str) -> None:
+    def _require(self, *arguments: str, hint: str | None = None) -> None:
         failure = self._run(*arguments, "--python", self._python)
         if failure and _NETWORK_FAULT.search(failure):
             raise Refusal(f"cannot reach the package index:\n{failure}", INDEX_HINT)
         if failure:
-            raise Refusal(f"cannot install {self._what}:\n{failure}")
+            raise Refusal(f"cannot install {self._what}:\n{failure}", hint)
 
     def _run(self, *arguments: str) -> str | None:
         command = [self._uv, *arguments, "--color", "never"]

@@ -103,22 +103,33 @@ def output_of(*, command: list[str], variables: dict[str, str]) -> str:
 
 
 def build_environment(
-    *, name: str, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: Report
+    *,
+    name: str,
+    bundle: str,
+    extra: str,
+    python: str,
+    uv: Mapping[str, Any],
+    report: Report,
+    requirements: list[str],
 ) -> str:
-    """The trainer's. Returns its Python."""
+    """The trainer's, with the recipe's `requirements`. Returns its Python."""
 
 
 def build_user_environment(
     *,
     name: str,
     code: str,
-    requirements: str,
+    requirements: str | None,
     python: str,
     editable: bool,
     uv: Mapping[str, Any],
     report: Report,
+    trainer: list[str] | None,
 ) -> str:
-    """`requirements` is a file in `code`. What is `editable` is installed anew, from this run's copy."""
+    """`requirements` is a file in `code`. What is `editable` is installed anew, from this run's copy.
+
+    `trainer` is a bundle and an extra, whose packages go in first and keep their versions.
+    """
 
 
 def set_up(*, line: str, folder: str, variables: dict[str, str], python: str | None, report: Report) -> None:

@@ -1,0 +1,206 @@
+"""A recipe's input as a Grain data set, for a program with its own loop."""
+
+import contextlib
+import glob
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import grain
+import jax
+from jax.sharding import Sharding
+
+from trainer.checkpoints.checkpoint import DataPosition, Saved
+from trainer.checkpoints.integrity import digest
+from trainer.data.stream.batch import HostBatch, lane_totals
+from trainer.data.stream.checks import check_kept, survey
+from trainer.data.stream.pipeline import Pipeline, epochs_of
+from trainer.data.stream.positions import Positions
+from trainer.data.stream.prefetch import Prefetcher
+from trainer.runtime.buckets import configure_buckets
+from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
+from trainer.spec.errors import RequestError, UserError
+from trainer.spec.recipe.loader import read_recipe, stored_recipe
+from trainer.spec.recipe.resuming import check_same_input
+from trainer.spec.recipe.schema import Recipe
+from trainer.training.input import open_pipeline
+from trainer.training.placement import BatchPlacement, lanes_for
+
+VERSION = 1  # of an iterator's state
+
+
+def join_pod() -> None:
+    """`jax.distributed.initialize`, from the variables that `podctl launch` sets. Alone, it joins nobody."""
+    Cluster(Membership.from_environment())
+    keep_programs_identical(jax.default_backend())
+
+
+def open_dataset(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    sharding: Sharding | None = None,
+    overrides: Sequence[str] = (),
+) -> grain.IterDataset:
+    """The batches that the trainer would get. Every process must call it, once JAX has joined them."""
+    configure_buckets(for_orbax=True)
+    with _showing_hints():
+        if isinstance(recipe, Mapping):
+            draft = stored_recipe(json.loads(json.dumps(recipe, default=os.fspath)), "the recipe", overrides)
+        else:
+            draft = read_recipe(Path(recipe), overrides)
+        if not draft.given("model"):
+            draft = draft.with_overrides(["model.preset=llama-tiny"])  # The schema needs one.
+        return _Dataset(draft.resolve([jax.default_backend()]).recipe, sharding)
+
+
+@contextlib.contextmanager
+def _showing_hints() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if error.hint:
+            error.add_note(error.hint)
+        raise
+
+
+def _from_here(settings: Any) -> Any:
+    """Paths in the current folder become relative, since each worker has its copy of the code elsewhere."""
+    if isinstance(settings, dict):
+        return {key: _from_here(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return list(map(_from_here, settings))
+    for folder in (os.getcwd(), glob.escape(os.getcwd())) if isinstance(settings, str) else ():
+        if settings.startswith(f"{folder}/"):
+            return f".{settings.removeprefix(folder)}"
+    return settings
+
+
+class _Dataset(grain.IterDataset):
+    def __init__(self, recipe: Recipe, sharding: Sharding | None) -> None:
+        super().__init__()
+        self.recipe, self.settings, self.cluster = (
+            recipe,
+            _from_here(recipe.to_settings()),
+            Cluster.of_program(),
+        )
+        self._portable = Recipe.model_validate(self.settings | {"tokenizer": recipe.tokenizer})
+        rows, count = recipe.train.batch_size, jax.process_count()
+        if sharding is None and rows % count:
+            raise RequestError(f"train.batch_size ({rows}) is not a multiple of the {count} processes.")
+        self._rows = slice(rows // count * jax.process_index(), rows // count * (jax.process_index() + 1))
+        self._placement = None if sharding is None else BatchPlacement(recipe, sharding)
+        self.lanes = self._placement.lanes if self._placement else lanes_for([self._rows], rows, recipe.lanes)
+        notes: list[str] = []
+        self.pipeline = open_pipeline(self._portable, None, None, self.cluster, notes.append)
+        for note in notes + survey(self.pipeline) if self.cluster.is_leader else ():
+            print(note, file=sys.stderr)
+        self.name = self.cluster.broadcast(lambda: os.urandom(8).hex())
+
+    def __iter__(self) -> "_Iterator":
+        return _Iterator(self)
+
+    def pinned_as(self, pins: dict[str, Any]) -> Pipeline:
+        """By this host alone."""
+        if pins == _pins_of(self.pipeline):
+            return self.pipeline
+        saved = Saved(0, self._portable, DataPosition(lanes={}, **pins))
+        return open_pipeline(self._portable, None, saved, Cluster(Membership()), lambda _: None)
+
+    def arrays_of(self, batch: HostBatch) -> dict[str, Any]:
+        if self._placement:
+            return self._placement.place(batch)
+        first = self.lanes[0] * self.recipe.train.batch_size // self.recipe.lanes
+        return {
+            name: rows[self._rows.start - first : self._rows.stop - first]
+            for name, rows in batch.fields.items()
+        }
+
+
+def _pins_of(pipeline: Pipeline) -> dict[str, Any]:
+    return {
+        "catalog": pipeline.catalog,
+        "tokenizer_revision": pipeline.tokenizer.revision,
+        "layout": pipeline.layout,
+    }
+
+
+class _Iterator(grain.DatasetIterator):
+    """Its state has this host's lanes alone, since Grain asks for it at any time and on any thread."""
+
+    _step: int
+
+    def __init__(self, dataset: _Dataset) -> None:
+        super().__init__()
+        self._dataset = dataset
+        self._batches: Prefetcher | None = None
+        self._go_to(dataset.pipeline, 0, {})
+
+    def __next__(self) -> dict[str, Any]:
+        self._assert_not_closed()
+        with _showing_hints():
+            batch = next(self._reader())
+            if not self._step:
+                self._check_kept(batch)
+        data = self._pipeline.spec.data
+        can_end = any(epochs_of(source, data) for source in data.sources)
+        if can_end and not self._anywhere(str(self._step), not batch.is_empty):
+            self._stop_reading()
+            raise StopIteration
+        self._step, self._positions = self._step + 1, batch.positions
+        return self._dataset.arrays_of(batch)
+
+    def get_state(self) -> dict[str, Any]:
+        known = {"version": VERSION, "settings": self._dataset.settings, "pins": _pins_of(self._pipeline)}
+        return known | {"step": self._step, "lanes": self._positions}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        dataset = self._dataset
+        with _showing_hints():
+            if state["version"] > VERSION:
+                raise RequestError("This input's state was saved by a newer podctl.", hint="Upgrade podctl.")
+            check_same_input(
+                stored_recipe(state["settings"], "the saved state").resolve().recipe, dataset.recipe
+            )
+            own = (
+                {str(lane): state["lanes"].get(str(lane)) for lane in dataset.lanes} if state["step"] else {}
+            )
+            if not all(position and position["step"] == state["step"] for position in own.values()):
+                raise RequestError(
+                    f"This state lacks step {state['step']} of some of the lanes that this host reads.",
+                    hint="Use DatasetSave, at the same step on every host, and DatasetRestore.",
+                )
+            self._go_to(dataset.pinned_as(state["pins"]), state["step"], own)
+
+    def start_prefetch(self) -> None:
+        self._reader()
+
+    def close(self) -> None:
+        self._stop_reading()
+        super().close()
+
+    def _go_to(self, pipeline: Pipeline, step: int, positions: Positions) -> None:
+        self._stop_reading()
+        self._pipeline, self._step, self._positions = pipeline, step, positions
+        self._topic = digest([self._dataset.name, _pins_of(pipeline)])[:16]
+
+    def _reader(self) -> Prefetcher:
+        if self._batches is None:
+            workers = self._pipeline.spec.data.workers or 0
+            self._batches = Prefetcher(self._pipeline, self._dataset.lanes, self._positions or None, workers)
+        return self._batches
+
+    def _stop_reading(self) -> None:
+        if self._batches:
+            self._batches.close()
+        self._batches = None
+
+    def _anywhere(self, question: str, answer: bool) -> bool:
+        return self._dataset.cluster.has_any(f"{self._topic}/{question}", answer)
+
+    def _check_kept(self, first: HostBatch) -> None:
+        tallies = lane_totals([first.tallies])
+        for index, tally in enumerate(tallies):
+            tally["documents"] = self._anywhere(f"source-{index}", bool(tally.get("documents")))
+        check_kept(self._pipeline, tallies)

@@ -1,0 +1,60 @@
+"""Whether the user's own layer gives the right result with a KV cache, and on rows that share a context."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from trainer.models.decoder import SCORER
+from trainer.models.template import Template
+from trainer.sharding import constrain, devices_along
+from trainer.spec.parallelism.mesh import VOCAB_MULTIPLE
+
+_HINT = "Such a layer can be pre-trained and tuned, but not sampled from or scored by `eval`."
+_TOKENS = 8
+
+
+def check_decodable(model: Template) -> None:
+    """Runs one layer, with random weights and no attention, on two texts that share just one token."""
+    if not model.own_layer:
+        return
+    code, sizes, calls = model.own_layer.code, model.sizes, []
+    plain = {"layers": 1, "grouped_matmul": "reference"}
+    one = Template(
+        sizes.for_inference().model_copy(update=plain),
+        VOCAB_MULTIPLE,
+        SCORER,
+        "float32",
+        model.mesh,
+        model.storage,
+    )
+
+    def attend_to_itself(cache: None, _: Array, q: Array, k: Array, v: Array) -> tuple[Array, None]:
+        calls.append({k.shape[2:], v.shape[2:]})
+        return q + (k + v).mean(axis=2, keepdims=True), cache
+
+    @jax.jit
+    def difference() -> Array:
+        leaves, structure = jax.tree.flatten(one.abstract)
+        drawn = [
+            jax.lax.with_sharding_constraint(
+                leaf + jax.random.normal(jax.random.key(n), leaf.shape) / 20, like.sharding
+            )
+            for n, (leaf, like) in enumerate(zip(jax.tree.leaves(one.fresh(0)), leaves, strict=True))
+        ]
+        places = jnp.tile(jnp.arange(_TOKENS * devices_along("length")), (2 * devices_along("batch"), 1))
+        is_odd = jnp.arange(len(places))[:, None] % 2
+        tokens = constrain(
+            jnp.where(places == _TOKENS // 2, 0, (places + is_odd) % VOCAB_MULTIPLE), "batch", "length"
+        )
+        decoder = one.bind(jax.tree.unflatten(structure, drawn))
+        first, second = decoder.run(tokens, places, places >= 0, attend_to_itself)[0][:2, _TOKENS // 2]
+        return jnp.abs(first - second).max()
+
+    with jax.set_mesh(model.mesh):
+        is_mixed = float(difference()) > 1e-4
+    if calls[1:] or any(shapes != {(sizes.kv_heads, sizes.head_dim)} for shapes in calls):
+        raise code.error(
+            "does not fit the KV cache, which holds one call's model.kv_heads of model.head_dim", _HINT
+        )
+    if is_mixed:
+        raise code.error("mixes tokens outside `context.attend`", _HINT)

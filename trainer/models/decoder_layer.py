@@ -1,0 +1,76 @@
+"""The built-in decoder layer, and the user's own in its place."""
+
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.user_function import UserFunction
+from trainer.models.context import LayerContext, LayerSetup
+from trainer.models.experts import MixtureOfExperts
+from trainer.models.layers import Attention, FeedForward, RMSNorm
+from trainer.sharding import constrain
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, setup: LayerSetup) -> None:
+        model = setup.model
+        self.is_parallel, self.has_post_norms = model.parallel_block, model.post_norms
+        self.attention_norm, self.attention = RMSNorm(setup), Attention(setup)
+        if not self.is_parallel:
+            self.feed_forward_norm = RMSNorm(setup)
+        self.feed_forward = MixtureOfExperts(setup) if model.experts else FeedForward(setup)
+        if self.has_post_norms:
+            self.post_attention_norm, self.post_feed_forward_norm = RMSNorm(setup), RMSNorm(setup)
+
+    def __call__(self, x: Array, context: LayerContext) -> Array:
+        """x and the result: [batch, time, dim]."""
+        normed = self.attention_norm(x)
+        attended = self.attention(normed, context)
+        x = x + (self.post_attention_norm(attended) if self.has_post_norms else attended)
+        mixed = self.feed_forward(normed if self.is_parallel else self.feed_forward_norm(x), context)
+        return x + (self.post_feed_forward_norm(mixed) if self.has_post_norms else mixed)
+
+
+class LayerKind:
+    """How the decoder makes and calls its layers."""
+
+    def make(self, setup: LayerSetup) -> nnx.Module:
+        return DecoderLayer(setup)
+
+    def apply(self, layer: Any, x: Array, context: LayerContext) -> Array:
+        return layer(x, context)
+
+
+BUILT_IN = LayerKind()
+
+
+class OwnLayer(LayerKind):
+    """`model.layer`, held to what the decoder needs of it."""
+
+    def __init__(self, name: str, storage: Storage) -> None:
+        self.code = UserFunction(name, "layer", storage)
+
+    def make(self, setup: LayerSetup) -> nnx.Module:
+        layer = self.code.with_options(setup, setup.model.options, "model.options")
+        if not (isinstance(layer, nnx.Module) and callable(layer)):
+            raise self.code.error("is no flax.nnx.Module with a __call__(self, x, context)")
+        if not (variables := nnx.to_flat_state(nnx.state(layer))):
+            raise self.code.error("has no weights")
+        for path, variable in variables:
+            if not (isinstance(variable, nnx.Param) and variable.dtype == "float32" and variable.size):
+                raise self.code.error(
+                    f"holds {'.'.join(map(str, path))}, which is no float32 weight",
+                    "Make weights with `weight`, and any other array in __call__. A layer has no state.",
+                )
+        return layer
+
+    def apply(self, layer: Any, x: Array, context: LayerContext) -> Array:
+        with self.code.explaining():
+            result = layer(x, context)
+        if getattr(result, "shape", None) != x.shape:
+            found = f"the shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
+            raise self.code.error(f"returns {found}", f"Return one array of its input's shape, {x.shape}.")
+        # A float32 weight promotes what it touches, which a rehearsal in float32 would never show.
+        return constrain(result.astype(x.dtype), "batch", "length", None)

@@ -1,0 +1,34 @@
+"""What the user's own layer and optimizer hold, found by tracing them. It needs no TPU compiler."""
+
+from typing import Any
+
+import jax
+
+from trainer.data.sources.storage import Storage
+from trainer.models.adapters import merged, trainable
+from trainer.sharding import build_mesh
+from trainer.spec.estimates.workload import OwnSizes, StepWork
+from trainer.training.step import StepFunctions
+
+
+def measure(work: StepWork, storage: Storage) -> OwnSizes:
+    recipe = work.recipe
+    functions = StepFunctions(recipe, work.vocab_size, build_mesh({}, jax.devices()[:1]), storage=storage)
+    functions.check_own_code()
+    weights, state = functions.model.abstract, functions.abstract_state["optimizer"]
+    sharded, replicated = (
+        round(count / recipe.model.layers) for count in _words(merged(weights, None)["layers"])
+    )
+    trained = sum(_words(trainable(weights, recipe.lora)))
+    moments, others = (count / trained if recipe.optimizer.factory else 0 for count in _words(state))
+    return OwnSizes.of_layer(work.weights, sharded, replicated)._replace(
+        moments=moments, replicated_state=others
+    )
+
+
+def _words(tree: Any) -> tuple[float, float]:
+    """Of four bytes: in the arrays that are sharded, and in those that are replicated."""
+    sizes = [(leaf.size * leaf.dtype.itemsize / 4, any(leaf.sharding.spec)) for leaf in jax.tree.leaves(tree)]
+    return sum(size for size, is_split in sizes if is_split), sum(
+        size for size, is_split in sizes if not is_split
+    )

@@ -1,0 +1,50 @@
+"""Open a run's input: afresh, or as a checkpoint has pinned it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainer.checkpoints.checkpoint import Saved
+from trainer.data.sources.catalog import Catalog, build_catalog
+from trainer.data.sources.python_docs import python_docs
+from trainer.data.sources.storage import Storage
+from trainer.data.stream.branching import branch_catalog
+from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
+from trainer.data.tokenization.tokenizer import load_tokenizer
+from trainer.runtime.cluster import Cluster
+from trainer.spec.recipe.schema import Recipe
+from trainer.tasks.registry import pipeline_for
+
+
+def open_pipeline(
+    recipe: Recipe,
+    staged_root: str | None,
+    saved: Saved | None,
+    cluster: Cluster,
+    note: Callable[[str], None],
+    *,
+    is_parents: bool = False,
+) -> Pipeline:
+    """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
+    # The leader's text, because it differs between releases of Python.
+    uses_builtin = recipe.data.uses_builtin or (saved and saved.recipe.data.uses_builtin)
+    storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
+
+    def list_files() -> Catalog:
+        if saved and is_parents:
+            return branch_catalog(recipe.stream, storage, saved.recipe.data, saved.data.catalog, note)
+        return build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
+
+    catalog = cluster.broadcast(list_files)
+    revision, layout = (saved.data.tokenizer_revision, saved.data.layout) if saved else (None, LAYOUT)
+    load = functools.partial(
+        load_tokenizer,
+        recipe.tokenizer,
+        storage,
+        chat_template=recipe.chat_template,
+        is_legacy=is_legacy(layout),
+    )
+    leaders = load(revision) if cluster.is_leader else None
+    revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
+    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
+    return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline

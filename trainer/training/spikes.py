@@ -1,0 +1,52 @@
+"""`train.skip_spikes`: the limits within which a step's loss and gradient norm must stay."""
+
+import math
+from collections import deque
+from typing import TypedDict
+
+import numpy as np
+
+from trainer.spec.recipe.step import Spikes
+
+MAX_SKIPPED_IN_A_ROW = 100
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class SpikeHistory(TypedDict):
+    """As a checkpoint stores it."""
+
+    recent: list[list[float]]  # the latest steps' losses and gradient norms
+    skipped: int
+    in_a_row: int
+
+
+class SpikeGuard:
+    """On every host, from the same metrics. It keeps its history when off too, so a resume can turn it on."""
+
+    def __init__(self, settings: Spikes | None, saved: SpikeHistory | None = None) -> None:
+        self._settings = settings or Spikes()
+        self._is_on = settings is not None
+        self._recent = deque(saved["recent"] if saved else (), self._settings.window)
+        self.skipped, self.in_a_row = (saved["skipped"], saved["in_a_row"]) if saved else (0, 0)
+
+    @property
+    def limits(self) -> np.ndarray:
+        """For the next step's loss and gradient norm. Infinity and NaN are never within them."""
+        if not self._is_on or len(self._recent) < self._settings.window // 2:
+            return np.full(2, _LARGEST, np.float32)
+        recent = np.array(self._recent)
+        limits = recent.mean(axis=0) + self._settings.deviations * recent.std(axis=0)
+        # A history of equal values, as where all rewards tie, would otherwise stop every change.
+        return np.where(np.ptp(recent, axis=0) > 0, np.minimum(limits, _LARGEST), _LARGEST).astype(np.float32)
+
+    def record(self, loss: float, norm: float, *, was_skipped: bool) -> None:
+        """A spike counts as its limit. So it hides no later one, and the limits follow a lasting rise."""
+        if math.isfinite(loss) and math.isfinite(norm):
+            self._recent.append(
+                np.minimum([loss, norm], self.limits).tolist() if was_skipped else [loss, norm]
+            )
+        self.skipped += was_skipped
+        self.in_a_row = self.in_a_row + 1 if was_skipped else 0
+
+    def history(self) -> SpikeHistory:
+        return {"recent": list(self._recent), "skipped": self.skipped, "in_a_row": self.in_a_row}
