@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.spec import package
 from trainer.spec.errors import RequestError, suggest
-from trainer.spec.recipe.bundled import bundled_name, bundled_recipes
+from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
 
 TRAINER = package.PACKAGE
 PROJECT = package.PROJECT
@@ -26,7 +26,8 @@ def find_recipe(name: str) -> Path:
     path = Path(name)
     if path.exists() and not path.is_dir():
         return path
-    bundled, stem = bundled_recipes(), bundled_name(name)
+    examples = {key: file for key, file in bundled_examples().items() if file.suffix == ".yml"}
+    bundled, stem = bundled_recipes() | examples, bundled_name(name)
     if stem in bundled:
         return bundled[stem]
     raise RequestError(f"There is no recipe file {name}.", hint=suggest(stem, bundled, "bundled recipes"))

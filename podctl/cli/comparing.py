@@ -95,12 +95,14 @@ def recipes(
     from podctl.views import console
     from podctl.views.lists import recipes_view
     from trainer.spec.errors import RequestError, suggest
-    from trainer.spec.recipe.bundled import bundled_name, bundled_recipes
+    from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
 
     texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
+    files = bundled_recipes() | bundled_examples()
     if name is None:
         console.show(recipes_view(texts))
-    elif bundled_name(name) in texts:
-        print(texts[bundled_name(name)], end="")
+        console.say(f"With code of your own: {', '.join(key for key in files if key.endswith('.py'))}")
+    elif bundled_name(name) in files:
+        print(files[bundled_name(name)].read_text(encoding="utf-8"), end="")
     else:
-        raise RequestError(f"There is no bundled recipe '{name}'.", hint=suggest(name, texts, "recipes"))
+        raise RequestError(f"There is no bundled recipe '{name}'.", hint=suggest(name, files, "recipes"))

@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.support.cli import write
-from tests.support.corpus import documents, make_recipe, open_pipeline
+from tests.support.corpus import documents, make_pipeline, on_hosts, until_empty
 from tests.support.shards import encoded
 from trainer import api
 from trainer.spec.errors import UserError
@@ -30,9 +30,8 @@ def inputs(batches, count=None):
 
 def test_it_gives_the_trainers_batches_and_ends_with_finite_data(recipe):
     dataset = api.open_dataset(recipe, overrides=["data.epochs=1"])
-    same = make_recipe(SOURCES, data=recipe["data"] | {"epochs": 1}, train=recipe["train"])
-    trainers = itertools.takewhile(
-        lambda batch: not batch.is_empty, open_pipeline(same).training_batches(range(4))
+    trainers = until_empty(
+        on_hosts(make_pipeline(SOURCES, batch_size=8, sequence_length=64, lanes=4, epochs=1))
     )
 
     assert isinstance(dataset, grain.IterDataset)
@@ -87,3 +86,14 @@ def test_a_state_that_would_give_other_batches_is_refused(recipe, tmp_path):
 def test_a_filter_that_keeps_nothing_is_refused(recipe):
     with pytest.raises(UserError, match=r"data\.sources\.1"):
         next(iter(api.open_dataset(recipe, overrides=["data.sources.1.where=text == 'none'"])))
+
+
+def test_version_1_of_its_state_goes_on_with_one_host_where_two_saved_it(monkeypatch):
+    monkeypatch.chdir(sample := ROOT / "tests/formats/v10/input")
+    batches = iter(api.open_dataset("input.yml"))
+
+    ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(
+        sample / "saved", args=ocp.args.Composite(data=api.DatasetRestore(batches))
+    )
+
+    assert inputs(batches, 3) == json.loads((sample / "next.json").read_text())

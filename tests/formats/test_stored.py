@@ -35,7 +35,8 @@ from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.queue_entries import read_entries
 from trainer.tasks.registry import pipeline_for
 
-V1, V2, V3, V4, V5, V6, V7, V8, V9 = (Path(__file__).with_name(f"v{number}") for number in range(1, 10))
+V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (Path(__file__).with_name(f"v{number}") for number in range(1, 11))
+FACTORY = V10.with_name("v10-factory")
 MISREAD = V3.with_name("v3-misread")
 
 
@@ -64,8 +65,10 @@ def resumed_losses(sample, folder, *options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [V1, V2, V3, V4, V5, V6, V7, V8, V9], ids=lambda sample: sample.name)
-@pytest.mark.long_except("v1")
+@pytest.mark.parametrize(
+    "sample", [V1, V2, V3, V4, V5, V6, V7, V8, V9, V10, FACTORY], ids=lambda sample: sample.name
+)
+@pytest.mark.long_except("v10")
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
     losses = resumed_losses(sample, tmp_path)
 
@@ -220,6 +223,15 @@ def test_a_version_5_run_record_opens_and_a_version_1_queue_entry_and_pin_hold(p
     assert find_run("s-4").rank < find_run("s-4").latest.queue.rank  # It had been moved.
     assert list(read_entries(RunFolder(str(V9 / "storage")).store, "local:1")) == ["waiting"]
     assert [(pin.step, pin.holder) for pin in pins_on(str(V9 / "storage/s-1"))] == [(10, "waiting")]
+
+
+def test_a_version_6_run_record_opens(podctl):
+    shutil.copytree(V10 / "state", podctl.home, dirs_exist_ok=True)
+
+    assert (podctl.status("loop")["state"], find_run("loop").latest.program.with_trainer) == (
+        "succeeded",
+        True,
+    )
 
 
 def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl):

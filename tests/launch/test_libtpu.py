@@ -5,7 +5,6 @@ Every index here is on loopback, and none holds the real package.
 
 import email
 import hashlib
-import io
 import json
 import re
 import shutil
@@ -24,6 +23,7 @@ from podctl.staging.environment import TRAINER_PYTHONS, choose_environment, lock
 from tests.support.cli import ROOT, provisioned, write
 from tests.support.index import PackageIndex
 from tests.support.openssh import ONE_V5E_CHIP
+from tests.support.wheels import wheel_of
 
 ESTIMATING = "The TPU compiler is not available, so this is an estimate: "
 
@@ -51,25 +51,12 @@ def wheel_name(version):
     return f"libtpu-{version}-py3-none-manylinux_2_31_x86_64.whl"
 
 
-def empty_wheel(version):
-    files = {
-        "METADATA": f"Metadata-Version: 2.1\nName: libtpu\nVersion: {version}\n",
-        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        "RECORD": "",
-    }
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, text in files.items():
-            archive.writestr(zipfile.ZipInfo(f"libtpu-{version}.dist-info/{name}"), text)
-    return content.getvalue()
-
-
 @pytest.fixture
 def own_index(podctl, tmp_path):
     """Has an empty wheel of each pinned version, and of a later one that would suit its JAX too."""
     with PackageIndex() as index:
         for version in {pinned(python) + later for python in TRAINER_PYTHONS for later in ("", ".1")}:
-            write(tmp_path / "wheels", {wheel_name(version): empty_wheel(version)})
+            write(tmp_path / "wheels", {wheel_name(version): wheel_of("libtpu", version)})
             index.add(tmp_path / "wheels" / wheel_name(version))
         podctl.variables |= index.variables
         yield index
@@ -133,7 +120,9 @@ def test_a_wheel_with_the_pinned_hash_is_installed_beside_jax(own_index, cache, 
     project, version = tmp_path / "project", pinned("{}.{}".format(*sys.version_info))
     write(
         project,
-        {"libtpu.txt": f"libtpu=={version} --hash=sha256:{hashlib.sha256(empty_wheel(version)).hexdigest()}"},
+        {
+            "libtpu.txt": f"libtpu=={version} --hash=sha256:{hashlib.sha256(wheel_of('libtpu', version)).hexdigest()}"
+        },
     )
     for name in ("pyproject.toml", "uv.lock"):
         shutil.copy(ROOT / name, project)

@@ -288,3 +288,41 @@ def test_weights_by_step_survive_being_stored_and_are_frozen(tmp_path):
     check_resumable(recipe, stored_recipe(stored, "run", ["data.workers=3"]).resolve().recipe)
     with pytest.raises(RequestError, match=r"data.sources.0.weight"):
         check_resumable(recipe, stored_recipe(stored, "run", ["data.sources.0.weight.7=1"]).resolve().recipe)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.layer=layer.py", "model.layer: should be FILE.py:CLASS"),
+        ("model.options.width=2", "model.options: nothing reads them without model.layer"),
+        ("train={loss: 'a.py:f', options: {a-b: 1}}", "'a-b' cannot be the name of a Python argument"),
+        ("train={loss: 'a.py:f', options: {rate: .nan}}", "train.options.rate: should be a finite number"),
+        ("optimizer={name: muon, factory: 'a.py:f'}", "muon cannot go with optimizer.factory"),
+        ("model.global_every=6", "means nothing without model.sliding_window"),
+        ("requirements=einops", "should be a list"),
+        ("requirements=[--index-url=x]", "is not a package"),
+        ("requirements=[requirements.txt]", "is not a package"),
+        ("requirements=['x @ git+https://secret@example.com/x']", "a URL has a user or a token in it"),
+    ],
+)
+def test_a_wrong_key_of_the_users_own_code_is_refused(recipe, setting, message):
+    with pytest.raises(RequestError, match=message) as refusal:
+        read_recipe(recipe, [setting]).resolve()
+    assert "secret" not in refusal.value.message
+
+
+def test_requirements_are_read_from_a_file_as_people_save_one(recipe):
+    recipe.write_text(recipe.read_text() + "requirements: wanted.txt")
+    lines = [
+        "# mine",
+        "",
+        "einops >= 0.8  # pinned",
+        "a[b]; python_version < '4'",
+        "c @ https://example.com/c.whl#sha256=0",
+    ]
+    (file := recipe.with_name("wanted.txt")).write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert read_recipe(recipe).resolve().recipe.requirements == ["einops >= 0.8", *lines[3:]]
+
+    file.write_text("einops\n-e .")
+    with pytest.raises(RequestError, match=r"wanted\.txt:2: '-e \.' is not a package"):
+        read_recipe(recipe).resolve()

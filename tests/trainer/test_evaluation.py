@@ -71,6 +71,11 @@ MODELS = {
         2,
         {"attention": "pallas"},
     ),
+    "local and global": (
+        {"sliding_window": 7, "global_every": 2, "local_rope_theta": 30},
+        2,
+        {"attention": "pallas"},
+    ),
     "experts": ({"experts": 4, "shared_experts": 1, "kv_heads": 1, "capacity_factor": 0.5}, 8, {}),
     "a pod that does not divide it": ({"parallel_block": True}, 3, {}),
 }

@@ -57,7 +57,8 @@ def layer(made="pass", called="return x"):
 
 
 def optimizer(init, update):
-    return f"def Own(settings):\n return optax.GradientTransformation(lambda w: {init}, lambda g, s, w: {update})"
+    made = f"optax.GradientTransformation(lambda w: {init}, lambda g, s, w: {update})"
+    return f"def Own(settings):\n return {made}"
 
 
 ENDLESS = "return jax.lax.while_loop(lambda x: x.sum() < 0, jnp.abs, x)"
@@ -85,7 +86,7 @@ MISTAKES = {
     "factory": {
         "own.py:2 cannot be called: missing a required argument: 'rho'": "def Own(settings, rho): pass",
         "own.py:2 returns a function, and not": "def Own(settings): return optax.scale_by_adam",
-        "own.py:2 points against the gradient": "def Own(settings): return optax.adam(settings.learning_rate)",
+        "own.py:2 points against the gradient": "def Own(settings): return optax.adam(1e-3)",
         "own.py:3: KeyError: 'mean'": optimizer("{}", "(s['mean'], s)"),
         r"unlike the one before: 'n' is float32\[\], not int32": optimizer(
             "{'n': 0}", "(g, {'n': s['n'] / 2})"
@@ -176,7 +177,7 @@ def test_the_z_loss_and_an_own_term_are_minimized_as_token_means_and_reported_ap
         np.testing.assert_allclose(moved, gradient, atol=1e-4 * np.abs(gradient).max() + 1e-7)
     sums = [reported[0]["of_task"][name] for name in ("z_loss", "own/loss", "own/place")]
     assert [reported[0]["loss"], *(total / count for total, count in sums)] == pytest.approx(
-        expected, rel=1e-5
+        np.array(expected), rel=1e-5
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
@@ -56,8 +57,14 @@ class OwnLayer(LayerKind):
         layer = self.code.with_options(setup, setup.model.options, "model.options")
         if not (isinstance(layer, nnx.Module) and callable(layer)):
             raise self.code.error("is no flax.nnx.Module with a __call__(self, x, context)")
-        if not (variables := nnx.to_flat_state(nnx.state(layer))):
+        if not (variables := list(nnx.to_flat_state(nnx.state(layer)))):
             raise self.code.error("has no weights")
+        for path, module in nnx.iter_modules(layer):  # Flax would keep such a tracer as a constant.
+            variables += [
+                ((*path, name), each)
+                for name, each in vars(module).items()
+                if isinstance(each, jax.core.Tracer)
+            ]
         for path, variable in variables:
             if not (isinstance(variable, nnx.Param) and variable.dtype == "float32" and variable.size):
                 raise self.code.error(

@@ -1,0 +1,89 @@
+"""`recipes/examples`, and the user's own code through a run's life."""
+
+import shutil
+
+import pytest
+
+from tests.support.cli import ROOT
+from tests.support.corpus import documents
+from tests.support.hub import NAME, Hub
+from tests.support.shards import encoded
+from tests.support.wheels import wheel_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.long]
+EXAMPLES = ROOT / "recipes/examples"
+
+
+def settings(*texts):
+    return [f"--set={text}" for text in texts]
+
+
+def test_copies_of_adamw_and_the_layer_give_the_built_in_losses_on_two_workers_and_then_one(
+    podctl, recipe, index
+):
+    (wheel := podctl.folder / "ownpackage-1.0-py3-none-any.whl").write_bytes(
+        wheel_of("ownpackage", "1.0", ["ownpackage.py"])
+    )
+    index.add(wheel)
+    shutil.copy(EXAMPLES / "optimizer.py", podctl.folder)
+    text = (EXAMPLES / "layer.py").read_text() + "import ownpackage\n"
+    (layer := podctl.folder / "layer.py").write_text(text)
+    steady = ["--storage=runs", *settings("optimizer.schedule=constant")]
+    own = settings(
+        "model.layer=layer.py:Layer", "optimizer.factory=optimizer.py:adamw", "requirements=[ownpackage]"
+    )
+    podctl("launch", "--pod=local:1", recipe, "--name=built-in", *steady)
+    podctl("launch", "--pod=local:2", recipe, "--name=own", *steady, *own, *settings("train.steps=10"))
+
+    layer.write_text(text.replace("x = x +", "x = x -"))
+    refusal = podctl.fails(2, "resume", "own", "--pod=local:1", *settings("train.steps=20"))
+    layer.write_bytes(text.replace("\n", "\r\n").encode())
+    podctl("resume", "own")
+
+    assert f"model.layer changed since the checkpoint: {layer} was edited" in refusal
+    assert podctl.losses("own") == pytest.approx(podctl.losses("built-in"), abs=1e-5)
+    assert "transformers cannot run" in podctl.fails(2, "export", "own", "out")
+    layer.write_text(text.replace("x = x +", "x = x -"))
+    assert "was edited" in podctl.fails(2, "generate", "own", "the")
+    podctl("branch", "own@10", "--name=edited", *settings("train.steps=11"))
+    assert "The branch uses the new code" in podctl.status("edited")["notes"][0]
+    assert podctl.losses("edited")[-1] != pytest.approx(podctl.losses("own")[10], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "layer", "loss"])
+def test_each_example_recipe_learns(podctl, name):
+    small = settings(
+        "train={steps: 12, batch_size: 4}",
+        "optimizer.warmup_steps=1",
+        "data.held_out=null",
+        "model={layers: 1, remat: none}",
+    )
+
+    podctl("launch", "--pod=local:1", EXAMPLES / f"{name}.yml", "--name=job", *small)
+
+    rows = podctl.metrics("job")
+    assert rows[0]["loss"] > 5.4 > 4 > rows[-1]["loss"]
+    if name == "loss":
+        assert podctl.status("job")["task_metrics"] == {
+            key: rows[-1][key] for key in ("own/loss", "own/confident")
+        }
+        assert "own/confident" in podctl("status", "job")
+
+
+def test_the_example_loop_streams_from_the_hub_and_resumes_exactly_on_another_pod(podctl):
+    files = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(200 + 30 * n, n)) for n in range(8)}
+    source = f"{{hf: {NAME}, config: en, keep_probability: 0.9}}"
+    loop = ["python", "loop.py", f"data={{sources: [{source}], epochs: 1, lanes: 4, sequence_length: 64}}"]
+    options = ["--storage=runs", f"--code={EXAMPLES}", "--with-trainer"]
+    with Hub() as hub:
+        hub.commit(files | {"en/validation-0.json.gz": files["en/train-0.json.gz"]})
+        podctl.variables["HF_ENDPOINT"] = hub.url
+        podctl("launch", "--pod=local:1", "--name=whole", *options, "--env=STEPS=999", "--", *loop)
+        podctl("launch", "--pod=local:2", "--name=parts", *options, "--env=STEPS=20", "--", *loop)
+        hub.commit({name: encoded(name, ["other"]) for name in files})
+        podctl("resume", "parts", "--pod=local:4", "--env=STEPS=999")
+
+    whole = podctl.losses("whole")
+    assert podctl.losses("parts") == pytest.approx(whole, abs=1e-4)
+    assert 60 < len(whole) < 200
+    assert whole[0] > 5.5 > 3 > whole[-10]
