@@ -8,7 +8,7 @@ import grain
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.support.cli import write
+from tests.support.cli import ROOT, write
 from tests.support.corpus import documents, make_pipeline, on_hosts, until_empty
 from tests.support.shards import encoded
 from trainer import api

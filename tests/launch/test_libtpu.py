@@ -118,12 +118,8 @@ def test_plan_asks_for_exactly_the_pin_and_checks_its_hash(podctl, own_index, ca
 def test_a_wheel_with_the_pinned_hash_is_installed_beside_jax(own_index, cache, tmp_path, monkeypatch):
     """The cache lies inside the project, where uv would find the setting that excludes libtpu."""
     project, version = tmp_path / "project", pinned("{}.{}".format(*sys.version_info))
-    write(
-        project,
-        {
-            "libtpu.txt": f"libtpu=={version} --hash=sha256:{hashlib.sha256(wheel_of('libtpu', version)).hexdigest()}"
-        },
-    )
+    digest = hashlib.sha256(wheel_of("libtpu", version)).hexdigest()
+    write(project, {"libtpu.txt": f"libtpu=={version} --hash=sha256:{digest}"})
     for name in ("pyproject.toml", "uv.lock"):
         shutil.copy(ROOT / name, project)
     places = {"PODCTL_CACHE": project / "cache", "UV_CACHE_DIR": cache / "downloads"}

@@ -73,16 +73,18 @@ def test_each_example_recipe_learns(podctl, name):
 def test_the_example_loop_streams_from_the_hub_and_resumes_exactly_on_another_pod(podctl):
     files = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(200 + 30 * n, n)) for n in range(8)}
     source = f"{{hf: {NAME}, config: en, keep_probability: 0.9}}"
-    loop = ["python", "loop.py", f"data={{sources: [{source}], epochs: 1, lanes: 4, sequence_length: 64}}"]
+    data = f"data={{sources: [{source}], epochs: 1, lanes: 4, sequence_length: 64}}"
+    loop = f"python loop.py '{data}' && test $STEPS = 999"  # A program that has succeeded is not resumed.
     options = ["--storage=runs", f"--code={EXAMPLES}", "--with-trainer"]
     with Hub() as hub:
         hub.commit(files | {"en/validation-0.json.gz": files["en/train-0.json.gz"]})
         podctl.variables["HF_ENDPOINT"] = hub.url
-        podctl("launch", "--pod=local:1", "--name=whole", *options, "--env=STEPS=999", "--", *loop)
-        podctl("launch", "--pod=local:2", "--name=parts", *options, "--env=STEPS=20", "--", *loop)
+        podctl("launch", "--pod=local:1", "--name=whole", *options, "--env=STEPS=999", "--", loop)
+        podctl.fails(1, "launch", "--pod=local:2", "--name=parts", *options, "--env=STEPS=20", "--", loop)
         hub.commit({name: encoded(name, ["other"]) for name in files})
         podctl("resume", "parts", "--pod=local:4", "--env=STEPS=999")
 
+    assert "Traceback" not in podctl("logs", "whole")
     whole = podctl.losses("whole")
     assert podctl.losses("parts") == pytest.approx(whole, abs=1e-4)
     assert 60 < len(whole) < 200

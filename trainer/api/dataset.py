@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -189,11 +190,13 @@ class _Iterator(grain.DatasetIterator):
         if self._batches is None:
             workers = self._pipeline.spec.data.workers or 0
             self._batches = Prefetcher(self._pipeline, self._dataset.lanes, self._positions or None, workers)
+            # Also at exit. Grain's own clean-up comes after Python's modules have gone, and then fails.
+            self._close_reader = weakref.finalize(self, self._batches.close)
         return self._batches
 
     def _stop_reading(self) -> None:
         if self._batches:
-            self._batches.close()
+            self._close_reader()
         self._batches = None
 
     def _anywhere(self, question: str, answer: bool) -> bool:

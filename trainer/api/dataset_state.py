@@ -13,8 +13,8 @@ from etils import epath
 from trainer.spec.errors import WorkError
 
 
-class _Handler(ocp.CheckpointHandler):
-    """Each host writes its own state, and reads all of them."""
+class DatasetHandler(ocp.CheckpointHandler):
+    """Each host writes its own state, and reads all of them. Orbax stores this class's name."""
 
     def save(self, directory: epath.Path, args: "DatasetSave") -> None:
         name = f"host-{jax.process_index()}-of-{jax.process_count()}.json"
@@ -42,13 +42,13 @@ def _joined(first: Any, second: Any) -> Any:
     return first
 
 
-@ocp.args.register_with_handler(_Handler, for_save=True)
+@ocp.args.register_with_handler(DatasetHandler, for_save=True)
 @dataclass
 class DatasetSave(ocp.args.CheckpointArgs):
     item: grain.DatasetIterator
 
 
-@ocp.args.register_with_handler(_Handler, for_restore=True)
+@ocp.args.register_with_handler(DatasetHandler, for_restore=True)
 @dataclass
 class DatasetRestore(ocp.args.CheckpointArgs):
     item: grain.DatasetIterator  # which is moved to the saved place

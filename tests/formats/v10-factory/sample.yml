@@ -1,0 +1,6 @@
+# checkpoints/sample was saved by this recipe. losses.json holds the unbroken run's later steps.
+model: {dim: 4, layers: 1, heads: 1, kv_heads: 1, ffn_dim: 8}
+train: {steps: 80, batch_size: 4, precision: float32}
+optimizer: {factory: "/code/own.py:lion", options: {beta2: 0.99}, learning_rate: 1e-3, warmup_steps: 5}
+data: {sequence_length: 32, lanes: 2, shuffle_window: 8, sources: [{files: /corpus/b.txt}]}
+checkpoint: {every: 40}
