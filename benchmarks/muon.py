@@ -12,8 +12,8 @@ from benchmarks.table import record
 from tests.support.cli import QUICK_COMPILE
 
 STEPS, SEEDS, TIMED_STEPS = 320, 3, 40
-RATES = [1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2]
-SHORTER = [240, 180, 135, 100, 75]
+RATES = [2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2]
+SHORTER = [200, 140, 100, 70]
 RECIPE = {
     "model": {"preset": "llama-tiny", "remat": "none"},
     "data": {
@@ -57,10 +57,21 @@ def losses_of(podctl, name: str, steps: int, *options: str) -> list[float]:
 
 
 def tuned(podctl, optimizer: str) -> list[str]:
-    grid = f"--grid=optimizer.learning_rate={','.join(map(str, RATES))}"
-    losses = losses_of(podctl, f"tune-{optimizer}", STEPS, f"--set=optimizer.name={optimizer}", grid)
-    best = RATES[np.argmin(losses)]
+    """The best of the grid, and of two more rates halfway to that one's neighbours."""
+
+    def tried(name: str, rates: list[float]) -> dict[float, float]:
+        options = (
+            f"--set=optimizer.name={optimizer}",
+            f"--grid=optimizer.learning_rate={','.join(map(str, rates))}",
+        )
+        return dict(zip(rates, losses_of(podctl, f"{name}-{optimizer}", STEPS, *options), strict=True))
+
+    losses = tried("coarse", RATES)
+    best = min(losses, key=losses.get)
     assert RATES[0] < best < RATES[-1], f"The best rate for {optimizer} may lie outside the grid."
+    losses |= tried("fine", [round(best * 2**power, 4) for power in (-0.5, 0.5)])
+    best = min(losses, key=losses.get)
+    print(f"The best rate for {optimizer} is {best}.", flush=True)
     return [f"--set=optimizer.name={optimizer}", f"--set=optimizer.learning_rate={best}", f"--seeds={SEEDS}"]
 
 

@@ -37,10 +37,11 @@ def test_nothing_finite_is_skipped_until_half_the_window_is_known_or_while_all_s
     assert skips(SpikeGuard(Spikes(window=4)), [(0, 0)] * 9 + [(1, 1)]) == []
 
 
-def test_a_lasting_rise_is_soon_trained_on():
-    skipped = skips(SpikeGuard(Spikes()), CALM * 16 + [(6, 1), (6.2, 1.2)] * 50)
-    assert skipped == list(range(128, 128 + len(skipped)))
-    assert 0 < len(skipped) < 20
+@pytest.mark.parametrize(("spikes", "most"), [(Spikes(), 13), (Spikes(deviations=1.2, window=16), 20)])
+def test_a_lasting_rise_is_soon_trained_on(spikes, most):
+    skipped = skips(SpikeGuard(spikes), CALM * 16 + [(60, 1), (60.2, 1.2)] * 50)
+    assert skipped[:8] == list(range(128, 136))
+    assert len(skipped) <= most
 
 
 @pytest.mark.slow
@@ -67,7 +68,7 @@ def test_a_resume_skips_the_very_steps_that_an_unbroken_run_does(recipe):
         "def poison(o): return o.log_z * jnp.where(o.batch['inputs'][0, 3] % 8 == 0, jnp.nan, 0)"
     )
     keys = [
-        "train={loss: 'own.py:poison', skip_spikes: {deviations: 0.3, window: 6}}",
+        "train={loss: 'own.py:poison', skip_spikes: {deviations: 1, window: 6}}",
         "optimizer={name: muon, schedule: constant}",
     ]
 

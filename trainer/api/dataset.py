@@ -190,8 +190,7 @@ class _Iterator(grain.DatasetIterator):
         if self._batches is None:
             workers = self._pipeline.spec.data.workers or 0
             self._batches = Prefetcher(self._pipeline, self._dataset.lanes, self._positions or None, workers)
-            # Also at exit. Grain's own clean-up comes after Python's modules have gone, and then fails.
-            self._close_reader = weakref.finalize(self, self._batches.close)
+            self._close_reader = weakref.finalize(self, self._batches.close)  # also at exit
         return self._batches
 
     def _stop_reading(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.spec.recipe.step import Spikes
 
 MAX_SKIPPED_IN_A_ROW = 100
+_LONGEST_SPIKE = 8  # in steps. What lasts longer is a new level, which the history must learn.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -40,11 +41,10 @@ class SpikeGuard:
         return np.where(np.ptp(recent, axis=0) > 0, np.minimum(limits, _LARGEST), _LARGEST).astype(np.float32)
 
     def record(self, loss: float, norm: float, *, was_skipped: bool) -> None:
-        """A spike counts as its limit. So it hides no later one, and the limits follow a lasting rise."""
+        """A spike counts as its limit, so that it hides no later one."""
+        is_spike = was_skipped and self.in_a_row < _LONGEST_SPIKE
         if math.isfinite(loss) and math.isfinite(norm):
-            self._recent.append(
-                np.minimum([loss, norm], self.limits).tolist() if was_skipped else [loss, norm]
-            )
+            self._recent.append(np.minimum([loss, norm], self.limits).tolist() if is_spike else [loss, norm])
         self.skipped += was_skipped
         self.in_a_row = self.in_a_row + 1 if was_skipped else 0
 

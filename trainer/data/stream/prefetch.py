@@ -66,8 +66,8 @@ class Prefetcher:
         return joined(batches)
 
     def close(self) -> None:
-        for iterator in self._iterators:
-            iterator.close()
+        while self._iterators:  # Each is let go too, since its `__del__` fails once Python is shutting down.
+            self._iterators.pop().close()
 
 
 class _Opaque:
