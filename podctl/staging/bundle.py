@@ -13,6 +13,7 @@ from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import RequestError
 from trainer.spec.package import source_files
+from trainer.spec.recipe.bundled import bundled_recipes
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.places import about, dotted
@@ -56,7 +57,8 @@ def build_bundle(
 
 
 def trainer_bundle() -> Bundle:
-    return Bundle.of(_own_files())
+    """For a program that imports it, and whose recipe may extend a bundled one."""
+    return Bundle.of(_own_files() | {f"recipes/{path.name}": path for path in bundled_recipes().values()})
 
 
 def rebuild_bundle(earlier: Path, *, prefer_local: bool) -> Bundle:

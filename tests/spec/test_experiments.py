@@ -66,7 +66,7 @@ def test_a_file_wins_over_the_bundled_recipe_of_its_name(draft, tmp_path):
         ),
         *(
             (word, None)
-            for word in ("dropout", "momentum", "lr", "betas_x", "project_name", "logging", "save")
+            for word in ("dropout", "nesterov", "lr", "betas_x", "project_name", "logging", "save")
         ),
     ],
 )

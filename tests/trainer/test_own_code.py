@@ -223,6 +223,7 @@ def test_an_own_layer_generates_with_the_kv_cache_and_starts_from_a_built_in_one
     ("called", "message"),
     [
         ("return x + jnp.roll(x, 1, axis=1)", "mixes tokens outside"),
+        ("return x + jnp.arange(x.shape[1])[:, None]", "without context.positions"),
         ("return x + self.attention(x, context)", "does not fit the KV cache"),
     ],
 )

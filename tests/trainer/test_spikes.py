@@ -68,7 +68,7 @@ def test_a_resume_skips_the_very_steps_that_an_unbroken_run_does(recipe):
         "def poison(o): return o.log_z * jnp.where(o.batch['inputs'][0, 3] % 8 == 0, jnp.nan, 0)"
     )
     keys = [
-        "train={loss: 'own.py:poison', skip_spikes: {deviations: 1, window: 6}}",
+        "train={loss: 'own.py:poison', skip_spikes: {deviations: 2, window: 6}}",
         "optimizer={name: muon, schedule: constant}",
     ]
 

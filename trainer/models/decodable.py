@@ -6,11 +6,11 @@ from jax import Array
 
 from trainer.models.decoder import SCORER
 from trainer.models.template import Template
-from trainer.sharding import constrain, devices_along
+from trainer.sharding import devices_along
 from trainer.spec.parallelism.mesh import VOCAB_MULTIPLE
 
 _HINT = "Such a layer can be pre-trained and tuned, but not sampled from or scored by `eval`."
-_TOKENS = 8
+_SHARED = 4  # the position of the token that both texts have
 
 
 def check_decodable(model: Template) -> None:
@@ -41,13 +41,14 @@ def check_decodable(model: Template) -> None:
             )
             for n, (leaf, like) in enumerate(zip(jax.tree.leaves(one.fresh(0)), leaves, strict=True))
         ]
-        places = jnp.tile(jnp.arange(_TOKENS * devices_along("length")), (2 * devices_along("batch"), 1))
-        is_odd = jnp.arange(len(places))[:, None] % 2
-        tokens = constrain(
-            jnp.where(places == _TOKENS // 2, 0, (places + is_odd) % VOCAB_MULTIPLE), "batch", "length"
+        # Every other row starts one position later, and has other tokens but at `_SHARED`.
+        is_odd = jnp.arange(2 * devices_along("batch"))[:, None] % 2
+        positions = jnp.arange(2 * _SHARED * devices_along("length")) + is_odd
+        tokens = jnp.where(positions == _SHARED, 0, (positions + is_odd) % VOCAB_MULTIPLE)
+        hidden, _, _ = one.bind(jax.tree.unflatten(structure, drawn)).run(
+            tokens, positions, positions >= 0, attend_to_itself
         )
-        decoder = one.bind(jax.tree.unflatten(structure, drawn))
-        first, second = decoder.run(tokens, places, places >= 0, attend_to_itself)[0][:2, _TOKENS // 2]
+        first, second = hidden[0, _SHARED], hidden[1, _SHARED - 1]
         return jnp.abs(first - second).max()
 
     with jax.set_mesh(model.mesh):
@@ -57,4 +58,6 @@ def check_decodable(model: Template) -> None:
             "does not fit the KV cache, which holds one call's model.kv_heads of model.head_dim", _HINT
         )
     if is_mixed:
-        raise code.error("mixes tokens outside `context.attend`", _HINT)
+        raise code.error(
+            "mixes tokens outside context.attend, or counts them without context.positions", _HINT
+        )

@@ -16,7 +16,8 @@ from trainer.training.report import Reporter
 def divergence(step: int, what: str) -> WorkError:
     return WorkError(
         f"Training diverged at step {step}: {what}.",
-        hint="This step was not saved. Lower optimizer.learning_rate, or lengthen the warm-up.",
+        hint="This step was not saved. Lower optimizer.learning_rate, lengthen the warm-up, or set "
+        "train.skip_spikes.",
     )
 
 

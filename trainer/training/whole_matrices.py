@@ -94,7 +94,7 @@ def map_whole_matrices(
             results |= dict(zip(indices, parts, strict=True))
         return tuple(turned(i, results[i]).reshape(shard.shape) for i, shard in enumerate(shards))
 
-    return list(per_device(on_device, axes, axes)(*stacks))
+    return list(per_device(on_device, axes, axes)(*stacks)) if stacks else []
 
 
 def _map_piles(
