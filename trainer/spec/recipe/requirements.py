@@ -20,7 +20,7 @@ _FORM = "Write a name with any versions, as in einops>=0.8, or NAME @ URL."
 
 
 def _check_requirements(given: Any) -> Any:
-    if given is None or (isinstance(given, str) and given.endswith(".txt")):
+    if given is None or (isinstance(given, str) and given.lower().endswith(".txt")):
         return given or []
     if not isinstance(given, list) or len(given) > MAX_REQUIREMENTS:
         problem = f"should be a list of up to {MAX_REQUIREMENTS} packages, or a .txt file of them"
