@@ -71,6 +71,7 @@ def test_each_matrix_of_each_layer_and_expert_moves_as_in_pytorch_and_all_else_a
     [{"fsdp": 8}, {"data": 2, "expert": 2, "tensor": 2}, {"data": 8}, {"fsdp": 2, "expert": 2, "context": 2}],
     ids=str,
 )
+@pytest.mark.long_except("tensor")
 def test_the_mesh_changes_no_update(mesh):
     for path, found in three_steps(**mesh)[1].items():
         np.testing.assert_allclose(found, three_steps()[1][path], atol=2e-5, err_msg=str(path))
@@ -117,7 +118,6 @@ def test_no_device_does_much_more_than_its_share_of_the_iteration(model, mesh):
 
     busiest = flops_of_the_busiest_device(update.as_text())
 
-    print(f"{busiest / share:.3f}")
     assert 1 <= busiest / share <= 1.25
 
 

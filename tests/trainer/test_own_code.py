@@ -124,6 +124,7 @@ def test_a_misspelt_option_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_copies_of_adamw_and_of_the_layer_take_the_built_in_steps_with_experts_on_any_mesh():
     model = {"experts": 4, "layers": 1}
     built_in, _ = train(program_for(model=model))
@@ -182,6 +183,7 @@ def test_the_z_loss_and_an_own_term_are_minimized_as_token_means_and_reported_ap
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_flaxs_own_modules_go_through_lora_muon_and_a_checkpoint(tmp_path):
     made = "self.more = nnx.Sequential(nnx.Linear(32, 32, rngs=setup.rngs), jnp.tanh)"
     model = {"layer": code(tmp_path, layer(made, "return x + self.more(x)")), "layers": 1}
@@ -227,6 +229,7 @@ def test_an_own_layer_generates_with_the_kv_cache_and_starts_from_a_built_in_one
         ("return x + self.attention(x, context)", "does not fit the KV cache"),
     ],
 )
+@pytest.mark.long_except("roll")
 def test_a_layer_that_a_kv_cache_would_get_wrong_is_refused_for_inference(tmp_path, called, message):
     program = program_for({"fsdp": 2}, model={"layer": code(tmp_path, layer(called=called))})
     with pytest.raises(RequestError, match=message):
