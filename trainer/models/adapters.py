@@ -42,4 +42,4 @@ def merged(weights: Weights, lora: Lora | None) -> Weights:
 
 
 def is_adapter(path: tuple[str, ...]) -> bool:
-    return any(str(name).endswith(ADAPTER) for name in path)
+    return path[-1] in ("a", "b") and len(path) > 1 and str(path[-2]).endswith(ADAPTER)

@@ -14,12 +14,12 @@ _SHARED = 4  # the position of the token that both texts have
 
 
 def check_decodable(model: Template) -> None:
-    """Runs one layer, with random weights and no attention, on two texts that share just one token."""
+    """Runs two layers, with random weights and no attention, on two texts that share just one token."""
     if not model.own_layer:
         return
     code, sizes, calls = model.own_layer.code, model.sizes, []
-    plain = {"layers": 1, "grouped_matmul": "reference"}
-    one = Template(
+    plain = {"layers": min(sizes.layers, 2), "grouped_matmul": "reference"}
+    few = Template(
         sizes.for_inference().model_copy(update=plain),
         VOCAB_MULTIPLE,
         SCORER,
@@ -34,18 +34,18 @@ def check_decodable(model: Template) -> None:
 
     @jax.jit
     def difference() -> Array:
-        leaves, structure = jax.tree.flatten(one.abstract)
+        leaves, structure = jax.tree.flatten(few.abstract)
         drawn = [
             jax.lax.with_sharding_constraint(
                 leaf + jax.random.normal(jax.random.key(n), leaf.shape) / 20, like.sharding
             )
-            for n, (leaf, like) in enumerate(zip(jax.tree.leaves(one.fresh(0)), leaves, strict=True))
+            for n, (leaf, like) in enumerate(zip(jax.tree.leaves(few.fresh(0)), leaves, strict=True))
         ]
         # Every other row starts one position later, and has other tokens but at `_SHARED`.
         is_odd = jnp.arange(2 * devices_along("batch"))[:, None] % 2
         positions = jnp.arange(2 * _SHARED * devices_along("length")) + is_odd
         tokens = jnp.where(positions == _SHARED, 0, (positions + is_odd) % VOCAB_MULTIPLE)
-        hidden, _, _ = one.bind(jax.tree.unflatten(structure, drawn)).run(
+        hidden, _, _ = few.bind(jax.tree.unflatten(structure, drawn)).run(
             tokens, positions, positions >= 0, attend_to_itself
         )
         first, second = hidden[0, _SHARED], hidden[1, _SHARED - 1]

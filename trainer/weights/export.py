@@ -13,8 +13,9 @@ import numpy as np
 from trainer.checkpoints.integrity import digest
 from trainer.data.tokenization.chat import Chat
 from trainer.spec.errors import FinalError, RequestError
-from trainer.spec.recipe.hf_config import CONFIG, MODELING, export_config
+from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.sources.files import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX
+from trainer.weights.export_config import MODELING, export_config
 from trainer.weights.export_folder import ExportFolder
 from trainer.weights.export_tokenizer import json_file, tokenizer_files
 from trainer.weights.names import counterparts, zero_tensors

@@ -1,17 +1,16 @@
-"""Between transformers' `config.json` and a recipe's `model`."""
+"""From transformers' `config.json` to a recipe's `model`."""
 
 import json
 import math
 from typing import Any, get_args
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.model import Activation, Family, Model, RopeScaling
+from trainer.spec.recipe.model import Activation, RopeScaling
 from trainer.spec.recipe.presets import GEMMA_3
 
 CONFIG = "config.json"
-MODELING = "modeling_podctl"  # the module of the family `podctl`, which has every option of the decoder
-_SCORER = "ForSequenceClassification"
-_CLASSES = {
+SCORER_SUFFIX = "ForSequenceClassification"
+CLASSES = {
     "llama": "Llama",
     "mistral": "Mistral",
     "qwen2": "Qwen2",
@@ -24,14 +23,13 @@ _CLASSES = {
     "gemma3_text": "Gemma3",
     "podctl": "Podctl",
 }
-_ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}  # ours that have another name there
 _ACTIVATION_ALIASES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 # The family `podctl` has these under our own names, where they differ from the default.
-_OWN_OPTIONS = {"post_norms", "zero_centered_norms", "scale_embeddings", "attention_scale"}
-_OWN_OPTIONS |= {"global_every", "local_rope_theta"}
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
-_WITH_EXPERTS = ("mixtral", "qwen3_moe", "qwen2_moe")
-_SIZES = {
+OWN_OPTIONS = {"post_norms", "zero_centered_norms", "scale_embeddings", "attention_scale"}
+OWN_OPTIONS |= {"global_every", "local_rope_theta"}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "qwen2_moe")
+SIZES = {
     "dim": "hidden_size",
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -90,7 +88,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 
 
 def is_scorer(config: dict[str, Any]) -> bool:
-    return any(str(name).endswith(_SCORER) for name in config.get("architectures") or ())
+    return any(str(name).endswith(SCORER_SUFFIX) for name in config.get("architectures") or ())
 
 
 def model_keys(config: dict[str, Any], place: str) -> dict[str, Any]:
@@ -99,10 +97,10 @@ def model_keys(config: dict[str, Any], place: str) -> dict[str, Any]:
     if family == "gemma3" and isinstance(text := config.get("text_config"), dict):  # which also sees images
         shared = {key: config[key] for key in ("quantization_config", "tie_word_embeddings") if key in config}
         family, config = "gemma3_text", text | shared
-    if not isinstance(family, str) or family not in _CLASSES:
+    if not isinstance(family, str) or family not in CLASSES:
         raise RequestError(
             f"{place}: the architecture {json.dumps(family):.60} is not supported.",
-            hint=f"model_type must be one of: gemma3, {', '.join(_CLASSES)}.",
+            hint=f"model_type must be one of: gemma3, {', '.join(CLASSES)}.",
         )
     try:
         return _model_keys(family, {"rms_norm_eps": 1e-6, "rope_theta": 1e4} | _DEFAULTS[family] | config)
@@ -127,8 +125,8 @@ def _model_keys(family: str, config: dict[str, Any]) -> dict[str, Any]:
             raise _Unsupported(key, value)
     if family == "cohere2_moe":
         _check_is_dense_with_rms_norm(config)
-    keys = {ours: config[theirs] for ours, theirs in _SIZES.items()}
-    has_experts = family in _WITH_EXPERTS or (family == "podctl" and config["num_experts"])
+    keys = {ours: config[theirs] for ours, theirs in SIZES.items()}
+    has_experts = family in WITH_EXPERTS or (family == "podctl" and config["num_experts"])
     head_dim = config.get("head_dim")
     keys |= {
         "family": family,
@@ -151,7 +149,7 @@ def _model_keys(family: str, config: dict[str, Any]) -> dict[str, Any]:
         scalar = config["query_pre_attn_scalar"]
         scale = None if scalar == head_dim else math.pow(scalar, -0.5)
         return GEMMA_3 | keys | {"qk_norm": True, "attention_scale": scale} | _local_and_global(config)
-    return keys | {key: config[key] for key in _OWN_OPTIONS if family == "podctl" and key in config}
+    return keys | {key: config[key] for key in OWN_OPTIONS if family == "podctl" and key in config}
 
 
 def _activation(config: dict[str, Any], key: str) -> str:
@@ -169,13 +167,13 @@ def _local_and_global(config: dict[str, Any]) -> dict[str, Any]:
         config.get("layer_types"),
     )
     if kinds:
-        every = kinds.index(_GLOBAL) + 1 if _GLOBAL in kinds else count + 1
-        if len(kinds) != count or kinds != [_LOCAL if (n + 1) % every else _GLOBAL for n in range(count)]:
+        every = kinds.index(GLOBAL) + 1 if GLOBAL in kinds else count + 1
+        if len(kinds) != count or kinds != [LOCAL if (n + 1) % every else GLOBAL for n in range(count)]:
             raise _Unsupported("global layers at uneven distances: layer_types", kinds)
     ropes = config.get("rope_parameters") or {}
-    local = {"rope_theta": config["rope_local_base_freq"]} | (ropes.get(_LOCAL) or {})
+    local = {"rope_theta": config["rope_local_base_freq"]} | (ropes.get(LOCAL) or {})
     whole = (
-        {"rope_theta": config["rope_theta"]} | (ropes.get(_GLOBAL) or {}) | (config.get("rope_scaling") or {})
+        {"rope_theta": config["rope_theta"]} | (ropes.get(GLOBAL) or {}) | (config.get("rope_scaling") or {})
     )
     is_mixed, rope = 1 < every <= count, whole if every <= count else local
     if is_mixed and _rope_scaling(local):
@@ -253,120 +251,3 @@ def _experts(family: str, config: dict[str, Any]) -> dict[str, Any]:
         "balance_loss": config.get("router_aux_loss_coef", 0.001),
         "router_z_loss": 0,
     }
-
-
-def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> dict[str, Any]:
-    """In the first family whose config means this very model. The last, podctl's own, always does."""
-    families = filter(None, [model.family, *get_args(Family)])
-    # transformers has no Cohere2MoeForSequenceClassification.
-    configs = (
-        _config(name, model, vocab_size) for name in families if not as_scorer or name != "cohere2_moe"
-    )
-    config = next(config for config in configs if _describes(config, model))
-    scorer = "Text" * (config["model_type"] == "gemma3_text") + _SCORER
-    name = _CLASSES[config["model_type"]] + (scorer if as_scorer else "ForCausalLM")
-    labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if as_scorer else {}
-    return {"architectures": [name], **config, **labels}
-
-
-def _describes(config: dict[str, Any], model: Model) -> bool:
-    try:
-        return _arithmetic(Model.model_validate(model_keys(config, CONFIG))) == _arithmetic(model)
-    except (RequestError, ValueError):
-        return False
-
-
-def _arithmetic(model: Model) -> dict[str, Any]:
-    sizes = {"dim", "layers", "heads", "kv_heads", "ffn_dim", "experts", "shared_experts"}
-    options = {"qkv_bias", "parallel_block", "tied_embeddings", *GEMMA_3}
-    gates = model.experts and (model.experts_per_token, model.normalize_gates and model.experts_per_token > 1)
-    whole = None, model.rope_theta, model.rope_scaling
-    local = model.sliding_window, *((model.local_rope_theta, None) if model.local_rope_theta else whole[1:])
-    return model.model_dump(include=sizes | options) | {
-        "head_dim": model.head_dim,
-        "gates": gates,
-        "attention_scale": f"{model.attention_scale or model.head_dim**-0.5:.9g}",
-        "windows_and_ropes": [whole if model.is_global(number) else local for number in range(model.layers)],
-    }
-
-
-def _config(family: str, model: Model, vocab_size: int) -> dict[str, Any]:
-    """With the keys of transformers 4, which 5 and most other tools read too."""
-    scaling = model.rope_scaling and model.rope_scaling.model_dump(
-        include={"factor"} if model.rope_scaling.type == "linear" else None, exclude={"type"}
-    ) | {"rope_type": model.rope_scaling.type}
-    config = {
-        "model_type": family,
-        **{theirs: getattr(model, ours) for ours, theirs in _SIZES.items()},
-        "vocab_size": vocab_size,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "intermediate_size": model.ffn_dim,
-        "hidden_activation" if family == "gemma3_text" else "hidden_act": _ACTIVATIONS.get(
-            model.activation, model.activation
-        ),
-        "rms_norm_eps": model.norm_epsilon,
-        "rope_theta": model.rope_theta,
-        "rope_scaling": scaling,
-        **({"max_position_embeddings": model.max_length} if model.max_length else {}),
-        "tie_word_embeddings": model.tied_embeddings,
-    }
-    if family != "llama":
-        config["sliding_window"] = model.sliding_window
-    if family.startswith("qwen") or family == "podctl":
-        config |= {"use_sliding_window": model.sliding_window is not None, "max_window_layers": 0}
-    if family in ("qwen2_moe", "cohere2_moe", "gemma3_text") or (family == "podctl" and model.global_every):
-        config["layer_types"] = [
-            _LOCAL if model.sliding_window and not model.is_global(number) else _GLOBAL
-            for number in range(model.layers)
-        ]
-    if family == "cohere2_moe":  # which ignores `rope_scaling`
-        config["rope_parameters"] = {
-            "rope_type": "default",
-            "rope_theta": model.rope_theta,
-            **(scaling or {}),
-        }
-    if family in (*_WITH_EXPERTS, "podctl"):
-        count = "num_local_experts" if family == "mixtral" else "num_experts"
-        config |= {count: model.experts, "num_experts_per_tok": model.experts_per_token}
-        config["router_aux_loss_coef"] = model.balance_loss
-    return config | _own_keys(family, model)
-
-
-def _own_keys(family: str, model: Model) -> dict[str, Any]:
-    gates = {"norm_topk_prob": model.normalize_gates and model.experts_per_token > 1}
-    classes = {f"AutoModel{kind}": f"Podctl{kind}" for kind in ("ForCausalLM", _SCORER)}
-    classes |= {"AutoConfig": "PodctlConfig", "AutoModel": "PodctlModel"}
-    window = model.sliding_window or model.max_length or 1  # needed even if no layer has one
-    keys: dict[str, dict[str, Any]] = {
-        "qwen3_moe": {**gates, "moe_intermediate_size": model.ffn_dim},
-        "qwen2_moe": {
-            **gates,
-            "moe_intermediate_size": model.ffn_dim,
-            "shared_expert_intermediate_size": model.shared_experts * model.ffn_dim,
-            "qkv_bias": model.qkv_bias,
-        },
-        "cohere2_moe": {
-            "mlp_layer_types": ["dense"] * model.layers,
-            "logit_scale": 1.0,
-            "pad_token_id": None,
-            "sliding_window": window,
-        },
-        "gemma3_text": {
-            "query_pre_attn_scalar": max(
-                round(min(1 / (model.attention_scale or model.head_dim**-0.5), 1e6) ** 2), 1
-            ),
-            "rope_local_base_freq": model.local_rope_theta or model.rope_theta,
-            "sliding_window": window,
-            "sliding_window_pattern": model.global_every or (model.layers + 1 if model.sliding_window else 1),
-            "pad_token_id": None,
-        },
-        "podctl": {
-            **gates,
-            **model.model_dump(include={"parallel_block", "qkv_bias", "qk_norm"}),
-            **model.model_dump(include=_OWN_OPTIONS, exclude_defaults=True),
-            "num_shared_experts": model.shared_experts,
-            "auto_map": {auto: f"{MODELING}.{name}" for auto, name in classes.items()},
-        },
-    }
-    return keys.get(family, {})
