@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
-import optax
 from etils import epath
 from flax.traverse_util import flatten_dict
 
@@ -238,7 +237,7 @@ def _report_sources(pipeline: Pipeline, report: Reporter) -> None:
 def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, report: Reporter) -> None:
     recipe, functions, device, step = run.recipe, run.functions, setup.devices[0], run.saved_step
     kernels = recipe.model.kernel_names(device.platform)
-    in_layers = optax.tree.size(merged(functions.model.abstract, None)["layers"])
+    in_layers = sum(leaf.size for leaf in jax.tree.leaves(merged(functions.model.abstract, None)["layers"]))
     report.events.emit(
         "start",
         step=step,
