@@ -51,11 +51,11 @@ def test_copies_of_adamw_and_the_layer_give_the_built_in_losses_on_two_workers_a
 
 
 @pytest.mark.parametrize("name", ["optimizer", "layer", "loss"])
-def test_each_example_recipe_learns(podctl, name):
+def test_each_example_recipe_learns(podctl, recipe, name):
     small = settings(
         "train={steps: 12, batch_size: 4}",
         "optimizer.warmup_steps=1",
-        "data.held_out=null",
+        "data={held_out: null, sequence_length: 32, sources: [{files: corpus.jsonl}]}",
         "model={layers: 1, remat: none}",
     )
 
@@ -73,13 +73,14 @@ def test_each_example_recipe_learns(podctl, name):
 
 
 def test_the_example_loop_streams_from_the_hub_and_resumes_exactly_on_another_pod(podctl):
-    files = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(200 + 30 * n, n)) for n in range(8)}
+    files = {f"en/train-{n}.json.gz": encoded(".json.gz", documents(90 + 10 * n, n)) for n in range(8)}
+    files["en/validation-0.json.gz"] = encoded(".json.gz", documents(9, 99))
     source = f"{{hf: {NAME}, config: en, keep_probability: 0.9}}"
     data = f"data={{sources: [{source}], epochs: 1, lanes: 4, sequence_length: 64}}"
     loop = f"python loop.py '{data}' && test $STEPS = 999"  # A program that has succeeded is not resumed.
     options = ["--storage=runs", f"--code={EXAMPLES}", "--with-trainer"]
     with Hub() as hub:
-        hub.commit(files | {"en/validation-0.json.gz": files["en/train-0.json.gz"]})
+        hub.commit(files)
         podctl.variables["HF_ENDPOINT"] = hub.url
         podctl("launch", "--pod=local:1", "--name=whole", *options, "--env=STEPS=999", "--", loop)
         podctl.fails(1, "launch", "--pod=local:2", "--name=parts", *options, "--env=STEPS=20", "--", loop)
@@ -89,5 +90,13 @@ def test_the_example_loop_streams_from_the_hub_and_resumes_exactly_on_another_po
     assert "Traceback" not in podctl("logs", "whole")
     whole = podctl.losses("whole")
     assert podctl.losses("parts") == pytest.approx(whole, abs=1e-4)
-    assert 60 < len(whole) < 200
-    assert whole[0] > 5.5 > 3 > whole[-10]
+    assert 30 < len(whole) < 60
+    assert whole[0] > 5.5 > 4 > whole[-10]
+
+
+def test_a_fault_in_the_input_of_a_loop_ends_every_worker_at_once(podctl):
+    loop = ["python", "loop.py", "data.sources=[{files: missing.txt}]"]
+    podctl.fails(
+        1, "launch", "--pod=local:2", "--name=job", f"--code={EXAMPLES}", "--with-trainer", "--", *loop
+    )
+    assert podctl("logs", "job").count("RequestError: No data file matches") == 2

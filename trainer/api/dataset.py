@@ -93,21 +93,32 @@ class _Dataset(grain.IterDataset):
         self._rows = slice(rows // count * jax.process_index(), rows // count * (jax.process_index() + 1))
         self._placement = None if sharding is None else BatchPlacement(recipe, sharding)
         self.lanes = self._placement.lanes if self._placement else lanes_for([self._rows], rows, recipe.lanes)
-        notes: list[str] = []
-        self.pipeline = open_pipeline(self._portable, None, None, self.cluster, notes.append)
-        for note in notes + survey(self.pipeline) if self.cluster.is_leader else ():
-            print(note, file=sys.stderr)
-        self.name = self.cluster.broadcast(lambda: os.urandom(8).hex())
+        self._pipelines: dict[str, Pipeline] = {}  # by the digest of their pins
+        found = self.cluster.broadcast(self._list_files)
+        if "error" in found:
+            raise RequestError(found["error"], hint=found["hint"])
+        self.name, self.pipeline = found["name"], self.pinned_as(found["pins"])
 
     def __iter__(self) -> "_Iterator":
         return _Iterator(self)
 
     def pinned_as(self, pins: dict[str, Any]) -> Pipeline:
         """By this host alone."""
-        if pins == _pins_of(self.pipeline):
-            return self.pipeline
-        saved = Saved(0, self._portable, DataPosition(lanes={}, **pins))
-        return open_pipeline(self._portable, None, saved, Cluster(Membership()), lambda _: None)
+        if (key := digest(pins)) not in self._pipelines:
+            saved = Saved(0, self._portable, DataPosition(lanes={}, **pins))
+            self._pipelines[key] = open_pipeline(self._portable, None, saved, Cluster(Membership()), _say)
+        return self._pipelines[key]
+
+    def _list_files(self) -> dict[str, Any]:
+        """On the leader. All raise its error, since it could not exit while the others wait for it."""
+        try:
+            pipeline = open_pipeline(self._portable, None, None, Cluster(Membership()), _say)
+            for note in survey(pipeline):
+                _say(note)
+        except UserError as error:
+            return {"error": error.message, "hint": error.hint}
+        self._pipelines[digest(pins := _pins_of(pipeline))] = pipeline
+        return {"name": os.urandom(8).hex(), "pins": pins}
 
     def arrays_of(self, batch: HostBatch) -> dict[str, Any]:
         if self._placement:
@@ -117,6 +128,10 @@ class _Dataset(grain.IterDataset):
             name: rows[self._rows.start - first : self._rows.stop - first]
             for name, rows in batch.fields.items()
         }
+
+
+def _say(note: str) -> None:
+    print(note, file=sys.stderr)
 
 
 def _pins_of(pipeline: Pipeline) -> dict[str, Any]:
