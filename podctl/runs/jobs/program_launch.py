@@ -78,6 +78,7 @@ class ProgramLaunch:
         if self._storage:
             self._pod.settings.storage = self._storage
             self._pod.save()
+        self._settle_storage()
         has_tpus = self._options.platform in (None, "tpu") and any(
             each["tpu_chips"] for each in facts.values()
         )
@@ -125,6 +126,15 @@ class ProgramLaunch:
         commands = {index: command for index, (command, _) in staged.items()}
         return StagedJob(commands, {"settings": {}, "program": self._program})
 
+    def _settle_storage(self) -> None:
+        """The pod's or, on one that has none, that of the attempt before."""
+        before, of_pod = self._program.storage, self._pod.settings.storage
+        if before and of_pod and before != of_pod:
+            self._progress.say(
+                f"warning: $PODCTL_STORAGE is now in this pod's {of_pod}, and was in {before}."
+            )
+        self._program = self._program.model_copy(update={"storage": of_pod or before})
+
     def _places_in_the_slice(
         self, fleet: Fleet, facts: Facts
     ) -> dict[int, tuple[int | None, tuple[str, int]]]:
@@ -144,8 +154,8 @@ class ProgramLaunch:
     def _variables(self, fleet: Fleet, index: int) -> dict[str, str]:
         pod, options = self._pod, self._options
         variables = {"PYTHONUNBUFFERED": "1", "PODCTL_RUN": self._run.name}
-        if pod.settings.storage:
-            variables["PODCTL_STORAGE"] = f"{pod.settings.storage}/{self._run.name}"
+        if self._program.storage:
+            variables["PODCTL_STORAGE"] = f"{self._program.storage}/{self._run.name}"
         if options.platform:
             variables["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(options.platform, options.platform)
         if options.cpu_devices > 1:

@@ -27,6 +27,7 @@ class UserProgram(BaseModel):
     requirements: Path | None
     setup: str | None
     with_trainer: bool = False  # whether it gets the trainer's packages, and can import `trainer.api`
+    storage: str | None = None  # that this attempt's $PODCTL_STORAGE lies in
 
 
 class Policy(BaseModel):
