@@ -2,6 +2,7 @@
 
 import pytest
 
+from podctl.runs.records.record import readable_runs
 from tests.support.cli import wait_for
 from tests.support.cloud import OTHER_ZONE, ZONE
 from tests.support.queue import Programs, queued
@@ -14,6 +15,10 @@ def programs(podctl, cloud, in_process):
     return Programs(podctl, in_process)
 
 
+def rank_of(name):
+    return next(run.rank for run in readable_runs() if run.name == name)
+
+
 @pytest.mark.long
 def test_two_watchers_bring_the_queue_back_in_its_order_on_one_new_pod_in_another_zone(
     podctl, cloud, programs, in_process
@@ -22,6 +27,9 @@ def test_two_watchers_bring_the_queue_back_in_its_order_on_one_new_pod_in_anothe
     for name in ("second", "withdrawn", "urgent"):
         programs.launch(name)
     in_process("queue", "move", "urgent", 1)
+    while rank_of("urgent") >= rank_of("first"):  # Each move to the front lowers it.
+        in_process("queue", "move", "second", 1)
+        in_process("queue", "move", "urgent", 1)
     in_process("stop", "withdrawn")
     wait_for(programs.started)
     cloud.busy_zones = {ZONE}

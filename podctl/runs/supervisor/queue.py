@@ -100,6 +100,10 @@ def queue_after(run: Run, ended: Snapshot) -> list[Row]:
             with Supervisor(each) as supervisor:
                 state = supervisor.close_as_preempted(state, ended.cause)
         rows.append((each, state))
+    return _in_order_of_return(rows)
+
+
+def _in_order_of_return(rows: list[Row]) -> list[Row]:
     # A run that has had its turn gets it back, even if another has been moved to the front.
     return sorted(rows, key=lambda row: (row[1].has_ended and not row[1].has_started, row[0].rank))
 
@@ -123,7 +127,9 @@ def list_queue(pod: PodRef) -> tuple[list[QueueRow], UserError | None]:
     shown = {row.run for row in rows}
     others, _ = look_at([run for run in known if run.key not in shown])
     rows += [
-        QueueRow(None, run.key, now.state, None, run.follows) for run, now in others if _is_interrupted(now)
+        QueueRow(None, run.key, now.state, None, run.follows)
+        for run, now in _in_order_of_return(others)
+        if _is_interrupted(now)
     ]
     return rows, problem
 
