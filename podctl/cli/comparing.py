@@ -97,9 +97,9 @@ def recipes(
     from trainer.spec.errors import RequestError, suggest
     from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
 
-    texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
     files = bundled_recipes() | bundled_examples()
     if name is None:
+        texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
         console.show(recipes_view(texts))
         console.say(f"With code of your own: {', '.join(key for key in files if key.endswith('.py'))}")
     elif bundled_name(name) in files:

@@ -124,9 +124,8 @@ class Attention(Projections):
         )
         if sizes.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
-        if (
-            sizes.attention_scale
-        ):  # The kernels divide by that root. In float32, so as not to round the factor.
+        if sizes.attention_scale:
+            # The kernels divide by that root. In float32, so as not to round the factor.
             q = q.astype(jnp.float32) * (sizes.attention_scale * sizes.head_dim**0.5)
         return context.rotate(q).astype(x.dtype), context.rotate(k), v
 

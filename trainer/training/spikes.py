@@ -26,14 +26,13 @@ class SpikeGuard:
 
     def __init__(self, settings: Spikes | None, saved: SpikeHistory | None = None) -> None:
         self._settings = settings or Spikes()
-        self._is_on = settings is not None
         self._recent = deque(saved["recent"] if saved else (), self._settings.window)
         self.skipped, self.in_a_row = (saved["skipped"], saved["in_a_row"]) if saved else (0, 0)
 
     @property
     def limits(self) -> np.ndarray:
         """For the next step's loss and gradient norm. Infinity and NaN are never within them."""
-        if not self._is_on or len(self._recent) < self._settings.window // 2:
+        if len(self._recent) < self._settings.window // 2:
             return np.full(2, _LARGEST, np.float32)
         recent = np.array(self._recent)
         limits = recent.mean(axis=0) + self._settings.deviations * recent.std(axis=0)

@@ -191,12 +191,13 @@ class StepFunctions:
     ) -> tuple[State, dict[str, Any]]:
         batch, lora = self._completed(state, batch), self._recipe.lora
         count, tokens = self._objective.count(batch), (batch["segments"] > 0).sum()
+        trained_tokens = is_trained(batch).sum()
         scale, shardings = 1 / jnp.maximum(count, 1), shardings_of(trainable(self.model.abstract, lora))
 
         def loss(trained: Weights, rows: Batch) -> tuple[Array, Totals]:
             totals = self._objective.totals(self.model.bind(overlaid(state["weights"], trained)), rows)
             of_routers = self._router_loss(totals) * (count / jnp.maximum(tokens, 1))
-            of_terms = totals.added * (count / jnp.maximum(is_trained(batch).sum(), 1))
+            of_terms = totals.added * (count / jnp.maximum(trained_tokens, 1))
             return totals.loss + of_routers + of_terms, totals
 
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:

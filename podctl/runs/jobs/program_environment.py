@@ -45,10 +45,8 @@ class ProgramEnvironment:
         if wanted:
             self._progress.say(f"Its packages come from {wanted.path}.")
 
-    def __call__(self, agent: Agent, code: str) -> tuple[str | None, str | None]:
+    def __call__(self, agent: Agent, code: str) -> tuple[str, str | None]:
         """Takes a worker and its copy of the code. Returns its Python, and the folder that has `trainer`."""
-        if not (self._wanted or self._trainer):
-            return None, None
         index, version = agent.worker.index, self._trainers.python_version
         report = functools.partial(self._progress.activity, index)
         trainer = send_bundle(agent, self._trainer, report).folder if self._trainer else None
@@ -73,6 +71,5 @@ class ProgramEnvironment:
         needed = (path for path in wanted.files.values() if path.name != "uv.lock")
         if self._code and all(os.path.relpath(path, code) in self._code.digests for path in needed):
             return os.path.relpath(wanted.path, code), None
-        return next(within for within, path in wanted.files.items() if path == wanted.path), Bundle.of(
-            wanted.files
-        )
+        file = next(within for within, path in wanted.files.items() if path == wanted.path)
+        return file, Bundle.of(wanted.files)

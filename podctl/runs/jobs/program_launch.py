@@ -84,7 +84,9 @@ class ProgramLaunch:
         )
         if has_tpus and not is_pod_busy:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
-        install = ProgramEnvironment(self._program, self._requirements, self._code, self._context, facts)
+        install = None
+        if self._requirements or self._program.with_trainer:
+            install = ProgramEnvironment(self._program, self._requirements, self._code, self._context, facts)
         places = self._places_in_the_slice(fleet, facts)
 
         def stage_one(agent: Agent) -> tuple[WorkerCommand, int]:
@@ -96,7 +98,7 @@ class ProgramLaunch:
                     agent, self._code, report, f"~/.podctl/runs/{self._run.code_folder(index)}"
                 )
                 folder, sent = delivery.folder, delivery.files_sent
-            python, trainer = install(agent, folder)
+            python, trainer = install(agent, folder) if install else (None, None)
             own = {**self._variables(fleet, index), **variables}
             if trainer:
                 own["PYTHONPATH"] = ":".join(filter(None, [trainer, own.get("PYTHONPATH")]))

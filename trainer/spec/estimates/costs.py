@@ -132,9 +132,7 @@ def _layer_products(size: ModelSize) -> float:
 
 def _attention(size: ModelSize, length: int) -> float:
     model = size.model
-    whole, window = (
-        model.layers // (model.global_every or model.layers + 1),
-        min(model.sliding_window or length, length),
-    )
+    whole = model.layers // model.global_every if model.global_every else 0
+    window = min(model.sliding_window or length, length)
     keys = whole * (length + 1) / 2 + (model.layers - whole) * (window - window * (window - 1) / (2 * length))
     return 4 * model.heads * model.head_dim * keys

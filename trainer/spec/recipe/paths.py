@@ -23,15 +23,13 @@ def anchor_paths(recipe: Recipe, places: Places) -> Recipe:
 
     for path, source in recipe.data.sources_by_key.items():
         section_at(path).update(source_paths(source, path, places))
-    for path, name in recipe.own_code.items():
-        section_at(path[:-1])[path[-1]] = _anchor_function(name, place_of(places, path))
+    # A reward function too, and also in a task that does not call it.
+    for path, name in (recipe.own_code | {("rl", "reward_function"): recipe.rl.reward_function}).items():
+        if name:
+            section_at(path[:-1])[path[-1]] = _anchor_function(name, place_of(places, path))
     if isinstance(recipe.requirements, str):
         file = anchor_path(recipe.requirements, place_of(places, ("requirements",)).folder)
         settings["requirements"] = read_requirements(Path(file))
-    if function := recipe.rl.reward_function:
-        settings["rl"]["reward_function"] = _anchor_function(
-            function, place_of(places, ("rl", "reward_function"))
-        )
     if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
         settings["chat_template"] = anchor_path(
             recipe.chat_template, place_of(places, ("chat_template",)).folder

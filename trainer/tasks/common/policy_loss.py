@@ -4,7 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import Batch, Models, Objective, Outputs, is_last_of_segment, summed
+from trainer.tasks.common.objective import (
+    Batch,
+    Models,
+    Objective,
+    Outputs,
+    is_last_of_segment,
+    is_trained,
+    summed,
+)
 
 MIN_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
 _LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
@@ -29,11 +37,11 @@ class PolicyObjective(Objective):
     def _log_policy(self, model: Decoder, hidden: Array, rows: Batch) -> Array:
         """Of the completion's tokens, and 0 elsewhere."""
         found = model.score_tokens(hidden / self.recipe.rl.temperature, rows["targets"]).log_likelihoods
-        return jnp.where(rows["trained"] > 0, found, 0)
+        return jnp.where(is_trained(rows), found, 0)
 
     def _surrogate(self, log_policy: Array, rows: Batch) -> tuple[Array, dict[str, Array]]:
         """Each token's clipped loss, and the metrics that both tasks have."""
-        clip, is_new, advantages = self.recipe.rl.clip, rows["trained"] > 0, rows["advantages"]
+        clip, is_new, advantages = self.recipe.rl.clip, is_trained(rows), rows["advantages"]
         ratio = bounded_exp(log_policy - rows["old"])
         unclipped, clipped = ratio * advantages, jnp.clip(ratio, 1 - clip, 1 + clip) * advantages
         exists = is_new.any(axis=1)

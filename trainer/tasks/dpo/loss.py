@@ -17,7 +17,7 @@ class Dpo(PreferenceObjective):
         rows = outputs.batch
         gains = outputs.log_likelihoods - rows["reference"]
         return self._totals(
-            jnp.where(rows["trained"] > 0, self.recipe.dpo.beta * gains, 0), rows, outputs.routers
+            jnp.where(outputs.is_trained, self.recipe.dpo.beta * gains, 0), rows, outputs.routers
         )
 
 

@@ -20,7 +20,7 @@ class Grpo(PolicyObjective):
 
     def task_totals(self, outputs: Outputs) -> Totals:
         model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
-        log_policy, is_new = self._log_policy(model, hidden, rows), rows["trained"] > 0
+        log_policy, is_new = self._log_policy(model, hidden, rows), outputs.is_trained
         losses, metrics = self._surrogate(log_policy, rows)
         gap = rows["reference"] - log_policy
         losses += self.recipe.rl.kl_weight * (bounded_exp(gap) - gap - 1)

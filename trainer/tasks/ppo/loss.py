@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.tasks.common.objective import Batch, Outputs, Totals, is_last_of_segment, summed
+from trainer.tasks.common.objective import Batch, Outputs, Totals, is_last_of_segment, is_trained, summed
 from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective
 
 
@@ -15,7 +15,7 @@ class Ppo(PolicyObjective):
         return batch["trained"].sum()
 
     def compare(self, batch: Batch) -> Batch:
-        rl, is_new = self.recipe.rl, batch["trained"] > 0
+        rl, is_new = self.recipe.rl, is_trained(batch)
         rewards = jnp.where(is_last_of_segment(batch["trained"]), batch["rewards"], 0)
         rewards -= rl.kl_weight * (batch["old"] - batch["reference"])
         values = jnp.where(is_new, batch["values"], 0)
@@ -34,7 +34,7 @@ class Ppo(PolicyObjective):
 
     def task_totals(self, outputs: Outputs) -> Totals:
         model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
-        rl, is_new = self.recipe.rl, rows["trained"] > 0
+        rl, is_new = self.recipe.rl, outputs.is_trained
         losses, metrics = self._surrogate(self._log_policy(model, hidden, rows), rows)
         values = model.scores(hidden)
         clipped = jnp.clip(values, rows["values"] - rl.value_clip, rows["values"] + rl.value_clip)

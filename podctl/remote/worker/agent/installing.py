@@ -87,11 +87,11 @@ def build_user_environment(
             folder, str(source.parent) if is_project else code, uv, str(requirements), report
         )
         is_new = find_environment(name=name) is None
-        if is_new and trainer:
-            _install_trainers(folder, trainer[0], trainer[1], python, uv, report)
-        elif is_new:
-            installer.create(python)
         if is_new:
+            if trainer:
+                _install_trainers(folder, trainer[0], trainer[1], python, uv, report)
+            else:
+                installer.create(python)
             installer.offer_pip()
         if is_project and is_new:
             is_locked = source.with_name("uv.lock").exists()
