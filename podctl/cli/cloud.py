@@ -1,5 +1,6 @@
 """`pod create`."""
 
+import enum
 import functools
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +21,11 @@ from podctl.cli.pods import (
 )
 
 
+class Api(enum.StrEnum):
+    CLOUD = "cloud"
+    COMPUTE = "compute"
+
+
 def create(
     name: PodName,
     accelerator: Annotated[
@@ -27,7 +33,20 @@ def create(
     ] = None,
     zone: Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="Default: gcloud's.")] = None,
     project: Project = None,
+    api: Annotated[
+        Api | None,
+        typer.Option(
+            help="The Cloud TPU API, or Compute Engine. Default: cloud, if it offers the accelerator."
+        ),
+    ] = None,
     spot: Annotated[bool, typer.Option("--spot", help="Cheaper, and may be preempted at any time.")] = False,
+    flex_start: Annotated[
+        bool, typer.Option("--flex-start", help="Compute Engine: queue for it, and keep it for up to 7 days.")
+    ] = False,
+    max_run_hours: Annotated[
+        int | None,
+        typer.Option(min=1, max=168, metavar="N", help="When flex-start deletes it. Default: 168."),
+    ] = None,
     reserved: Annotated[
         bool, typer.Option("--reserved", help="Use the project's reserved capacity.")
     ] = False,
@@ -38,7 +57,16 @@ def create(
         int | None, typer.Option(min=1, max=256, metavar="N", help="Of that size each.")
     ] = None,
     runtime_version: Annotated[
-        str | None, typer.Option(metavar="IMAGE", help="Default: the one for the accelerator.")
+        str | None,
+        typer.Option(
+            "--runtime-version", "--image", metavar="IMAGE", help="Default: the one for the accelerator."
+        ),
+    ] = None,
+    disk_size: Annotated[
+        int | None,
+        typer.Option(
+            min=10, max=65536, metavar="GIB", help="Compute Engine: of each boot disk. Default: 200."
+        ),
     ] = None,
     service_account: Annotated[
         str | None, typer.Option(metavar="EMAIL", help="That the workers act as.")
@@ -57,18 +85,22 @@ def create(
     identity: Identity = None,
     ssh_config: SshConfig = None,
 ) -> None:
-    """Queue a Cloud TPU pod, and wait until it is ready."""
-    from podctl.pods.cloud import creation
+    """Ask Google Cloud for a TPU pod, and wait until it is ready."""
+    from podctl.pods import creation
     from podctl.views import console
     from podctl.views.launch_progress import LaunchDisplay
 
     options = creation.OrderOptions(
         accelerator=accelerator,
+        api=api and api.value,
         spot=spot,
+        flex_start=flex_start,
+        max_run_hours=max_run_hours,
         reserved=reserved,
         reservation=reservation,
         slices=slices,
         runtime_version=runtime_version,
+        disk_gib=disk_size,
         service_account=service_account,
         network=network,
         subnetwork=subnetwork,

@@ -96,7 +96,9 @@ def add(
     access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
     if hosts is None:
         if accelerator or coordinator:
-            raise RequestError("--accelerator and --coordinator need --hosts.", hint="Cloud TPU knows both.")
+            raise RequestError(
+                "--accelerator and --coordinator need --hosts.", hint="Google Cloud knows both."
+            )
         pod = find_pod(pod_ref(name, zone, project))
         pod.change_access(access)
         size = pod.size
@@ -120,7 +122,7 @@ def ls(
     as_json: AsJson = False,
     zone: Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="Only Cloud TPUs there.")] = None,
     project: Project = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Do not ask Cloud TPU.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Do not ask Google Cloud.")] = False,
 ) -> None:
     """List the pods: those added here, and your project's Cloud TPUs in every zone."""
     from podctl.pods.registry import list_pods
@@ -179,7 +181,7 @@ def rm(name: PodName, yes: Yes = False) -> None:
 
 
 def delete(name: PodName, yes: Yes = False, zone: Zone = None, project: Project = None) -> None:
-    """Destroy a Cloud TPU pod and its queued resource. Stops its run first."""
+    """Destroy a pod in Google Cloud, with all that was made for it. Stops its run first."""
     from podctl.pods.registry import plan_deletion
     from podctl.views import console
     from podctl.views.launch_progress import LaunchDisplay

@@ -1,4 +1,5 @@
 """From a pod's reference to its workers."""
 
 # Each is a subpackage, whose `kind.py` has its `KIND`. They are asked for a name in this order.
-KINDS = ("local", "hosts", "cloud")
+CLOUD_KINDS = ("cloud", "compute")
+KINDS = ("local", "hosts", *CLOUD_KINDS)

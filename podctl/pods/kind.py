@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from podctl.pods.pod import Pod, not_in_cloud
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, UserError
 
 Summary = dict[str, Any]  # one entry of `pod ls --json`
 
@@ -15,9 +15,18 @@ Summary = dict[str, Any]  # one entry of `pod ls --json`
 class NotFound(Exception):
     """A kind has looked for a name, or could not. This adds to the error if no other kind has it."""
 
-    def __init__(self, where: str = "", hint: str = "") -> None:
+    def __init__(self, where: str = "", hint: str = "", remembered: Pod | None = None) -> None:
+        """`remembered` is the pod that it had, which is gone."""
         super().__init__()
-        self.where, self.hint = where, hint
+        self.where, self.hint, self.remembered = where, hint, remembered
+
+
+class Closed(Exception):
+    """A kind's API is off, or will not tell this account. Another kind's may do."""
+
+    def __init__(self, error: UserError, *, is_off: bool) -> None:
+        super().__init__()
+        self.error, self.is_off = error, is_off
 
 
 class Deletion(NamedTuple):
@@ -25,7 +34,7 @@ class Deletion(NamedTuple):
 
     pod: Pod
     subject: str | None  # None if the provider has nothing under its name
-    cause: str | None  # why the pod is not ready
+    cause: str | None  # why the pod is not ready, and what will stay
     carry_out: Callable[[Callable[[str], None]], None]  # reports states, and takes the pod off the list
 
 
@@ -37,17 +46,15 @@ class PodKind(abc.ABC):
         """From what this machine has stored. Asks nobody. None if the pod is not of this kind."""
 
     def find(self, pod: PodRef) -> Pod | None:
-        """As `recall`, but a kind that has a provider also looks there, and may raise `NotFound`."""
+        """As `recall`, but a kind with a provider also looks there, and may raise `NotFound` or `Closed`."""
         found = self.recall(PodRef(pod.name))
         if found and pod.is_in_cloud:
-            raise RequestError(f"{pod.name} is not a Cloud TPU pod, so it has no zone or project.")
+            raise RequestError(f"{pod.name} is not a pod in Google Cloud, so it has no zone or project.")
         return found
 
-    def summaries(
-        self, known: Sequence[Pod], zone: str | None, project: str | None, *, is_offline: bool
-    ) -> list[Summary]:
-        """For `pod ls`. `known` are the pods of this kind that this machine has stored."""
-        return [] if zone or project else [pod.summary() for pod in known]
+    def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[Summary]:
+        """What a kind in a cloud has there, with those of its pods that are `known`. May raise `Closed`."""
+        return []
 
     def recovery(self, pod: PodRef, request: RecoveryRequest) -> PodRecovery:
         """Only a kind in a cloud is asked."""

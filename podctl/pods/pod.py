@@ -24,7 +24,7 @@ class PodDeleted(PodPreempted):
 
 
 def not_in_cloud(name: str) -> RequestError:
-    return RequestError(f"{name} is not a Cloud TPU pod.", hint=f"`podctl pod rm {name}` forgets it.")
+    return RequestError(f"{name} is not a pod in Google Cloud.", hint=f"`podctl pod rm {name}` forgets it.")
 
 
 class Pod(abc.ABC):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from podctl.pods.pod import Pod
 
+Report = Callable[[str, str], None]  # takes a subject and its state, and may raise
+
 
 @dataclass(frozen=True)
 class RecoveryRequest:
@@ -44,13 +46,13 @@ class PodRecovery:
         """For a pod that cannot be reached."""
         return None
 
-    def ready_pod(self, report: Callable[[str, str], None]) -> Pod:
-        """The pod to go on with. `report` takes a subject and its state, and may raise."""
+    def ready_pod(self, report: Report) -> Pod:
+        """The pod to go on with."""
         return self._find()
 
-    def withdraw(self, report: Callable[[str, str], None]) -> None:
+    def withdraw(self, report: Report) -> None:
         """Whatever `ready_pod` has queued."""
 
-    def delete_pod(self, report: Callable[[str, str], None]) -> bool:
+    def delete_pod(self, report: Report) -> bool:
         """For `--on-finish delete`. Returns whether the pod is gone."""
         return False

@@ -13,6 +13,7 @@ class PodRef:
     name: str
     zone: str | None = None
     project: str | None = None
+    kind: str | None = None  # in a cloud, where each API has names of its own. None: whichever has it.
 
     @property
     def is_in_cloud(self) -> bool:

@@ -3,34 +3,61 @@
 import functools
 import importlib
 import os
+from collections.abc import Iterator, Sequence
 
 from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
-from podctl.pods import KINDS
-from podctl.pods.kind import Deletion, NotFound, PodKind, Summary
+from podctl.pods import CLOUD_KINDS, KINDS
+from podctl.pods.google import gcloud
+from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, Summary
 from podctl.pods.pod import Pod
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef, check_places
-from podctl.pods.settings import is_local_name, pod_names, suggest_pod
+from podctl.pods.settings import is_local_name, pod_names, stored_kind, suggest_pod
 from trainer.spec.errors import RequestError, UserError
 
 
 @functools.cache
-def _kind(name: str) -> PodKind:
+def kind_named(name: str) -> PodKind:
     """Imported when it is first asked, so that a local pod never waits for a cloud's libraries."""
     return importlib.import_module(f"podctl.pods.{name}.kind").KIND
 
 
+def _kinds_for(pod: PodRef) -> Iterator[PodKind]:
+    """The one that it is known by comes first."""
+    known = pod.kind or stored_kind(pod.name)
+    return map(kind_named, sorted(KINDS, key=lambda name: name != known))
+
+
 def find_pod(pod: PodRef) -> Pod:
     """A name that is not known here is looked for in the cloud. Nothing is remembered until `Pod.save`."""
-    absence = NotFound()
-    for kind in map(_kind, KINDS):
+    absence, remembered, closed = NotFound(), None, list[Closed]()
+    for kind in _kinds_for(pod):
+        if remembered and not kind.is_in_cloud:
+            continue
         try:
             if found := kind.find(pod):
+                if remembered:
+                    notify(
+                        f"{pod.name} is now a `{found.ref.kind}` pod. The `{remembered.ref.kind}` one is gone."
+                    )
                 return found
         except NotFound as error:
-            absence = error
-    raise _unknown(pod.name, absence)
+            absence, remembered = error, remembered or error.remembered
+        except Closed as error:
+            closed.append(error)
+        except UserError:
+            if not remembered:
+                raise
+    if remembered:
+        return remembered
+    raise next(iter(_worth_telling(closed)), None) or _unknown(pod.name, absence)
+
+
+def _worth_telling(closed: Sequence[Closed]) -> list[UserError]:
+    """A project needs only one of the APIs."""
+    refusals = [each.error for each in closed if not each.is_off]
+    return refusals or [each.error for each in closed if len(closed) == len(CLOUD_KINDS)]
 
 
 def use_pod(pod: PodRef) -> Pod:
@@ -42,7 +69,7 @@ def use_pod(pod: PodRef) -> Pod:
 
 def recall_pod(pod: PodRef) -> Pod:
     """Asks nobody. A pod that is named with its zone need not be known here, or exist."""
-    for kind in map(_kind, KINDS):
+    for kind in _kinds_for(pod):
         if (kind.is_in_cloud or not pod.is_in_cloud) and (found := kind.recall(pod)):
             return found
     raise _unknown(pod.name, NotFound())
@@ -51,12 +78,12 @@ def recall_pod(pod: PodRef) -> Pod:
 def plan_deletion(pod: PodRef) -> Deletion:
     """One that is remembered is never looked for in another zone."""
     found = recall_pod(pod) if pod.name in pod_names() else find_pod(pod)
-    return _kind(found.settings.kind).plan_deletion(found.ref)
+    return kind_named(found.settings.kind).plan_deletion(found.ref)
 
 
 def recovery_of(pod: PodRef, request: RecoveryRequest) -> PodRecovery:
     if pod.is_in_cloud:
-        return _kind(recall_pod(pod).settings.kind).recovery(pod, request)
+        return kind_named(recall_pod(pod).settings.kind).recovery(pod, request)
     return PodRecovery(lambda: recall_pod(pod))  # Not before it is needed: it may have been forgotten.
 
 
@@ -73,20 +100,46 @@ def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> lis
             known.append(recall_pod(PodRef(name)))
         except UserError as error:
             notify(error.with_hint)
-    rows = [
-        row
-        for name in KINDS
-        for row in _kind(name).summaries(
-            [pod for pod in known if pod.settings.kind == name], zone, project, is_offline=is_offline
+    is_filtered = bool(zone or project)
+    projects = {project} if project else {gcloud.default_project(), *(pod.ref.project for pod in known)}
+    if is_filtered and not any(projects):
+        raise gcloud.no_project_error()
+    rows = [pod.summary() for pod in known if not (is_filtered or pod.ref.is_in_cloud)]
+    for each in sorted(filter(None, projects)):
+        there = [pod for pod in known if pod.ref.project == each and zone in (None, pod.ref.zone)]
+        listed = (
+            map(_as_stored, there) if is_offline else _in_project(each, zone, there, must_answer=is_filtered)
         )
-    ]
-    return _in_order(rows)
+        rows += sorted(listed, key=lambda row: (row["name"], row["zone"] or ""))
+    return rows
 
 
-def _in_order(rows: list[Summary]) -> list[Summary]:
-    """Those in a cloud come last, as their kinds list them."""
-    own = sorted((row for row in rows if "zone" not in row), key=lambda row: row["name"])
-    return [*own, *(row for row in rows if "zone" in row)]
+def _in_project(project: str, zone: str | None, known: Sequence[Pod], *, must_answer: bool) -> list[Summary]:
+    """Unless it `must_answer`, a fault of the cloud hides no other pod."""
+    rows, closed = list[Summary](), list[Closed]()
+    for name in CLOUD_KINDS:
+        own = [pod for pod in known if pod.settings.kind == name]
+        try:
+            rows += kind_named(name).summaries(project, zone, own)
+            continue
+        except Closed as error:
+            error.is_off &= not own  # It was on when they were made.
+            closed.append(error)
+        except UserError as error:
+            if must_answer:
+                raise
+            notify(error.with_hint)
+        rows += map(_as_stored, own)
+    for refusal in _worth_telling(closed):
+        if must_answer and len(closed) == len(CLOUD_KINDS):
+            raise refusal
+        notify(refusal.with_hint)
+    return rows
+
+
+def _as_stored(pod: Pod) -> Summary:
+    stored = pod.settings.model_dump(include={"kind", "accelerator", "storage", "project", "zone"})
+    return {"name": pod.name, "size": 0, **stored, "slices": 0, "state": "UNKNOWN", "cause": None}
 
 
 def default_pod(*, may_guess: bool = True) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from trainer.spec.errors import RequestError, suggest
 
 
 class PodSettings(Stored):
-    VERSION = 3
+    VERSION = 4
     FIX = "Restore it, or move it away and add the pod again."
 
     kind: str

@@ -107,7 +107,7 @@ def test_a_rebuilt_vms_host_key_is_accepted_only_if_the_api_publishes_it_for_tha
     second.start()
     pinned = (podctl.home / "pods/tpu/known_hosts").read_text()
 
-    assert "which Cloud TPU does not publish" in podctl.fails(1, "exec", "true")
+    assert "which Google Cloud does not publish" in podctl.fails(1, "exec", "true")
     cloud.publish_host_keys(node["name"])
     right = published[node["name"]]
     for wrong in (right[::-1], right[1:]):

@@ -217,7 +217,7 @@ def test_deleting_a_pod_does_not_touch_a_run_on_its_namesake_in_another_project(
 
 def test_wrong_requests_reach_no_queue(podctl, cloud):
     for arguments, expected in [
-        ([*CREATE, "--accelerator", "tpu7x-8"], "does not offer tpu7x"),
+        ([*CREATE, "--accelerator", "tpu7x-8", "--api", "cloud"], "does not offer tpu7x"),
         ([*CREATE, "--accelerator", "v4-7"], "not a TPU accelerator"),
         ([*CREATE, "--accelerator", "v3-8", "--slices", "2"], "Multislice needs TPU v4 or later"),
         ([*CREATE, "--accelerator", "v4-8", "--spot", "--reserved"], "cannot use a reservation"),

@@ -1,4 +1,4 @@
-"""The Cloud TPU API v2 on loopback, with the few Compute Engine and OS Login calls that logging in takes.
+"""The Cloud TPU API v2 on loopback, with Compute Engine (`compute.py`) and OS Login beside it.
 
 Its nodes are real OpenSSH servers, which accept exactly the keys that the API has been told of. Requests
 must parse under the schema of Google's own client. Every reply holds things that no client knows yet.
@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from google.protobuf.json_format import ParseError
 
 from tests.support.cli import provisioned
+from tests.support.compute import ComputeEngine, Fault
 from tests.support.openssh import free_port, make_key, power_off
 from tests.support.web import WebServer, as_json
 
@@ -31,18 +32,17 @@ _STATUSES = {
     403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
     409: "ABORTED",
+    412: "FAILED_PRECONDITION",
     429: "RESOURCE_EXHAUSTED",
     503: "UNAVAILABLE",
 }
 _NEXT = {"ACCEPTED": "WAITING_FOR_RESOURCES", "WAITING_FOR_RESOURCES": "PROVISIONING"}
 _MAPS = ("metadata", "labels", "sshPublicKeys")
 _UNKNOWN_TYPE = {"@type": "type.googleapis.com/some.Unknown", "kind": "AN_ENUM_OF_THE_FUTURE"}
+_COMPUTE = "/compute/v1/"
+_DISABLED = {"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "SERVICE_DISABLED"}
 NO_CAPACITY = {"code": 8, "message": 'There is no more capacity in the zone "europe-west4-a"'}
 _NO_ADDRESSES = {"code": 8, "message": "You have reached IN_USE_ADDRESSES limit. [EID: 0x1f2e]"}
-
-
-class Fault(Exception):
-    pass
 
 
 class Cloud(WebServer):
@@ -50,10 +50,11 @@ class Cloud(WebServer):
 
     def __init__(self, podctl, hosts):
         super().__init__()
-        self._hosts, self._lock, self._numbers = hosts, threading.RLock(), itertools.count(1)
+        self._hosts, self.lock, self.numbers = hosts, threading.RLock(), itertools.count(1)
         self.nodes, self.queued, self.servers, self._operations, self._request_ids = {}, {}, {}, {}, {}
         self.project_metadata, self.os_login_keys, self.os_login_user = {}, [], getpass.getuser()
-        self.calls, self.faults = [], deque()  # a fault is (method, end of the path, status, message)
+        self.compute, self.disabled_apis = ComputeEngine(self, PROJECT, [*ZONES, ZONE_WITHOUT_TPUS]), set()
+        self.calls, self.faults = [], deque()  # (method, end of the path, status, message, maybe a reason)
         self.tokens = None  # those accepted, if any is needed
         self.read_only_tokens, self.callers = set(), []  # the token of each of `calls`
         self.delegations = {}  # service account: the tokens that may act as it
@@ -93,22 +94,11 @@ class Cloud(WebServer):
         **fields,
     ):
         """`place` picks the addresses, so that a new node can get those of an old one."""
-        path, number = f"projects/{project}/locations/{zone}/nodes/{name}", next(self._numbers)
+        path, number = f"projects/{project}/locations/{zone}/nodes/{name}", next(self.numbers)
         pairs = [
             (f"127.1.{place or number}.{n + 1}", f"127.2.{place or number}.{n + 1}") for n in range(workers)
         ]
-        keys = self.home / f"authorized-{number}"
-        keys.touch()
-        self.servers[path] = [
-            self._hosts.server(
-                self.python,
-                addresses=pair if external else pair[:1],
-                port=self.port,
-                options=[f'AuthorizedKeysFile "{keys}"'],
-                **self.worker_variables,
-            )
-            for pair in pairs
-        ]
+        self.servers[path] = [self.boot(number, pair if external else pair[:1]) for pair in pairs]
         self.publish_host_keys(path)
         self.nodes[path] = {
             "name": path,
@@ -130,6 +120,13 @@ class Cloud(WebServer):
         self.spread_keys()
         return self.nodes[path]
 
+    def boot(self, number, addresses, home=None):
+        """A VM that lets in whom `authorize` names for this number."""
+        keys = self.home / f"authorized-{number}"
+        keys.touch()
+        options = [f'AuthorizedKeysFile "{keys}"']
+        return self._hosts.server(self.python, home, addresses, self.port, options, **self.worker_variables)
+
     def publish_host_keys(self, path):
         """What the guest agent on each VM does when it boots."""
         self.published_keys[path] = [
@@ -137,7 +134,7 @@ class Cloud(WebServer):
         ]
 
     def preempt(self, node, state="PREEMPTED", request_state="SUSPENDED"):
-        with self._lock:
+        with self.lock:
             node.update(state=state, networkEndpoints=[])
             power_off(self.servers[node["name"]])
             if node.get("queuedResource"):
@@ -148,22 +145,24 @@ class Cloud(WebServer):
         power_off(self.servers.pop(path))
 
     def live_nodes(self):
-        with self._lock:
+        with self.lock:
             return [node for node in self.nodes.values() if node["state"] == "READY"]
 
     def spread_keys(self):
-        """What the guest agent on each VM does."""
         for node in list(self.nodes.values()):
-            metadata = {**self.project_metadata, **node["metadata"]}
-            if metadata.get("enable-oslogin", "").upper() == "TRUE":
-                lines = [f"{self.os_login_user}:{key}" for key in self.os_login_keys]
-            else:
-                lines = "\n".join(
-                    each.get("ssh-keys", "") for each in (self.project_metadata, node["metadata"])
-                )
-                lines = lines.splitlines()
-            own = [line.partition(":")[2] for line in lines if line.startswith(f"{getpass.getuser()}:")]
-            (self.home / f"authorized-{int(node['id']) - 8_000_000_000}").write_text("\n".join(own) + "\n")
+            self.authorize(int(node["id"]) - 8_000_000_000, node["metadata"])
+        self.compute.spread_keys()
+
+    def authorize(self, number, metadata):
+        """What the guest agent on each VM does."""
+        if {**self.project_metadata, **metadata}.get("enable-oslogin", "").upper() == "TRUE":
+            lines = [f"{self.os_login_user}:{key}" for key in self.os_login_keys]
+        else:
+            lines = "\n".join(
+                each.get("ssh-keys", "") for each in (self.project_metadata, metadata)
+            ).splitlines()
+        own = [line.partition(":")[2] for line in lines if line.startswith(f"{getpass.getuser()}:")]
+        (self.home / f"authorized-{number}").write_text("\n".join(own) + "\n")
 
     def count(self, method, ending=""):
         return sum(called == method and path.endswith(ending) for called, path in self.calls)
@@ -173,7 +172,7 @@ class Cloud(WebServer):
         method, path, query = request.command, unquote(url.path), dict(parse_qsl(url.query))
         if path == "/token":
             return self._token(dict(parse_qsl(request.body.decode())))
-        with self._lock:
+        with self.lock:
             token = request.headers.get("Authorization", "").removeprefix("Bearer ")
             self.calls.append((method, path))
             self.callers.append(token)
@@ -185,16 +184,14 @@ class Cloud(WebServer):
                 if token in self.read_only_tokens and method in ("DELETE", "PATCH"):
                     raise Fault(403, f"Permission 'tpu.nodes.{method.lower()}' denied on '{path[4:]}'")
                 if self.faults and self.faults[0][0] == method and path.endswith(self.faults[0][1]):
-                    _, _, status, message, *after_the_fact = self.faults.popleft()
-                    if after_the_fact:
+                    _, _, status, message, *more = self.faults.popleft()
+                    if "after the fact" in more:
                         self._route(method, path, query, json.loads(request.body or "{}"))
-                    raise Fault(status, message)
-                return _reply(self._route(method, path, query, json.loads(request.body or "{}")))
+                    raise Fault(status, message, *(each for each in more if each != "after the fact"))
+                reply = self._route(method, path, query, json.loads(request.body or "{}"))
+                return as_json(reply) if path.startswith(_COMPUTE) else _reply(reply)
             except Fault as fault:
-                status, message = fault.args
-                return _reply(
-                    {"error": {"code": status, "message": message, "status": _STATUSES[status]}}, status
-                )
+                return error_reply(*fault.args)
 
     def _token(self, form):
         claims = json.loads(base64.urlsafe_b64decode(form["assertion"].split(".")[1] + "=="))
@@ -210,9 +207,18 @@ class Cloud(WebServer):
         return {"accessToken": token, "expireTime": "2100-01-01T00:00:00Z"}
 
     def _route(self, method, path, query, body):
-        if path == f"/compute/v1/projects/{PROJECT}":
-            items = [{"key": key, "value": value} for key, value in self.project_metadata.items()]
-            return {"name": PROJECT, "commonInstanceMetadata": {"items": items}}
+        for api, start in (("Compute Engine API", _COMPUTE), ("Cloud TPU API", "/v2/")):
+            if path.startswith(start) and api in self.disabled_apis:
+                message = f"{api} has not been used in project 123456789 before or it is disabled."
+                raise Fault(
+                    403, message, *(["accessNotConfigured"] if start == _COMPUTE else [None, _DISABLED])
+                )
+        if path.startswith(_COMPUTE):
+            if (project := path.split("/")[4]) not in (PROJECT, OTHER_PROJECT):
+                raise Fault(
+                    403, f"Required 'compute.projects.get' permission for 'projects/{project}'", "forbidden"
+                )
+            return self.compute.answer(method, path.removeprefix(_COMPUTE), query, body)
         if path.startswith("/v1/users/"):
             return self._os_login(method, body)
         match = re.fullmatch(
@@ -393,6 +399,13 @@ class Cloud(WebServer):
         return {**operation, "done": True, "response": response}
 
 
+def error_reply(status, message, reason=None, *details):
+    """Compute Engine gives a `reason`."""
+    error = {"code": status, "message": message, "status": _STATUSES[status], "details": list(details)}
+    errors = {"errors": [{"message": message, "domain": "global", "reason": reason}]} if reason else {}
+    return _reply({"error": error | errors}, status)
+
+
 def _reply(value, status=200):
     return as_json(_with_unknowns(value), status)
 
@@ -405,7 +418,7 @@ def _with_unknowns(value):
         return value
     added = {"addedNextYear": _UNKNOWN_TYPE}
     if "code" in value:
-        added["details"] = [_UNKNOWN_TYPE]
+        added["details"] = [_UNKNOWN_TYPE, *value.get("details", ())]
     if "networkEndpoints" in value:
         added |= {
             "apiVersion": "V9",

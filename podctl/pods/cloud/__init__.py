@@ -1,1 +1,1 @@
-"""Cloud TPU pods. All but `kind` and `settings` import Google's client, which is slow."""
+"""Pods of the Cloud TPU API: nodes, and the queued resources that ask for them."""

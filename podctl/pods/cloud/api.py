@@ -1,53 +1,30 @@
 """The calls that podctl makes to the Cloud TPU API."""
 
-import time
 import uuid
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-from pydantic import ValidationError
+from typing import Any
 
 from podctl.notices import notify
-from podctl.pods.cloud.schema import GuestAttributes, Message, Node, Operation, Page, QueuedResource
-from podctl.pods.google import gcloud
+from podctl.pods.cloud.schema import Node, Operation, Page, QueuedResource, WorkersAttributes
+from podctl.pods.google.api import GoogleApi, unless_missing
+from podctl.pods.google.messages import GuestAttributes
 from podctl.pods.google.refusals import Refused
-from podctl.pods.google.rest import Rest
-from trainer.spec.errors import WorkError
-
-T = TypeVar("T")
-Reply = TypeVar("Reply", bound=Message)
 
 EVERY_ZONE = "-"
-_OPERATION_SECONDS = 1800
 
 
-def pauses() -> Iterator[None]:
-    """For polling: often at first, then every ten seconds."""
-    seconds = 0.2
-    while True:
-        yield
-        time.sleep(seconds)
-        seconds = min(seconds * 1.3, 10)
-
-
-class Api:
-    def __init__(self, project: str) -> None:
-        self.project, self.rest = project, Rest(project)
-
-    @property
-    def is_googles(self) -> bool:
-        return ".googleapis.com/" in gcloud.endpoint("tpu")
+class Api(GoogleApi):
+    SERVICE, TITLE = "tpu", "Cloud TPU"
 
     def deletion_url(self, resource: Node | QueuedResource) -> str:
-        return f"{gcloud.endpoint('tpu')}/{_deletion_path(resource)}"
+        return self.url(_deletion_path(resource))
 
     def parent(self, zone: str) -> str:
         return f"projects/{self.project}/locations/{zone}"
 
     def node(self, zone: str, name: str) -> Node | None:
         path = f"{self.parent(zone)}/nodes/{name}"
-        return _unless_missing(lambda: self._call(Node, f"look up {name} in {zone}", "GET", path))
+        return unless_missing(lambda: self._call(Node, f"look up {name} in {zone}", "GET", path))
 
     def nodes(self, zone: str) -> list[Node]:
         return [node for page in self._list("nodes", zone) for node in page.nodes]
@@ -63,36 +40,17 @@ class Api:
 
     def delete(self, resource: Node | QueuedResource) -> None:
         action = f"delete {resource.short_name}"
-        _unless_missing(lambda: self._operate(action, "DELETE", _deletion_path(resource)))
+        unless_missing(lambda: self._operate(action, "DELETE", _deletion_path(resource)))
 
     def set_metadata(self, node: Node, metadata: dict[str, str]) -> None:
         """Replaces the whole map."""
         action = f"add your SSH key to {node.short_name}"
         self._operate(action, "PATCH", node.name, {"updateMask": "metadata"}, {"metadata": metadata})
 
-    def guest_attributes(self, node: Node) -> list[dict[str, str]]:
-        """One mapping for each worker."""
+    def guest_attributes(self, node: Node) -> list[GuestAttributes]:
+        """Of each worker."""
         action, path = "read the workers' guest attributes", f"{node.name}:getGuestAttributes"
-        workers = self._call(GuestAttributes, action, "POST", path, body={}).guest_attributes
-        return [{item.key: item.value for item in worker.query_value.items} for worker in workers]
-
-    def _call(
-        self,
-        reply: type[Reply],
-        action: str,
-        method: str,
-        path: str,
-        query: dict[str, str] | None = None,
-        body: Any = None,
-    ) -> Reply:
-        try:
-            return reply.model_validate(self.rest.call(action, method, "tpu", path, query, body))
-        except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
-            raise WorkError(
-                f"Cannot {action}: podctl does not understand `{field}` in Cloud TPU's answer.",
-                hint="See `podctl pod ls` for what has been done, and upgrade podctl.",
-            ) from None
+        return self._call(WorkersAttributes, action, "POST", path, body={}).guest_attributes
 
     def _pages(self, action: str, path: str) -> list[Page]:
         pages = [self._call(Page, action, "GET", path)]
@@ -108,7 +66,11 @@ class Api:
             return self._pages(action, f"{self.parent(zone)}/{kind}")
         except Refused as refusal:
             # Google does not promise that "-" stands for every zone.
-            if zone != EVERY_ZONE or not (refusal.may_be_the_zone or refusal.status == 501):
+            if (
+                zone != EVERY_ZONE
+                or refusal.is_api_off
+                or not (refusal.may_be_the_zone or refusal.status == 501)
+            ):
                 raise
             listed = self._pages(action, f"projects/{self.project}/locations")
             zones = [location.location_id for page in listed for location in page.locations]
@@ -131,15 +93,9 @@ class Api:
     ) -> None:
         """Start a long-running operation, and wait for it."""
         operation = self._call(Operation, action, method, path, query, body)
-        deadline = time.monotonic() + _OPERATION_SECONDS
-        for _ in pauses():
+        for _ in self._polls(action):
             if operation.done:
                 break
-            if time.monotonic() > deadline:
-                raise WorkError(
-                    f"Cloud TPU has not managed to {action} in {_OPERATION_SECONDS // 60} minutes.",
-                    hint="It goes on trying. See `podctl pod ls`.",
-                )
             operation = self._call(Operation, action, "GET", operation.name)
         if operation.error:
             raise Refused.of(action, operation.error.code, operation.error.message)
@@ -147,12 +103,3 @@ class Api:
 
 def _deletion_path(resource: Node | QueuedResource) -> str:
     return resource.name if isinstance(resource, Node) else f"{resource.name}?force=true"
-
-
-def _unless_missing(call: Callable[[], T]) -> T | None:
-    try:
-        return call()
-    except Refused as refusal:
-        if refusal.status == 404:
-            return None
-        raise

@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from podctl.pods.cloud.api import EVERY_ZONE, Api
-from podctl.pods.cloud.schema import UNKNOWN, Node, QueuedResource, Resource, Status
-from podctl.pods.google.refusals import Refused
-from trainer.spec.errors import RequestError
+from podctl.pods.cloud.schema import Node, QueuedResource, Resource, Status
+from podctl.pods.google.messages import UNKNOWN
+from podctl.pods.google.pod import FAILED, NOT_FOUND, READY, REPAIRING, WAITING
 
-READY, NOT_FOUND, FAILED, REPAIRING = "READY", "NOT_FOUND", "FAILED", "REPAIRING"
 PREEMPTED = ("PREEMPTED", "TERMINATED", "SUSPENDING", "SUSPENDED")
 STOPPED = ("STOPPING", "STOPPED")
 DEAD = (*PREEMPTED, FAILED, "DELETING", NOT_FOUND)
 COMING = (
-    *("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"),
+    *("CREATING", "ACCEPTED", WAITING, "PROVISIONING"),
     *("STARTING", "RESTARTING", "REIMAGING", REPAIRING, "UNHIDING", UNKNOWN),
 )
 
@@ -76,6 +75,14 @@ class PodResources:
         return any(node.state in gone for node in self.nodes) or any(
             request.state.state in PREEMPTED for request in self.live_requests
         )
+
+    @property
+    def is_coming(self) -> bool:
+        return self.state in COMING
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state not in DEAD or bool(self.live_nodes)
 
     @property
     def is_suspending(self) -> bool:
@@ -150,27 +157,8 @@ def look(api: Api, name: str, zone: str, *, thoroughly: bool = False) -> PodReso
     return next(iter(_named(survey(api, zone), name)), PodResources(name, zone))
 
 
-def search(api: Api, name: str, likely_zone: str | None) -> PodResources | None:
-    try:
-        likely = look(api, name, likely_zone) if likely_zone else None
-    except Refused as refusal:
-        if not refusal.may_be_the_zone:
-            raise
-        likely = None
-    if likely and _is_alive(likely):
-        return likely
-    found = _named(survey(api), name)
-    alive = list(filter(_is_alive, found))
-    if len(alive) > 1:
-        raise RequestError(
-            f"There is a pod named '{name}' in each of {', '.join(resources.zone for resources in alive)}.",
-            hint="Choose one with --zone.",
-        )
-    return next(iter(alive or sorted(found, key=lambda resources: resources.zone != likely_zone)), None)
-
-
-def _is_alive(resources: PodResources) -> bool:
-    return resources.state not in DEAD or bool(resources.live_nodes)
+def named_anywhere(api: Api, name: str) -> list[PodResources]:
+    return _named(survey(api), name)
 
 
 def _named(pods: list[PodResources], name: str) -> list[PodResources]:

@@ -1,21 +1,19 @@
 """Create and delete Cloud TPU pods, through queued resources."""
 
 import time
-from collections.abc import Callable
 
 from podctl.notices import notify
-from podctl.pods.cloud.api import pauses
-from podctl.pods.cloud.inventory import DEAD, FAILED, NOT_FOUND, PodResources
 from podctl.pods.cloud.ordering import queued_resource
 from podctl.pods.cloud.pod import Choice, CloudPod
 from podctl.pods.cloud.schema import Node, QueuedResource
-from podctl.pods.cloud.settings import Order, mark_deleted
+from podctl.pods.google.api import pauses
+from podctl.pods.google.kind import Report
+from podctl.pods.google.pod import FAILED, NOT_FOUND
 from podctl.pods.google.refusals import Refused
+from podctl.pods.google.settings import Order, mark_deleted
 from podctl.pods.kind import Deletion
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.errors import RequestError, WorkError
-
-Report = Callable[[str], None]
+from trainer.spec.errors import WorkError
 
 # The API refuses to delete a request in these states, even by force.
 _IN_TRANSIT = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
@@ -28,23 +26,14 @@ def create(pod: CloudPod, order: Order, report: Report) -> None:
     resources = pod.refresh(thoroughly=True)
     pod.api.rest.login.use_for_everything()
     if not resources.is_empty:
-        if resources.state not in DEAD or resources.live_nodes or not pod.settings.order:
-            raise _name_taken(pod, resources)
+        if resources.is_alive or not pod.settings.order:
+            raise pod.name_taken()
         notify(f"Deleting what is left of {pod.name}, which is {resources.state}.")
         delete(pod, report, is_asked_for=False)
     pod.settings.order, pod.settings.accelerator = order, parse_accelerator(order.accelerator).name
     pod.save()  # First, so that an interrupted request is never one that podctl does not know.
     pod.api.queue(resources.zone, pod.name, resource)
     pod.refresh()
-
-
-def _name_taken(pod: CloudPod, resources: PodResources) -> RequestError:
-    use = "" if resources.state in DEAD else f"Use it with --pod {pod.name}, or "
-    return RequestError(
-        f"There is already a pod named '{pod.name}' in {resources.zone}: it is {resources.state}. "
-        f"{resources.cause or ''}".strip(),
-        hint=f"{use}`podctl pod delete {pod.name}`{'' if use else ' deletes all of it'}.",
-    )
 
 
 def wait_or_withdraw(pod: CloudPod, report: Report) -> None:
@@ -68,7 +57,7 @@ def delete(
     for _ in pauses():
         resources = pod.check_deletable(chosen)
         if resources.live_nodes and not is_asked_for:
-            raise _name_taken(pod, resources)
+            raise pod.name_taken()
         # Deleting a request takes its nodes with it.
         left: list[tuple[Node | QueuedResource, str]] = [
             (request, request.state.state) for request in resources.requests
@@ -94,15 +83,11 @@ def delete(
 
 
 def plan_deletion(pod: CloudPod) -> Deletion:
-    resources, login = pod.check_deletable(), pod.api.rest.login
-    login.use_for_everything()
+    resources = pod.check_deletable()
 
     def carry_out(report: Report) -> None:
         if not resources.is_empty:
             delete(pod, report)
         mark_deleted(pod.ref)
 
-    account = f", as {login.identity.acts_as}" if login.identity.acts_as else ""
-    place = f"{resources.zone}, project {pod.settings.project}{account}"
-    subject = f"{pod.name} ({resources.accelerator}, {resources.state}) in {place}"
-    return Deletion(pod, None if resources.is_empty else subject, resources.cause, carry_out)
+    return Deletion(pod, pod.deletion_subject(), resources.cause, carry_out)

@@ -4,7 +4,6 @@ import re
 
 from podctl.pods.cloud.schema import (
     Capacity,
-    Message,
     MultisliceParams,
     NetworkConfig,
     NodeConfig,
@@ -13,18 +12,16 @@ from podctl.pods.cloud.schema import (
     ServiceAccount,
     Tpu,
 )
-from podctl.pods.cloud.settings import Order
+from podctl.pods.google.messages import Message
+from podctl.pods.google.settings import Order
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 
-ANY_RESERVATION = "-"
-_POD_NAME = re.compile(r"[a-z]([a-z0-9-]*[a-z0-9])?")
 _RESERVATION = re.compile(r"(\w+/[\w.:-]+/locations/[\w-]+/reservations/)?[A-Za-z0-9-]+", re.ASCII)
 _FAMILIES_WITHOUT_MULTISLICE = ("v2", "v3")
 
 
 def queued_resource(name: str, parent: str, order: Order) -> QueuedResource:
-    _check(name, order)
     accelerator = parse_accelerator(order.accelerator)
     node = NodeConfig(
         accelerator_type=accelerator.cloud_name,
@@ -57,17 +54,15 @@ def reservation_name(parent: str, reservation: str) -> str:
     return reservation if "/" in reservation else f"{parent}/reservations/{reservation}"
 
 
-def _check(name: str, order: Order) -> None:
+def check(order: Order) -> None:
     family = parse_accelerator(order.accelerator).family
-    if not _POD_NAME.fullmatch(name):
-        raise RequestError(
-            f"'{name}' cannot be the name of a Cloud TPU.",
-            hint="Use small letters, digits and '-', starting with a letter.",
-        )
     if family.runtime_version is None:
+        raise RequestError(f"The Cloud TPU API does not offer {family.name}.", hint="Pass --api compute.")
+    if order.flex_start or order.disk_gib:
+        flag = "--flex-start" if order.flex_start else "--disk-size"
         raise RequestError(
-            f"The Cloud TPU API does not offer {family.name}.",
-            hint="Make it through Compute Engine, and list its VMs with `podctl pod add NAME --hosts …`.",
+            f"{flag} is for TPUs that are made through Compute Engine.",
+            hint="For v5p and later, add --api compute.",
         )
     if order.slices > 1 and family.name in _FAMILIES_WITHOUT_MULTISLICE:
         raise RequestError(

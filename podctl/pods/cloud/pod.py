@@ -1,96 +1,41 @@
-"""A pod that the Cloud TPU API knows. Its zone is remembered, and its addresses are asked for each time."""
+"""A pod that the Cloud TPU API knows."""
 
-import contextlib
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, Self
 
-from podctl.notices import notify
 from podctl.pods.cloud import guests, inventory
-from podctl.pods.cloud.access import Access, gcloud_key, public_key
-from podctl.pods.cloud.api import Api, pauses
-from podctl.pods.cloud.inventory import COMING, NOT_FOUND, PREEMPTED, READY, PodResources
-from podctl.pods.cloud.schema import QueuedResource
-from podctl.pods.cloud.settings import CloudSettings
-from podctl.pods.google import gcloud
+from podctl.pods.cloud.api import Api
+from podctl.pods.cloud.inventory import PREEMPTED, PodResources
+from podctl.pods.cloud.schema import Node, QueuedResource
+from podctl.pods.google.access import Access, KeyHolder, MetadataChange
+from podctl.pods.google.pod import READY, GooglePod, Vm
 from podctl.pods.google.refusals import Refused
-from podctl.pods.pod import Pod, PodDeleted, PodPreempted, not_in_cloud
-from podctl.pods.reference import PodRef, check_places
-from podctl.pods.settings import check_pod_name
-from podctl.pods.ssh_config.host_names import Host
-from podctl.pods.ssh_config.resolve import resolve_hosts
+from podctl.pods.pod import PodDeleted, PodPreempted
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.errors import RequestError, WorkError
 
 Choice = Callable[[QueuedResource], bool]
 
-_BOOTED, _KEY_PUBLISHED = "booted", "key-published"
-_METADATA_SERVER = "metadata.google.internal"
-_SECONDS_TO_SETTLE = 120
 
-
-class CloudPod(Pod):
-    settings: CloudSettings
-
-    def __init__(self, name: str, settings: CloudSettings, *, may_have_moved: bool = False) -> None:
-        """With `may_have_moved`, the zone in `settings` is only where to look first."""
-        super().__init__(name, settings)
-        self._may_have_moved = may_have_moved
-        self._resources: PodResources | None = None
-
-    @classmethod
-    def named(cls, pod: PodRef, *, may_have_moved: bool = False) -> Self:
-        """With the settings of an earlier pod of this name, even a deleted one. It need not exist."""
-        settings = CloudSettings.of(check_pod_name(pod.name)) or CloudSettings()
-        if settings.kind != "cloud":
-            raise not_in_cloud(pod.name)
-        if pod.project and pod.project != settings.project:
-            settings.order = None  # podctl did not make the pod of this name that is there.
-        settings.project = pod.project or settings.project or gcloud.default_project()
-        settings.zone = pod.zone or settings.zone or gcloud.default_zone()
-        if not settings.project:
-            raise gcloud.no_project_error()
-        check_places(settings.zone, settings.project)
-        return cls(pod.name, settings, may_have_moved=may_have_moved)
-
-    @property
-    def ref(self) -> PodRef:
-        return PodRef(self.name, self.settings.zone, self.settings.project)
-
-    @property
-    def is_ours(self) -> bool:
-        return self.settings.order is not None
+class CloudPod(GooglePod[PodResources]):
+    KIND = "cloud"
 
     @functools.cached_property
     def api(self) -> Api:
         return Api(str(self.settings.project))
 
-    @property
-    def resources(self) -> PodResources:
-        return self._resources or self.refresh()
+    def _look(self, zone: str, *, thoroughly: bool) -> PodResources:
+        return inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
 
-    def refresh(self, *, thoroughly: bool = False) -> PodResources:
-        zone = self.settings.zone
-        if self._may_have_moved or zone is None:
-            found = inventory.search(self.api, self.name, zone) or PodResources(self.name, zone or "")
-            self._may_have_moved = False
-        else:
-            found = inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
-        if zone and found.zone != zone and (self.folder / "pod.json").exists():
-            notify(f"{self.name} is now in {found.zone}, and no longer in {zone}.")
-        self.take(found)
-        return found
+    def _look_everywhere(self) -> list[PodResources]:
+        return inventory.named_anywhere(self.api, self.name)
 
-    def take(self, resources: PodResources) -> None:
-        self._resources = resources
-        self.settings.zone = resources.zone or None
-        with contextlib.suppress(RequestError):  # A generation newer than the table can still be driven.
-            self.settings.accelerator = parse_accelerator(resources.accelerator or "").name
+    @staticmethod
+    def nothing(name: str, zone: str) -> PodResources:
+        return PodResources(name, zone)
 
     @property
     def size(self) -> int:
@@ -100,10 +45,6 @@ class CloudPod(Pod):
         return parse_accelerator(accelerator).hosts * resources.slices  # to come, or that there were
 
     @property
-    def slices(self) -> int:
-        return self.resources.slices
-
-    @property
     def is_one_slice_of_many(self) -> bool:
         return any(node.multislice_node and node.short_name == self.name for node in self.resources.nodes)
 
@@ -111,35 +52,10 @@ class CloudPod(Pod):
     def machines(self) -> list[int]:
         return [node.id for node in self.resources.nodes]
 
-    def summary(self) -> dict[str, Any]:
-        facts = {"slices": self.slices, "state": self.resources.state, "cause": self.resources.cause}
-        return {**super().summary(), **self.settings.model_dump(include={"project", "zone"}), **facts}
-
-    def remember_place(self) -> None:
-        if not self.resources.is_empty:
-            self.save()
-
-    def wait_until_ready(self, report: Callable[[str], None]) -> None:
-        if self.resources.state not in COMING:
-            return
-        for _ in pauses():
-            try:
-                resources = self.refresh()
-            except UserError as error:  # A wait of hours must outlast a lapse of the network or the API.
-                if error.exit_status == RequestError.exit_status:
-                    raise
-                report(error.message)
-                continue
-            # A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause.
-            if resources.state not in COMING and (resources.state == READY or not resources.is_suspending):
-                break
-            report(f"{resources.state}. {resources.cause}" if resources.cause else resources.state)
-        self.require_ready()
-        self.note_boot()
-
-    def note_boot(self) -> None:
-        """For a while, its workers may not answer yet."""
-        self._mark(_BOOTED)
+    def _is_worth_waiting_for(self) -> bool:
+        """A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause."""
+        resources = self.resources
+        return resources.is_coming or (resources.state != READY and resources.is_suspending)
 
     def preemption(self) -> PodPreempted:
         resources = self.resources
@@ -155,17 +71,8 @@ class CloudPod(Pod):
             return f"`podctl pod create {self.name}` makes it again."
         return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
 
-    @property
-    def is_spot(self) -> bool:
-        return self.resources.is_spot or bool(self.settings.order and self.settings.order.spot)
-
-    @property
-    def metadata_server(self) -> str | None:
-        return super().metadata_server or (_METADATA_SERVER if self.api.is_googles else None)
-
     def require_ready(self) -> None:
-        resources, name = self.resources, self.name
-        state, again = resources.state, self._how_to_make_again
+        resources, name, state = self.resources, self.name, self.resources.state
         if failure := resources.failure:
             refusal = Refused.of(f"get {name} in {resources.zone}", failure.code, resources.cause)
             if resources.live_nodes:
@@ -175,27 +82,11 @@ class CloudPod(Pod):
             raise refusal
         if (state in PREEMPTED or resources.is_taken_away) and not resources.is_being_repaired:
             raise self.preemption()
-        if state == NOT_FOUND:
-            raise WorkError(
-                f"{name} no longer exists in the project {self.settings.project}.",
-                hint=again if self.settings.order else f"`podctl pod rm {name}` forgets it.",
-            )
         if state != READY:
-            hint = "Try again once it is READY. `podctl launch` waits for that." if state in COMING else None
-            if state == "STOPPED":
-                hint = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {resources.zone}"
-            raise WorkError(
-                f"{name} in {resources.zone} is {state}. {resources.cause or ''}".strip(), hint=hint
-            )
+            start = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {resources.zone}"
+            raise self._not_ready(start if state == "STOPPED" else None)
         if not all(node.worker_endpoints for node in resources.nodes):
             raise WorkError(f"Cloud TPU lists no workers for {name} yet.", hint="Try again in a while.")
-
-    def workers(self) -> list[Worker]:
-        self.require_ready()
-        return self._workers(publishes_key=True)
-
-    def describe_workers(self) -> list[Worker]:
-        return self._workers(publishes_key=False) if self.resources.state == READY else []
 
     def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
         resources = self.refresh(thoroughly=were_lost)
@@ -207,16 +98,6 @@ class CloudPod(Pod):
         if resources.is_taken_away:
             raise self.preemption()
         return self.workers()
-
-    def change_access(self, changes: Mapping[str, Any]) -> None:
-        self.settings = self.settings.model_copy(
-            update={key: value for key, value in changes.items() if value}
-        )
-        if changes.get("route") and not changes.get("jump"):
-            self.settings.jump = None
-        elif changes.get("jump"):
-            self.settings.route = changes.get("route")
-        self.settings.check_files()
 
     def deletion_urls(self) -> list[str]:
         resources = self.check_deletable()
@@ -241,55 +122,17 @@ class CloudPod(Pod):
                 )
         return resources
 
-    @property
-    def _key(self) -> Path:
-        return self.settings.identity or gcloud_key()
-
-    def _mark(self, event: str) -> None:
-        """On disk, because the next command may come before the workers have caught up."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / event).touch()
-
-    def _settled_after(self, event: str) -> float:
-        try:
-            return min((self.folder / event).stat().st_mtime, time.time()) + _SECONDS_TO_SETTLE
-        except FileNotFoundError:
-            return 0
-
-    def _workers(self, *, publishes_key: bool) -> list[Worker]:
-        settings, nodes = self.settings, self.resources.nodes
-        uses_iap = settings.route == "iap"
+    def _access_and_vms(self) -> tuple[Access, list[Vm]]:
+        nodes = self.resources.nodes
+        vms_of = functools.partial(guests.vms_of, self.api, needs_names=self.settings.route == "iap")
         with ThreadPoolExecutor(8) as pool:
-            asked = pool.map(lambda node: guests.of_node(self.api, node, needs_names=uses_iap), nodes)
-            access = Access(self.api, nodes, settings.user)
-            published = list(asked)
-        if publishes_key and access.publish(public_key(self._key)):
-            self._mark(_KEY_PUBLISHED)
-        places = [
-            (number, place, endpoint)
-            for number, node in enumerate(nodes)
-            for place, endpoint in enumerate(node.worker_endpoints)
-        ]
-        is_inside = settings.route in ("internal", "iap") or settings.jump
-        hosts = [
-            Host((not is_inside and endpoint.access_config.external_ip) or endpoint.ip_address, access.user)
-            for _, _, endpoint in places
-        ]
-        resolved = resolve_hosts(hosts, settings, self.folder / "known_hosts", settings.jump)
-        workers = []
-        for worker, (number, place, endpoint) in zip(resolved, places, strict=True):
-            guest = published[number][place]
-            worker = dataclasses.replace(
-                worker,
-                slice=number,
-                identity_files=(self._key,),
-                # Addresses pass from pod to pod, so a key belongs to the node, and a new node has new keys.
-                host_key_alias=f"tpu.{nodes[number].id}-{place}",
-                users_known_hosts=(),
-                published_host_keys=guest.host_keys,
-                internal_address=endpoint.ip_address,
-                booting_until=self._settled_after(_BOOTED),
-                key_pending_until=self._settled_after(_KEY_PUBLISHED),
-            )
-            workers.append(guests.through_iap(worker, guest, settings) if uses_iap else worker)
-        return workers
+            by_node = pool.map(vms_of, nodes, range(len(nodes)))
+            holders = [
+                KeyHolder(node.short_name, node.metadata, functools.partial(self._change_metadata, node))
+                for node in nodes
+            ]
+            return Access(self.api, holders, self.settings.user), [vm for vms in by_node for vm in vms]
+
+    def _change_metadata(self, stale: Node, change: MetadataChange) -> None:
+        if (node := self.api.node(stale.zone, stale.short_name)) and (metadata := change(node.metadata)):
+            self.api.set_metadata(node, metadata)

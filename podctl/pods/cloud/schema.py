@@ -1,40 +1,18 @@
-"""The parts of the Cloud TPU API's JSON (v2) that podctl uses.
+"""The parts of the Cloud TPU API's JSON (v2) that podctl uses."""
 
-Google adds fields, enum values and `Any` types without notice, and its generated client raises on some of
-them, even after a request has taken effect. These models ignore whatever they do not name.
-"""
+from typing import Annotated
 
-from typing import Annotated, Any
+from podctl.pods.google.messages import UNKNOWN, GuestAttributes, Message, open_enum
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
-from pydantic.alias_generators import to_camel
-
-UNKNOWN = "UNKNOWN"
-
-
-def _enum(*names: str) -> BeforeValidator:
-    """A value that is newer than this list arrives as a name or as a bare number."""
-    return BeforeValidator(lambda value: value if value in names else UNKNOWN)
-
-
-_NODE_STATES = _enum(
+_NODE_STATES = open_enum(
     *("CREATING", "READY", "RESTARTING", "REIMAGING", "DELETING", "REPAIRING", "STOPPED", "STOPPING"),
     *("STARTING", "PREEMPTED", "TERMINATED", "HIDING", "HIDDEN", "UNHIDING"),
 )
-_HEALTH = _enum("HEALTHY", "TIMEOUT", "UNHEALTHY_TENSORFLOW", "UNHEALTHY_MAINTENANCE")
-_QUEUE_STATES = _enum(
+_HEALTH = open_enum("HEALTHY", "TIMEOUT", "UNHEALTHY_TENSORFLOW", "UNHEALTHY_MAINTENANCE")
+_QUEUE_STATES = open_enum(
     *("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE", "FAILED", "SUSPENDING"),
     *("SUSPENDED", "DELETING"),
 )
-
-
-class Message(BaseModel):
-    """As in proto3's JSON, a field has a camelCase and a snake_case name, and is left out at its default."""
-
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
-
-    def as_json(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True, exclude_defaults=True)
 
 
 class Resource(Message):
@@ -199,18 +177,5 @@ class Page(Message):
     next_page_token: str = ""
 
 
-class GuestAttribute(Message):
-    key: str = ""
-    value: str = ""
-
-
-class GuestAttributeValues(Message):
-    items: list[GuestAttribute] = []
-
-
-class WorkerAttributes(Message):
-    query_value: GuestAttributeValues = GuestAttributeValues.model_construct()
-
-
-class GuestAttributes(Message):
-    guest_attributes: list[WorkerAttributes] = []
+class WorkersAttributes(Message):
+    guest_attributes: list[GuestAttributes] = []

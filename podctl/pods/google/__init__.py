@@ -1,1 +1,1 @@
-"""What every use of Google Cloud shares: gcloud's settings, credentials, REST calls and buckets."""
+"""What all use of Google Cloud shares: credentials, REST calls, buckets, and the base of its kinds of pod."""

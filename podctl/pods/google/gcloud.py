@@ -8,7 +8,7 @@ from pathlib import Path
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
-NO_PROJECT_HINT = "For a Cloud TPU, pass --project, or run `gcloud config set project PROJECT`."
+NO_PROJECT_HINT = "For a TPU in Google Cloud, pass --project, or run `gcloud config set project PROJECT`."
 _API_VERSIONS = {"tpu": "v2", "compute": "compute/v1", "oslogin": "v1", "iamcredentials": "v1"}
 
 

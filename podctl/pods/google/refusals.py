@@ -1,6 +1,7 @@
 """What it means when Google Cloud says no, and what to do about it."""
 
 import re
+from collections.abc import Collection
 
 from podctl.pods.google.credentials import LOGIN_HINT
 from trainer.spec.errors import RequestError, UserError, WorkError
@@ -9,17 +10,30 @@ from trainer.spec.errors import RequestError, UserError, WorkError
 _HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
 _ADDRESS_QUOTA = "IN_USE_ADDRESSES"
 # An allocation quota gets the same status as a rate limit, and waiting does not help it.
-_ALLOCATION_QUOTA = re.compile(rf"quota|capacity|{_ADDRESS_QUOTA}", re.IGNORECASE)
+_NO_CAPACITY = re.compile(r"capacity|enough resources", re.IGNORECASE)
+_ALLOCATION_QUOTA = re.compile(rf"quota|{_NO_CAPACITY.pattern}|{_ADDRESS_QUOTA}", re.IGNORECASE)
 _RATE_LIMIT = re.compile(r"per (minute|second)|\brate\b|requests", re.IGNORECASE)
 _ZONE_WITHOUT_TPUS = re.compile(r"Location \S+ is not found")
+# Compute Engine gives these with 403 or 503, and the Cloud TPU API gives their like with 429.
+_EXHAUSTED = re.compile(
+    r"(user)?rate_?limit_?exceeded|quota_?exceeded|.*resource_pool_exhausted.*", re.IGNORECASE
+)
+_API_OFF = {"SERVICE_DISABLED", "accessNotConfigured"}
+_NOT_READY = {"resourceNotReady", "RESOURCE_NOT_READY"}
+_IN_USE = {"resourceInUseByAnotherResource", "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE"}
 
 
 class Refused(UserError):
     """Google Cloud answered, and said no."""
 
-    def __init__(self, action: str, status: int, reason: str) -> None:
+    def __init__(self, action: str, status: int, reason: str, codes: Collection[str] = ()) -> None:
+        """`codes` are the error's machine-readable reasons."""
+        status = 429 if any(map(_EXHAUSTED.fullmatch, codes)) else status
+        self.is_api_off, self.is_in_use = not _API_OFF.isdisjoint(codes), not _IN_USE.isdisjoint(codes)
+        # With another change that is under way, or has come between.
+        self.is_conflict = status in (409, 412) or not _NOT_READY.isdisjoint(codes)
         super().__init__(f"Cannot {action}: {reason.rstrip('.')}.", hint=_hint(status, reason))
-        self.status, self._reason = status, reason
+        self.status, self.reason = status, reason
         is_wrong_request = status in (400, 401, 403, 404) and _ADDRESS_QUOTA not in reason
         self.exit_status = (RequestError if is_wrong_request else WorkError).exit_status
 
@@ -30,12 +44,12 @@ class Refused(UserError):
 
     @property
     def is_transient(self) -> bool:
-        is_quota = _ALLOCATION_QUOTA.search(self._reason) and not _RATE_LIMIT.search(self._reason)
+        is_quota = _ALLOCATION_QUOTA.search(self.reason) and not _RATE_LIMIT.search(self.reason)
         return self.status in (500, 502, 503, 504) or (self.status == 429 and not is_quota)
 
     @property
     def is_for_quota(self) -> bool:
-        return self.status == 429 or _ADDRESS_QUOTA in self._reason
+        return self.status == 429 or _ADDRESS_QUOTA in self.reason
 
     @property
     def may_be_the_zone(self) -> bool:
@@ -50,7 +64,7 @@ def _hint(status: int, reason: str) -> str | None:
             "Raise that quota, or take none with `podctl pod create NAME --internal-ip --iap`. "
             "The workers then need Cloud NAT to reach the internet."
         )
-    if "capacity" in reason.lower():
+    if _NO_CAPACITY.search(reason):
         return "Try again later, or in another zone with --zone."
     if status == 429 and not _RATE_LIMIT.search(reason):
         return (
@@ -58,7 +72,7 @@ def _hint(status: int, reason: str) -> str | None:
             "`podctl pod delete`. Spot pods have a quota of their own."
         )
     if _ZONE_WITHOUT_TPUS.search(reason):
-        return "That zone has no TPUs, or none for this project. Choose another with --zone."
+        return "That zone has no TPUs in this API, or none for this project. Choose another with --zone."
     if status == 401:
         return LOGIN_HINT
     if status == 403:

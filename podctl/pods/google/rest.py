@@ -81,6 +81,14 @@ def _parse(action: str, response: requests.Response) -> dict[str, Any]:
             raise WorkError(f"Cannot {action}: the answer is not Google Cloud's JSON.", hint=_NETWORK_HINT)
         return reply
     match reply:
-        case {"error": {"message": str(reason)}}:
-            raise Refused(action, response.status_code, reason[:_MAX_REASON_CHARACTERS])
+        case {"error": {"message": str(reason)} as error}:
+            raise Refused(action, response.status_code, reason[:_MAX_REASON_CHARACTERS], _codes(error))
     raise Refused(action, response.status_code, f"HTTP {response.status_code} {response.reason}")
+
+
+def _codes(error: Mapping[str, Any]) -> list[str]:
+    """Compute Engine has them in `errors`, and newer APIs in `details`."""
+    entries = (
+        each for key in ("errors", "details") if isinstance(error.get(key), list) for each in error[key]
+    )
+    return [str(each.get("reason")) for each in entries if isinstance(each, dict)]

@@ -41,7 +41,7 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
             elif line not in pinned:
                 if f"{key.get_name()} {key.get_base64()}" not in worker.published_host_keys:
                     raise self._changed(key, worker.known_hosts)
-                notify(f"Worker {worker.index} has a new host key, which Cloud TPU vouches for.")
+                notify(f"Worker {worker.index} has a new host key, which Google Cloud vouches for.")
                 others = [entry for entry in entries if entry.strip() not in pinned]
                 file.seek(0)
                 file.write("\n".join([*others, line, ""]))
@@ -58,7 +58,7 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
                 raise self._changed(key, path)
 
     def _changed(self, key: paramiko.PKey, path: Path) -> HostKeyChanged:
-        unpublished = ", which Cloud TPU does not publish" if self._worker.published_host_keys else ""
+        unpublished = ", which Google Cloud does not publish" if self._worker.published_host_keys else ""
         caveat = self._worker.login.caveat(Stage.HOST_KEY)
         return HostKeyChanged(
             f"its host key has changed, to {key.fingerprint}{unpublished}.{caveat}",

@@ -61,9 +61,10 @@ class Attempt(BaseModel):
     started: float
     program: UserProgram | None = None
     variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
-    project: str | None = None  # of a Cloud TPU pod, whose name may since stand for one elsewhere
+    project: str | None = None  # of a pod in a cloud, whose name may since stand for one elsewhere
     zone: str | None = None
-    machines: list[int] = []  # its nodes' ids
+    pod_kind: str | None = None  # in a cloud. Before version 7 there was only one.
+    machines: list[int] = []  # the ids of its nodes, or of its instances in worker order
     is_pod_ours: bool = False  # podctl made it
     policy: Policy | None = None  # None before version 3
     recovering_from: str | None = None  # why a watcher started it
@@ -76,7 +77,8 @@ class Attempt(BaseModel):
 
     @property
     def pod_ref(self) -> PodRef:
-        return PodRef(self.pod, self.zone, self.project)
+        kind = self.pod_kind or ("cloud" if self.zone or self.project else None)
+        return PodRef(self.pod, self.zone, self.project, kind)
 
     def is_on(self, pod: PodRef) -> bool:
         """A pod may move to another zone. In another project, its name is another pod's."""
@@ -88,7 +90,7 @@ class Attempt(BaseModel):
 
 
 class Run(Stored):
-    VERSION = 6
+    VERSION = 7
     FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
 
     name: str

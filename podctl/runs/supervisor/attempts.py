@@ -211,6 +211,7 @@ def _describe_attempt(context: LaunchContext, staged: StagedJob, last: Snapshot 
         variables=_variables(context)[1],
         project=pod.ref.project,
         zone=pod.ref.zone,
+        pod_kind=pod.ref.kind,
         machines=pod.machines,
         is_pod_ours=pod.is_ours,
         policy=Policy.model_validate(options.policy),

@@ -1,4 +1,4 @@
-"""What is stored about a Cloud TPU pod."""
+"""What is stored about a pod in Google Cloud."""
 
 from typing import Literal, Self
 
@@ -7,37 +7,40 @@ from pydantic import BaseModel
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import SshSettings, pod_folder, settings_path
 
+ANY_RESERVATION = "-"
+_DELETED = "deleted.json"
+
 
 class Order(BaseModel):
-    """What `pod create` asks Cloud TPU for."""
+    """What `pod create` asks for."""
 
     accelerator: str
-    runtime_version: str | None = None
+    runtime_version: str | None = None  # Compute Engine: the boot image
     slices: int = 1
     spot: bool = False
-    reservation: str | None = None  # a name, a full resource name, or "-" for any of the project's
+    flex_start: bool = False
+    max_run_hours: int | None = None  # with flex-start
+    reservation: str | None = None  # a name, a full resource name, or `ANY_RESERVATION`
     external_ips: bool = True
     service_account: str | None = None
     network: str | None = None
     subnetwork: str | None = None
     startup_script: str | None = None  # its text, so that the file may go away
+    disk_gib: int | None = None
 
     def __str__(self) -> str:
         count = f"{self.slices} x " if self.slices > 1 else ""
-        capacity = ", spot" if self.spot else ", reserved" if self.reservation else ""
-        return f"{count}{self.accelerator}{capacity}"
+        terms = {", spot": self.spot, ", flex-start": self.flex_start, ", reserved": self.reservation}
+        return f"{count}{self.accelerator}{''.join(filter(terms.get, terms))}"
 
 
-_DELETED = "deleted.json"
-
-
-class CloudSettings(SshSettings):
-    kind: str = "cloud"
+class GoogleSettings(SshSettings):
     project: str | None = None
     zone: str | None = None
     route: Literal["external", "internal", "iap"] | None = None
     user: str | None = None
     order: Order | None = None
+    instances: list[str] = []  # a group's VMs, by worker number
 
     @classmethod
     def of(cls, name: str) -> Self | None:
@@ -47,8 +50,8 @@ class CloudSettings(SshSettings):
 
 def mark_deleted(pod: PodRef) -> None:
     """Take a deleted pod off the list, and keep its settings for `pod create`."""
-    stored, folder = CloudSettings.load(settings_path(pod.name)), pod_folder(pod.name)
-    if stored is None or (stored.zone, stored.project) != (pod.zone, pod.project):
+    stored, folder = GoogleSettings.load(settings_path(pod.name)), pod_folder(pod.name)
+    if stored is None or PodRef(pod.name, stored.zone, stored.project, stored.kind) != pod:
         return  # It was a namesake elsewhere.
     stored.save(folder / _DELETED)
     for path in (settings_path(pod.name), folder / "known_hosts"):

@@ -3,22 +3,33 @@
 import getpass
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from podctl.home import exclusively, home
 from podctl.notices import notify
-from podctl.pods.cloud.api import Api, pauses
-from podctl.pods.cloud.schema import Node
 from podctl.pods.google import gcloud
+from podctl.pods.google.api import GoogleApi, pauses
+from podctl.pods.google.messages import Metadata
 from podctl.pods.google.refusals import Refused
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.text import read_text
 
 _PUBLISH_TRIES = 12
+_NAMES_SHOWN = 4
+
+MetadataChange = Callable[[Mapping[str, str]], dict[str, str] | None]  # None leaves it as it is
+
+
+class KeyHolder(NamedTuple):
+    """A node or an instance."""
+
+    name: str
+    metadata: Mapping[str, str]
+    change: Callable[[MetadataChange], None]  # The whole map is sent back, so this reads it afresh.
 
 
 def gcloud_key() -> Path:
@@ -59,12 +70,16 @@ def _keygen(*arguments: str) -> str:
 
 
 class Access:
-    def __init__(self, api: Api, nodes: Sequence[Node], chosen_user: str | None) -> None:
-        self._api, self._nodes, self._chosen_user = api, nodes, chosen_user
+    def __init__(self, api: GoogleApi, holders: Sequence[KeyHolder], chosen_user: str | None) -> None:
+        self._api, self._holders, self._chosen_user = api, holders, chosen_user
         self._project = self._project_metadata()
-        switch = {**self._project, **nodes[0].metadata}.get("enable-oslogin", "")
-        self._uses_os_login = switch.lower() in ("true", "1", "y", "yes")
+        self._uses_os_login = self.is_on("enable-oslogin")
         self._profile = self._os_login("/loginProfile") if self._uses_os_login else {}
+
+    def is_on(self, switch: str) -> bool:
+        """By the pod's metadata, or else the project's."""
+        own = self._holders[0].metadata if self._holders else {}
+        return {**self._project, **own}.get(switch, "").lower() in ("true", "1", "y", "yes")
 
     @property
     def user(self) -> str:
@@ -95,44 +110,50 @@ class Access:
             notify(f"Adding your SSH key to the OS Login profile of {self._account}.")
             self._profile = self._os_login(":importSshPublicKey", {"key": key}).get("loginProfile", {})
             return True
-        is_inherited = self._nodes[0].metadata.get("block-project-ssh-keys", "").lower() != "true"
+        is_inherited = self._holders[0].metadata.get("block-project-ssh-keys", "").lower() != "true"
         if is_inherited and self._admits(self._project, key):
             return False
-        lacking = [node for node in self._nodes if not self._admits(node.metadata, key)]
+        lacking = [holder for holder in self._holders if not self._admits(holder.metadata, key)]
         if lacking:
-            names = ", ".join(node.short_name for node in lacking)
-            notify(f"Adding your SSH key to {names}, for the user {self.user}.")
+            names = ", ".join(holder.name for holder in lacking[:_NAMES_SHOWN])
+            more = f" and {len(lacking) - _NAMES_SHOWN} more" if lacking[_NAMES_SHOWN:] else ""
+            notify(f"Adding your SSH key to {names}{more}, for the user {self.user}.")
             with ThreadPoolExecutor(8) as pool:
-                list(pool.map(lambda node: self._add_to(node, key), lacking))
+                list(pool.map(lambda holder: self._add_to(holder, key), lacking))
         return bool(lacking)
+
+    def metadata_for_new_vms(self, key: str) -> dict[str, str]:
+        """So that they need no call each, now or after a preemption."""
+        is_let_in = self._uses_os_login or self._admits(self._project, key)
+        return {} if is_let_in else self._with_key({}, key) or {}
 
     def _admits(self, metadata: Mapping[str, str], key: str) -> bool:
         # The console's keys name google-ssh, and expire within minutes.
         lines = (line.split() for line in metadata.get("ssh-keys", "").splitlines())
         return any(words[:2] == f"{self.user}:{key}".split() and "google-ssh" not in words for words in lines)
 
-    def _add_to(self, stale: Node, key: str) -> None:
+    def _with_key(self, metadata: Mapping[str, str], key: str) -> dict[str, str] | None:
+        if self._admits(metadata, key):
+            return None
+        lines = [metadata.get("ssh-keys", "").rstrip("\n"), f"{self.user}:{key} {self.user}"]
+        return {**metadata, "ssh-keys": "\n".join(filter(None, lines))}
+
+    def _add_to(self, holder: KeyHolder, key: str) -> None:
         for tries, _ in enumerate(pauses(), 1):
-            # The whole map is sent back, so it is read at the last moment, and again after any conflict.
-            node = self._api.node(stale.zone, stale.short_name)
-            if node is None or self._admits(node.metadata, key):
-                return
-            lines = [node.metadata.get("ssh-keys", "").rstrip("\n"), f"{self.user}:{key} {self.user}"]
             try:
-                self._api.set_metadata(node, {**node.metadata, "ssh-keys": "\n".join(filter(None, lines))})
+                holder.change(lambda metadata: self._with_key(metadata, key))
                 return
             except Refused as refusal:
-                if refusal.status != 409 or tries == _PUBLISH_TRIES:
+                if not refusal.is_conflict or tries == _PUBLISH_TRIES:
                     raise
 
     def _project_metadata(self) -> dict[str, str]:
         try:
             path = f"projects/{self._api.project}"
             project = self._api.rest.call("read the project's metadata", "GET", "compute", path)
-        except Refused:  # The Compute Engine API may be off, or closed to this account. The node's will do.
+        except Refused:  # The Compute Engine API may be off, or closed to this account. The pod's will do.
             return {}
-        items = project.get("commonInstanceMetadata", {}).get("items", [])
-        return {item["key"]: item.get("value", "") for item in items}
+        return Metadata.model_validate(project.get("commonInstanceMetadata", {})).by_key
 
     def _os_login(self, call: str, body: object = None) -> dict[str, Any]:
         if not (account := self._account):

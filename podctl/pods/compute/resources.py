@@ -1,0 +1,142 @@
+"""What Compute Engine holds of one pod, and the state that follows from it."""
+
+from dataclasses import dataclass, field
+
+from podctl.pods.compute.machine_types import accelerator_of
+from podctl.pods.compute.ownership import Owner, owner_of
+from podctl.pods.compute.schema import Errors, Group, Instance, InstanceProperties, Member, Resource
+from podctl.pods.google.pod import FAILED, NOT_FOUND, READY, REPAIRING, WAITING
+
+CREATING, PROVISIONING, PREEMPTED = "CREATING", "PROVISIONING", "PREEMPTED"
+STOPPED, DELETING = "STOPPED", "DELETING"
+INCOMPLETE = "INCOMPLETE"  # some of a group's VMs are down
+PARTIAL = "PARTIAL"  # only its template or its policy is there
+ON_ITS_WAY = (CREATING, WAITING, PROVISIONING)
+
+_DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "STOPPED", "TERMINATED", "SUSPENDING", "SUSPENDED")
+_SLICE_NOT_UP = {"ACTIVATING", "DEACTIVATING", INCOMPLETE}
+
+
+@dataclass
+class PodResources:
+    name: str
+    zone: str
+    group: Group | None = None
+    members: list[Member] = field(default_factory=list)
+    instances: list[Instance] = field(default_factory=list)  # by name
+    properties: InstanceProperties = field(default_factory=InstanceProperties)  # of each VM
+    hosts: int = 0  # that it has at its full size
+    parts: list[Resource] = field(default_factory=list)  # the template and the policy that podctl made for it
+    is_being_inserted: bool = False  # Something of it has been asked for, and may not show yet.
+
+    @property
+    def main(self) -> Resource | None:
+        """The group, or the one instance."""
+        return self.group or next(iter(self.instances), None)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.main or self.parts or self.is_being_inserted)
+
+    @property
+    def is_podctls(self) -> bool:
+        return self.main is None or Owner(self.name, self.zone).owns(self.main)
+
+    @property
+    def run_id(self) -> str | None:
+        """Of the run that a watcher asked for it for."""
+        first = self.main or next(iter(self.parts), None)
+        return owner.run_id if first and (owner := owner_of(first)) else None
+
+    @property
+    def slices(self) -> int:
+        """Without a topology, each of a group's VMs is a slice of its own."""
+        group = self.group
+        is_one_slice = not group or group.policy_path or group.status.applied_accelerator_topologies
+        return 1 if is_one_slice else max(self.hosts, 1)
+
+    @property
+    def accelerator(self) -> str | None:
+        return accelerator_of(self.properties.machine_type, self.hosts // self.slices)
+
+    @property
+    def is_spot(self) -> bool:
+        return self.properties.scheduling.is_spot
+
+    @property
+    def state(self) -> str:
+        if not self.main:
+            return CREATING if self.is_being_inserted else PARTIAL if self.parts else NOT_FOUND
+        statuses = {instance.status for instance in self.instances}
+        topologies = self.group.status.applied_accelerator_topologies if self.group else []
+        slice_states = {topology.state for topology in topologies}
+        actions = {member.current_action for member in self.members}
+        if actions == {DELETING} or (self.group and self.members and not self.group.target_size):
+            return DELETING
+        if "REACTIVATING" in slice_states:
+            return REPAIRING
+        if self.is_spot and not statuses.isdisjoint(_DOWN):
+            return PREEMPTED
+        if FAILED in slice_states and statuses - {"PENDING"}:  # Without VMs, that was its last life's state.
+            return FAILED
+        if REPAIRING in statuses:
+            return REPAIRING
+        if not statuses.isdisjoint(_DOWN):
+            return INCOMPLETE if self.group else STOPPED
+        if self.group and not self.members and not self.group.status.bulk_instance_operation.in_progress:
+            return FAILED if self.errors.errors else WAITING if self.group.target_size else STOPPED
+        if not statuses - {"PENDING"}:
+            return WAITING
+        running = [each for each in self.instances if each.status == "RUNNING" and each.internal_address]
+        is_up = len(running) == len(self.instances) == self.hosts and slice_states.isdisjoint(_SLICE_NOT_UP)
+        return READY if is_up else PROVISIONING
+
+    @property
+    def is_coming(self) -> bool:
+        return self.state in (*ON_ITS_WAY, REPAIRING)
+
+    @property
+    def is_unhealthy(self) -> bool:
+        """Neither well, nor new, nor stopped by its owner. It may still recover."""
+        return self.state in (REPAIRING, INCOMPLETE)
+
+    @property
+    def is_lost(self) -> bool:
+        """It will not be ready again by itself, and no disk of it is being kept."""
+        state = self.state
+        return state in (PREEMPTED, FAILED, DELETING, PARTIAL, NOT_FOUND) or (
+            state == STOPPED and not self.instances
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.is_lost
+
+    @property
+    def errors(self) -> Errors:
+        """Why a group has not got its VMs, such as capacity or quota."""
+        if not self.group:
+            return Errors()
+        status = self.group.status
+        reports = [
+            status.bulk_instance_operation.last_progress_check.error,
+            *(topology.state_details.error for topology in status.applied_accelerator_topologies),
+            *(member.last_attempt.errors for member in self.members),
+        ]
+        return Errors(errors=[error for report in reports for error in report.errors])
+
+    @property
+    def cause(self) -> str | None:
+        """Why it is not ready, as far as its state does not say."""
+        state = self.state
+        if state == READY:
+            return None
+        sentences = [error.message for error in self.errors.errors]
+        sentences += [instance.status_message for instance in self.instances]
+        if state == PARTIAL:
+            sentences.append("It has no VMs, only a template or a policy, which cost nothing")
+        elif state == REPAIRING:
+            sentences.append("Compute Engine is repairing a host, and restarts the VMs by itself")
+        elif state == STOPPED and self.group:
+            sentences.append("Its group has the size 0")
+        return " ".join(f"{each.rstrip('.')}." for each in dict.fromkeys(filter(None, sentences))) or None
