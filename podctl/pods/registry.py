@@ -33,14 +33,10 @@ def find_pod(pod: PodRef) -> Pod:
     """A name that is not known here is looked for in the cloud. Nothing is remembered until `Pod.save`."""
     absence, remembered, closed = NotFound(), None, list[Closed]()
     for kind in _kinds_for(pod):
-        if remembered and not kind.is_in_cloud:
-            continue
         try:
             if found := kind.find(pod):
                 if remembered:
-                    notify(
-                        f"{pod.name} is now a `{found.ref.kind}` pod. The `{remembered.ref.kind}` one is gone."
-                    )
+                    notify(f"{pod.name} is now a `{found.ref.kind}` pod: the earlier one is gone.")
                 return found
         except NotFound as error:
             absence, remembered = error, remembered or error.remembered

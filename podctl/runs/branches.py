@@ -51,7 +51,7 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
         draft = theirs.with_overrides([*inherited, *options.overrides])
         check_branchable(theirs.resolve().recipe, draft.resolve().recipe, step)
         if pod is None or canonical_name(pod.name) == attempt.pod:
-            pod = pod or PodRef(attempt.pod, None, attempt.project)
+            pod = pod or PodRef(attempt.pod, None, attempt.project, attempt.pod_ref.kind)
             options = options.on_platform_of(attempt)
         kept = [name if value is None else f"{name}={value}" for name, value in attempt.variables.items()]
         given = {each.partition("=")[0] for each in options.variables}

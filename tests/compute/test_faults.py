@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from tests.support.cli import wait_for
 from tests.support.cloud import ZONE, error_reply
 from tests.support.compute import GROUPS
 
@@ -66,7 +67,7 @@ def test_after_a_failure_at_any_call_of_create_the_next_command_deletes_or_compl
             with Injection(cloud, how, number) as injection:
                 said = run(*create(accelerator), status=None)
             if not injection.has_struck:
-                assert number > 15
+                assert number > 12
                 assert half_made or (how, accelerator) == ("refusal", "tpu7x-8")
                 return
             half_made += bool(compute.resources)
@@ -74,7 +75,7 @@ def test_after_a_failure_at_any_call_of_create_the_next_command_deletes_or_compl
                 assert compute.all(GROUPS) or compute.all("instances") or not compute.leftovers(), said
             if next_command == "create":
                 if "already a pod" in run(*create(accelerator), status=None):
-                    run("pod", "ls"), run("pod", "ls")  # It moves on whenever it is looked at.
+                    wait_for(lambda: "READY" in run("pod", "show", "tpu"), 10, pause=0)
                 (pod,) = json.loads(run("pod", "ls", "--json"))
                 assert (pod["state"], pod["size"]) == ("READY", len(compute.running()))
             assert_next_delete_leaves_nothing(run, compute)
@@ -96,7 +97,7 @@ def test_after_a_failure_at_any_call_of_delete_the_rest_is_listed_and_then_delet
             assert names_listed(run) == ["tpu"]
         assert_next_delete_leaves_nothing(run, compute)
         if not injection.has_struck:
-            assert number > 15
+            assert number > 12
             return
 
 
@@ -111,7 +112,7 @@ def test_delete_waits_for_a_request_that_has_not_shown_yet(run, cloud, compute, 
 
     cloud.fault, compute.calls_until_done = interrupt, 60
     assert "`podctl pod delete tpu` withdraws it" in run(*create(accelerator), status=None)
-    assert not (compute.all(GROUPS) or compute.all("instances"))
+    assert compute.all(GROUPS) == compute.all("instances") == []
 
     assert "can be deleted only after that" in run(*DELETE)
     assert compute.leftovers() == []

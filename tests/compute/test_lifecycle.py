@@ -59,7 +59,7 @@ def test_a_slice_is_a_template_a_policy_and_a_group_and_is_made_again_alike(run,
 
 
 @pytest.mark.parametrize(
-    ("options", "machine_type", "hosts", "model"),
+    ("options", "machine_type", "count", "model"),
     [
         ("tpu7x-8 --spot", "tpu7x-standard-4t", 1, "SPOT"),
         ("tpu7x-8 --flex-start", "tpu7x-standard-4t", 1, "FLEX_START"),
@@ -71,7 +71,7 @@ def test_a_slice_is_a_template_a_policy_and_a_group_and_is_made_again_alike(run,
     ],
 )
 def test_each_size_and_provisioning_model_is_made_and_deleted(
-    run, compute, options, machine_type, hosts, model
+    run, compute, options, machine_type, count, model
 ):
     run(*CREATE, "--accelerator", *options.split())
 
@@ -79,8 +79,8 @@ def test_each_size_and_provisioning_model_is_made_and_deleted(
         (vm["machineType"].rpartition("/")[2], vm["scheduling"].get("provisioningModel"))
         for vm in compute.running()
     ]
-    assert made == [(machine_type, model)] * hosts
-    assert len(compute.all(GROUPS)) == (hosts > 1)
+    assert made == [(machine_type, model)] * count
+    assert len(compute.all(GROUPS)) == (count > 1)
     assert json.loads(run("pod", "ls", "--json"))[0]["accelerator"] == options.split()[0]
     assert "Pass --yes" in run("pod", "delete", "tpu", status=2)
     run("pod", "delete", "tpu", "--yes")
@@ -243,7 +243,7 @@ def test_wrong_requests_reach_no_api(run, cloud):
         ("tpu7x-8 --spot --flex-start", "both spot and flex-start"),
         ("tpu7x-8 --flex-start --reservation ours", "cannot use a reservation"),
         ("tpu7x-8 --max-run-hours 3", "needs --flex-start"),
-        ("tpu7x-8 --flex-start --max-run-hours 169", "169"),
+        ("tpu7x-8 --flex-start --max-run-hours 169", "168"),
         ("v6e-4 --flex-start", "add --api compute"),
         ("v6e-4 --disk-size 300", "add --api compute"),
     ]:

@@ -56,7 +56,7 @@ def test_a_host_repair_is_waited_out_and_each_worker_keeps_its_number(run, podct
     wait_until_running(podctl, 0)
 
     compute.break_host(group)
-    podctl.wait_for_status("job", lambda status: "repairing a host" in str(status["cause"]))
+    podctl.wait_for_status("job", lambda status: "repairing a host" in str(status["workers"]))
     compute.end_repair(group)
 
     wait_until_running(podctl, 1)
@@ -85,10 +85,18 @@ def test_a_repair_that_outlasts_the_patience_ends_in_new_machines_even_if_resizi
     assert pod_in(compute)["id"] != group["id"]
 
 
-@pytest.mark.parametrize(
-    ("options", "blow"), [("tpu7x-8 --spot", "preempt"), ("tpu7x-16 --flex-start", "expire")]
-)
-@pytest.mark.long_except("preempt")
+BLOWS = {
+    "preempted": ("tpu7x-8 --spot", lambda compute, pod: compute.preempt(pod)),
+    "expired": ("tpu7x-16 --flex-start", lambda compute, pod: compute.expire(pod)),
+    "expired-at-its-size": (
+        "tpu7x-16 --flex-start",
+        lambda compute, pod: compute.expire(pod, keeps_size=True),
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "blow"), BLOWS.values(), ids=BLOWS)
+@pytest.mark.long_except("preempted")
 def test_machines_that_compute_engine_deletes_are_asked_for_again_and_those_that_the_owner_does_are_not(
     run, podctl, compute, options, blow
 ):
@@ -96,7 +104,7 @@ def test_machines_that_compute_engine_deletes_are_asked_for_again_and_those_that
     following = podctl.spawn(*launching(podctl))
     wait_until_running(podctl, 0)
 
-    getattr(compute, blow)(pod_in(compute))
+    blow(compute, pod_in(compute))
     wait_until_running(podctl, 1)
     compute.delete_as_owner(pod_in(compute))
 

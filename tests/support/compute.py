@@ -28,8 +28,8 @@ _DISK_TYPES = {
 }
 STOCKOUT = {
     "code": "ZONE_RESOURCE_POOL_EXHAUSTED",
-    "message": "The zone 'projects/demo-project/zones/europe-west4-a' does not have enough resources available to "
-    "fulfill the request.  Try a different zone, or try again later.",
+    "message": "The zone 'projects/demo-project/zones/europe-west4-a' does not have enough resources "
+    "available to fulfill the request.  Try a different zone, or try again later.",
 }
 NO_QUOTA = {
     "code": "QUOTA_EXCEEDED",
@@ -161,11 +161,11 @@ class ComputeEngine:
             else:
                 self.remove(resource)
 
-    def expire(self, group):
-        """At the end of a flex-start's time."""
+    def expire(self, group, keeps_size=False):
+        """At the end of a flex-start's time. What becomes of the group's size is not confirmed."""
         with self._cloud.lock:
             self.preempt(group, "compute.instances.deferredDelete")
-            group["targetSize"] = 0
+            group["targetSize"] *= keeps_size
             self._remove_members(group)
 
     def break_host(self, group):
@@ -556,8 +556,8 @@ class ComputeEngine:
         group["targetSize"] = 0
         members.update(dict.fromkeys(members, "DELETING"))
         group["status"]["bulkInstanceOperation"]["inProgress"] = False
-        self._halt(self.instances_of(group), "STOPPING")
         for instance in self.instances_of(group):
+            instance["status"] = "STOPPING"  # It has some seconds to shut down.
             self._record(_path(instance["selfLink"]), "delete", instance["id"])["status"] = "DONE"
 
     def _remove_members(self, group):

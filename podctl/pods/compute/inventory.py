@@ -48,8 +48,11 @@ def survey(api: Api, zone: str | None = None, name: str | None = None) -> list[P
         asked_policies = pool.submit(api.everywhere, Policy, POLICIES, part_names)
         templates = api.everywhere(Template, TEMPLATES, part_names)
         instances = list(filter(is_pod_material, asked_instances.result()))
-        of_other_machines = {each.path for each in templates if not is_pod_material(each.properties)}
-        candidates = [group for group in groups if group.template_path not in of_other_machines]
+        tpu_templates = {each.path for each in templates if is_pod_material(each.properties)}
+        with_tpus = {instance.group_key for instance in instances}
+        candidates = [
+            each for each in groups if name or each.template_path in tpu_templates or each.key in with_tpus
+        ]
         by_group = list(pool.map(lambda group: _of_group(api, group, zone), candidates))
         parts: list[Resource] = [*templates, *asked_policies.result()]
     alone = [_of_instance(instance) for instance in instances if name or not instance.group_key]

@@ -94,7 +94,7 @@ def _clean_up(pod: ComputePod, error: UserError, report: Report) -> None:
     """After a failure of `create`. A pod that has been asked for, and may still come, stays."""
     with contextlib.suppress(UserError):
         resources = pod.refresh(thoroughly=True)
-        if resources.is_lost and resources.is_podctls and not resources.is_empty:
+        if not resources.is_empty and resources.is_podctls and (resources.is_lost or not resources.main):
             delete(pod, report, resources.main)
         if pod.resources.is_empty:
             # After a server's fault the request may yet get through, and must stay on the list.

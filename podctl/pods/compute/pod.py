@@ -21,8 +21,9 @@ from trainer.spec.errors import RequestError, UserError
 
 def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
     """`names` in worker order. Each keeps its `earlier` number if it can, and the rest fill the gaps."""
-    places = [name if name in names else None for name in earlier[: len(names)]]
-    others = iter(sorted(set(names) - set(places)))
+    present = set(names)
+    places = [name if name in present else None for name in earlier[: len(names)]]
+    others = iter(sorted(present.difference(places)))
     return [*(name or next(others) for name in places), *others]
 
 

@@ -41,7 +41,8 @@ class ComputeReplacement(Replacement[ComputePod]):
                 self._empty(pod, resources.group, report)
                 return
             except Refused as refusal:
-                if refusal.status != 400 or not resources.is_podctls:  # Or else it is made anew.
+                # Google's guides differ on whether Spot VMs come back so, or only in a new group.
+                if refusal.status != 400 or refusal.is_conflict or not resources.is_podctls:
                     raise
         lifecycle.delete(pod, tell, resources.main)
 

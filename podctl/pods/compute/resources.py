@@ -14,7 +14,7 @@ PARTIAL = "PARTIAL"  # only its template or its policy is there
 ON_ITS_WAY = (CREATING, WAITING, PROVISIONING)
 
 _DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "STOPPED", "TERMINATED", "SUSPENDING", "SUSPENDED")
-_SLICE_NOT_UP = {"ACTIVATING", "DEACTIVATING", INCOMPLETE}
+_SLICE_NOT_UP = {"ACTIVATING", "DEACTIVATING", INCOMPLETE, FAILED}
 
 
 @dataclass
@@ -68,28 +68,47 @@ class PodResources:
         if not self.main:
             return CREATING if self.is_being_inserted else PARTIAL if self.parts else NOT_FOUND
         statuses = {instance.status for instance in self.instances}
-        topologies = self.group.status.applied_accelerator_topologies if self.group else []
-        slice_states = {topology.state for topology in topologies}
-        actions = {member.current_action for member in self.members}
-        if actions == {DELETING} or (self.group and self.members and not self.group.target_size):
+        if self.group:
+            return self._state_of(self.group, statuses)
+        if not statuses.isdisjoint(_DOWN):
+            return PREEMPTED if self.is_spot else STOPPED
+        return self._state_of_vms(statuses)
+
+    def _state_of(self, group: Group, statuses: set[str]) -> str:
+        slice_states = {topology.state for topology in group.status.applied_accelerator_topologies}
+        is_creating = group.status.bulk_instance_operation.in_progress
+        actions, are_some_down = (
+            {member.current_action for member in self.members},
+            not statuses.isdisjoint(_DOWN),
+        )
+        if actions == {DELETING} or (actions and not group.target_size):
             return DELETING
+        if not statuses and not is_creating and actions <= {"NONE"}:
+            if self.errors.errors:
+                return FAILED
+            if not group.target_size:
+                return STOPPED
+            return PREEMPTED if group.status.is_stable else WAITING
         if "REACTIVATING" in slice_states:
             return REPAIRING
-        if self.is_spot and not statuses.isdisjoint(_DOWN):
+        if self.is_spot and are_some_down:
             return PREEMPTED
-        if FAILED in slice_states and statuses - {"PENDING"}:  # Without VMs, that was its last life's state.
+        # While new VMs are being made, the slice may still show how the last ones ended.
+        if FAILED in slice_states and not (is_creating or CREATING in actions):
             return FAILED
+        is_short = are_some_down or (group.status.is_stable and len(self.instances) < self.hosts)
+        if is_short and REPAIRING not in statuses:
+            return INCOMPLETE
+        state = self._state_of_vms(statuses)
+        return PROVISIONING if state == READY and not slice_states.isdisjoint(_SLICE_NOT_UP) else state
+
+    def _state_of_vms(self, statuses: set[str]) -> str:
         if REPAIRING in statuses:
             return REPAIRING
-        if not statuses.isdisjoint(_DOWN):
-            return INCOMPLETE if self.group else STOPPED
-        if self.group and not self.members and not self.group.status.bulk_instance_operation.in_progress:
-            return FAILED if self.errors.errors else WAITING if self.group.target_size else STOPPED
-        if not statuses - {"PENDING"}:
+        if statuses <= {"PENDING"}:
             return WAITING
         running = [each for each in self.instances if each.status == "RUNNING" and each.internal_address]
-        is_up = len(running) == len(self.instances) == self.hosts and slice_states.isdisjoint(_SLICE_NOT_UP)
-        return READY if is_up else PROVISIONING
+        return READY if len(running) == len(self.instances) == self.hosts else PROVISIONING
 
     @property
     def is_coming(self) -> bool:

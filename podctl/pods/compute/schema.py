@@ -149,6 +149,7 @@ class BulkOperation(Message):
 
 
 class GroupStatus(Message):
+    is_stable: bool = False  # It is doing nothing, and has nothing planned.
     applied_accelerator_topologies: list[Topology] = []
     bulk_instance_operation: BulkOperation = BulkOperation.model_construct()
 

@@ -34,7 +34,8 @@ class Refused(UserError):
         self.is_conflict = status in (409, 412) or not _NOT_READY.isdisjoint(codes)
         super().__init__(f"Cannot {action}: {reason.rstrip('.')}.", hint=_hint(status, reason))
         self.status, self.reason = status, reason
-        is_wrong_request = status in (400, 401, 403, 404) and _ADDRESS_QUOTA not in reason
+        may_pass = self.is_conflict or _ADDRESS_QUOTA in reason
+        is_wrong_request = status in (400, 401, 403, 404) and not may_pass
         self.exit_status = (RequestError if is_wrong_request else WorkError).exit_status
 
     @classmethod

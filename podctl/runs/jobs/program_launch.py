@@ -140,11 +140,16 @@ class ProgramLaunch:
     def _places_in_the_slice(
         self, fleet: Fleet, facts: Facts
     ) -> dict[int, tuple[int | None, tuple[str, int]]]:
-        """Each process's id and coordinator, for a host list that does not start with the TPU's first worker.
+        """Each process's id and coordinator, if worker 0 is not the TPU's first host.
 
         A bare `jax.distributed.initialize()` serves on that one, whatever the coordinator's address says.
         """
         numbers = {index: each["tpu_worker"] for index, each in facts.items()}
+        is_unnumbered = len(facts) > 1 and all(
+            each["tpu_chips"] and each["tpu_worker"] is None for each in facts.values()
+        )
+        if is_unnumbered and (server := self._pod.metadata_server):  # A group's VMs have random names.
+            numbers = dict(fleet.call(calls.tpu_worker_in_metadata, server=server).require_all())
         if set(numbers.values()) != set(numbers) or numbers[0] == 0:
             return {}
         first = next(index for index, number in numbers.items() if number == 0)

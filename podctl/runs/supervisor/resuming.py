@@ -84,10 +84,9 @@ def _resume_one(
         raise RequestError(f"It is not known where {run.key} ran.", hint="Name a pod with --pod.")
     if is_folder:
         options = dataclasses.replace(options, overrides=[*_overrides_for_folder(run), *options.overrides])
-    # Its pod's name may since have been used in another project.
-    pod = use_pod(
-        PodRef(pod_name or run.latest.pod, zone, project or (None if pod_name else run.latest.project))
-    )
+    # Its pod's name may since have been used in another project, or in the other API.
+    named = PodRef(pod_name) if pod_name else run.latest.pod_ref
+    pod = use_pod(PodRef(named.name, zone, project or named.project, named.kind))
     if run.latest.is_on(pod.ref):
         options = options.on_platform_of(run.latest)
     supervisor, lease = Supervisor(run), Lease(run)

@@ -30,6 +30,16 @@ def describe(python_versions: list[str]) -> WorkerFacts:
     }
 
 
+@implements(calls.tpu_worker_in_metadata)
+def tpu_worker_in_metadata(server: str) -> int | None:
+    from ..system.metadata import FAULTS, read_metadata  # urllib is slow to import
+
+    try:
+        return int(read_metadata(server, "attributes/agent-worker-number"))
+    except FAULTS:
+        return None
+
+
 @implements(calls.has_match)
 def has_match(pattern: str) -> bool:
     return next(glob.iglob(pattern, recursive=True), None) is not None

@@ -38,6 +38,7 @@ def examine_tpu() -> TpuFacts:
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return {
         "tpu_chips": find_own_tpus()[1],
+        "has_device_files": bool(_devices()),
         "holders": find(),
         "lock": tpu_lock.describe(),
         "max_locked_bytes": None if hard == resource.RLIM_INFINITY else hard,

@@ -32,6 +32,10 @@ def describe(*, python_versions: list[str]) -> WorkerFacts:
     """Opens no accelerator."""
 
 
+def tpu_worker_in_metadata(*, server: str) -> int | None:
+    """Its place in the slice, as JAX reads it."""
+
+
 def has_match(*, pattern: str) -> bool: ...
 
 

@@ -38,6 +38,7 @@ class TpuFacts(TypedDict):
     """What decides whether libtpu can start."""
 
     tpu_chips: int
+    has_device_files: bool
     holders: list[TpuHolder]
     lock: TpuLock | None
     max_locked_bytes: int | None

@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
 import json
 import threading
 import time
 import urllib.error
 import urllib.request
 
+from ..system.metadata import FAULTS, read_metadata
+
 _POLL_SECONDS = 2
 _CALL_SECONDS = 20
-_FAULTS = (OSError, ValueError, http.client.HTTPException)
 # The metadata key, its value while all is well, and what to call any other.
 _NOTICES = (
     ("maintenance-event", "NONE", "a maintenance notice"),
     ("preempted", "FALSE", "a preemption notice"),
 )
-
-
-def _metadata(server: str, key: str) -> str:
-    request = urllib.request.Request(
-        f"http://{server}/computeMetadata/v1/instance/{key}", headers={"Metadata-Flavor": "Google"}
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as answer:
-        return str(answer.read(1 << 16).decode().strip())
 
 
 class Notices:
@@ -40,8 +32,8 @@ class Notices:
         seen: dict[str, str] = {}
         while True:
             for key, calm, name in _NOTICES:
-                with contextlib.suppress(*_FAULTS):
-                    value = _metadata(self._server, key)
+                with contextlib.suppress(*FAULTS):
+                    value = read_metadata(self._server, key)
                     if value not in (calm, seen.get(key)):
                         self.new.append(name)
                     seen[key] = value
@@ -53,11 +45,13 @@ def delete_pod(addresses: list[str], metadata_server: str | None) -> str | None:
     try:
         headers = {}
         if metadata_server:
-            token = json.loads(_metadata(metadata_server, "service-accounts/default/token"))["access_token"]
+            token = json.loads(read_metadata(metadata_server, "service-accounts/default/token"))[
+                "access_token"
+            ]
             headers["Authorization"] = f"Bearer {token}"
         for address in addresses:
             request = urllib.request.Request(address, headers=headers, method="DELETE")
             urllib.request.urlopen(request, timeout=_CALL_SECONDS).close()
-    except (*_FAULTS, KeyError) as error:
+    except (*FAULTS, KeyError) as error:
         return f"the pod cannot delete itself: {error}."
     return None
