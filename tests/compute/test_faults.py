@@ -12,6 +12,7 @@ from tests.support.cloud import ZONE, error_reply
 from tests.support.compute import GROUPS
 
 DELETE = ["pod", "delete", "tpu", "--yes"]
+OUTAGE_CALLS = 14  # It outlasts the retries, and those of the clean-up. Only the wait for capacity goes on.
 
 
 class Injection:
@@ -30,7 +31,7 @@ class Injection:
 
     def _fault(self, call):
         number = next(self._calls)
-        if number < self._number or (number > self._number and self._how != "outage"):
+        if not 0 <= number - self._number < (OUTAGE_CALLS if self._how == "outage" else 1):
             return None
         self.has_struck = True
         if self._how == "refusal":

@@ -38,6 +38,6 @@ def test_a_launch_waits_for_the_device_files_and_process_ids_follow_the_tpus_own
 
         said = launch.stdout.read()
     first_host = compute.running()[1]["networkInterfaces"][0]["networkIP"]
-    assert launch.wait() == 0
+    assert launch.wait() == 0, launch.stderr.read()
     assert f"[0] 1 {first_host}:8482" in said
     assert f"[1] 0 {first_host}:8482" in said

@@ -24,6 +24,7 @@ _HEARTBEAT_SECONDS = 1
 _CALLS: dict[str, tuple[Callable[..., Any], ...]] = {
     "preflight": (
         calls.describe,
+        calls.tpu_worker_in_metadata,
         calls.has_match,
         calls.has_checkpoints,
         *(calls.leave_marker, calls.sees_marker, calls.remove_marker),
