@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS, KINDS
-from podctl.pods.google import gcloud
 from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, Summary
 from podctl.pods.pod import Pod
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
@@ -89,6 +88,8 @@ def canonical_name(name: str) -> str:
 
 def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> list[Summary]:
     """One that cannot be read hides no other."""
+    from podctl.pods.google import gcloud  # A local pod's commands have no use for it.
+
     check_places(zone, project)
     known = []
     for name in pod_names():

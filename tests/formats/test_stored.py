@@ -15,6 +15,7 @@ import pytest
 from etils import epath
 
 from podctl.pods.cloud.blueprint import Blueprint
+from podctl.pods.compute.blueprint import Blueprint as ComputeBlueprint
 from podctl.runs.records.presence import is_stopped
 from podctl.runs.records.record import Run, find_run
 from podctl.runs.records.run_folder import RunFolder
@@ -36,6 +37,7 @@ from trainer.spec.storage.queue_entries import read_entries
 from trainer.tasks.registry import pipeline_for
 
 V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (Path(__file__).with_name(f"v{number}") for number in range(1, 11))
+V11 = V10.with_name("v11")
 FACTORY = V10.with_name("v10-factory")
 MISREAD = V3.with_name("v3-misread")
 
@@ -231,6 +233,26 @@ def test_a_version_6_run_record_opens(podctl):
     assert (podctl.status("loop")["state"], find_run("loop").latest.program.with_trainer) == (
         "succeeded",
         True,
+    )
+
+
+def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_open(podctl, cloud):
+    shutil.copytree(V11 / "state", podctl.home, dirs_exist_ok=True)
+    assert (podctl.status("own")["state"], find_run("own").latest.pod_ref.kind) == ("succeeded", "compute")
+    blueprint = ComputeBlueprint.load(podctl.home / "runs/own/attempt-1/blueprint.json")
+
+    podctl("pod", "create", "tpu", "--detach")
+
+    (template,), (policy,) = map(cloud.compute.all, ("instanceTemplates", "resourcePolicies"))
+    given = template["properties"]
+    assert given["scheduling"]["maxRunDuration"] == {"seconds": str(48 * 3600)}
+    assert given["disks"][0]["initializeParams"]["diskSizeGb"] == "300"
+    assert (blueprint.hosts, blueprint.topology) == (2, policy["workloadPolicy"]["acceleratorTopology"])
+    assert blueprint.scheduling.provisioning_model == "FLEX_START"
+    # By these, a later release knows what to delete.
+    assert (template["name"], template["description"]) == (
+        "podctl-tpu-c0e664ea",
+        "Made by podctl for the pod tpu in europe-west4-a.",
     )
 
 

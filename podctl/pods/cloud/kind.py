@@ -6,7 +6,6 @@ from podctl.pods.cloud import inventory, lifecycle, ordering
 from podctl.pods.cloud.api import EVERY_ZONE, Api
 from podctl.pods.cloud.inventory import PodResources
 from podctl.pods.cloud.pod import CloudPod
-from podctl.pods.cloud.recovery import CloudRecovery
 from podctl.pods.google.kind import GoogleKind, Report
 from podctl.pods.google.refusals import Refused
 from podctl.pods.google.settings import Order, mark_deleted
@@ -43,6 +42,8 @@ class _CloudTpus(GoogleKind[CloudPod, PodResources]):
             raise
 
     def recovery(self, pod: PodRef, request: RecoveryRequest) -> PodRecovery:
+        from podctl.pods.cloud.recovery import CloudRecovery  # Few commands need it.
+
         return CloudRecovery(CloudPod.named(pod), request)
 
     def plan_deletion(self, pod: PodRef) -> Deletion:

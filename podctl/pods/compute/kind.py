@@ -5,7 +5,6 @@ from collections.abc import Callable
 from podctl.pods.compute import inventory, lifecycle, ordering
 from podctl.pods.compute.api import Api
 from podctl.pods.compute.pod import ComputePod
-from podctl.pods.compute.recovery import ComputeRecovery
 from podctl.pods.compute.resources import PodResources
 from podctl.pods.google.kind import GoogleKind, Report
 from podctl.pods.google.settings import Order
@@ -29,6 +28,8 @@ class _ComputeEngineTpus(GoogleKind[ComputePod, PodResources]):
         lifecycle.create(pod, order, report, on_queued, waits=waits)
 
     def recovery(self, pod: PodRef, request: RecoveryRequest) -> PodRecovery:
+        from podctl.pods.compute.recovery import ComputeRecovery  # Few commands need it.
+
         return ComputeRecovery(ComputePod.named(pod), request)
 
     def plan_deletion(self, pod: PodRef) -> Deletion:

@@ -20,7 +20,7 @@ from trainer.spec.errors import UserError, WorkError
 T = TypeVar("T")
 
 _SECONDS_TO_ANSWER = 2
-_SECONDS_BETWEEN_LOOKUPS = 3  # Cloud TPU limits the rate of calls
+_SECONDS_BETWEEN_LOOKUPS = 3  # Google Cloud limits the rate of calls
 
 
 class SharedFleets:
