@@ -13,6 +13,7 @@ from podctl.pods.compute.schema import (
     Item,
     Member,
     Members,
+    Metadata,
     Operation,
     Page,
     Resource,
@@ -21,7 +22,7 @@ from podctl.pods.compute.schema import (
     path_of,
 )
 from podctl.pods.google.api import GoogleApi, unless_missing
-from podctl.pods.google.messages import GuestAttributes, Metadata
+from podctl.pods.google.messages import GuestAttributes
 from podctl.pods.google.refusals import Refused
 
 INSTANCES, GROUPS = "instances", "instanceGroupManagers"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from podctl.pods.compute.api import region_of
 from podctl.pods.compute.blueprint import Blueprint, Json
 from podctl.pods.compute.machine_types import SERIES
-from podctl.pods.google.messages import Metadata
+from podctl.pods.compute.schema import Metadata
 from podctl.pods.google.settings import ANY_RESERVATION, Order
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError

@@ -1,10 +1,11 @@
 """The parts of Compute Engine's JSON (v1) that podctl reads. Its requests are built in `blueprint.py`."""
 
-from typing import Annotated, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Generic, Self, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from podctl.pods.google.messages import Message, Metadata
+from podctl.pods.google.messages import Entry, Message
 from podctl.pods.google.refusals import Refused
 
 Enum = Annotated[str, BeforeValidator(str)]  # A new value may arrive as a bare number.
@@ -63,6 +64,20 @@ class Operation(Resource):
     @property
     def is_done(self) -> bool:
         return self.status == "DONE"
+
+
+class Metadata(Message):
+    fingerprint: str = ""
+    items: list[Entry] = []
+
+    @classmethod
+    def of(cls, values: Mapping[str, str], fingerprint: str = "") -> Self:
+        items = [Entry(key=key, value=value) for key, value in values.items()]
+        return cls(fingerprint=fingerprint, items=items)
+
+    @property
+    def by_key(self) -> dict[str, str]:
+        return {item.key: item.value for item in self.items}
 
 
 class Scheduling(Message):

@@ -13,7 +13,6 @@ from podctl.home import exclusively, home
 from podctl.notices import notify
 from podctl.pods.google import gcloud
 from podctl.pods.google.api import GoogleApi, pauses
-from podctl.pods.google.messages import Metadata
 from podctl.pods.google.refusals import Refused
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.text import read_text
@@ -153,7 +152,8 @@ class Access:
             project = self._api.rest.call("read the project's metadata", "GET", "compute", path)
         except Refused:  # The Compute Engine API may be off, or closed to this account. The pod's will do.
             return {}
-        return Metadata.model_validate(project.get("commonInstanceMetadata", {})).by_key
+        items = project.get("commonInstanceMetadata", {}).get("items", [])
+        return {item["key"]: item.get("value", "") for item in items}
 
     def _os_login(self, call: str, body: object = None) -> dict[str, Any]:
         if not (account := self._account):

@@ -4,8 +4,7 @@ Google adds fields, enum values and `Any` types without notice, and its generate
 them, even after a request has taken effect. These models ignore whatever they do not name.
 """
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
@@ -49,19 +48,3 @@ class GuestAttributes(Message):
     def host_keys(self) -> tuple[str, ...]:
         keys = (f"{kind} {key}" for kind, key in self.by_key.items() if kind.startswith(("ssh-", "ecdsa-")))
         return tuple(sorted(keys))
-
-
-class Metadata(Message):
-    """Compute Engine's, of a project or an instance."""
-
-    fingerprint: str = ""
-    items: list[Entry] = []
-
-    @classmethod
-    def of(cls, values: Mapping[str, str], fingerprint: str = "") -> Self:
-        items = [Entry(key=key, value=value) for key, value in values.items()]
-        return cls(fingerprint=fingerprint, items=items)
-
-    @property
-    def by_key(self) -> dict[str, str]:
-        return {item.key: item.value for item in self.items}
