@@ -9,15 +9,14 @@ from trainer.spec.errors import RequestError, UserError, WorkError
 # From google/rpc/code.proto. Any other gRPC code is a fault of the server's.
 _HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
 _ADDRESS_QUOTA = "IN_USE_ADDRESSES"
+# These patterns are compiled only when something is refused.
+_NO_CAPACITY = r"(?i:capacity|enough resources)"
 # An allocation quota gets the same status as a rate limit, and waiting does not help it.
-_NO_CAPACITY = re.compile(r"capacity|enough resources", re.IGNORECASE)
-_ALLOCATION_QUOTA = re.compile(rf"quota|{_NO_CAPACITY.pattern}|{_ADDRESS_QUOTA}", re.IGNORECASE)
-_RATE_LIMIT = re.compile(r"per (minute|second)|\brate\b|requests", re.IGNORECASE)
-_ZONE_WITHOUT_TPUS = re.compile(r"Location \S+ is not found")
-# Compute Engine gives these with 403 or 503, and the Cloud TPU API gives their like with 429.
-_EXHAUSTED = re.compile(
-    r"(user)?rate_?limit_?exceeded|quota_?exceeded|.*resource_pool_exhausted.*", re.IGNORECASE
-)
+_ALLOCATION_QUOTA = rf"(?i:quota)|{_NO_CAPACITY}|{_ADDRESS_QUOTA}"
+_RATE_LIMIT = r"(?i)per (minute|second)|\brate\b|requests"
+_ZONE_WITHOUT_TPUS = r"Location \S+ is not found"
+# Compute Engine gives these codes with 403 or 503, and the Cloud TPU API gives their like with 429.
+_EXHAUSTED = r"(?i)rate_?limit_?exceeded|quota_?exceeded|resource_pool_exhausted"
 _API_OFF = {"SERVICE_DISABLED", "accessNotConfigured"}
 _NOT_READY = {"resourceNotReady", "RESOURCE_NOT_READY"}
 _IN_USE = {"resourceInUseByAnotherResource", "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE"}
@@ -28,7 +27,7 @@ class Refused(UserError):
 
     def __init__(self, action: str, status: int, reason: str, codes: Collection[str] = ()) -> None:
         """`codes` are the error's machine-readable reasons."""
-        status = 429 if any(map(_EXHAUSTED.fullmatch, codes)) else status
+        status = 429 if any(re.search(_EXHAUSTED, code) for code in codes) else status
         self.is_api_off, self.is_in_use = not _API_OFF.isdisjoint(codes), not _IN_USE.isdisjoint(codes)
         # With another change that is under way, or has come between.
         self.is_conflict = status in (409, 412) or not _NOT_READY.isdisjoint(codes)
@@ -45,7 +44,7 @@ class Refused(UserError):
 
     @property
     def is_transient(self) -> bool:
-        is_quota = _ALLOCATION_QUOTA.search(self.reason) and not _RATE_LIMIT.search(self.reason)
+        is_quota = re.search(_ALLOCATION_QUOTA, self.reason) and not re.search(_RATE_LIMIT, self.reason)
         return self.status in (500, 502, 503, 504) or (self.status == 429 and not is_quota)
 
     @property
@@ -65,14 +64,14 @@ def _hint(status: int, reason: str) -> str | None:
             "Raise that quota, or take none with `podctl pod create NAME --internal-ip --iap`. "
             "The workers then need Cloud NAT to reach the internet."
         )
-    if _NO_CAPACITY.search(reason):
+    if re.search(_NO_CAPACITY, reason):
         return "Try again later, or in another zone with --zone."
-    if status == 429 and not _RATE_LIMIT.search(reason):
+    if status == 429 and not re.search(_RATE_LIMIT, reason):
         return (
             "Preempted and suspended pods hold quota until they are deleted: see `podctl pod ls` and "
             "`podctl pod delete`. Spot pods have a quota of their own."
         )
-    if _ZONE_WITHOUT_TPUS.search(reason):
+    if re.search(_ZONE_WITHOUT_TPUS, reason):
         return "That zone has no TPUs in this API, or none for this project. Choose another with --zone."
     if status == 401:
         return LOGIN_HINT
