@@ -157,6 +157,20 @@ def test_a_flex_start_instance_is_queued_again_when_its_request_runs_out(run, cl
     assert (cloud.count("POST"), len(compute.running())) == (2, 1)
 
 
+@pytest.mark.parametrize(("accelerator", "collection"), [("tpu7x-8", "instances"), ("tpu7x-16", GROUPS)])
+def test_a_request_that_somebody_withdraws_is_not_made_again(run, cloud, compute, accelerator, collection):
+    compute.shortages[ZONE] = STOCKOUT
+
+    def withdraw(_):
+        if cloud.count("GET", f"{collection}/tpu") > 8 and compute.all(collection):
+            compute.delete_as_owner(*compute.all(collection))
+
+    cloud.fault = withdraw
+
+    run(*CREATE, "--accelerator", accelerator, "--flex-start", status=1)
+    assert (cloud.count("POST", f"/{collection}"), compute.leftovers()) == (1, [])
+
+
 @pytest.mark.parametrize("accelerator", ["tpu7x-8", "tpu7x-16"])
 def test_a_queued_pod_is_listed_with_its_cause_and_can_be_withdrawn(run, compute, accelerator):
     compute.shortages[ZONE] = STOCKOUT

@@ -54,7 +54,7 @@ def test_a_pod_is_added_listed_shown_and_removed(podctl, refusal, tmp_path):
         (["status"], "no runs yet"),
         (["pod", "add", "p", "--hosts", "a", "--jump", "-oProxyCommand=x"], "--jump or --user is not valid"),
         (["forward", "--pod", "local", "70000"], "is not a port"),
-        (["exec", "--pod", "local", "--zone", "z", "true"], "not a Cloud TPU pod"),
+        (["exec", "--pod", "local", "--zone", "z", "true"], "not a pod in Google Cloud"),
         (["logs", "[bold]\x1b[2J"], "no run named '[bold]\\x1b[2J'"),
     ],
 )

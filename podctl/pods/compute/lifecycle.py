@@ -7,6 +7,7 @@ from collections.abc import Callable
 from podctl.notices import notify
 from podctl.pods.compute.api import GROUPS, INSTANCES
 from podctl.pods.compute.blueprint import Blueprint
+from podctl.pods.compute.inventory import was_taken_away
 from podctl.pods.compute.ownership import Owner
 from podctl.pods.compute.pod import ComputePod
 from podctl.pods.compute.resources import CREATING, DELETING, PodResources
@@ -58,18 +59,25 @@ def _is_served(
             raise
         report(f"{WAITING}. {refusal.reason}")
         return False
-    pod.refresh()
+    queued = pod.refresh()
     on_queued()
     if waits:
         try:
             pod.wait_until_ready(report)
             pod.require_ready()
         except WorkError:
-            if blueprint.scheduling.provisioning_model == "FLEX_START" and pod.resources.is_empty:
-                return False  # Its time in the queue has run out.
+            if pod.resources.is_empty and _has_timed_out(pod, queued):
+                return False
             raise
         pod.note_boot()
     return True
+
+
+def _has_timed_out(pod: ComputePod, queued: PodResources) -> bool:
+    """A flex-start instance vanishes when its time in the queue is over, and when somebody withdraws it."""
+    if queued.group or queued.state != WAITING:
+        return False
+    return was_taken_away(pod.api, queued.zone, queued.instances[0].id) is not False
 
 
 def request(pod: ComputePod, blueprint: Blueprint, run_id: str | None = None) -> None:
