@@ -2,10 +2,12 @@
 
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 _RULE = "|---|---|---|---|---|---|---|---|\n"
@@ -17,21 +19,29 @@ def seconds_for(action: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of what each returns. They alternate, because a shared machine's speed drifts."""
+def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
+    """What each returns in each round. They alternate, because a shared machine's speed drifts."""
     found = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in found) for name in contenders}
+    return {name: np.array([each[name] for each in found]) for name in contenders}
 
 
-def record(what: str, peer: str, ours: float, theirs: float, unit: str, target: str) -> None:
-    """`target` bounds the ratio, as in `≤ 1.5`, or the difference, as in `≤ +1.5`."""
+def record(what: str, peer: str, ours: ArrayLike, theirs: ArrayLike, unit: str, target: str) -> None:
+    """Each side is one figure, or one for each round.
+
+    `target` bounds the ratio, as in `≤ 1.5`, or the difference, as in `≤ +1.5`.
+    """
     sign, bound = target.split()
-    found = ours - theirs if bound[0] == "+" else ours / theirs
+    compare, form = (np.subtract, "+.2f") if bound[0] == "+" else (np.divide, ".3g")
+    by_round = compare(ours, theirs)
+    found = np.median(by_round)
     is_met = found <= float(bound) if sign == "≤" else found >= float(bound)
-    result = f"{found:+.2f}" if bound[0] == "+" else f"{found:.3g}"
+    result = format(found, form)
     if float(result) == float(bound):  # It would not show on which side it falls.
-        result = f"{found:+.3f}".removeprefix("" if bound[0] == "+" else "+")
-    figures = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in (ours, theirs))
+        result = f"{found:+.4f}".removeprefix("" if bound[0] == "+" else "+")
+    if np.size(by_round) > 1:
+        result += f" ({by_round.min():{form}} to {by_round.max():{form}})"
+    medians = (np.median(ours), np.median(theirs))
+    figures = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in medians)
     cells = [what, peer, *figures, result, target, "yes" if is_met else "**no**", _machine()]
     row = f"| {' | '.join(cells)} |\n"
     print(row, end="", flush=True)
