@@ -53,7 +53,7 @@ def test_every_option_is_documented():
     [
         ("watching.md", "run", Snapshot, {"workers": WorkerStatus}),
         ("planning.md", "fits", Plan, {}),
-        ("tools.md", "pod", Bench, {"workers": WorkerBench}),
+        ("tuning.md", "pod", Bench, {"workers": WorkerBench}),
     ],
 )
 def test_each_json_field_has_a_row_in_its_commands_table(page, first_field, model, nested):
@@ -81,6 +81,7 @@ def test_each_field_of_a_score_is_documented():
         "data.sources.folders.table",
         "models.dispatch",
         "kernels.flash",
+        "kernels.matmul_blocks",
         "training.whole_matrices",
     ],
 )

@@ -1,42 +1,81 @@
 """`bench`."""
 
 from contextlib import closing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from podctl.cli.options import AsJson, CpuDevices, PlatformChoice, PodOption, Project, Zone, choose_pod
 from trainer.spec.errors import WorkError
 
+if TYPE_CHECKING:
+    from podctl.tools.bench import Bench
+    from podctl.tools.tune import Tuned
+
 
 def bench(
     pod: PodOption = None,
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Also find the fastest kernel sizes and XLA flags, for later launches."),
+    ] = False,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
     timeout: Annotated[
-        float, typer.Option(min=1, max=1e9, metavar="SECONDS", help="Give up after this long.")
+        float, typer.Option(min=1, max=1e9, metavar="SECONDS", help="Give up on a process after this long.")
     ] = 900,
     as_json: AsJson = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
     """Check the kernels on a pod, measure its speed, and find a slow worker."""
-    from podctl.remote.ranges import name_workers
-    from podctl.tools.bench import run_bench
-    from podctl.views import console
-    from podctl.views.bench import bench_view
+    from podctl.tools import tune as tuning
+    from podctl.tools.bench import run_bench, take_pod
     from podctl.views.tool_progress import ToolDisplay
 
     target = choose_pod(pod, zone, project)
-    with closing(ToolDisplay()) as display:
-        found = run_bench(target, platform and platform.value, cpu_devices or 1, timeout, display)
+    with (
+        closing(ToolDisplay()) as display,
+        take_pod(target, platform and platform.value, cpu_devices or 1, timeout, display) as taken,
+    ):
+        found = tuning.tune(taken, display) if tune else run_bench(taken)
+    if isinstance(found, tuning.Tuned):
+        _show_tuning(found, as_json=as_json, is_local=target.is_local)
+    else:
+        _show_bench(found, as_json=as_json, is_local=target.is_local)
+
+
+def _show_tuning(found: "Tuned", *, as_json: bool, is_local: bool) -> None:
+    from podctl.views import console
+    from podctl.views.bench import bench_view, tuning_view
+
+    tuning, bench, failure = found
+    if as_json:
+        console.print_json({"file": str(tuning.path), **tuning.model_dump()})
+    else:
+        if bench:
+            console.show(bench_view(bench, is_local=is_local))
+        if tuning.trials:
+            console.show(tuning_view(tuning, is_local=is_local))
+    attach = f"To attach to a report, with no secret and no address: {tuning.path}"
+    if failure:
+        hint = "\n".join(filter(None, [failure.hint, f"Nothing was kept for launches. {attach}"]))
+        raise WorkError(failure.message, hint=hint)
+    console.note(attach)
+
+
+def _show_bench(found: "Bench", *, as_json: bool, is_local: bool) -> None:
+    from podctl.remote.ranges import name_workers
+    from podctl.views import console
+    from podctl.views.bench import bench_view
+
     if as_json:
         console.print_json(found.model_dump())
     else:
-        console.show(bench_view(found, is_local=target.is_local))
+        console.show(bench_view(found, is_local=is_local))
     if wrong := [worker.worker for worker in found.workers if not worker.kernels_agree]:
         raise WorkError(
             f"A Pallas kernel differs from the reference implementation on {name_workers(wrong)}.",
-            hint="Train with --set model.attention=reference --set model.grouped_matmul=reference, "
-            "and please report this.",
+            hint="Please report this, with the file that `podctl bench --tune` writes. If no size passes "
+            "there, train with --set model.attention=reference --set model.grouped_matmul=reference.",
         )

@@ -14,6 +14,7 @@ from podctl import shipped
 from podctl.pods.pod import Pod
 from podctl.pods.workers import Worker
 from podctl.remote.worker.protocol.facts import WorkerFacts
+from trainer.spec.kernel_sizes import SIZES_VARIABLE
 
 # The versions that the lock covers, oldest first, and the one that uv fetches when workers share none.
 TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
@@ -30,6 +31,7 @@ _SENT_TO_EVERY_POD = (
     "STORAGE_EMULATOR_HOST",
     "PODCTL_COMPILE_CACHE",
     "LIBTPU_INIT_ARGS",
+    SIZES_VARIABLE,
     "UV_DEFAULT_INDEX",
     "UV_PYTHON_INSTALL_MIRROR",
 )

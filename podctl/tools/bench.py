@@ -1,8 +1,10 @@
 """Run `trainer.tools.bench` on every worker, and judge what they found."""
 
+import contextlib
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from pydantic import BaseModel
 
@@ -10,11 +12,11 @@ from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
 from podctl.staging.bundle import build_bundle
-from podctl.staging.environment import choose_environment, forwarded_variables, pythons_of
+from podctl.staging.environment import Environment, choose_environment, forwarded_variables, pythons_of
 from podctl.staging.hardware import Hardware, choose_hardware
-from podctl.staging.pod_tools import run_together, take_devices
+from podctl.staging.pod_tools import Receive, run_together, take_devices
 from podctl.staging.progress import Progress, wait_for_pod
-from podctl.staging.stage import describe_workers, stage
+from podctl.staging.stage import Staged, describe_workers, stage
 from podctl.staging.tools import Message
 
 _SLOW_SHARE = 0.8  # of the median worker's rate
@@ -36,6 +38,7 @@ class Bench(BaseModel):
     devices: int
     device_kind: str
     precision: str
+    kernel_sizes: str
     peak_flops: float | None
     collective_bytes_per_second: dict[str, float]
     step_flops: float
@@ -44,7 +47,27 @@ class Bench(BaseModel):
     workers: list[WorkerBench]
 
 
-def run_bench(pod: Pod, platform: str | None, cpu_devices: int, timeout: float, progress: Progress) -> Bench:
+@dataclass(frozen=True)
+class BenchedPod:
+    """Reserved and staged, for as many processes as it takes."""
+
+    pod: Pod
+    hardware: Hardware
+    environment: Environment
+    fleet: Fleet
+    staged: Mapping[int, Staged]
+    timeout: float  # of each process
+    progress: Progress
+
+    def run(self, request: Message, receive: Receive | None = None) -> dict[int, Message]:
+        receive = receive or (lambda said: self.progress.say(said["progress"]))
+        return run_together(request, self.fleet, self.pod, self.hardware, self.staged, receive, self.timeout)
+
+
+@contextlib.contextmanager
+def take_pod(
+    pod: Pod, platform: str | None, cpu_devices: int, timeout: float, progress: Progress
+) -> Iterator[BenchedPod]:
     wait_for_pod(pod, progress)
     try:
         with Fleet(pod.workers()) as fleet:
@@ -54,18 +77,13 @@ def run_bench(pod: Pod, platform: str | None, cpu_devices: int, timeout: float, 
             fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
             environment = choose_environment(hardware.platform, pythons_of(facts))
             staged = stage(fleet, build_bundle(None, fleet), environment, facts, progress)
-            found = run_together(
-                {"tool": "bench"},
-                fleet,
-                pod,
-                hardware,
-                staged,
-                lambda said: progress.say(said["progress"]),
-                timeout,
-            )
+            yield BenchedPod(pod, hardware, environment, fleet, staged, timeout, progress)
     finally:
         pod.release()
-    return judge(pod.name, hardware, found)
+
+
+def run_bench(pod: BenchedPod) -> Bench:
+    return judge(pod.pod.name, pod.hardware, pod.run({"tool": "bench"}))
 
 
 def judge(pod: str, hardware: Hardware, found: Mapping[int, Message]) -> Bench:
@@ -92,6 +110,7 @@ def judge(pod: str, hardware: Hardware, found: Mapping[int, Message]) -> Bench:
         devices=hardware.devices,
         device_kind=found[0]["device_kind"],
         precision=found[0]["precision"],
+        kernel_sizes=found[0]["kernel_sizes"],
         peak_flops=peak,
         collective_bytes_per_second={
             kind: min(own[key][kind] for own in found.values()) for kind in found[0][key]

@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from podctl.remote.ranges import name_workers
+from podctl.staging.tuning import Tuning, count_flags
 from podctl.tools.bench import Bench
 from podctl.views.figures import format_share
 from podctl.views.text import plain
@@ -26,10 +27,33 @@ def bench_view(found: Bench, *, is_local: bool) -> RenderableType:
     together = _rate(found.step_flops, "FLOP/s") + (f", MFU {format_share(found.mfu)}" if found.mfu else "")
     lines = [f"{kind:22}{_rate(rate, 'B/s')}" for kind, rate in found.collective_bytes_per_second.items()]
     lines.append(f"{'train step, together':22}{together}")
+    lines.append(f"{'kernel sizes':22}{found.kernel_sizes}")
     if found.slow_workers:
         lines.append(f"Slower than the others: {name_workers(found.slow_workers)}.")
         lines += ["Local workers share this machine's cores, so that may be chance."] * is_local
     return Group(plain(title), "", table, "", *map(plain, lines))
+
+
+def tuning_view(tuning: Tuning, *, is_local: bool) -> RenderableType:
+    table = Table("of", "trial", "check", "error", "time", "", box=None, pad_edge=False)
+    for trial in tuning.trials:
+        cells = (
+            trial.subject.replace("_", " "),
+            trial.name,
+            trial.outcome + (f": {trial.cause}" if trial.cause else ""),
+            "" if trial.error is None else f"{trial.error:.1e}",
+            "" if trial.seconds is None else f"{1000 * trial.seconds:.2f} ms",
+            "kept" * trial.is_kept,
+        )
+        table.add_row(*map(plain, cells))
+    lines = []
+    if tuning.kernel_sizes:
+        lines.append(
+            f"New runs on {tuning.kind} will use the kernel sizes {tuning.kernel_sizes} and "
+            f"{count_flags(tuning.flags)}. To undo that, delete the file."
+        )
+        lines += ["Local workers share this machine's cores, so the fastest may be chance."] * is_local
+    return Group("", table, "", *map(plain, lines))
 
 
 def _rate(value: float, unit: str) -> str:

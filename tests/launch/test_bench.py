@@ -37,7 +37,12 @@ def test_it_has_the_pod_to_itself_and_a_worker_that_dies_is_named_and_ends_the_r
 
 
 def test_a_slow_worker_is_named_and_mfu_is_against_one_devices_peak():
-    usual = {"device_kind": "TPU v4", "precision": "bfloat16", "collective_bytes_per_second": {}}
+    usual = {
+        "device_kind": "TPU v4",
+        "precision": "bfloat16",
+        "kernel_sizes": "released",
+        "collective_bytes_per_second": {},
+    }
     usual |= {"kernel_errors": {"attention": 0.004}, "kernels_agree": True, "matmul_flops": 250e12}
     usual |= {"step_flops": 137.5e12, "pod_step_flops": 110e12}
     odd = {1: {"matmul_flops": 150e12}, 2: {"kernel_errors": {"attention": float("nan")}}}

@@ -11,7 +11,7 @@ from trainer.spec.estimates.workload import Workload
 from trainer.spec.recipe.loader import read_recipe
 
 pytestmark = pytest.mark.tpu_compiler
-ATTENTION = ["attention_forward", "attention_key_gradients", "attention_query_gradient"]
+ATTENTION = ["attention_backward", "attention_forward"]
 # Heads of 64, 128 and 256.
 SIZES = {
     "llama": "{dim: 256, heads: 4, kv_heads: 2, sliding_window: 100}",

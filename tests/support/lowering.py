@@ -10,8 +10,10 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_me
 
 from trainer.spec.parallelism.mesh import AXES
 
-ATTENTION = {"attention_forward", "attention_key_gradients", "attention_query_gradient"}
+SPLIT_ATTENTION = {"attention_forward", "attention_key_gradients", "attention_query_gradient"}
+FUSED_ATTENTION = {"attention_forward", "attention_backward"}
 GROUPED_MATMUL = {"grouped_matmul", "grouped_matmul_gradient"}
+_USUAL_VMEM_LIMIT = 16 << 20  # XLA's xla_tpu_scoped_vmem_limit_kib
 # Each generation's `device_kind`, and the cores of one device.
 DEVICES = {
     "v2": ("TPU v2", 1),
@@ -43,14 +45,15 @@ def kernel_faults(traced, mesh):
     with use_abstract_mesh(mesh):
         chip = pltpu.get_tpu_info()
     faults = set()
-    for call in _equations(traced.jaxpr.jaxpr, "pallas_call"):
-        operands = (value for dot in _equations(call.params["jaxpr"], "dot_general") for value in dot.invars)
+    for call in equations(traced.jaxpr.jaxpr, "pallas_call"):
+        operands = (value for dot in equations(call.params["jaxpr"], "dot_general") for value in dot.invars)
         smem, vmem = memory_of(call)
+        limit = call.params["compiler_params"].vmem_limit_bytes or _USUAL_VMEM_LIMIT
         found = {
             "bfloat16 matmul": chip.generation < 4
             and any(one.aval.dtype == jnp.bfloat16 for one in operands),
             "SMEM": smem > chip.smem_capacity_bytes,
-            "VMEM": vmem > chip.vmem_capacity_bytes,
+            "VMEM": not vmem <= limit <= chip.vmem_capacity_bytes,
         }
         faults |= {(call.params["name"], fault) for fault, is_found in found.items() if is_found}
     return faults
@@ -76,9 +79,9 @@ def _tiled_bytes(shape, item_bytes):
     return math.prod(leading) * math.ceil(rows * item_bytes / 32) * math.ceil(columns / 128) * 4096
 
 
-def _equations(jaxpr, primitive):
+def equations(jaxpr, primitive):
     for equation in jaxpr.eqns:
         if equation.primitive.name == primitive:
             yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner, primitive)
+            yield from equations(inner, primitive)

@@ -16,6 +16,8 @@ from trainer.kernels import flash
 from trainer.kernels.attention import reference_attention, visible_spans
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
 from trainer.kernels.lowering import Lowering
+from trainer.kernels.matmul_blocks import Product, gradient_blocks, product_blocks
+from trainer.spec.kernel_sizes import KernelSizes
 
 pytestmark = pytest.mark.slow
 STRICT = pltpu.InterpretParams(
@@ -30,6 +32,10 @@ CORES = 12
 FOR_V4 = Lowering(is_interpreted=False, upcasts=False)
 
 
+def at(sizes):
+    return dataclasses.replace(FOR_V4, sizes=sizes)
+
+
 def attention():
     """Three blocks of 128 with padding, documents across and within them, a window, and shared key heads."""
     segments = np.stack([np.repeat([1, 2, 3, 0], [150, 40, 90, 20]), np.ones(300, int)])
@@ -42,6 +48,21 @@ def attention_with_gaps():
     group = Group([1] * 70, [[1] * 100, [1] * 100, [1] * 30], [0, 1, 2])
     spans = jnp.asarray(row_fields([[group]], 1, 300, window=90)["spans"])
     return flash.flash_attention, reference_attention, [(1, 300, 1, 32)] * 3, spans, 1
+
+
+def attention_in_large_blocks():
+    """Two of 1,024, for which the spans lie in rows. They have gaps."""
+    group = Group([1] * 700, [[1] * 600, [1] * 500], [0, 1])
+    spans = jnp.asarray(row_fields([[group]], 1, 1900, window=None)["spans"])
+    return flash.flash_attention, reference_attention, [(1, 1900, 1, 8)] * 3, spans, 1
+
+
+def uneven_experts():
+    """Within 3 MiB its blocks are 384 x 384, and so hang over both edges."""
+    product, lowering = Product(16, 640, 640, 4), at(KernelSizes(512, False, 3))
+    assert product_blocks(product, lowering) == gradient_blocks(product, lowering) == (384, 384)
+    tiles = Tiles(jnp.array([0, 0, 2]), jnp.array(3))
+    return pallas_grouped_matmul, reference_grouped_matmul, [(48, 640), (3, 640, 640)], tiles, 48
 
 
 def experts():
@@ -85,6 +106,19 @@ def faults_of(capfd):
 @pytest.mark.long_except("experts")
 def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case):
     assert faults_of(case) == set()
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes", "cores"),
+    [
+        (attention, KernelSizes(512, True, 0), 4),
+        (attention_in_large_blocks, KernelSizes(1024, False, 0), 2),
+        (uneven_experts, KernelSizes(512, False, 3), 2),
+    ],
+)
+@pytest.mark.long_except("uneven_experts")
+def test_nor_has_it_at_a_generations_own_sizes(faults_of, case, sizes, cores):
+    assert faults_of(case, at(sizes), cores) == set()
 
 
 @pytest.mark.long

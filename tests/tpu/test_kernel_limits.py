@@ -1,5 +1,6 @@
 """The kernels at their largest blocks on every generation, and a planted fault for each check."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,11 +9,22 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import NamedSharding, PartitionSpec, use_abstract_mesh
 
-from tests.support.lowering import ATTENTION, GROUPED_MATMUL, abstract_mesh, kernel_faults, lowered_kernels
+from podctl.staging.hardware import Hardware
+from podctl.tools.candidates import kernel_candidates
+from tests.support.lowering import (
+    FUSED_ATTENTION,
+    GROUPED_MATMUL,
+    SPLIT_ATTENTION,
+    abstract_mesh,
+    kernel_faults,
+    lowered_kernels,
+)
+from tests.support.roofline import intensities, ridge_of
 from trainer.kernels import flash, grouped_matmul
 from trainer.kernels.grouped_matmul import Tiles
 from trainer.kernels.lowering import Lowering
-from trainer.spec.accelerators import FAMILIES
+from trainer.spec.accelerators import FAMILIES, Accelerator, family_of
+from trainer.spec.kernel_sizes import RELEASED, KernelSizes
 
 V3 = abstract_mesh("v3")
 
@@ -32,15 +44,19 @@ def with_gradients(kernel, mesh, lowering, arrays, others):
         return jax.jit(both_passes).trace([abstract(*each) for each in arrays], others(abstract))
 
 
-def attention(mesh, lowering=None, dtype=jnp.bfloat16, rows=1, length=8192):
-    arrays = [((rows, length, heads, 256), dtype) for heads in (4, 2, 2)]
+def at(sizes, mesh):
+    return Lowering.for_device(mesh.abstract_device, sizes)
+
+
+def attention(mesh, lowering=None, dtype=jnp.bfloat16, rows=1, length=65_536, heads=(4, 2), dim=256):
+    arrays = [((rows, length, count, dim), dtype) for count in (*heads, heads[1])]
     return with_gradients(
         flash.flash_attention, mesh, lowering, arrays, lambda abstract: abstract((rows, length, 2), jnp.int32)
     )
 
 
-def experts(mesh, lowering=None, dtype=jnp.bfloat16, tiles=16):
-    arrays = [((tiles * 512, 4096), dtype), ((8, 4096, 4096), dtype)]
+def experts(mesh, lowering=None, dtype=jnp.bfloat16, tiles=16, matrices=(8, 4096, 4096)):
+    arrays = [((tiles * 512, matrices[1]), dtype), (matrices, dtype)]
     return with_gradients(
         grouped_matmul.pallas_grouped_matmul,
         mesh,
@@ -58,16 +74,70 @@ def everywhere(names, fault):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_largest_blocks_lower_and_suit_every_generation(family, dtype):
     mesh = abstract_mesh(family)
-    for kernel, names in ((attention, ATTENTION), (experts, GROUPED_MATMUL)):
+    short = functools.partial(attention, length=1024, dim=128)
+    for kernel, names in ((attention, SPLIT_ATTENTION), (short, FUSED_ATTENTION), (experts, GROUPED_MATMUL)):
         traced = kernel(mesh, dtype=dtype)
         assert lowered_kernels(traced, mesh) == names
         assert kernel_faults(traced, mesh) == set()
 
 
-def test_a_block_that_is_no_whole_tile_does_not_lower(monkeypatch):
-    monkeypatch.setattr(flash, "_LARGEST_BLOCK", 500)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_generations_facts_are_those_of_jax(family):
+    mesh, ours = abstract_mesh(family), FAMILIES[family]
+    with use_abstract_mesh(mesh):
+        chip = pltpu.get_tpu_info()
+
+    assert family_of(mesh.abstract_device.device_kind) is ours
+    assert (ours.vmem_mib << 20, ours.cores_per_device) == (chip.vmem_capacity_bytes, chip.num_cores)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_bundled_sizes_and_a_width_of_1408_are_above_the_ridge_within_vmem(family):
+    """A device's share of llama, palm and moe; and moe's tokens in 8 experts of 1,408. Both ways round."""
+    mesh = abstract_mesh(family)
+    heads = [((32, 32), 128), ((16, 1), 256), ((16, 4), 128)]
+    cases = [attention(mesh, rows=4, length=2048, heads=counts, dim=dim) for counts, dim in heads]
+    for count, width in ((1, 5632), (8, 1408)):
+        cases += [experts(mesh, tiles=43, matrices=(count, *pair)) for pair in ((2048, width), (width, 2048))]
+
+    for traced in cases:
+        assert min(intensities(traced, mesh).values()) > ridge_of(mesh)
+        assert kernel_faults(traced, mesh) == set()
+
+
+def test_the_released_blocks_are_far_below_a_v6es_ridge():
+    mesh = abstract_mesh("v6e")
+
+    found = intensities(experts(mesh, at(RELEASED, mesh), matrices=(1, 2048, 1408)), mesh)
+
+    # Blocks of 512 x 1,024 and 1,024 x 128 are fetched at every step, and each result is written once.
+    assert found["grouped_matmul"] == pytest.approx(1 / (1 / 512 + 1 / 128 + 1 / 2048))
+    assert found["grouped_matmul"] / ridge_of(mesh) == pytest.approx(0.18, abs=0.01)
+
+
+@pytest.mark.parametrize("family", ["v3", "v6e"])
+@pytest.mark.long
+def test_every_size_that_tuning_tries_lowers(family):
+    mesh = abstract_mesh(family)
+    for kernel, sizes in kernel_candidates(Hardware("tpu", 4, Accelerator(FAMILIES[family], 4))):
+        if kernel == "attention":
+            traced = attention(mesh, at(sizes, mesh), length=2048, dim=128)
+            names = FUSED_ATTENTION if sizes.fuses_backward else SPLIT_ATTENTION
+        else:
+            traced, names = experts(mesh, at(sizes, mesh), matrices=(8, 2048, 5632)), GROUPED_MATMUL
+        assert lowered_kernels(traced, mesh) == names
+        assert kernel_faults(traced, mesh) == set()
+
+
+@pytest.mark.parametrize(("family", "names"), [("v5p", SPLIT_ATTENTION), ("v5e", FUSED_ATTENTION)])
+def test_the_backward_pass_is_not_fused_where_that_would_idle_a_core(family, names):
+    mesh = abstract_mesh(family)
+    assert intensities(attention(mesh, length=2048, heads=(16, 1)), mesh).keys() == names
+
+
+def test_a_block_that_is_no_whole_tile_does_not_lower():
     with pytest.raises(ValueError, match="divisible by 8 and 128"):
-        lowered_kernels(attention(V3), V3)
+        lowered_kernels(attention(V3, at(KernelSizes(500, False, 0), V3)), V3)
 
 
 def test_an_operation_that_mosaic_lacks_does_not_lower():
@@ -93,16 +163,19 @@ def test_a_kernel_that_is_left_to_the_interpreter_does_not_count_as_lowered():
 def test_a_bfloat16_matmul_is_caught_before_v4(family, is_refused):
     mesh, narrow = abstract_mesh(family), Lowering(is_interpreted=False, upcasts=False)
     found = kernel_faults(attention(mesh, narrow), mesh) | kernel_faults(experts(mesh, narrow), mesh)
-    assert found == everywhere(ATTENTION | GROUPED_MATMUL if is_refused else (), "bfloat16 matmul")
+    assert found == everywhere(SPLIT_ATTENTION | GROUPED_MATMUL if is_refused else (), "bfloat16 matmul")
 
 
-def test_blocks_past_a_generations_vmem_are_caught(monkeypatch):
-    # Of 2,048 x 2,048 in bfloat16: 8 MiB, which fills v4's 16 MiB only because it is buffered twice.
-    monkeypatch.setattr(grouped_matmul, "_LARGEST_BLOCK_BYTES", 4096)
-    v4, v5e = abstract_mesh("v4"), abstract_mesh("v5e")
+def test_blocks_past_a_generations_vmem_or_past_their_own_limit_are_caught():
+    class WithoutLimit(Lowering):
+        vmem_limit_bytes = None
 
-    assert kernel_faults(experts(v4), v4) == everywhere(GROUPED_MATMUL, "VMEM")
-    assert kernel_faults(experts(v5e), v5e) == set()
+    v4, v5e, large = abstract_mesh("v4"), abstract_mesh("v5e"), dataclasses.replace(RELEASED, matmul_mib=96)
+
+    assert kernel_faults(experts(v4, at(large, v4)), v4) == everywhere(GROUPED_MATMUL, "VMEM")
+    assert kernel_faults(experts(v5e, at(large, v5e)), v5e) == set()
+    unlimited = WithoutLimit.for_device(v5e.abstract_device, large)
+    assert kernel_faults(experts(v5e, unlimited), v5e) == everywhere(GROUPED_MATMUL, "VMEM")
 
 
 def test_scratch_that_padding_takes_past_vmem_is_caught():
@@ -115,7 +188,7 @@ def test_scratch_that_padding_takes_past_vmem_is_caught():
 
     traced = attention(V3, WithColumn(is_interpreted=False, upcasts=True))
 
-    assert kernel_faults(traced, V3) == everywhere(ATTENTION, "VMEM")
+    assert kernel_faults(traced, V3) == everywhere(SPLIT_ATTENTION, "VMEM")
 
 
 def test_prefetched_scalars_past_a_generations_smem_are_caught():
@@ -123,5 +196,5 @@ def test_prefetched_scalars_past_a_generations_smem_are_caught():
 
     assert kernel_faults(experts(V3, tiles=4096), V3) == set()  # exactly 16 KiB
     assert kernel_faults(experts(V3, tiles=4097), V3) == everywhere(GROUPED_MATMUL, "SMEM")
-    assert kernel_faults(attention(V3, rows=129), V3) == everywhere(ATTENTION, "SMEM")
-    assert kernel_faults(attention(v4, rows=129), v4) == set()
+    assert kernel_faults(attention(V3, rows=129, length=8192), V3) == everywhere(SPLIT_ATTENTION, "SMEM")
+    assert kernel_faults(attention(v4, rows=129, length=8192), v4) == set()

@@ -13,7 +13,15 @@ from podctl.staging.hardware import sections_for
 from podctl.staging.vocabulary import ASSUMED_VOCABULARY
 from tests.support.cli import ROOT
 from tests.support.hub import Hub
-from tests.support.lowering import ATTENTION, GROUPED_MATMUL, abstract_mesh, kernel_faults, lowered_kernels
+from tests.support.lowering import (
+    FUSED_ATTENTION,
+    GROUPED_MATMUL,
+    SPLIT_ATTENTION,
+    abstract_mesh,
+    kernel_faults,
+    lowered_kernels,
+)
+from tests.support.roofline import intensities, ridge_of
 from trainer.evaluation import programs
 from trainer.evaluation.packing import row_fields
 from trainer.models.decoder import PLAIN
@@ -89,7 +97,9 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
     work = workload(drafts[name], family)
     mesh = abstract_mesh(family, **work.mesh)
     program = StepFunctions(work.recipe, work.vocab_size, mesh)
-    kernels = ATTENTION | (GROUPED_MATMUL if work.recipe.model.experts else set())
+    # palm's heads of 256 leave no room in 16 MiB to fuse the backward pass.
+    attention = SPLIT_ATTENTION if name == "palm" and family in ("v3", "v4") else FUSED_ATTENTION
+    kernels = attention | (GROUPED_MATMUL if work.recipe.model.experts else set())
     forward = kernels & {"attention_forward", "grouped_matmul"}
     steps = [(program.trace_train_step(), kernels), (program.trace_evaluation(), forward)]
     if work.recipe.has_rollouts:
@@ -98,6 +108,15 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
     for traced, expected in steps:
         assert lowered_kernels(traced, mesh) == expected
         assert kernel_faults(traced, mesh) == set()
+    print(
+        "FIG",
+        name,
+        family,
+        work.recipe.row_length,
+        round(ridge_of(mesh)),
+        {k: round(v) for k, v in intensities(steps[0][0], mesh).items()},
+    )
+    assert min(intensities(steps[0][0], mesh).values()) > ridge_of(mesh)
 
 
 EXAMPLES = ROOT / "recipes/examples"
@@ -131,7 +150,7 @@ def test_the_options_that_no_recipe_has_lower_too(drafts, name, family):
 
     traced = StepFunctions(work.recipe, work.vocab_size, mesh).trace_train_step()
 
-    assert lowered_kernels(traced, mesh) == ATTENTION | (
+    assert lowered_kernels(traced, mesh) == FUSED_ATTENTION | (
         GROUPED_MATMUL if work.recipe.model.experts else set()
     )
     assert kernel_faults(traced, mesh) == set()

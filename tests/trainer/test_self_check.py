@@ -4,10 +4,11 @@ import pytest
 
 from tests.support.corpus import make_recipe
 from trainer.kernels.attention import reference_attention
-from trainer.kernels.choice import Kernels, choose_kernels
+from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import reference_grouped_matmul
-from trainer.kernels.self_check import check_kernels
+from trainer.kernels.self_check import check_errors, errors_at, kernel_errors
 from trainer.spec.errors import WorkError
+from trainer.spec.kernel_sizes import KernelSizes
 
 RECIPE = make_recipe(model={"experts": 4, "attention": "pallas", "grouped_matmul": "pallas"})
 
@@ -25,7 +26,7 @@ def gives_nan(*inputs):
 
 
 def test_the_pallas_kernels_pass_in_bfloat16():
-    lines = check_kernels(choose_kernels(RECIPE.model, jax.devices()[0]), RECIPE)
+    lines = check_errors(errors_at(KernelSizes(512, True, 14), RECIPE))
     assert [0 < float(line.split()[-1]) < 0.01 for line in lines] == [True, True]
 
 
@@ -35,5 +36,5 @@ def test_the_pallas_kernels_pass_in_bfloat16():
 )
 def test_a_kernel_that_is_wrong_stops_the_run(job, kernel):
     with pytest.raises(WorkError, match="differs from the reference implementation") as caught:
-        check_kernels(Kernels(**{job: kernel}), RECIPE)
+        check_errors(dict(kernel_errors(Kernels(**{job: kernel}), RECIPE)))
     assert f"--set model.{job}=reference" in caught.value.hint

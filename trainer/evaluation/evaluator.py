@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation import programs
 from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
+from trainer.kernels.fallback import Fallback
 from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling, cache_axes
 from trainer.models.template import Template
@@ -54,7 +55,9 @@ class Evaluator:
         cluster: Cluster,
         on_progress: Callable[[str, int, int], None] = lambda what, done, total: None,
         should_stop: Callable[[], bool] = lambda: False,
+        warn: Callable[[str], None] = print,
     ) -> None:
+        self._fallback = Fallback(model.mesh.devices.flat[0], cluster, warn)
         self.model, self.tokenizer, self._cluster = model, tokenizer, cluster
         self._on_progress, self._should_stop = on_progress, should_stop
         self._row_devices = size_of(dict(model.mesh.shape), ROW_AXES)
@@ -202,8 +205,9 @@ class Evaluator:
         key = program, static, tuple(leaf.shape for leaf in jax.tree.leaves(arguments[1:]))
         if key not in self.compiled:
             bound = functools.partial(program, self.model, *static)
-            self.compiled[key] = (
-                jax.jit(bound, out_shardings=shardings, **options).lower(*arguments).compile()
+            jitted = jax.jit(bound, out_shardings=shardings, **options)
+            self.compiled[key] = self._fallback.attempt(
+                "Inference", lambda: jitted.lower(*arguments).compile()
             )
             self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         return self.compiled[key](*arguments)

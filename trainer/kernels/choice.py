@@ -1,13 +1,15 @@
 """Which kernels a model uses on a device."""
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.kernels.attention import AttentionKernel, reference_attention
+from trainer.kernels.fallback import sizes_in_use
 from trainer.kernels.flash import flash_attention
 from trainer.kernels.grouped_matmul import GroupedMatmul, pallas_grouped_matmul, reference_grouped_matmul
 from trainer.kernels.lowering import Lowering
+from trainer.spec.kernel_sizes import KernelSizes
 from trainer.spec.recipe.model import Model
 
 
@@ -17,10 +19,15 @@ class Kernels:
     grouped_matmul: GroupedMatmul = reference_grouped_matmul
 
 
-def choose_kernels(model: Model, device: Any) -> Kernels:
-    """By the mesh's device and not the default back end, which is the CPU during `plan`."""
-    names, lowering = model.kernel_names(device.platform), Lowering.for_device(device)
+def choose_kernels(model: Model, device: Any, sizes: KernelSizes | None = None) -> Kernels:
+    """By the mesh's device and not the default back end, which is the CPU during `plan`.
+
+    Without `sizes`, a kernel takes those that are in use whenever it is traced.
+    """
+
+    def on_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *inputs: kernel(*inputs, Lowering.for_device(device, sizes or sizes_in_use(device)))
+
+    names = model.kernel_names(device.platform)
     pallas: dict[str, Any] = {"attention": flash_attention, "grouped_matmul": pallas_grouped_matmul}
-    return Kernels(
-        **{job: functools.partial(pallas[job], lowering=lowering) for job in names if names[job] == "pallas"}
-    )
+    return Kernels(**{job: on_device(pallas[job]) for job in names if names[job] == "pallas"})

@@ -17,7 +17,8 @@ blocks that its spans touch. Two documents of four tokens, in blocks of two, vis
 >>> visits.start.tolist(), visits.steps.tolist()
 ([0, 0, 2, 2], [1, 2, 1, 2])
 
-The backward pass computes the scores again, from each query's stored log-sum-exp.
+The backward pass computes the scores again, from each query's stored log-sum-exp. It is one kernel if a whole
+row's gradients of keys and values fit in VMEM. Otherwise it is two, and each of them computes the scores.
 """
 
 import functools
@@ -32,9 +33,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
+from trainer.spec.kernel_sizes import RELEASED, usable_vmem_mib
 
 ATTENDED = "attended"  # a remat policy's name for what the backward pass needs of the forward one
-_LARGEST_BLOCK = 512  # Several float32 squares of this size, and heads of 256, fit v3's 16 MiB of VMEM.
+_LIVE_SQUARES = 6  # an allowance for the scores, their mask, the weights and the gradients of those
 _LOWEST = -1e30  # A finite first maximum: a query may see nothing in the first blocks that it visits.
 
 
@@ -51,20 +53,25 @@ class _Blocks:
     queries: int
     keys: int
 
+    @property
+    def has_span_rows(self) -> bool:
+        """HBM pads a column of spans to 128, which for the largest blocks would be a third of all traffic."""
+        return self.queries > RELEASED.attention_block
+
 
 def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Lowering) -> Array:
     """Takes and returns what `reference_attention` does."""
-    length = q.shape[1]
-    blocks = _Blocks(lowering, block_size(length), block_size(k.shape[1]))
+    length, largest = q.shape[1], lowering.sizes.attention_block
+    blocks = _Blocks(lowering, block_size(length, largest), block_size(k.shape[1], largest))
     q = pad_to_multiple(q.swapaxes(1, 2), 2, blocks.queries)
     k, v = (pad_to_multiple(x.swapaxes(1, 2), 2, blocks.keys) for x in (k, v))
     spans = pad_to_multiple(spans, 1, blocks.queries, "edge")
     return _attend(blocks, q, k, v, spans)[:, :, :length].swapaxes(1, 2)
 
 
-def block_size(length: int) -> int:
+def block_size(length: int, largest: int) -> int:
     """The largest that pads the length by at most an eighth."""
-    sizes = (_LARGEST_BLOCK, _LARGEST_BLOCK // 2)
+    sizes = (largest >> halvings for halvings in range((largest // TILE_WIDTH).bit_length()))
     return next((size for size in sizes if -length % size <= length // 8), TILE_WIDTH)
 
 
@@ -86,12 +93,13 @@ def _visited(visits: tuple[Any, ...], own: Any, step: Any) -> Any:
 
 
 def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *, keys_axis: int) -> Array:
-    """Queries by keys, for spans of [queries, 2]; or keys by queries, for spans of [2, queries]."""
+    """Queries by keys, for a `_QueryGrid`'s spans; or keys by queries, for spans of [2, queries]."""
     scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
     key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
+    is_turned = keys_axis == 1 and blocks.has_span_rows
     first, last, *gap = (
-        jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
-        for index in range(spans.shape[keys_axis])
+        spans[index][:, None] if is_turned else jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
+        for index in range(spans.shape[0 if is_turned else keys_axis])
     )
     visible = (first <= key) & (key <= last)
     return jnp.where(visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible, scores, -jnp.inf)
@@ -111,8 +119,12 @@ class _QueryGrid:
 
         self.queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, i, *_: (b, h, i, 0))
         self.keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
-        self.spans = pl.BlockSpec((None, blocks.queries, spans.shape[-1]), lambda b, h, i, *_: (b, i, 0))
         self.sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, i, *_: (b, h, 0, i))
+        if blocks.has_span_rows:
+            self.spans = pl.BlockSpec((None, spans.shape[-1], blocks.queries), lambda b, h, i, *_: (b, 0, i))
+        else:
+            self.spans = pl.BlockSpec((None, blocks.queries, spans.shape[-1]), lambda b, h, i, *_: (b, i, 0))
+        self.stored_spans = spans.swapaxes(1, 2) if blocks.has_span_rows else spans
 
     def place(self, start: Any, count: Any) -> tuple[Any, Any, Any]:
         """In a kernel: the step, the number of steps that have work, and this step's block of keys."""
@@ -164,7 +176,7 @@ def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tup
         in_specs=[grid.queries, grid.keys, grid.keys, grid.spans],
         out_specs=[grid.queries, grid.sums],
         scratch_shapes=[pltpu.VMEM((blocks.queries, width), jnp.float32) for width in (1, 1, dim)],
-    )(*grid.visits, q, k, v, spans)
+    )(*grid.visits, q, k, v, grid.stored_spans)
 
 
 def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Array:
@@ -199,7 +211,7 @@ def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array,
         in_specs=[grid.queries, grid.keys, grid.keys, grid.spans, grid.queries, grid.sums, grid.sums],
         out_specs=grid.queries,
         scratch_shapes=[pltpu.VMEM((blocks.queries, q.shape[-1]), jnp.float32)],
-    )(*grid.visits, q, k, v, spans, *of_result)
+    )(*grid.visits, q, k, v, grid.stored_spans, *of_result)
 
 
 def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Any:
@@ -255,6 +267,83 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
     )(*visits, q, k, v, spans.swapaxes(1, 2), *of_result)
 
 
+def _can_fuse(blocks: _Blocks, k: Array) -> bool:
+    batch, kv_heads, length, dim = k.shape
+    lowering, width, item_bytes = blocks.lowering, pl.cdiv(dim, TILE_WIDTH) * TILE_WIDTH, k.dtype.itemsize
+    # For each place in a head: its two buffers, and a float32 accumulator or value.
+    heads = (2 * length + 3 * blocks.queries + 2 * blocks.keys) * width * (2 * item_bytes + 4)
+    fits = heads + _LIVE_SQUARES * blocks.queries * blocks.keys * 4 <= usable_vmem_mib(lowering.family) << 20
+    # Two cores can share only the rows and the key heads.
+    return lowering.sizes.fuses_backward and fits and batch * kv_heads % lowering.family.cores_per_device == 0
+
+
+def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Any:
+    """The grid is rows x key heads x their query heads x blocks of queries x the keys that those see."""
+    batch, kv_heads, length, dim = k.shape
+    query_blocks, group, dot = q.shape[2] // blocks.queries, q.shape[1] // kv_heads, blocks.lowering.dot
+    visits = plan_visits(spans, blocks.queries, blocks.keys, length)[0]
+    by_block = (length // blocks.keys, blocks.keys, dim)
+
+    def body(start: Any, count: Any, *refs: Any) -> None:
+        q, k, v, spans, d_result, logsumexp, delta, d_q, d_k, d_v = refs[:-3]
+        q_accumulator, k_accumulator, v_accumulator = refs[-3:]
+        row, member, query_block, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
+        own = row * query_blocks + query_block
+        is_last = (member == group - 1) & (query_block == query_blocks - 1) & (step == count[own] - 1)
+
+        @pl.when((member == 0) & (query_block == 0) & (step == 0))
+        def _begin_keys() -> None:
+            k_accumulator[...] = jnp.zeros_like(k_accumulator)
+            v_accumulator[...] = jnp.zeros_like(v_accumulator)
+
+        @pl.when(step == 0)
+        def _begin() -> None:
+            q_accumulator[...] = jnp.zeros_like(q_accumulator)
+
+        @pl.when(step < count[own])
+        def _visit() -> None:
+            key_block = start[own] + step
+            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
+            weights = jnp.exp(scores - logsumexp[...])
+            d_scores = weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...])
+            v_accumulator[key_block] += dot(weights, d_result[...])
+            k_accumulator[key_block] += dot(d_scores, q[...])
+            q_accumulator[...] += dot(d_scores, k[...], over=(0, 0))
+
+        @pl.when(step == count[own] - 1)
+        def _end() -> None:
+            d_q[...] = (q_accumulator[...] * dim**-0.5).astype(d_q.dtype)
+
+        @pl.when(is_last)
+        def _end_keys() -> None:
+            d_k[...] = (k_accumulator[...] * dim**-0.5).astype(d_k.dtype)
+            d_v[...] = v_accumulator[...].astype(d_v.dtype)
+
+    def key_index(row: Any, head: Any, _: Any, block: Any, step: Any, *visits: Any) -> tuple[Any, ...]:
+        return row, head, _visited(visits, row * query_blocks + block, step), 0
+
+    keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
+    queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, m, i, *_: (b, h * group + m, i, 0))
+    sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, m, i, *_: (b, h * group + m, 0, i))
+    span_rows = pl.BlockSpec((None, spans.shape[-1], blocks.queries), lambda b, h, m, i, *_: (b, 0, i))
+    all_keys = pl.BlockSpec((None, None, *by_block), lambda b, h, *_: (b, h, 0, 0, 0))
+    of_keys = jax.ShapeDtypeStruct((batch, kv_heads, *by_block), k.dtype)
+    d_q, d_k, d_v = blocks.lowering.call(
+        body,
+        "attention_backward",
+        [jax.ShapeDtypeStruct(q.shape, q.dtype), of_keys, of_keys],
+        summed_axes=3,
+        num_scalar_prefetch=2,
+        grid=(batch, kv_heads, group, query_blocks, visits.steps.max()),
+        in_specs=[queries, keys, keys, span_rows, queries, sums, sums],
+        out_specs=[queries, all_keys, all_keys],
+        scratch_shapes=[
+            pltpu.VMEM(shape, jnp.float32) for shape in ((blocks.queries, dim), by_block, by_block)
+        ],
+    )(*visits, q, k, v, spans.swapaxes(1, 2), *of_result)
+    return d_q, d_k.reshape(k.shape), d_v.reshape(k.shape)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Array:
     """Heads come before time here, and both lengths are whole blocks."""
@@ -271,6 +360,8 @@ def _attend_backward(blocks: _Blocks, residuals: Any, d_result: Array) -> tuple[
     # Softmax's gradient subtracts each query's weighted mean, which equals this.
     delta = (result.astype(jnp.float32) * d_result).sum(-1)[:, :, None]
     arguments = (*inputs, d_result, logsumexp, delta)
+    if _can_fuse(blocks, inputs[1]):
+        return *_all_gradients(blocks, *arguments), None
     return _query_gradient(blocks, *arguments), *_key_gradients(blocks, *arguments), None
 
 

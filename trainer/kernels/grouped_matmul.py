@@ -15,8 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
-
-_LARGEST_BLOCK_BYTES = 2048  # along one axis. A square of that, buffered twice, leaves room in 16 MiB.
+from trainer.kernels.matmul_blocks import Product, gradient_blocks, product_blocks, widest_released_block
 
 
 class Tiles(NamedTuple):
@@ -36,28 +35,18 @@ def reference_grouped_matmul(x: Array, matrices: Array, tiles: Tiles) -> Array:
 def pallas_grouped_matmul(x: Array, matrices: Array, tiles: Tiles, lowering: Lowering) -> Array:
     """Takes and returns what `reference_grouped_matmul` does."""
     _, inner, outer = matrices.shape
-    if inner > _largest_block(x, lowering):
+    widest = widest_released_block(x.dtype.itemsize, lowering)
+    if inner > widest:
         x, matrices = pad_to_multiple(x, 1, TILE_WIDTH), pad_to_multiple(matrices, 1, TILE_WIDTH)
-    if outer > _largest_block(x, lowering):
+    if outer > widest:
         matrices = pad_to_multiple(matrices, 2, TILE_WIDTH)
     return _multiply(lowering, x, matrices, tiles)[:, :outer]
 
 
-def _largest_block(x: Array, lowering: Lowering) -> int:
-    return _LARGEST_BLOCK_BYTES // (4 if lowering.upcasts else x.dtype.itemsize)
-
-
-def _block(width: int, largest: int) -> int:
-    return (
-        width
-        if width <= largest
-        else max(n for n in range(TILE_WIDTH, largest + 1, TILE_WIDTH) if width % n == 0)
-    )
-
-
 def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, transposed: bool) -> Array:
     rows, inner, outer = len(x) // len(tiles.groups), x.shape[1], matrices.shape[1 if transposed else 2]
-    inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
+    inner_block, outer_block = product_blocks(Product(rows, inner, outer, x.dtype.itemsize), lowering)
+    steps, rest = pl.cdiv(inner, inner_block), inner % inner_block
 
     def body(_: Any, x: Any, matrix: Any, result: Any, accumulator: Any) -> None:
         step = pl.program_id(2)
@@ -66,9 +55,18 @@ def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, tra
         def _begin() -> None:
             accumulator[...] = jnp.zeros_like(accumulator)
 
-        accumulator[...] += lowering.dot(x[...], matrix[...], over=(1, int(transposed)))
+        def add(width: int) -> None:
+            accumulator[...] += lowering.dot(
+                x[:, :width], matrix[:, :width] if transposed else matrix[:width], over=(1, int(transposed))
+            )
 
-        @pl.when(step == inner // inner_block - 1)
+        if rest:  # What a block holds past the edge is undefined, and must stay out of the sum.
+            pl.when(step < steps - 1)(lambda: add(inner_block))
+            pl.when(step == steps - 1)(lambda: add(rest))
+        else:
+            add(inner_block)
+
+        @pl.when(step == steps - 1)
         def _end() -> None:
             result[...] = accumulator[...].astype(result.dtype)
 
@@ -82,7 +80,7 @@ def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, tra
         jax.ShapeDtypeStruct((len(x), outer), x.dtype),
         summed_axes=2,
         num_scalar_prefetch=1,
-        grid=(outer // outer_block, tiles.used, inner // inner_block),
+        grid=(pl.cdiv(outer, outer_block), tiles.used, steps),
         in_specs=[pl.BlockSpec((rows, inner_block), lambda n, t, k, _: (t, k)), matrix],
         out_specs=pl.BlockSpec((rows, outer_block), lambda n, t, k, _: (t, n)),
         scratch_shapes=[pltpu.VMEM((rows, outer_block), jnp.float32)],
@@ -91,7 +89,8 @@ def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, tra
 
 def _matrix_gradients(lowering: Lowering, x: Array, d_result: Array, tiles: Tiles, groups: int) -> Array:
     count, inner, outer = len(tiles.groups), x.shape[1], d_result.shape[1]
-    inner_block, outer_block = (_block(width, _largest_block(x, lowering)) for width in (inner, outer))
+    rows = len(x) // count
+    inner_block, outer_block = gradient_blocks(Product(rows, inner, outer, x.dtype.itemsize), lowering)
 
     def body(groups: Any, x: Any, d_result: Any, d_matrix: Any, accumulator: Any) -> None:
         tile, last = pl.program_id(2), pl.num_programs(2) - 1
@@ -112,10 +111,10 @@ def _matrix_gradients(lowering: Lowering, x: Array, d_result: Array, tiles: Tile
         jax.ShapeDtypeStruct((groups, inner, outer), x.dtype),
         summed_axes=1,
         num_scalar_prefetch=1,
-        grid=(inner // inner_block, outer // outer_block, tiles.used),
+        grid=(pl.cdiv(inner, inner_block), pl.cdiv(outer, outer_block), tiles.used),
         in_specs=[
-            pl.BlockSpec((len(x) // count, inner_block), lambda k, n, t, _: (t, k)),
-            pl.BlockSpec((len(x) // count, outer_block), lambda k, n, t, _: (t, n)),
+            pl.BlockSpec((rows, inner_block), lambda k, n, t, _: (t, k)),
+            pl.BlockSpec((rows, outer_block), lambda k, n, t, _: (t, n)),
         ],
         out_specs=pl.BlockSpec((None, inner_block, outer_block), lambda k, n, t, groups: (groups[t], k, n)),
         scratch_shapes=[pltpu.VMEM((inner_block, outer_block), jnp.float32)],

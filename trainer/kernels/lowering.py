@@ -9,6 +9,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from trainer.spec.accelerators import Family, family_of
+from trainer.spec.kernel_sizes import RELEASED, SMALLEST_VMEM, KernelSizes, default_sizes, usable_vmem_mib
+
 TILE_WIDTH = 128  # of a TPU's vector registers: the last axis of a block is a multiple of this, or whole
 
 
@@ -17,10 +20,20 @@ class Lowering:
     is_interpreted: bool
     # Mosaic refuses a bfloat16 product before v4. Tiles are upcast in VMEM, so HBM still holds bfloat16.
     upcasts: bool
+    sizes: KernelSizes = RELEASED
+    family: Family = SMALLEST_VMEM
 
     @classmethod
-    def for_device(cls, device: Any) -> "Lowering":
-        return cls(device.platform != "tpu", device.device_kind in ("TPU v2", "TPU v3"))
+    def for_device(cls, device: Any, sizes: KernelSizes | None = None) -> "Lowering":
+        family, upcasts = family_of(device.device_kind), device.device_kind in ("TPU v2", "TPU v3")
+        return cls(device.platform != "tpu", upcasts, sizes or default_sizes(family), family or SMALLEST_VMEM)
+
+    @property
+    def vmem_limit_bytes(self) -> int | None:
+        """None leaves the compiler's own limit, which is 16 MiB or more."""
+        if self.sizes == RELEASED or self.family.vmem_mib == SMALLEST_VMEM.vmem_mib:
+            return None
+        return usable_vmem_mib(self.family) << 20
 
     def dot(self, left: Array, right: Array, *, over: tuple[int, int] = (1, 0)) -> Array:
         """The float32 product of two tiles, summed over one axis of each."""
@@ -37,7 +50,10 @@ class Lowering:
             body,
             results,
             grid_spec=pltpu.PrefetchScalarGridSpec(**grid),
-            compiler_params=pltpu.CompilerParams(dimension_semantics=order),  # type: ignore[arg-type]
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=order,  # type: ignore[arg-type]
+                vmem_limit_bytes=self.vmem_limit_bytes,
+            ),
             interpret=self.is_interpreted,
             name=name,
         )

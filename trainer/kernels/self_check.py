@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,21 +11,33 @@ import numpy as np
 from jax import Array
 
 from trainer.kernels.attention import reference_attention, visible_spans
-from trainer.kernels.choice import Kernels
+from trainer.kernels.choice import Kernels, choose_kernels
 from trainer.kernels.grouped_matmul import GroupedMatmul, Tiles, reference_grouped_matmul
 from trainer.spec.errors import WorkError
+from trainer.spec.kernel_sizes import RELEASED, TOLERANCE, KernelSizes
+from trainer.spec.parallelism.experts import grouped_rows
 from trainer.spec.recipe.step import StepSpec
 
-# Of the error's norm over the answer's. A TPU rounds even float32 operands to bfloat16, which gives 0.005.
-TOLERANCE = 0.02
-_LONGEST_ROW = 1536  # three of the largest blocks, so that some are skipped
-_WIDEST_MATRIX = 2048
+_BLOCKS_IN_A_ROW = 3  # so that some are skipped
+_WIDEST_INNER, _WIDEST_OUTER = 2048, 6144
 
 
-def check_kernels(kernels: Kernels, recipe: StepSpec) -> list[str]:
-    """Returns a line for each kernel that it compared."""
+def errors_at(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
+    """Of each Pallas kernel that the recipe uses on this device, by its key in the recipe."""
+    device, block = jax.local_devices()[0], sizes.attention_block
+    errors = dict(kernel_errors(choose_kernels(recipe.model, device, sizes), recipe, block))
+    if sizes.fuses_backward and "attention" in errors:
+        # Where the run's rows are longer or fewer than these, its backward pass may not be fused.
+        split = choose_kernels(recipe.model, device, replace(sizes, fuses_backward=False)).attention
+        ((_, error),) = kernel_errors(Kernels(attention=split), recipe, block)
+        errors["attention"] = float(np.maximum(errors["attention"], error))
+    return errors
+
+
+def check_errors(errors: dict[str, float]) -> list[str]:
+    """Returns a line for each kernel."""
     lines = []
-    for key, error in kernel_errors(kernels, recipe):
+    for key, error in errors.items():
         name = key.replace("_", " ")
         if not error <= TOLERANCE:  # also if it is NaN
             raise WorkError(
@@ -36,11 +49,12 @@ def check_kernels(kernels: Kernels, recipe: StepSpec) -> list[str]:
     return lines
 
 
-def kernel_errors(kernels: Kernels, recipe: StepSpec) -> Iterator[tuple[str, float]]:
-    """Of each Pallas kernel among them, by its key in the recipe."""
+def kernel_errors(
+    kernels: Kernels, recipe: StepSpec, attention_block: int = RELEASED.attention_block
+) -> Iterator[tuple[str, float]]:
     model = recipe.model
     if kernels.attention is not reference_attention:
-        length = min(recipe.row_length, _LONGEST_ROW)
+        length = min(recipe.row_length, _BLOCKS_IN_A_ROW * attention_block)
         segments = np.digitize(np.arange(length), [length // 7, length * 5 // 8])[None]
         spans = visible_spans(jnp.asarray(segments), model.sliding_window)
         heads = min(model.heads // model.kv_heads, 2) * 2
@@ -48,10 +62,11 @@ def kernel_errors(kernels: Kernels, recipe: StepSpec) -> Iterator[tuple[str, flo
         pair = [lambda q, k, v, f=f: f(q, k, v, spans) for f in (kernels.attention, reference_attention)]
         yield "attention", _error(pair, shapes, recipe)
     if kernels.grouped_matmul is not reference_grouped_matmul:
-        inner, outer = min(model.dim, _WIDEST_MATRIX), min(model.ffn_dim, _WIDEST_MATRIX)
+        inner, outer = min(model.dim, _WIDEST_INNER), min(model.ffn_dim, _WIDEST_OUTER)
         both = (kernels.grouped_matmul, reference_grouped_matmul)
         pair = [functools.partial(_with_an_idle_group, kernel) for kernel in both]
-        shapes = [(4 * 128, inner), (3, inner, outer)]  # type: ignore[list-item]
+        tile, _ = grouped_rows(recipe.row_length, 1)
+        shapes = [(4 * tile, inner), (3, inner, outer)]  # type: ignore[list-item]
         yield "grouped_matmul", _error(pair, shapes, recipe)
 
 

@@ -1,24 +1,28 @@
 """Compile the train step that a launch would run, and say what the compiler found. Needs `keep_offline`."""
 
 import math
+import sys
 from typing import Any
 
 import jax
 
 from trainer.data.sources.storage import Storage
+from trainer.kernels.fallback import Fallback
 from trainer.planning import hlo
 from trainer.planning.topology import absent_devices
 from trainer.runtime import out_of_memory
+from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.estimates.workload import Workload
-from trainer.training.step import StepFunctions
+from trainer.training.fallback_steps import StepsWithFallback
 
 
 def compile_step(work: Workload, staged_root: str | None = None) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
-    functions = StepFunctions(
-        work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(staged_root)
+    fallback = Fallback(devices[0], Cluster(Membership()), lambda line: print(line, file=sys.stderr))
+    functions = StepsWithFallback(
+        fallback, work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(staged_root)
     )
     state = functions.abstract_state
     known = {

@@ -25,6 +25,20 @@ class Family:
     topologies: Mapping[int, str] = field(compare=False)  # by chips
     max_chips_on_one_host: int = _CHIPS_PER_WORKER
 
+    @property
+    def vmem_mib(self) -> int:
+        """Of one core."""
+        return _VMEM_MIB[self.name]
+
+    @property
+    def cores_per_device(self) -> int:
+        return self.units_per_chip // self.devices_per_chip
+
+    @property
+    def ridge(self) -> float:
+        """The FLOPs for each byte of HBM at which arithmetic and transfers take equally long."""
+        return 1000 * self.teraflops_per_chip / self.hbm_gb_per_second
+
 
 def _by_chips(topologies: str) -> dict[int, str]:
     return {math.prod(map(int, topology.split("x"))): topology for topology in topologies.split()}
@@ -47,6 +61,13 @@ FAMILIES = {
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
+_VMEM_MIB = {"v2": 16, "v3": 16, "v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "tpu7x": 64}
+_DEVICE_KINDS = {"TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e", "TPU7x": "tpu7x"}
+
+
+def family_of(device_kind: str) -> Family | None:
+    """By JAX's name for a device."""
+    return FAMILIES.get(_DEVICE_KINDS.get(device_kind, device_kind.removeprefix("TPU ")))
 
 
 @dataclass(frozen=True)

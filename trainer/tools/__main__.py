@@ -58,7 +58,15 @@ def _answer(send: Callable[[dict[str, Any]], None], tool: str, **arguments: Any)
     if tool == "bench":
         from trainer.tools.bench import bench
 
-        return bench(arguments["platform"], arguments["devices"])
+        return [{"summary": bench(arguments["platform"], arguments["devices"], send)}]
+    if tool == "try_kernels":
+        from trainer.tools.tune import try_kernels
+
+        return try_kernels(arguments["platform"], arguments["devices"], arguments["candidates"])
+    if tool == "try_step":
+        from trainer.tools.tune import try_step
+
+        return [{"summary": try_step(arguments["platform"], arguments["devices"])}]
     from trainer.runtime.buckets import configure_buckets
 
     if tool in MODEL_TOOLS:
@@ -88,7 +96,7 @@ def main() -> int:
     allow_many_files()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     request = json.loads(sys.stdin.buffer.readline())
-    os.environ.update(request.pop("variables"))
+    os.environ.update(request.pop("variables") | request.pop("on_trial", {}))
     request["staged_root"] = sys.argv[1] if sys.argv[1:] else None
 
     def send(message: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """`podctl generate` and `podctl eval`. On a pod every worker runs them, and the first has the answer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -7,6 +8,7 @@ from trainer.data.formats.reader import BadRecord
 from trainer.data.tokenization.chat import Chat, common_length
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.perplexity import Perplexity, scoring_stream
+from trainer.kernels.fallback import Fallback
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
 from trainer.spec.errors import RequestError
@@ -21,20 +23,27 @@ Send = Callable[[dict[str, Any]], None]
 _USUAL_MAX_LENGTH = 2048  # the harness's, for a model that does not say
 
 
+def _warn(send: Send, line: str) -> None:
+    send({"note": f"warning: {line}"})
+
+
 def generate(
-    opened: InferenceModel, prompt: str | list[dict[str, str]], seed: int, rules: Sampling
+    opened: InferenceModel, prompt: str | list[dict[str, str]], seed: int, rules: Sampling, send: Send = print
 ) -> dict[str, Any]:
     tokenizer, model, chat = opened.tokenizer, opened.model, Chat(opened.tokenizer)
     try:
         ids = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else chat.prompt(prompt)
     except BadRecord as bad:
         raise RequestError(f"Cannot use this prompt: {bad.problem}.") from None
-    stop_ids = chat.stop_ids()
+    stop_ids, warn = chat.stop_ids(), functools.partial(_warn, send)
     new: list[int] | None
     if model.mesh.size == 1:
-        new = list(Generator(model, opened.load()).generate(ids, stop_ids, seed, rules))
+        generator = Generator(model, opened.load())
+        new = Fallback(model.mesh.devices.flat[0], opened.cluster, warn).attempt(
+            "Inference", lambda: list(generator.generate(ids, stop_ids, seed, rules))
+        )
     else:
-        evaluator, prompts = Evaluator(model, tokenizer, opened.cluster), [Prompt(ids, seed, [])]
+        evaluator, prompts = Evaluator(model, tokenizer, opened.cluster, warn=warn), [Prompt(ids, seed, [])]
         new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
     if new is None:
         return {}
@@ -88,8 +97,9 @@ def evaluate(
         )
         if harness and settings:
             length = settings.length or spec.model.max_length or _USUAL_MAX_LENGTH
-            found |= harness.score(evaluator, length, lambda line: send({"note": f"warning: {line}"}))
+            found |= harness.score(evaluator, length, warn)
         return found
 
-    evaluator = Evaluator(opened.model, opened.tokenizer, opened.cluster, count)
+    warn = functools.partial(_warn, send)
+    evaluator = Evaluator(opened.model, opened.tokenizer, opened.cluster, count, warn=warn)
     return evaluator.run(opened.load(), work) or {}

@@ -48,7 +48,7 @@ def use_model(
     elif tool == "eval":
         summary = inference.evaluate(opened, spec, send, **arguments)
     else:
-        summary = inference.generate(opened, rules=Sampling(**arguments.pop("rules")), **arguments)
+        summary = inference.generate(opened, send=send, rules=Sampling(**arguments.pop("rules")), **arguments)
     cluster.leave()
     return summary
 

@@ -61,7 +61,12 @@ class PeriodicEval:
             sizes, trained.vocab_size, trained.variant, recipe.train.precision, mesh, trained.storage
         )
         self._evaluator = Evaluator(
-            self._model, tokenizer, cluster, lambda *_: report.heartbeat.doing("evaluating"), should_stop
+            self._model,
+            tokenizer,
+            cluster,
+            lambda *_: report.heartbeat.doing("evaluating"),
+            should_stop,
+            report.warn,
         )
 
     def score(self, step: int, weights: Weights) -> Event | None:

@@ -19,7 +19,8 @@ from trainer.data.stream.checks import check_kept, check_vocabulary, survey
 from trainer.data.stream.pipeline import Pipeline, is_legacy
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
-from trainer.kernels.self_check import check_kernels
+from trainer.kernels.fallback import Fallback
+from trainer.kernels.self_check import check_errors, errors_at
 from trainer.models.adapters import Weights, merged, trainable
 from trainer.models.decodable import check_decodable
 from trainer.models.template import Template
@@ -33,6 +34,7 @@ from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
 from trainer.training.branch import branch_input
+from trainer.training.fallback_steps import StepsWithFallback
 from trainer.training.final_export import check_export_folder
 from trainer.training.held_out import HeldOutSource, read_held_out
 from trainer.training.input import open_pipeline
@@ -111,7 +113,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
 
     mesh = build_mesh(shape, devices)
     cache = CompileCache(checkpoints.folder.parent, mesh, cluster, report.say)
-    functions = StepFunctions(recipe, pipeline.vocab_size, mesh, cache, pipeline.storage)
+    fallback = Fallback(devices[0], cluster, report.warn)
+    functions = StepsWithFallback(fallback, recipe, pipeline.vocab_size, mesh, cache, pipeline.storage)
     functions.check_own_code()
     if recipe.has_rollouts or recipe.eval:
         check_decodable(functions.model)
@@ -162,8 +165,7 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
         spikes=SpikeGuard(recipe.train.skip_spikes, saved.spikes if saved else None),
     )
     _report_start(setup, prepared, shape, cluster.worker, report)
-    for line in check_kernels(functions.kernels, recipe):
-        report.say(line)
+    _check_kernels(recipe, fallback, report)
     if parent:
         report.say(f"branching from {recipe.checkpoint.branch_from}")
     elif setup.resume != "never":
@@ -195,6 +197,11 @@ def _check_code(saved: Saved, code: CodeDigests, report: Reporter, *, is_parents
             hint = "Put it back as it was. Or go on with the new code under a new name, by `podctl branch`."
             raise RequestError(edit, hint=hint)
         report.note(f"{edit} The branch uses the new code.")
+
+
+def _check_kernels(recipe: Recipe, fallback: Fallback, report: Reporter) -> None:
+    if lines := fallback.attempt("The self-check", lambda: check_errors(errors_at(fallback.sizes, recipe))):
+        report.say("\n".join([f"kernel sizes: {fallback.sizes}", *lines]))
 
 
 def _clear_the_way(checkpoints: Checkpoints, recipe: Recipe, saved_step: int) -> None:

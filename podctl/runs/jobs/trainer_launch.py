@@ -22,6 +22,7 @@ from podctl.staging.bundle import STAGED_ROOT, build_bundle, rebuild_bundle
 from podctl.staging.environment import (
     Facts,
     choose_environment,
+    forwarded_variables,
     pythons_of,
     slice_variables,
     trainer_variables,
@@ -29,7 +30,9 @@ from podctl.staging.environment import (
 from podctl.staging.hardware import Hardware, choose_hardware, sections_for
 from podctl.staging.stage import Staged, stage
 from podctl.staging.tpu_check import check_tpus
+from podctl.staging.tuning import tuned_variables
 from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, stored_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX
@@ -96,6 +99,8 @@ class _TrainerLaunch:
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
     ) -> StagedJob:
         hardware, resolved, bundle = self._checked
+        own_variables = {**forwarded_variables(self.pod), **variables}
+        parse_sizes(own_variables.get(SIZES_VARIABLE, ""), None)  # Refuses a mistake before any install.
         if hardware.platform == "tpu" and not is_pod_busy:
             check_tpus(self.pod, fleet, self.progress, must_be_free=True)
         settings = resolved.recipe.to_settings()
@@ -122,13 +127,15 @@ class _TrainerLaunch:
         staged = stage(fleet, bundle, environment, facts, self.progress)
         place = f"{settings['checkpoint']['dir']}/{self.run.name}"
         has_saved = self.resume != "never" and self._check_checkpoints(fleet, staged[0], place)
+        began = self.run.attempts[0].started if self.run.attempts else None
+        tuned = tuned_variables(hardware, environment, own_variables, began, self.progress.say)
         commands = {
             index: self._command(
                 index,
                 on,
                 hardware,
                 settings,
-                {**slice_variables(self.pod, fleet.workers, index), **variables},
+                {**slice_variables(self.pod, fleet.workers, index), **tuned, **variables},
             )
             for index, on in staged.items()
         }

@@ -8,6 +8,7 @@ from trainer.spec.recipe.model import Model
 _SMALLEST_TILE = 16  # the rows of bfloat16 in a TPU's vector register
 _LARGEST_TILE = 512
 _ROUND_SLACK = 1.25
+TILES_IN_MEAN_LOAD = 4  # at least
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ def grouped_rows(choices: int, experts: int) -> tuple[int, int]:
     A tile is at most a quarter of an expert's mean load, which bounds the rows spent on padding.
     """
     tile = _LARGEST_TILE
-    while tile > _SMALLEST_TILE and 4 * tile * experts > choices:
+    while tile > _SMALLEST_TILE and TILES_IN_MEAN_LOAD * tile * experts > choices:
         tile //= 2
     return tile, (choices + min(experts, choices) * (tile - 1)) // tile * tile
 

@@ -1,0 +1,54 @@
+"""The limits within which the Pallas kernels choose their blocks, on each generation."""
+
+import re
+from dataclasses import dataclass
+
+from trainer.spec.accelerators import FAMILIES, Family
+from trainer.spec.errors import RequestError
+
+SIZES_VARIABLE = "PODCTL_KERNEL_SIZES"
+SMALLEST_VMEM = FAMILIES["v3"]  # stands in for a device that is no known TPU
+# Of the error's norm over the answer's. A TPU rounds even float32 operands to bfloat16, which gives 0.005.
+TOLERANCE = 0.02
+_PATTERN = re.compile(r"attention=(128|256|512|1024|2048),backward=(fused|split),matmul=([0-9]{1,3})")
+
+
+@dataclass(frozen=True)
+class KernelSizes:
+    attention_block: int  # the most queries, and the most keys, in one block
+    fuses_backward: bool  # attention's, where that fits
+    matmul_mib: int  # the VMEM that the grouped matmul's blocks may fill. 0: the released blocks
+
+    def __str__(self) -> str:
+        backward = "fused" if self.fuses_backward else "split"
+        return f"attention={self.attention_block},backward={backward},matmul={self.matmul_mib}"
+
+
+RELEASED = KernelSizes(512, fuses_backward=False, matmul_mib=0)  # A TPU compiler has seen only these.
+
+
+def usable_vmem_mib(family: Family) -> int:
+    """For one kernel. The compiler has its own uses for the rest, such as prefetching."""
+    return family.vmem_mib * 7 // 8 if family.vmem_mib == SMALLEST_VMEM.vmem_mib else family.vmem_mib * 3 // 4
+
+
+def default_sizes(family: Family | None) -> KernelSizes:
+    if family is None:
+        return RELEASED
+    # Blocks of 512 give attention about 300 FLOPs a byte. Larger ones do more work that the mask discards.
+    block = 1024 if family.ridge > 300 else 512
+    return KernelSizes(block, fuses_backward=True, matmul_mib=usable_vmem_mib(family))
+
+
+def parse_sizes(text: str, family: Family | None) -> KernelSizes:
+    if text in ("", "default"):
+        return default_sizes(family)
+    if text == "released":
+        return RELEASED
+    if match := _PATTERN.fullmatch(text):
+        return KernelSizes(int(match[1]), match[2] == "fused", int(match[3]))
+    raise RequestError(
+        f"{SIZES_VARIABLE} cannot be {text!r}.",
+        hint="Write default, released, or sizes such as attention=1024,backward=fused,matmul=48. "
+        "Attention's block is a power of two from 128 to 2048, and its backward pass is fused or split.",
+    )
