@@ -111,7 +111,7 @@ def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(f
 @pytest.mark.parametrize(
     ("case", "sizes", "cores"),
     [
-        (attention, KernelSizes(512, True, 0), 4),
+        (attention, KernelSizes(128, True, 0), 4),
         (attention_in_large_blocks, KernelSizes(1024, False, 0), 2),
         (uneven_experts, KernelSizes(512, False, 3), 2),
     ],

@@ -24,7 +24,7 @@ from trainer.kernels import flash, grouped_matmul
 from trainer.kernels.grouped_matmul import Tiles
 from trainer.kernels.lowering import Lowering
 from trainer.spec.accelerators import FAMILIES, Accelerator, family_of
-from trainer.spec.kernel_sizes import RELEASED, KernelSizes
+from trainer.spec.kernel_sizes import RELEASED
 
 V3 = abstract_mesh("v3")
 
@@ -135,9 +135,10 @@ def test_the_backward_pass_is_not_fused_where_that_would_idle_a_core(family, nam
     assert intensities(attention(mesh, length=2048, heads=(16, 1)), mesh).keys() == names
 
 
-def test_a_block_that_is_no_whole_tile_does_not_lower():
+def test_a_block_that_is_no_whole_tile_does_not_lower(monkeypatch):
+    monkeypatch.setattr(flash, "block_size", lambda *_: 500)
     with pytest.raises(ValueError, match="divisible by 8 and 128"):
-        lowered_kernels(attention(V3, at(KernelSizes(500, False, 0), V3)), V3)
+        lowered_kernels(attention(V3), V3)
 
 
 def test_an_operation_that_mosaic_lacks_does_not_lower():

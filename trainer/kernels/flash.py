@@ -32,8 +32,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
-from trainer.spec.kernel_sizes import RELEASED, usable_vmem_mib
+from trainer.kernels.lowering import TILE_WIDTH, Lowering, covering_block, pad_to_multiple
+from trainer.spec.kernel_sizes import RELEASED, KernelSizes, usable_vmem_mib
 
 ATTENDED = "attended"  # a remat policy's name for what the backward pass needs of the forward one
 _LIVE_SQUARES = 6  # an allowance for the scores, their mask, the weights and the gradients of those
@@ -61,18 +61,20 @@ class _Blocks:
 
 def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Lowering) -> Array:
     """Takes and returns what `reference_attention` does."""
-    length, largest = q.shape[1], lowering.sizes.attention_block
-    blocks = _Blocks(lowering, block_size(length, largest), block_size(k.shape[1], largest))
+    length, sizes = q.shape[1], lowering.sizes
+    blocks = _Blocks(lowering, block_size(length, sizes), block_size(k.shape[1], sizes))
     q = pad_to_multiple(q.swapaxes(1, 2), 2, blocks.queries)
     k, v = (pad_to_multiple(x.swapaxes(1, 2), 2, blocks.keys) for x in (k, v))
     spans = pad_to_multiple(spans, 1, blocks.queries, "edge")
     return _attend(blocks, q, k, v, spans)[:, :, :length].swapaxes(1, 2)
 
 
-def block_size(length: int, largest: int) -> int:
-    """The largest that pads the length by at most an eighth."""
-    sizes = (largest >> halvings for halvings in range((largest // TILE_WIDTH).bit_length()))
-    return next((size for size in sizes if -length % size <= length // 8), TILE_WIDTH)
+def block_size(length: int, sizes: KernelSizes) -> int:
+    """As few as cover the length. A released one is the largest that pads it by at most an eighth."""
+    largest = sizes.attention_block
+    if sizes == RELEASED:
+        return next((size for size in (largest, largest // 2) if -length % size <= length // 8), TILE_WIDTH)
+    return covering_block(length, pl.cdiv(length, largest))
 
 
 def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:

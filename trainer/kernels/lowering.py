@@ -59,6 +59,11 @@ class Lowering:
         )
 
 
+def covering_block(length: int, count: int) -> int:
+    """The shortest block of whole tiles of which `count` cover the length."""
+    return pl.cdiv(length, count * TILE_WIDTH) * TILE_WIDTH
+
+
 def pad_to_multiple(array: Array, axis: int, multiple: int, mode: str = "constant") -> Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from jax.experimental.pallas import cdiv
 
-from trainer.kernels.lowering import TILE_WIDTH, Lowering
+from trainer.kernels.lowering import TILE_WIDTH, Lowering, covering_block
 from trainer.spec.parallelism.experts import TILES_IN_MEAN_LOAD
 
 _RELEASED_BLOCK_BYTES = 2048  # along one axis. A square of that, buffered twice, leaves room in 16 MiB.
@@ -97,7 +97,7 @@ def _cheapest(
 def _even_blocks(width: int) -> list[int]:
     """For each number of blocks, the narrowest that cover the width. The widest come first, and win a tie."""
     counts = range(2, cdiv(width, _NARROWEST_BLOCK) + 1)
-    return [width, *dict.fromkeys(cdiv(width, count * TILE_WIDTH) * TILE_WIDTH for count in counts)]
+    return [width, *dict.fromkeys(covering_block(width, count) for count in counts)]
 
 
 def _dividing_block(width: int, widest: int) -> int:
