@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -39,19 +38,27 @@ from trainer.training.step import StepFunctions, Votes
 MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}
 THEIR_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 THEIR_NAMES += ("intermediate_size", "vocab_size")
-ROWS, LENGTH, STEPS_IN_A_TURN, ROUNDS = 4, 256, 12, 21
+ROWS, LENGTH, SETTLING_STEPS, ROUNDS = 4, 256, 8, 21
+# The default job's settings for each row, how many steps make a turn, and the target.
+LOOPS = {
+    "The whole loop": ([], 12, "≥ 0.98"),
+    "The whole loop, with a short step": (["train.batch_size=4", "data.sequence_length=96"], 50, "≥ 0.99"),
+}
 
 
-def bare_step(program: StepFunctions, fields: dict[str, np.ndarray]) -> Callable[[], float]:
+def bare_step(program: StepFunctions, fields: dict[str, np.ndarray], count: int = 1) -> Callable[[], float]:
+    """Gives the mean time of `count` steps, which are dispatched without a wait between them."""
     step, state = program.compile_train_step(), program.create_state()
     given = jax.device_put(fields, program.batch_sharding), np.float32(1e-4)
     votes = place_votes(Votes(False, True), program.votes_sharding)
 
     def train() -> None:
         nonlocal state
-        state = jax.block_until_ready(step(state, *given, votes))[0]
+        for _ in range(count):
+            state = step(state, *given, votes)[0]
+        jax.block_until_ready(state)
 
-    return lambda: seconds_for(train)
+    return lambda: seconds_for(train) / count
 
 
 def llama(**sizes: int) -> Recipe:
@@ -90,24 +97,27 @@ def prepared(recipe: Recipe, folder: Path):
 
 
 def loop(folder: Path) -> None:
-    """The default job's. The first steps are left out, while the input fills its queue."""
-    settings = [f"train.steps={STEPS_IN_A_TURN + 3}", "data.held_out=null"]
+    for what, (settings, steps, target) in LOOPS.items():
+        seconds = time_loop(folder, settings, steps)
+        record(what, "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", target)
+
+
+def time_loop(folder: Path, settings: list[str], steps: int) -> dict[str, np.ndarray]:
+    """Leaves out the first steps, while the input fills its queues, and the last, when it is done."""
+    settings = [*settings, f"train.steps={steps + 2 * SETTLING_STEPS}", "data.held_out=null"]
     recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
     with prepared(recipe, folder) as (run, _, _):
-        alone = bare_step(run.functions, dict(run.first_batch.fields))
+        bare = bare_step(run.functions, dict(run.first_batch.fields), steps)
 
     def whole() -> float:
         with prepared(recipe, folder) as parts:
             Loop(*parts).train()
         events = map(json.loads, (folder / "events").read_text().splitlines())
-        times = [event["time"] for event in events if event["event"] == "step"][2:]
-        return statistics.fmean(later - earlier for earlier, later in itertools.pairwise(times))
+        times = [event["time"] for event in events if event["event"] == "step"]
+        return (times[SETTLING_STEPS + steps] - times[SETTLING_STEPS]) / steps
 
-    def bare() -> float:
-        return statistics.fmean([alone() for _ in range(STEPS_IN_A_TURN + 3)][3:])
-
-    seconds = in_turns({"loop": whole, "bare": bare}, ROUNDS)
-    record("The whole loop", "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", "≥ 0.98")
+    bare()
+    return in_turns({"loop": whole, "bare": bare}, ROUNDS)
 
 
 def save(folder: Path) -> None:

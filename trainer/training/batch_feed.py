@@ -1,9 +1,8 @@
-"""Take batches from the input without being held up by it, or losing a step to its faults."""
+"""Keep the next few batches in view, without being held up by the input or losing a step to its faults."""
 
-import contextlib
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from trainer.data.stream.batch import HostBatch
@@ -11,42 +10,59 @@ from trainer.data.stream.batch import HostBatch
 _POLL_SECONDS = 0.1
 # Until a wait is worth a save. It doubles, so that a merely slow input does not bring one at each step.
 _FIRST_TIMEOUT_SECONDS, _MAX_TIMEOUT_SECONDS = 10, 60
+_BATCHES_IN_VIEW = 4
 
 
 class BatchFeed:
-    def __init__(self, batches: Iterator[HostBatch], is_interrupted: Callable[[], bool]) -> None:
-        self._batches, self._is_interrupted = batches, is_interrupted
-        self._asked, self._is_asked = threading.Semaphore(0), False
-        self._answers: queue.SimpleQueue[HostBatch | Exception] = queue.SimpleQueue()
-        self._timeout = _FIRST_TIMEOUT_SECONDS
-        self.fault: Exception | None = None
-        threading.Thread(target=self._answer, name="batch-feed", daemon=True).start()
+    def __init__(
+        self,
+        first: HostBatch | None,
+        later: Iterator[HostBatch],
+        count: int,
+        is_interrupted: Callable[[], bool],
+    ) -> None:
+        """What lies past `count` batches is not asked for, and so no fault there matters."""
+        self._arrived, self._is_interrupted = deque([first] if first else []), is_interrupted
+        self._room, self._news = threading.Semaphore(_BATCHES_IN_VIEW - 1), threading.Event()
+        self._timeout, self._waited_seconds, self._has_ended = _FIRST_TIMEOUT_SECONDS, 0.0, False
+        self.fault: Exception | None = None  # where the batch after those in view should be
+        threading.Thread(target=self._read, args=(later, count - 1), name="batch-feed", daemon=True).start()
 
-    def take_soon(self) -> HostBatch | None:
-        """None after a fault, a signal or a long wait. The batch is then still the next to be taken."""
-        batch = self.take(self._timeout)
-        if batch is None:
+    def peek(self, index: int) -> HostBatch | None:
+        """None if it has not arrived. The next batch has index 0."""
+        return self._arrived[index] if index < len(self._arrived) else None
+
+    def pop(self) -> HostBatch:
+        self._room.release()
+        return self._arrived.popleft()
+
+    def wait_a_while_for(self, index: int) -> None:
+        if self.wait_for(index, self._timeout) is None:
             self._timeout = min(2 * self._timeout, _MAX_TIMEOUT_SECONDS)
-        return batch
 
-    def take(self, seconds: float = float("inf")) -> HostBatch | None:
-        if not (self._is_asked or self.fault):
-            self._is_asked = True
-            self._asked.release()
-        deadline = time.monotonic() + seconds
-        while self.fault is None:
-            with contextlib.suppress(queue.Empty):
-                answer, self._is_asked = self._answers.get(timeout=_POLL_SECONDS), False
-                if not isinstance(answer, Exception):
-                    return answer
-                self.fault = answer
-            if self._is_interrupted() or time.monotonic() > deadline:
+    def wait_for(self, index: int, seconds: float = float("inf")) -> HostBatch | None:
+        """None after a fault, a signal or `seconds`."""
+        began = time.monotonic()
+        while self.peek(index) is None and not self._has_ended:
+            self._news.wait(_POLL_SECONDS)
+            self._news.clear()
+            if self._is_interrupted() or time.monotonic() > began + seconds:
                 break
-        return None
+        self._waited_seconds += time.monotonic() - began
+        return self.peek(index)
 
-    def _answer(self) -> None:
-        while self._asked.acquire():
-            try:
-                self._answers.put(next(self._batches))
-            except Exception as fault:  # The loop raises it, once every host has saved.
-                self._answers.put(fault)
+    def take_waited_seconds(self) -> float:
+        """Since the last call."""
+        seconds, self._waited_seconds = self._waited_seconds, 0.0
+        return seconds
+
+    def _read(self, batches: Iterator[HostBatch], count: int) -> None:
+        try:
+            for _ in range(count):
+                self._room.acquire()
+                self._arrived.append(next(batches))
+                self._news.set()
+        except Exception as fault:  # The loop raises it, once every host has saved.
+            self.fault = fault
+        self._has_ended = True
+        self._news.set()

@@ -19,9 +19,7 @@ from trainer.tasks.common.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
 from trainer.training.final_export import export_last_step
 from trainer.training.held_out import score_held_out
-from trainer.training.optimizer import learning_rate_at
 from trainer.training.periodic_eval import PeriodicEval
-from trainer.training.placement import place_votes
 from trainer.training.prepare import Prepared
 from trainer.training.profiling import Profiler
 from trainer.training.report import Reporter
@@ -29,6 +27,7 @@ from trainer.training.rollouts import Rollouts
 from trainer.training.saving import Saver, divergence
 from trainer.training.spikes import MAX_SKIPPED_IN_A_ROW
 from trainer.training.step import Votes
+from trainer.training.stepper import Step, Stepper
 
 _SECONDS_BETWEEN_MEMORY_READINGS = 5
 
@@ -43,7 +42,7 @@ class Loop:
         functions = prepared.functions
         report.phase("compiling")
         try:
-            self._train_step = functions.compile_train_step()
+            train_step = functions.compile_train_step()
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_device_memory(error):
                 raise
@@ -73,18 +72,30 @@ class Loop:
                 report,
                 lambda: self._signalled,
             )
-        self._state = prepared.state or functions.create_state()
+        self._feed = BatchFeed(
+            prepared.first_batch,
+            prepared.later_batches,
+            self._recipe.train.steps - prepared.saved_step,
+            lambda: self._signalled,
+        )
+        self._stepper = Stepper(
+            prepared,
+            train_step,
+            prepared.state or functions.create_state(),
+            self._feed,
+            self._rollouts,
+            self._heartbeat,
+            lambda: (self._signalled, self._saver.is_time()),
+        )
         cache = prepared.compile_cache
         report.say(f"{cache.hits} of {cache.hits + cache.misses} programs came from the compile cache")
         self._saver, self._profiler = Saver(prepared, cluster, report), Profiler(report)
-        self._feed = BatchFeed(prepared.later_batches, lambda: self._signalled)
         self.input_fault: Exception | None = None  # this host's, if that is what ended the training
 
     def train(self) -> bool:
         """Train to the end and return True, or save and return False at any worker's SIGTERM or bad input."""
-        run, heartbeat, saver = self._run, self._heartbeat, self._saver
-        steps, batch = self._recipe.train.steps, run.first_batch
-        if batch is None or run.saved_step >= steps:
+        run, stepper, steps = self._run, self._stepper, self._recipe.train.steps
+        if run.first_batch is None or run.saved_step >= steps:
             self._report.say(f"nothing is left to train after step {run.saved_step}")
             self._finish(run.saved_step)
             return True
@@ -92,67 +103,45 @@ class Loop:
         signal.signal(signal.SIGTERM, self._note_signal)
         self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         self._report.phase("training")
-        heartbeat.doing("input")
-        placed: Batch
-        step = run.saved_step
-        placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
-        began = last_result = time.perf_counter()
-        while True:
-            assert batch is not None
-            step = heartbeat.step = step + 1
-            rate = learning_rate_at(step, self._recipe.optimizer, steps)
-            may_have_more, is_lacking = upcoming is None or not upcoming.is_empty, upcoming is None
-            own_votes = Votes(self._signalled, may_have_more, saver.is_time(), is_lacking)
-            votes = place_votes(own_votes, run.functions.votes_sharding)
-            # The first loads the program onto the devices, which may take as long as a compile.
-            activity = "step" if step > run.saved_step + 1 else "in its first step"
-            heartbeat.doing(activity, is_waiting=True)
-            own_seconds = time.perf_counter() - began
-            if self._rollouts:
-                placed = self._rollouts.complete(self._state, placed, batch, step)
-                heartbeat.doing(activity, is_waiting=True)
-            limits = [run.spikes.limits] if self._recipe.train.skip_spikes else []
-            self._state, pending = self._train_step(self._state, placed, np.float32(rate), votes, *limits)
-
-            # While the devices work, fetch what follows.
-            heartbeat.doing("input")
-            trained_on, batch = batch, upcoming
-            if batch is not None:
-                placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
-            if pending["loss"].is_ready():  # They had finished, so the wait was not hidden.
-                own_seconds += run.later_batches.waited_seconds
-            heartbeat.doing(activity, is_waiting=True)
-            metrics = jax.device_get(pending)
-            now = time.perf_counter()
-            heartbeat.count_step(now - began, own_seconds)
-
-            anyone = Votes(*map(bool, metrics["votes"]))
+        stepper.began = last_result = time.perf_counter()
+        needs_no_pause = False
+        for step in itertools.count(run.saved_step + 1):
+            if stepper.dispatched < step:
+                stepper.dispatch()
+            # All hosts find the same. The next step consumes this one's state, so nothing else may need it.
+            goes_straight_on = needs_no_pause and not self._is_scheduled(step)
+            if not self._profiler.is_due_after(step) and goes_straight_on:
+                stepper.dispatch()
+            done, seconds = stepper.read()
+            anyone = Votes(*map(bool, done.metrics["votes"]))
+            needs_no_pause = anyone.needs_no_pause
+            if goes_straight_on:  # A wish to stop or to save is voiced again in the next step.
+                anyone = Votes(was_signalled=False, has_more_data=True)
             finished = step == steps or not anyone.has_more_data
             is_last = finished or anyone.was_signalled
-            self._report_step(step, metrics, rate, now - began, now - last_result, is_last)
-            self._note_padding(
-                step, int(metrics["tokens"]), trained_on, is_data_used_up=not anyone.has_more_data
-            )
-            began = last_result = now
-            if self._pause_after(step, trained_on, anyone, finished=finished, is_last=is_last):
-                began = time.perf_counter()
+            self._report_step(done, seconds, stepper.began - last_result, is_last)
+            self._note_padding(done, is_data_used_up=not anyone.has_more_data)
+            last_result = stepper.began
+            if self._pause_after(step, done.batch, anyone, finished=finished, is_last=is_last):
+                stepper.began = time.perf_counter()
             if anyone.lacks_next_batch and not is_last:
-                batch, finished, is_last = self._wait_for_input(step, batch)
-                if is_lacking and batch is not None and not is_last:
-                    placed, upcoming = run.placement.place(batch), self._batch_for(step + 2)
+                finished, is_last = self._wait_for_input(step)
             if is_last:
-                self._report_end(step, finished)
-                run.compile_cache.finish()
-                return finished
+                break
+        self._report_end(step, finished)
+        run.compile_cache.finish()
+        return finished
 
-    def _batch_for(self, step: int) -> HostBatch | None:
-        """What lies past the last step is not asked for, and so no fault there matters."""
-        return self._feed.take_soon() if step <= self._recipe.train.steps else None
+    def _is_scheduled(self, step: int) -> bool:
+        """Whether the recipe has a pause after this step."""
+        recipe = self._recipe
+        periods = (each.every for each in (recipe.data.held_out, recipe.eval) if each)
+        return recipe.checkpoint.is_due_at(step) or any(step % every == 0 for every in periods)
 
-    def _wait_for_input(self, step: int, batch: HostBatch | None) -> tuple[HostBatch | None, bool, bool]:
-        """With `step` saved. Returns the next batch, whether the data has ended, and whether all must end."""
+    def _wait_for_input(self, step: int) -> tuple[bool, bool]:
+        """With `step` saved. Returns whether the data has ended, and whether all must end."""
         self._heartbeat.doing("input")
-        batch = batch or self._feed.take()
+        batch = self._feed.wait_for(0)
         hosts = self._cluster.gather(None if batch is None else not batch.is_empty)
         if batch is None:
             self.input_fault = self._feed.fault
@@ -161,15 +150,14 @@ class Loop:
             self._report_held_out(step)
         if finished and self._recipe.eval and step % self._recipe.eval.every:
             self._report_scores(step)
-        return batch, finished, finished or None in hosts
+        return finished, finished or None in hosts
 
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def _report_step(
-        self, step: int, metrics: dict[str, Any], rate: float, seconds: float, interval: float, is_last: bool
-    ) -> None:
+    def _report_step(self, done: Step, seconds: float, interval: float, is_last: bool) -> None:
         """`interval` also spans any save or evaluation since the step before."""
+        step, metrics = done.number, done.metrics
         loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
         of_task: dict[str, Any] = means(metrics["of_task"])
         of_task |= router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}
@@ -190,21 +178,22 @@ class Loop:
             loss=figures.pop("loss"),
             tokens_per_second=tokens / interval,
             tokens=tokens,
-            learning_rate=rate,
+            learning_rate=done.rate,
             gradient_norm=figures.pop("gradient_norm"),
             step_seconds=seconds,
-            input_wait_seconds=self._run.later_batches.waited_seconds,
+            input_wait_seconds=self._feed.take_waited_seconds(),
             **figures,
         )
         self._saver.unsaved_steps.append(event)
         if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
             self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _fullest_device()
 
-    def _note_padding(self, step: int, tokens: int, batch: HostBatch, *, is_data_used_up: bool) -> None:
-        if is_data_used_up and step > 1:  # The last batch of finite data is seldom full.
+    def _note_padding(self, done: Step, *, is_data_used_up: bool) -> None:
+        if is_data_used_up and done.number > 1:  # The last batch of finite data is seldom full.
             return
-        causes = functools.partial(padding_by_cause, batch, self._recipe)
-        if note := self._padding.after_step(step, tokens, causes, self._cluster.gather):
+        tokens = int(done.metrics["tokens"])
+        causes = functools.partial(padding_by_cause, done.batch, self._recipe)
+        if note := self._padding.after_step(done.number, tokens, causes, self._cluster.gather):
             self._report.notes([note])
 
     def _pause_after(
@@ -220,7 +209,7 @@ class Loop:
             has_paused = True
         must_save = is_last or anyone.lacks_next_batch
         if must_save or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
-            self._saver.save(step, self._state, trained_on)
+            self._saver.save(step, self._stepper.state, trained_on)
             self._saver.report_finished(wait=must_save)
             if not is_last:
                 self._report.phase("training")
@@ -253,8 +242,8 @@ class Loop:
             self._heartbeat.doing("evaluating")
             placed: Batch = self._run.placement.place(batch)
             if self._rollouts:
-                placed = self._rollouts.complete(self._state, placed, batch, next(numbers))
-            return jax.device_get(self._evaluate(self._state, placed))
+                placed = self._rollouts.complete(self._stepper.state, placed, batch, next(numbers))
+            return jax.device_get(self._evaluate(self._stepper.state, placed))
 
         found = score_held_out(self._run.held_out, evaluate)
         self._check_finite(step, {"held-out loss": found.loss, **found.of_task})
@@ -262,7 +251,7 @@ class Loop:
 
     def _report_scores(self, step: int) -> None:
         assert self._scorer is not None
-        if event := self._scorer.score(step, self._state["weights"]):
+        if event := self._scorer.score(step, self._stepper.state["weights"]):
             self._saver.unsaved_steps.append(event)
 
     def _report_end(self, step: int, finished: bool) -> None:

@@ -1,6 +1,7 @@
 """Trace a few steps when `podctl profile` asks for that."""
 
 import json
+import os
 import time
 
 import jax
@@ -9,13 +10,22 @@ from trainer.runtime.heartbeat import runner_folder
 from trainer.training.report import Reporter
 
 _POLL_SECONDS = 1
+_REQUEST = "profile.json"
 
 
 class Profiler:
     def __init__(self, report: Reporter) -> None:
         self._report, self._folder = report, runner_folder()
-        self._looked_at = 0.0
+        self._looked_at, self._is_asked = 0.0, False
         self._tracing: tuple[str, int] | None = None  # its name, and its last step
+
+    def is_due_after(self, step: int) -> bool:
+        """Whether a trace starts or ends there. It holds whole steps only if the devices are idle then."""
+        if self._tracing:
+            return step >= self._tracing[1]
+        if self._folder and not self._is_asked and time.monotonic() - self._looked_at > _POLL_SECONDS:
+            self._looked_at, self._is_asked = time.monotonic(), os.path.exists(self._folder / _REQUEST)
+        return self._is_asked
 
     def after_step(self, step: int, *, is_last: bool) -> bool:
         """Returns whether a trace started or ended, which takes time."""
@@ -25,21 +35,21 @@ class Profiler:
                 self._report.heartbeat.doing("writing a profile")
                 jax.profiler.stop_trace()
                 self._conclude(None)
-            elif not (self._tracing or is_last) and time.monotonic() - self._looked_at > _POLL_SECONDS:
-                self._looked_at = time.monotonic()
-                self._start_if_asked(step)
+            elif self._is_asked and not is_last:
+                self._is_asked = False
+                self._start(step)
         except Exception as error:  # A trace is never worth the run.
             self._conclude(f"{type(error).__name__}: {error}")
         return self._tracing != before
 
-    def _start_if_asked(self, step: int) -> None:
-        if self._folder and (path := self._folder / "profile.json").exists():
-            content = path.read_bytes()
-            path.unlink()
-            request = json.loads(content)
-            self._tracing = request["name"], step + request["steps"]
-            self._report.heartbeat.doing("starting a profile")
-            jax.profiler.start_trace(self._folder / "profiles" / request["name"], create_perfetto_trace=True)
+    def _start(self, step: int) -> None:
+        assert self._folder is not None
+        content = (self._folder / _REQUEST).read_bytes()
+        (self._folder / _REQUEST).unlink()
+        request = json.loads(content)
+        self._tracing = request["name"], step + request["steps"]
+        self._report.heartbeat.doing("starting a profile")
+        jax.profiler.start_trace(self._folder / "profiles" / request["name"], create_perfetto_trace=True)
 
     def _conclude(self, problem: str | None) -> None:
         if self._tracing:

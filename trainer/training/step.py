@@ -36,6 +36,14 @@ class Votes(NamedTuple):
     has_more_data: bool
     is_time_to_save: bool = False
     lacks_next_batch: bool = False
+    has_data_after_next: bool = False
+    cannot_run_ahead: bool = False
+
+    @property
+    def needs_no_pause(self) -> bool:
+        """Of all hosts' votes: whether the step after the next may start before the next has been read."""
+        wants_pause = self.was_signalled or self.is_time_to_save or self.cannot_run_ahead
+        return self.has_data_after_next and not wants_pause
 
 
 class StepFunctions:
