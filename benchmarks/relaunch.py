@@ -94,12 +94,17 @@ if __name__ == "__main__":
         podctl(
             "data", "preview", "llama", "--hardware=cpu", "--steps=1", f"--pod=local:{WORKERS}"
         )  # installs
-        launches.launch()
-        first = launches.launch(is_cold=True)  # The one before also wrote Python's bytecode.
-        warm = {"relaunch": launches.launch, "by hand": launches.by_hand, "recovery": launches.recover}
-        seconds = in_turns(warm, ROUNDS)
-    record(
-        "Relaunch to step 1", "The trainer by hand", seconds["relaunch"], seconds["by hand"], "s", "≤ +1.5"
-    )
-    record("Relaunch to step 1", "The first launch", seconds["relaunch"], first, "s", "≤ 0.5")
-    record("From a crash to the next step", "The first launch", seconds["recovery"], first, "s", "≤ 0.5")
+        launches.launch()  # writes Python's bytecode
+        seconds = in_turns(
+            {
+                "first": lambda: launches.launch(is_cold=True),
+                "relaunch": launches.launch,
+                "by hand": launches.by_hand,
+                "recovery": launches.recover,
+            },
+            ROUNDS,
+        )
+    first, relaunch = seconds["first"], seconds["relaunch"]
+    record("Relaunch to step 1", "The trainer by hand", relaunch, seconds["by hand"], "s", "≤ +1.5")
+    record("Relaunch to step 1", "The first launch", relaunch, first, "s", "≤ 0.5")
+    record("From a crash to the next step", "The first launch", seconds["recovery"], first, "s", "≤ 0.25")

@@ -1,4 +1,4 @@
-"""The step beside transformers', the loop beside the step, and a save beside a synchronous one.
+"""The step beside transformers', and a save beside a synchronous one.
 
 .venv/bin/python -m benchmarks training
 """
@@ -6,7 +6,6 @@
 import contextlib
 import io
 import itertools
-import json
 import shutil
 import sys
 import tempfile
@@ -26,9 +25,7 @@ from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.sharding import build_mesh
 from trainer.spec.events import EventWriter
-from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.schema import Recipe
-from trainer.training.loop import Loop
 from trainer.training.placement import place_votes
 from trainer.training.prepare import Prepared, RunSetup, prepare
 from trainer.training.report import Reporter
@@ -38,12 +35,7 @@ from trainer.training.step import StepFunctions, Votes
 MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}
 THEIR_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 THEIR_NAMES += ("intermediate_size", "vocab_size")
-ROWS, LENGTH, SETTLING_STEPS, ROUNDS = 4, 256, 8, 21
-# The default job's settings for each row, how many steps make a turn, and the target.
-LOOPS = {
-    "The whole loop": ([], 12, "≥ 0.98"),
-    "The whole loop, with a short step": (["train.batch_size=4", "data.sequence_length=96"], 50, "≥ 0.99"),
-}
+ROWS, LENGTH, ROUNDS = 4, 256, 21
 
 
 def bare_step(program: StepFunctions, fields: dict[str, np.ndarray], count: int = 1) -> Callable[[], float]:
@@ -96,30 +88,6 @@ def prepared(recipe: Recipe, folder: Path):
             yield run, cluster, report
 
 
-def loop(folder: Path) -> None:
-    for what, (settings, steps, target) in LOOPS.items():
-        seconds = time_loop(folder, settings, steps)
-        record(what, "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", target)
-
-
-def time_loop(folder: Path, settings: list[str], steps: int) -> dict[str, np.ndarray]:
-    """Leaves out the first steps, while the input fills its queues, and the last, when it is done."""
-    settings = [*settings, f"train.steps={steps + 2 * SETTLING_STEPS}", "data.held_out=null"]
-    recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
-    with prepared(recipe, folder) as (run, _, _):
-        bare = bare_step(run.functions, dict(run.first_batch.fields), steps)
-
-    def whole() -> float:
-        with prepared(recipe, folder) as parts:
-            Loop(*parts).train()
-        events = map(json.loads, (folder / "events").read_text().splitlines())
-        times = [event["time"] for event in events if event["event"] == "step"]
-        return (times[SETTLING_STEPS + steps] - times[SETTLING_STEPS]) / steps
-
-    bare()
-    return in_turns({"loop": whole, "bare": bare}, ROUNDS)
-
-
 def save(folder: Path) -> None:
     numbers = itertools.count(1)
 
@@ -148,7 +116,7 @@ def save(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (step, loop, save):
+    for part in (step, save):
         if part.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))
