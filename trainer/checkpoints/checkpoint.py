@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
-from jax.stages import Lowered
 
 from trainer.checkpoints.integrity import Checksums, State, array_types, digest, inspect_state
 from trainer.checkpoints.own_code import CodeDigests
@@ -24,7 +23,7 @@ from trainer.checkpoints.step_folders import (
 from trainer.data.sources.catalog import Catalog
 from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster, Membership
-from trainer.runtime.compile_cache import Compile
+from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.runtime.out_of_memory import is_out_of_device_memory
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError, is_disk_full, summary
 from trainer.spec.events import Event, encode
@@ -131,9 +130,7 @@ class Checkpoints:
             )
         return value
 
-    def restore_state(
-        self, saved: Saved, abstract: State, compile: Compile = Lowered.compile
-    ) -> State | None:
+    def restore_state(self, saved: Saved, abstract: State, compile: Compile = compile_anew) -> State | None:
         """None if it is damaged. Each device reads the shards that `abstract` gives it, from any mesh."""
         if saved.types is not None:
             self._check_types(saved, abstract)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
-from trainer.runtime.compile_cache import Compile
+from trainer.runtime.compile_cache import Compile, compile_anew
 
 _INFINITY_WITHOUT_SIGN = np.uint32(0x7F800000 << 1)  # Only NaNs are larger.
 _WORDS_AT_ONCE = 1 << 16
@@ -57,12 +57,12 @@ def _odd_numbers(shape: tuple[int, ...]) -> Array:
 
 @functools.lru_cache(maxsize=4)
 def _inspector(leaves: tuple[jax.ShapeDtypeStruct, ...], by_position: bool, compile: Compile) -> Compiled:
-    return compile(_inspect.lower(list(leaves), by_position=by_position))
+    return compile(
+        lambda: _inspect.lower(list(leaves), by_position=by_position), f"checksums {leaves} {by_position}"
+    )
 
 
-def inspect_state(
-    state: State, compile: Compile = Lowered.compile, *, by_position: bool = True
-) -> Inspection:
+def inspect_state(state: State, compile: Compile = compile_anew, *, by_position: bool = True) -> Inspection:
     """A sum of 32-bit words wraps around, and so is the same on every mesh.
 
     TensorStore checks its own indices, but would hand back an array with a flipped bit.

@@ -6,6 +6,7 @@ JAX's own cache lets each process hit or miss by itself, and CPU collectives the
 import contextlib
 import hashlib
 import os
+import pickle
 import platform
 import re
 import sys
@@ -13,49 +14,74 @@ import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol
 
+import flax
 import jax
 import jaxlib
+import numpy
+import optax
 from etils import epath
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
+from trainer.runtime.cache_pruning import OWN_FOLDER, PREFIX, prune, size_limit
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import summary
 from trainer.spec.package import source_digest
 
-Compile = Callable[[Lowered], Compiled]
+Lower = Callable[[], Lowered]
 
-_FOLDER = ".compiled"
 _OF_THE_COMPILER = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
+class Compile(Protocol):
+    def __call__(self, lower: Lower, description: str | None = None) -> Compiled:
+        """`description` has all that the program depends on, besides podctl, its libraries and the mesh."""
+
+    def __hash__(self) -> int: ...
+
+
+def compile_anew(lower: Lower, description: str | None = None) -> Compiled:
+    return lower().compile()
+
+
 class CompileCache:
-    """Every process must make the same calls in the same order. A fault only costs a compile."""
+    """Every process must make the same calls in the same order. A fault only costs a compile.
+
+    A program is stored under its text, so that runs share it. A link under its description saves a restart
+    from tracing it to learn that text.
+    """
 
     def __init__(self, storage: epath.Path, mesh: Mesh, cluster: Cluster, say: Callable[[str], None]) -> None:
-        place = os.environ.get("PODCTL_COMPILE_CACHE") or storage / _FOLDER
-        self._folder = None if place == "off" else epath.Path(place).expanduser()
+        place = os.environ.get("PODCTL_COMPILE_CACHE") or storage / OWN_FOLDER
+        self._is_off, self._folder, self._limit = place == "off", epath.Path(place).expanduser(), size_limit()
         self._devices, self._cluster, self._say = list(mesh.devices.flat), cluster, say
         self._writers: list[threading.Thread] = []
+        self._in_use: set[str] = set()
         self._setting = repr([_software(), _hardware(mesh)])
         self.hits = self.misses = 0
 
-    def __call__(self, lowered: Lowered) -> Compiled:
-        if self._folder is None:
+    def __call__(self, lower: Lower, description: str | None = None) -> Compiled:
+        if self._is_off:
             self.misses += 1
-            return lowered.compile()
-        key = f"{self._setting}{lowered.args_info}{lowered.as_text()}"
-        path = self._folder / hashlib.sha256(key.encode()).hexdigest()
-        loaded = self._load(path, lowered)
-        if all(self._cluster.gather(loaded is not None)) and loaded:
-            self.hits += 1
-            return loaded
-        self.misses += 1
-        compiled = lowered.compile()
-        if self._cluster.is_leader:
-            self._writers.append(threading.Thread(target=self._store, args=(path, compiled), daemon=True))
+            return lower().compile()
+        link = description and self._name(f"link {description}")
+        if link and (found := self._everywhere(lambda: self._load(*pickle.loads(self._read(link))))):
+            return found
+        lowered = lower()
+        name = self._name(f"program {lowered.args_info}{lowered.as_text()}")
+        entry = name, jax.tree.structure(lowered.args_info), lowered.out_tree
+        new: dict[str, Callable[[], bytes]] = {}
+        if not (compiled := self._everywhere(lambda: self._load(*entry))):
+            self.misses += 1
+            compiled = lowered.compile()
+            new[name] = lambda: serialize_executable.serialize(compiled)[0]
+        if link:
+            new[link] = lambda: pickle.dumps(entry)
+        if new and self._cluster.is_leader:
+            self._writers.append(threading.Thread(target=self._store, args=(new,), daemon=True))
             self._writers[-1].start()
         return compiled
 
@@ -63,35 +89,55 @@ class CompileCache:
         for writer in self._writers:
             writer.join()
 
-    def _load(self, path: epath.Path, lowered: Lowered) -> Compiled | None:
-        with contextlib.suppress(Exception):  # Each storage back end has errors of its own.
-            return serialize_executable.deserialize_and_load(
-                zlib.decompress(path.read_bytes()),  # Its checksum refuses a damaged or half-written one.
-                jax.tree.structure(lowered.args_info),
-                lowered.out_tree,
-                self._devices[0].client,
-                self._devices,
-            )
-        return None
+    def _name(self, key: str) -> str:
+        name = PREFIX + hashlib.sha256(f"{self._setting}{key}".encode()).hexdigest()
+        self._in_use.add(name)
+        return name
 
-    def _store(self, path: epath.Path, compiled: Compiled) -> None:
+    def _everywhere(self, load: Callable[[], Compiled]) -> Compiled | None:
+        loaded = None
+        with contextlib.suppress(Exception):  # Each storage back end has errors of its own.
+            loaded = load()
+        if not all(self._cluster.gather(loaded is not None)):
+            return None
+        self.hits += 1
+        return loaded
+
+    def _load(self, name: str, arguments: Any, results: Any) -> Compiled:
+        self._in_use.add(name)
+        return serialize_executable.deserialize_and_load(
+            self._read(name), arguments, results, self._devices[0].client, self._devices
+        )
+
+    def _read(self, name: str) -> bytes:
+        # Its checksum refuses a damaged or half-written one.
+        return zlib.decompress((self._folder / name).read_bytes())
+
+    def _store(self, entries: dict[str, Callable[[], bytes]]) -> None:
         try:
-            content = zlib.compress(serialize_executable.serialize(compiled)[0], 1)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for name, content in entries.items():
+                (self._folder / name).write_bytes(zlib.compress(content(), 1))
+            prune(self._folder, self._limit, self._in_use)
         except Exception as error:
-            self._say(f"cannot keep a compiled program in {path.parent}: {summary(error)}")
+            self._say(f"cannot keep a compiled program in {self._folder}: {summary(error)}")
 
 
 def _software() -> list[object]:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_OF_THE_COMPILER))
-    return [source_digest(), sys.version_info[:2], jax.__version__, jaxlib.__version__, variables]
+    versions = [library.__version__ for library in (jax, jaxlib, flax, optax, numpy)]
+    return [source_digest(), sys.version_info[:2], versions, variables]
 
 
 def _hardware(mesh: Mesh) -> list[object]:
     first = mesh.devices.flat[0]
     places = [(each.id, each.device_kind, getattr(each, "coords", None)) for each in mesh.devices.flat]
-    return [first.client.platform_version, places, _processor() if first.platform == "cpu" else None]
+    return [
+        first.client.platform_version,
+        mesh.shape_tuple,
+        places,
+        _processor() if first.platform == "cpu" else None,
+    ]
 
 
 def _processor() -> list[str]:

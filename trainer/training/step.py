@@ -19,7 +19,7 @@ from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.models.template import Template, shardings_of
-from trainer.runtime.compile_cache import Compile
+from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe.step import StepSpec
 from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
@@ -57,7 +57,7 @@ class StepFunctions:
         recipe: StepSpec,
         vocab_size: int,
         mesh: Mesh,
-        compile: Compile = Lowered.compile,
+        compile: Compile = compile_anew,
         storage: Storage = IN_PLACE,
     ) -> None:
         """`storage` has the files of the user's own code."""
@@ -101,7 +101,7 @@ class StepFunctions:
             self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
         )
         with jax.set_mesh(self.mesh):
-            return self._compile(create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
+            return self._compile(lambda: create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
 
     def check_own_code(self) -> None:
         """Raises for a mistake in it, by tracing the step. Every process must call it."""
@@ -118,10 +118,12 @@ class StepFunctions:
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         With `train.skip_spikes`, a last argument is `SpikeGuard.limits`.
         """
-        with jax.set_mesh(self.mesh):
+
+        def lower() -> Lowered:
             with self._explaining_own_code():
-                lowered = (self._traced_step or self.trace_train_step()).lower()
-            return self._compile(lowered)
+                return (self._traced_step or self.trace_train_step()).lower()
+
+        return self._compiled("train", lower)
 
     def trace_train_step(self) -> jax.stages.Traced:
         rate = self._abstract((), jnp.float32)
@@ -134,8 +136,7 @@ class StepFunctions:
 
     def compile_evaluation(self) -> jax.stages.Compiled:
         """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
-        with jax.set_mesh(self.mesh):
-            return self._compile(self.trace_evaluation().lower())
+        return self._compiled("evaluate", lambda: self.trace_evaluation().lower())
 
     def trace_evaluation(self) -> jax.stages.Traced:
         evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
@@ -144,8 +145,7 @@ class StepFunctions:
 
     def compile_rollout(self) -> jax.stages.Compiled:
         """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
-        with jax.set_mesh(self.mesh):
-            return self._compile(self.trace_rollout().lower())
+        return self._compiled("roll out", lambda: self.trace_rollout().lower())
 
     def trace_rollout(self) -> jax.stages.Traced:
         prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
@@ -153,6 +153,12 @@ class StepFunctions:
         with use_abstract_mesh(self.mesh.abstract_mesh):
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
+
+    def _compiled(self, name: str, lower: Callable[[], Lowered]) -> jax.stages.Compiled:
+        # The user's own code may depend on anything, so only its trace can tell what it computes.
+        description = None if self._recipe.own_code else repr([name, self._recipe, self.model.vocab_size])
+        with jax.set_mesh(self.mesh):
+            return self._compile(lower, description)
 
     @contextlib.contextmanager
     def _explaining_own_code(self) -> Iterator[None]:

@@ -37,9 +37,9 @@ class Restarts:
         return None
 
     def spend(self, saved_step: int) -> float:
-        """Returns the seconds to wait, which double for as long as no new checkpoint is saved."""
+        """Returns the seconds to wait, which grow for as long as no new checkpoint is saved."""
         if saved_step > self._saved_step:
             self._saved_step, self._in_a_row = saved_step, 0
         self._spent += 1
         self._in_a_row += 1
-        return pause_after(self._in_a_row - 1)
+        return pause_after(self._in_a_row - 2) if self._in_a_row > 1 else 0.0

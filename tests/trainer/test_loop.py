@@ -1,0 +1,128 @@
+"""With the next step under way, every pause must still find the state of its own step."""
+
+import contextlib
+import json
+import shutil
+import signal
+import time
+from dataclasses import dataclass, replace
+
+import jax
+import pytest
+
+from tests.support.corpus import write_small_recipe
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.spec.errors import WorkError
+from trainer.spec.events import EventWriter
+from trainer.spec.recipe.loader import read_recipe
+from trainer.training import stepper
+from trainer.training.loop import Loop
+from trainer.training.prepare import RunSetup, prepare
+from trainer.training.report import Reporter
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = ["train.steps=30", "checkpoint={every: 9, keep: 30}", "data.held_out={fraction: 0.1, every: 13}"]
+
+
+@dataclass
+class Trained:
+    loop: Loop
+    events: list
+    ahead: list  # the steps that were reported with the next one under way
+    checksums: dict
+
+    def of(self, kind, field):
+        return {event["step"]: event[field] for event in self.events if event["event"] == kind}
+
+
+def train(folder, *, at_step=lambda loop, step: None, before_batch=lambda number: None, resume="never"):
+    """The batches are read beforehand, so that the input's own speed decides nothing."""
+    events, ahead = [], []
+
+    class Watcher(EventWriter):
+        def emit(self, kind, **fields):
+            events.append(super().emit(kind, **fields))
+            if kind == "step":
+                ahead.extend([fields["step"]] * (loop._stepper.dispatched > fields["step"]))
+                at_step(loop, fields["step"])
+            return events[-1]
+
+    def fed(batches, first):
+        for number, batch in enumerate(batches, first):
+            before_batch(number)
+            yield batch
+
+    if resume == "never":
+        shutil.rmtree(folder / "job", ignore_errors=True)
+    recipe = read_recipe(folder / "small.yml", SETTINGS).resolve(["cpu"]).recipe
+    report, cluster = Reporter(Watcher(None), Heartbeat()), Cluster(Membership())
+    setup = RunSetup(recipe, str(folder / "job"), None, resume, jax.devices()[:2])
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(setup.claim.give_up)
+        run = prepare(setup, cluster, report)
+        with contextlib.closing(run.later_batches):
+            batches = [next(run.later_batches) for _ in range(40)]
+        loop = Loop(replace(run, later_batches=fed(batches, run.saved_step + 2)), cluster, report)
+        loop.train()
+    saved = folder.glob("job/[0-9]*/recipe/metadata")
+    checksums = {int(path.parts[-3]): json.loads(path.read_text())["checksums"] for path in saved}
+    return Trained(loop, events, ahead, checksums)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_small_recipe(tmp_path_factory.mktemp("loop")).parent
+
+
+@pytest.fixture(scope="module")
+def in_turn(folder):
+    """As a run with slow steps goes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stepper, "_SLOW_STEP_SECONDS", 0)
+        trained = train(folder)
+    assert (trained.ahead, sorted(trained.checksums)) == ([], [9, 18, 27, 30])
+    return trained
+
+
+def test_running_ahead_changes_no_loss_and_no_checkpoint(folder, in_turn):
+    trained = train(folder)
+
+    assert len(trained.ahead) > 10
+    assert not {9, 13, 18, 26, 27, 30} & set(trained.ahead)
+    assert trained.checksums == in_turn.checksums
+    for kind in ("step", "held_out"):
+        assert trained.of(kind, "loss") == in_turn.of(kind, "loss")
+
+
+def test_a_stop_that_comes_with_a_step_under_way_saves_a_state_that_resumes_exactly(folder, in_turn):
+    def stop(loop, step):
+        if step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    stopped = train(folder, at_step=stop)
+    ((last, _),) = stopped.of("interrupted", "signalled").items()
+    assert 4 < last <= 7
+    assert list(stopped.checksums) == [last] == list(stopped.of("step", "loss"))[-1:]
+
+    resumed = train(folder, resume="always")
+    assert stopped.of("step", "loss") | resumed.of("step", "loss") == in_turn.of("step", "loss")
+    assert resumed.checksums[30] == in_turn.checksums[30]
+
+
+def test_slow_input_is_reported_once_and_all_steps_before_its_fault_are_saved(folder, in_turn):
+    def trouble(number):
+        if number == 6:
+            time.sleep(1)
+        elif number == 19:
+            raise WorkError("unreadable")
+
+    trained = train(folder, before_batch=trouble)
+
+    waits = trained.of("step", "input_wait_seconds")
+    assert [step for step, seconds in waits.items() if seconds > 0.3] in ([3], [4])
+    assert trained.loop.input_fault.message == "unreadable"
+    assert max(waits) == max(trained.checksums) == 18
+    assert trained.checksums[18] == in_turn.checksums[18]
