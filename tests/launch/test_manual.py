@@ -22,7 +22,7 @@ def follow(podctl, commands, shortened=SHORT):
 
 @pytest.mark.long
 def test_the_rehearsal(podctl):
-    follow(podctl, commands_under("first-run.md", "Rehearse"), SHORT[2:])
+    follow(podctl, commands_under("first-pod.md", "Rehearse"), SHORT[2:])
 
     assert len(podctl.losses("trial")) == 30
     assert "[1] 2 of 2 programs came from the compile cache" in podctl("logs", "trial")

@@ -115,14 +115,14 @@ def test_a_stop_that_comes_with_a_step_under_way_saves_a_state_that_resumes_exac
 def test_slow_input_is_reported_once_and_all_steps_before_its_fault_are_saved(folder, in_turn):
     def trouble(number):
         if number == 6:
-            time.sleep(1)
-        elif number == 19:
+            time.sleep(2)
+        elif number == 21:
             raise WorkError("unreadable")
 
     trained = train(folder, before_batch=trouble)
 
     waits = trained.of("step", "input_wait_seconds")
-    assert [step for step, seconds in waits.items() if seconds > 0.3] in ([3], [4])
+    assert [step for step, seconds in waits.items() if seconds > 0.5] in ([3], [4])
     assert trained.loop.input_fault.message == "unreadable"
-    assert max(waits) == max(trained.checksums) == 18
-    assert trained.checksums[18] == in_turn.checksums[18]
+    assert max(waits) == max(trained.checksums) == 20
+    assert trained.of("step", "loss").items() < in_turn.of("step", "loss").items()

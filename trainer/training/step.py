@@ -100,8 +100,9 @@ class StepFunctions:
         create = jax.jit(
             self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
         )
-        with jax.set_mesh(self.mesh):
-            return self._compile(lambda: create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
+        given = loaded or {}, reward_model
+        name = f"create from {jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), given)}"
+        return self._compiled(name, lambda: create.lower(*given))(*given)
 
     def check_own_code(self) -> None:
         """Raises for a mistake in it, by tracing the step. Every process must call it."""
