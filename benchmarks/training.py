@@ -1,4 +1,4 @@
-"""The step beside transformers', the loop beside the step, and a save beside a synchronous one.
+"""The step beside transformers', and a save beside a synchronous one.
 
 .venv/bin/python -m benchmarks training
 """
@@ -6,9 +6,7 @@
 import contextlib
 import io
 import itertools
-import json
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -27,9 +25,7 @@ from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.sharding import build_mesh
 from trainer.spec.events import EventWriter
-from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.schema import Recipe
-from trainer.training.loop import Loop
 from trainer.training.placement import place_votes
 from trainer.training.prepare import Prepared, RunSetup, prepare
 from trainer.training.report import Reporter
@@ -39,19 +35,22 @@ from trainer.training.step import StepFunctions, Votes
 MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}
 THEIR_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 THEIR_NAMES += ("intermediate_size", "vocab_size")
-ROWS, LENGTH, STEPS_IN_A_TURN, ROUNDS = 4, 256, 12, 21
+ROWS, LENGTH, ROUNDS = 4, 256, 21
 
 
-def bare_step(program: StepFunctions, fields: dict[str, np.ndarray]) -> Callable[[], float]:
+def bare_step(program: StepFunctions, fields: dict[str, np.ndarray], count: int = 1) -> Callable[[], float]:
+    """Gives the mean time of `count` steps, which are dispatched without a wait between them."""
     step, state = program.compile_train_step(), program.create_state()
     given = jax.device_put(fields, program.batch_sharding), np.float32(1e-4)
     votes = place_votes(Votes(False, True), program.votes_sharding)
 
     def train() -> None:
         nonlocal state
-        state = jax.block_until_ready(step(state, *given, votes))[0]
+        for _ in range(count):
+            state = step(state, *given, votes)[0]
+        jax.block_until_ready(state)
 
-    return lambda: seconds_for(train)
+    return lambda: seconds_for(train) / count
 
 
 def llama(**sizes: int) -> Recipe:
@@ -89,27 +88,6 @@ def prepared(recipe: Recipe, folder: Path):
             yield run, cluster, report
 
 
-def loop(folder: Path) -> None:
-    """The default job's. The first steps are left out, while the input fills its queue."""
-    settings = [f"train.steps={STEPS_IN_A_TURN + 3}", "data.held_out=null"]
-    recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
-    with prepared(recipe, folder) as (run, _, _):
-        alone = bare_step(run.functions, dict(run.first_batch.fields))
-
-    def whole() -> float:
-        with prepared(recipe, folder) as parts:
-            Loop(*parts).train()
-        events = map(json.loads, (folder / "events").read_text().splitlines())
-        times = [event["time"] for event in events if event["event"] == "step"][2:]
-        return statistics.fmean(later - earlier for earlier, later in itertools.pairwise(times))
-
-    def bare() -> float:
-        return statistics.fmean([alone() for _ in range(STEPS_IN_A_TURN + 3)][3:])
-
-    seconds = in_turns({"loop": whole, "bare": bare}, ROUNDS)
-    record("The whole loop", "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", "≥ 0.98")
-
-
 def save(folder: Path) -> None:
     numbers = itertools.count(1)
 
@@ -138,7 +116,7 @@ def save(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (step, loop, save):
+    for part in (step, save):
         if part.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

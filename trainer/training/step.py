@@ -19,7 +19,7 @@ from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.models.template import Template, shardings_of
-from trainer.runtime.compile_cache import Compile
+from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe.step import StepSpec
 from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
@@ -36,6 +36,14 @@ class Votes(NamedTuple):
     has_more_data: bool
     is_time_to_save: bool = False
     lacks_next_batch: bool = False
+    has_data_after_next: bool = False
+    cannot_run_ahead: bool = False
+
+    @property
+    def needs_no_pause(self) -> bool:
+        """Of all hosts' votes: whether the step after the next may start before the next has been read."""
+        wants_pause = self.was_signalled or self.is_time_to_save or self.cannot_run_ahead
+        return self.has_data_after_next and not wants_pause
 
 
 class StepFunctions:
@@ -49,7 +57,7 @@ class StepFunctions:
         recipe: StepSpec,
         vocab_size: int,
         mesh: Mesh,
-        compile: Compile = Lowered.compile,
+        compile: Compile = compile_anew,
         storage: Storage = IN_PLACE,
     ) -> None:
         """`storage` has the files of the user's own code."""
@@ -92,8 +100,9 @@ class StepFunctions:
         create = jax.jit(
             self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
         )
-        with jax.set_mesh(self.mesh):
-            return self._compile(create.lower(loaded or {}, reward_model))(loaded or {}, reward_model)
+        given = loaded or {}, reward_model
+        name = f"create from {jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), given)}"
+        return self._compiled(name, lambda: create.lower(*given))(*given)
 
     def check_own_code(self) -> None:
         """Raises for a mistake in it, by tracing the step. Every process must call it."""
@@ -110,10 +119,12 @@ class StepFunctions:
         votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
         With `train.skip_spikes`, a last argument is `SpikeGuard.limits`.
         """
-        with jax.set_mesh(self.mesh):
+
+        def lower() -> Lowered:
             with self._explaining_own_code():
-                lowered = (self._traced_step or self.trace_train_step()).lower()
-            return self._compile(lowered)
+                return (self._traced_step or self.trace_train_step()).lower()
+
+        return self._compiled("train", lower)
 
     def trace_train_step(self) -> jax.stages.Traced:
         rate = self._abstract((), jnp.float32)
@@ -126,8 +137,7 @@ class StepFunctions:
 
     def compile_evaluation(self) -> jax.stages.Compiled:
         """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
-        with jax.set_mesh(self.mesh):
-            return self._compile(self.trace_evaluation().lower())
+        return self._compiled("evaluate", lambda: self.trace_evaluation().lower())
 
     def trace_evaluation(self) -> jax.stages.Traced:
         evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
@@ -136,8 +146,7 @@ class StepFunctions:
 
     def compile_rollout(self) -> jax.stages.Compiled:
         """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
-        with jax.set_mesh(self.mesh):
-            return self._compile(self.trace_rollout().lower())
+        return self._compiled("roll out", lambda: self.trace_rollout().lower())
 
     def trace_rollout(self) -> jax.stages.Traced:
         prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
@@ -145,6 +154,12 @@ class StepFunctions:
         with use_abstract_mesh(self.mesh.abstract_mesh):
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
+
+    def _compiled(self, name: str, lower: Callable[[], Lowered]) -> jax.stages.Compiled:
+        # The user's own code may depend on anything, so only its trace can tell what it computes.
+        description = None if self._recipe.own_code else repr([name, self._recipe, self.model.vocab_size])
+        with jax.set_mesh(self.mesh):
+            return self._compile(lower, description)
 
     @contextlib.contextmanager
     def _explaining_own_code(self) -> Iterator[None]:
