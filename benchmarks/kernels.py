@@ -28,6 +28,7 @@ from trainer.models.dispatch import map_to_tiles
 from trainer.models.experts import MixtureOfExperts
 from trainer.sharding import build_mesh, spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.kernel_sizes import RELEASED
 from trainer.spec.parallelism.experts import exchange_sizes
 from trainer.spec.recipe.model import Model
 
@@ -56,7 +57,7 @@ def compiled_attention(kernel, device, length, dim=128, dtype=jnp.bfloat16):
 
 def attention_memory():
     print("Attention on v3, both passes, 8 heads of 128, bfloat16: MiB of temporaries")
-    flash = functools.partial(flash_attention, lowering=Lowering.for_device(V3[0]))
+    flash = functools.partial(flash_attention, lowering=Lowering.for_device(V3[0], RELEASED))
     for length in (2048, 4096, 8192, 16384, 32768):
         kernels = (flash, reference_attention) if length <= 8192 else (flash,)
         ours, *plain = (
@@ -72,7 +73,7 @@ def attention_memory():
 
 def expert_flops(experts, devices):
     sizes = Model(dim=DIM, layers=1, heads=16, kv_heads=16, ffn_dim=FFN_DIM, experts=experts)
-    multiply = functools.partial(pallas_grouped_matmul, lowering=Lowering.for_device(V3[0]))
+    multiply = functools.partial(pallas_grouped_matmul, lowering=Lowering.for_device(V3[0], RELEASED))
     layer = nnx.eval_shape(
         lambda: MixtureOfExperts(LayerSetup(sizes, nnx.Rngs(0), Kernels(grouped_matmul=multiply)))
     )
@@ -121,10 +122,11 @@ def largest_blocks_everywhere():
             return pallas_grouped_matmul(x, matrices, Tiles(groups, groups[0]), lowering)
 
         for dtype in (jnp.bfloat16, jnp.float32):
-            compiled_attention(
-                functools.partial(flash_attention, lowering=lowering), device, 1000, 256, dtype
-            )
-            compiled_with_gradients(multiply, device, dtype, [(2048, 2048), (2, 2048, 2048)], (4,))
+            flash = functools.partial(flash_attention, lowering=lowering)
+            for length, dim in ((2048, 128), (65_536, 256)):  # The backward pass is fused, and split.
+                compiled_attention(flash, device, length, dim, dtype)
+            for width in (1408, 5632):
+                compiled_with_gradients(multiply, device, dtype, [(2048, 2048), (2, 2048, width)], (4,))
         print(f"  compile for {family.name}", flush=True)
 
 

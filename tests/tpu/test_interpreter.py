@@ -26,7 +26,7 @@ STRICT = pltpu.InterpretParams(
     uninitialized_memory="nan",
     out_of_bounds_reads="raise",
 )
-# One for each parallel point of the largest grid. Two would share only the outermost axis, and so hide a
+# One for each parallel point of a case's largest grid. Two would share only the outermost axis, and so hide a
 # race along any other.
 CORES = 12
 FOR_V4 = Lowering(is_interpreted=False, upcasts=False)
@@ -102,10 +102,10 @@ def faults_of(capfd):
     runtime_tokens.clear()  # or JAX raises a kernel's error again, in the next callback and at exit
 
 
-@pytest.mark.parametrize("case", [attention, attention_with_gaps, experts])
+@pytest.mark.parametrize(("case", "cores"), [(attention, CORES), (attention_with_gaps, 3), (experts, 4)])
 @pytest.mark.long_except("experts")
-def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case):
-    assert faults_of(case) == set()
+def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(faults_of, case, cores):
+    assert faults_of(case, cores=cores) == set()
 
 
 @pytest.mark.parametrize(
@@ -128,8 +128,12 @@ def test_a_summed_axis_that_the_cores_share_is_caught_as_a_race(faults_of):
             # The keys' gradients are summed over two axes: the query heads, and their blocks.
             return super().call(body, name, results, summed_axes=1, **grid)
 
+    def two_heads_in_two_blocks():
+        shapes = [(1, 200, heads, 32) for heads in (2, 1, 1)]
+        return flash.flash_attention, reference_attention, shapes, visible_spans(jnp.ones((1, 200)), None), 1
+
     with pytest.raises(RuntimeError, match="RACE DETECTED"):
-        faults_of(attention, SharingTheSum(is_interpreted=False, upcasts=False))
+        faults_of(two_heads_in_two_blocks, SharingTheSum(is_interpreted=False, upcasts=False), cores=4)
 
 
 def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeypatch):

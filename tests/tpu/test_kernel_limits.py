@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.sharding import use_abstract_mesh
 
 from podctl.staging.hardware import Hardware
 from podctl.tools.candidates import kernel_candidates
@@ -20,50 +20,13 @@ from tests.support.lowering import (
     lowered_kernels,
 )
 from tests.support.roofline import intensities, ridge_of
-from trainer.kernels import flash, grouped_matmul
-from trainer.kernels.grouped_matmul import Tiles
+from tests.support.traced_kernels import at, at_bundled_sizes, attention, experts
+from trainer.kernels import flash
 from trainer.kernels.lowering import Lowering
 from trainer.spec.accelerators import FAMILIES, Accelerator, family_of
 from trainer.spec.kernel_sizes import RELEASED
 
 V3 = abstract_mesh("v3")
-
-
-def with_gradients(kernel, mesh, lowering, arrays, others):
-    """Traced. The lowering is by default the one that a run would choose."""
-    kernel = functools.partial(kernel, lowering=lowering or Lowering.for_device(mesh.abstract_device))
-
-    def both_passes(arrays, others):
-        result, pull_back = jax.vjp(lambda *arrays: kernel(*arrays, others), *arrays)
-        return pull_back(result)
-
-    def abstract(shape, dtype):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
-
-    with use_abstract_mesh(mesh):
-        return jax.jit(both_passes).trace([abstract(*each) for each in arrays], others(abstract))
-
-
-def at(sizes, mesh):
-    return Lowering.for_device(mesh.abstract_device, sizes)
-
-
-def attention(mesh, lowering=None, dtype=jnp.bfloat16, rows=1, length=65_536, heads=(4, 2), dim=256):
-    arrays = [((rows, length, count, dim), dtype) for count in (*heads, heads[1])]
-    return with_gradients(
-        flash.flash_attention, mesh, lowering, arrays, lambda abstract: abstract((rows, length, 2), jnp.int32)
-    )
-
-
-def experts(mesh, lowering=None, dtype=jnp.bfloat16, tiles=16, matrices=(8, 4096, 4096)):
-    arrays = [((tiles * 512, matrices[1]), dtype), (matrices, dtype)]
-    return with_gradients(
-        grouped_matmul.pallas_grouped_matmul,
-        mesh,
-        lowering,
-        arrays,
-        lambda abstract: Tiles(abstract((tiles,), jnp.int32), abstract((), jnp.int32)),
-    )
 
 
 def everywhere(names, fault):
@@ -93,14 +56,8 @@ def test_each_generations_facts_are_those_of_jax(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_bundled_sizes_and_a_width_of_1408_are_above_the_ridge_within_vmem(family):
-    """A device's share of llama, palm and moe; and moe's tokens in 8 experts of 1,408. Both ways round."""
     mesh = abstract_mesh(family)
-    heads = [((32, 32), 128), ((16, 1), 256), ((16, 4), 128)]
-    cases = [attention(mesh, rows=4, length=2048, heads=counts, dim=dim) for counts, dim in heads]
-    for count, width in ((1, 5632), (8, 1408)):
-        cases += [experts(mesh, tiles=43, matrices=(count, *pair)) for pair in ((2048, width), (width, 2048))]
-
-    for traced in cases:
+    for traced in itertools.chain(*at_bundled_sizes(mesh).values()):
         assert min(intensities(traced, mesh).values()) > ridge_of(mesh)
         assert kernel_faults(traced, mesh) == set()
 

@@ -108,15 +108,9 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
     for traced, expected in steps:
         assert lowered_kernels(traced, mesh) == expected
         assert kernel_faults(traced, mesh) == set()
-    print(
-        "FIG",
-        name,
-        family,
-        work.recipe.row_length,
-        round(ridge_of(mesh)),
-        {k: round(v) for k, v in intensities(steps[0][0], mesh).items()},
-    )
-    assert min(intensities(steps[0][0], mesh).values()) > ridge_of(mesh)
+    # chat's heads of 64 fill half of each tile in HBM, and grpo's rows have only 640 tokens.
+    is_short = name.startswith("chat") or (name == "grpo" and family not in ("v3", "v5p"))
+    assert (min(intensities(steps[0][0], mesh).values()) > ridge_of(mesh)) != is_short
 
 
 EXAMPLES = ROOT / "recipes/examples"

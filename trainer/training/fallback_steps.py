@@ -5,6 +5,7 @@ from typing import Any
 from jax.stages import Compiled
 
 from trainer.kernels.fallback import Fallback
+from trainer.runtime.compile_cache import Lower
 from trainer.training.step import StepFunctions
 
 
@@ -13,16 +14,11 @@ class StepsWithFallback(StepFunctions):
         super().__init__(*arguments, **options)
         self._fallback, self._first_sizes = fallback, fallback.sizes
 
-    def compile_train_step(self) -> Compiled:
-        return self._fallback.attempt("The train step", self._compile_train_step_at_present_sizes)
+    def _compiled(self, name: str, lower: Lower) -> Compiled:
+        def at_present_sizes() -> Compiled:
+            if (sizes := self._fallback.sizes) != self._first_sizes:
+                self._traced_step = None
+            # The compile cache finds a program by its name, without tracing it.
+            return StepFunctions._compiled(self, f"{name} with {sizes}", lower)
 
-    def compile_evaluation(self) -> Compiled:
-        return self._fallback.attempt("The held-out step", super().compile_evaluation)
-
-    def compile_rollout(self) -> Compiled:
-        return self._fallback.attempt("Sampling", super().compile_rollout)
-
-    def _compile_train_step_at_present_sizes(self) -> Compiled:
-        if self._fallback.sizes != self._first_sizes:
-            self._traced_step = None
-        return super().compile_train_step()
+        return self._fallback.attempt("Compiling", at_present_sizes)

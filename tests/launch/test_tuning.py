@@ -1,0 +1,205 @@
+import getpass
+import json
+import re
+import shutil
+import socket
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from podctl.staging import tuning
+from podctl.staging.environment import choose_environment
+from podctl.staging.hardware import Hardware
+from podctl.staging.tuning import Tuning, tuned_variables
+from podctl.tools import candidates
+from podctl.tools.tune import tune
+from tests.support.cli import ROOT
+from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, KernelSizes, parse_sizes
+
+SAMPLE = ROOT / "tests/formats/tuning-1/state/tunings"
+V6E = Hardware("tpu", 8, parse_accelerator("v6e-8"))
+ENVIRONMENT = choose_environment("tpu", [{"3.12": "python"}])
+PRIVATE = "/home/ada/x.py on tpu-w-1 at 10.1.2.3 with hf_secret"
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_local_pod_is_tuned_past_a_fatal_flag_and_a_launch_uses_that(
+    podctl, in_process, recipe, monkeypatch
+):
+    sizes = [("attention", KernelSizes(256, False, 0)), ("grouped_matmul", replace(RELEASED, matmul_mib=14))]
+    monkeypatch.setattr(candidates, "kernel_candidates", lambda _: sizes)
+    real = candidates.flag_sets(Hardware("cpu", 1))
+    monkeypatch.setattr(candidates, "flag_sets", lambda _: {"retired": ["--xla_no_such_flag=true"], **real})
+    podctl.variables |= {"HF_TOKEN": "hf_secret", "XLA_FLAGS": f"--xla_dump_to={podctl.folder}/dump"}
+
+    status, output, notes = in_process("bench", "--tune", "--pod", "local:1", "--json")
+
+    assert status == 0, notes
+    found = json.loads(output)
+    assert [trial["outcome"] for trial in found["trials"]] == ["passed"] * 3 + ["died", "passed"]
+    assert found["trials"][3]["cause"] == "unknown flag"
+    assert found["kernel_sizes"] == found["bench"]["kernel_sizes"] == "attention=256,backward=split,matmul=14"
+    assert found["versions"].keys() == {"podctl", "python", "jax", "jaxlib"}
+    (file,) = podctl.home.glob("tunings/cpu-1/*")
+    assert str(file) == found["file"]
+    assert not (podctl.folder / "dump").exists()
+    private = {"hf_secret", "127.0.0.1", "local:1", getpass.getuser(), socket.gethostname()}
+    assert not private & set(re.findall(r"[\w.:-]+", file.read_text()))
+    assert "/" not in file.read_text()
+
+    del podctl.variables["XLA_FLAGS"]
+    launched = podctl.attempt(
+        "launch", "--pod=local:1", recipe, "--name=a", "--set=train.steps=1", "--set=model.attention=pallas"
+    )
+
+    assert launched.code == 0, launched
+    assert f"Tuned for cpu-1, by {file}" in "".join([launched.stdout, launched.stderr])
+    assert f"kernel sizes: {found['kernel_sizes']}" in podctl("logs", "a")
+
+
+class ScriptedPod:
+    """A v6e's two workers, as SSH shows them. Its choices of seconds or faults are by part of a setting."""
+
+    hardware, environment, pod = V6E, ENVIRONMENT, SimpleNamespace(name="ada-pod", is_local=False)
+
+    def __init__(self, script):
+        self.script, self.flags = script, []
+
+    def _fate(self, setting):
+        return next((fate for part, fate in reversed(self.script.items()) if part in setting), 1.0)
+
+    def _found(self, fate):
+        if fate == "dies":
+            raise WorkError("worker 1: The trainer's process was killed by SIGABRT.", hint=PRIVATE)
+        if fate == "refused":
+            return {"refusal": f"Ran out of memory in memory space vmem: {PRIVATE}"}
+        seconds, error = (
+            (fate, 0.004) if isinstance(fate, float) else (0.01, float("nan") if fate == "nan" else 0)
+        )
+        step = {"seconds": seconds, "first_gradient_norm": 3.0 if fate == "drifts" else 2.0, "last_loss": 5.0}
+        return {"kernel_errors": {"attention": error}, "seconds": seconds, "pod_step": step}
+
+    def run(self, request, receive=None):
+        if request["tool"] == "try_kernels":
+            receive({"versions": {"jax": "1"}})
+            for kernel, sizes in request["candidates"]:
+                receive({"trial": [self._found(0.001), self._found(self._fate(f"{kernel} {sizes}"))]})
+            return {}
+        self.flags.append(request["on_trial"]["LIBTPU_INIT_ARGS"])
+        usual = {"device_kind": "TPU v6 lite", "precision": "bfloat16", "collective_bytes_per_second": {}}
+        usual |= dict.fromkeys(("matmul_flops", "step_flops", "pod_step_flops"), 1e14)
+        usual |= {"kernel_sizes": request["on_trial"][SIZES_VARIABLE], "kernels_agree": True}
+        return {0: usual | self._found(0.001), 1: usual | self._found(self._fate(self.flags[-1]))}
+
+
+def tuned(script):
+    pod = ScriptedPod(script)
+    return tune(pod, SimpleNamespace(say=lambda line: None)), pod
+
+
+def launched(hardware=V6E, environment=ENVIRONMENT, own=(), began=None):
+    said = []
+    return tuned_variables(hardware, environment, dict(own), began, said.append), "\n".join(said)
+
+
+def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_words_are(podctl):
+    script = {"=256,backward=split": "dies", "=256,backward=fused": "nan", "=1024,backward=fused": "refused"}
+    script |= {"=1024,backward=split": 0.5, "matmul=48": 0.5, "scoped_vmem": 0.9, "async_all_gather": 0.89}
+    script |= {
+        "async_all_reduce": "dies",
+        "ag_pipelining": 0.8,
+        "scatter_layout": "drifts",
+        "sparse_core": "nan",
+    }
+
+    (found, _, failure), pod = tuned(script)
+
+    sets = candidates.flag_sets(V6E)
+    assert (found.kernel_sizes, failure) == ("attention=1024,backward=split,matmul=48", None)
+    assert found.flags == sets["more scoped VMEM"] + sets["pipelined all-gather"]
+    assert " ".join(found.flags) in pod.flags
+    faults = [(trial.outcome, trial.cause) for trial in found.trials if trial.outcome != "passed"]
+    died, wrong = ("died", "killed"), ("wrong", None)
+    assert faults == [died, wrong, ("refused", "VMEM"), died, wrong, wrong]
+    assert not re.search(r"ada|tpu-w|10\.1\.2\.3|secret", found.path.read_text())
+    assert launched()[0] == {SIZES_VARIABLE: found.kernel_sizes, "LIBTPU_INIT_ARGS": " ".join(found.flags)}
+
+
+def test_a_pod_that_fails_gets_its_report_and_changes_no_launch(podctl):
+    (found, _, failure), _ = tuned({"grouped_matmul": "nan"})
+
+    assert "No size of the Pallas grouped matmul kernel passed" in failure.message
+    assert len(Tuning.load(found.path).trials) == 10
+    assert not any(trial.is_kept for trial in found.trials)
+    assert launched() == ({}, "")
+
+
+def test_a_tuning_is_only_for_later_runs_on_its_kind_of_pod_and_compiler_and_yields_to_the_user(podctl):
+    first = tuned({"scoped_vmem": 0.5})[0].tuning
+    later = first.model_copy(update={"made": first.made + 100, "kernel_sizes": str(RELEASED), "flags": []})
+    flags = {"LIBTPU_INIT_ARGS": " ".join(first.flags)}
+
+    assert (
+        launched(replace(V6E, slices=2))
+        == launched(Hardware("tpu", 4, parse_accelerator("v6e-4")))
+        == ({}, "")
+    )
+    assert launched(own={"LIBTPU_INIT_ARGS": ""})[0] == {SIZES_VARIABLE: first.kernel_sizes}
+    assert launched(own={SIZES_VARIABLE: "default"})[0] == flags
+    for (variables, said), reason in (
+        (launched(environment=replace(ENVIRONMENT, python_version="3.11")), "another JAX or libtpu"),
+        (launched(began=first.made - 1), "after this run began"),
+    ):
+        assert (variables, reason in said) == ({}, True)
+    later.save(later.path)
+    assert launched()[0] == {SIZES_VARIABLE: str(RELEASED)}
+    assert launched(began=time.time())[0] == {SIZES_VARIABLE: first.kernel_sizes, **flags}
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, "kernel sizes attention=256,backward=fused,matmul=14; 1 XLA flag"),
+        ({"flags": ["--xla_untried=true"]}, "is damaged"),
+        ({"kernel_sizes": "attention=7"}, "is damaged"),
+        ({"version": 2}, "newer podctl"),
+    ],
+)
+def test_version_1_is_read_and_a_file_that_is_not_sound_only_warns(podctl, monkeypatch, change, expected):
+    (file,) = shutil.copytree(SAMPLE, podctl.home / "tunings").glob("*/*")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    monkeypatch.setattr(tuning, "compiler_digest", lambda _: "e903c0f6f235")  # of the lock at that time
+
+    variables, said = launched(Hardware("cpu", 2))
+
+    assert expected in said
+    assert variables.get("XLA_FLAGS") == (None if change else "--xla_cpu_prefer_vector_width=512")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_generation_has_flags_that_a_file_may_hold_and_tries_its_own_default(family):
+    hardware = Hardware("tpu", 8, Accelerator(FAMILIES[family], 4), slices=2)
+    sets, default = candidates.flag_sets(hardware), parse_sizes("default", FAMILIES[family])
+
+    assert len(sets) > 3
+    assert all(tuning._FLAG.fullmatch(flag) for flags in sets.values() for flag in flags)
+    assert {
+        ("attention", replace(default, matmul_mib=0)),
+        ("grouped_matmul", replace(RELEASED, matmul_mib=default.matmul_mib)),
+    } <= set(candidates.kernel_candidates(hardware))
+
+
+@given(st.sampled_from([128, 512, 2048]), st.booleans(), st.integers(0, 999), st.text("a=,1 \n", min_size=1))
+def test_sizes_are_read_back_as_written_and_nothing_else_is(block, fuses, mib, junk):
+    sizes = KernelSizes(block, fuses, mib)
+
+    assert parse_sizes(str(sizes), None) == sizes
+    with pytest.raises(RequestError, match=SIZES_VARIABLE):
+        parse_sizes(junk + str(sizes), None)
