@@ -11,6 +11,7 @@ from tests.support.meshes import INTERPRETED, mesh_of
 from trainer.kernels.attention import attend, reference_attention, visible_spans
 from trainer.kernels.flash import flash_attention, plan_visits
 from trainer.kernels.lowering import Lowering
+from trainer.spec.kernel_sizes import KernelSizes
 
 flash = functools.partial(flash_attention, lowering=INTERPRETED)
 
@@ -84,6 +85,17 @@ def test_the_kernel_matches_its_reference_over_random_packings(length, heads, kv
     for segments in [extremes, *(packed(rng, 2, length) for _ in range(2))]:
         inputs = random_inputs(rng, 2, length, heads, kv_heads, dim)
         assert_agree(kernel(*inputs, segments), reference(*inputs, segments))
+
+
+def test_the_fused_backward_pass_matches_it_where_a_device_has_only_some_of_the_queries():
+    rng, lowering = np.random.default_rng(2), Lowering(True, False, KernelSizes(128, True, 0))
+    inputs, segments = random_inputs(rng, 2, 400, 4, 2, 16), packed(rng, 2, 400)
+    segments[0] = 1
+    fused = functools.partial(attend, functools.partial(flash_attention, lowering=lowering))
+    expected = with_gradients(reference_attention, 200)(*inputs, segments)
+
+    with jax.set_mesh(mesh_of(context=2)):
+        assert_agree(with_gradients(fused, 200)(*inputs, segments), expected)
 
 
 @pytest.mark.parametrize("upcasts", [False, True])
