@@ -69,7 +69,7 @@ def test_a_step_is_described_by_all_that_it_is_made_from_and_own_code_by_nothing
 
     others = [described(), described(400), described(optimizer={"weight_decay": 0.5})]
     assert len({description for pair in others for description in pair}) == 6
-    assert described() == others[0]
+    assert described(train={"steps": 7}, optimizer={"learning_rate": 1}, data={"epochs": 2}) == others[0]
     (tmp_path / "own.py").write_text("import optax\ndef make(settings):\n    return optax.identity()")
     assert described(optimizer={"factory": f"{tmp_path}/own.py:make"}) == [None, None]
 

@@ -25,6 +25,7 @@ from trainer.spec.recipe.step import StepSpec
 from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
 from trainer.tasks.common.terms import OwnLoss, z_loss
 from trainer.tasks.registry import encoding_of, objective_of
+from trainer.training.compiled_settings import compiled_settings
 from trainer.training.optimizer import build_optimizer
 from trainer.training.own_optimizer import OwnOptimizer
 
@@ -61,7 +62,7 @@ class StepFunctions:
         storage: Storage = IN_PLACE,
     ) -> None:
         """`storage` has the files of the user's own code."""
-        self._compile = compile
+        self._compile, recipe = compile, recipe if recipe.own_code else compiled_settings(recipe)
         self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
         self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
         self.kernels, sizes = self.model.kernels, recipe.reward_model

@@ -1,0 +1,30 @@
+"""The part of a recipe that its programs are compiled from."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from trainer.spec.recipe.data import Rows
+from trainer.spec.recipe.section import Section
+from trainer.spec.recipe.step import Optimizer, StepSpec, Train
+
+S = TypeVar("S", bound=Section)
+
+# The host works out each step's learning rate.
+_SCHEDULE = {"learning_rate", "warmup_steps", "schedule", "decay_steps", "decay_type", "final_fraction"}
+
+
+def compiled_settings(recipe: StepSpec) -> StepSpec:
+    """The other keys are absent and not at their defaults, so that no program can depend on one unnoticed."""
+    parts = {
+        "data": _only(recipe.data, Rows.model_fields),
+        "train": _only(recipe.train, Train.model_fields.keys() - {"steps"}),
+        "optimizer": _only(recipe.optimizer, Optimizer.model_fields.keys() - _SCHEDULE),
+    }
+    return _only(recipe, StepSpec.model_fields).model_copy(update=parts)
+
+
+def _only(section: S, keys: Iterable[str]) -> S:
+    part = section.model_copy()
+    for key in vars(section).keys() - keys:
+        del vars(part)[key]
+    return part
