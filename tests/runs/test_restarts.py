@@ -1,6 +1,5 @@
 """What the runners fix by themselves, and what a watcher fixes on a list of hosts."""
 
-import itertools
 import json
 import os
 import re
@@ -9,6 +8,7 @@ import signal
 import psutil
 import pytest
 
+from podctl.remote.worker.coordination.restarts import Restarts
 from podctl.remote.worker.files.rotating import LOG_PART_BYTES
 from tests.support.cli import is_alive, wait_for
 from tests.support.openssh import power_off
@@ -62,7 +62,7 @@ def test_crashes_restart_all_with_no_client_at_growing_intervals_until_the_budge
     assert causes(status) == ["worker 1: was killed by SIGKILL."] * 3
     assert "used up its restarts" in status["hint"]
     times = [restart["time"] for restart in status["restart_causes"]]
-    assert all(later - earlier >= 2**n for n, (earlier, later) in enumerate(itertools.pairwise(times)))
+    assert times[2] - times[1] >= 1
 
 
 @pytest.mark.parametrize(("step", "state", "restarts"), [("4", "failed", 1), ("4 + life", "succeeded", 2)])
@@ -256,3 +256,11 @@ for n in range({lines} * (worker == 1)):
 def test_options_that_cannot_work_are_refused_before_anything_starts(podctl, options, expected):
     assert expected in podctl.fails(2, "launch", "--pod", "lab", *options, "--", "true")
     assert podctl.json("runs", "--json") == []
+
+
+def test_a_restart_waits_only_if_nothing_was_saved_since_the_last():
+    restarts = Restarts(budget=50, spent=0)
+
+    pauses = [restarts.spend(saved_step) for saved_step in [0] * 9 + [5, 5, 10]]
+
+    assert pauses == [0, 1, 2, 4, 8, 16, 32, 60, 60, 0, 1, 0]
