@@ -96,6 +96,8 @@ def _cheapest(
 
 def _even_blocks(width: int) -> list[int]:
     """For each number of blocks, the narrowest that cover the width. The widest come first, and win a tie."""
+    if width % TILE_WIDTH:  # Only a narrow one is left unpadded.
+        return [width]
     counts = range(2, cdiv(width, _NARROWEST_BLOCK) + 1)
     return [width, *dict.fromkeys(covering_block(width, count) for count in counts)]
 

@@ -23,11 +23,7 @@ from trainer.tools.timing import ALL_PALLAS, Scale, best_seconds, join, time_ste
 from trainer.training.step import StepFunctions
 
 _SHORTEST_ROW = 512  # In a shorter one, the candidates' blocks would all be the same.
-_ROWS_OF_ATTENTION = {
-    "cpu": 2,
-    "gpu": 2,
-    "tpu": 16,
-}  # A TPU needs so many for a call's own time not to count.
+_ROWS_ON_A_TPU = 16  # so that the time of a call does not count
 
 Case = tuple[Callable[..., jax.Array], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 
@@ -73,7 +69,8 @@ def _try_kernel(kernel: str, sizes: KernelSizes, spec: StepSpec) -> dict[str, An
 
 def _attention_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
     """Half of the rows are one document, which favours large blocks. The others hold five."""
-    model, length, rows = spec.model, spec.row_length, _ROWS_OF_ATTENTION[jax.default_backend()]
+    model, length = spec.model, spec.row_length
+    rows = _ROWS_ON_A_TPU if jax.default_backend() == "tpu" else spec.train.batch_size
     documents = np.where(np.arange(rows) % 2, 5, 1)[:, None]
     spans = visible_spans(jnp.asarray(np.arange(length) * documents // length), None)
     shapes: list[tuple[int, ...]] = [(rows, length, model.heads, model.head_dim)] * 3
@@ -103,5 +100,5 @@ def _seconds(case: Case, precision: str) -> float:
         return pull_back(result)
 
     rng = np.random.default_rng(0)
-    inputs = [jnp.asarray(rng.standard_normal(shape, np.float32).astype(precision)) for shape in shapes]
+    inputs = [jnp.asarray(rng.standard_normal(shape, np.float32), precision) for shape in shapes]
     return best_seconds(lambda: both_passes(*inputs), Cluster(Membership()))
