@@ -21,6 +21,7 @@ PARTS = {
     "hub_resume": [],
     "history": [],
     "against_maxtext": [],
+    "collectives": [],
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():
