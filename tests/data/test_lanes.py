@@ -27,6 +27,7 @@ from tests.support.shards import SUFFIXES, encoded
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import survey
+from trainer.data.stream.segments import SegmentStream
 from trainer.data.stream.shares import deal, share_of
 
 FILES = st.lists(st.tuples(st.sampled_from(SUFFIXES), st.integers(0, 90)), min_size=1, max_size=6).filter(
@@ -132,6 +133,28 @@ def test_every_format_resumes_at_every_step(tmp_path, suffix):
     for stop, batch in enumerate(unbroken, 1):
         resumed = until_empty(on_hosts(pipeline, 2, as_saved(batch)))
         np.testing.assert_array_equal(as_array(resumed), as_array(unbroken[stop:]))
+
+
+def test_a_window_that_is_tokenized_in_parts_keeps_its_order_from_any_position(tmp_path):
+    texts = documents(1500)
+    write(tmp_path, {"a.parquet": encoded("a.parquet", texts, group=500)})
+    settings = {"sequence_length": 32, "shuffle": False, "shuffle_window": 600, "epochs": 1}
+    pipeline = make_pipeline([{"files": str(tmp_path)}], **settings)
+    (source,) = pipeline.dealt(pipeline.training_corpora(), is_held_out=False)
+    framed = [[257, *text.encode(), 258] for text in texts]
+    expected = [ids[at : at + 33] for ids in framed for at in range(0, len(ids) - 1, 32)]
+
+    def segments_from(position):
+        stream = SegmentStream(source, 0, position)
+        while stream.head is not None:
+            yield stream.position(), stream.head.tolist()
+            stream.advance()
+
+    unbroken = list(segments_from(None))
+
+    assert [ids for _, ids in unbroken] == expected
+    for index in random.Random(0).sample(range(len(unbroken)), 20):
+        assert list(segments_from(unbroken[index][0])) == unbroken[index:]
 
 
 def test_a_resume_with_another_batch_size_loses_nothing(tmp_path):

@@ -67,6 +67,8 @@ class Mixer:
         stream.advance()
         if stream.head is None:
             self._weigh()
+        elif len(self.weights) == 1:
+            self.head = stream.head
         else:
             self._choose()
 
@@ -78,8 +80,6 @@ class Mixer:
 
     def _choose(self) -> None:
         weights, tokens = self.weights, self._tokens
-        if len(weights) == 1:
-            (self.source,) = weights
-        elif weights:
+        if weights:
             self.source = min(weights, key=lambda index: tokens[index] / weights[index])
         self.head = self.streams[self.source].head if weights else None

@@ -42,6 +42,7 @@ class Packed(NamedTuple):
 
 
 Row = list[Packed]
+_SIZE, _ORDER = operator.attrgetter("size"), operator.attrgetter("order")
 
 
 class _Rows:
@@ -84,7 +85,7 @@ class _Rows:
             self._gaps = sorted(
                 free * BLOCK_ROWS + index
                 for index, row in enumerate(self.rows)
-                if len(row) < self._max_segments and (free := self._length - sum(item.size for item in row))
+                if len(row) < self._max_segments and (free := self._length - sum(map(_SIZE, row)))
             )
 
     def _take_fullest(self, items: list[Packed]) -> Row:
@@ -93,14 +94,17 @@ class _Rows:
         free = self._length - row[0].size
         first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
         # Subset sum, as bitsets: bit s of sums[n] is set if some of the n items from `first` on add up to s.
-        sums, fitting, full = [1], (2 << free) - 1, 1 << max(free - self._slack, 0)
-        for item in itertools.islice(items, first, None):
-            if sums[-1] >= full:
+        sums, reachable = [1], 1
+        fitting, full = (2 << free) - 1, 1 << max(free - self._slack, 0)
+        for item in items[first:]:
+            if reachable >= full:
                 break
-            sums.append((sums[-1] | sums[-1] << item.size) & fitting)
-        total, count = sums[-1].bit_length() - 1, len(sums)
+            reachable = (reachable | reachable << item.size) & fitting
+            sums.append(reachable)
+        total, count = reachable.bit_length() - 1, len(sums)
         while total and len(row) < self._max_segments:
-            count = bisect.bisect_left(sums, 1, hi=count, key=lambda reachable: reachable >> total & 1)
+            reaches_total = (1 << total).__and__
+            count = bisect.bisect_left(sums, 1, hi=count, key=reaches_total)
             row.append(items.pop(first + count - 1))
             total -= row[-1].size
         return row
@@ -166,7 +170,7 @@ def pack_in_order(items: Iterable[Packed], length: int, max_segments: int) -> li
 
 
 def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) -> list[Row]:
-    rows = [sorted(row, key=operator.attrgetter("order")) for row in rows]
+    rows = [sorted(row, key=_ORDER) for row in rows]
     if key is None:
         return sorted(rows, key=lambda row: row[0].order)
     rows = [rows[index] for index in permutation(len(rows), key)]

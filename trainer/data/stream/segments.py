@@ -1,9 +1,11 @@
 """One lane's stream from one source: read, shuffle, tokenize, and cut what is longer than a row."""
 
+import itertools
 import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,7 @@ Segment = NDArray[np.int32] | Example
 
 # Saved positions depend on this number. It bounds a window of long documents.
 _MAX_WINDOW_CHARACTERS = 8 << 20
+_DOCUMENTS_AT_A_TIME = 256  # for the tokenizer; no position depends on it
 _SECONDS_BETWEEN_WARNINGS = 30
 
 _log = logging.getLogger(__name__)
@@ -44,6 +47,7 @@ class DealtSource:
 
     def __post_init__(self) -> None:
         self._shares = deal(self.corpus.files, self.lanes)
+        self._tokenizing = ThreadPoolExecutor(1)  # The tokenizer spreads each call over the cores itself.
         # Shares that are known to keep nothing, with what reading one adds to a tally.
         self.empty_shares: dict[int, Tally] = {
             number: Counter() for number, share in enumerate(self._shares) if not share
@@ -51,6 +55,16 @@ class DealtSource:
 
     def pieces(self, share: int, epoch: int) -> list[Piece]:
         return self.shuffled(self._shares[share], "pieces", share, epoch)
+
+    def tokenized(self, documents: list[Any]) -> Iterator[Segment]:
+        """A part at a time, on another thread, so that the first parts are packed meanwhile."""
+        if self.corpus.make_example:
+            return iter(documents)
+        encode, size = self.tokenizer.encode_documents, _DOCUMENTS_AT_A_TIME
+        if len(documents) <= size:
+            return iter(encode(documents))
+        parts = (documents[at : at + size] for at in range(0, len(documents), size))
+        return itertools.chain.from_iterable(self._tokenizing.map(encode, parts))
 
     def shuffled(self, items: list[Any], *key: object) -> list[Any]:
         if not self.is_shuffled or len(items) < 2:
@@ -77,11 +91,9 @@ class SegmentStream:
         }
         self._windows = self._read_windows(**position["window"])
         self._start = position["window"]
-        self._documents: list[Segment] = []
         self.tally: Tally = Counter(self._start["tally"])
         self.head: Segment | None = None
-        self._next_window()
-        self._document, self._offset = position["document"], position["offset"]
+        self._next_window(position["document"], position["offset"])
         self._find_head()
         self._trained = int(position.get("trained", "0"), 16)
         self._skip_trained()
@@ -93,9 +105,13 @@ class SegmentStream:
         return position
 
     def advance(self) -> None:
+        assert self._tokens is not None
         self._offset += self._length
-        if self._takes_one_segment or self._offset >= len(self._documents[self._document]) - 1:
+        if self._takes_one_segment or self._offset >= len(self._tokens) - 1:
             self._document, self._offset = self._document + 1, 0
+            self._tokens = next(self._later, None)
+            if self._tokens is None:
+                self._next_window()
         self._find_head()
         if self._trained:
             self._skip_trained()
@@ -109,22 +125,18 @@ class SegmentStream:
         self._trained = trained >> 1
 
     def _find_head(self) -> None:
-        if self._documents and self._document >= len(self._documents):
-            self._next_window()
-        document = self._documents[self._document] if self._documents else None
-        if isinstance(document, np.ndarray):
-            document = document[self._offset : self._offset + self._length + 1]
-        self.head = document
+        tokens, offset = self._tokens, self._offset
+        self.head = tokens[offset : offset + self._length + 1] if isinstance(tokens, np.ndarray) else tokens
 
-    def _next_window(self) -> None:
-        documents: list[Any]
+    def _next_window(self, document: int = 0, offset: int = 0) -> None:
         self._start, documents = next(self._windows)
         start, source, self.epoch = self._start, self._source, self._start["epoch"]
         documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
-        self._documents = (
-            documents if source.corpus.make_example else [*source.tokenizer.encode_documents(documents)]
-        )
-        self._document = self._offset = 0
+        self._later = source.tokenized(documents[document:])
+        self._tokens: Segment | None = next(self._later, None)  # of the whole document that has the head
+        self._document, self._offset = document, offset
+        if documents and document >= len(documents):
+            self._next_window()
 
     def _read_windows(
         self, epoch: int, piece: int, cursor: Cursor | None, tally: dict[str, int]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainer.data.stream.batch import FIELDS
 from trainer.data.stream.encoding import Encoding, Fields
@@ -14,23 +15,24 @@ class TextEncoding(Encoding):
 
     def batch_fields(self, rows: list[Row]) -> Fields:
         length = self.spec.row_length
-        flat, counting = (
-            np.zeros((len(self.fields), len(rows) * length), np.int32),
-            np.arange(length, dtype=np.int32),
-        )
-        inputs, targets, segments, positions = flat
-        for index, row in enumerate(rows):
-            start = index * length
-            for number, (size, _, _, ids) in enumerate(row, 1):
+        padding, counting = np.zeros(length + 1, np.int32).data, np.arange(length, dtype=np.int32).data
+        pieces, numbers = [], []
+        for row in rows:  # Its padding is one more piece, with the number 0.
+            free = length
+            for size, _, _, ids in row:
                 assert isinstance(ids, np.ndarray)
-                span, start = slice(start, start + size), start + size
-                inputs[span], targets[span], segments[span], positions[span] = (
-                    ids[:-1],
-                    ids[1:],
-                    number,
-                    counting[:size],
-                )
-        return dict(zip(self.fields, flat.reshape(len(self.fields), len(rows), length), strict=True))
+                pieces.append(ids.data)
+                free -= size
+            pieces.append(padding[: free + 1])
+            numbers += [*range(1, len(row) + 1), 0]
+        sizes = [len(piece) - 1 for piece in pieces]
+        flat = (
+            _joined([piece[:-1] for piece in pieces]),
+            _joined([piece[1:] for piece in pieces]),
+            np.array(numbers, np.int32).repeat(sizes),
+            _joined([(counting if n else padding)[:size] for n, size in zip(numbers, sizes, strict=True)]),
+        )
+        return {name: ids.reshape(len(rows), length) for name, ids in zip(self.fields, flat, strict=True)}
 
     def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
         segments = []
@@ -39,6 +41,11 @@ class TextEncoding(Encoding):
             text = self.tokenizer.text_of(ids[:-1] if ids[-1] == self.tokenizer.end_id else ids)
             segments.append({"source": source, "text": text, "tokens": len(ids)})
         return segments
+
+
+def _joined(pieces: list[memoryview]) -> NDArray[np.int32]:
+    """For pieces this short, NumPy spends more on each call than on the copy."""
+    return np.frombuffer(bytearray().join(pieces), np.int32)
 
 
 ENCODING = TextEncoding
