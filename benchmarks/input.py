@@ -31,7 +31,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 5
-TARGETS = {".parquet": "≥ 2.5", ".jsonl.gz": "≥ 2.4"}
+SUFFIXES, TARGET = (".parquet", ".jsonl.gz"), "≥ 4"
 
 
 def python_definitions() -> list[str]:
@@ -204,7 +204,7 @@ def measure(function: Any, *arguments: Any, **variables: str) -> dict[str, float
 
 
 def speed(root: Path, texts: list[str]) -> None:
-    for suffix in TARGETS:
+    for suffix in SUFFIXES:
         folder = str(write_corpus(root / f"speed{suffix}", texts, suffix))
         contenders = {
             "usual, first fit, 32 bins": (usual, folder, "FirstFit", 32),
@@ -226,10 +226,8 @@ def speed(root: Path, texts: list[str]) -> None:
                 f"{statistics.median(ratios):4.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})  "
                 f"padding {rounds[0][name]['padding']:.2%}"
             )
-        rates = (
-            statistics.median(each[name]["rate"] for each in rounds) / 1e6 for name in list(contenders)[1::-1]
-        )
-        record(f"Input, `{suffix}`", "`datasets` and Grain", *rates, "M tokens/s", TARGETS[suffix])
+        peer, own = ([each[name]["rate"] / 1e6 for each in rounds] for name in list(contenders)[:2])
+        record(f"Input, `{suffix}`", "`datasets` and Grain", own, peer, "M tokens/s", TARGET)
 
 
 def memory(root: Path, texts: list[str]) -> None:
