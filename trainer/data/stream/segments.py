@@ -93,6 +93,9 @@ class SegmentStream:
         self._start = position["window"]
         self.tally: Tally = Counter(self._start["tally"])
         self.head: Segment | None = None
+        self._tokens: Segment | None = None  # of the whole document that has the head
+        self._later: Iterator[Segment] = iter(())  # the window's documents after that one
+        self._document = self._offset = 0
         self._next_window(position["document"], position["offset"])
         self._find_head()
         self._trained = int(position.get("trained", "0"), 16)
@@ -133,7 +136,7 @@ class SegmentStream:
         start, source, self.epoch = self._start, self._source, self._start["epoch"]
         documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
         self._later = source.tokenized(documents[document:])
-        self._tokens: Segment | None = next(self._later, None)  # of the whole document that has the head
+        self._tokens = next(self._later, None)
         self._document, self._offset = document, offset
         if documents and document >= len(documents):
             self._next_window()
