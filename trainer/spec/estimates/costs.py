@@ -35,7 +35,7 @@ def performed_flops(work: Workload) -> int:
     model = work.recipe.model
     again, attention = _table(work.size), _attention(work.size, work.recipe.data.sequence_length)
     if model.kernel_names("tpu")["attention"] == "pallas":
-        again += 1.5 * attention  # Its backward pass takes seven products where four would do.
+        again += 0.5 * attention  # Its backward pass takes five products, or seven unfused, and not four.
     if model.remat == "full":
         again += attention
     if model.remat in ("attention", "full"):
