@@ -1,11 +1,13 @@
 """mypy checks each end against the declarations. This checks what joins them."""
 
 import inspect
+import subprocess
 
 from podctl.remote.worker.agent.server import implementation_of
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.runs.records import runner_state
+from tests.support.cli import ROOT, provisioned
 
 DECLARED = [
     call
@@ -23,3 +25,16 @@ def test_each_declared_call_reaches_a_function_with_the_same_parameters():
 
 def test_what_is_checked_of_a_runners_state_is_declared():
     assert runner_state._State.model_fields.keys() <= RunnerState.__annotations__.keys()
+
+
+def test_an_unchanged_push_imports_none_of_the_slow_modules():
+    program = (
+        "import sys; sys.path.insert(0, sys.argv[1]); from worker.agent.server import implementation_of;"
+        "implementation_of('check_mirror')(folder=sys.argv[1], name='any'); print(*sys.modules)"
+    )
+    command = [provisioned("pythons/3.8"), "-I", "-S", "-B", "-c", program, ROOT / "podctl/remote"]
+
+    imported = set(subprocess.check_output(command, text=True).split())
+
+    assert "worker.files.records" in imported
+    assert not imported & {"typing", "pathlib", "socket", "ssl", "subprocess", "worker.protocol.calls"}

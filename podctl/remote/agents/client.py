@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import json
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,44 +38,50 @@ root = os.path.expanduser("~/.podctl")
 folder = os.path.join(root, "agents", "{name}")
 if not os.path.exists(folder):
     announce("send")
-    sources = json.loads(sys.stdin.buffer.readline())
-    draft = folder + "-" + os.urandom(8).hex()
-    try:
-        os.makedirs(root, 0o700, True)
-        for name, text in sources.items():
-            os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
-            with open(os.path.join(draft, name), "w") as file:
-                file.write(text)
-        os.rename(draft, folder)
-    except OSError as error:  # A worker with the same home was faster, or the disk is full.
-        __import__("shutil").rmtree(draft, True)
-        if __import__("errno").errorcode.get(error.errno) in ("ENOSPC", "EDQUOT"):
-            import importlib.util
-            class FromMemory:  # It can still look at a run and stop it.
-                def find_spec(self, name, *_):
-                    if name.partition(".")[0] == "podctl_worker":
-                        return importlib.util.spec_from_loader(name, self, is_package=self.is_package(name))
-                def is_package(self, name):
-                    return name.replace(".", "/") + "/__init__.py" in sources
-                def create_module(self, spec):
-                    return None
-                def exec_module(self, module):
-                    ending = "/__init__.py" if self.is_package(module.__name__) else ".py"
-                    path = module.__name__.replace(".", "/") + ending
-                    module.__file__ = os.path.join(folder, path)
-                    exec(compile(sources[path], path, "exec"), vars(module))
-            sys.meta_path.insert(0, FromMemory())
-        elif not os.path.exists(folder):
-            raise
+    installer, sources = json.loads(sys.stdin.buffer.readline())
+    exec(installer)
 sys.path.insert(0, folder)
 from podctl_worker.agent.server import serve
 announce("ready")
 serve()
 """
 
+# Apart from the bootstrap, which every start compiles.
+_INSTALLER = """
+draft = folder + "-" + os.urandom(8).hex()
+try:
+    os.makedirs(root, 0o700, True)
+    for name, text in sources.items():
+        os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
+        with open(os.path.join(draft, name), "w") as file:
+            file.write(text)
+    os.rename(draft, folder)
+except OSError as error:  # A worker with the same home was faster, or the disk is full.
+    __import__("shutil").rmtree(draft, True)
+    if __import__("errno").errorcode.get(error.errno) in ("ENOSPC", "EDQUOT"):
+        import importlib.util
+        class FromMemory:  # It can still look at a run and stop it.
+            def find_spec(self, name, *_):
+                if name.partition(".")[0] == "podctl_worker":
+                    return importlib.util.spec_from_loader(name, self, is_package=self.is_package(name))
+            def is_package(self, name):
+                return name.replace(".", "/") + "/__init__.py" in sources
+            def create_module(self, spec):
+                return None
+            def exec_module(self, module):
+                ending = "/__init__.py" if self.is_package(module.__name__) else ".py"
+                path = module.__name__.replace(".", "/") + ending
+                module.__file__ = os.path.join(folder, path)
+                exec(compile(sources[path], path, "exec"), vars(module))
+        sys.meta_path.insert(0, FromMemory())
+    elif not os.path.exists(folder):
+        raise
+"""
+
 
 _MAIN = "import importlib, sys\nimportlib.import_module('podctl_worker.' + sys.argv[1]).main()\n"
 _PACKET_BYTES = 32_000
+_packaging = threading.Lock()  # or every worker's thread would miss the cache at once
 
 
 @functools.cache
@@ -85,7 +92,7 @@ def _package() -> tuple[bytes, bytes]:
         f"podctl_worker/{path.relative_to(package)}": path.read_text(encoding="utf-8")
         for path in sorted(package.rglob("*.py"))
     }
-    sources = json.dumps({**files, "__main__.py": _MAIN}).encode()
+    sources = json.dumps([_INSTALLER, {**files, "__main__.py": _MAIN}]).encode()
     bootstrap = _BOOTSTRAP.format(name=hashlib.sha256(sources).hexdigest()[:16])
     return json.dumps(bootstrap).encode() + b"\n", sources + b"\n"
 
@@ -139,7 +146,8 @@ class DirectAgent(Agent):
         self.connection.client.close()
 
     def _bootstrap(self) -> None:
-        bootstrap, sources = _package()
+        with _packaging:
+            bootstrap, sources = _package()
         with contextlib.suppress(OSError):  # With no Python there, the session may already be over.
             self._channel.sendall(bootstrap)
         for line in self._replies:  # A login script may print anything first.

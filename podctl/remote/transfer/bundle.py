@@ -75,12 +75,12 @@ class Bundle:
 
     def deliver(self, agent: Agent, folder: str, meter: Meter) -> Delivery:
         """`folder` may start with `~`, and otherwise starts at the worker's home."""
-        mirror = agent.call(calls.open_mirror, folder=folder, name=self.name)
+        mirror = agent.call(calls.check_mirror, folder=folder, name=self.name)
         if mirror["is_current"]:
             return Delivery(mirror["folder"], 0)
         with self._packing:
             listing = self._listing
-        needed = tuple(agent.call(calls.plan_mirror, payload=listing, name=self.name))
+        needed = tuple(agent.call(calls.plan_mirror, folder=folder, name=self.name, payload=listing))
         with self._packing:
             stream = self._stream(needed)
         for start in range(0, stream.size, MESSAGE_BYTES):

@@ -1,57 +1,52 @@
 """Answers the control node's calls on standard input and output, for as long as the SSH session lasts.
 
 Each message is a line of JSON, followed by `size` bytes if it names a size.
+
+Imports are most of what a short command costs a worker. So each module is imported at its first call, and
+what an unchanged push runs does without `typing`, `pathlib` and the declarations in `protocol/calls.py`.
 """
 
 from __future__ import annotations
 
-import contextlib
+import atexit
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from typing import Any, Callable
 
-from ..protocol import calls
 from ..protocol.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
 
 _HEARTBEAT_SECONDS = 1
 
-# The calls of `protocol/calls.py`, by the module that implements them. Each is imported when it is first
-# called: importing all would take longer than an unchanged push.
-_CALLS: dict[str, tuple[Callable[..., Any], ...]] = {
+# The calls of `protocol/calls.py`, by the module that implements them.
+_CALLS = {
     "preflight": (
-        calls.describe,
-        calls.tpu_worker_in_metadata,
-        calls.has_match,
-        calls.has_checkpoints,
-        *(calls.leave_marker, calls.sees_marker, calls.remove_marker),
+        *("describe", "tpu_worker_in_metadata", "has_match", "has_checkpoints"),
+        *("leave_marker", "sees_marker", "remove_marker"),
     ),
+    "destinations": ("is_folder", "check_mirror"),
     "transfers": (
-        *(calls.is_folder, calls.open_mirror, calls.plan_mirror, calls.receive_chunk, calls.finish_mirror),
-        *(calls.offer_files, calls.offer_written, calls.select_files, calls.send_chunk),
+        *("plan_mirror", "receive_chunk", "finish_mirror"),
+        *("offer_files", "offer_written", "select_files", "send_chunk"),
     ),
-    "environment": (calls.set_variables, calls.find_environment, calls.output_of),
-    "installing": (calls.build_environment, calls.build_user_environment, calls.set_up),
+    "environment": ("set_variables", "find_environment", "output_of"),
+    "installing": ("build_environment", "build_user_environment", "set_up"),
     "attempts": (
-        *(calls.reserve, calls.reserved_by, calls.start_runner, calls.discard_runner, calls.inspect),
-        *(calls.request_stop, calls.evict, calls.request_profile, calls.forget_profile),
-        *(calls.read, calls.log_command),
+        *("reserve", "reserved_by", "start_runner", "discard_runner", "inspect"),
+        *("request_stop", "evict", "request_profile", "forget_profile", "read", "log_command"),
     ),
-    "queueing": (calls.list_queue, calls.move_in_queue),
-    "housekeeping": (
-        calls.remove_run,
-        calls.remove_unused,
-        calls.list_files,
-        calls.claimed_by,
-        calls.remove_files,
-    ),
-    "health": (calls.examine, calls.spare_endpoint, calls.clock, calls.reach),
-    "tpu_holders": (calls.examine_tpu, calls.clear_tpu_lock, calls.free_accelerator),
+    "queueing": ("list_queue", "move_in_queue"),
+    "housekeeping": ("remove_run", "remove_unused", "list_files", "claimed_by", "remove_files"),
+    "health": ("examine", "spare_endpoint", "clock", "reach"),
+    "tpu_holders": ("examine_tpu", "clear_tpu_lock", "free_accelerator"),
 }
-_MODULE_OF = {call.__name__: module for module, declared in _CALLS.items() for call in declared}
+_MODULE_OF = {call: module for module, declared in _CALLS.items() for call in declared}
 
 
 class _Output:
@@ -69,13 +64,14 @@ class _Output:
 
     def beat(self) -> None:
         """Lets the control node tell a slow call from a dead link."""
-        with contextlib.suppress(OSError):
+        try:
             while True:
                 time.sleep(_HEARTBEAT_SECONDS)
                 if self.is_busy:
                     self.send({})
-        # The control node is gone. Break off the call, which may be an install, and so free the worker.
-        os.kill(os.getpid(), signal.SIGHUP)
+        except OSError:
+            # The control node is gone. Break off the call, which may be an install, and so free the worker.
+            os.kill(os.getpid(), signal.SIGHUP)
 
 
 def implementation_of(call: str) -> Callable[..., Any]:
@@ -83,6 +79,8 @@ def implementation_of(call: str) -> Callable[..., Any]:
 
 
 def serve() -> None:
+    # Runs after all later handlers. Taking the interpreter apart would be a tenth of an unchanged push.
+    atexit.register(os._exit, 0)
     output = _Output()
     os.chdir(os.path.expanduser("~"))  # A login script may have gone elsewhere.
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))

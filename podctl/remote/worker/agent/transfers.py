@@ -8,7 +8,7 @@ import os
 import zlib
 from pathlib import Path
 
-from ..files import tree
+from ..files import records, tree
 from ..files.mirror import Mirror
 from ..protocol import calls
 from ..protocol.calls import implements
@@ -21,21 +21,16 @@ def is_bytecode(path: str, is_folder: bool) -> bool:
 
 
 def mirror_of(folder: str) -> Mirror:
-    return Mirror(folder, str(disk.root() / "mirrors"))
+    return Mirror(folder, os.path.expanduser(records.ON_WORKERS))
 
 
 class _Inbound:
     def __init__(self) -> None:
         self._mirror: Mirror
 
-    def open(self, folder: str, name: str) -> calls.OpenMirror:
+    def plan(self, folder: str, name: str, payload: bytes) -> list[int]:
         self.close()
-        if (path := Path(os.path.expanduser(folder))).parent == disk.root() / "bundles":
-            disk.keep(path)
         self._mirror = mirror_of(folder)
-        return {"folder": self._mirror.folder, "is_current": self._mirror.holds(name)}
-
-    def plan(self, name: str, payload: bytes) -> list[int]:
         return self._mirror.plan(name, json.loads(zlib.decompress(payload)))
 
     def receive(self, payload: bytes) -> None:
@@ -106,7 +101,6 @@ class _Outbound:
 _inbound, _outbound = _Inbound(), _Outbound()
 atexit.register(_inbound.close)
 
-open_mirror = implements(calls.open_mirror)(_inbound.open)
 plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
 receive_chunk = implements(calls.receive_chunk)(_inbound.receive)
 finish_mirror = implements(calls.finish_mirror)(_inbound.finish)
@@ -114,8 +108,3 @@ offer_files = implements(calls.offer_files)(_outbound.offer)
 offer_written = implements(calls.offer_written)(_outbound.offer_written)
 select_files = implements(calls.select_files)(_outbound.select)
 send_chunk = implements(calls.send_chunk)(_outbound.message)
-
-
-@implements(calls.is_folder)
-def is_folder(path: str) -> bool:
-    return os.path.isdir(os.path.expanduser(path))

@@ -14,7 +14,7 @@ import threading
 from typing import Any, Iterable, Iterator, Sequence
 
 from ..protocol.errors import Refusal
-from . import tree
+from . import records, tree
 from .tree import FILE, FOLDER, LINK, Entry
 
 _RECORDS_SEARCHED = 8
@@ -26,13 +26,12 @@ def draft_name() -> str:
 
 
 class Mirror:
-    """Call `holds`, and unless it does: `plan`, `receive` until all has come, then `finish`."""
+    """Call `plan`, `receive` until all has come, then `finish`."""
 
-    def __init__(self, folder: str, records: str, temporary: str | None = None) -> None:
-        """`records` keeps, for each folder, what was last put there and how each file then looked."""
-        self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), records
-        self._record = f"{records}/{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]}.json"
-        self._before = tree.load_record(self._record)
+    def __init__(self, folder: str, record_folder: str, temporary: str | None = None) -> None:
+        self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), record_folder
+        self._record = records.path_of(self.folder, record_folder)
+        self._before = records.load(self._record)
         self._after: dict[str, list[Any]] = {}
         self._temporary = temporary or draft_name()
         self._latest_draft: str | None = None
@@ -44,23 +43,13 @@ class Mirror:
         self._writing: _Draft | None = None
         self._changed = 0
 
-    def holds(self, name: str) -> bool:
-        """Whether the tree of this name was the last one put here, and nothing has touched it since."""
-        try:
-            return self._before.get("name") == name and all(
-                tree.signature(os.lstat(f"{self.folder}/{path}")) == seen
-                for path, (seen, _) in self._before["entries"].items()
-            )
-        except (OSError, KeyError):
-            return False
-
     def untouched(self) -> set[str]:
         """What the last transfer put here, as far as it is still so."""
         found = (
             (path, seen, _lstat(f"{self.folder}/{path}"))
             for path, (seen, _) in self._before.get("entries", {}).items()
         )
-        return {path for path, seen, now in found if now and tree.signature(now) == seen}
+        return {path for path, seen, now in found if now and records.signature(now) == seen}
 
     def plan(self, name: str, entries: Sequence[Sequence[Any]]) -> list[int]:
         """The entries whose content is needed. `receive` expects it in this order."""
@@ -113,7 +102,7 @@ class Mirror:
                 if stat.S_ISDIR(found.st_mode) and found.st_mode & 0o777 != entry.mode:
                     os.chmod(self._path(entry), found.st_mode & 0o7000 | entry.mode)
                 self._note(entry)
-        tree.save_record(self._record, {"folder": self.folder, "name": self._name, "entries": self._after})
+        records.save(self._record, {"folder": self.folder, "name": self._name, "entries": self._after})
         return self._changed
 
     def close(self) -> None:
@@ -143,7 +132,7 @@ class Mirror:
 
     def _note(self, entry: Entry) -> None:
         content = entry.content if entry.kind == FILE else ""
-        self._after[entry.path] = [tree.signature(os.lstat(self._path(entry))), content]
+        self._after[entry.path] = [records.signature(os.lstat(self._path(entry))), content]
 
     def _make_folder(self, entry: Entry) -> None:
         path, found = self._path(entry), _lstat(self._path(entry))
@@ -162,7 +151,9 @@ class Mirror:
             return False
         seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
         with contextlib.suppress(PermissionError):
-            if (content if seen == tree.signature(found) else tree.digest(path, entry.size)) == entry.content:
+            if (
+                content if seen == records.signature(found) else tree.digest(path, entry.size)
+            ) == entry.content:
                 if found.st_mode & 0o777 != entry.mode:
                     os.chmod(path, entry.mode)
                     self._changed += 1
@@ -178,7 +169,7 @@ class Mirror:
                 os.unlink(path)
         except OSError:
             paths = []
-        others = [tree.load_record(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
+        others = [records.load(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
         return {
             content: f"{record['folder']}/{path}"
             for record in (*others, self._before)

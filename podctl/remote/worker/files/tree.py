@@ -6,18 +6,16 @@ The control node sends with this too. `mirror` is the receiving side.
 from __future__ import annotations
 
 import bisect
-import contextlib
 import hashlib
 import itertools
-import json
 import os
 import stat
 import time
 import zlib
-from typing import Any, Callable, Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from ..protocol.errors import Refusal
-from ..system import disk
+from . import records
 
 FILE, FOLDER, LINK = "file", "folder", "link"
 MESSAGE_BYTES = 1 << 20
@@ -76,13 +74,6 @@ def unreadable(path: str, error: OSError) -> Refusal:
     return Refusal(f"cannot read {path}: {error.strerror}.", "Check its permissions, or leave it out.")
 
 
-def signature(found: os.stat_result) -> list[int]:
-    """Differs after any change. The time of the last status change cannot be set back."""
-    if stat.S_ISDIR(found.st_mode):
-        return [found.st_mode]
-    return [found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
-
-
 def read_chunks(path: str, size: int) -> Iterator[bytes]:
     """No further than `size`, so that a log that is growing stays what it was when it was listed."""
     with open(path, "rb", buffering=0) as file:
@@ -103,7 +94,7 @@ def digest(path: str, size: int) -> str:
 
 def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory: str) -> list[Entry]:
     """The digests of large files are kept in the file `memory`, so that each is read only once."""
-    known = load_record(memory).get("digests", {})
+    known = records.load(memory).get("digests", {})
     learned = {}
 
     def complete(entry: Entry) -> Entry:
@@ -112,7 +103,7 @@ def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory:
             if entry.size < _SMALLEST_REMEMBERED:
                 return entry._replace(content=digest(source, entry.size))
             found = os.stat(source)
-            key = repr([entry.size, found.st_dev, *signature(found)])
+            key = repr([entry.size, found.st_dev, *records.signature(found)])
             content = known.get(key) or digest(source, entry.size)
         except OSError as error:
             raise unreadable(source, error) from None
@@ -122,25 +113,8 @@ def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory:
 
     completed = [complete(entry) if entry.kind == FILE else entry for entry in entries]
     if learned:
-        save_record(memory, {"digests": dict([*known.items(), *learned.items()][-_MAX_REMEMBERED:])})
+        records.save(memory, {"digests": dict([*known.items(), *learned.items()][-_MAX_REMEMBERED:])})
     return completed
-
-
-def load_record(path: str) -> dict[str, Any]:
-    """A record only saves work, so one that is missing, damaged or of another version is empty."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
-        record = json.loads(file.read())
-        kinds = {"folder": str, "name": str, "entries": dict, "digests": dict}
-        if record["version"] == 1 and all(
-            isinstance(record.get(key, kind()), kind) for key, kind in kinds.items()
-        ):
-            return record
-    return {}
-
-
-def save_record(path: str, fields: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):
-        disk.write_atomically(path, json.dumps({"version": 1, **fields}).encode())
 
 
 class Stream:

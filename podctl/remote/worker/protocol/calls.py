@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypedDict, TypeVar
 
-if TYPE_CHECKING:  # An unchanged push would wait for them.
+if TYPE_CHECKING:  # Most calls need none of them.
     from .facts import Freed, HealthFacts, QueueFacts, Removal, TpuFacts, TpuHolder, WorkerFacts
     from .orders import Endpoint, Orders
     from .state import RunnerReport
@@ -54,7 +54,7 @@ def remove_marker(*, path: str) -> None: ...
 # Transfers, one at a time
 
 
-class OpenMirror(TypedDict):
+class CheckedMirror(TypedDict):
     folder: str
     is_current: bool
 
@@ -62,12 +62,12 @@ class OpenMirror(TypedDict):
 def is_folder(*, path: str) -> bool: ...
 
 
-def open_mirror(*, folder: str, name: str) -> OpenMirror:
-    """Begin to receive the tree of this name."""
+def check_mirror(*, folder: str, name: str) -> CheckedMirror:
+    """Where the folder is, and whether it already holds the tree of this name."""
 
 
-def plan_mirror(*, name: str, payload: bytes) -> list[int]:
-    """From the tree's compressed listing, the entries whose content is needed."""
+def plan_mirror(*, folder: str, name: str, payload: bytes) -> list[int]:
+    """Begin to receive a tree. From its compressed listing, the entries whose content is needed."""
 
 
 def receive_chunk(*, payload: bytes) -> None: ...
