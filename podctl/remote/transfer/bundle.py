@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from podctl.home import home
 from podctl.remote.agents.agent import Agent
+from podctl.remote.transfer.chain import Chain
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.tree import FILE, FOLDER, MESSAGE_BYTES, Entry
 from podctl.remote.worker.protocol import calls
@@ -38,6 +39,7 @@ class Bundle:
         with refusals_as(RequestError):
             self.entries = tree.with_digests(entries, locate, str(home() / "digests.json"))
         self._locate = locate
+        self._chain = Chain()
         self._packing = threading.Lock()
         # Workers mostly lack the same files, and go through them together.
         self._stream = functools.cache(self._stream_of)
@@ -83,13 +85,15 @@ class Bundle:
         needed = tuple(agent.call(calls.plan_mirror, folder=folder, name=self.name, payload=listing))
         with self._packing:
             stream = self._stream(needed)
-        for start in range(0, stream.size, MESSAGE_BYTES):
-            meter(start, stream.size)
-            with self._packing, refusals_as(WorkError):
-                message = self._message(stream, start)
-            agent.call(calls.receive_chunk, payload=message)
-        meter(stream.size, stream.size)
-        return Delivery(mirror["folder"], len(needed), agent.call(calls.finish_mirror), stream.size)
+        with self._chain.join(agent, stream.size) as member:
+            for start in range(member.fetch(meter), stream.size, MESSAGE_BYTES):
+                member.serve_if_followed()
+                meter(start, stream.size)
+                with self._packing, refusals_as(WorkError):
+                    message = self._message(stream, start)
+                agent.call(calls.receive_chunk, payload=message)
+            meter(stream.size, stream.size)
+            return Delivery(mirror["folder"], len(needed), agent.call(calls.finish_mirror), stream.size)
 
     @functools.cached_property
     def _listing(self) -> bytes:

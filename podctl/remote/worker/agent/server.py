@@ -35,6 +35,7 @@ _CALLS = {
         *("plan_mirror", "receive_chunk", "finish_mirror"),
         *("offer_files", "offer_written", "select_files", "send_chunk"),
     ),
+    "chain": ("serve_peers", "fetch_from_peer", "leave_chain"),
     "environment": ("set_variables", "find_environment", "output_of"),
     "installing": ("build_environment", "build_user_environment", "set_up"),
     "attempts": (

@@ -26,22 +26,22 @@ def mirror_of(folder: str) -> Mirror:
 
 class _Inbound:
     def __init__(self) -> None:
-        self._mirror: Mirror
+        self.mirror: Mirror
 
     def plan(self, folder: str, name: str, payload: bytes) -> list[int]:
         self.close()
-        self._mirror = mirror_of(folder)
-        return self._mirror.plan(name, json.loads(zlib.decompress(payload)))
+        self.mirror = mirror_of(folder)
+        return self.mirror.plan(name, json.loads(zlib.decompress(payload)))
 
     def receive(self, payload: bytes) -> None:
-        self._mirror.receive(tree.unpack(payload))
+        self.mirror.receive(tree.unpack(payload))
 
     def finish(self) -> int:
-        return self._mirror.finish()
+        return self.mirror.finish()
 
     def close(self) -> None:
-        if hasattr(self, "_mirror"):
-            self._mirror.close()
+        if hasattr(self, "mirror"):
+            self.mirror.close()
 
 
 class _Outbound:
@@ -98,12 +98,12 @@ class _Outbound:
         return f"{self._folder}/{path}"
 
 
-_inbound, _outbound = _Inbound(), _Outbound()
-atexit.register(_inbound.close)
+inbound, _outbound = _Inbound(), _Outbound()
+atexit.register(inbound.close)
 
-plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
-receive_chunk = implements(calls.receive_chunk)(_inbound.receive)
-finish_mirror = implements(calls.finish_mirror)(_inbound.finish)
+plan_mirror = implements(calls.plan_mirror)(inbound.plan)
+receive_chunk = implements(calls.receive_chunk)(inbound.receive)
+finish_mirror = implements(calls.finish_mirror)(inbound.finish)
 offer_files = implements(calls.offer_files)(_outbound.offer)
 offer_written = implements(calls.offer_written)(_outbound.offer_written)
 select_files = implements(calls.select_files)(_outbound.select)

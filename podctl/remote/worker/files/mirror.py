@@ -25,6 +25,10 @@ def draft_name() -> str:
     return f".podctl-{os.urandom(8).hex()}"
 
 
+class WrongContent(Refusal):
+    """A file did not have its digest. `Mirror.receive` then expects it again, from its start."""
+
+
 class Mirror:
     """Call `plan`, `receive` until all has come, then `finish`."""
 
@@ -42,6 +46,18 @@ class Mirror:
         self._copies: list[tuple[Entry, Entry]] = []
         self._writing: _Draft | None = None
         self._changed = 0
+        self.bytes_needed, self._bytes_kept = 0, 0
+        self._held: dict[str, Entry] = {}  # by digest
+        self._arrival = threading.Condition()
+
+    @property
+    def expected(self) -> list[tuple[str, int]]:
+        """The digests and sizes of the files that are not complete yet, in order."""
+        return [(entry.content, entry.size) for entry in reversed(self._expected)]
+
+    @property
+    def received(self) -> int:
+        return self._bytes_kept + (self._writing.size if self._writing else 0)
 
     def untouched(self) -> set[str]:
         """What the last transfer put here, as far as it is still so."""
@@ -72,18 +88,38 @@ class Mirror:
             elif not (entry.content in nearby and self._copy(nearby[entry.content], entry)):
                 needed[entry.content] = index
         self._expected = [self._entries[index] for index in reversed(list(needed.values()))]
+        self.bytes_needed = sum(entry.size for entry in self._expected)
         return list(needed.values())
 
     def receive(self, content: bytes) -> None:
         rest = memoryview(content)
-        while self._expected and (rest or not self._expected[-1].size):
-            entry = self._expected[-1]
-            draft = self._writing = self._writing or self._draft(entry)
-            rest = rest[draft.write(rest[: entry.size - draft.size]) :]
-            if draft.size == entry.size:
-                self._writing = None
-                if not self._keep(draft, self._expected.pop()):
-                    raise _changed_meanwhile(entry)
+        with self._arrival:
+            while self._expected and (rest or not self._expected[-1].size):
+                entry = self._expected[-1]
+                draft = self._writing = self._writing or self._draft(entry)
+                rest = rest[draft.write(rest[: entry.size - draft.size]) :]
+                if draft.size == entry.size:
+                    self._writing = None
+                    if not self._keep(draft, entry):
+                        raise _changed_meanwhile(entry)
+                    self._bytes_kept += self._expected.pop().size
+            self._arrival.notify_all()
+
+    def read(self, digest: str, offset: int, seconds: float) -> bytes:
+        """A piece of one of the tree's files, for another thread. Empty if none has arrived by `seconds`."""
+        with self._arrival:
+            place = self._arrival.wait_for(lambda: self._place_of(digest, offset), seconds)
+            if not place:
+                return b""
+            path, size = place
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # before it is renamed
+        try:
+            wanted = min(size - offset, tree.MESSAGE_BYTES)
+            return os.pread(descriptor, wanted, offset).ljust(
+                wanted, b"\0"
+            )  # If it shrank, its digest tells.
+        finally:
+            os.close(descriptor)
 
     def finish(self) -> int:
         """Returns how many files and links changed."""
@@ -130,7 +166,18 @@ class Mirror:
     def _path(self, entry: Entry) -> str:
         return f"{self.folder}/{entry.path}"
 
+    def _place_of(self, digest: str, offset: int) -> tuple[str, int] | None:
+        """The file that has this content beyond `offset`, and how much of it."""
+        if entry := self._held.get(digest):
+            return self._path(entry), entry.size
+        draft = self._writing
+        if draft and self._expected and self._expected[-1].content == digest and draft.size > offset:
+            return draft.path, draft.size
+        return None
+
     def _note(self, entry: Entry) -> None:
+        if entry.kind == FILE:
+            self._held[entry.content] = entry
         content = entry.content if entry.kind == FILE else ""
         self._after[entry.path] = [records.signature(os.lstat(self._path(entry))), content]
 
@@ -273,7 +320,7 @@ def _checked(listed: Iterable[Sequence[Any]]) -> list[Entry]:
     return entries
 
 
-def _changed_meanwhile(entry: Entry) -> Refusal:
-    return Refusal(
+def _changed_meanwhile(entry: Entry) -> WrongContent:
+    return WrongContent(
         f"{entry.path} changed while it was being copied.", "Try again once nothing is rewriting it."
     )

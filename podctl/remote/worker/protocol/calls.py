@@ -91,6 +91,37 @@ def select_files(*, indices: list[int]) -> None: ...
 def send_chunk(*, start: int) -> bytes: ...
 
 
+# Passing a transfer on, after `plan_mirror`
+
+
+class TransferKey(TypedDict):
+    """In PEM. A secret, which stays in memory."""
+
+    certificate: str
+    private_key: str
+
+
+class Serving(TypedDict):
+    endpoint: tuple[str, int] | None
+    fault: str | None
+
+
+class Fetched(TypedDict):
+    received: int  # in all. After a fault, `receive_chunk` goes on from there.
+    fault: str | None
+
+
+def serve_peers(*, address: str | None, key: TransferKey) -> Serving:
+    """Give the tree's content to workers that have the key, until `leave_chain`."""
+
+
+def fetch_from_peer(*, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
+    """Instead of `receive_chunk`. Returns within about a second, so call it until all has come."""
+
+
+def leave_chain() -> None: ...
+
+
 # Environments. `uv` is its own entry in the lock.
 
 

@@ -1,0 +1,173 @@
+"""Send a large transfer up the link once, and have the workers pass it on: a pipelined chain.
+
+Workers join in the order in which they are ready, and each fetches what it lacks from the one before. That
+one has, or is getting, every file of the tree, whatever it lacked itself. A worker for which this fails
+takes the rest directly, and still serves the next. So a fault costs one more copy, and not one for each
+worker behind it.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from podctl.notices import notify
+from podctl.remote.agents.agent import Agent
+from podctl.remote.ranges import name_workers
+from podctl.remote.worker.protocol import calls
+from trainer.spec.errors import UserError
+
+# Below these, setting up TLS takes longer than sending the copies.
+_SMALLEST_FOR_ONE_WORKER = 256 << 10
+_DIRECT_BYTES_FOR_ALL = 4 << 20
+
+_SECONDS_TO_GATHER_FAULTS = 0.3  # A firewall fails all workers at once, which deserves one line.
+
+
+class Chain:
+    """For one tree. Each worker's thread joins it."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()  # guards the members' state too
+        self._members: list[Member] = []
+        self._bytes_asked = 0
+        self._untold: dict[str, list[tuple[int, int]]] = {}
+        self._key = functools.cache(_new_key)
+
+    @contextlib.contextmanager
+    def join(self, agent: Agent, size: int) -> Iterator["Member"]:
+        """For a worker that lacks `size` bytes. The end waits for those that fetch from it."""
+        earlier = []
+        with self.changed:
+            if is_large := size >= _SMALLEST_FOR_ONE_WORKER:
+                self._bytes_asked += size
+                earlier = self._members.copy() if self._bytes_asked > _DIRECT_BYTES_FOR_ALL else []
+            member = Member(self, agent, size, earlier)
+            if is_large:
+                self._members.append(member)
+        try:
+            yield member
+            member.wait_for_followers()
+        finally:
+            member.leave()
+
+    def key(self) -> calls.TransferKey:
+        with self.changed:
+            return self._key()
+
+    def tell(self, fault: str, receiver: int, sender: int) -> None:
+        with self.changed:
+            self._untold.setdefault(fault, []).append((receiver, sender))
+        time.sleep(_SECONDS_TO_GATHER_FAULTS)
+        with self.changed:
+            if pairs := self._untold.pop(fault, None):
+                receivers, senders = (name_workers(set(side)) for side in zip(*pairs, strict=True))
+                notify(
+                    f"warning: sending directly to {receivers}, which is slower, "
+                    f"because {senders} could not pass the files on ({fault})."
+                )
+
+
+class Member:
+    """One worker's place in the chain. Only its own thread calls its agent."""
+
+    def __init__(self, chain: Chain, agent: Agent, size: int, earlier: list["Member"]) -> None:
+        self._chain, self._agent, self._size, self._earlier = chain, agent, size, earlier
+        self._index = agent.worker.index
+        self._serving: calls.Serving | None = None
+        self._followers = 0
+        self._has_left = False
+
+    def fetch(self, meter: Callable[[int, int], None]) -> int:
+        """From an earlier worker, as far as that goes. Returns the bytes that came."""
+        refusal = None
+        for source in reversed(self._earlier):
+            if source._has_left:
+                continue
+            self._serve()  # now, so that the next worker need not wait for a call to end
+            with source._followed() as serving:
+                if serving and serving["endpoint"]:
+                    return self._fetch_from(source._index, serving["endpoint"], meter)
+            if serving and serving["fault"]:
+                refusal = refusal or (serving["fault"], self._index, source._index)
+        if refusal:
+            self._chain.tell(*refusal)
+        return 0
+
+    def serve_if_followed(self) -> None:
+        """Call it between messages. So a worker that is the only one to need much never listens."""
+        if self._followers:
+            self._serve()
+
+    def wait_for_followers(self) -> None:
+        with self._chain.changed:
+            self._has_left = True
+        self.serve_if_followed()
+        with self._chain.changed:
+            self._chain.changed.wait_for(lambda: not self._followers)
+
+    def leave(self) -> None:
+        with self._chain.changed:
+            had_links, self._has_left = self._serving is not None, True
+            self._serving = {"endpoint": None, "fault": None}
+            self._chain.changed.notify_all()
+        if had_links:
+            with contextlib.suppress(UserError):  # An agent that is lost takes its listener with it.
+                self._agent.call(calls.leave_chain)
+
+    def _serve(self) -> None:
+        if self._serving is None:
+            address = self._agent.worker.internal_address
+            serving = self._agent.call(calls.serve_peers, address=address, key=self._chain.key())
+            with self._chain.changed:
+                self._serving = serving
+                self._chain.changed.notify_all()
+
+    @contextlib.contextmanager
+    def _followed(self) -> Iterator[calls.Serving | None]:
+        """In a follower's thread. Keeps this worker serving, unless it has left or fails."""
+        with self._chain.changed:
+            self._followers += 1
+            is_there = not self._has_left
+            serving = self._chain.changed.wait_for(lambda: self._serving) if is_there else None
+        try:
+            yield serving
+        finally:
+            with self._chain.changed:
+                self._followers -= 1
+                self._chain.changed.notify_all()
+
+    def _fetch_from(self, source: int, endpoint: tuple[str, int], meter: Callable[[int, int], None]) -> int:
+        received = 0
+        while received < self._size:
+            meter(received, self._size)
+            fetched = self._agent.call(calls.fetch_from_peer, endpoint=endpoint, key=self._chain.key())
+            received = fetched["received"]
+            if fetched["fault"]:
+                self._chain.tell(fetched["fault"], self._index, source)
+                break
+        return received
+
+
+def _new_key() -> calls.TransferKey:
+    """Self-signed, and valid at any date: it lives for one command, and a worker's clock may be wrong."""
+    from datetime import datetime
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "podctl")])
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=datetime(1970, 1, 1),
+        not_valid_after=datetime(9999, 1, 1),
+    ).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private_key = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return {"certificate": certificate.public_bytes(pem).decode(), "private_key": private_key.decode()}
