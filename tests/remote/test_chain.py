@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import ssl
@@ -32,7 +33,7 @@ NO_SSL = "sys.modules['ssl'] = None"
 FIREWALL = """
 def refuse(event, _):
     if event == 'socket.connect':
-        raise TimeoutError(110, 'Connection timed out')
+        raise sys.modules['socket'].timeout('timed out')
 sys.addaudithook(refuse)
 """
 AFTER_WORKER_0 = """
@@ -162,7 +163,7 @@ def test_nobody_listens_for_a_small_push_or_one_to_a_single_worker(podctl, pod, 
 @pytest.mark.parametrize(
     ("preludes", "cause", "copies"),
     [
-        ([FIREWALL] * 3, "cannot connect: Connection timed out", 3),
+        ([FIREWALL] * 3, "cannot connect: no answer", 3),
         (["", NO_SSL, ""], "python3 has no ssl module", 2),
     ],
     ids=["firewall", "no ssl"],
@@ -180,22 +181,35 @@ def test_workers_that_cannot_join_get_it_directly_and_that_is_said(podctl, pod, 
     assert copies * ONE_COPY < uplink.bytes_sent < copies * ONE_COPY + OVERHEAD
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
-def test_a_worker_that_dies_or_stalls_costs_at_most_one_more_copy(podctl, pod, how):
+def test_a_worker_that_dies_costs_at_most_one_more_copy(podctl, pod):
     servers, uplink = pod("", "", "", "")
     process, (first, lost, after, last) = held_midway(podctl, servers, uplink)
-    (agent,) = agents(lost)
-    agent.send_signal(how)
+    agents(lost)[0].kill()
     uplink.release()
 
     notes = process.communicate()[1]
 
     assert process.returncode == 1
-    assert f"directly to worker {servers.index(after)}, " in notes
-    assert notes.count("warning") == 1
+    assert re.findall(r"sending directly to (.*?),", notes) == [f"worker {servers.index(after)}"]
     assert f"error: worker {servers.index(lost)} (" in notes
     assert [copy_on(server) for server in (first, after, last)] == [FILES] * 3
     assert uplink.bytes_sent < 2 * ONE_COPY + OVERHEAD
+
+
+@pytest.mark.long
+def test_neither_a_frozen_worker_nor_one_with_a_frozen_ssh_link_holds_up_the_next(podctl, pod):
+    servers, uplink = pod("", "", "", "")
+    process, (cut_off, second, frozen, last) = held_midway(podctl, servers, uplink)
+    for each in (agents(cut_off)[0].parent(), *agents(frozen)):
+        each.suspend()
+    uplink.release()
+
+    notes = process.communicate(timeout=60)[1]
+
+    assert process.returncode == 1
+    assert f"from worker {servers.index(cut_off)} failed (the sender's own transfer failed)" in notes
+    assert f"from worker {servers.index(frozen)} failed (the connection was lost: no answer)" in notes
+    assert [copy_on(second), copy_on(last)] == [FILES] * 2
 
 
 def test_a_file_that_is_altered_on_a_worker_does_not_spread(podctl, pod, tmp_path):
@@ -261,6 +275,14 @@ def test_each_end_refuses_the_other_without_the_transfers_key(tmp_path):
                 link.recv(100)
         with contextlib.closing(peers.Receiver(sender.endpoint, key, wanted)) as receiver:
             assert receiver.read() == content
+
+
+def test_a_sender_that_nobody_visits_stops_listening(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "_LISTEN_SECONDS", 0.1)
+    with contextlib.closing(
+        peers.Sender(planned(tmp_path, {"f": b"1"})[0], "127.0.0.1", _new_key())
+    ) as sender:
+        wait_for(lambda: sender._listener.fileno() == -1, seconds=10)
 
 
 def test_a_file_with_the_wrong_content_is_expected_again_from_its_start(tmp_path):

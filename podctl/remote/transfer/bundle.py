@@ -12,14 +12,12 @@ from pathlib import Path, PurePosixPath
 
 from podctl.home import home
 from podctl.remote.agents.agent import Agent
-from podctl.remote.transfer.chain import Chain
+from podctl.remote.transfer.chain import Chain, Meter
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.tree import FILE, FOLDER, MESSAGE_BYTES, Entry
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.errors import Refusal
 from trainer.spec.errors import RequestError, UserError, WorkError
-
-Meter = Callable[[int, int], None]  # the bytes done, and in all
 
 _MESSAGES_KEPT = 48
 

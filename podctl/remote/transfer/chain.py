@@ -18,11 +18,14 @@ from podctl.remote.ranges import name_workers
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import UserError
 
+Meter = Callable[[int, int], None]  # the bytes done, and in all
+
 # Below these, setting up TLS takes longer than sending the copies.
 _SMALLEST_FOR_ONE_WORKER = 256 << 10
 _DIRECT_BYTES_FOR_ALL = 4 << 20
 
 _SECONDS_TO_GATHER_FAULTS = 0.3  # A firewall fails all workers at once, which deserves one line.
+_GONE: calls.Serving = {"endpoint": None, "fault": None}
 
 
 class Chain:
@@ -65,7 +68,7 @@ class Chain:
                 receivers, senders = (name_workers(set(side)) for side in zip(*pairs, strict=True))
                 notify(
                     f"warning: sending directly to {receivers}, which is slower, "
-                    f"because {senders} could not pass the files on ({fault})."
+                    f"because passing the files on from {senders} failed ({fault})."
                 )
 
 
@@ -79,7 +82,7 @@ class Member:
         self._followers = 0
         self._has_left = False
 
-    def fetch(self, meter: Callable[[int, int], None]) -> int:
+    def fetch(self, meter: Meter) -> int:
         """From an earlier worker, as far as that goes. Returns the bytes that came."""
         refusal = None
         for source in reversed(self._earlier):
@@ -88,7 +91,7 @@ class Member:
             self._serve()  # now, so that the next worker need not wait for a call to end
             with source._followed() as serving:
                 if serving and serving["endpoint"]:
-                    return self._fetch_from(source._index, serving["endpoint"], meter)
+                    return self._fetch_from(source, serving["endpoint"], meter)
             if serving and serving["fault"]:
                 refusal = refusal or (serving["fault"], self._index, source._index)
         if refusal:
@@ -110,7 +113,7 @@ class Member:
     def leave(self) -> None:
         with self._chain.changed:
             had_links, self._has_left = self._serving is not None, True
-            self._serving = {"endpoint": None, "fault": None}
+            self._serving = _GONE
             self._chain.changed.notify_all()
         if had_links:
             with contextlib.suppress(UserError):  # An agent that is lost takes its listener with it.
@@ -138,15 +141,17 @@ class Member:
                 self._followers -= 1
                 self._chain.changed.notify_all()
 
-    def _fetch_from(self, source: int, endpoint: tuple[str, int], meter: Callable[[int, int], None]) -> int:
-        received = 0
-        while received < self._size:
+    def _fetch_from(self, source: "Member", endpoint: tuple[str, int], meter: Meter) -> int:
+        received, fault = 0, None
+        while received < self._size and not fault:
             meter(received, self._size)
             fetched = self._agent.call(calls.fetch_from_peer, endpoint=endpoint, key=self._chain.key())
-            received = fetched["received"]
-            if fetched["fault"]:
-                self._chain.tell(fetched["fault"], self._index, source)
-                break
+            received, fault = fetched["received"], fetched["fault"]
+            # An agent that is cut off from this machine does not know it, and goes on with its heartbeats.
+            if source._serving is _GONE and received < self._size:
+                fault = fault or "the sender's own transfer failed"
+        if fault:
+            self._chain.tell(fault, self._index, source._index)
         return received
 
 

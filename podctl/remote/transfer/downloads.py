@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from podctl.home import exclusively, home
 from podctl.remote.agents.agent import Agent
-from podctl.remote.transfer.bundle import Delivery, Meter, refusals_as
+from podctl.remote.transfer.bundle import Delivery, refusals_as
+from podctl.remote.transfer.chain import Meter
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.mirror import Mirror, draft_name
 from podctl.remote.worker.files.tree import MESSAGE_BYTES, Entry

@@ -5,6 +5,7 @@ What goes wrong between workers is returned as a fault and not raised, since the
 
 from __future__ import annotations
 
+import socket
 import time
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ class _Links:
 
             self._sender = Sender(inbound.mirror, address or ssh_endpoint()[0], key)
         except _FAULTS as error:
-            return {"endpoint": None, "fault": f"cannot listen: {_reason(error)}"}
+            return {"endpoint": None, "fault": f"the sender cannot listen: {_reason(error)}"}
         return {"endpoint": self._sender.endpoint, "fault": None}
 
     def fetch(self, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
@@ -54,7 +55,7 @@ class _Links:
 
             self._receiver = self._receiver or Receiver(endpoint, key, inbound.mirror.expected)
         except _FAULTS as error:
-            return f"cannot connect: {_reason(error)}"
+            return f"the receiver cannot connect: {_reason(error)}"
         return None
 
     def _receive(self) -> str | None:
@@ -79,7 +80,9 @@ class _Links:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, ImportError):
-        return "python3 has no ssl module"
+        return "its python3 has no ssl module"
+    if isinstance(error, socket.timeout):
+        return "no answer"
     return getattr(error, "strerror", None) or str(error)
 
 

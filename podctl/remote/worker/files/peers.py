@@ -24,11 +24,10 @@ _LENGTH = struct.Struct("!I")
 _CONNECT_SECONDS = 3
 _HEARTBEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 5
+_LISTEN_SECONDS = 60  # for the next visitor. An agent may outlive a broken SSH connection by hours.
 
 
 class Sender:
-    """Listens until it is closed, or this process ends."""
-
     def __init__(self, mirror: Mirror, host: str, key: TransferKey) -> None:
         self._mirror, self._tls = mirror, _tls_context(ssl.PROTOCOL_TLS_SERVER, key)
         family, address = internal_address(host)
@@ -45,7 +44,8 @@ class Sender:
         self._listener.close()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self._listener:
+            self._listener.settimeout(_LISTEN_SECONDS)
             while True:
                 threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
 
