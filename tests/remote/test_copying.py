@@ -1,3 +1,4 @@
+import hashlib
 import os
 import signal
 import stat
@@ -188,6 +189,15 @@ def test_a_log_may_grow_during_a_copy_and_a_rewritten_file_replaces_nothing(tmp_
     with pytest.raises(Refusal, match="log changed while"):
         copy(source, target, lambda: write(source, {"log": "other"}))
     assert {name: content for name, (_, content) in picture(target).items()} == {"log": b"one"}
+
+
+def test_a_record_under_its_name_in_older_releases_still_tells_what_was_staged(tmp_path):
+    target, records = tmp_path / "target", tmp_path / "target.records"
+    copy(write(tmp_path / "source", {"staged": "1"}), target)
+    (record,) = records.iterdir()
+    record.rename(records / f"{hashlib.sha256(bytes(target)).hexdigest()[:16]}.json")
+
+    assert Mirror(str(target), str(records)).untouched() == {"staged"}
 
 
 NAMES = st.sampled_from("abc")

@@ -37,4 +37,12 @@ def test_an_unchanged_push_imports_none_of_the_slow_modules():
     imported = set(subprocess.check_output(command, text=True).split())
 
     assert "worker.files.records" in imported
-    assert not imported & {"typing", "pathlib", "socket", "ssl", "subprocess", "worker.protocol.calls"}
+    assert not imported & {
+        "typing",
+        "hashlib",
+        "pathlib",
+        "socket",
+        "ssl",
+        "subprocess",
+        "worker.protocol.calls",
+    }

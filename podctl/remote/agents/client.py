@@ -24,7 +24,10 @@ from trainer.spec.errors import WorkError
 _MARKER = b"podctl-agent:"
 
 # Whatever the login shell is, it sees only this. The bootstrap itself comes on standard input.
-_FIRST_STAGE = "import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
+# At the usual threshold, collecting garbage would slow down the imports and the reading of records.
+_FIRST_STAGE = (
+    "import gc;gc.set_threshold(50000);import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
+)
 
 # Must parse on any Python, so that an old one can be named. The package is sent only if it is not there.
 _BOOTSTRAP = """

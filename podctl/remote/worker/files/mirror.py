@@ -35,7 +35,10 @@ class Mirror:
     def __init__(self, folder: str, record_folder: str, temporary: str | None = None) -> None:
         self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), record_folder
         self._record = records.path_of(self.folder, record_folder)
-        self._before = records.load(self._record)
+        of_older_releases = (
+            f"{record_folder}/{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]}.json"
+        )
+        self._before = records.load(self._record) or records.load(of_older_releases)
         self._after: dict[str, list[Any]] = {}
         self._temporary = temporary or draft_name()
         self._latest_draft: str | None = None

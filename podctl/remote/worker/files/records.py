@@ -5,10 +5,10 @@ This is all that an unchanged push runs on a worker, so it imports little. See `
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import stat
+import zlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,14 +26,16 @@ def signature(found: os.stat_result) -> list[int]:
 
 
 def path_of(folder: str, records: str) -> str:
-    return f"{records}/{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json"
+    """Named by checksums, as `hashlib` is slow to import. The record names its folder in full."""
+    name = os.fsencode(folder)
+    return f"{records}/{zlib.crc32(name):08x}{zlib.adler32(name):08x}.json"
 
 
 def holds(folder: str, records: str, name: str) -> bool:
     """Whether the tree of this name was the last one put in `folder`, and nothing has touched it since."""
     record = load(path_of(folder, records))
     try:
-        return record.get("name") == name and all(
+        return (record.get("folder"), record.get("name")) == (folder, name) and all(
             signature(os.lstat(f"{folder}/{path}")) == seen for path, (seen, _) in record["entries"].items()
         )
     except (OSError, KeyError):
