@@ -40,8 +40,11 @@ def compare(bench: Bench, uplink: Uplink, megabits: int, rounds: int) -> None:
             assert {name: (server.home / "copy" / name).read_bytes() for name in files} == files
         return seconds
 
+    def push() -> None:
+        print(f"  podctl peak {bench.output_and_peak('push', source, 'copy')[1]:.0f} MB")
+
     contenders = {
-        "podctl": lambda: first_copy("podctl", lambda: bench.output_and_peak("push", source, "copy")),
+        "podctl": lambda: first_copy("podctl", push),
         "rsync": lambda: first_copy("rsync", lambda: bench.rsync(source, OUR_KEY_EXCHANGE)),
     }
     what = f"A first `push` of {MEGABYTES} MB at {megabits} Mbit/s, {bench.count} workers"

@@ -35,10 +35,8 @@ class Mirror:
     def __init__(self, folder: str, record_folder: str, temporary: str | None = None) -> None:
         self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), record_folder
         self._record = records.path_of(self.folder, record_folder)
-        of_older_releases = (
-            f"{record_folder}/{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]}.json"
-        )
-        self._before = records.load(self._record) or records.load(of_older_releases)
+        older_name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]  # as earlier releases had it
+        self._before = records.load(self._record) or records.load(f"{record_folder}/{older_name}.json")
         self._after: dict[str, list[Any]] = {}
         self._temporary = temporary or draft_name()
         self._latest_draft: str | None = None
@@ -118,9 +116,8 @@ class Mirror:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # before it is renamed
         try:
             wanted = min(size - offset, tree.MESSAGE_BYTES)
-            return os.pread(descriptor, wanted, offset).ljust(
-                wanted, b"\0"
-            )  # If it shrank, its digest tells.
+            # If the file shrank, the receiver's digest will tell.
+            return os.pread(descriptor, wanted, offset).ljust(wanted, b"\0")
         finally:
             os.close(descriptor)
 
@@ -201,9 +198,9 @@ class Mirror:
             return False
         seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
         with contextlib.suppress(PermissionError):
-            if (
-                content if seen == records.signature(found) else tree.digest(path, entry.size)
-            ) == entry.content:
+            if seen != records.signature(found):
+                content = tree.digest(path, entry.size)
+            if content == entry.content:
                 if found.st_mode & 0o777 != entry.mode:
                     os.chmod(path, entry.mode)
                     self._changed += 1
