@@ -14,7 +14,7 @@ import threading
 from typing import Any, Iterable, Iterator, Sequence
 
 from ..protocol.errors import Refusal
-from . import tree
+from . import records, tree
 from .tree import FILE, FOLDER, LINK, Entry
 
 _RECORDS_SEARCHED = 8
@@ -25,14 +25,18 @@ def draft_name() -> str:
     return f".podctl-{os.urandom(8).hex()}"
 
 
-class Mirror:
-    """Call `holds`, and unless it does: `plan`, `receive` until all has come, then `finish`."""
+class WrongContent(Refusal):
+    """A file did not have its digest. `Mirror.receive` then expects it again, from its start."""
 
-    def __init__(self, folder: str, records: str, temporary: str | None = None) -> None:
-        """`records` keeps, for each folder, what was last put there and how each file then looked."""
-        self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), records
-        self._record = f"{records}/{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]}.json"
-        self._before = tree.load_record(self._record)
+
+class Mirror:
+    """Call `plan`, `receive` until all has come, then `finish`."""
+
+    def __init__(self, folder: str, record_folder: str, temporary: str | None = None) -> None:
+        self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), record_folder
+        self._record = records.path_of(self.folder, record_folder)
+        older_name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]  # as earlier releases had it
+        self._before = records.load(self._record) or records.load(f"{record_folder}/{older_name}.json")
         self._after: dict[str, list[Any]] = {}
         self._temporary = temporary or draft_name()
         self._latest_draft: str | None = None
@@ -43,16 +47,18 @@ class Mirror:
         self._copies: list[tuple[Entry, Entry]] = []
         self._writing: _Draft | None = None
         self._changed = 0
+        self.bytes_needed, self._bytes_kept = 0, 0
+        self._held: dict[str, Entry] = {}  # by digest
+        self._arrival = threading.Condition()
 
-    def holds(self, name: str) -> bool:
-        """Whether the tree of this name was the last one put here, and nothing has touched it since."""
-        try:
-            return self._before.get("name") == name and all(
-                tree.signature(os.lstat(f"{self.folder}/{path}")) == seen
-                for path, (seen, _) in self._before["entries"].items()
-            )
-        except (OSError, KeyError):
-            return False
+    @property
+    def expected(self) -> list[tuple[str, int]]:
+        """The digests and sizes of the files that are not complete yet, in order."""
+        return [(entry.content, entry.size) for entry in reversed(self._expected)]
+
+    @property
+    def received(self) -> int:
+        return self._bytes_kept + (self._writing.size if self._writing else 0)
 
     def untouched(self) -> set[str]:
         """What the last transfer put here, as far as it is still so."""
@@ -60,7 +66,7 @@ class Mirror:
             (path, seen, _lstat(f"{self.folder}/{path}"))
             for path, (seen, _) in self._before.get("entries", {}).items()
         )
-        return {path for path, seen, now in found if now and tree.signature(now) == seen}
+        return {path for path, seen, now in found if now and records.signature(now) == seen}
 
     def plan(self, name: str, entries: Sequence[Sequence[Any]]) -> list[int]:
         """The entries whose content is needed. `receive` expects it in this order."""
@@ -83,18 +89,37 @@ class Mirror:
             elif not (entry.content in nearby and self._copy(nearby[entry.content], entry)):
                 needed[entry.content] = index
         self._expected = [self._entries[index] for index in reversed(list(needed.values()))]
+        self.bytes_needed = sum(entry.size for entry in self._expected)
         return list(needed.values())
 
     def receive(self, content: bytes) -> None:
         rest = memoryview(content)
-        while self._expected and (rest or not self._expected[-1].size):
-            entry = self._expected[-1]
-            draft = self._writing = self._writing or self._draft(entry)
-            rest = rest[draft.write(rest[: entry.size - draft.size]) :]
-            if draft.size == entry.size:
-                self._writing = None
-                if not self._keep(draft, self._expected.pop()):
-                    raise _changed_meanwhile(entry)
+        with self._arrival:
+            while self._expected and (rest or not self._expected[-1].size):
+                entry = self._expected[-1]
+                draft = self._writing = self._writing or self._draft(entry)
+                rest = rest[draft.write(rest[: entry.size - draft.size]) :]
+                if draft.size == entry.size:
+                    self._writing = None
+                    if not self._keep(draft, entry):
+                        raise _changed_meanwhile(entry)
+                    self._bytes_kept += self._expected.pop().size
+            self._arrival.notify_all()
+
+    def read(self, digest: str, offset: int, seconds: float) -> bytes:
+        """A piece of one of the tree's files, for another thread. Empty if none has arrived by `seconds`."""
+        with self._arrival:
+            place = self._arrival.wait_for(lambda: self._place_of(digest, offset), seconds)
+            if not place:
+                return b""
+            path, size = place
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # before it is renamed
+        try:
+            wanted = min(size - offset, tree.MESSAGE_BYTES)
+            # If the file shrank, the receiver's digest will tell.
+            return os.pread(descriptor, wanted, offset).ljust(wanted, b"\0")
+        finally:
+            os.close(descriptor)
 
     def finish(self) -> int:
         """Returns how many files and links changed."""
@@ -113,7 +138,7 @@ class Mirror:
                 if stat.S_ISDIR(found.st_mode) and found.st_mode & 0o777 != entry.mode:
                     os.chmod(self._path(entry), found.st_mode & 0o7000 | entry.mode)
                 self._note(entry)
-        tree.save_record(self._record, {"folder": self.folder, "name": self._name, "entries": self._after})
+        records.save(self._record, {"folder": self.folder, "name": self._name, "entries": self._after})
         return self._changed
 
     def close(self) -> None:
@@ -141,9 +166,20 @@ class Mirror:
     def _path(self, entry: Entry) -> str:
         return f"{self.folder}/{entry.path}"
 
+    def _place_of(self, digest: str, offset: int) -> tuple[str, int] | None:
+        """The file that has this content beyond `offset`, and how much of it."""
+        if entry := self._held.get(digest):
+            return self._path(entry), entry.size
+        draft = self._writing
+        if draft and self._expected and self._expected[-1].content == digest and draft.size > offset:
+            return draft.path, draft.size
+        return None
+
     def _note(self, entry: Entry) -> None:
+        if entry.kind == FILE:
+            self._held[entry.content] = entry
         content = entry.content if entry.kind == FILE else ""
-        self._after[entry.path] = [tree.signature(os.lstat(self._path(entry))), content]
+        self._after[entry.path] = [records.signature(os.lstat(self._path(entry))), content]
 
     def _make_folder(self, entry: Entry) -> None:
         path, found = self._path(entry), _lstat(self._path(entry))
@@ -162,7 +198,9 @@ class Mirror:
             return False
         seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
         with contextlib.suppress(PermissionError):
-            if (content if seen == tree.signature(found) else tree.digest(path, entry.size)) == entry.content:
+            if seen != records.signature(found):
+                content = tree.digest(path, entry.size)
+            if content == entry.content:
                 if found.st_mode & 0o777 != entry.mode:
                     os.chmod(path, entry.mode)
                     self._changed += 1
@@ -178,7 +216,7 @@ class Mirror:
                 os.unlink(path)
         except OSError:
             paths = []
-        others = [tree.load_record(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
+        others = [records.load(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
         return {
             content: f"{record['folder']}/{path}"
             for record in (*others, self._before)
@@ -282,7 +320,7 @@ def _checked(listed: Iterable[Sequence[Any]]) -> list[Entry]:
     return entries
 
 
-def _changed_meanwhile(entry: Entry) -> Refusal:
-    return Refusal(
+def _changed_meanwhile(entry: Entry) -> WrongContent:
+    return WrongContent(
         f"{entry.path} changed while it was being copied.", "Try again once nothing is rewriting it."
     )

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypedDict, TypeVar
 
-if TYPE_CHECKING:  # An unchanged push would wait for them.
+if TYPE_CHECKING:  # Most calls need none of them.
     from .facts import Freed, HealthFacts, QueueFacts, Removal, TpuFacts, TpuHolder, WorkerFacts
     from .orders import Endpoint, Orders
     from .state import RunnerReport
@@ -54,7 +54,7 @@ def remove_marker(*, path: str) -> None: ...
 # Transfers, one at a time
 
 
-class OpenMirror(TypedDict):
+class CheckedMirror(TypedDict):
     folder: str
     is_current: bool
 
@@ -62,12 +62,12 @@ class OpenMirror(TypedDict):
 def is_folder(*, path: str) -> bool: ...
 
 
-def open_mirror(*, folder: str, name: str) -> OpenMirror:
-    """Begin to receive the tree of this name."""
+def check_mirror(*, folder: str, name: str) -> CheckedMirror:
+    """Where the folder is, and whether it already holds the tree of this name."""
 
 
-def plan_mirror(*, name: str, payload: bytes) -> list[int]:
-    """From the tree's compressed listing, the entries whose content is needed."""
+def plan_mirror(*, folder: str, name: str, payload: bytes) -> list[int]:
+    """Begin to receive a tree. From its compressed listing, the entries whose content is needed."""
 
 
 def receive_chunk(*, payload: bytes) -> None: ...
@@ -89,6 +89,37 @@ def select_files(*, indices: list[int]) -> None: ...
 
 
 def send_chunk(*, start: int) -> bytes: ...
+
+
+# Passing a transfer on, after `plan_mirror`
+
+
+class TransferKey(TypedDict):
+    """In PEM. A secret, which stays in memory."""
+
+    certificate: str
+    private_key: str
+
+
+class Serving(TypedDict):
+    endpoint: tuple[str, int] | None
+    fault: str | None
+
+
+class Fetched(TypedDict):
+    received: int  # in all. After a fault, `receive_chunk` goes on from there.
+    fault: str | None
+
+
+def serve_peers(*, address: str | None, key: TransferKey) -> Serving:
+    """Give the tree's content to workers that have the key, until `leave_chain`."""
+
+
+def fetch_from_peer(*, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
+    """Instead of `receive_chunk`. Returns within about a second, so call it until all has come."""
+
+
+def leave_chain() -> None: ...
 
 
 # Environments. `uv` is its own entry in the lock.
