@@ -6,7 +6,7 @@ import runpy
 import pytest
 import typer.main
 
-from podctl.cli.main import app
+from podctl.cli.app import build_app
 from podctl.planning.report import Plan
 from podctl.runs.records.scores import Score
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
@@ -41,7 +41,7 @@ def test_every_option_is_documented():
         for inner in getattr(command, "commands", {}).values():
             yield from options(inner)
 
-    names = set(options(typer.main.get_command(app)))
+    names = set(options(typer.main.get_command(build_app())))
     documented = {word for page in PAGES for word in code_spans(page.read_text())}
 
     assert len(names) > 30
@@ -116,7 +116,7 @@ def test_every_command_that_is_shown_parses():
     """The walks that need no cloud are also run, in `launch/test_manual.py`."""
     shown = [words for page in PAGES for words in commands_in(page.read_text())]
     for words in shown:
-        command = typer.main.get_command(app)
+        command = typer.main.get_command(build_app())
         while hasattr(command, "commands") and not is_its_own_command(command, words):
             command = command.commands[words.pop(0)]
         command.make_context("podctl", words)
