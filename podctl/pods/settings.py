@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from podctl.home import NAME_PATTERN, Stored, check_name, home
+from podctl.home import NAME_PATTERN, check_name, home
 from podctl.pods import KINDS
+from podctl.stored import Stored
 from trainer.spec.errors import RequestError, suggest
 
 

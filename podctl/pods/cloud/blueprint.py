@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from podctl.home import Stored
 from podctl.pods.cloud.inventory import PodResources
 from podctl.pods.cloud.ordering import node_request, queued_resource, reservation_name
 from podctl.pods.cloud.pod import CloudPod
 from podctl.pods.cloud.schema import Capacity, NodeConfig, QueuedResource
 from podctl.pods.google.settings import ANY_RESERVATION
+from podctl.stored import Stored
 from trainer.spec.accelerators import parse_accelerator
 
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from podctl.home import Stored
 from podctl.pods.compute.api import POLICIES, TEMPLATES, Api, region_of
 from podctl.pods.compute.ownership import Owner
 from podctl.pods.compute.resources import PodResources
 from podctl.pods.compute.schema import Policy, Scheduling, last_part
+from podctl.stored import Stored
 
 Json = dict[str, Any]
 

@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from podctl.home import Stored
 from podctl.pods.google.kind import P
 from podctl.pods.google.pod import READY
 from podctl.pods.google.replacement import HealthTimeout, Replacement
 from podctl.pods.recovery import PodRecovery, RecoveryRequest, Report
 from podctl.pods.reference import PodRef
+from podctl.stored import Stored
 from trainer.spec.errors import RequestError
 
 B = TypeVar("B", bound=Stored)  # all that it takes to ask for a pod like one that there was

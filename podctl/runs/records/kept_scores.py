@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from podctl.home import Stored
 from podctl.runs.records.record import Run
 from podctl.runs.records.scores import scores_in
 from podctl.runs.records.snapshot import Snapshot
+from podctl.stored import Stored
 
 
 class KeptScores(Stored):

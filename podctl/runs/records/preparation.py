@@ -3,10 +3,11 @@
 import time
 from pathlib import Path
 
-from podctl.home import NAME_PATTERN, Stored, home
+from podctl.home import NAME_PATTERN, home
 from podctl.remote.worker.system import disk
 from podctl.runs.records.record import run_names
 from podctl.runs.records.snapshot import Snapshot, State, WorkerStatus
+from podctl.stored import Stored
 
 
 class Preparation(Stored):

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, PrivateAttr
 
-from podctl.home import NAME_PATTERN, DamagedFile, Stored, home
+from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
 from podctl.pods.reference import PodRef
 from podctl.remote.worker.system import disk
+from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError, suggest
 
 COPY = "run.copy.json"

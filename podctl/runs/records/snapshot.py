@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from podctl.home import Stored
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.scores import Score
+from podctl.stored import Stored
 
 State = Literal[
     "queued", "starting", "running", "stalled", "recovering", "stopped", "succeeded", "failed", "preempted"

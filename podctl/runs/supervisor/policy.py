@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from podctl.home import Stored
 from podctl.pods.reference import PodRef, check_places
 from podctl.runs.jobs.job import DEFAULT_RESTARTS, Job
 from podctl.runs.records.record import Policy, Run
+from podctl.stored import Stored
 from trainer.spec.errors import RequestError
 
 _OF_ONE_POD = {"on_finish", "fallback_zones", "recreate"}

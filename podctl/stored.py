@@ -1,0 +1,56 @@
+"""The versioned JSON files in the state folder. Apart from `home`, since pydantic is slow to import."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel
+
+from podctl.home import DamagedFile, write_private
+from trainer.spec.errors import WorkError
+
+
+class Stored(BaseModel):
+    """A file format. Raise `VERSION` and migrate in `load` when an old file would be misread."""
+
+    VERSION: ClassVar[int] = 1
+    FIX: ClassVar[str] = "Restore it, or move it away to forget it."
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": self.VERSION, **self.model_dump(mode="json")}, indent=1).encode()
+
+    def save(self, path: Path) -> None:
+        write_private(path, self.encode())
+
+    @classmethod
+    def decode(cls, content: bytes, place: Path | str) -> Self:
+        try:
+            fields = json.loads(content)
+            if fields["version"] > cls.VERSION:
+                raise WorkError(f"{place} was written by a newer podctl.", hint="Upgrade podctl.")
+            stored = cls.model_validate(fields)
+            if stored.is_valid():
+                return stored
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        raise DamagedFile(place, cls.FIX)
+
+    def is_valid(self) -> bool:
+        """Beyond what its fields' types say."""
+        return True
+
+    @classmethod
+    def load_or_warn(cls, path: Path) -> Self | None:
+        """For a file that can be done without."""
+        try:
+            return cls.load(path)
+        except DamagedFile as damage:
+            damage.warn()
+            return None
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        try:
+            return cls.decode(path.read_bytes(), path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
