@@ -12,6 +12,7 @@ class Gateway:
 
     command: tuple[str, ...]  # opens it, and returns
     socket: Path  # where the workers' proxy commands look for it
+    settings: str  # as in `Worker.proxy_settings`
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Worker:
     slice: int = 0
     is_local: bool = False
     gateway: Gateway | None = None
+    proxy_settings: str = ""  # a digest of what else decides where the proxy goes, and as whom
     proxy_seconds: float = 0  # how long the proxy command itself may take to start
     booting_until: float = 0  # until this time, a failure to connect may pass
     key_pending_until: float = 0  # and until this one, a failure to log in

@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import sys
 
 import pytest
@@ -144,6 +145,7 @@ def test_internal_addresses_a_jump_host_and_iap(podctl, cloud, hosts):
         f'exec ssh -F {cloud.home}/ssh_config -W "{prefix}.$((${{3##*-}} + 1)):$4" ssh://{gate.host}',
     )
     podctl("pod", "add", "tpu", "--tunnel-through-iap")
+    os.utime(podctl.home / "pods/tpu/key-published", (0, 0))  # Nothing is kept while a key is new.
     assert addresses_reached(podctl, "tpu") == internal(node)
     assert sorted(calls.read_text().splitlines()) == [
         f"compute start-iap-tunnel t1v-n-{node['id']}-w-{n} {cloud.port} --listen-on-stdin "
@@ -152,6 +154,8 @@ def test_internal_addresses_a_jump_host_and_iap(podctl, cloud, hosts):
     ]
 
     stand_in_gcloud(podctl, "echo \"ERROR: Error while connecting [4033: 'not authorized'].\" >&2; exit 1")
+    assert addresses_reached(podctl, "tpu") == internal(node)  # over the tunnels that were kept
+    podctl.variables["CLOUDSDK_CORE_ACCOUNT"] = "another@example.com"
     assert "4033: 'not authorized'" in podctl.fails(1, "exec", "true")
     cloud.has_guest_attributes = False
     assert "compute.disableGuestAttributesAccess" in podctl.fails(2, "exec", "true")

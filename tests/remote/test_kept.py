@@ -12,15 +12,11 @@ from tests.support.cli import is_alive, wait_for, write
 from tests.support.relay import Relay
 
 
-def logins(server):
-    return (server.folder / "log").read_text().count("Accepted publickey")
-
-
 def test_a_second_command_needs_no_login_unless_asked_to(podctl, lab):
     podctl("exec", "--", "true", HF_TOKEN="secret")
     podctl("exec", "--workers", "1", "--", "true")
 
-    assert list(map(logins, lab)) == [1, 1]
+    assert [server.logins for server in lab] == [1, 1]
     (keeper,) = podctl.keepers()
     assert "secret" not in str(keeper.environ())
     folder = os.stat(os.path.dirname(max(link.laddr for link in keeper.net_connections("unix"))))
@@ -29,7 +25,7 @@ def test_a_second_command_needs_no_login_unless_asked_to(podctl, lab):
     podctl("exec", "--", "true", PODCTL_KEEP_SECONDS="0")
     podctl("exec", "--fresh", "--", "true")
 
-    assert list(map(logins, lab)) == [3, 3]
+    assert [server.logins for server in lab] == [3, 3]
     wait_for(lambda: not is_alive(keeper.pid))
     assert "PODCTL_KEEP_SECONDS is 'nan'" in podctl.fails(2, "exec", "--", "true", PODCTL_KEEP_SECONDS="nan")
 
@@ -91,10 +87,10 @@ def test_a_host_that_the_configuration_has_moved_is_reached_at_its_new_place(pod
 def test_status_keeps_its_agents_and_finds_new_ones_after_a_restart(podctl, lab):
     podctl("launch", "--name", "job", "--detach", "--", "sleep", "600")
     podctl.status("job")
-    before = list(map(logins, lab))
+    before = [server.logins for server in lab]
 
     podctl.status("job")
-    assert list(map(logins, lab)) == before
+    assert [server.logins for server in lab] == before
 
     lab[1].stop()
     lab[1].start()
@@ -109,7 +105,7 @@ def test_copies_need_no_second_login_and_arrive_whatever_has_become_of_the_kept_
 
     copy_both_ways("first")
     copy_both_ways("second")
-    assert list(map(logins, lab)) == [1, 1]
+    assert [server.logins for server in lab] == [1, 1]
 
     faults = [
         lambda: (lab[1].stop(), lab[1].start()),

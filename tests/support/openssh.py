@@ -61,6 +61,10 @@ class Server:
     def host(self):
         return f"{getpass.getuser()}@{self.addresses[0]}:{self.port}"
 
+    @property
+    def logins(self):
+        return (self.folder / "log").read_text().count("Accepted publickey")
+
     def start(self):
         sshd = shutil.which("sshd")
         assert sshd, "sshd is missing. Run the tests with scripts/test, which sets it up."

@@ -22,7 +22,6 @@ _GCLOUD_SECONDS = 60
 # gcloud hands out its cached token without its age. A refusal before this time also fetches a new one.
 _TOKEN_LIFE = datetime.timedelta(minutes=15)
 # With one of these, gcloud does not act as its core/account.
-_GCLOUD_OVERRIDES = ("access_token", "access_token_file", "credential_file_override")
 
 
 class Identity(Credentials):
@@ -57,7 +56,7 @@ class _GcloudLogin(Identity):
 
     def __init__(self) -> None:
         super().__init__()
-        override = next((name for name in _GCLOUD_OVERRIDES if gcloud.setting("auth", name)), None)
+        override = next((name for name in gcloud.LOGIN_OVERRIDES if gcloud.setting("auth", name)), None)
         self.origin = f"gcloud's auth/{override}" if override else "gcloud's login"
         self.account = None if override else gcloud.setting("core", "account")
         # Its variables outrank its files, in which the user may switch accounts during a command.

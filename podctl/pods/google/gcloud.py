@@ -1,6 +1,7 @@
 """The user's gcloud settings, read from its files: gcloud itself takes a second to start."""
 
 import configparser
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
 NO_PROJECT_HINT = "For a TPU in Google Cloud, pass --project, or run `gcloud config set project PROJECT`."
+LOGIN_OVERRIDES = ("access_token", "access_token_file", "credential_file_override")
 _API_VERSIONS = {"tpu": "v2", "compute": "compute/v1", "oslogin": "v1", "iamcredentials": "v1"}
 
 
@@ -59,6 +61,13 @@ def default_project() -> str | None:
         return fields.get("project_id") or fields.get("quota_project_id")
     except (OSError, ValueError, AttributeError):
         return None
+
+
+def login_digest() -> str:
+    """It changes with whom gcloud would act as."""
+    credentials = ("impersonate_service_account", *LOGIN_OVERRIDES)
+    facts = (_folder(), setting("core", "account"), [setting("auth", name) for name in credentials])
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def default_zone() -> str | None:

@@ -295,6 +295,7 @@ class GooglePod(Pod, Generic[R]):
             Host((not is_inside and vm.external_address) or vm.internal_address, access.user) for vm in vms
         ]
         resolved = resolve_hosts(hosts, settings, self.folder / "known_hosts", settings.jump)
+        iap_login = gcloud.login_digest() if settings.route == "iap" else None
         workers = []
         for worker, vm in zip(resolved, vms, strict=True):
             worker = dataclasses.replace(
@@ -308,11 +309,11 @@ class GooglePod(Pod, Generic[R]):
                 booting_until=self._settled_after(_BOOTED),
                 key_pending_until=self._settled_after(_KEY_PUBLISHED),
             )
-            workers.append(_through_iap(worker, vm, settings) if settings.route == "iap" else worker)
+            workers.append(_through_iap(worker, vm, settings, iap_login) if iap_login else worker)
         return workers
 
 
-def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings) -> Worker:
+def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings, login: str) -> Worker:
     if not (program := shutil.which("gcloud")):
         raise RequestError("IAP needs the `gcloud` command.", hint="Install the Google Cloud CLI.")
     command = [
@@ -321,5 +322,9 @@ def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings) -> Worker:
         *("--quiet", "--verbosity=warning", f"--project={settings.project}", f"--zone={vm.zone}"),
     ]
     return dataclasses.replace(
-        worker, proxy_command=shlex.join(command), gateway=None, proxy_seconds=_SECONDS_FOR_IAP
+        worker,
+        proxy_command=shlex.join(command),
+        gateway=None,
+        proxy_settings=login,
+        proxy_seconds=_SECONDS_FOR_IAP,
     )

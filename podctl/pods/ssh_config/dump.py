@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -49,14 +50,29 @@ def ask_ssh_about_all(ssh: Sequence[str], destinations: list[list[str]], memo: P
     return answers
 
 
+def ask_ssh_with_digest(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
+    """The digest changes with the answer, with any file that ssh reads, and with the SSH agent."""
+    answer, said = _ask([*ssh, "-v"], destination)
+    contents = _contents(_FILE_READ.findall(said))
+    return answer, _digest(answer, contents, os.environ.get("SSH_AUTH_SOCK"))
+
+
 def _key(question: object, paths: list[str]) -> str | None:
+    contents = _contents(paths)
+    if contents is None or any(map(_UNSTEADY.search, contents)):
+        return None
+    return _digest(question, paths, contents)
+
+
+def _contents(paths: list[str]) -> list[bytes] | None:
     try:
-        contents = [Path(path).read_bytes() for path in paths]
+        return [Path(path).read_bytes() for path in paths]
     except OSError:
         return None
-    if any(map(_UNSTEADY.search, contents)):
-        return None
-    return hashlib.sha256(repr((question, paths, contents)).encode()).hexdigest()
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
 
 
 def in_quotes(value: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from podctl.home import home, socket_folder
 from podctl.pods.login_options import existing, read_login_options
 from podctl.pods.settings import SshSettings
-from podctl.pods.ssh_config.dump import ask_ssh, ask_ssh_about_all
+from podctl.pods.ssh_config.dump import ask_ssh_about_all, ask_ssh_with_digest
 from podctl.pods.ssh_config.host_names import Host
 from podctl.pods.workers import Gateway, Worker
 
@@ -24,6 +24,8 @@ _GATEWAY_OPTIONS = (
     "ServerAliveInterval=3",
     "ClearAllForwardings=yes",
 )
+# So that a worker's wait for its banner outlasts a frozen shared connection, which ends within 12 s.
+_SECONDS_FOR_A_GATEWAY_TO_END = 4
 
 
 def resolve_hosts(
@@ -36,16 +38,18 @@ def resolve_hosts(
         ssh, list(map(_destination, hosts)), home() / "resolved" / known_hosts.parent.name
     )
     through = functools.cache(functools.partial(_jump, ssh))
+    configuration = functools.cache(lambda: ask_ssh_with_digest(ssh, _destination(hosts[0]))[1])
     workers = []
     for index, (host, listed) in enumerate(zip(hosts, answers, strict=True)):
         options = {key: values[0] for key, values in listed.items()}
         address, port, user = options["hostname"], int(options["port"]), options["user"]
         expand = functools.partial(_expand, {"h": address, "p": str(port), "r": user, "n": host.name})
-        proxy, gateway = None, None
+        proxy, gateway, digest = None, None, ""
         if not jump and options.get("proxycommand", "none") != "none":
             proxy = expand(options["proxycommand"])
+            digest = configuration()
         elif (jumps := jump or options.get("proxyjump", "none")) != "none":
-            start, target, gateway = through(jumps)
+            start, target, gateway, digest = through(jumps)
             proxy = shlex.join([*start, "-W", f"[{address}]:{port}", target])
         keys = (settings.identity,) if settings.identity else None
         workers.append(
@@ -62,6 +66,8 @@ def resolve_hosts(
                 login=read_login_options(listed),
                 proxy_command=proxy,
                 gateway=gateway,
+                proxy_settings=digest,
+                proxy_seconds=_SECONDS_FOR_A_GATEWAY_TO_END if gateway else 0,
             )
         )
     return workers
@@ -82,16 +88,18 @@ def _expand(tokens: dict[str, str], text: str) -> str:
     return re.sub(r"%(.)", replace, text)
 
 
-def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | None]:
-    """The start and the end of the ssh command that reaches the last jump host, and how to share it."""
+def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | None, str]:
+    """The start and the end of the ssh command to the last jump host, how to share it, and its digest."""
     *earlier, last = jumps.split(",")
     start = [*ssh, "-o", "BatchMode=yes", *(["-J", ",".join(earlier)] if earlier else [])]
     target = f"ssh://{last.removeprefix('ssh://')}"
     folder = socket_folder()
+    answer, digest = ask_ssh_with_digest(ssh, [target])
     # A connection that the user shares already may be the only way in, as with a second factor.
-    if folder is None or ask_ssh(ssh, [target]).get("controlpath", ["none"]) != ["none"]:
-        return start, target, None
+    if folder is None or answer.get("controlpath", ["none"]) != ["none"]:
+        return start, target, None, digest
     socket = folder / hashlib.sha256(repr((home(), start, target)).encode()).hexdigest()[:16]
     start += ["-S", str(socket)]
     options = [f"-o{option}" for option in _GATEWAY_OPTIONS]
-    return [*start, "-oControlMaster=no"], target, Gateway((*start, *options, "-N", "-f", target), socket)
+    gateway = Gateway((*start, *options, "-N", "-f", target), socket, digest)
+    return [*start, "-oControlMaster=no"], target, gateway, digest

@@ -15,6 +15,7 @@ from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
 from podctl.remote.commands.endings import ConnectionLost
 from podctl.remote.ssh.connection import SILENCE_SECONDS, connect
+from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import command_line
 from podctl.remote.ssh.ssh_agent import forward_agent
 from podctl.remote.worker.protocol.calls import Report
@@ -93,9 +94,9 @@ def _package() -> tuple[bytes, bytes]:
 class DirectAgent(Agent):
     """Over an SSH session of this process."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, start_proxy: StartProxy = start_proxy) -> None:
         self.worker = worker
-        self.connection = connect(worker)
+        self.connection = connect(worker, start_proxy)
         with self._talking():
             self._channel = self.connection.create_session()
             self.allow_silence()

@@ -15,6 +15,7 @@ from podctl.pods.workers import Worker
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
 from podctl.remote.commands.shared_input import SharedInput
 from podctl.remote.ssh.connection import SILENCE_SECONDS, connect, hold_open
+from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.ssh_agent import forward_agent
 from trainer.spec.errors import UserError, WorkError
 
@@ -38,6 +39,7 @@ class _Shared:
     window: int
     timeout: float | None
     kept: Connections | None
+    start_proxy: StartProxy
     changed: threading.Event
     failures: list[Exception] = field(default_factory=list)  # on this machine, such as a closed pipe
 
@@ -50,6 +52,7 @@ def run_on(
     timeout: float | None = None,
     *,
     kept: Connections | None = None,
+    start_proxy: StartProxy = start_proxy,
     is_cancelled: Callable[[], bool] = bool,
 ) -> dict[int, Ending]:
     """Whatever interrupts this, the commands are ended before it is raised.
@@ -57,7 +60,7 @@ def run_on(
     Connections are taken from `kept`, and sound ones are left there.
     """
     window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
-    shared = _Shared(listener, source, window, timeout, kept, changed := threading.Event())
+    shared = _Shared(listener, source, window, timeout, kept, start_proxy, changed := threading.Event())
     commands = [
         _Command(each, line if isinstance(line, str) else line[each.index], shared) for each in workers
     ]
@@ -129,7 +132,7 @@ class _Command:
             with contextlib.suppress(*_LINK_FAULTS):
                 return old.transport.open_session(window_size=window, timeout=_SECONDS_FOR_A_KEPT_LINK)
             old.client.close()
-        self._connection = connect(self.worker)
+        self._connection = connect(self.worker, self._shared.start_proxy)
         try:
             return self._connection.transport.open_session(window_size=window)
         except _LINK_FAULTS as error:

@@ -23,6 +23,8 @@ from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.commands.endings import ConnectionLost, Ending, Listener, unknown_outcome
+from podctl.remote.keeper.caller_proxies import serve_proxies
+from podctl.remote.ssh.proxies import retire_gateway
 from podctl.remote.worker.protocol.calls import Report
 from trainer.spec.errors import RequestError, UserError
 
@@ -40,6 +42,8 @@ def forget(workers: Sequence[Worker]) -> None:
     if folder := socket_folder():
         for path in folder.glob(f"{_pod_key(workers)}-*"):
             path.unlink(missing_ok=True)
+    for gateway in {worker.gateway for worker in workers if worker.gateway}:
+        retire_gateway(gateway)
 
 
 def execute(
@@ -174,7 +178,10 @@ class _KeeperSocket:
             path, self._path = self._path, None  # A keeper that fails to answer is not waited for again.
             if path and self._connects(caller, path):
                 caller.settimeout(None)
-                socket.send_fds(caller, [READY], [] if descriptor is None else [descriptor])
+                with _proxy_line(workers) as line:
+                    socket.send_fds(
+                        caller, [READY], [line.fileno(), *([] if descriptor is None else [descriptor])]
+                    )
                 link = Connection(caller.detach())
                 link.send((verb, list(workers), arguments))
                 self._path = path
@@ -190,10 +197,20 @@ class _KeeperSocket:
         return caller.recv(1) == READY
 
 
+def _proxy_line(workers: Sequence[Worker]) -> socket.socket:
+    """On which the keeper asks this process to start their proxy commands."""
+    ours, theirs = socket.socketpair()
+    if any(worker.proxy_command for worker in workers):
+        threading.Thread(target=serve_proxies, args=(ours, workers), daemon=True).start()
+    else:
+        ours.close()
+    return theirs
+
+
 def _can_be_kept(worker: Worker) -> bool:
-    """A proxy or a PIN may need this terminal, a local pod must be free to end, and a new one has news."""
+    """A PIN needs this terminal, a local pod must be free to end, and a new one has news."""
     is_settled = max(worker.booting_until, worker.key_pending_until) < time.time()
-    return is_settled and not (worker.proxy_command or worker.login.pkcs11_provider or worker.is_local)
+    return is_settled and not (worker.login.pkcs11_provider or worker.is_local)
 
 
 def _idle_seconds() -> float:

@@ -18,7 +18,9 @@ from podctl.remote.agents.client import DirectAgent
 from podctl.remote.commands.endings import Ending
 from podctl.remote.commands.run import Connections, run_on
 from podctl.remote.commands.shared_input import SharedInput
+from podctl.remote.keeper.caller_proxies import CallerProxies
 from podctl.remote.keeper.client import DONE, ENDED, OUTPUT, READY
+from podctl.remote.ssh.proxies import StartProxy
 from trainer.spec.errors import UserError
 
 _POLL_SECONDS = 1
@@ -41,7 +43,8 @@ class _Relay:
 
 
 class _Loan:
-    def __init__(self, worker: Worker, kept: DirectAgent | None) -> None:
+    def __init__(self, worker: Worker, kept: DirectAgent | None, start_proxy: StartProxy) -> None:
+        self._start_proxy = start_proxy
         self._worker, self.agent, self._is_proven = worker, kept, False
 
     def answer(self, call: str, arguments: dict[str, Any]) -> Any:
@@ -56,7 +59,7 @@ class _Loan:
             self.close()
         self._is_proven = True
         try:
-            self.agent = self.agent or DirectAgent(self._worker)
+            self.agent = self.agent or DirectAgent(self._worker, self._start_proxy)
             return self.agent.send(call, **arguments)
         except UserError as error:
             return error
@@ -86,47 +89,73 @@ class _Keeper:
                 self._callers.add(caller)
                 threading.Thread(target=self._answer, args=(caller,), daemon=True).start()
 
+    def close(self) -> None:
+        """Their proxy commands end with them."""
+        for worker in [*self._connections, *self._agents]:
+            self._drop(worker)
+
     def _answer(self, caller: socket.socket) -> None:
-        descriptors: list[int] = []
+        inputs: list[int] = []
         try:
             with contextlib.suppress(OSError, EOFError), caller, Connection(os.dup(caller.fileno())) as link:
                 caller.sendall(READY)
-                descriptors = socket.recv_fds(caller, 1, 1)[1]
-                verb, workers, arguments = link.recv()
-                self._drop_moved(workers)
-                if verb == "lend":
-                    self._lend(link, workers[0])
-                else:
-                    self._execute(link, workers, descriptors, **arguments)
+                if not (descriptors := socket.recv_fds(caller, 1, 2)[1]):
+                    return
+                with socket.socket(fileno=descriptors[0]) as proxy_line:
+                    inputs, start_proxy = descriptors[1:], CallerProxies(proxy_line).start
+                    verb, workers, arguments = link.recv()
+                    self._drop_moved(workers)
+                    if verb == "lend":
+                        self._lend(link, workers[0], start_proxy)
+                    else:
+                        self._execute(link, workers, start_proxy, inputs, **arguments)
         finally:
             self._used_at = time.time()
             self._callers.discard(caller)
-            if descriptors:
+            if inputs:
                 gc.collect()  # frees the copy of the input
 
     def _drop_moved(self, workers: Sequence[Worker]) -> None:
         now = {worker.index: worker for worker in workers}
         for worker in [*self._connections, *self._agents]:
-            if now.get(worker.index, worker) != worker:
-                if connection := self._connections.pop(worker, None):
-                    connection.client.close()
-                if agent := self._agents.pop(worker, None):
-                    agent.close()
+            if worker.index in now and now[worker.index] != worker:
+                self._drop(worker)
+
+    def _drop(self, worker: Worker) -> None:
+        if connection := self._connections.pop(worker, None):
+            connection.client.close()
+        if agent := self._agents.pop(worker, None):
+            agent.close()
 
     def _execute(
-        self, link: Connection, workers: Sequence[Worker], inputs: list[int], line: str, timeout: float | None
+        self,
+        link: Connection,
+        workers: Sequence[Worker],
+        start_proxy: StartProxy,
+        inputs: list[int],
+        line: str,
+        timeout: float | None,
     ) -> None:
         relay, source = _Relay(link), SharedInput(inputs[0]) if inputs else None
         if source:  # Not before the last thread has stopped reading it.
             weakref.finalize(source, os.close, inputs[0])
         with contextlib.suppress(KeyboardInterrupt):
             # The caller says no more, unless it is interrupted or gone.
-            run_on(workers, line, relay, source, timeout, kept=self._connections, is_cancelled=link.poll)
+            run_on(
+                workers,
+                line,
+                relay,
+                source,
+                timeout,
+                kept=self._connections,
+                start_proxy=start_proxy,
+                is_cancelled=link.poll,
+            )
         relay.send(DONE)
 
-    def _lend(self, link: Connection, worker: Worker) -> None:
+    def _lend(self, link: Connection, worker: Worker, start_proxy: StartProxy) -> None:
         """The agent is kept only if the caller gives it back, and so no half-done transfer outlives one."""
-        loan = _Loan(worker, self._agents.pop(worker, None))
+        loan = _Loan(worker, self._agents.pop(worker, None), start_proxy)
         try:
             while request := link.recv():
                 link.send(loan.answer(*request))
@@ -148,13 +177,15 @@ def main() -> None:
 
     own = identity()
     gc.freeze()  # so that no collection goes through the libraries again
-    _Keeper().serve(
+    keeper = _Keeper()
+    keeper.serve(
         endpoint,
         lambda: own is not None and identity() == own and Path(pod_folder, "pod.json").exists(),
         float(idle_seconds),
     )
     if identity() == own:
         path.unlink(missing_ok=True)
+    keeper.close()
     os._exit(0)
 
 

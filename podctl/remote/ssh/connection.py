@@ -16,6 +16,7 @@ from podctl.pods.login_options import Stage
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
+from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
@@ -53,12 +54,12 @@ class _Throttled(_Dropped):
     """The same, and it said so."""
 
 
-def connect(worker: Worker) -> fabric.Connection:
+def connect(worker: Worker, start_proxy: StartProxy = start_proxy) -> fabric.Connection:
     global _last_success
     started, drops = time.monotonic(), 0
     while True:
         try:
-            connection = _connect_once(worker)
+            connection = _connect_once(worker, start_proxy)
         except _Transient as error:
             drops += 1
             # For as long as others are getting through, it is they who crowd a shared jump host.
@@ -107,8 +108,8 @@ def _ping(transport: paramiko.Transport) -> None:
         transport.global_request("keepalive@openssh.com", wait=True)
 
 
-def _connect_once(worker: Worker) -> fabric.Connection:
-    sock, login = _socket_with_banner(worker), Login(worker)
+def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
+    sock, login = _socket_with_banner(worker, start_proxy), Login(worker)
     connection = fabric.Connection(
         worker.address,
         user=worker.user,
@@ -148,9 +149,9 @@ def _connect_once(worker: Worker) -> fabric.Connection:
     return connection
 
 
-def _socket_with_banner(worker: Worker) -> CountingSocket:
+def _socket_with_banner(worker: Worker, start_proxy: StartProxy) -> CountingSocket:
     try:
-        sock = open_socket(worker)
+        sock = open_socket(worker, start_proxy)
     except (OSError, UnicodeError) as error:
         raise _Transient(
             f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT

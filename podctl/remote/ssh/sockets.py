@@ -1,33 +1,31 @@
 """The byte streams around an SSH connection: the TCP socket or proxy command under it, and its channels."""
 
+import collections
 import contextlib
+import os
+import select
+import signal
 import socket
-import subprocess
 import threading
-import time
-from typing import Any
+from typing import Any, TextIO
 
 import paramiko
 
-from podctl.home import exclusively
-from podctl.pods.workers import Gateway, Worker
+from podctl.pods.workers import Worker
+from podctl.remote.ssh.proxies import StartProxy
 
 CONNECT_SECONDS = 8
-_SECONDS_BETWEEN_GATEWAYS = 3
 _CHUNK_BYTES = 32 << 10
-
-_gateway_tried: dict[Gateway, float] = {}
+_MAX_COMPLAINTS = 50  # lines, of a proxy that may run for days
 
 
 class CountingSocket(socket.socket):
     """Counts what it hears, which is how a frozen link is told from a quiet command."""
 
     reads = 0
-    _collector: threading.Thread | None = None
 
     def __init__(self, opened: socket.socket) -> None:
         super().__init__(fileno=opened.detach())
-        self._complaints: list[str] = []
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         data = super().recv(size, flags)
@@ -36,55 +34,53 @@ class CountingSocket(socket.socket):
 
     def complaint(self) -> str:
         """What the proxy command said before it hung up."""
-        if self._collector:
-            self._collector.join(1)
-        return " ".join(self._complaints)
+        return ""
 
-    def collect_from(self, process: "subprocess.Popen[bytes]") -> None:
-        def collect() -> None:
-            with process:
-                for line in process.stderr or ():
-                    self._complaints.append(line.decode(errors="replace").strip())
 
-        self._collector = threading.Thread(target=collect, daemon=True)
+class _ProxySocket(CountingSocket):
+    """Closing it ends the proxy command, as ssh does: not every one ends with its input."""
+
+    def __init__(self, worker: Worker, start_proxy: StartProxy) -> None:
+        ours, theirs = socket.socketpair()
+        reading, writing = os.pipe()
+        errors = open(reading, encoding="utf-8", errors="replace")  # noqa: SIM115 (the collector closes it)
+        with theirs, open(writing, "wb") as their_errors:
+            self._pid = start_proxy(worker, theirs.fileno(), their_errors.fileno())
+        super().__init__(ours)
+        self._closing = threading.Lock()
+        self._complaints = collections.deque[str](maxlen=_MAX_COMPLAINTS)
+        self._collector = threading.Thread(target=self._collect, args=(errors,), daemon=True)
         self._collector.start()
 
+    def _collect(self, errors: TextIO) -> None:
+        with errors:
+            for line in errors:
+                self._complaints.append(line.strip())
 
-def open_socket(worker: Worker) -> CountingSocket:
-    if worker.proxy_command is None:
-        sock = CountingSocket(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return sock
-    if worker.gateway:
-        open_gateway(worker.gateway)
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            # By a shell, as ssh would. Deaf to Ctrl-C, after which the link is needed to end the commands.
-            ["/bin/sh", "-c", f"trap '' INT; exec {worker.proxy_command}"],
-            stdin=theirs.fileno(),
-            stdout=theirs.fileno(),
-            stderr=subprocess.PIPE,
-            # Only a command that may ask a question needs the terminal, and with it the terminal's signals.
-            start_new_session=worker.gateway is not None,
-        )
-    sock = CountingSocket(ours)
-    sock.collect_from(process)
+    def complaint(self) -> str:
+        self._collector.join(1)
+        return " ".join(self._complaints.copy())
+
+    def close(self) -> None:
+        with self._closing:
+            # Once it has hung up, its pid may be another process's.
+            if self.fileno() >= 0 and not self._has_hung_up():
+                with contextlib.suppress(OSError):
+                    os.kill(self._pid, signal.SIGTERM)
+            super().close()
+
+    def _has_hung_up(self) -> bool:
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        return any(events & select.POLLHUP for _, events in poller.poll(0))
+
+
+def open_socket(worker: Worker, start_proxy: StartProxy) -> CountingSocket:
+    if worker.proxy_command:
+        return _ProxySocket(worker, start_proxy)
+    sock = CountingSocket(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
-
-
-def open_gateway(gateway: Gateway) -> None:
-    """If this fails, each proxy command connects by itself, and brings back the reason."""
-    with exclusively(gateway.socket.with_suffix(".lock")), socket.socket(socket.AF_UNIX) as probe:
-        if time.monotonic() < _gateway_tried.get(gateway, 0) or not probe.connect_ex(str(gateway.socket)):
-            return
-        gateway.socket.unlink(missing_ok=True)
-        quiet = subprocess.DEVNULL
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(
-                gateway.command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=2 * CONNECT_SECONDS
-            )
-        _gateway_tried[gateway] = time.monotonic() + _SECONDS_BETWEEN_GATEWAYS
 
 
 def splice(local: socket.socket, channel: paramiko.Channel) -> None:

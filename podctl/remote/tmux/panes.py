@@ -20,8 +20,8 @@ from podctl.remote.agents.fleet import Outcomes, fan_out
 from podctl.remote.ranges import format_workers
 from podctl.remote.ssh.connection import accepted_identities, connect
 from podctl.remote.ssh.host_keys import HostKeyChanged
+from podctl.remote.ssh.proxies import open_gateway
 from podctl.remote.ssh.quoting import command_line
-from podctl.remote.ssh.sockets import open_gateway
 from podctl.remote.ssh.system_ssh import literal, login_options, ssh_command
 from podctl.remote.tmux.server import Command, Grid, Tmux
 from podctl.remote.worker.protocol import calls
