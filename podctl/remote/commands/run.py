@@ -13,15 +13,16 @@ import paramiko
 
 from podctl.pods.workers import Worker
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
+from podctl.remote.commands.output import LoginFilter, read_both
 from podctl.remote.commands.shared_input import SharedInput
-from podctl.remote.ssh.connection import SILENCE_SECONDS, connect, hold_open
+from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceWatch, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
+from podctl.remote.ssh.quoting import print_marker
 from podctl.remote.ssh.ssh_agent import forward_agent
 from trainer.spec.errors import UserError, WorkError
 
 _LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
 _SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
-_MAX_LOGIN_BYTES = 1 << 16
 # What all workers together may have in flight, and so the most that a stalled reader costs in memory.
 _WINDOW_BYTES = 16 << 20
 _WINDOW_RANGE = (64 << 10, 2 << 20)
@@ -64,7 +65,9 @@ def run_on(
     commands = [
         _Command(each, line if isinstance(line, str) else line[each.index], shared) for each in workers
     ]
+    is_over = threading.Event()
     try:
+        _spawn(_watch_links, commands, is_over)
         for command in commands:
             command.start()
         waiting = commands
@@ -79,7 +82,16 @@ def run_on(
         for thread in [_spawn(command.interrupt) for command in commands]:
             thread.join()
         raise
+    finally:
+        is_over.set()
     return {command.worker.index: command.ending for command in commands if command.ending}
+
+
+def _watch_links(commands: Sequence["_Command"], is_over: threading.Event) -> None:
+    while not is_over.wait(1):
+        for command in commands:
+            if watch := command.silence:
+                watch.count_second()
 
 
 def _spawn(action: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -93,13 +105,15 @@ class _Command:
 
     def __init__(self, worker: Worker, line: str, shared: _Shared) -> None:
         self.worker, self._line, self._shared = worker, line, shared
-        self._marker = f"podctl-{secrets.token_hex(8)}:".encode()
+        self._token = secrets.token_hex(8)
         self._connection: fabric.Connection | None = None
         self._channel: paramiko.Channel | None = None
         self._group: int | None = None
         self._deciding = threading.Lock()
-        self._has_group, self._drained, self._stopped = (threading.Event() for _ in range(3))
+        self._has_group, self._stopped = threading.Event(), threading.Event()
+        self._is_drained = False
         self._why_stopped: str | None = None
+        self.silence: SilenceWatch | None = None  # while it runs
         self.ending: Ending | None = None
 
     def start(self) -> None:
@@ -150,31 +164,29 @@ class _Command:
             if self._why_stopped:
                 raise WorkError("the command was not started.")
             self._channel = channel
-        _spawn(self._exchange, channel)
-        alarm = threading.Timer(
-            self._shared.timeout or 0, self._stop, [f"it timed out after {self._shared.timeout or 0:g} s"]
-        )
-        if self._shared.timeout is not None:
+        self.silence, timeout, alarm = SilenceWatch(self._connection.transport), self._shared.timeout, None
+        if timeout is not None:
+            alarm = threading.Timer(timeout, self._stop, [f"it timed out after {timeout:g} s"])
             alarm.daemon = True
             alarm.start()
-        is_connected = hold_open(self._connection, self._drained) and self._connection.is_connected
-        alarm.cancel()
-        self._drained.wait()
+        self._send(channel)
+        self._receive(channel)
+        channel.status_event.wait()
+        with self._deciding:
+            self._is_drained, self.silence = True, None
+        if alarm:
+            alarm.cancel()
         if self._why_stopped:
             self._stopped.wait()
             raise WorkError(f"{self._why_stopped}.")
         if channel.exit_status >= 0:
             return Ending(channel.exit_status)
-        if is_connected and channel.eof_received:
+        if self._connection.is_connected and channel.eof_received:
             raise WorkError("the command was killed by a signal.")
         raise unknown_outcome()
 
-    def _exchange(self, channel: paramiko.Channel) -> None:
-        # The marker ends what login scripts print, and names the login shell, whose process group sshd
-        # makes anew for each session. /bin/sh prints it, because not every login shell knows this syntax.
-        # The quotes keep it out of any error that repeats the command.
-        marker = self._marker.decode().replace("-", '-""')
-        script = f"/bin/sh -c 'echo {marker}$PPID; echo {marker} >&2'; cd\n{self._line}"
+    def _send(self, channel: paramiko.Channel) -> None:
+        script = f"{print_marker(self._token)}; cd\n{self._line}"
         with contextlib.suppress(*_LINK_FAULTS):
             forward_agent(channel, self.worker)
             channel.exec_command(os.fsencode(script))
@@ -182,11 +194,6 @@ class _Command:
                 _spawn(self._feed, channel, self._shared.source)
             else:
                 channel.shutdown_write()
-        errors = _spawn(self._pump, channel.recv_stderr, STDERR)
-        self._pump(channel.recv, STDOUT)
-        errors.join()
-        channel.status_event.wait()
-        self._drained.set()
 
     def _feed(self, channel: paramiko.Channel, source: SharedInput) -> None:
         with self._reporting_failure():
@@ -198,39 +205,30 @@ class _Command:
             with contextlib.suppress(*_LINK_FAULTS):
                 channel.shutdown_write()
 
-    def _pump(self, receive: Callable[[int], bytes], stream: str) -> None:
-        def read() -> bytes:
-            try:
-                return receive(self._shared.window // 4)
-            except _LINK_FAULTS:
-                return b""
+    def _receive(self, channel: paramiko.Channel) -> None:
+        filters = {STDOUT: LoginFilter(self._token), STDERR: LoginFilter(self._token)}
+        for stream, data in read_both(channel, self._shared.window // 4):
+            data = filters[stream].feed(data)
+            # sshd makes the login shell's process group anew for each session.
+            if (pid := filters[STDOUT].pid) is not None and not self._has_group.is_set():
+                self._group = int(pid) if pid.isdigit() and int(pid) > 1 else None
+                self._has_group.set()
+            self._show(stream, data)
+        self._has_group.set()
+        for stream, each in filters.items():
+            self._show(stream, each.withheld)
 
-        data = self._after_marker(read, stream) or read()
-        while data:
-            if not self._shared.failures:  # Reading goes on regardless, or the session could never close.
-                with self._reporting_failure():
-                    self._shared.listener.output(self.worker.index, stream, data)
-            data = read()
-
-    def _after_marker(self, read: Callable[[], bytes], stream: str) -> bytes:
-        """With no marker the line never began, and what came instead says why."""
-        seen = b""
-        while data := read():
-            seen = seen[-_MAX_LOGIN_BYTES:] + data
-            group, is_whole, rest = seen.partition(self._marker)[2].partition(b"\n")
-            if is_whole:
-                if stream == STDOUT:
-                    self._group = int(group) if group.isdigit() and int(group) > 1 else None
-                    self._has_group.set()
-                return rest
-        if stream == STDOUT:
-            self._has_group.set()
-        return seen
+    def _show(self, stream: str, data: bytes) -> None:
+        if (
+            data and not self._shared.failures
+        ):  # Reading goes on regardless, or the session could never close.
+            with self._reporting_failure():
+                self._shared.listener.output(self.worker.index, stream, data)
 
     def _stop(self, why: str) -> None:
         with self._deciding:
             channel, was_stopping = self._channel, self._why_stopped is not None
-            if self._drained.is_set() or was_stopping:
+            if self._is_drained or was_stopping:
                 channel = None
             else:
                 self._why_stopped = why

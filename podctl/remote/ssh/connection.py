@@ -6,7 +6,7 @@ import random
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 import fabric
 import paramiko
@@ -36,6 +36,7 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 # Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
+_CONFIG = fabric.Config(lazy=True)  # `Worker` is already resolved; read no configuration files.
 
 
 class _Transient(WorkError):
@@ -88,19 +89,29 @@ def accepted_identities(connection: fabric.Connection) -> list[Identity]:
     return connection.connect_kwargs["auth_strategy"].accepted
 
 
-def hold_open(connection: fabric.Connection, until: threading.Event) -> bool:
-    """Wait for `until`. Returns False, having closed the connection, if the worker stops answering first."""
-    transport = connection.transport
-    heard, silent = transport.sock.reads, 0
-    # Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence.
-    while not until.wait(1):
-        heard, silent = transport.sock.reads, silent + 1 if transport.sock.reads == heard else 0
-        if silent == _QUIET_SECONDS:
-            threading.Thread(target=_ping, args=(transport,), daemon=True).start()
-        if silent >= SILENCE_SECONDS or not transport.is_active():
-            transport.close()
-            return False
-    return True
+class SilenceWatch:
+    """Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence."""
+
+    def __init__(self, transport: paramiko.Transport) -> None:
+        self._transport, self._socket = transport, cast(CountingSocket, transport.sock)
+        self._heard, self._silent = self._socket.reads, 0
+
+    def count_second(self) -> bool:
+        """Returns False, having closed the connection, once the worker has stopped answering."""
+        reads = self._socket.reads
+        self._heard, self._silent = reads, self._silent + 1 if reads == self._heard else 0
+        if self._silent == _QUIET_SECONDS:
+            threading.Thread(target=_ping, args=(self._transport,), daemon=True).start()
+        if self._silent >= SILENCE_SECONDS:
+            self._transport.close()
+        return self._transport.is_active()
+
+
+def hold_open(connection: fabric.Connection) -> None:
+    """Returns when it is closed, or lost."""
+    watch = SilenceWatch(connection.transport)
+    while watch.count_second():
+        time.sleep(1)
 
 
 def _ping(transport: paramiko.Transport) -> None:
@@ -114,7 +125,7 @@ def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
+        config=_CONFIG,
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
             "sock": sock,

@@ -10,6 +10,8 @@ _PLAIN = re.compile(r"(?![=%])(?!.*[=:]=)[A-Za-z0-9_@%+=:,./-]+")
 _PIECE = re.compile(r"([!\\'])|[^!\\']+")
 # Only csh drops the backslash from the first of these two words.
 _IS_CSH = r"""/bin/sh -c '[ "$0" = "$1" ]' '\!' \!"""
+# True in sh, bash and zsh, with no process started. The first test fails in fish, and the second in csh.
+_IS_BOURNE = r"""test '\\' = \\\\ && test '\!' != \!"""
 
 
 def command_line(words: Sequence[str]) -> str:
@@ -20,6 +22,16 @@ def command_line(words: Sequence[str]) -> str:
     escaped = shlex.join(words).replace("\\", "\\\\").replace("\n", "\\n")
     by_sh = command_line(["/bin/sh", "-c", 'eval "$(printf %b "$1")"', "sh", escaped])
     return f"{_IS_CSH} && exec {by_sh}\n{line}"
+
+
+def print_marker(token: str) -> str:
+    """Prints `podctl-TOKEN:` on both streams, and on standard output the login shell's pid after it.
+
+    The text is not in the line itself, which an error or a trace may repeat.
+    """
+    script = f'printf "podctl-%s:%s\\n" {token} {{pid}}; printf "podctl-%s:\\n" {token} >&2'
+    own, by_sh = script.format(pid="$$"), script.format(pid="$PPID")
+    return f"{_IS_BOURNE} && eval '{own}' || /bin/sh -c '{by_sh}'"
 
 
 def _quote(word: str) -> str:

@@ -76,9 +76,7 @@ class Tunnel:
         with self._connecting:
             if self._connection is None or not self._connection.is_connected:
                 self._connection = connect(self._worker)
-                threading.Thread(
-                    target=hold_open, args=(self._connection, threading.Event()), daemon=True
-                ).start()
+                threading.Thread(target=hold_open, args=(self._connection,), daemon=True).start()
             return self._connection.transport
 
     def _accept(self, listener: socket.socket, port: int) -> None:
