@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from benchmarks.fanout import OUR_KEY_EXCHANGE, Bench, pod_of, set_up, write_source
+from benchmarks.fanout import OUR_KEY_EXCHANGE, Bench, pod_of, set_up, target, write_source
 from benchmarks.table import in_turns, record, seconds_for
 
 ROUNDS = 9
@@ -39,21 +39,34 @@ def control_masters(bench: Bench) -> Iterator[str]:
                 subprocess.run(leave, capture_output=True, check=True)
 
 
-def compare(what: str, peer: str, ours, theirs, target: str, rounds: int = ROUNDS) -> None:
+def compare(what: str, peer: str, ours, theirs, bound: str, rounds: int = ROUNDS) -> None:
     """The first turn opens the connections, and does not count."""
     contenders = {"ours": ours, "theirs": theirs}
     in_turns(contenders, 1)
-    record(what, peer, *in_turns(contenders, rounds).values(), "s", target)
+    record(what, peer, *in_turns(contenders, rounds).values(), "s", bound)
 
 
 def repeated(bench: Bench, has_status: bool) -> None:
     size, run_true = f"{bench.count} workers", timed(bench.ours, "exec", "--", "true")
     with control_masters(bench) as shared:
         pdsh = timed(bench.pdsh, shared.replace("%", "%%"))
-        compare(f"A repeated `exec`, {size}", "pdsh over ControlMaster", run_true, pdsh, "≤ 1")
+        compare(
+            f"A repeated `exec`, {size}",
+            "pdsh over ControlMaster",
+            run_true,
+            pdsh,
+            target(bench, "≤ 0.6", "≤ 1"),
+        )
         source = write_source(bench.podctl.folder / "source")
         push, rsync = timed(bench.ours, "push", source, "copy"), timed(bench.rsync, source, shared, "theirs")
-        compare(f"A repeated `push`, {size}", "rsync over ControlMaster", push, rsync, "≤ 1", rounds=3)
+        compare(
+            f"A repeated `push`, {size}",
+            "rsync over ControlMaster",
+            push,
+            rsync,
+            target(bench, "≤ 0.4", "≤ 1"),
+            rounds=5,
+        )
         bench.check_copies()
     if has_status:
         bench.ours("launch", "--name", "job", "--detach", "--", "sleep", "600")

@@ -1,8 +1,8 @@
 """Time `exec` and `push` beside pdsh and rsync: `.venv/bin/python -m benchmarks.fanout [WORKERS ...]`.
 
 Run `scripts/test --quick` once first, and install pdsh and rsync. Each worker is an OpenSSH server of its
-own, with its own loopback address, host key and home. The clients take turns, and each time is the
-median for a whole process.
+own, with its own loopback address, host key and home. The clients take turns, and each time is
+that of a whole process.
 """
 
 import argparse
@@ -12,13 +12,12 @@ import os
 import resource
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.table import record, seconds_for
@@ -92,11 +91,14 @@ class Bench:
         return size, kibibytes * 1024 / 1e6
 
 
-def report(title: str, bench: Bench, times: dict[str, list[float]], targets: list[str]) -> None:
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    ours = medians.pop("podctl")
-    for (peer, theirs), target in zip(medians.items(), targets, strict=True):
-        record(f"{title}, {bench.count} workers", peer, ours, theirs, "s", target)
+def target(bench: Bench, for_64: str, otherwise: str) -> str:
+    return for_64 if bench.count == 64 else otherwise
+
+
+def report(title: str, bench: Bench, times: Mapping[str, Sequence[float]], targets: list[str]) -> None:
+    peers = [name for name in times if name != "podctl"]
+    for peer, bound in zip(peers, targets, strict=True):
+        record(f"{title}, {bench.count} workers", peer, times["podctl"], times[peer], "s", bound)
 
 
 def time_exec(bench: Bench, rounds: int) -> None:
@@ -109,7 +111,7 @@ def time_exec(bench: Bench, rounds: int) -> None:
     for _ in range(rounds):
         for name, client in clients.items():
             times[name].append(seconds_for(client))
-    report("A first `exec`", bench, times, ["≤ 0.5", "≤ 1.25"])
+    report("A first `exec`", bench, times, ["≤ 0.5", target(bench, "≤ 0.8", "≤ 1.25")])
 
 
 def time_push(bench: Bench, rounds: int) -> None:
@@ -177,8 +179,8 @@ def pod_of(count: int) -> Iterator[Bench]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
-    parser.add_argument("--exec-rounds", type=int, default=3)
-    parser.add_argument("--push-rounds", type=int, default=1)
+    parser.add_argument("--exec-rounds", type=int, default=5)
+    parser.add_argument("--push-rounds", type=int, help="default: 5 for 64 workers, and otherwise 1")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     set_up()
@@ -187,7 +189,7 @@ def main() -> None:
             if "exec" in arguments.only:
                 time_exec(bench, arguments.exec_rounds)
             if "push" in arguments.only:
-                time_push(bench, arguments.push_rounds)
+                time_push(bench, arguments.push_rounds or (5 if count == 64 else 1))
             if "memory" in arguments.only:
                 measure_memory(bench, every_form=count == max(arguments.workers))
 

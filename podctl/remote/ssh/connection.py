@@ -14,10 +14,11 @@ import paramiko
 from podctl.notices import notify
 from podctl.pods.login_options import Stage
 from podctl.pods.workers import Worker
+from podctl.remote.ssh.dialing import CONNECT_SECONDS
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
-from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
+from podctl.remote.ssh.sockets import CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
@@ -36,7 +37,6 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 # Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
-_CONFIG = fabric.Config(lazy=True)  # `Worker` is already resolved; read no configuration files.
 
 
 class _Transient(WorkError):
@@ -125,7 +125,7 @@ def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=_CONFIG,
+        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
             "sock": sock,

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 import paramiko
 
 from podctl.pods.workers import Worker
+from podctl.remote.ssh.dialing import dial
 from podctl.remote.ssh.proxies import StartProxy
 
-CONNECT_SECONDS = 8
 _CHUNK_BYTES = 32 << 10
 _MAX_COMPLAINTS = 50  # lines, of a proxy that may run for days
 
@@ -78,9 +78,7 @@ class _ProxySocket(CountingSocket):
 def open_socket(worker: Worker, start_proxy: StartProxy) -> CountingSocket:
     if worker.proxy_command:
         return _ProxySocket(worker, start_proxy)
-    sock = CountingSocket(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return sock
+    return CountingSocket(dial((worker.address, worker.port)))
 
 
 def splice(local: socket.socket, channel: paramiko.Channel) -> None:
