@@ -23,6 +23,7 @@ from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
 _QUIET_SECONDS = 3
+_SECONDS_BETWEEN_POLLS = 2  # of an idle connection. At paramiko's 0.1, a keeper never rests.
 _TRIES = 3
 _THROTTLED_SECONDS = 20
 # sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
@@ -37,6 +38,14 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 # Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
+
+_CONFIG = fabric.Config(lazy=True)  # `Worker` is already resolved; read no configuration files.
+
+
+class _Connection(fabric.Connection):
+    """Fabric's own writes attributes through to its configuration, which threads could then not share."""
+
+    __setattr__ = object.__setattr__
 
 
 class _Transient(WorkError):
@@ -121,11 +130,11 @@ def _ping(transport: paramiko.Transport) -> None:
 
 def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
     sock, login = _socket_with_banner(worker, start_proxy), Login(worker)
-    connection = fabric.Connection(
+    connection = _Connection(
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
+        config=_CONFIG,
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
             "sock": sock,
@@ -157,6 +166,7 @@ def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
                 login.explain_failure(),
                 hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
             ) from None
+    sock.settimeout(_SECONDS_BETWEEN_POLLS)
     return connection
 
 

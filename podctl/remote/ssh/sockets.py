@@ -36,6 +36,11 @@ class CountingSocket(socket.socket):
         """What the proxy command said before it hung up."""
         return ""
 
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.shutdown(socket.SHUT_RDWR)  # wakes the thread that is reading
+        super().close()
+
 
 class _ProxySocket(CountingSocket):
     """Closing it ends the proxy command, as ssh does: not every one ends with its input."""
