@@ -82,3 +82,15 @@ def test_help_imports_neither_jax_nor_paramiko():
     assert "launch" in result.stdout
     assert "typer" in imported
     assert not imported & {"jax", "paramiko", "fabric", "asyncssh", "pydantic", "google", "libtmux"}
+
+
+@pytest.mark.parametrize(
+    ("program", "wanted", "unwanted"),
+    [
+        ("import podctl.cli.app as app; app.build_app('exec')", "podctl.cli.shells", "podctl.cli.launching"),
+        ("import podctl.remote.keeper.pool", "paramiko", "pydantic"),
+    ],
+)
+def test_a_command_and_the_keeper_import_only_what_they_need(program, wanted, unwanted):
+    command = [sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"]
+    assert {wanted, unwanted} & set(subprocess.check_output(command, cwd=ROOT, text=True).split()) == {wanted}

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.remote.ssh.quoting import command_line
+from podctl.remote.commands.output import LoginFilter
+from podctl.remote.ssh.quoting import command_line, print_marker
 from tests.support.cli import write
 
 SHELLS = ["sh", "bash", "zsh", "tcsh", "fish"]
@@ -42,6 +43,26 @@ def test_any_words_pass_through_a_shell(shell, tmp_path_factory, words):
     variables = {"PATH": os.defpath, "HOME": str(tmp_path_factory.getbasetemp()), "LANG": "C.UTF-8"}
     printed = subprocess.check_output([shutil.which(shell), "-c", line], env=variables)
     assert printed.decode().split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_marker_names_the_login_shell_once_even_if_that_repeats_its_commands(shell, tmp_path):
+    command = [shutil.which(shell), *([] if shell == "fish" else ["-vx"]), "-c", f"{print_marker('0a')}; cd"]
+    variables = {"PATH": os.defpath, "HOME": str(tmp_path)}
+    process = subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+    output, errors = process.communicate()
+
+    assert output == f"podctl-0a:{process.pid}\n"
+    assert errors.count("podctl-0a:") == 1
+
+
+@given(before=st.binary(), after=st.binary(), size=st.integers(1, 20))
+def test_only_what_follows_the_marker_is_passed_on_however_it_is_cut(before, after, size):
+    whole, login = before + b"podctl-0a:77\n" + after, LoginFilter("0a")
+    passed = b"".join(login.feed(whole[start : start + size]) for start in range(0, len(whole), size))
+    assert (passed, login.pid, login.withheld) == (after, b"77", b"")
 
 
 def test_a_function_of_the_login_shell_still_takes_several_lines():

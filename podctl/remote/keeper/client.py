@@ -6,7 +6,6 @@ Without a keeper, a command connects by itself.
 
 import contextlib
 import hashlib
-import json
 import math
 import os
 import socket
@@ -177,7 +176,7 @@ class _KeeperSocket:
     ) -> Connection | None:
         with self._turn, contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
             path, self._path = self._path, None  # A keeper that fails to answer is not waited for again.
-            if path and self._connects(caller, path, workers):
+            if path and self._connects(caller, path):
                 caller.settimeout(None)
                 with _proxy_line(workers) as line:
                     socket.send_fds(
@@ -189,10 +188,10 @@ class _KeeperSocket:
                 return link
         return None
 
-    def _connects(self, caller: socket.socket, path: Path, workers: Sequence[Worker]) -> bool:
+    def _connects(self, caller: socket.socket, path: Path) -> bool:
         caller.settimeout(_SECONDS_TO_ANSWER)
         if caller.connect_ex(str(path)):
-            _start(path, self._idle_seconds, self._pod_folder, workers)
+            _start(path, self._idle_seconds, self._pod_folder)
             caller.settimeout(_SECONDS_TO_START)
             caller.connect(str(path))
         return caller.recv(1) == READY
@@ -224,8 +223,8 @@ def _idle_seconds() -> float:
     )
 
 
-def _start(path: Path, idle_seconds: float, pod_folder: Path, wanted: Sequence[Worker]) -> None:
-    """It is handed a socket that already listens, so there is nothing to poll for, and whom to dial."""
+def _start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
+    """It is handed a socket that already listens, so there is nothing to poll for."""
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as endpoint:
         endpoint.bind(str(path))
@@ -234,7 +233,7 @@ def _start(path: Path, idle_seconds: float, pod_folder: Path, wanted: Sequence[W
             subprocess.DEVNULL,
             {name: os.environ[name] for name in _INHERITED if name in os.environ},
         )
-        keeper = subprocess.Popen(
+        subprocess.Popen(
             [
                 sys.executable,
                 "-P",
@@ -242,18 +241,14 @@ def _start(path: Path, idle_seconds: float, pod_folder: Path, wanted: Sequence[W
                 "podctl.remote.keeper.server",
                 *map(str, (endpoint.fileno(), idle_seconds, pod_folder)),
             ],
-            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            # One heap: under the GIL, glibc's further ones for threads only cost page faults.
+            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
             cwd="/",
-            stdin=subprocess.PIPE,
+            stdin=quiet,
             stdout=quiet,
             stderr=quiet,
             pass_fds=[endpoint.fileno()],
             start_new_session=True,
-        )
-    assert keeper.stdin
-    with keeper.stdin:
-        keeper.stdin.write(
-            json.dumps([(each.address, each.port) for each in wanted if not each.proxy_command]).encode()
         )
 
 

@@ -2,12 +2,9 @@
 
 import contextlib
 import gc
-import json
 import os
 import socket
 import sys
-
-from podctl.remote.ssh.dialing import dial_ahead
 
 
 def main() -> None:
@@ -25,8 +22,7 @@ def main() -> None:
 
     own = identity()
     gc.disable()
-    dial_ahead(map(tuple, json.load(sys.stdin)))
-    from podctl.remote.keeper.pool import Pool  # Meanwhile, the workers' servers get ready.
+    from podctl.remote.keeper.pool import Pool  # only now, with no collections
 
     gc.freeze()  # so that no collection goes through the libraries
     gc.enable()

@@ -14,11 +14,10 @@ import paramiko
 from podctl.notices import notify
 from podctl.pods.login_options import Stage
 from podctl.pods.workers import Worker
-from podctl.remote.ssh.dialing import CONNECT_SECONDS
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
-from podctl.remote.ssh.sockets import CountingSocket, open_socket
+from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 import paramiko
 
 from podctl.pods.workers import Worker
-from podctl.remote.ssh.dialing import dial
 from podctl.remote.ssh.proxies import StartProxy
 
+CONNECT_SECONDS = 8
 _CHUNK_BYTES = 32 << 10
 _MAX_COMPLAINTS = 50  # lines, of a proxy that may run for days
 
@@ -26,11 +26,17 @@ class CountingSocket(socket.socket):
 
     def __init__(self, opened: socket.socket) -> None:
         super().__init__(fileno=opened.detach())
+        self._unread = memoryview(b"")
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        data = super().recv(size, flags)
+        """Buffered, since paramiko asks twice for each packet, and each system call hands over the GIL."""
+        if flags:
+            return super().recv(size, flags)
+        if not self._unread:
+            self._unread = memoryview(super().recv(2 * _CHUNK_BYTES))
         self.reads += 1
-        return data
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return bytes(data)
 
     def complaint(self) -> str:
         """What the proxy command said before it hung up."""
@@ -83,7 +89,9 @@ class _ProxySocket(CountingSocket):
 def open_socket(worker: Worker, start_proxy: StartProxy) -> CountingSocket:
     if worker.proxy_command:
         return _ProxySocket(worker, start_proxy)
-    return CountingSocket(dial((worker.address, worker.port)))
+    sock = CountingSocket(socket.create_connection((worker.address, worker.port), CONNECT_SECONDS))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
 
 
 def splice(local: socket.socket, channel: paramiko.Channel) -> None:

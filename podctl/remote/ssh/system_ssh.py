@@ -6,9 +6,9 @@ from pathlib import Path
 
 from podctl.pods.ssh_config.dump import in_quotes
 from podctl.pods.workers import Worker
-from podctl.remote.ssh.dialing import CONNECT_SECONDS
 from podctl.remote.ssh.key_files import CERTIFICATE_SUFFIX
 from podctl.remote.ssh.login import Identity
+from podctl.remote.ssh.sockets import CONNECT_SECONDS
 from trainer.spec.errors import WorkError
 
 
