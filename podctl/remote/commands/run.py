@@ -219,9 +219,8 @@ class _Command:
             self._show(stream, each.withheld)
 
     def _show(self, stream: str, data: bytes) -> None:
-        if (
-            data and not self._shared.failures
-        ):  # Reading goes on regardless, or the session could never close.
+        # After a failure reading goes on regardless, or the session could never close.
+        if data and not self._shared.failures:
             with self._reporting_failure():
                 self._shared.listener.output(self.worker.index, stream, data)
 
