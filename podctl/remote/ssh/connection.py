@@ -6,7 +6,7 @@ import random
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 import fabric
 import paramiko
@@ -16,11 +16,13 @@ from podctl.pods.login_options import Stage
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
+from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
 _QUIET_SECONDS = 3
+_SECONDS_BETWEEN_POLLS = 2  # of an idle connection. At paramiko's 0.1, a keeper never rests.
 _TRIES = 3
 _THROTTLED_SECONDS = 20
 # sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
@@ -35,6 +37,14 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 # Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
+
+_CONFIG = fabric.Config(lazy=True)  # `Worker` is already resolved; read no configuration files.
+
+
+class _Connection(fabric.Connection):
+    """Fabric's own writes attributes through to its configuration, which threads could then not share."""
+
+    __setattr__ = object.__setattr__
 
 
 class _Transient(WorkError):
@@ -53,12 +63,12 @@ class _Throttled(_Dropped):
     """The same, and it said so."""
 
 
-def connect(worker: Worker) -> fabric.Connection:
+def connect(worker: Worker, start_proxy: StartProxy = start_proxy) -> fabric.Connection:
     global _last_success
     started, drops = time.monotonic(), 0
     while True:
         try:
-            connection = _connect_once(worker)
+            connection = _connect_once(worker, start_proxy)
         except _Transient as error:
             drops += 1
             # For as long as others are getting through, it is they who crowd a shared jump host.
@@ -87,19 +97,29 @@ def accepted_identities(connection: fabric.Connection) -> list[Identity]:
     return connection.connect_kwargs["auth_strategy"].accepted
 
 
-def hold_open(connection: fabric.Connection, until: threading.Event) -> bool:
-    """Wait for `until`. Returns False, having closed the connection, if the worker stops answering first."""
-    transport = connection.transport
-    heard, silent = transport.sock.reads, 0
-    # Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence.
-    while not until.wait(1):
-        heard, silent = transport.sock.reads, silent + 1 if transport.sock.reads == heard else 0
-        if silent == _QUIET_SECONDS:
-            threading.Thread(target=_ping, args=(transport,), daemon=True).start()
-        if silent >= SILENCE_SECONDS or not transport.is_active():
-            transport.close()
-            return False
-    return True
+class SilenceWatch:
+    """Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence."""
+
+    def __init__(self, transport: paramiko.Transport) -> None:
+        self._transport, self._socket = transport, cast(CountingSocket, transport.sock)
+        self._heard, self._silent = self._socket.reads, 0
+
+    def count_second(self) -> bool:
+        """Returns False, having closed the connection, once the worker has stopped answering."""
+        reads = self._socket.reads
+        self._heard, self._silent = reads, self._silent + 1 if reads == self._heard else 0
+        if self._silent == _QUIET_SECONDS:
+            threading.Thread(target=_ping, args=(self._transport,), daemon=True).start()
+        if self._silent >= SILENCE_SECONDS:
+            self._transport.close()
+        return self._transport.is_active()
+
+
+def hold_open(connection: fabric.Connection) -> None:
+    """Returns when it is closed, or lost."""
+    watch = SilenceWatch(connection.transport)
+    while watch.count_second():
+        time.sleep(1)
 
 
 def _ping(transport: paramiko.Transport) -> None:
@@ -107,13 +127,13 @@ def _ping(transport: paramiko.Transport) -> None:
         transport.global_request("keepalive@openssh.com", wait=True)
 
 
-def _connect_once(worker: Worker) -> fabric.Connection:
-    sock, login = _socket_with_banner(worker), Login(worker)
-    connection = fabric.Connection(
+def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
+    sock, login = _socket_with_banner(worker, start_proxy), Login(worker)
+    connection = _Connection(
         worker.address,
         user=worker.user,
         port=worker.port,
-        config=fabric.Config(lazy=True),  # `Worker` is already resolved; read no configuration files.
+        config=_CONFIG,
         connect_timeout=CONNECT_SECONDS,
         connect_kwargs={
             "sock": sock,
@@ -145,12 +165,13 @@ def _connect_once(worker: Worker) -> fabric.Connection:
                 login.explain_failure(),
                 hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
             ) from None
+    sock.settimeout(_SECONDS_BETWEEN_POLLS)
     return connection
 
 
-def _socket_with_banner(worker: Worker) -> CountingSocket:
+def _socket_with_banner(worker: Worker, start_proxy: StartProxy) -> CountingSocket:
     try:
-        sock = open_socket(worker)
+        sock = open_socket(worker, start_proxy)
     except (OSError, UnicodeError) as error:
         raise _Transient(
             f"cannot connect: {getattr(error, 'strerror', None) or error}.", hint=_REACH_HINT
