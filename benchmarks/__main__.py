@@ -9,6 +9,7 @@ from tests.support.cli import ROOT
 
 PARTS = {
     "training": [],
+    "loop": [],
     "generation": [],
     "evaluation": [],
     "export": [],
@@ -17,6 +18,7 @@ PARTS = {
     "muon": [],
     "commands": [],
     "fanout": ["64", "256", "--only", "exec", "push"],
+    "uplink": [],
     "input": ["speed"],
     "hub_resume": [],
     "history": [],

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from podctl.home import Stored, home
+from podctl.home import home
 from podctl.staging.environment import Environment, pinned_versions
 from podctl.staging.hardware import Hardware
+from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 
