@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from tests.support.cli import QUICK_COMPILE, provisioned
+from tests.support.cli import QUICK_COMPILE_ON_ANY_JAX, provisioned
 
 pytestmark = pytest.mark.long
 
@@ -20,7 +20,7 @@ def test_workers_with_only_ssh_and_python_38_are_set_up_once(podctl, hosts, inde
     python = provisioned("pythons/3.8").resolve()
     pythons = index.python_list(tmp_path)
     servers = [
-        hosts.server(python, home, UV_PYTHON_DOWNLOADS_JSON_URL=pythons, **QUICK_COMPILE)
+        hosts.server(python, home, UV_PYTHON_DOWNLOADS_JSON_URL=pythons, **QUICK_COMPILE_ON_ANY_JAX)
         for home in ("a", "ann's $HOME")
     ]
     homes = [server.home for server in servers]

@@ -3,12 +3,13 @@ import os
 import pytest
 
 from benchmarks.bigram import bigram_held_out_loss
-from tests.support.cli import ROOT
+from tests.support.cli import QUICK_COMPILE, ROOT
 
 
 @pytest.mark.long
 def test_the_default_job_beats_a_bigram_model(podctl):
-    del podctl.variables["JAX_DISABLE_MOST_OPTIMIZATIONS"]
+    for name in QUICK_COMPILE:
+        del podctl.variables[name]
 
     said = podctl("launch", "--pod", "local", ROOT / "recipes/llama.yml", "--name", "job")
 

@@ -18,7 +18,13 @@ from podctl.runs.supervisor.supervisor import Supervisor
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
 # For a model that trains for a second, XLA's optimizations are half of a test's time.
-QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICK_COMPILE_ON_ANY_JAX = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICK_COMPILE = dict(QUICK_COMPILE_ON_ANY_JAX)
+# Its older emitters take a fifth of the time. Only Python 3.11's JAX knows the flag, and others die of it.
+if sys.version_info < (3, 12):
+    QUICK_COMPILE["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 
 
 def provisioned(name, command="scripts/test"):
