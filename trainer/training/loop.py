@@ -108,13 +108,14 @@ class Loop:
         for step in itertools.count(run.saved_step + 1):
             if stepper.dispatched < step:
                 stepper.dispatch()
+            is_scheduled = self._is_scheduled(step)
             # All hosts find the same. The next step consumes this one's state, so nothing else may need it.
-            goes_straight_on = needs_no_pause and not self._is_scheduled(step)
+            goes_straight_on = needs_no_pause and not is_scheduled
             if not self._profiler.is_due_after(step) and goes_straight_on:
                 stepper.dispatch()
             done, seconds = stepper.read()
             anyone = Votes(*map(bool, done.metrics["votes"]))
-            needs_no_pause = anyone.needs_no_pause
+            needs_no_pause = anyone.needs_no_pause and not is_scheduled  # A pause leaves the votes stale.
             if goes_straight_on:  # A wish to stop or to save is voiced again in the next step.
                 anyone = Votes(was_signalled=False, has_more_data=True)
             finished = step == steps or not anyone.has_more_data
