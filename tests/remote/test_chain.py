@@ -277,6 +277,19 @@ def test_each_end_refuses_the_other_without_the_transfers_key(tmp_path):
             assert receiver.read() == content
 
 
+def test_small_files_share_a_frame_that_does_not_wait_for_the_rest(tmp_path):
+    mirror, content = planned(tmp_path, {"a": b"one", "b": b"two", "c": b"three"})
+    wanted, key = mirror.expected, _new_key()
+    mirror.receive(content[:6])
+    with (
+        contextlib.closing(peers.Sender(mirror, "127.0.0.1", key)) as sender,
+        contextlib.closing(peers.Receiver(sender.endpoint, key, wanted)) as receiver,
+    ):
+        assert receiver.read() == b"onetwo"
+        mirror.receive(content[6:])
+        assert next(filter(None, iter(receiver.read, None))) == b"three"
+
+
 def test_a_sender_that_nobody_visits_stops_listening(tmp_path, monkeypatch):
     monkeypatch.setattr(peers, "_LISTEN_SECONDS", 0.1)
     with contextlib.closing(

@@ -18,6 +18,7 @@ import threading
 from typing import Iterator
 
 from ..protocol.calls import TransferKey
+from . import tree
 from .mirror import Mirror
 
 _LENGTH = struct.Struct("!I")
@@ -58,15 +59,23 @@ class Sender:
                 self._links.add(link)
                 wanted = json.loads(request.readline())
                 link.settimeout(None)  # The receiver reads only during its agent's calls.
-                for digest, size in wanted:
-                    self._send(link, digest, size)
+                for frame in self._frames(wanted):
+                    link.sendall(_LENGTH.pack(len(frame)) + frame)
 
-    def _send(self, link: socket.socket, digest: str, size: int) -> None:
-        offset = 0
-        while offset < size:
-            content = self._mirror.read(digest, offset, _HEARTBEAT_SECONDS)
-            link.sendall(_LENGTH.pack(len(content)) + content)
-            offset += len(content)
+    def _frames(self, wanted: list[tuple[str, int]]) -> Iterator[bytearray]:
+        """Small files share a frame, since each frame wakes every later worker. None is held for a wait."""
+        frame = bytearray()
+        for digest, size in wanted:
+            offset = 0
+            while offset < size:
+                content = self._mirror.read(digest, offset, 0 if frame else _HEARTBEAT_SECONDS)
+                frame += content
+                offset += len(content)
+                if not content or len(frame) >= tree.MESSAGE_BYTES:
+                    yield frame
+                    frame = bytearray()
+        if frame:
+            yield frame
 
 
 class Receiver:
