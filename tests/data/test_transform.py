@@ -7,6 +7,7 @@ from tests.support.corpus import make_pipeline, read_all
 from tests.support.shards import encoded
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.spec.errors import UserError
+from trainer.training.batch_feed import BatchFeed
 
 RECORDS = [{"title": f"t{n}", "n": n} for n in range(4)]
 
@@ -71,8 +72,9 @@ def test_the_wait_for_a_slow_transform_is_reported_with_its_batch(tmp_path):
     pipeline = make_pipeline([{"files": f"{tmp_path}/a.txt", "transform": f"{tmp_path}/own.py:f"}], epochs=1)
 
     with contextlib.closing(Prefetcher(pipeline, [0], None, workers=0)) as batches:
-        next(batches)
-        first = batches.waited_seconds
-        next(batches)  # of padding, for which no record is read
+        feed = BatchFeed(None, batches, 3, lambda: False)
+        feed.wait_for(0)
+        first = feed.take_waited_seconds()
+        feed.wait_for(1)  # of padding, for which no record is read
 
-    assert first > 0.25 > batches.waited_seconds
+    assert first > 0.25 > feed.take_waited_seconds()

@@ -4,6 +4,7 @@ import functools
 import itertools
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -72,6 +73,11 @@ class Loop:
                 report,
                 lambda: self._signalled,
             )
+        schedules = {
+            self._report_held_out: self._recipe.data.held_out,
+            self._report_scores: self._recipe.eval,
+        }
+        self._evaluation_periods = {evaluate: each.every for evaluate, each in schedules.items() if each}
         self._feed = BatchFeed(
             prepared.first_batch,
             prepared.later_batches,
@@ -108,7 +114,7 @@ class Loop:
         for step in itertools.count(run.saved_step + 1):
             if stepper.dispatched < step:
                 stepper.dispatch()
-            is_scheduled = self._is_scheduled(step)
+            is_scheduled = self._recipe.checkpoint.is_due_at(step) or bool(self._evaluations_due(step))
             # All hosts find the same. The next step consumes this one's state, so nothing else may need it.
             goes_straight_on = needs_no_pause and not is_scheduled
             if not self._profiler.is_due_after(step) and goes_straight_on:
@@ -133,11 +139,8 @@ class Loop:
         run.compile_cache.finish()
         return finished
 
-    def _is_scheduled(self, step: int) -> bool:
-        """Whether the recipe has a pause after this step."""
-        recipe = self._recipe
-        periods = (each.every for each in (recipe.data.held_out, recipe.eval) if each)
-        return recipe.checkpoint.is_due_at(step) or any(step % every == 0 for every in periods)
+    def _evaluations_due(self, step: int, *, finished: bool = False) -> list[Callable[[int], None]]:
+        return [each for each, every in self._evaluation_periods.items() if finished or step % every == 0]
 
     def _wait_for_input(self, step: int) -> tuple[bool, bool]:
         """With `step` saved. Returns whether the data has ended, and whether all must end."""
@@ -146,11 +149,10 @@ class Loop:
         hosts = self._cluster.gather(None if batch is None else not batch.is_empty)
         if batch is None:
             self.input_fault = self._feed.fault
-        finished, held_out = None not in hosts and not any(hosts), self._recipe.data.held_out
-        if finished and held_out and step % held_out.every:
-            self._report_held_out(step)
-        if finished and self._recipe.eval and step % self._recipe.eval.every:
-            self._report_scores(step)
+        finished = None not in hosts and not any(hosts)
+        for evaluate in self._evaluations_due(step, finished=finished):
+            if evaluate not in self._evaluations_due(step):  # Those ran before the save.
+                evaluate(step)
         return finished, finished or None in hosts
 
     def _note_signal(self, *_: object) -> None:
@@ -201,12 +203,9 @@ class Loop:
         self, step: int, trained_on: HostBatch, anyone: Votes, *, finished: bool, is_last: bool
     ) -> bool:
         """Do what is due between steps. Returns whether that was anything which takes time."""
-        held_out, has_paused = self._recipe.data.held_out, self._profiler.after_step(step, is_last=is_last)
-        if held_out and (finished or step % held_out.every == 0):
-            self._report_held_out(step)
-            has_paused = True
-        if self._recipe.eval and (finished or step % self._recipe.eval.every == 0):
-            self._report_scores(step)
+        has_paused = self._profiler.after_step(step, is_last=is_last)
+        for evaluate in self._evaluations_due(step, finished=finished):
+            evaluate(step)
             has_paused = True
         must_save = is_last or anyone.lacks_next_batch
         if must_save or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):

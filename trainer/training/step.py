@@ -19,7 +19,7 @@ from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.models.template import Template, shardings_of
-from trainer.runtime.compile_cache import Compile, compile_anew
+from trainer.runtime.compile_cache import Compile, Lower, compile_anew
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe.step import StepSpec
 from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
@@ -156,7 +156,7 @@ class StepFunctions:
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
 
-    def _compiled(self, name: str, lower: Callable[[], Lowered]) -> jax.stages.Compiled:
+    def _compiled(self, name: str, lower: Lower) -> jax.stages.Compiled:
         # The user's own code may depend on anything, so only its trace can tell what it computes.
         description = None if self._recipe.own_code else repr([name, self._recipe, self.model.vocab_size])
         with jax.set_mesh(self.mesh):

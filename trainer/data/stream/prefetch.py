@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,7 +27,6 @@ class Prefetcher:
     def __init__(
         self, pipeline: Pipeline, lanes: Sequence[int], positions: Positions | None, workers: int
     ) -> None:
-        self.waited_seconds = 0.0  # in the latest `next`
         if not workers:
             batches = _Iterator(pipeline.training_batches(lanes, positions))
             self._iterators = [grain.experimental.ThreadPrefetchDatasetIterator(batches, _BATCHES_AHEAD)]
@@ -52,7 +50,6 @@ class Prefetcher:
         return self
 
     def __next__(self) -> HostBatch:
-        start = time.perf_counter()
         try:
             batches = [next(iterator).batch for iterator in self._iterators]
         except RuntimeError as error:
@@ -62,7 +59,6 @@ class Prefetcher:
                 f"A process that reads the data died: {str(error).partition('. ')[0]}.",
                 hint="If it ran out of memory, lower data.workers or data.shuffle_window.",
             ) from None
-        self.waited_seconds = time.perf_counter() - start
         return joined(batches)
 
     def close(self) -> None:
