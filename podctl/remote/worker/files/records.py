@@ -5,6 +5,7 @@ This is all that an unchanged push runs on a worker, so it imports little. See `
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import stat
@@ -33,13 +34,25 @@ def path_of(folder: str, records: str) -> str:
 
 def holds(folder: str, records: str, name: str) -> bool:
     """Whether the tree of this name was the last one put in `folder`, and nothing has touched it since."""
-    record = load(path_of(folder, records))
+    place = path_of(folder, records)
     try:
-        return (record.get("folder"), record.get("name")) == (folder, name) and all(
-            signature(os.lstat(f"{folder}/{path}")) == seen for path, (seen, _) in record["entries"].items()
-        )
+        record = _load_if_changed(place, *signature(os.stat(place)))
+        if (record.get("folder"), record.get("name")) != (folder, name):
+            return False
+        top = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # so that the way there is walked only once
+        try:
+            entries = record["entries"].items()
+            return all(signature(os.lstat(path, dir_fd=top)) == seen for path, (seen, _) in entries)
+        finally:
+            os.close(top)
     except (OSError, KeyError):
         return False
+
+
+@functools.lru_cache(maxsize=1)
+def _load_if_changed(path: str, *its_signature: int) -> dict[str, Any]:
+    """For an agent whose connection is kept."""
+    return load(path)
 
 
 def load(path: str) -> dict[str, Any]:
