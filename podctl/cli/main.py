@@ -18,11 +18,15 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # To look for them, pydantic reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    from podctl.cli.app import build_app  # only now, with fewer collections
-
     notices.listen(_note)
     allow_many_files()
     try:
+        if sys.argv[1:2] == ["exec"]:
+            from podctl.remote.keeper.starting import start_early_if_likely
+
+            start_early_if_likely(sys.argv[2:])
+        from podctl.cli.app import build_app  # only now, with fewer collections
+
         build_app(*sys.argv[1:2])(prog_name="podctl")
     except OSError as error:  # This machine's own disk; faults on workers arrive as `UserError`.
         _fail(WorkError(f"{error}.", hint="Check the space and permissions there."))

@@ -40,6 +40,16 @@ def test_the_keeper_ends_when_idle_or_with_its_pod_but_not_during_a_command(podc
     wait_for(lambda: not podctl.keepers(), seconds=20)
 
 
+def test_a_keeper_that_was_started_early_and_is_not_needed_ends_with_the_command(podctl, lab):
+    podctl.fails(2, "exec", "--no-such-option")
+    assert not podctl.keepers()
+
+    process = podctl.spawn("exec", "--pod", "local:1", "--", "sleep 600")
+    (spare,) = wait_for(podctl.keepers)
+    process.kill()
+    wait_for(lambda: not is_alive(spare.pid))
+
+
 def test_a_command_runs_once_whatever_has_become_of_the_keeper_or_its_links(podctl, hosts, lab):
     with Relay(lab[0].port) as relay:
         hosts.add_pod("far", [relay.host, lab[1]])

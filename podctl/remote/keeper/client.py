@@ -9,7 +9,6 @@ import hashlib
 import math
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.commands.endings import ConnectionLost, Ending, Listener, unknown_outcome
+from podctl.remote.keeper import starting
 from podctl.remote.keeper.caller_proxies import serve_proxies
 from podctl.remote.ssh.proxies import retire_gateway
 from podctl.remote.worker.protocol.calls import Report
@@ -33,7 +33,6 @@ OUTPUT, ENDED, DONE = "output", "ended", "done"
 _IDLE_SECONDS = 300
 _SECONDS_TO_START, _SECONDS_TO_ANSWER = 20, 2
 _SECONDS_TO_INTERRUPT = 45  # more than `commands` takes at the worst
-_INHERITED = ("HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "PATH")
 _FAULTS = (OSError, EOFError)
 
 
@@ -191,7 +190,7 @@ class _KeeperSocket:
     def _connects(self, caller: socket.socket, path: Path) -> bool:
         caller.settimeout(_SECONDS_TO_ANSWER)
         if caller.connect_ex(str(path)):
-            _start(path, self._idle_seconds, self._pod_folder)
+            starting.start(path, self._idle_seconds, self._pod_folder)
             caller.settimeout(_SECONDS_TO_START)
             caller.connect(str(path))
         return caller.recv(1) == READY
@@ -223,41 +222,12 @@ def _idle_seconds() -> float:
     )
 
 
-def _start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
-    """It is handed a socket that already listens, so there is nothing to poll for."""
-    path.unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as endpoint:
-        endpoint.bind(str(path))
-        endpoint.listen()
-        quiet, variables = (
-            subprocess.DEVNULL,
-            {name: os.environ[name] for name in _INHERITED if name in os.environ},
-        )
-        subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "podctl.remote.keeper.server",
-                *map(str, (endpoint.fileno(), idle_seconds, pod_folder)),
-            ],
-            # One heap: under the GIL, glibc's further ones for threads only cost page faults.
-            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
-            cwd="/",
-            stdin=quiet,
-            stdout=quiet,
-            stderr=quiet,
-            pass_fds=[endpoint.fileno()],
-            start_new_session=True,
-        )
-
-
 def _pod_folder(workers: Sequence[Worker]) -> Path:
     return workers[0].known_hosts.parent
 
 
 def _pod_key(workers: Sequence[Worker]) -> str:
-    return _short_hash(_pod_folder(workers))
+    return starting.socket_prefix() + _short_hash(_pod_folder(workers))
 
 
 def _variant(idle_seconds: float) -> str:

@@ -1,34 +1,36 @@
-"""The process that holds one pod's connections between commands. `client.py` starts it, and calls it."""
+"""The process that holds one pod's connections between commands. `client.py` calls it."""
 
 import contextlib
 import gc
+import json
 import os
 import socket
-import sys
+
+from podctl.remote.keeper.starting import identity
+
+_MAX_ORDERS_BYTES = 1 << 16
 
 
 def main() -> None:
-    descriptor, idle_seconds, pod_folder = sys.argv[1:]
-    endpoint = socket.socket(fileno=int(descriptor))
-    path = endpoint.getsockname()
-
-    def identity() -> tuple[int, int] | None:
-        with contextlib.suppress(OSError):
-            return (found := os.stat(path)).st_ino, found.st_mtime_ns
-        return None
-
-    def is_wanted() -> bool:
-        return own is not None and identity() == own and os.path.exists(f"{pod_folder}/pod.json")
-
-    own = identity()
     gc.disable()
     from podctl.remote.keeper.pool import Pool  # only now, with no collections
 
     gc.freeze()  # so that no collection goes through the libraries
     gc.enable()
+    with socket.socket(fileno=os.dup(0)) as line:
+        orders, descriptors, *_ = socket.recv_fds(line, _MAX_ORDERS_BYTES, 1)
+    if not descriptors:  # The command that started it early was killed.
+        return
+    own, idle_seconds, pod_folder = json.loads(orders)
+    endpoint = socket.socket(fileno=descriptors[0])
+    path = endpoint.getsockname()
+
+    def is_wanted() -> bool:
+        return own is not None and identity(path) == own and os.path.exists(f"{pod_folder}/pod.json")
+
     pool = Pool()
-    pool.serve(endpoint, is_wanted, float(idle_seconds))
-    if identity() == own:
+    pool.serve(endpoint, is_wanted, idle_seconds)
+    if identity(path) == own:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
     pool.close()

@@ -1,0 +1,76 @@
+"""Start a keeper. It imports paramiko first, and only then learns which pod it serves."""
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from podctl.home import home, socket_folder
+from trainer.spec.errors import WorkError
+
+_INHERITED = ("HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "PATH")
+
+_spares: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
+
+
+def start_early_if_likely(arguments: Sequence[str]) -> None:
+    """Before a command is parsed, so that both do their imports at once. A wrong guess costs only CPU."""
+    folder = socket_folder()
+    if not folder or os.environ.get("PODCTL_KEEP_SECONDS") == "0":
+        return
+    with contextlib.suppress(OSError, WorkError):  # The command meets the same fault, and reports it.
+        if "--fresh" in arguments or not any(folder.glob(f"{socket_prefix()}*")):
+            _spares.append(_spawn())
+            atexit.register(_end_spares)
+
+
+def socket_prefix() -> str:
+    """Of all keepers with this state folder."""
+    return f"{zlib.crc32(os.fsencode(home())):08x}-"
+
+
+def start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
+    """It is handed a socket that already listens, so there is nothing to poll for."""
+    path.unlink(missing_ok=True)
+    _, line = _spares.pop() if _spares else _spawn()
+    with line, socket.socket(socket.AF_UNIX) as endpoint:
+        endpoint.bind(str(path))
+        endpoint.listen()
+        orders = [identity(str(path)), idle_seconds, str(pod_folder)]
+        socket.send_fds(line, [json.dumps(orders).encode()], [endpoint.fileno()])
+
+
+def identity(path: str) -> list[int] | None:
+    """Tells a keeper's socket from a later one at the same path."""
+    with contextlib.suppress(OSError):
+        return [(found := os.stat(path)).st_ino, found.st_mtime_ns]
+    return None
+
+
+def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "podctl.remote.keeper.server", str(home())],  # The last is for `ps`.
+            # One heap: under the GIL, glibc's further ones for threads only cost page faults.
+            env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
+            cwd="/",
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return process, ours
+
+
+def _end_spares() -> None:
+    for process, _ in _spares:
+        process.kill()
+        process.wait()
