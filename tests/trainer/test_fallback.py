@@ -21,8 +21,11 @@ from trainer.kernels import fallback
 from trainer.kernels.fallback import Fallback
 from trainer.kernels.lowering import Lowering
 from trainer.models.sampling import Sampling
+from trainer.planning import compiling
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import CompileCache
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.estimates.workload import Workload
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE
 from trainer.tools.inference import generate
 from trainer.training.fallback_steps import StepsWithFallback
@@ -117,6 +120,35 @@ def test_inference_goes_back_too(warnings, traced_sizes, tmp_path, devices):
     assert len(found["ids"]) == 1
     assert (traced_sizes[0], set(traced_sizes[1:])) == (NEW, {str(RELEASED)})
     assert ["Mosaic cannot do that" in each["note"] for each in warnings] == [True]
+
+
+def small_grpo():
+    model = {"experts": 2, "layers": 1, "grouped_matmul": "pallas"}
+    rl = {"reward_function": "a.py:f", "max_new_tokens": 2, "group_size": 2}
+    return make_recipe(task="grpo", model=model, rl=rl, train={"batch_size": 4, "precision": "float32"})
+
+
+@pytest.mark.long
+def test_rollouts_go_back_too(warnings, traced_sizes):
+    going_back = Fallback(jax.devices()[0], ALONE, warnings.append)
+
+    StepsWithFallback(going_back, small_grpo(), 259, mesh_of()).compile_rollout()
+
+    assert (traced_sizes[0], set(traced_sizes[1:])) == (NEW, {str(RELEASED)})
+    assert ["Mosaic cannot do that" in each for each in warnings] == [True]
+
+
+@pytest.mark.long
+def test_a_plan_goes_back_too_and_says_so(warnings, traced_sizes, monkeypatch, capsys):
+    """CPUs stand in for the TPU that only its compiler can describe."""
+    devices = jax.devices()[:4]
+    monkeypatch.setattr(compiling, "absent_devices", lambda *_: devices)
+    monkeypatch.setattr(type(devices[0]), "device_memory_bytes_limit", 2**30, raising=False)
+
+    verdict = compiling.compile_step(Workload(small_grpo(), 259, parse_accelerator("v4-8")))
+
+    assert (verdict["fits"], traced_sizes[0], set(traced_sizes[1:])) == (True, NEW, {str(RELEASED)})
+    assert capsys.readouterr().err.count("went back to the released ones") == 1
 
 
 def test_the_compile_cache_tells_sizes_apart_without_tracing(warnings, traced_sizes, tmp_path, monkeypatch):
