@@ -59,6 +59,7 @@ def export(
     from podctl.tools import models
     from podctl.views import console
     from podctl.views.tool_progress import ToolDisplay
+    from trainer.spec.recipe.origins import RUN_PREFIX
 
     every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
     folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
@@ -73,7 +74,8 @@ def export(
                 f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."
             )
         size = f"{made['bytes'] / 2**20:,.1f} MiB of {made['dtype']}"
-        console.say(f"{out} holds {named.origin.name} as a {made['architecture']}: {size}.")
+        source = named.origin.name.removeprefix(RUN_PREFIX)
+        console.say(f"{out} holds {source} as a {made['architecture']}: {size}.")
         if made["has_own_code"]:
             console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
 

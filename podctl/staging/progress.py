@@ -5,6 +5,8 @@ from typing import Protocol
 
 from podctl.pods.pod import Pod
 
+READY = "ready"  # a worker's last activity
+
 
 class Progress(Protocol):
     def say(self, line: str) -> None:

@@ -10,7 +10,7 @@ from podctl.remote.ranges import name_workers
 from podctl.remote.transfer.bundle import Bundle, send_bundle
 from podctl.remote.worker.protocol import calls
 from podctl.staging.environment import TRAINER_PYTHONS, Environment, Facts, locked_uv
-from podctl.staging.progress import Progress
+from podctl.staging.progress import READY, Progress
 from trainer.spec.errors import WorkError
 
 _BYTES_FOR_LOGS = 100 << 20
@@ -58,7 +58,7 @@ def stage(
             uv=uv,
             requirements=list(environment.requirements),
         )
-        report("ready")
+        report(READY)
         return Staged(delivery.folder, python, delivery.files_sent)
 
     staged = fleet.each(stage_one).require_all()

@@ -34,7 +34,7 @@ def follow(look: Look) -> Snapshot:
                 # Its caller gives the cause of an end in full.
                 live.update(Dashboard(snapshot, with_cause=not snapshot.has_ended), refresh=True)
         return snapshot
-    last_states, last_line = None, 0.0
+    last_states, last_line, last_text = None, 0.0, ""
     said: set[str] = set()
     for snapshot in _snapshots(look):
         for remark in [
@@ -46,9 +46,11 @@ def follow(look: Look) -> Snapshot:
                 console.say(remark)
         states = snapshot.state, snapshot.stragglers, [(each.state, each.phase) for each in snapshot.workers]
         is_due = snapshot.state == "running" and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
-        if states != last_states or is_due:
-            last_states, last_line = states, time.monotonic()
-            console.say(status_line(snapshot))
+        text = status_line(snapshot)
+        if is_due or (states != last_states and text != last_text):
+            last_line, last_text = time.monotonic(), text
+            console.say(text)
+        last_states = states
     return snapshot
 
 

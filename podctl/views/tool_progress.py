@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
+from podctl.staging.progress import READY
 from podctl.views import console
 
 _SECONDS_BETWEEN_LINES = 5
@@ -28,7 +29,7 @@ class ToolDisplay:
             self.say(f"{subject}: {state}")
 
     def activity(self, worker: int, text: str) -> None:
-        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if text != READY and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(text)
 

@@ -18,7 +18,7 @@ from podctl.runs.jobs.storage import normalize_storage
 from podctl.runs.records.record import UserProgram
 from podctl.staging.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
 from podctl.staging.environment import Facts, slice_variables
-from podctl.staging.progress import Progress
+from podctl.staging.progress import READY, Progress
 from podctl.staging.requirements import read_requirements, usual_requirements
 from podctl.staging.tpu_check import check_tpus
 from trainer.spec.errors import RequestError
@@ -113,7 +113,7 @@ class ProgramLaunch:
                     variables=own | place,
                     python=python,
                 )
-            report("ready")
+            report(READY)
             process_id, coordinator = places.get(index, (None, None))
             user = UserCommand(folder=folder, python=python, process_id=process_id, coordinator=coordinator)
             command = Command(

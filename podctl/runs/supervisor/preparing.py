@@ -11,7 +11,7 @@ from typing import IO
 from podctl.remote.worker.system import disk
 from podctl.runs.records.preparation import Preparation, note_path
 from podctl.runs.records.snapshot import State
-from podctl.staging.progress import Progress
+from podctl.staging.progress import READY, Progress
 from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_BETWEEN_NOTES = 0.5
@@ -113,7 +113,7 @@ class Announcer:
 
     def activity(self, worker: int, text: str) -> None:
         self.shown.activity(worker, text)
-        is_news = worker not in self._note.activities or text == "ready"
+        is_news = worker not in self._note.activities or text == READY
         with self._writing:
             if not self._note.activities:
                 self._note.staging_since = time.time()
