@@ -37,16 +37,13 @@ table = jnp.zeros((259, 259), device=NamedSharding(mesh, PartitionSpec()))
 
 with ocp.CheckpointManager(os.environ["PODCTL_STORAGE"]) as checkpoints:
     if saved := checkpoints.latest_step() or 0:
-        wanted = ocp.args.Composite(
-            table=ocp.args.ArrayRestore(restore_args=ocp.ArrayRestoreArgs(sharding=table.sharding)),
-            data=api.DatasetRestore(batches),
-        )
-        table = checkpoints.restore(saved, args=wanted)["table"]
+        weights = ocp.args.StandardRestore({"table": table})
+        wanted = ocp.args.Composite(weights=weights, data=api.DatasetRestore(batches))
+        table = checkpoints.restore(saved, args=wanted)["weights"]["table"]
     for step, batch in zip(range(saved + 1, STEPS + 1), batches, strict=False):
         table, loss = train_step(table, batch)
         with open(os.environ["PODCTL_EVENTS"], "a") as events:
             print(json.dumps({"event": "step", "step": step, "loss": float(loss)}), file=events)
         if step % SAVE_EVERY == 0:
-            checkpoints.save(
-                step, args=ocp.args.Composite(table=ocp.args.ArraySave(table), data=api.DatasetSave(batches))
-            )
+            weights = ocp.args.StandardSave({"table": table})
+            checkpoints.save(step, args=ocp.args.Composite(weights=weights, data=api.DatasetSave(batches)))
