@@ -46,6 +46,10 @@ class _Connection(fabric.Connection):
 
     __setattr__ = object.__setattr__
 
+    def resolve_connect_kwargs(self, connect_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The configuration has none to add, and is slow to say so."""
+        return connect_kwargs
+
 
 class _Transient(WorkError):
     """What a machine that has just been made does for a while."""

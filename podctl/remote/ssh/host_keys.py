@@ -34,7 +34,8 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
             entries = (text := file.read()).splitlines()
             if text and not text.endswith("\n") and line not in entries:
                 raise DamagedFile(worker.known_hosts, "Delete it, and the workers' keys are pinned anew.")
-            pinned = [entry.strip() for entry in entries if entry.split()[:1] == [worker.host_key_alias]]
+            alias = worker.host_key_alias
+            pinned = [entry.strip() for entry in entries if alias in entry and entry.split()[0] == alias]
             if not pinned:
                 self._check_users_files(key)
                 file.write(line + "\n")
