@@ -1,14 +1,15 @@
 """The whole loop beside the bare step: `.venv/bin/python -m benchmarks loop`."""
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 
 from benchmarks.table import in_turns, record
 from benchmarks.training import bare_step, prepared
@@ -26,39 +27,59 @@ ROWS = {
 }
 
 
-def give_xla_its_own_core() -> None:
+def give_xla_its_own_core() -> int:
     """As an accelerator has its chip. Threads stay on the cores of the one that started them."""
     for_xla, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [for_xla])
     jax.devices()
     os.sched_setaffinity(0, others)
+    return for_xla
 
 
-def time_loop(folder: Path, settings: list[str], steps: int) -> dict[str, np.ndarray]:
-    """Leaves out the first steps, while the input fills its queues, and the last, when it is done."""
+def clocks(core: int) -> np.ndarray:
+    """The time, and how long that core has idled."""
+    return np.array([time.perf_counter(), psutil.cpu_times(percpu=True)[core].idle])
+
+
+def time_loop(folder: Path, settings: list[str], steps: int, core: int) -> dict[str, np.ndarray]:
+    """Both clocks for each turn, without the first steps, while the input fills its queues, and the last."""
     settings = [*settings, f"train.steps={steps + 2 * SETTLING_STEPS}", "data.held_out=null"]
     recipe = read_recipe(ROOT / "recipes/llama.yml", settings).resolve(["cpu"]).recipe
     with prepared(recipe, folder) as (run, _, _):
-        bare = bare_step(run.functions, dict(run.first_batch.fields), steps)
+        bare_steps = bare_step(run.functions, dict(run.first_batch.fields), steps)
 
-    def whole() -> float:
-        with prepared(recipe, folder) as parts:
-            Loop(*parts).train()
-        events = map(json.loads, (folder / "events").read_text().splitlines())
-        times = [event["time"] for event in events if event["event"] == "step"]
-        return (times[SETTLING_STEPS + steps] - times[SETTLING_STEPS]) / steps
+    def bare() -> np.ndarray:
+        began = clocks(core)
+        bare_steps()
+        return clocks(core) - began
+
+    def whole() -> np.ndarray:
+        marks = []
+        with prepared(recipe, folder) as (run, cluster, report):
+
+            def emit(kind: str, real=report.events.emit, **fields):
+                if kind == "step" and fields["step"] in (SETTLING_STEPS, SETTLING_STEPS + steps):
+                    marks.append(clocks(core))
+                return real(kind, **fields)
+
+            report.events.emit = emit
+            Loop(run, cluster, report).train()
+        return marks[1] - marks[0]
 
     bare()
     return in_turns({"loop": whole, "bare": bare}, ROUNDS)
 
 
 def main(what: str) -> None:
-    if what == ON_ITS_OWN_CORE:
-        give_xla_its_own_core()
+    core = give_xla_its_own_core() if what == ON_ITS_OWN_CORE else 0
     settings, steps, target = ROWS[what]
     with tempfile.TemporaryDirectory() as folder:
-        seconds = time_loop(Path(folder), settings, steps)
-    record(what, "The bare step", 1 / seconds["loop"], 1 / seconds["bare"], "steps/s", target)
+        turns = time_loop(Path(folder), settings, steps, core)
+    seconds, idle = ({name: each[:, clock] for name, each in turns.items()} for clock in range(2))
+    record(what, "The bare step", steps / seconds["loop"], steps / seconds["bare"], "steps/s", target)
+    if what == ON_ITS_OWN_CORE:  # The machine's drift hides 1% in a rate, but not in this.
+        busy = (100 * (1 - idle[name] / seconds[name]) for name in ("loop", "bare"))
+        record("The time for which that core is busy", "The bare step", *busy, "%", target)
 
 
 if __name__ == "__main__":
