@@ -94,7 +94,7 @@ if __name__ == "__main__":
         podctl(
             "data", "preview", "llama", "--hardware=cpu", "--steps=1", f"--pod=local:{WORKERS}"
         )  # installs
-        launches.launch()  # writes Python's bytecode
+        in_turns({"launch": launches.launch, "by hand": launches.by_hand}, 1)  # writes Python's bytecode
         seconds = in_turns(
             {
                 "first": lambda: launches.launch(is_cold=True),
