@@ -62,7 +62,7 @@ def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
             # One heap: under the GIL, glibc's further ones for threads only cost page faults.
             env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
             cwd="/",
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
