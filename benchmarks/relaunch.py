@@ -94,7 +94,9 @@ if __name__ == "__main__":
         podctl(
             "data", "preview", "llama", "--hardware=cpu", "--steps=1", f"--pod=local:{WORKERS}"
         )  # installs
-        in_turns({"launch": launches.launch, "by hand": launches.by_hand}, 1)  # writes Python's bytecode
+        # Each environment writes its own bytecode.
+        launches.launch()
+        launches.by_hand()
         seconds = in_turns(
             {
                 "first": lambda: launches.launch(is_cold=True),
