@@ -37,7 +37,16 @@ _DEBIAN_PACKAGES = {
     "zsh": "zsh",
 }
 _CONDA_PACKAGES = ("openssh", "tmux", "fish", "tcsh", "zsh")
-_PEERS = ("torch==2.13.0", "transformers==5.27.1", "lm-eval==0.4.13", "accelerate==1.16.0")
+_PEERS = (
+    "torch==2.13.0",
+    "transformers==5.27.1",
+    "lm-eval==0.4.13",
+    "accelerate==1.16.0",
+    "trl==1.21.0",
+    "peft==0.22.0",
+    "sentencepiece==0.2.3",
+    "protobuf==7.37.1",
+)
 _SEARCH_PATH = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", ""), "/usr/sbin"])
 
 
