@@ -189,7 +189,9 @@ def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
     if not is_local_tokenizer(name):
         return []
     if main := find_tokenizer(name):
-        return [str(path) for path in (main, *map(main.with_name, BESIDE_A_TOKENIZER)) if path.is_file()]
+        return [
+            str(path) for path in (main, *map(main.parent.joinpath, BESIDE_A_TOKENIZER)) if path.is_file()
+        ]
     if lacking := _workers_lacking(name, fleet):
         raise named.place_of("tokenizer").error(
             f"tokenizer: there is no {name}, here or on {lacking}.",

@@ -32,7 +32,7 @@ class Input(NamedTuple):
             found = code_files(Path(located)) if os.path.isfile(located) else ()
         elif self.kind == "tokenizer":
             main = find_tokenizer(located)
-            found = (main, *map(main.with_name, BESIDE_A_TOKENIZER)) if main else ()
+            found = (main, *map(main.parent.joinpath, BESIDE_A_TOKENIZER)) if main else ()
         elif self.kind == "weights":
             found = Path(located).glob("*.safetensors")
         else:

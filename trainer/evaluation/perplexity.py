@@ -40,6 +40,7 @@ def scoring_stream(model: ModelSpec, source: Source, length: int, *, is_chat: bo
         data=Data(sources=[source], sequence_length=length, epochs=1, shuffle=False),
         tokenizer=model.tokenizer,
         chat_template=model.chat_template,
+        chat_template_kwargs=model.chat_template_kwargs,
         vocab_size=model.model.vocab_size,
         row_length=length,
         batch_size=1,

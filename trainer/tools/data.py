@@ -23,7 +23,9 @@ def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, li
         Storage(staged_root, python_docs().encode() if recipe.data.uses_builtin else b""),
         list[str](),
     )
-    tokenizer = load_tokenizer(recipe.tokenizer, storage, None, recipe.chat_template)
+    tokenizer = load_tokenizer(
+        recipe.tokenizer, storage, None, recipe.chat_template, recipe.chat_template_kwargs
+    )
     catalog = build_catalog(recipe.stream, storage, note=notes.append)
     check_vocabulary(recipe.model, tokenizer)
     return pipeline_for(recipe.stream, catalog, tokenizer, storage), notes

@@ -42,6 +42,7 @@ def open_pipeline(
         recipe.tokenizer,
         storage,
         chat_template=recipe.chat_template,
+        template_variables=recipe.chat_template_kwargs,
         is_legacy=is_legacy(layout),
     )
     leaders = load(revision) if cluster.is_leader else None

@@ -52,7 +52,12 @@ class InferenceModel:
         trained = saved.data if saved and saved.recipe.tokenizer == spec.tokenizer else None
         revision, layout = (trained.tokenizer_revision, trained.layout) if trained else (None, LAYOUT)
         tokenizer = load_tokenizer(
-            spec.tokenizer, storage, revision, spec.chat_template, is_legacy=is_legacy(layout)
+            spec.tokenizer,
+            storage,
+            revision,
+            spec.chat_template,
+            spec.chat_template_kwargs,
+            is_legacy=is_legacy(layout),
         )
         check_vocabulary(spec.model, tokenizer)
         sizes, devices = spec.model.for_inference(), devices or jax.devices()[:1]

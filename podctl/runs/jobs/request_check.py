@@ -26,7 +26,9 @@ def checks_of(recipe: Recipe) -> Checks:
     is_built_in = (
         recipe.tokenizer == "bytes" and len(sources) == 1 and sources[0].builtin and not sources[0].transform
     )
-    of_data = [settings[key] for key in ("task", "data", "tokenizer", "chat_template")]
+    of_data = [
+        settings[key] for key in ("task", "data", "tokenizer", "chat_template", "chat_template_kwargs")
+    ]
     of_step = [settings["model"], recipe.optimizer.options, recipe.train.options, bool(recipe.eval)]
     subjects = {
         "reward": recipe.reward_function,

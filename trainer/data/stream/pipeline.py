@@ -174,6 +174,11 @@ def _for_evaluation(corpus: Corpus, *, is_even: bool) -> Corpus:
 def _with_own_tokenizer(pipeline: Pipeline, revision: str | None) -> Pipeline:
     spec = pipeline.spec
     tokenizer = load_tokenizer(
-        spec.tokenizer, pipeline.storage, revision, spec.chat_template, is_legacy=is_legacy(pipeline.layout)
+        spec.tokenizer,
+        pipeline.storage,
+        revision,
+        spec.chat_template,
+        spec.chat_template_kwargs,
+        is_legacy=is_legacy(pipeline.layout),
     )
     return replace(pipeline, tokenizer=tokenizer)

@@ -107,7 +107,8 @@ class Chat:
         self, messages: list[Message], variables: Mapping[str, Any] | None = None, *, is_open: bool = False
     ) -> str:
         template = _compiled(self.check_has_template())
-        given = {"tools": None, "documents": None, **self._tokenizer.special_by_name, **(variables or {})}
+        given = {"tools": None, "documents": None, **self._tokenizer.special_by_name}
+        given |= {**self._tokenizer.template_variables, **(variables or {})}
         try:
             return template.render(given | {"messages": messages, "add_generation_prompt": is_open})
         except Exception as error:  # A template is a program.

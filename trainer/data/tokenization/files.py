@@ -59,7 +59,7 @@ def _content(path: Path | None) -> bytes | None:
 def _from_disk(path: Path | None) -> TokenizerFiles | None:
     if path is None:
         return None
-    return TokenizerFiles(path.name, path.read_bytes(), _beside(lambda name: _content(path.with_name(name))))
+    return TokenizerFiles(path.name, path.read_bytes(), _beside(lambda name: _content(path.parent / name)))
 
 
 def _from_bucket(url: str, storage: Storage) -> TokenizerFiles | None:

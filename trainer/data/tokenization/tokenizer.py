@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from trainer.spec.sources.files import (
     PLAIN_TEMPLATE,
     SPECIAL_TOKENS_MAP,
     TOKENIZER_CONFIG,
+    TOOL_TEMPLATE,
 )
 from trainer.spec.text import decode, read_text
 
@@ -63,6 +64,8 @@ class Tokenizer:
     files: TokenizerFiles | None = None
     # The start and the end token in prepared data of version 1
     former_ids: tuple[int | None, int | None] = (None, None)
+    tool_template: str | None = None  # It renders the chats that have tools.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)  # the recipe's
 
     def text_of(self, ids: Sequence[int]) -> str:
         """A model may have more rows than its tokenizer has tokens."""
@@ -121,16 +124,18 @@ def load_tokenizer(
     storage: Storage,
     revision: str | None = None,
     chat_template: str | None = None,
+    template_variables: Mapping[str, Any] | None = None,
     *,
     is_legacy: bool = False,
 ) -> Tokenizer:
     """Load a resolved recipe's tokenizer. With `revision`, load exactly that one or fail."""
     tokenizer = BYTES if name == "bytes" else _open(name, fetch_tokenizer(name, storage, revision), is_legacy)
+    tokenizer = replace(tokenizer, template_variables=template_variables or {})
     if chat_template is None:
         return tokenizer
     text = _PLAIN if chat_template == PLAIN_TEMPLATE else read_text(Path(storage.locate(chat_template)))
     # Jinja drops only one line break at the end, and an editor may leave more.
-    return replace(tokenizer, chat_template=re.sub(r"\n\s*\Z", "\n", text))
+    return replace(tokenizer, chat_template=re.sub(r"\n\s*\Z", "\n", text), tool_template=None)
 
 
 def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
@@ -147,7 +152,7 @@ def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
             named = _named_in(mapped) | named
             start_id, end_id = _start_and_end(own, named, trusts_additions=True)
         stop_ids = np.ravel(generation.get("eos_token_id") or []).astype(int).tolist()
-        template = decode(files.beside.get(CHAT_TEMPLATE, b"")) or _template_in(config)
+        templates = _templates_of(files, config)
         encode = own.encode if is_legacy else _text_encoder(own, named, (start_id, end_id))
     except Exception as error:  # Both libraries raise plain Exceptions.
         raise RequestError(f"Cannot load the tokenizer {name}: {error}") from None
@@ -171,7 +176,8 @@ def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
         special_by_name={"eos_token": special_tokens[end_id]}
         | ({} if start_id is None else {"bos_token": special_tokens[start_id]})
         | named,
-        chat_template=template,
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         stop_ids=(end_id, *stop_ids),
         digest=files.digest,
         revision=files.commit or files.digest,
@@ -217,10 +223,14 @@ def _spelling(named: Any) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _template_in(config: dict[str, Any]) -> str | None:
+def _templates_of(files: TokenizerFiles, config: dict[str, Any]) -> dict[str, str]:
+    """Return them by their names. Files of their own take the place of all that the config has."""
+    names = {"default": CHAT_TEMPLATE, "tool_use": TOOL_TEMPLATE}
+    if in_files := {
+        name: decode(files.beside[file]) for name, file in names.items() if files.beside.get(file)
+    }:
+        return in_files
     given = config.get("chat_template")
-    return (
-        {each["name"]: each["template"] for each in given}.get("default")
-        if isinstance(given, list)
-        else given
-    )
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return given if isinstance(given, dict) else {"default": given} if given else {}

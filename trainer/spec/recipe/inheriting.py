@@ -48,6 +48,7 @@ def inherit(settings: dict[str, Any], find: Find) -> dict[str, Any]:
         settings["tokenizer"] = settings.get("tokenizer") or origin.tokenizer
         if settings["tokenizer"] == origin.tokenizer:
             settings["chat_template"] = settings.get("chat_template") or origin.chat_template
+            settings.setdefault("chat_template_kwargs", origin.chat_template_kwargs)
     rl, key = settings.get("rl"), "rl.reward_model"
     if isinstance(rl, dict) and settings.get("task") not in ROLLOUT_TASKS:
         settings["rl"] = {**rl, "reward_model": None}
@@ -68,6 +69,7 @@ def keys_from(origin: Origin) -> dict[str, Any]:
         "model": _filled({}, origin, "model"),
         "tokenizer": origin.tokenizer,
         "chat_template": origin.chat_template,
+        "chat_template_kwargs": origin.chat_template_kwargs,
         "requirements": list(origin.requirements),
     }
 

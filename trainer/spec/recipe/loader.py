@@ -197,6 +197,7 @@ def _starting_from(origin: Origin, layers: list[Layer], place: Place) -> list[La
     # Without `max_length`, that grows with this stage's rows.
     model = {key: value for key, value in origin.model.items() if key not in ("family", "max_length")}
     theirs = {"model": model, "tokenizer": origin.tokenizer, "chat_template": origin.chat_template}
+    theirs["chat_template_kwargs"] = origin.chat_template_kwargs
     weights = {"model": {"from": origin.name, "preset": None}}
     start, end = Layer(theirs, {(): place}), Layer(weights, {(): place})
     return [end, start, *layers, end]

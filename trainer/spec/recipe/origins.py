@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,6 +37,7 @@ class Origin:
     is_scorer: bool = False  # It gives a text a reward, and cannot write one.
     requirements: Sequence[str] = ()  # of its `layer`
     seed: int | None = None  # of a run
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def _no_runs(name: str) -> tuple[str, dict[str, Any]]:
@@ -84,8 +85,8 @@ def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
         settings["task"] in SCORER_TASKS,
         settings["requirements"] if model.get("layer") else (),
     )
-    seed = settings["train"]["seed"]
-    return Origin(RUN_PREFIX + checkpoint, model, tokenizer, template, is_scorer, requirements, seed)
+    seed, kwargs = settings["train"]["seed"], settings.get("chat_template_kwargs", {})
+    return Origin(RUN_PREFIX + checkpoint, model, tokenizer, template, is_scorer, requirements, seed, kwargs)
 
 
 def _in_folder(place: str, finder: Finder) -> Origin:

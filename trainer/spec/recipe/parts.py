@@ -9,6 +9,7 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.section import Name, Section
 from trainer.spec.recipe.tasks import Task
+from trainer.spec.recipe.user_code import Options
 from trainer.spec.recipe.yaml_file import KeyPath
 
 
@@ -20,6 +21,7 @@ class StreamSpec:
     data: Data
     tokenizer: str
     chat_template: str | None
+    chat_template_kwargs: Options
     vocab_size: int | None  # the model's, if that is not the tokenizer's
     row_length: int
     batch_size: int
@@ -33,6 +35,7 @@ class ModelSpec(Section):
     model: Model
     tokenizer: Name
     chat_template: Name | None
+    chat_template_kwargs: Options = {}  # noqa: RUF012
     is_scorer: bool
     requirements: list[str] = []  # of `model.layer`  # noqa: RUF012
 

@@ -12,7 +12,7 @@ from trainer.spec.recipe.step import SCHEDULE_KEYS
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
 _FROZEN = (
     *("task", "tokenizer", "chat_template", "model", "lora", "data", "train.seed", "optimizer.name"),
-    *("optimizer.factory", "rl.reward_model", "rl.max_new_tokens"),
+    *("optimizer.factory", "rl.reward_model", "rl.max_new_tokens", "chat_template_kwargs"),
 )
 _FREE = (
     *("model.remat", "model.attention", "model.grouped_matmul", "model.family", "model.max_length"),

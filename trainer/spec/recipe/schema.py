@@ -13,6 +13,7 @@ from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.requirements import Requirements
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section
 from trainer.spec.recipe.step import StepSpec
+from trainer.spec.recipe.user_code import Options
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.storage.pins import Pin, split_checkpoint
 
@@ -58,6 +59,8 @@ class Recipe(StepSpec):
     """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model` or a folder. `model.from` has one."""
     chat_template: Name | None = None
     """A Jinja file, or `plain`, in place of [the tokenizer's own](post-training.md#chat-templates)."""
+    chat_template_kwargs: Options = {}  # noqa: RUF012 (pydantic copies it)
+    """Variables for the template, such as `enable_thinking: false`. A record's own take their place."""
     data: Data
     """The input."""
     checkpoint: Checkpoint = Checkpoint()
@@ -112,6 +115,7 @@ class Recipe(StepSpec):
             data=self.data,
             tokenizer=self.tokenizer,
             chat_template=self.chat_template,
+            chat_template_kwargs=self.chat_template_kwargs,
             vocab_size=self.model.vocab_size,
             row_length=self.input_length,
             batch_size=self.train.batch_size,

@@ -18,7 +18,11 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentenc
 BYTE_VOCABULARY = 259  # of the `bytes` tokenizer
 TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP = "tokenizer_config.json", "special_tokens_map.json"
 CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
-BESIDE_A_TOKENIZER = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE, GENERATION_CONFIG)
+ADDED_TOKENS, TOOL_TEMPLATE = "added_tokens.json", "additional_chat_templates/tool_use.jinja"
+BESIDE_A_TOKENIZER = (
+    *(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS),
+    *(CHAT_TEMPLATE, TOOL_TEMPLATE, GENERATION_CONFIG),
+)
 PLAIN_TEMPLATE = "plain"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 LINE_FORMATS: tuple[Format, ...] = ("jsonl", "text")
