@@ -1,5 +1,6 @@
 """`export` and `generate`, and what `eval` shares with them."""
 
+import functools
 import math
 import secrets
 import sys
@@ -48,7 +49,12 @@ def export(
         typer.Argument(metavar="DIR", help="A new folder, on a disk or in gs://, or an unfinished export."),
     ],
     step: Step = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: what the run trained in, or float32.")] = None,
+    only_adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only a LoRA run's adapters, for peft.")
+    ] = False,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Default: what the run trained in, or float32, as for an adapter.")
+    ] = None,
     shard_size: Annotated[int, typer.Option(min=1, metavar="MIB", help="The most in one file.")] = 2048,
     pod: OnPod = None,
     zone: Zone = None,
@@ -56,19 +62,18 @@ def export(
 ) -> None:
     """Write a model as safetensors, with its config, tokenizer and chat template. LoRA is merged."""
     from podctl.runs.origins import models_named
-    from podctl.tools import models
+    from podctl.tools import adapter, models
     from podctl.views import console
     from podctl.views.tool_progress import ToolDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
 
     every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
     folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
+    write = adapter.export if only_adapter else functools.partial(models.export, shard_bytes=shard_size << 20)
     for named in every:
         out = folder if named.text == model else f"{folder}/{named.text}"
         with closing(ToolDisplay()) as display:
-            made = models.export(
-                named, target, display, out=out, dtype=dtype and dtype.value, shard_bytes=shard_size << 20
-            )
+            made = write(named, target, display, out=out, dtype=dtype and dtype.value)
         if made["kept_bytes"]:
             console.note(
                 f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."
@@ -78,6 +83,11 @@ def export(
         console.say(f"{out} holds {source} as a {made['architecture']}: {size}.")
         if made["has_own_code"]:
             console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
+        if only_adapter and named.origin.is_scorer:
+            console.say(
+                "An adapter cannot change its base's config. So load it with num_labels=1, and set the "
+                "config's pad_token_id to that of this folder's tokenizer."
+            )
 
 
 def generate(

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 
 import torch
 import transformers
@@ -15,11 +16,34 @@ def has_own_code(name):
 
 
 def load(name, kind=AutoModelForCausalLM):
+    if os.path.exists(f"{name}/adapter_config.json") and not os.path.exists(f"{name}/config.json"):
+        return load_adapter(name, is_scorer=kind is AutoModelForSequenceClassification)
     model, report = kind.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, trust_remote_code=has_own_code(name)
     )
     assert not any(report.values()), report
     return model.eval()
+
+
+def load_adapter(name, is_scorer):
+    """It does what `export --adapter` tells the user to do."""
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        if not is_scorer:
+            return peft.AutoPeftModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+            name, dtype=torch.float32, num_labels=1
+        )
+    model.config.get_text_config().pad_token_id = tokenizer_of(name).pad_token_id
+    return model.eval()
+
+
+def tokenizer_of(name, **options):
+    return AutoTokenizer.from_pretrained(
+        name, **({"trust_remote_code": True} if has_own_code(name) else options)
+    )
 
 
 def make(folder, family, dtype, options):
@@ -52,6 +76,39 @@ def encode(name, text, is_open=False):
     if isinstance(text, str):
         return tokenizer(text).input_ids
     return tokenizer.apply_chat_template(text, add_generation_prompt=is_open, return_dict=False)
+
+
+def rewards(name, chats, padding_side):
+    """Return each chat's ids, its reward alone, and its reward in a padded batch."""
+    tokenizer, model = tokenizer_of(name), load(name, AutoModelForSequenceClassification)
+    tokenizer.padding_side = padding_side
+    alone = [tokenizer.apply_chat_template(chat, return_tensors="pt") for chat in chats]
+    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
+    return {
+        "ids": [inputs.input_ids[0].tolist() for inputs in alone],
+        "alone": [model(**inputs).logits.item() for inputs in alone],
+        "padded": model(**batch).logits[:, 0].tolist(),
+    }
+
+
+def answer(name, chat, count):
+    """Return the prompt's ids and the new ones. The saved generation_config.json decides all else."""
+    inputs = tokenizer_of(name).apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids, length = load(name).generate(**inputs, max_new_tokens=count)[0].tolist(), inputs.input_ids.shape[1]
+    return ids[:length], ids[length:]
+
+
+def generation_config(name):
+    return transformers.GenerationConfig.from_pretrained(name).to_diff_dict()
+
+
+def chat_ids(name, chats, options):
+    return tokenizer_of(name).apply_chat_template(chats, **options).input_ids
+
+
+def tokenized(name, texts, options):
+    tokenizer = tokenizer_of(name, **options)
+    return {"ids": tokenizer(texts).input_ids, "length": tokenizer.model_max_length}
 
 
 def encode_bare(name, kind, texts):

@@ -89,7 +89,7 @@ class PodctlLM(TemplateLM):
             by_rules[rules][number] = Prompt(ids[-room:], number, until)
         texts = [""] * len(requests)
         for rules, prompts in by_rules.items():
-            written = self._evaluator.generate(list(prompts.values()), list(tokenizer.stop_ids), rules)
+            written = self._evaluator.generate(list(prompts.values()), Chat(tokenizer).stop_ids(), rules)
             for (number, prompt), ids in zip(prompts.items(), written, strict=True):
                 text = tokenizer.text_of([token for token in ids if token not in tokenizer.special_tokens])
                 texts[number] = postprocess_generated_text(text, prompt.stop_texts, None)

@@ -1,6 +1,7 @@
 """The tools that load a model: `export`, `generate` and `eval`."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from trainer.spec.parallelism.mesh import describe_mesh
 from trainer.spec.recipe.parts import ModelSpec
 from trainer.tools import inference
 from trainer.weights.export import export
+from trainer.weights.export_adapter import export_adapter
 from trainer.weights.opened import InferenceModel
 
 _SECONDS_BETWEEN_REPORTS = 0.1
@@ -44,7 +46,10 @@ def use_model(
         mesh = describe_mesh(dict(opened.model.mesh.shape))
         send({"note": f"Sharded over {len(found)} x {found[0].device_kind} in {precision}; mesh: {mesh}."})
     if tool == "export":
-        summary = export(opened, on_progress=_ByteCounter(send), **arguments)
+        write: Callable[..., dict[str, Any]] = (
+            export_adapter if arguments.pop("is_adapter", False) else export
+        )
+        summary = write(opened, on_progress=_ByteCounter(send), **arguments)
     elif tool == "eval":
         summary = inference.evaluate(opened, spec, send, **arguments)
     else:

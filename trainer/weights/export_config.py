@@ -37,12 +37,13 @@ def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> dict[str
 
 def _describes(config: dict[str, Any], model: Model) -> bool:
     try:
-        return _arithmetic(Model.model_validate(model_keys(config, CONFIG))) == _arithmetic(model)
+        return arithmetic(Model.model_validate(model_keys(config, CONFIG))) == arithmetic(model)
     except (RequestError, ValueError):
         return False
 
 
-def _arithmetic(model: Model) -> dict[str, Any]:
+def arithmetic(model: Model) -> dict[str, Any]:
+    """Two models compute the same from the same weights if these are equal."""
     sizes = {"dim", "layers", "heads", "kv_heads", "ffn_dim", "experts", "shared_experts"}
     options = {"qkv_bias", "parallel_block", "tied_embeddings", *GEMMA_3}
     gates = model.experts and (model.experts_per_token, model.normalize_gates and model.experts_per_token > 1)

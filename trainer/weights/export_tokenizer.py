@@ -1,32 +1,148 @@
-"""A tokenizer as the files that transformers reads."""
+"""Write the files from which transformers gets a model's ids, stop tokens and sampling defaults."""
 
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from trainer.data.tokenization.tokenizer import BYTE_SPECIAL_TOKENS, Tokenizer
-from trainer.spec.sources.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.tokenizer import BYTE_SPECIAL_TOKENS
+from trainer.spec.sources.files import ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG
+from trainer.weights.export_template import exported_templates
+from trainer.weights.opened import InferenceModel
+
+_NEW_PAD = "<|padding|>"
+_OWN_CLASS = "tokenization_podctl"
+# With these keys of an origin's config, transformers would depart from the tokenizer's main file.
+_DROPPED = (
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "split_special_tokens", "fix_mistral_regex"),
+    *("added_tokens_decoder", "auto_map", "backend", "chat_template", "processor_class", "tokenizer_file"),
+)
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    own = tokenizer.files
-    is_json = not (own and own.name.lower().endswith(".model"))
-    given = json.loads(own.beside.get(TOKENIZER_CONFIG, b"{}")) if own else {}
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer",
-        **tokenizer.special_by_name,
-    }
-    files = {"tokenizer.json" if is_json else "tokenizer.model": own.content if own else _byte_tokenizer()}
-    if tokenizer.chat_template:  # In both places, for older and newer readers.
-        given["chat_template"], files[CHAT_TEMPLATE] = (
-            tokenizer.chat_template,
-            tokenizer.chat_template.encode(),
+class ExportedTokenizer:
+    def __init__(self, opened: InferenceModel) -> None:
+        self._tokenizer, self._model = opened.tokenizer, opened.model
+        own = self._tokenizer.files
+        self._is_sentencepiece = bool(own and own.name.lower().endswith(".model"))
+        self._content, self._beside = (own.content, own.beside) if own else (_byte_tokenizer(), {})
+        self._settings = {} if self._is_sentencepiece else json.loads(self._content)
+        self._given, self._is_scorer = self._read(TOKENIZER_CONFIG), not opened.model.variant.generates
+        self._templates = exported_templates(self._tokenizer, is_scorer=self._is_scorer)
+        self._stop_ids = list(dict.fromkeys(Chat(self._tokenizer).stop_ids()))
+        self._pad = self._choose_pad() if self._is_scorer else None
+
+    @property
+    def rows(self) -> int:
+        """The embedding needs this many, since a reward model may have got a new pad token."""
+        return max(self._model.vocab_size, self._pad[0] + 1 if self._pad else 0)
+
+    @property
+    def ids(self) -> dict[str, Any]:
+        """These are keys of `config.json`."""
+        ends = self._stop_ids if self._stop_ids[1:] else self._stop_ids[0]
+        ids = {"bos_token_id": self._tokenizer.start_id, "eos_token_id": ends}
+        return ids | ({"pad_token_id": self._pad[0]} if self._pad else {})
+
+    def files(self, model_type: str, generation_config: Mapping[str, Any] | None) -> dict[str, bytes]:
+        config, templates = self._config(), self._templates
+        files = {"tokenizer.model" if self._is_sentencepiece else "tokenizer.json": self._content}
+        if added := self._added_tokens():
+            config["added_tokens_decoder"] = added
+            files[ADDED_TOKENS] = json_file({entry["content"]: token for token, entry in added.items()})
+        if isinstance(listed := self._given.get("chat_template"), list):
+            others = (each for each in listed if each["name"] not in ("default", "tool_use"))
+            templates = templates | {each["name"]: each["template"] for each in others}
+        if templates.keys() == {"default"}:  # It is in both places, for older and newer readers.
+            config["chat_template"], files[CHAT_TEMPLATE] = (text := templates["default"]), text.encode()
+        elif templates:  # A file of its own would hide these.
+            config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+        if model_type == "qwen2" and not self._has_qwens_rules():
+            config["auto_map"] = {"AutoTokenizer": [None, f"{_OWN_CLASS}.PodctlTokenizer"]}
+            files[f"{_OWN_CLASS}.py"] = Path(__file__).with_name(f"{_OWN_CLASS}.py").read_bytes()
+        generation = self._generation(generation_config or self._read(GENERATION_CONFIG))
+        return files | {TOKENIZER_CONFIG: json_file(config), GENERATION_CONFIG: json_file(generation)}
+
+    def _config(self) -> dict[str, Any]:
+        """A model's own class would rebuild the tokenizer by its rules, so this names the generic one."""
+        tokenizer, length = self._tokenizer, self._model.sizes.max_length
+        config = {"padding_side": "right" if self._is_scorer else "left", **tokenizer.special_by_name}
+        config |= {key: value for key, value in self._given.items() if key not in _DROPPED}
+        fixed: dict[str, Any] = {
+            **tokenizer.special_by_name,
+            **({"pad_token": self._pad[1]} if self._pad else {}),
+            **({"model_max_length": length} if length else {}),
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        if self._is_sentencepiece:  # Its file does not say what surrounds a text, or follows a special token.
+            end = tokenizer.special_tokens[tokenizer.end_id]
+            alone, after_end = (ids.tolist() for ids in tokenizer.encode_with_special(["a", f"{end}a"]))
+            fixed |= {"legacy": after_end[1:] == alone, "add_bos_token": bool(tokenizer.leading_ids)}
+        return config | fixed
+
+    def _generation(self, origins: Mapping[str, Any]) -> dict[str, Any]:
+        tokenizer = self._tokenizer
+        pad = self._id_of(tokenizer.special_by_name.get("pad_token", ""))
+        defaults = {"bos_token_id": tokenizer.start_id} | ({} if pad is None else {"pad_token_id": pad})
+        kept = {key: value for key, value in origins.items() if key != "_from_model_config"}
+        return defaults | kept | {key: value for key, value in self.ids.items() if key != "bos_token_id"}
+
+    def _choose_pad(self) -> tuple[int, str]:
+        """transformers reads a reward at the last token that is not this one, so it must not end a text."""
+        tokenizer, templates = self._tokenizer, "".join(self._templates.values())
+        named = tokenizer.special_by_name.get("pad_token")
+        free = [
+            (token, text)
+            for token, text in sorted(tokenizer.special_tokens.items())
+            if token < self._model.vocab_size
+            and token not in (*self._stop_ids, *tokenizer.leading_ids)
+            and text not in templates
+        ]
+        return min(
+            free,
+            key=lambda pad: (pad[1] != named, "pad" not in pad[1].lower()),
+            default=(tokenizer.vocab_size, _NEW_PAD),
         )
-    return files | {TOKENIZER_CONFIG: json_file(config | given)}
+
+    def _added_tokens(self) -> dict[int, dict[str, Any]]:
+        """Return the tokens that only the files beside the main one add, as far as they count here."""
+        entries = [{"content": text} for text in self._read(ADDED_TOKENS)]
+        entries += (self._given.get("added_tokens_decoder") or {}).values()
+        in_main_file = {each["content"] for each in self._settings.get("added_tokens") or ()}
+        return {
+            token: _FLAGS | entry | {"special": token in self._tokenizer.special_tokens}
+            for entry in entries
+            if entry["content"] not in in_main_file and (token := self._id_of(entry["content"])) is not None
+        }
+
+    def _has_qwens_rules(self) -> bool:
+        steps = (self._settings.get("pre_tokenizer") or {}).get("pretokenizers") or ()
+        patterns = [step.get("pattern") for step in steps]
+        return self._settings.get("normalizer") == {"type": "NFC"} and patterns == [
+            {"Regex": _QWEN_WORDS},
+            None,
+        ]
+
+    def _id_of(self, text: str) -> int | None:
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode_with_special([text])[0].tolist()
+        spelled = [tokenizer.special_tokens.get(token) or tokenizer.piece_of(token) for token in ids]
+        return ids[0] if spelled == [text] else None
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self._beside.get(name, b"{}")))
 
 
 def _byte_tokenizer() -> bytes:
     """A BPE with no merges and no characters, so that all text falls back on its bytes."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    flags = _FLAGS | {"special": True}
     start, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
     return json_file(
         {

@@ -1,0 +1,164 @@
+"""`podctl export --adapter`: a LoRA run's adapters alone, as the folder that peft loads onto their base."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.integrity import digest
+from trainer.data.sources.model_files import ModelFiles
+from trainer.models.decoder import Variant
+from trainer.models.layers import ADAPTER
+from trainer.models.template import Template
+from trainer.spec.errors import RequestError, first_few
+from trainer.spec.recipe.hf_config import CONFIG, model_keys
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
+from trainer.spec.recipe.post_training import Lora
+from trainer.weights.export_config import arithmetic
+from trainer.weights.export_shards import OnProgress, Shards
+from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
+from trainer.weights.names import HEAD, Counterpart, Path, counterparts
+from trainer.weights.opened import InferenceModel
+from trainer.weights.streaming import open_stream
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_MAX_CONFIG_BYTES = 4 << 20
+
+
+def export_adapter(
+    opened: InferenceModel,
+    out: str,
+    dtype: str | None,
+    base_files: Mapping[str, str] | None = None,
+    on_progress: OnProgress = lambda done, total: None,
+    generation_config: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`base_files` has the base's JSON files, if that is a folder on the machine that asks."""
+    saved, lora, base = _lora_run(opened)
+    base_config, family = _checked_base(opened, base, base_files)
+    sees_images, is_scorer = base_config["model_type"] == "gemma3", not opened.model.variant.generates
+    parts = _parts(opened, saved, lora, family, sees_images=sees_images)
+    shapes = {name: each.shape for each in parts.values() for name in each.names.values()}
+    repository, _, revision = base.partition("@") if is_hub_name(base) else (base, "", "")
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if is_scorer else "CAUSAL_LM",
+        "base_model_name_or_path": repository,
+        "revision": revision or None,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({_target(name) for name in shapes if ".lora_" in name}),
+        **({"exclude_modules": ".*vision_tower.*"} if sees_images else {}),
+        "modules_to_save": ["score"] if is_scorer else None,
+        "inference_mode": True,
+    }
+    stream, dtype = open_stream(opened), dtype or "float32"
+
+    def read(wanted: Collection[str]) -> Iterator[np.ndarray]:
+        for path, theirs in parts.items() if wanted else ():  # One file has them all.
+            yield from map(theirs.exported, stream.read(path))
+
+    plan = {"model": opened.model.sizes.origin, "dtype": dtype, "shard_bytes": None}
+    plan["digest"] = digest([stream.fingerprint, config, list(shapes)])
+    small = ExportedTokenizer(opened).files(base_config["model_type"], generation_config)
+    small[ADAPTER_CONFIG] = json_file(config)
+    made = Shards(shapes, dtype, name=ADAPTER_WEIGHTS).write(out, plan, read, small, on_progress)
+    return made | {"architecture": f"PEFT adapter for {base}", "has_own_code": "auto_map" in base_config}
+
+
+def _refusal(opened: InferenceModel, reason: str) -> RequestError:
+    name = str(opened.model.sizes.origin).removeprefix(RUN_PREFIX)
+    return RequestError(
+        f"Cannot export {name} as an adapter: {reason}.",
+        hint="Leave out --adapter to export the whole model.",
+    )
+
+
+def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
+    if not (saved := opened.saved):
+        raise _refusal(opened, "it is not a run")
+    if not (lora := saved.recipe.lora):
+        raise _refusal(opened, "its recipe has no `lora`, so all of its weights were trained")
+    if opened.model.sizes.layer:
+        raise _refusal(opened, "transformers cannot run its model.layer")
+    if not (base := saved.recipe.model.origin):
+        raise _refusal(opened, "its recipe has no model.from, so transformers has no base to load")
+    if base.startswith(RUN_PREFIX):
+        raise _refusal(opened, f"its model.from is {base}, and transformers cannot load a run")
+    if saved.checksums is None:
+        raise _refusal(opened, "its checkpoint is older than version 6")
+    return saved, lora, base
+
+
+def _checked_base(
+    opened: InferenceModel, base: str, files: Mapping[str, str] | None
+) -> tuple[dict[str, Any], str]:
+    """Return its config and its family, if peft's sum of the base and the adapters would be this model."""
+    stored = ModelFiles(base, opened.storage)
+    text, own_adapter = (
+        stored.read_whole(name, _MAX_CONFIG_BYTES) if files is None else files.get(name)
+        for name in (CONFIG, ADAPTER_CONFIG)
+    )
+    if own_adapter:
+        raise _refusal(opened, f"its model.from, {base}, has an adapter already, which peft would leave out")
+    try:
+        config = dict(json.loads(text or ""))
+    except (ValueError, TypeError):
+        raise _refusal(opened, f"the {CONFIG} of its model.from, {base}, is gone or damaged") from None
+    ours, theirs = opened.model.sizes, Model.model_validate(model_keys(config, f"{base}/{CONFIG}"))
+    # Both libraries untie a head that differs from the embedding, whatever the config says.
+    theirs = theirs.model_copy(update={"tied_embeddings": ours.tied_embeddings})
+    if arithmetic(ours) != (original := arithmetic(theirs)):
+        changed = [
+            f"model.{key}"
+            for key, value in ours
+            if value != getattr(theirs, key)
+            and arithmetic(theirs.model_copy(update={key: value})) != original
+        ]
+        raise _refusal(opened, f"it differs from its base, {base}, in {first_few(changed) or 'its layers'}")
+    if opened.model.vocab_size != theirs.vocab_size:
+        raise _refusal(opened, f"its tokenizer has new tokens, for which its base, {base}, has no rows")
+    if theirs.family == "cohere2_moe" and not opened.model.variant.generates:
+        raise _refusal(opened, "transformers has no reward model of the type cohere2_moe")
+    return config, str(theirs.family)
+
+
+def _parts(
+    opened: InferenceModel, saved: Saved, lora: Lora, family: str, *, sees_images: bool
+) -> dict[Path, Counterpart]:
+    """Return what peft calls each trained array. A value head is left out, as in a whole export."""
+    model = opened.model
+    trained = Template(model.sizes, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
+    paths, parts = flatten_dict(trained.abstract), {}
+    sizes = model.sizes.model_copy(update={"family": family})
+    layers = _PREFIX + ("model.language_model." if sees_images else "model.")
+    for path, whole in counterparts(model.abstract, sizes, model.vocab_size).items():
+        adapter = (*path[:-1], path[-1] + ADAPTER)
+        if path == ("head",):
+            parts[path] = whole._replace(names={(): _PREFIX + HEAD})
+        elif (*adapter, "a") in paths:
+            outputs, inputs = whole.shape
+            # A family's scaling and reordering act on a matrix's outputs, which are B's.
+            factors = {"a": Counterpart(whole.stack, {}, (lora.rank, inputs), True)}
+            factors["b"] = whole._replace(shape=(outputs, lora.rank))
+            for factor, part in factors.items():
+                ending = f"lora_{factor.upper()}.weight"
+                names = {
+                    place: layers + name.removeprefix("model.").removesuffix("weight") + ending
+                    for place, name in whole.names.items()
+                }
+                parts[(*adapter, factor)] = part._replace(names=names)
+    return parts
+
+
+def _target(name: str) -> str:
+    """Given only a shared expert's last name, peft would adapt the routed experts too."""
+    parent, module = name.split(".")[-4:-2]
+    return f"{parent}.{module}" if parent == "shared_expert" else module
