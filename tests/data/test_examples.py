@@ -1,7 +1,6 @@
 """Post-training data: which tokens an example has, and which of them are trained on."""
 
 import dataclasses
-import itertools
 import json
 from collections import Counter
 
@@ -10,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.chats import chat, shown
 from tests.support.cli import write
 from tests.support.corpus import make_recipe, on_hosts, until_empty
 from tests.support.peer import SMOL
@@ -20,49 +20,13 @@ from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.chat import Chat
 from trainer.data.tokenization.tokenizer import BYTES, load_tokenizer
 from trainer.spec.errors import RequestError
-from trainer.tasks.registry import encoding_of, pipeline_for
+from trainer.tasks.registry import pipeline_for
 
-# Like Qwen 3's, it shows the reasoning only of the last turn.
-FORGETFUL = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
-    "{% if m.role == 'assistant' and loop.last %}<think>{{ m.content.split('|')[0] }}</think>{% endif %}"
-    "{{ m.content.split('|')[-1] | trim + '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 # Like Llama 2's, with spaces on both sides of an answer.
 SPACED = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"
     "{% else %}{%- generation %} {{ m.content }} {{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
 )
-
-
-def chat(*texts):
-    return [
-        {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)
-    ]
-
-
-def shown(record, task="sft", tokenizer=BYTES, length=200, tally=None):
-    """Each segment's text, with what is trained on in brackets."""
-    recipe = make_recipe(task=task, data={"sequence_length": length})
-    example = encoding_of(recipe.task)(recipe.stream, tokenizer).encode(
-        record, Counter() if tally is None else tally
-    )
-    if example is None:
-        return None
-    inputs, targets, segments, positions, trained = example.fields
-    texts = []
-    for number in range(1, segments.max() + 1):
-        own = segments == number
-        assert positions[own].tolist() == list(range(own.sum()))
-        assert targets[own][:-1].tolist() == inputs[own][1:].tolist()
-        assert not trained[own][-1]
-        runs = itertools.groupby(
-            zip(inputs[own].tolist(), [0, *trained[own]], strict=False), lambda pair: pair[1]
-        )
-        parts = ((tokenizer.text_with_special([token for token, _ in run]), is_in) for is_in, run in runs)
-        texts.append("".join(f"[{text}]" if is_in else text for text, is_in in parts))
-    return texts
 
 
 @pytest.fixture(scope="module")
@@ -84,35 +48,15 @@ def test_a_real_template_without_generation_tags_trains_the_answers_and_their_en
         "<|im_start|>user\nassistant<|im_end|>\n<|im_start|>assistant\n[Ålesund 🐟<|im_end|>]\n"
     )
     assert text.count("[") == 2
-    assert Chat(smol).whole(messages).ids == peer("encode", SMOL, messages)
+    assert Chat(smol).answered(messages, [1, 3])[0].ids == peer("encode", SMOL, messages)
     assert Chat(smol).prompt(messages[:3]) == peer("encode", SMOL, messages[:3], True)
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (
-            FORGETFUL,
-            "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n[two<|im_end|>]\n<|im_start|>user\n"
-            "three<|im_end|>\n<|im_start|>assistant\n[<think>so</think>four<|im_end|>]\n",
-        ),
-        (
-            SPACED,
-            "<|im_start|>[INST] one [/INST][ hm|two <|im_end|>]"
-            "<|im_start|>[INST] three [/INST][ so|four <|im_end|>]",
-        ),
-    ],
-    ids=["forgetful", "spaced"],
-)
-def test_the_ids_are_those_of_the_whole_chat_however_a_template_treats_its_turns(smol, template, expected):
-    tokenizer, messages = (
-        dataclasses.replace(smol, chat_template=template),
-        chat("one", "hm|two", "three", "so|four"),
-    )
-    assert shown({"messages": messages}, tokenizer=tokenizer) == [expected]
-    whole = expected.replace("[INST]", "{INST}").replace("[/INST]", "{/INST}")
-    whole = whole.translate(str.maketrans("{}", "[]", "[]"))
-    assert Chat(tokenizer).whole(messages).ids == smol.encode_with_special([whole])[0].tolist()
+def test_the_spaces_that_a_template_puts_around_an_answer_are_trained_on(smol):
+    tokenizer = dataclasses.replace(smol, chat_template=SPACED)
+    assert shown({"messages": chat("one", "two", "three", "four")}, tokenizer=tokenizer) == [
+        "<|im_start|>[INST] one [/INST][ two <|im_end|>]<|im_start|>[INST] three [/INST][ four <|im_end|>]"
+    ]
 
 
 ONE_TURN = "<s>user:\nQ\nassistant:\n[A</s>]\n"
@@ -186,7 +130,7 @@ def test_both_sides_of_a_pair_always_fit_with_one_prompt_and_an_answer(prompt, f
     ],
 )
 def test_an_example_with_nothing_to_learn_is_counted_and_left_out(task, record, count):
-    assert shown(record, task, length=20, tally=(tally := Counter())) is None
+    assert shown(record, task, length=20, tally=(tally := Counter())) == []
     assert tally == {count: 1}
 
 
@@ -197,7 +141,7 @@ def test_an_example_with_nothing_to_learn_is_counted_and_left_out(task, record, 
         ({"messages": chat("Q")}, "no answer"),
         ({"messages": chat("Q", 5)}, "'content' is 5, not text"),
         ({"messages": "hello"}, "not a list of messages"),
-        ({"text": "a"}, "the fields are text"),
+        ({"body": "a"}, "the fields are body"),
     ],
 )
 def test_a_record_that_is_no_example_says_why(record, problem):
@@ -267,4 +211,4 @@ def test_a_template_and_roles_as_people_save_them_read_like_clean_ones(tmp_path)
     typed = [{"role": " User", "content": "a"}, {"role": "GPT", "content": "b"}]
 
     assert shown({"messages": typed}, tokenizer=saved) == shown({"messages": chat("a", "b")}, tokenizer=clean)
-    assert shown({"messages": typed}, tokenizer=saved) == ["user=a;\n[assistant=b];\n"]
+    assert shown({"messages": typed}, tokenizer=saved) == ["user=a;\n[assistant=b;]\n"]

@@ -8,7 +8,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import check_prepared_tokenizer, check_vocabulary, mix_notes
-from trainer.data.stream.field_survey import survey_fields
+from trainer.data.stream.field_survey import columns_note, survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import load_tokenizer
@@ -41,6 +41,7 @@ def check(
         try:
             check_prepared_tokenizer(corpus, pipeline.tokenizer)
             notes += survey_fields(key, corpus)
+            notes += columns_note(key, corpus, pipeline.encoding(pipeline.spec, pipeline.tokenizer))
         except RequestError as error:  # The other sources are still worth a report.
             refusals[key] = error.with_hint
     try:

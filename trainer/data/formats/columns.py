@@ -1,10 +1,12 @@
 """What the readers of Parquet and Arrow share."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow
 
-from trainer.data.formats.reader import BadRecord, Reader, Record, Wanted, not_utf8
+from trainer.data.formats.reader import BadRecord, Padded, Reader, Record, Wanted, not_utf8
 
 ROWS_AT_A_TIME = 256
 
@@ -18,6 +20,35 @@ def choose_columns(reader: Reader, schema: pyarrow.Schema) -> list[str]:
 
 
 def records_of(batch: pyarrow.RecordBatch, wanted: Wanted) -> Iterator[Record | BadRecord]:
+    rows = _rows_of(batch, wanted)
+    return (_as_written(row, batch.schema) for row in rows) if wanted.makes_examples else rows
+
+
+def _as_written(row: Record | BadRecord, schema: pyarrow.Schema) -> Record | BadRecord:
+    if isinstance(row, BadRecord):
+        return row
+    try:
+        return {field.name: _decoded(row[field.name], field.type) for field in schema}
+    except (ValueError, RecursionError):
+        return BadRecord("a column of the type JSON holds something else")
+
+
+def _decoded(value: Any, kind: pyarrow.DataType) -> Any:
+    """Parse the `Json` feature of `datasets`, and tell structs from the objects in that."""
+    if value is None:
+        return None
+    if isinstance(kind, pyarrow.JsonType):
+        return json.loads(value)
+    if isinstance(kind, pyarrow.StructType):
+        return Padded({field.name: _decoded(value[field.name], field.type) for field in kind})
+    if isinstance(value, list) and (inner := kind.value_type).num_fields + isinstance(
+        inner, pyarrow.JsonType
+    ):
+        return [_decoded(each, inner) for each in value]
+    return value
+
+
+def _rows_of(batch: pyarrow.RecordBatch, wanted: Wanted) -> Iterator[Record | BadRecord]:
     if wanted.compared and not wanted.is_legacy:
         batch = _with_floats_as_printed(batch, wanted.compared)
     # Asking for maps as dicts slows every column down.

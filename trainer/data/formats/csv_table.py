@@ -65,6 +65,8 @@ class CsvReader(Reader):
                 delimiter=delimiter,
                 quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
                 strict=True,
+                # Whoever types a space after each comma of the heading does so in every row.
+                skipinitialspace=not self.wanted.is_legacy and _is_spaced(lines.again or "", delimiter),
             )
             headings = [heading.strip() for heading in next(rows, [])]
             if twice := [name for name, count in Counter(headings).items() if name and count > 1]:
@@ -135,9 +137,7 @@ class CsvReader(Reader):
         if not all(map(is_unicode, cells)):
             return not_utf8()
         wanted = self.wanted
-        is_only_compared = (
-            wanted.fields is not None and not wanted.is_legacy
-        )  # No other code sees the record.
+        keeps_spelling = not (wanted.source.transform or wanted.is_legacy)  # A transform gets plain values.
         record: Record = dict.fromkeys(filter(None, headings))
         for name, cell in zip(headings, cells, strict=False):
             # Semicolons part the cells where the comma is the decimal mark.
@@ -146,8 +146,12 @@ class CsvReader(Reader):
                 record[name] = cell
             elif name:
                 value = cell.replace(",", ".") if is_number else None
-                record[name] = Spelled.of(cell, value) if is_only_compared else value
+                record[name] = Spelled.of(cell, value) if keeps_spelling else value
         return record
+
+
+def _is_spaced(heading: str, delimiter: str) -> bool:
+    return heading.count(f"{delimiter} ") == heading.count(delimiter) > 0
 
 
 def _bad_row(error: csv.Error) -> BadRecord:

@@ -42,6 +42,10 @@ def is_unicode(text: str) -> bool:
         return False
 
 
+class Padded(dict[str, Any]):
+    """This is a table's struct, which has a null for each key that only other rows have."""
+
+
 Record = dict[str, Any]
 Cursor = Any  # a JSON value that only the reader which made it understands
 # The record's number, which identifies it in its file; the cursor from which reading goes on; the record.
@@ -55,6 +59,7 @@ class Wanted:
     fields: frozenset[str] | None  # the top-level ones that are used, or None for all
     compared: frozenset[str]  # those of them that `where` looks at
     is_legacy: bool  # see `pipeline.is_legacy`
+    makes_examples: bool = False  # for post-training
 
 
 class Reader(abc.ABC):

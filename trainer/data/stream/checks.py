@@ -10,7 +10,7 @@ from trainer.data.sources.manifest import read_manifest
 from trainer.data.stream.batch import Tallies
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.example import Example
-from trainer.data.stream.field_survey import survey_fields
+from trainer.data.stream.field_survey import columns_note, survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.shares import deal, is_read_from_start
 from trainer.data.stream.unseen import check_unseen
@@ -33,6 +33,7 @@ def survey(pipeline: Pipeline) -> list[str]:
     }
     for key, corpus in (training | pipeline.held_out_corpora()).items():
         notes += survey_source(key, corpus, pipeline.tokenizer)
+        notes += columns_note(key, corpus, pipeline.encoding(pipeline.spec, pipeline.tokenizer))
         _read_the_start(corpus)
     check_unseen(pipeline.held_out_corpora(), training)
     return notes + list(mix_notes(pipeline, training))

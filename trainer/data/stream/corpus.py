@@ -49,7 +49,7 @@ Tally = Counter[str]
 Outcome = tuple[int, Cursor, list[Document]]  # a record's number, the cursor after it, and its documents
 
 _MAX_SKIPS_LOGGED = 5
-_SKIP_HINT = "To count bad records and leave them out, set the source's on_error to skip."
+_SKIP_HINT = "To count such records and leave them out, set the source's on_error to skip."
 
 _log = logging.getLogger(__name__)
 
@@ -88,6 +88,7 @@ class Corpus:
             fields=None if source.transform or self.make_example else _columns_of(used),
             compared=_columns_of(compared),
             is_legacy=self.is_legacy,
+            makes_examples=self.make_example is not None,
         )
 
     def reader(self, piece: Piece) -> Reader:
@@ -199,14 +200,19 @@ class Corpus:
             if is_sampled and self._draw(reader, number, order) >= self._probability(record, reader) * 2**64:
                 continue
             tally["sampled"] += 1
-            document = (
-                self.make_example(record, tally) if self.make_example else self.text.document(record, reader)
+            made = (
+                self.make_example(record, tally)
+                if self.make_example
+                else [self.text.document(record, reader)]
             )
-            if document is None:
-                continue
-            is_blank = not len(document) or (isinstance(document, str) and document.isspace())
-            if not is_blank and (self.keeps is None or self.keeps(document)):
-                documents.append(document)
+            for document in made:
+                is_blank = (
+                    document is None
+                    or not len(document)
+                    or (isinstance(document, str) and document.isspace())
+                )
+                if not is_blank and (self.keeps is None or self.keeps(document)):
+                    documents.append(document)
         return documents
 
     def _draw(self, reader: Reader, number: int, purpose: object) -> int:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.formats.reader import Record
 from trainer.data.stream.example import ExampleMaker
 from trainer.data.stream.packing import Row
 from trainer.data.tokenization.tokenizer import Tokenizer
@@ -24,6 +25,10 @@ class Encoding(abc.ABC):
     def make_example(self) -> ExampleMaker | None:
         """None if a record's text is a document, which may be cut at any token."""
         return None
+
+    def columns_read(self, record: Record) -> set[str]:
+        """Return the columns of which an example is made. A bad record has none, and so has a document."""
+        return set()
 
     @abc.abstractmethod
     def batch_fields(self, rows: list[Row]) -> Fields: ...

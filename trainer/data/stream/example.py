@@ -23,5 +23,5 @@ class Example:
         return self.fields.shape[1] + 1
 
 
-# From a record and its source's tally. None for one that is counted there and left out.
-ExampleMaker = Callable[[Record, Counter[str]], Example | None]
+# It takes a record and its source's tally, in which it counts what it leaves out.
+ExampleMaker = Callable[[Record, Counter[str]], list[Example]]

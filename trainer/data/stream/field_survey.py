@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sized
 from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.sources.data_file import Piece
 from trainer.data.stream.corpus import Corpus
+from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.text_field import shown
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.sources.comparing import WhereError, as_compared
-from trainer.spec.sources.fields import MISSING, field_names, look_up, no_such_field, path_name
+from trainer.spec.sources.fields import MISSING, field_names, look_up, meaning, no_such_field, path_name
 from trainer.spec.sources.where import Comparison
 
 _FILES_SAMPLED, _RECORDS_SAMPLED = 8, 1000
+_RECORDS_FOR_COLUMNS = 200
 _VALUES_SHOWN = 5
 
 
@@ -75,6 +77,20 @@ def survey_fields(key: str, corpus: Corpus) -> list[str]:
             hint=rare if use == "where" else "Correct the name, or remove it from the list.",
         )
     return [f"{key}.where: {trial.note(records)}" for trial in trials if trial.results]
+
+
+def columns_note(key: str, corpus: Corpus, encoding: Encoding) -> list[str]:
+    """Say which columns reach the model, since post-training chooses them by their names."""
+    read, found = set[str](), dict[str, None]()
+    for record, _ in itertools.islice(_sample(corpus), _RECORDS_FOR_COLUMNS) if corpus.make_example else ():
+        read |= encoding.columns_read(record)
+        found |= {name: None for name, value in record.items() if meaning(value) not in (None, "", [])}
+    seen, unseen = (
+        ", ".join(f"{name!s:.60}" for name in found if (name in read) == is_read) for is_read in (True, False)
+    )
+    return (
+        [f"{key}: the model reads the columns {seen}{f', and not {unseen}' * bool(unseen)}."] if read else []
+    )
 
 
 def _sample(corpus: Corpus) -> Iterator[tuple[Record, list[str]]]:

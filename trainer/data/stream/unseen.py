@@ -92,6 +92,6 @@ def _sample(corpus: Corpus, files: Sequence[DataFile], records: int) -> set[int]
     return found
 
 
-def _as_text(record: Record, tally: Tally) -> str:
+def _as_text(record: Record, tally: Tally) -> list[str]:
     """Stand in for the task's encoding, since tokenizing thousands of chats would delay the launch."""
-    return json.dumps(record, sort_keys=True, default=repr)
+    return [json.dumps(record, sort_keys=True, default=repr)]

@@ -1,6 +1,7 @@
 """Open a `tokenizer.json` or a SentencePiece model with its own library."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +16,16 @@ from trainer.spec.text import decode
 Ids = NDArray[np.integer]
 Encode = Callable[[list[str]], Sequence[Ids]]
 
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Amendments(NamedTuple):
+    """This is what transformers takes from the files beside a tokenizer's main one."""
+
+    added_tokens: list[dict[str, Any]]  # as a `tokenizer.json` lists them
+    # Which texts between special tokens get a space before them: "first", "always" or "never".
+    prefix: str
+
 
 class Loaded(NamedTuple):
     encode: Encode
@@ -25,33 +36,59 @@ class Loaded(NamedTuple):
     leading_ids: tuple[int, ...]  # what it puts before a text of its own accord
     trailing_ids: tuple[int, ...]  # and after
     encoder_without: Callable[[Collection[str]], Encode]  # one that never gives these tokens
+    is_amended: bool
 
 
-def encode_with_special(encode: Encode, special_tokens: Mapping[str, int], texts: list[str]) -> list[Ids]:
-    pattern = f"({'|'.join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or '(?!)'})"
+def encode_with_special(
+    encode: Encode,
+    tokens: Mapping[str, int],
+    texts: list[str],
+    *,
+    added: Sequence[Mapping[str, Any]] = (),
+    prefix: str = "never",
+) -> list[Ids]:
+    """Split each text at these tokens. One of `added` may take the spaces beside it."""
+    flags = {each["content"]: each for each in added}
+    pattern = "|".join(
+        r"\s*" * flags.get(text, {}).get("lstrip", False)
+        + re.escape(text)
+        + r"\s*" * flags.get(text, {}).get("rstrip", False)
+        for text in sorted(tokens, key=len, reverse=True)
+    )
 
-    def encode_one(text: str) -> Ids:
-        parts = enumerate(re.split(pattern, text))
-        return np.concatenate(
-            [np.array([special_tokens[part]]) if n % 2 else encode([part])[0] for n, part in parts]
-        )
+    def encode_part(number: int, part: str) -> Ids:
+        if number % 2:
+            return np.array([tokens[part if part in tokens else part.strip()]])
+        is_prefixed = prefix == "always" or (prefix == "first" and number == 0)
+        return encode([f" {part}" if is_prefixed and part[:1] not in ("", " ") else part])[0]
 
-    return list(map(encode_one, texts))
+    splits = (enumerate(re.split(f"({pattern or '(?!)'})", text)) for text in texts)
+    return [np.concatenate(list(itertools.starmap(encode_part, parts))) for parts in splits]
 
 
-def open_tokenizer_json(content: bytes) -> Loaded:
+def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded:
     compiled = tokenizers.Tokenizer.from_str(decode(content)).compile()
+    vocabulary = compiled.get_vocab()
+    if (
+        new := [each for each in amendments.added_tokens if each["content"] not in vocabulary]
+        if amendments
+        else []
+    ):
+        settings = json.loads(decode(content))
+        settings["added_tokens"] = [*(settings.get("added_tokens") or ()), *new]
+        return open_tokenizer_json(json.dumps(settings).encode(), None)._replace(is_amended=True)
     bare, wrapped = (_encode(compiled, ["a"], adds_special=adds)[0].tolist() for adds in (False, True))
     start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), len(wrapped))
     return Loaded(
         functools.partial(_encode, compiled),
         functools.partial(_encode, compiled, special_is_text=False),
         functools.partial(compiled.decode, skip_special_tokens=False),
-        compiled.get_vocab(),
+        vocabulary,
         [token for token, added in compiled.added_tokens.items() if added.special],
         leading_ids=tuple(wrapped[:start]),
         trailing_ids=tuple(wrapped[start + len(bare) :]),
         encoder_without=functools.partial(_json_encoder_without, content),
+        is_amended=False,
     )
 
 
@@ -94,28 +131,62 @@ def _json_encoder_without(content: bytes, tokens: Collection[str]) -> Encode:
     return functools.partial(_encode, tokenizers.Tokenizer.from_str(json.dumps(settings)).compile())
 
 
-def open_sentencepiece(content: bytes) -> Loaded:
+def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
     import sentencepiece
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model = sentencepiece.SentencePieceProcessor(model_proto=content)
     vocabulary = {model.id_to_piece(index): index for index in range(model.get_piece_size())}
-    special_tokens = {text: token for text, token in vocabulary.items() if model.is_control(token)}
+    special = {text: token for text, token in vocabulary.items() if model.is_control(token)}
     leading, trailing = (() if found < 0 else (found,) for found in (model.bos_id(), model.eos_id()))
+    added = amendments.added_tokens if amendments else []
+    new = {each["content"]: each["id"] for each in added if each["content"] not in vocabulary}
+    vocabulary |= new
+    special |= {each["content"]: vocabulary[each["content"]] for each in added if each["special"]}
+    new_words = {text: token for text, token in new.items() if text not in special}
+    new_spellings = {token: text for text, token in new.items()}
 
-    def encode(texts: list[str]) -> list[Ids]:
-        return [np.array(ids, np.int32) for ids in model.encode(texts)]
+    def encoder(processor: Any, tokens: Mapping[str, int], prefix: str = "never") -> Encode:
+        def encode(texts: list[str]) -> list[Ids]:
+            return [np.array(ids, np.int32) for ids in processor.encode(texts)]
+
+        return (
+            functools.partial(encode_with_special, encode, tokens, added=added, prefix=prefix)
+            if tokens
+            else encode
+        )
+
+    def processor_of(changed: Any) -> Any:
+        return sentencepiece.SentencePieceProcessor(model_proto=changed.SerializeToString())
 
     def encoder_without(tokens: Collection[str]) -> Encode:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
         changed = ModelProto.FromString(content)
         for piece in changed.pieces:
             if piece.piece in tokens and piece.type != piece.UNKNOWN:
                 piece.type = piece.CONTROL
-        return open_sentencepiece(changed.SerializeToString()).encode
+        return encoder(processor_of(changed), {text: new[text] for text in new_words if text not in tokens})
 
-    with_special = functools.partial(encode_with_special, encode, special_tokens)
-    special_ids = [*special_tokens.values()]
+    def decode_ids(ids: list[int]) -> str:
+        runs = itertools.groupby(ids, new_spellings.__contains__)
+        return "".join(
+            "".join(map(new_spellings.__getitem__, run)) if is_new else model.decode([*run])
+            for is_new, run in runs
+        )
+
+    with_special, unprefixed = encoder(model, special | new_words), ModelProto.FromString(content)
+    rules = unprefixed.normalizer_spec
+    is_like_llamas = rules.add_dummy_prefix and not rules.remove_extra_whitespaces
+    if amendments and is_like_llamas:  # The library would put a space after every special token.
+        rules.add_dummy_prefix = False
+        with_special = encoder(processor_of(unprefixed), special | new_words, amendments.prefix)
     return Loaded(
-        encode, with_special, model.decode, vocabulary, special_ids, leading, trailing, encoder_without
+        encoder(model, new_words),
+        with_special,
+        decode_ids,
+        vocabulary,
+        [*special.values()],
+        leading,
+        trailing,
+        encoder_without,
+        is_amended=bool(amendments and (added or is_like_llamas)),
     )

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.files import TokenizerFiles, fetch_tokenizer
 from trainer.data.tokenization.libraries import (
+    TOKEN_FLAGS,
+    Amendments,
     Encode,
     Ids,
     Loaded,
@@ -24,6 +26,7 @@ from trainer.data.tokenization.libraries import (
 )
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import (
+    ADDED_TOKENS,
     BYTE_VOCABULARY,
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
@@ -39,10 +42,17 @@ BYTE_SPECIAL_TOKENS = {"<pad>": 256, "<s>": 257, "</s>": 258}
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
 _PLAIN = (
-    "{{ bos_token }}{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
+    "{{ bos_token }}{% if tools %}{{ 'tools:\\n' + tools | tojson + '\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role + ':\\n' }}"
+    "{% if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+# A revision ends so if the files beside the main one change its ids. A run that began without them has fewer
+# rows in its embedding, so it goes on without them.
+_AMENDED = "+amended"
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Tokenizer:
     files: TokenizerFiles | None = None
     # The start and the end token in prepared data of version 1
     former_ids: tuple[int | None, int | None] = (None, None)
+    template_name: str = "the chat template `plain`"  # for messages
     tool_template: str | None = None  # It renders the chats that have tools.
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # the recipe's
 
@@ -129,23 +140,29 @@ def load_tokenizer(
     is_legacy: bool = False,
 ) -> Tokenizer:
     """Load a resolved recipe's tokenizer. With `revision`, load exactly that one or fail."""
-    tokenizer = BYTES if name == "bytes" else _open(name, fetch_tokenizer(name, storage, revision), is_legacy)
+    tokenizer = BYTES
+    if name != "bytes":
+        files = fetch_tokenizer(name, storage, revision and revision.removesuffix(_AMENDED))
+        is_amended = not is_legacy and (revision is None or revision.endswith(_AMENDED))
+        tokenizer = _open(name, files, is_legacy=is_legacy, is_amended=is_amended)
     tokenizer = replace(tokenizer, template_variables=template_variables or {})
     if chat_template is None:
         return tokenizer
     text = _PLAIN if chat_template == PLAIN_TEMPLATE else read_text(Path(storage.locate(chat_template)))
     # Jinja drops only one line break at the end, and an editor may leave more.
-    return replace(tokenizer, chat_template=re.sub(r"\n\s*\Z", "\n", text), tool_template=None)
+    text, label = re.sub(r"\n\s*\Z", "\n", text), f"the chat template `{Path(chat_template).name}`"
+    return replace(tokenizer, chat_template=text, template_name=label, tool_template=None)
 
 
-def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
+def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool) -> Tokenizer:
     is_sentencepiece = files.name.lower().endswith(".model")
     try:
         config, mapped, generation = (
             dict(json.loads(files.beside.get(each, b"{}")))
             for each in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, GENERATION_CONFIG)
         )
-        own = (open_sentencepiece if is_sentencepiece else open_tokenizer_json)(files.content)
+        amendments = _amendments(files, config) if is_amended else None
+        own = (open_sentencepiece if is_sentencepiece else open_tokenizer_json)(files.content, amendments)
         named = _named_in(config)
         start_id, end_id = former = _start_and_end(own, named, trusts_additions=is_sentencepiece)
         if not is_legacy:
@@ -177,13 +194,31 @@ def _open(name: str, files: TokenizerFiles, is_legacy: bool) -> Tokenizer:
         | ({} if start_id is None else {"bos_token": special_tokens[start_id]})
         | named,
         chat_template=templates.get("default"),
+        template_name=f"the chat template of {name.partition('@')[0]}",
         tool_template=templates.get("tool_use"),
         stop_ids=(end_id, *stop_ids),
         digest=files.digest,
-        revision=files.commit or files.digest,
+        revision=(files.commit or files.digest) + _AMENDED * own.is_amended,
         files=files,
         former_ids=(former[1] if former[0] is None else former[0], former[1]),
     )
+
+
+def _amendments(files: TokenizerFiles, config: dict[str, Any]) -> Amendments:
+    """The older of the two lists does not say which tokens are special, so their spelling has to."""
+    listed = json.loads(files.beside.get(ADDED_TOKENS, b"{}")).items()
+    described = config.get("added_tokens_decoder") or {
+        token: {"content": text, "special": bool(_LIKE_A_SPECIAL_TOKEN.fullmatch(text))}
+        for text, token in listed
+    }
+    added = [
+        {"id": int(token), "content": each["content"], **{flag: bool(each.get(flag)) for flag in TOKEN_FLAGS}}
+        for token, each in described.items()
+    ]
+    prefix = (
+        "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    )
+    return Amendments(sorted(added, key=lambda each: each["id"]), prefix)
 
 
 def _named_in(config: dict[str, Any]) -> dict[str, str]:

@@ -1,154 +1,260 @@
-"""The columns that post-training data comes in, as TRL names them and as the best-known data sets do."""
+"""Turn a record into a prompt and its answers, from whichever of the well-known columns it has."""
 
-import json
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer.data.formats.reader import BadRecord, Record, is_unicode, not_utf8
-from trainer.data.tokenization.chat import ASSISTANT, Message, common_length
+from trainer.data.formats.reader import BadRecord, Record
+from trainer.data.tokenization.conversation import common_length
+from trainer.data.tokenization.template import ASSISTANT, DEVELOPER, SYSTEM, USER, Message
 from trainer.spec.sources.fields import field_names
+from trainer.tasks.common.cells import as_list, as_text, folded, is_given, parsed, without_padding
+from trainer.tasks.common.messages import is_chat, read_messages, read_tools, turn
 
 Text = str | list[Message]  # plain, or for the chat template
 
-_ROLES = {role: role for role in ("system", "developer", "user", ASSISTANT, "tool")}
-_ROLES |= {"human": "user", "gpt": ASSISTANT}
-_CHATS = ("messages", "conversations")
-# A question's column and its answer's: FLAN's two spellings, OpenOrca's, and Alpaca's.
-_EXCHANGES = {
+_CHATS = ("messages", "conversations", "conversation")
+_SYSTEM = ("system", "system_prompt", "system_message")
+# A record's question is all of these that it has, in this order. Each has the column that usually answers it.
+_QUESTIONS = {
+    "instruction": "output",
+    "question": "response",
+    "query": "response",
+    "problem": "solution",
     "inputs": "targets",
     "inputs_pretokenized": "targets_pretokenized",
-    "question": "response",
-    "instruction": "output",
+    "message_1": "message_2",
+    "article": "summary",
+    "input": "output",
 }
+_ANSWERS = ("completion", "output", "response", "solution", "answer", "generation")
+_PAIRS = {
+    "chosen": "rejected",
+    "chosen_response": "rejected_response",
+    "preferred_output": "non_preferred_output",
+}
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _HH_TURN = "\n\nAssistant:"
+_PART_OF_A_WORD = re.compile(r"\s*[A-Za-z0-9]*")
 
 
-def demonstration(record: Record) -> tuple[Text, Text]:
-    """What is given, and what follows it."""
-    if name := _first_of(record, _CHATS):
-        return [], _messages(record, name)
-    if _has(record, "prompt") and _has(record, "completion"):
-        return _alike(_text(record, "prompt"), _text(record, "completion"))
-    for asked, answered in _EXCHANGES.items():
-        if isinstance(record.get(asked), str | bytes) and _has(record, answered):
-            question = "\n\n".join(_string(record, name) for name in (asked, "input") if record.get(name))
-            system = (
-                [_turn("system", _string(record, "system_prompt"))] if record.get("system_prompt") else []
-            )
-            return [*system, _turn("user", question)], [_turn(ASSISTANT, _string(record, answered))]
-    raise _lacking(record, "messages, conversations, prompt and completion, or inputs and targets")
+class Exchange(NamedTuple):
+    """The prompt and the answers are all plain text, or all lists of messages."""
+
+    prompt: Text
+    answers: list[Text]
+    variables: dict[str, Any]  # for the chat template
 
 
-def preference(record: Record) -> tuple[Text, Text, Text]:
-    """The prompt, and the chosen and the rejected answer."""
-    if not (_has(record, "chosen") and _has(record, "rejected")):
-        raise _lacking(record, "chosen and rejected")
-    chosen, rejected = _alike(_text(record, "chosen"), _text(record, "rejected"))
-    repeats_the_prompt = isinstance(chosen, list) and bool(chosen) and chosen[0]["role"] != ASSISTANT
-    if record.get("prompt") and not repeats_the_prompt:
-        prompt = _text(record, "prompt")
-        return *_alike(prompt, chosen), _alike(prompt, rejected)[1]
-    shared = common_length(chosen, rejected) if isinstance(chosen, str) else _shared_turns(chosen, rejected)
-    if isinstance(chosen, str) and _HH_TURN in chosen[:shared]:  # The answers may well begin alike.
-        shared = chosen.rindex(_HH_TURN, 0, shared) + len(_HH_TURN)
-    return chosen[:shared], chosen[shared:], rejected[shared:]
+class Columns:
+    """This finds a record's columns in any letter case, and remembers which of them were read."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.read = record, set[str]()
+        # A name that is spelled exactly comes last, and so wins.
+        self._names = {folded(name): name for name in sorted(record, key=lambda name: folded(name) == name)}
+
+    def peek(self, key: str) -> Any:
+        value = self.record[self._names[key]] if key in self._names else None
+        return value if is_given(value) else None
+
+    def first(self, *keys: str) -> str | None:
+        return next((key for key in keys if self.peek(key) is not None), None)
+
+    def take(self, key: str) -> Any:
+        self.read.add(self._names[key])
+        return self.peek(key)
+
+    def text(self, key: str) -> str:
+        value = self.take(key)
+        return str(value) if type(value) is int else as_text(value, self._names[key])
+
+    def messages(self, key: str) -> list[Message]:
+        return read_messages(self.take(key), self._names[key])
+
+    def text_or_messages(self, key: str) -> Text:
+        return self.messages(key) if is_chat(self.peek(key)) else self.text(key)
+
+    def lacking(self, wanted: str) -> BadRecord:
+        names = [*field_names(self.record)][:30]
+        found = ", ".join(
+            f"{name:.60}" + " (empty)" * (not is_given(self.record.get(name, 0))) for name in names
+        )
+        return BadRecord(
+            f"this task reads {wanted}, and the fields are {found or 'none'}", "A transform can rename them."
+        )
 
 
-def question(record: Record) -> Text:
-    if _has(record, "prompt"):
-        return _text(record, "prompt")
-    if name := _first_of(record, _CHATS):
-        messages = _messages(record, name)
-        return messages[:-1] if messages and messages[-1]["role"] == ASSISTANT else messages
-    raise _lacking(record, "prompt or messages")
+def read_exchange(columns: Columns, answers: int) -> Exchange:
+    """Read a prompt with no answer, with one, or with a chosen and a rejected one."""
+    if key := next((key for key in _MEDIA if columns.peek(key) not in (None, "", "[]", [])), None):
+        raise BadRecord(f"this record has '{key}', and podctl trains on text alone", "Remove that column.")
+    prompt, *replies = (_prompt, _demonstration, _pair)[answers](columns)
+    system, variables = columns.first(*_SYSTEM), _variables(columns)
+    instructions = columns.text(system) if system else ""
+    has_chats = any(is_chat(columns.peek(key)) for key in (*_CHATS, *_PAIRS, "completion"))
+    is_plain = all(isinstance(text, str) for text in (prompt, *replies))
+    if is_plain and not (instructions.strip() or variables["tools"] or has_chats):
+        return Exchange(prompt, replies, variables)
+    turns, *answered = _as_turns(prompt, USER), *(_as_turns(reply, ASSISTANT) for reply in replies)
+    if instructions.strip():
+        if turns:
+            turns = _with_system(turns, instructions)
+        else:
+            answered = [_with_system(each, instructions) for each in answered]
+    return Exchange(turns, [*answered], variables)
 
 
-def template_variables(record: Record) -> dict[str, Any]:
-    tools, others = (_parsed(record.get(name)) for name in ("tools", "chat_template_kwargs"))
-    return {"tools": tools or None, **(others if isinstance(others, Mapping) else {})}
+def has_question(columns: Columns) -> bool:
+    return columns.first(*_CHATS, "prompt", *_QUESTIONS) is not None
 
 
-def _shared_turns(first: Text, second: Text) -> int:
-    return next(
-        (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
-        min(len(first), len(second)),
-    )
+def _prompt(columns: Columns) -> list[Text]:
+    if not has_question(columns) and columns.first(*_PAIRS):
+        return _pair(columns)[:1]
+    if is_chat(columns.peek("prompt")) or not (key := columns.first(*_CHATS)):
+        prompt = _question(columns)
+    else:
+        prompt = columns.messages(key)
+        prompt = prompt[:-1] if prompt and prompt[-1]["role"] == ASSISTANT else prompt
+    if prompt is None:
+        raise columns.lacking("prompt, question, instruction or messages")
+    if _is_blank(prompt):
+        raise BadRecord("the prompt is empty")
+    return [prompt]
 
 
-def _alike(first: Text, second: Text) -> tuple[Text, Text]:
-    """Beside a chat, plain text is the user's turn or the assistant's."""
-    if isinstance(first, str) == isinstance(second, str):
-        return first, second
-    return ([_turn("user", first)], second) if isinstance(first, str) else (first, [_turn(ASSISTANT, second)])
+def _demonstration(columns: Columns) -> list[Text]:
+    """The answers in `history`, and all those of a whole chat, are trained on too."""
+    usual = [answer for key, answer in _QUESTIONS.items() if _is_question(columns.peek(key))]
+    answer = columns.first(*([] if columns.first("prompt") else usual), *_ANSWERS, *usual)
+    for label in ("kto_tag", "label") if answer == "completion" else ("kto_tag",):
+        if str(columns.peek(label)).lower() == "false":
+            raise BadRecord(f"'{label}' marks this answer as undesirable", f"Add `where: {label} == true`.")
+    if key := columns.first(*_CHATS):
+        chat = columns.messages(key)
+        is_open = bool(chat) and chat[-1]["role"] != ASSISTANT
+        return [chat, columns.text_or_messages(answer)] if answer and is_open else [[], chat]
+    if not answer or (prompt := _question(columns)) is None:
+        raise columns.lacking("messages, prompt and completion, instruction and output, text, or input_ids")
+    reply = columns.text_or_messages(answer)
+    if columns.first("history"):
+        return [[], [*_as_turns(prompt, USER), *_as_turns(reply, ASSISTANT)]]
+    return [prompt, reply]
 
 
-def _turn(role: str, content: Any) -> Message:
-    return {"role": role, "content": content}
+def _pair(columns: Columns) -> list[Text]:
+    if not ((key := columns.first(*_PAIRS)) and columns.first(_PAIRS[key])):
+        raise columns.lacking("chosen and rejected")
+    chosen, rejected = map(columns.text_or_messages, (key, _PAIRS[key]))
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        chosen, rejected = _as_turns(chosen, ASSISTANT), _as_turns(rejected, ASSISTANT)
+        if chosen and chosen[0]["role"] != ASSISTANT:
+            return _split_chats(columns, chosen, rejected)
+    if is_chat(columns.peek("prompt")) or not (key := columns.first(*_CHATS)):
+        prompt = _question(columns)
+    else:
+        prompt = columns.messages(key)
+        if any(prompt[-1:] == _as_turns(answer, ASSISTANT) for answer in (chosen, rejected)):
+            prompt = prompt[:-1]
+    if prompt is not None and not _is_blank(prompt):
+        return [prompt, chosen, rejected]
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = chosen[: common_length(chosen, rejected)]
+        if _HH_TURN in shared:  # The answers may well begin alike.
+            shared = shared[: shared.rindex(_HH_TURN) + len(_HH_TURN)]
+        if not _PART_OF_A_WORD.fullmatch(shared):
+            return [shared, chosen[len(shared) :], rejected[len(shared) :]]
+    raise _no_prompt(columns)
 
 
-def _has(record: Record, name: str) -> bool:
-    return record.get(name) is not None
+def _split_chats(columns: Columns, chosen: list[Message], rejected: list[Message]) -> list[Text]:
+    """Each side repeats the prompt, or the end of it."""
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    shared = next((at for at, (one, other) in pairs if one != other), min(len(chosen), len(rejected)))
+    before = columns.messages("prompt") if is_chat(columns.peek("prompt")) else []
+    prompt = before[: before.index(chosen[0]) if chosen[0] in before else None] + chosen[:shared]
+    if _is_blank(prompt):
+        raise _no_prompt(columns)
+    return [prompt, chosen[shared:], rejected[shared:]]
 
 
-def _first_of(record: Record, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if _has(record, name)), None)
+def _no_prompt(columns: Columns) -> BadRecord:
+    found = columns.lacking("one from prompt, question, instruction or messages")
+    return BadRecord(f"the pair has no prompt, and its answers share no start: {found.problem}", found.hint)
 
 
-def _lacking(record: Record, wanted: str) -> BadRecord:
-    found = ", ".join(f"{name:.60}" for name in list(field_names(record))[:30]) or "none"
-    return BadRecord(f"this task reads {wanted}, and the fields are {found}", "A transform can rename them.")
+def _question(columns: Columns) -> Text | None:
+    """Only `prompt` may be plain text. Any other column is what a user says."""
+    question: Text
+    if columns.first("prompt"):
+        question = columns.text_or_messages("prompt")
+    elif isinstance(request := _request(columns), Mapping):
+        question = read_messages(request["messages"], "input")
+    elif keys := [key for key in _QUESTIONS if _is_question(columns.peek(key))]:
+        if is_chat(columns.peek(keys[0])):
+            question = columns.messages(keys[0])
+        else:
+            texts: list[str] = []
+            for text in map(columns.text, [*keys, *["context"] * _is_question(columns.peek("context"))]):
+                texts += [text] * (bool(text) and text not in texts)
+            question = [turn(USER, "\n\n".join(texts))]
+    else:
+        return None
+    return [*_history(columns), *_as_turns(question, USER)] if columns.first("history") else question
 
 
-def _parsed(value: Any) -> Any:
-    """In CSV, a list is JSON in a cell."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
-    except (ValueError, RecursionError):
-        return value
+def _is_question(value: Any) -> bool:
+    """FLAN has token ids in `inputs`, beside their text."""
+    return value is not None and not (isinstance(value, list) and all(type(each) is int for each in value))
 
 
-def _text(record: Record, name: str) -> Text:
-    value = _parsed(record[name])
-    is_chat = isinstance(value, list) and all(
-        isinstance(each, Mapping) and {"role", "from"} & each.keys() for each in value
-    )
-    return (
-        _messages(record, name)
-        if isinstance(record[name], list) or (is_chat and value)
-        else _string(record, name)
-    )
+def _request(columns: Columns) -> Mapping[str, Any] | None:
+    """OpenAI's preference files have the messages and the tools in `input`."""
+    if not columns.first("preferred_output"):
+        return None
+    request = parsed(columns.peek("input"))
+    return parsed(columns.take("input")) if isinstance(request, Mapping) and "messages" in request else None
 
 
-def _string(record: Mapping[str, Any], name: str) -> str:
-    value = record[name]
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", "surrogateescape")
-    if not isinstance(value, str):
-        raise BadRecord(f"'{name}' is {value!r:.40}, not text")
-    if not is_unicode(value):
-        raise not_utf8()
-    return value
+def _history(columns: Columns) -> list[Message]:
+    """LLaMA-Factory has a question and its answer in each item."""
+    items = as_list(columns.take("history") or [], "history", "exchanges")
+    if items and isinstance(items[0], Mapping):
+        return columns.messages("history")
+    if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        raise BadRecord(f"'history' is {items!r:.40}, not a list of questions with their answers")
+    return [
+        turn(role, as_text(text, "history"))
+        for item in items
+        for role, text in zip((USER, ASSISTANT), item, strict=True)
+    ]
 
 
-def _messages(record: Record, name: str) -> list[Message]:
-    value = _parsed(record[name])
-    if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
-        raise BadRecord(f"'{name}' is {value!r:.40}, not a list of messages")
-    return list(map(_message, value))
+def _variables(columns: Columns) -> dict[str, Any]:
+    key, others = columns.first("tools", "functions"), {}
+    tools = columns.take(key) if key else (_request(columns) or {}).get("tools")
+    if columns.first("chat_template_kwargs"):
+        others = without_padding(parsed(columns.take("chat_template_kwargs") or {}))
+        if not isinstance(others, Mapping):
+            raise BadRecord(f"'chat_template_kwargs' is {others!r:.40}, not a JSON object")
+    return {"tools": (tools and read_tools(tools, key or "tools")) or None, **others}
 
 
-def _message(given: Mapping[str, Any]) -> Message:
-    # Parquet gives every message all the fields that any has.
-    fields = {key: value for key, value in given.items() if value is not None}
-    role, content = (
-        fields.pop("role", None) or fields.pop("from", None),
-        fields.pop("content", fields.pop("value", None)),
-    )
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
-        raise BadRecord(f"a message has the unknown role {role!r:.40}", f"The roles are {', '.join(_ROLES)}.")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and _has(dict(part), "text") for part in content
-    ):
-        content = "".join(_string(part, "text") for part in content)
-    content = "" if content is None and "tool_calls" in fields else content
-    return fields | _turn(known, _string({"content": content}, "content"))
+def _as_turns(text: Text, role: str) -> list[Message]:
+    return [turn(role, text)] if isinstance(text, str) else text
+
+
+def _with_system(turns: list[Message], instructions: str) -> list[Message]:
+    if not (turns and turns[0]["role"] in (SYSTEM, DEVELOPER)):
+        return [turn(SYSTEM, instructions), *turns]
+    own = turns[0]["content"]
+    joined = own if instructions.strip() in own else f"{instructions}\n\n{own}".strip()
+    return [turns[0] | {"content": joined}, *turns[1:]]
+
+
+def _is_blank(prompt: Text) -> bool:
+    """A system message is a prompt only where no user speaks."""
+    turns = _as_turns(prompt, USER)
+    asked = [each for each in turns if each["role"] == USER] or turns
+    return not any(str(each["content"]).strip() for each in asked)

@@ -1,6 +1,8 @@
-"""What post-training's encodings share: a record becomes one `Example`, in which some targets count."""
+"""What post-training's encodings share: a record becomes an `Example`, in which some targets count."""
 
 import abc
+import contextlib
+import functools
 import itertools
 from collections import Counter
 from typing import Any, NamedTuple
@@ -13,11 +15,12 @@ from trainer.data.stream.batch import FIELDS
 from trainer.data.stream.encoding import Encoding, Fields
 from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.packing import Row
-from trainer.data.tokenization.chat import AnsweredIds, Chat, common_length
+from trainer.data.tokenization.chat import AnsweredIds, Chat
+from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
-from trainer.tasks.common import columns
-from trainer.tasks.common.columns import Text
+from trainer.tasks.common.columns import Columns, Exchange, Text
+from trainer.tasks.common.messages import is_trained
 
 EXAMPLE_FIELDS = (*FIELDS, "trained")  # whether each target counts
 _SHORTEST_DISTINCTIVE_PROMPT = 8
@@ -49,10 +52,9 @@ class TokenSequence(NamedTuple):
 
 
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Of plain text, as transformers gives them."""
-    return [*tokenizer.leading_ids, *tokenizer.encode_with_special([text])[0].tolist()] or [
-        tokenizer.start_id
-    ]
+    """Tokenize plain text as transformers does, but add no start token to one that has it."""
+    ids, leading = tokenizer.encode_with_special([text])[0].tolist(), [*tokenizer.leading_ids]
+    return (ids if ids[: len(leading)] == leading else leading + ids) or [tokenizer.start_id]
 
 
 def prompt_fields(ids: list[int], width: int) -> NDArray[np.int32]:
@@ -71,9 +73,22 @@ class ExampleEncoding(Encoding):
     def make_example(self) -> ExampleMaker:
         return self.encode
 
+    def encode(self, record: Record, tally: Counter[str]) -> list[Example]:
+        return self._examples(Columns(record), tally)
+
+    def columns_read(self, record: Record) -> set[str]:
+        with contextlib.suppress(BadRecord):
+            self._read(columns := Columns(record))
+            return columns.read
+        return set()
+
     @abc.abstractmethod
-    def encode(self, record: Record, tally: Counter[str]) -> Example | None:
-        """None for one that is counted and left out."""
+    def _read(self, columns: Columns) -> object:
+        """Take what the task needs of a record, without rendering it."""
+
+    @abc.abstractmethod
+    def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
+        """Count in `tally` what is left out or shortened."""
 
     def batch_fields(self, rows: list[Row]) -> Fields:
         length = self.spec.row_length
@@ -110,19 +125,33 @@ class ExampleEncoding(Encoding):
             )
         return segments
 
-    def _tokenize(self, given: Text, answer: Text, record: Record) -> AnsweredIds:
+    def _tokenize(self, exchange: Exchange, answer: Text) -> list[AnsweredIds]:
+        """Return one sequence, or more if the template cannot show all of the answers in one."""
+        given = exchange.prompt
         if isinstance(given, list) and isinstance(answer, list):
-            answered = self._chat.whole(given + answer, len(given), columns.template_variables(record))
-        else:
-            # Together, because a token may lie across the edge.
-            ids = prompt_ids(self.tokenizer, f"{given}{answer}")
-            start = common_length(prompt_ids(self.tokenizer, str(given)), ids)
-            ids = ids if start else [self.tokenizer.start_id, *ids]
-            ids += [self.tokenizer.end_id] * (ids[-1] != self.tokenizer.end_id or len(ids) == max(start, 1))
-            answered = AnsweredIds(ids, [range(max(start, 1), len(ids))])
-        if not answered.answers:
-            raise BadRecord("there is no answer of the assistant's to train on")
-        return answered
+            turns = [turn for turn, message in enumerate(answer, len(given)) if is_trained(message)]
+            found = self._chat.answered(given + answer, turns, exchange.variables) if turns else []
+            if not (found := [each for each in found if each.answers]):
+                raise BadRecord("there is no answer of the assistant's to train on")
+            return found
+        # They are tokenized together, because a token may lie across the edge.
+        ids = prompt_ids(self.tokenizer, f"{given}{answer}")
+        start = common_length(prompt_ids(self.tokenizer, str(given)), ids)
+        ids = ids if start else [self.tokenizer.start_id, *ids]
+        return [self._ended(ids, max(start, 1))]
+
+    def _ended(self, ids: list[int], start: int) -> AnsweredIds:
+        """All from `start` on is the answer. It gets the end token, unless it ends with any stop token."""
+        for end in range(len(ids), start, -1):
+            if ids[end - 1] in self._stop_ids:
+                return AnsweredIds(ids, [range(start, end)])
+            if self.tokenizer.text_with_special(ids[end - 1 : end]).strip():
+                break
+        return AnsweredIds([*ids, self.tokenizer.end_id], [range(start, len(ids) + 1)])
+
+    @functools.cached_property
+    def _stop_ids(self) -> list[int]:
+        return self._chat.stop_ids()
 
 
 def identity_of(ids: list[int], prompt_length: int) -> str:

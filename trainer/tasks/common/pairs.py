@@ -6,25 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.formats.reader import Record
+from trainer.data.formats.reader import BadRecord
 from trainer.data.stream.encoding import Fields
 from trainer.data.stream.example import Example
-from trainer.data.tokenization.chat import common_length
+from trainer.data.tokenization.conversation import common_length
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED
-from trainer.tasks.common import columns
+from trainer.tasks.common.columns import Columns, Exchange, read_exchange
 from trainer.tasks.common.examples import ExampleEncoding, TokenSequence, identity_of
 
 _SIDES = ("chosen", "rejected")
 
 
 class PairEncoding(ExampleEncoding):
-    def encode(self, record: Record, tally: Counter[str]) -> Example | None:
+    def _read(self, columns: Columns) -> Exchange:
+        return read_exchange(columns, answers=2)
+
+    def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
         """Both keep the same end of the prompt: half of the limit, or more if the answers leave room."""
-        prompt, *answers = columns.preference(record)
-        if answers[0] == answers[1]:
+        exchange = self._read(columns)
+        if exchange.answers[0] == exchange.answers[1]:
             tally[IDENTICAL] += 1
-            return None
-        answered = [self._tokenize(prompt, answer, record) for answer in answers]
+            return []
+        answered = [each for answer in exchange.answers for each in self._tokenize(exchange, answer)]
+        if len(answered) > len(_SIDES):
+            raise BadRecord(
+                f"{self.tokenizer.template_name} cannot show all turns of an answer whole in one text",
+                "Move all but the last turn into the prompt, or set chat_template to another.",
+            )
         # Each ends where a completion of the model's own would.
         sides = [TokenSequence.of(each).cut(0, each.answers[-1].stop) for each in answered]
         given = min(
@@ -37,9 +45,10 @@ class PairEncoding(ExampleEncoding):
             chosen.is_answer[1:].any() and rejected.is_answer[1:].any()
         ):
             tally[CUT_OFF if longest > self._limit else IDENTICAL] += 1
-            return None
+            return []
         tally.update([TRUNCATED] * (longest > self._limit))
-        return Example(np.hstack([chosen.fields(1), rejected.fields(2)]), identity_of(answered[0].ids, given))
+        fields = np.hstack([chosen.fields(1), rejected.fields(2)])
+        return [Example(fields, identity_of(answered[0].ids, given))]
 
     def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
         segments = super().describe(row, [source for source in sources for _ in _SIDES])

@@ -2,23 +2,25 @@
 
 from collections import Counter
 
-from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.stream.example import Example
 from trainer.spec.recipe.post_training import CUT_OFF
-from trainer.tasks.common import columns
+from trainer.spec.sources.fields import meaning
+from trainer.tasks.common.columns import Columns, Exchange, read_exchange
 from trainer.tasks.common.examples import ExampleEncoding, identity_of, prompt_fields, prompt_ids
 
 
 class PromptEncoding(ExampleEncoding):
-    def encode(self, record: Record, tally: Counter[str]) -> Example | None:
-        prompt, width = columns.question(record), self.spec.row_length
-        if not prompt:
-            raise BadRecord("the prompt is empty")
+    def _read(self, columns: Columns) -> Exchange:
+        return read_exchange(columns, answers=0)
+
+    def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
+        (prompt, _, variables), width = self._read(columns), self.spec.row_length
         if isinstance(prompt, str):
             ids = prompt_ids(self.tokenizer, prompt)
         else:
-            ids = self._chat.prompt(prompt, columns.template_variables(record))
+            ids = self._chat.prompt(prompt, variables)
         if len(ids) > width:
             tally[CUT_OFF] += 1
-            return None
-        return Example(prompt_fields(ids, width), identity_of(ids, len(ids)), {**record, "prompt": prompt})
+            return []
+        record = {name: meaning(value) for name, value in columns.record.items()} | {"prompt": prompt}
+        return [Example(prompt_fields(ids, width), identity_of(ids, len(ids)), record)]

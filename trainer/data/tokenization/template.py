@@ -1,0 +1,178 @@
+"""Run a chat template as transformers does, and spell messages in the way that it reads them."""
+
+import datetime
+import functools
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from trainer.data.formats.reader import BadRecord
+from trainer.spec.errors import RequestError
+
+Message = dict[str, Any]
+Variables = Mapping[str, Any]
+
+SYSTEM, DEVELOPER, USER, ASSISTANT, TOOL = "system", "developer", "user", "assistant", "tool"
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")  # Each template reads one of these.
+THINK, END_THINK = "<think>", "</think>"
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+# Today's date would make a resumed run's batches differ. Llama 3's templates fall back on this one.
+_DATE = datetime.date(2024, 7, 26)
+_ID_LENGTH = 9  # Mistral's templates take no other.
+_SIGN = "7351902468"  # A trial looks for this text in what the template gives.
+
+
+class TemplateRefusal(BadRecord):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} refuses this: {reason}", "Fix the record, or set chat_template to another.")
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """These are the points on which templates disagree. The defaults are what transformers documents."""
+
+    no_content: str | None = ""  # of a turn that only calls tools
+    arguments_are_text: bool = False
+    needs_short_ids: bool = False
+    results_may_be_objects: bool = False
+    knows_developer: bool = True
+    adds_think_block: bool = False  # It would put a second one before the content's own.
+
+    def spell(self, messages: list[Message]) -> list[Message]:
+        spelled = list(map(self._spell, messages))
+        return _with_short_ids(spelled) if self.needs_short_ids else spelled
+
+    def _spell(self, given: Message) -> Message:
+        message, content = dict(given), given["content"]
+        if message["role"] == DEVELOPER and not self.knows_developer:
+            message["role"] = SYSTEM
+        if not isinstance(content, str):
+            if not (self.results_may_be_objects and isinstance(content, Mapping) and content):
+                message["content"] = _to_json(content)
+        elif self.adds_think_block and message["role"] == ASSISTANT and REASONING not in message:
+            reasoning, has_block, answer = content.partition(END_THINK)
+            if has_block:
+                message |= {REASONING: reasoning.replace(THINK, "", 1).strip(), "content": answer.lstrip()}
+        if REASONING in message:
+            message |= dict.fromkeys(REASONING_KEYS, message[REASONING])
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or self.no_content
+            if self.arguments_are_text:
+                message["tool_calls"] = list(map(_with_arguments_as_text, calls))
+        return message
+
+
+class Template:
+    def __init__(self, source: str, name: str, defaults: Variables) -> None:
+        """`name` is for messages, such as "the chat template of gpt2"."""
+        self.name, self.knows_think_tags = name, END_THINK in source or THINK in source
+        self._compiled, self._defaults = _compile(source), {"tools": None, "documents": None, **defaults}
+
+    def render(self, messages: list[Message], variables: Variables, *, is_open: bool = False) -> str:
+        given = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": is_open}
+        try:
+            return self._compiled.render(given)
+        except Exception as error:  # A template is a program.
+            raise TemplateRefusal(self.name, f"{error!s:.200}".rstrip(".")) from None
+
+    def attempt(self, messages: list[Message], variables: Variables, *, is_open: bool = False) -> str:
+        """Return no text for a chat that the template refuses."""
+        try:
+            return self.render(messages, variables, is_open=is_open)
+        except TemplateRefusal:
+            return ""
+
+    @functools.cached_property
+    def dialect(self) -> Dialect:
+        """Try small chats, and see which spellings come through."""
+        question, answer = {"role": USER, "content": "a"}, {"role": ASSISTANT, "content": "b"}
+        parameters = {"type": "object", "properties": {"k": {"type": "string", "description": "d"}}}
+        tool = {"type": "function", "function": {"name": "f", "description": "d", "parameters": parameters}}
+
+        def rendered(dialect: Dialect, *messages: Message) -> str:
+            return self.attempt(dialect.spell([*messages]), {"tools": [tool]})
+
+        def exchange(argument: str, result: Any) -> list[Message]:
+            call = {"id": "i", "type": "function", "function": {"name": "f", "arguments": {"k": argument}}}
+            calling = {"role": ASSISTANT, "content": "", "tool_calls": [call]}
+            return [question, calling, {"role": TOOL, "name": "f", "tool_call_id": "i", "content": result}]
+
+        choices = itertools.starmap(Dialect, itertools.product(("", None), (False, True), (False, True)))
+        dialect = next(
+            (each for each in choices if _is_json_or_text(rendered(each, *exchange(_SIGN, "r")))), Dialect()
+        )
+        with_object = rendered(replace(dialect, results_may_be_objects=True), *exchange("v", {"k": _SIGN}))
+        thinking = answer | {"content": f"{_SIGN}{END_THINK}b"}
+        empty, inline = (rendered(dialect, question, each).count(END_THINK) for each in (answer, thinking))
+        return replace(
+            dialect,
+            results_may_be_objects=_is_json_or_text(with_object),
+            knows_developer=_SIGN in rendered(dialect, {"role": DEVELOPER, "content": _SIGN}, question),
+            adds_think_block=inline > empty > 0 and inline > rendered(dialect, question).count(END_THINK) + 1,
+        )
+
+
+def _is_json_or_text(text: str) -> bool:
+    """Whether a trial's object came through, other than as Python prints a dict."""
+    return _SIGN in text and f"{{'k': '{_SIGN}'}}" not in text
+
+
+def _with_arguments_as_text(call: Message) -> Message:
+    return call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+
+
+def _with_short_ids(messages: list[Message]) -> list[Message]:
+    """A result that names no call answers the first one that is still open."""
+    unanswered: list[str] = []
+
+    def short(given: Any, *place: int) -> str:
+        if isinstance(given, str) and len(given) == _ID_LENGTH:
+            return given
+        return hashlib.sha256(str(given or place).encode()).hexdigest()[:_ID_LENGTH]
+
+    for turn, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [short(call.get("id"), turn, number) for number, call in enumerate(calls)]
+            message["tool_calls"] = [call | {"id": own} for call, own in zip(calls, unanswered, strict=True)]
+        elif message["role"] == TOOL:
+            first = unanswered.pop(0) if unanswered else None
+            message["tool_call_id"] = short(message.get("tool_call_id") or first, turn)
+    return messages
+
+
+def _to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise BadRecord(f"{value!r:.60} cannot be written as JSON", "Store it as JSON text.") from None
+
+
+@functools.cache
+def _compile(source: str) -> jinja2.Template:
+    """The template gets the settings and functions that transformers gives it."""
+
+    def refuse(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    jinja.globals.update(raise_exception=refuse, strftime_now=_DATE.strftime)
+    try:
+        return jinja.from_string(
+            _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
+        )
+    except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+        line, problem = getattr(error, "lineno", 1), getattr(error, "message", "it is nested too deeply")
+        raise RequestError(f"Line {line} of the chat template is not valid Jinja: {problem}") from None

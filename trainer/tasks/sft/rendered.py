@@ -1,0 +1,75 @@
+"""Read a record that needs no template: token ids with their labels, Axolotl's segments, or a whole text."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.formats.reader import BadRecord
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.tasks.common.cells import as_flag, as_list, as_text, parsed
+from trainer.tasks.common.columns import Columns
+from trainer.tasks.common.examples import TokenSequence
+
+_IGNORED = -100  # the label of a token that is no target
+
+
+def read_rendered(columns: Columns, tokenizer: Tokenizer) -> TokenSequence | str | None:
+    """Return None for a record that has none of these columns."""
+    match columns.first("input_ids", "segments", "text"):
+        case None:
+            return None
+        case "text":
+            if not (text := columns.text("text")).strip():
+                raise BadRecord("the text is empty")
+            return text
+        case "input_ids":
+            ids, is_answer = _labelled_ids(columns, tokenizer.vocab_size)
+        case _:
+            ids, is_answer = _segments(columns, tokenizer)
+    is_answer[:1] = False  # Nothing predicts the first token.
+    if not is_answer.any():
+        raise BadRecord("no token after the first has a label to train on")
+    return TokenSequence(ids.astype(np.int32), is_answer)
+
+
+def _labelled_ids(columns: Columns, vocab_size: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    ids = _integers(columns, "input_ids")
+    if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise BadRecord(
+            f"'input_ids' has {outside[0]}, and the tokenizer has {vocab_size:,} tokens",
+            "Name the tokenizer that made these ids.",
+        )
+    keys = filter(columns.first, ("labels", "completion_mask", "assistant_masks", "attention_mask"))
+    masks = {key: _integers(columns, key) for key in keys}
+    for key, values in masks.items():
+        if len(values) != len(ids):
+            raise BadRecord(f"'{key}' has {len(values):,} values, and 'input_ids' has {len(ids):,}")
+    labels, is_there = masks.pop("labels", ids), masks.get("attention_mask", np.ones_like(ids)) != 0
+    is_answer = np.all([labels != _IGNORED, *masks.values()], axis=0)
+    if (labels != ids)[is_answer].any():
+        raise BadRecord(
+            f"a label is neither {_IGNORED} nor the id in its own place",
+            "Do not shift the labels, since the trainer does that.",
+        )
+    return ids[is_there], is_answer[is_there]
+
+
+def _integers(columns: Columns, key: str) -> NDArray[np.int64]:
+    values = parsed(given := columns.take(key))
+    if not (
+        isinstance(values, list | np.ndarray)
+        and all(isinstance(each, int | np.integer) and abs(int(each)) < 2**62 for each in values)
+    ):
+        raise BadRecord(f"'{key}' is {given!r:.40}, not a list of whole numbers")
+    return np.array(values, np.int64)
+
+
+def _segments(columns: Columns, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """As in Axolotl, each is tokenized by itself, and no special token is added."""
+    segments = as_list(columns.take("segments"), "segments", "texts with labels")
+    if not (segments and all(isinstance(each, Mapping) for each in segments)):
+        raise BadRecord(f"'segments' is {segments!r:.40}, not a list of texts with labels")
+    pieces = tokenizer.encode_with_special([as_text(each.get("text"), "text") for each in segments])
+    labels = [as_flag(each.get("label"), "label") for each in segments]
+    return np.concatenate(pieces, dtype=np.int64), np.repeat(labels, list(map(len, pieces)))
