@@ -23,6 +23,7 @@ from trainer.spec.parallelism.mesh import inference_mesh_shape
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import ModelSpec
 from trainer.weights.loading import load_weights, open_checkpoint
+from trainer.weights.vocabulary import with_end_tokens
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class InferenceModel:
             spec.chat_template_kwargs,
             is_legacy=is_legacy(layout),
         )
+        named = saved.recipe.model if saved and trained else spec.model
+        tokenizer = with_end_tokens(tokenizer, spec.tokenizer, named, spec.generation_config)
         check_vocabulary(spec.model, tokenizer)
         sizes, devices = spec.model.for_inference(), devices or jax.devices()[:1]
         mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)

@@ -45,6 +45,8 @@ def inherit(settings: dict[str, Any], find: Find) -> dict[str, Any]:
         settings.setdefault("requirements", list(origin.requirements))
         if origin.seed is not None and isinstance(train := settings.get("train", {}), dict):
             settings["train"] = {"seed": _seed_after(origin.seed), **train}
+        if isinstance(generation := settings.get("generation_config") or {}, dict):
+            settings["generation_config"] = origin.generation_config | generation
         settings["tokenizer"] = settings.get("tokenizer") or origin.tokenizer
         if settings["tokenizer"] == origin.tokenizer:
             settings["chat_template"] = settings.get("chat_template") or origin.chat_template
@@ -70,6 +72,7 @@ def keys_from(origin: Origin) -> dict[str, Any]:
         "tokenizer": origin.tokenizer,
         "chat_template": origin.chat_template,
         "chat_template_kwargs": origin.chat_template_kwargs,
+        "generation_config": origin.generation_config,
         "requirements": list(origin.requirements),
     }
 

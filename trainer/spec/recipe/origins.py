@@ -5,27 +5,26 @@ For a stage, that path is the folder of the run before, whose last step is not k
 """
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.recipe.generation_config import generation_keys
 from trainer.spec.recipe.hf_config import CONFIG, is_scorer, model_keys
+from trainer.spec.recipe.model_folders import TOKEN_HINT as TOKEN_HINT
+from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFolder, parse_json, read_json
 from trainer.spec.recipe.tasks import SCORER_TASKS
+from trainer.spec.sources.files import GENERATION_CONFIG
 from trainer.spec.storage.store import Store, open_store
 
 RUN_PREFIX = "run:"
 MODEL_TOOLS = ("export", "generate", "eval")  # those of `trainer.tools` that load weights
-TOKEN_HINT = "For a private or gated one, accept its terms on the Hub, and set HF_TOKEN where you run podctl."
 _RECIPE_ITEM = "recipe/metadata"
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
-_HUB_SECONDS = 30
-_MAX_CONFIG_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Origin:
     requirements: Sequence[str] = ()  # of its `layer`
     seed: int | None = None  # of a run
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
 
 def _no_runs(name: str) -> tuple[str, dict[str, Any]]:
@@ -80,25 +80,29 @@ def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
     for of_that_run in ("remat", "attention", "grouped_matmul"):
         model.pop(of_that_run, None)
     model["max_length"] = model.get("max_length") or settings["data"]["sequence_length"]
-    tokenizer, template = settings["tokenizer"], settings.get("chat_template")
-    is_scorer, requirements = (
-        settings["task"] in SCORER_TASKS,
-        settings["requirements"] if model.get("layer") else (),
+    return Origin(
+        RUN_PREFIX + checkpoint,
+        model,
+        settings["tokenizer"],
+        settings.get("chat_template"),
+        is_scorer=settings["task"] in SCORER_TASKS,
+        requirements=settings["requirements"] if model.get("layer") else (),
+        seed=settings["train"]["seed"],
+        chat_template_kwargs=settings.get("chat_template_kwargs", {}),
+        generation_config=settings.get("generation_config", {}),
     )
-    seed, kwargs = settings["train"]["seed"], settings.get("chat_template_kwargs", {})
-    return Origin(RUN_PREFIX + checkpoint, model, tokenizer, template, is_scorer, requirements, seed, kwargs)
 
 
 def _in_folder(place: str, finder: Finder) -> Origin:
     store = finder.open_store(place)
     try:
-        if (content := store.read(CONFIG)) is not None:
-            return _of_config(place, content, f"{place}/{CONFIG}")
+        if origin := _published(StoredFolder(place, store)):
+            return origin
         for inner in ("", *(f"{step}/" for step in reversed(store.steps()))):
             # In a bucket, a checkpoint has its name before it is complete.
             is_whole = "://" not in place or store.read(f"{inner}commit_success.txt") is not None
             if is_whole and (content := store.read(inner + _RECIPE_ITEM)) is not None:
-                settings = _parse(content, f"{place}/{inner}{_RECIPE_ITEM}")["settings"]
+                settings = parse_json(content, f"{place}/{inner}{_RECIPE_ITEM}")["settings"]
                 return origin_of_run(f"{place}/{inner}".rstrip("/"), settings)
     except (KeyError, TypeError, AttributeError):
         raise WorkError(
@@ -113,63 +117,18 @@ def _in_folder(place: str, finder: Finder) -> Origin:
 
 
 def _on_hub(given: str) -> Origin:
-    import requests
+    if origin := _published(HubFolder(given)):
+        return origin
+    raise RequestError(f"{given} has no {CONFIG}.", hint="Name a whole transformers model.")
 
-    name, _, revision = given.partition("@")
-    hub, token = (
-        os.environ.get("HF_ENDPOINT") or "https://huggingface.co",
-        os.environ.get("HF_TOKEN", "").strip(),
+
+def _published(folder: ModelFolder) -> Origin | None:
+    if (config := read_json(folder, CONFIG)) is None:
+        return None
+    return Origin(
+        folder.name,
+        model_keys(config, f"{folder.name}/{CONFIG}"),
+        tokenizer=folder.name,
+        is_scorer=is_scorer(config),
+        generation_config=generation_keys(read_json(folder, GENERATION_CONFIG), config),
     )
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-
-    def ask(method: str, at: str) -> Any:
-        address = f"{hub.rstrip('/')}/{name}/resolve/{quote(at, safe='')}/{CONFIG}"
-        try:
-            answer = requests.request(method, address, headers=headers, timeout=_HUB_SECONDS)
-        except (requests.RequestException, UnicodeError) as error:
-            raise WorkError(
-                f"Cannot reach the Hub for {name} ({type(error).__name__}).",
-                hint="Check your network, or name a folder that holds the model.",
-            ) from None
-        if not answer.ok:
-            raise _refusal(given, answer.status_code, answer.headers.get("X-Error-Code"), bool(token))
-        return answer
-
-    head = ask("HEAD", revision or "main")
-    commits = (each.headers.get("X-Repo-Commit") for each in (*head.history, head))
-    commit = next(filter(None, commits), revision or "main")
-    return _of_config(f"{name}@{commit}", ask("GET", commit).content, f"{name}/{CONFIG}")
-
-
-def _refusal(name: str, status: int, code: str | None, has_token: bool) -> Exception:
-    if code == "GatedRepo":
-        state = "HF_TOKEN does not give access to it" if has_token else "HF_TOKEN is not set"
-        return RequestError(f"the model {name} is gated, and {state}.", hint=TOKEN_HINT)
-    if code in ("EntryNotFound", "RevisionNotFound"):
-        lack = f"has no {CONFIG}" if code == "EntryNotFound" else "names a revision that does not exist"
-        return RequestError(f"{name} {lack}.", hint="Name a whole transformers model.")
-    if status in (401, 403, 404):
-        return RequestError(
-            f"{name} is no folder here, and is not on the Hub, or is private.",
-            hint=f"Check the name. {TOKEN_HINT}",
-        )
-    return WorkError(f"The Hub answered {status} for {name}.", hint="Try again later.")
-
-
-def _of_config(name: str, content: bytes, place: str) -> Origin:
-    config = _parse(content, place)
-    return Origin(name, model_keys(config, place), tokenizer=name, is_scorer=is_scorer(config))
-
-
-def _parse(content: bytes, place: str) -> dict[str, Any]:
-    if len(content) > _MAX_CONFIG_BYTES:
-        raise RequestError(f"{place} is larger than the limit of {_MAX_CONFIG_BYTES >> 20} MiB.")
-    try:
-        if isinstance(value := json.loads(content), dict):
-            return value
-        problem = ": it should be an object"
-    except json.JSONDecodeError as error:
-        problem = f":{error.lineno}: {error.msg}"
-    except (ValueError, RecursionError):
-        problem = ": it is not JSON, or is nested too deeply"
-    raise RequestError(f"{place}{problem}.", hint="Restore that file.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from trainer.spec.recipe.data import Data, Source
 from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.generation_config import GenerationConfig
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.section import Name, Section
@@ -36,6 +37,7 @@ class ModelSpec(Section):
     tokenizer: Name
     chat_template: Name | None
     chat_template_kwargs: Options = {}  # noqa: RUF012
+    generation_config: GenerationConfig = {}  # noqa: RUF012
     is_scorer: bool
     requirements: list[str] = []  # of `model.layer`  # noqa: RUF012
 

@@ -8,6 +8,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
+from trainer.spec.recipe.generation_config import GenerationConfig
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.requirements import Requirements
@@ -61,6 +62,8 @@ class Recipe(StepSpec):
     """A Jinja file, or `plain`, in place of [the tokenizer's own](post-training.md#chat-templates)."""
     chat_template_kwargs: Options = {}  # noqa: RUF012 (pydantic copies it)
     """Variables for the template, such as `enable_thinking: false`. A record's own take their place."""
+    generation_config: GenerationConfig = {}  # noqa: RUF012 (pydantic copies it)
+    """[End tokens and sampling defaults](weights.md#end-tokens), on top of those of `model.from`."""
     data: Data
     """The input."""
     checkpoint: Checkpoint = Checkpoint()
