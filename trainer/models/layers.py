@@ -66,12 +66,13 @@ class RMSNorm(nnx.Module):
 
 
 class Adapter(nnx.Module):
-    """LoRA: a product of low rank beside a matrix. It starts at zero."""
+    """LoRA: a product of low rank beside a matrix. It starts at zero, and A is drawn as peft draws it."""
 
     def __init__(self, matrix: Any, lora: Lora, setup: LayerSetup) -> None:
         (inputs, outputs), (input_axis, output_axis) = matrix.shape, matrix.axes
         self.factor = lora.scale
-        self.a = weight(setup, (inputs, lora.rank), (input_axis, None), inputs**-0.5)
+        drawn = jax.random.uniform(setup.rngs.params(), (inputs, lora.rank), jnp.float32, -1, 1)
+        self.a = nnx.Param(drawn * inputs**-0.5, axes=(input_axis, None))
         self.b = weight(setup, (lora.rank, outputs), (None, output_axis), 0)
 
     def __call__(self, x: Array) -> Array:

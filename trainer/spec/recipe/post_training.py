@@ -1,14 +1,17 @@
 """The sections of a recipe that only post-training reads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from trainer.spec.recipe.model import Model
-from trainer.spec.recipe.section import Count, Number, OnlyIf, Positive, Section, only_for
+from trainer.spec.recipe.section import Count, InvalidValue, Number, OnlyIf, Positive, Section, only_for
 from trainer.spec.recipe.user_code import FunctionName
 
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
+_PEFT_NAMES = dict(zip(("q", "k", "v", "o", "gate", "up", "down"), get_args(Matrix), strict=True))
+_TARGETS = {name: [name] for name in get_args(Matrix)} | {"all-linear": list(get_args(Matrix))}
+_TARGETS |= {f"{theirs}_proj": [ours] for theirs, ours in _PEFT_NAMES.items()}
 # In a source's tally: why examples were left out, and that they were shortened.
 CUT_OFF, IDENTICAL, TRUNCATED = "cut_off", "identical", "truncated"
 
@@ -35,7 +38,20 @@ class Lora(Section):
     targets: Annotated[list[Matrix], Field(min_length=1)] = [  # noqa: RUF012 (pydantic copies it)
         *("query", "key", "value", "output", "gate", "up", "down")
     ]
-    """The matrices that get one. Routed experts never do."""
+    """The matrices that get one, which routed experts never do. peft's `q_proj` or `all-linear` work too."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _read_peft_names(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given
+        if not isinstance(names, list):
+            return given
+        for name in map(str, names):
+            if name not in _TARGETS:
+                raise InvalidValue(
+                    "", f"'{name:.60}' cannot get an adapter", f"Choose from: {', '.join(_TARGETS)}."
+                )
+        return [ours for name in names for ours in _TARGETS[name]]
 
     @property
     def scale(self) -> float:
