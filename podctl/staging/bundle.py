@@ -17,8 +17,10 @@ from podctl.staging.launched_files import NONE_LAUNCHED, STAGED_ROOT, LaunchedFi
 from trainer.spec.errors import RequestError
 from trainer.spec.package import source_files
 from trainer.spec.recipe.bundled import bundled_recipes
+from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG
 from trainer.spec.recipe.places import about, dotted
 from trainer.spec.recipe.task_files import data_folders, task_configs, with_data_paths
 from trainer.spec.recipe.user_code import code_files, split_function
@@ -127,25 +129,34 @@ def _is_small(files: list[str]) -> bool:
 
 def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
     """As with data, a small folder is sent. A run's checkpoint never is."""
-    for key, model in named.models.items():
-        if not os.path.isabs(path := (model.origin or "").removeprefix(RUN_PREFIX)):
+    names = {(*key, "from"): model.origin for key, model in named.models.items()}
+    names |= {(*key, "base"): model.base for key, model in named.models.items()}
+    for key, name in names.items():
+        if not os.path.isabs(path := (name or "").removeprefix(RUN_PREFIX)):
             continue
-        if path != model.origin:
+        if path != name:
             # The final weights of a run that is still going lie in a folder that need not exist yet.
             if split_checkpoint(path)[1] and (lacking := _workers_lacking(glob.escape(path), fleet)):
-                raise named.place_of(*key, "from").error(
-                    f"{dotted(key)}.from: there is no checkpoint {path} on {lacking}.",
+                raise named.place_of(*key).error(
+                    f"{dotted(key)}: there is no checkpoint {path} on {lacking}.",
                     "`podctl checkpoints RUN` lists the steps. Their folder must be reachable from the pod.",
                 )
             continue
-        patterns = ("*.safetensors", WEIGHTS_INDEX, *TOKENIZER_FILES, *BESIDE_A_TOKENIZER)
+        patterns = (
+            "*.safetensors",
+            WEIGHTS_INDEX,
+            CONFIG,
+            ADAPTER_CONFIG,
+            *TOKENIZER_FILES,
+            *BESIDE_A_TOKENIZER,
+        )
         files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
         has_weights = any(file.endswith(".safetensors") for file in files)
         if has_weights and _is_small(files):
             yield from files
         elif lacking := _workers_lacking(glob.escape(path), fleet):
-            raise named.place_of(*key, "from").error(
-                f"{dotted(key)}.from: {path} is not on {lacking}, and launch sends only safetensors of up "
+            raise named.place_of(*key).error(
+                f"{dotted(key)}: {path} is not on {lacking}, and launch sends only safetensors of up "
                 f"to {MAX_STAGED_BYTES >> 20} MiB.",
                 "Put it in a bucket, on the Hub, or on a disk that the workers share.",
             )

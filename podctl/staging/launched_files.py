@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from podctl.remote.worker.files.secrets import is_secret_file
 from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.user_code import code_files, split_function
 from trainer.spec.sources.files import BESIDE_A_TOKENIZER, find_tokenizer, match_files
@@ -47,7 +48,11 @@ def inputs_of(named: NamedFiles) -> set[Input]:
         *map(_data_input, named.sources.values()),
         *(_function_input("transform", source.transform) for source in named.sources.values()),
         *(code_input(name) for name in named.functions.values()),
-        *(Input("weights", model.origin or "") for model in named.models.values()),
+        *(
+            Input("weights", name or "")
+            for model in named.models.values()
+            for name in (model.origin, model.base)
+        ),
         Input("template", named.chat_template or ""),
         Input("tokenizer", named.tokenizer),
         _tasks_input(named),
@@ -109,15 +114,19 @@ class LaunchedFiles:
             }
             return source.model_copy(update={key: None for key in is_stored if is_stored[key]})
 
+        def model_without_copies(model: Model) -> Model:
+            names = {"origin": model.origin, "base": model.base}
+            return model.model_copy(
+                update={
+                    key: None for key, name in names.items() if Input("weights", name or "") in self.by_input
+                }
+            )
+
         stored = self.by_input
         return replace(
             named,
             sources={key: source_without_copies(source) for key, source in named.sources.items()},
-            models={
-                key: model
-                for key, model in named.models.items()
-                if Input("weights", model.origin or "") not in stored
-            },
+            models={key: model_without_copies(model) for key, model in named.models.items()},
             functions={key: name for key, name in named.functions.items() if code_input(name) not in stored},
             tokenizer="bytes" if Input("tokenizer", named.tokenizer) in stored else named.tokenizer,
             chat_template=None

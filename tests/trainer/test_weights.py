@@ -11,12 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT
-from tests.support.corpus import make_recipe
 from tests.support.hub import Hub
 from tests.support.meshes import mesh_of
 from tests.support.peer import SMOL, TINY, opened, own_outputs, recipe_from
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_vocabulary
 from trainer.data.tokenization.tokenizer import BYTES
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
@@ -32,6 +30,7 @@ from trainer.tools.inference import generate
 from trainer.weights.export import export
 from trainer.weights.export_config import export_config
 from trainer.weights.loading import load_weights
+from trainer.weights.vocabulary import rows_needed
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 100, "rope_theta": 500.0}
@@ -140,18 +139,18 @@ def test_a_gemma_3_config_means_what_it_does_in_transformers_also_once_exported(
         assert peer("gemma_layers", preset) == peer("gemma_layers", config)
 
 
-def test_a_special_token_past_the_embedding_matters_only_if_it_is_used():
-    model = make_recipe(model={"vocab_size": 259}).model.model_copy(update={"origin": "gemma"})
-    with_image = replace(BYTES, vocab_size=260, special_tokens={**BYTES.special_tokens, 259: "<image>"})
+def test_a_special_token_past_the_embedding_grows_it_unless_it_is_named_and_unused():
+    def rows(name, trains_embedding=True, **changes):
+        special, named = {**BYTES.special_tokens, 259: "<new>"}, {**BYTES.special_by_name, name: "<new>"}
+        keys = {"vocab_size": 260, "special_tokens": special, "special_by_name": named} | changes
+        return rows_needed(259, replace(BYTES, **keys), "gemma", trains_embedding=trains_embedding)
 
-    check_vocabulary(model, with_image)
-    for used in (
-        {"chat_template": "<image>"},
-        {"stop_ids": (259,)},
-        {"special_tokens": BYTES.special_tokens},
-    ):
-        with pytest.raises(UserError, match="smaller than the tokenizer's 260"):
-            check_vocabulary(model, replace(with_image, **used))
+    assert rows("image_token") == rows("pad_token", trains_embedding=False) == 259
+    assert rows("pad_token") == 260
+    for used in ({"chat_template": "<new>"}, {"stop_ids": (259,)}, {"special_by_name": {}}):
+        assert rows("image_token", **used) == 260
+    with pytest.raises(UserError, match=r"smaller than the tokenizer's 260 .* added tokens"):
+        rows("image_token", special_tokens=BYTES.special_tokens)
 
 
 @pytest.mark.slow
@@ -229,11 +228,12 @@ SPOILED = {
         {"model.layers.0.self_attn.q_proj.bias": np.ones(32)}
     ),
     r"other shapes for .*\(\[32, 48\], not \[32, 64\]\)": with_config(intermediate_size=64),
-    "lm_head.weight that differs": with_config(tie_word_embeddings=True),
+    "lacks lm_head.weight": with_tensors({"lm_head.weight": None}),
+    "holds the tensor model.norm.weight twice": with_tensors({"norm.weight": np.ones(32)}),
     "of the type I8": with_tensors({"model.norm.weight": np.ones(32, np.int8)}),
     "cut short": cut_short,
     "only a pickle": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
-    r"\(200\) is smaller than the tokenizer's 259": with_config(vocab_size=200),
+    "has 259 rows, and its config says 200": with_config(vocab_size=200),
 }
 
 

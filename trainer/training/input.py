@@ -14,7 +14,6 @@ from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.registry import pipeline_for
-from trainer.weights.vocabulary import with_end_tokens
 
 
 def open_pipeline(
@@ -48,8 +47,5 @@ def open_pipeline(
     )
     leaders = load(revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    tokenizer = with_end_tokens(
-        leaders or load(revision), recipe.tokenizer, recipe.model, recipe.generation_config
-    )
-    pipeline = pipeline_for(recipe.stream, catalog, tokenizer, storage, layout)
+    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
     return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline

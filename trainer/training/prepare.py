@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -15,7 +15,7 @@ from trainer.checkpoints.own_code import CodeDigests, digests_of, edits
 from trainer.checkpoints.step_folders import list_step_folders
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch, lane_totals
-from trainer.data.stream.checks import check_kept, check_vocabulary, survey
+from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.pipeline import Pipeline, is_legacy
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
@@ -34,6 +34,7 @@ from trainer.spec.recipe.resuming import (
     check_resumable,
     with_former_defaults,
     with_former_max_segments,
+    with_settled_models,
 )
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
@@ -52,7 +53,8 @@ from trainer.training.scheduling import settle_schedule
 from trainer.training.shared_folder import check_shared_folder
 from trainer.training.spikes import SpikeGuard
 from trainer.training.step import StepFunctions
-from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint
+from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint, settled_model
+from trainer.weights.vocabulary import with_end_tokens
 
 if TYPE_CHECKING:
     from trainer.evaluation.tasks import Tasks
@@ -115,10 +117,12 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     notes: list[str] = []
     pipeline = open_pipeline(recipe, setup.staged_root, saved, cluster, notes.append, is_parents=bool(parent))
     _report_sources(pipeline, report)
+    if not saved:
+        recipe = _settled(recipe, _for_generation(pipeline, recipe), cluster, report)
+        pipeline = replace(pipeline, spec=recipe.stream)
     if not saved or (parent and saved.recipe.data != recipe.data):
-        check_vocabulary(recipe.model, pipeline.tokenizer)
         report.notes(cluster.broadcast(lambda: notes + survey(pipeline)))
-    tasks = load_tasks(recipe.eval, pipeline, cluster) if recipe.eval else None
+    tasks = load_tasks(recipe.eval, _for_generation(pipeline, recipe), cluster) if recipe.eval else None
 
     mesh = build_mesh(shape, devices)
     cache = CompileCache(checkpoints.folder.parent, mesh, cluster, report.say)
@@ -127,7 +131,9 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     functions.check_own_code()
     if recipe.has_rollouts or recipe.eval:
         check_decodable(functions.model)
-    reward_function = RewardFunction(recipe.reward_function, pipeline) if recipe.reward_function else None
+    reward_function = None
+    if recipe.reward_function:
+        reward_function = RewardFunction(recipe.reward_function, _for_generation(pipeline, recipe))
 
     state = None
     if saved:
@@ -159,7 +165,7 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     prepared = Prepared(
         recipe=recipe,
         functions=functions,
-        pipeline=pipeline,
+        pipeline=_for_generation(pipeline, recipe),
         placement=placement,
         checkpoints=checkpoints,
         saved=saved,
@@ -197,11 +203,41 @@ def _open_checkpoints(setup: RunSetup, cluster: Cluster, report: Reporter) -> Ch
 def _checked_against(saved: Saved, recipe: Recipe, *, is_parents: bool) -> Recipe:
     recipe = with_former_max_segments(saved.recipe, recipe) if is_legacy(saved.data.layout) else recipe
     recipe = recipe if saved.schedule else with_former_defaults(saved.recipe, recipe)
+    recipe = with_settled_models(saved.recipe, recipe)
     if is_parents:
         check_branchable(saved.recipe, recipe, saved.step)
     else:
         check_resumable(saved.recipe, recipe)
     return recipe
+
+
+def _for_generation(pipeline: Pipeline, recipe: Recipe) -> Pipeline:
+    """Sampling stops at the model's end tokens too. The batches must not depend on them."""
+    tokenizer = with_end_tokens(pipeline.tokenizer, recipe.tokenizer, recipe.model, recipe.generation_config)
+    return replace(pipeline, tokenizer=tokenizer)
+
+
+def _settled(recipe: Recipe, pipeline: Pipeline, cluster: Cluster, report: Reporter) -> Recipe:
+    """Every checkpoint stores the result, so the weights that a run began with are never asked again."""
+    settle = functools.partial(
+        settled_model,
+        tokenizer=pipeline.tokenizer,
+        storage=pipeline.storage,
+        cluster=cluster,
+        on_progress=lambda: report.heartbeat.doing("reading data"),
+    )
+    given, rl = recipe.model, recipe.rl
+    model = settle(given, trains_embedding=not recipe.lora, has_lora=bool(recipe.lora))
+    if given.tied_embeddings and not model.tied_embeddings:
+        report.note(f"The head of {given.origin} differs from its embedding, so the two are not tied.")
+    if given.vocab_size not in (None, model.vocab_size):
+        report.note(
+            f"The embedding has {model.vocab_size:,} rows for this tokenizer, not {given.vocab_size:,}."
+        )
+    if scorer := recipe.reward_model:
+        check_same_tokenizer(scorer, pipeline.tokenizer, pipeline.storage, cluster)
+        rl = rl.model_copy(update={"reward_model": settle(scorer)})
+    return recipe.model_copy(update={"model": model, "rl": rl})
 
 
 def _check_code(saved: Saved, code: CodeDigests, report: Reporter, *, is_parents: bool) -> None:
@@ -343,8 +379,4 @@ def _start_from_origins(
             report.note(f"model.from lacks these weights of model.layer, which start afresh: {names}.")
         return weights
 
-    if functions.reward_model:
-        check_same_tokenizer(
-            str(functions.reward_model.sizes.origin), pipeline.tokenizer, pipeline.storage, cluster
-        )
     return functions.create_state(load(functions.model), load(functions.reward_model))

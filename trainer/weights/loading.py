@@ -1,25 +1,32 @@
 """The weights behind a `model.from`."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from trainer.checkpoints.checkpoint import Checkpoints, Saved
 from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
+from trainer.data.stream.checks import check_vocabulary
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights, merged
 from trainer.models.decoder import Variant
 from trainer.models.template import Template, shardings_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
+from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.sources.files import TOKENIZER_FILES
 from trainer.spec.storage.pins import split_checkpoint
+from trainer.weights.folder import PublishedModel
 from trainer.weights.published import load_published
-from trainer.weights.tensors import Tensor, list_tensors
+from trainer.weights.vocabulary import rows_needed
 
 
 def load_weights(
@@ -29,14 +36,63 @@ def load_weights(
     origin = str(model.sizes.origin)
     if origin.startswith(RUN_PREFIX):
         return _from_run(origin, model, cluster)
-    files = ModelFiles(origin, storage)
-    listed = cluster.broadcast(lambda: list_tensors(files))
-    return load_published(files, {name: Tensor(*facts) for name, facts in listed.items()}, model, on_progress)
+    published = PublishedModel(model.sizes, storage, cluster, on_progress)
+    return load_published(published.with_rows(model.vocab_size), model)
 
 
-def check_same_tokenizer(origin: str, tokenizer: Tokenizer, storage: Storage, cluster: Cluster) -> None:
+def settled_model(
+    sizes: Model,
+    tokenizer: Tokenizer,
+    storage: Storage,
+    cluster: Cluster,
+    on_progress: Callable[[], None] = lambda: None,
+    *,
+    trains_embedding: bool = False,
+    has_lora: bool = False,
+) -> Model:
+    """Settle `vocab_size` and `tied_embeddings`, which only the weights and the tokenizer can tell."""
+    origin, rows = sizes.origin, sizes.vocab_size or tokenizer.vocab_size
+    if not origin:
+        check_vocabulary(sizes, tokenizer)
+        return sizes.model_copy(update={"vocab_size": rows})
+    if origin.startswith(RUN_PREFIX):
+        theirs = open_checkpoint(origin, cluster)[1]
+        held, is_tied = _rows_of(theirs, storage) or rows, theirs.recipe.model.tied_embeddings
+    else:
+        published = PublishedModel(sizes, storage, cluster, on_progress)
+        held, is_tied = published.rows or rows, sizes.tied_embeddings and not published.has_own_head()
+        # Only an adapter may have resized the embedding that the config describes.
+        if held != rows and not sizes.base and not held < rows == tokenizer.vocab_size:
+            raise RequestError(
+                f"The embedding of {origin} has {held} rows, and its config says {rows}.",
+                hint="Check that the files are all of one model.",
+            )
+    rows = rows_needed(held, tokenizer, origin, trains_embedding=trains_embedding)
+    if rows > held and has_lora:
+        raise RequestError(
+            f"The tokenizer has {rows} tokens and the embedding of {origin} has {held}, but LoRA would leave "
+            "the new rows untrained.",
+            hint="Use the model's own tokenizer, or train all weights with --set lora=null. "
+            "LoRA can go on from such a run.",
+        )
+    return sizes.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
+
+
+def _rows_of(saved: Saved, storage: Storage) -> int | None:
+    """Before version 11 a checkpoint left the size to its tokenizer, which may be out of reach."""
+    recipe, revision = saved.recipe, saved.data.tokenizer_revision
+    with contextlib.suppress(RequestError):
+        return recipe.model.vocab_size or load_tokenizer(recipe.tokenizer, storage, revision).vocab_size
+    return None
+
+
+def check_same_tokenizer(sizes: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster) -> None:
     """A reward model is given the policy's ids. The files may differ, as after an export."""
-    name = open_checkpoint(origin, cluster)[1].recipe.tokenizer if origin.startswith(RUN_PREFIX) else origin
+    name = str(sizes.origin)
+    if name.startswith(RUN_PREFIX):
+        name = open_checkpoint(name, cluster)[1].recipe.tokenizer
+    elif sizes.base and not any(map(ModelFiles(name, storage).size, TOKENIZER_FILES)):
+        name = sizes.base
     pair = tokenizer, load_tokenizer(name, storage)
     ours, theirs = ((each.vocab_size, each.text_with_special(range(0, each.vocab_size, 7))) for each in pair)
     if ours != theirs:
@@ -67,7 +123,8 @@ def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
     sizes = recipe.model
     if sizes.layer:  # Only the file that the present recipe names is here. The restore checks that it fits.
         sizes = sizes.model_copy(update={"layer": model.sizes.layer})
-    theirs = Template(sizes, model.vocab_size, Variant.of(recipe), "float32", model.mesh, model.storage)
+    rows = _rows_of(saved, model.storage) or model.vocab_size
+    theirs = Template(sizes, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
     held, places = (array_types(merged(each.abstract, None)["layers"]) for each in (theirs, model))
     if homeless := [name for name in held if held[name] != places.get(name)]:
         raise RequestError(
@@ -82,4 +139,18 @@ def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
     if recipe.lora:
         shardings = shardings_of(merged(theirs.abstract, None))
         weights = jax.jit(lambda tree: merged(tree, recipe.lora), out_shardings=shardings)(weights)
+    for axis, name in enumerate(("embedding", "unembedding")):
+        if rows < model.vocab_size and name in names:
+            wanted = model.abstract[name]
+            grow = functools.partial(
+                _grown, axis=axis, old=rows, new=model.vocab_size, padded=wanted.shape[axis]
+            )
+            weights[name] = jax.jit(grow, out_shardings=wanted.sharding)(weights[name])
     return {name: weights[name] for name in sorted(names)}
+
+
+def _grown(table: jax.Array, axis: int, old: int, new: int, padded: int) -> jax.Array:
+    """The new tokens get the mean of the old ones, and the padding after them is zero."""
+    kept = jnp.moveaxis(table, axis, 0)[:old]
+    added = jnp.where(jnp.arange(old, padded)[:, None] < new, kept.mean(axis=0), 0)
+    return jnp.moveaxis(jnp.concatenate([kept, added]), 0, axis)

@@ -11,9 +11,9 @@ from trainer.spec.recipe.model import Model
 
 Path = tuple[str, ...]
 
-UNEMBEDDING, HEAD = "lm_head.weight", "score.weight"
+EMBEDDING, UNEMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 _OF_THE_MODEL = {
-    ("embedding",): "model.embed_tokens.weight",
+    ("embedding",): EMBEDDING,
     ("final_norm", "scale"): "model.norm.weight",
     ("unembedding",): UNEMBEDDING,
     ("head",): HEAD,
@@ -126,4 +126,9 @@ def _of_feed_forward(path: Path, sizes: Model) -> str:
     block = "block_sparse_moe" if sizes.family == "mixtral" else "mlp"
     if name == "router":
         return f"{block}.gate.weight"
-    return f"{block}.experts.{{}}.{_OF_MIXTRAL[name] if sizes.family == 'mixtral' else f'{name}_proj'}.weight"
+    return f"{block}.experts.{{}}.{expert_name(name, sizes)}"
+
+
+def expert_name(matrix: str, sizes: Model) -> str:
+    """Return the name of `gate`, `up` or `down` within one expert."""
+    return f"{_OF_MIXTRAL[matrix]}.weight" if sizes.family == "mixtral" else f"{matrix}_proj.weight"

@@ -9,7 +9,6 @@ import jax
 from trainer.checkpoints.checkpoint import Saved
 from trainer.checkpoints.own_code import digests_of, edits
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_vocabulary
 from trainer.data.stream.pipeline import LAYOUT, is_legacy
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights
@@ -22,7 +21,7 @@ from trainer.spec.errors import RequestError
 from trainer.spec.parallelism.mesh import inference_mesh_shape
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import ModelSpec
-from trainer.weights.loading import load_weights, open_checkpoint
+from trainer.weights.loading import load_weights, open_checkpoint, settled_model
 from trainer.weights.vocabulary import with_end_tokens
 
 
@@ -62,8 +61,12 @@ class InferenceModel:
         )
         named = saved.recipe.model if saved and trained else spec.model
         tokenizer = with_end_tokens(tokenizer, spec.tokenizer, named, spec.generation_config)
-        check_vocabulary(spec.model, tokenizer)
-        sizes, devices = spec.model.for_inference(), devices or jax.devices()[:1]
+        sizes = (
+            spec.model.settled_as(saved.recipe.model)
+            if saved
+            else settled_model(spec.model, tokenizer, storage, cluster)
+        )
+        sizes, devices = sizes.for_inference(), devices or jax.devices()[:1]
         mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)
         variant = SCORER if spec.is_scorer else PLAIN
         model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, variant, precision, mesh, storage)

@@ -16,90 +16,69 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from trainer.data.sources.model_files import ModelFiles
 from trainer.models.adapters import Weights
 from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
+from trainer.spec.recipe.model import Model
 from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, zero_tensors
-from trainer.weights.tensors import READS_AT_ONCE, Tensor
+from trainer.weights.tensors import READS_AT_ONCE
+from trainer.weights.virtual import Tensor, rows_at_once
 
 _MAX_NAMES_LISTED = 3
-_ROWS_COMPARED = 16
-_BYTES_AT_ONCE = 64 << 20
 
 
-def load_published(
-    files: ModelFiles, tensors: Mapping[str, Tensor], model: Template, on_progress: Callable[[], None]
-) -> Weights:
+def load_published(tensors: Mapping[str, Tensor], model: Template) -> Weights:
     """All but the adapters, and a head that the files lack."""
-    leaves, wanted = flatten_dict(model.abstract), matching_counterparts(files, tensors, model)
-
-    def read(name: str, first: int, end: int) -> np.ndarray:
-        on_progress()
-        return tensors[name].rows(files, first, end)
-
+    leaves, wanted = flatten_dict(model.abstract), matching_counterparts(tensors, model)
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
         return unflatten_dict(
-            {path: _load(leaves[path], theirs, read, pool) for path, theirs in wanted.items()}
+            {path: _load(leaves[path], theirs, tensors, pool) for path, theirs in wanted.items()}
         )
 
 
 def matching_counterparts(
-    files: ModelFiles, tensors: Mapping[str, Tensor], model: Template, *, may_lack_head: bool = True
+    tensors: Mapping[str, Tensor], model: Template, *, may_lack_head: bool = True
 ) -> dict[Path, Counterpart]:
     """Raises unless the files hold exactly these."""
     wanted, zeros = counterparts(model.abstract, model.sizes, model.vocab_size), zero_tensors(model.sizes)
     if may_lack_head and HEAD not in tensors:
         wanted.pop(("head",), None)
     shapes = {name: each.shape for each in wanted.values() for name in each.names.values()}
-    _check(files, tensors, shapes | zeros, model)
+    _check(tensors, shapes | zeros, model.sizes)
     for name, shape in zeros.items():
-        if all(shape) and tensors[name].rows(files, 0, shape[0]).any():
+        if all(shape) and tensors[name].whole().any():
             raise RequestError(
-                f"{files.origin} gates its shared expert ({name} is not zero), which is not supported.",
+                f"{model.sizes.origin} gates its shared expert ({name} is not zero), which is not supported.",
                 hint="Of this architecture, podctl reads only models like those that it exports.",
             )
     return wanted
 
 
-def _check(
-    files: ModelFiles, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], model: Template
-) -> None:
-    harmless = {name for name in tensors if name.endswith("rotary_emb.inv_freq") or name == UNEMBEDDING}
+def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], sizes: Model) -> None:
     problems = {
         "lacks": [name for name in shapes if name not in tensors],
-        "has no place for": sorted(tensors.keys() - shapes.keys() - harmless),
+        "has no place for": sorted(tensors.keys() - shapes.keys() - {UNEMBEDDING}),
         "has other shapes for": [
-            f"{name} ({tensors[name].shape}, not {list(shape)})"
+            f"{name} ({list(tensors[name].shape)}, not {list(shape)})"
             for name, shape in shapes.items()
-            if name in tensors and tuple(tensors[name].shape) != shape
+            if name in tensors and tensors[name].shape != shape
         ],
     }
     if found := [f"it {what} {_listed(names)}" for what, names in problems.items() if names]:
+        base = f" and its base {sizes.base}" if sizes.base not in (None, sizes.origin) else ""
         raise RequestError(
-            f"The tensors of {files.origin} do not match its config: {'; '.join(found)}.",
+            f"The tensors of {sizes.origin}{base} do not match its config: {'; '.join(found)}.",
             hint="Check that the files are complete, and all of one model.",
         )
-    if UNEMBEDDING in tensors and model.sizes.tied_embeddings and model.variant.generates:
-        pair = (tensors[name] for name in (UNEMBEDDING, "model.embed_tokens.weight"))
-        first, second = (each.rows(files, 0, min(_ROWS_COMPARED, each.shape[0])) for each in pair)
-        if not np.array_equal(first, second):
-            raise RequestError(
-                f"{files.origin} says that its embeddings are tied, and has an {UNEMBEDDING} that differs.",
-                hint="Set tie_word_embeddings to false in its config.json.",
-            )
 
 
 def _listed(names: list[str]) -> str:
     return first_few([f"{name:.120}" for name in names], _MAX_NAMES_LISTED)
 
 
-Read = Callable[[str, int, int], np.ndarray]
-
-
-def _load(leaf: Any, theirs: Counterpart, read: Read, pool: ThreadPoolExecutor) -> Array:
+def _load(leaf: Any, theirs: Counterpart, tensors: Mapping[str, Tensor], pool: ThreadPoolExecutor) -> Array:
     if leaf.ndim - len(theirs.stack) == 1:
-        vectors = pool.map(lambda name: read(name, 0, theirs.shape[0]), theirs.names.values())
+        vectors = pool.map(lambda name: tensors[name].whole(), theirs.names.values())
         whole = np.array(list(vectors), np.float32).reshape(leaf.shape)
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
     mesh, order = leaf.sharding.mesh, -1 if theirs.is_transposed else 1
@@ -116,7 +95,7 @@ def _load(leaf: Any, theirs: Counterpart, read: Read, pool: ThreadPoolExecutor) 
 
     shape = (*theirs.stack, groups * traders * share, theirs.shape[1])
     spec = PartitionSpec(*(axes or None for axes in (*of_stack, of_rows + of_columns, ())))
-    staged = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, read, pool)
+    staged = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, tensors, pool)
 
     def trade(rows: Array) -> Array:
         if traders > 1:
@@ -134,7 +113,7 @@ def _read_shards(
     share: int,
     stored_rows: Callable[[int], range],
     theirs: Counterpart,
-    read: Read,
+    tensors: Mapping[str, Tensor],
     pool: ThreadPoolExecutor,
 ) -> Array:
     def key_of(index: Any) -> tuple[tuple[range, ...], int]:
@@ -153,8 +132,8 @@ def _read_shards(
             for (stack, block), shard in shards.items()
             if all(at in along for at, along in zip(place, stack, strict=True))
         ]
-        for first, end in _requests([rows for rows, _ in targets], max(_BYTES_AT_ONCE // (4 * shape[-1]), 1)):
-            values = read(theirs.names[place], first, end)
+        for first, end in _requests([rows for rows, _ in targets], rows_at_once(shape[-1])):
+            values = tensors[theirs.names[place]].rows(first, end)
             for rows, target in targets:
                 if (low := max(first, rows.start)) < (high := min(end, rows.stop)):
                     target[low - rows.start : high - rows.start] = values[low - first : high - first]

@@ -11,14 +11,13 @@ from flax.traverse_util import flatten_dict
 
 from trainer.checkpoints.checkpoint import Saved
 from trainer.checkpoints.integrity import checksum_of_part
-from trainer.data.sources.model_files import ModelFiles
 from trainer.models.layers import ADAPTER
 from trainer.spec.errors import FinalError, WorkError, summary
 from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.weights.folder import PublishedModel
 from trainer.weights.names import Path
 from trainer.weights.opened import InferenceModel
 from trainer.weights.published import matching_counterparts
-from trainer.weights.tensors import list_tensors
 
 _PARTS_OF_A_READ = 8  # A chunk on its way in takes three times its size.
 
@@ -38,19 +37,17 @@ def open_stream(opened: InferenceModel) -> WeightStream:
 
 
 def _of_published(opened: InferenceModel) -> WeightStream:
-    files = ModelFiles(str(opened.model.sizes.origin), opened.storage)
-    tensors = list_tensors(files)
-    counterparts = matching_counterparts(files, tensors, opened.model, may_lack_head=False)
+    published = PublishedModel(opened.model.sizes, opened.storage, opened.cluster)
+    tensors = published.with_rows(opened.model.vocab_size)
+    counterparts = matching_counterparts(tensors, opened.model, may_lack_head=False)
 
     def read(path: Path) -> Iterator[np.ndarray]:
         theirs = counterparts[path]
         for name in theirs.names.values():
-            stored = tensors[name].rows(files, 0, theirs.shape[0])
+            stored = tensors[name].whole()
             yield theirs.imported(stored.T if theirs.is_transposed else stored)
 
-    return WeightStream(
-        read, [files.stamp(name) for name in sorted({each.file for each in tensors.values()})]
-    )
+    return WeightStream(read, published.stamps())
 
 
 def _of_old_checkpoint(opened: InferenceModel, saved: Saved) -> WeightStream:

@@ -2,7 +2,7 @@
 
 import json
 import math
-import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,39 +11,44 @@ import numpy as np
 
 from trainer.data.sources.model_files import ModelFiles
 from trainer.spec.errors import RequestError
+from trainer.spec.recipe.peft_config import ADAPTER_WEIGHTS
 from trainer.spec.sources.files import WEIGHTS, WEIGHTS_INDEX
 
 READS_AT_ONCE = 8
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 _MAX_HEADER_BYTES = 100 << 20
-# Gemma 3's larger models hold a text model, under either of two names, beside one for images.
-_OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-_OF_TEXT = re.compile(r"^(model\.)?language_model\.")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
-class Tensor(NamedTuple):
+class Stored(NamedTuple):
     file: str
     start: int
     dtype: str
     shape: list[int]
 
     def rows(self, files: ModelFiles, first: int, end: int) -> np.ndarray:
-        dtype, inner = np.dtype(_DTYPES[self.dtype]), self.shape[1:]
+        """In a stack of matrices, the rows are numbered throughout."""
+        dtype, inner = np.dtype(_DTYPES[self.dtype]), self.shape[1:][-1:]
         size = math.prod(inner) * dtype.itemsize
         content = files.read(self.file, self.start + first * size, self.start + end * size)
-        return np.frombuffer(content, dtype).reshape(-1, *inner)
+        return np.frombuffer(content, dtype).reshape(end - first, *inner)
 
 
-def list_tensors(files: ModelFiles) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
+def list_tensors(files: ModelFiles) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
         for tensors in pool.map(lambda name: _read_header(files, name), _file_names(files)):
             if twice := found.keys() & tensors.keys():
                 raise RequestError(f"{files.origin} holds the tensor {min(twice)} twice.")
             found |= tensors
-    return {_OF_TEXT.sub(r"\1", name): each for name, each in found.items() if not _OF_IMAGES.match(name)}
+    return found
+
+
+def list_adapter_tensors(files: ModelFiles) -> dict[str, Stored]:
+    if files.size(ADAPTER_WEIGHTS) is None:
+        raise _lacking(files, ADAPTER_WEIGHTS, ["adapter_model.bin"], "peft")
+    return _read_header(files, ADAPTER_WEIGHTS)
 
 
 def _file_names(files: ModelFiles) -> list[str]:
@@ -57,17 +62,21 @@ def _file_names(files: ModelFiles) -> list[str]:
         except _MALFORMED:
             pass
         raise RequestError(f"{files.origin}/{WEIGHTS_INDEX} is damaged.", hint="Copy it again.")
-    if pickle := next((name for name in _PICKLES if files.size(name) is not None), None):
-        raise RequestError(
+    raise _lacking(files, WEIGHTS, _PICKLES, "transformers")
+
+
+def _lacking(files: ModelFiles, wanted: str, pickles: Sequence[str], library: str) -> RequestError:
+    if pickle := next((name for name in pickles if files.size(name) is not None), None):
+        return RequestError(
             f"{files.origin} has only a pickle ({pickle}), which can run code and so is never read.",
-            hint="If you trust it, load it with transformers, and write safetensors with save_pretrained.",
+            hint=f"If you trust it, load it with {library}, and write safetensors with save_pretrained.",
         )
-    raise RequestError(
-        f"{files.origin} has no {WEIGHTS}.", hint="Every worker must find the model's files there."
+    return RequestError(
+        f"{files.origin} has no {wanted}.", hint="Every worker must find the model's files there."
     )
 
 
-def _read_header(files: ModelFiles, name: str) -> dict[str, Tensor]:
+def _read_header(files: ModelFiles, name: str) -> dict[str, Stored]:
     if (size := files.size(name)) is None:
         raise RequestError(f"{files.origin} lacks {name}, which its index names.", hint="Copy it again.")
     try:
@@ -84,7 +93,7 @@ def _read_header(files: ModelFiles, name: str) -> dict[str, Tensor]:
         ) from None
 
 
-def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -> Tensor:
+def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -> Stored:
     (start, end), dtype = entry["data_offsets"], entry["dtype"]
     if dtype not in _DTYPES:
         raise RequestError(
@@ -94,4 +103,4 @@ def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -
     needed = math.prod(entry["shape"]) * np.dtype(_DTYPES[dtype]).itemsize
     if not (isinstance(start, int) and 0 <= start == end - needed <= size - base - needed):
         raise ValueError
-    return Tensor(file, base + start, dtype, entry["shape"])
+    return Stored(file, base + start, dtype, entry["shape"])

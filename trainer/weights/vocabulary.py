@@ -1,12 +1,16 @@
 """Fit a tokenizer and a model to each other."""
 
+import contextlib
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.spec.errors import RequestError
 from trainer.spec.recipe.generation_config import end_ids
 from trainer.spec.recipe.model import Model
+from trainer.spec.sources.files import ADDED_TOKENS, TOKENIZER_CONFIG
 
 
 def with_end_tokens(
@@ -16,7 +20,55 @@ def with_end_tokens(
 
     In a tokenizer from elsewhere an id may stand for plain text, so there only special tokens count.
     """
-    is_own = model.origin in (None, name)
+    is_own = not model.origin or name in (model.origin, model.base)
     known = range(tokenizer.vocab_size) if is_own else tokenizer.special_tokens
     added = (token for token in end_ids(generation_config) if token in known)
     return replace(tokenizer, stop_ids=tuple(dict.fromkeys([*tokenizer.stop_ids, *added])))
+
+
+def rows_needed(held: int, tokenizer: Tokenizer, origin: str, *, trains_embedding: bool) -> int:
+    """Return the size that an embedding of `held` rows must have for this tokenizer."""
+    new = range(held, tokenizer.vocab_size)
+    # transformers looks up the padding of a batch, so a model that is trained gets a row for that token.
+    pad = tokenizer.special_by_name.get("pad_token") if trains_embedding else None
+    if all(_is_unused(token, tokenizer) and tokenizer.special_tokens[token] != pad for token in new):
+        return held
+    added = _added_tokens(tokenizer)
+
+    def is_added(token: int) -> bool:
+        try:
+            return token in tokenizer.special_tokens or tokenizer.piece_of(token) in added
+        except KeyError:  # The ids may have a gap.
+            return True
+
+    if not all(map(is_added, new)):
+        raise RequestError(
+            f"The embedding of {origin} ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} "
+            "tokens, and not all of the others are added tokens.",
+            hint="Use the model's own tokenizer. New tokens that add_tokens gives it grow the embedding.",
+        )
+    return tokenizer.vocab_size
+
+
+def _is_unused(token: int, tokenizer: Tokenizer) -> bool:
+    """Gemma 3's smaller models, for one, name a mark for images that only their tokenizer has."""
+    spelling = tokenizer.special_tokens.get(token, "")
+    names = [name for name, text in tokenizer.special_by_name.items() if text == spelling]
+    templates = f"{tokenizer.chat_template or ''} {tokenizer.tool_template or ''}"
+    in_use = (tokenizer.start_id, *tokenizer.stop_ids, *tokenizer.leading_ids)
+    return bool(names) and token not in in_use and not any(word in templates for word in (spelling, *names))
+
+
+def _added_tokens(tokenizer: Tokenizer) -> set[str]:
+    """Return the tokens that any of its files lists as added. Their ids there may be wrong."""
+    if not (files := tokenizer.files):
+        return set()
+    added = set[str]()
+    for content, tokens_in in (
+        (files.content, lambda settings: settings["added_tokens"]),
+        (files.beside.get(TOKENIZER_CONFIG), lambda settings: settings["added_tokens_decoder"].values()),
+        (files.beside.get(ADDED_TOKENS), lambda settings: [{"content": text} for text in settings]),
+    ):
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            added.update(token["content"] for token in tokens_in(json.loads(content or "")))
+    return added

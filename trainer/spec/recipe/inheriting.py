@@ -109,6 +109,11 @@ def _filled(given: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
     if given.get("preset"):
         hint = f"Remove one of them, or pass --set {key}.preset=null"
         raise InvalidValue(f"{key}.preset", f"cannot go with {key}.from, which gives the sizes", hint)
+    if given.get("base") and not origin.model.get("base"):
+        hint = f"Remove it, or pass --set {key}.base=null"
+        raise InvalidValue(
+            f"{key}.base", f"needs a PEFT adapter in {key}.from, and {origin.name} is none", hint
+        )
     defaults = {
         name: field.default for name, field in Model.fields_by_key().items() if not field.is_required()
     }
@@ -122,4 +127,4 @@ def _filled(given: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
         theirs["options"] = {}
     if isinstance(options := given.get("options"), dict):  # Mappings merge, here as between files.
         free["options"] = theirs["options"] | options
-    return theirs | free | {"from": origin.name}
+    return theirs | free | {"from": origin.name, "base": theirs["base"]}

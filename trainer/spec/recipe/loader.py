@@ -22,7 +22,7 @@ from trainer.spec.recipe.layers import (
     value_at,
     value_error,
 )
-from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_origin, origin_of_run
+from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_base, find_origin, origin_of_run
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
 from trainer.spec.recipe.paths import anchor_path, anchor_paths, source_paths
 from trainer.spec.recipe.places import Place, Places, dotted, place_of
@@ -145,7 +145,10 @@ class RecipeDraft:
         def find(name: str, key: KeyPath) -> Origin:
             if origin and name == origin.name:
                 return origin
-            return find_origin(name, place_of(places, key).folder, self.finder)
+            base_key = (*key[:-1], "base")
+            if base := value_at(settings, base_key):
+                base = _pinned_base(base, base_key, places, self.finder)
+            return find_origin(name, place_of(places, key).folder, self.finder, base or None)
 
         try:
             recipe = Recipe.model_validate(inherit(settings, find))
@@ -178,6 +181,15 @@ class RecipeDraft:
                 yield f"{dotted(path)} ({place.label})"
 
 
+def _pinned_base(name: Any, key: KeyPath, places: Places, finder: Finder) -> str:
+    if not isinstance(name, str) or "\0" in name:
+        raise InvalidValue(dotted(key), "should be a Hub id or a folder")
+    try:
+        return find_base(name, place_of(places, key).folder, finder).name
+    except RequestError as error:
+        raise InvalidValue(dotted(key), error.message.rstrip("."), error.hint) from None
+
+
 def _merged(layers: Sequence[Layer]) -> tuple[dict[Any, Any], Places]:
     settings: dict[Any, Any] = {}
     places: Places = {}
@@ -198,7 +210,7 @@ def _starting_from(origin: Origin, layers: list[Layer], place: Place) -> list[La
     model = {key: value for key, value in origin.model.items() if key not in ("family", "max_length")}
     theirs = {"model": model, "tokenizer": origin.tokenizer, "chat_template": origin.chat_template}
     theirs["chat_template_kwargs"] = origin.chat_template_kwargs
-    weights = {"model": {"from": origin.name, "preset": None}}
+    weights = {"model": {"from": origin.name, "base": None, "preset": None}}
     start, end = Layer(theirs, {(): place}), Layer(weights, {(): place})
     return [end, start, *layers, end]
 

@@ -57,6 +57,8 @@ class RopeScaling(Section):
 class Model(Section):
     origin: Name | None = Field(None, alias="from")
     """[Weights to start from](weights.md): a Hub id, a folder or `run:NAME`. It fills in the architecture."""
+    base: Name | None = None
+    """The model under a [PEFT adapter](weights.md#peft-adapters) in `from`. Null: the one that it names."""
     preset: Annotated[str | None, _FILLS] = None
     """A [named model](#presets). It fills in the five sizes that follow, and more; any that you give wins."""
     dim: Count
@@ -185,6 +187,10 @@ class Model(Section):
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         check_has_code(self.options, self.layer, "model.layer")
+        if self.base and not self.origin:
+            raise InvalidValue(
+                "base", "needs a PEFT adapter in model.from", "To start from it, name it in model.from."
+            )
         for key, needed in (("global_every", "sliding_window"), ("local_rope_theta", "global_every")):
             if getattr(self, key) and not getattr(self, needed):
                 raise InvalidValue(
@@ -199,6 +205,13 @@ class Model(Section):
     def is_global(self, layer: Any) -> Any:
         """Whether the layer of this number, from 0, is exempt from the window. The number may be traced."""
         return (layer + 1) % self.global_every == 0 if self.global_every else False
+
+    def settled_as(self, saved: "Model") -> Self:
+        """Adopt what the trainer settled from the weights and the tokenizer when the run of `saved` began."""
+        keys = (
+            {"vocab_size", "tied_embeddings"} if self.origin else set() if self.vocab_size else {"vocab_size"}
+        )
+        return self.model_copy(update=saved.model_dump(include=keys))
 
     def for_inference(self) -> Self:
         """An expert that drops tokens would make each depend on its neighbours in the batch."""

@@ -10,7 +10,7 @@ from trainer.spec.storage.store import Store
 
 TOKEN_HINT = "For a private or gated one, accept its terms on the Hub, and set HF_TOKEN where you run podctl."
 _HUB_SECONDS = 30
-_MAX_JSON_BYTES = 4 << 20
+MAX_JSON_BYTES = 4 << 20
 
 
 class ModelFolder(Protocol):
@@ -65,7 +65,7 @@ class HubFolder:
                 hint="Check your network, or name a folder that holds the model.",
             ) from None
         code = answer.headers.get("X-Error-Code")
-        if code == "EntryNotFound" or (self._is_pinned and answer.status_code == 404):
+        if answer.status_code == 404 and code in ("EntryNotFound", None):  # A mirror may give no code.
             return None
         if not answer.ok:
             raise _refusal(self.name, answer.status_code, code, bool(token))
@@ -95,8 +95,8 @@ def read_json(folder: ModelFolder, file: str) -> dict[str, Any] | None:
 
 
 def parse_json(content: bytes, place: str) -> dict[str, Any]:
-    if len(content) > _MAX_JSON_BYTES:
-        raise RequestError(f"{place} is larger than the limit of {_MAX_JSON_BYTES >> 20} MiB.")
+    if len(content) > MAX_JSON_BYTES:
+        raise RequestError(f"{place} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
     try:
         if isinstance(value := json.loads(content), dict):
             return value

@@ -17,8 +17,9 @@ from trainer.spec.recipe.generation_config import generation_keys
 from trainer.spec.recipe.hf_config import CONFIG, is_scorer, model_keys
 from trainer.spec.recipe.model_folders import TOKEN_HINT as TOKEN_HINT
 from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFolder, parse_json, read_json
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
 from trainer.spec.recipe.tasks import SCORER_TASKS
-from trainer.spec.sources.files import GENERATION_CONFIG
+from trainer.spec.sources.files import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX
 from trainer.spec.storage.store import Store, open_store
 
 RUN_PREFIX = "run:"
@@ -56,9 +57,40 @@ def is_hub_name(pinned: str) -> bool:
     return not (pinned.startswith(("/", RUN_PREFIX)) or "://" in pinned)
 
 
+# It takes an adapter's place, its config, and the model that lies beside it, if one does.
+_FindBase = Callable[[str, AdapterConfig, Origin | None], Origin]
+
+
 @functools.cache
-def find_origin(name: str, folder: Path, finder: Finder) -> Origin:
-    """A relative path starts at `folder`."""
+def find_origin(name: str, folder: Path, finder: Finder, base: str | None = None) -> Origin:
+    """A relative path starts at `folder`. `base` is pinned, and replaces that of an adapter."""
+
+    def base_of(place: str, adapter: AdapterConfig, beside: Origin | None) -> Origin:
+        return (
+            find_base(base, folder, finder) if base else beside or _named_base(place, adapter, folder, finder)
+        )
+
+    return _find(name, folder, finder, base_of)
+
+
+def find_base(name: str, folder: Path, finder: Finder) -> Origin:
+    """Find the model under an adapter. An adapter that lies beside that model is left out."""
+    refusal = RequestError(
+        f"{name} is a run or an adapter, and a base must be a whole transformers model.",
+        hint="`podctl export` makes one of either.",
+    )
+
+    def only_beside(place: str, adapter: AdapterConfig, beside: Origin | None) -> Origin:
+        if not beside:
+            raise refusal
+        return beside
+
+    if (origin := _find(name, folder, finder, only_beside)).name.startswith(RUN_PREFIX):
+        raise refusal
+    return origin
+
+
+def _find(name: str, folder: Path, finder: Finder, base_of: _FindBase) -> Origin:
     given, is_run = name.removeprefix(RUN_PREFIX), name.startswith(RUN_PREFIX)
     given, step = (
         (match[1], match[2]) if is_run and (match := re.fullmatch(r"(.+)@(\d+)", given)) else (given, "")
@@ -71,12 +103,12 @@ def find_origin(name: str, folder: Path, finder: Finder) -> Origin:
         raise RequestError(f"{given} is not a Hub id, a folder or a gs:// folder.")
     if "://" in given or is_run or os.path.exists(path) or not _HUB_NAME.fullmatch(given):
         place = given.rstrip("/") if "://" in given else path
-        return _in_folder(f"{place}/{step}" if step else place, finder)
-    return _on_hub(given)
+        return _in_folder(f"{place}/{step}" if step else place, finder, base_of)
+    return _on_hub(given, base_of)
 
 
 def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
-    model = {key: value for key, value in settings["model"].items() if key not in ("from", "preset")}
+    model = {key: value for key, value in settings["model"].items() if key not in ("from", "base", "preset")}
     for of_that_run in ("remat", "attention", "grouped_matmul"):
         model.pop(of_that_run, None)
     model["max_length"] = model.get("max_length") or settings["data"]["sequence_length"]
@@ -93,10 +125,10 @@ def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
     )
 
 
-def _in_folder(place: str, finder: Finder) -> Origin:
+def _in_folder(place: str, finder: Finder, base_of: _FindBase) -> Origin:
     store = finder.open_store(place)
     try:
-        if origin := _published(StoredFolder(place, store)):
+        if origin := _published(StoredFolder(place, store), base_of):
             return origin
         for inner in ("", *(f"{step}/" for step in reversed(store.steps()))):
             # In a bucket, a checkpoint has its name before it is complete.
@@ -112,19 +144,38 @@ def _in_folder(place: str, finder: Finder) -> Origin:
         raise RequestError(f"cannot read {place}: {error.strerror}.") from None
     raise RequestError(
         f"{place} holds neither a {CONFIG} nor a checkpoint.",
-        hint="Name a Hub id, the folder of a transformers model or of a run, or run:NAME.",
+        hint="Name a Hub id, the folder of a transformers model, a PEFT adapter or a run, or run:NAME.",
     )
 
 
-def _on_hub(given: str) -> Origin:
-    if origin := _published(HubFolder(given)):
+def _on_hub(given: str, base_of: _FindBase) -> Origin:
+    if origin := _published(HubFolder(given), base_of):
         return origin
-    raise RequestError(f"{given} has no {CONFIG}.", hint="Name a whole transformers model.")
+    raise RequestError(
+        f"{given} is no folder here, and is not on the Hub with a {CONFIG} or an {ADAPTER_CONFIG}.",
+        hint="Name a transformers model or a PEFT adapter.",
+    )
 
 
-def _published(folder: ModelFolder) -> Origin | None:
-    if (config := read_json(folder, CONFIG)) is None:
-        return None
+def _published(folder: ModelFolder, base_of: _FindBase) -> Origin | None:
+    config, settings = read_json(folder, CONFIG), read_json(folder, ADAPTER_CONFIG)
+    if settings is None:
+        return None if config is None else _whole_model(folder, config)
+    adapter = read_adapter_config(settings, f"{folder.name}/{ADAPTER_CONFIG}")
+    # On the Hub, transformers takes the named base even so, for the weights beside it may be the merged ones.
+    is_beside = config and not is_hub_name(folder.name) and any(map(folder.has, (WEIGHTS, WEIGHTS_INDEX)))
+    base = base_of(folder.name, adapter, _whole_model(folder, config) if config and is_beside else None)
+    generation = read_json(folder, GENERATION_CONFIG)
+    return Origin(
+        folder.name,
+        base.model | {"base": base.name},
+        tokenizer=folder.name if any(map(folder.has, TOKENIZER_FILES)) else base.tokenizer,
+        is_scorer=adapter.task_type == "SEQ_CLS" if adapter.task_type else base.is_scorer,
+        generation_config=generation_keys(generation, {}) or base.generation_config,
+    )
+
+
+def _whole_model(folder: ModelFolder, config: dict[str, Any]) -> Origin:
     return Origin(
         folder.name,
         model_keys(config, f"{folder.name}/{CONFIG}"),
@@ -132,3 +183,19 @@ def _published(folder: ModelFolder) -> Origin | None:
         is_scorer=is_scorer(config),
         generation_config=generation_keys(read_json(folder, GENERATION_CONFIG), config),
     )
+
+
+def _named_base(place: str, adapter: AdapterConfig, folder: Path, finder: Finder) -> Origin:
+    """peft saves a path as it was typed, so a relative one is also looked for from the adapter upwards."""
+    hint = f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}, or give model.base in a recipe."
+    if not (name := adapter.base_model_name_or_path):
+        raise RequestError(f"the adapter {place} names no base.", hint=hint)
+    starts = (folder, *((Path(place), *Path(place).parents) if os.path.isabs(place) else ()))
+    start = next((start for start in starts if os.path.isfile(start / name / CONFIG)), None)
+    if not start and adapter.revision and _HUB_NAME.fullmatch(name):
+        name = f"{name}@{adapter.revision}"
+    try:
+        return find_base(name, start or folder, finder)
+    except RequestError as error:
+        message = f"the base of the adapter {place} cannot be used: {error.message}"
+        raise RequestError(message, hint=f"{hint} {error.hint or ''}".strip()) from None

@@ -44,6 +44,13 @@ def with_former_defaults(saved: Recipe, wanted: Recipe) -> Recipe:
     return wanted.model_copy(update={"optimizer": optimizer, "train": train})
 
 
+def with_settled_models(saved: Recipe, wanted: Recipe) -> Recipe:
+    rl = wanted.rl
+    if rl.reward_model and saved.rl.reward_model:
+        rl = rl.model_copy(update={"reward_model": rl.reward_model.settled_as(saved.rl.reward_model)})
+    return wanted.model_copy(update={"model": wanted.model.settled_as(saved.model), "rl": rl})
+
+
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
     if changes := _frozen_changes(saved, wanted, _FREE):
         can_branch = not _frozen_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))

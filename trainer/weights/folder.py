@@ -1,0 +1,134 @@
+"""Give a published model's tensors as transformers sees them, however they were saved."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from trainer.data.sources.model_files import ModelFiles
+from trainer.data.sources.storage import Storage
+from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import RequestError
+from trainer.spec.recipe.hf_config import CONFIG, model_keys
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.model_folders import MAX_JSON_BYTES, parse_json
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, read_adapter_config
+from trainer.weights.names import EMBEDDING, UNEMBEDDING, expert_name
+from trainer.weights.peft_adapter import with_adapter
+from trainer.weights.tensors import Stored, list_adapter_tensors, list_tensors
+from trainer.weights.virtual import Tensor
+
+# Gemma 3's larger models hold a text model, under either of two names, beside one for images.
+_OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OF_TEXT = re.compile(r"^(model\.)?language_model\.")
+# A model that was saved without its head has no prefix.
+_OF_THE_DECODER = re.compile(r"^(model\.)*(?=(embed_tokens|layers|norm)\.)")
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+
+
+class PublishedModel:
+    """Its experts are apart, and any adapter is merged. Every process must make the same calls."""
+
+    def __init__(
+        self, sizes: Model, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self._sizes, self._cluster, self._on_progress = sizes, cluster, on_progress
+        self._files_read: list[tuple[ModelFiles, str]] = []
+        own = ModelFiles(str(sizes.origin), storage)
+        base = ModelFiles(sizes.base, storage) if sizes.base else own
+        self.tensors = self._standard(self._stored(base, list_tensors), base.origin)
+        # An adapter may have untied `sizes` already, so its base is asked.
+        keys = model_keys(*self._json(base, CONFIG)) if sizes.base else dict(sizes)
+        table = self.tensors.get(EMBEDDING) or self.tensors.get(UNEMBEDDING)
+        if keys["tied_embeddings"] and table:
+            self.tensors = {EMBEDDING: table, UNEMBEDDING: table} | self.tensors
+        if sizes.base:
+            config = read_adapter_config(*self._json(own, ADAPTER_CONFIG))
+            adapter = self._stored(own, list_adapter_tensors)
+            self.tensors = with_adapter(self.tensors, adapter, config, self._standard_name, own.origin)
+
+    @property
+    def rows(self) -> int | None:
+        """The number of tokens that its embedding has, if it has a sound one."""
+        table = self.tensors.get(EMBEDDING)
+        return table.shape[0] if table and len(table.shape) == 2 else None
+
+    def has_own_head(self) -> bool:
+        """transformers unties a head that differs from the embedding anywhere, whatever the config says."""
+        head, table = map(self.tensors.get, (UNEMBEDDING, EMBEDDING))
+        return self._cluster.broadcast(lambda: bool(head and table and not head.equals(table)))
+
+    def with_rows(self, rows: int) -> dict[str, Tensor]:
+        """Return its tensors, with the embedding and the head grown to that many tokens."""
+        tables = {name: self.tensors[name] for name in (EMBEDDING, UNEMBEDDING) if name in self.tensors}
+        return self.tensors | {
+            name: table.grown(rows)
+            for name, table in tables.items()
+            if len(table.shape) == 2 and 0 < table.shape[0] == self.rows and table.shape[0] < rows
+        }
+
+    def stamps(self) -> list[Any]:
+        """They change when a file of weights does."""
+        return [files.stamp(name) for files, name in self._files_read]
+
+    def _stored(
+        self, files: ModelFiles, find: Callable[[ModelFiles], dict[str, Stored]]
+    ) -> dict[str, Tensor]:
+        def read(stored: Stored, first: int, end: int) -> Any:
+            self._on_progress()
+            return stored.rows(files, first, end)
+
+        listed = {
+            name: Stored(*facts) for name, facts in self._cluster.broadcast(lambda: find(files)).items()
+        }
+        self._files_read += [(files, name) for name in sorted({stored.file for stored in listed.values()})]
+        return {
+            name: Tensor(tuple(stored.shape), functools.partial(read, stored))
+            for name, stored in listed.items()
+        }
+
+    def _json(self, files: ModelFiles, name: str) -> tuple[dict[str, Any], str]:
+        """Return the file's content and its place."""
+
+        def read() -> dict[str, Any]:
+            if (content := files.read_whole(name, MAX_JSON_BYTES)) is None:
+                raise RequestError(f"{files.origin} has no {name}.", hint="Every worker must find it there.")
+            return parse_json(content, place)
+
+        place = f"{files.origin}/{name}"
+        self._files_read.append((files, name))
+        return self._cluster.broadcast(read), place
+
+    def _standard(self, stored: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for key, tensor in stored.items():
+            parts = self._unfused(name, tensor) if (name := self._standard_name(key)) else {}
+            if twice := tensors.keys() & parts.keys():
+                raise RequestError(
+                    f"{origin} holds the tensor {min(twice)} twice.", hint="Save the model again."
+                )
+            tensors |= parts
+        return tensors
+
+    def _standard_name(self, name: str) -> str | None:
+        """Return the name that `names.py` uses, or None for a tensor that the text model does not need."""
+        if _OF_IMAGES.match(name) or name.endswith("rotary_emb.inv_freq"):
+            return None
+        name = _OF_THE_DECODER.sub("model.", _OF_TEXT.sub(r"\1", name))
+        return name.replace(".mlp.", ".block_sparse_moe.") if self._sizes.family == "mixtral" else name
+
+    def _unfused(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """transformers 5 can save a layer's experts as one stack, with each one's gate above its `up`."""
+        if not ((fused := _FUSED.fullmatch(name)) and len(tensor.shape) == 3):
+            return {name: tensor}
+        matrices, (experts, height, _) = fused[2].split("_"), tensor.shape
+        if experts != self._sizes.experts or height % len(matrices):
+            return {name: tensor}  # It is refused with the other tensors that have no place.
+        rows = height // len(matrices)
+        return {
+            f"{fused[1]}.{expert}.{expert_name(matrix, self._sizes)}": tensor.part(
+                expert * height + place * rows, rows
+            )
+            for expert in range(experts)
+            for place, matrix in enumerate(matrices)
+        }
