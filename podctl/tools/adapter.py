@@ -15,8 +15,13 @@ from trainer.spec.storage.pins import split_checkpoint
 def export(
     model: NamedModel, pod: Pod | None, progress: ToolProgress, *, out: str, dtype: str | None
 ) -> Message:
-    request = {"tool": "export", "model": model.spec.model_dump(mode="json"), "out": out, "dtype": dtype}
-    request |= {"is_adapter": True, "base_files": _base_files(model)}
+    request: Message = {
+        "tool": "export",
+        "model": model.spec.model_dump(mode="json"),
+        "out": out,
+        "dtype": dtype,
+    }
+    request |= {"is_adapter": True, "base_text": _config_of_base(model)}
     return run_tool(
         request,
         model.files,
@@ -27,9 +32,9 @@ def export(
     )
 
 
-def _base_files(model: NamedModel) -> dict[str, str] | None:
-    """Read the configs of a run's base if that is a folder of this machine, which a pod cannot reach."""
+def _config_of_base(model: NamedModel) -> str | None:
+    """Read it here if the run's base is a folder of this machine, which a pod cannot reach."""
     run = run_at(split_checkpoint(model.origin.name.removeprefix(RUN_PREFIX))[0])
-    base = Path(run.latest.settings["model"].get("from") or "") if run and run.latest.settings else Path()
-    paths = (base / name for name in (CONFIG, "adapter_config.json") if base.is_absolute())
-    return {path.name: path.read_text(errors="replace") for path in paths if path.is_file()} or None
+    base = run.latest.settings["model"].get("from") if run and run.latest.settings else None
+    path = Path(base or "", CONFIG)
+    return path.read_text(errors="replace") if path.is_absolute() and path.is_file() else None

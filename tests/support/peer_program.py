@@ -111,6 +111,12 @@ def tokenized(name, texts, options):
     return {"ids": tokenizer(texts).input_ids, "length": tokenizer.model_max_length}
 
 
+def qwen_words():
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    return PRETOKENIZE_REGEX
+
+
 def encode_bare(name, kind, texts):
     return getattr(transformers, kind).from_pretrained(name)(texts, add_special_tokens=False).input_ids
 

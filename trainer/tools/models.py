@@ -49,7 +49,7 @@ def use_model(
         write: Callable[..., dict[str, Any]] = (
             export_adapter if arguments.pop("is_adapter", False) else export
         )
-        summary = write(opened, on_progress=_ByteCounter(send), **arguments)
+        summary = write(opened, on_progress=_ByteCounter(send), generation_config=spec.generation_config, **arguments)
     elif tool == "eval":
         summary = inference.evaluate(opened, spec, send, **arguments)
     else:

@@ -17,6 +17,7 @@ from trainer.spec.errors import RequestError, first_few
 from trainer.spec.recipe.hf_config import CONFIG, model_keys
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from trainer.spec.recipe.post_training import Lora
 from trainer.weights.export_config import arithmetic
 from trainer.weights.export_shards import OnProgress, Shards
@@ -25,7 +26,6 @@ from trainer.weights.names import HEAD, Counterpart, Path, counterparts
 from trainer.weights.opened import InferenceModel
 from trainer.weights.streaming import open_stream
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _MAX_CONFIG_BYTES = 4 << 20
 
@@ -34,13 +34,13 @@ def export_adapter(
     opened: InferenceModel,
     out: str,
     dtype: str | None,
-    base_files: Mapping[str, str] | None = None,
+    base_text: str | None = None,
     on_progress: OnProgress = lambda done, total: None,
     generation_config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`base_files` has the base's JSON files, if that is a folder on the machine that asks."""
+    """`base_text` is the config of the base, if that is a folder on the machine that asks."""
     saved, lora, base = _lora_run(opened)
-    base_config, family = _checked_base(opened, base, base_files)
+    base_config, family = _checked_base(opened, base, base_text)
     sees_images, is_scorer = base_config["model_type"] == "gemma3", not opened.model.variant.generates
     parts = _parts(opened, saved, lora, family, sees_images=sees_images)
     shapes = {name: each.shape for each in parts.values() for name in each.names.values()}
@@ -92,22 +92,16 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
         raise _refusal(opened, "its recipe has no model.from, so transformers has no base to load")
     if base.startswith(RUN_PREFIX):
         raise _refusal(opened, f"its model.from is {base}, and transformers cannot load a run")
+    if saved.recipe.model.base:
+        raise _refusal(opened, f"its model.from, {base}, is an adapter already, which peft would leave out")
     if saved.checksums is None:
         raise _refusal(opened, "its checkpoint is older than version 6")
     return saved, lora, base
 
 
-def _checked_base(
-    opened: InferenceModel, base: str, files: Mapping[str, str] | None
-) -> tuple[dict[str, Any], str]:
+def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple[dict[str, Any], str]:
     """Return its config and its family, if peft's sum of the base and the adapters would be this model."""
-    stored = ModelFiles(base, opened.storage)
-    text, own_adapter = (
-        stored.read_whole(name, _MAX_CONFIG_BYTES) if files is None else files.get(name)
-        for name in (CONFIG, ADAPTER_CONFIG)
-    )
-    if own_adapter:
-        raise _refusal(opened, f"its model.from, {base}, has an adapter already, which peft would leave out")
+    text = given or ModelFiles(base, opened.storage).read_whole(CONFIG, _MAX_CONFIG_BYTES)
     try:
         config = dict(json.loads(text or ""))
     except (ValueError, TypeError):
@@ -123,8 +117,6 @@ def _checked_base(
             and arithmetic(theirs.model_copy(update={key: value})) != original
         ]
         raise _refusal(opened, f"it differs from its base, {base}, in {first_few(changed) or 'its layers'}")
-    if opened.model.vocab_size != theirs.vocab_size:
-        raise _refusal(opened, f"its tokenizer has new tokens, for which its base, {base}, has no rows")
     if theirs.family == "cohere2_moe" and not opened.model.variant.generates:
         raise _refusal(opened, "transformers has no reward model of the type cohere2_moe")
     return config, str(theirs.family)
@@ -136,7 +128,7 @@ def _parts(
     """Return what peft calls each trained array. A value head is left out, as in a whole export."""
     model = opened.model
     trained = Template(model.sizes, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
-    paths, parts = flatten_dict(trained.abstract), {}
+    paths, parts = flatten_dict(trained.abstract), dict[Path, Counterpart]()
     sizes = model.sizes.model_copy(update={"family": family})
     layers = _PREFIX + ("model.language_model." if sees_images else "model.")
     for path, whole in counterparts(model.abstract, sizes, model.vocab_size).items():

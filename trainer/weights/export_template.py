@@ -4,29 +4,45 @@ import re
 from dataclasses import replace
 
 from trainer.data.formats.reader import BadRecord
-from trainer.data.tokenization.chat import ASSISTANT, Chat
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.template import ASSISTANT, USER
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError
 
-_ANSWER = "\ue000\ue001"  # No template changes these, as they are from the private-use area.
+_EXCHANGE = [{"role": USER, "content": "Is it?"}, {"role": ASSISTANT, "content": "It is"}]
+_TODAY = re.compile(r"""strftime_now\((["'])[^"']*\1\)""")
 _PASSED_AS_NONE = ("tools", "documents")  # transformers does that if the caller leaves them out.
 # Jinja drops the line break after a tag, and `+` keeps the spaces before one.
-_WITHOUT_TAIL = """\
-{{# A reward is read at the token that ends the last answer, so this leaves out what follows that. #}}
+_ENDING_AS_TRAINED = """\
+{{# A reward is read at the token that ends the last answer, so the text has to end with that token. #}}
 {{% set whole_chat %}}
 {template}{{%+ endset %}}
-{{% set is_scored = not add_generation_prompt and messages[-1]['role'] == 'assistant' %}}
-{{{{ whole_chat[:-{length}] if is_scored and whole_chat.endswith({tail!a}) else whole_chat }}}}"""
+{{% if not add_generation_prompt and messages[-1]['role'] == 'assistant' and whole_chat.endswith({tail!a}) %}}
+{{{{ whole_chat[:(whole_chat | length) - {length}] + {ending!a} }}}}
+{{%- else %}}
+{{{{ whole_chat }}}}
+{{%- endif %}}"""
 
 
 def exported_templates(tokenizer: Tokenizer, *, is_scorer: bool) -> dict[str, str]:
     """Return them by transformers' names. A template that was exported before stays as it is."""
     named = {"default": tokenizer.chat_template, "tool_use": tokenizer.tool_template}
-    return {
-        name: _with_defaults(_without_tail(text, tokenizer) if is_scorer else text, tokenizer)
-        for name, text in named.items()
-        if text
-    }
+    templates = {name: text for name, text in named.items() if text}
+    if is_scorer:
+        templates = {
+            name: _with_fixed_date(_ending_as_trained(text, tokenizer), tokenizer)
+            for name, text in templates.items()
+        }
+    return {name: _with_defaults(text, tokenizer) for name, text in templates.items()}
+
+
+def _with_fixed_date(template: str, tokenizer: Tokenizer) -> str:
+    """transformers gives a template today's date, which would make a reward change from day to day."""
+
+    def as_here(call: re.Match[str]) -> str:
+        return ascii(Chat(replace(tokenizer, chat_template=f"{{{{ {call[0]} }}}}")).render(_EXCHANGE))
+
+    return _TODAY.sub(as_here, template)
 
 
 def _with_defaults(template: str, tokenizer: Tokenizer) -> str:
@@ -40,17 +56,27 @@ def _with_defaults(template: str, tokenizer: Tokenizer) -> str:
     return template if template.startswith(defaults := "".join(lines)) else defaults + template
 
 
-def _without_tail(template: str, tokenizer: Tokenizer) -> str:
-    """transformers reads a reward at a text's last token, and most templates go on after an answer's end."""
+def _ending_as_trained(template: str, tokenizer: Tokenizer) -> str:
+    """transformers reads a reward at a text's last token, and most templates go on after an answer's end.
+
+    A few leave the token that ends an answer to the next turn, and then it is added.
+    """
     chat = Chat(replace(tokenizer, chat_template=template, tool_template=None))
-    turns = [{"role": "user", "content": "a"}, {"role": ASSISTANT, "content": _ANSWER}]
+    variables: dict[str, list[str]] = {"tools": []} if template == tokenizer.tool_template else {}
     try:
-        after = chat.render(turns, {"tools": [] if template == tokenizer.tool_template else None})
+        text, (ids, answers) = chat.render(_EXCHANGE, variables), chat.answered(_EXCHANGE, [1], variables)[0]
     except (BadRecord, RequestError):  # Then the model was not trained on such chats either.
         return template
-    ends = (re.escape(tokenizer.special_tokens.get(token, _ANSWER)) for token in chat.stop_ids())
-    found = re.search(f"{_ANSWER}(?:.*?(?:{'|'.join(ends)}))?(.*)", after, re.DOTALL)
-    if not (found and (tail := found[1])):
-        return template
-    # Jinja would have dropped a line break at the template's end.
-    return _WITHOUT_TAIL.format(template=re.sub(r"\r?\n\Z", "", template), length=len(tail), tail=tail)
+    trained = ids[: answers[-1].stop]
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode_with_special([text])[0].tolist()
+
+    for cut in range(len(text), 0, -1):
+        kept, tail = text[:cut], text[cut:]
+        ending = tokenizer.text_with_special(trained[len(encode(kept)) :])
+        if encode(kept + ending) == trained:
+            body = re.sub(r"\r?\n\Z", "", template)  # Jinja would have dropped that line break.
+            wrapped = _ENDING_AS_TRAINED.format(template=body, tail=tail, length=len(tail), ending=ending)
+            return wrapped if tail or ending else template
+    return template

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.tokenization.chat import Chat
-from trainer.data.tokenization.tokenizer import BYTE_SPECIAL_TOKENS
 from trainer.spec.sources.files import ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG
 from trainer.weights.export_template import exported_templates
+from trainer.weights.export_tokenizer_json import FLAGS, describe_tokenizer
 from trainer.weights.opened import InferenceModel
 
 _NEW_PAD = "<|padding|>"
@@ -22,16 +22,15 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 
 
 class ExportedTokenizer:
     def __init__(self, opened: InferenceModel) -> None:
         self._tokenizer, self._model = opened.tokenizer, opened.model
         own = self._tokenizer.files
-        self._is_sentencepiece = bool(own and own.name.lower().endswith(".model"))
-        self._content, self._beside = (own.content, own.beside) if own else (_byte_tokenizer(), {})
-        self._settings = {} if self._is_sentencepiece else json.loads(self._content)
+        self._beside, is_json = own.beside if own else {}, own and not own.name.lower().endswith(".model")
+        self._main = {"tokenizer.json" if is_json else "tokenizer.model": own.content} if own else {}
+        self._settings = json.loads(self._main.get("tokenizer.json", b"{}"))
         self._given, self._is_scorer = self._read(TOKENIZER_CONFIG), not opened.model.variant.generates
         self._templates = exported_templates(self._tokenizer, is_scorer=self._is_scorer)
         self._stop_ids = list(dict.fromkeys(Chat(self._tokenizer).stop_ids()))
@@ -50,10 +49,13 @@ class ExportedTokenizer:
         return ids | ({"pad_token_id": self._pad[0]} if self._pad else {})
 
     def files(self, model_type: str, generation_config: Mapping[str, Any] | None) -> dict[str, bytes]:
-        config, templates = self._config(), self._templates
-        files = {"tokenizer.model" if self._is_sentencepiece else "tokenizer.json": self._content}
-        if added := self._added_tokens():
+        config, templates, files = self._config(), self._templates, dict(self._main)
+        added = self._added_tokens()
+        if not self._settings:
+            files["tokenizer.json"] = json_file(describe_tokenizer(self._tokenizer, added))
+        elif added:
             config["added_tokens_decoder"] = added
+        if added:
             files[ADDED_TOKENS] = json_file({entry["content"]: token for token, entry in added.items()})
         if isinstance(listed := self._given.get("chat_template"), list):
             others = (each for each in listed if each["name"] not in ("default", "tool_use"))
@@ -71,9 +73,9 @@ class ExportedTokenizer:
     def _config(self) -> dict[str, Any]:
         """A model's own class would rebuild the tokenizer by its rules, so this names the generic one."""
         tokenizer, length = self._tokenizer, self._model.sizes.max_length
-        config = {"padding_side": "right" if self._is_scorer else "left", **tokenizer.special_by_name}
+        config = {"padding_side": "right" if self._is_scorer else "left"}
         config |= {key: value for key, value in self._given.items() if key not in _DROPPED}
-        fixed: dict[str, Any] = {
+        return config | {
             **tokenizer.special_by_name,
             **({"pad_token": self._pad[1]} if self._pad else {}),
             **({"model_max_length": length} if length else {}),
@@ -81,11 +83,6 @@ class ExportedTokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
-        if self._is_sentencepiece:  # Its file does not say what surrounds a text, or follows a special token.
-            end = tokenizer.special_tokens[tokenizer.end_id]
-            alone, after_end = (ids.tolist() for ids in tokenizer.encode_with_special(["a", f"{end}a"]))
-            fixed |= {"legacy": after_end[1:] == alone, "add_bos_token": bool(tokenizer.leading_ids)}
-        return config | fixed
 
     def _generation(self, origins: Mapping[str, Any]) -> dict[str, Any]:
         tokenizer = self._tokenizer
@@ -117,7 +114,7 @@ class ExportedTokenizer:
         entries += (self._given.get("added_tokens_decoder") or {}).values()
         in_main_file = {each["content"] for each in self._settings.get("added_tokens") or ()}
         return {
-            token: _FLAGS | entry | {"special": token in self._tokenizer.special_tokens}
+            token: FLAGS | entry | {"special": token in self._tokenizer.special_tokens}
             for entry in entries
             if entry["content"] not in in_main_file and (token := self._id_of(entry["content"])) is not None
         }
@@ -138,35 +135,6 @@ class ExportedTokenizer:
 
     def _read(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self._beside.get(name, b"{}")))
-
-
-def _byte_tokenizer() -> bytes:
-    """A BPE with no merges and no characters, so that all text falls back on its bytes."""
-    flags = _FLAGS | {"special": True}
-    start, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
-    return json_file(
-        {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": token, "content": mark, **flags} for mark, token in BYTE_SPECIAL_TOKENS.items()
-            ],
-            "post_processor": {
-                "type": "TemplateProcessing",
-                "single": [start, text],
-                "pair": [start, text, start, {"Sequence": {"id": "B", "type_id": 0}}],
-                "special_tokens": {
-                    "<s>": {"id": "<s>", "ids": [BYTE_SPECIAL_TOKENS["<s>"]], "tokens": ["<s>"]}
-                },
-            },
-            "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-            "model": {
-                "type": "BPE",
-                "byte_fallback": True,
-                "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)} | BYTE_SPECIAL_TOKENS,
-                "merges": [],
-            },
-        }
-    )
 
 
 def json_file(value: Any) -> bytes:
