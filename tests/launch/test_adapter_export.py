@@ -27,7 +27,9 @@ def test_a_lora_run_gives_peft_the_same_adapter_from_this_machine_and_from_a_pod
     assert f"as a PEFT adapter for {base}" in podctl("export", "job", "here", "--adapter")
     podctl("export", "job", tmp_path / "there", "--adapter", "--pod", "local:1")
 
-    here, there = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("here", "there"))
+    here, there = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("here", "there")
+    )
     assert here == there
     podctl("export", "job", "whole")
     adapted, whole, before = (peer.logits(tmp_path / name, [range(30)]) for name in ("here", "whole", "base"))

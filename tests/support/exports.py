@@ -55,7 +55,11 @@ def write_sentencepiece(folder, added_as, config, **training):
         **like_llamas | {"remove_extra_whitespaces": False} | training,
     )
     added = {"<|im_start|>": 300, "<|im_end|>": 301}
-    config = config | {"tokenizer_class": "LlamaTokenizer", "chat_template": CHATML, "eos_token": "<|im_end|>"}
+    config = config | {
+        "tokenizer_class": "LlamaTokenizer",
+        "chat_template": CHATML,
+        "eos_token": "<|im_end|>",
+    }
     files = {"tokenizer.model": model.getvalue()}
     if added_as == "added_tokens.json":
         files[added_as] = json.dumps(added)

@@ -7,10 +7,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from trainer.data.formats.reader import BadRecord
-from trainer.data.sources.storage import Storage
-from trainer.data.tokenization.chat import Chat
-from trainer.data.tokenization.tokenizer import load_tokenizer
 
 from tests.support.chats import chat, trl_templates
 from tests.support.checkpoints import save_random_model
@@ -24,6 +20,10 @@ from tests.support.exports import (
     write_tokenizer,
 )
 from tests.support.peer import SMOL, opened
+from trainer.data.formats.reader import BadRecord
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.models.sampling import Sampling
 from trainer.tasks.common.examples import prompt_ids

@@ -1,7 +1,6 @@
 """The tools that load a model: `export`, `generate` and `eval`."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,10 +45,8 @@ def use_model(
         mesh = describe_mesh(dict(opened.model.mesh.shape))
         send({"note": f"Sharded over {len(found)} x {found[0].device_kind} in {precision}; mesh: {mesh}."})
     if tool == "export":
-        write: Callable[..., dict[str, Any]] = (
-            export_adapter if arguments.pop("is_adapter", False) else export
-        )
-        summary = write(opened, on_progress=_ByteCounter(send), generation_config=spec.generation_config, **arguments)
+        arguments |= {"on_progress": _ByteCounter(send), "generation_config": spec.generation_config}
+        summary = (export_adapter if arguments.pop("is_adapter", False) else export)(opened, **arguments)
     elif tool == "eval":
         summary = inference.evaluate(opened, spec, send, **arguments)
     else:

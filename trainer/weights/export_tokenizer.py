@@ -121,11 +121,8 @@ class ExportedTokenizer:
 
     def _has_qwens_rules(self) -> bool:
         steps = (self._settings.get("pre_tokenizer") or {}).get("pretokenizers") or ()
-        patterns = [step.get("pattern") for step in steps]
-        return self._settings.get("normalizer") == {"type": "NFC"} and patterns == [
-            {"Regex": _QWEN_WORDS},
-            None,
-        ]
+        has_words = [step.get("pattern") for step in steps] == [{"Regex": _QWEN_WORDS}, None]
+        return has_words and self._settings.get("normalizer") == {"type": "NFC"}
 
     def _id_of(self, text: str) -> int | None:
         tokenizer = self._tokenizer

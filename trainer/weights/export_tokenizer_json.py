@@ -59,7 +59,9 @@ def _of_sentencepiece(tokenizer: Tokenizer, content: bytes) -> dict[str, Any]:
         normalizers.append(_replace({"Regex": r"\A +| +\z| +(?= )"}, ""))
     if scheme is None:
         normalizers.append({"type": "Prepend", "prepend": " "})
-    steps = [{"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme or "never", "split": False}]
+    steps = [
+        {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme or "never", "split": False}
+    ]
     # SentencePiece finds these wherever they stand, and never merges them with their neighbours.
     if whole := [each.piece for each in proto.pieces if each.type == each.USER_DEFINED]:
         pattern = {"Regex": "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))}
@@ -85,7 +87,11 @@ def _prefix_scheme(tokenizer: Tokenizer) -> str | None:
 def _model(proto: Any, has_whole_pieces: bool) -> dict[str, Any]:
     pieces, spec = proto.pieces, proto.trainer_spec
     if spec.model_type != spec.BPE:
-        return {"type": "Unigram", "unk_id": spec.unk_id, "vocab": [[each.piece, each.score] for each in pieces]}
+        return {
+            "type": "Unigram",
+            "unk_id": spec.unk_id,
+            "vocab": [[each.piece, each.score] for each in pieces],
+        }
     scores = {each.piece: each.score for each in pieces if each.type == each.NORMAL}
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     halves = ([piece[:cut], piece[cut:]] for piece in ranked for cut in range(1, len(piece)))
