@@ -184,6 +184,15 @@ def peer():
         yield started
 
 
+@pytest.fixture(scope="module")
+def chat_peer():
+    from tests.support.cli import ROOT
+    from tests.support.peer import started_peer
+
+    with started_peer(ROOT / "tests/support/chat_peer_program.py") as started:
+        yield started
+
+
 @pytest.fixture
 def recipe(tmp_path):
     from tests.support.corpus import write_small_recipe

@@ -52,7 +52,7 @@ def _source_lines(source: Report) -> Iterator[Text]:
     yield from _histogram(source)
     if empty := source["files_without_records"]:
         yield _fact("no record in", first_few(empty, _FILES_SHOWN), is_alarming=True)
-    yield _fact("bad records", f"{source['bad_records']:,}", is_alarming=bool(source["bad_records"]))
+    yield _fact("refused", f"{source['bad_records']:,}", is_alarming=bool(source["bad_records"]))
     shown = source["bad"][:_BAD_RECORDS_SHOWN]
     yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
     if source["bad_records"] > len(shown):

@@ -9,7 +9,7 @@ from trainer.spec.recipe.tasks import shown_metrics
 
 
 def remarks(snapshot: Snapshot) -> list[str]:
-    skipped = [f"Bad records skipped: {snapshot.skipped_records:,}."] if snapshot.skipped_records else []
+    skipped = [f"Records skipped: {snapshot.skipped_records:,}."] if snapshot.skipped_records else []
     skipped += [f"Steps skipped as spikes: {snapshot.skipped_steps:,}."] * bool(snapshot.skipped_steps)
     warnings = [
         *snapshot.warnings,

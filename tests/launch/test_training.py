@@ -231,7 +231,7 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
     assert status["checkpoint_step"] == status["step"] >= 8
     podctl.assert_nothing_runs()
 
-    assert "Bad records skipped: 1." in podctl("resume", "job", "--set", "data.sources.0.on_error=skip")
+    assert "Records skipped: 1." in podctl("resume", "job", "--set", "data.sources.0.on_error=skip")
 
     status, metrics = podctl.status("job"), podctl.metrics("job")
     assert [worker["step"] for worker in status["workers"]] == [len(metrics)] * 2

@@ -62,7 +62,7 @@ class Reporter:
         for line in example_warnings(left_out, truncated):
             self.say(f"warning: {line}")
         if skipped:
-            self.say(f"step {step}: bad records skipped so far: {skipped:,}")
+            self.say(f"step {step}: records skipped so far: {skipped:,}")
 
     def held_out(
         self,

@@ -97,9 +97,7 @@ def _problem(key: str, corpus: Corpus, scans: Scans) -> str | None:
     if any(scan.is_refused for _, scan in scans):
         return f"{key} has a file that a run would refuse."
     if read["skipped"] and source.on_error == "fail":
-        return (
-            f"{key} has bad records, and a run would end at the first. Fix them, or set its on_error to skip."
-        )
+        return f"{key} has records that a run would end at. Follow their hints, or set its on_error to skip."
     if not read["documents"] and _is_whole(scans):
         return corpus.nothing_kept(key, read).message
     return None

@@ -134,14 +134,14 @@ class Corpus:
     def nothing_kept(self, key: str, tally: Tally) -> RequestError:
         source = self.source
         stages = {
-            "transformed": "the transform gives nothing" if source.transform else "every record is bad",
+            "transformed": "the transform gives nothing" if source.transform else "every record is refused",
             "passed": f"no record passes the filter `{source.where}`",
             "sampled": "keep_probability keeps no record",
             "documents": "every document is empty or held out",
         }
         cause = next((cause for stage, cause in stages.items() if not tally[stage]), stages["documents"])
         cause = "it has no records" if not tally["read"] else cause
-        cause = "every record that is left is bad" if tally["skipped"] and tally["sampled"] else cause
+        cause = "every record that is left is refused" if tally["skipped"] and tally["sampled"] else cause
         if tally[CUT_OFF]:
             cause = f"data.sequence_length leaves no room for the answer in {tally[CUT_OFF]:,} examples"
         elif tally[IDENTICAL]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trainer.data.formats.reader import is_unicode, not_utf8
 from trainer.data.tokenization.conversation import (
     AnsweredText,
     Conversation,
@@ -105,11 +106,22 @@ class Chat:
         edges = [edge for answer in answered.answers for edge in (answer.start, answer.stop)]
         before = [anchors[max(bisect.bisect_left(anchors, (edge,)) - 1, 0)] for edge in edges]
         pieces = self._encode([text[place:edge] for (place, _), edge in zip(before, edges, strict=True)])
-        places = []
-        for number, ((_, index), piece) in enumerate(zip(before, pieces, strict=True)):
-            shared = common_length(piece, ids[index : index + len(piece)])
-            places.append(min(index + shared + (number % 2 and shared < len(piece)), len(ids)))
-        return AnsweredIds(ids, list(filter(None, map(range, places[::2], places[1::2]))))
+        found = [self._token_at(ids, index, piece) for (_, index), piece in zip(before, pieces, strict=True)]
+        answers = (
+            range(first, last + is_cut)
+            for (first, _), (last, is_cut) in zip(found[::2], found[1::2], strict=True)
+        )
+        return AnsweredIds(ids, list(filter(None, answers)))
+
+    def _token_at(self, ids: list[int], index: int, piece: list[int]) -> tuple[int, bool]:
+        """The text of `piece` begins at `index`. Return where it ends, and whether that is inside a token."""
+        shared = common_length(piece, ids[index : index + len(piece)])
+        spell, start = self._tokenizer.text_with_special, index + shared
+        end, rest = start, spell(piece[shared:])
+        # What follows a text may change how its end is divided, such as two line breaks into one each.
+        while rest and end < len(ids) and rest.startswith(spell(ids[start : end + 1])):
+            end += 1
+        return end, end < len(ids) and shared < len(piece) and (end == start or spell(ids[start:end]) != rest)
 
     def _anchors(self, text: str, ids: list[int]) -> list[tuple[int, int]]:
         """Return each special token's place in the text and in the ids. Tokenizing starts afresh there."""
@@ -125,4 +137,6 @@ class Chat:
         return anchors
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not all(map(is_unicode, texts)):
+            raise not_utf8()
         return [ids.tolist() for ids in self._tokenizer.encode_with_special(texts)]

@@ -94,7 +94,10 @@ class Conversation:
 
     def _mark(self, count: int, *, is_open: bool) -> None:
         self._marked = MarkedChat(self._messages, self._variables.get("tools"), self._text(count, is_open))
-        self._marked_variables = {**self._variables, "tools": self._marked.tools}
+        self._marked_variables = {
+            **self._variables,
+            **({"tools": tools} if (tools := self._marked.tools) else {}),
+        }
 
     def _text(self, count: int, is_open: bool) -> str:
         if (count, is_open) not in self._texts:
@@ -142,8 +145,9 @@ class Conversation:
                 with contextlib.suppress(BadRecord):
                     prompt, rest = self._shown(first, is_open=True), self._turns_since(first, shown)
                     spliced = prompt + (self._with_reasoning(turn, prompt, rest) if first == turn else rest)
-                    if turn not in self._losses(spliced, count):
+                    if turn not in (losses := self._losses(spliced, count)):
                         return spliced
+                    lost = losses[turn]
         raise self._cannot_express(lost)
 
     def _turns_since(self, turn: int, shown: MarkedText) -> MarkedText:
@@ -235,6 +239,6 @@ class Conversation:
 
     def _cannot_express(self, kind: Kind, detail: str = "") -> BadRecord:
         return BadRecord(
-            f"{self._template.name} cannot express {kind} that this chat has{detail}",
+            f"{self._template.name} cannot express {kind} in this chat{detail}",
             _HINTS.get(kind, _OTHER_TEMPLATE),
         )

@@ -94,7 +94,7 @@ def read_exchange(columns: Columns, answers: int) -> Exchange:
     instructions = columns.text(system) if system else ""
     has_chats = any(is_chat(columns.peek(key)) for key in (*_CHATS, *_PAIRS, "completion"))
     is_plain = all(isinstance(text, str) for text in (prompt, *replies))
-    if is_plain and not (instructions.strip() or variables["tools"] or has_chats):
+    if is_plain and not (instructions.strip() or "tools" in variables or has_chats):
         return Exchange(prompt, replies, variables)
     turns, *answered = _as_turns(prompt, USER), *(_as_turns(reply, ASSISTANT) for reply in replies)
     if instructions.strip():
@@ -232,13 +232,14 @@ def _history(columns: Columns) -> list[Message]:
 
 
 def _variables(columns: Columns) -> dict[str, Any]:
-    key, others = columns.first("tools", "functions"), {}
+    key, others = columns.first("tools", "functions"), dict[str, Any]()
     tools = columns.take(key) if key else (_request(columns) or {}).get("tools")
     if columns.first("chat_template_kwargs"):
         others = without_padding(parsed(columns.take("chat_template_kwargs") or {}))
         if not isinstance(others, Mapping):
             raise BadRecord(f"'chat_template_kwargs' is {others!r:.40}, not a JSON object")
-    return {"tools": (tools and read_tools(tools, key or "tools")) or None, **others}
+    tools = others.get("tools") or tools
+    return {**others, **({"tools": found} if tools and (found := read_tools(tools, key or "tools")) else {})}
 
 
 def _as_turns(text: Text, role: str) -> list[Message]:
