@@ -140,12 +140,12 @@ def test_a_gemma_3_config_means_what_it_does_in_transformers_also_once_exported(
 
 
 def test_a_special_token_past_the_embedding_grows_it_unless_it_is_named_and_unused():
-    def rows(name, trains_embedding=True, **changes):
+    def rows(name, trains="all", **changes):
         special, named = {**BYTES.special_tokens, 259: "<new>"}, {**BYTES.special_by_name, name: "<new>"}
         keys = {"vocab_size": 260, "special_tokens": special, "special_by_name": named} | changes
-        return rows_needed(259, replace(BYTES, **keys), "gemma", trains_embedding=trains_embedding)
+        return rows_needed(259, replace(BYTES, **keys), "gemma", trains)
 
-    assert rows("image_token") == rows("pad_token", trains_embedding=False) == 259
+    assert rows("image_token") == rows("pad_token", "adapters") == 259
     assert rows("pad_token") == 260
     for used in ({"chat_template": "<new>"}, {"stop_ids": (259,)}, {"special_by_name": {}}):
         assert rows("image_token", **used) == 260

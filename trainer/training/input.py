@@ -12,6 +12,7 @@ from trainer.data.stream.branching import branch_catalog
 from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
+from trainer.spec.recipe.resuming import with_settled_models
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.registry import pipeline_for
 
@@ -26,6 +27,7 @@ def open_pipeline(
     is_parents: bool = False,
 ) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
+    recipe = with_settled_models(saved.recipe, recipe) if saved else recipe
     # The leader's text, because it differs between releases of Python.
     uses_builtin = recipe.data.uses_builtin or (saved and saved.recipe.data.uses_builtin)
     storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")

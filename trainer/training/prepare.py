@@ -227,7 +227,7 @@ def _settled(recipe: Recipe, pipeline: Pipeline, cluster: Cluster, report: Repor
         on_progress=lambda: report.heartbeat.doing("reading data"),
     )
     given, rl = recipe.model, recipe.rl
-    model = settle(given, trains_embedding=not recipe.lora, has_lora=bool(recipe.lora))
+    model = settle(given, trains="adapters" if recipe.lora else "all")
     if given.tied_embeddings and not model.tied_embeddings:
         report.note(f"The head of {given.origin} differs from its embedding, so the two are not tied.")
     if given.vocab_size not in (None, model.vocab_size):

@@ -13,7 +13,6 @@ from trainer.checkpoints.checkpoint import Checkpoints, Saved
 from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_vocabulary
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights, merged
 from trainer.models.decoder import Variant
@@ -26,7 +25,7 @@ from trainer.spec.sources.files import TOKENIZER_FILES
 from trainer.spec.storage.pins import split_checkpoint
 from trainer.weights.folder import PublishedModel
 from trainer.weights.published import load_published
-from trainer.weights.vocabulary import rows_needed
+from trainer.weights.vocabulary import Trains, rows_needed
 
 
 def load_weights(
@@ -46,16 +45,13 @@ def settled_model(
     storage: Storage,
     cluster: Cluster,
     on_progress: Callable[[], None] = lambda: None,
-    *,
-    trains_embedding: bool = False,
-    has_lora: bool = False,
+    trains: Trains = "nothing",
 ) -> Model:
     """Settle `vocab_size` and `tied_embeddings`, which only the weights and the tokenizer can tell."""
     origin, rows = sizes.origin, sizes.vocab_size or tokenizer.vocab_size
     if not origin:
-        check_vocabulary(sizes, tokenizer)
-        return sizes.model_copy(update={"vocab_size": rows})
-    if origin.startswith(RUN_PREFIX):
+        held, is_tied = rows, sizes.tied_embeddings
+    elif origin.startswith(RUN_PREFIX):
         theirs = open_checkpoint(origin, cluster)[1]
         held, is_tied = _rows_of(theirs, storage) or rows, theirs.recipe.model.tied_embeddings
     else:
@@ -67,14 +63,7 @@ def settled_model(
                 f"The embedding of {origin} has {held} rows, and its config says {rows}.",
                 hint="Check that the files are all of one model.",
             )
-    rows = rows_needed(held, tokenizer, origin, trains_embedding=trains_embedding)
-    if rows > held and has_lora:
-        raise RequestError(
-            f"The tokenizer has {rows} tokens and the embedding of {origin} has {held}, but LoRA would leave "
-            "the new rows untrained.",
-            hint="Use the model's own tokenizer, or train all weights with --set lora=null. "
-            "LoRA can go on from such a run.",
-        )
+    rows = rows_needed(held, tokenizer, origin, trains)
     return sizes.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
 
 

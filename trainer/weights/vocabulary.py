@@ -4,13 +4,17 @@ import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.generation_config import end_ids
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.recipe.schema import Recipe
 from trainer.spec.sources.files import ADDED_TOKENS, TOKENIZER_CONFIG
+
+Trains = Literal["all", "adapters", "nothing"]
 
 
 def with_end_tokens(
@@ -26,11 +30,25 @@ def with_end_tokens(
     return replace(tokenizer, stop_ids=tuple(dict.fromkeys([*tokenizer.stop_ids, *added])))
 
 
-def rows_needed(held: int, tokenizer: Tokenizer, origin: str, *, trains_embedding: bool) -> int:
+def expected_rows(recipe: Recipe, tokenizer: Tokenizer) -> int:
+    """Check the vocabulary as far as that is possible without the weights, and return its size."""
+    model = recipe.model
+    held = model.vocab_size or tokenizer.vocab_size
+    if model.base or str(model.origin).startswith(RUN_PREFIX):  # These may have grown already.
+        return max(held, tokenizer.vocab_size)
+    return rows_needed(held, tokenizer, model.origin, "adapters" if recipe.lora else "all")
+
+
+def rows_needed(held: int, tokenizer: Tokenizer, origin: str | None, trains: Trains) -> int:
     """Return the size that an embedding of `held` rows must have for this tokenizer."""
     new = range(held, tokenizer.vocab_size)
+    if new and not origin:
+        raise RequestError(
+            f"model.vocab_size ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
+            hint="Remove it, to take the tokenizer's size.",
+        )
     # transformers looks up the padding of a batch, so a model that is trained gets a row for that token.
-    pad = tokenizer.special_by_name.get("pad_token") if trains_embedding else None
+    pad = tokenizer.special_by_name.get("pad_token") if trains == "all" else None
     if all(_is_unused(token, tokenizer) and tokenizer.special_tokens[token] != pad for token in new):
         return held
     added = _added_tokens(tokenizer)
@@ -46,6 +64,13 @@ def rows_needed(held: int, tokenizer: Tokenizer, origin: str, *, trains_embeddin
             f"The embedding of {origin} ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} "
             "tokens, and not all of the others are added tokens.",
             hint="Use the model's own tokenizer. New tokens that add_tokens gives it grow the embedding.",
+        )
+    if trains == "adapters":
+        raise RequestError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens and the embedding of {origin} has {held}, but "
+            "LoRA would leave the new rows untrained.",
+            hint="Use the model's own tokenizer, or train all weights with --set lora=null. "
+            "LoRA can go on from such a run.",
         )
     return tokenizer.vocab_size
 
