@@ -34,6 +34,14 @@ PodPlatform = Annotated[
     typer.Option(help="With --pod. Default: its accelerators, or its CPUs if those are busy."),
 ]
 MAX_TOKENS = 1 << 17
+_LOAD_A_SCORER = (
+    "peft takes the base's config. So load it with num_labels=1, and then set the config's pad_token_id to "
+    "that of this folder's tokenizer."
+)
+_LOAD_A_WRITER = (
+    "peft takes the base's stop tokens. So give `generate` this folder's generation_config.json, with "
+    "GenerationConfig.from_pretrained."
+)
 
 
 class Dtype(StrEnum):
@@ -83,11 +91,8 @@ def export(
         console.say(f"{out} holds {source} as a {made['architecture']}: {size}.")
         if made["has_own_code"]:
             console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
-        if only_adapter and named.origin.is_scorer:
-            console.say(
-                "An adapter cannot change its base's config. So load it with num_labels=1, and set the "
-                "config's pad_token_id to that of this folder's tokenizer."
-            )
+        if only_adapter:
+            console.say(_LOAD_A_SCORER if named.origin.is_scorer else _LOAD_A_WRITER)
 
 
 def generate(

@@ -94,7 +94,10 @@ def rewards(name, chats, padding_side):
 def answer(name, chat, count):
     """Return the prompt's ids and the new ones. The saved generation_config.json decides all else."""
     inputs = tokenizer_of(name).apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    ids, length = load(name).generate(**inputs, max_new_tokens=count)[0].tolist(), inputs.input_ids.shape[1]
+    saved, length = transformers.GenerationConfig.from_pretrained(name), inputs.input_ids.shape[1]
+    model = load(name)
+    options = {"generation_config": saved} if hasattr(model, "peft_config") else {}
+    ids = model.generate(**inputs, **options, max_new_tokens=count)[0].tolist()
     return ids[:length], ids[length:]
 
 

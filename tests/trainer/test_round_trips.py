@@ -177,11 +177,11 @@ def test_an_export_keeps_the_sampling_defaults_of_its_origin_and_stops_at_the_en
     base = publish(peer, tmp_path / "base", eos_token=SPECIAL[0])
     write(base, {"generation_config.json": json.dumps(defaults | {"eos_token_id": text_end})})
     tokenizer = write_tokenizer(tmp_path / "tokenizer", eos_token=SPECIAL[0]) if own_tokenizer else base
-    run = saved_from(base, tmp_path / "run", tokenizer=str(tokenizer))
+    run = saved_from(base, tmp_path / "run", tokenizer=str(tokenizer), lora={"rank": 2})
 
-    found = peer("generation_config", exported(run, tmp_path / "out"))
-
-    assert found.items() >= (defaults | {"eos_token_id": [turn_end, text_end]}).items()
+    for folder in with_adapter(run):
+        found = peer("generation_config", folder)
+        assert found.items() >= (defaults | {"eos_token_id": [turn_end, text_end]}).items()
 
 
 def saved_from(base, folder, model=(), **sections):
