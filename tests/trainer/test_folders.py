@@ -165,7 +165,7 @@ ADAPTERS = {
     "adapted tables that stay tied": (
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         True,
-        None,
+        True,
         None,
     ),
     "a resized base": ({}, True, True, 264),
@@ -181,8 +181,29 @@ def test_an_adapter_gives_pefts_logits(peer, bases, tmp_path, name):
 
     export(model := named(tmp_path / "in"), str(tmp_path / "out"), None, 1 << 30)
 
-    assert is_tied in (None, model.model.sizes.tied_embeddings)
+    assert model.model.sizes.tied_embeddings == is_tied
     np.testing.assert_allclose(peer.logits(tmp_path / "out", IDS), expected, atol=1e-3)
+
+
+OTHER_FAMILIES = {
+    "gemma3_text": ({"head_dim": 8}, ["embed_tokens", "up_proj"]),  # It scales its embedding.
+    "mixtral": ({"num_local_experts": 4, "is_fused": True}, ["q_proj", "o_proj"]),
+}
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_an_adapter_gives_pefts_logits_in_other_families(peer, tmp_path, family):
+    options, targets = OTHER_FAMILIES[family]
+    base = made(peer, tmp_path / "base", family, **options)
+    expected = peer("adapt", base, tmp_path / "in", LORA | {"target_modules": targets}, IDS.tolist())
+    np.testing.assert_allclose(outputs_of(named(tmp_path / "in")), expected, atol=1e-3)
+
+
+def test_an_adapter_of_fused_experts_is_refused(peer, tmp_path):
+    base = made(peer, tmp_path / "base", "mixtral", num_local_experts=4)
+    peer("adapt", base, tmp_path / "in", LORA | {"target_modules": "all-linear"}, IDS.tolist())
+    with pytest.raises(UserError, match="target_parameters"):
+        named(tmp_path / "in")
 
 
 def test_an_adapter_that_scores_texts_is_a_reward_model(peer, bases, tmp_path):
