@@ -59,7 +59,7 @@ class Recipe(StepSpec):
     tokenizer: Name = "bytes"
     """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model` or a folder. `model.from` has one."""
     chat_template: Name | None = None
-    """A Jinja file, or `plain`, in place of [the tokenizer's own](post-training.md#chat-templates)."""
+    """A Jinja file, or `plain`, in place of [the tokenizer's own](chats.md#templates)."""
     chat_template_kwargs: Options = {}  # noqa: RUF012 (pydantic copies it)
     """Variables for the template, such as `enable_thinking: false`. A record's own take their place."""
     generation_config: GenerationConfig = {}  # noqa: RUF012 (pydantic copies it)
