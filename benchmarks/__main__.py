@@ -20,6 +20,7 @@ PARTS = {
     "fanout": ["64", "256", "--only", "exec", "push"],
     "uplink": [],
     "input": ["speed"],
+    "chats": [],
     "hub_resume": [],
     "history": [],
     "against_maxtext": [],

@@ -16,6 +16,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import BYTES
+from trainer.spec.errors import WorkError
 from trainer.tasks.registry import pipeline_for
 
 ASKED = "user:\nQ\nassistant:\n"
@@ -247,6 +248,13 @@ def test_alpacas_table_as_people_save_it_reads_like_a_clean_one(tmp_path, conten
     assert texts_of(examples_in(tmp_path / "a.csv")) == [f"<s>{ASKED}[A, 3,5</s>]\n"]
 
 
+def test_a_title_above_the_heading_is_named_as_the_cause(tmp_path):
+    path = write(tmp_path, {"a.csv": "My data,\ninstruction,output\nQ,A\n"}) / "a.csv"
+    with pytest.raises(WorkError, match="the fields are My data") as refusal:
+        examples_in(path)
+    assert "The first row must name the columns" in refusal.value.hint
+
+
 def test_a_decimal_comma_is_text_for_the_model_and_a_number_for_the_reward(tmp_path):
     path = write(tmp_path, {"a.csv": "question;answer;note\nQ;3,5;\n"}) / "a.csv"
     assert texts_of(examples_in(path)) == [f"<s>{ASKED}[3,5</s>]\n"]
@@ -278,6 +286,7 @@ def test_a_decimal_comma_is_text_for_the_model_and_a_number_for_the_reward(tmp_p
         ({"instruction": "Q", "output": None, "text": "Q"}, r"output \(empty\)"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "neither -100 nor the id"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "'labels' has 2 values"),
+        ({"instruction": None, "input": "", "output": "A"}, "the question is empty"),
         ({"input_ids": [1, 259]}, "has 259"),
         ({"input_ids": [1, 2], "labels": [1, -100]}, "no token after the first"),
     ],

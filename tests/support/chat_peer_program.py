@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -50,6 +51,18 @@ def trained(folder, path, chats):
 
     found = [(apply(own, *each), apply(patched, *each) if patched else {}) for each in chats]
     return [[own.get("input_ids"), trl.get("input_ids"), trl.get("assistant_masks")] for own, trl in found]
+
+
+def seconds_to_tokenize(folder, chats):
+    """These are the calls that TRL's `SFTTrainer` makes for `assistant_only_loss`."""
+    from trl.chat_template_utils import get_training_chat_template
+
+    tokenizer = load(folder)
+    options = {"chat_template": get_training_chat_template(tokenizer), "return_assistant_tokens_mask": True}
+    started = time.perf_counter()
+    for messages in chats:
+        tokenizer.apply_chat_template(messages, **options)
+    return time.perf_counter() - started
 
 
 def save_with_datasets(records, path, uses_json):

@@ -24,6 +24,10 @@ class BadRecord(Exception):
         self.problem, self.hint = problem, hint
 
 
+class MissingColumns(BadRecord):
+    """A fault in a table's heading shows so, and the reader has a hint for that."""
+
+
 def too_large() -> BadRecord:
     return BadRecord(f"a record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
 

@@ -19,6 +19,7 @@ from trainer.data.formats.reader import (
     BadRecord,
     Cursor,
     Entry,
+    MissingColumns,
     Reader,
     Record,
     Wanted,
@@ -110,6 +111,8 @@ class Corpus:
                     raise record
                 documents = self._documents_of(record, reader, number, tally)
             except BadRecord as bad:
+                if isinstance(bad, MissingColumns):
+                    bad.hint = f"{reader.missing_field_hint()} {bad.hint}".lstrip()
                 self._fail_or_skip(functools.partial(reader.place, number), bad, tally)
                 documents = []
             if documents:

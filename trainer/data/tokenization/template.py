@@ -170,9 +170,11 @@ def _compile(source: str) -> jinja2.Template:
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals.update(raise_exception=refuse, strftime_now=_DATE.strftime)
     try:
-        return jinja.from_string(
+        compiled = jinja.from_string(
             _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
         )
     except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
         line, problem = getattr(error, "lineno", 1), getattr(error, "message", "it is nested too deeply")
         raise RequestError(f"Line {line} of the chat template is not valid Jinja: {problem}") from None
+    compiled.globals = dict(compiled.globals)  # Each rendering copies them, which is slow for a ChainMap.
+    return compiled

@@ -1,6 +1,7 @@
 """Read one value of a record as text, a flag or an object, however its file's format had to store it."""
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from trainer.spec.sources.fields import meaning
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
+@functools.lru_cache(4096, typed=True)
 def folded(key: Any) -> str:
     """`System Prompt` names the same thing as `system_prompt`."""
     return re.sub(r"[\s-]+", "_", str(key).strip().lower())

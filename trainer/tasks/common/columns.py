@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trainer.data.formats.reader import BadRecord, Record
+from trainer.data.formats.reader import BadRecord, MissingColumns, Record
 from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.template import ASSISTANT, DEVELOPER, SYSTEM, USER, Message
 from trainer.spec.sources.fields import field_names
@@ -80,7 +80,7 @@ class Columns:
         found = ", ".join(
             f"{name:.60}" + " (empty)" * (not is_given(self.record.get(name, 0))) for name in names
         )
-        return BadRecord(
+        return MissingColumns(
             f"this task reads {wanted}, and the fields are {found or 'none'}", "A transform can rename them."
         )
 
@@ -137,6 +137,8 @@ def _demonstration(columns: Columns) -> list[Text]:
         return [chat, columns.text_or_messages(answer)] if answer and is_open else [[], chat]
     if not answer or (prompt := _question(columns)) is None:
         raise columns.lacking("messages, prompt and completion, instruction and output, text, or input_ids")
+    if not columns.first("prompt") and _is_blank(prompt):
+        raise BadRecord("the question is empty")
     reply = columns.text_or_messages(answer)
     if columns.first("history"):
         return [[], [*_as_turns(prompt, USER), *_as_turns(reply, ASSISTANT)]]
