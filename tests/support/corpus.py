@@ -117,5 +117,5 @@ def texts_until_empty(batches):
 
 def model_of(recipe):
     """What `export`, `generate` and `eval` are given in place of a recipe."""
-    keys = {"model", "tokenizer", "chat_template", "chat_template_kwargs"}
+    keys = {"model", "tokenizer", "chat_template", "chat_template_kwargs", "generation_config"}
     return ModelSpec.model_validate(recipe.model_dump(include=keys) | {"is_scorer": recipe.task == "reward"})

@@ -30,6 +30,7 @@ from trainer.tasks.common.examples import prompt_ids
 from trainer.tools.inference import generate
 from trainer.weights.export import export
 from trainer.weights.export_template import exported_templates
+from trainer.weights.loading import check_same_tokenizer
 
 pytestmark = pytest.mark.slow
 TEXTS = ["1.\n\n2.", "12 a  pod", " the før\n", "a<|im_end|>the mesh<|im_start|> run", "ﬁ\t語 "]
@@ -104,6 +105,7 @@ def test_a_sentencepiece_model_keeps_its_ids_and_its_added_tokens(
     run = exported(tmp_path, write_sentencepiece(tmp_path / "tokenizer", added_as, config, **training), model)
 
     check_ids(peer, tmp_path / "out", run.tokenizer)
+    check_same_tokenizer(opened(tmp_path / "out").model.sizes, run.tokenizer, run.storage, run.cluster)
     assert json.loads((tmp_path / "out/added_tokens.json").read_text()) == {SPECIAL[1]: 300, SPECIAL[2]: 301}
 
 

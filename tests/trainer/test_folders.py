@@ -413,3 +413,16 @@ def test_a_launch_sends_an_adapters_base_to_the_workers(tmp_path, bases, adapter
     np.testing.assert_allclose(
         outputs_of(InferenceModel.of(spec, Storage(str(staged)))), adapter[1], atol=1e-3
     )
+
+
+def test_a_launch_grows_a_model_and_refuses_to_under_lora_before_anything_starts(podctl, bases):
+    write_tokenizer(podctl.folder / "few", ["new0", "new1"])
+    path = write_recipe(podctl.folder, model={"from": str(bases[False])}, tokenizer="few")
+    launch = ["launch", path, "--pod", "local:1", "--name", "grown"]
+
+    assert "--set lora=null" in podctl.fails(2, *launch, "--set", "lora={}")
+    assert podctl.json("runs", "--json") == []
+    podctl(*launch)
+    podctl("export", "grown", "out")
+
+    assert json.loads((podctl.folder / "out/config.json").read_text())["vocab_size"] == 261

@@ -1,13 +1,14 @@
 """What `data preview` and `data check` start with, and the rest of `data check`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from trainer.data.check.checking import check_sources
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_prepared_tokenizer, check_vocabulary, mix_notes
+from trainer.data.stream.checks import check_prepared_tokenizer, mix_notes
 from trainer.data.stream.field_survey import columns_note, survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.unseen import check_unseen
@@ -15,6 +16,7 @@ from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.registry import pipeline_for
+from trainer.weights.vocabulary import expected_rows
 
 
 def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, list[str]]:
@@ -27,8 +29,8 @@ def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, li
         recipe.tokenizer, storage, None, recipe.chat_template, recipe.chat_template_kwargs
     )
     catalog = build_catalog(recipe.stream, storage, note=notes.append)
-    check_vocabulary(recipe.model, tokenizer)
-    return pipeline_for(recipe.stream, catalog, tokenizer, storage), notes
+    stream = replace(recipe.stream, vocab_size=expected_rows(recipe, tokenizer))
+    return pipeline_for(stream, catalog, tokenizer, storage), notes
 
 
 def check(

@@ -41,6 +41,7 @@ def use_model(
     storage = Storage(staged_root, python_docs().encode() if is_text_needed else b"")
     precision = _choose_precision(arguments.pop("dtype"), platform) if tool != "export" else "float32"
     opened = InferenceModel.of(spec, storage, cluster, found, precision)
+    spec = spec.model_copy(update={"model": spec.model.settled_as(opened.model.sizes)})
     if len(found) > 1 and cluster.is_leader:
         mesh = describe_mesh(dict(opened.model.mesh.shape))
         send({"note": f"Sharded over {len(found)} x {found[0].device_kind} in {precision}; mesh: {mesh}."})

@@ -82,8 +82,10 @@ def check_same_tokenizer(sizes: Model, tokenizer: Tokenizer, storage: Storage, c
         name = open_checkpoint(name, cluster)[1].recipe.tokenizer
     elif sizes.base and not any(map(ModelFiles(name, storage).size, TOKENIZER_FILES)):
         name = sizes.base
-    pair = tokenizer, load_tokenizer(name, storage)
-    ours, theirs = ((each.vocab_size, each.text_with_special(range(0, each.vocab_size, 7))) for each in pair)
+    ours, theirs = (
+        [each.special_tokens.get(token) or each.piece_of(token) for token in range(each.vocab_size)]
+        for each in (tokenizer, load_tokenizer(name, storage))
+    )
     if ours != theirs:
         raise RequestError(
             f"The reward model has another tokenizer, {name}.",

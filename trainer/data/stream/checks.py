@@ -16,7 +16,6 @@ from trainer.data.stream.shares import deal, is_read_from_start
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError, first_few
-from trainer.spec.recipe.model import Model
 from trainer.spec.sources.files import format_of, is_url
 
 _MAX_EMPTY_FILE_BYTES, _REMOTE_FILES_OPENED = 64 << 10, 16
@@ -49,27 +48,6 @@ def mix_notes(pipeline: Pipeline, training: dict[str, Corpus]) -> Iterator[str]:
         yield from filter(
             None, [_overlap_note(key, corpus, pipeline), _division_note(key, corpus, pipeline.spec.lanes)]
         )
-
-
-def check_vocabulary(model: Model, tokenizer: Tokenizer) -> None:
-    past_the_end = range(model.vocab_size or tokenizer.vocab_size, tokenizer.vocab_size)
-    if not all(model.origin and _is_unused(token, tokenizer) for token in past_the_end):
-        subject = f"The embedding of {model.origin}" if model.origin else "model.vocab_size"
-        raise RequestError(
-            f"{subject} ({model.vocab_size}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
-            hint="Use the model's own tokenizer."
-            if model.origin
-            else "Remove it, to take the tokenizer's size.",
-        )
-
-
-def _is_unused(token: int, tokenizer: Tokenizer) -> bool:
-    """Such as the mark for an image, which Gemma 3's smaller models have in their tokenizer alone."""
-    spelling, names = tokenizer.special_tokens.get(token), tokenizer.special_by_name
-    template = tokenizer.chat_template or ""
-    in_use = (tokenizer.start_id, *tokenizer.stop_ids, *tokenizer.leading_ids)
-    words = [spelling, *(name for name in names if names[name] == spelling)]
-    return bool(spelling) and token not in in_use and not any(str(word) in template for word in words)
 
 
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:

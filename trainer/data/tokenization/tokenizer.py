@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -184,7 +185,7 @@ def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool
         encode,
         own.encode_with_special,
         own.decode,
-        {token: text for text, token in own.vocabulary.items()}.__getitem__,
+        defaultdict(str, {token: text for text, token in own.vocabulary.items()}).__getitem__,
         vocab_size=max(own.vocabulary.values()) + 1,
         start_id=end_id if start_id is None else start_id,
         end_id=end_id,

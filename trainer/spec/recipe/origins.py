@@ -15,7 +15,6 @@ from typing import Any
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.recipe.generation_config import generation_keys
 from trainer.spec.recipe.hf_config import CONFIG, is_scorer, model_keys
-from trainer.spec.recipe.model_folders import TOKEN_HINT as TOKEN_HINT
 from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFolder, parse_json, read_json
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
 from trainer.spec.recipe.tasks import SCORER_TASKS

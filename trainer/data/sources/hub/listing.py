@@ -7,7 +7,7 @@ from trainer.data.sources.hub.errors import TIMEOUT_SECONDS, answers_in, pause_a
 from trainer.spec.errors import RequestError, WorkError, suggest, summary
 from trainer.spec.faults import causes
 from trainer.spec.recipe.data import Source
-from trainer.spec.recipe.origins import TOKEN_HINT
+from trainer.spec.recipe.model_folders import TOKEN_HINT
 from trainer.spec.retrying import with_retries
 
 
