@@ -1,6 +1,5 @@
 """`export` and `generate`, and what `eval` shares with them."""
 
-import functools
 import math
 import secrets
 import sys
@@ -70,18 +69,25 @@ def export(
 ) -> None:
     """Write a model as safetensors, with its config, tokenizer and chat template. LoRA is merged."""
     from podctl.runs.origins import models_named
-    from podctl.tools import adapter, models
+    from podctl.tools import models
     from podctl.views import console
     from podctl.views.tool_progress import ToolDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
 
     every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
     folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
-    write = adapter.export if only_adapter else functools.partial(models.export, shard_bytes=shard_size << 20)
     for named in every:
         out = folder if named.text == model else f"{folder}/{named.text}"
         with closing(ToolDisplay()) as display:
-            made = write(named, target, display, out=out, dtype=dtype and dtype.value)
+            made = models.export(
+                named,
+                target,
+                display,
+                out=out,
+                dtype=dtype and dtype.value,
+                shard_bytes=shard_size << 20,
+                only_adapter=only_adapter,
+            )
         if made["kept_bytes"]:
             console.note(
                 f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."

@@ -11,6 +11,7 @@ from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.runs.jobs import stored_inputs
 from podctl.runs.origins import find_model, run_of
+from podctl.runs.records.places import run_at
 from podctl.runs.supervisor.scores import keep_scores
 from podctl.staging.launched_files import LaunchedFiles, inputs_of
 from podctl.staging.pod_tools import run_sharded
@@ -18,10 +19,12 @@ from podctl.staging.progress import ToolProgress
 from podctl.staging.tools import Message, run_tool
 from podctl.tools.sources import resolve_source
 from trainer.spec.errors import RequestError, UserError
+from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.recipe.loader import read_eval, read_model
-from trainer.spec.recipe.origins import Origin
+from trainer.spec.recipe.origins import RUN_PREFIX, Origin
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
 from trainer.spec.recipe.places import Place
+from trainer.spec.storage.pins import split_checkpoint
 
 
 @dataclass(frozen=True)
@@ -83,16 +86,29 @@ def export(
     out: str,
     dtype: str | None,
     shard_bytes: int,
+    only_adapter: bool,
 ) -> Message:
     if layer := model.spec.model.layer:
         raise RequestError(
             f"{model.text} has a layer of your own, {layer}, which transformers cannot run.",
             hint="`generate`, `eval` and `model.from` take it as it is.",
         )
-    request = _request("export", model, out=out, dtype=dtype, shard_bytes=shard_bytes)
+    request = _request("export", model, out=out, dtype=dtype)
+    if only_adapter:
+        request |= {"is_adapter": True, "base_text": _config_of_base(model)}
+    else:
+        request["shard_bytes"] = shard_bytes
     return run_tool(
         request, model.files, pod, progress, functools.partial(_show, progress), launched=model.launched
     )
+
+
+def _config_of_base(model: NamedModel) -> str | None:
+    """Read it here if the run's base is a folder of this machine, which a pod cannot reach."""
+    run = run_at(split_checkpoint(model.origin.name.removeprefix(RUN_PREFIX))[0])
+    base = run.latest.settings["model"].get("from") if run and run.latest.settings else None
+    path = Path(base or "", CONFIG)
+    return path.read_text(errors="replace") if path.is_absolute() and path.is_file() else None
 
 
 def generate(

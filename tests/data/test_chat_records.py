@@ -287,6 +287,7 @@ def test_a_decimal_comma_is_text_for_the_model_and_a_number_for_the_reward(tmp_p
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "neither -100 nor the id"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "'labels' has 2 values"),
         ({"instruction": None, "input": "", "output": "A"}, "the question is empty"),
+        ({"messages": chat(*"QA" * 1001)}, "limit of 2,000 messages"),
         ({"input_ids": [1, 259]}, "has 259"),
         ({"input_ids": [1, 2], "labels": [1, -100]}, "no token after the first"),
     ],

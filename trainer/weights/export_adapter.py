@@ -16,6 +16,7 @@ from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.recipe.hf_config import CONFIG, model_keys
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.model_folders import MAX_JSON_BYTES
 from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from trainer.spec.recipe.post_training import Lora
@@ -27,7 +28,6 @@ from trainer.weights.opened import InferenceModel
 from trainer.weights.streaming import open_stream
 
 _PREFIX = "base_model.model."
-_MAX_CONFIG_BYTES = 4 << 20
 
 
 def export_adapter(
@@ -101,7 +101,7 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
 
 def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple[dict[str, Any], str]:
     """Return its config and its family, if peft's sum of the base and the adapters would be this model."""
-    text = given or ModelFiles(base, opened.storage).read_whole(CONFIG, _MAX_CONFIG_BYTES)
+    text = given or ModelFiles(base, opened.storage).read_whole(CONFIG, MAX_JSON_BYTES)
     try:
         config = dict(json.loads(text or ""))
     except (ValueError, TypeError):

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.data.tokenization.chat import Chat
 from trainer.spec.sources.files import ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG
 from trainer.weights.export_template import exported_templates
-from trainer.weights.export_tokenizer_json import FLAGS, describe_tokenizer
+from trainer.weights.export_tokenizer_json import describe_tokenizer
 from trainer.weights.opened import InferenceModel
 
 _NEW_PAD = "<|padding|>"
@@ -50,11 +50,13 @@ class ExportedTokenizer:
 
     def files(self, model_type: str, generation_config: Mapping[str, Any] | None) -> dict[str, bytes]:
         config, templates, files = self._config(), self._templates, dict(self._main)
-        added = self._added_tokens()
+        added = self._tokenizer.added_beside
         if not self._settings:
-            files["tokenizer.json"] = json_file(describe_tokenizer(self._tokenizer, added))
+            files["tokenizer.json"] = json_file(describe_tokenizer(self._tokenizer))
         elif added:
-            config["added_tokens_decoder"] = added
+            config["added_tokens_decoder"] = {
+                token: {key: entry[key] for key in entry if key != "id"} for token, entry in added.items()
+            }
         if added:
             files[ADDED_TOKENS] = json_file({entry["content"]: token for token, entry in added.items()})
         if isinstance(listed := self._given.get("chat_template"), list):
@@ -107,17 +109,6 @@ class ExportedTokenizer:
             key=lambda pad: (pad[1] != named, "pad" not in pad[1].lower()),
             default=(tokenizer.vocab_size, _NEW_PAD),
         )
-
-    def _added_tokens(self) -> dict[int, dict[str, Any]]:
-        """Return the tokens that only the files beside the main one add, as far as they count here."""
-        entries = [{"content": text} for text in self._read(ADDED_TOKENS)]
-        entries += (self._given.get("added_tokens_decoder") or {}).values()
-        in_main_file = {each["content"] for each in self._settings.get("added_tokens") or ()}
-        return {
-            token: FLAGS | entry | {"special": token in self._tokenizer.special_tokens}
-            for entry in entries
-            if entry["content"] not in in_main_file and (token := self._id_of(entry["content"])) is not None
-        }
 
     def _has_qwens_rules(self) -> bool:
         steps = (self._settings.get("pre_tokenizer") or {}).get("pretokenizers") or ()

@@ -8,18 +8,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.data.tokenization.libraries import TOKEN_FLAGS
 from trainer.data.tokenization.tokenizer import Tokenizer
 
-FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 _SPACE = "▁"
 _JOIN_BYTES = [{"type": "ByteFallback"}, {"type": "Fuse"}]
 
 
-def describe_tokenizer(tokenizer: Tokenizer, added: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
-    """`added` has the tokens that the files beside a SentencePiece model add, by their ids."""
-    special = tokenizer.special_tokens
-    entries = {token: FLAGS | {"content": text, "special": True} for token, text in special.items()}
-    entries |= {token: entry | {"normalized": False} for token, entry in added.items()}
+def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
+    special, flags = tokenizer.special_tokens, dict.fromkeys(TOKEN_FLAGS, False)
+    entries = {token: flags | {"content": text, "special": True} for token, text in special.items()}
+    entries |= {token: entry | {"normalized": False} for token, entry in tokenizer.added_beside.items()}
     starts = {special[token]: token for token in tokenizer.leading_ids}
     start = [{"SpecialToken": {"id": text, "type_id": 0}} for text in starts]
     first, second = ([*start, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")

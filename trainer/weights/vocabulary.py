@@ -1,7 +1,5 @@
 """Fit a tokenizer and a model to each other."""
 
-import contextlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,7 +10,6 @@ from trainer.spec.recipe.generation_config import end_ids
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe
-from trainer.spec.sources.files import ADDED_TOKENS, TOKENIZER_CONFIG
 
 Trains = Literal["all", "adapters", "nothing"]
 
@@ -51,15 +48,10 @@ def rows_needed(held: int, tokenizer: Tokenizer, origin: str | None, trains: Tra
     pad = tokenizer.special_by_name.get("pad_token") if trains == "all" else None
     if all(_is_unused(token, tokenizer) and tokenizer.special_tokens[token] != pad for token in new):
         return held
-    added = _added_tokens(tokenizer)
-
-    def is_added(token: int) -> bool:
-        try:
-            return token in tokenizer.special_tokens or tokenizer.piece_of(token) in added
-        except KeyError:  # The ids may have a gap.
-            return True
-
-    if not all(map(is_added, new)):
+    ordinary = (
+        token for token in new if token not in tokenizer.special_tokens and token not in tokenizer.added_ids
+    )
+    if any(map(tokenizer.piece_of, ordinary)):  # The ids may have a gap.
         raise RequestError(
             f"The embedding of {origin} ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} "
             "tokens, and not all of the others are added tokens.",
@@ -82,18 +74,3 @@ def _is_unused(token: int, tokenizer: Tokenizer) -> bool:
     templates = f"{tokenizer.chat_template or ''} {tokenizer.tool_template or ''}"
     in_use = (tokenizer.start_id, *tokenizer.stop_ids, *tokenizer.leading_ids)
     return bool(names) and token not in in_use and not any(word in templates for word in (spelling, *names))
-
-
-def _added_tokens(tokenizer: Tokenizer) -> set[str]:
-    """Return the tokens that any of its files lists as added. Their ids there may be wrong."""
-    if not (files := tokenizer.files):
-        return set()
-    added = set[str]()
-    for content, tokens_in in (
-        (files.content, lambda settings: settings["added_tokens"]),
-        (files.beside.get(TOKENIZER_CONFIG), lambda settings: settings["added_tokens_decoder"].values()),
-        (files.beside.get(ADDED_TOKENS), lambda settings: [{"content": text} for text in settings]),
-    ):
-        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-            added.update(token["content"] for token in tokens_in(json.loads(content or "")))
-    return added

@@ -5,6 +5,7 @@ some move the system message. An answer that would lose something gets a text of
 """
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -28,6 +29,7 @@ from trainer.data.tokenization.template import (
     Variables,
 )
 
+MAX_MESSAGES = 2000  # If each answer needs a text of its own, the time grows with the square of this.
 # A model that generates a later answer does not see these either.
 _MAY_BE_FORGOTTEN = (Kind.REASONING, Kind.REMARK, Kind.BLANK)
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
@@ -65,6 +67,8 @@ class Conversation:
     def __init__(
         self, template: Template, messages: list[Message], variables: Variables, enders: Enders
     ) -> None:
+        if len(messages) > MAX_MESSAGES:
+            raise BadRecord(f"a chat has more than the limit of {MAX_MESSAGES:,} messages", "Split it.")
         self._template, self._variables, self._enders = template, variables, enders
         self._messages = template.dialect.spell(messages)
         self._texts: dict[tuple[int, bool], str] = {}
@@ -121,14 +125,14 @@ class Conversation:
         def reach(part: Part) -> tuple[float, Kind]:
             return max(places.get(mark, math.inf) for mark in part.marks), part.kind
 
-        starts = [min(self._places(shown, turn), default=math.inf) for turn in range(count)]
+        starts = self._starts(shown, count)
         context = max(map(reach, self._marked.tool_parts), default=(0, Kind.BLANK))
         for turn, parts in enumerate(self._marked.parts[:count]):
             if self._roles[turn] == ASSISTANT:
                 own = max((reach(part) for part in parts if part.kind != Kind.BLANK), default=(0, Kind.BLANK))
-                if context[0] > min(starts[turn], len(shown.text)):
+                if context[0] > min(self._places(shown, turn), default=len(shown.text)):
                     losses[turn] = context[1]
-                elif own[0] > min([len(shown.text), *starts[turn + 1 :]]):
+                elif own[0] > starts[turn + 1]:
                     losses[turn] = own[1]
             context = max([context, *(reach(part) for part in parts if part.kind not in _MAY_BE_FORGOTTEN)])
         return losses | ({count: context[1]} if context[0] == math.inf else {})
@@ -173,13 +177,12 @@ class Conversation:
         return self._marked.read(block + gap * (not rest.text[:1].isspace())) + rest
 
     def _with_answers(self, shown: MarkedText, turns: list[int], count: int) -> AnsweredText:
-        text, answers, end = shown.text, [], 0
-        starts = [min(self._places(shown, turn), default=len(text)) for turn in range(count)]
-        for turn in range(max(turns) + 1):
+        text, starts, answers, end = shown.text, self._starts(shown, count), [], 0
+        # An answer that directly follows another may not begin before that one has ended.
+        for turn in sorted({*turns, *(turn - 1 for turn in turns if turn)}):
             if self._roles[turn] == ASSISTANT and (places := self._places(shown, turn)):
                 start, last = max(self._start(shown, turn, min(places)), end), max(places)
-                rest = text[last : min(place for place in [*starts[turn + 1 :], len(text)] if place >= last)]
-                ending = self._ending(turn, rest, is_last=turn == count - 1)
+                ending = self._ending(turn, text[last : starts[turn + 1]], is_last=turn == count - 1)
                 end = last + len(ending)
                 text = text if text.startswith(ending, last) else text[:last] + ending
                 answers += [range(start, end)] * (turn in turns)
@@ -220,6 +223,12 @@ class Conversation:
             if text := self._template.attempt(chat + added, self._marked_variables, is_open=is_open):
                 return self._marked.read(text).tail
         return None
+
+    def _starts(self, shown: MarkedText, count: int) -> list[int]:
+        """For each turn, and for the end, return where the first part of it or of any later turn stands."""
+        end = len(shown.text)
+        own = (min(self._places(shown, turn), default=end) for turn in reversed(range(count)))
+        return [*itertools.accumulate(own, min, initial=end)][::-1]
 
     def _places(self, shown: MarkedText, turn: int) -> list[int]:
         marks = (mark for part in self._marked.parts[turn] for mark in part.marks)

@@ -36,7 +36,9 @@ class Loaded(NamedTuple):
     leading_ids: tuple[int, ...]  # what it puts before a text of its own accord
     trailing_ids: tuple[int, ...]  # and after
     encoder_without: Callable[[Collection[str]], Encode]  # one that never gives these tokens
-    is_amended: bool
+    added_ids: Collection[int]  # of the tokens that its trained vocabulary lacks
+    added_beside: Sequence[dict[str, Any]] = ()  # those of the amendments' tokens that it took
+    is_amended: bool = False
 
 
 def encode_with_special(
@@ -76,7 +78,9 @@ def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded
     ):
         settings = json.loads(decode(content))
         settings["added_tokens"] = [*(settings.get("added_tokens") or ()), *new]
-        return open_tokenizer_json(json.dumps(settings).encode(), None)._replace(is_amended=True)
+        return open_tokenizer_json(json.dumps(settings).encode(), None)._replace(
+            added_beside=new, is_amended=True
+        )
     bare, wrapped = (_encode(compiled, ["a"], adds_special=adds)[0].tolist() for adds in (False, True))
     start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), len(wrapped))
     return Loaded(
@@ -88,7 +92,7 @@ def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded
         leading_ids=tuple(wrapped[:start]),
         trailing_ids=tuple(wrapped[start + len(bare) :]),
         encoder_without=functools.partial(_json_encoder_without, content),
-        is_amended=False,
+        added_ids=frozenset(compiled.added_tokens),
     )
 
 
@@ -188,5 +192,7 @@ def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
         leading,
         trailing,
         encoder_without,
+        added_ids=frozenset(new_spellings),
+        added_beside=[each for each in added if each["special"] or each["content"] in new],
         is_amended=bool(amendments and (added or is_like_llamas)),
     )

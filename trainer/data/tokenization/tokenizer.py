@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,9 @@ class Tokenizer:
     files: TokenizerFiles | None = None
     # The start and the end token in prepared data of version 1
     former_ids: tuple[int | None, int | None] = (None, None)
+    added_ids: Collection[int] = ()  # of the tokens that its trained vocabulary lacks
+    # The files beside the main one add these tokens. They are described as in a `tokenizer.json`.
+    added_beside: Mapping[int, dict[str, Any]] = field(default_factory=dict)
     template_name: str = "the chat template `plain`"  # for messages
     tool_template: str | None = None  # It renders the chats that have tools.
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # the recipe's
@@ -194,6 +197,11 @@ def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool
         special_by_name={"eos_token": special_tokens[end_id]}
         | ({} if start_id is None else {"bos_token": special_tokens[start_id]})
         | named,
+        added_ids=own.added_ids,
+        added_beside={
+            (token := own.vocabulary[each["content"]]): each | {"id": token, "special": token in special}
+            for each in own.added_beside
+        },
         chat_template=templates.get("default"),
         template_name=f"the chat template of {name.partition('@')[0]}",
         tool_template=templates.get("tool_use"),

@@ -137,7 +137,7 @@ def _demonstration(columns: Columns) -> list[Text]:
         return [chat, columns.text_or_messages(answer)] if answer and is_open else [[], chat]
     if not answer or (prompt := _question(columns)) is None:
         raise columns.lacking("messages, prompt and completion, instruction and output, text, or input_ids")
-    if not columns.first("prompt") and _is_blank(prompt):
+    if columns.first("prompt", *_QUESTIONS) == "input" and _is_blank(prompt):
         raise BadRecord("the question is empty")
     reply = columns.text_or_messages(answer)
     if columns.first("history"):
