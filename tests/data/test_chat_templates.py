@@ -117,7 +117,7 @@ def test_a_part_that_the_template_cannot_express_is_named_with_the_template(name
 
 
 @pytest.mark.slow
-def test_data_check_finds_a_tool_call_that_the_tokenizers_template_drops(podctl):
+def test_data_check_and_launch_find_a_tool_call_that_the_tokenizers_template_drops(podctl):
     write(
         podctl.folder, {"a.jsonl": encoded("a.jsonl", [{"messages": chat("Q", "A")}, {"messages": EXCHANGE}])}
     )
@@ -130,6 +130,10 @@ def test_data_check_finds_a_tool_call_that_the_tokenizers_template_drops(podctl)
     assert result.code == 1
     assert f"a.jsonl:2: the chat template of {SMOL} cannot express a tool call" in said
     assert "bad record" not in said
+    assert "cannot express a tool call" in podctl.fails(
+        2, "launch", "--pod", "local:1", *recipe[:1], *recipe[3:]
+    )
+    assert podctl.json("runs", "--json") == []
 
 
 @pytest.mark.parametrize(

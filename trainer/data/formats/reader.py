@@ -28,6 +28,10 @@ class MissingColumns(BadRecord):
     """A fault in a table's heading shows so, and the reader has a hint for that."""
 
 
+class Inexpressible(BadRecord):
+    """The record is sound, and the recipe's template is at fault. So a launch that meets one is refused."""
+
+
 def too_large() -> BadRecord:
     return BadRecord(f"a record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
 

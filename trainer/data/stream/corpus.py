@@ -19,6 +19,7 @@ from trainer.data.formats.reader import (
     BadRecord,
     Cursor,
     Entry,
+    Inexpressible,
     MissingColumns,
     Reader,
     Record,
@@ -181,7 +182,8 @@ class Corpus:
 
     def _fail_or_skip(self, place: Callable[[], str], bad: BadRecord, tally: Tally) -> None:
         if self.source.on_error == "fail" and not self.on_bad:
-            raise WorkError(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
+            error = RequestError if isinstance(bad, Inexpressible) else WorkError
+            raise error(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
         tally["skipped"] += 1
         self._skips_logged += 1
         if self.on_bad:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from trainer.data.formats.reader import BadRecord
+from trainer.data.formats.reader import BadRecord, Inexpressible
 from trainer.data.tokenization.marks import Kind, MarkedChat, MarkedText, Part
 from trainer.data.tokenization.template import (
     ASSISTANT,
@@ -247,7 +247,7 @@ class Conversation:
         return refusal
 
     def _cannot_express(self, kind: Kind, detail: str = "") -> BadRecord:
-        return BadRecord(
+        return Inexpressible(
             f"{self._template.name} cannot express {kind} in this chat{detail}",
             _HINTS.get(kind, _OTHER_TEMPLATE),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.formats.reader import BadRecord
+from trainer.data.formats.reader import Inexpressible
 from trainer.data.stream.encoding import Fields
 from trainer.data.stream.example import Example
 from trainer.data.tokenization.conversation import common_length
@@ -29,7 +29,7 @@ class PairEncoding(ExampleEncoding):
             return []
         answered = [each for answer in exchange.answers for each in self._tokenize(exchange, answer)]
         if len(answered) > len(_SIDES):
-            raise BadRecord(
+            raise Inexpressible(
                 f"{self.tokenizer.template_name} cannot show all turns of an answer whole in one text",
                 "Move all but the last turn into the prompt, or set chat_template to another.",
             )
