@@ -223,7 +223,7 @@ def test_tool_calls_that_datasets_saved_are_as_from_json_lines(tmp_path, chat_pe
 
     assert ("Json" in features) == uses_json
     assert texts_of(examples_in(tmp_path / name)) == [text for each in records for text in shown(each)]
-    assert ('"note": null' in shown(records[1])[0]) == uses_json
+    assert json.dumps({"day": "Friday"} | ({"note": None} if uses_json else {})) in shown(records[1])[0]
 
 
 @pytest.mark.slow

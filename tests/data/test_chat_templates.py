@@ -163,6 +163,14 @@ def test_answers_are_found_where_a_template_measures_or_skips_texts():
     ]
 
 
+@pytest.mark.parametrize("expression", ["messages.__class__.__mro__", "messages.append(1)"])
+def test_a_template_can_neither_reach_into_python_nor_change_the_chat(expression):
+    tokenizer = dataclasses.replace(BYTES, chat_template=f"{{{{ {expression} }}}}")
+    for _ in ("judged", "remembered"):
+        with pytest.raises(BadRecord, match="unsafe"):
+            Chat(tokenizer).render(chat("Q"))
+
+
 def test_the_recipes_template_variables_apply_unless_a_record_has_its_own():
     record, tokenizer = {"prompt": chat("Q")}, under("qwen3", enable_thinking=False)
     assert shown(record, "grpo", tokenizer)[0].endswith("assistant\n<think>\n\n</think>\n\n")
