@@ -86,7 +86,7 @@ def test_the_data_examples(podctl):
     )
     sections = [
         ("data-commands.md", "`data prepare SOURCE OUT`"),
-        ("chats.md", "Chats"),
+        ("post-training.md", "Data"),
         ("recipes.md", "Layers"),
     ]
 
