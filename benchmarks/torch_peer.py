@@ -2,7 +2,6 @@
 
 import functools
 import json
-import sys
 import time
 
 import torch
@@ -70,9 +69,4 @@ def score(name: str, folder: str, task: str, batch_size: int) -> float:
     return time.perf_counter() - began
 
 
-if __name__ == "__main__":
-    transformers.logging.disable_progress_bar()
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        function, *arguments = json.loads(line)
-        print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)
+transformers.logging.disable_progress_bar()

@@ -2,9 +2,6 @@
 
 import datetime
 import functools
-import json
-import os
-import sys
 import time
 from pathlib import Path
 
@@ -80,10 +77,3 @@ def save_with_datasets(records, path, uses_json):
         path
     )
     return str(data.features)
-
-
-answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
-for line in sys.stdin:
-    function, *arguments = json.loads(line)
-    print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)

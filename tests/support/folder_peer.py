@@ -1,8 +1,5 @@
 """transformers and peft save models in all the ways that they can, and say what those folders compute."""
 
-import json
-import sys
-
 import peft
 import torch
 import transformers
@@ -59,10 +56,5 @@ def end_tokens(name):
     return AutoModelForCausalLM.from_pretrained(name).generation_config.eos_token_id
 
 
-if __name__ == "__main__":
-    transformers.logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        function, *arguments = json.loads(line)
-        print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)
+transformers.logging.disable_progress_bar()
+torch.set_grad_enabled(False)

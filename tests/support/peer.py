@@ -26,7 +26,7 @@ class Peer:
 
     def __init__(self, folder, program):
         self._folder, self._log = folder, folder / "log"
-        command = [provisioned("peers/bin/python"), "-P", program]
+        command = [provisioned("peers/bin/python"), "-P", ROOT / "tests/support/peer_server.py", program]
         variables = os.environ | {"HF_MODULES_CACHE": str(folder / "modules"), "TQDM_DISABLE": "1"}
         variables["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load to a server
         with self._log.open("w") as log:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import warnings
 
 import torch
@@ -189,10 +188,5 @@ def muon(gradients):
     return moves
 
 
-if __name__ == "__main__":
-    transformers.logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        function, *arguments = json.loads(line)
-        print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)
+transformers.logging.disable_progress_bar()
+torch.set_grad_enabled(False)
