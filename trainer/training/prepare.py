@@ -122,7 +122,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
         pipeline = replace(pipeline, spec=recipe.stream)
     if not saved or (parent and saved.recipe.data != recipe.data):
         report.notes(cluster.broadcast(lambda: notes + survey(pipeline)))
-    tasks = load_tasks(recipe.eval, _for_generation(pipeline, recipe), cluster) if recipe.eval else None
+    for_generation = _for_generation(pipeline, recipe)
+    tasks = load_tasks(recipe.eval, for_generation, cluster) if recipe.eval else None
 
     mesh = build_mesh(shape, devices)
     cache = CompileCache(checkpoints.folder.parent, mesh, cluster, report.say)
@@ -131,9 +132,9 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     functions.check_own_code()
     if recipe.has_rollouts or recipe.eval:
         check_decodable(functions.model)
-    reward_function = None
-    if recipe.reward_function:
-        reward_function = RewardFunction(recipe.reward_function, _for_generation(pipeline, recipe))
+    reward_function = (
+        RewardFunction(recipe.reward_function, for_generation) if recipe.reward_function else None
+    )
 
     state = None
     if saved:

@@ -18,7 +18,7 @@ from trainer.spec.recipe.hf_config import CONFIG, model_keys
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.model_folders import MAX_JSON_BYTES
 from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TENSOR_PREFIX
 from trainer.spec.recipe.post_training import Lora
 from trainer.weights.export_config import arithmetic
 from trainer.weights.export_shards import OnProgress, Shards
@@ -26,8 +26,6 @@ from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
 from trainer.weights.names import HEAD, Counterpart, Path, counterparts
 from trainer.weights.opened import InferenceModel
 from trainer.weights.streaming import open_stream
-
-_PREFIX = "base_model.model."
 
 
 def export_adapter(
@@ -130,11 +128,11 @@ def _parts(
     trained = Template(model.sizes, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
     paths, parts = flatten_dict(trained.abstract), dict[Path, Counterpart]()
     sizes = model.sizes.model_copy(update={"family": family})
-    layers = _PREFIX + ("model.language_model." if sees_images else "model.")
+    layers = TENSOR_PREFIX + ("model.language_model." if sees_images else "model.")
     for path, whole in counterparts(model.abstract, sizes, model.vocab_size).items():
         adapter = (*path[:-1], path[-1] + ADAPTER)
         if path == ("head",):
-            parts[path] = whole._replace(names={(): _PREFIX + HEAD})
+            parts[path] = whole._replace(names={(): TENSOR_PREFIX + HEAD})
         elif (*adapter, "a") in paths:
             outputs, inputs = whole.shape
             # A family's scaling and reordering act on a matrix's outputs, which are B's.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, MERGE_HINT, AdapterConfig
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, MERGE_HINT, TENSOR_PREFIX, AdapterConfig
 from trainer.weights.names import EMBEDDING, UNEMBEDDING
 from trainer.weights.virtual import Tensor
 
@@ -26,7 +26,7 @@ def with_adapter(
     """The result computes what peft does before a merge, so a tied head and embedding may come apart."""
     tensors, modules = dict(base), defaultdict[str, dict[str, Tensor]](dict)
     for key, tensor in adapter.items():
-        key = key.removeprefix("base_model.model.")
+        key = key.removeprefix(TENSOR_PREFIX)
         if factor := _FACTOR.fullmatch(key):
             modules[factor[1]][factor[2]] = tensor
         elif ".original_module." not in key and (name := standard_name(_WRAPPER.sub("", key))):

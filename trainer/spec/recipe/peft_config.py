@@ -10,6 +10,7 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe.section import Count, Name, Number
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TENSOR_PREFIX = "base_model.model."  # peft puts this before the name of each tensor that it saves.
 MERGE_HINT = "Merge it with peft's merge_and_unload, write that with save_pretrained, and name that folder."
 # These keys act only while peft trains, or their effect shows in the tensors that it saves.
 _WITHOUT_EFFECT = {
