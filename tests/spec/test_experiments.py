@@ -1,5 +1,7 @@
 """Bundled parents, hardware sections, stages and grids: all that is settled before a pod is asked."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ from trainer.spec.errors import RequestError, nearest
 from trainer.spec.recipe.bundled import bundled_recipes
 from trainer.spec.recipe.keys import all_keys
 from trainer.spec.recipe.loader import read_recipe
-from trainer.spec.recipe.yaml_file import flow_yaml, parse_yaml
+from trainer.spec.recipe.yaml_file import dump_yaml, flow_yaml, parse_yaml
 
 OWN = "extends: llama\ntokenizer: gpt2\ndata:\n  sources: [{files: a.txt}]\ntrain: {seed: 3, steps: 9}\n"
 STAGED = f"""{SMALL_RECIPE}stages:
@@ -147,6 +149,15 @@ scalars = (
 )
 def test_a_grids_value_reaches_its_trial_unchanged(value):
     assert parse_yaml(flow_yaml(value), "--grid").value == value
+
+
+@pytest.mark.parametrize("write_yaml", [flow_yaml, dump_yaml])
+def test_text_of_yamls_own_characters_is_read_back_as_a_key_and_as_a_value(write_yaml):
+    characters = "a1:?-,#&*!|>'\"%@`[]{} \\=<~.\n\r\t\x85\u2028\ufeff"
+    texts = list(map("".join, itertools.product(characters, ["", *characters])))
+    value = {text: [text] for text in texts}
+
+    assert parse_yaml(write_yaml(value), "--grid").value == value
 
 
 @pytest.mark.parametrize(

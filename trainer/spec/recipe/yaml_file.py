@@ -8,6 +8,8 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from trainer.spec.errors import RequestError
 
@@ -39,9 +41,24 @@ def parse_yaml(text: str, name: str, max_values: int = MAX_VALUES) -> Document:
         ) from None
 
 
+class _Representer(SafeRepresenter):
+    def represent_text(self, text: str) -> ScalarNode:
+        """Put double quotes around text that ruamel would read back as something else.
+
+        Inside brackets, it reads a bare `?a` as a mapping and refuses a bare `:a`. Inside single quotes,
+        it folds some line breaks into spaces.
+        """
+        needs_quotes = text.startswith(("?", ":")) or not text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes else None)
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+
+
 def dump_yaml(value: Any, *, in_one_line: bool = False) -> str:
-    """With its keys in their order."""
+    """Write YAML that `parse_yaml` reads back as the same value, with its keys in their order."""
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer = _Representer
     writer.default_flow_style, writer.width = in_one_line, 1 << 30
     writer.representer.sort_base_mapping_type_on_output = False
     writer.representer.ignore_aliases = lambda _: True
@@ -50,7 +67,7 @@ def dump_yaml(value: Any, *, in_one_line: bool = False) -> str:
 
 
 def flow_yaml(value: Any) -> str:
-    """As `--set` takes it."""
+    """Write a value on one line, as `--set` takes it."""
     return dump_yaml([value], in_one_line=True).strip()[1:-1]
 
 
