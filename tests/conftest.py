@@ -4,10 +4,12 @@ import os
 import signal
 import sys
 import threading
+from unittest import mock
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from podctl import notices
 from podctl.cli.main import main
@@ -21,6 +23,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of every project module imported so far, and has no setting to stop
+# that. The examples would then depend on which tests ran earlier, and change with any edit of the source.
+mock.patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 # Nothing of the developer's own set-up may decide a test, or be reached by one.
 OF_TOOLS = ("PODCTL_", "UV_", "JAX_", "XLA_", "SSH_", "HF_TOKEN", "WANDB_", "FORCE_COLOR", "TMUX")
