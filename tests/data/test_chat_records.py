@@ -343,6 +343,81 @@ def test_any_record_gives_examples_or_a_reason(task, record):
     assert all(texts)
 
 
+ODD_VALUES = [
+    None,
+    True,
+    0,
+    1.5,
+    "",
+    "a",
+    "[",
+    "[1]",
+    "{1, 2}",
+    "{1: 2}",
+    b"\xff",
+    [],
+    [None],
+    [[]],
+    {},
+    {"a": []},
+]
+WITH_TOOLS = [
+    {"role": "user", "content": [{"type": "text", "text": "Q"}], "name": "n"},
+    answer("", tool_calls=[{"id": "1", **call("f", {"a": "b"})}], reasoning_content="T", weight=1),
+    {"role": "tool", "content": "R", "tool_call_id": "1"},
+    answer("A"),
+]
+PAIR = {"chosen": "C", "rejected": "R"}
+
+
+def with_one_value_replaced(value):
+    """Yield the value with each odd value in its own place, and in the place of each of its parts."""
+    yield from ODD_VALUES
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from (value | {key: changed} for changed in with_one_value_replaced(part))
+    elif isinstance(value, list):
+        for at, part in enumerate(value):
+            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in with_one_value_replaced(part))
+
+
+@pytest.mark.parametrize(
+    ("task", "record"),
+    [
+        ("sft", {"messages": WITH_TOOLS, "tools": [tool("f", "a")], "system": "S"}),
+        ("sft", {"messages": chat("Q", "A"), "chat_template_kwargs": {"tools": [tool("f")], "a": 1}}),
+        ("sft", {"conversations": [SHAREGPT[0], {"from": "function_call", "value": {"name": "f"}}]}),
+        ("sft", {"instruction": "Q", "input": "I", "context": "C", "output": "A", "history": [["a", "b"]]}),
+        ("sft", {"prompt": chat("Q"), "completion": [answer("A")], "label": True}),
+        ("sft", {"segments": [{"label": False, "text": "Q"}, {"label": True, "text": "A"}]}),
+        ("sft", {"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}),
+        ("dpo", {"prompt": "Q", **PAIR}),
+        ("dpo", {"conversations": SHAREGPT, "system": "S", **PAIR}),
+        ("dpo", {"prompt": [SYSTEM], "chosen": chat("Q", "C"), "rejected": chat("Q", "R")}),
+        (
+            "dpo",
+            {
+                "input": {"messages": chat("Q"), "tools": [tool("f")]},
+                "preferred_output": [answer("C")],
+                "non_preferred_output": [answer("R")],
+            },
+        ),
+        ("grpo", {"prompt": [SYSTEM, *chat("Q")], "system": "T", "answer": "A"}),
+    ],
+)
+def test_a_value_of_the_wrong_type_anywhere_in_a_record_gives_examples_or_a_reason(task, record):
+    assert all(shown(record, task))
+    refused = 0
+
+    for changed in list(with_one_value_replaced(record))[len(ODD_VALUES) :]:
+        try:
+            assert all(shown(changed, task)), changed
+        except BadRecord:
+            refused += 1
+
+    assert refused
+
+
 def test_the_data_commands_say_which_columns_are_read(podctl):
     record = {"Question": "Q", "chosen": "C", "rejected": "R", "rating": 3, "system": None}
     write(podctl.folder, {"a.jsonl": encoded("a.jsonl", [record] * 50)})

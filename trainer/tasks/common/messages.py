@@ -105,7 +105,7 @@ def _fields(given: Mapping[Any, Any]) -> Message:
 
 
 def _role_name(fields: Message) -> str:
-    return folded(fields.get("role") or fields.get("from"))
+    return folded(str(fields.get("role") or fields.get("from")))
 
 
 def _take(fields: Message, *keys: str) -> Any:
