@@ -191,7 +191,6 @@ def peer():
 
 @pytest.fixture(scope="module")
 def chat_peer():
-    from tests.support.cli import ROOT
     from tests.support.peer import started_peer
 
     with started_peer(ROOT / "tests/support/chat_peer_program.py") as started:

@@ -13,7 +13,7 @@ from podctl.remote.ranges import name_workers
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.worker.files.secrets import is_secret_file
 from podctl.remote.worker.protocol import calls
-from podctl.staging.launched_files import NONE_LAUNCHED, STAGED_ROOT, LaunchedFiles, is_same
+from podctl.staging.launched_files import NONE_LAUNCHED, STAGED_ROOT, Input, LaunchedFiles, is_same
 from trainer.spec.errors import RequestError
 from trainer.spec.package import source_files
 from trainer.spec.recipe.bundled import bundled_recipes
@@ -30,7 +30,6 @@ from trainer.spec.sources.files import (
     PREPARED_MANIFEST,
     TOKENIZER_FILES,
     WEIGHTS_INDEX,
-    find_tokenizer,
     format_of,
     is_local_tokenizer,
     is_url,
@@ -199,10 +198,8 @@ def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
     name = named.tokenizer
     if not is_local_tokenizer(name):
         return []
-    if main := find_tokenizer(name):
-        return [
-            str(path) for path in (main, *map(main.parent.joinpath, BESIDE_A_TOKENIZER)) if path.is_file()
-        ]
+    if files := Input("tokenizer", name).files():
+        return files
     if lacking := _workers_lacking(name, fleet):
         raise named.place_of("tokenizer").error(
             f"tokenizer: there is no {name}, here or on {lacking}.",

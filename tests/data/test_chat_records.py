@@ -21,6 +21,7 @@ from trainer.tasks.registry import pipeline_for
 
 ASKED = "user:\nQ\nassistant:\n"
 SYSTEM = {"role": "system", "content": "S"}
+PAIR = {"chosen": "C", "rejected": "R"}
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
 
 
@@ -72,7 +73,7 @@ def examples_in(path, task="sft"):
     ],
 )
 def test_a_pair_has_its_prompt_wherever_that_stands(task, record, prompt):
-    pair = {"chosen": "C", "rejected": "R"} | record
+    pair = PAIR | record
     assert shown(pair, task) == [f"<s>{prompt}[C</s>]", f"<s>{prompt}[R</s>]"]
 
 
@@ -97,7 +98,7 @@ def test_a_pair_of_openais_has_its_prompt_and_tools_in_input():
 )
 def test_a_pair_with_no_prompt_is_refused(record):
     with pytest.raises(BadRecord, match="has no prompt"):
-        shown({"chosen": "C", "rejected": "R"} | record, "dpo")
+        shown(PAIR | record, "dpo")
 
 
 @pytest.mark.parametrize("task", ["ppo", "grpo"])
@@ -367,18 +368,16 @@ WITH_TOOLS = [
     {"role": "tool", "content": "R", "tool_call_id": "1"},
     answer("A"),
 ]
-PAIR = {"chosen": "C", "rejected": "R"}
 
 
 def with_one_value_replaced(value):
-    """Yield the value with each odd value in its own place, and in the place of each of its parts."""
-    yield from ODD_VALUES
-    if isinstance(value, dict):
-        for key, part in value.items():
-            yield from (value | {key: changed} for changed in with_one_value_replaced(part))
-    elif isinstance(value, list):
-        for at, part in enumerate(value):
-            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in with_one_value_replaced(part))
+    """Yield the value with each odd value in the place of each of its parts, at any depth."""
+    places = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for place in places:
+        for replacement in (*ODD_VALUES, *with_one_value_replaced(value[place])):
+            changed = value.copy()
+            changed[place] = replacement
+            yield changed
 
 
 @pytest.mark.parametrize(
@@ -409,7 +408,7 @@ def test_a_value_of_the_wrong_type_anywhere_in_a_record_gives_examples_or_a_reas
     assert all(shown(record, task))
     refused = 0
 
-    for changed in list(with_one_value_replaced(record))[len(ODD_VALUES) :]:
+    for changed in with_one_value_replaced(record):
         try:
             assert all(shown(changed, task)), changed
         except BadRecord:

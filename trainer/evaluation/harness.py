@@ -87,9 +87,9 @@ class PodctlLM(TemplateLM):
             ids, room = self.tok_encode(context) or [self.prefix_token_id], self.max_length - rules.max_tokens
             self.cut_requests += len(ids) > room
             by_rules[rules][number] = Prompt(ids[-room:], number, until)
-        texts = [""] * len(requests)
+        texts, stop_ids = [""] * len(requests), Chat(tokenizer).stop_ids()
         for rules, prompts in by_rules.items():
-            written = self._evaluator.generate(list(prompts.values()), Chat(tokenizer).stop_ids(), rules)
+            written = self._evaluator.generate(list(prompts.values()), stop_ids, rules)
             for (number, prompt), ids in zip(prompts.items(), written, strict=True):
                 text = tokenizer.text_of([token for token in ids if token not in tokenizer.special_tokens])
                 texts[number] = postprocess_generated_text(text, prompt.stop_texts, None)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 from trainer.data.formats.reader import BadRecord
-from trainer.data.tokenization.chat import Chat, common_length
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.conversation import common_length
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
 from trainer.kernels.fallback import Fallback

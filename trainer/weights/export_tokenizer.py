@@ -28,8 +28,8 @@ class ExportedTokenizer:
     def __init__(self, opened: InferenceModel) -> None:
         self._tokenizer, self._model = opened.tokenizer, opened.model
         own = self._tokenizer.files
-        self._beside, is_json = own.beside if own else {}, own and not own.name.lower().endswith(".model")
-        self._main = {"tokenizer.json" if is_json else "tokenizer.model": own.content} if own else {}
+        name = "tokenizer.model" if own and own.is_sentencepiece else "tokenizer.json"
+        self._main, self._beside = ({name: own.content}, own.beside) if own else ({}, {})
         self._settings = json.loads(self._main.get("tokenizer.json", b"{}"))
         self._given, self._is_scorer = self._read(TOKENIZER_CONFIG), not opened.model.variant.generates
         self._templates = exported_templates(self._tokenizer, is_scorer=self._is_scorer)

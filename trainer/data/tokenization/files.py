@@ -31,6 +31,10 @@ class TokenizerFiles(NamedTuple):
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
+    @property
+    def is_sentencepiece(self) -> bool:
+        return self.name.lower().endswith(".model")
+
 
 def fetch_tokenizer(name: str, storage: Storage, revision: str | None) -> TokenizerFiles:
     if not (is_url(name) or is_local_tokenizer(name)):

@@ -71,11 +71,8 @@ def encode_with_special(
 def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded:
     compiled = tokenizers.Tokenizer.from_str(decode(content)).compile()
     vocabulary = compiled.get_vocab()
-    if (
-        new := [each for each in amendments.added_tokens if each["content"] not in vocabulary]
-        if amendments
-        else []
-    ):
+    added = amendments.added_tokens if amendments else []
+    if new := [each for each in added if each["content"] not in vocabulary]:
         settings = json.loads(decode(content))
         settings["added_tokens"] = [*(settings.get("added_tokens") or ()), *new]
         return open_tokenizer_json(json.dumps(settings).encode(), None)._replace(

@@ -159,16 +159,16 @@ def load_tokenizer(
 
 
 def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool) -> Tokenizer:
-    is_sentencepiece = files.name.lower().endswith(".model")
     try:
         config, mapped, generation = (
             dict(json.loads(files.beside.get(each, b"{}")))
             for each in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, GENERATION_CONFIG)
         )
         amendments = _amendments(files, config) if is_amended else None
-        own = (open_sentencepiece if is_sentencepiece else open_tokenizer_json)(files.content, amendments)
+        open_main = open_sentencepiece if files.is_sentencepiece else open_tokenizer_json
+        own = open_main(files.content, amendments)
         named = _named_in(config)
-        start_id, end_id = former = _start_and_end(own, named, trusts_additions=is_sentencepiece)
+        start_id, end_id = former = _start_and_end(own, named, trusts_additions=files.is_sentencepiece)
         if not is_legacy:
             named = _named_in(mapped) | named
             start_id, end_id = _start_and_end(own, named, trusts_additions=True)

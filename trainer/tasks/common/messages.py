@@ -104,10 +104,6 @@ def _fields(given: Mapping[Any, Any]) -> Message:
     return {folded(key): value for key, value in given.items() if value is not None}
 
 
-def _role_name(fields: Message) -> str:
-    return folded(str(fields.get("role") or fields.get("from")))
-
-
 def _take(fields: Message, *keys: str) -> Any:
     """Remove all of these keys, and return the first value that is not empty, or else any."""
     values = [fields.pop(key) for key in keys if key in fields]
@@ -115,7 +111,7 @@ def _take(fields: Message, *keys: str) -> Any:
 
 
 def _message(fields: Message) -> Message:
-    name, spelled = _role_name(fields), _take(fields, "role", "from")
+    name, spelled = folded(str(fields.get("role") or fields.get("from"))), _take(fields, "role", "from")
     if (role := _ROLES.get(name)) is None:
         raise BadRecord(
             f"a message has the unknown role {spelled!r:.40}", f"The roles are {', '.join(_ROLES)}."
