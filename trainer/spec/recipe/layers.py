@@ -18,7 +18,7 @@ from trainer.spec.recipe.yaml_file import MAX_DEPTH, KeyPath, parse_yaml
 S = TypeVar("S", bound=Section)
 
 STAGES = "stages"
-_SECTIONS = ("model", "data", "dpo", "rl", "train", "optimizer", "checkpoint", "tracking")
+NULLABLE_SECTIONS = ("model", "data", "dpo", "rl", "train", "optimizer", "checkpoint", "tracking")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,11 @@ def checked(layer: Layer, also_valid: Sequence[str] = (), section: type[Section]
             hint = f"Did you mean '{dotted(elsewhere)}'? Check the indentation."
         raise place_of(layer.places, path).error(f"unknown key '{dotted(path)}'.", hint)
     # YAML reads a section whose keys are all commented out as null.
-    kept = {key: value for key, value in layer.settings.items() if value is not None or key not in _SECTIONS}
+    kept = {
+        key: value
+        for key, value in layer.settings.items()
+        if value is not None or key not in NULLABLE_SECTIONS
+    }
     return Layer(kept, layer.places)
 
 

@@ -10,8 +10,8 @@ from trainer.spec.recipe.user_code import FunctionName
 
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 _PEFT_NAMES = dict(zip(("q", "k", "v", "o", "gate", "up", "down"), get_args(Matrix), strict=True))
-_TARGETS = {name: [name] for name in get_args(Matrix)} | {"all-linear": list(get_args(Matrix))}
-_TARGETS |= {f"{theirs}_proj": [ours] for theirs, ours in _PEFT_NAMES.items()}
+TARGETS = {name: [name] for name in get_args(Matrix)} | {"all-linear": list(get_args(Matrix))}
+TARGETS |= {f"{theirs}_proj": [ours] for theirs, ours in _PEFT_NAMES.items()}
 # In a source's tally: why examples were left out, and that they were shortened.
 CUT_OFF, IDENTICAL, TRUNCATED = "cut_off", "identical", "truncated"
 
@@ -47,11 +47,11 @@ class Lora(Section):
         if not isinstance(names, list):
             return given
         for name in map(str, names):
-            if name not in _TARGETS:
+            if name not in TARGETS:
                 raise InvalidValue(
-                    "", f"'{name:.60}' cannot get an adapter", f"Choose from: {', '.join(_TARGETS)}."
+                    "", f"'{name:.60}' cannot get an adapter", f"Choose from: {', '.join(TARGETS)}."
                 )
-        return [ours for name in names for ours in _TARGETS[name]]
+        return [ours for name in names for ours in TARGETS[name]]
 
     @property
     def scale(self) -> float:

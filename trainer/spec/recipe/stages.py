@@ -26,8 +26,17 @@ class Stage(Section):
     """As the recipe's `export`."""
 
 
-class _Stages(Section):
+class Stages(Section):
     stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] | None = None
+    """Runs that are queued together, each starting from the last weights of the one before.
+
+    A stage starts at step 1 with a new optimizer state, and only if the stage before has succeeded. It takes
+    that stage's model and tokenizer, unless its `set` has a `model.from`. Unless you give `train.seed`, each
+    stage gets its own seed, and so reads the data in a new order.
+
+    Like any list, `stages` is replaced whole by a later file or a `hardware` section.
+    `--set stages.1.name=tune` changes one stage, and `--set stages=null` leaves a plain recipe.
+    """
 
     @field_validator("stages")
     @classmethod
@@ -58,7 +67,7 @@ def read_stages(layers: Sequence[Layer]) -> list[StageLayers]:
             raise place_of(places, path).error(
                 f"unknown key '{dotted(path)}'.", f"{hint} A recipe's keys go under `set`."
             )
-    stages = validated(_Stages, settings, places).stages or ()
+    stages = validated(Stages, settings, places).stages or ()
     return [_as_layers(stage, places_under(places, (STAGES, index))) for index, stage in enumerate(stages)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, JsonValue
+from pydantic import AfterValidator, BeforeValidator, JsonValue, WithJsonSchema
 
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.section import InvalidValue, Name
@@ -41,8 +41,9 @@ def _check_options(options: Any) -> Any:
     return {} if options is None else options
 
 
-FunctionName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "FUNCTION"))]
-ClassName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "CLASS"))]
+_IN_A_FILE = WithJsonSchema({"type": "string", "pattern": r"\.py:[^:]+$"})
+FunctionName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "FUNCTION")), _IN_A_FILE]
+ClassName = Annotated[Name, AfterValidator(lambda name: _check_name(name, "CLASS")), _IN_A_FILE]
 Options = Annotated[dict[str, JsonValue], BeforeValidator(_check_options)]  # keyword arguments
 
 
