@@ -1,4 +1,4 @@
-"""Rewrite the table in docs/performance.md: `.venv/bin/python -m benchmarks [PART ...]`."""
+"""Rewrite the comparisons in benchmarks/README.md: `.venv/bin/python -m benchmarks [PART ...]`."""
 
 import os
 import subprocess
@@ -17,12 +17,11 @@ PARTS = {
     "queue": [],
     "muon": [],
     "commands": [],
-    "fanout": ["64", "256", "--only", "exec", "push"],
+    "fanout": ["--only", "exec", "push"],
     "uplink": [],
     "input": ["speed"],
     "chats": [],
     "hub_resume": [],
-    "history": [],
     "against_maxtext": [],
     "collectives": [],
 }

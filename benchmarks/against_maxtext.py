@@ -1,6 +1,11 @@
 """Llama 2 7B's step beside MaxText's, compiled for CPU devices: `python -m benchmarks against_maxtext`.
 
 Each side has an environment of its own under `.tools`, with the same JAX. Nothing is executed.
+
+The step has 4 rows of 2,048 tokens in bfloat16, with FSDP over four devices and plain attention. Memory is
+one device's arguments and temporaries. FLOPs are the matrix products of the traced step, counted in the
+same way on both sides. podctl's excess is the logits, which it computes twice so that it never holds them
+whole. The TPU compiler lays out and fuses differently, so this does not predict HBM use.
 """
 
 import json
@@ -8,7 +13,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks.table import record
+from benchmarks.table import Section, record
 from tests.support.cli import ROOT, TOOLS, provisioned
 
 DEVICES, LENGTH, VOCABULARY = 4, 2048, 32_000
@@ -79,8 +84,14 @@ def main() -> None:
         ours = ask("newer-jax", "against_maxtext", remat)
         theirs = ask("maxtext", "maxtext_peer", json.dumps(THEIR_SETTINGS | {"remat_policy": remat}))
         for what, key, unit, size in (("FLOPs", "flops", "TFLOP", 1e12), ("Memory", "bytes", "GiB", 2**30)):
-            peer = "MaxText, as traced" if key == "flops" else "MaxText, by the CPU's compiler"
-            record(f"{what}, remat `{remat}`", peer, ours[key] / size, theirs[key] / size, unit, "≤ 1")
+            record(
+                Section.MEMORY,
+                f"{what}, remat `{remat}`",
+                "MaxText",
+                ours[key] / size,
+                theirs[key] / size,
+                unit,
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,13 @@
 
 Run `scripts/test --quick` once first. Every new node has new addresses and empty disks, and installs anew.
 It mounts small disks, so run it as root under `unshare --mount`. With kinds, it inflicts just those.
+
+The trainer runs on four OpenSSH workers of a loopback Cloud TPU, and streams its data from a loopback Hub.
+These faults must be repaired unattended: SIGKILL, SIGSTOP, SIGTERM, a kill during a save, a restarted SSH
+server, a killed runner, a killed `watch`, preemption, a flipped bit in the newest checkpoint, and an
+outage of the Hub. A launch of the same name from another control node, and another run's trainer, must be
+refused. Full disks, and killing all runners with one's `state.json` emptied, leave the run `failed`. The
+benchmark then removes the cause and calls `resume`.
 """
 
 import collections

@@ -1,4 +1,9 @@
-"""How fast chats become tokens and masks, beside TRL: `.venv/bin/python -m benchmarks chats`."""
+"""How fast chats become tokens and masks, beside TRL: `.venv/bin/python -m benchmarks chats`.
+
+The messages are pieces of Python's documentation, 800 characters each. Both sides use SmolLM2's tokenizer
+and Qwen 3's chat template. The peer makes the `apply_chat_template` calls of TRL's `assistant_only_loss`,
+without its `datasets` map.
+"""
 
 import functools
 import itertools
@@ -6,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.table import in_turns, record, seconds_for
+from benchmarks.table import Section, in_turns, record, seconds_for
 from tests.support.chats import chat, trl_templates
 from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
@@ -46,5 +51,4 @@ if __name__ == "__main__":
                 "theirs": functools.partial(peer, "seconds_to_tokenize", name, chats),
             }
             ours, theirs = (len(chats) / each for each in in_turns(contenders, ROUNDS).values())
-            what = f"Tokenize and mask chats of {length} messages, with Qwen 3's template"
-            record(what, "TRL's calls", ours, theirs, "chats/s", "≥ 2")
+            record(Section.INPUT, f"Tokenize {length}-message chats", "TRL", ours, theirs, "chats/s")

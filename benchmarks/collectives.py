@@ -2,6 +2,20 @@
 
 XLA's CPU compiler compiles the bundled recipes, cut to a few layers, for eight devices. Nothing is executed.
 It widens every bfloat16 collective to float32, so the step is compiled in float32, and both sides count that.
+
+Float32 hides one cost of a bfloat16 run, which gathers the embedding in float32. The bytes are what one
+device sends if each collective is a ring, counted in the compiled program with each loop's trip count. The
+experts' further exchange rounds, which only uneven routing needs, are not counted.
+
+The minimum gathers each weight once in each pass (the embedding only in the forward pass), and
+reduce-scatters its gradient once. It sends each token to each chosen expert and back in every pass, including
+the one that rematerialization adds.
+
+The step's all-gathers equal the minimum, and its excess has two causes. First, the compiler sums the
+gradients of the dense layers and the embedding with an all-reduce, which sends twice what a reduce-scatter
+would. That is all of FSDP's excess and nearly half of the experts'. Gathering each weight explicitly would
+force a reduce-scatter, but only the TPU compiler can tell what that costs in memory and overlap. Second, an
+exchange round has room for 1.25 times an even share of the tokens, so that a second round is rare.
 """
 
 import json
@@ -12,7 +26,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from benchmarks.table import record
+from benchmarks.table import Section, record
 from trainer.spec.estimates.workload import StepWork
 from trainer.spec.parallelism.mesh import mesh_shape
 from trainer.spec.recipe.bundled import bundled_recipes
@@ -96,8 +110,8 @@ def main() -> None:
         print(f"\n{case}: {warnings} warnings of an {WARNING}")
         for kind in sorted(sent | least):
             print(f"{kind:20} {sent[kind] / 2**20:6,.0f} MiB, and at least {least[kind] / 2**20:6,.0f}")
-        what, totals = f"Collective bytes by the CPU's compiler, {case}", (sent.total(), least.total())
-        record(what, "The analytic minimum", *(total / 2**20 for total in totals), "MiB", "≤ 1.1")
+        what, totals = f"Traffic, {case}", (sent.total(), least.total())
+        record(Section.MEMORY, what, "Analytic minimum", *(total / 2**20 for total in totals), "MiB")
         if warnings:
             sys.exit(f"error: the step has an {WARNING}. See it with: python -m {__spec__.name} '{case}'")
 

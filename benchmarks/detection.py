@@ -1,6 +1,9 @@
 """Who is blamed for a fault, and how soon: `.venv/bin/python -m benchmarks.detection [PART ...]`.
 
 Run `scripts/test --quick` once first. The real trainer runs on four local workers, with the default limits.
+
+Each trial has a random victim, and counts if `status` names that worker alone. Ten healthy runs must raise
+no alarm.
 """
 
 import contextlib

@@ -1,4 +1,16 @@
-"""Multiple choice on SmolLM2-135M beside the harness's `hf`: `.venv/bin/python -m benchmarks evaluation`."""
+"""Multiple choice on SmolLM2-135M beside the harness's `hf`: `.venv/bin/python -m benchmarks evaluation`.
+
+Both sides score 64 made-up questions with four choices in float32, through lm-evaluation-harness's
+`evaluate`. The peer gets the best of four batch sizes. podctl's time includes its one compilation, and
+neither side's includes loading.
+
+For endings, podctl reads a context once for all choices, which halves the tokens, and computes logits only
+where there is a target. At the machine's rate for one large matrix product, the products with the weights
+account for two thirds of its time. It also attends over whole rows of 512 tokens, of which 7% is padding.
+
+For letters, the peer too reads a context once, so podctl saves only the logits and the padding. Neither side
+shares the few-shot examples that several questions have in common.
+"""
 
 import os
 import tempfile
@@ -6,7 +18,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.table import in_turns, record, seconds_for
+from benchmarks.table import Section, in_turns, record, seconds_for
 from tests.support.cli import ROOT, write
 from tests.support.peer import SMOL, opened, started_peer
 from tests.support.tasks import as_lines, stories, task_yaml
@@ -45,7 +57,7 @@ def compare(what: str, folder: Path, peer, model, weights) -> None:
     print("The peer's documents a second, by batch size:", by_size, flush=True)
     best = max(by_size, key=by_size.__getitem__)
     rates = in_turns({"podctl": ours, "hf": lambda: theirs(best)}, ROUNDS)
-    record(what, "The harness's `hf`", rates["podctl"], rates["hf"], "documents/s", "≥ 1.5")
+    record(Section.GENERATION, what, "lm-eval `hf`", rates["podctl"], rates["hf"], "documents/s")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""The peak memory of `podctl export`: `.venv/bin/python -m benchmarks export`."""
+"""The peak memory of `podctl export`: `.venv/bin/python -m benchmarks export`.
+
+It exports models of width 1,024 as bfloat16. The base is the command's peak resident memory for a tiny
+model. The rest should follow the model's largest part, and not its depth. That part is the dense model's
+embedding, and a layer of 9 experts in the other.
+"""
 
 import os
 import shutil
@@ -8,7 +13,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.table import record
 from podctl.staging.environment import KEEP_FREED_MEMORY
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.checkpoints import save_random_model
@@ -55,20 +59,11 @@ if __name__ == "__main__":
         for name, sizes in MODELS.items():
             shallow = peak_mib(save_random_model(Path(scratch, "few"), model=sizes | {"layers": LAYERS}))
             run = save_random_model(Path(scratch, "many"), model=sizes | {"layers": 10 * LAYERS})
-            deep, part, what = peak_mib(run), largest_part_mib(sizes), f"`export`, {name}"
-            record(
-                f"{what}: memory above the base", "A layer or the embedding", deep - base, part, "MiB", "≤ 3"
-            )
-            record(f"{what}: peak with 20 layers", "With 2 layers", deep, shallow, "MiB", "≤ 1.1")
+            deep, part = peak_mib(run), largest_part_mib(sizes)
+            print(f"{name}: {shallow:.0f} MiB with {LAYERS} layers, and {deep:.0f} MiB with {10 * LAYERS}")
+            print(f"  {deep - base:.0f} MiB above the base; its largest part has {part:.0f} MiB")
             if name == "dense":
                 above = peak_mib(run, to_bucket=True) - base_with_bucket
-                record(
-                    f"{what}, to a bucket: memory above the base",
-                    "A layer or the embedding",
-                    above,
-                    part,
-                    "MiB",
-                    "≤ 3",
-                )
+                print(f"  {above:.0f} MiB above the base, to a bucket")
             for folder in ("few", "many"):
                 shutil.rmtree(Path(scratch, folder))

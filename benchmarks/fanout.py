@@ -3,6 +3,19 @@
 Run `scripts/test --quick` once first, and install pdsh and rsync. Each worker is an OpenSSH server of its
 own, with its own loopback address, host key and home. The clients take turns, and each time is
 that of a whole process.
+
+Both sides connect anew. A "tuned" peer uses podctl's key exchange, curve25519. The `memory` part measures
+podctl's one process, with no pooled connections.
+
+A first `exec` is `exec --fresh`, so it includes ending the process that holds the pooled connections and
+starting another. Both cores are busy throughout. The servers take most of the CPU time, and the rest is
+imports and paramiko's handshakes and sessions.
+
+`push` runs beside one `rsync -a` for each worker, all started at once. A first push includes installing
+podctl's agent. The workers forward the files to each other, which gains nothing on loopback and costs each
+about 25 ms of CPU. An unchanged push costs a worker about 30 ms beyond the login: 9 to start Python, 9 to
+import `json`, and the rest to read its record of the last push and `lstat` each entry. Over a pooled
+connection only the `lstat` remains.
 """
 
 import argparse
@@ -20,7 +33,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.table import record, seconds_for
+from benchmarks.table import Section, record, seconds_for
 from tests.support.cli import ROOT, TOOLS, Podctl
 from tests.support.openssh import Hosts, free_port
 
@@ -91,14 +104,9 @@ class Bench:
         return size, kibibytes * 1024 / 1e6
 
 
-def target(bench: Bench, for_64: str, otherwise: str) -> str:
-    return for_64 if bench.count == 64 else otherwise
-
-
-def report(title: str, bench: Bench, times: Mapping[str, Sequence[float]], targets: list[str]) -> None:
-    peers = [name for name in times if name != "podctl"]
-    for peer, bound in zip(peers, targets, strict=True):
-        record(f"{title}, {bench.count} workers", peer, times["podctl"], times[peer], "s", bound)
+def report(title: str, bench: Bench, times: Mapping[str, Sequence[float]]) -> None:
+    for peer in (name for name in times if name != "podctl"):
+        record(Section.COMMANDS, f"{title}, {bench.count} workers", peer, times["podctl"], times[peer], "s")
 
 
 def time_exec(bench: Bench, rounds: int) -> None:
@@ -111,7 +119,7 @@ def time_exec(bench: Bench, rounds: int) -> None:
     for _ in range(rounds):
         for name, client in clients.items():
             times[name].append(seconds_for(client))
-    report("A first `exec`", bench, times, ["≤ 0.5", target(bench, "≤ 0.8", "≤ 1.25")])
+    report("First `exec`", bench, times)
 
 
 def time_push(bench: Bench, rounds: int) -> None:
@@ -129,8 +137,8 @@ def time_push(bench: Bench, rounds: int) -> None:
             bench.check_copies()
             os.sync()
             unchanged[name].append(seconds_for(client))
-    report("A first `push`", bench, first, ["≤ 1.5"] * 2)
-    report("An unchanged `push`", bench, unchanged, ["≤ 1"] * 2)
+    report("First `push`", bench, first)
+    report("Unchanged `push`", bench, unchanged)
     print(f"  {'first push':15} peak {max(peaks):.0f} MB")
     bench.wipe()
 
@@ -178,9 +186,9 @@ def pod_of(count: int) -> Iterator[Bench]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 256])
+    parser.add_argument("workers", type=int, nargs="*", default=[64, 256])
     parser.add_argument("--exec-rounds", type=int, default=5)
-    parser.add_argument("--push-rounds", type=int, help="default: 5 for 64 workers, and otherwise 1")
+    parser.add_argument("--push-rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     set_up()
@@ -189,7 +197,7 @@ def main() -> None:
             if "exec" in arguments.only:
                 time_exec(bench, arguments.exec_rounds)
             if "push" in arguments.only:
-                time_push(bench, arguments.push_rounds or (5 if count == 64 else 1))
+                time_push(bench, arguments.push_rounds)
             if "memory" in arguments.only:
                 measure_memory(bench, every_form=count == max(arguments.workers))
 

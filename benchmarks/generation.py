@@ -1,8 +1,14 @@
-"""Greedy text from SmolLM2-135M, beside transformers: `.venv/bin/python -m benchmarks generation`."""
+"""Greedy text from SmolLM2-135M, beside transformers: `.venv/bin/python -m benchmarks generation`.
+
+It generates 64 tokens after a chat prompt. Loading and compiling are not timed. podctl computes in
+float32, because XLA's CPU products were slower in bfloat16, and its tokens must equal the peer's in
+float32. Three quarters of its time goes to reading each weight once, and the rest to one call for each
+layer.
+"""
 
 import time
 
-from benchmarks.table import in_turns, record
+from benchmarks.table import Section, in_turns, record
 from tests.support.cli import ROOT
 from tests.support.peer import SMOL, opened, started_peer
 from trainer.data.tokenization.chat import Chat
@@ -37,4 +43,11 @@ if __name__ == "__main__":
         rates = in_turns(contenders, 5)
     assert len(texts) == 1, texts
     for dtype in ("float32", "bfloat16"):
-        record("Generation", f"transformers, {dtype}", rates["podctl"], rates[dtype], "tokens/s", "≥ 1.5")
+        record(
+            Section.GENERATION,
+            "Generation",
+            f"transformers, {dtype}",
+            rates["podctl"],
+            rates[dtype],
+            "tokens/s",
+        )

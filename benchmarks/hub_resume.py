@@ -4,6 +4,16 @@
 
 The corpus is shaped like the Pile: 30 files of JSON Lines, for 64 lanes on 4 hosts.
 Each measurement is one host's process. Imports are not timed.
+
+Each file has 160 MiB, and 530 MiB when decompressed. The Hub redirects to a download server. Each lane
+resumes halfway through its largest piece of a file, and the time runs until the host's first batch. The
+peers download and decompress those bytes, and do nothing else.
+
+A host's 16 lanes lie in 7 or 8 files, which it downloads once. But each lane needs its own decoder, because
+it advances at its own pace and a zstd decoder cannot be copied. So podctl decompresses twice as much as the
+peer that reads each file once, on one thread. Opening the lanes and packing their first rows takes a fixed
+time. Of the rest, by a profile on one thread, 55% is decompression, a third is HTTP in Python, and 7% is
+counting lines.
 """
 
 import json
@@ -20,7 +30,7 @@ from typing import Any
 import pyarrow
 
 from benchmarks.input import python_definitions
-from benchmarks.table import in_turns, record
+from benchmarks.table import Section, in_turns, record
 from tests.support.hub import NAME, Hub
 from trainer.tasks.registry import pipeline_for
 
@@ -131,10 +141,9 @@ def main() -> None:
             },
             ROUNDS,
         )
-    what = "A resume from the Hub"
-    record(what, "Fetch and inflate each file once", seconds["ours"], seconds["each file"], "s", "≤ 1.5")
-    record(what, "Fetch and inflate for each lane", seconds["ours"], seconds["each lane"], "s", "≤ 1.5")
-    record("Resolver calls for a file, at most", "One", max(calls_per_file), 1, "calls", "≤ 2")
+    print(f"Resolver calls for one file: at most {max(calls_per_file)}")
+    for peer, name in (("Bare read per file", "each file"), ("Bare read per lane", "each lane")):
+        record(Section.INPUT, "Resume from the Hub", peer, seconds["ours"], seconds[name], "s")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,21 @@
     .venv/bin/python -m benchmarks.input [speed] [memory] [preview] [fetch]
 
 Each measurement is a process of its own. Imports and loading the tokenizer are not timed.
+
+The corpus is 40,000 functions and classes of the installed Python packages, in 16 files. It is packed into
+rows of 2,048 tokens, with up to 32 documents in each. One process reads the shares of 4 hosts in turn, for
+one epoch. The peer neither shuffles nor keeps a position, and podctl, with 16 lanes, does both. Documents
+that all have much the same length would leave more padding, since few combinations of them fill a row.
+
+On one thread, a third of podctl's time on Parquet is in the tokenizer, and a fifth is reading and decoding
+the files. The rest is packing, copying ids, and Python for each record. With gzip, decompressing and parsing
+JSON take a tenth each. Another thread tokenizes a shuffle window in parts while its first rows are packed.
+All else runs on one thread, which leaves part of a second core idle. Reading each lane on its own thread is
+no faster.
+
+`fetch` runs each host as its own process, with the `bytes` tokenizer, on files of about equal size. Unequal
+files are sometimes split between hosts, which then fetch a little more. A host's memory grows until each
+lane's shuffle window and read-ahead are full, and is level after that.
 """
 
 import ast
@@ -24,14 +39,14 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.table import record
+from benchmarks.table import Section, record
 from trainer.tasks.registry import pipeline_for
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 DOCUMENTS, FILES, HOSTS, LANES, ROWS, LENGTH = 40_000, 16, 4, 16, 128, 2048
 LINES = range(8, 500)  # which gives documents of about 500 tokens
 ROUNDS = 5
-SUFFIXES, TARGET = (".parquet", ".jsonl.gz"), "≥ 4"
+SUFFIXES = (".parquet", ".jsonl.gz")
 
 
 def python_definitions() -> list[str]:
@@ -227,7 +242,7 @@ def speed(root: Path, texts: list[str]) -> None:
                 f"padding {rounds[0][name]['padding']:.2%}"
             )
         peer, own = ([each[name]["rate"] / 1e6 for each in rounds] for name in list(contenders)[:2])
-        record(f"Input, `{suffix}`", "`datasets` and Grain", own, peer, "M tokens/s", TARGET)
+        record(Section.INPUT, f"Pack `{suffix}`", "`datasets` and Grain", own, peer, "M tokens/s")
 
 
 def memory(root: Path, texts: list[str]) -> None:

@@ -1,6 +1,12 @@
 """What the TPU compiler says of the kernels: attention's memory, the experts' FLOPs, and where both compile.
 
 `.tools/tpu/bin/python -m benchmarks.kernels`, after `scripts/test --tpu-compiler` has set that up.
+
+Attention's memory is the temporaries of both passes, for one row. The experts' layer has 4,096 tokens on
+each device, 2 experts for each token, and widths of 2,048 and 1,024. A kernel's FLOPs are its grid times
+its blocks' products, and all else is the compiler's count. The useful FLOPs are the router's and the
+chosen experts' products. The ratio rises where an expert gets fewer than 64 rows, since a tile has at
+least 16.
 """
 
 from trainer.planning.topology import absent_devices, keep_offline

@@ -1,6 +1,10 @@
 """Time launches beside the trainer started by hand: `.venv/bin/python -m benchmarks.launch`.
 
 Run `scripts/test --quick` once first. Packages come from the tests' index on loopback.
+
+It checks that the losses are the same on any pod, times the default job and compares its loss with a byte
+bigram model's, and times how soon mistakes are refused. Each time is that of the whole command, with the
+environment installed. The slower refusals include starting and ending a local pod.
 """
 
 import json

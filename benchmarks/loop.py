@@ -1,4 +1,12 @@
-"""The whole loop beside the bare step: `.venv/bin/python -m benchmarks loop`."""
+"""The whole loop beside the bare step: `.venv/bin/python -m benchmarks loop`.
+
+The loop is the default job's, with its input, metrics and events. The peer is the same compiled step on a
+fixed batch, dispatched repeatedly with no wait.
+
+The loop dispatches one step ahead. Of its own CPU time, a third goes to placing the batch, a quarter to
+fetching the metrics, a fifth to dispatch, and the rest to the event and the input. On shared cores that time
+is taken from the step. An accelerator shares no core with the host, so one case gives XLA a core to itself.
+"""
 
 import os
 import subprocess
@@ -11,19 +19,19 @@ import jax
 import numpy as np
 import psutil
 
-from benchmarks.table import in_turns, record
+from benchmarks.table import Section, in_turns, record
 from benchmarks.training import bare_step, prepared
 from tests.support.cli import ROOT
 from trainer.spec.recipe.loader import read_recipe
 from trainer.training.loop import Loop
 
 SETTLING_STEPS, ROUNDS = 8, 21
-ON_ITS_OWN_CORE = "A loop of 20 ms steps, which have a core to themselves"
-# What is changed in the default job, how many steps make a turn, and the target.
+ON_ITS_OWN_CORE = "Loop, 20 ms steps, dedicated core"
+# What is changed in the default job, and how many steps make a turn.
 ROWS = {
-    "The whole loop": ([], 12, "≥ 0.98"),
-    "A loop of 20 ms steps": (["train.batch_size=4", "data.sequence_length=96"], 50, "≥ 0.99"),
-    ON_ITS_OWN_CORE: (["train.batch_size=4", "data.sequence_length=80"], 50, "≥ 0.99"),
+    "Training loop": ([], 12),
+    "Loop, 20 ms steps": (["train.batch_size=4", "data.sequence_length=96"], 50),
+    ON_ITS_OWN_CORE: (["train.batch_size=4", "data.sequence_length=80"], 50),
 }
 
 
@@ -72,14 +80,14 @@ def time_loop(folder: Path, settings: list[str], steps: int, core: int) -> dict[
 
 def main(what: str) -> None:
     core = give_xla_its_own_core() if what == ON_ITS_OWN_CORE else 0
-    settings, steps, target = ROWS[what]
+    settings, steps = ROWS[what]
     with tempfile.TemporaryDirectory() as folder:
         turns = time_loop(Path(folder), settings, steps, core)
     seconds, idle = ({name: each[:, clock] for name, each in turns.items()} for clock in range(2))
-    record(what, "The bare step", steps / seconds["loop"], steps / seconds["bare"], "steps/s", target)
+    record(Section.TRAINING, what, "Bare step", steps / seconds["loop"], steps / seconds["bare"], "steps/s")
     if what == ON_ITS_OWN_CORE:  # The machine's drift hides 1% in a rate, but not in this.
         busy = (100 * (1 - idle[name] / seconds[name]) for name in ("loop", "bare"))
-        record("The time for which that core is busy", "The bare step", *busy, "%", target)
+        record(Section.TRAINING, "That core's utilization", "Bare step", *busy, "%")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,17 @@
-"""The tokens that Muon needs to reach tuned AdamW's held-out loss: `.venv/bin/python -m benchmarks muon`."""
+"""The tokens that Muon needs to reach tuned AdamW's held-out loss: `.venv/bin/python -m benchmarks muon`.
+
+Every run is a trial of `podctl sweep`, and all take about 45 minutes. The model is `llama-tiny`, on bytes,
+with 4,096 tokens a step. Each run warms up for a tenth of its steps, and then decays linearly to 0. Each
+optimizer gets seven learning rates on seed 0: five from a grid, and two more around the best. Nothing else
+is tuned.
+
+Muon then runs for shorter and shorter lengths on three seeds. The step count at which it equals AdamW on a
+seed is interpolated between two of those lengths. Step times come from separate short runs that take turns,
+so the time leaves out start-up and compiling.
+
+AdamW's best rate lies near where it turns unstable, and its seeds differ widely. That flatters Muon, and a
+longer warm-up might narrow the gap.
+"""
 
 import json
 import statistics
@@ -8,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench import bench
-from benchmarks.table import record
+from benchmarks.table import Section, record
 from tests.support.cli import QUICK_COMPILE
 
 STEPS, SEEDS, TIMED_STEPS = 320, 3, 40
@@ -115,6 +128,9 @@ if __name__ == "__main__":
     print(f"A step takes {adamw_seconds:.3f} s with AdamW, and {muon_seconds:.3f} s with Muon.")
     steps = statistics.mean(needed)
     per_step = RECIPE["train"]["batch_size"] * RECIPE["data"]["sequence_length"] / 1000
-    what = "Muon, to reach AdamW's held-out loss"
-    record(f"{what}: tokens", "Tuned AdamW", steps * per_step, STEPS * per_step, "thousand", "≤ 0.714")
-    record(f"{what}: time", "Tuned AdamW", steps * muon_seconds, STEPS * adamw_seconds, "s", "≤ 1")
+    record(
+        Section.MUON, "Tokens to equal loss", "Tuned AdamW", steps * per_step, STEPS * per_step, "thousand"
+    )
+    record(
+        Section.MUON, "Time to equal loss", "Tuned AdamW", steps * muon_seconds, STEPS * adamw_seconds, "s"
+    )

@@ -2,6 +2,8 @@
 
 Run `scripts/test --quick` once first. It follows the walk in docs/post-training.md, and then takes the other
 tasks from that walk's chat model.
+
+Each task's `cpu` recipe gets 30 steps. The held-out prompts ask for words that no training prompt has.
 """
 
 import shutil
@@ -55,7 +57,7 @@ def resumes_exactly(podctl: Podctl, run: str) -> bool:
 
 def main(podctl: Podctl) -> bool:
     answers = [
-        podctl(*command).strip() for command in commands_under("post-training.md", "A walk through it")
+        podctl(*command).strip() for command in commands_under("post-training.md", "From pre-training to PPO")
     ]
     rewards = [row["reward"] for row in podctl.metrics("loud")]
     print(f"The walk: {answers[-2]!r}, then {answers[-1]!r}; reward {rewards[0]:.2f} to {rewards[-1]:.2f}")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from benchmarks.bench import bench
-from benchmarks.table import record
+from benchmarks.table import Section, record
 from tests.support.cli import is_alive, processes_under
 from tests.support.corpus import write_small_recipe
 
@@ -60,10 +60,11 @@ if __name__ == "__main__":
         f"Gaps, in seconds: {', '.join(f'{gap:.2f}' for gap in ours)}; median {statistics.median(ours):.2f}"
     )
     record(
-        f"Idle between queued runs, the longest of {RUNS - 1}",
-        "A shell's `for` loop",
+        Section.LAUNCH,
+        f"Longest of {RUNS - 1} gaps between queued runs",
+        "Shell `for` loop",
         max(ours),
         max(theirs),
         "s",
-        "≤ +2",
+        as_difference=True,
     )

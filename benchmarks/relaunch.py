@@ -1,4 +1,16 @@
-"""Time to the first step, on four workers: `.venv/bin/python -m benchmarks relaunch`."""
+"""Time to the first step, on four workers: `.venv/bin/python -m benchmarks relaunch`.
+
+Each time runs from the command, or the kill, to a step's event, with the default job and an installed
+environment. A cold launch has no compile cache. By hand, four trainers start with a warm cache and no SSH.
+
+Before a launch has started its last trainer, about half of the time goes to podctl's imports, a quarter to
+SSH, the agents and the checks, and a fifth to the runners. That is mostly CPU time, so the overhead depends
+on the machine. It is also noisy: single pairs vary by a second either way.
+
+Of a recovery, about 12% goes to ending the old trainers and starting Python, 35% to imports, 15% to joining
+the cluster, 15% to the model's shapes and the data, 13% to loading the checkpoint and the compiled programs,
+and 10% to the step.
+"""
 
 import json
 import os
@@ -9,7 +21,7 @@ import sys
 import time
 
 from benchmarks.bench import bench
-from benchmarks.table import in_turns, record
+from benchmarks.table import Section, in_turns, record
 from podctl.staging.environment import trainer_variables
 from tests.support.cli import QUICK_COMPILE, ROOT, Podctl, wait_for
 from tests.support.openssh import free_port
@@ -106,7 +118,15 @@ if __name__ == "__main__":
             },
             ROUNDS,
         )
-    first, relaunch = seconds["first"], seconds["relaunch"]
-    record("Relaunch to step 1", "The trainer by hand", relaunch, seconds["by hand"], "s", "≤ +1.5")
-    record("Relaunch to step 1", "The first launch", relaunch, first, "s", "≤ 0.5")
-    record("From a crash to the next step", "The first launch", seconds["recovery"], first, "s", "≤ 0.25")
+    cold, relaunch, by_hand = seconds["first"], seconds["relaunch"], seconds["by hand"]
+    record(
+        Section.LAUNCH,
+        "Relaunch to step 1",
+        "Trainers started by hand",
+        relaunch,
+        by_hand,
+        "s",
+        as_difference=True,
+    )
+    record(Section.LAUNCH, "Relaunch to step 1", "Cold launch", relaunch, cold, "s")
+    record(Section.LAUNCH, "Crash to next step", "Cold launch", seconds["recovery"], cold, "s")

@@ -1,5 +1,6 @@
-"""The table of targets in docs/performance.md. Each benchmark writes its own rows."""
+"""Times podctl and a peer in turns, and writes each comparison as a row of benchmarks/README.md."""
 
+import enum
 import os
 import re
 import time
@@ -9,8 +10,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_RULE = "|---|---|---|---|---|---|---|---|\n"
+PAGE = Path(__file__).with_name("README.md")
+HEADER = "| What | Peer | podctl | Peer's figure | Ratio | Better | Machine |\n" + "|---" * 7 + "|\n"
+
+
+class Section(enum.StrEnum):
+    """The headings of the page that have a table of comparisons."""
+
+    TRAINING = "Training"
+    GENERATION = "Generation and evaluation"
+    INPUT = "Input"
+    COMMANDS = "Commands on many workers"
+    LAUNCH = "Launch and recovery"
+    MUON = "Muon"
+    MEMORY = "Memory and traffic on a pod"
 
 
 def seconds_for(action: Callable[..., object], *arguments: object) -> float:
@@ -20,37 +33,69 @@ def seconds_for(action: Callable[..., object], *arguments: object) -> float:
 
 
 def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
-    """What each returns in each round. They alternate, because a shared machine's speed drifts."""
-    found = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    return {name: np.array([each[name] for each in found]) for name in contenders}
+    """Returns each contender's figure in each round. They alternate, because a machine's speed drifts."""
+    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    return {name: np.array([result[name] for result in results]) for name in contenders}
 
 
-def record(what: str, peer: str, ours: ArrayLike, theirs: ArrayLike, unit: str, target: str) -> None:
-    """Each side is one figure, or one for each round.
+def record(
+    section: Section,
+    what: str,
+    peer: str,
+    ours: ArrayLike,
+    theirs: ArrayLike,
+    unit: str,
+    *,
+    as_difference: bool = False,
+) -> None:
+    """Prints a comparison, and replaces or adds its row in the section's table.
 
-    `target` bounds the ratio, as in `≤ 1.5`, or the difference, as in `≤ +1.5`.
+    Each side is one figure, or one for each round. More is better for a rate, whose unit ends in `/s`, and
+    for a utilization in `%`. Less is better for all else. `as_difference` suits a fixed overhead, whose
+    ratio would only reflect the length of the job.
     """
-    sign, bound = target.split()
-    compare, form = (np.subtract, "+.2f") if bound[0] == "+" else (np.divide, ".3g")
-    by_round = compare(ours, theirs)
-    found = np.median(by_round)
-    is_met = found <= float(bound) if sign == "≤" else found >= float(bound)
-    result = format(found, form)
-    if float(result) == float(bound):  # It would not show on which side it falls.
-        result = f"{found:+.4f}".removeprefix("" if bound[0] == "+" else "+")
-    if np.size(by_round) > 1:
-        result += f" ({by_round.min():{form}} to {by_round.max():{form}})"
-    medians = (np.median(ours), np.median(theirs))
-    figures = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in medians)
-    cells = [what, peer, *figures, result, target, "yes" if is_met else "**no**", _machine()]
-    row = f"| {' | '.join(cells)} |\n"
+    figures = (_figure(float(np.median(side)), unit) for side in (ours, theirs))
+    comparison = _difference(ours, theirs, unit) if as_difference else _ratio(ours, theirs)
+    row = f"| {' | '.join([what, peer, *figures, comparison, _better(ours, theirs, unit), _machine()])} |\n"
     print(row, end="", flush=True)
-    before, _, rest = PAGE.read_text().partition(_RULE)
-    rows = re.match(r"(\|.*\n)*", rest)[0]
-    lines = [row if line.startswith(f"| {what} | {peer} |") else line for line in rows.splitlines(True)]
-    PAGE.write_text(before + _RULE + "".join(lines + [row] * (row not in lines)) + rest[len(rows) :])
+
+    page = PAGE.read_text()
+    table = re.search(rf"^## {section}\n(?:(?!## ).*\n)*?{re.escape(HEADER)}((?:\|.*\n)*)", page, re.M)
+    if not table:
+        raise LookupError(f"{PAGE} has no table of comparisons under '## {section}'.")
+    rows = [row if old.startswith(f"| {what} | {peer} |") else old for old in table[1].splitlines(True)]
+    if row not in rows:
+        rows.append(row)
+    PAGE.write_text(page[: table.start(1)] + "".join(rows) + page[table.end(1) :])
+
+
+def _figure(value: float, unit: str) -> str:
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _ratio(ours: ArrayLike, theirs: ArrayLike) -> str:
+    ratios = np.divide(ours, theirs)
+    median = np.median(ratios)
+    digits = 4 if f"{median:.3g}" == "1" else 3  # A bare 1 would hide which side is ahead.
+    return f"{median:.{digits}g}{_range(ratios, '.3g')}"
+
+
+def _difference(ours: ArrayLike, theirs: ArrayLike, unit: str) -> str:
+    differences = np.subtract(ours, theirs)
+    return f"{np.median(differences):+.2f} {unit}{_range(differences, '+.2f')}"
+
+
+def _range(by_round: np.ndarray, form: str) -> str:
+    return f" ({by_round.min():{form}} to {by_round.max():{form}})" if by_round.size > 1 else ""
+
+
+def _better(ours: ArrayLike, theirs: ArrayLike, unit: str) -> str:
+    """Names the side that won every round."""
+    lead = np.subtract(ours, theirs) if unit.endswith(("/s", "%")) else np.subtract(theirs, ours)
+    return "podctl" if np.all(lead > 0) else "**peer**" if np.all(lead < 0) else "tie"
 
 
 def _machine() -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{os.cpu_count()} x {name[1] if name else os.uname().machine}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    name = re.sub(r"\(R\)|\(TM\)|Intel|AMD|Processor|CPU|@", "", model[1]) if model else os.uname().machine
+    return " ".join([f"{os.cpu_count()}x", *name.split()])

@@ -1,6 +1,17 @@
 """The step beside transformers', and a save beside a synchronous one.
 
 .venv/bin/python -m benchmarks training
+
+The step is a small Llama's, in float32, with gradient clipping and AdamW. The peer has its own
+environment, and both sides get the allocator settings that a launch uses on CPUs. One large matrix product
+runs at the same rate in XLA as in PyTorch. By a trace, the products and what is fused with them take two
+thirds of podctl's time. They include the logits a second time, since those are never kept whole. A fifth
+is copies, mostly into and out of the scan over layers, and the rest is the optimizer and other elementwise
+work. Unrolling the scans gave no reliable gain, and would make compile time grow with depth.
+
+The save is of that Llama with 16 layers and its optimizer moments, to a local disk. podctl waits for one pass
+over the state, which computes the checksums and finds any NaN, and then for Orbax to begin. On a TPU the
+pause also includes the copy to the host, and a synchronous save to a bucket takes far longer.
 """
 
 import contextlib
@@ -16,7 +27,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from benchmarks.table import in_turns, record, seconds_for
+from benchmarks.table import Section, in_turns, record, seconds_for
 from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
 from tests.support.peer import started_peer
@@ -74,7 +85,9 @@ def step(_: Path) -> None:
         in_turns(contenders, 2)
         rates = {name: ids.size / seconds for name, seconds in in_turns(contenders, ROUNDS).items()}
     for way in ("eager", "compiled"):
-        record("Train step", f"transformers, {way}", rates["podctl"], rates[way], "tokens/s", "≥ 1")
+        record(
+            Section.TRAINING, "Train step", f"transformers, {way}", rates["podctl"], rates[way], "tokens/s"
+        )
 
 
 @contextlib.contextmanager
@@ -109,10 +122,8 @@ def save(folder: Path) -> None:
         blocked(run)
         contenders = {"podctl": lambda: blocked(run), "orbax": synchronous}
         seconds = in_turns(contenders | {"checksums": lambda: seconds_for(inspect_state, state)}, ROUNDS)
-    record(
-        "A save's checksums", "A synchronous Orbax save", seconds["checksums"], seconds["orbax"], "s", "≤ 0.1"
-    )
-    record("Blocked by a save", "A synchronous Orbax save", seconds["podctl"], seconds["orbax"], "s", "≤ 0.1")
+    for what, name in (("Pause for a save", "podctl"), ("Its checksums alone", "checksums")):
+        record(Section.TRAINING, what, "Synchronous Orbax save", seconds[name], seconds["orbax"], "s")
 
 
 if __name__ == "__main__":

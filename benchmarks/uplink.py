@@ -2,6 +2,10 @@
 
 Both reach the workers through a relay that gives all connections one budget. The workers reach each other
 directly, as in a pod. The files are random bytes, so that compression helps nobody.
+
+The workers start with neither the files nor podctl's agent, and their TLS and checksums share this
+machine's cores. The relay adds no latency. podctl sends 1 MiB for each round trip, so a link with high
+latency would gain less.
 """
 
 import argparse
@@ -9,7 +13,7 @@ import random
 from pathlib import Path
 
 from benchmarks.fanout import OUR_KEY_EXCHANGE, Bench, pod_of, set_up
-from benchmarks.table import in_turns, record, seconds_for
+from benchmarks.table import Section, in_turns, record, seconds_for
 from tests.support.cli import write
 from tests.support.uplink import Uplink
 
@@ -47,8 +51,8 @@ def compare(bench: Bench, uplink: Uplink, megabits: int, rounds: int) -> None:
         "podctl": lambda: first_copy("podctl", push),
         "rsync": lambda: first_copy("rsync", lambda: bench.rsync(source, OUR_KEY_EXCHANGE)),
     }
-    what = f"A first `push` of {MEGABYTES} MB at {megabits} Mbit/s, {bench.count} workers"
-    record(what, "rsync, tuned", *in_turns(contenders, rounds).values(), "s", "≤ 0.15")
+    what = f"First `push` of {MEGABYTES} MB at {megabits} Mbit/s, {bench.count} workers"
+    record(Section.COMMANDS, what, "rsync, tuned", *in_turns(contenders, rounds).values(), "s")
 
 
 def main() -> None:

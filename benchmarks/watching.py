@@ -1,6 +1,10 @@
 """What watching costs a run, and a refresh as logs grow: `.venv/bin/python -m benchmarks.watching`.
 
 Run `scripts/test --quick` once first. It needs two cores: one is the worker, the other the control node.
+
+The worker is polled each second. Its step rates in paired windows, watched and unwatched, are too noisy to
+show 1%. So this also counts the CPU time of all that monitors the trainer, as a share of the trainer's.
+That leaves out the uploader's start, which takes about a second.
 """
 
 import collections
