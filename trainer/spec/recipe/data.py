@@ -63,47 +63,148 @@ _BY_BATCHES = OnlyIf("`data.held_out.tokens` is null", lambda own, _: own.tokens
 
 class Source(Section):
     name: Label | None = None
-    """What its [held-out loss](experiments.md#held-out-text) is called. Null: after its file or data set."""
+    """The source's name in the metrics, as in `held_out/NAME/loss`. Null names it after its file or data
+    set.
+    """
     hf: Name | None = None
-    """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files`, `tfds` and `builtin`."""
+    """A data set on the Hugging Face Hub. Give exactly one of `hf`, `files`, `tfds` and `builtin`.
+
+    Its files are streamed, and must have one of the formats of `files`. A data set that is a loading script
+    is refused. A gated one needs `HF_TOKEN` where you run podctl.
+    """
     files: Name | None = None
-    """A path, folder, glob or URL. A relative one starts at the recipe."""
+    """A file, folder, glob or URL, such as `gs://bucket/corpus/*.jsonl`. A relative path starts at the
+    recipe.
+
+    `launch` sends a local source to the workers if it has at most 256 MiB and 10,000 files. A larger one must
+    be at the same absolute path on every worker. A resume is refused if the files have changed.
+
+    podctl recognizes these kinds of folder, at any depth, and prints a note about the files that it leaves
+    out:
+
+    - A downloaded or cloned Hub repository: it reads the files that `datasets` resolves for `config` and
+      `split`. The download may be partial.
+    - The output of `save_to_disk`, `download_and_prepare` or TFDS: it reads the shards of the split.
+    - A Spark, Hive or pyarrow table: it reads all files but those that start with `_` or `.`. Partition
+      folders such as `lang=no` become fields of each record. Delta and Hudi tables are refused, because their
+      files also hold deleted rows.
+    - The output of `podctl data prepare`: it reads the shards in the manifest, and refuses any that changed.
+    - Any other folder: it reads every file of the source's `split`. If a `README.md` lies beside data
+      that is not Markdown, the README, the licence and any code are left out.
+    """
     tfds: Name | None = None
-    """The folder or URL of a prepared TFDS data set."""
+    """The folder or URL of a prepared TFDS data set. Its newest version is read, without TensorFlow."""
     builtin: Literal["python-docs"] | None = None
-    """Text that every machine has: the help topics and docstrings of the trainer's Python."""
+    """About 1 MB of text that needs no network: the help topics and docstrings of the trainer's Python."""
     config: Name | None = None
-    """The configuration of a data set that has several."""
+    """Which configuration to read, if the data set has several."""
     split: Name = "train"
-    """The split of a data set that has several."""
+    """Which split to read. A source never mixes splits, so to train on two, list two sources.
+
+    If nothing in a folder lists its splits, the names of its files and subfolders do, in any letter case:
+
+    - A name with the word `train`, `test`, `eval`, `valid` or `validation` belongs to that split, as do
+      `wiki_test_v2.jsonl`, `TestSet.csv` and `valid/`. `eval` means `test`.
+    - So does a name that ends in `training`, `testing`, `evaluation`, `dev` or `val`. Elsewhere in a name, as
+      in `dev-docs.txt`, these words count only beside a training split, or if every file names a split.
+    - A partition such as `split=test` belongs to that split, unless `where` mentions `split`.
+    - Any other file belongs to `train`. It is left out if it lies among files that are mostly named after
+      splits, as `all.jsonl` does beside `train.jsonl` and `test.jsonl`.
+
+    If the files have only one split, that one is read. But a test or validation split is trained on only if
+    the source names it, by `split` or by a path such as `data/test-*`.
+    """
     revision: Name | None = None
-    """With `hf`: a branch, tag or commit. The run pins the commit when it starts."""
+    """A branch, tag or commit of an `hf` data set. The run pins the commit when it starts."""
     data_files: Name | Annotated[list[Name], Field(min_length=1)] | None = None
-    """With `hf`: paths or globs in the repository, to read in place of the split's own files."""
+    """Paths or globs in an `hf` repository, to read in place of the split's own files."""
     text: Name | Annotated[list[Name], Field(min_length=1)] = "text"
-    """The field of text or token ids, or several of text. The default finds `tokens` and `input_ids` too."""
+    """The field that holds a pre-training document, or a list of fields. The default also finds `tokens` and
+    `input_ids`.
+
+    A field may be nested, as in `page.body`. Several fields, or a field that is a list of strings, are joined
+    with line breaks. Empty documents are left out. A list of integers is taken as token ids, without those
+    where `attention_mask` is 0. Set `tokenizer` to the one that made them.
+    """
     document: Literal["line", "file"] = "line"
-    """What one document is, in text files."""
+    """Whether each line of a text file is a document, or the whole file is one."""
     encoding: Name | None = None
-    """Of text, JSON and CSV files, such as `cp1252`. Null: UTF-8, or UTF-16 with a byte order mark."""
+    """The character encoding of text, JSON and CSV files, by any name that Python knows, such as `cp1252`.
+    Null reads UTF-8, or UTF-16 with a byte order mark.
+    """
     delimiter: str | None = None
-    """The character between the cells of CSV. Null: the one in the heading row."""
+    """The character between the cells of a CSV file. Null detects it from the header row.
+
+    Detection finds a comma, semicolon, tab or `|`, or follows Excel's `sep=` line. Among several, it prefers
+    a tab in a `.tsv`, then the one that yields the `text` column, then the commonest. A tie is refused.
+    """
     quoting: Literal["minimal", "all", "nonnumeric", "none"] | None = None
-    """How CSV was written. With `none`, quotation marks are text. Null: `minimal`, unless in doubt."""
+    """How a CSV file was quoted, as in Python's `csv`. With `none`, quotation marks are ordinary text.
+
+    Null reads as `minimal`. But many tab-separated files have no quoting, and a text that starts with a
+    quotation mark would then swallow the rows after it. So a row that makes sense both ways ends the run,
+    even with `on_error: skip`, unless the first 64 KiB clearly use quoting. Set `quoting` and resume: a
+    resume may set this key if it was null.
+    """
     transform: FunctionName | None = None
-    """`file.py:function`, which turns one record into none, one or several."""
+    """`file.py:function`, which turns each record into any number of records.
+
+    The function gets a dict, in which a line of a text file is `{"text": ...}`. It returns a dict, a string,
+    `None` to drop the record, or a list or generator of up to a million of these. It runs before `where` and
+    `keep_probability`.
+
+    The file is sent to the workers with the modules beside it that it imports, up to 200 files. It may also
+    import the trainer's packages and the recipe's `requirements`. Keep no state between calls, or a resume
+    will not be exact. `random` and `numpy.random` are seeded for each record, so you may use them.
+    """
     where: Name | None = None
-    """Keeps the records for which this holds, such as `lang == 'no' and meta.score >= 3`."""
+    """Keep only the records for which this holds, such as `lang == 'no' and meta.score >= 3`.
+
+    | Part | Examples |
+    |---|---|
+    | Fields | `lang`, `meta.score`, `tags[0]`, `` `odd-name` `` |
+    | Values | `3`, `1e-3`, `'no'`, `true`, `false`, `null`, `['a', 'b']`, `len(text)` |
+    | Comparisons | `==`, `!=`, `<`, `<=`, `>`, `>=`, `1 < x <= 5`, `is null`, `is not null` |
+    | Membership | `'news' in tags`, `'http' not in text` |
+    | Logic | `and`, `or`, `not`, parentheses, or a field alone, as in `not is_spam` |
+
+    Text that spells a number compares as a number, so CSV cells work. Write a date as `'2024-01-31'`. A
+    missing field is null, which is neither less nor more than anything. A field that none of the first
+    records has is refused as a typo, unless you compare it with `null`. So is a filter that keeps nothing. An
+    expression may have 10,000 characters and 30 levels of nesting.
+    """
     keep_probability: Annotated[Number, Field(gt=0, le=1)] | Name | None = None
-    """Keeps a record with this probability, or with the one in this field."""
+    """Keep each record with this probability, or with the one in the field of this name. For one
+    `train.seed`, the same records are kept on every pod and in every epoch.
+    """
     on_error: Literal["fail", "skip"] = "fail"
-    """Whether a bad record ends the run, or is counted and left out."""
+    """Whether a bad record ends the run, or is counted and skipped.
+
+    A record is bad if it cannot be parsed, lacks its text, has an id outside the vocabulary, exceeds 64 MiB,
+    or makes the transform raise. With `fail`, the run saves a checkpoint and names the file and line, so you
+    can resume with `skip`. Network errors are never skipped: they are retried for 15 minutes.
+    """
     weight: Annotated[Weight | WeightsByStep, _MIXED] = 1.0
-    """This source's share of the tokens, relative to the others. `{1: 0.7, 5000: 0.2}` changes by step."""
+    """The source's share of the tokens, relative to the other sources. `{1: 0.7, 5000: 0.2}` changes it at
+    step 5000.
+    """
     epochs: Annotated[Count | None, _TRAINED_ON, _RUNS_OUT] = None
-    """Passes over this source before it runs out. Null: `data.epochs`, or 1 with `when_exhausted`."""
+    """Passes over this source before it runs out. Null uses `data.epochs`, or 1 if `when_exhausted` is
+    set.
+    """
     when_exhausted: Annotated[Literal["drop", "repeat", "stop"] | None, _TRAINED_ON] = None
-    """Once it runs out: leave the mix (as null does), repeat until the others run out, or end the run."""
+    """What happens when the source runs out. Null acts as `drop`.
+
+    A source runs out after its own `epochs`, or else `data.epochs`, or else after one epoch if it has this
+    key. With none of the three, it repeats for ever.
+
+    - `drop`: the source leaves the mix, and the others go on.
+    - `repeat`: it starts again for as long as any other source lasts, so the mix stays the same.
+    - `stop`: the run ends, so the mix stays the same.
+
+    Each lane has its own share of a source, and so ends at its own step. It then gives padding until the last
+    lane has ended. With `stop`, a source needs at least as many records as there are lanes.
+    """
 
     @field_validator("text", mode="wrap")
     @classmethod
@@ -229,15 +330,15 @@ Sources = Annotated[list[Source], Field(min_length=1), AfterValidator(_check_nam
 
 class HeldOut(Section):
     sources: Sources | None = None
-    """Separate sources, with the keys of `data.sources`. Give this or `fraction`."""
+    """Separate sources to score, with the keys of `data.sources`. Give either this or `fraction`."""
     fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    """The share of documents kept out of training, chosen by a hash of their text."""
+    """The share of each training source's documents to hold out."""
     every: Count = 1000
     """Steps between evaluations. The last step is always evaluated."""
     batches: Annotated[Count, _BY_BATCHES] = 8
-    """The most batches that one evaluation reads; the same ones each time."""
+    """The most batches that an evaluation reads. They are the same ones each time."""
     tokens: Count | None = None
-    """In place of `batches`: the first this many tokens of each source, whatever the batch size."""
+    """Score the first this many tokens of each source, in place of `batches`."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -254,11 +355,32 @@ class Rows(Section):
     """The keys of `data` that give a batch its shape."""
 
     sequence_length: Count = 2048
-    """Tokens in one packed row, and the most in an example. A row of pairs is twice as long."""
+    """The number of tokens in a packed row, which is also the longest example.
+
+    Several documents or examples share a row. Attention, positions and the loss never cross from one to
+    another. What happens to a longer one depends on `task`:
+
+    - `pretrain` cuts the document into pieces of a row's length, or follows `data.long_documents`.
+    - `sft` cuts off the example's end.
+    - `dpo` and `reward` cut the start of the prompt, down to half of this length, and then the ends of the
+      answers. Both answers keep the same prompt. Their rows are twice this long, to hold both sides.
+    - `ppo` and `grpo` put one prompt in a row, and drop it if it leaves no room for `rl.max_new_tokens`.
+
+    An example with no room for any of its answer is dropped, as is a pair of equal answers.
+    `podctl data preview`, the log and `podctl status` count these.
+    """
     max_segments: Count | None = None
-    """The most documents, examples or pairs in one row. Null: one for each 64 tokens, and at least 32."""
+    """The most documents, examples or pairs in one row. Null allows one for each 64 tokens, and at least 32.
+    A run tells you if this limit causes much padding.
+    """
     lanes: Count | None = None
-    """Streams that fill the batch; a divisor of `train.batch_size`. Null: the largest up to 64."""
+    """The number of independent streams that fill a batch. It must divide `train.batch_size`. Null takes the
+    largest divisor up to 64.
+
+    Each lane has its own share of every source, shuffles and packs it, and fills fixed rows of each batch. A
+    host reads only the lanes whose rows it holds. This is why batches are the same on any pod, and why a run
+    resumes exactly on a pod of another size. With fewer lanes than hosts, several hosts read the same lane.
+    """
 
     @property
     def segment_limit(self) -> int:
@@ -267,19 +389,39 @@ class Rows(Section):
 
 class Data(Rows):
     sources: Sources
-    """Where the text comes from."""
+    """The data sets to read and mix.
+
+    A record goes through `transform`, `where`, `keep_probability` and the held-out split, in that order. It
+    is then shuffled, tokenized, mixed and packed.
+    """
     long_documents: Annotated[Literal["split", "trim"], only_for("pretrain")] = "split"
-    """A document that is longer than a row goes on in other rows, or loses its end."""
+    """Whether a document that is longer than a row continues in other rows, or loses its end."""
     epochs: Annotated[Count | None, _DEFAULT_EPOCHS] = None
-    """Passes over the data; the run ends early when they are used up. Null repeats for ever."""
+    """Passes over the data, after which the run ends even before `train.steps`. Null repeats it for ever."""
     shuffle: bool = True
-    """False keeps the order of each lane's files and records, as far as packing allows."""
+    """Shuffle files and documents anew in each epoch. False keeps each lane's order, as far as packing
+    allows.
+    """
     shuffle_window: Annotated[Count, _SHUFFLED] = 1024
-    """Documents that a lane shuffles together, for each source."""
+    """How many documents of a source a lane shuffles together. A window also ends at 8 Mi characters."""
     held_out: HeldOut | None = None
-    """Data for the held-out loss. Null evaluates nothing."""
+    """Validation data, on which the run reports `held_out_loss`.
+
+    `fraction` picks documents by a hash of their text, so exact copies fall on the same side. All sources
+    then contribute equally, whatever their weights, so runs with different mixes are scored on the same text.
+    With `tokens`, so are runs with different batch sizes. The text is read once, before step 1. A small
+    fraction of a large corpus means reading much of that corpus, so use `sources` there.
+
+    A held-out source's files are left out of training, even if a training source matches them. A held-out
+    source that is a copy of the training data is refused. Single documents that both sides share are still
+    trained on, and `podctl data check` counts them.
+
+    Each source also gets `held_out/NAME/loss` and, in `pretrain` and `sft`, `held_out/NAME/bits_per_byte`.
+    """
     workers: Annotated[Whole, Field(ge=0, le=256)] | None = None
-    """Grain processes that read ahead on each host; 0 uses a thread. Null: 1, or 0 when training on CPUs."""
+    """Processes that prepare batches on each host, or 0 for a thread. Null means 1, or 0 when training on
+    CPUs. Raise it if the metric `input_wait_seconds` is a large part of a step.
+    """
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

@@ -10,19 +10,21 @@ from trainer.spec.recipe.section import Count, Name, Section, Whole
 
 class Eval(Section):
     tasks: Annotated[list[Name], Field(min_length=1)]
-    """Tasks, groups or tags of [lm-evaluation-harness](evaluation.md). A name may have `*` in it."""
+    """The harness's tasks, groups or tags, as a list or separated by commas. A name may contain `*`."""
     every: Count = 1000
     """Steps between evaluations. The last step is always scored."""
     include_path: Name | None = None
-    """A folder with [tasks of your own](evaluation.md#tasks-of-your-own)."""
+    """A folder of your own tasks, as `.yaml` files in the harness's format."""
     num_fewshot: Annotated[Whole, Field(ge=0)] | None = None
-    """Solved examples before each question. Null: the task's own number."""
+    """The number of solved examples before each question. Null uses the task's own number."""
     limit: Count | None = None
-    """The most documents of each task. Null: all."""
+    """Score only this many documents of each task. Null scores all of them."""
     chat: bool = False
     """Put each question through the chat template."""
     length: Annotated[Count, Field(ge=2)] | None = None
-    """The most tokens that the model reads at once. Null: `model.max_length`, or `data.sequence_length`."""
+    """The most tokens that the model reads at once. Null uses `model.max_length`, or
+    `data.sequence_length`.
+    """
 
     @field_validator("tasks", mode="before")
     @classmethod

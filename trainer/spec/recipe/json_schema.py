@@ -118,7 +118,7 @@ def _forms(generated: Schema) -> list[Schema]:
 def _written_forms(section: type[Section], key: str, forms: list[Schema]) -> list[Schema]:
     """Add the shorthands that validators accept, and the choices that only validators know."""
     target, boolean = {"enum": list(TARGETS)}, {"type": "boolean"}
-    names = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
+    names: list[Schema] = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
     accelerators = [accelerator.name for accelerator in usual_accelerators()]
     special: dict[tuple[type[Section], str], list[Schema]] = {
         (FileKeys, "hardware"): [_hardware(), _NULL],
@@ -129,7 +129,7 @@ def _written_forms(section: type[Section], key: str, forms: list[Schema]) -> lis
         (Recipe, "mesh"): [{"enum": ["auto"]}, *forms],
         (Model, "preset"): [{"enum": list(PRESETS)}, _NULL],
         (Source, "weight"): [forms[0], _numbered(forms[0])],
-        (Lora, "targets"): [forms[0] | {"items": target}, target],
+        (Lora, "targets"): [target, forms[0] | {"items": target}],
         (Train, "skip_spikes"): [boolean, *forms],
         (Eval, "tasks"): [*forms, {"type": "string"}],
         **{(Mesh, axis): [forms[0] | {"minimum": 1}, {"enum": [-1]}] for axis in Mesh.model_fields},

@@ -37,15 +37,15 @@ _FILLS = OnlyIf("the recipe leaves out some key that it fills in", lambda *_: Fa
 
 class RopeScaling(Section):
     type: Literal["linear", "llama3"]
-    """`linear` slows every frequency, and `llama3` only the low ones."""
+    """`linear` divides every frequency by `factor`. `llama3` divides only the low frequencies."""
     factor: Positive
-    """How many times slower."""
+    """The number by which frequencies are divided."""
     low_freq_factor: Annotated[Positive, _LLAMA3] = 1.0
-    """A frequency with fewer turns than this in the original length is slowed in full."""
+    """A frequency with fewer turns than this in the original context length is scaled in full."""
     high_freq_factor: Annotated[Positive, _LLAMA3] = 4.0
-    """One with more turns than this is left alone."""
+    """A frequency with more turns than this in the original context length is not scaled."""
     original_max_position_embeddings: Annotated[Count, _LLAMA3] = 8192
-    """The original length."""
+    """The context length that the model had before scaling."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -56,83 +56,160 @@ class RopeScaling(Section):
 
 class Model(Section):
     origin: Name | None = Field(None, alias="from")
-    """[Weights to start from](weights.md): a Hub id, a folder or `run:NAME`. It fills in the architecture."""
+    """The weights to start from: a Hub id, a folder or `run:NAME`. They also supply the architecture, the
+    tokenizer and the chat template.
+
+    Only weights are loaded. Unlike in a resume, the optimizer, the schedule and the data start afresh.
+
+    - `OWNER/NAME` or `OWNER/NAME@REVISION` is a model on the Hub, whose commit the run pins. A gated model
+      needs `HF_TOKEN` where you run podctl.
+    - A folder, on a disk or in `gs://`, holds a transformers model, a PEFT adapter, a run or one checkpoint.
+      `launch` sends safetensors of up to 256 MiB. Anything else must be reachable from every worker.
+    - `run:NAME` or `run:NAME@STEP` is a run's newest checkpoint, or that step's, with any LoRA merged. To
+      start from the end of a run that is still going, launch with `--queue` on its pod.
+
+    You may change keys such as `rope_theta` or `remat`, but not a size of the weights. Setting `model.from`
+    on top of a recipe that had none drops that recipe's `model.preset` and `tokenizer`.
+
+    **Refused.** Anything that podctl would compute differently from transformers is refused by name before
+    step 1. That includes YaRN, `attention_bias`, `mlp_bias`, soft-capping, Qwen's window or experts in only
+    some layers, a gated shared expert, and quantized weights. Missing, extra or misshapen tensors are refused
+    too, as are weights that exist only as a pickle.
+
+    **PEFT adapters.** A LoRA adapter is merged into its base as it is read. The base is `model.base`, or else
+    a model in the same folder (but not on the Hub), or else `base_model_name_or_path`. podctl supports
+    `use_rslora`, `use_dora`, `rank_pattern`, `alpha_pattern`, `modules_to_save`, and adapted or resized
+    embeddings. For any other feature, such as PiSSA, merge the adapter with peft's `merge_and_unload` first.
+
+    **New tokens.** If `tokenizer` has tokens from `add_tokens` or `add_special_tokens` that the model lacks,
+    the embedding and the head grow, and each new row starts as the mean of the old ones. With `lora` this is
+    refused, because those rows would stay untrained. Extra ordinary tokens, as in another model's tokenizer,
+    are always refused.
+    """
     base: Name | None = None
-    """The model under a [PEFT adapter](weights.md#peft-adapters) in `from`. Null: the one that it names."""
+    """The base model of a PEFT adapter in `from`. Null uses the one that the adapter names."""
     preset: Annotated[str | None, _FILLS] = None
-    """A [named model](#presets). It fills in the five sizes that follow, and more; any that you give wins."""
+    """A [named model](#presets), which fills in the five sizes below and some options. Keys that you give
+    win.
+    """
     dim: Count
-    """Width of the residual stream."""
+    """The width of the residual stream (`hidden_size` in transformers)."""
     layers: Count
-    """Number of decoder layers."""
+    """The number of decoder layers."""
     heads: Count
-    """Query heads."""
+    """The number of query heads."""
     kv_heads: Count
-    """Key and value heads; a divisor of `heads`. Without a preset it defaults to `heads`."""
+    """The number of key and value heads, which must divide `heads`. Without a preset, it defaults to
+    `heads`.
+    """
     ffn_dim: Count
-    """Hidden width of the feed-forward, or of each expert."""
+    """The hidden width of the feed-forward block, or of each expert (`intermediate_size`)."""
     activation: Activation = "silu"
-    """Of the feed-forward's gate. `silu` makes it SwiGLU, either `gelu` GeGLU, and `relu2` squares a ReLU."""
+    """The activation of the feed-forward gate. `silu` gives SwiGLU, `gelu` and `gelu_tanh` give GeGLU, and
+    `relu2` is a squared ReLU.
+    """
     given_head_dim: Count | None = Field(None, alias="head_dim")
-    """Width of a head. Null: `dim / heads`."""
+    """The width of an attention head, which must be even. Null means `dim / heads`."""
     vocab_size: Count | None = None
-    """Null takes the tokenizer's size."""
+    """The number of rows in the embedding. Null takes the tokenizer's size."""
     rope_theta: Positive = 10_000.0
-    """Base of the rotary position embedding."""
+    """The base of the rotary position embedding (RoPE)."""
     rope_scaling: RopeScaling | None = None
-    """Scales the rotary embedding for longer texts."""
+    """Scale RoPE's frequencies, to extend the context length."""
     qkv_bias: bool = False
-    """Queries, keys and values have biases, as in Qwen 2."""
+    """Add biases to the query, key and value projections, as Qwen 2 does."""
     qk_norm: bool = False
-    """Each head's queries and keys go through RMSNorm, as in Qwen 3."""
+    """Apply RMSNorm to each head's queries and keys, as Qwen 3 does."""
     attention_scale: Positive | None = None
-    """Multiplies the attention scores. Null: one over the square root of `head_dim`."""
+    """The factor on the attention scores. Null means `1 / sqrt(head_dim)`."""
     family: Family | None = None
-    """The `model_type` of an export. Null: the plainest that fits."""
+    """The `model_type` that an export gets. Null picks the simplest one that computes the same model."""
     max_length: Count | None = None
-    """The longest text that an export takes. Null: `data.sequence_length`, or that of `from` if longer."""
+    """The `max_position_embeddings` that an export gets. Null uses `data.sequence_length`, or the length of
+    `from` if that is longer.
+    """
     norm_epsilon: Positive = 1e-5
-    """Added to the mean square in RMSNorm."""
+    """The epsilon that RMSNorm adds to the mean square."""
     post_norms: bool = False
-    """The outputs of attention and of the feed-forward go through RMSNorm too, as in Gemma."""
+    """Also apply RMSNorm to the outputs of attention and of the feed-forward block, as Gemma does."""
     zero_centered_norms: bool = False
-    """RMSNorm multiplies by 1 plus its weight, which starts at 0, as in Gemma."""
+    """Make RMSNorm multiply by 1 plus its weight, which starts at 0, as Gemma does."""
     scale_embeddings: bool = False
-    """A token's embedding is multiplied by the square root of `dim`, as in Gemma."""
+    """Multiply the token embeddings by `sqrt(dim)`, as Gemma does."""
     sliding_window: Count | None = None
-    """The most tokens that one attends to, itself included. Null: all before it in its document."""
+    """The most tokens that a token attends to, itself included. Null attends to the whole document so far."""
     global_every: Count | None = None
-    """With 6, five local layers, which have the window, precede each global one. Null: all have it."""
+    """Exempt every nth layer from `sliding_window`. With 6, five local layers precede each global one."""
     local_rope_theta: Positive | None = None
-    """With `global_every`: the local layers' own base, which `rope_scaling` leaves alone."""
+    """A separate RoPE base for the local layers of `global_every`. `rope_scaling` does not apply to it."""
     parallel_block: bool = False
-    """Attention and the feed-forward read the same input through one norm, as in PaLM."""
+    """Run attention and the feed-forward block side by side, after one shared norm, as PaLM does."""
     tied_embeddings: bool = False
-    """One matrix embeds the tokens and scores them."""
+    """Use one matrix for both the input embedding and the output head."""
     experts: Annotated[Whole, Field(ge=2, le=MAX_EXPERTS)] | None = None
-    """Makes each feed-forward a [mixture](models.md#mixture-of-experts) of this many. Null: dense."""
+    """Make each feed-forward block a mixture of this many experts. Null gives a dense model.
+
+    Two auxiliary losses are then minimized too, each averaged over tokens and layers. `podctl metrics` shows
+    them, and the reported `loss` does not include them.
+
+    - The balance loss is the number of experts, times the sum over experts of the expert's share of a row's
+      choices times its mean probability in that row. It is 1 when loads are even. Because it is taken for
+      each row, neither the mesh nor accumulation changes it.
+    - The router's z-loss is the squared log-sum-exp of a token's router logits.
+    """
     experts_per_token: Annotated[Count, Field(le=MAX_EXPERTS_PER_TOKEN), _EXPERTS] = 2
-    """How many the router chooses."""
+    """How many experts the router chooses for each token."""
     shared_experts: Annotated[Whole, Field(ge=0)] = 0
-    """Further experts, which every token goes through."""
+    """The number of additional experts that every token goes through."""
     normalize_gates: Annotated[bool, _EXPERTS, _SEVERAL] = True
-    """Scale the chosen experts' probabilities to sum to 1."""
+    """Scale the probabilities of a token's chosen experts so that they sum to 1."""
     capacity_factor: Positive | None = None
-    """An expert drops what exceeds this multiple of an even share of a device's tokens. Null: drops none."""
+    """Limit each expert to this multiple of an even share of a device's tokens. Null never drops a token.
+
+    First choices are served before second ones. Which tokens are dropped depends on the mesh, on
+    `train.accumulation` and on the other rows. Without a limit, uneven routing costs time but no memory.
+    """
     balance_loss: Annotated[Number, Field(ge=0), _EXPERTS] = 0.01
-    """Weight of the loss that evens out the experts' loads."""
+    """The weight of the auxiliary loss that evens out the experts' loads."""
     router_z_loss: Annotated[Number, Field(ge=0), _EXPERTS] = 0.001
-    """Weight of the loss that keeps the router's logits small."""
+    """The weight of the auxiliary loss that keeps the router's logits small."""
     attention: Kernel = "auto"
-    """The attention [kernel](models.md#kernels). `auto` is `pallas` on a TPU, and `reference` elsewhere."""
+    """The attention kernel. `auto` means `pallas` on a TPU, and `reference` elsewhere.
+
+    `pallas` is podctl's flash attention. Off a TPU it runs in Pallas's slow interpreter. `reference` is plain
+    `jax.numpy`, and its memory grows with the square of the row's length. A run never swaps one for the
+    other.
+
+    Before step 1, each worker compares each Pallas kernel with the reference on a small input, gradients
+    included. If the error exceeds 2%, or a program fails to compile, all workers fall back to the `released`
+    block sizes and print a warning. If those fail too, the run ends. You can then resume it with
+    `--set model.attention=reference`.
+
+    To choose the block sizes yourself, as you must if the compiler kills the process, pass
+    `--env PODCTL_KERNEL_SIZES=VALUE`. Sizes change only a loss's last digits, so a resume may use other ones.
+
+    - `default` takes sizes that were calculated for the TPU generation. No TPU compiler has seen them.
+    - `released` takes `attention=512,backward=split,matmul=0`, which a TPU compiler has accepted.
+    - `attention=1024,backward=fused,matmul=48` gives attention's largest block (a power of two from 128 to
+      2048), its backward pass (`fused` or `split`), and the MiB of VMEM for the grouped matmul's blocks (0
+      for the released ones). `podctl bench --tune` searches for these.
+    """
     grouped_matmul: Annotated[Kernel, _EXPERTS] = "auto"
-    """The experts' kernel, chosen in the same way."""
+    """The kernel for the experts' matrix products. It is chosen and checked as `attention` is."""
     remat: Remat = "full"
-    """How much the backward pass [recomputes](planning.md#remat), from the least to the most."""
+    """Gradient checkpointing: how much of each layer the backward pass recomputes, to save memory.
+
+    | Value | A layer keeps | It recomputes |
+    |---|---|---|
+    | `none` | Everything | Nothing |
+    | `dots` | The results of its matrix products and of attention | Norms and activations |
+    | `attention` | Its input, and the result of attention | Its matrix products |
+    | `full` | Only its input | Everything |
+    """
     layer: ClassName | None = None
-    """`file.py:Class`: [your own decoder layer](own-code.md#a-layer)."""
+    """`file.py:Class`, [your own decoder layer](../own-code.md) in place of the built-in one."""
     options: Options = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for that class."""
+    """Keyword arguments for the class in `layer`."""
 
     def __hash__(self) -> int:
         """Flax hashes a module's attributes, and `options` is a dict."""

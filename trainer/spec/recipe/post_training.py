@@ -32,13 +32,13 @@ def example_warnings(left_out: int, truncated: int) -> list[str]:
 
 class Lora(Section):
     rank: Annotated[Count, Field(le=1024)] = 16
-    """Of each adapter."""
+    """The rank of each adapter (`r` in peft)."""
     alpha: Positive = 32.0
-    """An adapter's product is scaled by `alpha / rank`."""
+    """Each adapter's output is scaled by `alpha / rank` (`lora_alpha` in peft)."""
     targets: Annotated[list[Matrix], Field(min_length=1)] = [  # noqa: RUF012 (pydantic copies it)
         *("query", "key", "value", "output", "gate", "up", "down")
     ]
-    """The matrices that get one, which routed experts never do. peft's `q_proj` or `all-linear` work too."""
+    """The matrices that get an adapter, by podctl's names or by peft's. Routed experts never get one."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -60,31 +60,44 @@ class Lora(Section):
 
 class Dpo(Section):
     beta: Positive = 0.1
-    """How strongly the model is held to the reference."""
+    """How strongly the model is held to the reference model, which is a frozen copy of its starting
+    weights.
+    """
 
 
 class Rl(Section):
     reward_function: FunctionName | None = None
-    """`file.py:function`, which [scores completions](post-training.md#rewards)."""
+    """`file.py:function`, which scores completions as a reward function does in TRL.
+
+    It is called with keyword arguments that are lists: `prompts`, `completions`, `completion_ids`, and each
+    other column of the records. It gets only those that it names, or all if it takes `**kwargs`. It must
+    return one finite number for each completion. A completion is a list of one message if its prompt is a
+    chat, and otherwise text.
+
+    Each host calls it on its own rows, and the file is sent as that of a `transform` is. `random` and NumPy
+    are seeded for each call, so a resume is exact if the function depends on nothing else.
+    """
     reward_model: Model | None = None
-    """`{from: run:NAME}` of a `reward` run, with any other key of `model`. It adds to a function's reward."""
+    """A reward model, such as `{from: run:NAME}` for a `reward` run, with any other keys of `model`. It must
+    have the policy's tokenizer. Its score is added to that of `reward_function`.
+    """
     max_new_tokens: Count = 256
-    """The longest completion. A prompt may have the rest of `data.sequence_length`."""
+    """The most tokens in a completion. A prompt may take the rest of `data.sequence_length`."""
     temperature: Positive = 1.0
-    """Of the sampling, and so of the policy."""
+    """The sampling temperature. The loss computes its log-probabilities at this temperature too."""
     group_size: Count | None = None
-    """Completions for each prompt. Null: 8 for `grpo`, and 1 for `ppo`."""
+    """The completions to sample for each prompt. Null means 8 for `grpo`, and 1 for `ppo`."""
     kl_weight: _Weight = 0.04
-    """Of the penalty for leaving the reference."""
+    """The weight of the KL penalty against the starting weights."""
     clip: Annotated[Positive, _UPDATES] = 0.2
-    """How far a token's probability ratio may move before it stops counting."""
+    """The clipping range of a token's probability ratio, which PPO calls epsilon."""
     updates: Annotated[Count, Field(le=64)] = 1
-    """Optimizer updates in a step, each on all of its completions."""
+    """The optimizer updates in one step. Each uses all of the step's completions."""
     gamma: Annotated[_Share, _PPO] = 1.0
-    """The discount."""
+    """The discount factor."""
     gae_lambda: Annotated[_Share, _PPO] = 0.95
-    """0 trusts the value head, and 1 the rewards that followed."""
+    """The lambda of generalized advantage estimation. 0 trusts the value head, and 1 the observed rewards."""
     value_weight: Annotated[_Weight, _PPO] = 0.1
-    """Of the value head's loss."""
+    """The weight of the value head's loss."""
     value_clip: Annotated[Positive, _PPO, _UPDATES] = 0.2
-    """How far a value may move before it stops counting."""
+    """The clipping range of the value head's predictions."""

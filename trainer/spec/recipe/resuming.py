@@ -1,7 +1,7 @@
 """Which changes to a recipe a checkpoint survives."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import FEWEST_DEFAULT_SEGMENTS, default_max_segments
@@ -98,12 +98,23 @@ def changes_schedule(saved: Recipe, wanted: Recipe) -> bool:
     return any(key in keys for key in changed) or bool(_frozen_changes(saved, wanted, _FREE))
 
 
+def who_may_change(key: str) -> Literal["resume", "branch"] | None:
+    """Tell the recipe reference how a run can change this key. A branch may change all that a resume may."""
+    if not _is_frozen(key, None, _FREE):
+        return "resume"
+    return None if _is_frozen(key, None, (*_FREE, *_FREE_IN_A_BRANCH)) else "branch"
+
+
 def _frozen_changes(saved: Recipe, wanted: Recipe, free: tuple[str, ...]) -> list[str]:
     return [
         f"{key} ({old} -> {new})"
         for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
-        if _is_under(key, _FROZEN) and not _is_under(key, free) and not _leaves_the_batches(key, old)
+        if _is_frozen(key, old, free)
     ]
+
+
+def _is_frozen(key: str, old: Any, free: tuple[str, ...]) -> bool:
+    return _is_under(key, _FROZEN) and not _is_under(key, free) and not _leaves_the_batches(key, old)
 
 
 def _leaves_the_batches(key: str, old: Any) -> bool:

@@ -17,13 +17,13 @@ _ONLY_AT_THE_END = 2**31 - 1
 
 class Stage(Section):
     name: Label
-    """Its run is called `NAME-STAGE`."""
+    """The stage's name. With `launch --name NAME`, its run is called `NAME-STAGE`."""
     set: dict[str, Any] | None = None
     """Recipe keys for this stage alone, nested or dotted as in `--set`."""
     eval: Any = None
-    """Score its last step: the names of tasks, or the keys of [`eval`](#eval)."""
+    """Score the stage's last step. Give the names of tasks, or the keys of [`eval`](#eval)."""
     export: Any = None
-    """As the recipe's `export`."""
+    """Export the stage's final weights, as the top-level `export` does."""
 
 
 class Stages(Section):

@@ -42,30 +42,47 @@ _MUON = OnlyIf("the optimizer is Muon or your own", lambda own, _: own.name == "
 
 class Spikes(Section):
     deviations: Positive = 6.0
-    """A spike is this many standard deviations above the mean of the steps before it."""
+    """How many standard deviations above the recent mean make a spike."""
     window: Annotated[Whole, Field(ge=4, le=10_000)] = 128
-    """How many steps that mean is of. Until half of them are known, only infinity and NaN count."""
+    """How many recent steps the mean covers. Until half as many have run, only infinity and NaN are
+    skipped.
+    """
 
 
 class Train(Section):
     steps: Count = 1000
-    """Optimizer steps. If the data ends first, so do the run and [its schedule](experiments.md#schedules)."""
+    """The number of steps to train. If the data ends first, the run and its schedule end there."""
     batch_size: Count = 64
-    """Rows in one step, over the whole pod. For `ppo` and `grpo`, prompts."""
+    """The rows in one step, over the whole pod. For `ppo` and `grpo` it counts prompts. It must be a multiple
+    of `data.lanes`, which a resume keeps.
+    """
     accumulation: Count = 1
-    """Microbatches in a step, for gradient accumulation. It saves memory and keeps the result."""
+    """Split each step's batch into this many microbatches. This saves memory, and does not enlarge the
+    batch.
+    """
     precision: Literal["bfloat16", "float32"] = "bfloat16"
-    """The type of activations and products. Weights and optimizer state are always float32."""
+    """The type of activations and matrix products. Weights and optimizer state are always float32."""
     seed: Annotated[Whole, Field(ge=0)] = 0
-    """Seeds the weights and the order of the data. A run from another run's weights gets a new default."""
+    """The seed of the initial weights and of the data's order. When `model.from` is a run, the default is
+    derived from that run's seed, so that the data comes in a new order.
+    """
     z_loss: Annotated[Number, Field(ge=0)] = 0.0
-    """Weight of [the loss that keeps the logits small](training.md#z-loss). PaLM's is 1e-4."""
+    """The weight of a loss that keeps the logits small: their squared log-sum-exp. PaLM used 1e-4. The
+    reported `loss` does not include it.
+    """
     skip_spikes: Spikes | None = None
-    """[Skip a step](training.md#skipping-spikes) whose loss or gradient spikes. `true` takes the defaults."""
+    """Skip any step whose loss or gradient norm spikes, or is not finite. `true` takes the defaults.
+
+    A skipped step changes neither the weights nor the optimizer state. Its batch is used up, the schedule
+    moves on, and the metric `skipped_steps` counts it. After 8 skips in a row the mean starts to follow the
+    new level, so a lasting rise is soon trained on. 100 skips in a row end the run as diverged.
+
+    Every checkpoint stores the recent history, even with skipping off. So a resume can turn it on at once.
+    """
     loss: FunctionName | None = None
-    """`file.py:function`, which adds [a term and metrics of your own](own-code.md#a-loss)."""
+    """`file.py:function`, which adds [a loss term and metrics of your own](../own-code.md)."""
     options: Options = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for that function."""
+    """Keyword arguments for the function in `loss`."""
 
     @field_validator("skip_spikes", mode="before")
     @classmethod
@@ -80,39 +97,80 @@ class Train(Section):
 
 class Optimizer(Section):
     name: Literal["adamw", "adafactor", "muon"] = "adamw"
-    """Adafactor needs far less memory. [Muon](training.md#muon) orthogonalizes each matrix's update."""
+    """The optimizer. AdamW keeps two moments for each weight, Muon one for most weights, and Adafactor almost
+    none.
+
+    Muon updates every matrix inside the layers, with Nesterov momentum and five Newton-Schulz steps.
+    Embeddings, norms, biases and heads get AdamW. Each Muon update is scaled by 0.2 times the square root of
+    the matrix's longer side, which gives it the size of AdamW's. So one learning rate and one weight decay
+    serve both, and AdamW's values are a good start. This matches `torch.optim.Muon` with
+    `adjust_lr_fn="match_rms_adamw"`.
+    """
     learning_rate: Positive = 3e-4
-    """The peak, reached at the end of the warm-up."""
+    """The peak learning rate, which is reached at the end of the warm-up."""
     warmup_steps: Annotated[Annotated[Whole, Field(ge=0)] | None, _FITS] = None
-    """Steps of linear warm-up. Null: a tenth of the run, up to `max_warmup_steps`."""
+    """Steps of linear warm-up. Null means a tenth of the run, up to `max_warmup_steps`."""
     max_warmup_steps: Annotated[Count, _DEFAULT_WARMUP] = 100
-    """The longest default warm-up."""
+    """The upper limit of the default warm-up."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """What [follows the warm-up](experiments.md#schedules). `wsd` is warmup-stable-decay."""
+    """How the learning rate changes after the warm-up. `wsd` is warmup-stable-decay.
+
+    | Value | Its equal in transformers |
+    |---|---|
+    | `cosine` | `get_cosine_with_min_lr_schedule_with_warmup` |
+    | `linear` | `get_linear_schedule_with_warmup`, if `final_fraction` is 0 |
+    | `wsd` | `get_wsd_schedule`, with `final_fraction` as `min_lr_ratio` |
+    | `constant` | `get_constant_schedule_with_warmup` |
+
+    Steps count from 1 here and from 0 there, so the first step already has a rate above 0.
+
+    **If the data ends before `train.steps`,** the trainer finds that step when it starts, and fits the
+    schedule to it. A `warmup_steps` or `decay_steps` that would take over half of the shorter run shrinks in
+    proportion. Up to 4 million tokens are counted exactly, and more are estimated from samples. The run
+    trains on all of its data either way, so an estimated schedule decays to no less than 1% of the peak.
+
+    **If a resume or a branch changes the schedule,** the run's length or its data, the new schedule is scaled
+    to continue from the rate that the run had reached:
+
+    - A cosine run that is branched to `wsd` holds its current rate, and then decays.
+    - With more `train.steps`, the rate decays more slowly. If it had finished decaying, it stays there.
+    - With `warmup_steps` past the current step, the rate rises from where it was to the peak.
+    - With `--set optimizer.learning_rate`, even to the same value, nothing is scaled: the rate is that of a
+      run which had the new schedule from step 1. The same holds if the rate had decayed to 0.
+    """
     decay_steps: Annotated[Annotated[Whole, Field(ge=0)] | None, _WSD] = None
-    """The last steps, in which `wsd` decays. Null: a tenth of the run."""
+    """How many steps at the end of the run `wsd` decays for. Null means a tenth of the run."""
     decay_type: Annotated[Literal["cosine", "linear", "1-sqrt"], _WSD, _DECAYS] = "cosine"
-    """The shape of `wsd`'s decay."""
+    """The shape of the decay of `wsd`."""
     final_fraction: Annotated[Number, Field(ge=0, le=1), _DECAYS] = 0.1
-    """The last step's learning rate, as a share of the peak."""
+    """The learning rate at the last step, as a fraction of the peak."""
     from_current_rate: bool = True
-    """A [changed schedule](experiments.md#changing-a-schedule) goes on from the rate that was reached."""
+    """Continue a [changed schedule](#optimizerschedule) from the rate that the run had reached. `resume` and
+    `branch` set this to false when you give a learning rate.
+    """
     weight_decay: Annotated[Number, Field(ge=0)] = 0.1
-    """Decoupled, and scaled by the learning rate. Norm scales and biases are not decayed."""
+    """Decoupled weight decay, scaled by the learning rate as in AdamW. Norm scales and biases are exempt."""
     clip_norm: Positive | None = 1.0
-    """The largest global gradient norm. Null does not clip."""
+    """Clip the gradients to this global norm. Null does not clip."""
     beta1: Annotated[Fraction, _ADAM] = 0.9
-    """AdamW's decay of the first moment."""
+    """AdamW's decay rate for the first moment."""
     beta2: Annotated[Fraction, _ADAM] = 0.95
-    """AdamW's decay of the second moment."""
+    """AdamW's decay rate for the second moment."""
     epsilon: Annotated[Positive, _ADAM] = 1e-8
-    """Added to AdamW's denominator."""
+    """The epsilon that AdamW adds to its denominator."""
     momentum: Annotated[Fraction, _MUON] = 0.95
-    """Muon's. The three keys above then apply to the weights that it leaves to AdamW."""
+    """Muon's momentum. The three keys above then apply to the weights that Muon leaves to AdamW."""
     factory: FunctionName | None = None
-    """`file.py:function`, which makes [your own optimizer](own-code.md#an-optimizer) in place of AdamW."""
+    """`file.py:function`, which builds [your own optimizer](../own-code.md) in place of AdamW.
+
+    It is called with this section and `options`, and returns an Optax transformation that gives only the
+    direction, as `optax.scale_by_adam` does. podctl clips the gradients before it, and applies weight decay
+    and the learning rate after it. All layers are stacked along a first axis, so a layer's matrix has three
+    dimensions. State that is nested and shaped like the weights is sharded like them, and any other state is
+    replicated.
+    """
     options: Options = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for that function."""
+    """Keyword arguments for the function in `factory`."""
 
     @model_validator(mode="after")
     def _check_factory(self) -> Self:
@@ -127,15 +185,19 @@ class Optimizer(Section):
 
 class Mesh(Section):
     data: Whole = 1
-    """Replicas of the weights, each with its own rows. One axis may be -1: all remaining devices."""
+    """Data parallelism: the number of replicas of the weights, each with its own rows of the batch."""
     fsdp: Whole = -1
-    """Devices that split the rows, the weights and the optimizer state. 1 if another axis is -1."""
+    """Fully sharded data parallelism, which splits the rows, the weights and the optimizer state. The default
+    becomes 1 if another axis is -1.
+    """
     expert: Whole = 1
-    """Devices that hold different experts, and exchange tokens. For all else they act like `fsdp`."""
+    """Expert parallelism, which puts different experts on different devices. For all else it acts as
+    `fsdp`.
+    """
     context: Whole = 1
-    """Devices that split each row's length, the weights and the optimizer state."""
+    """Context parallelism, which splits each row along its length, and the weights and optimizer state."""
     tensor: Whole = 1
-    """Devices that split the heads, the feed-forward and the vocabulary, and share rows."""
+    """Tensor parallelism, which splits the heads, the feed-forward block and the vocabulary."""
 
     @model_validator(mode="before")
     @classmethod
@@ -157,22 +219,40 @@ class StepSpec(Section):
     """Enough to compile the step, or to estimate it. It names no data, and no place to save."""
 
     task: Task = "pretrain"
-    """The objective: next-token prediction, or one of [post-training](post-training.md)."""
+    """The training objective: next-token prediction, or a kind of [post-training](../post-training.md)."""
     model: Model
-    """The decoder."""
+    """The model's architecture, and the weights that it starts from."""
     lora: Lora | None = None
-    """Train [small adapters](weights.md#lora), and leave the weights as they are. `{}` takes the defaults."""
+    """Train LoRA adapters, and freeze all other weights but a reward or value head. `{}` takes the defaults.
+
+    The frozen weights also serve as the reference model of `dpo`, `ppo` and `grpo`, which saves a copy. They
+    stay in float32, and are part of every checkpoint. Adapters are initialized as in peft.
+    """
     data: Rows
     dpo: Annotated[Dpo, only_for("dpo")] = Dpo()
-    """The loss on pairs."""
+    """The settings of the DPO loss."""
     rl: Annotated[Rl, only_for(*ROLLOUT_TASKS)] = Rl()
-    """Rewards, sampling and the policy's loss."""
+    """The rewards, sampling and policy loss of reinforcement learning."""
     train: Train = Train()
-    """Length, batch and precision."""
+    """The run's length, batch size and precision."""
     optimizer: Optimizer = Optimizer()
-    """The update rule and its schedule."""
+    """The optimizer and its learning rate schedule."""
     mesh: Mesh | None = None
-    """`auto` (or null) lets podctl [choose the axes](recipes.md#the-mesh)."""
+    """How the work is split over the devices. `auto`, or null, lets podctl choose.
+
+    The mesh changes memory and speed, but not the batches or, beyond rounding, the losses. The sizes must
+    multiply to the number of devices, and one axis may be -1 to take all that remain. Also:
+
+    - The product of `data`, `fsdp`, `expert` and `train.accumulation` must divide `train.batch_size`.
+    - The product of `fsdp`, `expert` and `context` must divide `model.dim`.
+    - `expert` must divide `model.experts`.
+    - `context` must divide `data.sequence_length`, and must be 1 for `ppo` and `grpo`.
+    - `tensor` must divide `model.kv_heads` (or `model.heads`, if `kv_heads` is 1), `model.ffn_dim` and 128.
+    - On a pod of several slices, `data` must be a multiple of their number, since only it crosses slices.
+
+    `auto` shards the weights over as many of a slice's devices as divide `model.dim`. If the model has
+    experts, `expert` gets up to 8 of those, and `fsdp` the others. `data` takes what remains.
+    """
 
     @field_validator("mesh", mode="before")
     @classmethod
