@@ -1,4 +1,7 @@
-"""The mesh, and the one table from logical axes to its axes."""
+"""The mesh, and the one table from logical axes to its axes.
+
+`constrain` and the functions after it need `jax.set_mesh`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -61,7 +64,7 @@ def spec_of(*axes: str | None) -> PartitionSpec:
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
-    """Pin an activation's sharding. This and all that follows need `jax.set_mesh`."""
+    """Pin an activation's sharding. `axes` names a logical axis, or None, for each dimension."""
     return jax.lax.with_sharding_constraint(array, spec_of(*axes))
 
 

@@ -256,5 +256,5 @@ def test_plan_knows_the_parameters_and_the_state(sections):
 
 
 def test_the_public_module_is_what_its_page_lists():
-    page = (ROOT / "docs/own-code.md").read_text()
-    assert set(re.findall(r"^\| `api\.(\w+)", page, re.M)) == set(api.__all__)
+    page = (ROOT / "docs/reference/api.md").read_text()
+    assert set(re.findall(r"^### `(\w+)`", page, re.M)) == set(api.__all__)

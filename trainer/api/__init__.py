@@ -1,4 +1,4 @@
-"""What the user's own code may import. `docs/own-code.md` says how much of each name stays compatible."""
+"""What the user's own code may import. Only what `docs/reference/api.md` lists stays compatible."""
 
 from trainer.api.dataset import join_pod, open_dataset
 from trainer.api.dataset_state import DatasetRestore, DatasetSave

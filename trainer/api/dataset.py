@@ -34,7 +34,10 @@ VERSION = 1  # of an iterator's state
 
 
 def join_pod() -> None:
-    """`jax.distributed.initialize`, from the variables that `podctl launch` sets. Alone, it joins nobody."""
+    """Call `jax.distributed.initialize` with the variables that `podctl launch` sets.
+
+    Outside a pod, the process runs alone. You may make that call yourself instead.
+    """
     Cluster(Membership.from_environment())
     keep_programs_identical(jax.default_backend())
 
@@ -44,7 +47,19 @@ def open_dataset(
     sharding: Sharding | None = None,
     overrides: Sequence[str] = (),
 ) -> grain.IterDataset:
-    """The batches that the trainer would get. Every process must call it, once JAX has joined them."""
+    """Return the batches that the trainer would get. Every process must call this, after `join_pod`.
+
+    `recipe` is a file or a dict, and needs no `model`. `overrides` are `KEY=VALUE` texts, as for `--set`. Of
+    `train`, only `batch_size` and `seed` count. `data.held_out` is kept out of the batches, and is not
+    served.
+
+    A batch is a dict of int32 arrays of the shape `[rows, sequence_length]`: `inputs`, `targets`, `segments`
+    (which numbers a row's documents, with 0 for padding) and `positions`. A post-training `task` adds
+    `trained`, which marks the targets that count, and has rows of its own length.
+
+    With a `sharding`, these are global JAX arrays, and each host reads only its devices' rows. Without one,
+    they are NumPy arrays of this process's equal share. Finite data ends at the same step on every host.
+    """
     configure_buckets(for_orbax=True)
     with _showing_hints():
         if isinstance(recipe, Mapping):

@@ -45,10 +45,22 @@ def _joined(first: Any, second: Any) -> Any:
 @ocp.args.register_with_handler(DatasetHandler, for_save=True)
 @dataclass
 class DatasetSave(ocp.args.CheckpointArgs):
+    """Orbax's argument for saving `item`, an iterator of `open_dataset`.
+
+    The iterator may also be wrapped in Grain's `map` or prefetching.
+    """
+
     item: grain.DatasetIterator
 
 
 @ocp.args.register_with_handler(DatasetHandler, for_restore=True)
 @dataclass
 class DatasetRestore(ocp.args.CheckpointArgs):
-    item: grain.DatasetIterator  # which is moved to the saved place
+    """Orbax's argument for moving `item`, a new iterator, to the position that `DatasetSave` saved.
+
+    It works on a pod of any size, whereas Grain's `CheckpointRestore` needs the same size. Like a resume, it
+    refuses changed files and changed keys, and keeps a Hub data set at its commit. Files in the current
+    folder are identified by their path from there.
+    """
+
+    item: grain.DatasetIterator

@@ -15,6 +15,29 @@ from trainer.sharding import constrain
 
 
 class DecoderLayer(nnx.Module):
+    """The built-in layer, which your `model.layer` may wrap, subclass or replace.
+
+    Its parts are `attention_norm`, `attention`, `feed_forward_norm` (absent in a parallel block) and
+    `feed_forward`. It implements `model.parallel_block` and `model.post_norms`, and its parts implement the
+    other keys of `model`.
+
+    A layer of your own is a Flax NNX module that is built as `Class(setup, **model.options)` and called as
+    this one is. The embedding, the final norm and the loss stay podctl's. These rules apply:
+
+    - All layers run in one scan, so their weights have the same shapes.
+    - Weights are float32, and `x` has the type `train.precision`. Cast a weight with `.astype(x.dtype)`, or
+      its product runs in float32.
+    - A layer has no state but its weights, and gets no random key after it is built. Its vectors get no
+      weight decay.
+    - A row holds several documents. A layer that mixes tokens by itself, as a convolution does, must start
+      afresh wherever `context.positions` is 0.
+    - `generate`, `eval`, `ppo` and `grpo` use a KV cache. So they refuse a layer that mixes tokens by itself,
+      calls `attend` twice, or passes it keys other than `model.kv_heads` heads of `model.head_dim`.
+    - `model.from` loads the weights that have the built-in names, and says which others start afresh. LoRA
+      adapts `Attention` and `FeedForward`.
+    - `export` is refused, because transformers cannot run the layer.
+    """
+
     def __init__(self, setup: LayerSetup) -> None:
         model = setup.model
         self.is_parallel, self.has_post_norms = model.parallel_block, model.post_norms
@@ -26,7 +49,7 @@ class DecoderLayer(nnx.Module):
             self.post_attention_norm, self.post_feed_forward_norm = RMSNorm(setup), RMSNorm(setup)
 
     def __call__(self, x: Array, context: LayerContext) -> Array:
-        """x and the result: [batch, time, dim]."""
+        """Apply the layer. `x` and the result are `[batch, time, dim]`."""
         normed = self.attention_norm(x)
         attended = self.attention(normed, context)
         x = x + (self.post_attention_norm(attended) if self.has_post_norms else attended)

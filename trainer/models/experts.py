@@ -19,6 +19,8 @@ _TOKENS = ("batch", "length", None)
 
 
 class MixtureOfExperts(nnx.Module):
+    """A router, `model.experts` feed-forward blocks, and any shared experts."""
+
     def __init__(self, setup: LayerSetup) -> None:
         sizes = setup.model
         if not sizes.experts:
@@ -32,6 +34,7 @@ class MixtureOfExperts(nnx.Module):
             self.shared = FeedForward(setup, sizes.shared_experts * sizes.ffn_dim)
 
     def __call__(self, x: Array, context: LayerContext) -> Array:
+        """`x` and the result are `[batch, time, dim]`. The router's losses and loads are counted as usual."""
         result, totals = self.mix(x, context.is_real)
         context.add_router(totals)
         return result

@@ -28,7 +28,12 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 def weight(
     setup: LayerSetup, shape: tuple[int, ...], axes: Axes, std: float = INIT_STD, mean: float = 0.0
 ) -> nnx.Param[Array]:
-    """Drawn from a normal distribution. A constant one, with `std=0`, changes no other weight's draw."""
+    """Make a float32 weight, drawn from a normal distribution. Read it as `self.name[...]`.
+
+    `axes` names a logical axis, or None, for each dimension, and so decides how the weight is sharded. A
+    weight that names no axes, as in `nnx.Linear`, is replicated on every device. A constant weight, with
+    `std=0`, does not change the random values of the others.
+    """
     check_weight_axes(axes, shape)
     if not std:
         return nnx.Param(jnp.full(shape, mean, jnp.float32), axes=tuple(axes))
@@ -54,11 +59,14 @@ product.defvjp(lambda x, matrix, dtype: (product.fun(x, matrix, dtype), (x, matr
 
 
 class RMSNorm(nnx.Module):
+    """RMSNorm over the last axis, whose size is `dim` or else `model.dim`."""
+
     def __init__(self, setup: LayerSetup, dim: int | None = None) -> None:
         self.epsilon, self.is_zero_centered = setup.model.norm_epsilon, setup.model.zero_centered_norms
         self.scale = weight(setup, (dim or setup.model.dim,), (None,), 0, 1 - self.is_zero_centered)
 
     def __call__(self, x: Array) -> Array:
+        """Normalize `x` in float32, and return the result in the type of `x`."""
         x_f32 = x.astype(jnp.float32)
         normed = x_f32 * jax.lax.rsqrt(jnp.mean(x_f32 * x_f32, axis=-1, keepdims=True) + self.epsilon)
         scale = 1 + self.scale[...] if self.is_zero_centered else self.scale[...]
@@ -98,6 +106,8 @@ class Projections(nnx.Module):
 
 
 class Attention(Projections):
+    """Grouped-query attention with its four projections, as the recipe's `model` describes it."""
+
     def __init__(self, setup: LayerSetup) -> None:
         sizes = self.sizes = setup.model
         self.key_axis = key_heads_axis(sizes.kv_heads)
@@ -114,10 +124,11 @@ class Attention(Projections):
             self.query_norm, self.key_norm = (RMSNorm(setup, sizes.head_dim) for _ in range(2))
 
     def __call__(self, x: Array, context: LayerContext) -> Array:
+        """Run `to_heads`, `context.attend` and `from_heads`. `x` and the result are `[batch, time, dim]`."""
         return self.from_heads(context.attend(*self.to_heads(x, context)))
 
     def to_heads(self, x: Array, context: LayerContext) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each [batch, time, heads, head_dim], ready for `context.attend`."""
+        """Return the queries, keys and values for `context.attend`, each `[batch, time, heads, head_dim]`."""
         sizes = self.sizes
         q, k, v = (
             self.project(x, name, axis).reshape(*x.shape[:2], -1, sizes.head_dim)
@@ -131,11 +142,12 @@ class Attention(Projections):
         return context.rotate(q).astype(x.dtype), context.rotate(k), v
 
     def from_heads(self, attended: Array) -> Array:
+        """Apply the output projection to the result of `context.attend`, giving `[batch, time, dim]`."""
         return self.project(attended.reshape(*attended.shape[:2], -1), "output", None)
 
 
 class FeedForward(Projections):
-    """A gated linear unit: SwiGLU, unless the model has another activation."""
+    """A gated linear unit with `model.activation`. Its width is `hidden`, or else `model.ffn_dim`."""
 
     def __init__(self, setup: LayerSetup, hidden: int | None = None) -> None:
         dim, hidden, self.activation = setup.model.dim, hidden or setup.model.ffn_dim, setup.model.activation
@@ -144,6 +156,8 @@ class FeedForward(Projections):
         self.down = weight(setup, (hidden, dim), ("ffn", "embed"), setup.output_std)
 
     def __call__(self, x: Array, context: LayerContext | None = None) -> Array:
-        """It takes a context only so that it is called as a mixture is."""
+        """`x` and the result are `[batch, time, dim]`. `context` is accepted only to match
+        `MixtureOfExperts`.
+        """
         hidden = ACTIVATIONS[self.activation](self.project(x, "gate", "ffn")) * self.project(x, "up", "ffn")
         return self.project(hidden, "down", None)

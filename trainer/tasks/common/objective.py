@@ -27,7 +27,20 @@ class Totals(NamedTuple):
 
 
 class Outputs:
-    """One forward pass. A task's loss and any further term share it, and so its scores are computed once."""
+    """The results of one forward pass, which the task's loss and your `train.loss` share.
+
+    Your function is called as `function(outputs, **train.options)`. It returns a term, or a term and a dict
+    of up to 32 metrics. Each is a scalar or `[batch, time]`. podctl averages it over the trained tokens of
+    the whole step, and adds the term to the task's loss. The reported `loss` stays the task's own. The term
+    is reported as `own/loss` and a metric as `own/NAME`, or as `held_out_own/...` on held-out data.
+
+    The logits are not available, because they are only ever computed in chunks.
+    """
+
+    hidden: Array
+    """The last hidden states: `[batch, time, dim]`."""
+    batch: Batch
+    """The rows: `inputs`, `targets`, `segments` and `positions`, each `[batch, time]`."""
 
     def __init__(self, model: Decoder, batch: Batch) -> None:
         self.model, self.batch = model, batch
@@ -35,18 +48,22 @@ class Outputs:
 
     @property
     def is_trained(self) -> Array:
+        """True for the tokens that the loss covers: `[batch, time]`."""
         return is_trained(self.batch)
 
     @property
     def log_likelihoods(self) -> Array:
+        """The log-probability of each target token: `[batch, time]`."""
         return self._scores.log_likelihoods
 
     @property
     def log_z(self) -> Array:
+        """The log-sum-exp of each token's logits: `[batch, time]`."""
         return self._scores.log_z
 
     @property
     def weights(self) -> dict[str, Any]:
+        """The model's weights as nested dicts, with all layers stacked along a first axis."""
         return nnx.to_pure_dict(nnx.state(self.model))
 
     @functools.cached_property
