@@ -1,42 +1,66 @@
 """Wires the commands together."""
 
 import importlib
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-# In the order of the help. Each name leads to a module of this package, and a function there.
-_COMMANDS = {
-    "plan": "plan.plan",
-    "recipes": "comparing.recipes",
-    "launch": "launching.launch",
-    "sweep": "experiments.sweep",
-    "branch": "experiments.branch",
-    "status": "watching.status",
-    "logs": "watching.logs",
-    "metrics": "watching.metrics",
-    "runs": "watching.runs",
-    "stop": "launching.stop",
-    "resume": "launching.resume",
-    "watch": "watch.watch",
-    "profile": "watching.profile",
-    "compare": "comparing.compare",
-    "report": "comparing.report",
-    "show": "comparing.show",
-    "checkpoints": "housekeeping.checkpoints",
-    "rm": "housekeeping.rm",
-    "gc": "housekeeping.gc",
-    "export": "models.export",
-    "generate": "models.generate",
-    "eval": "evaluation.evaluate",
-    "exec": "shells.execute",
-    "attach": "shells.attach",
-    "push": "copying.push",
-    "pull": "copying.pull",
-    "forward": "shells.forward",
-    "doctor": "doctor.doctor",
-    "bench": "bench.bench",
+from podctl.cli.help import Command, Group
+
+# By their headings in the help. Each name leads to a module of this package, and a function there.
+COMMANDS = {
+    "Train": {
+        "launch": "launching.launch",
+        "stop": "launching.stop",
+        "resume": "launching.resume",
+        "recipes": "recipes.recipes",
+        "schema": "recipes.schema",
+        "plan": "plan.plan",
+    },
+    "Watch": {
+        "status": "watching.status",
+        "logs": "watching.logs",
+        "metrics": "watching.metrics",
+        "runs": "watching.runs",
+        "watch": "watch.watch",
+        "report": "comparing.report",
+        "profile": "watching.profile",
+    },
+    "Experiments": {
+        "sweep": "experiments.sweep",
+        "branch": "experiments.branch",
+        "queue": "queue.queue",
+        "queue move": "queue.move",
+        "compare": "comparing.compare",
+        "show": "comparing.show",
+        "checkpoints": "housekeeping.checkpoints",
+        "rm": "housekeeping.rm",
+    },
+    "Models": {"generate": "models.generate", "eval": "evaluation.evaluate", "export": "models.export"},
+    "Data": {"data preview": "data.preview", "data check": "data.check", "data prepare": "data.prepare"},
+    "Pod shells": {
+        "attach": "shells.attach",
+        "exec": "shells.execute",
+        "push": "copying.push",
+        "pull": "copying.pull",
+        "forward": "shells.forward",
+    },
+    "Pods": {
+        "pod create": "cloud.create",
+        "pod add": "pods.add",
+        "pod ls": "pods.ls",
+        "pod show": "pods.show",
+        "pod rm": "pods.rm",
+        "pod delete": "pods.delete",
+        "pod accelerators": "pods.accelerators",
+        "doctor": "doctor.doctor",
+        "bench": "bench.bench",
+        "gc": "housekeeping.gc",
+    },
+}
+_GROUP_HELP = {
+    "data": "Look at training data, check it and convert it.\n\nExamples:\npodctl data preview my.yml",
+    "pod": "Create, add, list and remove pods.\n\nExamples:\npodctl pod ls",
 }
 
 
@@ -44,50 +68,48 @@ def build_app(first_word: str | None = None) -> typer.Typer:
     """If the word names a command, only that one is imported and built, which saves every command time."""
     # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
     app = typer.Typer(
-        callback=_podctl, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+        cls=_Podctl,
+        callback=_podctl,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
     )
-    names = [*_COMMANDS, *_GROUPS]
-    for name in [first_word] if first_word in names else names:
-        if name in _GROUPS:
-            app.add_typer(_GROUPS[name](), name=name)
+    places = {name: place for section in COMMANDS.values() for name, place in section.items()}
+    chosen = {name: place for name, place in places.items() if name.split()[0] == first_word} or places
+    groups = {name.split()[0]: _group(name.split()[0]) for name in chosen if " " in name}
+    for name, group in groups.items():
+        app.add_typer(group, name=name)
+    for name, place in chosen.items():
+        module_name, function_name = place.split(".")
+        module = importlib.import_module(f"podctl.cli.{module_name}")
+        function, (group_name, _, last_word) = getattr(module, function_name), name.rpartition(" ")
+        if name in groups:
+            groups[name].callback(invoke_without_command=True)(function)
         else:
-            module_name, function = _COMMANDS[name].split(".")
-            module = importlib.import_module(f"podctl.cli.{module_name}")
-            app.command(name, cls=module.LaunchCommand if name == "launch" else None)(
-                getattr(module, function)
-            )
+            command_class = module.LaunchCommand if name == "launch" else Command
+            groups.get(group_name, app).command(last_word, cls=command_class)(function)
     return app
 
 
-def _queue_group() -> typer.Typer:
-    from podctl.cli import queue
-
-    return _with_commands(typer.Typer(invoke_without_command=True, callback=queue.queue), queue.move)
-
-
-def _pod_group() -> typer.Typer:
-    from podctl.cli import cloud, pods
-
-    group = typer.Typer(no_args_is_help=True, help="Create, add, list, show and remove pods.")
-    return _with_commands(
-        group, cloud.create, pods.add, pods.ls, pods.show, pods.rm, pods.delete, pods.accelerators
-    )
+def _group(name: str) -> typer.Typer:
+    if name in _GROUP_HELP:
+        return typer.Typer(cls=Group, help=_GROUP_HELP[name], no_args_is_help=True)
+    return typer.Typer(cls=Group, subcommand_metavar="[COMMAND]")  # It is a command too, with its own help.
 
 
-def _data_group() -> typer.Typer:
-    from podctl.cli import data
-
-    group = typer.Typer(no_args_is_help=True, help="Look at training data, check it, and convert it.")
-    return _with_commands(group, data.preview, data.check, data.prepare)
-
-
-_GROUPS = {"queue": _queue_group, "pod": _pod_group, "data": _data_group}
-
-
-def _with_commands(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
-    for command in commands:
-        group.command()(command)
+def command_named(group: Any, name: str) -> Any:
+    """Finds a command such as `pod ls` below the built app."""
+    for word in name.split():
+        group = group.commands[word]
     return group
+
+
+class _Podctl(Group):
+    def command_tables(self) -> dict[str, dict[str, Any]]:
+        return {
+            heading: {name: command_named(self, name) for name in section}
+            for heading, section in COMMANDS.items()
+        }
 
 
 def _print_version(is_asked: bool) -> None:
@@ -103,4 +125,11 @@ def _podctl(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train language models on a pod, from your laptop. Try: podctl launch --pod local llama"""
+    """Train language models on a TPU pod, from your laptop.
+
+    `podctl COMMAND --help` describes a command. The first example below needs no pod and no account.
+
+    Examples:
+        podctl launch --pod local llama
+        podctl status
+    """

@@ -28,7 +28,22 @@ def bench(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Check the kernels on a pod, measure its speed, and find a slow worker."""
+    """Check a pod's kernels and speed, and find slow workers.
+
+    The accelerators must be free. It times matrix products, collectives and the train step of a 240M Llama,
+    each as the best of five, and exits with 1 if a kernel is wrong.
+
+    --tune times each candidate size of the Pallas kernels, and then each set of XLA flags. It keeps a set
+    that saves 2% and leaves the loss and gradient norm within 2%. The result is a file under
+    $PODCTL_HOME/tunings, with no secret or address in it. Delete that file to undo the tuning.
+
+    A new run of a recipe uses the newest tuning for its kind of pod, JAX and libtpu. Your own
+    LIBTPU_INIT_ARGS, XLA_FLAGS or PODCTL_KERNEL_SIZES replace a tuning's, so `--env LIBTPU_INIT_ARGS=` turns
+    its flags off. Tunings stay on this machine, and do not reach plan, eval, generate or your own programs.
+
+    Examples:
+        podctl bench --pod my-v6e --tune
+    """
     from podctl.tools import tune as tuning
     from podctl.tools.bench import run_bench, take_pod
     from podctl.views.tool_progress import ToolDisplay

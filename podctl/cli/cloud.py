@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from podctl.cli.options import DETACHED, PodName, Project, pod_ref
+from podctl.cli.options import DETACHED, PodName, pod_ref
 from podctl.cli.pods import (
     Iap,
     Identity,
@@ -20,6 +20,8 @@ from podctl.cli.pods import (
     access_settings,
 )
 
+_CAPACITY, _MACHINES = "Capacity (default: on demand)", "The machines"
+
 
 class Api(enum.StrEnum):
     CLOUD = "cloud"
@@ -29,55 +31,117 @@ class Api(enum.StrEnum):
 def create(
     name: PodName,
     accelerator: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Such as v4-64. Default: all as when it was last made.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Ask for this TPU, such as v6e-16. Default: the same pod as last time."
+        ),
     ] = None,
-    zone: Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="Default: gcloud's.")] = None,
-    project: Project = None,
+    zone: Annotated[
+        str | None, typer.Option("--zone", metavar="ZONE", help="Create it in this zone. Default: gcloud's.")
+    ] = None,
+    project: Annotated[
+        str | None, typer.Option(metavar="ID", help="Create it in this project. Default: gcloud's.")
+    ] = None,
     api: Annotated[
         Api | None,
         typer.Option(
-            help="The Cloud TPU API, or Compute Engine. Default: cloud, if it offers the accelerator."
+            help="Use the Cloud TPU API or Compute Engine. Default: cloud, if it offers the accelerator."
         ),
     ] = None,
-    spot: Annotated[bool, typer.Option("--spot", help="Cheaper, and may be preempted at any time.")] = False,
+    spot: Annotated[
+        bool,
+        typer.Option(
+            "--spot", help="Use spot capacity, which may be preempted at any time.", rich_help_panel=_CAPACITY
+        ),
+    ] = False,
     flex_start: Annotated[
-        bool, typer.Option("--flex-start", help="Compute Engine: queue for it, and keep it for up to 7 days.")
+        bool,
+        typer.Option(
+            "--flex-start",
+            help="Queue in Compute Engine for discounted capacity, which lasts up to 7 days.",
+            rich_help_panel=_CAPACITY,
+        ),
     ] = False,
     max_run_hours: Annotated[
         int | None,
-        typer.Option(min=1, max=168, metavar="N", help="When flex-start deletes it. Default: 168."),
+        typer.Option(
+            min=1,
+            max=168,
+            metavar="N",
+            help="Give up a flex-start pod after N hours. Default: 168.",
+            rich_help_panel=_CAPACITY,
+        ),
     ] = None,
     reserved: Annotated[
-        bool, typer.Option("--reserved", help="Use the project's reserved capacity.")
+        bool,
+        typer.Option(
+            "--reserved",
+            help="Use any of the project's reservations (Cloud TPU API only).",
+            rich_help_panel=_CAPACITY,
+        ),
     ] = False,
     reservation: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this reservation, which may be another project's.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Use this reservation. For another project's, give its whole resource name.",
+            rich_help_panel=_CAPACITY,
+        ),
     ] = None,
     slices: Annotated[
-        int | None, typer.Option(min=1, max=256, metavar="N", help="Of that size each.")
+        int | None,
+        typer.Option(min=1, max=256, metavar="N", help="Ask for N slices of that size (Cloud TPU API only)."),
     ] = None,
     runtime_version: Annotated[
         str | None,
         typer.Option(
-            "--runtime-version", "--image", metavar="IMAGE", help="Default: the one for the accelerator."
+            "--runtime-version",
+            "--image",
+            metavar="IMAGE",
+            help="Boot this image. Default: Google's for the accelerator.",
+            rich_help_panel=_MACHINES,
         ),
     ] = None,
     disk_size: Annotated[
         int | None,
         typer.Option(
-            min=10, max=65536, metavar="GIB", help="Compute Engine: of each boot disk. Default: 200."
+            min=10,
+            max=65536,
+            metavar="GIB",
+            help="Size each boot disk (Compute Engine only). Default: 200.",
+            rich_help_panel=_MACHINES,
         ),
     ] = None,
     service_account: Annotated[
-        str | None, typer.Option(metavar="EMAIL", help="That the workers act as.")
+        str | None,
+        typer.Option(
+            metavar="EMAIL",
+            help="Let the workers act as this account. Default: the project's.",
+            rich_help_panel=_MACHINES,
+        ),
     ] = None,
-    network: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the project's.")] = None,
-    subnetwork: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the network's.")] = None,
+    network: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Join this network. Default: the project's.", rich_help_panel=_MACHINES
+        ),
+    ] = None,
+    subnetwork: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Join this subnetwork. Default: the network's.", rich_help_panel=_MACHINES
+        ),
+    ] = None,
     startup_script: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Run as root on each worker when it boots.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Run this script (up to 256 KiB) as root on each worker when it boots.",
+            rich_help_panel=_MACHINES,
+        ),
     ] = None,
     storage: Storage = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once it is queued.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the request is queued.")] = False,
     internal_ip: InternalIp = None,
     iap: Iap = False,
     jump: Jump = None,
@@ -85,7 +149,18 @@ def create(
     identity: Identity = None,
     ssh_config: SshConfig = None,
 ) -> None:
-    """Ask Google Cloud for a TPU pod, and wait until it is ready."""
+    """Ask Google Cloud for a TPU pod, and wait for it.
+
+    Ctrl-C leaves the request in Google's queue, and `launch` waits for it. A request that fails is deleted,
+    since it would hold quota. podctl remembers the options, even after `pod delete`, so the name alone makes
+    the same pod again.
+
+    In Compute Engine, a single host that is not flex-start has no queue: it is asked for again and again
+    while the command runs, and with --detach only once. A flex-start host leaves the queue after two hours.
+
+    Examples:
+        podctl pod create my-v6e --accelerator v6e-16 --zone us-east1-d --spot
+    """
     from podctl.pods import creation
     from podctl.views import console
     from podctl.views.launch_progress import LaunchDisplay

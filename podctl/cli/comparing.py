@@ -1,4 +1,4 @@
-"""`compare`, `report`, `show` and `recipes`."""
+"""`compare`, `report` and `show`."""
 
 import json
 import sys
@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 
 def compare(runs: RunNames, as_json: AsJson = False) -> None:
-    """Show the settings in which runs differ, their results and their curves."""
+    """Compare runs: settings, results and loss curves.
+
+    It shows only the settings that differ. Runs that succeeded and differ only in train.seed also get their
+    mean and sample standard deviation. It warns if the runs were scored on different text or have different
+    tokenizers.
+
+    Examples:
+        podctl compare first cool
+    """
     from podctl.runs import comparison
     from podctl.runs.supervisor.importing import open_runs
     from podctl.runs.supervisor.survey import snapshots_of
@@ -38,13 +46,21 @@ def compare(runs: RunNames, as_json: AsJson = False) -> None:
 def report(
     runs: Annotated[
         list[str] | None,
-        run_argument("[RUN]...", "Names, those of sweeps, or checkpoint folders. Default: the latest."),
+        run_argument("[RUN]...", "Names of runs or sweeps, or runs' folders. Default: the latest run."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN.html.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write this file. Default: RUN.html."),
     ] = None,
 ) -> None:
-    """Write one HTML page with a run's figures, plots and restarts, or with several runs side by side."""
+    """Write an HTML page about one run or several.
+
+    The page has figures, scores, plots, restarts and settings, and needs no script or network. A plot has up
+    to 500 points, each a mean over steps.
+
+    Examples:
+        podctl report first cool --output cooldown.html
+    """
     from podctl.runs.supervisor.importing import is_group, open_runs
     from podctl.runs.supervisor.survey import snapshots_of
     from podctl.views import console
@@ -79,7 +95,13 @@ def _metrics_of(run: "Run", snapshot: "Snapshot") -> Iterator[dict[str, Any]]:
 
 
 def show(run: RunName) -> None:
-    """Print a run's recipe, with every key resolved, ready to launch."""
+    """Print a run's resolved recipe, ready to launch.
+
+    The recipe of a branch names its parent's checkpoint, so launching it branches again.
+
+    Examples:
+        podctl show first
+    """
     from podctl.runs.branches import recipe_of
     from podctl.runs.supervisor.importing import open_runs
     from podctl.views.text import printable
@@ -91,23 +113,3 @@ def show(run: RunName) -> None:
     )
     # A file or a pipe gets the exact text, which must launch the same run.
     print("---\n".join(map(printable, texts) if sys.stdout.isatty() else texts), end="")
-
-
-def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this one.")] = None,
-) -> None:
-    """List the bundled recipes, or print one. `extends: NAME` builds on it."""
-    from podctl.views import console
-    from podctl.views.lists import recipes_view
-    from trainer.spec.errors import RequestError, suggest
-    from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
-
-    files = bundled_recipes() | bundled_examples()
-    if name is None:
-        texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
-        console.show(recipes_view(texts))
-        console.say(f"With code of your own: {', '.join(key for key in files if key.endswith('.py'))}")
-    elif bundled_name(name) in files:
-        print(files[bundled_name(name)].read_text(encoding="utf-8"), end="")
-    else:
-        raise RequestError(f"There is no bundled recipe '{name}'.", hint=suggest(name, files, "recipes"))

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 def push(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A file or a folder on this machine.")],
-    destination: Annotated[str, typer.Argument(metavar="DST", help="On each worker, starting at its home.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="DST", help="The path on each worker, relative to its home.")
+    ],
     pod: PodOption = None,
     workers: Workers = None,
     everything: Annotated[
@@ -28,7 +30,19 @@ def push(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Copy files to every worker. Only what has changed is sent."""
+    """Copy files to every worker.
+
+    Only changed content is sent, up to 200,000 entries, and files that only the worker has stay. `push src
+    code` makes `code` hold what is in `src`. If DST ends in a slash or is the home, the folder itself goes
+    there, as with rsync. Modes, links and empty folders are kept. A file that git tracks, or that you name,
+    is sent even if it is ignored.
+
+    A large push goes up your link once, and the workers pass it on over TLS between their internal addresses.
+    A worker for which that fails gets its copy directly.
+
+    Examples:
+        podctl push . code
+    """
     from podctl.remote.keeper.client import kept_fleet
     from podctl.remote.transfer.copying import Push
     from podctl.views.transfer_progress import TransferDisplay
@@ -44,15 +58,22 @@ def push(
 
 def pull(
     source: Annotated[
-        str | None, typer.Argument(metavar="[SRC]", help="On each worker: a file, a folder or a pattern.")
+        str | None,
+        typer.Argument(
+            metavar="[SRC]", help="A file or folder on each worker. Its last part may be a pattern."
+        ),
     ] = None,
     destination: Annotated[
-        Path | None, typer.Argument(metavar="DST", help="Gets a folder worker-N for each.")
+        Path | None,
+        typer.Argument(metavar="[DST]", help="A folder here, which gets a worker-N folder for each worker."),
     ] = None,
     run: Annotated[
         str | None,
         typer.Option(
-            "--run", metavar="RUN", help="From its program's folder: SRC, or else all that it wrote."
+            "--run",
+            metavar="RUN",
+            help="Copy from this run's copy of --code: SRC, or else all that your program wrote. DST "
+            "defaults to ./RUN.",
         ),
     ] = None,
     pod: PodOption = None,
@@ -60,7 +81,15 @@ def pull(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Copy files from every worker, each into a folder of its own."""
+    """Copy files from every worker.
+
+    Nothing is written outside DST, and an interrupted pull leaves no partial file. With --run, the files come
+    from the storage once the pod is gone.
+
+    Examples:
+        podctl pull 'logs/*.txt' logs
+        podctl pull --run hello
+    """
     treat_termination_as_ctrl_c()
     if run is None:
         if source is None or destination is None:

@@ -19,21 +19,26 @@ from podctl.cli.options import (
 from trainer.spec.errors import WorkError
 
 Hardware = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Apply the recipe's sections for this. Default: none.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Apply the recipe's hardware sections for NAME, such as cpu. Default: none."
+    ),
 ]
 Jobs = Annotated[
-    int | None, typer.Option(min=1, max=256, metavar="N", help="Processes. Default: one for each core.")
+    int | None, typer.Option(min=1, max=256, metavar="N", help="Use N processes. Default: one for each core.")
 ]
 
 
 def preview(
     recipe: RecipeName,
     overrides: Overrides = None,
-    hosts: Annotated[int, typer.Option(min=1, metavar="N", help="Say which of N hosts has each row.")] = 1,
+    hosts: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Say which of N hosts would get each row.")
+    ] = 1,
     steps: Annotated[int, typer.Option(min=1, metavar="K", help="Read this many steps.")] = 10,
     rows: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Show only the first rows. Default: 4; with --json, all."),
+        typer.Option(min=0, metavar="N", help="Show only the first N rows. Default: 4, or all with --json."),
     ] = None,
     hardware: Hardware = None,
     stage: Stage = None,
@@ -42,7 +47,16 @@ def preview(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Show the rows that a recipe trains on, its mix, what its filters pass, and its padding."""
+    """Show the rows that a recipe would train on.
+
+    It makes the same checks as a run, and needs no pod. In post-training, the tokens that are trained on are
+    marked. A summary compares each source's weight with its real share of the tokens, and gives the shares
+    that pass the filters and the padding.
+
+    Examples:
+        podctl data preview my.yml
+        podctl data preview sft --hardware cpu --rows 1
+    """
     from podctl import shipped
     from podctl.runs.origins import open_recipe
     from podctl.tools import data
@@ -68,7 +82,7 @@ def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     reads_all: Annotated[
-        bool, typer.Option("--all", help="Read every record, not a sample of each file.")
+        bool, typer.Option("--all", help="Read every record. This needs about 48 bytes of memory for each.")
     ] = False,
     hardware: Hardware = None,
     stage: Stage = None,
@@ -78,7 +92,15 @@ def check(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Count each source's tokens, epochs, duplicates and bad records. Exit 1 if a run would fail on them."""
+    """Count tokens, epochs, duplicates and bad records.
+
+    It exits with 1 if what it found would end a run. By default it samples every file, 64 Mi characters for
+    each source, and marks the scaled totals with ~. A sample finds far fewer than its share of duplicates,
+    and of overlap with the held-out data.
+
+    Examples:
+        podctl data check my.yml --all
+    """
     from podctl import shipped
     from podctl.runs.origins import open_recipe
     from podctl.tools import data
@@ -105,7 +127,7 @@ def check(
 
 def prepare(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A path, glob or URL; hf:OWNER/NAME; or tfds:FOLDER.")
+        str, typer.Argument(metavar="SOURCE", help="A path, glob or URL, hf:OWNER/NAME or tfds:FOLDER.")
     ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, on a disk or in gs://.")],
     tokenizer: Annotated[
@@ -114,19 +136,33 @@ def prepare(
     overrides: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="KEY=VALUE", help="A key of the source, such as text, config or where."
+            "--set", metavar="KEY=VALUE", help="Set a key of the source, such as text, config or where."
         ),
     ] = None,
     shard_size: Annotated[
-        int, typer.Option(min=1, metavar="MIB", help="The most in a shard, before compression.")
+        int, typer.Option(min=1, metavar="MIB", help="Start a new shard after this much, before compression.")
     ] = 256,
     jobs: Jobs = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For keep_probability and a transform.")] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(min=0, metavar="N", help="Seed keep_probability and a transform, as train.seed does."),
+    ] = 0,
     pod: OnPod = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Convert a source to sharded ArrayRecord, as text or tokens. Run it again to go on after a stop."""
+    """Convert a source to ArrayRecord shards.
+
+    Training never needs this. It pays for a large compressed file that hosts cannot divide, a harsh filter or
+    a slow transform. Only the documents are kept, as text or token ids. Name OUT as a source's `files`
+    afterwards.
+
+    After an interruption or damage, the same command goes on from the last whole shard. It refuses if the
+    source or an option that affects the result has changed, or while another one writes to OUT.
+
+    Examples:
+        podctl data prepare 'dump/*.jsonl.gz' ready --set text=body
+    """
     from podctl.tools import data
     from podctl.views import console
     from podctl.views.data import prepared_lines

@@ -19,7 +19,17 @@ def doctor(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Check each worker, and say how to fix what is wrong."""
+    """Check each worker, and say how to fix what is wrong.
+
+    It checks logins, free disk (under 2 GiB is a problem, and under 10 a warning), clocks, versions, the
+    network between workers, and who holds the TPU. A problem makes the exit status 1.
+
+    --fix needs the pod to be named. It leaves a live podctl run alone, and never uses sudo. On a worker that
+    is a container, $PODCTL_SYSTEM_ROOT says where the machine's /dev, /sys and /tmp are mounted.
+
+    Examples:
+        podctl doctor --pod my-v6e --fix
+    """
     from podctl.remote.agents.fleet import Fleet
     from podctl.remote.doctor.checks import Doctor
     from podctl.remote.doctor.tpu_findings import describe_holder

@@ -19,46 +19,88 @@ from trainer.spec.errors import RequestError
 
 _SOURCE_ROWS = 64
 _MOST = 2**31 - 1
+_BENCHMARKS, _PERPLEXITY = "Benchmarks", "Perplexity on a SOURCE"
 
 
 def evaluate(
     model: ModelName,
     source: Annotated[
         str | None,
-        typer.Argument(metavar="[SOURCE]", help="A path, glob or URL; hf:OWNER/NAME; or tfds:FOLDER."),
+        typer.Argument(
+            metavar="[SOURCE]", help="Text to score: a path, glob or URL, hf:OWNER/NAME or tfds:FOLDER."
+        ),
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, such as hellaswag,gsm8k."),
+        typer.Option(
+            metavar="A,B",
+            help="Run these tasks, groups or tags of lm-evaluation-harness. * is a wildcard.",
+            rich_help_panel=_BENCHMARKS,
+        ),
     ] = None,
     include_path: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A folder with tasks of your own.")
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            help="Also look for task files below this folder. Yours win over stock tasks.",
+            rich_help_panel=_BENCHMARKS,
+        ),
     ] = None,
     num_fewshot: Annotated[
-        int | None, typer.Option(min=0, max=_MOST, metavar="N", help="Default: each task's own number.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=_MOST,
+            metavar="N",
+            help="Put N solved examples before each question. Default: the task's number.",
+            rich_help_panel=_BENCHMARKS,
+        ),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, max=_MOST, metavar="N", help="The most documents of each task.")
+        int | None,
+        typer.Option(
+            min=1,
+            max=_MOST,
+            metavar="N",
+            help="Score only the first N documents of each task.",
+            rich_help_panel=_BENCHMARKS,
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A key of the source, such as text, split or where."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Set a key of the source, such as text, split or where.",
+            rich_help_panel=_PERPLEXITY,
+        ),
     ] = None,
     rows: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The most of a source to read (64); 0 for all.")
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Score at most N rows, or all with 0. Default: 64.",
+            rich_help_panel=_PERPLEXITY,
+        ),
     ] = None,
     chat: Annotated[
-        bool, typer.Option("--chat", help="Use the chat template. Of a source, score only the answers.")
+        bool, typer.Option("--chat", help="Use the chat template. In a SOURCE, score only the answers.")
     ] = False,
     length: Annotated[
         int | None,
         typer.Option(
-            min=2, max=MAX_TOKENS, metavar="N", help="Tokens in a row. Default: the model's own length."
+            min=2,
+            max=MAX_TOKENS,
+            metavar="N",
+            help="Read at most N tokens at once. Default: the model's length, which for a SOURCE is "
+            "capped at 1,024 or at a run's training length.",
         ),
     ] = None,
     step: Step = None,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Default: float32 on a CPU, and bfloat16 on an accelerator.")
+        Dtype | None,
+        typer.Option(help="Compute in this type. Default: float32 on a CPU, and bfloat16 on an accelerator."),
     ] = None,
     as_json: AsJson = False,
     pod: OverPod = None,
@@ -67,7 +109,21 @@ def evaluate(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Score a model on benchmark tasks, or measure its perplexity on a source."""
+    """Score a model on benchmarks, or measure perplexity.
+
+    Tasks are tokenized, cut and stopped as by the harness's hf back end. Generation supports until,
+    max_gen_toks, do_sample, temperature and top_p. Samples differ from PyTorch's, and a bootstrap takes 1,000
+    samples. podctl runs no downloaded or generated code, so it refuses tasks such as HumanEval. A relative
+    path to a task's data is looked for in the current folder, then beside the task's file and upwards.
+
+    In a SOURCE with splits, the test split is read, or else the validation split. Each document is put
+    between the tokenizer's start and end tokens, as in training, and the end token is scored. A transformers
+    loop that adds neither gets a different loss.
+
+    Examples:
+        podctl eval first --tasks hellaswag,gsm8k --pod my-v6e
+        podctl eval HuggingFaceTB/SmolLM2-135M-Instruct notes.txt
+    """
     from podctl.runs.origins import models_named
     from podctl.tools import models
     from podctl.views import console

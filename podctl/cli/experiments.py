@@ -1,10 +1,10 @@
 """`sweep` and `branch`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.launching import Detach, Hardware, Queue, Storage, Variables, ask_storage, ending_if_stopped
+from podctl.cli.launching import Detach, Hardware, Queue, StatusAsJson, Storage, Variables, ask_storage
 from podctl.cli.options import (
     CpuDevices,
     Overrides,
@@ -29,22 +29,41 @@ from podctl.cli.recovery_options import (
     policy_of,
 )
 
+if TYPE_CHECKING:
+    from podctl.runs.supervisor.attempts import Started
+    from podctl.views.launch_progress import LaunchDisplay
+
 
 def sweep(
     recipe: RecipeName,
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="The trials are NAME-1, NAME-2 and so on.")
+        str,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Name the sweep (required). Its trials are NAME-1, NAME-2 and so on.",
+        ),
     ],
     pod: PodOption = None,
     grid: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B,C", help="A key and its values, which are YAML. May be repeated."),
+        typer.Option(
+            metavar="KEY=A,B,C",
+            help="Try each of these YAML values for a recipe key. May be repeated, and the last key "
+            "changes fastest. It wins over --set.",
+        ),
     ] = None,
     seeds: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Train each point with N seeds.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Train each point with N values of train.seed, counting up from the recipe's.",
+        ),
     ] = None,
     overrides: Overrides = None,
     detach: Detach = False,
+    as_json: StatusAsJson = False,
     storage: Storage = None,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
@@ -60,9 +79,18 @@ def sweep(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Check a trial for each point of a grid, queue them all on a pod, and follow them."""
+    """Queue one run for each point of a grid.
+
+    Every trial is checked before any is queued, and a sweep has at most 128. The command follows them unless
+    you detach, and exits with 1 if any failed. The sweep's name then stands for all its runs, in every
+    command but `branch` and `generate`.
+
+    Examples:
+        podctl sweep my.yml --name lr --grid optimizer.learning_rate=1e-4,3e-4
+        podctl sweep my.yml --name size --grid model.layers=4,8 --seeds 3 --detach
+    """
     from podctl import shipped
-    from podctl.cli.following import follow_or_detach, open_progress
+    from podctl.cli.following import start_and_follow
     from podctl.runs.jobs.catalog import new_trainer_job
     from podctl.runs.jobs.launch import Options
     from podctl.runs.origins import open_recipe
@@ -81,26 +109,31 @@ def sweep(
     )
     path = shipped.find_recipe(recipe)
     trials = trials_of(open_recipe(path, overrides or ()), grid or (), seeds)
-    with ending_if_stopped(), open_progress() as progress:
+
+    def start(progress: "LaunchDisplay") -> "Started":
         for number, trial in enumerate(trials, 1):
             progress.say(f"{name}-{number}: {trial.label}")
         jobs = [new_trainer_job(path, trial.draft) for trial in trials]
-        started = launch_sweep(jobs, pod_ref(pod, zone, project), name, options, progress)
-    follow_or_detach(started, detach)
+        return launch_sweep(jobs, pod_ref(pod, zone, project), name, options, progress)
+
+    start_and_follow(start, detach=detach, as_json=as_json)
 
 
 def branch(
     parent: Annotated[
-        str, run_argument("RUN[@STEP]", "A name or a checkpoint folder. Default: its newest step.")
+        str, run_argument("RUN[@STEP]", "The parent's name or folder, and a saved step. Default: its newest.")
     ],
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NEW", help="The new run's name. Default: the parent's and the time."),
+        typer.Option(
+            "--name", metavar="NEW", help="Name the new run. Default: the parent's name and the time."
+        ),
     ] = None,
-    pod: Annotated[str | None, pod_option("Default: the pod that the parent last ran on.")] = None,
+    pod: Annotated[str | None, pod_option("Train on this pod. Default: the parent's.")] = None,
     overrides: Overrides = None,
     detach: Detach = False,
     queue: Queue = False,
+    as_json: StatusAsJson = False,
     platform: PlatformChoice = None,
     cpu_devices: CpuDevices = None,
     variables: Variables = None,
@@ -114,8 +147,20 @@ def branch(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Go on from a checkpoint as a new run, with another schedule or mix. The parent is left alone."""
-    from podctl.cli.following import follow_or_detach, open_progress
+    """Continue from a checkpoint as a new run.
+
+    The branch takes the parent's weights, optimizer state, data position and step. It uses today's version of
+    your code and local data, and the parent's tokenizer. The parent is left alone, and may still be training.
+
+    --set may change all that a resume may, and also data.sources, data.epochs and data.held_out. A source
+    goes on with the text that the parent had not trained on, unless it is new, its files changed, or a key
+    that selects its text did. With an edited transform or chat template, or a smaller held-out fraction, each
+    lane repeats part of its shuffle window. A branch may not hold out text that its parent trained on.
+
+    Examples:
+        podctl branch first@2000 --name cool --set optimizer.schedule=wsd
+    """
+    from podctl.cli.following import start_and_follow
     from podctl.runs.branches import branching
     from podctl.runs.jobs.launch import Options
     from podctl.runs.supervisor.launch import launch
@@ -130,10 +175,9 @@ def branch(
         hooks=given(webhook=webhook, notify=notify),
     )
     named = pod_ref(pod, zone, project) if pod else None
-    with (
-        ending_if_stopped(),
-        open_progress() as progress,
-        branching(parent, named, asked) as (job, target, options),
-    ):
-        started = launch(job, target, name, options, progress)
-    follow_or_detach(started, detach or queue)
+
+    def start(progress: "LaunchDisplay") -> "Started":
+        with branching(parent, named, asked) as (job, target, options):
+            return launch(job, target, name, options, progress)
+
+    start_and_follow(start, detach=detach or queue, as_json=as_json)

@@ -1,17 +1,21 @@
-"""Follow runs to their ends, and say how they ended."""
+"""Start runs, follow them to their ends, and say how they ended."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 
 import typer
 
 from podctl.cli.options import DETACHED
+from podctl.cli.watching import status_as_json
 from podctl.pods.reference import PodRef
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.attempts import Started
 from podctl.runs.supervisor.following import Follower
+from podctl.runs.supervisor.preparing import Cancelled
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.views import console
 from podctl.views.following import show_attempts
@@ -20,8 +24,42 @@ from podctl.views.status import ending
 from trainer.spec.errors import DIVERGED, WorkError
 
 
-def follow_or_detach(started: Started, detach: bool) -> None:
-    """After a launch or a resume."""
+def start_and_follow(
+    start: Callable[[LaunchDisplay], Started], *, detach: bool, as_json: bool, name: str | None = None
+) -> None:
+    """With `as_json`, ends by printing the status of `name`, or else of the runs that were started."""
+    started = None
+    try:
+        with _output_on_standard_error() if as_json else contextlib.nullcontext():
+            try:
+                with open_progress() as progress:
+                    started = start(progress)
+            except Cancelled as stop:
+                console.say(f"{stop} was stopped before it started.")
+            else:
+                _follow_or_detach(started, detach)
+    finally:  # A failed run has a status too.
+        if as_json and started:
+            first = started.supervisors[0].run
+            console.print_json(status_as_json(name or first.sweep or first.staged_as or first.key))
+    if as_json and not started:
+        console.print_json(None)
+
+
+@contextlib.contextmanager
+def _output_on_standard_error() -> Iterator[None]:
+    """Redirects the descriptor as well as `sys.stdout`, since workers' logs are written straight to it."""
+    standard_output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(standard_output, 1)
+        os.close(standard_output)
+
+
+def _follow_or_detach(started: Started, detach: bool) -> None:
     supervisors, is_spot = started.supervisors, started.pod.is_spot
     if detach:
         with supervisors[0]:

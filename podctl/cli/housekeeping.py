@@ -15,7 +15,13 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list what would be
 
 
 def checkpoints(run: RunName, as_json: AsJson = False) -> None:
-    """List a run's checkpoints, with their sizes and the waiting runs that need them."""
+    """List a run's checkpoints and their sizes.
+
+    It also names the runs that have yet to start from each checkpoint, which protects it from deletion.
+
+    Examples:
+        podctl checkpoints first
+    """
     from podctl.runs.housekeeping.stored_files import Checkpoint, StoredRun
     from podctl.runs.supervisor.importing import open_runs
     from podctl.runs.supervisor.supervisor import Supervisor
@@ -39,12 +45,26 @@ def checkpoints(run: RunName, as_json: AsJson = False) -> None:
 def rm(
     runs: RunNames,
     with_checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Delete its checkpoints too, and the record beside them.")
+        bool,
+        typer.Option(
+            "--checkpoints", help="Also delete the checkpoints, and the metrics and logs stored beside them."
+        ),
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Delete ended runs: their records here, and podctl's files of them on the workers."""
+    """Delete ended runs, and optionally their checkpoints.
+
+    It lists what it would delete, and asks. That is the run's record, logs and metrics on this machine, and
+    podctl's files of it on the workers that can be reached. Without --checkpoints, the run can be opened
+    again by its folder.
+
+    Exports, damaged checkpoints that were set aside, and your own files always stay. Fetch what your own
+    program wrote with `pull --run` first, because podctl then forgets where that is.
+
+    Examples:
+        podctl rm lr --checkpoints --dry-run
+    """
     from podctl.runs.housekeeping.removals import of_runs
     from podctl.runs.supervisor.importing import open_runs
     from podctl.views import console
@@ -58,13 +78,21 @@ def rm(
 
 
 def gc(
-    pod: Annotated[str | None, pod_option("Default: $PODCTL_POD.")] = None,
+    pod: Annotated[str | None, pod_option("The pod to clean up. Default: $PODCTL_POD.")] = None,
     dry_run: DryRun = False,
     yes: Yes = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Free a pod's disks of ended runs' files, and of bundles and environments that nothing uses."""
+    """Free disk space on a pod's workers.
+
+    It deletes the files of ended runs once their logs are copied here, and the bundles and environments that
+    nothing uses. It leaves this release's environments, uv's downloads, runs that this machine does not know,
+    and whatever your own program wrote.
+
+    Examples:
+        podctl gc --pod my-v6e --dry-run
+    """
     from podctl.pods.registry import use_pod
     from podctl.remote.agents.fleet import Fleet
     from podctl.runs.housekeeping.removals import of_pod

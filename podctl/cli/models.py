@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from podctl.cli.options import (
+    HARDWARE,
     CpuDevices,
     OnPod,
     Platform,
@@ -22,17 +23,25 @@ from podctl.cli.options import (
 from trainer.spec.errors import RequestError
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run, a Hub id, or the folder of a run or of a model.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run's name, or anything that model.from takes, such as a Hub id or a folder."
+    ),
 ]
 Step = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Of a run. Default: its newest checkpoint.")
+    int | None,
+    typer.Option(min=1, metavar="N", help="Use the run's checkpoint of this step. Default: its newest."),
 ]
 OverPod = Annotated[str | None, pod_option("Shard the model over this pod. Default: this machine's CPU.")]
 PodPlatform = Annotated[
     Platform | None,
-    typer.Option(help="With --pod. Default: its accelerators, or its CPUs if those are busy."),
+    typer.Option(
+        help="Use this kind of device on the pod. Default: its accelerators, or its CPUs if those are busy.",
+        rich_help_panel=HARDWARE,
+    ),
 ]
 MAX_TOKENS = 1 << 17
+_SAMPLING = "Sampling"
 _LOAD_A_SCORER = (
     "peft takes the base's config. So load it with num_labels=1, and then set the config's pad_token_id to "
     "that of this folder's tokenizer."
@@ -53,21 +62,49 @@ def export(
     model: ModelName,
     out: Annotated[
         str,
-        typer.Argument(metavar="DIR", help="A new folder, on a disk or in gs://, or an unfinished export."),
+        typer.Argument(
+            metavar="DIR", help="A new folder, on a disk or in gs://, or that of an unfinished export."
+        ),
     ],
     step: Step = None,
     only_adapter: Annotated[
-        bool, typer.Option("--adapter", help="Write only a LoRA run's adapters, for peft.")
+        bool,
+        typer.Option(
+            "--adapter",
+            help="Write only a LoRA run's adapters, as a PEFT folder. The run must have started from a "
+            "published model, and left its architecture unchanged.",
+        ),
     ] = False,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Default: what the run trained in, or float32, as for an adapter.")
+        Dtype | None,
+        typer.Option(help="Store this type. Default: the run's precision, or float32 for an adapter."),
     ] = None,
-    shard_size: Annotated[int, typer.Option(min=1, metavar="MIB", help="The most in one file.")] = 2048,
+    shard_size: Annotated[
+        int,
+        typer.Option(min=1, metavar="MIB", help="Limit each file to this size, unless one tensor is larger."),
+    ] = 2048,
     pod: OnPod = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Write a model as safetensors, with its config, tokenizer and chat template. LoRA is merged."""
+    """Write a model for transformers.
+
+    The folder gets safetensors, the configs, the tokenizer and its chat templates. LoRA is merged. One tensor
+    is in memory at a time, and each is checked against its checksum. After an interruption, the same command
+    keeps the finished shards and goes on. A sweep's trials go to DIR/RUN.
+
+    A model is written as the first model_type that computes exactly the same: its own family's; qwen2_moe for
+    shared experts; cohere2_moe for a parallel block; or else podctl's own, which needs
+    trust_remote_code=True. A model with a layer of your own cannot be exported.
+
+    A reward model loads as AutoModelForSequenceClassification. Append the end token to plain text that you
+    score with it. peft reads its configs from an adapter's base, so the command prints the settings that you
+    must pass on.
+
+    Examples:
+        podctl export first my-model
+        podctl export chat my-adapter --adapter
+    """
     from podctl.runs.origins import models_named
     from podctl.tools import models
     from podctl.views import console
@@ -103,20 +140,45 @@ def export(
 
 def generate(
     model: ModelName,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to go on from, or - to read it.")],
+    prompt: Annotated[
+        str,
+        typer.Argument(metavar="PROMPT", help="The text to continue, or - to read it from standard input."),
+    ],
     chat: Annotated[
-        bool, typer.Option("--chat", help="Answer it as a user's turn, through the template.")
+        bool, typer.Option("--chat", help="Answer the prompt as a user's turn, through the chat template.")
     ] = False,
     system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A system message. Implies --chat.")
+        str | None, typer.Option(metavar="TEXT", help="Add this system message. Implies --chat.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, metavar="N", help="New ones.")] = 128,
-    temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0,
+    max_tokens: Annotated[
+        int,
+        typer.Option(
+            min=1, max=MAX_TOKENS, metavar="N", help="Generate at most N tokens.", rich_help_panel=_SAMPLING
+        ),
+    ] = 128,
+    temperature: Annotated[
+        float,
+        typer.Option(
+            min=0, metavar="T", help="Sample at this temperature. 0 is greedy.", rich_help_panel=_SAMPLING
+        ),
+    ] = 0,
     top_p: Annotated[
-        float, typer.Option(metavar="P", help="Sample from the likeliest that make up this share.")
+        float,
+        typer.Option(
+            metavar="P",
+            help="Sample from the likeliest tokens whose probabilities add up to P.",
+            rich_help_panel=_SAMPLING,
+        ),
     ] = 1,
     seed: Annotated[
-        int | None, typer.Option(min=0, max=2**31 - 1, metavar="N", help="Default: a new one.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=2**31 - 1,
+            metavar="N",
+            help="Seed the sampling. Default: a new seed each time.",
+            rich_help_panel=_SAMPLING,
+        ),
     ] = None,
     step: Step = None,
     pod: OverPod = None,
@@ -125,7 +187,15 @@ def generate(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Continue a prompt. Standard output is the new text alone."""
+    """Continue a prompt, or answer it as a chat.
+
+    Standard output is the new text alone, computed in float32. On a pod, up to four devices split each layer
+    and the others split the weights as FSDP does, so each token is slow on a large pod.
+
+    Examples:
+        podctl generate first 'Once upon a time'
+        podctl generate chat --chat 'Hello!' --temperature 0.7
+    """
     from podctl.tools import models
     from podctl.views import console
     from podctl.views.text import printable

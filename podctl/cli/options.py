@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from podctl.pods.reference import PodRef
 
 DETACHED = 130
+# The headings of options that several commands group in their help.
+CLOUD, HARDWARE, RECOVERY = "Google Cloud", "Hardware", "Recovery"
 
 
 def _pods(incomplete: str) -> list[str]:
@@ -36,44 +38,61 @@ def run_argument(metavar: str, help_text: str) -> typer.models.ArgumentInfo:
 
 
 PodOption = Annotated[
-    str | None, pod_option("local, local:N or a name. Default: $PODCTL_POD, then the last.")
+    str | None, pod_option("A pod's name, local or local:N. Default: $PODCTL_POD, or else the pod used last.")
 ]
-PodName = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_pods)]
+PodName = Annotated[str, typer.Argument(metavar="NAME", help="The pod's name.", autocompletion=_pods)]
 OptionalPodName = Annotated[
-    str | None, typer.Argument(metavar="[NAME]", help="As --pod.", autocompletion=_pods)
+    str | None, typer.Argument(metavar="[NAME]", help="The pod, as with --pod.", autocompletion=_pods)
 ]
 Zone = Annotated[
-    str | None, typer.Option("--zone", metavar="ZONE", help="Of a Cloud TPU. Default: wherever it is found.")
+    str | None,
+    typer.Option(
+        "--zone", metavar="ZONE", help="The TPU's zone. Default: wherever it is found.", rich_help_panel=CLOUD
+    ),
 ]
 Project = Annotated[
-    str | None, typer.Option("--project", metavar="ID", help="Of a Cloud TPU. Default: gcloud's.")
+    str | None,
+    typer.Option(
+        "--project", metavar="ID", help="The TPU's project. Default: gcloud's.", rich_help_panel=CLOUD
+    ),
 ]
-Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help="Only these workers.")]
+Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help="Use only these workers.")]
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="A name, or its checkpoint folder.", autocompletion=_runs)
+    str,
+    typer.Argument(
+        metavar="RUN", help="The name of a run or a sweep, or a run's folder.", autocompletion=_runs
+    ),
 ]
-RunNames = Annotated[list[str], run_argument("RUN...", "Names, those of sweeps, or checkpoint folders.")]
+RunNames = Annotated[list[str], run_argument("RUN...", "Names of runs or sweeps, or runs' folders.")]
 OptionalRun = Annotated[
     str | None,
     typer.Argument(
-        metavar="[RUN]", help="A name, or its checkpoint folder. Default: the latest.", autocompletion=_runs
+        metavar="[RUN]",
+        help="The name of a run or a sweep, or a run's folder. Default: the latest run.",
+        autocompletion=_runs,
     ),
 ]
 RunOption = Annotated[
     str | None,
-    typer.Option("--run", metavar="RUN", help="Whose logs. Default: the pod's latest.", autocompletion=_runs),
+    typer.Option(
+        "--run",
+        metavar="RUN",
+        help="Follow this run's logs. Default: the pod's latest.",
+        autocompletion=_runs,
+    ),
 ]
 RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A file, or a bundled recipe such as llama.")
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe such as llama.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is YAML. May be repeated."),
 ]
 Stage = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of a recipe with stages. Default: the first.")
+    str | None, typer.Option(metavar="NAME", help="Use this stage of the recipe. Default: the first.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 
 def pod_ref(
@@ -105,7 +124,7 @@ def choose_workers(text: str | None, count: int) -> list[int]:
     return list(range(count)) if text is None else parse_workers(text, count)
 
 
-OnPod = Annotated[str | None, pod_option("Do it on this pod's first worker, and not on this machine.")]
+OnPod = Annotated[str | None, pod_option("Run on this pod's first worker. Default: this machine.")]
 
 
 def optional_pod(name: str | None, zone: str | None, project: str | None) -> "Pod | None":
@@ -132,9 +151,21 @@ class Platform(StrEnum):
     tpu = "tpu"
 
 
-PlatformChoice = Annotated[Platform | None, typer.Option(help="Train on this, not on what the workers have.")]
+PlatformChoice = Annotated[
+    Platform | None,
+    typer.Option(
+        help="Use this kind of device. Default: the workers' TPUs, or else GPUs, or else CPUs.",
+        rich_help_panel=HARDWARE,
+    ),
+]
 
 CpuDevices = Annotated[
     int | None,
-    typer.Option(min=1, max=64, metavar="N", help="JAX devices on each CPU worker, to rehearse a mesh."),
+    typer.Option(
+        min=1,
+        max=64,
+        metavar="N",
+        help="Give each CPU worker N JAX devices, to try a larger mesh.",
+        rich_help_panel=HARDWARE,
+    ),
 ]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from podctl.planning.report import Plan
 
 _USUAL_MFU = 0.4
+_SEARCH, _COMPILER = "Search", "The TPU compiler"
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 
@@ -31,53 +32,95 @@ def plan(
     recipe: RecipeName,
     accelerator: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Such as v3-128. Default: that of --pod, or the recipe's."),
+        typer.Option(
+            metavar="NAME",
+            help="Plan for this TPU, such as v6e-16. Default: that of --pod, or else the recipe's.",
+        ),
     ] = None,
     slices: Annotated[
         int | None, typer.Option(min=1, max=256, metavar="N", help="Plan for N slices of that size.")
     ] = None,
     overrides: Overrides = None,
     stage: Stage = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Estimate at once, and compile nothing.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Give an estimate at once, without the compiler.")
+    ] = False,
     fit: Annotated[
-        bool, typer.Option("--fit", help="Find the cheapest mesh, remat and accumulation that fit.")
+        bool,
+        typer.Option(
+            "--fit", help="Find the cheapest mesh, remat and accumulation that fit.", rich_help_panel=_SEARCH
+        ),
     ] = False,
     largest: Annotated[
-        bool, typer.Option("--largest", help="Find the largest model of this kind that the pod can train.")
+        bool,
+        typer.Option(
+            "--largest",
+            help="Find the largest model with the recipe's proportions that the pod can train.",
+            rich_help_panel=_SEARCH,
+        ),
     ] = False,
     tokens: Annotated[
         str | None,
         typer.Option(
-            metavar="N", help="With --days: tokens to train on, such as 300B. Default: the recipe's."
+            metavar="N",
+            help="Budget for this many tokens, such as 300B, with --days. Default: the recipe's.",
+            rich_help_panel=_SEARCH,
         ),
     ] = None,
     days: Annotated[
-        float | None, typer.Option(metavar="N", help="With --largest: the time there is.")
+        float | None,
+        typer.Option(metavar="N", help="Limit --largest to what trains in N days.", rich_help_panel=_SEARCH),
     ] = None,
     mfu: Annotated[
         float | None,
-        typer.Option(
-            metavar="SHARE", help=f"The share of the peak to assume for the time. Default: {_USUAL_MFU}."
-        ),
+        typer.Option(metavar="SHARE", help=f"Assume this MFU for the total time. Default: {_USUAL_MFU}."),
     ] = None,
     timeout: Annotated[
-        int, typer.Option(min=1, metavar="SECONDS", help="Give up on a longer compile.")
+        int,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="Give up on a compile that takes longer.",
+            rich_help_panel=_COMPILER,
+        ),
     ] = 1200,
     max_memory: Annotated[
         float | None,
         typer.Option(
-            metavar="GIB", help="Give up on a compile that takes more. Default: 90% of what is free."
+            metavar="GIB",
+            help="Give up on a compile that needs more memory. Default: 90% of what is free.",
+            rich_help_panel=_COMPILER,
         ),
     ] = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Compile again.")] = False,
+    no_cache: Annotated[
+        bool,
+        typer.Option(
+            "--no-cache",
+            help="Compile again, even if the answer is cached in $PODCTL_HOME/plans.",
+            rich_help_panel=_COMPILER,
+        ),
+    ] = False,
     as_json: AsJson = False,
     pod: Annotated[
-        str | None, pod_option("Compile on this pod's first worker, and not on this machine.")
+        str | None, pod_option("Compile on the CPU of this pod's first worker, with the pod's own JAX.")
     ] = None,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Ask the TPU compiler whether a recipe fits a pod, and what would. Needs no TPU."""
+    """Say whether a recipe fits a TPU, and what would.
+
+    It compiles the train step with the TPU compiler, which needs no TPU and takes minutes. Where that cannot
+    be installed, it says so and gives the --quick estimate. It fetches only the tokenizer, never the data,
+    and exits with 1 if the step does not fit.
+
+    If it does not fit, plan tries more accumulation or remat, other meshes, Adafactor, and then a larger pod.
+    It prints the --set arguments to add. The estimate's proposals leave 13% of the memory free. --fit ranks
+    by a roofline model, which no TPU has confirmed.
+
+    Examples:
+        podctl plan llama --accelerator v6e-16 --quick
+        podctl plan llama --accelerator v6e-64 --largest --tokens 300B --days 30
+    """
     from podctl import shipped
     from podctl.planning.request import make_planner
     from podctl.runs.origins import open_recipe

@@ -13,22 +13,57 @@ from trainer.spec.errors import RequestError
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
 
+_LOGIN = "Logging in"
 
 Identity = Annotated[
-    Path | None, typer.Option(metavar="KEY", help="Default: the keys that ssh would use, or gcloud's.")
+    Path | None,
+    typer.Option(
+        metavar="KEY",
+        help="Log in with this private key. Default: the keys that ssh would use, or gcloud's.",
+        rich_help_panel=_LOGIN,
+    ),
 ]
-SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of ~/.ssh/config.")]
+SshConfig = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Read this ssh configuration. Default: $PODCTL_SSH_CONFIG, or else ~/.ssh/config.",
+        rich_help_panel=_LOGIN,
+    ),
+]
 Storage = Annotated[
-    str | None, typer.Option(metavar="DIR", help="A bucket or shared folder for checkpoints.")
+    str | None, typer.Option(metavar="DIR", help="Save checkpoints in this bucket or shared folder.")
 ]
-Jump = Annotated[str | None, typer.Option(metavar="HOST", help="Go through this jump host, as ssh -J does.")]
+Jump = Annotated[
+    str | None,
+    typer.Option(metavar="HOST", help="Go through this jump host, as ssh -J does.", rich_help_panel=_LOGIN),
+]
 User = Annotated[
-    str | None, typer.Option(metavar="NAME", help="On a Cloud TPU. Default: the one gcloud uses.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Log in to a TPU as this user. Default: gcloud's.", rich_help_panel=_LOGIN
+    ),
 ]
 InternalIp = Annotated[
-    bool | None, typer.Option("--internal-ip/--external-ip", help="Which addresses of a Cloud TPU to use.")
+    bool | None,
+    typer.Option(
+        "--internal-ip/--external-ip",
+        help="Reach a TPU at these addresses. Default: external, if it has them. A pod that is "
+        "created with --internal-ip gets no external ones, and needs Private Google Access and "
+        "a Cloud NAT.",
+        rich_help_panel=_LOGIN,
+    ),
 ]
-Iap = Annotated[bool, typer.Option("--tunnel-through-iap", "--iap", help="Reach a Cloud TPU through IAP.")]
+Iap = Annotated[
+    bool,
+    typer.Option(
+        "--tunnel-through-iap",
+        "--iap",
+        help="Reach a TPU through IAP. This needs gcloud, guest attributes, a firewall rule that "
+        "admits IAP, and roles/iap.tunnelResourceAccessor.",
+        rich_help_panel=_LOGIN,
+    ),
+]
 
 
 def access_settings(
@@ -66,17 +101,28 @@ def add(
     name: PodName,
     hosts: Annotated[
         str | None,
-        typer.Option(metavar="LIST", help="In worker order: a,b,me@c:2222,node[01-16], or @FILE."),
+        typer.Option(
+            metavar="LIST",
+            help="List up to 4,096 hosts in worker order, as in a,b,me@c:2222,node[01-16]. @FILE reads "
+            "them from a file, in which # starts a comment.",
+        ),
     ] = None,
     identity: Identity = None,
     ssh_config: SshConfig = None,
     storage: Storage = None,
     accelerator: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Such as v3-128. Launch then refuses other hardware.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Declare the hosts' TPU, such as v6e-16. A launch then refuses other hardware.",
+        ),
     ] = None,
     coordinator: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Where the others reach worker 0, if not where SSH does."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Say where the other workers reach worker 0. Default: where your SSH connection arrives.",
+        ),
     ] = None,
     jump: Jump = None,
     zone: Zone = None,
@@ -85,7 +131,21 @@ def add(
     internal_ip: InternalIp = None,
     iap: Iap = False,
 ) -> None:
-    """Make a pod of machines that you reach with ssh. Without --hosts: set how a Cloud TPU is reached."""
+    """Make a pod of SSH hosts, or set how a TPU is reached.
+
+    Each host is resolved with `ssh -G`, so your aliases, Include, Match, ProxyJump, ProxyCommand,
+    IdentityFile, CertificateFile, IdentityAgent, IdentitiesOnly, SecurityKeyProvider, PKCS11Provider and
+    ForwardAgent apply. podctl logs in by keys alone, and never asks for a passphrase: put such a key in your
+    agent. For `watch --detach`, put a smart card there too. A forwarded agent serves commands and installs,
+    but a run outlives it.
+
+    A host key is pinned at first contact, unless your known_hosts holds a different one. Without --hosts, the
+    command changes how a TPU in Google Cloud is reached, or its storage.
+
+    Examples:
+        podctl pod add lab --hosts 'me@node[00-15]' --storage /mnt/shared/runs
+        podctl pod add my-v6e --iap
+    """
     from podctl.pods.hosts.kind import add_host_list
     from podctl.pods.hosts.pod import HostListSettings
     from podctl.pods.registry import find_pod
@@ -120,11 +180,19 @@ def add(
 
 def ls(
     as_json: AsJson = False,
-    zone: Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="Only Cloud TPUs there.")] = None,
+    zone: Annotated[
+        str | None, typer.Option("--zone", metavar="ZONE", help="List only the TPUs in this zone.")
+    ] = None,
     project: Project = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Do not ask Google Cloud.")] = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Do not ask Google Cloud. Its pods then show as UNKNOWN.")
+    ] = False,
 ) -> None:
-    """List the pods: those added here, and your project's Cloud TPUs in every zone."""
+    """List your pods, and your project's TPUs in every zone.
+
+    Examples:
+        podctl pod ls
+    """
     from podctl.pods.registry import list_pods
     from podctl.views import console
     from podctl.views.lists import pods_view
@@ -141,7 +209,11 @@ def ls(
 
 
 def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Project = None) -> None:
-    """Show how each worker of a pod is reached."""
+    """Show how each worker of a pod is reached.
+
+    Examples:
+        podctl pod show my-v6e
+    """
     from podctl.pods.registry import find_pod
     from podctl.views import console
     from podctl.views.lists import pod_view
@@ -168,7 +240,14 @@ def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Pro
 
 
 def rm(name: PodName, yes: Yes = False) -> None:
-    """Forget a pod, and end a local one. Stops its run first. Checkpoints and run records stay."""
+    """Forget a pod, without deleting any TPU.
+
+    It forgets the host keys too, and shuts a local pod down. If a run is going, it asks before stopping it.
+    Checkpoints and run records stay.
+
+    Examples:
+        podctl pod rm local
+    """
     from podctl.pods.registry import recall_pod
     from podctl.views import console
 
@@ -184,12 +263,27 @@ def delete(
     name: PodName,
     yes: Yes = False,
     discard: Annotated[
-        bool, typer.Option("--discard", help="Do not copy what runs have only on the pod to its storage.")
+        bool,
+        typer.Option(
+            "--discard", help="Delete the pod without first copying the files that exist only there."
+        ),
     ] = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Destroy a pod in Google Cloud, once its runs are stopped and their files are in its storage."""
+    """Delete a pod in Google Cloud.
+
+    It asks first, stops the pod's runs, and copies to the storage the logs, checkpoints and output files that
+    exist only on the pod. If it cannot copy them, the pod stays. It returns once the machines and their
+    queued requests are gone.
+
+    It refuses one slice of a multislice, and a queued resource that holds other pods. In Compute Engine it
+    also deletes the boot disks, and the template and policy that podctl made, which it knows by their
+    description. It names anything that stays.
+
+    Examples:
+        podctl pod delete my-v6e
+    """
     from podctl.pods.registry import plan_deletion
     from podctl.runs.records.record import readable_runs
     from podctl.runs.supervisor.deletion import rescue_outputs
@@ -227,11 +321,19 @@ def _close_runs(pod: "Pod", yes: bool, *, is_deleting: bool) -> None:
 
 def accelerators(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A family, or one such as v4-64.")
+        str | None,
+        typer.Argument(metavar="[NAME]", help="List only this generation, such as v6e, or this size."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the TPU types: devices, hosts, topology, memory and peak speed."""
+    """List the TPU types with their sizes and speeds.
+
+    Peak speeds are Google's stated bfloat16 figures. The topologies of v2 and v3 are unconfirmed, except with
+    8, 32 and 128 cores.
+
+    Examples:
+        podctl pod accelerators v6e
+    """
     from podctl.views import console
     from podctl.views.lists import accelerators_view
     from trainer.spec.accelerators import canonical_hardware_name, parse_accelerator, usual_accelerators

@@ -15,7 +15,14 @@ def queue(
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """List the runs that wait for a pod, or reorder them."""
+    """List the runs that wait for a pod.
+
+    `--queue` on launch, resume or branch adds a run, and `stop` withdraws it. A queue holds up to 128 runs,
+    each as an idle process of about 20 MiB on every worker.
+
+    Examples:
+        podctl queue --pod my-v6e
+    """
     if context.invoked_subcommand:
         return
     from podctl.pods.registry import find_pod, recall_pod
@@ -41,12 +48,18 @@ def queue(
 
 def move(
     run: RunName,
-    position: Annotated[int, typer.Argument(metavar="POSITION", min=1, help="1 is the next to start.")],
+    position: Annotated[
+        int, typer.Argument(metavar="POSITION", min=1, help="The new position, where 1 starts next.")
+    ],
     pod: Annotated[
-        str | None, typer.Option("--pod", metavar="POD", help="Refuse unless it waits there.")
+        str | None, typer.Option("--pod", metavar="POD", help="Refuse unless the run waits for this pod.")
     ] = None,
 ) -> None:
-    """Give a waiting run, or those of a sweep, another place in the queue."""
+    """Move a waiting run or sweep within the queue.
+
+    Examples:
+        podctl queue move cool 1
+    """
     from podctl.pods.registry import canonical_name
     from podctl.runs.supervisor import queue
     from podctl.runs.supervisor.importing import open_runs

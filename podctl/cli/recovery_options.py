@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from podctl.cli.options import CLOUD, RECOVERY
+
 
 class OnFinish(StrEnum):
     keep = "keep"
@@ -12,29 +14,77 @@ class OnFinish(StrEnum):
 
 
 MaxRestarts = Annotated[
-    int | None, typer.Option(min=0, metavar="N", help="After crashes and hangs. Default: 50, and 0 for CMD.")
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="Restart at most N times after crashes and hangs. Preemptions do not count. Default: "
+        "50, or 0 for your own program without --heartbeat.",
+        rich_help_panel=RECOVERY,
+    ),
 ]
 HangTimeout = Annotated[
     int | None,
-    typer.Option(min=3, max=10**6, metavar="SECONDS", help="A step this late is a hang. Default: 90."),
+    typer.Option(
+        min=3,
+        max=10**6,
+        metavar="SECONDS",
+        help="Restart when a step is this late. Default: 90.",
+        rich_help_panel=RECOVERY,
+    ),
 ]
 Heartbeat = Annotated[
     int | None,
-    typer.Option(min=0, max=10**6, metavar="SECONDS", help="For CMD: this long with no event is a hang."),
+    typer.Option(
+        min=0,
+        max=10**6,
+        metavar="SECONDS",
+        help="Restart your own program if it writes nothing to $PODCTL_EVENTS for this long. Its "
+        "start may take ten times as long. 0 turns this off.",
+        rich_help_panel=RECOVERY,
+    ),
 ]
-Finish = Annotated[OnFinish | None, typer.Option(help="What becomes of a Cloud TPU pod after a success.")]
+Finish = Annotated[
+    OnFinish | None,
+    typer.Option(
+        help="With delete, free the pod once the run has succeeded and the queue is empty. The pod "
+        "stays after a failure or a stop.",
+        rich_help_panel=CLOUD,
+    ),
+]
 Recreate = Annotated[
     bool,
-    typer.Option("--recreate", help="After a preemption, replace even a pod that podctl did not create."),
+    typer.Option(
+        "--recreate",
+        help="After a preemption, replace even a pod that podctl did not create.",
+        rich_help_panel=CLOUD,
+    ),
 ]
 FallbackZones = Annotated[
-    str | None, typer.Option(metavar="ZONE,ZONE", help="Where else to ask for a pod after a preemption.")
+    str | None,
+    typer.Option(
+        metavar="ZONE,ZONE",
+        help="After a preemption, also ask for a pod in these zones.",
+        rich_help_panel=CLOUD,
+    ),
 ]
 Webhook = Annotated[
     str | None,
-    typer.Option(metavar="URL", envvar="PODCTL_WEBHOOK", help="Post the run's end and recoveries to this."),
+    typer.Option(
+        metavar="URL",
+        envvar="PODCTL_WEBHOOK",
+        help="POST JSON to this URL when the run ends or recovers. Default: $PODCTL_WEBHOOK.",
+        rich_help_panel=RECOVERY,
+    ),
 ]
-Notify = Annotated[str | None, typer.Option(metavar="LINE", help="Run this shell line for the same news.")]
+Notify = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LINE",
+        help="Run this shell line at the same events, with the JSON on its standard input.",
+        rich_help_panel=RECOVERY,
+    ),
+]
 
 
 def policy_of(

@@ -34,7 +34,10 @@ if TYPE_CHECKING:
 def execute(
     command: Annotated[
         list[str],
-        typer.Argument(metavar="-- CMD...", help="One word is a shell line. Several stay as typed."),
+        typer.Argument(
+            metavar="-- CMD...",
+            help="One argument is a line for the login shell. Several arrive exactly as typed.",
+        ),
     ],
     pod: PodOption = None,
     workers: Workers = None,
@@ -45,13 +48,33 @@ def execute(
         float | None,
         typer.Option(min=0.001, max=1e9, metavar="SECONDS", help="End the command after this long."),
     ] = None,
-    no_stdin: Annotated[bool, typer.Option("--no-stdin", "-n", help="Leave standard input unread.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Close kept connections, and log in anew.")] = False,
+    no_stdin: Annotated[
+        bool,
+        typer.Option(
+            "--no-stdin", "-n", help="Leave standard input unread. Otherwise each worker gets all of it."
+        ),
+    ] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Close the connections that were kept open, and log in again.")
+    ] = False,
     as_json: AsJson = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Run a command on every worker. Ctrl-C ends it on all."""
+    """Run a command on every worker.
+
+    The command starts in the worker's home, with no terminal, and is sent only once. The exit status is 1 if
+    it fails on any worker. Output is shown as text, and lines are cut after about 64 KiB, so use `pull` for
+    exact bytes.
+
+    Ctrl-C and a timeout send SIGTERM to the command's process group, and SIGKILL two seconds later. If a
+    connection is cut or silent for ten seconds, the outcome is reported as unknown and the command is not
+    ended.
+
+    Examples:
+        podctl exec --group -- df -h /
+        podctl exec --workers 0-3 -- 'ps aux | grep python'
+    """
     from podctl.remote.keeper import client as keeper
     from podctl.remote.ssh.quoting import command_line
     from podctl.views.command_output import Grouped, Listed, Streamed
@@ -107,7 +130,7 @@ def _warn(outcomes: "Outcomes[None]") -> None:
 
 def attach(
     name: OptionalPodName = None,
-    place: Annotated[str | None, typer.Argument(metavar="[ZONE]", help="As --zone.")] = None,
+    place: Annotated[str | None, typer.Argument(metavar="[ZONE]", help="The zone, as with --zone.")] = None,
     pod: PodOption = None,
     workers: Workers = None,
     logs: Annotated[
@@ -117,11 +140,22 @@ def attach(
     detach: Annotated[
         bool, typer.Option("--detach", help="Set the session up, and stay outside it.")
     ] = False,
-    kill: Annotated[bool, typer.Option("--kill", help="End the pod's sessions.")] = False,
+    kill: Annotated[
+        bool, typer.Option("--kill", help="End the tmux sessions of the pod, which must be named.")
+    ] = False,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Open a tmux pane on each worker. What you type goes to all."""
+    """Open synchronized tmux shells on all workers.
+
+    What you type goes to every pane, and F12 turns that off and on. It needs tmux 3.2 and ssh on this
+    machine, and shows up to 512 workers. Attaching again reuses the session podctl-NAME, fits it to the
+    terminal and restarts its dead panes. Your other tmux sessions keep their settings.
+
+    Examples:
+        podctl attach my-v6e
+        podctl attach --logs
+    """
     from podctl.pods.registry import canonical_name
     from podctl.remote.tmux.panes import Shells
     from podctl.remote.tmux.server import Tmux
@@ -167,14 +201,24 @@ def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
 
 def forward(
     ports: Annotated[
-        list[str], typer.Argument(metavar="PORT...", help="The worker's port, or LOCAL:REMOTE.")
+        list[str],
+        typer.Argument(
+            metavar="PORT...", help="A port on the worker, or LOCAL:REMOTE to choose the port here."
+        ),
     ],
     pod: PodOption = None,
-    worker: Annotated[int, typer.Option(min=0, metavar="N", help="Whose ports.")] = 0,
+    worker: Annotated[int, typer.Option(min=0, metavar="N", help="Forward to this worker.")] = 0,
     zone: Zone = None,
     project: Project = None,
 ) -> None:
-    """Reach a worker's TensorBoard, profiler or other port from this machine, until Ctrl-C."""
+    """Reach a worker's ports from this machine.
+
+    Each port is served on this machine's loopback address until Ctrl-C, under the same number if that is
+    free.
+
+    Examples:
+        podctl forward 6006
+    """
     from podctl.remote.ssh.tunnel import Tunnel, parse_ports
     from podctl.views import console
 

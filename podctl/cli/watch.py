@@ -13,18 +13,47 @@ if TYPE_CHECKING:
 
 
 def watch(
-    run: Annotated[str | None, run_argument("[RUN]", "A name, a sweep's, or a checkpoint folder.")] = None,
-    pod: Annotated[str | None, pod_option("In place of RUN: all that is in this pod's queue.")] = None,
+    run: Annotated[
+        str | None, run_argument("[RUN]", "The name of a run or a sweep, or a run's folder.")
+    ] = None,
+    pod: Annotated[str | None, pod_option("Watch this pod's run and queue, in place of RUN.")] = None,
     recreate: Recreate = False,
     fallback_zones: FallbackZones = None,
     patience: Annotated[
-        int, typer.Option(min=0, metavar="SECONDS", help="With a sick pod, and with one zone's queue.")
+        int,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Wait this long for a pod under repair before replacing it, and in one zone's queue "
+            "before trying the next.",
+        ),
     ] = 600,
     webhook: Webhook = None,
     notify: Notify = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
+    detach: Annotated[
+        bool,
+        typer.Option(
+            "--detach", help="Keep watching in the background, with a log in $PODCTL_HOME/runs/RUN/watch.log."
+        ),
+    ] = False,
 ) -> None:
-    """Follow a run and its pod's queue to the end, and bring them back after a preemption."""
+    """Bring a run and its queue back after preemptions.
+
+    After a preemption it deletes what is left of the pod, asks for the same pod, and resumes. It also
+    recovers from a reboot. It follows the run and then the pod's queue, and exits as the run's launch would.
+    Run it on a machine that stays on.
+
+    It asks for one pod at a time, on terms that cost no more than the original's. It deletes a new pod that
+    no run can use, and never brings back one that its owner deleted.
+
+    A watcher can be killed and restarted at any moment. Several may watch one run: one acts, under a lease in
+    the run's folder that passes on 45 s after its holder dies. A machine that cannot write there must be the
+    only watcher.
+
+    Examples:
+        podctl watch first --detach
+        podctl watch gs://my-bucket/runs/first --fallback-zones us-east1-d
+    """
     from podctl.cli.following import conclude_all, follow_all, open_progress
     from podctl.runs.supervisor.background import watch_in_background
     from podctl.runs.supervisor.following import Follower

@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,7 +19,19 @@ _SECONDS_FOR_PODS = 3  # so that `runs` answers within five
 
 
 def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
-    """Show a run and each of its workers: live on a terminal, once otherwise."""
+    """Show a dashboard of a run and its workers.
+
+    It is live on a terminal, and one snapshot elsewhere. `own` is the time that a worker spends on a step
+    outside the collectives, `input` its wait for data, `device` and `host` its memory, `disk` its free space,
+    and `beat` the age of its last heartbeat.
+
+    A `!` marks a worker that is at fault, slow, silent or unreachable, has under 1 GiB of disk, or has used
+    95% of its memory. A worker is slow when its own time, averaged over 15 s, exceeds the median by a quarter
+    of a step. A slow chip under a healthy host does not show here: use `profile` or `bench`.
+
+    Examples:
+        podctl status first
+    """
     from contextlib import ExitStack
 
     from podctl.runs.records.kept_scores import with_kept_scores
@@ -63,11 +75,20 @@ def _list(group: str, as_json: bool) -> None:
     from podctl.views import console
     from podctl.views.lists import runs_view
 
-    rows = snapshots_of(runs_or_latest(group))
     if as_json:
-        console.print_json([snapshot.model_dump() for _, snapshot in rows])
+        console.print_json(status_as_json(group))
     else:
+        rows = snapshots_of(runs_or_latest(group))
         console.show(runs_view([(run.attempts[0].started, snapshot) for run, snapshot in rows]))
+
+
+def status_as_json(name: str) -> Any:
+    """One object for a run, and a list for a sweep or a recipe's stages."""
+    from podctl.runs.supervisor.importing import is_group
+    from podctl.runs.supervisor.survey import snapshots_of
+
+    statuses = [snapshot.model_dump() for _, snapshot in snapshots_of(runs_or_latest(name))]
+    return statuses if is_group(name) else statuses[0]
 
 
 def logs(
@@ -75,10 +96,20 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     workers: Workers = None,
     errors: Annotated[
-        bool, typer.Option("--errors", help="Only errors, warnings and stacks, and the same ones once.")
+        bool,
+        typer.Option("--errors", help="Print only errors, warnings and stack traces, and equal ones once."),
     ] = False,
 ) -> None:
-    """Print the workers' logs, each line after its worker's number."""
+    """Print the workers' logs.
+
+    Each line starts with its worker's number, and control characters are escaped. A worker keeps the last 56
+    to 64 MiB of each launch or resume. Logs and metrics are copied here when you read them, and in full when
+    a command sees the run end.
+
+    Examples:
+        podctl logs first --errors
+        podctl logs -f --workers 0
+    """
     from podctl.runs.monitor.logs import LogReader
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views.following import print_errors, print_logs
@@ -99,10 +130,17 @@ def logs(
 def metrics(
     run: OptionalRun = None,
     replaced: Annotated[
-        bool, typer.Option("--replaced", help="Only the earlier results of steps that were done again.")
+        bool,
+        typer.Option("--replaced", help="Print only the earlier results of steps that a restart repeated."),
     ] = False,
 ) -> None:
-    """Print one line of JSON for each step."""
+    """Print one line of JSON for each step.
+
+    A step that was repeated after a restart appears once, with its latest result.
+
+    Examples:
+        podctl metrics first
+    """
     from podctl.runs.supervisor.supervisor import Supervisor
 
     for record in runs_or_latest(run):
@@ -118,13 +156,23 @@ def metrics(
 
 def profile(
     run: OptionalRun = None,
-    steps: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many to trace.")] = 3,
-    workers: Annotated[str, typer.Option("--workers", metavar="0,2-3", help="Trace these.")] = "0",
+    steps: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Trace this many steps.")] = 3,
+    workers: Annotated[str, typer.Option("--workers", metavar="0,2-3", help="Trace these workers.")] = "0",
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: RUN-profile-TIME.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="Copy the traces here. Default: RUN-profile-TIME."
+        ),
     ] = None,
 ) -> None:
-    """Capture a JAX trace of a run that is training."""
+    """Capture a JAX trace of a run that is training.
+
+    Open the folder with XProf, or its perfetto_trace.json.gz with Perfetto. The other workers wait while a
+    trace is written.
+
+    Examples:
+        podctl profile first --steps 5
+    """
     from podctl.runs.monitor.profiling import capture
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
@@ -139,7 +187,14 @@ def profile(
 
 
 def runs(as_json: AsJson = False) -> None:
-    """List the runs that were launched from this machine, or opened on it by their folders."""
+    """List the runs that this machine knows.
+
+    These were launched here, or opened here by their folders. A run whose pod does not answer within 3 s
+    shows as stalled, with the figures last seen.
+
+    Examples:
+        podctl runs
+    """
     from podctl.runs.supervisor.survey import list_runs
     from podctl.views import console
     from podctl.views.lists import runs_view
