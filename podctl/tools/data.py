@@ -9,6 +9,7 @@ from podctl.staging.hardware import sections_for
 from podctl.staging.progress import ToolProgress
 from podctl.staging.tools import Message, run_tool
 from podctl.tools.sources import resolve_source
+from trainer.spec.errors import counted
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.paths import anchor_tokenizer
@@ -38,7 +39,9 @@ def preview(
         if "row" in message:
             show_row(message["row"])
         else:
-            progress.activity(0, f"read {message['lanes']:,} of {resolved.recipe.lanes:,} lanes")
+            progress.activity(
+                0, f"read {message['lanes']:,} of {counted(resolved.recipe.lanes, 'data stream')}"
+            )
 
     return run_tool(request, resolved.files, pod, progress, receive)
 

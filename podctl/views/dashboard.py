@@ -19,7 +19,7 @@ from podctl.views.figures import (
 )
 from podctl.views.scores import score_lines
 from podctl.views.status import held_out_lines, remarks, shown_state, task_figures
-from podctl.views.text import plain
+from podctl.views.text import left_out_line, plain
 from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
 
 _MAX_COLUMNS = 120
@@ -53,7 +53,7 @@ class Dashboard:
             )
         room = max(height - len(head) - len(workers), 1)
         if len(notes) > room and console.is_terminal:
-            notes[room - 1 :] = [plain(f"And {len(notes) - room + 1} more lines: see --json.", "dim")]
+            notes[room - 1 :] = left_out_line(len(notes) - room + 1, "line", ": see --json")
         rows = min(room - len(notes), _CURVE_ROWS[-1])
         has_curve = rows in _CURVE_ROWS and len(snapshot.loss_curve) > 1
         curve = (
@@ -68,7 +68,11 @@ class Dashboard:
         snapshot = self._snapshot
         words = [snapshot.cause, snapshot.hint] if self._with_cause else []
         text = plain(" ".join(" ".join(filter(None, words)).split()), "bold yellow")
-        return list(text.wrap(console, width))[:_MAX_CAUSE_ROWS] if text else []
+        lines = list(text.wrap(console, width)) if text else []
+        return [
+            *lines[:_MAX_CAUSE_ROWS],
+            *left_out_line(len(lines) - _MAX_CAUSE_ROWS, "line", ": see --json"),
+        ]
 
 
 def _title(snapshot: Snapshot) -> Text:
@@ -109,12 +113,14 @@ def _figures(snapshot: Snapshot) -> list[Text]:
 def _scores(snapshot: Snapshot, most: int | None) -> list[Text]:
     lines = list(map(plain, score_lines(snapshot.scores)))
     if most and len(lines) > most:
-        lines[most - 1 :] = [plain(f"And {len(lines) - most + 1} more scores: see `podctl report`.", "dim")]
+        lines[most - 1 :] = left_out_line(len(lines) - most + 1, "score", ": see `podctl report`")
     return lines
 
 
 def _restarts(snapshot: Snapshot) -> list[Text]:
-    return [plain(f"  {restart_line(restart)}") for restart in snapshot.restart_causes[-_MAX_RESTARTS:]]
+    causes = snapshot.restart_causes
+    lines = [plain(f"  {restart_line(restart)}") for restart in causes[-_MAX_RESTARTS:]]
+    return lines + left_out_line(len(causes) - _MAX_RESTARTS, "restart", " before these: see `podctl report`")
 
 
 def restart_line(restart: Restart) -> str:

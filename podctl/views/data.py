@@ -7,7 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from podctl.views.text import plain
+from podctl.views.text import left_out_line, plain
+from trainer.spec.errors import counted
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
 
 _SEGMENTS_SHOWN = 6
@@ -28,9 +29,7 @@ def row_view(row: Mapping[str, Any]) -> RenderableType:
         line += plain(" ".join(segment["text"][:_CHARACTERS_SHOWN].replace("\n", "⏎").split()), "not dim")
         line.no_wrap, line.overflow = True, "ellipsis"
         lines.append(line)
-    if len(segments) > _SEGMENTS_SHOWN:
-        lines.append(plain(f"  and {len(segments) - _SEGMENTS_SHOWN} more", "dim"))
-    return Group(*lines)
+    return Group(*lines, *left_out_line(len(segments) - _SEGMENTS_SHOWN, "segment"))
 
 
 def _example(segment: Mapping[str, Any]) -> Text:
@@ -96,7 +95,3 @@ def percent(part: float, whole: float) -> str:
         return "-"
     share = part / whole
     return f"{share:.1%}" if share >= 0.01 or not part else f"{100 * share:.2g}%"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from podctl.views.data import counted, percent
-from podctl.views.text import plain
-from trainer.spec.errors import first_few
+from podctl.views.data import percent
+from podctl.views.text import left_out_line, plain
+from trainer.spec.errors import counted, first_few
 
 _BAR_WIDTH = 30
 _BAD_RECORDS_SHOWN = 10
@@ -37,12 +37,12 @@ def report_view(report: Report) -> RenderableType:
 def _source_lines(source: Report) -> Iterator[Text]:
     about, read = "" if source["is_whole"] else "~", source["read"]
     yield plain(f"{source['key']}: {source['label']}", "bold")
-    sample = "" if source["is_whole"] else f", of which {counted(read['records'], 'record')} were read"
+    sample = "" if source["is_whole"] else f", with a sample of {counted(read['records'], 'record')}"
     yield _fact("files", f"{source['files']:,} ({source['bytes'] / 2**20:,.1f} MiB){sample}")
     for name in ("records", "documents", "tokens"):
         yield _fact(name, f"{about}{source[name]:,}")
     if source["held_out_documents"]:
-        yield _fact("held out", f"{about}{source['held_out_documents']:,} more documents")
+        yield _fact("held out", f"{about}{counted(source['held_out_documents'], 'more document')}")
     if source["epochs"] is not None:
         yield _fact("epochs", f"{about}{source['epochs']:,g}")
     other = "the training data" if source["epochs"] is None else "the held-out data"
@@ -55,8 +55,7 @@ def _source_lines(source: Report) -> Iterator[Text]:
     yield _fact("refused", f"{source['bad_records']:,}", is_alarming=bool(source["bad_records"]))
     shown = source["bad"][:_BAD_RECORDS_SHOWN]
     yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
-    if source["bad_records"] > len(shown):
-        yield plain(f"    and {source['bad_records'] - len(shown):,} more", "dim")
+    yield from (Text("  ") + line for line in left_out_line(source["bad_records"] - len(shown), "record"))
     yield from (plain(f"    {hint}", "dim") for hint in dict.fromkeys(bad["hint"] for bad in shown))
 
 

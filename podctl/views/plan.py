@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from podctl.planning.report import Largest, Plan
+from trainer.spec.errors import counted
 from trainer.spec.parallelism.mesh import describe_mesh
 
 _BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the links between chips"}
@@ -84,7 +85,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "", f"{_gib(size):>11}  {kind}"
     yield "Step time", f"at least {plan.step_seconds_lower_bound:.3g} s, set by {_BOUNDS[plan.bound_by]}"
     yield "", "(a lower bound from the roofline, not a measurement)"
-    extent = f"{plan.steps:,} steps, {_rounded(plan.steps * plan.tokens_per_step)} tokens"
+    extent = f"{counted(plan.steps, 'step')}, {_rounded(plan.steps * plan.tokens_per_step)} tokens"
     yield "Whole run", f"{_duration(plan.run_seconds)} at an assumed MFU of {plan.mfu:.0%}: {extent}"
     yield "Checkpoint", f"{_gib(plan.checkpoint_bytes)} each"
 

@@ -12,6 +12,7 @@ from podctl.views.page import escaped, figure, listed, page, table
 from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.series import Curves
 from podctl.views.status import remarks
+from podctl.views.text import left_out_line
 from trainer.spec.recipe.tasks import OWN_METRIC, TASK_METRICS
 
 # A title, and the metrics that are drawn under it.
@@ -41,6 +42,7 @@ def report_page(run: Run, snapshot: Snapshot, rows: Iterable[Mapping[str, Any]])
         f"<tr><th>{name}<td>{escaped(value)}" for name, value in _facts(snapshot, curves.tokens).items()
     )
     marks = [restart.step for restart in snapshot.restart_causes]
+    earlier = map(str, left_out_line(snapshot.restarts - len(marks), "restart", " before these"))
     figures = "".join(
         figure(heading, {name: curves.points[name] for name in names}, marks, with_legend=len(names) > 1)
         for heading, names in (
@@ -54,7 +56,7 @@ def report_page(run: Run, snapshot: Snapshot, rows: Iterable[Mapping[str, Any]])
         listed("Remarks", filter(None, [snapshot.cause, snapshot.hint, *remarks(snapshot)])),
         table("Scores", ("step", *HEADINGS, "how"), scores),
         f"<h2>By step</h2><main>{figures}</main>" if figures else "<p>No step has been reported.",
-        listed("Restarts (dashed in the plots)", map(restart_line, snapshot.restart_causes)),
+        listed("Restarts (dashed in the plots)", [*map(restart_line, snapshot.restart_causes), *earlier]),
         f"<h2>Settings</h2><pre>{escaped(json.dumps(settings, indent=2, ensure_ascii=False))}</pre>",
     ]
     return page(f"{snapshot.run} on {snapshot.pod}: {snapshot.state}", parts)

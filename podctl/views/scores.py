@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from podctl.runs.records.scores import Score
 from podctl.views.text import plain
+from trainer.spec.errors import counted
 
 HEADINGS = ("task", "shots", "metric", "value", "stderr")
 
@@ -30,7 +31,7 @@ def scores_table(scores: Iterable[Score]) -> Table:
 
 def conditions(score: Score) -> str:
     """What makes it unlike another score of the same task."""
-    limit = f"first {score.limit:,} documents" if score.limit else None
+    limit = f"first {counted(score.limit, 'document')}" if score.limit else None
     return ", ".join(filter(None, [limit, "chat" if score.chat else None, score.dtype]))
 
 

@@ -251,7 +251,7 @@ def test_alpacas_table_as_people_save_it_reads_like_a_clean_one(tmp_path, conten
 
 def test_a_title_above_the_heading_is_named_as_the_cause(tmp_path):
     path = write(tmp_path, {"a.csv": "My data,\ninstruction,output\nQ,A\n"}) / "a.csv"
-    with pytest.raises(WorkError, match="the fields are My data") as refusal:
+    with pytest.raises(WorkError, match="the only field is 'My data'") as refusal:
         examples_in(path)
     assert "The first row must name the columns" in refusal.value.hint
 
@@ -284,7 +284,7 @@ def test_a_decimal_comma_is_text_for_the_model_and_a_number_for_the_reward(tmp_p
         ),
         ({"prompt": json.dumps(chat("Q"))[:-3], "completion": "A"}, "'prompt' is .* not a list of messages"),
         ({"prompt": "Q", "completion": "A", "label": False}, "undesirable"),
-        ({"instruction": "Q", "output": None, "text": "Q"}, r"output \(empty\)"),
+        ({"instruction": "Q", "output": None, "text": "Q"}, r"'output' \(empty\)"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "neither -100 nor the id"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "'labels' has 2 values"),
         ({"instruction": None, "input": "", "output": "A"}, "the question is empty"),

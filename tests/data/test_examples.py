@@ -141,7 +141,9 @@ def test_an_example_with_nothing_to_learn_is_counted_and_left_out(task, record, 
         ({"messages": chat("Q")}, "no answer"),
         ({"messages": chat("Q", 5)}, "'content' is 5, not text"),
         ({"messages": "hello"}, "not a list of messages"),
-        ({"body": "a"}, "the fields are body"),
+        ({"body": "a"}, "has no chat, and no prompt with an answer; the only field is 'body'$"),
+        ({"prompt": "Q", "completion": None}, r"the fields are 'prompt', 'completion' \(empty\)$"),
+        ({f"f{number}": "a" for number in range(33)}, "'f28', 'f29' and 3 more$"),
     ],
 )
 def test_a_record_that_is_no_example_says_why(record, problem):

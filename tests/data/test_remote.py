@@ -190,7 +190,7 @@ def test_a_resume_stays_at_its_commit_and_data_files_choose_files(hub, pod):
         ({"split": "valid"}, "Did you mean 'validation'?"),
         ({"revision": "v9"}, "no revision 'v9'"),
         ({"data_files": "de/*"}, "Check hf, config and data_files"),
-        ({"text": "body"}, "the fields are text"),
+        ({"text": "body"}, "the only field is text"),
     ],
 )
 def test_each_wrong_name_is_explained(hub, pod, change, expected):

@@ -226,7 +226,7 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
     assert re.search(
         rf"failed on worker \d: {tmp_path}/large.jsonl.gz:901: 'text' is 5, not text", failed.stderr
     )
-    assert "large.jsonl.gz cannot be divided, so each of 4 lanes" in failed.stdout
+    assert "large.jsonl.gz cannot be divided, so each of 4 parallel data streams" in failed.stdout
     status = podctl.status("job")
     assert status["checkpoint_step"] == status["step"] >= 8
     podctl.assert_nothing_runs()

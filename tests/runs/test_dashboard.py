@@ -112,6 +112,19 @@ def test_a_run_whose_worker_has_failed_is_not_also_said_to_have_stalled():
     assert "stalled" not in status_line(snapshot) + screen(snapshot)
 
 
+def test_restarts_and_a_cause_that_are_cut_short_say_so():
+    snapshot = snapshot_of(run_on(2))
+    snapshot.restart_causes *= 4
+    snapshot.cause = "word " * 16 * 5
+
+    text = screen(snapshot)
+
+    assert "word\n  and 2 more lines: see --json\n" in text.replace(" \n", "\n")
+    assert "\n  and 1 more restart before these: see `podctl report`\n" in text
+    snapshot.restarts = 6
+    assert "and 2 more restarts before these" in report_page(run_on(2), snapshot, [])
+
+
 def test_mfu_is_shown_only_where_the_peak_is_known():
     weights = 2 * (32 * 8 * (4 + 2 + 2 + 4) + 3 * 32 * 64) + 32 * 256
     flops = 6 * weights * 8 * 128

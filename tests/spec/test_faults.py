@@ -96,9 +96,9 @@ def test_a_zonal_bucket_is_described_as_one_and_a_write_to_it_is_refused_by_name
 
 
 def test_a_hint_that_lists_some_choices_counts_the_rest_and_looks_for_a_typo_among_all():
-    runs = ["baseline", *(f"run-{number:02}" for number in range(23))]
+    runs = [*(f"run-{number:02}" for number in range(23)), "baseline"]
 
-    assert suggest("x", runs, "runs", most=10).endswith("run-21, run-22, and 14 more.")
+    assert suggest("x", runs, "runs", most=10).endswith("run-08, run-09 and 14 more.")
     assert suggest("basline", runs, "runs", most=10) == "Did you mean 'baseline'?"
 
 

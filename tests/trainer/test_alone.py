@@ -28,7 +28,7 @@ def trainer(recipe, *options, **variables):
     ("options", "status", "expected"),
     [
         ("--platform tpu", 1, "JAX finds no TPU device"),
-        ("--devices 128", 1, "JAX finds 1 devices, and the pod should have 128"),
+        ("--devices 128", 1, "JAX finds 1 device, and the pod should have 128"),
         ("--set model.vocab_size=100", 2, "smaller than the tokenizer's 259"),
         ("--set optimizer.learning_rate=1e30", 1, "Training diverged at step"),
         ("--events /dev/full", 1, "The disk is full"),

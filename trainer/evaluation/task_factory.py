@@ -12,7 +12,7 @@ from lm_eval.tasks._factory import TaskFactory
 from pyarrow import ArrowInvalid
 
 from trainer.data.sources.storage import Storage
-from trainer.spec.errors import RequestError, UserError, WorkError, nearest, summary
+from trainer.spec.errors import RequestError, UserError, WorkError, first_few, nearest, summary
 from trainer.spec.recipe.task_files import data_folders, members, with_data_paths
 
 _NO_CODE_HINT = "podctl runs no downloaded or generated code. `podctl export` the model, and use lm_eval."
@@ -81,7 +81,7 @@ class CheckingFactory(TaskFactory):
             if self._files and (cause or isinstance(error, StopIteration | ArrowInvalid)):
                 reason = "it has no records" if isinstance(error, StopIteration) else reason
                 raise RequestError(
-                    f"Cannot read {', '.join(self._files[:3])}, the data of {self._label}: {reason}.",
+                    f"Cannot read {first_few(self._files, 3)}, the data of {self._label}: {reason}.",
                     hint=f"The task's dataset_path says that it is {self._data}.",
                 ) from None
             raise RequestError(

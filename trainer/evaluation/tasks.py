@@ -24,7 +24,7 @@ from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator, Interrupted
 from trainer.evaluation.harness import PodctlLM
 from trainer.evaluation.task_factory import CheckingFactory
-from trainer.spec.errors import RequestError, UserError, WorkError, nearest, summary
+from trainer.spec.errors import RequestError, UserError, WorkError, counted, nearest, summary
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.task_files import task_configs
 
@@ -74,8 +74,11 @@ class Tasks:
                 apply_chat_template=wanted.chat,
                 fewshot_as_multiturn=wanted.chat,
             )
-        for text, count in self._warnings.take():
+        warnings = self._warnings.take()
+        for text, count in warnings[:_MAX_WARNINGS]:
             warn(f"The harness says{f' {count:,} times' * (count > 1)}: {text}")
+        if rarer := warnings[_MAX_WARNINGS:]:
+            warn(f"The harness gave {counted(len(rarer), 'more warning')}.")
         if model.cut_requests:
             warn(f"{model.cut_requests:,} contexts lost their start, to fit in {max_length:,} tokens.")
         settings = {"limit": wanted.limit, "chat": wanted.chat, "length": max_length}
@@ -100,7 +103,7 @@ class _Warnings(logging.Handler):
 
     def take(self) -> list[tuple[str, int]]:
         counts, self._counts = self._counts, Counter()
-        return counts.most_common(_MAX_WARNINGS)
+        return counts.most_common()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from trainer.runtime import libtpu
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import WorkError, counted
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
@@ -32,7 +32,7 @@ def find_devices(platform: str | None, expected: int | None) -> list[Any]:
         )
     if expected and len(devices) != expected:
         raise WorkError(
-            f"JAX finds {len(devices)} devices, and the pod should have {expected}.",
+            f"JAX finds {counted(len(devices), 'device')}, and the pod should have {expected}.",
             hint="Check that the pod lists all of its workers, and that each sees all of its devices.",
         )
     return devices

@@ -1,7 +1,9 @@
 """Errors that a user can act on. Only entry points print them."""
 
+import contextlib
 import difflib
 import errno
+import json
 import os
 from collections.abc import Iterable, Sequence
 
@@ -55,27 +57,37 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 def suggest(word: str, choices: Iterable[str], noun: str, *, most: int | None = None) -> str:
     """A hint that names the nearest choice or, when none is near, lists them.
 
-    With `most`, it lists only that many from the end of `choices`, and counts the rest.
+    With `most`, it lists only the first that many, and counts the rest.
 
     >>> suggest("x", ["c", "b", "a"], "runs", most=2)
-    'Valid runs: a, b, and 1 more.'
+    'Valid runs: c, b and 1 more.'
     """
     known = list(choices)
     if near := nearest(word, known):
         return f"Did you mean '{near}'?"
-    listed = sorted(known[-most:] if most else known)
-    rest = f", and {len(known) - len(listed):,} more" if len(listed) < len(known) else ""
-    return f"Valid {noun}: {', '.join(listed)}{rest}." if known else f"There are no {noun} yet."
+    listed = first_few(known, most) if most else ", ".join(sorted(known))
+    return f"Valid {noun}: {listed}." if known else f"There are no {noun} yet."
 
 
-def first_few(names: Sequence[str], most: int = 5) -> str:
+def first_few(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """List the first names, and count the rest.
 
     >>> first_few(["a", "b", "c"], most=1)
     'a and 2 more'
     """
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return separator.join(names[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def refuse_newer(content: bytes | None, version: int, name: str, error: type[UserError] = FinalError) -> None:
+    """Raise if this JSON file has a later version. A damaged file is left to its reader."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        if json.loads(content or b"")["version"] > version:
+            raise error(f"{name} was written by a newer podctl.", hint="Upgrade podctl.")
 
 
 def is_disk_full(error: BaseException) -> bool:

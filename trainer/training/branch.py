@@ -39,5 +39,8 @@ def branch_input(
         problem = summary(error)
     if problem := next(filter(None, cluster.gather(problem)), None):
         replayed = None
-        note(f"warning: Each lane repeats up to 128 rows, as the parent's mix cannot be read: {problem}")
+        note(
+            "warning: The branch may repeat up to 128 of its parent's rows for each data stream "
+            f"(data.lanes), because the parent's data cannot be read: {problem}"
+        )
     return replace(pipeline, shuffle_keys=change.shuffle_keys), change.positions(lanes, data.lanes, replayed)

@@ -15,7 +15,7 @@ from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
-from trainer.spec.errors import FinalError
+from trainer.spec.errors import FinalError, first_few
 from trainer.spec.recipe.tasks import OWN_METRIC
 from trainer.tasks.common.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
@@ -253,9 +253,8 @@ class Loop:
 
     def _check_finite(self, step: int, figures: dict[str, Any]) -> None:
         if faulty := [name for name, value in figures.items() if not np.isfinite(value).all()]:
-            raise self._saver.divergence(
-                step, " and ".join(f"the {name.replace('_', ' ')} is {figures[name]}" for name in faulty[:2])
-            )
+            causes = [f"the {name.replace('_', ' ')} is {figures[name]}" for name in faulty]
+            raise self._saver.divergence(step, first_few(causes, 2, " and "))
 
     def _report_held_out(self, step: int) -> None:
         numbers = itertools.count(2**31)  # The same draws at every evaluation, and none that a step has.

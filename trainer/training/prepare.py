@@ -27,7 +27,7 @@ from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.compile_cache import CompileCache
 from trainer.sharding import build_mesh, count_slices
-from trainer.spec.errors import RequestError, first_few, no_checkpoint_error
+from trainer.spec.errors import RequestError, counted, first_few, no_checkpoint_error
 from trainer.spec.parallelism.mesh import Shape, describe_mesh, mesh_shape
 from trainer.spec.recipe.resuming import (
     check_branchable,
@@ -324,7 +324,8 @@ def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, rep
     if recipe.lora:
         adapted = sum(leaf.size for leaf in jax.tree.leaves(trainable(functions.model.abstract, recipe.lora)))
         report.say(f"LoRA trains {adapted:,} of them")
-    report.say(f"worker {worker} reads {len(run.placement.lanes)} of {recipe.lanes} lanes")
+    streams = counted(recipe.lanes, "data stream")
+    report.say(f"worker {worker} reads {len(run.placement.lanes)} of {streams} (data.lanes)")
     if held := functions.local_experts:
         report.say(f"worker {worker} holds experts {', '.join(map(str, held))}")
 

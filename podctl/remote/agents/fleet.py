@@ -10,7 +10,7 @@ from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
 from podctl.remote.commands.endings import ConnectionLost
 from podctl.remote.ranges import group_workers, name_workers
-from trainer.spec.errors import UserError, WorkError
+from trainer.spec.errors import UserError, WorkError, first_few
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,8 +32,8 @@ class Outcomes(Generic[T]):
         by_message = group_workers({index: error.message for index, error in self.errors.items()})
         lines = []
         for message, indices in by_message.items():
-            more = ", …" if len(indices) > 1 else ""
-            lines.append(f"{name_workers(indices)} ({self.workers[indices[0]].endpoint}{more}): {message}")
+            endpoints = first_few([str(self.workers[index].endpoint) for index in indices], most=1)
+            lines.append(f"{name_workers(indices)} ({endpoints}): {message}")
         return "\n".join(lines)
 
 

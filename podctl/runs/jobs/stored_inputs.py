@@ -16,14 +16,12 @@ from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.staging.launched_files import NONE_LAUNCHED, Input, LaunchedFiles, code_input, inputs_of
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import WorkError, first_few
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.pins import split_checkpoint
 from trainer.spec.storage.record_folder import bundle_name
-
-_DIFFERENCES_NAMED = 5
 
 _unpacked: dict[str, Path] = {}  # by the bundle's name, so that the trials of a sweep share one
 
@@ -120,7 +118,4 @@ def _folder_of(origin: str | None) -> str | None:
 
 
 def describe_differences(launched: LaunchedFiles) -> str | None:
-    differences = list(launched.differences())
-    if (more := len(differences) - _DIFFERENCES_NAMED) > 0:
-        differences[_DIFFERENCES_NAMED:] = [f"{more:,} more differ"]
-    return "; ".join(differences) or None
+    return first_few(list(launched.differences()), separator="; ") or None

@@ -43,7 +43,7 @@ from podctl.staging.stage import Staged, stage
 from podctl.staging.tpu_check import check_tpus
 from podctl.staging.tuning import tuned_variables
 from podctl.staging.uploader import uploader_command
-from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.errors import RequestError, counted, no_checkpoint_error
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, stored_recipe
@@ -67,7 +67,7 @@ def resume_trainer(context: LaunchContext, last: Snapshot, unpack: UnpackBundle)
     draft = _stored_draft(run, context.options.overrides)
     if last.state == "succeeded" and last.step >= draft.resolve().recipe.train.steps:
         raise RequestError(
-            f"{run.key} has already finished its {last.step} steps.",
+            f"{run.key} has already finished its {counted(last.step, 'step')}.",
             hint=f"To train further: podctl resume {run.key} --set train.steps={2 * last.step}\n"
             "The learning rate goes on from where it ended, unless you set optimizer.learning_rate too.",
         )

@@ -222,7 +222,7 @@ def find_run(name: str) -> Run:
         )
     if run is None:
         raise RequestError(
-            f"There is no run named '{name}'.", hint=suggest(name, run_names(), "runs", most=10)
+            f"There is no run named '{name}'.", hint=suggest(name, reversed(run_names()), "runs", most=10)
         )
     return run
 

@@ -16,7 +16,7 @@ from podctl.staging.environment import forwarded_variables
 from podctl.staging.progress import Progress
 from podctl.staging.stage import describe_workers
 from podctl.staging.uploader import stage_uploader, uploader_command
-from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.errors import RequestError, UserError, WorkError, counted, first_few
 
 _MAX_NAMED = 3
 
@@ -106,9 +106,5 @@ def _describe(listed: Mapping[int, Sequence[RunOutputs]]) -> str:
     files: dict[str, list[str]] = {}
     for run in (run for runs in listed.values() for run in runs if run["files"]):
         files.setdefault(run["name"], []).extend(run["files"].values())
-    parts = [
-        f"{len(paths):,} file{'s' * (len(paths) > 1)} of {name} (such as {paths[0]})"
-        for name, paths in files.items()
-    ]
-    rest = f" and of {len(parts) - _MAX_NAMED} more runs" if len(parts) > _MAX_NAMED else ""
-    return ", ".join(parts[:_MAX_NAMED]) + rest
+    parts = [f"{counted(len(paths), 'file')} of {name} (such as {paths[0]})" for name, paths in files.items()]
+    return first_few(parts, _MAX_NAMED)

@@ -19,6 +19,7 @@ from trainer.data.formats.reader import (
     too_large,
 )
 from trainer.data.formats.text_file import checked_shape, decoded, is_plain, open_plain, read_head
+from trainer.spec.errors import counted
 from trainer.spec.sources.fields import Spelled
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
@@ -130,7 +131,7 @@ class CsvReader(Reader):
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
         if any(map(str.strip, cells[len(headings) :])):
             return BadRecord(
-                f"this row has {len(cells)} cells, and the heading row {len(headings)}",
+                f"this row has {counted(len(cells), 'cell')}, and the heading row {len(headings)}",
                 "Quote a cell that holds the delimiter, or check the source's `delimiter` and `quoting`. "
                 "The first row must name the columns.",
             )

@@ -125,9 +125,10 @@ def _division_note(key: str, corpus: Corpus, lanes: int) -> str | None:
         return None
     worst = max(rereads, key=rereads.__getitem__)
     return (
-        f"{key}: {worst.path} cannot be divided, so each of {readers[worst]} lanes goes through it. "
-        f"The batches are right, but the source is read {cost:.1f} times over, and a resume reads up to its "
-        f"place again. Split it into {lanes} or more files, or convert it with `podctl data prepare`."
+        f"{key}: {worst.path} cannot be divided, so each of {readers[worst]} parallel data streams "
+        f"(data.lanes) goes through it. The batches are right, but the source is read {cost:.1f} times over, "
+        "and a resume reads up to its place again. "
+        f"Split it into {lanes} or more files, or convert it with `podctl data prepare`."
     )
 
 

@@ -32,7 +32,7 @@ from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.shares import is_read_from_start, stable_hash
 from trainer.data.stream.text_field import TextField, require, shown
 from trainer.data.stream.transform import Transform
-from trainer.spec.errors import RequestError, UserError, WorkError, summary
+from trainer.spec.errors import RequestError, UserError, WorkError, counted, summary
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
 from trainer.spec.sources.comparing import WhereError
@@ -147,7 +147,9 @@ class Corpus:
         cause = "it has no records" if not tally["read"] else cause
         cause = "every record that is left is refused" if tally["skipped"] and tally["sampled"] else cause
         if tally[CUT_OFF]:
-            cause = f"data.sequence_length leaves no room for the answer in {tally[CUT_OFF]:,} examples"
+            cause = (
+                f"data.sequence_length leaves no room for the answer in {counted(tally[CUT_OFF], 'example')}"
+            )
         elif tally[IDENTICAL]:
             cause = f"chosen and rejected are the same in {tally[IDENTICAL]:,} pairs"
         return RequestError(
@@ -190,6 +192,8 @@ class Corpus:
             self.on_bad(place, bad)
         elif self._skips_logged <= _MAX_SKIPS_LOGGED:
             _log.warning("skipped %s: %s", place(), bad.problem)
+        elif self._skips_logged == _MAX_SKIPS_LOGGED + 1:
+            _log.warning("further skipped records are not listed: `podctl status` counts them")
 
     def _documents_of(self, original: Record, reader: Reader, number: int, tally: Tally) -> list[Document]:
         documents = []

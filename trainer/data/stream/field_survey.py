@@ -43,7 +43,7 @@ class _Trial:
 
     def note(self, records: int) -> str:
         values = "; ".join(
-            f"{name} is {', '.join([*seen][:_VALUES_SHOWN])}{', …' * (len(seen) > _VALUES_SHOWN)}"
+            f"{name} is {', '.join([*seen][:_VALUES_SHOWN])}{' and others' * (len(seen) > _VALUES_SHOWN)}"
             for name, seen in self._values.items()
         )
         verdict = f"holds for {'all' if True in self.results else 'none'} of the first {records:,} records"

@@ -2,7 +2,7 @@
 
 import math
 
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import Mesh, StepSpec
 
@@ -37,7 +37,7 @@ def mesh_shape(recipe: StepSpec, devices: int, slices: int = 1) -> Shape:
     fixed = math.prod(size for size in shape.values() if size != -1)
     if devices % fixed or (-1 not in shape.values() and fixed != devices):
         raise RequestError(
-            f"The mesh ({describe_mesh(shape)}) does not fit the pod's {devices} devices.",
+            f"The mesh ({describe_mesh(shape)}) does not fit the pod's {counted(devices, 'device')}.",
             hint="Make the sizes multiply to the number of devices, or use --set mesh=auto",
         )
     shape = {axis: devices // fixed if size == -1 else size for axis, size in shape.items()}

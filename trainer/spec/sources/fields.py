@@ -1,8 +1,10 @@
 """Name a field of a record, as `text`, `where` and `keep_probability` do, and read its value."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from trainer.spec.errors import first_few
 
 FieldPath = tuple[str | int, ...]
 MISSING: Any = object()
@@ -73,5 +75,10 @@ def field_names(record: Mapping[str, Any], prefix: str = "", depth: int = 1) -> 
 
 
 def no_such_field(name: str, found: list[str]) -> str:
-    listed = ", ".join(f"{field:.60}" for field in found[:_MAX_FIELDS_LISTED])
-    return f"there is no field '{name}'; the fields are {listed or 'none'}"
+    return f"there is no field '{name}'; {fields_found([f'{field:.60}' for field in found])}"
+
+
+def fields_found(names: Sequence[str]) -> str:
+    if not names:
+        return "the record has no fields"
+    return f"the {'fields are' if names[1:] else 'only field is'} {first_few(names, _MAX_FIELDS_LISTED)}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trainer.data.formats.reader import BadRecord, MissingColumns, Record
 from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.template import ASSISTANT, DEVELOPER, SYSTEM, USER, Message
-from trainer.spec.sources.fields import field_names
+from trainer.spec.sources.fields import field_names, fields_found
 from trainer.tasks.common.cells import as_list, as_text, folded, is_given, parsed, without_padding
 from trainer.tasks.common.messages import is_chat, read_messages, read_tools, turn
 
@@ -33,6 +33,12 @@ _PAIRS = {
     "chosen_response": "rejected_response",
     "preferred_output": "non_preferred_output",
 }
+_PROMPT_EXPECTED = "Put the prompt in 'prompt', 'question' or 'instruction', or a chat in 'messages'."
+_PAIR_EXPECTED = "Put the better answer in 'chosen', and the worse one in 'rejected'."
+_DEMONSTRATION_EXPECTED = (
+    "Put a chat in 'messages' or 'conversations'. Or give 'prompt' with 'completion', 'instruction' with "
+    "'output', or 'question' with 'answer'. Finished text goes in 'text', and its tokens in 'input_ids'."
+)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _HH_TURN = "\n\nAssistant:"
 _PART_OF_A_WORD = re.compile(r"\s*[A-Za-z0-9]*")
@@ -75,13 +81,14 @@ class Columns:
     def text_or_messages(self, key: str) -> Text:
         return self.messages(key) if is_chat(self.peek(key)) else self.text(key)
 
-    def lacking(self, wanted: str) -> BadRecord:
-        names = [*field_names(self.record)][:30]
-        found = ", ".join(
-            f"{name:.60}" + " (empty)" * (not is_given(self.record.get(name, 0))) for name in names
-        )
+    def lacking(self, missing: str, expected: str) -> BadRecord:
+        names = [
+            f"'{name:.60}'" + " (empty)" * (not is_given(self.record.get(name, 0)))
+            for name in field_names(self.record)
+        ]
         return MissingColumns(
-            f"this task reads {wanted}, and the fields are {found or 'none'}", "A transform can rename them."
+            f"this record has no {missing}; {fields_found(names)}",
+            f"{expected} The source's `transform` can rename fields.",
         )
 
 
@@ -118,7 +125,7 @@ def _prompt(columns: Columns) -> list[Text]:
         prompt = columns.messages(key)
         prompt = prompt[:-1] if prompt and prompt[-1]["role"] == ASSISTANT else prompt
     if prompt is None:
-        raise columns.lacking("prompt, question, instruction or messages")
+        raise columns.lacking("prompt", _PROMPT_EXPECTED)
     if _is_blank(prompt):
         raise BadRecord("the prompt is empty")
     return [prompt]
@@ -136,7 +143,7 @@ def _demonstration(columns: Columns) -> list[Text]:
         is_open = bool(chat) and chat[-1]["role"] != ASSISTANT
         return [chat, columns.text_or_messages(answer)] if answer and is_open else [[], chat]
     if not answer or (prompt := _question(columns)) is None:
-        raise columns.lacking("messages, prompt and completion, instruction and output, text, or input_ids")
+        raise columns.lacking("chat, and no prompt with an answer", _DEMONSTRATION_EXPECTED)
     if columns.first("prompt", *_QUESTIONS) == "input" and _is_blank(prompt):
         raise BadRecord("the question is empty")
     reply = columns.text_or_messages(answer)
@@ -147,7 +154,7 @@ def _demonstration(columns: Columns) -> list[Text]:
 
 def _pair(columns: Columns) -> list[Text]:
     if not ((key := columns.first(*_PAIRS)) and columns.first(_PAIRS[key])):
-        raise columns.lacking("chosen and rejected")
+        raise columns.lacking("pair of answers", _PAIR_EXPECTED)
     chosen, rejected = map(columns.text_or_messages, (key, _PAIRS[key]))
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         chosen, rejected = _as_turns(chosen, ASSISTANT), _as_turns(rejected, ASSISTANT)
@@ -182,8 +189,8 @@ def _split_chats(columns: Columns, chosen: list[Message], rejected: list[Message
 
 
 def _no_prompt(columns: Columns) -> BadRecord:
-    found = columns.lacking("one from prompt, question, instruction or messages")
-    return BadRecord(f"the pair has no prompt, and its answers share no start: {found.problem}", found.hint)
+    found = columns.lacking("prompt, and its answers share no start", _PROMPT_EXPECTED)
+    return BadRecord(found.problem, found.hint)
 
 
 def _question(columns: Columns) -> Text | None:
