@@ -9,7 +9,15 @@ from typing import Any, Self
 import fsspec
 
 from trainer.data.atomic_file import atomic_file
-from trainer.spec.errors import RequestError, UserError, WorkError, first_few, is_disk_full, summary
+from trainer.spec.errors import (
+    RequestError,
+    UserError,
+    WorkError,
+    first_few,
+    is_disk_full,
+    refuse_newer,
+    summary,
+)
 
 VERSION = 1
 MARKER = "podctl-export.json"
@@ -35,9 +43,11 @@ class ExportFolder:
     def __enter__(self) -> Self:
         with self._explaining():
             found = self._list()
+            marker = self._files.cat_file(self._path(MARKER)) if MARKER in found else None
+            refuse_newer(marker, VERSION, f"The unfinished export in {self._place}", RequestError)
             drafts = {name for name in found if name.startswith(_DRAFT_PREFIX)}
             if held := found.keys() - drafts - {MARKER}:
-                self._check_is_ours(held, has_marker=MARKER in found)
+                self._check_is_ours(held, marker)
             self._remove(*drafts)
             self.finished = {name for name, size in self._shard_sizes.items() if found.get(name) == size}
             if self._is_local:
@@ -69,9 +79,9 @@ class ExportFolder:
             self._remove(*self._list().keys() & {*self._shard_sizes, *self._small})
             self._remove(MARKER)
 
-    def _check_is_ours(self, held: set[str], *, has_marker: bool) -> None:
+    def _check_is_ours(self, held: set[str], marker: bytes | None) -> None:
         try:
-            plan = dict(json.loads(self._files.cat_file(self._path(MARKER)))) if has_marker else {}
+            plan = dict(json.loads(marker or b"{}"))
         except (ValueError, TypeError, RecursionError):
             plan = {}
         if plan and plan != self._plan:

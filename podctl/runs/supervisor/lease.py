@@ -18,7 +18,7 @@ from podctl.home import home
 from podctl.remote.worker.system import disk
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
-from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.errors import RequestError, UserError, WorkError, refuse_newer
 from trainer.spec.storage.record_folder import LEASE
 
 _VERSION = 1
@@ -74,6 +74,7 @@ class Lease:
 
     def _take_shared(self, folder: RunFolder) -> bool:
         content = folder.store.read(LEASE)
+        refuse_newer(content, _VERSION, f"{folder.place}/{LEASE}")
         if content != self._content:
             self._content, self._since = content, time.time()
         # With the lock in hand, a holder on this machine is known to be dead.

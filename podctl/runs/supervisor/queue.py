@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from podctl.notices import notify
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
@@ -59,7 +60,7 @@ def _take_in_stored(pod: PodRef, also: Sequence[Run]) -> None:
     by_storage = {storage_of(place): run for run in near if (place := run.found_at or run.place)}
     for storage, neighbour in by_storage.items():
         with contextlib.suppress(UserError, OSError):
-            for name, (run_id, rank) in read_entries(RunFolder(storage).store, pod.name).items():
+            for name, (run_id, rank) in read_entries(RunFolder(storage).store, pod.name, notify).items():
                 run = known.get(run_id) or open_beside(neighbour, name)
                 if not (run and run.id == run_id and run.latest.queue):
                     continue

@@ -266,6 +266,8 @@ class Recovery:
                 if lease.take(watcher.run_folder()):
                     break
                 state = "another watcher is at work"
+            except FinalError:
+                raise
             except (UserError, OSError) as error:
                 state = getattr(error, "message", str(error))
                 self._health.check_login(ended, self.pod)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainer.spec.errors import FinalError, RequestError, UserError
+from trainer.spec.errors import FinalError, RequestError, UserError, refuse_newer
 from trainer.spec.retrying import with_retries
 from trainer.spec.storage.record_folder import CLAIM, RUN
 from trainer.spec.storage.store import Store
@@ -89,9 +89,10 @@ class Claim:
 
     def check(self) -> None:
         """Before each save. A claim that cannot be read stops none: no save replaces a finished one."""
-        claim = None
+        content = None
         with contextlib.suppress(UserError, OSError):
-            claim = read_claim(self._store)
+            content = self._store.read(CLAIM)
+        claim = _parse(content)
         if claim and claim.holder != self._holder and claim[:2] != (self._run, _STARTING):
             raise FinalError(
                 f"Another trainer has taken over {self._place}, so this one saves nothing more there.",
@@ -136,6 +137,7 @@ def encode_claim(run: str | None, holder: str | None) -> bytes:
 
 
 def _parse(content: bytes | None) -> StoredClaim | None:
+    refuse_newer(content, _VERSION, f"{CLAIM} in the run's folder")
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(content or b""):
             case {"run": str() | None as run, "holder": str() | None as holder, "time": float(when)}:

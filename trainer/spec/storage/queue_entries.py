@@ -3,9 +3,10 @@
 import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from trainer.spec.errors import FinalError, refuse_newer
 from trainer.spec.storage.store import Store
 
 _VERSION = 1
@@ -32,6 +33,8 @@ class QueueEntry:
         One that has left a deletion to the rest of the queue stays too, so that a watcher learns of that.
         """
         verdict, rank = state["verdict"], state["rank"]
+        if rank is not None and self._rank is None:
+            refuse_newer(self._store.read(self._name), _VERSION, f"The queue entry {self._name}")
         if rank is not None and verdict and not (verdict["is_lost"] or state["leaves_deletion"]):
             self._store.remove(self._name)
         elif rank != self._rank:
@@ -41,12 +44,17 @@ class QueueEntry:
             self._rank = rank
 
 
-def read_entries(store: Store, pod: str) -> dict[str, tuple[str, float]]:
-    """Each run's id and rank, by its name. An entry that is damaged is left out."""
+def read_entries(store: Store, pod: str, warn: Callable[[str], None]) -> dict[str, tuple[str, float]]:
+    """Each run's id and rank, by its name. An entry that is damaged, or of a later version, is left out."""
     entries = {}
     for name in store.sizes(_folder(pod)):
+        content = store.read(name)
+        try:
+            refuse_newer(content, _VERSION, f"The queue entry {name}")
+        except FinalError as error:
+            warn(f"warning: {error.with_hint}")
         with contextlib.suppress(ValueError, RecursionError):
-            match json.loads(store.read(name) or b""):
+            match json.loads(content or b""):
                 case {"version": 1, "id": str(run_id), "rank": float(rank)} if math.isfinite(rank):
                     entries[name.rpartition("/")[2].removesuffix(".json")] = run_id, rank
     return entries

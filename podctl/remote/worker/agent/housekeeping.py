@@ -42,7 +42,10 @@ def list_files(folder: str) -> dict[str, int]:
 @implements(calls.claimed_by)
 def claimed_by(path: str) -> str | None:
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        return json.loads(Path(os.path.expanduser(path)).read_bytes())["run"]
+        claim = json.loads(Path(os.path.expanduser(path)).read_bytes())
+        if claim["version"] > 1:
+            raise Refusal(f"{path} was written by a newer podctl.", "Upgrade podctl.")
+        return claim["run"]
     return None
 
 
