@@ -2,28 +2,31 @@
 
 import posixpath
 import re
-import string
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, RenderableType
-from rich.table import Column, Table
 
 from podctl.runs.comparison import Compared, over_seeds
-from podctl.views.curve import overlaid_lines
+from podctl.views.line_plot import Curve, LinePlot
 from podctl.views.text import plain
+from podctl.views.wide_table import fitted_tables
+from trainer.spec.errors import first_few
 from trainer.spec.recipe.yaml_file import flow_yaml
 
 Cells = list[list[str]]  # The first row has the headings.
 
-_MARKS = string.ascii_letters
-_CURVE_ROWS, _MAX_COLUMNS = 12, 100
+# Every colour terminal has these, and shows them on a dark or a light background.
+_COLOURS = ("cyan", "magenta", "yellow", "green", "blue", "red", "default", "bright_black")
+_PLOT_ROWS, _SMALL_PLOT_ROWS, _MAX_COLUMNS = 14, 3, 100
 _MOST_KEYS_AS_COLUMNS = 4
+_IN_ASCII = str.maketrans({"…": "...", "±": "+/-"})
 _PATH = re.compile(r"(run:)?(/|\w+://)")
 
 
 def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
-    """By their titles."""
+    """Return the cells of each table, by its title."""
     compared = _with_short_paths(compared)
     keys, results = list(compared[0].differs), [each.results() for each in compared]
     names = list(dict.fromkeys(name for each in results for name in each))
@@ -42,8 +45,10 @@ def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
         for each, own in zip(compared, results, strict=True)
     ]
     if groups := over_seeds(compared):
-        found["Over seeds: the mean and the standard deviation"] = [[*groups[0].differs, "seeds", *names]] + [
+        headings = ["runs", *groups[0].differs, "seeds", *names]
+        found["Over seeds: the mean and the standard deviation"] = [headings] + [
             [
+                first_few(group.runs, 1),
                 *_values(group.differs),
                 str(len(group.runs)),
                 *(
@@ -85,26 +90,55 @@ def _values(differs: Mapping[str, Any]) -> list[str]:
 
 
 class ComparisonView:
-    def __init__(self, compared: Sequence[Compared], curves: Sequence[Sequence[tuple[int, float]]]) -> None:
+    def __init__(self, compared: Sequence[Compared], curves: Sequence[Curve]) -> None:
         self._compared, self._curves = compared, curves
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        if self._compared[1:] and not self._compared[0].differs:
+        compared, spelling = self._compared, _IN_ASCII if options.ascii_only else {}
+        if start := _long_shared_start([each.run for each in compared], options.max_width):
+            mark = "…".translate(spelling)
+            yield plain(f"In the names of runs, {mark} stands for {start}\n")
+            compared = [each.model_copy(update={"run": mark + each.run[len(start) :]}) for each in compared]
+        if compared[1:] and not compared[0].differs:
             yield "No setting differs.\n"
-        for title, (headings, *rows) in tables(self._compared).items():
-            table = Table(
-                *(Column(plain(each), overflow="fold") for each in headings), box=None, pad_edge=False
-            )
-            for row in rows:
-                table.add_row(*map(plain, row))
-            yield from (plain(title, "bold"), table, "")
-        drawn = [(each.run, curve) for each, curve in zip(self._compared, self._curves, strict=True) if curve]
-        if marked := dict(zip(_MARKS, drawn, strict=False)):
-            yield plain("Training loss", "bold")
-            curves = {mark: curve for mark, (_, curve) in marked.items()}
-            yield from overlaid_lines(curves, min(options.max_width, _MAX_COLUMNS), _CURVE_ROWS)
-            legend = [f"{mark}={name}" for mark, (name, _) in marked.items()] + ["*=several"] * (
-                len(marked) > 1
-            )
-            more = f" ({len(drawn) - len(marked)} more are not drawn)" * (len(drawn) > len(marked))
-            yield plain("  ".join(legend) + more, "dim")
+        for title, cells in tables(compared).items():
+            spelled = [[cell.translate(spelling) for cell in row] for row in cells]
+            for number, table in enumerate(fitted_tables(spelled, options.max_width)):
+                yield from (plain(title + " (continued)" * (number > 0), "bold"), table, "")
+        curves = {each.run: curve for each, curve in zip(compared, self._curves, strict=True) if curve}
+        if curves:
+            yield from _plot(curves, options, has_colour=bool(console.color_system) and not console.no_color)
+        if without := [each.run for each in compared if each.run not in curves]:
+            yield plain(f"There is no loss to plot for {first_few(without)}.")
+
+
+def _long_shared_start(names: Sequence[str], width: int) -> str:
+    """The words that all names start with, as those of a sweep do, if they would crowd the tables."""
+    start = re.sub(r"[-_.]?[^-_.]*$", "", posixpath.commonprefix([*names]))
+    return start if names[1:] and len(start) > width // 5 else ""
+
+
+def _plot(
+    curves: Mapping[str, Curve], options: ConsoleOptions, *, has_colour: bool
+) -> Iterator[RenderableType]:
+    """Where no colour can tell the lines apart, each run gets a small plot with the same axes."""
+    best = sorted(curves, key=lambda run: curves[run][-1][1])[: len(_COLOURS)]
+    drawn = {run: curve for run, curve in curves.items() if run in best}
+    plot = LinePlot([*drawn.values()], min(options.max_width, _MAX_COLUMNS), is_ascii=options.ascii_only)
+    yield plain("Training loss" + ", on a logarithmic scale" * plot.is_logarithmic, "bold")
+    if has_colour:
+        runs, line = dict(zip(_COLOURS, drawn, strict=False)), "--" if options.ascii_only else "━━"
+        yield from plot.rows({colour: drawn[run] for colour, run in runs.items()}, _PLOT_ROWS)
+        yield plot.step_axis()
+        legend = [plain(f"{line} {run}", colour) for colour, run in runs.items()]
+        yield Columns(legend, padding=(0, 3))
+    else:
+        for run, curve in drawn.items():
+            yield plain(run)
+            yield from plot.rows({"": curve}, max(_PLOT_ROWS // len(drawn), _SMALL_PLOT_ROWS))
+        yield plot.step_axis()
+    if others := [run for run in curves if run not in drawn]:
+        yield plain(
+            f"The plot has the {len(drawn)} runs with the lowest last loss. It leaves out "
+            f"{first_few(others, 3)}, which `podctl report` plots too."
+        )

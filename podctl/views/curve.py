@@ -1,7 +1,7 @@
 """A loss curve in a few rows of characters."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -36,29 +36,3 @@ def curve_lines(
 def _start_of(steps: Sequence[int]) -> int:
     """0, but for a branch."""
     return max(2 * steps[0] - steps[1], 0) if steps[2:] else 0
-
-
-def overlaid_lines(curves: Mapping[str, Sequence[tuple[int, float]]], width: int, height: int) -> list[Text]:
-    """Each curve is drawn with its key, a single character. Where several meet there is a `*`."""
-    columns, points = max(width - _LABEL_WIDTH, 2), [point for curve in curves.values() for point in curve]
-    first, last = min(step for step, _ in points), max(step for step, _ in points)
-    low = min(loss for _, loss in points)
-    # The first steps' losses would press the rest into one row, and so lie above the top.
-    high = max(loss for curve in curves.values() for _, loss in curve[len(curve) // 8 :])
-    cells: dict[tuple[int, int], str] = {}
-    for mark, curve in curves.items():
-        steps = [step for step, _ in curve]
-        for column in range(columns):
-            step = first + (last - first) * column / (columns - 1)
-            if steps[0] <= step <= steps[-1] and (loss := curve[bisect.bisect_left(steps, step)][1]) <= high:
-                cell = round((loss - low) / (high - low or 1) * (height - 1)), column
-                cells[cell] = "*" if cell in cells else mark
-    labels = {height - 1: f"{high:.4g}", 0: f"{low:.4g}"}
-    rows = [
-        Text.assemble(
-            (f"{labels.get(row, ''):>{_LABEL_WIDTH - 1}} ", "dim"),
-            "".join(cells.get((row, column), " ") for column in range(columns)).rstrip(),
-        )
-        for row in reversed(range(height))
-    ]
-    return [*rows, Text(f"{'step':>{_LABEL_WIDTH - 1}} {first}{last:>{columns - len(str(first))}}", "dim")]

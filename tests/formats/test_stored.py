@@ -147,7 +147,7 @@ def test_a_version_1_run_record_and_pod_list_open(podctl):
     assert (status["state"], status["checkpoint"]) == ("succeeded", "/data/checkpoints/old/3")
     assert podctl.losses("old") == pytest.approx([5.5619, 5.5327, 5.4786], abs=1e-4)
     assert "[1] resuming after step 2" in podctl("logs", "old")
-    assert "a=old" in podctl("compare", "old")
+    assert "Training loss\nold\n" in podctl("compare", "old")
     settings = Run.load(podctl.home / "runs/old/run.json").latest.settings
     assert stored_recipe(settings, "old").resolve().recipe.model.dim == 32
     assert json.loads(podctl("pod", "ls", "--json")) == [
@@ -226,7 +226,7 @@ def test_a_version_5_run_record_opens_and_a_version_1_queue_entry_and_pin_hold(p
     assert (trial["run"], list(trial["held_out"]), stage["state"]) == ("s-4", ["corpus", "bee"], "succeeded")
     assert find_run("toy-sft").follows == "toy-pretrain"
     assert find_run("s-4").rank < find_run("s-4").latest.queue.rank  # It had been moved.
-    assert list(read_entries(RunFolder(str(V9 / "storage")).store, "local:1")) == ["waiting"]
+    assert list(read_entries(RunFolder(str(V9 / "storage")).store, "local:1", pytest.fail)) == ["waiting"]
     assert [(pin.step, pin.holder) for pin in pins_on(str(V9 / "storage/s-1"))] == [(10, "waiting")]
 
 

@@ -1,6 +1,7 @@
 """`compare`, `report` and `show`, and what `branch` refuses, on the records of ended runs."""
 
 import json
+import os
 import re
 import tracemalloc
 
@@ -56,8 +57,7 @@ def test_only_what_differs_is_shown_with_the_mean_and_spread_over_seeds(ended, i
     assert [each["run"] for each in listed] == ["lr-9", "lr-10", "lr-11", "lr-12"]
     assert first["differs"] == {"optimizer.learning_rate": 0.1, "train.seed": 0}
     assert (first["loss"], first["held_out_loss"], first["held_out"]["web"]["bits_per_byte"]) == (1, 2, 1.5)
-    assert re.search(r"\n0.1 +2 +1.5000 ± 0.7071 +2.5000 ± 0.7071", shown)
-    assert re.search(r"\*{9}(.*\n)+.*b{9}(.*\n)+.*a{9}", shown)  # from the highest loss down
+    assert re.search(r"\nlr-9 and 1 more +0.1 +2 +1.5000 ± 0.7071 +2.5000 ± 0.7071", shown)
     assert (warnings, "batch_size" in shown) == ("", False)
     assert [each["run"] for each in json.loads(in_process("status", "lr", "--json")[1])] == [
         each["run"] for each in listed
@@ -80,6 +80,14 @@ def test_runs_that_were_scored_on_other_text_are_warned_of_and_their_settings_st
     assert "were scored on different text, so their held-out losses do not compare: a | b." in warning
     assert "<b>[red]x\\x1b[2J" in shown
     assert ("&lt;b&gt;[red]x" in page, "different text" in page) == (True, True)
+
+
+def test_a_wrong_name_lists_the_latest_runs_and_counts_the_others(ended, podctl, refusal):
+    for number in range(12):
+        ended(f"lr-{number}")
+        os.utime(podctl.home / f"runs/lr-{number}/run.json", (number, number))
+
+    assert re.search(r"Valid runs: lr-11, lr-10, .*, lr-2 and 2 more\.", refusal("compare", "other"))
 
 
 def test_sources_that_have_names_are_shown_by_them(ended, in_process):
