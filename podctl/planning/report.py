@@ -1,4 +1,4 @@
-"""What `plan` reports. `docs/planning.md` describes each field."""
+"""What `plan` reports. `docs/reference/json.md` is generated from the docstrings here."""
 
 from typing import Literal
 
@@ -26,56 +26,107 @@ class CompileResult(BaseModel):
 
 
 class Plan(BaseModel):
+    """`podctl plan RECIPE --json` prints one object."""
+
     fits: bool
+    """Whether the train step fits in each device's memory (HBM)."""
     method: Literal["compiler", "estimate"]
+    """Whether the verdict comes from the TPU compiler or from podctl's own estimate."""
     hbm_bytes_per_device: int
+    """The step's peak memory on one device."""
     hbm_limit_bytes: int
+    """The memory that the compiler lets a program use on one device."""
     hbm_bytes: dict[str, int]
+    """The peak, split into `weights`, `optimizer` and `activations` (all the rest, including gradients)."""
     accelerator: str
+    """The TPU type of one slice, such as `v6e-16`."""
     slices: int
+    """The number of slices."""
     devices: int
+    """JAX devices in all slices together."""
     hosts: int
+    """Hosts in all slices together."""
     mesh: Shape
+    """The size of each mesh axis."""
     remat: str
+    """The rematerialization (activation checkpointing) policy, `model.remat`."""
     accumulation: int
+    """Microbatches in each step, `train.accumulation`."""
     parameters: int
+    """The model's parameter count."""
     active_parameters: int
+    """The parameters that one token uses, without the experts that it does not choose."""
     vocab_size: int
+    """The size of the model's vocabulary."""
     tokens_per_step: int
+    """Tokens in a global batch, including padding."""
     flops_per_step: int
+    """Model FLOPs of the forward and backward passes on all devices, as MFU counts them. They come from
+    the model's shapes, because the compiler counts a loop's body once and a kernel not at all."""
     flops_per_step_with_remat: int
+    """The same, plus recomputation (assuming a fused attention backward pass) and Muon's iteration."""
     collective_bytes_per_step: dict[str, int]
+    """Bytes that one device sends in a step, by kind of collective, read from the compiled program. Each
+    collective is assumed to be a ring, and dispatch to experts to need one round."""
     step_seconds_lower_bound: float
+    """The roofline bound: the longest of the compute, memory and network times at their stated peaks. A
+    real step is slower. It counts each row as one document, so short documents make attention cheaper than
+    this, and it leaves out the network between slices."""
     bound_by: str
+    """Which of `compute`, `memory` and `network` sets that bound."""
     steps: int
-    mfu: float  # as assumed
+    """The recipe's `train.steps`."""
+    mfu: float
+    """The MFU assumed with `--mfu`. It is not a measurement."""
     run_seconds: float
+    """The whole run's time at that MFU, without saves, evaluations and restarts."""
     checkpoint_bytes: int
+    """The size of one checkpoint before compression: weights, optimizer and frozen models in float32."""
     kernels: dict[str, str]
+    """`pallas` or `reference`, for `attention` and, in a model with experts, `grouped_matmul`."""
     pallas_calls: list[str] | None
+    """The Pallas kernels in the compiled program. Null if there is no such program."""
     estimated: list[str]
+    """Which of `hbm_bytes_per_device` and `collective_bytes_per_step` the compiler did not supply. A step
+    that it refuses has no program to read the traffic from."""
     jax: str | None
+    """The version of JAX that compiled the step. Null for an estimate."""
     cached: bool
+    """Whether the compiler's answer came from the cache of earlier plans."""
     changes: list[str]
+    """The arguments to add to your command to get this plan."""
     proposals: list["Plan"] = []
+    """Plans that fit, if this one does not."""
     largest: "Largest | None" = None
+    """The result of `--largest`, or null. The other fields then describe the largest model by memory."""
 
 
 class ByCompute(BaseModel):
     parameters: int
+    """The parameter count of the largest model that can be trained in the time."""
     active_parameters: int
+    """The parameters that one token uses."""
     changes: list[str]
+    """The arguments to add to your command to get this model."""
     tokens: float
+    """The training tokens assumed: `--tokens`, or else the recipe's own."""
     days: float
+    """The time allowed by `--days`."""
     mfu: float
-    plan: Plan | None = None  # for this model, if time and not memory is the limit
+    """The MFU assumed."""
+    plan: Plan | None = None
+    """The plan for this model. Null unless compute is the limit and a layout that fits was found."""
 
 
 class Largest(BaseModel):
     parameters: int
+    """The parameter count of the largest model within both limits."""
     limited_by: Literal["memory", "compute"]
+    """The tighter of the two limits."""
     parameters_by_memory: int
+    """The parameter count of the largest model that fits in memory."""
     by_compute: ByCompute | None
+    """The largest model that can be trained in `--days`. Null without that option."""
 
 
 def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mfu: float) -> Plan:

@@ -2,14 +2,13 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from podctl.pods.pod import Pod, not_in_cloud
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef
+from podctl.pods.summary import PodSummary
 from trainer.spec.errors import RequestError, UserError
-
-Summary = dict[str, Any]  # one entry of `pod ls --json`
 
 
 class NotFound(Exception):
@@ -52,7 +51,7 @@ class PodKind(abc.ABC):
             raise RequestError(f"{pod.name} is not a pod in Google Cloud, so it has no zone or project.")
         return found
 
-    def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[Summary]:
+    def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[PodSummary]:
         """What a kind in a cloud has there, with those of its pods that are `known`. May raise `Closed`."""
         return []
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from podctl.home import home, write_private
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import PodSettings, name_taken, pod_folder, settings_path
+from podctl.pods.summary import PodDetails, PodSummary
 from podctl.pods.workers import Worker
 from trainer.spec.errors import RequestError, WorkError
 
@@ -93,14 +94,18 @@ class Pod(abc.ABC):
         """Those of a run that started on `machines`. Raises `PodPreempted` if they no longer exist."""
         return self.workers()
 
-    def summary(self) -> dict[str, Any]:
-        """One entry of `pod ls --json`."""
-        size = self.size
+    def summary(self) -> PodSummary:
         return {
             "name": self.name,
-            "size": size,
-            **self.settings.model_dump(include={"kind", "accelerator", "storage"}),
+            "size": self.size,  # Asking for it may update the settings, so they are read afterwards.
+            "kind": self.settings.kind,
+            "storage": self.settings.storage,
+            "accelerator": self.settings.accelerator,
         }
+
+    def details(self) -> PodDetails:
+        workers = [worker.summary() for worker in self.describe_workers()]
+        return {**self.summary(), "workers": workers}
 
     def remember_place(self) -> None:  # noqa: B027 (most pods are where they were added)
         """Spare the next command the search for it."""

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS, KINDS
-from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, Summary
+from podctl.pods.kind import Closed, Deletion, NotFound, PodKind
 from podctl.pods.pod import Pod
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import is_local_name, pod_names, stored_kind, suggest_pod
+from podctl.pods.summary import PodSummary
 from trainer.spec.errors import RequestError, UserError
 
 
@@ -86,7 +87,7 @@ def canonical_name(name: str) -> str:
     return recall_pod(PodRef(name)).name if is_local_name(name) else name
 
 
-def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> list[Summary]:
+def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> list[PodSummary]:
     """One that cannot be read hides no other."""
     from podctl.pods.google import gcloud  # A local pod's commands have no use for it.
 
@@ -111,9 +112,11 @@ def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> lis
     return rows
 
 
-def _in_project(project: str, zone: str | None, known: Sequence[Pod], *, must_answer: bool) -> list[Summary]:
+def _in_project(
+    project: str, zone: str | None, known: Sequence[Pod], *, must_answer: bool
+) -> list[PodSummary]:
     """Unless it `must_answer`, a fault of the cloud hides no other pod."""
-    rows, closed = list[Summary](), list[Closed]()
+    rows, closed = list[PodSummary](), list[Closed]()
     for name in CLOUD_KINDS:
         own = [pod for pod in known if pod.settings.kind == name]
         try:
@@ -134,9 +137,19 @@ def _in_project(project: str, zone: str | None, known: Sequence[Pod], *, must_an
     return rows
 
 
-def _as_stored(pod: Pod) -> Summary:
-    stored = pod.settings.model_dump(include={"kind", "accelerator", "storage", "project", "zone"})
-    return {"name": pod.name, "size": 0, **stored, "slices": 0, "state": "UNKNOWN", "cause": None}
+def _as_stored(pod: Pod) -> PodSummary:
+    return {
+        "name": pod.name,
+        "size": 0,
+        "kind": pod.settings.kind,
+        "storage": pod.settings.storage,
+        "accelerator": pod.settings.accelerator,
+        "project": pod.ref.project,
+        "zone": pod.ref.zone,
+        "slices": 0,
+        "state": "UNKNOWN",
+        "cause": None,
+    }
 
 
 def default_pod(*, may_guess: bool = True) -> tuple[str, str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from podctl.pods.login_options import LoginOptions
+from podctl.pods.summary import WorkerSummary
 
 PUBLISHED_KEYS = "published-keys.json"  # A cache of `published_host_keys`, beside `known_hosts`.
 
@@ -44,3 +45,15 @@ class Worker:
     def endpoint(self) -> str:
         host = f"[{self.address}]" if ":" in self.address else self.address
         return f"{self.user}@{host}:{self.port}"
+
+    def summary(self) -> WorkerSummary:
+        return {
+            "worker": self.index,
+            "slice": self.slice,
+            "address": self.address,
+            "internal_address": self.internal_address,
+            "port": self.port,
+            "user": self.user,
+            "identity_files": list(map(str, self.identity_files)),
+            "proxy_command": self.proxy_command,
+        }

@@ -19,16 +19,25 @@ _MOST_NAMED = 4
 
 
 class Compared(BaseModel):
-    """An item of `compare --json`."""
+    """`podctl compare RUN... --json` prints a list with one object for each run."""
 
     run: str
+    """The run's name."""
     state: str
+    """Its state, as in `status`."""
     step: int
+    """The last finished step."""
     differs: dict[str, Any]
+    """This run's value for each recipe key in which the runs differ, named as for `--set`. The value is
+    null where the run has no such key."""
     loss: float | None
+    """The training loss of the last batch."""
     held_out_loss: float | None
+    """The latest mean loss over all held-out text."""
     held_out: dict[str, HeldOutSource]
+    """The latest results of each held-out source, by the source's name."""
     scores: tuple[Score, ...]
+    """Benchmark scores, as in `status`."""
 
     def results(self) -> dict[str, float]:
         found = {"loss": self.loss, "held-out": self.held_out_loss}

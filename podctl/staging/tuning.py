@@ -21,28 +21,53 @@ _FLAG = re.compile(r"--xla_\w+=\w+", re.ASCII)
 
 class Trial(BaseModel):
     subject: Literal["attention", "grouped_matmul", "flags"]
+    """What was tried: one kernel's block sizes, or a set of XLA flags."""
     name: str
-    setting: str  # the kernel sizes, or all the flags that were on
+    """A short description of the candidate."""
+    setting: str
+    """The kernel sizes, or all the flags that were on."""
     outcome: Literal["passed", "wrong", "refused", "died"]
-    cause: str | None = None  # one of podctl's own phrases, since a worker's words may hold an address
-    error: float | None = None  # the largest of any check on any worker. None if that is not finite
-    seconds: float | None = None  # on the slowest worker
+    """`wrong` failed the numerical check, `refused` could not be compiled or run, and `died` ended its
+    process or timed out."""
+    cause: str | None = None
+    """Why it was refused or died, if podctl recognizes the cause, such as `VMEM` or `unknown flag`. The
+    worker's own message is only printed, because it may contain an address."""
+    error: float | None = None
+    """The largest relative error of any check on any worker. Null if it is not finite, or nothing ran."""
+    seconds: float | None = None
+    """The candidate's time on the slowest worker. Null if nothing ran."""
     is_kept: bool = False
+    """Whether launches will use this candidate."""
 
 
 class Tuning(Stored):
-    """Also the file for a report. So it holds no name of a pod, host or user, no path and no variable."""
+    """`podctl bench --tune --json` prints the tuning, which is also saved when the trials fail.
+
+    The saved file, `$PODCTL_HOME/tunings/KIND/TIME.json`, has the same fields. It is meant for bug
+    reports, so it holds no secret, address or path, and no name of a pod, host or user. `--json` adds one
+    field:
+
+    - `file`: The path of the saved file.
+    """
 
     FIX = "Delete it, or run `podctl bench --tune` again."
 
     kind: str
+    """The kind of pod: its accelerator and slices, such as `v6e-16x2`, or its devices, such as `cpu-4`."""
     made: float
-    compiler: str  # its `compiler_digest`
+    """When the tuning finished."""
+    compiler: str
+    """A hash of the workers' Python version and the pinned versions of JAX, jaxlib and libtpu."""
     versions: dict[str, str]
-    kernel_sizes: str | None  # None: the pod failed a check, and no launch uses this
+    """The version of podctl, and those of Python, JAX, jaxlib and (on a TPU) libtpu on worker 0."""
+    kernel_sizes: str | None
+    """The kernel sizes that were kept. Null if the pod failed a check; no launch then uses this tuning."""
     flags: list[str]
+    """The XLA flags that were kept."""
     trials: list[Trial]
-    bench: dict[str, Any] | None  # with those sizes and no flags. None if it failed
+    """Every candidate, in the order tried."""
+    bench: dict[str, Any] | None
+    """The fields of `bench` except `pod`, measured with those sizes and no flags. Null if that failed."""
 
     @property
     def path(self) -> Path:

@@ -24,27 +24,49 @@ _SLOW_SHARE = 0.8  # of the median worker's rate
 
 class WorkerBench(BaseModel):
     worker: int
-    kernel_errors: dict[str, float | None]  # None: not finite
+    """The worker's number."""
+    kernel_errors: dict[str, float | None]
+    """Each Pallas kernel's relative error against the reference implementation. Null if not finite."""
     kernels_agree: bool
+    """Whether every error is at most 0.02. If not, `bench` exits with 1."""
     matmul_flops: float
+    """FLOPs per second of a large matrix product, on the worker's slowest device."""
     step_flops: float
+    """Model FLOPs per second of a train step on its first device alone, unaffected by other workers."""
     mfu: float | None
+    """`step_flops` / `peak_flops`. Null except on a TPU."""
 
 
 class Bench(BaseModel):
-    """`bench --json`. Every rate is one device's."""
+    """`podctl bench --json` prints one object.
+
+    Every rate is for one device, and is the best of five timings. The train step is that of a Llama with
+    240 million parameters, or of a tiny one on CPUs.
+    """
 
     pod: str
+    """The pod's name."""
     devices: int
+    """JAX devices in the whole pod."""
     device_kind: str
+    """JAX's name for the device."""
     precision: str
+    """The type computed in: `bfloat16`, or `float32` on CPUs."""
     kernel_sizes: str
+    """The block sizes of the Pallas kernels, written as for `$PODCTL_KERNEL_SIZES`."""
     peak_flops: float | None
+    """One device's stated bfloat16 peak, in FLOPs per second. Null except on a TPU."""
     collective_bytes_per_second: dict[str, float]
+    """The rate at which a device sends in an `all-gather`, `all-reduce` and `all-to-all` among all
+    devices, assuming that each is a ring. It is empty on a single device."""
     step_flops: float
+    """Model FLOPs per second of the train step, with its weights sharded over the whole pod."""
     mfu: float | None
+    """`step_flops` / `peak_flops`. Null except on a TPU."""
     slow_workers: list[int]
+    """Workers whose `matmul_flops` or `step_flops` is under 80% of the median."""
     workers: list[WorkerBench]
+    """Each worker's own measurements."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NotRequired, TypedDict
 
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending
 from podctl.remote.ranges import group_workers, name_workers
@@ -107,17 +108,32 @@ class Grouped(_Collected):
                 lines.close()
 
 
+class CommandResult(TypedDict):
+    """`podctl exec --json -- CMD` prints a list with one object for each worker."""
+
+    worker: int
+    """The worker's number."""
+    exit_code: int | None
+    """The command's exit status. Null if there is none, and `error` then says why."""
+    error: str | None
+    """What went wrong outside the command, such as a lost connection or a timeout."""
+    stdout: NotRequired[str]
+    """All of its standard output. Bytes that are not UTF-8 become U+FFFD."""
+    stderr: NotRequired[str]
+    """All of its standard error, decoded in the same way."""
+
+
 class Listed(_Collected):
-    """As JSON, written piece by piece."""
+    """Prints each `CommandResult` piece by piece, since its output may not fit in memory."""
 
     def finish(self) -> None:
         opening = "["
         for index, spools in self._spools.items():
             ending = self.endings[index]
-            facts = {
+            facts: CommandResult = {
                 "worker": index,
                 "exit_code": ending.exit_code,
-                "error": ending.problem and ending.problem.message,
+                "error": ending.problem.message if ending.problem else None,
             }
             write_all(STDOUT, (opening + json.dumps(facts)[:-1]).encode())
             for stream, spool in spools.items():

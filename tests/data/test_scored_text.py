@@ -7,6 +7,7 @@ import pytest
 from tests.support.checkpoints import save_random_model
 from tests.support.cli import write
 from tests.support.corpus import make_recipe, model_of
+from tests.support.json_reference import undocumented
 from tests.support.shards import encoded
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import BYTES
@@ -50,6 +51,7 @@ def test_eval_scores_a_folders_test_split_on_the_models_own_length_and_names_its
     named = json.loads(in_process("eval", short_run, "data/test.jsonl", "--length", 64, "--json")[1])
 
     assert f"(loss {named['loss']:.4f}) on all 211 tokens" in shown
+    assert not undocumented(named, "eval")
     assert (
         "Rows have 64 tokens. Each document starts with <s>, which is not scored, and ends with </s>" in shown
     )

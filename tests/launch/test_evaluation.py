@@ -9,6 +9,7 @@ import pytest
 from tests.support.checkpoints import save_random_model
 from tests.support.cli import wait_for, write
 from tests.support.hub import Hub
+from tests.support.json_reference import undocumented
 from tests.support.peer import SMOL
 from tests.support.tasks import KINDS, task_yaml, write_tasks
 
@@ -47,6 +48,7 @@ def test_a_recipe_scores_as_it_trains_with_the_same_losses_and_the_scores_stay_w
 
     rows = podctl.metrics("job")
     assert [row["loss"] for row in rows] == podctl.losses("plain")
+    assert not undocumented(rows[-1], "metrics")
     bits = {row["step"]: row["eval/rolling/bits_per_byte"] for row in rows if "eval/choices/acc" in row}
     assert (list(bits), bits[10] < bits[4]) == ([4, 8, 10], True)
     assert ["lost their start, to fit in 96" in warning for warning in status["warnings"]] == [True]

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.support.cli import ROOT
+from tests.support.json_reference import undocumented
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,7 @@ def test_the_moe_recipe_learns_with_pallas_and_with_experts_on_different_workers
         == 2
     )
     assert metrics[0]["loss"] > 5.4 > 3.6 > metrics[-1]["loss"]
+    assert not undocumented(metrics[-1], "metrics")
     for row in metrics:
         assert (sum(row["expert_load"]), row["dropped_tokens"]) == (pytest.approx(1, abs=1e-5), 0)
         assert 1 <= row["expert_load_max"] <= 2

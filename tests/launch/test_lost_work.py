@@ -11,6 +11,7 @@ from podctl.home import exclusively
 from tests.support.cli import Podctl, wait_for, write
 from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
+from tests.support.json_reference import undocumented
 from tests.support.shards import encoded
 
 pytestmark = pytest.mark.long
@@ -99,6 +100,7 @@ def test_a_rival_is_refused_and_a_resume_changes_nothing_or_says_that_it_goes_ba
     assert "first had saved step 20, but the newest checkpoint" in podctl(*longer)
     replaced = list(map(json.loads, podctl("metrics", "first", "--replaced").splitlines()))
     assert replaced == [row | {"attempt": 1} for row in rows[10:]]
+    assert not undocumented(replaced[-1], "metrics")
     assert [row["step"] for row in podctl.metrics("first")] == list(range(1, 31))
 
 

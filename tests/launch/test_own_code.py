@@ -7,6 +7,7 @@ import pytest
 from tests.support.cli import ROOT
 from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
+from tests.support.json_reference import undocumented
 from tests.support.shards import encoded
 from tests.support.wheels import wheel_of
 
@@ -64,6 +65,7 @@ def test_each_example_recipe_learns(podctl, recipe, name):
 
     rows = podctl.metrics("job")
     assert rows[0]["loss"] > 5.4 > 5 > rows[-1]["loss"]
+    assert not undocumented(rows[-1], "metrics")
     if name == "loss":
         assert podctl.status("job")["task_metrics"] == {
             key: rows[-1][key] for key in ("own/loss", "own/confident")

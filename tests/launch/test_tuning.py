@@ -18,6 +18,7 @@ from podctl.staging.tuning import Tuning, tuned_variables
 from podctl.tools import candidates
 from podctl.tools.tune import tune
 from tests.support.cli import ROOT
+from tests.support.json_reference import undocumented
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, KernelSizes, parse_sizes
@@ -49,6 +50,7 @@ def test_a_local_pod_is_tuned_past_a_fatal_flag_and_a_launch_uses_that(
     assert found["versions"].keys() == {"podctl", "python", "jax", "jaxlib"}
     (file,) = podctl.home.glob("tunings/cpu-1/*")
     assert str(file) == found["file"]
+    assert not undocumented(found, "bench --tune")
     assert not (podctl.folder / "dump").exists()
     private = {"hf_secret", "127.0.0.1", "local:1", getpass.getuser(), socket.gethostname()}
     assert not private & set(re.findall(r"[\w.:-]+", file.read_text()))

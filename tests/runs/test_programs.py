@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.cli import processes_under, write
+from tests.support.json_reference import undocumented
 from tests.support.stand_in import assert_only_servers_run
 
 SAVER = """
@@ -85,7 +86,8 @@ def test_one_workers_failure_ends_the_others_and_a_failed_set_up_starts_nothing(
     said = podctl.fails(1, "launch", "--name", "c", "--setup", "echo no disk; exit 1", "--", "touch started")
 
     assert "the set-up command failed:\nno disk" in said
-    assert len(podctl.json("runs", "--json")) == 2
+    listed = podctl.json("runs", "--json")
+    assert (len(listed), undocumented(listed[0], "status", "runs")) == (2, set())
     assert_only_servers_run(podctl)
     assert not any((server.home / "started").exists() for server in lab)
 

@@ -5,6 +5,7 @@ import pytest
 from tests.support.checkpoints import save_random_model
 from tests.support.cli import write
 from tests.support.corpus import ALIAS_BOMB, make_recipe
+from tests.support.json_reference import undocumented
 from tests.support.peer import opened
 from tests.support.tasks import as_lines, stories, task_yaml, write_tasks
 from trainer.data.sources.storage import Storage
@@ -87,6 +88,7 @@ def test_a_task_scores_the_same_each_time_with_the_same_examples(load, score):
 
     first = asked()
     assert asked() == first
+    assert not undocumented(first[0], "eval")
     assert (first[0]["n-shot"], first[0]["results"]["own"]["sample_len"]) == ({"own": 2}, 3)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.chaos import damage, saved_weights
 from tests.support.cli import ROOT, write
+from tests.support.json_reference import undocumented
 from tests.support.peer import opened, own_outputs
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
@@ -72,6 +73,7 @@ def test_each_task_resumes_exactly_and_without_the_weights_that_it_started_from(
     copies = shutil.copytree(runs, tmp_path / "runs")
     settings = [starting_from(copies / "sft"), *(each.replace("RUNS", str(copies)) for each in settings)]
     unbroken = train(tmp_path / "job", task, *settings)
+    assert not undocumented(unbroken[0].keys() - {"version", "event"}, "metrics")
     weights = saved_weights(tmp_path / "job/4")
     shutil.rmtree(tmp_path / "job/4")
     for path in copies.glob("*/*/weights"):

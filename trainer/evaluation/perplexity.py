@@ -18,6 +18,7 @@ from trainer.data.tokenization.text_bytes import TextBytes
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.evaluation.packing import Group, Row, padded_width
+from trainer.evaluation.results import SourceResults
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.recipe.data import Data, Source
 from trainer.spec.recipe.parts import ModelSpec, StreamSpec
@@ -56,11 +57,11 @@ class Perplexity:
         pipeline = pipeline_for(stream, catalog, tokenizer, storage)
         key = f"{TRAINING}.0"
         self.notes = [note.replace(key, "SOURCE", 1) for note in notes + survey(pipeline)]
-        start, end = (
+        self._start_token, self._end_token = (
             None if stream.task == "sft" else tokenizer.text_with_special([token])
             for token in (tokenizer.start_id, tokenizer.end_id)
         )
-        self._conditions = {"length": stream.row_length, "start_token": start, "end_token": end}
+        self._length = stream.row_length
         self._width, self._bytes = padded_width(stream.row_length), TextBytes(tokenizer)
         self._batches = pipeline.training_batches([0])
         self._next = self._last = next(self._batches)
@@ -88,15 +89,18 @@ class Perplexity:
             on_progress(tokens, nats / tokens)
         if not nats / tokens < math.log(np.finfo(float).max):
             raise WorkError(f"The loss is {nats / tokens}.", hint="The weights are probably damaged.")
-        return {
+        results: SourceResults = {
             "perplexity": math.exp(nats / tokens),
             "loss": nats / tokens,
             "bits_per_byte": nats / math.log(2) / size if size else None,
             "tokens": tokens,
             "is_whole": self._next.is_empty,
-            **self._conditions,
-            "tally": lane_totals([(self._next if self._next.is_empty else self._last).tallies])[0],
+            "length": self._length,
+            "start_token": self._start_token,
+            "end_token": self._end_token,
         }
+        tallies = (self._next if self._next.is_empty else self._last).tallies
+        return {**results, "tally": lane_totals([tallies])[0]}
 
     def _rows(self) -> Iterator[Mapping[str, np.ndarray]]:
         while not self._next.is_empty:

@@ -23,6 +23,7 @@ from trainer.data.tokenization.chat import Chat
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator, Interrupted
 from trainer.evaluation.harness import PodctlLM
+from trainer.evaluation.results import TaskSettings
 from trainer.evaluation.task_factory import CheckingFactory
 from trainer.spec.errors import RequestError, UserError, WorkError, counted, nearest, summary
 from trainer.spec.recipe.evaluation import Eval
@@ -81,9 +82,10 @@ class Tasks:
             warn(f"The harness gave {counted(len(rarer), 'more warning')}.")
         if model.cut_requests:
             warn(f"{model.cut_requests:,} contexts lost their start, to fit in {max_length:,} tokens.")
-        settings = {"limit": wanted.limit, "chat": wanted.chat, "length": max_length}
         kept = {key: found[key] for key in ("results", "n-shot", "versions")}
-        kept["settings"] = settings | {"dtype": evaluator.model.dtype.name}
+        kept["settings"] = TaskSettings(
+            limit=wanted.limit, chat=wanted.chat, length=max_length, dtype=evaluator.model.dtype.name
+        )
         plain = json.dumps(
             kept, default=lambda value: value.item() if isinstance(value, np.generic) else str(value)
         )

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from trainer.spec.errors import RequestError
 
@@ -70,6 +71,28 @@ def family_of(device_kind: str) -> Family | None:
     return FAMILIES.get(_DEVICE_KINDS.get(device_kind, device_kind.removeprefix("TPU ")))
 
 
+class AcceleratorSummary(TypedDict):
+    """`podctl pod accelerators --json` prints a list of TPU types."""
+
+    name: str
+    """The type's name, such as `v6e-16`."""
+    chips: int
+    """Chips in one slice."""
+    devices: int
+    """JAX devices in one slice."""
+    hosts: int
+    """Hosts in one slice."""
+    topology: str | None
+    """The usual layout of the chips, such as `4x4`, or null if this size has none. Those of v2 and v3 are
+    unconfirmed, except for 8, 32 and 128 cores."""
+    hbm_bytes_per_device: int
+    """The memory of one device."""
+    peak_flops: float
+    """Google's stated bfloat16 peak for the whole slice, in FLOPs per second."""
+    runtime_version: str | None
+    """The default image in the Cloud TPU API. Null if that API does not offer the type."""
+
+
 @dataclass(frozen=True)
 class Accelerator:
     family: Family
@@ -109,6 +132,18 @@ class Accelerator:
     def cloud_name(self) -> str:
         """As the Cloud TPU API spells it."""
         return self.name.replace("v5e", "v5litepod")
+
+    def summary(self) -> AcceleratorSummary:
+        return {
+            "name": self.name,
+            "chips": self.chips,
+            "devices": self.devices,
+            "hosts": self.hosts,
+            "topology": self.topology,
+            "hbm_bytes_per_device": self.hbm_bytes_per_device,
+            "peak_flops": self.peak_flops,
+            "runtime_version": self.family.runtime_version,
+        }
 
 
 def usual_accelerators() -> list[Accelerator]:

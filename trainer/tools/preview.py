@@ -8,13 +8,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.stream.batch import Tallies, lane_totals
 from trainer.data.stream.checks import check_kept, survey
+from trainer.data.stream.encoding import Segment
 from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.data.stream.pipeline import OpenLanes, Pipeline
 from trainer.spec.recipe.data import weight_changes
@@ -25,10 +26,25 @@ _LANES_AT_A_TIME = 8  # Each holds a shuffle window and a block of rows, which m
 _SECONDS_BEFORE_PROGRESS = 5
 
 
+class PreviewRow(TypedDict):
+    """`podctl data preview RECIPE --json` prints one line of JSON for each row of each batch."""
+
+    step: int
+    """The step that trains on this row, from 1."""
+    row: int
+    """The row's index in the global batch, from 0."""
+    host: int
+    """The host that would read it if `--hosts` hosts split the batch in order, from 0."""
+    segments: list[Segment]
+    """What is packed into the row: documents or pieces of them, or examples in post-training."""
+    padding: int
+    """The number of padding tokens."""
+
+
 class _Part(NamedTuple):
     """What some of the lanes give at one step."""
 
-    rows: list[dict[str, Any]]  # those that are shown
+    rows: list[PreviewRow]  # those that are shown
     tokens: NDArray[np.int64]  # of each source
     padding: Counter[str]
     tallies: dict[str, Tallies]
@@ -60,17 +76,17 @@ def _parts(
 ) -> Generator[_Part, None, None]:
     encoding, batch_size = pipeline.encoding(pipeline.spec, pipeline.tokenizer), recipe.train.batch_size
     for step, batch in enumerate(open_lanes(lanes, None), 1):
-        rows, tokens = [], np.zeros(len(recipe.data.sources), np.int64)
+        rows, tokens = list[PreviewRow](), np.zeros(len(recipe.data.sources), np.int64)
         for index, own in enumerate(batch.sources):
             row = lanes.start * batch_size // recipe.lanes + index
             sizes = np.bincount(batch.fields["segments"][index], minlength=1)
             np.add.at(tokens, np.repeat(np.array(own, int), recipe.traits.texts_per_example), sizes[1:])
             if max_rows is None or (step - 1) * batch_size + row < max_rows:
-                place = {"step": step, "row": row, "host": row * hosts // batch_size}
                 segments = encoding.describe(
                     {name: field[index] for name, field in batch.fields.items()}, own
                 )
-                rows.append(place | {"segments": segments, "padding": int(sizes[0])})
+                host, padding = row * hosts // batch_size, int(sizes[0])
+                rows.append(PreviewRow(step=step, row=row, host=host, segments=segments, padding=padding))
         yield _Part(rows, tokens, padding_by_cause(batch, recipe), batch.tallies)
 
 

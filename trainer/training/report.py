@@ -2,10 +2,12 @@
 
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.events import Event, EventWriter
+from trainer.spec.metrics import StepMetrics
 from trainer.spec.recipe.evaluation import metrics_in
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
 from trainer.spec.recipe.tasks import shown_metrics
@@ -30,8 +32,8 @@ class Reporter:
         self.events.emit("warning", message=message)
         self.say(f"warning: {message}")
 
-    def step(self, step: int, steps: int, *, is_last: bool, **metrics: Any) -> Event:
-        event = self.events.emit("step", step=step, **metrics)
+    def step(self, step: int, steps: int, /, *, is_last: bool, **metrics: Unpack[StepMetrics]) -> Event:
+        event = self.events.emit("step", **{"step": step, **metrics})
         is_due = is_last or time.monotonic() - self._last_step_line >= _SECONDS_BETWEEN_STEP_LINES
         if is_due and None not in metrics.values():  # A step that was skipped has a line of its own.
             self._last_step_line = time.monotonic()
@@ -86,5 +88,5 @@ class Reporter:
         self.say(f"step {step}: saved {path}")
 
 
-def _of_task(metrics: dict[str, Any]) -> str:
+def _of_task(metrics: Mapping[str, Any]) -> str:
     return "".join(f", {name} {metrics[name]:.3g}" for name in shown_metrics(metrics))

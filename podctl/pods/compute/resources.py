@@ -9,8 +9,8 @@ from podctl.pods.google.pod import FAILED, NOT_FOUND, READY, REPAIRING, WAITING
 
 CREATING, PROVISIONING, PREEMPTED = "CREATING", "PROVISIONING", "PREEMPTED"
 STOPPED, DELETING = "STOPPED", "DELETING"
-INCOMPLETE = "INCOMPLETE"  # some of a group's VMs are down
-PARTIAL = "PARTIAL"  # only its template or its policy is there
+INCOMPLETE = "INCOMPLETE"
+PARTIAL = "PARTIAL"
 ON_ITS_WAY = (CREATING, WAITING, PROVISIONING)
 
 _DOWN = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "STOPPED", "TERMINATED", "SUSPENDING", "SUSPENDED")
@@ -65,6 +65,22 @@ class PodResources:
 
     @property
     def state(self) -> str:
+        """A pod in Compute Engine has one of these states:
+
+        - `CREATING`, `WAITING_FOR_RESOURCES`, `PROVISIONING`: The pod is on its way. `launch` waits, and
+          shows any capacity or quota error.
+        - `READY`: Every VM is running, and the slice is active.
+        - `REPAIRING`: Compute Engine is repairing a host and will restart the VMs. `launch` waits.
+        - `INCOMPLETE`: Some of a group's VMs are down.
+        - `PREEMPTED`: Its machines were taken away. A group's disks are billed until it is restored or
+          deleted.
+        - `FAILED`: Its slice has failed, or it never got any machines.
+        - `STOPPED`: The instance is off, or the group has size 0.
+        - `DELETING`: Its VMs are being deleted.
+        - `PARTIAL`: Only podctl's instance template or workload policy is left. These cost nothing, and
+          `pod create` and `pod delete` remove them.
+        - `NOT_FOUND`: Nothing is left of it.
+        """
         if not self.main:
             return CREATING if self.is_being_inserted else PARTIAL if self.parts else NOT_FOUND
         statuses = {instance.status for instance in self.instances}

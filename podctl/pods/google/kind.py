@@ -10,10 +10,11 @@ from podctl.pods.google import gcloud
 from podctl.pods.google.pod import GooglePod, R
 from podctl.pods.google.refusals import Refused
 from podctl.pods.google.settings import GoogleSettings, Order
-from podctl.pods.kind import Closed, NotFound, PodKind, Summary
+from podctl.pods.kind import Closed, NotFound, PodKind
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import stored_kind, suggest_pod
+from podctl.pods.summary import PodSummary
 from trainer.spec.errors import UserError
 
 P = TypeVar("P", bound=GooglePod[Any])
@@ -60,7 +61,7 @@ class GoogleKind(PodKind, Generic[P, R]):
         where = f", here or in the project {found.ref.project}{f' in {pod.zone}' if pod.zone else ''}"
         raise NotFound(where, remembered=found if stored == found.KIND else None)
 
-    def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[Summary]:
+    def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[PodSummary]:
         remembered = {(pod.name, str(pod.ref.zone)): pod for pod in known if isinstance(pod, GooglePod)}
         found = {key: self.pod_class.nothing(*key) for key in remembered}
         try:

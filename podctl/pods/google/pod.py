@@ -23,6 +23,7 @@ from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import check_pod_name
 from podctl.pods.ssh_config.host_names import Host
 from podctl.pods.ssh_config.resolve import resolve_hosts
+from podctl.pods.summary import PodSummary
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, UserError, WorkError
@@ -188,9 +189,16 @@ class GooglePod(Pod, Generic[R]):
     def key(self) -> Path:
         return self.settings.identity or gcloud_key()
 
-    def summary(self) -> dict[str, Any]:
-        facts = {"slices": self.slices, "state": self.resources.state, "cause": self.resources.cause}
-        return {**super().summary(), **self.settings.model_dump(include={"project", "zone"}), **facts}
+    def summary(self) -> PodSummary:
+        resources = self.resources  # Finding them may update the settings.
+        return {
+            **super().summary(),
+            "project": self.settings.project,
+            "zone": self.settings.zone,
+            "slices": self.slices,
+            "state": resources.state,
+            "cause": resources.cause,
+        }
 
     def remember_place(self) -> None:
         if not self.resources.is_empty:

@@ -56,13 +56,18 @@ class _OnWorker(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """An item of `checkpoints --json`."""
+    """`podctl checkpoints RUN --json` prints a list of the complete checkpoints, oldest first."""
 
     run: str
+    """The run's name."""
     step: int
+    """The step that was saved."""
     bytes: int
+    """The size of the checkpoint's files."""
     path: str
+    """The checkpoint's folder, on a disk or in a bucket."""
     needed_by: list[str]
+    """Runs that start from this checkpoint and still need it. Neither retention nor `rm` removes it."""
 
 
 class StoredRun:

@@ -17,82 +17,159 @@ ENDED = ("stopped", "succeeded", "failed", "preempted")
 
 class WorkerStatus(BaseModel):
     worker: int
+    """The worker's number, from 0."""
     state: State | Literal["unreachable"]
+    """The worker's state. In a failed run, the worker at fault is `failed` and the others are `stopped`."""
     phase: str | None = None
+    """`staging`, `loading`, `joining`, `checking`, `reading data`, `restoring`, `compiling`, `training`,
+    `evaluating`, `saving`, `exporting` or `exited`. Null while queued, and after the run has ended."""
     phase_seconds: float | None = None
+    """Time spent in that phase so far."""
     step: int = 0
+    """The last step that this worker finished."""
     loss: float | None = None
+    """The loss of that step, over the whole pod's batch."""
     tokens_per_second: float | None = None
+    """The whole pod's throughput in that step, as this worker timed it."""
     input_wait_seconds: float | None = None
+    """How long the worker waited for input during that step."""
     step_seconds: float | None = None
+    """The mean time of a recent step. Collectives make it about the same on every worker."""
     own_seconds: float | None = None
+    """The part of a step spent on this host alone: Python between steps, input waits that the step did not
+    hide, and time when the process was kept from running. It is a mean over at least 15 s and 5 steps, and
+    null until there are that many."""
     device_memory_bytes: int | None = None
+    """Peak memory use of the worker's fullest device. Null on a CPU."""
     device_memory_limit_bytes: int | None = None
+    """That device's memory capacity. Null on a CPU."""
     host_memory_bytes: int | None = None
+    """RAM in use on the host, by all processes."""
     host_memory_limit_bytes: int | None = None
+    """The host's total RAM."""
     disk_free_bytes: int | None = None
+    """Free space on the disk that holds the run's files."""
     heartbeat_age_seconds: float | None = None
+    """Time since the worker's last heartbeat."""
     pid: int | None = None
+    """The ID of the training process, while it is alive."""
     detail: str | None = None
+    """Why the worker is unreachable or has vanished, or what it is staging."""
 
 
 class HeldOutSource(BaseModel):
     loss: float
+    """The mean loss on this source's held-out text."""
     bits_per_byte: float | None
+    """The loss in bits per UTF-8 byte, comparable across tokenizers. Null except in `pretrain` and `sft`."""
     tokens: int
-    fingerprint: str  # of its text
+    """The number of held-out tokens, without padding."""
+    fingerprint: str
+    """A hash of those tokens. Runs with equal fingerprints were scored on the same text."""
 
 
 class Restart(BaseModel):
     time: float
+    """When the run restarted."""
     step: int
+    """The step that it had reached."""
     worker: int | None
+    """The worker at fault, or null if no single worker was."""
     cause: str
+    """What went wrong."""
 
 
 class Snapshot(Stored):
-    """Its fields are those of `status --json`."""
+    """`podctl status RUN --json` prints one object, or a list of them for a sweep or a recipe's stages.
+
+    `launch`, `sweep`, `branch` and `resume` with `--json` print what `status --json` prints for the same
+    name. They print it once the runs have ended or, with `--detach` or `--queue`, once they have started
+    or been queued. A launch that `podctl stop` cancels before its start prints `null`.
+    """
 
     FIX = "podctl does without it, and it is safe to delete."
 
     run: str
+    """The run's name."""
     pod: str
+    """The name of the pod that it last ran on."""
     state: State
+    """A run is `stalled` while it seems to hang, while no worker can be reached, and between a fatal fault
+    and the exit of its workers. It is `preempted` once its machines are gone and no watcher is replacing
+    them. Without a reachable pod, the other fields keep the last values seen."""
     step: int
-    steps: int  # 0 for the user's own program
+    """The last finished step."""
+    steps: int
+    """The planned number of steps, which is lower if the data ends first. 0 for your own program."""
     loss: float | None
+    """The training loss of the last step. Null until there is one."""
     held_out_loss: float | None
+    """The latest mean loss over all held-out text. Null until there is one."""
     tokens_per_second: float | None
+    """The whole pod's throughput in the last step. Null until there is one."""
     checkpoint_step: int | None
+    """The step of the newest complete checkpoint. Null until there is one."""
     checkpoint: str | None
-    held_out: dict[str, HeldOutSource] = Field(default_factory=dict)  # by the source's name
-    export: str | None = None  # the folder that the recipe's `export` has written
-    has_started: bool = True  # False while its latest attempt has not had its turn
-    skipped_records: int = 0  # as of the last save
-    skipped_steps: int = 0  # as spikes
+    """That checkpoint's path."""
+    held_out: dict[str, HeldOutSource] = Field(default_factory=dict)
+    """The latest results of each held-out source, by the source's name."""
+    export: str | None = None
+    """The folder that the recipe's `export` has written. Null until it has."""
+    has_started: bool = True
+    """False while the run waits in the queue, and if it ended there."""
+    skipped_records: int = 0
+    """Bad records that all workers together had skipped by the last checkpoint."""
+    skipped_steps: int = 0
+    """Steps that `train.skip_spikes` has skipped."""
     left_out_examples: int = 0
+    """Post-training examples dropped by the last checkpoint: too long, or a pair of equal answers."""
     truncated_examples: int = 0
+    """Post-training examples cut to `data.sequence_length` by the last checkpoint."""
     task_metrics: dict[str, float] = Field(default_factory=dict)
-    scores: tuple[Score, ...] = ()  # the last of the recipe's `eval`; `status` adds those of `podctl eval`
-    notes: tuple[str, ...] = ()  # what the trainer found worth saying about the data
+    """The latest `accuracy`, `margin`, `reward`, `kl` and `completion_tokens`, where the task has them,
+    and the `own/NAME` metrics of `train.loss`. Held-out values have the prefix `held_out_`."""
+    scores: tuple[Score, ...] = ()
+    """Benchmark scores, latest step first: the last that the recipe's `eval` produced, and all from
+    `podctl eval RUN`. If the same thing was measured twice, the later result is kept."""
+    notes: tuple[str, ...] = ()
+    """The trainer's remarks about the data. `launch` prints them too."""
     warnings: tuple[str, ...] = ()
-    loss_curve: tuple[tuple[int, float], ...] = ()  # each a step, and the mean loss since the one before
+    """Recent warnings, such as a damaged checkpoint or a failing tracker. `launch` prints them too."""
+    loss_curve: tuple[tuple[int, float], ...] = ()
+    """Up to 64 pairs of a step and the mean loss since the previous pair."""
     eta_seconds: float | None = None
+    """Time left at the pace of about the last 200 steps, including their saves and evaluations. Null
+    before the second step, and after the end."""
     elapsed_seconds: float = 0
+    """Time since the start, including recoveries but not the time that you kept the run stopped."""
     training_seconds: float = 0
+    """Time spent in steps that were not later lost to a restart."""
     goodput: float | None = None
+    """`training_seconds` / `elapsed_seconds`. Null before the first step, and for your own program."""
     mfu: float | None = None
-    restarts: int = 0  # automatic ones
+    """Model FLOPs per second, without recomputation, over the pod's bfloat16 peak. Null except on a TPU."""
+    restarts: int = 0
+    """The number of automatic restarts so far."""
     restarts_left: int = 0
+    """What remains of `--max-restarts`."""
     restart_causes: tuple[Restart, ...] = ()
+    """The last 100 restarts, oldest first."""
     stragglers: tuple[int, ...] = ()
+    """Workers whose `own_seconds` exceeds the median's by more than a quarter of a step."""
     culprit: int | None = None
-    is_recoverable: bool = False  # It has ended in a way that a watcher fixes.
-    undeleted: str | None = None  # why `--on-finish delete` has left the pod running
+    """The worker at fault for a failure, stall or restart, if one can be named."""
+    is_recoverable: bool = False
+    """Whether the run has ended in a way that `podctl watch` can recover from."""
+    undeleted: str | None = None
+    """Why `--on-finish delete` left the pod running. Null otherwise."""
     cause: str | None = None
+    """Why the run failed, stalled, restarted or lost work. A worker's fault starts with `worker N:`."""
     hint: str | None = None
+    """What to do about it. While the pod is still to come, it holds the pod's state."""
     exit_status: int | None = None
+    """The exit status of a `launch` that follows the run. Null until the run has ended."""
     workers: list[WorkerStatus]
+    """The status of each worker. A figure that a worker has not reported is null."""
 
     @classmethod
     def blank(cls, run: str, pod: str, steps: int) -> "Snapshot":

@@ -26,13 +26,20 @@ from trainer.spec.storage.store import storage_of
 
 
 class QueueRow(NamedTuple):
-    """An item of `queue --json`."""
+    """`podctl queue --json` prints a list: the run that has the pod, and then those that wait."""
 
-    position: int | None  # 0 has the pod, 1 is next, and None waits for a watcher
+    position: int | None
+    """0 for the run that has the pod, and 1 for the next to start. Null for a run that a preemption or a
+    lost runner dropped from the queue; `podctl watch` puts it back."""
     run: str
+    """The run's name."""
     state: str
-    queued: float | None = None  # when
-    after: str | None = None  # the runs whose final weights it starts from
+    """`running` or `queued`. A run without a position has its state from `status`."""
+    queued: float | None = None
+    """When the run was queued. Null unless it is waiting in the queue."""
+    after: str | None = None
+    """The runs whose final weights it starts from, such as the previous stage, separated by commas. Null
+    if there are none."""
 
 
 def may_go_on(run: Run) -> bool:

@@ -77,7 +77,13 @@ def snapshots_of(runs: Sequence[Run]) -> list[Row]:
 
 
 def list_runs(seconds: float) -> list[tuple[float, Snapshot]]:
-    """For `podctl runs`: each with the time of its launch, and those that are being staged too."""
+    """`podctl runs --json` lists the runs known on this machine, and launches that are still staging.
+
+    An unfinished run whose pod does not answer within 3 s is `stalled`, with the last values seen. Each
+    object has the fields of `status`, and one more:
+
+    - `started`: When the run was first launched.
+    """
     recorded, problems = survey(seconds=seconds)
     found = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
     for problem in problems:

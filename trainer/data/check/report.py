@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from trainer.data.check.epochs import count_epochs
-from trainer.data.check.scan import Hashes, Scan, Task
+from trainer.data.check.scan import Hashes, RecordProblem, Scan, Task
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.pipeline import TRAINING
 from trainer.spec.recipe.schema import Recipe
@@ -17,7 +17,66 @@ _MAX_BAD_RECORDS = 100
 Scans = list[tuple[Task, Scan]]
 
 
-def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[str, Scans]) -> dict[str, Any]:
+class SourceReport(TypedDict):
+    """Unless `is_whole`, the totals are estimates, scaled up from the sample by bytes."""
+
+    key: str
+    """The source's key in the recipe, such as `data.sources.0`."""
+    label: str
+    """The source's `name`, or else its path or data set."""
+    files: int
+    """The number of files."""
+    bytes: int
+    """Their total size."""
+    is_whole: bool
+    """Whether every record was read."""
+    records: int
+    """The total of records."""
+    documents: int
+    """The total of documents that the filters keep or, in post-training, of examples."""
+    tokens: int
+    """The total of their tokens, including each document's end token."""
+    held_out_documents: int
+    """The total of documents that `held_out.fraction` takes. The document and token figures omit them."""
+    read: dict[str, int]
+    """The `records`, `documents` and `tokens` that were actually read."""
+    lengths: list[dict[str, int]]
+    """A histogram of the documents read. Each bin counts the `documents` of `from` to `to` tokens."""
+    longest: int
+    """Tokens in the longest document read."""
+    duplicates: int
+    """Documents read that are exact copies of another in this source. A sample finds far fewer than its
+    share of these and of `overlap`, since it must contain both copies."""
+    bad_records: int
+    """The number of bad records among those read."""
+    bad: list[RecordProblem]
+    """Up to 100 of those records."""
+    files_without_records: list[str]
+    """The paths of files that hold no record."""
+    overlap: int
+    """Documents read that are also in a held-out source or, for a held-out source, in the training data.
+    Documents are compared by their tokens, and examples by their prompts."""
+    epochs: float | None
+    """The passes that `train.steps` makes over this source, given the weights, sources that run out,
+    trimming and `data.max_segments`. Other padding is not counted. Null for a held-out source."""
+
+
+class CheckReport(TypedDict):
+    """`podctl data check RECIPE --json` prints one object."""
+
+    sources: list[SourceReport]
+    """A report on each training source, and then on each held-out source."""
+    steps: int
+    """The recipe's `train.steps`."""
+    last_step: int
+    """The step at which the run would end, which is less than `steps` if the data ends first."""
+    problems: list[str]
+    """Faults that would end a run. Any of them makes the command exit with 1."""
+    notes: list[str]
+    """Remarks on the files, their columns and the mix."""
+
+
+def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[str, Scans]) -> CheckReport:
     training = [key for key in corpora if key.startswith(TRAINING)]
     totals = {key: _totals(scans[key]) for key in corpora}
     sizes, segments = ([totals[key][name] for key in training] for name in ("room", "segments"))
@@ -26,18 +85,23 @@ def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[s
     held_out = [key for key in corpora if key not in training]
     identities = {key: _joined(part for _, scan in scans[key] for part in scan.identities) for key in corpora}
     sources = [
-        _describe(key, corpus, scans[key], totals[key])
-        | {
-            "overlap": _count_shared(
+        _describe(
+            key,
+            corpus,
+            scans[key],
+            totals[key],
+            overlap=_count_shared(
                 identities[key],
                 [identities[other] for other in (held_out if key in training else trained_on)],
             ),
-            "epochs": float(f"{epochs[training.index(key)]:.4g}") if key in training else None,
-        }
+            epochs=float(f"{epochs[training.index(key)]:.4g}") if key in training else None,
+        )
         for key, corpus in corpora.items()
     ]
     problems = [problem for key, corpus in corpora.items() if (problem := _problem(key, corpus, scans[key]))]
-    return {"sources": sources, "steps": recipe.train.steps, "last_step": last_step, "problems": problems}
+    return CheckReport(
+        sources=sources, steps=recipe.train.steps, last_step=last_step, problems=problems, notes=[]
+    )
 
 
 def _files_without_records(corpus: Corpus, scans: Scans) -> list[str]:
@@ -63,7 +127,9 @@ def _is_whole(scans: Scans) -> bool:
     return all(scan.part_read == 1 for _, scan in scans)
 
 
-def _describe(key: str, corpus: Corpus, scans: Scans, totals: Counter[str]) -> dict[str, Any]:
+def _describe(
+    key: str, corpus: Corpus, scans: Scans, totals: Counter[str], overlap: int, epochs: float | None
+) -> SourceReport:
     read, lengths = _read(scans), sum((scan.lengths for _, scan in scans), Counter[int]())
     contents = np.sort(_joined(part for _, scan in scans for part in scan.contents))
     return {
@@ -86,6 +152,8 @@ def _describe(key: str, corpus: Corpus, scans: Scans, totals: Counter[str]) -> d
         "bad_records": read["skipped"],
         "bad": [bad for _, scan in scans for bad in scan.bad][:_MAX_BAD_RECORDS],
         "files_without_records": _files_without_records(corpus, scans),
+        "overlap": overlap,
+        "epochs": epochs,
     }
 
 

@@ -5,7 +5,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,11 +32,20 @@ class Task:
     max_characters: int | None = None
 
 
+class RecordProblem(TypedDict):
+    place: str
+    """The file, with the record's line or number if that is known."""
+    problem: str
+    """What is wrong with the record."""
+    hint: str
+    """How to fix it, or an empty string."""
+
+
 @dataclass
 class Scan:
     tally: Tally = field(default_factory=Counter)  # with `tokens`, `room`, `segments` and `held_out`
     lengths: Counter[int] = field(default_factory=Counter)  # by the bits of a document's tokens
-    bad: list[dict[str, str]] = field(default_factory=list)
+    bad: list[RecordProblem] = field(default_factory=list)
     contents: list[Hashes] = field(default_factory=list)
     identities: list[Hashes] = field(default_factory=list)  # equal for a text and its ids, or for one prompt
     sizes: list[int] | None = None  # the room that each segment takes, if that is asked for

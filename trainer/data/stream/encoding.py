@@ -1,7 +1,7 @@
 """What the stream asks of a task. Each has its own, in `trainer/tasks/NAME/encoding.py`."""
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,26 @@ from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
 
 Fields = dict[str, NDArray[np.int32]]
+
+
+class SegmentPart(TypedDict):
+    text: str
+    """The part's text."""
+    trained: bool
+    """Whether its tokens count in the loss."""
+
+
+class Segment(TypedDict):
+    source: int
+    """The index of its source in `data.sources`, from 0."""
+    text: str
+    """The decoded text, without a document's end token. In post-training, special tokens are spelled out."""
+    tokens: int
+    """The number of tokens, including a document's end token."""
+    parts: NotRequired[list[SegmentPart]]
+    """The text, split into what is trained on and what is not. Only in post-training."""
+    side: NotRequired[str]
+    """`chosen` or `rejected`. Only in a preference pair."""
 
 
 class Encoding(abc.ABC):
@@ -34,5 +54,5 @@ class Encoding(abc.ABC):
     def batch_fields(self, rows: list[Row]) -> Fields: ...
 
     @abc.abstractmethod
-    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
+    def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
         """A row's segments, for `data preview`. `sources` are those of what was packed into it."""

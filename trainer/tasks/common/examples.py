@@ -5,14 +5,14 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.stream.batch import FIELDS
-from trainer.data.stream.encoding import Encoding, Fields
+from trainer.data.stream.encoding import Encoding, Fields, Segment, SegmentPart
 from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.packing import Row
 from trainer.data.tokenization.chat import AnsweredIds, Chat
@@ -103,12 +103,12 @@ class ExampleEncoding(Encoding):
                 start += size
         return fields
 
-    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
-        segments = []
+    def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
+        segments: list[Segment] = []
         for number, source in enumerate(sources, 1):
             ids, trained = (row[name][row["segments"] == number].tolist() for name in ("inputs", "trained"))
             runs = itertools.groupby(zip(ids, [0, *trained], strict=False), lambda pair: pair[1])
-            parts = [
+            parts: list[SegmentPart] = [
                 {
                     "text": self.tokenizer.text_with_special([token for token, _ in run]),
                     "trained": bool(is_in),

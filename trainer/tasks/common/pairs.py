@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 from trainer.data.formats.reader import Inexpressible
-from trainer.data.stream.encoding import Fields
+from trainer.data.stream.encoding import Fields, Segment
 from trainer.data.stream.example import Example
 from trainer.data.tokenization.conversation import common_length
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED
@@ -50,6 +49,6 @@ class PairEncoding(ExampleEncoding):
         fields = np.hstack([chosen.fields(1), rejected.fields(2)])
         return [Example(fields, identity_of(answered[0].ids, given))]
 
-    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
+    def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
         segments = super().describe(row, [source for source in sources for _ in _SIDES])
         return [segment | {"side": side} for segment, side in zip(segments, itertools.cycle(_SIDES))]

@@ -1,12 +1,10 @@
 """Documents, cut into segments of up to a row. Every token is a target."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.stream.batch import FIELDS
-from trainer.data.stream.encoding import Encoding, Fields
+from trainer.data.stream.encoding import Encoding, Fields, Segment
 from trainer.data.stream.packing import Row
 
 
@@ -34,8 +32,8 @@ class TextEncoding(Encoding):
         )
         return {name: ids.reshape(len(rows), length) for name, ids in zip(self.fields, flat, strict=True)}
 
-    def describe(self, row: Fields, sources: list[int]) -> list[dict[str, Any]]:
-        segments = []
+    def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
+        segments: list[Segment] = []
         for number, source in enumerate(sources, 1):
             ids = row["targets"][row["segments"] == number].tolist()
             text = self.tokenizer.text_of(ids[:-1] if ids[-1] == self.tokenizer.end_id else ids)

@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import time
-from typing import Any
+from typing import Any, Mapping, TypedDict
 
 from ..system.http_faults import PASSING_STATUSES
 from ..system.process_tree import spawn_helper
@@ -26,10 +26,31 @@ _COMMAND_SECONDS = 20
 LONGEST_SECONDS = _TRIES * (_POST_SECONDS + 1) + _COMMAND_SECONDS
 
 
-def notification(
-    event: str, run: str, pod: str, step: int, restarts: int, cause: str | None
-) -> dict[str, Any]:
-    """`text` is the field that Slack and its like show."""
+class Notification(TypedDict):
+    """`--webhook URL` receives this object in a POST, and `--notify LINE` on its standard input.
+
+    The `--notify` command also gets `$PODCTL_EVENT`, `$PODCTL_RUN` and `$PODCTL_TEXT`, and is ended after
+    20 s. It runs on worker 0 or, for a fault that a watcher handles, on the watcher's machine.
+    """
+
+    event: str
+    """`succeeded`, `failed`, `stopped`, `preempted`, `recovering`, `recovered`, `undeleted` (`--on-finish
+    delete` left the pod running) or `login_expired` (the watcher lost its Google login)."""
+    run: str
+    """The run's name."""
+    pod: str
+    """The pod's name."""
+    step: int
+    """The last finished step."""
+    restarts: int
+    """The number of automatic restarts so far."""
+    cause: str | None
+    """What went wrong, such as `worker 3: was killed by SIGKILL.` Null if nothing did."""
+    text: str
+    """The event as a message for people. Slack shows this field."""
+
+
+def notification(event: str, run: str, pod: str, step: int, restarts: int, cause: str | None) -> Notification:
     verb = _VERBS.get(event, event)
     text = f"{run} on {pod} {verb} at step {step}. {cause or ''}".strip()
     return {
@@ -43,7 +64,7 @@ def notification(
     }
 
 
-def tell(webhook: str | None, command: str | None, facts: dict[str, Any]) -> list[str]:
+def tell(webhook: str | None, command: str | None, facts: Notification) -> list[str]:
     """Returns what went wrong, which never holds the webhook's address: that is a secret."""
     body = json.dumps(facts).encode()
     return list(filter(None, [webhook and _post(webhook, body), command and _run(command, body, facts)]))
@@ -72,7 +93,7 @@ def _post(address: str, body: bytes) -> str | None:
     return problem
 
 
-def _run(command: str, body: bytes, facts: dict[str, Any]) -> str | None:
+def _run(command: str, body: bytes, facts: Mapping[str, Any]) -> str | None:
     variables = {f"PODCTL_{name.upper()}": facts[name].replace("\0", "") for name in ("event", "run", "text")}
     try:
         process = spawn_helper(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import queue
 import threading
-from typing import Any
 
 from ..protocol.orders import AttemptOrders
 from . import hooks
@@ -13,7 +12,7 @@ from . import hooks
 class Notifier:
     def __init__(self, orders: AttemptOrders) -> None:
         self._orders = orders
-        self._waiting: queue.Queue[dict[str, Any]] = queue.Queue()
+        self._waiting: queue.Queue[hooks.Notification] = queue.Queue()
         self._thread: threading.Thread | None = None
         self.problems: list[str] = []
 
