@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from tests.support.cli import ROOT
@@ -9,8 +10,6 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe.json_schema import recipe_json_schema
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.yaml_file import parse_yaml
-
-jsonschema = pytest.importorskip("jsonschema")
 
 RECIPES = sorted((ROOT / "recipes").glob("**/*.yml"))
 BASE = "{model: {preset: llama-tiny}, data: {sources: [{builtin: python-docs}]}}"
