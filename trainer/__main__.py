@@ -1,4 +1,4 @@
-"""`python -m trainer RECIPE`: one process of a run. `docs/trainer.md` describes its use without podctl."""
+"""`python -m trainer RECIPE`: one process of a run. `docs/own-code.md` describes its use alone."""
 
 import argparse
 import contextlib
@@ -26,22 +26,39 @@ INTERRUPTED = 75
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m trainer", description="Train the model of a recipe.")
     add = parser.add_argument
-    add("recipe", type=Path)
+    add("recipe", type=Path, help="a YAML file")
     add(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key; VALUE is YAML"
     )
     add("--name", help="the run's folder under checkpoint.dir (default: the recipe's name)")
-    add("--run-id", metavar="ID", help="refuse a folder that a run with another id has claimed")
-    add("--resume", nargs="?", const="always", default="never", choices=("never", "if-saved", "always"))
+    add(
+        "--run-id",
+        metavar="ID",
+        help="refuse a folder that a run with another id has claimed (default: --resume takes over any)",
+    )
+    add(
+        "--resume",
+        nargs="?",
+        const="always",
+        default="never",
+        choices=("never", "if-saved", "always"),
+        help="continue from the newest checkpoint; `always` fails if there is none "
+        "(default: never, which refuses a folder that has one)",
+    )
     add("--platform", choices=PLATFORMS, help="refuse to train on anything else")
     add("--devices", type=int, help="refuse to train on any other number of devices")
     add(
         "--hardware",
         action="append",
         metavar="NAME",
-        help="hardware section to apply (default: the platform's)",
+        help="apply this hardware section; may be repeated (default: the platform's)",
     )
-    add("--events", type=Path, default=os.environ.get("PODCTL_EVENTS"), help="append events to this file")
+    add(
+        "--events",
+        type=Path,
+        default=os.environ.get("PODCTL_EVENTS"),
+        help="append events to this file (default: $PODCTL_EVENTS)",
+    )
     add("--staged-root", metavar="DIR", help="look for the recipe's local files under DIR first")
     return parser.parse_args()
 

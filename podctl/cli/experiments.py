@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from podctl.runs.supervisor.attempts import Started
     from podctl.views.launch_progress import LaunchDisplay
 
+_GRID = "The grid"
+
 
 def sweep(
     recipe: RecipeName,
@@ -51,6 +53,7 @@ def sweep(
             metavar="KEY=A,B,C",
             help="Try each of these YAML values for a recipe key. May be repeated, and the last key "
             "changes fastest. It wins over --set.",
+            rich_help_panel=_GRID,
         ),
     ] = None,
     seeds: Annotated[
@@ -59,6 +62,7 @@ def sweep(
             min=1,
             metavar="N",
             help="Train each point with N values of train.seed, counting up from the recipe's.",
+            rich_help_panel=_GRID,
         ),
     ] = None,
     overrides: Overrides = None,

@@ -1,4 +1,4 @@
-"""Generates the pages in `docs/reference` from the code: `.venv/bin/python -m scripts.reference [PAGE...]`."""
+"""Generates `docs/reference` from the code: `.venv/bin/python -m scripts.reference [PAGE...]`."""
 
 import importlib
 from pathlib import Path
