@@ -25,7 +25,7 @@ SPECIAL = re.compile(
 PLAIN = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 # The generation_config.json of their models names these, though other special tokens come first.
 STOPS = ["<|END_OF_TURN_TOKEN|>", "<|content_model_end_sampling|>"]
-# These are the differences in the trained tokens that docs/chats.md lists.
+# These are the differences in the trained tokens that the recipe reference lists under `chat_template`.
 END_OF_THE_PROMPT = re.compile(r"(<assistant>|</?think>|<\|channel>thought|\s)+")
 AFTER_THE_STOP_TOKEN = re.compile(r"\s*(</s>)?")
 AFTER_THE_PROMPT = re.compile(r"(<\|turn>model|</?think>|w\d+w hm|\s)+")
@@ -105,7 +105,7 @@ def is_expressible(chat, messages, variables, turns):
 
 
 def why_ids_differ(ours, theirs):
-    """Each reason is one that docs/chats.md lists."""
+    """Each reason is one that the recipe reference lists under `chat_template`."""
     if words(ours) - words(theirs):
         return "a dropped part is put back"
     if ours in (f"{theirs}<|user|>", f"{theirs}<|observation|>"):

@@ -7,16 +7,16 @@ import pytest
 
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.chaos import saved_weights
-from tests.support.cli import ROOT, wait_for, write
+from tests.support.cli import wait_for, write
 from tests.support.corpus import documents
-from tests.support.pages import commands_under
+from tests.support.pages import block_in, commands_under
 from tests.support.queue import Programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_the_manuals_ablation_and_cooldown(podctl):
-    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)[1]
+    recipe = block_in("docs/experiments.md", "yaml")
     code = "\n".join(f"x[{n}] = f(y{n % 7}, {n * n});" for n in range(900))
     write(podctl.folder, {"mix.yml": recipe, "prose.txt": "\n".join(documents(600)), "code.txt": code})
 

@@ -1,1 +1,1 @@
-"""Look at a run: its state, logs and metrics. Nothing here changes a run."""
+"""Connects to a run's runners, reads their state, logs and metrics, and passes requests to them."""

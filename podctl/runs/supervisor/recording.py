@@ -1,4 +1,4 @@
-"""Every write of a run's state, on this machine and in its folder. Only this package may import it."""
+"""Records a run's attempts and how they end, here and in its folder. Only this package may import it."""
 
 import contextlib
 import json
