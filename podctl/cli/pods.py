@@ -219,24 +219,10 @@ def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Pro
     from podctl.views.lists import pod_view
 
     pod = find_pod(pod_ref(name, zone, project))
-    workers = pod.describe_workers()
-    if not as_json:
-        console.show(pod_view(pod, workers))
-        return
-    rows = [
-        {
-            "worker": worker.index,
-            "slice": worker.slice,
-            "address": worker.address,
-            "internal_address": worker.internal_address,
-            "port": worker.port,
-            "user": worker.user,
-            "identity_files": list(map(str, worker.identity_files)),
-            "proxy_command": worker.proxy_command,
-        }
-        for worker in workers
-    ]
-    console.print_json({**pod.summary(), "workers": rows})
+    if as_json:
+        console.print_json(pod.details())
+    else:
+        console.show(pod_view(pod, pod.describe_workers()))
 
 
 def rm(name: PodName, yes: Yes = False) -> None:
@@ -341,16 +327,7 @@ def accelerators(
     name = name and canonical_hardware_name(name)
     chosen = [each for each in usual_accelerators() if name in (None, "tpu", each.family.name)]
     chosen = chosen or [parse_accelerator(str(name))]
-    if not as_json:
+    if as_json:
+        console.print_json([each.summary() for each in chosen])
+    else:
         console.show(accelerators_view(chosen))
-        return
-    fields = ("name", "chips", "devices", "hosts", "topology", "hbm_bytes_per_device", "peak_flops")
-    console.print_json(
-        [
-            {
-                **{field: getattr(each, field) for field in fields},
-                "runtime_version": each.family.runtime_version,
-            }
-            for each in chosen
-        ]
-    )
