@@ -54,7 +54,7 @@ def test_tuning_smollm2_on_your_own_chats_sweeping_its_rate_and_exporting_it(pod
 
     previewed, _, answer, _, compared, _ = follow(podctl, commands, TWO_STEPS)
 
-    assert "⟦Arr, that be" in previewed
+    assert "⟦Arr, that be" in " ".join(previewed.split())
     assert answer.strip()
     assert "optimizer.learning_rate" in compared
     slow, fast = (trial["held_out_loss"] for trial in podctl.json("compare", "lr", "--json"))
