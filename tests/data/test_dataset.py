@@ -73,7 +73,7 @@ def test_a_state_that_would_give_other_batches_is_refused(recipe, tmp_path):
 
     for changes, overrides, message in (
         ({}, ["train.seed=1"], r"keys changed: train.seed"),
-        ({"lanes": {"0": state["lanes"]["0"]}}, [], "lacks step 1 of some of the lanes"),
+        ({"lanes": {"0": state["lanes"]["0"]}}, [], "lacks step 1 of some of the data streams"),
         ({"version": 99}, [], "a newer podctl"),
     ):
         with pytest.raises(UserError, match=message):

@@ -51,7 +51,7 @@ def test_a_recipe_scores_as_it_trains_with_the_same_losses_and_the_scores_stay_w
     assert not undocumented(rows[-1], "metrics")
     bits = {row["step"]: row["eval/rolling/bits_per_byte"] for row in rows if "eval/choices/acc" in row}
     assert (list(bits), bits[10] < bits[4]) == ([4, 8, 10], True)
-    assert ["lost their start, to fit in 96" in warning for warning in status["warnings"]] == [True]
+    assert ["was cut off, to fit in 96" in warning for warning in status["warnings"]] == [True]
     assert values(status["scores"])[10, "rolling", "bits_per_byte"] == bits[10]
 
     command = ["eval", "job", "--tasks", "rolling,capitals", "--include-path", "moved", "--length", 96]

@@ -187,4 +187,4 @@ def test_each_request_to_smollm2_agrees_with_the_harnesss_own_back_end(
             assert np.ravel(request.resps).tolist() == pytest.approx(np.ravel(answer).tolist(), abs=tolerance)
         assert found["results"][name] == pytest.approx(results[name], abs=1e-3)
     assert any("Tokyo" in answer for _, answer in expected["capitals"])
-    assert ["lost their start" in note for note in notes] == [True] * (length == 64)
+    assert ["was cut off, to fit" in note for note in notes] == [True] * (length == 64)

@@ -199,7 +199,8 @@ class _Iterator(grain.DatasetIterator):
             )
             if not all(position and position["step"] == state["step"] for position in own.values()):
                 raise RequestError(
-                    f"This state lacks step {state['step']} of some of the lanes that this host reads.",
+                    f"This state lacks step {state['step']} of some of the data streams (data.lanes) "
+                    "that this host reads.",
                     hint="Use DatasetSave, at the same step on every host, and DatasetRestore.",
                 )
             self._go_to(dataset.pinned_as(state["pins"]), state["step"], own)

@@ -81,7 +81,8 @@ class Tasks:
         if rarer := warnings[_MAX_WARNINGS:]:
             warn(f"The harness gave {counted(len(rarer), 'more warning')}.")
         if model.cut_requests:
-            warn(f"{model.cut_requests:,} contexts lost their start, to fit in {max_length:,} tokens.")
+            contexts = counted(model.cut_requests, "context")
+            warn(f"The start of {contexts} was cut off, to fit in {max_length:,} tokens.")
         kept = {key: found[key] for key in ("results", "n-shot", "versions")}
         kept["settings"] = TaskSettings(
             limit=wanted.limit, chat=wanted.chat, length=max_length, dtype=evaluator.model.dtype.name

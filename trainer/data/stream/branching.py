@@ -83,7 +83,10 @@ class MixChange:
             elif edits := self._edits_to_documents(origin):
                 yield f"{min(edits)} was edited, so {TRAINING}.{index} repeats its latest shuffle window."
         if self._has_new_split:
-            yield "data.held_out.fraction has changed, so each lane repeats its latest shuffle window."
+            yield (
+                "data.held_out.fraction has changed, so each data stream (data.lanes) repeats its latest "
+                "shuffle window."
+            )
 
     def check_held_out(self) -> None:
         """Refuse a new held-out source whose text the parent has trained on."""
