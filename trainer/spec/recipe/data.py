@@ -76,19 +76,23 @@ class Source(Section):
     """A file, folder, glob or URL, such as `gs://bucket/corpus/*.jsonl`. A relative path starts at the
     recipe.
 
-    `launch` sends a local source to the workers if it has at most 256 MiB and 10,000 files. A larger one must
-    be at the same absolute path on every worker. A resume is refused if the files have changed.
+    `launch` sends a local source to the workers if it has at most 256 MiB and 10,000 files. The run keeps
+    that copy, so later edits do not reach it. A larger source must be at the same absolute path on every
+    worker. If it changes, or a source in a bucket does, the run refuses to go on. podctl compares the list of
+    files, their sizes and a bucket's checksums, but only the first and last 64 KiB of a local file.
 
     podctl recognizes these kinds of folder, at any depth, and prints a note about the files that it leaves
     out:
 
     - A downloaded or cloned Hub repository: it reads the files that `datasets` resolves for `config` and
       `split`. The download may be partial.
-    - The output of `save_to_disk`, `download_and_prepare` or TFDS: it reads the shards of the split.
-    - A Spark, Hive or pyarrow table: it reads all files but those that start with `_` or `.`. Partition
-      folders such as `lang=no` become fields of each record. Delta and Hudi tables are refused, because their
-      files also hold deleted rows.
-    - The output of `podctl data prepare`: it reads the shards in the manifest, and refuses any that changed.
+    - The output of `save_to_disk`, `download_and_prepare` or TFDS: it reads the shards of the split, and no
+      cache files. A missing shard of `save_to_disk` is refused.
+    - A Spark, Hive or pyarrow table: it reads the split's files, except names that start with `_` or `.`.
+      Partition folders such as `lang=no` become fields of each record. A `where` on those still reads every
+      file, so use a glob. Delta and Hudi tables are refused, because their files also hold deleted rows.
+    - The output of `podctl data prepare`: it reads the shards in the manifest. It refuses an unfinished
+      folder, and a shard that is missing, changed or not listed.
     - Any other folder: it reads every file of the source's `split`. If a `README.md` lies beside data
       that is not Markdown, the README, the licence and any code are left out.
     """
@@ -183,6 +187,9 @@ class Source(Section):
     A record is bad if it cannot be parsed, lacks its text, has an id outside the vocabulary, exceeds 64 MiB,
     or makes the transform raise. With `fail`, the run saves a checkpoint and names the file and line, so you
     can resume with `skip`. Network errors are never skipped: they are retried for 15 minutes.
+
+    In a damaged or cut-off file, `skip` leaves out all that cannot be read, and counts that as one record. A
+    small `skipped_records` can therefore hide a large loss, so read the log.
     """
     weight: Annotated[Weight | WeightsByStep, _MIXED] = 1.0
     """The source's share of the tokens, relative to the other sources. `{1: 0.7, 5000: 0.2}` changes it at

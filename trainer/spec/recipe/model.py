@@ -65,16 +65,20 @@ class Model(Section):
       needs `HF_TOKEN` where you run podctl.
     - A folder, on a disk or in `gs://`, holds a transformers model, a PEFT adapter, a run or one checkpoint.
       `launch` sends safetensors of up to 256 MiB. Anything else must be reachable from every worker.
-    - `run:NAME` or `run:NAME@STEP` is a run's newest checkpoint, or that step's, with any LoRA merged. To
-      start from the end of a run that is still going, launch with `--queue` on its pod.
+    - `run:NAME` or `run:NAME@STEP` is a run's newest checkpoint, or that step's, with any LoRA merged. If the
+      run is still going, name a step, or launch with `--queue` on its pod to start from its end.
 
     You may change keys such as `rope_theta` or `remat`, but not a size of the weights. Setting `model.from`
-    on top of a recipe that had none drops that recipe's `model.preset` and `tokenizer`.
+    on top of a recipe that had none drops that recipe's `model.preset` and `tokenizer`. For a published MoE,
+    `balance_loss` defaults to its config's `router_aux_loss_coef`, and `router_z_loss` to 0.
 
     **Refused.** Anything that podctl would compute differently from transformers is refused by name before
     step 1. That includes YaRN, `attention_bias`, `mlp_bias`, soft-capping, Qwen's window or experts in only
     some layers, a gated shared expert, and quantized weights. Missing, extra or misshapen tensors are refused
-    too, as are weights that exist only as a pickle.
+    too, as are weights that exist only as a pickle. There are three exceptions: Gemma 3's vision tensors and
+    stored RoPE frequencies are ignored, a missing reward or value head starts afresh, and so do the extra
+    weights of your own `layer`. If a config says that the embeddings are tied but the stored head differs,
+    podctl keeps that head, as transformers does.
 
     **PEFT adapters.** A LoRA adapter is merged into its base as it is read. The base is `model.base`, or else
     a model in the same folder (but not on the Hub), or else `base_model_name_or_path`. podctl supports

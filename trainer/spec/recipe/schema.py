@@ -39,7 +39,10 @@ class Checkpoint(Section):
 
     - Each milestone of any `keep_every` that the run has had.
     - The last checkpoint whose loss was healthy, until a newer one has proved healthy.
-    - A checkpoint that another run starts from, until that run has a healthy one of its own.
+    - A checkpoint that another run starts from, until that run has a healthy one of its own, finishes or is
+      removed.
+
+    podctl deletes only files that it wrote, so you may keep an export or other files in the run's folder.
     """
     keep_every: Count | None = None
     """Save at every multiple of this step, and never delete those milestones."""
@@ -92,6 +95,9 @@ class Recipe(StepSpec):
 
     `plain` writes `role:`, a line break and the text. It is the template of the `bytes` tokenizer.
 
+    As in transformers, a special token that is spelled out in a message becomes that token. Filter such
+    records out of data that you do not trust, because they can end a turn or forge one.
+
     The ids are those of transformers' `apply_chat_template`. The loss covers all that the model would write:
     from the end of the generation prompt through the token that ends the turn. The template needs no
     `generation` tags. podctl deliberately differs from transformers and TRL in these cases:
@@ -128,8 +134,9 @@ class Recipe(StepSpec):
 
     The weights are scored on the training devices, in `train.precision`. This changes no loss, and `plan`
     does not count the memory that it needs. The tasks are loaded before step 1, and a mistake there ends the
-    run. A later failure, or a stop, costs only that step's scores. They appear in the metrics as
-    `eval/TASK/METRIC`.
+    run. Later, a failing task, a lack of device memory or a stop costs only that step's scores, with a
+    warning. Any other fault of the devices is a crash, as in a train step. The scores appear in the metrics
+    as `eval/TASK/METRIC`.
     """
     tracking: Tracking = Tracking()
     """Experiment trackers that receive the metrics when podctl runs the trainer."""

@@ -109,7 +109,9 @@ class Optimizer(Section):
     learning_rate: Positive = 3e-4
     """The peak learning rate, which is reached at the end of the warm-up."""
     warmup_steps: Annotated[Annotated[Whole, Field(ge=0)] | None, _FITS] = None
-    """Steps of linear warm-up. Null means a tenth of the run, up to `max_warmup_steps`."""
+    """Steps of linear warm-up. Null means a tenth of the run, up to `max_warmup_steps`. A recipe's value that
+    exceeds `train.steps` is cut to a tenth of the run.
+    """
     max_warmup_steps: Annotated[Count, _DEFAULT_WARMUP] = 100
     """The upper limit of the default warm-up."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
