@@ -1,4 +1,9 @@
-"""Every bundled recipe's real steps, at full size, lower for each TPU generation. Nothing is compiled."""
+"""Every bundled recipe's real steps, at full size, lower for each TPU generation. Nothing is compiled.
+
+Lowering catches a block that is off the 8 x 128 tiling, an operation that Mosaic lacks, and a kernel outside
+`shard_map`. Only the TPU compiler can tell whether a step fits in HBM, which collectives it gets, whether
+Mosaic accepts every reshape, and whether a kernel's intermediate values fit beside its blocks.
+"""
 
 import json
 from functools import partial

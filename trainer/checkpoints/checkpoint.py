@@ -1,4 +1,7 @@
-"""One Orbax checkpoint for weights, optimizer, data position and recipe. See `docs/formats.md`."""
+"""One Orbax checkpoint for weights, optimizer, data position and recipe. See `docs/formats.md`.
+
+It also holds a task's frozen models, so that a resume does not need the weights that the run started from.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,9 @@
-"""A sharded model that process 0 asks as if it were alone. It hands each batch to the others."""
+"""A sharded model that process 0 asks as if it were alone. It hands each batch to the others.
+
+Only process 0 runs lm-evaluation-harness, which would import PyTorch if it knew of several processes. The
+batches of one call have the same shape, so that they compile once. Generation returns to the host after each
+token, to look for the task's stop strings.
+"""
 
 import contextlib
 import functools

@@ -43,7 +43,10 @@ def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
 
 
 def attend(kernel: AttentionKernel, q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """Each device attends with its own rows, heads and slice of the queries, over the whole row's keys."""
+    """Each device attends with its own rows, heads and slice of the queries, over the whole row's keys.
+
+    Context parallelism all-gathers the keys and values, which are small with grouped-query attention.
+    """
 
     def on_device(q: Array, k: Array, v: Array, spans: Array) -> Array:
         k, v = gather_along("length", k, 1), gather_along("length", v, 1)

@@ -43,7 +43,7 @@ class Fallback:
         try:
             built = build()
         except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
-            if is_out_of_device_memory(error):
+            if is_out_of_device_memory(error):  # Block sizes decide the use of VMEM, and not that of HBM.
                 raise
             reason = first_line(error) or type(error).__name__
         if not (reasons := list(filter(None, self._cluster.gather(reason)))):

@@ -19,6 +19,9 @@ blocks that its spans touch. Two documents of four tokens, in blocks of two, vis
 
 The backward pass computes the scores again, from each query's stored log-sum-exp. It is one kernel if a whole
 row's gradients of keys and values fit in VMEM. Otherwise it is two, and each of them computes the scores.
+
+JAX's splash attention is not used on any generation. It does not compile in bfloat16 on v3, and with segment
+ids it masks the blocks between documents instead of skipping them.
 """
 
 import functools

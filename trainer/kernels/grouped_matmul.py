@@ -2,6 +2,9 @@
 
 Every group starts on a tile of rows. So a tile has one matrix, the kernels need no mask, and their grids
 end at the last tile that is in use.
+
+JAX's own alternatives fail on v3: megablox does not compile there in bfloat16, and `ragged_dot` multiplies
+every row by every expert.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""One decoder for every model. Its layers are scanned, so compile time does not grow with depth."""
+"""One decoder for every model. Its layers are scanned, so compile time does not grow with depth.
+
+A layer's window and RoPE are selected by its traced index, so that local and global layers share one scan.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

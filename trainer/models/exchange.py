@@ -3,6 +3,8 @@
 An all-to-all has a fixed size, and one that is large enough for any routing would multiply memory and traffic
 by the number of devices. So a round carries a little more than an even share, and further rounds follow
 for as long as any device has tokens left.
+
+`ragged_all_to_all` would need no rounds, but it does not run on CPUs, so it could not be tested.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""Wait out a server's passing faults, with exponential backoff and jitter."""
+"""Wait out a server's passing faults, with exponential backoff and jitter.
+
+tenacity would save no code, since most of this is the choice of which errors to retry. Its jitter also draws
+from the global `random`, which is seeded for users' transforms.
+"""
 
 import contextlib
 import logging

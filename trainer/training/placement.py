@@ -1,4 +1,8 @@
-"""Which lanes a host must read, and how their rows become one global array."""
+"""Which lanes a host must read, and how their rows become one global array.
+
+A host finds its rows from its devices' shards, and never from its process index. On a TPU, the order of the
+processes need not match that of the mesh.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,8 @@
-"""Before a step of PPO or GRPO: the model completes the prompts, and the user's function scores that."""
+"""Before a step of PPO or GRPO: the model completes the prompts, and the user's function scores that.
+
+Sampling is a second program on the training mesh. Its random draws depend only on the seed and the step, so a
+checkpoint needs no random state.
+"""
 
 import inspect
 import math

@@ -1,4 +1,8 @@
-"""`train.skip_spikes`: the limits within which a step's loss and gradient norm must stay."""
+"""`train.skip_spikes`: the limits within which a step's loss and gradient norm must stay.
+
+The host keeps the history and passes the step only two limits. No array of a checkpoint therefore depends on
+this setting, and a resume may turn it on or off.
+"""
 
 import math
 from collections import deque

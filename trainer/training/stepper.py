@@ -1,4 +1,10 @@
-"""Give the devices their steps and read what they return, with the next step under way where it may be."""
+"""Give the devices their steps and read what they return, with the next step under way where it may be.
+
+The next step is dispatched before this one's metrics are read, so that the devices do not wait for Python.
+That step consumes this one's state, so all hosts must have voted a step earlier that they have its batch and
+need no pause. Steps with rollouts or `train.skip_spikes` never run ahead, because their input depends on the
+step before.
+"""
 
 import functools
 import statistics

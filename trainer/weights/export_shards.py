@@ -1,4 +1,7 @@
-"""Write tensors, one at a time, into the safetensors files of an export."""
+"""Write tensors, one at a time, into the safetensors files of an export.
+
+This module writes the header itself, because the safetensors library needs all of a file's tensors in memory.
+"""
 
 import itertools
 import json

@@ -1,4 +1,8 @@
-"""Read a model's weights one matrix at a time, on the host."""
+"""Read a model's weights one matrix at a time, on the host.
+
+A checkpoint is read through TensorStore directly, because Orbax restores whole arrays, and one array holds a
+matrix of every layer.
+"""
 
 import itertools
 import math

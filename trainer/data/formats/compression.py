@@ -37,7 +37,10 @@ def decompress_as_formerly(
 
 
 class _Gunzip(io.RawIOBase):
-    """ISA-L inflates faster than zlib. Its own file object drops the last records of a cut-off file."""
+    """ISA-L inflates faster than zlib, but its `igzip` file object is not used.
+
+    That one drops the last records of a cut-off file, and fetches 512 KiB just to read a file's head.
+    """
 
     def __init__(self, stream: io.BufferedReader) -> None:
         self._stream, self._member = stream, isal_zlib.decompressobj(_GZIP_FORMAT)

@@ -1,4 +1,8 @@
-"""Parse JSON: one line, or the items of a file that is one array, without holding all of it."""
+"""Parse JSON: one line, or the items of a file that is one array, without holding all of it.
+
+ijson reads arrays about four times as fast, but it is not used. It refuses `NaN` and very large numbers,
+silently turns half of a surrogate pair into `?`, and loses the rest of a file at one bad byte.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""From a recipe to batches. For each lane: read, transform, filter, shuffle, tokenize, mix and pack."""
+"""From a recipe to batches. For each lane: read, transform, filter, shuffle, tokenize, mix and pack.
+
+The stages are plain iterators, and Grain only runs them ahead. Its mixer counts records instead of tokens,
+and its packers are slower and leave more padding. It also imports JAX, which the `data` commands do not need.
+"""
 
 import functools
 import itertools

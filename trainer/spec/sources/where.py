@@ -1,4 +1,8 @@
-"""The expression language of `where`. It is parsed into closures, and never given to Python to run."""
+"""The expression language of `where`. It is parsed into closures, and never given to Python to run.
+
+`ast.parse` would refuse valid filters: those with backticks, line breaks, upper-case `AND`, a number such as
+`007`, or a field named `class`, `from` or `2d`. Rewriting them first would take the same tokenizer.
+"""
 
 import functools
 import operator

@@ -1,4 +1,8 @@
-"""Resolve a data set on the Hugging Face Hub to its files, at one commit."""
+"""Resolve a data set on the Hugging Face Hub to its files, at one commit.
+
+`datasets` only lists the files, and podctl reads them itself. The saved state of a streaming data set has
+lost records on resume.
+"""
 
 from huggingface_hub import HfApi, HfFileSystem, errors
 
