@@ -146,6 +146,7 @@ def forwarded_variables(pod: Pod) -> dict[str, str]:
 
 def slice_variables(pod: Pod, workers: Sequence[Worker], index: int) -> dict[str, str]:
     """How libtpu finds the other slices. Without these it believes the VM's metadata, which lists all."""
+    # libtpu is assumed to find a single slice with no variables set. That is unconfirmed in Compute Engine.
     if pod.slices == 1 and not pod.is_one_slice_of_many:
         return {}
     return {

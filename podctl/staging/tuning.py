@@ -1,4 +1,8 @@
-"""What `bench --tune` found on a kind of pod, and the variables by which a launch uses it."""
+"""What `bench --tune` found on a kind of pod, and the variables by which a launch uses it.
+
+A run does not record its tuning. Each attempt takes the newest one that is older than the run's first
+attempt. The user's own flags replace a tuning's and are never added to them, because that mix was not tried.
+"""
 
 import hashlib
 import re

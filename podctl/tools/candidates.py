@@ -29,6 +29,7 @@ def _fused(collective: str) -> list[str]:
 
 
 # The TPUs' are from XLA's docs/flags_guidance.md and MaxText's benchmarks/xla_flags_library.py.
+# Where those name no generation for a set, the trial decides. podctl has run none of these on a TPU.
 _FLAG_SETS = [
     ("more scoped VMEM", "v5e v6e", ["--xla_tpu_scoped_vmem_limit_kib=98304"]),
     ("more scoped VMEM", "v5p tpu7x", ["--xla_tpu_scoped_vmem_limit_kib=64512"]),

@@ -1,4 +1,7 @@
-"""`bench --tune`: try the kernels' sizes, and then XLA's flags, and keep the fastest that are right."""
+"""`bench --tune`: try the kernels' sizes, and then XLA's flags, and keep the fastest that are right.
+
+libtpu ends its process over a flag that it does not know, so each set of flags gets a process of its own.
+"""
 
 import importlib.metadata
 import math

@@ -2,6 +2,8 @@
 
 Its nodes are real OpenSSH servers, which accept exactly the keys that the API has been told of. Requests
 must parse under the schema of Google's own client. Every reply holds things that no client knows yet.
+
+Its VMs listen on 127.x addresses other than 127.0.0.1, which Linux has and macOS lacks.
 """
 
 import base64

@@ -1,4 +1,8 @@
-"""The calls that podctl makes to the Cloud TPU API."""
+"""The calls that podctl makes to the Cloud TPU API.
+
+Google's client, `google-cloud-tpu`, is not used because it fails on a reply with a type that it does not
+know, and the API keeps adding types.
+"""
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor

@@ -92,7 +92,10 @@ class PodResources:
 
     @property
     def is_being_repaired(self) -> bool:
-        """Cloud TPU replaces a lost slice of an active multislice by itself."""
+        """Cloud TPU replaces a lost slice of an active multislice by itself.
+
+        Google does not document the nodes' states during that repair, so this only counts the live nodes.
+        """
         return self.request_state == "ACTIVE" and 0 < len(self.live_nodes) < self.slices
 
     @property

@@ -1,4 +1,8 @@
-"""The calls that podctl makes to the Compute Engine API."""
+"""The calls that podctl makes to the Compute Engine API.
+
+Google's client, `google-cloud-compute`, is not used because it takes 36 MB, and 1.2 s to import. That is
+three times as long as a whole `pod show`.
+"""
 
 import os
 import uuid

@@ -14,7 +14,8 @@ from trainer.spec.errors import RequestError
 
 Json = dict[str, Any]
 
-_SECONDS_IN_THE_QUEUE = 7200  # the most that one flex-start request for an instance may wait
+# This is the longest that a flex-start request for one instance may wait. It is unconfirmed for TPUs.
+_SECONDS_IN_THE_QUEUE = 7200
 # Of an instance, what its maker chose. Its disks, networks and metadata are mixed with what it was given.
 _CHOSEN = (
     *("advancedMachineFeatures", "canIpForward", "confidentialInstanceConfig", "labels"),

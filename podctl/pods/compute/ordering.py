@@ -11,7 +11,7 @@ from podctl.pods.google.settings import ANY_RESERVATION, Order
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 
-_DISK_GIB = 200
+_DISK_GIB = 200  # Compute Engine's default of 10 GiB would not hold the trainer's environment.
 _NOTICE_SECONDS = 120  # The default of 0 leaves a save only the 30 s of the shutdown.
 _FLEX_START_HOURS = 7 * 24  # the most
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # The account's roles then decide, as for buckets.

@@ -1,4 +1,7 @@
-"""Replace a pod in Compute Engine. A group is restored by resizing it to 0 and back."""
+"""Replace a pod in Compute Engine. A group is restored by resizing it to 0 and back.
+
+Google does not document whether a repair keeps the VMs' ids, so podctl must cope with old and new ids.
+"""
 
 import functools
 import time

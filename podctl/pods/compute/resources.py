@@ -1,4 +1,8 @@
-"""What Compute Engine holds of one pod, and the state that follows from it."""
+"""What Compute Engine holds of one pod, and the state that follows from it.
+
+Google does not document whether a group always shows its slice's state, or what size a group has once its
+flex-start time is over. The states here allow for either answer.
+"""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,7 @@
-"""Get the user let in to a pod's workers as gcloud would: the same key, user and places to publish it."""
+"""Get the user let in to a pod's workers as gcloud would: the same key, user and places to publish it.
+
+The key goes to the OS Login profile or the pod's own metadata. The project's metadata is never written.
+"""
 
 import getpass
 import re

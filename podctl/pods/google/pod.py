@@ -34,6 +34,7 @@ CLOUD_NAME = re.compile(r"[a-z]([a-z0-9-]*[a-z0-9])?")
 
 _BOOTED, _KEY_PUBLISHED = "booted", "key-published"
 _METADATA_SERVER = "metadata.google.internal"
+# This is a guess. Google does not say how long sshd, the TPU's device files or a new SSH key take to work.
 _SECONDS_TO_SETTLE = 120
 _SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
 
@@ -336,6 +337,8 @@ def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings, login: str) -
     if not (program := shutil.which("gcloud")):
         raise RequestError("IAP needs the `gcloud` command.", hint="Install the Google Cloud CLI.")
     command = [
+        # It is unconfirmed that this command reaches a TPU VM without gcloud's alpha component. gcloud's
+        # source takes the same path for its own TPU tunnels.
         *(program, "compute", "start-iap-tunnel", vm.instance, str(worker.port), "--listen-on-stdin"),
         # Its standard input is the SSH connection, where nobody would answer a prompt.
         *("--quiet", "--verbosity=warning", f"--project={settings.project}", f"--zone={vm.zone}"),

@@ -9,6 +9,7 @@ from trainer.spec.faults import is_passing
 
 # From google/rpc/code.proto. Any other gRPC code is a fault of the server's.
 _HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
+# Google does not document the HTTP status of a refusal for this quota, so podctl looks for the quota's name.
 _ADDRESS_QUOTA = "IN_USE_ADDRESSES"
 # These patterns are compiled only when something is refused.
 _NO_CAPACITY = r"(?i:capacity|enough resources)"

@@ -1,4 +1,7 @@
-"""JSON calls to Google Cloud for one project, with deadlines, retries and plain errors."""
+"""JSON calls to Google Cloud for one project, with deadlines, retries and plain errors.
+
+The retries do not use tenacity, which would save no code: most of it chooses which errors to retry.
+"""
 
 import functools
 import itertools

@@ -51,7 +51,10 @@ def ask_ssh_about_all(ssh: Sequence[str], destinations: list[list[str]], memo: P
 
 
 def ask_ssh_with_digest(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
-    """The digest changes with the answer, with any file that ssh reads, and with the SSH agent."""
+    """The digest changes with the answer, with any file that ssh reads, and with the SSH agent.
+
+    It cannot cover what else a proxy command reads, such as `$AWS_PROFILE`. That needs `exec --fresh`.
+    """
     answer, said = _ask([*ssh, "-v"], destination)
     contents = _contents(_FILE_READ.findall(said))
     return answer, _digest(answer, contents, os.environ.get("SSH_AUTH_SOCK"))

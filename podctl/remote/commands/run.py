@@ -1,4 +1,11 @@
-"""Run one shell line on many workers. No agent is started: a Python on each would double the time."""
+"""Run one shell line on many workers. No agent is started: a Python on each would double the time.
+
+Before the user's line, the login shell prints a random marker and its pid. The marker separates the command's
+output from that of login scripts, and the pid names the process group to signal.
+
+Sessions are opened and closed through paramiko, because Fabric's `create_session` cannot set a window size,
+and its `close` skips a connection that is half open.
+"""
 
 import contextlib
 import os

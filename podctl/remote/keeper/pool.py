@@ -1,4 +1,8 @@
-"""The keeper's connections and agents, and its answers to the calls of `client.py`."""
+"""The keeper's connections and agents, and its answers to the calls of `client.py`.
+
+The keeper never resolves a pod's workers. Each command does that itself, so a stale keeper cannot send it to
+the wrong machine.
+"""
 
 import contextlib
 import gc

@@ -1,4 +1,7 @@
-"""Start a keeper. It imports paramiko first, and only then learns which pod it serves."""
+"""Start a keeper. It imports paramiko first, and only then learns which pod it serves.
+
+Imports take a quarter of a first `exec`, so that command starts its keeper before it parses its arguments.
+"""
 
 import atexit
 import contextlib

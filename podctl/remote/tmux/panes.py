@@ -135,7 +135,10 @@ class Shells:
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def _command(self, worker: Worker) -> list[str]:
-        """Logs in once first, which pins or checks the host key, and waits for a new key to be accepted."""
+        """Logs in once first, which pins or checks the host key, and waits for a new key to be accepted.
+
+        The rules for host keys thus exist only in podctl, and a pane's ssh accepts only a key that is pinned.
+        """
         remote = []
         if self._logs is None:
             with connect(worker) as connection:

@@ -156,7 +156,10 @@ class Member:
 
 
 def _new_key() -> calls.TransferKey:
-    """Self-signed, and valid at any date: it lives for one command, and a worker's clock may be wrong."""
+    """Self-signed, and valid at any date: it lives for one command, and a worker's clock may be wrong.
+
+    The workers share a certificate because Python 3.8's `ssl` has no pre-shared keys.
+    """
     from datetime import datetime
 
     from cryptography import x509

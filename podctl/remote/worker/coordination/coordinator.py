@@ -1,4 +1,9 @@
-"""Lives in worker 0's runner, and decides for all runners when to start, restart and end."""
+"""Lives in worker 0's runner, and decides for all runners when to start, restart and end.
+
+Workers may share no disk, so each runner talks to it over TCP. A connection that closes ends the attempt,
+because only the control node can start a runner. Every runner stores the verdict, so any one reachable worker
+can report it.
+"""
 
 from __future__ import annotations
 
@@ -104,7 +109,10 @@ class Coordinator:
             self._listen()
 
     def _wait_until_ready(self, pause: float, timeout: float) -> bool:
-        """A runner is ready once it has joined, and its earlier program is gone."""
+        """A runner is ready once it has joined, and its earlier program is gone.
+
+        A restart waits for all runners, so that an old and a new trainer never write the same checkpoint.
+        """
         began = self._clock.now()
         while not (self._stop_requested or self._round.outcomes):
             absent, waited = self._workers - self._round.ready, self._clock.now() - began

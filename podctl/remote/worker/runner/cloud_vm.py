@@ -120,7 +120,11 @@ def _advance_deletion(address: str, operations: dict[str, dict[str, Any]], serve
 
 
 def why_it_may_not_delete(permission: str, test_url: str, pod_url: str, server: str) -> str | None:
-    """Ask, as the VM's service account. None means that it may, or that Google Cloud does not say."""
+    """Ask, as the VM's service account. None means that it may, or that Google Cloud does not say.
+
+    This asks the project's `testIamPermissions`, which may miss a role that has a condition on the pod's
+    name. Google's documentation does not settle that.
+    """
     with contextlib.suppress(_Refused):
         granted = _call("POST", test_url, server, {"permissions": [permission]})
         return (

@@ -81,7 +81,10 @@ class _TrainerProcess(ManagedProcess):
         return self._spawn(command, variables, pass_fds=(pipe,))
 
     def log_stacks(self) -> None:
-        """Those of the trainer and of its children. A stopped process is woken to give them."""
+        """Those of the trainer and of its children. A stopped process is woken to give them.
+
+        The stacks come from `faulthandler`, which answers a signal even while Python is blocked.
+        """
         if self._process.poll() is not None:
             return
         self._signal_group(_STACKS_SIGNAL)
