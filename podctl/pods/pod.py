@@ -74,6 +74,11 @@ class Pod(abc.ABC):
         return []
 
     @property
+    def state_that_keeps_disks(self) -> str | None:
+        """The pod's state, such as `STOPPED`, if its workers are down but their disks may come back."""
+        return None
+
+    @property
     def is_spot(self) -> bool:
         return False
 

@@ -170,6 +170,23 @@ def test_pod_delete_keeps_the_only_copy_and_a_resume_on_a_new_pod_gets_it_back(
     assert (rescued(buckets, "scratch", "b"), cloud.nodes) == (None, {})
 
 
+@pytest.mark.parametrize(("state", "is_kept"), [("STOPPED", True), ("REPAIRING", True), ("PREEMPTED", False)])
+def test_pod_delete_keeps_a_pod_that_is_down_for_as_long_as_its_disks_may_come_back(
+    cloud, buckets, run, in_process, state, is_kept
+):
+    create_pod(in_process, accelerator="v4-8")
+    run("launch", "--name", "job", "--", "echo a > b")
+    cloud.preempt(*cloud.live_nodes(), state, "ACTIVE")
+
+    status, _, notes = in_process("pod", "delete", "tpu", "--yes")
+
+    assert (status, bool(cloud.nodes)) == ((1, True) if is_kept else (0, False))
+    assert (f"job may have files only on tpu, which is {state}" in notes) == is_kept
+    if is_kept:
+        run("pod", "delete", "tpu", "--yes", "--discard")
+        assert not cloud.nodes
+
+
 @pytest.mark.long
 def test_a_deletion_that_was_left_to_the_queue_outlasts_a_preemption(podctl, cloud, buckets, run, in_process):
     create_pod(in_process, "--spot", "--storage", STORAGE, accelerator="v4-8")

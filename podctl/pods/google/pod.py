@@ -239,6 +239,11 @@ class GooglePod(Pod, Generic[R]):
         self.require_ready()
         return self._workers(publishes_key=True)
 
+    @property
+    def state_that_keeps_disks(self) -> str | None:
+        resources = self.resources
+        return None if resources.state == READY or resources.is_lost else resources.state
+
     def describe_workers(self) -> list[Worker]:
         return self._workers(publishes_key=False) if self.resources.state == READY else []
 

@@ -55,9 +55,15 @@ def _found_pod_idle(attempt: Attempt) -> bool:
 def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress: Progress) -> None:
     """Copy what any run has only on the pod to its storage, or else to `storage`. Raises if that fails.
 
-    `runs` are those that this machine knows on the pod. One that is not running has no disks to read.
+    `runs` are those that this machine knows on the pod. A pod that is lost has no disks to read.
     """
     discard = f"`podctl pod delete {pod.name} --discard` deletes the pod with those files."
+    at_risk = [run for run in runs if run.latest.machines == pod.machines and run.may_write_to_pod]
+    if at_risk and (state := pod.state_that_keeps_disks):
+        raise WorkError(
+            f"{at_risk[0].key} may have files only on {pod.name}, which is {state}. Nothing was deleted.",
+            hint=f"Start the pod, or wait until it is READY, and try again. {discard}",
+        )
     with contextlib.ExitStack() as stack:
         try:
             workers = [dataclasses.replace(each, booting_until=0) for each in pod.describe_workers()]
@@ -66,7 +72,6 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
                 lambda agent: agent.call(calls.list_outputs, worker=agent.worker.index, workers=count)
             ).require_all()
         except UserError as error:
-            at_risk = [run for run in runs if run.latest.machines == pod.machines and run.may_write_to_pod]
             if not (at_risk and recall_pod(pod.ref).describe_workers()):  # It may be deleting itself.
                 return
             raise WorkError(
