@@ -299,6 +299,27 @@ def test_the_same_files_are_ignored_as_by_git(top, inner, start, tracked):
         assert sorted(entry.path for entry in listed if entry.kind == "file") == sorted(expected.split())
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{".config/git/ignore": "*.secret"}, {".gitconfig": "[core]\nexcludesFile = ~/mine", "mine": "*.secret"}],
+)
+def test_the_users_global_ignore_file_counts_below_the_repositorys_own(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write(tmp_path / "home", settings)))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    root = write(
+        tmp_path / "src", {"a.py": "", "deep/b.secret": "", "c.secret": "", ".gitignore": "!c.secret"}
+    )
+    subprocess.check_call(["git", "init", "-q", root])
+
+    listed = list_folder(root, Ignored(root))
+
+    assert sorted(entry.path for entry in listed if entry.kind == "file") == [
+        ".gitignore",
+        "a.py",
+        "c.secret",
+    ]
+
+
 def test_a_file_that_git_tracks_is_sent_whatever_gitignore_says(podctl, lab, tmp_path):
     files = ["config.json", "scores.json", "out/kept", "out/lost", "inner/own.json", "__pycache__/a.json"]
     root = write(tmp_path / "src", {**dict.fromkeys(files, "x"), ".gitignore": "*.json\nout/\n"})

@@ -1,4 +1,4 @@
-"""Which files of a folder git would ignore. git itself is asked only which files it tracks.
+"""Which files of a folder git would ignore. git itself is asked only for its tracked files and settings.
 
 pathspec reads the rules, because both `git ls-files` and dulwich skip a `.gitignore` in UTF-16, and would
 then send the files that it excludes. git may also be missing, and dulwich took 1.8 times as long on 10,000
@@ -97,11 +97,12 @@ def _tracked_files(folder: Path) -> list[str]:
 
 
 def _inherited(root: Path) -> list[_Rule]:
-    """From the folders above, up to the top of the repository."""
+    """From the folders above, up to the top of the repository, and then from the user's own settings."""
     way, top = [root, *root.parents], _depth_in_repository(root)
     if top is None:
         return []
-    files = [(folder, ".gitignore") for folder in way[1 : top + 1]] + [(way[top], ".git/info/exclude")]
+    files = [(folder, ".gitignore") for folder in way[1 : top + 1]]
+    files += [(way[top], ".git/info/exclude"), (way[top], _global_ignore_file(root))]
     rules = [
         rule
         for folder, name in files
@@ -110,6 +111,16 @@ def _inherited(root: Path) -> list[_Rule]:
     # Whoever names an ignored folder wants it.
     about_root = [rule._replace(prefix=rule.prefix[:-1]) for rule in rules]
     return [] if top and _ignores(about_root, "", is_folder=True) else rules
+
+
+def _global_ignore_file(folder: Path) -> str:
+    usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    command = ["git", "-C", str(folder), "config", "--path", "core.excludesFile"]
+    try:
+        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    except FileNotFoundError:
+        return usual
+    return usual if answer.returncode else os.fsdecode(answer.stdout).rstrip("\n")
 
 
 def _rules(path: Path, cut: int, prefix: str) -> Iterator[_Rule]:
