@@ -151,9 +151,11 @@ def create(
 ) -> None:
     """Ask Google Cloud for a TPU pod, and wait for it.
 
-    Ctrl-C leaves the request in Google's queue, and `launch` waits for it. A request that fails is deleted,
-    since it would hold quota. podctl remembers the options, even after `pod delete`, so the name alone makes
-    the same pod again.
+    Ctrl-C leaves the request in Google's queue, and `launch` waits for it. A request that fails while the
+    command waits is deleted, since it would hold quota, unless one of its slices is alive.
+
+    podctl remembers the options, even after `pod delete`, so the name alone makes the same pod again. With
+    --accelerator it starts afresh, so repeat --spot or --reservation.
 
     In Compute Engine, a single host that is not flex-start has no queue: it is asked for again and again
     while the command runs, and with --detach only once. A flex-start host leaves the queue after two hours.

@@ -24,8 +24,9 @@ def doctor(
     It checks logins, free disk (under 2 GiB is a problem, and under 10 a warning), clocks, versions, the
     network between workers, and who holds the TPU. A problem makes the exit status 1.
 
-    --fix needs the pod to be named. It leaves a live podctl run alone, and never uses sudo. On a worker that
-    is a container, $PODCTL_SYSTEM_ROOT says where the machine's /dev, /sys and /tmp are mounted.
+    --fix needs the pod to be named, and asks first only on a terminal. It leaves a live podctl run alone, and
+    never uses sudo. On a worker that is a container, $PODCTL_SYSTEM_ROOT says where the machine's /dev, /sys
+    and /tmp are mounted.
 
     Examples:
         podctl doctor --pod my-v6e --fix

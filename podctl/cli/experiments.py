@@ -86,8 +86,10 @@ def sweep(
     """Queue one run for each point of a grid.
 
     Every trial is checked before any is queued, and a sweep has at most 128. The command follows them unless
-    you detach, and exits with 1 if any failed. The sweep's name then stands for all its runs, in every
-    command but `branch` and `generate`.
+    you detach, and exits with 1 if any failed.
+
+    The sweep's name then stands for all its runs in other commands. `profile` and `attach --run` take the one
+    that is running, and `branch`, `generate`, `pull --run` and model.from need a single run.
 
     Examples:
         podctl sweep my.yml --name lr --grid optimizer.learning_rate=1e-4,3e-4

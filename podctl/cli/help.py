@@ -5,6 +5,7 @@ on each line. An option's `rich_help_panel` names its group. `scripts/reference`
 """
 
 import inspect
+import re
 from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperGroup
@@ -33,7 +34,7 @@ def parameter_groups(command: Any) -> dict[str, list[Any]]:
 def parameter_row(parameter: Any, context: Any) -> tuple[str, str]:
     """How the parameter is written, and what it means."""
     if isinstance(parameter, TyperArgument):
-        return str(parameter.metavar).strip("[]"), str(parameter.help)
+        return re.sub(r"^\[(.*)]", r"\1", str(parameter.metavar)), str(parameter.help)
     spelling = parameter.get_help_record(context)[0].replace("<", "").replace(">", "")
     has_default = parameter.default is not None and not parameter.is_flag
     return spelling, parameter.help + f" Default: {parameter.default}." * has_default

@@ -129,7 +129,8 @@ def launch(
         str | None,
         typer.Option(
             metavar="LINE",
-            help="Run this shell line on every worker before each start. If it fails, nothing starts.",
+            help="Run this shell line on every worker before each start. If it fails, nothing starts. "
+            "With --queue, it runs at once.",
             rich_help_panel=_PROGRAM,
         ),
     ] = None,
@@ -157,8 +158,11 @@ def launch(
     podctl checks the recipe, the data and the pod, installs what is needed, and starts the run on all workers
     or on none. A refused launch changes nothing. A TPU that is still queued in Google Cloud is waited for.
 
-    The command then follows the run to its end, and replaces the pod after a preemption. Ctrl-C only
-    detaches: the run does not depend on this command.
+    The command then follows the run to its end, and recovers it from a preemption as `watch` does, if the run
+    may restart. Once the run has started, Ctrl-C only detaches.
+
+    Your own program gets the Python of its .python-version or requires-python, and a project with a build
+    system is installed as editable. With no requirements, it has only the worker's own packages.
 
     Examples:
         podctl launch --pod local llama --set train.steps=50
@@ -231,9 +235,10 @@ def resume(
 ) -> None:
     """Continue a run from its newest checkpoint.
 
-    The run keeps the recipe, code, chat template, tokenizer and small data files that it was launched with,
-    and any recovery options that you do not give. To use edited files, make a branch. Your own program is the
-    exception: it gets today's code, and keeps each file that it wrote or changed.
+    The run keeps the recipe, code, chat template, tokenizer and small data files that it was launched with.
+    To use edited files, make a branch. Your own program is the exception: it gets today's code, and keeps
+    each file that it wrote or changed. Recovery options stay too, except that --on-finish, --recreate and
+    --fallback-zones do not carry over to another pod.
 
     A run that never saved starts at step 1. One whose checkpoints have gone is refused. A sweep's name
     resumes those of its runs that did not succeed. If the old pod cannot be reached, make sure that the run

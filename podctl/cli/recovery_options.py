@@ -47,8 +47,8 @@ Heartbeat = Annotated[
 Finish = Annotated[
     OnFinish | None,
     typer.Option(
-        help="With delete, free the pod once the run has succeeded and the queue is empty. The pod "
-        "stays after a failure or a stop.",
+        help="With delete, free the pod once the run has succeeded and the queue is empty, even if "
+        "later runs fail. The pod stays if this run fails, or if a run is stopped while it trains.",
         rich_help_panel=CLOUD,
     ),
 ]
