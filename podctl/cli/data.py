@@ -49,9 +49,11 @@ def preview(
 ) -> None:
     """Show the rows that a recipe would train on.
 
-    It makes the same checks as a run, and needs no pod. In post-training, the tokens that are trained on are
-    marked. A summary compares each source's weight with its real share of the tokens, and gives the shares
-    that pass the filters and the padding.
+    A row is one packed sequence of a batch. In post-training, the tokens that are trained on are marked. The
+    command makes the same checks as a run, and needs no pod.
+
+    A summary compares each source's weight with its real share of the tokens. It also says what share of the
+    records passed each filter, and what share of the tokens is padding.
 
     Examples:
         podctl data preview my.yml

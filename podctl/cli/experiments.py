@@ -159,9 +159,10 @@ def branch(
     your code and local data, and the parent's tokenizer. The parent is left alone, and may still be training.
 
     --set may change all that a resume may, and also data.sources, data.epochs and data.held_out. A source
-    goes on with the text that the parent had not trained on, unless it is new, its files changed, or a key
-    that selects its text did. With an edited transform or chat template, or a smaller held-out fraction, each
-    lane repeats part of its shuffle window. A branch may not hold out text that its parent trained on.
+    starts from its beginning if it is new, or if its files or filters changed. Otherwise it goes on with the
+    text that the parent had not trained on. With an edited transform or chat template, or a smaller held-out
+    fraction, it repeats up to a shuffle window of that text. A branch may not hold out text that its parent
+    trained on.
 
     Examples:
         podctl branch first@2000 --name cool --set optimizer.schedule=wsd

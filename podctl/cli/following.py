@@ -36,6 +36,9 @@ def start_and_follow(
                     started = start(progress)
             except Cancelled as stop:
                 console.say(f"{stop} was stopped before it started.")
+            except KeyboardInterrupt:
+                console.note("Interrupted. `podctl runs` lists any run that had already started.")
+                raise
             else:
                 _follow_or_detach(started, detach)
     finally:  # A failed run has a status too.
@@ -100,7 +103,7 @@ def _name_of(runs: Sequence[Run]) -> str:
 
 def _goes_on(runs: Sequence[Run], is_spot: bool) -> str:
     name, run = _name_of(runs), runs[-1]
-    later = f"It goes on: see `podctl status {name}`, `podctl logs -f {name}` and `podctl stop {name}`."
+    later = f"See `podctl status {name}` and `podctl logs -f {name}`, or end it with `podctl stop {name}`."
     if presence.watchers_of(run):
         return later
     if presence.was_interrupted(run):

@@ -45,7 +45,7 @@ Variables = Annotated[
         " command line. May be repeated.",
     ),
 ]
-Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started or is in the queue.")]
 Queue = Annotated[
     bool, typer.Option("--queue", help="Check and stage the run, and return. It starts when the pod is free.")
 ]

@@ -93,8 +93,8 @@ def export(
     is in memory at a time, and each is checked against its checksum. After an interruption, the same command
     keeps the finished shards and goes on. A sweep's trials go to DIR/RUN.
 
-    A model is written as the first model_type that computes exactly the same: its own family's; qwen2_moe for
-    shared experts; cohere2_moe for a parallel block; or else podctl's own, which needs
+    podctl uses the model's own transformers class if that gives the same logits. Otherwise it uses qwen2_moe
+    for shared experts, cohere2_moe for a parallel block, or a class of its own, which needs
     trust_remote_code=True. A model with a layer of your own cannot be exported.
 
     A reward model loads as AutoModelForSequenceClassification. Append the end token to plain text that you

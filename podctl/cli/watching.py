@@ -21,9 +21,11 @@ _SECONDS_FOR_PODS = 3  # so that `runs` answers within five
 def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     """Show a dashboard of a run and its workers.
 
-    It is live on a terminal, and one snapshot elsewhere. `own` is the time that a worker spends on a step
-    outside the collectives, `input` its wait for data, `device` and `host` its memory, `disk` its free space,
-    and `beat` the age of its last heartbeat.
+    It is live on a terminal, and one snapshot elsewhere. `goodput` is the share of the time that went into
+    steps that were kept, and `saved` is the newest checkpoint's step.
+
+    For each worker, `own` is the time that it spends on a step outside the collectives, `input` its wait for
+    data, `device` and `host` its memory, `disk` its free space, and `beat` the age of its last heartbeat.
 
     A `!` marks a worker that is at fault, slow, silent or unreachable, has under 1 GiB of disk, or has used
     95% of its memory. A worker is slow when its own time, averaged over 15 s, exceeds the median by a quarter

@@ -43,7 +43,7 @@ class Compared(BaseModel):
         found = {"loss": self.loss, "held-out": self.held_out_loss}
         for name, source in self.held_out.items():
             found |= {name: source.loss} if len(self.held_out) > 1 else {}
-            found[f"{name} bpb"] = source.bits_per_byte
+            found[f"{name} bits per byte"] = source.bits_per_byte
         for score in reversed(self.scores):  # The latest steps come first.
             found[f"{score.task} {score.metric}" + f" {score.filter}" * (score.filter != "none")] = (
                 score.value

@@ -30,6 +30,23 @@ def test_a_detached_launch_gives_the_name_that_podctl_chose_and_a_refused_one_pr
 
 
 @pytest.mark.long
+def test_a_run_whose_data_ends_first_says_why_it_is_shorter(podctl, recipe):
+    options = [
+        "--set",
+        "data.epochs=1",
+        "--set",
+        "data.sources.0.keep_probability=0.1",
+        "--set",
+        "train.steps=900",
+    ]
+
+    status = podctl.json("launch", recipe, "--pod", "local:1", "--json", *options)
+
+    assert status["step"] == status["steps"] < 900
+    assert "The data's epochs end before train.steps, so the run ends with them." in status["notes"]
+
+
+@pytest.mark.long
 def test_a_sweep_gives_a_list_even_of_one_trial_and_a_branch_gives_one_run(podctl, recipe):
     (trial,) = podctl.json(
         "sweep", recipe, "--pod", "local:1", "--name", "one", "--grid", "train.steps=3", "--json"

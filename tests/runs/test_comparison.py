@@ -65,6 +65,7 @@ def test_only_what_differs_is_shown_with_the_mean_and_spread_over_seeds(ended, i
     assert "lr stands for 4 runs" in refusal("branch", "lr", "--name", "new")
     assert "'lr' already stands for some runs" in refusal("launch", "--pod", "local", "--name", "lr", "llama")
     assert "Every run of lr has succeeded" in refusal("resume", "lr")
+    assert "name it: podctl resume lr-12 --set" in refusal("resume", "lr", "--set", "train.steps=9")
 
 
 def test_runs_that_were_scored_on_other_text_are_warned_of_and_their_settings_stay_text(

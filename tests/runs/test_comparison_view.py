@@ -97,7 +97,9 @@ def test_24_runs_fit_with_no_word_broken_and_those_not_plotted_are_counted(name,
     text = shown(curves, width).plain
 
     words = set(re.findall(r"[a-z]{2,}", text.partition("Training loss")[0].lower()))
-    known = " ".join([name, *KEYS, *SOURCES, "train.seed succeeded state step loss bpb run runs and more"])
+    known = " ".join(
+        [name, *KEYS, *SOURCES, "train.seed succeeded state step loss bits per byte run runs and more"]
+    )
     titles = (
         "in the names of stands for settings that differ continued results over seeds mean standard deviation"
     )

@@ -135,6 +135,7 @@ hardware:
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
+        ("train.epochs=1", "--set train.epochs: unknown key 'train.epochs'. Did you mean 'data.epochs'?"),
         ("train.step=5", "--set train.step: unknown key 'train.step'. Did you mean 'steps'?"),
         ("train.steps", "expected KEY=VALUE"),
         ("train.steps=[", "--set train.steps:1: invalid YAML"),

@@ -151,6 +151,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     if saved and parent:
         pipeline, positions = branch_input(pipeline, saved, placement.lanes, cluster, report.note)
     schedule = settle_schedule(recipe, saved, pipeline, placement.lanes, positions, cluster, report.say)
+    if schedule.steps < recipe.train.steps:
+        report.note("The data's epochs end before train.steps, so the run ends with them.")
     _clear_the_way(checkpoints, recipe, saved_step, schedule.steps)
     first_batch, later_batches = _start_input(setup, pipeline, placement, positions, cluster, report)
     if parent and not first_batch:

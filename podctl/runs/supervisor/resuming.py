@@ -62,7 +62,9 @@ def resume(
             f"{going[0]} is still going, and nothing of {name} needs a resume."
             if going
             else f"Every run of {name} has succeeded.",
-            hint=f"See `podctl status {name}`.",
+            hint=f"To extend one, name it: podctl resume {rows[-1][0].key} --set train.steps=N"
+            if options.overrides and not going
+            else f"See `podctl status {name}`.",
         )
     check_overrides_have_effect(unfinished, options.overrides)
     for run in unfinished:  # A change that any of them cannot take is refused before the first starts.

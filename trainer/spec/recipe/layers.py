@@ -81,9 +81,12 @@ def checked(layer: Layer, also_valid: Sequence[str] = (), section: type[Section]
     for path, valid in unknown_keys(own, section):
         word = str(path[-1])
         hint = suggest(word, [*valid, *(also_valid if len(path) == 1 else ())], "keys")
-        if elsewhere := next((keys for keys in all_keys(section) if keys[-1] == word), None):
-            hint = f"Did you mean '{dotted(elsewhere)}'? Check the indentation."
-        raise place_of(layer.places, path).error(f"unknown key '{dotted(path)}'.", hint)
+        place = place_of(layer.places, path)
+        if elsewhere := min((keys for keys in all_keys(section) if keys[-1] == word), key=len, default=None):
+            hint = f"Did you mean '{dotted(elsewhere)}'?" + " Check the indentation." * (
+                not place.is_override
+            )
+        raise place.error(f"unknown key '{dotted(path)}'.", hint)
     # YAML reads a section whose keys are all commented out as null.
     kept = {
         key: value
