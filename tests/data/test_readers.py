@@ -29,7 +29,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import survey
-from trainer.spec.errors import RequestError, UserError
+from trainer.spec.errors import FinalError, RequestError, UserError
 
 TEXTS = documents(40)
 
@@ -233,8 +233,10 @@ BAD_RECORDS = [
 
 @pytest.mark.parametrize(("name", "content", "expected"), BAD_RECORDS, ids=label)
 def test_a_bad_record_is_named_or_else_skipped_and_counted(tmp_path, name, content, expected):
-    with pytest.raises(UserError, match=expected):
+    with pytest.raises(UserError, match=expected) as fault:
         read(tmp_path / name, content)
+    may_be_the_transfer = re.search("checksum|cannot read", fault.value.message)
+    assert isinstance(fault.value, FinalError) == (not may_be_the_transfer)
 
     pipeline = make_pipeline([{"files": str(tmp_path), "on_error": "skip"}], lanes=4, epochs=1)
     batches = until_empty(on_hosts(pipeline))

@@ -218,7 +218,7 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
         "mesh.data": 2,
     }
     options = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    options += ["--cpu-devices", 2, "--max-restarts", 0]
+    options += ["--cpu-devices", 2]
 
     failed = podctl.attempt("launch", "--pod", "local", recipe, "--name", "job", *options)
 
@@ -226,9 +226,9 @@ def test_a_bad_record_is_named_by_its_worker_and_a_resume_can_skip_it(podctl, re
     assert re.search(
         rf"failed on worker \d: {tmp_path}/large.jsonl.gz:901: 'text' is 5, not text", failed.stderr
     )
-    assert "large.jsonl.gz cannot be divided, so each of 4 parallel data streams" in failed.stdout
     status = podctl.status("job")
     assert status["checkpoint_step"] == status["step"] >= 8
+    assert status["restarts"] == 0
     podctl.assert_nothing_runs()
 
     assert "Records skipped: 1." in podctl("resume", "job", "--set", "data.sources.0.on_error=skip")

@@ -32,6 +32,10 @@ class Inexpressible(BadRecord):
     """The record is sound, and the recipe's template is at fault. So a launch that meets one is refused."""
 
 
+class Unconfirmed(BadRecord):
+    """The fault may lie in the transfer or in the user's code, and may not recur. So a run tries again."""
+
+
 def too_large() -> BadRecord:
     return BadRecord(f"a record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
 

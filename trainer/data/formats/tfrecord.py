@@ -6,7 +6,14 @@ from collections.abc import Iterator
 
 import google_crc32c
 
-from trainer.data.formats.reader import MAX_RECORD_BYTES, BadRecord, Cursor, Entry, Reader, too_large
+from trainer.data.formats.reader import (
+    MAX_RECORD_BYTES,
+    Cursor,
+    Entry,
+    Reader,
+    Unconfirmed,
+    too_large,
+)
 from trainer.data.formats.tf_example import parser_for
 from trainer.spec.sources.files import compression_of
 
@@ -33,7 +40,7 @@ class TfRecordReader(Reader):
                     yield (
                         index,
                         [index, offset],
-                        parse(content) if is_intact else BadRecord("its checksum is wrong"),
+                        parse(content) if is_intact else Unconfirmed("its checksum is wrong"),
                     )
 
     def place(self, number: int) -> str:

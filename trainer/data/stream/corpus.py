@@ -23,6 +23,7 @@ from trainer.data.formats.reader import (
     MissingColumns,
     Reader,
     Record,
+    Unconfirmed,
     Wanted,
 )
 from trainer.data.sources.data_file import DataFile, Piece
@@ -32,7 +33,7 @@ from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.shares import is_read_from_start, stable_hash
 from trainer.data.stream.text_field import TextField, require, shown
 from trainer.data.stream.transform import Transform
-from trainer.spec.errors import RequestError, UserError, WorkError, counted, summary
+from trainer.spec.errors import FinalError, RequestError, UserError, WorkError, counted, summary
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
 from trainer.spec.sources.comparing import WhereError
@@ -173,7 +174,7 @@ class Corpus:
             if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
                 # This machine's fault, not the file's: to skip would make the batches depend on it.
                 raise WorkError(f"Cannot read {reader.path}: {summary(error)}.") from error
-            damage = BadRecord(
+            damage = Unconfirmed(
                 f"cannot read {'on from here' if number else 'this file'}: {summary(error).rstrip('.')}",
                 "Check that it is complete, and what its name says it is.",
             )
@@ -184,7 +185,8 @@ class Corpus:
 
     def _fail_or_skip(self, place: Callable[[], str], bad: BadRecord, tally: Tally) -> None:
         if self.source.on_error == "fail" and not self.on_bad:
-            error = RequestError if isinstance(bad, Inexpressible) else WorkError
+            failure = WorkError if isinstance(bad, Unconfirmed) else FinalError
+            error = RequestError if isinstance(bad, Inexpressible) else failure
             raise error(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
         tally["skipped"] += 1
         self._skips_logged += 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trainer.data.formats.reader import BadRecord, Record
+from trainer.data.formats.reader import BadRecord, Record, Unconfirmed
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.user_function import UserFunction, seeded
 
@@ -21,7 +21,7 @@ class Transform:
             except BadRecord:
                 raise
             except (Exception, SystemExit) as error:
-                raise BadRecord(
+                raise Unconfirmed(
                     f"the transform failed on this record, {self._function.describe(error)}",
                     "Fix the transform.",
                 ) from None
