@@ -224,7 +224,7 @@ def test_a_host_that_has_run_out_gives_padding_until_the_other_has(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_one_file_feeds_every_host(tmp_path, suffix):
+def test_one_file_feeds_every_host(tmp_path, suffix, monkeypatch):
     texts = [record["text"] for record in write_files(tmp_path, [(suffix, 100)])]
     pipeline = make_pipeline([{"files": str(tmp_path)}], lanes=4, epochs=1)
     hosts = by_host(pipeline, 4)
@@ -232,7 +232,9 @@ def test_one_file_feeds_every_host(tmp_path, suffix):
     assert sorted(itertools.chain(*hosts)) == sorted(texts)
     assert min(map(len, hosts)) > 15
     is_undivided = suffix.endswith((".json", ".gz", ".zst", ".csv", ".tfrecord"))
-    assert ["read 4.0 times over" in note for note in survey(pipeline)] == [True] * is_undivided
+    assert survey(pipeline) == []  # So small a file costs nothing to read again.
+    monkeypatch.setattr("trainer.data.stream.checks._MIN_REREAD_BYTES_WORTH_A_NOTE", 0)
+    assert ["reading is 4.0 times the work" in note for note in survey(pipeline)] == [True] * is_undivided
 
 
 def test_a_filter_that_keeps_one_stretch_of_a_sorted_corpus_feeds_every_host(tmp_path):

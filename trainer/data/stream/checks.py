@@ -21,6 +21,7 @@ from trainer.spec.sources.files import format_of, is_url
 _MAX_EMPTY_FILE_BYTES, _REMOTE_FILES_OPENED = 64 << 10, 16
 _MAX_BYTES_OF_IDS_CHECKED = 32 << 20
 _COST_WORTH_A_NOTE = 1.2
+_MIN_REREAD_BYTES_WORTH_A_NOTE = 8 << 20  # in each pass
 _MIN_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
 
 
@@ -121,12 +122,12 @@ def _division_note(key: str, corpus: Corpus, lanes: int) -> str | None:
     readers = Counter(piece.file for piece in pieces if piece.size < piece.file.size)
     rereads = {file: (count - 1) * _undivided_bytes(file, corpus, count) for file, count in readers.items()}
     cost = 1 + sum(rereads.values()) / max(sum(file.size for file in corpus.files), 1)
-    if cost <= _COST_WORTH_A_NOTE:
+    if cost <= _COST_WORTH_A_NOTE or sum(rereads.values()) < _MIN_REREAD_BYTES_WORTH_A_NOTE:
         return None
     worst = max(rereads, key=rereads.__getitem__)
     return (
         f"{key}: {worst.path} cannot be divided, so each of {readers[worst]} parallel data streams "
-        f"(data.lanes) goes through it. The batches are right, but the source is read {cost:.1f} times over, "
+        f"(data.lanes) goes through it. No record is repeated, but reading is {cost:.1f} times the work, "
         "and a resume reads up to its place again. "
         f"Split it into {lanes} or more files, or convert it with `podctl data prepare`."
     )
