@@ -17,6 +17,7 @@ class ToolDisplay:
     def __init__(self) -> None:
         self._last_line = float("-inf")
         self._last_state = ""
+        self._first_advance: float | None = None
         columns = (BarColumn(), DownloadColumn(binary_units=True), TextColumn("{task.description}"))
         self._bar = Progress(*columns, TimeRemainingColumn(), console=console.err, transient=True)
 
@@ -37,9 +38,12 @@ class ToolDisplay:
         done, total = progress["bytes"], progress["total_bytes"]
         documents = f"{progress['documents']:,} documents" if "documents" in progress else ""
         if not console.err.is_terminal:
-            self.activity(
-                0, f"{done / max(total, 1):.0%} of {total / 2**20:,.1f} MiB, {documents}".rstrip(", ")
-            )
+            if self._first_advance is None:
+                self._first_advance = time.monotonic()
+            if time.monotonic() - self._first_advance > _SECONDS_BETWEEN_LINES:  # Short work needs no line.
+                self.activity(
+                    0, f"{done / max(total, 1):.0%} of {total / 2**20:,.1f} MiB, {documents}".rstrip(", ")
+                )
             return
         if not self._bar.task_ids:
             self._bar.add_task("", completed=done)

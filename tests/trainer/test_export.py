@@ -242,11 +242,7 @@ def test_a_full_disk_is_named_and_the_export_goes_on_once_there_is_room(run, who
         assert "the same command goes on" in complaint
         subprocess.run([*enter, "mount", "-o", "remount,size=32m", "small", podctl.home], check=True)
         result = podctl.attempt(*command)
-        assert (result.code, "which were kept" in result.stderr, "% of 10.9 MiB" in result.stderr) == (
-            0,
-            True,
-            True,
-        ), result
+        assert (result.code, "which were kept" in result.stderr) == (0, True), result
         subprocess.run([*enter, "cp", "-r", podctl.home / "out", tmp_path], check=True)
     assert contents(tmp_path / "out") == whole
 
