@@ -159,7 +159,8 @@ def evaluate(
                 else models.SourceToScore(source, overrides or (), length, chat, max_rows),
                 dtype=dtype and dtype.value,
             )
-        for line in tally_warnings([found.pop("tally")]) if "tally" in found else ():
+        tally = found.pop("tally", None)
+        for line in tally_warnings(tally, found["length"], is_scored=True) if tally else ():
             console.note(line)
         if as_json:
             console.print_json(found if named.text == model else {"run": named.text, **found})

@@ -1,6 +1,7 @@
 """What `data preview` and `data prepare` show."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -9,12 +10,19 @@ from rich.text import Text
 
 from podctl.views.text import left_out_line, plain
 from trainer.spec.errors import counted
-from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
+from trainer.spec.recipe.post_training import (
+    CUT_OFF,
+    IDENTICAL,
+    TRUNCATED,
+    example_remedies,
+    example_warnings,
+)
 
 _SEGMENTS_SHOWN = 6
 _CHARACTERS_SHOWN = 400
-# Each stage's count, and the count of what reached it.
-_STAGES = {"where": ("passed", "transformed"), "sampled": ("sampled", "passed")}
+_CHARACTERS_AT_EACH_END = 150
+# Each stage's heading, its count, and the count of what reached it.
+_STAGES = {"kept by where": ("passed", "transformed"), "kept by sampling": ("sampled", "passed")}
 
 
 def row_view(row: Mapping[str, Any]) -> RenderableType:
@@ -33,11 +41,10 @@ def row_view(row: Mapping[str, Any]) -> RenderableType:
 
 
 def _example(segment: Mapping[str, Any]) -> Text:
-    """What is trained on is in brackets, which need no colour. A long part keeps both its ends."""
-    line, half = plain(f"{segment['side']}: " if "side" in segment else "", "bold"), _CHARACTERS_SHOWN // 4
+    """What is trained on is in brackets, which need no colour."""
+    line = plain(f"{segment['side']}: " if "side" in segment else "", "bold")
     for part in segment["parts"]:
-        text = part["text"].replace("\n", "⏎")
-        text = text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}"
+        text = _abridged(part["text"].replace("\n", "⏎"))
         line += (
             plain(f"⟦{text}⟧", "not dim not bold green")
             if part["trained"]
@@ -46,39 +53,54 @@ def _example(segment: Mapping[str, Any]) -> Text:
     return line
 
 
-def tally_warnings(tallies: Sequence[Mapping[str, int]]) -> list[str]:
-    left_out, truncated = (
-        sum(tally.get(name, 0) for tally in tallies for name in names)
-        for names in ((CUT_OFF, IDENTICAL), (TRUNCATED,))
-    )
-    return [f"warning: {line}" for line in example_warnings(left_out, truncated)]
+def _abridged(text: str) -> str:
+    """Keep both ends of a long text. They are cut at spaces, so that a special token stays whole."""
+    if len(text) <= _CHARACTERS_SHOWN:
+        return text
+    start, end = text[:_CHARACTERS_AT_EACH_END], text[-_CHARACTERS_AT_EACH_END:]
+    start, end = start.rpartition(" ")[0] or start, end.partition(" ")[2] or end
+    return f"{start} [… {len(text) - len(start) - len(end):,} characters not shown …] {end}"
+
+
+def tally_warnings(tally: Mapping[str, int], length: int, *, is_scored: bool = False) -> list[str]:
+    """`is_scored` is for `podctl eval`, which reads a source once and has its own option for the length."""
+    left_out = tally.get(CUT_OFF, 0) + tally.get(IDENTICAL, 0)
+    warnings = example_warnings(left_out, tally.get(TRUNCATED, 0), is_one_pass=is_scored)
+    remedies = example_remedies(tally, length, "--length" if is_scored else "data.sequence_length")
+    return [*(f"warning: {line}" for line in warnings), *remedies]
+
+
+def _sources_table(sources: list[Mapping[str, Any]], tokens: int) -> Table:
+    """A column is shown only if it says something about some source."""
+    tallies = [Counter[str](source["tally"]) for source in sources]
+    columns = {}
+    if len(sources) > 1:
+        columns["weight"] = [percent(source["weight"], 1) for source in sources]
+        columns["share of tokens"] = [percent(source["tokens"], tokens) for source in sources]
+    columns["records read, over all passes"] = [f"{tally['read']:,}" for tally in tallies]
+    for heading, (kept, reached) in _STAGES.items():
+        if any(tally[kept] < tally[reached] for tally in tallies):
+            columns[heading] = [percent(tally[kept], tally[reached]) for tally in tallies]
+    if any(tally["skipped"] for tally in tallies):
+        columns["bad records skipped"] = [f"{tally['skipped']:,}" for tally in tallies]
+    numbers = (Column(heading, justify="right") for heading in columns)
+    table = Table("", Column("source", overflow="fold"), *numbers, box=None, pad_edge=False)
+    for index, (source, *cells) in enumerate(zip(sources, *columns.values(), strict=True)):
+        table.add_row(str(index), plain(source["label"]), *cells)
+    return table
 
 
 def summary_view(summary: Mapping[str, Any]) -> RenderableType:
     sources, room = summary["sources"], summary["rows"] * summary["length"]
     tokens = sum(source["tokens"] for source in sources)
-    numbers = (Column(name, justify="right") for name in ("weight", "tokens", "read", *_STAGES, "skipped"))
-    table = Table("", Column("source", overflow="fold"), *numbers, box=None, pad_edge=False)
-    for index, source in enumerate(sources):
-        tally = source["tally"]
-        rates = (percent(tally.get(left, 0), tally.get(reached, 0)) for left, reached in _STAGES.values())
-        table.add_row(
-            str(index),
-            plain(source["label"]),
-            percent(source["weight"], 1),
-            percent(source["tokens"], tokens),
-            f"{tally.get('read', 0):,}",
-            *rates,
-            f"{tally.get('skipped', 0):,}",
-        )
     ending = " The data ends there." if summary["has_ended"] else ""
     facts = (
         f"{counted(summary['steps'], 'step')}, {counted(summary['rows'], 'row')} of {summary['length']:,}: "
         f"{tokens:,} tokens, padding {percent(room - tokens, room)}.{ending}"
     )
-    return Group(
-        Text(), table, plain(facts), *map(plain, tally_warnings([source["tally"] for source in sources]))
-    )
+    total = sum((Counter(source["tally"]) for source in sources), Counter[str]())
+    warnings = tally_warnings(total, summary["sequence_length"])
+    return Group(Text(), _sources_table(sources, tokens), plain(facts), *map(plain, warnings))
 
 
 def prepared_lines(summary: Mapping[str, Any], out: str) -> Iterator[str]:

@@ -10,21 +10,33 @@ from rich.text import Text
 from podctl.views.data import percent
 from podctl.views.text import left_out_line, plain
 from trainer.spec.errors import counted, first_few
+from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_remedies
 
 _BAR_WIDTH = 30
 _BAD_RECORDS_SHOWN = 10
 _FILES_SHOWN = 10
+# For each cause in a tally: its field in the report, its line's name, and what that line counts.
+_LOSSES = {
+    CUT_OFF: ("too_long_examples", "left out", "example", "with no room for an answer"),
+    IDENTICAL: ("identical_pairs", "left out", "pair", "whose two answers are the same"),
+    TRUNCATED: ("truncated_examples", "shortened", "example", "longer than data.sequence_length"),
+}
 
 Report = Mapping[str, Any]
 
 
 def report_view(report: Report) -> RenderableType:
     lines = [line for source in report["sources"] for line in (*_source_lines(source), Text())]
-    lines += (plain(note, "yellow") for note in report["notes"])
+    losses = {
+        cause: sum(source[field] for source in report["sources"]) for cause, (field, *_) in _LOSSES.items()
+    }
+    notes = [*report["notes"], *example_remedies(losses, report["sequence_length"])]
     if report["last_step"] < report["steps"]:
-        lines.append(
-            plain(f"The data ends at about step {report['last_step']:,} of {report['steps']:,}.", "yellow")
+        notes.append(
+            f"The data ends at about step {report['last_step']:,} of {report['steps']:,}, "
+            "or somewhat later, since padding is not counted."
         )
+    lines += (plain(note, "yellow") for note in notes)
     if not all(source["is_whole"] for source in report["sources"]):
         lines.append(
             plain("Figures with ~ are estimates, and the others are of the sample. --all reads everything.")
@@ -43,16 +55,28 @@ def _source_lines(source: Report) -> Iterator[Text]:
         yield _fact(name, f"{about}{source[name]:,}")
     if source["held_out_documents"]:
         yield _fact("held out", f"{about}{counted(source['held_out_documents'], 'more document')}")
+    for field, name, noun, cause in _LOSSES.values():
+        if source[field]:
+            yield _fact(name, f"{about}{counted(source[field], noun)} {cause}", is_alarming=True)
     if source["epochs"] is not None:
-        yield _fact("epochs", f"{about}{source['epochs']:,g}")
-    other = "the training data" if source["epochs"] is None else "the held-out data"
-    for name, ending in (("duplicates", ""), ("overlap", f" also in {other}")):
-        share = f" ({percent(source[name], read['documents'])}){ending}" if source[name] else ""
-        yield _fact(name, f"{source[name]:,}{share}", is_alarming=bool(share))
+        yield _fact(
+            "epochs", f"{about}{source['epochs']:,g} (the passes that the run makes within train.steps)"
+        )
+    other = "the training data" if source["epochs"] is None else "a held-out source"
+    for name, meaning in (
+        ("duplicates", "the same as another in this source"),
+        ("overlap", f"also in {other}"),
+    ):
+        share = f" ({percent(source[name], read['documents'])})" if source[name] else ""
+        yield _fact(name, f"{counted(source[name], 'document')}{share} {meaning}", is_alarming=bool(share))
     yield from _histogram(source)
     if empty := source["files_without_records"]:
         yield _fact("no record in", first_few(empty, _FILES_SHOWN), is_alarming=True)
-    yield _fact("refused", f"{source['bad_records']:,}", is_alarming=bool(source["bad_records"]))
+    yield _fact(
+        "refused",
+        f"{counted(source['bad_records'], 'record')} that cannot be read or used",
+        is_alarming=bool(source["bad_records"]),
+    )
     shown = source["bad"][:_BAD_RECORDS_SHOWN]
     yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
     yield from (Text("  ") + line for line in left_out_line(source["bad_records"] - len(shown), "record"))

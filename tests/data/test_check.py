@@ -70,8 +70,9 @@ def test_the_report_counts_each_source_and_places_its_faults(podctl, tmp_path):
     said = podctl("data", "check", "r.yml", "--set", "data.sources={0: {on_error: skip}, 1: {quoting: none}}")
     for part in (
         "a.jsonl:202: 'text' is null",
-        "10 (3.2%)",
-        "also in the held-out data",
+        "10 documents (3.2%) the same as another in this source",
+        "3 documents (0.97%) also in a held-out source",
+        "2 records that cannot be read or used",
         "lang is 'no'",
         "bold]b.tsv",
         "█",

@@ -99,9 +99,12 @@ def test_preview_of_many_lanes_gives_a_runs_rows_though_it_reads_a_few_lanes_at_
 
 def test_preview_sums_up_and_keeps_text_as_text(podctl, project):
     said = podctl("data", "preview", project / "r.yml", "--steps", 99, "--rows", 999)
-    first = next(line for line in said.splitlines() if "a.jsonl" in line).split()
+    words = " ".join(said.split())
 
-    assert first[-6:] == ["75.0%", "99.7%", "400", "25.0%", "100.0%", "0"]
+    assert (
+        "weight share of tokens records read, over all passes kept by where 0 a 75.0% 99.7% 400 25.0% 1 b"
+        in words
+    )
     assert "The data ends there." in said
     assert "[BOLD]B" in said
     assert "\x1b" not in said

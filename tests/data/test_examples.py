@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -200,8 +201,50 @@ def test_preview_marks_the_trained_tokens_and_counts_what_it_left_out(podctl):
     said = podctl(*preview, data % "a")
 
     assert "<s>user:⏎Q [red]⏎assistant:⏎⟦A</s>⟧⏎" in said
-    assert "Examples left out, with no room for an answer, or with two equal ones: 1." in said
+    assert "warning: 1 example was left out, summed over all passes through the data." in said
+    assert "Raise data.sequence_length (64) to keep examples with no room for an answer." in said
+    assert "two answers" not in said
+    assert "the model reads the column messages." in podctl.attempt(*preview, data % "a").stderr
+    assert re.search(r"\n +source +records read, over all passes *\n0 +a +2 *\n", said)
     assert "leaves no room for the answer in 1 " in podctl.fails(2, *preview, data % "b")
+
+
+def test_preview_abridges_only_a_long_part_and_says_by_how_much(podctl):
+    prompts = ["near " * 60, "far-flung " * 70]
+    write(podctl.folder, {"a.jsonl": encoded("a.jsonl", [{"messages": chat(text, "A")} for text in prompts])})
+    data = "data={epochs: 1, sequence_length: 1024, held_out: null, sources: [{files: a.jsonl}]}"
+
+    said = " ".join(
+        podctl("data", "preview", "sft", "--hardware", "cpu", "--rows", 99, "--set", data).split()
+    )
+
+    assert prompts[0].strip() in said
+    (hidden,) = re.findall(r"far-flung \[… (\d+) characters not shown …\] far-flung", said)
+    assert int(hidden) == len("far-flung ") * (70 - said.count("far-flung")) + 1
+
+
+def test_check_counts_each_example_that_is_left_out_or_shortened_once(podctl):
+    pairs = [
+        *({"prompt": f"Q{n}", "chosen": "A", "rejected": "B"} for n in range(9)),
+        *({"prompt": f"Q{n}", "chosen": "A", "rejected": "A"} for n in range(2)),
+        *({"prompt": f"Q{n}", "chosen": "A" * 99, "rejected": "B"} for n in range(3)),
+        {"prompt": "Q", "chosen": "A" * 99 + "B", "rejected": "A" * 99 + "C"},
+    ]
+    chats = [{"messages": chat(prompt, "A")} for prompt in ("Q", "Q" * 99)]
+    write(podctl.folder, {"dpo.jsonl": encoded(".jsonl", pairs), "sft.jsonl": encoded(".jsonl", chats)})
+    data = "data={epochs: 3, sequence_length: 64, held_out: null, sources: [{files: %s.jsonl}]}"
+
+    dpo, sft = (
+        " ".join(podctl("data", "check", task, "--hardware", "cpu", "--set", data % task).split())
+        for task in ("dpo", "sft")
+    )
+
+    assert "left out 1 example with no room for an answer" in dpo
+    assert "left out 2 pairs whose two answers are the same shortened 3 examples longer than" in dpo
+    assert "Raise data.sequence_length (64) to keep long examples whole." in dpo
+    assert "left out 1 example with no room for an answer epochs 3 (the passes that the run makes" in sft
+    assert "or somewhat later, since padding is not counted." in sft
+    assert "shortened" not in sft
 
 
 def test_a_template_and_roles_as_people_save_them_read_like_clean_ones(tmp_path):

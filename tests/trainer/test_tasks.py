@@ -118,3 +118,17 @@ def test_a_reward_function_that_fails_is_named(tmp_path, body, message):
     write(tmp_path, {"own.py": f"def f(word, **_):\n    return {body}\n"})
     with pytest.raises(UserError, match=message):
         train(tmp_path / "job", "grpo", *SMALL, f"rl.reward_function={tmp_path}/own.py:f")
+
+
+def test_a_run_warns_of_lost_examples_once_and_gives_the_remedy_that_applies(tmp_path, capsys):
+    answers = ["A"] * 200 + ["A" * 99] * 2
+    records = ({"prompt": f"Q{n}", "completion": answer} for n, answer in enumerate(answers))
+    write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, records))})
+    data = "data={epochs: 1, sequence_length: 32, shuffle_window: 999}"
+
+    train(tmp_path / "run", "sft", *SMALL, data, f"data.sources=[{{files: {tmp_path}/a.jsonl}}]")
+
+    said = capsys.readouterr().out
+    assert said.count("warning: 2 examples were shortened, summed over all passes through the data.") == 1
+    assert said.count("Raise data.sequence_length (32) to keep long examples whole.") == 1
+    assert "left out" not in said

@@ -18,7 +18,7 @@ from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.encoding import Segment
 from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.data.stream.pipeline import OpenLanes, Pipeline
-from trainer.spec.recipe.data import weight_changes
+from trainer.spec.recipe.data import source_names, weight_changes
 from trainer.spec.recipe.schema import Recipe
 from trainer.tools.data import open_pipeline
 
@@ -144,14 +144,17 @@ def _joined(
             "has_ended": last_step < steps,
             "rows": last_step * recipe.train.batch_size,
             "length": recipe.input_length,
+            "sequence_length": recipe.data.sequence_length,
             "sources": [
                 {
-                    "label": source.name or source.label,
+                    "label": name,
                     "tokens": int(count),
                     "weight": weight / last_step,
                     "tally": tally,
                 }
-                for source, count, weight, tally in zip(sources, tokens, asked, tallies, strict=True)
+                for name, count, weight, tally in zip(
+                    source_names(sources), tokens, asked, tallies, strict=True
+                )
             ],
         }
     }

@@ -285,7 +285,7 @@ def _start_input(
     if positions is None:
         check_kept(pipeline, tallies := lane_totals(cluster.gather(first.tallies)))
         if recipe.traits.is_post_training:
-            report.data(0, tallies)
+            report.data(0, tallies, recipe.data.sequence_length)
     return first if has_data else None, batches
 
 

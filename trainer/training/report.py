@@ -9,7 +9,13 @@ from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.events import Event, EventWriter
 from trainer.spec.metrics import StepMetrics
 from trainer.spec.recipe.evaluation import metrics_in
-from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED, example_warnings
+from trainer.spec.recipe.post_training import (
+    CUT_OFF,
+    IDENTICAL,
+    TRUNCATED,
+    example_remedies,
+    example_warnings,
+)
 from trainer.spec.recipe.tasks import shown_metrics
 
 _SECONDS_BETWEEN_STEP_LINES = 5
@@ -20,6 +26,7 @@ class Reporter:
         self.events, self.heartbeat = events, heartbeat
         self._last_step_line = float("-inf")
         self._notes: list[str] = []
+        self._example_warnings: list[str] = []
 
     def say(self, line: str) -> None:
         print(line, flush=True)
@@ -56,13 +63,16 @@ class Reporter:
     def note(self, note: str) -> None:
         self.notes([note])
 
-    def data(self, step: int, tallies: list[dict[str, int]]) -> None:
+    def data(self, step: int, tallies: list[dict[str, int]], sequence_length: int) -> None:
         total = sum(map(Counter, tallies), Counter[str]())
         skipped, left_out, truncated = total["skipped"], total[CUT_OFF] + total[IDENTICAL], total[TRUNCATED]
         counts = {"skipped_records": skipped, "left_out_examples": left_out, "truncated_examples": truncated}
         self.events.emit("data", step=step, sources=tallies, **counts)
-        for line in example_warnings(left_out, truncated):
-            self.say(f"warning: {line}")
+        said, self._example_warnings = self._example_warnings, example_warnings(left_out, truncated)
+        for line in self._example_warnings:
+            if line not in said:
+                self.say(f"warning: {line}")
+        self.notes([note for note in example_remedies(total, sequence_length) if note not in self._notes])
         if skipped:
             self.say(f"step {step}: records skipped so far: {skipped:,}")
 

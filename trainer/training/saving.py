@@ -50,7 +50,8 @@ class Saver:
         checksums, is_finite = inspect_state(state, self._compile)
         if not is_finite:
             raise self.divergence(step, "its update made a weight or a moment infinite or NaN")
-        self._report.data(step, lane_totals(self._cluster.gather(trained_on.tallies)))
+        tallies = lane_totals(self._cluster.gather(trained_on.tallies))
+        self._report.data(step, tallies, self._recipe.data.sequence_length)
         pipeline = self._pipeline
         data = DataPosition(
             pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout, pipeline.shuffle_keys

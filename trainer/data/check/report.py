@@ -10,6 +10,7 @@ from trainer.data.check.epochs import count_epochs
 from trainer.data.check.scan import Hashes, RecordProblem, Scan, Task
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.pipeline import TRAINING
+from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED
 from trainer.spec.recipe.schema import Recipe
 
 _MAX_BAD_RECORDS = 100
@@ -38,6 +39,13 @@ class SourceReport(TypedDict):
     """The total of their tokens, including each document's end token."""
     held_out_documents: int
     """The total of documents that `held_out.fraction` takes. The document and token figures omit them."""
+    too_long_examples: int
+    """The total of post-training examples left out because `data.sequence_length` leaves no room for an
+    answer. This and the next two count each example once, before `held_out.fraction` takes its share."""
+    identical_pairs: int
+    """The total of preference pairs left out because their two answers are the same."""
+    truncated_examples: int
+    """The total of post-training examples shortened to `data.sequence_length`."""
     read: dict[str, int]
     """The `records`, `documents` and `tokens` that were actually read."""
     lengths: list[dict[str, int]]
@@ -69,7 +77,10 @@ class CheckReport(TypedDict):
     steps: int
     """The recipe's `train.steps`."""
     last_step: int
-    """The step at which the run would end, which is less than `steps` if the data ends first."""
+    """The step at which the run would end, which is less than `steps` if the data ends first. Padding is
+    not counted, so the data may last somewhat longer."""
+    sequence_length: int
+    """The recipe's `data.sequence_length`."""
     problems: list[str]
     """Faults that would end a run. Any of them makes the command exit with 1."""
     notes: list[str]
@@ -100,7 +111,12 @@ def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[s
     ]
     problems = [problem for key, corpus in corpora.items() if (problem := _problem(key, corpus, scans[key]))]
     return CheckReport(
-        sources=sources, steps=recipe.train.steps, last_step=last_step, problems=problems, notes=[]
+        sources=sources,
+        steps=recipe.train.steps,
+        last_step=last_step,
+        sequence_length=recipe.data.sequence_length,
+        problems=problems,
+        notes=[],
     )
 
 
@@ -142,6 +158,9 @@ def _describe(
         "documents": totals["documents"],
         "tokens": totals["tokens"],
         "held_out_documents": totals["held_out"],
+        "too_long_examples": totals[CUT_OFF],
+        "identical_pairs": totals[IDENTICAL],
+        "truncated_examples": totals[TRUNCATED],
         "read": {"records": read["read"], "documents": read["documents"], "tokens": read["tokens"]},
         "lengths": [
             {"from": (1 << bits) >> 1, "to": (1 << bits) - 1, "documents": lengths[bits]}

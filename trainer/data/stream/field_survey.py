@@ -88,8 +88,9 @@ def columns_note(key: str, corpus: Corpus, encoding: Encoding) -> list[str]:
     seen, unseen = (
         ", ".join(f"{name!s:.60}" for name in found if (name in read) == is_read) for is_read in (True, False)
     )
+    noun = "column" if len(read & found.keys()) == 1 else "columns"
     return (
-        [f"{key}: the model reads the columns {seen}{f', and not {unseen}' * bool(unseen)}."] if read else []
+        [f"{key}: the model reads the {noun} {seen}{f', and not {unseen}' * bool(unseen)}."] if read else []
     )
 
 

@@ -1,9 +1,11 @@
 """The sections of a recipe that only post-training reads."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
+from trainer.spec.errors import counted
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.section import Count, InvalidValue, Number, OnlyIf, Positive, Section, only_for
 from trainer.spec.recipe.user_code import FunctionName
@@ -22,12 +24,26 @@ _PPO = only_for("ppo")
 _UPDATES = OnlyIf("`rl.updates` is more than 1", lambda own, _: own.updates > 1)
 
 
-def example_warnings(left_out: int, truncated: int) -> list[str]:
-    counts = {
-        "Examples left out, with no room for an answer, or with two equal ones": left_out,
-        "Examples shortened to data.sequence_length": truncated,
+def example_warnings(left_out: int, truncated: int, *, is_one_pass: bool = False) -> list[str]:
+    """A stream counts an example each time that it reads it, and reads ahead of the training."""
+    scope = "" if is_one_pass else ", summed over all passes through the data"
+    return [
+        f"{counted(count, 'example')} {'was' if count == 1 else 'were'} {fate}{scope}."
+        for fate, count in (("left out", left_out), ("shortened", truncated))
+        if count
+    ]
+
+
+def example_remedies(
+    tally: Mapping[str, int], length: int, setting: str = "data.sequence_length"
+) -> list[str]:
+    """Give the cause and the fix for each loss in a tally. Each fits a line of the dashboard."""
+    remedies = {
+        CUT_OFF: f"Raise {setting} ({length}) to keep examples with no room for an answer.",
+        IDENTICAL: "Pairs whose two answers are the same are left out. Correct or remove them.",
+        TRUNCATED: f"Raise {setting} ({length}) to keep long examples whole.",
     }
-    return [f"{what}: {count:,}." for what, count in counts.items() if count]
+    return [remedy for cause, remedy in remedies.items() if tally.get(cause)]
 
 
 class Lora(Section):
