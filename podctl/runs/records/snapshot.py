@@ -122,9 +122,9 @@ class Snapshot(Stored):
     skipped_steps: int = 0
     """Steps that `train.skip_spikes` has skipped."""
     left_out_examples: int = 0
-    """Post-training examples dropped by the last checkpoint: too long, or a pair of equal answers."""
+    """Examples dropped as too long or for two equal answers, over all passes up to the last save."""
     truncated_examples: int = 0
-    """Post-training examples cut to `data.sequence_length` by the last checkpoint."""
+    """Post-training examples cut to `data.sequence_length`, over all passes up to the last save."""
     task_metrics: dict[str, float] = Field(default_factory=dict)
     """The latest `accuracy`, `margin`, `reward`, `kl` and `completion_tokens`, where the task has them,
     and the `own/NAME` metrics of `train.loss`. Held-out values have the prefix `held_out_`."""
