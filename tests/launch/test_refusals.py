@@ -113,5 +113,6 @@ def test_ctrl_c_during_a_stalled_install_ends_it(podctl, hosts, recipe):
         launch = podctl.spawn("launch", "--pod", "lab", recipe, UV_PYTHON_INSTALL_MIRROR=url)
         with mirror.accept()[0]:
             launch.send_signal(signal.SIGINT)
-            assert (launch.communicate()[1].strip(), launch.returncode) == ("", 130)
+            (notice,) = launch.communicate()[1].strip().splitlines()
+            assert (notice.partition(".")[0], launch.returncode) == ("Interrupted", 130)
             podctl.assert_nothing_runs()
