@@ -13,6 +13,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 Rows = list[tuple[str, str]]
 
 _MOST_UNGROUPED_OPTIONS = 8
+_WIDEST_NAME = 22  # A longer one gets a line of its own.
 
 
 def description_and_examples(command: Any) -> tuple[str, list[str]]:
@@ -51,10 +52,11 @@ def _write_help(command: Any, context: Any, formatter: Any, commands: dict[str, 
         for heading, parameters in parameter_groups(command).items()
     }
     for tables in (commands, options):
-        width = max((len(name) for rows in tables.values() for name, _ in rows), default=0)
+        longest = max((len(name) for rows in tables.values() for name, _ in rows), default=0)
+        width = min(longest, _WIDEST_NAME)
         for heading, rows in tables.items():
             with formatter.section(heading):
-                formatter.write_dl([(name.ljust(min(width, 22)), text) for name, text in rows], col_max=22)
+                formatter.write_dl([(name.ljust(width), text) for name, text in rows], col_max=_WIDEST_NAME)
     with formatter.section("Examples"):
         formatter.write("".join(f"  {line}\n" for line in examples))  # Unwrapped, so that they can be pasted.
 
