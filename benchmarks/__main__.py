@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from podctl.staging.environment import trainer_variables
+from podctl.deploy.environment import trainer_variables
 from tests.support.cli import ROOT
 
 PARTS = {

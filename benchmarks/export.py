@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from podctl.staging.environment import KEEP_FREED_MEMORY
+from podctl.deploy.environment import KEEP_FREED_MEMORY
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.checkpoints import save_random_model
 

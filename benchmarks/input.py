@@ -185,9 +185,9 @@ def bare(folder: str) -> dict[str, float]:
 
 def previewed(folder: str, lanes: int, is_run: bool) -> dict[str, float]:
     """Ten steps of a row of 8,192 tokens for each lane: as `data preview` reads them, or as a host does."""
+    from trainer.operations.data import open_pipeline
+    from trainer.operations.preview import preview
     from trainer.spec.recipe.loader import stored_recipe
-    from trainer.tools.data import open_pipeline
-    from trainer.tools.preview import preview
 
     data = {"sources": [{"files": folder}], "sequence_length": 8192, "lanes": lanes}
     settings = {"model": {"preset": "llama-tiny"}, "tokenizer": TOKENIZER, "data": data}

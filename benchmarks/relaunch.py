@@ -22,7 +22,7 @@ import time
 
 from benchmarks.bench import bench
 from benchmarks.table import Section, in_turns, record
-from podctl.staging.environment import trainer_variables
+from podctl.deploy.environment import trainer_variables
 from tests.support.cli import QUICK_COMPILE, ROOT, Podctl, wait_for
 from tests.support.openssh import free_port
 

@@ -140,7 +140,7 @@ def pytest_runtest_teardown():
 
 def _forget_google_logins():
     """A process keeps the identity that it has chosen, and here one process runs many commands."""
-    if login := sys.modules.get("podctl.pods.google.login"):
+    if login := sys.modules.get("podctl.pods.gcp.login"):
         login.login_for.cache_clear()
         login._only_identity.clear()
 

@@ -9,8 +9,8 @@ from podctl.cli.options import AsJson, CpuDevices, PlatformChoice, PodOption, Pr
 from trainer.spec.errors import WorkError
 
 if TYPE_CHECKING:
-    from podctl.tools.bench import Bench
-    from podctl.tools.tune import Tuned
+    from podctl.operations.bench import Bench
+    from podctl.operations.tune import Tuned
 
 
 def bench(
@@ -44,8 +44,8 @@ def bench(
     Examples:
         podctl bench --pod my-v6e --tune
     """
-    from podctl.tools import tune as tuning
-    from podctl.tools.bench import run_bench, take_pod
+    from podctl.operations import tune as tuning
+    from podctl.operations.bench import run_bench, take_pod
     from podctl.views.tool_progress import ToolDisplay
 
     target = choose_pod(pod, zone, project)

@@ -60,8 +60,8 @@ def preview(
         podctl data preview sft --hardware cpu --rows 1
     """
     from podctl import shipped
+    from podctl.operations import data
     from podctl.runs.origins import open_recipe
-    from podctl.tools import data
     from podctl.views import console
     from podctl.views.data import row_view, summary_view
     from podctl.views.tool_progress import ToolDisplay
@@ -104,8 +104,8 @@ def check(
         podctl data check my.yml --all
     """
     from podctl import shipped
+    from podctl.operations import data
     from podctl.runs.origins import open_recipe
-    from podctl.tools import data
     from podctl.views import console
     from podctl.views.data_check import report_view
     from podctl.views.tool_progress import ToolDisplay
@@ -165,7 +165,7 @@ def prepare(
     Examples:
         podctl data prepare 'dump/*.jsonl.gz' ready --set text=body
     """
-    from podctl.tools import data
+    from podctl.operations import data
     from podctl.views import console
     from podctl.views.data import prepared_lines
     from podctl.views.tool_progress import ToolDisplay

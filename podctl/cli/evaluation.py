@@ -124,8 +124,8 @@ def evaluate(
         podctl eval first --tasks hellaswag,gsm8k --pod my-v6e
         podctl eval HuggingFaceTB/SmolLM2-135M-Instruct notes.txt
     """
+    from podctl.operations import models
     from podctl.runs.origins import models_named
-    from podctl.tools import models
     from podctl.views import console
     from podctl.views.data import tally_warnings
     from podctl.views.tool_progress import ToolDisplay

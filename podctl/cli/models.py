@@ -105,8 +105,8 @@ def export(
         podctl export first my-model
         podctl export chat my-adapter --adapter
     """
+    from podctl.operations import models
     from podctl.runs.origins import models_named
-    from podctl.tools import models
     from podctl.views import console
     from podctl.views.tool_progress import ToolDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
@@ -196,7 +196,7 @@ def generate(
         podctl generate first 'Once upon a time'
         podctl generate chat --chat 'Hello!' --temperature 0.7
     """
-    from podctl.tools import models
+    from podctl.operations import models
     from podctl.views import console
     from podctl.views.text import printable
     from podctl.views.tool_progress import ToolDisplay

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from podctl import shipped
+from podctl.deploy.progress import Progress
+from podctl.deploy.tools import InstallError, ToolDied, run_tool
+from podctl.deploy.vocabulary import remember_vocabulary
 from podctl.home import home, write_private
 from podctl.notices import notify
 from podctl.planning.own_code import digest_of
 from podctl.planning.report import CompileResult, Plan
 from podctl.pods.pod import Pod
-from podctl.staging.progress import Progress
-from podctl.staging.tools import InstallError, ToolDied, run_tool
-from podctl.staging.vocabulary import remember_vocabulary
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.package import source_digest

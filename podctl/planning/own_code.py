@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 
 from podctl import shipped
+from podctl.deploy.bundle import user_code_files
+from podctl.deploy.progress import Progress
+from podctl.deploy.tools import run_tool
 from podctl.home import home, write_private
 from podctl.pods.pod import Pod
-from podctl.staging.bundle import user_code_files
-from podctl.staging.progress import Progress
-from podctl.staging.tools import run_tool
 from trainer.spec.estimates.workload import OwnSizes
 from trainer.spec.package import source_digest
 from trainer.spec.recipe.loader import ResolvedRecipe

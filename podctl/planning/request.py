@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from podctl.deploy.hardware import sections_for
+from podctl.deploy.vocabulary import known_vocabulary
 from podctl.notices import notify
 from podctl.planning.planner import Planner
 from podctl.pods.pod import Pod
-from podctl.staging.hardware import sections_for
-from podctl.staging.vocabulary import known_vocabulary
 from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.workload import OwnSizes, Workload
@@ -17,8 +17,8 @@ from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 
 # An estimate does not wait for the SSH libraries.
 if TYPE_CHECKING:
+    from podctl.deploy.progress import Progress
     from podctl.planning.compiler import Compiler
-    from podctl.staging.progress import Progress
 
 
 def make_planner(

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS
-from podctl.pods.google.kind import GoogleKind, Report
-from podctl.pods.google.pod import CLOUD_NAME, GooglePod
-from podctl.pods.google.refusals import Refused
-from podctl.pods.google.settings import ANY_RESERVATION, GoogleSettings, Order
+from podctl.pods.gcp.kind import GoogleKind, Report
+from podctl.pods.gcp.pod import CLOUD_NAME, GooglePod
+from podctl.pods.gcp.refusals import Refused
+from podctl.pods.gcp.settings import ANY_RESERVATION, GoogleSettings, Order
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import kind_named
 from podctl.pods.settings import check_pod_name, stored_kind

@@ -20,7 +20,7 @@ from trainer.spec.errors import RequestError, UserError
 @functools.cache
 def kind_named(name: str) -> PodKind:
     """Imported when it is first asked, so that a local pod never waits for a cloud's libraries."""
-    return importlib.import_module(f"podctl.pods.{name}.kind").KIND
+    return importlib.import_module(KINDS[name]).KIND
 
 
 def _kinds_for(pod: PodRef) -> Iterator[PodKind]:
@@ -89,7 +89,7 @@ def canonical_name(name: str) -> str:
 
 def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> list[PodSummary]:
     """One that cannot be read hides no other."""
-    from podctl.pods.google import gcloud  # A local pod's commands have no use for it.
+    from podctl.pods.gcp import gcloud  # A local pod's commands have no use for it.
 
     check_places(zone, project)
     known = []

@@ -41,7 +41,7 @@ def _checkpoint_of(name: str, *, waits_for_the_end: bool) -> tuple[str, dict[str
 def _open_store(place: str) -> Store:
     if not place.startswith("gs://"):
         return open_store(place)
-    from podctl.pods.google.buckets import open_bucket
+    from podctl.pods.gcp.buckets import open_bucket
 
     return open_bucket(place)
 

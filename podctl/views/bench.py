@@ -3,9 +3,9 @@
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from podctl.deploy.tuning import Tuning, count_flags
+from podctl.operations.bench import Bench
 from podctl.remote.ranges import name_workers
-from podctl.staging.tuning import Tuning, count_flags
-from podctl.tools.bench import Bench
 from podctl.views.figures import format_share
 from podctl.views.text import plain
 

@@ -1,11 +1,11 @@
-"""The progress of one of `trainer.tools`. It goes to standard error, so that `--json` stays clean."""
+"""The progress of one of `trainer.operations`. It goes to standard error, so that `--json` stays clean."""
 
 import time
 from collections.abc import Mapping
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from podctl.staging.progress import READY
+from podctl.deploy.progress import READY
 from podctl.views import console
 
 _SECONDS_BETWEEN_LINES = 5

@@ -14,8 +14,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from podctl.deploy.tuning import Tuning
+from podctl.operations.bench import Bench
 from podctl.planning.report import Plan
-from podctl.pods.compute.resources import PodResources
+from podctl.pods.gcp.compute.resources import PodResources
 from podctl.pods.summary import PodDetails, PodSummary
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.worker.runner.hooks import Notification
@@ -24,16 +26,14 @@ from podctl.runs.housekeeping.stored_files import Checkpoint
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.queue import QueueRow
 from podctl.runs.supervisor.survey import list_runs
-from podctl.staging.tuning import Tuning
-from podctl.tools.bench import Bench
 from podctl.views.command_output import CommandResult
 from scripts.reference.markdown import GENERATED, link, listed, table
 from trainer.data.check.report import CheckReport
 from trainer.evaluation import results
+from trainer.operations.preview import PreviewRow
 from trainer.spec.accelerators import AcceleratorSummary
 from trainer.spec.metrics import StepMetrics
 from trainer.spec.recipe.descriptions import attribute_docstrings
-from trainer.tools.preview import PreviewRow
 
 _INTRODUCTION = f"""\
 # JSON reference

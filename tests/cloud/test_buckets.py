@@ -2,7 +2,7 @@
 
 import pytest
 
-from podctl.pods.google.buckets import check_checkpoint_bucket
+from podctl.pods.gcp.buckets import check_checkpoint_bucket
 from tests.support.buckets import BUCKET, SOFT_DELETE, ZONAL, Buckets
 from tests.support.cli import ROOT
 from trainer.spec.accelerators import parse_accelerator

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.pods.compute.pod import keep_numbers
+from podctl.pods.gcp.compute.pod import keep_numbers
 from tests.support.cloud import OTHER_ZONE, PROJECT, ZONE, ZONE_WITHOUT_TPUS, error_reply
 from tests.support.compute import metadata_of, properties
 from tests.support.gcloud import require_tokens, stand_in_gcloud, write_default_credentials

@@ -25,9 +25,9 @@ from trainer.data.convert import exclusive
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey
 from trainer.data.tokenization.tokenizer import load_tokenizer
+from trainer.operations.preview import preview
 from trainer.spec.errors import RequestError
 from trainer.spec.storage.store import open_store
-from trainer.tools.preview import preview
 
 GPT2 = "openai-community/gpt2"
 TEXTS = documents(400)

@@ -12,9 +12,9 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey
 from trainer.data.tokenization.tokenizer import BYTES
+from trainer.operations.data import check
 from trainer.spec.errors import RequestError
 from trainer.tasks.registry import pipeline_for
-from trainer.tools.data import check
 
 SEEN, ALSO_SEEN, UNSEEN = (documents(40, seed) for seed in range(3))
 

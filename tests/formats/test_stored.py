@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 from etils import epath
 
-from podctl.pods.cloud.blueprint import Blueprint
-from podctl.pods.compute.blueprint import Blueprint as ComputeBlueprint
+from podctl.deploy.bundle import STAGED_ROOT
+from podctl.pods.gcp.compute.blueprint import Blueprint as ComputeBlueprint
+from podctl.pods.gcp.tpu_api.blueprint import Blueprint
 from podctl.remote.worker.system import disk, machine, pod_queue
 from podctl.runs.records.bundles import unpack_bundle
 from podctl.runs.records.presence import is_stopped
@@ -23,7 +24,6 @@ from podctl.runs.records.record import Run, find_run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.supervisor.lease import seems_held
 from podctl.runs.supervisor.policy import Hooks
-from podctl.staging.bundle import STAGED_ROOT
 from tests.support.cli import write
 from tests.support.corpus import as_array, on_hosts, read_all
 from tests.support.damage import damaged

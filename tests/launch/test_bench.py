@@ -3,8 +3,8 @@ import contextlib
 import psutil
 import pytest
 
-from podctl.staging.hardware import Hardware
-from podctl.tools.bench import judge
+from podctl.deploy.hardware import Hardware
+from podctl.operations.bench import judge
 from tests.support.cli import processes_under, wait_for
 from trainer.spec.accelerators import parse_accelerator
 
@@ -27,7 +27,9 @@ def test_a_local_pod_is_measured(podctl):
 def test_it_has_the_pod_to_itself_and_a_worker_that_dies_is_named_and_ends_the_rest(podctl):
     def victims():
         with contextlib.suppress(psutil.NoSuchProcess):  # Staging's short processes end while they are read.
-            everyone = (each for each in processes_under(podctl.folder) if "trainer.tools" in each.cmdline())
+            everyone = (
+                each for each in processes_under(podctl.folder) if "trainer.operations" in each.cmdline()
+            )
             return [each for each in everyone if each.environ().get("PODCTL_PROCESS_ID") == "1"]
 
     process = podctl.spawn("bench", "--pod", "local")

@@ -18,8 +18,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from podctl import shipped
+from podctl.deploy.environment import TRAINER_PYTHONS, choose_environment, locked_uv
 from podctl.remote.worker.agent import installing
-from podctl.staging.environment import TRAINER_PYTHONS, choose_environment, locked_uv
 from tests.support.cli import ROOT, provisioned, write
 from tests.support.index import PackageIndex
 from tests.support.openssh import ONE_V5E_CHIP

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.staging import tuning
-from podctl.staging.environment import choose_environment
-from podctl.staging.hardware import Hardware
-from podctl.staging.tuning import Tuning, tuned_variables
-from podctl.tools import candidates
-from podctl.tools.tune import tune
+from podctl.deploy import tuning
+from podctl.deploy.environment import choose_environment
+from podctl.deploy.hardware import Hardware
+from podctl.deploy.tuning import Tuning, tuned_variables
+from podctl.operations import candidates
+from podctl.operations.tune import tune
 from tests.support.cli import ROOT
 from tests.support.json_reference import undocumented
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator

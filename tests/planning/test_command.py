@@ -5,7 +5,7 @@ import psutil
 import pytest
 import sentencepiece
 
-from podctl.staging.vocabulary import known_vocabulary
+from podctl.deploy.vocabulary import known_vocabulary
 from tests.support.cli import wait_for, write
 from tests.support.corpus import documents, make_recipe
 from tests.support.tpu import tpu_python
@@ -67,7 +67,7 @@ def test_a_compile_that_takes_too_much_memory_or_is_killed_says_so(compiling):
 
     plan = compiling.spawn("plan", "deep.yml", TPU_SKIP_MDS_QUERY="0")
     (child,) = wait_for(
-        lambda: [one for one in psutil.Process(plan.pid).children() if "trainer.tools" in one.cmdline()]
+        lambda: [one for one in psutil.Process(plan.pid).children() if "trainer.operations" in one.cmdline()]
     )
     variables = child.environ()
     child.kill()

@@ -44,7 +44,9 @@ def test_every_command_drives_a_kind_that_only_its_subpackage_knows(in_process, 
     write(tmp_path / "kinds", {"rack/__init__.py": "", "rack/kind.py": KIND})
     monkeypatch.setattr(pods_package, "__path__", [*pods_package.__path__, str(tmp_path / "kinds")])
     for module in ("registry", "settings"):
-        monkeypatch.setattr(f"podctl.pods.{module}.KINDS", (*pods_package.KINDS, "rack"))
+        monkeypatch.setattr(
+            f"podctl.pods.{module}.KINDS", pods_package.KINDS | {"rack": "podctl.pods.rack.kind"}
+        )
 
     def output(*arguments):
         status, said, notes = in_process(*arguments)

@@ -1,7 +1,7 @@
 import pytest
 
+from podctl.deploy.hardware import choose_hardware
 from podctl.pods.hosts.pod import HostListPod, HostListSettings
-from podctl.staging.hardware import choose_hardware
 from trainer.spec.errors import WorkError
 
 

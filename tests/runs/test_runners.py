@@ -9,12 +9,12 @@ import time
 import psutil
 import pytest
 
+from podctl.deploy.reservation import reserve
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.runs.monitor.watcher import Watcher
 from podctl.runs.records.record import find_run
-from podctl.staging.reservation import reserve
 from tests.support.cli import is_alive, provisioned, wait_for
 from tests.support.relay import Relay
 from tests.support.stand_in import SLEEP, assert_only_servers_run, begin, running_pids

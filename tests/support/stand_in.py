@@ -2,6 +2,7 @@
 
 import sys
 
+from podctl.deploy.reservation import reserve
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
 from podctl.remote.agents.fleet import Fleet
@@ -10,7 +11,6 @@ from podctl.runs.records.record import Attempt, Policy, Run
 from podctl.runs.supervisor.orders import attempt_orders
 from podctl.runs.supervisor.policy import Hooks
 from podctl.runs.supervisor.start import start
-from podctl.staging.reservation import reserve
 from tests.support.cli import ROOT, wait_for
 from tests.support.corpus import make_recipe
 from tests.support.openssh import other_than_servers

@@ -9,8 +9,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import use_abstract_mesh
 
-from podctl.staging.hardware import Hardware
-from podctl.tools.candidates import kernel_candidates
+from podctl.deploy.hardware import Hardware
+from podctl.operations.candidates import kernel_candidates
 from tests.support.lowering import (
     FUSED_ATTENTION,
     GROUPED_MATMUL,

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, use_abstract_mesh
 
-from podctl.staging.hardware import sections_for
-from podctl.staging.vocabulary import ASSUMED_VOCABULARY
+from podctl.deploy.hardware import sections_for
+from podctl.deploy.vocabulary import ASSUMED_VOCABULARY
 from tests.support.cli import ROOT
 from tests.support.hub import Hub
 from tests.support.lowering import (

@@ -21,13 +21,13 @@ from trainer.kernels import fallback
 from trainer.kernels.fallback import Fallback
 from trainer.kernels.lowering import Lowering
 from trainer.models.sampling import Sampling
+from trainer.operations.inference import generate
 from trainer.planning import compiling
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import CompileCache
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE
-from trainer.tools.inference import generate
 from trainer.training.fallback_steps import StepsWithFallback
 from trainer.weights.opened import InferenceModel
 

@@ -12,8 +12,8 @@ import yaml
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file, save_file
 
-from podctl.staging.bundle import user_files
-from podctl.staging.launched_files import NONE_LAUNCHED
+from podctl.deploy.bundle import user_files
+from podctl.deploy.launched_files import NONE_LAUNCHED
 from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
 from tests.support.hub import Hub

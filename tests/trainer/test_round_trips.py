@@ -16,11 +16,11 @@ from tests.support.training import train_here
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.chat import Chat
 from trainer.models.sampling import Sampling
+from trainer.operations.inference import generate
+from trainer.operations.models import use_model
 from trainer.spec.errors import UserError
 from trainer.spec.recipe.loader import read_model
 from trainer.spec.recipe.origins import Finder, find_origin
-from trainer.tools.inference import generate
-from trainer.tools.models import use_model
 from trainer.weights.opened import InferenceModel
 
 pytestmark = pytest.mark.slow

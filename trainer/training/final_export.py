@@ -73,7 +73,7 @@ class _Export:
         request = {"tool": "export", "model": model.model_dump(mode="json"), "out": out, "variables": {}}
         self._answers = tempfile.TemporaryFile("w+")  # noqa: SIM115 (read once the child has ended)
         self._child = subprocess.Popen(
-            [sys.executable, "-m", "trainer.tools", *filter(None, [staged_root])],
+            [sys.executable, "-m", "trainer.operations", *filter(None, [staged_root])],
             env={**os.environ, "JAX_PLATFORMS": "cpu"},
             stdin=subprocess.PIPE,
             stdout=self._answers,

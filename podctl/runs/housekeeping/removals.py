@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from podctl.deploy.environment import lock_digests
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
@@ -25,7 +26,6 @@ from podctl.runs.supervisor.importing import is_kept_in
 from podctl.runs.supervisor.queue import may_go_on
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import look_at, survey
-from podctl.staging.environment import lock_digests
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.storage.queue_entries import entry_name
 from trainer.spec.storage.store import storage_of

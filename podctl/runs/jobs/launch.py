@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from podctl.deploy.environment import Facts
+from podctl.deploy.progress import Progress
+from podctl.deploy.stage import Staged
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.worker.protocol.orders import Command
 from podctl.runs.records.record import Attempt, Run
-from podctl.staging.environment import Facts
-from podctl.staging.progress import Progress
-from podctl.staging.stage import Staged
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """`plan --quick`, as a check before a launch on TPUs."""
 
-from podctl.staging.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
+from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from trainer.spec.accelerators import Accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.memory import estimate_memory

@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from podctl.deploy.stage import Staged
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
 from podctl.runs.records.places import run_at
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import final_snapshot
-from podctl.staging.stage import Staged
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.storage.pins import Pin
 
@@ -51,7 +51,7 @@ def unpin(pins: Sequence[Pin]) -> None:
 
 
 def _on_worker(action: str, pin: Pin, fleet: Fleet, staged: Staged) -> Any:
-    command = [staged.python, "-P", "-m", "trainer.tools.pin_checkpoint", action, json.dumps(pin)]
+    command = [staged.python, "-P", "-m", "trainer.operations.pin_checkpoint", action, json.dumps(pin)]
     answer = fleet.call_on(
         [0], calls.output_of, command=command, variables={"PYTHONPATH": staged.bundle_folder}
     )

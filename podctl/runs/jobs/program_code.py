@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from podctl.deploy.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
+from podctl.deploy.launched_files import STAGED_ROOT
+from podctl.deploy.requirements import PYTHON_VERSION, Requirements, read_requirements
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.transfer.copying import list_folder, list_sent
 from podctl.remote.transfer.ignore import Ignored
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.secrets import is_dotenv
 from podctl.runs.records.record import Run, UserProgram
-from podctl.staging.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
-from podctl.staging.launched_files import STAGED_ROOT
-from podctl.staging.requirements import PYTHON_VERSION, Requirements, read_requirements
 from trainer.spec.errors import RequestError, first_few
 
 _MAX_NAMED = 12

@@ -4,16 +4,16 @@ import functools
 import hashlib
 import os
 
+from podctl.deploy.bundle import trainer_bundle
+from podctl.deploy.environment import Facts, choose_environment, locked_uv, pythons_of
+from podctl.deploy.hardware import usual_platform
+from podctl.deploy.requirements import Requirements
 from podctl.remote.agents.agent import Agent
 from podctl.remote.transfer.bundle import Bundle, send_bundle
 from podctl.remote.worker.protocol import calls
 from podctl.runs.jobs.launch import LaunchContext
 from podctl.runs.jobs.program_code import ProgramCode
 from podctl.runs.records.record import UserProgram
-from podctl.staging.bundle import trainer_bundle
-from podctl.staging.environment import Facts, choose_environment, locked_uv, pythons_of
-from podctl.staging.hardware import usual_platform
-from podctl.staging.requirements import Requirements
 
 
 class ProgramEnvironment:

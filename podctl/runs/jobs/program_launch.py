@@ -6,6 +6,12 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from podctl.deploy.environment import Facts, slice_variables
+from podctl.deploy.progress import READY
+from podctl.deploy.requirements import usual_requirements
+from podctl.deploy.stage import Staged
+from podctl.deploy.tpu_check import check_tpus
+from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Delivery, send_bundle
@@ -24,12 +30,6 @@ from podctl.runs.jobs.program_code import (
 from podctl.runs.jobs.program_environment import ProgramEnvironment
 from podctl.runs.jobs.storage import check_outlives_pod, check_storage, normalize_storage
 from podctl.runs.records.record import Run, UserProgram
-from podctl.staging.environment import Facts, slice_variables
-from podctl.staging.progress import READY
-from podctl.staging.requirements import usual_requirements
-from podctl.staging.stage import Staged
-from podctl.staging.tpu_check import check_tpus
-from podctl.staging.uploader import stage_uploader, uploader_command
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.store import storage_of

@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from podctl.deploy.launched_files import STAGED_ROOT
+from podctl.deploy.stage import Staged
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
-from podctl.staging.launched_files import STAGED_ROOT
-from podctl.staging.stage import Staged
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.schema import Recipe
 
-# From the name of a check in `trainer.tools.check_request` to all that it depends on.
+# From the name of a check in `trainer.operations.check_request` to all that it depends on.
 Checks = dict[str, str]
 
 # The trials of a sweep mostly differ in settings that no check depends on.
@@ -57,7 +57,7 @@ def check_request(
         "TPU_SKIP_MDS_QUERY": "1",
         "JAX_NUM_CPU_DEVICES": str(math.prod(request["mesh"].values()) if "code" in names else 1),
     }
-    command = [staged.python, "-P", "-m", "trainer.tools.check_request"]
+    command = [staged.python, "-P", "-m", "trainer.operations.check_request"]
     answer = fleet.call_on([0], calls.output_of, command=command, variables={**variables, **own})
     # With no answer, nothing is known against the request, and the trainer makes these checks again.
     if refusal := json.loads((answer.values.get(0) or "null").splitlines()[-1]):

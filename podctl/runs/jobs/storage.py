@@ -4,12 +4,12 @@ import os
 import secrets
 from collections.abc import Callable
 
+from podctl.deploy.progress import Progress
 from podctl.home import home
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
 from podctl.runs.jobs.launch import LaunchContext
-from podctl.staging.progress import Progress
 from trainer.spec.errors import RequestError, unshared_folder_error
 from trainer.spec.recipe.loader import ResolvedRecipe
 from trainer.spec.sources.files import is_url

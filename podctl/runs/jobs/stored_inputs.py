@@ -9,13 +9,13 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from podctl.deploy.launched_files import NONE_LAUNCHED, Input, LaunchedFiles, code_input, inputs_of
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.copying import pull
 from podctl.runs.records.bundles import unpack_bundle
 from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
-from podctl.staging.launched_files import NONE_LAUNCHED, Input, LaunchedFiles, code_input, inputs_of
 from trainer.spec.errors import WorkError, first_few
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles

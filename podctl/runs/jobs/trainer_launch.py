@@ -6,7 +6,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from podctl.pods.google.buckets import check_checkpoint_bucket, region_warnings
+from podctl.deploy.bundle import build_bundle
+from podctl.deploy.environment import (
+    Facts,
+    choose_environment,
+    forwarded_variables,
+    pythons_of,
+    slice_variables,
+    trainer_variables,
+)
+from podctl.deploy.hardware import Hardware, choose_hardware, sections_for
+from podctl.deploy.launched_files import (
+    NONE_LAUNCHED,
+    STAGED_ROOT,
+    Input,
+    LaunchedFiles,
+    code_input,
+    inputs_of,
+)
+from podctl.deploy.stage import Staged, stage
+from podctl.deploy.tpu_check import check_tpus
+from podctl.deploy.tuning import tuned_variables
+from podctl.deploy.uploader import uploader_command
+from podctl.pods.gcp.buckets import check_checkpoint_bucket, region_warnings
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.worker.protocol import calls
@@ -21,28 +43,6 @@ from podctl.runs.jobs.storage import check_outlives_pod, check_storage, choose_s
 from podctl.runs.records.places import final_weights_places, run_at
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot, final_snapshot
-from podctl.staging.bundle import build_bundle
-from podctl.staging.environment import (
-    Facts,
-    choose_environment,
-    forwarded_variables,
-    pythons_of,
-    slice_variables,
-    trainer_variables,
-)
-from podctl.staging.hardware import Hardware, choose_hardware, sections_for
-from podctl.staging.launched_files import (
-    NONE_LAUNCHED,
-    STAGED_ROOT,
-    Input,
-    LaunchedFiles,
-    code_input,
-    inputs_of,
-)
-from podctl.staging.stage import Staged, stage
-from podctl.staging.tpu_check import check_tpus
-from podctl.staging.tuning import tuned_variables
-from podctl.staging.uploader import uploader_command
 from trainer.spec.errors import RequestError, counted, no_checkpoint_error
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
@@ -215,7 +215,7 @@ class _TrainerLaunch:
 
     def _check_checkpoints(self, fleet: Fleet, staged: Staged, place: str) -> int | None:
         """Returns the newest step. A worker is asked now, so that a refusal leaves the run as it was."""
-        command = [staged.python, "-P", "-m", "trainer.tools.saved_steps", place]
+        command = [staged.python, "-P", "-m", "trainer.operations.saved_steps", place]
         answer = fleet.call_on(
             [0], calls.output_of, command=command, variables={"PYTHONPATH": staged.bundle_folder}
         )

@@ -25,7 +25,7 @@ BUNDLES = "bundles"
 
 def keep_bundle(run: Run, bundle: "Bundle") -> None:
     """Runs with equal bundles, such as the trials of a sweep, share one file on the disk."""
-    from podctl.staging.launched_files import STAGED_ROOT  # `status` does without the recipe's schema.
+    from podctl.deploy.launched_files import STAGED_ROOT  # `status` does without the recipe's schema.
 
     path = _path_of(run, bundle.name)
     path.parent.mkdir(exist_ok=True)

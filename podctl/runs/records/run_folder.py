@@ -40,7 +40,7 @@ class RunFolder:
         self.place = place
         self.store: Store
         if place.startswith("gs://"):
-            from podctl.pods.google.buckets import open_bucket
+            from podctl.pods.gcp.buckets import open_bucket
 
             self.store = open_bucket(place)
         else:

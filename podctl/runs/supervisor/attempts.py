@@ -6,6 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from podctl.deploy.environment import forwarded_variables
+from podctl.deploy.progress import Progress, wait_for_pod
+from podctl.deploy.reservation import reserve, wait_until_free
+from podctl.deploy.stage import describe_workers
+from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.home import NAME_PATTERN
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
@@ -25,11 +30,6 @@ from podctl.runs.supervisor.self_deletion import check_self_deletion
 from podctl.runs.supervisor.start import start
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.variables import settle_variables
-from podctl.staging.environment import forwarded_variables
-from podctl.staging.progress import Progress, wait_for_pod
-from podctl.staging.reservation import reserve, wait_until_free
-from podctl.staging.stage import describe_workers
-from podctl.staging.uploader import stage_uploader, uploader_command
 from trainer.spec.errors import RequestError
 
 MAX_WAITING = 128  # Each has an idle runner on every worker.

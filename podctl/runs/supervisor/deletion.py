@@ -4,6 +4,10 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from podctl.deploy.environment import forwarded_variables
+from podctl.deploy.progress import Progress
+from podctl.deploy.stage import describe_workers
+from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
@@ -12,10 +16,6 @@ from podctl.remote.worker.protocol.facts import RunOutputs
 from podctl.runs.jobs.storage import outlives_pod
 from podctl.runs.records.record import Attempt, Run, runs_on_machines_of
 from podctl.runs.supervisor.survey import look_at
-from podctl.staging.environment import forwarded_variables
-from podctl.staging.progress import Progress
-from podctl.staging.stage import describe_workers
-from podctl.staging.uploader import stage_uploader, uploader_command
 from trainer.spec.errors import RequestError, UserError, WorkError, counted, first_few
 
 _MAX_NAMED = 3

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from podctl.deploy.progress import Progress
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import recall_pod
 from podctl.runs.records.record import Run, runs_on_machines_of
@@ -15,7 +16,6 @@ from podctl.runs.supervisor.queue import ask_queue, foremost, known_queue
 from podctl.runs.supervisor.recovery import POD_TIMEOUT_SECONDS, NotResumed, OpenProgress, Recovery, Show
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import look_at
-from podctl.staging.progress import Progress
 from trainer.spec.errors import UserError
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from podctl.deploy.hardware import choose_hardware, sections_for
+from podctl.deploy.progress import Progress
 from podctl.home import check_name
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
@@ -17,8 +19,6 @@ from podctl.runs.records.record import Run, default_run_name, readable_runs, run
 from podctl.runs.supervisor.attempts import NextAttempt, Started, Starter, connected, settled
 from podctl.runs.supervisor.preparing import Announcer, preparing
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.staging.hardware import choose_hardware, sections_for
-from podctl.staging.progress import Progress
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:  # The launch of the user's own program does without the recipe's schema.

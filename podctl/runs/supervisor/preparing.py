@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from podctl.deploy.progress import READY, Progress
 from podctl.remote.worker.system import disk
 from podctl.runs.records.preparation import Preparation, note_path
 from podctl.runs.records.snapshot import State
-from podctl.staging.progress import READY, Progress
 from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_BETWEEN_NOTES = 0.5

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from podctl.deploy.progress import Progress
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.pods.recovery import PodRecovery, RecoveryRequest
@@ -30,7 +31,6 @@ from podctl.runs.supervisor.queue import ask_queue, queue_after
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.variables import settle_variables
-from podctl.staging.progress import Progress
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
 from trainer.spec.faults import is_passing
 

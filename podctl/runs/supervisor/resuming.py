@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import use_pod
@@ -35,7 +36,6 @@ from podctl.runs.supervisor.lease import Lease
 from podctl.runs.supervisor.preparing import preparing
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import snapshots_of
-from podctl.staging.progress import Progress
 from trainer.spec.errors import RequestError, WorkError
 
 

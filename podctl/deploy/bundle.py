@@ -1,0 +1,219 @@
+"""What a run sends to its workers: the trainer, the lock, and small local files that the recipe names."""
+
+import functools
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from podctl import shipped
+from podctl.deploy.launched_files import NONE_LAUNCHED, STAGED_ROOT, Input, LaunchedFiles, is_same
+from podctl.notices import notify
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.ranges import name_workers
+from podctl.remote.transfer.bundle import Bundle
+from podctl.remote.worker.files.secrets import is_secret_file
+from podctl.remote.worker.protocol import calls
+from trainer.spec.errors import RequestError
+from trainer.spec.package import source_files
+from trainer.spec.recipe.bundled import bundled_recipes
+from trainer.spec.recipe.hf_config import CONFIG
+from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.recipe.parts import NamedFiles
+from trainer.spec.recipe.peft_config import ADAPTER_CONFIG
+from trainer.spec.recipe.places import about, dotted
+from trainer.spec.recipe.task_files import data_folders, task_configs, with_data_paths
+from trainer.spec.recipe.user_code import code_files, split_function
+from trainer.spec.sources.files import (
+    BESIDE_A_TOKENIZER,
+    PLAIN_TEMPLATE,
+    PREPARED_MANIFEST,
+    TOKENIZER_FILES,
+    WEIGHTS_INDEX,
+    format_of,
+    is_local_tokenizer,
+    is_url,
+    match_files,
+    without_side_files,
+)
+from trainer.spec.sources.marks import find_marks, has_marks
+from trainer.spec.storage.pins import split_checkpoint
+
+MAX_STAGED_BYTES = 256 << 20
+MAX_STAGED_FILES = 10_000
+_READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
+_RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
+
+
+def build_bundle(
+    named: NamedFiles | None,
+    fleet: Fleet,
+    *,
+    with_weights: bool = True,
+    launched: LaunchedFiles = NONE_LAUNCHED,
+) -> Bundle:
+    """This release's trainer, and the user's files. Those in `launched` are not read from this machine."""
+    files = user_files(named, fleet, launched, with_weights=with_weights) if named else {}
+    return Bundle.of(_own_files() | {f"{STAGED_ROOT}{path}": source for path, source in files.items()})
+
+
+def user_files(
+    named: NamedFiles, fleet: Fleet | None, launched: LaunchedFiles, *, with_weights: bool
+) -> dict[str, Path]:
+    """Where to read each file that goes to the workers, by the path that the recipe knows it by."""
+    named, copies = launched.remainder(named), launched.copies
+    paths = [*user_code_files(named), *_data_files(named, fleet)]
+    if clash := next((path for path in paths if path in copies and not is_same(path, copies[path])), None):
+        raise RequestError(
+            f"{clash} is needed both as it is today and as an earlier run was launched with it.",
+            hint="Put what is new in a file of another name, and name that one.",
+        )
+    paths += [*_tokenizer_files(named, fleet), *_task_files(named)]
+    paths += _model_files(named, fleet) if with_weights else ()
+    files = {**launched.others, **{path: Path(path) for path in paths}, **copies}
+    for path in [path for path, source in files.items() if is_secret_file(source)]:
+        notify(f"{path} holds secrets, so it is not sent. Pass a secret with --env.")
+        del files[path]
+    return {path: files[path] for path in files if with_weights or not path.endswith(".safetensors")}
+
+
+def trainer_bundle() -> Bundle:
+    """For a program that imports it, and whose recipe may extend a bundled one."""
+    return Bundle.of(_own_files() | {f"recipes/{path.name}": path for path in bundled_recipes().values()})
+
+
+def _own_files() -> dict[str, Path]:
+    files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in source_files()}
+    project = (shipped.PROJECT / "pyproject.toml", shipped.LOCK, shipped.LIBTPU_PINS)
+    return files | {path.name: path for path in project}
+
+
+def user_code_files(named: NamedFiles) -> list[str]:
+    """The user's own code and chat template."""
+    files = list[str]()
+    functions = {(*key, "transform"): source.transform for key, source in named.sources.items()}
+    functions |= named.functions
+    mains = {key: split_function(name)[0] for key, name in functions.items() if name}
+    if named.chat_template and named.chat_template != PLAIN_TEMPLATE:
+        mains["chat_template",] = named.chat_template
+    for key, main in mains.items():
+        if not os.path.isfile(main):
+            raise named.place_of(*key).error(f"{dotted(key)}: there is no file {main}.", _RELATIVE_PATH_HINT)
+        files += map(str, code_files(Path(main))) if key in functions else [main]
+    return files
+
+
+def _task_files(named: NamedFiles) -> list[str]:
+    """The user's benchmark tasks with their code and their data, as far as those are small."""
+    if not (folder := named.eval and named.eval.include_path):
+        return []
+    files, beside = list[str](), match_files(glob.escape(folder))
+    configs, code = task_configs(folder, files.append), [path for path in beside if path.endswith(".py")]
+    # Not every file: the bundle goes to the run's bucket, and a .json may be a key.
+    groups = [code, [path for path in beside if code and path.endswith(_READ_BY_TASK_CODE)]]
+
+    def note(task_file: str, path: str, is_local: bool) -> str:
+        for base in data_folders(task_file, folder, os.getcwd()) if is_local else [os.getcwd()]:
+            groups.append(match_files(os.path.normpath(os.path.join(base, os.path.expanduser(path)))))
+        return path
+
+    for task_file, config in configs.items():
+        with_data_paths(config, functools.partial(note, task_file))
+    return files + [path for group in groups if _is_small(group) for path in group]
+
+
+def _is_small(files: list[str]) -> bool:
+    return len(files) <= MAX_STAGED_FILES and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES
+
+
+def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
+    """As with data, a small folder is sent. A run's checkpoint never is."""
+    names = {(*key, "from"): model.origin for key, model in named.models.items()}
+    names |= {(*key, "base"): model.base for key, model in named.models.items()}
+    for key, name in names.items():
+        if not os.path.isabs(path := (name or "").removeprefix(RUN_PREFIX)):
+            continue
+        if path != name:
+            # The final weights of a run that is still going lie in a folder that need not exist yet.
+            if split_checkpoint(path)[1] and (lacking := _workers_lacking(glob.escape(path), fleet)):
+                raise named.place_of(*key).error(
+                    f"{dotted(key)}: there is no checkpoint {path} on {lacking}.",
+                    "`podctl checkpoints RUN` lists the steps. Their folder must be reachable from the pod.",
+                )
+            continue
+        patterns = (
+            "*.safetensors",
+            WEIGHTS_INDEX,
+            CONFIG,
+            ADAPTER_CONFIG,
+            *TOKENIZER_FILES,
+            *BESIDE_A_TOKENIZER,
+        )
+        files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
+        has_weights = any(file.endswith(".safetensors") for file in files)
+        if has_weights and _is_small(files):
+            yield from files
+        elif lacking := _workers_lacking(glob.escape(path), fleet):
+            raise named.place_of(*key).error(
+                f"{dotted(key)}: {path} is not on {lacking}, and launch sends only safetensors of up "
+                f"to {MAX_STAGED_BYTES >> 20} MiB.",
+                "Put it in a bucket, on the Hub, or on a disk that the workers share.",
+            )
+
+
+def _data_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
+    """Small sources are sent. Any other must already be on every worker, at the same path."""
+    for key, source in named.sources.items():
+        pattern = source.files or source.tfds
+        if not pattern or is_url(pattern):
+            continue
+        pattern = source.files or glob.escape(pattern)
+        place, matches = named.place_of(*key, "files" if source.files else "tfds"), match_files(pattern)
+        marks = find_marks(pattern, matches, match_files) if matches and source.files else []
+        try:
+            for path in (
+                without_side_files(matches) if source.files and not has_marks(matches + marks) else ()
+            ):
+                if not is_secret_file(path):
+                    format_of(path)
+        except RequestError as error:
+            raise place.error(error.message, error.hint) from None
+        if matches and _is_small(matches):
+            yield from matches + marks
+            folders = set(map(os.path.dirname, matches))
+            yield from filter(os.path.isfile, (f"{folder}/{PREPARED_MANIFEST}" for folder in folders))
+        elif lacking := _workers_lacking(pattern, fleet):
+            if matches:
+                raise place.error(
+                    f"{source.label} is not on {lacking}, and is past the limit of "
+                    f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
+                    "Put it in a bucket, on the Hub, or on a disk that the workers share.",
+                )
+            raise place.error(
+                f"{about(key)}no file matches {source.label}, here or on {lacking}.", _RELATIVE_PATH_HINT
+            )
+
+
+def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
+    name = named.tokenizer
+    if not is_local_tokenizer(name):
+        return []
+    if files := Input("tokenizer", name).files():
+        return files
+    if lacking := _workers_lacking(name, fleet):
+        raise named.place_of("tokenizer").error(
+            f"tokenizer: there is no {name}, here or on {lacking}.",
+            "Name a tokenizer.json, a SentencePiece .model, or the folder of one.",
+        )
+    return []
+
+
+def _workers_lacking(pattern: str, fleet: Fleet | None) -> str | None:
+    if fleet is None:  # The tool runs on this machine, and reports what it does not find.
+        return None
+    lacking = [
+        index
+        for index, found in fleet.call(calls.has_match, pattern=pattern).require_all().items()
+        if not found
+    ]
+    return name_workers(lacking) if lacking else None

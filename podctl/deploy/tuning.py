@@ -1,0 +1,155 @@
+"""What `bench --tune` found on a kind of pod, and the variables by which a launch uses it.
+
+A run does not record its tuning. Each attempt takes the newest one that is older than the run's first
+attempt. The user's own flags replace a tuning's and are never added to them, because that mix was not tried.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from podctl.deploy.environment import Environment, pinned_versions
+from podctl.deploy.hardware import Hardware
+from podctl.home import home
+from podctl.stored import Stored
+from trainer.spec.errors import RequestError, UserError
+from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
+
+_FLAG = re.compile(r"--xla_\w+=\w+", re.ASCII)
+
+
+class Trial(BaseModel):
+    subject: Literal["attention", "grouped_matmul", "flags"]
+    """What was tried: one kernel's block sizes, or a set of XLA flags."""
+    name: str
+    """A short description of the candidate."""
+    setting: str
+    """The kernel sizes, or all the flags that were on."""
+    outcome: Literal["passed", "wrong", "refused", "died"]
+    """`wrong` failed the numerical check, `refused` could not be compiled or run, and `died` ended its
+    process or timed out."""
+    cause: str | None = None
+    """Why it was refused or died, if podctl recognizes the cause, such as `VMEM` or `unknown flag`. The
+    worker's own message is only printed, because it may contain an address."""
+    error: float | None = None
+    """The largest relative error of any check on any worker. Null if it is not finite, or nothing ran."""
+    seconds: float | None = None
+    """The candidate's time on the slowest worker. Null if nothing ran."""
+    is_kept: bool = False
+    """Whether launches will use this candidate."""
+
+
+class Tuning(Stored):
+    """`podctl bench --tune --json` prints the tuning, which is also saved when the trials fail.
+
+    The saved file, `$PODCTL_HOME/tunings/KIND/TIME.json`, has the same fields. It is meant for bug
+    reports, so it holds no secret, address or path, and no name of a pod, host or user. `--json` adds one
+    field:
+
+    - `file`: The path of the saved file.
+    """
+
+    FIX = "Delete it, or run `podctl bench --tune` again."
+
+    kind: str
+    """The kind of pod: its accelerator and slices, such as `v6e-16x2`, or its devices, such as `cpu-4`."""
+    made: float
+    """When the tuning finished."""
+    compiler: str
+    """A hash of the workers' Python version and the pinned versions of JAX, jaxlib and libtpu."""
+    versions: dict[str, str]
+    """The version of podctl, and those of Python, JAX, jaxlib and (on a TPU) libtpu on worker 0."""
+    kernel_sizes: str | None
+    """The kernel sizes that were kept. Null if the pod failed a check; no launch then uses this tuning."""
+    flags: list[str]
+    """The XLA flags that were kept."""
+    trials: list[Trial]
+    """Every candidate, in the order tried."""
+    bench: dict[str, Any] | None
+    """The fields of `bench` except `pod`, measured with those sizes and no flags. Null if that failed."""
+
+    @property
+    def path(self) -> Path:
+        return _folder(self.kind) / time.strftime("%Y%m%d-%H%M%S.json", time.gmtime(self.made))
+
+    def is_valid(self) -> bool:
+        try:
+            parse_sizes(self.kernel_sizes or "", None)
+        except RequestError:
+            return False
+        tried = [each.setting.split() for each in self.trials if each.outcome == "passed"]
+        return all(map(_FLAG.fullmatch, self.flags)) and self.flags in [[], *tried]
+
+
+def kind_of(hardware: Hardware) -> str:
+    if not hardware.accelerator:
+        return f"{hardware.platform}-{hardware.devices}"
+    return hardware.accelerator.name + (f"x{hardware.slices}" if hardware.slices > 1 else "")
+
+
+def flags_variable(platform: str) -> str:
+    return "LIBTPU_INIT_ARGS" if platform == "tpu" else "XLA_FLAGS"
+
+
+def compiler_digest(environment: Environment) -> str:
+    """The workers' Python picks among the pins. Another compiler may end a process over the same flags."""
+    pins = [environment.python_version, *map(pinned_versions, ("jax", "jaxlib", "libtpu"))]
+    return hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
+
+
+def tuned_variables(
+    hardware: Hardware,
+    environment: Environment,
+    own: Mapping[str, str],
+    run_began: float | None,
+    say: Callable[[str], None],
+) -> dict[str, str]:
+    """The user's `own` variables replace a tuning's. One that is younger than a run never changes it."""
+    kind, tunings = kind_of(hardware), _usable_tunings(kind_of(hardware), say)
+    earlier = [path for path in tunings if run_began is None or tunings[path].made <= run_began]
+    fitting = [path for path in earlier if tunings[path].compiler == compiler_digest(environment)]
+    if not fitting:
+        if earlier:
+            say(f"The tuning of {kind} is off: it was for another JAX or libtpu. Run `podctl bench --tune`.")
+        elif tunings:
+            say(f"The tuning of {kind} was made after this run began, so the run goes on without it.")
+        return {}
+    path = max(fitting, key=lambda each: tunings[each].made)
+    tuning, variables, parts = tunings[path], {}, []
+    for name, value, described in (
+        (SIZES_VARIABLE, tuning.kernel_sizes, f"kernel sizes {tuning.kernel_sizes}"),
+        (flags_variable(hardware.platform), " ".join(tuning.flags), count_flags(tuning.flags)),
+    ):
+        if value and name not in own:
+            variables[name] = value
+        parts.append(f"your own {name}" if name in own else described)
+    say(f"Tuned for {kind}, by {path}: {'; '.join(parts)}.")
+    return variables
+
+
+def count_flags(flags: list[str]) -> str:
+    return f"{len(flags) or 'no'} XLA flag{'s' * (len(flags) != 1)}"
+
+
+def _usable_tunings(kind: str, say: Callable[[str], None]) -> dict[Path, Tuning]:
+    found = {}
+    for path in sorted(_folder(kind).glob("[!.]*.json")):
+        try:
+            tuning = Tuning.load(path)
+        except UserError as error:
+            say(f"warning: {error.with_hint}")
+        except OSError as error:
+            say(f"warning: Cannot read {path}: {error.strerror}.")
+        else:
+            if tuning and tuning.kind == kind and tuning.kernel_sizes:
+                found[path] = tuning
+    return found
+
+
+def _folder(kind: str) -> Path:
+    return home() / "tunings" / kind

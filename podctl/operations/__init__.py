@@ -1,0 +1,1 @@
+"""`export`, `generate`, `eval`, `data` and `bench`: the control node's end of `trainer.operations`."""

@@ -1,0 +1,170 @@
+"""Get the user let in to a pod's workers as gcloud would: the same key, user and places to publish it.
+
+The key goes to the OS Login profile or the pod's own metadata. The project's metadata is never written.
+"""
+
+import getpass
+import re
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from podctl.home import exclusively, home
+from podctl.notices import notify
+from podctl.pods.gcp import gcloud
+from podctl.pods.gcp.api import GoogleApi, pauses
+from podctl.pods.gcp.refusals import Refused
+from trainer.spec.errors import RequestError, WorkError, first_few
+from trainer.spec.text import read_text
+
+_PUBLISH_TRIES = 12
+_NAMES_SHOWN = 4
+
+MetadataChange = Callable[[Mapping[str, str]], dict[str, str] | None]  # None leaves it as it is
+
+
+class KeyHolder(NamedTuple):
+    """A node or an instance."""
+
+    name: str
+    metadata: Mapping[str, str]
+    change: Callable[[MetadataChange], None]  # The whole map is sent back, so this reads it afresh.
+
+
+def gcloud_key() -> Path:
+    return Path.home() / ".ssh" / "google_compute_engine"
+
+
+def public_key(private: Path) -> str:
+    """As `TYPE BASE64`. gcloud's key is made if it is missing."""
+    public = Path(f"{private}.pub")
+    with exclusively(home() / "keygen.lock"):
+        if private == gcloud_key() and not private.exists() and not public.exists():
+            private.parent.mkdir(mode=0o700, exist_ok=True)
+            _keygen("-q", "-t", "rsa", "-N", "", "-f", str(private))
+            notify(f"Made the SSH key {private}, which gcloud uses too.")
+    words = (read_text(public) if public.exists() else _keygen("-y", "-P", "", "-f", str(private))).split()
+    if len(words) < 2:
+        raise RequestError(
+            f"{public} holds no public key.", hint=f"Remove it, and it is read from {private}."
+        )
+    return " ".join(words[:2])
+
+
+def _keygen(*arguments: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["ssh-keygen", *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except FileNotFoundError:
+        raise WorkError(
+            "This pod needs the `ssh-keygen` command.", hint="Install OpenSSH's client."
+        ) from None
+    if answer.returncode:
+        raise RequestError(
+            f"Cannot use the SSH key {arguments[-1]}: {answer.stderr.strip()}",
+            hint="Name another with `podctl pod add NAME --identity KEY`.",
+        )
+    return answer.stdout
+
+
+class Access:
+    def __init__(self, api: GoogleApi, holders: Sequence[KeyHolder], chosen_user: str | None) -> None:
+        self._api, self._holders, self._chosen_user = api, holders, chosen_user
+        self._project = self._project_metadata()
+        self._uses_os_login = self.is_on("enable-oslogin")
+        self._profile = self._os_login("/loginProfile") if self._uses_os_login else {}
+
+    def is_on(self, switch: str) -> bool:
+        """By the pod's metadata, or else the project's."""
+        own = self._holders[0].metadata if self._holders else {}
+        return {**self._project, **own}.get(switch, "").lower() in ("true", "1", "y", "yes")
+
+    @property
+    def user(self) -> str:
+        accounts = sorted(
+            self._profile.get("posixAccounts", []), key=lambda account: not account.get("primary")
+        )
+        if accounts:
+            asked_for = [account for account in accounts if account["username"] == self._chosen_user]
+            return (asked_for or accounts)[0]["username"]
+        user = self._chosen_user or getpass.getuser()
+        if re.fullmatch(r"\w[\w.-]*", user, re.ASCII):
+            return user
+        return re.sub(r"[^a-z0-9]", "_", (self._account or user).partition("@")[0].lower())[:32]
+
+    @property
+    def _account(self) -> str | None:
+        """A user's default credentials seldom name their account."""
+        return self._api.rest.login.identity.acts_as or gcloud.setting("core", "account")
+
+    def publish(self, key: str) -> bool:
+        """Returns whether it had to be."""
+        if self._uses_os_login:
+            known = (entry.get("key", "") for entry in self._profile.get("sshPublicKeys", {}).values())
+            if self._profile.get("posixAccounts") and any(
+                " ".join(text.split()[:2]) == key for text in known
+            ):
+                return False
+            notify(f"Adding your SSH key to the OS Login profile of {self._account}.")
+            self._profile = self._os_login(":importSshPublicKey", {"key": key}).get("loginProfile", {})
+            return True
+        is_inherited = self._holders[0].metadata.get("block-project-ssh-keys", "").lower() != "true"
+        if is_inherited and self._admits(self._project, key):
+            return False
+        lacking = [holder for holder in self._holders if not self._admits(holder.metadata, key)]
+        if lacking:
+            names = first_few([holder.name for holder in lacking], _NAMES_SHOWN)
+            notify(f"Adding your SSH key to {names}, for the user {self.user}.")
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda holder: self._add_to(holder, key), lacking))
+        return bool(lacking)
+
+    def metadata_for_new_vms(self, key: str) -> dict[str, str]:
+        """So that they need no call each, now or after a preemption."""
+        is_let_in = self._uses_os_login or self._admits(self._project, key)
+        return {} if is_let_in else self._with_key({}, key) or {}
+
+    def _admits(self, metadata: Mapping[str, str], key: str) -> bool:
+        # The console's keys name google-ssh, and expire within minutes.
+        lines = (line.split() for line in metadata.get("ssh-keys", "").splitlines())
+        return any(words[:2] == f"{self.user}:{key}".split() and "google-ssh" not in words for words in lines)
+
+    def _with_key(self, metadata: Mapping[str, str], key: str) -> dict[str, str] | None:
+        if self._admits(metadata, key):
+            return None
+        lines = [metadata.get("ssh-keys", "").rstrip("\n"), f"{self.user}:{key} {self.user}"]
+        return {**metadata, "ssh-keys": "\n".join(filter(None, lines))}
+
+    def _add_to(self, holder: KeyHolder, key: str) -> None:
+        for tries, _ in enumerate(pauses(), 1):
+            try:
+                holder.change(lambda metadata: self._with_key(metadata, key))
+                return
+            except Refused as refusal:
+                if not refusal.is_conflict or tries == _PUBLISH_TRIES:
+                    raise
+
+    def _project_metadata(self) -> dict[str, str]:
+        try:
+            path = f"projects/{self._api.project}"
+            project = self._api.rest.call("read the project's metadata", "GET", "compute", path)
+        except Refused as refusal:
+            if refusal.is_passing:  # The project may have OS Login on, which changes the user.
+                raise
+            return {}  # The Compute Engine API may be off, or closed to this account. The pod's will do.
+        items = project.get("commonInstanceMetadata", {}).get("items", [])
+        return {item["key"]: item.get("value", "") for item in items}
+
+    def _os_login(self, call: str, body: object = None) -> dict[str, Any]:
+        if not (account := self._account):
+            raise RequestError(
+                "This pod uses OS Login, and the name of your Google account is not known.",
+                hint="Run `gcloud config set account ADDRESS`, or set CLOUDSDK_CORE_ACCOUNT.",
+            )
+        action, path = f"use the OS Login profile of {account}", f"users/{quote(account, '@')}{call}"
+        method = "GET" if body is None else "POST"
+        return self._api.rest.call(action, method, "oslogin", path, {"projectId": self._api.project}, body)

@@ -1,0 +1,173 @@
+"""A pod that Compute Engine knows."""
+
+import functools
+from collections.abc import Sequence
+
+from podctl.pods.gcp.access import Access, KeyHolder, MetadataChange, public_key
+from podctl.pods.gcp.compute import inventory
+from podctl.pods.gcp.compute.api import GROUPS, INSTANCES, Api
+from podctl.pods.gcp.compute.blueprint import Blueprint
+from podctl.pods.gcp.compute.host_keys import published_host_keys
+from podctl.pods.gcp.compute.ordering import blueprint_for
+from podctl.pods.gcp.compute.resources import DELETING, PREEMPTED, STOPPED, PodResources
+from podctl.pods.gcp.compute.schema import Instance, last_part
+from podctl.pods.gcp.pod import FAILED, READY, GooglePod, Vm
+from podctl.pods.gcp.settings import Order
+from podctl.pods.pod import DeletionRight, PodDeleted, PodPreempted
+from podctl.pods.workers import PUBLISHED_KEYS, Worker
+from trainer.spec.errors import RequestError
+
+
+def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
+    """`names` in worker order. Each keeps its `earlier` number if it can, and the rest fill the gaps."""
+    present = set(names)
+    places = [name if name in present else None for name in earlier[: len(names)]]
+    others = iter(sorted(present.difference(places)))
+    return [*(name or next(others) for name in places), *others]
+
+
+class ComputePod(GooglePod[PodResources]):
+    KIND = "compute"
+
+    @functools.cached_property
+    def api(self) -> Api:
+        return Api(str(self.settings.project))
+
+    def _look(self, zone: str, *, thoroughly: bool) -> PodResources:
+        return inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
+
+    def _look_everywhere(self) -> list[PodResources]:
+        return inventory.survey(self.api, name=self.name)
+
+    @staticmethod
+    def nothing(name: str, zone: str) -> PodResources:
+        return PodResources(name, zone)
+
+    def take(self, resources: PodResources) -> None:
+        super().take(resources)
+        if not resources.is_podctls:
+            self.settings.order = None
+        if resources.state == READY:  # While some are missing, the others would move up.
+            self.settings.instances = [instance.name for instance in self._instances]
+
+    @property
+    def is_ours(self) -> bool:
+        """Once it has been looked at, also if podctl made it on another machine."""
+        seen = self._resources
+        return super().is_ours or bool(seen and seen.main and seen.is_podctls)
+
+    @property
+    def size(self) -> int:
+        return self.resources.hosts
+
+    @property
+    def machines(self) -> list[int]:
+        return [instance.id for instance in self._instances]
+
+    def blueprint_for(self, order: Order) -> Blueprint:
+        login = Access(self.api, [], self.settings.user).metadata_for_new_vms(public_key(self.key))
+        return blueprint_for(order, str(self.settings.zone), login)
+
+    def require_ready(self) -> None:
+        resources = self.resources
+        if resources.state == FAILED and not resources.instances:
+            raise resources.errors.refusal(f"get {self.name} in {resources.zone}")
+        if resources.state in (PREEMPTED, FAILED):
+            raise self._preemption()
+        if resources.state != READY:
+            raise self._not_ready(self._how_to_make_again)
+
+    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+        resources = self.refresh()
+        names = {instance.id: instance.name for instance in resources.instances}
+        if resources.is_lost or (machines and set(machines) != set(names)):
+            if self._was_deleted(machines):
+                message = f"The machines of {self.name} that ran it no longer exist."
+                raise PodDeleted(message, hint=self._how_to_make_again)
+            raise self._preemption()
+        if machines:  # The run may have numbered them on another control node.
+            self.settings.instances = [names[machine] for machine in machines]
+        return self.workers()
+
+    def deletion_urls(self) -> list[str]:
+        """The template and the policy are in use until the VMs are gone, and are left to the control node."""
+        main = self.check_deletable().main
+        return [self.api.url(main.path)] if main else []
+
+    def deletion_right(self) -> DeletionRight:
+        (url,) = self.deletion_urls()
+        permission = f"compute.{GROUPS if self.resources.group else INSTANCES}.delete"
+        return self._deletion_right(url, permission, "roles/compute.instanceAdmin.v1")
+
+    def check_deletable(self) -> PodResources:
+        resources = self.refresh(thoroughly=True)
+        if not resources.group and (group := next((each.group_key for each in resources.instances), None)):
+            raise RequestError(
+                f"{self.name} is one VM of the group {last_part(group)}.",
+                hint=f"Name {last_part(group)} instead.",
+            )
+        return resources
+
+    @property
+    def _instances(self) -> list[Instance]:
+        """In worker order."""
+        by_name = {instance.name: instance for instance in self.resources.instances}
+        return [by_name[name] for name in keep_numbers(self.settings.instances, list(by_name))]
+
+    @property
+    def _how_to_make_again(self) -> str:
+        if self.settings.order and self.resources.is_lost:
+            return f"`podctl pod create {self.name}` makes it again."
+        return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
+
+    def _preemption(self) -> PodPreempted:
+        resources = self.resources
+        if resources.is_alive:
+            message = f"The machines of {self.name} that ran it no longer exist."
+            return PodPreempted(message, hint="`podctl resume` goes on with its new ones.")
+        state, cause = (FAILED, resources.cause) if resources.state == FAILED else (PREEMPTED, None)
+        message = f"{self.ref} is {state}: its machines are gone. {cause or ''}"
+        return PodPreempted(message.strip(), hint=self._how_to_make_again)
+
+    def _was_deleted(self, machines: list[int]) -> bool:
+        """By somebody who meant it, so that no watcher is to bring it back."""
+        resources = self.resources
+        if not resources.main and machines[1:]:  # A preemption leaves the group.
+            return True
+        if (
+            not machines
+            or resources.is_alive
+            or (resources.group and resources.state not in (STOPPED, DELETING))
+        ):
+            return False
+        was_taken = inventory.was_taken_away(self.api, resources.zone, machines[0])
+        if was_taken is None:
+            order = self.settings.order
+            return not (self.is_spot and not resources.group) and not (order and order.flex_start)
+        return not was_taken
+
+    def _access_and_vms(self) -> tuple[Access, list[Vm]]:
+        instances = self._instances
+        holders = [
+            KeyHolder(each.name, each.metadata.by_key, functools.partial(self._change_metadata, each))
+            for each in instances
+        ]
+        access, keys = Access(self.api, holders, self.settings.user), [tuple[str, ...]()] * len(instances)
+        if access.is_on("enable-guest-attributes"):
+            keys = published_host_keys(self.api, instances, self.folder / PUBLISHED_KEYS)
+        return access, [
+            Vm(
+                internal_address=instance.internal_address,
+                external_address=instance.external_address,
+                host_key_alias=f"compute.{instance.id}",
+                host_keys=keys[number],
+                instance=instance.name,
+                zone=instance.zone,
+                slice=number if self.slices > 1 else 0,
+            )
+            for number, instance in enumerate(instances)
+        ]
+
+    def _change_metadata(self, stale: Instance, change: MetadataChange) -> None:
+        if (instance := self.api.get(Instance, stale.path)) and (values := change(instance.metadata.by_key)):
+            self.api.set_metadata(instance, values)

@@ -1,0 +1,357 @@
+"""A pod in Google Cloud. Its zone is remembered, and its addresses are asked for each time."""
+
+import abc
+import contextlib
+import dataclasses
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+from podctl.notices import notify
+from podctl.pods import CLOUD_KINDS
+from podctl.pods.gcp import gcloud
+from podctl.pods.gcp.access import Access, gcloud_key, public_key
+from podctl.pods.gcp.api import GoogleApi, pauses
+from podctl.pods.gcp.refusals import Refused
+from podctl.pods.gcp.settings import GoogleSettings
+from podctl.pods.pod import DeletionRight, Pod, not_in_cloud
+from podctl.pods.reference import PodRef, check_places
+from podctl.pods.settings import check_pod_name
+from podctl.pods.ssh_config.host_names import Host
+from podctl.pods.ssh_config.resolve import resolve_hosts
+from podctl.pods.summary import PodSummary
+from podctl.pods.workers import Worker
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.errors import RequestError, UserError, WorkError
+
+READY, NOT_FOUND, FAILED, REPAIRING = "READY", "NOT_FOUND", "FAILED", "REPAIRING"
+WAITING = "WAITING_FOR_RESOURCES"
+CLOUD_NAME = re.compile(r"[a-z]([a-z0-9-]*[a-z0-9])?")
+
+_BOOTED, _KEY_PUBLISHED = "booted", "key-published"
+_METADATA_SERVER = "metadata.google.internal"
+# This is a guess. Google does not say how long sshd, the TPU's device files or a new SSH key take to work.
+_SECONDS_TO_SETTLE = 120
+_SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
+
+
+class Resources(Protocol):
+    """What one zone has under one name."""
+
+    name: str
+    zone: str
+
+    @property
+    def is_empty(self) -> bool: ...
+    @property
+    def accelerator(self) -> str | None: ...
+    @property
+    def slices(self) -> int: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def cause(self) -> str | None: ...
+    @property
+    def is_spot(self) -> bool: ...
+    @property
+    def is_coming(self) -> bool: ...
+    @property
+    def is_alive(self) -> bool: ...
+    @property
+    def is_unhealthy(self) -> bool: ...
+    @property
+    def is_lost(self) -> bool: ...
+
+
+R = TypeVar("R", bound=Resources)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vm:
+    internal_address: str
+    external_address: str
+    host_key_alias: str  # Addresses pass from pod to pod, so a key belongs to the machine.
+    host_keys: tuple[str, ...]  # that it has published
+    instance: str  # its name in Compute Engine, for IAP
+    zone: str
+    slice: int
+
+
+class GooglePod(Pod, Generic[R]):
+    KIND: ClassVar[str]
+    settings: GoogleSettings
+
+    def __init__(self, name: str, settings: GoogleSettings, *, may_have_moved: bool = False) -> None:
+        """With `may_have_moved`, the zone in `settings` is only where to look first."""
+        super().__init__(name, settings)
+        self._may_have_moved = may_have_moved
+        self._resources: R | None = None
+
+    @classmethod
+    def named(cls, pod: PodRef, *, may_have_moved: bool = False) -> Self:
+        """With the settings of an earlier pod of this name, even a deleted one. It need not exist."""
+        settings = GoogleSettings.of(check_pod_name(pod.name)) or GoogleSettings(kind=cls.KIND)
+        if settings.kind not in CLOUD_KINDS:
+            raise not_in_cloud(pod.name)
+        if settings.kind != cls.KIND or (pod.project and pod.project != settings.project):
+            settings.kind, settings.order = cls.KIND, None  # podctl did not make the namesake that is there.
+        settings.project = pod.project or settings.project or gcloud.default_project()
+        settings.zone = pod.zone or settings.zone or gcloud.default_zone()
+        if not settings.project:
+            raise gcloud.no_project_error()
+        check_places(settings.zone, settings.project)
+        return cls(pod.name, settings, may_have_moved=may_have_moved)
+
+    @property
+    @abc.abstractmethod
+    def api(self) -> GoogleApi: ...
+
+    @abc.abstractmethod
+    def _look(self, zone: str, *, thoroughly: bool) -> R: ...
+
+    @abc.abstractmethod
+    def _look_everywhere(self) -> list[R]: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def nothing(name: str, zone: str) -> R:
+        """The resources of a pod that does not exist."""
+
+    @abc.abstractmethod
+    def require_ready(self) -> None: ...
+
+    @abc.abstractmethod
+    def _access_and_vms(self) -> tuple[Access, Sequence[Vm]]:
+        """The VMs are in worker order."""
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.name, self.settings.zone, self.settings.project, self.KIND)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.settings.order is not None
+
+    @property
+    def resources(self) -> R:
+        return self._resources or self.refresh()
+
+    def refresh(self, *, thoroughly: bool = False) -> R:
+        zone = self.settings.zone
+        if self._may_have_moved or zone is None:
+            found = self._search(zone)
+            self._may_have_moved = False
+        else:
+            found = self._look(zone, thoroughly=thoroughly)
+        if zone and found.zone != zone and (self.folder / "pod.json").exists():
+            notify(f"{self.name} is now in {found.zone}, and no longer in {zone}.")
+        self.take(found)
+        return found
+
+    def _search(self, likely_zone: str | None) -> R:
+        try:
+            if likely_zone and (likely := self._look(likely_zone, thoroughly=False)).is_alive:
+                return likely
+        except Refused as refusal:
+            if refusal.is_api_off or not refusal.may_be_the_zone:
+                raise
+        found = sorted(self._look_everywhere(), key=lambda each: each.zone != likely_zone)
+        alive = [each for each in found if each.is_alive]
+        if len(alive) > 1:
+            raise RequestError(
+                f"There is a pod named '{self.name}' in each of {', '.join(each.zone for each in alive)}.",
+                hint="Choose one with --zone.",
+            )
+        return next(iter(alive or found), None) or self.nothing(self.name, likely_zone or "")
+
+    def take(self, resources: R) -> None:
+        self._resources = resources
+        self.settings.zone = resources.zone or None
+        with contextlib.suppress(RequestError):  # A generation newer than the table can still be driven.
+            self.settings.accelerator = parse_accelerator(resources.accelerator or "").name
+
+    @property
+    def slices(self) -> int:
+        return self.resources.slices
+
+    @property
+    def is_spot(self) -> bool:
+        return self.resources.is_spot or bool(self.settings.order and self.settings.order.spot)
+
+    @property
+    def metadata_server(self) -> str | None:
+        return super().metadata_server or (_METADATA_SERVER if self.api.is_googles else None)
+
+    @property
+    def key(self) -> Path:
+        return self.settings.identity or gcloud_key()
+
+    def summary(self) -> PodSummary:
+        resources = self.resources  # Finding them may update the settings.
+        return {
+            **super().summary(),
+            "project": self.settings.project,
+            "zone": self.settings.zone,
+            "slices": self.slices,
+            "state": resources.state,
+            "cause": resources.cause,
+        }
+
+    def remember_place(self) -> None:
+        if not self.resources.is_empty:
+            self.save()
+
+    def wait_until_ready(self, report: Callable[[str], None]) -> None:
+        if not self.resources.is_coming:
+            return
+        for _ in pauses():
+            try:
+                self.refresh()
+            except UserError as error:  # A wait of hours must outlast a lapse of the network or the API.
+                if error.exit_status == RequestError.exit_status:
+                    raise
+                report(error.message)
+                continue
+            if not self._is_worth_waiting_for():
+                break
+            report(self.condition)
+        self.require_ready()
+        self.note_boot()
+
+    def _is_worth_waiting_for(self) -> bool:
+        return self.resources.is_coming
+
+    @property
+    def condition(self) -> str:
+        """Its state, with any cause."""
+        resources = self.resources
+        return f"{resources.state}. {resources.cause}" if resources.cause else resources.state
+
+    def note_boot(self) -> None:
+        """For a while, its workers may not answer yet."""
+        self._mark(_BOOTED)
+
+    def workers(self) -> list[Worker]:
+        self.require_ready()
+        return self._workers(publishes_key=True)
+
+    @property
+    def state_that_keeps_disks(self) -> str | None:
+        resources = self.resources
+        return None if resources.state == READY or resources.is_lost else resources.state
+
+    def describe_workers(self) -> list[Worker]:
+        return self._workers(publishes_key=False) if self.resources.state == READY else []
+
+    def change_access(self, changes: Mapping[str, Any]) -> None:
+        self.settings = self.settings.model_copy(
+            update={key: value for key, value in changes.items() if value}
+        )
+        if changes.get("route") and not changes.get("jump"):
+            self.settings.jump = None
+        elif changes.get("jump"):
+            self.settings.route = changes.get("route")
+        self.settings.check_files()
+
+    def name_taken(self) -> RequestError:
+        """For `pod create`."""
+        resources, delete = self.resources, f"`podctl pod delete {self.name}`"
+        use = f"Use it with --pod {self.name}, or {delete}."
+        return RequestError(
+            f"There is already a pod named '{self.name}' in {resources.zone}: it is {resources.state}. "
+            f"{resources.cause or ''}".strip(),
+            hint=f"{delete} deletes all of it." if resources.is_lost else use,
+        )
+
+    def deletion_subject(self) -> str | None:
+        """What the user is asked about. From here on, only the identity that it names acts."""
+        resources, login = self.resources, self.api.rest.login
+        login.use_for_everything()
+        account = f", as {login.identity.acts_as}" if login.identity.acts_as else ""
+        place = f"{resources.zone}, project {self.settings.project}{account}"
+        facts = ", ".join(filter(None, [resources.accelerator, resources.state]))
+        return None if resources.is_empty else f"{self.name} ({facts}) in {place}"
+
+    def _deletion_right(self, url: str, permission: str, role: str) -> DeletionRight:
+        project = self.settings.project
+        return DeletionRight(
+            permission,
+            test_url=f"{gcloud.endpoint('cloudresourcemanager')}/projects/{project}:testIamPermissions",
+            pod_url=url.partition("?")[0],
+            how_to_grant=f"Run `gcloud projects add-iam-policy-binding {project} --role {role} "
+            "--member serviceAccount:EMAIL`. The default account is "
+            "PROJECT_NUMBER-compute@developer.gserviceaccount.com. The VMs need the scope cloud-platform.",
+        )
+
+    def _not_ready(self, hint: str | None = None) -> WorkError:
+        resources, name = self.resources, self.name
+        if resources.state == NOT_FOUND:
+            again = f"`podctl pod create {name}` makes it again."
+            return WorkError(
+                f"{name} no longer exists in the project {self.settings.project}.",
+                hint=again if self.settings.order else f"`podctl pod rm {name}` forgets it.",
+            )
+        if resources.is_coming:
+            hint = "Try again once it is READY. `podctl launch` waits for that."
+        message = f"{name} in {resources.zone} is {resources.state}. {resources.cause or ''}"
+        return WorkError(message.strip(), hint=hint)
+
+    def _mark(self, event: str) -> None:
+        """On disk, because the next command may come before the workers have caught up."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / event).touch()
+
+    def _settled_after(self, event: str) -> float:
+        try:
+            return min((self.folder / event).stat().st_mtime, time.time()) + _SECONDS_TO_SETTLE
+        except FileNotFoundError:
+            return 0
+
+    def _workers(self, *, publishes_key: bool) -> list[Worker]:
+        settings, (access, vms) = self.settings, self._access_and_vms()
+        if publishes_key and access.publish(public_key(self.key)):
+            self._mark(_KEY_PUBLISHED)
+        is_inside = settings.route in ("internal", "iap") or settings.jump
+        hosts = [
+            Host((not is_inside and vm.external_address) or vm.internal_address, access.user) for vm in vms
+        ]
+        resolved = resolve_hosts(hosts, settings, self.folder / "known_hosts", settings.jump)
+        iap_login = gcloud.login_digest() if settings.route == "iap" else None
+        workers = []
+        for worker, vm in zip(resolved, vms, strict=True):
+            worker = dataclasses.replace(
+                worker,
+                slice=vm.slice,
+                identity_files=(self.key,),
+                host_key_alias=vm.host_key_alias,
+                users_known_hosts=(),
+                published_host_keys=vm.host_keys,
+                internal_address=vm.internal_address,
+                booting_until=self._settled_after(_BOOTED),
+                key_pending_until=self._settled_after(_KEY_PUBLISHED),
+            )
+            workers.append(_through_iap(worker, vm, settings, iap_login) if iap_login else worker)
+        return workers
+
+
+def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings, login: str) -> Worker:
+    if not (program := shutil.which("gcloud")):
+        raise RequestError("IAP needs the `gcloud` command.", hint="Install the Google Cloud CLI.")
+    command = [
+        # It is unconfirmed that this command reaches a TPU VM without gcloud's alpha component. gcloud's
+        # source takes the same path for its own TPU tunnels.
+        *(program, "compute", "start-iap-tunnel", vm.instance, str(worker.port), "--listen-on-stdin"),
+        # Its standard input is the SSH connection, where nobody would answer a prompt.
+        *("--quiet", "--verbosity=warning", f"--project={settings.project}", f"--zone={vm.zone}"),
+    ]
+    return dataclasses.replace(
+        worker,
+        proxy_command=shlex.join(command),
+        gateway=None,
+        proxy_settings=login,
+        proxy_seconds=_SECONDS_FOR_IAP,
+    )

@@ -1,0 +1,120 @@
+"""The calls that podctl makes to the Cloud TPU API.
+
+Google's client, `google-cloud-tpu`, is not used because it fails on a reply with a type that it does not
+know, and the API keeps adding types.
+"""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from podctl.notices import notify
+from podctl.pods.gcp.api import GoogleApi, unless_missing
+from podctl.pods.gcp.messages import GuestAttributes
+from podctl.pods.gcp.refusals import Refused
+from podctl.pods.gcp.tpu_api.schema import (
+    AlphaTerms,
+    Node,
+    Operation,
+    Page,
+    QueuedResource,
+    WorkersAttributes,
+)
+
+EVERY_ZONE = "-"
+
+
+class Api(GoogleApi):
+    SERVICE, TITLE = "tpu", "Cloud TPU"
+
+    def deletion_url(self, resource: Node | QueuedResource) -> str:
+        return self.url(_deletion_path(resource))
+
+    def parent(self, zone: str) -> str:
+        return f"projects/{self.project}/locations/{zone}"
+
+    def node(self, zone: str, name: str) -> Node | None:
+        path = f"{self.parent(zone)}/nodes/{name}"
+        return unless_missing(lambda: self._call(Node, f"look up {name} in {zone}", "GET", path))
+
+    def nodes(self, zone: str) -> list[Node]:
+        return [node for page in self._list("nodes", zone) for node in page.nodes]
+
+    def queued_resources(self, zone: str) -> list[QueuedResource]:
+        return [request for page in self._list("queuedResources", zone) for request in page.queued_resources]
+
+    def alpha_terms(self, resource: Node | QueuedResource) -> AlphaTerms:
+        action = f"read on what terms {resource.short_name} was made"
+        return self._call(AlphaTerms, action, "GET", resource.name, version="v2alpha1")
+
+    def queue(self, zone: str, name: str, resource: QueuedResource) -> None:
+        # With a request id, a retry cannot queue a second pod.
+        query = {"queuedResourceId": name, "requestId": str(uuid.uuid4())}
+        path = f"{self.parent(zone)}/queuedResources"
+        self._operate(f"create {name} in {zone}", "POST", path, query, resource.as_json())
+
+    def delete(self, resource: Node | QueuedResource) -> None:
+        action = f"delete {resource.short_name}"
+        unless_missing(lambda: self._operate(action, "DELETE", _deletion_path(resource)))
+
+    def set_metadata(self, node: Node, metadata: dict[str, str]) -> None:
+        """Replaces the whole map."""
+        action = f"add your SSH key to {node.short_name}"
+        self._operate(action, "PATCH", node.name, {"updateMask": "metadata"}, {"metadata": metadata})
+
+    def guest_attributes(self, node: Node) -> list[GuestAttributes]:
+        """Of each worker."""
+        action, path = "read the workers' guest attributes", f"{node.name}:getGuestAttributes"
+        return self._call(WorkersAttributes, action, "POST", path, body={}).guest_attributes
+
+    def _pages(self, action: str, path: str) -> list[Page]:
+        pages = [self._call(Page, action, "GET", path)]
+        while token := pages[-1].next_page_token:
+            pages.append(self._call(Page, action, "GET", path, {"pageToken": token}))
+        for zone in (zone for page in pages for zone in page.unreachable):
+            notify(f"Cloud TPU could not reach {zone.rpartition('/')[2]}, so its pods are left out.")
+        return pages
+
+    def _list(self, kind: str, zone: str) -> list[Page]:
+        action = f"list the TPUs of {self.project}{'' if zone == EVERY_ZONE else f' in {zone}'}"
+        try:
+            return self._pages(action, f"{self.parent(zone)}/{kind}")
+        except Refused as refusal:
+            # Google does not promise that "-" stands for every zone.
+            if (
+                zone != EVERY_ZONE
+                or refusal.is_api_off
+                or not (refusal.may_be_the_zone or refusal.status == 501)
+            ):
+                raise
+            listed = self._pages(action, f"projects/{self.project}/locations")
+            zones = [location.location_id for page in listed for location in page.locations]
+            with ThreadPoolExecutor(16) as pool:
+                by_zone = list(pool.map(lambda each: self._list_if_allowed(kind, each), zones))
+            if not any(by_zone):  # Then it is no zone's doing, and "no pods" would be wrong.
+                raise
+            return [page for pages in by_zone for page in pages]
+
+    def _list_if_allowed(self, kind: str, zone: str) -> list[Page]:
+        try:
+            return self._list(kind, zone)
+        except Refused as refusal:
+            if not refusal.may_be_the_zone:
+                notify(refusal.message)
+            return []
+
+    def _operate(
+        self, action: str, method: str, path: str, query: dict[str, str] | None = None, body: Any = None
+    ) -> None:
+        """Start a long-running operation, and wait for it."""
+        operation = self._call(Operation, action, method, path, query, body)
+        for _ in self._polls(action):
+            if operation.done:
+                break
+            operation = self._call(Operation, action, "GET", operation.name)
+        if operation.error:
+            raise Refused.of(action, operation.error.code, operation.error.message)
+
+
+def _deletion_path(resource: Node | QueuedResource) -> str:
+    return resource.name if isinstance(resource, Node) else f"{resource.name}?force=true"

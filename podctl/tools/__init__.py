@@ -1,1 +1,0 @@
-"""`export`, `generate`, `eval`, `data` and `bench`: the control node's end of `trainer.tools`."""
