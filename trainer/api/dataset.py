@@ -16,6 +16,7 @@ from jax.sharding import Sharding
 
 from trainer.checkpoints.checkpoint import DataPosition, Saved
 from trainer.checkpoints.integrity import digest
+from trainer.data.sources.conventions import LAYOUT
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.pipeline import Pipeline, epochs_of
@@ -153,7 +154,7 @@ def _pins_of(pipeline: Pipeline) -> dict[str, Any]:
     return {
         "catalog": pipeline.catalog,
         "tokenizer_revision": pipeline.tokenizer.revision,
-        "layout": pipeline.layout,
+        "layout": LAYOUT,
     }
 
 

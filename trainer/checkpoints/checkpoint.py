@@ -7,7 +7,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 import jax
@@ -34,6 +34,13 @@ from trainer.checkpoints.step_folders import (
     step_of,
 )
 from trainer.data.sources.catalog import Catalog
+from trainer.data.sources.conventions import (
+    DEFAULT_CONVENTIONS,
+    LAYOUT,
+    READABLE_LAYOUTS,
+    Conventions,
+    migrate,
+)
 from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile, compile_anew
@@ -58,7 +65,8 @@ from trainer.spec.storage.record_folder import saved_steps_name
 T = TypeVar("T")
 
 VERSION = 11
-_FIRST_VERSION_WITH_DIGESTS = 6
+# The two releases wrote versions 3 and 10.
+_VERSION_WITHOUT_DIGESTS, _VERSIONS_WITH_DIGESTS = 3, (10, VERSION)
 _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
 _OUTAGE_HINT = "The checkpoints there are whole. Resume the run once the storage answers again."
@@ -71,8 +79,9 @@ class DataPosition:
     catalog: Catalog
     tokenizer_revision: str | None
     lanes: Positions
-    layout: int = 1  # which is all that version 1 knew
+    layout: int = LAYOUT
     shuffle_keys: Sequence[str] = ()  # see `Pipeline`
+    conventions: Conventions = DEFAULT_CONVENTIONS
 
 
 @dataclass(frozen=True)
@@ -80,17 +89,16 @@ class Saved:
     step: int
     recipe: Recipe
     data: DataPosition
-    checksums: Checksums | None = None  # from version 6
-    # Before that, one plain sum: of all arrays from version 4, and also of the weights alone from version 5.
-    state_sum: int | None = None
-    weights_sum: int | None = None
     # From version 10
+    checksums: Checksums | None = None
     code: CodeDigests = field(default_factory=dict)
     spikes: Any = None  # see `SpikeHistory`
     types: dict[str, str] | None = None  # of its arrays, once it has been read
     # From version 11
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossWatch`
+    notice: str | None = None  # for a run that goes on from here, if its data position was migrated
+    state_sum: None = None  # An unfinished export of version 3 has this null in its digest.
 
 
 class Checkpoints:
@@ -145,8 +153,7 @@ class Checkpoints:
         return self._unless_damaged(step, self._everywhere(step, self._read_description))
 
     def restore_weights(self, saved: Saved, abstract: Any) -> Any:
-        alone = replace(saved, state_sum=saved.weights_sum)
-        return self._unless_damaged(saved.step, self.restore_state(alone, {"weights": abstract}))["weights"]
+        return self._unless_damaged(saved.step, self.restore_state(saved, {"weights": abstract}))["weights"]
 
     def restore_exactly(self, saved: Saved, abstract: State, compile: Compile) -> State:
         """For a branch."""
@@ -169,9 +176,11 @@ class Checkpoints:
         if restored is None:
             return None
         state = {name: restored[name] for name in abstract}
-        if mismatch := _mismatch(saved, state, compile):
-            self._pass_over(saved.step, mismatch)
-            return None
+        if saved.checksums is not None:
+            for name, checksum in inspect_state(state, compile).checksums.items():
+                if checksum != saved.checksums.get(name):
+                    self._pass_over(saved.step, f"{name} does not match its checksum")
+                    return None
         return state
 
     def _check_types(self, saved: Saved, abstract: State) -> None:
@@ -302,28 +311,26 @@ class Checkpoints:
         stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
         version, stated = stored["version"], stored.pop("digest", None)
         # Tried whatever the version says, since that number may be what is damaged.
-        digested_versions = range(_FIRST_VERSION_WITH_DIGESTS, VERSION + 1)
-        matches = [number for number in digested_versions if stated == digest(stored | {"version": number})]
-        has_digests = version in digested_versions
-        if matches != [version] * has_digests:
+        matches = [
+            number for number in _VERSIONS_WITH_DIGESTS if stated == digest(stored | {"version": number})
+        ]
+        has_digests = version in _VERSIONS_WITH_DIGESTS
+        if matches != ([version] if has_digests else []):
             raise ValueError("its recipe does not match its digest")
         if version > VERSION:
             raise FinalError(f"{path} was saved by a newer podctl.", hint="Upgrade podctl.")
+        if not has_digests and version != _VERSION_WITHOUT_DIGESTS:
+            raise _unreleased(path, f"checkpoint version {version}")
         data = self._restore(step, data=ocp.args.JsonRestore())["data"]
         if has_digests and stored["data_digest"] != digest(data):
             raise ValueError("its data position does not match its digest")
-        if version in (4, 5) and stated != digest([stored["settings"], data]):
-            raise ValueError("its recipe or its data position does not match their digest")
+        if data["layout"] not in READABLE_LAYOUTS:
+            raise _unreleased(path, f"a data position of layout {data['layout']}")
+        position, notice = migrate(data)
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
-        if has_digests:
-            newer = {
-                name: stored[name]
-                for name in ("code", "spikes", "types", "schedule", "losses")
-                if name in stored
-            }
-            return Saved(step, recipe, DataPosition(**data), stored["checksums"], **newer)
-        sums = [stored[name] for name in ("checksum", "weights_checksum")[: max(version - 3, 0)]]
-        return Saved(step, recipe, DataPosition(**data), None, *sums)
+        optional = ("checksums", "code", "spikes", "types", "schedule", "losses")
+        present = {name: stored[name] for name in optional if name in stored}
+        return Saved(step, recipe, DataPosition(**position), notice=notice, **present)
 
     def _restore(self, step: int, **items: Any) -> Any:
         return self._reader.restore(self.folder / str(step), args=ocp.args.Composite(**items))
@@ -457,15 +464,12 @@ def _chunking(weights: Any) -> Any:
     return jax.tree.map_with_path(of_array, weights)
 
 
-def _mismatch(saved: Saved, state: State, compile: Compile) -> str | None:
-    if saved.checksums is not None:
-        found = inspect_state(state, compile).checksums
-        wrong = [name for name in found if found[name] != saved.checksums.get(name)]
-        return f"{wrong[0]} does not match its checksum" if wrong else None
-    if saved.state_sum is not None:
-        sums = inspect_state(state, compile, by_position=False).checksums.values()
-        return None if sum(sums) % 2**32 == saved.state_sum else "its arrays do not match their checksum"
-    return None
+def _unreleased(path: epath.Path, format_name: str) -> FinalError:
+    return FinalError(
+        f"{path} has {format_name}, which only an unreleased podctl wrote and this one does not read.",
+        hint="Finish the run with the podctl that saved it. Or export its weights with that one, and launch "
+        "a new run from the export, with model.from.",
+    )
 
 
 def _in_the_way(path: str) -> FinalError:

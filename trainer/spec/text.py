@@ -1,5 +1,6 @@
 """From bytes to text: UTF-8, or UTF-16 that has a byte order mark. Nothing guesses a character set."""
 
+import codecs
 from pathlib import Path
 
 import webencodings
@@ -7,20 +8,24 @@ import webencodings
 from trainer.spec.errors import RequestError
 
 MAX_BYTES = 256 * 1024
-
-
-def _decode(content: bytes, errors: str) -> tuple[str, webencodings.Encoding]:
-    return webencodings.decode(content, webencodings.UTF8, errors)
+BYTE_ORDER_MARK = "\ufeff"
+_CODECS_THAT_DROP_THE_MARK = {
+    "utf-8": "utf-8-sig",
+    **dict.fromkeys(("utf-16-le", "utf-16-be"), "utf-16"),
+    **dict.fromkeys(("utf-32-le", "utf-32-be"), "utf-32"),
+}
 
 
 def decode(content: bytes, errors: str = "strict") -> str:
-    """Without the mark."""
-    return _decode(content, errors)[0]
+    """Return the text without its byte order mark."""
+    return webencodings.decode(content, webencodings.UTF8, errors)[0]
 
 
-def codec_of(head: bytes) -> str:
-    """The codec for a stream that starts so. It leaves the mark in the text."""
-    return _decode(head[:2], "ignore")[1].name
+def codec_of(head: bytes, encoding: str | None = None) -> str:
+    """Name the codec that reads a stream with this head as `decode` would, or in the given encoding."""
+    codec = codecs.lookup(encoding or webencodings.decode(head[:2], webencodings.UTF8)[1].name).name
+    is_marked = head[:4].decode(codec, "ignore").startswith(BYTE_ORDER_MARK)
+    return _CODECS_THAT_DROP_THE_MARK.get(codec, codec) if is_marked else codec
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:

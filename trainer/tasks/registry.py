@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trainer.data.sources.catalog import Catalog
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.encoding import Encoding
-from trainer.data.stream.pipeline import LAYOUT, Pipeline
+from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.step import StepSpec
@@ -26,6 +27,10 @@ def objective_of(spec: StepSpec, terms: "Sequence[Term]" = ()) -> "Objective":
 
 
 def pipeline_for(
-    spec: StreamSpec, catalog: Catalog, tokenizer: Tokenizer, storage: Storage, layout: int = LAYOUT
+    spec: StreamSpec,
+    catalog: Catalog,
+    tokenizer: Tokenizer,
+    storage: Storage,
+    conventions: Conventions = DEFAULT_CONVENTIONS,
 ) -> Pipeline:
-    return Pipeline(spec, catalog, tokenizer, storage, encoding_of(spec.task), layout)
+    return Pipeline(spec, catalog, tokenizer, storage, encoding_of(spec.task), conventions)

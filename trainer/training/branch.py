@@ -8,7 +8,7 @@ from trainer.data.stream.branching import MixChange
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster
-from trainer.spec.errors import RequestError, UserError, summary
+from trainer.spec.errors import UserError, summary
 from trainer.spec.faults import is_passing
 
 
@@ -23,11 +23,6 @@ def branch_input(
     change.check_held_out()
     if change.is_none:
         return replace(pipeline, shuffle_keys=data.shuffle_keys), data.lanes
-    if data.layout == 1:
-        raise RequestError(
-            "The parent began with a release whose data position cannot be carried to another mix.",
-            hint="Leave its data as it is, or launch a new run from its weights, with model.from.",
-        )
     for line in change.notes():
         note(line)
     replayed, problem = None, None

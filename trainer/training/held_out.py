@@ -20,10 +20,10 @@ _TASKS_WITH_A_TOKEN_LOSS = ("pretrain", "sft")
 
 
 class HeldOutSource(NamedTuple):
-    name: str | None  # None: the whole mix, whose sources layout 1 cannot tell apart
+    name: str
     batches: list[HostBatch]
-    size: int | None = None  # in bytes, where the loss is a mean over tokens
-    fingerprint: str | None = None
+    size: int | None  # in bytes, where the loss is a mean over tokens
+    fingerprint: str
 
 
 class HeldOutScores(NamedTuple):
@@ -36,24 +36,17 @@ class HeldOutScores(NamedTuple):
 def read_held_out(
     pipeline: Pipeline, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
 ) -> list[HeldOutSource]:
-    data = pipeline.spec.data
-    if not data.held_out:
+    if not pipeline.spec.data.held_out:
         return []
-    if pipeline.layout == 1 and not data.held_out.tokens:
-        batches = pipeline.held_out_batches(lanes)
-        found = [
-            HeldOutSource(None, batches[: max(cluster.gather(sum(not each.is_empty for each in batches)))])
-        ]
-    else:
-        found = list(_by_source(pipeline, held_out_rows(pipeline, lanes), cluster))
-    if not any(source.batches for source in found):
+    sources = list(_by_source(pipeline, held_out_rows(pipeline, lanes), cluster))
+    if not any(source.batches for source in sources):
         raise RequestError(
             "data.held_out holds no text.", hint="Raise its fraction, or pass --set data.held_out=null"
         )
-    for source in found:
+    for source in sources:
         if not source.batches:
             note(f"The held-out text has nothing of {source.name}, which so gets no loss.")
-    return [source for source in found if source.batches]
+    return [source for source in sources if source.batches]
 
 
 def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> Iterator[HeldOutSource]:
@@ -77,19 +70,18 @@ def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> It
 
 def score_held_out(sources: list[HeldOutSource], evaluate: Callable[[HostBatch], Any]) -> HeldOutScores:
     """`evaluate` gives a batch's summed loss, its count, its tokens and its summed metrics."""
-    sums, each = [], {}
+    sums, by_name = [], {}
     for source in sources:
         sums.append(_added([evaluate(batch) for batch in source.batches]))
         total, count, tokens, _ = sums[-1]
-        if source.name:
-            each[source.name] = {
-                "loss": float(total / max(count, 1)),
-                "bits_per_byte": float(total / math.log(2) / source.size) if source.size else None,
-                "tokens": int(tokens),
-                "fingerprint": source.fingerprint,
-            }
+        by_name[source.name] = {
+            "loss": float(total / max(count, 1)),
+            "bits_per_byte": float(total / math.log(2) / source.size) if source.size else None,
+            "tokens": int(tokens),
+            "fingerprint": source.fingerprint,
+        }
     total, count, tokens, of_task = _added(sums)
-    return HeldOutScores(float(total / count), int(tokens), means(of_task), each)
+    return HeldOutScores(float(total / count), int(tokens), means(of_task), by_name)
 
 
 def _added(sums: list[Any]) -> Any:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from trainer.checkpoints.checkpoint import Saved
 from trainer.data.sources.catalog import Catalog, build_catalog
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.branching import branch_catalog
-from trainer.data.stream.pipeline import LAYOUT, Pipeline, is_legacy
+from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
 from trainer.spec.recipe.resuming import with_settled_models
@@ -38,16 +39,17 @@ def open_pipeline(
         return build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
 
     catalog = cluster.broadcast(list_files)
-    revision, layout = (saved.data.tokenizer_revision, saved.data.layout) if saved else (None, LAYOUT)
+    revision = saved.data.tokenizer_revision if saved else None
+    conventions = saved.data.conventions if saved else DEFAULT_CONVENTIONS
     load = functools.partial(
         load_tokenizer,
         recipe.tokenizer,
         storage,
         chat_template=recipe.chat_template,
         template_variables=recipe.chat_template_kwargs,
-        is_legacy=is_legacy(layout),
+        conventions=conventions,
     )
     leaders = load(revision) if cluster.is_leader else None
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, layout)
+    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, conventions)
     return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline

@@ -16,7 +16,7 @@ from trainer.checkpoints.step_folders import list_step_folders
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.data.stream.checks import check_kept, survey
-from trainer.data.stream.pipeline import Pipeline, is_legacy
+from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.kernels.fallback import Fallback
@@ -117,12 +117,16 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     notes: list[str] = []
     pipeline = open_pipeline(recipe, setup.staged_root, saved, cluster, notes.append, is_parents=bool(parent))
     _report_sources(pipeline, report)
+    # Sampling stops at the model's end tokens too. The batches must not depend on them.
+    sampling_tokenizer = with_end_tokens(
+        pipeline.tokenizer, recipe.tokenizer, recipe.model, recipe.generation_config
+    )
     if not saved:
-        recipe = _settled(recipe, _for_generation(pipeline, recipe), cluster, report)
+        recipe = _settled(recipe, replace(pipeline, tokenizer=sampling_tokenizer), cluster, report)
         pipeline = replace(pipeline, spec=recipe.stream)
     if not saved or (parent and saved.recipe.data != recipe.data):
         report.notes(cluster.broadcast(lambda: notes + survey(pipeline)))
-    for_generation = _for_generation(pipeline, recipe)
+    for_generation = replace(pipeline, tokenizer=sampling_tokenizer)
     tasks = load_tasks(recipe.eval, for_generation, cluster) if recipe.eval else None
 
     mesh = build_mesh(shape, devices)
@@ -143,6 +147,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
             state = parent.restore_exactly(saved, functions.abstract_state, cache)
         else:
             saved, state = _restore(saved, checkpoints, functions, cache)
+        if saved.notice:
+            report.note(saved.notice)
         report.phase("reading data")
     saved_step = saved.step if saved else 0
 
@@ -168,7 +174,7 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
     prepared = Prepared(
         recipe=recipe,
         functions=functions,
-        pipeline=_for_generation(pipeline, recipe),
+        pipeline=replace(pipeline, tokenizer=sampling_tokenizer),
         placement=placement,
         checkpoints=checkpoints,
         saved=saved,
@@ -204,7 +210,8 @@ def _open_checkpoints(setup: RunSetup, cluster: Cluster, report: Reporter) -> Ch
 
 
 def _checked_against(saved: Saved, recipe: Recipe, *, is_parents: bool) -> Recipe:
-    recipe = with_former_max_segments(saved.recipe, recipe) if is_legacy(saved.data.layout) else recipe
+    if not saved.data.conventions.scales_max_segments:
+        recipe = with_former_max_segments(saved.recipe, recipe)
     recipe = recipe if saved.schedule else with_former_defaults(saved.recipe, recipe)
     recipe = with_settled_models(saved.recipe, recipe)
     if is_parents:
@@ -212,12 +219,6 @@ def _checked_against(saved: Saved, recipe: Recipe, *, is_parents: bool) -> Recip
     else:
         check_resumable(saved.recipe, recipe)
     return recipe
-
-
-def _for_generation(pipeline: Pipeline, recipe: Recipe) -> Pipeline:
-    """Sampling stops at the model's end tokens too. The batches must not depend on them."""
-    tokenizer = with_end_tokens(pipeline.tokenizer, recipe.tokenizer, recipe.model, recipe.generation_config)
-    return replace(pipeline, tokenizer=tokenizer)
 
 
 def _settled(recipe: Recipe, pipeline: Pipeline, cluster: Cluster, report: Reporter) -> Recipe:

@@ -54,7 +54,11 @@ class Saver:
         self._report.data(step, tallies, self._recipe.data.sequence_length)
         pipeline = self._pipeline
         data = DataPosition(
-            pipeline.catalog, pipeline.tokenizer.revision, lanes, pipeline.layout, pipeline.shuffle_keys
+            pipeline.catalog,
+            pipeline.tokenizer.revision,
+            lanes,
+            shuffle_keys=pipeline.shuffle_keys,
+            conventions=pipeline.conventions,
         )
         schedule = self._schedule
         self._losses.note_save(

@@ -8,8 +8,8 @@ import jax
 
 from trainer.checkpoints.checkpoint import Saved
 from trainer.checkpoints.own_code import digests_of, edits
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.pipeline import LAYOUT, is_legacy
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights
 from trainer.models.decodable import check_decodable
@@ -50,14 +50,13 @@ class InferenceModel:
                 hint = "Put it back as it was. The run's folder has a copy, in record/bundles."
                 raise RequestError(edit, hint=hint)
         trained = saved.data if saved and saved.recipe.tokenizer == spec.tokenizer else None
-        revision, layout = (trained.tokenizer_revision, trained.layout) if trained else (None, LAYOUT)
         tokenizer = load_tokenizer(
             spec.tokenizer,
             storage,
-            revision,
+            trained.tokenizer_revision if trained else None,
             spec.chat_template,
             spec.chat_template_kwargs,
-            is_legacy=is_legacy(layout),
+            conventions=trained.conventions if trained else DEFAULT_CONVENTIONS,
         )
         named = saved.recipe.model if saved and trained else spec.model
         tokenizer = with_end_tokens(tokenizer, spec.tokenizer, named, spec.generation_config)

@@ -46,7 +46,7 @@ def measure_length(
 ) -> Length | None:
     """None if the data lasts until `train.steps`. Every process must call it, with its own lanes."""
     steps, data = recipe.train.steps, recipe.data
-    if pipeline.layout == 1 or not _can_end(recipe):  # The positions of layout 1 are Grain's own.
+    if not _can_end(recipe):
         return None
     corpora = pipeline.training_corpora()
     for corpus in corpora.values():

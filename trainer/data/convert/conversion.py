@@ -17,6 +17,7 @@ from trainer.data.convert.exclusive import LEASE, exclusively
 from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name, unit_of
 from trainer.data.processes import CONTEXT, process_pool
 from trainer.data.sources.catalog import first_change, list_again, list_code, list_files
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, MIGRATION_NOTICE, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.sources.folders.prepared import faulty_shards
 from trainer.data.sources.manifest import Manifest, TokenizerFacts, read_manifest
@@ -63,7 +64,8 @@ def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
     storage = Storage(conversion.staged_root, python_docs().encode() if source.builtin else b"")
     with exclusively(conversion.out):
         stored = _stored_manifest(folder)
-        tokenizer = _tokenizer(conversion, storage, None, is_legacy=bool(stored and stored.is_legacy))
+        conventions = stored.conventions if stored else DEFAULT_CONVENTIONS
+        tokenizer = _tokenizer(conversion, storage, None, conventions)
         manifest, notes = _open_manifest(conversion, stored, storage, tokenizer)
         yield from ({"note": f"source: {note}"} for note in notes)
         job = _Job(conversion, manifest, storage, tokenizer.revision if tokenizer else None)
@@ -128,10 +130,10 @@ def _stored_manifest(folder: Folder) -> Manifest | None:
 
 
 def _tokenizer(
-    conversion: Conversion, storage: Storage, revision: str | None, *, is_legacy: bool
+    conversion: Conversion, storage: Storage, revision: str | None, conventions: Conventions
 ) -> Tokenizer | None:
     name = conversion.tokenizer
-    return load_tokenizer(name, storage, revision, is_legacy=is_legacy) if name else None
+    return load_tokenizer(name, storage, revision, conventions=conventions) if name else None
 
 
 def _open_manifest(
@@ -187,7 +189,7 @@ def _corpus(job: _Job, tokenizer: Tokenizer | None) -> Corpus:
     manifest, vocab_size = job.manifest, tokenizer.vocab_size if tokenizer else 2**31
     files = [DataFile(**file) for file in manifest.files]
     return Corpus(
-        job.conversion.source, files, job.storage, manifest.seed, vocab_size, is_legacy=manifest.is_legacy
+        job.conversion.source, files, job.storage, manifest.seed, vocab_size, conventions=manifest.conventions
     )
 
 
@@ -211,6 +213,8 @@ def _plan(manifest: Manifest) -> list[list[Piece]]:
 
 def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterator[dict[str, Any]]:
     """Brings `marks` up to date."""
+    if job.manifest.conventions != DEFAULT_CONVENTIONS:
+        yield {"note": MIGRATION_NOTICE}
     sizes = [sum(piece.size for piece in unit) for unit in units]
     waiting = [number for number, mark in enumerate(marks) if mark.piece < len(units[number])]
     reached = [
@@ -240,7 +244,7 @@ _worker: dict[str, Any] = {}
 
 def _become_worker(reports: Any, job: _Job) -> None:
     conversion, manifest = job.conversion, job.manifest
-    tokenizer = _tokenizer(conversion, job.storage, job.tokenizer_revision, is_legacy=manifest.is_legacy)
+    tokenizer = _tokenizer(conversion, job.storage, job.tokenizer_revision, manifest.conventions)
     _worker["writer"] = UnitWriter(
         _corpus(job, tokenizer), tokenizer, Folder(conversion.out), manifest.shard_bytes, reports.put
     )

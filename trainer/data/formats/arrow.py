@@ -27,10 +27,7 @@ class ArrowReader(Reader):
         piece = self.piece
         with self.open() as stream:
             is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
-            size, is_legacy = piece.file.size, self.wanted.is_legacy
-            batches = (
-                _batches_of_file(stream, size) if is_file else _batches_of_stream(stream, size, is_legacy)
-            )
+            batches = (_batches_of_file if is_file else _batches_of_stream)(stream, piece.file.size)
             for index, (span, read) in enumerate(batches):
                 if span.start >= piece.end:
                     return
@@ -66,7 +63,7 @@ def _batches_of_file(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
         yield span, functools.partial(file.get_batch, index)
 
 
-def _batches_of_stream(stream: io.BufferedReader, size: int, is_legacy: bool) -> Iterator[_Batch]:
+def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
     """A stream has no index, and pyarrow cannot pass over a batch unread. So this walks the headers."""
 
     def read(start: int, end: int) -> bytes:
@@ -84,7 +81,7 @@ def _batches_of_stream(stream: io.BufferedReader, size: int, is_legacy: bool) ->
         if mark != _MESSAGE_MARK:
             raise ValueError("it is not in one of Arrow's formats")
         if not header_size:
-            if start + 8 < size and not is_legacy:
+            if start + 8 < size:
                 raise ValueError("there is more after the end of its stream, as if two files had been joined")
             return
         header = read(start + 8, start + 8 + header_size)

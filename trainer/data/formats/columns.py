@@ -49,7 +49,7 @@ def _decoded(value: Any, kind: pyarrow.DataType) -> Any:
 
 
 def _rows_of(batch: pyarrow.RecordBatch, wanted: Wanted) -> Iterator[Record | BadRecord]:
-    if wanted.compared and not wanted.is_legacy:
+    if wanted.compared:
         batch = _with_floats_as_printed(batch, wanted.compared)
     # Asking for maps as dicts slows every column down.
     maps = "lossy" if any("map<" in str(kind) for kind in batch.schema.types) else None

@@ -1,11 +1,9 @@
 """Decompress gzip and zstd, of any number of members or frames."""
 
-import gzip
 import io
 import sys
 from typing import Any, cast
 
-import pyarrow
 from isal import isal_zlib
 
 from trainer.spec.sources.files import Compression
@@ -25,15 +23,6 @@ def decompress(stream: io.BufferedReader, compression: Compression) -> io.Buffer
     if compression == "gzip":
         return io.BufferedReader(_Gunzip(stream), _OUTPUT_BYTES)
     return cast(io.BufferedReader, zstd.ZstdFile(stream, options=_ANY_WINDOW))
-
-
-def decompress_as_formerly(
-    stream: io.BufferedReader, compression: Compression, buffer_bytes: int
-) -> io.BufferedReader:
-    """What a damaged file gives depends on the decoder, so a run keeps the one that it began with."""
-    if compression == "gzip":
-        return cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
-    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), buffer_bytes)
 
 
 class _Gunzip(io.RawIOBase):

@@ -18,15 +18,10 @@ def is_named_tsv(path: str) -> bool:
     return ".tsv" in path.rpartition("/")[2].lower()
 
 
-def delimiters_in(heading: str) -> dict[str, int]:
-    """How often each stands outside quotes."""
-    unquoted = re.sub(r'"[^"]*"', "", heading)
-    return {delimiter: unquoted.count(delimiter) for delimiter in DELIMITERS if delimiter in unquoted}
-
-
 def find_delimiter(path: str, heading: str, text_fields: Sequence[str]) -> str:
     """A tab in a `.tsv`, or else the one that gives a column of the text's name, or else the commonest."""
-    counts = delimiters_in(heading)
+    unquoted = re.sub(r'"[^"]*"', "", heading)
+    counts = {delimiter: unquoted.count(delimiter) for delimiter in DELIMITERS if delimiter in unquoted}
 
     def rank(delimiter: str) -> tuple[bool, bool, int]:
         names = {name.strip().strip('"') for name in heading.split(delimiter)}
@@ -51,7 +46,7 @@ class Doubt:
 
     def is_settled_by(self, head: str) -> bool:
         """Whether the file's start shows quoting beyond doubt: in a heading, or in a row that needs it."""
-        lines = io.StringIO(head.lstrip("\ufeff \r\n")).readlines()
+        lines = io.StringIO(head.lstrip(" \r\n")).readlines()
         if lines and any(cell.startswith('"') for cell in self._split(lines[0])):
             return True
         rows, start = csv.reader(lines, delimiter=self.delimiter, strict=True), 0

@@ -1,12 +1,12 @@
 """CSV with a heading row, as spreadsheets save it."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import IO, Any
 
-from trainer.data.formats.csv_dialect import DELIMITERS, NO_DELIMITER, Doubt, delimiters_in, find_delimiter
+from trainer.data.formats.csv_dialect import DELIMITERS, Doubt, find_delimiter
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -18,7 +18,7 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.formats.text_file import checked_shape, decoded, is_plain, open_plain, read_head
+from trainer.data.formats.text_file import decoded, line_text, read_shape
 from trainer.spec.errors import counted
 from trainer.spec.sources.fields import Spelled
 
@@ -31,8 +31,8 @@ csv.field_size_limit(MAX_RECORD_BYTES)
 class _Lines:
     """Counts and keeps what `csv` takes, since a row may span lines."""
 
-    def __init__(self, read_line: Callable[[], str], *, keeps_crlf: bool) -> None:
-        self._read_line, self._keeps_crlf, self.number = read_line, keeps_crlf, 0
+    def __init__(self, stream: IO[Any], *, keeps_crlf: bool) -> None:
+        self._stream, self._keeps_crlf, self.number = stream, keeps_crlf, 0
         self.again: str | None = None
         self.taken: list[str] = []
 
@@ -40,14 +40,15 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line, self.again = self.again or self._read_line(), None
+        line, self.again = self.again or self._stream.readline(MAX_RECORD_BYTES + 1), None
         if not line:
             raise StopIteration
         if len(line) > MAX_RECORD_BYTES:
             raise ValueError(too_large().problem)
         self.number += 1
-        self.taken.append(line := line.removeprefix("\ufeff"))
-        return line if self._keeps_crlf else line.replace("\r\n", "\n")
+        text = line_text(line, "surrogateescape")
+        self.taken.append(text)
+        return text if self._keeps_crlf else text.replace("\r\n", "\n")
 
 
 class CsvReader(Reader):
@@ -56,10 +57,14 @@ class CsvReader(Reader):
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         rows_read, lines_read, offset = cursor or (0, 0, None)
         with self.open(range(offset or 0, self.piece.file.size)) as stream:
-            head, has_offsets = self._head(stream), is_plain(self, stream)
+            shape = read_shape(self, stream, reads_whole_head=True)
+            has_offsets = self.piece.file.seekable and shape.has_plain_lines
+            head = shape.head if shape.newline else re.sub(r"\r\n?", "\n", shape.head)
             # If every line ends with CRLF, the file was saved so, and those within cells mean no more.
             keeps_crlf = head.count("\n") > head.count("\r\n")
-            lines = _Lines(self._line_reader(stream, has_offsets), keeps_crlf=keeps_crlf)
+            lines = _Lines(
+                stream if has_offsets else decoded(self.decompressed(stream), shape), keeps_crlf=keeps_crlf
+            )
             delimiter, quoting = self._delimiter(lines), self.wanted.source.quoting
             rows = csv.reader(
                 lines,
@@ -67,13 +72,13 @@ class CsvReader(Reader):
                 quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
                 strict=True,
                 # Whoever types a space after each comma of the heading does so in every row.
-                skipinitialspace=not self.wanted.is_legacy and _is_spaced(lines.again or "", delimiter),
+                skipinitialspace=_is_spaced(lines.again or "", delimiter),
             )
             headings = [heading.strip() for heading in next(rows, [])]
             if twice := [name for name, count in Counter(headings).items() if name and count > 1]:
                 raise ValueError(f"two columns are named '{twice[0]}'")
             doubt = Doubt(self.path, delimiter, len(headings))
-            is_in_doubt = not (self.wanted.is_legacy or quoting or doubt.is_settled_by(head))
+            is_in_doubt = not (quoting or doubt.is_settled_by(head))
             index = 0
             if offset is not None:
                 index, lines.number = rows_read, lines_read
@@ -102,20 +107,6 @@ class CsvReader(Reader):
     def missing_field_hint(self) -> str:
         return "The first row must name the columns. If they were not told apart, name the `delimiter`."
 
-    def _head(self, stream: io.BufferedReader) -> str:
-        if self.wanted.is_legacy:
-            return ""
-        head = read_head(self, stream, lambda _: False)
-        shape = checked_shape(self, head)
-        text = head.decode(shape.codec, "ignore")
-        return text if shape.newline else re.sub(r"\r\n?", "\n", text)
-
-    def _line_reader(self, stream: io.BufferedReader, has_offsets: bool) -> Callable[[], str]:
-        if has_offsets:
-            return lambda: stream.readline(MAX_RECORD_BYTES + 1).decode("utf-8", "surrogateescape")
-        text = decoded(*open_plain(self, stream))
-        return lambda: text.readline(MAX_RECORD_BYTES + 1)
-
     def _delimiter(self, lines: _Lines) -> str:
         """The heading row is left to be read."""
         given = self.wanted.source.delimiter
@@ -123,9 +114,6 @@ class CsvReader(Reader):
         if declared := re.fullmatch(r"sep=(.)\r?\n", line):  # Excel's own way to say it
             return given or declared[1]
         lines.again, lines.number = line, lines.number - 1
-        if self.wanted.is_legacy:
-            counts = delimiters_in(line)
-            return max(counts, key=counts.__getitem__, default=NO_DELIMITER)
         return given or find_delimiter(self.path, line, self.wanted.text_fields)
 
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
@@ -138,7 +126,7 @@ class CsvReader(Reader):
         if not all(map(is_unicode, cells)):
             return not_utf8()
         wanted = self.wanted
-        keeps_spelling = not (wanted.source.transform or wanted.is_legacy)  # A transform gets plain values.
+        keeps_spelling = not wanted.source.transform  # A transform gets plain values.
         record: Record = dict.fromkeys(filter(None, headings))
         for name, cell in zip(headings, cells, strict=False):
             # Semicolons part the cells where the comma is the decimal mark.

@@ -1,39 +1,46 @@
 """Parse JSON: one line, or the items of a file that is one array, without holding all of it.
 
-ijson reads arrays about four times as fast, but it is not used. It refuses `NaN` and very large numbers,
-silently turns half of a surrogate pair into `?`, and loses the rest of a file at one bad byte.
+msgspec parses the lines. It refuses `NaN` and half of a surrogate pair, which real corpora hold, so such a
+line goes to the standard library. So do arrays: ijson, the fast library that can stream one, refuses `NaN`
+and integers over 64 bits, turns half of a pair into `?`, and loses the rest of a file at one bad byte.
 """
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import pydantic_core
+import msgspec
 
-from trainer.data.formats.reader import MAX_RECORD_BYTES, BadRecord, Record, too_large
+from trainer.data.formats.reader import MAX_RECORD_BYTES, BadRecord, Record, is_unicode, too_large
 
 _CHUNK = 1 << 18
-_SPACE = re.compile(r"[\s\ufeff]*")
-_SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
-_ESCAPE = re.compile(
-    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<half>\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
-)
+_decode_quickly, _decode_prefix = msgspec.json.Decoder().decode, json.JSONDecoder().raw_decode
 
 
-def _without_half_pairs(text: str) -> str:
-    """A tool that cuts UTF-16 in the middle of an emoji leaves a lone surrogate, which becomes U+FFFD."""
-    return _ESCAPE.sub(lambda escape: r"\ufffd" if escape["half"] else escape[0], text)
+def _loads(text: str) -> Any:
+    try:
+        return _decode_quickly(text)
+    except ValueError:
+        value = json.loads(text)  # This one is slower, but it reads more and explains better.
+    if not _has_surrogate_escapes(text):
+        return value
+    # A program that cuts UTF-16 in the middle of an emoji leaves a lone surrogate, which becomes U+FFFD.
+    # A surrogate that `text` holds unescaped stands for an undecodable byte, and stays.
+    spelled = json.dumps(value, ensure_ascii=False)
+    for character in set(spelled) - set(text):
+        if not is_unicode(character):
+            spelled = spelled.replace(character, "\N{REPLACEMENT CHARACTER}")
+    return json.loads(spelled)
 
 
-def parse_json(text: str, *, is_legacy: bool = False) -> Record | BadRecord:
+def _has_surrogate_escapes(text: str) -> bool:
+    return "\\" in text and ("\\ud" in text or "\\uD" in text)
+
+
+def parse_json(text: str) -> Record | BadRecord:
     hint = "JSON Lines holds one whole JSON object on each line."
     try:
-        try:
-            record = pydantic_core.from_json(text, cache_strings="keys")
-        except ValueError:
-            # This one is slower, but reads more and explains better.
-            record = json.loads(text if is_legacy else _without_half_pairs(text))
+        record = _loads(text)
     except json.JSONDecodeError as error:
         return BadRecord(f"invalid JSON at column {error.colno}: {error.msg}", hint)
     except (RecursionError, ValueError):
@@ -41,8 +48,8 @@ def parse_json(text: str, *, is_legacy: bool = False) -> Record | BadRecord:
     return record if isinstance(record, dict) else BadRecord("this line is not a JSON object", hint)
 
 
-def array_items(stream: TextIO, *, is_legacy: bool) -> Iterator[Any]:
-    text, at, decoder = "", 0, json.JSONDecoder()
+def array_items(stream: TextIO) -> Iterator[Any]:
+    text, at = "", 0
 
     def read_more() -> bool:
         nonlocal text, at
@@ -54,8 +61,8 @@ def array_items(stream: TextIO, *, is_legacy: bool) -> Iterator[Any]:
 
     def next_sign() -> str:
         nonlocal at
-        while (space := _SPACE.match(text, at)) and (at := space.end()) == len(text) and read_more():
-            pass
+        while (at < len(text) or read_more()) and text[at].isspace():
+            at += 1
         return text[at : at + 1]
 
     expected = "["
@@ -65,13 +72,13 @@ def array_items(stream: TextIO, *, is_legacy: bool) -> Iterator[Any]:
             break
         while True:
             try:
-                start, (item, at) = at, decoder.raw_decode(text, at)
+                start, (item, at) = at, _decode_prefix(text, at)
                 break
             except json.JSONDecodeError as error:
                 if not read_more():
                     raise ValueError(f"the next item is not valid JSON: {error.msg}") from None
-        has_surrogates = not is_legacy and _SURROGATE.search(text, start, at)
-        yield json.loads(_without_half_pairs(text[start:at])) if has_surrogates else item
+        spelled = text[start:at]
+        yield _loads(spelled) if _has_surrogate_escapes(spelled) else item
     is_closed = next_sign() == "]"
     at += 1
     if not is_closed or next_sign():

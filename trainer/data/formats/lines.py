@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
 
-from trainer.data.formats import skipping
 from trainer.data.formats.json_text import array_items, parse_json
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
@@ -20,7 +19,8 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.formats.text_file import decoded, is_plain, open_plain
+from trainer.data.formats.skipping import pass_blocks
+from trainer.data.formats.text_file import decoded, line_text, read_shape
 from trainer.data.sources.text_shape import TextShape
 from trainer.spec.errors import UserError
 
@@ -46,41 +46,39 @@ class _LinesReader(Reader):
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         piece = self.piece
         if piece.file.seekable:
-            with self.open(range(max(piece.start - 1, 0) if cursor is None else cursor, piece.end)) as stream:
-                self._is_by_offset = is_plain(self, stream)
+            start = piece.start if cursor is None else cursor
+            with self.open(range(max(start - 1, 0), piece.end)) as stream:
+                self._is_by_offset = read_shape(self, stream).has_plain_lines
                 if self._is_by_offset:
-                    yield from self._by_offset(stream, cursor)
-                    return
-        if cursor:
-            with self.open(range(piece.file.size)) as stream:
-                if caught_up := self._catch_up(stream, cursor):
-                    plain, shape, first = caught_up
-                    yield from self._by_number(plain, shape, cursor, first)
+                    yield from self._by_offset(stream, start)
                     return
         with self.open(range(piece.file.size)) as stream:
-            plain, shape = open_plain(self, stream)
+            shape = read_shape(self, stream)
             self._is_array = shape.is_array
-            yield from (self._by_item if self._is_array else self._by_number)(plain, shape, cursor or 0)
+            if shape.is_array:
+                yield from self._by_item(self.decompressed(stream), shape, cursor or 0)
+            else:
+                plain, first = self._catch_up(stream, shape, cursor or 0)
+                yield from self._by_number(plain, shape, cursor or 0, first)
 
     def _catch_up(
-        self, stream: io.BufferedReader, lines: int
-    ) -> tuple[io.BufferedReader, TextShape, int] | None:
-        """The bytes from a place in its first `lines` lines, and that index. None if each must be read."""
-        try:
-            plain, shape = open_plain(self, stream, skipping.BLOCK_BYTES)
-            if shape.codec != "utf-8" or shape.is_array:
-                return None
-            return plain, shape, skipping.pass_blocks(self.path, plain, lines, shape.newline)
-        except (UserError, MemoryError):
-            raise
-        except Exception:  # Damage takes a whole block with it, and these are larger than the first read's.
-            return None
+        self, stream: io.BufferedReader, shape: TextShape, lines: int
+    ) -> tuple[io.BufferedReader, int]:
+        """Return the bytes from some place within the first `lines` lines, and the index of that line."""
+        if lines and shape.is_utf8:
+            try:
+                plain = self.decompressed(stream)
+                return plain, pass_blocks(self.path, plain, lines, shape.newline)
+            except (UserError, MemoryError):
+                raise
+            except Exception:  # Reading each line meets the damage where the first read met it.
+                stream.seek(0)
+        return self.decompressed(stream), 0
 
-    def _by_offset(self, stream: io.BufferedReader, cursor: int | None) -> Iterator[Entry]:
-        """A line belongs to the piece that holds its first byte."""
-        offset, end = self._span.start, self.piece.end
-        stream.seek(offset)
-        if cursor is None and self.piece.start:
+    def _by_offset(self, stream: io.BufferedReader, first_byte: int) -> Iterator[Entry]:
+        """Read the lines that start from `first_byte` on. A line belongs to the piece in which it starts."""
+        offset, end = stream.seek(max(first_byte - 1, 0)), self.piece.end
+        if 0 < first_byte <= end:
             offset += len(stream.readline(end - offset))
         while offset < end and (line := stream.readline(MAX_RECORD_BYTES + 1)):
             start, offset = offset, offset + len(line)
@@ -91,7 +89,7 @@ class _LinesReader(Reader):
                 yield start, offset, record
 
     def _by_number(
-        self, plain: io.BufferedReader, shape: TextShape, skipped: int, first: int = 0
+        self, plain: io.BufferedReader, shape: TextShape, skipped: int, first: int
     ) -> Iterator[Entry]:
         is_whole = self.piece.size == self.piece.file.size
         stream: IO[Any] = plain if shape.has_plain_lines else decoded(plain, shape)
@@ -108,22 +106,19 @@ class _LinesReader(Reader):
 
     def _record_in(self, line: bytes | str) -> Record | BadRecord | None:
         try:
-            text = line.decode() if isinstance(line, bytes) else line
+            text = line_text(line)
         except UnicodeDecodeError:
             return not_utf8()
-        if text is line and not is_unicode(text):
+        if isinstance(line, str) and not is_unicode(text):
             return not_utf8()
-        text = text.removeprefix("\ufeff").rstrip("\r\n")
+        text = text.rstrip("\r\n")
         return self.parse(text) if text and not text.isspace() else None
 
     def _by_item(self, plain: io.BufferedReader, shape: TextShape, skipped: int) -> Iterator[Entry]:
-        for index, item in enumerate(array_items(decoded(plain, shape), is_legacy=self.wanted.is_legacy)):
+        for index, item in enumerate(array_items(decoded(plain, shape))):
             if index >= skipped and self.owns(index):
-                yield (
-                    index + 1,
-                    index + 1,
-                    item if isinstance(item, dict) else BadRecord("this is not a JSON object"),
-                )
+                record = item if isinstance(item, dict) else BadRecord("this is not a JSON object")
+                yield index + 1, index + 1, record
 
     def place(self, number: int) -> str:
         if not self._is_by_offset:
@@ -138,7 +133,7 @@ class _LinesReader(Reader):
 
 class JsonLinesReader(_LinesReader):
     def parse(self, line: str) -> Record | BadRecord:
-        return parse_json(line, is_legacy=self.wanted.is_legacy)
+        return parse_json(line)
 
 
 class TextLinesReader(_LinesReader):
@@ -150,14 +145,10 @@ class WholeTextReader(Reader):
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         if self.piece.start == 0 and cursor is None:
             with self.open(range(self.piece.file.size)) as stream:
-                plain, shape = open_plain(self, stream)
-                lines = decoded(plain, replace(shape, newline=None))
-                text = lines.read(MAX_RECORD_BYTES + 1).removeprefix("\ufeff")
-                yield (
-                    1,
-                    1,
-                    too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_fields[0]: text},
-                )
+                shape = replace(read_shape(self, stream), newline=None)
+                text = decoded(self.decompressed(stream), shape).read(MAX_RECORD_BYTES + 1)
+                record = too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_fields[0]: text}
+                yield 1, 1, record
 
     def place(self, number: int) -> str:
         return self.path

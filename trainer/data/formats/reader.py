@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.data.formats.compression import decompress, decompress_as_formerly
+from trainer.data.formats.compression import decompress
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
 from trainer.spec.recipe.data import Source
@@ -70,7 +70,6 @@ class Wanted:
     text_fields: Sequence[str]  # A record without fields holds its text under the first.
     fields: frozenset[str] | None  # the top-level ones that are used, or None for all
     compared: frozenset[str]  # those of them that `where` looks at
-    is_legacy: bool  # see `pipeline.is_legacy`
     makes_examples: bool = False  # for post-training
 
 
@@ -110,9 +109,6 @@ class Reader(abc.ABC):
         piece = self.piece
         return piece.start <= (index * _GOLDEN_RATIO % 2**32) * piece.file.size >> 32 < piece.end
 
-    def decompressed(self, stream: io.BufferedReader, buffer_bytes: int = 1 << 16) -> io.BufferedReader:
-        if not (compression := compression_of(self.path)):
-            return stream
-        if self.wanted.is_legacy:
-            return decompress_as_formerly(stream, compression, buffer_bytes)
-        return decompress(stream, compression)
+    def decompressed(self, stream: io.BufferedReader) -> io.BufferedReader:
+        compression = compression_of(self.path)
+        return decompress(stream, compression) if compression else stream

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-BLOCK_BYTES = 1 << 18
-
 _inflating: list[str] = []  # the file of each lane that has its turn
 _turns = threading.Condition()
 

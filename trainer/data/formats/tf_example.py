@@ -60,7 +60,7 @@ def parser_for(first: bytes, reader: Reader) -> Callable[[bytes], Record | BadRe
             text = content.decode()
         except UnicodeDecodeError:
             return not_utf8()
-        return parse_json(text, is_legacy=wanted.is_legacy) if is_json else {wanted.text_fields[0]: text}
+        return parse_json(text) if is_json else {wanted.text_fields[0]: text}
 
     return parse
 

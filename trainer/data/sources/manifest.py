@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, LAYOUT_2_CONVENTIONS, Conventions
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import PREPARED_MANIFEST, is_url
@@ -42,9 +43,9 @@ class Manifest(BaseModel):
     tally: dict[str, int] = {}
 
     @property
-    def is_legacy(self) -> bool:
-        """Its source is read as it was then, so that its marks and shards stay valid."""
-        return self.version == 1
+    def conventions(self) -> Conventions:
+        """The release that wrote version 1 had layout 2, and all shards of a folder must be alike."""
+        return LAYOUT_2_CONVENTIONS if self.version == 1 else DEFAULT_CONVENTIONS
 
 
 def read_manifest(folder: str, storage: Storage) -> Manifest | None:

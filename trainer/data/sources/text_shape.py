@@ -4,46 +4,47 @@ import re
 from dataclasses import dataclass
 
 from trainer.spec.sources.files import find_format
-from trainer.spec.text import codec_of
+from trainer.spec.text import codec_of, decode
 
 HEAD_BYTES = 64 << 10
-_LEADING_SPACE = "\ufeff \t\r\n"
+_LEADING_SPACE = " \t\r\n"
 
 
 @dataclass(frozen=True)
 class TextShape:
+    head: str  # the text that the rest was told from
     codec: str
     newline: str | None  # as `open` takes it: a line feed, or None if a carriage return ends a line too
     is_array: bool  # of JSON
 
     @property
+    def is_utf8(self) -> bool:
+        return self.codec in ("utf-8", "utf-8-sig")
+
+    @property
     def has_plain_lines(self) -> bool:
         """Whether records end with the one byte of a line feed."""
-        return self.codec == "utf-8" and self.newline == "\n" and not self.is_array
+        return self.is_utf8 and self.newline == "\n" and not self.is_array
 
 
 def shape_of(path: str, head: bytes, encoding: str | None = None) -> TextShape:
-    codec, file_format = encoding or codec_of(head), find_format(path)
+    codec, file_format = codec_of(head, encoding), find_format(path)
     text = head[:HEAD_BYTES].decode(codec, "ignore")
     # A cell of CSV may hold line feeds although its rows end otherwise, so there the first row decides.
     sample = text.partition("\n")[0] if file_format == "csv" else text
     has_only_carriage_returns = "\r" in sample[:-1] and "\n" not in sample
     is_array = file_format == "jsonl" and _is_array(path, text.lstrip(_LEADING_SPACE))
-    return TextShape(codec, None if has_only_carriage_returns else "\n", is_array)
+    return TextShape(text, codec, None if has_only_carriage_returns else "\n", is_array)
 
 
 def settles_shape(head: bytes) -> bool:
     """Whether more of a file of lines could change nothing."""
-    start = head.lstrip(b"\xef\xbb\xbf \t\r\n")
-    return b"\n" in start and not start.startswith(b"[") and b"\0" not in head
-
-
-def is_named_json(path: str) -> bool:
-    return ".json." in f"{path.rpartition('/')[2].lower()}."
+    start = decode(head, "ignore").lstrip(_LEADING_SPACE)
+    return "\n" in start and not start.startswith("[") and b"\0" not in head
 
 
 def _is_array(path: str, text: str) -> bool:
-    if is_named_json(path):
+    if ".json." in f"{path.rpartition('/')[2].lower()}.":
         return text.startswith("[")
     first, _, rest = text.partition("\n")
     is_one_of_many_lines = (

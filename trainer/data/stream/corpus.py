@@ -26,6 +26,7 @@ from trainer.data.formats.reader import (
     Unconfirmed,
     Wanted,
 )
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.sources.folders.table import partition_columns
 from trainer.data.sources.storage import Storage, streaming
@@ -37,11 +38,7 @@ from trainer.spec.errors import FinalError, RequestError, UserError, WorkError, 
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
 from trainer.spec.sources.comparing import WhereError
-from trainer.spec.sources.fields import (
-    FieldPath,
-    as_number,
-    parse_path,
-)
+from trainer.spec.sources.fields import FieldPath, as_number, parse_path
 from trainer.spec.sources.where import parse_where
 
 Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
@@ -68,16 +65,15 @@ class Corpus:
     vocab_size: int
     keeps: Callable[[Document], bool] | None = None  # this side of the held-out split
     make_example: ExampleMaker | None = None
-    is_legacy: bool = False  # see `pipeline.is_legacy`
-    on_bad: Callable[[Callable[[], str], BadRecord], None] | None = (
-        None  # in place of the source's `on_error`
-    )
+    conventions: Conventions = DEFAULT_CONVENTIONS
+    # This function is called in place of following the source's `on_error`.
+    on_bad: Callable[[Callable[[], str], BadRecord], None] | None = None
     _skips_logged: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         source = self.source
-        self.text = TextField(source, self.vocab_size, is_legacy=self.is_legacy)
-        self.where = parse_where(source.where, is_legacy=self.is_legacy) if source.where else None
+        self.text = TextField(source, self.vocab_size)
+        self.where = parse_where(source.where) if source.where else None
         by_field = isinstance(source.keep_probability, str)
         self._probability_path = parse_path(str(source.keep_probability)) if by_field else None
         self._transform = (
@@ -85,12 +81,12 @@ class Corpus:
         )
         compared = self.where.fields if self.where else ()
         used = [*self.text.used, *compared, self._probability_path]
+        quoting = source.quoting or self.conventions.default_quoting
         self._wanted = Wanted(
-            source,
+            source.model_copy(update={"quoting": quoting}),
             text_fields=["text"] if source.transform else source.text_fields,
             fields=None if source.transform or self.make_example else _columns_of(used),
             compared=_columns_of(compared),
-            is_legacy=self.is_legacy,
             makes_examples=self.make_example is not None,
         )
 
@@ -124,7 +120,8 @@ class Corpus:
     def entries(self, reader: Reader, cursor: Cursor | None) -> Iterator[Entry]:
         """The reader's, with the columns that a partitioned table keeps in its folders' names."""
         entries = reader.entries(cursor)
-        if self.is_legacy or not (columns := partition_columns(reader.path)):
+        columns = partition_columns(reader.path) if self.conventions.has_partition_columns else {}
+        if not columns:
             return entries
         return (
             (number, after, record if isinstance(record, BadRecord) else columns | record)

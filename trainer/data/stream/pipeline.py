@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainer.data.sources.catalog import Catalog
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch
@@ -24,15 +25,7 @@ from trainer.data.tokenization.tokenizer import BYTES, Tokenizer, load_tokenizer
 from trainer.spec.recipe.data import Data, Source
 from trainer.spec.recipe.parts import StreamSpec
 
-# How the stream is read, cut and ordered. A run keeps the layout that it began with.
-LAYOUT = 3
 TRAINING, HELD_OUT = "data.sources", "data.held_out.sources"
-
-
-def is_legacy(layout: int) -> bool:
-    """Whether files and the tokenizer are read with the faults that layout 3 fixed. See `docs/formats.md`."""
-    return layout < 3
-
 
 OpenLanes = Callable[[Sequence[int], Positions | None], Iterator[HostBatch]]
 
@@ -44,7 +37,7 @@ class Pipeline:
     tokenizer: Tokenizer
     storage: Storage
     encoding: type[Encoding]
-    layout: int = LAYOUT
+    conventions: Conventions = DEFAULT_CONVENTIONS
     # What seeds each training source's shuffle, if not its key: one that a branch has moved keeps its order.
     shuffle_keys: Sequence[str] = ()
 
@@ -64,13 +57,13 @@ class Pipeline:
 
     def open_training(self) -> OpenLanes:
         """For several runs of lanes, which then share the work of dealing the sources."""
-        return self._opener(self.training_corpora(), is_held_out=False)
+        return self._opener(self.dealt(self.training_corpora(), is_held_out=False))
 
     def held_out_batches(self, lanes: Sequence[int]) -> list[HostBatch]:
         held_out = self.spec.data.held_out
         if held_out is None:
             return []
-        batches = self._opener(self.scored_corpora(), is_held_out=True)(lanes, None)
+        batches = self._opener(self.dealt(self.scored_corpora(), is_held_out=True))(lanes, None)
         return list(itertools.islice(batches, held_out.batches))
 
     def scored_corpora(self) -> dict[str, Corpus]:
@@ -116,11 +109,11 @@ class Pipeline:
         for index, source in enumerate(sources):
             key = f"{prefix}.{index}"
             files = self.files_of(key)
-            if prefix == TRAINING and self.layout > 1:
+            if prefix == TRAINING:
                 overlap = self.overlap(key, source)
                 files = [file for file in files if file.path not in overlap] or files
             corpora[key] = Corpus(
-                source, files, self.storage, seed, self.vocab_size, keeps, maker, is_legacy(self.layout)
+                source, files, self.storage, seed, self.vocab_size, keeps, maker, self.conventions
             )
         return corpora
 
@@ -134,7 +127,7 @@ class Pipeline:
             row_length=spec.row_length,
         )
         # A mix must not choose the text that it is scored on.
-        is_even = bool(data.held_out and data.held_out.fraction) and not is_legacy(self.layout)
+        is_even = bool(data.held_out and data.held_out.fraction) and self.conventions.mixes_held_out_evenly
         keys = corpora if is_held_out else self.shuffle_keys or corpora
         return [
             deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
@@ -143,13 +136,8 @@ class Pipeline:
             for key, corpus in zip(keys, corpora.values(), strict=True)
         ]
 
-    def _opener(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> OpenLanes:
+    def _opener(self, sources: list[DealtSource]) -> OpenLanes:
         spec = self.spec
-        if self.layout == 1:
-            from trainer.data.stream.layout_1 import layout_1_batches  # Grain imports JAX, in seconds.
-
-            return functools.partial(layout_1_batches, spec, corpora, self.tokenizer, is_held_out=is_held_out)
-        sources = self.dealt(corpora, is_held_out=is_held_out)
 
         def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
             opened = open_lanes(sources, lanes, positions)
@@ -183,6 +171,6 @@ def _with_own_tokenizer(pipeline: Pipeline, revision: str | None) -> Pipeline:
         revision,
         spec.chat_template,
         spec.chat_template_kwargs,
-        is_legacy=is_legacy(pipeline.layout),
+        conventions=pipeline.conventions,
     )
     return replace(pipeline, tokenizer=tokenizer)

@@ -42,5 +42,5 @@ class LanePosition(TypedDict):
     rows: int  # of the block, that have been given
 
 
-# By the lane's number as a string. Under layout 1, each is the state of a Grain iterator instead.
+# The keys are the lanes' numbers.
 Positions = dict[str, LanePosition]

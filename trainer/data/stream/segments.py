@@ -137,7 +137,9 @@ class SegmentStream:
         documents = source.shuffled(documents, self._lane, self.epoch, start["piece"], start["cursor"])
         self._later = source.tokenized(documents[document:])
         self._tokens = next(self._later, None)
-        self._document, self._offset = document, offset
+        # After a migration, the document at a saved place may be a shorter one.
+        is_within = self._tokens is None or offset < len(self._tokens) - 1
+        self._document, self._offset = document, offset if is_within else 0
         if documents and document >= len(documents):
             self._next_window()
 

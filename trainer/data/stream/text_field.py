@@ -37,14 +37,14 @@ _LISTS = (list, tuple, np.ndarray)
 
 
 class TextField:
-    def __init__(self, source: Source, vocab_size: int, *, is_legacy: bool) -> None:
-        self._names, self._vocab_size, self._is_legacy = source.text_fields, vocab_size, is_legacy
+    def __init__(self, source: Source, vocab_size: int) -> None:
+        self._names, self._vocab_size = source.text_fields, vocab_size
         self.paths = list(map(parse_path, _USUAL_FIELDS if self._names == ["text"] else self._names))
         self.is_joined = len(self._names) > 1
 
     @property
     def used(self) -> list[FieldPath]:
-        return self.paths if self._is_legacy or self.is_joined else [*self.paths, (_MASK,)]
+        return self.paths if self.is_joined else [*self.paths, (_MASK,)]
 
     def document(self, record: Record, reader: Reader) -> str | NDArray[np.int32]:
         if self.is_joined:
@@ -54,10 +54,10 @@ class TextField:
         value = record.get(name, MISSING)
         if value is MISSING:
             path, value = require(record, self.paths, name, reader, "text")
-            if path != self.paths[0] and not self._is_legacy:
+            if path != self.paths[0]:
                 _check_usual_ids(path_name(path), value)
-        if isinstance(value, _LISTS) and (self._is_legacy or not _holds_text(value)):
-            return self._token_ids(value if self._is_legacy else _unmasked(value, record, path))
+        if isinstance(value, _LISTS) and not _holds_text(value):
+            return self._token_ids(_unmasked(value, record, path))
         return _checked(value if isinstance(value, str) else _text_of(name, value))
 
     def _joined_fields(self, record: Record, reader: Reader) -> str:

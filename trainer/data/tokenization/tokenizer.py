@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.files import TokenizerFiles, fetch_tokenizer
 from trainer.data.tokenization.libraries import (
@@ -141,14 +142,14 @@ def load_tokenizer(
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
     *,
-    is_legacy: bool = False,
+    conventions: Conventions = DEFAULT_CONVENTIONS,
 ) -> Tokenizer:
     """Load a resolved recipe's tokenizer. With `revision`, load exactly that one or fail."""
     tokenizer = BYTES
     if name != "bytes":
         files = fetch_tokenizer(name, storage, revision and revision.removesuffix(_AMENDED))
-        is_amended = not is_legacy and (revision is None or revision.endswith(_AMENDED))
-        tokenizer = _open(name, files, is_legacy=is_legacy, is_amended=is_amended)
+        is_amended = conventions.reads_token_lists and (revision is None or revision.endswith(_AMENDED))
+        tokenizer = _open(name, files, conventions, is_amended=is_amended)
     tokenizer = replace(tokenizer, template_variables=template_variables or {})
     if chat_template is None:
         return tokenizer
@@ -158,7 +159,7 @@ def load_tokenizer(
     return replace(tokenizer, chat_template=text, template_name=label, tool_template=None)
 
 
-def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool) -> Tokenizer:
+def _open(name: str, files: TokenizerFiles, conventions: Conventions, *, is_amended: bool) -> Tokenizer:
     try:
         config, mapped, generation = (
             dict(json.loads(files.beside.get(each, b"{}")))
@@ -168,13 +169,14 @@ def _open(name: str, files: TokenizerFiles, *, is_legacy: bool, is_amended: bool
         open_main = open_sentencepiece if files.is_sentencepiece else open_tokenizer_json
         own = open_main(files.content, amendments)
         named = _named_in(config)
-        start_id, end_id = former = _start_and_end(own, named, trusts_additions=files.is_sentencepiece)
-        if not is_legacy:
+        former = _start_and_end(own, named, trusts_additions=files.is_sentencepiece)
+        if conventions.reads_token_lists:
             named = _named_in(mapped) | named
-            start_id, end_id = _start_and_end(own, named, trusts_additions=True)
+        trusts_additions = files.is_sentencepiece or conventions.uses_post_processor
+        start_id, end_id = edges = _start_and_end(own, named, trusts_additions=trusts_additions)
         stop_ids = np.ravel(generation.get("eos_token_id") or []).astype(int).tolist()
         templates = _templates_of(files, config)
-        encode = own.encode if is_legacy else _text_encoder(own, named, (start_id, end_id))
+        encode = _text_encoder(own, named, edges) if conventions.splits_special_tokens else own.encode
     except Exception as error:  # Both libraries raise plain Exceptions.
         raise RequestError(f"Cannot load the tokenizer {name}: {error}") from None
     if end_id is None:

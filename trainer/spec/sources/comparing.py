@@ -40,10 +40,6 @@ def as_compared(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value  # NumPy's, from a transform
 
 
-def as_compared_formerly(value: Any) -> Any:
-    return value.isoformat() if isinstance(value, datetime.date) else value
-
-
 def is_true(value: Any) -> bool:
     value = meaning(value)
     return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 from trainer.spec.sources.comparing import (
     WhereError,
     as_compared,
-    as_compared_formerly,
     equal,
     is_in,
     is_true,
@@ -60,20 +59,19 @@ class Where:
 
 
 @functools.cache
-def parse_where(text: str, *, is_legacy: bool = False) -> Where:
+def parse_where(text: str) -> Where:
     if len(text) > MAX_LENGTH:
         raise WhereError(f"is longer than the limit of {MAX_LENGTH:,} characters", "Use a transform.")
-    return _Parser(text, as_compared_formerly if is_legacy else as_compared).parse()
+    return _Parser(text).parse()
 
 
 @dataclass(frozen=True)
 class _Field:
     path: FieldPath
-    view: Callable[[Any], Any]
 
     def __call__(self, record: Mapping[str, Any]) -> Any:
         value = look_up(record, self.path)
-        return None if value is MISSING else self.view(value)
+        return None if value is MISSING else as_compared(value)
 
 
 @dataclass(frozen=True)
@@ -85,8 +83,8 @@ class _Constant:
 
 
 class _Parser:
-    def __init__(self, text: str, view: Callable[[Any], Any]) -> None:
-        self._text, self._view = text, view
+    def __init__(self, text: str) -> None:
+        self._text = text
         self._tokens = list(_TOKEN.finditer(text))[::-1]
         self._fields: list[FieldPath] = []
         self._parts: list[Comparison] = []
@@ -205,7 +203,7 @@ class _Parser:
         if self._peek() == "(":
             raise WhereError(f"has no method {path[-1]}()", "Use `'part' in field`, or a transform.")
         self._fields.append(tuple(path))
-        return _Field(tuple(path), self._view)
+        return _Field(tuple(path))
 
     def _as_value(self, parse: Callable[[], Any]) -> Any:
         """What stands in `len(…)` or in a list is no comparison of the filter's."""
