@@ -26,7 +26,7 @@ from trainer.data.stream.branching import MixChange, branch_catalog
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.resuming import check_branchable
-from trainer.training.branch import branch_input
+from trainer.training.input import branch_input
 
 LANES = [0, 1]
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.cli import write
 from tests.support.corpus import documents, make_pipeline, make_recipe, on_hosts, texts_of, until_empty
 from tests.support.shards import encoded
-from trainer.data.check.epochs import count_epochs
+from trainer.data.stream.mixing import count_epochs
 from trainer.operations.data import check
 
 TEXTS = documents(300)

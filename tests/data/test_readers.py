@@ -24,7 +24,7 @@ from tests.support.corpus import (
     until_empty,
 )
 from tests.support.shards import SUFFIXES, array_record, encoded, example, tfds_files, tfrecord
-from trainer.data.formats.compression import DAMAGE, decompress, zstd
+from trainer.data.formats.reader import DAMAGE, decompress, zstd
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals

@@ -21,7 +21,7 @@ from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.corpus import Corpus
 from trainer.spec.errors import UserError
-from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.source import Source
 
 PARTS = [
     "word",

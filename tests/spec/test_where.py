@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.spec.sources.comparing import WhereError
-from trainer.spec.sources.where import parse_where
+from trainer.spec.sources.where import WhereError, parse_where
 
 RECORD = {
     "lang": "no",

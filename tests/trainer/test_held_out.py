@@ -9,7 +9,7 @@ from tests.support.corpus import documents, make_pipeline, make_recipe, segments
 from trainer.data.stream.held_out import batches_from, held_out_rows
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.metrics import evaluation_metrics
-from trainer.spec.recipe.data import source_names
+from trainer.spec.recipe.source import source_names
 from trainer.training.held_out import read_held_out, score_held_out
 
 

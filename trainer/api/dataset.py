@@ -19,7 +19,8 @@ from trainer.checkpoints.integrity import digest
 from trainer.data.sources.conventions import LAYOUT
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.data.stream.checks import check_kept, survey
-from trainer.data.stream.pipeline import Pipeline, epochs_of
+from trainer.data.stream.mixing import epochs_of
+from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.runtime.buckets import configure_buckets

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainer.data.check.checking import check_sources
+from trainer.data.check.report import check_sources
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import check_prepared_tokenizer, mix_notes
-from trainer.data.stream.field_survey import columns_note, survey_fields
+from trainer.data.stream.checks import mix_notes, survey_records
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import load_tokenizer
@@ -21,10 +20,8 @@ from trainer.weights.vocabulary import expected_rows
 
 def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, list[str]]:
     """With notes on its files."""
-    storage, notes = (
-        Storage(staged_root, python_docs().encode() if recipe.data.uses_builtin else b""),
-        list[str](),
-    )
+    storage = Storage(staged_root, python_docs().encode() if recipe.data.uses_builtin else b"")
+    notes: list[str] = []
     tokenizer = load_tokenizer(
         recipe.tokenizer, storage, None, recipe.chat_template, recipe.chat_template_kwargs
     )
@@ -41,9 +38,7 @@ def check(
     training, refusals = pipeline.training_corpora(), {}
     for key, corpus in (training | pipeline.held_out_corpora()).items():
         try:
-            check_prepared_tokenizer(corpus, pipeline.tokenizer)
-            notes += survey_fields(key, corpus)
-            notes += columns_note(key, corpus, pipeline.encoding(pipeline.spec, pipeline.tokenizer))
+            notes += survey_records(key, corpus, pipeline.tokenizer, pipeline.make_encoding())
         except RequestError as error:  # The other sources are still worth a report.
             refusals[key] = error.with_hint
     try:

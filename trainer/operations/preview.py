@@ -19,8 +19,8 @@ from trainer.data.stream.encoding import Segment
 from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.data.stream.pipeline import OpenLanes, Pipeline
 from trainer.operations.data import open_pipeline
-from trainer.spec.recipe.data import source_names, weight_changes
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.source import source_names, weight_changes
 
 _LANES_AT_A_TIME = 8  # Each holds a shuffle window and a block of rows, which may be tens of MB.
 _SECONDS_BEFORE_PROGRESS = 5
@@ -74,7 +74,7 @@ def preview(
 def _parts(
     recipe: Recipe, pipeline: Pipeline, open_lanes: OpenLanes, lanes: range, hosts: int, max_rows: int | None
 ) -> Generator[_Part, None, None]:
-    encoding, batch_size = pipeline.encoding(pipeline.spec, pipeline.tokenizer), recipe.train.batch_size
+    encoding, batch_size = pipeline.make_encoding(), recipe.train.batch_size
     for step, batch in enumerate(open_lanes(lanes, None), 1):
         rows, tokens = list[PreviewRow](), np.zeros(len(recipe.data.sources), np.int64)
         for index, own in enumerate(batch.sources):

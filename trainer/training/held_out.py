@@ -13,7 +13,7 @@ from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.text_bytes import TextBytes
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.data import source_names
+from trainer.spec.recipe.source import source_names
 from trainer.tasks.common.objective import means
 
 _TASKS_WITH_A_TOKEN_LOSS = ("pretrain", "sft")
@@ -50,7 +50,7 @@ def read_held_out(
 
 
 def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> Iterator[HeldOutSource]:
-    encoding, text_bytes = pipeline.encoding(pipeline.spec, pipeline.tokenizer), TextBytes(pipeline.tokenizer)
+    encoding, text_bytes = pipeline.make_encoding(), TextBytes(pipeline.tokenizer)
     for name, of_source in zip(source_names(pipeline.spec.data.scored_sources), rows, strict=True):
         own = {
             str(lane): (len(rows), *facts_of(encoding.batch_fields(rows), text_bytes))

@@ -1,7 +1,7 @@
-"""Open a run's input: afresh, or as a checkpoint has pinned it."""
+"""Open a run's input: afresh, as a checkpoint has pinned it, or from the position of a branch's parent."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainer.checkpoints.checkpoint import Saved
@@ -9,10 +9,13 @@ from trainer.data.sources.catalog import Catalog, build_catalog
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.branching import branch_catalog
+from trainer.data.stream.branching import MixChange, branch_catalog
 from trainer.data.stream.pipeline import Pipeline
+from trainer.data.stream.positions import Positions
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
+from trainer.spec.errors import UserError, summary
+from trainer.spec.faults import is_passing
 from trainer.spec.recipe.resuming import with_settled_models
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.registry import pipeline_for
@@ -53,3 +56,32 @@ def open_pipeline(
     revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
     pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, conventions)
     return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline
+
+
+def branch_input(
+    pipeline: Pipeline, parent: Saved, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
+) -> tuple[Pipeline, Positions]:
+    data = parent.data
+    change = MixChange(
+        replace(pipeline, spec=parent.recipe.stream, catalog=data.catalog, shuffle_keys=data.shuffle_keys),
+        pipeline,
+    )
+    change.check_held_out()
+    if change.is_none:
+        return replace(pipeline, shuffle_keys=data.shuffle_keys), data.lanes
+    for line in change.notes():
+        note(line)
+    replayed, problem = None, None
+    try:
+        replayed = change.replay(lanes, data.lanes)
+    except (UserError, OSError) as error:
+        if is_passing(error):  # A restart will find the exact place.
+            raise
+        problem = summary(error)
+    if problem := next(filter(None, cluster.gather(problem)), None):
+        replayed = None
+        note(
+            "warning: The branch may repeat up to 128 of its parent's rows for each data stream "
+            f"(data.lanes), because the parent's data cannot be read: {problem}"
+        )
+    return replace(pipeline, shuffle_keys=change.shuffle_keys), change.positions(lanes, data.lanes, replayed)

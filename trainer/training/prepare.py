@@ -39,11 +39,10 @@ from trainer.spec.recipe.resuming import (
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
-from trainer.training.branch import branch_input
 from trainer.training.fallback_steps import StepsWithFallback
 from trainer.training.final_export import check_export_folder
 from trainer.training.held_out import HeldOutSource, read_held_out
-from trainer.training.input import open_pipeline
+from trainer.training.input import branch_input, open_pipeline
 from trainer.training.periodic_eval import load_tasks
 from trainer.training.placement import BatchPlacement
 from trainer.training.report import Reporter

@@ -54,7 +54,7 @@ class Scan:
     is_refused: bool = False  # for a fault that `on_error: skip` does not cover
 
 
-def scan(pipeline: Pipeline, corpus: Corpus, task: Task) -> Scan:
+def scan_piece(pipeline: Pipeline, corpus: Corpus, task: Task) -> Scan:
     """A fault that would end a run becomes a finding."""
     found, most = Scan(), _PLACES_IN_A_LATER_PIECE if task.piece.start else _PLACES_IN_A_FIRST_PIECE
 

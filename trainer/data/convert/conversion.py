@@ -19,8 +19,7 @@ from trainer.data.processes import CONTEXT, process_pool
 from trainer.data.sources.catalog import first_change, list_again, list_code, list_files
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, MIGRATION_NOTICE, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
-from trainer.data.sources.folders.prepared import faulty_shards
-from trainer.data.sources.manifest import Manifest, TokenizerFacts, read_manifest
+from trainer.data.sources.folders.prepared import Manifest, TokenizerFacts, faulty_shards, read_manifest
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey_source
@@ -28,7 +27,7 @@ from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.shares import blocks_of, is_read_from_start
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.spec.errors import RequestError, WorkError, first_few
-from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import PREPARED_MANIFEST, format_of, is_url
 
 # What marks mean depends on these.

@@ -17,9 +17,9 @@ from array_record.python import array_record_module
 from pydantic import BaseModel
 
 from trainer.data.atomic_file import atomic_file
-from trainer.data.formats.tf_example import write_example
+from trainer.data.formats.records import write_example
 from trainer.data.sources.data_file import Piece
-from trainer.data.sources.manifest import Shard
+from trainer.data.sources.folders.prepared import Shard
 from trainer.data.sources.storage import Storage, filesystem_of
 from trainer.data.stream.corpus import Corpus, Document, Tally
 from trainer.data.tokenization.tokenizer import Tokenizer

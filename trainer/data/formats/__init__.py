@@ -1,12 +1,10 @@
 """One reader for each file format."""
 
-from trainer.data.formats.array_record import ArrayRecordReader
-from trainer.data.formats.arrow import ArrowReader
+from trainer.data.formats.columnar import ArrowReader, ParquetReader
 from trainer.data.formats.csv_table import CsvReader
 from trainer.data.formats.lines import JsonLinesReader, TextLinesReader, WholeTextReader
-from trainer.data.formats.parquet import ParquetReader
-from trainer.data.formats.reader import Reader, Wanted
-from trainer.data.formats.tfrecord import TfRecordReader
+from trainer.data.formats.reader import Reader, ReadOptions
+from trainer.data.formats.records import ArrayRecordReader, TfRecordReader
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
 from trainer.spec.sources.files import Format, format_of
@@ -22,7 +20,7 @@ _READERS: dict[Format, type[Reader]] = {
 }
 
 
-def reader_for(piece: Piece, storage: Storage, wanted: Wanted) -> Reader:
+def reader_for(piece: Piece, storage: Storage, options: ReadOptions) -> Reader:
     file_format = format_of(piece.file.path)
-    is_whole = file_format == "text" and wanted.source.document == "file"
-    return (WholeTextReader if is_whole else _READERS[file_format])(piece, storage, wanted)
+    is_whole = file_format == "text" and options.source.document == "file"
+    return (WholeTextReader if is_whole else _READERS[file_format])(piece, storage, options)

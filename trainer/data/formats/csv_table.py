@@ -1,12 +1,14 @@
-"""CSV with a heading row, as spreadsheets save it."""
+"""Read CSV with a heading row, as spreadsheets save it: find its delimiter, and check its quoting."""
 
+import contextlib
 import csv
+import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
-from trainer.data.formats.csv_dialect import DELIMITERS, Doubt, find_delimiter
 from trainer.data.formats.reader import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -19,8 +21,95 @@ from trainer.data.formats.reader import (
     too_large,
 )
 from trainer.data.formats.text_file import decoded, line_text, read_shape
-from trainer.spec.errors import counted
+from trainer.spec.errors import RequestError, counted
 from trainer.spec.sources.fields import Spelled
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\uffff"  # A table of one column may leave its commas unquoted.
+_ALWAYS_QUOTED_WITH = ",;"  # No writer of these leaves a leading quotation mark as it is.
+
+
+def is_named_tsv(path: str) -> bool:
+    return ".tsv" in path.rpartition("/")[2].lower()
+
+
+def find_delimiter(path: str, heading: str, text_fields: Sequence[str]) -> str:
+    """A tab in a `.tsv`, or else the one that gives a column of the text's name, or else the commonest."""
+    unquoted = re.sub(r'"[^"]*"', "", heading)
+    counts = {delimiter: unquoted.count(delimiter) for delimiter in DELIMITERS if delimiter in unquoted}
+
+    def rank(delimiter: str) -> tuple[bool, bool, int]:
+        names = {name.strip().strip('"') for name in heading.split(delimiter)}
+        return delimiter == "\t" and is_named_tsv(path), bool(names & {*text_fields}), counts[delimiter]
+
+    best = sorted(counts, key=rank, reverse=True)
+    if len(best) > 1 and rank(best[0]) == rank(best[1]):
+        raise RequestError(
+            f"{path}: the heading row may be divided by {best[0]!r} or by {best[1]!r}.",
+            hint="Name the right one in the source, as `delimiter`.",
+        )
+    return best[0] if best else NO_DELIMITER
+
+
+@dataclass(frozen=True)
+class QuotingDetector:
+    """Tells whether a table may have been written with no quoting, as TSV often is."""
+
+    path: str
+    delimiter: str
+    columns: int
+
+    def is_settled_by(self, head: str) -> bool:
+        """Whether the file's start shows quoting beyond doubt: in a heading, or in a row that needs it."""
+        lines = io.StringIO(head.lstrip(" \r\n")).readlines()
+        if lines and any(cell.startswith('"') for cell in self._split(lines[0])):
+            return True
+        rows, start = csv.reader(lines, delimiter=self.delimiter, strict=True), 0
+        with contextlib.suppress(csv.Error):
+            for cells in rows:
+                own, start = lines[start : rows.line_num], rows.line_num
+                if len(cells) == self.columns and cells != self._split(own[0]):
+                    doubled = (cell.replace('"', '""') for cell in cells if '"' in cell)
+                    if not self._has_whole_rows(own) or any(f'"{cell}"' in own[0] for cell in doubled):
+                        return True
+        return False
+
+    def check(self, number: int, lines: list[str], cells: list[str] | None) -> None:
+        """Of a row with a quotation mark. It has no `cells` if it is not valid with quoting."""
+        if self._is_ambiguous(lines, cells):
+            raise RequestError(
+                f"{self.path}:{number}: a cell starts with a quotation mark, which may be text or quoting"
+                + (f", and as quoting would merge {len(lines):,} lines into one row." if lines[1:] else "."),
+                hint="Set the source's `quoting` to none if each line is a row and such marks are text, "
+                "or to minimal if they enclose cells.",
+            )
+
+    def _is_ambiguous(self, lines: list[str], cells: list[str] | None) -> bool:
+        raw = self._split(lines[0])
+        is_one_column = self.delimiter == NO_DELIMITER
+        if self.delimiter in _ALWAYS_QUOTED_WITH or (is_one_column and not is_named_tsv(self.path)):
+            # Prose has commas, so only numbered lines show that each was meant as a row.
+            is_numbered = not is_one_column and all(self._split(line)[0].isdigit() for line in lines)
+            return cells is not None and len(lines) > 1 and is_numbered and self._has_whole_rows(lines)
+        if cells is None:
+            return len(raw) == self.columns
+        if not self._has_whole_rows(lines):
+            return False
+        if len(lines) > 1 or len(cells) != len(raw):
+            return True
+        # A writer quotes only a cell that needs it. Excel, which ends rows with CRLF, counts a comma.
+        needing = '"\t\r,' if lines[0].endswith("\r\n") else '"\t\r'
+        return any(
+            cell and cell != given and not {*cell} & {*needing}
+            for cell, given in zip(cells, raw, strict=True)
+        )
+
+    def _has_whole_rows(self, lines: list[str]) -> bool:
+        return len(self._split(lines[0])) == len(self._split(lines[-1])) == self.columns
+
+    def _split(self, line: str) -> list[str]:
+        return line.rstrip("\r\n").split(self.delimiter)
+
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
 _QUOTING_HINT = "If quotation marks in this file are text, set the source's `quoting` to none."
@@ -65,7 +154,7 @@ class CsvReader(Reader):
             lines = _Lines(
                 stream if has_offsets else decoded(self.decompressed(stream), shape), keeps_crlf=keeps_crlf
             )
-            delimiter, quoting = self._delimiter(lines), self.wanted.source.quoting
+            delimiter, quoting = self._delimiter(lines), self.options.source.quoting
             rows = csv.reader(
                 lines,
                 delimiter=delimiter,
@@ -77,8 +166,8 @@ class CsvReader(Reader):
             headings = [heading.strip() for heading in next(rows, [])]
             if twice := [name for name, count in Counter(headings).items() if name and count > 1]:
                 raise ValueError(f"two columns are named '{twice[0]}'")
-            doubt = Doubt(self.path, delimiter, len(headings))
-            is_in_doubt = not (quoting or doubt.is_settled_by(head))
+            detector = QuotingDetector(self.path, delimiter, len(headings))
+            is_in_doubt = not (quoting or detector.is_settled_by(head))
             index = 0
             if offset is not None:
                 index, lines.number = rows_read, lines_read
@@ -92,7 +181,7 @@ class CsvReader(Reader):
                 except csv.Error as error:
                     cells = _bad_row(error)
                 if is_in_doubt and '"' in lines.taken[0]:
-                    doubt.check(number, lines.taken, cells if isinstance(cells, list) else None)
+                    detector.check(number, lines.taken, cells if isinstance(cells, list) else None)
                 if isinstance(cells, list) and not any(map(str.strip, cells)):
                     continue
                 if index >= rows_read and self.owns(index):
@@ -109,12 +198,12 @@ class CsvReader(Reader):
 
     def _delimiter(self, lines: _Lines) -> str:
         """The heading row is left to be read."""
-        given = self.wanted.source.delimiter
+        given = self.options.source.delimiter
         line = next((line for line in lines if line.strip(f"{DELIMITERS} \r\n")), "")
         if declared := re.fullmatch(r"sep=(.)\r?\n", line):  # Excel's own way to say it
             return given or declared[1]
         lines.again, lines.number = line, lines.number - 1
-        return given or find_delimiter(self.path, line, self.wanted.text_fields)
+        return given or find_delimiter(self.path, line, self.options.text_fields)
 
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
         if any(map(str.strip, cells[len(headings) :])):
@@ -125,13 +214,13 @@ class CsvReader(Reader):
             )
         if not all(map(is_unicode, cells)):
             return not_utf8()
-        wanted = self.wanted
-        keeps_spelling = not wanted.source.transform  # A transform gets plain values.
+        options = self.options
+        keeps_spelling = not options.source.transform  # A transform gets plain values.
         record: Record = dict.fromkeys(filter(None, headings))
         for name, cell in zip(headings, cells, strict=False):
             # Semicolons part the cells where the comma is the decimal mark.
             is_number = delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
-            if name in wanted.text_fields or (name and cell.strip() and not is_number):
+            if name in options.text_fields or (name and cell.strip() and not is_number):
                 record[name] = cell
             elif name:
                 value = cell.replace(",", ".") if is_number else None

@@ -1,11 +1,16 @@
-"""JSON Lines and text."""
+"""Read JSON Lines and text, from any byte of a plain file or from any line of a compressed one."""
 
 import abc
+import contextlib
 import io
 import itertools
+import os
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
+
+import numpy as np
 
 from trainer.data.formats.json_text import array_items, parse_json
 from trainer.data.formats.reader import (
@@ -19,7 +24,6 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.data.formats.skipping import pass_blocks
 from trainer.data.formats.text_file import decoded, line_text, read_shape
 from trainer.data.sources.text_shape import TextShape
 from trainer.spec.errors import UserError
@@ -68,7 +72,7 @@ class _LinesReader(Reader):
         if lines and shape.is_utf8:
             try:
                 plain = self.decompressed(stream)
-                return plain, pass_blocks(self.path, plain, lines, shape.newline)
+                return plain, _pass_blocks(self.path, plain, lines, shape.newline)
             except (UserError, MemoryError):
                 raise
             except Exception:  # Reading each line meets the damage where the first read met it.
@@ -98,7 +102,7 @@ class _LinesReader(Reader):
                 return
             is_own = index >= skipped and (is_whole or self.owns(index))
             if len(line) > MAX_RECORD_BYTES:
-                if is_own or self.wanted.source.on_error == "fail":  # The rest of it may be very long.
+                if is_own or self.options.source.on_error == "fail":  # The rest of it may be very long.
                     yield index + 1, index + 1, too_large()
                 _skip_rest(stream, line)
             elif is_own and (record := self._record_in(line)) is not None:
@@ -138,7 +142,7 @@ class JsonLinesReader(_LinesReader):
 
 class TextLinesReader(_LinesReader):
     def parse(self, line: str) -> Record:
-        return {self.wanted.text_fields[0]: line}
+        return {self.options.text_fields[0]: line}
 
 
 class WholeTextReader(Reader):
@@ -147,8 +151,43 @@ class WholeTextReader(Reader):
             with self.open(range(self.piece.file.size)) as stream:
                 shape = replace(read_shape(self, stream), newline=None)
                 text = decoded(self.decompressed(stream), shape).read(MAX_RECORD_BYTES + 1)
-                record = too_large() if len(text) > MAX_RECORD_BYTES else {self.wanted.text_fields[0]: text}
+                record = too_large() if len(text) > MAX_RECORD_BYTES else {self.options.text_fields[0]: text}
                 yield 1, 1, record
 
     def place(self, number: int) -> str:
         return self.path
+
+
+_inflating: list[str] = []  # the file of each lane that has its turn
+_turns = threading.Condition()
+
+
+def _pass_blocks(path: str, stream: io.BufferedReader, lines: int, newline: str | None) -> int:
+    """Pass the blocks that end within the first `lines` lines, undecoded. Returns the next byte's line."""
+    passed, is_after_carriage_return = 0, False
+    with _turn(path):
+        while block := stream.peek(1):
+            passed -= is_after_carriage_return and block.startswith(b"\n")  # The two end one line.
+            ends = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # faster than `count`
+            if newline is None and b"\r" in block:
+                ends += block.count(b"\r") - block.count(b"\r\n")
+            if passed + ends >= lines:
+                break
+            stream.read(len(block))
+            passed, is_after_carriage_return = passed + ends, newline is None and block.endswith(b"\r")
+    return passed
+
+
+@contextlib.contextmanager
+def _turn(path: str) -> Iterator[None]:
+    """Many more decoders than cores take twice as long. A file's lanes go together, and share its bytes."""
+    with _turns:
+        _turns.wait_for(lambda: path in _inflating or len(_inflating) < (os.cpu_count() or 1))
+        _inflating.append(path)
+        _turns.notify_all()
+    try:
+        yield
+    finally:
+        with _turns:
+            _inflating.remove(path)
+            _turns.notify_all()

@@ -1,16 +1,18 @@
-"""What all readers have in common."""
+"""What all readers have in common: records, their faults, and opening and decompressing a file."""
 
 import abc
 import io
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from trainer.data.formats.compression import decompress
+from isal import isal_zlib
+
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
-from trainer.spec.recipe.data import Source
-from trainer.spec.sources.files import compression_of
+from trainer.spec.recipe.source import Source
+from trainer.spec.sources.files import Compression, compression_of
 
 MAX_RECORD_BYTES = 64 << 20
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
@@ -65,7 +67,7 @@ Entry = tuple[int, Cursor, Record | BadRecord]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReadOptions:
     source: Source
     text_fields: Sequence[str]  # A record without fields holds its text under the first.
     fields: frozenset[str] | None  # the top-level ones that are used, or None for all
@@ -74,8 +76,8 @@ class Wanted:
 
 
 class Reader(abc.ABC):
-    def __init__(self, piece: Piece, storage: Storage, wanted: Wanted) -> None:
-        self.piece, self.storage, self.wanted = piece, storage, wanted
+    def __init__(self, piece: Piece, storage: Storage, options: ReadOptions) -> None:
+        self.piece, self.storage, self.options = piece, storage, options
         self.path = piece.file.path
         self.unread_fields: list[str] = []  # columns that the file has, and that are not fetched
         self._stream: io.BufferedReader | None = None
@@ -112,3 +114,50 @@ class Reader(abc.ABC):
     def decompressed(self, stream: io.BufferedReader) -> io.BufferedReader:
         compression = compression_of(self.path)
         return decompress(stream, compression) if compression else stream
+
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, zstd.ZstdError)
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` makes
+_GZIP_FORMAT = 31  # zlib's `wbits`
+_INPUT_BYTES, _OUTPUT_BYTES = 16 << 10, 64 << 10
+
+
+def decompress(stream: io.BufferedReader, compression: Compression) -> io.BufferedReader:
+    if compression == "gzip":
+        return io.BufferedReader(_Gunzip(stream), _OUTPUT_BYTES)
+    return cast(io.BufferedReader, zstd.ZstdFile(stream, options=_ANY_WINDOW))
+
+
+class _Gunzip(io.RawIOBase):
+    """ISA-L inflates faster than zlib, but its `igzip` file object is not used.
+
+    That one drops the last records of a cut-off file, and fetches 512 KiB just to read a file's head.
+    """
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream, self._member = stream, isal_zlib.decompressobj(_GZIP_FORMAT)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            if self._member.eof:
+                rest = self._member.unused_data.lstrip(b"\0")  # A tape's blocks are padded so.
+                while not rest and (more := self._stream.read(_INPUT_BYTES)):
+                    rest = more.lstrip(b"\0")
+                if not rest:
+                    return 0
+                self._member = isal_zlib.decompressobj(_GZIP_FORMAT)
+            else:
+                rest = self._member.unconsumed_tail or self._stream.read(_INPUT_BYTES)
+            if plain := self._member.decompress(rest, len(buffer)):
+                buffer[: len(plain)] = plain
+                return len(plain)
+            if not rest and not self._member.eof:
+                raise EOFError("Compressed file ended before the end-of-stream marker was reached")

@@ -3,8 +3,7 @@
 import contextlib
 import io
 
-from trainer.data.formats.compression import DAMAGE
-from trainer.data.formats.reader import Reader
+from trainer.data.formats.reader import DAMAGE, Reader
 from trainer.data.sources.text_shape import HEAD_BYTES, TextShape, settles_shape, shape_of
 from trainer.spec.errors import RequestError
 from trainer.spec.text import BYTE_ORDER_MARK
@@ -19,7 +18,7 @@ def read_shape(reader: Reader, stream: io.BufferedReader, *, reads_whole_head: b
             if not reads_whole_head and settles_shape(head):
                 break
     stream.seek(0)
-    encoding = reader.wanted.source.encoding
+    encoding = reader.options.source.encoding
     shape = shape_of(reader.path, head, encoding)
     # Zero bytes are valid UTF-8, so the decoder would let a run train on such a file.
     start = head[:64].decode(shape.codec, "ignore")

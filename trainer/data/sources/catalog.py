@@ -13,9 +13,9 @@ from trainer.data.sources.folders.splits import NoSuchSplit
 from trainer.data.sources.storage import PYTHON_DOCS, Storage
 from trainer.data.sources.tfds import list_tfds_files
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.places import dotted
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.user_code import code_files, split_function
 from trainer.spec.sources.files import LINE_FORMATS, PLAIN_TEMPLATE, format_of, without_side_files
 from trainer.spec.text import read_text
@@ -109,9 +109,7 @@ def list_again(
 def _matches(source: Source, storage: Storage, outside: str | None) -> list[DataFile]:
     try:
         if source.hf:
-            from trainer.data.sources.hub.listing import (
-                list_hub_files,  # Its libraries take seconds to import.
-            )
+            from trainer.data.sources.hub import list_hub_files  # Its libraries take seconds to import.
 
             files = list_hub_files(source)
         elif source.tfds:

@@ -18,7 +18,7 @@ class DataFile:
     lists: list[str] = field(default_factory=list, compare=False)  # TFDS features that are sequences
 
     def is_unchanged(self, now: "DataFile") -> bool:
-        # Checkpoint version 1 has no fingerprint of a file in a bucket.
+        # Some stores list a file without a checksum.
         return now.size == self.size and self.fingerprint in ("", now.fingerprint)
 
 

@@ -63,7 +63,7 @@ class ModelFiles:
     def _size_on_hub(self, name: str) -> int | None:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        from trainer.data.sources.hub.errors import is_absent, pause_at_start
+        from trainer.data.sources.hub import is_absent, pause_at_start
 
         repository, _, commit = self.origin.partition("@")
         address = hf_hub_url(repository, name, revision=commit or None)

@@ -137,14 +137,14 @@ def streaming(file: DataFile) -> contextlib.AbstractContextManager[None]:
     """For while `file` is read from its start at full speed, with no pause."""
     if not file.path.startswith(HUB_SCHEME):
         return contextlib.nullcontext()
-    from trainer.data.sources.hub.download import hub_file
+    from trainer.data.sources.hub import hub_file
 
     return hub_file(file.path).streaming(file.size)
 
 
 def _fetcher(url: str) -> Fetch:
     if url.startswith(HUB_SCHEME):
-        from trainer.data.sources.hub.download import hub_file
+        from trainer.data.sources.hub import hub_file
 
         return lambda start, end: _remotely(url, lambda: hub_file(url).fetch(start, end))
     filesystem, path = filesystem_of(url)
@@ -161,7 +161,7 @@ def _remotely(url: str, action: Any) -> Any:
 
 def _pause_for(url: str, fault: Exception) -> float | None:
     if url.startswith(HUB_SCHEME):
-        from trainer.data.sources.hub.errors import pause_for
+        from trainer.data.sources.hub import pause_for
 
         return pause_for(fault)
     return pause_if_passing(fault)

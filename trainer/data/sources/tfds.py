@@ -11,7 +11,7 @@ from typing import Any
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError, suggest
-from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import TFDS_FEATURES, TFDS_INFO, is_url
 
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

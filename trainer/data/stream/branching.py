@@ -16,9 +16,10 @@ from trainer.data.stream.pipeline import HELD_OUT, TRAINING, Pipeline
 from trainer.data.stream.positions import Positions, SourcePosition
 from trainer.data.stream.unseen import check_unseen
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.data import Data, Source, weight_changes
+from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.places import dotted
+from trainer.spec.recipe.source import Source, weight_changes
 from trainer.spec.sources.files import is_url
 
 # Any other key changes which documents a source gives, and so makes it another source.

@@ -1,22 +1,28 @@
 """Before the first step: faults that end the launch, and costs that the user should know of."""
 
+import itertools
+import math
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 
-from trainer.data.formats.parquet import ParquetReader
+from trainer.data.formats.columnar import ParquetReader
+from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.sources.data_file import DataFile, Piece
-from trainer.data.sources.manifest import read_manifest
+from trainer.data.sources.folders.prepared import read_manifest
 from trainer.data.stream.batch import Tallies
 from trainer.data.stream.corpus import Corpus
+from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.example import Example
-from trainer.data.stream.field_survey import columns_note, survey_fields
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.shares import deal, is_read_from_start
+from trainer.data.stream.text_field import shown
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError, first_few
+from trainer.spec.sources.fields import MISSING, field_names, look_up, meaning, no_such_field, path_name
 from trainer.spec.sources.files import format_of, is_url
+from trainer.spec.sources.where import Comparison, WhereError, as_compared
 
 _MAX_EMPTY_FILE_BYTES, _REMOTE_FILES_OPENED = 64 << 10, 16
 _MAX_BYTES_OF_IDS_CHECKED = 32 << 20
@@ -32,23 +38,22 @@ def survey(pipeline: Pipeline) -> list[str]:
         key: corpus for key, corpus in pipeline.training_corpora().items() if corpus.source.weight != 0
     }
     for key, corpus in (training | pipeline.held_out_corpora()).items():
-        notes += survey_source(key, corpus, pipeline.tokenizer)
-        notes += columns_note(key, corpus, pipeline.encoding(pipeline.spec, pipeline.tokenizer))
+        notes += survey_source(key, corpus, pipeline.tokenizer, pipeline.make_encoding())
         _read_the_start(corpus)
     check_unseen(pipeline.held_out_corpora(), training)
     return notes + list(mix_notes(pipeline, training))
 
 
-def survey_source(key: str, corpus: Corpus, tokenizer: Tokenizer | None) -> list[str]:
-    check_prepared_tokenizer(corpus, tokenizer)
-    return [*survey_fields(key, corpus), *filter(None, [_empty_files_note(key, corpus)])]
+def survey_source(
+    key: str, corpus: Corpus, tokenizer: Tokenizer | None, encoding: Encoding | None = None
+) -> list[str]:
+    return [*survey_records(key, corpus, tokenizer, encoding), *_empty_files_notes(key, corpus)]
 
 
 def mix_notes(pipeline: Pipeline, training: dict[str, Corpus]) -> Iterator[str]:
     for key, corpus in training.items():
-        yield from filter(
-            None, [_overlap_note(key, corpus, pipeline), _division_note(key, corpus, pipeline.spec.lanes)]
-        )
+        yield from _overlap_notes(key, corpus, pipeline)
+        yield from _division_notes(key, corpus, pipeline.spec.lanes)
 
 
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
@@ -58,7 +63,7 @@ def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
             raise corpus.nothing_kept(key, Counter(tally))
 
 
-def check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
+def _check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
     folders = {
         posixpath.dirname(file.path) for file in corpus.files if format_of(file.path) == "array_record"
     }
@@ -71,7 +76,7 @@ def check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> Non
             )
 
 
-def _empty_files_note(key: str, corpus: Corpus) -> str | None:
+def _empty_files_notes(key: str, corpus: Corpus) -> Iterator[str]:
     """A file with no record is small. Only a few remote ones are opened, and only beside larger ones."""
     files = sorted(corpus.files, key=lambda file: file.size)
     is_remote = is_url(files[0].path)
@@ -80,9 +85,8 @@ def _empty_files_note(key: str, corpus: Corpus) -> str | None:
     empty = [file for file in files if not file.size] + [
         file for file in small if _has_no_record(file, corpus)
     ]
-    return (
-        f"{key}: there is no record in {first_few(sorted(file.path for file in empty))}." if empty else None
-    )
+    if empty:
+        yield f"{key}: there is no record in {first_few(sorted(file.path for file in empty))}."
 
 
 def _has_no_record(file: DataFile, corpus: Corpus) -> bool:
@@ -110,22 +114,21 @@ def _read_the_start(corpus: Corpus) -> None:
                 return
 
 
-def _overlap_note(key: str, corpus: Corpus, pipeline: Pipeline) -> str | None:
+def _overlap_notes(key: str, corpus: Corpus, pipeline: Pipeline) -> Iterator[str]:
     if overlap := pipeline.overlap(key, corpus.source) - {file.path for file in corpus.files}:
         names = first_few(sorted(overlap), most=1)
-        return f"{key}: training leaves out {names}, which data.held_out.sources names too."
-    return None
+        yield f"{key}: training leaves out {names}, which data.held_out.sources names too."
 
 
-def _division_note(key: str, corpus: Corpus, lanes: int) -> str | None:
+def _division_notes(key: str, corpus: Corpus, lanes: int) -> Iterator[str]:
     pieces = [piece for share in deal(corpus.files, lanes) for piece in share]
     readers = Counter(piece.file for piece in pieces if piece.size < piece.file.size)
     rereads = {file: (count - 1) * _undivided_bytes(file, corpus, count) for file, count in readers.items()}
     cost = 1 + sum(rereads.values()) / max(sum(file.size for file in corpus.files), 1)
     if cost <= _COST_WORTH_A_NOTE or sum(rereads.values()) < _MIN_REREAD_BYTES_WORTH_A_NOTE:
-        return None
+        return
     worst = max(rereads, key=rereads.__getitem__)
-    return (
+    yield (
         f"{key}: {worst.path} cannot be divided, so each of {readers[worst]} parallel data streams "
         f"(data.lanes) goes through it. No record is repeated, but reading is {cost:.1f} times the work, "
         "and a resume reads up to its place again. "
@@ -144,3 +147,113 @@ def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
         except (ValueError, OSError, WorkError):
             return 0  # The lanes report it.
     return 0
+
+
+_FILES_SAMPLED, _RECORDS_SAMPLED = 8, 1000
+_RECORDS_FOR_COLUMNS = 200
+_VALUES_SHOWN = 5
+
+_Sampled = tuple[Record, list[str]]  # a record, and its file's columns that were not fetched
+
+
+class _Trial:
+    """What one comparison has given so far."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        names = map(path_name, comparison.fields)
+        labels = (f"len({name})" if f"len({name})" in comparison.text else name for name in names)
+        self._values: dict[str, dict[str, None]] = {label: {} for label in labels}
+        self.results: set[bool] = set()
+
+    def take(self, record: Record) -> None:
+        try:
+            self.results.add(self._comparison.test(record))
+        except WhereError:  # The lanes report it, unless an earlier comparison guards this one.
+            return
+        for path, (label, seen) in zip(self._comparison.fields, self._values.items(), strict=False):
+            if len(seen) <= _VALUES_SHOWN:
+                value = look_up(record, path)
+                value = None if value is MISSING else as_compared(value)
+                if label.startswith("len(") and isinstance(value, Sized):
+                    value = len(value)
+                seen[shown(value)] = None
+
+    def note(self, records: int) -> str:
+        parts = []
+        for name, seen in self._values.items():
+            listed = ", ".join([*seen][:_VALUES_SHOWN])
+            parts.append(f"{name} is {listed}{' and others' if len(seen) > _VALUES_SHOWN else ''}")
+        verdict = f"holds for {'all' if True in self.results else 'none'} of the first {records:,} records"
+        return f"`{self._comparison.text}` {verdict}, in which {'; '.join(parts)}."
+
+
+def survey_records(
+    key: str, corpus: Corpus, tokenizer: Tokenizer | None, encoding: Encoding | None
+) -> list[str]:
+    """Sample the source once, and return notes on its filter and, in post-training, on its columns."""
+    _check_prepared_tokenizer(corpus, tokenizer)
+    sample = _sample(corpus)
+    if encoding is None or not corpus.make_example:
+        return _survey_fields(key, corpus, sample)
+    first = list(itertools.islice(sample, _RECORDS_FOR_COLUMNS))
+    return _survey_fields(key, corpus, itertools.chain(first, sample)) + _columns_note(key, first, encoding)
+
+
+def _survey_fields(key: str, corpus: Corpus, sample: Iterable[_Sampled]) -> list[str]:
+    """A field that all records lack is treated as a typo. A comparison that never varies gets a note."""
+    where, is_joined = corpus.where, corpus.text.is_joined and not corpus.make_example
+    unseen = dict.fromkeys(corpus.text.paths if is_joined else (), "text")
+    unseen |= {
+        path: "where" for path in (where.fields if where else ()) if where and path not in where.optional
+    }
+    trials = list(map(_Trial, where.comparisons)) if where else []
+    found: dict[str, None] = {}
+    records = 0
+    for record, unread in sample if unseen or trials else ():
+        records += 1
+        for trial in trials:
+            trial.take(record)
+        trials = [trial for trial in trials if len(trial.results) < 2]
+        if unseen := {path: use for path, use in unseen.items() if look_up(record, path) is MISSING}:
+            found |= dict.fromkeys([*field_names(record), *unread])
+        elif not trials:
+            break
+    for path, use in unseen.items() if found else ():
+        name = path_name(path)
+        rare = f"Text needs 'quotes'. If the field is only rare, add `{name} != null` to the filter."
+        raise RequestError(
+            f"{key}.{use}: in {corpus.source.label}, {no_such_field(name, list(found))}.",
+            hint=rare if use == "where" else "Correct the name, or remove it from the list.",
+        )
+    return [f"{key}.where: {trial.note(records)}" for trial in trials if trial.results]
+
+
+def _columns_note(key: str, sample: list[_Sampled], encoding: Encoding) -> list[str]:
+    """Say which columns reach the model, since post-training chooses them by their names."""
+    read, present = set[str](), dict[str, None]()
+    for record, _ in sample:
+        read |= encoding.columns_read(record)
+        present |= {name: None for name, value in record.items() if meaning(value) not in (None, "", [])}
+    if not read:
+        return []
+    used = [f"{name!s:.60}" for name in present if name in read]
+    unused = [f"{name!s:.60}" for name in present if name not in read]
+    note = f"{key}: the model reads the {'column' if len(used) == 1 else 'columns'} {', '.join(used)}"
+    return [f"{note}, and not {', '.join(unused)}." if unused else f"{note}."]
+
+
+def _sample(corpus: Corpus) -> Iterator[_Sampled]:
+    """Faults are left to the lanes, which know whether to skip them."""
+    for file in corpus.files[:: math.ceil(len(corpus.files) / _FILES_SAMPLED)]:
+        reader = corpus.reader(Piece.whole(file))
+        try:
+            for number, _, record in itertools.islice(corpus.entries(reader, None), _RECORDS_SAMPLED):
+                if not isinstance(record, BadRecord):
+                    yield from (
+                        (made, reader.unread_fields) for made in corpus.transformed(record, reader, number)
+                    )
+        except UserError:
+            raise
+        except Exception:
+            continue

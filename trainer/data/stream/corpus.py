@@ -8,8 +8,9 @@ import logging
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,9 @@ from trainer.data.formats.reader import (
     Inexpressible,
     MissingColumns,
     Reader,
+    ReadOptions,
     Record,
     Unconfirmed,
-    Wanted,
 )
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
@@ -33,13 +34,12 @@ from trainer.data.sources.storage import Storage, streaming
 from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.shares import is_read_from_start, stable_hash
 from trainer.data.stream.text_field import TextField, require, shown
-from trainer.data.stream.transform import Transform
+from trainer.data.stream.user_function import UserFunction, seeded
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError, counted, summary
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
-from trainer.spec.sources.comparing import WhereError
+from trainer.spec.recipe.source import Source
 from trainer.spec.sources.fields import FieldPath, as_number, parse_path
-from trainer.spec.sources.where import parse_where
+from trainer.spec.sources.where import WhereError, parse_where
 
 Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
 # read: records in the files. skipped: bad ones. The others count what is left after each stage:
@@ -82,7 +82,7 @@ class Corpus:
         compared = self.where.fields if self.where else ()
         used = [*self.text.used, *compared, self._probability_path]
         quoting = source.quoting or self.conventions.default_quoting
-        self._wanted = Wanted(
+        self._options = ReadOptions(
             source.model_copy(update={"quoting": quoting}),
             text_fields=["text"] if source.transform else source.text_fields,
             fields=None if source.transform or self.make_example else _columns_of(used),
@@ -91,7 +91,7 @@ class Corpus:
         )
 
     def reader(self, piece: Piece) -> Reader:
-        return reader_for(piece, self.storage, self._wanted)
+        return reader_for(piece, self.storage, self._options)
 
     def documents(
         self, reader: Reader, cursor: Cursor | None, tally: Tally, max_records: int | None = None
@@ -244,3 +244,40 @@ class Corpus:
 
 def _columns_of(paths: Iterable[FieldPath | None]) -> frozenset[str]:
     return frozenset(str(path[0]).partition(".")[0] for path in paths if path)
+
+
+MAX_OUTPUTS = 1_000_000
+
+
+class Transform:
+    def __init__(self, name: str, text_field: str, storage: Storage) -> None:
+        self._function, self._text_field = UserFunction(name, "transform", storage), text_field
+
+    def __call__(self, record: Record, seed: int) -> list[Record]:
+        with seeded(seed):
+            try:
+                return self._records(self._function.call(record))
+            except BadRecord:
+                raise
+            except (Exception, SystemExit) as error:
+                raise Unconfirmed(
+                    f"the transform failed on this record, {self._function.describe(error)}",
+                    "Fix the transform.",
+                ) from None
+
+    def _records(self, result: Any) -> list[Record]:
+        is_several = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
+        records = []
+        for item in result if is_several else [result]:
+            if isinstance(item, str | Mapping):
+                records.append({self._text_field: item} if isinstance(item, str) else dict(item))
+            elif item is not None:
+                raise BadRecord(
+                    f"{self._function.name}() gave {item!r:.40} for this record",
+                    "Return a dict or a string, None to drop the record, or a list or generator of them.",
+                )
+            if len(records) > MAX_OUTPUTS:
+                raise BadRecord(
+                    f"{self._function.name}() gave more than the limit of {MAX_OUTPUTS:,} records for it"
+                )
+        return records

@@ -55,7 +55,7 @@ def held_out_rows(pipeline: Pipeline, lanes: Sequence[int]) -> list[LaneRows]:
 def batches_from(pipeline: Pipeline, rows: LaneRows, longest: int) -> list[HostBatch]:
     """`longest` is the most rows that any lane has, on any host."""
     count, batches = pipeline.spec.batch_size // pipeline.spec.lanes, []
-    encoding = pipeline.encoding(pipeline.spec, pipeline.tokenizer)
+    encoding = pipeline.make_encoding()
     for start in range(0, longest, count):
         own = [row for lane in rows.values() for row in [*lane[start : start + count], *[[]] * count][:count]]
         examples = [[item.segment for item in row] for row in own] if encoding.make_example else []

@@ -18,12 +18,13 @@ from trainer.data.stream.corpus import Corpus, Document
 from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.example import Example
 from trainer.data.stream.lane import batches_of, open_lanes
+from trainer.data.stream.mixing import epochs_of
 from trainer.data.stream.positions import Positions
 from trainer.data.stream.segments import DealtSource
 from trainer.data.stream.shares import stable_hash
 from trainer.data.tokenization.tokenizer import BYTES, Tokenizer, load_tokenizer
-from trainer.spec.recipe.data import Data, Source
 from trainer.spec.recipe.parts import StreamSpec
+from trainer.spec.recipe.source import Source
 
 TRAINING, HELD_OUT = "data.sources", "data.held_out.sources"
 
@@ -44,6 +45,9 @@ class Pipeline:
     @property
     def vocab_size(self) -> int:
         return self.spec.vocab_size or self.tokenizer.vocab_size
+
+    def make_encoding(self) -> Encoding:
+        return self.encoding(self.spec, self.tokenizer)
 
     def portable(self) -> Callable[[], "Pipeline"]:
         """What opens it again in another process. Only the byte tokenizer can be pickled."""
@@ -105,7 +109,7 @@ class Pipeline:
         self, prefix: str, sources: Sequence[Source], keeps: Callable[[Document], bool] | None
     ) -> dict[str, Corpus]:
         corpora, seed = {}, self.spec.seed
-        maker = self.encoding(self.spec, self.tokenizer).make_example
+        maker = self.make_encoding().make_example
         for index, source in enumerate(sources):
             key = f"{prefix}.{index}"
             files = self.files_of(key)
@@ -120,20 +124,20 @@ class Pipeline:
     def dealt(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[DealtSource]:
         spec, data = self.spec, self.spec.data
         deal = functools.partial(
-            DealtSource,
-            tokenizer=self.tokenizer,
-            data=data,
-            lanes=spec.lanes,
-            row_length=spec.row_length,
+            DealtSource, tokenizer=self.tokenizer, data=data, lanes=spec.lanes, row_length=spec.row_length
         )
-        # A mix must not choose the text that it is scored on.
-        is_even = bool(data.held_out and data.held_out.fraction) and self.conventions.mixes_held_out_evenly
-        keys = corpora if is_held_out else self.shuffle_keys or corpora
+        if is_held_out:
+            # A mix must not choose the text that it is scored on.
+            is_even = (
+                bool(data.held_out and data.held_out.fraction) and self.conventions.mixes_held_out_evenly
+            )
+            return [
+                deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
+                for key, corpus in corpora.items()
+            ]
         return [
-            deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
-            if is_held_out
-            else deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
-            for key, corpus in zip(keys, corpora.values(), strict=True)
+            deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
+            for key, corpus in zip(self.shuffle_keys or corpora, corpora.values(), strict=True)
         ]
 
     def _opener(self, sources: list[DealtSource]) -> OpenLanes:
@@ -141,18 +145,9 @@ class Pipeline:
 
         def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
             opened = open_lanes(sources, lanes, positions)
-            yield from batches_of(opened, spec.batch_size // spec.lanes, self.encoding(spec, self.tokenizer))
+            yield from batches_of(opened, spec.batch_size // spec.lanes, self.make_encoding())
 
         return batches
-
-
-def epochs_of(source: Source, data: Data) -> int | None:
-    """None: for ever."""
-    if source.weight == 0:
-        return 0
-    if source.when_exhausted == "repeat":
-        return None
-    return source.epochs or data.epochs or (1 if source.when_exhausted else None)
 
 
 def _for_evaluation(corpus: Corpus, *, is_even: bool) -> Corpus:

@@ -18,7 +18,7 @@ from trainer.data.formats.reader import (
     not_utf8,
     too_large,
 )
-from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.source import Source
 from trainer.spec.sources.fields import (
     MISSING,
     FieldPath,

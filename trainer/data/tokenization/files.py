@@ -78,7 +78,7 @@ def _from_bucket(url: str, storage: Storage) -> TokenizerFiles | None:
 def _download(name: str, revision: str | None) -> TokenizerFiles:
     from huggingface_hub import constants, errors, hf_hub_download, utils
 
-    from trainer.data.sources.hub.errors import is_absent, pause_at_start
+    from trainer.data.sources.hub import is_absent, pause_at_start
 
     repository, _, named = name.partition("@")
 

@@ -11,7 +11,7 @@ from typing import Any
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError, first_few
-from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.source import Source
 from trainer.spec.sources.marks import find_marks, is_folder
 from trainer.spec.text import decode
 
