@@ -119,7 +119,7 @@ def test_a_branch_reads_edited_data_anew_and_goes_on_in_place_with_an_edited_tra
     assert 1000 < len(seen) < 3000
     saved = SimpleNamespace(
         recipe=SimpleNamespace(stream=parent.spec),
-        data=DataPosition(parent.catalog, None, as_saved(trained[-1]), parent.layout),
+        data=DataPosition(parent.catalog, None, as_saved(trained[-1])),
     )
     write(tmp_path, {edited: "\n".join(new) if edited == "b.txt" else transform("!")})
 

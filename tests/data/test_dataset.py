@@ -89,7 +89,7 @@ def test_a_filter_that_keeps_nothing_is_refused(recipe):
 
 
 def test_version_1_of_its_state_goes_on_with_one_host_where_two_saved_it(monkeypatch):
-    monkeypatch.chdir(sample := ROOT / "tests/formats/v10/input")
+    monkeypatch.chdir(sample := ROOT / "tests/formats/input-state-1")
     batches = iter(api.open_dataset("input.yml"))
 
     ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(

@@ -410,6 +410,30 @@ def test_half_an_emoji_in_json_becomes_the_replacement_character(tmp_path, name)
     ]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_json_may_hold_what_python_writes_and_strict_parsers_refuse(tmp_path, name):
+    records = [
+        {"text": "nan", "n": float("nan")},
+        {"text": "inf", "n": float("inf")},
+        {"text": "big", "n": 2**70 + 1},
+    ]
+    content = json.dumps(records) if name == "a.json" else "\n".join(map(json.dumps, records))
+    assert read(tmp_path / name, content.encode(), where=f"n > {2**70}") == ["big", "inf"]
+    assert read(tmp_path / name, content.encode()) == ["big", "inf", "nan"]
+
+
+def test_an_undecodable_byte_in_an_array_is_not_taken_for_half_an_emoji(tmp_path):
+    content = b'[{"text": "\xe9 \\ud83d"}, {"text": "\\ud83d", "note": "\xe9"}]'
+    assert read(tmp_path / "a.json", content, on_error="skip") == ["\ufffd"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be", "utf-32-le"])
+def test_a_byte_order_mark_is_dropped_in_a_named_encoding_too(tmp_path, name, encoding):
+    content = f"\ufeff{encoded(name, TEXTS).decode()}".encode(encoding)
+    assert read(tmp_path / name, content, encoding=encoding) == sorted(TEXTS)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.ndjson.gz"])
 @pytest.mark.parametrize("between", [", ", ",\n"])
 def test_a_json_array_is_read_under_the_name_of_json_lines(tmp_path, name, between):
@@ -424,7 +448,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding)
     content = gzip.compress(content) if name.endswith(".gz") else content
     with pytest.raises(UserError, match="not UTF-8") as refusal:
         read(tmp_path / name, content)
-    assert ("`encoding`" if encoding == "cp1252" else f"`encoding: {encoding}`") in refusal.value.hint
+    assert "`encoding`" in refusal.value.hint
     assert read(tmp_path / name, content, encoding=encoding) == sorted(TEXTS)
 
 

@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.cli import ROOT
 from tests.support.peer import SMOL
+from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, LAYOUT_2_CONVENTIONS
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
@@ -136,7 +137,10 @@ def test_the_config_comes_before_the_special_tokens_map_and_that_before_the_toke
 
 
 def test_ids_that_were_prepared_with_the_former_start_token_get_the_present_one():
-    former, present = (load_tokenizer(BERT, Storage(), is_legacy=is_legacy) for is_legacy in (True, False))
+    former, present = (
+        load_tokenizer(BERT, Storage(), conventions=conventions)
+        for conventions in (LAYOUT_2_CONVENTIONS, DEFAULT_CONVENTIONS)
+    )
     (prepared,) = former.encode_documents(["hello"])
     assert (prepared.tolist(), present.encode_documents([prepared])[0].tolist()) == (
         [102, 7592, 102],
@@ -164,7 +168,8 @@ def test_an_end_token_that_the_model_itself_would_find_stays_text(tmp_path, kind
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<e>"}')
 
     former, present = (
-        load_tokenizer(str(tmp_path), Storage(), is_legacy=is_legacy) for is_legacy in (True, False)
+        load_tokenizer(str(tmp_path), Storage(), conventions=conventions)
+        for conventions in (LAYOUT_2_CONVENTIONS, DEFAULT_CONVENTIONS)
     )
 
     assert former.end_id in former.encode(["<e>"])[0]

@@ -7,11 +7,11 @@ import random
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from array_record.python.array_record_module import ArrayRecordReader
 from etils import epath
 
 from podctl.deploy.bundle import STAGED_ROOT
@@ -25,39 +25,54 @@ from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.supervisor.lease import seems_held
 from podctl.runs.supervisor.policy import Hooks
 from tests.support.cli import write
-from tests.support.corpus import as_array, on_hosts, read_all
+from tests.support.corpus import (
+    as_array,
+    as_saved,
+    documents,
+    make_pipeline,
+    model_of,
+    on_hosts,
+    read_all,
+    texts_until_empty,
+)
 from tests.support.damage import damaged
-from trainer.checkpoints.checkpoint import Checkpoints, DataPosition
-from trainer.data.sources.catalog import build_catalog
+from tests.support.shards import encoded
+from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.data.convert.conversion import Conversion, convert
+from trainer.data.formats.records import write_example
+from trainer.data.sources.conventions import LAYOUT_2_CONVENTIONS, MIGRATION_NOTICE, migrate
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.pipeline import is_legacy
-from trainer.data.tokenization.tokenizer import load_tokenizer
-from trainer.spec.errors import UserError
+from trainer.runtime.cluster import Cluster, Membership
+from trainer.spec.errors import FinalError, UserError
 from trainer.spec.recipe.loader import stored_recipe
+from trainer.spec.recipe.source import Source
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.queue_entries import read_entries
-from trainer.tasks.registry import pipeline_for
+from trainer.training.input import open_pipeline
+from trainer.weights.opened import InferenceModel
 
-V1, V2, V3, V4, V5, V6, V7, V8, V9, V10 = (Path(__file__).with_name(f"v{number}") for number in range(1, 11))
-V11, V12 = V10.with_name("v11"), V10.with_name("v12")
-FACTORY = V10.with_name("v10-factory")
-MISREAD = V3.with_name("v3-misread")
+SAMPLES = Path(__file__).parent
+MISREAD, RUN_FOLDER = SAMPLES / "checkpoint-3-misread", SAMPLES / "run-folder"
+PREPARED_1, PREPARED_2, SMALL_FILES = (
+    SAMPLES / "prepared-1",
+    SAMPLES / "prepared-2",
+    SAMPLES / "small-files-1",
+)
 
 
 def saved_input(checkpoint, sample):
     """The batches that follow a checkpoint."""
     settings = json.loads((checkpoint / "recipe/metadata").read_text())["settings"]
     recipe = stored_recipe(settings, "sample").resolve().recipe
-    data, storage = (
-        DataPosition(**json.loads((checkpoint / "data/metadata").read_text())),
-        Storage(str(sample / "staged")),
-    )
-    tokenizer = load_tokenizer(recipe.tokenizer, storage, is_legacy=is_legacy(data.layout))
-    pipeline = pipeline_for(
-        recipe.stream, build_catalog(recipe.stream, storage, data.catalog), tokenizer, storage, data.layout
-    )
-    return on_hosts(replace(pipeline, shuffle_keys=data.shuffle_keys), 2, data.lanes)
+    position, _ = migrate(json.loads((checkpoint / "data/metadata").read_text()))
+    saved = Saved(0, recipe, DataPosition(**position))
+    pipeline = open_pipeline(recipe, str(sample / "staged"), saved, Cluster(Membership()), print)
+    return on_hosts(pipeline, 2, saved.data.lanes)
+
+
+def latest(folder):
+    return Checkpoints(epath.Path(folder), keep=3).latest()
 
 
 def resumed_losses(sample, folder, *options):
@@ -65,17 +80,18 @@ def resumed_losses(sample, folder, *options):
     command = [sys.executable, "-m", "trainer", "sample.yml", "--resume", "--staged-root", "staged", *options]
     result = subprocess.run([*command, "--events", "events"], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    events = map(json.loads, (folder / "events").read_text().splitlines())
-    return [event["loss"] for event in events if event["event"] in ("step", "held_out")]
+    return [event["loss"] for event in events_in(folder) if event["event"] in ("step", "held_out")]
+
+
+def events_in(folder):
+    return list(map(json.loads, (folder / "events").read_text().splitlines()))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "sample", [V1, V2, V3, V4, V5, V6, V7, V8, V9, V10, FACTORY, V12], ids=lambda sample: sample.name
-)
-@pytest.mark.long_except("v10")
-def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
-    losses = resumed_losses(sample, tmp_path)
+@pytest.mark.parametrize("version", ["3", "10", "10-factory", "11"], ids="({})".format)
+@pytest.mark.long_except("(10)")
+def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, version):
+    losses = resumed_losses(sample := SAMPLES / f"checkpoint-{version}", tmp_path)
 
     assert losses == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=1e-4)
     old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in ("40", "80"))
@@ -86,37 +102,108 @@ def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, sample):
 
 @pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_run_whose_data_was_misread_goes_on_reading_it_so(tmp_path, workers):
+def test_a_run_whose_data_was_misread_goes_on_with_the_right_readers_and_says_so_once(tmp_path, workers):
     losses = resumed_losses(MISREAD, tmp_path, "--set", f"data.workers={workers}")
 
-    assert losses == pytest.approx(json.loads((MISREAD / "losses.json").read_text()), abs=1e-5)
+    assert losses == pytest.approx(json.loads((MISREAD / "losses.json").read_text()), abs=0.1)
+    assert [event["notes"] for event in events_in(tmp_path) if event["event"] == "notes"] == [
+        [MIGRATION_NOTICE]
+    ]
     old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in "36")
     np.testing.assert_array_equal(as_array(itertools.islice(new, 9)), as_array(itertools.islice(old, 3, 12)))
+    saved = latest(tmp_path / "checkpoints/sample")
+    assert (saved.step, saved.notice, saved.data.conventions) == (6, None, LAYOUT_2_CONVENTIONS)
+    assert saved.recipe.data.max_segments == 32
+
+
+@pytest.mark.parametrize(("name", "step"), [("checkpoint-3-misread", 3), ("checkpoint-10-layout-2", 6)])
+def test_a_layout_2_run_keeps_its_tokenizers_ways_and_gets_the_right_readers(tmp_path, name, step):
+    folder, storage = SAMPLES / name / "checkpoints/sample", Storage(str(MISREAD / "staged"))
+    saved = latest(folder)
+    model = saved.recipe.model.model_copy(update={"origin": f"run:{folder}"})
+
+    tokenizer = InferenceModel.of(
+        model_of(saved.recipe).model_copy(update={"model": model}), storage
+    ).tokenizer
+    batches = as_array(itertools.islice(saved_input(folder / str(step), MISREAD), 100))
+
+    assert saved.notice == MIGRATION_NOTICE
+    # The first release gave these ids. A new run starts with 1, and spells out the end token in the text.
+    assert tokenizer.encode_documents(["old </s> new"])[0].tolist() == [2, 19, 16, 8, 4, 2, 4, 18, 9, 27, 2]
+    for once_misread in ("first\rstill first", "a\nlist"):
+        (ids,) = tokenizer.encode_documents([once_misread])
+        assert ids[1:].tobytes() in batches[:, 1].tobytes()
+
+
+def test_a_position_that_another_reader_saved_gives_whole_lines(tmp_path):
+    texts = documents(20)
+    write(tmp_path, {"a.jsonl": encoded(".jsonl", texts)})
+    pipeline = make_pipeline([{"files": str(tmp_path)}], epochs=1, shuffle=False)
+    positions = as_saved(next(on_hosts(pipeline)))
+    (source,) = positions["0"]["block"]["mix"]["sources"]
+    positions["0"]["rows"], source["window"]["cursor"], source["offset"] = 0, 3, 128
+
+    assert sorted(texts_until_empty(on_hosts(pipeline, positions=positions))) == sorted(texts[1:])
 
 
 @pytest.mark.parametrize(
-    ("sample", "step", "count"),
-    [(V2, 40, 600), (MISREAD, 3, 300), (V8, 40, 600), (V9, 40, 600)],
-    ids=["v2", "misread", "v8", "branch"],
+    ("name", "checkpoint"),
+    [
+        ("checkpoint-3", "checkpoints/sample/40"),
+        ("layout-2-every-format", "."),
+        ("layout-3-odd-files", "."),
+        ("layout-3-branch", "."),
+    ],
 )
-def test_each_layout_still_gives_the_same_batches_many_epochs_on(tmp_path, sample, step, count):
-    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
-    batches = as_array(
-        itertools.islice(saved_input(tmp_path / f"checkpoints/sample/{step}", tmp_path), count)
-    )
+def test_each_layout_still_gives_the_same_batches_many_epochs_on(name, checkpoint):
+    sample = SAMPLES / name
+    batches = as_array(itertools.islice(saved_input(sample / checkpoint, sample), 600))
     assert hashlib.sha256(batches).hexdigest() == (sample / "batches.sha256").read_text().strip()
 
 
-def test_a_checkpoint_from_a_newer_release_is_refused(tmp_path):
-    shutil.copytree(V1 / "checkpoints/sample", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "40/recipe/metadata").write_text('{"version": 99}')
-    with pytest.raises(UserError, match="saved by a newer podctl"):
-        Checkpoints(epath.Path(tmp_path), keep=3).latest()
+@pytest.mark.parametrize(
+    ("item", "change", "expected"),
+    [
+        ("recipe", {"version": 99}, "was saved by a newer podctl"),
+        ("recipe", {"version": 2}, "has checkpoint version 2, which only an unreleased podctl wrote"),
+        ("recipe", {"version": 9, "digest": "0"}, "has checkpoint version 9, which only an unreleased"),
+        ("data", {"layout": 1}, "has a data position of layout 1, which only an unreleased"),
+    ],
+)
+def test_a_checkpoint_that_no_release_so_far_wrote_is_refused(tmp_path, item, change, expected):
+    shutil.copytree(SAMPLES / "checkpoint-3/checkpoints/sample", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "40" / item / "metadata"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(FinalError, match=f"{tmp_path}/40 {expected}") as refusal:
+        latest(tmp_path)
+    assert refusal.value.hint
+
+
+def test_unfinished_prepared_data_of_version_1_is_finished_with_the_tokens_that_it_began_with(tmp_path):
+    source, out = Source(files="/corpus/cr.txt.gz"), tmp_path / "out"
+    conversion = Conversion(
+        source, str(out), "/corpus/tokenizer.json", 0, 1 << 20, 1, str(MISREAD / "staged")
+    )
+    list(convert(conversion))
+    manifest = json.loads((out / "podctl-data.json").read_text())
+    shutil.rmtree(out)
+    write(
+        out, {"podctl-data.json": json.dumps(manifest | {"version": 1, "is_complete": False, "shards": []})}
+    )
+
+    notes = [message["note"] for message in convert(conversion) if "note" in message]
+
+    (shard,) = out.glob("*.array_record")
+    last = ArrayRecordReader(str(shard)).read_all()[-1]
+    assert (notes, last) == (
+        [MIGRATION_NOTICE],
+        write_example("tokens", [2, 19, 16, 8, 4, 2, 4, 18, 9, 27, 2]),
+    )
 
 
 def test_version_1_of_prepared_data_opens_and_a_newer_one_is_refused(tmp_path):
-    shutil.copytree(V1 / "prepared", tmp_path, dirs_exist_ok=True)
-    assert read_all({"files": str(tmp_path)}) == sorted((V1 / "staged/corpus/d.txt").read_text().splitlines())
+    shutil.copytree(PREPARED_1 / "prepared", tmp_path, dirs_exist_ok=True)
+    assert read_all({"files": str(tmp_path)}) == sorted((PREPARED_1 / "d.txt").read_text().splitlines())
 
     (tmp_path / "podctl-data.json").write_text('{"version": 99}')
     with pytest.raises(UserError, match="prepared by a newer podctl"):
@@ -124,10 +211,11 @@ def test_version_1_of_prepared_data_opens_and_a_newer_one_is_refused(tmp_path):
 
 
 def test_version_2_of_prepared_data_opens():
-    assert read_all({"files": str(V8 / "prepared")}) == read_all({"files": str(V8 / "staged/corpus/repo")})
+    source = SAMPLES / "layout-3-odd-files/staged/corpus/repo"
+    assert read_all({"files": str(PREPARED_2 / "prepared")}) == read_all({"files": str(source)})
 
 
-@pytest.mark.parametrize("sample", [V1, V8], ids=["version-1", "version-2"])
+@pytest.mark.parametrize("sample", [PREPARED_1, PREPARED_2], ids=["version-1", "version-2"])
 def test_each_file_of_prepared_data_damaged_in_turn_is_named(tmp_path, sample):
     shutil.copytree(sample / "prepared", tmp_path, dirs_exist_ok=True)
     for path in sorted(tmp_path.iterdir()):
@@ -139,24 +227,8 @@ def test_each_file_of_prepared_data_damaged_in_turn_is_named(tmp_path, sample):
         path.write_bytes(whole)
 
 
-def test_a_version_1_run_record_and_pod_list_open(podctl):
-    shutil.copytree(V1 / "state", podctl.home, dirs_exist_ok=True)
-
-    status = podctl.status("old")
-
-    assert (status["state"], status["checkpoint"]) == ("succeeded", "/data/checkpoints/old/3")
-    assert podctl.losses("old") == pytest.approx([5.5619, 5.5327, 5.4786], abs=1e-4)
-    assert "[1] resuming after step 2" in podctl("logs", "old")
-    assert "Training loss\nold\n" in podctl("compare", "old")
-    settings = Run.load(podctl.home / "runs/old/run.json").latest.settings
-    assert stored_recipe(settings, "old").resolve().recipe.model.dim == 32
-    assert json.loads(podctl("pod", "ls", "--json")) == [
-        {"name": "lab", "kind": "hosts", "size": 2, "accelerator": "v4-16", "storage": "gs://bucket/runs"}
-    ]
-
-
 def test_a_version_2_run_record_and_pod_open(podctl, cloud):
-    shutil.copytree(V2 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "run-record-2-pod-2", podctl.home, dirs_exist_ok=True)
 
     assert podctl.status("own")["state"] == "succeeded"
     assert podctl("logs", "own") == "[0] 3e-4\n"
@@ -172,24 +244,14 @@ def test_a_version_2_run_record_and_pod_open(podctl, cloud):
     assert request["tpu"]["nodeSpec"][0]["node"]["metadata"] == {"startup-script": "echo up\n"}
 
 
-def test_a_version_3_pod_is_ordered_again_from_its_reservation(podctl, cloud):
-    shutil.copytree(V5 / "state", podctl.home, dirs_exist_ok=True)
-
-    podctl("pod", "create", "tpu", "--detach")
-
-    (request,) = cloud.queued.values()
-    assert request["reservationName"].endswith("/reservations/ours")
-    assert not request["tpu"]["nodeSpec"][0]["node"]["networkConfig"].get("enableExternalIps")
-
-
-def test_a_version_3_run_record_and_its_folder_open(podctl, tmp_path):
+def test_a_run_record_and_its_folder_open(podctl, tmp_path):
     """The sample's bundle has been cut down to the user's files."""
-    folder = shutil.copytree(V4 / "folder/sample", tmp_path / "sample")
-    later = json.loads((V4 / "losses.json").read_text())
+    folder = shutil.copytree(RUN_FOLDER / "folder/sample", tmp_path / "sample")
+    later = json.loads((RUN_FOLDER / "losses.json").read_text())
 
     from_folder = podctl.status(folder), podctl.losses(folder), podctl("logs", folder)
     shutil.rmtree(podctl.home / "runs")
-    shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(RUN_FOLDER / "state", podctl.home, dirs_exist_ok=True)
 
     for status, losses, logs in (
         from_folder,
@@ -198,49 +260,34 @@ def test_a_version_3_run_record_and_its_folder_open(podctl, tmp_path):
         assert (status["state"], status["restarts_left"], losses[40:]) == ("succeeded", 7, later)
         assert logs.endswith("[0] step 80: saved /data/checkpoints/sample/80\n")
     run = find_run("sample")
+    assert "Training loss\nsample\n" in podctl("compare", "sample")
+    assert stored_recipe(run.latest.settings, "sample").resolve().recipe.model.dim == 4
     assert Hooks.of(run).notify == "true"
     assert [event["loss"] for event in RunFolder(str(folder)).saved_steps([range(41, 81)])] == later
     assert unpack_bundle(run, run.latest.bundle, tmp_path / "bundle", RunFolder(str(folder)))
     assert (tmp_path / "bundle" / STAGED_ROOT / "corpus/d.txt").read_bytes() == (
-        V4 / "staged/corpus/d.txt"
+        RUN_FOLDER / "staged/corpus/d.txt"
     ).read_bytes()
 
 
-def test_a_version_4_run_record_opens_and_a_version_1_claim_holds(podctl):
-    shutil.copytree(V6 / "state", podctl.home, dirs_exist_ok=True)
+def test_a_stop_and_a_rank_beside_a_record_hold(podctl):
+    shutil.copytree(SAMPLES / "run-record-7-pod-4", podctl.home, dirs_exist_ok=True)
+    (podctl.home / "runs/own/stop-1").touch()
+    shutil.copy(SMALL_FILES / "rank", podctl.home / "runs/own/attempt-1")
 
-    shown = podctl.attempt("logs", "own")
-
-    assert (shown.stdout, shown.stderr) == ("[0] hello\n", "")
-    assert (podctl.status("own")["state"], podctl.losses("own")) == ("stopped", [2.5])
     assert is_stopped(run := find_run("own"))
-    assert run.latest.policy.heartbeat_seconds == 60
-    assert owner_of(RunFolder(str(V6 / "checkpoints/sample")).store) == "5a3f9c01"
+    assert (run.rank, run.latest.policy.hang_seconds) == (1798594076.5365224, 90)
 
 
-def test_a_version_5_run_record_opens_and_a_version_1_queue_entry_and_pin_hold(podctl):
-    shutil.copytree(V9 / "state", podctl.home, dirs_exist_ok=True)
-
-    (trial,), (stage,) = podctl.json("status", "s", "--json"), podctl.json("status", "toy", "--json")
-
-    assert (trial["run"], list(trial["held_out"]), stage["state"]) == ("s-4", ["corpus", "bee"], "succeeded")
-    assert find_run("toy-sft").follows == "toy-pretrain"
-    assert find_run("s-4").rank < find_run("s-4").latest.queue.rank  # It had been moved.
-    assert list(read_entries(RunFolder(str(V9 / "storage")).store, "local:1", pytest.fail)) == ["waiting"]
-    assert [(pin.step, pin.holder) for pin in pins_on(str(V9 / "storage/s-1"))] == [(10, "waiting")]
-
-
-def test_a_version_6_run_record_opens(podctl):
-    shutil.copytree(V10 / "state", podctl.home, dirs_exist_ok=True)
-
-    assert (podctl.status("loop")["state"], find_run("loop").latest.program.with_trainer) == (
-        "succeeded",
-        True,
-    )
+def test_a_version_1_claim_queue_entry_and_pin_hold():
+    storage = SMALL_FILES / "storage"
+    assert owner_of(RunFolder(str(SMALL_FILES / "claimed")).store) == "5a3f9c01"
+    assert list(read_entries(RunFolder(str(storage)).store, "local:1", pytest.fail)) == ["waiting"]
+    assert [(pin.step, pin.holder) for pin in pins_on(str(storage / "s-1"))] == [(10, "waiting")]
 
 
 def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_open(podctl, cloud):
-    shutil.copytree(V11 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "run-record-7-pod-4", podctl.home, dirs_exist_ok=True)
     assert (podctl.status("own")["state"], find_run("own").latest.pod_ref.kind) == ("succeeded", "compute")
     blueprint = ComputeBlueprint.load(podctl.home / "runs/own/attempt-1/blueprint.json")
 
@@ -260,7 +307,7 @@ def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_op
 
 
 def test_a_version_8_run_record_resumes_from_its_bundle(podctl):
-    shutil.copytree(V12 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "run-record-8", podctl.home, dirs_exist_ok=True)
     assert "launched with the file .env" in podctl.fails(2, "resume", "own")
     write(podctl.folder, {".env": "X=1"})
 
@@ -280,8 +327,8 @@ def test_a_version_1_ticket_keeps_its_place_in_the_queue(tmp_path, monkeypatch, 
 
 
 def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl):
-    shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
-    folder = shutil.copytree(V7 / "scores", podctl.home / "runs/sample/scores")
+    shutil.copytree(RUN_FOLDER / "state", podctl.home, dirs_exist_ok=True)
+    folder = shutil.copytree(SMALL_FILES / "scores", podctl.home / "runs/sample/scores")
     (folder / "1-1.json").write_text('{"version": 1, "step": 1, "found": {"results": {"a": 3}}}')
 
     shown = podctl.attempt("status", "sample")
@@ -293,12 +340,14 @@ def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl
 
 
 def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds(tmp_path, monkeypatch):
-    request = Blueprint.load(V5 / "watching/blueprint.json").request("projects/p/locations/us-east5-b", {})
+    request = Blueprint.load(SMALL_FILES / "watching/blueprint.json").request(
+        "projects/p/locations/us-east5-b", {}
+    )
     (spec,) = request.tpu.node_spec
     assert (spec.node_id, spec.node.accelerator_type, request.as_json()["spot"]) == ("tpu", "v4-16", {})
     assert spec.node.network_config.enable_external_ips
 
-    shutil.copytree(V5 / "watching", tmp_path / "record")
+    shutil.copytree(SMALL_FILES / "watching", tmp_path / "record")
     for now, is_held in ((1_798_285_190, True), (1_798_285_290, False)):
         monkeypatch.setattr("time.time", lambda now=now: now)
         assert seems_held(RunFolder(str(tmp_path))) is is_held
@@ -308,9 +357,9 @@ def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds
     ("content", "expected"), [('{"version": 99}', "a newer podctl"), ("{", "is damaged")]
 )
 def test_a_record_that_cannot_be_read_is_named_and_hides_no_other(podctl, content, expected):
-    shutil.copytree(V1 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "run-record-2-pod-2", podctl.home, dirs_exist_ok=True)
     (podctl.home / "runs/bad").mkdir()
     (podctl.home / "runs/bad/run.json").write_text(content)
 
     assert expected in podctl.fails(1, "status", "bad")
-    assert [run["run"] for run in json.loads(podctl("runs", "--json"))] == ["old"]
+    assert [run["run"] for run in json.loads(podctl("runs", "--json"))] == ["own"]

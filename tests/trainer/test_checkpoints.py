@@ -26,7 +26,7 @@ def state_at(step):
 
 
 def save(checkpoints, step, **sections):
-    data = DataPosition({}, None, {"0": {"row": step}}, 2)
+    data = DataPosition({}, None, {"0": {"row": step}})
     checkpoints.save(
         Saved(step, make_recipe(**sections), data, inspect_state(state_at(step)).checksums),
         state_at(step),
@@ -102,7 +102,7 @@ def test_no_flipped_bit_in_any_file_gives_other_weights(tmp_path):
     assert steps[-10:] == [1] * 10
 
     recipe = tmp_path / "2/recipe/metadata"
-    for other in (3, 6, VERSION + 1):
+    for other in (3, 6, 10, VERSION + 1):
         recipe.write_bytes(
             whole["recipe/metadata"].replace(b'"version": %d' % VERSION, b'"version": %d' % other)
         )

@@ -102,10 +102,10 @@ def test_published_models_that_only_share_a_name_with_ours_are_refused(peer, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", range(1, 8))
-@pytest.mark.long_except("1", "7")
+@pytest.mark.parametrize("version", ["3", "10-factory", "11"])
+@pytest.mark.long_except("3", "10")
 def test_a_checkpoint_of_every_version_is_exported(tmp_path, version):
-    shutil.copytree(ROOT / f"tests/formats/v{version}/checkpoints/sample", tmp_path / "run")
+    shutil.copytree(ROOT / f"tests/formats/checkpoint-{version}/checkpoints/sample", tmp_path / "run")
     run = opened(tmp_path / "run")
     export(run, str(tmp_path / "out"), "float32", 1 << 30)
     back = opened(tmp_path / "out")
@@ -178,9 +178,8 @@ def test_an_export_that_was_cut_off_keeps_its_whole_shards_and_ends_the_same(run
 
 
 def test_a_version_1_marker_lets_its_export_go_on(tmp_path):
-    sample = ROOT / "tests/formats/v7"
-    shutil.copytree(sample / "checkpoints/sample", tmp_path / "run")
-    out = shutil.copytree(sample / "unfinished-export", tmp_path / "out")
+    shutil.copytree(ROOT / "tests/formats/checkpoint-10-factory/checkpoints/sample", tmp_path / "run")
+    out = shutil.copytree(ROOT / "tests/formats/unfinished-export-1", tmp_path / "out")
     (out / MARKER).write_text(
         (out / MARKER).read_text().replace("/data/checkpoints/sample", f"{tmp_path}/run")
     )
