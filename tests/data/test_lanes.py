@@ -17,6 +17,7 @@ from tests.support.corpus import (
     as_array,
     as_saved,
     documents,
+    held_out_batches,
     make_pipeline,
     on_hosts,
     texts_of,
@@ -303,7 +304,7 @@ def test_held_out_documents_and_their_copies_are_never_trained_on(tmp_path):
 
     trained, held_out = (
         set(texts_until_empty(on_hosts(pipeline))),
-        set(texts_of(pipeline.held_out_batches([0]))),
+        set(texts_of(held_out_batches(pipeline, [0]))),
     )
 
     assert trained | held_out == set(texts)
@@ -317,7 +318,7 @@ def test_a_held_out_file_that_the_training_glob_matches_is_left_out(tmp_path):
     pipeline = make_pipeline([{"files": str(tmp_path)}], epochs=1, held_out=held_out)
 
     assert texts_until_empty(on_hosts(pipeline)) == ["seen"]
-    assert texts_of(pipeline.held_out_batches([0])) == ["unseen"]
+    assert texts_of(held_out_batches(pipeline, [0])) == ["unseen"]
     assert f"training leaves out {tmp_path}/b.txt" in survey(pipeline)[0]
 
 

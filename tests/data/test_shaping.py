@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.support.cli import write
 from tests.support.corpus import (
     documents,
+    held_out_batches,
     make_pipeline,
     make_recipe,
     on_hosts,
@@ -163,7 +164,7 @@ def test_the_held_out_text_does_not_follow_the_weights(tmp_path):
             {"files": f"{tmp_path}/1.txt", "weight": 1 - weight},
         ]
         return texts_of(
-            make_pipeline(sources, held_out={"fraction": 0.5, "batches": 4}).held_out_batches([0])
+            held_out_batches(make_pipeline(sources, held_out={"fraction": 0.5, "batches": 4}), [0])
         )
 
     assert held_out(0.3) == held_out(0.95) == held_out(0)

@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from tests.support.cli import write
-from tests.support.corpus import documents, make_pipeline, make_recipe, texts_of
+from tests.support.corpus import documents, held_out_batches, make_pipeline, make_recipe, texts_of
 from tests.support.shards import encoded
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
@@ -122,5 +122,5 @@ def test_held_out_text_that_is_kept_apart_is_scored(pipeline_of, trained, scored
 
     notes = survey(pipeline)
 
-    assert sorted(texts_of(pipeline.held_out_batches([0]))) == sorted(expected)
+    assert sorted(texts_of(held_out_batches(pipeline, [0]))) == sorted(expected)
     assert "all are read" not in "".join(notes)

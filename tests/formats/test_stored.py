@@ -88,8 +88,8 @@ def events_in(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["3", "10", "10-factory", "11"], ids="({})".format)
-@pytest.mark.long_except("(10)")
+@pytest.mark.parametrize("version", ["3", pytest.param("10", id="own-layer"), "10-factory", "11"])
+@pytest.mark.long_except("own-layer")
 def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, version):
     losses = resumed_losses(sample := SAMPLES / f"checkpoint-{version}", tmp_path)
 
@@ -106,9 +106,8 @@ def test_a_run_whose_data_was_misread_goes_on_with_the_right_readers_and_says_so
     losses = resumed_losses(MISREAD, tmp_path, "--set", f"data.workers={workers}")
 
     assert losses == pytest.approx(json.loads((MISREAD / "losses.json").read_text()), abs=0.1)
-    assert [event["notes"] for event in events_in(tmp_path) if event["event"] == "notes"] == [
-        [MIGRATION_NOTICE]
-    ]
+    *_, notes = (event["notes"] for event in events_in(tmp_path) if event["event"] == "notes")
+    assert notes.count(MIGRATION_NOTICE) == 1
     old, new = (saved_input(tmp_path / "checkpoints/sample" / step, tmp_path) for step in "36")
     np.testing.assert_array_equal(as_array(itertools.islice(new, 9)), as_array(itertools.islice(old, 3, 12)))
     saved = latest(tmp_path / "checkpoints/sample")

@@ -11,6 +11,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import FIELDS, joined, lane_totals
 from trainer.data.stream.checks import check_kept, survey
+from trainer.data.stream.lane import batches_of, open_lanes
 from trainer.data.tokenization.tokenizer import BYTES
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.parts import ModelSpec
@@ -69,6 +70,15 @@ def on_hosts(pipeline, hosts=1, positions=None):
     runs = np.array_split(range(pipeline.spec.lanes), hosts)
     streams = [pipeline.training_batches(lanes.tolist(), positions) for lanes in runs]
     return map(joined, zip(*streams, strict=False))
+
+
+def held_out_batches(pipeline, lanes):
+    """The held-out text as one mix, before it is told apart by source."""
+    sources, spec = pipeline.dealt(pipeline.scored_corpora(), is_held_out=True), pipeline.spec
+    batches = batches_of(
+        open_lanes(sources, lanes, None), spec.batch_size // spec.lanes, pipeline.make_encoding()
+    )
+    return list(itertools.islice(batches, spec.data.held_out.batches))
 
 
 def as_array(batches):

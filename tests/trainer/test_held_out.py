@@ -5,7 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.corpus import documents, make_pipeline, make_recipe, segments_of, texts_of
+from tests.support.corpus import (
+    documents,
+    held_out_batches,
+    make_pipeline,
+    make_recipe,
+    segments_of,
+    texts_of,
+)
 from trainer.data.stream.held_out import batches_from, held_out_rows
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.metrics import evaluation_metrics
@@ -56,7 +63,7 @@ def test_with_batches_the_text_is_what_it_was_before_it_was_told_apart_by_source
     found = read(pipeline)
 
     assert sorted(texts_of(batch for each in found for batch in each.batches)) == sorted(
-        texts_of(pipeline.held_out_batches([0, 1]))
+        texts_of(held_out_batches(pipeline, [0, 1]))
     )
     assert [{text[0] for text in texts_of(each.batches)} for each in found] == [{"0"}, {"1"}][:count]
 

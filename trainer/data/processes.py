@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, process
+from concurrent.futures import Future, ProcessPoolExecutor, process
+from typing import Any
 
 from trainer.runtime.buckets import configure_buckets
 from trainer.runtime.children import end_with_parent
@@ -14,14 +15,24 @@ from trainer.spec.errors import WorkError
 
 CONTEXT = multiprocessing.get_context("spawn")
 
+_function: Callable[..., Any]  # in each process of a pool
+
 
 @contextlib.contextmanager
-def process_pool(jobs: int | None, tasks: int, set_up: Callable[[], None]) -> Iterator[ProcessPoolExecutor]:
-    """By default one for each core. On leaving, what still runs is killed: to wait could take hours."""
+def process_pool(
+    jobs: int | None, tasks: int, make_function: Callable[[], Callable[..., Any]]
+) -> Iterator[Callable[..., Future[Any]]]:
+    """Yield what submits a call to the function, which each process makes once.
+
+    By default there is one process for each core. On leaving, what still runs is killed, since to wait could
+    take hours.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ProcessPoolExecutor(max(min(jobs or cores, tasks), 1), CONTEXT, functools.partial(_start, set_up))
+    pool = ProcessPoolExecutor(
+        max(min(jobs or cores, tasks), 1), CONTEXT, functools.partial(_start, make_function)
+    )
     try:
-        yield pool
+        yield functools.partial(pool.submit, _call)
     except process.BrokenProcessPool:
         raise WorkError(
             "A process that reads the data died.",
@@ -33,8 +44,13 @@ def process_pool(jobs: int | None, tasks: int, set_up: Callable[[], None]) -> It
         pool.shutdown(cancel_futures=True)
 
 
-def _start(set_up: Callable[[], None]) -> None:
+def _start(make_function: Callable[[], Callable[..., Any]]) -> None:
+    global _function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with_parent()
     configure_buckets()
-    set_up()
+    _function = make_function()
+
+
+def _call(*arguments: Any) -> Any:
+    return _function(*arguments)

@@ -217,8 +217,8 @@ def check_sources(
     plan = _all_of if reads_all else _sample_of
     tasks = [task for key, corpus in corpora.items() for task in plan(key, corpus)]
     progress = {"bytes": 0, "total_bytes": sum(task.piece.size for task in tasks), "documents": 0}
-    with process_pool(jobs, len(tasks), functools.partial(_become_worker, pipeline.portable())) as pool:
-        running = {pool.submit(_scan, task): task for task in tasks}
+    with process_pool(jobs, len(tasks), functools.partial(_make_scanner, pipeline.portable())) as submit:
+        running = {submit(task): task for task in tasks}
         yield {"progress": progress}
         for future in as_completed(running):
             progress["bytes"] += running[future].piece.size
@@ -248,13 +248,7 @@ def _sample_of(key: str, corpus: Corpus) -> Iterator[Task]:
             yield Task(key, piece, budget // places // _CHARACTERS_PER_RECORD, budget // places)
 
 
-_worker: dict[str, Any] = {}
-
-
-def _become_worker(reopen: Callable[[], Pipeline]) -> None:
-    _worker["pipeline"] = reopen()
-    _worker["corpora"] = _corpora(_worker["pipeline"])
-
-
-def _scan(task: Task) -> Scan:
-    return scan_piece(_worker["pipeline"], _worker["corpora"][task.key], task)
+def _make_scanner(reopen: Callable[[], Pipeline]) -> Callable[[Task], Scan]:
+    pipeline = reopen()
+    corpora = _corpora(pipeline)
+    return lambda task: scan_piece(pipeline, corpora[task.key], task)

@@ -8,7 +8,7 @@ import functools
 import glob
 import queue
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -221,9 +221,9 @@ def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterat
     ]
     reports = CONTEXT.Queue()
     with process_pool(
-        job.conversion.jobs, len(waiting), functools.partial(_become_worker, reports, job)
-    ) as pool:
-        running = {pool.submit(_run_unit, number, units[number], marks[number]): number for number in waiting}
+        job.conversion.jobs, len(waiting), functools.partial(_make_writer, reports, job)
+    ) as submit:
+        running = {submit(number, units[number], marks[number]): number for number in waiting}
         while running:
             finished, _ = wait(running, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
             with contextlib.suppress(queue.Empty):
@@ -238,16 +238,7 @@ def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterat
             yield {"progress": {"bytes": done, "total_bytes": sum(sizes), "documents": documents}}
 
 
-_worker: dict[str, Any] = {}
-
-
-def _become_worker(reports: Any, job: _Job) -> None:
-    conversion, manifest = job.conversion, job.manifest
-    tokenizer = _tokenizer(conversion, job.storage, job.tokenizer_revision, manifest.conventions)
-    _worker["writer"] = UnitWriter(
-        _corpus(job, tokenizer), tokenizer, Folder(conversion.out), manifest.shard_bytes, reports.put
-    )
-
-
-def _run_unit(number: int, pieces: list[Piece], mark: Mark) -> Mark:
-    return _worker["writer"].write(number, pieces, mark)
+def _make_writer(reports: Any, job: _Job) -> Callable[[int, list[Piece], Mark], Mark]:
+    manifest, folder = job.manifest, Folder(job.conversion.out)
+    tokenizer = _tokenizer(job.conversion, job.storage, job.tokenizer_revision, manifest.conventions)
+    return UnitWriter(_corpus(job, tokenizer), tokenizer, folder, manifest.shard_bytes, reports.put).write

@@ -5,7 +5,6 @@ and its packers are slower and leave more padding. It also imports JAX, which th
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -61,14 +60,13 @@ class Pipeline:
 
     def open_training(self) -> OpenLanes:
         """For several runs of lanes, which then share the work of dealing the sources."""
-        return self._opener(self.dealt(self.training_corpora(), is_held_out=False))
+        sources = self.dealt(self.training_corpora(), is_held_out=False)
+        rows_per_lane = self.spec.batch_size // self.spec.lanes
 
-    def held_out_batches(self, lanes: Sequence[int]) -> list[HostBatch]:
-        held_out = self.spec.data.held_out
-        if held_out is None:
-            return []
-        batches = self._opener(self.dealt(self.scored_corpora(), is_held_out=True))(lanes, None)
-        return list(itertools.islice(batches, held_out.batches))
+        def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
+            yield from batches_of(open_lanes(sources, lanes, positions), rows_per_lane, self.make_encoding())
+
+        return batches
 
     def scored_corpora(self) -> dict[str, Corpus]:
         """Those that the held-out text comes from."""
@@ -139,15 +137,6 @@ class Pipeline:
             deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
             for key, corpus in zip(self.shuffle_keys or corpora, corpora.values(), strict=True)
         ]
-
-    def _opener(self, sources: list[DealtSource]) -> OpenLanes:
-        spec = self.spec
-
-        def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
-            opened = open_lanes(sources, lanes, positions)
-            yield from batches_of(opened, spec.batch_size // spec.lanes, self.make_encoding())
-
-        return batches
 
 
 def _for_evaluation(corpus: Corpus, *, is_even: bool) -> Corpus:
