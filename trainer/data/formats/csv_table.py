@@ -16,11 +16,13 @@ from trainer.data.formats.reader import (
     Entry,
     Reader,
     Record,
+    decoded,
     is_unicode,
+    line_text,
     not_utf8,
+    read_shape,
     too_large,
 )
-from trainer.data.formats.text_file import decoded, line_text, read_shape
 from trainer.spec.errors import RequestError, counted
 from trainer.spec.sources.fields import Spelled
 

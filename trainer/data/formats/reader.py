@@ -1,6 +1,7 @@
-"""What all readers have in common: records, their faults, and opening and decompressing a file."""
+"""What all readers have in common: records, their faults, and opening, decompressing and decoding a file."""
 
 import abc
+import contextlib
 import io
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,11 @@ from isal import isal_zlib
 
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.storage import Storage
+from trainer.data.sources.text_shape import HEAD_BYTES, TextShape, settles_shape, shape_of
+from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import Compression, compression_of
+from trainer.spec.text import BYTE_ORDER_MARK
 
 MAX_RECORD_BYTES = 64 << 20
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
@@ -161,3 +165,36 @@ class _Gunzip(io.RawIOBase):
                 return len(plain)
             if not rest and not self._member.eof:
                 raise EOFError("Compressed file ended before the end-of-stream marker was reached")
+
+
+def read_shape(reader: Reader, stream: io.BufferedReader, *, reads_whole_head: bool = False) -> TextShape:
+    """Leave `stream` at its start. Damage ends the head, and the reader then meets it again."""
+    head, plain = b"", reader.decompressed(stream)
+    with contextlib.suppress(*DAMAGE):
+        while len(head) < HEAD_BYTES and (more := plain.read1(HEAD_BYTES - len(head))):
+            head += more
+            if not reads_whole_head and settles_shape(head):
+                break
+    stream.seek(0)
+    encoding = reader.options.source.encoding
+    shape = shape_of(reader.path, head, encoding)
+    # Zero bytes are valid UTF-8, so the decoder would let a run train on such a file.
+    start = head[:64].decode(shape.codec, "ignore")
+    if not encoding and start.count("\0") > max(len(start) // 4, 1):
+        raise RequestError(
+            f"{reader.path} is not UTF-8 text: it is full of zero bytes.",
+            hint="If it is text, name its `encoding` in the source, such as utf-16-le or utf-32.",
+        )
+    return shape
+
+
+def decoded(plain: io.BufferedReader, shape: TextShape) -> io.TextIOWrapper:
+    """Bytes that are not text spoil only their own record, if the codec allows that."""
+    errors = "strict" if shape.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    return io.TextIOWrapper(plain, shape.codec, errors, shape.newline)
+
+
+def line_text(line: bytes | str, errors: str = "strict") -> str:
+    """Any line may start with a byte order mark, since `cat` keeps that of each file that it joins."""
+    text = line.decode("utf-8", errors) if isinstance(line, bytes) else line
+    return text.removeprefix(BYTE_ORDER_MARK)
