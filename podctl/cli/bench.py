@@ -1,6 +1,5 @@
 """`bench`."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -46,11 +45,11 @@ def bench(
     """
     from podctl.operations import tune as tuning
     from podctl.operations.bench import run_bench, take_pod
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.launch_progress import OperationDisplay
 
     target = choose_pod(pod, zone, project)
     with (
-        closing(ToolDisplay()) as display,
+        OperationDisplay() as display,
         take_pod(target, platform and platform.value, cpu_devices or 1, timeout, display) as taken,
     ):
         found = tuning.tune(taken, display) if tune else run_bench(taken)

@@ -1,6 +1,5 @@
 """`data preview`, `data check` and `data prepare`."""
 
-from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -64,19 +63,14 @@ def preview(
     from podctl.runs.origins import open_recipe
     from podctl.views import console
     from podctl.views.data import row_view, summary_view
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.launch_progress import OperationDisplay
 
-    with closing(ToolDisplay()) as display:
-        summary = data.preview(
-            open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage),
-            hardware,
-            optional_pod(pod, zone, project),
-            display,
-            console.print_json if as_json else lambda row: console.show(row_view(row)),
-            hosts=hosts,
-            steps=steps,
-            max_rows=4 if rows is None and not as_json else rows,
-        )
+    draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
+    resolved, target = data.resolve_recipe(draft, hardware), optional_pod(pod, zone, project)
+    show_row = console.print_json if as_json else lambda row: console.show(row_view(row))
+    rows = 4 if rows is None and not as_json else rows
+    with OperationDisplay() as display:
+        summary = data.preview(resolved, target, display, show_row, hosts=hosts, steps=steps, max_rows=rows)
     (console.err if as_json else console.out).print(summary_view(summary))
 
 
@@ -107,18 +101,13 @@ def check(
     from podctl.operations import data
     from podctl.runs.origins import open_recipe
     from podctl.views import console
-    from podctl.views.data_check import report_view
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.data import report_view
+    from podctl.views.launch_progress import OperationDisplay
 
-    with closing(ToolDisplay()) as display:
-        report = data.check(
-            open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage),
-            hardware,
-            optional_pod(pod, zone, project),
-            display,
-            reads_all=reads_all,
-            jobs=jobs,
-        )
+    draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
+    resolved, target = data.resolve_recipe(draft, hardware), optional_pod(pod, zone, project)
+    with OperationDisplay() as display:
+        report = data.check(resolved, target, display, reads_all=reads_all, jobs=jobs)
     if as_json:
         console.print_json(report)
     else:
@@ -168,11 +157,11 @@ def prepare(
     from podctl.operations import data
     from podctl.views import console
     from podctl.views.data import prepared_lines
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.launch_progress import OperationDisplay
 
     out = output_folder(out, "OUT", target := optional_pod(pod, zone, project))
     try:
-        with closing(ToolDisplay()) as display:
+        with OperationDisplay() as display:
             summary = data.prepare(
                 source,
                 overrides or (),

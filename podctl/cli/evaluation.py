@@ -1,25 +1,19 @@
 """`eval`."""
 
+import functools
 import os
-from contextlib import closing
 from typing import Annotated, Any
 
 import typer
 
-from podctl.cli.models import (
-    MAX_TOKENS,
-    Dtype,
-    ModelName,
-    OverPod,
-    PodPlatform,
-    Step,
-)
+from podctl.cli.models import MAX_TOKENS, Dtype, ModelName, OverPod, PodPlatform, Step
 from podctl.cli.options import AsJson, CpuDevices, Project, Zone, optional_pod
 from trainer.spec.errors import RequestError
 
 _SOURCE_ROWS = 64
 _MOST = 2**31 - 1
-_BENCHMARKS, _PERPLEXITY = "Benchmarks", "Perplexity on a SOURCE"
+_benchmark_option = functools.partial(typer.Option, rich_help_panel="Benchmarks")
+_source_option = functools.partial(typer.Option, rich_help_panel="Perplexity on a SOURCE")
 
 
 def evaluate(
@@ -32,57 +26,40 @@ def evaluate(
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="A,B",
-            help="Run these tasks, groups or tags of lm-evaluation-harness. * is a wildcard.",
-            rich_help_panel=_BENCHMARKS,
+        _benchmark_option(
+            metavar="A,B", help="Run these tasks, groups or tags of lm-evaluation-harness. * is a wildcard."
         ),
     ] = None,
     include_path: Annotated[
         str | None,
-        typer.Option(
-            metavar="DIR",
-            help="Also look for task files below this folder. Yours win over stock tasks.",
-            rich_help_panel=_BENCHMARKS,
+        _benchmark_option(
+            metavar="DIR", help="Also look for task files below this folder. Yours win over stock tasks."
         ),
     ] = None,
     num_fewshot: Annotated[
         int | None,
-        typer.Option(
+        _benchmark_option(
             min=0,
             max=_MOST,
             metavar="N",
             help="Put N solved examples before each question. Default: the task's number.",
-            rich_help_panel=_BENCHMARKS,
         ),
     ] = None,
     limit: Annotated[
         int | None,
-        typer.Option(
-            min=1,
-            max=_MOST,
-            metavar="N",
-            help="Score only the first N documents of each task.",
-            rich_help_panel=_BENCHMARKS,
+        _benchmark_option(
+            min=1, max=_MOST, metavar="N", help="Score only the first N documents of each task."
         ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Set a key of the source, such as text, split or where.",
-            rich_help_panel=_PERPLEXITY,
+        _source_option(
+            "--set", metavar="KEY=VALUE", help="Set a key of the source, such as text, split or where."
         ),
     ] = None,
     rows: Annotated[
         int | None,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="Score at most N rows, or all with 0. Default: 64.",
-            rich_help_panel=_PERPLEXITY,
-        ),
+        _source_option(min=0, metavar="N", help="Score at most N rows, or all with 0. Default: 64."),
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Use the chat template. In a SOURCE, score only the answers.")
@@ -126,9 +103,11 @@ def evaluate(
     """
     from podctl.operations import models
     from podctl.runs.origins import models_named
+    from podctl.runs.records.scores import scores_in
     from podctl.views import console
     from podctl.views.data import tally_warnings
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.scores import perplexity_line, scores_table
     from trainer.spec.recipe.evaluation import task_names
 
     names = task_names(",".join(tasks or ()))
@@ -145,29 +124,25 @@ def evaluate(
         )
     every = [models.NamedModel.find(each, step, must_generate=True) for each in models_named(model)]
     target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
-    of_tasks = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
+    options = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
+    benchmarks = {"tasks": names, "chat": chat, **options} if names else None
     max_rows = _SOURCE_ROWS if rows is None else rows or None
+    scored = None if source is None else models.SourceToScore(source, overrides or (), length, chat, max_rows)
     for named in every:
-        with closing(ToolDisplay()) as display:
-            found = models.evaluate(
-                named,
-                target,
-                display,
-                tasks={"tasks": names, "chat": chat, **of_tasks} if names else None,
-                source=None
-                if source is None
-                else models.SourceToScore(source, overrides or (), length, chat, max_rows),
-                dtype=dtype and dtype.value,
-            )
-        tally = found.pop("tally", None)
-        for line in tally_warnings(tally, found["length"], is_scored=True) if tally else ():
+        with OperationDisplay() as display:
+            scores = models.evaluate(named, target, display, benchmarks, scored, dtype and dtype.value)
+        tally = scores.pop("tally", None)
+        for line in tally_warnings(tally, scores["length"], is_scored=True) if tally else ():
             console.note(line)
         if as_json:
-            console.print_json(found if named.text == model else {"run": named.text, **found})
+            console.print_json(scores if named.text == model else {"run": named.text, **scores})
             continue
         if named.text != model:
             console.say(f"=== {named.text} ===")
-        _show(found)
+        if "results" in scores:
+            console.show(scores_table(scores_in(scores)))
+        if "perplexity" in scores:
+            console.say(perplexity_line(scores))
 
 
 def _refuse_unused(needed: str, is_given: bool, **options: Any) -> None:
@@ -176,14 +151,3 @@ def _refuse_unused(needed: str, is_given: bool, **options: Any) -> None:
             f"--{unused[0].replace('_', '-')} has no effect without {needed}.",
             hint="See `podctl eval --help`.",
         )
-
-
-def _show(found: dict[str, Any]) -> None:
-    from podctl.runs.records.scores import scores_in
-    from podctl.views import console
-    from podctl.views.scores import perplexity_line, scores_table
-
-    if "results" in found:
-        console.show(scores_table(scores_in(found)))
-    if "perplexity" in found:
-        console.say(perplexity_line(found))

@@ -1,9 +1,9 @@
 """`export` and `generate`, and what `eval` shares with them."""
 
+import functools
 import math
 import secrets
 import sys
-from contextlib import closing
 from enum import StrEnum
 from typing import Annotated
 
@@ -41,7 +41,7 @@ PodPlatform = Annotated[
     ),
 ]
 MAX_TOKENS = 1 << 17
-_SAMPLING = "Sampling"
+_sampling_option = functools.partial(typer.Option, rich_help_panel="Sampling")
 _LOAD_A_SCORER = (
     "peft takes the base's config. So load it with num_labels=1, and then set the config's pad_token_id to "
     "that of this folder's tokenizer."
@@ -108,23 +108,16 @@ def export(
     from podctl.operations import models
     from podctl.runs.origins import models_named
     from podctl.views import console
-    from podctl.views.tool_progress import ToolDisplay
+    from podctl.views.launch_progress import OperationDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
 
     every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
     folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
+    shard_bytes = None if only_adapter else shard_size << 20
     for named in every:
         out = folder if named.text == model else f"{folder}/{named.text}"
-        with closing(ToolDisplay()) as display:
-            made = models.export(
-                named,
-                target,
-                display,
-                out=out,
-                dtype=dtype and dtype.value,
-                shard_bytes=shard_size << 20,
-                only_adapter=only_adapter,
-            )
+        with OperationDisplay() as display:
+            made = models.export(named, target, display, out, dtype and dtype.value, shard_bytes)
         if made["kept_bytes"]:
             console.note(
                 f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."
@@ -151,33 +144,21 @@ def generate(
         str | None, typer.Option(metavar="TEXT", help="Add this system message. Implies --chat.")
     ] = None,
     max_tokens: Annotated[
-        int,
-        typer.Option(
-            min=1, max=MAX_TOKENS, metavar="N", help="Generate at most N tokens.", rich_help_panel=_SAMPLING
-        ),
+        int, _sampling_option(min=1, max=MAX_TOKENS, metavar="N", help="Generate at most N tokens.")
     ] = 128,
     temperature: Annotated[
-        float,
-        typer.Option(
-            min=0, metavar="T", help="Sample at this temperature. 0 is greedy.", rich_help_panel=_SAMPLING
-        ),
+        float, _sampling_option(min=0, metavar="T", help="Sample at this temperature. 0 is greedy.")
     ] = 0,
     top_p: Annotated[
         float,
-        typer.Option(
-            metavar="P",
-            help="Sample from the likeliest tokens whose probabilities add up to P.",
-            rich_help_panel=_SAMPLING,
+        _sampling_option(
+            metavar="P", help="Sample from the likeliest tokens whose probabilities add up to P."
         ),
     ] = 1,
     seed: Annotated[
         int | None,
-        typer.Option(
-            min=0,
-            max=2**31 - 1,
-            metavar="N",
-            help="Seed the sampling. Default: a new seed each time.",
-            rich_help_panel=_SAMPLING,
+        _sampling_option(
+            min=0, max=2**31 - 1, metavar="N", help="Seed the sampling. Default: a new seed each time."
         ),
     ] = None,
     step: Step = None,
@@ -198,8 +179,8 @@ def generate(
     """
     from podctl.operations import models
     from podctl.views import console
+    from podctl.views.launch_progress import OperationDisplay
     from podctl.views.text import printable
-    from podctl.views.tool_progress import ToolDisplay
     from trainer.spec.text import decode
 
     if not 0 < top_p <= 1 or not math.isfinite(temperature):
@@ -218,14 +199,11 @@ def generate(
     ]
     named = models.NamedModel.find(model, step, must_generate=True)
     target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
-    with closing(ToolDisplay()) as display:
+    seed = secrets.randbits(31) if seed is None else seed
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    with OperationDisplay() as display:
         made = models.generate(
-            named,
-            target,
-            display,
-            prompt=turns if chat or system is not None else text,
-            seed=secrets.randbits(31) if seed is None else seed,
-            rules={"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p},
+            named, target, display, turns if chat or system is not None else text, seed, sampling
         )
     print(printable(made["text"]) if console.out.is_terminal else made["text"], flush=True)
     if not made["has_stopped"] and console.err.is_terminal:

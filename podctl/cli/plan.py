@@ -1,7 +1,7 @@
 """`plan`."""
 
+import functools
 import math
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from podctl.planning.report import Plan
 
 _USUAL_MFU = 0.4
-_SEARCH, _COMPILER = "Search", "The TPU compiler"
+_search_option = functools.partial(typer.Option, rich_help_panel="Search")
+_compiler_option = functools.partial(typer.Option, rich_help_panel="The TPU compiler")
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 
@@ -46,58 +47,40 @@ def plan(
         bool, typer.Option("--quick", help="Give an estimate at once, without the compiler.")
     ] = False,
     fit: Annotated[
-        bool,
-        typer.Option(
-            "--fit", help="Find the cheapest mesh, remat and accumulation that fit.", rich_help_panel=_SEARCH
-        ),
+        bool, _search_option("--fit", help="Find the cheapest mesh, remat and accumulation that fit.")
     ] = False,
     largest: Annotated[
         bool,
-        typer.Option(
-            "--largest",
-            help="Find the largest model with the recipe's proportions that the pod can train.",
-            rich_help_panel=_SEARCH,
+        _search_option(
+            "--largest", help="Find the largest model with the recipe's proportions that the pod can train."
         ),
     ] = False,
     tokens: Annotated[
         str | None,
-        typer.Option(
-            metavar="N",
-            help="Budget for this many tokens, such as 300B, with --days. Default: the recipe's.",
-            rich_help_panel=_SEARCH,
+        _search_option(
+            metavar="N", help="Budget for this many tokens, such as 300B, with --days. Default: the recipe's."
         ),
     ] = None,
     days: Annotated[
-        float | None,
-        typer.Option(metavar="N", help="Limit --largest to what trains in N days.", rich_help_panel=_SEARCH),
+        float | None, _search_option(metavar="N", help="Limit --largest to what trains in N days.")
     ] = None,
     mfu: Annotated[
         float | None,
         typer.Option(metavar="SHARE", help=f"Assume this MFU for the total time. Default: {_USUAL_MFU}."),
     ] = None,
     timeout: Annotated[
-        int,
-        typer.Option(
-            min=1,
-            metavar="SECONDS",
-            help="Give up on a compile that takes longer.",
-            rich_help_panel=_COMPILER,
-        ),
+        int, _compiler_option(min=1, metavar="SECONDS", help="Give up on a compile that takes longer.")
     ] = 1200,
     max_memory: Annotated[
         float | None,
-        typer.Option(
-            metavar="GIB",
-            help="Give up on a compile that needs more memory. Default: 90% of what is free.",
-            rich_help_panel=_COMPILER,
+        _compiler_option(
+            metavar="GIB", help="Give up on a compile that needs more memory. Default: 90% of what is free."
         ),
     ] = None,
     no_cache: Annotated[
         bool,
-        typer.Option(
-            "--no-cache",
-            help="Compile again, even if the answer is cached in $PODCTL_HOME/plans.",
-            rich_help_panel=_COMPILER,
+        _compiler_option(
+            "--no-cache", help="Compile again, even if the answer is cached in $PODCTL_HOME/plans."
         ),
     ] = False,
     as_json: AsJson = False,
@@ -122,11 +105,11 @@ def plan(
         podctl plan llama --accelerator v6e-64 --largest --tokens 300B --days 30
     """
     from podctl import shipped
-    from podctl.planning.request import make_planner
+    from podctl.planning.planner import make_planner
     from podctl.runs.origins import open_recipe
     from podctl.views import console
+    from podctl.views.launch_progress import OperationDisplay
     from podctl.views.plan import advice_lines, plan_view
-    from podctl.views.tool_progress import ToolDisplay
 
     if fit and largest:
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
@@ -148,7 +131,7 @@ def plan(
         )
         return planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
 
-    with closing(ToolDisplay()) as display:
+    with OperationDisplay() as display:
         if quick:
             result = answer(None)
         else:

@@ -39,8 +39,8 @@ from trainer.spec.sources.files import (
 from trainer.spec.sources.marks import find_marks, has_marks
 from trainer.spec.storage.pins import split_checkpoint
 
-MAX_STAGED_BYTES = 256 << 20
-MAX_STAGED_FILES = 10_000
+MAX_SENT_BYTES = 256 << 20
+MAX_SENT_FILES = 10_000
 _READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
@@ -123,7 +123,7 @@ def _task_files(named: NamedFiles) -> list[str]:
 
 
 def _is_small(files: list[str]) -> bool:
-    return len(files) <= MAX_STAGED_FILES and sum(map(os.path.getsize, files)) <= MAX_STAGED_BYTES
+    return len(files) <= MAX_SENT_FILES and sum(map(os.path.getsize, files)) <= MAX_SENT_BYTES
 
 
 def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
@@ -156,7 +156,7 @@ def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
         elif lacking := _workers_lacking(glob.escape(path), fleet):
             raise named.place_of(*key).error(
                 f"{dotted(key)}: {path} is not on {lacking}, and launch sends only safetensors of up "
-                f"to {MAX_STAGED_BYTES >> 20} MiB.",
+                f"to {MAX_SENT_BYTES >> 20} MiB.",
                 "Put it in a bucket, on the Hub, or on a disk that the workers share.",
             )
 
@@ -186,7 +186,7 @@ def _data_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
             if matches:
                 raise place.error(
                     f"{source.label} is not on {lacking}, and is past the limit of "
-                    f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
+                    f"{MAX_SENT_BYTES >> 20} MiB and {MAX_SENT_FILES:,} files that launch sends.",
                     "Put it in a bucket, on the Hub, or on a disk that the workers share.",
                 )
             raise place.error(
@@ -209,7 +209,7 @@ def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
 
 
 def _workers_lacking(pattern: str, fleet: Fleet | None) -> str | None:
-    if fleet is None:  # The tool runs on this machine, and reports what it does not find.
+    if fleet is None:  # The operation runs on this machine, and reports what it does not find.
         return None
     lacking = [
         index

@@ -36,18 +36,8 @@ _SENT_TO_EVERY_POD = (
     "UV_PYTHON_INSTALL_MIRROR",
 )
 _SENT_TO_LOCAL_PODS = (
-    *(
-        "HF_",
-        "UV_",
-        "JAX_",
-        "XLA_",
-        "CUDA_",
-        "OMP_",
-        "OPENBLAS_",
-        "GOOGLE_",
-        "CLOUDSDK_",
-        "STORAGE_EMULATOR_",
-    ),
+    *("HF_", "UV_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_"),
+    *("JAX_", "XLA_", "CUDA_", "OMP_", "OPENBLAS_"),
     *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
 )
 
@@ -59,6 +49,8 @@ KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 
+# Opening a TPU would take it from a run, or hang.
+CPU_ONLY = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONUTF8": "1", "TQDM_DISABLE": "1"}
 
 Facts = Mapping[int, WorkerFacts]
 
@@ -80,6 +72,10 @@ class Environment:
     def bytes_to_install(self) -> int:
         return _BYTES_TO_INSTALL[self.extra.partition("+")[0]]
 
+    def base_python(self, pythons: Mapping[str, str]) -> str:
+        """Return a machine's own Python of this version, or else the version for uv to fetch."""
+        return pythons.get(self.python_version, self.python_version)
+
 
 def choose_environment(
     platform: str | None,
@@ -89,17 +85,15 @@ def choose_environment(
     with_eval: bool = False,
     requirements: Iterable[str] = (),
 ) -> Environment:
-    """One Python version for all workers: the lock gives each version its own JAX, and they do not mix.
+    """All workers get one Python version, since the lock gives each version a JAX that mixes with no other.
 
     With no platform, it has only the packages that podctl itself needs.
     """
     common = sorted(set(TRAINER_PYTHONS).intersection(*pythons))
-    return Environment(
-        _EXTRAS[platform] + "+wandb" * with_wandb + "+eval" * with_eval,
-        common[-1] if common else _FETCHED_PYTHON,
-        lock_digests()[platform == "tpu"],
-        tuple(sorted(requirements)),
-    )
+    extra = _EXTRAS[platform] + ("+wandb" if with_wandb else "") + ("+eval" if with_eval else "")
+    usual, with_libtpu = lock_digests()
+    digest = with_libtpu if platform == "tpu" else usual
+    return Environment(extra, common[-1] if common else _FETCHED_PYTHON, digest, tuple(sorted(requirements)))
 
 
 def lock_digests() -> list[str]:

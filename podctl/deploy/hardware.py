@@ -13,7 +13,7 @@ from trainer.spec.accelerators import (
     canonical_hardware_name,
     parse_accelerator,
 )
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import RequestError, WorkError, counted
 
 _ON_PURPOSE = "To train on the workers' CPUs on purpose, pass --platform cpu."
 
@@ -33,7 +33,7 @@ class Hardware:
     def __str__(self) -> str:
         kind = self.accelerator.name if self.accelerator else self.platform.upper()
         slices = f" in {self.slices} slices" if self.slices > 1 else ""
-        return f"{self.devices} {kind} device{'s' if self.devices > 1 else ''}{slices}"
+        return counted(self.devices, f"{kind} device") + slices
 
 
 def sections_for(hardware: str) -> list[str]:

@@ -19,7 +19,7 @@ class Progress(Protocol):
         """What one worker is busy with now. Called from that worker's thread."""
 
 
-class ToolProgress(Progress, Protocol):
+class OperationProgress(Progress, Protocol):
     def advance(self, progress: Mapping[str, int]) -> None:
         """`bytes` of `total_bytes`, and maybe `documents`."""
 

@@ -1,11 +1,17 @@
-"""One run or tool at a time has a pod's accelerators."""
+"""Reserve a pod's accelerators for one run or operation at a time, and check that its TPUs can be opened."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from podctl.deploy.progress import Progress
+from podctl.pods.pod import Pod
 from podctl.pods.workers import Worker
 from podctl.remote.agents.fleet import Fleet
+from podctl.remote.doctor.findings import Finding
+from podctl.remote.doctor.tpu_findings import holder_findings, locked_memory_findings, stale_lock_findings
+from podctl.remote.ranges import name_workers
 from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.protocol.facts import TpuFacts
 from trainer.spec.errors import WorkError
 
 _SECONDS_TO_LET_GO = 10
@@ -28,7 +34,7 @@ def reserve(fleet: Fleet, pod: str, run: str) -> None:
 
 
 def wait_until_free(workers: Sequence[Worker], run: str) -> None:
-    """After a cancelled staging: an agent keeps its worker until it has ended its install or set-up."""
+    """Call this after a cancelled launch. An agent keeps its worker until its install or set-up has ended."""
     deadline = time.monotonic() + _SECONDS_TO_LET_GO
     with Fleet(workers) as fleet:
         waiting = list(range(len(workers)))
@@ -37,4 +43,42 @@ def wait_until_free(workers: Sequence[Worker], run: str) -> None:
                 lambda agent: agent.call(calls.reserved_by), waiting, _SECONDS_TO_LET_GO
             ).values
             waiting = [index for index, holder in holders.items() if holder == run]
-            time.sleep(0.1 * bool(waiting))
+            if waiting:
+                time.sleep(0.1)
+
+
+def check_tpus(pod: Pod, fleet: Fleet, progress: Progress, *, must_be_free: bool) -> None:
+    """Call once the pod is reserved. A program of the user's own may not need the TPU, and is only warned."""
+    facts = _facts_once_booted(fleet, progress)
+    in_the_way = {
+        index: fact for index, fact in facts.items() if fact["lock"] and not fact["lock"]["can_open"]
+    }
+    obstacles = [*holder_findings(pod.name, facts), *stale_lock_findings(pod.name, in_the_way)]
+    if obstacles and must_be_free:
+        raise WorkError(
+            "\n".join([f"The TPU of {pod.name} is not free.", *_lines(obstacles)]),
+            hint="\n".join(dict.fromkeys(str(finding.fix) for finding in obstacles)),
+        )
+    for finding in [*obstacles, *locked_memory_findings(pod.name, facts)]:
+        progress.say(f"warning: {next(_lines([finding]))} {finding.fix}")
+
+
+def _facts_once_booted(fleet: Fleet, progress: Progress) -> Mapping[int, TpuFacts]:
+    """On a VM that has just booted, sshd may be up before the TPU's driver is."""
+    while True:
+        facts = fleet.call(calls.examine_tpu).require_all()
+        booting = [
+            index
+            for index, fact in facts.items()
+            if fact["tpu_chips"]
+            and not fact["has_device_files"]
+            and time.time() < fleet.workers[index].booting_until
+        ]
+        if not booting:
+            return facts
+        progress.waiting(name_workers(booting), "waiting for the TPU's device files")
+        time.sleep(1)
+
+
+def _lines(findings: list[Finding]) -> Iterator[str]:
+    return (f"{name_workers(finding.workers)}: {finding.message}" for finding in findings)

@@ -1,37 +1,90 @@
-"""Put the bundle and the environment on every worker."""
+"""Put code and an environment on every worker, for a launch, an operation or the uploader."""
 
 import functools
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
-from podctl.deploy.environment import TRAINER_PYTHONS, Environment, Facts, locked_uv
+from podctl.deploy.environment import CPU_ONLY, TRAINER_PYTHONS, Environment, Facts, locked_uv
+from podctl.deploy.launched_files import STAGED_ROOT
 from podctl.deploy.progress import READY, Progress
 from podctl.remote.agents.agent import Agent
-from podctl.remote.agents.fleet import Fleet
+from podctl.remote.agents.fleet import Fleet, Outcomes
 from podctl.remote.ranges import name_workers
 from podctl.remote.transfer.bundle import Bundle, send_bundle
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import WorkError
+from trainer.spec.operations import REQUEST_VARIABLE, Reply, Request, reply_in
 
+T = TypeVar("T")
+
+# -P keeps the current folder, which may hold a trainer.py of the user's, off the module path.
+OPERATION_ARGUMENTS = ["-P", "-m", "trainer.operations"]
 _BYTES_FOR_LOGS = 100 << 20
 
 
 @dataclass(frozen=True)
-class Staged:
+class Deployed:
+    """Where one worker has the trainer's bundle and its Python."""
+
     bundle_folder: str
     python: str
     files_sent: int
+
+    @property
+    def files_root(self) -> str:
+        return f"{self.bundle_folder}/{STAGED_ROOT}"
+
+    @property
+    def operation_command(self) -> list[str]:
+        return [self.python, *OPERATION_ARGUMENTS, self.files_root]
+
+    def search_path(self, variables: Mapping[str, str]) -> str:
+        """Return a PYTHONPATH that has the bundle before any folders in the user's `variables`."""
+        return ":".join(filter(None, [self.bundle_folder, variables.get("PYTHONPATH")]))
+
+    def ask(
+        self, fleet: Fleet, request: Request[Reply], variables: Mapping[str, str] = {}
+    ) -> Outcomes[Reply]:
+        """Run a short operation on worker 0's CPU, through the agent that is already connected there."""
+        variables = {
+            **variables,
+            **CPU_ONLY,
+            "PYTHONPATH": self.search_path(variables),
+            REQUEST_VARIABLE: request.encode({}),
+        }
+
+        def perform(agent: Agent) -> Reply:
+            output = agent.call(calls.output_of, command=self.operation_command, variables=variables)
+            return reply_in(json.loads(output.splitlines()[-1]) if output else {}, 0)
+
+        return fleet.each(perform, [0])
 
 
 def describe_workers(fleet: Fleet) -> Facts:
     return fleet.call(calls.describe, python_versions=TRAINER_PYTHONS).require_all()
 
 
-def stage(
+def prepare_workers(
+    fleet: Fleet, progress: Progress, prepare: Callable[[Agent, calls.Report], T]
+) -> Mapping[int, T]:
+    """Call `prepare` for all workers at once, and show what each is doing until it is ready."""
+
+    def prepare_one(agent: Agent) -> T:
+        report = functools.partial(progress.activity, agent.worker.index)
+        result = prepare(agent, report)
+        report(READY)
+        return result
+
+    return fleet.each(prepare_one).require_all()
+
+
+def deploy(
     fleet: Fleet, bundle: Bundle, environment: Environment, facts: Facts, progress: Progress
-) -> Mapping[int, Staged]:
-    found = fleet.call(calls.find_environment, name=environment.name).require_all()
-    bare = [index for index, python in found.items() if python is None]
+) -> Mapping[int, Deployed]:
+    installed = fleet.call(calls.find_environment, name=environment.name).require_all()
+    bare = [index for index, python in installed.items() if python is None]
     for index, worker in facts.items():
         needed = bundle.size + _BYTES_FOR_LOGS + (environment.bytes_to_install if index in bare else 0)
         if worker["free_bytes"] < needed:
@@ -45,28 +98,25 @@ def stage(
         owner = "trainer" if is_trainers else "uploader"
         progress.say(f"Installing the {owner}'s environment on {name_workers(bare)}. This happens once.")
 
-    def stage_one(agent: Agent) -> Staged:
-        index = agent.worker.index
-        report = functools.partial(progress.activity, index)
-        delivery = send_bundle(agent, bundle, report)
-        python = found[index] or agent.call(
+    def deploy_to(agent: Agent, report: calls.Report) -> Deployed:
+        index, delivery = agent.worker.index, send_bundle(agent, bundle, report)
+        python = installed[index] or agent.call(
             calls.build_environment,
             report=report,
             name=environment.name,
             bundle=delivery.folder,
             extra=environment.extra,
-            python=facts[index]["pythons"].get(environment.python_version, environment.python_version),
+            python=environment.base_python(facts[index]["pythons"]),
             uv=uv,
             requirements=list(environment.requirements),
         )
-        report(READY)
-        return Staged(delivery.folder, python, delivery.files_sent)
+        return Deployed(delivery.folder, python, delivery.files_sent)
 
-    staged = fleet.each(stage_one).require_all()
-    sent = max(worker.files_sent for worker in staged.values())
+    deployed = prepare_workers(fleet, progress, deploy_to)
     if is_trainers:
+        sent = max(worker.files_sent for worker in deployed.values())
         progress.say(
-            f"Staged: sent {sent} of {len(bundle.sources)} files, "
+            f"Deployed: sent {sent} of {len(bundle.sources)} files, "
             f"{'installed' if bare else 'reused'} the environment {environment.name}."
         )
-    return staged
+    return deployed

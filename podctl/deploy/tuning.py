@@ -17,7 +17,7 @@ from podctl.deploy.environment import Environment, pinned_versions
 from podctl.deploy.hardware import Hardware
 from podctl.home import home
 from podctl.stored import Stored
-from trainer.spec.errors import RequestError, UserError
+from trainer.spec.errors import RequestError, UserError, counted
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 
 _FLAG = re.compile(r"--xla_\w+=\w+", re.ASCII)
@@ -133,7 +133,7 @@ def tuned_variables(
 
 
 def count_flags(flags: list[str]) -> str:
-    return f"{len(flags) or 'no'} XLA flag{'s' * (len(flags) != 1)}"
+    return counted(len(flags), "XLA flag") if flags else "no XLA flags"
 
 
 def _usable_tunings(kind: str, say: Callable[[str], None]) -> dict[Path, Tuning]:

@@ -5,17 +5,28 @@ from collections.abc import Mapping
 from podctl.deploy.bundle import trainer_bundle
 from podctl.deploy.environment import Facts, choose_environment, pythons_of
 from podctl.deploy.progress import Progress
-from podctl.deploy.stage import Staged, stage
+from podctl.deploy.stage import Deployed, deploy
 from podctl.remote.agents.fleet import Fleet
 
 
-def stage_uploader(fleet: Fleet, facts: Facts, progress: Progress) -> Mapping[int, Staged]:
-    """Its environment has Google's storage client, and none of the trainer's packages."""
+def stage_uploader(fleet: Fleet, facts: Facts, progress: Progress) -> Mapping[int, Deployed]:
+    """Deploy only the uploader, whose environment has none of the trainer's packages.
+
+    A user's program needs it, and so does a pod that is about to be deleted.
+    """
     environment = choose_environment(None, pythons_of(facts))
-    return stage(fleet, trainer_bundle(), environment, facts, progress)
+    return deploy(fleet, trainer_bundle(), environment, facts, progress)
 
 
-def uploader_command(staged: Staged, module: str | None, *arguments: str) -> list[str]:
+def uploader_command(deployed: Deployed, module: str | None, *arguments: str) -> list[str]:
     """The command sets its own search path, because a user's program has another."""
     name = ".".join(filter(None, ["trainer.uploader", module]))
-    return ["/usr/bin/env", f"PYTHONPATH={staged.bundle_folder}", staged.python, "-P", "-m", name, *arguments]
+    return [
+        "/usr/bin/env",
+        f"PYTHONPATH={deployed.bundle_folder}",
+        deployed.python,
+        "-P",
+        "-m",
+        name,
+        *arguments,
+    ]

@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from podctl.deploy.bundle import build_bundle
-from podctl.deploy.environment import Environment, choose_environment, forwarded_variables, pythons_of
+from podctl.deploy.environment import Environment
 from podctl.deploy.hardware import Hardware, choose_hardware
-from podctl.deploy.pod_tools import Receive, run_together, take_devices
-from podctl.deploy.progress import Progress, wait_for_pod
-from podctl.deploy.stage import Staged, describe_workers, stage
-from podctl.deploy.tools import Message
+from podctl.deploy.operations import PodSession, Receive, open_pod
+from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
-from podctl.remote.agents.fleet import Fleet
-from podctl.remote.worker.protocol import calls
+from trainer.spec import operations
+from trainer.spec.operations import Measurements, Reply, Request, request
 
 _SLOW_SHARE = 0.8  # of the median worker's rate
 
@@ -71,72 +69,68 @@ class Bench(BaseModel):
 
 @dataclass(frozen=True)
 class BenchedPod:
-    """Reserved and staged, for as many processes as it takes."""
+    """A pod that is reserved and has the trainer, for as many processes as it takes."""
 
     pod: Pod
     hardware: Hardware
     environment: Environment
-    fleet: Fleet
-    staged: Mapping[int, Staged]
+    session: PodSession
     timeout: float  # of each process
     progress: Progress
 
-    def run(self, request: Message, receive: Receive | None = None) -> dict[int, Message]:
-        receive = receive or (lambda said: self.progress.say(said["progress"]))
-        return run_together(request, self.fleet, self.pod, self.hardware, self.staged, receive, self.timeout)
+    def run(
+        self, request: Request[Reply], variables: Mapping[str, str] = {}, receive: Receive | None = None
+    ) -> dict[int, Reply]:
+        receive = receive or (lambda message: self.progress.say(str(message["progress"])))
+        return self.session.run(request, self.hardware, receive, variables, self.timeout)
 
 
 @contextlib.contextmanager
 def take_pod(
     pod: Pod, platform: str | None, cpu_devices: int, timeout: float, progress: Progress
 ) -> Iterator[BenchedPod]:
-    wait_for_pod(pod, progress)
-    try:
-        with Fleet(pod.workers()) as fleet:
-            facts = describe_workers(fleet)
-            hardware = choose_hardware(pod, facts, platform, cpu_devices)
-            take_devices(fleet, pod, hardware, "podctl bench", progress)
-            fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
-            environment = choose_environment(hardware.platform, pythons_of(facts))
-            staged = stage(fleet, build_bundle(None, fleet), environment, facts, progress)
-            yield BenchedPod(pod, hardware, environment, fleet, staged, timeout, progress)
-    finally:
-        pod.release()
+    with open_pod(pod, progress) as session:
+        hardware = choose_hardware(pod, session.facts, platform, cpu_devices)
+        session.reserve(hardware, "bench")
+        environment = session.choose_environment(hardware.platform, None)
+        session.deploy(build_bundle(None, session.fleet), environment)
+        yield BenchedPod(pod, hardware, environment, session, timeout, progress)
 
 
 def run_bench(pod: BenchedPod) -> Bench:
-    return judge(pod.pod.name, pod.hardware, pod.run({"tool": "bench"}))
+    return judge(pod.pod.name, pod.hardware, pod.run(request(operations.bench)))
 
 
-def judge(pod: str, hardware: Hardware, found: Mapping[int, Message]) -> Bench:
-    accelerator = hardware.accelerator
+def judge(pod: str, hardware: Hardware, replies: Mapping[int, Measurements]) -> Bench:
+    accelerator, first = hardware.accelerator, replies[0]
     peak = accelerator.peak_flops / accelerator.devices if accelerator else None
     workers = [
         WorkerBench(
             worker=index,
             kernel_errors={
-                key: size if math.isfinite(size) else None for key, size in own["kernel_errors"].items()
+                key: size if math.isfinite(size) else None for key, size in reply["kernel_errors"].items()
             },
-            mfu=peak and own["step_flops"] / peak,
-            **{name: own[name] for name in ("kernels_agree", "matmul_flops", "step_flops")},
+            kernels_agree=reply["kernels_agree"],
+            matmul_flops=reply["matmul_flops"],
+            step_flops=reply["step_flops"],
+            mfu=peak and reply["step_flops"] / peak,
         )
-        for index, own in sorted(found.items())
+        for index, reply in sorted(replies.items())
     ]
     slow: set[int] = set()
     for rate in ("matmul_flops", "step_flops"):
-        usual = statistics.median_high(own[rate] for own in found.values())
-        slow |= {index for index, own in found.items() if own[rate] < _SLOW_SHARE * usual}
-    together, key = min(own["pod_step_flops"] for own in found.values()), "collective_bytes_per_second"
+        usual = statistics.median_high(reply[rate] for reply in replies.values())
+        slow |= {index for index, reply in replies.items() if reply[rate] < _SLOW_SHARE * usual}
+    together = min(reply["pod_step_flops"] for reply in replies.values())
+    rates = [reply["collective_bytes_per_second"] for reply in replies.values()]
     return Bench(
         pod=pod,
         devices=hardware.devices,
-        device_kind=found[0]["device_kind"],
-        precision=found[0]["precision"],
-        kernel_sizes=found[0]["kernel_sizes"],
+        device_kind=first["device_kind"],
+        precision=first["precision"],
+        kernel_sizes=first["kernel_sizes"],
         peak_flops=peak,
-        collective_bytes_per_second={
-            kind: min(own[key][kind] for own in found.values()) for kind in found[0][key]
-        },
+        collective_bytes_per_second={kind: min(rate[kind] for rate in rates) for kind in rates[0]},
         step_flops=together,
         mfu=peak and together / peak,
         slow_workers=sorted(slow),

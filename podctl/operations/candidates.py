@@ -9,13 +9,11 @@ _ALL = "v2 v3 v4 v5e v5p v6e tpu7x"
 _OVERLAP = "--xla_tpu_overlap_compute_collective_tc=true"
 _FUSION = "--xla_tpu_enable_async_collective_fusion"
 _OFFLOAD = "--xla_tpu_enable_sparse_core_collective_offload"
+_COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter")
 _SPARSE_CORE = [
-    *(f"{_FUSION}_fuse_{each}=false" for each in ("all_gather", "all_reduce", "reduce_scatter")),
-    *(f"{_OFFLOAD}_{each}=true" for each in ("all_gather", "all_reduce", "reduce_scatter")),
-    *(
-        f"--xla_tpu_enable_{each}_offload_tracing=true"
-        for each in ("all_gather", "all_reduce", "reduce_scatter")
-    ),
+    *(f"{_FUSION}_fuse_{collective}=false" for collective in _COLLECTIVES),
+    *(f"{_OFFLOAD}_{collective}=true" for collective in _COLLECTIVES),
+    *(f"--xla_tpu_enable_{collective}_offload_tracing=true" for collective in _COLLECTIVES),
     "--xla_tpu_use_tc_device_shape_on_sc=true",
     "--xla_sc_enable_instruction_fusion=false",
     "--xla_sc_disjoint_spmem=false",
@@ -79,8 +77,8 @@ def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
     """Each with the kernel that it is for."""
     family = hardware.accelerator.family if hardware.accelerator else SMALLEST_VMEM
     vmem, has_room = usable_vmem_mib(family), family.vmem_mib > SMALLEST_VMEM.vmem_mib
-    blocks = [512, 256] + [1024] * has_room
-    budgets = [0, vmem] + [vmem // 2, vmem // 4] * has_room
+    blocks = [512, 256, 1024] if has_room else [512, 256]
+    budgets = [0, vmem, vmem // 2, vmem // 4] if has_room else [0, vmem]
     return [
         *(("attention", KernelSizes(block, fuses, 0)) for block in blocks for fuses in (False, True)),
         *(("grouped_matmul", replace(RELEASED, matmul_mib=budget)) for budget in budgets),

@@ -1,65 +1,60 @@
 """`data preview`, `data check` and `data prepare`."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from podctl.deploy.hardware import sections_for
-from podctl.deploy.progress import ToolProgress
-from podctl.deploy.tools import Message, run_tool
+from podctl.deploy.operations import run_operation
+from podctl.deploy.progress import OperationProgress
 from podctl.notices import notify
-from podctl.operations.sources import resolve_source
 from podctl.pods.pod import Pod
+from trainer.spec import operations
 from trainer.spec.errors import counted
-from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
+from trainer.spec.operations import Message, Report, request
+from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, read_source
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.recipe.paths import anchor_tokenizer
+from trainer.spec.recipe.places import Places
 
 
 def preview(
-    draft: RecipeDraft,
-    hardware: str | None,
+    resolved: ResolvedRecipe,
     pod: Pod | None,
-    progress: ToolProgress,
-    show_row: Callable[[Message], None],
+    progress: OperationProgress,
+    show_row: Callable[[Report], None],
     *,
     hosts: int,
     steps: int,
     max_rows: int | None,
-) -> Message:
-    resolved = _resolve(draft, hardware)
-    request = {
-        "tool": "preview",
-        "recipe": resolved.recipe.to_settings(),
-        "hosts": hosts,
-        "steps": steps,
-        "max_rows": max_rows,
-    }
-
+) -> Report:
     def receive(message: Message) -> None:
         if "row" in message:
             show_row(message["row"])
         else:
-            progress.activity(
-                0, f"read {message['lanes']:,} of {counted(resolved.recipe.lanes, 'data stream')}"
-            )
+            progress.activity(0, f"read {message['lanes']:,} of {counted(recipe.lanes, 'data stream')}")
 
-    return run_tool(request, resolved.files, pod, progress, receive)
+    recipe = resolved.recipe
+    asked = request(
+        operations.preview, recipe=recipe.to_settings(), hosts=hosts, steps=steps, max_rows=max_rows
+    )
+    return run_operation(asked, resolved.files, pod, progress, receive)
 
 
 def check(
-    draft: RecipeDraft,
-    hardware: str | None,
+    resolved: ResolvedRecipe,
     pod: Pod | None,
-    progress: ToolProgress,
+    progress: OperationProgress,
     *,
     reads_all: bool,
     jobs: int | None,
-) -> Message:
-    resolved = _resolve(draft, hardware)
-    request = {"tool": "check", "recipe": resolved.recipe.to_settings(), "reads_all": reads_all, "jobs": jobs}
-    return run_tool(
-        request, resolved.files, pod, progress, lambda message: progress.advance(message["progress"])
+) -> Report:
+    asked = request(
+        operations.check_data, recipe=resolved.recipe.to_settings(), reads_all=reads_all, jobs=jobs
     )
+    return run_operation(asked, resolved.files, pod, progress)
 
 
 def prepare(
@@ -67,29 +62,30 @@ def prepare(
     overrides: Sequence[str],
     out: str,
     pod: Pod | None,
-    progress: ToolProgress,
+    progress: OperationProgress,
     *,
     tokenizer: str | None,
     seed: int,
     shard_bytes: int,
     jobs: int | None,
-) -> Message:
+) -> Report:
     source, places = resolve_source(text, overrides)
     tokenizer = anchor_tokenizer(tokenizer, Path.cwd()) if tokenizer else None
-    request = {
-        "tool": "prepare",
-        "source": source.model_dump(mode="json"),
-        "out": out,
-        "tokenizer": tokenizer,
-        "seed": seed,
-        "shard_bytes": shard_bytes,
-        "jobs": jobs,
-    }
-    named = NamedFiles(places, sources={(): source}, tokenizer=tokenizer or "bytes")
-    return run_tool(request, named, pod, progress, lambda message: progress.advance(message["progress"]))
+    asked = request(
+        operations.prepare,
+        source=source.model_dump(mode="json"),
+        out=out,
+        tokenizer=tokenizer,
+        seed=seed,
+        shard_bytes=shard_bytes,
+        jobs=jobs,
+    )
+    return run_operation(
+        asked, NamedFiles(places, sources={(): source}, tokenizer=tokenizer or "bytes"), pod, progress
+    )
 
 
-def _resolve(draft: RecipeDraft, hardware: str | None) -> ResolvedRecipe:
+def resolve_recipe(draft: RecipeDraft, hardware: str | None) -> ResolvedRecipe:
     resolved = draft.resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
         notify(f"The recipe has no hardware section for {hardware}.")
@@ -98,3 +94,17 @@ def _resolve(draft: RecipeDraft, hardware: str | None) -> ResolvedRecipe:
     if resolved.stage and not draft.stage:
         notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     return resolved
+
+
+def resolve_source(text: str, overrides: Sequence[str]) -> tuple[Source, Places]:
+    """Read the SOURCE of `data prepare` and `eval`, by the same rules as a source in a recipe."""
+    return read_source(_source_of(text), "SOURCE", overrides)
+
+
+def _source_of(text: str) -> dict[str, str]:
+    if named := re.fullmatch(r"(?:hf://datasets/|hf:)([\w.-]+(?:/[\w.-]+)?)", text):
+        return {"hf": named[1]}
+    if named := re.fullmatch(r"(tfds|builtin):(.+)", text):
+        return {named[1]: named[2]}
+    is_like_hub_name = re.fullmatch(r"\w[\w-]*/[\w-]+", text) and not os.path.exists(text.partition("/")[0])
+    return {"hf" if is_like_hub_name else "files": text}

@@ -1,6 +1,5 @@
 """`export`, `generate` and `eval`."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +7,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from podctl.deploy.launched_files import LaunchedFiles, inputs_of
-from podctl.deploy.pod_tools import run_sharded
-from podctl.deploy.progress import ToolProgress
-from podctl.deploy.tools import Message, run_tool
+from podctl.deploy.operations import run_operation, run_sharded
+from podctl.deploy.progress import OperationProgress
 from podctl.notices import notify
-from podctl.operations.sources import resolve_source
+from podctl.operations.data import resolve_source
 from podctl.pods.pod import Pod
 from podctl.runs.jobs import stored_inputs
 from podctl.runs.origins import find_model, run_of
 from podctl.runs.records.places import run_at
 from podctl.runs.supervisor.scores import keep_scores
+from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError
+from trainer.spec.operations import Generated, Reply, Report, Request, Settings, request
 from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.recipe.loader import read_eval, read_model
 from trainer.spec.recipe.origins import RUN_PREFIX, Origin
@@ -29,11 +29,29 @@ from trainer.spec.storage.pins import split_checkpoint
 
 @dataclass(frozen=True)
 class Target:
-    """Where a tool runs."""
+    """Where an operation runs."""
 
     pod: Pod | None  # None: on this machine's CPU
     platform: str | None = None
     cpu_devices: int | None = None
+
+    def run(
+        self,
+        command: str,
+        request: Request[Reply],
+        named: NamedFiles,
+        launched: LaunchedFiles,
+        progress: OperationProgress,
+    ) -> Reply:
+        if self.pod:
+            return run_sharded(
+                request, named, launched, self.pod, self.platform, self.cpu_devices or 1, command, progress
+            )
+        if self.platform or self.cpu_devices:
+            raise RequestError(
+                "--platform and --cpu-devices need a pod.", hint="For this machine, add --pod local:1"
+            )
+        return run_operation(request, named, None, progress, launched=launched)
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,10 @@ class NamedModel:
                 f"{text} is a reward model, which gives no tokens.", hint="It can be exported."
             )
         return cls(text, origin, read_model(origin, "MODEL"))
+
+    @property
+    def settings(self) -> Settings:
+        return self.spec.model_dump(mode="json")
 
     @property
     def files(self) -> NamedFiles:
@@ -81,26 +103,26 @@ class SourceToScore:
 def export(
     model: NamedModel,
     pod: Pod | None,
-    progress: ToolProgress,
-    *,
+    progress: OperationProgress,
     out: str,
     dtype: str | None,
-    shard_bytes: int,
-    only_adapter: bool,
-) -> Message:
+    shard_bytes: int | None,
+) -> Report:
+    """With no `shard_bytes`, only the adapters are written."""
     if layer := model.spec.model.layer:
         raise RequestError(
             f"{model.text} has a layer of your own, {layer}, which transformers cannot run.",
             hint="`generate`, `eval` and `model.from` take it as it is.",
         )
-    request = _request("export", model, out=out, dtype=dtype)
-    if only_adapter:
-        request |= {"is_adapter": True, "base_text": _config_of_base(model)}
-    else:
-        request["shard_bytes"] = shard_bytes
-    return run_tool(
-        request, model.files, pod, progress, functools.partial(_show, progress), launched=model.launched
+    asked = request(
+        operations.export_model,
+        model=model.settings,
+        out=out,
+        dtype=dtype,
+        shard_bytes=shard_bytes,
+        base_text=None if shard_bytes else _config_of_base(model),
     )
+    return run_operation(asked, model.files, pod, progress, launched=model.launched)
 
 
 def _config_of_base(model: NamedModel) -> str | None:
@@ -114,82 +136,54 @@ def _config_of_base(model: NamedModel) -> str | None:
 def generate(
     model: NamedModel,
     target: Target,
-    progress: ToolProgress,
-    *,
+    progress: OperationProgress,
     prompt: str | list[dict[str, str]],
     seed: int,
-    rules: Mapping[str, float],
-) -> Message:
-    return _run(
-        _request("generate", model, dtype="float32", prompt=prompt, seed=seed, rules=rules),
-        model.files,
-        model.launched,
-        target,
-        progress,
+    sampling: Mapping[str, float],
+) -> Generated:
+    asked = request(
+        operations.generate_text, model=model.settings, prompt=prompt, seed=seed, sampling=sampling
     )
+    return target.run("generate", asked, model.files, model.launched, progress)
 
 
 def evaluate(
     model: NamedModel,
     target: Target,
-    progress: ToolProgress,
-    *,
+    progress: OperationProgress,
     tasks: Mapping[str, Any] | None,
     source: SourceToScore | None,
     dtype: str | None,
-) -> Message:
+) -> Report:
     """`tasks` has the keys of a recipe's `eval`."""
-    named = model.files
-    request = _request("eval", model, dtype=dtype, tasks=None, source=None, working_folder=os.getcwd())
-    if tasks:
-        settings = read_eval(tasks, "--tasks")
-        named, request["tasks"] = replace(named, eval=settings), settings.model_dump(mode="json")
+    named, scored = replace(model.files, eval=read_eval(tasks, "--tasks") if tasks else None), None
     if source:
         resolved, places = resolve_source(source.text, source.overrides)
         named = replace(named, sources={(): resolved}, places={("model",): named.places[()], **places})
-        request["source"] = {
-            # The trainer must see whether a split was named.
-            "settings": resolved.model_dump(mode="json", exclude_unset=True),
-            "length": source.length,
-            "is_chat": source.is_chat,
-            "max_rows": source.max_rows,
-        }
-    found = _run(request, named, model.launched, target, progress)
+        # The trainer must see whether a split was named.
+        settings = resolved.model_dump(mode="json", exclude_unset=True)
+        scored = operations.SourceToScore(
+            settings=settings, length=source.length, is_chat=source.is_chat, max_rows=source.max_rows
+        )
+    benchmarks = named.eval.model_dump(mode="json") if named.eval else None
+    asked = request(
+        operations.evaluate_model,
+        model=model.settings,
+        dtype=dtype,
+        source=scored,
+        tasks=benchmarks,
+        cwd=os.getcwd(),
+    )
+    scores = target.run("eval", asked, named, model.launched, progress)
     if tasks:
-        _keep_with_run(model, {key: value for key, value in found.items() if key != "tally"})
-    return found
+        _keep_with_run(model, {key: value for key, value in scores.items() if key != "tally"})
+    return scores
 
 
-def _keep_with_run(model: NamedModel, found: Message) -> None:
+def _keep_with_run(model: NamedModel, scores: Report) -> None:
     try:
         if scored := run_of(model.text, model.origin):
-            keep_scores(*scored, found)
+            keep_scores(*scored, scores)
             notify(f"These scores of step {scored[1]} are kept with the run {scored[0].key}.")
     except (UserError, OSError) as error:
         notify(f"These scores could not be written to the run's folder: {error}")
-
-
-def _request(tool: str, model: NamedModel, **arguments: Any) -> Message:
-    return {"tool": tool, "model": model.spec.model_dump(mode="json"), **arguments}
-
-
-def _run(
-    request: Message, named: NamedFiles, launched: LaunchedFiles, target: Target, progress: ToolProgress
-) -> Message:
-    show = functools.partial(_show, progress)
-    if target.pod:
-        return run_sharded(
-            request, named, launched, target.pod, target.platform, target.cpu_devices or 1, progress, show
-        )
-    if target.platform or target.cpu_devices:
-        raise RequestError(
-            "--platform and --cpu-devices need a pod.", hint="For this machine, add --pod local:1"
-        )
-    return run_tool(request, named, None, progress, show, launched=launched)
-
-
-def _show(progress: ToolProgress, message: Message) -> None:
-    if isinstance(message["progress"], str):
-        progress.activity(0, message["progress"])
-    else:
-        progress.advance(message["progress"])

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.progress import Progress
-from podctl.deploy.tools import Message
 from podctl.deploy.tuning import Trial, Tuning, compiler_digest, flags_variable, kind_of
-from podctl.operations import candidates
 from podctl.operations.bench import Bench, BenchedPod, judge
+from podctl.operations.candidates import flag_sets, kernel_candidates
+from trainer.spec import operations
 from trainer.spec.errors import WorkError
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, TOLERANCE, KernelSizes, parse_sizes
+from trainer.spec.operations import KernelTrial, Message, StepTrial, TimedStep, request
 
 _WORTH_A_FLAG = 0.98  # of the time without it. Less gain than that may be chance.
 _CAUSES = {
@@ -43,12 +44,12 @@ def tune(pod: BenchedPod, progress: Progress) -> Tuned:
     bench, sizes, flags, failure = None, None, [], None
     try:
         fastest = tuner.try_kernels()
-        found = pod.run(tuner.request("bench", fastest, []))
-        bench = judge(pod.pod.name, pod.hardware, found)
+        replies = pod.run(request(operations.bench), tuner.variables(fastest))
+        bench = judge(pod.pod.name, pod.hardware, replies)
         if not all(worker.kernels_agree for worker in bench.workers):
             raise WorkError("The fastest sizes of the two kernels fail the self-check together.")
         sizes = parse_sizes(bench.kernel_sizes, None)  # the released ones, if a train step refused the others
-        flags = tuner.try_flags(sizes, list(found.values()))
+        flags = tuner.try_flags(sizes, list(replies.values()))
     except WorkError as error:
         failure = error
     tuning = Tuning(
@@ -76,17 +77,17 @@ class _Tuner:
         for name in sorted({self._flags_variable, SIZES_VARIABLE} & forwarded_variables(pod.pod).keys()):
             self._say(f"The trials run without your {name}. A launch that has it keeps to yours.")
 
-    def request(self, tool: str, sizes: KernelSizes, flags: Sequence[str]) -> Message:
-        return {"tool": tool, "on_trial": {SIZES_VARIABLE: str(sizes), self._flags_variable: " ".join(flags)}}
+    def variables(self, sizes: KernelSizes, flags: Sequence[str] = ()) -> dict[str, str]:
+        return {SIZES_VARIABLE: str(sizes), self._flags_variable: " ".join(flags)}
 
     def try_kernels(self) -> KernelSizes:
         """One process tries them in turn. If one of them kills it, another goes on with the rest."""
-        waiting, has_started = candidates.kernel_candidates(self._pod.hardware), False
+        waiting, has_started = kernel_candidates(self._pod.hardware), False
         self._say(f"Trying {len(waiting)} sizes of the kernels.")
 
-        def record(found: dict[str, Any]) -> None:
+        def record(result: dict[str, Any]) -> None:
             kernel, sizes = waiting.pop(0)
-            self._record(subject=kernel, name=_describe(kernel, sizes), setting=str(sizes), **found)
+            self._record(subject=kernel, name=_describe(kernel, sizes), setting=str(sizes), **result)
 
         def receive(message: Message) -> None:
             nonlocal has_started
@@ -96,9 +97,11 @@ class _Tuner:
                 record(_judge_kernel(message["trial"]))
 
         while waiting:
-            has_started, names = False, [[kernel, str(sizes)] for kernel, sizes in waiting]
+            has_started, names = False, [(kernel, str(sizes)) for kernel, sizes in waiting]
             try:
-                self._pod.run(self.request("try_kernels", RELEASED, []) | {"candidates": names}, receive)
+                self._pod.run(
+                    request(operations.try_kernels, candidates=names), self.variables(RELEASED), receive
+                )
             except WorkError as death:
                 if not has_started:  # The pod is at fault, and no size.
                     raise
@@ -107,18 +110,19 @@ class _Tuner:
         attention, matmul = map(self._keep_fastest, ("attention", "grouped_matmul"))
         return replace(attention, matmul_mib=matmul.matmul_mib)
 
-    def try_flags(self, sizes: KernelSizes, without: list[Message]) -> list[str]:
+    def try_flags(self, sizes: KernelSizes, without: Sequence[StepTrial]) -> list[str]:
         """Each set joins those kept so far, in a process of its own. So what is kept has run together."""
         kept: list[str] = []
         expected = without[0]["pod_step"]
         best = self._record(subject="flags", name="none", setting="", **_judge_step(without, expected))
-        for name, added in candidates.flag_sets(self._pod.hardware).items():
+        for name, added in flag_sets(self._pod.hardware).items():
             flags = list({flag.partition("=")[0]: flag for flag in kept + added}.values())
             try:
-                found = _judge_step(self._pod.run(self.request("try_step", sizes, flags)).values(), expected)
+                replies = self._pod.run(request(operations.try_step), self.variables(sizes, flags))
+                result = _judge_step(replies.values(), expected)
             except WorkError as death:
-                found = _failed("died", death.with_hint)
-            trial = self._record(subject="flags", name=name, setting=" ".join(flags), **found)
+                result = _failed("died", death.with_hint)
+            trial = self._record(subject="flags", name=name, setting=" ".join(flags), **result)
             if trial.outcome == "passed" and _seconds(trial) <= _WORTH_A_FLAG * _seconds(best):
                 trial.is_kept, best, kept = True, trial, flags
         best.is_kept = True
@@ -135,11 +139,11 @@ class _Tuner:
         fastest.is_kept = True
         return parse_sizes(fastest.setting, None)
 
-    def _record(self, said: str = "", **fields: Any) -> Trial:
-        """What a worker `said` is shown, and not stored."""
+    def _record(self, printed: str = "", **fields: Any) -> Trial:
+        """What a worker printed is shown, and not stored."""
         self.trials.append(trial := Trial(**fields))
-        result = f"{1000 * _seconds(trial):.2f} ms" if trial.outcome == "passed" else trial.outcome
-        self._say(f"{trial.subject.replace('_', ' ')}, {trial.name}: {result}. {said}".rstrip())
+        outcome = f"{1000 * _seconds(trial):.2f} ms" if trial.outcome == "passed" else trial.outcome
+        self._say(f"{trial.subject.replace('_', ' ')}, {trial.name}: {outcome}. {printed}".rstrip())
         return trial
 
 
@@ -153,27 +157,26 @@ def _describe(kernel: str, sizes: KernelSizes) -> str:
     return f"blocks within {sizes.matmul_mib} MiB" if sizes.matmul_mib else "released blocks"
 
 
-def _failed(outcome: str, said: str) -> dict[str, Any]:
-    causes = (cause for cause, words in _CAUSES.items() if any(each in said.lower() for each in words))
-    return {"outcome": outcome, "cause": next(causes, None), "said": said}
+def _failed(outcome: str, printed: str) -> dict[str, Any]:
+    causes = (cause for cause, words in _CAUSES.items() if any(each in printed.lower() for each in words))
+    return {"outcome": outcome, "cause": next(causes, None), "printed": printed}
 
 
-def _judge_kernel(workers: list[Message]) -> dict[str, Any]:
-    if refusals := [own["refusal"] for own in workers if "refusal" in own]:
+def _judge_kernel(workers: list[KernelTrial]) -> dict[str, Any]:
+    if refusals := [worker["refusal"] for worker in workers if "refusal" in worker]:
         return _failed("refused", refusals[0])
-    errors = [error for own in workers for error in own["kernel_errors"].values()]
-    return _checked(errors, max(own["seconds"] for own in workers))
+    errors = [error for worker in workers for error in worker["kernel_errors"].values()]
+    return _checked(errors, max(worker["seconds"] for worker in workers))
 
 
-def _judge_step(workers: Iterable[Message], expected: Message) -> dict[str, Any]:
+def _judge_step(workers: Iterable[StepTrial], expected: TimedStep) -> dict[str, Any]:
     """Flags change how collectives run, which the self-check does not see. So the step must agree too."""
-    errors, seconds = [], []
-    for own in workers:
-        errors += own["kernel_errors"].values()
-        errors += [
-            abs(own["pod_step"][key] / expected[key] - 1) for key in ("first_gradient_norm", "last_loss")
-        ]
-        seconds.append(own["pod_step"]["seconds"])
+    errors, seconds = list[float](), []
+    for worker in workers:
+        errors += worker["kernel_errors"].values()
+        for key in ("first_gradient_norm", "last_loss"):
+            errors.append(abs(worker["pod_step"][key] / expected[key] - 1))
+        seconds.append(worker["pod_step"]["seconds"])
     return _checked(errors, max(seconds))
 
 

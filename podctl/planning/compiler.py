@@ -1,4 +1,4 @@
-"""Ask the TPU compiler, in a child process, and remember its answers."""
+"""Ask the trainer about a recipe's compiled step, vocabulary and user code, and keep the answers."""
 
 import contextlib
 import functools
@@ -9,18 +9,21 @@ import platform
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from podctl import shipped
-from podctl.deploy.progress import Progress
-from podctl.deploy.tools import InstallError, ToolDied, run_tool
+from podctl.deploy.bundle import user_code_files
+from podctl.deploy.operations import InstallError, run_operation
+from podctl.deploy.progress import OperationProgress
 from podctl.deploy.vocabulary import remember_vocabulary
 from podctl.home import home, write_private
 from podctl.notices import notify
-from podctl.planning.own_code import digest_of
 from podctl.planning.report import CompileResult, Plan
 from podctl.pods.pod import Pod
+from trainer.spec import operations
 from trainer.spec.errors import UserError, WorkError
-from trainer.spec.estimates.workload import Workload
+from trainer.spec.estimates.workload import OwnSizes, Workload
+from trainer.spec.operations import OperationDied, Settings, request
 from trainer.spec.package import source_digest
 from trainer.spec.parallelism.mesh import describe_mesh
 from trainer.spec.recipe.loader import ResolvedRecipe
@@ -33,22 +36,14 @@ class Compiler:
     seconds: float
     host_bytes: int | None
     use_cache: bool
-    progress: Progress
+    progress: OperationProgress
     code: NamedFiles | None = None  # the user's own, which is part of the step
 
     def compile(self, work: Workload) -> CompileResult:
         flags = os.environ.get("LIBTPU_INIT_ARGS", "")
-        request = {"tool": "plan", "work": work.to_json(), "libtpu_flags": flags}
+        step = work.to_json()
         # Which Python is used decides which JAX the lock gives.
-        key = json.dumps(
-            [
-                request,
-                _digest_of_trainer(),
-                self.code and digest_of(self.code),
-                self.pod.name if self.pod else sys.version,
-            ]
-        )
-        path = home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+        path = _answer_file(self.code, step, flags, self.pod.name if self.pod else sys.version)
         if self.use_cache:
             with contextlib.suppress(OSError, ValueError):
                 return CompileResult.model_validate(json.loads(path.read_bytes()) | {"is_cached": True})
@@ -57,31 +52,35 @@ class Compiler:
             f"Compiling {work.parameters:,} parameters for a {work.accelerator.name}: "
             f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}."
         )
-        limits = {"seconds": self.seconds, "max_bytes": self.host_bytes}
+        asked = request(
+            operations.compile_step,
+            work=step,
+            libtpu_flags=flags,
+            seconds=self.seconds,
+            max_bytes=self.host_bytes,
+        )
         try:
-            found = run_tool(
-                {**request, "limits": limits}, self.code, self.pod, self.progress, platform="tpu"
-            )
-        except ToolDied as death:
+            answer = run_operation(asked, self.code, self.pod, self.progress, platform="tpu")
+        except OperationDied as death:
             if death.signal not in ("SIGKILL", "SIGABRT"):  # of the kernel, and of a failed allocation
                 raise
             raise WorkError(
                 f"The compile was killed by {death.signal}. Most likely it ran out of host memory.",
                 hint="Free some, or compile on a worker with --pod, or pass --quick for an estimate.",
             ) from None
-        write_private(path, json.dumps(found).encode())
-        return CompileResult.model_validate(found)
+        write_private(path, json.dumps(answer).encode())
+        return CompileResult.model_validate(answer)
 
 
 def load_vocabulary(
-    resolved: ResolvedRecipe, pod: Pod | None, progress: Progress, platform: str | None
+    resolved: ResolvedRecipe, pod: Pod | None, progress: OperationProgress, platform: str | None
 ) -> int:
     """Load the tokenizer in the environment of `platform`, and remember its size."""
     name = resolved.recipe.tokenizer
     tokenizer_alone = NamedFiles(resolved.places, tokenizer=name)
-    request = {"tool": "vocabulary", "tokenizer": name}
+    asked = request(operations.vocabulary_size, tokenizer=name)
     try:
-        size = run_tool(request, tokenizer_alone, pod, progress, platform=platform)["size"]
+        size = run_operation(asked, tokenizer_alone, pod, progress, platform=platform)
     except UserError as error:
         error.hint = f"{error.hint or ''} A plan needs only its size: --set model.vocab_size=N".lstrip()
         raise
@@ -101,6 +100,27 @@ def compile_or_estimate(answer: Callable[[Compiler | None], Plan], compiler: Com
         cause = error.message.partition("\n")[0].rstrip(".:")
         notify(f"The TPU compiler is not available, so this is an estimate: {cause}.")
         return answer(None)
+
+
+def own_sizes(
+    code: NamedFiles, recipe: Settings, vocab_size: int, pod: Pod | None, progress: OperationProgress
+) -> OwnSizes:
+    """No formula knows them, so even an estimate has the code traced, which also finds its mistakes."""
+    asked = request(operations.own_sizes, recipe=recipe, vocab_size=vocab_size)
+    path = _answer_file(code, asked)
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return OwnSizes(**json.loads(path.read_bytes()))
+    progress.say("Tracing your own code, for the sizes of its arrays.")
+    answer = run_operation(asked, code, pod, progress)
+    write_private(path, json.dumps(answer).encode())
+    return OwnSizes(**answer)
+
+
+def _answer_file(code: NamedFiles | None, *question: object) -> Path:
+    """An answer also depends on the trainer's source and the user's `code`."""
+    of_code = code and [source_digest(*map(Path, user_code_files(code))), code.requirements]
+    key = json.dumps([question, _digest_of_trainer(), of_code])
+    return home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
 @functools.cache

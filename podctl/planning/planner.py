@@ -1,4 +1,4 @@
-"""The questions that `plan` answers. The estimate chooses what to try, and the compiler decides."""
+"""Answer the questions of `plan`. The estimate chooses what to try, and the compiler decides."""
 
 import bisect
 import functools
@@ -7,17 +7,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from podctl.deploy.hardware import sections_for
+from podctl.deploy.progress import OperationProgress
+from podctl.deploy.vocabulary import known_vocabulary
 from podctl.notices import notify
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
-from podctl.planning.sizes import size_series
-from podctl.planning.strategies import cheapest, meshes, strategies_within
-from trainer.spec.accelerators import Accelerator
+from podctl.planning.strategies import cheapest, meshes, size_series, strategies_within
+from podctl.pods.pod import Pod
+from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.memory import estimate_memory
-from trainer.spec.estimates.workload import Workload
+from trainer.spec.estimates.workload import OwnSizes, Workload
+from trainer.spec.parallelism.mesh import mesh_shape
+from trainer.spec.recipe.effect import check_effect
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
+from trainer.spec.recipe.parts import NamedFiles
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # An estimate does not wait for the SSH libraries.
     from podctl.planning.compiler import Compiler
 
 _MAX_COMPILES = 4  # for one question
@@ -184,4 +191,68 @@ def _largest_by_compute(asked: Workload, models: list[Workload], budget: Budget,
         tokens=tokens,
         days=budget.days,
         mfu=mfu,
+    )
+
+
+def make_planner(
+    draft: RecipeDraft,
+    name: str | None,
+    slices: int | None,
+    pod: Pod | None,
+    compiler: "Compiler | None",
+    *,
+    keeps_mesh: bool,
+    mfu: float,
+    progress: OperationProgress,
+) -> Planner:
+    if name is None and pod and pod.settings.accelerator:
+        name, slices = pod.settings.accelerator, slices or pod.slices
+    name = draft.resolve().recipe.accelerator if name is None else name
+    if name is None:
+        raise RequestError("The recipe names no accelerator.", hint="Pass one, such as --accelerator v3-128.")
+    accelerator = parse_accelerator(name)
+    if compiler:
+        _check_has_topology(accelerator)
+    resolved = draft.resolve(sections_for(accelerator.name))
+    check_effect([draft], sections_for(accelerator.name))
+    for remark in resolved.remarks:
+        notify(remark)
+    if resolved.stage and not draft.stage:
+        notify(f"This is the first stage, {resolved.stage}. --stage names another.")
+    if keeps_mesh:
+        # Refuses a mesh that does not suit the pod, before anything is installed or fetched.
+        mesh_shape(resolved.recipe, accelerator.devices * (slices or 1), slices or 1)
+    vocab_size, own = _vocabulary(resolved, compiler, progress), OwnSizes()
+    if functions := resolved.recipe.own_code:
+        from podctl.planning.compiler import own_sizes
+
+        code = NamedFiles(resolved.places, functions=functions, requirements=resolved.recipe.requirements)
+        own = own_sizes(code, resolved.recipe.to_settings(), vocab_size, pod, progress)
+        compiler = compiler and replace(compiler, code=code)
+
+    def on_accelerator(other: Accelerator) -> Workload:
+        recipe = draft.resolve(sections_for(other.name)).recipe
+        return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1, own=own)
+
+    return Planner(on_accelerator(accelerator), compiler, on_accelerator, mfu)
+
+
+def _check_has_topology(accelerator: Accelerator) -> None:
+    if not accelerator.topology:
+        usual = (Accelerator(accelerator.family, chips).name for chips in accelerator.family.topologies)
+        raise RequestError(
+            f"A {accelerator.name} has no usual topology to compile for.",
+            hint=f"Pass --quick for an estimate, or use one of: {', '.join(usual)}.",
+        )
+
+
+def _vocabulary(resolved: ResolvedRecipe, compiler: "Compiler | None", progress: OperationProgress) -> int:
+    recipe = resolved.recipe
+    reads_again = compiler and not (compiler.use_cache or recipe.model.vocab_size)
+    if not reads_again and (known := known_vocabulary(recipe)):
+        return known
+    from podctl.planning.compiler import load_vocabulary
+
+    return load_vocabulary(
+        resolved, compiler.pod if compiler else None, progress, "tpu" if compiler else None
     )

@@ -1,6 +1,8 @@
-"""Parallelism strategies for a recipe: mesh, remat and accumulation. None changes what is learned."""
+"""The variants of a recipe that `plan` searches: its mesh, remat and accumulation, and its model's size."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import get_args
 
@@ -19,7 +21,7 @@ _WAITING_AXES = ("context", "tensor")
 
 
 def meshes(work: Workload) -> Iterator[Workload]:
-    """The recipe on each mesh that suits it."""
+    """Yield the recipe on each mesh that suits it."""
     for sizes in _factorings(work.devices, len(AXES)):
         mesh = Mesh(**dict(zip(AXES, sizes, strict=True)))
         with contextlib.suppress(RequestError):
@@ -64,3 +66,43 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
 def _divisors(number: int) -> list[int]:
     small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
+
+
+_WIDEST = 32_768
+_DIM_PER_LAYER = 128  # as in Llama from 7b to 13b, and near that in most others
+
+
+def size_series(work: Workload) -> list[Workload]:
+    """List models like the recipe's, from the smallest up. Each width gains layers up to the next one."""
+    widths = [_at_width(work, dim) for dim in _widths(work.recipe.model.head_dim)]
+    models = []
+    for candidate, wider in itertools.pairwise(widths):
+        while candidate.parameters < wider.parameters:
+            models.append(candidate)
+            candidate = candidate.changed({"model.layers": candidate.recipe.model.layers + 1})
+    return models + widths[-1:]
+
+
+def _widths(head_dim: int) -> Iterator[int]:
+    """Round numbers, which many meshes divide."""
+    dim = step = math.lcm(head_dim, 256)
+    while dim <= max(_WIDEST, step):
+        yield dim
+        step *= 2 if dim == 8 * step and step < 2048 else 1
+        dim += step
+
+
+def _at_width(work: Workload, dim: int) -> Workload:
+    """With the recipe's head size and proportions."""
+    model = work.recipe.model
+    heads = dim // model.head_dim
+    max_kv_heads = max(heads * model.kv_heads // model.heads, 1) if model.kv_heads > 1 else 1
+    sizes = {
+        "dim": dim,
+        "given_head_dim": None,
+        "layers": dim // _DIM_PER_LAYER,
+        "heads": heads,
+        "kv_heads": max(count for count in range(1, max_kv_heads + 1) if heads % count == 0),
+        "ffn_dim": max(round(dim * model.ffn_dim / model.dim / 256), 1) * 256,
+    }
+    return work.changed({f"model.{key}": size for key, size in sizes.items()})

@@ -17,8 +17,9 @@ def bench_view(found: Bench, *, is_local: bool) -> RenderableType:
     table = Table("worker", "kernels", "error", "matmul", "train step", "MFU", box=None, pad_edge=False)
     for worker in found.workers:
         errors = [float("inf") if error is None else error for error in worker.kernel_errors.values()]
+        is_suspect = worker.worker in found.slow_workers or not worker.kernels_agree
         table.add_row(
-            f"{worker.worker}{' !' * (worker.worker in found.slow_workers or not worker.kernels_agree)}",
+            f"{worker.worker} !" if is_suspect else str(worker.worker),
             "agree" if worker.kernels_agree else "WRONG",
             f"{max(errors):.1e}",
             *(_rate(flops, "FLOP/s") for flops in (worker.matmul_flops, worker.step_flops)),
@@ -30,7 +31,8 @@ def bench_view(found: Bench, *, is_local: bool) -> RenderableType:
     lines.append(f"{'kernel sizes':22}{found.kernel_sizes}")
     if found.slow_workers:
         lines.append(f"Slower than the others: {name_workers(found.slow_workers)}.")
-        lines += ["Local workers share this machine's cores, so that may be chance."] * is_local
+        if is_local:
+            lines.append("Local workers share this machine's cores, so that may be chance.")
     return Group(plain(title), "", table, "", *map(plain, lines))
 
 
@@ -43,7 +45,7 @@ def tuning_view(tuning: Tuning, *, is_local: bool) -> RenderableType:
             trial.outcome + (f": {trial.cause}" if trial.cause else ""),
             "" if trial.error is None else f"{trial.error:.1e}",
             "" if trial.seconds is None else f"{1000 * trial.seconds:.2f} ms",
-            "kept" * trial.is_kept,
+            "kept" if trial.is_kept else "",
         )
         table.add_row(*map(plain, cells))
     lines = []
@@ -52,7 +54,8 @@ def tuning_view(tuning: Tuning, *, is_local: bool) -> RenderableType:
             f"New runs on {tuning.kind} will use the kernel sizes {tuning.kernel_sizes} and "
             f"{count_flags(tuning.flags)}. To undo that, delete the file."
         )
-        lines += ["Local workers share this machine's cores, so the fastest may be chance."] * is_local
+        if is_local:
+            lines.append("Local workers share this machine's cores, so the fastest may be chance.")
     return Group("", table, "", *map(plain, lines))
 
 

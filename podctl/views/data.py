@@ -1,5 +1,6 @@
-"""What `data preview` and `data prepare` show."""
+"""What `data preview`, `data check` and `data prepare` show."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from podctl.views.text import left_out_line, plain
-from trainer.spec.errors import counted
+from trainer.spec.errors import counted, first_few
+from trainer.spec.operations import Report
 from trainer.spec.recipe.post_training import (
     CUT_OFF,
     IDENTICAL,
@@ -21,8 +23,8 @@ from trainer.spec.recipe.post_training import (
 _SEGMENTS_SHOWN = 6
 _CHARACTERS_SHOWN = 400
 _CHARACTERS_AT_EACH_END = 150
-# Each stage's heading, its count, and the count of what reached it.
-_STAGES = {"kept by where": ("passed", "transformed"), "kept by sampling": ("sampled", "passed")}
+# Each filter's heading, its count, and the count of what reached it.
+_FILTERS = {"kept by where": ("passed", "transformed"), "kept by sampling": ("sampled", "passed")}
 
 
 def row_view(row: Mapping[str, Any]) -> RenderableType:
@@ -75,12 +77,12 @@ def _sources_table(sources: list[Mapping[str, Any]], tokens: int) -> Table:
     tallies = [Counter[str](source["tally"]) for source in sources]
     columns = {}
     if len(sources) > 1:
-        columns["weight"] = [percent(source["weight"], 1) for source in sources]
-        columns["share of tokens"] = [percent(source["tokens"], tokens) for source in sources]
+        columns["weight"] = [_percent(source["weight"], 1) for source in sources]
+        columns["share of tokens"] = [_percent(source["tokens"], tokens) for source in sources]
     columns["records read, over all passes"] = [f"{tally['read']:,}" for tally in tallies]
-    for heading, (kept, reached) in _STAGES.items():
+    for heading, (kept, reached) in _FILTERS.items():
         if any(tally[kept] < tally[reached] for tally in tallies):
-            columns[heading] = [percent(tally[kept], tally[reached]) for tally in tallies]
+            columns[heading] = [_percent(tally[kept], tally[reached]) for tally in tallies]
     if any(tally["skipped"] for tally in tallies):
         columns["bad records skipped"] = [f"{tally['skipped']:,}" for tally in tallies]
     numbers = (Column(heading, justify="right") for heading in columns)
@@ -96,7 +98,7 @@ def summary_view(summary: Mapping[str, Any]) -> RenderableType:
     ending = " The data ends there." if summary["has_ended"] else ""
     facts = (
         f"{counted(summary['steps'], 'step')}, {counted(summary['rows'], 'row')} of {summary['length']:,}: "
-        f"{tokens:,} tokens, padding {percent(room - tokens, room)}.{ending}"
+        f"{tokens:,} tokens, padding {_percent(room - tokens, room)}.{ending}"
     )
     total = sum((Counter(source["tally"]) for source in sources), Counter[str]())
     warnings = tally_warnings(total, summary["sequence_length"])
@@ -112,8 +114,94 @@ def prepared_lines(summary: Mapping[str, Any], out: str) -> Iterator[str]:
     yield "To train on it, name that folder as a source's `files`."
 
 
-def percent(part: float, whole: float) -> str:
+def _percent(part: float, whole: float) -> str:
     if not whole:
         return "-"
     share = part / whole
     return f"{share:.1%}" if share >= 0.01 or not part else f"{100 * share:.2g}%"
+
+
+_BAR_WIDTH = 30
+_BAD_RECORDS_SHOWN = 10
+_FILES_SHOWN = 10
+# For each cause in a tally: its field in the report, its line's name, and what that line counts.
+_LOSSES = {
+    CUT_OFF: ("too_long_examples", "left out", "example", "with no room for an answer"),
+    IDENTICAL: ("identical_pairs", "left out", "pair", "whose two answers are the same"),
+    TRUNCATED: ("truncated_examples", "shortened", "example", "longer than data.sequence_length"),
+}
+
+
+def report_view(report: Report) -> RenderableType:
+    lines = [line for source in report["sources"] for line in (*_source_lines(source), Text())]
+    losses = {
+        cause: sum(source[field] for source in report["sources"]) for cause, (field, *_) in _LOSSES.items()
+    }
+    notes = [*report["notes"], *example_remedies(losses, report["sequence_length"])]
+    if report["last_step"] < report["steps"]:
+        notes.append(
+            f"The data ends at about step {report['last_step']:,} of {report['steps']:,}, "
+            "or somewhat later, since padding is not counted."
+        )
+    lines += (plain(note, "yellow") for note in notes)
+    if not all(source["is_whole"] for source in report["sources"]):
+        lines.append(
+            plain("Figures with ~ are estimates, and the others are of the sample. --all reads everything.")
+        )
+    elif not report["problems"]:
+        lines.append(plain("Every record was read, and none would end a run."))
+    return Group(*lines)
+
+
+def _source_lines(source: Report) -> Iterator[Text]:
+    about, read = "" if source["is_whole"] else "~", source["read"]
+    yield plain(f"{source['key']}: {source['label']}", "bold")
+    sample = "" if source["is_whole"] else f", with a sample of {counted(read['records'], 'record')}"
+    yield _fact("files", f"{source['files']:,} ({source['bytes'] / 2**20:,.1f} MiB){sample}")
+    for name in ("records", "documents", "tokens"):
+        yield _fact(name, f"{about}{source[name]:,}")
+    if source["held_out_documents"]:
+        yield _fact("held out", f"{about}{counted(source['held_out_documents'], 'more document')}")
+    for field, name, noun, cause in _LOSSES.values():
+        if source[field]:
+            yield _fact(name, f"{about}{counted(source[field], noun)} {cause}", is_alarming=True)
+    if source["epochs"] is not None:
+        yield _fact(
+            "epochs", f"{about}{source['epochs']:,g} (the passes that the run makes within train.steps)"
+        )
+    other = "the training data" if source["epochs"] is None else "a held-out source"
+    for name, meaning in (
+        ("duplicates", "the same as another in this source"),
+        ("overlap", f"also in {other}"),
+    ):
+        share = f" ({_percent(source[name], read['documents'])})" if source[name] else ""
+        yield _fact(name, f"{counted(source[name], 'document')}{share} {meaning}", is_alarming=bool(share))
+    yield from _histogram(source)
+    if empty := source["files_without_records"]:
+        yield _fact("no record in", first_few(empty, _FILES_SHOWN), is_alarming=True)
+    yield _fact(
+        "refused",
+        f"{counted(source['bad_records'], 'record')} that cannot be read or used",
+        is_alarming=bool(source["bad_records"]),
+    )
+    shown = source["bad"][:_BAD_RECORDS_SHOWN]
+    yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
+    yield from (Text("  ") + line for line in left_out_line(source["bad_records"] - len(shown), "record"))
+    yield from (plain(f"    {hint}", "dim") for hint in dict.fromkeys(bad["hint"] for bad in shown))
+
+
+def _histogram(source: Report) -> Iterator[Text]:
+    if not (buckets := source["lengths"]):
+        return
+    yield _fact("lengths", f"in tokens; the longest has {source['longest']:,}")
+    most = max(bucket["documents"] for bucket in buckets)
+    for bucket in buckets:
+        bar, span = (
+            "█" * math.ceil(_BAR_WIDTH * bucket["documents"] / most),
+            f"{bucket['from']:,} to {bucket['to']:,}",
+        )
+        yield plain(f"    {span:>22}  {bar:{_BAR_WIDTH}} {bucket['documents']:>11,}")
+
+
+def _fact(name: str, value: str, *, is_alarming: bool = False) -> Text:
+    return plain(f"  {name:13} {value}", "yellow" if is_alarming else "")

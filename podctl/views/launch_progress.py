@@ -1,16 +1,22 @@
-"""The progress of a launch: live on a terminal, and plain lines anywhere else."""
+"""Show the progress of a launch or an operation: live on a terminal, and as plain lines anywhere else."""
 
 import datetime
 import threading
 import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
 
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.table import Table
 
+from podctl.deploy.progress import READY
 from podctl.remote.ranges import fold_workers
 from podctl.views import console
 from podctl.views.text import plain
+
+if TYPE_CHECKING:  # A launch draws no bar, and does not wait for this import.
+    from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -61,3 +67,53 @@ class LaunchDisplay:
         for line in fold_workers(self._activities.copy()):
             grid.add_row(self._spinner, plain(line))
         return grid
+
+
+class OperationDisplay:
+    """An `OperationProgress`. It prints lines, and then a bar, to standard error so that JSON stays clean."""
+
+    def __init__(self) -> None:
+        self._last_line = float("-inf")
+        self._last_state = ""
+        self._first_advance: float | None = None
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def say(self, line: str) -> None:
+        console.note(line)
+
+    def waiting(self, subject: str, state: str) -> None:
+        if state != self._last_state:
+            self._last_state = state
+            self.say(f"{subject}: {state}")
+
+    def activity(self, worker: int, text: str) -> None:
+        if text != READY and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(text)
+
+    def advance(self, progress: Mapping[str, int]) -> None:
+        done, total = progress["bytes"], progress["total_bytes"]
+        documents = f"{progress['documents']:,} documents" if "documents" in progress else ""
+        if not console.err.is_terminal:
+            if self._first_advance is None:
+                self._first_advance = time.monotonic()
+            if time.monotonic() - self._first_advance > _SECONDS_BETWEEN_LINES:  # Short work needs no line.
+                self.activity(
+                    0, f"{done / max(total, 1):.0%} of {total / 2**20:,.1f} MiB, {documents}".rstrip(", ")
+                )
+            return
+        if not self._bar:
+            from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+            columns = (BarColumn(), DownloadColumn(binary_units=True), TextColumn("{task.description}"))
+            self._bar = Progress(*columns, TimeRemainingColumn(), console=console.err, transient=True)
+            self._bar.add_task("", completed=done)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=documents)

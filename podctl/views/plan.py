@@ -65,7 +65,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     slices = f"{plan.slices} x " if plan.slices > 1 else ""
     yield (
         "Pod",
-        f"{slices}{plan.accelerator}: {_count(plan.devices, 'device')} on {_count(plan.hosts, 'host')}",
+        f"{slices}{plan.accelerator}: {counted(plan.devices, 'device')} on {counted(plan.hosts, 'host')}",
     )
     yield "Model", f"{_parameters(plan.parameters, plan.active_parameters)}; vocabulary {plan.vocab_size:,}"
     yield "Mesh", describe_mesh(plan.mesh)
@@ -96,7 +96,7 @@ def _largest_lines(plan: Plan, largest: Largest) -> Iterator[str]:
     answers = [("memory", plan.parameters, plan.active_parameters, plan.changes)]
     if found:
         by_compute = "compute", found.parameters, found.active_parameters, (found.plan or found).changes
-        answers.insert(largest.limited_by == "memory", by_compute)
+        answers.insert(1 if largest.limited_by == "memory" else 0, by_compute)
     for limit, parameters, active, changes in answers:
         yield f"Largest by {limit}: {_parameters(parameters, active)}."
         yield f"  {shlex.join(changes)}"
@@ -117,10 +117,6 @@ def _share(plan: Plan) -> str:
 
 def _gib(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.2f} MiB"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' if number > 1 else ''}"
 
 
 def _parameters(total: int, active: int) -> str:

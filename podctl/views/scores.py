@@ -47,7 +47,7 @@ def score_lines(scores: Iterable[Score]) -> Iterator[str]:
 
 
 def _metric(score: Score) -> str:
-    return score.metric + f" ({score.filter})" * (score.filter != "none")
+    return score.metric if score.filter == "none" else f"{score.metric} ({score.filter})"
 
 
 def _figure(value: float | None) -> str:

@@ -15,7 +15,7 @@ from podctl.deploy import tuning
 from podctl.deploy.environment import choose_environment
 from podctl.deploy.hardware import Hardware
 from podctl.deploy.tuning import Tuning, tuned_variables
-from podctl.operations import candidates
+from podctl.operations.candidates import flag_sets, kernel_candidates
 from podctl.operations.tune import tune
 from tests.support.cli import ROOT
 from tests.support.json_reference import undocumented
@@ -35,9 +35,11 @@ def test_a_local_pod_is_tuned_past_a_fatal_flag_and_a_launch_uses_that(
     podctl, in_process, recipe, monkeypatch
 ):
     sizes = [("attention", KernelSizes(256, False, 0)), ("grouped_matmul", replace(RELEASED, matmul_mib=14))]
-    monkeypatch.setattr(candidates, "kernel_candidates", lambda _: sizes)
-    real = candidates.flag_sets(Hardware("cpu", 1))
-    monkeypatch.setattr(candidates, "flag_sets", lambda _: {"retired": ["--xla_no_such_flag=true"], **real})
+    monkeypatch.setattr("podctl.operations.tune.kernel_candidates", lambda _: sizes)
+    real = flag_sets(Hardware("cpu", 1))
+    monkeypatch.setattr(
+        "podctl.operations.tune.flag_sets", lambda _: {"retired": ["--xla_no_such_flag=true"], **real}
+    )
     podctl.variables |= {"HF_TOKEN": "hf_secret", "XLA_FLAGS": f"--xla_dump_to={podctl.folder}/dump"}
 
     status, output, notes = in_process("bench", "--tune", "--pod", "local:1", "--json")
@@ -88,16 +90,16 @@ class ScriptedPod:
         step = {"seconds": seconds, "first_gradient_norm": 3.0 if fate == "drifts" else 2.0, "last_loss": 5.0}
         return {"kernel_errors": {"attention": error}, "seconds": seconds, "pod_step": step}
 
-    def run(self, request, receive=None):
-        if request["tool"] == "try_kernels":
+    def run(self, request, variables, receive=None):
+        if request.operation == "try_kernels":
             receive({"versions": {"jax": "1"}})
-            for kernel, sizes in request["candidates"]:
+            for kernel, sizes in request.arguments["candidates"]:
                 receive({"trial": [self._found(0.001), self._found(self._fate(f"{kernel} {sizes}"))]})
             return {}
-        self.flags.append(request["on_trial"]["LIBTPU_INIT_ARGS"])
+        self.flags.append(variables["LIBTPU_INIT_ARGS"])
         usual = {"device_kind": "TPU v6 lite", "precision": "bfloat16", "collective_bytes_per_second": {}}
         usual |= dict.fromkeys(("matmul_flops", "step_flops", "pod_step_flops"), 1e14)
-        usual |= {"kernel_sizes": request["on_trial"][SIZES_VARIABLE], "kernels_agree": True}
+        usual |= {"kernel_sizes": variables[SIZES_VARIABLE], "kernels_agree": True}
         return {0: usual | self._found(0.001), 1: usual | self._found(self._fate(self.flags[-1]))}
 
 
@@ -123,7 +125,7 @@ def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_word
 
     (found, _, failure), pod = tuned(script)
 
-    sets = candidates.flag_sets(V6E)
+    sets = flag_sets(V6E)
     assert (found.kernel_sizes, failure) == ("attention=1024,backward=split,matmul=48", None)
     assert found.flags == sets["more scoped VMEM"] + sets["pipelined all-gather"]
     assert " ".join(found.flags) in pod.flags
@@ -188,14 +190,14 @@ def test_version_1_is_read_and_a_file_that_is_not_sound_only_warns(podctl, monke
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_generation_has_flags_that_a_file_may_hold_and_tries_its_own_default(family):
     hardware = Hardware("tpu", 8, Accelerator(FAMILIES[family], 4), slices=2)
-    sets, default = candidates.flag_sets(hardware), parse_sizes("default", FAMILIES[family])
+    sets, default = flag_sets(hardware), parse_sizes("default", FAMILIES[family])
 
     assert len(sets) > 3
     assert all(tuning._FLAG.fullmatch(flag) for flags in sets.values() for flag in flags)
     assert {
         ("attention", replace(default, matmul_mib=0)),
         ("grouped_matmul", replace(RELEASED, matmul_mib=default.matmul_mib)),
-    } <= set(candidates.kernel_candidates(hardware))
+    } <= set(kernel_candidates(hardware))
 
 
 @given(st.sampled_from([128, 512, 2048]), st.booleans(), st.integers(0, 999), st.text("a=,1 \n", min_size=1))

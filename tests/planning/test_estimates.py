@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.planning.sizes import size_series
-from podctl.planning.strategies import cheapest, meshes
-from podctl.runs.jobs.memory_check import check_memory
+from podctl.planning.strategies import cheapest, meshes, size_series
+from podctl.runs.jobs.trainer_checks import check_memory
 from tests.support.corpus import make_recipe
 from trainer.planning import hlo
 from trainer.runtime import out_of_memory

@@ -1,1 +1,1 @@
-"""What `plan`, `bench`, `data`, `export`, `generate` and `eval` run, here or on workers."""
+"""The trainer's end of the operations that `trainer.spec.operations` declares."""

@@ -1,123 +1,146 @@
-"""`python -m trainer.operations [STAGED_ROOT]`: the trainer's side of podctl's commands.
+"""`python -m trainer.operations [FILES_ROOT]`: do one of the operations in `trainer.spec.operations`.
 
-One JSON request comes on standard input. JSON Lines go to standard output, the last of them a `summary`
-or an `error`. Both ends always come from the same release.
+Those of `plan` and `data` are here, since each only sets up the process and then calls the trainer's code.
 """
 
 import gc
+import importlib
 import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from trainer.planning.limits import enforce_limits
+from trainer.spec import operations
 from trainer.spec.errors import UserError
 from trainer.spec.open_files import allow_many_files
-from trainer.spec.recipe.data import Source
-from trainer.spec.recipe.origins import MODEL_TOOLS
-from trainer.spec.recipe.schema import Recipe
+from trainer.spec.operations import MODEL_OPERATIONS, REQUEST_VARIABLE, Context, Report, Settings, implements
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, most of them only go through JAX's own objects.
+_DATA_OPERATIONS = ("preview", "check_data", "prepare")
+_MODULES = {
+    __name__: ("compile_step", "own_sizes", "vocabulary_size", *_DATA_OPERATIONS),
+    "trainer.operations.bench": ("bench", "try_kernels", "try_step"),
+    "trainer.operations.launch_checks": ("check_launch", "newest_checkpoint", "add_pin", "remove_pin"),
+    "trainer.operations.models": MODEL_OPERATIONS,
+}
 
 
-def _plan(work: Any, libtpu_flags: str, staged_root: str | None, **_: Any) -> dict[str, Any]:
+@implements(operations.compile_step)
+def compile_step(
+    context: Context, work: Settings, libtpu_flags: str, seconds: float, max_bytes: int | None
+) -> Report:
+    from trainer.planning.limits import enforce_limits
     from trainer.planning.topology import keep_offline
 
+    def give_up(error: UserError) -> None:
+        _send_error(context, error)
+        os._exit(0)
+
+    enforce_limits(seconds, max_bytes, give_up)
     keep_offline()
     os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags
-    from trainer.planning.compiling import compile_step
+    from trainer.planning import compiling
     from trainer.spec.estimates.workload import Workload
 
-    return compile_step(Workload.from_json(work), staged_root)
+    return compiling.compile_step(Workload.from_json(work), context.files_root)
 
 
-def _own_sizes(recipe: Any, vocab_size: int, staged_root: str | None) -> dict[str, Any]:
+@implements(operations.own_sizes)
+def own_sizes(context: Context, recipe: Settings, vocab_size: int) -> dict[str, float]:
     from trainer.data.sources.storage import Storage
     from trainer.planning.own_sizes import measure
     from trainer.spec.estimates.workload import StepWork
+    from trainer.spec.recipe.schema import Recipe
 
-    return measure(StepWork(Recipe.model_validate(recipe), vocab_size), Storage(staged_root))._asdict()
+    return measure(StepWork(Recipe.model_validate(recipe), vocab_size), Storage(context.files_root))._asdict()
 
 
-def _vocabulary(tokenizer: str, staged_root: str | None) -> int:
+@implements(operations.vocabulary_size)
+def vocabulary_size(context: Context, tokenizer: str) -> int:
     from trainer.data.sources.storage import Storage
     from trainer.data.tokenization.tokenizer import load_tokenizer
 
-    return load_tokenizer(tokenizer, Storage(staged_root)).vocab_size
+    return load_tokenizer(tokenizer, Storage(context.files_root)).vocab_size
 
 
-def _answer(send: Callable[[dict[str, Any]], None], tool: str, **arguments: Any) -> Iterable[dict[str, Any]]:
-    if tool == "plan":
-        return [{"summary": _plan(**arguments)}]
-    if tool == "own_sizes":
-        return [{"summary": _own_sizes(**arguments)}]
-    if tool == "vocabulary":
-        return [{"summary": {"size": _vocabulary(**arguments)}}]
-    if tool == "bench":
-        from trainer.operations.bench import bench
+@implements(operations.preview)
+def preview(context: Context, recipe: Settings, hosts: int, steps: int, max_rows: int | None) -> Report:
+    from trainer.operations.preview import preview
+    from trainer.spec.recipe.schema import Recipe
 
-        return [{"summary": bench(arguments["platform"], arguments["devices"], send)}]
-    if tool == "try_kernels":
-        from trainer.operations.tune import try_kernels
+    return _relay(context, preview(Recipe.model_validate(recipe), context.files_root, hosts, steps, max_rows))
 
-        return try_kernels(arguments["platform"], arguments["devices"], arguments["candidates"])
-    if tool == "try_step":
-        from trainer.operations.tune import try_step
 
-        return [{"summary": try_step(arguments["platform"], arguments["devices"])}]
-    from trainer.runtime.buckets import configure_buckets
+@implements(operations.check_data)
+def check_data(context: Context, recipe: Settings, reads_all: bool, jobs: int | None) -> Report:
+    from trainer.operations.data import check
+    from trainer.spec.recipe.schema import Recipe
 
-    if tool in MODEL_TOOLS:
-        configure_buckets(for_orbax=True)
-        from trainer.operations.models import use_model
+    return _relay(context, check(Recipe.model_validate(recipe), context.files_root, reads_all, jobs))
 
-        return [{"summary": use_model(tool, send, **arguments)}]
-    configure_buckets()
-    if tool == "preview":
-        from trainer.operations.preview import preview
 
-        return preview(Recipe.model_validate(arguments.pop("recipe")), **arguments)
-    if tool == "check":
-        from trainer.operations.data import check
-
-        return check(Recipe.model_validate(arguments.pop("recipe")), **arguments)
+@implements(operations.prepare)
+def prepare(
+    context: Context,
+    source: Settings,
+    out: str,
+    tokenizer: str | None,
+    seed: int,
+    shard_bytes: int,
+    jobs: int | None,
+) -> Report:
     from trainer.data.convert.conversion import Conversion, convert
+    from trainer.spec.recipe.data import Source
 
-    return convert(Conversion(Source.model_validate(arguments.pop("source")), **arguments))
+    parsed, root = Source.model_validate(source), context.files_root
+    return _relay(context, convert(Conversion(parsed, out, tokenizer, seed, shard_bytes, jobs, root)))
 
 
-def main() -> int:
-    # What a transform prints must not get among the messages.
-    messages = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+def _relay(context: Context, messages: Iterable[Any]) -> Report:
+    """Send a generator's messages, and return the summary that it ends with."""
+    for message in messages:
+        if "summary" not in message:
+            context.send(message)
+    return message["summary"]
+
+
+def _send_error(context: Context, error: UserError) -> None:
+    context.send({"error": {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}})
+
+
+def _perform(context: Context, operation: str, arguments: dict[str, Any]) -> Any:
+    if operation in (*MODEL_OPERATIONS, *_DATA_OPERATIONS):
+        from trainer.runtime.buckets import configure_buckets
+
+        configure_buckets(for_orbax=operation in MODEL_OPERATIONS)
+    module = next(module for module, names in _MODULES.items() if operation in names)
+    return getattr(importlib.import_module(module), operation)(context, **arguments)
+
+
+def main() -> None:
+    """An error is an answer too, so the exit status is 0 after it."""
+    # What the user's code prints must not get among the messages.
+    out = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     allow_many_files()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    request = json.loads(sys.stdin.buffer.readline())
-    os.environ.update(request.pop("variables") | request.pop("on_trial", {}))
-    request["staged_root"] = sys.argv[1] if sys.argv[1:] else None
-
-    def send(message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=messages)
-
-    def print_error(error: UserError) -> int:
-        failure = {"message": error.message, "hint": error.hint, "exit_status": error.exit_status}
-        send({"error": failure})
-        return error.exit_status
-
-    if limits := request.pop("limits", None):
-        enforce_limits(**limits, give_up=lambda error: os._exit(print_error(error)))
+    request = os.environ.pop(REQUEST_VARIABLE, None) or sys.stdin.buffer.readline()
+    operation, arguments, variables, platform, devices = json.loads(request)
+    os.environ.update(variables)
+    files_root = sys.argv[1] if sys.argv[1:] else None
+    context = Context(lambda message: print(json.dumps(message), file=out), files_root, platform, devices)
     try:
-        for message in _answer(send, **request):
-            send(message)
+        context.send({"summary": _perform(context, operation, arguments)})
     except UserError as error:
-        return print_error(error)
+        _send_error(context, error)
     except (KeyboardInterrupt, BrokenPipeError):
         os._exit(130)
-    return 0
+    if operation == "check_launch":  # A reader's thread may still be waiting for the network.
+        os._exit(0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

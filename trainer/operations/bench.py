@@ -1,58 +1,166 @@
-"""`podctl bench`, on one worker. All run it at once, since a pod's TPUs open only together."""
+"""`podctl bench` and its tuning, on one worker. All run it at once, since a pod's TPUs open only together."""
 
 import functools
+import importlib.metadata
+import platform
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from trainer.kernels.fallback import Fallback
+from trainer.data.stream.batch import FIELDS
+from trainer.kernels.attention import visible_spans
+from trainer.kernels.choice import Kernels, choose_kernels
+from trainer.kernels.fallback import Fallback, sizes_in_use
+from trainer.kernels.grouped_matmul import Tiles
 from trainer.kernels.self_check import errors_at
-from trainer.operations.timing import ALL_PALLAS, Scale, TimedStep, best_seconds, join, time_step, whole_pod
-from trainer.runtime.cluster import Cluster
+from trainer.runtime import preflight
+from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
+from trainer.runtime.out_of_memory import first_line
 from trainer.sharding import build_mesh, count_slices
+from trainer.spec import operations
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.workload import StepWork
-from trainer.spec.kernel_sizes import TOLERANCE
-from trainer.spec.parallelism.mesh import AXES
+from trainer.spec.kernel_sizes import TOLERANCE, KernelSizes, parse_sizes
+from trainer.spec.operations import Context, KernelTrial, Measurements, StepTrial, TimedStep, implements
+from trainer.spec.parallelism.experts import TILES_IN_MEAN_LOAD, grouped_rows
+from trainer.spec.parallelism.mesh import AXES, mesh_shape
 from trainer.spec.recipe.step import StepSpec
 from trainer.training.fallback_steps import StepsWithFallback
+from trainer.training.placement import place_votes
+from trainer.training.step import StepFunctions, Votes
+
+_TIMINGS = 5
+ALL_PALLAS = {"experts": 2, "attention": "pallas", "grouped_matmul": "pallas"}
+
+
+class Scale(NamedTuple):
+    precision: str
+    matrix: int
+    collective_bytes: int  # on each device
+    dim: int
+    layers: int
+    length: int
+    rows: int  # on each device
+
+    def step_spec(self, devices: int, **options: Any) -> StepSpec:
+        model = {"dim": self.dim, "layers": self.layers, "heads": self.dim // 128, "vocab_size": 4 * self.dim}
+        return StepSpec.model_validate(
+            {
+                "model": model | {"ffn_dim": self.dim * 11 // 4, "remat": "dots", **options},
+                "data": {"sequence_length": self.length, "lanes": 1},
+                "train": {"batch_size": self.rows * devices, "precision": self.precision},
+            }
+        )
+
+
+_CPU_SCALE = Scale("float32", 768, 4 << 20, 256, 1, 128, 2)
+_ACCELERATOR_SCALE = Scale("bfloat16", 8192, 128 << 20, 2048, 4, 2048, 2)  # to fit the 8 GiB of a v2 core
+
+
+def _join_pod(context: Context) -> tuple[Cluster, Scale]:
+    assert context.platform
+    preflight.choose_platform(context.platform)
+    cluster = Cluster(Membership.from_environment())
+    preflight.find_devices(context.platform, context.devices)
+    keep_programs_identical(context.platform)
+    return cluster, _CPU_SCALE if context.platform == "cpu" else _ACCELERATOR_SCALE
+
+
+def whole_pod(spec: StepSpec) -> Mesh:
+    devices = jax.devices()
+    return build_mesh(mesh_shape(spec, len(devices), count_slices(devices)), devices)
+
+
+def best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
+    """`work` has been compiled, since CPU collectives give a late host only seconds."""
+    seconds = []
+    for _ in range(1 + _TIMINGS):
+        cluster.wait_for_all()
+        began = time.perf_counter()
+        jax.block_until_ready(work())
+        seconds.append(time.perf_counter() - began)
+    return min(seconds[1:])
+
+
+def time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> TimedStep:
+    """Every row is one document."""
+    shape, metrics = (spec.train.batch_size, spec.row_length), []
+    step, state = functions.compile_train_step(), functions.create_state()
+    places = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
+    fields = dict.fromkeys(FIELDS, places % functions.model.vocab_size) | {
+        "segments": np.ones_like(places),
+        "positions": places,
+    }
+    batch = {
+        name: jax.make_array_from_callback(shape, functions.batch_sharding, rows.__getitem__)
+        for name, rows in fields.items()
+    }
+    votes = place_votes(Votes(False, True), functions.votes_sharding)
+
+    def train() -> Any:
+        nonlocal state
+        state, step_metrics = step(state, batch, np.float32(1e-4), votes)
+        metrics.append(step_metrics)
+        return state
+
+    seconds = best_seconds(train, cluster)
+    return TimedStep(
+        seconds=seconds,
+        first_gradient_norm=float(metrics[0]["gradient_norm"]),
+        last_loss=float(metrics[-1]["loss"]),
+    )
+
 
 _PRODUCTS_IN_A_ROW = 8  # so that the time of a call does not count
 
 
-def bench(platform: str, devices: int, send: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    cluster, scale = join(platform, devices), Scale.of(platform)
-    everyone, own = jax.devices(), jax.local_devices()
-    fallback = Fallback(own[0], cluster, lambda line: send({"progress": f"warning: {line}"}))
-    found: dict[str, Any] = {"device_kind": own[0].device_kind, "precision": scale.precision}
+@implements(operations.bench)
+def bench(context: Context) -> Measurements:
+    cluster, scale = _join_pod(context)
+    send, devices, local_devices = context.send, context.devices, jax.local_devices()
+    fallback = Fallback(local_devices[0], cluster, lambda line: send({"progress": f"warning: {line}"}))
 
     def train(spec: StepSpec, mesh: Mesh) -> tuple[TimedStep, float]:
-        """With the model's FLOPs a second on each device."""
+        """Also return the model's FLOPs a second on each device."""
         vocab_size = spec.model.vocab_size or 0
         timed = time_step(spec, StepsWithFallback(fallback, spec, vocab_size, mesh), cluster)
-        return timed, model_flops(StepWork(spec, vocab_size)) / mesh.size / timed.seconds
+        return timed, model_flops(StepWork(spec, vocab_size)) / mesh.size / timed["seconds"]
 
     send({"progress": "Checking the kernels."})
     errors = fallback.attempt(
         "The self-check", lambda: errors_at(fallback.sizes, scale.step_spec(1, **ALL_PALLAS))
     )
-    found |= {"kernel_errors": errors, "kernels_agree": all(error <= TOLERANCE for error in errors.values())}
     send({"progress": "Multiplying matrices."})
-    found["matmul_flops"] = min(_matmul_flops(device, scale, cluster) for device in own)
+    matmul_flops = min(_matmul_flops(device, scale, cluster) for device in local_devices)
     send({"progress": "Timing collectives."})
-    found["collective_bytes_per_second"] = dict(_bandwidths(everyone, scale, cluster)) if devices > 1 else {}
+    bandwidths = dict(_bandwidths(jax.devices(), scale, cluster)) if devices > 1 else {}
     send({"progress": "Training on one device of each worker."})
-    alone = Mesh(np.reshape(own[:1], (1,) * len(AXES)), AXES, axis_types=(AxisType.Auto,) * len(AXES))
-    timed, flops = train(scale.step_spec(1), alone)
-    found["step_flops"] = flops
+    alone = Mesh(
+        np.reshape(local_devices[:1], (1,) * len(AXES)), AXES, axis_types=(AxisType.Auto,) * len(AXES)
+    )
+    pod_step, step_flops = train(scale.step_spec(1), alone)
+    pod_step_flops = step_flops
     if devices > 1:
         send({"progress": "Training on the whole pod."})
-        timed, flops = train(spec := scale.step_spec(devices), whole_pod(spec))
+        pod_step, pod_step_flops = train(spec := scale.step_spec(devices), whole_pod(spec))
     cluster.leave()
-    return found | {"pod_step": timed._asdict(), "pod_step_flops": flops, "kernel_sizes": str(fallback.sizes)}
+    return Measurements(
+        device_kind=local_devices[0].device_kind,
+        precision=scale.precision,
+        kernel_sizes=str(fallback.sizes),
+        kernel_errors=errors,
+        kernels_agree=all(error <= TOLERANCE for error in errors.values()),
+        matmul_flops=matmul_flops,
+        collective_bytes_per_second=bandwidths,
+        step_flops=step_flops,
+        pod_step=pod_step,
+        pod_step_flops=pod_step_flops,
+    )
 
 
 def _matmul_flops(device: Any, scale: Scale, cluster: Cluster) -> float:
@@ -85,3 +193,81 @@ def _bandwidths(devices: list[Any], scale: Scale, cluster: Cluster) -> Iterator[
         compiled = jax.jit(mapped).lower(ones).compile()
         seconds = best_seconds(functools.partial(compiled, ones), cluster)
         yield name, passes * 4 * width * (count - 1) / seconds
+
+
+_SHORTEST_ROW = 512  # In a shorter one, the candidates' blocks would all be the same.
+_ROWS_ON_A_TPU = 16  # so that the time of a call does not count
+
+Case = tuple[Callable[..., jax.Array], list[tuple[int, ...]]]  # a function, and its inputs' shapes
+
+
+@implements(operations.try_kernels)
+def try_kernels(context: Context, candidates: list[tuple[str, str]]) -> None:
+    cluster, scale = _join_pod(context)
+    scale = scale._replace(length=max(scale.length, _SHORTEST_ROW))
+    packages = ["jax", "jaxlib", "libtpu"] if context.platform == "tpu" else ["jax", "jaxlib"]
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    context.send({"versions": {"python": platform.python_version(), **versions}})
+    for kernel, text in candidates:
+        spec = scale.step_spec(
+            1, experts=2, **{"attention": "reference", "grouped_matmul": "reference"} | {kernel: "pallas"}
+        )
+        try:
+            trial = _try_kernel(kernel, parse_sizes(text, None), spec)
+        except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
+            trial = {"refusal": first_line(error) or type(error).__name__}
+        context.send({"trial": cluster.gather(trial)})
+    cluster.leave()
+
+
+@implements(operations.try_step)
+def try_step(context: Context) -> StepTrial:
+    cluster, scale = _join_pod(context)
+    errors = errors_at(sizes_in_use(jax.local_devices()[0]), scale.step_spec(1, **ALL_PALLAS))
+    spec = scale.step_spec(context.devices)
+    timed = time_step(spec, StepFunctions(spec, spec.model.vocab_size or 0, whole_pod(spec)), cluster)
+    cluster.leave()
+    return {"kernel_errors": errors, "pod_step": timed}
+
+
+def _try_kernel(kernel: str, sizes: KernelSizes, spec: StepSpec) -> KernelTrial:
+    errors, kernels = errors_at(sizes, spec), choose_kernels(spec.model, jax.local_devices()[0], sizes)
+    cases = _attention_cases(kernels, spec) if kernel == "attention" else _matmul_cases(kernels, spec)
+    return {"kernel_errors": errors, "seconds": sum(_seconds(case, spec.train.precision) for case in cases)}
+
+
+def _attention_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
+    """Half of the rows are one document, which favours large blocks. The others hold five."""
+    model, length = spec.model, spec.row_length
+    rows = _ROWS_ON_A_TPU if jax.default_backend() == "tpu" else spec.train.batch_size
+    documents = np.where(np.arange(rows) % 2, 5, 1)[:, None]
+    spans = visible_spans(jnp.asarray(np.arange(length) * documents // length), None)
+    shapes: list[tuple[int, ...]] = [(rows, length, model.heads, model.head_dim)] * 3
+    return [(lambda q, k, v: kernels.attention(q, k, v, spans), shapes)]
+
+
+def _matmul_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
+    """Wide experts, and those of a quarter of the width."""
+    model, (tile, _) = spec.model, grouped_rows(spec.row_length, 1)
+    count = model.dim // 256
+    groups = jnp.arange(count).repeat(TILES_IN_MEAN_LOAD)
+
+    def multiply(x: jax.Array, matrices: jax.Array) -> jax.Array:
+        return kernels.grouped_matmul(x, matrices, Tiles(groups, jnp.array(len(groups))))
+
+    widths = model.ffn_dim, model.ffn_dim // 4
+    return [(multiply, [(len(groups) * tile, model.dim), (count, model.dim, width)]) for width in widths]
+
+
+def _seconds(case: Case, precision: str) -> float:
+    """Of both passes, on this worker's first device."""
+    function, shapes = case
+
+    @jax.jit
+    def both_passes(*inputs: jax.Array) -> Any:
+        result, pull_back = jax.vjp(function, *inputs)
+        return pull_back(result)
+
+    rng = np.random.default_rng(0)
+    inputs = [jnp.asarray(rng.standard_normal(shape, np.float32), precision) for shape in shapes]
+    return best_seconds(lambda: both_passes(*inputs), Cluster(Membership()))

@@ -1,59 +1,138 @@
-"""The tools that load a model: `export`, `generate` and `eval`."""
+"""The operations that load a model. On a pod, every worker runs them and the first has the reply."""
 
+import functools
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
+from trainer.evaluation.evaluator import Evaluator
+from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
 from trainer.models.sampling import Sampling
-from trainer.operations import inference
+from trainer.operations.inference import generate, send_warning
 from trainer.runtime import preflight
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
+from trainer.spec import operations
 from trainer.spec.errors import RequestError
+from trainer.spec.operations import Context, Generated, Report, Settings, SourceToScore, implements
 from trainer.spec.parallelism.mesh import describe_mesh
+from trainer.spec.recipe.data import Source
+from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.parts import ModelSpec
 from trainer.weights.export import export
 from trainer.weights.export_adapter import export_adapter
 from trainer.weights.opened import InferenceModel
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+_USUAL_MAX_LENGTH = 2048  # the harness's, for a model that does not say
 
 
-def use_model(
-    tool: str,
-    send: inference.Send,
-    model: Any,
-    staged_root: str | None,
-    platform: str | None = None,
-    devices: int | None = None,
-    **arguments: Any,
-) -> dict[str, Any]:
-    """With a `platform`, this is one of a pod's processes. Returns the summary."""
-    spec, cluster, found = ModelSpec.model_validate(model), Cluster(Membership()), []
-    if platform:
+@implements(operations.export_model)
+def export_model(
+    context: Context,
+    model: Settings,
+    out: str,
+    dtype: str | None,
+    shard_bytes: int | None,
+    base_text: str | None,
+) -> Report:
+    opened, spec = _open_model(context, model, "float32")
+    reported_at = float("-inf")
+
+    def report(done: int, total: int) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
+            reported_at = time.monotonic()
+            context.send({"progress": {"bytes": done, "total_bytes": total}})
+
+    if shard_bytes is None:
+        return export_adapter(opened, out, dtype, base_text, report, spec.generation_config)
+    return export(opened, out, dtype, shard_bytes, report, spec.generation_config)
+
+
+@implements(operations.generate_text)
+def generate_text(
+    context: Context,
+    model: Settings,
+    prompt: str | list[dict[str, str]],
+    seed: int,
+    sampling: Mapping[str, Any],
+) -> Generated:
+    opened, _ = _open_model(context, model, "float32")
+    generated = generate(opened, prompt, seed, Sampling(**sampling), context.send)
+    opened.cluster.leave()
+    return generated
+
+
+@implements(operations.evaluate_model)
+def evaluate_model(
+    context: Context,
+    model: Settings,
+    dtype: str | None,
+    source: SourceToScore | None,
+    tasks: Settings | None,
+    cwd: str,
+) -> Report:
+    """The source and the tasks are opened before the weights, which are slow to load."""
+    is_builtin = source and source["settings"].get("builtin")
+    opened, spec = _open_model(context, model, dtype, python_docs().encode() if is_builtin else b"")
+    send = context.send
+    settings, perplexity, harness = Eval.model_validate(tasks) if tasks else None, None, None
+    if source and opened.cluster.is_leader:
+        trained_length = opened.saved.recipe.data.sequence_length if opened.saved else None
+        length = source["length"] or default_length(spec, trained_length)
+        stream = scoring_stream(
+            spec, Source.model_validate(source["settings"]), length, is_chat=source["is_chat"]
+        )
+        perplexity = Perplexity(stream, opened.tokenizer, opened.storage)
+        for note in perplexity.notes:
+            send({"note": note})
+    if settings and opened.cluster.is_leader:
+        from trainer.evaluation.tasks import Tasks
+
+        harness = Tasks(settings, opened.tokenizer, opened.storage, cwd)
+
+    def count(what: str, done: int, total: int) -> None:
+        send({"progress": f"{done:,} of {total:,} {what}"})
+
+    def count_tokens(tokens: int, loss: float) -> None:
+        send({"progress": f"{tokens:,} tokens, loss {loss:.4f}"})
+
+    def work() -> Report:
+        scores = (
+            perplexity.measure(evaluator, source["max_rows"], count_tokens) if perplexity and source else {}
+        )
+        if harness and settings:
+            length = settings.length or spec.model.max_length or _USUAL_MAX_LENGTH
+            scores |= harness.score(evaluator, length, warn)
+        return scores
+
+    warn = functools.partial(send_warning, send)
+    evaluator = Evaluator(opened.model, opened.tokenizer, opened.cluster, count, warn=warn)
+    scores = evaluator.run(opened.load(), work)
+    opened.cluster.leave()
+    return scores or {}
+
+
+def _open_model(
+    context: Context, model: Settings, dtype: str | None, builtin_text: bytes = b""
+) -> tuple[InferenceModel, ModelSpec]:
+    """Join the pod's other processes, if there are any, and open the model without loading its weights."""
+    spec, cluster, devices = ModelSpec.model_validate(model), Cluster(Membership()), []
+    if platform := context.platform:
         preflight.choose_platform(platform)
         cluster = Cluster(Membership.from_environment())
-        found = preflight.find_devices(platform, devices)
+        devices = preflight.find_devices(platform, context.devices)
         keep_programs_identical(platform)
-    is_text_needed = (source := arguments.get("source")) and source["settings"].get("builtin")
-    storage = Storage(staged_root, python_docs().encode() if is_text_needed else b"")
-    precision = _choose_precision(arguments.pop("dtype"), platform) if tool != "export" else "float32"
-    opened = InferenceModel.of(spec, storage, cluster, found, precision)
-    spec = spec.model_copy(update={"model": spec.model.settled_as(opened.model.sizes)})
-    if len(found) > 1 and cluster.is_leader:
-        mesh = describe_mesh(dict(opened.model.mesh.shape))
-        send({"note": f"Sharded over {len(found)} x {found[0].device_kind} in {precision}; mesh: {mesh}."})
-    if tool == "export":
-        arguments |= {"on_progress": _ByteCounter(send), "generation_config": spec.generation_config}
-        summary = (export_adapter if arguments.pop("is_adapter", False) else export)(opened, **arguments)
-    elif tool == "eval":
-        summary = inference.evaluate(opened, spec, send, **arguments)
-    else:
-        summary = inference.generate(opened, send=send, rules=Sampling(**arguments.pop("rules")), **arguments)
-    cluster.leave()
-    return summary
+    precision = _choose_precision(dtype, platform)
+    opened = InferenceModel.of(spec, Storage(context.files_root, builtin_text), cluster, devices, precision)
+    if len(devices) > 1 and cluster.is_leader:
+        kind, mesh = devices[0].device_kind, describe_mesh(dict(opened.model.mesh.shape))
+        context.send({"note": f"Sharded over {len(devices)} x {kind} in {precision}; mesh: {mesh}."})
+    return opened, spec.model_copy(update={"model": spec.model.settled_as(opened.model.sizes)})
 
 
 def _choose_precision(wanted: str | None, platform: str | None) -> str:
@@ -63,13 +142,3 @@ def _choose_precision(wanted: str | None, platform: str | None) -> str:
     if wanted == "float32" and has_accelerator:  # which would otherwise round the operands of each product
         jax.config.update("jax_default_matmul_precision", "highest")
     return wanted or ("bfloat16" if has_accelerator else "float32")
-
-
-class _ByteCounter:
-    def __init__(self, send: inference.Send) -> None:
-        self._send, self._sent_at = send, float("-inf")
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_REPORTS:
-            self._sent_at = time.monotonic()
-            self._send({"progress": {"bytes": done, "total_bytes": total}})

@@ -18,11 +18,11 @@ from trainer.spec.estimates.workload import Workload
 from trainer.training.fallback_steps import StepsWithFallback
 
 
-def compile_step(work: Workload, staged_root: str | None = None) -> dict[str, Any]:
+def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
     fallback = Fallback(devices[0], Cluster(Membership()), lambda line: print(line, file=sys.stderr))
     functions = StepsWithFallback(
-        fallback, work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(staged_root)
+        fallback, work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(files_root)
     )
     state = functions.abstract_state
     known = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from podctl.deploy.environment import Facts
 from podctl.deploy.progress import Progress
-from podctl.deploy.stage import Staged
+from podctl.deploy.stage import Deployed
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Bundle
@@ -52,7 +52,7 @@ class LaunchContext:
     pod: Pod
     options: Options
     progress: Progress
-    # The folders of the runs that are staged with this one, by their names. A stage starts from one.
+    # The folders of the runs that are deployed with this one, by their names. A stage starts from one.
     places: Mapping[str, str] = field(default_factory=dict)
     exports: dict[str, str] = field(default_factory=dict)  # which of those runs exports to each folder
     # The runs that must have succeeded when this one's turn comes. `Launch.check` may add to them.
@@ -60,7 +60,7 @@ class LaunchContext:
 
 
 def uploader_flags(context: LaunchContext, worker: int) -> list[str]:
-    """What `trainer.uploader` is told about the attempt that is being staged."""
+    """What `trainer.uploader` is told about the attempt that is being deployed."""
     run = context.run
     flags = {"name": run.name, "id": run.id, "attempt": len(run.attempts) + 1, "worker": worker}
     flags |= {"pod": context.pod.name} if context.options.is_queued else {}
@@ -79,7 +79,7 @@ class StagedJob:
     undo: Callable[[], None] = lambda: None  # if it is then not started
     bundle: Bundle | None = None  # The user's files in it are kept with the run's record.
     storage_to_remember: str | None = None  # It becomes the pod's storage once the run has started.
-    tools: Mapping[int, Staged] | None = None  # where each worker has `trainer.uploader`, if it has
+    tools: Mapping[int, Deployed] | None = None  # where each worker has `trainer.uploader`, if it has
 
 
 class Launch(Protocol):

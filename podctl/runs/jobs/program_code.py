@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from podctl.deploy.bundle import MAX_STAGED_BYTES, MAX_STAGED_FILES
+from podctl.deploy.bundle import MAX_SENT_BYTES, MAX_SENT_FILES
 from podctl.deploy.launched_files import STAGED_ROOT
-from podctl.deploy.requirements import PYTHON_VERSION, Requirements, read_requirements
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.transfer.copying import list_folder, list_sent
 from podctl.remote.transfer.ignore import Ignored
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.secrets import is_dotenv
+from podctl.runs.jobs.program_environment import PYTHON_VERSION, Requirements, read_requirements
 from podctl.runs.records.record import Run, UserProgram
 from trainer.spec.errors import RequestError, first_few
 
@@ -125,10 +125,10 @@ def _list_code(code: Path, say: Callable[[str], None]) -> list[tree.Entry]:
     for entry in list_sent(code, ignored, keys):
         entries.append(entry)
         size += entry.size
-        if len(entries) > MAX_STAGED_FILES or size > MAX_STAGED_BYTES:
+        if len(entries) > MAX_SENT_FILES or size > MAX_SENT_BYTES:
             raise RequestError(
                 f"--code: at {code / entry.path}, the folder passes the limit of "
-                f"{MAX_STAGED_BYTES >> 20} MiB and {MAX_STAGED_FILES:,} files that launch sends.",
+                f"{MAX_SENT_BYTES >> 20} MiB and {MAX_SENT_FILES:,} files that launch sends.",
                 hint="List data and environments in a .gitignore there. `podctl push` sends larger folders.",
             )
     if ignored.left_out:

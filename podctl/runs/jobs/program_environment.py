@@ -1,32 +1,91 @@
 """The Python environment of the user's own program: its requirements, and the trainer's packages if asked."""
 
-import functools
 import hashlib
 import os
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from podctl.deploy.bundle import trainer_bundle
 from podctl.deploy.environment import Facts, choose_environment, locked_uv, pythons_of
 from podctl.deploy.hardware import usual_platform
-from podctl.deploy.requirements import Requirements
 from podctl.remote.agents.agent import Agent
 from podctl.remote.transfer.bundle import Bundle, send_bundle
 from podctl.remote.worker.protocol import calls
 from podctl.runs.jobs.launch import LaunchContext
-from podctl.runs.jobs.program_code import ProgramCode
 from podctl.runs.records.record import UserProgram
+from trainer.spec.errors import RequestError
+from trainer.spec.text import read_text
+
+PYPROJECT, PYTHON_VERSION = "pyproject.toml", ".python-version"
+
+_INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[ =]*([^\s#]+)", re.MULTILINE)
+_LOCAL_PACKAGE = re.compile(r"^\s*(?:-e|--editable|\.)", re.MULTILINE)
+_MAX_FILES = 100
+
+
+@dataclass(frozen=True)
+class Requirements:
+    path: Path
+    files: dict[str, Path]  # all that decide what is installed, by their paths from a common folder
+    is_editable: bool  # whether it installs the program's own code
+    python: str | None  # as uv takes it: a version, or a range
+
+
+def usual_requirements(code: Path) -> Path | None:
+    project, listed = code / PYPROJECT, code / "requirements.txt"
+    if listed.is_file() and not (code / "uv.lock").is_file():
+        return listed
+    return project if project.is_file() and "project" in _read_project(project) else None
+
+
+def read_requirements(path: Path, code: Path | None) -> Requirements:
+    pinned = (code or path.parent) / PYTHON_VERSION
+    lines = read_text(pinned).splitlines() if pinned.is_file() else []
+    python = next((line.strip() for line in lines if line.strip() and not line.startswith("#")), None)
+    if path.name == PYPROJECT:
+        project = _read_project(path)
+        files = {
+            name: path.with_name(name) for name in (PYPROJECT, "uv.lock") if path.with_name(name).is_file()
+        }
+        wanted = project.get("project", {}).get("requires-python")
+        return Requirements(path, files, "build-system" in project, python or wanted)
+    texts, waiting = {}, [path]
+    while waiting:
+        if (file := Path(os.path.normpath(waiting.pop()))) not in texts:
+            texts[file] = read_text(file)
+            waiting += (file.parent / name for name in _INCLUDE.findall(texts[file]) if "://" not in name)
+        if len(texts) > _MAX_FILES:
+            raise RequestError(f"{path} includes more than the limit of {_MAX_FILES} files.")
+    top = os.path.commonpath([file.parent for file in texts])
+    files = {os.path.relpath(file, top): file for file in texts}
+    return Requirements(path, files, any(map(_LOCAL_PACKAGE.search, texts.values())), python)
+
+
+def _read_project(path: Path) -> dict[str, Any]:
+    try:
+        project = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid TOML: {error}.", hint="Fix that line.") from None
+    if not isinstance(project.get("project", {}), dict):
+        raise RequestError(f"{path}: 'project' is not a table.", hint="Write [project] above its keys.")
+    return project
 
 
 class ProgramEnvironment:
     def __init__(
         self,
         program: UserProgram,
-        code: ProgramCode,
+        code: Path | None,
+        sent: Bundle | None,
+        requirements: Requirements | None,
         context: LaunchContext,
         facts: Facts,
     ) -> None:
-        wanted = self._wanted = code.requirements
-        self._code = code
-        self._progress, self._facts = context.progress, facts
+        wanted = self._wanted = requirements
+        self._facts = facts
         platform = (
             (context.options.platform or usual_platform(context.pod, facts))
             if program.with_trainer
@@ -37,19 +96,18 @@ class ProgramEnvironment:
         # The lock covers only the trainer's Pythons.
         self._python = wanted.python if wanted and not self._trainer else None
         base = self._trainers.name if self._trainer else self._python or self._trainers.python_version
-        # An editable install points at one run's code, and a queued run is staged beside others.
+        # An editable install points at one run's code, and a queued run is deployed beside others.
         owner = context.run.id if wanted and wanted.is_editable and context.options.is_queued else ""
         # A set-up command may install more, so it is part of the name.
         described = ascii((Bundle.of(wanted.files if wanted else {}).digests, base + owner, program.setup))
         self._name = f"own-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
-        self._file, self._apart = self._find_file(wanted)
+        self._file, self._apart = _locate_requirements(wanted, code, sent)
+        self._uv = locked_uv()  # The lock is parsed here once, and not in every worker's thread.
         if wanted:
-            self._progress.say(f"Its packages come from {program.requirements}.")
+            context.progress.say(f"Its packages come from {program.requirements}.")
 
-    def __call__(self, agent: Agent, code: str) -> tuple[str, str | None]:
+    def __call__(self, agent: Agent, code: str, report: calls.Report) -> tuple[str, str | None]:
         """Takes a worker and its copy of the code. Returns its Python, and the folder that has `trainer`."""
-        index, version = agent.worker.index, self._trainers.python_version
-        report = functools.partial(self._progress.activity, index)
         trainer = send_bundle(agent, self._trainer, report).folder if self._trainer else None
         python = agent.call(
             calls.build_user_environment,
@@ -57,20 +115,22 @@ class ProgramEnvironment:
             name=self._name,
             code=send_bundle(agent, self._apart, report).folder if self._apart else code,
             requirements=self._file,
-            python=self._python or self._facts[index]["pythons"].get(version, version),
+            python=self._python or self._trainers.base_python(self._facts[agent.worker.index]["pythons"]),
             editable=bool(self._wanted and self._wanted.is_editable and not self._apart),
-            uv=locked_uv(),
+            uv=self._uv,
             trainer=[trainer, self._trainers.extra] if trainer else None,
         )
         return python, trainer
 
-    def _find_file(self, wanted: Requirements | None) -> tuple[str | None, Bundle | None]:
-        """Its path within the code, or in a bundle of its own. A lock that git ignores is done without."""
-        if not wanted:
-            return None, None
-        code, sent = self._code.folder, self._code.sent
-        needed = (path for path in wanted.files.values() if path.name != "uv.lock")
-        if sent and all(os.path.relpath(path, code) in sent.digests for path in needed):
-            return os.path.relpath(wanted.path, code), None
-        file = next(within for within, path in wanted.files.items() if path == wanted.path)
-        return file, Bundle.of(wanted.files)
+
+def _locate_requirements(
+    wanted: Requirements | None, code: Path | None, sent: Bundle | None
+) -> tuple[str | None, Bundle | None]:
+    """Return its path within the code, or in a bundle of its own. A lock that git ignores is not used."""
+    if not wanted:
+        return None, None
+    needed = (path for path in wanted.files.values() if path.name != "uv.lock")
+    if sent and all(os.path.relpath(path, code) in sent.digests for path in needed):
+        return os.path.relpath(wanted.path, code), None
+    file = next(within for within, path in wanted.files.items() if path == wanted.path)
+    return file, Bundle.of(wanted.files)

@@ -1,16 +1,13 @@
-"""Check and stage the user's own program."""
+"""Check and deploy the user's own program."""
 
-import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from podctl.deploy.environment import Facts, slice_variables
-from podctl.deploy.progress import READY
-from podctl.deploy.requirements import usual_requirements
-from podctl.deploy.stage import Staged
-from podctl.deploy.tpu_check import check_tpus
+from podctl.deploy.reservation import check_tpus
+from podctl.deploy.stage import Deployed, prepare_workers
 from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
@@ -27,10 +24,10 @@ from podctl.runs.jobs.program_code import (
     launched_here,
     name_some,
 )
-from podctl.runs.jobs.program_environment import ProgramEnvironment
+from podctl.runs.jobs.program_environment import ProgramEnvironment, usual_requirements
 from podctl.runs.jobs.storage import check_outlives_pod, check_storage, normalize_storage
 from podctl.runs.records.record import Run, UserProgram
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.store import storage_of
 
@@ -111,8 +108,8 @@ class _ProgramLaunch:
         self._given_storage = options.storage and normalize_storage(options.storage, is_local=pod.is_local)
 
     def check(self, fleet: Fleet, facts: Facts) -> None:
-        count, program = len(fleet.workers), self._program
-        self._progress.say(f"Pod {self._pod.name}: {count} worker{'s' if count > 1 else ''}.")
+        program = self._program
+        self._progress.say(f"Pod {self._pod.name}: {counted(len(fleet.workers), 'worker')}.")
         here = [word for line in program.command for word in line.split() if not os.path.isabs(word)]
         if not program.code and (local := next(filter(os.path.isfile, here), None)):
             self._progress.say(f"Without --code nothing is sent, so {local} must be in the workers' homes.")
@@ -127,21 +124,22 @@ class _ProgramLaunch:
         )
         if has_tpus and not is_pod_busy:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
-        storage, tools = self._program.storage, None
+        storage, uploaders = self._program.storage, None
         if storage:
-            tools = stage_uploader(fleet, facts, self._progress)
-            self._check_folder(fleet, tools[0], storage)
-        install = None
-        if self._code.requirements or self._program.with_trainer:
-            install = ProgramEnvironment(self._program, self._code, self._context, facts)
+            uploaders = stage_uploader(fleet, facts, self._progress)
+            self._check_folder(fleet, uploaders[0], storage)
+        code, install = self._code, None
+        if code.requirements or self._program.with_trainer:
+            install = ProgramEnvironment(
+                self._program, code.folder, code.sent, code.requirements, self._context, facts
+            )
         places = self._places_in_the_slice(fleet, facts)
 
-        def stage_one(agent: Agent) -> tuple[WorkerCommand, Delivery]:
+        def prepare(agent: Agent, report: calls.Report) -> tuple[WorkerCommand, Delivery]:
             index = agent.worker.index
-            report = functools.partial(self._progress.activity, index)
-            delivery = self._send_code(agent, tools[index] if tools else None, report)
+            delivery = self._send_code(agent, uploaders[index] if uploaders else None, report)
             folder = delivery.folder
-            python, trainer = install(agent, folder) if install else (None, None)
+            python, trainer = install(agent, folder, report) if install else (None, None)
             own = {**self._variables(fleet, index), **variables}
             if trainer:
                 own["PYTHONPATH"] = ":".join(filter(None, [trainer, own.get("PYTHONPATH")]))
@@ -156,8 +154,7 @@ class _ProgramLaunch:
                     variables=own | place,
                     python=python,
                 )
-            uploader = self._uploader(agent, tools[index], report) if tools else None
-            report(READY)
+            uploader = self._uploader(agent, uploaders[index], report) if uploaders else None
             process_id, coordinator = places.get(index, (None, None))
             user = UserCommand(folder=folder, python=python, process_id=process_id, coordinator=coordinator)
             command = Command(
@@ -171,15 +168,15 @@ class _ProgramLaunch:
             note = json.dumps({"storage": storage, "runs_in_home": not self._program.code})
             return WorkerCommand(command, {PROGRAM: note} if self._pod.ref.is_in_cloud else {}), delivery
 
-        staged = fleet.each(stage_one).require_all()
-        self._report_code([delivery for _, delivery in staged.values()])
+        prepared = prepare_workers(fleet, self._progress, prepare)
+        self._report_code([delivery for _, delivery in prepared.values()])
         stored = self._code.stored
         return StagedJob(
-            {index: command for index, (command, _) in staged.items()},
+            {index: command for index, (command, _) in prepared.items()},
             {"settings": {}, "program": self._program, "bundle": stored and stored.name},
             bundle=stored,
             storage_to_remember=self._given_storage,
-            tools=tools,
+            tools=uploaders,
         )
 
     def _choose_storage(self, fleet: Fleet) -> str | None:
@@ -193,12 +190,12 @@ class _ProgramLaunch:
         self._progress.say(f"{self._pod.name} does not have {before}, so $PODCTL_STORAGE is now in {of_pod}.")
         return of_pod
 
-    def _check_folder(self, fleet: Fleet, tools: Staged, storage: str) -> None:
+    def _check_folder(self, fleet: Fleet, uploader: Deployed, storage: str) -> None:
         """Two runs in one `$PODCTL_STORAGE` would overwrite each other's checkpoints, or resume from them."""
         if self._options.policy["on_finish"] == "delete":
             check_storage(fleet, storage, None)
         place = f"{storage}/{self._run.name}"
-        command = uploader_command(tools, "program_folder", place, self._run.id)
+        command = uploader_command(uploader, "program_folder", place, self._run.id)
         if not json.loads(
             fleet.call_on([0], calls.output_of, command=command, variables={}).require_all()[0]
         ):
@@ -207,30 +204,30 @@ class _ProgramLaunch:
                 hint=f"Choose another --name, or go on with that run: podctl resume {place}",
             )
 
-    def _send_code(self, agent: Agent, tools: Staged | None, report: Callable[[str], None]) -> Delivery:
+    def _send_code(self, agent: Agent, uploader: Deployed | None, report: calls.Report) -> Delivery:
         """On new machines, it first gets back the files that were copied from its earlier pod."""
         run, index = self._run, agent.worker.index
         folder = f"~/.podctl/runs/{run.code_folder(index)}" if self._code.sent else "~"
-        if tools and any(each.machines not in ([], self._pod.machines) for each in run.attempts):
+        if uploader and any(each.machines not in ([], self._pod.machines) for each in run.attempts):
             report("fetching its files from the storage")
             place = f"{self._program.storage}/{run.name}"
-            command = uploader_command(tools, "rescue", "restore", place, str(index), folder)
+            command = uploader_command(uploader, "rescue", "restore", place, str(index), folder)
             agent.call(calls.output_of, command=command, variables={})
         return send_bundle(agent, self._code.sent, report, folder) if self._code.sent else Delivery(folder, 0)
 
     def _report_code(self, deliveries: list[Delivery]) -> None:
         if self._code.sent:
             sent = max(each.files_sent for each in deliveries)
-            self._progress.say(f"Staged: sent {sent} of {len(self._code.sent.sources)} files.")
+            self._progress.say(f"Deployed: sent {sent} of {len(self._code.sent.sources)} files.")
         if kept := {path for each in deliveries for path in each.kept}:
             self._progress.say(f"Kept as the program wrote them: {name_some(list(kept))}.")
 
-    def _uploader(self, agent: Agent, tools: Staged, report: Callable[[str], None]) -> list[str]:
+    def _uploader(self, agent: Agent, uploader: Deployed, report: calls.Report) -> list[str]:
         run, index = self._run, agent.worker.index
         flags = [f"--program={self._program.storage}/{run.name}", *uploader_flags(self._context, index)]
         if self._code.stored and index == 0:  # The program may change its own copy before the upload.
             flags.append(f"--bundle={send_bundle(agent, self._code.stored, report).folder}")
-        return uploader_command(tools, None, *flags)
+        return uploader_command(uploader, None, *flags)
 
     def _places_in_the_slice(
         self, fleet: Fleet, facts: Facts

@@ -2,11 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable
 
-from podctl.deploy.progress import Progress
 from podctl.home import home
-from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
 from podctl.runs.jobs.launch import LaunchContext
@@ -31,22 +28,37 @@ def normalize_storage(folder: str, *, is_local: bool, start: str | os.PathLike[s
     return os.path.abspath(os.path.join(start, folder)) if is_local else f"~/{os.path.normpath(folder)}"
 
 
-def choose_storage(
-    pod: Pod, resolved: ResolvedRecipe, ask: Callable[[], str | None], progress: Progress
-) -> tuple[str, bool]:
-    """The folder when `--storage` is not given, and whether the pod should remember it."""
+def choose_storage(context: LaunchContext, resolved: ResolvedRecipe) -> tuple[str, bool]:
+    """Return the folder for a recipe's checkpoints, and whether the pod should remember it."""
+    pod, options = context.pod, context.options
+    if options.storage:
+        return normalize_storage(options.storage, is_local=pod.is_local), True
     wanted, place = resolved.recipe.checkpoint.dir, resolved.place_of("checkpoint", "dir")
     if wanted and pod.is_local and is_url(wanted) and not place.is_override:
-        progress.say(f"Not using {wanted}: a local pod writes to a bucket only with --storage or --set.")
+        context.progress.say(
+            f"Not using {wanted}: a local pod writes to a bucket only with --storage or --set."
+        )
     elif wanted:
         return normalize_storage(wanted, is_local=pod.is_local, start=place.folder), False
     if pod.settings.storage:
         return pod.settings.storage, False
     if pod.is_local:
         return str(home() / "checkpoints"), False
-    if (pod.size > 1 or pod.ref.is_in_cloud) and (answer := ask()):
+    if (pod.size > 1 or pod.ref.is_in_cloud) and (answer := options.ask_storage()):
         return normalize_storage(answer, is_local=False), True
     return _IN_WORKERS_HOME, False
+
+
+def claim_export_folder(context: LaunchContext, resolved: ResolvedRecipe, folder: str) -> str:
+    """Return it normalized. No two runs of one launch may export to the same folder."""
+    name, start = context.run.name, resolved.place_of("export").folder
+    normalized = normalize_storage(folder, is_local=context.pod.is_local, start=start)
+    if (other := context.exports.setdefault(normalized, name)) != name:
+        raise RequestError(
+            f"export: {other} writes to {folder} too.",
+            hint="With `export: true`, each run writes to its own folder.",
+        )
+    return normalized
 
 
 def check_storage(fleet: Fleet, folder: str, new_run: str | None) -> None:

@@ -6,17 +6,20 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from podctl.deploy.launched_files import NONE_LAUNCHED, Input, LaunchedFiles, code_input, inputs_of
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.copying import pull
+from podctl.runs.jobs.job import UnpackBundle
+from podctl.runs.jobs.launch import LaunchContext
 from podctl.runs.records.bundles import unpack_bundle
 from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
 from trainer.spec.errors import WorkError, first_few
+from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, stored_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles
 from trainer.spec.sources.files import is_url
@@ -26,16 +29,37 @@ from trainer.spec.storage.record_folder import bundle_name
 _unpacked: dict[str, Path] = {}  # by the bundle's name, so that the trials of a sweep share one
 
 
-def for_resume(unpacked: Path, before: NamedFiles, now: NamedFiles) -> LaunchedFiles:
+def stored_draft(run: Run, overrides: Sequence[str] = ()) -> RecipeDraft:
+    return stored_recipe(run.latest.settings, f"the recipe of {run.key}", overrides)
+
+
+def for_resume(context: LaunchContext, now: NamedFiles, unpack: UnpackBundle, fleet: Fleet) -> LaunchedFiles:
     """Only what `--set` newly names is taken from this machine."""
-    return LaunchedFiles.of(unpacked, inputs_of(before) & inputs_of(now), with_others=True)
+    run, say = context.run, context.progress.say
+    if not (before := inputs_of(stored_draft(run).resolve().files)):
+        return NONE_LAUNCHED
+    if not (unpacked := unpack() or _unpack_from_pod(run, fleet)):
+        say(f"No stored bundle of {run.key} can be read, so it takes today's files.")
+        return NONE_LAUNCHED
+    launched = LaunchedFiles.of(unpacked, before & inputs_of(now), with_others=True)
+    if not context.options.recovery and (differences := _describe_differences(launched)):
+        say(
+            f"{run.key} keeps the files that it was launched with, though {differences}. "
+            "`podctl branch` goes on with today's files."
+        )
+    return launched
 
 
-def for_branch(unpacked: Path, parents: NamedFiles, now: NamedFiles) -> LaunchedFiles:
+def for_branch(
+    context: LaunchContext, now: NamedFiles, unpack: UnpackBundle, checkpoint: str
+) -> LaunchedFiles:
     """A branch takes today's files, as far as this machine has them.
 
     The tokenizer stays the parent's, because its weights were trained on those ids.
     """
+    parent = run_at(split_checkpoint(checkpoint)[0])
+    if not (parent and (unpacked := unpack())):
+        return NONE_LAUNCHED
 
     def is_todays(each: Input) -> bool:
         if each.kind in ("code", "tasks"):
@@ -43,16 +67,38 @@ def for_branch(unpacked: Path, parents: NamedFiles, now: NamedFiles) -> Launched
         is_edited = each.files() and any(LaunchedFiles.of(unpacked, [each]).differences())
         return bool(is_edited) and each.kind not in ("tokenizer", "weights")
 
-    shared = inputs_of(parents) & inputs_of(now)
+    parents = inputs_of(stored_draft(parent).resolve().files)
+    shared = parents & inputs_of(now)
     todays = set(filter(is_todays, shared))
     # The sources that it drops are read once more too.
-    dropped = {each for each in inputs_of(parents) - shared if each.kind == "data"}
+    dropped = {each for each in parents - shared if each.kind == "data"}
     launched = LaunchedFiles.of(unpacked, shared - todays | dropped, with_others=True)
     # A data file that has since been deleted must not match the source's pattern again.
     replaced = LaunchedFiles.of(unpacked, (each for each in todays if each.kind == "data")).copies
-    return LaunchedFiles(
-        launched.by_input, {path: copy for path, copy in launched.others.items() if path not in replaced}
-    )
+    if differences := _describe_differences(launched):
+        context.progress.say(f"The branch takes these files from {parent.key}, though {differences}.")
+    others = {path: copy for path, copy in launched.others.items() if path not in replaced}
+    return LaunchedFiles(launched.by_input, others)
+
+
+def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence[str]) -> LaunchedFiles:
+    """What the recipe inherits from `run:X` is X's copy. A template or layer that it names is today's."""
+    recipe, first = resolved.recipe, resolved
+    while first.follows:  # A stage inherits through the stages before it.
+        first = draft.at_stage(first.follows).resolve(sections)
+
+    def is_named(*key: str) -> bool:
+        is_in_section = key in first.places and bool(first.hardware_sections or first.stage)
+        return is_in_section or bool(draft.given(".".join(key)))
+
+    inherited = [Input("tokenizer", recipe.tokenizer)]
+    inherited += [] if is_named("chat_template") else [Input("template", recipe.chat_template or "")]
+    inherited += [] if is_named("model", "layer") else [code_input(recipe.model.layer)]
+    launched = of_origin(first.recipe.model.origin, inherited)
+    if scorer := recipe.reward_model:
+        layer = [] if ("rl", "reward_model", "layer") in resolved.places else [code_input(scorer.layer)]
+        launched = _of_reward_model(scorer.origin, layer) | launched
+    return launched
 
 
 def of_origin(origin: str | None, wanted: Iterable[Input]) -> LaunchedFiles:
@@ -76,7 +122,7 @@ def of_origin(origin: str | None, wanted: Iterable[Input]) -> LaunchedFiles:
     return LaunchedFiles.of(_unpacked[name], wanted)
 
 
-def of_reward_model(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
+def _of_reward_model(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
     """Its tokenizer is sent too, because the trainer compares that with the policy's."""
     run = run_at(place) if (place := _folder_of(origin)) else None
     tokenizer = [Input("tokenizer", run.latest.settings["tokenizer"])] if run else []
@@ -92,7 +138,7 @@ def unpack_from_anywhere(run: Run, name: str, into: Path, folder: Callable[[], R
     return unpack(folder())
 
 
-def unpack_from_pod(run: Run, fleet: Fleet) -> Path | None:
+def _unpack_from_pod(run: Run, fleet: Fleet) -> Path | None:
     """For a run of record version 7 or earlier, whose only bundle may lie on a disk of the workers."""
     if not (name := run.latest.bundle) or is_url(str(run.place)):
         return None
@@ -117,5 +163,5 @@ def _folder_of(origin: str | None) -> str | None:
     return split_checkpoint(origin.removeprefix(RUN_PREFIX))[0]
 
 
-def describe_differences(launched: LaunchedFiles) -> str | None:
+def _describe_differences(launched: LaunchedFiles) -> str | None:
     return first_few(list(launched.differences()), separator="; ") or None

@@ -27,9 +27,10 @@ class TrainerJob(Job):
         raise RequestError("--heartbeat is for your own program.", hint="The trainer has --hang-timeout.")
 
     def check_overrides(self, run: Run, overrides: Sequence[str]) -> None:
-        from podctl.runs.jobs.trainer_launch import check_overrides
+        from podctl.runs.jobs.stored_inputs import stored_draft
+        from trainer.spec.recipe.resuming import check_resumable
 
-        check_overrides(run, overrides)
+        check_resumable(stored_draft(run).resolve().recipe, stored_draft(run, overrides).resolve().recipe)
 
     def resume(self, context: "LaunchContext", last: Snapshot, unpack: UnpackBundle) -> "Launch":
         from podctl.runs.jobs.trainer_launch import resume_trainer
@@ -76,10 +77,10 @@ def check_overrides_have_effect(runs: Sequence[Run], overrides: Sequence[str]) -
     """For a resume. Of several runs, it is enough that a key matters to one."""
     if not overrides or any(run.latest.program for run in runs):
         return
+    from podctl.runs.jobs.stored_inputs import stored_draft
     from trainer.spec.recipe.effect import check_effect
-    from trainer.spec.recipe.loader import stored_recipe
 
-    check_effect([stored_recipe(run.latest.settings, f"the recipe of {run.key}", overrides) for run in runs])
+    check_effect([stored_draft(run, overrides) for run in runs])
 
 
 def _length(attempt: Attempt, states: States) -> int:

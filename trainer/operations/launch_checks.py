@@ -1,23 +1,22 @@
-"""`python -m trainer.operations.check_request`: refuse, before a run starts, what its trainer would refuse.
+"""What a launch has worker 0 do before a run starts, since only a worker is sure to reach the run's files.
 
-It runs on worker 0's CPU, and reads its request from $PODCTL_REQUEST. It prints the refusal as JSON, or
-null. Any other fault, such as an outage or a time-out, is left for the trainer to report or to get past.
+A launch waits for these, so each imports its own libraries. Most need neither JAX nor the recipe's schema.
 """
 
 import functools
-import json
 import math
 import os
 import signal
-import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from trainer.spec.errors import RequestError
-from trainer.spec.recipe.hf_config import CONFIG
-from trainer.spec.recipe.schema import Recipe
+from trainer.spec import operations
+from trainer.spec.errors import RequestError, UserError, summary
+from trainer.spec.operations import Context, Settings, implements
 from trainer.spec.sources.files import is_url
-from trainer.spec.storage.checkpoint_files import complete_steps
-from trainer.spec.storage.claim import another_runs
+from trainer.spec.storage.checkpoint_files import complete_steps, proof_of_completion
+from trainer.spec.storage.claim import another_runs, owner_of
+from trainer.spec.storage.pins import Pin
 from trainer.spec.storage.record_folder import EXPORT
 from trainer.spec.storage.store import open_store
 
@@ -28,13 +27,57 @@ _MAX_SECONDS = 180
 _MAX_BYTES_FOR_A_BATCH = 32 << 20
 
 
-class _Checks:
-    """Each check imports its own libraries, since most launches need neither JAX nor the harness."""
+@implements(operations.newest_checkpoint)
+def newest_checkpoint(context: Context, place: str) -> tuple[int | None, str | None]:
+    store, proof = open_store(os.path.expanduser(place)), proof_of_completion(place)
+    complete = (step for step in reversed(store.steps()) if store.read(f"{step}/{proof}") is not None)
+    return next(complete, None), owner_of(store)
 
-    def __init__(self, request: dict[str, Any]) -> None:
-        self._recipe = Recipe.model_validate(request["settings"])
-        self._place, self._staged_root = os.path.expanduser(request["place"]), request["staged_root"]
-        self._mesh, self._has_saved = request["mesh"], request["has_saved"]
+
+@implements(operations.add_pin)
+def add_pin(context: Context, pin: tuple[str, int | None, str]) -> tuple[list[int], str | None]:
+    """The steps are listed after the pin is written, so one that is listed will stay."""
+    pin = Pin(*pin)
+    problem, place = None, os.path.expanduser(pin.place)
+    try:
+        pin.write()
+    except (UserError, OSError) as error:  # Somebody else's run may be readable, and no more.
+        problem = summary(error)
+    steps = complete_steps(open_store(place), place)
+    if not problem and pin.step not in (None, *steps):
+        pin.remove()
+    return steps, problem
+
+
+@implements(operations.remove_pin)
+def remove_pin(context: Context, pin: tuple[str, int | None, str]) -> None:
+    Pin(*pin).remove()
+
+
+@implements(operations.check_launch)
+def check_launch(
+    context: Context,
+    checks: list[str],
+    recipe: Settings,
+    place: str,
+    mesh: Mapping[str, int],
+    has_saved: bool,
+) -> None:
+    signal.alarm(_MAX_SECONDS)
+    checker = _Checks(recipe, place, context.files_root, mesh, has_saved)
+    for name in checks:
+        getattr(checker, name)()
+
+
+class _Checks:
+    def __init__(
+        self, settings: Settings, place: str, files_root: str | None, mesh: Mapping[str, int], has_saved: bool
+    ) -> None:
+        from trainer.spec.recipe.schema import Recipe
+
+        self._recipe = Recipe.model_validate(settings)
+        self._place, self._files_root = os.path.expanduser(place), files_root
+        self._mesh, self._has_saved = dict(mesh), has_saved
         self._checkpoint = self._place if self._has_saved else self._recipe.checkpoint.branch_from
         self._has_new_data = not self._checkpoint
 
@@ -46,7 +89,7 @@ class _Checks:
         if not self._checkpoint:
             from trainer.operations.data import open_pipeline as open_new_pipeline
 
-            return open_new_pipeline(self._recipe, self._staged_root)[0]
+            return open_new_pipeline(self._recipe, self._files_root)[0]
         from trainer.runtime.cluster import Cluster, Membership
         from trainer.training.input import open_pipeline
         from trainer.weights.loading import open_checkpoint
@@ -54,13 +97,15 @@ class _Checks:
         cluster, is_parents = Cluster(Membership()), not self._has_saved
         saved = open_checkpoint(self._checkpoint, cluster)[1]
         self._has_new_data = is_parents and saved.recipe.data != self._recipe.data
-        return open_pipeline(self._recipe, self._staged_root, saved, cluster, print, is_parents=is_parents)
+        return open_pipeline(self._recipe, self._files_root, saved, cluster, print, is_parents=is_parents)
 
     def folder(self) -> None:
         if complete_steps(open_store(self._place), self._place):
             raise another_runs(self._place)
 
     def export(self) -> None:
+        from trainer.spec.recipe.hf_config import CONFIG
+
         wanted = self._recipe.export
         out = os.path.expanduser(wanted) if isinstance(wanted, str) else f"{self._place}/{EXPORT}"
         if open_store(out).read(CONFIG) is not None:
@@ -88,7 +133,7 @@ class _Checks:
         from trainer.data.sources.storage import Storage
         from trainer.data.stream.user_function import UserFunction
 
-        UserFunction(str(self._recipe.reward_function), "reward function", Storage(self._staged_root))
+        UserFunction(str(self._recipe.reward_function), "reward function", Storage(self._files_root))
 
     def code(self) -> None:
         """The step is traced for a mesh of the pod's shape, on which the user's code may depend."""
@@ -110,23 +155,3 @@ class _Checks:
 
         assert self._recipe.eval
         Tasks(self._recipe.eval, self._pipeline.tokenizer, self._pipeline.storage)
-
-
-def main() -> None:
-    # What the user's code prints must not be taken for the answer.
-    answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    signal.alarm(_MAX_SECONDS)
-    request, refusal = json.loads(os.environ.pop("PODCTL_REQUEST")), None
-    checks = _Checks(request)
-    try:
-        for name in request["checks"]:
-            getattr(checks, name)()
-    except RequestError as error:
-        refusal = [error.message, error.hint]
-    print(json.dumps(refusal), file=answer, flush=True)
-    os._exit(0)  # A reader's thread may still be waiting for the network.
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,355 @@
+"""Run an operation as a child process: on this machine, on a pod's first worker, or on all of its workers."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from podctl import shipped
+from podctl.deploy.bundle import build_bundle, user_code_files, user_files
+from podctl.deploy.environment import (
+    CPU_ONLY,
+    KEEP_FREED_MEMORY,
+    TRAINER_PYTHONS,
+    Environment,
+    choose_environment,
+    forwarded_variables,
+    locked_package,
+    locked_uv,
+    pinned_versions,
+    pythons_of,
+    slice_variables,
+    trainer_variables,
+)
+from podctl.deploy.hardware import Hardware, choose_hardware, usual_platform
+from podctl.deploy.launched_files import NONE_LAUNCHED, STAGED_ROOT, LaunchedFiles
+from podctl.deploy.progress import OperationProgress, Progress, wait_for_pod
+from podctl.deploy.reservation import check_tpus, reserve
+from podctl.deploy.stage import OPERATION_ARGUMENTS, deploy, describe_workers
+from podctl.home import home
+from podctl.notices import notify
+from podctl.pods.pod import Pod
+from podctl.remote.agents.fleet import Fleet
+from podctl.remote.commands.endings import STDERR, STDOUT, Ending
+from podctl.remote.commands.run import run_on
+from podctl.remote.commands.shared_input import SharedInput
+from podctl.remote.ssh.quoting import command_line
+from podctl.remote.transfer.bundle import Bundle, refusals_as
+from podctl.remote.worker.agent import environment, installing
+from podctl.remote.worker.protocol import calls
+from podctl.remote.worker.system import probe
+from podctl.remote.worker.system.tpu_lock import SECONDS_TO_LET_GO
+from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.operations import MODEL_OPERATIONS, Message, Reply, Request, reply_in
+from trainer.spec.recipe.parts import NamedFiles
+
+Receive = Callable[[Message], None]
+
+_SECONDS_TO_END = 5
+_MAX_LOG_BYTES, _LOG_LINES_SHOWN = 2000, 5
+
+
+class InstallError(UserError):
+    """The operation's environment could not be installed. The message's first line gives the cause."""
+
+
+def run_operation(
+    request: Request[Reply],
+    named: NamedFiles | None,
+    pod: Pod | None,
+    progress: OperationProgress,
+    receive: Receive | None = None,
+    *,
+    platform: str | None = None,
+    launched: LaunchedFiles = NONE_LAUNCHED,
+) -> Reply:
+    """Run it on the CPU of this machine or of worker 0, with the `named` files and `platform`'s libraries."""
+    receive = receive or functools.partial(_show_progress, progress)
+    if pod is None:
+        return _run_here(
+            request, named, launched, platform or "cpu", progress, _Listener(receive, is_alone=True)
+        )
+    with open_pod(pod, progress, only_first=True) as session:
+        with_weights = request.operation in MODEL_OPERATIONS
+        bundle = build_bundle(named, session.fleet, with_weights=with_weights, launched=launched)
+        try:
+            session.deploy(bundle, session.choose_environment(platform, named))
+        except WorkError as error:
+            raise InstallError(error.message, hint=error.hint) from None
+        return session.run(request, None, receive)[0]
+
+
+def run_sharded(
+    request: Request[Reply],
+    named: NamedFiles,
+    launched: LaunchedFiles,
+    pod: Pod,
+    platform: str | None,
+    cpu_devices: int,
+    command: str,
+    progress: OperationProgress,
+) -> Reply:
+    """Run it with the model spread over the pod, and return the first worker's reply."""
+    with open_pod(pod, progress) as session:
+        fleet = session.fleet
+        try:
+            bundle = build_bundle(named, fleet, launched=launched)
+        except RequestError as lack:
+            with Fleet(fleet.workers[:1]) as first:
+                build_bundle(named, first, launched=launched)
+            progress.say(f"{lack.message} So worker 0 does this alone, on its CPU.")
+        else:
+            try:
+                hardware = choose_hardware(pod, session.facts, platform, cpu_devices)
+                if hardware.platform != "cpu":  # The CPUs can be shared with a run.
+                    session.reserve(hardware, command)
+            except WorkError as error:
+                if platform:
+                    raise
+                progress.say(f"{error.message}\nSo the workers' CPUs do this, which is far slower.")
+                hardware = choose_hardware(pod, session.facts, "cpu", cpu_devices)
+            # CPU work reuses the TPU's or GPU's environment, if a run has installed it.
+            wanted = session.choose_environment(None, named)
+            if hardware.platform != "cpu" or not all(
+                fleet.call(calls.find_environment, name=wanted.name).require_all().values()
+            ):
+                wanted = session.choose_environment(hardware.platform, named)
+            session.deploy(bundle, wanted)
+            return session.run(request, hardware, functools.partial(_show_progress, progress))[0]
+    return run_operation(request, named, pod, progress, launched=launched)
+
+
+def _show_progress(progress: OperationProgress, message: Message) -> None:
+    if isinstance(state := message["progress"], str):
+        progress.activity(0, state)
+    else:
+        progress.advance(state)
+
+
+@contextlib.contextmanager
+def open_pod(pod: Pod, progress: Progress, *, only_first: bool = False) -> Iterator["PodSession"]:
+    wait_for_pod(pod, progress)
+    try:
+        with Fleet(pod.workers()[:1] if only_first else pod.workers()) as fleet:
+            yield PodSession(pod, fleet, progress)
+    finally:
+        pod.release()
+
+
+class PodSession:
+    """Connections to a pod's workers, over which the trainer is deployed once and then runs operations."""
+
+    def __init__(self, pod: Pod, fleet: Fleet, progress: Progress) -> None:
+        self.pod, self.fleet, self._progress = pod, fleet, progress
+        self.facts = describe_workers(fleet)
+        fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
+
+    def reserve(self, hardware: Hardware, command: str) -> None:
+        """The reservation lasts until the session closes."""
+        reserve(self.fleet, self.pod.name, f"podctl {command}")
+        if hardware.platform == "tpu":
+            check_tpus(self.pod, self.fleet, self._progress, must_be_free=True)
+
+    def choose_environment(self, platform: str | None, named: NamedFiles | None) -> Environment:
+        """With no platform, choose the one that a launch uses too."""
+        return choose_environment(
+            platform or usual_platform(self.pod, self.facts),
+            pythons_of(self.facts),
+            with_eval=bool(named and named.eval),
+            requirements=named.requirements if named else (),
+        )
+
+    def deploy(self, bundle: Bundle, environment: Environment) -> None:
+        self._deployed = deploy(self.fleet, bundle, environment, self.facts, self._progress)
+
+    def run(
+        self,
+        request: Request[Reply],
+        hardware: Hardware | None,
+        receive: Receive,
+        variables: Mapping[str, str] = {},
+        timeout: float | None = None,
+    ) -> dict[int, Reply]:
+        """Return each worker's reply. On `hardware`, the processes form one JAX program."""
+        platform, devices = (hardware.platform, hardware.devices) if hardware else (None, 1)
+        listener, lines = _Listener(receive, is_alone=not hardware), {}
+        by_worker = self._cluster_variables(hardware) if hardware else {0: CPU_ONLY}
+        for index, deployed in self._deployed.items():
+            public = by_worker[index] | {"PYTHONPATH": deployed.bundle_folder}
+            settings = (f"{name}={value}" for name, value in public.items())
+            lines[index] = command_line(["/usr/bin/env", *settings, *deployed.operation_command])
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(
+                request.encode({**forwarded_variables(self.pod), **variables}, platform, devices).encode()
+            )
+            file.seek(0)
+            try:
+                run_on(self.fleet.workers, lines, listener, SharedInput(file.fileno()), timeout)
+            finally:
+                if platform == "tpu":
+                    self.fleet.call(calls.clear_tpu_lock, seconds=SECONDS_TO_LET_GO)
+        return listener.replies
+
+    def _cluster_variables(self, hardware: Hardware) -> dict[int, dict[str, str]]:
+        endpoints = self.fleet.each(
+            lambda agent: agent.call(calls.spare_endpoint, address=agent.worker.internal_address)
+        ).require_all()
+        (host, port), count = endpoints[0], len(endpoints)
+        return {
+            index: {
+                **trainer_variables(hardware.platform, hardware.devices // count, deployed.bundle_folder),
+                **slice_variables(self.pod, self.fleet.workers, index),
+                "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+                "PODCTL_ADDRESS": endpoints[index][0],
+                "PODCTL_PROCESS_ID": str(index),
+                "PODCTL_PROCESS_COUNT": str(count),
+                "no_grpc_proxy": host,
+                "TPU_LOG_DIR": "disabled",
+            }
+            for index, deployed in self._deployed.items()
+        }
+
+
+class _Listener:
+    """Reads the processes' messages. `receive` gets those of the first process that are not handled here."""
+
+    def __init__(self, receive: Receive, *, is_alone: bool) -> None:
+        self.replies: dict[int, Any] = {}
+        self._receive, self._is_alone = receive, is_alone
+        self._unread = defaultdict[tuple[int, str], bytearray](bytearray)
+        self._last = defaultdict[int, Message](Message)
+
+    def output(self, worker: int, stream: str, data: bytes) -> None:
+        unread = self._unread[worker, stream]
+        unread += data
+        if stream == STDERR and not self._is_alone:
+            del unread[:-_MAX_LOG_BYTES]  # A pod's libraries say much, so that is shown only after a failure.
+        elif b"\n" in data:
+            *lines, self._unread[worker, stream] = unread.split(b"\n")
+            for line in lines:
+                if stream == STDERR or not line.startswith(b"{"):
+                    notify(line.decode(errors="replace"))
+                else:
+                    self._handle(worker, json.loads(line))
+
+    def _handle(self, worker: int, message: Message) -> None:
+        if "note" in message:
+            notify(message["note"])
+        elif "summary" in message or "error" in message:
+            self._last[worker] = message
+            if "error" in message and not self._is_alone:
+                self.ended(worker, Ending(None))  # This ends the others, which would wait for this one.
+        elif worker == 0:
+            self._receive(message)
+
+    def ended(self, worker: int, ending: Ending) -> None:
+        try:
+            if ending.problem:
+                raise ending.problem
+            self.replies[worker] = reply_in(self._last[worker], ending.exit_code)
+        except UserError as error:
+            if self._is_alone and not ending.problem:
+                raise
+            message = f"worker {worker}: {error.message}"
+            if isinstance(error, RequestError) and not self._is_alone:
+                raise RequestError(message if worker else error.message, hint=error.hint) from None
+            log = self._unread[worker, STDERR].decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            hint = error.hint or ("\n".join(["Its log ends:", *log]) if log else None)
+            raise WorkError(message, hint=hint) from None
+
+
+def _run_here(
+    request: Request[Reply],
+    named: NamedFiles | None,
+    launched: LaunchedFiles,
+    platform: str,
+    progress: Progress,
+    listener: _Listener,
+) -> Reply:
+    if named:
+        user_code_files(launched.remainder(named))  # This refuses what a launch would.
+    # The operation finds these in place of the files that this machine has at their paths.
+    files = user_files(named, None, launched, with_weights=False) if named and launched.copies else {}
+    is_eval = request.operation == "evaluate_model"
+    with_harness = is_eval and bool(named and named.eval)
+    python = _python_here(platform, with_harness, named.requirements if named else (), progress)
+    with tempfile.TemporaryDirectory() as search_path:
+        # Link only the trainer, since the packages beside it may be for another Python.
+        Path(search_path, "trainer").symlink_to(shipped.TRAINER)
+        root = f"{search_path}/{STAGED_ROOT}"
+        for path, source in files.items():
+            os.makedirs(os.path.dirname(root + path), exist_ok=True)
+            os.symlink(source, root + path)
+        command = [python, *OPERATION_ARGUMENTS, *([root] if files else [])]
+        pipe, variables = subprocess.PIPE, os.environ | CPU_ONLY | {"PYTHONPATH": search_path}
+        variables |= KEEP_FREED_MEMORY if is_eval else {}
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables) as child:
+            assert child.stdin and child.stdout and child.stderr  # noqa: PT018
+            relay = threading.Thread(target=_relay, args=(child.stderr, STDERR, listener), daemon=True)
+            relay.start()
+            try:
+                with contextlib.suppress(BrokenPipeError), child.stdin:
+                    child.stdin.write(request.encode({}).encode())
+                _relay(child.stdout, STDOUT, listener)
+            except BaseException:
+                child.kill()
+                raise
+            relay.join(_SECONDS_TO_END)
+    listener.ended(0, Ending(child.returncode))
+    return listener.replies[0]
+
+
+def _relay(pipe: IO[bytes], stream: str, listener: _Listener) -> None:
+    with contextlib.suppress(OSError) if stream == STDERR else contextlib.nullcontext():
+        for data in iter(functools.partial(os.read, pipe.fileno(), 1 << 16), b""):
+            listener.output(0, stream, data)
+
+
+def _has_locked_libraries(platform: str, with_eval: bool) -> bool:
+    """Whether podctl was installed with the right extra, in the very versions that a run would use."""
+    names = [wanted["name"] for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]]
+    names += ["libtpu"] if platform == "tpu" else []
+    names += ["lm-eval"] if with_eval else []
+    for name in names:
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            return False
+        if version not in pinned_versions(name):
+            return False
+    return True
+
+
+def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], progress: Progress) -> str:
+    """Return this Python if it has the libraries, or else that of an environment which local pods use too."""
+    if not requirements and _has_locked_libraries(platform, with_eval):
+        return sys.executable
+    os.environ["PODCTL_CACHE"] = str(home() / "cache")
+    pythons = probe.find_pythons(TRAINER_PYTHONS)
+    wanted = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
+    if python := environment.find_environment(name=wanted.name):
+        return python
+    what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
+    harness = " with lm-evaluation-harness" if with_eval else ""
+    progress.say(f"Installing {what}{harness} on this machine. This happens once.")
+    with refusals_as(InstallError):
+        python = installing.build_environment(
+            name=wanted.name,
+            bundle=str(shipped.PROJECT),
+            extra=wanted.extra,
+            python=wanted.base_python(pythons),
+            uv=locked_uv(),
+            report=functools.partial(progress.activity, 0),
+            requirements=list(wanted.requirements),
+        )
+    progress.say("Installed.")
+    return python
