@@ -1,5 +1,6 @@
 """`data preview`, `data check` and `data prepare`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from podctl.cli.options import (
     optional_pod,
     output_folder,
 )
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import WorkError, counted
 
 Hardware = Annotated[
     str | None,
@@ -58,19 +59,30 @@ def preview(
         podctl data preview my.yml
         podctl data preview sft --hardware cpu --rows 1
     """
-    from podctl import shipped
-    from podctl.operations import data
-    from podctl.runs.origins import open_recipe
+    from podctl.deploy.operations import run_operation
+    from podctl.operations.data import resolve_recipe
     from podctl.views import console
     from podctl.views.data import row_view, summary_view
     from podctl.views.launch_progress import OperationDisplay
+    from trainer.spec import operations
 
-    draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
-    resolved, target = data.resolve_recipe(draft, hardware), optional_pod(pod, zone, project)
-    show_row = console.print_json if as_json else lambda row: console.show(row_view(row))
+    resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
+    settings, target = resolved.recipe.to_settings(), optional_pod(pod, zone, project)
     rows = 4 if rows is None and not as_json else rows
+    request = operations.request(operations.preview, recipe=settings, hosts=hosts, steps=steps, max_rows=rows)
+
+    def receive(message: operations.Message) -> None:
+        if "lanes" in message:
+            display.activity(
+                0, f"read {message['lanes']:,} of {counted(resolved.recipe.lanes, 'data stream')}"
+            )
+        elif as_json:
+            console.print_json(message["row"])
+        else:
+            console.show(row_view(message["row"]))
+
     with OperationDisplay() as display:
-        summary = data.preview(resolved, target, display, show_row, hosts=hosts, steps=steps, max_rows=rows)
+        summary = run_operation(request, resolved.files, target, display, receive)
     (console.err if as_json else console.out).print(summary_view(summary))
 
 
@@ -97,17 +109,18 @@ def check(
     Examples:
         podctl data check my.yml --all
     """
-    from podctl import shipped
-    from podctl.operations import data
-    from podctl.runs.origins import open_recipe
+    from podctl.deploy.operations import run_operation
+    from podctl.operations.data import resolve_recipe
     from podctl.views import console
     from podctl.views.data import report_view
     from podctl.views.launch_progress import OperationDisplay
+    from trainer.spec import operations
 
-    draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
-    resolved, target = data.resolve_recipe(draft, hardware), optional_pod(pod, zone, project)
+    resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
+    settings, target = resolved.recipe.to_settings(), optional_pod(pod, zone, project)
+    request = operations.request(operations.check_data, recipe=settings, reads_all=reads_all, jobs=jobs)
     with OperationDisplay() as display:
-        report = data.check(resolved, target, display, reads_all=reads_all, jobs=jobs)
+        report = run_operation(request, resolved.files, target, display)
     if as_json:
         console.print_json(report)
     else:
@@ -154,25 +167,31 @@ def prepare(
     Examples:
         podctl data prepare 'dump/*.jsonl.gz' ready --set text=body
     """
-    from podctl.operations import data
+    from podctl.deploy.operations import run_operation
+    from podctl.operations.data import resolve_source
     from podctl.views import console
     from podctl.views.data import prepared_lines
     from podctl.views.launch_progress import OperationDisplay
+    from trainer.spec import operations
+    from trainer.spec.recipe.parts import NamedFiles
+    from trainer.spec.recipe.paths import anchor_tokenizer
 
     out = output_folder(out, "OUT", target := optional_pod(pod, zone, project))
+    resolved, places = resolve_source(source, overrides or ())
+    tokenizer = anchor_tokenizer(tokenizer, Path.cwd()) if tokenizer else None
+    named = NamedFiles(places, sources={(): resolved}, tokenizer=tokenizer or "bytes")
+    request = operations.request(
+        operations.prepare,
+        source=resolved.model_dump(mode="json"),
+        out=out,
+        tokenizer=tokenizer,
+        seed=seed,
+        shard_bytes=shard_size << 20,
+        jobs=jobs,
+    )
     try:
         with OperationDisplay() as display:
-            summary = data.prepare(
-                source,
-                overrides or (),
-                out,
-                target,
-                display,
-                tokenizer=tokenizer,
-                seed=seed,
-                shard_bytes=shard_size << 20,
-                jobs=jobs,
-            )
+            summary = run_operation(request, named, target, display)
     except KeyboardInterrupt:
         console.note("Stopped. The same command goes on from here.")
         raise

@@ -181,6 +181,7 @@ def generate(
     from podctl.views import console
     from podctl.views.launch_progress import OperationDisplay
     from podctl.views.text import printable
+    from trainer.spec import operations
     from trainer.spec.text import decode
 
     if not 0 < top_p <= 1 or not math.isfinite(temperature):
@@ -193,18 +194,20 @@ def generate(
     except UnicodeError:
         raise RequestError("The prompt is not UTF-8 text.") from None
     turns = [
-        {"role": role, "content": said}
-        for role, said in (("system", system), ("user", text))
-        if said is not None
+        {"role": role, "content": content}
+        for role, content in (("system", system), ("user", text))
+        if content is not None
     ]
     named = models.NamedModel.find(model, step, must_generate=True)
     target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
     seed = secrets.randbits(31) if seed is None else seed
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    asked = turns if chat or system is not None else text
+    request = operations.request(
+        operations.generate_text, model=named.settings, prompt=asked, seed=seed, sampling=sampling
+    )
     with OperationDisplay() as display:
-        made = models.generate(
-            named, target, display, turns if chat or system is not None else text, seed, sampling
-        )
+        made = target.run("generate", request, named.files, named.launched, display)
     print(printable(made["text"]) if console.out.is_terminal else made["text"], flush=True)
     if not made["has_stopped"] and console.err.is_terminal:
         console.note(f"It was cut off at --max-tokens {max_tokens}.")

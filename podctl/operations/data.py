@@ -1,91 +1,23 @@
-"""`data preview`, `data check` and `data prepare`."""
+"""Read the arguments by which a command names its data: a RECIPE, or a single SOURCE."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
+from podctl import shipped
 from podctl.deploy.hardware import sections_for
-from podctl.deploy.operations import run_operation
-from podctl.deploy.progress import OperationProgress
 from podctl.notices import notify
-from podctl.pods.pod import Pod
-from trainer.spec import operations
-from trainer.spec.errors import counted
-from trainer.spec.operations import Message, Report, request
+from podctl.runs.origins import open_recipe
 from trainer.spec.recipe.data import Source
-from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, read_source
-from trainer.spec.recipe.parts import NamedFiles
-from trainer.spec.recipe.paths import anchor_tokenizer
+from trainer.spec.recipe.loader import ResolvedRecipe, read_source
 from trainer.spec.recipe.places import Places
 
 
-def preview(
-    resolved: ResolvedRecipe,
-    pod: Pod | None,
-    progress: OperationProgress,
-    show_row: Callable[[Report], None],
-    *,
-    hosts: int,
-    steps: int,
-    max_rows: int | None,
-) -> Report:
-    def receive(message: Message) -> None:
-        if "row" in message:
-            show_row(message["row"])
-        else:
-            progress.activity(0, f"read {message['lanes']:,} of {counted(recipe.lanes, 'data stream')}")
-
-    recipe = resolved.recipe
-    asked = request(
-        operations.preview, recipe=recipe.to_settings(), hosts=hosts, steps=steps, max_rows=max_rows
-    )
-    return run_operation(asked, resolved.files, pod, progress, receive)
-
-
-def check(
-    resolved: ResolvedRecipe,
-    pod: Pod | None,
-    progress: OperationProgress,
-    *,
-    reads_all: bool,
-    jobs: int | None,
-) -> Report:
-    asked = request(
-        operations.check_data, recipe=resolved.recipe.to_settings(), reads_all=reads_all, jobs=jobs
-    )
-    return run_operation(asked, resolved.files, pod, progress)
-
-
-def prepare(
-    text: str,
-    overrides: Sequence[str],
-    out: str,
-    pod: Pod | None,
-    progress: OperationProgress,
-    *,
-    tokenizer: str | None,
-    seed: int,
-    shard_bytes: int,
-    jobs: int | None,
-) -> Report:
-    source, places = resolve_source(text, overrides)
-    tokenizer = anchor_tokenizer(tokenizer, Path.cwd()) if tokenizer else None
-    asked = request(
-        operations.prepare,
-        source=source.model_dump(mode="json"),
-        out=out,
-        tokenizer=tokenizer,
-        seed=seed,
-        shard_bytes=shard_bytes,
-        jobs=jobs,
-    )
-    return run_operation(
-        asked, NamedFiles(places, sources={(): source}, tokenizer=tokenizer or "bytes"), pod, progress
-    )
-
-
-def resolve_recipe(draft: RecipeDraft, hardware: str | None) -> ResolvedRecipe:
+def resolve_recipe(
+    name: str, overrides: Sequence[str], stage: str | None, hardware: str | None
+) -> ResolvedRecipe:
+    """Read the RECIPE of `data preview` and `data check`."""
+    draft = open_recipe(shipped.find_recipe(name), overrides).at_stage(stage)
     resolved = draft.resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
         notify(f"The recipe has no hardware section for {hardware}.")

@@ -1,4 +1,4 @@
-"""`export`, `generate` and `eval`."""
+"""Find the MODEL of `export`, `generate` and `eval`, and run an operation on it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from podctl.runs.records.places import run_at
 from podctl.runs.supervisor.scores import keep_scores
 from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.operations import Generated, Reply, Report, Request, Settings, request
+from trainer.spec.operations import Reply, Report, Request, Settings, request
 from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.recipe.loader import read_eval, read_model
 from trainer.spec.recipe.origins import RUN_PREFIX, Origin
@@ -131,20 +131,6 @@ def _config_of_base(model: NamedModel) -> str | None:
     base = run.latest.settings["model"].get("from") if run and run.latest.settings else None
     path = Path(base or "", CONFIG)
     return path.read_text(errors="replace") if path.is_absolute() and path.is_file() else None
-
-
-def generate(
-    model: NamedModel,
-    target: Target,
-    progress: OperationProgress,
-    prompt: str | list[dict[str, str]],
-    seed: int,
-    sampling: Mapping[str, float],
-) -> Generated:
-    asked = request(
-        operations.generate_text, model=model.settings, prompt=prompt, seed=seed, sampling=sampling
-    )
-    return target.run("generate", asked, model.files, model.launched, progress)
 
 
 def evaluate(

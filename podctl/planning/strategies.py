@@ -18,6 +18,8 @@ from trainer.spec.recipe.step import Mesh
 _MIN_TOKENS_AT_PEAK = 1024
 # Axes whose collectives hold up the layer's own work. A tie goes to the simpler mesh.
 _WAITING_AXES = ("context", "tensor")
+_WIDEST = 32_768
+_DIM_PER_LAYER = 128  # as in Llama from 7b to 13b, and near that in most others
 
 
 def meshes(work: Workload) -> Iterator[Workload]:
@@ -66,10 +68,6 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
 def _divisors(number: int) -> list[int]:
     small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
-
-
-_WIDEST = 32_768
-_DIM_PER_LAYER = 128  # as in Llama from 7b to 13b, and near that in most others
 
 
 def size_series(work: Workload) -> list[Workload]:

@@ -25,6 +25,15 @@ _CHARACTERS_SHOWN = 400
 _CHARACTERS_AT_EACH_END = 150
 # Each filter's heading, its count, and the count of what reached it.
 _FILTERS = {"kept by where": ("passed", "transformed"), "kept by sampling": ("sampled", "passed")}
+_BAR_WIDTH = 30
+_BAD_RECORDS_SHOWN = 10
+_FILES_SHOWN = 10
+# For each cause in a tally: its field in the report, its line's name, and what that line counts.
+_LOSSES = {
+    CUT_OFF: ("too_long_examples", "left out", "example", "with no room for an answer"),
+    IDENTICAL: ("identical_pairs", "left out", "pair", "whose two answers are the same"),
+    TRUNCATED: ("truncated_examples", "shortened", "example", "longer than data.sequence_length"),
+}
 
 
 def row_view(row: Mapping[str, Any]) -> RenderableType:
@@ -119,17 +128,6 @@ def _percent(part: float, whole: float) -> str:
         return "-"
     share = part / whole
     return f"{share:.1%}" if share >= 0.01 or not part else f"{100 * share:.2g}%"
-
-
-_BAR_WIDTH = 30
-_BAD_RECORDS_SHOWN = 10
-_FILES_SHOWN = 10
-# For each cause in a tally: its field in the report, its line's name, and what that line counts.
-_LOSSES = {
-    CUT_OFF: ("too_long_examples", "left out", "example", "with no room for an answer"),
-    IDENTICAL: ("identical_pairs", "left out", "pair", "whose two answers are the same"),
-    TRUNCATED: ("truncated_examples", "shortened", "example", "longer than data.sequence_length"),
-}
 
 
 def report_view(report: Report) -> RenderableType:

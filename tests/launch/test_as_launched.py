@@ -85,7 +85,7 @@ def staged_files(podctl, run):
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
-def test_a_resume_stages_the_launched_files_and_only_what_it_newly_names_from_today(
+def test_a_resume_deploys_the_launched_files_and_only_what_it_newly_names_from_today(
     podctl, succeeds, refusal, gate
 ):
     launched = write_project(podctl.folder)

@@ -26,7 +26,9 @@ def test_a_local_pod_is_measured(podctl):
 @pytest.mark.slow
 def test_it_has_the_pod_to_itself_and_a_worker_that_dies_is_named_and_ends_the_rest(podctl):
     def victims():
-        with contextlib.suppress(psutil.NoSuchProcess):  # Staging's short processes end while they are read.
+        with contextlib.suppress(
+            psutil.NoSuchProcess
+        ):  # The deployment's short processes end while they are read.
             everyone = (
                 each for each in processes_under(podctl.folder) if "trainer.operations" in each.cmdline()
             )

@@ -35,7 +35,12 @@ from trainer.training.placement import place_votes
 from trainer.training.step import StepFunctions, Votes
 
 _TIMINGS = 5
-ALL_PALLAS = {"experts": 2, "attention": "pallas", "grouped_matmul": "pallas"}
+_PRODUCTS_IN_A_ROW = 8  # so that the time of a call does not count
+_ALL_PALLAS = {"experts": 2, "attention": "pallas", "grouped_matmul": "pallas"}
+_SHORTEST_ROW = 512  # In a shorter one, the candidates' blocks would all be the same.
+_ROWS_ON_A_TPU = 16  # so that the time of a call does not count
+
+Case = tuple[Callable[..., jax.Array], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 
 
 class Scale(NamedTuple):
@@ -71,12 +76,12 @@ def _join_pod(context: Context) -> tuple[Cluster, Scale]:
     return cluster, _CPU_SCALE if context.platform == "cpu" else _ACCELERATOR_SCALE
 
 
-def whole_pod(spec: StepSpec) -> Mesh:
+def _whole_pod(spec: StepSpec) -> Mesh:
     devices = jax.devices()
     return build_mesh(mesh_shape(spec, len(devices), count_slices(devices)), devices)
 
 
-def best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
+def _best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
     """`work` has been compiled, since CPU collectives give a late host only seconds."""
     seconds = []
     for _ in range(1 + _TIMINGS):
@@ -87,7 +92,7 @@ def best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
     return min(seconds[1:])
 
 
-def time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> TimedStep:
+def _time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> TimedStep:
     """Every row is one document."""
     shape, metrics = (spec.train.batch_size, spec.row_length), []
     step, state = functions.compile_train_step(), functions.create_state()
@@ -108,15 +113,12 @@ def time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> Tim
         metrics.append(step_metrics)
         return state
 
-    seconds = best_seconds(train, cluster)
+    seconds = _best_seconds(train, cluster)
     return TimedStep(
         seconds=seconds,
         first_gradient_norm=float(metrics[0]["gradient_norm"]),
         last_loss=float(metrics[-1]["loss"]),
     )
-
-
-_PRODUCTS_IN_A_ROW = 8  # so that the time of a call does not count
 
 
 @implements(operations.bench)
@@ -128,12 +130,12 @@ def bench(context: Context) -> Measurements:
     def train(spec: StepSpec, mesh: Mesh) -> tuple[TimedStep, float]:
         """Also return the model's FLOPs a second on each device."""
         vocab_size = spec.model.vocab_size or 0
-        timed = time_step(spec, StepsWithFallback(fallback, spec, vocab_size, mesh), cluster)
+        timed = _time_step(spec, StepsWithFallback(fallback, spec, vocab_size, mesh), cluster)
         return timed, model_flops(StepWork(spec, vocab_size)) / mesh.size / timed["seconds"]
 
     send({"progress": "Checking the kernels."})
     errors = fallback.attempt(
-        "The self-check", lambda: errors_at(fallback.sizes, scale.step_spec(1, **ALL_PALLAS))
+        "The self-check", lambda: errors_at(fallback.sizes, scale.step_spec(1, **_ALL_PALLAS))
     )
     send({"progress": "Multiplying matrices."})
     matmul_flops = min(_matmul_flops(device, scale, cluster) for device in local_devices)
@@ -147,7 +149,7 @@ def bench(context: Context) -> Measurements:
     pod_step_flops = step_flops
     if devices > 1:
         send({"progress": "Training on the whole pod."})
-        pod_step, pod_step_flops = train(spec := scale.step_spec(devices), whole_pod(spec))
+        pod_step, pod_step_flops = train(spec := scale.step_spec(devices), _whole_pod(spec))
     cluster.leave()
     return Measurements(
         device_kind=local_devices[0].device_kind,
@@ -172,7 +174,7 @@ def _matmul_flops(device: Any, scale: Scale, cluster: Cluster) -> float:
             jax.random.normal(jax.random.key(0), (scale.matrix,) * 2, scale.precision) / scale.matrix**0.5
         )
         compiled = jax.jit(multiply).lower(matrix).compile()
-    return 2 * scale.matrix**3 * _PRODUCTS_IN_A_ROW / best_seconds(lambda: compiled(matrix), cluster)
+    return 2 * scale.matrix**3 * _PRODUCTS_IN_A_ROW / _best_seconds(lambda: compiled(matrix), cluster)
 
 
 def _bandwidths(devices: list[Any], scale: Scale, cluster: Cluster) -> Iterator[tuple[str, float]]:
@@ -191,14 +193,8 @@ def _bandwidths(devices: list[Any], scale: Scale, cluster: Cluster) -> Iterator[
     for name, (passes, collective) in collectives.items():
         mapped = jax.shard_map(collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         compiled = jax.jit(mapped).lower(ones).compile()
-        seconds = best_seconds(functools.partial(compiled, ones), cluster)
+        seconds = _best_seconds(functools.partial(compiled, ones), cluster)
         yield name, passes * 4 * width * (count - 1) / seconds
-
-
-_SHORTEST_ROW = 512  # In a shorter one, the candidates' blocks would all be the same.
-_ROWS_ON_A_TPU = 16  # so that the time of a call does not count
-
-Case = tuple[Callable[..., jax.Array], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 
 
 @implements(operations.try_kernels)
@@ -223,9 +219,9 @@ def try_kernels(context: Context, candidates: list[tuple[str, str]]) -> None:
 @implements(operations.try_step)
 def try_step(context: Context) -> StepTrial:
     cluster, scale = _join_pod(context)
-    errors = errors_at(sizes_in_use(jax.local_devices()[0]), scale.step_spec(1, **ALL_PALLAS))
+    errors = errors_at(sizes_in_use(jax.local_devices()[0]), scale.step_spec(1, **_ALL_PALLAS))
     spec = scale.step_spec(context.devices)
-    timed = time_step(spec, StepFunctions(spec, spec.model.vocab_size or 0, whole_pod(spec)), cluster)
+    timed = _time_step(spec, StepFunctions(spec, spec.model.vocab_size or 0, _whole_pod(spec)), cluster)
     cluster.leave()
     return {"kernel_errors": errors, "pod_step": timed}
 
@@ -270,4 +266,4 @@ def _seconds(case: Case, precision: str) -> float:
 
     rng = np.random.default_rng(0)
     inputs = [jnp.asarray(rng.standard_normal(shape, np.float32), precision) for shape in shapes]
-    return best_seconds(lambda: both_passes(*inputs), Cluster(Membership()))
+    return _best_seconds(lambda: both_passes(*inputs), Cluster(Membership()))

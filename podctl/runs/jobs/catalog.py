@@ -50,6 +50,8 @@ def new_program_job(
 
 
 class ProgramJob(Job):
+    """The user's own program: `launch -- CMD`."""
+
     default_restarts = 0  # A program that was not written to be run twice must not be, unasked.
     events, has_dashboard = UserEventFormat(), False
 

@@ -64,7 +64,9 @@ def check_buckets(
     `peak_flops` is the whole pod's, if it has TPUs. A bucket that this machine may not ask is passed over,
     since only the workers need it.
     """
-    urls = [folder, *_source_patterns(recipe)] if zone else [folder] if may_refuse else []
+    if not (zone or may_refuse):
+        return []
+    urls = [folder, *_source_patterns(recipe)] if zone else [folder]
     region, warnings = (zone or "").rpartition("-")[0], []
     for bucket in sorted({f"gs://{url.split('/')[2]}" for url in urls if url.startswith("gs://")}):
         try:
