@@ -48,7 +48,7 @@ def test_a_commands_help_fits_the_terminal_and_ends_with_examples_of_it(help_of,
 
 
 def test_a_long_list_of_options_is_grouped_and_a_short_one_is_not(help_of):
-    assert headings(help_of("launch"))[2:6] == ["Hardware", "Your own program", "Recovery", "Google Cloud"]
+    assert headings(help_of("launch"))[2:6] == ["Hardware", "Recovery", "Google Cloud", "Your own program"]
     assert headings(help_of("forward")) == ["Arguments", "Options", "Examples"]
     assert "\n  RUN[@STEP] " in help_of("branch")
     assert "\n  RUN... " in help_of("report")

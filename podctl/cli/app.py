@@ -27,8 +27,8 @@ COMMANDS = {
         "profile": "watching.profile",
     },
     "Experiments": {
-        "sweep": "experiments.sweep",
-        "branch": "experiments.branch",
+        "sweep": "launching.sweep",
+        "branch": "launching.branch",
         "queue": "queue.queue",
         "queue move": "queue.move",
         "compare": "comparing.compare",

@@ -64,8 +64,7 @@ def report(
     from podctl.runs.supervisor.importing import is_group, open_runs
     from podctl.runs.supervisor.survey import snapshots_of
     from podctl.views import console
-    from podctl.views.comparison_page import comparison_page
-    from podctl.views.report import report_page
+    from podctl.views.report import comparison_page, report_page
 
     rows = snapshots_of(open_runs(runs) if runs else runs_or_latest(None))
     if rows[1:]:
@@ -80,7 +79,7 @@ def report(
 
 def _curve_of(run: "Run", snapshot: "Snapshot") -> list[tuple[int, float]]:
     """An earlier release kept no curve in a run's status."""
-    from podctl.views.series import Curves
+    from podctl.views.report import Curves
 
     if snapshot.loss_curve or not snapshot.step:
         return list(snapshot.loss_curve)

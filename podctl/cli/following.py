@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import typer
 
 from podctl.cli.options import DETACHED
+from podctl.cli.run_options import RunOptions
 from podctl.cli.watching import status_as_json
 from podctl.pods.reference import PodRef
 from podctl.runs.records import presence
@@ -21,14 +22,14 @@ from podctl.views import console
 from podctl.views.following import show_attempts
 from podctl.views.launch_progress import LaunchDisplay
 from podctl.views.status import ending
-from trainer.spec.errors import DIVERGED, WorkError
+from trainer.spec.errors import WorkError
 
 
 def start_and_follow(
-    start: Callable[[LaunchDisplay], Started], *, detach: bool, as_json: bool, name: str | None = None
+    start: Callable[[LaunchDisplay], Started], options: RunOptions, name: str | None = None
 ) -> None:
-    """With `as_json`, ends by printing the status of `name`, or else of the runs that were started."""
-    started = None
+    """With `--json`, this ends by printing the status of `name`, or else of the runs that were started."""
+    started, as_json = None, options.as_json
     try:
         with _output_on_standard_error() if as_json else contextlib.nullcontext():
             try:
@@ -40,7 +41,7 @@ def start_and_follow(
                 console.note("Interrupted. `podctl runs` lists any run that had already started.")
                 raise
             else:
-                _follow_or_detach(started, detach)
+                _follow_or_detach(started, options.detach or options.queue)
     finally:  # A failed run has a status too.
         if as_json and started:
             first = started.supervisors[0].run
@@ -149,7 +150,7 @@ def conclude(snapshot: Snapshot) -> None:
         f"Its log: podctl logs {name}{'' if snapshot.culprit is None else f' --workers {snapshot.culprit}'}",
     ]
     # A plain resume would diverge again, so the run's own hint says how to go on.
-    if snapshot.checkpoint_step and DIVERGED not in str(snapshot.cause):
+    if snapshot.checkpoint_step and not snapshot.has_diverged:
         hints.append(f"To go on from step {snapshot.checkpoint_step}: podctl resume {name}")
     if not snapshot.has_started:
         console.print_error(

@@ -38,7 +38,7 @@ def parameter_row(parameter: Any, context: Any) -> tuple[str, str]:
         return re.sub(r"^\[(.*)]", r"\1", str(parameter.metavar)), str(parameter.help)
     spelling = parameter.get_help_record(context)[0].replace("<", "").replace(">", "")
     has_default = parameter.default is not None and not parameter.is_flag
-    return spelling, parameter.help + f" Default: {parameter.default}." * has_default
+    return spelling, f"{parameter.help} Default: {parameter.default}." if has_default else parameter.help
 
 
 def _write_help(command: Any, context: Any, formatter: Any, commands: dict[str, Rows]) -> None:

@@ -9,7 +9,7 @@ from podctl.cli.options import AsJson, Project, RunName, RunNames, Yes, Zone, po
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
-    from podctl.runs.housekeeping.removals import Removal
+    from podctl.runs.housekeeping import Removal
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list what would be deleted.")]
 
@@ -22,7 +22,7 @@ def checkpoints(run: RunName, as_json: AsJson = False) -> None:
     Examples:
         podctl checkpoints first
     """
-    from podctl.runs.housekeeping.stored_files import Checkpoint, StoredRun
+    from podctl.runs.housekeeping import Checkpoint, StoredRun
     from podctl.runs.supervisor.importing import open_runs
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
@@ -65,7 +65,7 @@ def rm(
     Examples:
         podctl rm lr --checkpoints --dry-run
     """
-    from podctl.runs.housekeeping.removals import of_runs
+    from podctl.runs.housekeeping import of_runs
     from podctl.runs.supervisor.importing import open_runs
     from podctl.views import console
 
@@ -95,7 +95,7 @@ def gc(
     """
     from podctl.pods.registry import use_pod
     from podctl.remote.agents.fleet import Fleet
-    from podctl.runs.housekeeping.removals import of_pod
+    from podctl.runs.housekeeping import of_pod
 
     target = use_pod(pod_ref(pod, zone, project, may_guess=False))
     with ExitStack() as stack:

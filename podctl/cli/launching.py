@@ -1,73 +1,24 @@
-"""`launch`, `resume` and `stop`."""
+"""The commands that start and end runs: `launch`, `resume`, `sweep`, `branch` and `stop`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from podctl.cli.help import Command
-from podctl.cli.options import (
-    HARDWARE,
-    CpuDevices,
-    Overrides,
-    PlatformChoice,
-    PodOption,
-    Project,
-    RunName,
-    Zone,
-    pod_option,
-    pod_ref,
-)
-from podctl.cli.recovery_options import (
-    FallbackZones,
-    Finish,
-    HangTimeout,
-    Heartbeat,
-    MaxRestarts,
-    Notify,
-    Recreate,
-    Webhook,
-    given,
-    policy_of,
-)
+from podctl.cli.options import PodOption, RecipeName, RunName, pod_option, pod_ref, run_argument
+from podctl.cli.run_options import RunOptions, with_run_options
 from trainer.spec.errors import RequestError
+
+if TYPE_CHECKING:
+    from podctl.runs.supervisor.attempts import Started
+    from podctl.views.launch_progress import LaunchDisplay
 
 _COMMAND = "podctl.command"
 _PROGRAM = "Your own program"
-
-Variables = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--env",
-        metavar="NAME[=VALUE]",
-        help="Set a variable for the run. A bare NAME takes your value, which keeps a secret off the"
-        " command line. May be repeated.",
-    ),
-]
-Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started or is in the queue.")]
-Queue = Annotated[
-    bool, typer.Option("--queue", help="Check and stage the run, and return. It starts when the pod is free.")
-]
-StatusAsJson = Annotated[
-    bool,
-    typer.Option("--json", help="At the end, print what `status --json` would. Progress goes to stderr."),
-]
-Storage = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DIR", help="Save checkpoints in this bucket or shared folder. The pod remembers it."
-    ),
-]
-Hardware = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="Apply the recipe's hardware sections for NAME, such as tpu or v6e-16, in place of "
-        "those for the pod.",
-        rich_help_panel=HARDWARE,
-    ),
-]
+_GRID = "The grid"
 
 
 class LaunchCommand(Command):
@@ -79,6 +30,7 @@ class LaunchCommand(Command):
         return super().parse_args(ctx, args)
 
 
+@with_run_options()
 def launch(
     context: typer.Context,
     recipe: Annotated[
@@ -97,15 +49,8 @@ def launch(
             "recipe's name and the time.",
         ),
     ] = None,
-    overrides: Overrides = None,
-    detach: Detach = False,
-    queue: Queue = False,
-    as_json: StatusAsJson = False,
-    storage: Storage = None,
-    platform: PlatformChoice = None,
-    cpu_devices: CpuDevices = None,
-    hardware: Hardware = None,
-    variables: Variables = None,
+    *,
+    options: RunOptions,
     code: Annotated[
         Path | None,
         typer.Option(
@@ -142,16 +87,6 @@ def launch(
             rich_help_panel=_PROGRAM,
         ),
     ] = False,
-    max_restarts: MaxRestarts = None,
-    hang_timeout: HangTimeout = None,
-    heartbeat: Heartbeat = None,
-    on_finish: Finish = None,
-    recreate: Recreate = False,
-    fallback_zones: FallbackZones = None,
-    webhook: Webhook = None,
-    notify: Notify = None,
-    zone: Zone = None,
-    project: Project = None,
 ) -> None:
     """Train a recipe on a pod, or run your own program there.
 
@@ -172,7 +107,6 @@ def launch(
     from podctl import shipped
     from podctl.cli.following import start_and_follow
     from podctl.runs.jobs.catalog import new_program_job, new_trainer_job
-    from podctl.runs.jobs.launch import Options
     from podctl.runs.origins import open_recipe
     from podctl.runs.supervisor.launch import launch as launch_job
 
@@ -190,48 +124,23 @@ def launch(
         raise RequestError(
             "Name a recipe, or a command after --.", hint="Try: podctl launch --pod local llama"
         )
-    options = Options(
-        overrides=overrides or (),
-        storage=storage,
-        platform=platform and platform.value,
-        cpu_devices=cpu_devices or 0,
-        ask_storage=ask_storage,
-        hardware=hardware,
-        variables=variables or (),
-        policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
-        hooks=given(webhook=webhook, notify=notify),
-        is_queued=queue,
-    )
     if recipe:
-        job = new_trainer_job(path := shipped.find_recipe(recipe), open_recipe(path, options.overrides))
+        job = new_trainer_job(path := shipped.find_recipe(recipe), open_recipe(path, options.overrides or ()))
     else:
         job = new_program_job(command or [], code, requirements, setup, with_trainer=with_trainer)
-    start = partial(launch_job, job, pod_ref(pod, zone, project), name, options)
-    start_and_follow(start, detach=detach or queue, as_json=as_json)
+    named = pod_ref(pod, options.zone, options.project)
+    start = partial(launch_job, job, named, name, options.for_launch(_ask_storage))
+    start_and_follow(start, options)
 
 
+@with_run_options(without=("storage", "hardware"))
 def resume(
     run: RunName,
     pod: Annotated[
         str | None, pod_option("Resume on this pod, of any size. Default: the pod that the run used last.")
     ] = None,
-    overrides: Overrides = None,
-    detach: Detach = False,
-    queue: Queue = False,
-    as_json: StatusAsJson = False,
-    platform: PlatformChoice = None,
-    cpu_devices: CpuDevices = None,
-    variables: Variables = None,
-    max_restarts: MaxRestarts = None,
-    hang_timeout: HangTimeout = None,
-    heartbeat: Heartbeat = None,
-    on_finish: Finish = None,
-    recreate: Recreate = False,
-    fallback_zones: FallbackZones = None,
-    webhook: Webhook = None,
-    notify: Notify = None,
-    zone: Zone = None,
-    project: Project = None,
+    *,
+    options: RunOptions,
 ) -> None:
     """Continue a run from its newest checkpoint.
 
@@ -249,20 +158,119 @@ def resume(
         podctl resume gs://my-bucket/runs/first --pod my-other-v6e
     """
     from podctl.cli.following import start_and_follow
-    from podctl.runs.jobs.launch import Options
     from podctl.runs.supervisor.resuming import resume as resume_run
 
-    options = Options(
-        overrides=overrides or (),
-        platform=platform and platform.value,
-        cpu_devices=cpu_devices or 0,
-        variables=variables or (),
-        policy=policy_of(recreate, fallback_zones, max_restarts, hang_timeout, on_finish, heartbeat),
-        hooks=given(webhook=webhook, notify=notify),
-        is_queued=queue,
-    )
-    start = partial(resume_run, run, pod, zone, project, options)
-    start_and_follow(start, detach=detach or queue, as_json=as_json, name=run)
+    start = partial(resume_run, run, pod, options.zone, options.project, options.for_launch())
+    start_and_follow(start, options, name=run)
+
+
+@with_run_options(without=("queue", "heartbeat"))
+def sweep(
+    recipe: RecipeName,
+    name: Annotated[
+        str,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Name the sweep (required). Its trials are NAME-1, NAME-2 and so on.",
+        ),
+    ],
+    pod: PodOption = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B,C",
+            help="Try each of these YAML values for a recipe key. May be repeated, and the last key "
+            "changes fastest. It wins over --set.",
+            rich_help_panel=_GRID,
+        ),
+    ] = None,
+    seeds: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Train each point with N values of train.seed, counting up from the recipe's.",
+            rich_help_panel=_GRID,
+        ),
+    ] = None,
+    *,
+    options: RunOptions,
+) -> None:
+    """Queue one run for each point of a grid.
+
+    Every trial is checked before any is queued, and a sweep has at most 128. The command follows them unless
+    you detach, and exits with 1 if any failed.
+
+    The sweep's name then stands for all its runs in other commands. `profile` and `attach --run` take the one
+    that is running, and `branch`, `generate`, `pull --run` and model.from need a single run.
+
+    Examples:
+        podctl sweep my.yml --name lr --grid optimizer.learning_rate=1e-4,3e-4
+        podctl sweep my.yml --name size --grid model.layers=4,8 --seeds 3 --detach
+    """
+    from podctl import shipped
+    from podctl.cli.following import start_and_follow
+    from podctl.runs.jobs.catalog import new_trainer_job
+    from podctl.runs.origins import open_recipe
+    from podctl.runs.supervisor.launch import sweep as launch_sweep
+    from podctl.runs.sweeps import trials_of
+
+    # Each trial's recipe has the overrides already.
+    asked = replace(options, overrides=None).for_launch(_ask_storage)
+    path = shipped.find_recipe(recipe)
+    trials = trials_of(open_recipe(path, options.overrides or ()), grid or (), seeds)
+
+    def start(progress: "LaunchDisplay") -> "Started":
+        for number, trial in enumerate(trials, 1):
+            progress.say(f"{name}-{number}: {trial.label}")
+        jobs = [new_trainer_job(path, trial.draft) for trial in trials]
+        named = pod_ref(pod, options.zone, options.project)
+        return launch_sweep(jobs, named, name, asked, progress)
+
+    start_and_follow(start, options)
+
+
+@with_run_options(without=("storage", "hardware", "heartbeat"))
+def branch(
+    parent: Annotated[
+        str, run_argument("RUN[@STEP]", "The parent's name or folder, and a saved step. Default: its newest.")
+    ],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NEW", help="Name the new run. Default: the parent's name and the time."
+        ),
+    ] = None,
+    pod: Annotated[str | None, pod_option("Train on this pod. Default: the parent's.")] = None,
+    *,
+    options: RunOptions,
+) -> None:
+    """Continue from a checkpoint as a new run.
+
+    The branch takes the parent's weights, optimizer state, data position and step. It uses today's version of
+    your code and local data, and the parent's tokenizer. The parent is left alone, and may still be training.
+
+    --set may change all that a resume may, and also data.sources, data.epochs and data.held_out. A source
+    starts from its beginning if it is new, or if its files or filters changed. Otherwise it goes on with the
+    text that the parent had not trained on. With an edited transform or chat template, or a smaller held-out
+    fraction, it repeats up to a shuffle window of that text. A branch may not hold out text that its parent
+    trained on.
+
+    Examples:
+        podctl branch first@2000 --name cool --set optimizer.schedule=wsd
+    """
+    from podctl.cli.following import start_and_follow
+    from podctl.runs.branches import branching
+    from podctl.runs.supervisor.launch import launch as launch_job
+
+    named = pod_ref(pod, options.zone, options.project) if pod else None
+
+    def start(progress: "LaunchDisplay") -> "Started":
+        with branching(parent, named, options.for_launch()) as (job, target, settled):
+            return launch_job(job, target, name, settled, progress)
+
+    start_and_follow(start, options)
 
 
 def stop(
@@ -289,7 +297,7 @@ def stop(
         conclude(snapshot)
 
 
-def ask_storage() -> str | None:
+def _ask_storage() -> str | None:
     from podctl.views import console
 
     if not console.is_interactive():

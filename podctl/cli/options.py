@@ -57,20 +57,11 @@ Project = Annotated[
     ),
 ]
 Workers = Annotated[str | None, typer.Option("--workers", metavar="0,2-3", help="Use only these workers.")]
-RunName = Annotated[
-    str,
-    typer.Argument(
-        metavar="RUN", help="The name of a run or a sweep, or a run's folder.", autocompletion=_runs
-    ),
-]
+RunName = Annotated[str, run_argument("RUN", "The name of a run or a sweep, or a run's folder.")]
 RunNames = Annotated[list[str], run_argument("RUN...", "Names of runs or sweeps, or runs' folders.")]
 OptionalRun = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[RUN]",
-        help="The name of a run or a sweep, or a run's folder. Default: the latest run.",
-        autocompletion=_runs,
-    ),
+    run_argument("[RUN]", "The name of a run or a sweep, or a run's folder. Default: the latest run."),
 ]
 RunOption = Annotated[
     str | None,

@@ -1,24 +1,29 @@
-"""`watch`."""
+"""`watch`: the watcher, in the foreground or as a process of its own."""
 
+import sys
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from podctl.cli.options import pod_option, pod_ref, run_argument
-from podctl.cli.recovery_options import FallbackZones, Notify, Recreate, Webhook, given, policy_of
-from trainer.spec.errors import RequestError
+from podctl.cli.run_options import RunOptions, with_run_options
+from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
     from podctl.runs.records.record import Run
 
+_SECONDS_TO_START = 60
 
+
+@with_run_options(only=("recreate", "fallback_zones", "webhook", "notify"))
 def watch(
     run: Annotated[
         str | None, run_argument("[RUN]", "The name of a run or a sweep, or a run's folder.")
     ] = None,
     pod: Annotated[str | None, pod_option("Watch this pod's run and queue, in place of RUN.")] = None,
-    recreate: Recreate = False,
-    fallback_zones: FallbackZones = None,
+    *,
+    options: RunOptions,
     patience: Annotated[
         int,
         typer.Option(
@@ -28,8 +33,6 @@ def watch(
             "before trying the next.",
         ),
     ] = 600,
-    webhook: Webhook = None,
-    notify: Notify = None,
     detach: Annotated[
         bool,
         typer.Option(
@@ -55,47 +58,37 @@ def watch(
         podctl watch gs://my-bucket/runs/first --fallback-zones us-east1-d
     """
     from podctl.cli.following import conclude_all, follow_all, open_progress
-    from podctl.runs.supervisor.background import watch_in_background
     from podctl.runs.supervisor.following import Follower
     from podctl.runs.supervisor.policy import Hooks, add_missing_hooks, change_hooks
-    from podctl.runs.supervisor.queue import known_queue, may_go_on
+    from podctl.runs.supervisor.queue import known_queue
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
     from podctl.views.following import show_attempts
 
-    runs, hooks = _watched(run, pod), given(webhook=webhook, notify=notify)
+    runs, hooks = _watched(run, pod), options.hooks()
     for record in runs:
         Hooks.of(record, hooks)  # This refuses a wrong address, and keeps nothing yet.
     pods = list(dict.fromkeys(record.latest.pod_ref for record in runs))
     queued = [each for ref in pods for each in known_queue(ref, runs)]
+    asked_for = {record.key for record in runs} if run else ()
     follower = Follower(
-        show_attempts,
-        open_progress,
-        policy_of(recreate, fallback_zones),
-        pod_timeout=patience,
-        asked_for={record.key for record in runs} if run else (),
+        show_attempts, open_progress, options.policy(), pod_timeout=patience, asked_for=asked_for
     )
-    is_spot, first = False, None
-    for record in filter(may_go_on, queued):
-        with Supervisor(record) as supervisor:
-            snapshot = supervisor.update_attempt()
-            if snapshot.has_ended and not snapshot.is_recoverable:
-                continue
-            (recovery := follower.recovery_of(supervisor)).check()
-            is_spot = recovery.pod.was_spot
-        first = record
-        break
+    first, is_spot = follower.check_first(queued)
     # Only now can the request no longer be refused.
     for record in runs:
         change_hooks(record, hooks)
     for record in queued:
         add_missing_hooks(record, hooks)
     if detach and first:
-        zones = [] if fallback_zones is None else [f"--fallback-zones={fallback_zones}"]
-        flags = [f"--patience={patience}", *zones, *["--recreate"] * recreate]
+        flags = [f"--patience={patience}"]
+        if options.fallback_zones is not None:
+            flags.append(f"--fallback-zones={options.fallback_zones}")
+        if options.recreate:
+            flags.append("--recreate")
         subject = runs[0].key if run and not runs[1:] else run
         named = ["--", subject] if subject else [f"--pod={pod}"]
-        console.say(watch_in_background(first, subject or f"the queue of {pod}", [*flags, *named]))
+        console.say(_watch_in_background(first, subject or f"the queue of {pod}", [*flags, *named]))
         return
     conclude_all(follow_all(follower, list(map(Supervisor, runs)), pods, is_spot=is_spot))
 
@@ -121,3 +114,26 @@ def _watched(run: str | None, pod: str | None) -> "list[Run]":
     if not (runs := known_queue(ref, list(filter(may_go_on, on_pod[-1:])))):
         raise RequestError(f"Nothing is in the queue of {ref.name}.", hint="To watch one run, name it.")
     return runs
+
+
+def _watch_in_background(run: "Run", subject: str, arguments: list[str]) -> str:
+    """`run` is the first that it watches. Returns what to tell the user."""
+    import subprocess
+
+    from podctl.runs.records.presence import watchers_of
+
+    log_path, before = run.folder / "watch.log", watchers_of(run)
+    with log_path.open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "podctl", "watch", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while not watchers_of(run) - before and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if process.poll():
+        raise WorkError("The watcher has ended at once.", hint=f"See {log_path}.")
+    return f"Process {process.pid} watches {subject} while this machine is awake. Its log: {log_path}"

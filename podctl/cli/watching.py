@@ -1,4 +1,4 @@
-"""`status`, `logs`, `metrics`, `runs` and `profile`."""
+"""The commands that inspect runs: `status`, `logs`, `metrics`, `runs` and `profile`."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from podctl.cli.options import AsJson, OptionalRun, Workers, choose_workers
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
     from podctl.runs.records.record import Run
@@ -36,9 +36,9 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     """
     from contextlib import ExitStack
 
-    from podctl.runs.records.kept_scores import with_kept_scores
-    from podctl.runs.records.preparation import first_preparation
+    from podctl.runs.records.presence import first_preparation
     from podctl.runs.supervisor.importing import is_group
+    from podctl.runs.supervisor.scores import with_kept_scores
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
     from podctl.views.dashboard import Dashboard
@@ -150,7 +150,7 @@ def metrics(
             found = supervisor.metrics(supervisor.update())
         rows = found.replaced_rows() if replaced else found.rows()
         if run and run in (record.sweep, record.staged_as):
-            rows = (b'{"run": "%s", %s' % (record.key.encode(), row[1:]) for row in rows)
+            rows = (b'{"run":"%s",%s' % (record.key.encode(), row[1:]) for row in rows)
         # With a buffer of its own, whatever $PYTHONUNBUFFERED says.
         with closing(found), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
             output.writelines(rows)
@@ -175,7 +175,7 @@ def profile(
     Examples:
         podctl profile first --steps 5
     """
-    from podctl.runs.monitor.profiling import capture
+    from podctl.runs.supervisor.profiling import capture
     from podctl.runs.supervisor.supervisor import Supervisor
     from podctl.views import console
 
@@ -183,8 +183,8 @@ def profile(
     chosen = choose_workers(workers, record.latest.workers)
     folder = (output or Path(f"{record.key}-profile-{time.strftime('%y%m%d-%H%M%S')}")).expanduser()
     with Supervisor(record) as supervisor:
-        capture(supervisor.watcher, chosen, steps, folder)
-    console.say(f"Traced {steps} step{'s' * (steps > 1)} into {folder}.")
+        capture(supervisor, chosen, steps, folder)
+    console.say(f"Traced {counted(steps, 'step')} into {folder}.")
     console.say("Open that folder with XProf or TensorBoard, or its perfetto_trace.json.gz with Perfetto.")
 
 

@@ -50,7 +50,7 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
     theirs, attempt = recipe_of(parent), parent.latest
     if pod is None and attempt.pod == UNKNOWN_POD:
         raise RequestError(f"It is not known where {parent.key} ran.", hint="Name a pod with --pod.")
-    with Supervisor(parent) as supervisor, unpacking_bundle(supervisor.watcher) as unpack:
+    with Supervisor(parent) as supervisor, unpacking_bundle(supervisor) as unpack:
         step = int(match[2]) if match else supervisor.update().checkpoint_step
         if step is None:
             raise RequestError(
@@ -59,9 +59,8 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
         place = str(parent.found_at or parent.place)
         own = {"checkpoint.dir": storage_of(place), "checkpoint.branch_from": f"{place}/{step}"}
         inherited = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
-        inherited += ["export=false"] * isinstance(
-            attempt.settings.get("export"), str
-        )  # That folder is taken.
+        if isinstance(attempt.settings.get("export"), str):  # That folder is taken.
+            inherited.append("export=false")
         draft = _recipe_to_branch(parent, step).with_overrides(inherited, "the branch's")
         draft = draft.with_overrides(options.overrides)
         check_branchable(theirs.resolve().recipe, draft.resolve().recipe, step)

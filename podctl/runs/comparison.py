@@ -45,9 +45,8 @@ class Compared(BaseModel):
             found |= {name: source.loss} if len(self.held_out) > 1 else {}
             found[f"{name} bits per byte"] = source.bits_per_byte
         for score in reversed(self.scores):  # The latest steps come first.
-            found[f"{score.task} {score.metric}" + f" {score.filter}" * (score.filter != "none")] = (
-                score.value
-            )
+            suffix = "" if score.filter == "none" else f" {score.filter}"
+            found[f"{score.task} {score.metric}{suffix}"] = score.value
         return {name: value for name, value in found.items() if value is not None}
 
 

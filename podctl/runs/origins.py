@@ -23,10 +23,10 @@ def _run_with_weights(name: str) -> Run:
 
 def _checkpoint_of(name: str, *, waits_for_the_end: bool) -> tuple[str, dict[str, Any]]:
     """The newest one or, with `waits_for_the_end`, the final one of a run that is still going."""
-    from podctl.runs.monitor.watcher import Watcher
+    from podctl.runs.monitor.observer import RunObserver
 
-    with Watcher(_run_with_weights(name)) as watcher:
-        snapshot, run = watcher.snapshot(), watcher.run
+    with RunObserver(_run_with_weights(name)) as observer:
+        snapshot, run = observer.update(), observer.run
     if waits_for_the_end and run.latest.settings and (snapshot.is_recoverable or not snapshot.has_ended):
         return f"{run.place}/{FINAL}", run.latest.settings
     if not snapshot.checkpoint:

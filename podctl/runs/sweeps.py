@@ -1,5 +1,6 @@
 """From `--grid` and `--seeds` to the trials of a sweep."""
 
+import collections
 import itertools
 import math
 from collections.abc import Sequence
@@ -54,13 +55,9 @@ def _axis(text: str) -> tuple[str, list[Any]]:
     values = parse_yaml(f"[{listed}]", f"--grid {key}").value if equals and key.strip() else None
     if not values or not isinstance(values, list):
         raise RequestError(f"--grid {text:.200}: expected KEY=A,B,C.", hint=_EXAMPLE)
-    texts = list(map(flow_yaml, values))
-    if (
-        twice := next((each for each in texts if texts.count(each) > 1), None)
-        if len(texts) <= MAX_TRIALS
-        else None
-    ):
-        raise RequestError(
-            f"--grid {key}: the value {twice:.60} comes twice.", hint="To repeat a trial, use --seeds."
-        )
+    for value, count in collections.Counter(map(flow_yaml, values)).items():
+        if count > 1:
+            raise RequestError(
+                f"--grid {key}: the value {value:.60} comes twice.", hint="To repeat a trial, use --seeds."
+            )
     return key.strip(), values

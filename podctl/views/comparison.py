@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len, chop_cells
 from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, RenderableType
+from rich.table import Column, Table
 
 from podctl.runs.comparison import Compared, over_seeds
 from podctl.views.line_plot import Curve, LinePlot
-from podctl.views.text import plain
-from podctl.views.wide_table import fitted_tables
+from podctl.views.text import plain, printable
 from trainer.spec.errors import first_few
 from trainer.spec.recipe.yaml_file import flow_yaml
 
@@ -23,6 +24,10 @@ _PLOT_ROWS, _SMALL_PLOT_ROWS, _MAX_COLUMNS = 14, 3, 100
 _MOST_KEYS_AS_COLUMNS = 4
 _IN_ASCII = str.maketrans({"…": "...", "±": "+/-"})
 _PATH = re.compile(r"(run:)?(/|\w+://)")
+_GAP = 2
+_WRAPPED_HEADING_WIDTH = 14
+# A line may end after a space or a separator, but not within a number such as 0.5 or 1e-05.
+_BREAK = re.compile(r"(?<=[ /_])|(?<=\.)(?!\d)|(?<=\w-)(?<!\de-)")
 
 
 def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
@@ -103,8 +108,8 @@ class ComparisonView:
             yield "No setting differs.\n"
         for title, cells in tables(compared).items():
             spelled = [[cell.translate(spelling) for cell in row] for row in cells]
-            for number, table in enumerate(fitted_tables(spelled, options.max_width)):
-                yield from (plain(title + " (continued)" * (number > 0), "bold"), table, "")
+            for number, table in enumerate(_fitted_tables(spelled, options.max_width)):
+                yield from (plain(f"{title} (continued)" if number else title, "bold"), table, "")
         curves = {each.run: curve for each, curve in zip(compared, self._curves, strict=True) if curve}
         if curves:
             yield from _plot(curves, options, has_colour=bool(console.color_system) and not console.no_color)
@@ -125,7 +130,7 @@ def _plot(
     best = sorted(curves, key=lambda run: curves[run][-1][1])[: len(_COLOURS)]
     drawn = {run: curve for run, curve in curves.items() if run in best}
     plot = LinePlot([*drawn.values()], min(options.max_width, _MAX_COLUMNS), is_ascii=options.ascii_only)
-    yield plain("Training loss" + ", on a logarithmic scale" * plot.is_logarithmic, "bold")
+    yield plain("Training loss, on a logarithmic scale" if plot.is_logarithmic else "Training loss", "bold")
     if has_colour:
         runs, line = dict(zip(_COLOURS, drawn, strict=False)), "--" if options.ascii_only else "━━"
         yield from plot.rows({colour: drawn[run] for colour, run in runs.items()}, _PLOT_ROWS)
@@ -142,3 +147,40 @@ def _plot(
             f"The plot has the {len(drawn)} runs with the lowest last loss. It leaves out "
             f"{first_few(others, 3)}, which `podctl report` plots too."
         )
+
+
+def _fitted_tables(cells: Sequence[Sequence[str]], width: int) -> Iterator[Table]:
+    """The first row has the headings. Columns that do not fit go to more tables, which repeat the first."""
+    columns = [list(map(printable, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in columns]
+    if sum(widths) + _GAP * (len(widths) - 1) > width:
+        first = min(widths[0], width // 2)
+        widths = [first, *(min(_narrowest(column), width - first - _GAP) for column in columns[1:])]
+    parts = [[0]]
+    for index in range(1, len(columns)):
+        if parts[-1][1:] and sum(widths[other] + _GAP for other in parts[-1]) + widths[index] > width:
+            parts.append([0])
+        parts[-1].append(index)
+    for part in parts:
+        wrapped = [[plain(_wrap(text, max(widths[index], 1))) for text in columns[index]] for index in part]
+        table = Table(*(Column(column[0], overflow="fold") for column in wrapped), box=None, pad_edge=False)
+        for row in zip(*(column[1:] for column in wrapped), strict=True):
+            table.add_row(*row)
+        yield table
+
+
+def _narrowest(column: Sequence[str]) -> int:
+    """The width at which only the heading wraps."""
+    heading, *values = column
+    words = (word.rstrip() for word in _BREAK.split(heading))
+    return max(min(cell_len(heading), _WRAPPED_HEADING_WIDTH), *map(cell_len, [*words, *values]))
+
+
+def _wrap(text: str, width: int) -> str:
+    lines = [""]
+    for word in _BREAK.split(text):
+        if cell_len(lines[-1] + word.rstrip()) <= width:
+            lines[-1] += word
+        else:
+            lines += chop_cells(word, width)
+    return "\n".join(line.rstrip() for line in lines if line.strip())

@@ -1,14 +1,15 @@
 """`podctl status`: one run on one screen. Colour only repeats what the characters say."""
 
+import bisect
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
 from podctl.remote.ranges import fold_workers
-from podctl.runs.records.snapshot import Restart, Snapshot
-from podctl.views.curve import curve_lines
+from podctl.remote.worker.protocol.state import Restart
+from podctl.runs.records.snapshot import Snapshot
 from podctl.views.figures import (
     format_loss,
     format_rate,
@@ -28,6 +29,8 @@ _CURVE_ROWS = range(2, 7)
 _MAX_RESTARTS = _MAX_OUTLIERS = 3
 _MAX_CAUSE_ROWS = 3
 _MAX_SCORE_ROWS = 5
+_BLOCKS, _ASCII = " ▁▂▃▄▅▆▇█", " _.-#"
+_LABEL_WIDTH = 8
 
 
 class Dashboard:
@@ -57,7 +60,7 @@ class Dashboard:
         rows = min(room - len(notes), _CURVE_ROWS[-1])
         has_curve = rows in _CURVE_ROWS and len(snapshot.loss_curve) > 1
         curve = (
-            curve_lines(snapshot.loss_curve, width, rows, is_ascii=options.ascii_only) if has_curve else []
+            _curve_lines(snapshot.loss_curve, width, rows, is_ascii=options.ascii_only) if has_curve else []
         )
         for line in [*head, *curve, *workers, *notes]:
             if console.is_terminal:
@@ -124,11 +127,36 @@ def _restarts(snapshot: Snapshot) -> list[Text]:
 
 
 def restart_line(restart: Restart) -> str:
-    when = time.strftime("%b %d %H:%M", time.localtime(restart.time))
-    return f"{when}  step {restart.step}  {restart.cause.splitlines()[0]}"
+    when = time.strftime("%b %d %H:%M", time.localtime(restart["time"]))
+    return f"{when}  step {restart['step']}  {restart['cause'].splitlines()[0]}"
 
 
 def _notes(snapshot: Snapshot, outliers: dict[int, str]) -> list[str]:
     details = {worker.worker: worker.detail for worker in snapshot.workers if worker.detail}
     said = {index: text for index, text in outliers.items() if index != snapshot.culprit}
     return [" ".join(line.split()) for line in [*fold_workers(details | said), *remarks(snapshot)]]
+
+
+def _curve_lines(
+    points: Sequence[tuple[int, float]], width: int, height: int, *, is_ascii: bool
+) -> list[Text]:
+    """Each point is a step, and the mean loss since the one before."""
+    steps, columns = [step for step, _ in points], max(width - _LABEL_WIDTH, 1)
+    start = _start_of(steps)
+    places = (start + (steps[-1] - start) * (n + 0.5) / columns for n in range(columns))
+    losses = [points[bisect.bisect_left(steps, place)][1] for place in places]
+    low, high, marks = min(losses), max(losses), _ASCII if is_ascii else _BLOCKS
+    shades = len(marks) - 1
+    levels = [1 + round((loss - low) / (high - low or 1) * (height * shades - 1)) for loss in losses]
+    labels = {height - 1: high, 0: low}
+    lines, room = [], _LABEL_WIDTH - 1
+    for row in reversed(range(height)):
+        label = f"{labels[row]:.4g}" if row in labels else ""
+        bars = "".join(marks[min(max(level - row * shades, 0), shades)] for level in levels)
+        lines.append(Text.assemble((f"{label:>{room}.{room}} ", "dim"), (bars, "cyan")))
+    return lines
+
+
+def _start_of(steps: Sequence[int]) -> int:
+    """0, but for a branch."""
+    return max(2 * steps[0] - steps[1], 0) if steps[2:] else 0

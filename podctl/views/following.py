@@ -9,8 +9,7 @@ from rich.live import Live
 from podctl.remote.commands.endings import STDOUT
 from podctl.remote.ranges import name_workers
 from podctl.runs.jobs.catalog import job_of
-from podctl.runs.monitor.log_errors import fold_errors
-from podctl.runs.monitor.logs import LONGEST_LINE, LogReader
+from podctl.runs.monitor.logs import LONGEST_LINE, LogReader, fold_errors
 from podctl.runs.records.copies import LOG
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.supervisor import Supervisor
@@ -73,7 +72,7 @@ def print_logs(supervisor: Supervisor, reader: LogReader, look: Look, *, to_the_
         while True:
             snapshot = look()
             is_last = snapshot.has_ended or not to_the_end
-            problem = supervisor.archive.refresh(LOG, reader.workers)
+            problem = supervisor.copy_files(LOG, reader.workers)
             if problem and problem != last_problem:
                 with screen.lock:
                     screen.erase_bars()
@@ -91,7 +90,7 @@ def print_logs(supervisor: Supervisor, reader: LogReader, look: Look, *, to_the_
 
 def print_errors(supervisor: Supervisor, reader: LogReader) -> None:
     supervisor.update()
-    if problem := supervisor.archive.refresh(LOG, reader.workers):
+    if problem := supervisor.copy_files(LOG, reader.workers):
         console.note(f"These logs may be incomplete: {problem}")
     folds = fold_errors(reader.remaining_lines(supervisor.run))
     for fold in folds:

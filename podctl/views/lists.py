@@ -19,8 +19,7 @@ from podctl.views.text import plain
 from trainer.spec.accelerators import Accelerator
 
 if TYPE_CHECKING:
-    from podctl.runs.housekeeping.removals import Removal
-    from podctl.runs.housekeeping.stored_files import Checkpoint
+    from podctl.runs.housekeeping import Checkpoint, Removal
     from podctl.runs.supervisor.queue import QueueRow
 
 _LEVEL_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
@@ -47,7 +46,9 @@ def runs_view(runs: Sequence[tuple[float, Snapshot]]) -> RenderableType:
 
 
 def queue_view(rows: "Sequence[QueueRow]") -> RenderableType:
-    table = _table("position", "run", "state", "queued", *["after"] * any(row.after for row in rows))
+    table = _table(
+        "position", "run", "state", "queued", *(["after"] if any(row.after for row in rows) else [])
+    )
     for row in rows:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.queued)) if row.queued else "-"
         after = [plain(row.after)] if row.after else []
@@ -56,7 +57,8 @@ def queue_view(rows: "Sequence[QueueRow]") -> RenderableType:
 
 
 def checkpoints_view(checkpoints: "Sequence[Checkpoint]") -> RenderableType:
-    table = _table("step", "size", "path", *["needed by"] * any(each.needed_by for each in checkpoints))
+    is_any_needed = any(checkpoint.needed_by for checkpoint in checkpoints)
+    table = _table("step", "size", "path", *(["needed by"] if is_any_needed else []))
     for each in checkpoints:
         holders = [plain(", ".join(each.needed_by))] if each.needed_by else []
         table.add_row(str(each.step), format_bytes(each.bytes), plain(each.path), *holders)

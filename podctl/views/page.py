@@ -5,8 +5,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from podctl.views.series import Points
 from podctl.views.text import printable
+
+Points = list[tuple[int, float]]
 
 _COLOURS = (
     "#2f7ed8",

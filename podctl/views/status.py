@@ -10,7 +10,8 @@ from trainer.spec.recipe.tasks import shown_metrics
 
 def remarks(snapshot: Snapshot) -> list[str]:
     skipped = [f"Records skipped: {snapshot.skipped_records:,}."] if snapshot.skipped_records else []
-    skipped += [f"Steps skipped as spikes: {snapshot.skipped_steps:,}."] * bool(snapshot.skipped_steps)
+    if snapshot.skipped_steps:
+        skipped.append(f"Steps skipped as spikes: {snapshot.skipped_steps:,}.")
     warnings = [
         *snapshot.warnings,
         *example_warnings(snapshot.left_out_examples, snapshot.truncated_examples),
@@ -19,7 +20,7 @@ def remarks(snapshot: Snapshot) -> list[str]:
 
 
 def task_figures(snapshot: Snapshot, *, is_held_out: bool) -> dict[str, str]:
-    prefix, found = "held_out_" * is_held_out, snapshot.task_metrics
+    prefix, found = "held_out_" if is_held_out else "", snapshot.task_metrics
     return {name.replace("_", " "): f"{found[prefix + name]:.3g}" for name in shown_metrics(found, prefix)}
 
 

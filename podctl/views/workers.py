@@ -55,7 +55,9 @@ def _complaint(worker: WorkerStatus) -> str | None:
 
 
 def table_lines(workers: Sequence[WorkerStatus], outliers: dict[int, str], width: int) -> list[Text]:
-    rows = [_cells(f"{'!' * (each.worker in outliers)}{each.worker}", each) for each in workers]
+    rows = [
+        _cells(f"!{each.worker}" if each.worker in outliers else str(each.worker), each) for each in workers
+    ]
     styles = ["yellow" if each.worker in outliers else "" for each in workers]
     return _aligned(rows, styles, width)
 
@@ -80,7 +82,7 @@ def grid_lines(workers: Sequence[WorkerStatus], outliers: dict[int, str], width:
         legend[mark] = _MEANINGS.get(mark, doing)
         if place % (groups * _GROUP) == 0:
             lines.append(Text.assemble((f"{worker.worker:>6}", "dim")))
-        lines[-1].append(" " * (place % _GROUP == 0) + mark, "bold yellow" if mark in "!?X" else "")
+        lines[-1].append(mark if place % _GROUP else f" {mark}", "bold yellow" if mark in "!?X" else "")
     return [*lines, plain(" " * 7 + "   ".join(map(" ".join, legend.items())), "dim")]
 
 

@@ -22,7 +22,7 @@ from podctl.pods.summary import PodDetails, PodSummary
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.worker.runner.hooks import Notification
 from podctl.runs.comparison import Compared
-from podctl.runs.housekeeping.stored_files import Checkpoint
+from podctl.runs.housekeeping import Checkpoint
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.queue import QueueRow
 from podctl.runs.supervisor.survey import list_runs

@@ -131,3 +131,31 @@ def test_a_run_with_killed_runners_and_an_empty_state_has_failed_and_resumes(pod
     for server in servers:
         (server.home / "done").touch()
     assert "job succeeded" in podctl("resume", "job")
+
+
+def test_a_runner_of_a_later_release_is_reported_and_left_alone(podctl, hosts, in_process):
+    (server,) = hosts.pod("lab", 1)
+    podctl("launch", "--pod", "lab", "--name", "job", "--detach", "--", "sleep 600")
+    status = podctl.wait_for_status("job", lambda status: status["workers"][0]["pid"])
+    runner = psutil.Process(status["workers"][0]["pid"]).parent()
+    runner.suspend()  # It would write its state again. As a frozen runner, it would also be evicted.
+    try:
+        (path,) = server.home.glob(".podctl/runs/*/*/*/state.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+        for command in (
+            "status job",
+            "stop job --force",
+            "resume job",
+            "watch job",
+            "rm job -y",
+            "pod rm lab -y",
+        ):
+            exit_status, _, notes = in_process(*command.split())
+            assert exit_status == 1, command
+            assert f"{path} on worker 0 was written by a newer podctl.\nUpgrade podctl." in notes
+        exit_status, listed, notes = in_process("runs")
+        assert (exit_status, "job" in listed, "Upgrade podctl." in notes) == (0, True, True)
+        assert runner.status() == psutil.STATUS_STOPPED
+        assert not (podctl.home / "runs/job/attempt-1/final.json").exists()
+    finally:
+        runner.resume()

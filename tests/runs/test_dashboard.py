@@ -156,3 +156,16 @@ def test_a_long_compile_shows_its_time_by_the_workers_own_clock(workers):
 
     assert snapshot.workers[0].phase_seconds == pytest.approx(754.3)
     assert "compiling 12m34s" in screen(snapshot)
+
+
+def test_a_branch_that_waits_or_is_withdrawn_is_at_its_parents_step():
+    run = run_on(1)
+    run.latest.settings["checkpoint"]["branch_from"] = "/nowhere/parent/300"
+    state = {"latest": {}, "is_waiting": True}
+    stopped = state | {"verdict": {"state": "stopped", "culprit": None}}
+
+    waiting = assess(run, {0: {"alive": True, "age": 0, "state": state}}, {}, None, is_starting=False)
+    withdrawn = assess(run, {0: {"alive": False, "age": None, "state": stopped}}, {}, None, is_starting=False)
+
+    assert (waiting.state, waiting.step, waiting.checkpoint_step) == ("queued", 300, None)
+    assert (withdrawn.state, withdrawn.step, withdrawn.cause) == ("stopped", 300, None)

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podctl.remote.worker.files.rotating import RotatingFile
-from podctl.remote.worker.runner.event_summary import TrainerEvents
-from podctl.runs.monitor.log_errors import fold_errors
+from podctl.remote.worker.runner.events import TrainerEvents
+from podctl.runs.monitor.logs import fold_errors
 
 
 @given(st.lists(st.binary(min_size=1, max_size=40), max_size=12), st.integers(1, 16), st.integers(1, 4))

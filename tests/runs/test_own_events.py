@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.remote.worker.runner import user_events
-from podctl.remote.worker.runner.user_events import bounded_lines, progress_in
-from podctl.runs.jobs.events import UserEventFormat
+from podctl.remote.worker.runner import events
+from podctl.remote.worker.runner.events import bounded_lines, parse_event
+from podctl.runs.monitor import metrics
 from tests.support.cli import write
 from tests.support.relay import Relay
 from tests.support.stand_in import causes
@@ -77,7 +77,7 @@ def test_no_event_breaks_a_command_and_opening_stderr_anew_loses_no_line(podctl,
 def test_steps_are_in_order_after_a_resume_and_a_repeated_one_is_kept_apart(podctl, lab):
     code = "[step(n) for n in ((10, 20), (5, 15, 20))[life]]; time.sleep(0.5); os._exit(1 - life)"
     podctl.fails(1, "launch", "--name", "job", *python(code))
-    podctl("resume", "job")
+    assert "Resumed job." in podctl("resume", "job")
 
     assert [row["step"] for row in podctl.metrics("job")] == [5, 10, 15, 20]
     replaced = podctl.json("metrics", "--replaced")
@@ -140,7 +140,7 @@ JSON = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st
 
 @given(st.dictionaries(st.sampled_from(["step", "loss", "tokens_per_second", "other"]), JSON))
 def test_an_event_is_either_ignored_or_valid_json(fields):
-    event = progress_in(json.dumps({"event": "step", "step": 1, **fields}).encode())
+    event = parse_event(json.dumps({"event": "step", "step": 1, **fields}).encode() + b"\n", is_trainer=False)
     assert event is None or type(strictly(json.dumps(event))["step"]) is int
 
 
@@ -148,7 +148,7 @@ def test_an_event_is_either_ignored_or_valid_json(fields):
 def test_long_lines_are_passed_over_and_no_byte_is_miscounted(lines, is_growing):
     content = b"".join(line + b"\n" for line in lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(user_events, "MAX_LINE_BYTES", 8)
+        patch.setattr(events, "MAX_LINE_BYTES", 8)
         pieces = list(bounded_lines(io.BytesIO(content + b"half" * is_growing)))
     assert [piece[:-1] for piece in pieces if piece.endswith(b"\n")] == [n for n in lines if len(n) < 8]
     assert sum(map(len, pieces)) == len(content)
@@ -156,14 +156,20 @@ def test_long_lines_are_passed_over_and_no_byte_is_miscounted(lines, is_growing)
 
 NUMBER = st.from_regex(r"-?\d{1,20}(\.\d{0,3})?([eE][-+]?\d{1,3})?", fullmatch=True)
 NAME = st.sampled_from(["step", "event", "version", "loss", "tokens_per_second", "train/loss", "é"])
-LABEL = st.sampled_from(["2.5", "null", "true", '"loss"', '": "', '"a b"', '"\\"'])
+LABEL = st.sampled_from(
+    ["2.5", "null", "true", '"loss"', '": "', '"a b"', '"\\"', "NaN", '"\\ud83d"', '"\x7f"']
+)
 
 
 @given(st.just("7") | NUMBER, st.lists(st.tuples(NAME, LABEL | NUMBER), max_size=3))
-def test_a_row_that_is_cut_from_its_line_is_the_one_that_parsing_gives(step, fields):
+def test_metrics_have_the_event_that_the_runner_reads(step, fields):
     pairs = "".join(f', "{name}": {value}' for name, value in [("step", step), *fields])
     line = f'{{"event": "step"{pairs}}}\n'.encode()
-    if plain := UserEventFormat().match_plain_step(line):
-        event = progress_in(line)
-        assert strictly(UserEventFormat().cut_row(line, is_plain=True)) | {"event": "step"} == event
-        assert int(plain[1]) == event["step"]
+    event = metrics._Source(io.BytesIO(), 1, is_trainer=False).parse(line)
+    row = event and metrics._encode_row(event).decode()
+    assert (row and strictly(row)) == parse_event(line, is_trainer=False)
+    assert not row or row[:-1].isprintable()
+
+
+def test_a_byte_order_mark_hides_no_event():
+    assert parse_event('{"event": "step", "step": 1}\n'.encode("utf-8-sig"), is_trainer=False)["step"] == 1

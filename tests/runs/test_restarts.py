@@ -264,3 +264,12 @@ def test_a_restart_waits_only_if_nothing_was_saved_since_the_last():
     pauses = [restarts.spend(saved_step, is_free=False) for saved_step in [0] * 9 + [5, 5, 10]]
 
     assert pauses == [0, 1, 2, 4, 8, 16, 32, 60, 60, 0, 1, 0]
+
+
+@pytest.mark.parametrize("has_diverged", [False, True])
+def test_a_plain_resume_is_offered_unless_the_trainer_reports_divergence(podctl, has_diverged):
+    error = f"message='It broke.', hint=None, is_explained=True, has_diverged={has_diverged}"
+    begin(f"step(2); emit('checkpoint', step=2, path='/nowhere/job/2'); emit('error', {error}); sys.exit(1)")
+
+    assert ("podctl resume job" in podctl.fails(1, "watch", "job")) != has_diverged
+    assert podctl.status("job")["has_diverged"] == has_diverged

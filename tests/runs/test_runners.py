@@ -13,7 +13,7 @@ from podctl.deploy.reservation import reserve
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
 from podctl.remote.agents.fleet import Fleet
-from podctl.runs.monitor.watcher import Watcher
+from podctl.runs.monitor.observer import RunObserver
 from podctl.runs.records.record import find_run
 from tests.support.cli import is_alive, provisioned, wait_for
 from tests.support.relay import Relay
@@ -147,11 +147,11 @@ def test_a_frozen_connection_shows_as_unreachable_and_is_made_again(podctl, host
         hosts.add_pod("lab", [hosts.servers[0], relay.host, hosts.servers[2]])
         begin(SLEEP)
         pids = running_pids(podctl)
-        with Watcher(find_run("job")) as watcher:
-            watcher.snapshot()
+        with RunObserver(find_run("job")) as observer:
+            observer.update()
             relay.freeze()
-            frozen = watcher.snapshot()
-            wait_for(lambda: [worker.pid for worker in watcher.snapshot().workers] == pids, seconds=30)
+            frozen = observer.update()
+            wait_for(lambda: [worker.pid for worker in observer.update().workers] == pids, seconds=30)
 
     assert (frozen.state, [worker.state for worker in frozen.workers]) == (
         "running",

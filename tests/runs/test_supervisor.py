@@ -1,6 +1,6 @@
 """Only a supervisor changes a run's state."""
 
-from podctl.runs.monitor.watcher import Watcher
+from podctl.runs.monitor.observer import RunObserver
 from podctl.runs.records.record import find_run
 from podctl.runs.records.snapshot import final_snapshot
 from podctl.runs.supervisor.supervisor import Supervisor
@@ -11,7 +11,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_watcher_sees_a_run_go_and_end_and_only_a_supervisor_records_that(podctl):
+def test_an_observer_sees_a_run_go_and_end_and_only_a_supervisor_records_that(podctl):
     podctl(
         "launch",
         "--pod",
@@ -25,10 +25,10 @@ def test_a_watcher_sees_a_run_go_and_end_and_only_a_supervisor_records_that(podc
     run = find_run("job")
     before = contents(run.folder)
 
-    with Watcher(run) as watcher:
-        wait_for(lambda: watcher.snapshot().state == "running")
+    with RunObserver(run) as observer:
+        wait_for(lambda: observer.update().state == "running")
         (podctl.folder / "go").touch()
-        wait_for(lambda: watcher.snapshot().state == "succeeded")
+        wait_for(lambda: observer.update().state == "succeeded")
 
     assert contents(run.folder) == before
     with Supervisor(run) as supervisor:

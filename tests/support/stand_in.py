@@ -8,9 +8,8 @@ from podctl.pods.registry import find_pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.runs.jobs.launch import StagedJob, WorkerCommand
 from podctl.runs.records.record import Attempt, Policy, Run
-from podctl.runs.supervisor.orders import attempt_orders
 from podctl.runs.supervisor.policy import Hooks
-from podctl.runs.supervisor.start import start
+from podctl.runs.supervisor.start import attempt_orders, start
 from tests.support.cli import ROOT, wait_for
 from tests.support.corpus import make_recipe
 from tests.support.openssh import other_than_servers

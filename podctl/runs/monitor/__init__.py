@@ -1,1 +1,1 @@
-"""Connects to a run's runners, reads their state, logs and metrics, and passes requests to them."""
+"""Reads a run's state, logs and metrics from its runners and its folder. It writes and stops nothing."""

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from podctl.remote.worker.coordination.hangs import Limits
-from podctl.remote.worker.protocol.state import RunnerReport, RunnerState
+from podctl.remote.worker.protocol.state import Restart, RunnerReport, RunnerState
 from podctl.remote.worker.protocol.verdict import HUNG, LOST, Outcome, Verdict, describe, failure, outcome
 from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.job import Job
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States, newest_event, oldest_runner
 from podctl.runs.records.scores import scores_in
-from podctl.runs.records.snapshot import Restart, Snapshot, WorkerStatus
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 
 Reports = Mapping[int, RunnerReport]
 
@@ -33,7 +33,7 @@ def assess(
     has_ended = bool(reports) and not is_starting and not any(report["alive"] for report in reports.values())
     if has_ended and verdict is None:
         verdict = failure(outcome(min(reports), LOST, _VANISHED), is_lost=True)
-    resumed_from = earlier.checkpoint_step or 0
+    resumed_from = earlier.checkpoint_step or attempt.branch_step
     workers = [
         _worker_status(index, reports[index], verdict, resumed_from, job)
         if index in reports
@@ -71,7 +71,7 @@ def assess(
         snapshot.undeleted = problem
         snapshot.warnings += (f"{attempt.pod} is undeleted, and still billed: {problem}",)
     if verdict:
-        _apply_verdict(snapshot, verdict, has_ended, job)
+        _apply_verdict(snapshot, verdict, has_ended, attempt)
     elif not reports:
         snapshot.state, snapshot.cause = "stalled", "No worker can be reached, so the run's state is unknown."
     elif suspect := _suspect(attempt, reports):
@@ -82,7 +82,7 @@ def assess(
         attempt.recovering_from and snapshot.state == "starting"
     ):
         last = snapshot.restart_causes[-1]
-        snapshot.state, snapshot.cause, snapshot.culprit = "recovering", last.cause, last.worker
+        snapshot.state, snapshot.cause, snapshot.culprit = "recovering", last["cause"], last["worker"]
     return snapshot
 
 
@@ -102,7 +102,7 @@ def find_stragglers(workers: list[WorkerStatus]) -> tuple[int, ...]:
 def _restarts(attempt: Attempt, states: States, earlier: Snapshot) -> dict[str, Any]:
     inside = max((state.get("restarts", []) for state in states.values()), key=len, default=[])
     spent = sum(not restart.get("is_free") for restart in inside)
-    new = [Restart.model_validate(restart) for restart in inside]
+    new: list[Restart] = list(inside)
     if cause := attempt.recovering_from:
         new.insert(0, Restart(time=attempt.started, step=earlier.step, worker=earlier.culprit, cause=cause))
     return {
@@ -135,14 +135,12 @@ def _suspect(attempt: Attempt, reports: Reports) -> Outcome | None:
     return next(filter(None, suspects), None)
 
 
-def _apply_verdict(snapshot: Snapshot, verdict: Verdict, has_ended: bool, job: Job) -> None:
+def _apply_verdict(snapshot: Snapshot, verdict: Verdict, has_ended: bool, attempt: Attempt) -> None:
+    job = job_of(attempt)
     if culprit := verdict["culprit"]:
-        snapshot.cause, snapshot.hint, snapshot.culprit = (
-            describe(culprit),
-            culprit.get("hint"),
-            culprit["worker"],
-        )
-    elif verdict["state"] == "stopped":
+        snapshot.cause, snapshot.hint = describe(culprit), culprit["hint"]
+        snapshot.culprit, snapshot.has_diverged = culprit["worker"], culprit.get("has_diverged", False)
+    elif verdict["state"] == "stopped" and snapshot.step > attempt.branch_step:
         snapshot.cause = job.lost_by_stop(snapshot)
     if has_ended:
         snapshot.state, snapshot.eta_seconds = verdict["state"], None
@@ -164,19 +162,17 @@ def _worker_status(
     step = latest.get("step", {})
     status = WorkerStatus(
         worker=index,
-        state="queued"
-        if state.get("is_waiting")
-        else "recovering"
-        if state.get("is_recovering")
-        else "running"
-        if job.has_begun(state)
-        else "starting",
+        state="running" if job.has_begun(state) else "starting",
         step=(step or latest.get("start", {})).get("step", resumed_from),
         loss=step.get("loss"),
         tokens_per_second=step.get("tokens_per_second"),
         input_wait_seconds=job.input_wait_seconds(step),
         **state.get("vitals", {}),
     )
+    if state.get("is_waiting"):
+        status.state = "queued"
+    elif state.get("is_recovering"):
+        status.state = "recovering"
     if report["alive"] and not state.get("verdict"):
         _add_signs_of_life(status, state, report["age"])
     elif verdict and verdict["culprit"]:

@@ -10,20 +10,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import pydantic_core
+
 from podctl.notices import notify
-from podctl.remote.worker.runner.user_events import bounded_lines
-from podctl.runs.jobs.catalog import job_of
-from podctl.runs.jobs.events import ROW_EVENTS, EventFormat, TrainerEventFormat
-from podctl.runs.monitor.watcher import Watcher
+from podctl.remote.worker.runner.events import METRIC_EVENTS, bounded_lines, decode_json, parse_event
+from podctl.runs.monitor.observer import RunObserver
 from podctl.runs.records.copies import EVENTS, copy_path
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import Snapshot
-from trainer.spec.events import encode
+from trainer.spec.events import VERSION, Event, encode, newer_events_error
 from trainer.spec.metrics import evaluation_metrics
 
 _NOT_METRICS = ("version", "event")
-_IS_PLAIN = 1 << 62  # in a place: that line needs no parsing
+_FIX_FOR_A_PROGRAM = ' Write each like {"event": "step", "step": 7, "loss": 2.5}.'
 _OFFSET_BITS = 44
 _OFFSET = (1 << _OFFSET_BITS) - 1
 _SORTED_AT_ONCE = 1 << 16
@@ -32,24 +32,35 @@ _SORTED_AT_ONCE = 1 << 16
 class _Source(NamedTuple):
     file: IO[bytes]
     attempt: int | None
-    events: EventFormat
+    is_trainer: bool
+
+    def parse(self, line: bytes) -> Event | None:
+        event = parse_event(line, is_trainer=self.is_trainer, decode=_decode_quickly)
+        if not (event and self.is_trainer):
+            return event
+        if type(event.get("version")) is not int:
+            return None
+        if event["version"] > VERSION:
+            raise newer_events_error()
+        return event
 
 
 class Metrics:
     """Each row is a line of JSON."""
 
-    def __init__(self, watcher: Watcher, snapshot: Snapshot) -> None:
+    def __init__(self, observer: RunObserver, snapshot: Snapshot) -> None:
         """From the copies that this machine has."""
-        self._open, run = contextlib.ExitStack(), watcher.run
+        self._open, run = contextlib.ExitStack(), observer.run
         self._sources: list[_Source] = []
         self._steps, self._places = array("q"), array("q")  # A place is a source's number, and an offset.
         self._replaced_steps, self._replaced_places = array("q"), array("q")
         self._is_in_order = True
         for attempt in run.attempts:
             if path := _longest_copy(run, attempt):
-                self._index(self._open.enter_context(path.open("rb")), attempt.number, job_of(attempt).events)
+                file = self._open.enter_context(path.open("rb"))
+                self._index(_Source(file, attempt.number, is_trainer=not attempt.program))
         if run.place and (gaps := self._gaps(snapshot.checkpoint_step or 0)):
-            watcher.from_folder(lambda folder: self._fill(gaps, folder))
+            observer.from_folder(lambda folder: self._fill(gaps, folder))
 
     def close(self) -> None:
         self._open.close()
@@ -75,34 +86,27 @@ class Metrics:
             (row for _, events in undone for row in self._rows_of(events)),
             (row for _, events in repeated for row in self._rows_of(events)[:-1]),
         ):
-            yield encode(json.loads(row) | {"attempt": attempt})
+            yield _encode_row(json.loads(row) | {"attempt": attempt})
 
-    def _index(self, file: IO[bytes], attempt: int | None, events: EventFormat) -> None:
+    def _index(self, source: _Source) -> None:
         steps, unread, following = self._steps, 0, len(self._sources) << _OFFSET_BITS
-        match_plain_step, parse = events.match_plain_step, events.parse
-        self._sources.append(_Source(file, attempt, events))
-        for line in bounded_lines(file, events.last_ending):
+        self._sources.append(source)
+        # The trainer ends each whole line. The user's own program need not end its last one.
+        for line in bounded_lines(source.file, b"" if source.is_trainer else b"\n"):
             place, following = following, following + len(line)
-            if match_plain_step and (plain := match_plain_step(line)):
-                step, place = int(plain[1]), place | _IS_PLAIN
-            elif not line.endswith(b"\n") or (event := parse(line)) is None:
-                unread += events.is_malformed(line)
-                continue
-            elif event["event"] in ROW_EVENTS:
-                step = event["step"]
-            else:
-                if event["event"] == "start":
-                    self._go_back_to(event["step"])
-                continue
-            if steps and steps[-1] > step:
-                self._is_in_order = False
-            steps.append(step)
-            self._places.append(place)
+            if (event := source.parse(line)) is None:
+                # The user's own program may write events of other kinds, as heartbeats.
+                unread += not line.isspace() if source.is_trainer else b"step" in line.lower()
+            elif event["event"] == "start":
+                self._go_back_to(event["step"])
+            elif event["event"] in METRIC_EVENTS:
+                if steps and steps[-1] > event["step"]:
+                    self._is_in_order = False
+                steps.append(event["step"])
+                self._places.append(place)
         if unread:
-            fix = events.fix
-            notify(
-                f"{unread:,} of the lines in {file.name} are not well-formed events, and are left out.{fix}"
-            )
+            name, fix = source.file.name, "" if source.is_trainer else _FIX_FOR_A_PROGRAM
+            notify(f"{unread:,} of the lines in {name} are not well-formed events, and are left out.{fix}")
 
     def _go_back_to(self, step: int) -> None:
         """Every step after the checkpoint is done again."""
@@ -137,7 +141,7 @@ class Metrics:
         file = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (closed with the others)
         file.writelines(map(encode, folder.saved_steps(gaps)))
         file.seek(0)
-        self._index(file, None, TrainerEventFormat())
+        self._index(_Source(file, None, is_trainer=True))
 
     def _rows_of(self, events: Iterable[tuple[int, int]]) -> list[tuple[int | None, bytes]]:
         """Of one step: a row for each time that it was reported, with the attempt."""
@@ -145,22 +149,20 @@ class Metrics:
         for _, place in events:
             row, is_new = self._row_after(rows[-1][1] if rows else None, place)
             if row and is_new:
-                rows.append((self._sources[(place & ~_IS_PLAIN) >> _OFFSET_BITS].attempt, row))
+                rows.append((self._sources[place >> _OFFSET_BITS].attempt, row))
             elif row:
                 rows[-1] = rows[-1][0], row
         return rows
 
     def _row_after(self, row: bytes | None, place: int) -> tuple[bytes | None, bool]:
         """A step's row after one more of its events, and whether that has begun a new one."""
-        file, _, events = self._sources[(place & ~_IS_PLAIN) >> _OFFSET_BITS]
-        file.seek(place & _OFFSET)
-        line = file.readline()
-        if cut := events.cut_row(line, place >= _IS_PLAIN):
-            return cut, True
-        event = events.parse(line)
+        source = self._sources[place >> _OFFSET_BITS]
+        source.file.seek(place & _OFFSET)
+        event = source.parse(source.file.readline() + b"\n")
         if event and event["event"] == "step":
-            figures = {key: value for key, value in event.items() if key not in _NOT_METRICS}
-            return _encode_row({"step": event["step"]} | figures), True
+            for name in _NOT_METRICS:
+                event.pop(name, None)
+            return _encode_row({"step": event["step"]} | event), True
         return (_encode_row(json.loads(row) | _additions(event)) if row and event else row), False
 
 
@@ -169,8 +171,21 @@ def _additions(event: dict[str, Any]) -> dict[str, Any]:
     return {"skipped_records": event.get("skipped_records")} if is_of_data else evaluation_metrics(event)
 
 
+def _decode_quickly(line: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(line, allow_inf_nan=False)
+    except ValueError:  # It refuses a byte order mark, NaN and half a surrogate pair.
+        return decode_json(line)
+
+
 def _encode_row(row: dict[str, Any]) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+    """Write plain ASCII, so that no character in a row can move a terminal's cursor or hide text."""
+    with contextlib.suppress(pydantic_core.PydanticSerializationError):  # for half a surrogate pair
+        line = pydantic_core.to_json(row, inf_nan_mode="null")
+        if line.isascii() and b"\x7f" not in line:
+            return line + b"\n"
+        row = json.loads(line)  # which has no infinities
+    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
 def _longest_copy(run: Run, attempt: Attempt) -> Path | None:

@@ -1,1 +1,1 @@
-"""What is stored about a run, and how to read it. Only `supervisor` writes it."""
+"""What is stored about a run, and how to read it. `supervisor` writes it, and `housekeeping` removes it."""

@@ -12,16 +12,23 @@ from trainer.spec.storage.pins import FINAL
 
 def run_at(place: str) -> Run | None:
     """This machine's record if it has one, and otherwise the folder's. Nothing is imported."""
-    runs = readable_runs()[::-1]
-    known = next((run for run in runs if run.place and place in (run.place, run.found_at)), None)
-    if known:
+
+    def last_at_place(runs: list[Run]) -> Run | None:
+        return next((run for run in reversed(runs) if run.place and place in (run.place, run.found_at)), None)
+
+    runs = readable_runs(named=place.rpartition("/")[2])
+    if known := last_at_place(runs):
         return known
     with contextlib.suppress(RequestError, PermissionError):
-        found = RunFolder(place).record()
-        if found and found.is_valid() and NAME_PATTERN.fullmatch(found.name):
-            return next((run for run in runs if run.id == found.id and run.attempts == found.attempts), found)
+        stored = RunFolder(place).record()
+        if stored and NAME_PATTERN.fullmatch(stored.name):
+            namesakes = readable_runs(named=stored.name)  # The folder may have been renamed.
+            equal = (
+                run for run in reversed(namesakes) if (run.id, run.attempts) == (stored.id, stored.attempts)
+            )
+            return last_at_place(namesakes) or next(equal, stored)
     # A worker reports a checkpoint's path with its own home in place of `~`.
-    in_homes = (run for run in runs if run.place and run.place.startswith("~/"))
+    in_homes = (run for run in reversed(runs) if run.place and run.place.startswith("~/"))
     return next((run for run in in_homes if place.endswith(str(run.place)[1:])), None)
 
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, PrivateAttr
 
@@ -17,6 +17,7 @@ from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError, suggest
 
 COPY = "run.copy.json"
+NAME_IN_KEY = 50  # A run's key starts with this many characters of its name.
 IMPORTED, RANK = "imported", "rank"  # in an attempt's folder
 
 
@@ -66,10 +67,10 @@ class Attempt(BaseModel):
     variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
     project: str | None = None  # of a pod in a cloud, whose name may since stand for one elsewhere
     zone: str | None = None
-    pod_kind: str | None = None  # in a cloud. Before version 7 there was only one.
+    pod_kind: str | None = None  # in a cloud. Version 2 knew only Cloud TPUs.
     machines: list[int] = []  # the ids of its nodes, or of its instances in worker order
     is_pod_ours: bool = False  # podctl made it
-    policy: Policy | None = None  # None before version 3
+    policy: Policy | None = None  # None in version 2
     recovering_from: str | None = None  # why a watcher started it
     restarts_spent: int = 0  # of the budget, before it
     seconds_before: float = 0  # for which the run had been going, or waiting to go on
@@ -84,6 +85,12 @@ class Attempt(BaseModel):
     def storage(self) -> str | None:
         """The folder or bucket that holds the run's own folder, as the workers name it."""
         return self.program.storage if self.program else self.settings["checkpoint"]["dir"]
+
+    @property
+    def branch_step(self) -> int:
+        """The parent's step from which a branch goes on, or 0 for any other run."""
+        step = str(self.settings.get("checkpoint", {}).get("branch_from")).rpartition("/")[2]
+        return int(step) if step.isdecimal() else 0
 
     @property
     def pod_ref(self) -> PodRef:
@@ -101,6 +108,7 @@ class Attempt(BaseModel):
 
 class Run(Stored):
     VERSION = 8
+    RELEASED: ClassVar[tuple[int, ...]] = (2, 7)
     FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
 
     name: str
@@ -227,10 +235,13 @@ def find_run(name: str) -> Run:
     return run
 
 
-def readable_runs() -> list[Run]:
-    """In the order of their launches. `podctl runs` speaks of those that are damaged."""
+def readable_runs(named: str = "") -> list[Run]:
+    """Return the runs in the order of their launches. `podctl runs` reports those that are damaged.
+
+    With `named`, only the records that may be of a run with that name are read.
+    """
     runs = []
-    for name in run_names():
+    for name in (key for key in run_names() if key.startswith(named[:NAME_IN_KEY])):
         with contextlib.suppress(UserError):
             if run := Run.load(_folder(name) / "run.json"):
                 runs.append(run.filed_under(name))

@@ -146,7 +146,7 @@ def _rescue_places(run: Run) -> Iterator[str]:
 
 def _parse_state(content: bytes, place: str) -> RunnerState | None:
     with contextlib.suppress(ValueError, RecursionError):
-        if is_valid_state(state := json.loads(content)) and "time" in state:
+        if is_valid_state(state := json.loads(content), place) and "time" in state:
             return state
     DamagedFile(place, Snapshot.FIX).warn()
     return None

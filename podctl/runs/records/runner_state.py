@@ -1,68 +1,57 @@
-"""Check a runner's `state.json`, of any release, before it is believed to be a `RunnerState`."""
+"""Check a runner's `state.json` against its declaration, and read the states of an attempt's runners."""
 
+import functools
 import json
+import operator
+import types
+import typing
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import typing_extensions
+from pydantic import TypeAdapter, ValidationError
 
-from podctl.remote.worker.protocol.state import RunnerState
-
-
-class _Shape(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class _Outcome(_Shape):
-    worker: int | None
-    message: str
-    hint: str | None = None
-
-
-class _Verdict(_Shape):
-    state: Literal["stopped", "succeeded", "failed"]
-    culprit: _Outcome | None
-
-
-class _Restart(_Shape):
-    time: float
-    step: int
-    worker: int | None
-    cause: str
-
-
-class _State(_Shape):
-    version: int
-    latest: dict[str, dict[str, Any]]
-    pid: int | None = None
-    time: float = 0
-    seconds: float = 0
-    runner: tuple[int, int | None] = (0, None)
-    outcome: _Outcome | None = None
-    verdict: _Verdict | None = None
-    suspect: _Outcome | None = None
-    restarts: tuple[_Restart, ...] = ()
-    vitals: dict[str, int] = {}
-    device_memory: tuple[int, int] | None = None
-    silent_seconds: float | None = None
-    step_seconds: float | None = None
-    own_seconds: float | None = None
-    loss_curve: tuple[tuple[int, float], ...] = ()
-    training_seconds: float = 0
-    pace: float | None = None
-    undeleted: str | None = None
-    warnings: tuple[str, ...] = ()
-
-
-def is_valid_state(state: Any) -> bool:
-    try:
-        _State.model_validate_json(json.dumps(state).replace("\\ud", "\\u00"))  # A log may hold surrogates.
-    except (ValidationError, RecursionError):
-        return False
-    return True
-
+from podctl.remote.worker.protocol.state import VERSION, RunnerState
+from trainer.spec.errors import FinalError
 
 States = Mapping[int, RunnerState]  # by worker
+
+
+class NewerRunner(FinalError):
+    """A later podctl started the run, so nothing may be concluded from its state, or done to it."""
+
+
+def is_valid_state(state: Any, place: str) -> bool:
+    """Raise `NewerRunner` for a later version. `place` names the file."""
+    if not (isinstance(state, dict) and type(state.get("version")) is int):
+        return False
+    if state["version"] > VERSION:
+        raise NewerRunner(f"{place} was written by a newer podctl.", hint="Upgrade podctl.")
+    try:
+        text = json.dumps(state).replace("\\ud", "\\u00")  # A log may hold surrogates.
+        _state_checker().validate_json(text, strict=True)
+    except (ValidationError, RecursionError):
+        return False
+    return "latest" in state
+
+
+@functools.cache
+def _state_checker() -> TypeAdapter[RunnerState]:
+    return TypeAdapter(for_pydantic(RunnerState))
+
+
+def for_pydantic(hint: Any) -> Any:
+    """Rebuild a worker's type, since pydantic refuses `typing.TypedDict` before Python 3.12."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return functools.reduce(operator.or_, map(for_pydantic, arguments))
+    if origin is list:
+        return types.GenericAlias(list, for_pydantic(arguments[0]))
+    if not typing.is_typeddict(hint):
+        return hint
+    fields = {name: for_pydantic(field) for name, field in typing.get_type_hints(hint).items()}
+    fields |= {name: typing.NotRequired[fields[name]] for name in hint.__optional_keys__}
+    return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
 
 
 def newest_event(states: States, kind: str) -> dict[str, Any]:

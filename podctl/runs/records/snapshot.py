@@ -1,10 +1,12 @@
 """A run's state at one moment."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, GetPydanticSchema
 
+from podctl.remote.worker.protocol.state import Restart
 from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.runner_state import for_pydantic
 from podctl.runs.records.scores import Score
 from podctl.stored import Stored
 
@@ -13,6 +15,7 @@ State = Literal[
 ]
 FINAL, LAST_SEEN = "final.json", "seen.json"  # in an attempt's folder
 ENDED = ("stopped", "succeeded", "failed", "preempted")
+_AS_WORKERS_TYPE = GetPydanticSchema(lambda hint, handler: handler(for_pydantic(hint)))
 
 
 class WorkerStatus(BaseModel):
@@ -66,17 +69,6 @@ class HeldOutSource(BaseModel):
     """The number of held-out tokens, without padding."""
     fingerprint: str
     """A hash of those tokens. Runs with equal fingerprints were scored on the same text."""
-
-
-class Restart(BaseModel):
-    time: float
-    """When the run restarted."""
-    step: int
-    """The step that it had reached."""
-    worker: int | None
-    """The worker at fault, or null if no single worker was."""
-    cause: str
-    """What went wrong."""
 
 
 class Snapshot(Stored):
@@ -152,7 +144,7 @@ class Snapshot(Stored):
     """The number of automatic restarts so far."""
     restarts_left: int = 0
     """What remains of `--max-restarts`."""
-    restart_causes: tuple[Restart, ...] = ()
+    restart_causes: tuple[Annotated[Restart, _AS_WORKERS_TYPE], ...] = ()
     """The last 100 restarts, oldest first."""
     stragglers: tuple[int, ...] = ()
     """Workers whose `own_seconds` exceeds the median's by more than a quarter of a step."""
@@ -160,6 +152,8 @@ class Snapshot(Stored):
     """The worker at fault for a failure, stall or restart, if one can be named."""
     is_recoverable: bool = False
     """Whether the run has ended in a way that `podctl watch` can recover from."""
+    has_diverged: bool = False
+    """Whether the run failed because its loss diverged, as it would again after a plain resume."""
     undeleted: str | None = None
     """Why `--on-finish delete` left the pod running. Null otherwise."""
     cause: str | None = None
@@ -185,11 +179,13 @@ class Snapshot(Stored):
     def is_out_of_reach(self) -> bool:
         return all(worker.state == "unreachable" for worker in self.workers)
 
+    def with_changes(self, **fields: object) -> "Snapshot":
+        return self.model_copy(update=fields)
+
     def ended_as(self, state: State, cause: str | None, hint: str | None = None) -> "Snapshot":
         """For an end that no runner saw."""
-        ending = {"state": state, "cause": cause, "hint": hint, "exit_status": int(state != "stopped")}
-        over = {"eta_seconds": None, "stragglers": (), "culprit": None, "is_recoverable": False}
-        return self.model_copy(update=ending | over)
+        ending = self.with_changes(state=state, cause=cause, hint=hint, exit_status=int(state != "stopped"))
+        return ending.with_changes(eta_seconds=None, stragglers=(), culprit=None, is_recoverable=False)
 
 
 def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:

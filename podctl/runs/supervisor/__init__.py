@@ -1,1 +1,1 @@
-"""The one owner of a run's state: it starts, stops, recovers and archives, and records all of that."""
+"""Starts, stops, recovers and archives runs, and writes their records."""

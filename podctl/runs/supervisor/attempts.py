@@ -22,15 +22,13 @@ from podctl.runs.jobs.storage import outlives_pod
 from podctl.runs.records.record import Attempt, Policy, QueuePlace, Run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
-from podctl.runs.supervisor.deletion import owed_deletion
-from podctl.runs.supervisor.orders import attempt_orders
+from podctl.runs.supervisor.deletion import check_self_deletion, owed_deletion
 from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Cancelled
-from podctl.runs.supervisor.self_deletion import check_self_deletion
-from podctl.runs.supervisor.start import start
+from podctl.runs.supervisor.start import attempt_orders, start
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.variables import settle_variables
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 
 MAX_WAITING = 128  # Each has an idle runner on every worker.
 _SECONDS_TO_STORE, _POLL_SECONDS = 45, 0.1
@@ -164,10 +162,12 @@ class Starter:
             self._pod.save()
         if options.is_queued:
             # So that it is known not to have started, even if nobody looks before the pod is lost.
-            waiting = (last or Snapshot.blank(run.key, attempt.pod, 0)).model_copy(update=_WAITING)
-            recording.save_last_seen(run, waiting)
-        news = f"Queued {run.key}, behind {ahead} run{'s' * (ahead > 1)}." if ahead else f"Started {run.key}."
-        context.progress.say(f"{news}{f' It saves to {run.place}.' if run.place else ''}")
+            waiting = last or Snapshot.blank(run.key, attempt.pod, 0).with_changes(step=attempt.branch_step)
+            recording.save_last_seen(run, waiting.with_changes(**_WAITING))
+        news = f"Resumed {run.key}." if last and last.has_started else f"Started {run.key}."
+        if ahead:
+            news = f"Queued {run.key}, behind {counted(ahead, 'run')}."
+        context.progress.say(f"{news} It saves to {run.place}." if run.place else news)
 
     def _prepare_for_pods_end(
         self, attempt: Attempt, staged: StagedJob, progress: Progress

@@ -18,6 +18,27 @@ from podctl.runs.records.record import Attempt, Run, runs_on_machines_of
 from podctl.runs.supervisor.survey import look_at
 from trainer.spec.errors import RequestError, UserError, WorkError, counted, first_few
 
+
+def check_self_deletion(pod: Pod, fleet: Fleet) -> None:
+    """Worker 0 asks with its own token, because the project's policy does not show inherited roles."""
+    if not (server := pod.metadata_server):
+        return
+    permission, test_url, pod_url, how_to_grant = pod.deletion_right()
+    answers = fleet.call_on(
+        [0],
+        calls.why_it_may_not_delete,
+        permission=permission,
+        test_url=test_url,
+        pod_url=pod_url,
+        server=server,
+    )
+    if problem := answers.require_all()[0]:
+        raise RequestError(
+            f"--on-finish delete: the service account of {pod.name} may not delete it: {problem}.",
+            hint=f"{how_to_grant} Or leave the option out, and run `podctl pod delete {pod.name}` yourself.",
+        )
+
+
 _MAX_NAMED = 3
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
 from podctl.runs.records.places import is_same_place, rescued_place, where_it_is_now
-from podctl.runs.records.record import Attempt, Run, find_run, run_names, runs_in
+from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
@@ -76,7 +76,7 @@ def adopt(found: Run, folder: RunFolder) -> Run:
             recording.mark_imported(run, attempt)
         for attempt in run.attempts[max(len(own) - 1, 0) :]:
             if final := folder.final(attempt):
-                recording.save_final(run, attempt, final.model_copy(update={"run": run.key}))
+                recording.save_final(run, attempt, final.with_changes(run=run.key))
         if new:
             as_launched = run.model_copy(update={"found_at": None})
             recording.save_run(as_launched if _is_also_elsewhere(as_launched, folder) else run)
@@ -104,7 +104,7 @@ def _key_for(found: Run, folder: RunFolder) -> str:
         known.id != found.id
         or (len(found.attempts) > len(known.attempts) and _is_also_elsewhere(known, folder))
     )
-    return f"{found.name[:50]}-{found.id[:12]}" if is_taken else found.name
+    return f"{found.name[:NAME_IN_KEY]}-{found.id[:12]}" if is_taken else found.name
 
 
 def _checked(found: Run, folder: RunFolder) -> Run:

@@ -14,7 +14,7 @@ from podctl.pods.reference import PodRef
 from podctl.pods.registry import use_pod
 from podctl.runs.jobs.job import NewJob
 from podctl.runs.jobs.launch import LaunchContext, Options
-from podctl.runs.records.preparation import Preparation
+from podctl.runs.records.presence import Preparation
 from podctl.runs.records.record import Run, default_run_name, readable_runs, run_names
 from podctl.runs.supervisor.attempts import NextAttempt, Started, Starter, connected, settled
 from podctl.runs.supervisor.preparing import Announcer, preparing

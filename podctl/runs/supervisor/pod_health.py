@@ -37,7 +37,7 @@ class PodHealth:
         if not cause:
             return None
         left = self._restarts_left.get(attempt.number, attempt.rules.max_restarts - attempt.restarts_spent)
-        return snapshot.model_copy(update={"cause": cause, "restarts_left": max(left, 0)})
+        return snapshot.with_changes(cause=cause, restarts_left=max(left, 0))
 
     def check_login(self, snapshot: Snapshot, pod: PodRecovery) -> None:
         self._check_if_due(snapshot, pod, None)

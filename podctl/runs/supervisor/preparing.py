@@ -10,14 +10,12 @@ from typing import IO
 
 from podctl.deploy.progress import READY, Progress
 from podctl.remote.worker.system import disk
-from podctl.runs.records.preparation import Preparation, note_path
+from podctl.runs.records.presence import Preparation, note_path
 from podctl.runs.records.snapshot import State
 from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_BETWEEN_NOTES = 0.5
-
 _POLL_SECONDS = 0.1
-
 _SECONDS_TO_CANCEL = 60
 
 
@@ -78,10 +76,8 @@ class Announcer:
         is_cancellable: bool = False,
     ) -> None:
         self.shown, self._state, self._check = shown, state, check
-        self._note, self._path = (
-            Preparation(pod=pod, state=state, started=time.time(), is_cancellable=is_cancellable),
-            note_path(key, "json"),
-        )
+        self._note = Preparation(pod=pod, state=state, started=time.time(), is_cancellable=is_cancellable)
+        self._path = note_path(key, "json")
         if not disk.is_locked(note_path(key, "lock")):
             note_path(key, "stop").unlink(missing_ok=True)
         # A command that only looks holds it for a moment.

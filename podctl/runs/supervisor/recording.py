@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from podctl.home import exclusively, write_private
-from podctl.runs.records.archive_marks import ARCHIVED
 from podctl.runs.records.bundles import BUNDLES
+from podctl.runs.records.copies import ARCHIVED
 from podctl.runs.records.places import is_same_place
 from podctl.runs.records.record import COPY, IMPORTED, RANK, Attempt, Run
 from podctl.runs.records.run_folder import RunFolder, portable

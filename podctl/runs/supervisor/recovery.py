@@ -1,10 +1,10 @@
-"""Follow a run to its end, and fix what its pod cannot: a lost runner, a reboot or a preemption."""
+"""Keep one run going: fix what its pod cannot, which is a lost runner, a reboot or a preemption."""
 
 import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from podctl.deploy.progress import Progress
@@ -20,29 +20,23 @@ from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.launch import AutomaticResume, Options
 from podctl.runs.records import presence
 from podctl.runs.records.copies import EVENTS, LOG
-from podctl.runs.records.record import Run, readable_runs
+from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot, furthest_worker
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.lease import Lease, LeaseLost
 from podctl.runs.supervisor.pod_health import PodHealth
 from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Announcer
-from podctl.runs.supervisor.queue import ask_queue, queue_after
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.variables import settle_variables
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
 from trainer.spec.faults import is_passing
 
-POD_TIMEOUT_SECONDS = 600
 _SECONDS_BETWEEN_COPIES = 30
 _SECONDS_BETWEEN_TRIES = 2
 _SECONDS_TO_SAVE = 600
 _SECONDS_ON_AN_UNUSABLE_POD = 3600  # of failing to start on the same machines, which are billed meanwhile
-
-
-Show = Callable[[Callable[[], Snapshot]], Snapshot]  # calls its argument until the attempt has ended
-OpenProgress = Callable[[], contextlib.AbstractContextManager[Progress]]
 
 
 class _Stopped(Exception):
@@ -61,34 +55,34 @@ class Recovery:
     def __init__(
         self,
         supervisor: Supervisor,
-        changes: Mapping[str, Any] | None = None,
-        variables: Sequence[str] = (),
-        pod_timeout: float = POD_TIMEOUT_SECONDS,
-        asked_for: Collection[str] = (),
-        refusals: dict[str, NotResumed] | None = None,
+        changes: Mapping[str, Any],
+        variables: Sequence[str],
+        pod_timeout: float,
+        unused_pods: list[PodRecovery],
     ) -> None:
         """`changes` are to the run's `Policy`, and `variables` are as for `--env`.
 
-        The runs in `asked_for` are brought back whatever their budgets. `refusals`, by run id, is shared
-        by the runs that one command follows, so that it asks for no pod for a run that it has given up on.
+        If it may have asked for a pod and started no run there, it adds that pod to `unused_pods`.
         """
-        self._asked_for, self._refusals = asked_for, {} if refusals is None else refusals
+        self._supervisor, self._unused_pods = supervisor, unused_pods
+        self._changes, self._variables, self._pod_timeout = changes, variables, pod_timeout
         self._moved_to: PodRef | None = None  # where the run before it in the queue has been brought back
-        self.supervisor, self._watcher = supervisor, supervisor.watcher
-        self._changes, self._variables, self._pod_timeout = changes or {}, variables, pod_timeout
         self._copied_at = time.monotonic()
         self._health = PodHealth(pod_timeout, self._tell)
         self._of_attempt: tuple[int, PodRecovery] | None = None
-        self._unfinished: list[PodRecovery] = []  # These may have asked for a pod, and started no run on it.
+
+    @property
+    def run(self) -> Run:
+        return self._supervisor.run
 
     def check(self) -> None:
         """Raise now whatever would keep it from acting in the night, and warn of the rest."""
-        run, watcher = self._watcher.run, self._watcher
+        run = self.run
         try:
             settle_variables(self._variables, run.latest.variables)
             job_of(run.latest).check_secrets(run)
             self.pod.prepare()
-            if run.place and run.latest.zone and not watcher.run_folder():
+            if run.place and run.latest.zone and not self._supervisor.run_folder():
                 notify(f"Cannot read {run.place} from here, so watch this run from no other machine.")
         except UserError as error:  # A service may start before the network does.
             if error.exit_status == RequestError.exit_status:
@@ -99,7 +93,7 @@ class Recovery:
 
     @property
     def pod(self) -> PodRecovery:
-        run, attempt = self._watcher.run, self._watcher.run.latest
+        run, attempt = self.run, self.run.latest
         if self._of_attempt is None or self._of_attempt[0] != attempt.number:
             policy = settle_policy(run, attempt.pod_ref, job_of(attempt), self._changes)
             zones = [
@@ -119,136 +113,47 @@ class Recovery:
             self._of_attempt = attempt.number, recovery_of(pod, request)
         return self._of_attempt[1]
 
-    def follow(self, show: Show, open_progress: OpenProgress) -> Snapshot:
-        """Returns how it ended. Unless it is asked for, one that may not be restarted is only shown."""
-        run = self._watcher.run
-        if not (self._may_run_twice(run) or run.latest.queue):
-            return self._conclude(show(self.supervisor.update))
-        with recording.marked_as_watched(run):
-            while True:
-                with contextlib.suppress(UserError):  # It is tried again when it is needed.
-                    self.pod.prepare()
-                ended = show(self._look)
-                with open_progress() as progress:
-                    if final := self._recover(ended, progress):
-                        return final
+    def prepare(self) -> None:
+        with contextlib.suppress(UserError):  # It is tried again when it is needed.
+            self.pod.prepare()
 
-    def _may_run_twice(self, run: Run) -> bool:
-        return bool(run.latest.rules.max_restarts) or run.key in self._asked_for
-
-    def _is_to_come_back(self, run: Run, ended: Snapshot) -> bool:
-        return ended.is_recoverable and (self._may_run_twice(run) or not ended.has_started)
-
-    def _is_awaited(self, run: Run, state: Snapshot) -> bool:
-        return state.has_ended and self._is_to_come_back(run, state) and not presence.is_stopped(run)
-
-    def _look(self) -> Snapshot:
-        """The latest attempt as it is, after any housekeeping that is due."""
-        watcher = self._watcher
-        snapshot = self.supervisor.update_attempt()
+    def look(self) -> Snapshot:
+        """Return the latest attempt as it is, after any housekeeping that is due."""
+        snapshot = self._supervisor.update_attempt()
         with contextlib.suppress(UserError):  # The pod may have been forgotten.
-            if lost := self._health.loss_behind(snapshot, self.pod, watcher.run.latest):
-                return self.supervisor.close_as_preempted(lost, lost.cause)
+            if lost := self._health.loss_behind(snapshot, self.pod, self.run.latest):
+                return self._supervisor.close_as_preempted(lost, lost.cause)
         if snapshot.has_ended:
             return snapshot
         with contextlib.suppress(UserError, OSError):  # Nothing here is worth the watch.
-            self.supervisor.evict_frozen_runners(Limits(watcher.run.latest.rules.hang_seconds).absence)
+            self._supervisor.evict_if_frozen_for(Limits(self.run.latest.rules.hang_seconds).absence)
             if snapshot.is_out_of_reach:
                 if cause := self.pod.reason_to_give_up():
-                    return self.supervisor.close_as_preempted(snapshot, cause)
-            elif presence.is_stopped(watcher.run) and watcher.run.latest.recovering_from:
-                watcher.connections.request_stop(_SECONDS_TO_SAVE)
+                    return self._supervisor.close_as_preempted(snapshot, cause)
+            elif presence.is_stopped(self.run) and self.run.latest.recovering_from:
+                self._supervisor.request_stop(_SECONDS_TO_SAVE)
             elif time.monotonic() - self._copied_at > _SECONDS_BETWEEN_COPIES:  # A lost pod takes its logs.
                 self._copied_at = time.monotonic()
-                self.supervisor.archive.refresh(LOG, range(watcher.run.latest.workers))
-                self.supervisor.archive.refresh(EVENTS, [furthest_worker(snapshot)])
+                self._supervisor.copy_files(LOG, range(self.run.latest.workers))
+                self._supervisor.copy_files(EVENTS, [furthest_worker(snapshot)])
         return snapshot
 
-    def _recover(self, ended: Snapshot, progress: Progress) -> Snapshot | None:
-        """Returns None once the run is going again, whoever did that, and otherwise how it has ended."""
-        run, final, pod = self._watcher.run, None, None
-        if not self._is_to_come_back(run, ended):
-            return self._conclude(ended)
-        # In one order for every watcher, so that the first run's lease decides who replaces the pod.
-        refusal: UserError | None = None
-        rows = queue_after(run, ended)
-        for number, (each, state) in enumerate(rows, 1):
-            is_followed = any(self._is_awaited(*later) for later in rows[number:])
-            if each.id != run.id:
-                pod = self._bring_back_other(each, state, progress, pod, is_followed)
-                continue
-            try:
-                final = self._bring_back(ended, progress, pod, is_followed)
-                pod = pod if final else self._watcher.run.latest.pod_ref
-            except NotResumed as error:  # It must not hold up the rest.
-                refusal, pod = error, error.pod
-            except UserError as error:
-                refusal = error
-                break
-        self._give_up_unused_pods({each.key for each, _ in rows}, progress)
-        if refusal:
-            raise refusal
-        return final
-
-    def _give_up_unused_pods(self, keys: Collection[str], progress: Progress) -> None:
-        """A pod that was asked for would be billed for nothing, if no run has come back on it."""
-
-        def is_in_use(pod: Pod) -> bool:
-            machines = set(pod.machines)
-            if any(machines.intersection(run.latest.machines) for run in readable_runs()):
-                return True
-            with contextlib.suppress(UserError):  # A run of `keys` may still hold it, from its staging.
-                queue = ask_queue(pod.ref)
-                return bool(queue["waiting"]) or queue["holder"] not in (None, *keys)
-            return False
-
-        while self._unfinished:
-            try:
-                self._unfinished.pop().withdraw(progress.waiting, is_in_use)
-            except UserError as error:
-                name = self._watcher.run.latest.pod
-                problem = f"{error.message} `podctl pod delete {name}` deletes the unused pod."
-                progress.say(f"warning: {problem}")
-                self._tell("undeleted", self._watcher.as_last_seen(), problem)
-
-    def _bring_back_other(
-        self, run: Run, state: Snapshot, progress: Progress, pod: PodRef | None, is_followed: bool
-    ) -> PodRef | None:
-        """Returns where the pod now is, as far as that is known."""
-        if not state.has_ended:
-            return pod if state.is_out_of_reach else run.latest.pod_ref
-        if not self._is_awaited(run, state):
-            return pod
-        rules = self._watcher.run.latest.rules
-        changes = {"recreate": rules.recreate, "fallback_zones": rules.fallback_zones}
-        changes = {key: value for key, value in changes.items() if value} | dict(self._changes)
-        variables = [text for text in self._variables if text.partition("=")[0] in run.latest.variables]
-        own = [text for text in variables if run.latest.variables[text.partition("=")[0]] is None]
-        with Supervisor(run) as supervisor:
-            other = Recovery(supervisor, changes, own, self._pod_timeout, refusals=self._refusals)
-            other._unfinished = self._unfinished
-            try:
-                final = other._bring_back(state, progress, pod, is_followed)
-            except UserError as error:  # Its hooks have been told, and it can still be resumed.
-                progress.say(f"{run.key} is not brought back. {error.with_hint}")
-                return error.pod if isinstance(error, NotResumed) else pod
-            return pod if final else supervisor.run.latest.pod_ref
-
-    def _bring_back(
+    def bring_back(
         self, ended: Snapshot, progress: Progress, pod: PodRef | None, is_followed: bool
     ) -> Snapshot | None:
-        watcher = self._watcher
-        if refusal := self._refusals.get(watcher.run.id):
-            raise NotResumed(refusal, pod or refusal.pod)
-        if pod and pod != watcher.run.latest.pod_ref:
+        """Return None once the run is going again, whoever did that, and otherwise how it has ended.
+
+        `pod` is where the pod now is, if that is known.
+        """
+        if pod and pod != self.run.latest.pod_ref:
             self._moved_to, self._of_attempt = pod, None
-        self.supervisor.archive.complete(ended)
-        number, lease = watcher.run.latest.number, Lease(watcher.run)
+        self._supervisor.archive(ended)
+        number, lease = self.run.latest.number, Lease(self.run)
         for failures in itertools.count():
             try:
                 with self._holding_lease(lease, ended, progress) as announcer:
-                    self.supervisor.update_attempt()
-                    if watcher.run.latest.number == number:
+                    self._supervisor.update_attempt()
+                    if self.run.latest.number == number:
                         self._resume(ended, lease, announcer, is_first=not failures, is_followed=is_followed)
                 break
             except _Stopped:
@@ -260,10 +165,10 @@ class Recovery:
 
     @contextlib.contextmanager
     def _holding_lease(self, lease: Lease, ended: Snapshot, progress: Progress) -> Iterator[Announcer]:
-        watcher, number = self._watcher, self._watcher.run.latest.number
+        number = self.run.latest.number
         while True:
             try:
-                if lease.take(watcher.run_folder()):
+                if lease.take(self._supervisor.run_folder()):
                     break
                 state = "another watcher is at work"
             except FinalError:
@@ -271,22 +176,22 @@ class Recovery:
             except (UserError, OSError) as error:
                 state = getattr(error, "message", str(error))
                 self._health.check_login(ended, self.pod)
-            progress.waiting(watcher.run.key, state)
+            progress.waiting(self.run.key, state)
             time.sleep(_SECONDS_BETWEEN_TRIES)
-            self.supervisor.catch_up()
-            if presence.is_stopped(watcher.run) and watcher.run.latest.number == number:
+            self._supervisor.catch_up()
+            if presence.is_stopped(self.run) and self.run.latest.number == number:
                 raise _Stopped
         check = functools.partial(self._check, lease)
         with contextlib.ExitStack() as stack:
             stack.callback(lease.release)
-            self.supervisor.catch_up()
-            announcer = Announcer(watcher.run.key, watcher.run.latest.pod, "recovering", progress, check)
+            self._supervisor.catch_up()
+            announcer = Announcer(self.run.key, self.run.latest.pod, "recovering", progress, check)
             yield stack.enter_context(contextlib.closing(announcer))
 
     def _resume(
         self, ended: Snapshot, lease: Lease, progress: Announcer, *, is_first: bool, is_followed: bool
     ) -> None:
-        watcher, attempt = self._watcher, self._watcher.run.latest
+        attempt = self.run.latest
         is_preempted, cause = ended.state == "preempted", str(ended.cause)
         spent = attempt.rules.max_restarts - ended.restarts_left + (ended.has_started and not is_preempted)
         recovery = AutomaticResume(
@@ -305,74 +210,68 @@ class Recovery:
         try:
             recovery.check()
             # Or a watcher elsewhere would find the pod gone, and think that its owner deleted it.
-            watcher.from_folder(lambda folder: recording.upload_final(folder, attempt, ended))
+            self._supervisor.from_folder(lambda folder: recording.upload_final(folder, attempt, ended))
             if is_first and ended.has_started:
                 progress.say(
-                    f"{watcher.run.key} {'was preempted' if is_preempted else 'lost a worker'}. {cause}"
+                    f"{self.run.key} {'was preempted' if is_preempted else 'lost a worker'}. {cause}"
                 )
                 self._tell("preempted" if is_preempted else "recovering", ended, cause)
             for failures in itertools.count():
                 try:
                     pod = self._ready_pod(progress)
-                    start_next_attempt(self.supervisor, ended, pod, options, progress)
+                    start_next_attempt(self._supervisor, ended, pod, options, progress)
                     return
                 except (UserError, OSError) as error:
-                    is_final = isinstance(error, LeaseLost | FinalError) or (
-                        getattr(error, "exit_status", 0) == RequestError.exit_status
-                    )
+                    problem = error if isinstance(error, UserError) else WorkError(f"{error}.")
+                    is_refused = problem.exit_status == RequestError.exit_status
+                    is_final = is_refused or isinstance(error, LeaseLost | FinalError)
                     if not self._health.note_expired_login(error, ended) and is_final:
                         raise
                     if pod and pod.machines and not is_final and not is_passing(error):
                         since = failing_since.setdefault(tuple(pod.machines), time.monotonic())
                         if time.monotonic() - since >= _SECONDS_ON_AN_UNUSABLE_POD:
-                            raise (
-                                error if isinstance(error, UserError) else WorkError(f"{error}.")
-                            ) from None
+                            raise problem from None
                     pod = None
-                    self._pause(getattr(error, "message", str(error)), pause_after(failures), progress)
+                    self._pause(problem.message, pause_after(failures), progress)
         except _Stopped:
-            self._unfinished.append(pod_recovery)
+            self._unused_pods.append(pod_recovery)
             raise
         except LeaseLost:
             raise
         except UserError as error:
-            self._unfinished.append(pod_recovery)
+            self._unused_pods.append(pod_recovery)
             self._tell("failed", ended, error.message)
             # The run has failed, though it is a request on its behalf that was refused.
             if not pod:
                 raise WorkError(error.message, hint=error.hint) from None
-            raise self._refusals.setdefault(watcher.run.id, NotResumed(error, pod.ref)) from None
+            raise NotResumed(error, pod.ref) from None
 
     def _ready_pod(self, progress: Progress) -> Pod:
         pod = self.pod.ready_pod(progress.waiting)
         # A runner that was out of reach when the others ended still has its worker.
         with contextlib.suppress(UserError):
-            if pod.machines == self._watcher.run.latest.machines:
-                self._watcher.connections.request_stop(0)
-                self._watcher.connections.evict()
+            if pod.machines == self.run.latest.machines:
+                self._supervisor.request_stop(0)
+                self._supervisor.evict_frozen_runners()
         return pod
 
     def _pause(self, problem: str, seconds: float, progress: Progress) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            progress.waiting(self._watcher.run.key, f"{problem} Trying again.")
+            progress.waiting(self.run.key, f"{problem} Trying again.")
             time.sleep(min(seconds, _SECONDS_BETWEEN_TRIES))
 
     def _check(self, lease: Lease) -> None:
         lease.check()
-        elsewhere = self._watcher.from_folder(lambda folder: folder.stopped_attempt())
-        if presence.is_stopped(self._watcher.run, elsewhere or 0):
+        elsewhere = self._supervisor.from_folder(lambda folder: folder.stopped_attempt())
+        if presence.is_stopped(self._supervisor.run, elsewhere or 0):
             raise _Stopped
 
-    def _conclude(self, ended: Snapshot) -> Snapshot:
-        self.supervisor.archive.complete(ended)
-        return ended
+    def tell_of_undeleted_pod(self, problem: str) -> None:
+        self._tell("undeleted", self._supervisor.as_last_seen(), problem)
 
     def _tell(self, event: str, ended: Snapshot, cause: str) -> None:
-        run = self._watcher.run
-        given, facts = (
-            Hooks.of(run),
-            hooks.notification(event, run.name, ended.pod, ended.step, ended.restarts, cause),
-        )
+        given = Hooks.of(self.run)
+        facts = hooks.notification(event, self.run.name, ended.pod, ended.step, ended.restarts, cause)
         for problem in hooks.tell(given.webhook, given.notify, facts):
             notify(f"warning: {problem}")

@@ -18,7 +18,6 @@ from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import LaunchContext, Options
 from podctl.runs.jobs.stored_inputs import unpack_from_anywhere
 from podctl.runs.jobs.trainer import check_overrides_have_effect
-from podctl.runs.monitor.watcher import Watcher
 from podctl.runs.records.places import awaited_names, final_weights_places, rescued_place, run_at
 from podctl.runs.records.record import Run, find_run, run_names
 from podctl.runs.records.snapshot import Snapshot
@@ -47,11 +46,12 @@ def resume(
     options: Options,
     progress: Progress,
 ) -> Started:
-    """Of a sweep or of stages, those runs that have ended without success, in their order."""
+    """Resume a run or, of a sweep or of stages, the runs that have ended without success, in order."""
+    asked = PodRef(pod_name or "", zone, project)
     if not is_group(name):
         if options.overrides:
             check_overrides_have_effect([open_run(name)], options.overrides)
-        return _resume_one(name, pod_name, zone, project, options, progress)
+        return _resume_one(name, asked, options, progress)
     rows = snapshots_of(open_runs([name]))
     unfinished = [
         run for run, now in rows if now.state != "succeeded" and (now.has_ended or now.is_out_of_reach)
@@ -76,28 +76,21 @@ def resume(
         is_queued = options.is_queued or bool(run.sweep or going or started)
         is_followed = run is not unfinished[-1]
         own = dataclasses.replace(options, policy=policy, is_queued=is_queued, is_followed=is_followed)
-        started.append(_resume_one(run.key, pod_name, zone, project, own, progress))
-        started[-1].supervisors[0].watcher.connections.close()
+        started.append(_resume_one(run.key, asked, own, progress))
+        started[-1].supervisors[0].disconnect()
     return started[0]._replace(supervisors=[each.supervisors[0] for each in started])
 
 
-def _resume_one(
-    name: str,
-    pod_name: str | None,
-    zone: str | None,
-    project: str | None,
-    options: Options,
-    progress: Progress,
-) -> Started:
-    """At the user's word, by default on the pod that it last ran on."""
+def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) -> Started:
+    """Resume on the pod that the user `asked` for or, if that has no name, on the run's last one."""
     is_folder, run = names_a_folder(name), open_run(name)
-    if not pod_name and run.latest.pod == UNKNOWN_POD:
+    if not asked.name and run.latest.pod == UNKNOWN_POD:
         raise RequestError(f"It is not known where {run.key} ran.", hint="Name a pod with --pod.")
     if is_folder or (run.found_at and run.found_at == rescued_place(run)):
         options = dataclasses.replace(options, overrides=[*_overrides_for_folder(run), *options.overrides])
     # Its pod's name may since have been used in another project, or in the other API.
-    named = PodRef(pod_name) if pod_name else run.latest.pod_ref
-    pod = use_pod(PodRef(named.name, zone, project or named.project, named.kind))
+    named = asked if asked.name else run.latest.pod_ref
+    pod = use_pod(PodRef(named.name, asked.zone, asked.project or named.project, named.kind))
     if run.latest.is_on(pod.ref):
         options = options.on_platform_of(run.latest)
     supervisor, lease = Supervisor(run), Lease(run)
@@ -105,7 +98,7 @@ def _resume_one(
         supervisor.catch_up()
         job_of(supervisor.run.latest).check_overrides(supervisor.run, options.overrides)
         last = _last_state(supervisor, pod, progress)
-        if not lease.take(supervisor.watcher.from_folder(lambda folder: folder)):
+        if not lease.take(supervisor.from_folder(lambda folder: folder)):
             raise RequestError(
                 f"Another command is bringing {run.key} back.",
                 hint=f"`podctl stop {run.key}` ends a watcher.",
@@ -113,7 +106,7 @@ def _resume_one(
         with preparing(run.key, pod.name, progress) as progress:
             start_next_attempt(supervisor, last, pod, options, progress)
     except BaseException:
-        supervisor.watcher.connections.close()
+        supervisor.disconnect()
         raise
     finally:
         lease.release()
@@ -124,44 +117,40 @@ def start_next_attempt(
     supervisor: Supervisor, last: Snapshot, pod: Pod, options: Options, progress: Progress
 ) -> None:
     """And turn `supervisor` to it. The caller holds the lease."""
-    run, watcher, job = supervisor.run, supervisor.watcher, job_of(supervisor.run.latest)
+    run, job = supervisor.run, job_of(supervisor.run.latest)
     awaited = [] if last.checkpoint_step else _awaited_runs(run, pod)
     # After a notice the queue pauses, which keeps the run from starting on machines that are about to go.
     had_notice = last.state == "preempted" and pod.machines == run.latest.machines
     is_queued = options.is_queued or bool(awaited or (options.recovery and (run.latest.queue or had_notice)))
     options = dataclasses.replace(settled(run, pod, job, options), is_queued=is_queued)
-    with unpacking_bundle(watcher) as unpack:
+    with unpacking_bundle(supervisor) as unpack:
 
         def prepared(options: Options) -> NextAttempt:
             context = LaunchContext(run, pod, options, progress, awaited=awaited)
             launch = job.resume(context, last, unpack)
-            return NextAttempt(launch, context, last, lambda: last.has_ended or supervisor.abandon(last))
+            return NextAttempt(launch, context, last, lambda: supervisor.abandon(last))
 
         attempt = prepared(options)
         with connected(pod, run.key, progress) as starter:
             # The queue has gone on without it.
-            if (
-                options.recovery
-                and not is_queued
-                and starter.is_pod_busy
-                and starter.queue["holder"] != run.key
-            ):
+            is_taken = starter.is_pod_busy and starter.queue["holder"] != run.key
+            if options.recovery and not is_queued and is_taken:
                 attempt = prepared(dataclasses.replace(options, is_queued=True))
             starter.start_all([attempt])
-    watcher.switch_to(run, starter.fleet)
+    supervisor.switch_to(run, starter.fleet)
     # Worker 0 does this too, but not before the lease is given up.
-    watcher.from_folder(lambda folder: recording.upload_run(folder, run))
+    supervisor.from_folder(lambda folder: recording.upload_run(folder, run))
 
 
 @contextlib.contextmanager
-def unpacking_bundle(watcher: Watcher) -> Iterator[UnpackBundle]:
+def unpacking_bundle(supervisor: Supervisor) -> Iterator[UnpackBundle]:
     """That of the run's latest attempt. A folder that cannot be read just now is an error."""
     with tempfile.TemporaryDirectory() as scratch:
-        run, name, into = watcher.run, watcher.run.latest.bundle, Path(scratch)
+        run, name, into = supervisor.run, supervisor.run.latest.bundle, Path(scratch)
 
         @functools.cache
         def unpack() -> Path | None:
-            return into if name and unpack_from_anywhere(run, name, into, watcher.run_folder) else None
+            return into if name and unpack_from_anywhere(run, name, into, supervisor.run_folder) else None
 
         yield unpack
 
@@ -205,7 +194,7 @@ def _last_state(supervisor: Supervisor, pod: Pod, progress: Progress) -> Snapsho
     """Refuses a run that is still going, or may be on `pod`."""
     last, run = supervisor.update(), supervisor.run
     if last.has_ended:
-        supervisor.archive.complete(last)
+        supervisor.archive(last)
     elif last.state != "stalled" or not last.is_out_of_reach:
         raise RequestError(f"{run.key} is still {last.state}.", hint=f"`podctl stop {run.key}` ends it.")
     elif run.latest.pod_ref == pod.ref and not (pod.is_local and run.is_imported(run.latest)):

@@ -37,7 +37,7 @@ def stop_runs(name: str, seconds: int | None, say: Say) -> Iterator[Snapshot]:
                     else f"Stopping {run.key}. It has {seconds} s to save."
                 )
             snapshot = supervisor.stop(seconds or 0)
-            supervisor.archive.complete(snapshot)
+            supervisor.archive(snapshot)
         yield snapshot
 
 
@@ -58,6 +58,6 @@ def close_runs_on(pod: PodRef, may_stop: Callable[[str], bool], say: Say, *, is_
             if snapshot.is_recoverable or not snapshot.has_ended:
                 supervisor.mark_stopped()
             if snapshot.has_ended:
-                supervisor.archive.complete(snapshot)
+                supervisor.archive(snapshot)
             elif is_deleting:
                 supervisor.abandon(snapshot)

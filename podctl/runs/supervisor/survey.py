@@ -1,17 +1,17 @@
 """Look at many runs at once."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from podctl.notices import notify
 from podctl.pods.reference import PodRef
-from podctl.runs.monitor.connections import SharedFleets
-from podctl.runs.records.kept_scores import with_kept_scores
-from podctl.runs.records.preparation import first_preparations
+from podctl.remote.agents.fleet import Fleet
+from podctl.runs.records.presence import first_preparations
 from podctl.runs.records.record import Run, find_run, run_names
+from podctl.runs.records.runner_state import NewerRunner
 from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.supervisor.scores import with_kept_scores
 from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import UserError
 
@@ -34,28 +34,29 @@ def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[lis
 
 
 def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
-    """A run whose pod has not answered after `seconds` is given as it was last seen."""
+    """A run whose pod has not answered after `seconds` is given as it was last seen.
+
+    Without `seconds`, the caller may act on what it sees, so a runner of a later podctl is an error.
+    """
     deadline = None if seconds is None else time.monotonic() + seconds
     snapshots: dict[Supervisor, Snapshot] = {}
     problems: list[UserError] = []
-    fleets = {run.latest.pod_ref: SharedFleets() for run in runs}
-    supervisors = [
-        Supervisor(
-            run, uses_keeper=deadline is not None, deadline=deadline, shared=fleets[run.latest.pod_ref]
-        )
-        for run in runs
-    ]
+    pods = [run.latest.pod_ref for run in runs]
+    fleets: dict[PodRef, dict[Hashable, Fleet]] = {pod: {} for pod in pods}
+    supervisors = {
+        Supervisor(run, uses_keeper=deadline is not None, deadline=deadline, shared=fleets[pod]): pod
+        for run, pod in zip(runs, pods, strict=True)
+    }
 
     def look(pod: PodRef) -> None:
-        with contextlib.closing(fleets[pod]):
-            for supervisor in [
-                each for each, run in zip(supervisors, runs, strict=True) if run.latest.pod_ref == pod
-            ]:
-                try:
-                    with supervisor:
-                        snapshots[supervisor] = supervisor.update()
-                except UserError as error:
-                    problems.append(error)
+        for supervisor in [other for other in supervisors if supervisors[other] == pod]:
+            try:
+                with supervisor:
+                    snapshots[supervisor] = supervisor.update()
+            except UserError as error:
+                problems.append(error)
+        for fleet in fleets[pod].values():
+            fleet.close()
 
     # Daemon threads and not a pool, for which the command would wait at its exit.
     threads = [threading.Thread(target=look, args=(pod,), daemon=True) for pod in fleets]
@@ -63,9 +64,11 @@ def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row
         thread.start()
     for thread in threads:
         thread.join(deadline and max(deadline + _SECONDS_TO_SUM_UP - time.monotonic(), 0))
-    return [
-        (each.run, snapshots.get(each) or each.watcher.as_last_seen()) for each in supervisors
-    ], problems.copy()
+    for problem in problems if seconds is None else ():
+        if isinstance(problem, NewerRunner):
+            raise problem
+    rows = [(one.run, snapshots.get(one) or one.as_last_seen()) for one in supervisors]
+    return rows, problems.copy()
 
 
 def snapshots_of(runs: Sequence[Run]) -> list[Row]:

@@ -11,9 +11,8 @@ import math
 import time
 from typing import Callable
 
-from ..protocol.messages import Beat, Finish, FromRunner, Progress
 from ..protocol.orders import AttemptOrders
-from ..protocol.state import Restart
+from ..protocol.state import RunnerRestart
 from ..protocol.verdict import (
     DONE,
     FAILED,
@@ -30,6 +29,7 @@ from ..protocol.verdict import (
 )
 from ..system.clock import Clock
 from .hangs import HangWatch, Limits
+from .link import Beat, Finish, FromRunner, Progress
 from .members import Members, listen
 from .restarts import Restarts
 
@@ -178,7 +178,7 @@ class Coordinator:
             culprit["hint"] = " ".join(filter(None, [objection, culprit["hint"]])) or None
             return False
         self._round, self._suspect = _Round(self._round.number + 1), None
-        restart = Restart(
+        restart = RunnerRestart(
             time=time.time(), step=step, worker=culprit["worker"], cause=describe(culprit), is_free=is_free
         )
         self._members.tell_all({"kind": "restart", "round": self._round.number, "restart": restart})

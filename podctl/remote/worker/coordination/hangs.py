@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Mapping, NamedTuple
 
-from ..protocol.messages import Beat
 from ..protocol.verdict import HUNG, Outcome, outcome
+from .link import Beat
 
 # What the trainer does in an ordinary step. All else, such as a compile or a save, may take very long.
 _IN_A_STEP = {"input": "waiting for its data", "step": "in the train step", "leaving": "exiting"}

@@ -9,8 +9,7 @@ import socket
 import time
 from typing import Iterator, Mapping
 
-from ..protocol.messages import FromCoordinator, FromRunner
-from .link import Link, LinkLost
+from .link import FromCoordinator, FromRunner, Link, LinkLost
 
 _SECONDS_BETWEEN_SWEEPS = 0.25
 _SECONDS_TO_SAY_HELLO = 30

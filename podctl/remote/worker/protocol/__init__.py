@@ -1,1 +1,1 @@
-"""What both ends import: the agent's calls, the runners' messages, and a runner's state."""
+"""What both ends import: the agent's calls, and a runner's orders, state and verdict."""

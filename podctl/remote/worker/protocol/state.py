@@ -1,4 +1,4 @@
-"""A runner's `state.json`. See `docs/formats.md`."""
+"""A runner's `state.json`. The control node checks each file against these types. See `docs/formats.md`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,23 @@ from typing import Any, Dict, TypedDict
 
 from .verdict import Outcome, Verdict
 
+VERSION = 1
+
 Event = Dict[str, Any]  # a line of the event file
 
 
 class Restart(TypedDict):
     time: float
+    """When the run restarted."""
     step: int
+    """The step that it had reached."""
     worker: int | None
+    """The worker at fault, or null if no single worker was."""
     cause: str
+    """What went wrong."""
+
+
+class RunnerRestart(Restart, total=False):
     is_free: bool  # It followed a notice, and so spent nothing of the budget.
 
 
@@ -37,7 +46,7 @@ class RunnerState(TypedDict, total=False):
     outcome: Outcome | None
     verdict: Verdict | None
     suspect: Outcome | None
-    restarts: list[Restart]
+    restarts: list[RunnerRestart]
     is_recovering: bool
     is_waiting: bool  # for its turn, or ended without having had it
     rank: float | None  # in the queue, on worker 0

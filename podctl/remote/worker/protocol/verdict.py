@@ -14,24 +14,31 @@ HUNG = "hung"
 LOST = "lost"  # Its runner is gone, which nothing inside the pod can fix.
 
 
-class Outcome(TypedDict):
-    """How one worker's process ended."""
-
+class _OutcomeOfAnyRelease(TypedDict):
     worker: int | None  # None: all of them
     kind: str  # one of the above
     message: str
     hint: str | None
     exit_code: int | None
-    signature: str | None
+
+
+class Outcome(_OutcomeOfAnyRelease, total=False):
+    """How one worker's process ended. An earlier release's runner may not write these fields."""
+
+    signature: str | None  # Two failures with one signature are the same failure. A signal has none.
     is_final: bool  # No restart can help.
+    has_diverged: bool  # The trainer found that its loss had diverged.
 
 
-class Verdict(TypedDict):
-    """How the attempt ended."""
-
+class _VerdictOfAnyRelease(TypedDict):
     state: Literal["stopped", "succeeded", "failed"]
     culprit: Outcome | None
-    is_lost: bool  # A supervisor may bring it back.
+
+
+class Verdict(_VerdictOfAnyRelease, total=False):
+    """How the attempt ended. An earlier release's runner may not write these fields."""
+
+    is_lost: bool  # A watcher may bring it back.
     is_preempted: bool  # It was lost after a notice, which costs no restart.
 
 
@@ -45,16 +52,15 @@ def outcome(
     signature: str | None = None,
     is_final: bool = False,
 ) -> Outcome:
-    """Two failures with one `signature` are the same failure. A signal has none."""
-    return {
-        "worker": worker,
-        "kind": kind,
-        "message": message,
-        "hint": hint,
-        "exit_code": exit_code,
-        "signature": signature,
-        "is_final": is_final,
-    }
+    return Outcome(
+        worker=worker,
+        kind=kind,
+        message=message,
+        hint=hint,
+        exit_code=exit_code,
+        signature=signature,
+        is_final=is_final,
+    )
 
 
 def describe(culprit: Outcome) -> str:

@@ -67,7 +67,7 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
     if error := ended.latest.get("error"):
         is_secondary = (_WRAPPED_PEER_LOST if error["is_explained"] else _PEER_LOST).search(error["message"])
         message = error["message"][:_MAX_MESSAGE_CHARACTERS]
-        return outcome(
+        failed = outcome(
             verdict.SECONDARY if is_secondary else verdict.FAILED,
             message,
             error["hint"],
@@ -75,6 +75,8 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
             signature=None if error.get("is_passing") else _VARYING.sub("", message),
             is_final=status == _WRONG_REQUEST or error.get("is_final", False),
         )
+        failed["has_diverged"] = error.get("has_diverged", False)
+        return failed
     if -status in ended.signals_sent:
         return outcome(verdict.KILLED, "was ended by its runner.")
     if status == -signal.SIGKILL:

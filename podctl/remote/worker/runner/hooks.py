@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
+import threading
 import time
 from typing import Any, Mapping, TypedDict
 
+from ..protocol.orders import AttemptOrders
 from ..system.http_faults import PASSING_STATUSES
 from ..system.process_tree import spawn_helper
 from ..system.shell import shell
@@ -53,15 +56,7 @@ class Notification(TypedDict):
 def notification(event: str, run: str, pod: str, step: int, restarts: int, cause: str | None) -> Notification:
     verb = _VERBS.get(event, event)
     text = f"{run} on {pod} {verb} at step {step}. {cause or ''}".strip()
-    return {
-        "event": event,
-        "run": run,
-        "pod": pod,
-        "step": step,
-        "restarts": restarts,
-        "cause": cause,
-        "text": text,
-    }
+    return Notification(event=event, run=run, pod=pod, step=step, restarts=restarts, cause=cause, text=text)
 
 
 def tell(webhook: str | None, command: str | None, facts: Notification) -> list[str]:
@@ -115,3 +110,31 @@ def _run(command: str, body: bytes, facts: Mapping[str, Any]) -> str | None:
         process.wait()
         return f"the --notify command was ended after {_COMMAND_SECONDS} s."
     return f"the --notify command exited with status {process.returncode}." if process.returncode else None
+
+
+class Notifier:
+    """Passes a run's notifications to its hooks in order, from a thread, so that the runner never waits."""
+
+    def __init__(self, orders: AttemptOrders) -> None:
+        self._orders = orders
+        self._waiting: queue.Queue[Notification] = queue.Queue()
+        self._thread: threading.Thread | None = None
+        self.problems: list[str] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting.unfinished_tasks
+
+    def tell(self, event: str, step: int, restarts: int, cause: str | None) -> None:
+        orders = self._orders
+        if orders["webhook"] or orders["notify"]:
+            restarts += orders["earlier"]["restarts"]
+            self._waiting.put(notification(event, orders["run"], orders["pod"], step, restarts, cause))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, daemon=True)
+                self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            self.problems += tell(self._orders["webhook"], self._orders["notify"], self._waiting.get())
+            self._waiting.task_done()

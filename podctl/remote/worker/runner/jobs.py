@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..coordination.link import Liveness
 from ..protocol import verdict
-from ..protocol.messages import Liveness
 from ..protocol.orders import Orders, UserCommand
 from ..system.process_tree import spawn_helper
 from ..system.shell import activated, shell
 from .diagnosis import Exit, diagnose_user_program
-from .event_summary import EventSummary, TrainerEvents, UserEvents
+from .events import EventSummary, TrainerEvents, UserEvents
 from .log import Log
 from .process import ManagedProcess
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Callable, Mapping
@@ -9,9 +10,11 @@ from typing import Callable, Mapping
 from ..files.rescue import rescue
 from ..protocol.errors import Refusal
 from ..protocol.orders import Orders
+from ..protocol.verdict import Verdict
 from ..system import pod_queue
 from .cloud_vm import delete_pod
 from .log import Log
+from .turn import Turn
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
 
@@ -34,15 +37,30 @@ def copy_outputs(orders: Orders, log: Log, meanwhile: Callable[[], None], *, of_
 
 
 def delete_pod_unless_needed(
-    addresses: list[str], orders: Orders, copies: Mapping[int, str | None], show_life: Callable[[], None]
+    orders: Orders,
+    turn: Turn,
+    ended: Verdict,
+    copies: Mapping[int, str | None],
+    log: Log,
+    show_life: Callable[[], None],
 ) -> str | None:
-    """`copies` has what went wrong on each worker that has reported. Returns why the pod is still there."""
+    """Delete the pod after its last run, and return what prevented that.
+
+    `copies` has what went wrong on each worker that has reported on its outputs.
+    """
+    if pod_queue.is_another_expected():
+        log.say("the pod waits for the next run to be queued before it is deleted.")
+    while pod_queue.is_another_expected():
+        show_life()
+        time.sleep(_SECONDS_BETWEEN_SIGNS_OF_LIFE)
+    if not turn.is_last(ended):  # A run may have been queued meanwhile.
+        return None
     for worker in range(orders["workers"]):
         if problem := copies.get(worker, "Its runner did not report."):
             return f"worker {worker} could not copy its files to the storage, so the pod stays. {problem}"
     # A runner that showed no life during an outage of the API would be taken for frozen, and killed.
     with ThreadPoolExecutor(1) as pool:
-        deleting = pool.submit(delete_pod, addresses, orders["metadata_server"])
+        deleting = pool.submit(delete_pod, turn.deletion_after(ended) or [], orders["metadata_server"])
         while wait([deleting], _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done:
             show_life()
     return deleting.result()

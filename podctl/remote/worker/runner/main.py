@@ -15,28 +15,25 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Mapping
 
 from ..coordination.coordinator import Coordinator
 from ..coordination.hangs import Limits
-from ..coordination.link import Link, LinkLost
+from ..coordination.link import Ended, FromCoordinator, FromRunner, Hello, Link, LinkLost, Progress
 from ..coordination.members import Members
 from ..protocol import verdict
 from ..protocol.errors import Refusal
-from ..protocol.messages import Ended, FromCoordinator, FromRunner, Hello, Progress
 from ..protocol.orders import Orders, RunnerInput
-from ..protocol.state import Restart
-from ..system import pod_queue, process_tree
+from ..protocol.state import RunnerRestart, RunnerState
+from ..system import process_tree
 from . import hooks
 from .jobs import job_for
 from .log import Log
-from .notifier import Notifier
 from .process import ManagedProcess
-from .signals import Signals
 from .state_file import StateFile
-from .stop_requests import StopRequests
+from .stop_requests import Signals, StopRequests
 from .turn import Turn
-from .uploading import QueueUpload, Uploader
+from .uploading import Uploads
 
 _BEAT_SECONDS = 0.5
 _SWEEP_SECONDS = 0.02
@@ -54,27 +51,23 @@ class Runner:
     ) -> None:
         self._orders, self._link, self._worker = orders, link, orders["worker"]
         self._folder, self._limits = Path.cwd(), Limits(orders["hang_seconds"])
-        self._log, self._state_file, self._notifier = (
-            Log(self._folder),
-            StateFile(self._folder),
-            Notifier(orders),
-        )
+        self._log, self._state_file = Log(self._folder), StateFile(self._folder)
+        self._notifier, self._uploads = hooks.Notifier(orders), Uploads(orders["command"], self._log)
         self._job, self._turn, self._alive_lock = job_for(orders, self._folder), turn, alive_lock
-        self._queue_upload = QueueUpload(orders["command"], self._log)
         self._events = self._job.events
         self._stop_requests = StopRequests(self._folder)
-        self._uploader: Uploader | None = None
         self._notices: list[str] = []
         self._round, self._owes_ready = 0, False
         self._process: ManagedProcess | None = None
         self._outcome: verdict.Outcome | None = None
         self._suspect: verdict.Outcome | None = None
         self._verdict: verdict.Verdict | None = None
-        self._restarts: list[Restart] = []
+        self._restarts: list[RunnerRestart] = []
         self._recovering_from: str | None = orders["recovering_from"]
         self._is_cut_off = self._had_notice = self._is_last = False
         self._undeleted: str | None = None
-        self._written: tuple[Any, ...] = ()
+        self._written: tuple[object, ...] = ()
+        self._written_milestones: tuple[object, ...] = ()
         self._written_rank: float | None = None
         self._beat_at = 0.0
 
@@ -88,65 +81,49 @@ class Runner:
             culprit = verdict.outcome(0, verdict.LOST, f"its runner {loss}.")
             self._verdict = verdict.decide([culprit], stop_requested=False)
             if self._worker == 1:  # in place of worker 0
-                self._notifier.tell(
-                    "failed", self._events.step, len(self._restarts), verdict.describe(culprit)
-                )
+                self._notify("failed", verdict.describe(culprit))
         except Exception:
             self._log.say(f"the runner failed:\n{traceback.format_exc()}")
             raise
         finally:
             if self._process:
                 self._process.kill()
-        self._finish()
+        self._finish(self._verdict)
 
     def write_state(self) -> None:
-        process = self._process if self._outcome is None and self._verdict is None else None
-        step_seconds, own_seconds = process.heartbeat.step_times() if process else (None, None)
-        beat = process.heartbeat.latest if process else {}
-        silent_seconds = process.heartbeat.silent_seconds if process and beat else None
-        if process and self._orders["heartbeat_seconds"]:
-            silent_seconds = process.quiet_seconds
         self._written_rank = self._turn.rank
         has_succeeded = self._verdict is not None and self._verdict["state"] == "succeeded"
-        self._state_file.write(
-            {
-                "pid": process.pid if process else None,
-                "outcome": self._outcome,
-                "verdict": self._verdict,
-                "suspect": self._suspect,
-                "restarts": self._restarts,
-                "is_recovering": self._recovering_from is not None,
-                "is_waiting": self._turn.is_waiting,
-                "rank": self._written_rank,
-                "stored_rank": self._queue_upload.stored_rank,
-                "silent_seconds": silent_seconds,
-                "activity": beat.get("activity"),
-                "device_memory": beat.get("device_memory"),
-                "step_seconds": step_seconds,
-                "own_seconds": own_seconds,
-                "leaves_deletion": has_succeeded and bool(self._orders["deletion"]) and not self._is_last,
-                "undeleted": self._undeleted,
-                **self._events.state(),
-            }
-        )
+        state: RunnerState = {
+            "pid": None,
+            "outcome": self._outcome,
+            "verdict": self._verdict,
+            "suspect": self._suspect,
+            "restarts": self._restarts,
+            "is_recovering": self._recovering_from is not None,
+            "is_waiting": self._turn.is_waiting,
+            "rank": self._written_rank,
+            "stored_rank": self._uploads.stored_rank,
+            "leaves_deletion": has_succeeded and bool(self._orders["deletion"]) and not self._is_last,
+            "undeleted": self._undeleted,
+            **self._events.state(),
+        }
+        if self._process and self._outcome is None and self._verdict is None:
+            state.update(self._process.state(beats_by_events=bool(self._orders["heartbeat_seconds"])))
+        self._state_file.write(state)
 
     def leave_pod(self, copies: Mapping[int, str | None]) -> None:
-        """On worker 0, once every runner has uploaded its last and said whether it copied its outputs."""
+        """Worker 0 does this once every runner has uploaded its last and reported on its outputs."""
         assert self._verdict is not None
-        if self._is_last and pod_queue.is_another_expected():
-            self._log.say("the pod waits for the next run to be queued before it is deleted.")
-            while pod_queue.is_another_expected():
-                self.write_state()
-                time.sleep(_BEAT_SECONDS)
-        if self._is_last and self._turn.is_last(self._verdict):  # A run may have been queued meanwhile.
+        if self._is_last:
             from .leaving import delete_pod_unless_needed
 
-            addresses = self._turn.deletion_after(self._verdict) or []
-            self._undeleted = delete_pod_unless_needed(addresses, self._orders, copies, self.write_state)
-        self._pass_on()
+            self._undeleted = delete_pod_unless_needed(
+                self._orders, self._turn, self._verdict, copies, self._log, self.write_state
+            )
+        self._turn.pass_on(self._verdict)
         if self._undeleted:
             self._log.say(f"warning: {self._undeleted}")
-            self._notifier.tell("undeleted", self._events.step, len(self._restarts), self._undeleted)
+            self._notify("undeleted", self._undeleted)
             self._wait_for_helpers()
 
     def _tick(self) -> None:
@@ -186,7 +163,7 @@ class Runner:
         elif self._turn.is_called and self._turn.busy_lock is None:
             if self._turn.rank != self._written_rank:  # which the uploader reads there
                 self.write_state()
-            self._queue_upload.keep_up_with(self._written_rank)
+            self._uploads.store_rank(self._written_rank)
 
     def _wait(self, signals: Signals) -> None:
         """For the next beat, a message or a signal.
@@ -217,26 +194,19 @@ class Runner:
             if self._process and self._outcome is None:
                 seen = self._process.liveness()
                 self._link.send({"kind": "beat", "round": self._round, **self._progress(), **seen})
-            if self._uploader:
-                self._uploader.keep_running()
+            self._uploads.keep_running()
             self._log_problems()
         # The record's own copy must not lag behind a checkpoint or a restart.
         milestones = (len(self._restarts), self._events.saved_step if self._worker == 0 else None)
-        of_note: tuple[Any, ...] = (
-            milestones,
-            self._process,
-            self._outcome,
-            self._suspect,
-            self._recovering_from,
-        )
-        of_note += (self._turn.rank, self._queue_upload.stored_rank)
+        trouble = (self._outcome, self._suspect, self._recovering_from)
+        of_note = (milestones, self._process, trouble, self._turn.rank, self._uploads.stored_rank)
         if self._turn.is_waiting and of_note == self._written:
             self._state_file.show_life()
         elif is_due or of_note != self._written:
             self.write_state()
-            if self._uploader and (milestones,) != self._written[:1]:
-                self._uploader.nudge()
-            self._written = of_note
+            if milestones != self._written_milestones:
+                self._uploads.nudge()
+            self._written, self._written_milestones = of_note, milestones
 
     def _obey(self, message: FromCoordinator) -> None:
         if message["kind"] == "start":
@@ -280,7 +250,7 @@ class Runner:
             self._process.log_stacks()
             self._process.kill()
 
-    def _prepare_restart(self, number: int, restart: Restart) -> None:
+    def _prepare_restart(self, number: int, restart: RunnerRestart) -> None:
         self._round, self._owes_ready, self._suspect = number, True, None
         self._restarts.append(restart)
         self._recovering_from = restart["cause"]
@@ -298,7 +268,7 @@ class Runner:
         self._link.send({"kind": "ready", "round": self._round})
 
     def _start(self, port: int) -> None:
-        command, link = self._orders["command"], self._link.socket
+        link = self._link.socket
         if self._turn.is_waiting:
             self._turn.is_waiting = False
             self._state_file.begin()
@@ -308,9 +278,7 @@ class Runner:
             self._notices = Notices(self._orders["metadata_server"]).new
         assert self._turn.busy_lock is not None
         locks = self._turn.busy_lock, self._alive_lock
-        # Not before: until all have joined, the launch may still be undone.
-        if command["uploader"] and not self._uploader:
-            self._uploader = Uploader(command["uploader"], command["variables"], self._log)
+        self._uploads.start()
         try:
             self._process = self._job.start(
                 (link.getpeername()[0], port), link.getsockname()[0], self._log, locks
@@ -329,45 +297,36 @@ class Runner:
         return {"done_step": self._events.step, "saved_step": self._events.saved_step}
 
     def _send_outcome(self, outcome: verdict.Outcome) -> None:
-        self._link.send(
-            Ended(
-                kind="ended",
-                round=self._round,
-                outcome=outcome,
-                had_notice=self._had_notice,
-                **self._progress(),
-            )
+        ended = Ended(
+            kind="ended", round=self._round, outcome=outcome, had_notice=self._had_notice, **self._progress()
         )
+        self._link.send(ended)
 
     def _tell(self, event: str, cause: str | None) -> None:
         if self._worker == 0 and (self._process or self._round or self._outcome):
-            self._notifier.tell(event, self._events.step, len(self._restarts), cause)
+            self._notify(event, cause)
 
-    def _finish(self) -> None:
+    def _notify(self, event: str, cause: str | None) -> None:
+        self._notifier.tell(event, self._events.step, len(self._restarts), cause)
+
+    def _finish(self, ended: verdict.Verdict) -> None:
         self._events.read(to_the_end=True)
         self.write_state()  # before the log, which could take the room that it needs
         self._log.pump()
         self._turn.leave_queue()
         # The last run keeps its worker, so that nothing is written there between the copy and the deletion.
         if not self._is_last and (self._process is None or self._process.sweep()):
-            self._pass_on()
-        if self._uploader:
-            self._uploader.ask_to_finish()
-        elif self._turn.is_waiting and self._worker == 0:
-            self._uploader = self._queue_upload.last()
+            self._turn.pass_on(ended)
+        self._uploads.ask_to_finish(is_waiting=self._turn.is_waiting)
         self._wait_for_helpers()
         if not self._is_last:
-            self._pass_on()
-        self._copy_outputs()
-        self._link.socket.close()
-
-    def _copy_outputs(self) -> None:
-        assert self._verdict is not None
-        if self._is_last or (self._orders["rescue"] and self._verdict["state"] == "succeeded"):
+            self._turn.pass_on(ended)
+        if self._is_last or (self._orders["rescue"] and ended["state"] == "succeeded"):
             from .leaving import copy_outputs
 
             problem = copy_outputs(self._orders, self._log, self._while_copying, of_all_runs=self._is_last)
             self._link.send({"kind": "copied", "problem": problem})
+        self._link.socket.close()
 
     def _while_copying(self) -> None:
         self._state_file.show_life()
@@ -376,15 +335,11 @@ class Runner:
         if self._stop_requests.take():
             raise Refusal("The copy was stopped.")
 
-    def _pass_on(self) -> None:
-        assert self._verdict is not None
-        self._turn.pass_on(self._verdict)
-
     def _wait_for_helpers(self) -> None:
         deadline, touched = time.monotonic() + 2 * hooks.LONGEST_SECONDS, time.monotonic()
         while time.monotonic() < deadline and not (
             self._notifier.is_idle
-            and (self._uploader is None or self._uploader.has_finished())
+            and self._uploads.have_finished()
             and (self._process is None or self._process.sweep())
         ):
             time.sleep(0.02)

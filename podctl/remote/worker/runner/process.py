@@ -3,28 +3,100 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
+import json
 import os
 import resource
 import signal
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from ..coordination.link import Liveness
 from ..protocol import verdict
-from ..protocol.messages import Liveness
+from ..protocol.state import RunnerState
 from ..system import process_tree, processes, tpu_lock
 from ..system.clock import Clock
 from ..system.probe import find_own_tpus
 from .diagnosis import Exit, diagnose
-from .event_summary import EventSummary
-from .heartbeat import Heartbeat
+from .events import EventSummary
 from .log import Log
 
+# A worker's own time is a mean over at least this much, because single steps are noisy.
+_WINDOW_SECONDS, _WINDOW_STEPS = 15, 5
 # Leads the group, and kills it when its input closes. So the program cannot outlive even a killed runner.
 _GUARD = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line; kill -s KILL 0"]
 # Runs its arguments if its input closes with no word. It has the runner's locks, so the worker stays busy.
 _SWEEPER = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line || exec \"$@\"", "sh"]
+
+
+class Totals(TypedDict):
+    steps: int
+    seconds: float
+    own_seconds: float
+
+
+class TrainerBeat(TypedDict, total=False):
+    count: int  # of its changes of activity
+    activity: str
+    is_waiting: bool
+    step: int
+    device_memory: tuple[int, int] | None
+    totals: Totals
+
+
+class Heartbeat:
+    """The runner's end of `trainer.runtime.heartbeat`.
+
+    Beats come through a pipe, so that a full or slow disk does not look like a frozen trainer.
+    """
+
+    def __init__(self) -> None:
+        self._reader, self.writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        self._clock = Clock()
+        self._heard_at, self._rest = self._clock.now(), b""
+        self._totals: collections.deque[Totals] = collections.deque()
+        self.latest: TrainerBeat = {}
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._clock.now() - self._heard_at
+
+    def read(self) -> None:
+        now = self._clock.now()
+        with contextlib.suppress(BlockingIOError, ValueError):
+            *lines, self._rest = (self._rest + os.read(self._reader, 1 << 16)).split(b"\n")
+            if lines:
+                self.latest, self._heard_at = json.loads(lines[-1]), now
+                self._slide(self.latest["totals"])
+
+    def step_times(self) -> tuple[float | None, float | None]:
+        """The mean step, and this worker's own part of it once there are enough steps to tell."""
+        if len(self._totals) < 2:
+            return None, None
+        first, last = self._totals[0], self._totals[-1]
+        steps, seconds = last["steps"] - first["steps"], last["seconds"] - first["seconds"]
+        own = last["own_seconds"] - first["own_seconds"]
+        return seconds / steps, min(own, seconds) / steps if self._is_full(first) else None
+
+    def close(self) -> None:
+        os.close(self._reader)
+        os.close(self.writer)
+
+    def _slide(self, totals: Totals) -> None:
+        if not self._totals or totals["steps"] > self._totals[-1]["steps"]:
+            self._totals.append(totals)
+        while len(self._totals) > 2 and self._is_full(self._totals[1]):
+            self._totals.popleft()
+
+    def _is_full(self, first: Totals) -> bool:
+        last = self._totals[-1]
+        return (
+            last["steps"] - first["steps"] >= _WINDOW_STEPS
+            and last["seconds"] - first["seconds"] >= _WINDOW_SECONDS
+        )
 
 
 def _prepare_for_libtpu(folder: Path) -> dict[str, str]:
@@ -174,6 +246,19 @@ class ManagedProcess(abc.ABC):
             "retry_seconds": retry.get("seconds", 0),
             "silent_seconds": silent,
             "stopped_seconds": 0 if self._seen_stopped is None else max(silent - self._seen_stopped, 0),
+        }
+
+    def state(self, *, beats_by_events: bool) -> RunnerState:
+        """Return the fields of the runner's state that describe a live process."""
+        beat, (step_seconds, own_seconds) = self.heartbeat.latest, self.heartbeat.step_times()
+        silent_seconds = self.heartbeat.silent_seconds if beat else None
+        return {
+            "pid": self.pid,
+            "silent_seconds": self.quiet_seconds if beats_by_events else silent_seconds,
+            "activity": beat.get("activity"),
+            "device_memory": beat.get("device_memory"),
+            "step_seconds": step_seconds,
+            "own_seconds": own_seconds,
         }
 
     def _note_whether_stopped(self) -> None:

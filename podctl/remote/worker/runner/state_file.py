@@ -8,10 +8,9 @@ import os
 import time
 from pathlib import Path
 
-from ..protocol.state import RunnerState
+from ..protocol.state import VERSION, RunnerState
 from ..system import disk, processes, vitals
 
-VERSION = 1
 _RESERVE_BYTES = 1 << 18
 
 

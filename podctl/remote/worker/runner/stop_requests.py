@@ -1,11 +1,13 @@
-"""How the agent asks a runner to stop: through a named pipe, which needs no room on the disk."""
+"""A runner is told to stop by a signal, or by the agent through a named pipe, which needs no disk space."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import signal
 from pathlib import Path
+from typing import Callable
 
 from ..system import disk
 
@@ -46,3 +48,25 @@ class StopRequests:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 seconds.append(float(json.loads(line)["seconds"]))
         return seconds
+
+
+class Signals:
+    """Readable after a SIGTERM, and after a child has ended, stopped or gone on. One to a process."""
+
+    def __init__(self, on_sigterm: Callable[[], None]) -> None:
+        self._reader, writer = os.pipe()
+        for end in (self._reader, writer):
+            os.set_blocking(end, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, lambda *_: on_sigterm())
+        # At shutdown systemd follows its SIGTERM with a SIGHUP, to every process of the login session.
+        # All that the runner starts inherits this, as under `nohup`, and so lives to save.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a signal with a handler is written.
+
+    def fileno(self) -> int:
+        return self._reader
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._reader, 1 << 16)

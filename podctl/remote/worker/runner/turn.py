@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..protocol import verdict
 from ..protocol.orders import Orders
+from ..protocol.state import VERSION
 from ..system import disk, machine, pod_queue
 
 _RUN_FOLDER = 1  # among the parents of an attempt's folder
@@ -66,13 +67,15 @@ class Turn:
         paths = (disk.root() / "runs" / after).glob("attempt-*/worker-0/state.json")
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             latest = max(paths, key=lambda path: int(path.parents[1].name.partition("-")[2]))
-            ending = json.loads(latest.read_bytes())["verdict"]
+            state = json.loads(latest.read_bytes())
+            # A later version's verdict counts as a loss, after which the pod is never deleted.
+            ending = state["verdict"] if state["version"] <= VERSION else None
         ending = ending or verdict.failure(None, is_lost=True)
         message = (
             f"did not start, since the run that it waited for, {after.rpartition('-')[0]}, did not succeed."
         )
-        kind = verdict.LOST if ending["is_lost"] else verdict.FAILED
-        ending["culprit"] = verdict.outcome(None, kind, message, is_final=not ending["is_lost"])
+        kind = verdict.LOST if ending.get("is_lost") else verdict.FAILED
+        ending["culprit"] = verdict.outcome(None, kind, message, is_final=kind == verdict.FAILED)
         return None if ending["state"] == "succeeded" else ending
 
     def pass_on(self, ended: verdict.Verdict) -> None:

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_STARTS = 60
 _SECONDS_TO_FINISH = 40
 
 
-class Uploader:
+class _Uploader:
     """A byte on its input asks for an upload now. The end of its input asks for a last one."""
 
     def __init__(self, command: list[str], variables: dict[str, str], log: Log) -> None:
@@ -62,32 +62,52 @@ class Uploader:
             os.set_blocking(self._process.stdin.fileno(), False)
 
 
-class QueueUpload:
-    """Put a waiting run's record and rank beside its checkpoints, with an uploader that then ends."""
+class Uploads:
+    """Runs the uploader while the run is under way, and once for each rank while it waits in the queue."""
 
     def __init__(self, command: Command, log: Log) -> None:
         self._command, self._log = command, log
-        self._uploader: Uploader | None = None
-        self._rank: float | None = None  # of the latest upload
+        self._uploader: _Uploader | None = None
+        self._record_uploader: _Uploader | None = None
+        self._rank: float | None = None  # of the latest upload from the queue
         self.stored_rank: float | None = None
 
-    def keep_up_with(self, rank: float | None) -> None:
-        if self._uploader and not self._uploader.has_finished():
+    def start(self) -> None:
+        """Call this only once all runners have joined. Until then, the launch may still be undone."""
+        if self._command["uploader"] and not self._uploader:
+            self._uploader = _Uploader(self._command["uploader"], self._command["variables"], self._log)
+
+    def keep_running(self) -> None:
+        if self._uploader:
+            self._uploader.keep_running()
+
+    def nudge(self) -> None:
+        if self._uploader:
+            self._uploader.nudge()
+
+    def store_rank(self, rank: float | None) -> None:
+        """Put a waiting run's record and rank beside its checkpoints."""
+        if self._record_uploader and not self._record_uploader.has_finished():
             return
         self.stored_rank = self._rank
         if rank != self._rank:
-            self._rank, self._uploader = rank, self._upload()
+            self._rank, self._record_uploader = rank, self._upload_record()
 
-    def last(self) -> Uploader | None:
-        """Of a run that ends without having started. A launch that was undone has stored nothing."""
-        while self._uploader and not self._uploader.has_finished():
-            time.sleep(0.02)
-        return None if self._rank is None else self._upload()
+    def ask_to_finish(self, *, is_waiting: bool) -> None:
+        if self._uploader:
+            self._uploader.ask_to_finish()
+        elif is_waiting and self._rank is not None:  # A launch that was undone has stored nothing.
+            while self._record_uploader and not self._record_uploader.has_finished():
+                time.sleep(0.02)
+            self._uploader = self._upload_record()
 
-    def _upload(self) -> Uploader | None:
+    def have_finished(self) -> bool:
+        return self._uploader is None or self._uploader.has_finished()
+
+    def _upload_record(self) -> _Uploader | None:
         if not (command := self._command["uploader"]):
             return None
-        uploader = Uploader([*command, "--record-only"], self._command["variables"], self._log)
+        uploader = _Uploader([*command, "--record-only"], self._command["variables"], self._log)
         uploader.keep_running()
         uploader.ask_to_finish()
         return uploader

@@ -11,38 +11,36 @@ from podctl.remote.transfer.downloads import Downloads
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.runs.jobs.catalog import job_of
-from podctl.runs.monitor.watcher import Watcher
+from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import RequestError, UserError, WorkError
 
 _POLL_SECONDS = 0.3
 
 
-def capture(watcher: Watcher, workers: Sequence[int], steps: int, folder: Path) -> None:
+def capture(supervisor: Supervisor, workers: Sequence[int], steps: int, folder: Path) -> None:
     """Each worker's goes to `folder/worker-N`, which TensorBoard shows as a run of its own."""
-    snapshot, run = watcher.snapshot(), watcher.run
+    snapshot, run = supervisor.update(), supervisor.run
     job_of(run.latest).check_can_profile(run)
     if snapshot.state != "running":
         raise RequestError(f"{run.key} is not training: its state is {snapshot.state}.")
-    name, fleet = secrets.token_hex(4), watcher.connections.fleet()
+    name = secrets.token_hex(4)
     folder.mkdir(parents=True, exist_ok=True)
 
-    def trace(agent: Agent) -> None:
-        attempt = run.remote_folder(run.latest, agent.worker.index)
+    def trace(agent: Agent, attempt: str) -> None:
         state = agent.call(calls.inspect, attempt=attempt)["state"]
         restarts = len(state.get("restarts", ())) if state else 0
         source = agent.call(calls.request_profile, attempt=attempt, name=name, steps=steps)
         _wait_for_trace(agent, attempt, name, restarts)
         downloads.fetch(agent, agent.call(calls.offer_files, pattern=f"{source}/plugins"), lambda *_: None)
 
-    def forget(agent: Agent) -> None:
-        agent.call(calls.forget_profile, attempt=run.remote_folder(run.latest, agent.worker.index), name=name)
-
     try:
         with Downloads(folder) as downloads:
-            fleet.each(trace, workers).require_all()
+            supervisor.ask_workers(trace, workers).require_all()
     finally:
         with contextlib.suppress(UserError):
-            fleet.each(forget, workers)
+            supervisor.ask_workers(
+                lambda agent, attempt: agent.call(calls.forget_profile, attempt=attempt, name=name), workers
+            )
 
 
 def _wait_for_trace(agent: Agent, attempt: str, name: str, restarts: int) -> None:

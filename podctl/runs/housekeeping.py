@@ -1,34 +1,164 @@
-"""What `rm` and `gc` would delete. Nothing is touched until a `Removal` is carried out."""
+"""`checkpoints`, `rm` and `gc`: find what runs leave behind, and remove just that.
+
+Nothing is touched until a `Removal` is carried out.
+"""
 
 import contextlib
-import functools
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from podctl.deploy.environment import lock_digests
+from podctl.home import exclusively
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ranges import name_workers
+from podctl.remote.worker.files import removal
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import Removal as OnWorker
 from podctl.runs.branches import recipe_of
-from podctl.runs.housekeeping.stored_files import StoredRun
 from podctl.runs.jobs.pinning import unpin
 from podctl.runs.records import presence
-from podctl.runs.records.archive_marks import is_archived
+from podctl.runs.records.copies import is_archived
 from podctl.runs.records.places import awaited_names
 from podctl.runs.records.record import Run, readable_runs
 from podctl.runs.records.run_folder import RunFolder
-from podctl.runs.supervisor import forgetting
 from podctl.runs.supervisor.importing import is_kept_in
 from podctl.runs.supervisor.queue import may_go_on
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import look_at, survey
-from trainer.spec.errors import RequestError, UserError
+from trainer.spec.errors import RequestError, UserError, WorkError, counted
+from trainer.spec.storage.checkpoint_files import CHECKPOINT_FILE, STEP_FOLDER, proof_of_completion
+from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.pins import PINS, Pin, pins_among
 from trainer.spec.storage.queue_entries import entry_name
+from trainer.spec.storage.record_folder import CLAIM, OWN_NAME, RECORD
 from trainer.spec.storage.store import storage_of
+
+_REMOVALS_AT_ONCE = 16
+_FILE_OF_RECORD = re.compile(
+    r"""
+    (run|run\.copy|hooks)\.json | (start|acting)\.lock | stop-\d+ | watch\.log | watchers/[0-9a-f]+
+    | bundles/[0-9a-f]+\.zip | scores/\d+-\d+\.json
+    | attempt-\d+/(
+        (seen|final|blueprint)\.json | archived | imported | rank | worker-\d+\.(log(\.\d+)?|events\.jsonl)
+    )
+    """,
+    re.VERBOSE,
+)
+
+
+class _Here:
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Return the files' sizes by their paths within the folder."""
+        if "://" not in folder:
+            return removal.files_below(Path(os.path.expanduser(folder)))
+        parent, _, name = folder.rpartition("/")
+        return {
+            path.removeprefix(f"{name}/"): size for path, size in RunFolder(parent).store.sizes(name).items()
+        }
+
+    def remove(self, folder: str, names: Sequence[str]) -> None:
+        if "://" not in folder:
+            removal.remove_files(Path(os.path.expanduser(folder)), names)
+            return
+        with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+            list(pool.map(RunFolder(folder).store.remove, names))
+
+
+class _OnWorker(NamedTuple):
+    fleet: Fleet
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return self.fleet.call_on([0], calls.list_files, folder=folder).require_all()[0]
+
+    def remove(self, folder: str, names: Sequence[str]) -> None:
+        self.fleet.call_on([0], calls.remove_files, folder=folder, names=list(names)).require_all()
+
+
+class Checkpoint(NamedTuple):
+    """`podctl checkpoints RUN --json` prints a list of the complete checkpoints, oldest first."""
+
+    run: str
+    """The run's name."""
+    step: int
+    """The step that was saved."""
+    bytes: int
+    """The size of the checkpoint's files."""
+    path: str
+    """The checkpoint's folder, on a disk or in a bucket."""
+    needed_by: list[str]
+    """Runs that start from this checkpoint and still need it. Neither retention nor `rm` removes it."""
+
+
+class StoredRun:
+    """The files in a run's folder: read here if this machine has it, and otherwise through worker 0."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        run = self._run = supervisor.run
+        folder = supervisor.run_folder()
+        self.place = folder.place if folder else str(run.found_at or run.place)
+        self.files: _Here | _OnWorker = _Here()
+        if not (folder or run.found_at or "://" in self.place or run.latest.pod.startswith("local:")):
+            self.files = _OnWorker(supervisor.fleet())
+        self._sizes = self.files.sizes(self.place)
+        if self._sizes and not folder and self._owner() not in (None, run.id):
+            raise WorkError(f"{self.place} now belongs to another run than {run.key}.")
+
+    @property
+    def storage(self) -> str:
+        return storage_of(self.place)
+
+    def pins(self) -> list[Pin]:
+        """Of the runs that need one of these checkpoints."""
+        return pins_among(
+            self.place, list(self.files.sizes(f"{self.storage}/{PINS}/{self.place.rpartition('/')[2]}"))
+        )
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        steps = sorted({int(top) for name in self.own_files() if (top := name.partition("/")[0]).isdecimal()})
+        steps = [step for step in steps if f"{step}/{proof_of_completion(self.place)}" in self._sizes]
+        pins, own = self.pins(), self.own_files()
+        for step in steps:
+            size = sum(size for name, size in own.items() if name.startswith(f"{step}/"))
+            holders = [pin.holder for pin in pins if (pin.step or steps[-1]) == step]
+            yield Checkpoint(self._run.key, step, size, f"{self.place}/{step}", sorted(holders))
+
+    def own_files(self) -> dict[str, int]:
+        return {name: size for name, size in self._sizes.items() if self._is_own(name)}
+
+    @property
+    def others(self) -> int:
+        return len(self._sizes) - len(self.own_files())
+
+    def remove(self) -> None:
+        """What vouches for a checkpoint goes first, and the record last, so that this can be done again."""
+        proof, own = proof_of_completion(self.place), self.own_files()
+        rounds: dict[int, list[str]] = {0: [], 1: [], 2: []}
+        for name in own:
+            rounds[2 if not name[0].isdecimal() else name.partition("/")[2] != proof].append(name)
+        for names in rounds.values():
+            self.files.remove(self.place, names)
+
+    def _owner(self) -> str | None:
+        if isinstance(self.files, _OnWorker):
+            return self.files.fleet.call_on(
+                [0], calls.claimed_by, path=f"{self.place}/{CLAIM}"
+            ).require_all()[0]
+        return owner_of(RunFolder(self.place).store)
+
+    def _is_own(self, name: str) -> bool:
+        """All that the user's own program wrote is the user's, even if it looks like a checkpoint."""
+        step, _, inside = name.partition("/")
+        if self._run.latest.program and step != RECORD:
+            return False
+        is_of_checkpoint = STEP_FOLDER.fullmatch(step) and CHECKPOINT_FILE.fullmatch(inside)
+        return bool(is_of_checkpoint or OWN_NAME.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
 
 
 class Removal(NamedTuple):
@@ -67,11 +197,7 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
             removals += _of_folder(stack.enter_context(Supervisor(run)), leaving)
         for name, fleet in fleets.of(run).items():
             removals += _on_workers(run, name, fleet)
-        size, others = forgetting.record_size(run)
-        forget = functools.partial(_forget, run)
-        removals.append(
-            Removal(f"{run.key}: record, logs and metrics", str(run.folder), size, others, forget)
-        )
+        removals.append(_of_record(run))
     return removals
 
 
@@ -88,10 +214,17 @@ def _of_folder(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
             hint=f"Wait until it has saved one of its own, or remove it: podctl rm {holders[0]}",
         )
     if own := stored.own_files():
-        count = len(list(stored.checkpoints()))
-        held = "stored record" if run.latest.program else f"{count} checkpoint{'s' * (count != 1)}"
-        what = f"{run.key}: {held}"
-        yield Removal(what, stored.place, sum(own.values()), stored.others, stored.remove)
+        held = (
+            "stored record" if run.latest.program else counted(len(list(stored.checkpoints())), "checkpoint")
+        )
+        yield Removal(f"{run.key}: {held}", stored.place, sum(own.values()), stored.others, stored.remove)
+
+
+def _of_record(run: Run) -> Removal:
+    sizes = removal.files_below(run.folder, with_links=True)
+    ours = [size for name, size in sizes.items() if _FILE_OF_RECORD.fullmatch(name)]
+    what, others = f"{run.key}: record, logs and metrics", len(sizes) - len(ours)
+    return Removal(what, str(run.folder), sum(ours), others, lambda: _forget(run))
 
 
 def _forget(run: Run) -> None:
@@ -100,7 +233,12 @@ def _forget(run: Run) -> None:
         with contextlib.suppress(UserError, OSError):
             if run.latest.queue:
                 RunFolder(storage_of(run.place)).store.remove(entry_name(run.latest.pod, run.name))
-    forgetting.forget(run)
+    with exclusively(run.folder / "start.lock"):
+        if (stored := run.stored()) and stored.attempts != run.attempts:
+            raise RequestError(f"{run.key} has just been resumed, so its record stays.")
+        (run.folder / "run.json").unlink(missing_ok=True)
+        removal.remove_files(run.folder, filter(_FILE_OF_RECORD.fullmatch, removal.files_below(run.folder)))
+        removal.remove_empty_folders(run.folder)
 
 
 class _Fleets:
@@ -124,7 +262,7 @@ def _on_workers(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:
     found = fleet.call(calls.remove_run, folder=run.folder_on_workers, is_dry=True)
     if found.errors:
         notify(f"What {run.key} left on {pod} stays there: {found.describe_errors()}")
-    if each := {index: removal for index, removal in found.values.items() if removal}:
+    if each := {index: files for index, files in found.values.items() if files}:
 
         def remove() -> None:
             fleet.call_on(each, calls.remove_run, folder=run.folder_on_workers, is_dry=False).require_all()
@@ -138,10 +276,8 @@ def _summed(what: str, pod: str, each: Mapping[int, OnWorker], remove: Callable[
     distinct = {
         (found["path"], 0 if pod.startswith("local:") else index): found for index, found in each.items()
     }
-    size, others = (
-        sum(found["size"] for found in distinct.values()),
-        sum(found["others"] for found in distinct.values()),
-    )
+    size = sum(found["size"] for found in distinct.values())
+    others = sum(found["others"] for found in distinct.values())
     return Removal(f"{what} on {name_workers(each)} of {pod}", shown, size, others, remove)
 
 
@@ -154,7 +290,7 @@ def of_pod(pod: Pod, fleet: Fleet) -> list[Removal]:
     for run, now in rows:
         if now.has_ended and not now.is_recoverable and run.name not in awaited:
             with Supervisor(run) as supervisor:
-                supervisor.archive.complete(now)
+                supervisor.archive(now)
             if is_archived(run.local_folder(run.latest)):
                 removals += (each for each in _on_workers(run, pod.name, fleet) if each.size)
     keeping = lock_digests()

@@ -1,4 +1,7 @@
-"""What a program's events add up to. Its size is fixed, so that a refresh never slows down as a run grows."""
+"""Parse a program's event file, and sum it up. The control node reads metrics with the same parser.
+
+A summary has a fixed size, so that a refresh never slows down as a run grows.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,18 @@ import abc
 import contextlib
 import itertools
 import json
+import math
 import time
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO, Any, Callable, Iterator
 
 from ..protocol.orders import Earlier
 from ..protocol.state import Event, RunnerState
-from .user_events import bounded_lines, progress_in
 
+MAX_LINE_BYTES = 1 << 20
+METRIC_EVENTS = ("step", "held_out", "scores", "data")
+_MAX_DIGITS = 200
+_MAX_DEPTH = 100
 _SECONDS_FOR_A_READ, _SECONDS_FOR_A_LAST_READ = 0.2, 20
 _MALFORMED = (ValueError, KeyError, TypeError, ArithmeticError, RecursionError)
 _USER_STEP_FIELDS = ("event", "step", "loss", "tokens_per_second")
@@ -21,6 +28,84 @@ _MAX_POINTS = 64
 _MAX_WARNINGS = 5
 _PACE_STEPS = 200  # about how many the pace is a mean of
 _RESET_BY_A_RESTART = ("phase", "start", "error", "interrupted", "finished", "retry")
+
+
+def _whole_number(text: str) -> int:
+    if len(text) > _MAX_DIGITS:
+        raise ValueError
+    return int(text)
+
+
+def _finite_number(text: str) -> float | None:
+    """NaN and infinity are not JSON."""
+    return number if math.isfinite(number := float(text)) else None
+
+
+_decode = json.JSONDecoder(
+    parse_int=_whole_number, parse_float=_finite_number, parse_constant=_finite_number
+).decode
+
+
+def decode_json(line: bytes) -> Any:
+    return _decode(line.decode("utf-8-sig"))
+
+
+def parse_event(
+    line: bytes, *, is_trainer: bool, decode: Callable[[bytes], Any] = decode_json
+) -> Event | None:
+    """Return the event on a whole, well-formed line.
+
+    The user's own program may write any bytes at all, and only its `step` events are taken.
+    """
+    if not line.endswith(b"\n"):
+        return None
+    try:
+        event = decode(line)
+        kind, step = event["event"], event.get("step")
+    except _MALFORMED:
+        return None
+    has_step = type(step) is int and abs(step) < 2**63
+    if is_trainer:
+        needs_step = kind == "start" or kind in METRIC_EVENTS
+        return event if not needs_step or (has_step and step >= 0) else None
+    figures = event.setdefault("loss"), event.setdefault("tokens_per_second")
+    if not (kind == "step" and has_step and all(map(_is_figure, figures))):
+        return None
+    return None if line.count(b"[") + line.count(b"{") > _MAX_DEPTH and _is_too_deep(event) else event
+
+
+def _is_figure(value: Any) -> bool:
+    """Another decoder may give infinity where `decode_json` gives None."""
+    return value is None or (type(value) in (int, float) and not 1e200 <= abs(value) < math.inf)
+
+
+def _is_too_deep(event: dict[str, Any]) -> bool:
+    level: list[Any] = [event]
+    for _ in range(_MAX_DEPTH):
+        nested = (value for value in level if isinstance(value, (dict, list)))
+        level = [
+            inner for outer in nested for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    return bool(level)
+
+
+def bounded_lines(file: IO[bytes], last_ending: bytes = b"") -> Iterator[bytes]:
+    """The whole lines. One that is too long comes in pieces, of which none ends in a newline.
+
+    A last line without one may still be growing, and is given only if there is a `last_ending` for it.
+    """
+    is_within_long_line = False
+    while line := file.readline(MAX_LINE_BYTES):
+        if line.endswith(b"\n"):
+            yield line[:-1] + b" " if is_within_long_line else line
+            is_within_long_line = False
+        elif len(line) == MAX_LINE_BYTES:
+            is_within_long_line = True
+            yield line
+        else:
+            if last_ending and not is_within_long_line:
+                yield line + last_ending
+            return
 
 
 class EventSummary(abc.ABC):
@@ -133,8 +218,8 @@ class TrainerEvents(EventSummary):
     def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
         return itertools.takewhile(lambda line: line.endswith(b"\n"), file)
 
-    def _parse(self, line: bytes) -> Event:
-        return json.loads(line)
+    def _parse(self, line: bytes) -> Event | None:
+        return parse_event(line, is_trainer=True)
 
     def _take_step(self, event: Event) -> None:
         is_first = not self.has_stepped
@@ -159,5 +244,5 @@ class UserEvents(EventSummary):
         return itertools.takewhile(lambda _: time.monotonic() <= deadline, bounded_lines(file))
 
     def _parse(self, line: bytes) -> Event | None:
-        event = progress_in(line) if line.endswith(b"\n") else None
+        event = parse_event(line, is_trainer=False)
         return event and {name: event[name] for name in _USER_STEP_FIELDS}

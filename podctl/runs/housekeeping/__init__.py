@@ -1,1 +1,0 @@
-"""`checkpoints`, `rm` and `gc`: what runs leave behind, and removing just that."""
