@@ -2,7 +2,7 @@
 
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,8 +34,6 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     Examples:
         podctl status first
     """
-    from contextlib import ExitStack
-
     from podctl.runs.records.presence import first_preparation
     from podctl.runs.supervisor.importing import is_group
     from podctl.runs.supervisor.scores import with_kept_scores
@@ -45,7 +43,10 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     from podctl.views.following import follow
 
     if run and is_group(run):
-        _list(run, as_json)
+        if as_json:
+            console.print_json(status_as_json(run))
+        else:
+            _show_group(run)
         return
     supervisor: Supervisor | None = None
 
@@ -72,16 +73,13 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
         console.say(line)
 
 
-def _list(group: str, as_json: bool) -> None:
+def _show_group(group: str) -> None:
     from podctl.runs.supervisor.survey import snapshots_of
     from podctl.views import console
     from podctl.views.lists import runs_view
 
-    if as_json:
-        console.print_json(status_as_json(group))
-    else:
-        rows = snapshots_of(runs_or_latest(group))
-        console.show(runs_view([(run.attempts[0].started, snapshot) for run, snapshot in rows]))
+    rows = snapshots_of(runs_or_latest(group))
+    console.show(runs_view([(run.attempts[0].started, snapshot) for run, snapshot in rows]))
 
 
 def status_as_json(name: str) -> Any:

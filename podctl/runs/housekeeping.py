@@ -181,7 +181,7 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
             raise RequestError(
                 f"{run.key} {doing}, so nothing was deleted.", hint=f"`podctl stop {run.key}` ends it."
             )
-    leaving, fleets, removals = {run.name for run, _ in rows}, _Fleets(stack), list[Removal]()
+    leaving, fleets, removals = {run.name for run, _ in rows}, dict[str, Fleet | None](), list[Removal]()
     for copy in copies if with_checkpoints else ():
         removals += _of_folder(stack.enter_context(Supervisor(copy)), leaving)
     later = [run for run in readable_runs() if leaving & set(awaited_names(run)) and run.name not in leaving]
@@ -195,7 +195,7 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
     for run, _ in rows:
         if with_checkpoints and run.place:
             removals += _of_folder(stack.enter_context(Supervisor(run)), leaving)
-        for name, fleet in fleets.of(run).items():
+        for name, fleet in _fleets_of(run, fleets, stack).items():
             removals += _on_workers(run, name, fleet)
         removals.append(_of_record(run))
     return removals
@@ -241,21 +241,16 @@ def _forget(run: Run) -> None:
         removal.remove_empty_folders(run.folder)
 
 
-class _Fleets:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._stack = stack
-        self._by_pod: dict[str, Fleet | None] = {}
-
-    def of(self, run: Run) -> dict[str, Fleet]:
-        """For each pod that it has run on, and that is still there."""
-        for attempt in reversed(run.attempts):
-            if attempt.pod not in self._by_pod:
-                self._by_pod[attempt.pod] = None
-                with contextlib.suppress(UserError):
-                    pod = recall_pod(attempt.pod_ref)
-                    self._stack.callback(pod.release)
-                    self._by_pod[attempt.pod] = self._stack.enter_context(Fleet(pod.workers()))
-        return {each.pod: fleet for each in run.attempts if (fleet := self._by_pod[each.pod])}
+def _fleets_of(run: Run, by_pod: dict[str, Fleet | None], stack: contextlib.ExitStack) -> dict[str, Fleet]:
+    """Connect to each pod that the run has had and that is still there, unless `by_pod` already has it."""
+    for attempt in reversed(run.attempts):
+        if attempt.pod not in by_pod:
+            by_pod[attempt.pod] = None
+            with contextlib.suppress(UserError):
+                pod = recall_pod(attempt.pod_ref)
+                stack.callback(pod.release)
+                by_pod[attempt.pod] = stack.enter_context(Fleet(pod.workers()))
+    return {attempt.pod: fleet for attempt in run.attempts if (fleet := by_pod[attempt.pod])}
 
 
 def _on_workers(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:

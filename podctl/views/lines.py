@@ -92,9 +92,8 @@ class Lines:
         self._rest = b""  # since the last \r or \n
         self._is_redrawn = False  # whether the open line has had a \r
         self._drawn = b""  # its last whole state
-        self._printed = self._resting = (
-            b""  # what of `_rest` has been printed, and what was there a frame ago
-        )
+        self._printed = b""  # what of `_rest` has been printed
+        self._resting = b""  # what `_rest` was a frame ago
 
     @property
     def bar(self) -> bytes:

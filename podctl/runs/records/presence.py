@@ -60,8 +60,8 @@ class Preparation(Stored):
             )
             for index, text in sorted(self.activities.items())
         ]
-        now = {"pod": self.pod, "state": self.state, "hint": self.line, "exit_status": None}
-        return before.model_copy(update={**now, "is_recoverable": False, "workers": workers})
+        now = before.with_changes(pod=self.pod, state=self.state, hint=self.line, workers=workers)
+        return now.with_changes(exit_status=None, is_recoverable=False)
 
 
 def first_preparation(name: str) -> Snapshot | None:

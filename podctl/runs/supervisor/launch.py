@@ -47,11 +47,10 @@ def _launch_all(
     announcer.name_pod(pod.name)
     places: dict[str, str] = {}
     exports: dict[str, str] = {}
-    progress = _Once(announcer)
 
     def attempt_of(run: Run, new: NewJob, own: Options, after: Run | None = None) -> NextAttempt:
         run.sweep = None if name in jobs else name
-        context = LaunchContext(run, pod, settled(run, pod, new.job, own), progress, places, exports)
+        context = LaunchContext(run, pod, settled(run, pod, new.job, own), announcer, places, exports)
         return NextAttempt(new.launch(context), context, after=after)
 
     # Before any connection, so that a mistake in the request waits for no pod.
@@ -99,25 +98,6 @@ def _for_stage(options: Options, number: int, count: int) -> Options:
     """The later ones wait in the queue, and only the success of the last may delete the pod."""
     policy = {key: value for key, value in options.policy.items() if key != "on_finish" or number == count}
     return dataclasses.replace(options, policy=policy, is_queued=options.is_queued or number > 1)
-
-
-class _Once:
-    """A `Progress` that leaves out what it has said for an earlier run."""
-
-    def __init__(self, shown: Progress) -> None:
-        self._shown = shown
-        self._said: set[str] = set()
-
-    def say(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
-            self._shown.say(line)
-
-    def waiting(self, subject: str, state: str) -> None:
-        self._shown.waiting(subject, state)
-
-    def activity(self, worker: int, text: str) -> None:
-        self._shown.activity(worker, text)
 
 
 def _check_free(names: Sequence[str]) -> None:

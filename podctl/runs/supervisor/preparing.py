@@ -75,7 +75,7 @@ class Announcer:
         *,
         is_cancellable: bool = False,
     ) -> None:
-        self.shown, self._state, self._check = shown, state, check
+        self._shown, self._state, self._check = shown, state, check
         self._note = Preparation(pod=pod, state=state, started=time.time(), is_cancellable=is_cancellable)
         self._path = note_path(key, "json")
         if not disk.is_locked(note_path(key, "lock")):
@@ -84,6 +84,7 @@ class Announcer:
         self._held = disk.lock(note_path(key, "lock")) or _lock_after_a_pause(note_path(key, "lock"))
         if is_cancellable and not self._held:
             raise RequestError(f"Another command is starting '{key}'.", hint=f"`podctl stop {key}` ends it.")
+        self._lines: set[str] = set()
         self._writing, self._written_at = threading.Lock(), 0.0
         self._write()
 
@@ -97,18 +98,20 @@ class Announcer:
         self._write()
 
     def say(self, line: str) -> None:
-        self.shown.say(line)
+        if line not in self._lines:  # The runs of one launch have many lines in common.
+            self._lines.add(line)
+            self._shown.say(line)
         self._note.state, self._note.line = self._state, None
         self._write()
 
     def waiting(self, subject: str, state: str) -> None:
         self._check()
-        self.shown.waiting(subject, state)
+        self._shown.waiting(subject, state)
         self._note.state, self._note.line, self._note.activities = "queued", f"{subject}: {state}", {}
         self._write()
 
     def activity(self, worker: int, text: str) -> None:
-        self.shown.activity(worker, text)
+        self._shown.activity(worker, text)
         is_news = worker not in self._note.activities or text == READY
         with self._writing:
             if not self._note.activities:

@@ -35,8 +35,8 @@ def with_kept_scores(snapshot: Snapshot, run: Run) -> Snapshot:
         *(score for each in kept for score in scores_in(each.found | {"step": each.step})),
     ]
     distinct = {score.model_dump_json(exclude={"value", "stderr"}): score for score in every}
-    return snapshot.model_copy(
-        update={"scores": tuple(sorted(distinct.values(), key=lambda score: -(score.step or 0)))}
+    return snapshot.with_changes(
+        scores=tuple(sorted(distinct.values(), key=lambda score: -(score.step or 0)))
     )
 
 

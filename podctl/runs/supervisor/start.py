@@ -1,4 +1,4 @@
-"""Start an attempt on all workers or on none."""
+"""Start an attempt on all workers or on none, with the orders that its runners get."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import os
 import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import Any
 
 from ..coordination.link import Liveness
 from ..protocol import verdict
-from ..protocol.orders import Orders, UserCommand
+from ..protocol.orders import Orders
 from ..system.process_tree import spawn_helper
 from ..system.shell import activated, shell
 from .diagnosis import Exit, diagnose_user_program
 from .events import EventSummary, TrainerEvents, UserEvents
-from .log import Log
 from .process import ManagedProcess
 
 STACKS_HEADING = "Python stacks of"
@@ -34,51 +31,27 @@ _WITNESS = ["/bin/sh", "-c", "read -r line"]
 _SECONDS_TO_SIGNAL_ALL = 0.5
 
 
-class Job(abc.ABC):
-    events: EventSummary
-
-    @abc.abstractmethod
-    def start(
-        self, coordinator: tuple[str, int], address: str, log: Log, locks: tuple[int, ...]
-    ) -> ManagedProcess:
-        """`coordinator` is for jax.distributed, and `address` is where the others reach this worker."""
-
-    @property
-    @abc.abstractmethod
-    def is_under_way(self) -> bool:
-        """Whether a process that has been started again counts as recovered."""
+def events_of(orders: Orders, folder: Path) -> EventSummary:
+    kind = UserEvents if orders["command"]["user"] else TrainerEvents
+    return kind(folder / "events.jsonl", orders["earlier"])
 
 
-def job_for(orders: Orders, folder: Path) -> Job:
-    user = orders["command"]["user"]
-    return _UserJob(orders, folder, user) if user else _TrainerJob(orders, folder)
-
-
-class _TrainerJob(Job):
-    def __init__(self, orders: Orders, folder: Path) -> None:
-        self._orders, self._folder = orders, folder
-        self.events = TrainerEvents(folder / "events.jsonl", orders["earlier"])
-
-    def start(
-        self, coordinator: tuple[str, int], address: str, log: Log, locks: tuple[int, ...]
-    ) -> ManagedProcess:
-        orders, events = self._orders, self.events
-        command, resume_flags = orders["command"]["arguments"], orders["command"]["resume_flags"]
-        if resume_flags and (events.has_started or events.saved_step):
-            command = [*command, resume_flags[bool(events.saved_step)]]
-        variables = _variables(orders, coordinator, address, orders["worker"])
-        return _TrainerProcess(command, variables, self._folder, log, events, locks)
-
-    @property
-    def is_under_way(self) -> bool:
-        return self.events.has_stepped
+def process_type(orders: Orders) -> type[ManagedProcess]:
+    return _UserProcess if orders["command"]["user"] else _TrainerProcess
 
 
 class _TrainerProcess(ManagedProcess):
-    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        command, resume_flags = self._orders["command"]["arguments"], self._orders["command"]["resume_flags"]
+        if resume_flags and (self._events.has_started or self._events.saved_step):
+            command = [*command, resume_flags[bool(self._events.saved_step)]]
         pipe = self.heartbeat.writer
         variables = {**variables, "PODCTL_HEARTBEAT_FD": str(pipe), "PODCTL_RUNNER": str(self._folder)}
         return self._spawn(command, variables, pass_fds=(pipe,))
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._events.has_stepped
 
     def log_stacks(self) -> None:
         """Those of the trainer and of its children. A stopped process is woken to give them.
@@ -97,38 +70,16 @@ class _TrainerProcess(ManagedProcess):
             path.unlink()
 
 
-class _UserJob(Job):
-    def __init__(self, orders: Orders, folder: Path, user: UserCommand) -> None:
-        self._orders, self._folder, self._user = orders, folder, user
-        self.events = UserEvents(folder / "events.jsonl", orders["earlier"])
-
-    def start(
-        self, coordinator: tuple[str, int], address: str, log: Log, locks: tuple[int, ...]
-    ) -> ManagedProcess:
-        orders, user = self._orders, self._user
-        command = orders["command"]["arguments"]
-        command = [*shell(), *command] if len(command) == 1 else command
-        process_id = orders["worker"] if user["process_id"] is None else user["process_id"]
-        variables = _variables(orders, user["coordinator"] or coordinator, address, process_id)
-        variables.setdefault("JAX_COORDINATOR_ADDRESS", variables["PODCTL_COORDINATOR"])
-        variables = activated(user["python"], variables)
-        return _UserProcess(orders, user["folder"], command, variables, self._folder, log, self.events, locks)
-
-    @property
-    def is_under_way(self) -> bool:
-        return True  # It need never report a step.
-
-
 class _UserProcess(ManagedProcess):
-    """It has no heartbeat but its events."""
+    """It has no heartbeat but its events, and it need never report a step."""
 
-    def __init__(self, orders: Orders, working_folder: str, *arguments: Any) -> None:
-        self._working_folder, self._may_restart = working_folder, bool(orders["max_restarts"])
-        self._tree_was_told = False
-        super().__init__(*arguments)
+    _tree_was_told = False
 
-    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        process = self._spawn(command, variables, cwd=os.path.expanduser(self._working_folder))
+    def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        command, user = self._orders["command"]["arguments"], self._orders["command"]["user"]
+        assert user is not None
+        command = [*shell(), *command] if len(command) == 1 else command
+        process = self._spawn(command, variables, cwd=os.path.expanduser(user["folder"]))
         self._witness = spawn_helper(_WITNESS, stdin=subprocess.PIPE, start_new_session=True)
         return process
 
@@ -152,7 +103,7 @@ class _UserProcess(ManagedProcess):
     def liveness(self) -> Liveness:
         seen = super().liveness()
         seen["step"], seen["silent_seconds"] = self._events.step, 0
-        if not self._may_restart:  # Unless asked to recover it, leave a stopped one to its owner.
+        if not self._orders["max_restarts"]:  # Unless asked to recover it, leave a stopped one to its owner.
             seen["stopped_seconds"] = 0
         return seen
 
@@ -170,8 +121,12 @@ class _UserProcess(ManagedProcess):
         return diagnose_user_program(worker, ended)
 
 
-def _variables(orders: Orders, coordinator: tuple[str, int], address: str, process_id: int) -> dict[str, str]:
-    host, port = coordinator
+def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) -> dict[str, str]:
+    """`coordinator` is for jax.distributed, and `address` is where the others reach this worker."""
+    user, process_id = orders["command"]["user"], orders["worker"]
+    if user and user["process_id"] is not None:
+        process_id = user["process_id"]
+    host, port = (user and user["coordinator"]) or coordinator
     variables = {
         **orders["command"]["variables"],
         "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
@@ -184,4 +139,7 @@ def _variables(orders: Orders, coordinator: tuple[str, int], address: str, proce
     if proxies:  # JAX's start-up hangs if gRPC sends it through one.
         unproxied = proxies.get("no_grpc_proxy") or proxies.get("no_proxy")
         variables["no_grpc_proxy"] = ",".join(filter(None, [host, unproxied]))
-    return variables
+    if not user:
+        return variables
+    variables.setdefault("JAX_COORDINATOR_ADDRESS", variables["PODCTL_COORDINATOR"])
+    return activated(user["python"], variables)

@@ -35,7 +35,8 @@ class Log:
     def say(self, text: str) -> None:
         """The runner's own words, on lines of their own."""
         self.pump()
-        self._append(b"\n" * self._is_line_open + f"{PREFIX}{text}\n".encode(errors="replace"))
+        line = f"{PREFIX}{text}\n".encode(errors="replace")
+        self._append(b"\n" + line if self._is_line_open else line)
 
     def forget_tail(self) -> None:
         self.pump()

@@ -26,8 +26,7 @@ from ..protocol.errors import Refusal
 from ..protocol.orders import Orders, RunnerInput
 from ..protocol.state import RunnerRestart, RunnerState
 from ..system import process_tree
-from . import hooks
-from .jobs import job_for
+from . import hooks, jobs
 from .log import Log
 from .process import ManagedProcess
 from .state_file import StateFile
@@ -53,8 +52,8 @@ class Runner:
         self._folder, self._limits = Path.cwd(), Limits(orders["hang_seconds"])
         self._log, self._state_file = Log(self._folder), StateFile(self._folder)
         self._notifier, self._uploads = hooks.Notifier(orders), Uploads(orders["command"], self._log)
-        self._job, self._turn, self._alive_lock = job_for(orders, self._folder), turn, alive_lock
-        self._events = self._job.events
+        self._turn, self._alive_lock = turn, alive_lock
+        self._events = jobs.events_of(orders, self._folder)
         self._stop_requests = StopRequests(self._folder)
         self._notices: list[str] = []
         self._round, self._owes_ready = 0, False
@@ -108,7 +107,7 @@ class Runner:
             **self._events.state(),
         }
         if self._process and self._outcome is None and self._verdict is None:
-            state.update(self._process.state(beats_by_events=bool(self._orders["heartbeat_seconds"])))
+            state.update(self._process.state())
         self._state_file.write(state)
 
     def leave_pod(self, copies: Mapping[int, str | None]) -> None:
@@ -133,7 +132,7 @@ class Runner:
             while self._notices:
                 self._had_notice = True
                 self._process.terminate(self._notices.pop())
-            self._end(self._process.poll(self._worker))
+            self._end(self._process.poll())
         else:
             self._notices.clear()
         process_tree.reap_orphans(self._process.pid if self._process else None)
@@ -145,7 +144,7 @@ class Runner:
             self._check_link()
         if self._owes_ready and self._outcome:
             self._make_ready()
-        elif self._recovering_from and self._process and self._job.is_under_way:
+        elif self._recovering_from and self._process and self._process.is_under_way:
             self._tell("recovered", self._recovering_from)
             self._recovering_from = None
         self._report()
@@ -279,10 +278,10 @@ class Runner:
         assert self._turn.busy_lock is not None
         locks = self._turn.busy_lock, self._alive_lock
         self._uploads.start()
+        variables = jobs.variables_for(self._orders, (link.getpeername()[0], port), link.getsockname()[0])
         try:
-            self._process = self._job.start(
-                (link.getpeername()[0], port), link.getsockname()[0], self._log, locks
-            )
+            start = jobs.process_type(self._orders)
+            self._process = start(self._orders, variables, self._folder, self._log, self._events, locks)
         except OSError as error:
             message = f"cannot start the program: {error}."
             self._end(verdict.outcome(self._worker, verdict.FAILED, message, signature=message))

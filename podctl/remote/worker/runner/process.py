@@ -15,6 +15,7 @@ from typing import Any, TypedDict
 
 from ..coordination.link import Liveness
 from ..protocol import verdict
+from ..protocol.orders import Orders
 from ..protocol.state import RunnerState
 from ..system import process_tree, processes, tpu_lock
 from ..system.clock import Clock
@@ -110,14 +111,14 @@ def _prepare_for_libtpu(folder: Path) -> dict[str, str]:
 class ManagedProcess(abc.ABC):
     def __init__(
         self,
-        command: list[str],
+        orders: Orders,
         variables: dict[str, str],
         folder: Path,
         log: Log,
         events: EventSummary,
         locks: tuple[int, ...],
     ) -> None:
-        self._folder, self._log, self._events = folder, log, events
+        self._orders, self._folder, self._log, self._events = orders, folder, log, events
         self._sent: set[int] = set()
         self._notice = "SIGTERM"
         self._seen_stopped: float | None = None  # how long its heartbeat had been silent by then
@@ -143,7 +144,7 @@ class ManagedProcess(abc.ABC):
             [*_SWEEPER, *sweep], stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True
         )
         try:
-            self._process = self._start(command, variables)
+            self._process = self._start(variables)
         except OSError:
             self._guard.communicate()
             self._sweeper.communicate(b"\n")
@@ -151,8 +152,8 @@ class ManagedProcess(abc.ABC):
         self.pid = self._process.pid
 
     @abc.abstractmethod
-    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        """With `_spawn`."""
+    def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        """Start the command of the orders, with `_spawn`."""
 
     def _spawn(
         self, command: list[str], variables: dict[str, str], **options: Any
@@ -204,10 +205,15 @@ class ManagedProcess(abc.ABC):
             self._heard = self._events.changes, self._clock.now()
         return self._clock.now() - self._heard[1]
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a process that has been started again counts as recovered."""
+        return True
+
     def log_stacks(self) -> None:  # noqa: B027 (only the trainer offers them)
         """Before it is killed as hung."""
 
-    def poll(self, worker: int) -> verdict.Outcome | None:
+    def poll(self) -> verdict.Outcome | None:
         """Read what is new. Once the program has ended, clear its group and say how it ended."""
         status = self._process.poll()
         self._events.read()
@@ -221,6 +227,7 @@ class ManagedProcess(abc.ABC):
         if self.is_being_swept:
             return None
         self._events.read()
+        worker = self._orders["worker"]
         latest, lines = self._events.latest, self._log.last_lines()
         ended = self._diagnose(worker, Exit(status, self._sent, latest, lines, self._folder, self._notice))
         if self._survivors:
@@ -248,13 +255,13 @@ class ManagedProcess(abc.ABC):
             "stopped_seconds": 0 if self._seen_stopped is None else max(silent - self._seen_stopped, 0),
         }
 
-    def state(self, *, beats_by_events: bool) -> RunnerState:
+    def state(self) -> RunnerState:
         """Return the fields of the runner's state that describe a live process."""
         beat, (step_seconds, own_seconds) = self.heartbeat.latest, self.heartbeat.step_times()
         silent_seconds = self.heartbeat.silent_seconds if beat else None
         return {
             "pid": self.pid,
-            "silent_seconds": self.quiet_seconds if beats_by_events else silent_seconds,
+            "silent_seconds": self.quiet_seconds if self._orders["heartbeat_seconds"] else silent_seconds,
             "activity": beat.get("activity"),
             "device_memory": beat.get("device_memory"),
             "step_seconds": step_seconds,
