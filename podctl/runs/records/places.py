@@ -7,7 +7,7 @@ from podctl.home import NAME_PATTERN
 from podctl.runs.records.record import Run, readable_runs
 from podctl.runs.records.run_folder import RunFolder
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.storage.pins import FINAL
+from trainer.spec.storage import pins
 
 
 def run_at(place: str) -> Run | None:
@@ -62,8 +62,8 @@ def final_weights_places(settings: dict[str, object]) -> list[str]:
     rl, places = settings.get("rl"), []
     for model in (settings.get("model"), rl.get("reward_model") if isinstance(rl, dict) else None):
         origin = str(model.get("from")) if isinstance(model, dict) else ""
-        if origin.startswith("run:") and origin.endswith(f"/{FINAL}"):
-            places.append(origin.removeprefix("run:").removesuffix(f"/{FINAL}"))
+        if origin.startswith("run:") and origin.endswith(f"/{pins.FINAL}"):
+            places.append(origin.removeprefix("run:").removesuffix(f"/{pins.FINAL}"))
     return places
 
 
