@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import platformdirs
 
 from podctl.notices import notify
 from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.stored import atomic_file
 
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
@@ -54,15 +54,8 @@ def check_name(name: str, noun: str) -> str:
 
 def write_private(path: Path, content: bytes) -> None:
     """Replace `path` atomically with a file that only the user can read."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(draft, path)
-    except BaseException:
-        Path(draft).unlink(missing_ok=True)
-        raise
+    with atomic_file(path, is_private=True) as draft:
+        draft.write_bytes(content)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The versioned JSON files in the state folder. Apart from `home`, since pydantic is slow to import."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import ClassVar, Self
@@ -8,12 +9,14 @@ from pydantic import BaseModel
 
 from podctl.home import DamagedFile, write_private
 from trainer.spec.errors import WorkError
+from trainer.spec.stored import parse_versioned
 
 
 class Stored(BaseModel):
     """A file format. Raise `VERSION` and migrate in `load` when an old file would be misread."""
 
     VERSION: ClassVar[int] = 1
+    RELEASED: ClassVar[tuple[int, ...]] = ()  # the earlier versions that still open
     FIX: ClassVar[str] = "Restore it, or move it away to forget it."
 
     def encode(self) -> bytes:
@@ -24,15 +27,10 @@ class Stored(BaseModel):
 
     @classmethod
     def decode(cls, content: bytes, place: Path | str) -> Self:
-        try:
-            fields = json.loads(content)
-            if fields["version"] > cls.VERSION:
-                raise WorkError(f"{place} was written by a newer podctl.", hint="Upgrade podctl.")
-            stored = cls.model_validate(fields)
-            if stored.is_valid():
+        fields = parse_versioned(content, cls.VERSION, str(place), released=cls.RELEASED, error=WorkError)
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            if fields and (stored := cls.model_validate(fields)).is_valid():
                 return stored
-        except (ValueError, KeyError, TypeError, RecursionError):
-            pass
         raise DamagedFile(place, cls.FIX)
 
     def is_valid(self) -> bool:

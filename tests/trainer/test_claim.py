@@ -6,6 +6,7 @@ import pytest
 from tests.support.buckets import BUCKET, Buckets
 from trainer.spec.errors import FinalError, RequestError
 from trainer.spec.storage import claim as claim_module
+from trainer.spec.storage import lease
 from trainer.spec.storage.claim import Claim, claim_if_free, owner_of
 from trainer.spec.storage.store import open_store
 
@@ -13,7 +14,7 @@ from trainer.spec.storage.store import open_store
 @pytest.fixture(params=["folder", "bucket"])
 def store(request, tmp_path, monkeypatch):
     monkeypatch.setattr(claim_module, "_SECONDS_BETWEEN_RENEWALS", 0.05)
-    monkeypatch.setattr(claim_module, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.05)
     with Buckets() as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         yield open_store(f"gs://{BUCKET}/job" if request.param == "bucket" else str(tmp_path))
@@ -48,7 +49,7 @@ def test_a_name_is_free_again_once_its_run_has_ended_or_died_with_nothing_saved(
     take(store, "failed").give_up()
     (killed := take(store, "killed")).settle()  # It renews no more.
     time.sleep(0.1)
-    monkeypatch.setattr(claim_module, "SECONDS_TO_LAPSE", 0.3)
+    monkeypatch.setattr(claim_module, "_SECONDS_TO_LAPSE", 0.3)
 
     take(store, "next").settle()
 

@@ -1,9 +1,7 @@
 """Errors that a user can act on. Only entry points print them."""
 
-import contextlib
 import difflib
 import errno
-import json
 import os
 from collections.abc import Iterable, Sequence
 
@@ -49,7 +47,7 @@ class RequestError(UserError):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """One that is a typo away or, failing that, the only one that goes on from `word`."""
     known = sorted(choices)
-    longer = [each for each in known if len(word) > 3 and each.startswith(word)]
+    longer = [choice for choice in known if len(word) > 3 and choice.startswith(word)]
     close = difflib.get_close_matches(word, known, n=1, cutoff=_NEAR)
     return next(iter(close or (longer if len(longer) == 1 else ())), None)
 
@@ -81,13 +79,6 @@ def first_few(names: Sequence[str], most: int = 5, separator: str = ", ") -> str
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def refuse_newer(content: bytes | None, version: int, name: str, error: type[UserError] = FinalError) -> None:
-    """Raise if this JSON file has a later version. A damaged file is left to its reader."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        if json.loads(content or b"")["version"] > version:
-            raise error(f"{name} was written by a newer podctl.", hint="Upgrade podctl.")
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,6 +1,8 @@
-"""Tell a passing fault of a bucket or an API from a final one. A passing fault is waited out, never judged.
+"""Tell a passing fault of a bucket or an API from a final one, and wait out the passing ones.
 
 Both halves use this, so it knows the libraries' errors by their shape and imports none of the libraries.
+The retries back off exponentially, with jitter. tenacity would save no code, since most of this is the choice
+of which errors to retry. Its jitter also draws from the global `random`, which is seeded for transforms.
 """
 
 import errno

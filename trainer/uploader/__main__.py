@@ -14,17 +14,15 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
-from trainer.spec.storage.claim import claim_if_free
+from trainer.spec.storage.claim import claim_for, claim_if_free
 from trainer.spec.storage.queue_entries import QueueEntry
 from trainer.spec.storage.record_folder import SECONDS_BETWEEN_UPLOADS
-from trainer.spec.storage.store import Store, open_store, storage_of
-from trainer.uploader.blocks import NewEvents, scalars
-from trainer.uploader.program_folder import claim_for
+from trainer.spec.storage.store import open_store, storage_of
 from trainer.uploader.record import RecordCopy
+from trainer.uploader.trackers import NewEvents, TensorBoardFiles, WeightsAndBiases, scalars
 
 _EVENTS = Path("events.jsonl")
 # A bucket charges for each write, and the other workers add only their logs.
@@ -92,13 +90,10 @@ def _uploads(run: argparse.Namespace) -> list[_PeriodicUpload]:
     settings = {} if run.program else json.loads(Path("recipe.json").read_bytes())
     place = os.path.expanduser(run.program or f"{settings['checkpoint']['dir']}/{run.name}")
     is_ours, has_steps, events = threading.Event(), threading.Event(), NewEvents(_EVENTS)
-
-    @functools.cache
-    def store() -> Store:
-        return open_store(place)
-
+    # Opening a bucket can fail, so each of these is made at its first use, in the thread that tries again.
+    store = functools.cache(lambda: open_store(place))
+    tensorboard = functools.cache(lambda: TensorBoardFiles(store(), _EVENTS, run.attempt))
     record = functools.cache(lambda: RecordCopy(store(), Path.cwd(), run.attempt, run.worker, run.bundle))
-
     entry = functools.cache(lambda: QueueEntry(open_store(storage_of(place)), run.pod, run.name, run.id))
 
     def update_record() -> bool:
@@ -110,12 +105,6 @@ def _uploads(run: argparse.Namespace) -> list[_PeriodicUpload]:
         else:
             is_ours.clear()
         return is_ours.is_set()
-
-    @functools.cache
-    def tensorboard() -> Any:
-        from trainer.uploader.tensorboard import TensorBoardFiles
-
-        return TensorBoardFiles(store(), _EVENTS, run.attempt)
 
     def update_tensorboard() -> None:
         # Its import would compete with the trainer's start, and there is nothing to write before a step.
@@ -130,8 +119,6 @@ def _uploads(run: argparse.Namespace) -> list[_PeriodicUpload]:
     if run.worker == 0 and settings["tracking"]["tensorboard"]:
         uploads.append(_PeriodicUpload("TensorBoard's files", seconds, update_tensorboard))
     if run.worker == 0 and settings["tracking"]["wandb"]:
-        from trainer.uploader.weights_and_biases import WeightsAndBiases
-
         tracker = WeightsAndBiases(_EVENTS, run.name, run.id, settings)
         uploads.append(_PeriodicUpload("Weights & Biases", seconds, tracker.update))
         uploads[-1].close = tracker.close

@@ -6,12 +6,36 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainer.spec.storage import archives, record_folder
-from trainer.spec.storage.claim import read_claim
-from trainer.spec.storage.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, RUN, SAVED_STEPS, TENSORBOARD
+from trainer.spec.storage.claim import owner_of, recorded_run
+from trainer.spec.storage.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, SAVED_STEPS, TENSORBOARD
 from trainer.spec.storage.store import Store
-from trainer.uploader.blocks import GrowingFile, NewEvents
+from trainer.uploader.trackers import NewEvents
 
 _LOG_BLOCKS = 4
+
+
+class _GrowingFile:
+    """A log is in parts, `NAME` and `NAME.OFFSET`, each of a whole number of blocks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def start(self) -> int:
+        return min(self._parts(), default=0)
+
+    def end(self) -> int:
+        start, part = max(self._parts().items(), default=(0, None))
+        return start + part.stat().st_size if part else 0
+
+    def block(self, offset: int) -> bytes:
+        start, part = max(pair for pair in self._parts().items() if pair[0] <= offset)
+        with part.open("rb") as file:
+            file.seek(offset - start)
+            return file.read(BLOCK_BYTES)
+
+    def _parts(self) -> dict[int, Path]:
+        paths = self._path.parent.glob(f"{self._path.name}*")
+        return {int(path.name.removeprefix(self._path.name)[1:] or 0): path for path in paths}
 
 
 class RecordCopy:
@@ -27,16 +51,13 @@ class RecordCopy:
     def open(self, run_id: str, claim: Callable[[Store, str], bool]) -> bool:
         """False while the place is, or may be, another run's. Asked each time, since a claim can lapse."""
         store, is_first = self._store, self._worker == 0
-        stated = read_claim(store)
-        is_ours = (stated.run if stated else self._stored_id()) == run_id or (
-            is_first and claim(store, run_id)
-        )
+        is_ours = owner_of(store) == run_id or (is_first and claim(store, run_id))
         if is_ours and is_first and not self._is_open:
-            if self._attempt == 1 and self._stored_id() != run_id:
+            if self._attempt == 1 and recorded_run(store) != run_id:
                 self._clear_earlier_run()
             self._store_record()
         # The others wait for the record, before which worker 0 might still clear their files away.
-        self._is_open = is_ours and (is_first or self._is_open or self._stored_id() == run_id)
+        self._is_open = is_ours and (is_first or self._is_open or recorded_run(store) == run_id)
         return self._is_open
 
     def update(self) -> bytes:
@@ -47,12 +68,6 @@ class RecordCopy:
             self._store_blocks(name)
         self._store.write(self._name("state.json"), state)
         return state
-
-    def _stored_id(self) -> str | None:
-        try:
-            return str(json.loads(self._store.read(RUN) or b"")["id"])
-        except (ValueError, KeyError, TypeError):
-            return None
 
     def _clear_earlier_run(self) -> None:
         """What one of this name left that ended before it saved."""
@@ -73,7 +88,7 @@ class RecordCopy:
             store.write(str(path.relative_to(self._folder)), path.read_bytes())
 
     def _store_blocks(self, name: str) -> None:
-        file, is_log = GrowingFile(self._folder / name), name == "log"
+        file, is_log = _GrowingFile(self._folder / name), name == "log"
         end = file.end()
         first = self._ends[name] // BLOCK_BYTES
         if is_log:
@@ -99,7 +114,7 @@ def complete_record(store: Store, folder: Path) -> None:
         if (name := str(path.relative_to(folder))) not in sizes:
             store.write(name, path.read_bytes())
     for kind in ("log", "events.jsonl") if worker == 0 else ("log",):
-        file = GrowingFile(folder / kind)
+        file = _GrowingFile(folder / kind)
         for offset in range(file.start(), file.end(), BLOCK_BYTES):
             name = f"{record_folder.worker_name(attempt, worker, kind)}.{offset}"
             if sizes.get(name, 0) < min(file.end() - offset, BLOCK_BYTES):

@@ -2,6 +2,7 @@
 
 `python -m trainer.uploader.rescue save STORAGE` reads the runs' outputs as JSON, and prints where they went.
 `python -m trainer.uploader.rescue restore PLACE WORKER FOLDER` fetches the files that FOLDER lacks.
+`python -m trainer.uploader.rescue is-free PLACE RUN_ID` prints whether a program's files may go to PLACE.
 """
 
 import functools
@@ -16,10 +17,9 @@ from typing import Any, TypeVar
 
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.retrying import with_retries
-from trainer.spec.storage.claim import owner_of
+from trainer.spec.storage.claim import claim_for, is_free_for, owner_of
 from trainer.spec.storage.record_folder import RECORD, rescue_places, rescued_files
 from trainer.spec.storage.store import Store, open_store
-from trainer.uploader.program_folder import claim_for
 from trainer.uploader.record import complete_record
 
 T = TypeVar("T")
@@ -78,10 +78,12 @@ def main(action: str, place: str, *arguments: str) -> None:
     place = os.path.expanduser(place)
     if action == "restore":
         restore(open_store(place), int(arguments[0]), Path(arguments[1]).expanduser())
-        return
-    runs = [run for run in json.load(sys.stdin) if run["files"] or run["attempts"]]
-    places = [(run, save(place, run)) for run in runs]
-    print(json.dumps({run["name"]: place for run, place in places if run["files"]}))
+    elif action == "is-free":
+        print(json.dumps(is_free_for(open_store(place), arguments[0])))
+    else:
+        runs = [run for run in json.load(sys.stdin) if run["files"] or run["attempts"]]
+        places = [(run, save(place, run)) for run in runs]
+        print(json.dumps({run["name"]: place for run, place in places if run["files"]}))
 
 
 if __name__ == "__main__":

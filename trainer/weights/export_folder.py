@@ -4,20 +4,13 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import fsspec
 
-from trainer.data.atomic_file import atomic_file
-from trainer.spec.errors import (
-    RequestError,
-    UserError,
-    WorkError,
-    first_few,
-    is_disk_full,
-    refuse_newer,
-    summary,
-)
+from trainer.spec.errors import RequestError, UserError, WorkError, first_few, is_disk_full, summary
+from trainer.spec.stored import atomic_file, parse_versioned
 
 VERSION = 1
 MARKER = "podctl-export.json"
@@ -44,14 +37,14 @@ class ExportFolder:
         with self._explaining():
             found = self._list()
             marker = self._files.cat_file(self._path(MARKER)) if MARKER in found else None
-            refuse_newer(marker, VERSION, f"The unfinished export in {self._place}", RequestError)
+            plan = parse_versioned(
+                marker, VERSION, f"The unfinished export in {self._place}", error=RequestError
+            )
             drafts = {name for name in found if name.startswith(_DRAFT_PREFIX)}
             if held := found.keys() - drafts - {MARKER}:
-                self._check_is_ours(held, marker)
+                self._check_is_ours(held, plan)
             self._remove(*drafts)
             self.finished = {name for name, size in self._shard_sizes.items() if found.get(name) == size}
-            if self._is_local:
-                os.makedirs(self._root, exist_ok=True)
         if not held:
             self._write(MARKER, json.dumps(self._plan, indent=2).encode())
         return self
@@ -79,11 +72,7 @@ class ExportFolder:
             self._remove(*self._list().keys() & {*self._shard_sizes, *self._small})
             self._remove(MARKER)
 
-    def _check_is_ours(self, held: set[str], marker: bytes | None) -> None:
-        try:
-            plan = dict(json.loads(marker or b"{}"))
-        except (ValueError, TypeError, RecursionError):
-            plan = {}
+    def _check_is_ours(self, held: set[str], plan: dict[str, Any]) -> None:
         if plan and plan != self._plan:
             changed = [f"{key} {plan.get(key)}" for key in self._plan if plan.get(key) != self._plan[key]]
             what = "an earlier state of this model" if changed[0].startswith("digest") else changed[0]
@@ -123,10 +112,8 @@ class ExportFolder:
 
     @contextlib.contextmanager
     def _on_disk(self, name: str) -> Iterator[Any]:
-        with (
-            atomic_file(self._root, _DRAFT_PREFIX, lambda path: os.replace(path, self._path(name))) as path,
-            open(path, "wb") as file,
-        ):
+        draft_file = atomic_file(Path(self._path(name)), prefix=_DRAFT_PREFIX, is_durable=True)
+        with draft_file as draft, draft.open("wb") as file:
             yield file
 
     @contextlib.contextmanager

@@ -4,12 +4,11 @@ import contextlib
 import fcntl
 import os
 import secrets
-import threading
-import time
 from collections.abc import Iterator
 
-from trainer.spec.errors import RequestError, UserError, WorkError
+from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.sources.files import is_url
+from trainer.spec.storage.lease import LeaseFile
 from trainer.spec.storage.store import open_store
 
 LEASE = ".podctl-lease"
@@ -53,27 +52,19 @@ def _locked(folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(folder: str) -> Iterator[None]:
-    """A lease that changes has a live holder, so no two clocks need agree."""
-    store, ended = open_store(folder), threading.Event()
-    found, deadline = store.read(LEASE), time.monotonic() + _SECONDS_TO_LAPSE
-    while found is not None and time.monotonic() < deadline:
-        time.sleep(1)
-        if (now := store.read(LEASE)) not in (None, found):
+    lease = LeaseFile(
+        open_store(folder),
+        LEASE,
+        secrets.token_bytes,
+        renew_every=_SECONDS_BETWEEN_RENEWALS,
+        lapse_after=_SECONDS_TO_LAPSE,
+    )
+    while lease.read() is not None and not lease.has_lapsed():
+        if not lease.wait_for_lapse():
             raise _at_work(folder)
-        found = now
-    if not store.swap(LEASE, found, secrets.token_bytes(16)):
+    if not lease.take():
         raise _at_work(folder)
-
-    def renew() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_RENEWALS):
-            with contextlib.suppress(UserError):
-                store.write(LEASE, secrets.token_bytes(16))
-
-    renewing = threading.Thread(target=renew, name="lease", daemon=True)
-    renewing.start()
     try:
         yield
     finally:
-        ended.set()
-        renewing.join()
-        store.remove(LEASE)
+        lease.release(None)

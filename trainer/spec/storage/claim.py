@@ -1,28 +1,29 @@
 """Which run, and which of its trainers, may save in a run's folder. See `docs/formats.md`.
 
-A checkpoint keeps other runs out for good. Until there is one, the claim is renewed while it is in use.
+A checkpoint keeps other runs out for good. Until there is one, the claim is a lease.
 """
 
 import contextlib
 import json
+import re
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainer.spec.errors import FinalError, RequestError, UserError, refuse_newer
+from trainer.spec.errors import FinalError, RequestError, UserError
 from trainer.spec.retrying import with_retries
-from trainer.spec.storage.record_folder import CLAIM, RUN
+from trainer.spec.storage.lease import LeaseFile
+from trainer.spec.storage.record_folder import CLAIM, OWN_NAME, RECORD, RUN
 from trainer.spec.storage.store import Store
+from trainer.spec.stored import parse_versioned
 
 _VERSION = 1
 _SECONDS_BETWEEN_RENEWALS = 5
-SECONDS_TO_LAPSE = 30
-_SECONDS_BEYOND_ANY_CLOCK = 600
-_POLL_SECONDS = 1
+_SECONDS_TO_LAPSE = 30
 _STARTING = "starting"  # the holder until the run's trainer has taken over
 _OTHER_NAME = "Choose another --name, or resume that run by its folder."
+_FIRST_WORKERS_STATE = re.compile(rf"{RECORD}/attempt-(\d+)/worker-0\.state\.json")
 
 
 class StoredClaim(NamedTuple):
@@ -31,21 +32,44 @@ class StoredClaim(NamedTuple):
     time: float
 
 
-def read_claim(store: Store) -> StoredClaim | None:
-    return _parse(store.read(CLAIM))
-
-
 def owner_of(store: Store) -> str | None:
-    """A folder of an earlier release has no claim, and at most a record."""
-    if claim := read_claim(store):
-        return claim.run
+    """Return the id of the run that owns a folder. An earlier release left no claim, and at most a record."""
+    claim = _parse(store.read(CLAIM))
+    return claim.run if claim else recorded_run(store)
+
+
+def recorded_run(store: Store) -> str | None:
+    """Return the id in the folder's run record. Every version of the record has it, so none is refused."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         return str(json.loads(store.read(RUN) or b"")["id"])
     return None
 
 
 def claim_if_free(store: Store, run: str) -> bool:
-    return not store.steps() and store.swap(CLAIM, None, encode_claim(run, _STARTING))
+    return not store.steps() and store.swap(CLAIM, None, _encode(run, _STARTING))
+
+
+def is_free_for(store: Store, run_id: str) -> bool:
+    """Return whether a user's program may have this folder.
+
+    Another run keeps its folder while it is going, and for good once anything was saved there.
+    """
+    claim = _parse(store.read(CLAIM))
+    if claim is None or claim.run == run_id:
+        return True
+    names = [name for name in store.sizes("") if not name.startswith(CLAIM)]
+    if not all(map(OWN_NAME.fullmatch, names)):
+        return False
+    states = {int(match[1]): match[0] for match in map(_FIRST_WORKERS_STATE.fullmatch, names) if match}
+    if not states:
+        return not claim.holder or time.time() - claim.time > _SECONDS_TO_LAPSE
+    return bool(json.loads(store.read(states[max(states)]) or b"{}").get("verdict"))
+
+
+def claim_for(store: Store, run_id: str) -> bool:
+    """Claim the folder for a user's program, and return whether that succeeded."""
+    before = store.read(CLAIM)
+    return is_free_for(store, run_id) and store.swap(CLAIM, before, _encode(run_id, "program"))
 
 
 def another_runs(place: str) -> RequestError:
@@ -56,36 +80,38 @@ class Claim:
     def __init__(self, store: Store, place: str, run: str | None) -> None:
         self._store, self._place, self._run = store, place, run
         self._holder = secrets.token_hex(8)
-        self._renewing, self._needs_no_renewal = threading.Lock(), threading.Event()
+        self._is_settled = False
+        self._lease = LeaseFile(
+            store,
+            CLAIM,
+            lambda: _encode(self._run, self._holder),
+            renew_every=_SECONDS_BETWEEN_RENEWALS,
+            lapse_after=_SECONDS_TO_LAPSE,
+        )
 
     def take(self, resume: str, has_checkpoints: Callable[[], bool], say: Callable[[str], None]) -> None:
         """`resume` is as the trainer's option. With `always` and no checkpoint, nothing is claimed."""
         with_retries(lambda: self._take(resume, has_checkpoints, say), self._place)
 
     def _take(self, resume: str, has_checkpoints: Callable[[], bool], say: Callable[[str], None]) -> None:
-        first_seen, since = None, time.monotonic()
+        is_waiting = False
         while True:
-            content = self._store.read(CLAIM)
-            claim, is_saved = _parse(content), has_checkpoints()
+            claim, is_saved = _parse(self._lease.read()), has_checkpoints()
             if is_saved:
                 self._run = self._run_that_goes_on(claim, resume)
             elif resume == "always":
                 return
-            elif claim and self._may_be_in_use(claim) and time.monotonic() - since < SECONDS_TO_LAPSE:
-                if first_seen is None:
-                    first_seen = content
+            elif claim and self._is_anothers(claim) and not self._lease.has_lapsed(claim.time):
+                if not is_waiting:
                     say(f"another run has claimed {self._place}: waiting to see whether it is still going")
-                elif content != first_seen:
+                is_waiting = True
+                if not self._lease.wait_for_lapse():
                     raise RequestError(f"Another run of this name is using {self._place}.", hint=_OTHER_NAME)
-                time.sleep(_POLL_SECONDS)
                 continue
-            if self._store.swap(CLAIM, content, encode_claim(self._run, self._holder)):
+            if self._lease.take():
                 break
-            since = time.monotonic()
         if is_saved:
             self.settle()
-        else:
-            threading.Thread(target=self._renew, name="claim", daemon=True).start()
 
     def check(self) -> None:
         """Before each save. A claim that cannot be read stops none: no save replaces a finished one."""
@@ -100,14 +126,14 @@ class Claim:
             )
 
     def settle(self) -> None:
-        """Once there is a checkpoint."""
-        self._needs_no_renewal.set()
+        """Stop renewing the claim, now that a checkpoint keeps other runs out."""
+        self._is_settled = True
+        self._lease.stop_renewing()
 
     def give_up(self) -> None:
-        """With nothing saved, so that the next run of this name need not wait."""
-        if not self._needs_no_renewal.is_set():
-            self._needs_no_renewal.set()
-            self._rewrite(None)
+        """Free the folder if nothing was saved, so that the next run of this name need not wait."""
+        if not self._is_settled:
+            self._lease.release(_encode(self._run, None))
 
     def _run_that_goes_on(self, claim: StoredClaim | None, resume: str) -> str | None:
         owner = owner_of(self._store)
@@ -117,29 +143,17 @@ class Claim:
             raise another_runs(self._place)
         return self._run or owner
 
-    def _may_be_in_use(self, claim: StoredClaim) -> bool:
-        is_own = claim.holder == self._holder or (self._run is not None and claim.run == self._run)
-        return bool(claim.holder) and not is_own and time.time() - claim.time < _SECONDS_BEYOND_ANY_CLOCK
-
-    def _renew(self) -> None:
-        while not self._needs_no_renewal.wait(_SECONDS_BETWEEN_RENEWALS):
-            self._rewrite(self._holder)
-
-    def _rewrite(self, holder: str | None) -> None:
-        with self._renewing, contextlib.suppress(UserError, OSError):
-            claim = _parse(content := self._store.read(CLAIM))
-            if claim and claim.holder == self._holder:
-                self._store.swap(CLAIM, content, encode_claim(self._run, holder))
+    def _is_anothers(self, claim: StoredClaim) -> bool:
+        is_same_run = self._run is not None and claim.run == self._run
+        return claim.holder not in (None, self._holder) and not is_same_run
 
 
-def encode_claim(run: str | None, holder: str | None) -> bytes:
+def _encode(run: str | None, holder: str | None) -> bytes:
     return json.dumps({"version": _VERSION, "run": run, "holder": holder, "time": time.time()}).encode()
 
 
 def _parse(content: bytes | None) -> StoredClaim | None:
-    refuse_newer(content, _VERSION, f"{CLAIM} in the run's folder")
-    with contextlib.suppress(ValueError, RecursionError):
-        match json.loads(content or b""):
-            case {"run": str() | None as run, "holder": str() | None as holder, "time": float(when)}:
-                return StoredClaim(run, holder, when)
+    match parse_versioned(content, _VERSION, f"{CLAIM} in the run's folder"):
+        case {"run": str() | None as run, "holder": str() | None as holder, "time": float(written_at)}:
+            return StoredClaim(run, holder, written_at)
     return None

@@ -1,13 +1,13 @@
 """The copy of a pod's queue that lies beside the runs' folders, and so outlives the pod."""
 
-import contextlib
 import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainer.spec.errors import FinalError, refuse_newer
+from trainer.spec.errors import FinalError
 from trainer.spec.storage.store import Store
+from trainer.spec.stored import parse_versioned
 
 _VERSION = 1
 
@@ -34,7 +34,7 @@ class QueueEntry:
         """
         verdict, rank = state["verdict"], state["rank"]
         if rank is not None and self._rank is None:
-            refuse_newer(self._store.read(self._name), _VERSION, f"The queue entry {self._name}")
+            _read(self._store, self._name)  # This refuses to replace an entry of a later version.
         if rank is not None and verdict and not (verdict["is_lost"] or state["leaves_deletion"]):
             self._store.remove(self._name)
         elif rank != self._rank:
@@ -48,13 +48,14 @@ def read_entries(store: Store, pod: str, warn: Callable[[str], None]) -> dict[st
     """Each run's id and rank, by its name. An entry that is damaged, or of a later version, is left out."""
     entries = {}
     for name in store.sizes(_folder(pod)):
-        content = store.read(name)
         try:
-            refuse_newer(content, _VERSION, f"The queue entry {name}")
+            match _read(store, name):
+                case {"id": str(run_id), "rank": float(rank)} if math.isfinite(rank):
+                    entries[name.rpartition("/")[2].removesuffix(".json")] = run_id, rank
         except FinalError as error:
             warn(f"warning: {error.with_hint}")
-        with contextlib.suppress(ValueError, RecursionError):
-            match json.loads(content or b""):
-                case {"version": 1, "id": str(run_id), "rank": float(rank)} if math.isfinite(rank):
-                    entries[name.rpartition("/")[2].removesuffix(".json")] = run_id, rank
     return entries
+
+
+def _read(store: Store, name: str) -> dict[str, Any]:
+    return parse_versioned(store.read(name), _VERSION, f"The queue entry {name}")

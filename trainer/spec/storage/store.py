@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,11 +11,12 @@ from typing import Any, NamedTuple, Protocol
 
 from trainer.spec.errors import PassingError, RequestError, WorkError
 from trainer.spec.faults import is_passing, status_of
+from trainer.spec.stored import atomic_file
 
 _CALL_SECONDS = 30
 _RETRY_SECONDS = 8
 _UPLOAD_CHUNK_BYTES = 16 << 20  # Each must get through within a call's time.
-_DRAFT = re.compile(r"\.[0-9a-f]{16}")
+_DRAFT = re.compile(r"\.[0-9a-f]{16}")  # a file that `atomic_file` is writing
 # A pod's account may seldom describe a bucket, so it has only the words of the refusal to go by.
 _ZONAL_REFUSAL = re.compile(r"requires appendable objects|Zonal (buckets|objects) ")
 
@@ -53,18 +53,6 @@ def open_store(place: str, credentials: Callable[[], Any] = lambda: None) -> Sto
     return Bucket(place, credentials) if place.startswith("gs://") else Folder(Path(place))
 
 
-@contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` in one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -76,15 +64,15 @@ class Folder:
             return None
 
     def write(self, name: str, content: bytes) -> None:
-        with _draft_of(self._path / name) as draft:
+        with atomic_file(self._path / name) as draft:
             draft.write_bytes(content)
 
     def upload(self, name: str, path: Path) -> None:
-        with _draft_of(self._path / name) as draft:
+        with atomic_file(self._path / name) as draft:
             shutil.copy(path, draft)
 
     def download(self, name: str, path: Path) -> None:
-        with _draft_of(path) as draft:
+        with atomic_file(path) as draft:
             shutil.copy(self._path / name, draft)
 
     def grow(self, name: str, content: bytes) -> None:
@@ -174,7 +162,7 @@ class Bucket:
             blob.upload_from_file(file, size=os.fstat(file.fileno()).st_size, **self._limits)
 
     def download(self, name: str, path: Path) -> None:
-        with _draft_of(path) as draft, draft.open("wb") as file, self._calling():
+        with atomic_file(path) as draft, draft.open("wb") as file, self._calling():
             self._blob(name).download_to_file(file, **self._limits)
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:

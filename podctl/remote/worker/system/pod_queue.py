@@ -40,21 +40,30 @@ def _tickets() -> list[tuple[float, str, Path]]:
 
 def waiting() -> Iterator[Waiting]:
     for rank, folder, path in _tickets():
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(FileNotFoundError):
             if disk.is_locked(path):
-                facts = json.loads(path.read_bytes())
-                # A ticket of version 1 names one folder, or none.
-                after = [facts["after"]] if isinstance(facts["after"], str) else facts["after"] or []
-                yield Waiting(run=facts["run"], folder=folder, rank=rank, after=after, since=facts["since"])
+                yield _read_ticket(rank, folder, path)
+
+
+def _read_ticket(rank: float, folder: str, path: Path) -> Waiting:
+    """If a live runner's ticket is damaged or of a later version, its name alone keeps the runner's place."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        fields = json.loads(path.read_bytes())
+        if fields["version"] in (1, _VERSION):
+            # A ticket of version 1 names one folder, or none.
+            after = [fields["after"]] if isinstance(fields["after"], str) else fields["after"] or []
+            return Waiting(run=fields["run"], folder=folder, rank=rank, after=after, since=fields["since"])
+    run = folder.rpartition("-")[0]
+    return Waiting(run=run, folder=folder, rank=rank, after=[], since=path.stat().st_mtime)
 
 
 def is_next(folder: str) -> bool:
     """A run lets those pass whose final weights it starts from, wherever it has been moved."""
     if time.time() < (_kept(_PAUSE) or 0):
         return False
-    for each in waiting():
-        if not (each["after"] and any(other["folder"] in each["after"] for other in waiting())):
-            return each["folder"] == folder
+    for run in waiting():
+        if not (run["after"] and any(other["folder"] in run["after"] for other in waiting())):
+            return run["folder"] == folder
     return False
 
 
