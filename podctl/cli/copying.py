@@ -10,7 +10,7 @@ import typer
 
 from podctl.cli.interrupts import treat_termination_as_ctrl_c
 from podctl.cli.options import PodOption, Project, Workers, Zone, choose_pod, choose_workers
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
@@ -137,7 +137,7 @@ def _pull_from_storage(
         for worker in choose_workers(workers, run.latest.workers)
     )
     if count:
-        console.say(f"Copied {count} file{'s' * (count > 1)} from {folder.place}, since the pod is gone.")
+        console.say(f"Copied {counted(count, 'file')} from {folder.place}, since the pod is gone.")
     return bool(count)
 
 

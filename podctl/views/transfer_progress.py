@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from podctl.remote.ranges import fold_workers
 from podctl.remote.transfer.bundle import Delivery
 from podctl.remote.worker.system.text import printable
+from trainer.spec.errors import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -50,9 +51,10 @@ class TransferDisplay:
         private_keys: Sequence[str] = (),
     ) -> None:
         def outcome(delivery: Delivery) -> str:
-            changed = f"{delivery.files_changed}{'' if files is None else f' of {files}'}"
-            plural = "" if (delivery.files_changed if files is None else files) == 1 else "s"
-            return f"{changed} file{plural} changed, {_size(delivery.bytes_sent)} sent."
+            changed = counted(delivery.files_changed, "file")
+            if files is not None:
+                changed = f"{delivery.files_changed:,} of {counted(files, 'file')}"
+            return f"{changed} changed, {_size(delivery.bytes_sent)} sent."
 
         for line in fold_workers({index: outcome(delivery) for index, delivery in deliveries.items()}):
             print(printable(line))

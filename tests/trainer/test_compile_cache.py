@@ -74,9 +74,9 @@ def test_a_step_is_described_by_all_that_it_is_made_from_and_own_code_by_nothing
     assert described(optimizer={"factory": f"{tmp_path}/own.py:make"}) == [None, None]
 
 
-@pytest.mark.parametrize(("name", "keeps_unprefixed"), [(".compiled", False), ("shared", True)])
+@pytest.mark.parametrize("name", [".compiled", "shared"])
 def test_past_its_limit_the_oldest_go_but_never_one_in_use_or_a_file_of_the_users(
-    run, tmp_path, monkeypatch, name, keeps_unprefixed
+    run, tmp_path, monkeypatch, name
 ):
     folder = tmp_path / name
     monkeypatch.setenv("PODCTL_COMPILE_CACHE", str(folder))
@@ -88,11 +88,11 @@ def test_past_its_limit_the_oldest_go_but_never_one_in_use_or_a_file_of_the_user
 
     monkeypatch.setenv("PODCTL_COMPILE_CACHE_GIB", str(1.5 / 1024))
     run(3)
-    assert [(folder / each).exists() for each in names] == [True, keeps_unprefixed, False, True]
+    assert [(folder / each).exists() for each in names] == [True, True, False, True]
 
     monkeypatch.setenv("PODCTL_COMPILE_CACHE_GIB", "0")
     assert [run(4, "four"), run(None, "four"), run(3)] == [(8, False), (8, True), (6, False)]
-    assert len(list(folder.iterdir())) == 2 + keeps_unprefixed
+    assert len(list(folder.iterdir())) == 3
 
 
 @pytest.mark.parametrize("limit", ["4GB", "-1", "nan"])

@@ -5,6 +5,7 @@ JAX's own cache lets each process hit or miss by itself, and CPU collectives the
 
 import contextlib
 import hashlib
+import math
 import os
 import pickle
 import platform
@@ -12,7 +13,7 @@ import re
 import sys
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,14 +27,16 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
-from trainer.runtime.cache_pruning import OWN_FOLDER, PREFIX, prune, size_limit
 from trainer.runtime.cluster import Cluster
-from trainer.spec.errors import summary
+from trainer.spec.errors import RequestError, summary
 from trainer.spec.package import source_digest
 
 Lower = Callable[[], Lowered]
 
 _OF_THE_COMPILER = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_LIMIT_VARIABLE, _DEFAULT_GIB = "PODCTL_COMPILE_CACHE_GIB", 4
+_PREFIX = "podctl-"  # The folder may be the user's, and hold other files.
+_ENTRY = re.compile(rf"{_PREFIX}[0-9a-f]{{64}}")
 
 
 class Compile(Protocol):
@@ -55,8 +58,12 @@ class CompileCache:
     """
 
     def __init__(self, storage: epath.Path, mesh: Mesh, cluster: Cluster, say: Callable[[str], None]) -> None:
-        place = os.environ.get("PODCTL_COMPILE_CACHE") or storage / OWN_FOLDER
-        self._is_off, self._folder, self._limit = place == "off", epath.Path(place).expanduser(), size_limit()
+        place = os.environ.get("PODCTL_COMPILE_CACHE") or storage / ".compiled"
+        self._is_off, self._folder, self._limit = (
+            place == "off",
+            epath.Path(place).expanduser(),
+            _size_limit(),
+        )
         self._devices, self._cluster, self._say = list(mesh.devices.flat), cluster, say
         self._writers: list[threading.Thread] = []
         self._in_use: set[str] = set()
@@ -90,7 +97,7 @@ class CompileCache:
             writer.join()
 
     def _name(self, key: str) -> str:
-        name = PREFIX + hashlib.sha256(f"{self._setting}{key}".encode()).hexdigest()
+        name = _PREFIX + hashlib.sha256(f"{self._setting}{key}".encode()).hexdigest()
         self._in_use.add(name)
         return name
 
@@ -118,9 +125,35 @@ class CompileCache:
             self._folder.mkdir(parents=True, exist_ok=True)
             for name, content in entries.items():
                 (self._folder / name).write_bytes(zlib.compress(content(), 1))
-            prune(self._folder, self._limit, self._in_use)
+            _prune(self._folder, self._limit, self._in_use)
         except Exception as error:
             self._say(f"cannot keep a compiled program in {self._folder}: {summary(error)}")
+
+
+def _size_limit() -> float:
+    """Return the most bytes that the cache may hold."""
+    stated = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GIB
+    with contextlib.suppress(ValueError):
+        if not (math.isnan(gib := float(stated)) or gib < 0):
+            return gib * 2**30
+    raise RequestError(
+        f"{_LIMIT_VARIABLE} should be a number of GiB, not '{stated}'.",
+        hint=f"The default is {_DEFAULT_GIB}.",
+    )
+
+
+def _prune(folder: epath.Path, limit: float, in_use: Collection[str]) -> None:
+    """Remove the entries that were written longest ago."""
+    entries = []
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another run may be pruning too.
+            if _ENTRY.fullmatch(path.name):
+                entries.append((path.stat(), path))
+    excess = sum(stat.length for stat, _ in entries) - limit
+    for stat, path in sorted(entries, key=lambda entry: entry[0].mtime):
+        if excess > 0 and path.name not in in_use:
+            path.unlink(missing_ok=True)
+            excess -= stat.length
 
 
 def _software() -> list[object]:
@@ -131,7 +164,9 @@ def _software() -> list[object]:
 
 def _hardware(mesh: Mesh) -> list[object]:
     first = mesh.devices.flat[0]
-    places = [(each.id, each.device_kind, getattr(each, "coords", None)) for each in mesh.devices.flat]
+    places = [
+        (device.id, device.device_kind, getattr(device, "coords", None)) for device in mesh.devices.flat
+    ]
     return [
         first.client.platform_version,
         mesh.shape_tuple,

@@ -7,13 +7,13 @@ from pathlib import Path
 
 
 def allow_locked_memory() -> None:
-    """It pins host memory for transfers."""
+    """libtpu pins host memory for transfers."""
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
 def hint_for(reason: str) -> str:
-    """For a TPU that did not start."""
+    """Suggest what to do about a TPU that did not start."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if "mmap" in reason and limit != resource.RLIM_INFINITY:
         return (

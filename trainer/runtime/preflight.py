@@ -1,10 +1,11 @@
-"""What every worker checks before anything is compiled."""
+"""Start the accelerators, clean up after libtpu, and read their errors.
+
+The trainer imports this module before it may import JAX.
+"""
 
 from typing import Any
 
-import jax
-
-from trainer.runtime import libtpu
+from trainer.runtime.libtpu import allow_locked_memory, hint_for
 from trainer.spec.errors import WorkError, counted
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
@@ -12,23 +13,27 @@ _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 def choose_platform(platform: str | None) -> None:
     """Call before JAX starts. A platform that is named fails with its own reason, and does not fall back."""
-    libtpu.allow_locked_memory()
+    import jax
+
+    allow_locked_memory()
     if platform:
         jax.config.update("jax_platforms", _JAX_PLATFORMS[platform])
 
 
 def find_devices(platform: str | None, expected: int | None) -> list[Any]:
+    import jax
+
     try:
         devices = jax.devices()
     except RuntimeError as error:
         reason = str(error).partition(" (set JAX_PLATFORMS")[0]
         raise WorkError(
-            f"JAX finds no {(platform or 'usable').upper()} device: {reason}", hint=libtpu.hint_for(reason)
+            f"JAX finds no {(platform or 'usable').upper()} device: {reason}", hint=hint_for(reason)
         ) from None
     if platform and devices[0].platform != platform:
         raise WorkError(
             f"JAX finds no {platform.upper()} device, only {devices[0].platform.upper()}s.",
-            hint=libtpu.hint_for(""),
+            hint=hint_for(""),
         )
     if expected and len(devices) != expected:
         raise WorkError(

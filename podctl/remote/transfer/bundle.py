@@ -130,7 +130,7 @@ class Bundle:
 def send_bundle(
     agent: Agent, bundle: Bundle, report: Callable[[str], None], folder: str | None = None
 ) -> Delivery:
-    """For staging. It goes to a folder that is named after its content, or to a program's `folder`.
+    """Deploy a bundle. It goes to a folder that is named after its content, or to a program's `folder`.
 
     There it replaces nothing that the program has written or changed.
     """

@@ -1,4 +1,4 @@
-"""`push` and `pull`: what their two paths mean."""
+"""`push` and `pull`: what their two paths mean, and how a pull leaves no part of a file behind."""
 
 import functools
 import os

@@ -49,7 +49,7 @@ class Ignored:
             return True
         is_listed = _ignores(self._rules[parent], path, is_folder)
         if is_listed and not self._is_tracked(path):
-            self.left_out.append(path + "/" * is_folder)
+            self.left_out.append(f"{path}/" if is_folder else path)
             return True
         if is_folder:
             own = _rules(self._root / path / ".gitignore", len(path) + 1, "")
@@ -81,19 +81,30 @@ def _depth_in_repository(root: Path) -> int | None:
     return next((depth for depth, folder in way if os.path.exists(folder / ".git")), None)
 
 
-def _tracked_files(folder: Path) -> list[str]:
+class _GitError(Exception):
+    pass
+
+
+def _git(folder: Path, *arguments: str) -> str:
     # A repository's own configuration could otherwise name a program for git to run.
-    command = ["git", "-c", "core.fsmonitor=", "-C", str(folder), "ls-files", "-z"]
+    command = ["git", "-c", "core.fsmonitor=", "-C", str(folder), *arguments]
     try:
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     except FileNotFoundError:
-        cause = "there is no `git` command"
-    else:
-        if not answer.returncode:
-            return os.fsdecode(answer.stdout).split("\0")[:-1]
-        cause = answer.stderr.decode(errors="replace").partition("\n")[0]
-    notify(f"warning: a file in {folder} that .gitignore lists is left out even if git tracks it ({cause}).")
-    return []
+        raise _GitError("there is no `git` command") from None
+    if answer.returncode:
+        raise _GitError(answer.stderr.decode(errors="replace").partition("\n")[0])
+    return os.fsdecode(answer.stdout)
+
+
+def _tracked_files(folder: Path) -> list[str]:
+    try:
+        return _git(folder, "ls-files", "-z").split("\0")[:-1]
+    except _GitError as cause:
+        notify(
+            f"warning: a file in {folder} that .gitignore lists is left out even if git tracks it ({cause})."
+        )
+        return []
 
 
 def _inherited(root: Path) -> list[_Rule]:
@@ -114,13 +125,12 @@ def _inherited(root: Path) -> list[_Rule]:
 
 
 def _global_ignore_file(folder: Path) -> str:
-    usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
-    command = ["git", "-C", str(folder), "config", "--path", "core.excludesFile"]
     try:
-        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    except FileNotFoundError:
-        return usual
-    return usual if answer.returncode else os.fsdecode(answer.stdout).rstrip("\n")
+        return _git(folder, "config", "--path", "core.excludesFile").rstrip("\n")
+    except _GitError:
+        return os.path.join(
+            os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore"
+        )
 
 
 def _rules(path: Path, cut: int, prefix: str) -> Iterator[_Rule]:

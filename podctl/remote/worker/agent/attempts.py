@@ -1,4 +1,4 @@
-"""What the control node can do with one attempt of a run on this worker."""
+"""What the control node can do with the attempts of runs on this worker, and with their queue."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ..files.rotating import RotatingFile
 from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.errors import Refusal
+from ..protocol.facts import QueueFacts
 from ..protocol.orders import Endpoint, Orders, RunnerInput
 from ..protocol.state import RunnerReport, RunnerState
 from ..runner import stop_requests
@@ -35,7 +36,7 @@ reserved_by = implements(calls.reserved_by)(machine.reserved_by)
 
 
 class _Reservation:
-    """One run at a time on a worker. The agent holds the lock while staging, and hands it to the runner."""
+    """One run at a time on a worker. The agent holds the lock until it hands it to the runner."""
 
     def __init__(self) -> None:
         self._held: IO[str] | None = None
@@ -94,7 +95,7 @@ start_runner = implements(calls.start_runner)(_reservation.start_runner)
 
 @implements(calls.log_command)
 def log_command(attempt: str) -> list[str]:
-    return processes.command_for("agent.follow", str(_folder(attempt) / "log"))
+    return processes.command_for("files.rotating", str(_folder(attempt) / "log"))
 
 
 @implements(calls.inspect)
@@ -162,3 +163,13 @@ def discard_runner(attempt: str) -> None:
 def read(attempt: str, name: str, offset: int) -> bytes:
     offset, data = RotatingFile.named(_folder(attempt) / name).read(offset, MAX_BYTES_A_READ)
     return offset.to_bytes(8, "big") + data
+
+
+@implements(calls.list_queue)
+def list_queue() -> QueueFacts:
+    # In this order, so that a run which starts meanwhile is not missed.
+    waiting, holder = list(pod_queue.waiting()), machine.reserved_by()
+    return {"holder": holder, "waiting": waiting}
+
+
+move_in_queue = implements(calls.move_in_queue)(pod_queue.move)

@@ -18,7 +18,7 @@ from ..coordination.coordinator import listen
 from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.facts import HealthFacts, Listening
-from ..system import disk, mounts, probe
+from ..system import disk, probe
 from ..system.machine import ssh_endpoint
 from . import tpu_holders
 
@@ -31,7 +31,7 @@ def examine(address: str | None, token: str) -> HealthFacts:
     root = probe.system_root()
     folders = [folder for folder in (disk.root(), disk.cache(), root / "tmp") if folder.exists()]
     free, fullest = min((shutil.disk_usage(folder).free, str(folder)) for folder in folders)
-    faults = mounts.home_fault(), mounts.unwritable_cache(), mounts.noexec_cache()
+    faults = disk.home_fault(), disk.unwritable_cache(), disk.noexec_cache()
     logs = root / "tmp/tpu_logs"
     return {
         "free_bytes": free,

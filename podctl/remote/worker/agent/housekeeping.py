@@ -66,7 +66,7 @@ def remove_run(folder: str, is_dry: bool) -> Removal | None:
 
 @implements(calls.remove_unused)
 def remove_unused(keeping: list[str], only: list[str] | None, is_dry: bool) -> list[Removal]:
-    # A run of an earlier release, and a tool, hold no lock.
+    # A run of an earlier release, and an operation, hold no lock.
     in_processes = "".join(
         processes.read(pid, name) for pid in processes.all_pids() for name in ("cmdline", "environ")
     )

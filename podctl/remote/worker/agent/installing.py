@@ -1,4 +1,4 @@
-"""Build Python environments, once for each name: the trainer's from the lock, or a program's own."""
+"""Build Python environments with the locked uv: the trainer's from the lock, or a program's own."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any, Iterator, Mapping
 from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.errors import Refusal
-from ..system import disk, mounts
+from ..system import disk
 from ..system.process_tree import MARK, ProcessTree
 from ..system.shell import activated, shell
 from .environment import find_environment, folder_of
@@ -116,7 +116,7 @@ def set_up(
 
 @contextlib.contextmanager
 def _building(name: str, report: calls.Report) -> Iterator[Path]:
-    if fault := mounts.unwritable_cache() or mounts.noexec_cache():
+    if fault := disk.unwritable_cache() or disk.noexec_cache():
         raise fault
     folder = folder_of(name)
     lock_path = folder.with_name(f"{folder.name}.lock")

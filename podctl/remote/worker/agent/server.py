@@ -26,24 +26,22 @@ _HEARTBEAT_SECONDS = 1
 
 # The calls of `protocol/calls.py`, by the module that implements them.
 _CALLS = {
-    "preflight": (
-        *("describe", "tpu_worker_in_metadata", "has_match", "has_checkpoints"),
-        *("leave_marker", "sees_marker", "remove_marker"),
+    "environment": (
+        *("describe", "tpu_worker_in_metadata", "why_it_may_not_delete", "has_match", "has_checkpoints"),
+        *("leave_marker", "sees_marker", "remove_marker", "set_variables", "find_environment", "output_of"),
     ),
-    "rights": ("why_it_may_not_delete",),
     "destinations": ("is_folder", "check_mirror"),
     "transfers": (
         *("plan_mirror", "receive_chunk", "finish_mirror", "kept_by_mirror"),
         *("offer_files", "offer_written", "select_files", "send_chunk"),
+        *("serve_peers", "fetch_from_peer", "leave_chain"),
     ),
-    "chain": ("serve_peers", "fetch_from_peer", "leave_chain"),
-    "environment": ("set_variables", "find_environment", "output_of"),
     "installing": ("build_environment", "build_user_environment", "set_up"),
     "attempts": (
         *("reserve", "reserved_by", "start_runner", "discard_runner", "inspect"),
         *("request_stop", "evict", "request_profile", "forget_profile", "read", "log_command"),
+        *("list_queue", "move_in_queue"),
     ),
-    "queueing": ("list_queue", "move_in_queue"),
     "housekeeping": (
         *("remove_run", "remove_unused", "list_files", "claimed_by", "remove_files"),
         *("is_on_own_disk", "list_outputs", "rescue_outputs"),

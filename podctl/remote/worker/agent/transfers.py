@@ -1,22 +1,31 @@
-"""The agent's end of `push`, `pull` and staging. One transfer at a time."""
+"""The agent's end of `push`, `pull` and deploying. It takes one transfer at a time."""
 
 from __future__ import annotations
 
 import atexit
 import json
 import os
+import time
 import zlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..files import tree
-from ..files.mirror import Mirror, mirror_of
+from ..files.mirror import Mirror, WrongContent, mirror_of
 from ..protocol import calls
-from ..protocol.calls import implements
+from ..protocol.calls import Fetched, Serving, TransferKey, implements
 from ..protocol.errors import Refusal
 from ..system import disk
 
+if TYPE_CHECKING:
+    from ..files.peers import Receiver, Sender
 
-def is_bytecode(path: str, is_folder: bool) -> bool:
+# A Python may lack `ssl`, and an old OpenSSL refuses TLS 1.3 with a ValueError.
+_FAULTS = (ImportError, OSError, ValueError)
+_SECONDS_FOR_A_CALL = 0.5  # Progress and Ctrl-C wait for its end.
+
+
+def _is_bytecode(path: str, is_folder: bool) -> bool:
     return is_folder and os.path.basename(path) == "__pycache__"
 
 
@@ -73,13 +82,10 @@ class _Outbound:
         mirror = mirror_of(folder)
         if not os.path.isdir(mirror.folder):
             raise Refusal("it no longer has that run's folder.")
-        staged, found = (
-            mirror.untouched(),
-            list(tree.walk(mirror.folder, os.listdir(mirror.folder), is_bytecode)),
-        )
-        written = {each.path for each in found if each.kind != tree.FOLDER} - staged
+        entries = list(tree.walk(mirror.folder, os.listdir(mirror.folder), _is_bytecode))
+        written = {entry.path for entry in entries if entry.kind != tree.FOLDER} - mirror.untouched()
         written |= {str(parent) for path in written for parent in Path(path).parents}
-        return self._offered(mirror.folder, [each for each in found if each.path in written])
+        return self._offered(mirror.folder, [entry for entry in entries if entry.path in written])
 
     def _offered(self, folder: str, found: list[tree.Entry]) -> list[tree.Entry]:
         self._folder = folder
@@ -97,14 +103,89 @@ class _Outbound:
         return f"{self._folder}/{path}"
 
 
-inbound, _outbound = _Inbound(), _Outbound()
-atexit.register(inbound.close)
+class _Links:
+    """This worker's links in a chain of workers that pass a transfer on. `transfer/chain.py` arranges them.
 
-plan_mirror = implements(calls.plan_mirror)(inbound.plan)
-receive_chunk = implements(calls.receive_chunk)(inbound.receive)
-finish_mirror = implements(calls.finish_mirror)(inbound.finish)
-kept_by_mirror = implements(calls.kept_by_mirror)(inbound.kept)
+    A fault between workers is returned and not raised, since the transfer can still go on. Most transfers
+    have no chain, so the network's modules are imported late.
+    """
+
+    def __init__(self) -> None:
+        self._sender: Sender | None = None
+        self._receiver: Receiver | None = None
+
+    def serve(self, address: str | None, key: TransferKey) -> Serving:
+        try:
+            from ..files.peers import Sender
+            from ..system.machine import ssh_endpoint
+
+            self._sender = Sender(_inbound.mirror, address or ssh_endpoint()[0], key)
+        except _FAULTS as error:
+            return {"endpoint": None, "fault": f"the sender cannot listen: {_reason(error)}"}
+        return {"endpoint": self._sender.endpoint, "fault": None}
+
+    def fetch(self, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
+        fault = self._connect(endpoint, key) or self._receive()
+        if fault:
+            self._hang_up()
+        return {"received": _inbound.mirror.received, "fault": fault}
+
+    def leave(self) -> None:
+        self._hang_up()
+        if self._sender:
+            self._sender.close()
+        self._sender = None
+
+    def _connect(self, endpoint: tuple[str, int], key: TransferKey) -> str | None:
+        try:
+            from ..files.peers import Receiver
+
+            self._receiver = self._receiver or Receiver(endpoint, key, _inbound.mirror.expected)
+        except _FAULTS as error:
+            return f"the receiver cannot connect: {_reason(error)}"
+        return None
+
+    def _receive(self) -> str | None:
+        assert self._receiver
+        mirror, deadline = _inbound.mirror, time.monotonic() + _SECONDS_FOR_A_CALL
+        while mirror.received < mirror.bytes_needed and time.monotonic() < deadline:
+            try:
+                content = self._receiver.read()
+            except OSError as error:
+                return f"the connection was lost: {_reason(error)}"
+            try:
+                mirror.receive(content)
+            except WrongContent:
+                return "a file came with other content than was listed"
+        return None
+
+    def _hang_up(self) -> None:
+        if self._receiver:
+            self._receiver.close()
+        self._receiver = None
+
+
+def _reason(error: Exception) -> str:
+    import socket
+
+    if isinstance(error, ImportError):
+        return "its python3 has no ssl module"
+    if isinstance(error, socket.timeout):
+        return "no answer"
+    return getattr(error, "strerror", None) or str(error)
+
+
+_inbound, _outbound, _links = _Inbound(), _Outbound(), _Links()
+atexit.register(_inbound.close)
+
+plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
+receive_chunk = implements(calls.receive_chunk)(_inbound.receive)
+finish_mirror = implements(calls.finish_mirror)(_inbound.finish)
+kept_by_mirror = implements(calls.kept_by_mirror)(_inbound.kept)
 offer_files = implements(calls.offer_files)(_outbound.offer)
 offer_written = implements(calls.offer_written)(_outbound.offer_written)
 select_files = implements(calls.select_files)(_outbound.select)
 send_chunk = implements(calls.send_chunk)(_outbound.message)
+serve_peers = implements(calls.serve_peers)(_links.serve)
+fetch_from_peer = implements(calls.fetch_from_peer)(_links.fetch)
+leave_chain = implements(calls.leave_chain)(_links.leave)

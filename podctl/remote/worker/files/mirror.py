@@ -1,6 +1,6 @@
 """The receiving side of a transfer: make a folder hold a tree, asking only for content that is not here.
 
-`push` and staging run this on the workers, and `pull` runs it on the control node. So it trusts no
+`push` and deploying run this on the workers, and `pull` runs it on the control node. So it trusts no
 entry, and never writes through a link. Files that the tree does not name are left alone.
 """
 

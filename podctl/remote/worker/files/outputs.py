@@ -1,4 +1,8 @@
-"""Find what a run has left on this worker's own disk, apart from podctl's own files."""
+"""Find what runs have left only on this worker's own disk, and have it copied to storage.
+
+The copy is made before the pod is deleted or may be preempted. `trainer.uploader.rescue` makes it, since a
+bucket needs libraries.
+"""
 
 from __future__ import annotations
 
@@ -46,9 +50,8 @@ def is_on_own_disk(place: str, workers: int) -> bool:
     if "://" in place:
         return False
     path = Path(place).expanduser().absolute()
-    existing = next(each for each in (path, *path.parents) if each.exists())
     own_devices = os.stat("/").st_dev, Path.home().stat().st_dev
-    return is_in_home(path) or (workers == 1 and existing.stat().st_dev in own_devices)
+    return is_in_home(path) or (workers == 1 and disk.nearest_existing(path).stat().st_dev in own_devices)
 
 
 class RunOnWorker:

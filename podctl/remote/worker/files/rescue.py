@@ -16,7 +16,8 @@ from typing import Callable
 from ..protocol.errors import Refusal
 from ..protocol.facts import RunOutputs
 from ..system import disk
-from . import outputs, records, removal
+from . import records, removal
+from .outputs import COPIED, RunOnWorker, files_at, is_on_own_disk, runs_on_worker, written_in_home
 from .secrets import is_secret_file
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 def list_outputs(worker: int, workers: int, only: str | None = None) -> list[RunOutputs]:
     """For every run, or the one whose folder has this name. Files that were copied before are left out."""
-    runs = [run for run in outputs.runs_on_worker() if only in (None, run.folder.name)]
+    runs = [run for run in runs_on_worker() if only in (None, run.folder.name)]
     return [_outputs_of(run, worker, workers) for run in runs]
 
 
@@ -41,7 +42,7 @@ def rescue(
     answer = _run(command, json.dumps(runs), meanwhile)
     for run, copied in zip(runs, signatures):
         if copied:
-            note = disk.root() / "runs" / f"{run['name']}-{run['id']}" / outputs.COPIED
+            note = disk.root() / "runs" / f"{run['name']}-{run['id']}" / COPIED
             before = records.load(str(note)).get("digests", {})
             records.save(str(note), {"digests": {**before, **copied}})
     return json.loads(answer)
@@ -64,20 +65,20 @@ def _run(command: list[str], request: str, meanwhile: Callable[[], object]) -> s
     return output
 
 
-def _outputs_of(run: outputs.RunOnWorker, worker: int, workers: int) -> RunOutputs:
-    own_places = [place for place in run.places if outputs.is_on_own_disk(place, workers)]
+def _outputs_of(run: RunOnWorker, worker: int, workers: int) -> RunOutputs:
+    own_places = [place for place in run.places if is_on_own_disk(place, workers)]
     files = {}
     # Its checkpoints keep their names, so that the copy can be resumed.
     for folder in (Path(place).expanduser() for place in own_places):
         prefix = "" if workers == 1 else f"files/worker-{worker}/{folder.name}/"
         files.update({prefix + name: folder / name for name in removal.files_below(folder)})
-    loose = [*run.written(), *outputs.written_in_home(run)]
+    loose = [*run.written(), *written_in_home(run)]
     for export in run.exports:
-        if outputs.is_on_own_disk(export, 1) and not any(export.startswith(f"{at}/") for at in run.places):
-            loose += outputs.files_at(Path(export).expanduser())
+        if is_on_own_disk(export, 1) and not any(export.startswith(f"{at}/") for at in run.places):
+            loose += files_at(Path(export).expanduser())
     listed = set(files.values())
     files.update({f"files/worker-{worker}/{name}": path for name, path in loose if path not in listed})
-    copied = records.load(str(run.folder / outputs.COPIED)).get("digests", {})
+    copied = records.load(str(run.folder / COPIED)).get("digests", {})
     return RunOutputs(
         name=run.name,
         id=run.id,

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
+import sys
+import time
 from pathlib import Path
 
 LOG_PART_BYTES = 8 << 20
 LOG_PARTS = 8
+_TAIL_BYTES = 1 << 16
 
 
 class RotatingFile:
@@ -37,14 +41,11 @@ class RotatingFile:
         """At an offset and not appended, so that two commands can make the same copy at once."""
         while data:
             parts = self._parts()
-            start = next(
-                (
-                    start
-                    for start, end in parts
-                    if start <= offset <= end and offset < start + self._part_bytes
-                ),
-                offset,
+            # A part takes the data if the offset is within it or at its end, and it is not yet full.
+            fitting = (
+                start for start, end in parts if start <= offset <= min(end, start + self._part_bytes - 1)
             )
+            start = next(fitting, offset)
             descriptor = os.open(self._part(start), os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 written = os.pwrite(descriptor, data[: start + self._part_bytes - offset], offset - start)
@@ -69,3 +70,24 @@ class RotatingFile:
             with contextlib.suppress(FileNotFoundError):
                 parts.append((start, start + self._part(start).stat().st_size))
         return parts
+
+
+def main() -> None:
+    """Print the end of a log and then whatever is added, as plain text. `attach --logs` runs this."""
+    from ..system.text import printable
+
+    path, decoder = Path(sys.argv[-1]), codecs.getincrementaldecoder("utf-8")("replace")
+    if not path.parent.exists():
+        sys.exit("This worker has no log of that run.")
+    log = RotatingFile(path)
+    offset, data = log.read(max(0, log.end() - _TAIL_BYTES), _TAIL_BYTES)
+    if offset:
+        offset += data.find(b"\n") + 1
+    with contextlib.suppress(KeyboardInterrupt, OSError):
+        while True:
+            offset, data = log.read(offset, _TAIL_BYTES)
+            offset += len(data)
+            # A carriage return only redraws a progress bar, within this pane.
+            print("\r".join(map(printable, decoder.decode(data).split("\r"))), end="", flush=True)
+            if not data:
+                time.sleep(0.2)

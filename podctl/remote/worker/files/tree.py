@@ -134,9 +134,8 @@ class Stream:
             try:
                 with open(path, "rb") as file:
                     file.seek(start - (self._ends[index] - size))
-                    parts.append(
-                        file.read(wanted).ljust(wanted, b"\0")
-                    )  # If it shrank, its digest will tell.
+                    # If the file shrank, its digest will tell.
+                    parts.append(file.read(wanted).ljust(wanted, b"\0"))
             except OSError as error:
                 raise unreadable(path, error) from None
             start += wanted

@@ -1,4 +1,7 @@
-"""Where podctl keeps things on a worker, and the locks and writes that keep them consistent."""
+"""podctl's folders on a worker: where they are, whether they are usable, and how files change safely.
+
+The control node uses the locks and the removals for its own disk too.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,10 @@ import fcntl
 import os
 from pathlib import Path
 from typing import IO
+
+from ..protocol.errors import Refusal
+
+_MOVE_THE_CACHE = "set PODCTL_CACHE in the worker's login environment to a folder on another disk"
 
 _kept: dict[Path, int] = {}
 
@@ -21,6 +28,7 @@ def cache() -> Path:
 
 
 def write_atomically(path: Path | str, content: bytes, mode: int = 0o600) -> None:
+    """This is the worker's form of `trainer.spec.stored.atomic_file`, which it cannot import."""
     temporary = Path(path).with_name(f".{os.urandom(8).hex()}")  # `tempfile` is slow to import
     temporary.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -75,3 +83,46 @@ def kept_descriptors() -> list[int]:
 
 def use_lock(folder: Path) -> Path:
     return folder.parent.parent / "in-use" / folder.name
+
+
+def home_fault() -> Refusal | None:
+    return _unwritable(root(), "make ~/.podctl a link to a folder on another disk")
+
+
+def unwritable_cache() -> Refusal | None:
+    return _unwritable(cache(), _MOVE_THE_CACHE)
+
+
+def noexec_cache() -> Refusal | None:
+    folder = nearest_existing(cache())
+    if not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):  # macOS has no such flag.
+        return None
+    return Refusal(
+        f"the cache {cache()} is on a noexec mount, so the uv and Python in it cannot run.",
+        f"Run `sudo mount -o remount,exec {_mount_point(folder)}` there, or {_MOVE_THE_CACHE}.",
+    )
+
+
+def _unwritable(wanted: Path, other_fix: str) -> Refusal | None:
+    folder = nearest_existing(wanted)
+    if os.statvfs(folder).f_flag & os.ST_RDONLY:
+        cause, fix = "it is on a read-only mount", f"sudo mount -o remount,rw {_mount_point(folder)}"
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        cause = f"{folder} is read-only for this user"
+        is_ours = folder.stat().st_uid == os.getuid()
+        fix = f"chmod u+wx {folder}" if is_ours else f"sudo chown $USER {folder}"
+    else:
+        return None
+    return Refusal(f"cannot write to {wanted}: {cause}.", f"Run `{fix}` there, or {other_fix}.")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.exists(place)).resolve()
+
+
+def _mount_point(folder: Path) -> Path:
+    """`ismount` misses a folder that is bound from the same disk, which may have flags of its own."""
+    flags = os.statvfs(folder).f_flag
+    while not os.path.ismount(folder) and os.statvfs(folder.parent).f_flag == flags:
+        folder = folder.parent
+    return folder

@@ -1,4 +1,7 @@
-"""This worker among those that may share its home, and the lock by which one run at a time has it."""
+"""This worker's machine: its name, hardware and free space, and the lock that gives it to one run.
+
+Nothing here opens the accelerator. Several workers may share one home.
+"""
 
 from __future__ import annotations
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -57,7 +54,7 @@ def read_setting(path: Path) -> str:
 
 
 def count_gpus() -> int:
-    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, len([name for name in visible.split(",") if name]))
 
@@ -66,6 +63,9 @@ def find_pythons(versions: list[str]) -> dict[str, str]:
     own = f"{sys.version_info[0]}.{sys.version_info[1]}"
     if own in versions:
         return {own: sys.executable}
+    import shutil
+    import subprocess  # Transfers import this module too, and need neither.
+
     paths = {version: shutil.which(f"python{version}") for version in versions}
     # Version managers leave stubs on the path for Pythons that are not switched on.
     return {

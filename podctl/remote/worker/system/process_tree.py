@@ -1,4 +1,4 @@
-"""Every process that a command has started, whichever group or session it has since moved to."""
+"""Start a user's commands, and track every process that they start, in any group or session."""
 
 from __future__ import annotations
 

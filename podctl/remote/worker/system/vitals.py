@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..protocol.state import Vitals
+if TYPE_CHECKING:
+    from ..protocol.state import Vitals
 
 _FULL_BYTES = 1 << 16
 
