@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import signal
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -51,6 +49,8 @@ class _Reservation:
         return None
 
     def start_runner(self, attempt: str, files: dict[str, str], orders: Orders) -> Endpoint:
+        import subprocess  # This is slow to import, and `status` and `queue` do without it.
+
         folder = _folder(attempt)
         folder.mkdir(parents=True)
         for name, text in files.items():
@@ -144,7 +144,7 @@ def request_profile(attempt: str, name: str, steps: int) -> str:
 @implements(calls.forget_profile)
 def forget_profile(attempt: str, name: str) -> None:
     (_folder(attempt) / "profile.json").unlink(missing_ok=True)
-    shutil.rmtree(_folder(attempt) / "profiles" / name, ignore_errors=True)
+    _remove(_folder(attempt) / "profiles" / name)
 
 
 @implements(calls.discard_runner)
@@ -156,6 +156,12 @@ def discard_runner(attempt: str) -> None:
         if time.monotonic() > deadline:
             raise Refusal("its runner did not end.")
         time.sleep(0.05)
+    _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    import shutil  # This is slow to import too.
+
     shutil.rmtree(folder, ignore_errors=True)
 
 
