@@ -68,8 +68,8 @@ def exclusively(path: Path) -> Iterator[None]:
 
 
 class DamagedFile(WorkError):
-    def __init__(self, place: Path | str, fix: str) -> None:
-        super().__init__(f"{place} is damaged.", hint=fix)
+    def __init__(self, place: Path | str, fix: str | None, message: str | None = None) -> None:
+        super().__init__(message or f"{place} is damaged.", hint=fix)
 
     def warn(self) -> None:
         """For a command that goes on without it."""

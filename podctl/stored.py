@@ -1,6 +1,5 @@
 """The versioned JSON files in the state folder. Apart from `home`, since pydantic is slow to import."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import ClassVar, Self
@@ -9,7 +8,7 @@ from pydantic import BaseModel
 
 from podctl.home import DamagedFile, write_private
 from trainer.spec.errors import WorkError
-from trainer.spec.stored import parse_versioned
+from trainer.spec.stored import check_version
 
 
 class Stored(BaseModel):
@@ -27,10 +26,18 @@ class Stored(BaseModel):
 
     @classmethod
     def decode(cls, content: bytes, place: Path | str) -> Self:
-        fields = parse_versioned(content, cls.VERSION, str(place), released=cls.RELEASED, error=WorkError)
-        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-            if fields and (stored := cls.model_validate(fields)).is_valid():
+        try:
+            fields = json.loads(content)
+            check_version(fields["version"], cls.VERSION, str(place), released=cls.RELEASED, error=WorkError)
+            if (stored := cls.model_validate(fields)).is_valid():
                 return stored
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        except WorkError as error:
+            if fields["version"] > cls.VERSION:
+                raise
+            # No upgrade will open it, so commands go on without it as they do after damage.
+            raise DamagedFile(place, error.hint, error.message) from None
         raise DamagedFile(place, cls.FIX)
 
     def is_valid(self) -> bool:

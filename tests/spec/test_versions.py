@@ -26,7 +26,9 @@ def decode(version):
 
 def test_only_the_current_version_and_released_ones_open():
     assert decode(2) == decode(4) == Note()
-    with pytest.raises(WorkError, match=r"note\.json has format version 3, which no release of podctl wrote"):
+    with pytest.raises(
+        DamagedFile, match=r"note\.json has format version 3, which no release of podctl wrote"
+    ):
         decode(3)
     with pytest.raises(WorkError, match=r"note\.json was written by a newer podctl"):
         decode(5)

@@ -55,8 +55,9 @@ def check_version(
         raise error(f"{name} was written by a newer podctl.", hint="Upgrade podctl.")
     if version != current and version not in released:
         raise error(
-            f"{name} has format version {version}, which no release of podctl wrote.",
-            hint="Open it with the development version of podctl that wrote it.",
+            f"{name} has format version {version}, which no release of podctl wrote. "
+            "It comes from a development version or is damaged.",
+            hint="Open it with the podctl that wrote it, or move it away.",
         )
 
 
