@@ -1,10 +1,9 @@
 """`pod create`."""
 
-import enum
 import functools
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,13 +18,10 @@ from podctl.cli.pods import (
     User,
     access_settings,
 )
+from trainer.spec.errors import counted
 
-_CAPACITY, _MACHINES = "Capacity (default: on demand)", "The machines"
-
-
-class Api(enum.StrEnum):
-    CLOUD = "cloud"
-    COMPUTE = "compute"
+_capacity_option = functools.partial(typer.Option, rich_help_panel="Capacity (default: on demand)")
+_machine_option = functools.partial(typer.Option, rich_help_panel="The machines")
 
 
 def create(
@@ -43,49 +39,34 @@ def create(
         str | None, typer.Option(metavar="ID", help="Create it in this project. Default: gcloud's.")
     ] = None,
     api: Annotated[
-        Api | None,
+        Literal["cloud", "compute"] | None,
         typer.Option(
             help="Use the Cloud TPU API or Compute Engine. Default: cloud, if it offers the accelerator."
         ),
     ] = None,
     spot: Annotated[
-        bool,
-        typer.Option(
-            "--spot", help="Use spot capacity, which may be preempted at any time.", rich_help_panel=_CAPACITY
-        ),
+        bool, _capacity_option("--spot", help="Use spot capacity, which may be preempted at any time.")
     ] = False,
     flex_start: Annotated[
         bool,
-        typer.Option(
-            "--flex-start",
-            help="Queue in Compute Engine for discounted capacity, which lasts up to 7 days.",
-            rich_help_panel=_CAPACITY,
+        _capacity_option(
+            "--flex-start", help="Queue in Compute Engine for discounted capacity, which lasts up to 7 days."
         ),
     ] = False,
     max_run_hours: Annotated[
         int | None,
-        typer.Option(
-            min=1,
-            max=168,
-            metavar="N",
-            help="Give up a flex-start pod after N hours. Default: 168.",
-            rich_help_panel=_CAPACITY,
+        _capacity_option(
+            min=1, max=168, metavar="N", help="Give up a flex-start pod after N hours. Default: 168."
         ),
     ] = None,
     reserved: Annotated[
         bool,
-        typer.Option(
-            "--reserved",
-            help="Use any of the project's reservations (Cloud TPU API only).",
-            rich_help_panel=_CAPACITY,
-        ),
+        _capacity_option("--reserved", help="Use any of the project's reservations (Cloud TPU API only)."),
     ] = False,
     reservation: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Use this reservation. For another project's, give its whole resource name.",
-            rich_help_panel=_CAPACITY,
+        _capacity_option(
+            metavar="NAME", help="Use this reservation. For another project's, give its whole resource name."
         ),
     ] = None,
     slices: Annotated[
@@ -94,50 +75,33 @@ def create(
     ] = None,
     runtime_version: Annotated[
         str | None,
-        typer.Option(
+        _machine_option(
             "--runtime-version",
             "--image",
             metavar="IMAGE",
             help="Boot this image. Default: Google's for the accelerator.",
-            rich_help_panel=_MACHINES,
         ),
     ] = None,
     disk_size: Annotated[
         int | None,
-        typer.Option(
-            min=10,
-            max=65536,
-            metavar="GIB",
-            help="Size each boot disk (Compute Engine only). Default: 200.",
-            rich_help_panel=_MACHINES,
+        _machine_option(
+            min=10, max=65536, metavar="GIB", help="Size each boot disk (Compute Engine only). Default: 200."
         ),
     ] = None,
     service_account: Annotated[
         str | None,
-        typer.Option(
-            metavar="EMAIL",
-            help="Let the workers act as this account. Default: the project's.",
-            rich_help_panel=_MACHINES,
-        ),
+        _machine_option(metavar="EMAIL", help="Let the workers act as this account. Default: the project's."),
     ] = None,
     network: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="Join this network. Default: the project's.", rich_help_panel=_MACHINES
-        ),
+        str | None, _machine_option(metavar="NAME", help="Join this network. Default: the project's.")
     ] = None,
     subnetwork: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="Join this subnetwork. Default: the network's.", rich_help_panel=_MACHINES
-        ),
+        str | None, _machine_option(metavar="NAME", help="Join this subnetwork. Default: the network's.")
     ] = None,
     startup_script: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Run this script (up to 256 KiB) as root on each worker when it boots.",
-            rich_help_panel=_MACHINES,
+        _machine_option(
+            metavar="FILE", help="Run this script (up to 256 KiB) as root on each worker when it boots."
         ),
     ] = None,
     storage: Storage = None,
@@ -164,28 +128,27 @@ def create(
         podctl pod create my-v6e --accelerator v6e-16 --zone us-east1-d --spot
     """
     from podctl.pods import creation
+    from podctl.pods.gcp.settings import ANY_RESERVATION
     from podctl.views import console
     from podctl.views.launch_progress import LaunchDisplay
 
-    options = creation.OrderOptions(
-        accelerator=accelerator,
-        api=api and api.value,
-        spot=spot,
-        flex_start=flex_start,
-        max_run_hours=max_run_hours,
-        reserved=reserved,
-        reservation=reservation,
-        slices=slices,
-        runtime_version=runtime_version,
-        disk_gib=disk_size,
-        service_account=service_account,
-        network=network,
-        subnetwork=subnetwork,
-        startup_script=startup_script,
-        internal_ip=internal_ip,
-    )
     access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
-    pod, order = creation.plan_order(pod_ref(name, zone, project), access, options)
+    options = {
+        "accelerator": accelerator,
+        "spot": spot or None,
+        "flex_start": flex_start or None,
+        "max_run_hours": max_run_hours,
+        "reservation": reservation or (ANY_RESERVATION if reserved else None),
+        "slices": slices,
+        "runtime_version": runtime_version,
+        "disk_gib": disk_size,
+        "service_account": service_account,
+        "network": network,
+        "subnetwork": subnetwork,
+        "startup_script": startup_script and creation.read_script(startup_script),
+        "external_ips": None if internal_ip is None else not internal_ip,
+    }
+    pod, order = creation.plan_order(pod_ref(name, zone, project), access, api, options)
     later = f"`podctl launch --pod {name}` waits for it, and `podctl pod delete {name}` withdraws it."
     with closing(LaunchDisplay()) as display:
         try:
@@ -194,4 +157,4 @@ def create(
         except KeyboardInterrupt:
             display.say(f"{name} stays in the queue, if it got there. {later}")
             raise typer.Exit(DETACHED) from None
-    console.say(later if detach else f"{name} is ready, with {pod.size} worker{'s' if pod.size > 1 else ''}.")
+    console.say(later if detach else f"{name} is ready, with {counted(pod.size, 'worker')}.")

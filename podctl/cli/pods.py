@@ -8,60 +8,49 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from podctl.cli.options import AsJson, PodName, Project, Yes, Zone, pod_ref
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
 
-_LOGIN = "Logging in"
+_login_option = functools.partial(typer.Option, rich_help_panel="Logging in")
 
 Identity = Annotated[
     Path | None,
-    typer.Option(
-        metavar="KEY",
-        help="Log in with this private key. Default: the keys that ssh would use, or gcloud's.",
-        rich_help_panel=_LOGIN,
+    _login_option(
+        metavar="KEY", help="Log in with this private key. Default: the keys that ssh would use, or gcloud's."
     ),
 ]
 SshConfig = Annotated[
     Path | None,
-    typer.Option(
+    _login_option(
         metavar="FILE",
         help="Read this ssh configuration. Default: $PODCTL_SSH_CONFIG, or else ~/.ssh/config.",
-        rich_help_panel=_LOGIN,
     ),
 ]
 Storage = Annotated[
     str | None, typer.Option(metavar="DIR", help="Save checkpoints in this bucket or shared folder.")
 ]
-Jump = Annotated[
-    str | None,
-    typer.Option(metavar="HOST", help="Go through this jump host, as ssh -J does.", rich_help_panel=_LOGIN),
-]
+Jump = Annotated[str | None, _login_option(metavar="HOST", help="Go through this jump host, as ssh -J does.")]
 User = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="Log in to a TPU as this user. Default: gcloud's.", rich_help_panel=_LOGIN
-    ),
+    str | None, _login_option(metavar="NAME", help="Log in to a TPU as this user. Default: gcloud's.")
 ]
 InternalIp = Annotated[
     bool | None,
-    typer.Option(
+    _login_option(
         "--internal-ip/--external-ip",
         help="Reach a TPU at these addresses. Default: external, if it has them. A pod that is "
         "created with --internal-ip gets no external ones, and needs Private Google Access and "
         "a Cloud NAT.",
-        rich_help_panel=_LOGIN,
     ),
 ]
 Iap = Annotated[
     bool,
-    typer.Option(
+    _login_option(
         "--tunnel-through-iap",
         "--iap",
         help="Reach a TPU through IAP. This needs gcloud, guest attributes, a firewall rule that "
         "admits IAP, and roles/iap.tunnelResourceAccessor.",
-        rich_help_panel=_LOGIN,
     ),
 ]
 
@@ -75,7 +64,7 @@ def access_settings(
     internal_ip: bool | None,
     iap: bool,
 ) -> dict[str, Any]:
-    from podctl.pods.ssh_config.host_names import parse_host
+    from podctl.pods.host_names import parse_host
     from podctl.runs.jobs.storage import normalize_storage
 
     if (jump and iap) or ((jump or iap) and internal_ip is False):
@@ -136,8 +125,8 @@ def add(
     Each host is resolved with `ssh -G`, so your aliases, Include, Match, ProxyJump, ProxyCommand,
     IdentityFile, CertificateFile, IdentityAgent, IdentitiesOnly, SecurityKeyProvider, PKCS11Provider and
     ForwardAgent apply. podctl logs in by keys alone, and never asks for a passphrase: put such a key in your
-    agent. For `watch --detach`, put a smart card there too. A forwarded agent serves commands and installs,
-    but a run outlives it.
+    SSH agent. For `watch --detach`, put a smart card there too. A forwarded SSH agent serves commands and
+    installs, but a run outlives it.
 
     A host key is pinned at first contact, unless your known_hosts holds a different one. Without --hosts, the
     command changes how a TPU in Google Cloud is reached, or its storage.
@@ -146,10 +135,9 @@ def add(
         podctl pod add lab --hosts 'me@node[00-15]' --storage /mnt/shared/runs
         podctl pod add my-v6e --iap
     """
-    from podctl.pods.hosts.kind import add_host_list
-    from podctl.pods.hosts.pod import HostListSettings
+    from podctl.pods.host_names import expand_hosts
+    from podctl.pods.hosts.pod import HostListSettings, add_host_list
     from podctl.pods.registry import find_pod
-    from podctl.pods.ssh_config.host_names import expand_hosts
     from podctl.views import console
     from trainer.spec.accelerators import parse_accelerator
 
@@ -175,7 +163,7 @@ def add(
             **access,
         )
         size = add_host_list(name, settings).size
-    console.say(f"Added {name}, with {size} worker{'s' if size > 1 else ''}.")
+    console.say(f"Added {name}, with {counted(size, 'worker')}.")
 
 
 def ls(
@@ -325,9 +313,9 @@ def accelerators(
     from trainer.spec.accelerators import canonical_hardware_name, parse_accelerator, usual_accelerators
 
     name = name and canonical_hardware_name(name)
-    chosen = [each for each in usual_accelerators() if name in (None, "tpu", each.family.name)]
+    chosen = [tpu for tpu in usual_accelerators() if name in (None, "tpu", tpu.family.name)]
     chosen = chosen or [parse_accelerator(str(name))]
     if as_json:
-        console.print_json([each.summary() for each in chosen])
+        console.print_json([tpu.summary() for tpu in chosen])
     else:
         console.show(accelerators_view(chosen))

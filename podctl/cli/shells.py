@@ -22,7 +22,7 @@ from podctl.cli.options import (
     choose_workers,
     pod_ref,
 )
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import RequestError, WorkError, counted
 
 if TYPE_CHECKING:
     from podctl.pods.pod import Pod
@@ -168,7 +168,7 @@ def attach(
         name = canonical_name(pod_ref(name, may_guess=False).name)
         subset = None if workers is None else choose_workers(workers, 1 << 16)
         count = Shells(tmux, name, subset, {} if logs else None).kill(all_of_the_pods=not (subset or logs))
-        console.say(f"Ended {count} tmux session{'' if count == 1 else 's'} of {name}.")
+        console.say(f"Ended {counted(count, 'tmux session')} of {name}.")
         return
     target = choose_pod(name or _pod_of(run), place or zone, project)
     folders = _log_folders(target, run) if logs else None
@@ -177,7 +177,7 @@ def attach(
     shells = Shells(tmux, target.name, None if len(chosen) == len(everyone) else chosen, folders)
     outcomes = shells.open(everyone, chosen, tmux.client_size() or shutil.get_terminal_size())
     if detach or not console.is_interactive():
-        console.say(f"The tmux session {shells.name} has {len(chosen)} pane{'s' if len(chosen) > 1 else ''}.")
+        console.say(f"The tmux session {shells.name} has {counted(len(chosen), 'pane')}.")
         outcomes.require_all()
         return
     _warn(outcomes)

@@ -1,16 +1,15 @@
 """`pod create`: from what the user gave, and what was ordered last time, to a pod in one of Google's APIs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS
-from podctl.pods.gcp.kind import GoogleKind, Report
-from podctl.pods.gcp.pod import CLOUD_NAME, GooglePod
+from podctl.pods.gcp.kind import GcpKind, ReportState
+from podctl.pods.gcp.pod import CLOUD_NAME, GcpPod
 from podctl.pods.gcp.refusals import Refused
-from podctl.pods.gcp.settings import ANY_RESERVATION, GoogleSettings, Order
+from podctl.pods.gcp.settings import GcpSettings, Order
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import kind_named
 from podctl.pods.settings import check_pod_name, stored_kind
@@ -19,39 +18,20 @@ from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
 _MAX_SCRIPT_BYTES = 256 << 10  # Google's limit for one metadata value
-_CLOUD, _COMPUTE = CLOUD_KINDS
-
-
-@dataclass(frozen=True)
-class OrderOptions:
-    """None for what was not given."""
-
-    accelerator: str | None
-    api: str | None
-    spot: bool
-    flex_start: bool
-    max_run_hours: int | None
-    reserved: bool
-    reservation: str | None
-    slices: int | None
-    runtime_version: str | None
-    disk_gib: int | None
-    service_account: str | None
-    network: str | None
-    subnetwork: str | None
-    startup_script: Path | None
-    internal_ip: bool | None
+_TPU_API, _COMPUTE_ENGINE = CLOUD_KINDS
 
 
 def plan_order(
-    named: PodRef, access: Mapping[str, Any], options: OrderOptions
-) -> tuple[GooglePod[Any], Order]:
-    stored = GoogleSettings.of(check_pod_name(named.name))
+    named: PodRef, access: Mapping[str, Any], api: str | None, options: Mapping[str, Any]
+) -> tuple[GcpPod[Any, Any], Order]:
+    """`options` has fields of an `Order`, with None for each that the user did not give."""
+    accelerator = options["accelerator"] and parse_accelerator(options["accelerator"]).name
+    stored = GcpSettings.of(check_pod_name(named.name))
     last = stored.order if stored else None  # in any project
-    kind = _kind(options.api or _default_api(options.accelerator, stored))
+    kind = _kind(api or _default_api(accelerator, stored))
     pod = kind.pod_class.named(named)
     pod.change_access(access)
-    if not options.accelerator and not last:
+    if not accelerator and not last:
         raise RequestError(
             "Say which accelerator.", hint="Such as --accelerator v4-64; see `podctl pod accelerators`."
         )
@@ -64,14 +44,17 @@ def plan_order(
             f"'{pod.name}' cannot be the name of a Cloud TPU.",
             hint="Use small letters, digits and '-', starting with a letter.",
         )
-    if stored and last and not options.accelerator:
+    if stored and last and not accelerator:
         fields = last.model_dump(exclude={"runtime_version", "disk_gib"} if stored.kind != pod.KIND else None)
     else:
         # Like the way in, having no external addresses lasts from one order to the next.
         route = pod.settings.route
         is_private = route == "internal" or (route == "iap" and last is not None and not last.external_ips)
         fields = {"external_ips": not is_private}
-    order = Order.model_validate(fields | _capacity(options) | _given(options))
+    given = {**options, "accelerator": accelerator}
+    if _names_capacity(options):  # It takes the place of the last order's.
+        fields |= {"spot": False, "flex_start": False, "reservation": None, "max_run_hours": None}
+    order = Order.model_validate(fields | {key: value for key, value in given.items() if value is not None})
     if order.max_run_hours and not order.flex_start:
         raise RequestError("--max-run-hours needs --flex-start.", hint="Add that, or leave it out.")
     kind.check_order(order)
@@ -81,7 +64,7 @@ def plan_order(
 
 
 def create(
-    pod: GooglePod[Any], order: Order, report: Report, say: Callable[[str], None], *, waits: bool
+    pod: GcpPod[Any, Any], order: Order, report: ReportState, say: Callable[[str], None], *, waits: bool
 ) -> None:
     def on_queued() -> None:
         pod.remember_as_last()
@@ -91,51 +74,32 @@ def create(
     _kind(pod.KIND).create(pod, order, report, on_queued, waits=waits)
 
 
-def _kind(name: str) -> GoogleKind[GooglePod[Any], Any]:
-    return cast(GoogleKind[GooglePod[Any], Any], kind_named(name))
+def _kind(name: str) -> GcpKind[GcpPod[Any, Any], Any]:
+    return cast(GcpKind[GcpPod[Any, Any], Any], kind_named(name))
 
 
-def _default_api(accelerator: str | None, stored: GoogleSettings | None) -> str:
+def _default_api(accelerator: str | None, stored: GcpSettings | None) -> str:
     if accelerator:
-        return _CLOUD if parse_accelerator(accelerator).family.runtime_version else _COMPUTE
-    return _COMPUTE if stored and stored.kind == _COMPUTE else _CLOUD
+        return _TPU_API if parse_accelerator(accelerator).family.runtime_version else _COMPUTE_ENGINE
+    return _COMPUTE_ENGINE if stored and stored.kind == _COMPUTE_ENGINE else _TPU_API
 
 
-def _capacity(options: OrderOptions) -> dict[str, Any]:
-    """One that is named takes the place of the last order's."""
-    reservation = options.reservation or (ANY_RESERVATION if options.reserved else None)
-    if (options.spot or options.flex_start) and reservation:
-        raise RequestError(
-            f"A {'spot' if options.spot else 'flex-start'} pod cannot use a reservation.",
-            hint="Choose one of the two.",
-        )
-    if options.spot and options.flex_start:
-        raise RequestError("A pod cannot be both spot and flex-start.", hint="Choose one of the two.")
-    terms = {"spot": options.spot, "flex_start": options.flex_start, "reservation": reservation}
-    return {**terms, "max_run_hours": None} if any(terms.values()) else {}
+def _names_capacity(options: Mapping[str, Any]) -> bool:
+    """Return whether the options choose a kind of capacity. Refuse if they choose two."""
+    spot, flex_start, reservation = options["spot"], options["flex_start"], options["reservation"]
+    hint = "Choose one of the two."
+    if (spot or flex_start) and reservation:
+        raise RequestError(f"A {'spot' if spot else 'flex-start'} pod cannot use a reservation.", hint=hint)
+    if spot and flex_start:
+        raise RequestError("A pod cannot be both spot and flex-start.", hint=hint)
+    return bool(spot or flex_start or reservation)
 
 
-def _given(options: OrderOptions) -> dict[str, Any]:
-    given = {
-        "accelerator": options.accelerator and parse_accelerator(options.accelerator).name,
-        "max_run_hours": options.max_run_hours,
-        "slices": options.slices,
-        "runtime_version": options.runtime_version,
-        "disk_gib": options.disk_gib,
-        "service_account": options.service_account,
-        "network": options.network,
-        "subnetwork": options.subnetwork,
-        "startup_script": options.startup_script and _read_script(options.startup_script),
-        "external_ips": None if options.internal_ip is None else not options.internal_ip,
-    }
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _refuse_namesake_in_other_api(pod: GooglePod[Any]) -> None:
+def _refuse_namesake_in_other_api(pod: GcpPod[Any, Any]) -> None:
     """`--pod NAME` would find only one of the two, and the other would bill unseen."""
-    if pod.KIND == _CLOUD and stored_kind(pod.name) != _COMPUTE:
+    if pod.KIND == _TPU_API and stored_kind(pod.name) != _COMPUTE_ENGINE:
         return
-    other = _kind(_COMPUTE if pod.KIND == _CLOUD else _CLOUD).pod_class.named(pod.ref)
+    other = _kind(_COMPUTE_ENGINE if pod.KIND == _TPU_API else _TPU_API).pod_class.named(pod.ref)
     try:
         if other.refresh(thoroughly=True).is_empty:
             return
@@ -146,7 +110,7 @@ def _refuse_namesake_in_other_api(pod: GooglePod[Any]) -> None:
     raise other.name_taken()
 
 
-def _read_script(path: Path) -> str:
+def read_script(path: Path) -> str:
     text = read_text(path.expanduser())
     if len(text.encode()) > _MAX_SCRIPT_BYTES:
         raise RequestError(

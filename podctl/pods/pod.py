@@ -100,9 +100,15 @@ class Pod(abc.ABC):
         return self.workers()
 
     def summary(self) -> PodSummary:
+        return self.stored_summary(
+            self.size
+        )  # Asking for the size may update the settings, so it goes first.
+
+    def stored_summary(self, size: int = 0) -> PodSummary:
+        """Describe the pod by its settings alone, without asking its provider."""
         return {
             "name": self.name,
-            "size": self.size,  # Asking for it may update the settings, so they are read afterwards.
+            "size": size,
             "kind": self.settings.kind,
             "storage": self.settings.storage,
             "accelerator": self.settings.accelerator,

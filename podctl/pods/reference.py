@@ -29,3 +29,7 @@ def check_places(zone: str | None, project: str | None) -> None:
     for noun, value, example in (("zone", zone, "us-central2-b"), ("project", project, "my-project")):
         if value and not _PLACE.fullmatch(value):
             raise RequestError(f"'{value}' is not a {noun}.", hint=f"Write one like {example}.")
+
+
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]

@@ -52,8 +52,8 @@ def find_pod(pod: PodRef) -> Pod:
 
 def _worth_telling(closed: Sequence[Closed]) -> list[UserError]:
     """A project needs only one of the APIs."""
-    refusals = [each.error for each in closed if not each.is_off]
-    return refusals or [each.error for each in closed if len(closed) == len(CLOUD_KINDS)]
+    refusals = [api.error for api in closed if not api.is_off]
+    return refusals or [api.error for api in closed if len(closed) == len(CLOUD_KINDS)]
 
 
 def use_pod(pod: PodRef) -> Pod:
@@ -103,11 +103,12 @@ def list_pods(zone: str | None, project: str | None, *, is_offline: bool) -> lis
     if is_filtered and not any(projects):
         raise gcloud.no_project_error()
     rows = [pod.summary() for pod in known if not (is_filtered or pod.ref.is_in_cloud)]
-    for each in sorted(filter(None, projects)):
-        there = [pod for pod in known if pod.ref.project == each and zone in (None, pod.ref.zone)]
-        listed = (
-            map(_as_stored, there) if is_offline else _in_project(each, zone, there, must_answer=is_filtered)
-        )
+    for asked in sorted(filter(None, projects)):
+        there = [pod for pod in known if pod.ref.project == asked and zone in (None, pod.ref.zone)]
+        if is_offline:
+            listed = [pod.stored_summary() for pod in there]
+        else:
+            listed = _in_project(asked, zone, there, must_answer=is_filtered)
         rows += sorted(listed, key=lambda row: (row["name"], row["zone"] or ""))
     return rows
 
@@ -118,38 +119,23 @@ def _in_project(
     """Unless it `must_answer`, a fault of the cloud hides no other pod."""
     rows, closed = list[PodSummary](), list[Closed]()
     for name in CLOUD_KINDS:
-        own = [pod for pod in known if pod.settings.kind == name]
+        of_kind = [pod for pod in known if pod.settings.kind == name]
         try:
-            rows += kind_named(name).summaries(project, zone, own)
+            rows += kind_named(name).summaries(project, zone, of_kind)
             continue
         except Closed as error:
-            error.is_off &= not own  # It was on when they were made.
+            error.is_off &= not of_kind  # It was on when they were made.
             closed.append(error)
         except UserError as error:
             if must_answer:
                 raise
             notify(error.with_hint)
-        rows += map(_as_stored, own)
+        rows += [pod.stored_summary() for pod in of_kind]
     for refusal in _worth_telling(closed):
         if must_answer and len(closed) == len(CLOUD_KINDS):
             raise refusal
         notify(refusal.with_hint)
     return rows
-
-
-def _as_stored(pod: Pod) -> PodSummary:
-    return {
-        "name": pod.name,
-        "size": 0,
-        "kind": pod.settings.kind,
-        "storage": pod.settings.storage,
-        "accelerator": pod.settings.accelerator,
-        "project": pod.ref.project,
-        "zone": pod.ref.zone,
-        "slices": 0,
-        "state": "UNKNOWN",
-        "cause": None,
-    }
 
 
 def default_pod(*, may_guess: bool = True) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """What is stored about a pod: its `pod.json`. Each kind adds settings of its own."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from podctl.home import NAME_PATTERN, check_name, home
 from podctl.pods import KINDS
@@ -10,6 +11,7 @@ from trainer.spec.errors import RequestError, suggest
 
 class PodSettings(Stored):
     VERSION = 4
+    RELEASED: ClassVar[tuple[int, ...]] = (2,)
     FIX = "Restore it, or move it away and add the pod again."
 
     kind: str

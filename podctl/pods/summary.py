@@ -2,6 +2,8 @@
 
 from typing import NotRequired, TypedDict
 
+from podctl.pods.workers import WorkerSummary
+
 
 class PodSummary(TypedDict):
     """`podctl pod ls --json` prints a list of pods. Only those in Google Cloud have the last five fields."""
@@ -27,25 +29,6 @@ class PodSummary(TypedDict):
     `NOT_FOUND` if the pod no longer exists, and `UNKNOWN` with `--offline` or if the API failed."""
     cause: NotRequired[str | None]
     """Why the pod is not ready. Null if it is ready, or if nothing is known beyond its state."""
-
-
-class WorkerSummary(TypedDict):
-    worker: int
-    """The worker's number, from 0."""
-    slice: int
-    """The number of its slice, from 0."""
-    address: str
-    """The address that podctl connects to."""
-    internal_address: str | None
-    """Its address for the other workers. Null means the one at which it receives SSH connections."""
-    port: int
-    """The SSH port."""
-    user: str
-    """The SSH user."""
-    identity_files: list[str]
-    """The private keys to try. If there are none, podctl uses your SSH agent."""
-    proxy_command: str | None
-    """The SSH `ProxyCommand`, as for a jump host or IAP. Null for a direct connection."""
 
 
 class PodDetails(PodSummary):

@@ -1,12 +1,57 @@
-"""How one worker is reached."""
+"""How one worker is reached. The keeper imports this, so it must not import pydantic."""
 
+import enum
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from podctl.pods.login_options import LoginOptions
-from podctl.pods.summary import WorkerSummary
+from typing import TypedDict
 
 PUBLISHED_KEYS = "published-keys.json"  # A cache of `published_host_keys`, beside `known_hosts`.
+
+
+class WorkerSummary(TypedDict):
+    worker: int
+    """The worker's number, from 0."""
+    slice: int
+    """The number of its slice, from 0."""
+    address: str
+    """The address that podctl connects to."""
+    internal_address: str | None
+    """Its address for the other workers. Null means the one at which it receives SSH connections."""
+    port: int
+    """The SSH port."""
+    user: str
+    """The SSH user."""
+    identity_files: list[str]
+    """The private keys to try. If there are none, podctl uses your SSH agent."""
+    proxy_command: str | None
+    """The SSH `ProxyCommand`, as for a jump host or IAP. Null for a direct connection."""
+
+
+class LoginStep(enum.Enum):
+    CONNECTING = enum.auto()
+    HOST_KEY = enum.auto()
+    AUTHENTICATION = enum.auto()
+
+
+@dataclass(frozen=True)
+class LoginOptions:
+    """The options of ssh_config that podctl follows to log in, and those that it only names."""
+
+    ssh_agent: Path | None = None  # its socket
+    forwarded_ssh_agent: Path | None = None
+    identities_only: bool = False
+    certificate_files: tuple[Path, ...] = ()
+    pkcs11_provider: str | None = None
+    security_key_provider: str = "internal"
+    accepted_algorithms: tuple[str, ...] | None = None
+    min_rsa_bits: int = 0
+    not_followed: tuple[tuple[LoginStep, str], ...] = ()
+
+    def caveat(self, step: LoginStep) -> str:
+        """To end the message of a failure at this step."""
+        options = ", ".join(f"`{option}`" for when, option in self.not_followed if when == step)
+        return options and f" podctl does not follow {options} of your ssh configuration."
 
 
 @dataclass(frozen=True)
@@ -57,3 +102,8 @@ class Worker:
             "identity_files": list(map(str, self.identity_files)),
             "proxy_command": self.proxy_command,
         }
+
+
+def fingerprint(*facts: object) -> str:
+    """Return a short hash of facts about a connection, by which a later command sees that they changed."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -40,8 +40,8 @@ def name_workers(indices: Iterable[int]) -> str:
 
 def group_workers(values: Mapping[int, T]) -> dict[T, list[int]]:
     groups: dict[T, list[int]] = {}
-    for index, value in sorted(values.items(), key=lambda item: item[0]):
-        groups.setdefault(value, []).append(index)
+    for index in sorted(values):
+        groups.setdefault(values[index], []).append(index)
     return groups
 
 

@@ -88,19 +88,15 @@ class Grouped(_Collected):
             for index, spools in self._spools.items()
             if self.endings[index].exit_code is not None or any(spool.size for spool in spools.values())
         }
-        for (exit_code, _), workers in sorted(
-            group_workers(results).items(), key=lambda group: -len(group[1])
-        ):
+        groups = sorted(group_workers(results).items(), key=lambda group: -len(group[1]))
+        for (exit_code, _), workers in groups:
             spools = self._spools[workers[0]]
-            notes = [
-                *(
-                    []
-                    if exit_code == 0
-                    else ["unfinished" if exit_code is None else f"exit status {exit_code}"]
-                ),
-                *([] if any(spool.size for spool in spools.values()) else ["no output"]),
-            ]
-            write_all(STDOUT, f"--- {', '.join([name_workers(workers), *notes])} ---\n".encode())
+            heading = name_workers(workers)
+            if exit_code != 0:
+                heading += ", unfinished" if exit_code is None else f", exit status {exit_code}"
+            if not any(spool.size for spool in spools.values()):
+                heading += ", no output"
+            write_all(STDOUT, f"--- {heading} ---\n".encode())
             for stream, spool in spools.items():
                 lines = Lines(screen, stream, "", _LONGEST_LINE)
                 for chunk in spool.chunks():

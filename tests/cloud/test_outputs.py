@@ -187,6 +187,21 @@ def test_pod_delete_keeps_a_pod_that_is_down_for_as_long_as_its_disks_may_come_b
         assert not cloud.nodes
 
 
+def test_pod_delete_keeps_the_files_on_the_live_slices_of_a_failed_multislice(
+    cloud, buckets, run, in_process
+):
+    create_pod(in_process, "--slices", "2", accelerator="v4-8")
+    run("launch", "--name", "job", "--", "echo a > b")
+    cloud.preempt(cloud.live_nodes()[0], "TERMINATED", "FAILED")
+
+    status, _, notes = in_process("pod", "delete", "tpu", "--yes")
+
+    assert (status, cloud.count("DELETE")) == (1, 0)
+    assert "job may have files only on tpu, which is FAILED" in notes
+    run("pod", "delete", "tpu", "--yes", "--discard")
+    assert not cloud.nodes
+
+
 @pytest.mark.long
 def test_a_deletion_that_was_left_to_the_queue_outlasts_a_preemption(podctl, cloud, buckets, run, in_process):
     create_pod(in_process, "--spot", "--storage", STORAGE, accelerator="v4-8")

@@ -15,7 +15,6 @@ def run(in_process, cloud, monkeypatch):
     monkeypatch.delenv("CLOUDSDK_CONFIG")  # as for the commands that are spawned
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: None)
     monkeypatch.setattr("podctl.pods.gcp.api.time", clock)
-    monkeypatch.setattr("podctl.pods.gcp.rest.time", clock)
 
     def run(*arguments, status=0):
         code, output, notes = in_process(*arguments)

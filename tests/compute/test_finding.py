@@ -240,13 +240,15 @@ def test_a_groups_state_comes_from_its_slice_and_its_vms_whatever_their_values(
 
 def test_a_pod_of_another_kind_imports_nothing_of_compute_engine(podctl, cloud):
     cloud.add_node("tpu", workers=1)
-    for pod, allowed in (("local", []), ("tpu", ["cloud"])):
+    for pod, allowed in (("local", []), ("tpu", ["tpu_api"])):
         command = [sys.executable, "-v", "-m", "podctl", "pod", "show", pod]
         said = subprocess.run(
             command, env=podctl.variables, capture_output=True, text=True, check=True
         ).stderr
 
-        assert [kind for kind in ("cloud", "compute") if f"import 'podctl.pods.{kind}" in said] == allowed
+        assert [
+            kind for kind in ("tpu_api", "compute") if f"import 'podctl.pods.gcp.{kind}" in said
+        ] == allowed
 
 
 def test_commands_share_one_reading_of_each_vms_guest_attributes(run, cloud, monkeypatch):

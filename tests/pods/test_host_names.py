@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.pods.ssh_config.host_names import Host, expand_hosts, parse_host
+from podctl.pods.host_names import Host, expand_hosts, parse_host
 from podctl.remote.ranges import format_workers, parse_workers
 from trainer.spec.errors import RequestError
 

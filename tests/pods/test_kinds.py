@@ -1,4 +1,4 @@
-"""A new kind of pod is one subpackage, and one name in `KINDS`."""
+"""A new kind of pod is one module, and one name in `KINDS`."""
 
 import json
 
@@ -40,13 +40,11 @@ KIND = Racks()
 """
 
 
-def test_every_command_drives_a_kind_that_only_its_subpackage_knows(in_process, monkeypatch, tmp_path):
-    write(tmp_path / "kinds", {"rack/__init__.py": "", "rack/kind.py": KIND})
+def test_every_command_drives_a_kind_that_only_its_module_knows(in_process, monkeypatch, tmp_path):
+    write(tmp_path / "kinds", {"rack.py": KIND})
     monkeypatch.setattr(pods_package, "__path__", [*pods_package.__path__, str(tmp_path / "kinds")])
     for module in ("registry", "settings"):
-        monkeypatch.setattr(
-            f"podctl.pods.{module}.KINDS", pods_package.KINDS | {"rack": "podctl.pods.rack.kind"}
-        )
+        monkeypatch.setattr(f"podctl.pods.{module}.KINDS", pods_package.KINDS | {"rack": "podctl.pods.rack"})
 
     def output(*arguments):
         status, said, notes = in_process(*arguments)

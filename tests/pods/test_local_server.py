@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
-from podctl.pods.local import server
+from podctl.pods import local_server
 
 
 @pytest.mark.parametrize("is_dismissed", [False, True])
 def test_they_end_when_idle_or_dismissed_but_never_under_a_connection(monkeypatch, is_dismissed):
-    monkeypatch.setattr(server, "_IDLE_SECONDS", 600 if is_dismissed else 0.01)
+    monkeypatch.setattr(local_server, "_IDLE_SECONDS", 600 if is_dismissed else 0.01)
 
     async def use():
-        usage = server._Usage()
+        usage = local_server._Usage()
         usage.count(+2)
         ending = asyncio.create_task(usage.wait_until_idle())
         if is_dismissed:

@@ -183,7 +183,7 @@ def test_an_expired_certificate_and_a_refusing_agent_leave_the_other_keys_their_
     # Nobody is there to confirm the use of this one.
     lab.allow(lab.key, confirmed := make_key(lab.folder / "confirmed"))
     lab.ssh_add(agent := lab.agent(), "-c", confirmed)
-    assert "the agent would not sign" in lab.refusal_of_both(f'IdentityAgent "{agent}"')
+    assert "the SSH agent would not sign" in lab.refusal_of_both(f'IdentityAgent "{agent}"')
     lab.ssh_add(agent, "-k", lab.key)
     lab.assert_both_log_in(f'IdentityAgent "{agent}"')
 

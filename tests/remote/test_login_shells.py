@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.remote.commands.output import LoginFilter
+from podctl.remote.commands.run import LoginFilter
 from podctl.remote.ssh.quoting import command_line, print_marker
 from tests.support.cli import write
 

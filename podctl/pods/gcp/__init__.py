@@ -1,1 +1,6 @@
-"""What all use of Google Cloud shares: credentials, REST calls, buckets, and the base of its kinds of pod."""
+"""Google Cloud: logins, buckets, and the two APIs that make TPUs.
+
+The modules here hold what both APIs share. `tpu_api` and `compute` have the same parts: `schema` and `api`
+make the calls, `resources` finds a pod and derives its state, `pod` reaches its workers, `blueprint` builds
+the request for one, `lifecycle` creates and deletes it, and `recovery` replaces it for a watcher.
+"""

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from podctl.home import exclusively, home
 from podctl.notices import notify
 from podctl.pods.gcp import gcloud
-from podctl.pods.gcp.api import GoogleApi, pauses
+from podctl.pods.gcp.api import GcpApi, pauses
 from podctl.pods.gcp.refusals import Refused
 from trainer.spec.errors import RequestError, WorkError, first_few
 from trainer.spec.text import read_text
@@ -72,7 +72,7 @@ def _keygen(*arguments: str) -> str:
 
 
 class Access:
-    def __init__(self, api: GoogleApi, holders: Sequence[KeyHolder], chosen_user: str | None) -> None:
+    def __init__(self, api: GcpApi, holders: Sequence[KeyHolder], chosen_user: str | None) -> None:
         self._api, self._holders, self._chosen_user = api, holders, chosen_user
         self._project = self._project_metadata()
         self._uses_os_login = self.is_on("enable-oslogin")
@@ -99,7 +99,7 @@ class Access:
     @property
     def _account(self) -> str | None:
         """A user's default credentials seldom name their account."""
-        return self._api.rest.login.identity.acts_as or gcloud.setting("core", "account")
+        return self._api.login.identity.acts_as or gcloud.setting("core", "account")
 
     def publish(self, key: str) -> bool:
         """Returns whether it had to be."""
@@ -150,8 +150,8 @@ class Access:
 
     def _project_metadata(self) -> dict[str, str]:
         try:
-            path = f"projects/{self._api.project}"
-            project = self._api.rest.call("read the project's metadata", "GET", "compute", path)
+            action, path = "read the project's metadata", f"projects/{self._api.project}"
+            project = self._api.call_json(action, "GET", path, service="compute")
         except Refused as refusal:
             if refusal.is_passing:  # The project may have OS Login on, which changes the user.
                 raise
@@ -166,5 +166,5 @@ class Access:
                 hint="Run `gcloud config set account ADDRESS`, or set CLOUDSDK_CORE_ACCOUNT.",
             )
         action, path = f"use the OS Login profile of {account}", f"users/{quote(account, '@')}{call}"
-        method = "GET" if body is None else "POST"
-        return self._api.rest.call(action, method, "oslogin", path, {"projectId": self._api.project}, body)
+        method, query = "GET" if body is None else "POST", {"projectId": self._api.project}
+        return self._api.call_json(action, method, path, query, body, service="oslogin")

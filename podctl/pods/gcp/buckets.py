@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
+from podctl.pods.reference import region_of
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.workload import StepWork
@@ -79,7 +80,7 @@ def _saves_within(seconds: float, recipe: Recipe, peak_flops: float | None) -> i
 
 def region_warnings(zone: str, urls: Iterable[str]) -> Iterator[str]:
     """A bucket that this machine may not ask is passed over: only the workers need it."""
-    region = zone.rpartition("-")[0]
+    region = region_of(zone)
     for bucket in sorted({f"gs://{url.split('/')[2]}" for url in urls if url.startswith("gs://")}):
         try:
             locations = open_bucket(bucket).describe().locations

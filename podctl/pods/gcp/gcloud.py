@@ -1,11 +1,11 @@
 """The user's gcloud settings, read from its files: gcloud itself takes a second to start."""
 
 import configparser
-import hashlib
 import json
 import os
 from pathlib import Path
 
+from podctl.pods.workers import fingerprint
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
@@ -71,9 +71,8 @@ def default_project() -> str | None:
 
 def login_digest() -> str:
     """It changes with whom gcloud would act as."""
-    credentials = ("impersonate_service_account", *LOGIN_OVERRIDES)
-    facts = (_folder(), setting("core", "account"), [setting("auth", name) for name in credentials])
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    credentials = [setting("auth", name) for name in ("impersonate_service_account", *LOGIN_OVERRIDES)]
+    return fingerprint(_folder(), setting("core", "account"), credentials)
 
 
 def default_zone() -> str | None:

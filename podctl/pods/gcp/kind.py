@@ -1,41 +1,49 @@
 """What the registry asks of a kind, for both of Google's APIs."""
 
 import abc
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from podctl.home import NAME_PATTERN
 from podctl.pods import CLOUD_KINDS
 from podctl.pods.gcp import gcloud
-from podctl.pods.gcp.pod import GooglePod, R
+from podctl.pods.gcp.pod import GcpPod, R
 from podctl.pods.gcp.refusals import Refused
-from podctl.pods.gcp.settings import GoogleSettings, Order
-from podctl.pods.kind import Closed, NotFound, PodKind
+from podctl.pods.gcp.settings import GcpSettings, Order, mark_deleted
+from podctl.pods.kind import Closed, Deletion, NotFound, PodKind
 from podctl.pods.pod import Pod
+from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import stored_kind, suggest_pod
 from podctl.pods.summary import PodSummary
 from trainer.spec.errors import UserError
 
-P = TypeVar("P", bound=GooglePod[Any])
-Report = Callable[[str], None]  # takes a state
+P = TypeVar("P", bound=GcpPod[Any, Any])
+ReportState = Callable[[str], None]
 
 
-class GoogleKind(PodKind, Generic[P, R]):
+class GcpKind(PodKind, Generic[P, R]):
     is_in_cloud = True
     pod_class: type[P]
-
-    @abc.abstractmethod
-    def survey(self, project: str, zone: str | None) -> list[R]: ...
+    recovery_class: str  # It is imported by this full name, because few commands need it.
 
     @abc.abstractmethod
     def check_order(self, order: Order) -> None: ...
 
     @abc.abstractmethod
     def create(
-        self, pod: P, order: Order, report: Report, on_queued: Callable[[], None], *, waits: bool
+        self, pod: P, order: Order, report: ReportState, on_queued: Callable[[], None], *, waits: bool
     ) -> None:
-        """What is left of a dead pod that podctl made goes first."""
+        """Ask for the pod, after deleting what is left of a dead one that podctl made."""
+
+    @abc.abstractmethod
+    def delete(self, pod: P, resources: R, report: ReportState) -> None:
+        """Delete the pod, which had these `resources` when the user was asked."""
+
+    def what_stays(self, resources: R) -> list[str]:
+        """Return a sentence for each thing that outlives the pod's deletion."""
+        return []
 
     def recall(self, pod: PodRef) -> Pod | None:
         stored = stored_kind(pod.name)
@@ -62,19 +70,41 @@ class GoogleKind(PodKind, Generic[P, R]):
         raise NotFound(where, remembered=found if stored == found.KIND else None)
 
     def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[PodSummary]:
-        remembered = {(pod.name, str(pod.ref.zone)): pod for pod in known if isinstance(pod, GooglePod)}
-        found = {key: self.pod_class.nothing(*key) for key in remembered}
+        remembered = {(pod.name, str(pod.ref.zone)): pod for pod in known if isinstance(pod, GcpPod)}
+        found = {key: self.pod_class.resources_class(*key) for key in remembered}
         try:
-            found |= {(each.name, each.zone): each for each in self.survey(project, zone)}
+            listed = self.pod_class.survey(self.pod_class.api_class(project), zone, None)
         except UserError as error:
             raise _as_closed(error) from None
+        found |= {(resources.name, resources.zone): resources for resources in listed}
         rows = []
         for key, resources in found.items():
-            settings = GoogleSettings(kind=self.pod_class.KIND, project=project)
+            settings = GcpSettings(kind=self.pod_class.KIND, project=project)
             pod = remembered.get(key) or self.pod_class(resources.name, settings)
             pod.take(resources)
             rows.append(pod.summary())
         return rows
+
+    def recovery(self, pod: PodRef, request: RecoveryRequest) -> PodRecovery:
+        module, _, name = self.recovery_class.rpartition(".")
+        return getattr(importlib.import_module(module), name)(self.pod_class.named(pod), request)
+
+    def plan_deletion(self, pod: PodRef) -> Deletion:
+        doomed = self.pod_class.named(pod)
+        remembered = doomed.ref  # A regional group may since have moved to another zone.
+        resources, login = doomed.check_deletable(), doomed.api.login
+
+        def carry_out(report: ReportState) -> None:
+            if not resources.is_empty:
+                self.delete(doomed, resources, report)
+            mark_deleted(remembered)
+
+        login.use_for_everything()  # From here on, only the identity that the user is shown acts.
+        account = f", as {login.identity.acts_as}" if login.identity.acts_as else ""
+        facts = ", ".join(filter(None, [resources.accelerator, resources.state]))
+        subject = f"{doomed.name} ({facts}) in {resources.zone}, project {doomed.settings.project}{account}"
+        notes = " ".join(filter(None, [resources.cause, *self.what_stays(resources)]))
+        return Deletion(doomed, None if resources.is_empty else subject, notes or None, carry_out)
 
 
 def _as_closed(error: UserError) -> Exception:

@@ -1,20 +1,185 @@
-"""Choose the Google identity for a project or a bucket, keep to it, and say when it is a new one."""
+"""Choose the Google identity for a project or a bucket, keep to it, and say when it is a new one.
+
+A user may have two identities: application default credentials, and gcloud's login.
+"""
 
 import contextlib
+import datetime
 import functools
+import json
+import os
+import shutil
+import subprocess
 import threading
+import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote
+
+import google.auth
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 
 from podctl.home import home, write_private
 from podctl.notices import notify
-from podctl.pods.gcp.credentials import Anonymous, Identity, find_identities
-from trainer.spec.errors import UserError
+from podctl.pods.gcp import gcloud
+from trainer.spec.errors import RequestError, UserError
+from trainer.spec.faults import is_passing
 
 T = TypeVar("T")
 
+LOGIN_HINT = "Run `gcloud auth login`, or point GOOGLE_APPLICATION_CREDENTIALS at a service account's key."
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_GCLOUD_SECONDS = 60
+# gcloud hands out its cached token without its age. A refusal before this time also fetches a new one.
+_TOKEN_LIFE = datetime.timedelta(minutes=15)
+_GCLOUD_IS_OFFLINE = "Max retries exceeded"  # what its HTTP client says when it cannot connect
+
 _choosing = threading.Lock()
+
+
+class Identity(Credentials):
+    """It stays the same for as long as podctl runs, whatever happens to gcloud's files meanwhile."""
+
+    account: str | None = None
+    origin = "no credentials"
+
+    def __init__(self) -> None:
+        super().__init__()
+        # gcloud's setting is a delegation chain, and the last account in it is the one to act as.
+        chain = gcloud.setting("auth", "impersonate_service_account") or ""
+        self.impersonated = chain.replace(",", " ").split()
+
+    @property
+    def acts_as(self) -> str | None:
+        return self.impersonated[-1] if self.impersonated else self.account
+
+    def __str__(self) -> str:
+        own = f"{self.account} ({self.origin})" if self.account else self.origin
+        return f"{self.acts_as}, impersonated by {own}" if self.impersonated else own
+
+
+class Anonymous(AnonymousCredentials, Identity):
+    def __init__(self) -> None:
+        super().__init__()
+        self.impersonated = []
+
+
+class _GcloudLogin(Identity):
+    """`gcloud auth login` leaves no application default credentials."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        override = next((name for name in gcloud.LOGIN_OVERRIDES if gcloud.setting("auth", name)), None)
+        self.origin = f"gcloud's auth/{override}" if override else "gcloud's login"
+        self.account = None if override else gcloud.setting("core", "account")
+        # Its variables outrank its files, in which the user may switch accounts during a command.
+        self._pinned = {
+            "CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT": ",".join(self.impersonated),
+            **({"CLOUDSDK_CORE_ACCOUNT": self.account} if self.account else {}),
+        }
+
+    def refresh(self, request: Any) -> None:
+        try:
+            answer = subprocess.run(
+                ["gcloud", "auth", "print-access-token", "--quiet"],
+                env=os.environ | self._pinned,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_GCLOUD_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            is_late = isinstance(error, subprocess.TimeoutExpired)
+            raise RefreshError(f"gcloud did not answer: {error}", retryable=is_late) from None
+        words = answer.stdout.split()
+        if answer.returncode or not words:
+            problem = f"cannot impersonate {self.acts_as}" if self.impersonated else "has no login"
+            raise RefreshError(
+                f"gcloud {problem}: {' '.join(answer.stderr.split())[:500]}",
+                retryable=_GCLOUD_IS_OFFLINE in answer.stderr,
+            )
+        self.token = words[-1]
+        self.expiry = datetime.datetime.now(datetime.UTC).replace(tzinfo=None) + _TOKEN_LIFE
+
+
+class _DefaultCredentials(Identity):
+    """Reads the file only when a token is needed, so that a broken one merely gives way to gcloud."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path, self.origin = path, f"the application default credentials in {path}"
+        self._loaded: Credentials | None = None
+
+    def refresh(self, request: Any) -> None:
+        try:
+            loaded = self._loaded = self._loaded or self._load(request)
+            loaded.refresh(request)
+        except TransportError:
+            raise
+        except (OSError, ValueError, AttributeError, GoogleAuthError) as error:
+            purpose = f" for {self.acts_as}" if self.impersonated else ""
+            reason = " ".join(" ".join(map(str, error.args)).split())[:500]
+            message = f"{self._path} gives no token{purpose}: {reason}"
+            raise RefreshError(message, retryable=is_passing(error)) from None
+        self.token, self.expiry, self._quota_project_id = loaded.token, loaded.expiry, loaded.quota_project_id
+
+    def _load(self, request: Any) -> Credentials:
+        fields = json.loads(self._path.read_bytes())
+        with warnings.catch_warnings(action="ignore"):  # about files from strangers; this is the user's
+            source, _ = google.auth.load_credentials_from_dict(fields, _SCOPES, request=request)
+        self.account = getattr(source, "service_account_email", None) or fields.get("account") or None
+        if self.acts_as == self.account:
+            self.impersonated = []
+            return source
+        return _Impersonation(source, self.impersonated)
+
+
+class _Impersonation(Credentials):
+    """google-auth's own takes no endpoint from gcloud's settings, as all of podctl's other calls do."""
+
+    def __init__(self, source: Credentials, chain: list[str]) -> None:
+        super().__init__()
+        self._source = source
+        *self._delegates, self._target = (f"projects/-/serviceAccounts/{account}" for account in chain)
+
+    def refresh(self, request: Any) -> None:
+        self._source.refresh(request)
+        headers = {"Content-Type": "application/json"}
+        self._source.apply(headers)
+        answer = request(
+            f"{gcloud.endpoint('iamcredentials')}/{self._target}:generateAccessToken",
+            method="POST",
+            headers=headers,
+            body=json.dumps({"delegates": self._delegates, "scope": _SCOPES}),
+        )
+        fields = json.loads(answer.data)
+        if "accessToken" not in fields:
+            message = fields.get("error", {}).get("message", f"IAM answered {answer.status}")
+            raise RefreshError(message, retryable=is_passing(int(answer.status)))
+        self.token = fields["accessToken"]
+        self.expiry = datetime.datetime.fromisoformat(fields["expireTime"]).replace(tzinfo=None)
+
+
+def find_identities() -> list[Identity]:
+    """In the order to try them."""
+    if os.environ.get("PODCTL_TPU_ENDPOINT"):
+        return [Anonymous()]
+    path = gcloud.default_credentials_file()
+    found: list[Identity] = [_DefaultCredentials(path)] if path else []
+    if shutil.which("gcloud"):
+        found.append(_GcloudLogin())
+    if not found:
+        raise RequestError(
+            "There are no Google Cloud credentials: gcloud is not installed, and there are no "
+            "application default credentials.",
+            hint=LOGIN_HINT,
+        )
+    return found
+
+
 _only_identity: list[Identity] = []  # of a destructive command
 
 

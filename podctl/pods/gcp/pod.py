@@ -3,11 +3,12 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import re
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -15,14 +16,14 @@ from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS
 from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.access import Access, gcloud_key, public_key
-from podctl.pods.gcp.api import GoogleApi, pauses
+from podctl.pods.gcp.api import UNKNOWN, GcpApi, pauses, polls
 from podctl.pods.gcp.refusals import Refused
-from podctl.pods.gcp.settings import GoogleSettings
-from podctl.pods.pod import DeletionRight, Pod, not_in_cloud
+from podctl.pods.gcp.settings import GcpSettings, Order
+from podctl.pods.host_names import Host
+from podctl.pods.pod import DeletionRight, Pod, PodPreempted, not_in_cloud
 from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import check_pod_name
-from podctl.pods.ssh_config.host_names import Host
-from podctl.pods.ssh_config.resolve import resolve_hosts
+from podctl.pods.ssh_config import resolve_hosts
 from podctl.pods.summary import PodSummary
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
@@ -36,6 +37,7 @@ _BOOTED, _KEY_PUBLISHED = "booted", "key-published"
 _METADATA_SERVER = "metadata.google.internal"
 # This is a guess. Google does not say how long sshd, the TPU's device files or a new SSH key take to work.
 _SECONDS_TO_SETTLE = 120
+_SECONDS_TO_DELETE = 3600
 _SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
 
 
@@ -44,6 +46,9 @@ class Resources(Protocol):
 
     name: str
     zone: str
+
+    def __init__(self, name: str, zone: str) -> None:
+        """Describe a pod that does not exist."""
 
     @property
     def is_empty(self) -> bool: ...
@@ -65,9 +70,19 @@ class Resources(Protocol):
     def is_unhealthy(self) -> bool: ...
     @property
     def is_lost(self) -> bool: ...
+    @property
+    def is_suspending(self) -> bool: ...
+    @property
+    def refusal(self) -> Refused | None: ...
 
 
+A = TypeVar("A", bound=GcpApi)
 R = TypeVar("R", bound=Resources)
+
+
+def as_sentences(clauses: Iterable[str]) -> str | None:
+    """Join the distinct clauses into the `cause` of a pod's state."""
+    return " ".join(f"{clause.rstrip('.')}." for clause in dict.fromkeys(clauses) if clause) or None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +96,15 @@ class Vm:
     slice: int
 
 
-class GooglePod(Pod, Generic[R]):
+class GcpPod(Pod, Generic[A, R]):
     KIND: ClassVar[str]
-    settings: GoogleSettings
+    api_class: type[A]
+    resources_class: type[R]
+    look: Callable[[A, str, str, bool], R]  # finds a name in a zone, thoroughly or not
+    survey: Callable[[A, str | None, str | None], list[R]]  # lists the pods of a zone and a name, or of any
+    settings: GcpSettings
 
-    def __init__(self, name: str, settings: GoogleSettings, *, may_have_moved: bool = False) -> None:
+    def __init__(self, name: str, settings: GcpSettings, *, may_have_moved: bool = False) -> None:
         """With `may_have_moved`, the zone in `settings` is only where to look first."""
         super().__init__(name, settings)
         self._may_have_moved = may_have_moved
@@ -94,7 +113,7 @@ class GooglePod(Pod, Generic[R]):
     @classmethod
     def named(cls, pod: PodRef, *, may_have_moved: bool = False) -> Self:
         """With the settings of an earlier pod of this name, even a deleted one. It need not exist."""
-        settings = GoogleSettings.of(check_pod_name(pod.name)) or GoogleSettings(kind=cls.KIND)
+        settings = GcpSettings.of(check_pod_name(pod.name)) or GcpSettings(kind=cls.KIND)
         if settings.kind not in CLOUD_KINDS:
             raise not_in_cloud(pod.name)
         if settings.kind != cls.KIND or (pod.project and pod.project != settings.project):
@@ -106,20 +125,13 @@ class GooglePod(Pod, Generic[R]):
         check_places(settings.zone, settings.project)
         return cls(pod.name, settings, may_have_moved=may_have_moved)
 
-    @property
-    @abc.abstractmethod
-    def api(self) -> GoogleApi: ...
+    @functools.cached_property
+    def api(self) -> A:
+        return self.api_class(str(self.settings.project))
 
     @abc.abstractmethod
-    def _look(self, zone: str, *, thoroughly: bool) -> R: ...
-
-    @abc.abstractmethod
-    def _look_everywhere(self) -> list[R]: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def nothing(name: str, zone: str) -> R:
-        """The resources of a pod that does not exist."""
+    def check_deletable(self) -> R:
+        """Return all that the zone holds of the pod. Refuse if it is only a part of a larger one."""
 
     @abc.abstractmethod
     def require_ready(self) -> None: ...
@@ -146,7 +158,7 @@ class GooglePod(Pod, Generic[R]):
             found = self._search(zone)
             self._may_have_moved = False
         else:
-            found = self._look(zone, thoroughly=thoroughly)
+            found = self.look(self.api, self.name, zone, thoroughly)
         if zone and found.zone != zone and (self.folder / "pod.json").exists():
             notify(f"{self.name} is now in {found.zone}, and no longer in {zone}.")
         self.take(found)
@@ -154,19 +166,21 @@ class GooglePod(Pod, Generic[R]):
 
     def _search(self, likely_zone: str | None) -> R:
         try:
-            if likely_zone and (likely := self._look(likely_zone, thoroughly=False)).is_alive:
+            if likely_zone and (likely := self.look(self.api, self.name, likely_zone, False)).is_alive:
                 return likely
         except Refused as refusal:
             if refusal.is_api_off or not refusal.may_be_the_zone:
                 raise
-        found = sorted(self._look_everywhere(), key=lambda each: each.zone != likely_zone)
-        alive = [each for each in found if each.is_alive]
+        namesakes = sorted(
+            self.survey(self.api, None, self.name), key=lambda namesake: namesake.zone != likely_zone
+        )
+        alive = [namesake for namesake in namesakes if namesake.is_alive]
         if len(alive) > 1:
+            zones = ", ".join(namesake.zone for namesake in alive)
             raise RequestError(
-                f"There is a pod named '{self.name}' in each of {', '.join(each.zone for each in alive)}.",
-                hint="Choose one with --zone.",
+                f"There is a pod named '{self.name}' in each of {zones}.", hint="Choose one with --zone."
             )
-        return next(iter(alive or found), None) or self.nothing(self.name, likely_zone or "")
+        return next(iter(alive or namesakes), None) or self.resources_class(self.name, likely_zone or "")
 
     def take(self, resources: R) -> None:
         self._resources = resources
@@ -194,11 +208,19 @@ class GooglePod(Pod, Generic[R]):
         resources = self.resources  # Finding them may update the settings.
         return {
             **super().summary(),
-            "project": self.settings.project,
-            "zone": self.settings.zone,
             "slices": self.slices,
             "state": resources.state,
             "cause": resources.cause,
+        }
+
+    def stored_summary(self, size: int = 0) -> PodSummary:
+        return {
+            **super().stored_summary(size),
+            "project": self.settings.project,
+            "zone": self.settings.zone,
+            "slices": 0,
+            "state": UNKNOWN,
+            "cause": None,
         }
 
     def remember_place(self) -> None:
@@ -210,20 +232,18 @@ class GooglePod(Pod, Generic[R]):
             return
         for _ in pauses():
             try:
-                self.refresh()
+                resources = self.refresh()
             except UserError as error:  # A wait of hours must outlast a lapse of the network or the API.
                 if error.exit_status == RequestError.exit_status:
                     raise
                 report(error.message)
                 continue
-            if not self._is_worth_waiting_for():
+            # A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause.
+            if not (resources.is_coming or (resources.is_suspending and resources.state != READY)):
                 break
             report(self.condition)
         self.require_ready()
         self.note_boot()
-
-    def _is_worth_waiting_for(self) -> bool:
-        return self.resources.is_coming
 
     @property
     def condition(self) -> str:
@@ -258,23 +278,24 @@ class GooglePod(Pod, Generic[R]):
         self.settings.check_files()
 
     def name_taken(self) -> RequestError:
-        """For `pod create`."""
-        resources, delete = self.resources, f"`podctl pod delete {self.name}`"
+        """Return the error for a `pod create` whose name is in use."""
+        delete = f"`podctl pod delete {self.name}`"
         use = f"Use it with --pod {self.name}, or {delete}."
         return RequestError(
-            f"There is already a pod named '{self.name}' in {resources.zone}: it is {resources.state}. "
-            f"{resources.cause or ''}".strip(),
-            hint=f"{delete} deletes all of it." if resources.is_lost else use,
+            f"There is already a pod named '{self.name}' in {self.resources.zone}: it is {self._status}",
+            hint=f"{delete} deletes all of it." if self.resources.is_lost else use,
         )
 
-    def deletion_subject(self) -> str | None:
-        """What the user is asked about. From here on, only the identity that it names acts."""
-        resources, login = self.resources, self.api.rest.login
-        login.use_for_everything()
-        account = f", as {login.identity.acts_as}" if login.identity.acts_as else ""
-        place = f"{resources.zone}, project {self.settings.project}{account}"
-        facts = ", ".join(filter(None, [resources.accelerator, resources.state]))
-        return None if resources.is_empty else f"{self.name} ({facts}) in {place}"
+    def record_order(self, order: Order) -> None:
+        """Call this before the request goes out, so that podctl knows of one that is interrupted."""
+        self.settings.order, self.settings.accelerator = order, parse_accelerator(order.accelerator).name
+        self.save()
+
+    def deletion_polls(self) -> Iterator[None]:
+        return polls(
+            _SECONDS_TO_DELETE,
+            lambda: WorkError(f"{self.name} is still {self.resources.state}.", hint="Delete it again later."),
+        )
 
     def _deletion_right(self, url: str, permission: str, role: str) -> DeletionRight:
         project = self.settings.project
@@ -287,18 +308,36 @@ class GooglePod(Pod, Generic[R]):
             "PROJECT_NUMBER-compute@developer.gserviceaccount.com. The VMs need the scope cloud-platform.",
         )
 
+    @property
+    def _status(self) -> str:
+        """The pod's state and its cause, as the end of a message."""
+        return self.condition if self.resources.cause else f"{self.condition}."
+
+    @property
+    def _how_to_make_again(self) -> str:
+        if self.settings.order and not self.resources.is_alive:
+            return f"`podctl pod create {self.name}` makes it again."
+        return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
+
+    def _preempted(self, state: str, cause: str | None) -> PodPreempted:
+        message = f"{self.ref} is {state}: its machines are gone. {cause or ''}"
+        return PodPreempted(message.strip(), hint=self._how_to_make_again)
+
+    def _machines_changed(self, error: type[PodPreempted], hint: str) -> PodPreempted:
+        return error(f"The machines of {self.name} that ran it no longer exist.", hint=hint)
+
     def _not_ready(self, hint: str | None = None) -> WorkError:
         resources, name = self.resources, self.name
         if resources.state == NOT_FOUND:
-            again = f"`podctl pod create {name}` makes it again."
             return WorkError(
                 f"{name} no longer exists in the project {self.settings.project}.",
-                hint=again if self.settings.order else f"`podctl pod rm {name}` forgets it.",
+                hint=self._how_to_make_again
+                if self.settings.order
+                else f"`podctl pod rm {name}` forgets it.",
             )
         if resources.is_coming:
             hint = "Try again once it is READY. `podctl launch` waits for that."
-        message = f"{name} in {resources.zone} is {resources.state}. {resources.cause or ''}"
-        return WorkError(message.strip(), hint=hint)
+        return WorkError(f"{name} in {resources.zone} is {self._status}", hint=hint)
 
     def _mark(self, event: str) -> None:
         """On disk, because the next command may come before the workers have caught up."""
@@ -319,7 +358,7 @@ class GooglePod(Pod, Generic[R]):
         hosts = [
             Host((not is_inside and vm.external_address) or vm.internal_address, access.user) for vm in vms
         ]
-        resolved = resolve_hosts(hosts, settings, self.folder / "known_hosts", settings.jump)
+        resolved = resolve_hosts(hosts, settings, self.folder)
         iap_login = gcloud.login_digest() if settings.route == "iap" else None
         workers = []
         for worker, vm in zip(resolved, vms, strict=True):
@@ -338,7 +377,7 @@ class GooglePod(Pod, Generic[R]):
         return workers
 
 
-def _through_iap(worker: Worker, vm: Vm, settings: GoogleSettings, login: str) -> Worker:
+def _through_iap(worker: Worker, vm: Vm, settings: GcpSettings, login: str) -> Worker:
     if not (program := shutil.which("gcloud")):
         raise RequestError("IAP needs the `gcloud` command.", hint="Install the Google Cloud CLI.")
     command = [

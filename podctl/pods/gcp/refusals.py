@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from podctl.pods.gcp.credentials import LOGIN_HINT
+from podctl.pods.gcp.login import LOGIN_HINT
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.faults import is_passing
 

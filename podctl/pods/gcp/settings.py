@@ -34,7 +34,7 @@ class Order(BaseModel):
         return f"{count}{self.accelerator}{''.join(filter(terms.get, terms))}"
 
 
-class GoogleSettings(SshSettings):
+class GcpSettings(SshSettings):
     project: str | None = None
     zone: str | None = None
     route: Literal["external", "internal", "iap"] | None = None
@@ -50,7 +50,7 @@ class GoogleSettings(SshSettings):
 
 def mark_deleted(pod: PodRef) -> None:
     """Take a deleted pod off the list, and keep its settings for `pod create`."""
-    stored, folder = GoogleSettings.load(settings_path(pod.name)), pod_folder(pod.name)
+    stored, folder = GcpSettings.load(settings_path(pod.name)), pod_folder(pod.name)
     if stored is None or PodRef(pod.name, stored.zone, stored.project, stored.kind) != pod:
         return  # It was a namesake elsewhere.
     stored.save(folder / _DELETED)

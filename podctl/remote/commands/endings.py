@@ -1,4 +1,4 @@
-"""What a command on a worker gives. Apart from `commands`, whose SSH library takes long to import."""
+"""What a command on a worker gives. It is apart from `run`, whose SSH library takes long to import."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,10 +12,6 @@ STDOUT, STDERR = "stdout", "stderr"
 class Ending:
     exit_code: int | None  # None: unknown
     problem: UserError | None = None
-
-    @property
-    def succeeded(self) -> bool:
-        return self.exit_code == 0 and self.problem is None
 
 
 class Listener(Protocol):

@@ -20,15 +20,14 @@ import paramiko
 
 from podctl.pods.workers import Worker
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
-from podctl.remote.commands.output import LoginFilter, read_both
 from podctl.remote.commands.shared_input import SharedInput
 from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceWatch, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import print_marker
+from podctl.remote.ssh.sockets import LINK_FAULTS
 from podctl.remote.ssh.ssh_agent import forward_agent
 from trainer.spec.errors import UserError, WorkError
 
-_LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
 _SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
 # What all workers together may have in flight, and so the most that a stalled reader costs in memory.
 _WINDOW_BYTES = 16 << 20
@@ -36,6 +35,7 @@ _WINDOW_RANGE = (64 << 10, 2 << 20)
 
 
 Connections = dict[Worker, fabric.Connection]
+_MAX_LOGIN_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -150,13 +150,13 @@ class _Command:
         if old := (self._shared.kept or {}).pop(self.worker, None):
             self._connection = old
             # It may have died unnoticed, and nothing has been sent yet.
-            with contextlib.suppress(*_LINK_FAULTS):
+            with contextlib.suppress(*LINK_FAULTS):
                 return old.transport.open_session(window_size=window, timeout=_SECONDS_FOR_A_KEPT_LINK)
             old.client.close()
         self._connection = connect(self.worker, self._shared.start_proxy)
         try:
             return self._connection.transport.open_session(window_size=window)
-        except _LINK_FAULTS as error:
+        except LINK_FAULTS as error:
             raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
 
     def _leave_connection(self) -> None:
@@ -194,7 +194,7 @@ class _Command:
 
     def _send(self, channel: paramiko.Channel) -> None:
         script = f"{print_marker(self._token)}; cd\n{self._line}"
-        with contextlib.suppress(*_LINK_FAULTS):
+        with contextlib.suppress(*LINK_FAULTS):
             forward_agent(channel, self.worker)
             channel.exec_command(os.fsencode(script))
             if self._shared.source:
@@ -207,14 +207,14 @@ class _Command:
             for chunk in source.chunks():
                 try:
                     channel.sendall(chunk)
-                except _LINK_FAULTS:
+                except LINK_FAULTS:
                     return
-            with contextlib.suppress(*_LINK_FAULTS):
+            with contextlib.suppress(*LINK_FAULTS):
                 channel.shutdown_write()
 
     def _receive(self, channel: paramiko.Channel) -> None:
         filters = {STDOUT: LoginFilter(self._token), STDERR: LoginFilter(self._token)}
-        for stream, data in read_both(channel, self._shared.window // 4):
+        for stream, data in _read_both(channel, self._shared.window // 4):
             data = filters[stream].feed(data)
             # sshd makes the login shell's process group anew for each session.
             if (pid := filters[STDOUT].pid) is not None and not self._has_group.is_set():
@@ -222,8 +222,8 @@ class _Command:
                 self._has_group.set()
             self._show(stream, data)
         self._has_group.set()
-        for stream, each in filters.items():
-            self._show(stream, each.withheld)
+        for stream, login in filters.items():
+            self._show(stream, login.withheld)
 
     def _show(self, stream: str, data: bytes) -> None:
         # After a failure reading goes on regardless, or the session could never close.
@@ -252,7 +252,7 @@ class _Command:
         channel.get_transport().close()
 
     def _signal(self, name: str, channel: paramiko.Channel) -> None:
-        with contextlib.suppress(*_LINK_FAULTS):
+        with contextlib.suppress(*LINK_FAULTS):
             killer = channel.get_transport().open_session(timeout=_SECONDS_TO_END)
             killer.exec_command(f"/bin/sh -c 'kill -s {name} -- -{self._group}'")
             killer.status_event.wait(SILENCE_SECONDS)
@@ -272,3 +272,43 @@ def _closes_soon(channel: paramiko.Channel) -> bool:
     while not channel.closed and time.monotonic() < deadline:
         time.sleep(0.02)
     return bool(channel.closed and channel.get_transport().is_active())
+
+
+def _read_both(channel: paramiko.Channel, size: int) -> Iterator[tuple[str, bytes]]:
+    """Each stream's name and at most `size` bytes, as they come, until both have ended."""
+    arrived = threading.Event()
+    streams = (
+        (STDOUT, channel.in_buffer, channel.recv),
+        (STDERR, channel.in_stderr_buffer, channel.recv_stderr),
+    )
+    for _, buffer, _ in streams:
+        buffer.set_event(arrived)
+    while True:
+        arrived.clear()
+        has_ended = channel.eof_received or channel.closed  # first, since data may come just before the end
+        ready = [(name, receive) for name, buffer, receive in streams if buffer.read_ready()]
+        for name, receive in ready:
+            with contextlib.suppress(*LINK_FAULTS):  # from widening the window
+                yield name, receive(size)
+        if not ready:
+            if has_ended:
+                return
+            arrived.wait()
+
+
+class LoginFilter:
+    """Passes on what follows the line that `quoting.print_marker` prints."""
+
+    def __init__(self, token: str) -> None:
+        self._marker = f"podctl-{token}:".encode()
+        self.pid: bytes | None = None  # the rest of the marker's line, once that has come
+        self.withheld = b""  # With no marker the command never began, and this says why.
+
+    def feed(self, data: bytes) -> bytes:
+        if self.pid is not None:
+            return data
+        self.withheld = self.withheld[-_MAX_LOGIN_BYTES:] + data
+        pid, is_whole, rest = self.withheld.partition(self._marker)[2].partition(b"\n")
+        if is_whole:
+            self.pid, self.withheld = pid, b""
+        return rest

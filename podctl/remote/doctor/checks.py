@@ -99,13 +99,10 @@ class Doctor:
             yield Finding("disk", level, workers, message, f"See what takes it: {look}")
 
     def _clock(self) -> Iterator[Finding]:
-        off = list(
-            grouped(
-                self._facts,
-                lambda fact: abs(fact["clock_ahead"]) > _CLOCK_SECONDS and round(fact["clock_ahead"]),
-            )
-        )
-        for seconds, workers in off:
+        def seconds_off(fact: _Examined) -> int | None:
+            return round(fact["clock_ahead"]) if abs(fact["clock_ahead"]) > _CLOCK_SECONDS else None
+
+        for seconds, workers in grouped(self._facts, seconds_off):
             message = f"{abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} this machine's clock."
             command = exec_line(self._pod.name, workers, "sudo timedatectl set-ntp true")
             fix = f"Set it from the network: {command}"

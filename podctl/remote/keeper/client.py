@@ -5,7 +5,6 @@ Without a keeper, a command connects by itself.
 """
 
 import contextlib
-import hashlib
 import math
 import os
 import socket
@@ -18,13 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from podctl.home import socket_folder
-from podctl.pods.workers import Worker
+from podctl.pods.workers import Worker, fingerprint
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.commands.endings import ConnectionLost, Ending, Listener, unknown_outcome
 from podctl.remote.keeper import starting
-from podctl.remote.keeper.caller_proxies import serve_proxies
-from podctl.remote.ssh.proxies import retire_gateway
+from podctl.remote.ssh.proxies import retire_gateway, serve_proxies
 from podctl.remote.worker.protocol.calls import Report
 from trainer.spec.errors import RequestError, UserError
 
@@ -49,24 +47,17 @@ def execute(
     workers: Sequence[Worker], line: str, listener: Listener, has_input: bool, timeout: float | None
 ) -> None:
     """Over the keeper's connections, or failing that over new ones. The input is this process's own."""
-    if not _run_kept(workers, line, listener, 0 if has_input else None, timeout):
-        from podctl.remote.commands.run import run_on
-        from podctl.remote.commands.shared_input import SharedInput
-
-        run_on(workers, line, listener, SharedInput(0) if has_input else None, timeout)
-
-
-def _run_kept(
-    workers: Sequence[Worker], line: str, listener: Listener, source: int | None, timeout: float | None
-) -> bool:
-    """As `commands.run_on`, with a descriptor for the input. False if there is no keeper, and nothing ran."""
-    theirs, ours = (None, None) if source is None else os.pipe()
+    theirs, ours = os.pipe() if has_input else (None, None)
     link = _KeeperSocket(workers).call("execute", workers, theirs, line=line, timeout=timeout)
     for descriptor in filter(None, [theirs, None if link else ours]):
         os.close(descriptor)
     if link:
-        _Execution(link, workers, listener).follow(source, ours)
-    return link is not None
+        _Execution(link, workers, listener).follow(ours)
+    else:
+        from podctl.remote.commands.run import run_on
+        from podctl.remote.commands.shared_input import SharedInput
+
+        run_on(workers, line, listener, SharedInput(0) if has_input else None, timeout)
 
 
 def kept_fleet(workers: Sequence[Worker]) -> Fleet:
@@ -113,11 +104,12 @@ class _Execution:
         self._failure: Exception | None = None  # on this machine, such as a closed pipe
         self._changed, self._is_over = threading.Event(), threading.Event()
 
-    def follow(self, source: int | None, sink: int | None) -> None:
+    def follow(self, sink: int | None) -> None:
+        """Pass on the output until the command ends. Standard input is copied to the descriptor `sink`."""
         # In a thread, so that Ctrl-C cannot fall within a message.
         threading.Thread(target=self._receive, daemon=True).start()
-        if source is not None:
-            threading.Thread(target=self._attempt, args=(_copy, source, sink), daemon=True).start()
+        if sink is not None:
+            threading.Thread(target=self._attempt, args=(_copy_input, sink), daemon=True).start()
         try:
             self._changed.wait()
             if self._failure:
@@ -151,10 +143,10 @@ class _Execution:
             self._changed.set()
 
 
-def _copy(source: int, sink: int) -> None:
+def _copy_input(sink: int) -> None:
     """The keeper never gets the terminal itself, where it could go on reading after this command."""
     with contextlib.suppress(BrokenPipeError):
-        while rest := memoryview(os.read(source, 1 << 16)):
+        while rest := memoryview(os.read(0, 1 << 16)):
             while rest:
                 rest = rest[os.write(sink, rest) :]
     os.close(sink)
@@ -207,7 +199,7 @@ def _proxy_line(workers: Sequence[Worker]) -> socket.socket:
 
 
 def _can_be_kept(worker: Worker) -> bool:
-    """A PIN needs this terminal, a local pod must be free to end, and a new one has news."""
+    """Do not pool connections that need a PIN, go to a local pod, or go to a VM that is still booting."""
     is_settled = max(worker.booting_until, worker.key_pending_until) < time.time()
     return is_settled and not (worker.login.pkcs11_provider or worker.is_local)
 
@@ -227,7 +219,7 @@ def _pod_folder(workers: Sequence[Worker]) -> Path:
 
 
 def _pod_key(workers: Sequence[Worker]) -> str:
-    return starting.socket_prefix() + _short_hash(_pod_folder(workers))
+    return starting.socket_prefix() + fingerprint(_pod_folder(workers))
 
 
 def _variant(idle_seconds: float) -> str:
@@ -236,8 +228,4 @@ def _variant(idle_seconds: float) -> str:
     changed = max(
         path.stat().st_mtime_ns for part in ("pods", "remote") for path in (package / part).rglob("*.py")
     )
-    return _short_hash(sys.executable, package, changed, os.environ.get("SSH_AUTH_SOCK"), idle_seconds)
-
-
-def _short_hash(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+    return fingerprint(sys.executable, package, changed, os.environ.get("SSH_AUTH_SOCK"), idle_seconds)

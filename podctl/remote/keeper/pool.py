@@ -20,9 +20,8 @@ from podctl.remote.agents.client import DirectAgent
 from podctl.remote.commands.endings import Ending
 from podctl.remote.commands.run import Connections, run_on
 from podctl.remote.commands.shared_input import SharedInput
-from podctl.remote.keeper.caller_proxies import CallerProxies
 from podctl.remote.keeper.client import DONE, ENDED, OUTPUT, READY
-from podctl.remote.ssh.proxies import StartProxy
+from podctl.remote.ssh.proxies import CallerProxies, StartProxy
 from trainer.spec.errors import UserError
 
 _POLL_SECONDS = 1

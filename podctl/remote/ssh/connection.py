@@ -12,12 +12,11 @@ import fabric
 import paramiko
 
 from podctl.notices import notify
-from podctl.pods.login_options import Stage
-from podctl.pods.workers import Worker
+from podctl.pods.workers import LoginStep, Worker
 from podctl.remote.ssh.host_keys import PinnedKeyPolicy
 from podctl.remote.ssh.login import Identity, Login
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
-from podctl.remote.ssh.sockets import CONNECT_SECONDS, CountingSocket, open_socket
+from podctl.remote.ssh.sockets import CONNECT_SECONDS, LINK_FAULTS, CountingSocket, open_socket
 from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
@@ -90,7 +89,7 @@ def connect(worker: Worker, start_proxy: StartProxy = start_proxy) -> fabric.Con
             elif isinstance(error, _LoginFailed):
                 raise
             else:
-                message = error.message + worker.login.caveat(Stage.CONNECTING)
+                message = error.message + worker.login.caveat(LoginStep.CONNECTING)
                 raise WorkError(message, hint=error.hint) from None
         else:
             _last_success = time.monotonic()
@@ -127,7 +126,7 @@ def hold_open(connection: fabric.Connection) -> None:
 
 
 def _ping(transport: paramiko.Transport) -> None:
-    with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+    with contextlib.suppress(*LINK_FAULTS):
         transport.global_request("keepalive@openssh.com", wait=True)
 
 
@@ -167,7 +166,7 @@ def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
                 raise _Dropped(_handshake_failed(sock.complaint() or str(error)), hint=_REACH_HINT) from None
             raise _LoginFailed(
                 login.explain_failure(),
-                hint="Check the user and the key. A key with a passphrase must be in your agent (ssh-add).",
+                hint="Check the user and the key. Put a key with a passphrase in your SSH agent (ssh-add).",
             ) from None
     sock.settimeout(_SECONDS_BETWEEN_POLLS)
     return connection

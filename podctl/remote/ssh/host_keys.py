@@ -8,8 +8,7 @@ import paramiko
 
 from podctl.home import DamagedFile, exclusively
 from podctl.notices import notify
-from podctl.pods.login_options import Stage
-from podctl.pods.workers import PUBLISHED_KEYS, Worker
+from podctl.pods.workers import PUBLISHED_KEYS, LoginStep, Worker
 from trainer.spec.errors import WorkError
 
 
@@ -62,7 +61,7 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
 
     def _changed(self, key: paramiko.PKey, path: Path) -> HostKeyChanged:
         unpublished = ", which Google Cloud does not publish" if self._worker.published_host_keys else ""
-        caveat = self._worker.login.caveat(Stage.HOST_KEY)
+        caveat = self._worker.login.caveat(LoginStep.HOST_KEY)
         return HostKeyChanged(
             f"its host key has changed, to {key.fingerprint}{unpublished}.{caveat}",
             hint="If the machine was really reinstalled, forget the old key: "

@@ -1,7 +1,14 @@
-"""Start a worker's proxy command, as ssh would, and before it the connection to a jump host."""
+"""Start a worker's proxy command, as ssh would, and before it the connection to a jump host.
+
+The keeper starts no proxy. The command that needs a new connection does, and the keeper gets only the
+streams, so a proxy has that command's terminal to ask on, its variables and its folder. The two talk over a
+socket pair that lasts as long as the call.
+"""
 
 import contextlib
+import os
 import socket
+import struct
 import subprocess
 import threading
 import time
@@ -15,6 +22,8 @@ StartProxy = Callable[[Worker, int, int], int]
 _SECONDS_FOR_A_GATEWAY, _SECONDS_BETWEEN_GATEWAYS = 16, 3
 
 _gateway_tried: dict[Gateway, float] = {}
+# A request is a worker's index, with two descriptors. The reply is a pid, or an errno with a minus sign.
+_NUMBER = struct.Struct("i")
 
 
 def start_proxy(worker: Worker, stream: int, errors: int) -> int:
@@ -60,3 +69,36 @@ def _run_quietly(command: Sequence[str]) -> None:
     quiet = subprocess.DEVNULL
     with contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_SECONDS_FOR_A_GATEWAY)
+
+
+def serve_proxies(line: socket.socket, workers: Sequence[Worker]) -> None:
+    """Start the proxy commands that the keeper asks for on `line`."""
+    by_index = {worker.index: worker for worker in workers}
+    with line, contextlib.suppress(OSError):
+        while (request := socket.recv_fds(line, _NUMBER.size, 2))[0]:
+            worker, descriptors = by_index[_NUMBER.unpack(request[0])[0]], request[1]
+            try:
+                reply = start_proxy(worker, *descriptors)
+            except OSError as error:
+                reply = -(error.errno or 0)
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            line.sendall(_NUMBER.pack(reply))
+
+
+class CallerProxies:
+    """The keeper uses this to have its caller start a proxy command."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line, self._turn = line, threading.Lock()
+
+    def start(self, worker: Worker, stream: int, errors: int) -> int:
+        with self._turn:
+            socket.send_fds(self._line, [_NUMBER.pack(worker.index)], [stream, errors])
+            reply = self._line.recv(_NUMBER.size)
+        if not reply:
+            raise ConnectionAbortedError("its proxy command was not started")
+        if (number := _NUMBER.unpack(reply)[0]) <= 0:
+            raise OSError(-number, os.strerror(-number))
+        return number

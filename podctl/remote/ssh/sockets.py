@@ -15,6 +15,7 @@ from podctl.pods.workers import Worker
 from podctl.remote.ssh.proxies import StartProxy
 
 CONNECT_SECONDS = 8
+LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
 _CHUNK_BYTES = 32 << 10
 _MAX_COMPLAINTS = 50  # lines, of a proxy that may run for days
 
@@ -104,7 +105,7 @@ def splice(local: socket.socket, channel: paramiko.Channel) -> None:
 
 
 def _copy(source: Any, target: Any) -> None:
-    with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+    with contextlib.suppress(*LINK_FAULTS):
         try:
             while data := source.recv(_CHUNK_BYTES):
                 target.sendall(data)

@@ -15,7 +15,7 @@ from podctl.home import socket_folder
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.sockets import splice
 
-SECONDS_TO_APPROVE = 60  # An agent may ask its owner, and a security key waits for a touch.
+SECONDS_TO_APPROVE = 60  # An SSH agent may ask its owner, and a security key waits for a touch.
 
 _LIST, _KEYS, _SIGN, _SIGNATURE = 11, 12, 13, 14
 _RSA_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
@@ -24,7 +24,7 @@ _starting = threading.Lock()
 _own_agents: list["subprocess.Popen[bytes]"] = []  # Each ends when its input closes, with this process.
 
 
-class AgentFailed(Exception):
+class SshAgentFailed(Exception):
     pass
 
 
@@ -42,14 +42,15 @@ def sign(agent: Path, key: bytes, data: bytes, algorithm: str) -> bytes:
 def _ask(agent: Path, request: bytes, expected: int) -> paramiko.Message:
     try:
         with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
-            link.connect(str(agent))  # Without a timeout, so that it waits when the agent's queue is full.
+            # There is no timeout yet, so that this waits when the SSH agent's queue is full.
+            link.connect(str(agent))
             link.settimeout(SECONDS_TO_APPROVE)
             link.sendall(len(request).to_bytes(4) + request)
             reply = replies.read(int.from_bytes(replies.read(4)))
     except OSError as error:
-        raise AgentFailed(error.strerror or "no answer") from None
+        raise SshAgentFailed(error.strerror or "no answer") from None
     if reply[:1] != bytes([expected]):
-        raise AgentFailed("refused")
+        raise SshAgentFailed("refused")
     return paramiko.Message(reply[1:])
 
 
@@ -58,33 +59,33 @@ def forward_agent(session: paramiko.Channel, worker: Worker) -> None:
 
     def relay(channel: paramiko.Channel) -> None:
         with contextlib.suppress(OSError, EOFError), channel, socket.socket(socket.AF_UNIX) as link:
-            link.connect(str(worker.login.forwarded_agent))
+            link.connect(str(worker.login.forwarded_ssh_agent))
             splice(link, channel)
 
-    if worker.login.forwarded_agent:
+    if worker.login.forwarded_ssh_agent:
         session.request_forward_agent(
             lambda channel: threading.Thread(target=relay, args=(channel,), daemon=True).start()
         )
 
 
-def agent_holding(*ssh_add_arguments: str, may_ask: bool) -> Path:
-    """An agent of this process's own, since only OpenSSH can drive a smart card or a security key.
+def holding(*ssh_add_arguments: str, may_ask: bool) -> Path:
+    """An SSH agent of this process's own, since only OpenSSH can drive a smart card or a security key.
 
     It is tried once for all workers: a few wrong PINs lock a card.
     """
     with _starting:
         outcome = _start_agent(ssh_add_arguments, may_ask)
     if isinstance(outcome, str):
-        raise AgentFailed(outcome)
+        raise SshAgentFailed(outcome)
     return outcome
 
 
 @functools.cache
 def _start_agent(ssh_add_arguments: tuple[str, ...], may_ask: bool) -> Path | str:
     if not (folder := socket_folder()):
-        return "there is no private folder for an agent's socket"
+        return "there is no private folder for an SSH agent's socket"
     path, pipe, quiet = folder / f"agent-{secrets.token_hex(6)}", subprocess.PIPE, subprocess.DEVNULL
-    # -P: ssh loads a provider from any folder, and an agent by default only from the system's.
+    # -P: ssh loads a provider from any folder, and an SSH agent by default only from the system's.
     start = ["ssh-agent", "-a", str(path), "-P", "/*", "/bin/sh", "-c", "echo; read x; kill $SSH_AGENT_PID"]
     try:
         agent = subprocess.Popen(start, stdin=pipe, stdout=pipe, stderr=quiet, start_new_session=True)

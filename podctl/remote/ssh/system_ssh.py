@@ -4,10 +4,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from podctl.pods.ssh_config.dump import in_quotes
+from podctl.pods.ssh_config import in_quotes
 from podctl.pods.workers import Worker
-from podctl.remote.ssh.key_files import CERTIFICATE_SUFFIX
-from podctl.remote.ssh.login import Identity
+from podctl.remote.ssh.login import CERTIFICATE_SUFFIX, Identity
 from podctl.remote.ssh.sockets import CONNECT_SECONDS
 from trainer.spec.errors import WorkError
 
@@ -44,7 +43,7 @@ def ssh_command(worker: Worker, extra_options: Mapping[str, str]) -> list[str]:
 def login_options(worker: Worker, accepted: Sequence[Identity]) -> dict[str, str]:
     """With which ssh goes straight to the keys that have just worked: a server allows only a few tries."""
     agents = [each.signer for each in accepted if isinstance(each.signer, Path)]
-    agent, forwarded = next(iter(agents), worker.login.agent), worker.login.forwarded_agent
+    agent, forwarded = next(iter(agents), worker.login.ssh_agent), worker.login.forwarded_ssh_agent
     options = {
         "IdentitiesOnly": "yes" if all(each.is_named for each in accepted) else "no",
         "IdentityAgent": _path(agent) if agent else "none",

@@ -16,7 +16,7 @@ from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
 
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.connection import connect, hold_open
-from podctl.remote.ssh.sockets import splice
+from podctl.remote.ssh.sockets import LINK_FAULTS, splice
 from trainer.spec.errors import RequestError, UserError, WorkError
 
 
@@ -92,7 +92,7 @@ class Tunnel:
             except UserError as error:
                 self._complain(f"worker {self._worker.index}: {error.message}")
                 return
-            except (OSError, EOFError, paramiko.SSHException) as error:
+            except LINK_FAULTS as error:
                 is_barred = getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
                 why = "its sshd forbids forwarding" if is_barred else f"nothing answers on its port {port}"
                 self._complain(f"worker {self._worker.index}: {why}.")

@@ -4,7 +4,6 @@ Every option is set on the session, its window or its panes, so the user's own s
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import shlex
@@ -14,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from podctl.home import exclusively, home
-from podctl.pods.workers import Worker
+from podctl.pods.workers import Worker, fingerprint
 from podctl.remote.agents.client import DirectAgent
 from podctl.remote.agents.fleet import Outcomes, fan_out
 from podctl.remote.ranges import format_workers
@@ -131,8 +130,7 @@ class Shells:
         return len(doomed)
 
     def _fingerprint(self, worker: Worker) -> str:
-        facts = (ssh_command(worker, {}), self._logs and self._logs[worker.index])
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        return fingerprint(ssh_command(worker, {}), self._logs and self._logs[worker.index])
 
     def _command(self, worker: Worker) -> list[str]:
         """Logs in once first, which pins or checks the host key, and waits for a new key to be accepted.
@@ -167,8 +165,8 @@ class Shells:
         fields = ("pane_id", "@podctl-worker", "pane_dead", "@podctl-connected", "@podctl-fingerprint")
         rows = self._tmux.table(["list-panes", "-t", self._window], *fields) if self._window else []
         return [
-            _Pane(pane, int(worker) if worker else None, dead == "1", connected == "1", fingerprint)
-            for pane, worker, dead, connected, fingerprint in rows
+            _Pane(pane, int(worker) if worker else None, dead == "1", connected == "1", digest)
+            for pane, worker, dead, connected, digest in rows
         ]
 
     def _create(self, first: int, size: tuple[int, int]) -> str:
@@ -242,15 +240,12 @@ class Shells:
             for gateway in {workers[index].gateway for index in waiting}:
                 if gateway:
                     open_gateway(gateway)
-            self._tmux.run(
-                *(
-                    command
-                    for index in sorted(waiting)
-                    for command in _respawn(
-                        ids[index], index, self._fingerprint(workers[index]), probed.values[index]
-                    )
+            commands: list[Command] = []
+            for index in sorted(waiting):
+                commands += _respawn(
+                    ids[index], index, self._fingerprint(workers[index]), probed.values[index]
                 )
-            )
+            self._tmux.run(*commands)
             failed = self._wait_for(waiting)
             waiting, fruitless = failed, fruitless + 1 if failed == waiting else 0
         return dict.fromkeys(waiting, WorkError("its pane's ssh did not log in.", hint="The pane says why."))
@@ -265,12 +260,12 @@ class Shells:
             time.sleep(0.1)
 
 
-def _respawn(pane: str, worker: int, fingerprint: str, command: Sequence[str]) -> list[Command]:
+def _respawn(pane: str, worker: int, digest: str, command: Sequence[str]) -> list[Command]:
     target = ["-t", pane]
     variables = [f"-e{name}={value}" for name, value in os.environ.items() if _is_inherited(name)]
     return [
         ["set-option", "-p", *target, "@podctl-connected", "0"],
-        ["set-option", "-p", *target, "@podctl-fingerprint", fingerprint],
+        ["set-option", "-p", *target, "@podctl-fingerprint", digest],
         ["respawn-pane", "-k", *target, *variables, *_WRAPPER, *command],
         ["select-pane", *target, "-T", f"worker {worker}"],
     ]

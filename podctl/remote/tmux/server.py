@@ -50,11 +50,9 @@ class Tmux:
 
     def client_size(self) -> tuple[int, int] | None:
         """From within tmux: that of the whole terminal, and not of this pane."""
-        rows = (
-            self.table(["display-message", "-p"], "client_width", "client_height")
-            if os.environ.get("TMUX")
-            else []
-        )
+        if not os.environ.get("TMUX"):
+            return None
+        rows = self.table(["display-message", "-p"], "client_width", "client_height")
         return (int(rows[0][0]), int(rows[0][1])) if rows and all(map(str.isdigit, rows[0])) else None
 
     def table(self, command: Command, *fields: str) -> list[list[str]]:

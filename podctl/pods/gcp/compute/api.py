@@ -7,11 +7,14 @@ three times as long as a whole `pod show`.
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from podctl.notices import notify
-from podctl.pods.gcp.api import GoogleApi, unless_missing
+from podctl.pods.gcp.api import GcpApi, GuestAttributes, unless_missing
 from podctl.pods.gcp.compute.schema import (
+    GROUPS,
+    POLICIES,
+    TEMPLATES,
     AggregatedPage,
     Group,
     Instance,
@@ -26,20 +29,11 @@ from podctl.pods.gcp.compute.schema import (
     last_part,
     path_of,
 )
-from podctl.pods.gcp.messages import GuestAttributes
 from podctl.pods.gcp.refusals import Refused
-
-INSTANCES, GROUPS = "instances", "instanceGroupManagers"
-TEMPLATES, POLICIES = "instanceTemplates", "resourcePolicies"
-
-Paged = TypeVar("Paged", Page[Any], AggregatedPage[Any], Members)
+from podctl.pods.reference import region_of
 
 
-def region_of(zone: str) -> str:
-    return zone.rpartition("-")[0]
-
-
-class Api(GoogleApi):
+class ComputeEngineApi(GcpApi):
     SERVICE, TITLE = "compute", "Compute Engine"
 
     def in_zone(self, zone: str, *parts: str) -> str:
@@ -59,19 +53,17 @@ class Api(GoogleApi):
 
     def everywhere(self, kind: type[Item], collection: str, names: str | None) -> list[Item]:
         """`names` is a regular expression."""
-        action, path = (
-            f"list the TPUs of {self.project} in Compute Engine",
-            f"projects/{self.project}/aggregated/{collection}",
-        )
+        action = f"list the TPUs of {self.project} in Compute Engine"
+        path = f"projects/{self.project}/aggregated/{collection}"
         query = {"filter": f"name eq {names}"} if names else {}
-        pages = self._pages(AggregatedPage[kind], action, "GET", path, query)  # type: ignore[valid-type]
+        pages = self._pages(AggregatedPage[kind], action, "GET", path, **query)  # type: ignore[valid-type]
         for place in (place for page in pages for place in page.unreachables):
             notify(f"Compute Engine could not reach {last_part(place)}, so its pods are left out.")
         return [item for page in pages for scoped in page.items.values() for item in scoped.items]
 
     def members(self, group: Group) -> list[Member]:
         action, path = f"list the VMs of {group.name}", f"{group.path}/listManagedInstances"
-        pages = unless_missing(lambda: self._pages(Members, action, "POST", path, {})) or []
+        pages = unless_missing(lambda: self._pages(Members, action, "POST", path)) or []
         return [member for page in pages for member in page.managed_instances]
 
     def instances(self, members: Sequence[Member]) -> list[Instance]:
@@ -82,7 +74,7 @@ class Api(GoogleApi):
         return [
             instance
             for collection in sorted({path.rpartition("/")[0] for path in paths})
-            for page in self._pages(Page[Instance], "list the pod's VMs", "GET", collection, query)
+            for page in self._pages(Page[Instance], "list the pod's VMs", "GET", collection, **query)
             for instance in page.items
             if instance.path in paths
         ]
@@ -91,7 +83,7 @@ class Api(GoogleApi):
         """Not every role may list them, and podctl can do without."""
         action, path = "list the pod's operations", f"{scope}/operations"
         try:
-            pages = self._pages(Page[Operation], action, "GET", path, {"filter": condition})
+            pages = self._pages(Page[Operation], action, "GET", path, filter=condition)
         except Refused as refusal:
             if refusal.may_be_the_zone:
                 return []
@@ -100,7 +92,7 @@ class Api(GoogleApi):
 
     def host_keys(self, instance: Instance) -> tuple[str, ...]:
         action, path = f"read the host keys of {instance.name}", f"{instance.path}/getGuestAttributes"
-        return self._call(GuestAttributes, action, "GET", path, {"queryPath": "hostkeys/"}).host_keys
+        return self._call(GuestAttributes, action, "GET", path, query={"queryPath": "hostkeys/"}).host_keys
 
     def insert(
         self, collection: str, body: Mapping[str, Any], is_queued: Callable[[], bool] = lambda: False
@@ -118,17 +110,8 @@ class Api(GoogleApi):
     def set_metadata(self, instance: Instance, values: Mapping[str, str]) -> None:
         """Replaces all of it, unless it has changed since `instance` was read."""
         body = Metadata.of(values, instance.metadata.fingerprint).as_json()
-        self._operate(
-            f"add your SSH key to {instance.name}", "POST", f"{instance.path}/setMetadata", body=body
-        )
-
-    def _pages(
-        self, reply: type[Paged], action: str, method: str, path: str, query: Mapping[str, str]
-    ) -> list[Paged]:
-        pages = [self._call(reply, action, method, path, query)]
-        while token := pages[-1].next_page_token:
-            pages.append(self._call(reply, action, method, path, {**query, "pageToken": token}))
-        return pages
+        action, path = f"add your SSH key to {instance.name}", f"{instance.path}/setMetadata"
+        self._operate(action, "POST", path, body=body)
 
     def _operate(
         self,
@@ -141,8 +124,8 @@ class Api(GoogleApi):
     ) -> None:
         # With a request id, a retry gets the first try's operation.
         query = {**(query or {}), "requestId": str(uuid.uuid4())}
-        operation = self._call(Operation, action, method, path, query, body)
-        for _ in self._polls(action):
+        operation = self._call(Operation, action, method, path, query=query, body=body)
+        for _ in self._operation_polls(action):
             if not operation.is_done:
                 operation = self._call(Operation, action, "GET", operation.path)
             if operation.is_done or is_far_enough():

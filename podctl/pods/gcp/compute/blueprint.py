@@ -1,15 +1,29 @@
-"""All that it takes to ask Compute Engine for a pod, and the requests that do so in any zone."""
+"""Build the requests that ask Compute Engine for a pod: the one that was ordered, or one like a lost pod.
+
+An order sets much that Compute Engine has defaults for, because those would not suit the trainer.
+"""
 
 import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from podctl.pods.gcp.compute.api import POLICIES, TEMPLATES, Api, region_of
-from podctl.pods.gcp.compute.ownership import Owner
-from podctl.pods.gcp.compute.resources import PodResources
-from podctl.pods.gcp.compute.schema import NOTICE_FIELD, Policy, Scheduling, last_part
+from podctl.pods.gcp.api import in_region_of
+from podctl.pods.gcp.compute.api import ComputeEngineApi
+from podctl.pods.gcp.compute.resources import SERIES, Owner, PodResources
+from podctl.pods.gcp.compute.schema import (
+    NOTICE_FIELD,
+    POLICIES,
+    TEMPLATES,
+    Metadata,
+    Policy,
+    Scheduling,
+    last_part,
+)
+from podctl.pods.gcp.settings import Order
+from podctl.pods.reference import region_of
 from podctl.stored import Stored
+from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 
 Json = dict[str, Any]
@@ -30,6 +44,12 @@ _GIVEN_METADATA = (
     "agent-worker-number",
 )
 
+_DISK_GIB = 200  # Compute Engine's default of 10 GiB would not hold the trainer's environment.
+_NOTICE_SECONDS = 120  # The default of 0 leaves a save only the 30 s of the shutdown.
+_FLEX_START_HOURS = 7 * 24  # the most
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # The account's roles then decide, as for buckets.
+RESERVATION = re.compile(r"(projects/[\w.:-]+/)?(?(1)(?:\w+/[\w-]+/)?(reservations/))([a-z0-9-]+)", re.ASCII)
+
 
 class Blueprint(Stored):
     """It stays on the control node, because a start-up script may hold secrets."""
@@ -42,7 +62,7 @@ class Blueprint(Stored):
     is_reserved: bool = False  # Its VMs used a reservation, which is paid for in any case.
 
     @classmethod
-    def of(cls, api: Api, resources: PodResources) -> "Blueprint | None":
+    def of(cls, api: ComputeEngineApi, resources: PodResources) -> "Blueprint | None":
         """Refuses a group whose new VMs could cost more than its present ones."""
         if group := resources.group:
             policy = api.get(Policy, group.policy_path) if group.policy_path else None
@@ -50,7 +70,7 @@ class Blueprint(Stored):
                 properties=api.verbatim(group.template_path)["properties"],
                 hosts=resources.hosts,
                 is_group=True,
-                topology=policy.workload_policy.accelerator_topology or None if policy else None,
+                topology=policy.topology if policy and policy.topology else None,
                 group_id=group.id,
             )
         elif resources.main:
@@ -64,8 +84,7 @@ class Blueprint(Stored):
                 "so a replacement could cost more.",
                 hint="Give the group a template like its VMs, or make a pod with `podctl pod create`.",
             )
-        uses = (vm.resource_status.reservation_consumption_info for vm in resources.instances)
-        drawn.is_reserved = any(use.consumed_reservation for use in uses)
+        drawn.is_reserved = any(vm.reservation for vm in resources.instances)
         return drawn
 
     def without_notice(self) -> "Blueprint | None":
@@ -79,7 +98,7 @@ class Blueprint(Stored):
     def scheduling(self) -> Scheduling:
         return Scheduling.model_validate(self.properties.get("scheduling", {}))
 
-    def instance(self, api: Api, owner: Owner) -> Json:
+    def instance(self, api: ComputeEngineApi, owner: Owner) -> Json:
         """Unlike a template, it names its machine type and its disks' types by their zone."""
         body = self._properties_in(owner.zone)
         body["machineType"] = api.in_zone(owner.zone, "machineTypes", body["machineType"])
@@ -98,7 +117,7 @@ class Blueprint(Stored):
             **({POLICIES: common | policy} if self.topology else {}),
         }
 
-    def group(self, api: Api, owner: Owner) -> Json:
+    def group(self, api: ComputeEngineApi, owner: Owner) -> Json:
         body = {
             "name": owner.pod,
             "description": owner.description,
@@ -117,11 +136,11 @@ class Blueprint(Stored):
         properties = copy.deepcopy(self.properties)
         for network in properties.get("networkInterfaces", ()):
             if subnetwork := network.get("subnetwork"):
-                network["subnetwork"] = re.sub(r"\bregions/[^/]+", f"regions/{region_of(zone)}", subnetwork)
+                network["subnetwork"] = in_region_of(zone, subnetwork)
         return properties
 
 
-def _like_instance(api: Api, path: str) -> Json:
+def _like_instance(api: ComputeEngineApi, path: str) -> Json:
     instance = api.verbatim(path)
     items = instance.get("metadata", {}).get("items", ())
     return {
@@ -142,7 +161,7 @@ def _like_instance(api: Api, path: str) -> Json:
     }
 
 
-def _like_disk(api: Api, attached: Json) -> Json:
+def _like_disk(api: ComputeEngineApi, attached: Json) -> Json:
     """One that outlives the instance is attached again. Any other is made anew, as it was at first."""
     like = _only(attached, "boot", "autoDelete", "deviceName", "mode", "interface")
     if not attached.get("autoDelete"):
@@ -157,3 +176,64 @@ def _like_disk(api: Api, attached: Json) -> Json:
 
 def _only(fields: Mapping[str, Any], *names: str) -> Json:
     return {name: fields[name] for name in names if name in fields}
+
+
+def blueprint_for(order: Order, zone: str, login_metadata: Mapping[str, str]) -> Blueprint:
+    accelerator = parse_accelerator(order.accelerator)
+    series, hosts = SERIES[accelerator.family.name], accelerator.hosts
+    chips = accelerator.chips // hosts
+    disk = {
+        "sourceImage": _in_collection("global/images", order.runtime_version or series.image),
+        "diskType": series.disk_type,
+        "diskSizeGb": str(order.disk_gib or _DISK_GIB),
+    }
+    script = {"startup-script": order.startup_script} if order.startup_script else {}
+    properties = {
+        "machineType": f"{series.name}-{chips}t",
+        "disks": [{"boot": True, "autoDelete": True, "initializeParams": disk}],
+        "networkInterfaces": [_network(order, zone)],
+        "serviceAccounts": [{"email": order.service_account or "default", "scopes": [_SCOPE]}],
+        # With guest attributes, the VMs publish their host keys.
+        "metadata": Metadata.of({"enable-guest-attributes": "TRUE", **login_metadata, **script}).as_json(),
+        **_capacity(order, is_group=hosts > 1),
+        **({"advancedMachineFeatures": {"threadsPerCore": 1}} if chips == 8 else {}),
+    }
+    topology = accelerator.topology if hosts > 1 else None
+    return Blueprint(properties=properties, hosts=hosts, is_group=hosts > 1, topology=topology)
+
+
+def _in_collection(collection: str, name: str) -> str:
+    return name if "global/" in name or "regions/" in name else f"{collection}/{name}"
+
+
+def _network(order: Order, zone: str) -> Json:
+    network: Json = {"accessConfigs": [{"type": "ONE_TO_ONE_NAT"}]} if order.external_ips else {}
+    if order.subnetwork:
+        network["subnetwork"] = _in_collection(f"regions/{region_of(zone)}/subnetworks", order.subnetwork)
+    if order.network or not order.subnetwork:
+        network["network"] = _in_collection("global/networks", order.network or "default")
+    return network
+
+
+def _capacity(order: Order, *, is_group: bool) -> Json:
+    scheduling: Json = {"onHostMaintenance": "TERMINATE", "automaticRestart": not order.spot}
+    affinity: Json = {"consumeReservationType": "NO_RESERVATION"}
+    if order.spot:
+        # A group refuses DELETE for Spot VMs, and a TPU instance alone cannot be stopped.
+        action = "STOP" if is_group else "DELETE"
+        scheduling |= {"provisioningModel": "SPOT", "instanceTerminationAction": action}
+        scheduling[NOTICE_FIELD] = {"seconds": str(_NOTICE_SECONDS)}
+    elif order.flex_start:
+        duration = {"seconds": str((order.max_run_hours or _FLEX_START_HOURS) * 3600)}
+        scheduling |= {"provisioningModel": "FLEX_START", "instanceTerminationAction": "DELETE"}
+        scheduling["maxRunDuration"] = duration
+    elif order.reservation:
+        scheduling |= {"provisioningModel": "RESERVATION_BOUND", "instanceTerminationAction": "DELETE"}
+        affinity = {
+            "consumeReservationType": "SPECIFIC_RESERVATION",
+            "key": "compute.googleapis.com/reservation-name",
+            "values": [RESERVATION.sub(r"\1\2\3", order.reservation)],  # without any zone
+        }
+    else:
+        return {"scheduling": scheduling}
+    return {"scheduling": scheduling, "reservationAffinity": affinity}

@@ -1,55 +1,112 @@
 """Create and delete pods in Compute Engine. Each step goes by what the zone holds, and may be cut short."""
 
 import contextlib
-import time
 from collections.abc import Callable
 
 from podctl.notices import notify
 from podctl.pods.gcp.api import pauses
-from podctl.pods.gcp.compute.api import GROUPS, INSTANCES
-from podctl.pods.gcp.compute.blueprint import Blueprint
-from podctl.pods.gcp.compute.inventory import was_taken_away
-from podctl.pods.gcp.compute.ownership import Owner
-from podctl.pods.gcp.compute.pod import ComputePod
-from podctl.pods.gcp.compute.resources import CREATING, DELETING, PodResources
-from podctl.pods.gcp.compute.schema import Instance, Resource, last_part
-from podctl.pods.gcp.kind import Report
+from podctl.pods.gcp.compute.blueprint import RESERVATION, Blueprint
+from podctl.pods.gcp.compute.pod import ComputeEnginePod
+from podctl.pods.gcp.compute.resources import (
+    CREATING,
+    DELETING,
+    SERIES,
+    Owner,
+    PodResources,
+    was_taken_away,
+)
+from podctl.pods.gcp.compute.schema import GROUPS, INSTANCES, Instance, Resource, last_part
+from podctl.pods.gcp.kind import GcpKind, ReportState
 from podctl.pods.gcp.pod import WAITING
 from podctl.pods.gcp.refusals import Refused
-from podctl.pods.gcp.settings import Order, mark_deleted
-from podctl.pods.kind import Deletion
-from trainer.spec.errors import UserError, WorkError
+from podctl.pods.gcp.settings import ANY_RESERVATION, Order, mark_deleted
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.errors import RequestError, UserError, WorkError
 
-_SECONDS_TO_DELETE = 3600
 _SECONDS_BETWEEN_REQUESTS = 60  # at most, for an instance that there is no capacity for
 
 
-def create(
-    pod: ComputePod, order: Order, report: Report, on_queued: Callable[[], None], *, waits: bool
-) -> None:
-    resources = pod.refresh(thoroughly=True)
-    pod.api.rest.login.use_for_everything()
-    if resources.main and (resources.is_alive or not resources.is_podctls):
-        raise pod.name_taken()
-    blueprint = pod.blueprint_for(order)
-    if not resources.is_empty:
-        notify(f"Deleting what is left of {pod.name}, which is {resources.state}.")
-        delete(pod, report, resources.main)
-        if pod.resources.main:  # An earlier command's request has come through meanwhile.
+class _ComputeEngineKind(GcpKind[ComputeEnginePod, PodResources]):
+    pod_class = ComputeEnginePod
+    recovery_class = "podctl.pods.gcp.compute.recovery.ComputeEngineRecovery"
+
+    def check_order(self, order: Order) -> None:
+        accelerator = parse_accelerator(order.accelerator)
+        family = accelerator.family
+        if family.name not in SERIES:
+            raise RequestError(
+                f"Compute Engine offers {', '.join(SERIES)}, and not {family.name}.", hint="Leave out --api."
+            )
+        if order.slices > 1:
+            raise RequestError(
+                "Compute Engine has no multislice.", hint="Ask for one larger slice, with --slices 1."
+            )
+        if not accelerator.topology:
+            raise RequestError(
+                f"podctl knows no topology for {accelerator.name}.",
+                hint=f"`podctl pod accelerators {family.name}` lists the sizes.",
+            )
+        if order.reservation == ANY_RESERVATION:
+            raise RequestError(
+                "Compute Engine needs the reservation's name.", hint="Pass --reservation NAME."
+            )
+        if order.reservation and not RESERVATION.fullmatch(order.reservation):
+            raise RequestError(
+                f"'{order.reservation}' is not the name of a reservation.",
+                hint="Give its name, or for another project's: projects/PROJECT/reservations/NAME.",
+            )
+
+    def create(
+        self,
+        pod: ComputeEnginePod,
+        order: Order,
+        report: ReportState,
+        on_queued: Callable[[], None],
+        *,
+        waits: bool,
+    ) -> None:
+        resources = pod.refresh(thoroughly=True)
+        pod.api.login.use_for_everything()
+        if resources.main and (resources.is_alive or not resources.is_podctls):
             raise pod.name_taken()
-    pod.settings.order, pod.settings.accelerator = order, order.accelerator
-    pod.save()  # First, so that an interrupted request is never one that podctl does not know.
-    try:
-        for _ in pauses(_SECONDS_BETWEEN_REQUESTS):
-            if _is_served(pod, blueprint, report, on_queued, waits=waits):
-                return
-    except UserError as error:
-        _clean_up(pod, error, report)
-        raise
+        blueprint = pod.blueprint_for(order)
+        if not resources.is_empty:
+            notify(f"Deleting what is left of {pod.name}, which is {resources.state}.")
+            delete(pod, report, resources.main)
+            if pod.resources.main:  # An earlier command's request has come through meanwhile.
+                raise pod.name_taken()
+        pod.record_order(order)
+        try:
+            for _ in pauses(_SECONDS_BETWEEN_REQUESTS):
+                if _is_served(pod, blueprint, report, on_queued, waits=waits):
+                    return
+        except UserError as error:
+            _clean_up(pod, error, report)
+            raise
+
+    def delete(self, pod: ComputeEnginePod, resources: PodResources, report: ReportState) -> None:
+        delete(pod, report, resources.main, takes_latecomers=resources.is_being_inserted)
+
+    def what_stays(self, resources: PodResources) -> list[str]:
+        notes = []
+        disks = [disk for instance in resources.instances for disk in instance.disks if not disk.auto_delete]
+        if names := ", ".join(sorted({last_part(disk.source) for disk in disks})):
+            notes.append(f"These disks were set to outlive it, and so stay and are billed: {names}.")
+        if resources.group and not resources.is_podctls:
+            notes.append("podctl did not make its template and policy, so they stay. They cost nothing.")
+        return notes
+
+
+KIND = _ComputeEngineKind()
 
 
 def _is_served(
-    pod: ComputePod, blueprint: Blueprint, report: Report, on_queued: Callable[[], None], *, waits: bool
+    pod: ComputeEnginePod,
+    blueprint: Blueprint,
+    report: ReportState,
+    on_queued: Callable[[], None],
+    *,
+    waits: bool,
 ) -> bool:
     """A group waits for capacity by itself. For an instance alone, podctl has to ask again and again."""
     try:
@@ -76,14 +133,14 @@ def _is_served(
     return True
 
 
-def _has_timed_out(pod: ComputePod, queued: PodResources) -> bool:
+def _has_timed_out(pod: ComputeEnginePod, queued: PodResources) -> bool:
     """A flex-start instance vanishes when its time in the queue is over, and when somebody withdraws it."""
     if queued.group or queued.state != WAITING:
         return False
     return was_taken_away(pod.api, queued.zone, queued.instances[0].id) is not False
 
 
-def request(pod: ComputePod, blueprint: Blueprint, run_id: str | None = None) -> None:
+def request(pod: ComputeEnginePod, blueprint: Blueprint, run_id: str | None = None) -> None:
     """Returns once the instance or the group exists.
 
     Google does not say that TPUs can have a longer preemption notice, so an invalid request goes again
@@ -98,14 +155,14 @@ def request(pod: ComputePod, blueprint: Blueprint, run_id: str | None = None) ->
         _insert(pod, plain, run_id)
 
 
-def _give_up_notice(pod: ComputePod) -> None:
+def _give_up_notice(pod: ComputeEnginePod) -> None:
     """Delete what was made for the request that was refused."""
     notify("Compute Engine refused the request, so podctl asks again without a longer preemption notice.")
     resources = pod.refresh(thoroughly=True)
     delete(pod, lambda _: None, resources.main if resources.is_podctls and resources.is_lost else None)
 
 
-def _insert(pod: ComputePod, blueprint: Blueprint, run_id: str | None) -> None:
+def _insert(pod: ComputeEnginePod, blueprint: Blueprint, run_id: str | None) -> None:
     api, zone = pod.api, str(pod.settings.zone)
     owner = Owner(pod.name, zone, run_id)
     if blueprint.is_group:
@@ -122,7 +179,7 @@ def _insert(pod: ComputePod, blueprint: Blueprint, run_id: str | None) -> None:
     pod.note_boot()
 
 
-def _clean_up(pod: ComputePod, error: UserError, report: Report) -> None:
+def _clean_up(pod: ComputeEnginePod, error: UserError, report: ReportState) -> None:
     """After a failure of `create`. A pod that has been asked for, and may still come, stays."""
     with contextlib.suppress(UserError):
         resources = pod.refresh(thoroughly=True)
@@ -139,13 +196,15 @@ def _clean_up(pod: ComputePod, error: UserError, report: Report) -> None:
     error.hint = f"{error.hint or ''} {leftover}".strip()
 
 
-def delete(pod: ComputePod, report: Report, main: Resource | None, *, takes_latecomers: bool = False) -> None:
+def delete(
+    pod: ComputeEnginePod, report: ReportState, main: Resource | None, *, takes_latecomers: bool = False
+) -> None:
     """Returns once `main` is gone, with the template and the policy that podctl made for it.
 
     Another group or instance of the name stays, unless podctl made it and it `takes_latecomers`.
     """
-    deadline, in_use = time.monotonic() + _SECONDS_TO_DELETE, set[str]()
-    for _ in pauses():
+    in_use = set[str]()
+    for _ in pod.deletion_polls():
         resources = pod.refresh(thoroughly=True)
         found, parts = resources.main, [part for part in resources.parts if part.path not in in_use]
         if found and ((main and found.id == main.id) or (takes_latecomers and resources.is_podctls)):
@@ -157,8 +216,6 @@ def delete(pod: ComputePod, report: Report, main: Resource | None, *, takes_late
             report(f"{CREATING}, and can be deleted only after that")
         elif not (left := parts):
             return
-        if time.monotonic() > deadline:
-            raise WorkError(f"{pod.name} is still {resources.state}.", hint="Delete it again later.")
         for resource in left:
             report(DELETING)
             try:
@@ -170,29 +227,3 @@ def delete(pod: ComputePod, report: Report, main: Resource | None, *, takes_late
                         in_use.add(resource.path)
                 elif not refusal.is_conflict:
                     raise
-
-
-def plan_deletion(pod: ComputePod) -> Deletion:
-    remembered, resources = pod.ref, pod.check_deletable()
-
-    def carry_out(report: Report) -> None:
-        if not resources.is_empty:
-            delete(pod, report, resources.main, takes_latecomers=resources.is_being_inserted)
-        mark_deleted(remembered)  # A regional group may since have moved to another zone.
-
-    notes = " ".join(filter(None, [resources.cause, *_what_stays(resources)]))
-    return Deletion(pod, pod.deletion_subject(), notes or None, carry_out)
-
-
-def _what_stays(resources: PodResources) -> list[str]:
-    notes = []
-    disks = {
-        last_part(disk.source) for each in resources.instances for disk in each.disks if not disk.auto_delete
-    }
-    if disks:
-        notes.append(
-            f"These disks were set to outlive it, and so stay and are billed: {', '.join(sorted(disks))}."
-        )
-    if resources.group and not resources.is_podctls:
-        notes.append("podctl did not make its template and policy, so they stay. They cost nothing.")
-    return notes

@@ -1,21 +1,34 @@
 """A pod that Compute Engine knows."""
 
+import contextlib
 import functools
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from podctl.home import DamagedFile
 from podctl.pods.gcp.access import Access, KeyHolder, MetadataChange, public_key
-from podctl.pods.gcp.compute import inventory
-from podctl.pods.gcp.compute.api import GROUPS, INSTANCES, Api
-from podctl.pods.gcp.compute.blueprint import Blueprint
-from podctl.pods.gcp.compute.host_keys import published_host_keys
-from podctl.pods.gcp.compute.ordering import blueprint_for
-from podctl.pods.gcp.compute.resources import DELETING, PREEMPTED, STOPPED, PodResources
-from podctl.pods.gcp.compute.schema import Instance, last_part
-from podctl.pods.gcp.pod import FAILED, READY, GooglePod, Vm
+from podctl.pods.gcp.compute.api import ComputeEngineApi
+from podctl.pods.gcp.compute.blueprint import Blueprint, blueprint_for
+from podctl.pods.gcp.compute.resources import (
+    DELETING,
+    PREEMPTED,
+    STOPPED,
+    PodResources,
+    look,
+    survey,
+    was_taken_away,
+)
+from podctl.pods.gcp.compute.schema import GROUPS, INSTANCES, Instance, last_part
+from podctl.pods.gcp.pod import FAILED, READY, GcpPod, Vm
 from podctl.pods.gcp.settings import Order
 from podctl.pods.pod import DeletionRight, PodDeleted, PodPreempted
 from podctl.pods.workers import PUBLISHED_KEYS, Worker
-from trainer.spec.errors import RequestError
+from podctl.stored import Stored
+from trainer.spec.errors import RequestError, UserError
+
+_SECONDS_TO_KEEP = 30
 
 
 def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -26,22 +39,10 @@ def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
     return [*(name or next(others) for name in places), *others]
 
 
-class ComputePod(GooglePod[PodResources]):
+class ComputeEnginePod(GcpPod[ComputeEngineApi, PodResources]):
     KIND = "compute"
-
-    @functools.cached_property
-    def api(self) -> Api:
-        return Api(str(self.settings.project))
-
-    def _look(self, zone: str, *, thoroughly: bool) -> PodResources:
-        return inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
-
-    def _look_everywhere(self) -> list[PodResources]:
-        return inventory.survey(self.api, name=self.name)
-
-    @staticmethod
-    def nothing(name: str, zone: str) -> PodResources:
-        return PodResources(name, zone)
+    api_class, resources_class = ComputeEngineApi, PodResources
+    look, survey = staticmethod(look), staticmethod(survey)
 
     def take(self, resources: PodResources) -> None:
         super().take(resources)
@@ -70,8 +71,8 @@ class ComputePod(GooglePod[PodResources]):
 
     def require_ready(self) -> None:
         resources = self.resources
-        if resources.state == FAILED and not resources.instances:
-            raise resources.errors.refusal(f"get {self.name} in {resources.zone}")
+        if refusal := resources.refusal:
+            raise refusal
         if resources.state in (PREEMPTED, FAILED):
             raise self._preemption()
         if resources.state != READY:
@@ -82,8 +83,7 @@ class ComputePod(GooglePod[PodResources]):
         names = {instance.id: instance.name for instance in resources.instances}
         if resources.is_lost or (machines and set(machines) != set(names)):
             if self._was_deleted(machines):
-                message = f"The machines of {self.name} that ran it no longer exist."
-                raise PodDeleted(message, hint=self._how_to_make_again)
+                raise self._machines_changed(PodDeleted, self._how_to_make_again)
             raise self._preemption()
         if machines:  # The run may have numbered them on another control node.
             self.settings.instances = [names[machine] for machine in machines]
@@ -114,33 +114,23 @@ class ComputePod(GooglePod[PodResources]):
         by_name = {instance.name: instance for instance in self.resources.instances}
         return [by_name[name] for name in keep_numbers(self.settings.instances, list(by_name))]
 
-    @property
-    def _how_to_make_again(self) -> str:
-        if self.settings.order and self.resources.is_lost:
-            return f"`podctl pod create {self.name}` makes it again."
-        return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
-
     def _preemption(self) -> PodPreempted:
         resources = self.resources
         if resources.is_alive:
-            message = f"The machines of {self.name} that ran it no longer exist."
-            return PodPreempted(message, hint="`podctl resume` goes on with its new ones.")
-        state, cause = (FAILED, resources.cause) if resources.state == FAILED else (PREEMPTED, None)
-        message = f"{self.ref} is {state}: its machines are gone. {cause or ''}"
-        return PodPreempted(message.strip(), hint=self._how_to_make_again)
+            return self._machines_changed(PodPreempted, "`podctl resume` goes on with its new ones.")
+        if resources.state == FAILED:
+            return self._preempted(FAILED, resources.cause)
+        return self._preempted(PREEMPTED, None)
 
     def _was_deleted(self, machines: list[int]) -> bool:
         """By somebody who meant it, so that no watcher is to bring it back."""
         resources = self.resources
         if not resources.main and machines[1:]:  # A preemption leaves the group.
             return True
-        if (
-            not machines
-            or resources.is_alive
-            or (resources.group and resources.state not in (STOPPED, DELETING))
-        ):
+        is_group_in_place = resources.group and resources.state not in (STOPPED, DELETING)
+        if not machines or resources.is_alive or is_group_in_place:
             return False
-        was_taken = inventory.was_taken_away(self.api, resources.zone, machines[0])
+        was_taken = was_taken_away(self.api, resources.zone, machines[0])
         if was_taken is None:
             order = self.settings.order
             return not (self.is_spot and not resources.group) and not (order and order.flex_start)
@@ -154,7 +144,7 @@ class ComputePod(GooglePod[PodResources]):
         ]
         access, keys = Access(self.api, holders, self.settings.user), [tuple[str, ...]()] * len(instances)
         if access.is_on("enable-guest-attributes"):
-            keys = published_host_keys(self.api, instances, self.folder / PUBLISHED_KEYS)
+            keys = _published_host_keys(self.api, instances, self.folder / PUBLISHED_KEYS)
         return access, [
             Vm(
                 internal_address=instance.internal_address,
@@ -171,3 +161,30 @@ class ComputePod(GooglePod[PodResources]):
     def _change_metadata(self, stale: Instance, change: MetadataChange) -> None:
         if (instance := self.api.get(Instance, stale.path)) and (values := change(instance.metadata.by_key)):
             self.api.set_metadata(instance, values)
+
+
+class _Reading(Stored):
+    time: float
+    keys: dict[int, tuple[str, ...]]  # by instance id
+
+
+def _published_host_keys(
+    api: ComputeEngineApi, instances: Sequence[Instance], cache: Path
+) -> list[tuple[str, ...]]:
+    """Compute Engine allows ten queries a minute for each VM, so all commands share a reading for a while."""
+
+    def read(instance: Instance) -> tuple[str, ...]:
+        with contextlib.suppress(UserError):  # They are needed only to vouch for a key that has changed.
+            return api.host_keys(instance)
+        return ()
+
+    ids = [instance.id for instance in instances]
+    with contextlib.suppress(DamagedFile):
+        kept = _Reading.load(cache)
+        if kept and 0 <= time.time() - kept.time < _SECONDS_TO_KEEP and set(ids) <= set(kept.keys):
+            return [kept.keys[machine] for machine in ids]
+    with ThreadPoolExecutor(16) as pool:
+        keys = list(pool.map(read, instances))
+    with contextlib.suppress(OSError):
+        _Reading(time=time.time(), keys=dict(zip(ids, keys, strict=True))).save(cache)
+    return keys

@@ -1,18 +1,22 @@
-"""What a supervisor can do about the Compute Engine pod of one attempt."""
+"""Replace the Compute Engine pod of one attempt. A group is restored by resizing it to 0 and back.
 
-from collections.abc import Callable, Sequence
+Google does not document whether a repair keeps the VMs' ids, so podctl must cope with old and new ids.
+"""
 
+from podctl.pods.gcp.api import pauses
 from podctl.pods.gcp.compute import lifecycle
 from podctl.pods.gcp.compute.blueprint import Blueprint
-from podctl.pods.gcp.compute.inventory import was_taken_away
-from podctl.pods.gcp.compute.pod import ComputePod
-from podctl.pods.gcp.compute.replacement import ComputeReplacement
+from podctl.pods.gcp.compute.pod import ComputeEnginePod
+from podctl.pods.gcp.compute.resources import DELETING, ON_ITS_WAY, STOPPED, PodResources, was_taken_away
+from podctl.pods.gcp.compute.schema import Group
+from podctl.pods.gcp.kind import ReportState
 from podctl.pods.gcp.pod import FAILED
-from podctl.pods.gcp.recovery import GoogleRecovery
+from podctl.pods.gcp.recovery import ASKING, NAME_TAKEN, GcpRecovery
+from podctl.pods.gcp.refusals import Refused
 from trainer.spec.errors import RequestError
 
 
-class ComputeRecovery(GoogleRecovery[ComputePod, Blueprint]):
+class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, Blueprint]):
     blueprint_class = Blueprint
 
     @property
@@ -20,7 +24,7 @@ class ComputeRecovery(GoogleRecovery[ComputePod, Blueprint]):
         blueprint = self._kept_blueprint()
         return blueprint is not None and blueprint.scheduling.is_spot
 
-    def _delete_pod(self, report: Callable[[str], None]) -> bool:
+    def _delete_pod(self, report: ReportState) -> bool:
         """Worker 0 has begun that, if it may. The template and the policy are left in any case."""
         pod = self._pod
         resources = pod.check_deletable()
@@ -42,12 +46,7 @@ class ComputeRecovery(GoogleRecovery[ComputePod, Blueprint]):
             return None
         return pod.blueprint_for(order)
 
-    def _check_zone(self, zone: str) -> None:
-        self._pod.api.check_zone(zone)
-        if blueprint := self._kept_blueprint():
-            self._refuse_to_leave_reservation(blueprint)
-
-    def _refuse_to_leave_reservation(self, blueprint: Blueprint) -> None:
+    def _check_blueprint(self, blueprint: Blueprint) -> None:
         """A VM that takes any matching reservation is billed on demand in a zone that has none."""
         affinity = blueprint.properties.get("reservationAffinity", {}).get("consumeReservationType")
         if blueprint.is_reserved and affinity != "SPECIFIC_RESERVATION" and self._request.fallback_zones:
@@ -68,6 +67,56 @@ class ComputeRecovery(GoogleRecovery[ComputePod, Blueprint]):
             return f"The slice of {self._pod.ref} is FAILED. {resources.cause or ''}".strip()
         return None
 
-    def _new_replacement(self, blueprint: Blueprint, pods: Sequence[ComputePod]) -> ComputeReplacement:
-        self._refuse_to_leave_reservation(blueprint)
-        return ComputeReplacement(blueprint, pods, self._request.run_id, self._timeout)
+    def _poll(self, pod: ComputeEnginePod) -> PodResources:
+        return pod.refresh()  # The template and the policy say nothing about its state.
+
+    def _may_be_booting(self, pod: ComputeEnginePod) -> bool:
+        return True  # A repair restarts the VMs too.
+
+    def _is_requested(self, pod: ComputeEnginePod) -> bool:
+        """The run's own group may have been resized by its owner, so it counts only until it is ready."""
+        return pod.resources.run_id == self._request.run_id or pod.resources.state in ON_ITS_WAY
+
+    def _is_for_the_run(self, pod: ComputeEnginePod) -> bool:
+        resources = pod.resources
+        is_its_group = resources.group is not None and resources.group.id == self._blueprint.group_id
+        return is_its_group or resources.run_id == self._request.run_id
+
+    def _clear(self, pod: ComputeEnginePod, report: ReportState) -> None:
+        """Somebody else's group is never deleted. podctl's own is, if the run may move to another zone."""
+        resources = pod.check_deletable()
+        if resources.group and not (resources.is_podctls and self._candidates[1:]):
+            try:
+                _empty(pod, resources.group, report)
+                return
+            except Refused as refusal:
+                # Google's guides differ on whether Spot VMs come back so, or only in a new group.
+                if refusal.status != 400 or refusal.is_conflict or not resources.is_podctls:
+                    raise
+        lifecycle.delete(pod, report, resources.main)
+
+    def _queue(self, pod: ComputeEnginePod, report: ReportState) -> bool:
+        resources = pod.refresh(thoroughly=True)
+        if resources.group and self._may_touch(pod) and resources.state in (STOPPED, FAILED):
+            report(f"resizing the group to {self._blueprint.hosts}")
+            pod.api.resize(resources.group, self._blueprint.hosts)
+            pod.note_boot()
+            return True
+        if resources.main or resources.is_being_inserted:
+            report(NAME_TAKEN)
+            return False
+        if resources.parts:
+            lifecycle.delete(pod, report, None)
+        report(ASKING)
+        lifecycle.request(pod, self._blueprint, self._request.run_id)
+        return True
+
+
+def _empty(pod: ComputeEnginePod, group: Group, report: ReportState) -> None:
+    if group.target_size:
+        report("resizing the group to 0")
+        pod.api.resize(group, 0)
+    for _ in pauses():
+        if pod.refresh().state != DELETING:
+            return
+        report(DELETING)

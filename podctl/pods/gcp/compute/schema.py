@@ -4,12 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Generic, Self, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
-from podctl.pods.gcp.messages import Entry, Message
+from podctl.pods.gcp.api import Entries, Entry, Message, Paged, nested
 from podctl.pods.gcp.refusals import Refused
 
 Enum = Annotated[str, BeforeValidator(str)]  # A new value may arrive as a bare number.
+INSTANCES, GROUPS = "instances", "instanceGroupManagers"
+TEMPLATES, POLICIES = "instanceTemplates", "resourcePolicies"
 NOTICE_FIELD = "preemptionNoticeDuration"
 
 
@@ -49,14 +51,11 @@ class Errors(Message):
 
     @property
     def is_about_the_notice(self) -> bool:
-        return any(re.search(r"(?i)preemption.?notice", each.message) for each in self.errors)
+        return any(re.search(r"(?i)preemption.?notice", error.message) for error in self.errors)
 
     def refusal(self, action: str, status: int = 0) -> Refused:
-        reason = " ".join(dict.fromkeys(each.message for each in self.errors)) or "it failed"
-        return Refused(action, status or 500, reason, [each.code for each in self.errors])
-
-
-_NO_ERRORS = Errors.model_construct()
+        reason = " ".join(dict.fromkeys(error.message for error in self.errors)) or "it failed"
+        return Refused(action, status or 500, reason, [error.code for error in self.errors])
 
 
 class Operation(Resource):
@@ -64,7 +63,7 @@ class Operation(Resource):
     operation_type: str = ""
     target_link: str = ""
     target_id: int = 0
-    error: Errors = _NO_ERRORS
+    error: Errors = Errors.model_construct()
     http_error_status_code: int = 0
 
     @property
@@ -72,18 +71,13 @@ class Operation(Resource):
         return self.status == "DONE"
 
 
-class Metadata(Message):
+class Metadata(Entries):
     fingerprint: str = ""
-    items: list[Entry] = []
 
     @classmethod
     def of(cls, values: Mapping[str, str], fingerprint: str = "") -> Self:
         items = [Entry(key=key, value=value) for key, value in values.items()]
         return cls(fingerprint=fingerprint, items=items)
-
-    @property
-    def by_key(self) -> dict[str, str]:
-        return {item.key: item.value for item in self.items}
 
 
 class Scheduling(Message):
@@ -100,15 +94,6 @@ class Scheduling(Message):
         return "SPOT" if self.is_spot else self.provisioning_model or "STANDARD"
 
 
-class AccessConfig(Message):
-    nat_ip: str = Field("", alias="natIP")
-
-
-class NetworkInterface(Message):
-    network_ip: str = Field("", alias="networkIP")
-    access_configs: list[AccessConfig] = []
-
-
 class AttachedDisk(Message):
     source: str = ""
     auto_delete: bool = False
@@ -120,35 +105,20 @@ class InstanceProperties(Message):
     scheduling: Scheduling = Scheduling.model_construct()
 
 
-class ReservationUse(Message):
-    consumed_reservation: str = ""
-
-
-class ResourceStatus(Message):
-    reservation_consumption_info: ReservationUse = ReservationUse.model_construct()
-
-
 class Instance(InstanceProperties, Resource):
-    resource_status: ResourceStatus = ResourceStatus.model_construct()
     status: Enum = ""
     status_message: str = ""
     metadata: Metadata = Metadata.model_construct()
-    network_interfaces: list[NetworkInterface] = []
     disks: list[AttachedDisk] = []
+    internal_address: str = nested("network_interfaces", 0, "networkIP", default="")
+    external_address: str = nested("network_interfaces", 0, "access_configs", 0, "natIP", default="")
+    reservation: str = nested(
+        "resource_status", "reservation_consumption_info", "consumed_reservation", default=""
+    )
 
     @property
     def zone(self) -> str:
         return last_part(self.scope)
-
-    @property
-    def internal_address(self) -> str:
-        return next((each.network_ip for each in self.network_interfaces), "")
-
-    @property
-    def external_address(self) -> str:
-        return next(
-            (each.nat_ip for first in self.network_interfaces[:1] for each in first.access_configs), ""
-        )
 
     @property
     def group_key(self) -> str | None:
@@ -161,56 +131,34 @@ class Template(Resource):
     properties: InstanceProperties = InstanceProperties.model_construct()
 
 
-class WorkloadPolicy(Message):
-    accelerator_topology: str = ""
-
-
 class Policy(Resource):
-    workload_policy: WorkloadPolicy = WorkloadPolicy.model_construct()
+    topology: str = nested("workload_policy", "accelerator_topology", default="")
 
 
-class Check(Message):
-    error: Errors = _NO_ERRORS
-
-
-class Topology(Message):
+class Slice(Message):
     state: Enum = ""
-    state_details: Check = Check.model_construct()
-
-
-class BulkOperation(Message):
-    in_progress: bool = False
-    last_progress_check: Check = Check.model_construct()
+    errors: list[Error] = nested("state_details", "error", "errors", default=[])
 
 
 class GroupStatus(Message):
     is_stable: bool = False  # It is doing nothing, and has nothing planned.
-    applied_accelerator_topologies: list[Topology] = []
-    bulk_instance_operation: BulkOperation = BulkOperation.model_construct()
-
-
-class GroupPolicies(Message):
-    workload_policy: str = ""
+    slices: list[Slice] = nested("applied_accelerator_topologies", default=[])
+    is_creating: bool = nested("bulk_instance_operation", "in_progress", default=False)
+    errors: list[Error] = nested(
+        "bulk_instance_operation", "last_progress_check", "error", "errors", default=[]
+    )
 
 
 class Zone(Message):
     zone: str = ""
 
 
-class Distribution(Message):
-    zones: list[Zone] = []
-
-
-class Version(Message):
-    instance_template: str = ""
-
-
 class Group(Resource):
     target_size: int = 0
     instance_template: str = ""
-    versions: list[Version] = []
-    resource_policies: GroupPolicies = GroupPolicies.model_construct()
-    distribution_policy: Distribution = Distribution.model_construct()
+    versioned_template: str = nested("versions", 0, "instance_template", default="")
+    workload_policy: str = nested("resource_policies", "workload_policy", default="")
+    distribution: list[Zone] = nested("distribution_policy", "zones", default=[])
     status: GroupStatus = GroupStatus.model_construct()
 
     @property
@@ -219,22 +167,18 @@ class Group(Resource):
 
     @property
     def template_path(self) -> str:
-        return path_of(next((each.instance_template for each in self.versions), "") or self.instance_template)
+        return path_of(self.versioned_template or self.instance_template)
 
     @property
     def policy_path(self) -> str:
-        return path_of(self.resource_policies.workload_policy)
+        return path_of(self.workload_policy)
 
     @property
     def zones(self) -> list[str]:
         """That its VMs may be in."""
         if self.scope.startswith("zones/"):
             return [last_part(self.scope)]
-        return [last_part(each.zone) for each in self.distribution_policy.zones]
-
-
-class Attempt(Message):
-    errors: Errors = _NO_ERRORS
+        return [last_part(entry.zone) for entry in self.distribution]
 
 
 class Member(Message):
@@ -242,44 +186,29 @@ class Member(Message):
 
     instance: str = ""
     current_action: Enum = ""
-    last_attempt: Attempt = Attempt.model_construct()
+    errors: list[Error] = nested("last_attempt", "errors", "errors", default=[])
 
 
-class Members(Message):
+class Members(Paged):
     managed_instances: list[Member] = []
-    next_page_token: str = ""
 
 
 Item = TypeVar("Item", bound=Resource)
 
 
-class Page(Message, Generic[Item]):
+class Page(Paged, Generic[Item]):
     items: list[Item] = []
-    next_page_token: str = ""
 
 
 class Scoped(Message, Generic[Item]):
     """A zone's or a region's part of an aggregated list. Its one list is named after the collection."""
 
-    instances: list[Item] = []
-    instance_group_managers: list[Item] = []
-    instance_templates: list[Item] = []
-    resource_policies: list[Item] = []
-
-    @property
-    def items(self) -> list[Item]:
-        return (
-            self.instances
-            or self.instance_group_managers
-            or self.instance_templates
-            or self.resource_policies
-        )
+    items: list[Item] = Field([], validation_alias=AliasChoices(INSTANCES, GROUPS, TEMPLATES, POLICIES))
 
 
-class AggregatedPage(Message, Generic[Item]):
+class AggregatedPage(Paged, Generic[Item]):
     items: dict[str, Scoped[Item]] = {}
     unreachables: list[str] = []
-    next_page_token: str = ""
 
 
 class Verbatim(Message):

@@ -4,13 +4,13 @@ Google's client, `google-cloud-tpu`, is not used because it fails on a reply wit
 know, and the API keeps adding types.
 """
 
+import functools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from podctl.notices import notify
-from podctl.pods.gcp.api import GoogleApi, unless_missing
-from podctl.pods.gcp.messages import GuestAttributes
+from podctl.pods.gcp.api import GcpApi, GuestAttributes, unless_missing
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.tpu_api.schema import (
     AlphaTerms,
@@ -24,7 +24,7 @@ from podctl.pods.gcp.tpu_api.schema import (
 EVERY_ZONE = "-"
 
 
-class Api(GoogleApi):
+class TpuApi(GcpApi):
     SERVICE, TITLE = "tpu", "Cloud TPU"
 
     def deletion_url(self, resource: Node | QueuedResource) -> str:
@@ -36,6 +36,9 @@ class Api(GoogleApi):
     def node(self, zone: str, name: str) -> Node | None:
         path = f"{self.parent(zone)}/nodes/{name}"
         return unless_missing(lambda: self._call(Node, f"look up {name} in {zone}", "GET", path))
+
+    def check_zone(self, zone: str) -> None:
+        self.nodes(zone)
 
     def nodes(self, zone: str) -> list[Node]:
         return [node for page in self._list("nodes", zone) for node in page.nodes]
@@ -51,7 +54,7 @@ class Api(GoogleApi):
         # With a request id, a retry cannot queue a second pod.
         query = {"queuedResourceId": name, "requestId": str(uuid.uuid4())}
         path = f"{self.parent(zone)}/queuedResources"
-        self._operate(f"create {name} in {zone}", "POST", path, query, resource.as_json())
+        self._operate(f"create {name} in {zone}", "POST", path, query=query, body=resource.as_json())
 
     def delete(self, resource: Node | QueuedResource) -> None:
         action = f"delete {resource.short_name}"
@@ -60,17 +63,17 @@ class Api(GoogleApi):
     def set_metadata(self, node: Node, metadata: dict[str, str]) -> None:
         """Replaces the whole map."""
         action = f"add your SSH key to {node.short_name}"
-        self._operate(action, "PATCH", node.name, {"updateMask": "metadata"}, {"metadata": metadata})
+        self._operate(
+            action, "PATCH", node.name, query={"updateMask": "metadata"}, body={"metadata": metadata}
+        )
 
     def guest_attributes(self, node: Node) -> list[GuestAttributes]:
         """Of each worker."""
         action, path = "read the workers' guest attributes", f"{node.name}:getGuestAttributes"
         return self._call(WorkersAttributes, action, "POST", path, body={}).guest_attributes
 
-    def _pages(self, action: str, path: str) -> list[Page]:
-        pages = [self._call(Page, action, "GET", path)]
-        while token := pages[-1].next_page_token:
-            pages.append(self._call(Page, action, "GET", path, {"pageToken": token}))
+    def _listing(self, action: str, path: str) -> list[Page]:
+        pages = self._pages(Page, action, "GET", path)
         for zone in (zone for page in pages for zone in page.unreachable):
             notify(f"Cloud TPU could not reach {zone.rpartition('/')[2]}, so its pods are left out.")
         return pages
@@ -78,19 +81,16 @@ class Api(GoogleApi):
     def _list(self, kind: str, zone: str) -> list[Page]:
         action = f"list the TPUs of {self.project}{'' if zone == EVERY_ZONE else f' in {zone}'}"
         try:
-            return self._pages(action, f"{self.parent(zone)}/{kind}")
+            return self._listing(action, f"{self.parent(zone)}/{kind}")
         except Refused as refusal:
             # Google does not promise that "-" stands for every zone.
-            if (
-                zone != EVERY_ZONE
-                or refusal.is_api_off
-                or not (refusal.may_be_the_zone or refusal.status == 501)
-            ):
+            may_be_the_wildcard = zone == EVERY_ZONE and (refusal.may_be_the_zone or refusal.status == 501)
+            if refusal.is_api_off or not may_be_the_wildcard:
                 raise
-            listed = self._pages(action, f"projects/{self.project}/locations")
+            listed = self._listing(action, f"projects/{self.project}/locations")
             zones = [location.location_id for page in listed for location in page.locations]
             with ThreadPoolExecutor(16) as pool:
-                by_zone = list(pool.map(lambda each: self._list_if_allowed(kind, each), zones))
+                by_zone = list(pool.map(functools.partial(self._list_if_allowed, kind), zones))
             if not any(by_zone):  # Then it is no zone's doing, and "no pods" would be wrong.
                 raise
             return [page for pages in by_zone for page in pages]
@@ -103,12 +103,10 @@ class Api(GoogleApi):
                 notify(refusal.message)
             return []
 
-    def _operate(
-        self, action: str, method: str, path: str, query: dict[str, str] | None = None, body: Any = None
-    ) -> None:
+    def _operate(self, action: str, method: str, path: str, **options: Any) -> None:
         """Start a long-running operation, and wait for it."""
-        operation = self._call(Operation, action, method, path, query, body)
-        for _ in self._polls(action):
+        operation = self._call(Operation, action, method, path, **options)
+        for _ in self._operation_polls(action):
             if operation.done:
                 break
             operation = self._call(Operation, action, "GET", operation.name)

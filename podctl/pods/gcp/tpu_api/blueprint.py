@@ -1,14 +1,23 @@
-"""All that it takes to ask for a pod like one that there was."""
+"""Build the queued resource that asks for a pod: the one that was ordered, or one like a lost pod."""
 
 import re
 from typing import Any
 
+from podctl.pods.gcp.api import Message, in_region_of
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import ANY_RESERVATION, Order
-from podctl.pods.gcp.tpu_api.inventory import PodResources
-from podctl.pods.gcp.tpu_api.ordering import node_request, queued_resource, reservation_name
-from podctl.pods.gcp.tpu_api.pod import CloudPod
-from podctl.pods.gcp.tpu_api.schema import Capacity, NodeConfig, QueuedResource
+from podctl.pods.gcp.tpu_api.pod import TpuApiPod
+from podctl.pods.gcp.tpu_api.resources import TpuApiResources
+from podctl.pods.gcp.tpu_api.schema import (
+    Capacity,
+    MultisliceParams,
+    NetworkConfig,
+    NodeConfig,
+    NodeSpec,
+    QueuedResource,
+    ServiceAccount,
+    Tpu,
+)
 from podctl.stored import Stored
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
@@ -24,7 +33,7 @@ class Blueprint(Stored):
     requests: list[str]  # the names of those that the pod came from
 
     @classmethod
-    def of(cls, pod: CloudPod) -> "Blueprint | None":
+    def of(cls, pod: TpuApiPod) -> "Blueprint | None":
         """From podctl's own order, or else from what the zone still holds."""
         resources, order = pod.refresh(thoroughly=True), pod.settings.order
         if order and not _is_as_ordered(resources, order):
@@ -56,16 +65,15 @@ class Blueprint(Stored):
         else:
             node.network_configs = []
         zone = parent.rpartition("/")[2]
-        region = zone.rpartition("-")[0]
         for network in filter(None, [node.network_config, *node.network_configs]):
-            network.subnetwork = re.sub(r"\bregions/[^/]+", f"regions/{region}", network.subnetwork)
+            network.subnetwork = in_region_of(zone, network.subnetwork)
         capacity.reservation_name = re.sub(
             r"/locations/[^/]+", f"/locations/{zone}", capacity.reservation_name
         )
-        return node_request(self.pod, parent, node, self.slices, capacity)
+        return _node_request(self.pod, parent, node, self.slices, capacity)
 
 
-def _is_as_ordered(resources: PodResources, order: Order) -> bool:
+def _is_as_ordered(resources: TpuApiResources, order: Order) -> bool:
     """An order outlives its pod, and somebody may since have made another kind of pod under the name."""
     is_reserved = any(node.scheduling_config.reserved for node in resources.nodes)
     return not resources.nodes or (
@@ -76,7 +84,7 @@ def _is_as_ordered(resources: PodResources, order: Order) -> bool:
     )
 
 
-def _terms_like(pod: CloudPod, request: QueuedResource | None, parent: str) -> dict[str, Any]:
+def _terms_like(pod: TpuApiPod, request: QueuedResource | None, parent: str) -> dict[str, Any]:
     """Terms that cost no more than those of a pod that podctl did not order. Refuses if v2 has none."""
     resources, terms = pod.resources, _terms_of(request) if request else {}
     if resources.is_spot or "spot" in terms:  # Preemptible nodes have the price of spot ones.
@@ -98,7 +106,7 @@ def _terms_like(pod: CloudPod, request: QueuedResource | None, parent: str) -> d
         return {"spot": {}}
     if scheduling.reservation_name:
         return terms | {"reservation_name": reservation_name(parent, scheduling.reservation_name)}
-    if alpha.guaranteed.reserved or scheduling.provisioning_model == "RESERVATION_BOUND":
+    if alpha.is_reserved or scheduling.provisioning_model == "RESERVATION_BOUND":
         return reserved
     if scheduling.provisioning_model in ("", "STANDARD", "PROVISIONING_MODEL_UNSPECIFIED"):
         return terms
@@ -111,3 +119,38 @@ def _terms_like(pod: CloudPod, request: QueuedResource | None, parent: str) -> d
 
 def _terms_of(request: QueuedResource) -> dict[str, Any]:
     return request.model_dump(include=set(Capacity.model_fields), exclude_defaults=True)
+
+
+def queued_resource(name: str, parent: str, order: Order) -> QueuedResource:
+    accelerator = parse_accelerator(order.accelerator)
+    node = NodeConfig(
+        accelerator_type=accelerator.cloud_name,
+        runtime_version=order.runtime_version or str(accelerator.family.runtime_version),
+        network_config=NetworkConfig(
+            enable_external_ips=order.external_ips,
+            network=order.network or "",
+            subnetwork=order.subnetwork or "",
+        ),
+        service_account=ServiceAccount(email=order.service_account) if order.service_account else None,
+        metadata={"startup-script": order.startup_script} if order.startup_script else {},
+    )
+    capacity = Capacity(
+        spot=Message() if order.spot else None,
+        reservation_name=reservation_name(parent, order.reservation) if order.reservation else "",
+    )
+    return _node_request(name, parent, node, order.slices, capacity)
+
+
+def _node_request(
+    name: str, parent: str, node: NodeConfig, slices: int, capacity: Capacity
+) -> QueuedResource:
+    spec = NodeSpec(parent=parent, node=node)
+    if slices > 1:
+        spec.multislice_params = MultisliceParams(node_count=slices, node_id_prefix=name)
+    else:
+        spec.node_id = name
+    return QueuedResource(tpu=Tpu(node_spec=[spec]), **dict(capacity))
+
+
+def reservation_name(parent: str, reservation: str) -> str:
+    return reservation if "/" in reservation else f"{parent}/reservations/{reservation}"

@@ -1,42 +1,90 @@
 """Create and delete Cloud TPU pods, through queued resources."""
 
-import time
+import re
+from collections.abc import Callable
 
 from podctl.notices import notify
-from podctl.pods.gcp.api import pauses
-from podctl.pods.gcp.kind import Report
+from podctl.pods.gcp.kind import GcpKind, ReportState
 from podctl.pods.gcp.pod import FAILED, NOT_FOUND
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import Order, mark_deleted
-from podctl.pods.gcp.tpu_api.ordering import queued_resource
-from podctl.pods.gcp.tpu_api.pod import Choice, CloudPod
+from podctl.pods.gcp.tpu_api.blueprint import queued_resource
+from podctl.pods.gcp.tpu_api.pod import Choice, TpuApiPod
+from podctl.pods.gcp.tpu_api.resources import TpuApiResources
 from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource
-from podctl.pods.kind import Deletion
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import RequestError
 
 # The API refuses to delete a request in these states, even by force.
 _IN_TRANSIT = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
-_SECONDS_TO_DELETE = 3600
+_RESERVATION = re.compile(r"(\w+/[\w.:-]+/locations/[\w-]+/reservations/)?[A-Za-z0-9-]+", re.ASCII)
+_FAMILIES_WITHOUT_MULTISLICE = ("v2", "v3")
 
 
-def create(pod: CloudPod, order: Order, report: Report) -> None:
-    """Returns once it is queued. What is left of a dead pod that podctl made goes first."""
-    resource = queued_resource(pod.name, pod.api.parent(str(pod.settings.zone)), order)
+class _TpuApiKind(GcpKind[TpuApiPod, TpuApiResources]):
+    pod_class = TpuApiPod
+    recovery_class = "podctl.pods.gcp.tpu_api.recovery.TpuApiRecovery"
+
+    def check_order(self, order: Order) -> None:
+        family = parse_accelerator(order.accelerator).family
+        if family.runtime_version is None:
+            raise RequestError(f"The Cloud TPU API does not offer {family.name}.", hint="Pass --api compute.")
+        if order.flex_start or order.disk_gib:
+            flag = "--flex-start" if order.flex_start else "--disk-size"
+            raise RequestError(
+                f"{flag} is for TPUs that are made through Compute Engine.",
+                hint="For v5p and later, add --api compute.",
+            )
+        if order.slices > 1 and family.name in _FAMILIES_WITHOUT_MULTISLICE:
+            raise RequestError(
+                f"Multislice needs TPU v4 or later, and {order.accelerator} is a {family.name}.",
+                hint="Ask for one larger slice, with --slices 1.",
+            )
+        if order.reservation and not _RESERVATION.fullmatch(order.reservation):
+            raise RequestError(
+                f"'{order.reservation}' is not the name of a reservation.",
+                hint="Give its name, or in full: projects/PROJECT/locations/ZONE/reservations/NAME.",
+            )
+
+    def create(
+        self, pod: TpuApiPod, order: Order, report: ReportState, on_queued: Callable[[], None], *, waits: bool
+    ) -> None:
+        try:
+            _queue(pod, order, report)
+            on_queued()
+            if waits:
+                _wait_or_withdraw(pod, report)
+        except Refused as refusal:
+            # After a server's fault the request may have got through, and must stay on the list.
+            if refusal.is_for_quota and pod.resources.is_empty:
+                mark_deleted(pod.ref)
+            if refusal.is_api_off:
+                refusal.hint = (
+                    "Enable it, or for v5p and later, go through Compute Engine with --api compute."
+                )
+            raise
+
+    def delete(self, pod: TpuApiPod, resources: TpuApiResources, report: ReportState) -> None:
+        delete(pod, report)
+
+
+KIND = _TpuApiKind()
+
+
+def _queue(pod: TpuApiPod, order: Order, report: ReportState) -> None:
     resources = pod.refresh(thoroughly=True)
-    pod.api.rest.login.use_for_everything()
+    pod.api.login.use_for_everything()
     if not resources.is_empty:
         if resources.is_alive or not pod.settings.order:
             raise pod.name_taken()
         notify(f"Deleting what is left of {pod.name}, which is {resources.state}.")
         delete(pod, report, is_asked_for=False)
-    pod.settings.order, pod.settings.accelerator = order, parse_accelerator(order.accelerator).name
-    pod.save()  # First, so that an interrupted request is never one that podctl does not know.
-    pod.api.queue(resources.zone, pod.name, resource)
+    pod.record_order(order)
+    pod.api.queue(resources.zone, pod.name, queued_resource(pod.name, pod.api.parent(resources.zone), order))
     pod.refresh()
 
 
-def wait_or_withdraw(pod: CloudPod, report: Report) -> None:
+def _wait_or_withdraw(pod: TpuApiPod, report: ReportState) -> None:
     try:
         pod.wait_until_ready(report)
         pod.require_ready()
@@ -47,25 +95,22 @@ def wait_or_withdraw(pod: CloudPod, report: Report) -> None:
 
 
 def delete(
-    pod: CloudPod, report: Report, chosen: Choice = lambda _: True, *, is_asked_for: bool = True
+    pod: TpuApiPod, report: ReportState, chosen: Choice = lambda _: True, *, is_asked_for: bool = True
 ) -> None:
     """Returns once the zone holds no node and no `chosen` request under the pod's name.
 
     Unless the user has asked for it, it refuses as soon as any node is alive.
     """
-    deadline = time.monotonic() + _SECONDS_TO_DELETE
-    for _ in pauses():
+    for _ in pod.deletion_polls():
         resources = pod.check_deletable(chosen)
         if resources.live_nodes and not is_asked_for:
             raise pod.name_taken()
         # Deleting a request takes its nodes with it.
         left: list[tuple[Node | QueuedResource, str]] = [
-            (request, request.state.state) for request in resources.requests
+            (request, request.current_state) for request in resources.requests
         ] or [(node, node.state) for node in resources.nodes]
         if not left:
             return
-        if time.monotonic() > deadline:
-            raise WorkError(f"{pod.name} is still {resources.state}.", hint="Delete it again later.")
         for resource, state in left:
             if state in _IN_TRANSIT:
                 report(f"{state}, and can be deleted only after that" if state != "DELETING" else state)
@@ -74,20 +119,6 @@ def delete(
             try:
                 pod.api.delete(resource)
             except Refused as refusal:
-                # It may have moved on since it was listed.
-                if refusal.status != 409 and pod.check_deletable(chosen).state in (
-                    resources.state,
-                    NOT_FOUND,
-                ):
+                unchanged = (resources.state, NOT_FOUND)  # It may have moved on since it was listed.
+                if refusal.status != 409 and pod.check_deletable(chosen).state in unchanged:
                     raise
-
-
-def plan_deletion(pod: CloudPod) -> Deletion:
-    resources = pod.check_deletable()
-
-    def carry_out(report: Report) -> None:
-        if not resources.is_empty:
-            delete(pod, report)
-        mark_deleted(pod.ref)
-
-    return Deletion(pod, pod.deletion_subject(), resources.cause, carry_out)

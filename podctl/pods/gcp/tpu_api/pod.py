@@ -6,37 +6,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from podctl.pods.gcp.access import Access, KeyHolder, MetadataChange
-from podctl.pods.gcp.messages import UNKNOWN
-from podctl.pods.gcp.pod import READY, GooglePod, Vm
-from podctl.pods.gcp.refusals import Refused
-from podctl.pods.gcp.tpu_api import guests, inventory
-from podctl.pods.gcp.tpu_api.api import Api
-from podctl.pods.gcp.tpu_api.inventory import PREEMPTED, PodResources
+from podctl.pods.gcp.api import UNKNOWN, GuestAttributes
+from podctl.pods.gcp.pod import READY, GcpPod, Vm
+from podctl.pods.gcp.tpu_api.api import TpuApi
+from podctl.pods.gcp.tpu_api.resources import PREEMPTED, TpuApiResources, look, survey
 from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource
 from podctl.pods.pod import DeletionRight, PodDeleted, PodPreempted
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.errors import RequestError, UserError, WorkError
 
 Choice = Callable[[QueuedResource], bool]
+_POLICY_HINT = "The policy compute.disableGuestAttributesAccess must be off."
 
 
-class CloudPod(GooglePod[PodResources]):
+class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
     KIND = "cloud"
-
-    @functools.cached_property
-    def api(self) -> Api:
-        return Api(str(self.settings.project))
-
-    def _look(self, zone: str, *, thoroughly: bool) -> PodResources:
-        return inventory.look(self.api, self.name, zone, thoroughly=thoroughly)
-
-    def _look_everywhere(self) -> list[PodResources]:
-        return inventory.named_anywhere(self.api, self.name)
-
-    @staticmethod
-    def nothing(name: str, zone: str) -> PodResources:
-        return PodResources(name, zone)
+    api_class, resources_class = TpuApi, TpuApiResources
+    look, survey = staticmethod(look), staticmethod(survey)
 
     @property
     def size(self) -> int:
@@ -53,36 +40,27 @@ class CloudPod(GooglePod[PodResources]):
     def machines(self) -> list[int]:
         return [node.id for node in self.resources.nodes]
 
-    def _is_worth_waiting_for(self) -> bool:
-        """A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause."""
-        resources = self.resources
-        return resources.is_coming or (resources.state != READY and resources.is_suspending)
-
-    def preemption(self) -> PodPreempted:
-        resources = self.resources
-        headline = f"{self.ref} is {'SUSPENDED' if resources.state == READY else resources.state}"
-        if resources.is_being_repaired:
-            return PodPreempted(f"{headline}. {resources.cause}", hint="`podctl resume` waits for that.")
-        message = f"{headline}: its machines are gone. {resources.cause or ''}".strip()
-        return PodPreempted(message, hint=self._how_to_make_again)
-
     @property
-    def _how_to_make_again(self) -> str:
-        if self.settings.order and not self.resources.live_nodes:
-            return f"`podctl pod create {self.name}` makes it again."
-        return f"Delete it with `podctl pod delete {self.name}`, and make another with `podctl pod create`."
+    def state_that_keeps_disks(self) -> str | None:
+        """A multislice that is lost as a whole still has the disks of its live slices."""
+        resources = self.resources
+        has_live_slice = resources.state != READY and any(node.state == READY for node in resources.nodes)
+        return resources.state if has_live_slice else super().state_that_keeps_disks
+
+    def _preemption(self) -> PodPreempted:
+        resources = self.resources
+        state = "SUSPENDED" if resources.state == READY else resources.state
+        if resources.is_being_repaired:
+            message = f"{self.ref} is {state}. {resources.cause}"
+            return PodPreempted(message, hint="`podctl resume` waits for that.")
+        return self._preempted(state, resources.cause)
 
     def require_ready(self) -> None:
         resources, name, state = self.resources, self.name, self.resources.state
-        if failure := resources.failure:
-            refusal = Refused.of(f"get {name} in {resources.zone}", failure.code, resources.cause)
-            if resources.live_nodes:
-                refusal.hint = (
-                    f"`podctl pod delete {name}` deletes the slices that were made. Then try again."
-                )
+        if refusal := resources.refusal:
             raise refusal
         if (state in PREEMPTED or resources.is_taken_away) and not resources.is_being_repaired:
-            raise self.preemption()
+            raise self._preemption()
         if state != READY:
             start = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {resources.zone}"
             broken = f"Cloud TPU gives that state after a failed repair. {self._how_to_make_again}"
@@ -95,10 +73,9 @@ class CloudPod(GooglePod[PodResources]):
         if machines and self.machines != machines:
             hint = f"If {self.name} has not been made again, `podctl pod create` does that."
             # A preemption leaves a node or a request behind.
-            kind = PodDeleted if resources.is_empty else PodPreempted
-            raise kind(f"The machines of {self.name} that ran it no longer exist.", hint=hint)
+            raise self._machines_changed(PodDeleted if resources.is_empty else PodPreempted, hint)
         if resources.is_taken_away:
-            raise self.preemption()
+            raise self._preemption()
         return self.workers()
 
     def deletion_urls(self) -> list[str]:
@@ -109,7 +86,7 @@ class CloudPod(GooglePod[PodResources]):
         """The permission for nodes covers their queued resources too."""
         return self._deletion_right(self.deletion_urls()[0], "tpu.nodes.delete", "roles/tpu.admin")
 
-    def check_deletable(self, chosen: Choice = lambda _: True) -> PodResources:
+    def check_deletable(self, chosen: Choice = lambda _: True) -> TpuApiResources:
         """What it holds, with only the `chosen` requests."""
         resources = self.refresh(thoroughly=True)
         resources = dataclasses.replace(resources, requests=list(filter(chosen, resources.requests)))
@@ -130,7 +107,7 @@ class CloudPod(GooglePod[PodResources]):
 
     def _access_and_vms(self) -> tuple[Access, list[Vm]]:
         nodes = self.resources.nodes
-        vms_of = functools.partial(guests.vms_of, self.api, needs_names=self.settings.route == "iap")
+        vms_of = functools.partial(_vms_of, self.api, needs_names=self.settings.route == "iap")
         with ThreadPoolExecutor(8) as pool:
             by_node = pool.map(vms_of, nodes, range(len(nodes)))
             holders = [
@@ -142,3 +119,35 @@ class CloudPod(GooglePod[PodResources]):
     def _change_metadata(self, stale: Node, change: MetadataChange) -> None:
         if (node := self.api.node(stale.zone, stale.short_name)) and (metadata := change(node.metadata)):
             self.api.set_metadata(node, metadata)
+
+
+def _vms_of(api: TpuApi, node: Node, slice_number: int, *, needs_names: bool) -> list[Vm]:
+    """The VMs publish their names and host keys as guest attributes. Only IAP cannot do without those."""
+    endpoints = node.worker_endpoints
+    try:
+        attributes = api.guest_attributes(node)
+    except UserError as error:
+        if needs_names:
+            error.hint = f"IAP needs them. {_POLICY_HINT} {error.hint or ''}".strip()
+            raise
+        attributes = []
+    if len(attributes) != len(endpoints):  # Only its place in the list says whose an entry is.
+        attributes = [GuestAttributes()] * len(endpoints)
+    vms = [
+        Vm(
+            internal_address=endpoint.ip_address,
+            external_address=endpoint.external_ip,
+            host_key_alias=f"tpu.{node.id}-{place}",
+            host_keys=published.host_keys,
+            instance=published.query_value.by_key.get("hostname", "").lstrip("-"),
+            zone=node.zone,
+            slice=slice_number,
+        )
+        for place, (endpoint, published) in enumerate(zip(endpoints, attributes, strict=True))
+    ]
+    if needs_names and not all(vm.instance for vm in vms):
+        raise WorkError(
+            f"The workers of {node.short_name} have not published their host names, which IAP needs.",
+            hint=f"Try again in a minute. {_POLICY_HINT}",
+        )
+    return vms

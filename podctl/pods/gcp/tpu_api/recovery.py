@@ -1,15 +1,17 @@
-"""What a supervisor can do about the Cloud TPU pod of one attempt."""
+"""Replace the Cloud TPU pod of one attempt, through queued resources that carry the run's label."""
 
-from collections.abc import Callable, Sequence
-
-from podctl.pods.gcp.recovery import GoogleRecovery
+from podctl.pods.gcp.kind import ReportState
+from podctl.pods.gcp.recovery import ASKING, NAME_TAKEN, GcpRecovery
 from podctl.pods.gcp.tpu_api import lifecycle
 from podctl.pods.gcp.tpu_api.blueprint import Blueprint
-from podctl.pods.gcp.tpu_api.pod import CloudPod
-from podctl.pods.gcp.tpu_api.replacement import CloudReplacement
+from podctl.pods.gcp.tpu_api.pod import TpuApiPod
+from podctl.pods.gcp.tpu_api.resources import DEAD
+from podctl.pods.gcp.tpu_api.schema import QueuedResource
+
+_LABEL = "podctl-run"
 
 
-class CloudRecovery(GoogleRecovery[CloudPod, Blueprint]):
+class TpuApiRecovery(GcpRecovery[TpuApiPod, Blueprint]):
     blueprint_class = Blueprint
 
     @property
@@ -17,20 +19,38 @@ class CloudRecovery(GoogleRecovery[CloudPod, Blueprint]):
         blueprint = self._kept_blueprint()
         return blueprint is not None and "spot" in blueprint.terms
 
-    def _delete_pod(self, report: Callable[[str], None]) -> bool:
+    def _delete_pod(self, report: ReportState) -> bool:
         """Worker 0 has tried that already, and may not be allowed to."""
         pod = self._pod
         resources = pod.refresh(thoroughly=True)
         if resources.nodes and pod.machines == self._request.machines:
-            origins = {request.short_name for request in resources.live_requests}
-            lifecycle.delete(pod, report, lambda request: request.short_name in origins)
+            lifecycle.delete(pod, report, lambda request: request.short_name in resources.origins)
         return not pod.resources.nodes and not pod.resources.is_coming
 
     def _draw_blueprint(self) -> Blueprint | None:
         return Blueprint.of(self._pod)
 
-    def _check_zone(self, zone: str) -> None:
-        self._pod.api.nodes(zone)
+    def _queue(self, pod: TpuApiPod, report: ReportState) -> bool:
+        resources, zone, run_id = pod.refresh(thoroughly=True), str(pod.settings.zone), self._request.run_id
+        if resources.nodes or resources.state not in DEAD:
+            report(NAME_TAKEN)
+            return False
+        # Somebody else's dead request may have the plain name.
+        is_free = all(request.short_name != pod.name for request in resources.requests)
+        name = pod.name if is_free else f"{pod.name[:50]}-{run_id}"
+        report(ASKING)
+        pod.api.queue(zone, name, self._blueprint.request(pod.api.parent(zone), {_LABEL: run_id}))
+        return True
 
-    def _new_replacement(self, blueprint: Blueprint, pods: Sequence[CloudPod]) -> CloudReplacement:
-        return CloudReplacement(blueprint, pods, self._request.run_id, self._timeout)
+    def _clear(self, pod: TpuApiPod, report: ReportState) -> None:
+        known = pod.resources.origins.union(self._blueprint.requests if pod is self._candidates[0] else ())
+        lifecycle.delete(pod, report, lambda request: request.short_name in known or self._has_label(request))
+
+    def _is_for_the_run(self, pod: TpuApiPod) -> bool:
+        resources = pod.resources
+        if resources.nodes:
+            return all(node.labels.get(_LABEL) == self._request.run_id for node in resources.nodes)
+        return resources.request is not None and self._has_label(resources.request)
+
+    def _has_label(self, request: QueuedResource) -> bool:
+        return any(spec.node.labels.get(_LABEL) == self._request.run_id for spec in request.tpu.node_spec)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from podctl.pods.gcp.messages import UNKNOWN, GuestAttributes, Message, open_enum
+from podctl.pods.gcp.api import UNKNOWN, GuestAttributes, Message, Paged, nested, open_enum
 
 _NODE_STATES = open_enum(
     *("CREATING", "READY", "RESTARTING", "REIMAGING", "DELETING", "REPAIRING", "STOPPED", "STOPPING"),
@@ -84,13 +84,9 @@ class NodeConfig(Message):
     boot_disk_config: BootDiskConfig | None = None
 
 
-class AccessConfig(Message):
-    external_ip: str = ""
-
-
 class NetworkEndpoint(Message):
     ip_address: str = ""
-    access_config: AccessConfig = AccessConfig.model_construct()
+    external_ip: str = nested("access_config", "external_ip", default="")
 
 
 class SchedulingConfig(Message):
@@ -133,15 +129,6 @@ class Tpu(Message):
     node_spec: list[NodeSpec] = []
 
 
-class FailedData(Message):
-    error: Status = Status.model_construct()
-
-
-class QueueState(Message):
-    state: Annotated[str, _QUEUE_STATES] = UNKNOWN
-    failed_data: FailedData = FailedData.model_construct()
-
-
 class Capacity(Message):
     """With none of these, it is on demand."""
 
@@ -152,7 +139,8 @@ class Capacity(Message):
 
 class QueuedResource(Capacity, Resource):
     tpu: Tpu = Tpu.model_construct()
-    state: QueueState = QueueState.model_construct()
+    current_state: Annotated[str, _QUEUE_STATES] = nested("state", "state", default=UNKNOWN)
+    failure: Status = nested("state", "failed_data", "error", default=Status.model_construct())
 
     @property
     def pods(self) -> dict[str, NodeSpec]:
@@ -161,10 +149,6 @@ class QueuedResource(Capacity, Resource):
             spec.node_id or spec.multislice_params.node_id_prefix or self.short_name: spec
             for spec in self.tpu.node_spec
         }
-
-
-class Guarantee(Message):
-    reserved: bool = False
 
 
 class AlphaScheduling(Message):
@@ -176,7 +160,7 @@ class AlphaTerms(AlphaScheduling):
     """The terms of a queued resource or of a node that v2alpha1 shows and v2 leaves out."""
 
     best_effort: Message | None = None
-    guaranteed: Guarantee = Guarantee.model_construct()
+    is_reserved: bool = nested("guaranteed", "reserved", default=False)
     scheduling_config: AlphaScheduling = AlphaScheduling.model_construct()
 
 
@@ -184,14 +168,13 @@ class Location(Message):
     location_id: str = ""
 
 
-class Page(Message):
+class Page(Paged):
     """The reply of any of the three lists."""
 
     nodes: list[Node] = []
     queued_resources: list[QueuedResource] = []
     locations: list[Location] = []
     unreachable: list[str] = []
-    next_page_token: str = ""
 
 
 class WorkersAttributes(Message):

@@ -1,4 +1,4 @@
-"""The SSH servers of a local pod, all in one process: `python -m podctl.pods.local.server FOLDER COUNT`.
+"""The SSH servers of a local pod, all in one process: `python -m podctl.pods.local_server FOLDER COUNT`.
 
 Prints the ports once they are open. Ends when nobody has been connected for a while or, after SIGUSR1,
 as soon as nobody is. Runs do not depend on it, and the next command starts it again.

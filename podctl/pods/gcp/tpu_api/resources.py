@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from podctl.pods.gcp.messages import UNKNOWN
-from podctl.pods.gcp.pod import FAILED, NOT_FOUND, READY, REPAIRING, WAITING
-from podctl.pods.gcp.tpu_api.api import EVERY_ZONE, Api
+from podctl.pods.gcp.api import UNKNOWN
+from podctl.pods.gcp.pod import FAILED, NOT_FOUND, READY, REPAIRING, WAITING, as_sentences
+from podctl.pods.gcp.refusals import Refused
+from podctl.pods.gcp.tpu_api.api import EVERY_ZONE, TpuApi
 from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource, Resource, Status
 
 PREEMPTED = ("PREEMPTED", "TERMINATED", "SUSPENDING", "SUSPENDED")
@@ -19,7 +20,7 @@ COMING = (
 
 
 @dataclass
-class PodResources:
+class TpuApiResources:
     """The nodes and queued resources that one zone has under one name."""
 
     name: str
@@ -44,12 +45,12 @@ class PodResources:
     @property
     def request(self) -> QueuedResource | None:
         """The one that counts."""
-        alive = [request for request in self.requests if request.state.state not in DEAD]
+        alive = [request for request in self.requests if request.current_state not in DEAD]
         return next(iter(alive or self.live_requests or self.requests), None)
 
     @property
     def request_state(self) -> str | None:
-        return self.request.state.state if self.request else None
+        return self.request.current_state if self.request else None
 
     @property
     def is_spot(self) -> bool:
@@ -64,6 +65,11 @@ class PodResources:
         return [request for request in self.requests if request.short_name in names]
 
     @property
+    def origins(self) -> set[str]:
+        """The names of the `live_requests`."""
+        return {request.short_name for request in self.live_requests}
+
+    @property
     def live_nodes(self) -> list[Node]:
         """They have their disks, and may be billed, whatever has become of the rest of the pod."""
         return [node for node in self.nodes if node.state not in DEAD]
@@ -73,7 +79,7 @@ class PodResources:
         """A preempted node does not always say PREEMPTED."""
         gone = (*PREEMPTED, "HIDING", "HIDDEN", *(STOPPED if self.is_spot else ()))
         return any(node.state in gone for node in self.nodes) or any(
-            request.state.state in PREEMPTED for request in self.live_requests
+            request.current_state in PREEMPTED for request in self.live_requests
         )
 
     @property
@@ -130,51 +136,58 @@ class PodResources:
         return next((state for state in states if state != READY), NOT_FOUND)
 
     @property
-    def failure(self) -> Status | None:
-        return self.request.state.failed_data.error if self.request and self.state == FAILED else None
+    def _failure(self) -> Status | None:
+        return self.request.failure if self.request and self.state == FAILED else None
+
+    @property
+    def refusal(self) -> Refused | None:
+        """The error of a request that has failed."""
+        if not (failure := self._failure):
+            return None
+        refusal = Refused.of(f"get {self.name} in {self.zone}", failure.code, self.cause)
+        if self.live_nodes:
+            refusal.hint = (
+                f"`podctl pod delete {self.name}` deletes the slices that were made. Then try again."
+            )
+        return refusal
 
     @property
     def cause(self) -> str | None:
         """Why it is not ready, and what is still there, as far as its state does not say."""
-        sentences = [self.failure.message] if self.failure else []
+        sentences = [self._failure.message] if self._failure else []
         if self.state != READY:
-            sentences += dict.fromkeys(node.health_description for node in self.nodes)
+            sentences += [node.health_description for node in self.nodes]
         if self.is_being_repaired:
             sentences.append("Cloud TPU is replacing a lost slice")
         if self.state != READY and (ready := [node for node in self.nodes if node.state == READY]):
             names = ", ".join(node.short_name for node in ready)
             verb = "is" if len(ready) == 1 else "are"
             sentences.append(f"{len(ready)} of its {self.slices} slices {verb} READY, and billed: {names}")
-        return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence) or None
+        return as_sentences(sentences)
 
 
-def survey(api: Api, zone: str = EVERY_ZONE) -> list[PodResources]:
-    # Requests first: one that is seen as active has its nodes in the later list.
-    requests = api.queued_resources(zone)
-    return _group(api.nodes(zone), requests)
-
-
-def look(api: Api, name: str, zone: str, *, thoroughly: bool = False) -> PodResources:
+def look(api: TpuApi, name: str, zone: str, thoroughly: bool) -> TpuApiResources:
     """One call for a pod that is ready, unless its queued resources are wanted too."""
     node = None if thoroughly else api.node(zone, name)
     if node is not None and node.state == READY:
-        return PodResources(name, zone, [node])
-    return next(iter(_named(survey(api, zone), name)), PodResources(name, zone))
+        return TpuApiResources(name, zone, [node])
+    return next(iter(survey(api, zone, name)), TpuApiResources(name, zone))
 
 
-def named_anywhere(api: Api, name: str) -> list[PodResources]:
-    return _named(survey(api), name)
-
-
-def _named(pods: list[PodResources], name: str) -> list[PodResources]:
-    """As for gcloud, the name of a queued resource does too, and that of one slice."""
+def survey(api: TpuApi, zone: str | None, name: str | None) -> list[TpuApiResources]:
+    """Return the project's pods, or those of one name. As for gcloud, it may be a request's or a slice's."""
+    # Requests first: one that is seen as active has its nodes in the later list.
+    requests = api.queued_resources(zone or EVERY_ZONE)
+    pods = _group(api.nodes(zone or EVERY_ZONE), requests)
+    if name is None:
+        return pods
     queued = [
         resources
         for resources in pods
         if any(request.short_name == name and len(request.pods) == 1 for request in resources.requests)
     ]
     slices = [
-        PodResources(name, resources.zone, [node])
+        TpuApiResources(name, resources.zone, [node])
         for resources in pods
         for node in resources.nodes
         if node.short_name == name
@@ -182,11 +195,11 @@ def _named(pods: list[PodResources], name: str) -> list[PodResources]:
     return [resources for resources in pods if resources.name == name] or queued or slices
 
 
-def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[PodResources]:
-    pods: dict[tuple[str, str], PodResources] = {}
+def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[TpuApiResources]:
+    pods: dict[tuple[str, str], TpuApiResources] = {}
 
-    def pod_of(resource: Resource, name: str) -> PodResources:
-        return pods.setdefault((name, resource.zone), PodResources(name, resource.zone))
+    def pod_of(resource: Resource, name: str) -> TpuApiResources:
+        return pods.setdefault((name, resource.zone), TpuApiResources(name, resource.zone))
 
     for request in requests:
         for name in request.pods:
@@ -194,9 +207,9 @@ def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[Po
     for node in sorted(nodes, key=lambda node: (len(node.name), node.name)):  # so that 2 comes before 10
         of_slice = re.fullmatch(r"(.+)-\d+", node.short_name) if node.multislice_node else None
         pod_of(node, of_slice[1] if of_slice else node.short_name).nodes.append(node)
-    for each in pods.values():
-        if each.request:
-            spec = each.request.pods[each.name]
-            each.ordered_slices = spec.multislice_params.node_count
-            each.ordered_accelerator = spec.node.accelerator_type
+    for pod in pods.values():
+        if pod.request:
+            spec = pod.request.pods[pod.name]
+            pod.ordered_slices = spec.multislice_params.node_count
+            pod.ordered_accelerator = spec.node.accelerator_type
     return [pods[key] for key in sorted(pods)]

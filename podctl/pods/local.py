@@ -1,4 +1,4 @@
-"""A pod on this machine: SSH servers on loopback ports, each with a home of its own."""
+"""`local` and `local:N`: SSH servers on this machine's loopback ports, each with a home of its own."""
 
 import contextlib
 import fcntl
@@ -13,14 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from podctl.home import DamagedFile, exclusively, home, write_private
+from podctl.pods.kind import PodKind
 from podctl.pods.pod import Pod
+from podctl.pods.reference import PodRef
+from podctl.pods.settings import PodSettings, is_local_name, settings_path
 from podctl.pods.workers import Worker
-from trainer.spec.errors import WorkError
+from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_TO_END = 3
 
 # The servers outlive this command, so they get none of its other variables. Each launch sends its own.
 _INHERITED = ("PATH", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH")
+DEFAULT_WORKERS = 2
+MAX_WORKERS = 256
 
 
 class LocalPod(Pod):
@@ -50,9 +55,8 @@ class LocalPod(Pod):
                 host_key_alias=f"worker-{index}",
                 is_local=True,
                 internal_address="127.0.0.1",
-                python=os.path.realpath(
-                    sys.executable
-                ),  # outside podctl's own environment, which may go away
+                # This path is outside podctl's own environment, which may go away.
+                python=os.path.realpath(sys.executable),
             )
             for index, port in enumerate(server["ports"] if server else [])
         ]
@@ -83,15 +87,12 @@ class LocalPod(Pod):
         self.save()
         (self.folder / "server.json").unlink(missing_ok=True)
         variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        variables |= {"PODCTL_CACHE": str(home() / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}
         log_path = self.folder / "server.log"
         with log_path.open("wb") as log:
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "podctl.pods.local.server", str(self.folder), str(self.size)],
-                env={
-                    **variables,
-                    "PODCTL_CACHE": str(home() / "cache"),
-                    "PYTHONPATH": os.pathsep.join(sys.path),
-                },
+                [sys.executable, "-P", "-m", "podctl.pods.local_server", str(self.folder), str(self.size)],
+                env=variables,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -125,5 +126,21 @@ def _read_server(path: Path) -> dict[str, Any]:
         match server := json.loads(path.read_bytes()):
             case {"pid": int(), "ports": [int(), *_]}:
                 return dict(server)
-    fix = "End the process that runs podctl.pods.local.server for that folder. No run depends on it."
+    fix = "End the process that runs podctl.pods.local_server for that folder. No run depends on it."
     raise DamagedFile(path, fix)
+
+
+class _Local(PodKind):
+    def recall(self, pod: PodRef) -> Pod | None:
+        if not is_local_name(pod.name):
+            return None
+        count = pod.name.removeprefix("local:") if ":" in pod.name else str(DEFAULT_WORKERS)
+        if not (count.isdecimal() and len(count) < 9 and 1 <= int(count) <= MAX_WORKERS):
+            raise RequestError(
+                f"'{pod.name}' is not a local pod.", hint=f"Write local:N, for N from 1 to {MAX_WORKERS}."
+            )
+        name = f"local:{int(count)}"
+        return LocalPod(name, PodSettings.load(settings_path(name)) or PodSettings(kind="local"))
+
+
+KIND = _Local()

@@ -1,1 +1,0 @@
-"""A pod on this machine."""
