@@ -51,7 +51,7 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # The account's roles
 RESERVATION = re.compile(r"(projects/[\w.:-]+/)?(?(1)(?:\w+/[\w-]+/)?(reservations/))([a-z0-9-]+)", re.ASCII)
 
 
-class Blueprint(Stored):
+class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
     """It stays on the control node, because a start-up script may hold secrets."""
 
     properties: Json  # of each VM, as in an instance template

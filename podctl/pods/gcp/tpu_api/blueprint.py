@@ -23,7 +23,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 
 
-class Blueprint(Stored):
+class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
     """It stays on the control node, because a start-up script may hold secrets."""
 
     pod: str
