@@ -175,7 +175,9 @@ def test_eval_and_generate_lower_for_the_whole_pod(drafts, name, family, precisi
         score = jax.jit(partial(programs.score_rows, model)).trace(model.abstract, packed, step)
         first = jax.jit(partial(programs.first_tokens, model, rules)).trace(model.abstract, prompts, rows())
         cache = first.out_info[1]
-        later = jax.jit(partial(programs.next_tokens, model, rules)).trace(model.abstract, last, step, cache)
+        later = jax.jit(partial(programs.next_tokens, model, rules)).trace(
+            model.abstract, last, step, step, cache
+        )
 
     of_experts = {"grouped_matmul"} if sizes.experts else set()
     for traced, own in ((score, {"attention_forward"}), (first, {"attention_forward"}), (later, set())):

@@ -9,7 +9,7 @@ from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.models.cross_entropy import score_tokens
 from trainer.models.decoder import Decoder
-from trainer.spec.recipe.presets import PRESETS
+from trainer.spec.families import PRESETS
 from trainer.tasks.pretrain.loss import NextToken
 from trainer.training.step import StepFunctions
 

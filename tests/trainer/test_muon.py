@@ -14,7 +14,7 @@ from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
 from trainer.models.template import shardings_of
 from trainer.spec.estimates.costs import newton_schulz_flops
-from trainer.spec.recipe.presets import PRESETS
+from trainer.spec.families import PRESETS
 from trainer.training.optimizer import build_optimizer
 from trainer.training.step import StepFunctions
 from trainer.training.whole_matrices import Pile, deal

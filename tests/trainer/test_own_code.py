@@ -214,7 +214,7 @@ def test_an_own_layer_generates_with_the_kv_cache_and_starts_from_a_built_in_one
         assert flatten_dict(run.model.abstract).keys() - weights_from(origin, **GATED).keys() == {
             ("layers", "head_gate")
         }
-    with pytest.raises(RequestError, match="no place for head_gate"):
+    with pytest.raises(RequestError, match="no place for layers/head_gate"):
         weights_from(tmp_path / "gated", options={"gated": False})
     with pytest.raises(RequestError, match=r"head_gate is float32\[2, 32, 4\], and would now be absent"):
         weights_from(tmp_path / "gated", layer=None)

@@ -19,7 +19,7 @@ from trainer.evaluation import programs
 from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
 from trainer.kernels.fallback import Fallback
 from trainer.models.adapters import Weights
-from trainer.models.sampling import Sampling, cache_axes
+from trainer.models.sampling import Sampling
 from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
@@ -157,9 +157,11 @@ class Evaluator:
             return methods[kind](*arguments, **own)
 
     def _score(self, rows: list[Row], count: int, width: int) -> Any:
-        fields = row_fields(rows, count, width, self.model.sizes.sliding_window)
-        if self.model.sizes.global_every:
-            fields["global_spans"] = row_fields(rows, count, width, None)["spans"]
+        fields = dict[str, np.ndarray]()
+        for window in self.model.sizes.windows:
+            of_window = row_fields(rows, count, width, window)
+            spans = of_window.pop("spans")
+            fields |= of_window | {programs.spans_field(window): spans}
         most = max(sum(len(each) for _, continuations, _ in row for each in continuations) for row in rows)
         arguments = self._weights, self._placed(fields), np.int32(most)
         return jax.device_get(self._call(programs.score_rows, (), arguments, self._sharding()))
@@ -182,9 +184,9 @@ class Evaluator:
             "padding": np.array([width - len(each) for each in ids], np.int32),
         }
         is_open, written = np.arange(count) < len(prompts), [list[int]() for _ in prompts]
-        results = self._sharding(), self._sharding(*cache_axes(self.model.sizes))
+        results = self._sharding(), None  # Each token mixer shards its own state.
         arguments = self._placed(dict(zip(EXAMPLE_FIELDS, fields, strict=True))), self._placed(rows["seed"])
-        tokens, cache = self._call(programs.first_tokens, (rules,), (self._weights, *arguments), results)
+        tokens, state = self._call(programs.first_tokens, (rules,), (self._weights, *arguments), results)
         for step in range(1, rules.max_tokens + 1):
             on_token()
             tokens = jax.device_get(tokens)
@@ -194,8 +196,12 @@ class Evaluator:
             if step == rules.max_tokens or not is_open.any():
                 break
             now = self._weights, self._placed(rows | {"token": tokens, "is_open": is_open.copy()})
-            tokens, cache = self._call(
-                programs.next_tokens, (rules,), (*now, np.int32(step), cache), results, donate_argnums=3
+            tokens, state = self._call(
+                programs.next_tokens,
+                (rules,),
+                (*now, np.int32(width), np.int32(step), state),
+                results,
+                donate_argnums=4,
             )
         return written
 

@@ -7,12 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.models.adapters import Weights
-from trainer.models.decoder import Decoder
-from trainer.models.sampling import Cache, Sampling, choose_token, decode, prefill
+from trainer.models.context import Rows
+from trainer.models.decoder import Decoder, DecodingState
+from trainer.models.sampling import Sampling, choose_token, decode, prefill
 from trainer.models.template import Template
 from trainer.sharding import constrain, devices_along
 
 Fields = Mapping[str, Array]
+
+
+def spans_field(window: int | None) -> str:
+    return f"spans_within_{window}" if window else "spans"
 
 
 def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Array) -> tuple[Array, Array]:
@@ -25,10 +30,8 @@ def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Ar
         ("embedding", ("vocab", None)) if model.sizes.tied_embeddings else ("unembedding", (None, "vocab"))
     )
     decoder = model.bind(weights | {name: constrain(weights[name].astype(model.dtype), *axes)})
-    attend = decoder.attention_over(
-        lambda window: rows["spans" if window == model.sizes.sliding_window else "global_spans"]
-    )
-    hidden, _, _ = decoder.run(rows["inputs"], rows["positions"], rows["is_real"] > 0, attend)
+    spans = {window: rows[spans_field(window)] for window in model.sizes.windows}
+    hidden, _, _ = decoder.run(rows["inputs"], Rows(rows["positions"], rows["is_real"] > 0, spans))
     block = 32 if len(hidden) // devices_along("batch") >= 4 else 128
 
     def score_block(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -52,19 +55,25 @@ def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Ar
 
 def first_tokens(
     model: Template, rules: Sampling, weights: Weights, prompts: Fields, seeds: Array
-) -> tuple[Array, Cache]:
+) -> tuple[Array, DecodingState]:
     decoder = model.bind(weights)
-    hidden, cache = prefill(decoder, prompts, rules.max_tokens)
-    return _chosen(decoder, hidden, seeds, jnp.int32(0), rules), cache
+    hidden, state = prefill(decoder, prompts, rules.max_tokens)
+    return _chosen(decoder, hidden, seeds, jnp.int32(0), rules), state
 
 
 def next_tokens(
-    model: Template, rules: Sampling, weights: Weights, rows: Fields, step: Array, cache: Cache
-) -> tuple[Array, Cache]:
+    model: Template,
+    rules: Sampling,
+    weights: Weights,
+    rows: Fields,
+    prompt_width: Array,
+    step: Array,
+    state: DecodingState,
+) -> tuple[Array, DecodingState]:
     """`rows` has each row's `token` before this one, its `padding`, its `seed` and whether it `is_open`."""
-    decoder, time = model.bind(weights), cache[0].shape[2] - rules.max_tokens + step - 1
-    hidden, cache = decode(decoder, rows["token"], time, rows["padding"][:, None], rows["is_open"], cache)
-    return _chosen(decoder, hidden, rows["seed"], step, rules), cache
+    decoder, place = model.bind(weights), prompt_width + step - 1
+    hidden, state = decode(decoder, rows["token"], place, rows["padding"][:, None], rows["is_open"], state)
+    return _chosen(decoder, hidden, rows["seed"], step, rules), state
 
 
 def _chosen(decoder: Decoder, hidden: Array, seeds: Array, step: Array, rules: Sampling) -> Array:

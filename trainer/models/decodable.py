@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from trainer.models.context import LayerContext
 from trainer.models.decoder import SCORER
 from trainer.models.template import Template
 from trainer.sharding import devices_along
@@ -18,7 +19,7 @@ def check_decodable(model: Template) -> None:
     if not model.own_layer:
         return
     code, sizes, calls = model.own_layer.code, model.sizes, []
-    plain = {"layers": min(sizes.layers, 2), "grouped_matmul": "reference"}
+    plain = {"layers": min(sizes.layers, 2), "layer_every": None, "grouped_matmul": "reference"}
     few = Template(
         sizes.for_inference().model_copy(update=plain),
         VOCAB_MULTIPLE,
@@ -28,9 +29,9 @@ def check_decodable(model: Template) -> None:
         model.storage,
     )
 
-    def attend_to_itself(cache: None, _: Array, q: Array, k: Array, v: Array) -> tuple[Array, None]:
+    def attend_to_itself(context: LayerContext, q: Array, k: Array, v: Array) -> Array:
         calls.append({k.shape[2:], v.shape[2:]})
-        return q + (k + v).mean(axis=2, keepdims=True), cache
+        return q + (k + v).mean(axis=2, keepdims=True)
 
     @jax.jit
     def difference() -> Array:
@@ -45,9 +46,9 @@ def check_decodable(model: Template) -> None:
         is_odd = jnp.arange(2 * devices_along("batch"))[:, None] % 2
         positions = jnp.arange(2 * _SHARED * devices_along("length")) + is_odd
         tokens = jnp.where(positions == _SHARED, 0, (positions + is_odd) % VOCAB_MULTIPLE)
-        hidden, _, _ = few.bind(jax.tree.unflatten(structure, drawn)).run(
-            tokens, positions, positions >= 0, attend_to_itself
-        )
+        decoder = few.bind(jax.tree.unflatten(structure, drawn))
+        decoder.attention = attend_to_itself
+        hidden, _ = decoder(tokens, jnp.ones_like(tokens), positions)
         first, second = hidden[0, _SHARED], hidden[1, _SHARED - 1]
         return jnp.abs(first - second).max()
 

@@ -1,9 +1,7 @@
-"""One decoder for every model. Its layers are scanned, so compile time does not grow with depth.
+"""One decoder for every model. It scans over a repeating group of layers, so depth adds no compile time."""
 
-A layer's window and RoPE are selected by its traced index, so that local and global layers share one scan.
-"""
-
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,20 +10,24 @@ from flax import nnx
 from jax import Array
 from jax import checkpoint_policies as policies
 
-from trainer.kernels.attention import attend, visible_spans
+from trainer.kernels.attention import visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import ATTENDED
-from trainer.models.context import Attend, LayerContext, LayerSetup
+from trainer.models.attention import Attention, attend_with_cache
+from trainer.models.context import LayerContext, LayerSetup, Rows
 from trainer.models.cross_entropy import TokenScores, score_tokens
 from trainer.models.decoder_layer import BUILT_IN, LayerKind
 from trainer.models.exchange import PRODUCT
-from trainer.models.layers import Projections, RMSNorm, weight
+from trainer.models.layers import Projections, RMSNorm, TokenMixer, weight
 from trainer.models.routing import RouterTotals
+from trainer.models.stacks import Stack, is_stack, stacks_of
 from trainer.sharding import Axes, constrain
 from trainer.spec.parallelism.mesh import padded_vocabulary
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.post_training import Lora
 from trainer.spec.recipe.step import StepSpec
+
+DecodingState = dict[str, Any]  # It maps the name of a stack to the state of its token mixer.
 
 _SAVED_BY_REMAT = {
     "dots": policies.save_from_both_policies(
@@ -60,21 +62,28 @@ class Decoder(nnx.Module):
         dtype: Any,
         key: Array,
         variant: Variant = PLAIN,
-        kind: LayerKind = BUILT_IN,
+        own_layer: LayerKind = BUILT_IN,
     ) -> None:
-        self.sizes, self.vocab_size, self.dtype, self.kernel = sizes, vocab_size, dtype, kernels.attention
-        self.kind, padded_vocab = kind, padded_vocabulary(vocab_size)
-        setup = LayerSetup(sizes, nnx.Rngs(params=key), kernels)
+        """`own_layer` builds and calls the layers of `sizes.layer`."""
+        self.sizes, self.vocab_size, self.dtype, self.own_layer = sizes, vocab_size, dtype, own_layer
+        self.attention: Callable[..., Array] = functools.partial(attend_with_cache, kernels.attention)
+        stacks, self.repeats = stacks_of(sizes)
+        self.stacks = nnx.static(tuple(stacks))
+        setup, padded_vocab = LayerSetup(sizes, nnx.Rngs(params=key), kernels), padded_vocabulary(vocab_size)
 
-        def make_layer(key: Array) -> nnx.Module:
-            layer = kind.make(own := LayerSetup(sizes, nnx.Rngs(params=key), kernels))
+        def build_layer(model: Model, key: Array) -> nnx.Module:
+            layer_setup = LayerSetup(model, nnx.Rngs(params=key), kernels)
+            layer = self._kind_of(model).make(layer_setup)
             for _, part in list(nnx.iter_modules(layer)):
                 if variant.lora and isinstance(part, Projections):
-                    part.add_adapters(variant.lora, own)
+                    part.add_adapters(variant.lora, layer_setup)
             return layer
 
         self.embedding = weight(setup, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        self.layers = nnx.vmap(make_layer)(jax.random.split(setup.rngs.params(), sizes.layers))
+        keys = jax.random.split(setup.rngs.params(), sizes.layers)
+        for stack in stacks:
+            build_layers = nnx.vmap(functools.partial(build_layer, stack.model))
+            setattr(self, stack.name, build_layers(keys[jnp.array(stack.numbers)]))
         self.final_norm = RMSNorm(setup)
         if variant.generates and not sizes.tied_embeddings:
             self.unembedding = weight(setup, (sizes.dim, padded_vocab), ("embed", "vocab"))
@@ -83,18 +92,22 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
         """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
-        hidden, _, routers = self.run(tokens, positions, segments > 0, self.attention_within(segments))
+        hidden, _, routers = self.run(tokens, self.packed_rows(segments, positions))
         return hidden, routers
 
-    def attention_within(self, segments: Array) -> Attend:
-        return self.attention_over(
-            lambda window: constrain(visible_spans(segments, window), "batch", "length")
-        )
+    def packed_rows(self, segments: Array, positions: Array) -> Rows:
+        """Describe rows that start in this pass, in which each token sees only its own document."""
+        spans = {
+            window: constrain(visible_spans(segments, window), "batch", "length")
+            for window in self.sizes.windows
+        }
+        return Rows(positions, segments > 0, spans)
 
-    def attention_over(self, spans_within: Callable[[int | None], Array]) -> Attend:
-        """By the model's kernel, and with no KV cache."""
-        spans_of = spans_by_layer(self.sizes, spans_within)
-        return lambda cache, layer, q, k, v: (attend(self.kernel, q, k, v, spans_of(layer)), cache)
+    def empty_state(self, stack: Stack, layers: int, rows: int, length: int) -> Any:
+        """Ask the stack's token mixer. A user's layer may have none, and call `context.attend` by itself."""
+        modules = (module for _, module in nnx.iter_modules(getattr(self, stack.name)))
+        mixer = next((type(module) for module in modules if isinstance(module, TokenMixer)), Attention)
+        return mixer.empty_state(stack.model, layers, rows, length, self.dtype)
 
     def embed(self, tokens: Array) -> Array:
         # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
@@ -102,27 +115,55 @@ class Decoder(nnx.Module):
         return (rows * self.sizes.dim**0.5 if self.sizes.scale_embeddings else rows).astype(self.dtype)
 
     def run(
-        self, tokens: Array, positions: Array, is_real: Array, attend: Attend, cache: Any = None
-    ) -> tuple[Array, Any, RouterTotals | None]:
+        self, tokens: Array, rows: Rows, state: DecodingState | None = None
+    ) -> tuple[Array, DecodingState, RouterTotals | None]:
+        """Return the last hidden states, the new decoding state, and the totals of each layer's router."""
         tokens, positions, is_real = (
-            constrain(each, "batch", "length") for each in (tokens, positions, is_real)
+            constrain(array, "batch", "length") for array in (tokens, rows.positions, rows.is_real)
         )
-        x = self.embed(tokens)
-        structure, stacked = nnx.split(self.layers)
+        rows = rows._replace(positions=positions, is_real=is_real)
 
-        def apply_layer(carried: tuple[Array, Any], layer: tuple[Any, Array]) -> Any:
-            (x, cache), (weights, number) = carried, layer
-            context = LayerContext(self.sizes, number, positions, is_real, attend, cache)
-            x = self.kind.apply(nnx.merge(structure, weights), x, context)
-            return (x, context.cache), context.routers
+        def run_group(carried: tuple[Array, DecodingState], group: dict[str, Any]) -> Any:
+            x, state, routers = carried[0], dict(carried[1]), []
+            for stack in self.stacks:
+                (x, state[stack.name]), totals = jax.lax.scan(
+                    self._scanned_layer(stack, rows), (x, state[stack.name]), group[stack.name]
+                )
+                routers.append(totals)
+            return (x, state), _concatenated(routers)
 
-        body: Any = apply_layer
-        if self.sizes.remat != "none":
-            body = jax.checkpoint(apply_layer, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
-        (x, cache), routers = jax.lax.scan(
-            body, (constrain(x, "batch", "length", None), cache), (stacked, jnp.arange(self.sizes.layers))
-        )
-        return self.final_norm(x), cache, routers
+        layers = {
+            stack.name: (nnx.state(getattr(self, stack.name)), jnp.arange(len(stack.numbers)))
+            for stack in self.stacks
+        }
+        carried = constrain(self.embed(tokens), "batch", "length", None), state or dict.fromkeys(layers)
+        if self.repeats == 1:
+            (x, state), routers = run_group(carried, layers)
+        else:
+            groups = jax.tree.map(lambda array: array.reshape(self.repeats, -1, *array.shape[1:]), layers)
+            (x, state), routers = jax.lax.scan(run_group, carried, groups)
+            routers = jax.tree.map(lambda totals: totals.reshape(-1, *totals.shape[2:]), routers)
+        return self.final_norm(x), state, routers
+
+    def run_layer(self, layer: nnx.Module, x: Array, context: LayerContext) -> Array:
+        return self._kind_of(context.model).apply(layer, x, context)
+
+    def _scanned_layer(self, stack: Stack, rows: Rows) -> Any:
+        structure = nnx.graphdef(getattr(self, stack.name))
+
+        def body(carried: tuple[Array, Any], layer: tuple[Any, Array]) -> Any:
+            (x, state), (weights, index) = carried, layer
+            number = jnp.array(stack.numbers)[index]
+            context = LayerContext(stack.model, number, rows, self.attention, state, index)
+            x = self.run_layer(nnx.merge(structure, weights), x, context)
+            return (x, context.state), context.routers
+
+        if self.sizes.remat == "none":
+            return body
+        return jax.checkpoint(body, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
+
+    def _kind_of(self, model: Model) -> LayerKind:
+        return self.own_layer if model.layer else BUILT_IN
 
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
         """Each target, after its hidden state."""
@@ -141,20 +182,16 @@ class Decoder(nnx.Module):
         return (hidden.astype(jnp.float32) * self.head[...]).sum(axis=-1)
 
 
-def spans_by_layer(sizes: Model, spans_within: Callable[[int | None], Array]) -> Callable[[Array], Array]:
-    """From spans by the window to spans by the layer. They are data, so one scan serves all layers."""
-    local = spans_within(sizes.sliding_window)
-    if not sizes.global_every:
-        return lambda layer: local
-    whole = spans_within(None)
-    return lambda layer: jnp.where(sizes.is_global(layer), whole, local)
+def _concatenated(by_stack: Iterable[RouterTotals | None]) -> RouterTotals | None:
+    totals = [stacked for stacked in by_stack if stacked is not None]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *totals) if totals else None
 
 
 def weight_axes(model: Decoder) -> dict[str, Any]:
     """Each weight's logical axes, nested as the weights are. One that names none is replicated."""
 
     def axes(path: tuple[Any, ...], param: Any) -> Axes:
-        if path[0] != "layers":
+        if not is_stack(path[0]):
             return param.axes
         return "layers", *getattr(param, "axes", [None] * (len(param.shape) - 1))
 

@@ -8,9 +8,10 @@ from jax import Array
 
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.user_function import UserFunction
+from trainer.models.attention import Attention
 from trainer.models.context import LayerContext, LayerSetup
 from trainer.models.experts import MixtureOfExperts
-from trainer.models.layers import Attention, FeedForward, RMSNorm
+from trainer.models.layers import FeedForward, RMSNorm
 from trainer.sharding import constrain
 
 
@@ -24,7 +25,8 @@ class DecoderLayer(nnx.Module):
     A layer of your own is a Flax NNX module that is built as `Class(setup, **model.options)` and called as
     this one is. The embedding, the final norm and the loss stay podctl's. These rules apply:
 
-    - All layers run in one scan, so their weights have the same shapes.
+    - Your layers run in a scan, so their weights have the same shapes. `model.layer_every` mixes them with
+      built-in ones.
     - Weights are float32, and `x` has the type `train.precision`. Cast a weight with `.astype(x.dtype)`, or
       its product runs in float32.
     - A layer has no state but its weights, and gets no random key after it is built. Its vectors get no

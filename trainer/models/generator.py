@@ -6,7 +6,7 @@ Python goes through the layers, with one small program for all. A mesh uses `sam
 
 import functools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,17 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
-from trainer.kernels.attention import reference_attention
 from trainer.models.adapters import Weights
 from trainer.models.context import LayerContext
-from trainer.models.decoder import spans_by_layer
-from trainer.models.sampling import Sampling, choose_token
+from trainer.models.sampling import Sampling, choose_token, later_rows
+from trainer.models.stacks import Stack
 from trainer.models.template import Template
 
-_Cache = tuple[Array, Array]  # one layer's keys and values, each [1, time, kv_heads, head_dim]
+
+class _Layer(NamedTuple):
+    stack: Stack
+    number: Array
+    weights: Weights
 
 
 def _transposed(weight: Any) -> Any:
@@ -32,57 +35,57 @@ def _transposed(weight: Any) -> Any:
 class Generator:
     def __init__(self, model: Template, weights: Weights) -> None:
         """Consumes `weights`, one stack at a time, so that the model is never in memory twice."""
-        self._model, self._rest, stacks = model, weights, flatten_dict(weights.pop("layers"))
-        apart = {
-            path: [jnp.array(_transposed(own).copy()) for own in np.asarray(stacks.pop(path))]
-            for path in list(stacks)
-        }
-        self._layers = [
-            unflatten_dict(dict(zip(apart, own, strict=True))) for own in zip(*apart.values(), strict=True)
-        ]
-        self._numbers = [jnp.int32(number) for number in range(len(self._layers))]
+        self._model, self._rest = model, weights
+        layers: dict[int, _Layer] = {}
+        for stack in model.stacks:
+            arrays = flatten_dict(weights.pop(stack.name))
+            unstacked = {
+                path: [jnp.array(_transposed(array).copy()) for array in np.asarray(arrays.pop(path))]
+                for path in list(arrays)
+            }
+            for index, number in enumerate(stack.numbers):
+                layer_weights = unflatten_dict({path: parts[index] for path, parts in unstacked.items()})
+                layers[number] = _Layer(stack, jnp.int32(number), layer_weights)
+        self._layers = [layers[number] for number in sorted(layers)]
 
     def generate(
         self, prompt: list[int], stop_ids: Collection[int], seed: int, rules: Sampling
     ) -> Iterator[int]:
-        """With the token that stops it."""
-        sizes, tokens, time = self._model.sizes, np.array([prompt], np.int32), 0
-        shape = (1, len(prompt) + rules.max_tokens, sizes.kv_heads, sizes.head_dim)
-        caches = [jax.device_put((np.zeros(shape, np.float32),) * 2, may_alias=False) for _ in self._layers]
+        """Yield the new tokens, including the one that stops the text."""
+        tokens, place, length = np.array([prompt], np.int32), 0, len(prompt) + rules.max_tokens
+        with jax.set_mesh(self._model.mesh):
+            states = [self._empty_state(layer.stack.name, length) for layer in self._layers]
         for step in range(rules.max_tokens):
             with jax.set_mesh(self._model.mesh):
-                x, start = self._embed(self._rest, tokens), jnp.int32(time)
-                for number, own in enumerate(self._layers):
-                    x, caches[number] = self._apply(own, x, start, caches[number], self._numbers[number])
-                time += tokens.shape[1]
+                x, start = self._embed(self._rest, tokens), jnp.int32(place)
+                for at, (stack, number, weights) in enumerate(self._layers):
+                    x, states[at] = self._apply(stack.name, weights, number, x, start, states[at])
+                place += tokens.shape[1]
                 tokens = np.asarray(self._choose(self._rest, x, seed, step, rules))
             yield (token := tokens.item())
             if token in stop_ids:
                 return
 
+    def _stack(self, name: str) -> Stack:
+        """A program takes a stack by its name, which is much quicker to hash at each call."""
+        return next(stack for stack in self._model.stacks if stack.name == name)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _empty_state(self, name: str, length: int) -> Any:
+        return self._model.bind(self._model.abstract).empty_state(self._stack(name), 1, 1, length)
+
     @functools.partial(jax.jit, static_argnums=0)
     def _embed(self, rest: Weights, tokens: Array) -> Array:
         return self._model.bind(self._model.abstract | rest).embed(tokens)
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
+    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
     def _apply(
-        self, own: Weights, x: Array, start: Array, cache: _Cache, number: Array
-    ) -> tuple[Array, _Cache]:
-        sizes, positions, length = self._model.sizes, start + jnp.arange(x.shape[1])[None], cache[0].shape[1]
-        spans_of = spans_by_layer(
-            sizes, lambda window: jnp.stack([positions + 1 - (window or length), positions], -1)
-        )
-
-        def attend_to_cache(cache: _Cache, layer: Array, q: Array, *new: Array) -> tuple[Array, _Cache]:
-            keys, values = (
-                jax.lax.dynamic_update_slice_in_dim(old, part, start, 1)
-                for old, part in zip(cache, new, strict=True)
-            )
-            return reference_attention(q, keys, values, spans_of(layer)), (keys, values)
-
-        decoder = self._model.bind(self._model.abstract | {"layers": jax.tree.map(_transposed, own)})
-        context = LayerContext(sizes, number, positions, positions >= 0, attend_to_cache, cache)
-        return decoder.kind.apply(decoder.layers, x, context), context.cache
+        self, name: str, weights: Weights, number: Array, x: Array, start: Array, state: Any
+    ) -> tuple[Array, Any]:
+        decoder = self._model.bind(self._model.abstract | {name: jax.tree.map(_transposed, weights)})
+        rows = later_rows(decoder.sizes, start, 0, jnp.ones(x.shape[:2], bool))
+        context = LayerContext(self._stack(name).model, number, rows, decoder.attention, state, index=0)
+        return decoder.run_layer(getattr(decoder, name), x, context), context.state
 
     @functools.partial(jax.jit, static_argnums=(0, 5))
     def _choose(self, rest: Weights, x: Array, seed: int, step: int, rules: Sampling) -> Array:

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from trainer.kernels.attention import key_heads_axis
 from trainer.models.context import INIT_STD, LayerContext, LayerSetup
 from trainer.sharding import Axes, check_weight_axes, constrain
-from trainer.spec.recipe.model import Activation
+from trainer.spec.recipe.model import Activation, Model
 from trainer.spec.recipe.post_training import Lora
 
 ADAPTER = "_adapter"
@@ -41,8 +40,15 @@ def weight(
     return nnx.Param(drawn + mean if mean else drawn, axes=tuple(axes))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def product(x: Array, matrix: Array, dtype: Any) -> Array:
+    """Multiply [batch, time, in] by [in, out], and accumulate in `dtype`."""
+    if jax.sharding.get_abstract_mesh().abstract_device.platform == "cpu":
+        return _product_on_cpu(x, matrix, dtype)
+    return jnp.matmul(x, matrix, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product_on_cpu(x: Array, matrix: Array, dtype: Any) -> Array:
     """JAX would form the matrix's gradient transposed, for which XLA's CPU back end copies a lot."""
     return jnp.matmul(x, matrix, preferred_element_type=dtype)
 
@@ -55,7 +61,9 @@ def _product_gradients(dtype: Any, given: tuple[Array, Array], of_result: Array)
     return of_x.astype(x.dtype), of_matrix.astype(matrix.dtype)
 
 
-product.defvjp(lambda x, matrix, dtype: (product.fun(x, matrix, dtype), (x, matrix)), _product_gradients)
+_product_on_cpu.defvjp(
+    lambda x, matrix, dtype: (_product_on_cpu.fun(x, matrix, dtype), (x, matrix)), _product_gradients
+)
 
 
 class RMSNorm(nnx.Module):
@@ -63,7 +71,7 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, setup: LayerSetup, dim: int | None = None) -> None:
         self.epsilon, self.is_zero_centered = setup.model.norm_epsilon, setup.model.zero_centered_norms
-        self.scale = weight(setup, (dim or setup.model.dim,), (None,), 0, 1 - self.is_zero_centered)
+        self.scale = weight(setup, (dim or setup.model.dim,), (None,), 0, 0 if self.is_zero_centered else 1)
 
     def __call__(self, x: Array) -> Array:
         """Normalize `x` in float32, and return the result in the type of `x`."""
@@ -105,45 +113,16 @@ class Projections(nnx.Module):
         return constrain(result, "batch", "length", output_axis)
 
 
-class Attention(Projections):
-    """Grouped-query attention with its four projections, as the recipe's `model` describes it."""
+class TokenMixer(Projections):
+    """The part of a layer that passes information between tokens. It owns the layer's state for decoding.
 
-    def __init__(self, setup: LayerSetup) -> None:
-        sizes = self.sizes = setup.model
-        self.key_axis = key_heads_axis(sizes.kv_heads)
-        width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-        self.query = weight(setup, (sizes.dim, width), ("embed", "heads"))
-        self.key = weight(setup, (sizes.dim, kv_width), ("embed", self.key_axis))
-        self.value = weight(setup, (sizes.dim, kv_width), ("embed", self.key_axis))
-        self.output = weight(setup, (width, sizes.dim), ("heads", "embed"), setup.output_std)
-        if sizes.qkv_bias:
-            self.query_bias, self.key_bias, self.value_bias = (
-                weight(setup, (size,), (None,), 0) for size in (width, kv_width, kv_width)
-            )
-        if sizes.qk_norm:
-            self.query_norm, self.key_norm = (RMSNorm(setup, sizes.head_dim) for _ in range(2))
+    When `context.state` is not None, a call must read and write that state at `context.index`.
+    """
 
-    def __call__(self, x: Array, context: LayerContext) -> Array:
-        """Run `to_heads`, `context.attend` and `from_heads`. `x` and the result are `[batch, time, dim]`."""
-        return self.from_heads(context.attend(*self.to_heads(x, context)))
-
-    def to_heads(self, x: Array, context: LayerContext) -> tuple[Array, Array, Array]:
-        """Return the queries, keys and values for `context.attend`, each `[batch, time, heads, head_dim]`."""
-        sizes = self.sizes
-        q, k, v = (
-            self.project(x, name, axis).reshape(*x.shape[:2], -1, sizes.head_dim)
-            for name, axis in (("query", "heads"), ("key", self.key_axis), ("value", self.key_axis))
-        )
-        if sizes.qk_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
-        if sizes.attention_scale:
-            # The kernels divide by that root. In float32, so as not to round the factor.
-            q = q.astype(jnp.float32) * (sizes.attention_scale * sizes.head_dim**0.5)
-        return context.rotate(q).astype(x.dtype), context.rotate(k), v
-
-    def from_heads(self, attended: Array) -> Array:
-        """Apply the output projection to the result of `context.attend`, giving `[batch, time, dim]`."""
-        return self.project(attended.reshape(*attended.shape[:2], -1), "output", None)
+    @staticmethod
+    def empty_state(model: Model, layers: int, rows: int, length: int, dtype: Any) -> Any:
+        """Return a stack's state before any token, for rows that will hold at most `length` tokens."""
+        raise NotImplementedError
 
 
 class FeedForward(Projections):

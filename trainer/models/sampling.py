@@ -1,4 +1,4 @@
-"""Continue prompts token by token, with a cache of keys and values."""
+"""Continue prompts token by token, on a mesh."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.kernels.attention import key_heads_axis, reference_attention
-from trainer.models.decoder import Decoder, spans_by_layer
-from trainer.sharding import Axes, constrain
+from trainer.models.context import Rows
+from trainer.models.decoder import Decoder, DecodingState
+from trainer.sharding import constrain
 from trainer.spec.recipe.model import Model
-
-Cache = tuple[Array, Array]  # keys and values, each [layers, batch, time, kv_heads, head_dim]
 
 
 class Sampling(NamedTuple):
@@ -21,57 +19,46 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-class _DecodeState(NamedTuple):
+class _Progress(NamedTuple):
     steps: Array
     hidden: Array  # [batch, dim], of the last token
-    cache: Cache
+    state: DecodingState
     tokens: Array
     lengths: Array
     is_open: Array
 
 
-def cache_axes(sizes: Model) -> Axes:
-    return None, "batch", None, key_heads_axis(sizes.kv_heads), None
-
-
-def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tuple[Array, Cache]:
-    """Each row of `prompts` is one, after its padding. Returns its last token's hidden state."""
-    sizes, segments = model.sizes, prompts["segments"]
-    (rows, width), within_rows = segments.shape, model.attention_within(segments)
-
-    def read(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        return within_rows(_update_cache(sizes, cache, layer, 0, k, v), layer, q, k, v)
-
-    empty = jnp.zeros((sizes.layers, rows, width + max_tokens, sizes.kv_heads, sizes.head_dim), model.dtype)
-    hidden, cache, _ = model.run(prompts["inputs"], prompts["positions"], segments > 0, read, (empty, empty))
-    return hidden[:, -1], cache
+def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tuple[Array, DecodingState]:
+    """Read prompts that are padded on the left. Return the hidden state of each one's last token."""
+    count, width = prompts["segments"].shape
+    state = {
+        stack.name: model.empty_state(stack, len(stack.numbers), count, width + max_tokens)
+        for stack in model.stacks
+    }
+    rows = model.packed_rows(prompts["segments"], prompts["positions"])
+    hidden, state, _ = model.run(prompts["inputs"], rows, state)
+    return hidden[:, -1], state
 
 
 def decode(
-    model: Decoder, token: Array, time: Array, padding: Array, is_open: Array, cache: Cache
-) -> tuple[Array, Cache]:
-    """One more token in each row, at the same place in the cache. padding: [batch, 1]."""
-
-    def spans_within(window: int | None) -> Array:
-        first = jnp.maximum(padding, time + 1 - (window or cache[0].shape[2]))
-        return jnp.stack([first, jnp.broadcast_to(time, first.shape)], axis=-1)
-
-    spans_of = spans_by_layer(model.sizes, spans_within)
-
-    def attend_to_cache(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
-        keys, values = _update_cache(model.sizes, cache, layer, time, k, v)
-        return reference_attention(q, keys[layer], values[layer], spans_of(layer)), (keys, values)
-
-    hidden, cache, _ = model.run(token[:, None], time - padding, is_open[:, None], attend_to_cache, cache)
-    return hidden[:, 0], cache
-
-
-def _update_cache(sizes: Model, cache: Cache, layer: Array, time: Array | int, *new: Array) -> Cache:
-    keys, values = (
-        constrain(jax.lax.dynamic_update_slice(old, part[None], (layer, 0, time, 0, 0)), *cache_axes(sizes))
-        for old, part in zip(cache, new, strict=True)
+    model: Decoder, token: Array, place: Array, padding: Array, is_open: Array, state: DecodingState
+) -> tuple[Array, DecodingState]:
+    """Add one token to each row, at the same place in all of them. `padding` is [batch, 1]."""
+    hidden, state, _ = model.run(
+        token[:, None], later_rows(model.sizes, place, padding, is_open[:, None]), state
     )
-    return keys, values
+    return hidden[:, 0], state
+
+
+def later_rows(model: Model, start: Array, padding: Array | int, is_real: Array) -> Rows:
+    """Describe new tokens, [batch, time], that go on from `start` in rows which begin with `padding`."""
+    places = jnp.broadcast_to(start + jnp.arange(is_real.shape[1]), is_real.shape)
+
+    def spans(window: int | None) -> Array:
+        earliest = places + 1 - window if window else jnp.zeros_like(places)
+        return jnp.stack([jnp.maximum(earliest, padding), places], axis=-1)
+
+    return Rows(places - padding, is_real, {window: spans(window) for window in model.windows}, start)
 
 
 def sample(
@@ -81,17 +68,17 @@ def sample(
     segments = prompts["segments"]
     (rows, width), padding = segments.shape, (segments == 0).sum(axis=1, keepdims=True)
 
-    def decode_one(now: _DecodeState) -> _DecodeState:
+    def decode_one(now: _Progress) -> _Progress:
         logits = constrain(model.logits(now.hidden), "batch", "vocab")
         token = jnp.where(now.is_open, choose_token(logits, jax.random.fold_in(key, now.steps), rules), 0)
-        hidden, cache = decode(model, token, width + now.steps, padding, now.is_open, now.cache)
+        hidden, state = decode(model, token, width + now.steps, padding, now.is_open, now.state)
         tokens = jnp.where(jnp.arange(rules.max_tokens) == now.steps, token[:, None], now.tokens)
         is_open = now.is_open & (token[:, None] != stop_ids).all(axis=1)
-        return _DecodeState(now.steps + 1, hidden, cache, tokens, now.lengths + now.is_open, is_open)
+        return _Progress(now.steps + 1, hidden, state, tokens, now.lengths + now.is_open, is_open)
 
-    hidden, cache = prefill(model, prompts, rules.max_tokens)
+    hidden, state = prefill(model, prompts, rules.max_tokens)
     tokens = jnp.zeros((rows, rules.max_tokens), jnp.int32)
-    start = _DecodeState(jnp.int32(0), hidden, cache, tokens, tokens[:, 0], segments[:, -1] > 0)
+    start = _Progress(jnp.int32(0), hidden, state, tokens, tokens[:, 0], segments[:, -1] > 0)
     end = jax.lax.while_loop(
         lambda now: (now.steps < rules.max_tokens) & now.is_open.any(), decode_one, start
     )

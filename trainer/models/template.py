@@ -16,6 +16,7 @@ from trainer.kernels.choice import choose_kernels
 from trainer.models.adapters import Weights, is_adapter
 from trainer.models.decoder import Decoder, Variant, weight_axes
 from trainer.models.decoder_layer import BUILT_IN, OwnLayer
+from trainer.models.stacks import only_stacks
 from trainer.sharding import spec_of
 from trainer.spec.recipe.model import Model
 
@@ -36,7 +37,7 @@ class Template:
         self.dtype, self.storage = jnp.dtype(precision), storage
         self.own_layer = OwnLayer(sizes.layer, storage) if sizes.layer else None
         model = nnx.eval_shape(lambda: self._new(0))
-        self._structure, self.axes = nnx.graphdef(model), weight_axes(model)
+        self._structure, self.axes, self.stacks = nnx.graphdef(model), weight_axes(model), model.stacks
         self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)
         if self.own_layer:
             self._check_own_weights(self.own_layer.code)
@@ -59,7 +60,7 @@ class Template:
         )
 
     def _check_own_weights(self, code: UserFunction) -> None:
-        weights, axes = flatten_dict(self.abstract["layers"]), flatten_dict(self.axes["layers"])
+        weights, axes = flatten_dict(only_stacks(self.abstract)), flatten_dict(self.axes)
         if self.variant.lora and not any(map(is_adapter, weights)):
             raise code.error("has none of lora.targets", "Those are in `Attention` and `FeedForward`.")
         for path, leaf in weights.items():
@@ -67,7 +68,7 @@ class Template:
                 devices = math.prod(self.mesh.shape[name] for name in np.ravel(names or []))
                 if size % devices:
                     raise code.error(
-                        f"has a weight {'.'.join(map(str, path))} whose '{axis}' axis ({size}) does "
+                        f"has a weight {'.'.join(map(str, path[1:]))} whose '{axis}' axis ({size}) does "
                         f"not split over {devices} devices",
                         "Give it another size, make that axis None, or choose another mesh.",
                     )

@@ -6,6 +6,7 @@ import jax
 import optax
 from jax import Array
 
+from trainer.models.stacks import is_stack
 from trainer.spec.estimates.costs import NEWTON_SCHULZ_STEPS, newton_schulz_flops
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.whole_matrices import map_whole_matrices
@@ -36,7 +37,7 @@ def scale_by_muon(settings: Optimizer, axes: Any) -> optax.GradientTransformatio
 
 def _label(path: tuple[Any, ...], weight: Array) -> str:
     """Optax would take whatever has two dimensions: the embeddings and the stacked norms, and no matrix."""
-    return "muon" if path[0].key == "layers" and weight.ndim > 2 else "adam"
+    return "muon" if is_stack(path[0].key) and weight.ndim > 2 else "adam"
 
 
 def _orthogonalized(matrices: Array) -> Array:

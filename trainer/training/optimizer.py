@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import optax
 
+from trainer.models.stacks import is_stack
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.muon import scale_by_muon
 
@@ -32,7 +33,7 @@ def build_optimizer(settings: Optimizer, axes: Any = None, own: Any = None) -> o
 
 def _is_decayed(weights: Any) -> Any:
     def of_weight(path: tuple[Any, ...], weight: Any) -> bool:
-        is_a_layers_vector = path[0].key == "layers" and weight.ndim < 3
+        is_a_layers_vector = is_stack(path[0].key) and weight.ndim < 3
         return not (is_a_layers_vector or path[-1].key == "scale")
 
     return jax.tree.map_with_path(of_weight, weights)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from trainer.checkpoints.integrity import digest
-from trainer.spec.recipe.hf_config import CONFIG
+from trainer.spec.families import FAMILIES
+from trainer.spec.families.podctl import MODELING
+from trainer.spec.recipe.hf_config import CONFIG, export_config
 from trainer.spec.sources.files import WEIGHTS_INDEX
-from trainer.weights.export_config import MODELING, export_config
 from trainer.weights.export_shards import OnProgress, Shards
 from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
 from trainer.weights.names import counterparts, zero_tensors
@@ -34,7 +35,7 @@ def export(
     plan = {"model": model.sizes.origin, "dtype": dtype, "shard_bytes": shard_bytes}
     plan["digest"] = digest([stream.fingerprint, config, list(tensors.shapes)])
 
-    small = tokenizer.files(config["model_type"], generation_config)
+    small = tokenizer.files(FAMILIES[config["model_type"]], generation_config)
     if len(shards.files) > 1:
         places = {name: file for file, names in shards.files.items() for name in names}
         index = {"metadata": {"total_size": shards.total_bytes}, "weight_map": places}
@@ -51,9 +52,9 @@ class _Tensors:
     """These are the weights under transformers' names, with as many rows as the config has tokens."""
 
     def __init__(self, opened: InferenceModel, config: dict[str, Any], stream: WeightStream) -> None:
-        sizes, self._stream = opened.model.sizes.model_copy(update={"family": config["model_type"]}), stream
-        self._counterparts = counterparts(opened.model.abstract, sizes, config["vocab_size"])
-        self._zeros = zero_tensors(sizes)
+        family, self._stream = FAMILIES[config["model_type"]], stream
+        self._counterparts = counterparts(opened.model, family, config["vocab_size"])
+        self._zeros = zero_tensors(opened.model.sizes, family)
         self.shapes = {
             name: each.shape for each in self._counterparts.values() for name in each.names.values()
         } | self._zeros

@@ -14,13 +14,13 @@ from trainer.models.decoder import Variant
 from trainer.models.layers import ADAPTER
 from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
-from trainer.spec.recipe.hf_config import CONFIG, model_keys
+from trainer.spec.families.family import Family
+from trainer.spec.recipe.hf_config import CONFIG, family_of, model_keys
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.model_folders import MAX_JSON_BYTES
 from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TENSOR_PREFIX
 from trainer.spec.recipe.post_training import Lora
-from trainer.weights.export_config import arithmetic
 from trainer.weights.export_shards import OnProgress, Shards
 from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
 from trainer.weights.names import HEAD, Counterpart, Path, counterparts
@@ -39,7 +39,8 @@ def export_adapter(
     """`base_text` is the config of the base, if that is a folder on the machine that asks."""
     saved, lora, base = _lora_run(opened)
     base_config, family = _checked_base(opened, base, base_text)
-    sees_images, is_scorer = base_config["model_type"] == "gemma3", not opened.model.variant.generates
+    sees_images = base_config["model_type"] == family.multimodal_type
+    is_scorer = not opened.model.variant.generates
     parts = _parts(opened, saved, lora, family, sees_images=sees_images)
     shapes = {name: each.shape for each in parts.values() for name in each.names.values()}
     repository, _, revision = base.partition("@") if is_hub_name(base) else (base, "", "")
@@ -65,7 +66,7 @@ def export_adapter(
 
     plan = {"model": opened.model.sizes.origin, "dtype": dtype, "shard_bytes": None}
     plan["digest"] = digest([stream.fingerprint, config, list(shapes)])
-    small = ExportedTokenizer(opened).files(base_config["model_type"], generation_config)
+    small = ExportedTokenizer(opened).files(family, generation_config)
     small[ADAPTER_CONFIG] = json_file(config)
     made = Shards(shapes, dtype, name=ADAPTER_WEIGHTS).write(out, plan, read, small, on_progress)
     return made | {"architecture": f"PEFT adapter for {base}", "has_own_code": "auto_map" in base_config}
@@ -97,7 +98,7 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
     return saved, lora, base
 
 
-def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple[dict[str, Any], str]:
+def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple[dict[str, Any], Family]:
     """Return its config and its family, if peft's sum of the base and the adapters would be this model."""
     text = given or ModelFiles(base, opened.storage).read_whole(CONFIG, MAX_JSON_BYTES)
     try:
@@ -107,29 +108,23 @@ def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple
     ours, theirs = opened.model.sizes, Model.model_validate(model_keys(config, f"{base}/{CONFIG}"))
     # Both libraries untie a head that differs from the embedding, whatever the config says.
     theirs = theirs.model_copy(update={"tied_embeddings": ours.tied_embeddings})
-    if arithmetic(ours) != (original := arithmetic(theirs)):
-        changed = [
-            f"model.{key}"
-            for key, value in ours
-            if value != getattr(theirs, key)
-            and arithmetic(theirs.model_copy(update={key: value})) != original
-        ]
-        raise _refusal(opened, f"it differs from its base, {base}, in {first_few(changed) or 'its layers'}")
-    if theirs.family == "cohere2_moe" and not opened.model.variant.generates:
-        raise _refusal(opened, "transformers has no reward model of the type cohere2_moe")
-    return config, str(theirs.family)
+    if changed := ours.differences_from(theirs):
+        raise _refusal(opened, f"it differs from its base, {base}, in {first_few(changed)}")
+    family = family_of(config, base)
+    if not (family.scorer_suffix or opened.model.variant.generates):
+        raise _refusal(opened, f"transformers has no reward model of the type {family.model_type}")
+    return config, family
 
 
 def _parts(
-    opened: InferenceModel, saved: Saved, lora: Lora, family: str, *, sees_images: bool
+    opened: InferenceModel, saved: Saved, lora: Lora, family: Family, *, sees_images: bool
 ) -> dict[Path, Counterpart]:
     """Return what peft calls each trained array. A value head is left out, as in a whole export."""
     model = opened.model
     trained = Template(model.sizes, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
     paths, parts = flatten_dict(trained.abstract), dict[Path, Counterpart]()
-    sizes = model.sizes.model_copy(update={"family": family})
     layers = TENSOR_PREFIX + ("model.language_model." if sees_images else "model.")
-    for path, whole in counterparts(model.abstract, sizes, model.vocab_size).items():
+    for path, whole in counterparts(model, family, model.vocab_size).items():
         adapter = (*path[:-1], path[-1] + ADAPTER)
         if path == ("head",):
             parts[path] = whole._replace(names={(): TENSOR_PREFIX + HEAD})

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.tokenization.chat import Chat
+from trainer.spec.families.family import Family
 from trainer.spec.sources.files import ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER_CONFIG
 from trainer.weights.export_template import exported_templates
 from trainer.weights.export_tokenizer_json import describe_tokenizer
@@ -17,10 +18,6 @@ _OWN_CLASS = "tokenization_podctl"
 _DROPPED = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "split_special_tokens", "fix_mistral_regex"),
     *("added_tokens_decoder", "auto_map", "backend", "chat_template", "processor_class", "tokenizer_file"),
-)
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
 )
 
 
@@ -48,7 +45,7 @@ class ExportedTokenizer:
         ids = {"bos_token_id": self._tokenizer.start_id, "eos_token_id": ends}
         return ids | ({"pad_token_id": self._pad[0]} if self._pad else {})
 
-    def files(self, model_type: str, generation_config: Mapping[str, Any] | None) -> dict[str, bytes]:
+    def files(self, family: Family, generation_config: Mapping[str, Any] | None) -> dict[str, bytes]:
         config, templates, files = self._config(), self._templates, dict(self._main)
         added = self._tokenizer.added_beside
         if not self._settings:
@@ -66,7 +63,7 @@ class ExportedTokenizer:
             config["chat_template"], files[CHAT_TEMPLATE] = (text := templates["default"]), text.encode()
         elif templates:  # A file of its own would hide these.
             config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-        if model_type == "qwen2" and not self._has_qwens_rules():
+        if not family.keeps_tokenizer(self._settings):
             config["auto_map"] = {"AutoTokenizer": [None, f"{_OWN_CLASS}.PodctlTokenizer"]}
             files[f"{_OWN_CLASS}.py"] = Path(__file__).with_name(f"{_OWN_CLASS}.py").read_bytes()
         generation = self._generation(generation_config or self._read(GENERATION_CONFIG))
@@ -109,11 +106,6 @@ class ExportedTokenizer:
             key=lambda pad: (pad[1] != named, "pad" not in pad[1].lower()),
             default=(tokenizer.vocab_size, _NEW_PAD),
         )
-
-    def _has_qwens_rules(self) -> bool:
-        steps = (self._settings.get("pre_tokenizer") or {}).get("pretokenizers") or ()
-        has_words = [step.get("pattern") for step in steps] == [{"Regex": _QWEN_WORDS}, None]
-        return has_words and self._settings.get("normalizer") == {"type": "NFC"}
 
     def _id_of(self, text: str) -> int | None:
         tokenizer = self._tokenizer

@@ -9,21 +9,21 @@ from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.hf_config import CONFIG, model_keys
+from trainer.spec.recipe.hf_config import CONFIG, family_of, model_keys
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.model_folders import MAX_JSON_BYTES, parse_json
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, read_adapter_config
-from trainer.weights.names import EMBEDDING, UNEMBEDDING, expert_name
+from trainer.weights.names import EMBEDDING, UNEMBEDDING
 from trainer.weights.peft_adapter import with_adapter
 from trainer.weights.tensors import Stored, list_adapter_tensors, list_tensors
 from trainer.weights.virtual import Tensor
 
-# Gemma 3's larger models hold a text model, under either of two names, beside one for images.
+# A multimodal checkpoint holds a text model, under either of two names, beside one for images.
 _OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _OF_TEXT = re.compile(r"^(model\.)?language_model\.")
 # A model that was saved without its head has no prefix.
 _OF_THE_DECODER = re.compile(r"^(model\.)*(?=(embed_tokens|layers|norm)\.)")
-_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+_FUSED = re.compile(r"(model\.layers\.\d+)\.\w+\.experts\.(gate_up|down)_proj")
 
 
 class PublishedModel:
@@ -36,13 +36,17 @@ class PublishedModel:
         self._files_read: list[tuple[ModelFiles, str]] = []
         own = ModelFiles(str(sizes.origin), storage)
         base = ModelFiles(sizes.base, storage) if sizes.base else own
+        # The recipe's `family` names only that of an export, so the config says what these files are.
+        base_config = self._json(base, CONFIG)
+        self.family = family_of(*base_config)
         self.tensors = self._standard(self._stored(base, list_tensors), base.origin)
         # An adapter may have untied `sizes` already, so its base is asked.
-        keys = model_keys(*self._json(base, CONFIG)) if sizes.base else dict(sizes)
+        keys = model_keys(*base_config) if sizes.base else dict(sizes)
         table = self.tensors.get(EMBEDDING) or self.tensors.get(UNEMBEDDING)
         if keys["tied_embeddings"] and table:
             self.tensors = {EMBEDDING: table, UNEMBEDDING: table} | self.tensors
         if sizes.base:
+            self._files_read += [(base, CONFIG), (own, ADAPTER_CONFIG)]
             config = read_adapter_config(*self._json(own, ADAPTER_CONFIG))
             adapter = self._stored(own, list_adapter_tensors)
             self.tensors = with_adapter(self.tensors, adapter, config, self._standard_name, own.origin)
@@ -96,7 +100,6 @@ class PublishedModel:
             return parse_json(content, place)
 
         place = f"{files.origin}/{name}"
-        self._files_read.append((files, name))
         return self._cluster.broadcast(read), place
 
     def _standard(self, stored: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
@@ -111,11 +114,10 @@ class PublishedModel:
         return tensors
 
     def _standard_name(self, name: str) -> str | None:
-        """Return the name that `names.py` uses, or None for a tensor that the text model does not need."""
+        """Return the name that the family uses, or None for a tensor that the text model does not need."""
         if _OF_IMAGES.match(name) or name.endswith("rotary_emb.inv_freq"):
             return None
-        name = _OF_THE_DECODER.sub("model.", _OF_TEXT.sub(r"\1", name))
-        return name.replace(".mlp.", ".block_sparse_moe.") if self._sizes.family == "mixtral" else name
+        return self.family.standard_name(_OF_THE_DECODER.sub("model.", _OF_TEXT.sub(r"\1", name)))
 
     def _unfused(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """transformers 5 can save a layer's experts as one stack, with each one's gate above its `up`."""
@@ -124,9 +126,9 @@ class PublishedModel:
         matrices, (experts, height, _) = fused[2].split("_"), tensor.shape
         if experts != self._sizes.experts or height % len(matrices):
             return {name: tensor}  # It is refused with the other tensors that have no place.
-        rows = height // len(matrices)
+        rows, patterns = height // len(matrices), self.family.layer_tensors(self._sizes.model_dump())
         return {
-            f"{fused[1]}.{expert}.{expert_name(matrix, self._sizes)}": tensor.part(
+            f"{fused[1]}.{patterns[f'feed_forward.{matrix}'].format(expert)}": tensor.part(
                 expert * height + place * rows, rows
             )
             for expert in range(experts)

@@ -16,6 +16,7 @@ from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.adapters import Weights, merged
 from trainer.models.decoder import Variant
+from trainer.models.stacks import only_stacks
 from trainer.models.template import Template, shardings_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
@@ -36,7 +37,7 @@ def load_weights(
     if origin.startswith(RUN_PREFIX):
         return _from_run(origin, model, cluster)
     published = PublishedModel(model.sizes, storage, cluster, on_progress)
-    return load_published(published.with_rows(model.vocab_size), model)
+    return load_published(published, model)
 
 
 def settled_model(
@@ -116,7 +117,7 @@ def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
         sizes = sizes.model_copy(update={"layer": model.sizes.layer})
     rows = _rows_of(saved, model.storage) or model.vocab_size
     theirs = Template(sizes, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
-    held, places = (array_types(merged(each.abstract, None)["layers"]) for each in (theirs, model))
+    held, places = (array_types(only_stacks(merged(each.abstract, None))) for each in (theirs, model))
     if homeless := [name for name in held if held[name] != places.get(name)]:
         raise RequestError(
             f"model.layer has no place for {homeless[0]} of {origin}, which is {held[homeless[0]]}.",

@@ -19,7 +19,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from trainer.models.adapters import Weights
 from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
+from trainer.spec.families.family import Family
 from trainer.spec.recipe.model import Model
+from trainer.weights.folder import PublishedModel
 from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, zero_tensors
 from trainer.weights.tensors import READS_AT_ONCE
 from trainer.weights.virtual import Tensor, rows_at_once
@@ -27,9 +29,10 @@ from trainer.weights.virtual import Tensor, rows_at_once
 _MAX_NAMES_LISTED = 3
 
 
-def load_published(tensors: Mapping[str, Tensor], model: Template) -> Weights:
+def load_published(published: PublishedModel, model: Template) -> Weights:
     """All but the adapters, and a head that the files lack."""
-    leaves, wanted = flatten_dict(model.abstract), matching_counterparts(tensors, model)
+    leaves, tensors = flatten_dict(model.abstract), published.with_rows(model.vocab_size)
+    wanted = matching_counterparts(tensors, published.family, model)
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
         return unflatten_dict(
             {path: _load(leaves[path], theirs, tensors, pool) for path, theirs in wanted.items()}
@@ -37,10 +40,10 @@ def load_published(tensors: Mapping[str, Tensor], model: Template) -> Weights:
 
 
 def matching_counterparts(
-    tensors: Mapping[str, Tensor], model: Template, *, may_lack_head: bool = True
+    tensors: Mapping[str, Tensor], family: Family, model: Template, *, may_lack_head: bool = True
 ) -> dict[Path, Counterpart]:
     """Raises unless the files hold exactly these."""
-    wanted, zeros = counterparts(model.abstract, model.sizes, model.vocab_size), zero_tensors(model.sizes)
+    wanted, zeros = counterparts(model, family, model.vocab_size), zero_tensors(model.sizes, family)
     if may_lack_head and HEAD not in tensors:
         wanted.pop(("head",), None)
     shapes = {name: each.shape for each in wanted.values() for name in each.names.values()}

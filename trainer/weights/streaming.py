@@ -16,6 +16,7 @@ from flax.traverse_util import flatten_dict
 from trainer.checkpoints.checkpoint import Saved
 from trainer.checkpoints.integrity import checksum_of_part
 from trainer.models.layers import ADAPTER
+from trainer.models.stacks import is_stack
 from trainer.spec.errors import FinalError, WorkError, summary
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.weights.folder import PublishedModel
@@ -43,7 +44,7 @@ def open_stream(opened: InferenceModel) -> WeightStream:
 def _of_published(opened: InferenceModel) -> WeightStream:
     published = PublishedModel(opened.model.sizes, opened.storage, opened.cluster)
     tensors = published.with_rows(opened.model.vocab_size)
-    counterparts = matching_counterparts(tensors, opened.model, may_lack_head=False)
+    counterparts = matching_counterparts(tensors, published.family, opened.model, may_lack_head=False)
 
     def read(path: Path) -> Iterator[np.ndarray]:
         theirs = counterparts[path]
@@ -64,7 +65,7 @@ def _of_old_checkpoint(opened: InferenceModel, saved: Saved) -> WeightStream:
 
 def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
     has_experts = array.ndim == 4
-    return iter([array] if path[0] != "layers" else array.reshape(-1, *array.shape[1 + has_experts :]))
+    return iter([array] if not is_stack(path[0]) else array.reshape(-1, *array.shape[1 + has_experts :]))
 
 
 class _Checkpoint:
@@ -93,7 +94,7 @@ class _Checkpoint:
             if array.shape != self._shapes.get(path, array.shape):
                 raise self._damaged(f"{_checksum_name(path)} has another shape")
             length, total = array.shape[0], 0
-            step = array.chunk_layout.read_chunk.shape[0] if path[0] == "layers" else length
+            step = array.chunk_layout.read_chunk.shape[0] if is_stack(path[0]) else length
             for first in range(0, length, step):
                 values = _read(array, first, min(first + step, length))
                 total += checksum_of_part(values, first * math.prod(array.shape[1:]))

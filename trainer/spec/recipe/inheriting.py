@@ -6,19 +6,17 @@ from typing import Any
 
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import Rows
-from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import Origin
 from trainer.spec.recipe.section import InvalidValue
 from trainer.spec.recipe.tasks import ROLLOUT_TASKS, SCORER_TASKS
 
-_SHAPES = (
+# Only a recipe that was resolved before has all of these keys. It may be an earlier release's, so add none.
+_KEYS_OF_A_RESOLVED_MODEL = {
     *("dim", "layers", "heads", "kv_heads", "ffn_dim", "head_dim", "vocab_size", "qkv_bias", "qk_norm"),
     *("parallel_block", "tied_embeddings", "experts", "shared_experts"),
-)
-# These give the weights their shapes and meaning. Any other key may differ from the origin's.
-_FIXED = (*_SHAPES, "post_norms", "zero_centered_norms")
-# Only a recipe that has been resolved before has all of these. It may be an earlier release's, so add none.
-_OF_A_RESOLVED_ONE = {*_SHAPES, "rope_theta", "rope_scaling", "norm_epsilon", "sliding_window", "family"}
+    *("rope_theta", "rope_scaling", "norm_epsilon", "sliding_window", "family"),
+}
 
 Find = Callable[[str, tuple[str, ...]], Origin]  # by a name, and the key that gives it
 
@@ -94,7 +92,7 @@ def _seed_after(seed: int) -> int:
 
 
 def _origin_of(model: Any, key: tuple[str, ...], find: Find) -> Origin | None:
-    if not isinstance(model, dict) or model.keys() >= _OF_A_RESOLVED_ONE:
+    if not isinstance(model, dict) or model.keys() >= _KEYS_OF_A_RESOLVED_MODEL:
         return None
     name = model.get("from")
     if not isinstance(name, str) or not name or "\0" in name:
@@ -117,12 +115,12 @@ def _filled(given: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
     defaults = {
         name: field.default for name, field in Model.fields_by_key().items() if not field.is_required()
     }
-    theirs = defaults | origin.model
-    for name in _FIXED:
+    theirs, fixed = defaults | origin.model, Model.keys_that_change(Changes.SHAPES)
+    for name in fixed:
         if given.get(name) not in (None, theirs.get(name)):
             message = f"is {given[name]}, and the weights of {origin.name} have {theirs.get(name)}"
             raise InvalidValue(f"{key}.{name}", message, "Remove this key.")
-    free = {name: value for name, value in given.items() if name not in _FIXED}
+    free = {name: value for name, value in given.items() if name not in fixed}
     if "layer" in given and not given["layer"]:
         theirs["options"] = {}
     if isinstance(options := given.get("options"), dict):  # Mappings merge, here as between files.

@@ -10,6 +10,8 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from trainer.spec.accelerators import PLATFORMS, usual_accelerators
+from trainer.spec.families import PRESETS
+from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.descriptions import describe
 from trainer.spec.recipe.evaluation import Eval
@@ -17,7 +19,6 @@ from trainer.spec.recipe.keys import section_of
 from trainer.spec.recipe.layers import NULLABLE_SECTIONS, STAGES
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.post_training import TARGETS, Lora
-from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import Name, Section
 from trainer.spec.recipe.stages import Stage, Stages

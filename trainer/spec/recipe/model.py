@@ -1,11 +1,13 @@
 """The `model` section of a recipe."""
 
-from typing import Annotated, Any, Literal, Self
+import enum
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from trainer.spec.errors import suggest
-from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
+from trainer.spec.families import FAMILIES, PRESETS
+from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, OnlyIf, Positive, Section, Whole
 from trainer.spec.recipe.user_code import ClassName, Options, check_has_code
 
@@ -15,24 +17,26 @@ MAX_EXPERTS_PER_TOKEN = 64
 Kernel = Literal["auto", "pallas", "reference"]
 Remat = Literal["none", "dots", "attention", "full"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-Family = Literal[
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "mixtral",
-    "qwen3_moe",
-    "qwen2_moe",
-    "cohere2_moe",
-    "gemma3_text",
-    "podctl",
-]
+FamilyName: Any = Literal[tuple(FAMILIES)]
 
 _LLAMA3 = OnlyIf("`type` is llama3", lambda own, _: own.type == "llama3")
 _EXPERTS = OnlyIf("the model has `experts`", lambda own, _: own.experts)
 _SEVERAL = OnlyIf("`experts_per_token` is more than 1", lambda own, _: own.experts_per_token > 1)
 # A preset acts only through the keys that it fills in, so its name never counts as an effect.
 _FILLS = OnlyIf("the recipe leaves out some key that it fills in", lambda *_: False)
+
+
+class Changes(enum.Enum):
+    """Every field of `Model` is annotated with one of these. The rules for changing it follow from that."""
+
+    SOURCE = enum.auto()
+    """The key only says where the first weights or the other keys come from."""
+    SHAPES = enum.auto()
+    """It decides the weights' shapes or meaning, so it must be that of `model.from`."""
+    ARITHMETIC = enum.auto()
+    """It changes the logits, so a resume must keep it and an export must express it, as with `SHAPES`."""
+    RUN = enum.auto()
+    """It changes only how the model is trained or labelled, so even a resume may change it."""
 
 
 class RopeScaling(Section):
@@ -54,8 +58,13 @@ class RopeScaling(Section):
         return self
 
 
+class Rope(NamedTuple):
+    theta: float
+    scaling: RopeScaling | None
+
+
 class Model(Section):
-    origin: Name | None = Field(None, alias="from")
+    origin: Annotated[Name | None, Changes.SOURCE] = Field(None, alias="from")
     """The weights to start from: a Hub id, a folder or `run:NAME`. They also supply the architecture, the
     tokenizer and the chat template.
 
@@ -90,67 +99,67 @@ class Model(Section):
     refused, because those rows would stay untrained. Extra ordinary tokens, as in another model's tokenizer,
     are always refused.
     """
-    base: Name | None = None
+    base: Annotated[Name | None, Changes.SOURCE] = None
     """The base model of a PEFT adapter in `from`. Null uses the one that the adapter names."""
-    preset: Annotated[str | None, _FILLS] = None
+    preset: Annotated[str | None, _FILLS, Changes.SOURCE] = None
     """A [named model](#presets), which fills in the five sizes below and some options. Keys that you give
     win.
     """
-    dim: Count
+    dim: Annotated[Count, Changes.SHAPES]
     """The width of the residual stream (`hidden_size` in transformers)."""
-    layers: Count
+    layers: Annotated[Count, Changes.SHAPES]
     """The number of decoder layers."""
-    heads: Count
+    heads: Annotated[Count, Changes.SHAPES]
     """The number of query heads."""
-    kv_heads: Count
+    kv_heads: Annotated[Count, Changes.SHAPES]
     """The number of key and value heads, which must divide `heads`. Without a preset, it defaults to
     `heads`.
     """
-    ffn_dim: Count
+    ffn_dim: Annotated[Count, Changes.SHAPES]
     """The hidden width of the feed-forward block, or of each expert (`intermediate_size`)."""
-    activation: Activation = "silu"
+    activation: Annotated[Activation, Changes.ARITHMETIC] = "silu"
     """The activation of the feed-forward gate. `silu` gives SwiGLU, `gelu` and `gelu_tanh` give GeGLU, and
     `relu2` is a squared ReLU.
     """
-    given_head_dim: Count | None = Field(None, alias="head_dim")
+    given_head_dim: Annotated[Count | None, Changes.SHAPES] = Field(None, alias="head_dim")
     """The width of an attention head, which must be even. Null means `dim / heads`."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count | None, Changes.SHAPES] = None
     """The number of rows in the embedding. Null takes the tokenizer's size."""
-    rope_theta: Positive = 10_000.0
+    rope_theta: Annotated[Positive, Changes.ARITHMETIC] = 10_000.0
     """The base of the rotary position embedding (RoPE)."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Annotated[RopeScaling | None, Changes.ARITHMETIC] = None
     """Scale RoPE's frequencies, to extend the context length."""
-    qkv_bias: bool = False
+    qkv_bias: Annotated[bool, Changes.SHAPES] = False
     """Add biases to the query, key and value projections, as Qwen 2 does."""
-    qk_norm: bool = False
+    qk_norm: Annotated[bool, Changes.SHAPES] = False
     """Apply RMSNorm to each head's queries and keys, as Qwen 3 does."""
-    attention_scale: Positive | None = None
+    attention_scale: Annotated[Positive | None, Changes.ARITHMETIC] = None
     """The factor on the attention scores. Null means `1 / sqrt(head_dim)`."""
-    family: Family | None = None
+    family: Annotated[FamilyName | None, Changes.RUN] = None
     """The `model_type` that an export gets. Null picks the simplest one that computes the same model."""
-    max_length: Count | None = None
+    max_length: Annotated[Count | None, Changes.RUN] = None
     """The `max_position_embeddings` that an export gets. Null uses `data.sequence_length`, or the length of
     `from` if that is longer.
     """
-    norm_epsilon: Positive = 1e-5
+    norm_epsilon: Annotated[Positive, Changes.ARITHMETIC] = 1e-5
     """The epsilon that RMSNorm adds to the mean square."""
-    post_norms: bool = False
+    post_norms: Annotated[bool, Changes.SHAPES] = False
     """Also apply RMSNorm to the outputs of attention and of the feed-forward block, as Gemma does."""
-    zero_centered_norms: bool = False
+    zero_centered_norms: Annotated[bool, Changes.SHAPES] = False
     """Make RMSNorm multiply by 1 plus its weight, which starts at 0, as Gemma does."""
-    scale_embeddings: bool = False
+    scale_embeddings: Annotated[bool, Changes.ARITHMETIC] = False
     """Multiply the token embeddings by `sqrt(dim)`, as Gemma does."""
-    sliding_window: Count | None = None
+    sliding_window: Annotated[Count | None, Changes.ARITHMETIC] = None
     """The most tokens that a token attends to, itself included. Null attends to the whole document so far."""
-    global_every: Count | None = None
+    global_every: Annotated[Count | None, Changes.ARITHMETIC] = None
     """Exempt every nth layer from `sliding_window`. With 6, five local layers precede each global one."""
-    local_rope_theta: Positive | None = None
+    local_rope_theta: Annotated[Positive | None, Changes.ARITHMETIC] = None
     """A separate RoPE base for the local layers of `global_every`. `rope_scaling` does not apply to it."""
-    parallel_block: bool = False
+    parallel_block: Annotated[bool, Changes.SHAPES] = False
     """Run attention and the feed-forward block side by side, after one shared norm, as PaLM does."""
-    tied_embeddings: bool = False
+    tied_embeddings: Annotated[bool, Changes.SHAPES] = False
     """Use one matrix for both the input embedding and the output head."""
-    experts: Annotated[Whole, Field(ge=2, le=MAX_EXPERTS)] | None = None
+    experts: Annotated[Annotated[Whole, Field(ge=2, le=MAX_EXPERTS)] | None, Changes.SHAPES] = None
     """Make each feed-forward block a mixture of this many experts. Null gives a dense model.
 
     Two auxiliary losses are then minimized too, each averaged over tokens and layers. `podctl metrics` shows
@@ -161,23 +170,23 @@ class Model(Section):
       each row, neither the mesh nor accumulation changes it.
     - The router's z-loss is the squared log-sum-exp of a token's router logits.
     """
-    experts_per_token: Annotated[Count, Field(le=MAX_EXPERTS_PER_TOKEN), _EXPERTS] = 2
+    experts_per_token: Annotated[Count, Field(le=MAX_EXPERTS_PER_TOKEN), _EXPERTS, Changes.ARITHMETIC] = 2
     """How many experts the router chooses for each token."""
-    shared_experts: Annotated[Whole, Field(ge=0)] = 0
+    shared_experts: Annotated[Whole, Field(ge=0), Changes.SHAPES] = 0
     """The number of additional experts that every token goes through."""
-    normalize_gates: Annotated[bool, _EXPERTS, _SEVERAL] = True
+    normalize_gates: Annotated[bool, _EXPERTS, _SEVERAL, Changes.ARITHMETIC] = True
     """Scale the probabilities of a token's chosen experts so that they sum to 1."""
-    capacity_factor: Positive | None = None
+    capacity_factor: Annotated[Positive | None, Changes.RUN] = None
     """Limit each expert to this multiple of an even share of a device's tokens. Null never drops a token.
 
     First choices are served before second ones. Which tokens are dropped depends on the mesh, on
     `train.accumulation` and on the other rows. Without a limit, uneven routing costs time but no memory.
     """
-    balance_loss: Annotated[Number, Field(ge=0), _EXPERTS] = 0.01
+    balance_loss: Annotated[Number, Field(ge=0), _EXPERTS, Changes.RUN] = 0.01
     """The weight of the auxiliary loss that evens out the experts' loads."""
-    router_z_loss: Annotated[Number, Field(ge=0), _EXPERTS] = 0.001
+    router_z_loss: Annotated[Number, Field(ge=0), _EXPERTS, Changes.RUN] = 0.001
     """The weight of the auxiliary loss that keeps the router's logits small."""
-    attention: Kernel = "auto"
+    attention: Annotated[Kernel, Changes.RUN] = "auto"
     """The attention kernel. `auto` means `pallas` on a TPU, and `reference` elsewhere.
 
     `pallas` is podctl's flash attention. Off a TPU it runs in Pallas's slow interpreter. `reference` is plain
@@ -198,9 +207,9 @@ class Model(Section):
       2048), its backward pass (`fused` or `split`), and the MiB of VMEM for the grouped matmul's blocks (0
       for the released ones). `podctl bench --tune` searches for these.
     """
-    grouped_matmul: Annotated[Kernel, _EXPERTS] = "auto"
+    grouped_matmul: Annotated[Kernel, _EXPERTS, Changes.RUN] = "auto"
     """The kernel for the experts' matrix products. It is chosen and checked as `attention` is."""
-    remat: Remat = "full"
+    remat: Annotated[Remat, Changes.RUN] = "full"
     """Gradient checkpointing: how much of each layer the backward pass recomputes, to save memory.
 
     | Value | A layer keeps | It recomputes |
@@ -210,9 +219,11 @@ class Model(Section):
     | `attention` | Its input, and the result of attention | Its matrix products |
     | `full` | Only its input | Everything |
     """
-    layer: ClassName | None = None
+    layer: Annotated[ClassName | None, Changes.ARITHMETIC] = None
     """`file.py:Class`, [your own decoder layer](../own-code.md) in place of the built-in one."""
-    options: Options = {}  # noqa: RUF012 (pydantic copies it)
+    layer_every: Annotated[Count | None, Changes.SHAPES] = None
+    """Use `layer` only for every nth layer, and the built-in one for the others. This makes a hybrid."""
+    options: Annotated[Options, Changes.ARITHMETIC] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for the class in `layer`."""
 
     def __hash__(self) -> int:
@@ -272,7 +283,10 @@ class Model(Section):
             raise InvalidValue(
                 "base", "needs a PEFT adapter in model.from", "To start from it, name it in model.from."
             )
-        for key, needed in (("global_every", "sliding_window"), ("local_rope_theta", "global_every")):
+        if self.layer_every and self.layer_every > self.layers:
+            raise InvalidValue("layer_every", f"{self.layer_every} is more than model.layers ({self.layers})")
+        needs = {"global_every": "sliding_window", "local_rope_theta": "global_every", "layer_every": "layer"}
+        for key, needed in needs.items():
             if getattr(self, key) and not getattr(self, needed):
                 raise InvalidValue(
                     key, f"means nothing without model.{needed}", "Set that, or set this to null."
@@ -283,9 +297,55 @@ class Model(Section):
     def head_dim(self) -> int:
         return self.given_head_dim or self.dim // self.heads
 
-    def is_global(self, layer: Any) -> Any:
-        """Whether the layer of this number, from 0, is exempt from the window. The number may be traced."""
-        return (layer + 1) % self.global_every == 0 if self.global_every else False
+    @classmethod
+    def keys_that_change(cls, *changes: Changes) -> list[str]:
+        fields = cls.fields_by_key().items()
+        return [key for key, field in fields if any(change in field.metadata for change in changes)]
+
+    def layer_at(self, layer: int) -> Self:
+        """Return the settings from which a layer is built. Layers with equal settings can share a scan."""
+        if self.layer_every and not _is_every_nth(layer, self.layer_every):
+            return self.model_copy(update={"layer": None})
+        return self
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The distinct sliding windows of the layers."""
+        return list(dict.fromkeys(map(self.window_at, range(self.layers))))
+
+    def window_at(self, layer: int) -> int | None:
+        """Return the sliding window of the layer that has this number, counting from 0."""
+        return None if _is_every_nth(layer, self.global_every) else self.sliding_window
+
+    def rope_at(self, layer: int) -> Rope | None:
+        if self.local_rope_theta and self.window_at(layer):
+            return Rope(self.local_rope_theta, None)
+        return Rope(self.rope_theta, self.rope_scaling)
+
+    def differences_from(self, other: "Model") -> list[str]:
+        """List the keys for which the two models would compute different logits from the same weights."""
+        ours, theirs = self._arithmetic(), other._arithmetic()
+        return [f"model.{key}" for key in ours if ours[key] != theirs[key]]
+
+    def _arithmetic(self) -> dict[str, Any]:
+        """Give the keys that decide the logits, with one spelling for settings that mean the same."""
+        settings = self.model_dump()
+        keys = {key: settings[key] for key in self.keys_that_change(Changes.SHAPES, Changes.ARITHMETIC)}
+        windows = [self.window_at(layer) for layer in range(self.layers)]
+        ropes = [self.rope_at(layer) for layer in range(self.layers)]
+        return keys | {
+            "vocab_size": None,  # It belongs to the weights, and a recipe may leave it out.
+            "head_dim": self.head_dim,
+            "attention_scale": f"{self.attention_scale or self.head_dim**-0.5:.9g}",
+            "experts_per_token": self.experts and self.experts_per_token,
+            "normalize_gates": self.experts and self.experts_per_token > 1 and self.normalize_gates,
+            # These matter only through what they give each layer.
+            "sliding_window": windows,
+            "rope_theta": [rope and rope.theta for rope in ropes],
+            "rope_scaling": [rope and rope.scaling for rope in ropes],
+            "global_every": None,
+            "local_rope_theta": None,
+        }
 
     def settled_as(self, saved: "Model") -> Self:
         """Adopt what the trainer settled from the weights and the tokenizer when the run of `saved` began."""
@@ -305,3 +365,7 @@ class Model(Section):
         )
         usual = "pallas" if platform == "tpu" else "reference"
         return {job: usual if name == "auto" else name for job, name in wanted.items()}
+
+
+def _is_every_nth(layer: int, n: int | None) -> bool:
+    return n is not None and (layer + 1) % n == 0

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import FEWEST_DEFAULT_SEGMENTS, default_max_segments
+from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.step import SCHEDULE_KEYS
@@ -15,8 +16,7 @@ _FROZEN = (
     *("optimizer.factory", "rl.reward_model", "rl.max_new_tokens", "chat_template_kwargs"),
 )
 _FREE = (
-    *("model.remat", "model.attention", "model.grouped_matmul", "model.family", "model.max_length"),
-    *("model.balance_loss", "model.router_z_loss", "model.capacity_factor"),
+    *(f"model.{key}" for key in Model.keys_that_change(Changes.RUN)),
     *("data.workers", "data.held_out.every", "data.held_out.batches", "data.held_out.tokens"),
 )
 _WARMUP_KEYS = {"warmup_steps", "max_warmup_steps"}
@@ -53,11 +53,11 @@ def with_settled_models(saved: Recipe, wanted: Recipe) -> Recipe:
 
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
     if changes := _frozen_changes(saved, wanted, _FREE):
+        branching = " `podctl branch` goes on with other data, under a new name."
         can_branch = not _frozen_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))
         raise RequestError(
             f"A run cannot be resumed with these keys changed: {', '.join(changes)}.",
-            hint="Leave them as they were, or launch a new run."
-            + " `podctl branch` goes on with other data, under a new name." * can_branch,
+            hint=f"Leave them as they were, or launch a new run.{branching if can_branch else ''}",
         )
 
 
