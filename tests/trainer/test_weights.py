@@ -53,6 +53,7 @@ FAMILIES = {
     "mixtral": ("mixtral", "float32", EXPERTS, SPARSE),
     "qwen-3-moe": ("qwen3_moe", "bfloat16", EXPERTS | {"moe_intermediate_size": 16, "head_dim": 16}, SPARSE),
     "gemma-3": ("gemma3_text", "float32", GEMMA, DENSE),
+    "smollm-3": ("smollm3", "float32", {"num_hidden_layers": 5, "pad_token_id": None}, DENSE),
 }
 IDS = np.random.default_rng(0).integers(256, size=(8, 24))
 
@@ -78,7 +79,7 @@ def test_each_family_gives_transformers_logits_and_greedy_tokens_and_exports_its
 
     model, weights = loaded(folder, mesh)
 
-    np.testing.assert_allclose(own_outputs(model, weights, IDS), expected, atol=1e-3)
+    np.testing.assert_allclose(own_outputs(model, weights, IDS), expected, atol=1e-4, rtol=0)
     prompts = [row[: 3 + number].tolist() for number, row in enumerate(IDS)]
     fields = dict(zip(EXAMPLE_FIELDS, np.stack([prompt_fields(ids, 10) for ids in prompts], 1), strict=True))
     with jax.set_mesh(model.mesh):

@@ -129,6 +129,8 @@ class Model(Section):
     """The base of the rotary position embedding (RoPE)."""
     rope_scaling: Annotated[RopeScaling | None, Changes.ARITHMETIC] = None
     """Scale RoPE's frequencies, to extend the context length."""
+    nope_every: Annotated[Count | None, Changes.ARITHMETIC] = None
+    """Leave RoPE out of every nth layer (NoPE), as SmolLM3 does with 4. With 1, no layer has it."""
     qkv_bias: Annotated[bool, Changes.SHAPES] = False
     """Add biases to the query, key and value projections, as Qwen 2 does."""
     qk_norm: Annotated[bool, Changes.SHAPES] = False
@@ -318,6 +320,8 @@ class Model(Section):
         return None if _is_every_nth(layer, self.global_every) else self.sliding_window
 
     def rope_at(self, layer: int) -> Rope | None:
+        if _is_every_nth(layer, self.nope_every):
+            return None
         if self.local_rope_theta and self.window_at(layer):
             return Rope(self.local_rope_theta, None)
         return Rope(self.rope_theta, self.rope_scaling)
@@ -344,6 +348,7 @@ class Model(Section):
             "rope_theta": [rope and rope.theta for rope in ropes],
             "rope_scaling": [rope and rope.scaling for rope in ropes],
             "global_every": None,
+            "nope_every": None,
             "local_rope_theta": None,
         }
 
