@@ -153,6 +153,8 @@ def test_the_step_never_holds_the_whole_logits():
         ("mixtral-8x7b", 32_000, 46_702_792_704),
         ("gemma3-1b", 262_144, 999_885_952),
         ("gemma3-27b", 262_208, pytest.approx(27.01e9, abs=5e6)),
+        ("smollm3-3b", 128_256, 3_075_098_624),
+        ("olmo2-7b", 100_352, 7_298_617_344),
         ("palm-8b", 256_000, pytest.approx(8.63e9, abs=5e6)),
         ("palm-62b", 256_000, pytest.approx(62.50e9, abs=5e6)),
     ],

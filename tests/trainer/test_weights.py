@@ -54,6 +54,7 @@ FAMILIES = {
     "qwen-3-moe": ("qwen3_moe", "bfloat16", EXPERTS | {"moe_intermediate_size": 16, "head_dim": 16}, SPARSE),
     "gemma-3": ("gemma3_text", "float32", GEMMA, DENSE),
     "smollm-3": ("smollm3", "float32", {"num_hidden_layers": 5, "pad_token_id": None}, DENSE),
+    "olmo-2": ("olmo2", "float32", {}, DENSE),
 }
 IDS = np.random.default_rng(0).integers(256, size=(8, 24))
 

@@ -36,7 +36,10 @@ class Attention(TokenMixer):
                 weight(setup, (size,), (None,), 0) for size in (width, kv_width, kv_width)
             )
         if model.qk_norm:
-            self.query_norm, self.key_norm = (RMSNorm(setup, model.head_dim) for _ in range(2))
+            self.query_norm, self.key_norm = (
+                RMSNorm(setup, size if model.reordered_norms else model.head_dim)
+                for size in (width, kv_width)
+            )
 
     @staticmethod
     def empty_state(model: Model, layers: int, rows: int, length: int, dtype: Any) -> KVCache:
@@ -55,7 +58,7 @@ class Attention(TokenMixer):
             for name, axis in (("query", "heads"), ("key", self.key_axis), ("value", self.key_axis))
         )
         if model.qk_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
+            q, k = _normalized(q, self.query_norm), _normalized(k, self.key_norm)
         if model.attention_scale:
             # The kernels divide by the root of `head_dim`. In float32, the factor is not rounded.
             q = q.astype(jnp.float32) * (model.attention_scale * model.head_dim**0.5)
@@ -64,6 +67,11 @@ class Attention(TokenMixer):
     def from_heads(self, attended: Array) -> Array:
         """Apply the output projection to the result of `context.attend`, giving `[batch, time, dim]`."""
         return self.project(attended.reshape(*attended.shape[:2], -1), "output", None)
+
+
+def _normalized(heads: Array, norm: RMSNorm) -> Array:
+    """Apply a norm that is as wide as one head, or as all of them together."""
+    return norm(heads.reshape(*heads.shape[:2], -1, norm.scale.shape[-1])).reshape(heads.shape)
 
 
 def attend_with_cache(kernel: AttentionKernel, context: LayerContext, q: Array, k: Array, v: Array) -> Array:

@@ -15,12 +15,19 @@ from trainer.models.layers import FeedForward, RMSNorm
 from trainer.sharding import constrain
 
 
+class Identity(nnx.Module):
+    """Stands for a norm that the model lacks. As a module, it lets a subclass assign one in its place."""
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
 class DecoderLayer(nnx.Module):
     """The built-in layer, which your `model.layer` may wrap, subclass or replace.
 
     Its parts are `attention_norm`, `attention`, `feed_forward_norm` (absent in a parallel block) and
-    `feed_forward`. It implements `model.parallel_block` and `model.post_norms`, and its parts implement the
-    other keys of `model`.
+    `feed_forward`. It implements `model.parallel_block` and where the norms go, and its parts implement
+    the other keys of `model`.
 
     A layer of your own is a Flax NNX module that is built as `Class(setup, **model.options)` and called as
     this one is. The embedding, the final norm and the loss stay podctl's. These rules apply:
@@ -42,21 +49,24 @@ class DecoderLayer(nnx.Module):
 
     def __init__(self, setup: LayerSetup) -> None:
         model = setup.model
-        self.is_parallel, self.has_post_norms = model.parallel_block, model.post_norms
-        self.attention_norm, self.attention = RMSNorm(setup), Attention(setup)
+        self.is_parallel, has_pre_norms = model.parallel_block, not model.reordered_norms
+
+        def norm_if(is_present: bool) -> RMSNorm | Identity:
+            return RMSNorm(setup) if is_present else Identity()
+
+        self.attention_norm, self.attention = norm_if(has_pre_norms), Attention(setup)
         if not self.is_parallel:
-            self.feed_forward_norm = RMSNorm(setup)
+            self.feed_forward_norm = norm_if(has_pre_norms)
         self.feed_forward = MixtureOfExperts(setup) if model.experts else FeedForward(setup)
-        if self.has_post_norms:
-            self.post_attention_norm, self.post_feed_forward_norm = RMSNorm(setup), RMSNorm(setup)
+        self.post_attention_norm = norm_if(model.has_post_norms)
+        self.post_feed_forward_norm = norm_if(model.has_post_norms)
 
     def __call__(self, x: Array, context: LayerContext) -> Array:
         """Apply the layer. `x` and the result are `[batch, time, dim]`."""
         normed = self.attention_norm(x)
-        attended = self.attention(normed, context)
-        x = x + (self.post_attention_norm(attended) if self.has_post_norms else attended)
+        x = x + self.post_attention_norm(self.attention(normed, context))
         mixed = self.feed_forward(normed if self.is_parallel else self.feed_forward_norm(x), context)
-        return x + (self.post_feed_forward_norm(mixed) if self.has_post_norms else mixed)
+        return x + self.post_feed_forward_norm(mixed)
 
 
 class LayerKind:

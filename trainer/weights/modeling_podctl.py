@@ -1,8 +1,7 @@
 """podctl's decoder for transformers. Load it with `from_pretrained(FOLDER, trust_remote_code=True)`.
 
-It is Qwen 3 with these as options: a parallel block, biases and norms for queries and keys, a mixture of
-experts, with or without shared ones, and Gemma 3's norms, scales and local layers. `podctl export` copies
-this file beside a model that needs it.
+It is Qwen 3 with each option of podctl's decoder added. `podctl export` copies this file beside a model that
+combines those options as no other architecture does.
 """
 
 from typing import Any
@@ -29,7 +28,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         scale = self.offset + self.weight.float()
-        return nn.functional.rms_norm(x.float(), scale.shape, scale, self.epsilon).to(x.dtype)
+        rows = x.float().reshape(-1, len(scale))  # A norm may span several heads.
+        return nn.functional.rms_norm(rows, scale.shape, scale, self.epsilon).reshape(x.shape).to(x.dtype)
 
 
 class ScaledEmbedding(nn.Embedding):
@@ -74,29 +74,40 @@ class PodctlLayer(nn.Module):
 
     def __init__(self, config: PodctlConfig, layer: Any) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = RMSNorm(config), layer.self_attn
+        is_reordered = option(config, "reordered_norms")
+        self.input_layernorm, self.self_attn = (
+            nn.Identity() if is_reordered else RMSNorm(config),
+            layer.self_attn,
+        )
         self.attention_type = config.layer_types[self.self_attn.layer_idx]
         is_local = self.attention_type == "sliding_attention"
         self.own_rope_theta = option(config, "local_rope_theta") if is_local else None
-        self.is_parallel, self.has_post_norms = config.parallel_block, option(config, "post_norms")
+        nope_every = option(config, "nope_every")
+        self.lacks_rope = bool(nope_every) and (self.self_attn.layer_idx + 1) % nope_every == 0
+        self.is_parallel, self.has_post_norms = (
+            config.parallel_block,
+            option(config, "post_norms") or is_reordered,
+        )
         # With post norms the names are Gemma's. Without, this is Llama's name for the feed-forward's norm.
         if self.has_post_norms or not self.is_parallel:
             self.post_attention_layernorm = RMSNorm(config)
         if self.has_post_norms and not self.is_parallel:
-            self.pre_feedforward_layernorm = RMSNorm(config)
+            self.pre_feedforward_layernorm = nn.Identity() if is_reordered else RMSNorm(config)
         self.post_feedforward_layernorm = RMSNorm(config) if self.has_post_norms else nn.Identity()
         self.mlp = MixtureOfExperts(config) if config.num_experts else layer.mlp
         self.self_attn.scaling = option(config, "attention_scale") or self.self_attn.scaling
-        for name in ("q_norm", "k_norm"):
-            setattr(
-                self.self_attn, name, RMSNorm(config, config.head_dim) if config.qk_norm else nn.Identity()
-            )
+        for name, heads in (("q_norm", config.num_attention_heads), ("k_norm", config.num_key_value_heads)):
+            width = heads * config.head_dim if is_reordered else config.head_dim
+            setattr(self.self_attn, name, RMSNorm(config, width) if config.qk_norm else nn.Identity())
         for name in ("q_proj", "k_proj", "v_proj") if config.qkv_bias else ():
             width = getattr(self.self_attn, name).out_features
             setattr(self.self_attn, name, nn.Linear(config.hidden_size, width, bias=True))
 
     def forward(self, x: torch.Tensor, **attention_inputs: Any) -> torch.Tensor:
-        if self.own_rope_theta:
+        if self.lacks_rope:
+            cos, sin = attention_inputs["position_embeddings"]
+            attention_inputs["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
+        elif self.own_rope_theta:
             half = self.self_attn.head_dim // 2
             frequencies = self.own_rope_theta ** (-torch.arange(half, device=x.device) / half)
             angles = attention_inputs["position_ids"][..., None] * frequencies.repeat(2)

@@ -41,7 +41,7 @@ def performed_flops(work: Workload) -> int:
     if model.remat in ("attention", "full"):
         # No gradient needs the result of a product that ends the layer, unless a norm follows.
         last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
-        again += _layer_products(work.size) - (0 if model.post_norms else 2 * model.layers * last)
+        again += _layer_products(work.size) - (0 if model.has_post_norms else 2 * model.layers * last)
     return model_flops(work) + round(_updates(work) * (work.tokens * again + _muon_flops(work)))
 
 

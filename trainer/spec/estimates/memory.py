@@ -121,8 +121,7 @@ class _Sizes:
         remat, attended = self._model.remat, self._queries * self._head_padding
         if remat in ("full", "attention"):
             return self.stream + (attended if remat == "attention" else 0)
-        hidden, norms = self._hidden + self._expert_hidden, 2 - self._model.parallel_block
-        norms += 2 * self._model.post_norms
+        hidden, norms = self._hidden + self._expert_hidden, self._work.size.stream_norms
         if remat == "dots":
             return (
                 norms * self.stream

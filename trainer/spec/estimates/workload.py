@@ -63,19 +63,28 @@ class ModelSize:
     def weights(self) -> Weights:
         model = self.model
         expert = 3 * model.dim * model.ffn_dim
+        biased_heads = model.heads + 2 * model.kv_heads if model.qkv_bias else 0
+        normed_heads = 0
+        if model.qk_norm:
+            normed_heads = model.heads + model.kv_heads if model.reordered_norms else 2
         built_in = Weights(
             attention=2 * model.dim * (model.heads + model.kv_heads) * model.head_dim,
             feed_forward=expert * (model.shared_experts if model.experts else 1),
             experts=expert * (model.experts or 0),
             router=model.dim * (model.experts or 0),
-            norms=model.dim * (2 - model.parallel_block + 2 * model.post_norms)
-            + model.head_dim * (2 * model.qk_norm + model.qkv_bias * (model.heads + 2 * model.kv_heads)),
+            norms=model.dim * self.stream_norms + model.head_dim * (normed_heads + biased_heads),
             table=model.dim * padded_vocabulary(self.vocab_size),
         )
         return built_in._replace(
             norms=round(built_in.norms * self.own.replicated_weights),
             own=round(built_in.sharded * (self.own.sharded_weights - 1)),
         )
+
+    @property
+    def stream_norms(self) -> int:
+        """The number of norms in a layer that are as wide as the residual stream."""
+        before = 1 if self.model.parallel_block else 2
+        return (0 if self.model.reordered_norms else before) + (2 if self.model.has_post_norms else 0)
 
     @property
     def tables(self) -> int:

@@ -135,7 +135,12 @@ class Family:
         for matrix in ("gate", "up", "down"):
             names[f"feed_forward.{matrix}"] = f"{block}.{matrix}_proj.weight"
             names[f"feed_forward.shared.{matrix}"] = f"mlp.shared_expert.{matrix}_proj.weight"
-        return names | POST_NORM_TENSORS if model["post_norms"] else names
+        if model["post_norms"] or model["reordered_norms"]:
+            # In such a layer, `post_attention_layernorm` has another meaning.
+            names["post_attention_norm.scale"] = "post_attention_layernorm.weight"
+            names["feed_forward_norm.scale"] = "pre_feedforward_layernorm.weight"
+            names["post_feed_forward_norm.scale"] = "post_feedforward_layernorm.weight"
+        return names
 
     def conversion(self, path: str) -> Conversion:
         """Say how the tensor differs from the weight that has this path within a layer."""
@@ -159,14 +164,6 @@ class Family:
             if name in theirs:
                 return ours
         raise Unsupported(self.activation_key, name)
-
-
-# In a layer that normalizes its blocks' outputs, `post_attention_layernorm` has another meaning.
-POST_NORM_TENSORS = {
-    "post_attention_norm.scale": "post_attention_layernorm.weight",
-    "feed_forward_norm.scale": "pre_feedforward_layernorm.weight",
-    "post_feed_forward_norm.scale": "post_feedforward_layernorm.weight",
-}
 
 
 def preset(*sizes: int, **options: Any) -> Keys:

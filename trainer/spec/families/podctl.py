@@ -16,11 +16,13 @@ MODELING = "modeling_podctl"
 _ALWAYS_WRITTEN = ("parallel_block", "qkv_bias", "qk_norm", "sliding_window")
 _WRITTEN_IF_SET = (
     "post_norms",
+    "reordered_norms",
     "zero_centered_norms",
     "scale_embeddings",
     "attention_scale",
     "global_every",
     "local_rope_theta",
+    "nope_every",
 )
 
 

@@ -147,6 +147,10 @@ class Model(Section):
     """The epsilon that RMSNorm adds to the mean square."""
     post_norms: Annotated[bool, Changes.SHAPES] = False
     """Also apply RMSNorm to the outputs of attention and of the feed-forward block, as Gemma does."""
+    reordered_norms: Annotated[bool, Changes.SHAPES] = False
+    """Place the norms as OLMo 2 does: on the outputs of attention and of the feed-forward block, in place of
+    their inputs. `qk_norm` then covers all heads at once.
+    """
     zero_centered_norms: Annotated[bool, Changes.SHAPES] = False
     """Make RMSNorm multiply by 1 plus its weight, which starts at 0, as Gemma does."""
     scale_embeddings: Annotated[bool, Changes.ARITHMETIC] = False
@@ -299,6 +303,10 @@ class Model(Section):
     def head_dim(self) -> int:
         return self.given_head_dim or self.dim // self.heads
 
+    @property
+    def has_post_norms(self) -> bool:
+        return self.post_norms or self.reordered_norms
+
     @classmethod
     def keys_that_change(cls, *changes: Changes) -> list[str]:
         fields = cls.fields_by_key().items()
@@ -340,6 +348,7 @@ class Model(Section):
         return keys | {
             "vocab_size": None,  # It belongs to the weights, and a recipe may leave it out.
             "head_dim": self.head_dim,
+            "post_norms": self.has_post_norms,
             "attention_scale": f"{self.attention_scale or self.head_dim**-0.5:.9g}",
             "experts_per_token": self.experts and self.experts_per_token,
             "normalize_gates": self.experts and self.experts_per_token > 1 and self.normalize_gates,
