@@ -9,6 +9,7 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import HostBatch
+from trainer.data.stream.held_out import batches_from, held_out_rows
 from trainer.data.tokenization.tokenizer import BYTES
 from trainer.spec.recipe.loader import read_recipe
 from trainer.tasks.registry import pipeline_for
@@ -33,7 +34,8 @@ def bigram_held_out_loss() -> float:
         range(recipe.lanes),
     )
     trained = _count_pairs(list(itertools.islice(pipeline.training_batches(lanes), recipe.train.steps)))
-    held_out = _count_pairs(pipeline.held_out_batches(lanes))
+    (rows,) = held_out_rows(pipeline, lanes)
+    held_out = _count_pairs(batches_from(pipeline, rows, max(map(len, rows.values()))))
     smoothed = (trained + extra for extra in (0.001, 0.01, 0.1, 1))
     return min(
         float(-(held_out * np.log(counts / counts.sum(axis=1, keepdims=True))).sum() / held_out.sum())

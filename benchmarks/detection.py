@@ -102,7 +102,7 @@ def trials(podctl: Podctl, fault: Callable) -> bool:
                     print(f"missed {victim}:", now.model_dump_json(exclude={"loss_curve"}), flush=True)
             if is_fatal:
                 after = first(supervisor, lambda now, old=calm.restarts: now.restarts > old, 60)
-                assert after.restart_causes[-1].worker == victim, after.restart_causes[-1]
+                assert after.restart_causes[-1]["worker"] == victim, after.restart_causes[-1]
                 saved = after.checkpoint_step
             else:
                 time.sleep(SECONDS_TO_FORGET)

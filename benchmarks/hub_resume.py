@@ -62,7 +62,7 @@ def list_pieces() -> dict[str, Any]:
 
 def resume(catalog: Any, pieces: dict[str, int], line: int) -> float:
     """Until the first batch."""
-    import trainer.data.sources.hub.download  # noqa: F401
+    import trainer.data.sources.hub  # noqa: F401
 
     def position(piece: int) -> dict[str, Any]:
         window = {"epoch": 0, "piece": piece, "cursor": line, "tally": {}}

@@ -185,8 +185,7 @@ def bare(folder: str) -> dict[str, float]:
 
 def previewed(folder: str, lanes: int, is_run: bool) -> dict[str, float]:
     """Ten steps of a row of 8,192 tokens for each lane: as `data preview` reads them, or as a host does."""
-    from trainer.operations.data import open_pipeline
-    from trainer.operations.preview import preview
+    from trainer.operations.data import open_pipeline, preview
     from trainer.spec.recipe.loader import stored_recipe
 
     data = {"sources": [{"files": folder}], "sequence_length": 8192, "lanes": lanes}

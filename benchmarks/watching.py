@@ -21,7 +21,7 @@ import psutil
 from benchmarks.bench import bench
 from podctl.remote.worker.coordination.link import Link
 from podctl.runs.monitor.logs import LogReader
-from podctl.runs.records.copies import LOG
+from podctl.runs.records.record import LOG
 from tests.support.cli import Podctl, processes_under, wait_for
 from tests.support.corpus import write_small_recipe
 from tests.support.openssh import Hosts
@@ -160,7 +160,7 @@ def refresh(podctl: Podctl) -> None:
             began = time.perf_counter()
             supervisor.update()
             seconds["status", name].append((between := time.perf_counter()) - began)
-            supervisor.archive.refresh(LOG, reader.workers)
+            supervisor.copy_files(LOG, reader.workers)
             collections.deque(reader.new_output(supervisor.run, is_last_call=False), maxlen=0)
             seconds["logs -f", name].append(time.perf_counter() - between)
     for view in ("status", "logs -f"):

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ROOT / ".tools"
 sys.path.insert(0, str(ROOT))
 
-from podctl.remote.worker.agent.uv_binary import ensure_uv  # noqa: E402
+from podctl.remote.worker.agent.installing import ensure_uv  # noqa: E402
 from podctl.remote.worker.protocol.errors import Refusal  # noqa: E402
 
 NEWEST_LOCKED_PYTHON = (3, 14)

@@ -8,8 +8,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from trainer.runtime.hardware import remove_own_lock
 from trainer.runtime.heartbeat import Heartbeat, offer_stacks
-from trainer.runtime.libtpu import remove_own_lock
 from trainer.spec.accelerators import PLATFORMS
 from trainer.spec.errors import FinalError, PassingError, RequestError, UserError, is_disk_full
 from trainer.spec.events import EventWriter
@@ -75,7 +75,7 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     from trainer.runtime.buckets import configure_buckets
 
     configure_buckets(for_orbax=True)
-    from trainer.runtime import preflight
+    from trainer.runtime import hardware
     from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
     from trainer.training.loop import Loop
     from trainer.training.prepare import RunSetup, prepare
@@ -84,9 +84,9 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     gc.freeze()
     gc.enable()
     report.phase("joining")
-    preflight.choose_platform(arguments.platform)
+    hardware.choose_platform(arguments.platform)
     cluster = Cluster(Membership.from_environment(), report.heartbeat)
-    devices = preflight.find_devices(arguments.platform, arguments.devices)
+    devices = hardware.find_devices(arguments.platform, arguments.devices)
     keep_programs_identical(devices[0].platform)
     resolved = draft.resolve(arguments.hardware or [devices[0].platform])
     if resolved.hardware_sections:
@@ -144,7 +144,7 @@ def _explain(error: UserError, events: EventWriter, *, may_pass: bool = False) -
     print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
     kind = {"is_explained": True, "is_final": isinstance(error, FinalError), "is_passing": may_pass}
     with contextlib.suppress(OSError):  # The disk may be full.
-        events.emit("error", message=error.message, hint=error.hint, **kind)
+        events.emit("error", message=error.message, hint=error.hint, has_diverged=error.has_diverged, **kind)
     return error.exit_status
 
 

@@ -18,13 +18,13 @@ COMMANDS = {
         "plan": "plan.plan",
     },
     "Watch": {
-        "status": "watching.status",
-        "logs": "watching.logs",
-        "metrics": "watching.metrics",
-        "runs": "watching.runs",
+        "status": "inspecting.status",
+        "logs": "inspecting.logs",
+        "metrics": "inspecting.metrics",
+        "runs": "inspecting.runs",
         "watch": "watch.watch",
         "report": "comparing.report",
-        "profile": "watching.profile",
+        "profile": "inspecting.profile",
     },
     "Experiments": {
         "sweep": "launching.sweep",
@@ -46,7 +46,7 @@ COMMANDS = {
         "forward": "shells.forward",
     },
     "Pods": {
-        "pod create": "cloud.create",
+        "pod create": "pods.create",
         "pod add": "pods.add",
         "pod ls": "pods.ls",
         "pod show": "pods.show",

@@ -45,7 +45,7 @@ def bench(
     """
     from podctl.operations import tune as tuning
     from podctl.operations.bench import run_bench, take_pod
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
 
     target = choose_pod(pod, zone, project)
     with (

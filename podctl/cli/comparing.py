@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from podctl.cli.inspecting import runs_or_latest
 from podctl.cli.options import AsJson, RunName, RunNames, run_argument
-from podctl.cli.watching import runs_or_latest
 
 if TYPE_CHECKING:
     from podctl.runs.records.record import Run
@@ -103,7 +103,7 @@ def show(run: RunName) -> None:
     """
     from podctl.runs.branches import recipe_of
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.views.text import printable
+    from podctl.views.console import printable
     from trainer.spec.recipe.yaml_file import dump_yaml
 
     texts = (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.interrupts import treat_termination_as_ctrl_c
+from podctl.cli.main import treat_termination_as_ctrl_c
 from podctl.cli.options import PodOption, Project, Workers, Zone, choose_pod, choose_workers
 from trainer.spec.errors import RequestError, counted
 

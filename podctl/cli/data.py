@@ -63,7 +63,7 @@ def preview(
     from podctl.operations.data import resolve_recipe
     from podctl.views import console
     from podctl.views.data import row_view, summary_view
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
 
     resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
@@ -113,7 +113,7 @@ def check(
     from podctl.operations.data import resolve_recipe
     from podctl.views import console
     from podctl.views.data import report_view
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
 
     resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
@@ -171,7 +171,7 @@ def prepare(
     from podctl.operations.data import resolve_source
     from podctl.views import console
     from podctl.views.data import prepared_lines
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
     from trainer.spec.recipe.parts import NamedFiles
     from trainer.spec.recipe.paths import anchor_tokenizer

@@ -33,7 +33,7 @@ def doctor(
     """
     from podctl.remote.agents.fleet import Fleet
     from podctl.remote.doctor.checks import Doctor
-    from podctl.remote.doctor.tpu_findings import describe_holder
+    from podctl.remote.doctor.findings import describe_holder
     from podctl.views import console
     from podctl.views.lists import findings_view
 

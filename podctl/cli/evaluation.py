@@ -103,10 +103,10 @@ def evaluate(
     """
     from podctl.operations import models
     from podctl.runs.origins import models_named
-    from podctl.runs.records.scores import scores_in
+    from podctl.runs.records.snapshot import scores_in
     from podctl.views import console
     from podctl.views.data import tally_warnings
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
     from podctl.views.scores import perplexity_line, scores_table
     from trainer.spec.recipe.evaluation import task_names
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import typer
 
+from podctl.cli.inspecting import status_as_json
 from podctl.cli.options import DETACHED
 from podctl.cli.run_options import RunOptions
-from podctl.cli.watching import status_as_json
 from podctl.pods.reference import PodRef
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run
@@ -20,7 +20,7 @@ from podctl.runs.supervisor.preparing import Cancelled
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.views import console
 from podctl.views.following import show_attempts
-from podctl.views.launch_progress import LaunchDisplay
+from podctl.views.progress import LaunchDisplay
 from podctl.views.status import ending
 from trainer.spec.errors import WorkError
 

@@ -105,8 +105,8 @@ def gc(
 
 def _delete(removals: "list[Removal]", *, dry_run: bool, yes: bool) -> bool:
     from podctl.views import console
-    from podctl.views.figures import format_bytes
     from podctl.views.lists import removals_view
+    from podctl.views.status import format_bytes
 
     if not removals:
         console.say("There is nothing to delete.")

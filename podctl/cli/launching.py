@@ -14,7 +14,7 @@ from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from podctl.runs.supervisor.attempts import Started
-    from podctl.views.launch_progress import LaunchDisplay
+    from podctl.views.progress import LaunchDisplay
 
 _COMMAND = "podctl.command"
 _PROGRAM = "Your own program"

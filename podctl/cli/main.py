@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 
 from podctl import notices
@@ -47,3 +48,10 @@ def _fail(error: UserError) -> None:
 
     console.print_error(error.message, error.hint)
     sys.exit(error.exit_status)
+
+
+def treat_termination_as_ctrl_c() -> None:
+    """Call this in a command that has something to clear up however it is told to end."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)

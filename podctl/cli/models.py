@@ -108,7 +108,7 @@ def export(
     from podctl.operations import models
     from podctl.runs.origins import models_named
     from podctl.views import console
-    from podctl.views.launch_progress import OperationDisplay
+    from podctl.views.progress import OperationDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
 
     every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
@@ -179,8 +179,8 @@ def generate(
     """
     from podctl.operations import models
     from podctl.views import console
-    from podctl.views.launch_progress import OperationDisplay
-    from podctl.views.text import printable
+    from podctl.views.console import printable
+    from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
     from trainer.spec.text import decode
 

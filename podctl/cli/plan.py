@@ -108,8 +108,8 @@ def plan(
     from podctl.planning.planner import make_planner
     from podctl.runs.origins import open_recipe
     from podctl.views import console
-    from podctl.views.launch_progress import OperationDisplay
     from podctl.views.plan import advice_lines, plan_view
+    from podctl.views.progress import OperationDisplay
 
     if fit and largest:
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")

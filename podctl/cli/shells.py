@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.interrupts import treat_termination_as_ctrl_c
+from podctl.cli.main import treat_termination_as_ctrl_c
 from podctl.cli.options import (
     AsJson,
     OptionalPodName,
@@ -191,7 +191,7 @@ def _pod_of(run: str | None) -> str | None:
 
 
 def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
-    from podctl.cli.watching import runs_or_latest, the_running_one
+    from podctl.cli.inspecting import runs_or_latest, the_running_one
     from podctl.runs.monitor.logs import log_folders
     from podctl.runs.supervisor.queue import known_queue
 

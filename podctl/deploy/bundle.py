@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from podctl import shipped
-from podctl.deploy.launched_files import NONE_LAUNCHED, STAGED_ROOT, Input, LaunchedFiles, is_same
+from podctl.deploy.launched_files import NONE_LAUNCHED, USER_FILES, Input, LaunchedFiles, is_same
 from podctl.notices import notify
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ranges import name_workers
@@ -30,13 +30,14 @@ from trainer.spec.sources.files import (
     PREPARED_MANIFEST,
     TOKENIZER_FILES,
     WEIGHTS_INDEX,
+    find_marks,
     format_of,
+    has_marks,
     is_local_tokenizer,
     is_url,
     match_files,
     without_side_files,
 )
-from trainer.spec.sources.marks import find_marks, has_marks
 from trainer.spec.storage.pins import split_checkpoint
 
 MAX_SENT_BYTES = 256 << 20
@@ -54,7 +55,7 @@ def build_bundle(
 ) -> Bundle:
     """This release's trainer, and the user's files. Those in `launched` are not read from this machine."""
     files = user_files(named, fleet, launched, with_weights=with_weights) if named else {}
-    return Bundle.of(_own_files() | {f"{STAGED_ROOT}{path}": source for path, source in files.items()})
+    return Bundle.of(_own_files() | {f"{USER_FILES}{path}": source for path, source in files.items()})
 
 
 def user_files(

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from podctl.remote.worker.files.secrets import is_secret_file
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.parts import NamedFiles
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.user_code import code_files, split_function
 from trainer.spec.sources.files import BESIDE_A_TOKENIZER, find_tokenizer, match_files
 
-STAGED_ROOT = "staged"  # The folder of a bundle in which the user's files lie under their absolute paths.
+USER_FILES = "staged"  # The folder of a bundle in which the user's files lie under their absolute paths.
 
 
 class Input(NamedTuple):
@@ -89,7 +89,7 @@ class LaunchedFiles:
     @classmethod
     def of(cls, unpacked: Path, inputs: Iterable[Input], *, with_others: bool = False) -> "LaunchedFiles":
         """An input that the bundle lacks, such as data that was too large to send, is left out."""
-        root = unpacked / STAGED_ROOT
+        root = unpacked / USER_FILES
         found = {each: {path: Path(f"{root}{path}") for path in each.files(str(root))} for each in inputs}
         everything = filter(Path.is_file, root.rglob("*")) if with_others else ()
         return cls(

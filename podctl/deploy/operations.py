@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from podctl import shipped
 from podctl.deploy.bundle import build_bundle, user_code_files, user_files
+from podctl.deploy.deployment import OPERATION_ARGUMENTS, deploy, describe_workers
 from podctl.deploy.environment import (
     CPU_ONLY,
     KEEP_FREED_MEMORY,
@@ -31,22 +32,20 @@ from podctl.deploy.environment import (
     trainer_variables,
 )
 from podctl.deploy.hardware import Hardware, choose_hardware, usual_platform
-from podctl.deploy.launched_files import NONE_LAUNCHED, STAGED_ROOT, LaunchedFiles
+from podctl.deploy.launched_files import NONE_LAUNCHED, USER_FILES, LaunchedFiles
 from podctl.deploy.progress import OperationProgress, Progress, wait_for_pod
 from podctl.deploy.reservation import check_tpus, reserve
-from podctl.deploy.stage import OPERATION_ARGUMENTS, deploy, describe_workers
 from podctl.home import home
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending
-from podctl.remote.commands.run import run_on
-from podctl.remote.commands.shared_input import SharedInput
+from podctl.remote.commands.run import SharedInput, run_on
 from podctl.remote.ssh.quoting import command_line
 from podctl.remote.transfer.bundle import Bundle, refusals_as
-from podctl.remote.worker.agent import environment, installing
+from podctl.remote.worker.agent import installing, preflight
 from podctl.remote.worker.protocol import calls
-from podctl.remote.worker.system import probe
+from podctl.remote.worker.system import machine
 from podctl.remote.worker.system.tpu_lock import SECONDS_TO_LET_GO
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.operations import MODEL_OPERATIONS, Message, Reply, Request, reply_in
@@ -169,7 +168,7 @@ class PodSession:
         )
 
     def deploy(self, bundle: Bundle, environment: Environment) -> None:
-        self._deployed = deploy(self.fleet, bundle, environment, self.facts, self._progress)
+        self._deployed = deploy(self.fleet, bundle, preflight, self.facts, self._progress)
 
     def run(
         self,
@@ -285,7 +284,7 @@ def _run_here(
     with tempfile.TemporaryDirectory() as search_path:
         # Link only the trainer, since the packages beside it may be for another Python.
         Path(search_path, "trainer").symlink_to(shipped.TRAINER)
-        root = f"{search_path}/{STAGED_ROOT}"
+        root = f"{search_path}/{USER_FILES}"
         for path, source in files.items():
             os.makedirs(os.path.dirname(root + path), exist_ok=True)
             os.symlink(source, root + path)
@@ -334,9 +333,9 @@ def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], pr
     if not requirements and _has_locked_libraries(platform, with_eval):
         return sys.executable
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
-    pythons = probe.find_pythons(TRAINER_PYTHONS)
+    pythons = machine.find_pythons(TRAINER_PYTHONS)
     wanted = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
-    if python := environment.find_environment(name=wanted.name):
+    if python := preflight.find_environment(name=wanted.name):
         return python
     what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
     harness = " with lm-evaluation-harness" if with_eval else ""

@@ -7,8 +7,12 @@ from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
 from podctl.pods.workers import Worker
 from podctl.remote.agents.fleet import Fleet
-from podctl.remote.doctor.findings import Finding
-from podctl.remote.doctor.tpu_findings import holder_findings, locked_memory_findings, stale_lock_findings
+from podctl.remote.doctor.findings import (
+    Finding,
+    holder_findings,
+    locked_memory_findings,
+    stale_lock_findings,
+)
 from podctl.remote.ranges import name_workers
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import TpuFacts

@@ -8,9 +8,9 @@ from podctl import shipped
 from podctl.deploy.hardware import sections_for
 from podctl.notices import notify
 from podctl.runs.origins import open_recipe
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.loader import ResolvedRecipe, read_source
 from trainer.spec.recipe.places import Places
+from trainer.spec.recipe.source import Source
 
 
 def resolve_recipe(

@@ -14,7 +14,7 @@ from podctl.operations.data import resolve_source
 from podctl.pods.pod import Pod
 from podctl.runs.jobs import stored_inputs
 from podctl.runs.origins import find_model, run_of
-from podctl.runs.records.places import run_at
+from podctl.runs.records.run_folder import run_at
 from podctl.runs.supervisor.scores import keep_scores
 from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError

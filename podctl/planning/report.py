@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from trainer.spec.estimates.costs import estimate_traffic, model_flops, performed_flops, roofline
 from trainer.spec.estimates.memory import Memory, checkpoint_bytes, estimate_memory
 from trainer.spec.estimates.workload import Workload
+from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.parallelism.mesh import Shape
-from trainer.spec.recipe.presets import SIZE_KEYS
 
 
 class CompileResult(BaseModel):

@@ -4,7 +4,7 @@
 # The kinds are asked for a pod's name in this order.
 KINDS = {
     "local": "podctl.pods.local",
-    "hosts": "podctl.pods.hosts.pod",
+    "hosts": "podctl.pods.hosts",
     "cloud": "podctl.pods.gcp.tpu_api.lifecycle",
     "compute": "podctl.pods.gcp.compute.lifecycle",
 }

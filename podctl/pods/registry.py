@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS, KINDS
-from podctl.pods.kind import Closed, Deletion, NotFound, PodKind
-from podctl.pods.pod import Pod
-from podctl.pods.recovery import PodRecovery, RecoveryRequest
+from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, PodRecovery, RecoveryRequest
+from podctl.pods.pod import Pod, PodSummary
 from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import is_local_name, pod_names, stored_kind, suggest_pod
-from podctl.pods.summary import PodSummary
 from trainer.spec.errors import RequestError, UserError
 
 

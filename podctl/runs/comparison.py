@@ -10,8 +10,7 @@ from pydantic import BaseModel
 
 from podctl.runs.branches import recipe_of
 from podctl.runs.records.record import Run
-from podctl.runs.records.scores import Score
-from podctl.runs.records.snapshot import HeldOutSource, Snapshot
+from podctl.runs.records.snapshot import HeldOutSource, Score, Snapshot
 from trainer.spec.errors import first_few
 
 SEED = "train.seed"

@@ -18,16 +18,14 @@ from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ranges import name_workers
-from podctl.remote.worker.files import removal
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import Removal as OnWorker
+from podctl.remote.worker.system import disk
 from podctl.runs.branches import recipe_of
-from podctl.runs.jobs.pinning import unpin
+from podctl.runs.jobs.start_checkpoints import unpin
 from podctl.runs.records import presence
-from podctl.runs.records.copies import is_archived
-from podctl.runs.records.places import awaited_names
-from podctl.runs.records.record import Run, readable_runs
-from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.record import Run, is_archived, readable_runs
+from podctl.runs.records.run_folder import RunFolder, awaited_names
 from podctl.runs.supervisor.importing import is_kept_in
 from podctl.runs.supervisor.queue import may_go_on
 from podctl.runs.supervisor.supervisor import Supervisor
@@ -57,7 +55,7 @@ class _Here:
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the files' sizes by their paths within the folder."""
         if "://" not in folder:
-            return removal.files_below(Path(os.path.expanduser(folder)))
+            return disk.files_below(Path(os.path.expanduser(folder)))
         parent, _, name = folder.rpartition("/")
         return {
             path.removeprefix(f"{name}/"): size for path, size in RunFolder(parent).store.sizes(name).items()
@@ -65,7 +63,7 @@ class _Here:
 
     def remove(self, folder: str, names: Sequence[str]) -> None:
         if "://" not in folder:
-            removal.remove_files(Path(os.path.expanduser(folder)), names)
+            disk.remove_files(Path(os.path.expanduser(folder)), names)
             return
         with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
             list(pool.map(RunFolder(folder).store.remove, names))
@@ -221,7 +219,7 @@ def _of_folder(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
 
 
 def _of_record(run: Run) -> Removal:
-    sizes = removal.files_below(run.folder, with_links=True)
+    sizes = disk.files_below(run.folder, with_links=True)
     ours = [size for name, size in sizes.items() if _FILE_OF_RECORD.fullmatch(name)]
     what, others = f"{run.key}: record, logs and metrics", len(sizes) - len(ours)
     return Removal(what, str(run.folder), sum(ours), others, lambda: _forget(run))
@@ -237,8 +235,8 @@ def _forget(run: Run) -> None:
         if (stored := run.stored()) and stored.attempts != run.attempts:
             raise RequestError(f"{run.key} has just been resumed, so its record stays.")
         (run.folder / "run.json").unlink(missing_ok=True)
-        removal.remove_files(run.folder, filter(_FILE_OF_RECORD.fullmatch, removal.files_below(run.folder)))
-        removal.remove_empty_folders(run.folder)
+        disk.remove_files(run.folder, filter(_FILE_OF_RECORD.fullmatch, disk.files_below(run.folder)))
+        disk.remove_empty_folders(run.folder)
 
 
 def _fleets_of(run: Run, by_pod: dict[str, Fleet | None], stack: contextlib.ExitStack) -> dict[str, Fleet]:

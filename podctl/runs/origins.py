@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podctl.runs.records.places import where_it_is_now
 from podctl.runs.records.record import Run, find_run, run_names, runs_in
+from podctl.runs.records.run_folder import where_it_is_now
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.loader import RecipeDraft, read_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_origin

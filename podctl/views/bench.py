@@ -6,8 +6,8 @@ from rich.table import Table
 from podctl.deploy.tuning import Tuning, count_flags
 from podctl.operations.bench import Bench
 from podctl.remote.ranges import name_workers
-from podctl.views.figures import format_share
-from podctl.views.text import plain
+from podctl.views.console import plain
+from podctl.views.status import format_share
 
 
 def bench_view(found: Bench, *, is_local: bool) -> RenderableType:

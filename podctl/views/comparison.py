@@ -11,8 +11,8 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Column, Table
 
 from podctl.runs.comparison import Compared, over_seeds
+from podctl.views.console import plain, printable
 from podctl.views.line_plot import Curve, LinePlot
-from podctl.views.text import plain, printable
 from trainer.spec.errors import first_few
 from trainer.spec.recipe.yaml_file import flow_yaml
 

@@ -1,12 +1,14 @@
-"""Messages, tables and JSON, with nothing in them read as markup."""
+"""Print messages, tables and JSON, with nothing in them read as markup or as control characters."""
 
 import json
 import sys
 from typing import Any
 
 from rich.console import Console, RenderableType
+from rich.text import Text
 
-from podctl.views.text import plain
+from podctl.remote.worker.system.text import printable
+from trainer.spec.errors import counted
 
 _WIDTH_IN_A_PIPE = 200
 
@@ -41,3 +43,13 @@ def print_json(value: Any) -> None:
 
 def is_interactive() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Rich reads markup in a `str`, never in a `Text`."""
+    return Text(printable(text), style=style)
+
+
+def left_out_line(count: int, noun: str, advice: str = "") -> list[Text]:
+    """The line that ends a list of lines that was cut short, if it was. `first_few` is for a sentence."""
+    return [plain(f"  and {counted(count, f'more {noun}')}{advice}", "dim")] if count > 0 else []

@@ -10,17 +10,20 @@ from rich.text import Text
 from podctl.remote.ranges import fold_workers
 from podctl.remote.worker.protocol.state import Restart
 from podctl.runs.records.snapshot import Snapshot
-from podctl.views.figures import (
+from podctl.views.console import left_out_line, plain
+from podctl.views.scores import score_lines
+from podctl.views.status import (
     format_loss,
     format_rate,
     format_seconds,
     format_share,
     format_step,
+    held_out_lines,
+    remarks,
+    shown_state,
     state_text,
+    task_figures,
 )
-from podctl.views.scores import score_lines
-from podctl.views.status import held_out_lines, remarks, shown_state, task_figures
-from podctl.views.text import left_out_line, plain
 from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
 
 _MAX_COLUMNS = 120

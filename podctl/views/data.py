@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from podctl.views.text import left_out_line, plain
+from podctl.views.console import left_out_line, plain
 from trainer.spec.errors import counted, first_few
 from trainer.spec.operations import Report
 from trainer.spec.recipe.post_training import (

@@ -10,14 +10,14 @@ from podctl.remote.commands.endings import STDOUT
 from podctl.remote.ranges import name_workers
 from podctl.runs.jobs.catalog import job_of
 from podctl.runs.monitor.logs import LONGEST_LINE, LogReader, fold_errors
-from podctl.runs.records.copies import LOG
+from podctl.runs.records.record import LOG
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.views import console
+from podctl.views.console import plain
 from podctl.views.dashboard import Dashboard, restart_line
 from podctl.views.lines import Lines, Screen
 from podctl.views.status import remarks, status_line
-from podctl.views.text import plain
 
 Look = Callable[[], Snapshot]
 

@@ -13,9 +13,8 @@ from podctl.pods.workers import Worker
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.ranges import name_workers
 from podctl.runs.records.snapshot import Snapshot
-from podctl.views.figures import format_bytes, format_loss, format_step, state_text
-from podctl.views.status import shown_state
-from podctl.views.text import plain
+from podctl.views.console import plain
+from podctl.views.status import format_bytes, format_loss, format_step, shown_state, state_text
 from trainer.spec.accelerators import Accelerator
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from podctl.views.text import printable
+from podctl.views.console import printable
 
 Points = list[tuple[int, float]]
 

@@ -8,12 +8,11 @@ from podctl.runs.comparison import caveats, compare
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.views.comparison import tables
+from podctl.views.console import left_out_line
 from podctl.views.dashboard import restart_line
-from podctl.views.figures import format_loss, format_seconds, format_share, format_step
 from podctl.views.page import Points, escaped, figure, listed, page, table
 from podctl.views.scores import HEADINGS, conditions, score_cells
-from podctl.views.status import remarks
-from podctl.views.text import left_out_line
+from podctl.views.status import format_loss, format_seconds, format_share, format_step, remarks
 from trainer.spec.recipe.tasks import OWN_METRIC, TASK_METRICS
 
 # A title, and the metrics that are drawn under it.

@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from podctl.runs.records.scores import Score
-from podctl.views.text import plain
+from podctl.runs.records.snapshot import Score
+from podctl.views.console import plain
 from trainer.spec.errors import counted
 
 HEADINGS = ("task", "shots", "metric", "value", "stderr")

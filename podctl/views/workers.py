@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
-from podctl.views.figures import format_gib, format_rate, format_seconds
-from podctl.views.status import slowness
-from podctl.views.text import plain
+from podctl.views.console import plain
+from podctl.views.status import format_gib, format_rate, format_seconds, slowness
 
 _LOW_DISK_BYTES = 1 << 30
 _FULL_MEMORY = 0.95

@@ -17,8 +17,8 @@ from pydantic import BaseModel
 from podctl.deploy.tuning import Tuning
 from podctl.operations.bench import Bench
 from podctl.planning.report import Plan
-from podctl.pods.gcp.compute.resources import PodResources
-from podctl.pods.summary import PodDetails, PodSummary
+from podctl.pods.gcp.compute.resources import ComputeEngineResources
+from podctl.pods.pod import PodDetails, PodSummary
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.worker.runner.hooks import Notification
 from podctl.runs.comparison import Compared
@@ -30,7 +30,7 @@ from podctl.views.command_output import CommandResult
 from scripts.reference.markdown import GENERATED, link, listed, table
 from trainer.data.check.report import CheckReport
 from trainer.evaluation import results
-from trainer.operations.preview import PreviewRow
+from trainer.operations.data import PreviewRow
 from trainer.spec.accelerators import AcceleratorSummary
 from trainer.spec.metrics import StepMetrics
 from trainer.spec.recipe.descriptions import attribute_docstrings
@@ -59,7 +59,7 @@ _SECTIONS: dict[str, list[Any]] = {
     "`exec`": [CommandResult],
     "`doctor`": [Finding],
     "`pod ls`": [PodSummary],
-    "`pod show`": [PodDetails, "### States in Compute Engine", PodResources.state],
+    "`pod show`": [PodDetails, "### States in Compute Engine", ComputeEngineResources.state],
     "`pod accelerators`": [AcceleratorSummary],
     "`data preview`": [PreviewRow],
     "`data check`": [CheckReport],

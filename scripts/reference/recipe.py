@@ -9,11 +9,11 @@ from pydantic.fields import FieldInfo
 from scripts.reference.markdown import GENERATED, link, listed, table
 from trainer.data.tokenization.conversation import MAX_MESSAGES
 from trainer.data.tokenization.template import REASONING_KEYS
+from trainer.spec.families import FAMILIES, PRESETS
+from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.recipe.descriptions import describe
-from trainer.spec.recipe.hf_config import CLASSES
 from trainer.spec.recipe.json_schema import FileKeys, Schema, section_schemas
 from trainer.spec.recipe.keys import section_of
-from trainer.spec.recipe.presets import PRESETS, SIZE_KEYS
 from trainer.spec.recipe.recipe_files import MAX_EXTENDS
 from trainer.spec.recipe.resuming import who_may_change
 from trainer.spec.recipe.schema import Recipe
@@ -138,7 +138,7 @@ def _default(key: str, field: FieldInfo) -> str:
 def _tables_for(path: str) -> Iterator[str]:
     if path == "model.from":
         yield (
-            f"**Architectures.** The `model_type` in `config.json` must be one of {listed(CLASSES)}, or "
+            f"**Architectures.** The `model_type` in `config.json` must be one of {listed(sorted(FAMILIES))}, or "
             "`gemma3`, of which only the text model is loaded. `podctl` is the type of an export that fits "
             "no other. `cohere2_moe` is read only as podctl exports it, with RMSNorm and no experts."
         )

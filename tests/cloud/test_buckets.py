@@ -2,7 +2,7 @@
 
 import pytest
 
-from podctl.pods.gcp.buckets import check_checkpoint_bucket
+from podctl.runs.jobs.trainer_checks import check_buckets
 from tests.support.buckets import BUCKET, SOFT_DELETE, ZONAL, Buckets
 from tests.support.cli import ROOT
 from trainer.spec.accelerators import parse_accelerator
@@ -22,7 +22,7 @@ def bucket(monkeypatch):
 
 def check_llama(*overrides):
     recipe = read_recipe(ROOT / "recipes/llama.yml", overrides).resolve().recipe
-    check_checkpoint_bucket(FOLDER, recipe, parse_accelerator("v3-128").peak_flops)
+    check_buckets(FOLDER, recipe, parse_accelerator("v3-128").peak_flops)
 
 
 def test_soft_delete_is_refused_with_the_command_that_turns_it_off(bucket):

@@ -3,7 +3,7 @@
 import pytest
 
 from podctl.runs.records.record import readable_runs
-from podctl.runs.supervisor.start import start
+from podctl.runs.supervisor.attempts import start
 from tests.support.cli import QUICK_COMPILE, wait_for
 from tests.support.cloud import OTHER_ZONE, ZONE
 from tests.support.queue import Programs, queued, waits_for_next_run

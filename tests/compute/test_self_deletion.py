@@ -7,8 +7,8 @@ import pytest
 
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
+from podctl.remote.worker.protocol.errors import PASSING_STATUSES
 from podctl.remote.worker.runner import cloud_vm
-from podctl.remote.worker.system.http_faults import PASSING_STATUSES
 from tests.support.cloud import ZONE, error_reply
 from tests.support.compute import GROUPS
 from tests.support.storage import STORAGE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from podctl.pods.recovery import RecoveryRequest
+from podctl.pods.kind import RecoveryRequest
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import recovery_of
 from tests.support.cloud import OTHER_ZONE, PROJECT, ZONE, error_reply

@@ -21,11 +21,11 @@ from tests.support.corpus import (
     until_empty,
 )
 from tests.support.shards import encoded, example
-from trainer.data.convert import exclusive
+from trainer.data.convert import conversion
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey
 from trainer.data.tokenization.tokenizer import load_tokenizer
-from trainer.operations.preview import preview
+from trainer.operations.data import preview
 from trainer.spec.errors import RequestError
 from trainer.spec.storage.store import open_store
 
@@ -254,16 +254,16 @@ def test_a_prepared_folder_must_match_its_manifest_and_prepare_repairs_it(podctl
 
 
 def test_a_bucket_takes_one_prepare_at_a_time_and_a_dead_ones_lease_lapses(monkeypatch):
-    monkeypatch.setattr(exclusive, "_SECONDS_BETWEEN_RENEWALS", 0.2)
-    monkeypatch.setattr(exclusive, "_SECONDS_TO_LAPSE", 1.5)
+    monkeypatch.setattr(conversion, "_SECONDS_BETWEEN_RENEWALS", 0.2)
+    monkeypatch.setattr(conversion, "_SECONDS_TO_LAPSE", 1.5)
     with Buckets() as store:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", store.url)
         folder = f"gs://{BUCKET}/ready"
-        open_store(folder).write(exclusive.LEASE, b"of one that was killed")
+        open_store(folder).write(conversion.LEASE, b"of one that was killed")
         with (
-            exclusive.exclusively(folder),
+            conversion.exclusively(folder),
             pytest.raises(RequestError, match="is at work"),
-            exclusive.exclusively(folder),
+            conversion.exclusively(folder),
         ):
             pass
         assert not store.objects

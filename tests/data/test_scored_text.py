@@ -12,10 +12,10 @@ from tests.support.shards import encoded
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import BYTES
 from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
+from trainer.spec.recipe.hf_config import export_config
 from trainer.spec.recipe.loader import read_model, read_recipe
 from trainer.spec.recipe.origins import origin_of_run
 from trainer.spec.recipe.source import Source
-from trainer.weights.export_config import export_config
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ from tests.support.shards import encoded
 from trainer.data.stream.batch import FIELDS, lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.tokenization.tokenizer import BYTES
-from trainer.operations.preview import preview
+from trainer.operations.data import preview
 
 
 @settings(max_examples=40)

@@ -10,12 +10,11 @@ from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.supervisor.lease import Lease
 from trainer.spec.errors import FinalError, RequestError
-from trainer.spec.storage.claim import Claim, owner_of
+from trainer.spec.storage.claim import Claim, claim_for, owner_of
 from trainer.spec.storage.pins import Pin, pins_on
 from trainer.spec.storage.queue_entries import QueueEntry, entry_name, read_entries
 from trainer.spec.storage.record_folder import CLAIM, LEASE
 from trainer.spec.storage.store import open_store
-from trainer.uploader.program_folder import claim_for
 from trainer.weights.export_folder import MARKER, ExportFolder
 
 # By version 1's rules, a lease or a claim with these fields is free.
@@ -74,7 +73,8 @@ def test_a_pin_still_keeps_its_checkpoint(store, tmp_path):
     pin = Pin(str(tmp_path / "job"), 10, "branch")
     store.write(pin.name, LATER)
 
-    assert pins_on(pin.place) == [pin]
+    with pytest.raises(FinalError, match=NEWER):
+        pins_on(pin.place)
 
 
 def test_an_unfinished_export_is_left_as_it_is(store, tmp_path):

@@ -14,9 +14,9 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordReader
 from etils import epath
 
-from podctl.deploy.bundle import STAGED_ROOT
-from podctl.pods.gcp.compute.blueprint import Blueprint as ComputeBlueprint
-from podctl.pods.gcp.tpu_api.blueprint import Blueprint
+from podctl.deploy.bundle import USER_FILES
+from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint
+from podctl.pods.gcp.tpu_api.blueprint import TpuApiBlueprint
 from podctl.remote.worker.system import disk, machine, pod_queue
 from podctl.runs.records.bundles import unpack_bundle
 from podctl.runs.records.presence import is_stopped
@@ -163,10 +163,10 @@ def test_each_layout_still_gives_the_same_batches_many_epochs_on(name, checkpoin
 @pytest.mark.parametrize(
     ("item", "change", "expected"),
     [
-        ("recipe", {"version": 99}, "was saved by a newer podctl"),
-        ("recipe", {"version": 2}, "has checkpoint version 2, which only an unreleased podctl wrote"),
-        ("recipe", {"version": 9, "digest": "0"}, "has checkpoint version 9, which only an unreleased"),
-        ("data", {"layout": 1}, "has a data position of layout 1, which only an unreleased"),
+        ("recipe", {"version": 99}, "was written by a newer podctl"),
+        ("recipe", {"version": 2}, "has format version 2, which no release of podctl wrote"),
+        ("recipe", {"version": 9, "digest": "0"}, "has format version 9, which no release"),
+        ("data", {"layout": 1}, "data position in .* has format version 1, which no release"),
     ],
 )
 def test_a_checkpoint_that_no_release_so_far_wrote_is_refused(tmp_path, item, change, expected):
@@ -205,7 +205,7 @@ def test_version_1_of_prepared_data_opens_and_a_newer_one_is_refused(tmp_path):
     assert read_all({"files": str(tmp_path)}) == sorted((PREPARED_1 / "d.txt").read_text().splitlines())
 
     (tmp_path / "podctl-data.json").write_text('{"version": 99}')
-    with pytest.raises(UserError, match="prepared by a newer podctl"):
+    with pytest.raises(UserError, match="written by a newer podctl"):
         read_all({"files": str(tmp_path)})
 
 
@@ -264,7 +264,7 @@ def test_a_run_record_and_its_folder_open(podctl, tmp_path):
     assert Hooks.of(run).notify == "true"
     assert [event["loss"] for event in RunFolder(str(folder)).saved_steps([range(41, 81)])] == later
     assert unpack_bundle(run, run.latest.bundle, tmp_path / "bundle", RunFolder(str(folder)))
-    assert (tmp_path / "bundle" / STAGED_ROOT / "corpus/d.txt").read_bytes() == (
+    assert (tmp_path / "bundle" / USER_FILES / "corpus/d.txt").read_bytes() == (
         RUN_FOLDER / "staged/corpus/d.txt"
     ).read_bytes()
 
@@ -288,7 +288,7 @@ def test_a_version_1_claim_queue_entry_and_pin_hold():
 def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_open(podctl, cloud):
     shutil.copytree(SAMPLES / "run-record-7-pod-4", podctl.home, dirs_exist_ok=True)
     assert (podctl.status("own")["state"], find_run("own").latest.pod_ref.kind) == ("succeeded", "compute")
-    blueprint = ComputeBlueprint.load(podctl.home / "runs/own/attempt-1/blueprint.json")
+    blueprint = ComputeEngineBlueprint.load(podctl.home / "runs/own/attempt-1/blueprint.json")
 
     podctl("pod", "create", "tpu", "--detach")
 
@@ -339,7 +339,7 @@ def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl
 
 
 def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds(tmp_path, monkeypatch):
-    request = Blueprint.load(SMALL_FILES / "watching/blueprint.json").request(
+    request = TpuApiBlueprint.load(SMALL_FILES / "watching/blueprint.json").request(
         "projects/p/locations/us-east5-b", {}
     )
     (spec,) = request.tpu.node_spec

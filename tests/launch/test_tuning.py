@@ -15,8 +15,7 @@ from podctl.deploy import tuning
 from podctl.deploy.environment import choose_environment
 from podctl.deploy.hardware import Hardware
 from podctl.deploy.tuning import Tuning, tuned_variables
-from podctl.operations.candidates import flag_sets, kernel_candidates
-from podctl.operations.tune import tune
+from podctl.operations.tune import flag_sets, kernel_candidates, tune
 from tests.support.cli import ROOT
 from tests.support.json_reference import undocumented
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator

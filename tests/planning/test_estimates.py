@@ -6,13 +6,13 @@ from podctl.planning.strategies import cheapest, meshes, size_series
 from podctl.runs.jobs.trainer_checks import check_memory
 from tests.support.corpus import make_recipe
 from trainer.planning import hlo
-from trainer.runtime import out_of_memory
+from trainer.runtime import hardware
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.memory import estimate_memory
 from trainer.spec.estimates.workload import Workload
-from trainer.spec.recipe.presets import PRESETS
+from trainer.spec.families import PRESETS
 
 GIB = 2**30
 
@@ -108,7 +108,7 @@ ENTRY %main (x: f32[8]) -> f32[8] {
 )
 def test_a_refusal_for_hbm_is_told_from_others(message, is_hbm, needed):
     error = RuntimeError(f"RESOURCE_EXHAUSTED: {message}")
-    assert (out_of_memory.is_out_of_device_memory(error), out_of_memory.needed_bytes(error)) == (
+    assert (hardware.is_out_of_device_memory(error), hardware.needed_bytes(error)) == (
         is_hbm,
         needed,
     )

@@ -63,15 +63,15 @@ def test_a_wrong_request_exits_2_with_its_cause(refusal, arguments, expected):
 
 
 def test_the_shell_completes_the_names_of_pods_and_runs(podctl):
-    shutil.copytree(ROOT / "tests/formats/v1/state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/formats/run-record-2-pod-2", podctl.home, dirs_exist_ok=True)
 
     def complete(line):
         words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
         return podctl(_PODCTL_COMPLETE="complete_bash", **words).split()
 
-    assert complete("podctl exec --pod l") == complete("podctl attach l") == ["lab", "local"]
-    assert complete("podctl launch --pod la") == ["lab"]
-    assert complete("podctl logs o") == complete("podctl resume o") == ["old"]
+    assert complete("podctl exec --pod l") == complete("podctl attach l") == ["local"]
+    assert complete("podctl launch --pod t") == complete("podctl attach t") == ["tpu"]
+    assert complete("podctl logs o") == complete("podctl resume o") == ["own"]
 
 
 def test_help_imports_neither_jax_nor_paramiko():

@@ -15,7 +15,7 @@ from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ssh.connection import connect
 from podctl.remote.transfer.bundle import Bundle, send_bundle
 from podctl.remote.worker.protocol import calls
-from podctl.remote.worker.system.probe import find_tpus
+from podctl.remote.worker.system.machine import find_tpus
 from tests.support.cli import processes_under, provisioned
 from tests.support.openssh import make_key
 from trainer.spec.errors import WorkError

@@ -5,8 +5,6 @@ import subprocess
 
 from podctl.remote.worker.agent.server import implementation_of
 from podctl.remote.worker.protocol import calls
-from podctl.remote.worker.protocol.state import RunnerState
-from podctl.runs.records import runner_state
 from tests.support.cli import ROOT, provisioned
 
 DECLARED = [
@@ -21,10 +19,6 @@ def test_each_declared_call_reaches_a_function_with_the_same_parameters():
         implemented = implementation_of(call.__name__)
         assert inspect.signature(implemented).parameters.keys() == inspect.signature(call).parameters.keys()
     assert len(DECLARED) > 30
-
-
-def test_what_is_checked_of_a_runners_state_is_declared():
-    assert runner_state._State.model_fields.keys() <= RunnerState.__annotations__.keys()
 
 
 def test_an_unchanged_push_imports_none_of_the_slow_modules():

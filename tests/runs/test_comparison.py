@@ -7,8 +7,7 @@ import tracemalloc
 
 import pytest
 
-from podctl.runs.records.copies import EVENTS, copy_path
-from podctl.runs.records.record import Attempt, Run, find_run
+from podctl.runs.records.record import EVENTS, Attempt, Run, copy_path, find_run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
 from tests.support.corpus import make_recipe

@@ -14,7 +14,7 @@ import pytest
 from tests.support.cli import ROOT, wait_for
 from tests.support.damage import damaged
 
-V4 = ROOT / "tests/formats/v4"
+SAMPLE = ROOT / "tests/formats/run-folder"
 # A shorter log is a log too, and a shorter name a name. A cache only saves work, and half a lease is none.
 NEEDS_NO_WORD = re.compile(
     r"\.podctl/runs/.*(log|events\.jsonl)$|record/.*\.\d+$|mirrors/|digests|locks/|lease|claim|archived|last-pod"
@@ -99,14 +99,14 @@ def test_the_files_of_this_machine_and_of_a_worker(podctl, hosts, in_process, tm
 
 
 def test_the_files_of_a_trainers_run_and_of_its_folder(podctl, in_process, tmp_path):
-    shutil.copytree(V4 / "state", podctl.home, dirs_exist_ok=True)
+    shutil.copytree(SAMPLE / "state", podctl.home, dirs_exist_ok=True)
     commands = [["status", "sample", "--json"], ["logs", "sample"], ["metrics", "sample"], ["runs", "--json"]]
     podctl("status", "sample")
     # Its copies' sizes were not noted in that release.
     paths = [path for path in files_under(podctl.home / "runs") if path.suffix == ".json"]
     check_each(in_process, paths, commands, restorer(podctl.home / "runs"), {})
 
-    folder = shutil.copytree(V4 / "folder/sample", tmp_path / "sample")
+    folder = shutil.copytree(SAMPLE / "folder/sample", tmp_path / "sample")
     commands = [["status", folder, "--json"], ["logs", folder], ["metrics", folder], ["report", folder]]
     forget = lambda: shutil.rmtree(podctl.home / "runs", ignore_errors=True)  # noqa: E731
     check_each(in_process, files_under(folder / "record"), commands, forget, {})

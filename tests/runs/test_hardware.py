@@ -1,7 +1,7 @@
 import pytest
 
 from podctl.deploy.hardware import choose_hardware
-from podctl.pods.hosts.pod import HostListPod, HostListSettings
+from podctl.pods.hosts import HostListPod, HostListSettings
 from trainer.spec.errors import WorkError
 
 

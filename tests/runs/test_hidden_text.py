@@ -6,11 +6,10 @@ import unicodedata
 
 import pytest
 
-from podctl.runs.records.copies import EVENTS, LOG, copy_path
-from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.record import EVENTS, LOG, Attempt, Run, copy_path
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
-from podctl.views.text import printable
+from podctl.views.console import printable
 from tests.support.corpus import make_recipe
 
 HIDING = "pay\u202egnp.exe\u2066\u200b\U000e0041"

@@ -9,7 +9,8 @@ from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT, write
 from tests.support.queue import Programs
 
-SAMPLE = ROOT / "tests/formats/v4/folder/sample"
+SAMPLE = ROOT / "tests/formats/run-folder/folder/sample"
+CHECKPOINT = ROOT / "tests/formats/checkpoint-10/checkpoints/sample/40"
 MINE = {"notes.md": "mine", "80/weights/mine.txt": "mine", "7/mine.txt": "mine", "record/mine.json": "mine"}
 
 
@@ -90,9 +91,7 @@ def test_gc_frees_only_what_no_live_or_queued_run_uses(podctl, in_process, tmp_p
 @pytest.fixture
 def folder(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "runs/sample")
-    shutil.copytree(
-        SAMPLE.parents[1] / "checkpoints/sample/40", tmp_path / "runs/sample/80", dirs_exist_ok=True
-    )
+    shutil.copytree(CHECKPOINT, tmp_path / "runs/sample/80", dirs_exist_ok=True)
     return write(tmp_path / "runs/sample", MINE)
 
 

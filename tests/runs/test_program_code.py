@@ -15,7 +15,7 @@ from podctl.remote.worker.files.mirror import Mirror
 from podctl.remote.worker.files.secrets import is_secret_file
 from podctl.runs.records.record import Attempt, Run, UserProgram
 from podctl.runs.records.run_folder import portable
-from podctl.runs.supervisor.variables import settle_variables
+from podctl.runs.records.secrets import settle_variables
 from tests.support.cli import write
 from tests.support.openssh import make_key
 from trainer.spec.storage import archives

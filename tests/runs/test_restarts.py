@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from podctl.remote.worker.coordination.restarts import Restarts
+from podctl.remote.worker.coordination.coordinator import Restarts
 from podctl.remote.worker.files.rotating import LOG_PART_BYTES
 from tests.support.cli import is_alive, wait_for
 from tests.support.openssh import power_off

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from podctl.remote.doctor.tpu_findings import stale_lock_findings
+from podctl.remote.doctor.findings import stale_lock_findings
 from tests.support.cli import ROOT, is_alive, provisioned, wait_for, write
 from tests.support.openssh import ONE_V5E_CHIP
 from tests.support.web import WebServer
@@ -81,7 +81,7 @@ def test_a_run_that_is_ended_from_outside_leaves_no_lock(podctl, vm, ending):
 
 def test_the_trainer_by_hand_removes_the_lock_only_if_it_has_it(vm):
     def end_after(code):
-        line = f"{code}\nfrom trainer.runtime.libtpu import remove_own_lock; remove_own_lock()"
+        line = f"{code}\nfrom trainer.runtime.hardware import remove_own_lock; remove_own_lock()"
         variables = os.environ | {"PODCTL_SYSTEM_ROOT": str(vm)}
         subprocess.run([sys.executable, "-c", line], cwd=ROOT, env=variables, check=True)
         return (vm / LOCK).exists()

@@ -24,8 +24,6 @@ def save_random_model(folder, mesh=(), seed=0, spread=0.25, **sections):
 
     state = {"weights": jax.tree.map_with_path(draw, model.abstract)}
     checkpoints = Checkpoints(epath.Path(folder), keep=1)
-    checkpoints.save(
-        Saved(1, recipe, DataPosition({}, None, {}, 2), inspect_state(state).checksums), state, []
-    )
+    checkpoints.save(Saved(1, recipe, DataPosition({}, None, {}), inspect_state(state).checksums), state, [])
     assert checkpoints.finished_save(wait=True) == 1
     return folder

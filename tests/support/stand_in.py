@@ -6,10 +6,10 @@ from podctl.deploy.reservation import reserve
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
 from podctl.remote.agents.fleet import Fleet
-from podctl.runs.jobs.launch import StagedJob, WorkerCommand
+from podctl.runs.jobs.launch import DeployedJob, WorkerCommand
 from podctl.runs.records.record import Attempt, Policy, Run
+from podctl.runs.supervisor.attempts import attempt_orders, start
 from podctl.runs.supervisor.policy import Hooks
-from podctl.runs.supervisor.start import attempt_orders, start
 from tests.support.cli import ROOT, wait_for
 from tests.support.corpus import make_recipe
 from tests.support.openssh import other_than_servers
@@ -57,7 +57,7 @@ def begin(program, before_start=lambda: None, orders=(), **policy):
             fleet,
             Run.new("job"),
             attempt,
-            StagedJob(commands, {}),
+            DeployedJob(commands, {}),
             lambda run: attempt_orders(run, Hooks(), None, None) | dict(orders),
         )
 

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import use_abstract_mesh
 
 from podctl.deploy.hardware import Hardware
-from podctl.operations.candidates import kernel_candidates
+from podctl.operations.tune import kernel_candidates
 from tests.support.lowering import (
     FUSED_ATTENTION,
     GROUPED_MATMUL,

@@ -17,7 +17,7 @@ from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.packing import pack, row_fields, target_places
 from trainer.evaluation.perplexity import Perplexity, scoring_stream
 from trainer.models.sampling import Sampling
-from trainer.operations.inference import generate
+from trainer.operations.models import generate
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.recipe.evaluation import Eval
 from trainer.weights.opened import InferenceModel

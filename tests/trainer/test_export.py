@@ -20,7 +20,7 @@ from tests.support.cli import ROOT, on_a_small_disk, write
 from tests.support.peer import opened, own_outputs
 from trainer.checkpoints.integrity import checksum_of_part, inspect_state
 from trainer.spec.errors import UserError
-from trainer.spec.recipe.presets import GEMMA_3
+from trainer.spec.families import FAMILIES
 from trainer.weights.export import export
 from trainer.weights.export_folder import MARKER
 
@@ -29,7 +29,11 @@ SCALED |= {"original_max_position_embeddings": 100}
 ROPE = {"rope_scaling": SCALED, "rope_theta": 500, "norm_epsilon": 0.01}
 ODD = SHARED | {"parallel_block": True, "qkv_bias": True, "qk_norm": True, "sliding_window": 5}
 LOCAL = {"layers": 3, "sliding_window": 5, "global_every": 2}
-GEMMA = GEMMA_3 | LOCAL | {"local_rope_theta": 30, "attention_scale": 0.2}
+GEMMA = (
+    FAMILIES["gemma3_text"].options
+    | LOCAL
+    | {"activation": "gelu_tanh", "local_rope_theta": 30, "attention_scale": 0.2}
+)
 ARCHITECTURES = {
     "gemma": ("Gemma3", GEMMA | ROPE),
     "every one of gemma's": (
@@ -37,6 +41,12 @@ ARCHITECTURES = {
         GEMMA | ROPE | SHARED | {"activation": "relu2", "attention_scale": 0.3},
     ),
     "local layers, in parallel": ("Podctl", LOCAL | {"parallel_block": True, "post_norms": True}),
+    "smollm": ("SmolLM3", {"nope_every": 2, **ROPE}),
+    "olmo": ("Olmo2", {"reordered_norms": True, "qk_norm": True, "tied_embeddings": True}),
+    "olmo's norms without rope": (
+        "Podctl",
+        LOCAL | {"reordered_norms": True, "qk_norm": True, "nope_every": 3},
+    ),
     "geglu": ("Llama", {"activation": "gelu"}),
     "reglu experts": ("Mixtral", {"activation": "relu", "experts": 4}),
     "palm": ("Cohere2Moe", {"parallel_block": True, "kv_heads": 1, "tied_embeddings": True}),

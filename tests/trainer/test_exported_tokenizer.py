@@ -26,7 +26,7 @@ from trainer.data.tokenization.chat import Chat
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.models.sampling import Sampling
-from trainer.operations.inference import generate
+from trainer.operations.models import generate
 from trainer.tasks.common.examples import prompt_ids
 from trainer.weights.export import export
 from trainer.weights.export_template import exported_templates

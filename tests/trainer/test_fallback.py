@@ -21,7 +21,7 @@ from trainer.kernels import fallback
 from trainer.kernels.fallback import Fallback
 from trainer.kernels.lowering import Lowering
 from trainer.models.sampling import Sampling
-from trainer.operations.inference import generate
+from trainer.operations.models import generate
 from trainer.planning import compiling
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import CompileCache

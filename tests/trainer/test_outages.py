@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from podctl.remote.worker.coordination.restarts import Restarts
+from podctl.remote.worker.coordination.coordinator import Restarts
 from podctl.remote.worker.runner.diagnosis import Exit, diagnose
 from tests.support.buckets import BUCKET, Buckets
 from tests.support.web import as_json

@@ -16,9 +16,9 @@ from tests.support.training import train_here
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.chat import Chat
 from trainer.models.sampling import Sampling
-from trainer.operations.inference import generate
-from trainer.operations.models import use_model
+from trainer.operations.models import export_model, generate
 from trainer.spec.errors import UserError
+from trainer.spec.operations import Context
 from trainer.spec.recipe.loader import read_model
 from trainer.spec.recipe.origins import Finder, find_origin
 from trainer.weights.opened import InferenceModel
@@ -79,15 +79,15 @@ def as_a_command_opens(folder):
     return InferenceModel.of(spec_of(folder), Storage())
 
 
-def exported(run, out, **arguments):
-    model = spec_of(run).model_dump(mode="json")
-    arguments = arguments or {"shard_bytes": 1 << 30}
-    use_model("export", lambda _: None, model, None, out=str(out), dtype=None, **arguments)
+def exported(run, out, shard_bytes=1 << 30):
+    export_model(
+        Context(lambda _: None), spec_of(run).model_dump(mode="json"), str(out), None, shard_bytes, None
+    )
     return out
 
 
 def with_adapter(run):
-    return exported(run, run.with_name("whole")), exported(run, run.with_name("adapter"), is_adapter=True)
+    return exported(run, run.with_name("whole")), exported(run, run.with_name("adapter"), shard_bytes=None)
 
 
 def rewards_here(folder):
@@ -207,7 +207,7 @@ def test_an_adapter_fits_a_base_whose_family_reorders_or_scales_its_matrices(pee
 
 def test_an_adapter_that_peft_would_not_make_the_same_model_of_is_refused(peer, tmp_path):
     base, lora = publish(peer, tmp_path / "base"), {"lora": {"rank": 2}}
-    adapted = exported(saved_from(base, tmp_path / "first", **lora), tmp_path / "adapted", is_adapter=True)
+    adapted = exported(saved_from(base, tmp_path / "first", **lora), tmp_path / "adapted", shard_bytes=None)
     gone = shutil.copytree(base, tmp_path / "gone")
     cases = {
         "it is not a run": base,
@@ -224,5 +224,5 @@ def test_an_adapter_that_peft_would_not_make_the_same_model_of_is_refused(peer, 
 
     for message, model in cases.items():
         with pytest.raises(UserError, match=f"as an adapter: .*{message}") as refusal:
-            exported(model, tmp_path / "out", is_adapter=True)
+            exported(model, tmp_path / "out", shard_bytes=None)
         assert (refusal.value.exit_status, (tmp_path / "out").exists()) == (2, False)

@@ -12,7 +12,7 @@ from tests.support.buckets import BUCKET, Buckets
 from tests.support.cli import ROOT, wait_for, write
 from trainer.checkpoints.step_folders import first_foreign_file, list_step_folders, remove_checkpoint
 
-SAMPLES = sorted(path.parent for path in ROOT.glob("tests/formats/v*/**/weights"))
+SAMPLES = sorted(path.parent for path in ROOT.glob("tests/formats/checkpoint-*/**/weights"))
 USERS = (
     *("exported/model.safetensors", "corpus/a.jsonl", "2024/data/a.jsonl", "7", "record/notes.txt"),
     "tensorboard/events.out.tfevents.1767225600.laptop",

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.runs.jobs.trainer import TrainerJob
+from podctl.runs.jobs.catalog import TrainerJob
 from podctl.runs.records.record import Attempt
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.recipe.step import Optimizer

@@ -20,7 +20,7 @@ from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling, choose_token, sample
 from trainer.models.template import Template
-from trainer.operations.inference import generate
+from trainer.operations.models import generate
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import UserError
 from trainer.spec.recipe.hf_config import export_config, model_keys

@@ -2,10 +2,11 @@
 
 from trainer.api.dataset import join_pod, open_dataset
 from trainer.api.dataset_state import DatasetRestore, DatasetSave
+from trainer.models.attention import Attention
 from trainer.models.context import LayerContext, LayerSetup
 from trainer.models.decoder_layer import DecoderLayer
 from trainer.models.experts import MixtureOfExperts
-from trainer.models.layers import Attention, FeedForward, RMSNorm, weight
+from trainer.models.layers import FeedForward, RMSNorm, weight
 from trainer.sharding import constrain
 from trainer.tasks.common.objective import Outputs
 

@@ -17,11 +17,10 @@ from jax.sharding import Sharding
 from trainer.checkpoints.checkpoint import DataPosition, Saved
 from trainer.checkpoints.integrity import digest
 from trainer.data.sources.conventions import LAYOUT
-from trainer.data.stream.batch import HostBatch, lane_totals
+from trainer.data.stream.batch import HostBatch, Positions, lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.mixing import epochs_of
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.runtime.buckets import configure_buckets
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
@@ -29,6 +28,7 @@ from trainer.spec.errors import RequestError, UserError
 from trainer.spec.recipe.loader import read_recipe, stored_recipe
 from trainer.spec.recipe.resuming import check_same_input
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.stored import check_version
 from trainer.training.input import open_pipeline
 from trainer.training.placement import BatchPlacement, lanes_for
 
@@ -191,8 +191,7 @@ class _Iterator(grain.DatasetIterator):
     def set_state(self, state: dict[str, Any]) -> None:
         dataset = self._dataset
         with _showing_hints():
-            if state["version"] > VERSION:
-                raise RequestError("This input's state was saved by a newer podctl.", hint="Upgrade podctl.")
+            check_version(state["version"], VERSION, "This input's state", error=RequestError)
             check_same_input(
                 stored_recipe(state["settings"], "the saved state").resolve().recipe, dataset.recipe
             )

@@ -41,10 +41,10 @@ from trainer.data.sources.conventions import (
     Conventions,
     migrate,
 )
-from trainer.data.stream.positions import Positions
+from trainer.data.stream.batch import Positions
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile, compile_anew
-from trainer.runtime.out_of_memory import is_out_of_device_memory
+from trainer.runtime.hardware import is_out_of_device_memory
 from trainer.spec.errors import (
     FinalError,
     PassingError,
@@ -55,18 +55,17 @@ from trainer.spec.errors import (
     summary,
 )
 from trainer.spec.events import Event, encode
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_passing, with_retries
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
-from trainer.spec.retrying import with_retries
 from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.record_folder import saved_steps_name
+from trainer.spec.stored import check_version
 
 T = TypeVar("T")
 
 VERSION = 11
-# The two releases wrote versions 3 and 10.
-_VERSION_WITHOUT_DIGESTS, _VERSIONS_WITH_DIGESTS = 3, (10, VERSION)
+_RELEASED_VERSIONS, _VERSIONS_WITH_DIGESTS = (3, 10), (10, VERSION)
 _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
 _OUTAGE_HINT = "The checkpoints there are whole. Resume the run once the storage answers again."
@@ -98,7 +97,6 @@ class Saved:
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossWatch`
     notice: str | None = None  # for a run that goes on from here, if its data position was migrated
-    state_sum: None = None  # An unfinished export of version 3 has this null in its digest.
 
 
 class Checkpoints:
@@ -317,15 +315,11 @@ class Checkpoints:
         has_digests = version in _VERSIONS_WITH_DIGESTS
         if matches != ([version] if has_digests else []):
             raise ValueError("its recipe does not match its digest")
-        if version > VERSION:
-            raise FinalError(f"{path} was saved by a newer podctl.", hint="Upgrade podctl.")
-        if not has_digests and version != _VERSION_WITHOUT_DIGESTS:
-            raise _unreleased(path, f"checkpoint version {version}")
+        check_version(version, VERSION, str(path), released=_RELEASED_VERSIONS)
         data = self._restore(step, data=ocp.args.JsonRestore())["data"]
         if has_digests and stored["data_digest"] != digest(data):
             raise ValueError("its data position does not match its digest")
-        if data["layout"] not in READABLE_LAYOUTS:
-            raise _unreleased(path, f"a data position of layout {data['layout']}")
+        check_version(data["layout"], LAYOUT, f"The data position in {path}", released=READABLE_LAYOUTS)
         position, notice = migrate(data)
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
         optional = ("checksums", "code", "spikes", "types", "schedule", "losses")
@@ -462,14 +456,6 @@ def _chunking(weights: Any) -> Any:
         return ocp.SaveArgs(chunk_byte_size=most, shard_axes=(0,) if is_stacked else ())
 
     return jax.tree.map_with_path(of_array, weights)
-
-
-def _unreleased(path: epath.Path, format_name: str) -> FinalError:
-    return FinalError(
-        f"{path} has {format_name}, which only an unreleased podctl wrote and this one does not read.",
-        hint="Finish the run with the podctl that saved it. Or export its weights with that one, and launch "
-        "a new run from the export, with model.from.",
-    )
 
 
 def _in_the_way(path: str) -> FinalError:

@@ -27,16 +27,16 @@ class Inspection(NamedTuple):
     is_finite: bool
 
 
-@functools.partial(jax.jit, static_argnames="by_position")
-def _inspect(leaves: list[Array], by_position: bool) -> Array:
-    return jnp.stack([_sum_and_fault(leaf, by_position) for leaf in leaves])
+@jax.jit
+def _inspect(leaves: list[Array]) -> Array:
+    return jnp.stack([_sum_and_fault(leaf) for leaf in leaves])
 
 
-def _sum_and_fault(leaf: Array, by_position: bool) -> Array:
+def _sum_and_fault(leaf: Array) -> Array:
     """In one pass, since a save waits for it."""
     words = jax.lax.bitcast_convert_type(leaf if leaf.itemsize == 4 else leaf.astype("float32"), jnp.uint32)
     # Without the shift, two flipped sign bits would cancel.
-    terms = (words ^ (words >> 16)) * _odd_numbers(leaf.shape) if by_position else words
+    terms = (words ^ (words >> 16)) * _odd_numbers(leaf.shape)
     total, largest = jax.lax.reduce(
         (terms, words << 1),
         (np.uint32(0),) * 2,
@@ -56,26 +56,24 @@ def _odd_numbers(shape: tuple[int, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=4)
-def _inspector(leaves: tuple[jax.ShapeDtypeStruct, ...], by_position: bool, compile: Compile) -> Compiled:
-    return compile(
-        lambda: _inspect.lower(list(leaves), by_position=by_position), f"checksums {leaves} {by_position}"
-    )
+def _inspector(leaves: tuple[jax.ShapeDtypeStruct, ...], compile: Compile) -> Compiled:
+    return compile(lambda: _inspect.lower(list(leaves)), f"checksums {leaves}")
 
 
-def compile_inspection(state: State, compile: Compile, *, by_position: bool = True) -> Compiled:
+def compile_inspection(state: State, compile: Compile) -> Compiled:
     """`inspect_state` calls this. Call it beforehand, so that a save at a preemption compiles nothing."""
     leaves = jax.tree.leaves(state)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves)
-    return _inspector(shapes, by_position, compile)
+    return _inspector(shapes, compile)
 
 
-def inspect_state(state: State, compile: Compile = compile_anew, *, by_position: bool = True) -> Inspection:
+def inspect_state(state: State, compile: Compile = compile_anew) -> Inspection:
     """A sum of 32-bit words wraps around, and so is the same on every mesh.
 
     TensorStore checks its own indices, but would hand back an array with a flipped bit.
     """
     paths, leaves = zip(*jax.tree.leaves_with_path(state), strict=True)
-    found = compile_inspection(state, compile, by_position=by_position)(list(leaves))
+    found = compile_inspection(state, compile)(list(leaves))
     sums, faults = jax.device_get(found.addressable_data(0)).T
     return Inspection(dict(zip(map(_name_of, paths), sums.tolist(), strict=True)), not faults.any())
 

@@ -5,12 +5,12 @@ import functools
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, process
 from typing import Any
 
 from trainer.runtime.buckets import configure_buckets
-from trainer.runtime.children import end_with_parent
 from trainer.spec.errors import WorkError
 
 CONTEXT = multiprocessing.get_context("spawn")
@@ -54,3 +54,14 @@ def _start(make_function: Callable[[], Callable[..., Any]]) -> None:
 
 def _call(*arguments: Any) -> Any:
     return _function(*arguments)
+
+
+def end_with_parent() -> None:
+    """A parent that is killed cannot end its children."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -22,7 +22,7 @@ from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling
 from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster
-from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
+from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.sharding import spec_of
 from trainer.spec.errors import WorkError
 from trainer.spec.parallelism.mesh import ROW_AXES, size_of

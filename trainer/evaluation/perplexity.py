@@ -14,14 +14,14 @@ from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.pipeline import TRAINING
-from trainer.data.tokenization.text_bytes import TextBytes
-from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.data.tokenization.tokenizer import TextBytes, Tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.evaluation.packing import Group, Row, padded_width
 from trainer.evaluation.results import SourceResults
 from trainer.spec.errors import RequestError, WorkError
-from trainer.spec.recipe.data import Data, Source
+from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.parts import ModelSpec, StreamSpec
+from trainer.spec.recipe.source import Source
 from trainer.tasks.registry import pipeline_for
 
 _SCORED_SPLITS = ("test", "validation")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from trainer.runtime.cluster import Cluster
-from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
+from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.spec.accelerators import family_of
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, KernelSizes, parse_sizes
 

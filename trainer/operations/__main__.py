@@ -67,7 +67,7 @@ def vocabulary_size(context: Context, tokenizer: str) -> int:
 
 @implements(operations.preview)
 def preview(context: Context, recipe: Settings, hosts: int, steps: int, max_rows: int | None) -> Report:
-    from trainer.operations.preview import preview
+    from trainer.operations.data import preview
     from trainer.spec.recipe.schema import Recipe
 
     return _relay(context, preview(Recipe.model_validate(recipe), context.files_root, hosts, steps, max_rows))
@@ -92,7 +92,7 @@ def prepare(
     jobs: int | None,
 ) -> Report:
     from trainer.data.convert.conversion import Conversion, convert
-    from trainer.spec.recipe.data import Source
+    from trainer.spec.recipe.source import Source
 
     parsed, root = Source.model_validate(source), context.files_root
     return _relay(context, convert(Conversion(parsed, out, tokenizer, seed, shard_bytes, jobs, root)))

@@ -18,9 +18,9 @@ from trainer.kernels.choice import Kernels, choose_kernels
 from trainer.kernels.fallback import Fallback, sizes_in_use
 from trainer.kernels.grouped_matmul import Tiles
 from trainer.kernels.self_check import errors_at
-from trainer.runtime import preflight
+from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
-from trainer.runtime.out_of_memory import first_line
+from trainer.runtime.hardware import first_line
 from trainer.sharding import build_mesh, count_slices
 from trainer.spec import operations
 from trainer.spec.estimates.costs import model_flops
@@ -69,9 +69,9 @@ _ACCELERATOR_SCALE = Scale("bfloat16", 8192, 128 << 20, 2048, 4, 2048, 2)  # to 
 
 def _join_pod(context: Context) -> tuple[Cluster, Scale]:
     assert context.platform
-    preflight.choose_platform(context.platform)
+    hardware.choose_platform(context.platform)
     cluster = Cluster(Membership.from_environment())
-    preflight.find_devices(context.platform, context.devices)
+    hardware.find_devices(context.platform, context.devices)
     keep_programs_identical(context.platform)
     return cluster, _CPU_SCALE if context.platform == "cpu" else _ACCELERATOR_SCALE
 

@@ -1,19 +1,33 @@
 """What `data preview` and `data check` start with, and the rest of `data check`."""
 
-from collections.abc import Iterator
+import contextlib
+import gc
+import itertools
+import pickle
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trainer.data.check.report import check_sources
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.checks import mix_notes, survey_records
-from trainer.data.stream.pipeline import Pipeline
+from trainer.data.stream.batch import Tallies, lane_totals
+from trainer.data.stream.checks import check_kept, mix_notes, survey, survey_records
+from trainer.data.stream.encoding import Segment
+from trainer.data.stream.padding import PaddingWatch, padding_by_cause
+from trainer.data.stream.pipeline import OpenLanes, Pipeline
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.source import source_names, weight_changes
 from trainer.tasks.registry import pipeline_for
 from trainer.weights.vocabulary import expected_rows
 
@@ -50,3 +64,141 @@ def check(
         if report := message.get("summary"):
             report |= {"notes": notes, "problems": [*refusals.values(), *report["problems"]]}
         yield message
+
+
+_LANES_AT_A_TIME = 8  # Each holds a shuffle window and a block of rows, which may be tens of MB.
+_SECONDS_BEFORE_PROGRESS = 5
+
+
+class PreviewRow(TypedDict):
+    """`podctl data preview RECIPE --json` prints one line of JSON for each row of each batch."""
+
+    step: int
+    """The step that trains on this row, from 1."""
+    row: int
+    """The row's index in the global batch, from 0."""
+    host: int
+    """The host that would read it if `--hosts` hosts split the batch in order, from 0."""
+    segments: list[Segment]
+    """What is packed into the row: documents or pieces of them, or examples in post-training."""
+    padding: int
+    """The number of padding tokens."""
+
+
+class _Part(NamedTuple):
+    """What some of the lanes give at one step."""
+
+    rows: list[PreviewRow]  # those that are shown
+    tokens: NDArray[np.int64]  # of each source
+    padding: Counter[str]
+    tallies: dict[str, Tallies]
+
+
+def preview(
+    recipe: Recipe, staged_root: str | None, hosts: int, steps: int, max_rows: int | None
+) -> Iterator[dict[str, Any]]:
+    """Messages: `note`s, the `lanes` read so far, the first `max_rows` `row`s, and a `summary` of all."""
+    pipeline, notes = open_pipeline(recipe, staged_root)
+    yield from ({"note": note} for note in notes + survey(pipeline))
+    open_lanes, lanes = pipeline.open_training(), range(recipe.lanes)
+    *earlier, last = (
+        _parts(recipe, pipeline, open_lanes, lanes[first : first + _LANES_AT_A_TIME], hosts, max_rows)
+        for first in lanes[::_LANES_AT_A_TIME]
+    )
+    with contextlib.ExitStack() as files:
+        # All lanes but the last few are read to the end first, and wait on the disk.
+        replayed, start = [], time.monotonic()
+        for number, parts in enumerate(earlier):
+            if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
+                yield {"lanes": number * _LANES_AT_A_TIME}
+            replayed.append(_spooled(recipe, parts, steps, files.enter_context(tempfile.TemporaryFile())))
+        yield from _joined(recipe, pipeline, zip(*replayed, last, strict=False), steps, max_rows)
+
+
+def _parts(
+    recipe: Recipe, pipeline: Pipeline, open_lanes: OpenLanes, lanes: range, hosts: int, max_rows: int | None
+) -> Generator[_Part, None, None]:
+    encoding, batch_size = pipeline.make_encoding(), recipe.train.batch_size
+    for step, batch in enumerate(open_lanes(lanes, None), 1):
+        rows, tokens = list[PreviewRow](), np.zeros(len(recipe.data.sources), np.int64)
+        for index, own in enumerate(batch.sources):
+            row = lanes.start * batch_size // recipe.lanes + index
+            sizes = np.bincount(batch.fields["segments"][index], minlength=1)
+            np.add.at(tokens, np.repeat(np.array(own, int), recipe.traits.texts_per_example), sizes[1:])
+            if max_rows is None or (step - 1) * batch_size + row < max_rows:
+                segments = encoding.describe(
+                    {name: field[index] for name, field in batch.fields.items()}, own
+                )
+                host, padding = row * hosts // batch_size, int(sizes[0])
+                rows.append(PreviewRow(step=step, row=row, host=host, segments=segments, padding=padding))
+        yield _Part(rows, tokens, padding_by_cause(batch, recipe), batch.tallies)
+
+
+def _spooled(
+    recipe: Recipe, parts: Generator[_Part, None, None], steps: int, file: IO[bytes]
+) -> Iterator[_Part]:
+    """Lanes that have ended give the same empty rows at every later step, and so are not asked again."""
+    final_weights, count = weight_changes(recipe.data.sources)[-1], 0
+    with contextlib.closing(parts):
+        for count, part in enumerate(itertools.islice(parts, steps), 1):
+            pickle.dump(part, file)
+            if count >= final_weights and not part.tokens.any():
+                break
+    gc.collect()  # A lane's streams refer to themselves, and would outlive many others.
+    file.seek(0)
+
+    def replay() -> Iterator[_Part]:
+        for _ in range(count):
+            yield (part := pickle.load(file))
+        for step in itertools.count(count + 1):
+            yield part._replace(rows=[row | {"step": step} for row in part.rows])
+
+    return replay()
+
+
+def _joined(
+    recipe: Recipe,
+    pipeline: Pipeline,
+    parts_by_step: Iterator[tuple[_Part, ...]],
+    steps: int,
+    max_rows: int | None,
+) -> Iterator[dict[str, Any]]:
+    sources, last_step, padding = recipe.data.sources, 0, PaddingWatch(recipe)
+    tokens, asked, note = np.zeros(len(sources), np.int64), np.zeros(len(sources)), None
+    for step, parts in enumerate(itertools.islice(parts_by_step, steps), 1):
+        tallies, own = lane_totals(part.tallies for part in parts), sum(part.tokens for part in parts)
+        if step == 1:
+            check_kept(pipeline, tallies)
+        if not np.any(own):
+            break
+        if note:  # A step late, since the last batch of finite data is seldom full.
+            yield {"note": note}
+        last_step, weights = step, np.array([source.weight_at(step) for source in sources])
+        tokens, asked = tokens + own, asked + weights / weights.sum()
+        room = None if max_rows is None else max(max_rows - (step - 1) * recipe.train.batch_size, 0)
+        yield from ({"row": row} for row in [row for part in parts for row in part.rows][:room])
+        note = padding.after_step(
+            step, int(np.sum(own)), sum((part.padding for part in parts), Counter[str]()).copy
+        )
+    if note and last_step in (1, steps):
+        yield {"note": note}
+    yield {
+        "summary": {
+            "steps": last_step,
+            "has_ended": last_step < steps,
+            "rows": last_step * recipe.train.batch_size,
+            "length": recipe.input_length,
+            "sequence_length": recipe.data.sequence_length,
+            "sources": [
+                {
+                    "label": name,
+                    "tokens": int(count),
+                    "weight": weight / last_step,
+                    "tally": tally,
+                }
+                for name, count, weight, tally in zip(
+                    source_names(sources), tokens, asked, tallies, strict=True
+                )
+            ],
+        }
+    }

@@ -2,26 +2,31 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
+from trainer.data.formats.reader import BadRecord
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
-from trainer.evaluation.evaluator import Evaluator
+from trainer.data.tokenization.chat import Chat
+from trainer.data.tokenization.conversation import common_length
+from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
+from trainer.kernels.fallback import Fallback
+from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
-from trainer.operations.inference import generate, send_warning
-from trainer.runtime import preflight
+from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
 from trainer.spec import operations
 from trainer.spec.errors import RequestError
-from trainer.spec.operations import Context, Generated, Report, Settings, SourceToScore, implements
+from trainer.spec.operations import Context, Generated, Message, Report, Settings, SourceToScore, implements
 from trainer.spec.parallelism.mesh import describe_mesh
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.parts import ModelSpec
+from trainer.spec.recipe.source import Source
+from trainer.tasks.common.examples import prompt_ids
 from trainer.weights.export import export
 from trainer.weights.export_adapter import export_adapter
 from trainer.weights.opened import InferenceModel
@@ -123,9 +128,9 @@ def _open_model(
     """Join the pod's other processes, if there are any, and open the model without loading its weights."""
     spec, cluster, devices = ModelSpec.model_validate(model), Cluster(Membership()), []
     if platform := context.platform:
-        preflight.choose_platform(platform)
+        hardware.choose_platform(platform)
         cluster = Cluster(Membership.from_environment())
-        devices = preflight.find_devices(platform, context.devices)
+        devices = hardware.find_devices(platform, context.devices)
         keep_programs_identical(platform)
     precision = _choose_precision(dtype, platform)
     opened = InferenceModel.of(spec, Storage(context.files_root, builtin_text), cluster, devices, precision)
@@ -142,3 +147,41 @@ def _choose_precision(wanted: str | None, platform: str | None) -> str:
     if wanted == "float32" and has_accelerator:  # which would otherwise round the operands of each product
         jax.config.update("jax_default_matmul_precision", "highest")
     return wanted or ("bfloat16" if has_accelerator else "float32")
+
+
+Send = Callable[[Message], None]
+
+
+def send_warning(send: Send, line: str) -> None:
+    send({"note": f"warning: {line}"})
+
+
+def generate(
+    opened: InferenceModel, prompt: str | list[dict[str, str]], seed: int, rules: Sampling, send: Send = print
+) -> Generated:
+    tokenizer, model, chat = opened.tokenizer, opened.model, Chat(opened.tokenizer)
+    try:
+        ids = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else chat.prompt(prompt)
+    except BadRecord as bad:
+        raise RequestError(f"Cannot use this prompt: {bad.problem}.") from None
+    stop_ids, warn = chat.stop_ids(), functools.partial(send_warning, send)
+    new: list[int] | None
+    if model.mesh.size == 1:
+        generator = Generator(model, opened.load())
+        new = Fallback(model.mesh.devices.flat[0], opened.cluster, warn).attempt(
+            "Inference", lambda: list(generator.generate(ids, stop_ids, seed, rules))
+        )
+    else:
+        evaluator, prompts = Evaluator(model, tokenizer, opened.cluster, warn=warn), [Prompt(ids, seed, [])]
+        new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
+    if new is None:
+        return {}
+    has_stopped = new[-1] in stop_ids
+    # Decoded after the prompt, since some tokenizers drop a text's first space.
+    context = ids if isinstance(prompt, str) else []
+    text = tokenizer.text_of(context + new[: len(new) - has_stopped])
+    return {
+        "text": text[common_length(tokenizer.text_of(context), text) :],
+        "ids": new,
+        "has_stopped": has_stopped,
+    }

@@ -10,7 +10,7 @@ from trainer.data.sources.storage import Storage
 from trainer.kernels.fallback import Fallback
 from trainer.planning import hlo
 from trainer.planning.topology import absent_devices
-from trainer.runtime import out_of_memory
+from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh
 from trainer.spec.errors import UserError, WorkError
@@ -39,10 +39,10 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
     except MemoryError:
         raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
     except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
-        if out_of_memory.is_out_of_device_memory(error):
-            return known | {"fits": False, "peak": out_of_memory.needed_bytes(error)}
+        if hardware.is_out_of_device_memory(error):
+            return known | {"fits": False, "peak": hardware.needed_bytes(error)}
         raise WorkError(
-            f"The TPU compiler refused the step: {out_of_memory.first_line(error)}",
+            f"The TPU compiler refused the step: {hardware.first_line(error)}",
             hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device.",
         ) from None
     text, memory = compiled.as_text(), compiled.memory_analysis()

@@ -7,8 +7,7 @@ from typing import Any
 import gcsfs
 
 from trainer.spec.errors import PassingError, summary
-from trainer.spec.faults import is_passing
-from trainer.spec.retrying import Backoff
+from trainer.spec.faults import Backoff, is_passing
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -5,8 +5,6 @@ import errno
 import os
 from collections.abc import Iterable, Sequence
 
-DIVERGED = "Training diverged"  # This starts the message, which is all that a run's record keeps of an error.
-
 _NEAR = 0.75  # difflib's ratio for one wrong letter in four
 
 
@@ -14,6 +12,7 @@ class UserError(Exception):
     """A failure with a known cause, shown without a traceback."""
 
     exit_status = 1
+    has_diverged = False  # If the run's loss diverged, a plain resume is not offered.
 
     def __init__(self, message: str, *, hint: str | None = None) -> None:
         super().__init__(message)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.spec.errors import WorkError
+from trainer.spec.stored import check_version
 
 VERSION = 1
 
@@ -58,13 +59,11 @@ def read_events(lines: Iterable[bytes]) -> Iterator[Event]:
     for line in lines:
         try:
             event = json.loads(line[: line.index(b"\n")])
-            is_newer = event["version"] > VERSION
+            check_event_version(event)
         except (ValueError, KeyError, TypeError, RecursionError):
             continue  # still being written, or cut off by a kill or a full disk
-        if is_newer:
-            raise newer_events_error()
         yield event
 
 
-def newer_events_error() -> WorkError:
-    return WorkError("This run's events come from a newer podctl.", hint="Upgrade podctl.")
+def check_event_version(event: Event) -> None:
+    check_version(event.get("version"), VERSION, "This run's event file", error=WorkError)

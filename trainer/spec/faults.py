@@ -5,11 +5,17 @@ The retries back off exponentially, with jitter. tenacity would save no code, si
 of which errors to retry. Its jitter also draws from the global `random`, which is seeded for transforms.
 """
 
+import contextlib
 import errno
+import logging
+import random
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from trainer.spec.errors import FinalError, PassingError, RequestError
+from trainer.spec.errors import FinalError, PassingError, RequestError, summary
+from trainer.spec.events import EventWriter, runner_folder
 
 PASSING_STATUSES = (408, 429, *range(500, 600))
 
@@ -37,6 +43,12 @@ _STATUS_IN_TEXT = re.compile(r"\[http_response_code='([45]\d\d)'\]")
 _PASSING_TEXT = re.compile(
     r"\[curl_code=|All \d+ retry attempts failed|Retry policy exhausted|\b(UNAVAILABLE|DEADLINE_EXCEEDED)\b"
 )
+
+T = TypeVar("T")
+# The least wait that a fault asks for, in seconds, or None if trying again cannot help.
+PauseFor = Callable[[Exception], float | None]
+RETRY_SECONDS = 900
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 def is_passing(fault: BaseException | int) -> bool:
@@ -91,3 +103,53 @@ def causes(fault: BaseException) -> Iterator[BaseException]:
             *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
         )
         waiting += [cause for cause in earlier if isinstance(cause, BaseException)]
+
+
+_log = logging.getLogger(__name__)
+_jitter = random.Random()  # The global one is seeded for transforms.
+
+
+def pause_if_passing(fault: Exception) -> float | None:
+    return 0 if is_passing(fault) else None
+
+
+def with_retries(
+    action: Callable[[], T],
+    subject: str,
+    pause_for: PauseFor = pause_if_passing,
+    *,
+    seconds: float | None = None,
+) -> T:
+    """Raises the last fault once it is final, or once `seconds` have gone by (default: 15 minutes)."""
+    backoff = Backoff(subject, pause_for, seconds)
+    while True:
+        try:
+            return action()
+        except Exception as fault:
+            if (pause := backoff.pause_after(fault)) is None:
+                raise
+        time.sleep(pause)
+
+
+class Backoff:
+    """The pauses between the tries of one call."""
+
+    def __init__(
+        self, subject: str, pause_for: PauseFor = pause_if_passing, seconds: float | None = None
+    ) -> None:
+        self._subject, self._pause_for, self._backoff = subject, pause_for, _FIRST_PAUSE
+        self._deadline = time.monotonic() + (RETRY_SECONDS if seconds is None else seconds)
+
+    def pause_after(self, fault: Exception) -> float | None:
+        """How long to wait before the next try, or None to give up."""
+        asked = self._pause_for(fault)
+        if asked is None or time.monotonic() + asked > self._deadline:
+            return None
+        # Jitter, or all hosts of a pod would come back at the same moment.
+        pause = asked + self._backoff * _jitter.uniform(0.5, 1)
+        self._backoff = min(2 * self._backoff, _LONGEST_PAUSE)
+        _log.warning("%s: %s; trying again in %.1f s", self._subject, summary(fault).rstrip("."), pause)
+        if folder := runner_folder():  # The runner would otherwise take a long pause for a hang.
+            with contextlib.suppress(OSError):
+                EventWriter(folder / "events.jsonl").emit("retry", seconds=pause, reason=summary(fault))
+        return pause

@@ -16,9 +16,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trainer.checkpoints.checkpoint import Saved
-from trainer.spec.errors import DIVERGED, WorkError
-from trainer.spec.recipe.data import weight_changes
+from trainer.spec.errors import WorkError
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.source import weight_changes
 
 MAX_BLOWN_UP_STEPS = 500  # in a row. What ends sooner is a passing spike, unless the run ends first.
 _WINDOW = 16  # steps, whose median is the level
@@ -143,7 +143,9 @@ class LossWatch:
                 f"To go on from it at a lower rate: podctl {command} {option}"
             )
         others = "A longer warm-up or train.skip_spikes may also help."
-        return kind(f"{DIVERGED} at step {step}: {what}.", hint=f"{hint}\n{others}")
+        error = kind(f"Training diverged at step {step}: {what}.", hint=f"{hint}\n{others}")
+        error.has_diverged = True
+        return error
 
     def _go_on_from(self, saved: Saved, recipe: Recipe, own_steps: list[int]) -> None:
         if saved.losses is None and saved.spikes and not saved.recipe.train.loss:

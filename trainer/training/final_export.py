@@ -9,12 +9,13 @@ from typing import Any
 
 from trainer.data.sources.storage import Storage
 from trainer.runtime.cluster import Cluster
+from trainer.spec import operations
 from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.faults import with_retries
 from trainer.spec.recipe.hf_config import CONFIG
 from trainer.spec.recipe.loader import read_model
 from trainer.spec.recipe.origins import origin_of_run
 from trainer.spec.recipe.schema import Recipe
-from trainer.spec.retrying import with_retries
 from trainer.spec.storage.record_folder import EXPORT, EXPORTED
 from trainer.spec.storage.store import open_store
 from trainer.training.report import Reporter
@@ -70,7 +71,10 @@ class _Export:
         if with_retries(lambda: _is_done(run_folder, step, out), out):
             return
         model = read_model(origin_of_run(f"{run_folder}/{step}", recipe.to_settings()), "export")
-        request = {"tool": "export", "model": model.model_dump(mode="json"), "out": out, "variables": {}}
+        settings, size = model.model_dump(mode="json"), _SHARD_BYTES
+        request = operations.request(
+            operations.export_model, model=settings, out=out, dtype=None, shard_bytes=size, base_text=None
+        )
         self._answers = tempfile.TemporaryFile("w+")  # noqa: SIM115 (read once the child has ended)
         self._child = subprocess.Popen(
             [sys.executable, "-m", "trainer.operations", *filter(None, [staged_root])],
@@ -81,7 +85,7 @@ class _Export:
         )
         assert self._child.stdin is not None
         with self._child.stdin as pipe:
-            print(json.dumps(request | {"dtype": None, "shard_bytes": _SHARD_BYTES}), file=pipe)
+            pipe.write(request.encode({}))
 
     def wait(self) -> dict[str, Any] | None:
         """For a moment. Returns its last message once it has ended."""

@@ -10,7 +10,7 @@ import numpy as np
 from trainer.data.stream.batch import HostBatch
 from trainer.data.stream.held_out import LaneRows, TextFacts, batches_from, facts_of, held_out_rows
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.tokenization.text_bytes import TextBytes
+from trainer.data.tokenization.tokenizer import TextBytes
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import source_names

@@ -9,9 +9,9 @@ from trainer.data.sources.catalog import Catalog, build_catalog
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import Positions
 from trainer.data.stream.branching import MixChange, branch_catalog
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import Positions
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import UserError, summary

@@ -14,7 +14,7 @@ from trainer.data.stream.batch import HostBatch
 from trainer.data.stream.padding import PaddingWatch, padding_by_cause
 from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
-from trainer.runtime.out_of_memory import first_line, is_out_of_device_memory
+from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.spec.errors import FinalError, first_few
 from trainer.spec.recipe.tasks import OWN_METRIC
 from trainer.tasks.common.objective import Batch, means

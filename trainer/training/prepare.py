@@ -14,10 +14,9 @@ from trainer.checkpoints.integrity import State
 from trainer.checkpoints.own_code import CodeDigests, digests_of, edits
 from trainer.checkpoints.step_folders import list_step_folders
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.batch import HostBatch, lane_totals
+from trainer.data.stream.batch import HostBatch, Positions, lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import Positions
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.kernels.fallback import Fallback
 from trainer.kernels.self_check import check_errors, errors_at

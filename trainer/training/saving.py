@@ -10,7 +10,7 @@ from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import FinalError, UserError, WorkError
 from trainer.spec.events import Event
-from trainer.spec.retrying import with_retries
+from trainer.spec.faults import with_retries
 from trainer.spec.storage.pins import Pin
 from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossWatch
 from trainer.training.prepare import Prepared

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from trainer.checkpoints.checkpoint import Saved
 from trainer.data.check.length import Length, measure_length
+from trainer.data.stream.batch import Positions
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import Positions
 from trainer.runtime.cluster import Cluster
 from trainer.spec.recipe.resuming import changes_schedule
 from trainer.spec.recipe.schema import Recipe

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.spec.errors import UserError, WorkError
-from trainer.spec.retrying import with_retries
+from trainer.spec.faults import with_retries
 from trainer.spec.storage.claim import claim_for, is_free_for, owner_of
 from trainer.spec.storage.record_folder import RECORD, rescue_places, rescued_files
 from trainer.spec.storage.store import Store, open_store

@@ -56,11 +56,10 @@ def _of_published(opened: InferenceModel) -> WeightStream:
 
 
 def _of_old_checkpoint(opened: InferenceModel, saved: Saved) -> WeightStream:
-    """Before version 6 a checksum covers the whole model, which is therefore loaded whole."""
+    """The chunks of version 3 span all layers, so the model is loaded whole."""
+    # The null keeps the digest of an unfinished export as it was.
     weights = flatten_dict(opened.load())
-    return WeightStream(
-        lambda path: _unstacked(path, np.asarray(weights[path])), [saved.state_sum, saved.data.lanes]
-    )
+    return WeightStream(lambda path: _unstacked(path, np.asarray(weights[path])), [None, saved.data.lanes])
 
 
 def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:

@@ -11,12 +11,10 @@ from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.pod import GcpPod, R
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import GcpSettings, Order, mark_deleted
-from podctl.pods.kind import Closed, Deletion, NotFound, PodKind
-from podctl.pods.pod import Pod
-from podctl.pods.recovery import PodRecovery, RecoveryRequest
+from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, PodRecovery, RecoveryRequest
+from podctl.pods.pod import Pod, PodSummary
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import stored_kind, suggest_pod
-from podctl.pods.summary import PodSummary
 from trainer.spec.errors import UserError
 
 P = TypeVar("P", bound=GcpPod[Any, Any])

@@ -20,11 +20,10 @@ from podctl.pods.gcp.api import UNKNOWN, GcpApi, pauses, polls
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import GcpSettings, Order
 from podctl.pods.host_names import Host
-from podctl.pods.pod import DeletionRight, Pod, PodPreempted, not_in_cloud
+from podctl.pods.pod import DeletionRight, Pod, PodPreempted, PodSummary, not_in_cloud
 from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import check_pod_name
 from podctl.pods.ssh_config import resolve_hosts
-from podctl.pods.summary import PodSummary
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, UserError, WorkError

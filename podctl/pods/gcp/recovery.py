@@ -17,8 +17,8 @@ from podctl.pods.gcp.kind import P, ReportState
 from podctl.pods.gcp.pod import READY, WAITING, Resources
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import mark_deleted
+from podctl.pods.kind import PodRecovery, RecoveryRequest, Report
 from podctl.pods.pod import Pod
-from podctl.pods.recovery import PodRecovery, RecoveryRequest, Report
 from podctl.pods.reference import PodRef
 from podctl.stored import Stored
 from trainer.spec.errors import RequestError, WorkError

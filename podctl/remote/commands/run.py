@@ -10,6 +10,7 @@ and its `close` skips a connection that is half open.
 import contextlib
 import os
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,13 +21,51 @@ import paramiko
 
 from podctl.pods.workers import Worker
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
-from podctl.remote.commands.shared_input import SharedInput
 from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceWatch, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import print_marker
 from podctl.remote.ssh.sockets import LINK_FAULTS
 from podctl.remote.ssh.ssh_agent import forward_agent
 from trainer.spec.errors import UserError, WorkError
+
+_CHUNK_BYTES = 32 << 10
+
+
+class SharedInput:
+    """Kept on disk, so that a slow worker costs no memory and holds up no other. Read only on demand."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the command)
+        self._reading = threading.Lock()
+        self._size, self._has_ended = 0, False
+
+    def chunks(self) -> Iterator[bytes]:
+        offset = 0
+        while offset < self._size or self._grow_past(offset):
+            chunk = os.pread(self._copy.fileno(), min(_CHUNK_BYTES, self._size - offset), offset)
+            offset += len(chunk)
+            yield chunk
+
+    def _grow_past(self, offset: int) -> bool:
+        # Whoever holds the lock may be waiting for the user, after others have already read on.
+        while offset == self._size and not self._has_ended:
+            if self._reading.acquire(timeout=0.05):
+                try:
+                    if offset == self._size and not self._has_ended:
+                        self._read()
+                finally:
+                    self._reading.release()
+        return offset < self._size
+
+    def _read(self) -> None:
+        data = memoryview(os.read(self._descriptor, 8 * _CHUNK_BYTES))
+        self._has_ended = not data
+        while data:
+            written = self._copy.write(data)
+            self._size += written
+            data = data[written:]
+
 
 _SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
 # What all workers together may have in flight, and so the most that a stalled reader costs in memory.

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from podctl.pods.pod import Pod
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
-from podctl.remote.doctor.findings import Finding, Level, exec_line, grouped
-from podctl.remote.doctor.tpu_findings import tpu_findings
+from podctl.remote.doctor.findings import Finding, Level, exec_line, grouped, tpu_findings
 from podctl.remote.ranges import group_workers, name_workers
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import HealthFacts, TpuHolder

@@ -54,8 +54,7 @@ def execute(
     if link:
         _Execution(link, workers, listener).follow(ours)
     else:
-        from podctl.remote.commands.run import run_on
-        from podctl.remote.commands.shared_input import SharedInput
+        from podctl.remote.commands.run import SharedInput, run_on
 
         run_on(workers, line, listener, SharedInput(0) if has_input else None, timeout)
 

@@ -18,8 +18,7 @@ from typing import Any
 from podctl.pods.workers import Worker
 from podctl.remote.agents.client import DirectAgent
 from podctl.remote.commands.endings import Ending
-from podctl.remote.commands.run import Connections, run_on
-from podctl.remote.commands.shared_input import SharedInput
+from podctl.remote.commands.run import Connections, SharedInput, run_on
 from podctl.remote.keeper.client import DONE, ENDED, OUTPUT, READY
 from podctl.remote.ssh.proxies import CallerProxies, StartProxy
 from trainer.spec.errors import UserError

@@ -1,18 +1,20 @@
 """The two jobs: the bundled trainer on a recipe, and the user's own program. Only this tells them apart."""
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from podctl.remote.worker.protocol.state import RunnerState
-from podctl.runs.jobs.events import UserEventFormat
-from podctl.runs.jobs.job import Job, NewJob, UnpackBundle
-from podctl.runs.jobs.trainer import TrainerJob
+from podctl.remote.worker.protocol.verdict import Outcome
+from podctl.runs.jobs.job import DEFAULT_RESTARTS, Job, NewJob, UnpackBundle
 from podctl.runs.records.record import Attempt, Run, UserProgram
-from podctl.runs.records.runner_state import States
+from podctl.runs.records.runner_state import States, newest_event, oldest_runner
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError
+from trainer.spec.recipe.tasks import shown_metrics
 
 if TYPE_CHECKING:
     from podctl.runs.jobs.launch import Launch, LaunchContext
@@ -53,7 +55,7 @@ class ProgramJob(Job):
     """The user's own program: `launch -- CMD`."""
 
     default_restarts = 0  # A program that was not written to be run twice must not be, unasked.
-    events, has_dashboard = UserEventFormat(), False
+    has_dashboard = False
 
     def __init__(self, program: UserProgram) -> None:
         self._program = program
@@ -89,3 +91,102 @@ class ProgramJob(Job):
         self, attempt: Attempt, states: States, earlier: Snapshot, *, goodput: float | None
     ) -> dict[str, Any]:
         return {"steps": 0}
+
+
+class TrainerJob(Job):
+    default_restarts, has_dashboard = DEFAULT_RESTARTS, True
+
+    def check_heartbeat(self) -> None:
+        raise RequestError("--heartbeat is for your own program.", hint="The trainer has --hang-timeout.")
+
+    def check_overrides(self, run: Run, overrides: Sequence[str]) -> None:
+        from podctl.runs.jobs.stored_inputs import stored_draft
+        from trainer.spec.recipe.resuming import check_resumable
+
+        check_resumable(stored_draft(run).resolve().recipe, stored_draft(run, overrides).resolve().recipe)
+
+    def resume(self, context: "LaunchContext", last: Snapshot, unpack: UnpackBundle) -> "Launch":
+        from podctl.runs.jobs.trainer_launch import resume_trainer
+
+        return resume_trainer(context, last, unpack)
+
+    def has_begun(self, state: RunnerState) -> bool:
+        return "step" in state.get("latest", {})
+
+    def figures(
+        self, attempt: Attempt, states: States, earlier: Snapshot, *, goodput: float | None
+    ) -> dict[str, Any]:
+        step, state = newest_event(states, "step"), oldest_runner(states)
+        steps = _length(attempt, states)
+        task_metrics = earlier.task_metrics | _task_metrics(step, newest_event(states, "held_out"))
+        figures = {"steps": steps, "goodput": goodput, "task_metrics": task_metrics}
+        figures["skipped_steps"] = step.get("skipped_steps", 0) if step else earlier.skipped_steps
+        if (pace := state.get("pace")) and step:
+            figures["eta_seconds"] = pace * (steps - step["step"])
+        if attempt.accelerator and step and "vocab_size" in (start := newest_event(states, "start")):
+            ideal = _seconds_at_peak(
+                json.dumps(attempt.settings),
+                start["vocab_size"],
+                start.get("layer_parameters"),
+                attempt.accelerator,
+                attempt.slices,
+            )
+            figures["mfu"] = ideal / (state.get("step_seconds") or step["step_seconds"])
+        return figures
+
+    def input_wait_seconds(self, step: Mapping[str, Any]) -> float | None:
+        return step.get("input_wait_seconds")
+
+    def lost_by_stop(self, snapshot: Snapshot) -> str | None:
+        is_unsaved = snapshot.step > (snapshot.checkpoint_step or 0)
+        return f"It was ended before it could save step {snapshot.step}." if is_unsaved else None
+
+    def exit_status(self, culprit: Outcome) -> int:
+        """A request that the trainer refused is a wrong request of the user's."""
+        return RequestError.exit_status if culprit.get("exit_code") == RequestError.exit_status else 1
+
+
+def check_overrides_have_effect(runs: Sequence[Run], overrides: Sequence[str]) -> None:
+    """For a resume. Of several runs, it is enough that a key matters to one."""
+    if not overrides or any(run.latest.program for run in runs):
+        return
+    from podctl.runs.jobs.stored_inputs import stored_draft
+    from trainer.spec.recipe.effect import check_effect
+
+    check_effect([stored_draft(run, overrides) for run in runs])
+
+
+def _length(attempt: Attempt, states: States) -> int:
+    """The trainer tells at its start where the data ends. That may be an estimate, which the run corrects."""
+    if finished := newest_event(states, "finished"):
+        return int(finished["step"])
+    asked = attempt.settings["train"]["steps"]
+    expected = newest_event(states, "start").get("steps", asked)
+    return int(min(max(expected, newest_event(states, "step").get("step", 0)), asked))
+
+
+def _task_metrics(step: dict[str, Any], held_out: dict[str, Any]) -> dict[str, float]:
+    events = {"": step, "held_out_": held_out}
+    return {
+        prefix + name: event[name]
+        for prefix, event in events.items()
+        for name in shown_metrics(event)
+        if event[name] is not None
+    }
+
+
+@functools.cache
+def _seconds_at_peak(
+    settings: str, vocab_size: int, layer_parameters: int | None, accelerator: str, slices: int
+) -> float:
+    from trainer.spec.accelerators import parse_accelerator
+    from trainer.spec.estimates.costs import model_flops
+    from trainer.spec.estimates.workload import OwnSizes, Workload
+    from trainer.spec.recipe.loader import stored_recipe
+
+    recipe = stored_recipe(json.loads(settings), "the run's recipe").resolve().recipe
+    work = Workload(recipe, vocab_size, parse_accelerator(accelerator), slices)
+    if layer_parameters:
+        norms = work.weights.norms
+        work = replace(work, own=OwnSizes.of_layer(work.weights, layer_parameters - norms, norms))
+    return model_flops(work) / (work.accelerator.peak_flops * slices)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.remote.worker.protocol.verdict import Outcome
-from podctl.runs.jobs.events import EventFormat
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States
 from podctl.runs.records.snapshot import Snapshot
@@ -23,7 +22,6 @@ UnpackBundle = Callable[[], Path | None]  # the last attempt's, from the run's f
 
 class Job(abc.ABC):
     default_restarts: int
-    events: EventFormat
     has_dashboard: bool  # Otherwise there is only its output to follow.
 
     def check_heartbeat(self) -> None:  # noqa: B027

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from podctl.deploy.deployment import Deployed
 from podctl.deploy.environment import Facts
 from podctl.deploy.progress import Progress
-from podctl.deploy.stage import Deployed
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Bundle
@@ -73,19 +73,19 @@ class WorkerCommand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StagedJob:
+class DeployedJob:
     commands: Mapping[int, WorkerCommand]
     recorded: Mapping[str, Any]  # the fields of the `Attempt` that say what it runs
     undo: Callable[[], None] = lambda: None  # if it is then not started
     bundle: Bundle | None = None  # The user's files in it are kept with the run's record.
     storage_to_remember: str | None = None  # It becomes the pod's storage once the run has started.
-    tools: Mapping[int, Deployed] | None = None  # where each worker has `trainer.uploader`, if it has
+    uploaders: Mapping[int, Deployed] | None = None  # where each worker has `trainer.uploader`, if it has
 
 
 class Launch(Protocol):
     def check(self, fleet: Fleet, facts: Facts) -> None:
         """Before the pod is reserved. Changes nothing."""
 
-    def stage(
+    def deploy(
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
-    ) -> StagedJob: ...
+    ) -> DeployedJob: ...

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from podctl.deploy.bundle import MAX_SENT_BYTES, MAX_SENT_FILES
-from podctl.deploy.launched_files import STAGED_ROOT
+from podctl.deploy.launched_files import USER_FILES
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.transfer.copying import list_folder, list_sent
 from podctl.remote.transfer.ignore import Ignored
@@ -36,7 +36,7 @@ def code_as_it_is(program: UserProgram, say: Callable[[str], None]) -> ProgramCo
 
 def code_as_launched(run: Run, program: UserProgram, unpacked: Path) -> ProgramCode:
     """From the run's stored bundle, whatever has since happened to this machine's files."""
-    root = unpacked.resolve() / STAGED_ROOT
+    root = unpacked.resolve() / USER_FILES
 
     def inside(path: Path) -> Path:
         """A bundle may come from a bucket, and must not lead to this machine's own files."""
@@ -80,7 +80,7 @@ def _read(program: UserProgram, root: str, entries: list[tree.Entry], dotenv: di
     requirements = None
     if program.requirements:
         requirements = read_requirements(Path(f"{root}{program.requirements}"), code)
-    stored = [each._replace(path=f"{STAGED_ROOT}{program.code}/{each.path}") for each in entries]
+    stored = [each._replace(path=f"{USER_FILES}{program.code}/{each.path}") for each in entries]
     if requirements:
         pinned = (code or requirements.path.parent) / PYTHON_VERSION
         # A lock that git ignores is not used.
@@ -89,16 +89,14 @@ def _read(program: UserProgram, root: str, entries: list[tree.Entry], dotenv: di
             for path in (*requirements.files.values(), *filter(Path.is_file, [pinned]))
             if not (code and path == code / "uv.lock")
         ]
-        stored += (
-            tree.file_entry(STAGED_ROOT + str(path).removeprefix(root), path.stat()) for path in needed
-        )
+        stored += (tree.file_entry(USER_FILES + str(path).removeprefix(root), path.stat()) for path in needed)
     secret = [tree.file_entry(name, os.stat(path)) for name, path in dotenv.items()]
     sent = Bundle(_as_tree([*entries, *secret]), lambda name: dotenv.get(name, f"{code}/{name}"))
     return ProgramCode(
         folder=code,
         sent=sent if code else None,
         requirements=requirements,
-        stored=Bundle(_as_tree(stored), lambda name: root + name.removeprefix(STAGED_ROOT))
+        stored=Bundle(_as_tree(stored), lambda name: root + name.removeprefix(USER_FILES))
         if code or requirements
         else None,
         dotenv_files=list(dotenv),

@@ -5,10 +5,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from podctl.deploy.deployment import Deployed, deploy_uploader, prepare_workers, uploader_command
 from podctl.deploy.environment import Facts, slice_variables
 from podctl.deploy.reservation import check_tpus
-from podctl.deploy.stage import Deployed, prepare_workers
-from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.bundle import Delivery, send_bundle
@@ -16,7 +15,7 @@ from podctl.remote.worker.files.outputs import PROGRAM
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.orders import Command, UserCommand
 from podctl.runs.jobs.job import UnpackBundle
-from podctl.runs.jobs.launch import Launch, LaunchContext, StagedJob, WorkerCommand, uploader_flags
+from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, WorkerCommand, uploader_flags
 from podctl.runs.jobs.program_code import (
     ProgramCode,
     code_as_it_is,
@@ -116,9 +115,9 @@ class _ProgramLaunch:
         self._program.storage = self._choose_storage(fleet)
         check_outlives_pod(self._context, fleet, self._program.storage)
 
-    def stage(
+    def deploy(
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
-    ) -> StagedJob:
+    ) -> DeployedJob:
         has_tpus = self._options.platform in (None, "tpu") and any(
             each["tpu_chips"] for each in facts.values()
         )
@@ -126,7 +125,7 @@ class _ProgramLaunch:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
         storage, uploaders = self._program.storage, None
         if storage:
-            uploaders = stage_uploader(fleet, facts, self._progress)
+            uploaders = deploy_uploader(fleet, facts, self._progress)
             self._check_folder(fleet, uploaders[0], storage)
         code, install = self._code, None
         if code.requirements or self._program.with_trainer:
@@ -171,12 +170,12 @@ class _ProgramLaunch:
         prepared = prepare_workers(fleet, self._progress, prepare)
         self._report_code([delivery for _, delivery in prepared.values()])
         stored = self._code.stored
-        return StagedJob(
+        return DeployedJob(
             {index: command for index, (command, _) in prepared.items()},
             {"settings": {}, "program": self._program, "bundle": stored and stored.name},
             bundle=stored,
             storage_to_remember=self._given_storage,
-            tools=uploaders,
+            uploaders=uploaders,
         )
 
     def _choose_storage(self, fleet: Fleet) -> str | None:
@@ -195,7 +194,7 @@ class _ProgramLaunch:
         if self._options.policy["on_finish"] == "delete":
             check_storage(fleet, storage, None)
         place = f"{storage}/{self._run.name}"
-        command = uploader_command(uploader, "program_folder", place, self._run.id)
+        command = uploader_command(uploader, "rescue", "is-free", place, self._run.id)
         if not json.loads(
             fleet.call_on([0], calls.output_of, command=command, variables={}).require_all()[0]
         ):

@@ -15,9 +15,8 @@ from podctl.remote.transfer.copying import pull
 from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import LaunchContext
 from podctl.runs.records.bundles import unpack_bundle
-from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
-from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.run_folder import RunFolder, run_at
 from trainer.spec.errors import WorkError, first_few
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe, stored_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX

@@ -5,14 +5,14 @@ import math
 import weakref
 from collections.abc import Mapping
 
+from podctl.deploy.deployment import Deployed
 from podctl.deploy.launched_files import Input, LaunchedFiles
-from podctl.deploy.stage import Deployed
 from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from podctl.pods.gcp.buckets import open_bucket
 from podctl.remote.agents.fleet import Fleet
 from podctl.runs.jobs.stored_inputs import stored_draft
-from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
+from podctl.runs.records.run_folder import run_at
 from trainer.spec import operations
 from trainer.spec.accelerators import Accelerator
 from trainer.spec.errors import RequestError, UserError

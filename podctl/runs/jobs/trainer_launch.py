@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 
 from podctl.deploy.bundle import build_bundle
+from podctl.deploy.deployment import Deployed, deploy, uploader_command
 from podctl.deploy.environment import (
     Facts,
     choose_environment,
@@ -16,18 +17,16 @@ from podctl.deploy.environment import (
 from podctl.deploy.hardware import Hardware, choose_hardware, sections_for
 from podctl.deploy.launched_files import inputs_of
 from podctl.deploy.reservation import check_tpus
-from podctl.deploy.stage import Deployed, deploy
 from podctl.deploy.tuning import tuned_variables
-from podctl.deploy.uploader import uploader_command
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol.orders import Command
 from podctl.runs.jobs import stored_inputs
 from podctl.runs.jobs.job import UnpackBundle
-from podctl.runs.jobs.launch import Launch, LaunchContext, StagedJob, WorkerCommand, uploader_flags
-from podctl.runs.jobs.pinning import awaited_run, newest_step, pin_checkpoints, withdraw_pins
+from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, WorkerCommand, uploader_flags
+from podctl.runs.jobs.start_checkpoints import awaited_run, newest_step, pin_checkpoints, withdraw_pins
 from podctl.runs.jobs.storage import check_outlives_pod, check_storage, choose_storage, claim_export_folder
 from podctl.runs.jobs.trainer_checks import check_buckets, check_memory, check_on_worker, due_checks
-from podctl.runs.records.places import final_weights_places
+from podctl.runs.records.run_folder import final_weights_places
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError, counted, no_checkpoint_error
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
@@ -98,9 +97,9 @@ class TrainerLaunch:
         with_weights = self.resume != "always" and not parent
         self._bundle = build_bundle(resolved.files, fleet, with_weights=with_weights, launched=self._launched)
 
-    def stage(
+    def deploy(
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
-    ) -> StagedJob:
+    ) -> DeployedJob:
         hardware, run = self._hardware, self.run
         user_variables = {**forwarded_variables(self.pod), **variables}
         parse_sizes(
@@ -147,7 +146,7 @@ class TrainerLaunch:
         accelerator = hardware.accelerator and hardware.accelerator.name
         recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": self._bundle.name}
         remembered = storage if is_to_remember else None
-        return StagedJob(
+        return DeployedJob(
             commands, {"settings": settings, **recorded}, undo, self._bundle, remembered, deployed
         )
 

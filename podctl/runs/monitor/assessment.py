@@ -11,8 +11,7 @@ from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.job import Job
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States, newest_event, oldest_runner
-from podctl.runs.records.scores import scores_in
-from podctl.runs.records.snapshot import Snapshot, WorkerStatus
+from podctl.runs.records.snapshot import Snapshot, WorkerStatus, scores_in
 
 Reports = Mapping[int, RunnerReport]
 

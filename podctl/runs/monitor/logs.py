@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from podctl.pods.pod import Pod
 from podctl.remote.worker.runner.jobs import STACKS_HEADING
 from podctl.remote.worker.runner.log import PREFIX
-from podctl.runs.records.copies import LOG, copy_of
-from podctl.runs.records.record import Attempt, Run, latest_run_on
+from podctl.runs.records.record import LOG, Attempt, Run, copy_of, latest_run_on
 from trainer.spec.errors import RequestError
 
 LONGEST_LINE = _READ_BYTES = 1 << 20

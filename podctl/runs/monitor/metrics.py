@@ -15,11 +15,10 @@ import pydantic_core
 from podctl.notices import notify
 from podctl.remote.worker.runner.events import METRIC_EVENTS, bounded_lines, decode_json, parse_event
 from podctl.runs.monitor.observer import RunObserver
-from podctl.runs.records.copies import EVENTS, copy_path
-from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.record import EVENTS, Attempt, Run, copy_path
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import Snapshot
-from trainer.spec.events import VERSION, Event, encode, newer_events_error
+from trainer.spec.events import VERSION, Event, check_event_version, encode
 from trainer.spec.metrics import evaluation_metrics
 
 _NOT_METRICS = ("version", "event")
@@ -36,12 +35,11 @@ class _Source(NamedTuple):
 
     def parse(self, line: bytes) -> Event | None:
         event = parse_event(line, is_trainer=self.is_trainer, decode=_decode_quickly)
-        if not (event and self.is_trainer):
-            return event
-        if type(event.get("version")) is not int:
-            return None
-        if event["version"] > VERSION:
-            raise newer_events_error()
+        if event and self.is_trainer and event.get("version") != VERSION:
+            try:
+                check_event_version(event)
+            except ValueError:
+                return None
         return event
 
 

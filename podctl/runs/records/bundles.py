@@ -25,7 +25,7 @@ BUNDLES = "bundles"
 
 def keep_bundle(run: Run, bundle: "Bundle") -> None:
     """Runs with equal bundles, such as the trials of a sweep, share one file on the disk."""
-    from podctl.deploy.launched_files import STAGED_ROOT  # `status` does without the recipe's schema.
+    from podctl.deploy.launched_files import USER_FILES  # `status` does without the recipe's schema.
 
     path = _path_of(run, bundle.name)
     path.parent.mkdir(exist_ok=True)
@@ -36,7 +36,7 @@ def keep_bundle(run: Run, bundle: "Bundle") -> None:
     if path.exists():
         return
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as draft:
-        archives.pack(bundle.files_below(STAGED_ROOT), draft, compress=False)
+        archives.pack(bundle.files_below(USER_FILES), draft, compress=False)
         draft.flush()
         bundle.check_unchanged()
         os.link(draft.name, path)

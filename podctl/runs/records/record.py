@@ -1,6 +1,7 @@
-"""What the control node keeps about each run. See `docs/formats.md`."""
+"""What the control node keeps about each run, with its copies of logs and events. See `docs/formats.md`."""
 
 import contextlib
+import json
 import secrets
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PrivateAttr
 from podctl.home import NAME_PATTERN, DamagedFile, home
 from podctl.notices import notify
 from podctl.pods.reference import PodRef
+from podctl.remote.worker.files.rotating import RotatingFile
 from podctl.remote.worker.system import disk
 from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError, suggest
@@ -19,6 +21,8 @@ from trainer.spec.errors import RequestError, UserError, suggest
 COPY = "run.copy.json"
 NAME_IN_KEY = 50  # A run's key starts with this many characters of its name.
 IMPORTED, RANK = "imported", "rank"  # in an attempt's folder
+LOG, EVENTS = "log", "events.jsonl"
+ARCHIVED = "archived"
 
 
 class UserProgram(BaseModel):
@@ -282,3 +286,28 @@ def default_run_name(recipe: Path, is_being_launched: Callable[[str], bool]) -> 
     stem = "-".join(NAME_PATTERN.findall(recipe.stem))[:40] or "run"
     name = f"{stem}-{time.strftime('%y%m%d-%H%M%S')}"
     return f"{name}-{secrets.token_hex(2)}" if _folder(name).exists() or is_being_launched(name) else name
+
+
+def copy_path(run: Run, attempt: Attempt, worker: int, name: str) -> Path:
+    return run.local_folder(attempt) / f"worker-{worker}.{name}"
+
+
+def copy_of(run: Run, attempt: Attempt, worker: int, name: str) -> RotatingFile:
+    return RotatingFile.named(copy_path(run, attempt, worker, name))
+
+
+def is_archived(folder: Path) -> bool:
+    """Whether an attempt's copies are complete. The mark notes their sizes, by which damage shows."""
+    try:
+        content = (folder / ARCHIVED).read_bytes()
+    except FileNotFoundError:
+        return False
+    with contextlib.suppress(ValueError, AttributeError):  # An earlier release left it empty.
+        for name, size in json.loads(content).items():
+            path = folder / name
+            if name.startswith("worker-") and not (path.is_file() and path.stat().st_size == size):
+                notify(
+                    f"{path} is damaged: it had {size} bytes. Remove it and {folder / ARCHIVED}, "
+                    "and it is copied again if the pod or the run's folder still has it."
+                )
+    return True

@@ -1,8 +1,11 @@
-"""Decide what of a run's variables and command line may be stored, on this machine and in its storage."""
+"""Settle a run's `--env` variables, and decide which of them and of its command line may be stored."""
 
+import os
 import re
+from collections.abc import Mapping, Sequence
 
 from podctl.runs.records.record import Attempt, UserProgram
+from trainer.spec.errors import RequestError
 
 _SECRET_WORD = r"KEY|TOKEN(?!IZER|S)|SECRET|PASS|PWD|(?<![A-Z])PAT(?![A-Z])|CREDENTIAL|AUTH|PRIVATE|WEBHOOK"
 _SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
@@ -28,6 +31,7 @@ _HARMLESS_NAME = re.compile(
     """,
     re.VERBOSE,
 )
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -51,3 +55,32 @@ def without_secrets(attempt: Attempt) -> Attempt:
     if program and _may_hold_secret(program):
         program = program.model_copy(update={"command": [], "setup": None})
     return attempt.model_copy(update={"variables": variables, "program": program})
+
+
+def settle_variables(
+    given: Sequence[str], earlier: Mapping[str, str | None]
+) -> tuple[dict[str, str], dict[str, str | None]]:
+    """What to send, and what to keep for a resume. There None means: take it from the environment again."""
+    kept, sent = dict(earlier), {}
+    # As `plan` does. They are kept, so that a resume from another shell compiles the same step.
+    if flags := os.environ.get("LIBTPU_INIT_ARGS"):
+        kept.setdefault("LIBTPU_INIT_ARGS", flags)
+    for text in given:
+        name, is_literal, value = text.partition("=")
+        if not _NAME.fullmatch(name):
+            raise RequestError(
+                "--env takes NAME=VALUE, or a NAME of your own environment.",
+                hint="A name is letters, digits and '_', and does not start with a digit.",
+            )
+        kept[name] = value if is_literal and not looks_secret(name, value) else None
+        if is_literal:
+            sent[name] = value
+    for name, stored in kept.items():
+        if name not in sent:
+            if stored is None and name not in os.environ:
+                raise RequestError(
+                    f"The run takes {name} from your environment, where it is not set.",
+                    hint=f"Export it, or pass --env {name}=VALUE.",
+                )
+            sent[name] = os.environ[name] if stored is None else stored
+    return sent, kept

@@ -1,21 +1,58 @@
-"""A run's state at one moment."""
+"""A run's state at one moment, with its benchmark scores."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, GetPydanticSchema
 
 from podctl.remote.worker.protocol.state import Restart
 from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import for_pydantic
-from podctl.runs.records.scores import Score
 from podctl.stored import Stored
+from trainer.spec.recipe.evaluation import metrics_in
+
+FINAL, LAST_SEEN = "final.json", "seen.json"  # in an attempt's folder
+ENDED = ("stopped", "succeeded", "failed", "preempted")
+_AS_WORKERS_TYPE = GetPydanticSchema(lambda hint, handler: handler(for_pydantic(hint)))
+
+
+class Score(BaseModel):
+    """One metric of one benchmark task."""
+
+    step: int | None
+    """The training step of the weights that were scored."""
+    task: str
+    """The task's name in lm-evaluation-harness."""
+    metric: str
+    """The metric's name, such as `acc_norm`."""
+    filter: str
+    """The harness's filter that extracted the answer from generated text, or `none`."""
+    value: float | None
+    """The score. Null if it is not a finite number."""
+    stderr: float | None
+    """Its standard error. Null if the harness gives none."""
+    num_fewshot: int | None
+    """Solved examples before each question. Null if the harness gives none, as for a group."""
+    limit: int | None
+    """The maximum number of documents scored. Null means all of them."""
+    chat: bool
+    """Whether the questions went through the chat template."""
+    length: int
+    """The context length, in tokens."""
+    dtype: str
+    """The type of the activations and matrix products."""
+
+
+def scores_in(found: Mapping[str, Any]) -> Iterator[Score]:
+    """Of a `scores` event, or of what `podctl eval` found."""
+    for metric in metrics_in(found.get("results", {})):
+        shots = found["n-shot"].get(metric.task)
+        yield Score(step=found.get("step"), **metric._asdict(), num_fewshot=shots, **found["settings"])
+
 
 State = Literal[
     "queued", "starting", "running", "stalled", "recovering", "stopped", "succeeded", "failed", "preempted"
 ]
-FINAL, LAST_SEEN = "final.json", "seen.json"  # in an attempt's folder
-ENDED = ("stopped", "succeeded", "failed", "preempted")
-_AS_WORKERS_TYPE = GetPydanticSchema(lambda hint, handler: handler(for_pydantic(hint)))
 
 
 class WorkerStatus(BaseModel):

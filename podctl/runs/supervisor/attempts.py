@@ -1,34 +1,44 @@
-"""Check, stage and start attempts on one pod, over one set of connections."""
+"""Check, deploy and start attempts on one pod. Each starts on all workers or on none."""
 
 import contextlib
 import dataclasses
+import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from podctl.deploy.deployment import deploy_uploader, describe_workers, uploader_command
 from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.progress import Progress, wait_for_pod
 from podctl.deploy.reservation import reserve, wait_until_free
-from podctl.deploy.stage import describe_workers
-from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.home import NAME_PATTERN
 from podctl.pods.pod import Pod
+from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
-from podctl.remote.worker.protocol.orders import Deletion
+from podctl.remote.worker.protocol.orders import (
+    AttemptOrders,
+    Deletion,
+    Earlier,
+    Endpoint,
+    Orders,
+    TurnOrders,
+)
 from podctl.runs.jobs.job import Job
-from podctl.runs.jobs.launch import Launch, LaunchContext, Options, StagedJob
+from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, Options
 from podctl.runs.jobs.storage import outlives_pod
+from podctl.runs.records.bundles import keep_bundle
 from podctl.runs.records.record import Attempt, Policy, QueuePlace, Run
-from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.records.run_folder import portable
+from podctl.runs.records.secrets import settle_variables
+from podctl.runs.records.snapshot import Snapshot, final_snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.deletion import check_self_deletion, owed_deletion
 from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Cancelled
-from podctl.runs.supervisor.start import attempt_orders, start
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.variables import settle_variables
-from trainer.spec.errors import RequestError, counted
+from trainer.spec.errors import RequestError, WorkError, counted
+from trainer.spec.storage.record_folder import RUN, attempt_name
 
 MAX_WAITING = 128  # Each has an idle runner on every worker.
 _SECONDS_TO_STORE, _POLL_SECONDS = 45, 0.1
@@ -96,7 +106,7 @@ class Starter:
             check_self_deletion(self._pod, self.fleet)
         if not first.options.is_queued:
             reserve(self.fleet, self._pod.name, first.run.key)
-        unstarted: list[tuple[NextAttempt, StagedJob]] = []
+        unstarted: list[tuple[NextAttempt, DeployedJob]] = []
         try:
             for each in attempts:
                 with _naming_in_errors(each.context.run, is_one_of_many=len(attempts) > 1):
@@ -121,7 +131,7 @@ class Starter:
                 hint="Wait for some to start, or withdraw them with `podctl stop`.",
             )
 
-    def _stage(self, context: LaunchContext, launch: Launch) -> StagedJob:
+    def _stage(self, context: LaunchContext, launch: Launch) -> DeployedJob:
         variables, _ = _variables(context)
         # An install may need the user's variables too, but the agent must keep its own home.
         for_staging = {name: value for name, value in variables.items() if name != "HOME"}
@@ -132,12 +142,12 @@ class Starter:
         is_busy = context.options.is_queued and bool(
             self.fleet.call_on([0], calls.reserved_by).require_all()[0]
         )
-        staged = launch.stage(self.fleet, self.facts, variables, is_pod_busy=is_busy)
+        staged = launch.deploy(self.fleet, self.facts, variables, is_pod_busy=is_busy)
         if settings := staged.recorded["settings"]:
             self.places[context.run.name] = f"{settings['checkpoint']['dir']}/{context.run.name}"
         return staged
 
-    def _start(self, next_attempt: NextAttempt, staged: StagedJob, *, is_followed: bool) -> None:
+    def _start(self, next_attempt: NextAttempt, staged: DeployedJob, *, is_followed: bool) -> None:
         _, context, last, close_last, after = next_attempt
         run, options = context.run, context.options
         if options.recovery:
@@ -170,7 +180,7 @@ class Starter:
         context.progress.say(f"{news} It saves to {run.place}." if run.place else news)
 
     def _prepare_for_pods_end(
-        self, attempt: Attempt, staged: StagedJob, progress: Progress
+        self, attempt: Attempt, staged: DeployedJob, progress: Progress
     ) -> tuple[Deletion | None, dict[int, list[str]] | None]:
         """The order to delete the pod, and each worker's command for copying its outputs before the pod goes.
 
@@ -183,7 +193,7 @@ class Starter:
         storage = next((each for each in storages if outlives_pod(self.fleet, each)), None)
         if storage is None:
             return None, None
-        tools = staged.tools or stage_uploader(self.fleet, self.facts, progress)
+        tools = staged.uploaders or deploy_uploader(self.fleet, self.facts, progress)
         rescue = {index: uploader_command(each, "rescue", "save", storage) for index, each in tools.items()}
         if not deletes:
             return None, rescue
@@ -233,7 +243,7 @@ def _variables(context: LaunchContext) -> tuple[dict[str, str], dict[str, str | 
     return settle_variables(context.options.variables, run.latest.variables if run.attempts else {})
 
 
-def _describe_attempt(context: LaunchContext, staged: StagedJob, last: Snapshot | None) -> Attempt:
+def _describe_attempt(context: LaunchContext, staged: DeployedJob, last: Snapshot | None) -> Attempt:
     run, pod, options = context.run, context.pod, context.options
     attempt = Attempt(
         number=len(run.attempts) + 1,
@@ -258,3 +268,107 @@ def _describe_attempt(context: LaunchContext, staged: StagedJob, last: Snapshot 
         if not run.latest.queue:  # A wait in the queue is not the run's time.
             attempt.seconds_before = run.latest.seconds_before + attempt.started - run.latest.started
     return attempt
+
+
+def start(
+    fleet: Fleet,
+    run: Run,
+    attempt: Attempt,
+    staged: DeployedJob,
+    orders_for: Callable[[Run], AttemptOrders],
+    rescue: Mapping[int, list[str]] | None = None,
+) -> None:
+    """Each runner joins worker 0's, and none starts its command until all have.
+
+    `orders_for` is given the run once `attempt` is its latest. `rescue` has each worker's command for
+    copying its outputs to the storage.
+    """
+    endpoint = Endpoint(host=fleet.workers[0].internal_address or "", port=0)
+
+    shared: AttemptOrders
+
+    def start_runner(agent: Agent) -> Endpoint:
+        index = agent.worker.index
+        command, files = staged.commands[index]
+        orders: Orders = {
+            **shared,
+            **endpoint,
+            "worker": index,
+            "command": command,
+            "rescue": rescue[index] if rescue else None,
+        }
+        files = files | (record_files(run) if index == 0 else {})
+        return agent.call(
+            calls.start_runner, attempt=run.remote_folder(attempt, index), files=files, orders=orders
+        )
+
+    def discard_runner(agent: Agent) -> None:
+        agent.call(calls.discard_runner, attempt=run.remote_folder(attempt, agent.worker.index))
+
+    with recording.new_attempt(run, attempt):
+        if staged.bundle:
+            keep_bundle(run, staged.bundle)
+        shared = orders_for(run)
+        try:
+            endpoint = fleet.each(start_runner, only=[0]).require_all()[0]
+            fleet.each(start_runner, only=range(1, attempt.workers)).require_all()
+        except BaseException as error:
+            fleet.each(discard_runner)
+            if isinstance(error, WorkError):
+                raise WorkError(
+                    f"{error.message}\nThe run was started on no worker.", hint=error.hint
+                ) from None
+            raise
+
+
+def attempt_orders(
+    run: Run,
+    hooks: Hooks,
+    metadata_server: str | None,
+    deletion: Deletion | None,
+    after: Sequence[Run] = (),
+    *,
+    is_followed: bool = False,
+) -> AttemptOrders:
+    """For the run's latest attempt. `after` has the runs that must have succeeded when its turn comes."""
+    attempt, rules = run.latest, run.latest.rules
+    awaited = [each.folder_on_workers for each in after]
+    return AttemptOrders(
+        run=run.name,
+        attempt=attempt.number,
+        pod=attempt.pod,
+        workers=attempt.workers,
+        token=secrets.token_hex(16),
+        hang_seconds=rules.hang_seconds,
+        heartbeat_seconds=rules.heartbeat_seconds,
+        max_restarts=rules.max_restarts,
+        restarts_spent=attempt.restarts_spent,
+        recovering_from=attempt.recovering_from,
+        earlier=_earlier(run),
+        webhook=hooks.webhook,
+        notify=hooks.notify,
+        is_in_cloud=attempt.pod_ref.is_in_cloud,
+        metadata_server=metadata_server,
+        deletion=deletion,
+        turn=TurnOrders(rank=attempt.queue.rank, after=awaited) if attempt.queue else None,
+        is_followed=is_followed,
+    )
+
+
+def _earlier(run: Run) -> Earlier:
+    last = final_snapshot(run, run.attempts[-2]) if run.attempts[1:] else None
+    if last is None:
+        return Earlier(loss_curve=[], training_seconds=0.0, restarts=0)
+    restarts = last.restarts + bool(run.latest.recovering_from)
+    return Earlier(
+        loss_curve=list(last.loss_curve), training_seconds=last.training_seconds, restarts=restarts
+    )
+
+
+def record_files(run: Run) -> dict[str, str]:
+    """For worker 0 to put beside the checkpoints, which the control node itself may not reach."""
+    files = {RUN: portable(run)}
+    for attempt in run.attempts[:-1]:
+        if final := final_snapshot(run, attempt):
+            files[f"{attempt_name(attempt.number)}/final.json"] = final.encode()
+    return {name: content.decode() for name, content in files.items()}

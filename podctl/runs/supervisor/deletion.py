@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from podctl.deploy.deployment import deploy_uploader, describe_workers, uploader_command
 from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.progress import Progress
-from podctl.deploy.stage import describe_workers
-from podctl.deploy.uploader import stage_uploader, uploader_command
 from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
@@ -110,7 +109,7 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
             )
         progress.say(f"Copying to the storage what is only on {pod.name}: {outputs}.")
         fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
-        tools = stage_uploader(fleet, describe_workers(fleet), progress)
+        tools = deploy_uploader(fleet, describe_workers(fleet), progress)
         copied = fleet.each(
             lambda agent: agent.call(
                 calls.rescue_outputs,

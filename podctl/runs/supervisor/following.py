@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from podctl.deploy.progress import Progress
+from podctl.pods.kind import PodRecovery
 from podctl.pods.pod import Pod
-from podctl.pods.recovery import PodRecovery
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import recall_pod
 from podctl.runs.records import presence

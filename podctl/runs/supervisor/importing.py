@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
-from podctl.runs.records.places import is_same_place, rescued_place, where_it_is_now
 from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in
-from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.run_folder import RunFolder, is_same_place, rescued_place, where_it_is_now
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.scores import fetch_scores

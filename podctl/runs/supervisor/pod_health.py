@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from podctl.notices import notify
-from podctl.pods.recovery import PodRecovery
+from podctl.pods.kind import PodRecovery
 from podctl.runs.records.record import Attempt
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import UserError

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podctl.remote.agents.agent import Agent
-from podctl.remote.transfer.downloads import Downloads
+from podctl.remote.transfer.copying import Downloads
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.runs.jobs.catalog import job_of

@@ -11,9 +11,8 @@ from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import QueueFacts
 from podctl.runs.records import presence
-from podctl.runs.records.places import awaited_names
 from podctl.runs.records.record import Run, readable_runs
-from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.run_folder import RunFolder, awaited_names
 from podctl.runs.records.snapshot import Snapshot, final_snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.attempts import wait_until_stored

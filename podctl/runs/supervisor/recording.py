@@ -9,10 +9,8 @@ from pathlib import Path
 
 from podctl.home import exclusively, write_private
 from podctl.runs.records.bundles import BUNDLES
-from podctl.runs.records.copies import ARCHIVED
-from podctl.runs.records.places import is_same_place
-from podctl.runs.records.record import COPY, IMPORTED, RANK, Attempt, Run
-from podctl.runs.records.run_folder import RunFolder, portable
+from podctl.runs.records.record import ARCHIVED, COPY, IMPORTED, RANK, Attempt, Run
+from podctl.runs.records.run_folder import RunFolder, is_same_place, portable
 from podctl.runs.records.snapshot import FINAL, LAST_SEEN, Snapshot
 from trainer.spec.errors import RequestError, is_disk_full
 from trainer.spec.storage.record_folder import RUN, STOP, attempt_name

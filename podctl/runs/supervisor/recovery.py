@@ -9,18 +9,18 @@ from typing import Any
 
 from podctl.deploy.progress import Progress
 from podctl.notices import notify
+from podctl.pods.kind import PodRecovery, RecoveryRequest
 from podctl.pods.pod import Pod
-from podctl.pods.recovery import PodRecovery, RecoveryRequest
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import recovery_of
+from podctl.remote.worker.coordination.coordinator import pause_after
 from podctl.remote.worker.coordination.hangs import Limits
-from podctl.remote.worker.coordination.restarts import pause_after
 from podctl.remote.worker.runner import hooks
 from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.launch import AutomaticResume, Options
 from podctl.runs.records import presence
-from podctl.runs.records.copies import EVENTS, LOG
-from podctl.runs.records.record import Run
+from podctl.runs.records.record import EVENTS, LOG, Run
+from podctl.runs.records.secrets import settle_variables
 from podctl.runs.records.snapshot import Snapshot, furthest_worker
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.lease import Lease, LeaseLost
@@ -29,7 +29,6 @@ from podctl.runs.supervisor.policy import Hooks, settle_policy
 from podctl.runs.supervisor.preparing import Announcer
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.variables import settle_variables
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
 from trainer.spec.faults import is_passing
 

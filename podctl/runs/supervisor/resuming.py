@@ -13,13 +13,12 @@ from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import use_pod
-from podctl.runs.jobs.catalog import job_of
+from podctl.runs.jobs.catalog import check_overrides_have_effect, job_of
 from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import LaunchContext, Options
 from podctl.runs.jobs.stored_inputs import unpack_from_anywhere
-from podctl.runs.jobs.trainer import check_overrides_have_effect
-from podctl.runs.records.places import awaited_names, final_weights_places, rescued_place, run_at
 from podctl.runs.records.record import Run, find_run, run_names
+from podctl.runs.records.run_folder import awaited_names, final_weights_places, rescued_place, run_at
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.attempts import NextAttempt, Started, connected, settled

@@ -7,8 +7,7 @@ from typing import Any
 from podctl.home import write_private
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
-from podctl.runs.records.scores import scores_in
-from podctl.runs.records.snapshot import Snapshot
+from podctl.runs.records.snapshot import Snapshot, scores_in
 from podctl.stored import Stored
 from trainer.spec.storage.record_folder import SCORES
 

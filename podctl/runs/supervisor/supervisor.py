@@ -11,8 +11,7 @@ from podctl.remote.agents.fleet import Outcomes
 from podctl.remote.worker.protocol import calls
 from podctl.runs.monitor.observer import SECONDS_BETWEEN_FOLDER_READS, RunObserver
 from podctl.runs.records import presence
-from podctl.runs.records.copies import EVENTS, LOG, copy_of, is_archived
-from podctl.runs.records.record import Attempt, Run
+from podctl.runs.records.record import EVENTS, LOG, Attempt, Run, copy_of, is_archived
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.records.snapshot import Snapshot, final_snapshot, furthest_worker
 from podctl.runs.supervisor import recording

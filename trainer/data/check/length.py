@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from trainer.data.check.scan import Scan, Task, sample
 from trainer.data.sources.data_file import Piece
+from trainer.data.stream.batch import LanePosition, Positions, SourcePosition
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.lane import Lane, open_lanes
 from trainer.data.stream.mixing import count_epochs, draw, epochs_of
 from trainer.data.stream.packing import tokens_in_a_row
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import LanePosition, Positions, SourcePosition
 from trainer.data.stream.segments import DealtSource
 from trainer.data.stream.shares import blocks_of, deal, is_read_from_start, share_of
 from trainer.runtime.cluster import Cluster

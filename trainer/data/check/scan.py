@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from trainer.data.formats.reader import BadRecord
 from trainer.data.sources.data_file import Piece
-from trainer.data.stream.corpus import Corpus, Document, Tally
-from trainer.data.stream.example import Example
+from trainer.data.stream.corpus import Corpus, Document, Example, Tally
 from trainer.data.stream.pipeline import TRAINING, Pipeline
 from trainer.spec.errors import UserError
 

@@ -4,16 +4,18 @@ The source is cut into work units. Each writes its shards in order, and after ea
 """
 
 import contextlib
+import fcntl
 import functools
 import glob
+import os
 import queue
+import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer.data.convert.exclusive import LEASE, exclusively
 from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name, unit_of
 from trainer.data.processes import CONTEXT, process_pool
 from trainer.data.sources.catalog import first_change, list_again, list_code, list_files
@@ -29,11 +31,16 @@ from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.spec.errors import RequestError, WorkError, first_few
 from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import PREPARED_MANIFEST, format_of, is_url
+from trainer.spec.storage.lease import LeaseFile
+from trainer.spec.storage.store import open_store
 
 # What marks mean depends on these.
 _UNITS, _MIN_UNIT_BYTES = 32, 64 << 10
 _MIN_CUT_TABLE_BYTES = 64 << 20
 _SECONDS_BETWEEN_REPORTS = 0.2
+
+LEASE = ".podctl-lease"
+_SECONDS_BETWEEN_RENEWALS, _SECONDS_TO_LAPSE = 3, 20
 
 
 @dataclass(frozen=True)
@@ -242,3 +249,58 @@ def _make_writer(reports: Any, job: _Job) -> Callable[[int, list[Piece], Mark], 
     manifest, folder = job.manifest, Folder(job.conversion.out)
     tokenizer = _tokenizer(job.conversion, job.storage, job.tokenizer_revision, manifest.conventions)
     return UnitWriter(_corpus(job, tokenizer), tokenizer, folder, manifest.shard_bytes, reports.put).write
+
+
+def exclusively(folder: str) -> contextlib.AbstractContextManager[None]:
+    if folder.startswith("gs://"):
+        return _leased(folder)
+    return contextlib.nullcontext() if is_url(folder) else _locked(folder)
+
+
+def _at_work(folder: str) -> RequestError:
+    return RequestError(
+        f"Another `podctl data prepare` is at work in {folder}.", hint="Wait for it, or name another folder."
+    )
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except FileExistsError:
+        raise RequestError(f"{folder} is a file.", hint="Name a folder for the shards.") from None
+    except OSError as error:
+        raise WorkError(
+            f"Cannot write to {folder}: {error.strerror}.", hint="Check the permissions there."
+        ) from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _at_work(folder) from None
+        except OSError:
+            pass  # Lustre is often mounted without locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _leased(folder: str) -> Iterator[None]:
+    lease = LeaseFile(
+        open_store(folder),
+        LEASE,
+        secrets.token_bytes,
+        renew_every=_SECONDS_BETWEEN_RENEWALS,
+        lapse_after=_SECONDS_TO_LAPSE,
+    )
+    while lease.read() is not None and not lease.has_lapsed():
+        if not lease.wait_for_lapse():
+            raise _at_work(folder)
+    if not lease.take():
+        raise _at_work(folder)
+    try:
+        yield
+    finally:
+        lease.release(None)

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import functools
-import os
 import posixpath
 import tempfile
 from collections import Counter
@@ -16,7 +15,6 @@ import google_crc32c
 from array_record.python import array_record_module
 from pydantic import BaseModel
 
-from trainer.data.atomic_file import atomic_file
 from trainer.data.formats.records import write_example
 from trainer.data.sources.data_file import Piece
 from trainer.data.sources.folders.prepared import Shard
@@ -25,6 +23,7 @@ from trainer.data.stream.corpus import Corpus, Document, Tally
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError, summary
 from trainer.spec.sources.files import is_url
+from trainer.spec.stored import atomic_file
 
 _CHARACTERS_AT_A_TIME = 1 << 20
 _WRITER_OPTIONS = "group_size:64,zstd:3"  # A group is read and decompressed as one.
@@ -85,13 +84,14 @@ class Folder:
     @contextlib.contextmanager
     def creating(self, name: str) -> Iterator[str]:
         """A local path to write to."""
-        is_remote = is_url(self.path)
         with self._acting() as (filesystem, root):
-            if not is_remote:
-                os.makedirs(root, exist_ok=True)
-            folder, move = (tempfile.gettempdir(), filesystem.put_file) if is_remote else (root, os.replace)
-            with atomic_file(folder, ".podctl-", lambda path: move(path, f"{root}/{name}")) as path:
-                yield path
+            if is_url(self.path):
+                with tempfile.NamedTemporaryFile(prefix=".podctl-") as file:
+                    yield file.name
+                    filesystem.put_file(file.name, f"{root}/{name}")
+            else:
+                with atomic_file(Path(root, name), prefix=".podctl-", is_durable=True) as draft:
+                    yield str(draft)
 
     def remove(self, names: Iterable[str]) -> None:
         present = set(self.names())

@@ -25,7 +25,7 @@ from trainer.data.formats.reader import (
 )
 from trainer.data.sources.data_file import BUCKET_PREFIXES
 from trainer.spec.errors import RequestError, WorkError, summary
-from trainer.spec.retrying import with_retries
+from trainer.spec.faults import with_retries
 from trainer.spec.sources.files import compression_of, is_url
 
 _BYTES_AT_A_TIME, _MAX_RECORDS_AT_A_TIME = 1 << 20, 1024

@@ -20,10 +20,9 @@ from huggingface_hub import HfApi, HfFileSystem, constants, errors, hf_hub_url, 
 
 from trainer.data.sources.data_file import HUB_PREFIX, DataFile, remote_file
 from trainer.spec.errors import RequestError, WorkError, suggest, summary
-from trainer.spec.faults import causes, is_passing
+from trainer.spec.faults import causes, is_passing, pause_if_passing, with_retries
 from trainer.spec.recipe.model_folders import TOKEN_HINT
 from trainer.spec.recipe.source import Source
-from trainer.spec.retrying import pause_if_passing, with_retries
 
 TIMEOUT_SECONDS = 60
 _REFUSALS = (401, 403, 404)

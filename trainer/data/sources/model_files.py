@@ -7,9 +7,9 @@ from typing import Any
 from trainer.data.sources.data_file import HUB_SCHEME
 from trainer.data.sources.storage import Storage, describe_url, read_range, size_of_url
 from trainer.spec.errors import RequestError, WorkError, summary
+from trainer.spec.faults import with_retries
 from trainer.spec.recipe.model_folders import TOKEN_HINT
 from trainer.spec.recipe.origins import is_hub_name
-from trainer.spec.retrying import with_retries
 
 
 class ModelFiles:

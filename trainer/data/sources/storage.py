@@ -18,7 +18,7 @@ from trainer.data.sources.data_file import (
 from trainer.data.sources.remote_file import Fetch, RemoteFile
 from trainer.data.sources.text_shape import shape_of
 from trainer.spec.errors import WorkError, summary
-from trainer.spec.retrying import pause_if_passing, with_retries
+from trainer.spec.faults import pause_if_passing, with_retries
 from trainer.spec.sources.files import compression_of, is_url, match_files
 
 PYTHON_DOCS = "builtin:python-docs.jsonl"

@@ -11,9 +11,9 @@ from typing import Any
 from trainer.data.sources.catalog import Catalog, build_catalog, first_change, list_again
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
+from trainer.data.stream.batch import Positions, SourcePosition
 from trainer.data.stream.lane import open_lanes
 from trainer.data.stream.pipeline import HELD_OUT, TRAINING, Pipeline
-from trainer.data.stream.positions import Positions, SourcePosition
 from trainer.data.stream.unseen import check_unseen
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import Data

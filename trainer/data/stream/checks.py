@@ -11,9 +11,8 @@ from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.sources.folders.prepared import read_manifest
 from trainer.data.stream.batch import Tallies
-from trainer.data.stream.corpus import Corpus
+from trainer.data.stream.corpus import Corpus, Example
 from trainer.data.stream.encoding import Encoding
-from trainer.data.stream.example import Example
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.shares import deal, is_read_from_start
 from trainer.data.stream.text_field import shown

@@ -31,7 +31,6 @@ from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.sources.folders.table import partition_columns
 from trainer.data.sources.storage import Storage, streaming
-from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.shares import is_read_from_start, stable_hash
 from trainer.data.stream.text_field import TextField, require, shown
 from trainer.data.stream.user_function import UserFunction, seeded
@@ -40,6 +39,24 @@ from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL
 from trainer.spec.recipe.source import Source
 from trainer.spec.sources.fields import FieldPath, as_number, parse_path
 from trainer.spec.sources.where import WhereError, parse_where
+
+
+@dataclass(frozen=True)
+class Example:
+    """It is packed whole."""
+
+    fields: NDArray[np.int32]  # [its encoding's fields, tokens]. Its own segments count from 1.
+    identity: str  # Equal ones fall on the same side of the held-out split.
+    record: Record | None = None  # for a reward function
+
+    def __len__(self) -> int:
+        """Like a segment's, one more than the room that it takes."""
+        return self.fields.shape[1] + 1
+
+
+# It takes a record and its source's tally, in which it counts what it leaves out.
+ExampleMaker = Callable[[Record, Counter[str]], list[Example]]
+
 
 Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
 # read: records in the files. skipped: bad ones. The others count what is left after each stage:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.formats.reader import Record
-from trainer.data.stream.example import ExampleMaker
+from trainer.data.stream.corpus import ExampleMaker
 from trainer.data.stream.packing import Row
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec

@@ -12,7 +12,7 @@ from trainer.data.stream.lane import open_lanes
 from trainer.data.stream.packing import Packed, Row, pack_in_order
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.segments import DealtSource, SegmentStream
-from trainer.data.tokenization.text_bytes import TextBytes
+from trainer.data.tokenization.tokenizer import TextBytes
 
 LaneRows = dict[int, list[Row]]  # by lane
 

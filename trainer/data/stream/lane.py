@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 
-from trainer.data.stream.batch import HostBatch
+from trainer.data.stream.batch import BlockStart, HostBatch, LanePosition, Positions, SourcePosition
 from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.mixing import Mixer
 from trainer.data.stream.packing import BLOCK_ROWS, Row, pack_block
-from trainer.data.stream.positions import BlockStart, LanePosition, Positions, SourcePosition
 from trainer.data.stream.segments import DealtSource
 
 _MAX_LANES_OPENING = 16

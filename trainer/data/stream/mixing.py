@@ -7,7 +7,7 @@ continuous flow.
 import math
 from collections.abc import Sequence
 
-from trainer.data.stream.positions import MixPosition
+from trainer.data.stream.batch import MixPosition
 from trainer.data.stream.segments import DealtSource, Segment, SegmentStream
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.schema import Recipe

@@ -12,13 +12,11 @@ from trainer.data.sources.catalog import Catalog
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.batch import HostBatch
-from trainer.data.stream.corpus import Corpus, Document
+from trainer.data.stream.batch import HostBatch, Positions
+from trainer.data.stream.corpus import Corpus, Document, Example
 from trainer.data.stream.encoding import Encoding
-from trainer.data.stream.example import Example
 from trainer.data.stream.lane import batches_of, open_lanes
 from trainer.data.stream.mixing import epochs_of
-from trainer.data.stream.positions import Positions
 from trainer.data.stream.segments import DealtSource
 from trainer.data.stream.shares import stable_hash
 from trainer.data.tokenization.tokenizer import BYTES, Tokenizer, load_tokenizer

@@ -10,11 +10,10 @@ import grain
 import jax
 import numpy as np
 
-from trainer.data.stream.batch import HostBatch, joined
+from trainer.data.processes import end_with_parent
+from trainer.data.stream.batch import HostBatch, Positions, joined
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.positions import Positions
 from trainer.runtime.buckets import configure_buckets
-from trainer.runtime.children import end_with_parent
 from trainer.runtime.heartbeat import offer_stacks
 from trainer.spec.errors import WorkError
 

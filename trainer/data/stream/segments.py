@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from trainer.data.formats.reader import Cursor
 from trainer.data.sources.data_file import Piece
-from trainer.data.stream.corpus import Corpus, Document, Tally
-from trainer.data.stream.example import Example
-from trainer.data.stream.positions import SourcePosition, WindowStart
+from trainer.data.stream.batch import SourcePosition, WindowStart
+from trainer.data.stream.corpus import Corpus, Document, Example, Tally
 from trainer.data.stream.shares import deal, share_of, stable_hash
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.data import Data

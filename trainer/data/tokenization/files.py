@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError, summary
-from trainer.spec.retrying import with_retries
+from trainer.spec.faults import with_retries
 from trainer.spec.sources.files import (
     BESIDE_A_TOKENIZER,
     TOKENIZER_FILES,

@@ -12,7 +12,6 @@ from pydantic.json_schema import models_json_schema
 from trainer.spec.accelerators import PLATFORMS, usual_accelerators
 from trainer.spec.families import PRESETS
 from trainer.spec.families.family import SIZE_KEYS
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.descriptions import describe
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.keys import section_of
@@ -21,6 +20,7 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.post_training import TARGETS, Lora
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import Name, Section
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.stages import Stage, Stages
 from trainer.spec.recipe.step import Mesh, Optimizer, Train
 

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainer.spec.errors import RequestError, suggest
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.inheriting import inherit, keys_from, without_replaced_model
 from trainer.spec.recipe.layers import (
@@ -29,6 +28,7 @@ from trainer.spec.recipe.places import Place, Places, dotted, place_of
 from trainer.spec.recipe.recipe_files import RecipeFiles, read_files
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import InvalidValue
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.stages import StageLayers, read_stages
 from trainer.spec.recipe.yaml_file import KeyPath
 

@@ -22,7 +22,6 @@ from trainer.spec.sources.files import GENERATION_CONFIG, TOKENIZER_FILES, WEIGH
 from trainer.spec.storage.store import Store, open_store
 
 RUN_PREFIX = "run:"
-MODEL_TOOLS = ("export", "generate", "eval")  # those of `trainer.operations` that load weights
 _RECIPE_ITEM = "recipe/metadata"
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 

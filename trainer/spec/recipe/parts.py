@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trainer.spec.recipe.data import Data, Source
+from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.generation_config import GenerationConfig
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.section import Name, Section
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.tasks import Task
 from trainer.spec.recipe.user_code import Options
 from trainer.spec.recipe.yaml_file import KeyPath

@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from trainer.spec.recipe.data import Source
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.requirements import read_requirements
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.user_code import split_function
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.sources.files import PLAIN_TEMPLATE, is_url

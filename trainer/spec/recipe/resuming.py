@@ -19,6 +19,7 @@ _FREE = (
     *(f"model.{key}" for key in Model.keys_that_change(Changes.RUN)),
     *("data.workers", "data.held_out.every", "data.held_out.batches", "data.held_out.tokens"),
 )
+_DETECTED_KEYS = (".quoting", ".delimiter")  # A reader that cannot tell these from a file asks for them.
 _WARMUP_KEYS = {"warmup_steps", "max_warmup_steps"}
 _FREE_IN_A_BRANCH = ("data.sources", "data.held_out", "data.epochs")
 
@@ -120,7 +121,7 @@ def _is_frozen(key: str, old: Any, free: tuple[str, ...]) -> bool:
 def _leaves_the_batches(key: str, old: Any) -> bool:
     """A source's name, and what gets a run past a fault in its data."""
     is_name = key.startswith("data.") and key.endswith(".name")
-    return is_name or key.endswith(".on_error") or (key.endswith(".quoting") and old is None)
+    return is_name or key.endswith(".on_error") or (key.endswith(_DETECTED_KEYS) and old is None)
 
 
 def _is_under(key: str, parents: tuple[str, ...]) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trainer.spec.errors import FinalError, RequestError, UserError
-from trainer.spec.retrying import with_retries
+from trainer.spec.faults import with_retries
 from trainer.spec.storage.lease import LeaseFile
 from trainer.spec.storage.record_folder import CLAIM, OWN_NAME, RECORD, RUN
 from trainer.spec.storage.store import Store

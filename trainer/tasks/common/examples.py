@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from trainer.data.formats.reader import BadRecord, Record
 from trainer.data.stream.batch import FIELDS
+from trainer.data.stream.corpus import Example, ExampleMaker
 from trainer.data.stream.encoding import Encoding, Fields, Segment, SegmentPart
-from trainer.data.stream.example import Example, ExampleMaker
 from trainer.data.stream.packing import Row
 from trainer.data.tokenization.chat import AnsweredIds, Chat
 from trainer.data.tokenization.conversation import common_length

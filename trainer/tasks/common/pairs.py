@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 from trainer.data.formats.reader import Inexpressible
+from trainer.data.stream.corpus import Example
 from trainer.data.stream.encoding import Fields, Segment
-from trainer.data.stream.example import Example
 from trainer.data.tokenization.conversation import common_length
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED
 from trainer.tasks.common.columns import Columns, Exchange, read_exchange

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trainer.data.stream.example import Example
+from trainer.data.stream.corpus import Example
 from trainer.spec.recipe.post_training import CUT_OFF
 from trainer.spec.sources.fields import meaning
 from trainer.tasks.common.columns import Columns, Exchange, read_exchange

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trainer.data.stream.example import Example
+from trainer.data.stream.corpus import Example
 from trainer.spec.recipe.post_training import CUT_OFF, TRUNCATED
 from trainer.tasks.common.columns import Columns, Exchange, has_question, read_exchange
 from trainer.tasks.common.examples import ExampleEncoding, TokenSequence, identity_of, prompt_ids

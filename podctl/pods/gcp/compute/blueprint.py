@@ -10,7 +10,7 @@ from typing import Any
 
 from podctl.pods.gcp.api import in_region_of
 from podctl.pods.gcp.compute.api import ComputeEngineApi
-from podctl.pods.gcp.compute.resources import SERIES, Owner, PodResources
+from podctl.pods.gcp.compute.resources import SERIES, ComputeEngineResources, Owner
 from podctl.pods.gcp.compute.schema import (
     NOTICE_FIELD,
     POLICIES,
@@ -51,7 +51,7 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # The account's roles
 RESERVATION = re.compile(r"(projects/[\w.:-]+/)?(?(1)(?:\w+/[\w-]+/)?(reservations/))([a-z0-9-]+)", re.ASCII)
 
 
-class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
+class ComputeEngineBlueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
     """It stays on the control node, because a start-up script may hold secrets."""
 
     properties: Json  # of each VM, as in an instance template
@@ -62,7 +62,7 @@ class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and ne
     is_reserved: bool = False  # Its VMs used a reservation, which is paid for in any case.
 
     @classmethod
-    def of(cls, api: ComputeEngineApi, resources: PodResources) -> "Blueprint | None":
+    def of(cls, api: ComputeEngineApi, resources: ComputeEngineResources) -> "ComputeEngineBlueprint | None":
         """Refuses a group whose new VMs could cost more than its present ones."""
         if group := resources.group:
             policy = api.get(Policy, group.policy_path) if group.policy_path else None
@@ -87,7 +87,7 @@ class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and ne
         drawn.is_reserved = any(vm.reservation for vm in resources.instances)
         return drawn
 
-    def without_notice(self) -> "Blueprint | None":
+    def without_notice(self) -> "ComputeEngineBlueprint | None":
         """The same without the longer preemption notice, or None if it asks for none."""
         scheduling = dict(self.properties.get("scheduling", {}))
         if scheduling.pop(NOTICE_FIELD, None) is None:
@@ -178,7 +178,7 @@ def _only(fields: Mapping[str, Any], *names: str) -> Json:
     return {name: fields[name] for name in names if name in fields}
 
 
-def blueprint_for(order: Order, zone: str, login_metadata: Mapping[str, str]) -> Blueprint:
+def blueprint_for(order: Order, zone: str, login_metadata: Mapping[str, str]) -> ComputeEngineBlueprint:
     accelerator = parse_accelerator(order.accelerator)
     series, hosts = SERIES[accelerator.family.name], accelerator.hosts
     chips = accelerator.chips // hosts
@@ -199,7 +199,7 @@ def blueprint_for(order: Order, zone: str, login_metadata: Mapping[str, str]) ->
         **({"advancedMachineFeatures": {"threadsPerCore": 1}} if chips == 8 else {}),
     }
     topology = accelerator.topology if hosts > 1 else None
-    return Blueprint(properties=properties, hosts=hosts, is_group=hosts > 1, topology=topology)
+    return ComputeEngineBlueprint(properties=properties, hosts=hosts, is_group=hosts > 1, topology=topology)
 
 
 def _in_collection(collection: str, name: str) -> str:

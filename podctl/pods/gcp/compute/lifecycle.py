@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from podctl.notices import notify
 from podctl.pods.gcp.api import pauses
-from podctl.pods.gcp.compute.blueprint import RESERVATION, Blueprint
+from podctl.pods.gcp.compute.blueprint import RESERVATION, ComputeEngineBlueprint
 from podctl.pods.gcp.compute.pod import ComputeEnginePod
 from podctl.pods.gcp.compute.resources import (
     CREATING,
     DELETING,
     SERIES,
+    ComputeEngineResources,
     Owner,
-    PodResources,
     was_taken_away,
 )
 from podctl.pods.gcp.compute.schema import GROUPS, INSTANCES, Instance, Resource, last_part
@@ -26,7 +26,7 @@ from trainer.spec.errors import RequestError, UserError, WorkError
 _SECONDS_BETWEEN_REQUESTS = 60  # at most, for an instance that there is no capacity for
 
 
-class _ComputeEngineKind(GcpKind[ComputeEnginePod, PodResources]):
+class _ComputeEngineKind(GcpKind[ComputeEnginePod, ComputeEngineResources]):
     pod_class = ComputeEnginePod
     recovery_class = "podctl.pods.gcp.compute.recovery.ComputeEngineRecovery"
 
@@ -84,10 +84,10 @@ class _ComputeEngineKind(GcpKind[ComputeEnginePod, PodResources]):
             _clean_up(pod, error, report)
             raise
 
-    def delete(self, pod: ComputeEnginePod, resources: PodResources, report: ReportState) -> None:
+    def delete(self, pod: ComputeEnginePod, resources: ComputeEngineResources, report: ReportState) -> None:
         delete(pod, report, resources.main, takes_latecomers=resources.is_being_inserted)
 
-    def what_stays(self, resources: PodResources) -> list[str]:
+    def what_stays(self, resources: ComputeEngineResources) -> list[str]:
         notes = []
         disks = [disk for instance in resources.instances for disk in instance.disks if not disk.auto_delete]
         if names := ", ".join(sorted({last_part(disk.source) for disk in disks})):
@@ -102,7 +102,7 @@ KIND = _ComputeEngineKind()
 
 def _is_served(
     pod: ComputeEnginePod,
-    blueprint: Blueprint,
+    blueprint: ComputeEngineBlueprint,
     report: ReportState,
     on_queued: Callable[[], None],
     *,
@@ -133,14 +133,14 @@ def _is_served(
     return True
 
 
-def _has_timed_out(pod: ComputeEnginePod, queued: PodResources) -> bool:
+def _has_timed_out(pod: ComputeEnginePod, queued: ComputeEngineResources) -> bool:
     """A flex-start instance vanishes when its time in the queue is over, and when somebody withdraws it."""
     if queued.group or queued.state != WAITING:
         return False
     return was_taken_away(pod.api, queued.zone, queued.instances[0].id) is not False
 
 
-def request(pod: ComputeEnginePod, blueprint: Blueprint, run_id: str | None = None) -> None:
+def request(pod: ComputeEnginePod, blueprint: ComputeEngineBlueprint, run_id: str | None = None) -> None:
     """Returns once the instance or the group exists.
 
     Google does not say that TPUs can have a longer preemption notice, so an invalid request goes again
@@ -162,7 +162,7 @@ def _give_up_notice(pod: ComputeEnginePod) -> None:
     delete(pod, lambda _: None, resources.main if resources.is_podctls and resources.is_lost else None)
 
 
-def _insert(pod: ComputeEnginePod, blueprint: Blueprint, run_id: str | None) -> None:
+def _insert(pod: ComputeEnginePod, blueprint: ComputeEngineBlueprint, run_id: str | None) -> None:
     api, zone = pod.api, str(pod.settings.zone)
     owner = Owner(pod.name, zone, run_id)
     if blueprint.is_group:

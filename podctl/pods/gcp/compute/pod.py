@@ -10,12 +10,12 @@ from pathlib import Path
 from podctl.home import DamagedFile
 from podctl.pods.gcp.access import Access, KeyHolder, MetadataChange, public_key
 from podctl.pods.gcp.compute.api import ComputeEngineApi
-from podctl.pods.gcp.compute.blueprint import Blueprint, blueprint_for
+from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint, blueprint_for
 from podctl.pods.gcp.compute.resources import (
     DELETING,
     PREEMPTED,
     STOPPED,
-    PodResources,
+    ComputeEngineResources,
     look,
     survey,
     was_taken_away,
@@ -39,12 +39,12 @@ def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
     return [*(name or next(others) for name in places), *others]
 
 
-class ComputeEnginePod(GcpPod[ComputeEngineApi, PodResources]):
+class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
     KIND = "compute"
-    api_class, resources_class = ComputeEngineApi, PodResources
+    api_class, resources_class = ComputeEngineApi, ComputeEngineResources
     look, survey = staticmethod(look), staticmethod(survey)
 
-    def take(self, resources: PodResources) -> None:
+    def take(self, resources: ComputeEngineResources) -> None:
         super().take(resources)
         if not resources.is_podctls:
             self.settings.order = None
@@ -65,7 +65,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, PodResources]):
     def machines(self) -> list[int]:
         return [instance.id for instance in self._instances]
 
-    def blueprint_for(self, order: Order) -> Blueprint:
+    def blueprint_for(self, order: Order) -> ComputeEngineBlueprint:
         login = Access(self.api, [], self.settings.user).metadata_for_new_vms(public_key(self.key))
         return blueprint_for(order, str(self.settings.zone), login)
 
@@ -99,7 +99,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, PodResources]):
         permission = f"compute.{GROUPS if self.resources.group else INSTANCES}.delete"
         return self._deletion_right(url, permission, "roles/compute.instanceAdmin.v1")
 
-    def check_deletable(self) -> PodResources:
+    def check_deletable(self) -> ComputeEngineResources:
         resources = self.refresh(thoroughly=True)
         if not resources.group and (group := next((each.group_key for each in resources.instances), None)):
             raise RequestError(

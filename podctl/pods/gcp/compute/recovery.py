@@ -5,9 +5,15 @@ Google does not document whether a repair keeps the VMs' ids, so podctl must cop
 
 from podctl.pods.gcp.api import pauses
 from podctl.pods.gcp.compute import lifecycle
-from podctl.pods.gcp.compute.blueprint import Blueprint
+from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint
 from podctl.pods.gcp.compute.pod import ComputeEnginePod
-from podctl.pods.gcp.compute.resources import DELETING, ON_ITS_WAY, STOPPED, PodResources, was_taken_away
+from podctl.pods.gcp.compute.resources import (
+    DELETING,
+    ON_ITS_WAY,
+    STOPPED,
+    ComputeEngineResources,
+    was_taken_away,
+)
 from podctl.pods.gcp.compute.schema import Group
 from podctl.pods.gcp.kind import ReportState
 from podctl.pods.gcp.pod import FAILED
@@ -16,8 +22,8 @@ from podctl.pods.gcp.refusals import Refused
 from trainer.spec.errors import RequestError
 
 
-class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, Blueprint]):
-    blueprint_class = Blueprint
+class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint]):
+    blueprint_class = ComputeEngineBlueprint
 
     @property
     def was_spot(self) -> bool:
@@ -33,9 +39,9 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, Blueprint]):
             lifecycle.delete(pod, report, resources.main)
         return not (pod.resources.main or pod.resources.is_being_inserted)
 
-    def _draw_blueprint(self) -> Blueprint | None:
+    def _draw_blueprint(self) -> ComputeEngineBlueprint | None:
         pod = self._pod
-        if drawn := Blueprint.of(pod.api, pod.check_deletable()):
+        if drawn := ComputeEngineBlueprint.of(pod.api, pod.check_deletable()):
             return drawn
         if not (order := pod.settings.order):
             return None
@@ -46,7 +52,7 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, Blueprint]):
             return None
         return pod.blueprint_for(order)
 
-    def _check_blueprint(self, blueprint: Blueprint) -> None:
+    def _check_blueprint(self, blueprint: ComputeEngineBlueprint) -> None:
         """A VM that takes any matching reservation is billed on demand in a zone that has none."""
         affinity = blueprint.properties.get("reservationAffinity", {}).get("consumeReservationType")
         if blueprint.is_reserved and affinity != "SPECIFIC_RESERVATION" and self._request.fallback_zones:
@@ -67,7 +73,7 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, Blueprint]):
             return f"The slice of {self._pod.ref} is FAILED. {resources.cause or ''}".strip()
         return None
 
-    def _poll(self, pod: ComputeEnginePod) -> PodResources:
+    def _poll(self, pod: ComputeEnginePod) -> ComputeEngineResources:
         return pod.refresh()  # The template and the policy say nothing about its state.
 
     def _may_be_booting(self, pod: ComputeEnginePod) -> bool:

@@ -114,7 +114,7 @@ def _owner_of(resource: Resource) -> Owner | None:
 
 
 @dataclass
-class PodResources:
+class ComputeEngineResources:
     name: str
     zone: str
     group: Group | None = None
@@ -278,10 +278,10 @@ class PodResources:
         return as_sentences(sentences)
 
 
-def look(api: ComputeEngineApi, name: str, zone: str, thoroughly: bool) -> PodResources:
+def look(api: ComputeEngineApi, name: str, zone: str, thoroughly: bool) -> ComputeEngineResources:
     """Unless `thoroughly`, a group or an instance comes without podctl's template and policy."""
     if not CLOUD_NAME.fullmatch(name):
-        return PodResources(name, zone)
+        return ComputeEngineResources(name, zone)
     if not thoroughly and (found := _with_vms(api, name, zone)):
         return found
     owner = Owner(name, zone)
@@ -295,13 +295,13 @@ def look(api: ComputeEngineApi, name: str, zone: str, thoroughly: bool) -> PodRe
         for scope in (api.in_zone(zone), api.in_region(zone))
         for operation in api.operations(scope, "status != DONE")
     )
-    found = _with_vms(api, name, zone) or PodResources(name, zone)
+    found = _with_vms(api, name, zone) or ComputeEngineResources(name, zone)
     found.parts = [part for path in part_paths if (part := api.get(Resource, path)) and owner.owns(part)]
     found.is_being_inserted = is_being_inserted
     return found
 
 
-def survey(api: ComputeEngineApi, zone: str | None, name: str | None) -> list[PodResources]:
+def survey(api: ComputeEngineApi, zone: str | None, name: str | None) -> list[ComputeEngineResources]:
     """The project's pods, or those of one name. Only by its name is one VM of a group a pod."""
     if name and not CLOUD_NAME.fullmatch(name):
         return []
@@ -324,7 +324,7 @@ def survey(api: ComputeEngineApi, zone: str | None, name: str | None) -> list[Po
     for part in parts:
         if (owner := _owner_of(part)) and part.name == owner.part_name:
             key = owner.pod, owner.zone
-            pods.setdefault(key, PodResources(*key)).parts.append(part)
+            pods.setdefault(key, ComputeEngineResources(*key)).parts.append(part)
     return [pod for _, pod in sorted(pods.items()) if zone in (None, pod.zone) and name in (None, pod.name)]
 
 
@@ -340,7 +340,7 @@ def was_taken_away(api: ComputeEngineApi, zone: str, machine: int) -> bool | Non
     return False if "delete" in kinds else None
 
 
-def _with_vms(api: ComputeEngineApi, name: str, zone: str) -> PodResources | None:
+def _with_vms(api: ComputeEngineApi, name: str, zone: str) -> ComputeEngineResources | None:
     for path in (api.in_zone(zone, GROUPS, name), api.in_region(zone, GROUPS, name)):
         group = api.get(Group, path)
         if group and zone in (group.zones or [zone]) and (found := _of_group(api, group, zone)):
@@ -349,11 +349,13 @@ def _with_vms(api: ComputeEngineApi, name: str, zone: str) -> PodResources | Non
     return _of_instance(instance) if instance and _is_pod_material(instance) else None
 
 
-def _of_instance(instance: Instance) -> PodResources:
-    return PodResources(instance.name, instance.zone, instances=[instance], properties=instance, hosts=1)
+def _of_instance(instance: Instance) -> ComputeEngineResources:
+    return ComputeEngineResources(
+        instance.name, instance.zone, instances=[instance], properties=instance, hosts=1
+    )
 
 
-def _of_group(api: ComputeEngineApi, group: Group, likely_zone: str | None) -> PodResources | None:
+def _of_group(api: ComputeEngineApi, group: Group, likely_zone: str | None) -> ComputeEngineResources | None:
     """None if it is no group of TPUs. A regional one is in the zone of its VMs."""
     members = api.members(group)
     instances = sorted(api.instances(members), key=lambda instance: instance.name)
@@ -367,4 +369,4 @@ def _of_group(api: ComputeEngineApi, group: Group, likely_zone: str | None) -> P
         hosts = math.prod(map(int, sides)) // _chips_of(properties.machine_type)
     possible = [likely_zone] if likely_zone in group.zones else group.zones
     zone = instances[0].zone if instances else next(iter(possible), likely_zone)
-    return PodResources(group.name, zone or "", group, members, instances, properties, hosts)
+    return ComputeEngineResources(group.name, zone or "", group, members, instances, properties, hosts)

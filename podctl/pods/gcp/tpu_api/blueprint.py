@@ -23,7 +23,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 
 
-class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
+class TpuApiBlueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
     """It stays on the control node, because a start-up script may hold secrets."""
 
     pod: str
@@ -33,7 +33,7 @@ class Blueprint(Stored, defer_build=True):  # `exec` imports this module, and ne
     requests: list[str]  # the names of those that the pod came from
 
     @classmethod
-    def of(cls, pod: TpuApiPod) -> "Blueprint | None":
+    def of(cls, pod: TpuApiPod) -> "TpuApiBlueprint | None":
         """From podctl's own order, or else from what the zone still holds."""
         resources, order = pod.refresh(thoroughly=True), pod.settings.order
         if order and not _is_as_ordered(resources, order):

@@ -3,7 +3,7 @@
 from podctl.pods.gcp.kind import ReportState
 from podctl.pods.gcp.recovery import ASKING, NAME_TAKEN, GcpRecovery
 from podctl.pods.gcp.tpu_api import lifecycle
-from podctl.pods.gcp.tpu_api.blueprint import Blueprint
+from podctl.pods.gcp.tpu_api.blueprint import TpuApiBlueprint
 from podctl.pods.gcp.tpu_api.pod import TpuApiPod
 from podctl.pods.gcp.tpu_api.resources import DEAD
 from podctl.pods.gcp.tpu_api.schema import QueuedResource
@@ -11,8 +11,8 @@ from podctl.pods.gcp.tpu_api.schema import QueuedResource
 _LABEL = "podctl-run"
 
 
-class TpuApiRecovery(GcpRecovery[TpuApiPod, Blueprint]):
-    blueprint_class = Blueprint
+class TpuApiRecovery(GcpRecovery[TpuApiPod, TpuApiBlueprint]):
+    blueprint_class = TpuApiBlueprint
 
     @property
     def was_spot(self) -> bool:
@@ -27,8 +27,8 @@ class TpuApiRecovery(GcpRecovery[TpuApiPod, Blueprint]):
             lifecycle.delete(pod, report, lambda request: request.short_name in resources.origins)
         return not pod.resources.nodes and not pod.resources.is_coming
 
-    def _draw_blueprint(self) -> Blueprint | None:
-        return Blueprint.of(self._pod)
+    def _draw_blueprint(self) -> TpuApiBlueprint | None:
+        return TpuApiBlueprint.of(self._pod)
 
     def _queue(self, pod: TpuApiPod, report: ReportState) -> bool:
         resources, zone, run_id = pod.refresh(thoroughly=True), str(pod.settings.zone), self._request.run_id

@@ -18,7 +18,7 @@ from ..coordination.coordinator import listen
 from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.facts import HealthFacts, Listening
-from ..system import disk, probe
+from ..system import disk, machine
 from ..system.machine import ssh_endpoint
 from . import tpu_holders
 
@@ -28,7 +28,7 @@ _REACH_SECONDS = 4
 
 @implements(calls.examine)
 def examine(address: str | None, token: str) -> HealthFacts:
-    root = probe.system_root()
+    root = machine.system_root()
     folders = [folder for folder in (disk.root(), disk.cache(), root / "tmp") if folder.exists()]
     free, fullest = min((shutil.disk_usage(folder).free, str(folder)) for folder in folders)
     faults = disk.home_fault(), disk.unwritable_cache(), disk.noexec_cache()
@@ -37,11 +37,11 @@ def examine(address: str | None, token: str) -> HealthFacts:
         "free_bytes": free,
         "fullest": fullest,
         "unusable": [(fault.message, str(fault.hint)) for fault in faults if fault],
-        "tpu_family": probe.find_own_tpus()[0],
+        "tpu_family": machine.find_own_tpus()[0],
         "versions": _versions(),
         **tpu_holders.examine_tpu(),
         "blocked_logs": str(logs) if logs.exists() and not os.access(logs, os.W_OK) else None,
-        "hugepages": probe.read_setting(root / "sys/kernel/mm/transparent_hugepage/enabled"),
+        "hugepages": machine.read_setting(root / "sys/kernel/mm/transparent_hugepage/enabled"),
         "endpoint": _answer_at(address or ssh_endpoint()[0], token),
     }
 
@@ -89,7 +89,7 @@ def _answer_at(host: str, token: str) -> Listening:
 
 def _versions() -> dict[str, str]:
     name = re.search(
-        r'^PRETTY_NAME="?([^"\n]*)', probe.read_setting(probe.system_root() / "etc/os-release"), re.M
+        r'^PRETTY_NAME="?([^"\n]*)', machine.read_setting(machine.system_root() / "etc/os-release"), re.M
     )
     versions = {"system": name[1] if name else "unknown", "kernel": platform.release()}
     versions["python3"] = platform.python_version()

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Iterator
 
-from ..files import outputs, removal, rescue
+from ..files import outputs
 from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.errors import Refusal
@@ -26,17 +26,17 @@ is_on_own_disk = implements(calls.is_on_own_disk)(outputs.is_on_own_disk)
 
 @implements(calls.list_outputs)
 def list_outputs(worker: int, workers: int) -> list[RunOutputs]:
-    return rescue.list_outputs(worker, workers)
+    return outputs.list_outputs(worker, workers)
 
 
 @implements(calls.rescue_outputs)
 def rescue_outputs(command: list[str], worker: int, workers: int) -> dict[str, str]:
-    return rescue.rescue(command, worker, workers)
+    return outputs.rescue(command, worker, workers)
 
 
 @implements(calls.list_files)
 def list_files(folder: str) -> dict[str, int]:
-    return removal.files_below(Path(os.path.expanduser(folder)))
+    return disk.files_below(Path(os.path.expanduser(folder)))
 
 
 @implements(calls.claimed_by)
@@ -51,7 +51,7 @@ def claimed_by(path: str) -> str | None:
 
 @implements(calls.remove_files)
 def remove_files(folder: str, names: list[str]) -> None:
-    removal.remove_files(Path(os.path.expanduser(folder)), names)
+    disk.remove_files(Path(os.path.expanduser(folder)), names)
 
 
 @implements(calls.remove_run)
@@ -102,20 +102,20 @@ def _remove_bundle(path: Path, is_dry: bool) -> Removal | None:
 
 
 def _remove_own(path: Path, staged: set[str], is_dry: bool, keeping: tuple[str, ...] = ()) -> Removal | None:
-    sizes = removal.files_below(path, with_links=True)
+    sizes = disk.files_below(path, with_links=True)
     kept = [name for name in sizes if outputs.is_podctls_own(name) and os.path.basename(name) in keeping]
     sizes = {name: size for name, size in sizes.items() if name not in kept}
     own = [name for name in sizes if name in staged or outputs.is_podctls_own(name)]
     if own and not is_dry:
-        removal.remove_files(path, own)
+        disk.remove_files(path, own)
         if len(own) == len(sizes):
-            removal.remove_empty_folders(path)
+            disk.remove_empty_folders(path)
     size = sum(sizes[name] for name in own)
     return Removal(path=str(path), size=size, others=len(sizes) - len(own)) if sizes else None
 
 
 def _remove_whole(environment: Path, is_dry: bool) -> Removal:
-    size = sum(removal.files_below(environment).values())
+    size = sum(disk.files_below(environment).values())
     if not is_dry:
         with contextlib.suppress(FileNotFoundError):
             (environment / "complete").unlink()  # first, so that what a fault leaves is never used

@@ -26,7 +26,7 @@ _HEARTBEAT_SECONDS = 1
 
 # The calls of `protocol/calls.py`, by the module that implements them.
 _CALLS = {
-    "environment": (
+    "preflight": (
         *("describe", "tpu_worker_in_metadata", "why_it_may_not_delete", "has_match", "has_checkpoints"),
         *("leave_marker", "sees_marker", "remove_marker", "set_variables", "find_environment", "output_of"),
     ),

@@ -15,7 +15,7 @@ from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.facts import Freed, TpuFacts, TpuHolder
 from ..system import disk, processes, tpu_lock
-from ..system.probe import find_own_tpus, system_root
+from ..system.machine import find_own_tpus, system_root
 
 _SECONDS_TO_END = 5
 

@@ -7,6 +7,7 @@ can report it.
 
 from __future__ import annotations
 
+import collections
 import math
 import time
 from typing import Callable
@@ -31,8 +32,10 @@ from ..system.clock import Clock
 from .hangs import HangWatch, Limits
 from .link import Beat, Finish, FromRunner, Progress
 from .members import Members, listen
-from .restarts import Restarts
 
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
+_MAX_EQUAL_EXCEPTIONS = 2
+_MAX_EQUAL_STALLS = 3  # each of which was given twice the time of the last
 _JOIN_SECONDS = 60
 _SECONDS_BETWEEN_CHECKS = 0.25
 # After a secondary error from a collective. A killed process can take a while to be reaped.
@@ -40,6 +43,40 @@ _SECONDS_FOR_ROOT_CAUSE = 3
 _SECONDS_TO_DIE = 30
 _SECONDS_TO_DISCONNECT = 45  # in which the runners upload their last logs
 _SECONDS_OF_NOTICE = 300  # A runner that is lost this soon after a notice went with its machine.
+
+
+def pause_after(failures: int) -> float:
+    """`failures` counts those in a row before this one."""
+    return float(min(_FIRST_PAUSE_SECONDS << min(failures, 16), _LONGEST_PAUSE_SECONDS))
+
+
+class Restarts:
+    def __init__(self, budget: int, spent: int) -> None:
+        self._budget, self._spent = budget, spent
+        self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._saved_step, self._in_a_row = 0, 0
+
+    def objection(self, culprit: Outcome, step: int, *, is_free: bool) -> str | None:
+        """Why this failure is final, which may go without saying. None if it is not."""
+        if culprit["is_final"] or not self._budget:
+            return ""
+        if culprit["signature"]:
+            self._seen[culprit["signature"], step] += 1
+            count, is_stall = self._seen[culprit["signature"], step], culprit["kind"] == HUNG
+            if count >= (_MAX_EQUAL_STALLS if is_stall else _MAX_EQUAL_EXCEPTIONS):
+                place = f"after step {step}" if step else "before the first step"
+                return f"This happened {'twice' if count == 2 else f'{count} times'} {place}, so it is final."
+        if self._spent >= self._budget and not is_free:
+            return f"It has used up its restarts (--max-restarts {self._budget})."
+        return None
+
+    def spend(self, saved_step: int, *, is_free: bool) -> float:
+        """Returns the seconds to wait, which grow for as long as no new checkpoint is saved."""
+        if saved_step > self._saved_step:
+            self._saved_step, self._in_a_row = saved_step, 0
+        self._spent += not is_free
+        self._in_a_row += 1
+        return pause_after(self._in_a_row - 2) if self._in_a_row > 1 else 0.0
 
 
 class _Round:

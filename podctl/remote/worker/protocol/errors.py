@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+# A test keeps this equal to the trainer's.
+PASSING_STATUSES = (408, 429, *range(500, 600))
+
 
 class Refusal(Exception):
     """A failure with a known cause. The control node adds the worker's name and shows it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import http.client
 import json
 import re
 import threading
@@ -11,8 +12,9 @@ import urllib.error
 import urllib.request
 from typing import Any
 
-from ..system.http_faults import PASSING_STATUSES
-from ..system.metadata import FAULTS, read_metadata
+from ..protocol.errors import PASSING_STATUSES
+
+FAULTS = (OSError, ValueError, http.client.HTTPException)
 
 _POLL_SECONDS = 2
 _CALL_SECONDS = 20
@@ -30,6 +32,14 @@ _NOTICES = (
     ("maintenance-event", "NONE", "a maintenance notice"),
     ("preempted", "FALSE", "a preemption notice"),
 )
+
+
+def read_metadata(server: str, key: str) -> str:
+    request = urllib.request.Request(
+        f"http://{server}/computeMetadata/v1/instance/{key}", headers={"Metadata-Flavor": "Google"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as answer:
+        return str(answer.read(1 << 16).decode().strip())
 
 
 class Notices:

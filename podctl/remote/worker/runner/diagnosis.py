@@ -10,7 +10,7 @@ from typing import Callable, NamedTuple
 
 from ..protocol import verdict
 from ..protocol.state import Event
-from ..system import vitals
+from ..system import machine
 
 _WRONG_REQUEST = 2
 _INTERRUPTED = 75  # the trainer's exit status after it saved on SIGTERM
@@ -48,7 +48,7 @@ def diagnose(worker: int, ended: Exit) -> verdict.Outcome:
         return outcome(
             kind, f"got {ended.notice}, so all workers saved step {interrupted['step']} and ended."
         )
-    if status > 0 and vitals.is_full(ended.folder):
+    if status > 0 and machine.is_full(ended.folder):
         hint = "Free some space in its home. Old environments, bundles and runs are under ~/.podctl."
         return outcome(verdict.FAILED, "its disk is full.", hint, is_final=True)
     return _failure(ended, outcome)

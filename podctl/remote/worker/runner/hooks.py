@@ -12,10 +12,9 @@ import threading
 import time
 from typing import Any, Mapping, TypedDict
 
+from ..protocol.errors import PASSING_STATUSES
 from ..protocol.orders import AttemptOrders
-from ..system.http_faults import PASSING_STATUSES
-from ..system.process_tree import spawn_helper
-from ..system.shell import shell
+from ..system.process_tree import shell, spawn_helper
 
 _VERBS = {
     "recovering": "is recovering",

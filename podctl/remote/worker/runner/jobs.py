@@ -12,8 +12,7 @@ from pathlib import Path
 from ..coordination.link import Liveness
 from ..protocol import verdict
 from ..protocol.orders import Orders
-from ..system.process_tree import spawn_helper
-from ..system.shell import activated, shell
+from ..system.process_tree import activated, shell, spawn_helper
 from .diagnosis import Exit, diagnose_user_program
 from .events import EventSummary, TrainerEvents, UserEvents
 from .process import ManagedProcess

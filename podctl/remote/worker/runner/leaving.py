@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Callable, Mapping
 
-from ..files.rescue import rescue
+from ..files.outputs import rescue
 from ..protocol.errors import Refusal
 from ..protocol.orders import Orders
 from ..protocol.verdict import Verdict

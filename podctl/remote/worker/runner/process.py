@@ -19,7 +19,7 @@ from ..protocol.orders import Orders
 from ..protocol.state import RunnerState
 from ..system import process_tree, processes, tpu_lock
 from ..system.clock import Clock
-from ..system.probe import find_own_tpus
+from ..system.machine import find_own_tpus
 from .diagnosis import Exit, diagnose
 from .events import EventSummary
 from .log import Log

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ..protocol.state import VERSION, RunnerState
-from ..system import disk, processes, vitals
+from ..system import disk, machine, processes
 
 _RESERVE_BYTES = 1 << 18
 
@@ -41,7 +41,7 @@ class StateFile:
         }
         with contextlib.suppress(OSError):  # A full disk must not cost the others their verdict.
             os.utime(self._folder / "runner.lock", (now, now))  # the runner's own heartbeat
-            state: RunnerState = {**own, "vitals": vitals.measure(self._folder), **fields}
+            state: RunnerState = {**own, "vitals": machine.measure(self._folder), **fields}
             content, path = json.dumps(state).encode(), self._folder / "state.json"
             if fields["verdict"] and self._reserve.exists():
                 with contextlib.suppress(OSError), self._reserve.open("r+b") as file:

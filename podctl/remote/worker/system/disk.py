@@ -8,8 +8,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import stat
 from pathlib import Path
-from typing import IO
+from typing import IO, Iterable
 
 from ..protocol.errors import Refusal
 
@@ -126,3 +127,32 @@ def _mount_point(folder: Path) -> Path:
     while not os.path.ismount(folder) and os.statvfs(folder.parent).f_flag == flags:
         folder = folder.parent
     return folder
+
+
+def files_below(folder: Path, *, with_links: bool = False) -> dict[str, int]:
+    """Their sizes, by their relative paths. No link below `folder` is followed."""
+    sizes = {}
+    for root, folders, names in os.walk(folder):
+        for path in (Path(root, name) for name in (*names, *folders)):
+            with contextlib.suppress(FileNotFoundError):
+                mode, size = (found := path.lstat()).st_mode, found.st_size
+                if not stat.S_ISDIR(mode) and (with_links or not stat.S_ISLNK(mode)):
+                    sizes[str(path.relative_to(folder))] = size
+    return sizes
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """And each folder that held one of them, once it is empty."""
+    emptied: set[Path] = set()
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        emptied.update(Path(name).parents)
+    for inner in sorted(emptied, reverse=True):
+        with contextlib.suppress(OSError):
+            (folder / inner).rmdir()
+
+
+def remove_empty_folders(folder: Path) -> None:
+    for root, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(root)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from . import processes, tpu_lock
@@ -93,3 +95,20 @@ def main() -> None:
     ProcessTree(mark, int(runner)).end()
     if has_tpu == "True":
         tpu_lock.clear()
+
+
+def shell() -> list[str]:
+    return [shutil.which("bash", path=os.defpath) or "/bin/sh", "-c"]
+
+
+def activated(python: str | None, variables: dict[str, str]) -> dict[str, str]:
+    """This process's environment and `variables`, with the environment of `python` as the active one."""
+    merged = {**os.environ, **variables}
+    if python is None:
+        return merged
+    programs = Path(python).parent
+    return {
+        **merged,
+        "VIRTUAL_ENV": str(programs.parent),
+        "PATH": f"{programs}:{merged.get('PATH', os.defpath)}",
+    }

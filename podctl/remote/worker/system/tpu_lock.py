@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ..protocol.facts import TpuLock
-from .probe import system_root
+from .machine import system_root
 
 SECONDS_TO_LET_GO = 10  # A killed process first has its device memory unmapped.
 

@@ -12,8 +12,7 @@ from typing import Any
 from trainer.data.sources.folders.selection import ABOUT_THE_DATA, DEFAULT_SPLIT, Selection
 from trainer.spec.errors import RequestError, suggest, summary
 from trainer.spec.recipe.yaml_file import parse_yaml
-from trainer.spec.sources.files import find_format
-from trainer.spec.sources.marks import CARD, CARD_YAML, GIT_ATTRIBUTES, HUB_CACHE_BRANCH
+from trainer.spec.sources.files import CARD, CARD_YAML, GIT_ATTRIBUTES, HUB_CACHE_BRANCH, find_format
 
 _FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n(?=---)", re.DOTALL)
 _CONFIGS = re.compile(r"^configs:\s.*?(?=^\w|\Z)", re.DOTALL | re.MULTILINE)

@@ -14,6 +14,7 @@ from trainer.data.sources.folders.selection import Selection
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import PREPARED_MANIFEST, find_format, is_url
+from trainer.spec.stored import check_version
 
 VERSION = 2
 
@@ -59,8 +60,8 @@ def read_manifest(folder: str, storage: Storage) -> Manifest | None:
             content = stream.read()
         try:
             stored = json.loads(content)
-            if stored["version"] > VERSION:
-                raise RequestError(f"{folder} was prepared by a newer podctl.", hint="Upgrade podctl.")
+            name = f"The prepared data in {folder}"
+            check_version(stored["version"], VERSION, name, released=(1,), error=RequestError)
             return Manifest.model_validate(stored)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise RequestError(

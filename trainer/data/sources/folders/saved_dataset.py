@@ -8,8 +8,7 @@ import re
 
 from trainer.data.sources.folders.selection import ABOUT_THE_DATA, Selection, damaged
 from trainer.spec.errors import RequestError
-from trainer.spec.sources.files import LINE_FORMATS, find_format
-from trainer.spec.sources.marks import DATASET_INFO, SAVED_DICT, SAVED_STATE
+from trainer.spec.sources.files import DATASET_INFO, LINE_FORMATS, SAVED_DICT, SAVED_STATE, find_format
 
 _CACHE = re.compile(r"/cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 _CACHED = "a cache of `datasets`"

@@ -12,7 +12,7 @@ from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.recipe.source import Source
-from trainer.spec.sources.marks import find_marks, is_folder
+from trainer.spec.sources.files import find_marks, is_folder
 from trainer.spec.text import decode
 
 DEFAULT_SPLIT = "train"

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 
 from trainer.data.sources.folders.selection import DEFAULT_SPLIT, Selection
 from trainer.spec.errors import RequestError, suggest
-from trainer.spec.sources.files import find_format
-from trainer.spec.sources.marks import partition_in
+from trainer.spec.sources.files import find_format, partition_in
 from trainer.spec.sources.where import parse_where
 
 # As `datasets` takes them.

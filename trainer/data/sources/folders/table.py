@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from trainer.data.sources.folders.selection import ABOUT_THE_DATA, Selection
 from trainer.spec.errors import RequestError
-from trainer.spec.sources.marks import HUDI_PROPERTIES, is_table_mark, partition_in
+from trainer.spec.sources.files import HUDI_PROPERTIES, is_table_mark, partition_in
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -13,7 +13,7 @@ from rich.table import Table
 from podctl.deploy.progress import READY
 from podctl.remote.ranges import fold_workers
 from podctl.views import console
-from podctl.views.text import plain
+from podctl.views.console import plain
 
 if TYPE_CHECKING:  # A launch draws no bar, and does not wait for this import.
     from rich.progress import Progress

@@ -6,8 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from podctl.deploy.environment import CPU_ONLY, TRAINER_PYTHONS, Environment, Facts, locked_uv
-from podctl.deploy.launched_files import STAGED_ROOT
+from podctl.deploy.bundle import trainer_bundle
+from podctl.deploy.environment import (
+    CPU_ONLY,
+    TRAINER_PYTHONS,
+    Environment,
+    Facts,
+    choose_environment,
+    locked_uv,
+    pythons_of,
+)
+from podctl.deploy.launched_files import USER_FILES
 from podctl.deploy.progress import READY, Progress
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet, Outcomes
@@ -34,7 +43,7 @@ class Deployed:
 
     @property
     def files_root(self) -> str:
-        return f"{self.bundle_folder}/{STAGED_ROOT}"
+        return f"{self.bundle_folder}/{USER_FILES}"
 
     @property
     def operation_command(self) -> list[str]:
@@ -120,3 +129,26 @@ def deploy(
             f"{'installed' if bare else 'reused'} the environment {environment.name}."
         )
     return deployed
+
+
+def deploy_uploader(fleet: Fleet, facts: Facts, progress: Progress) -> Mapping[int, Deployed]:
+    """Deploy only the uploader, whose environment has none of the trainer's packages.
+
+    A user's program needs it, and so does a pod that is about to be deleted.
+    """
+    environment = choose_environment(None, pythons_of(facts))
+    return deploy(fleet, trainer_bundle(), environment, facts, progress)
+
+
+def uploader_command(deployed: Deployed, module: str | None, *arguments: str) -> list[str]:
+    """The command sets its own search path, because a user's program has another."""
+    name = ".".join(filter(None, ["trainer.uploader", module]))
+    return [
+        "/usr/bin/env",
+        f"PYTHONPATH={deployed.bundle_folder}",
+        deployed.python,
+        "-P",
+        "-m",
+        name,
+        *arguments,
+    ]

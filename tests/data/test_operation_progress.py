@@ -2,14 +2,14 @@
 
 from types import SimpleNamespace
 
-from podctl.views import tool_progress
+from podctl.views import progress
 
 
 def test_a_pipe_gets_no_progress_line_in_the_first_seconds(monkeypatch):
     now, lines = 100, []
-    monkeypatch.setattr(tool_progress, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(tool_progress.console, "note", lines.append)
-    display = tool_progress.ToolDisplay()
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(progress.console, "note", lines.append)
+    display = progress.OperationDisplay()
 
     for seconds in (0, 1, 6, 7):
         now = 100 + seconds

@@ -6,12 +6,11 @@ Worker 0 is asked before the attempt is recorded, so that a refusal leaves the r
 import contextlib
 from collections.abc import Sequence
 
-from podctl.deploy.stage import Deployed
+from podctl.deploy.deployment import Deployed
 from podctl.remote.agents.fleet import Fleet
 from podctl.runs.jobs.launch import LaunchContext
-from podctl.runs.records.places import run_at
 from podctl.runs.records.record import Run
-from podctl.runs.records.run_folder import RunFolder
+from podctl.runs.records.run_folder import RunFolder, run_at
 from podctl.runs.records.snapshot import final_snapshot
 from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError

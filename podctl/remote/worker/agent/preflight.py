@@ -14,11 +14,10 @@ from pathlib import Path
 
 from ..protocol import calls
 from ..protocol.calls import implements
-from ..protocol.errors import Refusal
+from ..protocol.errors import PASSING_STATUSES, Refusal
 from ..protocol.facts import WorkerFacts
 from ..system import disk
-from ..system.http_faults import PASSING_STATUSES
-from ..system.probe import count_gpus, find_own_tpus, find_pythons, tpu_worker_number
+from ..system.machine import count_gpus, find_own_tpus, find_pythons, tpu_worker_number
 
 _SECONDS_FOR_METADATA = 20
 
@@ -41,7 +40,7 @@ def describe(python_versions: list[str]) -> WorkerFacts:
 
 @implements(calls.tpu_worker_in_metadata)
 def tpu_worker_in_metadata(server: str) -> int | None:
-    from ..system.metadata import FAULTS, read_metadata  # urllib is slow to import
+    from ..runner.cloud_vm import FAULTS, read_metadata  # urllib is slow to import
 
     deadline = time.monotonic() + _SECONDS_FOR_METADATA
     while True:
