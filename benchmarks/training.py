@@ -38,9 +38,10 @@ from trainer.sharding import build_mesh
 from trainer.spec.events import EventWriter
 from trainer.spec.recipe.schema import Recipe
 from trainer.training.placement import place_votes
-from trainer.training.prepare import Prepared, RunSetup, prepare
+from trainer.training.prepare import Prepared, prepare
 from trainer.training.report import Reporter
 from trainer.training.saving import Saver
+from trainer.training.start import RunSetup
 from trainer.training.step import StepFunctions, Votes
 
 MODEL = {"dim": 512, "layers": 4, "heads": 8, "kv_heads": 4, "ffn_dim": 1408, "vocab_size": 8192}

@@ -78,7 +78,8 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     from trainer.runtime import hardware
     from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
     from trainer.training.loop import Loop
-    from trainer.training.prepare import RunSetup, prepare
+    from trainer.training.prepare import prepare
+    from trainer.training.start import RunSetup
 
     # The libraries' objects live for good. A collection that went through them would hold up every host.
     gc.freeze()

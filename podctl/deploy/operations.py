@@ -168,7 +168,7 @@ class PodSession:
         )
 
     def deploy(self, bundle: Bundle, environment: Environment) -> None:
-        self._deployed = deploy(self.fleet, bundle, preflight, self.facts, self._progress)
+        self._deployed = deploy(self.fleet, bundle, environment, self.facts, self._progress)
 
     def run(
         self,

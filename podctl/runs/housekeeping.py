@@ -31,7 +31,7 @@ from podctl.runs.supervisor.queue import may_go_on
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import look_at, survey
 from trainer.spec.errors import RequestError, UserError, WorkError, counted
-from trainer.spec.storage.checkpoint_files import CHECKPOINT_FILE, STEP_FOLDER, proof_of_completion
+from trainer.spec.storage.checkpoint_files import STEP_FOLDER, is_checkpoint_file, proof_of_completion
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import PINS, Pin, pins_among
 from trainer.spec.storage.queue_entries import entry_name
@@ -155,7 +155,7 @@ class StoredRun:
         step, _, inside = name.partition("/")
         if self._run.latest.program and step != RECORD:
             return False
-        is_of_checkpoint = STEP_FOLDER.fullmatch(step) and CHECKPOINT_FILE.fullmatch(inside)
+        is_of_checkpoint = STEP_FOLDER.fullmatch(step) and is_checkpoint_file(inside)
         return bool(is_of_checkpoint or OWN_NAME.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
 
 

@@ -22,7 +22,7 @@ from trainer.spec.recipe.stages import MAX_STAGES, Stage
 from trainer.spec.recipe.yaml_file import MAX_DEPTH, MAX_VALUES
 from trainer.spec.sources import files
 from trainer.spec.text import MAX_BYTES
-from trainer.tasks.common import columns, messages
+from trainer.tasks.encodings import columns, messages
 
 _INTRODUCTION = f"""\
 # Recipe reference
@@ -137,10 +137,12 @@ def _default(key: str, field: FieldInfo) -> str:
 
 def _tables_for(path: str) -> Iterator[str]:
     if path == "model.from":
+        multimodal = [family.multimodal_type for family in FAMILIES.values() if family.multimodal_type]
         yield (
-            f"**Architectures.** The `model_type` in `config.json` must be one of {listed(sorted(FAMILIES))}, or "
-            "`gemma3`, of which only the text model is loaded. `podctl` is the type of an export that fits "
-            "no other. `cohere2_moe` is read only as podctl exports it, with RMSNorm and no experts."
+            "**Architectures.** The `model_type` in `config.json` must be one of "
+            f"{listed(sorted(FAMILIES))}. Of a multimodal {listed(multimodal)}, only the text model is "
+            "loaded. `podctl` is the type of an export that fits no other. `cohere2_moe` is read only as "
+            "podctl exports it, with RMSNorm and no experts."
         )
     if path == "data.sources.files":
         suffixes = _grouped(files._FORMATS)

@@ -12,8 +12,9 @@ from trainer.spec.errors import UserError
 from trainer.spec.events import EventWriter
 from trainer.spec.recipe.loader import read_recipe
 from trainer.training.loop import Loop
-from trainer.training.prepare import RunSetup, prepare
+from trainer.training.prepare import prepare
 from trainer.training.report import Reporter
+from trainer.training.start import RunSetup
 
 
 @dataclass

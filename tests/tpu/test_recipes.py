@@ -39,7 +39,7 @@ from trainer.spec.parallelism.mesh import inference_mesh_shape
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.origins import Finder
 from trainer.spec.recipe.schema import Recipe
-from trainer.tasks.common.examples import EXAMPLE_FIELDS
+from trainer.tasks.encodings.examples import EXAMPLE_FIELDS
 from trainer.training.step import StepFunctions
 
 RECIPES = [*sorted(path.stem for path in (ROOT / "recipes").glob("*.yml")), "chat-sft", "chat-dpo"]
@@ -91,7 +91,11 @@ def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
     )
     assert {work.recipe.train.precision for work in works.values()} == {"bfloat16"}
     assert all(works[name].parameters > 6e9 for name in ("llama", "moe", "palm"))
-    assert works["sft"].parameters == works["ppo"].reward_model_size.parameters == pytest.approx(1.54e9, 0.01)
+    assert (
+        works["sft"].parameters
+        == works["ppo"].frozen_sizes["reward_model"].parameters
+        == pytest.approx(1.54e9, 0.01)
+    )
 
 
 @pytest.mark.slow

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorstore
 from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
+from orbax.checkpoint._src.path import atomicity_types
 
 from tests.support.chaos import damage
 from tests.support.cli import write
@@ -18,6 +20,7 @@ from trainer.checkpoints.checkpoint import VERSION, Checkpoints, DataPosition, S
 from trainer.checkpoints.integrity import digest, inspect_state
 from trainer.checkpoints.retention import expired
 from trainer.spec.errors import FinalError
+from trainer.spec.storage import checkpoint_files
 
 
 def state_at(step):
@@ -51,6 +54,21 @@ def contents(folder):
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
+
+
+def test_orbax_writes_the_files_that_podctl_assumes(tmp_path):
+    save(Checkpoints(epath.Path(tmp_path), keep=1), 7)
+    files = contents(tmp_path / "7")
+
+    assert [name for name in files if not checkpoint_files.is_checkpoint_file(name)] == []
+    assert not any(map(checkpoint_files.is_checkpoint_file, ("notes.txt", "weights/notes.txt", "mine/d/0")))
+    assert checkpoint_files.proof_of_completion(str(tmp_path)) in files
+    assert json.loads(files[checkpoint_files.RECIPE_FILE])["version"] == VERSION
+    stored = tensorstore.open(checkpoint_files.weight_store(f"{tmp_path}/7", ["matrix"])).result()
+    np.testing.assert_array_equal(stored, state_at(7)["weights"]["matrix"])
+    # A save to a bucket and an unfinished one leave these names.
+    assert checkpoint_files.COMMIT_MARK == atomicity_types.COMMIT_SUCCESS_FILE
+    assert checkpoint_files.STEP_FOLDER.fullmatch(f"7{atomicity_types.TMP_DIR_SUFFIX}")
 
 
 def edit_position(path):

@@ -10,7 +10,7 @@ from trainer.kernels.choice import Kernels
 from trainer.models.cross_entropy import score_tokens
 from trainer.models.decoder import Decoder
 from trainer.spec.families import PRESETS
-from trainer.tasks.pretrain.loss import NextToken
+from trainer.tasks.pretrain import NextToken
 from trainer.training.step import StepFunctions
 
 VOCAB = 259

@@ -27,7 +27,7 @@ from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.models.sampling import Sampling
 from trainer.operations.models import generate
-from trainer.tasks.common.examples import prompt_ids
+from trainer.tasks.encodings.examples import prompt_ids
 from trainer.weights.export import export
 from trainer.weights.export_template import exported_templates
 from trainer.weights.loading import check_same_tokenizer

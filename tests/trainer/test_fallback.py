@@ -28,7 +28,7 @@ from trainer.runtime.compile_cache import CompileCache
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE
-from trainer.training.fallback_steps import StepsWithFallback
+from trainer.training.step import StepFunctions
 from trainer.weights.opened import InferenceModel
 
 ALONE = Cluster(Membership())
@@ -132,7 +132,7 @@ def small_grpo():
 def test_rollouts_go_back_too(warnings, traced_sizes):
     going_back = Fallback(jax.devices()[0], ALONE, warnings.append)
 
-    StepsWithFallback(going_back, small_grpo(), 259, mesh_of()).compile_rollout()
+    StepFunctions(small_grpo(), 259, mesh_of(), fallback=going_back).compile_rollout()
 
     assert (traced_sizes[0], set(traced_sizes[1:])) == (NEW, {str(RELEASED)})
     assert ["Mosaic cannot do that" in each for each in warnings] == [True]
@@ -158,8 +158,8 @@ def test_the_compile_cache_tells_sizes_apart_without_tracing(warnings, traced_si
     def hits_with(sizes):
         monkeypatch.setenv(SIZES_VARIABLE, sizes)
         cache = CompileCache(epath.Path(tmp_path), mesh, ALONE, print)
-        steps = StepsWithFallback(
-            Fallback(jax.devices()[0], ALONE, warnings.append), recipe, 259, mesh, cache
+        steps = StepFunctions(
+            recipe, 259, mesh, cache, fallback=Fallback(jax.devices()[0], ALONE, warnings.append)
         )
         steps.compile_evaluation()
         cache.finish()

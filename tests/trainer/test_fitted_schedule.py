@@ -14,8 +14,8 @@ from trainer.spec.events import EventWriter
 from trainer.spec.recipe.bundled import bundled_recipes
 from trainer.spec.recipe.loader import read_recipe, stored_recipe
 from trainer.training.loop import Loop
-from trainer.training.prepare import RunSetup
 from trainer.training.report import Reporter
+from trainer.training.start import RunSetup
 
 pytestmark = pytest.mark.slow
 

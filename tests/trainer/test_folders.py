@@ -31,8 +31,8 @@ from trainer.spec.events import EventWriter
 from trainer.spec.recipe.loader import read_model, read_recipe
 from trainer.spec.recipe.origins import Finder, find_origin, origin_of_run
 from trainer.spec.recipe.parts import ModelSpec
-from trainer.training.prepare import RunSetup
 from trainer.training.report import Reporter
+from trainer.training.start import RunSetup
 from trainer.weights import virtual
 from trainer.weights.export import export
 from trainer.weights.folder import PublishedModel

@@ -22,8 +22,8 @@ from trainer.spec.recipe.loader import read_recipe
 from trainer.training import loop as loop_module
 from trainer.training import stepper
 from trainer.training.loop import Loop
-from trainer.training.prepare import RunSetup
 from trainer.training.report import Reporter
+from trainer.training.start import RunSetup
 
 pytestmark = pytest.mark.slow
 

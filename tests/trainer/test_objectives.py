@@ -14,8 +14,8 @@ from tests.support.meshes import mesh_of
 from trainer.models.adapters import merged, trainable
 from trainer.models.decoder import Variant
 from trainer.models.template import Template, shardings_of
-from trainer.tasks.common.examples import EXAMPLE_FIELDS
-from trainer.tasks.common.objective import means
+from trainer.tasks.encodings.examples import EXAMPLE_FIELDS
+from trainer.tasks.objective import means
 from trainer.training.placement import place_votes
 from trainer.training.step import StepFunctions, Votes
 
@@ -72,7 +72,9 @@ def step(program, batch, *, is_fresh=False):
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), abstract)
     state |= {name: random_like(abstract[name], len(name)) for name in abstract.keys() - {"optimizer"}}
     if is_fresh:
-        state = program.create_state(jax.device_put(state["weights"], shardings_of(abstract["weights"])))
+        state = program.create_state(
+            {"weights": jax.device_put(state["weights"], shardings_of(abstract["weights"]))}
+        )
     votes = place_votes(Votes(False, True), program.votes_sharding)
     state, metrics = jax.device_get(program.compile_train_step()(state, batch, np.float32(RATE), votes))
     return {"loss": metrics["loss"], **means(metrics["of_task"])}, state["optimizer"][1].mu, state["weights"]

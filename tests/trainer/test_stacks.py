@@ -17,7 +17,7 @@ from trainer.models.sampling import Sampling, sample
 from trainer.models.stacks import stacks_of
 from trainer.models.template import Template
 from trainer.spec.recipe.model import Model
-from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
+from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 
 SIZES = {"dim": 16, "heads": 2, "ffn_dim": 24}
 IDS = np.random.default_rng(0).integers(256, size=(2, 9))

@@ -14,11 +14,15 @@ from tests.support.peer import opened, own_outputs
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.errors import UserError
+from trainer.spec.estimates.workload import StepWork
 from trainer.spec.events import EventWriter
 from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.recipe.tasks import FROZEN_MODELS, TASKS, FrozenModel
+from trainer.tasks.pretrain import NextToken
 from trainer.training.loop import Loop
-from trainer.training.prepare import RunSetup, prepare
+from trainer.training.prepare import prepare
 from trainer.training.report import Reporter
+from trainer.training.start import RunSetup
 from trainer.weights.export import export
 
 pytestmark = pytest.mark.slow
@@ -94,6 +98,29 @@ def test_an_exported_reward_model_gives_transformers_the_same_score(runs, peer, 
     assert 0 != peer("score", tmp_path, ids) == pytest.approx(own, rel=1e-3)
     again = opened(tmp_path, task="reward")
     assert own_outputs(again.model, again.load(), [ids])[0, -1] == own
+
+
+def test_a_third_frozen_model_is_loaded_estimated_saved_and_removed_with_no_other_change(
+    runs, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(FROZEN_MODELS, "teacher", FrozenModel(("rl", "reward_model")))
+    monkeypatch.setitem(TASKS, "sft", TASKS["sft"]._replace(frozen=("teacher",)))
+    annotated = []
+
+    def annotate(self, model, frozen, rows):
+        annotated.append(set(frozen))
+        return {}
+
+    monkeypatch.setattr(NextToken, "annotate", annotate)
+    settings = [starting_from(runs / "sft"), f"rl.reward_model={{from: '{runs}/sft'}}", "checkpoint.keep=1"]
+
+    train(tmp_path / "job", "sft", *settings)
+
+    assert annotated[0] == {"teacher"}
+    assert (tmp_path / "job/4/teacher").is_dir()
+    assert not (tmp_path / "job/2").exists()
+    work = StepWork(read_recipe(ROOT / "recipes/sft.yml", settings).resolve(["cpu"]).recipe, 259)
+    assert work.frozen_parameters == work.parameters
 
 
 def test_a_damaged_or_unfit_origin_is_refused(runs, tmp_path):

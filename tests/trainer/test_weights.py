@@ -26,7 +26,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.recipe.hf_config import export_config, model_keys
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.model import Model
-from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
+from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 from trainer.weights.export import export
 from trainer.weights.loading import load_weights
 from trainer.weights.vocabulary import rows_needed

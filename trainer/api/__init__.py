@@ -8,7 +8,7 @@ from trainer.models.decoder_layer import DecoderLayer
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.layers import FeedForward, RMSNorm, weight
 from trainer.sharding import constrain
-from trainer.tasks.common.objective import Outputs
+from trainer.tasks.objective import Outputs
 
 __all__ = [
     "Attention",

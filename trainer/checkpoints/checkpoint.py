@@ -42,6 +42,7 @@ from trainer.data.sources.conventions import (
     migrate,
 )
 from trainer.data.stream.batch import Positions
+from trainer.models.stacks import is_stack
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.runtime.hardware import is_out_of_device_memory
@@ -58,6 +59,7 @@ from trainer.spec.events import Event, encode
 from trainer.spec.faults import is_passing, with_retries
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
+from trainer.spec.storage.checkpoint_files import RECIPE_FILE
 from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.record_folder import saved_steps_name
 from trainer.spec.stored import check_version
@@ -390,7 +392,7 @@ class Checkpoints:
         milestones: Milestones = {}
         for step in reversed(self.steps):
             try:
-                stored = json.loads((self.folder / f"{step}/recipe/metadata").read_bytes())
+                stored = json.loads((self.folder / f"{step}/{RECIPE_FILE}").read_bytes())
                 for every, last in stored.get("milestones", {}).items():
                     milestones = with_promise(milestones, int(every), last)
                 if "milestones" in stored:
@@ -450,7 +452,7 @@ def _chunking(weights: Any) -> Any:
     """No chunk spans two layers, or much of a large matrix, so that an export reads a little at a time."""
 
     def of_array(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
-        is_stacked = path[0].key == "layers"
+        is_stacked = is_stack(path[0].key)
         size = array.nbytes // (len(array) if is_stacked else 1)
         most = max(size // _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES)
         return ocp.SaveArgs(chunk_byte_size=most, shard_axes=(0,) if is_stacked else ())

@@ -17,7 +17,7 @@ from trainer.runtime.compile_cache import Compile, compile_anew
 _INFINITY_WITHOUT_SIGN = np.uint32(0x7F800000 << 1)  # Only NaNs are larger.
 _WORDS_AT_ONCE = 1 << 16
 
-# "weights" and Optax's "optimizer"; and where the task has them, the frozen "reference" and "reward_model".
+# A state has `weights`, Optax's `optimizer`, and the weights of each frozen model under its name.
 State = dict[str, Any]
 Checksums = dict[str, int]  # by the array's path, such as `weights/embedding`
 

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from trainer.spec.sources.files import is_url
-from trainer.spec.storage.checkpoint_files import CHECKPOINT_FILE, STEP_FOLDER
+from trainer.spec.storage.checkpoint_files import STEP_FOLDER, is_checkpoint_file
 
 _COPIES_AT_ONCE = 16
 
@@ -27,7 +27,7 @@ def list_step_folders(run_folder: epath.Path) -> tuple[list[int], list[str], lis
     for path in run_folder.iterdir() if run_folder.exists() else ():
         if not STEP_FOLDER.fullmatch(path.name):
             continue
-        if not any(map(CHECKPOINT_FILE.fullmatch, _files(path))) and first_foreign_file(path):
+        if not any(map(is_checkpoint_file, _files(path))) and first_foreign_file(path):
             foreign.append(path.name)
         elif is_finished(path):
             finished.append(int(path.name))
@@ -43,7 +43,7 @@ def is_finished(path: epath.Path) -> bool:
 def first_foreign_file(path: epath.Path) -> epath.Path | None:
     if os.path.islink(path) or (path.exists() and not path.is_dir()):
         return path
-    return next((path / name for name in _files(path) if not CHECKPOINT_FILE.fullmatch(name)), None)
+    return next((path / name for name in _files(path) if not is_checkpoint_file(name)), None)
 
 
 def remove_checkpoint(path: epath.Path) -> None:
@@ -52,7 +52,7 @@ def remove_checkpoint(path: epath.Path) -> None:
     if foreign is None and path.exists():
         path.rmtree()
     elif foreign not in (None, path):
-        for name in list(filter(CHECKPOINT_FILE.fullmatch, _files(path))):
+        for name in list(filter(is_checkpoint_file, _files(path))):
             (path / name).unlink()
 
 
@@ -71,7 +71,7 @@ def set_aside(path: epath.Path) -> epath.Path:
 
     # A bucket has no folders to rename. Nothing is removed until all has been copied.
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-        list(pool.map(copy, filter(CHECKPOINT_FILE.fullmatch, _files(path))))
+        list(pool.map(copy, filter(is_checkpoint_file, _files(path))))
     remove_checkpoint(path)
     return aside
 

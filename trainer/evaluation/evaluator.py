@@ -26,7 +26,7 @@ from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.sharding import spec_of
 from trainer.spec.errors import WorkError
 from trainer.spec.parallelism.mesh import ROW_AXES, size_of
-from trainer.tasks.common.examples import EXAMPLE_FIELDS, prompt_fields
+from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 
 T = TypeVar("T")
 

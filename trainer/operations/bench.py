@@ -30,7 +30,6 @@ from trainer.spec.operations import Context, KernelTrial, Measurements, StepTria
 from trainer.spec.parallelism.experts import TILES_IN_MEAN_LOAD, grouped_rows
 from trainer.spec.parallelism.mesh import AXES, mesh_shape
 from trainer.spec.recipe.step import StepSpec
-from trainer.training.fallback_steps import StepsWithFallback
 from trainer.training.placement import place_votes
 from trainer.training.step import StepFunctions, Votes
 
@@ -130,7 +129,7 @@ def bench(context: Context) -> Measurements:
     def train(spec: StepSpec, mesh: Mesh) -> tuple[TimedStep, float]:
         """Also return the model's FLOPs a second on each device."""
         vocab_size = spec.model.vocab_size or 0
-        timed = _time_step(spec, StepsWithFallback(fallback, spec, vocab_size, mesh), cluster)
+        timed = _time_step(spec, StepFunctions(spec, vocab_size, mesh, fallback=fallback), cluster)
         return timed, model_flops(StepWork(spec, vocab_size)) / mesh.size / timed["seconds"]
 
     send({"progress": "Checking the kernels."})

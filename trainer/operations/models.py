@@ -26,7 +26,7 @@ from trainer.spec.parallelism.mesh import describe_mesh
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.parts import ModelSpec
 from trainer.spec.recipe.source import Source
-from trainer.tasks.common.examples import prompt_ids
+from trainer.tasks.encodings.examples import prompt_ids
 from trainer.weights.export import export
 from trainer.weights.export_adapter import export_adapter
 from trainer.weights.opened import InferenceModel

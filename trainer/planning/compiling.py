@@ -15,14 +15,15 @@ from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.estimates.workload import Workload
-from trainer.training.fallback_steps import StepsWithFallback
+from trainer.training.step import StepFunctions
 
 
 def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any]:
     devices = absent_devices(work.accelerator, work.slices)
     fallback = Fallback(devices[0], Cluster(Membership()), lambda line: print(line, file=sys.stderr))
-    functions = StepsWithFallback(
-        fallback, work.recipe, work.vocab_size, build_mesh(work.mesh, devices), storage=Storage(files_root)
+    mesh = build_mesh(work.mesh, devices)
+    functions = StepFunctions(
+        work.recipe, work.vocab_size, mesh, storage=Storage(files_root), fallback=fallback
     )
     state = functions.abstract_state
     known = {

@@ -6,6 +6,7 @@ import jax
 
 from trainer.data.sources.storage import Storage
 from trainer.models.adapters import merged, trainable
+from trainer.models.stacks import only_stacks
 from trainer.sharding import build_mesh
 from trainer.spec.estimates.workload import OwnSizes, StepWork
 from trainer.training.step import StepFunctions
@@ -17,7 +18,7 @@ def measure(work: StepWork, storage: Storage) -> OwnSizes:
     functions.check_own_code()
     weights, state = functions.model.abstract, functions.abstract_state["optimizer"]
     sharded, replicated = (
-        round(count / recipe.model.layers) for count in _words(merged(weights, None)["layers"])
+        round(count / recipe.model.layers) for count in _words(only_stacks(merged(weights, None)))
     )
     trained = sum(_words(trainable(weights, recipe.lora)))
     moments, others = (count / trained if recipe.optimizer.factory else 0 for count in _words(state))

@@ -1,5 +1,4 @@
-"""One subpackage for each `task` of a recipe, with what `common` holds for several.
+"""Each `task` of a recipe is a module of that name, which defines its `OBJECTIVE`.
 
-`encoding.py` has its `ENCODING`: its batch's fields, and how records become those. It imports no JAX, so the
-`data` commands start quickly. `loss.py` has its `OBJECTIVE`.
+Its row in `trainer/spec/recipe/tasks.py` says what podctl must know without JAX, such as its encoding.
 """

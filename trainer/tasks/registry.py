@@ -12,18 +12,18 @@ from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.recipe.tasks import Task
+from trainer.spec.recipe.tasks import TASKS
 
 if TYPE_CHECKING:
-    from trainer.tasks.common.objective import Objective, Term
+    from trainer.tasks.objective import Objective, Term
 
 
-def encoding_of(task: Task) -> type[Encoding]:
-    return importlib.import_module(f"trainer.tasks.{task}.encoding").ENCODING
+def encoding_of(task: str) -> type[Encoding]:
+    return importlib.import_module(f"trainer.tasks.encodings.{TASKS[task].encoding}").ENCODING
 
 
 def objective_of(spec: StepSpec, terms: "Sequence[Term]" = ()) -> "Objective":
-    return importlib.import_module(f"trainer.tasks.{spec.task}.loss").OBJECTIVE(spec, terms)
+    return importlib.import_module(f"trainer.tasks.{spec.task}").OBJECTIVE(spec, terms)
 
 
 def pipeline_for(

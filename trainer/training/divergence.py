@@ -29,7 +29,6 @@ _CEILING = 6.5
 _CEILINGS_FOR_NEW_DATA = 4  # A model may be sure, and wrong, about data that is unlike all that it has seen.
 _SETTLING_STEPS = 256  # New data reaches the step only after the rows that are already packed.
 _TRIAL_STEPS = 256  # after a change of the optimizer
-_TASKS_WITH_A_TOKEN_LOSS = ("pretrain", "sft")
 
 
 @dataclass
@@ -65,7 +64,7 @@ class LossWatch:
         self._blown_up_share = 9.0 if recipe.train.loss else 0.5  # The user's own term may have any scale.
         if recipe.has_rollouts:  # A policy's loss follows the rewards, and says little of its quality.
             self._ceiling, self._calm_share, self._calm_floor = math.inf, 10.0, 10.0
-        elif recipe.task in _TASKS_WITH_A_TOKEN_LOSS:  # A uniform guess has a loss of log(vocabulary).
+        elif recipe.traits.has_token_loss:  # A uniform guess has a loss of log(vocabulary).
             self._ceiling = min(1.1 * math.log(vocab_size), _CEILING)
         self._history = _History(**((saved and saved.losses) or {}))
         if saved:

@@ -14,9 +14,8 @@ from trainer.data.tokenization.tokenizer import TextBytes
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import source_names
-from trainer.tasks.common.objective import means
-
-_TASKS_WITH_A_TOKEN_LOSS = ("pretrain", "sft")
+from trainer.spec.recipe.tasks import TASKS
+from trainer.tasks.objective import means
 
 
 class HeldOutSource(NamedTuple):
@@ -63,7 +62,7 @@ def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> It
         yield HeldOutSource(
             name,
             batches_from(pipeline, of_source, max((lane[0] for lane in lanes), default=0)),
-            facts.size if pipeline.spec.task in _TASKS_WITH_A_TOKEN_LOSS else None,
+            facts.size if TASKS[pipeline.spec.task].has_token_loss else None,
             f"{facts.fingerprint % 2**64:016x}",
         )
 

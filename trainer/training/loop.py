@@ -17,7 +17,7 @@ from trainer.runtime.cluster import Cluster
 from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.spec.errors import FinalError, first_few
 from trainer.spec.recipe.tasks import OWN_METRIC
-from trainer.tasks.common.objective import Batch, means
+from trainer.tasks.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
 from trainer.training.final_export import export_last_step
 from trainer.training.held_out import score_held_out

@@ -24,7 +24,7 @@ from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.errors import WorkError
 from trainer.spec.recipe.step import StepSpec
-from trainer.tasks.common.objective import Batch
+from trainer.tasks.objective import Batch
 from trainer.training.placement import BatchPlacement
 from trainer.training.step import StepFunctions
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +15,19 @@ from jax.stages import Lowered
 from trainer.checkpoints.integrity import State
 from trainer.data.sources.storage import IN_PLACE, Storage
 from trainer.data.tokenization.tokenizer import MAX_STOP_IDS
+from trainer.kernels.fallback import Fallback
 from trainer.models.adapters import Weights, overlaid, trainable, without_effect
-from trainer.models.decoder import SCORER, Variant
+from trainer.models.decoder import PLAIN, SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.models.template import Template, shardings_of
 from trainer.runtime.compile_cache import Compile, Lower, compile_anew
 from trainer.sharding import constrain, spec_of
+from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
-from trainer.tasks.common.objective import Batch, Models, Term, Totals, is_trained
-from trainer.tasks.common.terms import OwnLoss, z_loss
+from trainer.spec.recipe.tasks import FROZEN_MODELS
+from trainer.tasks.objective import Batch, Term, Totals, is_trained
 from trainer.tasks.registry import encoding_of, objective_of
+from trainer.tasks.terms import OwnLoss, z_loss
 from trainer.training.compiled_settings import compiled_settings
 from trainer.training.optimizer import build_optimizer
 from trainer.training.own_optimizer import OwnOptimizer
@@ -61,17 +64,15 @@ class StepFunctions:
         mesh: Mesh,
         compile: Compile = compile_anew,
         storage: Storage = IN_PLACE,
+        fallback: Fallback | None = None,
     ) -> None:
-        """`storage` has the files of the user's own code."""
+        """`storage` has the user's own code. `fallback` retries a failed compile with other kernel sizes."""
+        self._fallback, self._first_sizes = fallback, fallback and fallback.sizes
         self._compile, recipe = compile, recipe if recipe.own_code else compiled_settings(recipe)
         self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
         self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
-        self.kernels, sizes = self.model.kernels, recipe.reward_model
-        self.reward_model = (
-            Template(sizes, sizes.vocab_size or vocab_size, SCORER, precision, mesh, storage)
-            if sizes
-            else None
-        )
+        self.kernels = self.model.kernels
+        self.frozen = {name: self._frozen_model(name, model) for name, model in recipe.frozen_models.items()}
         self._own_loss = OwnLoss(recipe.train, storage) if recipe.train.loss else None
         self._own_optimizer = OwnOptimizer(recipe.optimizer, storage) if recipe.optimizer.factory else None
         terms: list[Term] = [functools.partial(z_loss, recipe.train.z_loss)] if recipe.train.z_loss else []
@@ -97,14 +98,15 @@ class StepFunctions:
         shards = self._sharding("experts").addressable_devices_indices_map((count,)).values() if count else ()
         return sorted({expert for index in shards if index for expert in range(count or 0)[index[0]]})
 
-    def create_state(self, loaded: Weights | None = None, reward_model: Weights | None = None) -> State:
-        """Consumes the weights that it is given, and draws the rest. The values do not depend on the mesh."""
-        create = jax.jit(
-            self._new_state, donate_argnums=(0, 1), out_shardings=shardings_of(self.abstract_state)
-        )
-        given = loaded or {}, reward_model
+    def create_state(self, loaded: Mapping[str, Weights] | None = None) -> State:
+        """Consume the weights that were loaded for items of the state, and draw the rest.
+
+        The values do not depend on the mesh.
+        """
+        create = jax.jit(self._new_state, donate_argnums=0, out_shardings=shardings_of(self.abstract_state))
+        given = dict(loaded or {})
         name = f"create from {jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), given)}"
-        return self._compiled(name, lambda: create.lower(*given))(*given)
+        return self._compiled(name, lambda: create.lower(given))(given)
 
     def check_own_code(self) -> None:
         """Raises for a mistake in it, by tracing the step. Every process must call it."""
@@ -158,10 +160,16 @@ class StepFunctions:
             return roll_out.trace(self.model.abstract, prompts, *small)
 
     def _compiled(self, name: str, lower: Lower) -> jax.stages.Compiled:
-        # The user's own code may depend on anything, so only its trace can tell what it computes.
-        description = None if self._recipe.own_code else repr([name, self._recipe, self.model.vocab_size])
-        with jax.set_mesh(self.mesh):
-            return self._compile(lower, description)
+        def at_present_sizes() -> jax.stages.Compiled:
+            if (sizes := self._fallback and self._fallback.sizes) != self._first_sizes:
+                self._traced_step = None
+            # The cache finds a program by this description, without tracing it. The user's own code may
+            # depend on anything, so only its trace can tell what it computes.
+            description = repr([name, sizes, self._recipe, self.model.vocab_size])
+            with jax.set_mesh(self.mesh):
+                return self._compile(lower, None if self._recipe.own_code else description)
+
+        return self._fallback.attempt("Compiling", at_present_sizes) if self._fallback else at_present_sizes()
 
     @contextlib.contextmanager
     def _explaining_own_code(self) -> Iterator[None]:
@@ -171,13 +179,21 @@ class StepFunctions:
                 stack.enter_context(part.code.explaining(only_its_own=True))
             yield
 
-    def _new_state(self, loaded: Weights, reward_model: Weights | None) -> State:
+    def _frozen_model(self, name: str, settings: Model) -> Template:
+        frozen, model = FROZEN_MODELS[name], self.model
+        if not frozen.key:
+            return model
+        variant, vocab_size = SCORER if frozen.is_scorer else PLAIN, settings.vocab_size or model.vocab_size
+        return Template(settings, vocab_size, variant, self._recipe.train.precision, self.mesh, model.storage)
+
+    def _new_state(self, loaded: dict[str, Weights]) -> State:
         recipe = self._recipe
-        weights = overlaid(self.model.fresh(recipe.train.seed), loaded)
+        weights = overlaid(self.model.fresh(recipe.train.seed), loaded.get("weights", {}))
         state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
-        if recipe.has_reference and not recipe.lora:
-            state["reference"] = jax.tree.map(jnp.copy, weights)
-        return state | ({"reward_model": reward_model} if self.reward_model else {})
+        return state | {
+            name: jax.tree.map(jnp.copy, weights) if self.frozen[name] is self.model else loaded[name]
+            for name in recipe.stored_frozen_models
+        }
 
     def _abstract_state(self) -> State:
         """A moment is sharded like its weight. Counters and Adafactor's small factors are replicated."""
@@ -189,9 +205,9 @@ class StepFunctions:
             )
             return next(owners, self._abstract(leaf.shape, leaf.dtype))
 
+        frozen = {name: self.frozen[name].abstract for name in self._recipe.stored_frozen_models}
         with use_abstract_mesh(self.mesh.abstract_mesh):
-            state = jax.tree.map_with_path(place, jax.eval_shape(self._new_state, {}, None))
-        return state | ({"reward_model": self.reward_model.abstract} if self.reward_model else {})
+            return jax.tree.map_with_path(place, jax.eval_shape(self._new_state, frozen)) | frozen
 
     def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
         recipe = self._recipe
@@ -266,15 +282,15 @@ class StepFunctions:
         return totals.loss, self._objective.count(batch), (batch["segments"] > 0).sum(), totals.metrics
 
     def _completed(self, state: State, batch: Batch) -> Batch:
-        """With the fields that the objective adds."""
-        if not self._recipe.has_reference:
-            return batch
+        """Return the batch with the fields that the objective adds."""
 
         def annotate(rows: Batch) -> Batch:
-            reference = state.get("reference") or without_effect(state["weights"])
-            reward = self.reward_model.bind(state["reward_model"]) if self.reward_model else None
-            models = Models(self.model.bind(state["weights"]), self.model.bind(reference), reward)
-            return self._objective.annotate(models, rows)
+            # With LoRA the state has no reference, which is the model without its adapters' effect.
+            frozen = {
+                name: model.bind(state.get(name) or without_effect(state["weights"]))
+                for name, model in self.frozen.items()
+            }
+            return self._objective.annotate(self.model.bind(state["weights"]), frozen, rows)
 
         added = jax.lax.map(annotate, self._microbatches(batch))
         batch = {

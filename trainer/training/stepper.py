@@ -19,7 +19,7 @@ import numpy as np
 from trainer.checkpoints.integrity import State
 from trainer.data.stream.batch import HostBatch
 from trainer.runtime.heartbeat import Heartbeat
-from trainer.tasks.common.objective import Batch
+from trainer.tasks.objective import Batch
 from trainer.training.batch_feed import BatchFeed
 from trainer.training.placement import place_votes
 from trainer.training.prepare import Prepared

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.faults import with_retries
+from trainer.spec.storage.checkpoint_files import COMMIT_MARK
 from trainer.spec.storage.claim import claim_for, is_free_for, owner_of
 from trainer.spec.storage.record_folder import RECORD, rescue_places, rescued_files
 from trainer.spec.storage.store import Store, open_store
@@ -32,7 +33,7 @@ def save(storage: str, run: Mapping[str, Any]) -> str:
     place = _place_for(run, storage)
     store = open_store(place)
     # A checkpoint in a bucket counts once it has its mark, so the marks go last, from the deepest up.
-    marks = sorted(name for name in run["files"] if name.endswith("/commit_success.txt"))
+    marks = sorted(name for name in run["files"] if name.endswith(f"/{COMMIT_MARK}"))
 
     def upload(name: str) -> None:
         _outlasting_outages(lambda: store.upload(name, Path(run["files"][name])))

@@ -76,8 +76,10 @@ def _rows_of(saved: Saved, storage: Storage) -> int | None:
     return None
 
 
-def check_same_tokenizer(sizes: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster) -> None:
-    """A reward model is given the policy's ids. The files may differ, as after an export."""
+def check_same_tokenizer(
+    key: str, sizes: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster
+) -> None:
+    """A frozen model gets the trained model's ids. The tokenizers' files may differ, as after an export."""
     name = str(sizes.origin)
     if name.startswith(RUN_PREFIX):
         name = open_checkpoint(name, cluster)[1].recipe.tokenizer
@@ -89,8 +91,8 @@ def check_same_tokenizer(sizes: Model, tokenizer: Tokenizer, storage: Storage, c
     )
     if ours != theirs:
         raise RequestError(
-            f"The reward model has another tokenizer, {name}.",
-            hint="Train it from the same model as the policy, or score the text in an rl.reward_function.",
+            f"{key} has another tokenizer, {name}.",
+            hint="Use one that starts from the same model, or score the text in an rl.reward_function.",
         )
 
 

@@ -19,6 +19,7 @@ from trainer.models.layers import ADAPTER
 from trainer.models.stacks import is_stack
 from trainer.spec.errors import FinalError, WorkError, summary
 from trainer.spec.recipe.origins import RUN_PREFIX
+from trainer.spec.storage.checkpoint_files import weight_store
 from trainer.weights.folder import PublishedModel
 from trainer.weights.names import Path
 from trainer.weights.opened import InferenceModel
@@ -89,7 +90,9 @@ class _Checkpoint:
     def _stored(self, path: Path) -> Iterator[np.ndarray]:
         """As many layers at once as a chunk has: one, from version 7. The last come only if all are sound."""
         try:
-            array: Any = tensorstore.open(self._spec(path), read=True, context=self._context).result()
+            array: Any = tensorstore.open(
+                weight_store(self._place, path), read=True, context=self._context
+            ).result()
             if array.shape != self._shapes.get(path, array.shape):
                 raise self._damaged(f"{_checksum_name(path)} has another shape")
             length, total = array.shape[0], 0
@@ -106,13 +109,6 @@ class _Checkpoint:
                 hint="If the network failed, the same command goes on. Otherwise export another --step "
                 "to a new folder.",
             ) from None
-
-    def _spec(self, path: Path) -> dict[str, Any]:
-        bucket, _, folder = f"{self._place}/weights/".removeprefix("gs://").partition("/")
-        base = {"driver": "file", "path": f"{self._place}/weights/"}
-        if self._place.startswith("gs://"):
-            base = {"driver": "gcs", "bucket": bucket, "path": folder}
-        return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": ".".join(path)}}
 
     def _damaged(self, reason: str) -> FinalError:
         return FinalError(

@@ -94,9 +94,10 @@ def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence
     inherited += [] if is_named("chat_template") else [Input("template", recipe.chat_template or "")]
     inherited += [] if is_named("model", "layer") else [code_input(recipe.model.layer)]
     launched = of_origin(first.recipe.model.origin, inherited)
-    if scorer := recipe.reward_model:
-        layer = [] if ("rl", "reward_model", "layer") in resolved.places else [code_input(scorer.layer)]
-        launched = _of_reward_model(scorer.origin, layer) | launched
+    for key, model in recipe.models_by_key.items():
+        if key != ("model",):
+            layer = [] if (*key, "layer") in resolved.places else [code_input(model.layer)]
+            launched = _of_frozen_model(model.origin, layer) | launched
     return launched
 
 
@@ -121,7 +122,7 @@ def of_origin(origin: str | None, wanted: Iterable[Input]) -> LaunchedFiles:
     return LaunchedFiles.of(_unpacked[name], wanted)
 
 
-def _of_reward_model(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
+def _of_frozen_model(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
     """Its tokenizer is sent too, because the trainer compares that with the policy's."""
     run = run_at(place) if (place := _folder_of(origin)) else None
     tokenizer = [Input("tokenizer", run.latest.settings["tokenizer"])] if run else []

@@ -23,6 +23,7 @@ from podctl.runs.records.secrets import without_secrets
 from podctl.runs.records.snapshot import FINAL, Snapshot
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.events import Event, read_events
+from trainer.spec.recipe.tasks import frozen_model_settings
 from trainer.spec.storage import pins, record_folder
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.record_folder import RUN, SAVED_STEPS, STOP, attempt_name, worker_name
@@ -205,8 +206,8 @@ def is_same_place(first: str | None, second: str | None) -> bool:
 
 def final_weights_places(settings: dict[str, object]) -> list[str]:
     """The folders of the runs whose final weights a recipe starts from."""
-    rl, places = settings.get("rl"), []
-    for model in (settings.get("model"), rl.get("reward_model") if isinstance(rl, dict) else None):
+    places = []
+    for model in (settings.get("model"), *frozen_model_settings(settings).values()):
         origin = str(model.get("from")) if isinstance(model, dict) else ""
         if origin.startswith("run:") and origin.endswith(f"/{pins.FINAL}"):
             places.append(origin.removeprefix("run:").removesuffix(f"/{pins.FINAL}"))

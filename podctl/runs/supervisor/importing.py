@@ -15,6 +15,7 @@ from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.scores import fetch_scores
 from trainer.spec.errors import RequestError, UserError
+from trainer.spec.storage.checkpoint_files import RECIPE_FILE
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.record_folder import RUN
 
@@ -122,7 +123,7 @@ def _from_checkpoints(folder: RunFolder) -> Run:
     parent, _, name = folder.place.rpartition("/")
     for step in reversed(folder.store.steps()):
         try:
-            settings = json.loads(folder.store.read(f"{step}/recipe/metadata") or b"")["settings"]
+            settings = json.loads(folder.store.read(f"{step}/{RECIPE_FILE}") or b"")["settings"]
             settings["checkpoint"]["dir"], steps = parent, settings["train"]["steps"]
         except (ValueError, KeyError, TypeError, RecursionError):
             continue

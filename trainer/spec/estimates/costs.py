@@ -15,18 +15,13 @@ NEWTON_SCHULZ_STEPS = 5
 
 def model_flops(work: StepWork) -> int:
     """Of one step over all devices, forward and backward. Nothing recomputed counts, as in MFU."""
-    recipe, size, scorer, length = (
-        work.recipe,
-        work.size,
-        work.reward_model_size,
-        work.recipe.data.sequence_length,
-    )
+    recipe, size, length = work.recipe, work.size, work.recipe.data.sequence_length
     forward = _forward(size, length)
     # A frozen matrix needs no gradient of its own.
     backward = 2 * forward - (_layer_products(size) + _table(size) if recipe.lora else 0)
-    # The reference; and the sampling, and the policy as it was then.
-    without_gradients = (recipe.has_reference + 2 * recipe.has_rollouts) * forward
-    without_gradients += _forward(scorer, length) if scorer else 0
+    without_gradients = sum(_forward(frozen, length) for frozen in work.frozen_sizes.values())
+    if recipe.has_rollouts:  # The policy samples, and then scores what it sampled.
+        without_gradients += 2 * forward
     return round(work.tokens * (_updates(work) * (forward + backward) + without_gradients))
 
 

@@ -6,7 +6,7 @@ against the compiler's own figure: run it after any change to the model or the s
 
 from typing import NamedTuple
 
-from trainer.spec.estimates.workload import Workload
+from trainer.spec.estimates.workload import ModelSize, Workload
 from trainer.spec.parallelism.experts import exchange_sizes, grouped_rows
 from trainer.spec.parallelism.mesh import padded_vocabulary, vocabulary_chunk
 
@@ -33,7 +33,7 @@ def estimate_memory(work: Workload) -> Memory:
     recipe, model, counts = work.recipe, work.recipe.model, work.weights
     shards = work.weight_shards * work.mesh["tensor"]
     in_layers = model.layers * (counts.sharded / shards + counts.norms)
-    weights = _FLOAT32 * (in_layers + work.size.tables * counts.table / shards)
+    weights = _weight_bytes(work.size, shards)
     # XLA casts all the layers' weights to bfloat16 once, before the first layer.
     cast = in_layers * work.item_bytes if work.item_bytes < _FLOAT32 else 0
     gradients = _FLOAT32 * in_layers if model.remat != "none" or not cast else cast
@@ -41,8 +41,9 @@ def estimate_memory(work: Workload) -> Memory:
     if recipe.lora:
         gradients = trained = _FLOAT32 * model.layers * work.adapters / work.weight_shards
     sums = trained if recipe.train.accumulation > 1 else 0
-    frozen = weights if recipe.lora or recipe.has_reference else 0
-    frozen += _FLOAT32 * scorer.parameters / shards if (scorer := work.reward_model_size) else 0
+    frozen = weights if recipe.lora else 0
+    for name in recipe.stored_frozen_models:
+        frozen += _weight_bytes(work.frozen_sizes[name], shards)
 
     sizes = _Sizes(work)
     kept = cast + model.layers * sizes.kept_by_a_layer()
@@ -60,12 +61,18 @@ def estimate_memory(work: Workload) -> Memory:
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
+def _weight_bytes(size: ModelSize, shards: int) -> float:
+    counts, layers = size.weights, size.model.layers
+    return _FLOAT32 * (
+        (layers * counts.sharded + size.tables * counts.table) / shards + layers * counts.norms
+    )
+
+
 def checkpoint_bytes(work: Workload) -> int:
     """Before compression, which gains float32 little. Adafactor's factors are too small to count."""
-    recipe, scorer = work.recipe, work.reward_model_size
-    frozen = work.parameters if recipe.lora or recipe.has_reference else 0
+    frozen = work.frozen_parameters + (work.parameters if work.recipe.lora else 0)
     with_state = round(_trained(work) * (1 + _moments(work) + work.own.replicated_state))
-    return _FLOAT32 * (with_state + frozen + (scorer.parameters if scorer else 0))
+    return _FLOAT32 * (with_state + frozen)
 
 
 def _trained(work: Workload) -> int:

@@ -9,13 +9,14 @@ from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.parallelism.mesh import ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, padded_vocabulary, size_of
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
+from trainer.spec.recipe.tasks import FROZEN_MODELS, FrozenModel, frozen_model_settings
 
 # What else a recipe holds changes neither the step's memory nor its work.
 _SHAPING_KEYS: dict[str, Any] = {
     "task": True,
     "model": True,
     "lora": True,
-    "rl": {"reward_model", "reward_function", "max_new_tokens", "group_size", "updates"},
+    "rl": {"reward_function", "max_new_tokens", "group_size", "updates"},
     "data": {"sequence_length", "max_segments"},
     "train": {"batch_size", "accumulation", "precision", "z_loss", "skip_spikes", "loss", "options"},
     "optimizer": {"name", "clip_norm", "factory", "options"},
@@ -109,9 +110,17 @@ class StepWork:
         return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates, self.own)
 
     @property
-    def reward_model_size(self) -> ModelSize | None:
-        model = self.recipe.reward_model
-        return ModelSize(model, model.vocab_size or self.vocab_size, has_unembedding=False) if model else None
+    def frozen_sizes(self) -> dict[str, ModelSize]:
+        def sized(frozen: FrozenModel, model: Model) -> ModelSize:
+            vocab_size = model.vocab_size or self.vocab_size
+            return ModelSize(model, vocab_size, not frozen.is_scorer) if frozen.key else self.size
+
+        return {name: sized(FROZEN_MODELS[name], model) for name, model in self.recipe.frozen_models.items()}
+
+    @property
+    def frozen_parameters(self) -> int:
+        """The number of parameters in the frozen models that have weights of their own."""
+        return sum(self.frozen_sizes[name].parameters for name in self.recipe.stored_frozen_models)
 
     @property
     def weights(self) -> Weights:
@@ -185,6 +194,8 @@ class Workload(StepWork):
         """All that the compiled step depends on, and no more, so that it can be a cache's key."""
         settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS)
         settings["mesh"] = self.mesh
+        for (section, key), model in frozen_model_settings(self.recipe.model_dump(mode="json")).items():
+            settings.setdefault(section, {})[key] = model
         pod = {"accelerator": self.accelerator.name, "slices": self.slices}
         return {"recipe": settings, "vocab_size": self.vocab_size, **pod}
 

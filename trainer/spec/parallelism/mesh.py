@@ -4,6 +4,7 @@ import math
 
 from trainer.spec.errors import RequestError, counted
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.step import Mesh, StepSpec
 
 AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the one that talks least
@@ -52,9 +53,8 @@ def mesh_shape(recipe: StepSpec, devices: int, slices: int = 1) -> Shape:
             f"mesh.context is {shape['context']}, and {recipe.task} writes one token at a time.",
             hint="Use --set mesh.context=1",
         )
-    for key, model in {"model": recipe.model, "rl.reward_model": recipe.reward_model}.items():
-        if model:
-            _check_divisors(model, key, recipe.data.sequence_length, shape)
+    for key, model in recipe.models_by_key.items():
+        _check_divisors(model, dotted(key), recipe.data.sequence_length, shape)
     _check_batch(recipe, shape)
     return shape
 

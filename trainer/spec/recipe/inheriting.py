@@ -9,7 +9,7 @@ from trainer.spec.recipe.data import Rows
 from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import Origin
 from trainer.spec.recipe.section import InvalidValue
-from trainer.spec.recipe.tasks import ROLLOUT_TASKS, SCORER_TASKS
+from trainer.spec.recipe.tasks import FROZEN_MODELS, SCORER_TASKS, TASKS, frozen_model_settings
 
 # Only a recipe that was resolved before has all of these keys. It may be an earlier release's, so add none.
 _KEYS_OF_A_RESOLVED_MODEL = {
@@ -49,18 +49,26 @@ def inherit(settings: dict[str, Any], find: Find) -> dict[str, Any]:
         if settings["tokenizer"] == origin.tokenizer:
             settings["chat_template"] = settings.get("chat_template") or origin.chat_template
             settings.setdefault("chat_template_kwargs", origin.chat_template_kwargs)
-    rl, key = settings.get("rl"), "rl.reward_model"
-    if isinstance(rl, dict) and settings.get("task") not in ROLLOUT_TASKS:
-        settings["rl"] = {**rl, "reward_model": None}
-    elif isinstance(rl, dict) and (
-        scorer := _origin_of(rl.get("reward_model"), ("rl", "reward_model"), find)
-    ):
-        if not scorer.is_scorer:
-            raise InvalidValue(f"{key}.from", "is no reward model", "Name a run whose task is reward.")
-        settings["rl"] = {**rl, "reward_model": _filled(rl["reward_model"], scorer, key)}
+    _inherit_frozen_models(settings, find)
     if settings.get("tokenizer", "") is None:
         del settings["tokenizer"]
     return settings
+
+
+def _inherit_frozen_models(settings: dict[str, Any], find: Find) -> None:
+    """Fill in those that the task uses, and drop the others, so that nobody looks for their weights."""
+    traits = TASKS.get(str(settings.get("task")))
+    used = {FROZEN_MODELS[name].key: FROZEN_MODELS[name] for name in (traits.frozen if traits else ())}
+    for (section, name), given in frozen_model_settings(settings).items():
+        key, frozen = f"{section}.{name}", used.get((section, name))
+        if not frozen:
+            settings[section] = {**settings[section], name: None}
+        elif origin := _origin_of(given, (section, name), find):
+            if frozen.is_scorer and not origin.is_scorer:
+                raise InvalidValue(f"{key}.from", "is no reward model", "Name a run whose task is reward.")
+            if origin.is_scorer and not frozen.is_scorer:
+                raise InvalidValue(f"{key}.from", "is a reward model, which cannot write text")
+            settings[section] = {**settings[section], name: _filled(given, origin, key)}
 
 
 def keys_from(origin: Origin) -> dict[str, Any]:

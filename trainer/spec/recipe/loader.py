@@ -59,11 +59,11 @@ class ResolvedRecipe:
 
     @property
     def files(self) -> NamedFiles:
-        recipe, scorer = self.recipe, self.recipe.reward_model
+        recipe = self.recipe
         return NamedFiles(
             self.places,
             sources=recipe.data.sources_by_key,
-            models={("model",): recipe.model, **({("rl", "reward_model"): scorer} if scorer else {})},
+            models=recipe.models_by_key,
             tokenizer=recipe.tokenizer,
             chat_template=recipe.chat_template,
             functions=recipe.functions,

@@ -19,10 +19,10 @@ from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFold
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
 from trainer.spec.recipe.tasks import SCORER_TASKS
 from trainer.spec.sources.files import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX
+from trainer.spec.storage.checkpoint_files import COMMIT_MARK, RECIPE_FILE
 from trainer.spec.storage.store import Store, open_store
 
 RUN_PREFIX = "run:"
-_RECIPE_ITEM = "recipe/metadata"
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 
 
@@ -130,9 +130,9 @@ def _in_folder(place: str, finder: Finder, base_of: _FindBase) -> Origin:
             return origin
         for inner in ("", *(f"{step}/" for step in reversed(store.steps()))):
             # In a bucket, a checkpoint has its name before it is complete.
-            is_whole = "://" not in place or store.read(f"{inner}commit_success.txt") is not None
-            if is_whole and (content := store.read(inner + _RECIPE_ITEM)) is not None:
-                settings = parse_json(content, f"{place}/{inner}{_RECIPE_ITEM}")["settings"]
+            is_whole = "://" not in place or store.read(inner + COMMIT_MARK) is not None
+            if is_whole and (content := store.read(inner + RECIPE_FILE)) is not None:
+                settings = parse_json(content, f"{place}/{inner}{RECIPE_FILE}")["settings"]
                 return origin_of_run(f"{place}/{inner}".rstrip("/"), settings)
     except (KeyError, TypeError, AttributeError):
         raise WorkError(

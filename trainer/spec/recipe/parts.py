@@ -10,7 +10,6 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.section import Name, Section
 from trainer.spec.recipe.source import Source
-from trainer.spec.recipe.tasks import Task
 from trainer.spec.recipe.user_code import Options
 from trainer.spec.recipe.yaml_file import KeyPath
 
@@ -19,7 +18,7 @@ from trainer.spec.recipe.yaml_file import KeyPath
 class StreamSpec:
     """All that decides a stream's batches."""
 
-    task: Task
+    task: str
     data: Data
     tokenizer: str
     chat_template: str | None

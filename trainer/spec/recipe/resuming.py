@@ -9,11 +9,13 @@ from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.step import SCHEDULE_KEYS
+from trainer.spec.recipe.tasks import frozen_model_keys
 
+_FROZEN_MODELS = [".".join(key) for key in frozen_model_keys()]
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.
-_FROZEN = (
+_FIXED = (
     *("task", "tokenizer", "chat_template", "model", "lora", "data", "train.seed", "optimizer.name"),
-    *("optimizer.factory", "rl.reward_model", "rl.max_new_tokens", "chat_template_kwargs"),
+    *("optimizer.factory", "rl.max_new_tokens", "chat_template_kwargs", *_FROZEN_MODELS),
 )
 _FREE = (
     *(f"model.{key}" for key in Model.keys_that_change(Changes.RUN)),
@@ -46,16 +48,14 @@ def with_former_defaults(saved: Recipe, wanted: Recipe) -> Recipe:
 
 
 def with_settled_models(saved: Recipe, wanted: Recipe) -> Recipe:
-    rl = wanted.rl
-    if rl.reward_model and saved.rl.reward_model:
-        rl = rl.model_copy(update={"reward_model": rl.reward_model.settled_as(saved.rl.reward_model)})
-    return wanted.model_copy(update={"model": wanted.model.settled_as(saved.model), "rl": rl})
+    settled, models = saved.models_by_key, wanted.models_by_key
+    return wanted.with_models({key: models[key].settled_as(settled[key]) for key in models if key in settled})
 
 
 def check_resumable(saved: Recipe, wanted: Recipe) -> None:
-    if changes := _frozen_changes(saved, wanted, _FREE):
+    if changes := _forbidden_changes(saved, wanted, _FREE):
         branching = " `podctl branch` goes on with other data, under a new name."
-        can_branch = not _frozen_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))
+        can_branch = not _forbidden_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))
         raise RequestError(
             f"A run cannot be resumed with these keys changed: {', '.join(changes)}.",
             hint=f"Leave them as they were, or launch a new run.{branching if can_branch else ''}",
@@ -64,7 +64,7 @@ def check_resumable(saved: Recipe, wanted: Recipe) -> None:
 
 def check_same_input(saved: Recipe, wanted: Recipe) -> None:
     """For the state of `open_dataset`, whose program has a model and an optimizer of its own."""
-    if changes := _frozen_changes(saved, wanted, (*_FREE, "model", "lora", "optimizer", "rl.reward_model")):
+    if changes := _forbidden_changes(saved, wanted, (*_FREE, "model", "lora", "optimizer", *_FROZEN_MODELS)):
         raise RequestError(
             f"The input cannot be restored with these keys changed: {', '.join(changes)}.",
             hint="Leave them as they were, or start the input afresh.",
@@ -72,7 +72,7 @@ def check_same_input(saved: Recipe, wanted: Recipe) -> None:
 
 
 def check_branchable(parent: Recipe, wanted: Recipe, step: int) -> None:
-    if changes := _frozen_changes(parent, wanted, (*_FREE, *_FREE_IN_A_BRANCH)):
+    if changes := _forbidden_changes(parent, wanted, (*_FREE, *_FREE_IN_A_BRANCH)):
         raise RequestError(
             f"A branch cannot change these keys: {', '.join(changes)}.",
             hint="Leave them as they were, or launch a new run from the weights alone, with model.from.",
@@ -96,26 +96,26 @@ def changes_schedule(saved: Recipe, wanted: Recipe) -> bool:
     """Whether a resume or a branch changes the schedule's own keys, or any that decide the run's length."""
     keys = ("train.steps", "train.batch_size", *(f"optimizer.{key}" for key in SCHEDULE_KEYS))
     changed = (key for key, _, _ in _differences(saved.to_settings(), wanted.to_settings(), ""))
-    return any(key in keys for key in changed) or bool(_frozen_changes(saved, wanted, _FREE))
+    return any(key in keys for key in changed) or bool(_forbidden_changes(saved, wanted, _FREE))
 
 
 def who_may_change(key: str) -> Literal["resume", "branch"] | None:
     """Tell the recipe reference how a run can change this key. A branch may change all that a resume may."""
-    if not _is_frozen(key, None, _FREE):
+    if not _is_fixed(key, None, _FREE):
         return "resume"
-    return None if _is_frozen(key, None, (*_FREE, *_FREE_IN_A_BRANCH)) else "branch"
+    return None if _is_fixed(key, None, (*_FREE, *_FREE_IN_A_BRANCH)) else "branch"
 
 
-def _frozen_changes(saved: Recipe, wanted: Recipe, free: tuple[str, ...]) -> list[str]:
+def _forbidden_changes(saved: Recipe, wanted: Recipe, free: tuple[str, ...]) -> list[str]:
     return [
         f"{key} ({old} -> {new})"
         for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
-        if _is_frozen(key, old, free)
+        if _is_fixed(key, old, free)
     ]
 
 
-def _is_frozen(key: str, old: Any, free: tuple[str, ...]) -> bool:
-    return _is_under(key, _FROZEN) and not _is_under(key, free) and not _leaves_the_batches(key, old)
+def _is_fixed(key: str, old: Any, free: tuple[str, ...]) -> bool:
+    return _is_under(key, _FIXED) and not _is_under(key, free) and not _leaves_the_batches(key, old)
 
 
 def _leaves_the_batches(key: str, old: Any) -> bool:

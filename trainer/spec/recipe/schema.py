@@ -201,7 +201,7 @@ class Recipe(StepSpec):
 
     def pins(self, run: str) -> list[Pin]:
         """The checkpoints that a run of this name needs, until it has one of its own."""
-        origins = (model.origin or "" for model in (self.model, self.reward_model) if model)
+        origins = (model.origin or "" for model in self.models_by_key.values())
         of_runs = [origin.removeprefix(RUN_PREFIX) for origin in origins if origin.startswith(RUN_PREFIX)]
         parent = self.checkpoint.branch_from
         return [Pin(*split_checkpoint(path), run) for path in ([parent] if parent else of_runs)]

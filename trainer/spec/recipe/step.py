@@ -1,11 +1,13 @@
 """The part of a recipe that the train step depends on."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from trainer.spec.recipe.data import Rows
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.post_training import Dpo, Lora, Rl
 from trainer.spec.recipe.section import (
     Count,
@@ -18,7 +20,7 @@ from trainer.spec.recipe.section import (
     Whole,
     only_for,
 )
-from trainer.spec.recipe.tasks import ROLLOUT_TASKS, TASKS, Task, TaskTraits
+from trainer.spec.recipe.tasks import FROZEN_MODELS, ROLLOUT_TASKS, TASKS, Task, TaskTraits
 from trainer.spec.recipe.user_code import FunctionName, Options, check_has_code
 from trainer.spec.recipe.yaml_file import KeyPath
 
@@ -294,8 +296,6 @@ class StepSpec(Section):
         if not (rl.reward_function or rl.reward_model):
             hint = "Give rl.reward_function: FILE.py:FUNCTION, or rl.reward_model: {from: run:NAME}."
             raise InvalidValue("task", f"{self.task} needs a reward", hint)
-        if rl.reward_model and not rl.reward_model.origin:
-            raise InvalidValue("rl.reward_model", "has no weights", "Give it `from: run:NAME`.")
         if rl.max_new_tokens >= self.data.sequence_length:
             room = f"leaves no room for a prompt in data.sequence_length ({self.data.sequence_length})"
             raise InvalidValue("rl.max_new_tokens", f"{rl.max_new_tokens} {room}")
@@ -303,6 +303,13 @@ class StepSpec(Section):
             raise InvalidValue(
                 "rl.group_size", f"should be at least 2, since {self.task} compares within a group"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_frozen_models(self) -> Self:
+        for key, model in self.models_by_key.items():
+            if key != ("model",) and not model.origin:
+                raise InvalidValue(dotted(key), "has no weights", "Give it `from: run:NAME`.")
         return self
 
     @model_validator(mode="after")
@@ -329,12 +336,33 @@ class StepSpec(Section):
         return self.traits.has_rollouts
 
     @property
-    def has_reference(self) -> bool:
-        return self.traits.has_reference
+    def frozen_models(self) -> dict[str, Model]:
+        """The models that the step runs and does not train, by their names in `FROZEN_MODELS`."""
+        models = {}
+        for name in self.traits.frozen:
+            key = FROZEN_MODELS[name].key
+            if model := getattr(getattr(self, key[0]), key[1]) if key else self.model:
+                models[name] = model
+        return models
 
     @property
-    def reward_model(self) -> Model | None:
-        return self.rl.reward_model if self.has_rollouts else None
+    def stored_frozen_models(self) -> list[str]:
+        """The names of those with weights of their own. With LoRA, the starting weights need no copy."""
+        return [name for name in self.frozen_models if FROZEN_MODELS[name].key or not self.lora]
+
+    @property
+    def models_by_key(self) -> dict[KeyPath, Model]:
+        """The trained model, and each frozen one that the recipe describes."""
+        frozen = {FROZEN_MODELS[name].key: model for name, model in self.frozen_models.items()}
+        return {("model",): self.model} | {key: model for key, model in frozen.items() if key}
+
+    def with_models(self, models: Mapping[KeyPath, Model]) -> Self:
+        """Replace some of `models_by_key`."""
+        recipe = self
+        for (section, *keys), model in models.items():
+            value = getattr(recipe, str(section)).model_copy(update={keys[0]: model}) if keys else model
+            recipe = recipe.model_copy(update={str(section): value})
+        return recipe
 
     @property
     def reward_function(self) -> str | None:
@@ -344,10 +372,9 @@ class StepSpec(Section):
     def own_code(self) -> dict[KeyPath, str]:
         """The user's code that is compiled into the step, by its key."""
         names: dict[KeyPath, str | None] = {
-            ("model", "layer"): self.model.layer,
+            **{(*key, "layer"): model.layer for key, model in self.models_by_key.items()},
             ("optimizer", "factory"): self.optimizer.factory,
             ("train", "loss"): self.train.loss,
-            ("rl", "reward_model", "layer"): self.reward_model.layer if self.reward_model else None,
         }
         return {key: name for key, name in names.items() if name}
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.tasks.common.objective import Batch, Outputs, Totals, is_last_of_segment, is_trained, summed
-from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective
+from trainer.tasks.objective import Batch, Outputs, Totals, is_last_of_segment, is_trained, summed
+from trainer.tasks.policy import MIN_SPREAD, PolicyObjective
 
 
 class Ppo(PolicyObjective):

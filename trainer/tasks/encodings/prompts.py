@@ -5,8 +5,8 @@ from collections import Counter
 from trainer.data.stream.corpus import Example
 from trainer.spec.recipe.post_training import CUT_OFF
 from trainer.spec.sources.fields import meaning
-from trainer.tasks.common.columns import Columns, Exchange, read_exchange
-from trainer.tasks.common.examples import ExampleEncoding, identity_of, prompt_fields, prompt_ids
+from trainer.tasks.encodings.columns import Columns, Exchange, read_exchange
+from trainer.tasks.encodings.examples import ExampleEncoding, identity_of, prompt_fields, prompt_ids
 
 
 class PromptEncoding(ExampleEncoding):
@@ -24,3 +24,6 @@ class PromptEncoding(ExampleEncoding):
             return []
         record = {name: meaning(value) for name, value in columns.record.items()} | {"prompt": prompt}
         return [Example(prompt_fields(ids, width), identity_of(ids, len(ids)), record)]
+
+
+ENCODING = PromptEncoding

@@ -1,35 +1,28 @@
 """Learning from rewards. A row is a prompt with the model's own completion, scored in `rewards`."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 from jax import Array
 
 from trainer.models.decoder import Decoder
-from trainer.tasks.common.objective import (
-    Batch,
-    Models,
-    Objective,
-    Outputs,
-    is_last_of_segment,
-    is_trained,
-    summed,
-)
+from trainer.tasks.objective import Batch, Objective, Outputs, is_last_of_segment, is_trained, summed
 
 MIN_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
 _LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
 
 
 class PolicyObjective(Objective):
-    def annotate(self, models: Models, rows: Batch) -> Batch:
-        assert models.reference
-        hidden = Outputs(models.current, rows).hidden
+    def annotate(self, model: Decoder, frozen: Mapping[str, Decoder], rows: Batch) -> Batch:
+        hidden, reference = Outputs(model, rows).hidden, frozen["reference"]
         fields = {
-            "old": self._log_policy(models.current, hidden, rows),
-            "reference": self._log_policy(models.reference, Outputs(models.reference, rows).hidden, rows),
+            "old": self._log_policy(model, hidden, rows),
+            "reference": self._log_policy(reference, Outputs(reference, rows).hidden, rows),
         }
-        if hasattr(models.current, "head"):
-            fields["values"] = models.current.scores(hidden)
-        if models.reward:
-            scores = models.reward.scores(Outputs(models.reward, rows).hidden)
+        if self.recipe.traits.has_head:
+            fields["values"] = model.scores(hidden)
+        if scorer := frozen.get("reward_model"):
+            scores = scorer.scores(Outputs(scorer, rows).hidden)
             at_the_end = jnp.where(is_last_of_segment(rows["segments"]), scores, 0)
             fields["rewards"] = rows["rewards"] + at_the_end.sum(axis=1, keepdims=True)
         return fields

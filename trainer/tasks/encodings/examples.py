@@ -19,8 +19,8 @@ from trainer.data.tokenization.chat import AnsweredIds, Chat
 from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
-from trainer.tasks.common.columns import Columns, Exchange, Text
-from trainer.tasks.common.messages import is_trained
+from trainer.tasks.encodings.columns import Columns, Exchange, Text
+from trainer.tasks.encodings.messages import is_trained
 
 EXAMPLE_FIELDS = (*FIELDS, "trained")  # whether each target counts
 _SHORTEST_DISTINCTIVE_PROMPT = 8

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.tasks.common.objective import Batch, Objective, Outputs, Totals, is_trained
+from trainer.tasks.objective import Batch, Objective, Outputs, Totals, is_trained
 
 
 class NextToken(Objective):

@@ -10,8 +10,8 @@ from trainer.data.stream.corpus import Example
 from trainer.data.stream.encoding import Fields, Segment
 from trainer.data.tokenization.conversation import common_length
 from trainer.spec.recipe.post_training import CUT_OFF, IDENTICAL, TRUNCATED
-from trainer.tasks.common.columns import Columns, Exchange, read_exchange
-from trainer.tasks.common.examples import ExampleEncoding, TokenSequence, identity_of
+from trainer.tasks.encodings.columns import Columns, Exchange, read_exchange
+from trainer.tasks.encodings.examples import ExampleEncoding, TokenSequence, identity_of
 
 _SIDES = ("chosen", "rejected")
 
@@ -52,3 +52,6 @@ class PairEncoding(ExampleEncoding):
     def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
         segments = super().describe(row, [source for source in sources for _ in _SIDES])
         return [segment | {"side": side} for segment, side in zip(segments, itertools.cycle(_SIDES))]
+
+
+ENCODING = PairEncoding

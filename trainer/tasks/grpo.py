@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from trainer.tasks.common.objective import Batch, Outputs, Totals
-from trainer.tasks.common.policy_loss import MIN_SPREAD, PolicyObjective, bounded_exp
+from trainer.tasks.objective import Batch, Outputs, Totals
+from trainer.tasks.policy import MIN_SPREAD, PolicyObjective, bounded_exp
 
 
 class Grpo(PolicyObjective):

@@ -19,7 +19,7 @@ from trainer.data.tokenization.template import (
     USER,
     Message,
 )
-from trainer.tasks.common.cells import as_flag, as_list, as_text, folded, parsed, without_padding
+from trainer.tasks.encodings.cells import as_flag, as_list, as_text, folded, parsed, without_padding
 
 _CALL = "function_call"
 _ROLES = {

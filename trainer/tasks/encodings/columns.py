@@ -8,8 +8,8 @@ from trainer.data.formats.reader import BadRecord, MissingColumns, Record
 from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.template import ASSISTANT, DEVELOPER, SYSTEM, USER, Message
 from trainer.spec.sources.fields import field_names, fields_found
-from trainer.tasks.common.cells import as_list, as_text, folded, is_given, parsed, without_padding
-from trainer.tasks.common.messages import is_chat, read_messages, read_tools, turn
+from trainer.tasks.encodings.cells import as_list, as_text, folded, is_given, parsed, without_padding
+from trainer.tasks.encodings.messages import is_chat, read_messages, read_tools, turn
 
 Text = str | list[Message]  # plain, or for the chat template
 

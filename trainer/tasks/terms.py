@@ -11,7 +11,7 @@ from trainer.data.sources.storage import Storage
 from trainer.data.stream.user_function import UserFunction
 from trainer.spec.recipe.step import Train
 from trainer.spec.recipe.tasks import OWN_METRIC
-from trainer.tasks.common.objective import Outputs
+from trainer.tasks.objective import Outputs
 
 MAX_OWN_METRICS = 32
 _METRIC_NAME = re.compile(r"[A-Za-z][\w.-]{0,39}", re.ASCII)

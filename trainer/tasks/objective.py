@@ -75,12 +75,6 @@ class Outputs:
 Term = Callable[[Outputs], tuple[Array, dict[str, Array]]]
 
 
-class Models(NamedTuple):
-    current: Decoder
-    reference: Decoder | None
-    reward: Decoder | None
-
-
 class Objective(abc.ABC):
     def __init__(self, recipe: StepSpec, terms: Sequence[Term] = ()) -> None:
         self.recipe, self._terms = recipe, terms
@@ -95,12 +89,12 @@ class Objective(abc.ABC):
             )
         return totals
 
-    def annotate(self, models: Models, rows: Batch) -> Batch:
-        """Further fields, which no gradient goes through. It may be given any microbatch."""
+    def annotate(self, model: Decoder, frozen: Mapping[str, Decoder], rows: Batch) -> Batch:
+        """Compute more fields for a microbatch, without gradients. `frozen` has the task's frozen models."""
         return {}
 
     def compare(self, batch: Batch) -> Batch:
-        """Further fields, for which rows are held against each other. It is given the whole batch."""
+        """Compute more fields by comparing rows with each other. It gets the whole annotated batch."""
         return {}
 
     @abc.abstractmethod

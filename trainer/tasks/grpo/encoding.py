@@ -1,5 +1,0 @@
-"""Prompts."""
-
-from trainer.tasks.common.prompts import PromptEncoding
-
-ENCODING = PromptEncoding

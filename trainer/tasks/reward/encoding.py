@@ -1,5 +1,0 @@
-"""Preference pairs."""
-
-from trainer.tasks.common.pairs import PairEncoding
-
-ENCODING = PairEncoding

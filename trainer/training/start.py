@@ -1,0 +1,170 @@
+"""What a run starts from: its own checkpoint, its parent's, the weights of `model.from`, or nothing."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from etils import epath
+from flax.traverse_util import flatten_dict
+
+from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.integrity import State
+from trainer.checkpoints.own_code import CodeDigests, digests_of, edits
+from trainer.checkpoints.step_folders import list_step_folders
+from trainer.data.sources.storage import Storage
+from trainer.data.tokenization.tokenizer import Tokenizer
+from trainer.models.adapters import merged
+from trainer.models.stacks import only_stacks
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.compile_cache import CompileCache
+from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.recipe.places import dotted
+from trainer.spec.recipe.resuming import (
+    check_branchable,
+    check_resumable,
+    with_former_defaults,
+    with_former_max_segments,
+    with_settled_models,
+)
+from trainer.spec.recipe.schema import Recipe
+from trainer.spec.storage.claim import Claim
+from trainer.spec.storage.store import open_store
+from trainer.training.report import Reporter
+from trainer.training.shared_folder import check_shared_folder
+from trainer.training.step import StepFunctions
+from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint, settled_model
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    recipe: Recipe
+    checkpoint_folder: str
+    staged_root: str | None
+    resume: Literal["never", "if-saved", "always"]
+    devices: Sequence[Any]
+    run_id: str | None = None
+
+    @functools.cached_property
+    def claim(self) -> Claim:
+        return Claim(open_store(self.checkpoint_folder), self.checkpoint_folder, self.run_id)
+
+
+@dataclass(frozen=True)
+class Start:
+    recipe: Recipe  # with whatever `saved` has settled
+    checkpoints: Checkpoints
+    saved: Saved | None  # the run's own checkpoint or its parent's, if it goes on from one
+    parent: Checkpoints | None  # those of a branch's parent, until the branch has a checkpoint of its own
+    code: CodeDigests
+
+    @property
+    def step(self) -> int:
+        return self.saved.step if self.saved else 0
+
+
+def find_start(setup: RunSetup, cluster: Cluster, report: Reporter) -> Start:
+    """Claim the folder, find the checkpoint to go on from, and check the recipe and code against it."""
+    recipe, folder = setup.recipe, epath.Path(setup.checkpoint_folder)
+    check_shared_folder(folder, cluster)
+    _claim_folder(setup, cluster, report)
+    checkpoints = Checkpoints(
+        folder, recipe.checkpoint.keep, recipe.checkpoint.keep_every, cluster, report.warn
+    )
+    saved, parent = checkpoints.latest(), None
+    if not saved and setup.resume == "always":
+        raise no_checkpoint_error(str(folder))
+    if not saved and recipe.checkpoint.branch_from:
+        parent, saved = open_checkpoint(recipe.checkpoint.branch_from, cluster)
+    if saved:
+        recipe = _checked_against(saved, recipe, is_branch=bool(parent))
+    code = digests_of(recipe.own_code, Storage(setup.staged_root))
+    for edit in edits(saved.code if saved else {}, code):
+        if not parent:
+            hint = "Put it back as it was. Or go on with the new code under a new name, by `podctl branch`."
+            raise RequestError(edit, hint=hint)
+        report.note(f"{edit} The branch uses the new code.")
+    return Start(recipe, checkpoints, saved, parent, code)
+
+
+def _claim_folder(setup: RunSetup, cluster: Cluster, report: Reporter) -> None:
+    def has_checkpoints() -> bool:
+        return bool(list_step_folders(epath.Path(setup.checkpoint_folder))[0])
+
+    def take() -> tuple[str, str | None] | None:
+        try:
+            setup.claim.take(setup.resume, has_checkpoints, report.say)
+        except RequestError as refusal:
+            return refusal.message, refusal.hint
+        return None
+
+    if refusal := cluster.broadcast(take):
+        raise RequestError(refusal[0], hint=refusal[1])
+
+
+def _checked_against(saved: Saved, recipe: Recipe, *, is_branch: bool) -> Recipe:
+    if not saved.data.conventions.scales_max_segments:
+        recipe = with_former_max_segments(saved.recipe, recipe)
+    if not saved.schedule:
+        recipe = with_former_defaults(saved.recipe, recipe)
+    recipe = with_settled_models(saved.recipe, recipe)
+    if is_branch:
+        check_branchable(saved.recipe, recipe, saved.step)
+    else:
+        check_resumable(saved.recipe, recipe)
+    return recipe
+
+
+def settle_models(
+    recipe: Recipe, tokenizer: Tokenizer, storage: Storage, cluster: Cluster, report: Reporter
+) -> Recipe:
+    """Fill in what only the weights and the tokenizer can tell. Checkpoints store it, so it is asked once."""
+    settle = functools.partial(
+        settled_model,
+        tokenizer=tokenizer,
+        storage=storage,
+        cluster=cluster,
+        on_progress=lambda: report.heartbeat.doing("reading data"),
+    )
+    frozen = recipe.models_by_key
+    given = frozen.pop(("model",))
+    model = settle(given, trains="adapters" if recipe.lora else "all")
+    if given.tied_embeddings and not model.tied_embeddings:
+        report.note(f"The head of {given.origin} differs from its embedding, so the two are not tied.")
+    if given.vocab_size not in (None, model.vocab_size):
+        report.note(
+            f"The embedding has {model.vocab_size:,} rows for this tokenizer, not {given.vocab_size:,}."
+        )
+    for key in frozen:
+        check_same_tokenizer(dotted(key), frozen[key], tokenizer, storage, cluster)
+    return recipe.with_models({("model",): model, **{key: settle(frozen[key]) for key in frozen}})
+
+
+def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[Saved, State]:
+    """Restore `start.saved`. A resume passes over damaged checkpoints, but a branch needs the named one."""
+    saved = start.saved
+    while True:
+        assert saved is not None  # `latest` raises once all have proved to be damaged.
+        if start.parent:
+            return saved, start.parent.restore_exactly(saved, abstract, cache)
+        if state := start.checkpoints.restore_state(saved, abstract, cache):
+            return saved, state
+        saved = start.checkpoints.latest()  # All checkpoints of a run pin the same files and tokenizer.
+
+
+def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -> State:
+    """Create the state of a fresh run, with the weights that the `from` of each of its models names."""
+    others = {name: model for name, model in functions.frozen.items() if model is not functions.model}
+    loaded = {}
+    for name, model in {"weights": functions.model, **others}.items():
+        if not model.sizes.origin:
+            continue
+        report.say(f"weights from {model.sizes.origin}")
+        loaded[name] = load_weights(
+            model, model.storage, cluster, lambda: report.heartbeat.doing("restoring")
+        )
+        needed = flatten_dict(only_stacks(merged(model.abstract, None)))
+        if lacking := needed.keys() - flatten_dict(loaded[name]).keys():
+            names = ", ".join(sorted(".".join(map(str, path[1:])) for path in lacking))
+            report.note(f"model.from lacks these weights of model.layer, which start afresh: {names}.")
+    return functions.create_state(loaded)
