@@ -30,14 +30,14 @@ TEXTS = [(_chance.integers(VOCAB, size=size), 4) for size in (5, 12, 7, 6, 11, 5
 REWARDS = _chance.normal(size=8).astype("f")
 
 
-def program_for(task, mesh=(), accumulation=1, model=(), updates=1, rows=4, **keys):
+def program_for(task, mesh=(), accumulation=1, model=(), updates=1, rows=4, loss_type="sigmoid", **keys):
     recipe = make_recipe(
         task=task,
         model=MODEL | dict(model),
         data={"sequence_length": LENGTH * (2 if task == "sft" else 1)},
         train={"batch_size": rows, "precision": "float32", "accumulation": accumulation},
         optimizer={"beta1": 0, "clip_norm": None},  # Adam's first moment is then the gradient.
-        dpo={"beta": BETA},
+        dpo={"beta": BETA, "loss_type": loss_type},
         rl=RL | {"updates": updates},
         **keys,
     )
@@ -137,6 +137,18 @@ def test_dpo_follows_its_paper_and_starts_at_ln_2():
 
     assert_agrees(program, step(program, PACKED), loss_of, start_of(program))
     assert step(program, PACKED, is_fresh=True)[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)
+
+
+def test_ipo_follows_its_paper_with_the_mean_over_each_answer():
+    program = program_for("dpo", accumulation=2, loss_type="ipo")
+
+    def loss_of(weights):
+        reference = outputs(program.model, start_of(program, "reference"))
+        pairs = zip(outputs(program.model, weights), reference, strict=True)
+        gains = [(new - old).mean() for (new, _), (old, _) in pairs]
+        return sum((gains[n] - gains[n + 1] - 1 / (2 * BETA)) ** 2 for n in (0, 2, 4)) / 3
+
+    assert_agrees(program, step(program, PACKED), loss_of, start_of(program))
 
 
 def test_lora_trains_only_its_adapters_which_act_as_if_merged_and_needs_no_copy_for_a_reference():

@@ -79,6 +79,10 @@ class Dpo(Section):
     """How strongly the model is held to the reference model, which is a frozen copy of its starting
     weights.
     """
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The loss, as TRL names it. `sigmoid` is DPO's. `ipo` draws the gap between the two answers' mean
+    log-ratios to `1 / (2 * beta)`, so it does not keep growing.
+    """
 
 
 class Rl(Section):
