@@ -13,7 +13,7 @@ from podctl.views.dashboard import restart_line
 from podctl.views.page import Points, escaped, figure, listed, page, table
 from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.status import format_loss, format_seconds, format_share, format_step, remarks
-from trainer.spec.recipe.tasks import OWN_METRIC, TASK_METRICS
+from trainer.spec.tasks import OWN_METRIC, TASK_METRICS
 
 # A title, and the metrics that are drawn under it.
 PLOTS = {

@@ -7,7 +7,7 @@ from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.views.console import plain
 from podctl.views.scores import score_lines
 from trainer.spec.recipe.post_training import example_warnings
-from trainer.spec.recipe.tasks import shown_metrics
+from trainer.spec.tasks import shown_metrics
 
 _STYLES = {
     "failing": "red",

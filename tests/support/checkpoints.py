@@ -8,15 +8,15 @@ from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
 from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
 from trainer.checkpoints.integrity import inspect_state
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import Variant
-from trainer.models.template import Template
 
 
 def save_random_model(folder, mesh=(), seed=0, spread=0.25, **sections):
     """With large weights, and no scale of one or bias of zero, so that no term can hide."""
     recipe, rng = make_recipe(**sections), np.random.default_rng(seed)
     vocab_size = recipe.model.vocab_size or 259
-    model = Template(recipe.model, vocab_size, Variant.of(recipe), "float32", mesh_of(**dict(mesh)))
+    model = AbstractModel(recipe.model, vocab_size, Variant.of(recipe), "float32", mesh_of(**dict(mesh)))
 
     def draw(path, leaf):
         values = spread * rng.standard_normal(leaf.shape, np.float32) + (path[-1].key == "scale")

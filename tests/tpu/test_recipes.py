@@ -29,9 +29,9 @@ from tests.support.lowering import (
 from tests.support.roofline import intensities, ridge_of
 from trainer.evaluation import programs
 from trainer.evaluation.packing import row_fields
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import PLAIN
 from trainer.models.sampling import Sampling
-from trainer.models.template import Template
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
 from trainer.spec.estimates.workload import Workload
@@ -166,7 +166,7 @@ def test_eval_and_generate_lower_for_the_whole_pod(drafts, name, family, precisi
     work = workload(drafts[name], family)
     sizes, devices = work.recipe.model.for_inference(), work.accelerator.devices
     mesh = abstract_mesh(family, **inference_mesh_shape(sizes, devices))
-    model, rules = Template(sizes, work.vocab_size, PLAIN, precision, mesh), Sampling(256, 0)
+    model, rules = AbstractModel(sizes, work.vocab_size, PLAIN, precision, mesh), Sampling(256, 0)
 
     def rows(*shape, dtype="int32"):
         return jax.ShapeDtypeStruct((devices, *shape), dtype, sharding=NamedSharding(mesh, spec_of("batch")))

@@ -105,7 +105,7 @@ def test_a_reward_model_of_each_kind_gives_its_score(peer, tmp_path, model):
 def test_published_models_that_only_share_a_name_with_ours_are_refused(peer, tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     qwen = peer.make(tmp_path / "qwen", "qwen2_moe", **experts, shared_expert_intermediate_size=32)
-    with pytest.raises(UserError, match="gates its shared expert"):
+    with pytest.raises(UserError, match="gated shared expert"):
         opened(qwen, tokenizer="bytes").load()
     with pytest.raises(UserError, match="LayerNorm"):
         opened(peer.make(tmp_path / "cohere", "cohere2_moe", head_dim=8), tokenizer="bytes")

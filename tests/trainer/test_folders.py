@@ -22,8 +22,8 @@ from tests.support.peer import own_outputs, recipe_from, started_peer
 from tests.support.training import prepared_here, train_here
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import PLAIN, Variant
-from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.errors import UserError
@@ -105,7 +105,7 @@ def test_tied_weights_load_as_in_transformers_and_export_so(peer, tmp_path, stor
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     expected, model = peer.logits(folder, IDS), named(folder)
 
-    assert model.model.sizes.tied_embeddings != stored.endswith("differ")
+    assert model.model.settings.tied_embeddings != stored.endswith("differ")
     np.testing.assert_allclose(outputs_of(model), expected, atol=1e-3)
     export(model, str(tmp_path / "out"), None, 1 << 30)
     np.testing.assert_array_equal(peer.logits(tmp_path / "out", IDS), expected)
@@ -121,13 +121,15 @@ def test_fused_experts_load_onto_a_mesh_with_no_byte_read_twice(peer, tmp_path, 
     monkeypatch.setattr(
         ModelFiles, "read", lambda *given: lengths.append(given[3] - given[2]) or read(*given)
     )
-    model = Template(recipe_from(folder).model, 259, PLAIN, "float32", mesh_of(fsdp=2, expert=2, tensor=2))
+    model = AbstractModel(
+        recipe_from(folder).model, 259, PLAIN, "float32", mesh_of(fsdp=2, expert=2, tensor=2)
+    )
 
     weights = load_weights(model, Storage(), Cluster(Membership()))
 
     assert sum(lengths) == (folder / "model.safetensors").stat().st_size
     np.testing.assert_allclose(own_outputs(model, weights, IDS), peer.logits(folder, IDS), atol=1e-3)
-    tensors = PublishedModel(model.sizes, Storage(), Cluster(Membership())).tensors
+    tensors = PublishedModel(model.settings, Storage(), Cluster(Membership())).tensors
     lengths.clear()
     tensors[max(name for name in tensors if ".experts.3." in name)].rows(2, 5)
     assert lengths == [3 * 32 * 4]
@@ -181,7 +183,7 @@ def test_an_adapter_gives_pefts_logits(peer, bases, tmp_path, name):
 
     export(model := named(tmp_path / "in"), str(tmp_path / "out"), None, 1 << 30)
 
-    assert model.model.sizes.tied_embeddings == is_tied
+    assert model.model.settings.tied_embeddings == is_tied
     np.testing.assert_allclose(peer.logits(tmp_path / "out", IDS), expected, atol=1e-3)
 
 
@@ -221,7 +223,7 @@ def test_an_adapter_beside_its_base_is_applied_on_any_mesh(bases, adapter, tmp_p
     for folder in (bases[False], adapter[0]):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/gone")
-    model = Template(recipe_from(tmp_path).model, 259, PLAIN, "float32", mesh_of(fsdp=4, tensor=2))
+    model = AbstractModel(recipe_from(tmp_path).model, 259, PLAIN, "float32", mesh_of(fsdp=4, tensor=2))
 
     weights = load_weights(model, Storage(), Cluster(Membership()))
 
@@ -297,7 +299,9 @@ def test_an_adapter_that_would_be_wrong_is_refused_by_name(adapter, tmp_path, me
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "o_proj"]], ids=str)
 def test_lora_adapts_the_matrices_that_peft_does_and_starts_as_it_does(peer, bases, targets):
     recipe = recipe_from(bases[False], lora={"rank": 64, "targets": targets})
-    weights = flatten_dict(Template(recipe.model, 259, Variant.of(recipe), "float32", mesh_of()).fresh(0))
+    weights = flatten_dict(
+        AbstractModel(recipe.model, 259, Variant.of(recipe), "float32", mesh_of()).fresh(0)
+    )
     names = {"query": "q", "key": "k", "value": "v", "output": "o"}
     ours = {path[-2].removesuffix("_adapter"): leaf[0] for path, leaf in weights.items() if path[-1] == "a"}
     ours = {f"{names.get(name, name)}_proj": start for name, start in ours.items()}

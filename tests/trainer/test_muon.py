@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
-from trainer.models.template import shardings_of
+from trainer.models.abstract_model import shardings_of
 from trainer.spec.estimates.costs import newton_schulz_flops
 from trainer.spec.families import PRESETS
 from trainer.training.optimizer import build_optimizer

@@ -11,9 +11,9 @@ from flax.traverse_util import flatten_dict
 
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
+from trainer.models.abstract_model import AbstractModel, shardings_of
 from trainer.models.adapters import merged, trainable
 from trainer.models.decoder import Variant
-from trainer.models.template import Template, shardings_of
 from trainer.tasks.encodings.examples import EXAMPLE_FIELDS
 from trainer.tasks.objective import means
 from trainer.training.placement import place_votes
@@ -154,7 +154,7 @@ def test_ipo_follows_its_paper_with_the_mean_over_each_answer():
 def test_lora_trains_only_its_adapters_which_act_as_if_merged_and_needs_no_copy_for_a_reference():
     program = program_for("dpo", lora={"rank": 2, "alpha": 3, "targets": ["key", "down"]})
     start, lora = start_of(program), program.model.variant.lora
-    plain = Template(program.model.sizes, VOCAB, Variant(), "float32", program.mesh)
+    plain = AbstractModel(program.model.settings, VOCAB, Variant(), "float32", program.mesh)
 
     def loss_of(adapters):
         weights = merged(start, None)

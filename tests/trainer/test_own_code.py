@@ -16,11 +16,11 @@ from tests.support.peer import opened, own_outputs, recipe_from
 from tests.support.steps import program_for, train, uneven_rows
 from trainer import api
 from trainer.data.sources.storage import IN_PLACE
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decodable import check_decodable
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
-from trainer.models.template import Template
 from trainer.planning.own_sizes import measure
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.accelerators import parse_accelerator
@@ -205,7 +205,7 @@ def test_an_own_layer_generates_with_the_kv_cache_and_starts_from_a_built_in_one
 
     def weights_from(origin, **keys):
         sizes = recipe_from(origin, model={"from": str(origin), **keys}).model
-        model = Template(sizes, 259, PLAIN, "float32", mesh_of())
+        model = AbstractModel(sizes, 259, PLAIN, "float32", mesh_of())
         return flatten_dict(load_weights(model, IN_PLACE, Cluster(Membership())))
 
     plain = save_random_model(tmp_path / "plain")

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tests.support.meshes import mesh_of
 from tests.support.peer import own_outputs
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.context import LayerContext
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling, sample
 from trainer.models.stacks import stacks_of
-from trainer.models.template import Template
 from trainer.spec.recipe.model import Model
 from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 
@@ -61,7 +61,7 @@ def hybrid(request, tmp_path):
         "shapes": Widening.model_validate(SIZES | {"layers": 6, "sliding_window": 3, "global_every": 3}),
         "no repeat": Model.model_validate(SIZES | shift | {"layers": 3}),
     }[request.param]
-    model, rng = Template(settings, 259, PLAIN, "float32", mesh_of()), np.random.default_rng(1)
+    model, rng = AbstractModel(settings, 259, PLAIN, "float32", mesh_of()), np.random.default_rng(1)
     return model, jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape).astype("f"), model.abstract)
 
 

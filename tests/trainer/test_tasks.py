@@ -17,7 +17,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.estimates.workload import StepWork
 from trainer.spec.events import EventWriter
 from trainer.spec.recipe.loader import read_recipe
-from trainer.spec.recipe.tasks import FROZEN_MODELS, TASKS, FrozenModel
+from trainer.spec.tasks import FROZEN_MODELS, TASKS, FrozenModel
 from trainer.tasks.pretrain import NextToken
 from trainer.training.loop import Loop
 from trainer.training.prepare import prepare

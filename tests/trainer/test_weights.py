@@ -16,10 +16,10 @@ from tests.support.meshes import mesh_of
 from tests.support.peer import SMOL, TINY, opened, own_outputs, recipe_from
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import BYTES
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling, choose_token, sample
-from trainer.models.template import Template
 from trainer.operations.models import generate
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import UserError
@@ -64,7 +64,7 @@ def tensors_in(folder):
 
 
 def loaded(origin, mesh):
-    model = Template(recipe_from(origin).model, 259, PLAIN, "float32", mesh_of(**mesh))
+    model = AbstractModel(recipe_from(origin).model, 259, PLAIN, "float32", mesh_of(**mesh))
     return model, load_weights(model, Storage(), Cluster(Membership()))
 
 

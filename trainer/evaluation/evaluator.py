@@ -18,9 +18,9 @@ from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation import programs
 from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
 from trainer.kernels.fallback import Fallback
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling
-from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.sharding import spec_of
@@ -55,7 +55,7 @@ class Evaluator:
 
     def __init__(
         self,
-        model: Template,
+        model: AbstractModel,
         tokenizer: Tokenizer,
         cluster: Cluster,
         on_progress: Callable[[str, int, int], None] = lambda what, done, total: None,
@@ -81,7 +81,7 @@ class Evaluator:
             self._weights = {}
 
     def score(self, requests: Sequence[Request]) -> list[Scored]:
-        rows, width = pack(requests, self.model.sizes.dim)
+        rows, width = pack(requests, self.model.settings.dim)
         count, found = self._batch_size(len(rows), _TOKENS_SCORED // width), dict[int, Scored]()
         for first in range(0, len(rows), count):
             self._on_progress("log-likelihoods", len(found), len(requests))
@@ -158,7 +158,7 @@ class Evaluator:
 
     def _score(self, rows: list[Row], count: int, width: int) -> Any:
         fields = dict[str, np.ndarray]()
-        for window in self.model.sizes.windows:
+        for window in self.model.settings.windows:
             of_window = row_fields(rows, count, width, window)
             spans = of_window.pop("spans")
             fields |= of_window | {programs.spans_field(window): spans}

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.context import Rows
 from trainer.models.decoder import Decoder, DecodingState
 from trainer.models.sampling import Sampling, choose_token, decode, prefill
-from trainer.models.template import Template
 from trainer.sharding import constrain, devices_along
 
 Fields = Mapping[str, Array]
@@ -20,17 +20,19 @@ def spans_field(window: int | None) -> str:
     return f"spans_within_{window}" if window else "spans"
 
 
-def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Array) -> tuple[Array, Array]:
+def score_rows(
+    model: AbstractModel, weights: Weights, rows: Fields, most_targets: Array
+) -> tuple[Array, Array]:
     """Of `packing.row_fields`: each target's log-probability, and whether it is the likeliest token.
 
     Logits are made for a block of targets at a time, and for none after `most_targets`.
     """
     # Gathered once, and not again for each block.
     name, axes = (
-        ("embedding", ("vocab", None)) if model.sizes.tied_embeddings else ("unembedding", (None, "vocab"))
+        ("embedding", ("vocab", None)) if model.settings.tied_embeddings else ("unembedding", (None, "vocab"))
     )
     decoder = model.bind(weights | {name: constrain(weights[name].astype(model.dtype), *axes)})
-    spans = {window: rows[spans_field(window)] for window in model.sizes.windows}
+    spans = {window: rows[spans_field(window)] for window in model.settings.windows}
     hidden, _, _ = decoder.run(rows["inputs"], Rows(rows["positions"], rows["is_real"] > 0, spans))
     block = 32 if len(hidden) // devices_along("batch") >= 4 else 128
 
@@ -54,7 +56,7 @@ def score_rows(model: Template, weights: Weights, rows: Fields, most_targets: Ar
 
 
 def first_tokens(
-    model: Template, rules: Sampling, weights: Weights, prompts: Fields, seeds: Array
+    model: AbstractModel, rules: Sampling, weights: Weights, prompts: Fields, seeds: Array
 ) -> tuple[Array, DecodingState]:
     decoder = model.bind(weights)
     hidden, state = prefill(decoder, prompts, rules.max_tokens)
@@ -62,7 +64,7 @@ def first_tokens(
 
 
 def next_tokens(
-    model: Template,
+    model: AbstractModel,
     rules: Sampling,
     weights: Weights,
     rows: Fields,

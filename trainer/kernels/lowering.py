@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from trainer.spec.accelerators import Family, family_of
+from trainer.spec.accelerators import TpuFamily, family_of
 from trainer.spec.kernel_sizes import RELEASED, SMALLEST_VMEM, KernelSizes, default_sizes, usable_vmem_mib
 
 TILE_WIDTH = 128  # of a TPU's vector registers: the last axis of a block is a multiple of this, or whole
@@ -21,7 +21,7 @@ class Lowering:
     # Mosaic refuses a bfloat16 product before v4. Tiles are upcast in VMEM, so HBM still holds bfloat16.
     upcasts: bool
     sizes: KernelSizes = RELEASED
-    family: Family = SMALLEST_VMEM
+    family: TpuFamily = SMALLEST_VMEM
 
     @classmethod
     def for_device(cls, device: Any, sizes: KernelSizes | None = None) -> "Lowering":

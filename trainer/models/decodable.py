@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.context import LayerContext
 from trainer.models.decoder import SCORER
-from trainer.models.template import Template
 from trainer.sharding import devices_along
 from trainer.spec.parallelism.mesh import VOCAB_MULTIPLE
 
@@ -14,14 +14,14 @@ _HINT = "Such a layer can be pre-trained and tuned, but not sampled from or scor
 _SHARED = 4  # the position of the token that both texts have
 
 
-def check_decodable(model: Template) -> None:
+def check_decodable(model: AbstractModel) -> None:
     """Runs two layers, with random weights and no attention, on two texts that share just one token."""
     if not model.own_layer:
         return
-    code, sizes, calls = model.own_layer.code, model.sizes, []
-    plain = {"layers": min(sizes.layers, 2), "layer_every": None, "grouped_matmul": "reference"}
-    few = Template(
-        sizes.for_inference().model_copy(update=plain),
+    code, settings, calls = model.own_layer.code, model.settings, []
+    plain = {"layers": min(settings.layers, 2), "layer_every": None, "grouped_matmul": "reference"}
+    few = AbstractModel(
+        settings.for_inference().model_copy(update=plain),
         VOCAB_MULTIPLE,
         SCORER,
         "float32",
@@ -54,7 +54,7 @@ def check_decodable(model: Template) -> None:
 
     with jax.set_mesh(model.mesh):
         is_mixed = float(difference()) > 1e-4
-    if calls[1:] or any(shapes != {(sizes.kv_heads, sizes.head_dim)} for shapes in calls):
+    if calls[1:] or any(shapes != {(settings.kv_heads, settings.head_dim)} for shapes in calls):
         raise code.error(
             "does not fit the KV cache, which holds one call's model.kv_heads of model.head_dim", _HINT
         )

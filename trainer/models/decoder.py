@@ -56,7 +56,7 @@ PLAIN, SCORER = Variant(), Variant(has_head=True, generates=False)
 class Decoder(nnx.Module):
     def __init__(
         self,
-        sizes: Model,
+        settings: Model,
         vocab_size: int,
         kernels: Kernels,
         dtype: Any,
@@ -64,12 +64,15 @@ class Decoder(nnx.Module):
         variant: Variant = PLAIN,
         own_layer: LayerKind = BUILT_IN,
     ) -> None:
-        """`own_layer` builds and calls the layers of `sizes.layer`."""
-        self.sizes, self.vocab_size, self.dtype, self.own_layer = sizes, vocab_size, dtype, own_layer
+        """`own_layer` builds and calls the layers of `settings.layer`."""
+        self.settings, self.vocab_size, self.dtype, self.own_layer = settings, vocab_size, dtype, own_layer
         self.attention: Callable[..., Array] = functools.partial(attend_with_cache, kernels.attention)
-        stacks, self.repeats = stacks_of(sizes)
+        stacks, self.repeats = stacks_of(settings)
         self.stacks = nnx.static(tuple(stacks))
-        setup, padded_vocab = LayerSetup(sizes, nnx.Rngs(params=key), kernels), padded_vocabulary(vocab_size)
+        setup, padded_vocab = (
+            LayerSetup(settings, nnx.Rngs(params=key), kernels),
+            padded_vocabulary(vocab_size),
+        )
 
         def build_layer(model: Model, key: Array) -> nnx.Module:
             layer_setup = LayerSetup(model, nnx.Rngs(params=key), kernels)
@@ -79,16 +82,16 @@ class Decoder(nnx.Module):
                     part.add_adapters(variant.lora, layer_setup)
             return layer
 
-        self.embedding = weight(setup, (padded_vocab, sizes.dim), ("vocab", "embed"))
-        keys = jax.random.split(setup.rngs.params(), sizes.layers)
+        self.embedding = weight(setup, (padded_vocab, settings.dim), ("vocab", "embed"))
+        keys = jax.random.split(setup.rngs.params(), settings.layers)
         for stack in stacks:
             build_layers = nnx.vmap(functools.partial(build_layer, stack.model))
             setattr(self, stack.name, build_layers(keys[jnp.array(stack.numbers)]))
         self.final_norm = RMSNorm(setup)
-        if variant.generates and not sizes.tied_embeddings:
-            self.unembedding = weight(setup, (sizes.dim, padded_vocab), ("embed", "vocab"))
+        if variant.generates and not settings.tied_embeddings:
+            self.unembedding = weight(setup, (settings.dim, padded_vocab), ("embed", "vocab"))
         if variant.has_head:
-            self.head = weight(setup, (sizes.dim,), (None,), 0)
+            self.head = weight(setup, (settings.dim,), (None,), 0)
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
         """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
@@ -99,7 +102,7 @@ class Decoder(nnx.Module):
         """Describe rows that start in this pass, in which each token sees only its own document."""
         spans = {
             window: constrain(visible_spans(segments, window), "batch", "length")
-            for window in self.sizes.windows
+            for window in self.settings.windows
         }
         return Rows(positions, segments > 0, spans)
 
@@ -112,7 +115,7 @@ class Decoder(nnx.Module):
     def embed(self, tokens: Array) -> Array:
         # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
         rows = constrain(self.embedding[...], "vocab", None)[tokens]
-        return (rows * self.sizes.dim**0.5 if self.sizes.scale_embeddings else rows).astype(self.dtype)
+        return (rows * self.settings.dim**0.5 if self.settings.scale_embeddings else rows).astype(self.dtype)
 
     def run(
         self, tokens: Array, rows: Rows, state: DecodingState | None = None
@@ -158,21 +161,21 @@ class Decoder(nnx.Module):
             x = self.run_layer(nnx.merge(structure, weights), x, context)
             return (x, context.state), context.routers
 
-        if self.sizes.remat == "none":
+        if self.settings.remat == "none":
             return body
-        return jax.checkpoint(body, policy=_SAVED_BY_REMAT[self.sizes.remat], prevent_cse=False)
+        return jax.checkpoint(body, policy=_SAVED_BY_REMAT[self.settings.remat], prevent_cse=False)
 
     def _kind_of(self, model: Model) -> LayerKind:
         return self.own_layer if model.layer else BUILT_IN
 
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
         """Each target, after its hidden state."""
-        table = self.embedding if self.sizes.tied_embeddings else self.unembedding
+        table = self.embedding if self.settings.tied_embeddings else self.unembedding
         return score_tokens(hidden, table[...], targets, self.vocab_size, table.axes)
 
     def logits(self, hidden: Array) -> Array:
         """Whole, and so only for a few tokens: [..., dim] -> [..., padded vocabulary], float32."""
-        table = self.embedding[...] if self.sizes.tied_embeddings else self.unembedding[...].T
+        table = self.embedding[...] if self.settings.tied_embeddings else self.unembedding[...].T
         table = table.astype(hidden.dtype)
         logits = jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
         return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)

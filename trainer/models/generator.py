@@ -14,11 +14,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.context import LayerContext
 from trainer.models.sampling import Sampling, choose_token, later_rows
 from trainer.models.stacks import Stack
-from trainer.models.template import Template
 
 
 class _Layer(NamedTuple):
@@ -33,7 +33,7 @@ def _transposed(weight: Any) -> Any:
 
 
 class Generator:
-    def __init__(self, model: Template, weights: Weights) -> None:
+    def __init__(self, model: AbstractModel, weights: Weights) -> None:
         """Consumes `weights`, one stack at a time, so that the model is never in memory twice."""
         self._model, self._rest = model, weights
         layers: dict[int, _Layer] = {}
@@ -83,7 +83,7 @@ class Generator:
         self, name: str, weights: Weights, number: Array, x: Array, start: Array, state: Any
     ) -> tuple[Array, Any]:
         decoder = self._model.bind(self._model.abstract | {name: jax.tree.map(_transposed, weights)})
-        rows = later_rows(decoder.sizes, start, 0, jnp.ones(x.shape[:2], bool))
+        rows = later_rows(decoder.settings, start, 0, jnp.ones(x.shape[:2], bool))
         context = LayerContext(self._stack(name).model, number, rows, decoder.attention, state, index=0)
         return decoder.run_layer(getattr(decoder, name), x, context), context.state
 

@@ -45,7 +45,7 @@ def decode(
 ) -> tuple[Array, DecodingState]:
     """Add one token to each row, at the same place in all of them. `padding` is [batch, 1]."""
     hidden, state, _ = model.run(
-        token[:, None], later_rows(model.sizes, place, padding, is_open[:, None]), state
+        token[:, None], later_rows(model.settings, place, padding, is_open[:, None]), state
     )
     return hidden[:, 0], state
 

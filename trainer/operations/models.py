@@ -137,7 +137,7 @@ def _open_model(
     if len(devices) > 1 and cluster.is_leader:
         kind, mesh = devices[0].device_kind, describe_mesh(dict(opened.model.mesh.shape))
         context.send({"note": f"Sharded over {len(devices)} x {kind} in {precision}; mesh: {mesh}."})
-    return opened, spec.model_copy(update={"model": spec.model.settled_as(opened.model.sizes)})
+    return opened, spec.model_copy(update={"model": spec.model.settled_as(opened.model.settings)})
 
 
 def _choose_precision(wanted: str | None, platform: str | None) -> str:

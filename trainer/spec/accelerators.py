@@ -13,7 +13,7 @@ _CHIPS_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
-class Family:
+class TpuFamily:
     name: str
     units_per_chip: int  # The number in an accelerator's name counts cores in some families, chips in others.
     devices_per_chip: int
@@ -52,13 +52,15 @@ _CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x
 FAMILIES = {
     family.name: family
     for family in (
-        Family("v2", 2, 2, 8, 7662, 46, 700, 248, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")),
-        Family("v3", 2, 2, 16, 15854, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
-        Family("v4", 2, 1, 32, 31485, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
-        Family("v5e", 1, 1, 16, 16126, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
-        Family("v5p", 2, 1, 95, 98025, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
-        Family("v6e", 1, 1, 32, 31992, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
-        Family("tpu7x", 2, 2, 96, 97012, 2307, 7380, 600, None, _CUBES),
+        TpuFamily(
+            "v2", 2, 2, 8, 7662, 46, 700, 248, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")
+        ),
+        TpuFamily("v3", 2, 2, 16, 15854, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
+        TpuFamily("v4", 2, 1, 32, 31485, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
+        TpuFamily("v5e", 1, 1, 16, 16126, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
+        TpuFamily("v5p", 2, 1, 95, 98025, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
+        TpuFamily("v6e", 1, 1, 32, 31992, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
+        TpuFamily("tpu7x", 2, 2, 96, 97012, 2307, 7380, 600, None, _CUBES),
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
@@ -66,7 +68,7 @@ _VMEM_MIB = {"v2": 16, "v3": 16, "v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "t
 _DEVICE_KINDS = {"TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e", "TPU7x": "tpu7x"}
 
 
-def family_of(device_kind: str) -> Family | None:
+def family_of(device_kind: str) -> TpuFamily | None:
     """By JAX's name for a device."""
     return FAMILIES.get(_DEVICE_KINDS.get(device_kind, device_kind.removeprefix("TPU ")))
 
@@ -95,7 +97,7 @@ class AcceleratorSummary(TypedDict):
 
 @dataclass(frozen=True)
 class Accelerator:
-    family: Family
+    family: TpuFamily
     chips: int
 
     @property

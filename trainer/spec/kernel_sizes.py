@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from trainer.spec.accelerators import FAMILIES, Family
+from trainer.spec.accelerators import FAMILIES, TpuFamily
 from trainer.spec.errors import RequestError
 
 SIZES_VARIABLE = "PODCTL_KERNEL_SIZES"
@@ -27,12 +27,12 @@ class KernelSizes:
 RELEASED = KernelSizes(512, fuses_backward=False, matmul_mib=0)  # A TPU compiler has seen only these.
 
 
-def usable_vmem_mib(family: Family) -> int:
+def usable_vmem_mib(family: TpuFamily) -> int:
     """For one kernel. The compiler has its own uses for the rest, such as prefetching."""
     return family.vmem_mib * 7 // 8 if family.vmem_mib == SMALLEST_VMEM.vmem_mib else family.vmem_mib * 3 // 4
 
 
-def default_sizes(family: Family | None) -> KernelSizes:
+def default_sizes(family: TpuFamily | None) -> KernelSizes:
     if family is None:
         return RELEASED
     # Blocks of 512 give attention about 300 FLOPs a byte. Larger ones do more work that the mask discards.
@@ -40,7 +40,7 @@ def default_sizes(family: Family | None) -> KernelSizes:
     return KernelSizes(block, fuses_backward=True, matmul_mib=usable_vmem_mib(family))
 
 
-def parse_sizes(text: str, family: Family | None) -> KernelSizes:
+def parse_sizes(text: str, family: TpuFamily | None) -> KernelSizes:
     if text in ("", "default"):
         return default_sizes(family)
     if text == "released":

@@ -1,4 +1,4 @@
 """Each `task` of a recipe is a module of that name, which defines its `OBJECTIVE`.
 
-Its row in `trainer/spec/recipe/tasks.py` says what podctl must know without JAX, such as its encoding.
+Its row in `trainer/spec/tasks.py` says what podctl must know without JAX, such as its encoding.
 """

@@ -12,7 +12,7 @@ from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.recipe.tasks import TASKS
+from trainer.spec.tasks import TASKS
 
 if TYPE_CHECKING:
     from trainer.tasks.objective import Objective, Term

@@ -10,7 +10,7 @@ from jax import Array
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.user_function import UserFunction
 from trainer.spec.recipe.step import Train
-from trainer.spec.recipe.tasks import OWN_METRIC
+from trainer.spec.tasks import OWN_METRIC
 from trainer.tasks.objective import Outputs
 
 MAX_OWN_METRICS = 32

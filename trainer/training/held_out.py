@@ -14,7 +14,7 @@ from trainer.data.tokenization.tokenizer import TextBytes
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import source_names
-from trainer.spec.recipe.tasks import TASKS
+from trainer.spec.tasks import TASKS
 from trainer.tasks.objective import means
 
 

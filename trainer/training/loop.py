@@ -16,7 +16,7 @@ from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.spec.errors import FinalError, first_few
-from trainer.spec.recipe.tasks import OWN_METRIC
+from trainer.spec.tasks import OWN_METRIC
 from trainer.tasks.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
 from trainer.training.final_export import export_last_step

@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation.evaluator import Evaluator, Interrupted
+from trainer.models.abstract_model import AbstractModel, shardings_of
 from trainer.models.adapters import Weights
-from trainer.models.template import Template, shardings_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.events import Event
@@ -46,7 +46,7 @@ class PeriodicEval:
     def __init__(
         self,
         tasks: "Tasks | None",
-        trained: Template,
+        trained: AbstractModel,
         recipe: Recipe,
         tokenizer: Tokenizer,
         cluster: Cluster,
@@ -56,8 +56,8 @@ class PeriodicEval:
         assert recipe.eval is not None
         self._tasks, self._cluster, self._report = tasks, cluster, report
         self._length = recipe.eval.length or recipe.model.max_length or recipe.data.sequence_length
-        sizes, mesh = trained.sizes.for_inference(), _without_context_axis(trained.mesh)
-        self._model = Template(
+        sizes, mesh = trained.settings.for_inference(), _without_context_axis(trained.mesh)
+        self._model = AbstractModel(
             sizes, trained.vocab_size, trained.variant, recipe.train.precision, mesh, trained.storage
         )
         self._evaluator = Evaluator(

@@ -16,7 +16,7 @@ from trainer.spec.recipe.post_training import (
     example_remedies,
     example_warnings,
 )
-from trainer.spec.recipe.tasks import shown_metrics
+from trainer.spec.tasks import shown_metrics
 
 _SECONDS_BETWEEN_STEP_LINES = 5
 

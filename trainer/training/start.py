@@ -157,9 +157,9 @@ def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -
     others = {name: model for name, model in functions.frozen.items() if model is not functions.model}
     loaded = {}
     for name, model in {"weights": functions.model, **others}.items():
-        if not model.sizes.origin:
+        if not model.settings.origin:
             continue
-        report.say(f"weights from {model.sizes.origin}")
+        report.say(f"weights from {model.settings.origin}")
         loaded[name] = load_weights(
             model, model.storage, cluster, lambda: report.heartbeat.doing("restoring")
         )

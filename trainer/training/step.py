@@ -16,15 +16,15 @@ from trainer.checkpoints.integrity import State
 from trainer.data.sources.storage import IN_PLACE, Storage
 from trainer.data.tokenization.tokenizer import MAX_STOP_IDS
 from trainer.kernels.fallback import Fallback
+from trainer.models.abstract_model import AbstractModel, shardings_of
 from trainer.models.adapters import Weights, overlaid, trainable, without_effect
 from trainer.models.decoder import PLAIN, SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
-from trainer.models.template import Template, shardings_of
 from trainer.runtime.compile_cache import Compile, Lower, compile_anew
 from trainer.sharding import constrain, spec_of
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.recipe.tasks import FROZEN_MODELS
+from trainer.spec.tasks import FROZEN_MODELS
 from trainer.tasks.objective import Batch, Term, Totals, is_trained
 from trainer.tasks.registry import encoding_of, objective_of
 from trainer.tasks.terms import OwnLoss, z_loss
@@ -70,7 +70,7 @@ class StepFunctions:
         self._fallback, self._first_sizes = fallback, fallback and fallback.sizes
         self._compile, recipe = compile, recipe if recipe.own_code else compiled_settings(recipe)
         self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
-        self.model = Template(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
+        self.model = AbstractModel(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
         self.kernels = self.model.kernels
         self.frozen = {name: self._frozen_model(name, model) for name, model in recipe.frozen_models.items()}
         self._own_loss = OwnLoss(recipe.train, storage) if recipe.train.loss else None
@@ -179,12 +179,14 @@ class StepFunctions:
                 stack.enter_context(part.code.explaining(only_its_own=True))
             yield
 
-    def _frozen_model(self, name: str, settings: Model) -> Template:
+    def _frozen_model(self, name: str, settings: Model) -> AbstractModel:
         frozen, model = FROZEN_MODELS[name], self.model
         if not frozen.key:
             return model
         variant, vocab_size = SCORER if frozen.is_scorer else PLAIN, settings.vocab_size or model.vocab_size
-        return Template(settings, vocab_size, variant, self._recipe.train.precision, self.mesh, model.storage)
+        return AbstractModel(
+            settings, vocab_size, variant, self._recipe.train.precision, self.mesh, model.storage
+        )
 
     def _new_state(self, loaded: dict[str, Weights]) -> State:
         recipe = self._recipe

@@ -28,11 +28,11 @@ def export(
 ) -> dict[str, Any]:
     model, dtype = opened.model, dtype or (opened.saved.recipe.train.precision if opened.saved else "float32")
     tokenizer = ExportedTokenizer(opened)
-    config = export_config(model.sizes, tokenizer.rows, as_scorer=not model.variant.generates)
+    config = export_config(model.settings, tokenizer.rows, as_scorer=not model.variant.generates)
     stream = open_stream(opened)
     tensors = _Tensors(opened, config, stream)
     shards = Shards(tensors.shapes, dtype, shard_bytes)
-    plan = {"model": model.sizes.origin, "dtype": dtype, "shard_bytes": shard_bytes}
+    plan = {"model": model.settings.origin, "dtype": dtype, "shard_bytes": shard_bytes}
     plan["digest"] = digest([stream.fingerprint, config, list(tensors.shapes)])
 
     small = tokenizer.files(FAMILIES[config["model_type"]], generation_config)
@@ -54,7 +54,7 @@ class _Tensors:
     def __init__(self, opened: InferenceModel, config: dict[str, Any], stream: WeightStream) -> None:
         family, self._stream = FAMILIES[config["model_type"]], stream
         self._counterparts = counterparts(opened.model, family, config["vocab_size"])
-        self._zeros = zero_tensors(opened.model.sizes, family)
+        self._zeros = zero_tensors(opened.model.settings, family)
         self.shapes = {
             name: each.shape for each in self._counterparts.values() for name in each.names.values()
         } | self._zeros

@@ -10,9 +10,9 @@ from flax.traverse_util import flatten_dict
 from trainer.checkpoints.checkpoint import Saved
 from trainer.checkpoints.integrity import digest
 from trainer.data.sources.model_files import ModelFiles
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import Variant
 from trainer.models.layers import ADAPTER
-from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.families.family import Family
 from trainer.spec.recipe.hf_config import CONFIG, family_of, model_keys
@@ -64,7 +64,7 @@ def export_adapter(
         for path, theirs in parts.items() if wanted else ():  # One file has them all.
             yield from map(theirs.exported, stream.read(path))
 
-    plan = {"model": opened.model.sizes.origin, "dtype": dtype, "shard_bytes": None}
+    plan = {"model": opened.model.settings.origin, "dtype": dtype, "shard_bytes": None}
     plan["digest"] = digest([stream.fingerprint, config, list(shapes)])
     small = ExportedTokenizer(opened).files(family, generation_config)
     small[ADAPTER_CONFIG] = json_file(config)
@@ -73,7 +73,7 @@ def export_adapter(
 
 
 def _refusal(opened: InferenceModel, reason: str) -> RequestError:
-    name = str(opened.model.sizes.origin).removeprefix(RUN_PREFIX)
+    name = str(opened.model.settings.origin).removeprefix(RUN_PREFIX)
     return RequestError(
         f"Cannot export {name} as an adapter: {reason}.",
         hint="Leave out --adapter to export the whole model.",
@@ -85,7 +85,7 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
         raise _refusal(opened, "it is not a run")
     if not (lora := saved.recipe.lora):
         raise _refusal(opened, "its recipe has no `lora`, so all of its weights were trained")
-    if opened.model.sizes.layer:
+    if opened.model.settings.layer:
         raise _refusal(opened, "transformers cannot run its model.layer")
     if not (base := saved.recipe.model.origin):
         raise _refusal(opened, "its recipe has no model.from, so transformers has no base to load")
@@ -105,7 +105,7 @@ def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple
         config = dict(json.loads(text or ""))
     except (ValueError, TypeError):
         raise _refusal(opened, f"the {CONFIG} of its model.from, {base}, is gone or damaged") from None
-    ours, theirs = opened.model.sizes, Model.model_validate(model_keys(config, f"{base}/{CONFIG}"))
+    ours, theirs = opened.model.settings, Model.model_validate(model_keys(config, f"{base}/{CONFIG}"))
     # Both libraries untie a head that differs from the embedding, whatever the config says.
     theirs = theirs.model_copy(update={"tied_embeddings": ours.tied_embeddings})
     if changed := ours.differences_from(theirs):
@@ -121,7 +121,7 @@ def _parts(
 ) -> dict[Path, Counterpart]:
     """Return what peft calls each trained array. A value head is left out, as in a whole export."""
     model = opened.model
-    trained = Template(model.sizes, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
+    trained = AbstractModel(model.settings, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
     paths, parts = flatten_dict(trained.abstract), dict[Path, Counterpart]()
     layers = TENSOR_PREFIX + ("model.language_model." if sees_images else "model.")
     for path, whole in counterparts(model, family, model.vocab_size).items():

@@ -71,7 +71,7 @@ class ExportedTokenizer:
 
     def _config(self) -> dict[str, Any]:
         """A model's own class would rebuild the tokenizer by its rules, so this names the generic one."""
-        tokenizer, length = self._tokenizer, self._model.sizes.max_length
+        tokenizer, length = self._tokenizer, self._model.settings.max_length
         config = {"padding_side": "right" if self._is_scorer else "left"}
         config |= {key: value for key, value in self._given.items() if key not in _DROPPED}
         return config | {

@@ -30,22 +30,26 @@ class PublishedModel:
     """Its experts are apart, and any adapter is merged. Every process must make the same calls."""
 
     def __init__(
-        self, sizes: Model, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
+        self,
+        settings: Model,
+        storage: Storage,
+        cluster: Cluster,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self._sizes, self._cluster, self._on_progress = sizes, cluster, on_progress
+        self._settings, self._cluster, self._on_progress = settings, cluster, on_progress
         self._files_read: list[tuple[ModelFiles, str]] = []
-        own = ModelFiles(str(sizes.origin), storage)
-        base = ModelFiles(sizes.base, storage) if sizes.base else own
+        own = ModelFiles(str(settings.origin), storage)
+        base = ModelFiles(settings.base, storage) if settings.base else own
         # The recipe's `family` names only that of an export, so the config says what these files are.
         base_config = self._json(base, CONFIG)
         self.family = family_of(*base_config)
         self.tensors = self._standard(self._stored(base, list_tensors), base.origin)
-        # An adapter may have untied `sizes` already, so its base is asked.
-        keys = model_keys(*base_config) if sizes.base else dict(sizes)
+        # An adapter may have untied `settings` already, so its base is asked.
+        keys = model_keys(*base_config) if settings.base else dict(settings)
         table = self.tensors.get(EMBEDDING) or self.tensors.get(UNEMBEDDING)
         if keys["tied_embeddings"] and table:
             self.tensors = {EMBEDDING: table, UNEMBEDDING: table} | self.tensors
-        if sizes.base:
+        if settings.base:
             self._files_read += [(base, CONFIG), (own, ADAPTER_CONFIG)]
             config = read_adapter_config(*self._json(own, ADAPTER_CONFIG))
             adapter = self._stored(own, list_adapter_tensors)
@@ -124,9 +128,9 @@ class PublishedModel:
         if not ((fused := _FUSED.fullmatch(name)) and len(tensor.shape) == 3):
             return {name: tensor}
         matrices, (experts, height, _) = fused[2].split("_"), tensor.shape
-        if experts != self._sizes.experts or height % len(matrices):
+        if experts != self._settings.experts or height % len(matrices):
             return {name: tensor}  # It is refused with the other tensors that have no place.
-        rows, patterns = height // len(matrices), self.family.layer_tensors(self._sizes.model_dump())
+        rows, patterns = height // len(matrices), self.family.layer_tensors(self._settings.model_dump())
         return {
             f"{fused[1]}.{patterns[f'feed_forward.{matrix}'].format(expert)}": tensor.part(
                 expert * height + place * rows, rows

@@ -14,10 +14,10 @@ from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
+from trainer.models.abstract_model import AbstractModel, shardings_of
 from trainer.models.adapters import Weights, merged
 from trainer.models.decoder import Variant
 from trainer.models.stacks import only_stacks
-from trainer.models.template import Template, shardings_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.model import Model
@@ -30,18 +30,18 @@ from trainer.weights.vocabulary import Trains, rows_needed
 
 
 def load_weights(
-    model: Template, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
+    model: AbstractModel, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
 ) -> Weights:
     """Those that the origin has, with any adapters merged. Every process must call it."""
-    origin = str(model.sizes.origin)
+    origin = str(model.settings.origin)
     if origin.startswith(RUN_PREFIX):
         return _from_run(origin, model, cluster)
-    published = PublishedModel(model.sizes, storage, cluster, on_progress)
+    published = PublishedModel(model.settings, storage, cluster, on_progress)
     return load_published(published, model)
 
 
 def settled_model(
-    sizes: Model,
+    settings: Model,
     tokenizer: Tokenizer,
     storage: Storage,
     cluster: Cluster,
@@ -49,23 +49,23 @@ def settled_model(
     trains: Trains = "nothing",
 ) -> Model:
     """Settle `vocab_size` and `tied_embeddings`, which only the weights and the tokenizer can tell."""
-    origin, rows = sizes.origin, sizes.vocab_size or tokenizer.vocab_size
+    origin, rows = settings.origin, settings.vocab_size or tokenizer.vocab_size
     if not origin:
-        held, is_tied = rows, sizes.tied_embeddings
+        held, is_tied = rows, settings.tied_embeddings
     elif origin.startswith(RUN_PREFIX):
         theirs = open_checkpoint(origin, cluster)[1]
         held, is_tied = _rows_of(theirs, storage) or rows, theirs.recipe.model.tied_embeddings
     else:
-        published = PublishedModel(sizes, storage, cluster, on_progress)
-        held, is_tied = published.rows or rows, sizes.tied_embeddings and not published.has_own_head()
+        published = PublishedModel(settings, storage, cluster, on_progress)
+        held, is_tied = published.rows or rows, settings.tied_embeddings and not published.has_own_head()
         # Only an adapter may have resized the embedding that the config describes.
-        if held != rows and not sizes.base and not held < rows == tokenizer.vocab_size:
+        if held != rows and not settings.base and not held < rows == tokenizer.vocab_size:
             raise RequestError(
                 f"The embedding of {origin} has {held} rows, and its config says {rows}.",
                 hint="Check that the files are all of one model.",
             )
     rows = rows_needed(held, tokenizer, origin, trains)
-    return sizes.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
+    return settings.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
 
 
 def _rows_of(saved: Saved, storage: Storage) -> int | None:
@@ -77,14 +77,14 @@ def _rows_of(saved: Saved, storage: Storage) -> int | None:
 
 
 def check_same_tokenizer(
-    key: str, sizes: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster
+    key: str, settings: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster
 ) -> None:
     """A frozen model gets the trained model's ids. The tokenizers' files may differ, as after an export."""
-    name = str(sizes.origin)
+    name = str(settings.origin)
     if name.startswith(RUN_PREFIX):
         name = open_checkpoint(name, cluster)[1].recipe.tokenizer
-    elif sizes.base and not any(map(ModelFiles(name, storage).size, TOKENIZER_FILES)):
-        name = sizes.base
+    elif settings.base and not any(map(ModelFiles(name, storage).size, TOKENIZER_FILES)):
+        name = settings.base
     ours, theirs = (
         [each.special_tokens.get(token) or each.piece_of(token) for token in range(each.vocab_size)]
         for each in (tokenizer, load_tokenizer(name, storage))
@@ -111,14 +111,16 @@ def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
     return checkpoints, checkpoints.exactly(step)
 
 
-def _from_run(origin: str, model: Template, cluster: Cluster) -> Weights:
+def _from_run(origin: str, model: AbstractModel, cluster: Cluster) -> Weights:
     checkpoints, saved = open_checkpoint(origin, cluster)
     recipe = saved.recipe
-    sizes = recipe.model
-    if sizes.layer:  # Only the file that the present recipe names is here. The restore checks that it fits.
-        sizes = sizes.model_copy(update={"layer": model.sizes.layer})
+    settings = recipe.model
+    if (
+        settings.layer
+    ):  # Only the file that the present recipe names is here. The restore checks that it fits.
+        settings = settings.model_copy(update={"layer": model.settings.layer})
     rows = _rows_of(saved, model.storage) or model.vocab_size
-    theirs = Template(sizes, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
+    theirs = AbstractModel(settings, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
     held, places = (array_types(only_stacks(merged(each.abstract, None))) for each in (theirs, model))
     if homeless := [name for name in held if held[name] != places.get(name)]:
         raise RequestError(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.stacks import Stack
-from trainer.models.template import Template
 from trainer.spec.families.family import Family
 from trainer.spec.recipe.model import Model
 
@@ -52,9 +52,9 @@ def _regrouped(matrix: Any, groups: int, width: int) -> Any:
     return matrix.reshape(*matrix.shape[:-1], -1, groups, width).swapaxes(-1, -2).reshape(matrix.shape)
 
 
-def counterparts(model: Template, family: Family, vocab_size: int) -> dict[Path, Counterpart]:
+def counterparts(model: AbstractModel, family: Family, vocab_size: int) -> dict[Path, Counterpart]:
     """Match each weight with its tensors. Adapters, and weights that the user's own layer adds, have none."""
-    stacks, dim, matches = {stack.name: stack for stack in model.stacks}, model.sizes.dim, {}
+    stacks, dim, matches = {stack.name: stack for stack in model.stacks}, model.settings.dim, {}
     shapes = {("embedding",): (vocab_size, dim), ("unembedding",): (vocab_size, dim), ("head",): (1, dim)}
     for path, leaf in sorted(flatten_dict(model.abstract).items()):
         if path[0] not in stacks:

@@ -11,10 +11,10 @@ from trainer.checkpoints.own_code import digests_of, edits
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.decodable import check_decodable
 from trainer.models.decoder import PLAIN, SCORER
-from trainer.models.template import Template
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh, count_slices
 from trainer.spec.errors import RequestError
@@ -27,7 +27,7 @@ from trainer.weights.vocabulary import with_end_tokens
 
 @dataclass(frozen=True)
 class InferenceModel:
-    model: Template
+    model: AbstractModel
     tokenizer: Tokenizer
     storage: Storage
     cluster: Cluster
@@ -60,15 +60,17 @@ class InferenceModel:
         )
         named = saved.recipe.model if saved and trained else spec.model
         tokenizer = with_end_tokens(tokenizer, spec.tokenizer, named, spec.generation_config)
-        sizes = (
+        settings = (
             spec.model.settled_as(saved.recipe.model)
             if saved
             else settled_model(spec.model, tokenizer, storage, cluster)
         )
-        sizes, devices = sizes.for_inference(), devices or jax.devices()[:1]
-        mesh = build_mesh(inference_mesh_shape(sizes, len(devices), count_slices(devices)), devices)
+        settings, devices = settings.for_inference(), devices or jax.devices()[:1]
+        mesh = build_mesh(inference_mesh_shape(settings, len(devices), count_slices(devices)), devices)
         variant = SCORER if spec.is_scorer else PLAIN
-        model = Template(sizes, sizes.vocab_size or tokenizer.vocab_size, variant, precision, mesh, storage)
+        model = AbstractModel(
+            settings, settings.vocab_size or tokenizer.vocab_size, variant, precision, mesh, storage
+        )
         check_decodable(model)
         return cls(model, tokenizer, storage, cluster, saved)
 

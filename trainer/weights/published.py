@@ -16,8 +16,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
-from trainer.models.template import Template
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.families.family import Family
 from trainer.spec.recipe.model import Model
@@ -29,7 +29,7 @@ from trainer.weights.virtual import Tensor, rows_at_once
 _MAX_NAMES_LISTED = 3
 
 
-def load_published(published: PublishedModel, model: Template) -> Weights:
+def load_published(published: PublishedModel, model: AbstractModel) -> Weights:
     """All but the adapters, and a head that the files lack."""
     leaves, tensors = flatten_dict(model.abstract), published.with_rows(model.vocab_size)
     wanted = matching_counterparts(tensors, published.family, model)
@@ -40,24 +40,24 @@ def load_published(published: PublishedModel, model: Template) -> Weights:
 
 
 def matching_counterparts(
-    tensors: Mapping[str, Tensor], family: Family, model: Template, *, may_lack_head: bool = True
+    tensors: Mapping[str, Tensor], family: Family, model: AbstractModel, *, may_lack_head: bool = True
 ) -> dict[Path, Counterpart]:
     """Raises unless the files hold exactly these."""
-    wanted, zeros = counterparts(model, family, model.vocab_size), zero_tensors(model.sizes, family)
+    wanted, zeros = counterparts(model, family, model.vocab_size), zero_tensors(model.settings, family)
     if may_lack_head and HEAD not in tensors:
         wanted.pop(("head",), None)
     shapes = {name: each.shape for each in wanted.values() for name in each.names.values()}
-    _check(tensors, shapes | zeros, model.sizes)
+    _check(tensors, shapes | zeros, model.settings)
     for name, shape in zeros.items():
         if all(shape) and tensors[name].whole().any():
             raise RequestError(
-                f"{model.sizes.origin} gates its shared expert ({name} is not zero), which is not supported.",
+                f"The gated shared expert of {model.settings.origin} is not supported ({name} is not zero).",
                 hint="Of this architecture, podctl reads only models like those that it exports.",
             )
     return wanted
 
 
-def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], sizes: Model) -> None:
+def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], settings: Model) -> None:
     problems = {
         "lacks": [name for name in shapes if name not in tensors],
         "has no place for": sorted(tensors.keys() - shapes.keys() - {UNEMBEDDING}),
@@ -68,9 +68,9 @@ def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]],
         ],
     }
     if found := [f"it {what} {_listed(names)}" for what, names in problems.items() if names]:
-        base = f" and its base {sizes.base}" if sizes.base not in (None, sizes.origin) else ""
+        base = f" and its base {settings.base}" if settings.base not in (None, settings.origin) else ""
         raise RequestError(
-            f"The tensors of {sizes.origin}{base} do not match its config: {'; '.join(found)}.",
+            f"The tensors of {settings.origin}{base} do not match its config: {'; '.join(found)}.",
             hint="Check that the files are complete, and all of one model.",
         )
 

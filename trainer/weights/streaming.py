@@ -43,7 +43,7 @@ def open_stream(opened: InferenceModel) -> WeightStream:
 
 
 def _of_published(opened: InferenceModel) -> WeightStream:
-    published = PublishedModel(opened.model.sizes, opened.storage, opened.cluster)
+    published = PublishedModel(opened.model.settings, opened.storage, opened.cluster)
     tensors = published.with_rows(opened.model.vocab_size)
     counterparts = matching_counterparts(tensors, published.family, opened.model, may_lack_head=False)
 
@@ -72,7 +72,7 @@ class _Checkpoint:
     """Orbax restores only whole arrays, so this asks TensorStore, in which Orbax keeps them."""
 
     def __init__(self, opened: InferenceModel, saved: Saved) -> None:
-        self._place = str(opened.model.sizes.origin).removeprefix(RUN_PREFIX)
+        self._place = str(opened.model.settings.origin).removeprefix(RUN_PREFIX)
         self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
         self._shapes = {path: leaf.shape for path, leaf in flatten_dict(opened.model.abstract).items()}
         self._context = tensorstore.Context({"data_copy_concurrency": {"limit": 4}})

@@ -14,7 +14,7 @@ from podctl.runs.records.record import Attempt, Run, UserProgram
 from podctl.runs.records.runner_state import States, newest_event, oldest_runner
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.tasks import shown_metrics
+from trainer.spec.tasks import shown_metrics
 
 if TYPE_CHECKING:
     from podctl.runs.jobs.launch import Launch, LaunchContext

@@ -23,11 +23,11 @@ from podctl.runs.records.secrets import without_secrets
 from podctl.runs.records.snapshot import FINAL, Snapshot
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.events import Event, read_events
-from trainer.spec.recipe.tasks import frozen_model_settings
 from trainer.spec.storage import pins, record_folder
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.record_folder import RUN, SAVED_STEPS, STOP, attempt_name, worker_name
 from trainer.spec.storage.store import Folder, Store
+from trainer.spec.tasks import frozen_model_settings
 
 _READS_AT_ONCE = 8
 

@@ -78,7 +78,7 @@ def _check_overrides(drafts: "list[RecipeDraft]", pod: Pod, starter: Starter, op
     if not (drafts and drafts[0].overrides):
         return
     from trainer.spec.recipe.effect import check_effect
-    from trainer.spec.recipe.layers import value_at
+    from trainer.spec.recipe.overlays import value_at
 
     check_effect(drafts, _sections(pod, starter, options))
     for layer in drafts[0].overrides if options.storage else ():

@@ -9,7 +9,7 @@ from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.parallelism.mesh import ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, padded_vocabulary, size_of
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.recipe.tasks import FROZEN_MODELS, FrozenModel, frozen_model_settings
+from trainer.spec.tasks import FROZEN_MODELS, FrozenModel, frozen_model_settings
 
 # What else a recipe holds changes neither the step's memory nor its work.
 _SHAPING_KEYS: dict[str, Any] = {
@@ -23,7 +23,7 @@ _SHAPING_KEYS: dict[str, Any] = {
 }
 
 
-class Weights(NamedTuple):
+class ParameterCounts(NamedTuple):
     """Numbers of parameters. The first five are one layer's."""
 
     attention: int
@@ -49,7 +49,7 @@ class OwnSizes(NamedTuple):
     replicated_state: float = 0  # and the rest of it
 
     @classmethod
-    def of_layer(cls, built_in: Weights, sharded: int, replicated: int) -> "OwnSizes":
+    def of_layer(cls, built_in: ParameterCounts, sharded: int, replicated: int) -> "OwnSizes":
         return cls(sharded / built_in.sharded, replicated / built_in.norms)
 
 
@@ -61,14 +61,14 @@ class ModelSize:
     own: OwnSizes = field(default_factory=OwnSizes)
 
     @functools.cached_property
-    def weights(self) -> Weights:
+    def weights(self) -> ParameterCounts:
         model = self.model
         expert = 3 * model.dim * model.ffn_dim
         biased_heads = model.heads + 2 * model.kv_heads if model.qkv_bias else 0
         normed_heads = 0
         if model.qk_norm:
             normed_heads = model.heads + model.kv_heads if model.reordered_norms else 2
-        built_in = Weights(
+        built_in = ParameterCounts(
             attention=2 * model.dim * (model.heads + model.kv_heads) * model.head_dim,
             feed_forward=expert * (model.shared_experts if model.experts else 1),
             experts=expert * (model.experts or 0),
@@ -123,7 +123,7 @@ class StepWork:
         return sum(self.frozen_sizes[name].parameters for name in self.recipe.stored_frozen_models)
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> ParameterCounts:
         return self.size.weights
 
     @property

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.recipe.layers import Layer, leaves, value_at
 from trainer.spec.recipe.loader import RecipeDraft
+from trainer.spec.recipe.overlays import Overlay, leaves, value_at
 from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import OnlyIf, Section
@@ -70,7 +70,7 @@ def check_effect(trials: Sequence[RecipeDraft], hardware_names: Sequence[str] = 
             raise _refusal(option, "all its values give the same run", len(trials))
 
 
-def _refusal(option: Layer, reason: str, trials: int) -> RequestError:
+def _refusal(option: Overlay, reason: str, trials: int) -> RequestError:
     return RequestError(
         f"{option.label} has no effect{' in any trial' * (trials > 1)}: {reason}.",
         hint="Remove it, or change what keeps it from applying.",
@@ -128,13 +128,13 @@ def _unmet_conditions(value: Any, recipe: Recipe, path: KeyPath) -> Iterator[tup
             yield from _unmet_conditions(getattr(value, name), recipe, key)
 
 
-def _replacing(layer: Layer, later_layers: Sequence[Layer]) -> Layer | None:
+def _replacing(layer: Overlay, later_layers: Sequence[Overlay]) -> Overlay | None:
     """The later option that replaces a section or list around all that this one sets.
 
     A key that is simply given again still has an effect, through its last value.
     """
 
-    def replaces(later: Layer, path: KeyPath, value: Any) -> bool:
+    def replaces(later: Overlay, path: KeyPath, value: Any) -> bool:
         theirs = (each for key, each in leaves(later.settings) if key == path[: len(key)] != path)
         return any(each not in (value, {}) for each in theirs)
 
@@ -143,7 +143,7 @@ def _replacing(layer: Layer, later_layers: Sequence[Layer]) -> Layer | None:
     return next(replacing, None)
 
 
-def _without(layer: Layer, path: KeyPath) -> Layer:
+def _without(layer: Overlay, path: KeyPath) -> Overlay:
     def pruned(settings: dict[Any, Any], keys: KeyPath) -> dict[Any, Any]:
         inner = pruned(settings[keys[0]], keys[1:]) if keys[1:] else None
         rest = {key: value for key, value in settings.items() if key != keys[0]}

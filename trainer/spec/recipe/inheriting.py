@@ -9,7 +9,7 @@ from trainer.spec.recipe.data import Rows
 from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import Origin
 from trainer.spec.recipe.section import InvalidValue
-from trainer.spec.recipe.tasks import FROZEN_MODELS, SCORER_TASKS, TASKS, frozen_model_settings
+from trainer.spec.tasks import FROZEN_MODELS, SCORER_TASKS, TASKS, frozen_model_settings
 
 # Only a recipe that was resolved before has all of these keys. It may be an earlier release's, so add none.
 _KEYS_OF_A_RESOLVED_MODEL = {

@@ -15,8 +15,8 @@ from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.recipe.descriptions import describe
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.keys import section_of
-from trainer.spec.recipe.layers import NULLABLE_SECTIONS, STAGES
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.overlays import NULLABLE_SECTIONS, STAGES
 from trainer.spec.recipe.post_training import TARGETS, Lora
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import Name, Section

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.inheriting import inherit, keys_from, without_replaced_model
-from trainer.spec.recipe.layers import (
+from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_base, find_origin, origin_of_run
+from trainer.spec.recipe.overlays import (
     STAGES,
-    Layer,
+    Overlay,
     checked,
     leaves,
     merge,
@@ -21,7 +22,6 @@ from trainer.spec.recipe.layers import (
     value_at,
     value_error,
 )
-from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_base, find_origin, origin_of_run
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
 from trainer.spec.recipe.paths import anchor_path, anchor_paths, source_paths
 from trainer.spec.recipe.places import Place, Places, dotted, place_of
@@ -77,7 +77,7 @@ class RecipeDraft:
     """A recipe whose keys are all known, before the pod's hardware is."""
 
     files: RecipeFiles
-    overrides: list[Layer] = field(default_factory=list)
+    overrides: list[Overlay] = field(default_factory=list)
     finder: Finder = _ALONE
     stage: str | None = None  # None: the first, if it has any
     is_stored: bool = False  # It is a run's, so its overrides are those of a resume or a branch.
@@ -123,7 +123,7 @@ class RecipeDraft:
         if resolved is None:
             yield self._resolve(hardware_names, None, None)
 
-    def _sections(self, hardware_names: Sequence[str]) -> list[tuple[str, Layer]]:
+    def _sections(self, hardware_names: Sequence[str]) -> list[tuple[str, Overlay]]:
         return [(name, layer) for name in hardware_names for key, layer in self.files.hardware if key == name]
 
     def _stages(self, hardware_names: Sequence[str]) -> list[StageLayers]:
@@ -170,7 +170,7 @@ class RecipeDraft:
             origin.name.removeprefix(RUN_PREFIX) if origin else None,
         )
 
-    def _overridden(self, with_sections: list[Layer], final: dict[Any, Any]) -> Iterator[str]:
+    def _overridden(self, with_sections: list[Overlay], final: dict[Any, Any]) -> Iterator[str]:
         own = {place for layer in self.files.own for place in layer.places.values()}
         written, places = _merged(self.files.base)
         replaced = _merged(with_sections)[0]
@@ -190,7 +190,7 @@ def _pinned_base(name: Any, key: KeyPath, places: Places, finder: Finder) -> str
         raise InvalidValue(dotted(key), error.message.rstrip("."), error.hint) from None
 
 
-def _merged(layers: Sequence[Layer]) -> tuple[dict[Any, Any], Places]:
+def _merged(layers: Sequence[Overlay]) -> tuple[dict[Any, Any], Places]:
     settings: dict[Any, Any] = {}
     places: Places = {}
     for layer in layers:
@@ -199,11 +199,11 @@ def _merged(layers: Sequence[Layer]) -> tuple[dict[Any, Any], Places]:
     return settings, places
 
 
-def _names_weights(layer: Layer) -> bool:
+def _names_weights(layer: Overlay) -> bool:
     return isinstance(model := layer.settings.get("model"), dict) and "from" in model
 
 
-def _starting_from(origin: Origin, layers: list[Layer], place: Place) -> list[Layer]:
+def _starting_from(origin: Origin, layers: list[Overlay], place: Place) -> list[Overlay]:
     """The stage before decides the model and the tokenizer, whichever the recipe or `--set` began with."""
     # Without `family`, the model does not count as resolved, and so is checked against the origin.
     # Without `max_length`, that grows with this stage's rows.
@@ -211,7 +211,7 @@ def _starting_from(origin: Origin, layers: list[Layer], place: Place) -> list[La
     theirs = {"model": model, "tokenizer": origin.tokenizer, "chat_template": origin.chat_template}
     theirs["chat_template_kwargs"] = origin.chat_template_kwargs
     weights = {"model": {"from": origin.name, "base": None, "preset": None}}
-    start, end = Layer(theirs, {(): place}), Layer(weights, {(): place})
+    start, end = Overlay(theirs, {(): place}), Overlay(weights, {(): place})
     return [end, start, *layers, end]
 
 
@@ -223,13 +223,13 @@ def stored_recipe(
     settings: dict[str, Any], label: str, overrides: Sequence[str] = (), finder: Finder = _ALONE
 ) -> RecipeDraft:
     """A draft from `Recipe.to_settings`."""
-    layer = checked(Layer(settings, {(): Place(label, Path.cwd(), is_override=True)}))
+    layer = checked(Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)}))
     return RecipeDraft(RecipeFiles([layer], [], []), finder=finder, is_stored=True).with_overrides(overrides)
 
 
 def read_source(settings: dict[str, Any], label: str, overrides: Sequence[str]) -> tuple[Source, Places]:
     """One source on its own, by the same rules as in a recipe."""
-    given = Layer(settings, {(): Place(label, Path.cwd(), is_override=True)})
+    given = Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)})
     places: Places = {}
     merged: dict[str, Any] = {}
     for layer in (given, *(override(text, Source) for text in overrides)):

@@ -17,10 +17,10 @@ from trainer.spec.recipe.generation_config import generation_keys
 from trainer.spec.recipe.hf_config import CONFIG, is_scorer, model_keys
 from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFolder, parse_json, read_json
 from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
-from trainer.spec.recipe.tasks import SCORER_TASKS
 from trainer.spec.sources.files import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX
 from trainer.spec.storage.checkpoint_files import COMMIT_MARK, RECIPE_FILE
 from trainer.spec.storage.store import Store, open_store
+from trainer.spec.tasks import SCORER_TASKS
 
 RUN_PREFIX = "run:"
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trainer.spec.accelerators import canonical_hardware_name
 from trainer.spec.errors import RequestError, nearest
 from trainer.spec.recipe.bundled import bundled_name, bundled_recipes, is_bundled
-from trainer.spec.recipe.layers import STAGES, Layer, checked, places_under
+from trainer.spec.recipe.overlays import STAGES, Overlay, checked, places_under
 from trainer.spec.recipe.places import Place, place_of
 from trainer.spec.recipe.yaml_file import parse_yaml
 from trainer.spec.text import read_text
@@ -16,13 +16,13 @@ from trainer.spec.text import read_text
 MAX_EXTENDS = 10
 _FILE_KEYS = ("extends", "hardware")
 
-HardwareSections = list[tuple[str, Layer]]
+HardwareSections = list[tuple[str, Overlay]]
 
 
 class RecipeFiles(NamedTuple):
-    base: list[Layer]  # the parents first
+    base: list[Overlay]  # the parents first
     hardware: HardwareSections
-    own: list[Layer]  # those of `base` that the user wrote
+    own: list[Overlay]  # those of `base` that the user wrote
 
 
 def read_files(path: Path) -> RecipeFiles:
@@ -30,7 +30,7 @@ def read_files(path: Path) -> RecipeFiles:
     for source, file in _read_with_parents(path, ()):
         checked_file = checked(file, also_valid=(*_FILE_KEYS, STAGES))
         settings = {key: value for key, value in checked_file.settings.items() if key not in _FILE_KEYS}
-        found.base.append(Layer(settings, file.places))
+        found.base.append(Overlay(settings, file.places))
         found.own.extend(() if is_bundled(source) else found.base[-1:])
         if file.settings.get("hardware", {}) is None:
             found.hardware.clear()
@@ -42,13 +42,13 @@ def read_files(path: Path) -> RecipeFiles:
     return found
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Layer]]:
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Overlay]]:
     document = parse_yaml(read_text(path), str(path))
     if not isinstance(document.value, dict):
         raise RequestError(f"{path}: a recipe is a mapping of keys.", hint="It needs model and data.sources.")
     folder = path.absolute().parent
     places = {keys: Place(f"{path}:{line}", folder) for keys, line in document.lines.items()}
-    layer = Layer(document.value, {**places, (): Place(str(path), folder)})
+    layer = Overlay(document.value, {**places, (): Place(str(path), folder)})
     parent = document.value.get("extends")
     if parent is None:
         return [(path, layer)]
@@ -79,7 +79,7 @@ def _find_parent(name: str, child: Path, place: Place) -> Path:
     return path
 
 
-def _hardware_sections(file: Layer) -> Iterator[tuple[str, Layer | None]]:
+def _hardware_sections(file: Overlay) -> Iterator[tuple[str, Overlay | None]]:
     """None clears the parents' sections of that name."""
     sections = file.settings.get("hardware") or {}
     if not isinstance(sections, dict):
@@ -95,4 +95,4 @@ def _hardware_sections(file: Layer) -> Iterator[tuple[str, Layer | None]]:
             raise places[()].error(f"unknown hardware '{key}'.", hint) from None
         if not isinstance(settings or {}, dict):
             raise places[()].error(f"hardware.{key}: should be a mapping of recipe keys.")
-        yield name, None if settings is None else checked(Layer(settings or {}, places), (STAGES,))
+        yield name, None if settings is None else checked(Overlay(settings or {}, places), (STAGES,))

@@ -9,7 +9,7 @@ from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.step import SCHEDULE_KEYS
-from trainer.spec.recipe.tasks import frozen_model_keys
+from trainer.spec.tasks import frozen_model_keys
 
 _FROZEN_MODELS = [".".join(key) for key in frozen_model_keys()]
 # These decide the shapes and meaning of the saved arrays, or what a saved data position points at.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, field_validator
 
 from trainer.spec.errors import suggest
-from trainer.spec.recipe.layers import STAGES, Layer, checked, merge, nested, places_under, validated
+from trainer.spec.recipe.overlays import STAGES, Overlay, checked, merge, nested, places_under, validated
 from trainer.spec.recipe.places import Place, Places, dotted, place_of
 from trainer.spec.recipe.section import InvalidValue, Label, Section
 from trainer.spec.recipe.yaml_file import MAX_DEPTH
@@ -49,11 +49,11 @@ class Stages(Section):
 
 class StageLayers(NamedTuple):
     name: str
-    layers: list[Layer]
+    layers: list[Overlay]
     place: Place
 
 
-def read_stages(layers: Sequence[Layer]) -> list[StageLayers]:
+def read_stages(layers: Sequence[Overlay]) -> list[StageLayers]:
     """`stages` merges through the layers as any other key does."""
     settings: dict[str, Any] = {}
     places: Places = {}
@@ -77,10 +77,10 @@ def _as_layers(stage: Stage, places: Places) -> StageLayers:
         place = place_of(of_keys, (key,))
         if key.count(".") >= MAX_DEPTH:
             raise place.error(f"the key is nested deeper than the limit of {MAX_DEPTH} levels.")
-        layers.append(Layer(nested(key, value), {**of_keys, (): place}))
+        layers.append(Overlay(nested(key, value), {**of_keys, (): place}))
     if stage.eval is not None:
         keys = stage.eval if isinstance(stage.eval, dict) else {"tasks": stage.eval}
-        layers.append(Layer({"eval": {"every": _ONLY_AT_THE_END, **keys}}, places))
+        layers.append(Overlay({"eval": {"every": _ONLY_AT_THE_END, **keys}}, places))
     if stage.export is not None:
-        layers.append(Layer({"export": stage.export}, places))
+        layers.append(Overlay({"export": stage.export}, places))
     return StageLayers(stage.name, list(map(checked, layers)), places[()])

@@ -20,9 +20,9 @@ from trainer.spec.recipe.section import (
     Whole,
     only_for,
 )
-from trainer.spec.recipe.tasks import FROZEN_MODELS, ROLLOUT_TASKS, TASKS, Task, TaskTraits
 from trainer.spec.recipe.user_code import FunctionName, Options, check_has_code
 from trainer.spec.recipe.yaml_file import KeyPath
+from trainer.spec.tasks import FROZEN_MODELS, ROLLOUT_TASKS, TASKS, Task, TaskTraits
 
 MAX_DEFAULT_LANES = 64
 SCHEDULE_KEYS = (

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.spec.recipe.tasks import FROZEN_MODELS
 from trainer.spec.storage.store import Store
+from trainer.spec.tasks import FROZEN_MODELS
 
 COMMIT_MARK = "commit_success.txt"
 RECIPE_FILE = "recipe/metadata"  # It holds the JSON of the item `recipe`.

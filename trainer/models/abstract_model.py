@@ -21,21 +21,21 @@ from trainer.sharding import spec_of
 from trainer.spec.recipe.model import Model
 
 
-class Template:
+class AbstractModel:
     def __init__(
         self,
-        sizes: Model,
+        settings: Model,
         vocab_size: int,
         variant: Variant,
         precision: str,
         mesh: Mesh,
         storage: Storage = IN_PLACE,
     ) -> None:
-        """`storage` has the file of `sizes.layer`."""
-        self.sizes, self.vocab_size, self.variant, self.mesh = sizes, vocab_size, variant, mesh
-        self.kernels = choose_kernels(sizes, mesh.abstract_mesh.abstract_device)
+        """`storage` has the file of `settings.layer`."""
+        self.settings, self.vocab_size, self.variant, self.mesh = settings, vocab_size, variant, mesh
+        self.kernels = choose_kernels(settings, mesh.abstract_mesh.abstract_device)
         self.dtype, self.storage = jnp.dtype(precision), storage
-        self.own_layer = OwnLayer(sizes.layer, storage) if sizes.layer else None
+        self.own_layer = OwnLayer(settings.layer, storage) if settings.layer else None
         model = nnx.eval_shape(lambda: self._new(0))
         self._structure, self.axes, self.stacks = nnx.graphdef(model), weight_axes(model), model.stacks
         self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)
@@ -50,7 +50,7 @@ class Template:
 
     def _new(self, seed: int) -> Decoder:
         return Decoder(
-            self.sizes,
+            self.settings,
             self.vocab_size,
             self.kernels,
             self.dtype,

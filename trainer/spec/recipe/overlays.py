@@ -22,7 +22,7 @@ NULLABLE_SECTIONS = ("model", "data", "dpo", "rl", "train", "optimizer", "checkp
 
 
 @dataclass(frozen=True)
-class Layer:
+class Overlay:
     settings: dict[Any, Any]
     places: Places
 
@@ -64,18 +64,18 @@ def places_under(places: Places, prefix: KeyPath) -> Places:
     }
 
 
-def override(text: str, section: type[Section] = Recipe, option: str = "--set") -> Layer:
+def override(text: str, section: type[Section] = Recipe, option: str = "--set") -> Overlay:
     key, equals, value = text.partition("=")
     parts = key.strip().split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
         raise RequestError(f"{option} {text}: expected KEY=VALUE.", hint="For example: --set train.steps=100")
     label = f"{option} {key}"
     settings = nested(key.strip(), parse_yaml(value, label).value)
-    layer = Layer(settings, {(): Place(label, Path.cwd(), is_override=True)})
+    layer = Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)})
     return checked(layer, (STAGES,) if section is Recipe else (), section)
 
 
-def checked(layer: Layer, also_valid: Sequence[str] = (), section: type[Section] = Recipe) -> Layer:
+def checked(layer: Overlay, also_valid: Sequence[str] = (), section: type[Section] = Recipe) -> Overlay:
     """Refuse unknown keys in every layer, including the layers that this launch will not use."""
     own = {key: value for key, value in layer.settings.items() if key not in also_valid}
     for path, valid in unknown_keys(own, section):
@@ -93,10 +93,10 @@ def checked(layer: Layer, also_valid: Sequence[str] = (), section: type[Section]
         for key, value in layer.settings.items()
         if value is not None or key not in NULLABLE_SECTIONS
     }
-    return Layer(kept, layer.places)
+    return Overlay(kept, layer.places)
 
 
-def merge(old: Any, new: Any, path: KeyPath, layer: Layer, places: Places) -> Any:
+def merge(old: Any, new: Any, path: KeyPath, layer: Overlay, places: Places) -> Any:
     """Mappings merge and anything else is replaced. Updates `places` to match."""
     place = places[path] = place_of(layer.places, path)
     if isinstance(old, list) and isinstance(new, dict) and new and all(type(key) is int for key in new):
@@ -117,7 +117,7 @@ def merge(old: Any, new: Any, path: KeyPath, layer: Layer, places: Places) -> An
     return copy.deepcopy(new)
 
 
-def _record_places(value: Any, path: KeyPath, layer: Layer, places: Places) -> None:
+def _record_places(value: Any, path: KeyPath, layer: Overlay, places: Places) -> None:
     places[path] = place_of(layer.places, path)
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
