@@ -166,7 +166,7 @@ def test_each_layout_still_gives_the_same_batches_many_epochs_on(name, checkpoin
         ("recipe", {"version": 99}, "was written by a newer podctl"),
         ("recipe", {"version": 2}, "has format version 2, which no release of podctl wrote"),
         ("recipe", {"version": 9, "digest": "0"}, "has format version 9, which no release"),
-        ("data", {"layout": 1}, "data position in .* has format version 1, which no release"),
+        ("data", {"layout": 1}, "has format version 1, which no release"),
     ],
 )
 def test_a_checkpoint_that_no_release_so_far_wrote_is_refused(tmp_path, item, change, expected):

@@ -133,10 +133,10 @@ def test_locked_memory_is_raised_and_checked_and_each_attempt_has_its_own_logs(p
 def test_a_failure_to_pin_memory_is_not_blamed_on_another_process():
     code = """
 import resource
-from trainer.runtime import libtpu
+from trainer.runtime import hardware
 resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 64 << 10))
-libtpu.allow_locked_memory()
-print(libtpu.hint_for("TPU initialization failed: Couldn't mmap: Resource temporarily unavailable"))
+hardware.allow_locked_memory()
+print(hardware.hint_for("TPU initialization failed: Couldn't mmap: Resource temporarily unavailable"))
 """
     assert "may lock 64 KiB" in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
 

@@ -105,7 +105,9 @@ def test_a_sentencepiece_model_keeps_its_ids_and_its_added_tokens(
     run = exported(tmp_path, write_sentencepiece(tmp_path / "tokenizer", added_as, config, **training), model)
 
     check_ids(peer, tmp_path / "out", run.tokenizer)
-    check_same_tokenizer(opened(tmp_path / "out").model.settings, run.tokenizer, run.storage, run.cluster)
+    check_same_tokenizer(
+        "rl.reward_model", opened(tmp_path / "out").model.settings, run.tokenizer, run.storage, run.cluster
+    )
     assert json.loads((tmp_path / "out/added_tokens.json").read_text()) == {SPECIAL[1]: 300, SPECIAL[2]: 301}
 
 

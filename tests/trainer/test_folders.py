@@ -127,12 +127,23 @@ def test_fused_experts_load_onto_a_mesh_with_no_byte_read_twice(peer, tmp_path, 
 
     weights = load_weights(model, Storage(), Cluster(Membership()))
 
-    assert sum(lengths) == (folder / "model.safetensors").stat().st_size
+    assert sum(lengths) == sum(
+        (folder / name).stat().st_size for name in ("config.json", "model.safetensors")
+    )
     np.testing.assert_allclose(own_outputs(model, weights, IDS), peer.logits(folder, IDS), atol=1e-3)
     tensors = PublishedModel(model.settings, Storage(), Cluster(Membership())).tensors
     lengths.clear()
     tensors[max(name for name in tensors if ".experts.3." in name)].rows(2, 5)
     assert lengths == [3 * 32 * 4]
+
+
+@pytest.mark.slow
+def test_the_family_that_a_recipe_wants_for_its_export_does_not_change_how_weights_load(peer, tmp_path):
+    folder = made(peer, tmp_path)
+    model = opened(folder, tokenizer="bytes", model={"from": str(folder), "family": "cohere2_moe"})
+    np.testing.assert_allclose(
+        own_outputs(model.model, model.load(), IDS), peer.logits(folder, IDS), atol=1e-3
+    )
 
 
 @pytest.fixture(scope="module")

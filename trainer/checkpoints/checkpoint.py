@@ -317,6 +317,8 @@ class Checkpoints:
         has_digests = version in _VERSIONS_WITH_DIGESTS
         if matches != ([version] if has_digests else []):
             raise ValueError("its recipe does not match its digest")
+        if version <= VERSION and "settings" not in stored:
+            raise ValueError("its recipe has no settings")
         check_version(version, VERSION, str(path), released=_RELEASED_VERSIONS)
         data = self._restore(step, data=ocp.args.JsonRestore())["data"]
         if has_digests and stored["data_digest"] != digest(data):
