@@ -18,7 +18,7 @@ from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
 from tests.support.hub import Hub
 from tests.support.meshes import mesh_of
-from tests.support.peer import own_outputs, recipe_from, started_peer
+from tests.support.peer import opened, own_outputs, recipe_from, started_peer
 from tests.support.training import prepared_here, train_here
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
