@@ -1,1 +1,1 @@
-"""The control node: drives a pod over SSH, and never imports JAX."""
+"""The podctl command, which drives a pod over SSH from the user's machine and never imports JAX."""

@@ -1,4 +1,4 @@
-"""The control node's state folder, and how files are written and locked there."""
+"""podctl's state folder on this machine, and helpers that write and lock the files in it."""
 
 import fcntl
 import os
@@ -31,19 +31,19 @@ def home() -> Path:
 
 
 def socket_folder() -> Path | None:
-    """Not under podctl's home, because a socket's path holds only about 100 characters."""
+    """Return a private folder in /tmp, or None. The state folder would exceed a socket path's ~100 bytes."""
     folder = Path(f"/tmp/podctl-{os.getuid()}")
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
+        status = folder.lstat()
     except OSError:
         return None
-    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+    is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
     return folder if is_private else None
 
 
 def check_name(name: str, noun: str) -> str:
-    """Names become folders, on workers and in buckets too."""
+    """Refuse a name that is unsafe as a folder's name, here, on workers or in a bucket."""
     if not NAME_PATTERN.fullmatch(name):
         raise RequestError(
             f"'{name}' cannot be the name of a {noun}.",
@@ -60,7 +60,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """Wait until no other thread or process is in a block for `path`."""
+    """Hold an exclusive lock on `path` during the block, against other threads and processes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -72,5 +72,5 @@ class DamagedFile(WorkError):
         super().__init__(message or f"{place} is damaged.", hint=fix)
 
     def warn(self) -> None:
-        """For a command that goes on without it."""
+        """Report the damage as a warning, if the command can go on without the file."""
         notify(self.with_hint)

@@ -1,4 +1,4 @@
-"""Things that the user should hear while a command goes on, from layers that print nothing themselves."""
+"""Messages for the user from code that cannot print. The CLI listens for them and prints them."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ def listen(listener: Callable[[str], None]) -> None:
 
 
 def notify(text: str) -> None:
-    """Each text is told once, though every worker's thread may bring it up."""
+    """Send each distinct text only once, since every worker's thread may report the same thing."""
     if text not in _told:
         _told.add(text)
         for listener in _listeners:

@@ -14,7 +14,7 @@ LIBTPU_PINS = PROJECT / "libtpu.txt"
 
 
 def is_recipe(word: str) -> bool:
-    """Whether a word that could be a command is a recipe: a bundled one, or a file that is no program."""
+    """Tell a recipe from a command. A recipe is a bundled one, or any file that is not a program."""
     is_program = word.endswith((".py", ".sh")) or (
         os.access(word, os.X_OK) and not word.endswith((".yml", ".yaml"))
     )
@@ -22,7 +22,7 @@ def is_recipe(word: str) -> bool:
 
 
 def find_recipe(name: str) -> Path:
-    """A file of that name, or else the bundled recipe: `llama`, `llama.yml` or `recipes/llama.yml`."""
+    """Return the file `name`, or else the bundled recipe that `llama` or `recipes/llama.yml` would name."""
     path = Path(name)
     if path.exists() and not path.is_dir():
         return path

@@ -1,4 +1,4 @@
-"""The versioned JSON files in the state folder. Apart from `home`, since pydantic is slow to import."""
+"""The versioned JSON files in the state folder. `home` must not import these, since pydantic loads slowly."""
 
 import json
 from pathlib import Path
@@ -41,12 +41,12 @@ class Stored(BaseModel):
         raise DamagedFile(place, cls.FIX)
 
     def is_valid(self) -> bool:
-        """Beyond what its fields' types say."""
+        """Subclasses override this to check more than the types of their fields."""
         return True
 
     @classmethod
     def load_or_warn(cls, path: Path) -> Self | None:
-        """For a file that can be done without."""
+        """Load an optional file. Warn and return None if it is damaged."""
         try:
             return cls.load(path)
         except DamagedFile as damage:

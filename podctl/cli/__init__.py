@@ -1,1 +1,1 @@
-"""Commands: parse, call, print. Each imports its work lazily, so that `--help` stays fast."""
+"""The commands. Each one imports its implementation lazily, so that `--help` stays fast."""

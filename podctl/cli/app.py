@@ -1,4 +1,4 @@
-"""Wires the commands together."""
+"""Build the Typer app from the table of commands."""
 
 import importlib
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import typer
 
 from podctl.cli.help import Command, Group
 
-# By their headings in the help. Each name leads to a module of this package, and a function there.
+# The commands are grouped by their headings in the help. Each maps to MODULE.FUNCTION in this package.
 COMMANDS = {
     "Train": {
         "launch": "launching.launch",
@@ -65,8 +65,8 @@ _GROUP_HELP = {
 
 
 def build_app(first_word: str | None = None) -> typer.Typer:
-    """If the word names a command, only that one is imported and built, which saves every command time."""
-    # Plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
+    """Build the app. If `first_word` names a command, import only that one, to shorten the start-up."""
+    # Use plain help, because Rich would read `node[01-16]` as markup, and takes time to import.
     app = typer.Typer(
         cls=_Podctl,
         callback=_podctl,
@@ -94,11 +94,10 @@ def build_app(first_word: str | None = None) -> typer.Typer:
 def _group(name: str) -> typer.Typer:
     if name in _GROUP_HELP:
         return typer.Typer(cls=Group, help=_GROUP_HELP[name], no_args_is_help=True)
-    return typer.Typer(cls=Group, subcommand_metavar="[COMMAND]")  # It is a command too, with its own help.
+    return typer.Typer(cls=Group, subcommand_metavar="[COMMAND]")  # `queue` is both a group and a command.
 
 
 def command_named(group: Any, name: str) -> Any:
-    """Finds a command such as `pod ls` below the built app."""
     for word in name.split():
         group = group.commands[word]
     return group

@@ -1,10 +1,9 @@
-"""`bench`."""
-
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from podctl.cli.options import AsJson, CpuDevices, PlatformChoice, PodOption, Project, Zone, choose_pod
+from podctl.views import console
 from trainer.spec.errors import WorkError
 
 if TYPE_CHECKING:
@@ -44,26 +43,25 @@ def bench(
         podctl bench --pod my-v6e --tune
     """
     from podctl.operations import tune as tuning
-    from podctl.operations.bench import run_bench, take_pod
+    from podctl.operations.bench import reserve_pod, run_bench
     from podctl.views.progress import OperationDisplay
 
     target = choose_pod(pod, zone, project)
     with (
         OperationDisplay() as display,
-        take_pod(target, platform and platform.value, cpu_devices or 1, timeout, display) as taken,
+        reserve_pod(target, platform, cpu_devices or 1, timeout, display) as reserved,
     ):
-        found = tuning.tune(taken, display) if tune else run_bench(taken)
-    if isinstance(found, tuning.Tuned):
-        _show_tuning(found, as_json=as_json, is_local=target.is_local)
+        result = tuning.tune(reserved, display) if tune else run_bench(reserved)
+    if isinstance(result, tuning.Tuned):
+        _show_tuning(result, as_json=as_json, is_local=target.is_local)
     else:
-        _show_bench(found, as_json=as_json, is_local=target.is_local)
+        _show_bench(result, as_json=as_json, is_local=target.is_local)
 
 
-def _show_tuning(found: "Tuned", *, as_json: bool, is_local: bool) -> None:
-    from podctl.views import console
+def _show_tuning(tuned: "Tuned", *, as_json: bool, is_local: bool) -> None:
     from podctl.views.bench import bench_view, tuning_view
 
-    tuning, bench, failure = found
+    tuning, bench, failure = tuned
     if as_json:
         console.print_json({"file": str(tuning.path), **tuning.model_dump()})
     else:
@@ -78,16 +76,15 @@ def _show_tuning(found: "Tuned", *, as_json: bool, is_local: bool) -> None:
     console.note(attach)
 
 
-def _show_bench(found: "Bench", *, as_json: bool, is_local: bool) -> None:
+def _show_bench(result: "Bench", *, as_json: bool, is_local: bool) -> None:
     from podctl.remote.ranges import name_workers
-    from podctl.views import console
     from podctl.views.bench import bench_view
 
     if as_json:
-        console.print_json(found.model_dump())
+        console.print_json(result.model_dump())
     else:
-        console.show(bench_view(found, is_local=is_local))
-    if wrong := [worker.worker for worker in found.workers if not worker.kernels_agree]:
+        console.show(bench_view(result, is_local=is_local))
+    if wrong := [worker.worker for worker in result.workers if not worker.kernels_agree]:
         raise WorkError(
             f"A Pallas kernel differs from the reference implementation on {name_workers(wrong)}.",
             hint="Please report this, with the file that `podctl bench --tune` writes. If no size passes "

@@ -1,4 +1,4 @@
-"""`compare`, `report` and `show`."""
+"""The `compare`, `report` and `show` commands."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ import typer
 
 from podctl.cli.inspecting import runs_or_latest
 from podctl.cli.options import AsJson, RunName, RunNames, run_argument
+from podctl.views import console
 
 if TYPE_CHECKING:
     from podctl.runs.records.record import Run
@@ -30,13 +31,12 @@ def compare(runs: RunNames, as_json: AsJson = False) -> None:
     from podctl.runs import comparison
     from podctl.runs.supervisor.importing import open_runs
     from podctl.runs.supervisor.survey import snapshots_of
-    from podctl.views import console
     from podctl.views.comparison import ComparisonView
 
     rows = snapshots_of(open_runs(runs))
     compared = comparison.compare(rows)
     if as_json:
-        console.print_json([each.model_dump() for each in compared])
+        console.print_json([run.model_dump() for run in compared])
     else:
         console.show(ComparisonView(compared, [_curve_of(*row) for row in rows]))
     for line in comparison.caveats(rows):
@@ -63,22 +63,22 @@ def report(
     """
     from podctl.runs.supervisor.importing import is_group, open_runs
     from podctl.runs.supervisor.survey import snapshots_of
-    from podctl.views import console
     from podctl.views.report import comparison_page, report_page
 
     rows = snapshots_of(open_runs(runs) if runs else runs_or_latest(None))
-    if rows[1:]:
+    if len(rows) > 1:
         page = comparison_page(rows, (_metrics_of(*row) for row in rows))
-        name = runs[0] if runs and not runs[1:] and is_group(runs[0]) else "comparison"
+        name = runs[0] if runs and len(runs) == 1 and is_group(runs[0]) else "comparison"
     else:
-        page, name = report_page(*rows[0], _metrics_of(*rows[0])), rows[0][0].key
+        run, snapshot = rows[0]
+        page, name = report_page(run, snapshot, _metrics_of(run, snapshot)), run.key
     path = (output or Path(f"{name}.html")).expanduser()
     path.write_text(page, encoding="utf-8")
     console.say(f"Wrote {path}.")
 
 
 def _curve_of(run: "Run", snapshot: "Snapshot") -> list[tuple[int, float]]:
-    """An earlier release kept no curve in a run's status."""
+    """Return the loss curve. An earlier release kept none in a run's status, so then read the metrics."""
     from podctl.views.report import Curves
 
     if snapshot.loss_curve or not snapshot.step:
@@ -89,8 +89,8 @@ def _curve_of(run: "Run", snapshot: "Snapshot") -> list[tuple[int, float]]:
 def _metrics_of(run: "Run", snapshot: "Snapshot") -> Iterator[dict[str, Any]]:
     from podctl.runs.supervisor.supervisor import Supervisor
 
-    with Supervisor(run) as supervisor, closing(supervisor.metrics(snapshot)) as found:
-        yield from map(json.loads, found.rows())
+    with Supervisor(run) as supervisor, closing(supervisor.metrics(snapshot)) as metrics:
+        yield from map(json.loads, metrics.rows())
 
 
 def show(run: RunName) -> None:
@@ -103,12 +103,11 @@ def show(run: RunName) -> None:
     """
     from podctl.runs.branches import recipe_of
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.views.console import printable
     from trainer.spec.recipe.yaml_file import dump_yaml
 
     texts = (
-        f"# The recipe of {each.key}\n{dump_yaml(recipe_of(each).resolve().recipe.to_short_settings())}"
-        for each in open_runs([run])
+        f"# The recipe of {record.key}\n{dump_yaml(recipe_of(record).resolve().recipe.to_short_settings())}"
+        for record in open_runs([run])
     )
     # A file or a pipe gets the exact text, which must launch the same run.
-    print("---\n".join(map(printable, texts) if sys.stdout.isatty() else texts), end="")
+    print("---\n".join(map(console.printable, texts) if sys.stdout.isatty() else texts), end="")

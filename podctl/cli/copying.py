@@ -1,4 +1,4 @@
-"""`push` and `pull`."""
+"""The `push` and `pull` commands."""
 
 import posixpath
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import typer
 
 from podctl.cli.main import treat_termination_as_ctrl_c
 from podctl.cli.options import PodOption, Project, Workers, Zone, choose_pod, choose_workers
+from podctl.views import console
 from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
@@ -121,10 +122,9 @@ def pull(
 def _pull_from_storage(
     run: "Run", pod: "Pod", workers: str | None, source: str | None, destination: Path
 ) -> bool:
-    """If the run's machines are gone. Returns whether its storage had any of the files."""
+    """Copy the run's files from the storage if its machines are gone. Return whether any were there."""
     from podctl.pods.pod import PodPreempted
     from podctl.runs.records.run_folder import RunFolder
-    from podctl.views import console
 
     with suppress(PodPreempted):
         if not run.latest.machines or pod.workers_of(run.latest.machines, were_lost=True):
@@ -156,5 +156,5 @@ def _pull(
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance, within)
-    display.conclude(outcomes.values, None, 0)
+    display.conclude(outcomes.values)
     outcomes.require_all()

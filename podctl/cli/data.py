@@ -1,5 +1,3 @@
-"""`data preview`, `data check` and `data prepare`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +14,7 @@ from podctl.cli.options import (
     optional_pod,
     output_folder,
 )
+from podctl.views import console
 from trainer.spec.errors import WorkError, counted
 
 Hardware = Annotated[
@@ -61,29 +60,27 @@ def preview(
     """
     from podctl.deploy.operations import run_operation
     from podctl.operations.data import resolve_recipe
-    from podctl.views import console
     from podctl.views.data import row_view, summary_view
     from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
 
     resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
-    settings, target = resolved.recipe.to_settings(), optional_pod(pod, zone, project)
+    settings = resolved.recipe.to_settings()
     rows = 4 if rows is None and not as_json else rows
     request = operations.request(operations.preview, recipe=settings, hosts=hosts, steps=steps, max_rows=rows)
 
     def receive(message: operations.Message) -> None:
         if "lanes" in message:
-            display.activity(
-                0, f"read {message['lanes']:,} of {counted(resolved.recipe.lanes, 'data stream')}"
-            )
+            total = counted(resolved.recipe.lanes, "data stream")
+            display.activity(0, f"read {message['lanes']:,} of {total}")
         elif as_json:
             console.print_json(message["row"])
         else:
             console.show(row_view(message["row"]))
 
     with OperationDisplay() as display:
-        summary = run_operation(request, resolved.files, target, display, receive)
-    (console.err if as_json else console.out).print(summary_view(summary))
+        summary = run_operation(request, resolved.files, optional_pod(pod, zone, project), display, receive)
+    (console.err() if as_json else console.out()).print(summary_view(summary))
 
 
 def check(
@@ -111,16 +108,15 @@ def check(
     """
     from podctl.deploy.operations import run_operation
     from podctl.operations.data import resolve_recipe
-    from podctl.views import console
     from podctl.views.data import report_view
     from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
 
     resolved = resolve_recipe(recipe, overrides or (), stage, hardware)
-    settings, target = resolved.recipe.to_settings(), optional_pod(pod, zone, project)
+    settings = resolved.recipe.to_settings()
     request = operations.request(operations.check_data, recipe=settings, reads_all=reads_all, jobs=jobs)
     with OperationDisplay() as display:
-        report = run_operation(request, resolved.files, target, display)
+        report = run_operation(request, resolved.files, optional_pod(pod, zone, project), display)
     if as_json:
         console.print_json(report)
     else:
@@ -169,14 +165,14 @@ def prepare(
     """
     from podctl.deploy.operations import run_operation
     from podctl.operations.data import resolve_source
-    from podctl.views import console
     from podctl.views.data import prepared_lines
     from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
     from trainer.spec.recipe.parts import NamedFiles
     from trainer.spec.recipe.paths import anchor_tokenizer
 
-    out = output_folder(out, "OUT", target := optional_pod(pod, zone, project))
+    target = optional_pod(pod, zone, project)
+    out = output_folder(out, "OUT", target)
     resolved, places = resolve_source(source, overrides or ())
     tokenizer = anchor_tokenizer(tokenizer, Path.cwd()) if tokenizer else None
     named = NamedFiles(places, sources={(): resolved}, tokenizer=tokenizer or "bytes")

@@ -1,11 +1,10 @@
-"""`doctor`."""
-
 import dataclasses
 from typing import Annotated
 
 import typer
 
 from podctl.cli.options import AsJson, PodOption, Project, Workers, Yes, Zone, choose_pod, choose_workers
+from podctl.views import console
 
 
 def doctor(
@@ -34,7 +33,6 @@ def doctor(
     from podctl.remote.agents.fleet import Fleet
     from podctl.remote.doctor.checks import Doctor
     from podctl.remote.doctor.findings import describe_holder
-    from podctl.views import console
     from podctl.views.lists import findings_view
 
     target = choose_pod(pod, zone, project, may_guess=not fix)
@@ -43,21 +41,21 @@ def doctor(
         examiner = Doctor(target, fleet, choose_workers(workers, len(fleet.workers)))
         findings = examiner.examine()
         if fix:
-            doomed = [
+            holder_lines = [
                 f"  worker {index}: {describe_holder(holder)}, which holds {holder['path']}"
                 for index, holders in examiner.holders_to_end().items()
                 for holder in holders
             ]
-            if doomed:
-                say("\n".join(["These processes will be ended:", *doomed]))
+            if holder_lines:
+                say("\n".join(["These processes will be ended:", *holder_lines]))
                 if not yes and console.is_interactive():
                     typer.confirm("End them?", abort=True, err=True)
-            done = examiner.fix()
-            say("\n".join(done) or "There was nothing for --fix to do.")
-            findings = examiner.examine() if done else findings
+            actions = examiner.fix()
+            say("\n".join(actions) or "There was nothing for --fix to do.")
+            findings = examiner.examine() if actions else findings
     if as_json:
         console.print_json([dataclasses.asdict(finding) for finding in findings])
     else:
-        console.out.print(findings_view(findings), soft_wrap=True)
+        console.out().print(findings_view(findings), soft_wrap=True)
     if any(finding.level == "problem" for finding in findings):
         raise typer.Exit(1)

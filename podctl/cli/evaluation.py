@@ -1,5 +1,3 @@
-"""`eval`."""
-
 import functools
 import os
 from typing import Annotated, Any
@@ -8,10 +6,11 @@ import typer
 
 from podctl.cli.models import MAX_TOKENS, Dtype, ModelName, OverPod, PodPlatform, Step
 from podctl.cli.options import AsJson, CpuDevices, Project, Zone, optional_pod
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
-_SOURCE_ROWS = 64
-_MOST = 2**31 - 1
+_DEFAULT_ROWS = 64
+_MAX_INT32 = 2**31 - 1
 _benchmark_option = functools.partial(typer.Option, rich_help_panel="Benchmarks")
 _source_option = functools.partial(typer.Option, rich_help_panel="Perplexity on a SOURCE")
 
@@ -40,7 +39,7 @@ def evaluate(
         int | None,
         _benchmark_option(
             min=0,
-            max=_MOST,
+            max=_MAX_INT32,
             metavar="N",
             help="Put N solved examples before each question. Default: the task's number.",
         ),
@@ -48,7 +47,7 @@ def evaluate(
     limit: Annotated[
         int | None,
         _benchmark_option(
-            min=1, max=_MOST, metavar="N", help="Score only the first N documents of each task."
+            min=1, max=_MAX_INT32, metavar="N", help="Score only the first N documents of each task."
         ),
     ] = None,
     overrides: Annotated[
@@ -104,7 +103,6 @@ def evaluate(
     from podctl.operations import models
     from podctl.runs.origins import models_named
     from podctl.runs.records.snapshot import scores_in
-    from podctl.views import console
     from podctl.views.data import tally_warnings
     from podctl.views.progress import OperationDisplay
     from podctl.views.scores import perplexity_line, scores_table
@@ -122,18 +120,18 @@ def evaluate(
             f"--include-path: {include_path} is not a folder.",
             hint="Name the folder of your tasks' .yaml files.",
         )
-    every = [models.NamedModel.find(each, step, must_generate=True) for each in models_named(model)]
-    target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
+    to_score = [models.NamedModel.find(name, step, must_generate=True) for name in models_named(model)]
+    target = models.Target(optional_pod(pod, zone, project), platform, cpu_devices)
     options = {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit, "length": length}
     benchmarks = {"tasks": names, "chat": chat, **options} if names else None
-    max_rows = _SOURCE_ROWS if rows is None else rows or None
+    max_rows = _DEFAULT_ROWS if rows is None else rows or None
     scored = None if source is None else models.SourceToScore(source, overrides or (), length, chat, max_rows)
-    for named in every:
+    for named in to_score:
         with OperationDisplay() as display:
-            scores = models.evaluate(named, target, display, benchmarks, scored, dtype and dtype.value)
-        tally = scores.pop("tally", None)
-        for line in tally_warnings(tally, scores["length"], is_scored=True) if tally else ():
-            console.note(line)
+            scores = models.evaluate(named, target, display, benchmarks, scored, dtype)
+        if tally := scores.pop("tally", None):
+            for line in tally_warnings(tally, scores["length"], is_scored=True):
+                console.note(line)
         if as_json:
             console.print_json(scores if named.text == model else {"run": named.text, **scores})
             continue

@@ -28,12 +28,12 @@ from trainer.spec.errors import WorkError
 def start_and_follow(
     start: Callable[[LaunchDisplay], Started], options: RunOptions, name: str | None = None
 ) -> None:
-    """With `--json`, this ends by printing the status of `name`, or else of the runs that were started."""
-    started, as_json = None, options.as_json
+    """Start runs and follow them. With `--json`, then print the status of `name`, or of those runs."""
+    started = None
     try:
-        with _output_on_standard_error() if as_json else contextlib.nullcontext():
+        with _output_on_standard_error() if options.as_json else contextlib.nullcontext():
             try:
-                with open_progress() as progress:
+                with LaunchDisplay() as progress:
                     started = start(progress)
             except Cancelled as stop:
                 console.say(f"{stop} was stopped before it started.")
@@ -43,16 +43,16 @@ def start_and_follow(
             else:
                 _follow_or_detach(started, options.detach or options.queue)
     finally:  # A failed run has a status too.
-        if as_json and started:
+        if options.as_json and started:
             first = started.supervisors[0].run
             console.print_json(status_as_json(name or first.sweep or first.staged_as or first.key))
-    if as_json and not started:
+    if options.as_json and not started:
         console.print_json(None)
 
 
 @contextlib.contextmanager
 def _output_on_standard_error() -> Iterator[None]:
-    """Redirects the descriptor as well as `sys.stdout`, since workers' logs are written straight to it."""
+    """Redirect descriptor 1 as well as `sys.stdout`, since workers' logs are written straight to it."""
     standard_output = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -64,69 +64,67 @@ def _output_on_standard_error() -> Iterator[None]:
 
 
 def _follow_or_detach(started: Started, detach: bool) -> None:
-    supervisors, is_spot = started.supervisors, started.pod.is_spot
+    supervisors = started.supervisors
     if detach:
         with supervisors[0]:
-            console.say(_goes_on([each.run for each in supervisors], is_spot))
+            console.say(_next_steps([supervisor.run for supervisor in supervisors], started.pod.is_spot))
         return
-    follower = Follower(show_attempts, open_progress, variables=started.variables)
-    ends = follow_all(follower, supervisors, (), is_spot=is_spot)
-    if all(each.state == "failed" for each in ends):
+    follower = Follower(show_attempts, LaunchDisplay, variables=started.variables)
+    ends = follow_all(follower, supervisors, (), is_spot=started.pod.is_spot)
+    if all(snapshot.state == "failed" for snapshot in ends):
         started.pod.release()
     conclude_all(ends)
-
-
-def open_progress() -> contextlib.closing[LaunchDisplay]:
-    return contextlib.closing(LaunchDisplay())
 
 
 def follow_all(
     follower: Follower, supervisors: Sequence[Supervisor], queues: Sequence[PodRef], *, is_spot: bool
 ) -> list[Snapshot]:
-    """Until Ctrl-C detaches. Returns how those of `supervisors` ended. Of several runs, each end is told."""
+    """Follow the runs and queues, and return the final snapshots of the runs of `supervisors`."""
     ends: list[Snapshot] = []
     try:
-        for ended in follower.follow(supervisors, queues):
-            ends.append(ended)
-            if len(supervisors) != 1 or ended.run != supervisors[0].run.key:
-                _tell(ended)
+        for snapshot in follower.follow(supervisors, queues):
+            ends.append(snapshot)
+            # The caller reports the end of a single run, since that sets the exit status.
+            if len(supervisors) != 1 or snapshot.run != supervisors[0].run.key:
+                _report_end(snapshot)
     except KeyboardInterrupt:
-        runs = [each.run for each in supervisors]
-        console.say(f"Detached from {_name_of(runs)}. {_goes_on(runs, is_spot)}" if runs else "Detached.")
+        runs = [supervisor.run for supervisor in supervisors]
+        console.say(f"Detached from {_name_of(runs)}. {_next_steps(runs, is_spot)}" if runs else "Detached.")
         raise typer.Exit(DETACHED) from None
-    own = {each.run.key for each in supervisors}
-    return [each for each in ends if each.run in own]
+    keys = {supervisor.run.key for supervisor in supervisors}
+    return [snapshot for snapshot in ends if snapshot.run in keys]
 
 
 def _name_of(runs: Sequence[Run]) -> str:
-    return (runs[0].sweep or runs[0].staged_as if runs[1:] else None) or runs[0].key
+    first = runs[0]
+    return first.key if len(runs) == 1 else (first.sweep or first.staged_as or first.key)
 
 
-def _goes_on(runs: Sequence[Run], is_spot: bool) -> str:
+def _next_steps(runs: Sequence[Run], is_spot: bool) -> str:
     name, run = _name_of(runs), runs[-1]
-    later = f"See `podctl status {name}` and `podctl logs -f {name}`, or end it with `podctl stop {name}`."
+    advice = f"See `podctl status {name}` and `podctl logs -f {name}`, or end it with `podctl stop {name}`."
     if presence.watchers_of(run):
-        return later
+        return advice
     if presence.was_interrupted(run):
         return f"It is not running, and nothing is watching it. `podctl watch {name}` brings it back."
     if is_spot:
         return (
-            f"{later}\nwarning: {run.latest.pod} is a spot pod, and nothing is watching it: after a "
+            f"{advice}\nwarning: {run.latest.pod} is a spot pod, and nothing is watching it: after a "
             f"preemption the run stays down. `podctl watch {name} --detach` sees to that."
         )
-    return later
+    return advice
 
 
 def conclude_all(ends: Sequence[Snapshot]) -> None:
     if len(ends) == 1:
         conclude(ends[0])
-    elif unfinished := [each.run for each in ends if each.state in ("failed", "preempted")]:
+    elif unfinished := [end.run for end in ends if end.state in ("failed", "preempted")]:
         raise WorkError(f"{len(unfinished)} of {len(ends)} runs did not finish: {', '.join(unfinished)}.")
     elif ends:
-        console.say(f"{sum(each.state == 'succeeded' for each in ends)} of {len(ends)} runs succeeded.")
+        console.say(f"{sum(end.state == 'succeeded' for end in ends)} of {len(ends)} runs succeeded.")
 
 
-def _tell(snapshot: Snapshot) -> None:
+def _report_end(snapshot: Snapshot) -> None:
     try:
         conclude(snapshot)
     except WorkError as error:
@@ -145,10 +143,8 @@ def conclude(snapshot: Snapshot) -> None:
     if snapshot.state != "failed":
         console.say(ending(snapshot))
         return
-    hints = [
-        snapshot.hint,
-        f"Its log: podctl logs {name}{'' if snapshot.culprit is None else f' --workers {snapshot.culprit}'}",
-    ]
+    workers = "" if snapshot.culprit is None else f" --workers {snapshot.culprit}"
+    hints = [snapshot.hint, f"Its log: podctl logs {name}{workers}"]
     # A plain resume would diverge again, so the run's own hint says how to go on.
     if snapshot.checkpoint_step and not snapshot.has_diverged:
         hints.append(f"To go on from step {snapshot.checkpoint_step}: podctl resume {name}")

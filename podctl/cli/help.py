@@ -1,4 +1,4 @@
-"""Lays out `--help`: commands and options in groups, no line cut short, and examples at the end.
+"""Lay out `--help`: commands and options in groups, no line cut short, and examples at the end.
 
 A command's docstring has a one-line summary, then its description, and then `Examples:` with one command
 on each line. An option's `rich_help_panel` names its group. `scripts/reference` reads the same parts.
@@ -13,7 +13,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 Rows = list[tuple[str, str]]
 
 _MOST_UNGROUPED_OPTIONS = 8
-_WIDEST_NAME = 22  # A longer one gets a line of its own.
+_WIDEST_NAME = 22  # A longer name gets a line of its own.
 
 
 def description_and_examples(command: Any) -> tuple[str, list[str]]:
@@ -22,7 +22,7 @@ def description_and_examples(command: Any) -> tuple[str, list[str]]:
 
 
 def parameter_groups(command: Any) -> dict[str, list[Any]]:
-    """The arguments, and then the options, by their headings."""
+    """Group the parameters by their headings, with the arguments first."""
     options = [parameter for parameter in command.params if not isinstance(parameter, TyperArgument)]
     groups = {"Arguments": [parameter for parameter in command.params if parameter not in options]}
     groups["Options"] = []
@@ -33,7 +33,7 @@ def parameter_groups(command: Any) -> dict[str, list[Any]]:
 
 
 def parameter_row(parameter: Any, context: Any) -> tuple[str, str]:
-    """How the parameter is written, and what it means."""
+    """Return the parameter's two columns in the help: its spelling and its description."""
     if isinstance(parameter, TyperArgument):
         return re.sub(r"^\[(.*)]", r"\1", str(parameter.metavar)), str(parameter.help)
     spelling = parameter.get_help_record(context)[0].replace("<", "").replace(">", "")
@@ -58,7 +58,7 @@ def _write_help(command: Any, context: Any, formatter: Any, commands: dict[str, 
             with formatter.section(heading):
                 formatter.write_dl([(name.ljust(width), text) for name, text in rows], col_max=_WIDEST_NAME)
     with formatter.section("Examples"):
-        formatter.write("".join(f"  {line}\n" for line in examples))  # Unwrapped, so that they can be pasted.
+        formatter.write("".join(f"  {line}\n" for line in examples))  # Wrapping would break pasting.
 
 
 class Command(TyperCommand):
@@ -71,7 +71,7 @@ class Command(TyperCommand):
 
 class Group(TyperGroup):
     def command_tables(self) -> dict[str, dict[str, Any]]:
-        """The commands to list, by their headings and then their names."""
+        """Return the commands to list, keyed by heading and then by name."""
         return {"Commands": dict(self.commands)}
 
     def format_help(self, ctx: Any, formatter: Any) -> None:

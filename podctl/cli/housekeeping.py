@@ -1,11 +1,22 @@
-"""`checkpoints`, `rm` and `gc`."""
+"""The `checkpoints`, `rm` and `gc` commands."""
 
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podctl.cli.options import AsJson, Project, RunName, RunNames, Yes, Zone, pod_option, pod_ref
+from podctl.cli.options import (
+    AsJson,
+    Project,
+    RunName,
+    RunNames,
+    Yes,
+    Zone,
+    confirm_deletion,
+    pod_option,
+    pod_ref,
+)
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -25,19 +36,18 @@ def checkpoints(run: RunName, as_json: AsJson = False) -> None:
     from podctl.runs.housekeeping import Checkpoint, StoredRun
     from podctl.runs.supervisor.importing import open_runs
     from podctl.runs.supervisor.supervisor import Supervisor
-    from podctl.views import console
     from podctl.views.lists import checkpoints_view
 
-    found: list[Checkpoint] = []
+    saved: list[Checkpoint] = []
     for record in open_runs([run]):
         if record.latest.program:
             raise RequestError(f"{record.key} runs your own program, whose checkpoints podctl does not know.")
         with Supervisor(record) as supervisor:
-            found += StoredRun(supervisor).checkpoints()
+            saved += StoredRun(supervisor).checkpoints()
     if as_json:
-        console.print_json([each._asdict() for each in found])
-    elif found:
-        console.show(checkpoints_view(found))
+        console.print_json([checkpoint._asdict() for checkpoint in saved])
+    elif saved:
+        console.show(checkpoints_view(saved))
     else:
         console.say(f"{run} has no checkpoint.")
 
@@ -67,13 +77,12 @@ def rm(
     """
     from podctl.runs.housekeeping import of_runs
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.views import console
 
     with ExitStack() as stack:
         records = open_runs(runs)
         is_done = _delete(of_runs(records, with_checkpoints, stack), dry_run=dry_run, yes=yes)
-    for record in records if is_done and not with_checkpoints else ():
-        if record.place:
+    for record in records:
+        if is_done and not with_checkpoints and record.place:
             console.say(f"Any checkpoints of {record.key} stay in {record.found_at or record.place}.")
 
 
@@ -98,13 +107,14 @@ def gc(
     from podctl.runs.housekeeping import of_pod
 
     target = use_pod(pod_ref(pod, zone, project, may_guess=False))
-    with ExitStack() as stack:
-        stack.callback(target.release)
-        _delete(of_pod(target, stack.enter_context(Fleet(target.workers()))), dry_run=dry_run, yes=yes)
+    try:
+        with Fleet(target.workers()) as fleet:
+            _delete(of_pod(target, fleet), dry_run=dry_run, yes=yes)
+    finally:
+        target.release()
 
 
 def _delete(removals: "list[Removal]", *, dry_run: bool, yes: bool) -> bool:
-    from podctl.views import console
     from podctl.views.lists import removals_view
     from podctl.views.status import format_bytes
 
@@ -112,15 +122,12 @@ def _delete(removals: "list[Removal]", *, dry_run: bool, yes: bool) -> bool:
         console.say("There is nothing to delete.")
         return False
     console.show(removals_view(removals))
-    size = format_bytes(sum(each.size for each in removals))
+    size = format_bytes(sum(removal.size for removal in removals))
     if dry_run:
         console.say(f"That would delete {size}.")
         return False
-    if not yes and not console.is_interactive():
-        raise RequestError(f"This would delete {size}.", hint="Pass --yes to do so.")
-    if not yes:
-        typer.confirm(f"Delete these {size}?", abort=True)
-    for each in removals:
-        each.carry_out()
+    confirm_deletion(size, f"Delete these {size}?", yes)
+    for removal in removals:
+        removal.carry_out()
     console.say(f"Deleted {size}.")
     return True

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from podctl.cli.options import AsJson, OptionalRun, Workers, choose_workers
+from podctl.views import console
 from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
     from podctl.runs.records.record import Run
     from podctl.runs.records.snapshot import Snapshot
 
-_SECONDS_FOR_PODS = 3  # so that `runs` answers within five
+_POD_TIMEOUT_SECONDS = 3  # This lets `runs` answer within five seconds.
 
 
 def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
@@ -38,33 +39,35 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
     from podctl.runs.supervisor.importing import is_group
     from podctl.runs.supervisor.scores import with_kept_scores
     from podctl.runs.supervisor.supervisor import Supervisor
-    from podctl.views import console
+    from podctl.runs.supervisor.survey import snapshots_of
     from podctl.views.dashboard import Dashboard
     from podctl.views.following import follow
+    from podctl.views.lists import runs_view
 
     if run and is_group(run):
         if as_json:
             console.print_json(status_as_json(run))
         else:
-            _show_group(run)
+            rows = snapshots_of(runs_or_latest(run))
+            console.show(runs_view([(record.attempts[0].started, snapshot) for record, snapshot in rows]))
         return
     supervisor: Supervisor | None = None
 
-    def look() -> "Snapshot":
+    def poll() -> "Snapshot":
         nonlocal supervisor
-        if supervisor is None and run and (staging := first_preparation(run)):
-            return staging
+        if supervisor is None and run and (preparation := first_preparation(run)):
+            return preparation
         supervisor = supervisor or stack.enter_context(Supervisor(runs_or_latest(run)[0], uses_keeper=True))
         return with_kept_scores(supervisor.update(), supervisor.run)
 
     with ExitStack() as stack:
-        snapshot = look()
+        snapshot = poll()
         if as_json:
             console.print_json(snapshot.model_dump())
             return
-        if console.out.is_terminal and not snapshot.has_ended:
+        if console.out().is_terminal and not snapshot.has_ended:
             try:
-                snapshot = follow(look)
+                snapshot = follow(poll)
             except KeyboardInterrupt:
                 return
         else:
@@ -73,17 +76,8 @@ def status(run: OptionalRun = None, as_json: AsJson = False) -> None:
         console.say(line)
 
 
-def _show_group(group: str) -> None:
-    from podctl.runs.supervisor.survey import snapshots_of
-    from podctl.views import console
-    from podctl.views.lists import runs_view
-
-    rows = snapshots_of(runs_or_latest(group))
-    console.show(runs_view([(run.attempts[0].started, snapshot) for run, snapshot in rows]))
-
-
 def status_as_json(name: str) -> Any:
-    """One object for a run, and a list for a sweep or a recipe's stages."""
+    """Return one object for a run, and a list for a sweep or a recipe's stages."""
     from podctl.runs.supervisor.importing import is_group
     from podctl.runs.supervisor.survey import snapshots_of
 
@@ -116,8 +110,9 @@ def logs(
 
     if errors and follow:
         raise RequestError("--errors folds what has been logged so far, and so cannot follow.")
-    for record in (records := runs_or_latest(run)):
-        if records[1:]:
+    records = runs_or_latest(run)
+    for record in records:
+        if len(records) > 1:
             print(f"=== {record.key} ===", flush=True)
         reader = LogReader(choose_workers(workers, max(attempt.workers for attempt in record.attempts)))
         with Supervisor(record) as supervisor:
@@ -145,12 +140,12 @@ def metrics(
 
     for record in runs_or_latest(run):
         with Supervisor(record) as supervisor:
-            found = supervisor.metrics(supervisor.update())
-        rows = found.replaced_rows() if replaced else found.rows()
+            history = supervisor.metrics(supervisor.update())
+        rows = history.replaced_rows() if replaced else history.rows()
         if run and run in (record.sweep, record.staged_as):
             rows = (b'{"run":"%s",%s' % (record.key.encode(), row[1:]) for row in rows)
-        # With a buffer of its own, whatever $PYTHONUNBUFFERED says.
-        with closing(found), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
+        # Reopen standard output, so that it is buffered even if $PYTHONUNBUFFERED is set.
+        with closing(history), open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
             output.writelines(rows)
 
 
@@ -175,9 +170,8 @@ def profile(
     """
     from podctl.runs.supervisor.profiling import capture
     from podctl.runs.supervisor.supervisor import Supervisor
-    from podctl.views import console
 
-    record = the_running_one(runs_or_latest(run))
+    record = current_run(runs_or_latest(run))
     chosen = choose_workers(workers, record.latest.workers)
     folder = (output or Path(f"{record.key}-profile-{time.strftime('%y%m%d-%H%M%S')}")).expanduser()
     with Supervisor(record) as supervisor:
@@ -196,14 +190,13 @@ def runs(as_json: AsJson = False) -> None:
         podctl runs
     """
     from podctl.runs.supervisor.survey import list_runs
-    from podctl.views import console
     from podctl.views.lists import runs_view
 
-    found = list_runs(_SECONDS_FOR_PODS)
+    rows = list_runs(_POD_TIMEOUT_SECONDS)
     if as_json:
-        console.print_json([{**snapshot.model_dump(), "started": started} for started, snapshot in found])
-    elif found:
-        console.show(runs_view(found))
+        console.print_json([{**snapshot.model_dump(), "started": started} for started, snapshot in rows])
+    elif rows:
+        console.show(runs_view(rows))
     else:
         console.say("There are no runs yet. Start one with `podctl launch --pod local llama`.")
 
@@ -211,7 +204,6 @@ def runs(as_json: AsJson = False) -> None:
 def runs_or_latest(name: str | None) -> "list[Run]":
     from podctl.runs.records.record import latest_run
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.views import console
 
     if name is not None:
         return open_runs([name])
@@ -220,10 +212,10 @@ def runs_or_latest(name: str | None) -> "list[Run]":
     return [run]
 
 
-def the_running_one(runs: "list[Run]") -> "Run":
-    """Of a sweep's runs, for a command that takes one. Failing that, the last that has started."""
+def current_run(runs: "list[Run]") -> "Run":
+    """Pick one of a sweep's runs: the one that is running, or else the last that started."""
     from podctl.runs.supervisor.survey import snapshots_of
 
-    rows = snapshots_of(runs) if runs[1:] else []
+    rows = snapshots_of(runs) if len(runs) > 1 else []
     started = sorted((row for row in rows if row[1].has_started), key=lambda row: not row[1].has_ended)
     return started[-1][0] if started else runs[0]

@@ -10,6 +10,7 @@ import typer
 from podctl.cli.help import Command
 from podctl.cli.options import PodOption, RecipeName, RunName, pod_option, pod_ref, run_argument
 from podctl.cli.run_options import RunOptions, with_run_options
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
     from podctl.views.progress import LaunchDisplay
 
 _COMMAND = "podctl.command"
-_PROGRAM = "Your own program"
-_GRID = "The grid"
+_program_option = partial(typer.Option, rich_help_panel="Your own program")
+_grid_option = partial(typer.Option, rich_help_panel="The grid")
 
 
 class LaunchCommand(Command):
-    """Keeps what follows `--` apart from the recipe."""
+    """Store the words after `--` separately, so that they are not parsed as the recipe."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:
@@ -53,39 +54,30 @@ def launch(
     options: RunOptions,
     code: Annotated[
         Path | None,
-        typer.Option(
+        _program_option(
             metavar="DIR",
             help="Send this folder (up to 256 MiB and 10,000 files) as `push` would, and run in a copy "
             "of it. Default: run in the worker's home.",
-            rich_help_panel=_PROGRAM,
         ),
     ] = None,
     requirements: Annotated[
         str | None,
-        typer.Option(
+        _program_option(
             metavar="FILE",
             help="Install from this requirements file or pyproject.toml, or `none`. Default: "
-            "DIR/requirements.txt, or else DIR/pyproject.toml, which comes first if it has a "
-            "uv.lock.",
-            rich_help_panel=_PROGRAM,
+            "DIR/requirements.txt, or else DIR/pyproject.toml, which comes first if it has a uv.lock.",
         ),
     ] = None,
     setup: Annotated[
         str | None,
-        typer.Option(
+        _program_option(
             metavar="LINE",
             help="Run this shell line on every worker before each start. If it fails, nothing starts. "
             "With --queue, it runs at once.",
-            rich_help_panel=_PROGRAM,
         ),
     ] = None,
     with_trainer: Annotated[
-        bool,
-        typer.Option(
-            "--with-trainer",
-            help="Install the trainer's packages too, for trainer.api.",
-            rich_help_panel=_PROGRAM,
-        ),
+        bool, _program_option("--with-trainer", help="Install the trainer's packages too, for trainer.api.")
     ] = False,
 ) -> None:
     """Train a recipe on a pod, or run your own program there.
@@ -110,7 +102,8 @@ def launch(
     from podctl.runs.origins import open_recipe
     from podctl.runs.supervisor.launch import launch as launch_job
 
-    command, is_for_command = context.meta.get(_COMMAND), bool(code or requirements or setup or with_trainer)
+    command = context.meta.get(_COMMAND)
+    is_for_command = bool(code or requirements or setup or with_trainer)
     # `--` is allowed before a recipe too.
     if not recipe and not is_for_command and command and len(command) == 1 and shipped.is_recipe(command[0]):
         recipe, command = command[0], None
@@ -125,11 +118,12 @@ def launch(
             "Name a recipe, or a command after --.", hint="Try: podctl launch --pod local llama"
         )
     if recipe:
-        job = new_trainer_job(path := shipped.find_recipe(recipe), open_recipe(path, options.overrides or ()))
+        path = shipped.find_recipe(recipe)
+        job = new_trainer_job(path, open_recipe(path, options.overrides or ()))
     else:
         job = new_program_job(command or [], code, requirements, setup, with_trainer=with_trainer)
-    named = pod_ref(pod, options.zone, options.project)
-    start = partial(launch_job, job, named, name, options.for_launch(_ask_storage))
+    ref = pod_ref(pod, options.zone, options.project)
+    start = partial(launch_job, job, ref, name, options.for_launch(_ask_storage))
     start_and_follow(start, options)
 
 
@@ -178,20 +172,18 @@ def sweep(
     pod: PodOption = None,
     grid: Annotated[
         list[str] | None,
-        typer.Option(
+        _grid_option(
             metavar="KEY=A,B,C",
             help="Try each of these YAML values for a recipe key. May be repeated, and the last key "
             "changes fastest. It wins over --set.",
-            rich_help_panel=_GRID,
         ),
     ] = None,
     seeds: Annotated[
         int | None,
-        typer.Option(
+        _grid_option(
             min=1,
             metavar="N",
             help="Train each point with N values of train.seed, counting up from the recipe's.",
-            rich_help_panel=_GRID,
         ),
     ] = None,
     *,
@@ -217,7 +209,7 @@ def sweep(
     from podctl.runs.sweeps import trials_of
 
     # Each trial's recipe has the overrides already.
-    asked = replace(options, overrides=None).for_launch(_ask_storage)
+    launch_options = replace(options, overrides=None).for_launch(_ask_storage)
     path = shipped.find_recipe(recipe)
     trials = trials_of(open_recipe(path, options.overrides or ()), grid or (), seeds)
 
@@ -225,8 +217,8 @@ def sweep(
         for number, trial in enumerate(trials, 1):
             progress.say(f"{name}-{number}: {trial.label}")
         jobs = [new_trainer_job(path, trial.draft) for trial in trials]
-        named = pod_ref(pod, options.zone, options.project)
-        return launch_sweep(jobs, named, name, asked, progress)
+        ref = pod_ref(pod, options.zone, options.project)
+        return launch_sweep(jobs, ref, name, launch_options, progress)
 
     start_and_follow(start, options)
 
@@ -264,11 +256,11 @@ def branch(
     from podctl.runs.branches import branching
     from podctl.runs.supervisor.launch import launch as launch_job
 
-    named = pod_ref(pod, options.zone, options.project) if pod else None
+    ref = pod_ref(pod, options.zone, options.project) if pod else None
 
     def start(progress: "LaunchDisplay") -> "Started":
-        with branching(parent, named, options.for_launch()) as (job, target, settled):
-            return launch_job(job, target, name, settled, progress)
+        with branching(parent, ref, options.for_launch()) as (job, target, launch_options):
+            return launch_job(job, target, name, launch_options, progress)
 
     start_and_follow(start, options)
 
@@ -290,16 +282,13 @@ def stop(
     """
     from podctl.cli.following import conclude
     from podctl.runs.supervisor.stopping import stop_runs
-    from podctl.views import console
 
-    # Only once all have ended, since one that fails to would end this command.
+    # Stop all the runs before reporting any, because `conclude` raises for a run that failed.
     for snapshot in list(stop_runs(run, None if force else timeout, console.say)):
         conclude(snapshot)
 
 
 def _ask_storage() -> str | None:
-    from podctl.views import console
-
     if not console.is_interactive():
         return None
     return typer.prompt(

@@ -1,11 +1,10 @@
-"""`export` and `generate`, and what `eval` shares with them."""
+"""The `export` and `generate` commands, and the options that `eval` shares with them."""
 
 import functools
 import math
 import secrets
 import sys
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +19,7 @@ from podctl.cli.options import (
     output_folder,
     pod_option,
 )
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
 ModelName = Annotated[
@@ -40,22 +40,17 @@ PodPlatform = Annotated[
         rich_help_panel=HARDWARE,
     ),
 ]
+Dtype = Literal["float32", "bfloat16", "float16"]
 MAX_TOKENS = 1 << 17
 _sampling_option = functools.partial(typer.Option, rich_help_panel="Sampling")
-_LOAD_A_SCORER = (
+_REWARD_ADAPTER_ADVICE = (
     "peft takes the base's config. So load it with num_labels=1, and then set the config's pad_token_id to "
     "that of this folder's tokenizer."
 )
-_LOAD_A_WRITER = (
+_GENERATOR_ADAPTER_ADVICE = (
     "peft takes the base's stop tokens. So give `generate` this folder's generation_config.json, with "
     "GenerationConfig.from_pretrained."
 )
-
-
-class Dtype(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 def export(
@@ -107,28 +102,26 @@ def export(
     """
     from podctl.operations import models
     from podctl.runs.origins import models_named
-    from podctl.views import console
     from podctl.views.progress import OperationDisplay
     from trainer.spec.recipe.origins import RUN_PREFIX
 
-    every = [models.NamedModel.find(each, step, must_generate=False) for each in models_named(model)]
-    folder = output_folder(out, "DIR", target := optional_pod(pod, zone, project))
+    to_export = [models.NamedModel.find(name, step, must_generate=False) for name in models_named(model)]
+    target = optional_pod(pod, zone, project)
+    folder = output_folder(out, "DIR", target)
     shard_bytes = None if only_adapter else shard_size << 20
-    for named in every:
+    for named in to_export:
         out = folder if named.text == model else f"{folder}/{named.text}"
         with OperationDisplay() as display:
-            made = models.export(named, target, display, out, dtype and dtype.value, shard_bytes)
-        if made["kept_bytes"]:
-            console.note(
-                f"An earlier try had written {made['kept_bytes'] / 2**20:,.1f} MiB, which were kept."
-            )
-        size = f"{made['bytes'] / 2**20:,.1f} MiB of {made['dtype']}"
+            reply = models.export(named, target, display, out, dtype, shard_bytes)
+        if kept := reply["kept_bytes"]:
+            console.note(f"An earlier try had written {kept / 2**20:,.1f} MiB, which were kept.")
+        size = f"{reply['bytes'] / 2**20:,.1f} MiB of {reply['dtype']}"
         source = named.origin.name.removeprefix(RUN_PREFIX)
-        console.say(f"{out} holds {source} as a {made['architecture']}: {size}.")
-        if made["has_own_code"]:
+        console.say(f"{out} holds {source} as a {reply['architecture']}: {size}.")
+        if reply["has_own_code"]:
             console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
         if only_adapter:
-            console.say(_LOAD_A_SCORER if named.origin.is_scorer else _LOAD_A_WRITER)
+            console.say(_REWARD_ADAPTER_ADVICE if named.origin.is_scorer else _GENERATOR_ADAPTER_ADVICE)
 
 
 def generate(
@@ -178,8 +171,6 @@ def generate(
         podctl generate chat --chat 'Hello!' --temperature 0.7
     """
     from podctl.operations import models
-    from podctl.views import console
-    from podctl.views.console import printable
     from podctl.views.progress import OperationDisplay
     from trainer.spec import operations
     from trainer.spec.text import decode
@@ -190,24 +181,21 @@ def generate(
         raise RequestError("--top-p has no effect on the likeliest token.", hint="Add --temperature 1")
     try:
         text = decode(sys.stdin.buffer.read()) if prompt == "-" else prompt
-        f"{text}{system}".encode()
+        f"{text}{system}".encode()  # Arguments that are not UTF-8 hold surrogates, which fail here.
     except UnicodeError:
         raise RequestError("The prompt is not UTF-8 text.") from None
-    turns = [
-        {"role": role, "content": content}
-        for role, content in (("system", system), ("user", text))
-        if content is not None
-    ]
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": text})
     named = models.NamedModel.find(model, step, must_generate=True)
-    target = models.Target(optional_pod(pod, zone, project), platform and platform.value, cpu_devices)
+    target = models.Target(optional_pod(pod, zone, project), platform, cpu_devices)
     seed = secrets.randbits(31) if seed is None else seed
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
-    asked = turns if chat or system is not None else text
+    model_input = turns if chat or system is not None else text
     request = operations.request(
-        operations.generate_text, model=named.settings, prompt=asked, seed=seed, sampling=sampling
+        operations.generate_text, model=named.settings, prompt=model_input, seed=seed, sampling=sampling
     )
     with OperationDisplay() as display:
-        made = target.run("generate", request, named.files, named.launched, display)
-    print(printable(made["text"]) if console.out.is_terminal else made["text"], flush=True)
-    if not made["has_stopped"] and console.err.is_terminal:
+        reply = target.run("generate", request, named.files, named.launched, display)
+    print(console.printable(reply["text"]) if console.out().is_terminal else reply["text"], flush=True)
+    if not reply["has_stopped"] and console.err().is_terminal:
         console.note(f"It was cut off at --max-tokens {max_tokens}.")

@@ -1,5 +1,3 @@
-"""`plan`."""
-
 import functools
 import math
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +14,7 @@ from podctl.cli.options import (
     optional_pod,
     pod_option,
 )
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from podctl.planning.planner import Budget
     from podctl.planning.report import Plan
 
-_USUAL_MFU = 0.4
+_DEFAULT_MFU = 0.4
 _search_option = functools.partial(typer.Option, rich_help_panel="Search")
 _compiler_option = functools.partial(typer.Option, rich_help_panel="The TPU compiler")
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
@@ -66,7 +65,7 @@ def plan(
     ] = None,
     mfu: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", help=f"Assume this MFU for the total time. Default: {_USUAL_MFU}."),
+        typer.Option(metavar="SHARE", help=f"Assume this MFU for the total time. Default: {_DEFAULT_MFU}."),
     ] = None,
     timeout: Annotated[
         int, _compiler_option(min=1, metavar="SECONDS", help="Give up on a compile that takes longer.")
@@ -107,7 +106,6 @@ def plan(
     from podctl import shipped
     from podctl.planning.planner import make_planner
     from podctl.runs.origins import open_recipe
-    from podctl.views import console
     from podctl.views.plan import advice_lines, plan_view
     from podctl.views.progress import OperationDisplay
 
@@ -126,10 +124,12 @@ def plan(
             target,
             compiler,
             keeps_mesh=not (fit or largest),
-            mfu=mfu or _USUAL_MFU,
+            mfu=mfu or _DEFAULT_MFU,
             progress=display,
         )
-        return planner.largest(budget) if largest else planner.fit() if fit else planner.plan()
+        if largest:
+            return planner.largest(budget)
+        return planner.fit() if fit else planner.plan()
 
     with OperationDisplay() as display:
         if quick:
@@ -154,7 +154,7 @@ def _budget(largest: bool, tokens: str | None, days: float | None, mfu: float | 
         raise RequestError(
             f"--mfu is {mfu:g}, and should be a share of the peak.", hint="For 40%, write 0.4."
         )
-    if (tokens, days) == (None, None):
+    if tokens is None and days is None:
         return None
     if not largest or days is None:
         raise RequestError(

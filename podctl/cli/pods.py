@@ -1,13 +1,11 @@
-"""The `pod` commands that every kind has."""
-
 import functools
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from podctl.cli.options import DETACHED, AsJson, PodName, Project, Yes, Zone, pod_ref
+from podctl.cli.options import DETACHED, AsJson, PodName, Project, Yes, Zone, confirm_deletion, pod_ref
+from podctl.views import console
 from trainer.spec.errors import RequestError, counted
 
 if TYPE_CHECKING:
@@ -70,8 +68,10 @@ def access_settings(
     if (jump and iap) or ((jump or iap) and internal_ip is False):
         raise RequestError("--jump, --iap and --external-ip are three different ways in.", hint="Choose one.")
     try:
-        for host in [*(jump.split(",") if jump else []), *([f"{user}@host"] if user else [])]:
+        for host in jump.split(",") if jump else ():
             parse_host(host)
+        if user:
+            parse_host(f"{user}@host")
     except ValueError:
         raise RequestError(
             "--jump or --user is not valid.", hint="Write --jump [USER@]HOST[:PORT], and --user NAME."
@@ -138,7 +138,6 @@ def add(
     from podctl.pods.host_names import expand_hosts
     from podctl.pods.hosts import HostListSettings, add_host_list
     from podctl.pods.registry import find_pod
-    from podctl.views import console
     from trainer.spec.accelerators import parse_accelerator
 
     access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
@@ -182,7 +181,6 @@ def ls(
         podctl pod ls
     """
     from podctl.pods.registry import list_pods
-    from podctl.views import console
     from podctl.views.lists import pods_view
 
     pods = list_pods(zone, project, is_offline=offline)
@@ -203,7 +201,6 @@ def show(name: PodName, as_json: AsJson = False, zone: Zone = None, project: Pro
         podctl pod show my-v6e
     """
     from podctl.pods.registry import find_pod
-    from podctl.views import console
     from podctl.views.lists import pod_view
 
     pod = find_pod(pod_ref(name, zone, project))
@@ -223,7 +220,6 @@ def rm(name: PodName, yes: Yes = False) -> None:
         podctl pod rm local
     """
     from podctl.pods.registry import recall_pod
-    from podctl.views import console
 
     pod = recall_pod(pod_ref(name))
     _close_runs(pod, yes, is_deleting=False)
@@ -261,31 +257,25 @@ def delete(
     from podctl.pods.registry import plan_deletion
     from podctl.runs.records.record import readable_runs
     from podctl.runs.supervisor.deletion import rescue_outputs
-    from podctl.views import console
     from podctl.views.progress import LaunchDisplay
 
     deletion = plan_deletion(pod_ref(name, zone, project))
-    pod = deletion.pod
-    if deletion.subject:
+    pod, subject = deletion.pod, deletion.subject
+    if subject:
         if deletion.cause:
             console.note(deletion.cause)
-        if not yes and not console.is_interactive():
-            raise RequestError(f"This would delete {deletion.subject}.", hint="Pass --yes to do so.")
-        if not yes:
-            typer.confirm(f"Delete {deletion.subject}, with all that is on its disks?", abort=True)
+        confirm_deletion(subject, f"Delete {subject}, with all that is on its disks?", yes)
         _close_runs(pod, yes, is_deleting=True)
-    with closing(LaunchDisplay()) as display:
-        if deletion.subject and not discard:
-            rescue_outputs(
-                pod, [run for run in readable_runs() if run.latest.pod_ref == pod.ref], None, display
-            )
+    with LaunchDisplay() as display:
+        if subject and not discard:
+            runs = [run for run in readable_runs() if run.latest.pod_ref == pod.ref]
+            rescue_outputs(pod, runs, None, display)
         deletion.carry_out(functools.partial(display.waiting, str(pod.ref)))
-    console.say(f"Deleted {name}." if deletion.subject else f"{pod.ref.zone} holds nothing named {name}.")
+    console.say(f"Deleted {name}." if subject else f"{pod.ref.zone} holds nothing named {name}.")
 
 
 def _close_runs(pod: "Pod", yes: bool, *, is_deleting: bool) -> None:
     from podctl.runs.supervisor.stopping import close_runs_on
-    from podctl.views import console
 
     def may_stop(warning: str) -> bool:
         return yes or (console.is_interactive() and typer.confirm(f"{warning} Stop it?"))
@@ -308,7 +298,6 @@ def accelerators(
     Examples:
         podctl pod accelerators v6e
     """
-    from podctl.views import console
     from podctl.views.lists import accelerators_view
     from trainer.spec.accelerators import canonical_hardware_name, parse_accelerator, usual_accelerators
 
@@ -430,7 +419,6 @@ def create(
     """
     from podctl.pods import creation
     from podctl.pods.gcp.settings import ANY_RESERVATION
-    from podctl.views import console
     from podctl.views.progress import LaunchDisplay
 
     access = access_settings(identity, ssh_config, storage, jump, user, internal_ip, iap)
@@ -450,12 +438,12 @@ def create(
         "external_ips": None if internal_ip is None else not internal_ip,
     }
     pod, order = creation.plan_order(pod_ref(name, zone, project), access, api, options)
-    later = f"`podctl launch --pod {name}` waits for it, and `podctl pod delete {name}` withdraws it."
-    with closing(LaunchDisplay()) as display:
+    advice = f"`podctl launch --pod {name}` waits for it, and `podctl pod delete {name}` withdraws it."
+    with LaunchDisplay() as display:
         try:
             report = functools.partial(display.waiting, str(pod.ref))
             creation.create(pod, order, report, display.say, waits=not detach)
         except KeyboardInterrupt:
-            display.say(f"{name} stays in the queue, if it got there. {later}")
+            display.say(f"{name} stays in the queue, if it got there. {advice}")
             raise typer.Exit(DETACHED) from None
-    console.say(later if detach else f"{name} is ready, with {counted(pod.size, 'worker')}.")
+    console.say(advice if detach else f"{name} is ready, with {counted(pod.size, 'worker')}.")

@@ -1,10 +1,9 @@
-"""`queue` and `queue move`."""
-
 from typing import Annotated
 
 import typer
 
 from podctl.cli.options import AsJson, PodOption, Project, RunName, Zone, pod_ref
+from podctl.views import console
 from trainer.spec.errors import RequestError
 
 
@@ -28,11 +27,11 @@ def queue(
     from podctl.pods.registry import find_pod, recall_pod
     from podctl.pods.settings import pod_names
     from podctl.runs.supervisor.queue import list_queue
-    from podctl.views import console
     from podctl.views.lists import queue_view
 
-    named = pod_ref(pod, zone, project)
-    ref = (recall_pod if named.name in pod_names() else find_pod)(named).ref  # A lost pod has a queue too.
+    ref = pod_ref(pod, zone, project)
+    # Do not look up a known pod in the cloud, since even one that is gone has a queue.
+    ref = recall_pod(ref).ref if ref.name in pod_names() else find_pod(ref).ref
     rows, problem = list_queue(ref)
     if problem:
         console.note(f"This is the queue as it was last known: {problem.message}")
@@ -41,7 +40,7 @@ def queue(
     elif rows:
         console.show(queue_view(rows))
     else:
-        console.say(f"{ref.name} is free, and its queue is empty." if not problem else "It is empty.")
+        console.say("It is empty." if problem else f"{ref.name} is free, and its queue is empty.")
     if not as_json and any(row.position is None for row in rows):
         console.say(f"`podctl watch --pod {ref.name}` brings back those that have no position.")
 
@@ -63,11 +62,10 @@ def move(
     from podctl.pods.registry import canonical_name
     from podctl.runs.supervisor import queue
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.views import console
 
     runs = open_runs([run])
     if pod and canonical_name(pod) != runs[0].latest.pod:
         raise RequestError(f"{run} is on {runs[0].latest.pod}, and not on {pod}.")
     moved, first = queue.move(runs, position)
-    for place, each in enumerate(moved, first):
-        console.say(f"{each.key} is now number {place} in the queue of {each.latest.pod}.")
+    for place, record in enumerate(moved, first):
+        console.say(f"{record.key} is now number {place} in the queue of {record.latest.pod}.")

@@ -1,9 +1,11 @@
-"""`recipes` and `schema`."""
+"""The `recipes` and `schema` commands."""
 
 import json
 from typing import Annotated
 
 import typer
+
+from podctl.views import console
 
 
 def recipes(
@@ -19,14 +21,13 @@ def recipes(
     Examples:
         podctl recipes sft
     """
-    from podctl.views import console
     from podctl.views.lists import recipes_view
     from trainer.spec.errors import RequestError, suggest
     from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
 
     files = bundled_recipes() | bundled_examples()
     if name is None:
-        texts = {each: path.read_text(encoding="utf-8") for each, path in bundled_recipes().items()}
+        texts = {stem: path.read_text(encoding="utf-8") for stem, path in bundled_recipes().items()}
         console.show(recipes_view(texts))
         console.say(f"With code of your own: {', '.join(key for key in files if key.endswith('.py'))}")
     elif bundled_name(name) in files:

@@ -4,22 +4,18 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from podctl.cli.options import CLOUD, HARDWARE, RECOVERY, CpuDevices, Overrides, PlatformChoice, Project, Zone
+from podctl.cli.options import CLOUD, HARDWARE, CpuDevices, Overrides, PlatformChoice, Project, Zone
 
 if TYPE_CHECKING:
     from podctl.runs.jobs.launch import Options
 
 Handler = Callable[..., None]
-
-
-class OnFinish(StrEnum):
-    keep = "keep"
-    delete = "delete"
+_recovery_option = functools.partial(typer.Option, rich_help_panel="Recovery")
+_cloud_option = functools.partial(typer.Option, rich_help_panel=CLOUD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,74 +60,59 @@ class RunOptions:
     ] = None
     max_restarts: Annotated[
         int | None,
-        typer.Option(
+        _recovery_option(
             min=0,
             metavar="N",
             help="Restart at most N times after crashes and hangs. Preemptions do not count. Default: "
             "50, or 0 for your own program without --heartbeat.",
-            rich_help_panel=RECOVERY,
         ),
     ] = None
     hang_timeout: Annotated[
         int | None,
-        typer.Option(
-            min=3,
-            max=10**6,
-            metavar="SECONDS",
-            help="Restart when a step is this late. Default: 90.",
-            rich_help_panel=RECOVERY,
+        _recovery_option(
+            min=3, max=10**6, metavar="SECONDS", help="Restart when a step is this late. Default: 90."
         ),
     ] = None
     heartbeat: Annotated[
         int | None,
-        typer.Option(
+        _recovery_option(
             min=0,
             max=10**6,
             metavar="SECONDS",
             help="Restart your own program if it writes nothing to $PODCTL_EVENTS for this long. Its "
             "start may take ten times as long. 0 turns this off.",
-            rich_help_panel=RECOVERY,
         ),
     ] = None
     on_finish: Annotated[
-        OnFinish | None,
-        typer.Option(
+        Literal["keep", "delete"] | None,
+        _cloud_option(
             help="With delete, free the pod once the run has succeeded and the queue is empty, even if "
-            "later runs fail. The pod stays if this run fails, or if a run is stopped while it trains.",
-            rich_help_panel=CLOUD,
+            "later runs fail. The pod stays if this run fails, or if a run is stopped while it trains."
         ),
     ] = None
     recreate: Annotated[
         bool,
-        typer.Option(
-            "--recreate",
-            help="After a preemption, replace even a pod that podctl did not create.",
-            rich_help_panel=CLOUD,
+        _cloud_option(
+            "--recreate", help="After a preemption, replace even a pod that podctl did not create."
         ),
     ] = False
     fallback_zones: Annotated[
         str | None,
-        typer.Option(
-            metavar="ZONE,ZONE",
-            help="After a preemption, also ask for a pod in these zones.",
-            rich_help_panel=CLOUD,
-        ),
+        _cloud_option(metavar="ZONE,ZONE", help="After a preemption, also ask for a pod in these zones."),
     ] = None
     webhook: Annotated[
         str | None,
-        typer.Option(
+        _recovery_option(
             metavar="URL",
             envvar="PODCTL_WEBHOOK",
             help="POST JSON to this URL when the run ends or recovers. Default: $PODCTL_WEBHOOK.",
-            rich_help_panel=RECOVERY,
         ),
     ] = None
     notify: Annotated[
         str | None,
-        typer.Option(
+        _recovery_option(
             metavar="LINE",
             help="Run this shell line at the same events, with the JSON on its standard input.",
-            rich_help_panel=RECOVERY,
         ),
     ] = None
     zone: Zone = None
@@ -140,17 +121,17 @@ class RunOptions:
     def policy(self) -> dict[str, Any]:
         """Return only the fields of a `Policy` that were given, so that the rest stays as it was."""
         zones = self.fallback_zones
-        return _given(
+        return _without_none(
             recreate=self.recreate or None,
             fallback_zones=None if zones is None else zones.replace(",", " ").split(),
             max_restarts=self.max_restarts,
             hang_seconds=self.hang_timeout,
             heartbeat_seconds=self.heartbeat,
-            on_finish=self.on_finish and self.on_finish.value,
+            on_finish=self.on_finish,
         )
 
     def hooks(self) -> dict[str, str]:
-        return _given(webhook=self.webhook, notify=self.notify)
+        return _without_none(webhook=self.webhook, notify=self.notify)
 
     def for_launch(self, ask_storage: Callable[[], str | None] = lambda: None) -> "Options":
         from podctl.runs.jobs.launch import Options
@@ -158,7 +139,7 @@ class RunOptions:
         return Options(
             overrides=self.overrides or (),
             storage=self.storage,
-            platform=self.platform and self.platform.value,
+            platform=self.platform,
             cpu_devices=self.cpu_devices or 0,
             ask_storage=ask_storage,
             hardware=self.hardware,
@@ -169,7 +150,7 @@ class RunOptions:
         )
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 

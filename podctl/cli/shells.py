@@ -1,4 +1,4 @@
-"""`exec`, `attach` and `forward`."""
+"""The `exec`, `attach` and `forward` commands."""
 
 import os
 import shutil
@@ -22,6 +22,7 @@ from podctl.cli.options import (
     choose_workers,
     pod_ref,
 )
+from podctl.views import console
 from trainer.spec.errors import RequestError, WorkError, counted
 
 if TYPE_CHECKING:
@@ -77,31 +78,31 @@ def execute(
     """
     from podctl.remote.keeper import client as keeper
     from podctl.remote.ssh.quoting import command_line
-    from podctl.views.command_output import Grouped, Listed, Streamed
+    from podctl.views.command_output import GroupedOutput, JsonOutput, StreamedOutput
 
     if group and as_json:
         raise RequestError("--group and --json are two ways to show the output.", hint="Choose one.")
-    everyone = choose_pod(pod, zone, project).workers()
-    chosen = choose_workers(workers, len(everyone))
-    output = (Listed if as_json else Grouped if group else Streamed)(chosen)
+    all_workers = choose_pod(pod, zone, project).workers()
+    chosen = choose_workers(workers, len(all_workers))
+    text_output = GroupedOutput if group else StreamedOutput
+    output = JsonOutput(chosen) if as_json else text_output(chosen)
     line = command[0] if len(command) == 1 else command_line(command)
     if fresh:
-        keeper.forget(everyone)
+        keeper.forget(all_workers)
     treat_termination_as_ctrl_c()
+    has_input = not no_stdin and _has_input()
     try:
-        keeper.execute(
-            [everyone[index] for index in chosen], line, output, not no_stdin and _has_input(), timeout
-        )
+        keeper.execute([all_workers[index] for index in chosen], line, output, has_input, timeout)
     except KeyboardInterrupt:
         output.finish()
-        _warn(_failures(everyone, output.endings))
+        _warn(_failures(all_workers, output.endings))
         raise
     output.finish()
-    _failures(everyone, output.endings).require_all()
+    _failures(all_workers, output.endings).require_all()
 
 
 def _has_input() -> bool:
-    """A job in the background would be stopped for reading its terminal."""
+    """Return whether there is input to send. A background job would be stopped if it read its terminal."""
     if sys.stdin is None or os.path.samestat(os.fstat(0), os.stat(os.devnull)):
         return False
     try:
@@ -122,8 +123,6 @@ def _failures(workers: Sequence["Worker"], endings: Mapping[int, "Ending"]) -> "
 
 
 def _warn(outcomes: "Outcomes[None]") -> None:
-    from podctl.views import console
-
     if outcomes.errors:
         console.note(outcomes.describe_errors())
 
@@ -159,23 +158,28 @@ def attach(
     from podctl.pods.registry import canonical_name
     from podctl.remote.tmux.panes import Shells
     from podctl.remote.tmux.server import Tmux
-    from podctl.views import console
 
     if (name and pod and name != pod) or (place and zone and place != zone):
         raise RequestError("The pod or its zone is named twice.", hint="Write `podctl attach NAME [ZONE]`.")
-    tmux, name, logs = Tmux(), name or pod, logs or bool(run)
+    tmux = Tmux()
+    name = name or pod
+    logs = logs or bool(run)
     if kill:
         name = canonical_name(pod_ref(name, may_guess=False).name)
         subset = None if workers is None else choose_workers(workers, 1 << 16)
         count = Shells(tmux, name, subset, {} if logs else None).kill(all_of_the_pods=not (subset or logs))
         console.say(f"Ended {counted(count, 'tmux session')} of {name}.")
         return
-    target = choose_pod(name or _pod_of(run), place or zone, project)
+    if run and not name:
+        from podctl.runs.supervisor.importing import open_run
+
+        name = open_run(run).latest.pod
+    target = choose_pod(name, place or zone, project)
     folders = _log_folders(target, run) if logs else None
-    everyone = target.workers()
-    chosen = choose_workers(workers, len(everyone))
-    shells = Shells(tmux, target.name, None if len(chosen) == len(everyone) else chosen, folders)
-    outcomes = shells.open(everyone, chosen, tmux.client_size() or shutil.get_terminal_size())
+    all_workers = target.workers()
+    chosen = choose_workers(workers, len(all_workers))
+    shells = Shells(tmux, target.name, None if len(chosen) == len(all_workers) else chosen, folders)
+    outcomes = shells.open(all_workers, chosen, tmux.client_size() or shutil.get_terminal_size())
     if detach or not console.is_interactive():
         console.say(f"The tmux session {shells.name} has {counted(len(chosen), 'pane')}.")
         outcomes.require_all()
@@ -184,19 +188,13 @@ def attach(
     shells.enter()
 
 
-def _pod_of(run: str | None) -> str | None:
-    from podctl.runs.supervisor.importing import open_run
-
-    return run and open_run(run).latest.pod
-
-
 def _log_folders(pod: "Pod", name: str | None) -> dict[int, str]:
-    from podctl.cli.inspecting import runs_or_latest, the_running_one
+    from podctl.cli.inspecting import current_run, runs_or_latest
     from podctl.runs.monitor.logs import log_folders
     from podctl.runs.supervisor.queue import known_queue
 
     runs = runs_or_latest(name) if name else known_queue(pod.ref)
-    return log_folders(pod, the_running_one(runs) if runs else None)
+    return log_folders(pod, current_run(runs) if runs else None)
 
 
 def forward(
@@ -220,15 +218,14 @@ def forward(
         podctl forward 6006
     """
     from podctl.remote.ssh.tunnel import Tunnel, parse_ports
-    from podctl.views import console
 
-    wanted = [parse_ports(text) for text in ports]
-    everyone = choose_pod(pod, zone, project).workers()
-    if worker >= len(everyone):
-        raise RequestError(f"There is no worker {worker}.", hint=f"The last is {len(everyone) - 1}.")
-    tunnel = Tunnel(everyone[worker], console.note)
-    for each in wanted:
-        console.say(f"http://127.0.0.1:{tunnel.open(each)} leads to port {each.remote} of worker {worker}.")
+    pairs = [parse_ports(text) for text in ports]
+    all_workers = choose_pod(pod, zone, project).workers()
+    if worker >= len(all_workers):
+        raise RequestError(f"There is no worker {worker}.", hint=f"The last is {len(all_workers) - 1}.")
+    tunnel = Tunnel(all_workers[worker], console.note)
+    for pair in pairs:
+        console.say(f"http://127.0.0.1:{tunnel.open(pair)} leads to port {pair.remote} of worker {worker}.")
     try:
         while True:
             signal.pause()

@@ -1,4 +1,4 @@
-"""`watch`: the watcher, in the foreground or as a process of its own."""
+"""The `watch` command, which runs the watcher in the foreground or as a background process."""
 
 import sys
 import time
@@ -8,6 +8,7 @@ import typer
 
 from podctl.cli.options import pod_option, pod_ref, run_argument
 from podctl.cli.run_options import RunOptions, with_run_options
+from podctl.views import console
 from trainer.spec.errors import RequestError, WorkError
 
 if TYPE_CHECKING:
@@ -57,25 +58,26 @@ def watch(
         podctl watch first --detach
         podctl watch gs://my-bucket/runs/first --fallback-zones us-east1-d
     """
-    from podctl.cli.following import conclude_all, follow_all, open_progress
+    from podctl.cli.following import conclude_all, follow_all
     from podctl.runs.supervisor.following import Follower
     from podctl.runs.supervisor.policy import Hooks, add_missing_hooks, change_hooks
     from podctl.runs.supervisor.queue import known_queue
     from podctl.runs.supervisor.supervisor import Supervisor
-    from podctl.views import console
     from podctl.views.following import show_attempts
+    from podctl.views.progress import LaunchDisplay
 
-    runs, hooks = _watched(run, pod), options.hooks()
+    runs = _runs_to_watch(run, pod)
+    hooks = options.hooks()
     for record in runs:
-        Hooks.of(record, hooks)  # This refuses a wrong address, and keeps nothing yet.
+        Hooks.of(record, hooks)  # This validates the webhook's URL, and stores nothing yet.
     pods = list(dict.fromkeys(record.latest.pod_ref for record in runs))
-    queued = [each for ref in pods for each in known_queue(ref, runs)]
+    queued = [record for ref in pods for record in known_queue(ref, runs)]
     asked_for = {record.key for record in runs} if run else ()
     follower = Follower(
-        show_attempts, open_progress, options.policy(), pod_timeout=patience, asked_for=asked_for
+        show_attempts, LaunchDisplay, options.policy(), pod_timeout=patience, asked_for=asked_for
     )
     first, is_spot = follower.check_first(queued)
-    # Only now can the request no longer be refused.
+    # Store the hooks only now, when every check has passed.
     for record in runs:
         change_hooks(record, hooks)
     for record in queued:
@@ -86,14 +88,14 @@ def watch(
             flags.append(f"--fallback-zones={options.fallback_zones}")
         if options.recreate:
             flags.append("--recreate")
-        subject = runs[0].key if run and not runs[1:] else run
-        named = ["--", subject] if subject else [f"--pod={pod}"]
-        console.say(_watch_in_background(first, subject or f"the queue of {pod}", [*flags, *named]))
+        subject = runs[0].key if run and len(runs) == 1 else run
+        target = ["--", subject] if subject else [f"--pod={pod}"]
+        console.say(_watch_in_background(first, subject or f"the queue of {pod}", [*flags, *target]))
         return
     conclude_all(follow_all(follower, list(map(Supervisor, runs)), pods, is_spot=is_spot))
 
 
-def _watched(run: str | None, pod: str | None) -> "list[Run]":
+def _runs_to_watch(run: str | None, pod: str | None) -> "list[Run]":
     from podctl.pods.registry import recall_pod
     from podctl.runs.records.record import readable_runs
     from podctl.runs.supervisor.importing import open_runs
@@ -104,25 +106,25 @@ def _watched(run: str | None, pod: str | None) -> "list[Run]":
             "Name either a run or a pod.", hint="For a pod's whole queue: podctl watch --pod POD"
         )
     if run:
-        # A copy of a run's folder stands for the run, whose lease and record are in its own folder.
-        return [each.stored() or each for each in open_runs([run])]
+        # If the user named a copy of a run's folder, use the original, which has the lease and the record.
+        return [record.stored() or record for record in open_runs([run])]
     ref = recall_pod(pod_ref(pod)).ref
-    on_pod = sorted(
-        (each for each in readable_runs() if each.latest.is_on(ref)), key=lambda each: each.latest.started
-    )
-    # The run that has the pod heads its queue, even if nothing waits behind it.
+    on_pod = [record for record in readable_runs() if record.latest.is_on(ref)]
+    on_pod.sort(key=lambda record: record.latest.started)
+    # The pod's latest run counts as the head of its queue, even if no other run is waiting.
     if not (runs := known_queue(ref, list(filter(may_go_on, on_pod[-1:])))):
         raise RequestError(f"Nothing is in the queue of {ref.name}.", hint="To watch one run, name it.")
     return runs
 
 
 def _watch_in_background(run: "Run", subject: str, arguments: list[str]) -> str:
-    """`run` is the first that it watches. Returns what to tell the user."""
+    """Start a detached watcher, wait until it watches its first `run`, and return a line for the user."""
     import subprocess
 
     from podctl.runs.records.presence import watchers_of
 
-    log_path, before = run.folder / "watch.log", watchers_of(run)
+    log_path = run.folder / "watch.log"
+    before = watchers_of(run)
     with log_path.open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "podctl", "watch", *arguments],

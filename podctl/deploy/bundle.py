@@ -1,7 +1,8 @@
-"""What a run sends to its workers: the trainer, the lock, and small local files that the recipe names."""
+"""Build a run's bundle: the trainer, the lock, and the small local files that the recipe names."""
 
 import functools
 import glob
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ from trainer.spec.storage.pins import split_checkpoint
 
 MAX_SENT_BYTES = 256 << 20
 MAX_SENT_FILES = 10_000
+_MODEL_FILES = ("*.safetensors", WEIGHTS_INDEX, CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES, *BESIDE_A_TOKENIZER)
 _READ_BY_TASK_CODE = (".jsonl", ".csv", ".tsv", ".parquet", ".jinja")
 _RELATIVE_PATH_HINT = "A relative path starts at the recipe's folder or, with --set, at the current one."
 
@@ -53,16 +55,17 @@ def build_bundle(
     with_weights: bool = True,
     launched: LaunchedFiles = NONE_LAUNCHED,
 ) -> Bundle:
-    """This release's trainer, and the user's files. Those in `launched` are not read from this machine."""
+    """Bundle this release's trainer and the user's files. Files in `launched` come from an earlier bundle."""
     files = user_files(named, fleet, launched, with_weights=with_weights) if named else {}
-    return Bundle.of(_own_files() | {f"{USER_FILES}{path}": source for path, source in files.items()})
+    return Bundle.of(_trainer_files() | {f"{USER_FILES}{path}": source for path, source in files.items()})
 
 
 def user_files(
     named: NamedFiles, fleet: Fleet | None, launched: LaunchedFiles, *, with_weights: bool
 ) -> dict[str, Path]:
-    """Where to read each file that goes to the workers, by the path that the recipe knows it by."""
-    named, copies = launched.remainder(named), launched.copies
+    """Map the recipe's path of each file that goes to the workers to the local file to read it from."""
+    named = launched.remainder(named)
+    copies = launched.copies
     paths = [*user_code_files(named), *_data_files(named, fleet)]
     if clash := next((path for path in paths if path in copies and not is_same(path, copies[path])), None):
         raise RequestError(
@@ -70,7 +73,8 @@ def user_files(
             hint="Put what is new in a file of another name, and name that one.",
         )
     paths += [*_tokenizer_files(named, fleet), *_task_files(named)]
-    paths += _model_files(named, fleet) if with_weights else ()
+    if with_weights:
+        paths += _model_files(named, fleet)
     files = {**launched.others, **{path: Path(path) for path in paths}, **copies}
     for path in [path for path, source in files.items() if is_secret_file(source)]:
         notify(f"{path} holds secrets, so it is not sent. Pass a secret with --env.")
@@ -79,18 +83,18 @@ def user_files(
 
 
 def trainer_bundle() -> Bundle:
-    """For a program that imports it, and whose recipe may extend a bundled one."""
-    return Bundle.of(_own_files() | {f"recipes/{path.name}": path for path in bundled_recipes().values()})
+    """Bundle the trainer for a user's program, with the bundled recipes, which its recipe may extend."""
+    return Bundle.of(_trainer_files() | {f"recipes/{path.name}": path for path in bundled_recipes().values()})
 
 
-def _own_files() -> dict[str, Path]:
+def _trainer_files() -> dict[str, Path]:
     files = {f"trainer/{path.relative_to(shipped.TRAINER)}": path for path in source_files()}
     project = (shipped.PROJECT / "pyproject.toml", shipped.LOCK, shipped.LIBTPU_PINS)
     return files | {path.name: path for path in project}
 
 
 def user_code_files(named: NamedFiles) -> list[str]:
-    """The user's own code and chat template."""
+    """List the files of the user's code and chat template. Raise if one is missing."""
     files = list[str]()
     functions = {(*key, "transform"): source.transform for key, source in named.sources.items()}
     functions |= named.functions
@@ -105,21 +109,23 @@ def user_code_files(named: NamedFiles) -> list[str]:
 
 
 def _task_files(named: NamedFiles) -> list[str]:
-    """The user's benchmark tasks with their code and their data, as far as those are small."""
+    """List the user's benchmark task files, and also their code and data if those are small enough."""
     if not (folder := named.eval and named.eval.include_path):
         return []
-    files, beside = list[str](), match_files(glob.escape(folder))
-    configs, code = task_configs(folder, files.append), [path for path in beside if path.endswith(".py")]
-    # Not every file: the bundle goes to the run's bucket, and a .json may be a key.
+    files = list[str]()
+    configs = task_configs(folder, files.append)
+    beside = match_files(glob.escape(folder))
+    code = [path for path in beside if path.endswith(".py")]
+    # Send only known data formats: the bundle is stored in the run's bucket, and a .json may be a secret key.
     groups = [code, [path for path in beside if code and path.endswith(_READ_BY_TASK_CODE)]]
 
-    def note(task_file: str, path: str, is_local: bool) -> str:
+    def add_data(task_file: str, path: str, is_local: bool) -> str:
         for base in data_folders(task_file, folder, os.getcwd()) if is_local else [os.getcwd()]:
             groups.append(match_files(os.path.normpath(os.path.join(base, os.path.expanduser(path)))))
         return path
 
     for task_file, config in configs.items():
-        with_data_paths(config, functools.partial(note, task_file))
+        with_data_paths(config, functools.partial(add_data, task_file))
     return files + [path for group in groups if _is_small(group) for path in group]
 
 
@@ -128,29 +134,22 @@ def _is_small(files: list[str]) -> bool:
 
 
 def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
-    """As with data, a small folder is sent. A run's checkpoint never is."""
+    """Yield the files of small local models. Larger ones and checkpoints must already be on the workers."""
     names = {(*key, "from"): model.origin for key, model in named.models.items()}
     names |= {(*key, "base"): model.base for key, model in named.models.items()}
     for key, name in names.items():
-        if not os.path.isabs(path := (name or "").removeprefix(RUN_PREFIX)):
+        path = (name or "").removeprefix(RUN_PREFIX)
+        if not os.path.isabs(path):
             continue
         if path != name:
-            # The final weights of a run that is still going lie in a folder that need not exist yet.
+            # Check only a path that names a step. An unfinished run's folder may not exist yet.
             if split_checkpoint(path)[1] and (lacking := _workers_lacking(glob.escape(path), fleet)):
                 raise named.place_of(*key).error(
                     f"{dotted(key)}: there is no checkpoint {path} on {lacking}.",
                     "`podctl checkpoints RUN` lists the steps. Their folder must be reachable from the pod.",
                 )
             continue
-        patterns = (
-            "*.safetensors",
-            WEIGHTS_INDEX,
-            CONFIG,
-            ADAPTER_CONFIG,
-            *TOKENIZER_FILES,
-            *BESIDE_A_TOKENIZER,
-        )
-        files = [str(file) for pattern in patterns for file in Path(path).glob(pattern)]
+        files = [str(file) for pattern in _MODEL_FILES for file in Path(path).glob(pattern)]
         has_weights = any(file.endswith(".safetensors") for file in files)
         if has_weights and _is_small(files):
             yield from files
@@ -163,20 +162,19 @@ def _model_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
 
 
 def _data_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
-    """Small sources are sent. Any other must already be on every worker, at the same path."""
+    """Yield the files of small sources. Others must be on every worker already, at the same path."""
     for key, source in named.sources.items():
         pattern = source.files or source.tfds
         if not pattern or is_url(pattern):
             continue
         pattern = source.files or glob.escape(pattern)
-        place, matches = named.place_of(*key, "files" if source.files else "tfds"), match_files(pattern)
+        place = named.place_of(*key, "files" if source.files else "tfds")
+        matches = match_files(pattern)
         marks = find_marks(pattern, matches, match_files) if matches and source.files else []
         try:
-            for path in (
-                without_side_files(matches) if source.files and not has_marks(matches + marks) else ()
-            ):
-                if not is_secret_file(path):
-                    format_of(path)
+            if source.files and not has_marks(matches + marks):
+                for path in itertools.filterfalse(is_secret_file, without_side_files(matches)):
+                    format_of(path)  # This refuses a format that the trainer cannot read.
         except RequestError as error:
             raise place.error(error.message, error.hint) from None
         if matches and _is_small(matches):
@@ -212,9 +210,6 @@ def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
 def _workers_lacking(pattern: str, fleet: Fleet | None) -> str | None:
     if fleet is None:  # The operation runs on this machine, and reports what it does not find.
         return None
-    lacking = [
-        index
-        for index, found in fleet.call(calls.has_match, pattern=pattern).require_all().items()
-        if not found
-    ]
+    has_match = fleet.call(calls.has_match, pattern=pattern).require_all()
+    lacking = [index for index in has_match if not has_match[index]]
     return name_workers(lacking) if lacking else None

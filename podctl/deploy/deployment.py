@@ -35,7 +35,7 @@ _BYTES_FOR_LOGS = 100 << 20
 
 @dataclass(frozen=True)
 class Deployed:
-    """Where one worker has the trainer's bundle and its Python."""
+    """The paths of the trainer's bundle and of its Python on one worker."""
 
     bundle_folder: str
     python: str
@@ -93,22 +93,24 @@ def deploy(
     fleet: Fleet, bundle: Bundle, environment: Environment, facts: Facts, progress: Progress
 ) -> Mapping[int, Deployed]:
     installed = fleet.call(calls.find_environment, name=environment.name).require_all()
-    bare = [index for index, python in installed.items() if python is None]
+    lacking = [index for index, python in installed.items() if python is None]
     for index, worker in facts.items():
-        needed = bundle.size + _BYTES_FOR_LOGS + (environment.bytes_to_install if index in bare else 0)
+        needed = bundle.size + _BYTES_FOR_LOGS + (environment.bytes_to_install if index in lacking else 0)
         if worker["free_bytes"] < needed:
             raise WorkError(
                 f"worker {index} has {worker['free_bytes'] / 2**30:.1f} GiB of disk free, "
                 f"and needs {needed / 2**30:.1f} GiB.",
                 hint="Free some space in its home. Old environments are under ~/.podctl/cache.",
             )
-    uv, is_trainers = locked_uv() if bare else {}, environment.extra != "base"
-    if bare:
-        owner = "trainer" if is_trainers else "uploader"
-        progress.say(f"Installing the {owner}'s environment on {name_workers(bare)}. This happens once.")
+    uv = locked_uv() if lacking else {}
+    is_for_trainer = environment.extra != "base"
+    if lacking:
+        owner = "trainer" if is_for_trainer else "uploader"
+        progress.say(f"Installing the {owner}'s environment on {name_workers(lacking)}. This happens once.")
 
     def deploy_to(agent: Agent, report: calls.Report) -> Deployed:
-        index, delivery = agent.worker.index, send_bundle(agent, bundle, report)
+        index = agent.worker.index
+        delivery = send_bundle(agent, bundle, report)
         python = installed[index] or agent.call(
             calls.build_environment,
             report=report,
@@ -122,11 +124,11 @@ def deploy(
         return Deployed(delivery.folder, python, delivery.files_sent)
 
     deployed = prepare_workers(fleet, progress, deploy_to)
-    if is_trainers:
+    if is_for_trainer:
         sent = max(worker.files_sent for worker in deployed.values())
         progress.say(
             f"Deployed: sent {sent} of {len(bundle.sources)} files, "
-            f"{'installed' if bare else 'reused'} the environment {environment.name}."
+            f"{'installed' if lacking else 'reused'} the environment {environment.name}."
         )
     return deployed
 
@@ -141,14 +143,6 @@ def deploy_uploader(fleet: Fleet, facts: Facts, progress: Progress) -> Mapping[i
 
 
 def uploader_command(deployed: Deployed, module: str | None, *arguments: str) -> list[str]:
-    """The command sets its own search path, because a user's program has another."""
-    name = ".".join(filter(None, ["trainer.uploader", module]))
-    return [
-        "/usr/bin/env",
-        f"PYTHONPATH={deployed.bundle_folder}",
-        deployed.python,
-        "-P",
-        "-m",
-        name,
-        *arguments,
-    ]
+    """Return a command that runs the uploader. It sets PYTHONPATH, since a user's program has its own."""
+    python = ["/usr/bin/env", f"PYTHONPATH={deployed.bundle_folder}", deployed.python, "-P"]
+    return [*python, "-m", f"trainer.uploader.{module}" if module else "trainer.uploader", *arguments]

@@ -1,4 +1,4 @@
-"""Which Python, packages and variables the trainer gets on a pod."""
+"""Choose the Python, the packages and the environment variables that the trainer gets on a pod."""
 
 import functools
 import hashlib
@@ -16,11 +16,10 @@ from podctl.pods.workers import Worker
 from podctl.remote.worker.protocol.facts import WorkerFacts
 from trainer.spec.kernel_sizes import SIZES_VARIABLE
 
-# The versions that the lock covers, oldest first, and the one that uv fetches when workers share none.
-TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
-_FETCHED_PYTHON = "3.12"
+TRAINER_PYTHONS = ["3.11", "3.12", "3.13", "3.14"]  # the versions that the lock covers, oldest first
+_FETCHED_PYTHON = "3.12"  # uv fetches this if the workers have no version in common.
 _EXTRAS = {None: "base", "cpu": "train", "gpu": "gpu", "tpu": "tpu"}
-# Measured on Linux, with room to spare, but for the GPU's. CUDA's wheels are the bulk of that.
+# These were measured on Linux and rounded up, except for the GPU's, which is mostly CUDA's wheels.
 _BYTES_TO_INSTALL = {"base": 300 << 20, "train": 2 << 30, "gpu": 10 << 30, "tpu": 4 << 30}
 _MEGASCALE_PORT = 8081
 
@@ -60,13 +59,13 @@ class Environment:
     extra: str
     python_version: str
     lock_digest: str
-    requirements: tuple[str, ...] = ()  # the recipe's, beside the locked packages
+    requirements: tuple[str, ...] = ()  # the recipe's additions to the locked packages
 
     @property
     def name(self) -> str:
         locked = f"{self.extra}-{self.python_version}-{self.lock_digest}"
-        own = hashlib.sha256(ascii((locked, self.requirements)).encode()).hexdigest()[:12]
-        return f"own-{own}" if self.requirements else locked
+        digest = hashlib.sha256(ascii((locked, self.requirements)).encode()).hexdigest()[:12]
+        return f"own-{digest}" if self.requirements else locked
 
     @property
     def bytes_to_install(self) -> int:
@@ -85,19 +84,19 @@ def choose_environment(
     with_eval: bool = False,
     requirements: Iterable[str] = (),
 ) -> Environment:
-    """All workers get one Python version, since the lock gives each version a JAX that mixes with no other.
+    """Choose one Python version for all workers, since the lock's JAX differs by version and cannot be mixed.
 
-    With no platform, it has only the packages that podctl itself needs.
+    If `platform` is None, the environment has only the packages that podctl itself needs.
     """
     common = sorted(set(TRAINER_PYTHONS).intersection(*pythons))
     extra = _EXTRAS[platform] + ("+wandb" if with_wandb else "") + ("+eval" if with_eval else "")
-    usual, with_libtpu = lock_digests()
-    digest = with_libtpu if platform == "tpu" else usual
+    without_libtpu, with_libtpu = lock_digests()
+    digest = with_libtpu if platform == "tpu" else without_libtpu
     return Environment(extra, common[-1] if common else _FETCHED_PYTHON, digest, tuple(sorted(requirements)))
 
 
 def lock_digests() -> list[str]:
-    """In the names of this release's environments: without libtpu, and with it."""
+    """Return the two digests that name this release's environments: without libtpu, and with it."""
     lock = shipped.LOCK.read_bytes()
     return [hashlib.sha256(lock + pins).hexdigest()[:12] for pins in (b"", shipped.LIBTPU_PINS.read_bytes())]
 
@@ -112,7 +111,7 @@ def _locked_packages() -> list[dict[str, Any]]:
 
 
 def locked_package(name: str) -> list[dict[str, Any]]:
-    """Its entries in the lock: several, if it differs between versions of Python."""
+    """Return a package's entries in the lock. It has several if its version depends on Python's."""
     return [package for package in _locked_packages() if package["name"] == name]
 
 
@@ -127,10 +126,10 @@ def locked_uv() -> dict[str, Any]:
 
 
 def forwarded_variables(pod: Pod) -> dict[str, str]:
-    """These travel inside the SSH session and live only in the workers' process environments."""
+    """Return the user's variables to send over SSH. Workers keep them only in process environments."""
     variables = {name: os.environ[name] for name in _SENT_TO_EVERY_POD if os.environ.get(name)}
     if pod.is_local:
-        # A local worker has its own home.
+        # A local worker has its own home, so point it at the user's gcloud configuration.
         variables["CLOUDSDK_CONFIG"] = str(Path.home() / ".config" / "gcloud")
         variables |= {
             name: value for name, value in os.environ.items() if name.upper().startswith(_SENT_TO_LOCAL_PODS)
@@ -139,7 +138,7 @@ def forwarded_variables(pod: Pod) -> dict[str, str]:
 
 
 def slice_variables(pod: Pod, workers: Sequence[Worker], index: int) -> dict[str, str]:
-    """How libtpu finds the other slices. Without these it believes the VM's metadata, which lists all."""
+    """Tell libtpu which slices to join. Otherwise it trusts the VM's metadata, which lists all of them."""
     # libtpu is assumed to find a single slice with no variables set. That is unconfirmed in Compute Engine.
     if pod.slices == 1 and not pod.is_one_slice_of_many:
         return {}

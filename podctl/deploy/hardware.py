@@ -1,4 +1,4 @@
-"""What a pod will train on, from what its workers report and what the user expects."""
+"""Work out which devices a pod trains on, from what its workers report and what the user asks for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from trainer.spec.accelerators import (
 )
 from trainer.spec.errors import RequestError, WorkError, counted
 
-_ON_PURPOSE = "To train on the workers' CPUs on purpose, pass --platform cpu."
+_CPU_HINT = "To train on the workers' CPUs on purpose, pass --platform cpu."
 
 
 @dataclass(frozen=True)
 class Hardware:
     platform: str
     devices: int
-    accelerator: Accelerator | None = None  # of one slice
+    accelerator: Accelerator | None = None  # the TPU type of one slice
     slices: int = 1
 
     @property
     def section_names(self) -> list[str]:
-        """The recipe's `hardware` sections that apply, from the general to the particular."""
+        """The names of the recipe's `hardware` sections that apply, with the most specific last."""
         return sections_for(self.accelerator.name if self.accelerator else self.platform)
 
     def __str__(self) -> str:
@@ -42,10 +42,11 @@ def sections_for(hardware: str) -> list[str]:
 
 
 def usual_platform(pod: Pod, facts: Facts) -> str:
-    has_tpus = pod.settings.accelerator or any(worker["tpu_chips"] for worker in facts.values())
-    has_gpus = any(worker["gpus"] for worker in facts.values())
-    # Local workers would fight over one machine's accelerator.
-    return "cpu" if pod.is_local else "tpu" if has_tpus else "gpu" if has_gpus else "cpu"
+    if pod.is_local:  # Local workers cannot share one machine's accelerator.
+        return "cpu"
+    if pod.settings.accelerator or any(worker["tpu_chips"] for worker in facts.values()):
+        return "tpu"
+    return "gpu" if any(worker["gpus"] for worker in facts.values()) else "cpu"
 
 
 def choose_hardware(pod: Pod, facts: Facts, platform: str | None, cpu_devices: int) -> Hardware:
@@ -54,29 +55,28 @@ def choose_hardware(pod: Pod, facts: Facts, platform: str | None, cpu_devices: i
     if platform == "cpu":
         return Hardware("cpu", len(facts) * cpu_devices)
     if cpu_devices != 1:
-        raise RequestError(f"--cpu-devices does not apply to {platform.upper()}s.", hint=_ON_PURPOSE)
+        raise RequestError(f"--cpu-devices does not apply to {platform.upper()}s.", hint=_CPU_HINT)
     if pod.is_local and pod.size > 1:
         raise RequestError(f"Local workers cannot share a {platform.upper()}.", hint="Use --pod local:1.")
     if platform == "gpu":
-        _, gpus = _same_everywhere(
-            pod, "GPU", {index: ("GPU", worker["gpus"]) for index, worker in facts.items()}
-        )
-        return Hardware("gpu", len(facts) * gpus)
+        chips = {index: ("GPU", worker["gpus"]) for index, worker in facts.items()}
+        _, count = _same_everywhere(pod, "GPU", chips)
+        return Hardware("gpu", len(facts) * count)
     chips = {index: (worker["tpu_family"] or "", worker["tpu_chips"]) for index, worker in facts.items()}
     family, count = _same_everywhere(pod, "TPU", chips)
-    found = Accelerator(FAMILIES[family], len(facts) // pod.slices * count)
-    if declared and found != declared:
+    actual = Accelerator(FAMILIES[family], len(facts) // pod.slices * count)
+    if declared and actual != declared:
         raise WorkError(
-            f"{pod.name} should be a {declared.name}, but its workers make a {found.name}.",
+            f"{pod.name} should be a {declared.name}, but its workers make a {actual.name}.",
             hint="Add the pod again with all of its hosts and the right --accelerator.",
         )
-    return Hardware("tpu", found.devices * pod.slices, found, pod.slices)
+    return Hardware("tpu", actual.devices * pod.slices, actual, pod.slices)
 
 
 def _same_everywhere(pod: Pod, noun: str, chips: Mapping[int, tuple[str, int]]) -> tuple[str, int]:
     if lacking := [index for index, (_, count) in chips.items() if not count]:
         raise WorkError(
-            f"{pod.name} should have {noun}s, but there is none on {name_workers(lacking)}.", hint=_ON_PURPOSE
+            f"{pod.name} should have {noun}s, but there is none on {name_workers(lacking)}.", hint=_CPU_HINT
         )
     kinds = group_workers(chips)
     if len(kinds) > 1:

@@ -53,7 +53,7 @@ from trainer.spec.recipe.parts import NamedFiles
 
 Receive = Callable[[Message], None]
 
-_SECONDS_TO_END = 5
+_SECONDS_TO_DRAIN_STDERR = 5
 _MAX_LOG_BYTES, _LOG_LINES_SHOWN = 2000, 5
 
 
@@ -71,12 +71,10 @@ def run_operation(
     platform: str | None = None,
     launched: LaunchedFiles = NONE_LAUNCHED,
 ) -> Reply:
-    """Run it on the CPU of this machine or of worker 0, with the `named` files and `platform`'s libraries."""
+    """Run an operation on the CPU of this machine or of worker 0, with the libraries of `platform`."""
     receive = receive or functools.partial(_show_progress, progress)
     if pod is None:
-        return _run_here(
-            request, named, launched, platform or "cpu", progress, _Listener(receive, is_alone=True)
-        )
+        return _run_here(request, named, launched, platform or "cpu", progress, receive)
     with open_pod(pod, progress, only_first=True) as session:
         with_weights = request.operation in MODEL_OPERATIONS
         bundle = build_bundle(named, session.fleet, with_weights=with_weights, launched=launched)
@@ -97,15 +95,15 @@ def run_sharded(
     command: str,
     progress: OperationProgress,
 ) -> Reply:
-    """Run it with the model spread over the pod, and return the first worker's reply."""
+    """Run an operation with the model sharded over the pod, and return worker 0's reply."""
     with open_pod(pod, progress) as session:
         fleet = session.fleet
         try:
             bundle = build_bundle(named, fleet, launched=launched)
-        except RequestError as lack:
+        except RequestError as error:  # Some worker lacks a file. Fall back to worker 0, if it has them all.
             with Fleet(fleet.workers[:1]) as first:
                 build_bundle(named, first, launched=launched)
-            progress.say(f"{lack.message} So worker 0 does this alone, on its CPU.")
+            progress.say(f"{error.message} So worker 0 does this alone, on its CPU.")
         else:
             try:
                 hardware = choose_hardware(pod, session.facts, platform, cpu_devices)
@@ -117,12 +115,12 @@ def run_sharded(
                 progress.say(f"{error.message}\nSo the workers' CPUs do this, which is far slower.")
                 hardware = choose_hardware(pod, session.facts, "cpu", cpu_devices)
             # CPU work reuses the TPU's or GPU's environment, if a run has installed it.
-            wanted = session.choose_environment(None, named)
+            environment = session.choose_environment(None, named)
             if hardware.platform != "cpu" or not all(
-                fleet.call(calls.find_environment, name=wanted.name).require_all().values()
+                fleet.call(calls.find_environment, name=environment.name).require_all().values()
             ):
-                wanted = session.choose_environment(hardware.platform, named)
-            session.deploy(bundle, wanted)
+                environment = session.choose_environment(hardware.platform, named)
+            session.deploy(bundle, environment)
             return session.run(request, hardware, functools.partial(_show_progress, progress))[0]
     return run_operation(request, named, pod, progress, launched=launched)
 
@@ -153,13 +151,13 @@ class PodSession:
         fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
 
     def reserve(self, hardware: Hardware, command: str) -> None:
-        """The reservation lasts until the session closes."""
+        """Reserve the accelerators until the session closes."""
         reserve(self.fleet, self.pod.name, f"podctl {command}")
         if hardware.platform == "tpu":
             check_tpus(self.pod, self.fleet, self._progress, must_be_free=True)
 
     def choose_environment(self, platform: str | None, named: NamedFiles | None) -> Environment:
-        """With no platform, choose the one that a launch uses too."""
+        """Choose for `platform`. If that is None, choose as a launch on this pod would."""
         return choose_environment(
             platform or usual_platform(self.pod, self.facts),
             pythons_of(self.facts),
@@ -178,18 +176,19 @@ class PodSession:
         variables: Mapping[str, str] = {},
         timeout: float | None = None,
     ) -> dict[int, Reply]:
-        """Return each worker's reply. On `hardware`, the processes form one JAX program."""
+        """Return each worker's reply. If `hardware` is given, the processes form one JAX program on it."""
         platform, devices = (hardware.platform, hardware.devices) if hardware else (None, 1)
-        listener, lines = _Listener(receive, is_alone=not hardware), {}
+        listener = _Listener(receive, is_alone=not hardware)
+        lines = {}
         by_worker = self._cluster_variables(hardware) if hardware else {0: CPU_ONLY}
         for index, deployed in self._deployed.items():
             public = by_worker[index] | {"PYTHONPATH": deployed.bundle_folder}
             settings = (f"{name}={value}" for name, value in public.items())
             lines[index] = command_line(["/usr/bin/env", *settings, *deployed.operation_command])
+        # The user's variables may be secrets, so they go in the request and not on the command line.
+        text = request.encode({**forwarded_variables(self.pod), **variables}, platform, devices)
         with tempfile.TemporaryFile(buffering=0) as file:
-            file.write(
-                request.encode({**forwarded_variables(self.pod), **variables}, platform, devices).encode()
-            )
+            file.write(text.encode())
             file.seek(0)
             try:
                 run_on(self.fleet.workers, lines, listener, SharedInput(file.fileno()), timeout)
@@ -202,7 +201,8 @@ class PodSession:
         endpoints = self.fleet.each(
             lambda agent: agent.call(calls.spare_endpoint, address=agent.worker.internal_address)
         ).require_all()
-        (host, port), count = endpoints[0], len(endpoints)
+        host, port = endpoints[0]
+        count = len(endpoints)
         return {
             index: {
                 **trainer_variables(hardware.platform, hardware.devices // count, deployed.bundle_folder),
@@ -219,7 +219,7 @@ class PodSession:
 
 
 class _Listener:
-    """Reads the processes' messages. `receive` gets those of the first process that are not handled here."""
+    """Parse the output of an operation's processes, and pass worker 0's progress messages to `receive`."""
 
     def __init__(self, receive: Receive, *, is_alone: bool) -> None:
         self.replies: dict[int, Any] = {}
@@ -231,7 +231,7 @@ class _Listener:
         unread = self._unread[worker, stream]
         unread += data
         if stream == STDERR and not self._is_alone:
-            del unread[:-_MAX_LOG_BYTES]  # A pod's libraries say much, so that is shown only after a failure.
+            del unread[:-_MAX_LOG_BYTES]  # The libraries log a lot. Keep the end, to show after a failure.
         elif b"\n" in data:
             *lines, self._unread[worker, stream] = unread.split(b"\n")
             for line in lines:
@@ -246,7 +246,7 @@ class _Listener:
         elif "summary" in message or "error" in message:
             self._last[worker] = message
             if "error" in message and not self._is_alone:
-                self.ended(worker, Ending(None))  # This ends the others, which would wait for this one.
+                self.ended(worker, Ending(None))  # This raises, and so ends the others, which would hang.
         elif worker == 0:
             self._receive(message)
 
@@ -272,11 +272,12 @@ def _run_here(
     launched: LaunchedFiles,
     platform: str,
     progress: Progress,
-    listener: _Listener,
+    receive: Receive,
 ) -> Reply:
+    listener = _Listener(receive, is_alone=True)
     if named:
-        user_code_files(launched.remainder(named))  # This refuses what a launch would.
-    # The operation finds these in place of the files that this machine has at their paths.
+        user_code_files(launched.remainder(named))  # This refuses missing files, as a launch does.
+    # A run's stored copies are linked into a temporary root, where the operation looks for files first.
     files = user_files(named, None, launched, with_weights=False) if named and launched.copies else {}
     is_eval = request.operation == "evaluate_model"
     with_harness = is_eval and bool(named and named.eval)
@@ -289,8 +290,9 @@ def _run_here(
             os.makedirs(os.path.dirname(root + path), exist_ok=True)
             os.symlink(source, root + path)
         command = [python, *OPERATION_ARGUMENTS, *([root] if files else [])]
-        pipe, variables = subprocess.PIPE, os.environ | CPU_ONLY | {"PYTHONPATH": search_path}
+        variables = os.environ | CPU_ONLY | {"PYTHONPATH": search_path}
         variables |= KEEP_FREED_MEMORY if is_eval else {}
+        pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables) as child:
             assert child.stdin and child.stdout and child.stderr  # noqa: PT018
             relay = threading.Thread(target=_relay, args=(child.stderr, STDERR, listener), daemon=True)
@@ -302,7 +304,7 @@ def _run_here(
             except BaseException:
                 child.kill()
                 raise
-            relay.join(_SECONDS_TO_END)
+            relay.join(_SECONDS_TO_DRAIN_STDERR)
     listener.ended(0, Ending(child.returncode))
     return listener.replies[0]
 
@@ -314,18 +316,14 @@ def _relay(pipe: IO[bytes], stream: str, listener: _Listener) -> None:
 
 
 def _has_locked_libraries(platform: str, with_eval: bool) -> bool:
-    """Whether podctl was installed with the right extra, in the very versions that a run would use."""
-    names = [wanted["name"] for wanted in locked_package("podctl")[0]["optional-dependencies"]["train"]]
+    """Return whether this Python has the trainer's libraries, in the exact versions that a run would use."""
+    names = [package["name"] for package in locked_package("podctl")[0]["optional-dependencies"]["train"]]
     names += ["libtpu"] if platform == "tpu" else []
     names += ["lm-eval"] if with_eval else []
-    for name in names:
-        try:
-            version = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            return False
-        if version not in pinned_versions(name):
-            return False
-    return True
+    try:
+        return all(importlib.metadata.version(name) in pinned_versions(name) for name in names)
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], progress: Progress) -> str:
@@ -334,21 +332,21 @@ def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], pr
         return sys.executable
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
     pythons = machine.find_pythons(TRAINER_PYTHONS)
-    wanted = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
-    if python := preflight.find_environment(name=wanted.name):
+    environment = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
+    if python := preflight.find_environment(name=environment.name):
         return python
     what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
     harness = " with lm-evaluation-harness" if with_eval else ""
     progress.say(f"Installing {what}{harness} on this machine. This happens once.")
     with refusals_as(InstallError):
         python = installing.build_environment(
-            name=wanted.name,
+            name=environment.name,
             bundle=str(shipped.PROJECT),
-            extra=wanted.extra,
-            python=wanted.base_python(pythons),
+            extra=environment.extra,
+            python=environment.base_python(pythons),
             uv=locked_uv(),
             report=functools.partial(progress.activity, 0),
-            requirements=list(wanted.requirements),
+            requirements=list(environment.requirements),
         )
     progress.say("Installed.")
     return python

@@ -1,4 +1,4 @@
-"""How a launch tells the user what it is doing."""
+"""The interfaces through which a launch or an operation reports its progress."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -10,18 +10,18 @@ READY = "ready"  # a worker's last activity
 
 class Progress(Protocol):
     def say(self, line: str) -> None:
-        """A fact about the whole launch."""
+        """Print a line about the whole launch."""
 
     def waiting(self, subject: str, state: str) -> None:
-        """The state of something that the launch can only wait for."""
+        """Show the state of something that the launch is waiting for."""
 
     def activity(self, worker: int, text: str) -> None:
-        """What one worker is busy with now. Called from that worker's thread."""
+        """Show what one worker is doing now. This is called from that worker's thread."""
 
 
 class OperationProgress(Progress, Protocol):
     def advance(self, progress: Mapping[str, int]) -> None:
-        """`bytes` of `total_bytes`, and maybe `documents`."""
+        """Show how much is done. `progress` has `bytes` and `total_bytes`, and may have `documents`."""
 
 
 def wait_for_pod(pod: Pod, progress: Progress) -> None:

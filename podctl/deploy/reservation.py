@@ -1,7 +1,7 @@
 """Reserve a pod's accelerators for one run or operation at a time, and check that its TPUs can be opened."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
@@ -18,12 +18,12 @@ from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import TpuFacts
 from trainer.spec.errors import WorkError
 
-_SECONDS_TO_LET_GO = 10
+_RELEASE_TIMEOUT = 10
 
 
 def reserve(fleet: Fleet, pod: str, run: str) -> None:
     """The workers stay reserved until these connections close or the run that they start ends."""
-    # Worker 0 first, so that of two launches at once, one gets the whole pod.
+    # Reserve worker 0 first, so that if two launches race, one of them gets the whole pod.
     for workers in ([0], range(1, len(fleet.workers))):
         for index, holder in fleet.call_on(workers, calls.reserve, run=run).require_all().items():
             if holder == run and index > 0:
@@ -38,13 +38,13 @@ def reserve(fleet: Fleet, pod: str, run: str) -> None:
 
 
 def wait_until_free(workers: Sequence[Worker], run: str) -> None:
-    """Call this after a cancelled launch. An agent keeps its worker until its install or set-up has ended."""
-    deadline = time.monotonic() + _SECONDS_TO_LET_GO
+    """Wait after a cancelled launch, since an agent keeps its reservation until an install or set-up ends."""
+    deadline = time.monotonic() + _RELEASE_TIMEOUT
     with Fleet(workers) as fleet:
         waiting = list(range(len(workers)))
         while waiting and time.monotonic() < deadline:
             holders = fleet.each(
-                lambda agent: agent.call(calls.reserved_by), waiting, _SECONDS_TO_LET_GO
+                lambda agent: agent.call(calls.reserved_by), waiting, _RELEASE_TIMEOUT
             ).values
             waiting = [index for index, holder in holders.items() if holder == run]
             if waiting:
@@ -52,23 +52,21 @@ def wait_until_free(workers: Sequence[Worker], run: str) -> None:
 
 
 def check_tpus(pod: Pod, fleet: Fleet, progress: Progress, *, must_be_free: bool) -> None:
-    """Call once the pod is reserved. A program of the user's own may not need the TPU, and is only warned."""
+    """Check a reserved pod's TPUs. A user's program may not need them, so it can ask for warnings only."""
     facts = _facts_once_booted(fleet, progress)
-    in_the_way = {
-        index: fact for index, fact in facts.items() if fact["lock"] and not fact["lock"]["can_open"]
-    }
-    obstacles = [*holder_findings(pod.name, facts), *stale_lock_findings(pod.name, in_the_way)]
+    locked = {index: fact for index, fact in facts.items() if fact["lock"] and not fact["lock"]["can_open"]}
+    obstacles = [*holder_findings(pod.name, facts), *stale_lock_findings(pod.name, locked)]
     if obstacles and must_be_free:
         raise WorkError(
-            "\n".join([f"The TPU of {pod.name} is not free.", *_lines(obstacles)]),
+            "\n".join([f"The TPU of {pod.name} is not free.", *map(_describe, obstacles)]),
             hint="\n".join(dict.fromkeys(str(finding.fix) for finding in obstacles)),
         )
     for finding in [*obstacles, *locked_memory_findings(pod.name, facts)]:
-        progress.say(f"warning: {next(_lines([finding]))} {finding.fix}")
+        progress.say(f"warning: {_describe(finding)} {finding.fix}")
 
 
 def _facts_once_booted(fleet: Fleet, progress: Progress) -> Mapping[int, TpuFacts]:
-    """On a VM that has just booted, sshd may be up before the TPU's driver is."""
+    """Wait for the TPU's device files, since sshd may be up before the driver is on a VM that just booted."""
     while True:
         facts = fleet.call(calls.examine_tpu).require_all()
         booting = [
@@ -84,5 +82,5 @@ def _facts_once_booted(fleet: Fleet, progress: Progress) -> Mapping[int, TpuFact
         time.sleep(1)
 
 
-def _lines(findings: list[Finding]) -> Iterator[str]:
-    return (f"{name_workers(finding.workers)}: {finding.message}" for finding in findings)
+def _describe(finding: Finding) -> str:
+    return f"{name_workers(finding.workers)}: {finding.message}"

@@ -1,4 +1,4 @@
-"""What `bench --tune` found on a kind of pod, and the variables by which a launch uses it.
+"""Store the result of `bench --tune` for a kind of pod, and turn it into a launch's environment variables.
 
 A run does not record its tuning. Each attempt takes the newest one that is older than the run's first
 attempt. The user's own flags replace a tuning's and are never added to them, because that mix was not tried.
@@ -23,7 +23,7 @@ from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 _FLAG = re.compile(r"--xla_\w+=\w+", re.ASCII)
 
 
-class Trial(BaseModel):
+class Candidate(BaseModel):
     subject: Literal["attention", "grouped_matmul", "flags"]
     """What was tried: one kernel's block sizes, or a set of XLA flags."""
     name: str
@@ -68,7 +68,7 @@ class Tuning(Stored):
     """The kernel sizes that were kept. Null if the pod failed a check; no launch then uses this tuning."""
     flags: list[str]
     """The XLA flags that were kept."""
-    trials: list[Trial]
+    trials: list[Candidate]
     """Every candidate, in the order tried."""
     bench: dict[str, Any] | None
     """The fields of `bench` except `pod`, measured with those sizes and no flags. Null if that failed."""
@@ -82,7 +82,7 @@ class Tuning(Stored):
             parse_sizes(self.kernel_sizes or "", None)
         except RequestError:
             return False
-        tried = [each.setting.split() for each in self.trials if each.outcome == "passed"]
+        tried = [candidate.setting.split() for candidate in self.trials if candidate.outcome == "passed"]
         return all(map(_FLAG.fullmatch, self.flags)) and self.flags in [[], *tried]
 
 
@@ -97,7 +97,7 @@ def flags_variable(platform: str) -> str:
 
 
 def compiler_digest(environment: Environment) -> str:
-    """The workers' Python picks among the pins. Another compiler may end a process over the same flags."""
+    """Identify the compiler, since another may crash on the same flags. Python's version picks the pin."""
     pins = [environment.python_version, *map(pinned_versions, ("jax", "jaxlib", "libtpu"))]
     return hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
 
@@ -105,12 +105,13 @@ def compiler_digest(environment: Environment) -> str:
 def tuned_variables(
     hardware: Hardware,
     environment: Environment,
-    own: Mapping[str, str],
+    user_variables: Mapping[str, str],
     run_began: float | None,
     say: Callable[[str], None],
 ) -> dict[str, str]:
-    """The user's `own` variables replace a tuning's. One that is younger than a run never changes it."""
-    kind, tunings = kind_of(hardware), _usable_tunings(kind_of(hardware), say)
+    """Return the variables of the newest tuning made before the run began, except any that the user set."""
+    kind = kind_of(hardware)
+    tunings = _usable_tunings(kind, say)
     earlier = [path for path in tunings if run_began is None or tunings[path].made <= run_began]
     fitting = [path for path in earlier if tunings[path].compiler == compiler_digest(environment)]
     if not fitting:
@@ -119,15 +120,16 @@ def tuned_variables(
         elif tunings:
             say(f"The tuning of {kind} was made after this run began, so the run goes on without it.")
         return {}
-    path = max(fitting, key=lambda each: tunings[each].made)
-    tuning, variables, parts = tunings[path], {}, []
+    path = max(fitting, key=lambda path: tunings[path].made)
+    tuning = tunings[path]
+    variables, parts = {}, []
     for name, value, described in (
         (SIZES_VARIABLE, tuning.kernel_sizes, f"kernel sizes {tuning.kernel_sizes}"),
         (flags_variable(hardware.platform), " ".join(tuning.flags), count_flags(tuning.flags)),
     ):
-        if value and name not in own:
+        if value and name not in user_variables:
             variables[name] = value
-        parts.append(f"your own {name}" if name in own else described)
+        parts.append(f"your own {name}" if name in user_variables else described)
     say(f"Tuned for {kind}, by {path}: {'; '.join(parts)}.")
     return variables
 
@@ -137,7 +139,7 @@ def count_flags(flags: list[str]) -> str:
 
 
 def _usable_tunings(kind: str, say: Callable[[str], None]) -> dict[Path, Tuning]:
-    found = {}
+    tunings = {}
     for path in sorted(_folder(kind).glob("[!.]*.json")):
         try:
             tuning = Tuning.load(path)
@@ -147,8 +149,8 @@ def _usable_tunings(kind: str, say: Callable[[str], None]) -> dict[Path, Tuning]
             say(f"warning: Cannot read {path}: {error.strerror}.")
         else:
             if tuning and tuning.kind == kind and tuning.kernel_sizes:
-                found[path] = tuning
-    return found
+                tunings[path] = tuning
+    return tunings
 
 
 def _folder(kind: str) -> Path:

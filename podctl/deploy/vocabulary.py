@@ -1,4 +1,4 @@
-"""The size of a recipe's vocabulary, as far as the control node knows it without loading a tokenizer."""
+"""Find the size of a recipe's vocabulary without loading its tokenizer, where that is possible."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from trainer.spec.recipe.schema import Recipe
 from trainer.spec.sources.files import BYTE_VOCABULARY, find_tokenizer, is_local_tokenizer
 from trainer.spec.text import decode
 
-ASSUMED_VOCABULARY = 49_152  # of the tokenizers in the bundled recipes
+ASSUMED_VOCABULARY = 49_152  # the size for the tokenizers in the bundled recipes
 _BUNDLED_TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
@@ -20,10 +20,10 @@ def known_vocabulary(recipe: Recipe) -> int | None:
     if recipe.model.vocab_size or recipe.tokenizer == "bytes":
         return recipe.model.vocab_size or BYTE_VOCABULARY
     with contextlib.suppress(OSError, ValueError):
-        return int(_note_for(recipe.tokenizer).read_text())
+        return int(_cache_file(recipe.tokenizer).read_text())
     if recipe.tokenizer in _BUNDLED_TOKENIZERS:
         return ASSUMED_VOCABULARY
-    # For any other file, the tokenizer's library gives the size or says what is wrong.
+    # If this fails, the tokenizer's library later gives the size or reports what is wrong with the file.
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         if (file := _local_file(recipe.tokenizer)) and file.suffix.lower() == ".json":
             return operator.index(_size_in(json.loads(decode(file.read_bytes()))))
@@ -41,10 +41,10 @@ def _local_file(tokenizer: str) -> Path | None:
 
 
 def remember_vocabulary(tokenizer: str, size: int) -> None:
-    write_private(_note_for(tokenizer), str(size).encode())
+    write_private(_cache_file(tokenizer), str(size).encode())
 
 
-def _note_for(tokenizer: str) -> Path:
+def _cache_file(tokenizer: str) -> Path:
     file = _local_file(tokenizer)
     identity = file.read_bytes() if file else tokenizer.encode(errors="backslashreplace")
     return home() / "plans" / f"vocabulary-{hashlib.sha256(identity).hexdigest()[:32]}"

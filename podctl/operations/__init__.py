@@ -1,1 +1,1 @@
-"""`export`, `generate`, `eval`, `data` and `bench`: the control node's end of `trainer.operations`."""
+"""Start the operations of `trainer.operations` for `export`, `generate`, `eval`, `data` and `bench`."""

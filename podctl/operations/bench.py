@@ -1,4 +1,4 @@
-"""Run `trainer.operations.bench` on every worker, and judge what they found."""
+"""Run `trainer.operations.bench` on every worker, and combine their measurements."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from podctl.pods.pod import Pod
 from trainer.spec import operations
 from trainer.spec.operations import Measurements, Reply, Request, request
 
-_SLOW_SHARE = 0.8  # of the median worker's rate
+_SLOW_SHARE = 0.8  # A worker is slow below this share of the median rate.
 
 
 class WorkerBench(BaseModel):
@@ -68,14 +68,14 @@ class Bench(BaseModel):
 
 
 @dataclass(frozen=True)
-class BenchedPod:
-    """A pod that is reserved and has the trainer, for as many processes as it takes."""
+class ReservedPod:
+    """A reserved pod with the trainer deployed, on which any number of operations can run."""
 
     pod: Pod
     hardware: Hardware
     environment: Environment
     session: PodSession
-    timeout: float  # of each process
+    timeout: float  # seconds for each operation
     progress: Progress
 
     def run(
@@ -86,23 +86,23 @@ class BenchedPod:
 
 
 @contextlib.contextmanager
-def take_pod(
+def reserve_pod(
     pod: Pod, platform: str | None, cpu_devices: int, timeout: float, progress: Progress
-) -> Iterator[BenchedPod]:
+) -> Iterator[ReservedPod]:
     with open_pod(pod, progress) as session:
         hardware = choose_hardware(pod, session.facts, platform, cpu_devices)
         session.reserve(hardware, "bench")
         environment = session.choose_environment(hardware.platform, None)
         session.deploy(build_bundle(None, session.fleet), environment)
-        yield BenchedPod(pod, hardware, environment, session, timeout, progress)
+        yield ReservedPod(pod, hardware, environment, session, timeout, progress)
 
 
-def run_bench(pod: BenchedPod) -> Bench:
+def run_bench(pod: ReservedPod) -> Bench:
     return judge(pod.pod.name, pod.hardware, pod.run(request(operations.bench)))
 
 
 def judge(pod: str, hardware: Hardware, replies: Mapping[int, Measurements]) -> Bench:
-    accelerator, first = hardware.accelerator, replies[0]
+    accelerator = hardware.accelerator
     peak = accelerator.peak_flops / accelerator.devices if accelerator else None
     workers = [
         WorkerBench(
@@ -113,26 +113,26 @@ def judge(pod: str, hardware: Hardware, replies: Mapping[int, Measurements]) -> 
             kernels_agree=reply["kernels_agree"],
             matmul_flops=reply["matmul_flops"],
             step_flops=reply["step_flops"],
-            mfu=peak and reply["step_flops"] / peak,
+            mfu=reply["step_flops"] / peak if peak else None,
         )
         for index, reply in sorted(replies.items())
     ]
     slow: set[int] = set()
     for rate in ("matmul_flops", "step_flops"):
-        usual = statistics.median_high(reply[rate] for reply in replies.values())
-        slow |= {index for index, reply in replies.items() if reply[rate] < _SLOW_SHARE * usual}
-    together = min(reply["pod_step_flops"] for reply in replies.values())
+        median = statistics.median_high(reply[rate] for reply in replies.values())
+        slow |= {index for index, reply in replies.items() if reply[rate] < _SLOW_SHARE * median}
+    pod_step_flops = min(reply["pod_step_flops"] for reply in replies.values())
     rates = [reply["collective_bytes_per_second"] for reply in replies.values()]
     return Bench(
         pod=pod,
         devices=hardware.devices,
-        device_kind=first["device_kind"],
-        precision=first["precision"],
-        kernel_sizes=first["kernel_sizes"],
+        device_kind=replies[0]["device_kind"],
+        precision=replies[0]["precision"],
+        kernel_sizes=replies[0]["kernel_sizes"],
         peak_flops=peak,
         collective_bytes_per_second={kind: min(rate[kind] for rate in rates) for kind in rates[0]},
-        step_flops=together,
-        mfu=peak and together / peak,
+        step_flops=pod_step_flops,
+        mfu=pod_step_flops / peak if peak else None,
         slow_workers=sorted(slow),
         workers=workers,
     )

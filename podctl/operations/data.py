@@ -21,8 +21,9 @@ def resolve_recipe(
     resolved = draft.resolve(sections_for(hardware) if hardware else ())
     if hardware and not resolved.hardware_sections:
         notify(f"The recipe has no hardware section for {hardware}.")
-    for remark in resolved.remarks if resolved.overridden else ():
-        notify(remark)
+    if resolved.overridden:
+        for remark in resolved.remarks:
+            notify(remark)
     if resolved.stage and not draft.stage:
         notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     return resolved
@@ -30,13 +31,12 @@ def resolve_recipe(
 
 def resolve_source(text: str, overrides: Sequence[str]) -> tuple[Source, Places]:
     """Read the SOURCE of `data prepare` and `eval`, by the same rules as a source in a recipe."""
-    return read_source(_source_of(text), "SOURCE", overrides)
-
-
-def _source_of(text: str) -> dict[str, str]:
-    if named := re.fullmatch(r"(?:hf://datasets/|hf:)([\w.-]+(?:/[\w.-]+)?)", text):
-        return {"hf": named[1]}
-    if named := re.fullmatch(r"(tfds|builtin):(.+)", text):
-        return {named[1]: named[2]}
-    is_like_hub_name = re.fullmatch(r"\w[\w-]*/[\w-]+", text) and not os.path.exists(text.partition("/")[0])
-    return {"hf" if is_like_hub_name else "files": text}
+    if match := re.fullmatch(r"(?:hf://datasets/|hf:)([\w.-]+(?:/[\w.-]+)?)", text):
+        source = {"hf": match[1]}
+    elif match := re.fullmatch(r"(tfds|builtin):(.+)", text):
+        source = {match[1]: match[2]}
+    elif re.fullmatch(r"\w[\w-]*/[\w-]+", text) and not os.path.exists(text.partition("/")[0]):
+        source = {"hf": text}
+    else:
+        source = {"files": text}
+    return read_source(source, "SOURCE", overrides)

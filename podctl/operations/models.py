@@ -29,9 +29,9 @@ from trainer.spec.storage.pins import split_checkpoint
 
 @dataclass(frozen=True)
 class Target:
-    """Where an operation runs."""
+    """The pod and the devices on which an operation runs."""
 
-    pod: Pod | None  # None: on this machine's CPU
+    pod: Pod | None  # None means this machine's CPU.
     platform: str | None = None
     cpu_devices: int | None = None
 
@@ -87,13 +87,13 @@ class NamedModel:
 
     @property
     def launched(self) -> LaunchedFiles:
-        """A run's tokenizer, chat template and layer, as it was trained with them."""
+        """The stored copies of the tokenizer, chat template and layer with which a run was trained."""
         return stored_inputs.of_origin(self.origin.name, inputs_of(self.files))
 
 
 @dataclass(frozen=True)
 class SourceToScore:
-    text: str  # SOURCE
+    text: str  # SOURCE, as the user wrote it
     overrides: Sequence[str]
     length: int | None
     is_chat: bool
@@ -108,13 +108,13 @@ def export(
     dtype: str | None,
     shard_bytes: int | None,
 ) -> Report:
-    """With no `shard_bytes`, only the adapters are written."""
+    """Export the model, or only its adapters if `shard_bytes` is None."""
     if layer := model.spec.model.layer:
         raise RequestError(
             f"{model.text} has a layer of your own, {layer}, which transformers cannot run.",
             hint="`generate`, `eval` and `model.from` take it as it is.",
         )
-    asked = request(
+    operation = request(
         operations.export_model,
         model=model.settings,
         out=out,
@@ -122,11 +122,11 @@ def export(
         shard_bytes=shard_bytes,
         base_text=None if shard_bytes else _config_of_base(model),
     )
-    return run_operation(asked, model.files, pod, progress, launched=model.launched)
+    return run_operation(operation, model.files, pod, progress, launched=model.launched)
 
 
 def _config_of_base(model: NamedModel) -> str | None:
-    """Read it here if the run's base is a folder of this machine, which a pod cannot reach."""
+    """Read the config of the run's base model if that is a local folder, which a pod cannot reach."""
     run = run_at(split_checkpoint(model.origin.name.removeprefix(RUN_PREFIX))[0])
     base = run.latest.settings["model"].get("from") if run and run.latest.settings else None
     path = Path(base or "", CONFIG)
@@ -141,8 +141,9 @@ def evaluate(
     source: SourceToScore | None,
     dtype: str | None,
 ) -> Report:
-    """`tasks` has the keys of a recipe's `eval`."""
-    named, scored = replace(model.files, eval=read_eval(tasks, "--tasks") if tasks else None), None
+    """Score the model on `source` and on `tasks`, which has the keys of a recipe's `eval` section."""
+    named = replace(model.files, eval=read_eval(tasks, "--tasks") if tasks else None)
+    scored = None
     if source:
         resolved, places = resolve_source(source.text, source.overrides)
         named = replace(named, sources={(): resolved}, places={("model",): named.places[()], **places})
@@ -152,7 +153,7 @@ def evaluate(
             settings=settings, length=source.length, is_chat=source.is_chat, max_rows=source.max_rows
         )
     benchmarks = named.eval.model_dump(mode="json") if named.eval else None
-    asked = request(
+    operation = request(
         operations.evaluate_model,
         model=model.settings,
         dtype=dtype,
@@ -160,7 +161,7 @@ def evaluate(
         tasks=benchmarks,
         cwd=os.getcwd(),
     )
-    scores = target.run("eval", asked, named, model.launched, progress)
+    scores = target.run("eval", operation, named, model.launched, progress)
     if tasks:
         _keep_with_run(model, {key: value for key, value in scores.items() if key != "tally"})
     return scores
@@ -168,8 +169,9 @@ def evaluate(
 
 def _keep_with_run(model: NamedModel, scores: Report) -> None:
     try:
-        if scored := run_of(model.text, model.origin):
-            keep_scores(*scored, scores)
-            notify(f"These scores of step {scored[1]} are kept with the run {scored[0].key}.")
+        if run_and_step := run_of(model.text, model.origin):
+            run, step = run_and_step
+            keep_scores(run, step, scores)
+            notify(f"These scores of step {step} are kept with the run {run.key}.")
     except (UserError, OSError) as error:
         notify(f"These scores could not be written to the run's folder: {error}")

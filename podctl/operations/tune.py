@@ -1,4 +1,4 @@
-"""`bench --tune`: try the kernels' sizes, and then XLA's flags, and keep the fastest that are right.
+"""Try kernel sizes and then XLA flags for `bench --tune`, and keep the fastest that give correct results.
 
 libtpu ends its process over a flag that it does not know, so each set of flags gets a process of its own.
 """
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.hardware import Hardware
 from podctl.deploy.progress import Progress
-from podctl.deploy.tuning import Trial, Tuning, compiler_digest, flags_variable, kind_of
-from podctl.operations.bench import Bench, BenchedPod, judge
+from podctl.deploy.tuning import Candidate, Tuning, compiler_digest, flags_variable, kind_of
+from podctl.operations.bench import Bench, ReservedPod, judge
 from trainer.spec import operations
 from trainer.spec.errors import WorkError
 from trainer.spec.kernel_sizes import (
@@ -28,7 +28,7 @@ from trainer.spec.kernel_sizes import (
 )
 from trainer.spec.operations import KernelTrial, Message, StepTrial, TimedStep, request
 
-_ALL = "v2 v3 v4 v5e v5p v6e tpu7x"
+_ALL_TPUS = "v2 v3 v4 v5e v5p v6e tpu7x"
 _OVERLAP = "--xla_tpu_overlap_compute_collective_tc=true"
 _FUSION = "--xla_tpu_enable_async_collective_fusion"
 _OFFLOAD = "--xla_tpu_enable_sparse_core_collective_offload"
@@ -49,8 +49,8 @@ def _fused(collective: str) -> list[str]:
     return [f"--xla_enable_async_{collective}=true", _OVERLAP, *fusion]
 
 
-# The TPUs' are from XLA's docs/flags_guidance.md and MaxText's benchmarks/xla_flags_library.py.
-# Where those name no generation for a set, the trial decides. podctl has run none of these on a TPU.
+# The TPU flags come from XLA's docs/flags_guidance.md and MaxText's benchmarks/xla_flags_library.py.
+# A set for which those name no generation is measured on all. podctl has run none of these on a TPU.
 _FLAG_SETS = [
     ("more scoped VMEM", "v5e v6e", ["--xla_tpu_scoped_vmem_limit_kib=98304"]),
     ("more scoped VMEM", "v5p tpu7x", ["--xla_tpu_scoped_vmem_limit_kib=64512"]),
@@ -63,7 +63,7 @@ _FLAG_SETS = [
     ("all-reduce fused with compute", "v5e v6e", _fused("all_reduce")),
     (
         "pipelined all-gather",
-        _ALL,
+        _ALL_TPUS,
         [
             "--xla_tpu_enable_ici_ag_pipelining=true",
             "--xla_should_allow_loop_variant_parameter_in_chain=ENABLED",
@@ -72,7 +72,7 @@ _FLAG_SETS = [
     ),
     (
         "layout for reduce-scatter",
-        _ALL,
+        _ALL_TPUS,
         [
             "--xla_tpu_assign_all_reduce_scatter_layout=true",
             "--xla_tpu_relayout_group_size_threshold_for_reduce_scatter=1",
@@ -97,9 +97,10 @@ def flag_sets(hardware: Hardware) -> dict[str, list[str]]:
 
 
 def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
-    """Each with the kernel that it is for."""
+    """List the sizes to try, each with the name of the kernel that it is for."""
     family = hardware.accelerator.family if hardware.accelerator else SMALLEST_VMEM
-    vmem, has_room = usable_vmem_mib(family), family.vmem_mib > SMALLEST_VMEM.vmem_mib
+    vmem = usable_vmem_mib(family)
+    has_room = family.vmem_mib > SMALLEST_VMEM.vmem_mib
     blocks = [512, 256, 1024] if has_room else [512, 256]
     budgets = [0, vmem, vmem // 2, vmem // 4] if has_room else [0, vmem]
     return [
@@ -108,7 +109,7 @@ def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
     ]
 
 
-_WORTH_A_FLAG = 0.98  # of the time without it. Less gain than that may be chance.
+_MAX_TIME_WITH_FLAGS = 0.98  # New flags must cut the time to this share. A smaller gain may be noise.
 _CAUSES = {
     "unknown flag": ("unknown flag", "unknown command line flag", "retired flag"),
     "timed out": ("timed out",),
@@ -126,8 +127,8 @@ class Tuned(NamedTuple):
     failure: WorkError | None  # why nothing was kept
 
 
-def tune(pod: BenchedPod, progress: Progress) -> Tuned:
-    """The file is written whatever the trials show, since a failure is what a report is for."""
+def tune(pod: ReservedPod, progress: Progress) -> Tuned:
+    """Tune the pod. Save the file even after a failure, since that is when a bug report needs it."""
     tuner = _Tuner(pod, progress)
     bench, sizes, flags, failure = None, None, [], None
     try:
@@ -136,7 +137,8 @@ def tune(pod: BenchedPod, progress: Progress) -> Tuned:
         bench = judge(pod.pod.name, pod.hardware, replies)
         if not all(worker.kernels_agree for worker in bench.workers):
             raise WorkError("The fastest sizes of the two kernels fail the self-check together.")
-        sizes = parse_sizes(bench.kernel_sizes, None)  # the released ones, if a train step refused the others
+        # The bench falls back to the released sizes if the train step fails with the fastest ones.
+        sizes = parse_sizes(bench.kernel_sizes, None)
         flags = tuner.try_flags(sizes, list(replies.values()))
     except WorkError as error:
         failure = error
@@ -147,20 +149,21 @@ def tune(pod: BenchedPod, progress: Progress) -> Tuned:
         versions={"podctl": importlib.metadata.version("podctl"), **tuner.versions},
         kernel_sizes=str(sizes) if sizes else None,
         flags=flags,
-        trials=tuner.trials,
+        trials=tuner.candidates,
         bench=bench.model_dump(exclude={"pod"}) if bench else None,
     )
-    for trial in tuning.trials:
-        trial.is_kept &= sizes is not None and (trial.subject == "flags" or sizes == fastest)
+    for candidate in tuning.trials:
+        if sizes is None or (candidate.subject != "flags" and sizes != fastest):
+            candidate.is_kept = False
     tuning.save(tuning.path)
     return Tuned(tuning, bench, failure)
 
 
 class _Tuner:
-    def __init__(self, pod: BenchedPod, progress: Progress) -> None:
+    def __init__(self, pod: ReservedPod, progress: Progress) -> None:
         self._pod, self._say = pod, progress.say
         self._flags_variable = flags_variable(pod.hardware.platform)
-        self.trials: list[Trial] = []
+        self.candidates: list[Candidate] = []
         self.versions: dict[str, str] = {}
         for name in sorted({self._flags_variable, SIZES_VARIABLE} & forwarded_variables(pod.pod).keys()):
             self._say(f"The trials run without your {name}. A launch that has it keeps to yours.")
@@ -169,8 +172,9 @@ class _Tuner:
         return {SIZES_VARIABLE: str(sizes), self._flags_variable: " ".join(flags)}
 
     def try_kernels(self) -> KernelSizes:
-        """One process tries them in turn. If one of them kills it, another goes on with the rest."""
-        waiting, has_started = kernel_candidates(self._pod.hardware), False
+        """Measure all sizes in one process. If a size kills it, start another process for the rest."""
+        waiting = kernel_candidates(self._pod.hardware)
+        has_started = False
         self._say(f"Trying {len(waiting)} sizes of the kernels.")
 
         def record(result: dict[str, Any]) -> None:
@@ -185,39 +189,40 @@ class _Tuner:
                 record(_judge_kernel(message["trial"]))
 
         while waiting:
-            has_started, names = False, [(kernel, str(sizes)) for kernel, sizes in waiting]
+            has_started = False
+            names = [(kernel, str(sizes)) for kernel, sizes in waiting]
+            operation = request(operations.try_kernels, candidates=names)
             try:
-                self._pod.run(
-                    request(operations.try_kernels, candidates=names), self.variables(RELEASED), receive
-                )
-            except WorkError as death:
-                if not has_started:  # The pod is at fault, and no size.
+                self._pod.run(operation, self.variables(RELEASED), receive)
+            except WorkError as error:
+                if not has_started:  # The process died before it tried any size, so the pod is at fault.
                     raise
                 if waiting:
-                    record(_failed("died", death.with_hint))
+                    record(_failed("died", error.with_hint))
         attention, matmul = map(self._keep_fastest, ("attention", "grouped_matmul"))
         return replace(attention, matmul_mib=matmul.matmul_mib)
 
-    def try_flags(self, sizes: KernelSizes, without: Sequence[StepTrial]) -> list[str]:
-        """Each set joins those kept so far, in a process of its own. So what is kept has run together."""
+    def try_flags(self, sizes: KernelSizes, baseline: Sequence[StepTrial]) -> list[str]:
+        """Try each set of flags on top of those kept so far, so that the final flags have run together."""
         kept: list[str] = []
-        expected = without[0]["pod_step"]
-        best = self._record(subject="flags", name="none", setting="", **_judge_step(without, expected))
+        expected = baseline[0]["pod_step"]
+        best = self._record(subject="flags", name="none", setting="", **_judge_step(baseline, expected))
         for name, added in flag_sets(self._pod.hardware).items():
             flags = list({flag.partition("=")[0]: flag for flag in kept + added}.values())
             try:
                 replies = self._pod.run(request(operations.try_step), self.variables(sizes, flags))
                 result = _judge_step(replies.values(), expected)
-            except WorkError as death:
-                result = _failed("died", death.with_hint)
-            trial = self._record(subject="flags", name=name, setting=" ".join(flags), **result)
-            if trial.outcome == "passed" and _seconds(trial) <= _WORTH_A_FLAG * _seconds(best):
-                trial.is_kept, best, kept = True, trial, flags
+            except WorkError as error:
+                result = _failed("died", error.with_hint)
+            candidate = self._record(subject="flags", name=name, setting=" ".join(flags), **result)
+            if candidate.outcome == "passed" and _seconds(candidate) <= _MAX_TIME_WITH_FLAGS * _seconds(best):
+                candidate.is_kept = True
+                best, kept = candidate, flags
         best.is_kept = True
         return kept
 
     def _keep_fastest(self, kernel: str) -> KernelSizes:
-        passed = [each for each in self.trials if (each.subject, each.outcome) == (kernel, "passed")]
+        passed = [item for item in self.candidates if item.subject == kernel and item.outcome == "passed"]
         if not passed:
             raise WorkError(
                 f"No size of the Pallas {kernel.replace('_', ' ')} kernel passed.",
@@ -227,16 +232,19 @@ class _Tuner:
         fastest.is_kept = True
         return parse_sizes(fastest.setting, None)
 
-    def _record(self, printed: str = "", **fields: Any) -> Trial:
-        """What a worker printed is shown, and not stored."""
-        self.trials.append(trial := Trial(**fields))
-        outcome = f"{1000 * _seconds(trial):.2f} ms" if trial.outcome == "passed" else trial.outcome
-        self._say(f"{trial.subject.replace('_', ' ')}, {trial.name}: {outcome}. {printed}".rstrip())
-        return trial
+    def _record(self, printed: str = "", **fields: Any) -> Candidate:
+        """Record and show a candidate's result. `printed` may hold an address, so it is only shown."""
+        candidate = Candidate(**fields)
+        self.candidates.append(candidate)
+        outcome: str = candidate.outcome
+        if outcome == "passed":
+            outcome = f"{1000 * _seconds(candidate):.2f} ms"
+        self._say(f"{candidate.subject.replace('_', ' ')}, {candidate.name}: {outcome}. {printed}".rstrip())
+        return candidate
 
 
-def _seconds(trial: Trial) -> float:
-    return trial.seconds or math.inf
+def _seconds(candidate: Candidate) -> float:
+    return candidate.seconds or math.inf
 
 
 def _describe(kernel: str, sizes: KernelSizes) -> str:
@@ -246,7 +254,7 @@ def _describe(kernel: str, sizes: KernelSizes) -> str:
 
 
 def _failed(outcome: str, printed: str) -> dict[str, Any]:
-    causes = (cause for cause, words in _CAUSES.items() if any(each in printed.lower() for each in words))
+    causes = (cause for cause, words in _CAUSES.items() if any(word in printed.lower() for word in words))
     return {"outcome": outcome, "cause": next(causes, None), "printed": printed}
 
 
@@ -258,7 +266,7 @@ def _judge_kernel(workers: list[KernelTrial]) -> dict[str, Any]:
 
 
 def _judge_step(workers: Iterable[StepTrial], expected: TimedStep) -> dict[str, Any]:
-    """Flags change how collectives run, which the self-check does not see. So the step must agree too."""
+    """Compare the step's results too, since flags change the collectives, which the kernel check skips."""
     errors, seconds = list[float](), []
     for worker in workers:
         errors += worker["kernel_errors"].values()

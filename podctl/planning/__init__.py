@@ -1,1 +1,1 @@
-"""`podctl plan`: whether a recipe fits a TPU, and what would."""
+"""The search behind `podctl plan`, which says whether a recipe fits a TPU, and what would."""

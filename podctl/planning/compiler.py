@@ -1,4 +1,4 @@
-"""Ask the trainer about a recipe's compiled step, vocabulary and user code, and keep the answers."""
+"""Ask the trainer about a recipe's compiled step, vocabulary and user code, and cache the answers."""
 
 import contextlib
 import functools
@@ -32,18 +32,18 @@ from trainer.spec.recipe.parts import NamedFiles
 
 @dataclass(frozen=True)
 class Compiler:
-    pod: Pod | None  # whose first worker compiles; None for this machine
+    pod: Pod | None  # Its first worker compiles. None means this machine.
     seconds: float
     host_bytes: int | None
     use_cache: bool
     progress: OperationProgress
-    code: NamedFiles | None = None  # the user's own, which is part of the step
+    code: NamedFiles | None = None  # the user's code that is part of the step
 
     def compile(self, work: Workload) -> CompileResult:
         flags = os.environ.get("LIBTPU_INIT_ARGS", "")
         step = work.to_json()
         # Which Python is used decides which JAX the lock gives.
-        path = _answer_file(self.code, step, flags, self.pod.name if self.pod else sys.version)
+        path = _cache_file(self.code, step, flags, self.pod.name if self.pod else sys.version)
         if self.use_cache:
             with contextlib.suppress(OSError, ValueError):
                 return CompileResult.model_validate(json.loads(path.read_bytes()) | {"is_cached": True})
@@ -52,7 +52,7 @@ class Compiler:
             f"Compiling {work.parameters:,} parameters for a {work.accelerator.name}: "
             f"{describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}."
         )
-        asked = request(
+        operation = request(
             operations.compile_step,
             work=step,
             libtpu_flags=flags,
@@ -60,12 +60,12 @@ class Compiler:
             max_bytes=self.host_bytes,
         )
         try:
-            answer = run_operation(asked, self.code, self.pod, self.progress, platform="tpu")
-        except OperationDied as death:
-            if death.signal not in ("SIGKILL", "SIGABRT"):  # of the kernel, and of a failed allocation
+            answer = run_operation(operation, self.code, self.pod, self.progress, platform="tpu")
+        except OperationDied as error:
+            if error.signal not in ("SIGKILL", "SIGABRT"):  # the OOM killer, and a failed allocation
                 raise
             raise WorkError(
-                f"The compile was killed by {death.signal}. Most likely it ran out of host memory.",
+                f"The compile was killed by {error.signal}. Most likely it ran out of host memory.",
                 hint="Free some, or compile on a worker with --pod, or pass --quick for an estimate.",
             ) from None
         write_private(path, json.dumps(answer).encode())
@@ -78,9 +78,9 @@ def load_vocabulary(
     """Load the tokenizer in the environment of `platform`, and remember its size."""
     name = resolved.recipe.tokenizer
     tokenizer_alone = NamedFiles(resolved.places, tokenizer=name)
-    asked = request(operations.vocabulary_size, tokenizer=name)
+    operation = request(operations.vocabulary_size, tokenizer=name)
     try:
-        size = run_operation(asked, tokenizer_alone, pod, progress, platform=platform)
+        size = run_operation(operation, tokenizer_alone, pod, progress, platform=platform)
     except UserError as error:
         error.hint = f"{error.hint or ''} A plan needs only its size: --set model.vocab_size=N".lstrip()
         raise
@@ -89,7 +89,7 @@ def load_vocabulary(
 
 
 def compile_or_estimate(answer: Callable[[Compiler | None], Plan], compiler: Compiler) -> Plan:
-    """Where the compiler cannot be installed, say why and answer without it."""
+    """Call `answer` with the compiler. If that cannot be installed, say why and call it with None."""
     is_here = compiler.pod is None or compiler.pod.is_local
     if is_here and (sys.platform, platform.machine()) != ("linux", "x86_64"):
         notify("The TPU compiler runs only on x86-64 Linux, so this is an estimate. --pod compiles there.")
@@ -105,21 +105,21 @@ def compile_or_estimate(answer: Callable[[Compiler | None], Plan], compiler: Com
 def own_sizes(
     code: NamedFiles, recipe: Settings, vocab_size: int, pod: Pod | None, progress: OperationProgress
 ) -> OwnSizes:
-    """No formula knows them, so even an estimate has the code traced, which also finds its mistakes."""
-    asked = request(operations.own_sizes, recipe=recipe, vocab_size=vocab_size)
-    path = _answer_file(code, asked)
+    """Trace the user's code for its arrays' sizes. Even an estimate does this, and so finds its bugs."""
+    operation = request(operations.own_sizes, recipe=recipe, vocab_size=vocab_size)
+    path = _cache_file(code, operation)
     with contextlib.suppress(OSError, ValueError, TypeError):
         return OwnSizes(**json.loads(path.read_bytes()))
     progress.say("Tracing your own code, for the sizes of its arrays.")
-    answer = run_operation(asked, code, pod, progress)
+    answer = run_operation(operation, code, pod, progress)
     write_private(path, json.dumps(answer).encode())
     return OwnSizes(**answer)
 
 
-def _answer_file(code: NamedFiles | None, *question: object) -> Path:
-    """An answer also depends on the trainer's source and the user's `code`."""
-    of_code = code and [source_digest(*map(Path, user_code_files(code))), code.requirements]
-    key = json.dumps([question, _digest_of_trainer(), of_code])
+def _cache_file(code: NamedFiles | None, *question: object) -> Path:
+    """Return where an answer is cached. The key also covers the trainer's source and the user's `code`."""
+    code_key = code and [source_digest(*map(Path, user_code_files(code))), code.requirements]
+    key = json.dumps([question, _digest_of_trainer(), code_key])
     return home() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 

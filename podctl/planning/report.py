@@ -1,4 +1,4 @@
-"""What `plan` reports. `docs/reference/json.md` is generated from the docstrings here."""
+"""The result of `plan`. `docs/reference/json.md` is generated from the docstrings here."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ class CompileResult(BaseModel):
     """The compiler's answer. Sizes are bytes on one device."""
 
     fits: bool
-    peak: int | None  # None if a refusal names no size
+    peak: int | None  # It is None if the compiler refused the step without giving a size.
     limit: int
     weights: int
     optimizer: int
@@ -129,12 +129,14 @@ class Largest(BaseModel):
     """The largest model that can be trained in `--days`. Null without that option."""
 
 
-def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mfu: float) -> Plan:
-    """Whatever the compiler did not say is estimated. `asked` is the user's own recipe."""
-    memory, limit = estimate_memory(work), work.accelerator.usable_hbm_bytes
-    traffic, estimated = estimate_traffic(work), ["hbm_bytes_per_device", "collective_bytes_per_step"]
+def describe(work: Workload, compiled: CompileResult | None, requested: Workload, mfu: float) -> Plan:
+    """Build the plan of `work`, estimating what the compiler did not supply. `requested` is the user's."""
+    memory = estimate_memory(work)
+    limit = compiled.limit if compiled else work.accelerator.usable_hbm_bytes
+    traffic = estimate_traffic(work)
+    estimated = ["hbm_bytes_per_device", "collective_bytes_per_step"]
     if compiled:
-        limit, state = compiled.limit, compiled.weights + compiled.optimizer
+        state = compiled.weights + compiled.optimizer
         peak = compiled.peak or max(memory.total, limit + 1)
         memory = Memory(compiled.weights, compiled.optimizer, max(peak - state, 0))
         if compiled.peak:
@@ -143,6 +145,7 @@ def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mf
             traffic = compiled.traffic
             estimated.remove("collective_bytes_per_step")
     seconds = roofline(work, traffic)
+    flops_per_second = work.accelerator.peak_flops * work.slices * mfu
     return Plan(
         fits=compiled.fits if compiled else memory.total <= limit,
         method="compiler" if compiled else "estimate",
@@ -167,24 +170,22 @@ def describe(work: Workload, compiled: CompileResult | None, asked: Workload, mf
         bound_by=max(seconds, key=seconds.__getitem__),
         steps=work.recipe.train.steps,
         mfu=mfu,
-        run_seconds=work.recipe.train.steps
-        * model_flops(work)
-        / (work.accelerator.peak_flops * work.slices * mfu),
+        run_seconds=work.recipe.train.steps * model_flops(work) / flops_per_second,
         checkpoint_bytes=checkpoint_bytes(work),
         kernels=work.recipe.model.kernel_names("tpu"),
         pallas_calls=compiled.pallas_calls if compiled else None,
         estimated=estimated,
         jax=compiled.jax if compiled else None,
         cached=bool(compiled and compiled.is_cached),
-        changes=changes_between(asked, work),
+        changes=changes_between(requested, work),
     )
 
 
-def changes_between(asked: Workload, work: Workload) -> list[str]:
-    """As the arguments to add to the command."""
-    keys = [*(f"model.{key}" for key in SIZE_KEYS), "model.remat", "train.accumulation", "optimizer.name"]
-    keys.append("train.steps")
-    old, new = asked.recipe.model_dump(), work.recipe.model_dump()
+def changes_between(requested: Workload, work: Workload) -> list[str]:
+    """Return the `--set` arguments that turn `requested` into `work`."""
+    keys = [f"model.{key}" for key in SIZE_KEYS]
+    keys += ["model.remat", "train.accumulation", "optimizer.name", "train.steps"]
+    old, new = requested.recipe.model_dump(), work.recipe.model_dump()
     settings = [
         f"{section}.{key}={new[section][key]}"
         for section, key in (path.split(".") for path in keys)

@@ -14,12 +14,12 @@ from trainer.spec.parallelism.mesh import AXES, ROW_AXES, size_of
 from trainer.spec.recipe.model import Remat
 from trainer.spec.recipe.step import Mesh
 
-# The roofline takes every product to run at the peak, which a thin one does not.
+# The roofline assumes that every matmul runs at peak speed, but one with fewer tokens than this does not.
 _MIN_TOKENS_AT_PEAK = 1024
-# Axes whose collectives hold up the layer's own work. A tie goes to the simpler mesh.
-_WAITING_AXES = ("context", "tensor")
+# The collectives of these axes block a layer's compute. A small penalty breaks ties towards simpler meshes.
+_BLOCKING_AXES = ("context", "tensor")
 _WIDEST = 32_768
-_DIM_PER_LAYER = 128  # as in Llama from 7b to 13b, and near that in most others
+_DIM_PER_LAYER = 128  # Llama 7B and 13B have this ratio, and most other models are near it.
 
 
 def meshes(work: Workload) -> Iterator[Workload]:
@@ -33,17 +33,17 @@ def meshes(work: Workload) -> Iterator[Workload]:
 
 
 def strategies_within(on_meshes: Iterable[Workload], budget: float) -> Iterator[Workload]:
-    """For each mesh and remat, the least accumulation whose estimate is within `budget` bytes."""
+    """Yield each mesh and remat, with the least accumulation whose estimate fits in `budget` bytes."""
     for work in on_meshes:
         if estimate_memory(work).state > budget:
             continue
         microbatches = _divisors(work.recipe.train.batch_size // size_of(work.mesh, ROW_AXES))
         for remat in get_args(Remat):
-            tried = (
-                work.changed({"model.remat": remat, "train.accumulation": count}) for count in microbatches
-            )
-            if fitting := next((one for one in tried if estimate_memory(one).total <= budget), None):
-                yield fitting
+            for count in microbatches:
+                candidate = work.changed({"model.remat": remat, "train.accumulation": count})
+                if estimate_memory(candidate).total <= budget:
+                    yield candidate
+                    break
 
 
 def cheapest(on_meshes: Iterable[Workload], budget: float) -> Workload | None:
@@ -51,10 +51,10 @@ def cheapest(on_meshes: Iterable[Workload], budget: float) -> Workload | None:
 
 
 def _cost(work: Workload) -> float:
-    """Seconds for a step if nothing overlapped."""
+    """Estimate a step's seconds, assuming that compute, memory and network never overlap."""
     seconds = roofline(work, estimate_traffic(work))
     seconds["compute"] *= max(_MIN_TOKENS_AT_PEAK / work.device_tokens, 1)
-    return sum(seconds.values()) * (1 + 0.02 * (size_of(work.mesh, _WAITING_AXES).bit_length() - 1))
+    return sum(seconds.values()) * (1 + 0.02 * (size_of(work.mesh, _BLOCKING_AXES).bit_length() - 1))
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
@@ -82,16 +82,17 @@ def size_series(work: Workload) -> list[Workload]:
 
 
 def _widths(head_dim: int) -> Iterator[int]:
-    """Round numbers, which many meshes divide."""
+    """Yield round widths, which many meshes divide."""
     dim = step = math.lcm(head_dim, 256)
     while dim <= max(_WIDEST, step):
         yield dim
-        step *= 2 if dim == 8 * step and step < 2048 else 1
+        if dim == 8 * step and step < 2048:
+            step *= 2
         dim += step
 
 
 def _at_width(work: Workload, dim: int) -> Workload:
-    """With the recipe's head size and proportions."""
+    """Scale the model to the width `dim`, keeping its head size and its proportions."""
     model = work.recipe.model
     heads = dim // model.head_dim
     max_kv_heads = max(heads * model.kv_heads // model.heads, 1) if model.kv_heads > 1 else 1

@@ -18,8 +18,8 @@ _CHUNK_BYTES = 1 << 16
 _UNFINISHED = Ending(None)
 
 
-class Streamed:
-    """Each line as it comes, after its worker's number."""
+class StreamedOutput:
+    """Print each line as it arrives, prefixed with its worker's number."""
 
     def __init__(self, workers: Sequence[int]) -> None:
         self.endings = dict.fromkeys(workers, _UNFINISHED)
@@ -38,7 +38,7 @@ class Streamed:
         self.endings[worker] = ending
         for stream in DESCRIPTORS:
             self._lines[worker, stream].close()
-        if ending.problem:  # The summary will say it, but the others may go on for hours.
+        if ending.problem:  # Report it soon, because the final summary waits for all the other workers.
             note = as_text(f"[{worker}] podctl: {ending.problem.message}\n".encode(errors="replace"))
             reminder = threading.Timer(_SECONDS_BEFORE_A_NOTE, self._screen.write, [STDERR, note])
             reminder.daemon = True
@@ -66,7 +66,7 @@ class _Spool:
         return iter(lambda: self._file.read(_CHUNK_BYTES), b"")
 
 
-class _Collected:
+class _SpooledOutput:
     def __init__(self, workers: Sequence[int]) -> None:
         self.endings = dict.fromkeys(workers, _UNFINISHED)
         self._spools = {index: {stream: _Spool() for stream in DESCRIPTORS} for index in workers}
@@ -78,8 +78,8 @@ class _Collected:
         self.endings[worker] = ending
 
 
-class Grouped(_Collected):
-    """Each distinct result once, the rarest last. A worker with no output and no status is left out."""
+class GroupedOutput(_SpooledOutput):
+    """Print each distinct result once, with the rarest last. Skip a worker with no output and no status."""
 
     def finish(self) -> None:
         screen = Screen()
@@ -119,8 +119,8 @@ class CommandResult(TypedDict):
     """All of its standard error, decoded in the same way."""
 
 
-class Listed(_Collected):
-    """Prints each `CommandResult` piece by piece, since its output may not fit in memory."""
+class JsonOutput(_SpooledOutput):
+    """Print each `CommandResult` piece by piece, since its output may not fit in memory."""
 
     def finish(self) -> None:
         opening = "["

@@ -1,4 +1,4 @@
-"""`podctl compare`: runs side by side."""
+"""The tables and the loss plot of `podctl compare`."""
 
 import posixpath
 import re
@@ -33,42 +33,29 @@ _BREAK = re.compile(r"(?<=[ /_])|(?<=\.)(?!\d)|(?<=\w-)(?<!\de-)")
 def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
     """Return the cells of each table, by its title."""
     compared = _with_short_paths(compared)
-    keys, results = list(compared[0].differs), [each.results() for each in compared]
-    names = list(dict.fromkeys(name for each in results for name in each))
-    settings = [["run", *keys], *([each.run, *_values(each.differs)] for each in compared)]
-    found = {}
-    if keys:
-        is_tall = len(keys) > max(_MOST_KEYS_AS_COLUMNS, len(compared))
-        found["Settings that differ"] = list(map(list, zip(*settings, strict=True))) if is_tall else settings
-    found["Results"] = [["run", "state", "step", *names]] + [
-        [
-            each.run,
-            each.state,
-            str(each.step),
-            *(f"{own[name]:.4f}" if name in own else "-" for name in names),
-        ]
-        for each, own in zip(compared, results, strict=True)
-    ]
+    keys = list(compared[0].differs)
+    names = list(dict.fromkeys(name for run in compared for name in run.results()))
+    settings = [["run", *keys], *([run.run, *_values(run.differs)] for run in compared)]
+    if len(keys) > max(_MOST_KEYS_AS_COLUMNS, len(compared)):  # With many keys, give each one a row.
+        settings = list(map(list, zip(*settings, strict=True)))
+    by_title = {"Settings that differ": settings} if keys else {}
+    rows = by_title["Results"] = [["run", "state", "step", *names]]
+    for run in compared:
+        figures = {name: f"{value:.4f}" for name, value in run.results().items()}
+        rows.append([run.run, run.state, str(run.step), *(figures.get(name, "-") for name in names)])
     if groups := over_seeds(compared):
         headings = ["runs", *groups[0].differs, "seeds", *names]
-        found["Over seeds: the mean and the standard deviation"] = [headings] + [
-            [
-                first_few(group.runs, 1),
-                *_values(group.differs),
-                str(len(group.runs)),
-                *(
-                    "{:.4f} ± {:.4f}".format(*group.results[name]) if name in group.results else "-"
-                    for name in names
-                ),
-            ]
-            for group in groups
-        ]
-    return found
+        rows = by_title["Over seeds: the mean and the standard deviation"] = [headings]
+        for group in groups:
+            figures = {name: f"{mean:.4f} ± {spread:.4f}" for name, (mean, spread) in group.results.items()}
+            labels = [first_few(group.runs, 1), *_values(group.differs), str(len(group.runs))]
+            rows.append([*labels, *(figures.get(name, "-") for name in names)])
+    return by_title
 
 
 def _with_short_paths(compared: Sequence[Compared]) -> list[Compared]:
-    """Leave out a source's place where its name tells it apart, and the folders that all paths share."""
-    columns = {key: [each.differs[key] for each in compared] for key in compared[0].differs}
+    """Drop a source's path if its name already identifies it, and the folders that all paths share."""
+    columns = {key: [run.differs[key] for run in compared] for key in compared[0].differs}
     for key, values in list(columns.items()):
         section, _, last = key.rpartition(".")
         names = columns.get(f"{section}.name", ())
@@ -82,8 +69,8 @@ def _with_short_paths(compared: Sequence[Compared]) -> list[Compared]:
                 f"…{value.removeprefix(shared)}" if value in [*paths] else value for value in values
             ]
     return [
-        each.model_copy(update={"differs": {key: values[index] for key, values in columns.items()}})
-        for index, each in enumerate(compared)
+        run.model_copy(update={"differs": {key: values[index] for key, values in columns.items()}})
+        for index, run in enumerate(compared)
     ]
 
 
@@ -99,40 +86,42 @@ class ComparisonView:
         self._compared, self._curves = compared, curves
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        compared, spelling = self._compared, _IN_ASCII if options.ascii_only else {}
-        if start := _long_shared_start([each.run for each in compared], options.max_width):
-            mark = "…".translate(spelling)
-            yield plain(f"In the names of runs, {mark} stands for {start}\n")
-            compared = [each.model_copy(update={"run": mark + each.run[len(start) :]}) for each in compared]
-        if compared[1:] and not compared[0].differs:
+        compared = self._compared
+        substitutes = _IN_ASCII if options.ascii_only else {}
+        if prefix := _long_common_prefix([run.run for run in compared], options.max_width):
+            mark = "…".translate(substitutes)
+            yield plain(f"In the names of runs, {mark} stands for {prefix}\n")
+            compared = [run.model_copy(update={"run": mark + run.run[len(prefix) :]}) for run in compared]
+        if len(compared) > 1 and not compared[0].differs:
             yield "No setting differs.\n"
         for title, cells in tables(compared).items():
-            spelled = [[cell.translate(spelling) for cell in row] for row in cells]
-            for number, table in enumerate(_fitted_tables(spelled, options.max_width)):
+            translated = [[cell.translate(substitutes) for cell in row] for row in cells]
+            for number, table in enumerate(_fitted_tables(translated, options.max_width)):
                 yield from (plain(f"{title} (continued)" if number else title, "bold"), table, "")
-        curves = {each.run: curve for each, curve in zip(compared, self._curves, strict=True) if curve}
+        curves = {run.run: curve for run, curve in zip(compared, self._curves, strict=True) if curve}
         if curves:
             yield from _plot(curves, options, has_colour=bool(console.color_system) and not console.no_color)
-        if without := [each.run for each in compared if each.run not in curves]:
+        if without := [run.run for run in compared if run.run not in curves]:
             yield plain(f"There is no loss to plot for {first_few(without)}.")
 
 
-def _long_shared_start(names: Sequence[str], width: int) -> str:
-    """The words that all names start with, as those of a sweep do, if they would crowd the tables."""
-    start = re.sub(r"[-_.]?[^-_.]*$", "", posixpath.commonprefix([*names]))
-    return start if names[1:] and len(start) > width // 5 else ""
+def _long_common_prefix(names: Sequence[str], width: int) -> str:
+    """Return the words that all names start with, as in a sweep, if they would crowd the tables."""
+    prefix = re.sub(r"[-_.]?[^-_.]*$", "", posixpath.commonprefix([*names]))
+    return prefix if len(names) > 1 and len(prefix) > width // 5 else ""
 
 
 def _plot(
     curves: Mapping[str, Curve], options: ConsoleOptions, *, has_colour: bool
 ) -> Iterator[RenderableType]:
-    """Where no colour can tell the lines apart, each run gets a small plot with the same axes."""
+    """Plot the losses. Without colour, each run gets a small plot of its own, with the same axes."""
     best = sorted(curves, key=lambda run: curves[run][-1][1])[: len(_COLOURS)]
     drawn = {run: curve for run, curve in curves.items() if run in best}
     plot = LinePlot([*drawn.values()], min(options.max_width, _MAX_COLUMNS), is_ascii=options.ascii_only)
     yield plain("Training loss, on a logarithmic scale" if plot.is_logarithmic else "Training loss", "bold")
     if has_colour:
-        runs, line = dict(zip(_COLOURS, drawn, strict=False)), "--" if options.ascii_only else "━━"
+        runs = dict(zip(_COLOURS, drawn, strict=False))
+        line = "--" if options.ascii_only else "━━"
         yield from plot.rows({colour: drawn[run] for colour, run in runs.items()}, _PLOT_ROWS)
         yield plot.step_axis()
         legend = [plain(f"{line} {run}", colour) for colour, run in runs.items()]
@@ -149,8 +138,8 @@ def _plot(
         )
 
 
-def _fitted_tables(cells: Sequence[Sequence[str]], width: int) -> Iterator[Table]:
-    """The first row has the headings. Columns that do not fit go to more tables, which repeat the first."""
+def _fitted_tables(cells: Cells, width: int) -> Iterator[Table]:
+    """Split the columns over as many tables as `width` needs. Each table repeats the first column."""
     columns = [list(map(printable, column)) for column in zip(*cells, strict=True)]
     widths = [max(map(cell_len, column)) for column in columns]
     if sum(widths) + _GAP * (len(widths) - 1) > width:
@@ -158,7 +147,7 @@ def _fitted_tables(cells: Sequence[Sequence[str]], width: int) -> Iterator[Table
         widths = [first, *(min(_narrowest(column), width - first - _GAP) for column in columns[1:])]
     parts = [[0]]
     for index in range(1, len(columns)):
-        if parts[-1][1:] and sum(widths[other] + _GAP for other in parts[-1]) + widths[index] > width:
+        if len(parts[-1]) > 1 and sum(widths[other] + _GAP for other in parts[-1]) + widths[index] > width:
             parts.append([0])
         parts[-1].append(index)
     for part in parts:
@@ -170,7 +159,7 @@ def _fitted_tables(cells: Sequence[Sequence[str]], width: int) -> Iterator[Table
 
 
 def _narrowest(column: Sequence[str]) -> int:
-    """The width at which only the heading wraps."""
+    """Return the smallest width at which only the heading wraps."""
     heading, *values = column
     words = (word.rstrip() for word in _BREAK.split(heading))
     return max(min(cell_len(heading), _WRAPPED_HEADING_WIDTH), *map(cell_len, [*words, *values]))

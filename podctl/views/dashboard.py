@@ -1,4 +1,4 @@
-"""`podctl status`: one run on one screen. Colour only repeats what the characters say."""
+"""The dashboard of `podctl status`, which shows one run on one screen and is readable without colour."""
 
 import bisect
 import time
@@ -24,7 +24,7 @@ from podctl.views.status import (
     state_text,
     task_figures,
 )
-from podctl.views.workers import complaints, grid_lines, summary_lines, table_lines
+from podctl.views.workers import grid_lines, outlier_reasons, summary_lines, table_lines
 
 _MAX_COLUMNS = 120
 _ROWS_IN_A_PIPE = 60
@@ -41,44 +41,39 @@ class Dashboard:
         self._snapshot, self._with_cause = snapshot, with_cause
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        snapshot, width = self._snapshot, min(options.max_width, _MAX_COLUMNS)
+        snapshot = self._snapshot
+        width = min(options.max_width, _MAX_COLUMNS)
         height = console.size.height - 1 if console.is_terminal else _ROWS_IN_A_PIPE
-        outliers = complaints(snapshot)
+        outliers = outlier_reasons(snapshot)
         head = [_title(snapshot), *self._cause(console, width), *_figures(snapshot), *_restarts(snapshot)]
         notes = [plain(line, "yellow") for line in _notes(snapshot, outliers)]
         notes += map(plain, held_out_lines(snapshot))
-        notes += _scores(snapshot, _MAX_SCORE_ROWS if console.is_terminal else None)
+        scores = list(map(plain, score_lines(snapshot.scores)))
+        if console.is_terminal:
+            scores = _truncated(scores, _MAX_SCORE_ROWS, "score", "`podctl report`")
+        notes += scores
         workers = table_lines(snapshot.workers, outliers, width) if snapshot.workers else []
-        if (
-            len(head) + len(workers) + len(notes[:_MAX_OUTLIERS]) + _CURVE_ROWS[0] > height
-            and len(workers) > 9
-        ):
-            shown = list(outliers)[:_MAX_OUTLIERS]
-            workers = grid_lines(snapshot.workers, outliers, width) + summary_lines(
-                snapshot.workers, shown, width
-            )
+        needed = len(head) + len(workers) + len(notes[:_MAX_OUTLIERS]) + _CURVE_ROWS[0]
+        if needed > height and len(workers) > 9:
+            workers = grid_lines(snapshot.workers, outliers, width)
+            workers += summary_lines(snapshot.workers, list(outliers)[:_MAX_OUTLIERS], width)
         room = max(height - len(head) - len(workers), 1)
-        if len(notes) > room and console.is_terminal:
-            notes[room - 1 :] = left_out_line(len(notes) - room + 1, "line", ": see --json")
+        if console.is_terminal:
+            notes = _truncated(notes, room, "line", "--json")
         rows = min(room - len(notes), _CURVE_ROWS[-1])
-        has_curve = rows in _CURVE_ROWS and len(snapshot.loss_curve) > 1
-        curve = (
-            _curve_lines(snapshot.loss_curve, width, rows, is_ascii=options.ascii_only) if has_curve else []
-        )
+        curve = []
+        if rows in _CURVE_ROWS and len(snapshot.loss_curve) > 1:
+            curve = _curve_lines(snapshot.loss_curve, width, rows, is_ascii=options.ascii_only)
         for line in [*head, *curve, *workers, *notes]:
             if console.is_terminal:
                 line.truncate(options.max_width, overflow="crop" if options.ascii_only else "ellipsis")
             yield line
 
     def _cause(self, console: Console, width: int) -> list[Text]:
-        snapshot = self._snapshot
-        words = [snapshot.cause, snapshot.hint] if self._with_cause else []
+        words = [self._snapshot.cause, self._snapshot.hint] if self._with_cause else []
         text = plain(" ".join(" ".join(filter(None, words)).split()), "bold yellow")
         lines = list(text.wrap(console, width)) if text else []
-        return [
-            *lines[:_MAX_CAUSE_ROWS],
-            *left_out_line(len(lines) - _MAX_CAUSE_ROWS, "line", ": see --json"),
-        ]
+        return lines[:_MAX_CAUSE_ROWS] + left_out_line(len(lines) - _MAX_CAUSE_ROWS, "line", ": see --json")
 
 
 def _title(snapshot: Snapshot) -> Text:
@@ -98,7 +93,7 @@ def _figures(snapshot: Snapshot) -> list[Text]:
         "held-out": format_loss(snapshot.held_out_loss),
     }
     held_out = task_figures(snapshot, is_held_out=True)
-    of_task = {
+    task = {
         name: f"{value} (held-out {held_out[name]})" if name in held_out and " " not in name else value
         for name, value in task_figures(snapshot, is_held_out=False).items()
     }
@@ -111,16 +106,15 @@ def _figures(snapshot: Snapshot) -> list[Text]:
     }
     return [
         Text("   ").join(Text.assemble((f"{name} ", "dim"), value) for name, value in figures.items())
-        for figures in (progress, of_task, speed)
+        for figures in (progress, task, speed)
         if figures
     ]
 
 
-def _scores(snapshot: Snapshot, most: int | None) -> list[Text]:
-    lines = list(map(plain, score_lines(snapshot.scores)))
-    if most and len(lines) > most:
-        lines[most - 1 :] = left_out_line(len(lines) - most + 1, "score", ": see `podctl report`")
-    return lines
+def _truncated(lines: list[Text], most: int, noun: str, reference: str) -> list[Text]:
+    if len(lines) <= most:
+        return lines
+    return lines[: most - 1] + left_out_line(len(lines) - most + 1, noun, f": see {reference}")
 
 
 def _restarts(snapshot: Snapshot) -> list[Text]:
@@ -136,19 +130,22 @@ def restart_line(restart: Restart) -> str:
 
 def _notes(snapshot: Snapshot, outliers: dict[int, str]) -> list[str]:
     details = {worker.worker: worker.detail for worker in snapshot.workers if worker.detail}
-    said = {index: text for index, text in outliers.items() if index != snapshot.culprit}
-    return [" ".join(line.split()) for line in [*fold_workers(details | said), *remarks(snapshot)]]
+    reasons = {index: text for index, text in outliers.items() if index != snapshot.culprit}
+    return [" ".join(line.split()) for line in [*fold_workers(details | reasons), *remarks(snapshot)]]
 
 
 def _curve_lines(
     points: Sequence[tuple[int, float]], width: int, height: int, *, is_ascii: bool
 ) -> list[Text]:
-    """Each point is a step, and the mean loss since the one before."""
-    steps, columns = [step for step, _ in points], max(width - _LABEL_WIDTH, 1)
-    start = _start_of(steps)
+    """Draw the loss as bars. Each point is a step, with the mean loss since the previous point."""
+    steps = [step for step, _ in points]
+    columns = max(width - _LABEL_WIDTH, 1)
+    # A branch does not start at step 0, so extrapolate back by one interval.
+    start = max(2 * steps[0] - steps[1], 0) if len(steps) > 2 else 0
     places = (start + (steps[-1] - start) * (n + 0.5) / columns for n in range(columns))
     losses = [points[bisect.bisect_left(steps, place)][1] for place in places]
-    low, high, marks = min(losses), max(losses), _ASCII if is_ascii else _BLOCKS
+    low, high = min(losses), max(losses)
+    marks = _ASCII if is_ascii else _BLOCKS
     shades = len(marks) - 1
     levels = [1 + round((loss - low) / (high - low or 1) * (height * shades - 1)) for loss in losses]
     labels = {height - 1: high, 0: low}
@@ -158,8 +155,3 @@ def _curve_lines(
         bars = "".join(marks[min(max(level - row * shades, 0), shades)] for level in levels)
         lines.append(Text.assemble((f"{label:>{room}.{room}} ", "dim"), (bars, "cyan")))
     return lines
-
-
-def _start_of(steps: Sequence[int]) -> int:
-    """0, but for a branch."""
-    return max(2 * steps[0] - steps[1], 0) if steps[2:] else 0

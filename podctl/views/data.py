@@ -1,4 +1,4 @@
-"""What `data preview`, `data check` and `data prepare` show."""
+"""The output of `data preview`, `data check` and `data prepare`."""
 
 import math
 from collections import Counter
@@ -23,13 +23,13 @@ from trainer.spec.recipe.post_training import (
 _SEGMENTS_SHOWN = 6
 _CHARACTERS_SHOWN = 400
 _CHARACTERS_AT_EACH_END = 150
-# Each filter's heading, its count, and the count of what reached it.
+# Each filter's heading maps to two keys of a tally: the records that it kept, and those that reached it.
 _FILTERS = {"kept by where": ("passed", "transformed"), "kept by sampling": ("sampled", "passed")}
 _BAR_WIDTH = 30
 _BAD_RECORDS_SHOWN = 10
 _FILES_SHOWN = 10
-# For each cause in a tally: its field in the report, its line's name, and what that line counts.
-_LOSSES = {
+# Each cause in a tally maps to its field in the report, and to the label, noun and wording of its line.
+_EXAMPLE_PROBLEMS = {
     CUT_OFF: ("too_long_examples", "left out", "example", "with no room for an answer"),
     IDENTICAL: ("identical_pairs", "left out", "pair", "whose two answers are the same"),
     TRUNCATED: ("truncated_examples", "shortened", "example", "longer than data.sequence_length"),
@@ -52,15 +52,14 @@ def row_view(row: Mapping[str, Any]) -> RenderableType:
 
 
 def _example(segment: Mapping[str, Any]) -> Text:
-    """What is trained on is in brackets, which need no colour."""
+    """Show an example with its trained tokens in brackets, so that they stand out without colour."""
     line = plain(f"{segment['side']}: " if "side" in segment else "", "bold")
     for part in segment["parts"]:
         text = _abridged(part["text"].replace("\n", "⏎"))
-        line += (
-            plain(f"⟦{text}⟧", "not dim not bold green")
-            if part["trained"]
-            else plain(text, "not dim not bold")
-        )
+        if part["trained"]:
+            line += plain(f"⟦{text}⟧", "not dim not bold green")
+        else:
+            line += plain(text, "not dim not bold")
     return line
 
 
@@ -102,12 +101,13 @@ def _sources_table(sources: list[Mapping[str, Any]], tokens: int) -> Table:
 
 
 def summary_view(summary: Mapping[str, Any]) -> RenderableType:
-    sources, room = summary["sources"], summary["rows"] * summary["length"]
+    sources = summary["sources"]
+    capacity = summary["rows"] * summary["length"]
     tokens = sum(source["tokens"] for source in sources)
     ending = " The data ends there." if summary["has_ended"] else ""
     facts = (
         f"{counted(summary['steps'], 'step')}, {counted(summary['rows'], 'row')} of {summary['length']:,}: "
-        f"{tokens:,} tokens, padding {_percent(room - tokens, room)}.{ending}"
+        f"{tokens:,} tokens, padding {_percent(capacity - tokens, capacity)}.{ending}"
     )
     total = sum((Counter(source["tally"]) for source in sources), Counter[str]())
     warnings = tally_warnings(total, summary["sequence_length"])
@@ -131,18 +131,19 @@ def _percent(part: float, whole: float) -> str:
 
 
 def report_view(report: Report) -> RenderableType:
-    lines = [line for source in report["sources"] for line in (*_source_lines(source), Text())]
-    losses = {
-        cause: sum(source[field] for source in report["sources"]) for cause, (field, *_) in _LOSSES.items()
+    sources = report["sources"]
+    lines = [line for source in sources for line in (*_source_lines(source), Text())]
+    tally = {
+        cause: sum(source[field] for source in sources) for cause, (field, *_) in _EXAMPLE_PROBLEMS.items()
     }
-    notes = [*report["notes"], *example_remedies(losses, report["sequence_length"])]
+    notes = [*report["notes"], *example_remedies(tally, report["sequence_length"])]
     if report["last_step"] < report["steps"]:
         notes.append(
             f"The data ends at about step {report['last_step']:,} of {report['steps']:,}, "
             "or somewhat later, since padding is not counted."
         )
     lines += (plain(note, "yellow") for note in notes)
-    if not all(source["is_whole"] for source in report["sources"]):
+    if not all(source["is_whole"] for source in sources):
         lines.append(
             plain("Figures with ~ are estimates, and the others are of the sample. --all reads everything.")
         )
@@ -152,7 +153,8 @@ def report_view(report: Report) -> RenderableType:
 
 
 def _source_lines(source: Report) -> Iterator[Text]:
-    about, read = "" if source["is_whole"] else "~", source["read"]
+    about = "" if source["is_whole"] else "~"
+    read = source["read"]
     yield plain(f"{source['key']}: {source['label']}", "bold")
     sample = "" if source["is_whole"] else f", with a sample of {counted(read['records'], 'record')}"
     yield _fact("files", f"{source['files']:,} ({source['bytes'] / 2**20:,.1f} MiB){sample}")
@@ -160,31 +162,25 @@ def _source_lines(source: Report) -> Iterator[Text]:
         yield _fact(name, f"{about}{source[name]:,}")
     if source["held_out_documents"]:
         yield _fact("held out", f"{about}{counted(source['held_out_documents'], 'more document')}")
-    for field, name, noun, cause in _LOSSES.values():
+    for field, name, noun, cause in _EXAMPLE_PROBLEMS.values():
         if source[field]:
             yield _fact(name, f"{about}{counted(source[field], noun)} {cause}", is_alarming=True)
-    if source["epochs"] is not None:
-        yield _fact(
-            "epochs", f"{about}{source['epochs']:,g} (the passes that the run makes within train.steps)"
-        )
-    other = "the training data" if source["epochs"] is None else "a held-out source"
-    for name, meaning in (
-        ("duplicates", "the same as another in this source"),
-        ("overlap", f"also in {other}"),
-    ):
+    if (epochs := source["epochs"]) is not None:
+        yield _fact("epochs", f"{about}{epochs:,g} (the passes that the run makes within train.steps)")
+    other = "the training data" if epochs is None else "a held-out source"
+    meanings = {"duplicates": "the same as another in this source", "overlap": f"also in {other}"}
+    for name, meaning in meanings.items():
         share = f" ({_percent(source[name], read['documents'])})" if source[name] else ""
         yield _fact(name, f"{counted(source[name], 'document')}{share} {meaning}", is_alarming=bool(share))
     yield from _histogram(source)
     if empty := source["files_without_records"]:
         yield _fact("no record in", first_few(empty, _FILES_SHOWN), is_alarming=True)
-    yield _fact(
-        "refused",
-        f"{counted(source['bad_records'], 'record')} that cannot be read or used",
-        is_alarming=bool(source["bad_records"]),
-    )
+    bad_count = source["bad_records"]
+    refused = f"{counted(bad_count, 'record')} that cannot be read or used"
+    yield _fact("refused", refused, is_alarming=bad_count > 0)
     shown = source["bad"][:_BAD_RECORDS_SHOWN]
     yield from (plain(f"    {bad['place']}: {bad['problem']}") for bad in shown)
-    yield from (Text("  ") + line for line in left_out_line(source["bad_records"] - len(shown), "record"))
+    yield from (Text("  ") + line for line in left_out_line(bad_count - len(shown), "record"))
     yield from (plain(f"    {hint}", "dim") for hint in dict.fromkeys(bad["hint"] for bad in shown))
 
 
@@ -194,10 +190,8 @@ def _histogram(source: Report) -> Iterator[Text]:
     yield _fact("lengths", f"in tokens; the longest has {source['longest']:,}")
     most = max(bucket["documents"] for bucket in buckets)
     for bucket in buckets:
-        bar, span = (
-            "█" * math.ceil(_BAR_WIDTH * bucket["documents"] / most),
-            f"{bucket['from']:,} to {bucket['to']:,}",
-        )
+        bar = "█" * math.ceil(_BAR_WIDTH * bucket["documents"] / most)
+        span = f"{bucket['from']:,} to {bucket['to']:,}"
         yield plain(f"    {span:>22}  {bar:{_BAR_WIDTH}} {bucket['documents']:>11,}")
 
 

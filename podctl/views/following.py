@@ -1,4 +1,4 @@
-"""Show a run as it goes: its dashboard or its logs. Live on a terminal, and plain lines anywhere else."""
+"""Follow a run's dashboard or logs. The display is live on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
@@ -19,31 +19,30 @@ from podctl.views.dashboard import Dashboard, restart_line
 from podctl.views.lines import Lines, Screen
 from podctl.views.status import remarks, status_line
 
-Look = Callable[[], Snapshot]
+Poll = Callable[[], Snapshot]
 
-_BRISK_SECONDS, _CALM_SECONDS = 0.5, 1
+_FAST_POLL_SECONDS, _SLOW_POLL_SECONDS = 0.5, 1
 _SECONDS_BETWEEN_LINES = 5
 
 
-def follow(look: Look) -> Snapshot:
+def follow(poll: Poll) -> Snapshot:
     """Show the run until it ends."""
-    if console.out.is_terminal:
-        with Live(console=console.out, auto_refresh=False) as live:
-            for snapshot in _snapshots(look):
-                # Its caller gives the cause of an end in full.
+    if console.out().is_terminal:
+        with Live(console=console.out(), auto_refresh=False) as live:
+            for snapshot in _snapshots(poll):
+                # Once the run has ended, the caller prints the cause in full.
                 live.update(Dashboard(snapshot, with_cause=not snapshot.has_ended), refresh=True)
         return snapshot
     last_states, last_line, last_text = None, 0.0, ""
-    said: set[str] = set()
-    for snapshot in _snapshots(look):
-        for remark in [
-            *(f"Restarted: {restart_line(each)}" for each in snapshot.restart_causes),
-            *remarks(snapshot),
-        ]:
-            if remark not in said:
-                said.add(remark)
+    printed: set[str] = set()
+    for snapshot in _snapshots(poll):
+        restarts = [f"Restarted: {restart_line(restart)}" for restart in snapshot.restart_causes]
+        for remark in restarts + remarks(snapshot):
+            if remark not in printed:
+                printed.add(remark)
                 console.say(remark)
-        states = snapshot.state, snapshot.stragglers, [(each.state, each.phase) for each in snapshot.workers]
+        phases = [(worker.state, worker.phase) for worker in snapshot.workers]
+        states = snapshot.state, snapshot.stragglers, phases
         is_due = snapshot.state == "running" and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
         text = status_line(snapshot)
         if is_due or (states != last_states and text != last_text):
@@ -53,24 +52,24 @@ def follow(look: Look) -> Snapshot:
     return snapshot
 
 
-def show_attempts(supervisor: Supervisor) -> Callable[[Look], Snapshot]:
-    """What shows the run from its latest attempt on, each to its end."""
+def show_attempts(supervisor: Supervisor) -> Callable[[Poll], Snapshot]:
+    """Return a function that shows one attempt until it ends, as a dashboard or as logs."""
     attempt = supervisor.run.latest
-    if attempt.queue or supervisor.run.staged_as:  # It may be one of several.
+    if attempt.queue or supervisor.run.staged_as:  # Several runs may be followed in turn, so name this one.
         console.say(f"Following {supervisor.run.key}.")
     if job_of(attempt).has_dashboard:
         return follow
     reader = LogReader(range(attempt.workers), attempt.number)
-    return lambda look: print_logs(supervisor, reader, look, to_the_end=True)
+    return lambda poll: print_logs(supervisor, reader, poll, to_the_end=True)
 
 
-def print_logs(supervisor: Supervisor, reader: LogReader, look: Look, *, to_the_end: bool) -> Snapshot:
+def print_logs(supervisor: Supervisor, reader: LogReader, poll: Poll, *, to_the_end: bool) -> Snapshot:
     screen, last_problem = Screen(), None
     lines = {worker: Lines(screen, STDOUT, f"[{worker}] ", LONGEST_LINE) for worker in reader.workers}
     sys.stdout.flush()
     try:
         while True:
-            snapshot = look()
+            snapshot = poll()
             is_last = snapshot.has_ended or not to_the_end
             problem = supervisor.copy_files(LOG, reader.workers)
             if problem and problem != last_problem:
@@ -82,10 +81,10 @@ def print_logs(supervisor: Supervisor, reader: LogReader, look: Look, *, to_the_
                 lines[worker].feed(data)
             if is_last:
                 return snapshot
-            time.sleep(_BRISK_SECONDS)
+            time.sleep(_FAST_POLL_SECONDS)
     finally:
-        for each in lines.values():
-            each.close()
+        for printer in lines.values():
+            printer.close()
 
 
 def print_errors(supervisor: Supervisor, reader: LogReader) -> None:
@@ -102,11 +101,9 @@ def print_errors(supervisor: Supervisor, reader: LogReader) -> None:
         console.note("The logs hold no errors.")
 
 
-def _snapshots(look: Look) -> Iterator[Snapshot]:
-    while not (snapshot := look()).has_ended:
+def _snapshots(poll: Poll) -> Iterator[Snapshot]:
+    while not (snapshot := poll()).has_ended:
         yield snapshot
-        is_far_from_the_end = (
-            snapshot.state == "running" and (snapshot.eta_seconds or 0) > _SECONDS_BETWEEN_LINES
-        )
-        time.sleep(_CALM_SECONDS if is_far_from_the_end else _BRISK_SECONDS)
+        is_steady = snapshot.state == "running" and (snapshot.eta_seconds or 0) > _SECONDS_BETWEEN_LINES
+        time.sleep(_SLOW_POLL_SECONDS if is_steady else _FAST_POLL_SECONDS)
     yield snapshot

@@ -9,7 +9,7 @@ from rich.text import Text
 Curve = Sequence[tuple[int, float]]  # Each point is a step and its value.
 
 _LABEL_WIDTH = 10
-_DOTS_ACROSS, _DOTS_DOWN = 2, 4  # in one character
+_DOTS_ACROSS, _DOTS_DOWN = 2, 4  # dots in one character
 _EMPTY_BRAILLE = 0x2800
 _BRAILLE_BITS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # for each side, from the bottom up
 _ASCII = "_.-'"  # from the bottom up
@@ -23,7 +23,7 @@ class LinePlot:
         self._columns, self._is_ascii = max(width - _LABEL_WIDTH, 2), is_ascii
         steps, values = zip(*itertools.chain(*curves), strict=True)
         self._first, self._last, self._low = min(steps), max(steps), min(values)
-        # The high losses of the first steps would flatten the rest, so they lie above the top.
+        # Ignore each curve's first eighth, whose high losses would flatten the rest of the plot.
         self._high = max(value for curve in curves for _, value in curve[len(curve) // 8 :])
         # On a linear scale, one run that diverged would flatten the others.
         self.is_logarithmic = 0 < self._low < self._high / _WIDEST_LINEAR_RATIO
@@ -42,7 +42,7 @@ class LinePlot:
             line.append("|" if self._is_ascii else "│", "dim")
             for column in range(self._columns):
                 if sharing := list(cells.get((row, column), {}).items()):
-                    # A character has one colour. Lines that share it take turns, so that none is hidden.
+                    # A character has one colour, so overlapping curves alternate by column.
                     style, dots = sharing[column % len(sharing)]
                     line.append(self._character(dots), style)
                 else:

@@ -1,4 +1,4 @@
-"""Show workers' output in whole lines, so that they never mix, and a progress bar while it is redrawn."""
+"""Print workers' output in whole lines, so that it never mixes, and redraw their progress bars."""
 
 import contextlib
 import os
@@ -21,12 +21,12 @@ _NO_WRAPPING, _WRAPPING = b"\x1b[?7l", b"\x1b[?7h"
 
 
 def write_all(stream: str, data: bytes) -> None:
-    """Not through `sys.stdout`, whose lock a worker's thread could still hold when Python exits."""
+    """Bypass `sys.stdout`, whose lock a worker's thread could still hold when Python exits."""
     rest = memoryview(data)
     while rest:
         try:
             rest = rest[os.write(DESCRIPTORS[stream], rest) :]
-        except BlockingIOError:  # Another program has left the terminal in that mode.
+        except BlockingIOError:  # Another program has left the terminal in non-blocking mode.
             select.select([], [DESCRIPTORS[stream]], [])
 
 
@@ -37,10 +37,10 @@ def as_text(lines: bytes) -> bytes:
 
 
 class Screen:
-    """On a terminal, each bar has a row below the lines. Anywhere else, each redraw is a line."""
+    """Draw each progress bar in a row below the lines. Off a terminal, print each redraw as a line."""
 
     def __init__(self) -> None:
-        # With one stream in a pipe, another program may be writing to the terminal too.
+        # If one stream goes to a pipe, another program may be writing to the terminal too.
         self.is_live = all(map(os.isatty, DESCRIPTORS.values())) and os.environ.get("TERM") != "dumb"
         self.lock = threading.RLock()
         self._sources: list[Lines] = []
@@ -61,10 +61,10 @@ class Screen:
         if not self._sources:
             threading.Thread(target=self._refresh, daemon=True).start()
         if source not in self._sources:
-            self._sources = sorted([*self._sources, source], key=lambda each: (len(each.prefix), each.prefix))
+            self._sources = sorted([*self._sources, source], key=lambda item: (len(item.prefix), item.prefix))
 
     def _refresh(self) -> None:
-        with contextlib.suppress(OSError):  # The next line will meet the closed pipe too, and report it.
+        with contextlib.suppress(OSError):  # The next ordinary write reports the closed pipe.
             while True:
                 time.sleep(_SECONDS_BETWEEN_FRAMES)
                 with self.lock:
@@ -72,7 +72,7 @@ class Screen:
                         self._draw_bars()
                     else:
                         for source in self._sources:
-                            source.print_resting_bar()
+                            source.print_bar_if_idle()
 
     def _draw_bars(self) -> None:
         rows = [source.prefix + as_text(bar) for source in self._sources if (bar := source.bar)]
@@ -85,15 +85,15 @@ class Screen:
 
 
 class Lines:
-    """One stream of one worker."""
+    """Split one stream of one worker into lines, and track a progress bar that is redrawn with \\r."""
 
     def __init__(self, screen: Screen, stream: str, prefix: str, longest: int) -> None:
         self._screen, self._stream, self.prefix, self._longest = screen, stream, prefix.encode(), longest
-        self._rest = b""  # since the last \r or \n
+        self._rest = b""  # the bytes since the last \r or \n
         self._is_redrawn = False  # whether the open line has had a \r
-        self._drawn = b""  # its last whole state
-        self._printed = b""  # what of `_rest` has been printed
-        self._resting = b""  # what `_rest` was a frame ago
+        self._drawn = b""  # the bar's last complete text
+        self._printed = b""  # the value of `_rest` that was last printed
+        self._previous = b""  # the value of `_rest` one frame ago
 
     @property
     def bar(self) -> bytes:
@@ -109,7 +109,7 @@ class Lines:
                 lines, self._rest = data[:end], data[end:]
             if len(self._rest) > self._longest:
                 cut = len(self._rest) - 1
-                while self._rest[cut] & 0xC0 == 0x80 and cut > len(self._rest) - 4:  # within a character
+                while self._rest[cut] & 0xC0 == 0x80 and cut > len(self._rest) - 4:  # UTF-8 continuation
                     cut -= 1
                 lines, self._rest = lines + self._rest[:cut] + b"\n", self._rest[cut:]
             self._print(lines)
@@ -118,12 +118,12 @@ class Lines:
         if self._rest or self._is_redrawn:
             self.feed(b"\n")
 
-    def print_resting_bar(self) -> None:
-        """Most bars start with their \\r, and so nothing marks the end of one until the next."""
-        if self._is_redrawn and self._rest == self._resting != self._printed:
-            self._print(b"".join(self._end_state(self._rest)))
+    def print_bar_if_idle(self) -> None:
+        """Print a bar that was unchanged for a frame. Most bars start with \\r, and have no end marker."""
+        if self._is_redrawn and self._rest == self._previous != self._printed:
+            self._print(b"".join(self._finish_redraw(self._rest)))
             self._printed = self._rest
-        self._resting = self._rest
+        self._previous = self._rest
 
     def _take_redraws(self, data: bytes) -> bytes:
         *pieces, self._rest = re.split(rb"([\r\n])", data)
@@ -132,8 +132,8 @@ class Lines:
             if ending == b"\n" and not self._is_redrawn:
                 lines.append(text + b"\n")
                 continue
-            lines += self._end_state(text)
-            self._is_redrawn, self._printed, self._resting = ending == b"\r", b"", b""
+            lines += self._finish_redraw(text)
+            self._is_redrawn, self._printed, self._previous = ending == b"\r", b"", b""
             if ending == b"\n":
                 if self._screen.is_live or not self._drawn:
                     lines.append(self._drawn + b"\n")
@@ -142,7 +142,7 @@ class Lines:
             self._screen.watch(self)
         return b"".join(lines)
 
-    def _end_state(self, text: bytes) -> list[bytes]:
+    def _finish_redraw(self, text: bytes) -> list[bytes]:
         state = _ERASE_LINE.sub(b"", text)
         self._drawn = state or self._drawn
         return [state + b"\n"] if state and text != self._printed and not self._screen.is_live else []

@@ -25,12 +25,12 @@ _LEVEL_STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 def _table(*headers: str) -> Table:
-    # Folded and not cut short: names and paths are for copying.
+    # Fold long cells and never truncate them, because users copy names and paths.
     return Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
 
 
 def runs_view(runs: Sequence[tuple[float, Snapshot]]) -> RenderableType:
-    """Each with the time of its launch."""
+    """`runs` pairs each snapshot with the time of the run's launch."""
     table = _table("run", "pod", "state", "step", "loss", "started")
     for started, snapshot in runs:
         table.add_row(
@@ -45,9 +45,8 @@ def runs_view(runs: Sequence[tuple[float, Snapshot]]) -> RenderableType:
 
 
 def queue_view(rows: "Sequence[QueueRow]") -> RenderableType:
-    table = _table(
-        "position", "run", "state", "queued", *(["after"] if any(row.after for row in rows) else [])
-    )
+    optional = ["after"] if any(row.after for row in rows) else []
+    table = _table("position", "run", "state", "queued", *optional)
     for row in rows:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.queued)) if row.queued else "-"
         after = [plain(row.after)] if row.after else []
@@ -58,20 +57,20 @@ def queue_view(rows: "Sequence[QueueRow]") -> RenderableType:
 def checkpoints_view(checkpoints: "Sequence[Checkpoint]") -> RenderableType:
     is_any_needed = any(checkpoint.needed_by for checkpoint in checkpoints)
     table = _table("step", "size", "path", *(["needed by"] if is_any_needed else []))
-    for each in checkpoints:
-        holders = [plain(", ".join(each.needed_by))] if each.needed_by else []
-        table.add_row(str(each.step), format_bytes(each.bytes), plain(each.path), *holders)
+    for checkpoint in checkpoints:
+        holders = [plain(", ".join(checkpoint.needed_by))] if checkpoint.needed_by else []
+        table.add_row(str(checkpoint.step), format_bytes(checkpoint.bytes), plain(checkpoint.path), *holders)
     return table
 
 
 def removals_view(removals: "Sequence[Removal]") -> RenderableType:
     table = _table("size", "what", "where")
-    for each in removals:
-        table.add_row(format_bytes(each.size), plain(each.what), plain(each.where))
+    for removal in removals:
+        table.add_row(format_bytes(removal.size), plain(removal.what), plain(removal.where))
     staying = (
-        plain(f"In {each.where}, podctl did not write {each.others:,} of the files, and they stay.")
-        for each in removals
-        if each.others
+        plain(f"In {removal.where}, podctl did not write {removal.others:,} of the files, and they stay.")
+        for removal in removals
+        if removal.others
     )
     return Group(table, *staying)
 
@@ -85,13 +84,12 @@ def recipes_view(texts: Mapping[str, str]) -> RenderableType:
 
 
 def pods_view(pods: Sequence[Mapping[str, Any]]) -> RenderableType:
-    """Of their summaries. Zones and states show only if there is a Cloud TPU among them."""
+    """List pods from their summaries. Zones and states are shown only if one of them is a Cloud TPU."""
     cloud = ["zone", "state"] if any("zone" in pod for pod in pods) else []
     table = _table("pod", "kind", "workers", "accelerator", *cloud, "storage")
     for pod in pods:
-        accelerator = (
-            f"{pod['slices']} x {pod['accelerator']}" if pod.get("slices", 1) > 1 else pod["accelerator"]
-        )
+        slices = pod.get("slices", 1)
+        accelerator = f"{slices} x {pod['accelerator']}" if slices > 1 else pod["accelerator"]
         cells = (pod["name"], pod["kind"], pod["size"], accelerator, *map(pod.get, cloud), pod["storage"])
         table.add_row(*(plain(str(cell or "-")) for cell in cells))
     causes = [plain(f"{pod['name']} is {pod['state']}. {pod['cause']}") for pod in pods if pod.get("cause")]
@@ -109,15 +107,15 @@ def pod_view(pod: Pod, workers: Sequence[Worker]) -> RenderableType:
 
 def accelerators_view(accelerators: Sequence[Accelerator]) -> RenderableType:
     table = _table("name", "devices", "hosts", "topology", "GiB a device", "peak TFLOP/s", "runtime")
-    for each in accelerators:
-        cells = (each.name, each.devices, each.hosts, each.topology, each.family.hbm_gib_per_device)
-        rest = (f"{each.peak_flops / 1e12:,.0f}", each.family.runtime_version)
+    for tpu in accelerators:
+        cells = (tpu.name, tpu.devices, tpu.hosts, tpu.topology, tpu.family.hbm_gib_per_device)
+        rest = (f"{tpu.peak_flops / 1e12:,.0f}", tpu.family.runtime_version)
         table.add_row(*(str(cell or "-") for cell in (*cells, *rest)))
     return table
 
 
 def findings_view(findings: Sequence[Finding]) -> RenderableType:
-    """Lines and not a table, so that a command in a fix can be copied whole."""
+    """Use lines in place of a table, so that a command in a fix can be copied whole."""
     lines = []
     for finding in findings:
         level = plain(f"{finding.level:8}", _LEVEL_STYLES[finding.level])

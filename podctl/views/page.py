@@ -1,4 +1,4 @@
-"""What the HTML reports are made of. They need no script and no network."""
+"""The building blocks of the HTML reports, which need no script and no network."""
 
 import html
 import itertools
@@ -49,19 +49,20 @@ def escaped(text: str) -> str:
 def table(heading: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     cells = "".join("<tr>" + "".join(f"<td>{escaped(cell)}" for cell in row) for row in rows)
     headings = "".join(f"<th>{escaped(name)}" for name in names)
-    return cells and f"<h2>{escaped(heading)}</h2><table><tr>{headings}{cells}</table>"
+    return f"<h2>{escaped(heading)}</h2><table><tr>{headings}{cells}</table>" if cells else ""
 
 
-def listed(heading: str, lines: Iterable[str]) -> str:
+def bullet_list(heading: str, lines: Iterable[str]) -> str:
     items = "".join(f"<li>{escaped(line)}" for line in lines)
-    return items and f"<h2>{heading}</h2><ul>{items}</ul>"
+    return f"<h2>{heading}</h2><ul>{items}</ul>" if items else ""
 
 
 def figure(
     heading: str, series: Mapping[str, Points], marks: Sequence[int] = (), *, with_legend: bool
 ) -> str:
-    """A series has its colour by its place, so that a run has the same in every figure."""
-    heading, coloured = escaped(heading), zip(series.items(), itertools.cycle(_COLOURS))
+    """Draw a plot. Colours follow the order of `series`, so that a run has the same one in every figure."""
+    heading = escaped(heading)
+    coloured = zip(series.items(), itertools.cycle(_COLOURS))
     drawn = [(name, points, colour) for (name, points), colour in coloured if points]
     if not drawn:
         return ""
@@ -73,33 +74,32 @@ def figure(
 
 def _draw(series: list[tuple[Points, str]], marks: Sequence[int]) -> Iterator[str]:
     steps, values = zip(*(point for points, _ in series for point in points), strict=True)
-    across, up = _ticks(min(0, *steps), max(steps)), _ticks(min(values), max(values))
-    floor = _HEIGHT - _BOTTOM
+    x_ticks, y_ticks = _ticks(min(0, *steps), max(steps)), _ticks(min(values), max(values))
+    floor, width = _HEIGHT - _BOTTOM, _WIDTH - _LEFT - 2 * _EDGE
 
     def x(step: float) -> float:
-        return round(_LEFT + (step - across[0]) / (across[-1] - across[0]) * (_WIDTH - _LEFT - 2 * _EDGE), 1)
+        return round(_LEFT + (step - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * width, 1)
 
     def y(value: float) -> float:
-        return round(floor - (value - up[0]) / (up[-1] - up[0]) * (floor - _EDGE), 1)
+        return round(floor - (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (floor - _EDGE), 1)
 
-    for tick in up:
-        yield f'<line x1="{_LEFT}" x2="{x(across[-1])}" y1="{y(tick)}" y2="{y(tick)}"/>'
+    for tick in y_ticks:
+        yield f'<line x1="{_LEFT}" x2="{x(x_ticks[-1])}" y1="{y(tick)}" y2="{y(tick)}"/>'
         yield f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:,.7g}</text>'
-    for tick in across:
+    for tick in x_ticks:
         yield f'<text x="{x(tick)}" y="{_HEIGHT - 8}" text-anchor="middle">{tick:,.9g}</text>'
-    for mark in (mark for mark in marks if mark <= across[-1]):
+    for mark in (mark for mark in marks if mark <= x_ticks[-1]):
         yield f'<line class="restart" x1="{x(mark)}" x2="{x(mark)}" y1="{_EDGE}" y2="{floor}"/>'
     for points, colour in series:
         line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
         yield f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         if len(points) < 30:
-            yield from (
-                f'<circle cx="{x(at)}" cy="{y(value)}" r="2.5" fill="{colour}"/>' for at, value in points
-            )
+            for step, value in points:
+                yield f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{colour}"/>'
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers, at least two, that span both."""
+    """Return at least two round numbers that span the range from `low` to `high`."""
     span = max(high - low, abs(high) * 1e-3) or 1
     power = 10 ** math.floor(math.log10(max(span, 1e-300) / 5))
     stride = next(power * factor for factor in (1, 2, 5, 10, 20) if span / (power * factor) <= 5)

@@ -1,4 +1,4 @@
-"""What `plan` shows."""
+"""The output of `plan`."""
 
 import shlex
 from collections.abc import Iterator
@@ -13,20 +13,20 @@ _BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "th
 
 
 def plan_view(plan: Plan) -> Text:
-    """With a time to keep to, it is of the model that can be trained in that time."""
+    """Show the plan. With `--days`, show that of the largest model which can be trained in that time."""
     lead = []
-    if plan.largest and (found := plan.largest.by_compute):
-        size = found if plan.largest.limited_by == "compute" else plan
-        terms = f"In {found.days:g} days, at an assumed MFU of {found.mfu:.0%}"
+    if plan.largest and (by_compute := plan.largest.by_compute):
+        size = by_compute if plan.largest.limited_by == "compute" else plan
+        terms = f"In {by_compute.days:g} days, at an assumed MFU of {by_compute.mfu:.0%}"
         model = _parameters(size.parameters, size.active_parameters)
-        lead = [Text(f"{terms}, this pod can train {model} on {_rounded(found.tokens)} tokens.", "bold")]
-        plan = found.plan or plan
+        lead = [Text(f"{terms}, this pod can train {model} on {_rounded(by_compute.tokens)} tokens.", "bold")]
+        plan = by_compute.plan or plan
     rows = (Text.assemble((f"{label:11}", "bold"), value) for label, value in _rows(plan))
     return Text("\n").join([*lead, _headline(plan), Text(), *rows])
 
 
 def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
-    """Apart from the table, so that arguments can be copied without line breaks."""
+    """Yield the advice. It is printed apart from the table, so that its arguments are not wrapped."""
     if plan.largest:
         yield from _largest_lines(plan, plan.largest)
     elif was_searched and plan.fits:
@@ -47,10 +47,8 @@ def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
 
 def _headline(plan: Plan) -> Text:
     if plan.method == "estimate":
-        verdict, source = (
-            "Probably fits" if plan.fits else "Probably does not fit",
-            "This is an estimate, not a compile",
-        )
+        verdict = "Probably fits" if plan.fits else "Probably does not fit"
+        source = "This is an estimate, not a compile"
     else:
         verdict = "Fits" if plan.fits else "Does not fit"
         source = f"From the TPU compiler (JAX {plan.jax}{', cached' if plan.cached else ''})"
@@ -63,10 +61,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         return "about " if field in plan.estimated else ""
 
     slices = f"{plan.slices} x " if plan.slices > 1 else ""
-    yield (
-        "Pod",
-        f"{slices}{plan.accelerator}: {counted(plan.devices, 'device')} on {counted(plan.hosts, 'host')}",
-    )
+    size_of_pod = f"{counted(plan.devices, 'device')} on {counted(plan.hosts, 'host')}"
+    yield "Pod", f"{slices}{plan.accelerator}: {size_of_pod}"
     yield "Model", f"{_parameters(plan.parameters, plan.active_parameters)}; vocabulary {plan.vocab_size:,}"
     yield "Mesh", describe_mesh(plan.mesh)
     yield "Step", f"{plan.tokens_per_step:,} tokens; remat {plan.remat}; accumulation {plan.accumulation}"
@@ -77,10 +73,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "", f"{_gib(size):>11}  {part}{' and gradients' if part == 'activations' else ''}"
     yield "FLOPs", f"{plan.flops_per_step:.3g} a step; {plan.flops_per_step_with_remat:.3g} with recomputing"
     traffic = plan.collective_bytes_per_step
-    yield (
-        "Traffic",
-        f"{about('collective_bytes_per_step')}{_gib(sum(traffic.values()))} a step from each device",
-    )
+    sent = f"{about('collective_bytes_per_step')}{_gib(sum(traffic.values()))}"
+    yield "Traffic", f"{sent} a step from each device"
     for kind, size in traffic.items():
         yield "", f"{_gib(size):>11}  {kind}"
     yield "Step time", f"at least {plan.step_seconds_lower_bound:.3g} s, set by {_BOUNDS[plan.bound_by]}"
@@ -92,15 +86,16 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
 
 def _largest_lines(plan: Plan, largest: Largest) -> Iterator[str]:
     yield ""
-    found = largest.by_compute
+    by_compute = largest.by_compute
     answers = [("memory", plan.parameters, plan.active_parameters, plan.changes)]
-    if found:
-        by_compute = "compute", found.parameters, found.active_parameters, (found.plan or found).changes
-        answers.insert(1 if largest.limited_by == "memory" else 0, by_compute)
+    if by_compute:
+        changes = (by_compute.plan or by_compute).changes
+        answer = "compute", by_compute.parameters, by_compute.active_parameters, changes
+        answers.insert(1 if largest.limited_by == "memory" else 0, answer)
     for limit, parameters, active, changes in answers:
         yield f"Largest by {limit}: {_parameters(parameters, active)}."
         yield f"  {shlex.join(changes)}"
-    if found:
+    if by_compute:
         yield f"So {largest.limited_by} is the limit, at {_rounded(largest.parameters)} parameters."
     else:
         yield "Give --days, and --tokens if not the recipe's, to see how large a model there is time for."

@@ -1,4 +1,4 @@
-"""`podctl report`: the page of one run or of several, with their metrics reduced to what a plot can show."""
+"""The HTML pages of `podctl report`, for one run or several, with metrics downsampled for plotting."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,12 +10,12 @@ from podctl.runs.records.snapshot import Snapshot
 from podctl.views.comparison import tables
 from podctl.views.console import left_out_line
 from podctl.views.dashboard import restart_line
-from podctl.views.page import Points, escaped, figure, listed, page, table
+from podctl.views.page import Points, bullet_list, escaped, figure, page, table
 from podctl.views.scores import HEADINGS, conditions, score_cells
 from podctl.views.status import format_loss, format_seconds, format_share, format_step, remarks
 from trainer.spec.tasks import OWN_METRIC, TASK_METRICS
 
-# A title, and the metrics that are drawn under it.
+# Each plot's title maps to the metrics that it draws.
 PLOTS = {
     "Loss": ("loss", "held_out_loss"),
     **{name.replace("_", " ").capitalize(): (name, f"held_out_{name}") for name in TASK_METRICS},
@@ -35,7 +35,7 @@ _LARGEST_VALUE = 1e200  # Sums stay finite below it, and NaN fails the compariso
 
 
 class _Series:
-    """Means over windows of equally many values. The windows double whenever there are too many."""
+    """A metric's means over windows of equal size. The size doubles whenever there are too many windows."""
 
     def __init__(self) -> None:
         self._size = 1
@@ -73,7 +73,7 @@ class Curves:
                     series[name] = _Series()
                 if name in series and isinstance(value, int | float) and abs(value) < _LARGEST_VALUE:
                     series[name].add(row["step"], value)
-        self.points = {name: each.points() for name, each in series.items()}
+        self.points = {name: values.points() for name, values in series.items()}
 
 
 def _curves_of(run: Run, rows: Iterable[Mapping[str, Any]]) -> Curves:
@@ -86,21 +86,21 @@ def report_page(run: Run, snapshot: Snapshot, rows: Iterable[Mapping[str, Any]])
         f"<tr><th>{name}<td>{escaped(value)}" for name, value in _facts(snapshot, curves.tokens).items()
     )
     marks = [restart["step"] for restart in snapshot.restart_causes]
-    earlier = map(str, left_out_line(snapshot.restarts - len(marks), "restart", " before these"))
+    restarts = list(map(restart_line, snapshot.restart_causes))
+    restarts += map(str, left_out_line(snapshot.restarts - len(marks), "restart", " before these"))
+    plots = PLOTS | {name: (name,) for name in curves.points if name not in _PLOTTED}
     figures = "".join(
         figure(heading, {name: curves.points[name] for name in names}, marks, with_legend=len(names) > 1)
-        for heading, names in (
-            PLOTS | {name: (name,) for name in curves.points if name not in _PLOTTED}
-        ).items()
+        for heading, names in plots.items()
     )
     scores = ((str(score.step), *score_cells(score), conditions(score)) for score in snapshot.scores)
     settings = run.latest.settings or {"command": run.latest.program and run.latest.program.command}
     parts = [
         f"<table>{facts}</table>",
-        listed("Remarks", filter(None, [snapshot.cause, snapshot.hint, *remarks(snapshot)])),
+        bullet_list("Remarks", filter(None, [snapshot.cause, snapshot.hint, *remarks(snapshot)])),
         table("Scores", ("step", *HEADINGS, "how"), scores),
         f"<h2>By step</h2><main>{figures}</main>" if figures else "<p>No step has been reported.",
-        listed("Restarts (dashed in the plots)", [*map(restart_line, snapshot.restart_causes), *earlier]),
+        bullet_list("Restarts (dashed in the plots)", restarts),
         f"<h2>Settings</h2><pre>{escaped(json.dumps(settings, indent=2, ensure_ascii=False))}</pre>",
     ]
     return page(f"{snapshot.run} on {snapshot.pod}: {snapshot.state}", parts)
@@ -124,14 +124,14 @@ def _facts(snapshot: Snapshot, tokens: int) -> dict[str, str]:
 def comparison_page(
     runs: Sequence[tuple[Run, Snapshot]], metrics: Iterable[Iterable[Mapping[str, Any]]]
 ) -> str:
-    """`metrics` are each run's rows."""
+    """`metrics` has the rows of each run, in the order of `runs`."""
     plots: dict[str, dict[str, Points]] = {}
     for (run, _), rows in zip(runs, metrics, strict=True):
         for name, points in _curves_of(run, rows).points.items():
             plots.setdefault(name, {})[run.key] = points
     figures = "".join(figure(name, series, with_legend=True) for name, series in plots.items())
     parts = [
-        listed("Warnings", caveats(runs)),
+        bullet_list("Warnings", caveats(runs)),
         *(table(title, cells[0], cells[1:]) for title, cells in tables(compare(runs)).items()),
         f"<h2>By step</h2><main>{figures}</main>" if figures else "<p>No step has been reported.",
     ]

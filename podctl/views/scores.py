@@ -30,20 +30,20 @@ def scores_table(scores: Iterable[Score]) -> Table:
 
 
 def conditions(score: Score) -> str:
-    """What makes it unlike another score of the same task."""
+    """Describe the settings that can make two scores of the same task differ."""
     limit = f"first {counted(score.limit, 'document')}" if score.limit else None
     return ", ".join(filter(None, [limit, "chat" if score.chat else None, score.dtype]))
 
 
 def score_lines(scores: Iterable[Score]) -> Iterator[str]:
-    """One for each task and step."""
+    """Yield one line for each task and step."""
 
     def labels(score: Score) -> tuple[str, str]:
         shots = f"{score.num_fewshot}-shot, " if score.num_fewshot else ""
         return f"{score.task} at step {score.step}", shots + conditions(score)
 
-    for (subject, how), own in itertools.groupby(scores, labels):
-        yield f"{subject}: {', '.join(f'{_metric(score)} {_figure(score.value)}' for score in own)} ({how})"
+    for (subject, how), group in itertools.groupby(scores, labels):
+        yield f"{subject}: {', '.join(f'{_metric(score)} {_figure(score.value)}' for score in group)} ({how})"
 
 
 def _metric(score: Score) -> str:
@@ -51,19 +51,21 @@ def _metric(score: Score) -> str:
 
 
 def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
 
 
-def perplexity_line(found: Mapping[str, Any]) -> str:
-    extent = f"{'all' if found['is_whole'] else 'the first'} {found['tokens']:,}"
-    bits = "" if found["bits_per_byte"] is None else f", {found['bits_per_byte']:.4f} bits per byte"
+def perplexity_line(result: Mapping[str, Any]) -> str:
+    extent = f"{'all' if result['is_whole'] else 'the first'} {result['tokens']:,}"
+    bits = "" if result["bits_per_byte"] is None else f", {result['bits_per_byte']:.4f} bits per byte"
     edges = (
-        f"Each document starts with {found['start_token']}, which is not scored, "
-        f"and ends with {found['end_token']}, which is."
-        if found["end_token"] is not None
+        f"Each document starts with {result['start_token']}, which is not scored, "
+        f"and ends with {result['end_token']}, which is."
+        if result["end_token"] is not None
         else "Each chat has the tokens that its template adds, and only the answers are scored."
     )
     return (
-        f"Perplexity {found['perplexity']:,.3f} (loss {found['loss']:.4f}) on {extent} tokens{bits}.\n"
-        f"Rows have {found['length']:,} tokens. {edges}"
+        f"Perplexity {result['perplexity']:,.3f} (loss {result['loss']:.4f}) on {extent} tokens{bits}.\n"
+        f"Rows have {result['length']:,} tokens. {edges}"
     )

@@ -1,4 +1,4 @@
-"""Write a run in words: its figures, its one-line form, and how it ended."""
+"""Format a run's figures, its one-line status, and the summary of how it ended."""
 
 from rich.text import Text
 
@@ -27,7 +27,7 @@ def format_loss(loss: float | None) -> str:
 
 
 def format_step(step: int, steps: int) -> str:
-    """The user's own program has no planned number, and may report no step."""
+    """`steps` is 0 for a user's program, which has no planned length and may report no step."""
     return f"{step}/{steps}" if steps else str(step or "-")
 
 
@@ -55,10 +55,8 @@ def format_seconds(seconds: float | None) -> str:
 def format_gib(size: int | None, limit: int | None = None) -> str:
     if size is None:
         return "-"
-    return (
-        "/".join(f"{each / 2**30:.{int(each < 10 << 30)}f}" for each in (size, limit) if each is not None)
-        + "G"
-    )
+    sizes = [size] if limit is None else [size, limit]
+    return "/".join(format(count / 2**30, ".1f" if count < 10 << 30 else ".0f") for count in sizes) + "G"
 
 
 def format_bytes(size: int) -> str:
@@ -80,15 +78,16 @@ def remarks(snapshot: Snapshot) -> list[str]:
 
 
 def task_figures(snapshot: Snapshot, *, is_held_out: bool) -> dict[str, str]:
-    prefix, found = "held_out_" if is_held_out else "", snapshot.task_metrics
-    return {name.replace("_", " "): f"{found[prefix + name]:.3g}" for name in shown_metrics(found, prefix)}
+    prefix = "held_out_" if is_held_out else ""
+    names = shown_metrics(snapshot.task_metrics, prefix)
+    return {name.replace("_", " "): f"{snapshot.task_metrics[prefix + name]:.3g}" for name in names}
 
 
 def held_out_lines(snapshot: Snapshot) -> list[str]:
     return [
-        f"held-out {name}: loss {format_loss(each.loss)}"
-        + ("" if each.bits_per_byte is None else f", {each.bits_per_byte:.4f} bits per byte")
-        for name, each in snapshot.held_out.items()
+        f"held-out {name}: loss {format_loss(result.loss)}"
+        + ("" if result.bits_per_byte is None else f", {result.bits_per_byte:.4f} bits per byte")
+        for name, result in snapshot.held_out.items()
     ]
 
 
@@ -97,71 +96,60 @@ def _listed(figures: dict[str, str]) -> str:
 
 
 def slowness(worker: WorkerStatus) -> str:
-    own, step = format_seconds(worker.own_seconds), format_seconds(worker.step_seconds)
-    return f"slow: the others wait for it ({own} of each {step} step is its own)"
+    own_time, step = format_seconds(worker.own_seconds), format_seconds(worker.step_seconds)
+    return f"slow: the others wait for it ({own_time} of each {step} step is its own)"
 
 
 def shown_state(snapshot: Snapshot) -> str:
-    """Once a worker has failed, the run only waits for the others to end, and is not said to have stalled."""
-    has_failed = snapshot.state == "stalled" and any(each.state == "failed" for each in snapshot.workers)
+    """Show a stalled run as "failing" if a worker has failed, since it only waits for the others to end."""
+    has_failed = snapshot.state == "stalled" and any(worker.state == "failed" for worker in snapshot.workers)
     return "failing" if has_failed else snapshot.state
 
 
 def status_line(snapshot: Snapshot) -> str:
-    """For a log or a pipe. Workers that are doing the same are named together."""
-    parts = fold_workers({worker.worker: _doing(worker, snapshot.steps) for worker in snapshot.workers})
+    """Summarize the run in one line, for a log or a pipe. Workers in the same phase are named together."""
+    parts = fold_workers({worker.worker: _activity(worker, snapshot.steps) for worker in snapshot.workers})
     if snapshot.loss is not None:
         parts.append(
             f"loss {format_loss(snapshot.loss)}{_listed(task_figures(snapshot, is_held_out=False))}, "
             f"{format_rate(snapshot.tokens_per_second)} tokens/s"
         )
-    parts += [
-        f"worker {each.worker} is {slowness(each)}"
-        for each in snapshot.workers
-        if each.worker in snapshot.stragglers
-    ]
+    for worker in snapshot.workers:
+        if worker.worker in snapshot.stragglers:
+            parts.append(f"worker {worker.worker} is {slowness(worker)}")
     if snapshot.state == "stalled":
-        parts.append(
-            f"stalled. {snapshot.cause}" if shown_state(snapshot) == "stalled" else str(snapshot.cause)
-        )
+        prefix = "stalled. " if shown_state(snapshot) == "stalled" else ""
+        parts.append(f"{prefix}{snapshot.cause}")
     return "; ".join(parts) or snapshot.state
 
 
 def ending(snapshot: Snapshot) -> str:
-    """For a run that succeeded or was stopped."""
+    """Summarize a run that succeeded or was stopped."""
+    name = snapshot.run
     if not snapshot.has_started:
-        return (
-            f"{snapshot.run} was withdrawn from the queue. `podctl resume {snapshot.run}` takes it up again."
-        )
+        return f"{name} was withdrawn from the queue. `podctl resume {name}` takes it up again."
     held_out = f", held-out loss {format_loss(snapshot.held_out_loss)}" if snapshot.held_out_loss else ""
     held_out += _listed(
-        {f"held-out {name}": value for name, value in task_figures(snapshot, is_held_out=True).items()}
+        {f"held-out {key}": value for key, value in task_figures(snapshot, is_held_out=True).items()}
     )
-    own = _listed(task_figures(snapshot, is_held_out=False))
-    loss = f": loss {format_loss(snapshot.loss)}{own}{held_out}" if snapshot.loss or own else ""
+    figures = _listed(task_figures(snapshot, is_held_out=False))
+    loss = f": loss {format_loss(snapshot.loss)}{figures}{held_out}" if snapshot.loss or figures else ""
     step = f" at step {snapshot.step}" if snapshot.step or snapshot.steps else ""
-    lines = [
-        f"{snapshot.run} {snapshot.state}{step}{loss}.",
-        snapshot.cause,
-        *held_out_lines(snapshot),
-        *score_lines(snapshot.scores),
-    ]
+    lines = [f"{name} {snapshot.state}{step}{loss}.", snapshot.cause]
+    lines += [*held_out_lines(snapshot), *score_lines(snapshot.scores)]
     if snapshot.restarts:
-        lines.append(
-            f"It was restarted {'once' if snapshot.restarts == 1 else f'{snapshot.restarts} times'}."
-        )
+        times = "once" if snapshot.restarts == 1 else f"{snapshot.restarts} times"
+        lines.append(f"It was restarted {times}.")
     if snapshot.steps:
-        lines.append(
-            f"Checkpoint: {snapshot.checkpoint}" if snapshot.checkpoint else "No checkpoint was saved."
-        )
+        checkpoint = snapshot.checkpoint
+        lines.append(f"Checkpoint: {checkpoint}" if checkpoint else "No checkpoint was saved.")
     if snapshot.export:
         lines.append(f"Exported to {snapshot.export}")
     if snapshot.state == "stopped":
-        lines.append(f"Go on with `podctl resume {snapshot.run}`.")
+        lines.append(f"Go on with `podctl resume {name}`.")
     return "\n".join(filter(None, lines))
 
 
-def _doing(worker: WorkerStatus, steps: int) -> str:
-    return (
-        f"{worker.phase or worker.state}{f', step {format_step(worker.step, steps)}' if worker.step else ''}"
-    )
+def _activity(worker: WorkerStatus, steps: int) -> str:
+    step = f", step {format_step(worker.step, steps)}" if worker.step else ""
+    return f"{worker.phase or worker.state}{step}"

@@ -1,4 +1,4 @@
-"""One progress bar for a transfer to or from all workers, and what came of it."""
+"""One progress bar for a transfer to or from all workers, and a summary at its end."""
 
 import sys
 import threading
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from podctl.remote.ranges import fold_workers
 from podctl.remote.transfer.bundle import Delivery
 from podctl.remote.worker.system.text import printable
+from podctl.views import console
 from trainer.spec.errors import counted
 
 if TYPE_CHECKING:
@@ -31,9 +32,9 @@ class TransferDisplay:
         with self._lock:
             self._bytes[worker] = done, total
             done, total = map(sum, zip(*self._bytes.values(), strict=True))
-            total = total * self._workers // len(self._bytes)  # Those yet to say probably need the same.
+            total = total * self._workers // len(self._bytes)  # Assume the same for workers yet to report.
             if sys.stderr.isatty() and total:
-                bar = self._bar = self._bar or _start_bar()
+                bar = self._bar = self._bar or start_bar(with_speed=True)
                 bar.update(bar.task_ids[0], completed=done, total=total)
             elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = time.monotonic()
@@ -46,10 +47,13 @@ class TransferDisplay:
     def conclude(
         self,
         deliveries: Mapping[int, Delivery],
-        files: int | None,
-        ignored: int,
+        files: int | None = None,
+        ignored: int = 0,
         private_keys: Sequence[str] = (),
     ) -> None:
+        if not deliveries:
+            return
+
         def outcome(delivery: Delivery) -> str:
             changed = counted(delivery.files_changed, "file")
             if files is not None:
@@ -58,9 +62,9 @@ class TransferDisplay:
 
         for line in fold_workers({index: outcome(delivery) for index, delivery in deliveries.items()}):
             print(printable(line))
-        if ignored and deliveries:
+        if ignored:
             print(f"Left out by .gitignore: {ignored}. --all sends everything.")
-        for path in private_keys if deliveries else ():
+        for path in private_keys:
             print(printable(f"Left out as a private key: {path}. Push it by name, or pass --all."))
 
 
@@ -68,13 +72,13 @@ def _size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**17 else f"{count:,} bytes"
 
 
-def _start_bar() -> "Progress":
+def start_bar(completed: int = 0, *, with_speed: bool) -> "Progress":
+    """Start a bar of bytes on standard error. It shows either the speed or its task's description."""
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-    from podctl.views import console
-
-    columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console.err, transient=True)
-    bar.add_task("")
+    detail = TransferSpeedColumn() if with_speed else "{task.description}"
+    columns = (BarColumn(), DownloadColumn(binary_units=True), detail, TimeRemainingColumn())
+    bar = Progress(*columns, console=console.err(), transient=True)
+    bar.add_task("", completed=completed)
     bar.start()
     return bar

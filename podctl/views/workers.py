@@ -1,4 +1,4 @@
-"""A run's workers: a row each, or a character each with the outliers listed."""
+"""Show a run's workers as a table or, if there are many, as a grid with one character for each."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _FULL_MEMORY = 0.95
 _OLD_HEARTBEAT_SECONDS = 10
 _HEADINGS = ("worker", "phase", "step", "tokens/s", "own", "input", "device", "host", "disk", "beat", "pid")
 _GROUP = 8
-# A worker's character in the grid, by its phase or state.
+# The grid shows a worker as the character of its phase or state.
 _MARKS = {
     "training": ".",
     "running": ".",
@@ -27,44 +27,44 @@ _MARKS |= {"succeeded": "-", "stopped": "-", "exited": "-", "failed": "X"}
 _MEANINGS = {"!": "outlier", "o": "starting", "-": "ended"}
 
 
-def complaints(snapshot: Snapshot) -> dict[int, str]:
-    """What is wrong with each worker that stands out, the worst first."""
-    found = {}
+def outlier_reasons(snapshot: Snapshot) -> dict[int, str]:
+    """Say what is wrong with each worker that stands out, with the one at fault first."""
+    reasons = {}
     if snapshot.culprit is not None and snapshot.state in ("stalled", "failed", "recovering"):
-        found[snapshot.culprit] = "at fault"
+        reasons[snapshot.culprit] = "at fault"
     for worker in snapshot.workers:
-        if complaint := slowness(worker) if worker.worker in snapshot.stragglers else _complaint(worker):
-            found.setdefault(worker.worker, complaint)
-    return found
+        reason = slowness(worker) if worker.worker in snapshot.stragglers else _health_problem(worker)
+        if reason:
+            reasons.setdefault(worker.worker, reason)
+    return reasons
 
 
-def _complaint(worker: WorkerStatus) -> str | None:
+def _health_problem(worker: WorkerStatus) -> str | None:
     if worker.state == "unreachable":
-        return f"unreachable{f': {worker.detail}' if worker.detail else ''}"
+        return f"unreachable: {worker.detail}" if worker.detail else "unreachable"
     if worker.phase == "training" and (worker.heartbeat_age_seconds or 0) > _OLD_HEARTBEAT_SECONDS:
         return f"no heartbeat for {format_seconds(worker.heartbeat_age_seconds)}"
     if worker.disk_free_bytes is not None and worker.disk_free_bytes < _LOW_DISK_BYTES:
         return f"only {format_gib(worker.disk_free_bytes)} of disk is free"
-    if (
-        worker.host_memory_limit_bytes
-        and (worker.host_memory_bytes or 0) > _FULL_MEMORY * worker.host_memory_limit_bytes
-    ):
+    limit = worker.host_memory_limit_bytes
+    if limit and (worker.host_memory_bytes or 0) > _FULL_MEMORY * limit:
         return "its host memory is nearly full"
     return None
 
 
 def table_lines(workers: Sequence[WorkerStatus], outliers: dict[int, str], width: int) -> list[Text]:
-    rows = [
-        _cells(f"!{each.worker}" if each.worker in outliers else str(each.worker), each) for each in workers
-    ]
-    styles = ["yellow" if each.worker in outliers else "" for each in workers]
+    rows, styles = [], []
+    for worker in workers:
+        is_outlier = worker.worker in outliers
+        rows.append(_cells(f"!{worker.worker}" if is_outlier else str(worker.worker), worker))
+        styles.append("yellow" if is_outlier else "")
     return _aligned(rows, styles, width)
 
 
 def summary_lines(workers: Sequence[WorkerStatus], shown: Sequence[int], width: int) -> list[Text]:
-    """The table, with one row for the usual worker and one for each of `shown`."""
-    chosen = [each for index in shown for each in workers if each.worker == index]
-    rows = [_cells("median", _median(workers)), *(_cells(f"!{each.worker}", each) for each in chosen)]
+    """Return a short table, with one row of medians and one row for each worker in `shown`."""
+    chosen = [worker for index in shown for worker in workers if worker.worker == index]
+    rows = [_cells("median", _median(workers)), *(_cells(f"!{worker.worker}", worker) for worker in chosen)]
     return _aligned(rows, ["", *["yellow"] * len(chosen)], width)
 
 
@@ -72,13 +72,10 @@ def grid_lines(workers: Sequence[WorkerStatus], outliers: dict[int, str], width:
     groups = 1 << max(((width - 6) // (_GROUP + 1)).bit_length() - 1, 0)
     lines, legend = [], {}
     for place, worker in enumerate(workers):
-        doing = worker.phase or worker.state
-        mark = (
-            "!"
-            if worker.worker in outliers and doing not in ("unreachable", "failed")
-            else _MARKS.get(doing, "o")
-        )
-        legend[mark] = _MEANINGS.get(mark, doing)
+        activity = worker.phase or worker.state
+        is_outlier = worker.worker in outliers and activity not in ("unreachable", "failed")
+        mark = "!" if is_outlier else _MARKS.get(activity, "o")
+        legend[mark] = _MEANINGS.get(mark, activity)
         if place % (groups * _GROUP) == 0:
             lines.append(Text.assemble((f"{worker.worker:>6}", "dim")))
         lines[-1].append(mark if place % _GROUP else f" {mark}", "bold yellow" if mark in "!?X" else "")
@@ -86,18 +83,14 @@ def grid_lines(workers: Sequence[WorkerStatus], outliers: dict[int, str], width:
 
 
 def _median(workers: Sequence[WorkerStatus]) -> WorkerStatus:
-    known = [each for each in workers if each.state != "unreachable"] or workers
-    usual: dict[str, object] = {
-        "worker": 0,
-        "state": statistics.mode(each.state for each in known),
-        "pid": None,
-        "detail": None,
-    }
-    usual["phase"] = statistics.mode(each.phase for each in known)
-    for name in WorkerStatus.model_fields.keys() - usual.keys():
-        values = [value for each in known if (value := getattr(each, name)) is not None]
-        usual[name] = statistics.median_low(values) if values else None
-    return WorkerStatus.model_validate(usual)
+    reachable = [worker for worker in workers if worker.state != "unreachable"] or workers
+    fields: dict[str, object] = {"worker": 0, "pid": None, "detail": None}
+    fields["state"] = statistics.mode(worker.state for worker in reachable)
+    fields["phase"] = statistics.mode(worker.phase for worker in reachable)
+    for name in WorkerStatus.model_fields.keys() - fields.keys():
+        values = [value for worker in reachable if (value := getattr(worker, name)) is not None]
+        fields[name] = statistics.median_low(values) if values else None
+    return WorkerStatus.model_validate(fields)
 
 
 def _cells(label: str, worker: WorkerStatus) -> list[str]:
@@ -117,15 +110,14 @@ def _cells(label: str, worker: WorkerStatus) -> list[str]:
 
 
 def _phase(worker: WorkerStatus) -> str:
-    """Steps show that training goes on. In any other phase, only the time does."""
-    is_timed = worker.phase_seconds is not None and worker.phase != "training"
-    return (
-        f"{worker.phase} {format_seconds(worker.phase_seconds)}" if is_timed else worker.phase or worker.state
-    )
+    """Name the phase, with its duration unless it is training, where the step count shows the progress."""
+    if worker.phase_seconds is None or worker.phase == "training":
+        return worker.phase or worker.state
+    return f"{worker.phase} {format_seconds(worker.phase_seconds)}"
 
 
 def _aligned(rows: list[list[str]], styles: list[str], width: int) -> list[Text]:
-    """Where it is narrow, the pid goes first, then the wider gaps, and then the columns that are empty."""
+    """Align the columns. To fit `width`, drop the pid, then narrow the gaps, and then drop empty columns."""
     table = [list(_HEADINGS), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     if sum(widths) + 2 * (len(widths) - 1) > width:
