@@ -78,11 +78,12 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
     `runs` are those that this machine knows on the pod. A pod that is lost has no disks to read.
     """
     discard = f"`podctl pod delete {pod.name} --discard` deletes the pod with those files."
-    at_risk = [run for run in runs if run.latest.machines == pod.machines and run.may_write_to_pod]
+    at_risk = [run for run in runs if run.may_write_to_pod and _shares_machines(pod, run.latest)]
     if at_risk and (state := pod.state_that_keeps_disks):
         raise WorkError(
             f"{at_risk[0].key} may have files only on {pod.name}, which is {state}. Nothing was deleted.",
-            hint=f"Start the pod, or wait until it is READY, and try again. {discard}",
+            hint="Start the pod, or wait until it is READY, and try again. "
+            f"One slice of a multislice can be reached as `--pod {pod.name}-N`. {discard}",
         )
     with contextlib.ExitStack() as stack:
         try:
@@ -124,6 +125,11 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
         name: place for each in copied.values.values() for name, place in each.items()
     }.items():
         progress.say(f"The files of {name} are now in {place}.")
+
+
+def _shares_machines(pod: Pod, attempt: Attempt) -> bool:
+    """One is enough, since a multislice may have lost or replaced a slice. Only cloud pods have IDs."""
+    return pod.machines == attempt.machines or not set(pod.machines).isdisjoint(attempt.machines)
 
 
 def _describe(listed: Mapping[int, Sequence[RunOutputs]]) -> str:
