@@ -1,1 +1,1 @@
-"""Runs, from the control node: their records, how they are looked at, and the supervisor that owns them."""
+"""Runs as the control node sees them: their records, their monitoring and their supervisor."""

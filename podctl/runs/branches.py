@@ -31,11 +31,11 @@ def recipe_of(run: Run) -> RecipeDraft:
 
 
 def _recipe_to_branch(parent: Run, step: int) -> RecipeDraft:
-    """The latest recipe, with the learning rate that trained this step. A later one may have diverged."""
+    """Return the latest recipe, but with the rate that trained this step. A later one may have diverged."""
     finals = ((attempt, final_snapshot(parent, attempt)) for attempt in parent.attempts)
-    saver = next((each for each, final in finals if final and (final.checkpoint_step or 0) >= step), None)
+    savers = (attempt for attempt, final in finals if final and (final.checkpoint_step or 0) >= step)
     settings = parent.latest.settings
-    rate = (saver or parent.latest).settings["optimizer"]["learning_rate"]
+    rate = next(savers, parent.latest).settings["optimizer"]["learning_rate"]
     if rate != settings["optimizer"]["learning_rate"]:
         optimizer = settings["optimizer"] | {"learning_rate": rate, "from_current_rate": True}
         settings = settings | {"optimizer": optimizer}
@@ -44,10 +44,10 @@ def _recipe_to_branch(parent: Run, step: int) -> RecipeDraft:
 
 @contextlib.contextmanager
 def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple[NewJob, PodRef, Options]]:
-    """`text` is RUN[@STEP]. On its parent's pod, a branch runs as the parent did."""
+    """`text` is RUN[@STEP]. On its parent's pod, a branch uses its parent's platform."""
     match = re.fullmatch(r"(.+)@(\d{1,10})", text)
     parent = open_run(match[1] if match else text)
-    theirs, attempt = recipe_of(parent), parent.latest
+    parent_recipe, attempt = recipe_of(parent), parent.latest
     if pod is None and attempt.pod == UNKNOWN_POD:
         raise RequestError(f"It is not known where {parent.key} ran.", hint="Name a pod with --pod.")
     with Supervisor(parent) as supervisor, unpacking_bundle(supervisor) as unpack:
@@ -57,22 +57,22 @@ def branching(text: str, pod: PodRef | None, options: Options) -> Iterator[tuple
                 f"{parent.key} has saved no checkpoint.", hint=f"See `podctl status {parent.key}`."
             )
         place = str(parent.found_at or parent.place)
-        own = {"checkpoint.dir": storage_of(place), "checkpoint.branch_from": f"{place}/{step}"}
-        inherited = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
-        if isinstance(attempt.settings.get("export"), str):  # That folder is taken.
+        branch_keys = {"checkpoint.dir": storage_of(place), "checkpoint.branch_from": f"{place}/{step}"}
+        inherited = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in branch_keys.items()]
+        if isinstance(attempt.settings.get("export"), str):  # The parent exports to that folder.
             inherited.append("export=false")
         draft = _recipe_to_branch(parent, step).with_overrides(inherited, "the branch's")
         draft = draft.with_overrides(options.overrides)
-        check_branchable(theirs.resolve().recipe, draft.resolve().recipe, step)
+        check_branchable(parent_recipe.resolve().recipe, draft.resolve().recipe, step)
         check_effect([draft])
         if pod is None or canonical_name(pod.name) == attempt.pod:
             pod = pod or PodRef(attempt.pod, None, attempt.project, attempt.pod_ref.kind)
             options = options.on_platform_of(attempt)
-        kept = [name if value is None else f"{name}={value}" for name, value in attempt.variables.items()]
-        given = {each.partition("=")[0] for each in options.variables}
-        variables = [*(each for each in kept if each.partition("=")[0] not in given), *options.variables]
-        yield (
-            new_trainer_job(Path(parent.name), draft, unpack),
-            pod,
-            dataclasses.replace(options, variables=variables),
-        )
+        overridden = {variable.partition("=")[0] for variable in options.variables}
+        kept = [
+            name if value is None else f"{name}={value}"
+            for name, value in attempt.variables.items()
+            if name not in overridden
+        ]
+        options = dataclasses.replace(options, variables=[*kept, *options.variables])
+        yield new_trainer_job(Path(parent.name), draft, unpack), pod, options

@@ -1,4 +1,4 @@
-"""`podctl compare`: what differs between runs, and whether their results can be held against each other."""
+"""`podctl compare`: what differs between runs, and whether their results are comparable."""
 
 import itertools
 import json
@@ -39,17 +39,18 @@ class Compared(BaseModel):
     """Benchmark scores, as in `status`."""
 
     def results(self) -> dict[str, float]:
-        found = {"loss": self.loss, "held-out": self.held_out_loss}
+        figures = {"loss": self.loss, "held-out": self.held_out_loss}
         for name, source in self.held_out.items():
-            found |= {name: source.loss} if len(self.held_out) > 1 else {}
-            found[f"{name} bits per byte"] = source.bits_per_byte
+            if len(self.held_out) > 1:
+                figures[name] = source.loss
+            figures[f"{name} bits per byte"] = source.bits_per_byte
         for score in reversed(self.scores):  # The latest steps come first.
             suffix = "" if score.filter == "none" else f" {score.filter}"
-            found[f"{score.task} {score.metric}{suffix}"] = score.value
-        return {name: value for name, value in found.items() if value is not None}
+            figures[f"{score.task} {score.metric}{suffix}"] = score.value
+        return {name: value for name, value in figures.items() if value is not None}
 
 
-class OverSeeds(NamedTuple):
+class SeedSummary(NamedTuple):
     runs: list[str]
     differs: dict[str, Any]
     results: dict[str, tuple[float, float]]  # the mean, and the sample's standard deviation
@@ -58,46 +59,42 @@ class OverSeeds(NamedTuple):
 def compare(rows: Sequence[tuple[Run, Snapshot]]) -> list[Compared]:
     settings = [dict(_flattened(_settings_of(run), "")) for run, _ in rows]
     keys = dict.fromkeys(itertools.chain(*settings))
-    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
     shown = set(Compared.model_fields) - {"differs"}
     return [
         Compared(
-            differs={key: own.get(key) for key in differing}, **{name: getattr(now, name) for name in shown}
+            differs={key: flat.get(key) for key in differing}, **{name: getattr(now, name) for name in shown}
         )
-        for own, (_, now) in zip(settings, rows, strict=True)
+        for flat, (_, now) in zip(settings, rows, strict=True)
     ]
 
 
-def over_seeds(compared: Sequence[Compared]) -> list[OverSeeds]:
-    """Of the runs that have succeeded, and differ only in their seeds."""
+def over_seeds(compared: Sequence[Compared]) -> list[SeedSummary]:
+    """Summarize each group of runs that have succeeded and differ only in their seeds."""
     alike: dict[str, list[Compared]] = {}
-    for each in compared:
-        if each.state == "succeeded" and SEED in each.differs:
-            alike.setdefault(json.dumps(each.differs | {SEED: None}), []).append(each)
-    found = []
+    for run in compared:
+        if run.state == "succeeded" and SEED in run.differs:
+            alike.setdefault(json.dumps(run.differs | {SEED: None}), []).append(run)
+    summaries = []
     for runs in (runs for runs in alike.values() if len(runs) > 1):
-        results = [run.results() for run in runs]
-        columns = {
-            name: [each[name] for each in results]
-            for name in results[0]
-            if all(name in each for each in results)
-        }
-        spread = {
-            name: (statistics.fmean(values), statistics.stdev(values)) for name, values in columns.items()
-        }
+        results, spread = [run.results() for run in runs], {}
+        for name in results[0]:
+            values = [result[name] for result in results if name in result]
+            if len(values) == len(runs):
+                spread[name] = statistics.fmean(values), statistics.stdev(values)
         differs = {key: value for key, value in runs[0].differs.items() if key != SEED}
-        found.append(OverSeeds([run.run for run in runs], differs, spread))
-    return found
+        summaries.append(SeedSummary([run.run for run in runs], differs, spread))
+    return summaries
 
 
 def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
-    scored = [(run, now) for run, now in rows if now.held_out_loss is not None]
+    scored = [(run, snapshot) for run, snapshot in rows if snapshot.held_out_loss is not None]
     texts: dict[object, list[str]] = {}
-    for run, now in scored:
-        fingerprints = tuple(sorted(each.fingerprint for each in now.held_out.values()))
+    for run, snapshot in scored:
+        fingerprints = tuple(sorted(source.fingerprint for source in snapshot.held_out.values()))
         texts.setdefault(fingerprints or _input_of(run), []).append(run.key)
     if len(texts) > 1:
-        were = "were" if all(now.held_out for _, now in scored) else "may have been"
+        were = "were" if all(snapshot.held_out for _, snapshot in scored) else "may have been"
         yield (
             f"warning: These runs {were} scored on different text, so their held-out losses do not compare: "
             f"{' | '.join(first_few(names, _MOST_NAMED) for names in texts.values())}. "
@@ -108,7 +105,7 @@ def caveats(rows: Sequence[tuple[Run, Snapshot]]) -> Iterator[str]:
 
 
 def _input_of(run: Run) -> str:
-    """Without fingerprints, only a run with the very same input is known to have had the same text."""
+    """Identify the input of a run that has no fingerprints. Only equal input implies equal held-out text."""
     if run.latest.program:
         return run.name
     settings = _settings_of(run)
@@ -116,16 +113,16 @@ def _input_of(run: Run) -> str:
 
 
 def _settings_of(run: Run) -> dict[str, Any]:
-    """With today's defaults for the keys that its release lacked."""
+    """Return the run's settings, with today's defaults for the keys that its release lacked."""
     if program := run.latest.program:
         return {"command": " ".join(program.command), "env": run.latest.variables}
     return recipe_of(run).resolve().recipe.to_settings()
 
 
 def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    """By the keys that `--set` takes. A list of plain values, and weights by step, stay whole."""
-    is_of_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-    if is_of_sections or (isinstance(value, dict) and not key.endswith(".weight")):
+    """Yield each value with its `--set` key. Lists of plain values and weight schedules stay whole."""
+    has_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if has_sections or (isinstance(value, dict) and not key.endswith(".weight")):
         for inner, item in enumerate(value) if isinstance(value, list) else value.items():
             yield from _flattened(item, f"{key}.{inner}".lstrip("."))
     else:

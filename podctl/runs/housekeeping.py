@@ -1,4 +1,4 @@
-"""`checkpoints`, `rm` and `gc`: find what runs leave behind, and remove just that.
+"""`checkpoints`, `rm` and `gc`: find the files that podctl wrote for runs, and remove only those.
 
 Nothing is touched until a `Removal` is carried out.
 """
@@ -19,17 +19,17 @@ from podctl.pods.registry import recall_pod
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ranges import name_workers
 from podctl.remote.worker.protocol import calls
-from podctl.remote.worker.protocol.facts import Removal as OnWorker
+from podctl.remote.worker.protocol.facts import Removal as WorkerRemoval
 from podctl.remote.worker.system import disk
 from podctl.runs.branches import recipe_of
 from podctl.runs.jobs.start_checkpoints import unpin
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run, is_archived, readable_runs
 from podctl.runs.records.run_folder import RunFolder, awaited_names
-from podctl.runs.supervisor.importing import is_kept_in
+from podctl.runs.supervisor.importing import is_own_folder
 from podctl.runs.supervisor.queue import may_go_on
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.survey import look_at, survey
+from podctl.runs.supervisor.survey import poll_runs, survey
 from trainer.spec.errors import RequestError, UserError, WorkError, counted
 from trainer.spec.storage.checkpoint_files import STEP_FOLDER, is_checkpoint_file, proof_of_completion
 from trainer.spec.storage.claim import owner_of
@@ -51,15 +51,14 @@ _FILE_OF_RECORD = re.compile(
 )
 
 
-class _Here:
+class _DirectFiles:
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the files' sizes by their paths within the folder."""
         if "://" not in folder:
             return disk.files_below(Path(os.path.expanduser(folder)))
         parent, _, name = folder.rpartition("/")
-        return {
-            path.removeprefix(f"{name}/"): size for path, size in RunFolder(parent).store.sizes(name).items()
-        }
+        sizes = RunFolder(parent).store.sizes(name)
+        return {path.removeprefix(f"{name}/"): size for path, size in sizes.items()}
 
     def remove(self, folder: str, names: Sequence[str]) -> None:
         if "://" not in folder:
@@ -69,11 +68,11 @@ class _Here:
             list(pool.map(RunFolder(folder).store.remove, names))
 
 
-class _OnWorker(NamedTuple):
+class _WorkerFiles(NamedTuple):
     fleet: Fleet
 
     def sizes(self, folder: str) -> dict[str, int]:
-        return self.fleet.call_on([0], calls.list_files, folder=folder).require_all()[0]
+        return self.fleet.call_first(calls.list_files, folder=folder)
 
     def remove(self, folder: str, names: Sequence[str]) -> None:
         self.fleet.call_on([0], calls.remove_files, folder=folder, names=list(names)).require_all()
@@ -95,35 +94,30 @@ class Checkpoint(NamedTuple):
 
 
 class StoredRun:
-    """The files in a run's folder: read here if this machine has it, and otherwise through worker 0."""
+    """The files in a run's folder. They are read directly if possible, and otherwise through worker 0."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         run = self._run = supervisor.run
         folder = supervisor.run_folder()
         self.place = folder.place if folder else str(run.found_at or run.place)
-        self.files: _Here | _OnWorker = _Here()
+        self.files: _DirectFiles | _WorkerFiles = _DirectFiles()
         if not (folder or run.found_at or "://" in self.place or run.latest.pod.startswith("local:")):
-            self.files = _OnWorker(supervisor.fleet())
+            self.files = _WorkerFiles(supervisor.fleet())
         self._sizes = self.files.sizes(self.place)
         if self._sizes and not folder and self._owner() not in (None, run.id):
             raise WorkError(f"{self.place} now belongs to another run than {run.key}.")
 
-    @property
-    def storage(self) -> str:
-        return storage_of(self.place)
-
     def pins(self) -> list[Pin]:
-        """Of the runs that need one of these checkpoints."""
-        return pins_among(
-            self.place, list(self.files.sizes(f"{self.storage}/{PINS}/{self.place.rpartition('/')[2]}"))
-        )
+        """Return the pins of the runs that need one of these checkpoints."""
+        folder = f"{storage_of(self.place)}/{PINS}/{self.place.rpartition('/')[2]}"
+        return pins_among(self.place, list(self.files.sizes(folder)))
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         steps = sorted({int(top) for name in self.own_files() if (top := name.partition("/")[0]).isdecimal()})
         steps = [step for step in steps if f"{step}/{proof_of_completion(self.place)}" in self._sizes]
-        pins, own = self.pins(), self.own_files()
+        pins, sizes = self.pins(), self.own_files()
         for step in steps:
-            size = sum(size for name, size in own.items() if name.startswith(f"{step}/"))
+            size = sum(size for name, size in sizes.items() if name.startswith(f"{step}/"))
             holders = [pin.holder for pin in pins if (pin.step or steps[-1]) == step]
             yield Checkpoint(self._run.key, step, size, f"{self.place}/{step}", sorted(holders))
 
@@ -135,42 +129,39 @@ class StoredRun:
         return len(self._sizes) - len(self.own_files())
 
     def remove(self) -> None:
-        """What vouches for a checkpoint goes first, and the record last, so that this can be done again."""
-        proof, own = proof_of_completion(self.place), self.own_files()
-        rounds: dict[int, list[str]] = {0: [], 1: [], 2: []}
-        for name in own:
-            rounds[2 if not name[0].isdecimal() else name.partition("/")[2] != proof].append(name)
-        for names in rounds.values():
-            self.files.remove(self.place, names)
+        """Remove completion markers first and the record last, so that this is safe to interrupt."""
+        proof, names = proof_of_completion(self.place), self.own_files()
+        in_checkpoints = [name for name in names if name[0].isdecimal()]
+        self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] == proof])
+        self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] != proof])
+        self.files.remove(self.place, [name for name in names if not name[0].isdecimal()])
 
     def _owner(self) -> str | None:
-        if isinstance(self.files, _OnWorker):
-            return self.files.fleet.call_on(
-                [0], calls.claimed_by, path=f"{self.place}/{CLAIM}"
-            ).require_all()[0]
+        if isinstance(self.files, _WorkerFiles):
+            return self.files.fleet.call_first(calls.claimed_by, path=f"{self.place}/{CLAIM}")
         return owner_of(RunFolder(self.place).store)
 
     def _is_own(self, name: str) -> bool:
-        """All that the user's own program wrote is the user's, even if it looks like a checkpoint."""
+        """Return whether podctl wrote the file. A user's program may write files like a checkpoint's."""
         step, _, inside = name.partition("/")
         if self._run.latest.program and step != RECORD:
             return False
-        is_of_checkpoint = STEP_FOLDER.fullmatch(step) and is_checkpoint_file(inside)
-        return bool(is_of_checkpoint or OWN_NAME.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
+        is_in_checkpoint = STEP_FOLDER.fullmatch(step) and is_checkpoint_file(inside)
+        return bool(is_in_checkpoint or OWN_NAME.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
 
 
 class Removal(NamedTuple):
     what: str
     where: str
     size: int
-    others: int  # files there that stay, since podctl did not write them
+    others: int  # the number of files there that stay, since podctl did not write them
     carry_out: Callable[[], object]
 
 
 def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitStack) -> list[Removal]:
-    """`stack` keeps the connections that they need."""
+    """Plan `podctl rm`. `stack` keeps open the connections that the removals need."""
     copies = [run for run in runs if is_copy(run)]
-    rows, problems = look_at([run for run in runs if run not in copies])
+    rows, problems = poll_runs([run for run in runs if run not in copies])
     if problems:
         raise problems[0]
     for run, now in rows:
@@ -179,12 +170,14 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
             raise RequestError(
                 f"{run.key} {doing}, so nothing was deleted.", hint=f"`podctl stop {run.key}` ends it."
             )
-    leaving, fleets, removals = {run.name for run, _ in rows}, dict[str, Fleet | None](), list[Removal]()
+    leaving = {run.name for run, _ in rows}
+    fleets: dict[str, Fleet | None] = {}
+    removals: list[Removal] = []
     for copy in copies if with_checkpoints else ():
-        removals += _of_folder(stack.enter_context(Supervisor(copy)), leaving)
+        removals += _folder_removal(stack.enter_context(Supervisor(copy)), leaving)
     later = [run for run in readable_runs() if leaving & set(awaited_names(run)) and run.name not in leaving]
-    for run, now in look_at(later)[0]:
-        if not (now.has_ended or now.has_started):  # It has yet to read how that one ended.
+    for run, now in poll_runs(later)[0]:
+        if not (now.has_ended or now.has_started):  # It has yet to read how the awaited run ended.
             awaited = min(leaving & set(awaited_names(run)))
             raise RequestError(
                 f"{run.key} waits to start from {awaited}, so nothing was deleted.",
@@ -192,33 +185,33 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
             )
     for run, _ in rows:
         if with_checkpoints and run.place:
-            removals += _of_folder(stack.enter_context(Supervisor(run)), leaving)
+            removals += _folder_removal(stack.enter_context(Supervisor(run)), leaving)
         for name, fleet in _fleets_of(run, fleets, stack).items():
-            removals += _on_workers(run, name, fleet)
-        removals.append(_of_record(run))
+            removals += _worker_removal(run, name, fleet)
+        removals.append(_record_removal(run))
     return removals
 
 
 def is_copy(run: Run) -> bool:
-    """Whether it was opened by another folder than its own. Removing that leaves the run itself alone."""
-    return bool(run.found_at and (stored := run.stored()) and not is_kept_in(stored, run.found_at))
+    """Return whether the run was opened from a copy of its folder. Removing a copy leaves the run alone."""
+    return bool(run.found_at and (stored := run.stored()) and not is_own_folder(stored, run.found_at))
 
 
-def _of_folder(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
+def _folder_removal(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
     stored, run = StoredRun(supervisor), supervisor.run
     if holders := sorted({pin.holder for pin in stored.pins()} - leaving):
         raise RequestError(
             f"{holders[0]} has yet to start from a checkpoint of {run.key}, so nothing was deleted.",
             hint=f"Wait until it has saved one of its own, or remove it: podctl rm {holders[0]}",
         )
-    if own := stored.own_files():
+    if sizes := stored.own_files():
         held = (
             "stored record" if run.latest.program else counted(len(list(stored.checkpoints())), "checkpoint")
         )
-        yield Removal(f"{run.key}: {held}", stored.place, sum(own.values()), stored.others, stored.remove)
+        yield Removal(f"{run.key}: {held}", stored.place, sum(sizes.values()), stored.others, stored.remove)
 
 
-def _of_record(run: Run) -> Removal:
+def _record_removal(run: Run) -> Removal:
     sizes = disk.files_below(run.folder, with_links=True)
     ours = [size for name, size in sizes.items() if _FILE_OF_RECORD.fullmatch(name)]
     what, others = f"{run.key}: record, logs and metrics", len(sizes) - len(ours)
@@ -240,7 +233,7 @@ def _forget(run: Run) -> None:
 
 
 def _fleets_of(run: Run, by_pod: dict[str, Fleet | None], stack: contextlib.ExitStack) -> dict[str, Fleet]:
-    """Connect to each pod that the run has had and that is still there, unless `by_pod` already has it."""
+    """Connect to each pod that the run has used and that still exists. `by_pod` caches the connections."""
     for attempt in reversed(run.attempts):
         if attempt.pod not in by_pod:
             by_pod[attempt.pod] = None
@@ -251,54 +244,56 @@ def _fleets_of(run: Run, by_pod: dict[str, Fleet | None], stack: contextlib.Exit
     return {attempt.pod: fleet for attempt in run.attempts if (fleet := by_pod[attempt.pod])}
 
 
-def _on_workers(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:
-    found = fleet.call(calls.remove_run, folder=run.folder_on_workers, is_dry=True)
-    if found.errors:
-        notify(f"What {run.key} left on {pod} stays there: {found.describe_errors()}")
-    if each := {index: files for index, files in found.values.items() if files}:
+def _worker_removal(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:
+    listed = fleet.call(calls.remove_run, folder=run.folder_on_workers, is_dry=True)
+    if listed.errors:
+        notify(f"What {run.key} left on {pod} stays there: {listed.describe_errors()}")
+    if by_worker := {index: files for index, files in listed.values.items() if files}:
 
         def remove() -> None:
-            fleet.call_on(each, calls.remove_run, folder=run.folder_on_workers, is_dry=False).require_all()
+            fleet.call_on(
+                by_worker, calls.remove_run, folder=run.folder_on_workers, is_dry=False
+            ).require_all()
 
-        yield _summed(f"{run.key}: files", pod, each, remove)
+        yield _summed_removal(f"{run.key}: files", pod, by_worker, remove)
 
 
-def _summed(what: str, pod: str, each: Mapping[int, OnWorker], remove: Callable[[], object]) -> Removal:
-    path = next(iter(each.values()))["path"]
+def _summed_removal(
+    what: str, pod: str, files: Mapping[int, WorkerRemoval], remove: Callable[[], object]
+) -> Removal:
+    path = next(iter(files.values()))["path"]
     shown = f"~/.podctl/{path.rpartition('/.podctl/')[2]}" if "/.podctl/" in path else path
-    distinct = {
-        (found["path"], 0 if pod.startswith("local:") else index): found for index, found in each.items()
-    }
-    size = sum(found["size"] for found in distinct.values())
-    others = sum(found["others"] for found in distinct.values())
-    return Removal(f"{what} on {name_workers(each)} of {pod}", shown, size, others, remove)
+    is_local = pod.startswith("local:")  # Its workers share one disk.
+    distinct = {(entry["path"], 0 if is_local else index): entry for index, entry in files.items()}
+    size = sum(entry["size"] for entry in distinct.values())
+    others = sum(entry["others"] for entry in distinct.values())
+    return Removal(f"{what} on {name_workers(files)} of {pod}", shown, size, others, remove)
 
 
 def of_pod(pod: Pod, fleet: Fleet) -> list[Removal]:
-    """The files of ended runs whose logs this machine has, and bundles and environments that nothing uses."""
+    """Plan `podctl gc`: ended runs whose logs are archived here, and unused bundles and environments."""
     removals: list[Removal] = []
     rows = survey(pod.ref)[0]
-    # A waiting run has yet to read the verdicts of these.
+    # A waiting run has yet to read the verdicts of the runs that it waits for.
     awaited = {name for run in readable_runs() if may_go_on(run) for name in awaited_names(run)}
     for run, now in rows:
         if now.has_ended and not now.is_recoverable and run.name not in awaited:
             with Supervisor(run) as supervisor:
                 supervisor.archive(now)
             if is_archived(run.local_folder(run.latest)):
-                removals += (each for each in _on_workers(run, pod.name, fleet) if each.size)
+                removals += (removal for removal in _worker_removal(run, pod.name, fleet) if removal.size)
     keeping = lock_digests()
     unused = fleet.call(calls.remove_unused, keeping=keeping, only=None, is_dry=True).require_all()
-    by_name: dict[str, dict[int, OnWorker]] = {}
-    for index, found in unused.items():
-        for each in (each for each in found if each["size"]):
-            by_name.setdefault(each["path"].rpartition("/")[2], {})[index] = each
+    by_name: dict[str, dict[int, WorkerRemoval]] = {}
+    for index, entries in unused.items():
+        for entry in (entry for entry in entries if entry["size"]):
+            by_name.setdefault(entry["path"].rpartition("/")[2], {})[index] = entry
     for on_workers in by_name.values():
-        paths = [each["path"] for each in on_workers.values()]
+        paths = [entry["path"] for entry in on_workers.values()]
 
         def remove(paths: list[str] = paths) -> None:
             fleet.call(calls.remove_unused, keeping=keeping, only=paths, is_dry=False).require_all()
 
-        removals.append(
-            _summed("bundle" if "/bundles/" in paths[0] else "environment", pod.name, on_workers, remove)
-        )
+        what = "bundle" if "/bundles/" in paths[0] else "environment"
+        removals.append(_summed_removal(what, pod.name, on_workers, remove))
     return removals

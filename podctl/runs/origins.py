@@ -1,4 +1,4 @@
-"""How the control node finds the weights that a recipe or a command names."""
+"""Find the weights that a recipe or a command names."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from podctl.runs.records.record import Run, find_run, run_names, runs_in
-from podctl.runs.records.run_folder import where_it_is_now
+from podctl.runs.records.run_folder import RunFolder, with_rescued_folder
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.loader import RecipeDraft, read_recipe
 from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_origin
@@ -22,7 +22,7 @@ def _run_with_weights(name: str) -> Run:
 
 
 def _checkpoint_of(name: str, *, waits_for_the_end: bool) -> tuple[str, dict[str, Any]]:
-    """The newest one or, with `waits_for_the_end`, the final one of a run that is still going."""
+    """Return the newest checkpoint or, with `waits_for_the_end`, a live run's future final weights."""
     from podctl.runs.monitor.observer import RunObserver
 
     with RunObserver(_run_with_weights(name)) as observer:
@@ -31,23 +31,17 @@ def _checkpoint_of(name: str, *, waits_for_the_end: bool) -> tuple[str, dict[str
         return f"{run.place}/{FINAL}", run.latest.settings
     if not snapshot.checkpoint:
         raise RequestError(f"the run '{name}' has saved no checkpoint.", hint=f"See `podctl status {name}`.")
-    run = where_it_is_now(run)  # One that was opened by its folder may have been moved there, too.
-    return (
-        f"{run.found_at}/{snapshot.checkpoint_step}" if run.found_at else snapshot.checkpoint,
-        run.latest.settings,
-    )
+    run = with_rescued_folder(run)  # Its folder may have been copied off a deleted pod.
+    path = f"{run.found_at}/{snapshot.checkpoint_step}" if run.found_at else snapshot.checkpoint
+    return path, run.latest.settings
 
 
 def _open_store(place: str) -> Store:
-    if not place.startswith("gs://"):
-        return open_store(place)
-    from podctl.pods.gcp.buckets import open_bucket
-
-    return open_bucket(place)
+    return RunFolder(place).store if place.startswith("gs://") else open_store(place)
 
 
 def _finder(*, waits_for_the_end: bool) -> Finder:
-    """A new one each time, because what a `Finder` has found is cached, and a run moves on."""
+    """Make a new `Finder` each time, because it caches its answers and a run keeps saving checkpoints."""
     return Finder(functools.partial(_checkpoint_of, waits_for_the_end=waits_for_the_end), _open_store)
 
 
@@ -56,7 +50,7 @@ def open_recipe(path: Path, overrides: Sequence[str]) -> RecipeDraft:
 
 
 def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
-    """The run and the step that MODEL names, if it names one."""
+    """Return the run and the step that a command's MODEL argument names, if it names one."""
     from podctl.runs.supervisor.importing import open_run
 
     if not origin.name.startswith(RUN_PREFIX):
@@ -67,22 +61,19 @@ def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
 
 
 def models_named(text: str) -> list[str]:
-    """MODEL itself or, for a sweep, each of its trials."""
-    trials = (
-        []
-        if text in run_names()
-        else [run.staged_as or run.key for run in runs_in(text) if run.sweep == text]
-    )
+    """Return the MODEL argument itself or, if it names a sweep, each of its trials."""
+    members = [] if text in run_names() else runs_in(text)
+    trials = [run.staged_as or run.key for run in members if run.sweep == text]
     return list(dict.fromkeys(trials)) or [text]
 
 
 def find_model(text: str, step: int | None) -> Origin:
-    """MODEL, as a command takes it: a run's bare name will do, and wins over a folder."""
+    """Resolve a command's MODEL argument. A run's bare name is accepted, and wins over a folder's."""
     name = RUN_PREFIX + text if text in run_names() or runs_in(text) else text
     if step is not None:
         name = f"{RUN_PREFIX}{name.removeprefix(RUN_PREFIX)}@{step}"
     elif "/" not in name and not name.startswith(RUN_PREFIX) and not os.path.isdir(name):
-        find_run(text)  # names the runs that there are
+        find_run(text)  # This raises an error that lists the known runs.
     try:
         return find_origin(name, Path.cwd(), _finder(waits_for_the_end=False))
     except RequestError as error:

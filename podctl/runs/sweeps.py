@@ -1,4 +1,4 @@
-"""From `--grid` and `--seeds` to the trials of a sweep."""
+"""Expand `--grid` and `--seeds` into the trials of a sweep."""
 
 import collections
 import itertools

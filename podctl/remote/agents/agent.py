@@ -1,4 +1,4 @@
-"""What a caller sees of a worker's agent. Apart from `client`, whose SSH library is slow to import."""
+"""The interface of a worker's agent. It is not in `client`, whose SSH library is slow to import."""
 
 import abc
 from collections.abc import Callable
@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 class Agent(abc.ABC):
-    """Takes one call at a time."""
+    """An agent handles one call at a time."""
 
     worker: Worker
 
@@ -24,12 +24,12 @@ class Agent(abc.ABC):
     def send(
         self, call: str, /, payload: bytes | None = None, report: Report | None = None, **arguments: Any
     ) -> Any:
-        """The transport under `call`."""
+        """Send a call by its name, and return its result."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Ends the agent, which then clears away whatever it had begun."""
+        """End the agent, which then cleans up any unfinished work."""
 
     def release(self) -> None:
-        """Instead of `close`, when it has nothing under way."""
+        """Call this instead of `close` if the agent is idle, so that it may be reused."""
         self.close()

@@ -24,13 +24,11 @@ from trainer.spec.errors import WorkError
 
 _MARKER = b"podctl-agent:"
 
-# Whatever the login shell is, it sees only this. The bootstrap itself comes on standard input.
-# At the usual threshold, collecting garbage would slow down the imports and the reading of records.
-_FIRST_STAGE = (
-    "import gc;gc.set_threshold(50000);import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
-)
+# The login shell sees only this fixed command. The bootstrap itself comes on standard input.
+# At the default threshold, collecting garbage would slow down the imports and the reading of records.
+_LOADER = "import gc;gc.set_threshold(50000);import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"
 
-# Must parse on any Python, so that an old one can be named. The package is sent only if it is not there.
+# This must parse on any Python, to report one that is too old. It asks for the package only if needed.
 _BOOTSTRAP = """
 import os
 def announce(word):
@@ -50,7 +48,7 @@ announce("ready")
 serve()
 """
 
-# Apart from the bootstrap, which every start compiles.
+# This is separate from the bootstrap, which is compiled at every start.
 _INSTALLER = """
 draft = folder + "-" + os.urandom(8).hex()
 try:
@@ -85,12 +83,12 @@ except OSError as error:  # A worker with the same home was faster, or the disk 
 
 _MAIN = "import importlib, sys\nimportlib.import_module('podctl_worker.' + sys.argv[1]).main()\n"
 _PACKET_BYTES = 32_000
-_packaging = threading.Lock()  # or every worker's thread would miss the cache at once
+_packaging = threading.Lock()  # Without it, every worker's thread would miss the cache at once.
 
 
 @functools.cache
 def _package() -> tuple[bytes, bytes]:
-    """The bootstrap, and the worker package that it may ask for. Unpacked there, so that Python caches it."""
+    """Return the bootstrap and the worker package. Workers unpack it, so that Python caches its bytecode."""
     package = Path(__file__).parents[1] / "worker"
     files = {
         f"podctl_worker/{path.relative_to(package)}": path.read_text(encoding="utf-8")
@@ -102,18 +100,16 @@ def _package() -> tuple[bytes, bytes]:
 
 
 class DirectAgent(Agent):
-    """Over an SSH session of this process."""
+    """An agent that this process reaches through its own SSH session."""
 
     def __init__(self, worker: Worker, start_proxy: StartProxy = start_proxy) -> None:
         self.worker = worker
         self.connection = connect(worker, start_proxy)
-        with self._talking():
+        with self._reporting_lost_connection():
             self._channel = self.connection.create_session()
             self.allow_silence()
             forward_agent(self._channel, worker)
-            self._channel.exec_command(
-                command_line([worker.python, "-I", "-S", "-X", "utf8", "-c", _FIRST_STAGE])
-            )
+            self._channel.exec_command(command_line([worker.python, "-I", "-S", "-X", "utf8", "-c", _LOADER]))
             self._replies = io.BufferedReader(_ChannelReader(self._channel))
             self._bootstrap()
 
@@ -126,9 +122,9 @@ class DirectAgent(Agent):
             "reports": report is not None,
             **({} if payload is None else {"size": len(payload)}),
         }
-        with self._talking():
+        with self._reporting_lost_connection():
             self._channel.sendall(json.dumps(request).encode() + b"\n")
-            # In pieces, because paramiko copies all that is left after each packet.
+            # Send it in pieces, because paramiko copies all that is left after each packet.
             for start in range(0, len(payload or b""), _PACKET_BYTES):
                 self._channel.sendall((payload or b"")[start : start + _PACKET_BYTES])
             while line := self._replies.readline():
@@ -141,7 +137,7 @@ class DirectAgent(Agent):
                     return content
                 if "progress" in reply and report:
                     report(reply["progress"])
-            raise EOFError(self._last_complaint())
+            raise EOFError(self._last_error_line())
 
     def allow_silence(self, seconds: float = SILENCE_SECONDS) -> None:
         self._channel.settimeout(seconds)
@@ -159,21 +155,21 @@ class DirectAgent(Agent):
                 self._channel.sendall(sources)
             elif line == _MARKER + b"ready\n":
                 return
-        complaint = self._last_complaint()
+        reason = self._last_error_line()
         self.close()
         raise WorkError(
-            f"cannot start podctl's agent: {complaint or 'the session ended'}.",
+            f"cannot start podctl's agent: {reason or 'the session ended'}.",
             hint="A worker needs Python 3.8 or newer as `python3`, and a home that it can write to. "
             "If a file under ~/.podctl/agents there is damaged, delete that folder.",
         )
 
-    def _last_complaint(self) -> str:
+    def _last_error_line(self) -> str:
         self._channel.status_event.wait(1)  # Standard error may trail the end of standard output.
         text = self._channel.recv_stderr(1 << 16) if self._channel.recv_stderr_ready() else b""
         return "".join(text.decode(errors="replace").strip().splitlines()[-1:])
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _reporting_lost_connection(self) -> Iterator[None]:
         try:
             yield
         except (OSError, EOFError, ValueError, paramiko.SSHException) as error:

@@ -40,13 +40,13 @@ class Outcomes(Generic[T]):
 class Fleet:
     """Connects to a worker when it is first needed, and again after its connection was lost.
 
-    `borrow` may give an agent that is already running. It suits only calls that leave nothing in the agent.
+    `borrow` may supply an agent that is already running. Use it only for calls that leave no state there.
     """
 
     def __init__(self, workers: Sequence[Worker], borrow: Borrow = lambda _: None) -> None:
         self.workers, self._borrow = workers, borrow
         self._agents: dict[int, Agent] = {}
-        self._finished: set[int] = set()  # whose last action came to its end
+        self._finished: set[int] = set()  # the workers whose last action completed
         self._busy_since: dict[int, float] = {}
 
     def __enter__(self) -> Self:
@@ -71,6 +71,10 @@ class Fleet:
         self, workers: Iterable[int], call: Callable[P, T], /, *none: P.args, **arguments: P.kwargs
     ) -> Outcomes[T]:
         return self.each(lambda agent: agent.call(call, *none, **arguments), workers)
+
+    def call_first(self, call: Callable[P, T], /, *none: P.args, **arguments: P.kwargs) -> T:
+        """Return worker 0's answer, or raise its error."""
+        return self.call_on([0], call, *none, **arguments).require_all()[0]
 
     def each(
         self, action: Callable[[Agent], T], only: Iterable[int] | None = None, seconds: float | None = None
@@ -102,7 +106,7 @@ class Fleet:
 
 
 def _start(worker: Worker) -> Agent:
-    from podctl.remote.agents.client import DirectAgent  # only now, since paramiko takes long to import
+    from podctl.remote.agents.client import DirectAgent  # paramiko is slow to import.
 
     return DirectAgent(worker)
 
@@ -125,7 +129,7 @@ def fan_out(
         except Exception as bug:
             bugs.append(bug)
 
-    # Daemon threads and not a pool, which would make Ctrl-C wait for the slowest worker.
+    # Use daemon threads, because a pool would make Ctrl-C wait for the slowest worker.
     indices = range(len(workers)) if only is None else list(only)
     threads = [threading.Thread(target=act, args=(index,), daemon=True) for index in indices]
     for thread in threads:

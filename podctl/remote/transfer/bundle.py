@@ -1,4 +1,4 @@
-"""Copy trees of files to workers by content, so that what is already there never travels."""
+"""Copy trees of files to workers. Content that a worker already has is not sent again."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class Delivery:
     files_sent: int
     files_changed: int = 0
     bytes_sent: int = 0
-    kept: Sequence[str] = ()  # the files that were written there, and so were not replaced
+    kept: Sequence[str] = ()  # files that the program changed on the worker, which were not replaced
 
 
 class Bundle:
@@ -47,7 +47,7 @@ class Bundle:
 
     @classmethod
     def of(cls, files: Mapping[str, Path]) -> "Bundle":
-        """Single files, by their paths within the bundle. Links are followed."""
+        """Bundle single files, given by their paths within the bundle. Links are followed."""
         folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
         entries = [Entry(folder, FOLDER, 0o755) for folder in sorted(folders)]
         for name, path in sorted(files.items()):
@@ -59,7 +59,7 @@ class Bundle:
 
     @functools.cached_property
     def name(self) -> str:
-        """A file that was only touched leaves it the same."""
+        """Return a hash of the contents and modes. Modification times do not affect it."""
         facts = [(entry.path, entry.kind, entry.mode, entry.content) for entry in self.entries]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
@@ -76,7 +76,7 @@ class Bundle:
         return sum(entry.size for entry in self.entries)
 
     def files_below(self, folder: str) -> dict[str, Path]:
-        """Where this machine has each entry below that folder of the bundle."""
+        """Return the local path of each entry below `folder` in the bundle."""
         chosen = (entry for entry in self.entries if entry.path.startswith(f"{folder}/"))
         return {
             entry.path: Path(os.path.realpath(source) if entry.kind == FILE else source)
@@ -93,7 +93,7 @@ class Bundle:
                     raise WorkError(f"{path} changed while it was being copied.", hint="Try again.")
 
     def deliver(self, agent: Agent, folder: str, meter: Meter, *, keeps_changes: bool = False) -> Delivery:
-        """`folder` may start with `~`, and otherwise starts at the worker's home."""
+        """`folder` may start with `~`. A relative path starts at the worker's home."""
         mirror = agent.call(calls.check_mirror, folder=folder, name=self.name)
         if mirror["is_current"]:
             return Delivery(mirror["folder"], 0)
@@ -130,9 +130,9 @@ class Bundle:
 def send_bundle(
     agent: Agent, bundle: Bundle, report: Callable[[str], None], folder: str | None = None
 ) -> Delivery:
-    """Deploy a bundle. It goes to a folder that is named after its content, or to a program's `folder`.
+    """Send a bundle to a folder that is named after its hash, or else to a program's `folder`.
 
-    There it replaces nothing that the program has written or changed.
+    In a program's folder, it replaces nothing that the program has written or changed.
     """
 
     def meter(done: int, total: int) -> None:
@@ -145,7 +145,7 @@ def send_bundle(
 
 @contextlib.contextmanager
 def refusals_as(kind: type[UserError]) -> Iterator[None]:
-    """For worker-side code that runs on this machine."""
+    """Convert the errors of worker-side code that runs on this machine."""
     try:
         yield
     except Refusal as refusal:

@@ -1,9 +1,8 @@
 """Send a large transfer up the link once, and have the workers pass it on: a pipelined chain.
 
-Workers join in the order in which they are ready, and each fetches what it lacks from the one before. That
-one has, or is getting, every file of the tree, whatever it lacked itself. A worker for which this fails
-takes the rest directly, and still serves the next. So a fault costs one more copy, and not one for each
-worker behind it.
+Workers join in the order in which they are ready, and each fetches what it lacks from the previous one, which
+has or is receiving every file of the tree. If that fails, the worker gets the rest directly from this
+machine, and still serves the next. So a fault costs one extra copy, and not one for each later worker.
 """
 
 import contextlib
@@ -18,29 +17,29 @@ from podctl.remote.ranges import name_workers
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import UserError
 
-Meter = Callable[[int, int], None]  # the bytes done, and in all
+Meter = Callable[[int, int], None]  # takes the bytes done and the total
 
-# Below these, setting up TLS takes longer than sending the copies.
+# Below these sizes, setting up TLS takes longer than sending the copies.
 _SMALLEST_FOR_ONE_WORKER = 256 << 10
 _DIRECT_BYTES_FOR_ALL = 4 << 20
 
-_SECONDS_TO_GATHER_FAULTS = 0.3  # A firewall fails all workers at once, which deserves one line.
+_SECONDS_TO_GATHER_FAULTS = 0.3  # A firewall fails all workers at once, and one warning is enough.
 _GONE: calls.Serving = {"endpoint": None, "fault": None}
 
 
 class Chain:
-    """For one tree. Each worker's thread joins it."""
+    """The workers that are receiving one tree. Each worker's thread joins the chain."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()  # guards the members' state too
         self._members: list[Member] = []
         self._bytes_asked = 0
-        self._untold: dict[str, list[tuple[int, int]]] = {}
+        self._unreported_faults: dict[str, list[tuple[int, int]]] = {}
         self._key = functools.cache(_new_key)
 
     @contextlib.contextmanager
     def join(self, agent: Agent, size: int) -> Iterator["Member"]:
-        """For a worker that lacks `size` bytes. The end waits for those that fetch from it."""
+        """Add a worker that lacks `size` bytes. On exit, wait for the workers that fetch from it."""
         earlier = []
         with self.changed:
             if is_large := size >= _SMALLEST_FOR_ONE_WORKER:
@@ -59,12 +58,12 @@ class Chain:
         with self.changed:
             return self._key()
 
-    def tell(self, fault: str, receiver: int, sender: int) -> None:
+    def warn(self, fault: str, receiver: int, sender: int) -> None:
         with self.changed:
-            self._untold.setdefault(fault, []).append((receiver, sender))
+            self._unreported_faults.setdefault(fault, []).append((receiver, sender))
         time.sleep(_SECONDS_TO_GATHER_FAULTS)
         with self.changed:
-            if pairs := self._untold.pop(fault, None):
+            if pairs := self._unreported_faults.pop(fault, None):
                 receivers, senders = (name_workers(set(side)) for side in zip(*pairs, strict=True))
                 notify(
                     f"warning: sending directly to {receivers}, which is slower, "
@@ -83,23 +82,23 @@ class Member:
         self._has_left = False
 
     def fetch(self, meter: Meter) -> int:
-        """From an earlier worker, as far as that goes. Returns the bytes that came."""
+        """Fetch as much as possible from an earlier worker, and return the number of bytes received."""
         refusal = None
         for source in reversed(self._earlier):
             if source._has_left:
                 continue
-            self._serve()  # now, so that the next worker need not wait for a call to end
+            self._serve()  # Serve first, so that the next worker need not wait for a call to end.
             with source._followed() as serving:
                 if serving and serving["endpoint"]:
                     return self._fetch_from(source, serving["endpoint"], meter)
             if serving and serving["fault"]:
                 refusal = refusal or (serving["fault"], self._index, source._index)
         if refusal:
-            self._chain.tell(*refusal)
+            self._chain.warn(*refusal)
         return 0
 
     def serve_if_followed(self) -> None:
-        """Call it between messages. So a worker that is the only one to need much never listens."""
+        """Call this between messages. A worker opens a port only once another needs to fetch from it."""
         if self._followers:
             self._serve()
 
@@ -116,7 +115,7 @@ class Member:
             self._serving = _GONE
             self._chain.changed.notify_all()
         if had_links:
-            with contextlib.suppress(UserError):  # An agent that is lost takes its listener with it.
+            with contextlib.suppress(UserError):  # A lost agent has closed its port anyway.
                 self._agent.call(calls.leave_chain)
 
     def _serve(self) -> None:
@@ -129,7 +128,7 @@ class Member:
 
     @contextlib.contextmanager
     def _followed(self) -> Iterator[calls.Serving | None]:
-        """In a follower's thread. Keeps this worker serving, unless it has left or fails."""
+        """A follower's thread calls this to keep this worker serving, unless it has left or fails."""
         with self._chain.changed:
             self._followers += 1
             is_there = not self._has_left
@@ -147,16 +146,16 @@ class Member:
             meter(received, self._size)
             fetched = self._agent.call(calls.fetch_from_peer, endpoint=endpoint, key=self._chain.key())
             received, fault = fetched["received"], fetched["fault"]
-            # An agent that is cut off from this machine does not know it, and goes on with its heartbeats.
+            # An agent that is cut off from this machine does not notice, and keeps sending heartbeats.
             if source._serving is _GONE and received < self._size:
                 fault = fault or "the sender's own transfer failed"
         if fault:
-            self._chain.tell(fault, self._index, source._index)
+            self._chain.warn(fault, self._index, source._index)
         return received
 
 
 def _new_key() -> calls.TransferKey:
-    """Self-signed, and valid at any date: it lives for one command, and a worker's clock may be wrong.
+    """Make a self-signed certificate for one command. Any date is valid, as a worker's clock may be wrong.
 
     The workers share a certificate because Python 3.8's `ssl` has no pre-shared keys.
     """

@@ -1,4 +1,4 @@
-"""`push` and `pull`: what their two paths mean, and how a pull leaves no part of a file behind."""
+"""`push` and `pull`. An interrupted pull leaves no partial file behind."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ from podctl.remote.worker.files.tree import MESSAGE_BYTES, Entry
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import RequestError, WorkError
 
-Meters = Callable[[int, int, int], None]  # the worker, its bytes done, and its bytes in all
+Meters = Callable[[int, int, int], None]  # takes the worker, its bytes done and its total
 
 
 def list_folder(root: Path, ignored: Ignored | None) -> Iterable[tree.Entry]:
@@ -32,7 +32,7 @@ def list_folder(root: Path, ignored: Ignored | None) -> Iterable[tree.Entry]:
 
 
 def list_sent(root: Path, ignored: Ignored, private_keys: list[str]) -> Iterator[tree.Entry]:
-    """What leaves this machine by default. The paths of the keys that stay are added to `private_keys`."""
+    """Yield the entries that are sent by default. Private keys are skipped, and added to `private_keys`."""
     for entry in list_folder(root, ignored):
         if entry.kind == tree.FILE and not is_dotenv(entry.path) and is_private_key(f"{root}/{entry.path}"):
             private_keys.append(entry.path)
@@ -41,7 +41,7 @@ def list_sent(root: Path, ignored: Ignored, private_keys: list[str]) -> Iterator
 
 
 class Push:
-    """Reads the source before any worker is touched."""
+    """One `podctl push`. It reads the source before it touches any worker."""
 
     def __init__(self, source: str, destination: str, *, everything: bool) -> None:
         self._source, self._destination = Path(source).expanduser(), destination
@@ -49,7 +49,8 @@ class Push:
             raise RequestError("The destination is empty.", hint="For the workers' home, write '~'.")
         # As cp and rsync both would, a folder goes under its own name into a destination that ends in /.
         self._goes_inside = destination.endswith("/") or posixpath.basename(destination) in ("~", ".", "..")
-        self.ignored, self.private_keys = 0, list[str]()
+        self.ignored = 0
+        self.private_keys: list[str] = []
         self._folder: Bundle | None = None
         self._listing = threading.Lock()
         self._file = functools.cache(lambda name: Bundle.of({name: self._source}))
@@ -90,7 +91,7 @@ def pull(
     meters: Meters,
     within: Callable[[int], str] | None = None,
 ) -> Outcomes[Delivery]:
-    """`within` gives a worker's staged folder. With no `source`, all that was written there is taken."""
+    """`within` gives a worker's code folder. Without `source`, pull every file that a run wrote there."""
     if destination.exists() and not destination.is_dir():
         raise RequestError(
             f"{destination} is not a folder.", hint="pull makes a folder for each worker in it."
@@ -109,7 +110,7 @@ def pull(
 
 
 class Downloads:
-    """Into a folder for each worker. Ctrl-C does not unwind their threads, so this clears up for them."""
+    """Downloads into one folder per worker, and cleans up after their threads, which Ctrl-C does not end."""
 
     def __init__(self, destination: Path) -> None:
         self._destination, self._draft_name = destination, draft_name()
@@ -117,7 +118,7 @@ class Downloads:
         self._opening, self._is_over = threading.Lock(), False
 
     def __enter__(self) -> Self:
-        """A marker, locked while this process lives, tells the next one what a killed one was writing."""
+        """Lock a marker file that names the destination. A later pull uses it to clean up after a kill."""
         markers = home() / "downloads"
         with exclusively(markers / "lock"):
             for marker in markers.glob(".podctl-*"):
@@ -136,7 +137,7 @@ class Downloads:
         self._marker.close()
 
     def fetch(self, agent: Agent, entries: Sequence[Sequence[Any]], meter: Meter) -> Delivery:
-        """What the agent has just offered."""
+        """Download the `entries` that the agent has just offered."""
         folder = self._destination / f"worker-{agent.worker.index}"
         if folder.is_symlink():
             raise WorkError(f"{folder} is a link, and pull writes through none.", hint="Remove it.")

@@ -1,4 +1,4 @@
-"""Which files of a folder git would ignore. git itself is asked only for its tracked files and settings.
+"""Decide which files of a folder git would ignore. git is asked only for its tracked files and settings.
 
 pathspec reads the rules, because both `git ls-files` and dulwich skip a `.gitignore` in UTF-16, and would
 then send the files that it excludes. git may also be missing, and dulwich took 1.8 times as long on 10,000
@@ -17,7 +17,7 @@ from trainer.spec.errors import RequestError
 from trainer.spec.text import decode
 
 # pathspec lets a pattern match all that is below its match, so `data/**` would defeat `!data/keep`.
-# With this last part on both the pattern and the path, only the path itself can match.
+# With this suffix on both the pattern and the path, only the path itself can match.
 _END = "/\0"
 
 
@@ -25,7 +25,7 @@ class _Rule(NamedTuple):
     matches: Callable[[str], object]
     ignores: bool
     only_folders: bool
-    # What to cut from the front of a path, and then put there, for it to start at the rule's file.
+    # Dropping `cut` characters from a path and prepending `prefix` makes it relative to the rule's file.
     cut: int
     prefix: str
 
@@ -34,13 +34,13 @@ _EVERYTHING = _Rule(bool, ignores=True, only_folders=False, cut=0, prefix="")
 
 
 class Ignored:
-    """Call it with paths within `root`, a folder before what is in it. `.git` is ignored too."""
+    """Call it with paths within `root`, and with each folder before its contents. `.git` is ignored too."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._rules = {"": [*_rules(root / ".gitignore", 0, ""), *_inherited(root)]}
         self._unasked_repositories = [] if _depth_in_repository(root) is None else [""]
-        self._tracked: set[str] = set()  # files, and the folders on the way to them
+        self._tracked: set[str] = set()  # tracked files, and their parent folders
         self.left_out: list[str] = []  # A folder ends in a slash, and stands for all within it.
 
     def __call__(self, path: str, is_folder: bool) -> bool:
@@ -52,8 +52,8 @@ class Ignored:
             self.left_out.append(f"{path}/" if is_folder else path)
             return True
         if is_folder:
-            own = _rules(self._root / path / ".gitignore", len(path) + 1, "")
-            self._rules[path] = [_EVERYTHING] if is_listed else [*own, *self._rules[parent]]
+            folder_rules = _rules(self._root / path / ".gitignore", len(path) + 1, "")
+            self._rules[path] = [_EVERYTHING] if is_listed else [*folder_rules, *self._rules[parent]]
             if os.path.exists(self._root / path / ".git"):
                 self._unasked_repositories.append(f"{path}/")
         return False
@@ -62,10 +62,10 @@ class Ignored:
         while self._unasked_repositories:
             prefix = self._unasked_repositories.pop()
             for file in _tracked_files(self._root / prefix):
-                step = prefix + file
-                while step and step not in self._tracked:
-                    self._tracked.add(step)
-                    step = step.rpartition("/")[0]
+                ancestor = prefix + file
+                while ancestor and ancestor not in self._tracked:
+                    self._tracked.add(ancestor)
+                    ancestor = ancestor.rpartition("/")[0]
         return path in self._tracked
 
 
@@ -77,8 +77,8 @@ def _ignores(rules: list[_Rule], path: str, is_folder: bool) -> bool:
 
 
 def _depth_in_repository(root: Path) -> int | None:
-    way = enumerate([root, *root.parents])
-    return next((depth for depth, folder in way if os.path.exists(folder / ".git")), None)
+    ancestors = enumerate([root, *root.parents])
+    return next((depth for depth, folder in ancestors if os.path.exists(folder / ".git")), None)
 
 
 class _GitError(Exception):
@@ -108,18 +108,18 @@ def _tracked_files(folder: Path) -> list[str]:
 
 
 def _inherited(root: Path) -> list[_Rule]:
-    """From the folders above, up to the top of the repository, and then from the user's own settings."""
-    way, top = [root, *root.parents], _depth_in_repository(root)
+    """Return the rules of the parent folders within the repository, and then the user's global ones."""
+    ancestors, top = [root, *root.parents], _depth_in_repository(root)
     if top is None:
         return []
-    files = [(folder, ".gitignore") for folder in way[1 : top + 1]]
-    files += [(way[top], ".git/info/exclude"), (way[top], _global_ignore_file(root))]
+    files = [(folder, ".gitignore") for folder in ancestors[1 : top + 1]]
+    files += [(ancestors[top], ".git/info/exclude"), (ancestors[top], _global_ignore_file(root))]
     rules = [
         rule
         for folder, name in files
         for rule in _rules(folder / name, 0, f"{root.relative_to(folder)}/".removeprefix("./"))
     ]
-    # Whoever names an ignored folder wants it.
+    # If the user names a folder that these rules ignore, they do not apply.
     about_root = [rule._replace(prefix=rule.prefix[:-1]) for rule in rules]
     return [] if top and _ignores(about_root, "", is_folder=True) else rules
 
@@ -134,7 +134,7 @@ def _global_ignore_file(folder: Path) -> str:
 
 
 def _rules(path: Path, cut: int, prefix: str) -> Iterator[_Rule]:
-    """From the last line up, since the last that matches decides."""
+    """Yield a file's rules from last to first, because the last one that matches decides."""
     if not os.path.isfile(path):
         return
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
@@ -148,7 +148,7 @@ def _rules(path: Path, cut: int, prefix: str) -> Iterator[_Rule]:
         glob = f"{glob}/*" if glob == "**" or glob.endswith("/**") else glob
         try:
             regex = GitIgnoreSpecPattern(f"{start}{glob.removeprefix('/')}{_END}").regex
-        except (ValueError, re.error):  # git passes over such a line too.
+        except (ValueError, re.error):  # git skips such a line too.
             continue
         if regex:
             yield _Rule(regex.search, not line.startswith("!"), line.endswith("/"), cut, prefix)

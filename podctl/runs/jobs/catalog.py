@@ -1,4 +1,4 @@
-"""The two jobs: the bundled trainer on a recipe, and the user's own program. Only this tells them apart."""
+"""The two kinds of job: the bundled trainer on a recipe, and the user's own program."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from podctl.remote.worker.protocol.state import RunnerState
 from podctl.remote.worker.protocol.verdict import Outcome
 from podctl.runs.jobs.job import DEFAULT_RESTARTS, Job, NewJob, UnpackBundle
-from podctl.runs.records.record import Attempt, Run, UserProgram
+from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States, newest_event, oldest_runner
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def job_of(attempt: Attempt) -> Job:
-    return ProgramJob(attempt.program) if attempt.program else TrainerJob()
+    return ProgramJob() if attempt.program else TrainerJob()
 
 
 def new_trainer_job(
@@ -35,30 +35,26 @@ def new_trainer_job(
         return {name: new_trainer_job(source, draft.at_stage(name)) for name in draft.stage_names(sections)}
 
     launch = functools.partial(TrainerLaunch, draft, unpack=unpack_parents)
-    return NewJob(
-        TrainerJob(), source, launch, stages if draft.may_have_stages and not draft.stage else None, draft
-    )
+    has_stages = draft.may_have_stages and not draft.stage
+    return NewJob(TrainerJob(), source, launch, stages if has_stages else None, draft)
 
 
 def new_program_job(
     command: list[str], code: Path | None, requirements: str | None, setup: str | None, *, with_trainer: bool
 ) -> NewJob:
-    from podctl.runs.jobs.program_launch import describe_program
+    from podctl.runs.jobs.program_launch import describe_program, launch_program
 
     program = describe_program(command, code, requirements, setup, with_trainer=with_trainer)
-    job, words = ProgramJob(program), " ".join(command).split()
+    words = " ".join(command).split()
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
-    return NewJob(job, Path(script), job.launch)
+    return NewJob(ProgramJob(), Path(script), functools.partial(launch_program, program))
 
 
 class ProgramJob(Job):
     """The user's own program: `launch -- CMD`."""
 
-    default_restarts = 0  # A program that was not written to be run twice must not be, unasked.
+    default_restarts = 0  # A program may not be safe to run twice, so restarts are opt-in.
     has_dashboard = False
-
-    def __init__(self, program: UserProgram) -> None:
-        self._program = program
 
     def check_can_profile(self, run: Run) -> None:
         raise RequestError(f"{run.key} runs your own program, and only the trainer can be asked for a trace.")
@@ -69,11 +65,6 @@ class ProgramJob(Job):
 
         program_to_resume(run)
         dotenv_files_of(run)
-
-    def launch(self, context: "LaunchContext") -> "Launch":
-        from podctl.runs.jobs.program_launch import launch_program
-
-        return launch_program(self._program, context)
 
     def resume(self, context: "LaunchContext", last: Snapshot, unpack: UnpackBundle) -> "Launch":
         from podctl.runs.jobs.program_launch import resume_program
@@ -117,7 +108,7 @@ class TrainerJob(Job):
         self, attempt: Attempt, states: States, earlier: Snapshot, *, goodput: float | None
     ) -> dict[str, Any]:
         step, state = newest_event(states, "step"), oldest_runner(states)
-        steps = _length(attempt, states)
+        steps = _planned_steps(attempt, states)
         task_metrics = earlier.task_metrics | _task_metrics(step, newest_event(states, "held_out"))
         figures = {"steps": steps, "goodput": goodput, "task_metrics": task_metrics}
         figures["skipped_steps"] = step.get("skipped_steps", 0) if step else earlier.skipped_steps
@@ -134,20 +125,20 @@ class TrainerJob(Job):
             figures["mfu"] = ideal / (state.get("step_seconds") or step["step_seconds"])
         return figures
 
-    def input_wait_seconds(self, step: Mapping[str, Any]) -> float | None:
-        return step.get("input_wait_seconds")
+    def input_wait_seconds(self, step_event: Mapping[str, Any]) -> float | None:
+        return step_event.get("input_wait_seconds")
 
-    def lost_by_stop(self, snapshot: Snapshot) -> str | None:
+    def describe_unsaved_work(self, snapshot: Snapshot) -> str | None:
         is_unsaved = snapshot.step > (snapshot.checkpoint_step or 0)
         return f"It was ended before it could save step {snapshot.step}." if is_unsaved else None
 
     def exit_status(self, culprit: Outcome) -> int:
-        """A request that the trainer refused is a wrong request of the user's."""
+        """A request that the trainer refused gives the same exit status as one that podctl refused."""
         return RequestError.exit_status if culprit.get("exit_code") == RequestError.exit_status else 1
 
 
 def check_overrides_have_effect(runs: Sequence[Run], overrides: Sequence[str]) -> None:
-    """For a resume. Of several runs, it is enough that a key matters to one."""
+    """Refuse a resume with an override that affects none of the runs."""
     if not overrides or any(run.latest.program for run in runs):
         return
     from podctl.runs.jobs.stored_inputs import stored_draft
@@ -156,8 +147,8 @@ def check_overrides_have_effect(runs: Sequence[Run], overrides: Sequence[str]) -
     check_effect([stored_draft(run, overrides) for run in runs])
 
 
-def _length(attempt: Attempt, states: States) -> int:
-    """The trainer tells at its start where the data ends. That may be an estimate, which the run corrects."""
+def _planned_steps(attempt: Attempt, states: States) -> int:
+    """Return the planned steps. The trainer's first estimate of where the data ends may prove too low."""
     if finished := newest_event(states, "finished"):
         return int(finished["step"])
     asked = attempt.settings["train"]["steps"]

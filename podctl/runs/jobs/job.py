@@ -11,13 +11,13 @@ from podctl.runs.records.record import Attempt, Run
 from podctl.runs.records.runner_state import States
 from podctl.runs.records.snapshot import Snapshot
 
-if TYPE_CHECKING:  # `status` does without the SSH libraries and the recipe's schema.
+if TYPE_CHECKING:  # `status` must not import the SSH libraries or the recipe's schema.
     from podctl.runs.jobs.launch import Launch, LaunchContext
     from trainer.spec.recipe.loader import RecipeDraft
 
 DEFAULT_RESTARTS = 50
 
-UnpackBundle = Callable[[], Path | None]  # the last attempt's, from the run's folder
+UnpackBundle = Callable[[], Path | None]  # unpacks the last attempt's bundle, and returns its folder
 
 
 class Job(abc.ABC):
@@ -28,32 +28,31 @@ class Job(abc.ABC):
         """Raise unless `--heartbeat` applies."""
 
     def check_can_profile(self, run: Run) -> None:  # noqa: B027
-        """Raise unless it can be asked for a trace."""
+        """Raise unless the job can be profiled."""
 
     def check_secrets(self, run: Run) -> None:  # noqa: B027
         """Raise if this machine lacks a part of the run that may be secret, and so is not in its storage."""
 
     def check_overrides(self, run: Run, overrides: Sequence[str]) -> None:  # noqa: B027
-        """Raise for a change that the run cannot go on with, before anything is touched."""
+        """Raise if the run cannot be resumed with these changes."""
 
     @abc.abstractmethod
     def resume(self, context: "LaunchContext", last: Snapshot, unpack: UnpackBundle) -> "Launch": ...
 
     @abc.abstractmethod
     def has_begun(self, state: RunnerState) -> bool:
-        """Whether a worker counts as running, and no longer as starting."""
+        """Return whether a worker counts as running, and no longer as starting."""
 
     @abc.abstractmethod
     def figures(
         self, attempt: Attempt, states: States, earlier: Snapshot, *, goodput: float | None
     ) -> dict[str, Any]:
-        """The fields of a `Snapshot` that only this job can give. `steps` is one."""
+        """Return the fields of a `Snapshot` that depend on the kind of job. They must include `steps`."""
 
-    def input_wait_seconds(self, step: Mapping[str, Any]) -> float | None:
-        """Of a `step` event."""
+    def input_wait_seconds(self, step_event: Mapping[str, Any]) -> float | None:
         return None
 
-    def lost_by_stop(self, snapshot: Snapshot) -> str | None:
+    def describe_unsaved_work(self, snapshot: Snapshot) -> str | None:
         return None
 
     def exit_status(self, culprit: Outcome) -> int:
@@ -61,11 +60,11 @@ class Job(abc.ABC):
 
 
 class NewJob(NamedTuple):
-    """What `launch` is given."""
+    """A job that has not been launched yet."""
 
     job: Job
-    source: Path  # which the run is named after
+    source: Path  # the recipe or script that the run is named after
     launch: Callable[["LaunchContext"], "Launch"]
-    # From the names of the hardware sections to a job for each stage, if it may have any.
+    # This takes the names of the hardware sections, and returns a job for each stage of the recipe.
     stages: Callable[[Sequence[str]], "dict[str, NewJob]"] | None = None
     draft: "RecipeDraft | None" = None  # None for the user's own program

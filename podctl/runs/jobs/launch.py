@@ -16,11 +16,11 @@ from podctl.runs.records.record import Attempt, Run
 
 @dataclass(frozen=True)
 class AutomaticResume:
-    """What makes a resume a supervisor's own, and not the user's."""
+    """The details of a resume that a watcher starts, and not the user."""
 
     cause: str | None  # None for a run that had not started
     restarts_spent: int
-    check: Callable[[], None]  # raises once it must not go on
+    check: Callable[[], None]  # raises if the run has been stopped or the lease is lost
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Options:
     hardware: str | None = None
     variables: Sequence[str] = ()
     policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of a `Policy` that the user gave
-    hooks: Mapping[str, str] = field(default_factory=dict)  # and those of `Hooks`
+    hooks: Mapping[str, str] = field(default_factory=dict)  # the fields of `Hooks` that the user gave
     recovery: AutomaticResume | None = None
     is_queued: bool = False
     # The same command will queue another run, so the pod must not delete itself yet.
     is_followed: bool = False
 
     def on_platform_of(self, attempt: Attempt) -> "Options":
-        """Unless another is asked for."""
+        """Use the attempt's platform, unless the user has chosen one."""
         if self.platform:
             return self
         return replace(self, platform=attempt.platform, cpu_devices=self.cpu_devices or attempt.cpu_devices)
@@ -52,15 +52,15 @@ class LaunchContext:
     pod: Pod
     options: Options
     progress: Progress
-    # The folders of the runs that are deployed with this one, by their names. A stage starts from one.
+    # This maps each run that is deployed with this one to its folder, where the next stage finds its weights.
     places: Mapping[str, str] = field(default_factory=dict)
     exports: dict[str, str] = field(default_factory=dict)  # which of those runs exports to each folder
-    # The runs that must have succeeded when this one's turn comes. `Launch.check` may add to them.
+    # These runs must have succeeded before this one starts. `Launch.check` may add to them.
     awaited: list[Run] = field(default_factory=list)
 
 
 def uploader_flags(context: LaunchContext, worker: int) -> list[str]:
-    """What `trainer.uploader` is told about the attempt that is being deployed."""
+    """Return the flags that tell `trainer.uploader` which attempt is being deployed."""
     run = context.run
     flags = {"name": run.name, "id": run.id, "attempt": len(run.attempts) + 1, "worker": worker}
     flags |= {"pod": context.pod.name} if context.options.is_queued else {}
@@ -76,7 +76,7 @@ class WorkerCommand(NamedTuple):
 class DeployedJob:
     commands: Mapping[int, WorkerCommand]
     recorded: Mapping[str, Any]  # the fields of the `Attempt` that say what it runs
-    undo: Callable[[], None] = lambda: None  # if it is then not started
+    undo: Callable[[], None] = lambda: None  # called if the job is not started after all
     bundle: Bundle | None = None  # The user's files in it are kept with the run's record.
     storage_to_remember: str | None = None  # It becomes the pod's storage once the run has started.
     uploaders: Mapping[int, Deployed] | None = None  # where each worker has `trainer.uploader`, if it has
@@ -84,7 +84,7 @@ class DeployedJob:
 
 class Launch(Protocol):
     def check(self, fleet: Fleet, facts: Facts) -> None:
-        """Before the pod is reserved. Changes nothing."""
+        """Refuse a job that cannot run. This is called before the pod is reserved, and changes nothing."""
 
     def deploy(
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool

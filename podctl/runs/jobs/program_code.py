@@ -24,18 +24,18 @@ class ProgramCode:
     folder: Path | None  # where this machine reads `--code` from
     sent: Bundle | None
     requirements: Requirements | None
-    stored: Bundle | None  # the code without its `.env` files, and the requirements, under their whole paths
+    stored: Bundle | None  # the code without its `.env` files, and the requirements, by absolute path
     dotenv_files: list[str]
 
 
-def code_as_it_is(program: UserProgram, say: Callable[[str], None]) -> ProgramCode:
+def current_code(program: UserProgram, say: Callable[[str], None]) -> ProgramCode:
     entries = _list_code(program.code, say) if program.code else []
-    dotenv = {each.path: f"{program.code}/{each.path}" for each in entries if _is_dotenv(each)}
-    return _read(program, "", [each for each in entries if each.path not in dotenv], dotenv)
+    dotenv = {entry.path: f"{program.code}/{entry.path}" for entry in entries if _is_dotenv(entry)}
+    return _read(program, "", [entry for entry in entries if entry.path not in dotenv], dotenv)
 
 
-def code_as_launched(run: Run, program: UserProgram, unpacked: Path) -> ProgramCode:
-    """From the run's stored bundle, whatever has since happened to this machine's files."""
+def stored_code(run: Run, program: UserProgram, unpacked: Path) -> ProgramCode:
+    """Read the code from the run's stored bundle, and not from this machine's current files."""
     root = unpacked.resolve() / USER_FILES
 
     def inside(path: Path) -> Path:
@@ -47,22 +47,22 @@ def code_as_launched(run: Run, program: UserProgram, unpacked: Path) -> ProgramC
     code = program.code and inside(Path(f"{root}{program.code}"))
     if code:
         code.mkdir(parents=True, exist_ok=True)  # An empty folder has no entry in the bundle.
-    found = _read(program, str(root), list(list_folder(code, None)) if code else [], dotenv_files_of(run))
-    for path in found.requirements.files.values() if found.requirements else ():
+    stored = _read(program, str(root), list(list_folder(code, None)) if code else [], dotenv_files_of(run))
+    for path in stored.requirements.files.values() if stored.requirements else ():
         inside(path)
-    return found
+    return stored
 
 
 def launched_here(run: Run) -> UserProgram | None:
-    """The program as this machine launched it. Only these paths are trusted to name this machine's files."""
+    """Return the program if this machine launched it. Only then are its paths trusted to name local files."""
     return None if run.is_imported(run.attempts[0]) else run.attempts[0].program
 
 
 def dotenv_files_of(run: Run) -> dict[str, str]:
-    """Where this machine has each of the run's `.env` files, which are stored nowhere."""
-    program, own = run.latest.program, launched_here(run)
-    folders = [*filter(None, [own and own.code]), Path.cwd()]
-    found = {}
+    """Find the run's `.env` files on this machine, since they are never stored."""
+    program, original = run.latest.program, launched_here(run)
+    folders = [*filter(None, [original and original.code]), Path.cwd()]
+    located = {}
     for name in filter(is_dotenv, program.dotenv_files if program else ()):
         paths = [] if ".." in name.split("/") else [f"{folder}/{name}" for folder in folders]
         if not (path := next(filter(os.path.isfile, paths), None)):
@@ -70,17 +70,17 @@ def dotenv_files_of(run: Run) -> dict[str, str]:
                 f"{run.key} was launched with the file {name}, which may hold secrets and so is not stored.",
                 hint=f"Put it in {folders[0]}.",
             )
-        found[name] = path
-    return found
+        located[name] = path
+    return located
 
 
 def _read(program: UserProgram, root: str, entries: list[tree.Entry], dotenv: dict[str, str]) -> ProgramCode:
-    """The program's paths are read below `root`. `entries` lists its code without the `.env` files."""
+    """Read the program's paths below `root`. `entries` lists its code without the `.env` files."""
     code = program.code and Path(f"{root}{program.code}")
     requirements = None
     if program.requirements:
         requirements = read_requirements(Path(f"{root}{program.requirements}"), code)
-    stored = [each._replace(path=f"{USER_FILES}{program.code}/{each.path}") for each in entries]
+    stored = [entry._replace(path=f"{USER_FILES}{program.code}/{entry.path}") for entry in entries]
     if requirements:
         pinned = (code or requirements.path.parent) / PYTHON_VERSION
         # A lock that git ignores is not used.
@@ -92,19 +92,14 @@ def _read(program: UserProgram, root: str, entries: list[tree.Entry], dotenv: di
         stored += (tree.file_entry(USER_FILES + str(path).removeprefix(root), path.stat()) for path in needed)
     secret = [tree.file_entry(name, os.stat(path)) for name, path in dotenv.items()]
     sent = Bundle(_as_tree([*entries, *secret]), lambda name: dotenv.get(name, f"{code}/{name}"))
-    return ProgramCode(
-        folder=code,
-        sent=sent if code else None,
-        requirements=requirements,
-        stored=Bundle(_as_tree(stored), lambda name: root + name.removeprefix(USER_FILES))
-        if code or requirements
-        else None,
-        dotenv_files=list(dotenv),
-    )
+    bundle = None
+    if code or requirements:
+        bundle = Bundle(_as_tree(stored), lambda name: root + name.removeprefix(USER_FILES))
+    return ProgramCode(code, sent if code else None, requirements, bundle, list(dotenv))
 
 
 def _as_tree(entries: Iterable[tree.Entry]) -> list[tree.Entry]:
-    """Each path once, after the folders on the way to it."""
+    """Return the entries without duplicates, sorted, and with an entry for every parent folder."""
     by_path = {entry.path: entry for entry in entries}
     for folder in {str(parent) for path in by_path for parent in PurePosixPath(path).parents[:-1]}:
         if folder not in by_path or by_path[folder].kind != tree.FOLDER:
@@ -119,7 +114,8 @@ def _is_dotenv(entry: tree.Entry) -> bool:
 def _list_code(code: Path, say: Callable[[str], None]) -> list[tree.Entry]:
     if not code.is_dir():
         raise RequestError(f"--code: there is no folder {code}.")
-    entries, keys, size, ignored = [], list[str](), 0, Ignored(code)
+    ignored, size = Ignored(code), 0
+    entries, keys = [], list[str]()
     for entry in list_sent(code, ignored, keys):
         entries.append(entry)
         size += entry.size
@@ -130,13 +126,13 @@ def _list_code(code: Path, say: Callable[[str], None]) -> list[tree.Entry]:
                 hint="List data and environments in a .gitignore there. `podctl push` sends larger folders.",
             )
     if ignored.left_out:
-        say(f"Left out by .gitignore: {name_some(ignored.left_out)}. `git add -f` has a file sent.")
+        say(f"Left out by .gitignore: {format_paths(ignored.left_out)}. `git add -f` has a file sent.")
     if keys:
-        say(f"Left out as private keys: {name_some(keys)}. `podctl push FILE DST` sends one by name.")
+        say(f"Left out as private keys: {format_paths(keys)}. `podctl push FILE DST` sends one by name.")
     return entries
 
 
-def name_some(paths: list[str]) -> str:
-    """Those that could be missed come first."""
+def format_paths(paths: list[str]) -> str:
+    """List the first few paths. Shallow ones come first and caches last, as the user cares about them."""
     paths = sorted(paths, key=lambda path: ("__pycache__" in path, path.count("/", 0, -1), path))
     return first_few(paths, _MAX_NAMED)

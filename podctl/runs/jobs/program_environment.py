@@ -6,7 +6,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from podctl.deploy.bundle import trainer_bundle
 from podctl.deploy.environment import Facts, choose_environment, locked_uv, pythons_of
@@ -19,6 +19,9 @@ from podctl.runs.records.record import UserProgram
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
 
+if TYPE_CHECKING:
+    from podctl.runs.jobs.program_code import ProgramCode
+
 PYPROJECT, PYTHON_VERSION = "pyproject.toml", ".python-version"
 
 _INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[ =]*([^\s#]+)", re.MULTILINE)
@@ -29,12 +32,12 @@ _MAX_FILES = 100
 @dataclass(frozen=True)
 class Requirements:
     path: Path
-    files: dict[str, Path]  # all that decide what is installed, by their paths from a common folder
+    files: dict[str, Path]  # the files that decide what is installed, relative to their common folder
     is_editable: bool  # whether it installs the program's own code
     python: str | None  # as uv takes it: a version, or a range
 
 
-def usual_requirements(code: Path) -> Path | None:
+def default_requirements(code: Path) -> Path | None:
     project, listed = code / PYPROJECT, code / "requirements.txt"
     if listed.is_file() and not (code / "uv.lock").is_file():
         return listed
@@ -47,11 +50,9 @@ def read_requirements(path: Path, code: Path | None) -> Requirements:
     python = next((line.strip() for line in lines if line.strip() and not line.startswith("#")), None)
     if path.name == PYPROJECT:
         project = _read_project(path)
-        files = {
-            name: path.with_name(name) for name in (PYPROJECT, "uv.lock") if path.with_name(name).is_file()
-        }
-        wanted = project.get("project", {}).get("requires-python")
-        return Requirements(path, files, "build-system" in project, python or wanted)
+        files = {file.name: file for file in (path, path.with_name("uv.lock")) if file.is_file()}
+        required = project.get("project", {}).get("requires-python")
+        return Requirements(path, files, "build-system" in project, python or required)
     texts, waiting = {}, [path]
     while waiting:
         if (file := Path(os.path.normpath(waiting.pop()))) not in texts:
@@ -76,61 +77,65 @@ def _read_project(path: Path) -> dict[str, Any]:
 
 class ProgramEnvironment:
     def __init__(
-        self,
-        program: UserProgram,
-        code: Path | None,
-        sent: Bundle | None,
-        requirements: Requirements | None,
-        context: LaunchContext,
-        facts: Facts,
+        self, program: UserProgram, code: "ProgramCode", context: LaunchContext, facts: Facts
     ) -> None:
-        wanted = self._wanted = requirements
+        requirements = self._requirements = code.requirements
         self._facts = facts
-        platform = (
-            (context.options.platform or usual_platform(context.pod, facts))
-            if program.with_trainer
-            else "cpu"
-        )
-        self._trainers = choose_environment(platform, pythons_of(facts))
+        platform = "cpu"
+        if program.with_trainer:
+            platform = context.options.platform or usual_platform(context.pod, facts)
+        self._trainer_environment = choose_environment(platform, pythons_of(facts))
         self._trainer = trainer_bundle() if program.with_trainer else None
         # The lock covers only the trainer's Pythons.
-        self._python = wanted.python if wanted and not self._trainer else None
-        base = self._trainers.name if self._trainer else self._python or self._trainers.python_version
+        self._python = requirements.python if requirements and not self._trainer else None
+        base = (
+            self._trainer_environment.name
+            if self._trainer
+            else self._python or self._trainer_environment.python_version
+        )
         # An editable install points at one run's code, and a queued run is deployed beside others.
-        owner = context.run.id if wanted and wanted.is_editable and context.options.is_queued else ""
+        owner = (
+            context.run.id if requirements and requirements.is_editable and context.options.is_queued else ""
+        )
         # A set-up command may install more, so it is part of the name.
-        described = ascii((Bundle.of(wanted.files if wanted else {}).digests, base + owner, program.setup))
+        described = ascii(
+            (Bundle.of(requirements.files if requirements else {}).digests, base + owner, program.setup)
+        )
         self._name = f"own-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
-        self._file, self._apart = _locate_requirements(wanted, code, sent)
+        self._file, self._separate_bundle = _locate_requirements(requirements, code.folder, code.sent)
         self._uv = locked_uv()  # The lock is parsed here once, and not in every worker's thread.
-        if wanted:
+        if requirements:
             context.progress.say(f"Its packages come from {program.requirements}.")
 
     def __call__(self, agent: Agent, code: str, report: calls.Report) -> tuple[str, str | None]:
-        """Takes a worker and its copy of the code. Returns its Python, and the folder that has `trainer`."""
+        """Install on a worker whose code is in `code`. Return its Python, and `trainer`'s parent folder."""
         trainer = send_bundle(agent, self._trainer, report).folder if self._trainer else None
         python = agent.call(
             calls.build_user_environment,
             report=report,
             name=self._name,
-            code=send_bundle(agent, self._apart, report).folder if self._apart else code,
+            code=send_bundle(agent, self._separate_bundle, report).folder if self._separate_bundle else code,
             requirements=self._file,
-            python=self._python or self._trainers.base_python(self._facts[agent.worker.index]["pythons"]),
-            editable=bool(self._wanted and self._wanted.is_editable and not self._apart),
+            python=self._python
+            or self._trainer_environment.base_python(self._facts[agent.worker.index]["pythons"]),
+            editable=bool(
+                self._requirements and self._requirements.is_editable and not self._separate_bundle
+            ),
             uv=self._uv,
-            trainer=[trainer, self._trainers.extra] if trainer else None,
+            trainer=[trainer, self._trainer_environment.extra] if trainer else None,
         )
         return python, trainer
 
 
 def _locate_requirements(
-    wanted: Requirements | None, code: Path | None, sent: Bundle | None
+    requirements: Requirements | None, code: Path | None, sent: Bundle | None
 ) -> tuple[str | None, Bundle | None]:
-    """Return its path within the code, or in a bundle of its own. A lock that git ignores is not used."""
-    if not wanted:
+    """Return the file's path within the code or, if the code lacks it, within a separate bundle."""
+    if not requirements:
         return None, None
-    needed = (path for path in wanted.files.values() if path.name != "uv.lock")
+    # A lock that git ignores is not used.
+    needed = (path for path in requirements.files.values() if path.name != "uv.lock")
     if sent and all(os.path.relpath(path, code) in sent.digests for path in needed):
-        return os.path.relpath(wanted.path, code), None
-    file = next(within for within, path in wanted.files.items() if path == wanted.path)
-    return file, Bundle.of(wanted.files)
+        return os.path.relpath(requirements.path, code), None
+    file = next(within for within, path in requirements.files.items() if path == requirements.path)
+    return file, Bundle.of(requirements.files)

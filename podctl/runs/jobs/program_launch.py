@@ -18,30 +18,30 @@ from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, WorkerCommand, uploader_flags
 from podctl.runs.jobs.program_code import (
     ProgramCode,
-    code_as_it_is,
-    code_as_launched,
+    current_code,
+    format_paths,
     launched_here,
-    name_some,
+    stored_code,
 )
-from podctl.runs.jobs.program_environment import ProgramEnvironment, usual_requirements
+from podctl.runs.jobs.program_environment import ProgramEnvironment, default_requirements
 from podctl.runs.jobs.storage import check_outlives_pod, check_storage, normalize_storage
 from podctl.runs.records.record import Run, UserProgram
 from trainer.spec.errors import RequestError, counted
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.store import storage_of
 
-_JAX_COORDINATOR_PORT = 8482  # its own choice on a TPU VM
+_JAX_COORDINATOR_PORT = 8482  # JAX's default on a TPU VM
 
 
 def describe_program(
     command: list[str], code: Path | None, requirements: str | None, setup: str | None, *, with_trainer: bool
 ) -> UserProgram:
-    """With the paths made absolute, so that a resume works from any folder."""
+    """Make the paths absolute, so that a resume works from any folder."""
     if not any(word.strip() for word in command):
         raise RequestError("There is no command after --.", hint="For example: -- python train.py")
     code = code and code.expanduser().resolve()
     if requirements is None:
-        path = usual_requirements(code) if code else None
+        path = default_requirements(code) if code else None
     elif requirements == "none":
         path = None
     else:
@@ -57,21 +57,21 @@ def describe_program(
 
 
 def launch_program(program: UserProgram, context: LaunchContext) -> Launch:
-    return _ProgramLaunch(program, code_as_it_is(program, context.progress.say), context)
+    return _ProgramLaunch(program, current_code(program, context.progress.say), context)
 
 
 def resume_program(context: LaunchContext, unpack: UnpackBundle) -> Launch:
-    """A watcher starts the code that was launched. A resume by hand sends today's, if this machine has it."""
+    """A watcher restarts the launched code. A manual resume sends the current code, if it is here."""
     run, say = context.run, context.progress.say
-    program, own = program_to_resume(run), launched_here(run)
-    has_todays = own is not None and (own.code is None or own.code.is_dir())
+    program, original = program_to_resume(run), launched_here(run)
+    has_current = original is not None and (original.code is None or original.code.is_dir())
     # A run of record version 7 or earlier has no bundle.
-    if own and ((has_todays and not context.options.recovery) or not run.latest.bundle):
-        code = code_as_it_is(program, say)
+    if original and ((has_current and not context.options.recovery) or not run.latest.bundle):
+        code = current_code(program, say)
         if code.stored and run.latest.bundle not in (None, code.stored.name):
             say(f"The code has changed since {run.key} last started, and is sent as it is now.")
     elif unpacked := unpack():
-        code = code_as_launched(run, program, unpacked)
+        code = stored_code(run, program, unpacked)
         if not context.options.recovery:
             say(f"This machine does not have the code of {run.key}, so it comes from the stored bundle.")
     elif program.code or program.requirements:
@@ -80,7 +80,7 @@ def resume_program(context: LaunchContext, unpack: UnpackBundle) -> Launch:
             hint="Resume it from the machine that launched it, or launch it again.",
         )
     else:
-        code = code_as_it_is(program, say)
+        code = current_code(program, say)
     return _ProgramLaunch(program, code, context)
 
 
@@ -109,8 +109,8 @@ class _ProgramLaunch:
     def check(self, fleet: Fleet, facts: Facts) -> None:
         program = self._program
         self._progress.say(f"Pod {self._pod.name}: {counted(len(fleet.workers), 'worker')}.")
-        here = [word for line in program.command for word in line.split() if not os.path.isabs(word)]
-        if not program.code and (local := next(filter(os.path.isfile, here), None)):
+        words = [word for line in program.command for word in line.split() if not os.path.isabs(word)]
+        if not program.code and (local := next(filter(os.path.isfile, words), None)):
             self._progress.say(f"Without --code nothing is sent, so {local} must be in the workers' homes.")
         self._program.storage = self._choose_storage(fleet)
         check_outlives_pod(self._context, fleet, self._program.storage)
@@ -118,10 +118,8 @@ class _ProgramLaunch:
     def deploy(
         self, fleet: Fleet, facts: Facts, variables: Mapping[str, str], *, is_pod_busy: bool
     ) -> DeployedJob:
-        has_tpus = self._options.platform in (None, "tpu") and any(
-            each["tpu_chips"] for each in facts.values()
-        )
-        if has_tpus and not is_pod_busy:
+        has_tpus = any(worker["tpu_chips"] for worker in facts.values())
+        if has_tpus and self._options.platform in (None, "tpu") and not is_pod_busy:
             check_tpus(self._pod, fleet, self._progress, must_be_free=False)
         storage, uploaders = self._program.storage, None
         if storage:
@@ -129,19 +127,17 @@ class _ProgramLaunch:
             self._check_folder(fleet, uploaders[0], storage)
         code, install = self._code, None
         if code.requirements or self._program.with_trainer:
-            install = ProgramEnvironment(
-                self._program, code.folder, code.sent, code.requirements, self._context, facts
-            )
-        places = self._places_in_the_slice(fleet, facts)
+            install = ProgramEnvironment(self._program, code, self._context, facts)
+        processes = self._jax_processes(fleet, facts)
 
         def prepare(agent: Agent, report: calls.Report) -> tuple[WorkerCommand, Delivery]:
             index = agent.worker.index
             delivery = self._send_code(agent, uploaders[index] if uploaders else None, report)
             folder = delivery.folder
             python, trainer = install(agent, folder, report) if install else (None, None)
-            own = {**self._variables(fleet, index), **variables}
+            merged = {**self._variables(fleet, index), **variables}
             if trainer:
-                own["PYTHONPATH"] = ":".join(filter(None, [trainer, own.get("PYTHONPATH")]))
+                merged["PYTHONPATH"] = ":".join(filter(None, [trainer, merged.get("PYTHONPATH")]))
             if self._program.setup:
                 report("running the set-up command")
                 place = {"PODCTL_WORKER": str(index), "PODCTL_PROCESS_COUNT": str(len(fleet.workers))}
@@ -150,15 +146,15 @@ class _ProgramLaunch:
                     report=report,
                     line=self._program.setup,
                     folder=folder,
-                    variables=own | place,
+                    variables=merged | place,
                     python=python,
                 )
             uploader = self._uploader(agent, uploaders[index], report) if uploaders else None
-            process_id, coordinator = places.get(index, (None, None))
+            process_id, coordinator = processes.get(index, (None, None))
             user = UserCommand(folder=folder, python=python, process_id=process_id, coordinator=coordinator)
             command = Command(
                 arguments=self._program.command,
-                variables=own,
+                variables=merged,
                 user=user,
                 uploader=uploader,
                 resume_flags=None,
@@ -180,14 +176,16 @@ class _ProgramLaunch:
 
     def _choose_storage(self, fleet: Fleet) -> str | None:
         """A resumed run keeps its storage, unless that is a folder which this pod does not have."""
-        run, of_pod = self._run, self._given_storage or self._pod.settings.storage
+        run, default = self._run, self._given_storage or self._pod.settings.storage
         before = storage_of(run.found_at) if run.found_at else self._program.storage
-        if not before or not of_pod or before == of_pod or is_url(before):
-            return before or of_pod
-        if fleet.call_on([0], calls.is_folder, path=before).require_all()[0]:
+        if not before or not default or before == default or is_url(before):
+            return before or default
+        if fleet.call_first(calls.is_folder, path=before):
             return before
-        self._progress.say(f"{self._pod.name} does not have {before}, so $PODCTL_STORAGE is now in {of_pod}.")
-        return of_pod
+        self._progress.say(
+            f"{self._pod.name} does not have {before}, so $PODCTL_STORAGE is now in {default}."
+        )
+        return default
 
     def _check_folder(self, fleet: Fleet, uploader: Deployed, storage: str) -> None:
         """Two runs in one `$PODCTL_STORAGE` would overwrite each other's checkpoints, or resume from them."""
@@ -195,19 +193,17 @@ class _ProgramLaunch:
             check_storage(fleet, storage, None)
         place = f"{storage}/{self._run.name}"
         command = uploader_command(uploader, "rescue", "is-free", place, self._run.id)
-        if not json.loads(
-            fleet.call_on([0], calls.output_of, command=command, variables={}).require_all()[0]
-        ):
+        if not json.loads(fleet.call_first(calls.output_of, command=command, variables={})):
             raise RequestError(
                 f"{place} belongs to another run of this name.",
                 hint=f"Choose another --name, or go on with that run: podctl resume {place}",
             )
 
     def _send_code(self, agent: Agent, uploader: Deployed | None, report: calls.Report) -> Delivery:
-        """On new machines, it first gets back the files that were copied from its earlier pod."""
+        """Send the code. On new machines, first restore the files that were rescued from the earlier pod."""
         run, index = self._run, agent.worker.index
         folder = f"~/.podctl/runs/{run.code_folder(index)}" if self._code.sent else "~"
-        if uploader and any(each.machines not in ([], self._pod.machines) for each in run.attempts):
+        if uploader and any(attempt.machines not in ([], self._pod.machines) for attempt in run.attempts):
             report("fetching its files from the storage")
             place = f"{self._program.storage}/{run.name}"
             command = uploader_command(uploader, "rescue", "restore", place, str(index), folder)
@@ -216,10 +212,10 @@ class _ProgramLaunch:
 
     def _report_code(self, deliveries: list[Delivery]) -> None:
         if self._code.sent:
-            sent = max(each.files_sent for each in deliveries)
+            sent = max(delivery.files_sent for delivery in deliveries)
             self._progress.say(f"Deployed: sent {sent} of {len(self._code.sent.sources)} files.")
-        if kept := {path for each in deliveries for path in each.kept}:
-            self._progress.say(f"Kept as the program wrote them: {name_some(list(kept))}.")
+        if kept := {path for delivery in deliveries for path in delivery.kept}:
+            self._progress.say(f"Kept as the program wrote them: {format_paths(list(kept))}.")
 
     def _uploader(self, agent: Agent, uploader: Deployed, report: calls.Report) -> list[str]:
         run, index = self._run, agent.worker.index
@@ -228,16 +224,14 @@ class _ProgramLaunch:
             flags.append(f"--bundle={send_bundle(agent, self._code.stored, report).folder}")
         return uploader_command(uploader, None, *flags)
 
-    def _places_in_the_slice(
-        self, fleet: Fleet, facts: Facts
-    ) -> dict[int, tuple[int | None, tuple[str, int]]]:
-        """Each process's id and coordinator, if worker 0 is not the TPU's first host.
+    def _jax_processes(self, fleet: Fleet, facts: Facts) -> dict[int, tuple[int | None, tuple[str, int]]]:
+        """Return each worker's process ID and coordinator, if worker 0 is not the TPU's first host.
 
-        A bare `jax.distributed.initialize()` serves on that one, whatever the coordinator's address says.
+        A bare `jax.distributed.initialize()` serves on that host, whatever the coordinator's address says.
         """
-        numbers = {index: each["tpu_worker"] for index, each in facts.items()}
+        numbers = {index: worker["tpu_worker"] for index, worker in facts.items()}
         is_unnumbered = len(facts) > 1 and all(
-            each["tpu_chips"] and each["tpu_worker"] is None for each in facts.values()
+            worker["tpu_chips"] and worker["tpu_worker"] is None for worker in facts.values()
         )
         if is_unnumbered and (server := self._pod.metadata_server):  # A group's VMs have random names.
             numbers = dict(fleet.call(calls.tpu_worker_in_metadata, server=server).require_all())

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from podctl.deploy.deployment import Deployed
 from podctl.remote.agents.fleet import Fleet
 from podctl.runs.jobs.launch import LaunchContext
+from podctl.runs.records.presence import was_interrupted
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder, run_at
 from podctl.runs.records.snapshot import final_snapshot
@@ -22,7 +23,7 @@ from trainer.spec.storage.pins import Pin
 def newest_step(
     context: LaunchContext, fleet: Fleet, deployed: Deployed, place: str, last_saved: int
 ) -> int | None:
-    """Return the step that a resume goes on from."""
+    """Return the step from which a resume continues."""
     newest, owner = deployed.ask(fleet, request(operations.newest_checkpoint, place=place)).require_all()[0]
     if newest is not None and owner not in (None, context.run.id):
         raise another_runs(place)
@@ -42,7 +43,7 @@ def awaited_run(context: LaunchContext, place: str) -> Run:
         raise RequestError(f"There is no run in {place} to wait for.", hint="Name it as run:NAME.")
     key, pod = origin.key, origin.latest.pod
     instead = f"To take one of its checkpoints so far, name the step: run:{key}@STEP"
-    if (final := final_snapshot(origin, origin.latest)) and final.is_recoverable:
+    if was_interrupted(origin):
         raise RequestError(
             f"{key} was interrupted, so its final weights do not exist yet.",
             hint=f"`podctl watch {key}` brings it back. {instead}",

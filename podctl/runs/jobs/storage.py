@@ -1,4 +1,4 @@
-"""Where a run's checkpoints go, and the checks on that folder that need no environment."""
+"""Choose the folder for a run's checkpoints, and check it before any environment is installed."""
 
 import os
 import secrets
@@ -33,13 +33,13 @@ def choose_storage(context: LaunchContext, resolved: ResolvedRecipe) -> tuple[st
     pod, options = context.pod, context.options
     if options.storage:
         return normalize_storage(options.storage, is_local=pod.is_local), True
-    wanted, place = resolved.recipe.checkpoint.dir, resolved.place_of("checkpoint", "dir")
-    if wanted and pod.is_local and is_url(wanted) and not place.is_override:
+    in_recipe, place = resolved.recipe.checkpoint.dir, resolved.place_of("checkpoint", "dir")
+    if in_recipe and pod.is_local and is_url(in_recipe) and not place.is_override:
         context.progress.say(
-            f"Not using {wanted}: a local pod writes to a bucket only with --storage or --set."
+            f"Not using {in_recipe}: a local pod writes to a bucket only with --storage or --set."
         )
-    elif wanted:
-        return normalize_storage(wanted, is_local=pod.is_local, start=place.folder), False
+    elif in_recipe:
+        return normalize_storage(in_recipe, is_local=pod.is_local, start=place.folder), False
     if pod.settings.storage:
         return pod.settings.storage, False
     if pod.is_local:
@@ -50,7 +50,7 @@ def choose_storage(context: LaunchContext, resolved: ResolvedRecipe) -> tuple[st
 
 
 def claim_export_folder(context: LaunchContext, resolved: ResolvedRecipe, folder: str) -> str:
-    """Return it normalized. No two runs of one launch may export to the same folder."""
+    """Return the normalized folder. No two runs of one launch may export to the same one."""
     name, start = context.run.name, resolved.place_of("export").folder
     normalized = normalize_storage(folder, is_local=context.pod.is_local, start=start)
     if (other := context.exports.setdefault(normalized, name)) != name:
@@ -62,16 +62,16 @@ def claim_export_folder(context: LaunchContext, resolved: ResolvedRecipe, folder
 
 
 def check_storage(fleet: Fleet, folder: str, new_run: str | None) -> None:
-    """The trainer checks again, buckets too. This one answers before anything is installed."""
+    """Check early that all workers share the folder. The trainer checks again later, and checks buckets."""
     if is_url(folder):
         return
     marker = f"{folder}/.podctl-check-{secrets.token_hex(8)}"
     fleet.call_on([0], calls.leave_marker, path=marker).require_all()
     seen = fleet.call(calls.sees_marker, path=marker)
     fleet.call_on([0], calls.remove_marker, path=marker)
-    if blind := [index for index, sees in seen.require_all().items() if not sees]:
-        raise unshared_folder_error(folder, reader=blind[0], writer=0)
-    if new_run and fleet.call_on([0], calls.has_checkpoints, folder=f"{folder}/{new_run}").require_all()[0]:
+    if unshared := [index for index, sees in seen.require_all().items() if not sees]:
+        raise unshared_folder_error(folder, reader=unshared[0], writer=0)
+    if new_run and fleet.call_first(calls.has_checkpoints, folder=f"{folder}/{new_run}"):
         raise RequestError(
             f"{folder}/{new_run} already holds the checkpoints of a run of this name.",
             hint="Choose another --name.",
@@ -79,15 +79,12 @@ def check_storage(fleet: Fleet, folder: str, new_run: str | None) -> None:
 
 
 def outlives_pod(fleet: Fleet, folder: str) -> bool:
-    if is_url(folder):
-        return True
-    return not fleet.call_on(
-        [0], calls.is_on_own_disk, place=folder, workers=len(fleet.workers)
-    ).require_all()[0]
+    count = len(fleet.workers)
+    return is_url(folder) or not fleet.call_first(calls.is_on_own_disk, place=folder, workers=count)
 
 
 def check_outlives_pod(context: LaunchContext, fleet: Fleet, folder: str | None) -> None:
-    """Refuse a run whose results would go with a pod that is due to be deleted, or may be preempted."""
+    """Refuse a run whose results would be lost when its pod is deleted or preempted."""
     pod, deletes = context.pod, context.options.policy.get("on_finish") == "delete"
     if context.options.recovery or not (deletes or (folder and pod.is_spot)):
         return

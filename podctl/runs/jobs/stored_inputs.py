@@ -32,15 +32,17 @@ def stored_draft(run: Run, overrides: Sequence[str] = ()) -> RecipeDraft:
     return stored_recipe(run.latest.settings, f"the recipe of {run.key}", overrides)
 
 
-def for_resume(context: LaunchContext, now: NamedFiles, unpack: UnpackBundle, fleet: Fleet) -> LaunchedFiles:
-    """Only what `--set` newly names is taken from this machine."""
+def for_resume(
+    context: LaunchContext, files: NamedFiles, unpack: UnpackBundle, fleet: Fleet
+) -> LaunchedFiles:
+    """A resume takes from this machine only the files that `--set` newly names."""
     run, say = context.run, context.progress.say
     if not (before := inputs_of(stored_draft(run).resolve().files)):
         return NONE_LAUNCHED
     if not (unpacked := unpack() or _unpack_from_pod(run, fleet)):
         say(f"No stored bundle of {run.key} can be read, so it takes today's files.")
         return NONE_LAUNCHED
-    launched = LaunchedFiles.of(unpacked, before & inputs_of(now), with_others=True)
+    launched = LaunchedFiles.of(unpacked, before & inputs_of(files), with_others=True)
     if not context.options.recovery and (differences := _describe_differences(launched)):
         say(
             f"{run.key} keeps the files that it was launched with, though {differences}. "
@@ -50,9 +52,9 @@ def for_resume(context: LaunchContext, now: NamedFiles, unpack: UnpackBundle, fl
 
 
 def for_branch(
-    context: LaunchContext, now: NamedFiles, unpack: UnpackBundle, checkpoint: str
+    context: LaunchContext, files: NamedFiles, unpack: UnpackBundle, checkpoint: str
 ) -> LaunchedFiles:
-    """A branch takes today's files, as far as this machine has them.
+    """A branch uses this machine's current files where they exist, and otherwise its parent's.
 
     The tokenizer stays the parent's, because its weights were trained on those ids.
     """
@@ -60,20 +62,20 @@ def for_branch(
     if not (parent and (unpacked := unpack())):
         return NONE_LAUNCHED
 
-    def is_todays(each: Input) -> bool:
-        if each.kind in ("code", "tasks"):
-            return os.path.exists(each.path)
-        is_edited = each.files() and any(LaunchedFiles.of(unpacked, [each]).differences())
-        return bool(is_edited) and each.kind not in ("tokenizer", "weights")
+    def takes_current(named: Input) -> bool:
+        if named.kind in ("code", "tasks"):
+            return os.path.exists(named.path)
+        is_edited = named.files() and any(LaunchedFiles.of(unpacked, [named]).differences())
+        return bool(is_edited) and named.kind not in ("tokenizer", "weights")
 
     parents = inputs_of(stored_draft(parent).resolve().files)
-    shared = parents & inputs_of(now)
-    todays = set(filter(is_todays, shared))
-    # The sources that it drops are read once more too.
-    dropped = {each for each in parents - shared if each.kind == "data"}
-    launched = LaunchedFiles.of(unpacked, shared - todays | dropped, with_others=True)
+    shared = parents & inputs_of(files)
+    current = set(filter(takes_current, shared))
+    # The branch also reads the sources that it drops, one last time.
+    dropped = {named for named in parents - shared if named.kind == "data"}
+    launched = LaunchedFiles.of(unpacked, shared - current | dropped, with_others=True)
     # A data file that has since been deleted must not match the source's pattern again.
-    replaced = LaunchedFiles.of(unpacked, (each for each in todays if each.kind == "data")).copies
+    replaced = LaunchedFiles.of(unpacked, (named for named in current if named.kind == "data")).copies
     if differences := _describe_differences(launched):
         context.progress.say(f"The branch takes these files from {parent.key}, though {differences}.")
     others = {path: copy for path, copy in launched.others.items() if path not in replaced}
@@ -81,7 +83,7 @@ def for_branch(
 
 
 def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence[str]) -> LaunchedFiles:
-    """What the recipe inherits from `run:X` is X's copy. A template or layer that it names is today's."""
+    """Files inherited from `run:X` come from X's bundle, unless the recipe names them itself."""
     recipe, first = resolved.recipe, resolved
     while first.follows:  # A stage inherits through the stages before it.
         first = draft.at_stage(first.follows).resolve(sections)
@@ -97,40 +99,40 @@ def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence
     for key, model in recipe.models_by_key.items():
         if key != ("model",):
             layer = [] if (*key, "layer") in resolved.places else [code_input(model.layer)]
-            launched = _of_frozen_model(model.origin, layer) | launched
+            launched = _frozen_model_files(model.origin, layer) | launched
     return launched
 
 
-def of_origin(origin: str | None, wanted: Iterable[Input]) -> LaunchedFiles:
-    """Those of `wanted` that the run behind a `model.from` was launched with. Any other origin has none."""
-    wanted = {each for each in wanted if os.path.isabs(each.path)}
-    if not (wanted and (place := _folder_of(origin)) and (run := run_at(place))):
+def of_origin(origin: str | None, inputs: Iterable[Input]) -> LaunchedFiles:
+    """Return the `inputs` that the run in a `model.from` was launched with. Other origins have none."""
+    inputs = {named for named in inputs if os.path.isabs(named.path)}
+    if not (inputs and (place := _folder_of(origin)) and (run := run_at(place))):
         return NONE_LAUNCHED
     settings, name = run.latest.settings, run.latest.bundle
-    wanted &= {
+    inputs &= {
         Input("tokenizer", settings["tokenizer"]),
         Input("template", settings.get("chat_template") or ""),
         code_input(settings["model"].get("layer")),
     }
-    if not (wanted and name):
+    if not (inputs and name):
         return NONE_LAUNCHED
     if name not in _unpacked:
         into = _scratch_folder()
         if not unpack_from_anywhere(run, name, into, lambda: RunFolder(place)):
             return NONE_LAUNCHED
         _unpacked[name] = into
-    return LaunchedFiles.of(_unpacked[name], wanted)
+    return LaunchedFiles.of(_unpacked[name], inputs)
 
 
-def _of_frozen_model(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
-    """Its tokenizer is sent too, because the trainer compares that with the policy's."""
+def _frozen_model_files(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
+    """Include the model's tokenizer, because the trainer compares it with the policy's."""
     run = run_at(place) if (place := _folder_of(origin)) else None
     tokenizer = [Input("tokenizer", run.latest.settings["tokenizer"])] if run else []
     return LaunchedFiles(of_origin(origin, layer).by_input, of_origin(origin, tokenizer).copies)
 
 
 def unpack_from_anywhere(run: Run, name: str, into: Path, folder: Callable[[], RunFolder | None]) -> bool:
-    """The run's folder is opened only if this machine has no sound copy of the bundle."""
+    """The run's folder is opened only if this machine has no intact copy of the bundle."""
     unpack = functools.partial(unpack_bundle, run, name, into, with_links=bool(run.latest.program))
     with contextlib.suppress(WorkError):
         if unpack(None):
@@ -139,13 +141,13 @@ def unpack_from_anywhere(run: Run, name: str, into: Path, folder: Callable[[], R
 
 
 def _unpack_from_pod(run: Run, fleet: Fleet) -> Path | None:
-    """For a run of record version 7 or earlier, whose only bundle may lie on a disk of the workers."""
+    """Fetch the bundle from worker 0. A run of record version 7 or earlier may have its only copy there."""
     if not (name := run.latest.bundle) or is_url(str(run.place)):
         return None
     scratch, source = _scratch_folder(), f"{run.place}/{bundle_name(name)}"
     if not pull(fleet, [0], source, scratch, lambda *_: None).values:
         return None
-    # Laid out as in the run's folder.
+    # Arrange the file as it is in the run's folder.
     os.renames(scratch / "worker-0" / os.path.basename(source), scratch / bundle_name(name))
     into = scratch / "unpacked"
     return into if unpack_bundle(run, name, into, RunFolder(str(scratch))) else None

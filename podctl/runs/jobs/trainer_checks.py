@@ -25,16 +25,16 @@ from trainer.spec.sources.files import is_url
 from trainer.spec.storage.pins import split_checkpoint
 from trainer.spec.storage.store import zonal_bucket_error
 
-# This maps the name of a check in `trainer.operations.launch_checks` to all that it depends on.
+# This maps each check in `trainer.operations.launch_checks` to the settings that it depends on, as JSON.
 Checks = dict[str, str]
 
-# The trials of a sweep mostly differ in settings that no check depends on.
+# Cache the checks that passed, since a sweep's trials mostly differ in settings that no check depends on.
 _passed: weakref.WeakKeyDictionary[Fleet, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
-# Multi-regions and the named dual-regions, by how their names start, and the regions that lie in them.
+# This maps the name prefix of a multi-region or dual-region to the name prefix of its regions.
 _CONTINENTS = {"us": "us-", "nam": "us-", "eu": "europe-", "asia": "asia-"}
 _MOST_DELETED_PER_KEPT = 10
-_USUAL_UTILIZATION = 0.4
-_USUAL_VOCABULARY = 50_000
+_TYPICAL_UTILIZATION = 0.4
+_TYPICAL_VOCABULARY = 50_000
 
 
 def check_memory(recipe: Recipe, accelerator: Accelerator, slices: int) -> str:
@@ -61,7 +61,7 @@ def check_buckets(
 ) -> list[str]:
     """Check the bucket of the checkpoint `folder`, and return warnings of buckets outside the pod's region.
 
-    `peak_flops` is the whole pod's, if it has TPUs. A bucket that this machine may not ask is passed over,
+    `peak_flops` is the whole pod's, if it has TPUs. A bucket that this machine may not query is skipped,
     since only the workers need it.
     """
     if not (zone or may_refuse):
@@ -78,7 +78,7 @@ def check_buckets(
                 raise zonal_bucket_error(bucket)
             _check_soft_delete(bucket, description.soft_delete_seconds, recipe, peak_flops)
         locations = description.locations
-        if region and locations and not any(_holds(location, region) for location in locations):
+        if region and locations and not any(_contains_region(location, region) for location in locations):
             warnings.append(
                 f"warning: {bucket} is in {' and '.join(locations)}, and the pod is in {region}. "
                 "Traffic between regions is slower, and is billed."
@@ -102,19 +102,19 @@ def _check_soft_delete(bucket: str, seconds: int, recipe: Recipe, peak_flops: fl
 
 
 def _saves_within(seconds: float, recipe: Recipe, peak_flops: float | None) -> int:
-    """Estimate the most saves that any period of this length holds."""
+    """Estimate the largest number of saves in any period of this length."""
     checkpoint, steps = recipe.checkpoint, float(recipe.train.steps)
     by_the_clock = 0.0
     if peak_flops:  # Nothing tells how long a step takes on other hardware.
-        work = StepWork(recipe, recipe.model.vocab_size or _USUAL_VOCABULARY)
-        step_seconds = model_flops(work) / (peak_flops * _USUAL_UTILIZATION)
+        work = StepWork(recipe, recipe.model.vocab_size or _TYPICAL_VOCABULARY)
+        step_seconds = model_flops(work) / (peak_flops * _TYPICAL_UTILIZATION)
         steps = min(steps, seconds / step_seconds)
         if checkpoint.every_minutes:
             by_the_clock = min(steps * step_seconds / (60 * checkpoint.every_minutes), steps)
     return round(max(steps / checkpoint.every if checkpoint.every else 0, by_the_clock))
 
 
-def _holds(location: str, region: str) -> bool:
+def _contains_region(location: str, region: str) -> bool:
     if "-" in location:
         return location == region
     return any(location.startswith(name) and region.startswith(start) for name, start in _CONTINENTS.items())
@@ -131,12 +131,12 @@ def due_checks(
 ) -> Checks:
     """Return the trainer's checks that this attempt could fail. A run that has saved has passed some."""
     checks, sources = _checks_of(recipe), _source_patterns(recipe)
-    # This run trained up to the checkpoint from which the attempt goes on.
+    # `earlier` is the run that saved the checkpoint from which this attempt starts.
     parent = recipe.checkpoint.branch_from
     earlier = run if newest else parent and run_at(split_checkpoint(parent)[0])
     if earlier:
         passed = _checks_of(stored_draft(earlier).resolve().recipe)
-        if not newest:  # A branch takes today's code, so of its parent's checks only that of the data counts.
+        if not newest:  # A branch takes the current code, so only its parent's data check still holds.
             passed = {name: subject for name, subject in passed.items() if name == "data"}
         read_by_data = {named for named in inputs if named.kind not in ("code", "weights")}
         if any(map(is_url, sources)) or not read_by_data <= launched.by_input.keys():
@@ -163,14 +163,14 @@ def _checks_of(recipe: Recipe) -> Checks:
     is_built_in = (
         recipe.tokenizer == "bytes" and len(sources) == 1 and sources[0].builtin and not sources[0].transform
     )
-    of_data = [
+    data_settings = [
         settings[key] for key in ("task", "data", "tokenizer", "chat_template", "chat_template_kwargs")
     ]
-    of_step = [settings["model"], recipe.optimizer.options, recipe.train.options, bool(recipe.eval)]
+    step_settings = [settings["model"], recipe.optimizer.options, recipe.train.options, bool(recipe.eval)]
     subjects = {
         "reward": recipe.reward_function,
-        "data": not is_built_in and [*of_data, recipe.model.vocab_size],
-        "code": recipe.own_code and [*recipe.own_code.values(), *of_step],
+        "data": not is_built_in and [*data_settings, recipe.model.vocab_size],
+        "code": recipe.own_code and [*recipe.own_code.values(), *step_settings],
         "tasks": settings["eval"],
     }
     return {name: json.dumps([subject, recipe.requirements]) for name, subject in subjects.items() if subject}
@@ -190,11 +190,11 @@ def check_on_worker(
     passed = _passed.setdefault(fleet, set())
     if not (names := [name for name, subject in checks.items() if (name, subject) not in passed]):
         return
-    asked = request(
+    operation = request(
         operations.check_launch, checks=names, recipe=settings, place=place, mesh=mesh, has_saved=has_saved
     )
     devices = math.prod(mesh.values()) if "code" in names else 1
-    error = deployed.ask(fleet, asked, {**variables, "JAX_NUM_CPU_DEVICES": str(devices)}).errors.get(0)
+    error = deployed.ask(fleet, operation, {**variables, "JAX_NUM_CPU_DEVICES": str(devices)}).errors.get(0)
     # Any other fault, such as an outage or a time-out, is left for the trainer to report or to get past.
     if isinstance(error, RequestError):
         raise error

@@ -63,12 +63,8 @@ class TrainerLaunch:
         """`unpack` gives the bundle of the last attempt, or of a branch's parent."""
         self.draft, self.context, self.unpack = draft, context, unpack
         self.resume, self.last_saved_step = resume, last_saved_step
-        self.run, self.pod, self.options, self.progress = (
-            context.run,
-            context.pod,
-            context.options,
-            context.progress,
-        )
+        self.run, self.pod = context.run, context.pod
+        self.options, self.progress = context.options, context.progress
         self._sections = self.options.hardware and sections_for(self.options.hardware)
 
     def check(self, fleet: Fleet, facts: Facts) -> None:
@@ -93,7 +89,7 @@ class TrainerLaunch:
             self._launched = stored_inputs.for_branch(context, resolved.files, self.unpack, parent)
         else:
             self._launched = stored_inputs.for_new_run(self.draft, resolved, sections)
-        # Once it has saved, the weights that it began with are not read again.
+        # Once the run has saved, its initial weights are not read again.
         with_weights = self.resume != "always" and not parent
         self._bundle = build_bundle(resolved.files, fleet, with_weights=with_weights, launched=self._launched)
 
@@ -102,12 +98,10 @@ class TrainerLaunch:
     ) -> DeployedJob:
         hardware, run = self._hardware, self.run
         user_variables = {**forwarded_variables(self.pod), **variables}
-        parse_sizes(
-            user_variables.get(SIZES_VARIABLE, ""), None
-        )  # This refuses a mistake before any install.
+        parse_sizes(user_variables.get(SIZES_VARIABLE, ""), None)  # Refuse a mistake before any install.
         if hardware.platform == "tpu" and not is_pod_busy:
             check_tpus(self.pod, fleet, self.progress, must_be_free=True)
-        storage, is_to_remember = choose_storage(self.context, self._resolved)
+        storage, should_remember = choose_storage(self.context, self._resolved)
         self._check_storage(fleet, storage)
         settings, place = self._settings(storage), f"{storage}/{run.name}"
         recipe = Recipe.model_validate(settings)
@@ -145,7 +139,7 @@ class TrainerLaunch:
             raise
         accelerator = hardware.accelerator and hardware.accelerator.name
         recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": self._bundle.name}
-        remembered = storage if is_to_remember else None
+        remembered = storage if should_remember else None
         return DeployedJob(
             commands, {"settings": settings, **recorded}, undo, self._bundle, remembered, deployed
         )
@@ -166,7 +160,7 @@ class TrainerLaunch:
             recipe.accelerator
             and not resolved.hardware_sections
             and recipe.accelerator not in (self._sections or hardware.section_names)
-            # A stored recipe, which a resume and a branch have, has had its sections applied.
+            # A resume or a branch uses a stored recipe, whose sections are already applied.
             and not (self.run.attempts or parent)
         ):
             say(f"The recipe is sized for a {recipe.accelerator}, and has no hardware section for this pod.")
@@ -201,12 +195,12 @@ class TrainerLaunch:
             f"--devices={self._hardware.devices}",
             f"--staged-root={deployed.files_root}",
         ]
-        usual = trainer_variables(platform, self.options.cpu_devices, search_path)
+        defaults = trainer_variables(platform, self.options.cpu_devices, search_path)
         for_uploader = [f"--bundle={deployed.bundle_folder}", *uploader_flags(self.context, worker)]
         before_first_save = "--resume=always" if self.resume == "always" else "--resume=if-saved"
         return Command(
             arguments=[deployed.python, "-m", "trainer", "recipe.json", *flags],
-            variables={**usual, **variables, "PYTHONPATH": search_path},
+            variables={**defaults, **variables, "PYTHONPATH": search_path},
             user=None,
             uploader=uploader_command(deployed, None, *for_uploader),
             resume_flags=(before_first_save, "--resume=always"),

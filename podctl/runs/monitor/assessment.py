@@ -1,4 +1,4 @@
-"""From what each worker's runner last wrote to a snapshot."""
+"""Build a run's snapshot from the state that each worker's runner last wrote."""
 
 import statistics
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ Reports = Mapping[int, RunnerReport]
 _VANISHED = "its runner ended without a word: it was killed, or the machine restarted."
 _COUNTS_OF_DATA = ("skipped_records", "left_out_examples", "truncated_examples")
 _MAX_CAUSES = 100
-_STRAGGLING_SHARE = 0.25  # of a step: a worker's own time beyond the others'
+_STRAGGLING_SHARE = 0.25  # the share of a step by which a straggler's own time exceeds the median
 
 
 def assess(
     run: Run, reports: Reports, unreachable: Mapping[int, str], earlier: Snapshot | None, is_starting: bool
 ) -> Snapshot:
-    """`earlier` supplies what this attempt lacks so far."""
+    """`earlier` is the previous attempt's last snapshot. It supplies the figures that this one lacks."""
     attempt, job = run.latest, job_of(run.latest)
     earlier = earlier or Snapshot.blank(run.key, attempt.pod, 0)
     states: States = {index: report["state"] or {} for index, report in reports.items()}
@@ -42,6 +42,7 @@ def assess(
     step, saved = newest_event(states, "step"), newest_event(states, "checkpoint")
     waits = [state.get("is_waiting", False) for state in states.values() if state]
     is_waiting = bool(waits) and all(waits)
+    warnings = (line for state in states.values() for line in state.get("warnings", ()))
     snapshot = Snapshot(
         run=run.key,
         pod=attempt.pod,
@@ -58,9 +59,7 @@ def assess(
         **{name: newest_event(states, "data").get(name, getattr(earlier, name)) for name in _COUNTS_OF_DATA},
         scores=tuple(scores_in(newest_event(states, "scores"))) or earlier.scores,
         notes=tuple(dict.fromkeys([*earlier.notes, *newest_event(states, "notes").get("notes", ())])),
-        warnings=tuple(
-            dict.fromkeys(line for state in states.values() for line in state.get("warnings", ()))
-        ),
+        warnings=tuple(dict.fromkeys(warnings)),
         stragglers=find_stragglers(workers),
         workers=workers,
         **_restarts(attempt, states, earlier),
@@ -91,11 +90,14 @@ def verdict_in(reports: Reports) -> Verdict | None:
 
 
 def find_stragglers(workers: list[WorkerStatus]) -> tuple[int, ...]:
-    """By each worker's own time, because collectives give all of them the same step time."""
-    timed = [(each.own_seconds, each.step_seconds, each.worker) for each in workers]
-    known = [(own, step, worker) for own, step, worker in timed if own is not None and step]
-    usual = statistics.median_low([own for own, _, _ in known] or [0.0])
-    return tuple(worker for own, step, worker in known if own - usual > _STRAGGLING_SHARE * step)
+    """Compare the time spent on each host alone, because collectives equalize the step times."""
+    timed = [
+        (status.worker, status.own_seconds, status.step_seconds)
+        for status in workers
+        if status.own_seconds is not None and status.step_seconds
+    ]
+    median = statistics.median_low([alone for _, alone, _ in timed] or [0.0])
+    return tuple(worker for worker, alone, step in timed if alone - median > _STRAGGLING_SHARE * step)
 
 
 def _restarts(attempt: Attempt, states: States, earlier: Snapshot) -> dict[str, Any]:
@@ -125,7 +127,7 @@ def _pace(attempt: Attempt, states: States, earlier: Snapshot, job: Job) -> dict
 
 
 def _suspect(attempt: Attempt, reports: Reports) -> Outcome | None:
-    """A frozen runner comes first: what it last wrote is old, and the others can only guess."""
+    """Blame a frozen runner first, because its own state is stale and the others can only guess."""
     limit = Limits(attempt.rules.hang_seconds).silence / 3
     for index, report in reports.items():
         if (age := report["age"] or 0) > max(limit, 3):
@@ -140,7 +142,7 @@ def _apply_verdict(snapshot: Snapshot, verdict: Verdict, has_ended: bool, attemp
         snapshot.cause, snapshot.hint = describe(culprit), culprit["hint"]
         snapshot.culprit, snapshot.has_diverged = culprit["worker"], culprit.get("has_diverged", False)
     elif verdict["state"] == "stopped" and snapshot.step > attempt.branch_step:
-        snapshot.cause = job.lost_by_stop(snapshot)
+        snapshot.cause = job.describe_unsaved_work(snapshot)
     if has_ended:
         snapshot.state, snapshot.eta_seconds = verdict["state"], None
         snapshot.exit_status = job.exit_status(culprit) if culprit else 0
@@ -186,9 +188,10 @@ def _worker_status(
 
 def _add_signs_of_life(status: WorkerStatus, state: RunnerState, age: float | None) -> None:
     status.pid = state.get("pid")
-    status.phase = "exited" if state.get("outcome") else state.get("latest", {}).get("phase", {}).get("phase")
-    began = state.get("latest", {}).get("phase", {}).get("time")
-    if began and "time" in state and not state.get("outcome"):  # both by the worker's own clock
+    phase = state.get("latest", {}).get("phase", {})
+    status.phase = "exited" if state.get("outcome") else phase.get("phase")
+    began = phase.get("time")
+    if began and "time" in state and not state.get("outcome"):  # Both times are by the worker's clock.
         status.phase_seconds = max(state["time"] + (age or 0) - began, 0)
     status.step_seconds, status.own_seconds = state.get("step_seconds"), state.get("own_seconds")
     status.device_memory_bytes, status.device_memory_limit_bytes = state.get("device_memory") or (None, None)

@@ -15,7 +15,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 _LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _STACKS = re.compile(rf"{PREFIX}{STACKS_HEADING}|Fatal Python error")
 _IN_STACKS = re.compile(r"\s|$|(Current thread|Thread) 0x|Stack \(most recent|Extension modules")
-# The trainer's own, the runner's, and those of C++ libraries, such as `F0102 03:04:05.678 99 file.cc:1] …`.
+# This matches errors of the trainer, the runner and C++ libraries (`F0102 03:04:05.678 99 file.cc:1] …`).
 _ONE_LINE = re.compile(rf"(?i:error|warning): |{PREFIX}(?!{STACKS_HEADING})|[EF]\d{{4}} \d")
 _VARYING = re.compile(r"0x[0-9a-f]+|^[EF]\d{4} \S+ +\d+|\d+(\.\d+){3}(:\d+)?|worker-\d+|attempt-\d+")
 _FOLDER = re.compile(r'File "[^"]*/([^/"]+/[^/"]+)"')  # Workers' homes may differ.
@@ -23,14 +23,15 @@ _MAX_LINES = 400
 
 
 class LogReader:
-    """Gives each part of a log once, however often it is asked."""
+    """Returns each part of a log only once, however often it is called."""
 
     def __init__(self, workers: Collection[int], first_attempt: int = 1) -> None:
         self.workers, self._first_attempt = workers, first_attempt
-        self._places: dict[tuple[int, int], tuple[int, bool]] = {}  # an offset, and whether a line is open
+        # For each attempt and worker, this holds the offset and whether the last line is unfinished.
+        self._places: dict[tuple[int, int], tuple[int, bool]] = {}
 
     def new_output(self, run: Run, *, is_last_call: bool) -> Iterator[tuple[int, bytes]]:
-        """A line is left open only where it may yet go on."""
+        """Yield new output by worker. An unfinished last line gets a newline if its log cannot grow."""
         for attempt in run.attempts[self._first_attempt - 1 :]:
             may_grow = attempt is run.latest and not is_last_call
             for worker in self.workers:
@@ -64,7 +65,7 @@ class LogReader:
 
 
 def log_folders(pod: Pod, run: Run | None) -> dict[int, str]:
-    """The attempt's folder on each worker, by default of the pod's latest run."""
+    """Return the latest attempt's folder on each worker. `run` defaults to the pod's latest run."""
     run = run or latest_run_on(pod.ref)
     if not run.latest.is_on(pod.ref):
         project = f" in the project {run.latest.project}" if run.latest.project else ""
@@ -73,20 +74,20 @@ def log_folders(pod: Pod, run: Run | None) -> dict[int, str]:
 
 
 @dataclass
-class Fold:
+class ErrorGroup:
     lines: list[str]
-    workers: list[int] = field(default_factory=list)  # once for each time
+    workers: list[int] = field(default_factory=list)  # one entry for each occurrence
 
 
-def fold_errors(lines: Iterable[tuple[int, str]]) -> list[Fold]:
-    """In the order of their first appearance."""
-    folds: dict[str, Fold] = {}
+def fold_errors(lines: Iterable[tuple[int, str]]) -> list[ErrorGroup]:
+    """Group equal errors, in the order of their first appearance."""
+    groups: dict[str, ErrorGroup] = {}
     for worker, block in _blocks(lines):
         while not block[-1].strip():
             block.pop()
         key = "\n".join(_VARYING.sub("", _FOLDER.sub(r"\1", line)) for line in block)
-        folds.setdefault(key, Fold(block)).workers.append(worker)
-    return list(folds.values())
+        groups.setdefault(key, ErrorGroup(block)).workers.append(worker)
+    return list(groups.values())
 
 
 def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:

@@ -1,4 +1,4 @@
-"""Look at one run again and again: over kept connections, and failing those, in its checkpoint folder."""
+"""Poll one run's state over open connections or, if no worker answers, from its checkpoint folder."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ T = TypeVar("T")
 SECONDS_BETWEEN_FOLDER_READS = 3
 _SECONDS_OF_A_LIVE_UPLOAD = 3 * SECONDS_BETWEEN_UPLOADS
 _SECONDS_TO_ANSWER = 2
-_SECONDS_BETWEEN_LOOKUPS = 3  # Google Cloud limits the rate of calls
+_SECONDS_BETWEEN_LOOKUPS = 3  # Google Cloud limits the rate of calls.
 
 
 class RunObserver:
@@ -39,7 +39,7 @@ class RunObserver:
     A run that has ended and been archived needs no pod.
     """
 
-    _reports: Reports  # the last that the pod gave
+    _reports: Reports  # the last reports from the pod
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class RunObserver:
     ) -> None:
         """Workers that have not answered by `deadline` count as unreachable.
 
-        Runs that are looked at one after another may share connections, which the owner of `shared` closes.
+        Observers that are used one after another may share connections. The owner of `shared` closes them.
         """
         self._uses_keeper, self._deadline, self._shared = uses_keeper, deadline, shared
         self._run_folder: RunFolder | None = None
@@ -67,33 +67,33 @@ class RunObserver:
         self.disconnect()
 
     def switch_to(self, run: Run, fleet: Fleet | None = None) -> None:
-        """Turn to the latest attempt of `run`, over the connections of `fleet` if those are given."""
+        """Observe the latest attempt of `run`, over the connections of `fleet` if it is given."""
         self.disconnect()
         self.run, self._fleet, attempt = run, fleet, run.latest
         if fleet:
             fleet.workers = _without_boot_grace(fleet.workers)
-        # The run gains its next attempt in place, while these connections still lead to this one.
+        # Keep the attempt, because `run` gains its next one while these connections are still in use.
         self._attempt = attempt
         self._machines = attempt.pod_ref, tuple(attempt.machines), attempt.workers, run.is_imported(attempt)
         self._looked_up = -float("inf")
         self._lookup_error: UserError | None = None
-        self._was_lost = self._has_answered = self._is_pod_silent = False
+        self._was_lost = self._has_answered = self._is_pod_unreachable = False
         self._earlier = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
         self._seen = Snapshot.load_or_warn(run.local_folder(attempt) / LAST_SEEN)
         self._reports, self._record_time = {}, 0
         self._uploaded: tuple[float, Snapshot | None] = (-float("inf"), None)
 
     def update(self) -> Snapshot:
-        """Return the state of the run as a whole, which has not ended while somebody is bringing it back."""
-        # In this order, so that no moment falls between a preparation and its attempt.
+        """Return the state of the whole run. It does not count as ended while it is being recovered."""
+        # Read the preparation first, since it may turn into an attempt between the two reads.
         preparation = Preparation.of(self.run.key)
         snapshot = self.update_attempt()
         if snapshot.has_ended and preparation:
-            return preparation.over(snapshot)
+            return preparation.applied_to(snapshot)
         if snapshot.is_recoverable and presence.is_stopped(self.run):
             return snapshot.ended_as("stopped", snapshot.cause)
         if snapshot.is_recoverable and (self._is_recovered_elsewhere or presence.watchers_of(self.run)):
-            return Preparation(pod=snapshot.pod, state="recovering").over(snapshot)
+            return Preparation(pod=snapshot.pod, state="recovering").applied_to(snapshot)
         return snapshot
 
     def update_attempt(self) -> Snapshot:
@@ -110,16 +110,16 @@ class RunObserver:
         if final := final_snapshot(self.run, self.run.latest):
             return final
         unknown = assess(self.run, {}, {}, self._earlier, False)
-        return _as_silent(self._seen or unknown, unknown)
+        return _as_stalled(self._seen or unknown, unknown)
 
     def run_folder(self) -> RunFolder | None:
-        """None if this machine does not have it, or may not read it. Raises if it cannot be read now."""
+        """Return None if this machine lacks the folder or the right to read it. Raise at other faults."""
         with contextlib.suppress(RequestError, PermissionError):
             self._run_folder = self._run_folder or RunFolder.of(self.run)
         return self._run_folder
 
     def from_folder(self, read: Callable[[RunFolder], T]) -> T | None:
-        """Read something that the run can do without, or return None if its folder is out of reach."""
+        """Return `read(folder)`, or None if the run's folder cannot be read."""
         try:
             folder = self.run_folder()
             return read(folder) if folder else None
@@ -162,7 +162,7 @@ class RunObserver:
         self._fleet = None
 
     def _note(self, snapshot: Snapshot) -> None:
-        """Take note of an end that is not on record yet, or of what live runners have reported."""
+        """Receive a live snapshot, or an end that is not recorded yet. `Supervisor` saves it."""
 
     def _may_look_up(self) -> bool:
         return time.monotonic() - self._looked_up > _SECONDS_BETWEEN_LOOKUPS
@@ -187,10 +187,10 @@ class RunObserver:
             self.disconnect()
             if self._reports:
                 reports, unreachable, error = self._inspect()
-        self._is_pod_silent = not reports
+        self._is_pod_unreachable = not reports
         snapshot = assess(self.run, reports, unreachable, self._earlier, is_starting)
         if not reports:
-            snapshot = self._look_without_pod(snapshot, error)
+            snapshot = self._poll_without_pod(snapshot, error)
         elif snapshot.has_ended and not any(report["state"] for report in reports.values()):
             # The disks are new, or the name now stands for other machines.
             uploaded = self.from_folder(self._as_uploaded)
@@ -212,7 +212,7 @@ class RunObserver:
             self.fleet()
         except UserError as error:
             return {}, dict.fromkeys(range(self.run.latest.workers), error.message), error
-        # Once the connections are up, one frozen machine does not hold up the news of the others.
+        # Once the connections are up, one frozen machine must not delay the others' reports.
         seconds: float | None = _SECONDS_TO_ANSWER if self._has_answered else None
         if self._deadline is not None:
             seconds = max(self._deadline - time.monotonic(), 0)
@@ -228,11 +228,11 @@ class RunObserver:
                 report["state"] = None
         return outcomes.values, {index: error.message for index, error in outcomes.errors.items()}, None
 
-    def _look_without_pod(self, unknown: Snapshot, error: UserError | None) -> Snapshot:
+    def _poll_without_pod(self, unknown: Snapshot, error: UserError | None) -> Snapshot:
         is_gone = isinstance(error, PodPreempted)
-        # A run that lost runners while its pod went down was preempted, whatever the others made of it.
+        # A run that lost runners while its pod went down was preempted, whatever the verdict says.
         if is_gone and (verdict := verdict_in(self._reports)) and not verdict.get("is_lost"):
-            # It had ended, and its runners were on their way out.
+            # It had already ended, and its runners were exiting.
             gone: Reports = {index: {**report, "alive": False} for index, report in self._reports.items()}
             return assess(self.run, gone, {}, self._earlier, False)
         try:
@@ -250,7 +250,7 @@ class RunObserver:
         known = max(
             filter(None, [uploaded, self._seen]), key=lambda seen: seen.elapsed_seconds, default=unknown
         )
-        snapshot = _as_silent(known, unknown).with_changes(hint=unknown.hint, culprit=None)
+        snapshot = _as_stalled(known, unknown).with_changes(hint=unknown.hint, culprit=None)
         if is_gone and error:
             snapshot = snapshot.ended_as("preempted", error.message, error.hint)
             snapshot.is_recoverable = not isinstance(error, PodDeleted)
@@ -281,8 +281,8 @@ class RunObserver:
         return snapshot
 
 
-def _as_silent(known: Snapshot, unknown: Snapshot) -> Snapshot:
-    """Keep the figures that are `known`, for a run of which no worker answers."""
+def _as_stalled(known: Snapshot, unknown: Snapshot) -> Snapshot:
+    """Return a stalled snapshot with the last `known` figures, for a run whose workers do not answer."""
     return known.with_changes(state="stalled", cause=unknown.cause, workers=unknown.workers, stragglers=())
 
 

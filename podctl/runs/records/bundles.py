@@ -25,7 +25,7 @@ BUNDLES = "bundles"
 
 def keep_bundle(run: Run, bundle: "Bundle") -> None:
     """Runs with equal bundles, such as the trials of a sweep, share one file on the disk."""
-    from podctl.deploy.launched_files import USER_FILES  # `status` does without the recipe's schema.
+    from podctl.deploy.launched_files import USER_FILES  # `status` must not import the recipe's schema.
 
     path = _path_of(run, bundle.name)
     path.parent.mkdir(exist_ok=True)
@@ -45,7 +45,7 @@ def keep_bundle(run: Run, bundle: "Bundle") -> None:
 def unpack_bundle(
     run: Run, name: str, into: Path, folder: RunFolder | None, *, with_links: bool = False
 ) -> bool:
-    """Takes this machine's copy, or else the one in the run's folder. Returns whether there is either."""
+    """Unpack this machine's copy, or else the one in the run's folder. Return whether either exists."""
     problem = None
     for place, read in (
         (_path_of(run, name), lambda: _read(_path_of(run, name))),

@@ -19,16 +19,16 @@ def was_interrupted(run: Run) -> bool:
     return final is not None and final.is_recoverable
 
 
-def is_stopped(run: Run, noted_elsewhere: int = 0) -> bool:
-    """A stop holds for the attempts that a watcher adds, and ends with the user's next resume."""
+def is_stopped(run: Run, stopped_elsewhere: int = 0) -> bool:
+    """A stop also applies to the attempts that a watcher adds later, until the user resumes the run."""
     endings = [path.name.removeprefix("stop-") for path in run.folder.glob("stop-*")]
-    noted = max(map(int, filter(str.isdecimal, endings)), default=0)
-    by_hand = max(attempt.number for attempt in run.attempts if not attempt.recovering_from)
-    return max(noted, noted_elsewhere) >= by_hand
+    stopped_here = max(map(int, filter(str.isdecimal, endings)), default=0)
+    last_manual = max(attempt.number for attempt in run.attempts if not attempt.recovering_from)
+    return max(stopped_here, stopped_elsewhere) >= last_manual
 
 
 class Preparation(Stored):
-    """An attempt that is waiting for its pod, or being staged."""
+    """The progress of an attempt that is waiting for its pod, or being deployed."""
 
     FIX = "It is written again as the launch goes on."
 
@@ -47,7 +47,7 @@ class Preparation(Stored):
             return None
         return cls.load_or_warn(note_path(key, "json")) or cls(pod="-", is_cancellable=True)
 
-    def over(self, before: Snapshot) -> Snapshot:
+    def applied_to(self, before: Snapshot) -> Snapshot:
         seconds = max(time.time() - self.staging_since, 0) if self.staging_since else None
         workers = [
             WorkerStatus(
@@ -65,21 +65,22 @@ class Preparation(Stored):
 
 
 def first_preparation(name: str) -> Snapshot | None:
-    """Of a launch, which has no record until it starts."""
+    """Return the state of a launch that is being prepared, and so has no run record yet."""
     preparation = Preparation.of(name)
     if preparation is None or name in run_names():
         return None
-    return preparation.over(Snapshot.blank(name, preparation.pod, 0))
+    return preparation.applied_to(Snapshot.blank(name, preparation.pod, 0))
 
 
 def first_preparations() -> list[tuple[float, Snapshot]]:
-    """Each with the time at which it began."""
-    keys = sorted(path.name.removesuffix(".lock") for path in home().glob("preparing/*.lock"))
-    found = [(Preparation.of(key), key) for key in set(keys) - set(run_names())]
-    return sorted(
-        ((each.started, each.over(Snapshot.blank(key, each.pod, 0))) for each, key in found if each),
-        key=lambda pair: pair[0],
-    )
+    """Return the start time and the state of each launch that has no run record yet, oldest first."""
+    keys = {path.name.removesuffix(".lock") for path in home().glob("preparing/*.lock")}
+    launches = [
+        (preparation.started, preparation.applied_to(Snapshot.blank(key, preparation.pod, 0)))
+        for key in keys - set(run_names())
+        if (preparation := Preparation.of(key))
+    ]
+    return sorted(launches, key=lambda launch: launch[0])
 
 
 def note_path(key: str, ending: str) -> Path:

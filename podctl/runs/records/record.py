@@ -20,25 +20,25 @@ from trainer.spec.errors import RequestError, UserError, suggest
 
 COPY = "run.copy.json"
 NAME_IN_KEY = 50  # A run's key starts with this many characters of its name.
-IMPORTED, RANK = "imported", "rank"  # in an attempt's folder
+IMPORTED, RANK = "imported", "rank"  # files in an attempt's folder
 LOG, EVENTS = "log", "events.jsonl"
 ARCHIVED = "archived"
 
 
 class UserProgram(BaseModel):
-    """The user's own, in place of the trainer."""
+    """A program of the user's that runs in place of the trainer."""
 
     command: list[str]  # One word is a shell line. The storage's copy is empty if it may hold a secret.
     code: Path | None
     requirements: Path | None
     setup: str | None
     with_trainer: bool = False  # whether it gets the trainer's packages, and can import `trainer.api`
-    storage: str | None = None  # that this attempt's $PODCTL_STORAGE lies in
-    dotenv_files: list[str] = []  # those in its code, which are sent and never stored
+    storage: str | None = None  # the parent folder of this attempt's $PODCTL_STORAGE
+    dotenv_files: list[str] = []  # the `.env` files in its code, which are sent but never stored
 
 
 class Policy(BaseModel):
-    """What is done about faults, and at the end."""
+    """How a run reacts to faults, and what happens to its pod at the end."""
 
     max_restarts: int = 0
     hang_seconds: float = 90
@@ -63,36 +63,36 @@ class Attempt(BaseModel):
     number: int
     pod: str
     workers: int
-    platform: str | None  # as the user asked, if they did
+    platform: str | None  # None unless the user chose one
     cpu_devices: int
     settings: dict[str, Any]  # the resolved recipe; empty for a program
     started: float
     program: UserProgram | None = None
     variables: dict[str, str | None] = {}  # from --env; None for one whose value is not stored
-    project: str | None = None  # of a pod in a cloud, whose name may since stand for one elsewhere
+    project: str | None = None  # A cloud pod's name may later be reused in another project or zone.
     zone: str | None = None
-    pod_kind: str | None = None  # in a cloud. Version 2 knew only Cloud TPUs.
+    pod_kind: str | None = None  # set for a cloud pod, except in version 2, which knew only Cloud TPUs
     machines: list[int] = []  # the ids of its nodes, or of its instances in worker order
-    is_pod_ours: bool = False  # podctl made it
+    is_pod_ours: bool = False  # whether podctl created the pod
     policy: Policy | None = None  # None in version 2
     recovering_from: str | None = None  # why a watcher started it
-    restarts_spent: int = 0  # of the budget, before it
-    seconds_before: float = 0  # for which the run had been going, or waiting to go on
-    accelerator: str | None = None  # of one slice, if it trains on TPUs
+    restarts_spent: int = 0  # the part of `max_restarts` that earlier attempts used
+    seconds_before: float = 0  # the run's elapsed time before this attempt, including recoveries
+    accelerator: str | None = None  # the type of one slice, if the run trains on TPUs
     slices: int = 1
     bundle: str | None = None
-    queue: QueuePlace | None = None  # if it went through the pod's queue
-    # The storage of an earlier run whose `--on-finish delete` was waiting for this one when the pod was lost.
+    queue: QueuePlace | None = None  # None unless it went through the pod's queue
+    # If an earlier run's `--on-finish delete` was pending when the pod was lost, this is that run's storage.
     owed_deletion: str | None = None
 
     @property
     def storage(self) -> str | None:
-        """The folder or bucket that holds the run's own folder, as the workers name it."""
+        """Return the folder or bucket that holds the run's own folder, as the workers name it."""
         return self.program.storage if self.program else self.settings["checkpoint"]["dir"]
 
     @property
     def branch_step(self) -> int:
-        """The parent's step from which a branch goes on, or 0 for any other run."""
+        """Return the parent's step from which a branch starts, or 0 for any other run."""
         step = str(self.settings.get("checkpoint", {}).get("branch_from")).rpartition("/")[2]
         return int(step) if step.isdecimal() else 0
 
@@ -102,7 +102,7 @@ class Attempt(BaseModel):
         return PodRef(self.pod, self.zone, self.project, kind)
 
     def is_on(self, pod: PodRef) -> bool:
-        """A pod may move to another zone. In another project, its name is another pod's."""
+        """Ignore the zone, since a pod may move. The same name in another project is another pod."""
         return (self.pod, self.project) == (pod.name, pod.project)
 
     @property
@@ -116,12 +116,12 @@ class Run(Stored):
     FIX = "Restore it. Or move it away, and open the run by its checkpoint folder."
 
     name: str
-    id: str  # keeps apart, on workers, the runs of one name from different control nodes
+    id: str  # tells apart runs of the same name that different control nodes started
     attempts: list[Attempt]
     found_at: str | None = None  # its checkpoint folder, as the user last named it on this machine
-    sweep: RunName | None = None  # that it is a trial of
+    sweep: RunName | None = None  # the sweep that this run is a trial of
     staged_as: RunName | None = None  # the name that stands for all the stages of its recipe
-    follows: RunName | None = None  # the stage before it
+    follows: RunName | None = None  # the run of the previous stage
     _key: str | None = PrivateAttr(None)
 
     @classmethod
@@ -130,7 +130,7 @@ class Run(Stored):
 
     @property
     def key(self) -> str:
-        """What commands call it here: its name, unless another run had that when this one was imported."""
+        """Return the run's name on this machine. An imported run gets a suffix if its name was taken."""
         return self._key or self.name
 
     def filed_under(self, key: str) -> "Run":
@@ -143,19 +143,19 @@ class Run(Stored):
 
     @property
     def place(self) -> str | None:
-        """Its folder in the storage, as the workers name it. Only a user's program may have none."""
+        """Return the run's folder in the storage, as workers name it. Only a user's program may lack one."""
         return self.latest.storage and f"{self.latest.storage}/{self.name}"
 
     @property
     def may_write_to_pod(self) -> bool:
-        """Whether its results may lie on a worker's disk. Several workers save only to what they share."""
+        """Return whether results may be on a worker's disk. Several workers save only to shared storage."""
         attempt = self.latest
         if attempt.program or isinstance(attempt.settings.get("export"), str):
             return True
         return attempt.workers == 1 and "://" not in str(attempt.storage)
 
     def stored(self) -> "Run | None":
-        """As the record is now."""
+        """Read the record from the disk again."""
         return _load(self.key)
 
     def is_valid(self) -> bool:
@@ -165,9 +165,10 @@ class Run(Stored):
                     return True
             return attempt.program is not None and not attempt.settings
 
-        numbers = [attempt.number for attempt in self.attempts]
-        is_sound = all(0 < each.workers <= 1 << 16 and has_settings(each) for each in self.attempts)
-        return is_sound and bool(numbers) and numbers == list(range(1, len(numbers) + 1))
+        return bool(self.attempts) and all(
+            attempt.number == number and 0 < attempt.workers <= 1 << 16 and has_settings(attempt)
+            for number, attempt in enumerate(self.attempts, 1)
+        )
 
     @property
     def latest(self) -> Attempt:
@@ -178,26 +179,26 @@ class Run(Stored):
 
     @property
     def folder_on_workers(self) -> str:
-        """Under `~/.podctl/runs`."""
+        """Return the name of the run's folder under `~/.podctl/runs`."""
         return f"{self.name}-{self.id}"
 
     @property
     def rank(self) -> float:
-        """In its pod's queue. One that was launched without it comes by the time of that."""
+        """Return the run's rank in its pod's queue. A run that was not queued ranks by its start time."""
         with contextlib.suppress(OSError, ValueError):
             return float((self.local_folder(self.latest) / RANK).read_bytes())
         return self.latest.queue.rank if self.latest.queue else self.latest.started
 
     def remote_folder(self, attempt: Attempt, worker: int) -> str:
-        # With the worker's number, because workers may share a home.
+        # Include the worker's number, because workers may share a home.
         return f"{self.folder_on_workers}/attempt-{attempt.number}/worker-{worker}"
 
     def code_folder(self, worker: int) -> str:
-        """The same for every attempt, so that a resumed program finds what it wrote."""
+        """Every attempt uses the same folder, so that a resumed program finds what it wrote."""
         return f"{self.folder_on_workers}/code/worker-{worker}"
 
     def is_imported(self, attempt: Attempt) -> bool:
-        """Whether another control node started it."""
+        """Return whether another control node started the attempt."""
         return (self.local_folder(attempt) / IMPORTED).exists()
 
     def is_being_started(self) -> bool:
@@ -220,7 +221,7 @@ def _load(key: str) -> Run | None:
 
 
 def run_names() -> list[str]:
-    """From the least to the most recently started."""
+    """Return the names in the order of their latest starts, oldest first."""
     paths = sorted(home().glob("runs/*/run.json"), key=lambda path: path.stat().st_mtime)
     return [path.parent.name for path in paths]
 
@@ -242,7 +243,7 @@ def find_run(name: str) -> Run:
 def readable_runs(named: str = "") -> list[Run]:
     """Return the runs in the order of their launches. `podctl runs` reports those that are damaged.
 
-    With `named`, only the records that may be of a run with that name are read.
+    With `named`, read only the records that could belong to a run of that name.
     """
     runs = []
     for name in (key for key in run_names() if key.startswith(named[:NAME_IN_KEY])):
@@ -253,14 +254,14 @@ def readable_runs(named: str = "") -> list[Run]:
 
 
 def runs_on_machines_of(run: Run) -> list[Run]:
-    """The runs that have had the same machines in a cloud, and have not moved to another pod since."""
+    """Return the runs that have used the same cloud machines, and have not moved to another pod since."""
     last = run.latest
-    on_pod = [each for each in readable_runs() if last.machines and each.latest.is_on(last.pod_ref)]
-    return [each for each in on_pod if any(attempt.machines == last.machines for attempt in each.attempts)]
+    on_pod = [other for other in readable_runs() if last.machines and other.latest.is_on(last.pod_ref)]
+    return [other for other in on_pod if any(attempt.machines == last.machines for attempt in other.attempts)]
 
 
 def runs_in(name: str) -> list[Run]:
-    """The trials of a sweep, or the stages of a recipe."""
+    """Return the trials of the sweep, or the stages of the recipe, that has this name."""
     return [run for run in readable_runs() if name in (run.sweep, run.staged_as)]
 
 
@@ -297,7 +298,7 @@ def copy_of(run: Run, attempt: Attempt, worker: int, name: str) -> RotatingFile:
 
 
 def is_archived(folder: Path) -> bool:
-    """Whether an attempt's copies are complete. The mark notes their sizes, by which damage shows."""
+    """Return whether an attempt's logs and events are all copied. Warn if a copy's size has changed."""
     try:
         content = (folder / ARCHIVED).read_bytes()
     except FileNotFoundError:

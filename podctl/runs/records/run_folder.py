@@ -33,7 +33,7 @@ _READS_AT_ONCE = 8
 
 
 def portable(run: Run) -> bytes:
-    """The record as it is stored in the run's folder."""
+    """Encode the record for the run's folder, without secrets or this machine's `found_at`."""
     attempts = list(map(without_secrets, run.attempts))
     return run.model_copy(update={"found_at": None, "attempts": attempts}).encode()
 
@@ -53,7 +53,7 @@ class RunFolder:
 
     @classmethod
     def of(cls, run: Run) -> "RunFolder | None":
-        """None if this machine does not have it: a path may name something else here, or nothing."""
+        """Return None if this machine lacks the run's folder. Its path may name something else here."""
         for place in itertools.chain(filter(None, [run.found_at, run.place]), _rescue_places(run)):
             folder = cls(place)
             try:
@@ -78,7 +78,7 @@ class RunFolder:
             return None
 
     def states(self, attempt: Attempt) -> dict[int, RunnerState]:
-        """As each runner last uploaded it."""
+        """Return the state that each runner last uploaded."""
 
         def read(worker: int) -> RunnerState | None:
             content = self.store.read(name := worker_name(attempt.number, worker, "state.json"))
@@ -89,7 +89,7 @@ class RunFolder:
         return {worker: state for worker, state in enumerate(states) if state}
 
     def copy(self, attempt: Attempt, name: str, copies: dict[int, RotatingFile]) -> None:
-        """Add to each worker's copy whatever it lacks at its end."""
+        """Append to each worker's local copy the bytes that it lacks."""
         sizes = self.store.sizes(attempt_name(attempt.number))
 
         def copy_one(worker: int) -> None:
@@ -103,34 +103,32 @@ class RunFolder:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             list(pool.map(copy_one, copies))
 
-    def saved_steps(self, wanted: Sequence[range]) -> Iterator[Event]:
-        """Each checkpoint is stored with the metrics of the steps since the one before."""
+    def saved_steps(self, missing: Sequence[range]) -> Iterator[Event]:
+        """Yield the events of the steps in `missing`. Each checkpoint has those since the previous one."""
         names = (re.fullmatch(r".*/([0-9]+)\.jsonl", name) for name in self.store.sizes(SAVED_STEPS))
-        given = 0  # All steps up to this one have been.
+        done = 0  # Every missing step up to this one has been yielded.
         for last in sorted(int(match[1]) for match in names if match):
-            if gaps := [gap for gap in wanted if gap.start <= last and gap.stop > given + 1]:
+            if gaps := [gap for gap in missing if gap.start <= last and gap.stop > done + 1]:
                 name = record_folder.saved_steps_name(last)
                 stored = read_events(io.BytesIO(self.store.read(name) or b""))
                 events = [event for event in stored if type(event.get("step")) is int]
                 if not any(event["step"] == last for event in events):
                     DamagedFile(f"{self.place}/{name}", "Its steps' metrics are lost. Delete it.").warn()
-                yield from (
-                    each
-                    for each in events
-                    if each["step"] > given and any(each["step"] in gap for gap in gaps)
-                )
-            given = last
+                for event in events:
+                    if event["step"] > done and any(event["step"] in gap for gap in gaps):
+                        yield event
+            done = last
 
     def stopped_attempt(self) -> int:
         content = (self.store.read(STOP) or b"").strip()
         return int(content) if content.isdigit() else 0
 
     def fetch_rescued(self, worker: int, within: str, destination: Path) -> int:
-        """Download what was copied from a worker, as far as it lies `within` that path. Returns how many."""
+        """Download a worker's rescued files that match the path `within`, and return their number."""
         prefix, count = record_folder.rescued_files(worker), 0
         for name in self.store.sizes(prefix):
             path = PurePosixPath(name).relative_to(prefix)
-            is_wanted = not within or any(fnmatchcase(str(each), within) for each in (path, *path.parents))
+            is_wanted = not within or any(fnmatchcase(str(part), within) for part in (path, *path.parents))
             if is_wanted and ".." not in path.parts:
                 self.store.download(name, destination / Path(*path.parts[within.count("/") :]))
                 count += 1
@@ -138,13 +136,14 @@ class RunFolder:
 
 
 def _rescue_places(run: Run) -> Iterator[str]:
-    """Where a run with no folder outside its pod is copied to when that pod is deleted."""
+    """Yield the folders to which a run that saves on its pod may be copied before the pod is deleted."""
     if not run.latest.machines or "://" in (run.place or "") or not run.may_write_to_pod:
         return
     from podctl.pods.registry import recall_pod
 
-    deleting = [each for each in runs_on_machines_of(run) if each.latest.rules.on_finish == "delete"]
-    storages = [*(each.latest.storage for each in deleting), recall_pod(run.latest.pod_ref).settings.storage]
+    deleting = [other for other in runs_on_machines_of(run) if other.latest.rules.on_finish == "delete"]
+    storages = [other.latest.storage for other in deleting]
+    storages.append(recall_pod(run.latest.pod_ref).settings.storage)
     for storage in dict.fromkeys(filter(None, storages)):
         yield from record_folder.rescue_places(storage, run.name, run.id)
 
@@ -158,7 +157,7 @@ def _parse_state(content: bytes, place: str) -> RunnerState | None:
 
 
 def run_at(place: str) -> Run | None:
-    """This machine's record if it has one, and otherwise the folder's. Nothing is imported."""
+    """Return the run that saves to `place`, from this machine's records or else from the folder's."""
 
     def last_at_place(runs: list[Run]) -> Run | None:
         return next((run for run in reversed(runs) if run.place and place in (run.place, run.found_at)), None)
@@ -180,7 +179,7 @@ def run_at(place: str) -> Run | None:
 
 
 def rescued_place(run: Run) -> str | None:
-    """The folder to which checkpoints that were on a cloud pod's own disk were copied before its deletion."""
+    """Return the folder to which the run was copied from a cloud pod's disk before the pod's deletion."""
     attempt = run.latest
     if attempt.program or not (attempt.machines and run.may_write_to_pod) or "://" in str(run.place):
         return None
@@ -191,21 +190,21 @@ def rescued_place(run: Run) -> str | None:
     return None
 
 
-def where_it_is_now(run: Run) -> Run:
-    """The run as if it had been opened by the folder that it was rescued to, if there is one."""
+def with_rescued_folder(run: Run) -> Run:
+    """Return the run with `found_at` set to the folder that it was rescued to, if there is one."""
     rescued = None if run.found_at else rescued_place(run)
     return run.model_copy(update={"found_at": rescued}) if rescued else run
 
 
 def is_same_place(first: str | None, second: str | None) -> bool:
-    def spelled_out(place: str) -> str:
+    def resolved(place: str) -> str:
         return place if "://" in place else os.path.realpath(os.path.expanduser(place))
 
-    return bool(first and second and spelled_out(first) == spelled_out(second))
+    return bool(first and second and resolved(first) == resolved(second))
 
 
 def final_weights_places(settings: dict[str, object]) -> list[str]:
-    """The folders of the runs whose final weights a recipe starts from."""
+    """Return the folders of the runs whose final weights a recipe starts from."""
     places = []
     for model in (settings.get("model"), *frozen_model_settings(settings).values()):
         origin = str(model.get("from")) if isinstance(model, dict) else ""
@@ -215,6 +214,6 @@ def final_weights_places(settings: dict[str, object]) -> list[str]:
 
 
 def awaited_names(run: Run) -> list[str]:
-    """The runs that must succeed before this one starts: the stage before it, and its live origins."""
+    """Name the runs that must succeed first: the previous stage, and any whose final weights it needs."""
     origins = [place.rpartition("/")[2] for place in final_weights_places(run.latest.settings)]
     return list(dict.fromkeys(filter(None, [run.follows, *origins])))

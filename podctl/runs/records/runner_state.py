@@ -22,7 +22,7 @@ class NewerRunner(FinalError):
 
 
 def is_valid_state(state: Any, place: str) -> bool:
-    """Raise `NewerRunner` for a later version. `place` names the file."""
+    """Raise `NewerRunner` if the state has a later version. `place` names the file in that error."""
     if not (isinstance(state, dict) and type(state.get("version")) is int):
         return False
     if state["version"] > VERSION:

@@ -1,4 +1,4 @@
-"""Settle a run's `--env` variables, and decide which of them and of its command line may be stored."""
+"""Resolve a run's `--env` variables, and decide which of them and of its command line may be stored."""
 
 import os
 import re
@@ -35,18 +35,18 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def looks_secret(name: str, value: str) -> bool:
-    """Such a variable is not stored even on this machine."""
+    """A variable that looks secret is not stored, even on this machine."""
     return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
 def _may_hold_secret(program: UserProgram) -> bool:
-    """`--api-key abc` and `HF_TOKEN=abc` do, and `--api-key $KEY` does not."""
+    """`--api-key abc` and `HF_TOKEN=abc` may hold a secret, and `--api-key $KEY` does not."""
     text = " ".join([*program.command, program.setup or ""])
     return bool(_SECRET_VALUE.search(text) or _SECRET_ARGUMENT.search(_VARIABLE_REFERENCE.sub("$", text)))
 
 
 def without_secrets(attempt: Attempt) -> Attempt:
-    """The attempt as the storage has it, which others may read. A value that may be secret is left out."""
+    """Return the attempt without any value that may be secret, since others may read the storage."""
     variables = {
         name: value if value and _HARMLESS_NAME.fullmatch(name) and not looks_secret(name, value) else None
         for name, value in attempt.variables.items()
@@ -58,14 +58,14 @@ def without_secrets(attempt: Attempt) -> Attempt:
 
 
 def settle_variables(
-    given: Sequence[str], earlier: Mapping[str, str | None]
+    arguments: Sequence[str], earlier: Mapping[str, str | None]
 ) -> tuple[dict[str, str], dict[str, str | None]]:
-    """What to send, and what to keep for a resume. There None means: take it from the environment again."""
+    """Return the variables to send, and those to store. A stored None is read from the environment again."""
     kept, sent = dict(earlier), {}
-    # As `plan` does. They are kept, so that a resume from another shell compiles the same step.
+    # `plan` uses these flags too. Store them, so that a resume from another shell compiles the same step.
     if flags := os.environ.get("LIBTPU_INIT_ARGS"):
         kept.setdefault("LIBTPU_INIT_ARGS", flags)
-    for text in given:
+    for text in arguments:
         name, is_literal, value = text.partition("=")
         if not _NAME.fullmatch(name):
             raise RequestError(

@@ -11,7 +11,7 @@ from podctl.runs.records.runner_state import for_pydantic
 from podctl.stored import Stored
 from trainer.spec.recipe.evaluation import metrics_in
 
-FINAL, LAST_SEEN = "final.json", "seen.json"  # in an attempt's folder
+FINAL, LAST_SEEN = "final.json", "seen.json"  # files in an attempt's folder
 ENDED = ("stopped", "succeeded", "failed", "preempted")
 _AS_WORKERS_TYPE = GetPydanticSchema(lambda hint, handler: handler(for_pydantic(hint)))
 
@@ -43,11 +43,11 @@ class Score(BaseModel):
     """The type of the activations and matrix products."""
 
 
-def scores_in(found: Mapping[str, Any]) -> Iterator[Score]:
-    """Of a `scores` event, or of what `podctl eval` found."""
-    for metric in metrics_in(found.get("results", {})):
-        shots = found["n-shot"].get(metric.task)
-        yield Score(step=found.get("step"), **metric._asdict(), num_fewshot=shots, **found["settings"])
+def scores_in(report: Mapping[str, Any]) -> Iterator[Score]:
+    """Yield the scores in a `scores` event, or in the report of `podctl eval`."""
+    for metric in metrics_in(report.get("results", {})):
+        shots = report["n-shot"].get(metric.task)
+        yield Score(step=report.get("step"), **metric._asdict(), num_fewshot=shots, **report["settings"])
 
 
 State = Literal[
@@ -220,8 +220,9 @@ class Snapshot(Stored):
         return self.model_copy(update=fields)
 
     def ended_as(self, state: State, cause: str | None, hint: str | None = None) -> "Snapshot":
-        """For an end that no runner saw."""
-        ending = self.with_changes(state=state, cause=cause, hint=hint, exit_status=int(state != "stopped"))
+        """Return a final snapshot for an end that no runner reported."""
+        status = 0 if state == "stopped" else 1
+        ending = self.with_changes(state=state, cause=cause, hint=hint, exit_status=status)
         return ending.with_changes(eta_seconds=None, stragglers=(), culprit=None, is_recoverable=False)
 
 
@@ -230,7 +231,7 @@ def final_snapshot(run: Run, attempt: Attempt) -> Snapshot | None:
 
 
 def furthest_worker(snapshot: Snapshot) -> int:
-    """Every worker reports the same metrics, so one copy does: the longest, and worker 0's among equals."""
+    """Choose the worker whose events are copied. All report the same metrics, so take the longest file."""
     best = max(
         snapshot.workers, key=lambda worker: (worker.state != "unreachable", worker.step), default=None
     )

@@ -34,7 +34,7 @@ from podctl.runs.records.secrets import settle_variables
 from podctl.runs.records.snapshot import Snapshot, final_snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.deletion import check_self_deletion, owed_deletion
-from podctl.runs.supervisor.policy import Hooks, settle_policy
+from podctl.runs.supervisor.policy import Hooks, resolve_policy
 from podctl.runs.supervisor.preparing import Cancelled
 from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import RequestError, WorkError, counted
@@ -50,19 +50,19 @@ _WAITING = {"state": "queued", "has_started": False, "is_recoverable": False, "w
 class Started(NamedTuple):
     supervisors: list[Supervisor]  # One of them may have the open connections.
     pod: Pod
-    variables: Sequence[str]  # as for `--env`. The secret ones are kept nowhere else.
+    variables: Sequence[str]  # the `--env` arguments, whose secrets are stored nowhere else
 
 
 class NextAttempt(NamedTuple):
     launch: Launch
     context: LaunchContext
-    last: Snapshot | None = None  # of the attempt before
+    last: Snapshot | None = None  # the previous attempt's last state
     close_last: Callable[[], object] = lambda: None
-    after: Run | None = None  # the stage that must have succeeded when its turn comes
+    after: Run | None = None  # the previous stage, which must succeed first
 
 
-def settled(run: Run, pod: Pod, job: Job, options: Options) -> Options:
-    policy, hooks = settle_policy(run, pod.ref, job, options.policy), Hooks.of(run, options.hooks)
+def resolve_options(run: Run, pod: Pod, job: Job, options: Options) -> Options:
+    policy, hooks = resolve_policy(run, pod.ref, job, options.policy), Hooks.of(run, options.hooks)
     settle_variables(options.variables, run.latest.variables if run.attempts else {})
     return dataclasses.replace(
         options, policy=policy.model_dump(), hooks=hooks.model_dump(), cpu_devices=options.cpu_devices or 1
@@ -71,7 +71,7 @@ def settled(run: Run, pod: Pod, job: Job, options: Options) -> Options:
 
 @contextlib.contextmanager
 def connected(pod: Pod, key: str, progress: Progress) -> Iterator["Starter"]:
-    """The connections stay open after a success, for watching."""
+    """Connect to the pod. After a success the connections stay open, for following the run."""
     wait_for_pod(pod, progress)
     fleet = Fleet(pod.workers())
     try:
@@ -87,41 +87,40 @@ def connected(pod: Pod, key: str, progress: Progress) -> Iterator["Starter"]:
 class Starter:
     def __init__(self, pod: Pod, fleet: Fleet) -> None:
         self._pod, self.fleet, self.facts = pod, fleet, describe_workers(fleet)
-        self.places: dict[str, str] = {}  # of the runs that it has staged, by their names
-        self.queue = fleet.call_on([0], calls.list_queue).require_all()[0]
+        self.places: dict[str, str] = {}  # the folder of each deployed run, by the run's name
+        self.queue = fleet.call_first(calls.list_queue)
 
     @property
     def is_pod_busy(self) -> bool:
         return bool(self.queue["holder"] or self.queue["waiting"])
 
     def start_all(self, attempts: Sequence[NextAttempt]) -> None:
-        """None is staged until all are checked, and none is started until all are staged."""
+        """Check all the attempts before deploying any, and deploy all before starting any."""
         first = attempts[0].context
-        self._check_room(sum(each.context.options.is_queued for each in attempts))
-        for each in attempts:
-            with _naming_in_errors(each.context.run, is_one_of_many=len(attempts) > 1):
-                each.launch.check(self.fleet, self.facts)
-        wants_deletion = any(each.context.options.policy["on_finish"] == "delete" for each in attempts)
+        queued = [attempt.context.run for attempt in attempts if attempt.context.options.is_queued]
+        self._check_room(len(queued))
+        for attempt in attempts:
+            with _naming_in_errors(attempt.context.run, is_one_of_many=len(attempts) > 1):
+                attempt.launch.check(self.fleet, self.facts)
+        wants_deletion = any(attempt.context.options.policy["on_finish"] == "delete" for attempt in attempts)
         if wants_deletion and not first.options.recovery:
             check_self_deletion(self._pod, self.fleet)
         if not first.options.is_queued:
             reserve(self.fleet, self._pod.name, first.run.key)
         unstarted: list[tuple[NextAttempt, DeployedJob]] = []
         try:
-            for each in attempts:
-                with _naming_in_errors(each.context.run, is_one_of_many=len(attempts) > 1):
-                    unstarted.append((each, self._stage(each.context, each.launch)))
+            for attempt in attempts:
+                with _naming_in_errors(attempt.context.run, is_one_of_many=len(attempts) > 1):
+                    unstarted.append((attempt, self._deploy(attempt.context, attempt.launch)))
             while unstarted:
                 self._start(*unstarted[0], is_followed=len(unstarted) > 1 or first.options.is_followed)
                 del unstarted[0]
         finally:
-            for _, staged in unstarted:
-                staged.undo()
+            for _, deployed in unstarted:
+                deployed.undo()
         if not first.options.recovery:
             self._pod.remember_as_last()
-        wait_until_stored(
-            self.fleet, [each.context.run for each in attempts if each.context.options.is_queued]
-        )
+        wait_until_stored(self.fleet, queued)
 
     def _check_room(self, count: int) -> None:
         if count and (waiting := len(self.queue["waiting"])) + count > MAX_WAITING:
@@ -131,97 +130,91 @@ class Starter:
                 hint="Wait for some to start, or withdraw them with `podctl stop`.",
             )
 
-    def _stage(self, context: LaunchContext, launch: Launch) -> DeployedJob:
+    def _deploy(self, context: LaunchContext, launch: Launch) -> DeployedJob:
         variables, _ = _variables(context)
         # An install may need the user's variables too, but the agent must keep its own home.
-        for_staging = {name: value for name, value in variables.items() if name != "HOME"}
+        for_install = {name: value for name, value in variables.items() if name != "HOME"}
         self.fleet.call(
-            calls.set_variables, variables=forwarded_variables(self._pod) | for_staging
+            calls.set_variables, variables=forwarded_variables(self._pod) | for_install
         ).require_all()
-        # The pod may have been taken since it was last asked, unless it is reserved.
-        is_busy = context.options.is_queued and bool(
-            self.fleet.call_on([0], calls.reserved_by).require_all()[0]
-        )
-        staged = launch.deploy(self.fleet, self.facts, variables, is_pod_busy=is_busy)
-        if settings := staged.recorded["settings"]:
+        # A queued run has not reserved the pod, so another run may have taken it since the last check.
+        is_busy = context.options.is_queued and bool(self.fleet.call_first(calls.reserved_by))
+        deployed = launch.deploy(self.fleet, self.facts, variables, is_pod_busy=is_busy)
+        if settings := deployed.recorded["settings"]:
             self.places[context.run.name] = f"{settings['checkpoint']['dir']}/{context.run.name}"
-        return staged
+        return deployed
 
-    def _start(self, next_attempt: NextAttempt, staged: DeployedJob, *, is_followed: bool) -> None:
+    def _start(self, next_attempt: NextAttempt, deployed: DeployedJob, *, is_followed: bool) -> None:
         _, context, last, close_last, after = next_attempt
         run, options = context.run, context.options
         if options.recovery:
             options.recovery.check()
-        attempt, hooks = _describe_attempt(context, staged, last), Hooks.of(run, options.hooks)
+        attempt, hooks = _describe_attempt(context, deployed, last), Hooks.of(run, options.hooks)
         attempt.owed_deletion = (owed_deletion(run) or None) if options.recovery else None
-        deletion, rescue = self._prepare_for_pods_end(attempt, staged, context.progress)
-        ahead = self._take_place(attempt, context) if options.is_queued else 0
+        deletion, rescue = self._deletion_and_rescue(attempt, deployed, context.progress)
+        ahead = self._enqueue(attempt, context) if options.is_queued else 0
         awaited, server = [*filter(None, [after]), *context.awaited], self._pod.metadata_server
         close_last()
         start(
             self.fleet,
             run,
             attempt,
-            staged,
+            deployed,
             lambda run: attempt_orders(run, hooks, server, deletion, awaited, is_followed=is_followed),
             rescue,
         )
         hooks.keep(run)
-        if staged.storage_to_remember:
-            self._pod.settings.storage = staged.storage_to_remember
+        if deployed.storage_to_remember:
+            self._pod.settings.storage = deployed.storage_to_remember
             self._pod.save()
         if options.is_queued:
-            # So that it is known not to have started, even if nobody looks before the pod is lost.
+            # Record that it has not started, in case the pod is lost before anyone polls the run.
             waiting = last or Snapshot.blank(run.key, attempt.pod, 0).with_changes(step=attempt.branch_step)
             recording.save_last_seen(run, waiting.with_changes(**_WAITING))
-        news = f"Resumed {run.key}." if last and last.has_started else f"Started {run.key}."
+        message = f"Resumed {run.key}." if last and last.has_started else f"Started {run.key}."
         if ahead:
-            news = f"Queued {run.key}, behind {counted(ahead, 'run')}."
-        context.progress.say(f"{news} It saves to {run.place}." if run.place else news)
+            message = f"Queued {run.key}, behind {counted(ahead, 'run')}."
+        context.progress.say(f"{message} It saves to {run.place}." if run.place else message)
 
-    def _prepare_for_pods_end(
-        self, attempt: Attempt, staged: DeployedJob, progress: Progress
+    def _deletion_and_rescue(
+        self, attempt: Attempt, deployed: DeployedJob, progress: Progress
     ) -> tuple[Deletion | None, dict[int, list[str]] | None]:
-        """The order to delete the pod, and each worker's command for copying its outputs before the pod goes.
+        """Return the order to delete the pod, and each worker's command for copying its outputs first.
 
         A pod never gets the order without the commands.
         """
         deletes = attempt.rules.on_finish == "delete" or bool(attempt.owed_deletion)
-        storages = (
-            filter(None, [attempt.storage, attempt.owed_deletion]) if deletes or self._pod.is_spot else ()
-        )
-        storage = next((each for each in storages if outlives_pod(self.fleet, each)), None)
+        if not (deletes or self._pod.is_spot):
+            return None, None
+        storages = filter(None, [attempt.storage, attempt.owed_deletion])
+        storage = next((folder for folder in storages if outlives_pod(self.fleet, folder)), None)
         if storage is None:
             return None, None
-        tools = staged.uploaders or deploy_uploader(self.fleet, self.facts, progress)
-        rescue = {index: uploader_command(each, "rescue", "save", storage) for index, each in tools.items()}
+        uploaders = deployed.uploaders or deploy_uploader(self.fleet, self.facts, progress)
+        rescue = {index: uploader_command(uploaders[index], "rescue", "save", storage) for index in uploaders}
         if not deletes:
             return None, rescue
         return Deletion(addresses=self._pod.deletion_urls(), is_owed=bool(attempt.owed_deletion)), rescue
 
-    def _take_place(self, attempt: Attempt, context: LaunchContext) -> int:
-        """At the end or, for a run that is brought back, where it was. Returns how many are ahead."""
-        queue = self.fleet.call_on([0], calls.list_queue).require_all()[0]
-        ranks, holder = [each["rank"] for each in queue["waiting"]], queue["holder"]
-        rank = (
-            context.run.rank
-            if context.options.recovery
-            else max([time.time(), *(each + 1 for each in ranks)])
-        )
+    def _enqueue(self, attempt: Attempt, context: LaunchContext) -> int:
+        """Queue the attempt last, or at its old rank in a recovery. Return how many runs are ahead."""
+        queue = self.fleet.call_first(calls.list_queue)
+        ranks, holder = [entry["rank"] for entry in queue["waiting"]], queue["holder"]
+        last = max([time.time(), *(rank + 1 for rank in ranks)])
+        rank = context.run.rank if context.options.recovery else last
         is_run = holder and holder != context.run.key and NAME_PATTERN.fullmatch(holder)
-        attempt.queue = QueuePlace(
-            rank=rank, behind=holder if is_run else None, ahead=bool(holder) + len(ranks)
-        )
-        return bool(holder) + sum(each < rank for each in ranks)
+        running = 1 if holder else 0
+        attempt.queue = QueuePlace(rank=rank, behind=holder if is_run else None, ahead=running + len(ranks))
+        return running + sum(other < rank for other in ranks)
 
 
 def wait_until_stored(fleet: Fleet, runs: Sequence[Run]) -> None:
-    """Their ranks, beside the checkpoints, so that a preemption right after this command loses nothing."""
+    """Wait until the runs' ranks are in their storage, so that a preemption cannot lose the queue."""
     deadline = time.monotonic() + _SECONDS_TO_STORE
     for run in (run for run in runs if run.place):
         while time.monotonic() < deadline:
-            found = fleet.call_on([0], calls.inspect, attempt=run.remote_folder(run.latest, 0)).values
-            state = found[0]["state"] if found and found[0]["alive"] else None
+            reports = fleet.call_on([0], calls.inspect, attempt=run.remote_folder(run.latest, 0)).values
+            state = reports[0]["state"] if reports and reports[0]["alive"] else None
             if not (state and state.get("is_waiting")) or state.get("stored_rank") == run.rank:
                 break
             time.sleep(_POLL_SECONDS)
@@ -243,12 +236,12 @@ def _variables(context: LaunchContext) -> tuple[dict[str, str], dict[str, str | 
     return settle_variables(context.options.variables, run.latest.variables if run.attempts else {})
 
 
-def _describe_attempt(context: LaunchContext, staged: DeployedJob, last: Snapshot | None) -> Attempt:
+def _describe_attempt(context: LaunchContext, deployed: DeployedJob, last: Snapshot | None) -> Attempt:
     run, pod, options = context.run, context.pod, context.options
     attempt = Attempt(
         number=len(run.attempts) + 1,
         pod=pod.name,
-        workers=len(staged.commands),
+        workers=len(deployed.commands),
         platform=options.platform,
         cpu_devices=options.cpu_devices,
         started=time.time(),
@@ -260,7 +253,7 @@ def _describe_attempt(context: LaunchContext, staged: DeployedJob, last: Snapsho
         is_pod_ours=pod.is_ours,
         policy=Policy.model_validate(options.policy),
         seconds_before=last.elapsed_seconds if last else 0,
-        **staged.recorded,
+        **deployed.recorded,
     )
     if recovery := options.recovery:
         attempt.is_pod_ours |= run.latest.is_on(pod.ref) and run.latest.is_pod_ours
@@ -274,7 +267,7 @@ def start(
     fleet: Fleet,
     run: Run,
     attempt: Attempt,
-    staged: DeployedJob,
+    deployed: DeployedJob,
     orders_for: Callable[[Run], AttemptOrders],
     rescue: Mapping[int, list[str]] | None = None,
 ) -> None:
@@ -284,12 +277,11 @@ def start(
     copying its outputs to the storage.
     """
     endpoint = Endpoint(host=fleet.workers[0].internal_address or "", port=0)
-
     shared: AttemptOrders
 
     def start_runner(agent: Agent) -> Endpoint:
         index = agent.worker.index
-        command, files = staged.commands[index]
+        command, files = deployed.commands[index]
         orders: Orders = {
             **shared,
             **endpoint,
@@ -306,8 +298,8 @@ def start(
         agent.call(calls.discard_runner, attempt=run.remote_folder(attempt, agent.worker.index))
 
     with recording.new_attempt(run, attempt):
-        if staged.bundle:
-            keep_bundle(run, staged.bundle)
+        if deployed.bundle:
+            keep_bundle(run, deployed.bundle)
         shared = orders_for(run)
         try:
             endpoint = fleet.each(start_runner, only=[0]).require_all()[0]
@@ -330,9 +322,9 @@ def attempt_orders(
     *,
     is_followed: bool = False,
 ) -> AttemptOrders:
-    """For the run's latest attempt. `after` has the runs that must have succeeded when its turn comes."""
+    """Build the orders for the run's latest attempt. The runs in `after` must succeed before it starts."""
     attempt, rules = run.latest, run.latest.rules
-    awaited = [each.folder_on_workers for each in after]
+    awaited = [other.folder_on_workers for other in after]
     return AttemptOrders(
         run=run.name,
         attempt=attempt.number,
@@ -356,17 +348,17 @@ def attempt_orders(
 
 
 def _earlier(run: Run) -> Earlier:
-    last = final_snapshot(run, run.attempts[-2]) if run.attempts[1:] else None
+    last = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
     if last is None:
         return Earlier(loss_curve=[], training_seconds=0.0, restarts=0)
-    restarts = last.restarts + bool(run.latest.recovering_from)
+    restarts = last.restarts + 1 if run.latest.recovering_from else last.restarts
     return Earlier(
         loss_curve=list(last.loss_curve), training_seconds=last.training_seconds, restarts=restarts
     )
 
 
 def record_files(run: Run) -> dict[str, str]:
-    """For worker 0 to put beside the checkpoints, which the control node itself may not reach."""
+    """Return the files for worker 0 to store beside the checkpoints, which this machine may not reach."""
     files = {RUN: portable(run)}
     for attempt in run.attempts[:-1]:
         if final := final_snapshot(run, attempt):

@@ -14,8 +14,10 @@ from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import RunOutputs
 from podctl.runs.jobs.storage import outlives_pod
 from podctl.runs.records.record import Attempt, Run, runs_on_machines_of
-from podctl.runs.supervisor.survey import look_at
+from podctl.runs.supervisor.survey import poll_runs
 from trainer.spec.errors import RequestError, UserError, WorkError, counted, first_few
+
+_MAX_NAMED = 3
 
 
 def check_self_deletion(pod: Pod, fleet: Fleet) -> None:
@@ -23,57 +25,50 @@ def check_self_deletion(pod: Pod, fleet: Fleet) -> None:
     if not (server := pod.metadata_server):
         return
     permission, test_url, pod_url, how_to_grant = pod.deletion_right()
-    answers = fleet.call_on(
-        [0],
-        calls.why_it_may_not_delete,
-        permission=permission,
-        test_url=test_url,
-        pod_url=pod_url,
-        server=server,
+    problem = fleet.call_first(
+        calls.why_it_may_not_delete, permission=permission, test_url=test_url, pod_url=pod_url, server=server
     )
-    if problem := answers.require_all()[0]:
+    if problem:
         raise RequestError(
             f"--on-finish delete: the service account of {pod.name} may not delete it: {problem}.",
             hint=f"{how_to_grant} Or leave the option out, and run `podctl pod delete {pod.name}` yourself.",
         )
 
 
-_MAX_NAMED = 3
-
-
 def owed_deletion(run: Run) -> str | None:
-    """Whether the pod is to be deleted once the queue that `run` is in is empty.
+    """Return None unless the pod must be deleted once the queue that holds `run` is empty.
 
-    It is if a run of that queue has succeeded with `--on-finish delete`, and none has been stopped since.
-    Returns the storage that the pod's files then go to, which is empty if that run had none.
+    It must if a run of that queue has succeeded with `--on-finish delete`, and none has been stopped since.
+    The result is then the storage for the pod's files, which is empty if that run had none.
     """
     last, neighbours = run.latest, runs_on_machines_of(run)
     earlier = [
         attempt
-        for each in neighbours
-        for attempt in each.attempts
+        for other in neighbours
+        for attempt in other.attempts
         if attempt.machines == last.machines and attempt.started <= last.started
     ]
     began = max((attempt.started for attempt in earlier if _found_pod_idle(attempt)), default=0)
-    queue = sorted((each for each in neighbours if each.latest.started >= began), key=lambda each: each.rank)
-    if not any(each.latest.rules.on_finish == "delete" or each.latest.owed_deletion for each in queue):
+    queue = [other for other in neighbours if other.latest.started >= began]
+    queue.sort(key=lambda other: other.rank)
+    if not any(other.latest.rules.on_finish == "delete" or other.latest.owed_deletion for other in queue):
         return None
-    storage = next(filter(None, (each.latest.owed_deletion for each in queue)), None)
-    for each, state in look_at(queue)[0]:
-        if state.state == "succeeded" and each.latest.rules.on_finish == "delete":
-            storage = each.latest.storage or ""
+    storage = next(filter(None, (other.latest.owed_deletion for other in queue)), None)
+    for other, state in poll_runs(queue)[0]:
+        if state.state == "succeeded" and other.latest.rules.on_finish == "delete":
+            storage = other.latest.storage or ""
         elif state.state == "stopped" and state.has_started:
             storage = None
     return storage
 
 
 def _found_pod_idle(attempt: Attempt) -> bool:
-    """Such an attempt begins a new queue, to which no earlier order applies."""
+    """An attempt that found the pod idle begins a new queue, to which no earlier deletion applies."""
     return not (attempt.queue and (attempt.queue.ahead or attempt.queue.behind))
 
 
 def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress: Progress) -> None:
-    """Copy what any run has only on the pod to its storage, or else to `storage`. Raises if that fails.
+    """Copy what any run has only on the pod to its storage, or else to `storage`. Raise if that fails.
 
     `runs` are those that this machine knows on the pod. A pod that is lost has no disks to read.
     """
@@ -87,7 +82,7 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
         )
     with contextlib.ExitStack() as stack:
         try:
-            workers = [dataclasses.replace(each, booting_until=0) for each in pod.describe_workers()]
+            workers = [dataclasses.replace(worker, booting_until=0) for worker in pod.describe_workers()]
             fleet, count = stack.enter_context(Fleet(workers)), len(workers)
             listed = fleet.each(
                 lambda agent: agent.call(calls.list_outputs, worker=agent.worker.index, workers=count)
@@ -110,30 +105,29 @@ def rescue_outputs(pod: Pod, runs: Sequence[Run], storage: str | None, progress:
             )
         progress.say(f"Copying to the storage what is only on {pod.name}: {outputs}.")
         fleet.call(calls.set_variables, variables=forwarded_variables(pod)).require_all()
-        tools = deploy_uploader(fleet, describe_workers(fleet), progress)
+        uploaders = deploy_uploader(fleet, describe_workers(fleet), progress)
         copied = fleet.each(
             lambda agent: agent.call(
                 calls.rescue_outputs,
-                command=uploader_command(tools[agent.worker.index], "rescue", "save", storage),
+                command=uploader_command(uploaders[agent.worker.index], "rescue", "save", storage),
                 worker=agent.worker.index,
                 workers=count,
             )
         )
     if copied.errors:
         raise WorkError(f"{copied.describe_errors()}\nNothing was deleted.", hint=discard)
-    for name, place in {
-        name: place for each in copied.values.values() for name, place in each.items()
-    }.items():
+    places = {name: place for answer in copied.values.values() for name, place in answer.items()}
+    for name, place in places.items():
         progress.say(f"The files of {name} are now in {place}.")
 
 
 def _shares_machines(pod: Pod, attempt: Attempt) -> bool:
-    """One is enough, since a multislice may have lost or replaced a slice. Only cloud pods have IDs."""
+    """One shared machine is enough, since a multislice may have lost or replaced a slice."""
     return pod.machines == attempt.machines or not set(pod.machines).isdisjoint(attempt.machines)
 
 
 def _describe(listed: Mapping[int, Sequence[RunOutputs]]) -> str:
-    """Such as `2 files of first (model.bin)`."""
+    """Return a text like `2 files of first (such as model.bin)`."""
     files: dict[str, list[str]] = {}
     for run in (run for runs in listed.values() for run in runs if run["files"]):
         files.setdefault(run["name"], []).extend(run["files"].values())

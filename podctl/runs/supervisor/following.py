@@ -15,10 +15,10 @@ from podctl.runs.records.record import Run, readable_runs, runs_on_machines_of
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.deletion import owed_deletion, rescue_outputs
-from podctl.runs.supervisor.queue import ask_queue, foremost, known_queue, may_go_on, queue_after
+from podctl.runs.supervisor.queue import ask_queue, first_to_follow, known_queue, may_go_on, runs_to_recover
 from podctl.runs.supervisor.recovery import NotResumed, Recovery
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.survey import look_at
+from podctl.runs.supervisor.survey import poll_runs
 from trainer.spec.errors import UserError
 
 Show = Callable[[Callable[[], Snapshot]], Snapshot]  # calls its argument until the attempt has ended
@@ -28,11 +28,11 @@ Show = Callable[[Callable[[], Snapshot]], Snapshot]  # calls its argument until 
 class Follower:
     show_for: Callable[[Supervisor], Show]
     open_progress: Callable[[], contextlib.AbstractContextManager[Progress]]
-    changes: Mapping[str, Any] = field(default_factory=dict)  # These three are as for `Recovery`.
+    changes: Mapping[str, Any] = field(default_factory=dict)  # This and the next two go to `Recovery`.
     variables: Sequence[str] = ()
     pod_timeout: float = 600
-    asked_for: Collection[str] = ()  # These runs are brought back whatever their budgets.
-    # No pod is asked for on behalf of a run that has been given up on. The keys are the runs' ids.
+    asked_for: Collection[str] = ()  # These runs are recovered even if they allow no restarts.
+    # This holds, by ID, the runs that could not be resumed. No further pod is requested for them.
     _refusals: dict[str, NotResumed] = field(default_factory=dict)
     _unused_pods: list[PodRecovery] = field(default_factory=list)
 
@@ -59,10 +59,10 @@ class Follower:
             return [*(supervisor.run for supervisor in unfollowed.values()), *others]
 
         with contextlib.ExitStack() as marks:
-            for run in filter(self._may_run_twice, runs_left()):
+            for run in filter(self._may_restart, runs_left()):
                 marks.enter_context(recording.marked_as_watched(run))
             while runs := runs_left():
-                run = foremost(runs)
+                run = first_to_follow(runs)
                 taken.add(run.id)
                 with unfollowed.pop(run.id, None) or Supervisor(run) as supervisor:
                     recovery = self._recovery_of(supervisor)
@@ -84,26 +84,27 @@ class Follower:
     def _recovery_of(self, supervisor: Supervisor) -> Recovery:
         return Recovery(supervisor, self.changes, self.variables, self.pod_timeout, self._unused_pods)
 
-    def _may_run_twice(self, run: Run) -> bool:
+    def _may_restart(self, run: Run) -> bool:
         return bool(run.latest.rules.max_restarts) or run.key in self.asked_for
 
-    def _is_to_come_back(self, run: Run, ended: Snapshot) -> bool:
-        return ended.is_recoverable and (self._may_run_twice(run) or not ended.has_started)
+    def _should_recover(self, run: Run, ended: Snapshot) -> bool:
+        return ended.is_recoverable and (self._may_restart(run) or not ended.has_started)
 
-    def _is_awaited(self, run: Run, state: Snapshot) -> bool:
-        return state.has_ended and self._is_to_come_back(run, state) and not presence.is_stopped(run)
+    def _awaits_recovery(self, run: Run, state: Snapshot) -> bool:
+        return state.has_ended and self._should_recover(run, state) and not presence.is_stopped(run)
 
     def _follow_one(self, supervisor: Supervisor, recovery: Recovery) -> Snapshot:
         """Return how the run ended. One that may not be restarted, and is in no queue, is only shown."""
         show = self.show_for(supervisor)
-        if not (self._may_run_twice(supervisor.run) or supervisor.run.latest.queue):
+        if not (self._may_restart(supervisor.run) or supervisor.run.latest.queue):
             supervisor.archive(ended := show(supervisor.update))
             return ended
         with recording.marked_as_watched(supervisor.run):
             while True:
-                recovery.prepare()
-                ended = show(recovery.look)
-                if not self._is_to_come_back(supervisor.run, ended):
+                with contextlib.suppress(UserError):  # A recovery tries this again.
+                    recovery.pod.prepare()
+                ended = show(recovery.poll)
+                if not self._should_recover(supervisor.run, ended):
                     supervisor.archive(ended)
                     return ended
                 with self.open_progress() as progress:
@@ -114,13 +115,13 @@ class Follower:
         """Bring back a run and those that it was queued with. Return the run's end, unless it goes on."""
         final, pod = None, None
         refusal: UserError | None = None
-        # In one order for every watcher, so that the first run's lease decides who replaces the pod.
-        rows = queue_after(recovery.run, ended)
+        # Every watcher uses the same order, so that the first run's lease decides who replaces the pod.
+        rows = runs_to_recover(recovery.run, ended)
         for number, (run, state) in enumerate(rows, 1):
-            is_followed = any(self._is_awaited(*later) for later in rows[number:])
+            is_followed = any(self._awaits_recovery(*later) for later in rows[number:])
             if run.id == recovery.run.id:
                 try:
-                    final = self._bring_back(recovery, ended, progress, pod, is_followed)
+                    final = self._recover(recovery, ended, progress, pod, is_followed)
                     pod = pod if final else recovery.run.latest.pod_ref
                 except NotResumed as error:  # It must not hold up the rest.
                     refusal, pod = error, error.pod
@@ -129,25 +130,25 @@ class Follower:
                     break
             elif not (state.has_ended or state.is_out_of_reach):
                 pod = run.latest.pod_ref
-            elif self._is_awaited(run, state):
-                pod = self._bring_back_other(run, recovery.run, state, progress, pod, is_followed)
+            elif self._awaits_recovery(run, state):
+                pod = self._recover_other(run, recovery.run, state, progress, pod, is_followed)
         self._give_up_unused_pods(recovery, {run.key for run, _ in rows}, progress)
         if refusal:
             raise refusal
         return final
 
-    def _bring_back(
+    def _recover(
         self, recovery: Recovery, ended: Snapshot, progress: Progress, pod: PodRef | None, is_followed: bool
     ) -> Snapshot | None:
         if refusal := self._refusals.get(recovery.run.id):
             raise NotResumed(refusal, pod or refusal.pod)
         try:
-            return recovery.bring_back(ended, progress, pod, is_followed)
+            return recovery.recover(ended, progress, pod, is_followed)
         except NotResumed as error:
             self._refusals[recovery.run.id] = error
             raise
 
-    def _bring_back_other(
+    def _recover_other(
         self,
         run: Run,
         leader: Run,
@@ -156,7 +157,7 @@ class Follower:
         pod: PodRef | None,
         is_followed: bool,
     ) -> PodRef | None:
-        """Bring `run` back on the terms of `leader`, and return where the pod now is, if that is known."""
+        """Recover `run` with the pod options of `leader`. Return where the pod now is, if that is known."""
         terms = leader.latest.rules.model_dump(include={"recreate", "fallback_zones"})
         changes = {key: value for key, value in terms.items() if value} | dict(self.changes)
         unstored = {name for name, value in run.latest.variables.items() if value is None}
@@ -164,14 +165,14 @@ class Follower:
         with Supervisor(run) as supervisor:
             recovery = Recovery(supervisor, changes, variables, self.pod_timeout, self._unused_pods)
             try:
-                final = self._bring_back(recovery, ended, progress, pod, is_followed)
-            except UserError as error:  # Its hooks have been told, and it can still be resumed.
+                final = self._recover(recovery, ended, progress, pod, is_followed)
+            except UserError as error:  # Its hooks have been called, and it can still be resumed.
                 progress.say(f"{run.key} is not brought back. {error.with_hint}")
                 return error.pod if isinstance(error, NotResumed) else pod
             return pod if final else supervisor.run.latest.pod_ref
 
     def _give_up_unused_pods(self, recovery: Recovery, keys: Collection[str], progress: Progress) -> None:
-        """A pod that was asked for would be billed for nothing, if no run has come back on it."""
+        """Delete each requested pod on which no run was recovered, since it would be billed for nothing."""
 
         def is_in_use(pod: Pod) -> bool:
             machines = set(pod.machines)
@@ -186,17 +187,16 @@ class Follower:
             try:
                 self._unused_pods.pop().withdraw(progress.waiting, is_in_use)
             except UserError as error:
-                problem = (
-                    f"{error.message} `podctl pod delete {recovery.run.latest.pod}` deletes the unused pod."
-                )
+                name = recovery.run.latest.pod
+                problem = f"{error.message} `podctl pod delete {name}` deletes the unused pod."
                 progress.say(f"warning: {problem}")
-                recovery.tell_of_undeleted_pod(problem)
+                recovery.report_undeleted_pod(problem)
 
 
 def _delete_pod(run: Run, pod: PodRecovery, storage: str, progress: Progress) -> None:
     """Carry out `--on-finish delete`, which the pod may not be allowed to do itself."""
     named = run.latest.pod_ref
-    is_in_use = any(not (now.has_ended or now.is_out_of_reach) for _, now in look_at(known_queue(named))[0])
+    is_in_use = any(not (now.has_ended or now.is_out_of_reach) for _, now in poll_runs(known_queue(named))[0])
     with contextlib.suppress(UserError):  # It may be deleting itself.
         is_in_use = is_in_use or any(ask_queue(named).values())
     if is_in_use:

@@ -1,4 +1,4 @@
-"""Take in a run from its checkpoint folder: one that another machine launched, or has since resumed."""
+"""Import from its checkpoint folder a run that another machine launched, or has since resumed."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
 from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in
-from podctl.runs.records.run_folder import RunFolder, is_same_place, rescued_place, where_it_is_now
+from podctl.runs.records.run_folder import RunFolder, is_same_place, rescued_place, with_rescued_folder
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.scores import fetch_scores
@@ -23,20 +23,20 @@ UNKNOWN_POD = "an unknown pod"
 
 
 def names_a_folder(text: str) -> bool:
-    """A run of that name wins over a folder in the current one."""
+    """A known run wins over a folder of the same name in the current directory."""
     return "/" in text or (text not in run_names() and Path(text, RUN).is_file())
 
 
 def open_run(text: str) -> Run:
-    """RUN, as a command takes it."""
+    """Open a command's RUN argument, which is a name or a folder."""
     if not names_a_folder(text):
-        return where_it_is_now(find_run(text))
+        return with_rescued_folder(find_run(text))
     if "://" in text and not text.startswith("gs://"):
         raise RequestError(f"{text} is not a run's folder.", hint="Use gs://BUCKET/PATH/RUN, or a folder.")
     place = text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
     folder = RunFolder(place)
-    found = folder.record()
-    return adopt(_checked(found, folder), folder) if found else _from_checkpoints(folder)
+    record = folder.record()
+    return adopt(_checked(record, folder), folder) if record else _from_checkpoints(folder)
 
 
 def open_runs(texts: Sequence[str]) -> list[Run]:
@@ -45,13 +45,13 @@ def open_runs(texts: Sequence[str]) -> list[Run]:
     return list({run.key: run for runs in named for run in runs}.values())
 
 
-def open_beside(run: Run, name: str) -> Run | None:
-    """The run of this name in the same storage, if this machine can read it."""
+def open_sibling(run: Run, name: str) -> Run | None:
+    """Open the run called `name` in the same storage as `run`, if this machine can read it."""
     if place := run.found_at or run.place:
         with contextlib.suppress(UserError, OSError):
             folder = RunFolder(f"{place.rpartition('/')[0]}/{name}")
-            if NAME_PATTERN.fullmatch(name) and (found := folder.record()):
-                return adopt(_checked(found, folder), folder)
+            if NAME_PATTERN.fullmatch(name) and (record := folder.record()):
+                return adopt(_checked(record, folder), folder)
     return None
 
 
@@ -59,22 +59,22 @@ def is_group(text: str) -> bool:
     return text not in run_names() and bool(runs_in(text))
 
 
-def adopt(found: Run, folder: RunFolder) -> Run:
-    """Add to this machine's record, or make one with, the attempts that only the folder knows.
+def adopt(record: Run, folder: RunFolder) -> Run:
+    """Add the attempts that only the folder knows to this machine's record, which is created if needed.
 
-    The run that is returned reads from `folder`. If that is a copy, the record goes on naming the original.
+    The returned run reads from `folder`. If that is a copy, the stored record still names the original.
     """
-    run = found.model_copy(update={"found_at": folder.place}).filed_under(_key_for(found, folder))
+    run = record.model_copy(update={"found_at": folder.place}).filed_under(_key_for(record, folder))
     with exclusively(run.folder / "start.lock"):
         known = run.stored()
-        own = known.attempts if known else []
-        new = run.attempts[len(own) :]
-        run.attempts = [*own, *new]
-        if known and not new and not is_kept_in(known, folder.place):
+        local = known.attempts if known else []
+        new = run.attempts[len(local) :]
+        run.attempts = [*local, *new]
+        if known and not new and not is_own_folder(known, folder.place):
             return run
         for attempt in new:
             recording.mark_imported(run, attempt)
-        for attempt in run.attempts[max(len(own) - 1, 0) :]:
+        for attempt in run.attempts[max(len(local) - 1, 0) :]:
             if final := folder.final(attempt):
                 recording.save_final(run, attempt, final.with_changes(run=run.key))
         if new:
@@ -84,42 +84,42 @@ def adopt(found: Run, folder: RunFolder) -> Run:
     return run
 
 
-def is_kept_in(run: Run, place: str | None) -> bool:
-    """Whether this folder is the run's own. Any other that holds the run is a copy."""
+def is_own_folder(run: Run, place: str | None) -> bool:
+    """Return whether `place` is the run's own folder, and not a copy of it."""
     is_named = is_same_place(place, run.found_at) or is_same_place(place, run.place)
     return is_named or is_same_place(place, rescued_place(run))
 
 
 def _is_also_elsewhere(run: Run, folder: RunFolder) -> bool:
-    """Whether `folder` is a copy, and the run's own folder is still there."""
+    """Return whether `folder` is a copy, and the run's own folder still exists."""
     with contextlib.suppress(UserError, OSError):
-        return not is_kept_in(run, folder.place) and RunFolder.of(run) is not None
+        return not is_own_folder(run, folder.place) and RunFolder.of(run) is not None
     return False
 
 
-def _key_for(found: Run, folder: RunFolder) -> str:
-    """Another run may have the name, or a copy may have been resumed elsewhere while the original stays."""
-    known = find_run(found.name) if found.name in run_names() else None
+def _key_for(record: Run, folder: RunFolder) -> str:
+    """Add the ID to the name if another run has it, or if a copy was resumed while the original remains."""
+    known = find_run(record.name) if record.name in run_names() else None
     is_taken = known and (
-        known.id != found.id
-        or (len(found.attempts) > len(known.attempts) and _is_also_elsewhere(known, folder))
+        known.id != record.id
+        or (len(record.attempts) > len(known.attempts) and _is_also_elsewhere(known, folder))
     )
-    return f"{found.name[:NAME_IN_KEY]}-{found.id[:12]}" if is_taken else found.name
+    return f"{record.name[:NAME_IN_KEY]}-{record.id[:12]}" if is_taken else record.name
 
 
-def _checked(found: Run, folder: RunFolder) -> Run:
-    """Its names become paths on this machine."""
+def _checked(record: Run, folder: RunFolder) -> Run:
+    """Validate a record from a folder, because its name and ID become paths on this machine."""
     from trainer.spec.recipe.loader import stored_recipe
 
-    if not (NAME_PATTERN.fullmatch(found.name) and NAME_PATTERN.fullmatch(found.id) and found.is_valid()):
+    if not (NAME_PATTERN.fullmatch(record.name) and NAME_PATTERN.fullmatch(record.id) and record.is_valid()):
         raise DamagedFile(f"{folder.place}/{RUN}", Run.FIX)
-    if not found.latest.program:
-        stored_recipe(found.latest.settings, f"{folder.place}/{RUN}").resolve()
-    return found
+    if not record.latest.program:
+        stored_recipe(record.latest.settings, f"{folder.place}/{RUN}").resolve()
+    return record
 
 
 def _from_checkpoints(folder: RunFolder) -> Run:
-    """Of the trainer on its own, or of a release that kept no record there."""
+    """Build a record from checkpoints alone. The standalone trainer and early releases store no record."""
     parent, _, name = folder.place.rpartition("/")
     for step in reversed(folder.store.steps()):
         try:

@@ -16,17 +16,17 @@ from podctl.runs.jobs.job import NewJob
 from podctl.runs.jobs.launch import LaunchContext, Options
 from podctl.runs.records.presence import Preparation
 from podctl.runs.records.record import Run, default_run_name, readable_runs, run_names
-from podctl.runs.supervisor.attempts import NextAttempt, Started, Starter, connected, settled
+from podctl.runs.supervisor.attempts import NextAttempt, Started, Starter, connected, resolve_options
 from podctl.runs.supervisor.preparing import Announcer, preparing
 from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import RequestError
 
-if TYPE_CHECKING:  # The launch of the user's own program does without the recipe's schema.
+if TYPE_CHECKING:  # Launching the user's own program must not import the recipe's schema.
     from trainer.spec.recipe.loader import RecipeDraft
 
 
 def launch(new: NewJob, named: PodRef, name: str | None, options: Options, progress: Progress) -> Started:
-    """The pod is resolved only once the run has its name, from when `stop` can cancel this."""
+    """Name the run before resolving the pod, so that `podctl stop` can cancel the launch from then on."""
     with _naming(name, new.source, progress) as (name, announcer):
         return _launch_all({name: new}, name, named, options, announcer)
 
@@ -48,20 +48,24 @@ def _launch_all(
     places: dict[str, str] = {}
     exports: dict[str, str] = {}
 
-    def attempt_of(run: Run, new: NewJob, own: Options, after: Run | None = None) -> NextAttempt:
+    def attempt_of(run: Run, new: NewJob, run_options: Options, after: Run | None = None) -> NextAttempt:
         run.sweep = None if name in jobs else name
-        context = LaunchContext(run, pod, settled(run, pod, new.job, own), announcer, places, exports)
+        context = LaunchContext(
+            run, pod, resolve_options(run, pod, new.job, run_options), announcer, places, exports
+        )
         return NextAttempt(new.launch(context), context, after=after)
 
-    # Before any connection, so that a mistake in the request waits for no pod.
-    whole = {key: attempt_of(Run.new(key), new, options) for key, new in jobs.items()}
+    # Build these before connecting, so that a mistake is reported without waiting for the pod.
+    without_stages = {key: attempt_of(Run.new(key), new, options) for key, new in jobs.items()}
     with connected(pod, name, announcer) as starter:
-        starter.places, attempts = places, []
+        starter.places = places
+        attempts = []
         _check_overrides([new.draft for new in jobs.values() if new.draft], pod, starter, options)
         for key, new in jobs.items():
             stages = new.stages(_sections(pod, starter, options)) if new.stages else {}
             _check_free([f"{key}-{stage}" for stage in stages])
-            attempts += [] if stages else [whole[key]]
+            if not stages:
+                attempts.append(without_stages[key])
             before = None
             for number, (stage, job) in enumerate(stages.items(), 1):
                 run = Run.new(f"{key}-{stage}")
@@ -69,7 +73,7 @@ def _launch_all(
                 attempts.append(attempt_of(run, job, _for_stage(options, number, len(stages)), before))
                 before = run
         starter.start_all(attempts)
-    first, *rest = (each.context.run for each in attempts)
+    first, *rest = (attempt.context.run for attempt in attempts)
     return Started([Supervisor(first, starter.fleet), *map(Supervisor, rest)], pod, options.variables)
 
 
@@ -81,10 +85,10 @@ def _check_overrides(drafts: "list[RecipeDraft]", pod: Pod, starter: Starter, op
     from trainer.spec.recipe.overlays import value_at
 
     check_effect(drafts, _sections(pod, starter, options))
-    for layer in drafts[0].overrides if options.storage else ():
-        if value_at(layer.settings, ("checkpoint", "dir")) not in (None, options.storage):
+    for overlay in drafts[0].overrides if options.storage else ():
+        if value_at(overlay.settings, ("checkpoint", "dir")) not in (None, options.storage):
             raise RequestError(
-                f"{layer.label} has no effect: --storage replaces it.", hint="Remove one of them."
+                f"{overlay.label} has no effect: --storage replaces it.", hint="Remove one of them."
             )
 
 
@@ -95,7 +99,7 @@ def _sections(pod: Pod, starter: Starter, options: Options) -> list[str]:
 
 
 def _for_stage(options: Options, number: int, count: int) -> Options:
-    """The later ones wait in the queue, and only the success of the last may delete the pod."""
+    """Stages after the first wait in the queue, and only the last one may delete the pod."""
     policy = {key: value for key, value in options.policy.items() if key != "on_finish" or number == count}
     return dataclasses.replace(options, policy=policy, is_queued=options.is_queued or number > 1)
 

@@ -1,6 +1,6 @@
-"""The right to act on a run, which one watcher or resume has at a time.
+"""A lease that lets only one watcher or resume act on a run at a time.
 
-On one machine a lock decides. Between machines, a lease beside the checkpoints does.
+On one machine it is a file lock. Between machines it is a lease file beside the checkpoints.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from trainer.spec.stored import parse_versioned
 _VERSION = 1
 _SECONDS_BETWEEN_RENEWALS = 10
 _SECONDS_TO_LAPSE = 45
-_SECONDS_OF_TRUST = 25  # after a renewal; the rest is the margin for a call that is under way
+_SECONDS_OF_TRUST = 25  # how long a renewal is relied on; the rest is a margin for calls under way
 
 
 class LeaseLost(WorkError):
@@ -40,7 +40,7 @@ class Lease:
         self._file: LeaseFile | None = None
 
     def take(self, folder: RunFolder | None) -> bool:
-        """Try once, without waiting. Call it again and again to take over from a holder that has died."""
+        """Try once, without waiting. Call it repeatedly to take over from a holder that has died."""
         self._lock = disk.lock(self._run.folder / "acting.lock")
         if folder is None:
             self._file = None

@@ -1,4 +1,4 @@
-"""What a watcher learns only by asking the pod's provider: that its login has expired, or a slice failed."""
+"""Ask the pod's provider what workers cannot report: a failed slice, or the watcher's expired login."""
 
 import time
 from collections.abc import Callable
@@ -18,16 +18,16 @@ Tell = Callable[[str, Snapshot, str], None]  # takes an event for the hooks, the
 
 class PodHealth:
     def __init__(self, patience: float, tell: Tell) -> None:
-        """It asks at least once in `patience` seconds, and waits that long for an API that is down."""
+        """The pod is checked at least every `patience` seconds. An API outage is retried for that long."""
         self._patience, self._tell = patience, tell
         self._interval = max(min(patience, _SECONDS_BETWEEN_CHECKS), 1)
-        self._checked_at, self._has_told_of_login = time.monotonic(), False
-        self._restarts_left: dict[int, int] = {}  # by attempt, when its pod was last seen to be healthy
+        self._checked_at, self._has_reported_login = time.monotonic(), False
+        self._restarts_left: dict[int, int] = {}  # by attempt, as of the pod's last healthy check
 
-    def loss_behind(self, snapshot: Snapshot, pod: PodRecovery, attempt: Attempt) -> Snapshot | None:
-        """If the pod has failed under running workers, return the attempt's state with that as its cause.
+    def detect_failure(self, snapshot: Snapshot, pod: PodRecovery, attempt: Attempt) -> Snapshot | None:
+        """Return the attempt's state with the pod's failure as its cause, or None if the pod has not failed.
 
-        The restarts that were spent on the broken pod are given back.
+        Restarts that were spent on the broken pod do not count against the budget.
         """
         if snapshot.has_ended:
             is_in_doubt = snapshot.state == "failed" and not snapshot.is_recoverable and pod.can_fail_unseen
@@ -43,11 +43,11 @@ class PodHealth:
         self._check_if_due(snapshot, pod, None)
 
     def note_expired_login(self, error: BaseException, snapshot: Snapshot) -> bool:
-        """Returns whether `error` says so. The hooks are told once, until the login has worked again."""
+        """Return whether `error` means an expired login. The hooks are called once for each expiry."""
         if not isinstance(error, UserError) or status_of(error) != 401:
             return False
-        if not self._has_told_of_login:
-            self._has_told_of_login = True
+        if not self._has_reported_login:
+            self._has_reported_login = True
             cause = (
                 f"{error.message} Until the watcher has a login, it cannot replace the pod. Run `gcloud auth "
                 "login` on its machine. With application default credentials, renew them and watch again."
@@ -76,7 +76,7 @@ class PodHealth:
                 time.sleep(_SECONDS_BETWEEN_TRIES)
             finally:
                 self._checked_at = time.monotonic()
-        self._has_told_of_login = False
+        self._has_reported_login = False
         if attempt and not cause:
             self._restarts_left[attempt] = snapshot.restarts_left
         return cause

@@ -20,7 +20,7 @@ _SECONDS_TO_CANCEL = 60
 
 
 class Cancelled(KeyboardInterrupt):
-    """By `podctl stop`. It undoes whatever Ctrl-C would."""
+    """`podctl stop` has cancelled the launch. The cleanup is the same as for Ctrl-C."""
 
 
 def cancel(key: str) -> bool:
@@ -40,7 +40,7 @@ def cancel(key: str) -> bool:
 
 @contextlib.contextmanager
 def preparing(key: str, pod: str, shown: Progress) -> Iterator["Announcer"]:
-    """In the main thread, where `cancel` raises `Cancelled`."""
+    """Call this in the main thread. If another command calls `cancel`, `Cancelled` is raised there."""
     is_over, main = threading.Event(), threading.get_ident()
 
     def listen() -> None:
@@ -63,7 +63,7 @@ def preparing(key: str, pod: str, shown: Progress) -> Iterator["Announcer"]:
 
 
 class Announcer:
-    """A `Progress` that also keeps the run's `Preparation`. `check` may raise, to end a wait."""
+    """A `Progress` that also saves the run's `Preparation` file. `check` may raise to end a wait."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Announcer:
         self._path = note_path(key, "json")
         if not disk.is_locked(note_path(key, "lock")):
             note_path(key, "stop").unlink(missing_ok=True)
-        # A command that only looks holds it for a moment.
+        # Try twice, because a command that tests the lock holds it for a moment.
         self._held = disk.lock(note_path(key, "lock")) or _lock_after_a_pause(note_path(key, "lock"))
         if is_cancellable and not self._held:
             raise RequestError(f"Another command is starting '{key}'.", hint=f"`podctl stop {key}` ends it.")
@@ -112,12 +112,12 @@ class Announcer:
 
     def activity(self, worker: int, text: str) -> None:
         self._shown.activity(worker, text)
-        is_news = worker not in self._note.activities or text == READY
+        is_important = worker not in self._note.activities or text == READY
         with self._writing:
             if not self._note.activities:
                 self._note.staging_since = time.time()
             self._note.activities[worker] = text
-        if is_news or time.monotonic() - self._written_at > _SECONDS_BETWEEN_NOTES:
+        if is_important or time.monotonic() - self._written_at > _SECONDS_BETWEEN_NOTES:
             self._write()
 
     def _write(self) -> None:

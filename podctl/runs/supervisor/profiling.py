@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.3
 
 
 def capture(supervisor: Supervisor, workers: Sequence[int], steps: int, folder: Path) -> None:
-    """Each worker's goes to `folder/worker-N`, which TensorBoard shows as a run of its own."""
+    """Download each worker's trace to `folder/worker-N`, which TensorBoard shows as a separate run."""
     snapshot, run = supervisor.update(), supervisor.run
     job_of(run.latest).check_can_profile(run)
     if snapshot.state != "running":

@@ -1,4 +1,4 @@
-"""Records a run's attempts and how they end, here and in its folder. Only this package may import it."""
+"""Write a run's attempts and their ends, locally and to its folder. Only this package may import it."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from trainer.spec.storage.record_folder import RUN, STOP, attempt_name
 
 
 def save_run(run: Run) -> None:
-    """With a copy, since without its record a run could not even be stopped."""
+    """Write a backup too, since a run without its record cannot even be stopped."""
     for name in (COPY, "run.json"):
         run.save(run.folder / name)
 
@@ -29,7 +29,7 @@ def new_attempt(run: Run, attempt: Attempt) -> Iterator[None]:
         stored = run.stored()
         if (stored.attempts if stored else []) != run.attempts:
             raise RequestError(f"Another command has just started a run named '{run.name}'.")
-        # A command that watched a start being undone may have left its notes here.
+        # A command that was polling when an earlier start was undone may have left snapshots here.
         shutil.rmtree(run.local_folder(attempt), ignore_errors=True)
         found_at, bundles = run.found_at, set(run.folder.glob(f"{BUNDLES}/*"))
         run.attempts.append(attempt)
@@ -60,17 +60,17 @@ def save_rank(run: Run, rank: float) -> None:
 
 
 def save_last_seen(run: Run, snapshot: Snapshot) -> None:
-    """For the day when no worker can be reached."""
+    """Save the state to show when no worker can be reached."""
     snapshot.save(run.local_folder(run.latest) / LAST_SEEN)
 
 
 def save_final(run: Run, attempt: Attempt, final: Snapshot) -> None:
-    (run.local_folder(attempt) / LAST_SEEN).unlink(missing_ok=True)  # which makes room for it
+    (run.local_folder(attempt) / LAST_SEEN).unlink(missing_ok=True)  # This makes room on a full disk.
     final.save(run.local_folder(attempt) / FINAL)
 
 
 def mark_stopped(run: Run) -> None:
-    """In an empty file's name, for which even a full disk usually has room."""
+    """Record the stop in an empty file's name, which usually fits even on a full disk."""
     (run.folder / f"stop-{run.latest.number}").touch()
 
 
@@ -103,7 +103,7 @@ def upload_stop(folder: RunFolder, run: Run) -> None:
 
 @contextlib.contextmanager
 def unless_disk_is_full() -> Iterator[None]:
-    """A run must be stoppable even then, since it may be what fills the disk."""
+    """Ignore a full disk. A run must be stoppable even then, since it may be what fills the disk."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Keep one run going: fix what its pod cannot, which is a lost runner, a reboot or a preemption."""
+"""Recover one run from the faults that its pod cannot handle: a lost runner, a reboot or a preemption."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from podctl.runs.records.snapshot import Snapshot, furthest_worker
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.lease import Lease, LeaseLost
 from podctl.runs.supervisor.pod_health import PodHealth
-from podctl.runs.supervisor.policy import Hooks, settle_policy
+from podctl.runs.supervisor.policy import Hooks, resolve_policy
 from podctl.runs.supervisor.preparing import Announcer
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
@@ -35,7 +35,7 @@ from trainer.spec.faults import is_passing
 _SECONDS_BETWEEN_COPIES = 30
 _SECONDS_BETWEEN_TRIES = 2
 _SECONDS_TO_SAVE = 600
-_SECONDS_ON_AN_UNUSABLE_POD = 3600  # of failing to start on the same machines, which are billed meanwhile
+_SECONDS_ON_AN_UNUSABLE_POD = 3600  # how long to retry on the same machines, which are billed meanwhile
 
 
 class _Stopped(Exception):
@@ -43,7 +43,7 @@ class _Stopped(Exception):
 
 
 class NotResumed(WorkError):
-    """The pod is ready, and the fault is this run's own."""
+    """The pod is ready, but this run cannot start on it."""
 
     def __init__(self, error: UserError, pod: PodRef) -> None:
         super().__init__(error.message, hint=error.hint)
@@ -59,23 +59,23 @@ class Recovery:
         pod_timeout: float,
         unused_pods: list[PodRecovery],
     ) -> None:
-        """`changes` are to the run's `Policy`, and `variables` are as for `--env`.
+        """`changes` override the run's `Policy`, and `variables` are `--env` arguments.
 
-        If it may have asked for a pod and started no run there, it adds that pod to `unused_pods`.
+        A pod that the recovery may have requested, but started no run on, is added to `unused_pods`.
         """
         self._supervisor, self._unused_pods = supervisor, unused_pods
         self._changes, self._variables, self._pod_timeout = changes, variables, pod_timeout
-        self._moved_to: PodRef | None = None  # where the run before it in the queue has been brought back
+        self._moved_to: PodRef | None = None  # the pod on which the previous run in the queue was recovered
         self._copied_at = time.monotonic()
         self._health = PodHealth(pod_timeout, self._tell)
-        self._of_attempt: tuple[int, PodRecovery] | None = None
+        self._cached_pod: tuple[int, PodRecovery] | None = None
 
     @property
     def run(self) -> Run:
         return self._supervisor.run
 
     def check(self) -> None:
-        """Raise now whatever would keep it from acting in the night, and warn of the rest."""
+        """Raise now any error that would later prevent a recovery, and warn of lesser problems."""
         run = self.run
         try:
             settle_variables(self._variables, run.latest.variables)
@@ -93,11 +93,9 @@ class Recovery:
     @property
     def pod(self) -> PodRecovery:
         run, attempt = self.run, self.run.latest
-        if self._of_attempt is None or self._of_attempt[0] != attempt.number:
-            policy = settle_policy(run, attempt.pod_ref, job_of(attempt), self._changes)
-            zones = [
-                each.zone for each in reversed(run.attempts) if each.zone and each.is_on(attempt.pod_ref)
-            ]
+        if self._cached_pod is None or self._cached_pod[0] != attempt.number:
+            policy = resolve_policy(run, attempt.pod_ref, job_of(attempt), self._changes)
+            zones = [old.zone for old in reversed(run.attempts) if old.zone and old.is_on(attempt.pod_ref)]
             pod = self._moved_to or attempt.pod_ref
             request = RecoveryRequest(
                 run=run.key,
@@ -109,43 +107,39 @@ class Recovery:
                 fallback_zones=policy.fallback_zones,
                 timeout=self._pod_timeout,
             )
-            self._of_attempt = attempt.number, recovery_of(pod, request)
-        return self._of_attempt[1]
+            self._cached_pod = attempt.number, recovery_of(pod, request)
+        return self._cached_pod[1]
 
-    def prepare(self) -> None:
-        with contextlib.suppress(UserError):  # It is tried again when it is needed.
-            self.pod.prepare()
-
-    def look(self) -> Snapshot:
-        """Return the latest attempt as it is, after any housekeeping that is due."""
+    def poll(self) -> Snapshot:
+        """Return the latest attempt's state. Also evict frozen runners and copy the logs, when due."""
         snapshot = self._supervisor.update_attempt()
         with contextlib.suppress(UserError):  # The pod may have been forgotten.
-            if lost := self._health.loss_behind(snapshot, self.pod, self.run.latest):
+            if lost := self._health.detect_failure(snapshot, self.pod, self.run.latest):
                 return self._supervisor.close_as_preempted(lost, lost.cause)
         if snapshot.has_ended:
             return snapshot
-        with contextlib.suppress(UserError, OSError):  # Nothing here is worth the watch.
+        with contextlib.suppress(UserError, OSError):  # No failure here may end the watcher.
             self._supervisor.evict_if_frozen_for(Limits(self.run.latest.rules.hang_seconds).absence)
             if snapshot.is_out_of_reach:
                 if cause := self.pod.reason_to_give_up():
                     return self._supervisor.close_as_preempted(snapshot, cause)
             elif presence.is_stopped(self.run) and self.run.latest.recovering_from:
                 self._supervisor.request_stop(_SECONDS_TO_SAVE)
-            elif time.monotonic() - self._copied_at > _SECONDS_BETWEEN_COPIES:  # A lost pod takes its logs.
+            elif time.monotonic() - self._copied_at > _SECONDS_BETWEEN_COPIES:  # Logs are lost with a pod.
                 self._copied_at = time.monotonic()
                 self._supervisor.copy_files(LOG, range(self.run.latest.workers))
                 self._supervisor.copy_files(EVENTS, [furthest_worker(snapshot)])
         return snapshot
 
-    def bring_back(
+    def recover(
         self, ended: Snapshot, progress: Progress, pod: PodRef | None, is_followed: bool
     ) -> Snapshot | None:
-        """Return None once the run is going again, whoever did that, and otherwise how it has ended.
+        """Return None once the run is going again, even through another watcher. Otherwise return its end.
 
         `pod` is where the pod now is, if that is known.
         """
         if pod and pod != self.run.latest.pod_ref:
-            self._moved_to, self._of_attempt = pod, None
+            self._moved_to, self._cached_pod = pod, None
         self._supervisor.archive(ended)
         number, lease = self.run.latest.number, Lease(self.run)
         for failures in itertools.count():
@@ -192,10 +186,11 @@ class Recovery:
     ) -> None:
         attempt = self.run.latest
         is_preempted, cause = ended.state == "preempted", str(ended.cause)
-        spent = attempt.rules.max_restarts - ended.restarts_left + (ended.has_started and not is_preempted)
-        recovery = AutomaticResume(
-            cause if ended.has_started else None, spent, functools.partial(self._check, lease)
-        )
+        spent = attempt.rules.max_restarts - ended.restarts_left
+        if ended.has_started and not is_preempted:
+            spent += 1
+        check = functools.partial(self._check, lease)
+        recovery = AutomaticResume(cause if ended.has_started else None, spent, check)
         options = Options(
             platform=attempt.platform,
             cpu_devices=attempt.cpu_devices,
@@ -204,16 +199,15 @@ class Recovery:
             recovery=recovery,
             is_followed=is_followed,
         )
-        pod, failing_since = None, dict[tuple[int, ...], float]()  # by the pod's machines
-        pod_recovery = self.pod
+        failing_since: dict[tuple[int, ...], float] = {}  # by the pod's machines
+        pod, pod_recovery = None, self.pod
         try:
             recovery.check()
-            # Or a watcher elsewhere would find the pod gone, and think that its owner deleted it.
+            # Otherwise a watcher elsewhere would find the pod gone, and assume that its owner deleted it.
             self._supervisor.from_folder(lambda folder: recording.upload_final(folder, attempt, ended))
             if is_first and ended.has_started:
-                progress.say(
-                    f"{self.run.key} {'was preempted' if is_preempted else 'lost a worker'}. {cause}"
-                )
+                what = "was preempted" if is_preempted else "lost a worker"
+                progress.say(f"{self.run.key} {what}. {cause}")
                 self._tell("preempted" if is_preempted else "recovering", ended, cause)
             for failures in itertools.count():
                 try:
@@ -240,14 +234,14 @@ class Recovery:
         except UserError as error:
             self._unused_pods.append(pod_recovery)
             self._tell("failed", ended, error.message)
-            # The run has failed, though it is a request on its behalf that was refused.
+            # Even a refused request is reported as a failure of the run.
             if not pod:
                 raise WorkError(error.message, hint=error.hint) from None
             raise NotResumed(error, pod.ref) from None
 
     def _ready_pod(self, progress: Progress) -> Pod:
         pod = self.pod.ready_pod(progress.waiting)
-        # A runner that was out of reach when the others ended still has its worker.
+        # A runner that was out of reach when the others ended still occupies its worker.
         with contextlib.suppress(UserError):
             if pod.machines == self.run.latest.machines:
                 self._supervisor.request_stop(0)
@@ -266,11 +260,11 @@ class Recovery:
         if presence.is_stopped(self._supervisor.run, elsewhere or 0):
             raise _Stopped
 
-    def tell_of_undeleted_pod(self, problem: str) -> None:
+    def report_undeleted_pod(self, problem: str) -> None:
         self._tell("undeleted", self._supervisor.as_last_seen(), problem)
 
     def _tell(self, event: str, ended: Snapshot, cause: str) -> None:
-        given = Hooks.of(self.run)
+        targets = Hooks.of(self.run)
         facts = hooks.notification(event, self.run.name, ended.pod, ended.step, ended.restarts, cause)
-        for problem in hooks.tell(given.webhook, given.notify, facts):
+        for problem in hooks.tell(targets.webhook, targets.notify, facts):
             notify(f"warning: {problem}")

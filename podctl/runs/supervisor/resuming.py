@@ -1,4 +1,4 @@
-"""Start a run's next attempt, at the user's word or a watcher's."""
+"""Start a run's next attempt, for the user or for a watcher."""
 
 import contextlib
 import dataclasses
@@ -21,14 +21,14 @@ from podctl.runs.records.record import Run, find_run, run_names
 from podctl.runs.records.run_folder import awaited_names, final_weights_places, rescued_place, run_at
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
-from podctl.runs.supervisor.attempts import NextAttempt, Started, connected, settled
+from podctl.runs.supervisor.attempts import NextAttempt, Started, connected, resolve_options
 from podctl.runs.supervisor.importing import (
     UNKNOWN_POD,
     is_group,
     names_a_folder,
-    open_beside,
     open_run,
     open_runs,
+    open_sibling,
 )
 from podctl.runs.supervisor.lease import Lease
 from podctl.runs.supervisor.preparing import preparing
@@ -45,7 +45,7 @@ def resume(
     options: Options,
     progress: Progress,
 ) -> Started:
-    """Resume a run or, of a sweep or of stages, the runs that have ended without success, in order."""
+    """Resume a run. For a sweep or stages, resume in order the runs that ended without success."""
     asked = PodRef(pod_name or "", zone, project)
     if not is_group(name):
         if options.overrides:
@@ -66,7 +66,7 @@ def resume(
             else f"See `podctl status {name}`.",
         )
     check_overrides_have_effect(unfinished, options.overrides)
-    for run in unfinished:  # A change that any of them cannot take is refused before the first starts.
+    for run in unfinished:  # Check every run before the first one starts.
         job_of(run.latest).check_overrides(run, options.overrides)
     started: list[Started] = []
     for run in unfinished:
@@ -74,10 +74,12 @@ def resume(
         policy = {key: value for key, value in options.policy.items() if key != "on_finish" or is_last}
         is_queued = options.is_queued or bool(run.sweep or going or started)
         is_followed = run is not unfinished[-1]
-        own = dataclasses.replace(options, policy=policy, is_queued=is_queued, is_followed=is_followed)
-        started.append(_resume_one(run.key, asked, own, progress))
+        run_options = dataclasses.replace(
+            options, policy=policy, is_queued=is_queued, is_followed=is_followed
+        )
+        started.append(_resume_one(run.key, asked, run_options, progress))
         started[-1].supervisors[0].disconnect()
-    return started[0]._replace(supervisors=[each.supervisors[0] for each in started])
+    return started[0]._replace(supervisors=[result.supervisors[0] for result in started])
 
 
 def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) -> Started:
@@ -115,13 +117,13 @@ def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) 
 def start_next_attempt(
     supervisor: Supervisor, last: Snapshot, pod: Pod, options: Options, progress: Progress
 ) -> None:
-    """And turn `supervisor` to it. The caller holds the lease."""
+    """Start the attempt, and switch `supervisor` to it. The caller must hold the lease."""
     run, job = supervisor.run, job_of(supervisor.run.latest)
     awaited = [] if last.checkpoint_step else _awaited_runs(run, pod)
-    # After a notice the queue pauses, which keeps the run from starting on machines that are about to go.
+    # The queue pauses after a preemption notice, so a queued run does not start on those machines.
     had_notice = last.state == "preempted" and pod.machines == run.latest.machines
     is_queued = options.is_queued or bool(awaited or (options.recovery and (run.latest.queue or had_notice)))
-    options = dataclasses.replace(settled(run, pod, job, options), is_queued=is_queued)
+    options = dataclasses.replace(resolve_options(run, pod, job, options), is_queued=is_queued)
     with unpacking_bundle(supervisor) as unpack:
 
         def prepared(options: Options) -> NextAttempt:
@@ -131,7 +133,7 @@ def start_next_attempt(
 
         attempt = prepared(options)
         with connected(pod, run.key, progress) as starter:
-            # The queue has gone on without it.
+            # If another run has taken the pod meanwhile, a recovered run must queue.
             is_taken = starter.is_pod_busy and starter.queue["holder"] != run.key
             if options.recovery and not is_queued and is_taken:
                 attempt = prepared(dataclasses.replace(options, is_queued=True))
@@ -143,7 +145,7 @@ def start_next_attempt(
 
 @contextlib.contextmanager
 def unpacking_bundle(supervisor: Supervisor) -> Iterator[UnpackBundle]:
-    """That of the run's latest attempt. A folder that cannot be read just now is an error."""
+    """Yield a function that unpacks the latest attempt's bundle. It raises if the storage is down."""
     with tempfile.TemporaryDirectory() as scratch:
         run, name, into = supervisor.run, supervisor.run.latest.bundle, Path(scratch)
 
@@ -155,15 +157,15 @@ def unpacking_bundle(supervisor: Supervisor) -> Iterator[UnpackBundle]:
 
 
 def _awaited_runs(run: Run, pod: Pod) -> list[Run]:
-    """The runs whose final weights it starts from, as far as they have not succeeded yet."""
+    """Return the runs whose final weights this one starts from, and which have not succeeded yet."""
     origins = {place.rpartition("/")[2]: place for place in final_weights_places(run.latest.settings)}
-    found = []
+    predecessors = []
     for name in awaited_names(run):
         if name in origins and (known := run_at(origins[name])):
-            found.append(known if known.stored() == known else open_run(origins[name]))
-        elif before := find_run(name) if name in run_names() else open_beside(run, name):
-            found.append(before)
-    unfinished = [(before, now) for before, now in snapshots_of(found) if now.state != "succeeded"]
+            predecessors.append(known if known.stored() == known else open_run(origins[name]))
+        elif before := find_run(name) if name in run_names() else open_sibling(run, name):
+            predecessors.append(before)
+    unfinished = [(before, now) for before, now in snapshots_of(predecessors) if now.state != "succeeded"]
     for before, now in unfinished:
         if now.has_ended or not before.latest.is_on(pod.ref):
             raise RequestError(
@@ -176,7 +178,7 @@ def _awaited_runs(run: Run, pod: Pod) -> list[Run]:
 
 
 def _overrides_for_folder(run: Run) -> list[str]:
-    """A run that is resumed by its folder goes on in that folder, which may be a copy."""
+    """A run that is resumed by its folder keeps saving to that folder, even if it is a copy."""
     if run.latest.program:
         return []
     parent, _, name = str(run.found_at).rpartition("/")
@@ -190,7 +192,7 @@ def _overrides_for_folder(run: Run) -> list[str]:
 
 
 def _last_state(supervisor: Supervisor, pod: Pod, progress: Progress) -> Snapshot:
-    """Refuses a run that is still going, or may be on `pod`."""
+    """Return the run's last state. Refuse a run that is still going, or that may still be going on `pod`."""
     last, run = supervisor.update(), supervisor.run
     if last.has_ended:
         supervisor.archive(last)

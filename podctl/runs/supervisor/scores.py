@@ -1,4 +1,4 @@
-"""What `podctl eval` found for a run's checkpoints, which is kept in the run's record and in its folder."""
+"""Store the results of `podctl eval` for a run's checkpoints, in the run's record and in its folder."""
 
 import re
 import time
@@ -26,28 +26,25 @@ class KeptScores(Stored):
 
 
 def with_kept_scores(snapshot: Snapshot, run: Run) -> Snapshot:
-    """The latest steps come first. Of the same thing measured twice, the later result stands."""
+    """Add the stored scores, latest step first. If one thing was measured twice, the later result wins."""
     paths = sorted(run.folder.glob("scores/*.json"), key=lambda path: path.stem.partition("-")[2])
-    kept = filter(None, map(KeptScores.load_or_warn, paths))
-    every = [
-        *snapshot.scores,
-        *(score for each in kept for score in scores_in(each.found | {"step": each.step})),
-    ]
-    distinct = {score.model_dump_json(exclude={"value", "stderr"}): score for score in every}
-    return snapshot.with_changes(
-        scores=tuple(sorted(distinct.values(), key=lambda score: -(score.step or 0)))
-    )
+    scores = list(snapshot.scores)
+    for kept in filter(None, map(KeptScores.load_or_warn, paths)):
+        scores += scores_in(kept.found | {"step": kept.step})
+    distinct = {score.model_dump_json(exclude={"value", "stderr"}): score for score in scores}
+    latest_first = sorted(distinct.values(), key=lambda score: -(score.step or 0))
+    return snapshot.with_changes(scores=tuple(latest_first))
 
 
-def keep_scores(run: Run, step: int, found: dict[str, Any]) -> None:
-    kept, name = KeptScores(step=step, found=found), f"{step}-{time.time_ns()}.json"
+def keep_scores(run: Run, step: int, report: dict[str, Any]) -> None:
+    kept, name = KeptScores(step=step, found=report), f"{step}-{time.time_ns()}.json"
     kept.save(run.folder / "scores" / name)
     if folder := RunFolder.of(run):
         folder.store.write(f"{SCORES}/{name}", kept.encode())
 
 
 def fetch_scores(run: Run, folder: RunFolder) -> None:
-    """Those that other machines have kept."""
+    """Download the scores that other machines have stored."""
     for name in folder.store.sizes(SCORES):
         path = run.folder / "scores" / name.rpartition("/")[2]
         if re.fullmatch(r"\d+-\d+\.json", path.name) and not path.exists():

@@ -1,4 +1,4 @@
-"""End a run at the user's word, or all of a pod's before that goes."""
+"""Stop a run for the user, or stop all of a pod's runs before the pod goes down."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,7 +8,7 @@ from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.importing import is_group, open_runs
 from podctl.runs.supervisor.preparing import cancel
 from podctl.runs.supervisor.supervisor import Supervisor
-from podctl.runs.supervisor.survey import Row, look_at, survey
+from podctl.runs.supervisor.survey import Row, poll_runs, survey
 from trainer.spec.errors import RequestError
 
 _SECONDS_TO_SAVE = 60
@@ -17,13 +17,13 @@ Say = Callable[[str], None]
 
 
 def stop_runs(name: str, seconds: int | None, say: Say) -> Iterator[Snapshot]:
-    """With no `seconds` to save in, they are killed. Gives how each ended, unless it was not going."""
+    """Stop the runs, and yield the end of each that was live. If `seconds` is None, kill them at once."""
     cancelled = f"{name} was stopped before it started." if cancel(name) else None
     if cancelled and name not in run_names() and not is_group(name):
         say(cancelled)
         return
     runs = open_runs([name])
-    for run in [run for run, _ in _waiting_first(look_at(runs)[0])] if runs[1:] else runs:
+    for run in [run for run, _ in _waiting_first(poll_runs(runs)[0])] if len(runs) > 1 else runs:
         with Supervisor(run) as supervisor:
             if (snapshot := supervisor.update()).has_ended:
                 if snapshot.is_recoverable:
@@ -31,18 +31,15 @@ def stop_runs(name: str, seconds: int | None, say: Say) -> Iterator[Snapshot]:
                 say(cancelled or f"{run.key} had already ended: {snapshot.state}.")
                 continue
             if snapshot.has_started:
-                say(
-                    f"Killing {run.key}."
-                    if seconds is None
-                    else f"Stopping {run.key}. It has {seconds} s to save."
-                )
+                stopping = f"Stopping {run.key}. It has {seconds} s to save."
+                say(f"Killing {run.key}." if seconds is None else stopping)
             snapshot = supervisor.stop(seconds or 0)
             supervisor.archive(snapshot)
         yield snapshot
 
 
 def _waiting_first(rows: list[Row]) -> list[Row]:
-    """From the end of the queue, so that none starts only to be stopped."""
+    """Sort from the end of the queue, so that no run starts only to be stopped."""
     return sorted(rows, key=lambda row: (row[1].has_started, -row[0].rank))
 
 

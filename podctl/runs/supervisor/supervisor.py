@@ -1,4 +1,4 @@
-"""Hold one run: record what is seen of it, copy its logs and events to this machine, and end it."""
+"""Supervise one run: record its state, copy its logs and events to this machine, and stop it."""
 
 import contextlib
 import time
@@ -30,14 +30,14 @@ _OFFSET_BYTES = 8
 
 
 class Supervisor(RunObserver):
-    _milestone: tuple[object, ...] = ()  # of the last snapshot that was saved
+    _milestone: tuple[object, ...] = ()  # the key fields of the last saved snapshot
     _noted_at = _caught_up_at = -float("inf")
-    _copied_before = 0  # The copies of the attempts before this one have been sought in the run's folder.
+    _copied_before = 0  # The attempts before this number have been copied from the run's folder, if possible.
 
     def update_attempt(self) -> Snapshot:
         snapshot = super().update_attempt()
-        may_go_on = snapshot.is_recoverable or snapshot.state == "preempted" or self._is_pod_silent
-        if may_go_on and time.monotonic() - self._caught_up_at > SECONDS_BETWEEN_FOLDER_READS:
+        may_be_resumed = snapshot.is_recoverable or snapshot.state == "preempted" or self._is_pod_unreachable
+        if may_be_resumed and time.monotonic() - self._caught_up_at > SECONDS_BETWEEN_FOLDER_READS:
             self._caught_up_at = time.monotonic()
             if self.catch_up():
                 return self.update_attempt()
@@ -48,7 +48,7 @@ class Supervisor(RunObserver):
         return bool(self.from_folder(self._catch_up))
 
     def copy_files(self, name: str, workers: Iterable[int]) -> str | None:
-        """Update the copies of one file, or of all once the attempt has ended. Returns any problem."""
+        """Update the copies of one file, or of all once the attempt has ended. Return any problem."""
         run = self.run
         if self._copied_before != run.latest.number:
             self._copied_before = run.latest.number
@@ -59,7 +59,7 @@ class Supervisor(RunObserver):
         return self._copy(name, [worker for worker in workers if worker < run.latest.workers])
 
     def archive(self, final: Snapshot) -> str | None:
-        """Copy the logs and events of the latest attempt, which has ended. Returns any problem."""
+        """Copy the logs and events of the latest attempt, which has ended. Return any problem."""
         run = self.run
         if is_archived(copies := run.local_folder(run.latest)) or not final.workers:
             return None
@@ -112,7 +112,7 @@ class Supervisor(RunObserver):
             self.ask_workers(lambda agent, folder: agent.call(calls.evict, attempt=folder))
 
     def evict_if_frozen_for(self, seconds: float) -> None:
-        """Judge by the last reports, which count only once."""
+        """Evict runners if the last reports show one frozen for `seconds`. Each report is used only once."""
         if any((report["age"] or 0) > seconds for report in self._reports.values()):
             self._reports = {}
             self.evict_frozen_runners()

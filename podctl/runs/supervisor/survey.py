@@ -1,4 +1,4 @@
-"""Look at many runs at once."""
+"""Poll the states of many runs at once."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ Row = tuple[Run, Snapshot]
 
 
 def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
-    """Every run, or those on one pod, oldest first. One bad record hides no other."""
+    """Poll every run, or those on one pod, oldest first. A damaged record is returned as a problem."""
     runs, problems = [], []
     for name in run_names():
         try:
@@ -29,12 +29,12 @@ def survey(pod: PodRef | None = None, seconds: float | None = None) -> tuple[lis
                 runs.append(run)
         except UserError as error:
             problems.append(error)
-    rows, more = look_at(runs, seconds)
+    rows, more = poll_runs(runs, seconds)
     return rows, problems + more
 
 
-def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
-    """A run whose pod has not answered after `seconds` is given as it was last seen.
+def poll_runs(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row], list[UserError]]:
+    """A run whose pod has not answered after `seconds` is returned as it was last seen.
 
     Without `seconds`, the caller may act on what it sees, so a runner of a later podctl is an error.
     """
@@ -58,7 +58,7 @@ def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row
         for fleet in fleets[pod].values():
             fleet.close()
 
-    # Daemon threads and not a pool, for which the command would wait at its exit.
+    # Use daemon threads, because the command would wait for a pool at its exit.
     threads = [threading.Thread(target=look, args=(pod,), daemon=True) for pod in fleets]
     for thread in threads:
         thread.start()
@@ -67,13 +67,13 @@ def look_at(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[Row
     for problem in problems if seconds is None else ():
         if isinstance(problem, NewerRunner):
             raise problem
-    rows = [(one.run, snapshots.get(one) or one.as_last_seen()) for one in supervisors]
+    rows = [(observer.run, snapshots.get(observer) or observer.as_last_seen()) for observer in supervisors]
     return rows, problems.copy()
 
 
 def snapshots_of(runs: Sequence[Run]) -> list[Row]:
-    """With their kept scores."""
-    rows, problems = look_at(runs)
+    """Poll the runs, warn of any problem, and add their stored `podctl eval` scores."""
+    rows, problems = poll_runs(runs)
     for problem in problems:
         notify(problem.with_hint)
     return [(run, with_kept_scores(snapshot, run)) for run, snapshot in rows]
@@ -88,7 +88,7 @@ def list_runs(seconds: float) -> list[tuple[float, Snapshot]]:
     - `started`: When the run was first launched.
     """
     recorded, problems = survey(seconds=seconds)
-    found = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
+    rows = [(run.attempts[0].started, with_kept_scores(snapshot, run)) for run, snapshot in recorded]
     for problem in problems:
         notify(problem.with_hint)
-    return found + first_preparations()
+    return rows + first_preparations()
