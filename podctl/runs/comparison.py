@@ -60,13 +60,11 @@ def compare(rows: Sequence[tuple[Run, Snapshot]]) -> list[Compared]:
     settings = [dict(_flattened(_settings_of(run), "")) for run, _ in rows]
     keys = dict.fromkeys(itertools.chain(*settings))
     differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
-    shown = set(Compared.model_fields) - {"differs"}
-    return [
-        Compared(
-            differs={key: flat.get(key) for key in differing}, **{name: getattr(now, name) for name in shown}
-        )
-        for flat, (_, now) in zip(settings, rows, strict=True)
-    ]
+    shown, compared = set(Compared.model_fields) - {"differs"}, []
+    for flat, (_, snapshot) in zip(settings, rows, strict=True):
+        figures = {name: getattr(snapshot, name) for name in shown}
+        compared.append(Compared(differs={key: flat.get(key) for key in differing}, **figures))
+    return compared
 
 
 def over_seeds(compared: Sequence[Compared]) -> list[SeedSummary]:

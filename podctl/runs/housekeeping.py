@@ -22,7 +22,7 @@ from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.facts import Removal as WorkerRemoval
 from podctl.remote.worker.system import disk
 from podctl.runs.branches import recipe_of
-from podctl.runs.jobs.start_checkpoints import unpin
+from podctl.runs.jobs.start_checkpoints import remove_reachable_pins
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run, is_archived, readable_runs
 from podctl.runs.records.run_folder import RunFolder, awaited_names
@@ -53,7 +53,7 @@ _FILE_OF_RECORD = re.compile(
 
 class _DirectFiles:
     def sizes(self, folder: str) -> dict[str, int]:
-        """Return the files' sizes by their paths within the folder."""
+        """Return the size of each file, by its path within the folder."""
         if "://" not in folder:
             return disk.files_below(Path(os.path.expanduser(folder)))
         parent, _, name = folder.rpartition("/")
@@ -108,7 +108,6 @@ class StoredRun:
             raise WorkError(f"{self.place} now belongs to another run than {run.key}.")
 
     def pins(self) -> list[Pin]:
-        """Return the pins of the runs that need one of these checkpoints."""
         folder = f"{storage_of(self.place)}/{PINS}/{self.place.rpartition('/')[2]}"
         return pins_among(self.place, list(self.files.sizes(folder)))
 
@@ -174,7 +173,7 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
     fleets: dict[str, Fleet | None] = {}
     removals: list[Removal] = []
     for copy in copies if with_checkpoints else ():
-        removals += _folder_removal(stack.enter_context(Supervisor(copy)), leaving)
+        removals += _folder_removals(stack.enter_context(Supervisor(copy)), leaving)
     later = [run for run in readable_runs() if leaving & set(awaited_names(run)) and run.name not in leaving]
     for run, now in poll_runs(later)[0]:
         if not (now.has_ended or now.has_started):  # It has yet to read how the awaited run ended.
@@ -185,9 +184,9 @@ def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitS
             )
     for run, _ in rows:
         if with_checkpoints and run.place:
-            removals += _folder_removal(stack.enter_context(Supervisor(run)), leaving)
+            removals += _folder_removals(stack.enter_context(Supervisor(run)), leaving)
         for name, fleet in _fleets_of(run, fleets, stack).items():
-            removals += _worker_removal(run, name, fleet)
+            removals += _worker_removals(run, name, fleet)
         removals.append(_record_removal(run))
     return removals
 
@@ -197,7 +196,7 @@ def is_copy(run: Run) -> bool:
     return bool(run.found_at and (stored := run.stored()) and not is_own_folder(stored, run.found_at))
 
 
-def _folder_removal(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
+def _folder_removals(supervisor: Supervisor, leaving: set[str]) -> Iterator[Removal]:
     stored, run = StoredRun(supervisor), supervisor.run
     if holders := sorted({pin.holder for pin in stored.pins()} - leaving):
         raise RequestError(
@@ -220,7 +219,7 @@ def _record_removal(run: Run) -> Removal:
 
 def _forget(run: Run) -> None:
     if run.place:
-        unpin(() if run.latest.program else recipe_of(run).resolve().recipe.pins(run.name))
+        remove_reachable_pins(() if run.latest.program else recipe_of(run).resolve().recipe.pins(run.name))
         with contextlib.suppress(UserError, OSError):
             if run.latest.queue:
                 RunFolder(storage_of(run.place)).store.remove(entry_name(run.latest.pod, run.name))
@@ -244,23 +243,19 @@ def _fleets_of(run: Run, by_pod: dict[str, Fleet | None], stack: contextlib.Exit
     return {attempt.pod: fleet for attempt in run.attempts if (fleet := by_pod[attempt.pod])}
 
 
-def _worker_removal(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:
+def _worker_removals(run: Run, pod: str, fleet: Fleet) -> Iterator[Removal]:
     listed = fleet.call(calls.remove_run, folder=run.folder_on_workers, is_dry=True)
     if listed.errors:
         notify(f"What {run.key} left on {pod} stays there: {listed.describe_errors()}")
-    if by_worker := {index: files for index, files in listed.values.items() if files}:
+    if files := {index: entry for index, entry in listed.values.items() if entry}:
 
         def remove() -> None:
-            fleet.call_on(
-                by_worker, calls.remove_run, folder=run.folder_on_workers, is_dry=False
-            ).require_all()
+            fleet.call_on(files, calls.remove_run, folder=run.folder_on_workers, is_dry=False).require_all()
 
-        yield _summed_removal(f"{run.key}: files", pod, by_worker, remove)
+        yield _merged(f"{run.key}: files", pod, files, remove)
 
 
-def _summed_removal(
-    what: str, pod: str, files: Mapping[int, WorkerRemoval], remove: Callable[[], object]
-) -> Removal:
+def _merged(what: str, pod: str, files: Mapping[int, WorkerRemoval], remove: Callable[[], object]) -> Removal:
     path = next(iter(files.values()))["path"]
     shown = f"~/.podctl/{path.rpartition('/.podctl/')[2]}" if "/.podctl/" in path else path
     is_local = pod.startswith("local:")  # Its workers share one disk.
@@ -281,7 +276,7 @@ def of_pod(pod: Pod, fleet: Fleet) -> list[Removal]:
             with Supervisor(run) as supervisor:
                 supervisor.archive(now)
             if is_archived(run.local_folder(run.latest)):
-                removals += (removal for removal in _worker_removal(run, pod.name, fleet) if removal.size)
+                removals += (removal for removal in _worker_removals(run, pod.name, fleet) if removal.size)
     keeping = lock_digests()
     unused = fleet.call(calls.remove_unused, keeping=keeping, only=None, is_dry=True).require_all()
     by_name: dict[str, dict[int, WorkerRemoval]] = {}
@@ -295,5 +290,5 @@ def of_pod(pod: Pod, fleet: Fleet) -> list[Removal]:
             fleet.call(calls.remove_unused, keeping=keeping, only=paths, is_dry=False).require_all()
 
         what = "bundle" if "/bundles/" in paths[0] else "environment"
-        removals.append(_summed_removal(what, pod.name, on_workers, remove))
+        removals.append(_merged(what, pod.name, on_workers, remove))
     return removals

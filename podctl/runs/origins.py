@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podctl.runs.records.record import Run, find_run, run_names, runs_in
+from podctl.runs.records.record import Run, find_run, run_names, runs_in_group
 from podctl.runs.records.run_folder import RunFolder, with_rescued_folder
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.loader import RecipeDraft, read_recipe
@@ -17,7 +17,7 @@ from trainer.spec.storage.store import Store, open_store
 
 def _run_with_weights(name: str) -> Run:
     """The name of a recipe's stages stands for the last one."""
-    stages = [] if name in run_names() else [run for run in runs_in(name) if run.staged_as == name]
+    stages = [] if name in run_names() else [run for run in runs_in_group(name) if run.staged_as == name]
     return stages[-1] if stages else find_run(name)
 
 
@@ -62,14 +62,14 @@ def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
 
 def models_named(text: str) -> list[str]:
     """Return the MODEL argument itself or, if it names a sweep, each of its trials."""
-    members = [] if text in run_names() else runs_in(text)
+    members = [] if text in run_names() else runs_in_group(text)
     trials = [run.staged_as or run.key for run in members if run.sweep == text]
     return list(dict.fromkeys(trials)) or [text]
 
 
 def find_model(text: str, step: int | None) -> Origin:
     """Resolve a command's MODEL argument. A run's bare name is accepted, and wins over a folder's."""
-    name = RUN_PREFIX + text if text in run_names() or runs_in(text) else text
+    name = RUN_PREFIX + text if text in run_names() or runs_in_group(text) else text
     if step is not None:
         name = f"{RUN_PREFIX}{name.removeprefix(RUN_PREFIX)}@{step}"
     elif "/" not in name and not name.startswith(RUN_PREFIX) and not os.path.isdir(name):

@@ -137,7 +137,7 @@ class Downloads:
         self._marker.close()
 
     def fetch(self, agent: Agent, entries: Sequence[Sequence[Any]], meter: Meter) -> Delivery:
-        """Download the `entries` that the agent has just offered."""
+        """`entries` must be the ones that the agent has just offered."""
         folder = self._destination / f"worker-{agent.worker.index}"
         if folder.is_symlink():
             raise WorkError(f"{folder} is a link, and pull writes through none.", hint="Remove it.")

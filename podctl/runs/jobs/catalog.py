@@ -26,15 +26,14 @@ def job_of(attempt: Attempt) -> Job:
 
 
 def new_trainer_job(
-    source: Path, draft: "RecipeDraft", unpack_parents: UnpackBundle = lambda: None
+    source: Path, draft: "RecipeDraft", unpack_parent_bundle: UnpackBundle = lambda: None
 ) -> NewJob:
-    """`unpack_parents` gives the bundle of the run that this is a branch of."""
     from podctl.runs.jobs.trainer_launch import TrainerLaunch
 
     def stages(sections: Sequence[str]) -> dict[str, NewJob]:
         return {name: new_trainer_job(source, draft.at_stage(name)) for name in draft.stage_names(sections)}
 
-    launch = functools.partial(TrainerLaunch, draft, unpack=unpack_parents)
+    launch = functools.partial(TrainerLaunch, draft, unpack=unpack_parent_bundle)
     has_stages = draft.may_have_stages and not draft.stage
     return NewJob(TrainerJob(), source, launch, stages if has_stages else None, draft)
 

@@ -60,8 +60,6 @@ class Job(abc.ABC):
 
 
 class NewJob(NamedTuple):
-    """A job that has not been launched yet."""
-
     job: Job
     source: Path  # the recipe or script that the run is named after
     launch: Callable[["LaunchContext"], "Launch"]

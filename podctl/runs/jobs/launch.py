@@ -60,7 +60,6 @@ class LaunchContext:
 
 
 def uploader_flags(context: LaunchContext, worker: int) -> list[str]:
-    """Return the flags that tell `trainer.uploader` which attempt is being deployed."""
     run = context.run
     flags = {"name": run.name, "id": run.id, "attempt": len(run.attempts) + 1, "worker": worker}
     flags |= {"pod": context.pod.name} if context.options.is_queued else {}

@@ -6,7 +6,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from podctl.deploy.bundle import trainer_bundle
 from podctl.deploy.environment import Facts, choose_environment, locked_uv, pythons_of
@@ -18,9 +18,6 @@ from podctl.runs.jobs.launch import LaunchContext
 from podctl.runs.records.record import UserProgram
 from trainer.spec.errors import RequestError
 from trainer.spec.text import read_text
-
-if TYPE_CHECKING:
-    from podctl.runs.jobs.program_code import ProgramCode
 
 PYPROJECT, PYTHON_VERSION = "pyproject.toml", ".python-version"
 
@@ -77,32 +74,31 @@ def _read_project(path: Path) -> dict[str, Any]:
 
 class ProgramEnvironment:
     def __init__(
-        self, program: UserProgram, code: "ProgramCode", context: LaunchContext, facts: Facts
+        self,
+        program: UserProgram,
+        code: Path | None,
+        sent: Bundle | None,
+        requirements: Requirements | None,
+        context: LaunchContext,
+        facts: Facts,
     ) -> None:
-        requirements = self._requirements = code.requirements
         self._facts = facts
         platform = "cpu"
         if program.with_trainer:
             platform = context.options.platform or usual_platform(context.pod, facts)
-        self._trainer_environment = choose_environment(platform, pythons_of(facts))
+        self._locked = choose_environment(platform, pythons_of(facts))  # the trainer's own environment
         self._trainer = trainer_bundle() if program.with_trainer else None
         # The lock covers only the trainer's Pythons.
         self._python = requirements.python if requirements and not self._trainer else None
-        base = (
-            self._trainer_environment.name
-            if self._trainer
-            else self._python or self._trainer_environment.python_version
-        )
+        base = self._locked.name if self._trainer else self._python or self._locked.python_version
+        self._is_editable = bool(requirements and requirements.is_editable)
         # An editable install points at one run's code, and a queued run is deployed beside others.
-        owner = (
-            context.run.id if requirements and requirements.is_editable and context.options.is_queued else ""
-        )
+        owner = context.run.id if self._is_editable and context.options.is_queued else ""
+        digests = Bundle.of(requirements.files if requirements else {}).digests
         # A set-up command may install more, so it is part of the name.
-        described = ascii(
-            (Bundle.of(requirements.files if requirements else {}).digests, base + owner, program.setup)
-        )
+        described = ascii((digests, base + owner, program.setup))
         self._name = f"own-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
-        self._file, self._separate_bundle = _locate_requirements(requirements, code.folder, code.sent)
+        self._file, self._separate_bundle = _locate_requirements(requirements, code, sent)
         self._uv = locked_uv()  # The lock is parsed here once, and not in every worker's thread.
         if requirements:
             context.progress.say(f"Its packages come from {program.requirements}.")
@@ -116,13 +112,10 @@ class ProgramEnvironment:
             name=self._name,
             code=send_bundle(agent, self._separate_bundle, report).folder if self._separate_bundle else code,
             requirements=self._file,
-            python=self._python
-            or self._trainer_environment.base_python(self._facts[agent.worker.index]["pythons"]),
-            editable=bool(
-                self._requirements and self._requirements.is_editable and not self._separate_bundle
-            ),
+            python=self._python or self._locked.base_python(self._facts[agent.worker.index]["pythons"]),
+            editable=self._is_editable and not self._separate_bundle,
             uv=self._uv,
-            trainer=[trainer, self._trainer_environment.extra] if trainer else None,
+            trainer=[trainer, self._locked.extra] if trainer else None,
         )
         return python, trainer
 

@@ -98,12 +98,12 @@ def program_to_resume(run: Run) -> UserProgram:
 
 class _ProgramLaunch:
     def __init__(self, program: UserProgram, code: ProgramCode, context: LaunchContext) -> None:
-        run, pod, options, progress = context.run, context.pod, context.options, context.progress
+        pod, options = context.pod, context.options
         if options.overrides or options.hardware:
             raise RequestError("--set and --hardware change a recipe, and this run has none.")
         self._program = program.model_copy(update={"dotenv_files": code.dotenv_files})
-        self._run, self._pod, self._code = run, pod, code
-        self._context, self._options, self._progress = context, options, progress
+        self._run, self._pod, self._code = context.run, pod, code
+        self._context, self._options, self._progress = context, options, context.progress
         self._given_storage = options.storage and normalize_storage(options.storage, is_local=pod.is_local)
 
     def check(self, fleet: Fleet, facts: Facts) -> None:
@@ -127,7 +127,9 @@ class _ProgramLaunch:
             self._check_folder(fleet, uploaders[0], storage)
         code, install = self._code, None
         if code.requirements or self._program.with_trainer:
-            install = ProgramEnvironment(self._program, code, self._context, facts)
+            install = ProgramEnvironment(
+                self._program, code.folder, code.sent, code.requirements, self._context, facts
+            )
         processes = self._jax_processes(fleet, facts)
 
         def prepare(agent: Agent, report: calls.Report) -> tuple[WorkerCommand, Delivery]:
@@ -176,16 +178,14 @@ class _ProgramLaunch:
 
     def _choose_storage(self, fleet: Fleet) -> str | None:
         """A resumed run keeps its storage, unless that is a folder which this pod does not have."""
-        run, default = self._run, self._given_storage or self._pod.settings.storage
+        run, chosen = self._run, self._given_storage or self._pod.settings.storage
         before = storage_of(run.found_at) if run.found_at else self._program.storage
-        if not before or not default or before == default or is_url(before):
-            return before or default
+        if not before or not chosen or before == chosen or is_url(before):
+            return before or chosen
         if fleet.call_first(calls.is_folder, path=before):
             return before
-        self._progress.say(
-            f"{self._pod.name} does not have {before}, so $PODCTL_STORAGE is now in {default}."
-        )
-        return default
+        self._progress.say(f"{self._pod.name} does not have {before}, so $PODCTL_STORAGE is now in {chosen}.")
+        return chosen
 
     def _check_folder(self, fleet: Fleet, uploader: Deployed, storage: str) -> None:
         """Two runs in one `$PODCTL_STORAGE` would overwrite each other's checkpoints, or resume from them."""

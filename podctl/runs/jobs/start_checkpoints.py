@@ -82,8 +82,7 @@ def withdraw_pins(pins: Sequence[Pin], fleet: Fleet, deployed: Deployed) -> None
         deployed.ask(fleet, request(operations.remove_pin, pin=pin))
 
 
-def unpin(pins: Sequence[Pin]) -> None:
-    """Remove the pins that this machine can reach."""
+def remove_reachable_pins(pins: Sequence[Pin]) -> None:
     for pin in pins:
         with contextlib.suppress(UserError, OSError):
             pin.remove(lambda place: RunFolder(place).store)
@@ -94,4 +93,4 @@ def _may_still_save(place: str) -> bool:
         return False
     if final := final_snapshot(run, run.latest):
         return final.is_recoverable
-    return not any(state.get("verdict") for state in RunFolder(place).states(run.latest).values())
+    return not RunFolder(place).has_verdict(run.latest)

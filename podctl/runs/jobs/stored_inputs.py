@@ -33,7 +33,7 @@ def stored_draft(run: Run, overrides: Sequence[str] = ()) -> RecipeDraft:
 
 
 def for_resume(
-    context: LaunchContext, files: NamedFiles, unpack: UnpackBundle, fleet: Fleet
+    context: LaunchContext, named: NamedFiles, unpack: UnpackBundle, fleet: Fleet
 ) -> LaunchedFiles:
     """A resume takes from this machine only the files that `--set` newly names."""
     run, say = context.run, context.progress.say
@@ -42,7 +42,7 @@ def for_resume(
     if not (unpacked := unpack() or _unpack_from_pod(run, fleet)):
         say(f"No stored bundle of {run.key} can be read, so it takes today's files.")
         return NONE_LAUNCHED
-    launched = LaunchedFiles.of(unpacked, before & inputs_of(files), with_others=True)
+    launched = LaunchedFiles.of(unpacked, before & inputs_of(named), with_others=True)
     if not context.options.recovery and (differences := _describe_differences(launched)):
         say(
             f"{run.key} keeps the files that it was launched with, though {differences}. "
@@ -52,7 +52,7 @@ def for_resume(
 
 
 def for_branch(
-    context: LaunchContext, files: NamedFiles, unpack: UnpackBundle, checkpoint: str
+    context: LaunchContext, named: NamedFiles, unpack: UnpackBundle, checkpoint: str
 ) -> LaunchedFiles:
     """A branch uses this machine's current files where they exist, and otherwise its parent's.
 
@@ -62,20 +62,20 @@ def for_branch(
     if not (parent and (unpacked := unpack())):
         return NONE_LAUNCHED
 
-    def takes_current(named: Input) -> bool:
-        if named.kind in ("code", "tasks"):
-            return os.path.exists(named.path)
-        is_edited = named.files() and any(LaunchedFiles.of(unpacked, [named]).differences())
-        return bool(is_edited) and named.kind not in ("tokenizer", "weights")
+    def takes_current(item: Input) -> bool:
+        if item.kind in ("code", "tasks"):
+            return os.path.exists(item.path)
+        is_edited = item.files() and any(LaunchedFiles.of(unpacked, [item]).differences())
+        return bool(is_edited) and item.kind not in ("tokenizer", "weights")
 
     parents = inputs_of(stored_draft(parent).resolve().files)
-    shared = parents & inputs_of(files)
+    shared = parents & inputs_of(named)
     current = set(filter(takes_current, shared))
     # The branch also reads the sources that it drops, one last time.
-    dropped = {named for named in parents - shared if named.kind == "data"}
+    dropped = {item for item in parents - shared if item.kind == "data"}
     launched = LaunchedFiles.of(unpacked, shared - current | dropped, with_others=True)
     # A data file that has since been deleted must not match the source's pattern again.
-    replaced = LaunchedFiles.of(unpacked, (named for named in current if named.kind == "data")).copies
+    replaced = LaunchedFiles.of(unpacked, (item for item in current if item.kind == "data")).copies
     if differences := _describe_differences(launched):
         context.progress.say(f"The branch takes these files from {parent.key}, though {differences}.")
     others = {path: copy for path, copy in launched.others.items() if path not in replaced}

@@ -163,14 +163,12 @@ def _checks_of(recipe: Recipe) -> Checks:
     is_built_in = (
         recipe.tokenizer == "bytes" and len(sources) == 1 and sources[0].builtin and not sources[0].transform
     )
-    data_settings = [
-        settings[key] for key in ("task", "data", "tokenizer", "chat_template", "chat_template_kwargs")
-    ]
+    data_keys = ("task", "data", "tokenizer", "chat_template", "chat_template_kwargs")
     step_settings = [settings["model"], recipe.optimizer.options, recipe.train.options, bool(recipe.eval)]
     subjects = {
         "reward": recipe.reward_function,
-        "data": not is_built_in and [*data_settings, recipe.model.vocab_size],
-        "code": recipe.own_code and [*recipe.own_code.values(), *step_settings],
+        "data": None if is_built_in else [*(settings[key] for key in data_keys), recipe.model.vocab_size],
+        "code": [*recipe.own_code.values(), *step_settings] if recipe.own_code else None,
         "tasks": settings["eval"],
     }
     return {name: json.dumps([subject, recipe.requirements]) for name, subject in subjects.items() if subject}

@@ -65,7 +65,7 @@ class TrainerLaunch:
         self.resume, self.last_saved_step = resume, last_saved_step
         self.run, self.pod = context.run, context.pod
         self.options, self.progress = context.options, context.progress
-        self._sections = self.options.hardware and sections_for(self.options.hardware)
+        self._sections = sections_for(self.options.hardware) if self.options.hardware else None
 
     def check(self, fleet: Fleet, facts: Facts) -> None:
         hardware = self._hardware = choose_hardware(
@@ -103,7 +103,7 @@ class TrainerLaunch:
             check_tpus(self.pod, fleet, self.progress, must_be_free=True)
         storage, should_remember = choose_storage(self.context, self._resolved)
         self._check_storage(fleet, storage)
-        settings, place = self._settings(storage), f"{storage}/{run.name}"
+        settings, place = self._settings_with_folders(storage), f"{storage}/{run.name}"
         recipe = Recipe.model_validate(settings)
         environment = choose_environment(
             hardware.platform,
@@ -137,7 +137,7 @@ class TrainerLaunch:
         except BaseException:
             undo()
             raise
-        accelerator = hardware.accelerator and hardware.accelerator.name
+        accelerator = hardware.accelerator.name if hardware.accelerator else None
         recorded = {"accelerator": accelerator, "slices": hardware.slices, "bundle": self._bundle.name}
         remembered = storage if should_remember else None
         return DeployedJob(
@@ -175,8 +175,7 @@ class TrainerLaunch:
         ):
             self.progress.say(warning)
 
-    def _settings(self, storage: str) -> Settings:
-        """Return the recipe with the folders that this launch has chosen."""
+    def _settings_with_folders(self, storage: str) -> Settings:
         settings = self._resolved.recipe.to_settings()
         settings["checkpoint"]["dir"] = storage
         if isinstance(folder := settings["export"], str):

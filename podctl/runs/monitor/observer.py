@@ -97,7 +97,6 @@ class RunObserver:
         return snapshot
 
     def update_attempt(self) -> Snapshot:
-        """Return the state of the latest attempt alone."""
         with contextlib.suppress(FileNotFoundError):
             if (changed := (self.run.folder / "run.json").stat().st_mtime_ns) != self._record_time:
                 if (stored := self.run.stored()) and stored.attempts != self.run.attempts:
@@ -129,7 +128,6 @@ class RunObserver:
             return None
 
     def fleet(self) -> Fleet:
-        """Return the connections to the attempt's machines."""
         if self._fleet is None and self._shared:
             self._fleet = self._shared.get(self._machines)
         if self._fleet is None:
@@ -260,7 +258,7 @@ class RunObserver:
         attempt = self.run.latest
         if final := folder.final(attempt):
             return final.with_changes(run=self.run.key)
-        if not (states := folder.states(attempt)):
+        if not (states := folder.uploaded_states(attempt)):
             return None
         for state in states.values():
             if is_pod_gone and (verdict := state.get("verdict")) and verdict.get("is_lost"):

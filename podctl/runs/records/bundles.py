@@ -46,9 +46,9 @@ def unpack_bundle(
     run: Run, name: str, into: Path, folder: RunFolder | None, *, with_links: bool = False
 ) -> bool:
     """Unpack this machine's copy, or else the one in the run's folder. Return whether either exists."""
-    problem = None
+    problem, local = None, _path_of(run, name)
     for place, read in (
-        (_path_of(run, name), lambda: _read(_path_of(run, name))),
+        (local, lambda: local.read_bytes() if local.is_file() else None),
         (folder and folder.place, lambda: folder and folder.store.read(record_folder.bundle_name(name))),
     ):
         if content := read():
@@ -64,7 +64,3 @@ def unpack_bundle(
 
 def _path_of(run: Run, name: str) -> Path:
     return run.folder / BUNDLES / f"{name}.zip"
-
-
-def _read(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None

@@ -42,8 +42,7 @@ class Preparation(Stored):
 
     @classmethod
     def of(cls, key: str) -> "Preparation | None":
-        is_under_way = NAME_PATTERN.fullmatch(key) and disk.is_locked(note_path(key, "lock"))
-        if not is_under_way:
+        if not (NAME_PATTERN.fullmatch(key) and disk.is_locked(note_path(key, "lock"))):
             return None
         return cls.load_or_warn(note_path(key, "json")) or cls(pod="-", is_cancellable=True)
 

@@ -26,8 +26,6 @@ ARCHIVED = "archived"
 
 
 class UserProgram(BaseModel):
-    """A program of the user's that runs in place of the trainer."""
-
     command: list[str]  # One word is a shell line. The storage's copy is empty if it may hold a secret.
     code: Path | None
     requirements: Path | None
@@ -228,7 +226,7 @@ def run_names() -> list[str]:
 
 def find_run(name: str) -> Run:
     run = _load(name) if NAME_PATTERN.fullmatch(name) else None
-    if run is None and (members := runs_in(name)):
+    if run is None and (members := runs_in_group(name)):
         raise RequestError(
             f"{name} stands for {len(members)} runs, and this takes one.",
             hint=f"Name one, such as {members[-1].key}. `podctl status {name}` lists them.",
@@ -260,8 +258,7 @@ def runs_on_machines_of(run: Run) -> list[Run]:
     return [other for other in on_pod if any(attempt.machines == last.machines for attempt in other.attempts)]
 
 
-def runs_in(name: str) -> list[Run]:
-    """Return the trials of the sweep, or the stages of the recipe, that has this name."""
+def runs_in_group(name: str) -> list[Run]:
     return [run for run in readable_runs() if name in (run.sweep, run.staged_as)]
 
 

@@ -57,7 +57,7 @@ class RunFolder:
         for place in itertools.chain(filter(None, [run.found_at, run.place]), _rescue_places(run)):
             folder = cls(place)
             try:
-                owner = (record := folder.record()) and record.id
+                owner = record.id if (record := folder.record()) else None
             except DamagedFile:
                 DamagedFile(f"{place}/{RUN}", "A resume writes it again.").warn()
                 owner = owner_of(folder.store)
@@ -77,9 +77,7 @@ class RunFolder:
             damage.warn()
             return None
 
-    def states(self, attempt: Attempt) -> dict[int, RunnerState]:
-        """Return the state that each runner last uploaded."""
-
+    def uploaded_states(self, attempt: Attempt) -> dict[int, RunnerState]:
         def read(worker: int) -> RunnerState | None:
             content = self.store.read(name := worker_name(attempt.number, worker, "state.json"))
             return None if content is None else _parse_state(content, f"{self.place}/{name}")
@@ -87,6 +85,9 @@ class RunFolder:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             states = list(pool.map(read, range(attempt.workers)))
         return {worker: state for worker, state in enumerate(states) if state}
+
+    def has_verdict(self, attempt: Attempt) -> bool:
+        return any(state.get("verdict") for state in self.uploaded_states(attempt).values())
 
     def copy(self, attempt: Attempt, name: str, copies: dict[int, RotatingFile]) -> None:
         """Append to each worker's local copy the bytes that it lacks."""
@@ -191,7 +192,6 @@ def rescued_place(run: Run) -> str | None:
 
 
 def with_rescued_folder(run: Run) -> Run:
-    """Return the run with `found_at` set to the folder that it was rescued to, if there is one."""
     rescued = None if run.found_at else rescued_place(run)
     return run.model_copy(update={"found_at": rescued}) if rescued else run
 

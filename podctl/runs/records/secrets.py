@@ -58,14 +58,14 @@ def without_secrets(attempt: Attempt) -> Attempt:
 
 
 def settle_variables(
-    arguments: Sequence[str], earlier: Mapping[str, str | None]
+    texts: Sequence[str], earlier: Mapping[str, str | None]
 ) -> tuple[dict[str, str], dict[str, str | None]]:
     """Return the variables to send, and those to store. A stored None is read from the environment again."""
     kept, sent = dict(earlier), {}
     # `plan` uses these flags too. Store them, so that a resume from another shell compiles the same step.
     if flags := os.environ.get("LIBTPU_INIT_ARGS"):
         kept.setdefault("LIBTPU_INIT_ARGS", flags)
-    for text in arguments:
+    for text in texts:
         name, is_literal, value = text.partition("=")
         if not _NAME.fullmatch(name):
             raise RequestError(

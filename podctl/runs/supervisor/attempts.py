@@ -63,7 +63,7 @@ class NextAttempt(NamedTuple):
 
 def resolve_options(run: Run, pod: Pod, job: Job, options: Options) -> Options:
     policy, hooks = resolve_policy(run, pod.ref, job, options.policy), Hooks.of(run, options.hooks)
-    settle_variables(options.variables, run.latest.variables if run.attempts else {})
+    _variables(run, options)  # This refuses a wrong --env.
     return dataclasses.replace(
         options, policy=policy.model_dump(), hooks=hooks.model_dump(), cpu_devices=options.cpu_devices or 1
     )
@@ -89,10 +89,6 @@ class Starter:
         self._pod, self.fleet, self.facts = pod, fleet, describe_workers(fleet)
         self.places: dict[str, str] = {}  # the folder of each deployed run, by the run's name
         self.queue = fleet.call_first(calls.list_queue)
-
-    @property
-    def is_pod_busy(self) -> bool:
-        return bool(self.queue["holder"] or self.queue["waiting"])
 
     def start_all(self, attempts: Sequence[NextAttempt]) -> None:
         """Check all the attempts before deploying any, and deploy all before starting any."""
@@ -131,12 +127,11 @@ class Starter:
             )
 
     def _deploy(self, context: LaunchContext, launch: Launch) -> DeployedJob:
-        variables, _ = _variables(context)
+        variables, _ = _variables(context.run, context.options)
         # An install may need the user's variables too, but the agent must keep its own home.
         for_install = {name: value for name, value in variables.items() if name != "HOME"}
-        self.fleet.call(
-            calls.set_variables, variables=forwarded_variables(self._pod) | for_install
-        ).require_all()
+        for_install = forwarded_variables(self._pod) | for_install
+        self.fleet.call(calls.set_variables, variables=for_install).require_all()
         # A queued run has not reserved the pod, so another run may have taken it since the last check.
         is_busy = context.options.is_queued and bool(self.fleet.call_first(calls.reserved_by))
         deployed = launch.deploy(self.fleet, self.facts, variables, is_pod_busy=is_busy)
@@ -231,9 +226,8 @@ def _naming_in_errors(run: Run, *, is_one_of_many: bool) -> Iterator[None]:
         raise RequestError(f"{run.name}: {error.message}", hint=hint) from None
 
 
-def _variables(context: LaunchContext) -> tuple[dict[str, str], dict[str, str | None]]:
-    run = context.run
-    return settle_variables(context.options.variables, run.latest.variables if run.attempts else {})
+def _variables(run: Run, options: Options) -> tuple[dict[str, str], dict[str, str | None]]:
+    return settle_variables(options.variables, run.latest.variables if run.attempts else {})
 
 
 def _describe_attempt(context: LaunchContext, deployed: DeployedJob, last: Snapshot | None) -> Attempt:
@@ -245,7 +239,7 @@ def _describe_attempt(context: LaunchContext, deployed: DeployedJob, last: Snaps
         platform=options.platform,
         cpu_devices=options.cpu_devices,
         started=time.time(),
-        variables=_variables(context)[1],
+        variables=_variables(run, options)[1],
         project=pod.ref.project,
         zone=pod.ref.zone,
         pod_kind=pod.ref.kind,
@@ -307,9 +301,8 @@ def start(
         except BaseException as error:
             fleet.each(discard_runner)
             if isinstance(error, WorkError):
-                raise WorkError(
-                    f"{error.message}\nThe run was started on no worker.", hint=error.hint
-                ) from None
+                message = f"{error.message}\nThe run was started on no worker."
+                raise WorkError(message, hint=error.hint) from None
             raise
 
 

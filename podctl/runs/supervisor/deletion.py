@@ -127,7 +127,6 @@ def _shares_machines(pod: Pod, attempt: Attempt) -> bool:
 
 
 def _describe(listed: Mapping[int, Sequence[RunOutputs]]) -> str:
-    """Return a text like `2 files of first (such as model.bin)`."""
     files: dict[str, list[str]] = {}
     for run in (run for runs in listed.values() for run in runs if run["files"]):
         files.setdefault(run["name"], []).extend(run["files"].values())

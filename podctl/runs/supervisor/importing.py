@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podctl.home import NAME_PATTERN, DamagedFile, exclusively
-from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in
+from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in_group
 from podctl.runs.records.run_folder import RunFolder, is_same_place, rescued_place, with_rescued_folder
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
 from podctl.runs.supervisor import recording
@@ -41,7 +41,7 @@ def open_run(text: str) -> Run:
 
 def open_runs(texts: Sequence[str]) -> list[Run]:
     """The name of a sweep, or of a recipe's stages, stands for its runs."""
-    named = ((runs_in(text) if text not in run_names() else None) or [open_run(text)] for text in texts)
+    named = (runs_in_group(text) if is_group(text) else [open_run(text)] for text in texts)
     return list({run.key: run for runs in named for run in runs}.values())
 
 
@@ -56,7 +56,7 @@ def open_sibling(run: Run, name: str) -> Run | None:
 
 
 def is_group(text: str) -> bool:
-    return text not in run_names() and bool(runs_in(text))
+    return text not in run_names() and bool(runs_in_group(text))
 
 
 def adopt(record: Run, folder: RunFolder) -> Run:
@@ -79,7 +79,7 @@ def adopt(record: Run, folder: RunFolder) -> Run:
                 recording.save_final(run, attempt, final.with_changes(run=run.key))
         if new:
             as_launched = run.model_copy(update={"found_at": None})
-            recording.save_run(as_launched if _is_also_elsewhere(as_launched, folder) else run)
+            recording.save_run(as_launched if _is_copy_of_existing(as_launched, folder) else run)
     fetch_scores(run, folder)
     return run
 
@@ -90,8 +90,7 @@ def is_own_folder(run: Run, place: str | None) -> bool:
     return is_named or is_same_place(place, rescued_place(run))
 
 
-def _is_also_elsewhere(run: Run, folder: RunFolder) -> bool:
-    """Return whether `folder` is a copy, and the run's own folder still exists."""
+def _is_copy_of_existing(run: Run, folder: RunFolder) -> bool:
     with contextlib.suppress(UserError, OSError):
         return not is_own_folder(run, folder.place) and RunFolder.of(run) is not None
     return False
@@ -102,7 +101,7 @@ def _key_for(record: Run, folder: RunFolder) -> str:
     known = find_run(record.name) if record.name in run_names() else None
     is_taken = known and (
         known.id != record.id
-        or (len(record.attempts) > len(known.attempts) and _is_also_elsewhere(known, folder))
+        or (len(record.attempts) > len(known.attempts) and _is_copy_of_existing(known, folder))
     )
     return f"{record.name[:NAME_IN_KEY]}-{record.id[:12]}" if is_taken else record.name
 

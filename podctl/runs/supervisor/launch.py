@@ -48,15 +48,15 @@ def _launch_all(
     places: dict[str, str] = {}
     exports: dict[str, str] = {}
 
-    def attempt_of(run: Run, new: NewJob, run_options: Options, after: Run | None = None) -> NextAttempt:
+    def attempt_of(run: Run, new: NewJob, chosen: Options, after: Run | None = None) -> NextAttempt:
         run.sweep = None if name in jobs else name
         context = LaunchContext(
-            run, pod, resolve_options(run, pod, new.job, run_options), announcer, places, exports
+            run, pod, resolve_options(run, pod, new.job, chosen), announcer, places, exports
         )
         return NextAttempt(new.launch(context), context, after=after)
 
     # Build these before connecting, so that a mistake is reported without waiting for the pod.
-    without_stages = {key: attempt_of(Run.new(key), new, options) for key, new in jobs.items()}
+    unsplit = {key: attempt_of(Run.new(key), new, options) for key, new in jobs.items()}
     with connected(pod, name, announcer) as starter:
         starter.places = places
         attempts = []
@@ -65,7 +65,7 @@ def _launch_all(
             stages = new.stages(_sections(pod, starter, options)) if new.stages else {}
             _check_free([f"{key}-{stage}" for stage in stages])
             if not stages:
-                attempts.append(without_stages[key])
+                attempts.append(unsplit[key])
             before = None
             for number, (stage, job) in enumerate(stages.items(), 1):
                 run = Run.new(f"{key}-{stage}")

@@ -5,8 +5,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO
 
 from podctl.deploy.progress import READY, Progress
 from podctl.remote.worker.system import disk
@@ -78,10 +76,13 @@ class Announcer:
         self._shown, self._state, self._check = shown, state, check
         self._note = Preparation(pod=pod, state=state, started=time.time(), is_cancellable=is_cancellable)
         self._path = note_path(key, "json")
-        if not disk.is_locked(note_path(key, "lock")):
+        lock = note_path(key, "lock")
+        if not disk.is_locked(lock):
             note_path(key, "stop").unlink(missing_ok=True)
-        # Try twice, because a command that tests the lock holds it for a moment.
-        self._held = disk.lock(note_path(key, "lock")) or _lock_after_a_pause(note_path(key, "lock"))
+        self._held = disk.lock(lock)
+        if not self._held:  # Try again, because a command that tests the lock holds it for a moment.
+            time.sleep(_POLL_SECONDS)
+            self._held = disk.lock(lock)
         if is_cancellable and not self._held:
             raise RequestError(f"Another command is starting '{key}'.", hint=f"`podctl stop {key}` ends it.")
         self._lines: set[str] = set()
@@ -125,8 +126,3 @@ class Announcer:
             if self._held:
                 self._written_at = time.monotonic()
                 self._note.save(self._path)
-
-
-def _lock_after_a_pause(path: Path) -> IO[str] | None:
-    time.sleep(_POLL_SECONDS)
-    return disk.lock(path)

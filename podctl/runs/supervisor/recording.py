@@ -60,7 +60,6 @@ def save_rank(run: Run, rank: float) -> None:
 
 
 def save_last_seen(run: Run, snapshot: Snapshot) -> None:
-    """Save the state to show when no worker can be reached."""
     snapshot.save(run.local_folder(run.latest) / LAST_SEEN)
 
 

@@ -74,10 +74,8 @@ def resume(
         policy = {key: value for key, value in options.policy.items() if key != "on_finish" or is_last}
         is_queued = options.is_queued or bool(run.sweep or going or started)
         is_followed = run is not unfinished[-1]
-        run_options = dataclasses.replace(
-            options, policy=policy, is_queued=is_queued, is_followed=is_followed
-        )
-        started.append(_resume_one(run.key, asked, run_options, progress))
+        adjusted = dataclasses.replace(options, policy=policy, is_queued=is_queued, is_followed=is_followed)
+        started.append(_resume_one(run.key, asked, adjusted, progress))
         started[-1].supervisors[0].disconnect()
     return started[0]._replace(supervisors=[result.supervisors[0] for result in started])
 
@@ -134,7 +132,8 @@ def start_next_attempt(
         attempt = prepared(options)
         with connected(pod, run.key, progress) as starter:
             # If another run has taken the pod meanwhile, a recovered run must queue.
-            is_taken = starter.is_pod_busy and starter.queue["holder"] != run.key
+            holder, waiting = starter.queue["holder"], starter.queue["waiting"]
+            is_taken = (holder or waiting) and holder != run.key
             if options.recovery and not is_queued and is_taken:
                 attempt = prepared(dataclasses.replace(options, is_queued=True))
             starter.start_all([attempt])

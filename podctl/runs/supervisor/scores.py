@@ -44,7 +44,6 @@ def keep_scores(run: Run, step: int, report: dict[str, Any]) -> None:
 
 
 def fetch_scores(run: Run, folder: RunFolder) -> None:
-    """Download the scores that other machines have stored."""
     for name in folder.store.sizes(SCORES):
         path = run.folder / "scores" / name.rpartition("/")[2]
         if re.fullmatch(r"\d+-\d+\.json", path.name) and not path.exists():

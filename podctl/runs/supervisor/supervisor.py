@@ -170,7 +170,7 @@ class Supervisor(RunObserver):
 
         def from_folder(folder: RunFolder) -> bool:
             _copy_from_folder(run, run.latest, folder, name, missed)
-            return any(state.get("verdict") for state in folder.states(run.latest).values())
+            return folder.has_verdict(run.latest)
 
         try:
             run.local_folder(run.latest).mkdir(exist_ok=True)

@@ -63,9 +63,9 @@ def poll_runs(runs: Sequence[Run], seconds: float | None = None) -> tuple[list[R
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(deadline and max(deadline + _SECONDS_TO_SUM_UP - time.monotonic(), 0))
-    for problem in problems if seconds is None else ():
-        if isinstance(problem, NewerRunner):
+        thread.join(None if deadline is None else max(deadline + _SECONDS_TO_SUM_UP - time.monotonic(), 0))
+    for problem in problems:
+        if seconds is None and isinstance(problem, NewerRunner):
             raise problem
     rows = [(observer.run, snapshots.get(observer) or observer.as_last_seen()) for observer in supervisors]
     return rows, problems.copy()
