@@ -1,7 +1,7 @@
-"""From a pod's reference to its workers."""
+"""The kinds of pod, and the code that resolves a pod's name to its workers."""
 
-# The name that `pod.json` stores for each kind of pod, and the module that defines its `KIND`.
-# The kinds are asked for a pod's name in this order.
+# This maps the kind that `pod.json` stores to the module that defines its `KIND`. A pod's name is looked up
+# in this order.
 KINDS = {
     "local": "podctl.pods.local",
     "hosts": "podctl.pods.hosts",

@@ -1,4 +1,4 @@
-"""`pod create`: from what the user gave, and what was ordered last time, to a pod in one of Google's APIs."""
+"""`pod create`: build an order from the user's options and the previous order, and send it to Google."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,14 +22,14 @@ _TPU_API, _COMPUTE_ENGINE = CLOUD_KINDS
 
 
 def plan_order(
-    named: PodRef, access: Mapping[str, Any], api: str | None, options: Mapping[str, Any]
+    ref: PodRef, access: Mapping[str, Any], api: str | None, options: Mapping[str, Any]
 ) -> tuple[GcpPod[Any, Any], Order]:
-    """`options` has fields of an `Order`, with None for each that the user did not give."""
+    """Return the pod and its order. `options` has an `Order`'s fields, with None where the user gave none."""
     accelerator = options["accelerator"] and parse_accelerator(options["accelerator"]).name
-    stored = GcpSettings.of(check_pod_name(named.name))
-    last = stored.order if stored else None  # in any project
+    stored = GcpSettings.load_even_if_deleted(check_pod_name(ref.name))
+    last = stored.order if stored else None  # It may have been for another project.
     kind = _kind(api or _default_api(accelerator, stored))
-    pod = kind.pod_class.named(named)
+    pod = kind.pod_class.named(ref)
     pod.change_access(access)
     if not accelerator and not last:
         raise RequestError(
@@ -47,14 +47,14 @@ def plan_order(
     if stored and last and not accelerator:
         fields = last.model_dump(exclude={"runtime_version", "disk_gib"} if stored.kind != pod.KIND else None)
     else:
-        # Like the way in, having no external addresses lasts from one order to the next.
+        # A pod without external addresses stays so in the next order, as its route does.
         route = pod.settings.route
         is_private = route == "internal" or (route == "iap" and last is not None and not last.external_ips)
         fields = {"external_ips": not is_private}
-    given = {**options, "accelerator": accelerator}
-    if _names_capacity(options):  # It takes the place of the last order's.
+    if _chooses_capacity(options):  # The new kind of capacity replaces that of the previous order.
         fields |= {"spot": False, "flex_start": False, "reservation": None, "max_run_hours": None}
-    order = Order.model_validate(fields | {key: value for key, value in given.items() if value is not None})
+    chosen = {**options, "accelerator": accelerator}
+    order = Order.model_validate(fields | {key: value for key, value in chosen.items() if value is not None})
     if order.max_run_hours and not order.flex_start:
         raise RequestError("--max-run-hours needs --flex-start.", hint="Add that, or leave it out.")
     kind.check_order(order)
@@ -84,7 +84,7 @@ def _default_api(accelerator: str | None, stored: GcpSettings | None) -> str:
     return _COMPUTE_ENGINE if stored and stored.kind == _COMPUTE_ENGINE else _TPU_API
 
 
-def _names_capacity(options: Mapping[str, Any]) -> bool:
+def _chooses_capacity(options: Mapping[str, Any]) -> bool:
     """Return whether the options choose a kind of capacity. Refuse if they choose two."""
     spot, flex_start, reservation = options["spot"], options["flex_start"], options["reservation"]
     hint = "Choose one of the two."
@@ -96,7 +96,7 @@ def _names_capacity(options: Mapping[str, Any]) -> bool:
 
 
 def _refuse_namesake_in_other_api(pod: GcpPod[Any, Any]) -> None:
-    """`--pod NAME` would find only one of the two, and the other would bill unseen."""
+    """Refuse a name that the other API has: `--pod NAME` would find one pod, while both are billed."""
     if pod.KIND == _TPU_API and stored_kind(pod.name) != _COMPUTE_ENGINE:
         return
     other = _kind(_COMPUTE_ENGINE if pod.KIND == _TPU_API else _TPU_API).pod_class.named(pod.ref)

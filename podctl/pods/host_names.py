@@ -32,7 +32,7 @@ def parse_host(text: str) -> Host:
 
 
 def expand_hosts(argument: str) -> list[str]:
-    """One `[USER@]HOST[:PORT]` for each worker, in order."""
+    """Return one `[USER@]HOST[:PORT]` for each worker, in order."""
     if argument.startswith("@"):
         path = Path(argument[1:]).expanduser()
         lines = {f"{path}:{number}": line for number, line in enumerate(read_text(path).splitlines(), 1)}
@@ -40,8 +40,11 @@ def expand_hosts(argument: str) -> list[str]:
         lines = {"--hosts": argument}
     hosts: dict[str, None] = {}
     for place, line in lines.items():
+        entries = line.partition("#")[0]
         try:
-            for entry in _ENTRY.findall(_checked_brackets(line.partition("#")[0])):
+            if entries.count("[") != entries.count("]"):
+                raise ValueError("a bracket is not closed")
+            for entry in _ENTRY.findall(entries):
                 for host in _expand(entry):
                     parse_host(host)
                     if host in hosts:
@@ -55,12 +58,6 @@ def expand_hosts(argument: str) -> list[str]:
     if not hosts:
         raise RequestError(f"--hosts {argument} names no host.")
     return list(hosts)
-
-
-def _checked_brackets(line: str) -> str:
-    if line.count("[") != line.count("]"):
-        raise ValueError("a bracket is not closed")
-    return line
 
 
 def _expand(entry: str) -> list[str]:

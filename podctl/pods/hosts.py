@@ -1,4 +1,4 @@
-"""A pod that `pod add --hosts` makes of any machines that the user's own `ssh` reaches."""
+"""Pods from `pod add --hosts`: any machines that the user's own `ssh` can reach."""
 
 import dataclasses
 
@@ -59,6 +59,6 @@ def add_host_list(name: str, settings: HostListSettings) -> Pod:
         raise name_taken(name)
     settings.check_files()
     pod = HostListPod(name, settings)
-    pod.workers()  # Whatever ssh objects to, it should do so now.
+    pod.workers()  # Resolve the hosts, so that a bad ssh configuration is reported now.
     pod.save()
     return pod

@@ -1,4 +1,4 @@
-"""What the registry asks of each kind of pod."""
+"""The interfaces through which the registry finds, lists, recovers and deletes each kind of pod."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -15,20 +15,20 @@ Report = Callable[[str, str], None]  # takes a subject and its state, and may ra
 
 @dataclass(frozen=True)
 class RecoveryRequest:
-    """What a pod needs to know of the attempt that it is recovered for."""
+    """What a pod's recovery needs to know about the attempt that was running on it."""
 
     run: str
     run_id: str
-    folder: Path  # the attempt's, on this machine
+    folder: Path  # the attempt's folder on this machine
     machines: list[int]
-    may_replace: bool  # even if this machine did not create it
-    earlier_zones: list[str]  # the latest first
+    may_replace: bool  # whether to replace even a pod that this machine did not create
+    earlier_zones: list[str]  # where the run has been, latest first
     fallback_zones: list[str]
-    timeout: float  # for an unhealthy pod, and for one zone's queue
+    timeout: float  # seconds to wait for an unhealthy pod, or in one zone's queue
 
 
 class PodRecovery:
-    """For one attempt. This one can only wait for the same machines."""
+    """The recovery of one attempt's pod. This base class can only wait for the same machines to return."""
 
     def __init__(self, find: Callable[[], Pod]) -> None:
         self._find = find
@@ -39,53 +39,53 @@ class PodRecovery:
 
     @property
     def caveat(self) -> str | None:
-        """What it will not do, for whoever starts to watch."""
+        """Return a warning about what this recovery will not do, shown when a watcher starts."""
         return None
 
     def prepare(self) -> None:
-        """While all is well: raise whatever would keep it from acting later."""
+        """Check, while the pod is still healthy, for any error that would prevent a recovery later."""
         self._find()
 
     def check_health(self) -> str | None:
-        """Return why the pod cannot train although its workers answer. Raises if the login has expired."""
+        """Return why the pod cannot train although its workers answer. Raise if the login has expired."""
         return None
 
     @property
     def can_fail_unseen(self) -> bool:
-        """Whether `check_health` may explain why a run has failed."""
+        """Return whether `check_health` may explain why a run has failed."""
         return False
 
     def reason_to_give_up(self) -> str | None:
-        """For a pod that cannot be reached."""
+        """Return why podctl should stop waiting for an unreachable pod, or None to keep waiting."""
         return None
 
     def ready_pod(self, report: Report) -> Pod:
-        """The pod to go on with."""
+        """Return the pod on which to resume the run."""
         return self._find()
 
     def withdraw(self, report: Report, is_in_use: Callable[[Pod], bool]) -> None:
-        """Give up whatever `ready_pod` has asked for, queued or ready, unless `is_in_use` says otherwise."""
+        """Cancel or delete the pods that `ready_pod` requested, except those that are in use."""
 
     def delete_pod(self, report: Report) -> bool:
-        """For `--on-finish delete`. Returns whether the pod is gone."""
+        """Delete the pod for `--on-finish delete`, and return whether it is gone."""
         return False
 
 
-class NotFound(Exception):
-    """A kind has looked for a name, or could not. This adds to the error if no other kind has it."""
+@dataclass(eq=False)
+class PodNotFound(Exception):
+    """One kind has no pod of the name. `where` and `hint` go into the error if no other kind has one."""
 
-    def __init__(self, where: str = "", hint: str = "", remembered: Pod | None = None) -> None:
-        """`remembered` is the pod that it had, which is gone."""
-        super().__init__()
-        self.where, self.hint, self.remembered = where, hint, remembered
+    where: str = ""
+    hint: str = ""
+    remembered: Pod | None = None  # the stored pod of this name, which no longer exists
 
 
-class Closed(Exception):
-    """A kind's API is off, or will not tell this account. Another kind's may do."""
+@dataclass(eq=False)
+class ApiUnavailable(Exception):
+    """One kind's API is disabled, or denies this account. Another kind's API may still work."""
 
-    def __init__(self, error: UserError, *, is_off: bool) -> None:
-        super().__init__()
-        self.error, self.is_off = error, is_off
+    error: UserError
+    is_off: bool
 
 
 class Deletion(NamedTuple):
@@ -93,8 +93,8 @@ class Deletion(NamedTuple):
 
     pod: Pod
     subject: str | None  # None if the provider has nothing under its name
-    cause: str | None  # why the pod is not ready, and what will stay
-    carry_out: Callable[[Callable[[str], None]], None]  # reports states, and takes the pod off the list
+    cause: str | None  # why the pod is not ready, and what will outlive it
+    carry_out: Callable[[Callable[[str], None]], None]  # reports progress, and removes the pod from the list
 
 
 class PodKind(abc.ABC):
@@ -102,21 +102,20 @@ class PodKind(abc.ABC):
 
     @abc.abstractmethod
     def recall(self, pod: PodRef) -> Pod | None:
-        """From what this machine has stored. Asks nobody. None if the pod is not of this kind."""
+        """Build the pod from stored settings, with no network call. Return None if it is of another kind."""
 
     def find(self, pod: PodRef) -> Pod | None:
-        """As `recall`, but a kind with a provider also looks there, and may raise `NotFound` or `Closed`."""
-        found = self.recall(PodRef(pod.name))
-        if found and pod.is_in_cloud:
+        """Like `recall`, but a cloud kind also calls its API, and may raise this module's exceptions."""
+        recalled = self.recall(PodRef(pod.name))
+        if recalled and pod.is_in_cloud:
             raise RequestError(f"{pod.name} is not a pod in Google Cloud, so it has no zone or project.")
-        return found
+        return recalled
 
     def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[PodSummary]:
-        """What a kind in a cloud has there, with those of its pods that are `known`. May raise `Closed`."""
+        """List a cloud kind's pods in the project, including the `known` ones. May raise `ApiUnavailable`."""
         return []
 
     def recovery(self, pod: PodRef, request: RecoveryRequest) -> PodRecovery:
-        """Only a kind in a cloud is asked."""
         raise not_in_cloud(pod.name)
 
     def plan_deletion(self, pod: PodRef) -> Deletion:

@@ -22,7 +22,7 @@ from trainer.spec.errors import RequestError, WorkError
 
 _SECONDS_TO_END = 3
 
-# The servers outlive this command, so they get none of its other variables. Each launch sends its own.
+# The servers outlive this command, so they inherit only these variables. Each launch sends its own.
 _INHERITED = ("PATH", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH")
 DEFAULT_WORKERS = 2
 MAX_WORKERS = 256
@@ -72,7 +72,7 @@ class LocalPod(Pod):
             (self.folder / name).unlink(missing_ok=True)
 
     def _server(self) -> dict[str, Any] | None:
-        """The server holds a lock for as long as it lives, so a stale pid is never trusted."""
+        """Return the server's pid and ports only if it still holds its lock, so that no pid is stale."""
         try:
             with (self.folder / "server.lock").open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,7 +1,7 @@
 """The SSH servers of a local pod, all in one process: `python -m podctl.pods.local_server FOLDER COUNT`.
 
-Prints the ports once they are open. Ends when nobody has been connected for a while or, after SIGUSR1,
-as soon as nobody is. Runs do not depend on it, and the next command starts it again.
+It prints the ports once they are open. It exits after a while without connections or, after SIGUSR1, as soon
+as it has none. Runs do not depend on it, and the next command starts it again.
 """
 
 import asyncio
@@ -69,11 +69,11 @@ async def _copy(source: Any, target: Any) -> None:
 
 
 async def _run_command(home: Path, session: asyncssh.SSHServerProcess[bytes]) -> None:
-    ends = (*session.get_extra_info("peername")[:2], *session.get_extra_info("sockname")[:2])
+    addresses = (*session.get_extra_info("peername")[:2], *session.get_extra_info("sockname")[:2])
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    # The port and a laptop's host name both change under a running job, so neither can name this worker.
+    # The port and a laptop's host name can change while a job runs, so neither can identify this worker.
     variables["PODCTL_MACHINE"] = home.name
-    variables |= {"HOME": str(home), "SHELL": _SHELL, "SSH_CONNECTION": " ".join(map(str, ends))}
+    variables |= {"HOME": str(home), "SHELL": _SHELL, "SSH_CONNECTION": " ".join(map(str, addresses))}
     if session.term_type:
         variables["TERM"] = session.term_type
     arguments = ["-c", session.command] if session.command else []
@@ -85,36 +85,35 @@ async def _run_command(home: Path, session: asyncssh.SSHServerProcess[bytes]) ->
 
 
 async def _on_terminal(spawn: Any, session: asyncssh.SSHServerProcess[bytes]) -> int:
-    ours, theirs = os.openpty()
+    master, slave = os.openpty()
     width, height, *_ = session.term_size
-    termios.tcsetwinsize(ours, (height, width))
-    child = await spawn(preexec_fn=lambda: os.login_tty(theirs), pass_fds=[theirs], start_new_session=False)
-    os.close(theirs)
-    loop, screen = asyncio.get_running_loop(), asyncio.StreamReader()
-    reading, _ = await loop.connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(screen), os.fdopen(ours, "rb")
+    termios.tcsetwinsize(master, (height, width))
+    child = await spawn(preexec_fn=lambda: os.login_tty(slave), pass_fds=[slave], start_new_session=False)
+    os.close(slave)
+    loop, output = asyncio.get_running_loop(), asyncio.StreamReader()
+    reader, _ = await loop.connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(output), os.fdopen(master, "rb")
     )
-    typing, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(ours), "wb"))
+    writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(master), "wb"))
 
     async def feed() -> None:
         while True:
             try:
                 if not (data := await session.stdin.read(_CHUNK_BYTES)):
                     return
-                typing.write(data)
+                writer.write(data)
             except asyncssh.TerminalSizeChanged as size:
-                termios.tcsetwinsize(typing.get_extra_info("pipe"), (size.height, size.width))
+                termios.tcsetwinsize(writer.get_extra_info("pipe"), (size.height, size.width))
             except (OSError, asyncssh.Error):
                 return
 
-    tasks = [
-        asyncio.create_task(work) for work in (feed(), _copy(screen, session.stdout), session.wait_closed())
-    ]
-    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
+    feeding = asyncio.create_task(feed())
+    tasks = [asyncio.create_task(_copy(output, session.stdout)), asyncio.create_task(session.wait_closed())]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in (feeding, *tasks):
         task.cancel()
-    reading.close()  # With both closed, the shell gets its hang-up.
-    typing.close()
+    reader.close()  # Closing both sends the shell SIGHUP.
+    writer.close()
     return await child.wait()
 
 
@@ -129,7 +128,7 @@ async def _on_pipes(spawn: Any, session: asyncssh.SSHServerProcess[bytes]) -> in
 
     async def drain(source: Any, target: Any, descriptor: int) -> None:
         await _copy(source, target)
-        # As sshd does: a command that goes on writing to a closed session gets a broken pipe.
+        # Like sshd, give a broken pipe to a command that keeps writing to a closed session.
         child._transport.get_pipe_transport(descriptor).close()
 
     feeding = asyncio.create_task(feed())

@@ -1,4 +1,4 @@
-"""What every kind of pod offers."""
+"""The base class of all pods, and the JSON that describes one."""
 
 import abc
 import contextlib
@@ -49,18 +49,18 @@ class PodDetails(PodSummary):
 
 
 class PodPreempted(WorkError):
-    """The machines are gone for good, with whatever ran on them."""
+    """The pod's machines are permanently gone, with everything that ran on them."""
 
 
 class PodDeleted(PodPreempted):
-    """And nothing is left of the pod, so somebody meant it."""
+    """Nothing is left of the pod, which means that somebody deleted it on purpose."""
 
 
-class DeletionRight(NamedTuple):
-    """How a worker finds out whether its service account may delete the pod."""
+class DeletionPermission(NamedTuple):
+    """What a worker needs in order to test whether its service account may delete the pod."""
 
     permission: str
-    test_url: str  # of the project's `testIamPermissions`
+    test_url: str  # the URL of the project's `testIamPermissions` method
     pod_url: str
     how_to_grant: str
 
@@ -85,7 +85,7 @@ class Pod(abc.ABC):
 
     @property
     def is_ours(self) -> bool:
-        """Whether podctl made it."""
+        """Return whether podctl created the pod."""
         return False
 
     @property
@@ -102,12 +102,12 @@ class Pod(abc.ABC):
 
     @property
     def machines(self) -> list[int]:
-        """Ids that differ once the pod has been made again under its name, if this kind has any."""
+        """Return the machines' ids, which change if the pod is created again. Some kinds have none."""
         return []
 
     @property
     def state_that_keeps_disks(self) -> str | None:
-        """The pod's state, such as `STOPPED`, if its workers are down but their disks may come back."""
+        """Return the pod's state, such as `STOPPED`, if its workers are down but their disks may return."""
         return None
 
     @property
@@ -116,25 +116,24 @@ class Pod(abc.ABC):
 
     @property
     def metadata_server(self) -> str | None:
-        """Where its workers ask for maintenance notices."""
+        """Return the host that the workers poll for maintenance notices."""
         return os.environ.get("PODCTL_METADATA_HOST") or None
 
     @abc.abstractmethod
     def workers(self) -> list[Worker]:
-        """The workers as they can be reached now. A pod that starts on demand starts here."""
+        """Return the workers with their current addresses. This starts a pod that starts on demand."""
 
     @abc.abstractmethod
     def describe_workers(self) -> list[Worker]:
-        """Like `workers`, but starts and changes nothing, and so may be empty."""
+        """Return the workers without starting or changing anything. The list may therefore be empty."""
 
     def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
-        """Those of a run that started on `machines`. Raises `PodPreempted` if they no longer exist."""
+        """Return the workers of a run that started on `machines`. Raise `PodPreempted` if those are gone."""
         return self.workers()
 
     def summary(self) -> PodSummary:
-        return self.stored_summary(
-            self.size
-        )  # Asking for the size may update the settings, so it goes first.
+        size = self.size  # This may update the settings, so it goes first.
+        return self.stored_summary(size)
 
     def stored_summary(self, size: int = 0) -> PodSummary:
         """Describe the pod by its settings alone, without asking its provider."""
@@ -151,34 +150,34 @@ class Pod(abc.ABC):
         return {**self.summary(), "workers": workers}
 
     def remember_place(self) -> None:  # noqa: B027 (most pods are where they were added)
-        """Spare the next command the search for it."""
+        """Save where the pod was found, so that the next command does not search for it."""
 
     def wait_until_ready(self, report: Callable[[str], None]) -> None:  # noqa: B027 (most pods always are)
-        """Wait for machines that are still to come, and `report` their state."""
+        """Wait until the pod's machines exist, and `report` their state meanwhile."""
 
     def remove(self) -> None:
         """Forget the pod."""
         shutil.rmtree(self.folder)
 
     def release(self) -> None:  # noqa: B027 (most pods start nothing)
-        """Undo whatever `workers` started, once nobody is using it."""
+        """Stop whatever `workers` started, as soon as nobody is using it."""
 
     def save(self) -> None:
         self.settings.save(settings_path(self.name))
 
     def remember_as_last(self) -> None:
-        with contextlib.suppress(OSError):  # On a full disk, `exec` may be what frees some room.
+        with contextlib.suppress(OSError):  # `exec` must work on a full disk, to free some space.
             write_private(home() / "last-pod", self.name.encode())
 
-    # The rest is for a pod in a cloud.
+    # Only pods in a cloud implement the methods below.
 
     def change_access(self, changes: Mapping[str, Any]) -> None:
-        """`pod add` without hosts. A value of None leaves its setting as it is."""
+        """Change how the workers are reached, for `pod add` without hosts. A None keeps its setting."""
         raise name_taken(self.name)
 
     def deletion_urls(self) -> list[str]:
-        """By which the pod can delete itself."""
+        """Return the API URLs that a worker calls to delete its own pod."""
         raise not_in_cloud(self.name)
 
-    def deletion_right(self) -> DeletionRight:
+    def deletion_right(self) -> DeletionPermission:
         raise not_in_cloud(self.name)

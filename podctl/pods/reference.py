@@ -13,11 +13,11 @@ class PodRef:
     name: str
     zone: str | None = None
     project: str | None = None
-    kind: str | None = None  # in a cloud, where each API has names of its own. None: whichever has it.
+    kind: str | None = None  # only in a cloud, where each API has its own names. None: search both.
 
     @property
     def is_in_cloud(self) -> bool:
-        """For the reference of a pod that has been resolved: whether a provider can replace or delete it."""
+        """Return whether a provider can replace or delete the pod. This is valid only for a resolved pod."""
         return bool(self.zone or self.project)
 
     def __str__(self) -> str:
@@ -25,7 +25,7 @@ class PodRef:
 
 
 def check_places(zone: str | None, project: str | None) -> None:
-    """Both become parts of a URL."""
+    """Refuse a malformed zone or project, because both become parts of a URL."""
     for noun, value, example in (("zone", zone, "us-central2-b"), ("project", project, "my-project")):
         if value and not _PLACE.fullmatch(value):
             raise RequestError(f"'{value}' is not a {noun}.", hint=f"Write one like {example}.")

@@ -16,14 +16,14 @@ class PodSettings(Stored):
 
     kind: str
     storage: str | None = None
-    accelerator: str | None = None  # of one slice
+    accelerator: str | None = None  # the type of one slice
 
     def is_valid(self) -> bool:
         return self.kind in KINDS
 
 
 class SshSettings(PodSettings):
-    """Of a kind whose hosts are reached as the user's own `ssh` would."""
+    """The settings of a pod whose hosts are reached through the user's ssh configuration."""
 
     identity: Path | None = None
     ssh_config: Path | None = None

@@ -11,7 +11,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from podctl.home import home, socket_folder, write_private
@@ -20,7 +20,7 @@ from podctl.pods.settings import SshSettings
 from podctl.pods.workers import Gateway, LoginOptions, LoginStep, Worker, fingerprint
 from trainer.spec.errors import RequestError, WorkError
 
-Answer = dict[str, list[str]]
+SshOptions = dict[str, list[str]]  # the output of `ssh -G`, by lower-case option name
 
 # The shared connection ends a little after its last user, or when the jump host stops answering.
 _GATEWAY_OPTIONS = (
@@ -30,11 +30,12 @@ _GATEWAY_OPTIONS = (
     "ServerAliveInterval=3",
     "ClearAllForwardings=yes",
 )
-# So that a worker's wait for its banner outlasts a frozen shared connection, which ends within 12 s.
+# A worker waits this much longer for its banner, to outlast a frozen gateway, which exits within 12 s.
 _SECONDS_FOR_A_GATEWAY_TO_END = 4
-# What `ssh -G` prints for an option that is off or left alone.
+# `ssh -G` prints one of these for an option that is off or unset.
 _OFF = ("no", "false", "none")
-_NOT_FOLLOWED = {
+# podctl ignores these options. Each has the step that it affects, and the values at which it has no effect.
+_IGNORED = {
     "AddressFamily": (LoginStep.CONNECTING, ("any",)),
     "BindAddress": (LoginStep.CONNECTING, ()),
     "BindInterface": (LoginStep.CONNECTING, ()),
@@ -55,40 +56,40 @@ _NOT_FOLLOWED = {
     "PubkeyAuthentication": (LoginStep.AUTHENTICATION, ("true", "yes", "unbound")),
     "UseKeychain": (LoginStep.AUTHENTICATION, _OFF),
 }
-_OF_USE = (
+_RELEVANT = (
     *("hostname", "port", "user", "proxycommand", "proxyjump", "hostkeyalias", "userknownhostsfile"),
     *("identityfile", "identitiesonly", "certificatefile", "identityagent", "forwardagent"),
     *("pkcs11provider", "securitykeyprovider", "requiredrsasize"),
-    *("pubkeyacceptedalgorithms", "pubkeyacceptedkeytypes"),  # its name before OpenSSH 8.5
-    *map(str.lower, _NOT_FOLLOWED),
+    *("pubkeyacceptedalgorithms", "pubkeyacceptedkeytypes"),  # The second is the name before OpenSSH 8.5.
+    *map(str.lower, _IGNORED),
 )
-_MEMO_VERSION = 2
+_CACHE_VERSION = 2
 _FILE_READ = re.compile(r"^debug1: Reading configuration data (.*?)\r?$", re.MULTILINE)
-# What lets an answer change while the files do not, or hosts differ in the files that they read.
-_UNSTEADY = re.compile(
+# With these directives, the options can change while the files do not, or each host can read other files.
+_UNCACHEABLE = re.compile(
     rb"^\s*(match\b.*(exec|localnetwork)|canonicalizehostname|include\b.*%|[^#\n]*\$\{)", re.I | re.MULTILINE
 )
 
 
 def resolve_hosts(hosts: Sequence[Host], settings: SshSettings, pod_folder: Path) -> list[Worker]:
-    """The settings' jump host overrides whatever proxy the configuration names."""
+    """Return a worker for each host. A jump host in `settings` overrides any proxy in the ssh config."""
     jump, known_hosts = settings.jump, pod_folder / "known_hosts"
     config = settings.ssh_config or os.environ.get("PODCTL_SSH_CONFIG")
     ssh = ("ssh", "-F", os.path.abspath(config)) if config else ("ssh",)
-    answers = _ask_about_all(ssh, list(map(_destination, hosts)), home() / "resolved" / pod_folder.name)
-    through = functools.cache(functools.partial(_jump, ssh))
-    configuration = functools.cache(lambda: _ask_with_digest(ssh, _destination(hosts[0]))[1])
+    resolved = _query_all(ssh, list(map(_destination, hosts)), home() / "resolved" / pod_folder.name)
+    route_through = functools.cache(functools.partial(_jump, ssh))
+    config_digest = functools.cache(lambda: _query_with_digest(ssh, _destination(hosts[0]))[1])
     workers = []
-    for index, (host, listed) in enumerate(zip(hosts, answers, strict=True)):
+    for index, (host, listed) in enumerate(zip(hosts, resolved, strict=True)):
         options = {key: values[0] for key, values in listed.items()}
         address, port, user = options["hostname"], int(options["port"]), options["user"]
         expand = functools.partial(_expand, {"h": address, "p": str(port), "r": user, "n": host.name})
         proxy, gateway, digest = None, None, ""
         if not jump and options.get("proxycommand", "none") != "none":
             proxy = expand(options["proxycommand"])
-            digest = configuration()
+            digest = config_digest()
         elif (jumps := jump or options.get("proxyjump", "none")) != "none":
-            start, target, gateway, digest = through(jumps)
+            start, target, gateway, digest = route_through(jumps)
             proxy = shlex.join([*start, "-W", f"[{address}]:{port}", target])
         keys = (settings.identity,) if settings.identity else None
         workers.append(
@@ -112,27 +113,27 @@ def resolve_hosts(hosts: Sequence[Host], settings: SshSettings, pod_folder: Path
     return workers
 
 
-def _read_login_options(answer: Mapping[str, Sequence[str]]) -> LoginOptions:
-    options = {key: values[0] for key, values in answer.items()}
+def _read_login_options(listed: SshOptions) -> LoginOptions:
+    options = {key: values[0] for key, values in listed.items()}
     named = options.get("identityagent", "SSH_AUTH_SOCK")
-    agent = _socket("$SSH_AUTH_SOCK" if named == "SSH_AUTH_SOCK" else named, "none")
-    forwarded = options.get("forwardagent", "no")
+    ssh_agent = _socket("$SSH_AUTH_SOCK" if named == "SSH_AUTH_SOCK" else named, "none")
+    forward = options.get("forwardagent", "no")
+    forwarded = ssh_agent if forward == "yes" else _socket(forward, "no")
     algorithms = options.get("pubkeyacceptedalgorithms") or options.get("pubkeyacceptedkeytypes")
     provider = options.get("pkcs11provider", "none")
     return LoginOptions(
-        ssh_agent=agent,
-        # ssh forwards none at all if it has no SSH agent of its own.
-        forwarded_ssh_agent=agent if forwarded == "yes" else agent and _socket(forwarded, "no"),
+        ssh_agent=ssh_agent,
+        forwarded_ssh_agent=forwarded if ssh_agent else None,  # ssh forwards one only if it uses one.
         identities_only=options.get("identitiesonly") == "yes",
-        certificate_files=_existing(answer.get("certificatefile", [])),
+        certificate_files=_existing(listed.get("certificatefile", [])),
         pkcs11_provider=None if provider == "none" else provider,
-        security_key_provider=_value_of(options.get("securitykeyprovider", "")) or "internal",
+        security_key_provider=_expand_variable(options.get("securitykeyprovider", "")) or "internal",
         accepted_algorithms=tuple(algorithms.split(",")) if algorithms else None,
         min_rsa_bits=int(options.get("requiredrsasize", 0)),
-        not_followed=tuple(
+        ignored=tuple(
             (step, f"{name} {value}")
-            for name, (step, inert) in _NOT_FOLLOWED.items()
-            if (value := options.get(name.lower())) and value not in inert
+            for name, (step, harmless) in _IGNORED.items()
+            if (value := options.get(name.lower())) and value not in harmless
         ),
     )
 
@@ -145,13 +146,12 @@ def _existing(paths: Iterable[str], or_with_suffix: str = "") -> tuple[Path, ...
     )
 
 
-def _value_of(option: str) -> str:
-    """`$NAME` stands for a variable."""
+def _expand_variable(option: str) -> str:
     return os.environ.get(option[1:], "") if option.startswith("$") else option
 
 
 def _socket(option: str, off: str) -> Path | None:
-    path = "" if option == off else _value_of(option)
+    path = "" if option == off else _expand_variable(option)
     return Path(os.path.expanduser(path)).absolute() if path else None
 
 
@@ -171,56 +171,53 @@ def _expand(tokens: dict[str, str], text: str) -> str:
 
 
 def _jump(ssh: Sequence[str], jumps: str) -> tuple[list[str], str, Gateway | None, str]:
-    """The start and the end of the ssh command to the last jump host, how to share it, and its digest."""
+    """Return the ssh command's start and its target for the last jump host, the gateway, and a digest."""
     *earlier, last = jumps.split(",")
     start = [*ssh, "-o", "BatchMode=yes", *(["-J", ",".join(earlier)] if earlier else [])]
     target = f"ssh://{last.removeprefix('ssh://')}"
     folder = socket_folder()
-    answer, digest = _ask_with_digest(ssh, [target])
-    # A connection that the user shares already may be the only way in, as with a second factor.
-    if folder is None or answer.get("controlpath", ["none"]) != ["none"]:
+    options, digest = _query_with_digest(ssh, [target])
+    # If the user already shares a connection, use it: it may be the only way in, as with a second factor.
+    if folder is None or options.get("controlpath", ["none"]) != ["none"]:
         return start, target, None, digest
     socket = folder / fingerprint(home(), start, target)
     start += ["-S", str(socket)]
-    options = [f"-o{option}" for option in _GATEWAY_OPTIONS]
-    gateway = Gateway((*start, *options, "-N", "-f", target), socket, digest)
+    flags = [f"-o{option}" for option in _GATEWAY_OPTIONS]
+    gateway = Gateway((*start, *flags, "-N", "-f", target), socket, digest)
     return [*start, "-oControlMaster=no"], target, gateway, digest
 
 
-def _ask_about_all(ssh: Sequence[str], destinations: list[list[str]], memo: Path) -> list[Answer]:
-    """The first is always asked. If its answer and the files behind it are as before, so are the others'."""
+def _query_all(ssh: Sequence[str], destinations: list[list[str]], cache: Path) -> list[SshOptions]:
+    """Query the first host. If its options and the config files are unchanged, use the cache for the rest."""
     if len(destinations) < 2:
-        return [_ask(ssh, destination)[0] for destination in destinations]
-    first, log = _ask([*ssh, "-v"], destinations[0])
-    key = _key([_MEMO_VERSION, ssh, destinations, first], _FILE_READ.findall(log))
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if key:
-            return json.loads(memo.read_bytes())[key]
+        return [_query(ssh, destination)[0] for destination in destinations]
+    first, log = _query([*ssh, "-v"], destinations[0])
+    paths = _FILE_READ.findall(log)
+    contents = _contents(paths)
+    is_cacheable = contents is not None and not any(map(_UNCACHEABLE.search, contents))
+    key = fingerprint([_CACHE_VERSION, ssh, destinations, first], paths, contents)
+    if is_cacheable:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads(cache.read_bytes())[key]
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(8) as pool:
-        answers = [first, *pool.map(lambda destination: _ask(ssh, destination)[0], destinations[1:])]
-    with contextlib.suppress(OSError):
-        if key:
-            write_private(memo, json.dumps({key: answers}).encode())
-    return answers
+        resolved = [first, *pool.map(lambda destination: _query(ssh, destination)[0], destinations[1:])]
+    if is_cacheable:
+        with contextlib.suppress(OSError):
+            write_private(cache, json.dumps({key: resolved}).encode())
+    return resolved
 
 
-def _ask_with_digest(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
-    """The digest changes with the answer, with any file that ssh reads, and with the SSH agent.
+def _query_with_digest(ssh: Sequence[str], destination: Sequence[str]) -> tuple[SshOptions, str]:
+    """Return the options, and a digest of them, the files that ssh read, and the SSH agent's socket.
 
-    It cannot cover what else a proxy command reads, such as `$AWS_PROFILE`. That needs `exec --fresh`.
+    The digest cannot cover what else a proxy command reads, such as `$AWS_PROFILE`. A change to that needs
+    `exec --fresh`.
     """
-    answer, log = _ask([*ssh, "-v"], destination)
+    options, log = _query([*ssh, "-v"], destination)
     contents = _contents(_FILE_READ.findall(log))
-    return answer, fingerprint(answer, contents, os.environ.get("SSH_AUTH_SOCK"))
-
-
-def _key(question: object, paths: list[str]) -> str | None:
-    contents = _contents(paths)
-    if contents is None or any(map(_UNSTEADY.search, contents)):
-        return None
-    return fingerprint(question, paths, contents)
+    return options, fingerprint(options, contents, os.environ.get("SSH_AUTH_SOCK"))
 
 
 def _contents(paths: list[str]) -> list[bytes] | None:
@@ -230,30 +227,29 @@ def _contents(paths: list[str]) -> list[bytes] | None:
         return None
 
 
-def in_quotes(value: str) -> str:
-    """As one word of an option."""
+def quote_option(value: str) -> str:
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _ask(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
+def _query(ssh: Sequence[str], destination: Sequence[str]) -> tuple[SshOptions, str]:
     options, log = _dump(ssh, destination)
     for key in options.keys() & {"identityfile", "certificatefile"}:
-        options[key] = [_expanded(ssh, destination, path) for path in options[key]]
+        options[key] = [_expand_key_path(ssh, destination, path) for path in options[key]]
     return options, log
 
 
-def _expanded(ssh: Sequence[str], destination: Sequence[str], path: str) -> str:
-    """ssh prints a key's path as it was written, but fills in the same tokens in a `ControlPath`."""
+def _expand_key_path(ssh: Sequence[str], destination: Sequence[str], path: str) -> str:
+    """Expand a key's path. `ssh -G` prints it as written, but expands the same tokens in a `ControlPath`."""
     if "%" in path or "${" in path:
         with contextlib.suppress(RequestError):
-            asking = [*ssh, f"-oControlPath={in_quotes(f'/{path}')}"]
-            return _dump(asking, destination)[0]["controlpath"][0][1:]
+            command = [*ssh, f"-oControlPath={quote_option(f'/{path}')}"]
+            return _dump(command, destination)[0]["controlpath"][0][1:]
     return path
 
 
-def _dump(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
+def _dump(ssh: Sequence[str], destination: Sequence[str]) -> tuple[SshOptions, str]:
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             [*ssh, "-G", "-T", *destination],
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -262,12 +258,12 @@ def _dump(ssh: Sequence[str], destination: Sequence[str]) -> tuple[Answer, str]:
         )
     except FileNotFoundError:
         raise WorkError("This pod needs the `ssh` command.", hint="Install OpenSSH's client.") from None
-    if answer.returncode:
-        reason = re.sub(r"(?m)^(debug\d: |OpenSSH_).*\n", "", answer.stderr).strip()
+    if result.returncode:
+        reason = re.sub(r"(?m)^(debug\d: |OpenSSH_).*\n", "", result.stderr).strip()
         raise RequestError(f"ssh cannot resolve {destination[-1]}: {reason}")
-    options: Answer = {}
-    for line in answer.stdout.splitlines():
+    options: SshOptions = {}
+    for line in result.stdout.splitlines():
         key, _, value = line.partition(" ")
-        if key in _OF_USE:
+        if key in _RELEVANT:
             options.setdefault(key, []).append(value)
-    return options, answer.stderr
+    return options, result.stderr

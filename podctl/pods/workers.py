@@ -36,9 +36,9 @@ class LoginStep(enum.Enum):
 
 @dataclass(frozen=True)
 class LoginOptions:
-    """The options of ssh_config that podctl follows to log in, and those that it only names."""
+    """The ssh_config options that podctl logs in with, and those that it ignores but names in errors."""
 
-    ssh_agent: Path | None = None  # its socket
+    ssh_agent: Path | None = None  # the path of its socket
     forwarded_ssh_agent: Path | None = None
     identities_only: bool = False
     certificate_files: tuple[Path, ...] = ()
@@ -46,21 +46,21 @@ class LoginOptions:
     security_key_provider: str = "internal"
     accepted_algorithms: tuple[str, ...] | None = None
     min_rsa_bits: int = 0
-    not_followed: tuple[tuple[LoginStep, str], ...] = ()
+    ignored: tuple[tuple[LoginStep, str], ...] = ()
 
     def caveat(self, step: LoginStep) -> str:
-        """To end the message of a failure at this step."""
-        options = ", ".join(f"`{option}`" for when, option in self.not_followed if when == step)
-        return options and f" podctl does not follow {options} of your ssh configuration."
+        """Return a sentence on the ignored options of this step, to append to its error message."""
+        options = ", ".join(f"`{option}`" for when, option in self.ignored if when == step)
+        return f" podctl does not follow {options} of your ssh configuration." if options else ""
 
 
 @dataclass(frozen=True)
 class Gateway:
-    """One connection to a jump host for all workers, since an sshd drops a crowd of new ones."""
+    """One connection to a jump host that all workers share, because sshd drops bursts of new connections."""
 
-    command: tuple[str, ...]  # opens it, and returns
-    socket: Path  # where the workers' proxy commands look for it
-    settings: str  # as in `Worker.proxy_settings`
+    command: tuple[str, ...]  # opens the connection in the background
+    socket: Path  # the control socket that the workers' proxy commands use
+    settings: str  # a digest, like `Worker.proxy_settings`
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,20 @@ class Worker:
     user: str
     identity_files: tuple[Path, ...]
     known_hosts: Path  # where podctl pins the host key, in OpenSSH's format
-    host_key_alias: str  # under which name
-    users_known_hosts: tuple[Path, ...] = ()  # consulted at first contact
+    host_key_alias: str  # the name under which the key is pinned
+    users_known_hosts: tuple[Path, ...] = ()  # checked only on the first connection
     published_host_keys: tuple[str, ...] = ()  # as `TYPE BASE64`. One of these may replace a pinned key.
     login: LoginOptions = field(default_factory=LoginOptions)
     proxy_command: str | None = None
-    internal_address: str | None = None  # None: wherever its SSH server takes connections
+    internal_address: str | None = None  # None: the address at which it receives SSH connections
     python: str = "python3"
     slice: int = 0
     is_local: bool = False
     gateway: Gateway | None = None
-    proxy_settings: str = ""  # a digest of what else decides where the proxy goes, and as whom
+    proxy_settings: str = ""  # a digest of the other settings that decide the proxy's route and login
     proxy_seconds: float = 0  # how long the proxy command itself may take to start
-    booting_until: float = 0  # until this time, a failure to connect may pass
-    key_pending_until: float = 0  # and until this one, a failure to log in
+    booting_until: float = 0  # Until this Unix time, failed connections are retried.
+    key_pending_until: float = 0  # Until this Unix time, failed logins are retried.
 
     @property
     def endpoint(self) -> str:
@@ -105,5 +105,5 @@ class Worker:
 
 
 def fingerprint(*facts: object) -> str:
-    """Return a short hash of facts about a connection, by which a later command sees that they changed."""
+    """Return a short hash of facts about a connection, so that a later command can detect a change."""
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

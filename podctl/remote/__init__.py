@@ -1,1 +1,1 @@
-"""Acting on workers: connections, fan-out, and the agent at the other end."""
+"""Everything that acts on workers: SSH connections, commands, transfers, and podctl's agent."""

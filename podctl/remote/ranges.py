@@ -46,5 +46,5 @@ def group_workers(values: Mapping[int, T]) -> dict[T, list[int]]:
 
 
 def fold_workers(texts: Mapping[int, str]) -> list[str]:
-    """One line for each distinct text, so that the odd worker stands out."""
+    """Return one line for each distinct text, so that a worker that differs stands out."""
     return [f"{name_workers(indices)}: {text}" for text, indices in group_workers(texts).items()]

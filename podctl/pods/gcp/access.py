@@ -1,4 +1,4 @@
-"""Get the user let in to a pod's workers as gcloud would: the same key, user and places to publish it.
+"""Give the user SSH access to a pod's workers as gcloud would, with the same key and user name.
 
 The key goes to the OS Login profile or the pod's own metadata. The project's metadata is never written.
 """
@@ -15,23 +15,22 @@ from urllib.parse import quote
 from podctl.home import exclusively, home
 from podctl.notices import notify
 from podctl.pods.gcp import gcloud
-from podctl.pods.gcp.api import GcpApi, pauses
+from podctl.pods.gcp.api import GcpApi, backoff
 from podctl.pods.gcp.refusals import Refused
 from trainer.spec.errors import RequestError, WorkError, first_few
 from trainer.spec.text import read_text
 
 _PUBLISH_TRIES = 12
-_NAMES_SHOWN = 4
 
-MetadataChange = Callable[[Mapping[str, str]], dict[str, str] | None]  # None leaves it as it is
+MetadataChange = Callable[[Mapping[str, str]], dict[str, str] | None]  # returns None for no change
 
 
 class KeyHolder(NamedTuple):
-    """A node or an instance."""
+    """A node or an instance, whose metadata can hold SSH keys."""
 
     name: str
     metadata: Mapping[str, str]
-    change: Callable[[MetadataChange], None]  # The whole map is sent back, so this reads it afresh.
+    change: Callable[[MetadataChange], None]  # rereads the metadata first, as the API replaces all of it
 
 
 def gcloud_key() -> Path:
@@ -39,7 +38,7 @@ def gcloud_key() -> Path:
 
 
 def public_key(private: Path) -> str:
-    """As `TYPE BASE64`. gcloud's key is made if it is missing."""
+    """Return the public key as `TYPE BASE64`. Generate gcloud's key pair if that is the missing one."""
     public = Path(f"{private}.pub")
     with exclusively(home() / "keygen.lock"):
         if private == gcloud_key() and not private.exists() and not public.exists():
@@ -56,19 +55,19 @@ def public_key(private: Path) -> str:
 
 def _keygen(*arguments: str) -> str:
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             ["ssh-keygen", *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
     except FileNotFoundError:
         raise WorkError(
             "This pod needs the `ssh-keygen` command.", hint="Install OpenSSH's client."
         ) from None
-    if answer.returncode:
+    if result.returncode:
         raise RequestError(
-            f"Cannot use the SSH key {arguments[-1]}: {answer.stderr.strip()}",
+            f"Cannot use the SSH key {arguments[-1]}: {result.stderr.strip()}",
             hint="Name another with `podctl pod add NAME --identity KEY`.",
         )
-    return answer.stdout
+    return result.stdout
 
 
 class Access:
@@ -79,9 +78,9 @@ class Access:
         self._profile = self._os_login("/loginProfile") if self._uses_os_login else {}
 
     def is_on(self, switch: str) -> bool:
-        """By the pod's metadata, or else the project's."""
-        own = self._holders[0].metadata if self._holders else {}
-        return {**self._project, **own}.get(switch, "").lower() in ("true", "1", "y", "yes")
+        """Return whether a metadata flag is true. The pod's value overrides the project's."""
+        metadata = self._holders[0].metadata if self._holders else {}
+        return {**self._project, **metadata}.get(switch, "").lower() in ("true", "1", "y", "yes")
 
     @property
     def user(self) -> str:
@@ -89,8 +88,8 @@ class Access:
             self._profile.get("posixAccounts", []), key=lambda account: not account.get("primary")
         )
         if accounts:
-            asked_for = [account for account in accounts if account["username"] == self._chosen_user]
-            return (asked_for or accounts)[0]["username"]
+            chosen = [account for account in accounts if account["username"] == self._chosen_user]
+            return (chosen or accounts)[0]["username"]
         user = self._chosen_user or getpass.getuser()
         if re.fullmatch(r"\w[\w.-]*", user, re.ASCII):
             return user
@@ -98,49 +97,49 @@ class Access:
 
     @property
     def _account(self) -> str | None:
-        """A user's default credentials seldom name their account."""
+        """Return the account's address. Default credentials seldom name it, so fall back to gcloud's."""
         return self._api.login.identity.acts_as or gcloud.setting("core", "account")
 
     def publish(self, key: str) -> bool:
-        """Returns whether it had to be."""
+        """Add the key where the workers look for it, and return whether it was missing."""
         if self._uses_os_login:
-            known = (entry.get("key", "") for entry in self._profile.get("sshPublicKeys", {}).values())
-            if self._profile.get("posixAccounts") and any(
-                " ".join(text.split()[:2]) == key for text in known
-            ):
+            entries = self._profile.get("sshPublicKeys", {}).values()
+            known = {" ".join(entry.get("key", "").split()[:2]) for entry in entries}
+            if self._profile.get("posixAccounts") and key in known:
                 return False
             notify(f"Adding your SSH key to the OS Login profile of {self._account}.")
             self._profile = self._os_login(":importSshPublicKey", {"key": key}).get("loginProfile", {})
             return True
         is_inherited = self._holders[0].metadata.get("block-project-ssh-keys", "").lower() != "true"
-        if is_inherited and self._admits(self._project, key):
+        if is_inherited and self._has_key(self._project, key):
             return False
-        lacking = [holder for holder in self._holders if not self._admits(holder.metadata, key)]
+        lacking = [holder for holder in self._holders if not self._has_key(holder.metadata, key)]
         if lacking:
-            names = first_few([holder.name for holder in lacking], _NAMES_SHOWN)
+            names = first_few([holder.name for holder in lacking], most=4)
             notify(f"Adding your SSH key to {names}, for the user {self.user}.")
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(lambda holder: self._add_to(holder, key), lacking))
         return bool(lacking)
 
     def metadata_for_new_vms(self, key: str) -> dict[str, str]:
-        """So that they need no call each, now or after a preemption."""
-        is_let_in = self._uses_os_login or self._admits(self._project, key)
-        return {} if is_let_in else self._with_key({}, key) or {}
+        """Return metadata that holds the key, so that new VMs need no call each to publish it."""
+        if self._uses_os_login or self._has_key(self._project, key):
+            return {}
+        return self._with_key({}, key) or {}
 
-    def _admits(self, metadata: Mapping[str, str], key: str) -> bool:
-        # The console's keys name google-ssh, and expire within minutes.
+    def _has_key(self, metadata: Mapping[str, str], key: str) -> bool:
+        # Ignore the keys that the Cloud Console adds: they are marked google-ssh, and expire within minutes.
         lines = (line.split() for line in metadata.get("ssh-keys", "").splitlines())
         return any(words[:2] == f"{self.user}:{key}".split() and "google-ssh" not in words for words in lines)
 
     def _with_key(self, metadata: Mapping[str, str], key: str) -> dict[str, str] | None:
-        if self._admits(metadata, key):
+        if self._has_key(metadata, key):
             return None
         lines = [metadata.get("ssh-keys", "").rstrip("\n"), f"{self.user}:{key} {self.user}"]
         return {**metadata, "ssh-keys": "\n".join(filter(None, lines))}
 
     def _add_to(self, holder: KeyHolder, key: str) -> None:
-        for tries, _ in enumerate(pauses(), 1):
+        for tries, _ in enumerate(backoff(), 1):
             try:
                 holder.change(lambda metadata: self._with_key(metadata, key))
                 return
@@ -155,7 +154,7 @@ class Access:
         except Refused as refusal:
             if refusal.is_passing:  # The project may have OS Login on, which changes the user.
                 raise
-            return {}  # The Compute Engine API may be off, or closed to this account. The pod's will do.
+            return {}  # The Compute Engine API may be off or denied. The pod's own metadata is enough.
         items = project.get("commonInstanceMetadata", {}).get("items", [])
         return {item["key"]: item.get("value", "") for item in items}
 

@@ -39,7 +39,7 @@ _NETWORK_HINT = "Check your network, and any proxy."
 
 
 def open_enum(*names: str) -> BeforeValidator:
-    """A value that is newer than this list arrives as a name or as a bare number."""
+    """Map any value outside `names` to `UNKNOWN`. A newer value may arrive as a name or as a number."""
     return BeforeValidator(lambda value: value if value in names else UNKNOWN)
 
 
@@ -95,8 +95,8 @@ Reply = TypeVar("Reply", bound=Message)
 PagedReply = TypeVar("PagedReply", bound=Paged)
 
 
-def pauses(longest: float = 10) -> Iterator[None]:
-    """For polling: often at first, and then every `longest` seconds."""
+def backoff(longest: float = 10) -> Iterator[None]:
+    """Yield forever, sleeping in between for a time that grows from 0.2 s to `longest`."""
     seconds = 0.2
     while True:
         yield
@@ -105,9 +105,9 @@ def pauses(longest: float = 10) -> Iterator[None]:
 
 
 def polls(seconds: float, on_timeout: Callable[[], WorkError]) -> Iterator[None]:
-    """Yield as `pauses` does. Raise the error if a round that began after `seconds` does not end the loop."""
+    """Yield as `backoff` does. Raise `on_timeout()` after the first iteration that began past `seconds`."""
     deadline = time.monotonic() + seconds
-    for _ in pauses():
+    for _ in backoff():
         is_late = time.monotonic() > deadline
         yield
         if is_late:
@@ -128,10 +128,10 @@ def in_region_of(zone: str, subnetwork: str) -> str:
     return re.sub(r"\bregions/[^/]+", f"regions/{region_of(zone)}", subnetwork)
 
 
-def patiently(call: Callable[[], T], report: Callable[[str], None]) -> T:
-    """Repeat `call` through passing faults for up to an hour, because giving up would leave a pod billing."""
+def retry_transient(call: Callable[[], T], report: Callable[[str], None]) -> T:
+    """Retry `call` after transient errors for up to an hour, because giving up would leave a pod billing."""
     deadline = time.monotonic() + _OUTAGE_SECONDS
-    for _ in pauses():
+    for _ in backoff():
         try:
             return call()
         except UserError as error:
@@ -156,7 +156,7 @@ class GcpApi(abc.ABC):
         """Raise if the project cannot use the zone."""
 
     @property
-    def is_googles(self) -> bool:
+    def is_google_endpoint(self) -> bool:
         return ".googleapis.com/" in self.url("")
 
     def url(self, path: str) -> str:
@@ -194,7 +194,7 @@ class GcpApi(abc.ABC):
                 time.sleep(random.uniform(0.1, 0.2) * 2**tries)
             raise AssertionError
 
-        return self.login.call(attempt, _is_denial)
+        return self.login.call(attempt, lambda error: isinstance(error, Refused) and error.is_denial)
 
     def _call(self, reply: type[Reply], action: str, method: str, path: str, **options: Any) -> Reply:
         """Make the call as `call_json` does, and parse its answer as a `reply`."""
@@ -221,14 +221,10 @@ class GcpApi(abc.ABC):
         return polls(_OPERATION_SECONDS, lambda: WorkError(message, hint=hint))
 
 
-def _is_denial(error: UserError) -> bool:
-    return isinstance(error, Refused) and error.status in (401, 403)
-
-
 def _parse(action: str, response: requests.Response) -> dict[str, Any]:
     try:
         reply = response.json()
-    except ValueError:  # Such as the page of a proxy, or of Google's front end.
+    except ValueError:  # It may be an HTML page from a proxy, or from Google's front end.
         reply = None
     if response.ok:
         if not isinstance(reply, dict):
@@ -241,6 +237,6 @@ def _parse(action: str, response: requests.Response) -> dict[str, Any]:
 
 
 def _codes(error: Mapping[str, Any]) -> list[str]:
-    """Compute Engine has them in `errors`, and newer APIs in `details`."""
+    """Return the error's reason codes. Compute Engine has them in `errors`, and newer APIs in `details`."""
     lists = [error[key] for key in ("errors", "details") if isinstance(error.get(key), list)]
     return [str(entry.get("reason")) for entries in lists for entry in entries if isinstance(entry, dict)]

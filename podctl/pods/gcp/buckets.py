@@ -1,4 +1,4 @@
-"""Buckets, as the control node reaches them."""
+"""Access to Cloud Storage from the control node."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from trainer.spec.storage.store import Bucket
 
 
 def open_bucket(url: str) -> Bucket:
-    """With the first of the user's logins that it accepts."""
+    """Open the bucket with the first of the user's logins that it accepts."""
     if os.environ.get("STORAGE_EMULATOR_HOST") not in (None, "", "default"):
         return Bucket(url, lambda: None)
     if os.environ.get("PODCTL_TPU_ENDPOINT"):
@@ -18,7 +18,7 @@ def open_bucket(url: str) -> Bucket:
 
     login = login_for("/".join(url.split("/")[:3]))
     if not login.is_chosen:
-        # If none may read it, the caller hears that from its own call.
+        # If no login may read it, the caller's own first call reports that.
         with contextlib.suppress(RequestError):
             login.call(
                 lambda identity: Bucket(url, lambda: identity).read(RUN),

@@ -25,11 +25,13 @@ def _folder() -> Path:
 
 
 def setting(section: str, name: str) -> str | None:
-    """What `gcloud config get SECTION/NAME` would print."""
+    """Return what `gcloud config get SECTION/NAME` would print."""
     if value := os.environ.get(f"CLOUDSDK_{section}_{name}".upper()):
         return value
     active = _folder() / "active_config"
-    chosen = os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME") or (active.is_file() and read_text(active).strip())
+    chosen = os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME")
+    if not chosen and active.is_file():
+        chosen = read_text(active).strip()
     path = _folder() / "configurations" / f"config_{chosen or 'default'}"
     if not path.is_file():
         return None
@@ -44,7 +46,7 @@ def setting(section: str, name: str) -> str | None:
 
 
 def endpoint(service: str, version: str | None = None) -> str:
-    """With the API's version, by default its stable one."""
+    """Return the service's base URL, which ends with `version` or else with the stable version."""
     stable = _API_VERSIONS[service]
     named = os.environ.get("PODCTL_TPU_ENDPOINT") or setting("api_endpoint_overrides", service)
     address = (named or f"{service}.googleapis.com").rstrip("/").removesuffix(f"/{stable}")
@@ -52,7 +54,7 @@ def endpoint(service: str, version: str | None = None) -> str:
 
 
 def default_credentials_file() -> Path | None:
-    """Application default credentials. A metadata server is never asked: gcloud does that where one is."""
+    """Return the application default credentials file. Only gcloud ever asks a VM's metadata server."""
     if named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
         return Path(named)
     usual = _folder() / "application_default_credentials.json"
@@ -70,13 +72,9 @@ def default_project() -> str | None:
 
 
 def login_digest() -> str:
-    """It changes with whom gcloud would act as."""
+    """Return a digest that changes whenever gcloud would act as another account."""
     credentials = [setting("auth", name) for name in ("impersonate_service_account", *LOGIN_OVERRIDES)]
     return fingerprint(_folder(), setting("core", "account"), credentials)
-
-
-def default_zone() -> str | None:
-    return setting("compute", "zone")
 
 
 def no_project_error() -> RequestError:

@@ -1,4 +1,4 @@
-"""What the registry asks of a kind, for both of Google's APIs."""
+"""The part of `PodKind` that both of Google's APIs share."""
 
 import abc
 import importlib
@@ -11,7 +11,7 @@ from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.pod import GcpPod, R
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import GcpSettings, Order, mark_deleted
-from podctl.pods.kind import Closed, Deletion, NotFound, PodKind, PodRecovery, RecoveryRequest
+from podctl.pods.kind import ApiUnavailable, Deletion, PodKind, PodNotFound, PodRecovery, RecoveryRequest
 from podctl.pods.pod import Pod, PodSummary
 from podctl.pods.reference import PodRef
 from podctl.pods.settings import stored_kind, suggest_pod
@@ -33,7 +33,7 @@ class GcpKind(PodKind, Generic[P, R]):
     def create(
         self, pod: P, order: Order, report: ReportState, on_queued: Callable[[], None], *, waits: bool
     ) -> None:
-        """Ask for the pod, after deleting what is left of a dead one that podctl made."""
+        """Request the pod. First delete what is left of a lost pod of this name, if podctl created it."""
 
     @abc.abstractmethod
     def delete(self, pod: P, resources: R, report: ReportState) -> None:
@@ -53,33 +53,33 @@ class GcpKind(PodKind, Generic[P, R]):
             return None
         stored = stored_kind(pod.name)
         if not (stored in CLOUD_KINDS or pod.project or gcloud.default_project()):
-            raise NotFound(hint=gcloud.NO_PROJECT_HINT)
-        found = self.pod_class.named(pod, may_have_moved=not pod.zone)
+            raise PodNotFound(hint=gcloud.NO_PROJECT_HINT)
+        candidate = self.pod_class.named(pod, may_have_moved=not pod.zone)
         try:
-            if not found.resources.is_empty:
-                return found
+            if not candidate.resources.is_empty:
+                return candidate
         except UserError as error:
-            if stored == found.KIND:
+            if stored == candidate.KIND:
                 raise
             error.message = f"There is no pod named '{pod.name}' here. {error.message}"
             error.hint = f"{suggest_pod(pod.name)} {error.hint or ''}".strip()
-            raise _as_closed(error) from None
-        where = f", here or in the project {found.ref.project}{f' in {pod.zone}' if pod.zone else ''}"
-        raise NotFound(where, remembered=found if stored == found.KIND else None)
+            raise _classify(error) from None
+        where = f", here or in the project {candidate.ref.project}{f' in {pod.zone}' if pod.zone else ''}"
+        raise PodNotFound(where, remembered=candidate if stored == candidate.KIND else None)
 
     def summaries(self, project: str, zone: str | None, known: Sequence[Pod]) -> list[PodSummary]:
         remembered = {(pod.name, str(pod.ref.zone)): pod for pod in known if isinstance(pod, GcpPod)}
-        found = {key: self.pod_class.resources_class(*key) for key in remembered}
+        by_key = {key: self.pod_class.resources_class(*key) for key in remembered}
         try:
             listed = self.pod_class.survey(self.pod_class.api_class(project), zone, None)
         except UserError as error:
-            raise _as_closed(error) from None
-        found |= {(resources.name, resources.zone): resources for resources in listed}
+            raise _classify(error) from None
+        by_key |= {(resources.name, resources.zone): resources for resources in listed}
         rows = []
-        for key, resources in found.items():
+        for key, resources in by_key.items():
             settings = GcpSettings(kind=self.pod_class.KIND, project=project)
             pod = remembered.get(key) or self.pod_class(resources.name, settings)
-            pod.take(resources)
+            pod.set_resources(resources)
             rows.append(pod.summary())
         return rows
 
@@ -88,25 +88,25 @@ class GcpKind(PodKind, Generic[P, R]):
         return getattr(importlib.import_module(module), name)(self.pod_class.named(pod), request)
 
     def plan_deletion(self, pod: PodRef) -> Deletion:
-        doomed = self.pod_class.named(pod)
-        remembered = doomed.ref  # A regional group may since have moved to another zone.
-        resources, login = doomed.check_deletable(), doomed.api.login
+        target = self.pod_class.named(pod)
+        remembered = target.ref  # A regional group may since have moved to another zone.
+        resources, login = target.check_deletable(), target.api.login
 
         def carry_out(report: ReportState) -> None:
             if not resources.is_empty:
-                self.delete(doomed, resources, report)
+                self.delete(target, resources, report)
             mark_deleted(remembered)
 
         login.use_for_everything()  # From here on, only the identity that the user is shown acts.
         account = f", as {login.identity.acts_as}" if login.identity.acts_as else ""
         facts = ", ".join(filter(None, [resources.accelerator, resources.state]))
-        subject = f"{doomed.name} ({facts}) in {resources.zone}, project {doomed.settings.project}{account}"
+        subject = f"{target.name} ({facts}) in {resources.zone}, project {target.settings.project}{account}"
         notes = " ".join(filter(None, [resources.cause, *self.what_stays(resources)]))
-        return Deletion(doomed, None if resources.is_empty else subject, notes or None, carry_out)
+        return Deletion(target, None if resources.is_empty else subject, notes or None, carry_out)
 
 
-def _as_closed(error: UserError) -> Exception:
-    """After any other fault, the API may well hold a pod that the user can reach."""
+def _classify(error: UserError) -> Exception:
+    """Wrap a denial as `ApiUnavailable`. Return any other error as it is: the API may still have the pod."""
     if isinstance(error, Refused) and error.may_be_the_zone:
-        return Closed(error, is_off=error.is_api_off)
+        return ApiUnavailable(error, is_off=error.is_api_off)
     return error

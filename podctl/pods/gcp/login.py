@@ -1,4 +1,4 @@
-"""Choose the Google identity for a project or a bucket, keep to it, and say when it is a new one.
+"""Choose the Google identity for a project or a bucket, keep using it, and tell the user when it changes.
 
 A user may have two identities: application default credentials, and gcloud's login.
 """
@@ -32,7 +32,7 @@ T = TypeVar("T")
 LOGIN_HINT = "Run `gcloud auth login`, or point GOOGLE_APPLICATION_CREDENTIALS at a service account's key."
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _GCLOUD_SECONDS = 60
-# gcloud hands out its cached token without its age. A refusal before this time also fetches a new one.
+# gcloud does not say how old its cached token is. A denial before this time also fetches a new token.
 _TOKEN_LIFE = datetime.timedelta(minutes=15)
 _GCLOUD_IS_OFFLINE = "Max retries exceeded"  # what its HTTP client says when it cannot connect
 
@@ -40,7 +40,7 @@ _choosing = threading.Lock()
 
 
 class Identity(Credentials):
-    """It stays the same for as long as podctl runs, whatever happens to gcloud's files meanwhile."""
+    """A Google account that stays the same while podctl runs, even if gcloud's files change."""
 
     account: str | None = None
     origin = "no credentials"
@@ -56,8 +56,8 @@ class Identity(Credentials):
         return self.impersonated[-1] if self.impersonated else self.account
 
     def __str__(self) -> str:
-        own = f"{self.account} ({self.origin})" if self.account else self.origin
-        return f"{self.acts_as}, impersonated by {own}" if self.impersonated else own
+        source = f"{self.account} ({self.origin})" if self.account else self.origin
+        return f"{self.acts_as}, impersonated by {source}" if self.impersonated else source
 
 
 class Anonymous(AnonymousCredentials, Identity):
@@ -67,14 +67,14 @@ class Anonymous(AnonymousCredentials, Identity):
 
 
 class _GcloudLogin(Identity):
-    """`gcloud auth login` leaves no application default credentials."""
+    """gcloud's login, for which `gcloud auth login` writes no application default credentials."""
 
     def __init__(self) -> None:
         super().__init__()
         override = next((name for name in gcloud.LOGIN_OVERRIDES if gcloud.setting("auth", name)), None)
         self.origin = f"gcloud's auth/{override}" if override else "gcloud's login"
         self.account = None if override else gcloud.setting("core", "account")
-        # Its variables outrank its files, in which the user may switch accounts during a command.
+        # gcloud's variables override its files, so these pin the account even if the user switches it.
         self._pinned = {
             "CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT": ",".join(self.impersonated),
             **({"CLOUDSDK_CORE_ACCOUNT": self.account} if self.account else {}),
@@ -82,7 +82,7 @@ class _GcloudLogin(Identity):
 
     def refresh(self, request: Any) -> None:
         try:
-            answer = subprocess.run(
+            result = subprocess.run(
                 ["gcloud", "auth", "print-access-token", "--quiet"],
                 env=os.environ | self._pinned,
                 stdin=subprocess.DEVNULL,
@@ -94,19 +94,19 @@ class _GcloudLogin(Identity):
         except (OSError, subprocess.TimeoutExpired) as error:
             is_late = isinstance(error, subprocess.TimeoutExpired)
             raise RefreshError(f"gcloud did not answer: {error}", retryable=is_late) from None
-        words = answer.stdout.split()
-        if answer.returncode or not words:
+        words = result.stdout.split()
+        if result.returncode or not words:
             problem = f"cannot impersonate {self.acts_as}" if self.impersonated else "has no login"
             raise RefreshError(
-                f"gcloud {problem}: {' '.join(answer.stderr.split())[:500]}",
-                retryable=_GCLOUD_IS_OFFLINE in answer.stderr,
+                f"gcloud {problem}: {' '.join(result.stderr.split())[:500]}",
+                retryable=_GCLOUD_IS_OFFLINE in result.stderr,
             )
         self.token = words[-1]
         self.expiry = datetime.datetime.now(datetime.UTC).replace(tzinfo=None) + _TOKEN_LIFE
 
 
 class _DefaultCredentials(Identity):
-    """Reads the file only when a token is needed, so that a broken one merely gives way to gcloud."""
+    """Application default credentials. The file is read late, so a broken one falls back to gcloud."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class _DefaultCredentials(Identity):
 
     def _load(self, request: Any) -> Credentials:
         fields = json.loads(self._path.read_bytes())
-        with warnings.catch_warnings(action="ignore"):  # about files from strangers; this is the user's
+        with warnings.catch_warnings(action="ignore"):  # It warns of untrusted files. This is the user's.
             source, _ = google.auth.load_credentials_from_dict(fields, _SCOPES, request=request)
         self.account = getattr(source, "service_account_email", None) or fields.get("account") or None
         if self.acts_as == self.account:
@@ -138,7 +138,7 @@ class _DefaultCredentials(Identity):
 
 
 class _Impersonation(Credentials):
-    """google-auth's own takes no endpoint from gcloud's settings, as all of podctl's other calls do."""
+    """Credentials that impersonate a service account. google-auth's ignore gcloud's endpoint setting."""
 
     def __init__(self, source: Credentials, chain: list[str]) -> None:
         super().__init__()
@@ -149,44 +149,44 @@ class _Impersonation(Credentials):
         self._source.refresh(request)
         headers = {"Content-Type": "application/json"}
         self._source.apply(headers)
-        answer = request(
+        response = request(
             f"{gcloud.endpoint('iamcredentials')}/{self._target}:generateAccessToken",
             method="POST",
             headers=headers,
             body=json.dumps({"delegates": self._delegates, "scope": _SCOPES}),
         )
-        fields = json.loads(answer.data)
+        fields = json.loads(response.data)
         if "accessToken" not in fields:
-            message = fields.get("error", {}).get("message", f"IAM answered {answer.status}")
-            raise RefreshError(message, retryable=is_passing(int(answer.status)))
+            message = fields.get("error", {}).get("message", f"IAM answered {response.status}")
+            raise RefreshError(message, retryable=is_passing(int(response.status)))
         self.token = fields["accessToken"]
         self.expiry = datetime.datetime.fromisoformat(fields["expireTime"]).replace(tzinfo=None)
 
 
 def find_identities() -> list[Identity]:
-    """In the order to try them."""
+    """Return the user's identities, in the order in which to try them."""
     if os.environ.get("PODCTL_TPU_ENDPOINT"):
         return [Anonymous()]
     path = gcloud.default_credentials_file()
-    found: list[Identity] = [_DefaultCredentials(path)] if path else []
+    identities: list[Identity] = [_DefaultCredentials(path)] if path else []
     if shutil.which("gcloud"):
-        found.append(_GcloudLogin())
-    if not found:
+        identities.append(_GcloudLogin())
+    if not identities:
         raise RequestError(
             "There are no Google Cloud credentials: gcloud is not installed, and there are no "
             "application default credentials.",
             hint=LOGIN_HINT,
         )
-    return found
+    return identities
 
 
-_only_identity: list[Identity] = []  # of a destructive command
+_only_identity: list[Identity] = []  # set by `Login.use_for_everything`
 
 
 class Login:
-    """Default credentials may be stale, or another account's, while gcloud's login works.
+    """A choice among the user's identities: each is tried until a call is accepted, and that one is kept.
 
-    So each identity is tried in turn, but only until a call is accepted. A later denial is final.
+    Default credentials may be stale, or belong to another account, while gcloud's login works.
     """
 
     def __init__(self, place: str) -> None:
@@ -209,15 +209,15 @@ class Login:
             else:
                 self._choose(identity, denials)
                 return result
-        # A refusal of a known account says more than a missing login does.
-        denial = next((each for identity, each in denials if identity.token), denials[0][1])
+        # Prefer the error of an identity that got a token, which says more than a missing login does.
+        denial = next((error for identity, error in denials if identity.token), denials[0][1])
         if not isinstance(self.identity, Anonymous):
             tried = ", and then as ".join(str(identity) for identity, _ in denials)
             denial.hint = f"{denial.hint or ''} podctl tried as {tried}.".strip()
         raise denial
 
     def use_for_everything(self) -> None:
-        """For a command that deletes: the identity that the user is shown is the only one to act."""
+        """Use only this identity from now on, so that a deletion acts as the account that the user saw."""
         _only_identity[:] = [self.identity]
 
     def _choose(self, identity: Identity, denials: list[tuple[Identity, UserError]]) -> None:
@@ -225,25 +225,22 @@ class Login:
             if self.is_chosen or isinstance(identity, Anonymous):
                 return
             self._candidates, self.is_chosen = [identity], True
-        earlier = self._remember(str(identity))
+        path = home() / "identities" / quote(self._place, safe="")
+        previous = None  # the identity that the previous command used
+        with contextlib.suppress(OSError):
+            previous = path.read_text(encoding="utf-8", errors="replace")
+        if previous != str(identity):
+            with contextlib.suppress(OSError):
+                write_private(path, str(identity).encode(errors="replace"))
         if denials:
             refused, denial = denials[0]
             notify(f"Using {self._place} as {identity}, and not as {refused}. {denial.message}")
-        elif earlier != str(identity):
-            notify(f"Using {self._place} as {identity}{f', and no longer as {earlier}' if earlier else ''}.")
-
-    def _remember(self, description: str) -> str | None:
-        """Returns the one that the last command used."""
-        path, earlier = home() / "identities" / quote(self._place, safe=""), None
-        with contextlib.suppress(OSError):
-            earlier = path.read_text(encoding="utf-8", errors="replace")
-        if earlier != description:
-            with contextlib.suppress(OSError):
-                write_private(path, description.encode(errors="replace"))
-        return earlier
+        elif previous != str(identity):
+            change = f", and no longer as {previous}" if previous else ""
+            notify(f"Using {self._place} as {identity}{change}.")
 
 
 @functools.cache
 def login_for(place: str) -> Login:
-    """One for the whole command. `place` is such as "the project demo" or "gs://bucket"."""
+    """Return the process's one login for `place`, such as "the project demo" or "gs://bucket"."""
     return Login(place)

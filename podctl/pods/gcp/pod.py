@@ -1,4 +1,4 @@
-"""A pod in Google Cloud. Its zone is remembered, and its addresses are asked for each time."""
+"""A pod in Google Cloud. podctl stores its zone, but looks up its addresses each time."""
 
 import abc
 import contextlib
@@ -16,11 +16,11 @@ from podctl.notices import notify
 from podctl.pods import CLOUD_KINDS
 from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.access import Access, gcloud_key, public_key
-from podctl.pods.gcp.api import UNKNOWN, GcpApi, pauses, polls
+from podctl.pods.gcp.api import UNKNOWN, GcpApi, backoff, polls
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import GcpSettings, Order
 from podctl.pods.host_names import Host
-from podctl.pods.pod import DeletionRight, Pod, PodPreempted, PodSummary, not_in_cloud
+from podctl.pods.pod import DeletionPermission, Pod, PodPreempted, PodSummary, not_in_cloud
 from podctl.pods.reference import PodRef, check_places
 from podctl.pods.settings import check_pod_name
 from podctl.pods.ssh_config import resolve_hosts
@@ -41,7 +41,7 @@ _SECONDS_FOR_IAP = 50  # gcloud starts slowly, and there is one for each worker
 
 
 class Resources(Protocol):
-    """What one zone has under one name."""
+    """The cloud resources that one zone has under a pod's name, and the state that follows from them."""
 
     name: str
     zone: str
@@ -62,13 +62,13 @@ class Resources(Protocol):
     @property
     def is_spot(self) -> bool: ...
     @property
-    def is_coming(self) -> bool: ...
+    def is_pending(self) -> bool: ...
     @property
     def is_alive(self) -> bool: ...
     @property
-    def is_unhealthy(self) -> bool: ...
+    def is_unhealthy(self) -> bool: ...  # It has a fault from which it may still recover.
     @property
-    def is_lost(self) -> bool: ...
+    def is_lost(self) -> bool: ...  # It will not be ready again by itself.
     @property
     def is_suspending(self) -> bool: ...
     @property
@@ -88,8 +88,8 @@ def as_sentences(clauses: Iterable[str]) -> str | None:
 class Vm:
     internal_address: str
     external_address: str
-    host_key_alias: str  # Addresses pass from pod to pod, so a key belongs to the machine.
-    host_keys: tuple[str, ...]  # that it has published
+    host_key_alias: str  # names the machine, because addresses are reused by other pods
+    host_keys: tuple[str, ...]  # the SSH host keys that the VM has published
     instance: str  # its name in Compute Engine, for IAP
     zone: str
     slice: int
@@ -99,26 +99,26 @@ class GcpPod(Pod, Generic[A, R]):
     KIND: ClassVar[str]
     api_class: type[A]
     resources_class: type[R]
-    look: Callable[[A, str, str, bool], R]  # finds a name in a zone, thoroughly or not
-    survey: Callable[[A, str | None, str | None], list[R]]  # lists the pods of a zone and a name, or of any
+    look: Callable[[A, str, str, bool], R]  # takes a name, a zone, and whether to look thoroughly
+    survey: Callable[[A, str | None, str | None], list[R]]  # takes a zone and a name; None means any
     settings: GcpSettings
 
     def __init__(self, name: str, settings: GcpSettings, *, may_have_moved: bool = False) -> None:
-        """With `may_have_moved`, the zone in `settings` is only where to look first."""
+        """`may_have_moved` means that the zone in `settings` is only the first place to look."""
         super().__init__(name, settings)
         self._may_have_moved = may_have_moved
         self._resources: R | None = None
 
     @classmethod
     def named(cls, pod: PodRef, *, may_have_moved: bool = False) -> Self:
-        """With the settings of an earlier pod of this name, even a deleted one. It need not exist."""
-        settings = GcpSettings.of(check_pod_name(pod.name)) or GcpSettings(kind=cls.KIND)
+        """Build the pod from any stored settings of this name, even a deleted pod's. It need not exist."""
+        settings = GcpSettings.load_even_if_deleted(check_pod_name(pod.name)) or GcpSettings(kind=cls.KIND)
         if settings.kind not in CLOUD_KINDS:
             raise not_in_cloud(pod.name)
         if settings.kind != cls.KIND or (pod.project and pod.project != settings.project):
-            settings.kind, settings.order = cls.KIND, None  # podctl did not make the namesake that is there.
+            settings.kind, settings.order = cls.KIND, None  # The stored order was for a different pod.
         settings.project = pod.project or settings.project or gcloud.default_project()
-        settings.zone = pod.zone or settings.zone or gcloud.default_zone()
+        settings.zone = pod.zone or settings.zone or gcloud.setting("compute", "zone")
         if not settings.project:
             raise gcloud.no_project_error()
         check_places(settings.zone, settings.project)
@@ -130,14 +130,14 @@ class GcpPod(Pod, Generic[A, R]):
 
     @abc.abstractmethod
     def check_deletable(self) -> R:
-        """Return all that the zone holds of the pod. Refuse if it is only a part of a larger one."""
+        """Return all of the pod's resources in its zone. Refuse if it is only a part of a larger pod."""
 
     @abc.abstractmethod
     def require_ready(self) -> None: ...
 
     @abc.abstractmethod
     def _access_and_vms(self) -> tuple[Access, Sequence[Vm]]:
-        """The VMs are in worker order."""
+        """Return the pod's SSH access, and its VMs in worker order."""
 
     @property
     def ref(self) -> PodRef:
@@ -154,14 +154,14 @@ class GcpPod(Pod, Generic[A, R]):
     def refresh(self, *, thoroughly: bool = False) -> R:
         zone = self.settings.zone
         if self._may_have_moved or zone is None:
-            found = self._search(zone)
+            resources = self._search(zone)
             self._may_have_moved = False
         else:
-            found = self.look(self.api, self.name, zone, thoroughly)
-        if zone and found.zone != zone and (self.folder / "pod.json").exists():
-            notify(f"{self.name} is now in {found.zone}, and no longer in {zone}.")
-        self.take(found)
-        return found
+            resources = self.look(self.api, self.name, zone, thoroughly)
+        if zone and resources.zone != zone and (self.folder / "pod.json").exists():
+            notify(f"{self.name} is now in {resources.zone}, and no longer in {zone}.")
+        self.set_resources(resources)
+        return resources
 
     def _search(self, likely_zone: str | None) -> R:
         try:
@@ -170,9 +170,8 @@ class GcpPod(Pod, Generic[A, R]):
         except Refused as refusal:
             if refusal.is_api_off or not refusal.may_be_the_zone:
                 raise
-        namesakes = sorted(
-            self.survey(self.api, None, self.name), key=lambda namesake: namesake.zone != likely_zone
-        )
+        namesakes = self.survey(self.api, None, self.name)
+        namesakes.sort(key=lambda namesake: namesake.zone != likely_zone)
         alive = [namesake for namesake in namesakes if namesake.is_alive]
         if len(alive) > 1:
             zones = ", ".join(namesake.zone for namesake in alive)
@@ -181,10 +180,10 @@ class GcpPod(Pod, Generic[A, R]):
             )
         return next(iter(alive or namesakes), None) or self.resources_class(self.name, likely_zone or "")
 
-    def take(self, resources: R) -> None:
+    def set_resources(self, resources: R) -> None:
         self._resources = resources
         self.settings.zone = resources.zone or None
-        with contextlib.suppress(RequestError):  # A generation newer than the table can still be driven.
+        with contextlib.suppress(RequestError):  # A generation that podctl does not know is still usable.
             self.settings.accelerator = parse_accelerator(resources.accelerator or "").name
 
     @property
@@ -197,7 +196,7 @@ class GcpPod(Pod, Generic[A, R]):
 
     @property
     def metadata_server(self) -> str | None:
-        return super().metadata_server or (_METADATA_SERVER if self.api.is_googles else None)
+        return super().metadata_server or (_METADATA_SERVER if self.api.is_google_endpoint else None)
 
     @property
     def key(self) -> Path:
@@ -227,31 +226,31 @@ class GcpPod(Pod, Generic[A, R]):
             self.save()
 
     def wait_until_ready(self, report: Callable[[str], None]) -> None:
-        if not self.resources.is_coming:
+        if not self.resources.is_pending:
             return
-        for _ in pauses():
+        for _ in backoff():
             try:
                 resources = self.refresh()
-            except UserError as error:  # A wait of hours must outlast a lapse of the network or the API.
+            except UserError as error:  # A wait of hours must survive an outage of the network or the API.
                 if error.exit_status == RequestError.exit_status:
                     raise
                 report(error.message)
                 continue
             # A request that cannot be filled is SUSPENDING for a while, and only then FAILED with its cause.
-            if not (resources.is_coming or (resources.is_suspending and resources.state != READY)):
+            if not (resources.is_pending or (resources.is_suspending and resources.state != READY)):
                 break
             report(self.condition)
         self.require_ready()
-        self.note_boot()
+        self.record_boot()
 
     @property
     def condition(self) -> str:
-        """Its state, with any cause."""
+        """Return the pod's state, followed by its cause if it has one."""
         resources = self.resources
         return f"{resources.state}. {resources.cause}" if resources.cause else resources.state
 
-    def note_boot(self) -> None:
-        """For a while, its workers may not answer yet."""
+    def record_boot(self) -> None:
+        """Record that the VMs have just booted, so that failed connections are retried for a while."""
         self._mark(_BOOTED)
 
     def workers(self) -> list[Worker]:
@@ -267,9 +266,8 @@ class GcpPod(Pod, Generic[A, R]):
         return self._workers(publishes_key=False) if self.resources.state == READY else []
 
     def change_access(self, changes: Mapping[str, Any]) -> None:
-        self.settings = self.settings.model_copy(
-            update={key: value for key, value in changes.items() if value}
-        )
+        changed = {key: value for key, value in changes.items() if value}
+        self.settings = self.settings.model_copy(update=changed)
         if changes.get("route") and not changes.get("jump"):
             self.settings.jump = None
         elif changes.get("jump"):
@@ -286,7 +284,7 @@ class GcpPod(Pod, Generic[A, R]):
         )
 
     def record_order(self, order: Order) -> None:
-        """Call this before the request goes out, so that podctl knows of one that is interrupted."""
+        """Store the order. Call this before sending it, so that an interrupted request is not forgotten."""
         self.settings.order, self.settings.accelerator = order, parse_accelerator(order.accelerator).name
         self.save()
 
@@ -296,9 +294,9 @@ class GcpPod(Pod, Generic[A, R]):
             lambda: WorkError(f"{self.name} is still {self.resources.state}.", hint="Delete it again later."),
         )
 
-    def _deletion_right(self, url: str, permission: str, role: str) -> DeletionRight:
+    def _deletion_right(self, url: str, permission: str, role: str) -> DeletionPermission:
         project = self.settings.project
-        return DeletionRight(
+        return DeletionPermission(
             permission,
             test_url=f"{gcloud.endpoint('cloudresourcemanager')}/projects/{project}:testIamPermissions",
             pod_url=url.partition("?")[0],
@@ -309,7 +307,7 @@ class GcpPod(Pod, Generic[A, R]):
 
     @property
     def _status(self) -> str:
-        """The pod's state and its cause, as the end of a message."""
+        """Return the pod's state and its cause, as the end of a message."""
         return self.condition if self.resources.cause else f"{self.condition}."
 
     @property
@@ -328,18 +326,15 @@ class GcpPod(Pod, Generic[A, R]):
     def _not_ready(self, hint: str | None = None) -> WorkError:
         resources, name = self.resources, self.name
         if resources.state == NOT_FOUND:
-            return WorkError(
-                f"{name} no longer exists in the project {self.settings.project}.",
-                hint=self._how_to_make_again
-                if self.settings.order
-                else f"`podctl pod rm {name}` forgets it.",
-            )
-        if resources.is_coming:
+            forget = f"`podctl pod rm {name}` forgets it."
+            hint = self._how_to_make_again if self.settings.order else forget
+            return WorkError(f"{name} no longer exists in the project {self.settings.project}.", hint=hint)
+        if resources.is_pending:
             hint = "Try again once it is READY. `podctl launch` waits for that."
         return WorkError(f"{name} in {resources.zone} is {self._status}", hint=hint)
 
     def _mark(self, event: str) -> None:
-        """On disk, because the next command may come before the workers have caught up."""
+        """Record the event's time on disk, since the next command may start before the workers are ready."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / event).touch()
 
@@ -350,13 +345,14 @@ class GcpPod(Pod, Generic[A, R]):
             return 0
 
     def _workers(self, *, publishes_key: bool) -> list[Worker]:
-        settings, (access, vms) = self.settings, self._access_and_vms()
+        settings = self.settings
+        access, vms = self._access_and_vms()
         if publishes_key and access.publish(public_key(self.key)):
             self._mark(_KEY_PUBLISHED)
-        is_inside = settings.route in ("internal", "iap") or settings.jump
-        hosts = [
-            Host((not is_inside and vm.external_address) or vm.internal_address, access.user) for vm in vms
-        ]
+        if settings.route in ("internal", "iap") or settings.jump:
+            hosts = [Host(vm.internal_address, access.user) for vm in vms]
+        else:
+            hosts = [Host(vm.external_address or vm.internal_address, access.user) for vm in vms]
         resolved = resolve_hosts(hosts, settings, self.folder)
         iap_login = gcloud.login_digest() if settings.route == "iap" else None
         workers = []
@@ -383,7 +379,7 @@ def _through_iap(worker: Worker, vm: Vm, settings: GcpSettings, login: str) -> W
         # It is unconfirmed that this command reaches a TPU VM without gcloud's alpha component. gcloud's
         # source takes the same path for its own TPU tunnels.
         *(program, "compute", "start-iap-tunnel", vm.instance, str(worker.port), "--listen-on-stdin"),
-        # Its standard input is the SSH connection, where nobody would answer a prompt.
+        # Its standard input is the SSH connection, so it must not prompt.
         *("--quiet", "--verbosity=warning", f"--project={settings.project}", f"--zone={vm.zone}"),
     ]
     return dataclasses.replace(

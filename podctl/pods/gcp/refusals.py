@@ -1,4 +1,4 @@
-"""What it means when Google Cloud says no, and what to do about it."""
+"""Classify the errors of Google Cloud's APIs, and give a hint for each."""
 
 import re
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from podctl.pods.gcp.login import LOGIN_HINT
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.faults import is_passing
 
-# From google/rpc/code.proto. Any other gRPC code is a fault of the server's.
+# These come from google/rpc/code.proto. Any other gRPC code is a server error.
 _HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
 # Google does not document the HTTP status of a refusal for this quota, so podctl looks for the quota's name.
 _ADDRESS_QUOTA = "IN_USE_ADDRESSES"
@@ -17,7 +17,7 @@ _NO_CAPACITY = r"(?i:capacity|enough resources)"
 _ALLOCATION_QUOTA = rf"(?i:quota)|{_NO_CAPACITY}|{_ADDRESS_QUOTA}"
 _RATE_LIMIT = r"(?i)per (minute|second)|\brate\b|requests"
 _ZONE_WITHOUT_TPUS = r"Location \S+ is not found"
-# Compute Engine gives these codes with 403 or 503, and the Cloud TPU API gives their like with 429.
+# Compute Engine sends these codes with 403 or 503, where the Cloud TPU API would send 429.
 _EXHAUSTED = r"(?i)rate_?limit_?exceeded|quota_?exceeded|resource_pool_exhausted"
 _API_OFF = {"SERVICE_DISABLED", "accessNotConfigured"}
 _NOT_READY = {"resourceNotReady", "RESOURCE_NOT_READY"}
@@ -25,28 +25,28 @@ _IN_USE = {"resourceInUseByAnotherResource", "RESOURCE_IN_USE_BY_ANOTHER_RESOURC
 
 
 class Refused(UserError):
-    """Google Cloud answered, and said no."""
+    """An error response from Google Cloud. `codes` are its machine-readable reasons."""
 
     def __init__(self, action: str, status: int, reason: str, codes: Collection[str] = ()) -> None:
-        """`codes` are the error's machine-readable reasons."""
         status = 429 if any(re.search(_EXHAUSTED, code) for code in codes) else status
-        self.is_api_off, self.is_in_use = not _API_OFF.isdisjoint(codes), not _IN_USE.isdisjoint(codes)
-        # With another change that is under way, or has come between.
+        self.is_api_off = not _API_OFF.isdisjoint(codes)
+        self.is_in_use = not _IN_USE.isdisjoint(codes)
+        self.is_denial = status in (401, 403)
+        # A conflict means that another change to the resource is under way, or was made since it was read.
         self.is_conflict = status in (409, 412) or not _NOT_READY.isdisjoint(codes)
         super().__init__(f"Cannot {action}: {reason.rstrip('.')}.", hint=_hint(status, reason))
         self.status, self.reason = status, reason
-        may_pass = self.is_conflict or _ADDRESS_QUOTA in reason
-        is_wrong_request = status in (400, 401, 403, 404) and not may_pass
+        may_succeed_later = self.is_conflict or _ADDRESS_QUOTA in reason
+        is_wrong_request = status in (400, 401, 403, 404) and not may_succeed_later
         self.exit_status = (RequestError if is_wrong_request else WorkError).exit_status
 
     @classmethod
-    def of(cls, action: str, code: int, message: str | None) -> "Refused":
-        """From the gRPC status of an operation or of a queued resource."""
+    def from_grpc(cls, action: str, code: int, message: str | None) -> "Refused":
         return cls(action, _HTTP_STATUSES.get(code, 500), message or "it failed")
 
     @property
     def is_passing(self) -> bool:
-        """Whether the same call may work in a moment. A lack of quota or capacity lasts longer."""
+        """Return whether the same call may work in a moment. A lack of quota or capacity lasts longer."""
         is_quota = re.search(_ALLOCATION_QUOTA, self.reason) and not re.search(_RATE_LIMIT, self.reason)
         return is_passing(self.status) and not (self.status == 429 and is_quota)
 
@@ -56,7 +56,7 @@ class Refused(UserError):
 
     @property
     def may_be_the_zone(self) -> bool:
-        """A zone that has no TPUs, or is closed to the project, is refused as if for a missing role."""
+        """Return whether the zone may be the cause. One without TPUs for us looks like a missing role."""
         return self.status in (400, 403, 404)
 
 

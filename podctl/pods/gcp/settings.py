@@ -25,13 +25,13 @@ class Order(BaseModel):
     service_account: str | None = None
     network: str | None = None
     subnetwork: str | None = None
-    startup_script: str | None = None  # its text, so that the file may go away
+    startup_script: str | None = None  # the script's text, so that its file is no longer needed
     disk_gib: int | None = None
 
     def __str__(self) -> str:
         count = f"{self.slices} x " if self.slices > 1 else ""
         terms = {", spot": self.spot, ", flex-start": self.flex_start, ", reserved": self.reservation}
-        return f"{count}{self.accelerator}{''.join(filter(terms.get, terms))}"
+        return f"{count}{self.accelerator}{''.join(term for term, applies in terms.items() if applies)}"
 
 
 class GcpSettings(SshSettings):
@@ -43,8 +43,7 @@ class GcpSettings(SshSettings):
     instances: list[str] = []  # a group's VMs, by worker number
 
     @classmethod
-    def of(cls, name: str) -> Self | None:
-        """Of the pod of this name, even a deleted one."""
+    def load_even_if_deleted(cls, name: str) -> Self | None:
         return cls.load(settings_path(name)) or cls.load(pod_folder(name) / _DELETED)
 
 
@@ -52,7 +51,7 @@ def mark_deleted(pod: PodRef) -> None:
     """Take a deleted pod off the list, and keep its settings for `pod create`."""
     stored, folder = GcpSettings.load(settings_path(pod.name)), pod_folder(pod.name)
     if stored is None or PodRef(pod.name, stored.zone, stored.project, stored.kind) != pod:
-        return  # It was a namesake elsewhere.
+        return  # The stored pod is a different one with the same name.
     stored.save(folder / _DELETED)
     for path in (settings_path(pod.name), folder / "known_hosts"):
         path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What a command on a worker gives. It is apart from `run`, whose SSH library takes long to import."""
+"""The output and result of a command on a worker. `run.py` is separate, since paramiko imports slowly."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,12 +10,12 @@ STDOUT, STDERR = "stdout", "stderr"
 
 @dataclass(frozen=True)
 class Ending:
-    exit_code: int | None  # None: unknown
+    exit_code: int | None  # None if the outcome is unknown
     problem: UserError | None = None
 
 
 class Listener(Protocol):
-    """Called from the workers' threads."""
+    """A receiver of the commands' output and results. It is called from one thread per worker."""
 
     def output(self, worker: int, stream: str, data: bytes) -> None: ...
 

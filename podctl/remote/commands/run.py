@@ -21,7 +21,7 @@ import paramiko
 
 from podctl.pods.workers import Worker
 from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
-from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceWatch, connect
+from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceDetector, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import print_marker
 from podctl.remote.ssh.sockets import LINK_FAULTS
@@ -29,10 +29,15 @@ from podctl.remote.ssh.ssh_agent import forward_agent
 from trainer.spec.errors import UserError, WorkError
 
 _CHUNK_BYTES = 32 << 10
+_MAX_LOGIN_BYTES = 1 << 16
+_SECONDS_TO_END = _SECONDS_TO_REUSE = 2
+# This limits the data in flight from all workers together, and so the memory that a stalled reader costs.
+_WINDOW_BYTES = 16 << 20
+_MIN_WINDOW_BYTES, _MAX_WINDOW_BYTES = 64 << 10, 2 << 20
 
 
 class SharedInput:
-    """Kept on disk, so that a slow worker costs no memory and holds up no other. Read only on demand."""
+    """Standard input for all workers, read on demand into a file, so that a slow one delays no other."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -48,7 +53,7 @@ class SharedInput:
             yield chunk
 
     def _grow_past(self, offset: int) -> bool:
-        # Whoever holds the lock may be waiting for the user, after others have already read on.
+        # The lock's holder may block on input after the data that we need has arrived, so poll the lock.
         while offset == self._size and not self._has_ended:
             if self._reading.acquire(timeout=0.05):
                 try:
@@ -67,28 +72,19 @@ class SharedInput:
             data = data[written:]
 
 
-_SECONDS_TO_END = _SECONDS_FOR_A_KEPT_LINK = 2
-# What all workers together may have in flight, and so the most that a stalled reader costs in memory.
-_WINDOW_BYTES = 16 << 20
-_WINDOW_RANGE = (64 << 10, 2 << 20)
-
-
 Connections = dict[Worker, fabric.Connection]
-_MAX_LOGIN_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """What all workers' commands share."""
-
+class _SharedState:
     listener: Listener
     source: SharedInput | None
     window: int
     timeout: float | None
-    kept: Connections | None
+    pool: Connections | None
     start_proxy: StartProxy
     changed: threading.Event
-    failures: list[Exception] = field(default_factory=list)  # on this machine, such as a closed pipe
+    failures: list[Exception] = field(default_factory=list)  # local errors, such as a closed pipe
 
 
 def run_on(
@@ -98,22 +94,23 @@ def run_on(
     source: SharedInput | None = None,
     timeout: float | None = None,
     *,
-    kept: Connections | None = None,
+    pool: Connections | None = None,
     start_proxy: StartProxy = start_proxy,
-    is_cancelled: Callable[[], bool] = bool,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> dict[int, Ending]:
-    """Whatever interrupts this, the commands are ended before it is raised.
+    """Run the line on each worker, and return the results. On any exception, stop the commands first.
 
-    Connections are taken from `kept`, and sound ones are left there.
+    Connections are taken from `pool` if it has them, and healthy ones are put there afterwards.
     """
-    window = max(_WINDOW_RANGE[0], min(_WINDOW_BYTES // len(workers), _WINDOW_RANGE[1]))
-    shared = _Shared(listener, source, window, timeout, kept, start_proxy, changed := threading.Event())
+    window = max(_MIN_WINDOW_BYTES, min(_WINDOW_BYTES // len(workers), _MAX_WINDOW_BYTES))
+    changed = threading.Event()
+    shared = _SharedState(listener, source, window, timeout, pool, start_proxy, changed)
     commands = [
-        _Command(each, line if isinstance(line, str) else line[each.index], shared) for each in workers
+        _Command(worker, line if isinstance(line, str) else line[worker.index], shared) for worker in workers
     ]
     is_over = threading.Event()
     try:
-        _spawn(_watch_links, commands, is_over)
+        _spawn(_detect_silence, commands, is_over)
         for command in commands:
             command.start()
         waiting = commands
@@ -133,11 +130,11 @@ def run_on(
     return {command.worker.index: command.ending for command in commands if command.ending}
 
 
-def _watch_links(commands: Sequence["_Command"], is_over: threading.Event) -> None:
+def _detect_silence(commands: Sequence["_Command"], is_over: threading.Event) -> None:
     while not is_over.wait(1):
         for command in commands:
-            if watch := command.silence:
-                watch.count_second()
+            if detector := command.silence:
+                detector.count_second()
 
 
 def _spawn(action: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -147,19 +144,19 @@ def _spawn(action: Callable[..., object], *arguments: object) -> threading.Threa
 
 
 class _Command:
-    """On one worker. It is sent once: after that, a fault is reported and never retried."""
+    """The command on one worker. Once it has been sent, a fault is reported and never retried."""
 
-    def __init__(self, worker: Worker, line: str, shared: _Shared) -> None:
+    def __init__(self, worker: Worker, line: str, shared: _SharedState) -> None:
         self.worker, self._line, self._shared = worker, line, shared
         self._token = secrets.token_hex(8)
         self._connection: fabric.Connection | None = None
         self._channel: paramiko.Channel | None = None
         self._group: int | None = None
-        self._deciding = threading.Lock()
+        self._state_lock = threading.Lock()
         self._has_group, self._stopped = threading.Event(), threading.Event()
         self._is_drained = False
         self._why_stopped: str | None = None
-        self.silence: SilenceWatch | None = None  # while it runs
+        self.silence: SilenceDetector | None = None  # set only while the command runs
         self.ending: Ending | None = None
 
     def start(self) -> None:
@@ -169,7 +166,7 @@ class _Command:
         with self._reporting_failure():
             try:
                 ending = self._run()
-                self._leave_connection()
+                self._return_connection()
             except UserError as error:
                 ending = Ending(None, error)
             finally:
@@ -182,35 +179,36 @@ class _Command:
     def interrupt(self) -> None:
         self._stop("it was interrupted")
         if self._channel:
-            self._thread.join(_SECONDS_TO_END)  # for its last output
+            self._thread.join(_SECONDS_TO_END)  # Wait for its last output.
 
     def _open_session(self) -> paramiko.Channel:
         window = self._shared.window
-        if old := (self._shared.kept or {}).pop(self.worker, None):
-            self._connection = old
-            # It may have died unnoticed, and nothing has been sent yet.
+        if pooled := (self._shared.pool or {}).pop(self.worker, None):
+            self._connection = pooled
+            # The connection may have died unnoticed. Nothing has been sent yet, so a new one is safe.
             with contextlib.suppress(*LINK_FAULTS):
-                return old.transport.open_session(window_size=window, timeout=_SECONDS_FOR_A_KEPT_LINK)
-            old.client.close()
+                return pooled.transport.open_session(window_size=window, timeout=_SECONDS_TO_REUSE)
+            pooled.client.close()
         self._connection = connect(self.worker, self._shared.start_proxy)
         try:
             return self._connection.transport.open_session(window_size=window)
         except LINK_FAULTS as error:
             raise WorkError(f"the server opened no session ({error}), so the command did not run.") from None
 
-    def _leave_connection(self) -> None:
-        kept, own = self._shared.kept, self._connection
-        if kept is not None and kept.setdefault(self.worker, own) is own:
+    def _return_connection(self) -> None:
+        pool = self._shared.pool
+        if pool is not None and pool.setdefault(self.worker, self._connection) is self._connection:
             self._connection = None
 
     def _run(self) -> Ending:
         channel = self._open_session()
         assert self._connection is not None
-        with self._deciding:
+        with self._state_lock:
             if self._why_stopped:
                 raise WorkError("the command was not started.")
             self._channel = channel
-        self.silence, timeout, alarm = SilenceWatch(self._connection.transport), self._shared.timeout, None
+        self.silence = SilenceDetector(self._connection.transport)
+        timeout, alarm = self._shared.timeout, None
         if timeout is not None:
             alarm = threading.Timer(timeout, self._stop, [f"it timed out after {timeout:g} s"])
             alarm.daemon = True
@@ -218,7 +216,7 @@ class _Command:
         self._send(channel)
         self._receive(channel)
         channel.status_event.wait()
-        with self._deciding:
+        with self._state_lock:
             self._is_drained, self.silence = True, None
         if alarm:
             alarm.cancel()
@@ -255,7 +253,7 @@ class _Command:
         filters = {STDOUT: LoginFilter(self._token), STDERR: LoginFilter(self._token)}
         for stream, data in _read_both(channel, self._shared.window // 4):
             data = filters[stream].feed(data)
-            # sshd makes the login shell's process group anew for each session.
+            # sshd gives each session's login shell a new process group, so its pid names the group.
             if (pid := filters[STDOUT].pid) is not None and not self._has_group.is_set():
                 self._group = int(pid) if pid.isdigit() and int(pid) > 1 else None
                 self._has_group.set()
@@ -265,13 +263,13 @@ class _Command:
             self._show(stream, login.withheld)
 
     def _show(self, stream: str, data: bytes) -> None:
-        # After a failure reading goes on regardless, or the session could never close.
+        # After a failure, drop the output but keep reading, or the session could never close.
         if data and not self._shared.failures:
             with self._reporting_failure():
                 self._shared.listener.output(self.worker.index, stream, data)
 
     def _stop(self, why: str) -> None:
-        with self._deciding:
+        with self._state_lock:
             channel, was_stopping = self._channel, self._why_stopped is not None
             if self._is_drained or was_stopping:
                 channel = None
@@ -281,10 +279,10 @@ class _Command:
             if was_stopping:
                 self._stopped.wait(SILENCE_SECONDS)
             return
-        # A login script may still be running, and the line with it.
+        # Wait for the pid. A login script may still be running, and the user's line would follow it.
         if self._has_group.wait(SILENCE_SECONDS) and self._group:
             self._signal("TERM", channel)
-            self._signal("KILL", channel)  # even if the shell has gone, for what it left behind
+            self._signal("KILL", channel)  # Send it even if the shell has exited, to end its children.
         if not _closes_soon(channel):
             self._why_stopped = f"{why}, and may still be running"
         self._stopped.set()
@@ -314,7 +312,7 @@ def _closes_soon(channel: paramiko.Channel) -> bool:
 
 
 def _read_both(channel: paramiko.Channel, size: int) -> Iterator[tuple[str, bytes]]:
-    """Each stream's name and at most `size` bytes, as they come, until both have ended."""
+    """Yield a stream's name and up to `size` bytes of it as data arrives, until both streams have ended."""
     arrived = threading.Event()
     streams = (
         (STDOUT, channel.in_buffer, channel.recv),
@@ -324,10 +322,10 @@ def _read_both(channel: paramiko.Channel, size: int) -> Iterator[tuple[str, byte
         buffer.set_event(arrived)
     while True:
         arrived.clear()
-        has_ended = channel.eof_received or channel.closed  # first, since data may come just before the end
+        has_ended = channel.eof_received or channel.closed  # Read this first: data may precede the end.
         ready = [(name, receive) for name, buffer, receive in streams if buffer.read_ready()]
         for name, receive in ready:
-            with contextlib.suppress(*LINK_FAULTS):  # from widening the window
+            with contextlib.suppress(*LINK_FAULTS):  # `receive` also sends a window update, which can fail.
                 yield name, receive(size)
         if not ready:
             if has_ended:
@@ -336,12 +334,12 @@ def _read_both(channel: paramiko.Channel, size: int) -> Iterator[tuple[str, byte
 
 
 class LoginFilter:
-    """Passes on what follows the line that `quoting.print_marker` prints."""
+    """A filter that drops the output of login scripts, up to the end of the line from `print_marker`."""
 
     def __init__(self, token: str) -> None:
         self._marker = f"podctl-{token}:".encode()
-        self.pid: bytes | None = None  # the rest of the marker's line, once that has come
-        self.withheld = b""  # With no marker the command never began, and this says why.
+        self.pid: bytes | None = None  # the rest of the marker's line, once it has arrived
+        self.withheld = b""  # If no marker arrives, the command never started, and this text says why.
 
     def feed(self, data: bytes) -> bytes:
         if self.pid is not None:

@@ -14,11 +14,11 @@ from podctl.remote.worker.protocol.facts import HealthFacts, TpuHolder
 
 _TOO_LITTLE_DISK, _LITTLE_DISK = 2 << 30, 10 << 30
 _CLOCK_SECONDS = 2
-# Each worker tries worker 0 and this many after itself: every pair of a 16-worker pod, and linear beyond.
+# Each worker tests worker 0 and this many after itself. That is every pair in a pod of up to 16 workers.
 _NEIGHBOURS = 15
 
 
-class _Examined(HealthFacts):
+class _WorkerFacts(HealthFacts):
     clock_ahead: float
 
 
@@ -26,7 +26,7 @@ class Doctor:
     def __init__(self, pod: Pod, fleet: Fleet, only: Iterable[int]) -> None:
         self._pod, self._fleet, self._only = pod, fleet, list(only)
         self._token = secrets.token_hex(8)
-        self._facts: Mapping[int, _Examined] = {}
+        self._facts: Mapping[int, _WorkerFacts] = {}
 
     def examine(self) -> list[Finding]:
         outcomes = self._fleet.each(self._examine_one, self._only)
@@ -50,23 +50,23 @@ class Doctor:
             ),
         }
         findings = []
-        for check, (faults, otherwise) in checks.items():
-            findings += list(faults) or ([Finding(check, "ok", list(facts), otherwise)] if facts else [])
+        for check, (problems, ok_message) in checks.items():
+            findings += list(problems) or ([Finding(check, "ok", list(facts), ok_message)] if facts else [])
         return findings
 
     def holders_to_end(self) -> dict[int, list[TpuHolder]]:
-        """A live run's processes are not among them: `podctl stop` lets it save."""
+        """Return the TPU holders that `fix` ends. It spares live runs, which `podctl stop` lets save."""
         return {
             index: [holder for holder in fact["holders"] if holder["is_endable"] and not holder["run"]]
             for index, fact in self._facts.items()
         }
 
     def fix(self) -> list[str]:
-        """Returns what was done."""
+        """Free the accelerators, and return a line for each thing that was done."""
         listed = self.holders_to_end()
-        needy = [index for index, fact in self._facts.items() if listed[index] or fact["lock"]]
+        affected = [index for index, fact in self._facts.items() if listed[index] or fact["lock"]]
         done = self._fleet.each(
-            lambda agent: agent.call(calls.free_accelerator, listed=listed[agent.worker.index]), needy
+            lambda agent: agent.call(calls.free_accelerator, listed=listed[agent.worker.index]), affected
         ).values
         lines = [
             f"Ended pid {pid} on worker {index}." for index, result in done.items() for pid in result["ended"]
@@ -75,49 +75,50 @@ class Doctor:
             lines.append(f"Removed the libtpu lock on {name_workers(cleared)}.")
         return lines
 
-    def _examine_one(self, agent: Agent) -> _Examined:
+    def _examine_one(self, agent: Agent) -> _WorkerFacts:
         worker = agent.worker
         facts = agent.call(
             calls.examine, address=worker.internal_address, token=f"{self._token}{worker.index:08}"
         )
-        before, theirs, after = time.time(), agent.call(calls.clock), time.time()
-        # Only what the round trip cannot explain.
-        return {**facts, "clock_ahead": max(theirs - after, 0) or min(theirs - before, 0)}
+        before = time.time()
+        remote = agent.call(calls.clock)
+        # Count only the part of the difference that the round trip cannot explain.
+        return {**facts, "clock_ahead": remote - min(max(remote, before), time.time())}
 
     def _disk(self) -> Iterator[Finding]:
         for faults, workers in grouped(self._facts, lambda fact: tuple(map(tuple, fact["unusable"]))):
             yield from (Finding("disk", "problem", workers, message, fix) for message, fix in faults)
 
-        def judge(fact: _Examined) -> tuple[Level, str] | None:
+        def low_space(fact: _WorkerFacts) -> tuple[Level, str] | None:
             level: Level = "problem" if fact["free_bytes"] < _TOO_LITTLE_DISK else "warning"
             message = f"only {fact['free_bytes'] / 2**30:.1f} GiB is free for {fact['fullest']}."
             return (level, message) if fact["free_bytes"] < _LITTLE_DISK else None
 
-        for (level, message), workers in grouped(self._facts, judge):
-            look = exec_line(self._pod.name, workers, "du -sh ~/.podctl/* ~/.cache /tmp/tpu_logs")
-            yield Finding("disk", level, workers, message, f"See what takes it: {look}")
+        for (level, message), workers in grouped(self._facts, low_space):
+            command = exec_line(self._pod.name, workers, "du -sh ~/.podctl/* ~/.cache /tmp/tpu_logs")
+            yield Finding("disk", level, workers, message, f"See what takes it: {command}")
 
     def _clock(self) -> Iterator[Finding]:
-        def seconds_off(fact: _Examined) -> int | None:
+        def seconds_off(fact: _WorkerFacts) -> int | None:
             return round(fact["clock_ahead"]) if abs(fact["clock_ahead"]) > _CLOCK_SECONDS else None
 
         for seconds, workers in grouped(self._facts, seconds_off):
             message = f"{abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} this machine's clock."
             command = exec_line(self._pod.name, workers, "sudo timedatectl set-ntp true")
             fix = f"Set it from the network: {command}"
-            is_ours = len(workers) == len(self._facts) > 1
-            yield Finding("clock", "warning", workers, message, "Set this machine's." if is_ours else fix)
+            all_differ = len(workers) == len(self._facts) > 1
+            yield Finding("clock", "warning", workers, message, "Set this machine's." if all_differ else fix)
 
     def _versions(self) -> Iterator[Finding]:
         for name in sorted({name for fact in self._facts.values() for name in fact["versions"]}):
-            found = group_workers(
+            by_version = group_workers(
                 {index: fact["versions"].get(name, "missing") for index, fact in self._facts.items()}
             )
-            usual, *odd = sorted(found, key=lambda version: -len(found[version]))
-            for version in odd:
-                message = f"{name} is {version}, and {usual} on {name_workers(found[usual])}."
+            usual, *unusual = sorted(by_version, key=lambda version: -len(by_version[version]))
+            for version in unusual:
+                message = f"{name} is {version}, and {usual} on {name_workers(by_version[usual])}."
                 fix = "Install one version on all. The bundled trainer brings its own Python packages."
-                yield Finding("versions", "warning", found[version], message, fix)
+                yield Finding("versions", "warning", by_version[version], message, fix)
 
     def _network(self) -> Iterator[Finding]:
         fix = (
@@ -129,12 +130,12 @@ class Doctor:
             lambda fact: (end["host"], end["error"]) if (end := fact["endpoint"])["error"] else None,
         ):
             yield Finding("network", "problem", workers, f"cannot listen at {host}: {reason}.", fix)
-        ends = {
+        endpoints = {
             index: (fact["endpoint"]["host"], port, f"{self._token}{index:08}")
             for index, fact in self._facts.items()
             if (port := fact["endpoint"]["port"])
         }
-        ring = list(ends)
+        ring = list(endpoints)
         peers = {
             index: sorted(
                 {ring[0], *(ring[(place + step) % len(ring)] for step in range(1, _NEIGHBOURS + 1))} - {index}
@@ -144,7 +145,7 @@ class Doctor:
 
         def reach(agent: Agent) -> tuple[tuple[int, str], ...]:
             others = peers[agent.worker.index]
-            faults = agent.call(calls.reach, targets=[ends[peer] for peer in others])
+            faults = agent.call(calls.reach, targets=[endpoints[peer] for peer in others])
             return tuple((peer, fault) for peer, fault in zip(others, faults, strict=True) if fault)
 
         outcomes = self._fleet.each(reach, ring)

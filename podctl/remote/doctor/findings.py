@@ -46,13 +46,13 @@ def exec_line(pod: str, workers: Iterable[int], line: str) -> str:
 
 
 def grouped(facts: Mapping[int, Facts], judge: Callable[[Facts], T | None]) -> Iterable[tuple[T, list[int]]]:
-    """The workers, by what `judge` makes of their facts, where that is anything."""
+    """Group the workers by the result of `judge` on their facts, leaving out those with a falsy result."""
     verdicts = {index: judge(fact) for index, fact in facts.items()}
     return group_workers({index: verdict for index, verdict in verdicts.items() if verdict}).items()
 
 
 _WANTS_HUGEPAGES = ("v5e", "v5p", "v6e", "tpu7x")
-_MIN_LOCKED_BYTES = 64 << 30  # what Google's own TPU runtime container is given
+_MIN_LOCKED_BYTES = 64 << 30  # the limit that Google's own TPU runtime container gets
 
 
 def tpu_findings(pod: str, facts: Mapping[int, HealthFacts], *, should_have_tpus: bool) -> Iterator[Finding]:
@@ -79,12 +79,12 @@ def tpu_findings(pod: str, facts: Mapping[int, HealthFacts], *, should_have_tpus
 
 
 def holder_findings(pod: str, facts: Mapping[int, TpuFacts]) -> Iterator[Finding]:
-    """Of the processes that belong to no live run."""
+    """Yield a problem for each process that holds a TPU and belongs to no live run."""
     for index, fact in facts.items():
         for holder in (holder for holder in fact["holders"] if not holder["run"]):
             by_root = exec_line(pod, [index], f"sudo kill {holder['pid']}")
             message = f"{describe_holder(holder)} holds {holder['path']}."
-            fix = f"End it: {_by_doctor(pod) if holder['is_endable'] else by_root}"
+            fix = f"End it: {_fix_command(pod) if holder['is_endable'] else by_root}"
             yield Finding("tpu", "problem", [index], message, fix)
 
 
@@ -95,18 +95,18 @@ def stale_lock_findings(pod: str, facts: Mapping[int, TpuFacts]) -> Iterator[Fin
 
     for (path, is_ours), workers in grouped(facts, stale):
         message = f"{path} is stale: no process holds it{'' if is_ours else ', and another user owns it'}."
-        fix = f"Remove it: {_by_doctor(pod) if is_ours else exec_line(pod, workers, f'sudo rm {path}')}"
+        fix = f"Remove it: {_fix_command(pod) if is_ours else exec_line(pod, workers, f'sudo rm {path}')}"
         yield Finding("tpu", "problem", workers, message, fix)
 
 
 def locked_memory_findings(pod: str, facts: Mapping[int, TpuFacts]) -> Iterator[Finding]:
-    def judge(fact: TpuFacts) -> str | None:
+    def low_limit(fact: TpuFacts) -> str | None:
         limit = fact["max_locked_bytes"]
         if fact["tpu_chips"] and limit is not None and limit < _MIN_LOCKED_BYTES:
             return f"{limit >> 10:,} KiB"
         return None
 
-    for limit, workers in grouped(facts, judge):
+    for limit, workers in grouped(facts, low_limit):
         line = 'echo "$USER - memlock unlimited" | sudo tee /etc/security/limits.d/tpu.conf'
         message = (
             f"a process may lock only {limit} of memory (`ulimit -l`), "
@@ -120,5 +120,5 @@ def describe_holder(holder: TpuHolder) -> str:
     return f"pid {holder['pid']} ({holder['command']}, of {holder['user']})"
 
 
-def _by_doctor(pod: str) -> str:
+def _fix_command(pod: str) -> str:
     return f"podctl doctor --pod {pod} --fix"

@@ -1,7 +1,7 @@
-"""Use the connections that a pod's keeper holds, with no handshake and no SSH library to import.
+"""Use the connections that a pod's keeper holds, which needs no handshake and no SSH library.
 
-The caller has resolved the workers anew, and a connection is reused only for the very same `Worker`.
-Without a keeper, a command connects by itself.
+Each command resolves the workers itself, and a connection is reused only for an equal `Worker`. If there is
+no keeper, the command connects directly.
 """
 
 import contextlib
@@ -30,12 +30,12 @@ READY = b"k"
 OUTPUT, ENDED, DONE = "output", "ended", "done"
 _IDLE_SECONDS = 300
 _SECONDS_TO_START, _SECONDS_TO_ANSWER = 20, 2
-_SECONDS_TO_INTERRUPT = 45  # more than `commands` takes at the worst
+_SECONDS_TO_INTERRUPT = 45  # longer than `run_on` can take to stop its commands
 _FAULTS = (OSError, EOFError)
 
 
 def forget(workers: Sequence[Worker]) -> None:
-    """Their keeper ends once it has no socket and no caller."""
+    """Remove the sockets of the pod's keepers, which then exit when their last caller is done."""
     if folder := socket_folder():
         for path in folder.glob(f"{_pod_key(workers)}-*"):
             path.unlink(missing_ok=True)
@@ -46,13 +46,13 @@ def forget(workers: Sequence[Worker]) -> None:
 def execute(
     workers: Sequence[Worker], line: str, listener: Listener, has_input: bool, timeout: float | None
 ) -> None:
-    """Over the keeper's connections, or failing that over new ones. The input is this process's own."""
-    theirs, ours = os.pipe() if has_input else (None, None)
-    link = _KeeperSocket(workers).call("execute", workers, theirs, line=line, timeout=timeout)
-    for descriptor in filter(None, [theirs, None if link else ours]):
+    """Run the line through the keeper, or else over new connections. `has_input` sends standard input."""
+    read_end, write_end = os.pipe() if has_input else (None, None)
+    link = _KeeperSocket(workers).call("execute", workers, read_end, line=line, timeout=timeout)
+    for descriptor in filter(None, [read_end, None if link else write_end]):
         os.close(descriptor)
     if link:
-        _Execution(link, workers, listener).follow(ours)
+        _Execution(link, workers, listener).follow(write_end)
     else:
         from podctl.remote.commands.run import SharedInput, run_on
 
@@ -60,7 +60,7 @@ def execute(
 
 
 def kept_fleet(workers: Sequence[Worker]) -> Fleet:
-    """Its agents are the keeper's, if there is one."""
+    """Return a fleet that borrows its agents from the keeper, if there is one."""
     endpoint = _KeeperSocket(workers)
 
     def borrow(worker: Worker) -> Agent | None:
@@ -100,15 +100,15 @@ class _Execution:
     def __init__(self, link: Connection, workers: Sequence[Worker], listener: Listener) -> None:
         self._link, self._listener = link, listener
         self._unfinished = {worker.index for worker in workers}
-        self._failure: Exception | None = None  # on this machine, such as a closed pipe
+        self._failure: Exception | None = None  # a local error, such as a closed pipe
         self._changed, self._is_over = threading.Event(), threading.Event()
 
     def follow(self, sink: int | None) -> None:
         """Pass on the output until the command ends. Standard input is copied to the descriptor `sink`."""
-        # In a thread, so that Ctrl-C cannot fall within a message.
+        # Receive in a thread, so that Ctrl-C cannot interrupt the middle of a message.
         threading.Thread(target=self._receive, daemon=True).start()
         if sink is not None:
-            threading.Thread(target=self._attempt, args=(_copy_input, sink), daemon=True).start()
+            threading.Thread(target=self._call_unless_failed, args=(_copy_input, sink), daemon=True).start()
         try:
             self._changed.wait()
             if self._failure:
@@ -125,15 +125,15 @@ class _Execution:
                 kind, worker, *rest = message
                 if kind == ENDED:
                     self._unfinished.discard(worker)
-                self._attempt(getattr(self._listener, kind), worker, *rest)
+                self._call_unless_failed(getattr(self._listener, kind), worker, *rest)
         except _FAULTS:
             for worker in sorted(self._unfinished):
-                self._attempt(self._listener.ended, worker, Ending(None, unknown_outcome()))
+                self._call_unless_failed(self._listener.ended, worker, Ending(None, unknown_outcome()))
         finally:
             self._is_over.set()
             self._changed.set()
 
-    def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
+    def _call_unless_failed(self, action: Callable[..., None], *arguments: object) -> None:
         try:
             if not self._failure:
                 action(*arguments)
@@ -143,7 +143,7 @@ class _Execution:
 
 
 def _copy_input(sink: int) -> None:
-    """The keeper never gets the terminal itself, where it could go on reading after this command."""
+    """Copy standard input to a pipe. Given the terminal itself, the keeper could read it after we exit."""
     with contextlib.suppress(BrokenPipeError):
         while rest := memoryview(os.read(0, 1 << 16)):
             while rest:
@@ -152,33 +152,32 @@ def _copy_input(sink: int) -> None:
 
 
 class _KeeperSocket:
-    """To a pod's keeper, which is started when it is first needed."""
+    """The client's end of the socket to a pod's keeper. The first call starts the keeper if necessary."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._idle_seconds, self._pod_folder = _idle_seconds(), _pod_folder(workers)
         self._path: Path | None = None
-        if self._idle_seconds and all(map(_can_be_kept, workers)) and (folder := socket_folder()):
-            self._path = folder / f"{_pod_key(workers)}-{_variant(self._idle_seconds)}"
-        self._turn = threading.Lock()  # Callers who all came at once would overflow the socket's queue.
+        if self._idle_seconds and all(map(_can_be_pooled, workers)) and (folder := socket_folder()):
+            self._path = folder / f"{_pod_key(workers)}-{_environment_key(self._idle_seconds)}"
+        self._lock = threading.Lock()  # Simultaneous connections would overflow the socket's backlog.
 
     def call(
         self, verb: str, workers: Sequence[Worker], descriptor: int | None = None, **arguments: Any
     ) -> Connection | None:
-        with self._turn, contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
+        with self._lock, contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
             path, self._path = self._path, None  # A keeper that fails to answer is not waited for again.
-            if path and self._connects(caller, path):
+            if path and self._connect(caller, path):
                 caller.settimeout(None)
-                with _proxy_line(workers) as line:
-                    socket.send_fds(
-                        caller, [READY], [line.fileno(), *([] if descriptor is None else [descriptor])]
-                    )
+                with _proxy_socket(workers) as proxies:
+                    inputs = [] if descriptor is None else [descriptor]
+                    socket.send_fds(caller, [READY], [proxies.fileno(), *inputs])
                 link = Connection(caller.detach())
                 link.send((verb, list(workers), arguments))
                 self._path = path
                 return link
         return None
 
-    def _connects(self, caller: socket.socket, path: Path) -> bool:
+    def _connect(self, caller: socket.socket, path: Path) -> bool:
         caller.settimeout(_SECONDS_TO_ANSWER)
         if caller.connect_ex(str(path)):
             starting.start(path, self._idle_seconds, self._pod_folder)
@@ -187,8 +186,8 @@ class _KeeperSocket:
         return caller.recv(1) == READY
 
 
-def _proxy_line(workers: Sequence[Worker]) -> socket.socket:
-    """On which the keeper asks this process to start their proxy commands."""
+def _proxy_socket(workers: Sequence[Worker]) -> socket.socket:
+    """Return a socket on which the keeper can ask this process to start the workers' proxy commands."""
     ours, theirs = socket.socketpair()
     if any(worker.proxy_command for worker in workers):
         threading.Thread(target=serve_proxies, args=(ours, workers), daemon=True).start()
@@ -197,19 +196,19 @@ def _proxy_line(workers: Sequence[Worker]) -> socket.socket:
     return theirs
 
 
-def _can_be_kept(worker: Worker) -> bool:
+def _can_be_pooled(worker: Worker) -> bool:
     """Do not pool connections that need a PIN, go to a local pod, or go to a VM that is still booting."""
     is_settled = max(worker.booting_until, worker.key_pending_until) < time.time()
     return is_settled and not (worker.login.pkcs11_provider or worker.is_local)
 
 
 def _idle_seconds() -> float:
-    given = os.environ.get("PODCTL_KEEP_SECONDS") or _IDLE_SECONDS
+    seconds = os.environ.get("PODCTL_KEEP_SECONDS") or _IDLE_SECONDS
     with contextlib.suppress(ValueError):
-        if 0 <= float(given) < math.inf:
-            return float(given)
+        if 0 <= float(seconds) < math.inf:
+            return float(seconds)
     raise RequestError(
-        f"PODCTL_KEEP_SECONDS is '{given}'.", hint="Give seconds, or 0 to keep no connections."
+        f"PODCTL_KEEP_SECONDS is '{seconds}'.", hint="Give seconds, or 0 to keep no connections."
     )
 
 
@@ -221,8 +220,8 @@ def _pod_key(workers: Sequence[Worker]) -> str:
     return starting.socket_prefix() + fingerprint(_pod_folder(workers))
 
 
-def _variant(idle_seconds: float) -> str:
-    """Another podctl, or another SSH agent, gets a keeper of its own."""
+def _environment_key(idle_seconds: float) -> str:
+    """Return a hash that gives each podctl installation, SSH agent and idle time a keeper of its own."""
     package = Path(__file__).parents[2]
     changed = max(
         path.stat().st_mtime_ns for part in ("pods", "remote") for path in (package / part).rglob("*.py")

@@ -24,7 +24,7 @@ from podctl.remote.ssh.proxies import CallerProxies, StartProxy
 from trainer.spec.errors import UserError
 
 _POLL_SECONDS = 1
-_SECONDS_FOR_A_KEPT_AGENT = 3  # A busy one sends a heartbeat each second.
+_SECONDS_FOR_A_POOLED_AGENT = 3  # A busy agent sends a heartbeat each second.
 
 
 class _Relay:
@@ -42,22 +42,22 @@ class _Relay:
             self._link.send(message)
 
 
-class _Loan:
-    def __init__(self, worker: Worker, kept: DirectAgent | None, start_proxy: StartProxy) -> None:
-        self._start_proxy = start_proxy
-        self._worker, self.agent, self._is_proven = worker, kept, False
+class _LentAgent:
+    def __init__(self, worker: Worker, pooled: DirectAgent | None, start_proxy: StartProxy) -> None:
+        self._worker, self.agent, self._start_proxy = worker, pooled, start_proxy
+        self._is_first_call = True
 
     def answer(self, call: str, arguments: dict[str, Any]) -> Any:
-        """A first call only looks, so it can be made again if the kept agent has died unnoticed."""
-        if self.agent and not self._is_proven:
-            self.agent.allow_silence(_SECONDS_FOR_A_KEPT_AGENT)
+        """Forward a call. The first is read-only, so it is retried if the pooled agent has died unnoticed."""
+        if self.agent and self._is_first_call:
+            self.agent.allow_silence(_SECONDS_FOR_A_POOLED_AGENT)
             with contextlib.suppress(UserError):
                 result = self.agent.send(call, **arguments)
                 self.agent.allow_silence()
-                self._is_proven = True
+                self._is_first_call = False
                 return result
             self.close()
-        self._is_proven = True
+        self._is_first_call = False
         try:
             self.agent = self.agent or DirectAgent(self._worker, self._start_proxy)
             return self.agent.send(call, **arguments)
@@ -90,7 +90,7 @@ class Pool:
                 threading.Thread(target=self._answer, args=(caller,), daemon=True).start()
 
     def close(self) -> None:
-        """Their proxy commands end with them."""
+        """Close all connections and agents, which also ends their proxy commands."""
         for worker in [*self._connections, *self._agents]:
             self._drop(worker)
 
@@ -101,8 +101,8 @@ class Pool:
                 caller.sendall(READY)
                 if not (descriptors := socket.recv_fds(caller, 1, 2)[1]):
                     return
-                with socket.socket(fileno=descriptors[0]) as proxy_line:
-                    inputs, start_proxy = descriptors[1:], CallerProxies(proxy_line).start
+                with socket.socket(fileno=descriptors[0]) as proxies:
+                    inputs, start_proxy = descriptors[1:], CallerProxies(proxies).start
                     verb, workers, arguments = link.recv()
                     self._drop_moved(workers)
                     if verb == "lend":
@@ -113,12 +113,12 @@ class Pool:
             self._used_at = time.time()
             self._callers.discard(caller)
             if inputs:
-                gc.collect()  # frees the copy of the input
+                gc.collect()  # This frees the temporary copy of the input.
 
     def _drop_moved(self, workers: Sequence[Worker]) -> None:
-        now = {worker.index: worker for worker in workers}
+        current = {worker.index: worker for worker in workers}
         for worker in [*self._connections, *self._agents]:
-            if worker.index in now and now[worker.index] != worker:
+            if worker.index in current and current[worker.index] != worker:
                 self._drop(worker)
 
     def _drop(self, worker: Worker) -> None:
@@ -137,29 +137,29 @@ class Pool:
         timeout: float | None,
     ) -> None:
         relay, source = _Relay(link), SharedInput(inputs[0]) if inputs else None
-        if source:  # Not before the last thread has stopped reading it.
+        if source:  # Close the descriptor only when the last thread has stopped reading it.
             weakref.finalize(source, os.close, inputs[0])
         with contextlib.suppress(KeyboardInterrupt):
-            # The caller says no more, unless it is interrupted or gone.
+            # The caller sends nothing more, so a readable link means that it was interrupted or has exited.
             run_on(
                 workers,
                 line,
                 relay,
                 source,
                 timeout,
-                kept=self._connections,
+                pool=self._connections,
                 start_proxy=start_proxy,
                 is_cancelled=link.poll,
             )
         relay.send(DONE)
 
     def _lend(self, link: Connection, worker: Worker, start_proxy: StartProxy) -> None:
-        """The agent is kept only if the caller gives it back, and so no half-done transfer outlives one."""
-        loan = _Loan(worker, self._agents.pop(worker, None), start_proxy)
+        """Lend an agent. Pool it again only if the caller returns it, so no unfinished transfer stays."""
+        lent = _LentAgent(worker, self._agents.pop(worker, None), start_proxy)
         try:
             while request := link.recv():
-                link.send(loan.answer(*request))
-            if loan.agent and self._agents.setdefault(worker, loan.agent) is loan.agent:
-                loan.agent = None
+                link.send(lent.answer(*request))
+            if lent.agent and self._agents.setdefault(worker, lent.agent) is lent.agent:
+                lent.agent = None
         finally:
-            loan.close()
+            lent.close()

@@ -6,31 +6,31 @@ import json
 import os
 import socket
 
-from podctl.remote.keeper.starting import identity
+from podctl.remote.keeper.starting import socket_id
 
-_MAX_ORDERS_BYTES = 1 << 16
+_MAX_SETTINGS_BYTES = 1 << 16
 
 
 def main() -> None:
     gc.disable()
-    from podctl.remote.keeper.pool import Pool  # only now, with no collections
+    from podctl.remote.keeper.pool import Pool  # The import is faster with garbage collection off.
 
-    gc.freeze()  # so that no collection goes through the libraries
+    gc.freeze()  # Later collections then skip the libraries' objects.
     gc.enable()
-    with socket.socket(fileno=os.dup(0)) as line:
-        orders, descriptors, *_ = socket.recv_fds(line, _MAX_ORDERS_BYTES, 1)
+    with socket.socket(fileno=os.dup(0)) as parent:
+        settings, descriptors, *_ = socket.recv_fds(parent, _MAX_SETTINGS_BYTES, 1)
     if not descriptors:  # The command that started it early was killed.
         return
-    own, idle_seconds, pod_folder = json.loads(orders)
+    own_id, idle_seconds, pod_folder = json.loads(settings)
     endpoint = socket.socket(fileno=descriptors[0])
     path = endpoint.getsockname()
 
     def is_wanted() -> bool:
-        return own is not None and identity(path) == own and os.path.exists(f"{pod_folder}/pod.json")
+        return own_id is not None and socket_id(path) == own_id and os.path.exists(f"{pod_folder}/pod.json")
 
     pool = Pool()
     pool.serve(endpoint, is_wanted, idle_seconds)
-    if identity(path) == own:
+    if socket_id(path) == own_id:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
     pool.close()

@@ -23,36 +23,37 @@ _spares: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
 
 
 def start_early_if_likely(arguments: Sequence[str]) -> None:
-    """Before a command is parsed, so that both do their imports at once. A wrong guess costs only CPU."""
+    """Start a keeper before the command is parsed, so that both import at once. A wrong guess costs CPU."""
     folder = socket_folder()
     if not folder or os.environ.get("PODCTL_KEEP_SECONDS") == "0":
         return
-    with contextlib.suppress(OSError, WorkError):  # The command meets the same fault, and reports it.
+    with contextlib.suppress(OSError, WorkError):  # The command will hit the same error and report it.
         if "--fresh" in arguments or not any(folder.glob(f"{socket_prefix()}*")):
             _spares.append(_spawn())
             atexit.register(_end_spares)
 
 
 def socket_prefix() -> str:
-    """Of all keepers with this state folder."""
+    """Return the prefix of the socket names of all keepers that use this state folder."""
     return f"{zlib.crc32(os.fsencode(home())):08x}-"
 
 
 def start(path: Path, idle_seconds: float, pod_folder: Path) -> None:
-    """It is handed a socket that already listens, so there is nothing to poll for."""
+    """Start a keeper. It receives a socket that already listens, so the caller need not poll for it."""
     path.unlink(missing_ok=True)
-    _, line = _spares.pop() if _spares else _spawn()
-    with line, socket.socket(socket.AF_UNIX) as endpoint:
+    _, keeper = _spares.pop() if _spares else _spawn()
+    with keeper, socket.socket(socket.AF_UNIX) as endpoint:
         endpoint.bind(str(path))
         endpoint.listen()
-        orders = [identity(str(path)), idle_seconds, str(pod_folder)]
-        socket.send_fds(line, [json.dumps(orders).encode()], [endpoint.fileno()])
+        settings = [socket_id(str(path)), idle_seconds, str(pod_folder)]
+        socket.send_fds(keeper, [json.dumps(settings).encode()], [endpoint.fileno()])
 
 
-def identity(path: str) -> list[int] | None:
-    """Tells a keeper's socket from a later one at the same path."""
+def socket_id(path: str) -> list[int] | None:
+    """Return values that distinguish a keeper's socket from a later one at the same path."""
     with contextlib.suppress(OSError):
-        return [(found := os.stat(path)).st_ino, found.st_mtime_ns]
+        status = os.stat(path)
+        return [status.st_ino, status.st_mtime_ns]
     return None
 
 
@@ -61,8 +62,8 @@ def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "podctl.remote.keeper.server", str(home())],  # The last is for `ps`.
-            # One heap: under the GIL, glibc's further ones for threads only cost page faults.
+            [sys.executable, "-P", "-m", "podctl.remote.keeper.server", str(home())],  # The path is for `ps`.
+            # Use one malloc arena. Under the GIL, glibc's arenas for each thread only cost page faults.
             env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
             cwd="/",
             stdin=theirs.fileno(),

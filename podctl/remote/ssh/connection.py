@@ -21,19 +21,19 @@ from trainer.spec.errors import WorkError
 
 SILENCE_SECONDS = 10
 _QUIET_SECONDS = 3
-_SECONDS_BETWEEN_POLLS = 2  # of an idle connection. At paramiko's 0.1, a keeper never rests.
+_SECONDS_BETWEEN_POLLS = 2  # With paramiko's 0.1 s, an idle keeper would keep using the CPU.
 _TRIES = 3
 _THROTTLED_SECONDS = 20
-# sshd holds each failed login against its source for five seconds, and blocks one that piles them up.
+# sshd penalizes an address for five seconds after each failed login, and blocks it if the penalties add up.
 _SECONDS_BETWEEN_LOGINS = 5
 _THROTTLE_WORDS = (b"Exceeded MaxStartups", b"Not allowed at this time")
-_JUMP_HOST_HUNG_UP = "kex_exchange_identification"  # all that a proxy's ssh passes on of those words
+_JUMP_HOST_HUNG_UP = "kex_exchange_identification"  # A proxy's ssh prints only this when it is throttled.
 _REACH_HINT = "Check that the machine is up, and that your own `ssh` reaches it."
 
-# paramiko logs a traceback for each failed handshake, and Python prints what no handler takes.
+# paramiko logs a traceback for each failed handshake, which Python prints if the logger has no handler.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
-# Hundreds of handshakes at once would all be late. A worker takes a slot after its SSH banner arrives.
+# Hundreds of simultaneous handshakes would all time out. A worker takes a slot once its banner arrives.
 _handshakes = threading.BoundedSemaphore(64)
 _last_success = 0.0
 
@@ -41,21 +41,21 @@ _CONFIG = fabric.Config(lazy=True)  # `Worker` is already resolved; read no conf
 
 
 class _Connection(fabric.Connection):
-    """Fabric's own writes attributes through to its configuration, which threads could then not share."""
+    """A connection that keeps its attributes out of Fabric's configuration, so threads can share that."""
 
     __setattr__ = object.__setattr__
 
     def resolve_connect_kwargs(self, connect_kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The configuration has none to add, and is slow to say so."""
+        """Skip Fabric's slow search of its configuration, which has no arguments to add."""
         return connect_kwargs
 
 
 class _Transient(WorkError):
-    """What a machine that has just been made does for a while."""
+    """A failure that is normal for a while on a newly created machine."""
 
 
 class _LoginFailed(_Transient):
-    """The same, and one that has just been given our key."""
+    """The login failed, which is also normal for a while after our key was added."""
 
 
 class _Dropped(_Transient):
@@ -63,7 +63,7 @@ class _Dropped(_Transient):
 
 
 class _Throttled(_Dropped):
-    """The same, and it said so."""
+    """The server hung up, and said that it has too many connections."""
 
 
 def connect(worker: Worker, start_proxy: StartProxy = start_proxy) -> fabric.Connection:
@@ -74,7 +74,7 @@ def connect(worker: Worker, start_proxy: StartProxy = start_proxy) -> fabric.Con
             connection = _connect_once(worker, start_proxy)
         except _Transient as error:
             drops += 1
-            # For as long as others are getting through, it is they who crowd a shared jump host.
+            # While other workers keep connecting, they are what overloads a shared jump host, so retry.
             is_progressing = time.monotonic() - max(started, _last_success) < _THROTTLED_SECONDS
             if (isinstance(error, _Throttled) and is_progressing) or (
                 isinstance(error, _Dropped) and drops < _TRIES
@@ -100,28 +100,29 @@ def accepted_identities(connection: fabric.Connection) -> list[Identity]:
     return connection.connect_kwargs["auth_strategy"].accepted
 
 
-class SilenceWatch:
-    """Seconds are counted and not read off a clock, so that Ctrl-Z or a closed lid is no silence."""
+class SilenceDetector:
+    """A detector of dead connections. It counts ticks, not clock time, so Ctrl-Z or sleep is no timeout."""
 
     def __init__(self, transport: paramiko.Transport) -> None:
         self._transport, self._socket = transport, cast(CountingSocket, transport.sock)
-        self._heard, self._silent = self._socket.reads, 0
+        self._last_reads, self._silent_seconds = self._socket.reads, 0
 
     def count_second(self) -> bool:
-        """Returns False, having closed the connection, once the worker has stopped answering."""
+        """Count one tick, close the connection after too much silence, and return whether it is alive."""
         reads = self._socket.reads
-        self._heard, self._silent = reads, self._silent + 1 if reads == self._heard else 0
-        if self._silent == _QUIET_SECONDS:
+        self._silent_seconds = self._silent_seconds + 1 if reads == self._last_reads else 0
+        self._last_reads = reads
+        if self._silent_seconds == _QUIET_SECONDS:
             threading.Thread(target=_ping, args=(self._transport,), daemon=True).start()
-        if self._silent >= SILENCE_SECONDS:
+        if self._silent_seconds >= SILENCE_SECONDS:
             self._transport.close()
         return self._transport.is_active()
 
 
 def hold_open(connection: fabric.Connection) -> None:
-    """Returns when it is closed, or lost."""
-    watch = SilenceWatch(connection.transport)
-    while watch.count_second():
+    """Keep the connection alive, and return when it is closed or lost."""
+    detector = SilenceDetector(connection.transport)
+    while detector.count_second():
         time.sleep(1)
 
 
@@ -163,7 +164,8 @@ def _connect_once(worker: Worker, start_proxy: StartProxy) -> fabric.Connection:
                     f"the SSH handshake took more than {CONNECT_SECONDS} s.", hint=_REACH_HINT
                 ) from None
             if not policy.has_accepted:
-                raise _Dropped(_handshake_failed(sock.complaint() or str(error)), hint=_REACH_HINT) from None
+                reason = sock.proxy_stderr() or str(error)
+                raise _Dropped(_handshake_failed(reason), hint=_REACH_HINT) from None
             raise _LoginFailed(
                 login.explain_failure(),
                 hint="Check the user and the key. Put a key with a passphrase in your SSH agent (ssh-add).",
@@ -185,8 +187,8 @@ def _socket_with_banner(worker: Worker, start_proxy: StartProxy) -> CountingSock
         banner = sock.recv(256, socket.MSG_PEEK)
     except TimeoutError:
         sock.close()
-        said = f" Its proxy command said: {complaint}" if (complaint := sock.complaint()) else ""
-        raise _Transient(f"no SSH banner came within {seconds:.0f} s.{said}", hint=_REACH_HINT) from None
+        detail = f" Its proxy command said: {stderr}" if (stderr := sock.proxy_stderr()) else ""
+        raise _Transient(f"no SSH banner came within {seconds:.0f} s.{detail}", hint=_REACH_HINT) from None
     except OSError:
         banner = b""
     if banner and not banner.startswith(_THROTTLE_WORDS):
@@ -197,10 +199,9 @@ def _socket_with_banner(worker: Worker, start_proxy: StartProxy) -> CountingSock
             f"its SSH server is turning connections away ({banner.decode(errors='replace').strip()}).",
             hint="Try again in a while, or raise MaxStartups in its sshd_config.",
         )
-    complaint = sock.complaint()
-    raise (_Throttled if _JUMP_HOST_HUNG_UP in complaint else _Dropped)(
-        _handshake_failed(complaint), hint=_REACH_HINT
-    )
+    stderr = sock.proxy_stderr()
+    failure = _Throttled if _JUMP_HOST_HUNG_UP in stderr else _Dropped
+    raise failure(_handshake_failed(stderr), hint=_REACH_HINT)
 
 
 def _handshake_failed(reason: str) -> str:
@@ -209,7 +210,7 @@ def _handshake_failed(reason: str) -> str:
 
 def _transport(sock: CountingSocket, **options: Any) -> paramiko.Transport:
     transport = paramiko.Transport(sock, **options)
-    # GCM needs no separate checksum, which was most of the time that a large output took.
+    # Prefer GCM, which needs no separate MAC. Computing that took most of the time for a large output.
     security = transport.get_security_options()
     security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)
     return transport

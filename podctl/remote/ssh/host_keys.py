@@ -17,7 +17,7 @@ class HostKeyChanged(WorkError):
 
 
 class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
-    """paramiko is given no known keys, so it asks this about every connection."""
+    """The check of every connection's host key. paramiko is given no known keys, so all count as missing."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -30,7 +30,8 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
             exclusively(worker.known_hosts),
             worker.known_hosts.open("r+", encoding="utf-8", errors="replace") as file,
         ):
-            entries = (text := file.read()).splitlines()
+            text = file.read()
+            entries = text.splitlines()
             if text and not text.endswith("\n") and line not in entries:
                 raise DamagedFile(worker.known_hosts, "Delete it, and the workers' keys are pinned anew.")
             alias = worker.host_key_alias
@@ -40,7 +41,7 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
                 file.write(line + "\n")
             elif line not in pinned:
                 if f"{key.get_name()} {key.get_base64()}" not in worker.published_host_keys:
-                    # The next lookup then asks Google Cloud again.
+                    # Drop the cache of published keys, so that the next command asks Google Cloud again.
                     worker.known_hosts.with_name(PUBLISHED_KEYS).unlink(missing_ok=True)
                     raise self._changed(key, worker.known_hosts)
                 notify(f"Worker {worker.index} has a new host key, which Google Cloud vouches for.")

@@ -34,14 +34,14 @@ _loading = threading.Lock()
 
 @dataclass
 class Identity:
-    """A key or a certificate, with the methods that paramiko asks of one."""
+    """A key or a certificate, with the methods that paramiko calls on a key."""
 
     public_key: bytes
     signer: paramiko.PKey | Path  # the private key, or the socket of an SSH agent that has it
-    held_as: bytes  # how that SSH agent lists it
-    is_named: bool  # by the configuration, and not merely found in an SSH agent
-    algorithm: str = ""  # with which it has signed
-    was_withheld: bool = False
+    held_key: bytes  # the public key as that SSH agent lists it
+    is_named: bool  # whether the configuration names it, or only an SSH agent offers it
+    algorithm: str = ""  # the algorithm of its latest signature
+    signing_failed: bool = False
 
     def get_name(self) -> str:
         return _key_type(self.public_key)
@@ -54,10 +54,12 @@ class Identity:
         if not isinstance(self.signer, Path):
             return self.signer.sign_ssh_data(data, algorithm).asbytes()
         try:
-            return ssh_agent.sign(self.signer, self.held_as, data, algorithm.removesuffix(CERTIFICATE_SUFFIX))
+            return ssh_agent.sign(
+                self.signer, self.held_key, data, algorithm.removesuffix(CERTIFICATE_SUFFIX)
+            )
         except SshAgentFailed:
-            self.was_withheld = True
-            return b""  # An exception here would end the connection, and with it the other keys' turn.
+            self.signing_failed = True
+            return b""  # An exception would end the connection before the other keys are tried.
 
 
 class Login:
@@ -66,18 +68,16 @@ class Login:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._options = worker, worker.login
         self._private = {path: key for path in worker.identity_files if (key := _private_key_in(path))}
-        self._named = {path: half for path in worker.identity_files if (half := self._public_key_of(path))}
-        self._security_keys = [
-            path for path, half in self._named.items() if _key_type(half).startswith("sk-")
-        ]
-        beside = (Path(f"{str(path).removesuffix('.pub')}-cert.pub") for path in worker.identity_files)
-        found = [*map(_public_key_in, self._options.certificate_files or beside), *self._named.values()]
-        self._certificates = [each for each in found if each and _is_certificate(each)]
+        self._named = {path: pub for path in worker.identity_files if (pub := self._public_key_for(path))}
+        self._security_keys = [path for path, key in self._named.items() if _key_type(key).startswith("sk-")]
+        defaults = (Path(f"{str(path).removesuffix('.pub')}-cert.pub") for path in worker.identity_files)
+        keys = [*map(_public_key_in, self._options.certificate_files or defaults), *self._named.values()]
+        self._certificates = [key for key in keys if key and _is_certificate(key)]
         self._remarks: list[str] = []
         self._offered: set[bytes] = set()
         self._other_methods: set[str] = set()
-        self.has_waited_for_user = False  # or may have
-        self.accepted: list[Identity] = []  # A server may want more than one.
+        self.has_waited_for_user = False  # Using an SSH agent sets this, since it may prompt.
+        self.accepted: list[Identity] = []  # A server may require more than one key.
 
     def authenticate(self, transport: paramiko.Transport) -> None:
         for identity in filter(self._may_offer, self._identities()):
@@ -85,14 +85,14 @@ class Login:
             if isinstance(identity.signer, Path):
                 transport.auth_timeout = ssh_agent.SECONDS_TO_APPROVE
             try:
-                further = transport.auth_publickey(self._worker.user, identity)  # type: ignore[arg-type]
-                self._other_methods |= set(further)
+                remaining_methods = transport.auth_publickey(self._worker.user, identity)  # type: ignore[arg-type]
+                self._other_methods |= set(remaining_methods)
                 self.accepted.append(identity)
             except paramiko.BadAuthenticationType as refusal:
                 self._other_methods |= set(refusal.allowed_types)
                 break
             except paramiko.AuthenticationException:
-                if identity.was_withheld:
+                if identity.signing_failed:
                     self._remarks.append(
                         f"With one key ({identity.get_name()}), the SSH agent would not sign."
                     )
@@ -124,8 +124,8 @@ class Login:
         if others := [
             option for method, option in _OPTIONS_BY_METHOD.items() if method in self._other_methods
         ]:
-            wish = "accepted a key, and then asked for" if self.accepted else "also offers"
-            remarks.append(f"The server {wish} {' or '.join(others)}, but podctl logs in by keys alone.")
+            verb = "accepted a key, and then asked for" if self.accepted else "also offers"
+            remarks.append(f"The server {verb} {' or '.join(others)}, but podctl logs in by keys alone.")
         text = " ".join([f"the login failed (tried {', and '.join(sources)}).", *remarks])
         return text + options.caveat(LoginStep.AUTHENTICATION)
 
@@ -136,27 +136,28 @@ class Login:
             except paramiko.BadAuthenticationType as refusal:
                 self._other_methods |= set(refusal.allowed_types)
 
-    def _public_key_of(self, path: Path) -> bytes | None:
+    def _public_key_for(self, path: Path) -> bytes | None:
         if path in self._private:
             return self._private[path].asbytes()
         return _public_key_in(path) or _public_key_in(Path(f"{path}.pub"))
 
     def _identities(self) -> Iterator[Identity]:
-        """Lazily, and hardware last, so that nobody is asked for a PIN or a touch without need."""
+        """Yield identities lazily and hardware last, so a PIN or a touch is needed only if others fail."""
         options = self._options
         for private in self._private.values():
-            yield from self._forms_of(private.asbytes(), private)
+            yield from self._with_certificates(private.asbytes(), private)
         if options.ssh_agent:
             with self._noting_failure(f"The SSH agent at {options.ssh_agent}"):
-                yield from self._held_by(options.ssh_agent)
+                yield from self._identities_in(options.ssh_agent)
         for path in self._security_keys:
             if self._named[path] not in self._offered:
                 with self._noting_failure(f"The security key {path}"):
                     provider = ("-S", options.security_key_provider, str(path))
-                    yield from self._held_by(ssh_agent.holding(*provider, may_ask=False))
+                    yield from self._identities_in(ssh_agent.start_with_key(*provider, may_ask=False))
         if options.pkcs11_provider:
             with self._noting_failure(f"PKCS11Provider {options.pkcs11_provider}"):
-                yield from self._held_by(ssh_agent.holding("-s", options.pkcs11_provider, may_ask=True))
+                card = ("-s", options.pkcs11_provider)
+                yield from self._identities_in(ssh_agent.start_with_key(*card, may_ask=True))
 
     @contextlib.contextmanager
     def _noting_failure(self, source: str) -> Iterator[None]:
@@ -166,16 +167,17 @@ class Login:
         except SshAgentFailed as failure:
             self._remarks.append(f"{source} could not be used ({failure}).")
 
-    def _held_by(self, agent: Path) -> list[Identity]:
-        held = [form for key in ssh_agent.list_keys(agent) for form in self._forms_of(key, agent)]
-        wanted = (each for each in held if each.is_named or not self._options.identities_only)
-        return sorted(wanted, key=lambda each: not each.is_named)
+    def _identities_in(self, agent_socket: Path) -> list[Identity]:
+        keys = ssh_agent.list_keys(agent_socket)
+        held = [identity for key in keys for identity in self._with_certificates(key, agent_socket)]
+        allowed = (identity for identity in held if identity.is_named or not self._options.identities_only)
+        return sorted(allowed, key=lambda identity: not identity.is_named)
 
-    def _forms_of(self, key: bytes, signer: paramiko.PKey | Path) -> Iterator[Identity]:
-        """Its certificates, and then the key itself, which may still do when they have expired."""
+    def _with_certificates(self, key: bytes, signer: paramiko.PKey | Path) -> Iterator[Identity]:
+        """Yield the key's certificates and then the plain key, which may still work if they have expired."""
         plain = Identity(key, signer, key, key in (*self._named.values(), *self._certificates))
         for certificate in self._certificates:
-            if _certifies(certificate, key):
+            if _key_material(certificate).startswith(_key_material(key)):
                 yield dataclasses.replace(plain, public_key=certificate, is_named=True)
         yield plain
 
@@ -198,7 +200,7 @@ def _key_type(public_key: bytes) -> str:
 def _rsa_bits(public_key: bytes) -> int | None:
     if not _key_type(public_key).startswith("ssh-rsa"):
         return None
-    numbers = paramiko.Message(_numbers(public_key))
+    numbers = paramiko.Message(_key_material(public_key))
     numbers.get_binary()  # the exponent
     return numbers.get_mpint().bit_length()
 
@@ -207,20 +209,17 @@ def _is_certificate(public_key: bytes) -> bool:
     return _key_type(public_key).endswith(CERTIFICATE_SUFFIX)
 
 
-def _certifies(certificate: bytes, key: bytes) -> bool:
-    return _is_certificate(certificate) and _numbers(certificate).startswith(_numbers(key))
-
-
-def _numbers(public_key: bytes) -> bytes:
-    """What follows its type, and in a certificate the nonce."""
+def _key_material(public_key: bytes) -> bytes:
+    """Return what follows the key's type and, in a certificate, its nonce."""
     fields = paramiko.Message(public_key)
-    for _ in range(1 + _is_certificate(public_key)):
+    fields.get_binary()
+    if _is_certificate(public_key):
         fields.get_binary()
     return fields.get_remainder()
 
 
 def _public_key_in(path: Path) -> bytes | None:
-    """Of a `.pub` file, or of a private key in OpenSSH's format, where no passphrase covers it."""
+    """Read a `.pub` file, or the public part of an OpenSSH private key, which is never encrypted."""
     try:
         lines = path.read_bytes().strip().splitlines()
         if not lines[0].startswith(b"-----BEGIN"):
@@ -238,7 +237,7 @@ def _public_key_in(path: Path) -> bytes | None:
 
 
 def _private_key_in(path: Path) -> paramiko.PKey | None:
-    """None if it has a passphrase, or is no private key."""
+    """Return the private key, or None if the file has a passphrase or holds no private key."""
     try:
         changed_at = os.stat(path).st_mtime_ns
     except OSError:
@@ -249,7 +248,7 @@ def _private_key_in(path: Path) -> paramiko.PKey | None:
 
 @functools.cache
 def _load(path: Path, changed_at: int) -> paramiko.PKey | None:
-    """Once for all workers: checking an RSA key takes longer than a handshake."""
+    """Load a key once for all workers, because checking an RSA key takes longer than a handshake."""
     try:
         return paramiko.PKey.from_path(path)
     except (

@@ -10,7 +10,7 @@ _PLAIN = re.compile(r"(?![=%])(?!.*[=:]=)[A-Za-z0-9_@%+=:,./-]+")
 _PIECE = re.compile(r"([!\\'])|[^!\\']+")
 # Only csh drops the backslash from the first of these two words.
 _IS_CSH = r"""/bin/sh -c '[ "$0" = "$1" ]' '\!' \!"""
-# True in sh, bash and zsh, with no process started. The first test fails in fish, and the second in csh.
+# This succeeds in sh, bash and zsh, with no new process. The first test fails in fish, the second in csh.
 _IS_BOURNE = r"""test '\\' = \\\\ && test '\!' != \!"""
 
 
@@ -18,20 +18,20 @@ def command_line(words: Sequence[str]) -> str:
     line = " ".join(map(_quote, words))
     if "\n" not in line:
         return line
-    # No spelling of a newline suits both csh and the rest. csh is gone before it reads the second line.
+    # No quoting of a newline suits both csh and the others, so csh execs sh before it reads the second line.
     escaped = shlex.join(words).replace("\\", "\\\\").replace("\n", "\\n")
     by_sh = command_line(["/bin/sh", "-c", 'eval "$(printf %b "$1")"', "sh", escaped])
     return f"{_IS_CSH} && exec {by_sh}\n{line}"
 
 
 def print_marker(token: str) -> str:
-    """Prints `podctl-TOKEN:` on both streams, and on standard output the login shell's pid after it.
+    """Return a line that prints `podctl-TOKEN:` on both streams, and the login shell's pid on stdout.
 
-    The text is not in the line itself, which an error or a trace may repeat.
+    The marker is not literally in the line, because an error message or a shell trace may repeat the line.
     """
     script = f'printf "podctl-%s:%s\\n" {token} {{pid}}; printf "podctl-%s:\\n" {token} >&2'
-    own, by_sh = script.format(pid="$$"), script.format(pid="$PPID")
-    return f"{_IS_BOURNE} && eval '{own}' || /bin/sh -c '{by_sh}'"
+    builtin, by_sh = script.format(pid="$$"), script.format(pid="$PPID")
+    return f"{_IS_BOURNE} && eval '{builtin}' || /bin/sh -c '{by_sh}'"
 
 
 def _quote(word: str) -> str:

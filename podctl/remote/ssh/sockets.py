@@ -17,11 +17,11 @@ from podctl.remote.ssh.proxies import StartProxy
 CONNECT_SECONDS = 8
 LINK_FAULTS = (OSError, EOFError, paramiko.SSHException)
 _CHUNK_BYTES = 32 << 10
-_MAX_COMPLAINTS = 50  # lines, of a proxy that may run for days
+_MAX_STDERR_LINES = 50  # A proxy may run for days.
 
 
 class CountingSocket(socket.socket):
-    """Counts what it hears, which is how a frozen link is told from a quiet command."""
+    """A socket that counts its reads, so that a frozen connection can be told from a quiet command."""
 
     reads = 0
 
@@ -30,7 +30,7 @@ class CountingSocket(socket.socket):
         self._unread = memoryview(b"")
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        """Buffered, since paramiko asks twice for each packet, and each system call hands over the GIL."""
+        """Read through a buffer. paramiko reads twice per packet, and each system call releases the GIL."""
         if flags:
             return super().recv(size, flags)
         if not self._unread:
@@ -39,18 +39,17 @@ class CountingSocket(socket.socket):
         data, self._unread = self._unread[:size], self._unread[size:]
         return bytes(data)
 
-    def complaint(self) -> str:
-        """What the proxy command said before it hung up."""
+    def proxy_stderr(self) -> str:
         return ""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self.shutdown(socket.SHUT_RDWR)  # wakes the thread that is reading
+            self.shutdown(socket.SHUT_RDWR)  # This wakes the thread that is reading.
         super().close()
 
 
 class _ProxySocket(CountingSocket):
-    """Closing it ends the proxy command, as ssh does: not every one ends with its input."""
+    """A socket to a proxy command. Closing it ends the command, as ssh does, since some ignore EOF."""
 
     def __init__(self, worker: Worker, start_proxy: StartProxy) -> None:
         ours, theirs = socket.socketpair()
@@ -60,22 +59,22 @@ class _ProxySocket(CountingSocket):
             self._pid = start_proxy(worker, theirs.fileno(), their_errors.fileno())
         super().__init__(ours)
         self._closing = threading.Lock()
-        self._complaints = collections.deque[str](maxlen=_MAX_COMPLAINTS)
+        self._stderr_lines = collections.deque[str](maxlen=_MAX_STDERR_LINES)
         self._collector = threading.Thread(target=self._collect, args=(errors,), daemon=True)
         self._collector.start()
 
     def _collect(self, errors: TextIO) -> None:
         with errors:
             for line in errors:
-                self._complaints.append(line.strip())
+                self._stderr_lines.append(line.strip())
 
-    def complaint(self) -> str:
+    def proxy_stderr(self) -> str:
         self._collector.join(1)
-        return " ".join(self._complaints.copy())
+        return " ".join(self._stderr_lines.copy())
 
     def close(self) -> None:
         with self._closing:
-            # Once it has hung up, its pid may be another process's.
+            # Once the proxy has hung up, its pid may belong to another process.
             if self.fileno() >= 0 and not self._has_hung_up():
                 with contextlib.suppress(OSError):
                     os.kill(self._pid, signal.SIGTERM)

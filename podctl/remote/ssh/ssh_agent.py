@@ -21,29 +21,29 @@ _LIST, _KEYS, _SIGN, _SIGNATURE = 11, 12, 13, 14
 _RSA_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
 
 _starting = threading.Lock()
-_own_agents: list["subprocess.Popen[bytes]"] = []  # Each ends when its input closes, with this process.
+_own_agents: list["subprocess.Popen[bytes]"] = []  # Each exits when this process closes its input.
 
 
 class SshAgentFailed(Exception):
     pass
 
 
-def list_keys(agent: Path) -> list[bytes]:
-    reply = _ask(agent, bytes([_LIST]), _KEYS)
+def list_keys(agent_socket: Path) -> list[bytes]:
+    reply = _ask(agent_socket, bytes([_LIST]), _KEYS)
     keys_and_comments = [reply.get_binary() for _ in range(2 * reply.get_int())]
     return keys_and_comments[::2]
 
 
-def sign(agent: Path, key: bytes, data: bytes, algorithm: str) -> bytes:
+def sign(agent_socket: Path, key: bytes, data: bytes, algorithm: str) -> bytes:
     request = paramiko.Message().add_string(key).add_string(data).add_int(_RSA_FLAGS.get(algorithm, 0))
-    return _ask(agent, bytes([_SIGN]) + request.asbytes(), _SIGNATURE).get_binary()
+    return _ask(agent_socket, bytes([_SIGN]) + request.asbytes(), _SIGNATURE).get_binary()
 
 
-def _ask(agent: Path, request: bytes, expected: int) -> paramiko.Message:
+def _ask(agent_socket: Path, request: bytes, expected: int) -> paramiko.Message:
     try:
         with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
-            # There is no timeout yet, so that this waits when the SSH agent's queue is full.
-            link.connect(str(agent))
+            # Connect before setting the timeout, so that this waits when the SSH agent's backlog is full.
+            link.connect(str(agent_socket))
             link.settimeout(SECONDS_TO_APPROVE)
             link.sendall(len(request).to_bytes(4) + request)
             reply = replies.read(int.from_bytes(replies.read(4)))
@@ -55,7 +55,7 @@ def _ask(agent: Path, request: bytes, expected: int) -> paramiko.Message:
 
 
 def forward_agent(session: paramiko.Channel, worker: Worker) -> None:
-    """If the user's configuration says so."""
+    """Forward the SSH agent to the session, if the user's configuration asks for that."""
 
     def relay(channel: paramiko.Channel) -> None:
         with contextlib.suppress(OSError, EOFError), channel, socket.socket(socket.AF_UNIX) as link:
@@ -68,10 +68,10 @@ def forward_agent(session: paramiko.Channel, worker: Worker) -> None:
         )
 
 
-def holding(*ssh_add_arguments: str, may_ask: bool) -> Path:
-    """An SSH agent of this process's own, since only OpenSSH can drive a smart card or a security key.
+def start_with_key(*ssh_add_arguments: str, may_ask: bool) -> Path:
+    """Start a private SSH agent, add a smart card or security key to it, and return its socket.
 
-    It is tried once for all workers: a few wrong PINs lock a card.
+    Only OpenSSH can use such hardware. This is tried once for all workers, as a few wrong PINs lock a card.
     """
     with _starting:
         outcome = _start_agent(ssh_add_arguments, may_ask)
@@ -84,19 +84,19 @@ def holding(*ssh_add_arguments: str, may_ask: bool) -> Path:
 def _start_agent(ssh_add_arguments: tuple[str, ...], may_ask: bool) -> Path | str:
     if not (folder := socket_folder()):
         return "there is no private folder for an SSH agent's socket"
-    path, pipe, quiet = folder / f"agent-{secrets.token_hex(6)}", subprocess.PIPE, subprocess.DEVNULL
-    # -P: ssh loads a provider from any folder, and an SSH agent by default only from the system's.
+    path = folder / f"agent-{secrets.token_hex(6)}"
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    variables = {"SSH_AUTH_SOCK": str(path)} | ({} if may_ask else {"SSH_ASKPASS_REQUIRE": "never"})
+    # ssh loads a provider from any folder, but without -P an SSH agent loads only from the system's.
     start = ["ssh-agent", "-a", str(path), "-P", "/*", "/bin/sh", "-c", "echo; read x; kill $SSH_AGENT_PID"]
     try:
-        agent = subprocess.Popen(start, stdin=pipe, stdout=pipe, stderr=quiet, start_new_session=True)
-        _own_agents.append(agent)
-        assert agent.stdout
-        agent.stdout.readline()
+        process = subprocess.Popen(start, stdin=pipe, stdout=pipe, stderr=quiet, start_new_session=True)
+        _own_agents.append(process)
+        assert process.stdout
+        process.stdout.readline()
         added = subprocess.run(
             ["ssh-add", *ssh_add_arguments],
-            env=os.environ
-            | {"SSH_AUTH_SOCK": str(path)}
-            | ({} if may_ask else {"SSH_ASKPASS_REQUIRE": "never"}),
+            env=os.environ | variables,
             stdin=quiet,
             capture_output=True,
             errors="replace",

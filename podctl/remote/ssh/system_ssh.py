@@ -1,10 +1,10 @@
-"""The command with which OpenSSH's own client reaches a worker just as podctl's connections do."""
+"""Build the OpenSSH command that reaches a worker in the same way as podctl's own connections."""
 
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from podctl.pods.ssh_config import in_quotes
+from podctl.pods.ssh_config import quote_option
 from podctl.pods.workers import Worker
 from podctl.remote.ssh.login import CERTIFICATE_SUFFIX, Identity
 from podctl.remote.ssh.sockets import CONNECT_SECONDS
@@ -12,7 +12,7 @@ from trainer.spec.errors import WorkError
 
 
 def ssh_command(worker: Worker, extra_options: Mapping[str, str]) -> list[str]:
-    """It accepts only a host key that podctl has already pinned."""
+    """Return the ssh command for a worker. It accepts only a host key that podctl has already pinned."""
     if not (program := shutil.which("ssh")):
         raise WorkError("attach needs the `ssh` command.", hint="Install OpenSSH's client.")
     options = {
@@ -25,9 +25,9 @@ def ssh_command(worker: Worker, extra_options: Mapping[str, str]) -> list[str]:
         "BatchMode": "yes",  # What is typed goes to every pane, so no pane may ask for a password.
         "ConnectTimeout": f"{4 * CONNECT_SECONDS + worker.proxy_seconds:.0f}",
         "ServerAliveInterval": "5",
-        # The default of OpenSSH 9 takes a tenth of a second for each worker.
+        # OpenSSH 9's default key exchange takes a tenth of a second for each worker.
         "KexAlgorithms": "^curve25519-sha256",
-        **({"ProxyCommand": literal(worker.proxy_command)} if worker.proxy_command else {}),
+        **({"ProxyCommand": escape_percent(worker.proxy_command)} if worker.proxy_command else {}),
         **extra_options,
     }
     settings = [
@@ -41,28 +41,28 @@ def ssh_command(worker: Worker, extra_options: Mapping[str, str]) -> list[str]:
 
 
 def login_options(worker: Worker, accepted: Sequence[Identity]) -> dict[str, str]:
-    """With which ssh goes straight to the keys that have just worked: a server allows only a few tries."""
-    agents = [each.signer for each in accepted if isinstance(each.signer, Path)]
-    agent, forwarded = next(iter(agents), worker.login.ssh_agent), worker.login.forwarded_ssh_agent
+    """Return options that make ssh try only the keys that just worked, since a server allows few tries."""
+    sockets = [identity.signer for identity in accepted if isinstance(identity.signer, Path)]
+    ssh_agent = sockets[0] if sockets else worker.login.ssh_agent
     options = {
-        "IdentitiesOnly": "yes" if all(each.is_named for each in accepted) else "no",
-        "IdentityAgent": _path(agent) if agent else "none",
+        "IdentitiesOnly": "yes" if all(identity.is_named for identity in accepted) else "no",
+        "IdentityAgent": _path(ssh_agent) if ssh_agent else "none",
     }
     if accepted:  # The option's old name is the one that every version knows.
         options["PubkeyAcceptedKeyTypes"] = ",".join(
             name
-            for each in accepted
-            for name in (each.algorithm, each.algorithm.removesuffix(CERTIFICATE_SUFFIX))
+            for identity in accepted
+            for name in (identity.algorithm, identity.algorithm.removesuffix(CERTIFICATE_SUFFIX))
         )
-    if forwarded:
-        options["ForwardAgent"] = "yes" if forwarded == agent else _path(forwarded)
+    if forwarded := worker.login.forwarded_ssh_agent:
+        options["ForwardAgent"] = "yes" if forwarded == ssh_agent else _path(forwarded)
     return options
 
 
-def literal(text: str) -> str:
-    """ssh expands %h and the like in some options."""
+def escape_percent(text: str) -> str:
+    """Keep ssh from expanding tokens such as %h, as it does in some options."""
     return text.replace("%", "%%")
 
 
 def _path(path: Path) -> str:
-    return in_quotes(literal(str(path)))
+    return quote_option(escape_percent(str(path)))

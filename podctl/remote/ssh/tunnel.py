@@ -36,8 +36,8 @@ def parse_ports(text: str) -> Ports:
 class Tunnel:
     """One SSH connection for all ports. If it is lost, the next client opens another."""
 
-    def __init__(self, worker: Worker, complain: Callable[[str], None]) -> None:
-        self._worker, self._complain = worker, complain
+    def __init__(self, worker: Worker, report_error: Callable[[str], None]) -> None:
+        self._worker, self._report_error = worker, report_error
         self._connecting = threading.Lock()
         self._connection: fabric.Connection | None = None
         try:
@@ -48,16 +48,16 @@ class Tunnel:
             ) from None
 
     def open(self, ports: Ports) -> int:
-        """Returns the port on this machine. Only its loopback listens."""
+        """Listen on this machine's loopback interface, and return the local port."""
         listener = self._listen(ports)
         threading.Thread(target=self._accept, args=(listener, ports.remote), daemon=True).start()
         return listener.getsockname()[1]
 
     def _listen(self, ports: Ports) -> socket.socket:
-        # A worker on this very machine would be led back into the tunnel.
-        own = 0 if self._is_this_machine() else ports.remote
+        # If the worker is this machine, listening on the same port would forward the tunnel to itself.
+        default = 0 if self._is_this_machine() else ports.remote
         try:
-            return socket.create_server(("127.0.0.1", own if ports.local is None else ports.local))
+            return socket.create_server(("127.0.0.1", default if ports.local is None else ports.local))
         except OSError as error:
             if ports.local is None and error.errno in (errno.EADDRINUSE, errno.EACCES):
                 return socket.create_server(("127.0.0.1", 0))
@@ -90,12 +90,12 @@ class Tunnel:
                     "direct-tcpip", ("localhost", port), ("127.0.0.1", 0)
                 )
             except UserError as error:
-                self._complain(f"worker {self._worker.index}: {error.message}")
+                self._report_error(f"worker {self._worker.index}: {error.message}")
                 return
             except LINK_FAULTS as error:
-                is_barred = getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
-                why = "its sshd forbids forwarding" if is_barred else f"nothing answers on its port {port}"
-                self._complain(f"worker {self._worker.index}: {why}.")
+                is_forbidden = getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
+                why = "its sshd forbids forwarding" if is_forbidden else f"nothing answers on its port {port}"
+                self._report_error(f"worker {self._worker.index}: {why}.")
                 return
             with contextlib.suppress(OSError, EOFError), channel:
                 splice(client, channel)

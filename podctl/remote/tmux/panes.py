@@ -21,7 +21,7 @@ from podctl.remote.ssh.connection import accepted_identities, connect
 from podctl.remote.ssh.host_keys import HostKeyChanged
 from podctl.remote.ssh.proxies import open_gateway
 from podctl.remote.ssh.quoting import command_line
-from podctl.remote.ssh.system_ssh import literal, login_options, ssh_command
+from podctl.remote.ssh.system_ssh import escape_percent, login_options, ssh_command
 from podctl.remote.tmux.server import Command, Grid, Tmux
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.system.text import printable
@@ -35,15 +35,15 @@ _KEY_TABLE = "podctl"
 _PLACEHOLDER = ("sleep", "600")
 _MARK_CONNECTED = 'set-option -p -t "$TMUX_PANE" @podctl-connected 1'
 # When a pane dies, tmux may drop what it has not read yet, and its notice scrolls the top line away.
-_KEEP_LAST_WORDS = 'echo; "$@"; status=$?; [ $status = 0 ] || sleep 0.1'
-# A tmux built with libutempter can lose SIGCHLD, and then keeps a pane that ended well as a dead one.
+_KEEP_LAST_OUTPUT = 'echo; "$@"; status=$?; [ $status = 0 ] || sleep 0.1'
+# A tmux built with libutempter can miss SIGCHLD, and then shows a pane that exited with 0 as dead.
 _SIGNAL_UNTIL_REAPED = (
     "trap '' HUP; while sleep 0.2 && kill -0 $$ && kill -s CHLD $PPID; do :; done >/dev/null 2>&1 &"
 )
-_WRAPPER = ("sh", "-c", f"{_KEEP_LAST_WORDS}; {_SIGNAL_UNTIL_REAPED} exit $status", "pane")
+_WRAPPER = ("sh", "-c", f"{_KEEP_LAST_OUTPUT}; {_SIGNAL_UNTIL_REAPED} exit $status", "pane")
 _SECONDS_TO_CONNECT = 60
-_FRUITLESS_TRIES = 3
-# The tmux server may be older than this shell, and have other values.
+_TRIES_WITHOUT_PROGRESS = 3
+# Panes get these variables from this process, because an older tmux server may have stale values.
 _INHERITED = ("SSH_AUTH_SOCK", "PATH", "CLOUDSDK_")
 
 _SYNC_STATE = (
@@ -62,7 +62,7 @@ _WINDOW_OPTIONS = {
     "synchronize-panes": "on",
     "automatic-rename": "off",
     "pane-border-status": "top",
-    # Not the pane's title, which the worker's shell may overwrite.
+    # Show our own option, because the worker's shell may overwrite the pane's title.
     "pane-border-format": "#{?pane_active,#[reverse],} worker #{@podctl-worker}#{?pane_dead, off,} ",
 }
 
@@ -70,27 +70,27 @@ _WINDOW_OPTIONS = {
 @dataclass(frozen=True)
 class _Pane:
     id: str
-    worker: int | None  # None: one that the user made
+    worker: int | None  # None for a pane that the user opened
     is_dead: bool
     is_connected: bool
     fingerprint: str
 
 
 class Shells:
-    """Another choice of workers, or their logs, is another session, so that neither ends the other."""
+    """A tmux session for a pod. Each choice of workers, and of shells or logs, has a separate session."""
 
     def __init__(
         self, tmux: Tmux, pod: str, chosen: Sequence[int] | None, logs: Mapping[int, str] | None = None
     ) -> None:
-        """`logs` names the attempt's folder on each worker."""
+        """`logs` gives the attempt's folder on each worker. With it, the panes follow that attempt's log."""
         self._tmux, self._pod, self._logs = tmux, pod, logs
-        # tmux allows neither . nor : in a name, and a pod's name holds neither of their stand-ins.
+        # tmux allows neither . nor : in a name. A pod's name cannot contain their replacements, ~ and +.
         parts = [pod.replace(".", "~").replace(":", "+"), *(["logs"] if logs is not None else [])]
         self.name = "podctl-" + "/".join([*parts, *([format_workers(chosen)] if chosen else [])])
         self._window = ""
 
     def open(self, workers: Sequence[Worker], chosen: Sequence[int], size: tuple[int, int]) -> Outcomes[None]:
-        """Start the panes that are missing, dead or out of date. Returns the outcomes of those alone."""
+        """Start the panes that are missing, dead or out of date, and return the outcomes of only those."""
         if len(chosen) > MAX_PANES:
             raise RequestError(
                 f"attach shows at most {MAX_PANES} workers.", hint="Choose some with --workers."
@@ -116,26 +116,27 @@ class Shells:
             os.execv(self._tmux.program, ["tmux", "attach-session", "-t", self._window])
 
     def kill(self, *, all_of_the_pods: bool) -> int:
-        """Returns how many sessions were ended."""
+        """End this session, or all of the pod's, and return how many were ended."""
         sessions = self._tmux.table(["list-sessions"], "session_id", "@podctl-pod", "session_name")
-        doomed = [
+        targets = [
             session
             for session, pod, name in sessions
             if pod == self._pod and (all_of_the_pods or name == self.name)
         ]
-        if doomed and sum(bool(pod) for _, pod, _ in sessions) == len(doomed):
+        if targets and len([pod for _, pod, _ in sessions if pod]) == len(targets):  # They are our last.
             with contextlib.suppress(WorkError):
                 self._tmux.run(["unbind-key", "-a", "-T", _KEY_TABLE])
-        self._tmux.run(*(["kill-session", "-t", session] for session in doomed))
-        return len(doomed)
+        self._tmux.run(*(["kill-session", "-t", session] for session in targets))
+        return len(targets)
 
     def _fingerprint(self, worker: Worker) -> str:
-        return fingerprint(ssh_command(worker, {}), self._logs and self._logs[worker.index])
+        return fingerprint(ssh_command(worker, {}), self._logs[worker.index] if self._logs else None)
 
     def _command(self, worker: Worker) -> list[str]:
-        """Logs in once first, which pins or checks the host key, and waits for a new key to be accepted.
+        """Log in once, and return the ssh command for the worker's pane.
 
-        The rules for host keys thus exist only in podctl, and a pane's ssh accepts only a key that is pinned.
+        The login pins or checks the host key, and waits for a new SSH key to be accepted. The rules for host
+        keys thus exist only in podctl, and a pane's ssh accepts only a pinned key.
         """
         remote = []
         if self._logs is None:
@@ -148,7 +149,7 @@ class Shells:
         options = {
             **login_options(worker, accepted),
             "PermitLocalCommand": "yes",
-            "LocalCommand": literal(f"{shlex.quote(self._tmux.program)} {_MARK_CONNECTED}"),
+            "LocalCommand": escape_percent(f"{shlex.quote(self._tmux.program)} {_MARK_CONNECTED}"),
         }
         return [*ssh_command(worker, options), *remote]
 
@@ -187,7 +188,7 @@ class Shells:
         return target
 
     def _bind_keys(self) -> None:
-        """Our table stands in for the root table, so it starts as a copy: the mouse's bindings are there."""
+        """Bind the toggle key. Our key table replaces the root table, so copy that and its mouse bindings."""
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as script, contextlib.suppress(WorkError):
             for line in self._tmux.run(["list-keys", "-T", "root"]):
                 print(re.sub(r"-T\s+root\b", f"-T {_KEY_TABLE}", line, count=1), file=script, flush=True)
@@ -200,9 +201,9 @@ class Shells:
         surplus = [pane.id for pane in panes if pane.worker not in (None, *chosen)]
         missing = [index for index in chosen if index not in by_worker]
         grid = Grid.fit(len(panes) + len(missing) - len(surplus), size[0], size[1] - 1)
-        was = self._tmux.run(["display-message", "-p", *window, "#{@podctl-panes}"])
-        if not missing and not surplus and was == [grid.layout[:4]]:
-            return  # The user may have arranged them since.
+        checksum = self._tmux.run(["display-message", "-p", *window, "#{@podctl-panes}"])
+        if not missing and not surplus and checksum == [grid.layout[:4]]:
+            return  # Keep any layout that the user has made since.
         commands: list[Command] = []
         if missing:
             commands.append(
@@ -228,15 +229,15 @@ class Shells:
         self._tmux.run(["select-pane", "-t", self._panes()[0].id])
 
     def _start(self, workers: Sequence[Worker], probed: Outcomes[list[str]]) -> dict[int, UserError]:
-        """A pane that dies before it has logged in is tried again, for as long as others are getting in."""
+        """Start the panes. Retry any that dies before logging in, for as long as others make progress."""
         ids = {pane.worker: pane.id for pane in self._panes()}
         for index, error in probed.errors.items():
             message = printable(f"{error.message} `podctl attach` tries again.")
             self._tmux.run(
                 *_respawn(ids[index], index, "", ["sh", "-c", 'printf "%s\\n" "$0"; exit 1', message])
             )
-        waiting, fruitless = set(probed.values), 0
-        while waiting and fruitless < _FRUITLESS_TRIES:
+        waiting, tries = set(probed.values), 0
+        while waiting and tries < _TRIES_WITHOUT_PROGRESS:
             for gateway in {workers[index].gateway for index in waiting}:
                 if gateway:
                     open_gateway(gateway)
@@ -247,11 +248,12 @@ class Shells:
                 )
             self._tmux.run(*commands)
             failed = self._wait_for(waiting)
-            waiting, fruitless = failed, fruitless + 1 if failed == waiting else 0
+            tries = tries + 1 if failed == waiting else 0
+            waiting = failed
         return dict.fromkeys(waiting, WorkError("its pane's ssh did not log in.", hint="The pane says why."))
 
     def _wait_for(self, started: set[int]) -> set[int]:
-        """Returns those that died first. One that is merely slow is left to go on."""
+        """Wait for the panes to log in, and return the workers whose panes died. Leave slow ones running."""
         deadline = time.monotonic() + _SECONDS_TO_CONNECT
         while True:
             unconnected = [pane for pane in self._panes() if pane.worker in started and not pane.is_connected]

@@ -20,7 +20,7 @@ Command = Sequence[str]
 
 _OLDEST = "3.2"
 _BYTES_A_CALL = 8000  # tmux refuses a command line of more than 16 KiB
-# With their borders and titles: the smallest pane worth having on screen, and one that can be read.
+# These include borders and titles. They are the smallest useful pane, and the smallest readable one.
 _SMALLEST_CELL, _READABLE_CELL = (20, 4), (40, 6)
 
 
@@ -39,26 +39,26 @@ class Tmux:
             )
 
     def run(self, *commands: Command) -> list[str]:
-        """In as few calls as fit, since each takes a process."""
+        """Run the commands in as few tmux calls as fit, since each starts a process. Return the output."""
         lines: list[str] = []
         for batch in _batches(commands):
-            answer = self._server.cmd(*batch)
-            if answer.returncode:
-                raise WorkError(f"tmux failed: {' '.join(answer.stderr)}")
-            lines += answer.stdout
+            result = self._server.cmd(*batch)
+            if result.returncode:
+                raise WorkError(f"tmux failed: {' '.join(result.stderr)}")
+            lines += result.stdout
         return lines
 
     def client_size(self) -> tuple[int, int] | None:
-        """From within tmux: that of the whole terminal, and not of this pane."""
+        """Return the size of the whole terminal, and not of this pane. Return None outside tmux."""
         if not os.environ.get("TMUX"):
             return None
         rows = self.table(["display-message", "-p"], "client_width", "client_height")
         return (int(rows[0][0]), int(rows[0][1])) if rows and all(map(str.isdigit, rows[0])) else None
 
     def table(self, command: Command, *fields: str) -> list[list[str]]:
-        """Empty when no server is running. Only the last field may hold a space."""
-        answer = self._server.cmd(*command, "-F", " ".join(f"#{{{field}}}" for field in fields))
-        return [line.split(" ", len(fields) - 1) for line in answer.stdout]
+        """Return a row of `fields` for each line, or none without a server. Only the last may hold spaces."""
+        result = self._server.cmd(*command, "-F", " ".join(f"#{{{field}}}" for field in fields))
+        return [line.split(" ", len(fields) - 1) for line in result.stdout]
 
 
 def _batches(commands: Iterable[Command]) -> Iterable[list[str]]:
@@ -76,7 +76,7 @@ def _batches(commands: Iterable[Command]) -> Iterable[list[str]]:
 
 @dataclass(frozen=True)
 class Grid:
-    """Panes that do not fit make the window taller than the terminal, and tmux scrolls to the active one."""
+    """A grid of panes. If they do not fit, the window is taller than the terminal and tmux scrolls it."""
 
     panes: int
     columns: int
@@ -100,10 +100,10 @@ class Grid:
 
     @property
     def layout(self) -> str:
-        """For `select-layout`. Its own `tiled` is square, and so would scroll both ways."""
+        """Return the argument for `select-layout`. tmux's `tiled` is square, and would scroll both ways."""
         counts = [min(self.columns, self.panes - first) for first in range(0, self.panes, self.columns)]
         rows = []
-        # The top row is a line taller, because its titles have no border to stand on.
+        # The top row is one line taller, because it has no border above it to hold its titles.
         for count, (top, height) in zip(counts, _divide(self.height - 1, len(counts)), strict=True):
             top, height = (top + 1, height) if top else (0, height + 1)
             cells = [f"{width}x{height},{left},{top},0" for left, width in _divide(self.width, count)]
@@ -116,6 +116,6 @@ class Grid:
 
 
 def _divide(length: int, parts: int) -> list[tuple[int, int]]:
-    """The start and size of each part, with a border between them."""
+    """Split `length` into parts with one-cell borders between them, and return each start and size."""
     starts = [part * (length + 1) // parts for part in range(parts + 1)]
     return [(start, following - start - 1) for start, following in itertools.pairwise(starts)]

@@ -24,8 +24,8 @@ from podctl.pods.gcp.compute.schema import (
     Metadata,
     Operation,
     Page,
+    RawJson,
     Resource,
-    Verbatim,
     last_part,
     path_of,
 )
@@ -48,14 +48,13 @@ class ComputeEngineApi(GcpApi):
     def check_zone(self, zone: str) -> None:
         self._call(Resource, f"look up the zone {zone}", "GET", self.in_zone(zone))
 
-    def verbatim(self, url: str) -> dict[str, Any]:
-        return self._call(Verbatim, f"read {_named(url)}", "GET", path_of(url)).model_dump()
+    def raw_json(self, url: str) -> dict[str, Any]:
+        return self._call(RawJson, f"read {_named(url)}", "GET", path_of(url)).model_dump()
 
-    def everywhere(self, kind: type[Item], collection: str, names: str | None) -> list[Item]:
-        """`names` is a regular expression."""
+    def list_all_zones(self, kind: type[Item], collection: str, name_pattern: str | None) -> list[Item]:
         action = f"list the TPUs of {self.project} in Compute Engine"
         path = f"projects/{self.project}/aggregated/{collection}"
-        query = {"filter": f"name eq {names}"} if names else {}
+        query = {"filter": f"name eq {name_pattern}"} if name_pattern else {}
         pages = self._pages(AggregatedPage[kind], action, "GET", path, **query)  # type: ignore[valid-type]
         for place in (place for page in pages for place in page.unreachables):
             notify(f"Compute Engine could not reach {last_part(place)}, so its pods are left out.")
@@ -67,7 +66,7 @@ class ComputeEngineApi(GcpApi):
         return [member for page in pages for member in page.managed_instances]
 
     def instances(self, members: Sequence[Member]) -> list[Instance]:
-        """Those that exist, with one call for each zone and not for each VM."""
+        """Return the members' instances that exist, with one call for each zone instead of each VM."""
         paths = {path_of(member.instance) for member in members if member.instance}
         prefix = os.path.commonprefix(list(map(last_part, paths)))  # noqa: RUF071 (of names)
         query = {"filter": f"name eq {prefix}.*"}
@@ -80,7 +79,7 @@ class ComputeEngineApi(GcpApi):
         ]
 
     def operations(self, scope: str, condition: str) -> list[Operation]:
-        """Not every role may list them, and podctl can do without."""
+        """List Compute Engine's operations. Return none if this account's role may not list them."""
         action, path = "list the pod's operations", f"{scope}/operations"
         try:
             pages = self._pages(Page[Operation], action, "GET", path, filter=condition)
@@ -97,9 +96,9 @@ class ComputeEngineApi(GcpApi):
     def insert(
         self, collection: str, body: Mapping[str, Any], is_queued: Callable[[], bool] = lambda: False
     ) -> None:
-        """For a VM that waits for capacity the operation lasts hours, so `is_queued` may end the wait."""
+        """Create a resource. `is_queued` ends the wait early, since a VM can wait hours for capacity."""
         action = "create " + _named(f"{collection}/{body['name']}")
-        self._operate(action, "POST", collection, body=body, is_far_enough=is_queued)
+        self._operate(action, "POST", collection, body=body, should_stop_waiting=is_queued)
 
     def delete(self, resource: Resource) -> None:
         unless_missing(lambda: self._operate(f"delete {_named(resource.path)}", "DELETE", resource.path))
@@ -107,9 +106,9 @@ class ComputeEngineApi(GcpApi):
     def resize(self, group: Group, size: int) -> None:
         self._operate(f"resize {group.name} to {size}", "POST", f"{group.path}/resize", {"size": str(size)})
 
-    def set_metadata(self, instance: Instance, values: Mapping[str, str]) -> None:
-        """Replaces all of it, unless it has changed since `instance` was read."""
-        body = Metadata.of(values, instance.metadata.fingerprint).as_json()
+    def replace_metadata(self, instance: Instance, values: Mapping[str, str]) -> None:
+        """Replace all of the instance's metadata. This fails if it has changed since `instance` was read."""
+        body = Metadata.from_mapping(values, instance.metadata.fingerprint).as_json()
         action, path = f"add your SSH key to {instance.name}", f"{instance.path}/setMetadata"
         self._operate(action, "POST", path, body=body)
 
@@ -120,15 +119,15 @@ class ComputeEngineApi(GcpApi):
         path: str,
         query: Mapping[str, str] | None = None,
         body: Any = None,
-        is_far_enough: Callable[[], bool] = lambda: False,
+        should_stop_waiting: Callable[[], bool] = lambda: False,
     ) -> None:
-        # With a request id, a retry gets the first try's operation.
+        # With a request id, a retry returns the first try's operation instead of starting another.
         query = {**(query or {}), "requestId": str(uuid.uuid4())}
         operation = self._call(Operation, action, method, path, query=query, body=body)
         for _ in self._operation_polls(action):
             if not operation.is_done:
                 operation = self._call(Operation, action, "GET", operation.path)
-            if operation.is_done or is_far_enough():
+            if operation.is_done or should_stop_waiting():
                 break
         if operation.error.errors:
             raise operation.error.refusal(action, operation.http_error_status_code)

@@ -6,7 +6,7 @@ An order sets much that Compute Engine has defaults for, because those would not
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from podctl.pods.gcp.api import in_region_of
 from podctl.pods.gcp.compute.api import ComputeEngineApi
@@ -30,13 +30,13 @@ Json = dict[str, Any]
 
 # This is the longest that a flex-start request for one instance may wait. It is unconfirmed for TPUs.
 _SECONDS_IN_THE_QUEUE = 7200
-# Of an instance, what its maker chose. Its disks, networks and metadata are mixed with what it was given.
-_CHOSEN = (
+# These fields of an instance are copied whole. Its disks, networks and metadata also hold generated values.
+_COPIED_FIELDS = (
     *("advancedMachineFeatures", "canIpForward", "confidentialInstanceConfig", "labels"),
     *("networkPerformanceConfig", "reservationAffinity", "scheduling", "serviceAccounts"),
     "shieldedInstanceConfig",
 )
-_GIVEN_METADATA = (
+_GENERATED_METADATA = (
     "created-by",
     "instance-template",
     "tpu-env",
@@ -46,49 +46,49 @@ _GIVEN_METADATA = (
 
 _DISK_GIB = 200  # Compute Engine's default of 10 GiB would not hold the trainer's environment.
 _NOTICE_SECONDS = 120  # The default of 0 leaves a save only the 30 s of the shutdown.
-_FLEX_START_HOURS = 7 * 24  # the most
-_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # The account's roles then decide, as for buckets.
+_FLEX_START_HOURS = 7 * 24  # the maximum
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # Only the account's roles then limit access.
 RESERVATION = re.compile(r"(projects/[\w.:-]+/)?(?(1)(?:\w+/[\w-]+/)?(reservations/))([a-z0-9-]+)", re.ASCII)
 
 
 class ComputeEngineBlueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
-    """It stays on the control node, because a start-up script may hold secrets."""
+    """Everything needed to request a pod. It stays on the control node: its script may hold secrets."""
 
-    properties: Json  # of each VM, as in an instance template
+    properties: Json  # the properties of each VM, as in an instance template
     hosts: int = 1
     is_group: bool = False
     topology: str | None = None
-    group_id: int = 0  # of the one that it was drawn from
+    group_id: int = 0  # the id of the group that it was copied from
     is_reserved: bool = False  # Its VMs used a reservation, which is paid for in any case.
 
     @classmethod
-    def of(cls, api: ComputeEngineApi, resources: ComputeEngineResources) -> "ComputeEngineBlueprint | None":
-        """Refuses a group whose new VMs could cost more than its present ones."""
+    def from_resources(cls, api: ComputeEngineApi, resources: ComputeEngineResources) -> Self | None:
+        """Describe an existing pod. Refuse a group whose new VMs could cost more than its present ones."""
         if group := resources.group:
             policy = api.get(Policy, group.policy_path) if group.policy_path else None
-            drawn = cls(
-                properties=api.verbatim(group.template_path)["properties"],
+            blueprint = cls(
+                properties=api.raw_json(group.template_path)["properties"],
                 hosts=resources.hosts,
                 is_group=True,
                 topology=policy.topology if policy and policy.topology else None,
                 group_id=group.id,
             )
         elif resources.main:
-            drawn = cls(properties=_like_instance(api, resources.main.path))
+            blueprint = cls(properties=_copy_instance(api, resources.main.path))
         else:
             return None
-        tier = drawn.scheduling.tier
+        tier = blueprint.scheduling.tier
         if tier != "SPOT" and (others := {vm.scheduling.tier for vm in resources.instances} - {tier}):
             raise RequestError(
                 f"The VMs of {resources.name} are {min(others)}, but its template now asks for {tier} ones, "
                 "so a replacement could cost more.",
                 hint="Give the group a template like its VMs, or make a pod with `podctl pod create`.",
             )
-        drawn.is_reserved = any(vm.reservation for vm in resources.instances)
-        return drawn
+        blueprint.is_reserved = any(vm.reservation for vm in resources.instances)
+        return blueprint
 
-    def without_notice(self) -> "ComputeEngineBlueprint | None":
-        """The same without the longer preemption notice, or None if it asks for none."""
+    def without_notice(self) -> Self | None:
+        """Return a copy that does not ask for a longer preemption notice, or None if this one does not."""
         scheduling = dict(self.properties.get("scheduling", {}))
         if scheduling.pop(NOTICE_FIELD, None) is None:
             return None
@@ -99,17 +99,17 @@ class ComputeEngineBlueprint(Stored, defer_build=True):  # `exec` imports this m
         return Scheduling.model_validate(self.properties.get("scheduling", {}))
 
     def instance(self, api: ComputeEngineApi, owner: Owner) -> Json:
-        """Unlike a template, it names its machine type and its disks' types by their zone."""
+        """Return the request for one instance. Unlike an instance template, it names types by their zone."""
         body = self._properties_in(owner.zone)
         body["machineType"] = api.in_zone(owner.zone, "machineTypes", body["machineType"])
-        for made in (disk["initializeParams"] for disk in body["disks"] if "initializeParams" in disk):
-            made["diskType"] = api.in_zone(owner.zone, "diskTypes", made["diskType"])
+        for params in (disk["initializeParams"] for disk in body["disks"] if "initializeParams" in disk):
+            params["diskType"] = api.in_zone(owner.zone, "diskTypes", params["diskType"])
         if self.scheduling.provisioning_model == "FLEX_START":
             body["params"] = {"requestValidForDuration": {"seconds": str(_SECONDS_IN_THE_QUEUE)}}
         return {**body, "name": owner.pod, "description": owner.description}
 
     def parts(self, owner: Owner) -> dict[str, Json]:
-        """What a group needs first, by collection."""
+        """Return the requests for a group's instance template and workload policy, by collection."""
         common = {"name": owner.part_name, "description": owner.description}
         policy = {"workloadPolicy": {"type": "HIGH_THROUGHPUT", "acceleratorTopology": self.topology}}
         return {
@@ -125,12 +125,12 @@ class ComputeEngineBlueprint(Stored, defer_build=True):  # `exec` imports this m
             "instanceTemplate": api.in_region(owner.zone, TEMPLATES, owner.part_name),
             "targetSize": self.hosts,
         }
-        of_one_slice = {
+        slice_fields = {
             "targetSizePolicy": {"mode": "BULK"},
             "instanceLifecyclePolicy": {"defaultActionOnFailure": "DO_NOTHING"},
             "resourcePolicies": {"workloadPolicy": api.in_region(owner.zone, POLICIES, owner.part_name)},
         }
-        return body | of_one_slice if self.topology else body
+        return body | slice_fields if self.topology else body
 
     def _properties_in(self, zone: str) -> Json:
         properties = copy.deepcopy(self.properties)
@@ -140,38 +140,39 @@ class ComputeEngineBlueprint(Stored, defer_build=True):  # `exec` imports this m
         return properties
 
 
-def _like_instance(api: ComputeEngineApi, path: str) -> Json:
-    instance = api.verbatim(path)
+def _copy_instance(api: ComputeEngineApi, path: str) -> Json:
+    instance = api.raw_json(path)
     items = instance.get("metadata", {}).get("items", ())
     return {
-        **_only(instance, *_CHOSEN),
+        **_only(instance, *_COPIED_FIELDS),
         "machineType": last_part(instance["machineType"]),
         "tags": _only(instance.get("tags", {}), "items"),
-        "metadata": {"items": [item for item in items if item["key"] not in _GIVEN_METADATA]},
+        "metadata": {"items": [item for item in items if item["key"] not in _GENERATED_METADATA]},
         "networkInterfaces": [
             {
                 **_only(network, "network", "subnetwork", "nicType", "stackType", "queueCount"),
                 "accessConfigs": [
-                    _only(each, "type", "networkTier") for each in network.get("accessConfigs", ())
+                    _only(config, "type", "networkTier") for config in network.get("accessConfigs", ())
                 ],
             }
             for network in instance["networkInterfaces"]
         ],
-        "disks": [_like_disk(api, disk) for disk in instance["disks"]],
+        "disks": [_copy_disk(api, disk) for disk in instance["disks"]],
     }
 
 
-def _like_disk(api: ComputeEngineApi, attached: Json) -> Json:
-    """One that outlives the instance is attached again. Any other is made anew, as it was at first."""
-    like = _only(attached, "boot", "autoDelete", "deviceName", "mode", "interface")
+def _copy_disk(api: ComputeEngineApi, attached: Json) -> Json:
+    """Reattach a disk that outlives its instance. Create any other again, from its original image."""
+    request = _only(attached, "boot", "autoDelete", "deviceName", "mode", "interface")
     if not attached.get("autoDelete"):
-        return like | _only(attached, "source")
-    disk = api.verbatim(attached["source"])
-    made = _only(disk, "sourceImage", "sourceSnapshot", "provisionedIops", "provisionedThroughput")
-    like["initializeParams"] = {**made, "diskSizeGb": disk["sizeGb"], "diskType": last_part(disk["type"])}
+        return request | _only(attached, "source")
+    disk = api.raw_json(attached["source"])
+    params = _only(disk, "sourceImage", "sourceSnapshot", "provisionedIops", "provisionedThroughput")
+    params |= {"diskSizeGb": disk["sizeGb"], "diskType": last_part(disk["type"])}
+    request["initializeParams"] = params
     if key := disk.get("diskEncryptionKey", {}).get("kmsKeyName"):
-        like["diskEncryptionKey"] = {"kmsKeyName": key.partition("/cryptoKeyVersions/")[0]}
-    return like
+        request["diskEncryptionKey"] = {"kmsKeyName": key.partition("/cryptoKeyVersions/")[0]}
+    return request
 
 
 def _only(fields: Mapping[str, Any], *names: str) -> Json:
@@ -187,14 +188,16 @@ def blueprint_for(order: Order, zone: str, login_metadata: Mapping[str, str]) ->
         "diskType": series.disk_type,
         "diskSizeGb": str(order.disk_gib or _DISK_GIB),
     }
-    script = {"startup-script": order.startup_script} if order.startup_script else {}
+    # With guest attributes, the VMs publish their host keys.
+    metadata = {"enable-guest-attributes": "TRUE", **login_metadata}
+    if order.startup_script:
+        metadata["startup-script"] = order.startup_script
     properties = {
         "machineType": f"{series.name}-{chips}t",
         "disks": [{"boot": True, "autoDelete": True, "initializeParams": disk}],
         "networkInterfaces": [_network(order, zone)],
         "serviceAccounts": [{"email": order.service_account or "default", "scopes": [_SCOPE]}],
-        # With guest attributes, the VMs publish their host keys.
-        "metadata": Metadata.of({"enable-guest-attributes": "TRUE", **login_metadata, **script}).as_json(),
+        "metadata": Metadata.from_mapping(metadata).as_json(),
         **_capacity(order, is_group=hosts > 1),
         **({"advancedMachineFeatures": {"threadsPerCore": 1}} if chips == 8 else {}),
     }

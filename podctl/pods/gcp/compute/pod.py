@@ -1,4 +1,4 @@
-"""A pod that Compute Engine knows."""
+"""A pod in Compute Engine."""
 
 import contextlib
 import functools
@@ -18,23 +18,23 @@ from podctl.pods.gcp.compute.resources import (
     ComputeEngineResources,
     look,
     survey,
-    was_taken_away,
+    was_ended_by_google,
 )
 from podctl.pods.gcp.compute.schema import GROUPS, INSTANCES, Instance, last_part
 from podctl.pods.gcp.pod import FAILED, READY, GcpPod, Vm
 from podctl.pods.gcp.settings import Order
-from podctl.pods.pod import DeletionRight, PodDeleted, PodPreempted
+from podctl.pods.pod import DeletionPermission, PodDeleted, PodPreempted
 from podctl.pods.workers import PUBLISHED_KEYS, Worker
 from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError
 
-_SECONDS_TO_KEEP = 30
+_CACHE_SECONDS = 30
 
 
-def keep_numbers(earlier: Sequence[str], names: Sequence[str]) -> list[str]:
-    """`names` in worker order. Each keeps its `earlier` number if it can, and the rest fill the gaps."""
+def keep_numbers(previous: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Put `names` in worker order. Each keeps its place in `previous` if it can, and the rest fill gaps."""
     present = set(names)
-    places = [name if name in present else None for name in earlier[: len(names)]]
+    places = [name if name in present else None for name in previous[: len(names)]]
     others = iter(sorted(present.difference(places)))
     return [*(name or next(others) for name in places), *others]
 
@@ -44,18 +44,18 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
     api_class, resources_class = ComputeEngineApi, ComputeEngineResources
     look, survey = staticmethod(look), staticmethod(survey)
 
-    def take(self, resources: ComputeEngineResources) -> None:
-        super().take(resources)
-        if not resources.is_podctls:
+    def set_resources(self, resources: ComputeEngineResources) -> None:
+        super().set_resources(resources)
+        if not resources.is_made_by_podctl:
             self.settings.order = None
-        if resources.state == READY:  # While some are missing, the others would move up.
-            self.settings.instances = [instance.name for instance in self._instances]
+        if resources.state == READY:  # If some VMs were missing, the others would be renumbered.
+            self.settings.instances = [instance.name for instance in self._ordered_instances]
 
     @property
     def is_ours(self) -> bool:
-        """Once it has been looked at, also if podctl made it on another machine."""
+        """Return whether podctl created the pod. After a lookup, that includes podctl on another machine."""
         seen = self._resources
-        return super().is_ours or bool(seen and seen.main and seen.is_podctls)
+        return super().is_ours or bool(seen and seen.main and seen.is_made_by_podctl)
 
     @property
     def size(self) -> int:
@@ -63,7 +63,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
 
     @property
     def machines(self) -> list[int]:
-        return [instance.id for instance in self._instances]
+        return [instance.id for instance in self._ordered_instances]
 
     def blueprint_for(self, order: Order) -> ComputeEngineBlueprint:
         login = Access(self.api, [], self.settings.user).metadata_for_new_vms(public_key(self.key))
@@ -90,18 +90,18 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
         return self.workers()
 
     def deletion_urls(self) -> list[str]:
-        """The template and the policy are in use until the VMs are gone, and are left to the control node."""
+        """Return only the group's or instance's URL. The template and policy are in use until it is gone."""
         main = self.check_deletable().main
         return [self.api.url(main.path)] if main else []
 
-    def deletion_right(self) -> DeletionRight:
+    def deletion_right(self) -> DeletionPermission:
         (url,) = self.deletion_urls()
         permission = f"compute.{GROUPS if self.resources.group else INSTANCES}.delete"
         return self._deletion_right(url, permission, "roles/compute.instanceAdmin.v1")
 
     def check_deletable(self) -> ComputeEngineResources:
         resources = self.refresh(thoroughly=True)
-        if not resources.group and (group := next((each.group_key for each in resources.instances), None)):
+        if not resources.group and (group := next((vm.group_key for vm in resources.instances), None)):
             raise RequestError(
                 f"{self.name} is one VM of the group {last_part(group)}.",
                 hint=f"Name {last_part(group)} instead.",
@@ -109,8 +109,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
         return resources
 
     @property
-    def _instances(self) -> list[Instance]:
-        """In worker order."""
+    def _ordered_instances(self) -> list[Instance]:
         by_name = {instance.name: instance for instance in self.resources.instances}
         return [by_name[name] for name in keep_numbers(self.settings.instances, list(by_name))]
 
@@ -123,26 +122,27 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
         return self._preempted(PREEMPTED, None)
 
     def _was_deleted(self, machines: list[int]) -> bool:
-        """By somebody who meant it, so that no watcher is to bring it back."""
+        """Return whether somebody deleted the machines on purpose, so that no watcher may replace them."""
         resources = self.resources
-        if not resources.main and machines[1:]:  # A preemption leaves the group.
+        if not resources.main and len(machines) > 1:  # A preemption would have left the group.
             return True
         is_group_in_place = resources.group and resources.state not in (STOPPED, DELETING)
         if not machines or resources.is_alive or is_group_in_place:
             return False
-        was_taken = was_taken_away(self.api, resources.zone, machines[0])
+        was_taken = was_ended_by_google(self.api, resources.zone, machines[0])
         if was_taken is None:
             order = self.settings.order
             return not (self.is_spot and not resources.group) and not (order and order.flex_start)
         return not was_taken
 
     def _access_and_vms(self) -> tuple[Access, list[Vm]]:
-        instances = self._instances
+        instances = self._ordered_instances
         holders = [
-            KeyHolder(each.name, each.metadata.by_key, functools.partial(self._change_metadata, each))
-            for each in instances
+            KeyHolder(vm.name, vm.metadata.by_key, functools.partial(self._change_metadata, vm))
+            for vm in instances
         ]
-        access, keys = Access(self.api, holders, self.settings.user), [tuple[str, ...]()] * len(instances)
+        access = Access(self.api, holders, self.settings.user)
+        keys: list[tuple[str, ...]] = [()] * len(instances)
         if access.is_on("enable-guest-attributes"):
             keys = _published_host_keys(self.api, instances, self.folder / PUBLISHED_KEYS)
         return access, [
@@ -160,10 +160,10 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
 
     def _change_metadata(self, stale: Instance, change: MetadataChange) -> None:
         if (instance := self.api.get(Instance, stale.path)) and (values := change(instance.metadata.by_key)):
-            self.api.set_metadata(instance, values)
+            self.api.replace_metadata(instance, values)
 
 
-class _Reading(Stored):
+class _HostKeyCache(Stored):
     time: float
     keys: dict[int, tuple[str, ...]]  # by instance id
 
@@ -171,20 +171,20 @@ class _Reading(Stored):
 def _published_host_keys(
     api: ComputeEngineApi, instances: Sequence[Instance], cache: Path
 ) -> list[tuple[str, ...]]:
-    """Compute Engine allows ten queries a minute for each VM, so all commands share a reading for a while."""
+    """Return each VM's host keys. Commands share a cache, as the API allows ten queries a minute per VM."""
 
     def read(instance: Instance) -> tuple[str, ...]:
-        with contextlib.suppress(UserError):  # They are needed only to vouch for a key that has changed.
+        with contextlib.suppress(UserError):  # The keys are needed only to verify one that has changed.
             return api.host_keys(instance)
         return ()
 
     ids = [instance.id for instance in instances]
     with contextlib.suppress(DamagedFile):
-        kept = _Reading.load(cache)
-        if kept and 0 <= time.time() - kept.time < _SECONDS_TO_KEEP and set(ids) <= set(kept.keys):
-            return [kept.keys[machine] for machine in ids]
+        cached = _HostKeyCache.load(cache)
+        if cached and 0 <= time.time() - cached.time < _CACHE_SECONDS and set(ids) <= set(cached.keys):
+            return [cached.keys[machine] for machine in ids]
     with ThreadPoolExecutor(16) as pool:
         keys = list(pool.map(read, instances))
     with contextlib.suppress(OSError):
-        _Reading(time=time.time(), keys=dict(zip(ids, keys, strict=True))).save(cache)
+        _HostKeyCache(time=time.time(), keys=dict(zip(ids, keys, strict=True))).save(cache)
     return keys

@@ -3,16 +3,16 @@
 Google does not document whether a repair keeps the VMs' ids, so podctl must cope with old and new ids.
 """
 
-from podctl.pods.gcp.api import pauses
+from podctl.pods.gcp.api import backoff
 from podctl.pods.gcp.compute import lifecycle
 from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint
 from podctl.pods.gcp.compute.pod import ComputeEnginePod
 from podctl.pods.gcp.compute.resources import (
     DELETING,
-    ON_ITS_WAY,
+    STARTING_STATES,
     STOPPED,
     ComputeEngineResources,
-    was_taken_away,
+    was_ended_by_google,
 )
 from podctl.pods.gcp.compute.schema import Group
 from podctl.pods.gcp.kind import ReportState
@@ -27,33 +27,33 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint
 
     @property
     def was_spot(self) -> bool:
-        blueprint = self._kept_blueprint()
+        blueprint = self._stored_blueprint()
         return blueprint is not None and blueprint.scheduling.is_spot
 
     def _delete_pod(self, report: ReportState) -> bool:
-        """Worker 0 has begun that, if it may. The template and the policy are left in any case."""
+        """Worker 0 may have deleted the VMs already, but never the instance template and the policy."""
         pod = self._pod
         resources = pod.check_deletable()
-        is_the_runs = set(pod.machines) <= set(self._request.machines) and (pod.machines or resources.is_lost)
-        if is_the_runs and not resources.is_empty:
+        is_original = set(pod.machines) <= set(self._request.machines) and (pod.machines or resources.is_lost)
+        if is_original and not resources.is_empty:
             lifecycle.delete(pod, report, resources.main)
         return not (pod.resources.main or pod.resources.is_being_inserted)
 
-    def _draw_blueprint(self) -> ComputeEngineBlueprint | None:
+    def _make_blueprint(self) -> ComputeEngineBlueprint | None:
         pod = self._pod
-        if drawn := ComputeEngineBlueprint.of(pod.api, pod.check_deletable()):
-            return drawn
+        if blueprint := ComputeEngineBlueprint.from_resources(pod.api, pod.check_deletable()):
+            return blueprint
         if not (order := pod.settings.order):
             return None
-        # Compute Engine takes no on-demand VM away, so such an order is that of an earlier namesake.
+        # On-demand VMs are never preempted. If this one was, the order is for an earlier pod of this name.
         is_on_demand = not (order.spot or order.flex_start or order.reservation)
         zone, machines = pod.resources.zone, self._request.machines
-        if is_on_demand and machines and was_taken_away(pod.api, zone, machines[0]):
+        if is_on_demand and machines and was_ended_by_google(pod.api, zone, machines[0]):
             return None
         return pod.blueprint_for(order)
 
     def _check_blueprint(self, blueprint: ComputeEngineBlueprint) -> None:
-        """A VM that takes any matching reservation is billed on demand in a zone that has none."""
+        """Refuse fallback zones for a VM that takes any matching reservation: they would bill on demand."""
         affinity = blueprint.properties.get("reservationAffinity", {}).get("consumeReservationType")
         if blueprint.is_reserved and affinity != "SPECIFIC_RESERVATION" and self._request.fallback_zones:
             raise RequestError(
@@ -66,7 +66,7 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint
         return len(self._request.machines) > 1
 
     def check_health(self) -> str | None:
-        """After a fault of the chips' interconnect the VMs go on running, and only the slice is FAILED."""
+        """Report a FAILED slice. After a fault of the chips' interconnect, its VMs keep running."""
         resources = self._pod.refresh()
         running = {instance.id for instance in resources.instances if instance.status == "RUNNING"}
         if resources.state == FAILED and running and running == set(self._request.machines):
@@ -74,39 +74,39 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint
         return None
 
     def _poll(self, pod: ComputeEnginePod) -> ComputeEngineResources:
-        return pod.refresh()  # The template and the policy say nothing about its state.
+        return pod.refresh()  # Skip the instance template and the policy, which do not affect the state.
 
     def _may_be_booting(self, pod: ComputeEnginePod) -> bool:
         return True  # A repair restarts the VMs too.
 
     def _is_requested(self, pod: ComputeEnginePod) -> bool:
-        """The run's own group may have been resized by its owner, so it counts only until it is ready."""
-        return pod.resources.run_id == self._request.run_id or pod.resources.state in ON_ITS_WAY
+        """The run's own group counts only until it is ready, because its owner may have resized it."""
+        return pod.resources.run_id == self._request.run_id or pod.resources.state in STARTING_STATES
 
-    def _is_for_the_run(self, pod: ComputeEnginePod) -> bool:
+    def _belongs_to_run(self, pod: ComputeEnginePod) -> bool:
         resources = pod.resources
         is_its_group = resources.group is not None and resources.group.id == self._blueprint.group_id
         return is_its_group or resources.run_id == self._request.run_id
 
     def _clear(self, pod: ComputeEnginePod, report: ReportState) -> None:
-        """Somebody else's group is never deleted. podctl's own is, if the run may move to another zone."""
+        """Resize a group to 0. Delete it only if podctl made it, and the run may move or resizing fails."""
         resources = pod.check_deletable()
-        if resources.group and not (resources.is_podctls and self._candidates[1:]):
+        if resources.group and not (resources.is_made_by_podctl and len(self._candidates) > 1):
             try:
-                _empty(pod, resources.group, report)
+                _resize_to_zero(pod, resources.group, report)
                 return
             except Refused as refusal:
-                # Google's guides differ on whether Spot VMs come back so, or only in a new group.
-                if refusal.status != 400 or refusal.is_conflict or not resources.is_podctls:
+                # Google's guides differ on whether Spot VMs return after a resize, or need a new group.
+                if refusal.status != 400 or refusal.is_conflict or not resources.is_made_by_podctl:
                     raise
         lifecycle.delete(pod, report, resources.main)
 
     def _queue(self, pod: ComputeEnginePod, report: ReportState) -> bool:
         resources = pod.refresh(thoroughly=True)
-        if resources.group and self._may_touch(pod) and resources.state in (STOPPED, FAILED):
+        if resources.group and self._may_modify(pod) and resources.state in (STOPPED, FAILED):
             report(f"resizing the group to {self._blueprint.hosts}")
             pod.api.resize(resources.group, self._blueprint.hosts)
-            pod.note_boot()
+            pod.record_boot()
             return True
         if resources.main or resources.is_being_inserted:
             report(NAME_TAKEN)
@@ -118,11 +118,11 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint
         return True
 
 
-def _empty(pod: ComputeEnginePod, group: Group, report: ReportState) -> None:
+def _resize_to_zero(pod: ComputeEnginePod, group: Group, report: ReportState) -> None:
     if group.target_size:
         report("resizing the group to 0")
         pod.api.resize(group, 0)
-    for _ in pauses():
+    for _ in backoff():
         if pod.refresh().state != DELETING:
             return
         report(DELETING)

@@ -16,7 +16,7 @@ NOTICE_FIELD = "preemptionNoticeDuration"
 
 
 def path_of(url: str) -> str:
-    """From `projects/` on. A URL's host is never called: the token is for the API's endpoint alone."""
+    """Return the URL from `projects/` on. Its host is dropped, so the token goes only to our endpoint."""
     return url[max(url.find("projects/"), 0) :]
 
 
@@ -32,12 +32,12 @@ class Resource(Message):
 
     @property
     def path(self) -> str:
-        """projects/PROJECT/SCOPE/COLLECTION/NAME"""
+        """Return the path, in the form projects/PROJECT/SCOPE/COLLECTION/NAME."""
         return path_of(self.self_link)
 
     @property
     def scope(self) -> str:
-        """zones/ZONE, regions/REGION or global"""
+        """Return the scope, which is zones/ZONE, regions/REGION or global."""
         return "/".join(self.path.split("/")[2:-2])
 
 
@@ -50,7 +50,7 @@ class Errors(Message):
     errors: list[Error] = []
 
     @property
-    def is_about_the_notice(self) -> bool:
+    def reject_preemption_notice(self) -> bool:
         return any(re.search(r"(?i)preemption.?notice", error.message) for error in self.errors)
 
     def refusal(self, action: str, status: int = 0) -> Refused:
@@ -75,7 +75,7 @@ class Metadata(Entries):
     fingerprint: str = ""
 
     @classmethod
-    def of(cls, values: Mapping[str, str], fingerprint: str = "") -> Self:
+    def from_mapping(cls, values: Mapping[str, str], fingerprint: str = "") -> Self:
         items = [Entry(key=key, value=value) for key, value in values.items()]
         return cls(fingerprint=fingerprint, items=items)
 
@@ -90,7 +90,7 @@ class Scheduling(Message):
 
     @property
     def tier(self) -> str:
-        """What decides a VM's price."""
+        """Return the provisioning model, which decides the VM's price."""
         return "SPOT" if self.is_spot else self.provisioning_model or "STANDARD"
 
 
@@ -122,7 +122,7 @@ class Instance(InstanceProperties, Resource):
 
     @property
     def group_key(self) -> str | None:
-        """Of the group that made it, if one did."""
+        """Return the `Group.key` of the group that created this instance, if one did."""
         creator = self.metadata.by_key.get("created-by", "")
         return _without_project(creator) if "/instanceGroupManagers/" in creator else None
 
@@ -141,7 +141,7 @@ class Slice(Message):
 
 
 class GroupStatus(Message):
-    is_stable: bool = False  # It is doing nothing, and has nothing planned.
+    is_stable: bool = False  # The group has no action under way or planned.
     slices: list[Slice] = nested("applied_accelerator_topologies", default=[])
     is_creating: bool = nested("bulk_instance_operation", "in_progress", default=False)
     errors: list[Error] = nested(
@@ -175,7 +175,7 @@ class Group(Resource):
 
     @property
     def zones(self) -> list[str]:
-        """That its VMs may be in."""
+        """Return the zones that the group's VMs may be in."""
         if self.scope.startswith("zones/"):
             return [last_part(self.scope)]
         return [last_part(entry.zone) for entry in self.distribution]
@@ -211,12 +211,12 @@ class AggregatedPage(Paged, Generic[Item]):
     unreachables: list[str] = []
 
 
-class Verbatim(Message):
-    """With every field, to be copied."""
+class RawJson(Message):
+    """A reply that keeps all of its fields, so that they can be copied into a request."""
 
     model_config = ConfigDict(extra="allow")
 
 
 def _without_project(path: str) -> str:
-    """A project goes by its number in some places, and by its id in others."""
+    """Drop the project from a path, because some paths have its number and others its id."""
     return "/".join(path.split("/")[-4:])

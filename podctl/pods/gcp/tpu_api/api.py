@@ -60,15 +60,11 @@ class TpuApi(GcpApi):
         action = f"delete {resource.short_name}"
         unless_missing(lambda: self._operate(action, "DELETE", _deletion_path(resource)))
 
-    def set_metadata(self, node: Node, metadata: dict[str, str]) -> None:
-        """Replaces the whole map."""
-        action = f"add your SSH key to {node.short_name}"
-        self._operate(
-            action, "PATCH", node.name, query={"updateMask": "metadata"}, body={"metadata": metadata}
-        )
+    def replace_metadata(self, node: Node, metadata: dict[str, str]) -> None:
+        action, query = f"add your SSH key to {node.short_name}", {"updateMask": "metadata"}
+        self._operate(action, "PATCH", node.name, query=query, body={"metadata": metadata})
 
     def guest_attributes(self, node: Node) -> list[GuestAttributes]:
-        """Of each worker."""
         action, path = "read the workers' guest attributes", f"{node.name}:getGuestAttributes"
         return self._call(WorkersAttributes, action, "POST", path, body={}).guest_attributes
 
@@ -91,7 +87,7 @@ class TpuApi(GcpApi):
             zones = [location.location_id for page in listed for location in page.locations]
             with ThreadPoolExecutor(16) as pool:
                 by_zone = list(pool.map(functools.partial(self._list_if_allowed, kind), zones))
-            if not any(by_zone):  # Then it is no zone's doing, and "no pods" would be wrong.
+            if not any(by_zone):  # Every zone refused, so an empty list would hide the real error.
                 raise
             return [page for pages in by_zone for page in pages]
 
@@ -111,7 +107,7 @@ class TpuApi(GcpApi):
                 break
             operation = self._call(Operation, action, "GET", operation.name)
         if operation.error:
-            raise Refused.of(action, operation.error.code, operation.error.message)
+            raise Refused.from_grpc(action, operation.error.code, operation.error.message)
 
 
 def _deletion_path(resource: Node | QueuedResource) -> str:

@@ -1,7 +1,7 @@
 """Build the queued resource that asks for a pod: the one that was ordered, or one like a lost pod."""
 
 import re
-from typing import Any
+from typing import Any, Self
 
 from podctl.pods.gcp.api import Message, in_region_of
 from podctl.pods.gcp.refusals import Refused
@@ -24,17 +24,17 @@ from trainer.spec.errors import RequestError
 
 
 class TpuApiBlueprint(Stored, defer_build=True):  # `exec` imports this module, and needs no blueprint.
-    """It stays on the control node, because a start-up script may hold secrets."""
+    """Everything needed to request a pod. It stays on the control node: its script may hold secrets."""
 
     pod: str
     node: dict[str, Any]  # a `NodeConfig`
     slices: int
     terms: dict[str, Any]  # a `Capacity`
-    requests: list[str]  # the names of those that the pod came from
+    requests: list[str]  # the names of the queued resources that the pod came from
 
     @classmethod
-    def of(cls, pod: TpuApiPod) -> "TpuApiBlueprint | None":
-        """From podctl's own order, or else from what the zone still holds."""
+    def from_pod(cls, pod: TpuApiPod) -> Self | None:
+        """Describe the pod from podctl's own order, or else from what is left of it in its zone."""
         resources, order = pod.refresh(thoroughly=True), pod.settings.order
         if order and not _is_as_ordered(resources, order):
             order = None
@@ -49,12 +49,12 @@ class TpuApiBlueprint(Stored, defer_build=True):  # `exec` imports this module, 
             pod=pod.name,
             node=node.model_dump(include=set(NodeConfig.model_fields), exclude_defaults=True),
             slices=order.slices if order else resources.slices,
-            terms=_terms_of(request) if order and request else _terms_like(pod, request, parent),
+            terms=_terms_of(request) if order and request else _equivalent_terms(pod, request, parent),
             requests=[origin.short_name for origin in origins],
         )
 
     def request(self, parent: str, labels: dict[str, str]) -> QueuedResource:
-        """For the zone of `parent`, which may be another than the pod's."""
+        """Return the request for the zone of `parent`, which may differ from the pod's original zone."""
         node, capacity = NodeConfig.model_validate(self.node), Capacity.model_validate(self.terms)
         node.labels.update(labels)
         node.runtime_version = (
@@ -74,7 +74,7 @@ class TpuApiBlueprint(Stored, defer_build=True):  # `exec` imports this module, 
 
 
 def _is_as_ordered(resources: TpuApiResources, order: Order) -> bool:
-    """An order outlives its pod, and somebody may since have made another kind of pod under the name."""
+    """Return whether the nodes match the order. Somebody may have reused the name for a different pod."""
     is_reserved = any(node.scheduling_config.reserved for node in resources.nodes)
     return not resources.nodes or (
         resources.accelerator == parse_accelerator(order.accelerator).cloud_name
@@ -84,8 +84,8 @@ def _is_as_ordered(resources: TpuApiResources, order: Order) -> bool:
     )
 
 
-def _terms_like(pod: TpuApiPod, request: QueuedResource | None, parent: str) -> dict[str, Any]:
-    """Terms that cost no more than those of a pod that podctl did not order. Refuses if v2 has none."""
+def _equivalent_terms(pod: TpuApiPod, request: QueuedResource | None, parent: str) -> dict[str, Any]:
+    """Return terms that cost no more than those of a pod that podctl did not order. Refuse if v2 has none."""
     resources, terms = pod.resources, _terms_of(request) if request else {}
     if resources.is_spot or "spot" in terms:  # Preemptible nodes have the price of spot ones.
         return {"spot": {}}

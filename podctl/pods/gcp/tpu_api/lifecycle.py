@@ -9,7 +9,7 @@ from podctl.pods.gcp.pod import FAILED, NOT_FOUND
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.gcp.settings import Order, mark_deleted
 from podctl.pods.gcp.tpu_api.blueprint import queued_resource
-from podctl.pods.gcp.tpu_api.pod import Choice, TpuApiPod
+from podctl.pods.gcp.tpu_api.pod import RequestFilter, TpuApiPod
 from podctl.pods.gcp.tpu_api.resources import TpuApiResources
 from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource
 from trainer.spec.accelerators import parse_accelerator
@@ -18,7 +18,6 @@ from trainer.spec.errors import RequestError
 # The API refuses to delete a request in these states, even by force.
 _IN_TRANSIT = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
 _RESERVATION = re.compile(r"(\w+/[\w.:-]+/locations/[\w-]+/reservations/)?[A-Za-z0-9-]+", re.ASCII)
-_FAMILIES_WITHOUT_MULTISLICE = ("v2", "v3")
 
 
 class _TpuApiKind(GcpKind[TpuApiPod, TpuApiResources]):
@@ -35,7 +34,7 @@ class _TpuApiKind(GcpKind[TpuApiPod, TpuApiResources]):
                 f"{flag} is for TPUs that are made through Compute Engine.",
                 hint="For v5p and later, add --api compute.",
             )
-        if order.slices > 1 and family.name in _FAMILIES_WITHOUT_MULTISLICE:
+        if order.slices > 1 and family.name in ("v2", "v3"):
             raise RequestError(
                 f"Multislice needs TPU v4 or later, and {order.accelerator} is a {family.name}.",
                 hint="Ask for one larger slice, with --slices 1.",
@@ -55,7 +54,7 @@ class _TpuApiKind(GcpKind[TpuApiPod, TpuApiResources]):
             if waits:
                 _wait_or_withdraw(pod, report)
         except Refused as refusal:
-            # After a server's fault the request may have got through, and must stay on the list.
+            # After a server error the request may have succeeded, so the pod must stay on the list.
             if refusal.is_for_quota and pod.resources.is_empty:
                 mark_deleted(pod.ref)
             if refusal.is_api_off:
@@ -78,7 +77,7 @@ def _queue(pod: TpuApiPod, order: Order, report: ReportState) -> None:
         if resources.is_alive or not pod.settings.order:
             raise pod.name_taken()
         notify(f"Deleting what is left of {pod.name}, which is {resources.state}.")
-        delete(pod, report, is_asked_for=False)
+        delete(pod, report, keeps_live=True)
     pod.record_order(order)
     pod.api.queue(resources.zone, pod.name, queued_resource(pod.name, pod.api.parent(resources.zone), order))
     pod.refresh()
@@ -90,22 +89,19 @@ def _wait_or_withdraw(pod: TpuApiPod, report: ReportState) -> None:
         pod.require_ready()
     except Refused:
         if pod.resources.state == FAILED and not pod.resources.live_nodes:  # It would go on holding quota.
-            delete(pod, report, is_asked_for=False)
+            delete(pod, report, keeps_live=True)
         raise
 
 
 def delete(
-    pod: TpuApiPod, report: ReportState, chosen: Choice = lambda _: True, *, is_asked_for: bool = True
+    pod: TpuApiPod, report: ReportState, chosen: RequestFilter = lambda _: True, *, keeps_live: bool = False
 ) -> None:
-    """Returns once the zone holds no node and no `chosen` request under the pod's name.
-
-    Unless the user has asked for it, it refuses as soon as any node is alive.
-    """
+    """Delete the nodes and the `chosen` requests, and wait. With `keeps_live`, refuse if a node is alive."""
     for _ in pod.deletion_polls():
         resources = pod.check_deletable(chosen)
-        if resources.live_nodes and not is_asked_for:
+        if resources.live_nodes and keeps_live:
             raise pod.name_taken()
-        # Deleting a request takes its nodes with it.
+        # Deleting a request also deletes its nodes.
         left: list[tuple[Node | QueuedResource, str]] = [
             (request, request.current_state) for request in resources.requests
         ] or [(node, node.state) for node in resources.nodes]
@@ -119,6 +115,6 @@ def delete(
             try:
                 pod.api.delete(resource)
             except Refused as refusal:
-                unchanged = (resources.state, NOT_FOUND)  # It may have moved on since it was listed.
+                unchanged = (resources.state, NOT_FOUND)  # The state may have changed since the listing.
                 if refusal.status != 409 and pod.check_deletable(chosen).state in unchanged:
                     raise

@@ -1,4 +1,4 @@
-"""A pod that the Cloud TPU API knows."""
+"""A pod in the Cloud TPU API."""
 
 import dataclasses
 import functools
@@ -11,12 +11,12 @@ from podctl.pods.gcp.pod import READY, GcpPod, Vm
 from podctl.pods.gcp.tpu_api.api import TpuApi
 from podctl.pods.gcp.tpu_api.resources import PREEMPTED, TpuApiResources, look, survey
 from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource
-from podctl.pods.pod import DeletionRight, PodDeleted, PodPreempted
+from podctl.pods.pod import DeletionPermission, PodDeleted, PodPreempted
 from podctl.pods.workers import Worker
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError, UserError, WorkError
 
-Choice = Callable[[QueuedResource], bool]
+RequestFilter = Callable[[QueuedResource], bool]
 _POLICY_HINT = "The policy compute.disableGuestAttributesAccess must be off."
 
 
@@ -30,7 +30,7 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
         resources, accelerator = self.resources, self.settings.accelerator
         if resources.state == READY or not accelerator:
             return sum(len(node.worker_endpoints) for node in resources.nodes)
-        return parse_accelerator(accelerator).hosts * resources.slices  # to come, or that there were
+        return parse_accelerator(accelerator).hosts * resources.slices  # the size when it is ready
 
     @property
     def is_one_slice_of_many(self) -> bool:
@@ -42,7 +42,7 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
 
     @property
     def state_that_keeps_disks(self) -> str | None:
-        """A multislice that is lost as a whole still has the disks of its live slices."""
+        """A multislice pod that has lost a slice still has the disks of its other slices."""
         resources = self.resources
         has_live_slice = resources.state != READY and any(node.state == READY for node in resources.nodes)
         return resources.state if has_live_slice else super().state_that_keeps_disks
@@ -59,7 +59,7 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
         resources, name, state = self.resources, self.name, self.resources.state
         if refusal := resources.refusal:
             raise refusal
-        if (state in PREEMPTED or resources.is_taken_away) and not resources.is_being_repaired:
+        if (state in PREEMPTED or resources.is_preempted) and not resources.is_being_repaired:
             raise self._preemption()
         if state != READY:
             start = f"Start it: gcloud compute tpus tpu-vm start {name} --zone {resources.zone}"
@@ -74,7 +74,7 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
             hint = f"If {self.name} has not been made again, `podctl pod create` does that."
             # A preemption leaves a node or a request behind.
             raise self._machines_changed(PodDeleted if resources.is_empty else PodPreempted, hint)
-        if resources.is_taken_away:
+        if resources.is_preempted:
             raise self._preemption()
         return self.workers()
 
@@ -82,12 +82,12 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
         resources = self.check_deletable()
         return list(map(self.api.deletion_url, resources.live_requests or resources.nodes))
 
-    def deletion_right(self) -> DeletionRight:
-        """The permission for nodes covers their queued resources too."""
+    def deletion_right(self) -> DeletionPermission:
+        """The permission to delete nodes also covers their queued resources."""
         return self._deletion_right(self.deletion_urls()[0], "tpu.nodes.delete", "roles/tpu.admin")
 
-    def check_deletable(self, chosen: Choice = lambda _: True) -> TpuApiResources:
-        """What it holds, with only the `chosen` requests."""
+    def check_deletable(self, chosen: RequestFilter = lambda _: True) -> TpuApiResources:
+        """Return the pod's nodes and `chosen` requests. Refuse if deleting them would affect another pod."""
         resources = self.refresh(thoroughly=True)
         resources = dataclasses.replace(resources, requests=list(filter(chosen, resources.requests)))
         if self.is_one_slice_of_many:
@@ -107,9 +107,9 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
 
     def _access_and_vms(self) -> tuple[Access, list[Vm]]:
         nodes = self.resources.nodes
-        vms_of = functools.partial(_vms_of, self.api, needs_names=self.settings.route == "iap")
+        node_vms = functools.partial(_node_vms, self.api, needs_names=self.settings.route == "iap")
         with ThreadPoolExecutor(8) as pool:
-            by_node = pool.map(vms_of, nodes, range(len(nodes)))
+            by_node = pool.map(node_vms, nodes, range(len(nodes)))
             holders = [
                 KeyHolder(node.short_name, node.metadata, functools.partial(self._change_metadata, node))
                 for node in nodes
@@ -118,11 +118,11 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
 
     def _change_metadata(self, stale: Node, change: MetadataChange) -> None:
         if (node := self.api.node(stale.zone, stale.short_name)) and (metadata := change(node.metadata)):
-            self.api.set_metadata(node, metadata)
+            self.api.replace_metadata(node, metadata)
 
 
-def _vms_of(api: TpuApi, node: Node, slice_number: int, *, needs_names: bool) -> list[Vm]:
-    """The VMs publish their names and host keys as guest attributes. Only IAP cannot do without those."""
+def _node_vms(api: TpuApi, node: Node, slice_number: int, *, needs_names: bool) -> list[Vm]:
+    """Return a node's VMs. Their names and host keys are guest attributes, which only IAP requires."""
     endpoints = node.worker_endpoints
     try:
         attributes = api.guest_attributes(node)
@@ -131,7 +131,7 @@ def _vms_of(api: TpuApi, node: Node, slice_number: int, *, needs_names: bool) ->
             error.hint = f"IAP needs them. {_POLICY_HINT} {error.hint or ''}".strip()
             raise
         attributes = []
-    if len(attributes) != len(endpoints):  # Only its place in the list says whose an entry is.
+    if len(attributes) != len(endpoints):  # Entries are matched to workers only by their position.
         attributes = [GuestAttributes()] * len(endpoints)
     vms = [
         Vm(

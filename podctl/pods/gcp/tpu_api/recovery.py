@@ -16,26 +16,26 @@ class TpuApiRecovery(GcpRecovery[TpuApiPod, TpuApiBlueprint]):
 
     @property
     def was_spot(self) -> bool:
-        blueprint = self._kept_blueprint()
+        blueprint = self._stored_blueprint()
         return blueprint is not None and "spot" in blueprint.terms
 
     def _delete_pod(self, report: ReportState) -> bool:
-        """Worker 0 has tried that already, and may not be allowed to."""
+        """Worker 0 has already tried to delete the pod, but may lack the permission."""
         pod = self._pod
         resources = pod.refresh(thoroughly=True)
         if resources.nodes and pod.machines == self._request.machines:
-            lifecycle.delete(pod, report, lambda request: request.short_name in resources.origins)
-        return not pod.resources.nodes and not pod.resources.is_coming
+            lifecycle.delete(pod, report, lambda request: request.short_name in resources.live_request_names)
+        return not pod.resources.nodes and not pod.resources.is_pending
 
-    def _draw_blueprint(self) -> TpuApiBlueprint | None:
-        return TpuApiBlueprint.of(self._pod)
+    def _make_blueprint(self) -> TpuApiBlueprint | None:
+        return TpuApiBlueprint.from_pod(self._pod)
 
     def _queue(self, pod: TpuApiPod, report: ReportState) -> bool:
         resources, zone, run_id = pod.refresh(thoroughly=True), str(pod.settings.zone), self._request.run_id
         if resources.nodes or resources.state not in DEAD:
             report(NAME_TAKEN)
             return False
-        # Somebody else's dead request may have the plain name.
+        # Somebody else's dead request may already have the pod's name.
         is_free = all(request.short_name != pod.name for request in resources.requests)
         name = pod.name if is_free else f"{pod.name[:50]}-{run_id}"
         report(ASKING)
@@ -43,10 +43,12 @@ class TpuApiRecovery(GcpRecovery[TpuApiPod, TpuApiBlueprint]):
         return True
 
     def _clear(self, pod: TpuApiPod, report: ReportState) -> None:
-        known = pod.resources.origins.union(self._blueprint.requests if pod is self._candidates[0] else ())
+        known = pod.resources.live_request_names
+        if pod is self._candidates[0]:
+            known |= set(self._blueprint.requests)
         lifecycle.delete(pod, report, lambda request: request.short_name in known or self._has_label(request))
 
-    def _is_for_the_run(self, pod: TpuApiPod) -> bool:
+    def _belongs_to_run(self, pod: TpuApiPod) -> bool:
         resources = pod.resources
         if resources.nodes:
             return all(node.labels.get(_LABEL) == self._request.run_id for node in resources.nodes)

@@ -1,4 +1,4 @@
-"""From the API's nodes and queued resources to pods. A pod may be either, both, or several nodes."""
+"""Group the API's nodes and queued resources into pods, and derive each pod's state."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from podctl.pods.gcp.tpu_api.schema import Node, QueuedResource, Resource, Statu
 PREEMPTED = ("PREEMPTED", "TERMINATED", "SUSPENDING", "SUSPENDED")
 STOPPED = ("STOPPING", "STOPPED")
 DEAD = (*PREEMPTED, FAILED, "DELETING", NOT_FOUND)
-COMING = (
+PENDING_STATES = (
     *("CREATING", "ACCEPTED", WAITING, "PROVISIONING"),
     *("STARTING", "RESTARTING", "REIMAGING", REPAIRING, "UNHIDING", UNKNOWN),
 )
@@ -26,7 +26,7 @@ class TpuApiResources:
     name: str
     zone: str
     nodes: list[Node] = field(default_factory=list)  # one for each slice, in order
-    requests: list[QueuedResource] = field(default_factory=list)  # earlier lives leave theirs behind
+    requests: list[QueuedResource] = field(default_factory=list)  # including those of earlier pods
     ordered_slices: int = 0
     ordered_accelerator: str | None = None
 
@@ -44,7 +44,7 @@ class TpuApiResources:
 
     @property
     def request(self) -> QueuedResource | None:
-        """The one that counts."""
+        """Return the request that decides the state: a live one, or else one that made the pod's nodes."""
         alive = [request for request in self.requests if request.current_state not in DEAD]
         return next(iter(alive or self.live_requests or self.requests), None)
 
@@ -60,33 +60,35 @@ class TpuApiResources:
 
     @property
     def live_requests(self) -> list[QueuedResource]:
-        """Those that its nodes came from."""
+        """Return the requests that the pod's current nodes came from."""
         names = {node.queued_resource.rpartition("/")[2] for node in self.nodes}
         return [request for request in self.requests if request.short_name in names]
 
     @property
-    def origins(self) -> set[str]:
-        """The names of the `live_requests`."""
+    def live_request_names(self) -> set[str]:
         return {request.short_name for request in self.live_requests}
 
     @property
     def live_nodes(self) -> list[Node]:
-        """They have their disks, and may be billed, whatever has become of the rest of the pod."""
+        """Return the nodes that still have disks and may be billed, even if the rest of the pod is lost."""
         return [node for node in self.nodes if node.state not in DEAD]
 
     @property
-    def is_taken_away(self) -> bool:
-        """A preempted node does not always say PREEMPTED."""
+    def is_preempted(self) -> bool:
+        """Return whether the pod was preempted. A preempted node's state is not always PREEMPTED."""
         gone = (*PREEMPTED, "HIDING", "HIDDEN", *(STOPPED if self.is_spot else ()))
         return any(node.state in gone for node in self.nodes) or any(
             request.current_state in PREEMPTED for request in self.live_requests
         )
 
     @property
-    def is_coming(self) -> bool:
-        """A node is UNKNOWN after a failed repair, and stays so. A request that is may still be served."""
+    def is_pending(self) -> bool:
+        """Return whether the pod may yet become ready.
+
+        A node is UNKNOWN after a failed repair, and stays so. An UNKNOWN request may still be served.
+        """
         is_broken = self.state == UNKNOWN and any(node.state == UNKNOWN for node in self.nodes)
-        return self.state in COMING and not is_broken
+        return self.state in PENDING_STATES and not is_broken
 
     @property
     def is_alive(self) -> bool:
@@ -98,7 +100,7 @@ class TpuApiResources:
 
     @property
     def is_being_repaired(self) -> bool:
-        """Cloud TPU replaces a lost slice of an active multislice by itself.
+        """Return whether Cloud TPU is replacing a lost slice of an active multislice, as it does by itself.
 
         Google does not document the nodes' states during that repair, so this only counts the live nodes.
         """
@@ -106,12 +108,10 @@ class TpuApiResources:
 
     @property
     def is_lost(self) -> bool:
-        """It will not be ready again."""
-        return (self.state in DEAD or self.is_taken_away) and not self.is_being_repaired
+        return (self.state in DEAD or self.is_preempted) and not self.is_being_repaired
 
     @property
     def is_unhealthy(self) -> bool:
-        """Neither well, nor new, nor stopped by its owner. It may still recover."""
         return self.is_being_repaired or any(
             node.state not in ("CREATING", *STOPPED)
             and (node.state != READY or node.health not in ("HEALTHY", UNKNOWN))
@@ -120,19 +120,19 @@ class TpuApiResources:
 
     @property
     def state(self) -> str:
-        states, ordered = [node.state for node in self.nodes], self.request_state
+        states, request_state = [node.state for node in self.nodes], self.request_state
         if len(states) == self.slices and set(states) == {READY}:
             return READY
         if self.is_being_repaired:
             return REPAIRING
-        # The request of an earlier life says nothing about a node that did not come from it.
+        # The request of an earlier pod says nothing about a node that did not come from it.
         is_current = not states or self.request in self.live_requests
-        if ordered == FAILED and is_current:
+        if request_state == FAILED and is_current:
             return FAILED
         if dead := next((state for state in states if state in DEAD), None):
             return dead
-        if ordered in COMING or (ordered in DEAD and is_current):
-            return str(ordered)
+        if request_state in PENDING_STATES or (request_state in DEAD and is_current):
+            return str(request_state)
         return next((state for state in states if state != READY), NOT_FOUND)
 
     @property
@@ -141,10 +141,10 @@ class TpuApiResources:
 
     @property
     def refusal(self) -> Refused | None:
-        """The error of a request that has failed."""
+        """Return the error of a request that has failed."""
         if not (failure := self._failure):
             return None
-        refusal = Refused.of(f"get {self.name} in {self.zone}", failure.code, self.cause)
+        refusal = Refused.from_grpc(f"get {self.name} in {self.zone}", failure.code, self.cause)
         if self.live_nodes:
             refusal.hint = (
                 f"`podctl pod delete {self.name}` deletes the slices that were made. Then try again."
@@ -153,7 +153,7 @@ class TpuApiResources:
 
     @property
     def cause(self) -> str | None:
-        """Why it is not ready, and what is still there, as far as its state does not say."""
+        """Return why the pod is not ready and which slices are still billed, beyond what its state says."""
         sentences = [self._failure.message] if self._failure else []
         if self.state != READY:
             sentences += [node.health_description for node in self.nodes]
@@ -167,7 +167,7 @@ class TpuApiResources:
 
 
 def look(api: TpuApi, name: str, zone: str, thoroughly: bool) -> TpuApiResources:
-    """One call for a pod that is ready, unless its queued resources are wanted too."""
+    """Look up a pod in one zone. Unless `thoroughly`, a ready node takes one call and has no requests."""
     node = None if thoroughly else api.node(zone, name)
     if node is not None and node.state == READY:
         return TpuApiResources(name, zone, [node])
@@ -175,10 +175,10 @@ def look(api: TpuApi, name: str, zone: str, thoroughly: bool) -> TpuApiResources
 
 
 def survey(api: TpuApi, zone: str | None, name: str | None) -> list[TpuApiResources]:
-    """Return the project's pods, or those of one name. As for gcloud, it may be a request's or a slice's."""
-    # Requests first: one that is seen as active has its nodes in the later list.
+    """Return the project's pods, or those of one name. As in gcloud, that may name a request or a slice."""
+    # List the requests first, so that the nodes of any active one are in the later list.
     requests = api.queued_resources(zone or EVERY_ZONE)
-    pods = _group(api.nodes(zone or EVERY_ZONE), requests)
+    pods = _group_into_pods(api.nodes(zone or EVERY_ZONE), requests)
     if name is None:
         return pods
     queued = [
@@ -195,18 +195,18 @@ def survey(api: TpuApi, zone: str | None, name: str | None) -> list[TpuApiResour
     return [resources for resources in pods if resources.name == name] or queued or slices
 
 
-def _group(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[TpuApiResources]:
+def _group_into_pods(nodes: Iterable[Node], requests: Iterable[QueuedResource]) -> list[TpuApiResources]:
     pods: dict[tuple[str, str], TpuApiResources] = {}
 
-    def pod_of(resource: Resource, name: str) -> TpuApiResources:
+    def pod_for(resource: Resource, name: str) -> TpuApiResources:
         return pods.setdefault((name, resource.zone), TpuApiResources(name, resource.zone))
 
     for request in requests:
         for name in request.pods:
-            pod_of(request, name).requests.append(request)
-    for node in sorted(nodes, key=lambda node: (len(node.name), node.name)):  # so that 2 comes before 10
-        of_slice = re.fullmatch(r"(.+)-\d+", node.short_name) if node.multislice_node else None
-        pod_of(node, of_slice[1] if of_slice else node.short_name).nodes.append(node)
+            pod_for(request, name).requests.append(request)
+    for node in sorted(nodes, key=lambda node: (len(node.name), node.name)):  # 2 sorts before 10.
+        slice_match = re.fullmatch(r"(.+)-\d+", node.short_name) if node.multislice_node else None
+        pod_for(node, slice_match[1] if slice_match else node.short_name).nodes.append(node)
     for pod in pods.values():
         if pod.request:
             spec = pod.request.pods[pod.name]

@@ -28,7 +28,7 @@ class Resource(Message):
 
 
 class Status(Message):
-    code: int = 0  # gRPC's
+    code: int = 0  # a gRPC status code
     message: str = ""
 
 
@@ -68,7 +68,7 @@ class BootDiskConfig(Message):
 
 
 class NodeConfig(Message):
-    """What a node's maker chooses. The rest of a `Node` is the service's to fill in."""
+    """The fields of a node that its creator chooses. The service fills in the rest of a `Node`."""
 
     description: str = ""
     accelerator_type: str = ""
@@ -96,7 +96,7 @@ class SchedulingConfig(Message):
 
 
 class Node(NodeConfig, Resource):
-    """One slice."""
+    """A node of the Cloud TPU API, which is one slice."""
 
     id: int = 0
     state: Annotated[str, _NODE_STATES] = UNKNOWN
@@ -109,7 +109,7 @@ class Node(NodeConfig, Resource):
 
     @property
     def worker_endpoints(self) -> list[NetworkEndpoint]:
-        """A worker on several networks has one entry for each."""
+        """Return one endpoint for each worker. The API lists a worker once for each network that it is on."""
         return self.network_endpoints[:: max(len(self.network_configs), 1)]
 
 
@@ -130,7 +130,7 @@ class Tpu(Message):
 
 
 class Capacity(Message):
-    """With none of these, it is on demand."""
+    """The kind of capacity that a request asks for. If no field is set, it is on demand."""
 
     spot: Message | None = None
     guaranteed: Message | None = None
@@ -144,7 +144,7 @@ class QueuedResource(Capacity, Resource):
 
     @property
     def pods(self) -> dict[str, NodeSpec]:
-        """Its node specifications, by the name of the pod that each makes."""
+        """Return the request's node specifications, by the name of the pod that each creates."""
         return {
             spec.node_id or spec.multislice_params.node_id_prefix or self.short_name: spec
             for spec in self.tpu.node_spec
@@ -169,7 +169,7 @@ class Location(Message):
 
 
 class Page(Paged):
-    """The reply of any of the three lists."""
+    """One page from a listing of nodes, queued resources or locations."""
 
     nodes: list[Node] = []
     queued_resources: list[QueuedResource] = []
