@@ -1,6 +1,6 @@
 """`python -m trainer.operations [FILES_ROOT]`: do one of the operations in `trainer.spec.operations`.
 
-Those of `plan` and `data` are here, since each only sets up the process and then calls the trainer's code.
+The operations of `plan` and `data` are here, since each only sets up the process and calls other code.
 """
 
 import gc
@@ -17,7 +17,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.open_files import allow_many_files
 from trainer.spec.operations import MODEL_OPERATIONS, REQUEST_VARIABLE, Context, Report, Settings, implements
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the usual 700, most of them only go through JAX's own objects.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At the default of 700, most collections only rescan JAX's objects.
 _DATA_OPERATIONS = ("preview", "check_data", "prepare")
 _MODULES = {
     __name__: ("compile_step", "own_sizes", "vocabulary_size", *_DATA_OPERATIONS),
@@ -120,8 +120,8 @@ def _perform(context: Context, operation: str, arguments: dict[str, Any]) -> Any
 
 
 def main() -> None:
-    """An error is an answer too, so the exit status is 0 after it."""
-    # What the user's code prints must not get among the messages.
+    """An error is sent as a message, so the exit status is 0 after one."""
+    # Send whatever the user's code prints to stderr, so that it does not mix with the messages.
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -130,7 +130,7 @@ def main() -> None:
     request = os.environ.pop(REQUEST_VARIABLE, None) or sys.stdin.buffer.readline()
     operation, arguments, variables, platform, devices = json.loads(request)
     os.environ.update(variables)
-    files_root = sys.argv[1] if sys.argv[1:] else None
+    files_root = sys.argv[1] if len(sys.argv) > 1 else None
     context = Context(lambda message: print(json.dumps(message), file=out), files_root, platform, devices)
     try:
         context.send({"summary": _perform(context, operation, arguments)})

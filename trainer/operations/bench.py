@@ -1,4 +1,4 @@
-"""`podctl bench` and its tuning, on one worker. All run it at once, since a pod's TPUs open only together."""
+"""One worker's part of `podctl bench`. All workers run it at once, since a pod's TPUs only open together."""
 
 import functools
 import importlib.metadata
@@ -34,10 +34,10 @@ from trainer.training.placement import place_votes
 from trainer.training.step import StepFunctions, Votes
 
 _TIMINGS = 5
-_PRODUCTS_IN_A_ROW = 8  # so that the time of a call does not count
+_PRODUCTS_IN_A_ROW = 8  # enough to make the overhead of a call negligible
 _ALL_PALLAS = {"experts": 2, "attention": "pallas", "grouped_matmul": "pallas"}
 _SHORTEST_ROW = 512  # In a shorter one, the candidates' blocks would all be the same.
-_ROWS_ON_A_TPU = 16  # so that the time of a call does not count
+_ROWS_ON_A_TPU = 16  # enough to make the overhead of a call negligible
 
 Case = tuple[Callable[..., jax.Array], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 
@@ -81,7 +81,7 @@ def _whole_pod(spec: StepSpec) -> Mesh:
 
 
 def _best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
-    """`work` has been compiled, since CPU collectives give a late host only seconds."""
+    """`work` must already be compiled, since CPU collectives wait only seconds for a late host."""
     seconds = []
     for _ in range(1 + _TIMINGS):
         cluster.wait_for_all()
@@ -92,13 +92,13 @@ def _best_seconds(work: Callable[[], Any], cluster: Cluster) -> float:
 
 
 def _time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> TimedStep:
-    """Every row is one document."""
+    """Time a train step on a batch in which every row is one document."""
     shape, metrics = (spec.train.batch_size, spec.row_length), []
     step, state = functions.compile_train_step(), functions.create_state()
-    places = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
-    fields = dict.fromkeys(FIELDS, places % functions.model.vocab_size) | {
-        "segments": np.ones_like(places),
-        "positions": places,
+    positions = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
+    fields = dict.fromkeys(FIELDS, positions % functions.model.vocab_size) | {
+        "segments": np.ones_like(positions),
+        "positions": positions,
     }
     batch = {
         name: jax.make_array_from_callback(shape, functions.batch_sharding, rows.__getitem__)
@@ -123,11 +123,12 @@ def _time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> Ti
 @implements(operations.bench)
 def bench(context: Context) -> Measurements:
     cluster, scale = _join_pod(context)
-    send, devices, local_devices = context.send, context.devices, jax.local_devices()
+    send, devices = context.send, context.devices
+    local_devices = jax.local_devices()
     fallback = Fallback(local_devices[0], cluster, lambda line: send({"progress": f"warning: {line}"}))
 
     def train(spec: StepSpec, mesh: Mesh) -> tuple[TimedStep, float]:
-        """Also return the model's FLOPs a second on each device."""
+        """Return the step's timing, and the model FLOPs per second on each device."""
         vocab_size = spec.model.vocab_size or 0
         timed = _time_step(spec, StepFunctions(spec, vocab_size, mesh, fallback=fallback), cluster)
         return timed, model_flops(StepWork(spec, vocab_size)) / mesh.size / timed["seconds"]
@@ -148,7 +149,8 @@ def bench(context: Context) -> Measurements:
     pod_step_flops = step_flops
     if devices > 1:
         send({"progress": "Training on the whole pod."})
-        pod_step, pod_step_flops = train(spec := scale.step_spec(devices), _whole_pod(spec))
+        spec = scale.step_spec(devices)
+        pod_step, pod_step_flops = train(spec, _whole_pod(spec))
     cluster.leave()
     return Measurements(
         device_kind=local_devices[0].device_kind,
@@ -177,7 +179,7 @@ def _matmul_flops(device: Any, scale: Scale, cluster: Cluster) -> float:
 
 
 def _bandwidths(devices: list[Any], scale: Scale, cluster: Cluster) -> Iterator[tuple[str, float]]:
-    """What one device sends in a second, counted as `plan` counts it."""
+    """Yield each collective's bytes sent per device and second, counted as `plan` counts them."""
     count = len(devices)
     mesh = build_mesh({"data": count_slices(devices), "fsdp": count // count_slices(devices)}, devices)
     spec, width = PartitionSpec(AXES), scale.collective_bytes // (4 * count)
@@ -208,10 +210,10 @@ def try_kernels(context: Context, candidates: list[tuple[str, str]]) -> None:
             1, experts=2, **{"attention": "reference", "grouped_matmul": "reference"} | {kernel: "pallas"}
         )
         try:
-            trial = _try_kernel(kernel, parse_sizes(text, None), spec)
+            result = _try_kernel(kernel, parse_sizes(text, None), spec)
         except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
-            trial = {"refusal": first_line(error) or type(error).__name__}
-        context.send({"trial": cluster.gather(trial)})
+            result = {"refusal": first_line(error) or type(error).__name__}
+        context.send({"trial": cluster.gather(result)})
     cluster.leave()
 
 
@@ -228,7 +230,10 @@ def try_step(context: Context) -> StepTrial:
 def _try_kernel(kernel: str, sizes: KernelSizes, spec: StepSpec) -> KernelTrial:
     errors, kernels = errors_at(sizes, spec), choose_kernels(spec.model, jax.local_devices()[0], sizes)
     cases = _attention_cases(kernels, spec) if kernel == "attention" else _matmul_cases(kernels, spec)
-    return {"kernel_errors": errors, "seconds": sum(_seconds(case, spec.train.precision) for case in cases)}
+    return {
+        "kernel_errors": errors,
+        "seconds": sum(_time_both_passes(case, spec.train.precision) for case in cases),
+    }
 
 
 def _attention_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
@@ -242,8 +247,9 @@ def _attention_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
 
 
 def _matmul_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
-    """Wide experts, and those of a quarter of the width."""
-    model, (tile, _) = spec.model, grouped_rows(spec.row_length, 1)
+    """Return one case with wide experts, and one with experts a quarter as wide."""
+    model = spec.model
+    tile, _ = grouped_rows(spec.row_length, 1)
     count = model.dim // 256
     groups = jnp.arange(count).repeat(TILES_IN_MEAN_LOAD)
 
@@ -254,8 +260,8 @@ def _matmul_cases(kernels: Kernels, spec: StepSpec) -> list[Case]:
     return [(multiply, [(len(groups) * tile, model.dim), (count, model.dim, width)]) for width in widths]
 
 
-def _seconds(case: Case, precision: str) -> float:
-    """Of both passes, on this worker's first device."""
+def _time_both_passes(case: Case, precision: str) -> float:
+    """Time the forward and backward passes on this worker's first device."""
     function, shapes = case
 
     @jax.jit

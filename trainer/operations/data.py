@@ -1,4 +1,4 @@
-"""What `data preview` and `data check` start with, and the rest of `data check`."""
+"""The trainer's side of `podctl data preview` and `podctl data check`."""
 
 import contextlib
 import gc
@@ -33,7 +33,7 @@ from trainer.weights.vocabulary import expected_rows
 
 
 def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, list[str]]:
-    """With notes on its files."""
+    """Return the recipe's pipeline, and notes about its files."""
     storage = Storage(staged_root, python_docs().encode() if recipe.data.uses_builtin else b"")
     notes: list[str] = []
     tokenizer = load_tokenizer(
@@ -47,7 +47,7 @@ def open_pipeline(recipe: Recipe, staged_root: str | None) -> tuple[Pipeline, li
 def check(
     recipe: Recipe, staged_root: str | None, reads_all: bool, jobs: int | None
 ) -> Iterator[dict[str, Any]]:
-    """Messages: `progress`, and a `summary`."""
+    """Yield `progress` messages, and then a `summary`."""
     pipeline, notes = open_pipeline(recipe, staged_root)
     training, refusals = pipeline.training_corpora(), {}
     for key, corpus in (training | pipeline.held_out_corpora()).items():
@@ -86,10 +86,10 @@ class PreviewRow(TypedDict):
 
 
 class _Part(NamedTuple):
-    """What some of the lanes give at one step."""
+    """One step's data from one group of lanes."""
 
-    rows: list[PreviewRow]  # those that are shown
-    tokens: NDArray[np.int64]  # of each source
+    rows: list[PreviewRow]  # only the rows that are shown
+    tokens: NDArray[np.int64]  # by source
     padding: Counter[str]
     tallies: dict[str, Tallies]
 
@@ -97,7 +97,7 @@ class _Part(NamedTuple):
 def preview(
     recipe: Recipe, staged_root: str | None, hosts: int, steps: int, max_rows: int | None
 ) -> Iterator[dict[str, Any]]:
-    """Messages: `note`s, the `lanes` read so far, the first `max_rows` `row`s, and a `summary` of all."""
+    """Yield `note`s, the count of `lanes` read so far, the first `max_rows` `row`s, and a `summary`."""
     pipeline, notes = open_pipeline(recipe, staged_root)
     yield from ({"note": note} for note in notes + survey(pipeline))
     open_lanes, lanes = pipeline.open_training(), range(recipe.lanes)
@@ -106,7 +106,7 @@ def preview(
         for first in lanes[::_LANES_AT_A_TIME]
     )
     with contextlib.ExitStack() as files:
-        # All lanes but the last few are read to the end first, and wait on the disk.
+        # To bound memory, read every group of lanes but the last in advance, and spool it to disk.
         replayed, start = [], time.monotonic()
         for number, parts in enumerate(earlier):
             if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
@@ -121,13 +121,15 @@ def _parts(
     encoding, batch_size = pipeline.make_encoding(), recipe.train.batch_size
     for step, batch in enumerate(open_lanes(lanes, None), 1):
         rows, tokens = list[PreviewRow](), np.zeros(len(recipe.data.sources), np.int64)
-        for index, own in enumerate(batch.sources):
+        for index, row_sources in enumerate(batch.sources):
             row = lanes.start * batch_size // recipe.lanes + index
             sizes = np.bincount(batch.fields["segments"][index], minlength=1)
-            np.add.at(tokens, np.repeat(np.array(own, int), recipe.traits.texts_per_example), sizes[1:])
+            np.add.at(
+                tokens, np.repeat(np.array(row_sources, int), recipe.traits.texts_per_example), sizes[1:]
+            )
             if max_rows is None or (step - 1) * batch_size + row < max_rows:
                 segments = encoding.describe(
-                    {name: field[index] for name, field in batch.fields.items()}, own
+                    {name: field[index] for name, field in batch.fields.items()}, row_sources
                 )
                 host, padding = row * hosts // batch_size, int(sizes[0])
                 rows.append(PreviewRow(step=step, row=row, host=host, segments=segments, padding=padding))
@@ -137,14 +139,17 @@ def _parts(
 def _spooled(
     recipe: Recipe, parts: Generator[_Part, None, None], steps: int, file: IO[bytes]
 ) -> Iterator[_Part]:
-    """Lanes that have ended give the same empty rows at every later step, and so are not asked again."""
+    """Write the parts to `file`, and return an iterator that replays them.
+
+    Lanes that have ended give the same empty rows at every later step, so their last part is repeated.
+    """
     final_weights, count = weight_changes(recipe.data.sources)[-1], 0
     with contextlib.closing(parts):
         for count, part in enumerate(itertools.islice(parts, steps), 1):
             pickle.dump(part, file)
             if count >= final_weights and not part.tokens.any():
                 break
-    gc.collect()  # A lane's streams refer to themselves, and would outlive many others.
+    gc.collect()  # A lane's streams have reference cycles, and would otherwise stay in memory.
     file.seek(0)
 
     def replay() -> Iterator[_Part]:
@@ -163,22 +168,23 @@ def _joined(
     steps: int,
     max_rows: int | None,
 ) -> Iterator[dict[str, Any]]:
-    sources, last_step, padding = recipe.data.sources, 0, PaddingWatch(recipe)
-    tokens, asked, note = np.zeros(len(sources), np.int64), np.zeros(len(sources)), None
+    sources, padding = recipe.data.sources, PaddingWatch(recipe)
+    tokens, weight_sums = np.zeros(len(sources), np.int64), np.zeros(len(sources))
+    last_step, note = 0, None
     for step, parts in enumerate(itertools.islice(parts_by_step, steps), 1):
-        tallies, own = lane_totals(part.tallies for part in parts), sum(part.tokens for part in parts)
+        tallies, step_tokens = lane_totals(part.tallies for part in parts), sum(part.tokens for part in parts)
         if step == 1:
             check_kept(pipeline, tallies)
-        if not np.any(own):
+        if not np.any(step_tokens):
             break
-        if note:  # A step late, since the last batch of finite data is seldom full.
+        if note:  # Report padding a step late, since the last batch of finite data is seldom full.
             yield {"note": note}
         last_step, weights = step, np.array([source.weight_at(step) for source in sources])
-        tokens, asked = tokens + own, asked + weights / weights.sum()
+        tokens, weight_sums = tokens + step_tokens, weight_sums + weights / weights.sum()
         room = None if max_rows is None else max(max_rows - (step - 1) * recipe.train.batch_size, 0)
         yield from ({"row": row} for row in [row for part in parts for row in part.rows][:room])
         note = padding.after_step(
-            step, int(np.sum(own)), sum((part.padding for part in parts), Counter[str]()).copy
+            step, int(np.sum(step_tokens)), sum((part.padding for part in parts), Counter[str]()).copy
         )
     if note and last_step in (1, steps):
         yield {"note": note}
@@ -197,7 +203,7 @@ def _joined(
                     "tally": tally,
                 }
                 for name, count, weight, tally in zip(
-                    source_names(sources), tokens, asked, tallies, strict=True
+                    source_names(sources), tokens, weight_sums, tallies, strict=True
                 )
             ],
         }

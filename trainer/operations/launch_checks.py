@@ -1,4 +1,4 @@
-"""What a launch has worker 0 do before a run starts, since only a worker is sure to reach the run's files.
+"""Checks that worker 0 makes before a run starts, since only a worker is sure to reach the run's files.
 
 A launch waits for these, so each imports its own libraries. Most need neither JAX nor the recipe's schema.
 """
@@ -41,7 +41,7 @@ def add_pin(context: Context, pin: tuple[str, int | None, str]) -> tuple[list[in
     problem, place = None, os.path.expanduser(pin.place)
     try:
         pin.write()
-    except (UserError, OSError) as error:  # Somebody else's run may be readable, and no more.
+    except (UserError, OSError) as error:  # Somebody else's run may be read-only.
         problem = summary(error)
     steps = complete_steps(open_store(place), place)
     if not problem and pin.step not in (None, *steps):
@@ -106,8 +106,8 @@ class _Checks:
     def export(self) -> None:
         from trainer.spec.recipe.hf_config import CONFIG
 
-        wanted = self._recipe.export
-        out = os.path.expanduser(wanted) if isinstance(wanted, str) else f"{self._place}/{EXPORT}"
+        destination = self._recipe.export
+        out = os.path.expanduser(destination) if isinstance(destination, str) else f"{self._place}/{EXPORT}"
         if open_store(out).read(CONFIG) is not None:
             raise RequestError(
                 f"export: {out} already holds a model.", hint="Name a new one: --set export=DIR"
@@ -120,7 +120,7 @@ class _Checks:
         pipeline = self._pipeline
         if self._has_new_data:
             survey(pipeline)
-        # A source that keeps nothing shows in the first batch. Large data is left for all hosts to share.
+        # The first batch reveals a source that keeps no records. Large data is too slow for one host.
         files = [file for corpus in pipeline.training_corpora().values() for file in corpus.files]
         is_small = (
             sum(math.inf if is_url(file.path) else file.size for file in files) <= _MAX_BYTES_FOR_A_BATCH

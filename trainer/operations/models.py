@@ -1,4 +1,4 @@
-"""The operations that load a model. On a pod, every worker runs them and the first has the reply."""
+"""The operations that load a model. On a pod, every worker runs them and the first one replies."""
 
 import functools
 import time
@@ -32,7 +32,7 @@ from trainer.weights.export_adapter import export_adapter
 from trainer.weights.opened import InferenceModel
 
 _SECONDS_BETWEEN_REPORTS = 0.1
-_USUAL_MAX_LENGTH = 2048  # the harness's, for a model that does not say
+_USUAL_MAX_LENGTH = 2048  # the harness's default, for a model whose config has no limit
 
 
 @implements(operations.export_model)
@@ -82,10 +82,11 @@ def evaluate_model(
     cwd: str,
 ) -> Report:
     """The source and the tasks are opened before the weights, which are slow to load."""
-    is_builtin = source and source["settings"].get("builtin")
+    is_builtin = source is not None and bool(source["settings"].get("builtin"))
     opened, spec = _open_model(context, model, dtype, python_docs().encode() if is_builtin else b"")
     send = context.send
-    settings, perplexity, harness = Eval.model_validate(tasks) if tasks else None, None, None
+    settings = Eval.model_validate(tasks) if tasks else None
+    perplexity = harness = None
     if source and opened.cluster.is_leader:
         trained_length = opened.saved.recipe.data.sequence_length if opened.saved else None
         length = source["length"] or default_length(spec, trained_length)
@@ -126,7 +127,8 @@ def _open_model(
     context: Context, model: Settings, dtype: str | None, builtin_text: bytes = b""
 ) -> tuple[InferenceModel, ModelSpec]:
     """Join the pod's other processes, if there are any, and open the model without loading its weights."""
-    spec, cluster, devices = ModelSpec.model_validate(model), Cluster(Membership()), []
+    spec = ModelSpec.model_validate(model)
+    cluster, devices = Cluster(Membership()), []
     if platform := context.platform:
         hardware.choose_platform(platform)
         cluster = Cluster(Membership.from_environment())
@@ -140,13 +142,13 @@ def _open_model(
     return opened, spec.model_copy(update={"model": spec.model.settled_as(opened.model.settings)})
 
 
-def _choose_precision(wanted: str | None, platform: str | None) -> str:
+def _choose_precision(dtype: str | None, platform: str | None) -> str:
     has_accelerator = platform in ("tpu", "gpu")
-    if wanted == "float16" and platform == "tpu":
+    if dtype == "float16" and platform == "tpu":
         raise RequestError("A TPU does not compute in float16.", hint="Use --dtype bfloat16.")
-    if wanted == "float32" and has_accelerator:  # which would otherwise round the operands of each product
+    if dtype == "float32" and has_accelerator:  # By default, accelerators round matmul operands.
         jax.config.update("jax_default_matmul_precision", "highest")
-    return wanted or ("bfloat16" if has_accelerator else "float32")
+    return dtype or ("bfloat16" if has_accelerator else "float32")
 
 
 Send = Callable[[Message], None]
@@ -157,7 +159,11 @@ def send_warning(send: Send, line: str) -> None:
 
 
 def generate(
-    opened: InferenceModel, prompt: str | list[dict[str, str]], seed: int, rules: Sampling, send: Send = print
+    opened: InferenceModel,
+    prompt: str | list[dict[str, str]],
+    seed: int,
+    sampling: Sampling,
+    send: Send = print,
 ) -> Generated:
     tokenizer, model, chat = opened.tokenizer, opened.model, Chat(opened.tokenizer)
     try:
@@ -169,17 +175,17 @@ def generate(
     if model.mesh.size == 1:
         generator = Generator(model, opened.load())
         new = Fallback(model.mesh.devices.flat[0], opened.cluster, warn).attempt(
-            "Inference", lambda: list(generator.generate(ids, stop_ids, seed, rules))
+            "Inference", lambda: list(generator.generate(ids, stop_ids, seed, sampling))
         )
     else:
         evaluator, prompts = Evaluator(model, tokenizer, opened.cluster, warn=warn), [Prompt(ids, seed, [])]
-        new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, rules)[0])
+        new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, sampling)[0])
     if new is None:
         return {}
     has_stopped = new[-1] in stop_ids
-    # Decoded after the prompt, since some tokenizers drop a text's first space.
+    # Decode with the prompt, since some tokenizers drop a text's first space.
     context = ids if isinstance(prompt, str) else []
-    text = tokenizer.text_of(context + new[: len(new) - has_stopped])
+    text = tokenizer.text_of(context + (new[:-1] if has_stopped else new))
     return {
         "text": text[common_length(tokenizer.text_of(context), text) :],
         "ids": new,

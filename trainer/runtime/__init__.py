@@ -1,1 +1,1 @@
-"""What a trainer's process needs around it: devices, the other processes, the runner and buckets."""
+"""A trainer process's connections to its devices, the other processes, the runner and buckets."""

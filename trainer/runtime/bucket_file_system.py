@@ -1,4 +1,4 @@
-"""gcsfs, made to wait out an outage, and to work for an account with rights only to a bucket's objects."""
+"""A gcsfs that retries through outages, and works for an account with access only to a bucket's objects."""
 
 import asyncio
 import logging
@@ -21,9 +21,9 @@ logging.getLogger("gcsfs").addFilter(_is_worth_logging)
 
 class BucketFileSystem(gcsfs.GCSFileSystem):
     async def _request(self, *arguments: Any, **options: Any) -> Any:
-        """Every call to a bucket through `epath` or `fsspec` waits here, Orbax's included.
+        """Retry transient errors. Every call through `epath` or `fsspec` comes here, including Orbax's.
 
-        What it raises in the end is no `OSError`, which `isdir` and `walk` would take for "not there".
+        The final error is not an `OSError`, because `isdir` and `walk` would take that for a missing file.
         """
         backoff = Backoff("Cloud Storage")
         while True:
@@ -39,12 +39,12 @@ class BucketFileSystem(gcsfs.GCSFileSystem):
             await asyncio.sleep(pause)
 
     async def _info(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-        """gcsfs takes such a bucket for missing while it is empty, and then makes no folder in it."""
+        """Report an empty bucket as a folder. gcsfs thinks it is missing, given only object access."""
         try:
             return await super()._info(path, *arguments, **options)
         except FileNotFoundError:
             bucket = self._strip_protocol(path).rstrip("/")
             if "/" in bucket:
                 raise
-        await self._call("GET", "b/{}/o", bucket, maxResults=1)  # which fails if it really is missing
+        await self._call("GET", "b/{}/o", bucket, maxResults=1)  # This fails if the bucket really is missing.
         return {"name": bucket, "size": 0, "type": "directory"}

@@ -1,4 +1,4 @@
-"""Set up the libraries through which `gs://` is reached: gcsfs, TensorStore, ArrayRecord and Google's own."""
+"""Configure the libraries that access `gs://`: gcsfs, TensorStore, ArrayRecord and Google's client."""
 
 import importlib
 import os
@@ -10,14 +10,13 @@ import fsspec.config
 def configure_buckets(*, for_orbax: bool = False) -> None:
     """Call before Orbax or gcsfs is imported."""
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
-    # Other hosts write to the same folders, so a remembered listing may be wrong.
+    # Other hosts write to the same folders, so a cached listing may be stale.
     settings: dict[str, object] = {"cache_timeout": 0}
     emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
     if emulator not in ("", "default"):
-        # That variable means another server and no credentials, but not every library reads it so.
-        address = os.environ["STORAGE_EMULATOR_HOST"] = (
-            emulator if "://" in emulator else f"http://{emulator}"
-        )
+        # That variable means another server and no credentials, but some libraries need their own settings.
+        address = emulator if "://" in emulator else f"http://{emulator}"
+        os.environ["STORAGE_EMULATOR_HOST"] = address
         settings["token"] = "anon"
         os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", address)
         os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "anonymous")  # TensorStore has no other way.
@@ -33,7 +32,7 @@ def configure_buckets(*, for_orbax: bool = False) -> None:
 
 
 def _hide_storage_control() -> None:
-    """Orbax would ask that service of Google's what kind of bucket it is. Without the module it does not."""
-    importlib.import_module("gcsfs")  # which needs it, and knows not to call it
+    """Hide the Storage Control client, so that Orbax does not ask Google for an emulated bucket's type."""
+    importlib.import_module("gcsfs")  # gcsfs must import it first, but does not call it for an emulator.
     vars(sys.modules["google.cloud"]).pop("storage_control_v2", None)
     sys.modules["google.cloud.storage_control_v2"] = None  # type: ignore[assignment]

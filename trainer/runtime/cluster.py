@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
-# JAX has no public way to its coordination service, or to choosing the address of CPU collectives.
+# JAX has no public API for its coordination service, or for choosing the address of CPU collectives.
 # The lock pins JAX, and the tests run both of its versions.
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
@@ -20,7 +20,7 @@ from trainer.spec.errors import RequestError
 
 T = TypeVar("T")
 
-# Long enough for another process to list a large data set or compile. The runners notice a dead one.
+# Another process may be listing a large data set or compiling. The runners detect one that has died.
 _WAIT_MILLISECONDS = 3_600_000
 
 
@@ -32,7 +32,7 @@ class Membership:
     process_id: int = 0
     process_count: int = 1
     coordinator: str | None = None  # host:port, on the machine of process 0
-    address: str | None = None  # at which the other workers reach this one
+    address: str | None = None  # where the other workers reach this one
 
     @classmethod
     def from_environment(cls) -> "Membership":
@@ -66,11 +66,8 @@ class Cluster:
     """Every process must make the same calls in the same order."""
 
     def __init__(self, membership: Membership, heartbeat: Heartbeat | None = None) -> None:
-        self.worker, self._membership, self._heartbeat = (
-            membership.worker,
-            membership,
-            heartbeat or Heartbeat(),
-        )
+        self.worker, self._membership = membership.worker, membership
+        self._heartbeat = heartbeat or Heartbeat()
         self._rounds = itertools.count()
         self._client: Any = None
         if membership.process_count > 1:
@@ -80,7 +77,7 @@ class Cluster:
     @classmethod
     @functools.cache
     def of_program(cls) -> "Cluster":
-        """The processes that a user's program has joined by itself, if it has."""
+        """Return the cluster that a user's program has set up itself with `jax.distributed`, if any."""
         cluster = cls(Membership())
         cluster._membership = Membership(process_id=jax.process_index(), process_count=jax.process_count())
         cluster._client = distributed.global_state.client if jax.process_count() > 1 else None
@@ -91,7 +88,7 @@ class Cluster:
         return self._membership.process_id == 0
 
     def broadcast(self, produce: Callable[[], T]) -> T:
-        """The leader's JSON value. Only the leader calls `produce`."""
+        """Return the leader's JSON value on every process. Only the leader calls `produce`."""
         if self._client is None:
             return produce()
         key = f"podctl/{next(self._rounds)}"
@@ -101,7 +98,7 @@ class Cluster:
             return json.loads(self._client.blocking_key_value_get(key, _WAIT_MILLISECONDS))
 
     def gather(self, value: T) -> list[T]:
-        """Every process's JSON value, once all have arrived."""
+        """Return every process's JSON value, once all have arrived."""
         if self._client is None:
             return [value]
         folder = f"podctl/{next(self._rounds)}"
@@ -113,18 +110,18 @@ class Cluster:
             self._client.key_value_delete(f"{folder}/")
         return values
 
-    def has_any(self, topic: str, own: bool) -> bool:
-        """Whether any process says yes, which only those that say no wait to hear.
+    def has_any(self, topic: str, answer: bool) -> bool:
+        """Return whether any process's answer is True. Only a process that answers False waits.
 
-        Each must always give one topic the same answer. Unlike the other calls, it may then come at any time.
+        A process must always give the same answer for a topic. In return, this may be called in any order.
         """
         if self._client is None:
-            return own
+            return answer
         self._client.key_value_set(
-            f"podctl/{topic}/{self._membership.process_id}", json.dumps(own), allow_overwrite=True
+            f"podctl/{topic}/{self._membership.process_id}", json.dumps(answer), allow_overwrite=True
         )
         keys = (f"podctl/{topic}/{process}" for process in range(self._membership.process_count))
-        return own or any(
+        return answer or any(
             json.loads(self._client.blocking_key_value_get(key, _WAIT_MILLISECONDS)) for key in keys
         )
 

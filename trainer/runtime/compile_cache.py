@@ -1,6 +1,6 @@
-"""Compiled programs, kept beside the runs, where every worker finds them and a new pod does too.
+"""A cache of compiled programs in the runs' storage, which all workers and later pods share.
 
-JAX's own cache lets each process hit or miss by itself, and CPU collectives then wait for ever.
+JAX's own cache lets each process hit or miss independently, and CPU collectives then hang.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from trainer.spec.package import source_digest
 
 Lower = Callable[[], Lowered]
 
-_OF_THE_COMPILER = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_COMPILER_VARIABLES = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _LIMIT_VARIABLE, _DEFAULT_GIB = "PODCTL_COMPILE_CACHE_GIB", 4
 _PREFIX = "podctl-"  # The folder may be the user's, and hold other files.
 _ENTRY = re.compile(rf"{_PREFIX}[0-9a-f]{{64}}")
@@ -51,37 +51,35 @@ def compile_anew(lower: Lower, description: str | None = None) -> Compiled:
 
 
 class CompileCache:
-    """Every process must make the same calls in the same order. A fault only costs a compile.
+    """Every process must make the same calls in the same order. A storage error only causes a compile.
 
-    A program is stored under its text, so that runs share it. A link under its description saves a restart
-    from tracing it to learn that text.
+    A program is keyed by its lowered text, so that runs share it. A second entry, the link, maps its
+    description to that key, so that a restart does not have to trace the program.
     """
 
     def __init__(self, storage: epath.Path, mesh: Mesh, cluster: Cluster, say: Callable[[str], None]) -> None:
         place = os.environ.get("PODCTL_COMPILE_CACHE") or storage / ".compiled"
-        self._is_off, self._folder, self._limit = (
-            place == "off",
-            epath.Path(place).expanduser(),
-            _size_limit(),
-        )
+        self._is_off = place == "off"
+        self._folder = epath.Path(place).expanduser()
+        self._limit = _max_bytes()
         self._devices, self._cluster, self._say = list(mesh.devices.flat), cluster, say
         self._writers: list[threading.Thread] = []
         self._in_use: set[str] = set()
-        self._setting = repr([_software(), _hardware(mesh)])
+        self._fingerprint = repr([_software(), _hardware(mesh)])
         self.hits = self.misses = 0
 
     def __call__(self, lower: Lower, description: str | None = None) -> Compiled:
         if self._is_off:
             self.misses += 1
-            return lower().compile()
-        link = description and self._name(f"link {description}")
-        if link and (found := self._everywhere(lambda: self._load(*pickle.loads(self._read(link))))):
-            return found
+            return compile_anew(lower)
+        link = self._name(f"link {description}") if description else None
+        if link and (cached := self._load_on_all(lambda: self._load(*pickle.loads(self._read(link))))):
+            return cached
         lowered = lower()
         name = self._name(f"program {lowered.args_info}{lowered.as_text()}")
         entry = name, jax.tree.structure(lowered.args_info), lowered.out_tree
         new: dict[str, Callable[[], bytes]] = {}
-        if not (compiled := self._everywhere(lambda: self._load(*entry))):
+        if not (compiled := self._load_on_all(lambda: self._load(*entry))):
             self.misses += 1
             compiled = lowered.compile()
             new[name] = lambda: serialize_executable.serialize(compiled)[0]
@@ -97,11 +95,11 @@ class CompileCache:
             writer.join()
 
     def _name(self, key: str) -> str:
-        name = _PREFIX + hashlib.sha256(f"{self._setting}{key}".encode()).hexdigest()
+        name = _PREFIX + hashlib.sha256(f"{self._fingerprint}{key}".encode()).hexdigest()
         self._in_use.add(name)
         return name
 
-    def _everywhere(self, load: Callable[[], Compiled]) -> Compiled | None:
+    def _load_on_all(self, load: Callable[[], Compiled]) -> Compiled | None:
         loaded = None
         with contextlib.suppress(Exception):  # Each storage back end has errors of its own.
             loaded = load()
@@ -117,7 +115,7 @@ class CompileCache:
         )
 
     def _read(self, name: str) -> bytes:
-        # Its checksum refuses a damaged or half-written one.
+        # zlib's checksum detects a damaged or half-written entry.
         return zlib.decompress((self._folder / name).read_bytes())
 
     def _store(self, entries: dict[str, Callable[[], bytes]]) -> None:
@@ -130,8 +128,7 @@ class CompileCache:
             self._say(f"cannot keep a compiled program in {self._folder}: {summary(error)}")
 
 
-def _size_limit() -> float:
-    """Return the most bytes that the cache may hold."""
+def _max_bytes() -> float:
     stated = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GIB
     with contextlib.suppress(ValueError):
         if not (math.isnan(gib := float(stated)) or gib < 0):
@@ -157,7 +154,7 @@ def _prune(folder: epath.Path, limit: float, in_use: Collection[str]) -> None:
 
 
 def _software() -> list[object]:
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_OF_THE_COMPILER))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES))
     versions = [library.__version__ for library in (jax, jaxlib, flax, optax, numpy)]
     return [source_digest(), sys.version_info[:2], versions, variables]
 
@@ -176,7 +173,7 @@ def _hardware(mesh: Mesh) -> list[object]:
 
 
 def _processor() -> list[str]:
-    """A CPU's program uses the instructions of the one that compiled it."""
+    """Identify the CPU, since a program may use any instruction of the CPU that compiled it."""
     features = []
     with contextlib.suppress(OSError):
         features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)

@@ -19,7 +19,7 @@ _NEEDED = re.compile(r"(?:required for [\w ]+ \(|Used |Allocation \(size=)([\d.]
 
 
 def choose_platform(platform: str | None) -> None:
-    """Call before JAX starts. A platform that is named fails with its own reason, and does not fall back."""
+    """Call this before JAX starts. A named platform then raises its own error instead of falling back."""
     import jax
 
     allow_locked_memory()
@@ -68,17 +68,14 @@ def hint_for(reason: str) -> str:
 
 
 def remove_own_lock() -> None:
-    """libtpu does this in an exit handler, which `os._exit` passes over."""
+    """Remove libtpu's lock file. libtpu does that in an exit handler, which `os._exit` skips."""
     for descriptor in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
             target = descriptor.readlink()
-            if target.name == "libtpu_lockfile" and _is_locked_through(descriptor.name):
+            fdinfo = Path("/proc/self/fdinfo", descriptor.name)
+            # libtpu keeps the file open even when another process has the lock.
+            if target.name == "libtpu_lockfile" and "\nlock:" in fdinfo.read_text():
                 os.unlink(target)
-
-
-def _is_locked_through(descriptor: str) -> bool:
-    """libtpu leaves the file open also when another process has the lock."""
-    return "\nlock:" in Path("/proc/self/fdinfo", descriptor).read_text()
 
 
 def first_line(error: BaseException) -> str:
@@ -86,10 +83,10 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_device_memory(error: BaseException) -> bool:
-    """HBM, that is. A kernel that overflows the chip's small memories is our fault, not the recipe's."""
+    """Match only HBM. A kernel that overflows the chip's small memories is our bug, not the recipe's."""
     return str(error).startswith("RESOURCE_EXHAUSTED") and "hbm" in first_line(error).lower()
 
 
 def needed_bytes(error: BaseException) -> int | None:
-    found = _NEEDED.search(first_line(error))
-    return round(float(found[1]) * _UNITS[found[2]]) if found else None
+    match = _NEEDED.search(first_line(error))
+    return round(float(match[1]) * _UNITS[match[2]]) if match else None

@@ -1,4 +1,4 @@
-"""Show the runner that this process lives, what it is doing, and how much of each step is its own."""
+"""Tell the runner that this process is alive, what it is doing, and how long its part of a step takes."""
 
 import contextlib
 import faulthandler
@@ -19,7 +19,7 @@ _IN_A_STEP = ("input", "step")
 
 
 def offer_stacks() -> None:
-    """On the runner's signal, write every thread's stack. That works even while Python is blocked."""
+    """Dump every thread's stack when the runner signals. That works even while Python is blocked."""
     if folder := runner_folder():
         (folder / "stacks").mkdir(exist_ok=True)
         path = folder / "stacks" / str(os.getpid())
@@ -27,13 +27,13 @@ def offer_stacks() -> None:
 
 
 class Heartbeat:
-    """Without a `pipe` it tells nobody."""
+    """This sends nothing if there is no `pipe`."""
 
     def __init__(self, pipe: int | None = None) -> None:
         self._pipe = pipe
-        self._now = (0, "loading", False)  # one tuple, so that the thread never sees half of a change
+        self._status = (0, "loading", False)  # one tuple, so that the thread never sees half of a change
         self._totals = (0, 0.0, 0.0)
-        self._held_seconds = 0.0
+        self._delayed_seconds = 0.0
         self.step = 0
         self.device_memory: tuple[int, int] | None = None
         if pipe is not None:
@@ -47,35 +47,36 @@ class Heartbeat:
         return cls(int(pipe) if pipe else None)
 
     def doing(self, activity: str, *, is_waiting: bool = False) -> None:
-        """`is_waiting`: for the other workers, so that a stall here is probably not this one's fault."""
-        self._now = (self._now[0] + 1, activity, is_waiting)
-        if activity not in _IN_A_STEP:  # It may keep the thread from running for a long time.
+        """`is_waiting` means that it waits for other workers, so a stall is probably not its fault."""
+        self._status = (self._status[0] + 1, activity, is_waiting)
+        if activity not in _IN_A_STEP:  # Such work may block the heartbeat thread for a long time.
             self._send()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        activity = self._now[1]
+        activity = self._status[1]
         self.doing(activity, is_waiting=True)
         yield
         self.doing(activity)
 
     def count_step(self, seconds: float, own_seconds: float) -> None:
-        steps, total, own = self._totals
-        self._totals = (steps + 1, total + seconds, own + own_seconds)
+        steps, total, own_total = self._totals
+        self._totals = (steps + 1, total + seconds, own_total + own_seconds)
 
     def _beat(self) -> None:
-        """Sleeps of random length also sample how often this process is kept from running.
+        """Send beats, and measure how long this process is kept from running by how late random sleeps end.
 
-        That time is its own too: throttled, paused or swapping, it is what the others wait for.
+        That delay counts as this worker's own time, since the others wait while it is throttled, paused or
+        swapping.
         """
         rng, sent = random.Random(), 0.0
         while True:
             pause = min(rng.expovariate(1 / _MEAN_SLEEP_SECONDS), _SECONDS_BETWEEN_BEATS)
-            before, was_in_a_step = time.monotonic(), self._now[1] in _IN_A_STEP
+            before, was_in_a_step = time.monotonic(), self._status[1] in _IN_A_STEP
             time.sleep(pause)
             now = time.monotonic()
-            if now - before > pause + _LATE_SECONDS and was_in_a_step and self._now[1] in _IN_A_STEP:
-                self._held_seconds += now - before
+            if now - before > pause + _LATE_SECONDS and was_in_a_step and self._status[1] in _IN_A_STEP:
+                self._delayed_seconds += now - before
             if now - sent > _SECONDS_BETWEEN_BEATS:
                 sent = now
                 self._send()
@@ -83,14 +84,14 @@ class Heartbeat:
     def _send(self) -> None:
         if self._pipe is None:
             return
-        (count, activity, is_waiting), (steps, seconds, own) = self._now, self._totals
+        (count, activity, is_waiting), (steps, seconds, own_total) = self._status, self._totals
         beat = {
             "count": count,
             "activity": activity,
             "is_waiting": is_waiting,
             "step": self.step,
             "device_memory": self.device_memory,
-            "totals": {"steps": steps, "seconds": seconds, "own_seconds": own + self._held_seconds},
+            "totals": {"steps": steps, "seconds": seconds, "own_seconds": own_total + self._delayed_seconds},
         }
         with contextlib.suppress(OSError):
             os.write(self._pipe, json.dumps(beat).encode() + b"\n")

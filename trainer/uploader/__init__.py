@@ -1,1 +1,1 @@
-"""Runs beside the trainer on each worker, so that no slow bucket or tracker can ever hold up a step."""
+"""The uploader, a process beside each trainer, so that a slow bucket or tracker never delays a step."""

@@ -21,7 +21,7 @@ from trainer.spec.storage.claim import claim_for, claim_if_free
 from trainer.spec.storage.queue_entries import QueueEntry
 from trainer.spec.storage.record_folder import SECONDS_BETWEEN_UPLOADS
 from trainer.spec.storage.store import open_store, storage_of
-from trainer.uploader.record import RecordCopy
+from trainer.uploader.record import RecordCopy, parse_state
 from trainer.uploader.trackers import NewEvents, TensorBoardFiles, WeightsAndBiases, scalars
 
 _EVENTS = Path("events.jsonl")
@@ -33,27 +33,27 @@ _SECONDS_FOR_RECORD = 35
 
 
 class _PeriodicUpload(threading.Thread):
-    """Each has a thread, so that a slow one delays no other. `work` returns False to be called again soon."""
+    """Calls `work` in its own thread, so that it delays no other upload. If it returns False, retry soon."""
 
     def __init__(self, subject: str, seconds: float, work: Callable[[], bool | None]) -> None:
         super().__init__(daemon=True)
         self._subject, self._seconds, self._work = subject, seconds, work
-        self.wanted, self.closing = threading.Event(), threading.Event()
+        self.requested, self.closing = threading.Event(), threading.Event()
         self.close: Callable[[], None] = lambda: None
         self._is_failing = False
 
     def run(self) -> None:
         while True:
             is_last = self.closing.is_set()
-            self.wanted.clear()
-            is_done = self._guarded(self._work) is not False
+            self.requested.clear()
+            is_done = self._warn_on_error(self._work) is not False
             if is_last:
-                self._guarded(self.close)
+                self._warn_on_error(self.close)
                 return
             if not self.closing.wait(_MIN_SECONDS_BETWEEN_UPLOADS):
-                self.wanted.wait(self._seconds if is_done else 2)
+                self.requested.wait(self._seconds if is_done else 2)
 
-    def _guarded(self, action: Callable[[], bool | None]) -> bool | None:
+    def _warn_on_error(self, action: Callable[[], bool | None]) -> bool | None:
         try:
             result = action()
         except Exception as error:  # Each library has errors of its own.
@@ -86,11 +86,11 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _uploads(run: argparse.Namespace) -> list[_PeriodicUpload]:
-    """The record's comes first."""
+    """Return the uploads to run. The first is that of the run's record."""
     settings = {} if run.program else json.loads(Path("recipe.json").read_bytes())
     place = os.path.expanduser(run.program or f"{settings['checkpoint']['dir']}/{run.name}")
     is_ours, has_steps, events = threading.Event(), threading.Event(), NewEvents(_EVENTS)
-    # Opening a bucket can fail, so each of these is made at its first use, in the thread that tries again.
+    # Opening a bucket can fail, so each of these is created lazily, in the thread that retries.
     store = functools.cache(lambda: open_store(place))
     tensorboard = functools.cache(lambda: TensorBoardFiles(store(), _EVENTS, run.attempt))
     record = functools.cache(lambda: RecordCopy(store(), Path.cwd(), run.attempt, run.worker, run.bundle))
@@ -101,13 +101,13 @@ def _uploads(run: argparse.Namespace) -> list[_PeriodicUpload]:
             is_ours.set()
             state = record().update()
             if run.pod and run.worker == 0:
-                entry().update(json.loads(state))
+                entry().update(parse_state(state, "state.json"))
         else:
             is_ours.clear()
         return is_ours.is_set()
 
     def update_tensorboard() -> None:
-        # Its import would compete with the trainer's start, and there is nothing to write before a step.
+        # Wait for the first step, since importing tensorboardX would slow the trainer's start.
         if is_ours.wait(SECONDS_BETWEEN_UPLOADS / 5) and (has_steps.is_set() or any(map(scalars, events))):
             has_steps.set()
             tensorboard().update()
@@ -133,10 +133,10 @@ def main() -> None:
     for upload in uploads:
         upload.start()
     while os.read(sys.stdin.fileno(), 1024):
-        record.wanted.set()
+        record.requested.set()
     for upload in uploads:
         upload.closing.set()
-        upload.wanted.set()
+        upload.requested.set()
     deadline = time.monotonic() + _SECONDS_FOR_TRACKERS
     for tracker in trackers:
         tracker.join(max(deadline - time.monotonic(), 0))

@@ -1,21 +1,27 @@
 """Keep a copy of the run's record, state, events and log tails beside its checkpoints."""
 
 import io
-import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trainer.spec.storage import archives, record_folder
 from trainer.spec.storage.claim import owner_of, recorded_run
 from trainer.spec.storage.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, SAVED_STEPS, TENSORBOARD
 from trainer.spec.storage.store import Store
+from trainer.spec.stored import parse_versioned
 from trainer.uploader.trackers import NewEvents
 
 _LOG_BLOCKS = 4
+_STATE_VERSION = 1  # This must equal `VERSION` in podctl's `worker/protocol/state.py`.
+
+
+def parse_state(content: bytes | None, name: str) -> dict[str, Any]:
+    return parse_versioned(content, _STATE_VERSION, f"The runner state {name}")
 
 
 class _GrowingFile:
-    """A log is in parts, `NAME` and `NAME.OFFSET`, each of a whole number of blocks."""
+    """Reads a log that has the parts `NAME` and `NAME.OFFSET`, each of which starts at a block boundary."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -39,7 +45,7 @@ class _GrowingFile:
 
 
 class RecordCopy:
-    """`folder` is the attempt's, on this worker. Its `record` holds what the control node wants stored."""
+    """`folder` is the attempt's folder on this worker. Its `record` subfolder comes from the control node."""
 
     def __init__(self, store: Store, folder: Path, attempt: int, worker: int, bundle: Path | None) -> None:
         self._store, self._folder, self._bundle = store, folder, bundle
@@ -49,20 +55,20 @@ class RecordCopy:
         self._log_blocks: list[int] = []
 
     def open(self, run_id: str, claim: Callable[[Store, str], bool]) -> bool:
-        """False while the place is, or may be, another run's. Asked each time, since a claim can lapse."""
+        """Return whether the storage folder is this run's. Call this each time, since a claim can expire."""
         store, is_first = self._store, self._worker == 0
         is_ours = owner_of(store) == run_id or (is_first and claim(store, run_id))
         if is_ours and is_first and not self._is_open:
             if self._attempt == 1 and recorded_run(store) != run_id:
                 self._clear_earlier_run()
             self._store_record()
-        # The others wait for the record, before which worker 0 might still clear their files away.
+        # Other workers wait for the record, since worker 0 may clear the folder until it stores that.
         self._is_open = is_ours and (is_first or self._is_open or recorded_run(store) == run_id)
         return self._is_open
 
     def update(self) -> bytes:
-        """Returns the runner's state, as stored."""
-        # Read first and written last, so that a stored verdict vouches for the files.
+        """Upload what is new, and return the runner's state as it was stored."""
+        # Read the state first and store it last, so that a stored verdict means that the files are complete.
         state = (self._folder / "state.json").read_bytes()
         for name in self._ends:
             self._store_blocks(name)
@@ -70,11 +76,11 @@ class RecordCopy:
         return state
 
     def _clear_earlier_run(self) -> None:
-        """What one of this name left that ended before it saved."""
+        """Remove the files of an earlier run of this name that ended before it saved."""
         store, events = self._store, NewEvents(self._folder / "events.jsonl")
         has_started = any(event["event"] == "start" for event in events)
         for name in filter(OWN_NAME.fullmatch, [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]):
-            if not (has_started and name.startswith(SAVED_STEPS)):  # which the trainer writes itself
+            if not (has_started and name.startswith(SAVED_STEPS)):  # The trainer writes these itself.
                 store.remove(name)
 
     def _store_record(self) -> None:
@@ -121,7 +127,7 @@ def complete_record(store: Store, folder: Path) -> None:
                 store.grow(name, file.block(offset))
     if (state := folder / "state.json").is_file():
         name = record_folder.worker_name(attempt, worker, state.name)
-        if not json.loads(store.read(name) or b"{}").get("verdict"):
+        if not parse_state(store.read(name), name).get("verdict"):
             store.write(name, state.read_bytes())
 
 

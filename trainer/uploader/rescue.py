@@ -29,34 +29,34 @@ _COPIES_AT_ONCE = 8
 
 
 def save(storage: str, run: Mapping[str, Any]) -> str:
-    """`run` is a `RunOutputs` of podctl's. Returns the folder that has its files and its record."""
+    """Copy a run's files and record, and return their folder. `run` is podctl's `RunOutputs`."""
     place = _place_for(run, storage)
     store = open_store(place)
-    # A checkpoint in a bucket counts once it has its mark, so the marks go last, from the deepest up.
+    # A checkpoint is complete once it has its commit mark, so upload the marks last, deepest first.
     marks = sorted(name for name in run["files"] if name.endswith(f"/{COMMIT_MARK}"))
 
     def upload(name: str) -> None:
-        _outlasting_outages(lambda: store.upload(name, Path(run["files"][name])))
+        _retry_forever(lambda: store.upload(name, Path(run["files"][name])))
 
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
         list(pool.map(upload, sorted(set(run["files"]) - set(marks))))
     for mark in sorted(marks, key=lambda name: -name.count("/")):
         upload(mark)
     for attempt in reversed(run["attempts"]):
-        _outlasting_outages(functools.partial(complete_record, store, Path(attempt)))
+        _retry_forever(functools.partial(complete_record, store, Path(attempt)))
     return place
 
 
 def restore(store: Store, worker: int, folder: Path) -> None:
     prefix = rescued_files(worker)
-    for name in _outlasting_outages(lambda: store.sizes(prefix)):
+    for name in _retry_forever(lambda: store.sizes(prefix)):
         within = Path(name).relative_to(prefix)
         if ".." not in within.parts and not os.path.lexists(folder / within):
-            _outlasting_outages(functools.partial(store.download, name, folder / within))
+            _retry_forever(functools.partial(store.download, name, folder / within))
 
 
 def _place_for(run: Mapping[str, Any], storage: str) -> str:
-    """The run's own folder or, if it has none that outlives the pod, a free one in `storage`."""
+    """Claim the run's own folder or, if it has none that outlives the pod, a free one in `storage`."""
 
     def take(store: Store) -> bool:
         owner = owner_of(store)
@@ -65,12 +65,12 @@ def _place_for(run: Mapping[str, Any], storage: str) -> str:
         return owner == run["id"]
 
     for place in (*run["places"], *rescue_places(storage, run["name"], run["id"])):
-        if _outlasting_outages(functools.partial(take, open_store(place))):
+        if _retry_forever(functools.partial(take, open_store(place))):
             return place
     raise WorkError(f"{place} holds another run's files.")
 
 
-def _outlasting_outages(action: Callable[[], T]) -> T:
+def _retry_forever(action: Callable[[], T]) -> T:
     """There is no time limit, because the pod is not deleted until this has succeeded."""
     return with_retries(action, "the storage", seconds=math.inf)
 

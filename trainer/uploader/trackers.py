@@ -18,7 +18,7 @@ _SECONDS_TO_START = 60
 
 
 class NewEvents:
-    """Gives each event once."""
+    """Each iteration yields the events that were added since the last one."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
@@ -34,7 +34,7 @@ class NewEvents:
 
 
 def scalars(event: Event) -> dict[str, float]:
-    """What a tracker plots of an event, under the names of `podctl metrics`."""
+    """Return the values that a tracker plots for an event, under the names of `podctl metrics`."""
     if event["event"] != "step":
         return evaluation_metrics(event)
     return {
@@ -45,14 +45,14 @@ def scalars(event: Event) -> dict[str, float]:
 
 
 class TensorBoardFiles:
-    """The bytes follow from the events alone, so an uploader that starts again writes the same."""
+    """The files depend only on the events, so an uploader that restarts writes the same bytes."""
 
     def __init__(self, store: Store, events: Path, attempt: int) -> None:
         self._store, self._events, self._attempt = store, NewEvents(events), attempt
         self._number, self._content, self._stored = 0, b"", 0
 
     def update(self) -> None:
-        self._flush()  # What failed last time.
+        self._flush()  # Retry whatever failed last time.
         for event in self._events:
             if record := _tensorboard_record(event):
                 if not self._content:
@@ -73,7 +73,7 @@ class TensorBoardFiles:
 
 
 def _tensorboard_record(event: Event) -> bytes:
-    """Return nothing for an event that TensorBoard does not show."""
+    """Return no bytes for an event that TensorBoard does not show."""
     if event["event"] == "start":  # This makes TensorBoard drop the steps that will be done again.
         return _framed(wall_time=event["time"], step=event["step"] + 1, session_log={"status": "START"})
     values = [{"tag": name, "simple_value": value} for name, value in scalars(event).items()]
@@ -90,7 +90,7 @@ def _framed(**fields: Any) -> bytes:
 
 
 class WeightsAndBiases:
-    """One run there, through every restart and resume."""
+    """Logs to a single W&B run through every restart and resume."""
 
     def __init__(self, events: Path, name: str, run_id: str, settings: dict[str, Any]) -> None:
         self._events, self._name, self._id, self._settings = NewEvents(events), name, run_id, settings
@@ -100,7 +100,7 @@ class WeightsAndBiases:
     def update(self) -> None:
         self._run = self._run or self._open()
         for event in self._events:
-            # A step there cannot be replaced, so one that is done again is left out.
+            # W&B cannot replace a logged step, so skip steps that are repeated after a restart.
             if (values := scalars(event)) and event["step"] > self._last_steps.get(event["event"], 0):
                 self._last_steps[event["event"]] = event["step"]
                 self._run.log({"step": event["step"], **values})

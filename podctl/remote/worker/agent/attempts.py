@@ -1,4 +1,4 @@
-"""What the control node can do with the attempts of runs on this worker, and with their queue."""
+"""The agent's calls that start, inspect and stop runners, and that manage the queue."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from ..protocol.calls import implements
 from ..protocol.errors import Refusal
 from ..protocol.facts import QueueFacts
 from ..protocol.orders import Endpoint, Orders, RunnerInput
-from ..protocol.state import RunnerReport, RunnerState
+from ..protocol.state import VERSION, RunnerReport, RunnerState
 from ..runner import stop_requests
 from ..system import disk, machine, pod_queue, processes
 
 MAX_BYTES_A_READ = 1 << 20
 _DISCARD_SECONDS = 10
-_SECONDS_TO_SHOW_LIFE = 2
+_HEARTBEAT_WAIT_SECONDS = 2
 
 
 def _folder(attempt: str) -> Path:
@@ -34,7 +34,7 @@ reserved_by = implements(calls.reserved_by)(machine.reserved_by)
 
 
 class _Reservation:
-    """One run at a time on a worker. The agent holds the lock until it hands it to the runner."""
+    """Gives the worker to one run at a time. The agent holds the lock until it hands it to the runner."""
 
     def __init__(self) -> None:
         self._held: IO[str] | None = None
@@ -68,14 +68,14 @@ class _Reservation:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                pass_fds=(alive.fileno(), *filter(None, [busy]), *disk.kept_descriptors()),
+                pass_fds=(alive.fileno(), *filter(None, [busy]), *disk.in_use_descriptors()),
                 start_new_session=True,
             )
             assert runner.stdin is not None
             assert runner.stdout is not None
-            given = RunnerInput(orders=orders, busy_lock=busy, alive_lock=alive.fileno())
-            with runner.stdin:  # not in the arguments, because the orders hold the token
-                runner.stdin.write(json.dumps(given).encode())
+            runner_input = RunnerInput(orders=orders, busy_lock=busy, alive_lock=alive.fileno())
+            with runner.stdin:  # The orders hold the token, which arguments would expose.
+                runner.stdin.write(json.dumps(runner_input).encode())
         threading.Thread(target=runner.wait, daemon=True).start()
         with runner.stdout:
             answer = json.loads(runner.stdout.readline() or b"null")
@@ -101,7 +101,7 @@ def log_command(attempt: str) -> list[str]:
 @implements(calls.inspect)
 def inspect(attempt: str) -> RunnerReport:
     folder = _folder(attempt)
-    # In this order: a runner that was gone before the state was read has written its last.
+    # Check the lock first: if the runner is already gone, the state that is read next is final.
     alive = disk.is_locked(folder / "runner.lock")
     path = folder / "state.json"
     try:
@@ -109,7 +109,7 @@ def inspect(attempt: str) -> RunnerReport:
     except FileNotFoundError:
         return {"alive": alive, "state": None, "age": None, "path": str(path)}
     except (ValueError, AttributeError, RecursionError):
-        state = {}  # The control node checks its shape.
+        state = {}  # The control node checks the state's version and fields.
     # The runner of an earlier release has no heartbeat.
     age = max(time.time() - _heartbeat(folder), 0) if alive and "runner" in state else None
     return {"alive": alive, "state": state, "age": age, "path": str(path)}
@@ -121,11 +121,13 @@ def _heartbeat(folder: Path) -> float:
 
 @implements(calls.evict)
 def evict(attempt: str) -> None:
-    report = inspect(attempt=attempt)
-    if report["state"] and report["age"] is not None:
-        before, (pid, start_time) = _heartbeat(_folder(attempt)), report["state"]["runner"]
-        time.sleep(_SECONDS_TO_SHOW_LIFE)
-        if _heartbeat(_folder(attempt)) == before and start_time and processes.start_time(pid) == start_time:
+    folder = _folder(attempt)
+    state = disk.read_versioned(folder / "state.json", VERSION)
+    if "runner" in state and disk.is_locked(folder / "runner.lock"):
+        pid, start_time = state["runner"]
+        before = _heartbeat(folder)
+        time.sleep(_HEARTBEAT_WAIT_SECONDS)
+        if _heartbeat(folder) == before and start_time and processes.start_time(pid) == start_time:
             os.kill(pid, signal.SIGKILL)
 
 
@@ -173,7 +175,7 @@ def read(attempt: str, name: str, offset: int) -> bytes:
 
 @implements(calls.list_queue)
 def list_queue() -> QueueFacts:
-    # In this order, so that a run which starts meanwhile is not missed.
+    # Read the queue first, so that a run that starts meanwhile is not missed.
     waiting, holder = list(pod_queue.waiting()), machine.reserved_by()
     return {"holder": holder, "waiting": waiting}
 

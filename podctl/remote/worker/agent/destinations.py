@@ -1,4 +1,4 @@
-"""The first calls of a transfer, and the only ones of an unchanged push. So this imports little."""
+"""The first calls of a transfer. An unchanged push makes no others, so this module imports little."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The facts that `podctl doctor` judges."""
+"""Collect the facts that `podctl doctor` checks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from importlib import metadata
 from ..coordination.coordinator import listen
 from ..protocol import calls
 from ..protocol.calls import implements
-from ..protocol.facts import HealthFacts, Listening
+from ..protocol.facts import HealthFacts, ListenResult
 from ..system import disk, machine
 from ..system.machine import ssh_endpoint
 from . import tpu_holders
@@ -37,7 +37,7 @@ def examine(address: str | None, token: str) -> HealthFacts:
         "free_bytes": free,
         "fullest": fullest,
         "unusable": [(fault.message, str(fault.hint)) for fault in faults if fault],
-        "tpu_family": machine.find_own_tpus()[0],
+        "tpu_family": machine.find_local_tpus()[0],
         "versions": _versions(),
         **tpu_holders.examine_tpu(),
         "blocked_logs": str(logs) if logs.exists() and not os.access(logs, os.W_OK) else None,
@@ -72,7 +72,7 @@ def reach(targets: list[tuple[str, int, str]]) -> list[str | None]:
         return list(pool.map(fault, targets))
 
 
-def _answer_at(host: str, token: str) -> Listening:
+def _answer_at(host: str, token: str) -> ListenResult:
     try:
         listener = listen(host)
     except OSError as error:
@@ -96,6 +96,6 @@ def _versions() -> dict[str, str]:
     # The agent starts with no site folders on its path.
     folders = [site.getusersitepackages(), *site.getsitepackages()]
     for package in _PACKAGES:
-        for found in list(metadata.distributions(name=package, path=folders))[:1]:
-            versions[package] = found.version
+        if distribution := next(iter(metadata.distributions(name=package, path=folders)), None):
+            versions[package] = distribution.version
     return versions

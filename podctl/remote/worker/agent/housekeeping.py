@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from ..protocol.errors import Refusal
 from ..protocol.facts import Removal, RunOutputs
 from ..system import disk, machine, pod_queue, processes
 
+_CLAIM_VERSION = 1
 _BUNDLE = re.compile(r"[0-9a-f]{16}")
 _ENVIRONMENT = re.compile(r"(own|(base|train|gpu|tpu)(\+\w+)*-3\.\d+)-[0-9a-f]{12}-\w+")
 
@@ -41,12 +41,7 @@ def list_files(folder: str) -> dict[str, int]:
 
 @implements(calls.claimed_by)
 def claimed_by(path: str) -> str | None:
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        claim = json.loads(Path(os.path.expanduser(path)).read_bytes())
-        if claim["version"] > 1:
-            raise Refusal(f"{path} was written by a newer podctl.", "Upgrade podctl.")
-        return claim["run"]
-    return None
+    return disk.read_versioned(Path(os.path.expanduser(path)), _CLAIM_VERSION).get("run")
 
 
 @implements(calls.remove_files)
@@ -60,28 +55,28 @@ def remove_run(folder: str, is_dry: bool) -> Removal | None:
     if any(map(disk.is_locked, path.glob("attempt-*/worker-*/runner.lock"))):
         raise Refusal("a runner of that run is still there.", "Stop the run first.")
     run = outputs.RunOnWorker(path)
-    notes = (outputs.RECIPE, outputs.PROGRAM) if run.may_have_written_to_home() else ()
-    return _remove_own(path, run.staged(), is_dry, notes)
+    run.refuse_later_version()
+    keeping = (outputs.RECIPE, outputs.PROGRAM) if run.may_have_written_to_home() else ()
+    return _remove_podctl_files(path, run.deployed(), is_dry, keeping)
 
 
 @implements(calls.remove_unused)
 def remove_unused(keeping: list[str], only: list[str] | None, is_dry: bool) -> list[Removal]:
-    # A run of an earlier release, and an operation, hold no lock.
+    # Operations, and runs of earlier releases, hold no lock, so look for their folders in live processes.
     in_processes = "".join(
         processes.read(pid, name) for pid in processes.all_pids() for name in ("cmdline", "environ")
     )
-    in_processes += "".join(pod_queue.kept_rescue_command() or ()) if machine.reserved_by() else ""
+    in_processes += "".join(pod_queue.stored_rescue_command() or ()) if machine.reserved_by() else ""
     removed = []
     for path in _candidates(keeping):
         if path.name in in_processes or (only is not None and str(path) not in only):
             continue
         if held := disk.lock(disk.use_lock(path)):
             with held:
-                removed.append(
-                    _remove_bundle(path, is_dry)
-                    if _BUNDLE.fullmatch(path.name)
-                    else _remove_whole(path, is_dry)
-                )
+                if _BUNDLE.fullmatch(path.name):
+                    removed.append(_remove_podctl_files(path, outputs.deployed_files(path), is_dry))
+                else:
+                    removed.append(_remove_environment(path, is_dry))
     return list(filter(None, removed))
 
 
@@ -92,32 +87,30 @@ def _candidates(keeping: list[str]) -> Iterator[Path]:
     ):
         for path in sorted(parent.glob("*")):
             if pattern.fullmatch(path.name) and not (
-                path.is_symlink() or any(each in path.name for each in keeping)
+                path.is_symlink() or any(part in path.name for part in keeping)
             ):
                 yield path
 
 
-def _remove_bundle(path: Path, is_dry: bool) -> Removal | None:
-    return _remove_own(path, outputs.staged_files(path), is_dry)
-
-
-def _remove_own(path: Path, staged: set[str], is_dry: bool, keeping: tuple[str, ...] = ()) -> Removal | None:
+def _remove_podctl_files(
+    path: Path, deployed: set[str], is_dry: bool, keeping: tuple[str, ...] = ()
+) -> Removal | None:
     sizes = disk.files_below(path, with_links=True)
-    kept = [name for name in sizes if outputs.is_podctls_own(name) and os.path.basename(name) in keeping]
+    kept = [name for name in sizes if outputs.is_podctl_file(name) and os.path.basename(name) in keeping]
     sizes = {name: size for name, size in sizes.items() if name not in kept}
-    own = [name for name in sizes if name in staged or outputs.is_podctls_own(name)]
-    if own and not is_dry:
-        disk.remove_files(path, own)
-        if len(own) == len(sizes):
+    removable = [name for name in sizes if name in deployed or outputs.is_podctl_file(name)]
+    if removable and not is_dry:
+        disk.remove_files(path, removable)
+        if len(removable) == len(sizes):
             disk.remove_empty_folders(path)
-    size = sum(sizes[name] for name in own)
-    return Removal(path=str(path), size=size, others=len(sizes) - len(own)) if sizes else None
+    size = sum(sizes[name] for name in removable)
+    return Removal(path=str(path), size=size, others=len(sizes) - len(removable)) if sizes else None
 
 
-def _remove_whole(environment: Path, is_dry: bool) -> Removal:
+def _remove_environment(environment: Path, is_dry: bool) -> Removal:
     size = sum(disk.files_below(environment).values())
     if not is_dry:
         with contextlib.suppress(FileNotFoundError):
-            (environment / "complete").unlink()  # first, so that what a fault leaves is never used
+            (environment / "complete").unlink()  # This goes first, so that a half-removed one is never used.
         shutil.rmtree(environment)
     return Removal(path=str(environment), size=size, others=0)

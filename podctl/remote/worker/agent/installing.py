@@ -29,8 +29,8 @@ from ..protocol import calls
 from ..protocol.calls import implements
 from ..protocol.errors import Refusal
 from ..system import disk
-from ..system.process_tree import MARK, ProcessTree, activated, shell
-from .preflight import find_environment, folder_of
+from ..system.process_tree import MARK, ProcessTree, activated_environment, shell
+from .preflight import environment_folder, find_environment
 
 _PYTHON_HINT = (
     "Install that Python on the worker, or set UV_PYTHON_INSTALL_MIRROR to a mirror of "
@@ -38,7 +38,7 @@ _PYTHON_HINT = (
 )
 _CONSTRAINTS = "locked.txt"  # in an environment that has the trainer's packages
 _CONFLICT_HINT = "Check the names and versions. The trainer's own packages keep their locked versions."
-_UV_CHATTER = ("+", "Activate with")
+_UV_NOISE = ("+", "Activate with")
 _NETWORK_FAULT = re.compile(r"failed to (fetch|download)|error sending request|dns error|timed out", re.I)
 _HTTP_STATUS = re.compile(r"(?:error \(|returned a )([45]\d\d(?: [A-Z][a-z]+)*)")
 
@@ -61,7 +61,7 @@ def build_environment(
 ) -> str:
     with _building(name, report) as folder:
         if find_environment(name=name) is None:
-            _install_trainers(folder, bundle, extra, python, uv, report)
+            _install_trainer_packages(folder, bundle, extra, python, uv, report)
             if requirements:
                 (listed := folder / "own.txt").write_text("\n".join(requirements), encoding="utf-8")
                 installer = _Installer(folder, str(folder), uv, "the recipe's requirements", report)
@@ -70,16 +70,16 @@ def build_environment(
     return str(folder / "bin" / "python")
 
 
-def _install_trainers(
+def _install_trainer_packages(
     folder: Path, bundle: str, extra: str, python: str, uv: Mapping[str, Any], report: calls.Report
 ) -> None:
     what, extras = "the trainer's packages", extra.split("+")
     installer = _Installer(folder, bundle, uv, what, report)
     installer.create(python)
-    if "tpu" in extras:  # First, so that an index which refuses it costs no other download.
+    if "tpu" in extras:  # Install libtpu first, to fail early if the index does not serve it.
         installer.install_pinned("libtpu", os.path.join(bundle, "libtpu.txt"))
     locked = installer.export("--no-default-groups", *(f"--extra={one}" for one in extras if one != "base"))
-    # No bytecode yet: the first run compiles the small part that it imports, which is far quicker.
+    # Skip compiling bytecode: the first run compiles only what it imports, which is far quicker.
     installer.install_pinned(what, locked)
     shutil.copyfile(locked, folder / _CONSTRAINTS)
 
@@ -104,10 +104,10 @@ def build_user_environment(
         is_new = find_environment(name=name) is None
         if is_new:
             if trainer:
-                _install_trainers(folder, trainer[0], trainer[1], python, uv, report)
+                _install_trainer_packages(folder, trainer[0], trainer[1], python, uv, report)
             else:
                 installer.create(python)
-            installer.offer_pip()
+            installer.add_pip_shim()
         if is_project and is_new:
             is_locked = source.with_name("uv.lock").exists()
             installer.install("-r", installer.export("--no-dev", "--no-hashes") if is_locked else str(source))
@@ -123,7 +123,7 @@ def build_user_environment(
 def set_up(
     line: str, folder: str, variables: dict[str, str], python: str | None, report: calls.Report
 ) -> None:
-    changes = {**_uv_defaults(), **activated(python, variables)}
+    changes = {**_uv_defaults(), **activated_environment(python, variables)}
     failure = _run([*shell(), line], os.path.expanduser(folder), changes, report)
     if failure:
         raise Refusal(f"the set-up command failed:\n{failure}", "Nothing was started.")
@@ -133,7 +133,7 @@ def set_up(
 def _building(name: str, report: calls.Report) -> Iterator[Path]:
     if fault := disk.unwritable_cache() or disk.noexec_cache():
         raise fault
-    folder = folder_of(name)
+    folder = environment_folder(name)
     lock_path = folder.with_name(f"{folder.name}.lock")
     held = disk.lock(lock_path)
     if held is None:
@@ -160,7 +160,7 @@ class _Installer:
         if failure:
             raise Refusal(f"cannot get Python {python}:\n{failure}", _PYTHON_HINT)
 
-    def offer_pip(self) -> None:
+    def add_pip_shim(self) -> None:
         """Otherwise `pip install` in a set-up command would quietly install somewhere else."""
         (self._folder / "bin" / "uv").symlink_to(self._uv)
         script = f'#!/bin/sh\nexec {shlex.quote(self._uv)} pip "$@"\n'
@@ -168,7 +168,7 @@ class _Installer:
             disk.write_atomically(self._folder / "bin" / name, script.encode(), 0o755)
 
     def export(self, *selection: str) -> str:
-        """To be installed from there, because `uv sync` would ignore a mirror."""
+        """Export the lock as a requirements file, because `uv sync` would ignore a mirror."""
         path = str(self._folder / "requirements.txt")
         self._require("export", "--quiet", "--frozen", "--no-emit-project", *selection, "--output-file", path)
         return path
@@ -181,7 +181,7 @@ class _Installer:
             self._require("pip", "install", "--constraints", str(locked), *arguments, hint=_CONFLICT_HINT)
 
     def install_pinned(self, what: str, requirements: str) -> None:
-        """The first line of a refusal stands alone, and uv's own words follow it."""
+        """Install exact versions. An error has a one-line summary, followed by uv's output."""
         self._report(f"installing {what}")
         exactly = ("--require-hashes", "--no-deps", "-r", requirements, "--python", self._python)
         # In or below our project, uv would obey its `exclude-dependencies` and skip libtpu without a word.
@@ -200,11 +200,11 @@ class _Installer:
 
     def _run(self, *arguments: str) -> str | None:
         command = [self._uv, *arguments, "--color", "never"]
-        return _run(command, self._project, {**_uv_defaults(), **os.environ}, self._report, _UV_CHATTER)
+        return _run(command, self._project, {**_uv_defaults(), **os.environ}, self._report, _UV_NOISE)
 
 
 def _diagnose(failure: str) -> tuple[str, str | None]:
-    """Why uv could not install pinned packages, and what to do about it."""
+    """Return why uv could not install pinned packages, and a hint."""
     other_index = "Set UV_DEFAULT_INDEX to an index that serves it."
     if status := _HTTP_STATUS.search(failure):
         return f"the package index answered {status[1]}", other_index
@@ -222,7 +222,7 @@ def _uv_defaults() -> dict[str, str]:
     return {
         "UV_CACHE_DIR": str(disk.cache() / "downloads"),
         "UV_PYTHON_INSTALL_DIR": str(disk.cache() / "pythons"),
-        "UV_SYSTEM_CERTS": "1",  # trust what the download of uv itself trusted
+        "UV_SYSTEM_CERTS": "1",  # Use the system's certificates, as the download of uv did.
     }
 
 
@@ -231,17 +231,17 @@ def _run(
     folder: str,
     variables: dict[str, str],
     report: calls.Report,
-    chatter: tuple[str, ...] = (),
+    ignored_prefixes: tuple[str, ...] = (),
 ) -> str | None:
-    """Report each line of output. Returns the last lines if the command fails."""
+    """Run a command and report its output as progress. Return its last lines if it fails, or else None."""
     lines: collections.deque[str] = collections.deque(maxlen=8)
-    # A file and not a pipe, which a daemon that the command starts would hold open, or die of.
+    # Use a file, since a daemon that the command starts would hold a pipe open, or die when it closes.
     with tempfile.NamedTemporaryFile() as written, open(written.name, "rb") as output:
-        started = ProcessTree()
+        tree = ProcessTree()
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env={**variables, MARK: started.mark},
+            env={**variables, MARK: tree.mark},
             stdin=subprocess.DEVNULL,
             stdout=written,
             stderr=written,
@@ -255,12 +255,12 @@ def _run(
                 has_ended = process.returncode is not None
                 *whole, rest = re.split(rb"[\r\n]", rest + output.read() + (b"\n" if has_ended else b""))
                 texts = (without_credentials(raw[:500].decode(errors="replace")).strip() for raw in whole)
-                fresh = [text for text in texts if text and not text.startswith(chatter)]
+                fresh = [text for text in texts if text and not text.startswith(ignored_prefixes)]
                 lines.extend(fresh)
-                if fresh and not process.returncode:  # A failure is told once, by the caller.
+                if fresh and not process.returncode:  # The caller reports a failure.
                     report(fresh[-1])
         except BaseException:  # The control node is gone.
-            started.end()
+            tree.end()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise
@@ -277,10 +277,10 @@ def ensure_uv(package: Mapping[str, Any], folder: Path) -> Path:
     if binary.exists():
         return binary
     wheel = _wheel_for_this_machine(package)
-    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    index = index and re.sub(r"^[\w-]+=", "", index)  # uv allows NAME=URL
+    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL", "")
+    index = re.sub(r"^[\w-]+=", "", index)  # uv allows NAME=URL
     try:
-        content = _download(_link_on(index, wheel["url"]) if index else wheel["url"])
+        content = _download(_url_on_mirror(index, wheel["url"]) if index else wheel["url"])
     except (OSError, ValueError, http.client.HTTPException) as error:
         where = index or package["source"]["registry"]
         message = f"cannot reach the package index {where}: {getattr(error, 'reason', error)}."
@@ -305,8 +305,8 @@ def _wheel_for_this_machine(package: Mapping[str, Any]) -> Mapping[str, str]:
     )
 
 
-def _link_on(index: str, locked_url: str) -> str:
-    """The same file's address on a mirror, from the mirror's page for uv (PEP 503)."""
+def _url_on_mirror(index: str, locked_url: str) -> str:
+    """Return the URL of the locked file on a mirror, from the mirror's page for uv (PEP 503)."""
     page, filename = index.rstrip("/") + "/uv/", locked_url.rpartition("/")[2]
     for link in re.findall(r"""href=["']([^"'#]*)""", _download(page).decode(errors="replace")):
         if urllib.parse.unquote(urllib.parse.urlsplit(link).path).endswith(filename):

@@ -1,4 +1,4 @@
-"""What every launch asks a worker about its hardware, folders and environments.
+"""The calls that every launch makes about a worker's hardware, folders and environments.
 
 Building an environment is in `installing`, which is slow to import.
 """
@@ -17,17 +17,19 @@ from ..protocol.calls import implements
 from ..protocol.errors import PASSING_STATUSES, Refusal
 from ..protocol.facts import WorkerFacts
 from ..system import disk
-from ..system.machine import count_gpus, find_own_tpus, find_pythons, tpu_worker_number
+from ..system.machine import count_gpus, find_local_tpus, find_pythons, tpu_worker_number
 
 _SECONDS_FOR_METADATA = 20
 
 
 @implements(calls.describe)
 def describe(python_versions: list[str]) -> WorkerFacts:
-    if fault := disk.home_fault() or (not os.path.exists(disk.cache()) and disk.unwritable_cache()):
+    if fault := disk.home_fault():
+        raise fault
+    if not os.path.exists(disk.cache()) and (fault := disk.unwritable_cache()):
         raise fault
     disk.cache().mkdir(parents=True, exist_ok=True)
-    family, chips = find_own_tpus()
+    family, chips = find_local_tpus()
     return {
         "tpu_family": family,
         "tpu_chips": chips,
@@ -47,7 +49,7 @@ def tpu_worker_in_metadata(server: str) -> int | None:
         try:
             return int(read_metadata(server, "attributes/agent-worker-number"))
         except FAULTS as fault:
-            # Taking a passing fault for "there is none" would number the processes in the wrong order.
+            # Treating a transient error as "no such attribute" would number the processes wrongly.
             if isinstance(fault, ValueError) or getattr(fault, "code", 503) not in PASSING_STATUSES:
                 return None
             if time.monotonic() > deadline:
@@ -92,7 +94,7 @@ def leave_marker(path: str) -> None:
 def sees_marker(path: str) -> bool:
     marker = Path(path).expanduser()
     with contextlib.suppress(OSError):
-        os.listdir(marker.parent)  # makes an NFS client ask the server again
+        os.listdir(marker.parent)  # This makes an NFS client refresh its cache.
     return os.path.exists(marker)
 
 
@@ -101,7 +103,7 @@ def remove_marker(path: str) -> None:
     Path(path).expanduser().unlink()
 
 
-def folder_of(name: str) -> Path:
+def environment_folder(name: str) -> Path:
     return disk.cache() / "environments" / f"{name}-{os.uname().machine}"
 
 
@@ -109,9 +111,9 @@ def folder_of(name: str) -> Path:
 def find_environment(name: str) -> str | None:
     if fault := disk.noexec_cache():
         raise fault
-    disk.keep(folder_of(name))
-    python = folder_of(name) / "bin" / "python"
-    return str(python) if (folder_of(name) / "complete").exists() and python.exists() else None
+    disk.keep(environment_folder(name))
+    python = environment_folder(name) / "bin" / "python"
+    return str(python) if (environment_folder(name) / "complete").exists() and python.exists() else None
 
 
 @implements(calls.set_variables)

@@ -1,9 +1,9 @@
-"""Answers the control node's calls on standard input and output, for as long as the SSH session lasts.
+"""Answer the control node's calls on standard input and output, for as long as the SSH session lasts.
 
 Each message is a line of JSON, followed by `size` bytes if it names a size.
 
-Imports are most of what a short command costs a worker. So each module is imported at its first call, and
-what an unchanged push runs does without `typing`, `pathlib` and the declarations in `protocol/calls.py`.
+Imports are most of what a short command costs a worker. So each module is imported at its first call, and an
+unchanged push imports neither `typing`, `pathlib` nor the declarations in `protocol/calls.py`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _HEARTBEAT_SECONDS = 1
 
-# The calls of `protocol/calls.py`, by the module that implements them.
+# This lists the calls of `protocol/calls.py` by the module that implements them.
 _CALLS = {
     "preflight": (
         *("describe", "tpu_worker_in_metadata", "why_it_may_not_delete", "has_match", "has_checkpoints"),
@@ -66,7 +66,7 @@ class _Output:
         self.send({"progress": text})
 
     def beat(self) -> None:
-        """Lets the control node tell a slow call from a dead link."""
+        """Send heartbeats during a call, so that the control node can tell a slow call from a dead link."""
         try:
             while True:
                 time.sleep(_HEARTBEAT_SECONDS)
@@ -82,10 +82,10 @@ def implementation_of(call: str) -> Callable[..., Any]:
 
 
 def serve() -> None:
-    # Runs after all later handlers. Taking the interpreter apart would be a tenth of an unchanged push.
+    # This runs after all later handlers, and skips Python's teardown: a tenth of an unchanged push's time.
     atexit.register(os._exit, 0)
     output = _Output()
-    os.chdir(os.path.expanduser("~"))  # A login script may have gone elsewhere.
+    os.chdir(os.path.expanduser("~"))  # A login script may have changed the working folder.
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
     threading.Thread(target=output.beat, daemon=True).start()
     for line in sys.stdin.buffer:

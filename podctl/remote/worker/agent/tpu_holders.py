@@ -1,4 +1,4 @@
-"""Who holds this worker's TPU or libtpu's lock, and how to free them."""
+"""Find and end the processes that hold this worker's TPU or libtpu's lock."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from pathlib import Path
 
 from ..protocol import calls
 from ..protocol.calls import implements
-from ..protocol.facts import Freed, TpuFacts, TpuHolder
+from ..protocol.facts import FreeResult, TpuFacts, TpuHolder
 from ..system import disk, processes, tpu_lock
-from ..system.machine import find_own_tpus, system_root
+from ..system.machine import find_local_tpus, system_root
 
 _SECONDS_TO_END = 5
 
@@ -25,7 +25,7 @@ def find() -> list[TpuHolder]:
     held: dict[int, str] = {}
     for pid in processes.all_pids():
         for descriptor, path in processes.open_files(pid):
-            if path in devices or (path == lock and _uses(processes.read(pid, f"fdinfo/{descriptor}"))):
+            if path in devices or (path == lock and _holds_file(processes.read(pid, f"fdinfo/{descriptor}"))):
                 held[pid] = min(held.get(pid, path), path)
     if lock not in held.values():
         held = {**dict.fromkeys(_lockers(), lock), **held}
@@ -37,7 +37,7 @@ def find() -> list[TpuHolder]:
 def examine_tpu() -> TpuFacts:
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return {
-        "tpu_chips": find_own_tpus()[1],
+        "tpu_chips": find_local_tpus()[1],
         "has_device_files": bool(_devices()),
         "holders": find(),
         "lock": tpu_lock.describe(),
@@ -46,18 +46,18 @@ def examine_tpu() -> TpuFacts:
 
 
 @implements(calls.free_accelerator)
-def free_accelerator(listed: list[TpuHolder]) -> Freed:
+def free_accelerator(listed: list[TpuHolder]) -> FreeResult:
 
     def remaining() -> list[int]:
         known = {(holder["pid"], holder["started"]) for holder in listed}
         return [holder["pid"] for holder in find() if (holder["pid"], holder["started"]) in known]
 
     before = remaining()
-    for how in (signal.SIGTERM, signal.SIGKILL):  # JAX may swallow the first.
+    for number in (signal.SIGTERM, signal.SIGKILL):  # JAX may ignore SIGTERM.
         signalled = False
         for pid in remaining():
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, how)
+                os.kill(pid, number)
                 signalled = True
         deadline = time.monotonic() + _SECONDS_TO_END
         while signalled and remaining() and time.monotonic() < deadline:
@@ -75,31 +75,31 @@ clear_tpu_lock = implements(calls.clear_tpu_lock)(tpu_lock.clear)
 
 def _devices() -> set[str]:
     folder = Path(os.path.realpath(system_root() / "dev"))
-    # With no TPU on the bus, these belong to a virtual machine's hardware.
-    paths = [*folder.glob("accel[0-9]*"), *(folder.glob("vfio/[0-9]*") if find_own_tpus()[1] else ())]
+    # On a machine without a TPU, the VFIO devices belong to some other passed-through hardware.
+    paths = [*folder.glob("accel[0-9]*"), *(folder.glob("vfio/[0-9]*") if find_local_tpus()[1] else ())]
     return set(map(str, paths))
 
 
-def _uses(descriptor_facts: str) -> bool:
-    """Someone who only reads the lock file does not hold it."""
-    flags = re.search(r"^flags:\s*(\d+)", descriptor_facts, re.MULTILINE)
-    return "\nlock:" in descriptor_facts or bool(flags and int(flags[1], 8) & (os.O_WRONLY | os.O_RDWR))
+def _holds_file(fdinfo: str) -> bool:
+    """Return whether a descriptor is locked or writable. A process that only reads the file is no holder."""
+    flags = re.search(r"^flags:\s*(\d+)", fdinfo, re.MULTILINE)
+    return "\nlock:" in fdinfo or bool(flags and int(flags[1], 8) & (os.O_WRONLY | os.O_RDWR))
 
 
 def _lockers() -> list[int]:
-    """/proc/locks names other users' processes too."""
+    """Return the pids that lock libtpu's file. Unlike /proc/PID/fd, /proc/locks shows other users too."""
     try:
-        found, locks = tpu_lock.path().stat(), Path("/proc/locks").read_text()
+        info, locks = tpu_lock.path().stat(), Path("/proc/locks").read_text()
     except OSError:
         return []
-    file = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino}"
+    file = f"{os.major(info.st_dev):02x}:{os.minor(info.st_dev):02x}:{info.st_ino}"
     return [int(pid) for pid in re.findall(rf"^\d+: \w.* (\d+) {file} ", locks, re.MULTILINE)]
 
 
 def _describe(pid: int, path: str) -> TpuHolder:
     owner = re.search(r"^Uid:\s*(\d+)", processes.read(pid, "status"), re.MULTILINE)
     uid = int(owner[1]) if owner else 0
-    # Without the arguments, where other people's programs take secrets.
+    # Leave out the arguments, which may hold other people's secrets.
     program, *arguments = processes.read(pid, "cmdline").split("\0")
     script = next((word for word in arguments[:2] if re.fullmatch(r"[\w./-]+\.(py|sh)", word)), "")
     return {

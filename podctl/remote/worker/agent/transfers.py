@@ -1,4 +1,4 @@
-"""The agent's end of `push`, `pull` and deploying. It takes one transfer at a time."""
+"""The agent's end of `push`, `pull` and deploying. It handles one transfer at a time."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..files import tree
-from ..files.mirror import Mirror, WrongContent, mirror_of
+from ..files.mirror import Mirror, WrongContent, worker_mirror
 from ..protocol import calls
-from ..protocol.calls import Fetched, Serving, TransferKey, implements
+from ..protocol.calls import FetchResult, Serving, TransferKey, implements
 from ..protocol.errors import Refusal
 from ..system import disk
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # A Python may lack `ssl`, and an old OpenSSL refuses TLS 1.3 with a ValueError.
 _FAULTS = (ImportError, OSError, ValueError)
-_SECONDS_FOR_A_CALL = 0.5  # Progress and Ctrl-C wait for its end.
+_SECONDS_FOR_A_CALL = 0.5  # Progress and Ctrl-C are handled only between calls.
 
 
 def _is_bytecode(path: str, is_folder: bool) -> bool:
@@ -30,12 +30,11 @@ def _is_bytecode(path: str, is_folder: bool) -> bool:
 
 
 class _Inbound:
-    def __init__(self) -> None:
-        self.mirror: Mirror
+    mirror: Mirror
 
     def plan(self, folder: str, name: str, keeps_changes: bool, payload: bytes) -> list[int]:
         self.close()
-        self.mirror = mirror_of(folder)
+        self.mirror = worker_mirror(folder)
         return self.mirror.plan(name, json.loads(zlib.decompress(payload)), keeps_changes=keeps_changes)
 
     def receive(self, payload: bytes) -> None:
@@ -63,33 +62,33 @@ class _Outbound:
         folder, name = os.path.split(path)
         if not name:
             raise Refusal("/ is too much to pull.", "Name a folder in it.")
-        if os.path.isdir(path):  # A link that is named is followed.
+        if os.path.isdir(path):  # A link that the user names directly is followed.
             top = tree.Entry(name, tree.FOLDER, os.stat(path).st_mode & 0o777)
             below = list(tree.walk(path, os.listdir(path), None))
-            found = [top, *(entry._replace(path=f"{top.path}/{entry.path}") for entry in below)]
+            entries = [top, *(entry._replace(path=f"{top.path}/{entry.path}") for entry in below)]
         elif os.path.isfile(path):
-            found = [tree.file_entry(name, os.stat(path))]
+            entries = [tree.file_entry(name, os.stat(path))]
         else:
             import glob
 
             matches = glob.glob(os.path.join(glob.escape(folder), name))
-            found = list(tree.walk(folder, map(os.path.basename, matches), None))
-        if not self._offered(folder, found):
+            entries = list(tree.walk(folder, map(os.path.basename, matches), None))
+        if not self._set_offer(folder, entries):
             raise Refusal(f"there is no {pattern}.", "A relative path starts at the worker's home.")
         return self._entries
 
     def offer_written(self, folder: str) -> list[tree.Entry]:
-        mirror = mirror_of(folder)
+        mirror = worker_mirror(folder)
         if not os.path.isdir(mirror.folder):
             raise Refusal("it no longer has that run's folder.")
         entries = list(tree.walk(mirror.folder, os.listdir(mirror.folder), _is_bytecode))
         written = {entry.path for entry in entries if entry.kind != tree.FOLDER} - mirror.untouched()
         written |= {str(parent) for path in written for parent in Path(path).parents}
-        return self._offered(mirror.folder, [entry for entry in entries if entry.path in written])
+        return self._set_offer(mirror.folder, [entry for entry in entries if entry.path in written])
 
-    def _offered(self, folder: str, found: list[tree.Entry]) -> list[tree.Entry]:
+    def _set_offer(self, folder: str, entries: list[tree.Entry]) -> list[tree.Entry]:
         self._folder = folder
-        self._entries = tree.with_digests(found, self._locate, str(disk.root() / "digests.json"))
+        self._entries = tree.with_digests(entries, self._locate, str(disk.root() / "digests.json"))
         return self._entries
 
     def select(self, indices: list[int]) -> None:
@@ -103,11 +102,11 @@ class _Outbound:
         return f"{self._folder}/{path}"
 
 
-class _Links:
-    """This worker's links in a chain of workers that pass a transfer on. `transfer/chain.py` arranges them.
+class _PeerConnections:
+    """This worker's connections in a chain that forwards a transfer. `transfer/chain.py` sets the chain up.
 
-    A fault between workers is returned and not raised, since the transfer can still go on. Most transfers
-    have no chain, so the network's modules are imported late.
+    An error between workers is returned and not raised, since the control node can send the rest. Most
+    transfers have no chain, so the network modules are imported lazily.
     """
 
     def __init__(self) -> None:
@@ -124,14 +123,14 @@ class _Links:
             return {"endpoint": None, "fault": f"the sender cannot listen: {_reason(error)}"}
         return {"endpoint": self._sender.endpoint, "fault": None}
 
-    def fetch(self, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
+    def fetch(self, endpoint: tuple[str, int], key: TransferKey) -> FetchResult:
         fault = self._connect(endpoint, key) or self._receive()
         if fault:
-            self._hang_up()
+            self._close_receiver()
         return {"received": _inbound.mirror.received, "fault": fault}
 
     def leave(self) -> None:
-        self._hang_up()
+        self._close_receiver()
         if self._sender:
             self._sender.close()
         self._sender = None
@@ -159,7 +158,7 @@ class _Links:
                 return "a file came with other content than was listed"
         return None
 
-    def _hang_up(self) -> None:
+    def _close_receiver(self) -> None:
         if self._receiver:
             self._receiver.close()
         self._receiver = None
@@ -175,7 +174,7 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-_inbound, _outbound, _links = _Inbound(), _Outbound(), _Links()
+_inbound, _outbound, _peers = _Inbound(), _Outbound(), _PeerConnections()
 atexit.register(_inbound.close)
 
 plan_mirror = implements(calls.plan_mirror)(_inbound.plan)
@@ -186,6 +185,6 @@ offer_files = implements(calls.offer_files)(_outbound.offer)
 offer_written = implements(calls.offer_written)(_outbound.offer_written)
 select_files = implements(calls.select_files)(_outbound.select)
 send_chunk = implements(calls.send_chunk)(_outbound.message)
-serve_peers = implements(calls.serve_peers)(_links.serve)
-fetch_from_peer = implements(calls.fetch_from_peer)(_links.fetch)
-leave_chain = implements(calls.leave_chain)(_links.leave)
+serve_peers = implements(calls.serve_peers)(_peers.serve)
+fetch_from_peer = implements(calls.fetch_from_peer)(_peers.fetch)
+leave_chain = implements(calls.leave_chain)(_peers.leave)

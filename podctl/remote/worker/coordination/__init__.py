@@ -1,1 +1,1 @@
-"""How the runners of an attempt agree to start, restart and end."""
+"""The protocol by which the runners of an attempt agree to start, restart and end."""

@@ -1,4 +1,4 @@
-"""Lives in worker 0's runner, and decides for all runners when to start, restart and end.
+"""The coordinator, a thread in worker 0's runner, decides when all runners start, restart and end.
 
 Workers may share no disk, so each runner talks to it over TCP. A connection that closes ends the attempt,
 because only the control node can start a runner. Every runner stores the verdict, so any one reachable worker
@@ -29,24 +29,24 @@ from ..protocol.verdict import (
     outcome,
 )
 from ..system.clock import Clock
-from .hangs import HangWatch, Limits
+from .hangs import HangDetector, Limits
 from .link import Beat, Finish, FromRunner, Progress
 from .members import Members, listen
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
 _MAX_EQUAL_EXCEPTIONS = 2
-_MAX_EQUAL_STALLS = 3  # each of which was given twice the time of the last
+_MAX_EQUAL_STALLS = 3  # Each stall gets twice the timeout of the one before.
 _JOIN_SECONDS = 60
 _SECONDS_BETWEEN_CHECKS = 0.25
-# After a secondary error from a collective. A killed process can take a while to be reaped.
+# After a collective fails, wait this long for the root cause, since a killed process is slow to be reaped.
 _SECONDS_FOR_ROOT_CAUSE = 3
 _SECONDS_TO_DIE = 30
-_SECONDS_TO_DISCONNECT = 45  # in which the runners upload their last logs
-_SECONDS_OF_NOTICE = 300  # A runner that is lost this soon after a notice went with its machine.
+_SECONDS_TO_DISCONNECT = 45  # The runners upload their last logs in this time.
+_SECONDS_OF_NOTICE = 300  # A runner that is lost this soon after a notice counts as preempted.
 
 
 def pause_after(failures: int) -> float:
-    """`failures` counts those in a row before this one."""
+    """Return the backoff in seconds. `failures` counts the consecutive failures before this one."""
     return float(min(_FIRST_PAUSE_SECONDS << min(failures, 16), _LONGEST_PAUSE_SECONDS))
 
 
@@ -57,7 +57,7 @@ class Restarts:
         self._saved_step, self._in_a_row = 0, 0
 
     def objection(self, culprit: Outcome, step: int, *, is_free: bool) -> str | None:
-        """Why this failure is final, which may go without saying. None if it is not."""
+        """Return None to allow a restart, or else the reason against it, which may be empty."""
         if culprit["is_final"] or not self._budget:
             return ""
         if culprit["signature"]:
@@ -71,16 +71,17 @@ class Restarts:
         return None
 
     def spend(self, saved_step: int, *, is_free: bool) -> float:
-        """Returns the seconds to wait, which grow for as long as no new checkpoint is saved."""
+        """Count a restart. Return the seconds to wait, which grow until a new checkpoint is saved."""
         if saved_step > self._saved_step:
             self._saved_step, self._in_a_row = saved_step, 0
-        self._spent += not is_free
+        if not is_free:
+            self._spent += 1
         self._in_a_row += 1
         return pause_after(self._in_a_row - 2) if self._in_a_row > 1 else 0.0
 
 
 class _Round:
-    """One life of the programs, from their start to their end."""
+    """One start of the programs, until they have all ended. Each restart begins a new round."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -96,23 +97,25 @@ class _Round:
 class Coordinator:
     def __init__(self, members: Members, orders: AttemptOrders, is_last: Callable[[Verdict], bool]) -> None:
         """`is_last` says whether the pod is to be deleted after such a verdict."""
-        self._members, self._workers, self._is_last = members, set(range(orders["workers"])), is_last
-        self._is_in_cloud, self._notice_at = orders["is_in_cloud"], -math.inf
-        self.copies: dict[int, str | None] = {}  # what kept each worker from copying its outputs
+        self._members, self._orders, self._is_last = members, orders, is_last
+        self._workers = set(range(orders["workers"]))
+        self._notice_at = -math.inf
+        self.copies: dict[int, str | None] = {}  # by worker: why it could not copy its outputs, or None
         self._limits = Limits(orders["hang_seconds"])
-        self._hangs, self._clock = HangWatch(self._limits, orders["heartbeat_seconds"]), Clock()
+        self._hangs = HangDetector(self._limits, orders["heartbeat_seconds"])
+        self._clock = Clock()
         self._restarts = Restarts(orders["max_restarts"], orders["restarts_spent"])
         self._round = _Round(0)
-        self._stop_requested, self._is_queued = False, orders["turn"] is not None
+        self._stop_requested = False
         self._suspect: Outcome | None = None
         self._steps: dict[int | None, int] = {}
         self._saved_step = 0
 
     def run(self) -> None:
         pause, timeout = 0.0, float(_JOIN_SECONDS)
-        if self._is_queued and self._wait_until_ready(pause, timeout):
+        if self._orders["turn"] and self._wait_until_ready(pause, timeout):
             self._wait_for_turn()
-            timeout = math.inf  # for a worker that is still busy
+            timeout = math.inf  # Another worker may still be busy with the run before.
         while True:
             if self._wait_until_ready(pause, timeout):
                 self._run_programs()
@@ -124,29 +127,29 @@ class Coordinator:
         if self._is_preempted(verdict):
             verdict["is_lost"] = verdict["is_preempted"] = True
         finish = Finish(kind="verdict", verdict=verdict, is_last=self._is_last(verdict))
-        self._members.tell_all(finish)
+        self._members.broadcast(finish)
         self._wait_for_disconnects(finish)
 
     def _is_preempted(self, verdict: Verdict) -> bool:
-        """Whether the attempt has failed only because its machines are going."""
+        """Return whether the attempt failed only because its machines are being preempted."""
         culprit = verdict["culprit"]
-        if not (self._is_in_cloud and culprit) or culprit["is_final"] or self._stop_requested:
+        if not (self._orders["is_in_cloud"] and culprit) or culprit["is_final"] or self._stop_requested:
             return False
         is_soon_after_notice = self._clock.now() - self._notice_at < _SECONDS_OF_NOTICE
         return self._round.had_notice or (verdict["is_lost"] and is_soon_after_notice)
 
     def _wait_for_turn(self) -> None:
-        """Until worker 0 has reserved its worker."""
+        """Wait until worker 0's runner has reserved its worker."""
         self._round.ready.clear()
-        self._members.tell_all({"kind": "joined"})
+        self._members.broadcast({"kind": "joined"})
         while not (self._stop_requested or self._round.outcomes):
             if self._round.ready:
-                self._members.tell_all({"kind": "turn"})
+                self._members.broadcast({"kind": "turn"})
                 return
-            self._listen()
+            self._handle_messages()
 
     def _wait_until_ready(self, pause: float, timeout: float) -> bool:
-        """A runner is ready once it has joined, and its earlier program is gone.
+        """Return whether all runners became ready, which means joined and with no earlier program alive.
 
         A restart waits for all runners, so that an old and a new trainer never write the same checkpoint.
         """
@@ -159,35 +162,37 @@ class Coordinator:
             if silent := [
                 worker for worker in absent if min(silences.get(worker, 0), waited) > self._limits.absence
             ]:
-                self._note(outcome(min(silent), LOST, "its runner did not answer when its turn came."))
+                self._add_outcome(outcome(min(silent), LOST, "its runner did not answer when its turn came."))
             elif absent and waited > timeout:
                 what = "answer" if self._round.number else "join"
-                self._note(outcome(min(absent), LOST, f"its runner did not {what} within {timeout:.0f} s."))
-            self._listen()
+                self._add_outcome(
+                    outcome(min(absent), LOST, f"its runner did not {what} within {timeout:.0f} s.")
+                )
+            self._handle_messages()
         return False
 
     def _run_programs(self) -> None:
         current, checked = self._round, 0.0
         with listen(self._members.host) as spare:
             port = spare.getsockname()[1]
-        self._members.tell_all({"kind": "start", "program_port": port})
+        self._members.broadcast({"kind": "start", "program_port": port})
         while current.ended < self._workers and self._clock.now() < current.kill_at + _SECONDS_TO_DIE:
-            self._listen()
+            self._handle_messages()
             now = self._clock.now()
             if not current.was_killed and now >= current.kill_at:
                 current.was_killed = True
-                self._members.tell_all({"kind": "kill"})
+                self._members.broadcast({"kind": "kill"})
             elif not current.was_killed and now - checked > _SECONDS_BETWEEN_CHECKS:
                 checked = now
                 self._look_for_hang(now)
             if current.was_killed:
                 silences = self._members.silences()
                 current.ended |= {worker for worker in silences if silences[worker] > self._limits.silence}
-        # The work was done, and a program only hung on its way out.
+        # If all workers finished, ignore a program that only hung while it exited.
         if sum(ended["kind"] == DONE for ended in current.outcomes) == len(self._workers):
             current.outcomes = [ended for ended in current.outcomes if ended["kind"] == DONE]
-        elif not current.outcomes or len(current.outcomes) < len(self._workers):
-            # `stopped` promises that nothing is left. A silent runner is evicted, or ends its program itself.
+        elif len(current.outcomes) < len(self._workers):
+            # `stopped` guarantees that no process is left, so a stop fails if a worker has not reported.
             kind = FAILED if self._stop_requested and current.ended < self._workers else KILLED
             current.outcomes.append(outcome(None, kind, "did not end when it was killed."))
 
@@ -195,18 +200,19 @@ class Coordinator:
         current = self._round
         beats = {worker: beat for worker, beat in current.beats.items() if worker not in current.ended}
         suspicion = self._hangs.check(now, beats, self._members.silences())
-        suspect = suspicion and suspicion.culprit
+        suspect = suspicion.culprit if suspicion else None
         if suspect != self._suspect:
             self._suspect = suspect
-            self._members.tell_all({"kind": "suspect", "culprit": suspect})
+            self._members.broadcast({"kind": "suspect", "culprit": suspect})
         if suspicion and suspicion.is_certain:
             current.outcomes.append(suspicion.culprit)
             current.kill_at, current.was_killed = now, True
-            self._members.tell_all({"kind": "hang", "cause": describe(suspicion.culprit)})
+            self._members.broadcast({"kind": "hang", "cause": describe(suspicion.culprit)})
 
     def _restart_after(self, verdict: Verdict) -> bool:
         culprit = verdict["culprit"]
-        if not culprit or self._stop_requested or any(each["kind"] == LOST for each in self._round.outcomes):
+        is_lost = any(ended["kind"] == LOST for ended in self._round.outcomes)
+        if not culprit or self._stop_requested or is_lost:
             return False
         step = self._steps.get(culprit["worker"], max(self._steps.values(), default=0))
         is_free = self._round.had_notice
@@ -218,10 +224,10 @@ class Coordinator:
         restart = RunnerRestart(
             time=time.time(), step=step, worker=culprit["worker"], cause=describe(culprit), is_free=is_free
         )
-        self._members.tell_all({"kind": "restart", "round": self._round.number, "restart": restart})
+        self._members.broadcast({"kind": "restart", "round": self._round.number, "restart": restart})
         return True
 
-    def _listen(self) -> None:
+    def _handle_messages(self) -> None:
         for worker, message in self._members.hear():
             self._handle(worker, message)
 
@@ -230,11 +236,11 @@ class Coordinator:
         if message["kind"] == "stop":
             self._stop_requested = True
             self._kill_within(message["seconds"])
-            self._members.tell_all({"kind": "terminate"})
+            self._members.broadcast({"kind": "terminate"})
         elif message["kind"] == "lost":
             self._note_loss(worker, message["reason"])
         elif message.get("round", 0) != current.number:
-            return  # It was held up by a cut link.
+            return  # The message is from an earlier round, and a network outage delayed it.
         elif message["kind"] in ("hello", "ready"):
             current.ready.add(worker)
         elif message["kind"] == "beat":
@@ -245,7 +251,7 @@ class Coordinator:
                 current.had_notice, self._notice_at = True, self._clock.now()
             if worker not in current.ended:
                 current.ended.add(worker)
-                self._note(message["outcome"])
+                self._add_outcome(message["outcome"])
             self._note_progress(worker, message)
 
     def _note_progress(self, worker: int, progress: Progress) -> None:
@@ -253,12 +259,11 @@ class Coordinator:
         self._saved_step = max(self._saved_step, progress["saved_step"])
 
     def _note_loss(self, worker: int, reason: str) -> None:
-        lost = outcome(worker, LOST, f"its runner {reason}.")
         if not any(ended["worker"] == worker and ended["kind"] == DONE for ended in self._round.outcomes):
             self._round.ended.add(worker)
-            self._note(lost)
+            self._add_outcome(outcome(worker, LOST, f"its runner {reason}."))
 
-    def _note(self, ended: Outcome) -> None:
+    def _add_outcome(self, ended: Outcome) -> None:
         self._round.outcomes.append(ended)
         if ended["kind"] in (FAILED, KILLED, SECONDARY, HUNG, LOST):
             self._kill_within(_SECONDS_FOR_ROOT_CAUSE if ended["kind"] == SECONDARY else 0)
@@ -274,6 +279,6 @@ class Coordinator:
         ):
             for worker, message in list(self._members.hear()):
                 if message["kind"] == "hello":
-                    self._members.tell_all(finish)
+                    self._members.broadcast(finish)
                 elif message["kind"] == "copied":
                     self.copies[worker] = message["problem"]

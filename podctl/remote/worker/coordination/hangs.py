@@ -8,27 +8,27 @@ from typing import Mapping, NamedTuple
 from ..protocol.verdict import HUNG, Outcome, outcome
 from .link import Beat
 
-# What the trainer does in an ordinary step. All else, such as a compile or a save, may take very long.
+# These are the activities of an ordinary step. Others, such as a compile or a save, may take very long.
 _IN_A_STEP = {"input": "waiting for its data", "step": "in the train step", "leaving": "exiting"}
 _FROZEN_SECONDS = 5
-_USUAL_STEPS = 10
+_STEPS_OF_SLACK = 10
 _HEARTBEATS_TO_START = 10
 _STALL_HINT = "`podctl logs --errors` has every worker's stacks. If it is only slow, raise --hang-timeout."
 
 
 class Limits(NamedTuple):
-    """All follow from `--hang-timeout`."""
+    """The timeouts in seconds, which all derive from `--hang-timeout`."""
 
     step: float
 
     @property
     def silence(self) -> float:
-        """Heartbeats are up to a second apart, and a third of this raises a suspicion."""
+        """The longest gap between heartbeats. They are up to 1 s apart, and a third of this is suspect."""
         return max(self.step / 3, 6)
 
     @property
     def slow_silence(self) -> float:
-        """Importing and opening an accelerator keep Python's other threads from running."""
+        """The same outside a step, where imports and opening the accelerator block Python's threads."""
         return max(self.step * 3, 120)
 
     @property
@@ -37,16 +37,16 @@ class Limits(NamedTuple):
 
     @property
     def absence(self) -> float:
-        """How long a silent runner is waited for."""
+        """The time to wait for a silent runner before it counts as lost."""
         return max(self.step * 3, 60)
 
 
 class Suspicion(NamedTuple):
-    share: float  # of its limit
+    share: float  # the elapsed fraction of its timeout
     culprit: Outcome
 
     @property
-    def is_worth_telling(self) -> bool:
+    def is_reportable(self) -> bool:
         return self.share >= 1 / 3
 
     @property
@@ -54,34 +54,34 @@ class Suspicion(NamedTuple):
         return self.share >= 1
 
 
-class HangWatch:
+class HangDetector:
     def __init__(self, limits: Limits, heartbeat_seconds: float | None = None) -> None:
         self._limits, self._heartbeat_seconds = limits, heartbeat_seconds
         self._round_with_events: int | None = None
-        self._marks: dict[int, list[float | None]] = {}
-        self._moved_at = 0.0
+        self._progress_marks: dict[int, list[float | None]] = {}
+        self._progressed_at = 0.0
         self._stalls: collections.Counter[int] = collections.Counter()  # by step
 
     def check(self, now: float, beats: Mapping[int, Beat], silences: Mapping[int, float]) -> Suspicion | None:
-        """The strongest suspicion. `beats` are of the programs that still run, `silences` of all links."""
+        """Return the strongest suspicion. `beats` covers running programs, and `silences` all links."""
         marks = {worker: beat["mark"] for worker, beat in beats.items()}
-        if marks != self._marks:
-            self._marks, self._moved_at = marks, now
+        if marks != self._progress_marks:
+            self._progress_marks, self._progressed_at = marks, now
         signs = [self._silent_link(silences), *(self._frozen(*pair) for pair in beats.items())]
         strongest = max(signs, key=lambda sign: sign.share)
-        # All stand still while one is frozen or cut off, and then that one is the cause.
-        if not strongest.is_worth_telling and any(beat["activity"] for beat in beats.values()):
-            strongest = self._stall(now - self._moved_at, beats)
-        elif not strongest.is_worth_telling and beats and self._heartbeat_seconds:
+        # Every worker stalls while one is frozen or cut off, so look for a stall only if none is.
+        if not strongest.is_reportable and any(beat["activity"] for beat in beats.values()):
+            strongest = self._stall(now - self._progressed_at, beats)
+        elif not strongest.is_reportable and beats and self._heartbeat_seconds:
             return self._missed_heartbeat(self._heartbeat_seconds, beats)
-        return strongest if strongest.is_worth_telling else None
+        return strongest if strongest.is_reportable else None
 
     def _silent_link(self, silences: Mapping[int, float]) -> Suspicion:
         worker = max(silences, key=silences.__getitem__, default=0)
         seconds = silences.get(worker, 0)
         others = [silence for other, silence in silences.items() if other]
         if len(others) > 1 and min(others) > seconds / 2:
-            worker = 0  # The coordinator lives there, so to it everyone else seems to be gone.
+            worker = 0  # The coordinator runs there, so if all others seem silent, it is the one cut off.
         message = f"its runner was silent for {seconds:.0f} s: its link is cut, or its machine is frozen."
         return Suspicion(seconds / self._limits.silence, outcome(worker, HUNG, message))
 
@@ -95,7 +95,7 @@ class HangWatch:
 
     def _stall(self, seconds: float, beats: Mapping[int, Beat]) -> Suspicion:
         step = min(beat["step"] for beat in beats.values())
-        limit = max(map(self._allowance, beats.values())) * 2 ** self._stalls[step]
+        limit = max(map(self._stall_timeout, beats.values())) * 2 ** self._stalls[step]
         busy = [worker for worker, beat in beats.items() if not beat["is_waiting"]] or list(beats)
         earliest = min(beats[worker]["step"] for worker in busy)
         behind = sorted(worker for worker in busy if beats[worker]["step"] == earliest)
@@ -110,7 +110,7 @@ class HangWatch:
         return Suspicion(seconds / limit, culprit)
 
     def _missed_heartbeat(self, limit: float, beats: Mapping[int, Beat]) -> Suspicion | None:
-        """Of the user's own program, in which perhaps only one worker ever reports."""
+        """Detect a hang in a user's program, in which perhaps only one worker ever writes events."""
         number = next(iter(beats.values()))["round"]
         watched = {worker: beat for worker, beat in beats.items() if beat["has_reported"]}
         if watched:
@@ -122,7 +122,7 @@ class HangWatch:
         if seconds < limit * 2 ** self._stalls[step]:
             return None
         self._stalls[step] += 1
-        # The others soon wait for it, and fall silent too.
+        # The others soon wait for the hung worker and go quiet too, so blame the one with the lowest step.
         quiet = {
             worker: beat["step"] for worker, beat in watched.items() if beat["quiet_seconds"] > seconds / 2
         }
@@ -131,7 +131,7 @@ class HangWatch:
         message, hint = f"wrote no event for {seconds:.0f} s.", "If it is only slow, raise --heartbeat."
         return Suspicion(1, outcome(worker, HUNG, message, hint, signature="no event"))
 
-    def _allowance(self, beat: Beat) -> float:
+    def _stall_timeout(self, beat: Beat) -> float:
         if beat["activity"] not in _IN_A_STEP:
             return self._limits.slow_work
-        return self._limits.step + _USUAL_STEPS * (beat["step_seconds"] or 0) + beat["retry_seconds"]
+        return self._limits.step + _STEPS_OF_SLACK * (beat["step_seconds"] or 0) + beat["retry_seconds"]

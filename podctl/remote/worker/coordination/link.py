@@ -11,7 +11,7 @@ from ..protocol.state import RunnerRestart
 from ..protocol.verdict import Outcome, Verdict
 from ..system.clock import Clock
 
-_PING_SECONDS = 0.7  # longer than between a runner's beats, which so stand in for its pings
+_PING_SECONDS = 0.7  # longer than a runner's beat interval, so that beats replace its pings
 _MAX_BYTES_A_LINE = 1 << 16
 
 
@@ -21,21 +21,21 @@ class Progress(TypedDict):
 
 
 class Liveness(TypedDict):
-    """What a runner sees of its process, from which the coordinator tells a hang."""
+    """What a runner observes of its process. The coordinator detects hangs from this."""
 
     activity: str | None
     is_waiting: bool  # for the other workers
     step: int
     step_seconds: float | None
     mark: list[float | None]  # changes with any progress
-    has_reported: bool  # any event, since it started
+    has_reported: bool  # whether it has written any event since it started
     quiet_seconds: float  # since its last event
     silent_seconds: float  # since its last heartbeat
-    stopped_seconds: float  # by a signal
+    stopped_seconds: float  # how long a signal has kept it stopped
     retry_seconds: float  # the backoff that its input has announced
 
 
-# From a runner. A `round` counts the restarts, so that a message from before one can be dropped.
+# Messages from a runner. `round` counts the restarts, so that a message from before one can be dropped.
 
 
 class Hello(TypedDict):
@@ -46,7 +46,7 @@ class Hello(TypedDict):
 
 
 class Ready(TypedDict):
-    """Its earlier process is gone or, in the queue, it has reserved its worker."""
+    """The runner's earlier process is gone or, for a queued run, the runner has reserved its worker."""
 
     kind: Literal["ready"]
     round: int
@@ -57,15 +57,15 @@ class Beat(Progress, Liveness):
     round: int
 
 
-class Ended(Progress):
+class ProcessEnded(Progress):
     kind: Literal["ended"]
     round: int
     outcome: Outcome
     had_notice: bool  # of a preemption, maintenance or shutdown
 
 
-class Copied(TypedDict):
-    """After the verdict of a pod's last run: this worker's outputs are in the storage, or why not."""
+class OutputsCopied(TypedDict):
+    """The runner has copied its worker's outputs to storage after the verdict, or says why it could not."""
 
     kind: Literal["copied"]
     problem: str | None
@@ -73,19 +73,19 @@ class Copied(TypedDict):
 
 class Stop(TypedDict):
     kind: Literal["stop"]
-    seconds: float  # to save in
+    seconds: float  # how long the program has to save
 
 
-class Lost(TypedDict):
-    """Never sent: the coordinator's end makes it when a link breaks."""
+class ConnectionLost(TypedDict):
+    """This is never sent. The coordinator's end creates it when a link breaks."""
 
     kind: Literal["lost"]
     reason: str
 
 
-FromRunner = Union[Hello, Ready, Beat, Ended, Copied, Stop, Lost]
+FromRunner = Union[Hello, Ready, Beat, ProcessEnded, OutputsCopied, Stop, ConnectionLost]
 
-# From the coordinator.
+# Messages from the coordinator
 
 
 class Start(TypedDict):
@@ -93,8 +93,8 @@ class Start(TypedDict):
     program_port: int  # free on worker 0, for jax.distributed
 
 
-class Admit(TypedDict):
-    """To a queued run: first that all have joined, and then that worker 0 has its turn."""
+class QueueProgress(TypedDict):
+    """A queued run is told first that all runners have joined, and then that worker 0 has its turn."""
 
     kind: Literal["joined", "turn"]
 
@@ -125,7 +125,7 @@ class Finish(TypedDict):
     is_last: bool  # The pod is deleted once every worker has copied its outputs.
 
 
-FromCoordinator = Union[Admit, Start, Signal, Suspect, Hang, PrepareRestart, Finish]
+FromCoordinator = Union[QueueProgress, Start, Signal, Suspect, Hang, PrepareRestart, Finish]
 
 
 Sent = TypeVar("Sent", FromRunner, FromCoordinator)
@@ -137,7 +137,7 @@ class LinkLost(Exception):
 
 
 class Link(Generic[Sent, Received]):
-    """Silence does not close it: TCP delivers everything once a cut has healed."""
+    """A connection with no timeout, since TCP delivers everything once an outage is over."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -155,7 +155,7 @@ class Link(Generic[Sent, Received]):
         self._write(message)
 
     def receive(self) -> list[Received]:
-        """The messages that have arrived, without waiting. Must be called twice a second."""
+        """Return the messages that have arrived, without waiting. Call this at least twice a second."""
         now = self._clock.now()
         if self._unsent:
             self._flush()

@@ -1,4 +1,4 @@
-"""The coordinator's end of the runners' links: who is admitted, what they say, and who is gone."""
+"""The coordinator's end of the runners' links. It authenticates runners and receives their messages."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Members:
         self._workers, self._token, self._attempt = workers, token, attempt
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._links: dict[_Link, int | None] = {}  # None until it has said who it is
+        self._links: dict[_Link, int | None] = {}  # each link's worker, or None before its hello
         self._sweep_at = 0.0
         self.joined: set[int] = set()
 
     def hear(self) -> Iterator[tuple[int, FromRunner]]:
-        """Waits briefly. A link that breaks gives a message of the kind `lost`."""
+        """Wait briefly, and yield (worker, message). A link that breaks yields a `lost` message."""
         for link in self._wait():
             try:
                 for message in link.receive():
@@ -50,15 +50,15 @@ class Members:
     def silences(self) -> dict[int, float]:
         return {worker: link.silent_seconds for link, worker in self._links.items() if worker is not None}
 
-    def tell_all(self, message: FromCoordinator) -> None:
+    def broadcast(self, message: FromCoordinator) -> None:
         for link, worker in self._links.items():
             if worker is not None:
                 link.send(message)
 
     def _wait(self) -> list[_Link]:
-        """The links with news, and now and then all, for their pings.
+        """Return the readable links, or periodically all links, so that each sends its pings.
 
-        To read all at each message would cost the square of the pod's size.
+        Reading every link at each message would take time quadratic in the number of workers.
         """
         ready = [key.data for key, _ in self._selector.select(self._sweep_at - time.monotonic())]
         if None in ready:
@@ -76,7 +76,7 @@ class Members:
                 self._selector.register(link.socket, selectors.EVENT_READ, link)
 
     def _admit(self, link: _Link, hello: Mapping[str, object]) -> int:
-        """Anybody may have connected, so nothing is assumed of `hello`."""
+        """Authenticate a new link and return its worker. Anybody may have connected, so trust no field."""
         worker = hello.get("worker")
         if not (
             hmac.compare_digest(ascii(hello.get("token")), ascii(self._token))

@@ -1,7 +1,7 @@
 """The receiving side of a transfer: make a folder hold a tree, asking only for content that is not here.
 
-`push` and deploying run this on the workers, and `pull` runs it on the control node. So it trusts no
-entry, and never writes through a link. Files that the tree does not name are left alone.
+`push` and deploying run this on the workers, and `pull` runs it on the control node. So it trusts no entry,
+and never writes through a link. Files that the tree does not name are left alone.
 """
 
 from __future__ import annotations
@@ -26,36 +26,36 @@ def draft_name() -> str:
 
 
 class WrongContent(Refusal):
-    """A file did not have its digest. `Mirror.receive` then expects it again, from its start."""
+    """A file's content does not match its digest. `Mirror.receive` then expects it again from its start."""
 
 
 class Mirror:
-    """Call `plan`, `receive` until all has come, then `finish`."""
+    """Receives one tree. Call `plan`, then `receive` until all content has arrived, then `finish`."""
 
     def __init__(self, folder: str, record_folder: str, temporary: str | None = None) -> None:
         self.folder, self._records = os.path.abspath(os.path.expanduser(folder)), record_folder
         self._record = records.path_of(self.folder, record_folder)
-        older_name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]  # as earlier releases had it
-        self._before = records.load(self._record) or records.load(f"{record_folder}/{older_name}.json")
-        self._after: dict[str, list[Any]] = {}
+        older_name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]  # the first release's name
+        self._old_record = records.load(self._record) or records.load(f"{record_folder}/{older_name}.json")
+        self._new_entries: dict[str, list[Any]] = {}
         self._temporary = temporary or draft_name()
         self._latest_draft: str | None = None
         self._drafting, self._is_abandoned = threading.Lock(), False
         self._name = ""
         self._entries: list[Entry] = []
-        self._expected: list[Entry] = []  # the next is last
+        self._expected: list[Entry] = []  # in reverse order of arrival
         self._copies: list[tuple[Entry, Entry]] = []
         self._writing: _Draft | None = None
         self._changed = 0
         self._keeps_changes = False
         self.kept: list[str] = []  # the paths that differ from the tree's, and stay as they are
         self.bytes_needed, self._bytes_kept = 0, 0
-        self._held: dict[str, Entry] = {}  # by digest
+        self._complete: dict[str, Entry] = {}  # by digest
         self._arrival = threading.Condition()
 
     @property
     def expected(self) -> list[tuple[str, int]]:
-        """The digests and sizes of the files that are not complete yet, in order."""
+        """Return the digests and sizes of the files that are not complete yet, in order."""
         return [(entry.content, entry.size) for entry in reversed(self._expected)]
 
     @property
@@ -63,19 +63,20 @@ class Mirror:
         return self._bytes_kept + (self._writing.size if self._writing else 0)
 
     def untouched(self) -> set[str]:
-        """What the last transfer put here, as far as it is still so."""
-        found = (
-            (path, seen, _lstat(f"{self.folder}/{path}"))
-            for path, (seen, _) in self._before.get("entries", {}).items()
-        )
-        return {path for path, seen, now in found if now and records.signature(now) == seen}
+        """Return the paths that the last transfer wrote and that have not changed since."""
+        return {
+            path
+            for path, (signature, _) in self._old_record.get("entries", {}).items()
+            if (info := _lstat(f"{self.folder}/{path}")) and records.signature(info) == signature
+        }
 
     def plan(self, name: str, entries: Sequence[Sequence[Any]], *, keeps_changes: bool = False) -> list[int]:
-        """The entries whose content is needed. `receive` expects it in this order.
+        """Return the indices of the entries whose content is needed. `receive` expects it in this order.
 
         With `keeps_changes`, only what an earlier transfer put here is replaced, and only if it is unchanged.
         """
-        listed, self._keeps_changes = _checked(entries), keeps_changes
+        listed = _checked(entries)
+        self._keeps_changes = keeps_changes
         chosen = self._without_changed(listed) if keeps_changes else dict(enumerate(listed))
         self._entries = list(chosen.values())
         self._name = name if len(chosen) == len(listed) else ""
@@ -86,7 +87,7 @@ class Mirror:
         for index, entry in chosen.items():
             if entry.kind == FOLDER:
                 self._make_folder(entry)
-            elif entry.kind == FILE and not self._has(entry):
+            elif entry.kind == FILE and not self._is_up_to_date(entry):
                 lacking.append(index)
         nearby = self._known_content() if lacking else {}
         needed: dict[str, int] = {}
@@ -109,58 +110,57 @@ class Mirror:
                 rest = rest[draft.write(rest[: entry.size - draft.size]) :]
                 if draft.size == entry.size:
                     self._writing = None
-                    if not self._keep(draft, entry):
+                    if not self._commit(draft, entry):
                         raise _changed_meanwhile(entry)
                     self._bytes_kept += self._expected.pop().size
             self._arrival.notify_all()
 
     def read(self, digest: str, offset: int, seconds: float) -> bytes:
-        """A piece of one of the tree's files, for another thread. Empty if none has arrived by `seconds`."""
+        """Read part of a file for another thread. Return no bytes if none arrive within `seconds`."""
         with self._arrival:
-            place = self._arrival.wait_for(lambda: self._place_of(digest, offset), seconds)
+            place = self._arrival.wait_for(lambda: self._find_content(digest, offset), seconds)
             if not place:
                 return b""
             path, size = place
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # before it is renamed
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # before a rename
         try:
-            wanted = min(size - offset, tree.MESSAGE_BYTES)
-            # If the file shrank, the receiver's digest will tell.
-            return os.pread(descriptor, wanted, offset).ljust(wanted, b"\0")
+            length = min(size - offset, tree.MESSAGE_BYTES)
+            # If the file shrank, the receiver's digest check fails.
+            return os.pread(descriptor, length, offset).ljust(length, b"\0")
         finally:
             os.close(descriptor)
 
     def finish(self) -> int:
-        """Returns how many files and links changed."""
         self.receive(b"")  # Empty files need no message.
         if self._expected:
             raise _changed_meanwhile(self._expected[-1])
         for original, entry in self._copies:
             if not self._copy(self._path(original), entry):
                 raise _changed_meanwhile(entry)
-        # Links last and from the deepest up, so that none is ever on the way to another entry.
+        # Make links last and deepest first, so that no entry is ever written through one.
         for entry in sorted(self._entries, key=lambda entry: -entry.path.count("/")):
             if entry.kind == LINK:
                 self._make_link(entry)
             elif entry.kind == FOLDER:
-                found = os.lstat(self._path(entry))
-                if stat.S_ISDIR(found.st_mode) and found.st_mode & 0o777 != entry.mode:
-                    os.chmod(self._path(entry), found.st_mode & 0o7000 | entry.mode)
-                self._note(entry)
+                info = os.lstat(self._path(entry))
+                if stat.S_ISDIR(info.st_mode) and info.st_mode & 0o777 != entry.mode:
+                    os.chmod(self._path(entry), info.st_mode & 0o7000 | entry.mode)
+                self._record_entry(entry)
         self._save_record(self._name)
         self._keeps_changes = False
         return self._changed
 
     def close(self) -> None:
-        """Leaves no half-written file behind."""
+        """Discard any half-written file."""
         if self._writing:
             self._writing.discard()
             self._writing = None
-        if self._keeps_changes:  # Otherwise the files that did arrive would pass for the program's own.
+        if self._keeps_changes:  # Record the files that did arrive, or they would count as the program's.
             self._save_record("")
             self._keeps_changes = False
 
     def abandon(self) -> None:
-        """As `close`, from another thread than the one that is writing."""
+        """Remove the half-written file and refuse new ones. Another thread may call this."""
         with self._drafting:
             self._is_abandoned = True
         if self._latest_draft:
@@ -176,18 +176,18 @@ class Mirror:
             yield self._latest_draft
 
     def _save_record(self, name: str) -> None:
-        earlier = self._before.get("entries", {}) if self._keeps_changes else {}
-        entries = {**earlier, **self._after}
+        earlier = self._old_record.get("entries", {}) if self._keeps_changes else {}
+        entries = {**earlier, **self._new_entries}
         records.save(self._record, {"folder": self.folder, "name": name, "entries": entries})
 
     def _without_changed(self, listed: list[Entry]) -> dict[int, Entry]:
-        """The entries that would replace nothing that another program wrote here, by their indices."""
-        chosen, passed_over = {}, set()
+        """Return, by index, the entries that would not replace anything that another program wrote here."""
+        chosen, skipped = {}, set()
         for index, entry in enumerate(listed):
-            if entry.path.rpartition("/")[0] in passed_over:
-                passed_over.add(entry.path)
+            if entry.path.rpartition("/")[0] in skipped:
+                skipped.add(entry.path)
             elif self._is_changed(entry):
-                passed_over.add(entry.path)
+                skipped.add(entry.path)
                 if self._content_at(entry) != entry.content:
                     self.kept.append(entry.path)
             else:
@@ -195,13 +195,13 @@ class Mirror:
         return chosen
 
     def _is_changed(self, entry: Entry) -> bool:
-        found = _lstat(self._path(entry))
-        if found is None or stat.S_ISDIR(found.st_mode):
-            return found is not None and entry.kind != FOLDER
-        seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
-        # Without a record, only a file that equals the tree's is known to be nobody's work.
-        expected = content if self._before else entry.content
-        return seen != records.signature(found) and (not expected or self._content_at(entry) != expected)
+        info = _lstat(self._path(entry))
+        if info is None or stat.S_ISDIR(info.st_mode):
+            return info is not None and entry.kind != FOLDER
+        seen, content = self._old_record.get("entries", {}).get(entry.path, (None, None))
+        # Without a record, a file is safe to replace only if it equals the tree's.
+        expected = content if self._old_record else entry.content
+        return seen != records.signature(info) and (not expected or self._content_at(entry) != expected)
 
     def _content_at(self, entry: Entry) -> str | None:
         path = self._path(entry)
@@ -214,50 +214,50 @@ class Mirror:
     def _path(self, entry: Entry) -> str:
         return f"{self.folder}/{entry.path}"
 
-    def _place_of(self, digest: str, offset: int) -> tuple[str, int] | None:
-        """The file that has this content beyond `offset`, and how much of it."""
-        if entry := self._held.get(digest):
+    def _find_content(self, digest: str, offset: int) -> tuple[str, int] | None:
+        """Return the path and current size of a file that has this content beyond `offset`."""
+        if entry := self._complete.get(digest):
             return self._path(entry), entry.size
         draft = self._writing
         if draft and self._expected and self._expected[-1].content == digest and draft.size > offset:
             return draft.path, draft.size
         return None
 
-    def _note(self, entry: Entry) -> None:
+    def _record_entry(self, entry: Entry) -> None:
         if entry.kind == FILE:
-            self._held[entry.content] = entry
+            self._complete[entry.content] = entry
         content = entry.content if entry.kind == FILE else ""
-        self._after[entry.path] = [records.signature(os.lstat(self._path(entry))), content]
+        self._new_entries[entry.path] = [records.signature(os.lstat(self._path(entry))), content]
 
     def _make_folder(self, entry: Entry) -> None:
-        path, found = self._path(entry), _lstat(self._path(entry))
-        if found is None or not stat.S_ISDIR(found.st_mode):
+        path, info = self._path(entry), _lstat(self._path(entry))
+        if info is None or not stat.S_ISDIR(info.st_mode):
             # A worker with the same home may be doing the same.
             with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                if found:
+                if info:
                     os.unlink(path)
             os.makedirs(path, entry.mode | 0o700, exist_ok=True)
-        elif found.st_mode & 0o700 != 0o700:
-            os.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)  # until `finish`
+        elif info.st_mode & 0o700 != 0o700:
+            os.chmod(path, stat.S_IMODE(info.st_mode) | 0o700)  # until `finish`
 
-    def _has(self, entry: Entry) -> bool:
-        path, found = self._path(entry), _lstat(self._path(entry))
-        if found is None or not stat.S_ISREG(found.st_mode) or found.st_size != entry.size:
+    def _is_up_to_date(self, entry: Entry) -> bool:
+        path, info = self._path(entry), _lstat(self._path(entry))
+        if info is None or not stat.S_ISREG(info.st_mode) or info.st_size != entry.size:
             return False
-        seen, content = self._before.get("entries", {}).get(entry.path, (None, None))
+        seen, content = self._old_record.get("entries", {}).get(entry.path, (None, None))
         with contextlib.suppress(PermissionError):
-            if seen != records.signature(found):
+            if seen != records.signature(info):
                 content = tree.digest(path, entry.size)
             if content == entry.content:
-                if found.st_mode & 0o777 != entry.mode:
+                if info.st_mode & 0o777 != entry.mode:
                     os.chmod(path, entry.mode)
                     self._changed += 1
-                self._note(entry)
+                self._record_entry(entry)
                 return True
         return False
 
     def _known_content(self) -> dict[str, str]:
-        """Where recent transfers put each digest. So a renamed file or a new bundle costs little."""
+        """Map digests to the paths where recent transfers put them, so that they can be copied locally."""
         try:
             paths = sorted((entry.path for entry in os.scandir(self._records)), key=os.path.getmtime)
             for path in paths[:-_RECORDS_KEPT]:
@@ -267,27 +267,27 @@ class Mirror:
         others = [records.load(path) for path in paths[-_RECORDS_SEARCHED:] if path != self._record]
         return {
             content: f"{record['folder']}/{path}"
-            for record in (*others, self._before)
+            for record in (*others, self._old_record)
             if "folder" in record
             for path, (_, content) in record.get("entries", {}).items()
         }
 
     def _copy(self, source: str, entry: Entry) -> bool:
-        found = _lstat(source)
-        if not (found and stat.S_ISREG(found.st_mode) and os.access(source, os.R_OK)):
+        info = _lstat(source)
+        if not (info and stat.S_ISREG(info.st_mode) and os.access(source, os.R_OK)):
             return False
         draft = self._writing = self._draft(entry)
         with contextlib.suppress(FileNotFoundError):
             for chunk in tree.read_chunks(source, entry.size):
                 draft.write(chunk)
         self._writing = None
-        return self._keep(draft, entry)
+        return self._commit(draft, entry)
 
     def _draft(self, entry: Entry) -> _Draft:
         with self._path_for_draft(entry) as path:
             return _Draft(path)
 
-    def _keep(self, draft: _Draft, entry: Entry) -> bool:
+    def _commit(self, draft: _Draft, entry: Entry) -> bool:
         if draft.digest.hexdigest() != entry.content:
             draft.discard()
             return False
@@ -298,7 +298,7 @@ class Mirror:
     def _make_link(self, entry: Entry) -> None:
         path = self._path(entry)
         if os.path.islink(path) and os.readlink(path) == entry.content:
-            self._note(entry)
+            self._record_entry(entry)
         else:
             with self._path_for_draft(entry) as temporary:
                 os.symlink(entry.content, temporary)
@@ -318,16 +318,15 @@ class Mirror:
                 f"cannot put a {entry.kind} at {path}: {error.strerror}.", "Move away what is there."
             ) from None
         self._changed += 1
-        self._note(entry)
+        self._record_entry(entry)
 
 
-def mirror_of(folder: str) -> Mirror:
-    """The mirror of a folder on a worker."""
+def worker_mirror(folder: str) -> Mirror:
     return Mirror(folder, os.path.expanduser(records.ON_WORKERS))
 
 
 class _Draft:
-    """A file under a temporary name, beside where it will go."""
+    """A file that is being written under a temporary name, beside its final path."""
 
     def __init__(self, path: str) -> None:
         self.path, self.size, self.digest = path, 0, hashlib.sha256()
@@ -342,7 +341,7 @@ class _Draft:
         return written
 
     def close(self, entry: Entry) -> None:
-        with contextlib.suppress(PermissionError):  # A mounted bucket has neither.
+        with contextlib.suppress(PermissionError):  # A mounted bucket has no modes or times.
             os.fchmod(self._descriptor, entry.mode)
             os.utime(self._descriptor, ns=(entry.modified, entry.modified))
         os.close(self._descriptor)

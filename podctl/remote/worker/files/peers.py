@@ -1,8 +1,8 @@
-"""Pass a tree's content from one worker to another over TLS, while it is still arriving.
+"""Forward a tree's content from one worker to another over TLS, while it is still arriving.
 
-Both ends hold the transfer's one key, and trust no certificate but its own. The receiver sends a line of
-JSON with the digests and sizes that it needs. They come back end to end, in frames of a length and that many
-bytes. An empty frame is a heartbeat. The sender reads from its own disk, so a slow receiver costs it nothing.
+Both ends hold the transfer's key, and trust only its certificate. The receiver sends a line of JSON with the
+digests and sizes that it needs. The contents come back concatenated, in length-prefixed frames. An empty
+frame is a heartbeat. The sender reads from its own disk, so a slow receiver does not slow it down.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _LENGTH = struct.Struct("!I")
 _CONNECT_SECONDS = 3
 _HEARTBEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 5
-_LISTEN_SECONDS = 60  # for the next visitor. An agent may outlive a broken SSH connection by hours.
+_LISTEN_SECONDS = 60  # The idle timeout. An agent may outlive a broken SSH connection by hours.
 
 
 class Sender:
@@ -38,10 +38,10 @@ class Sender:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
-        for each in (self._listener, *self._links.copy()):
+        for connection in (self._listener, *self._links.copy()):
             with contextlib.suppress(OSError):
-                # Wakes the thread that waits on it. SSLSocket's own would turn encryption off first.
-                socket.socket.shutdown(each, socket.SHUT_RDWR)
+                # This wakes the thread that is blocked on it. `SSLSocket.shutdown` would turn TLS off first.
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept(self) -> None:
@@ -50,22 +50,22 @@ class Sender:
             while True:
                 threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
 
-    def _answer(self, visitor: socket.socket) -> None:
-        """After any fault it hangs up, and the receiver turns to the control node."""
-        visitor.settimeout(_SILENCE_SECONDS)
-        with contextlib.suppress(OSError, ValueError), visitor:
-            visitor.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with self._tls.wrap_socket(visitor, server_side=True) as link, link.makefile("rb") as request:
+    def _answer(self, client: socket.socket) -> None:
+        """Close the connection on any error. The receiver then falls back to the control node."""
+        client.settimeout(_SILENCE_SECONDS)
+        with contextlib.suppress(OSError, ValueError), client:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with self._tls.wrap_socket(client, server_side=True) as link, link.makefile("rb") as request:
                 self._links.add(link)
-                wanted = json.loads(request.readline())
+                needed = json.loads(request.readline())
                 link.settimeout(None)  # The receiver reads only during its agent's calls.
-                for frame in self._frames(wanted):
+                for frame in self._frames(needed):
                     link.sendall(_LENGTH.pack(len(frame)) + frame)
 
-    def _frames(self, wanted: list[tuple[str, int]]) -> Iterator[bytearray]:
-        """Small files share a frame, since each frame wakes every later worker. None is held for a wait."""
+    def _frames(self, needed: list[tuple[str, int]]) -> Iterator[bytearray]:
+        """Batch small files, since each frame wakes every later worker. Flush before waiting for content."""
         frame = bytearray()
-        for digest, size in wanted:
+        for digest, size in needed:
             offset = 0
             while offset < size:
                 content = self._mirror.read(digest, offset, 0 if frame else _HEARTBEAT_SECONDS)
@@ -79,16 +79,16 @@ class Sender:
 
 
 class Receiver:
-    def __init__(self, endpoint: tuple[str, int], key: TransferKey, wanted: list[tuple[str, int]]) -> None:
+    def __init__(self, endpoint: tuple[str, int], key: TransferKey, needed: list[tuple[str, int]]) -> None:
         tls = _tls_context(ssl.PROTOCOL_TLS_CLIENT, key)
         with socket.create_connection((endpoint[0], endpoint[1]), _CONNECT_SECONDS) as plain:
             plain.settimeout(_SILENCE_SECONDS)
             with tls.wrap_socket(plain) as link:
-                link.sendall(json.dumps(wanted).encode() + b"\n")
+                link.sendall(json.dumps(needed).encode() + b"\n")
                 self._frames = link.makefile("rb")  # keeps the connection open
 
     def read(self) -> bytes:
-        """The next piece, which is empty if the sender is itself waiting."""
+        """Return the next frame, which is empty if the sender is itself waiting for content."""
         return self._exactly(_LENGTH.unpack(self._exactly(_LENGTH.size))[0])
 
     def close(self) -> None:
@@ -102,7 +102,7 @@ class Receiver:
 
 
 def internal_address(host: str) -> tuple[socket.AddressFamily, str]:
-    """Refuses a public address, and the one that stands for all."""
+    """Resolve `host`, and refuse a public or a wildcard address."""
     family, *_, endpoint = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     address = ipaddress.ip_address(str(endpoint[0]).partition("%")[0])
     address = getattr(address, "ipv4_mapped", None) or address
@@ -123,7 +123,7 @@ def _tls_context(side: int, key: TransferKey) -> ssl.SSLContext:
 
 @contextlib.contextmanager
 def _as_pipe(text: str) -> Iterator[str]:
-    """`ssl` takes a key only by a path, and this one is on no disk."""
+    """Yield a path from which `text` can be read. `ssl` needs a path, and the key must stay off the disk."""
     reading, writing = os.pipe()
     try:
         with open(writing, "w") as pipe:

@@ -1,4 +1,4 @@
-"""A growing file whose oldest parts are dropped. A byte keeps its offset, so a reader keeps its place."""
+"""A growing file whose oldest parts are dropped. Offsets never change, so a reader keeps its position."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ _TAIL_BYTES = 1 << 16
 
 
 class RotatingFile:
-    """Its parts are `NAME`, from offset 0, and `NAME.OFFSET`. None is ever renamed."""
+    """The parts are `NAME`, which starts at offset 0, and `NAME.OFFSET`. No part is ever renamed."""
 
     def __init__(self, path: Path, part_bytes: int = LOG_PART_BYTES, parts: int = LOG_PARTS) -> None:
         self._path, self._part_bytes, self._max_parts = path, part_bytes, parts
 
     @classmethod
     def named(cls, path: Path) -> RotatingFile:
-        """Only a log rotates."""
+        """Return a file that rotates only if its name is that of a log."""
         return cls(path) if path.name.endswith("log") else cls(path, 1 << 62)
 
     def end(self) -> int:
         return max((end for _, end in self._parts()), default=0)
 
     def read(self, offset: int, size: int) -> tuple[int, bytes]:
-        """The bytes and their offset, which is later than the one asked for if that has been dropped."""
+        """Return an offset and the bytes there. It is later than `offset` if that part has been dropped."""
         for start, end in self._parts():
             if end > offset:
                 with contextlib.suppress(FileNotFoundError), self._part(start).open("rb") as file:
@@ -38,7 +38,7 @@ class RotatingFile:
         return offset, b""
 
     def write(self, offset: int, data: bytes) -> None:
-        """At an offset and not appended, so that two commands can make the same copy at once."""
+        """Write at an offset instead of appending, so that two commands can make the same copy at once."""
         while data:
             parts = self._parts()
             # A part takes the data if the offset is within it or at its end, and it is not yet full.
@@ -59,7 +59,7 @@ class RotatingFile:
         return self._path.with_name(f"{self._path.name}.{start}") if start else self._path
 
     def _parts(self) -> list[tuple[int, int]]:
-        """Where each starts and ends, in order."""
+        """Return the start and end offset of each part, in order."""
         try:
             names = os.listdir(self._path.parent)
         except FileNotFoundError:
@@ -76,7 +76,8 @@ def main() -> None:
     """Print the end of a log and then whatever is added, as plain text. `attach --logs` runs this."""
     from ..system.text import printable
 
-    path, decoder = Path(sys.argv[-1]), codecs.getincrementaldecoder("utf-8")("replace")
+    path = Path(sys.argv[-1])
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     if not path.parent.exists():
         sys.exit("This worker has no log of that run.")
     log = RotatingFile(path)

@@ -6,9 +6,9 @@ import os
 import re
 
 _DOTENV = re.compile(r"\.env(rc|[._-].*)?|.+\.env|\.netrc|\.pypirc|\.git-credentials", re.IGNORECASE)
-_DOTENV_TEMPLATE = re.compile(r".*[._-](example|sample|template|dist)", re.IGNORECASE)
+_DOTENV_EXAMPLE = re.compile(r".*[._-](example|sample|template|dist)", re.IGNORECASE)
 _LARGEST_KEY_BYTES = 32 << 10
-# PEM, OpenSSH, PGP and PuTTY keys, then Google's files for a service account and for a user's login.
+# This matches PEM, OpenSSH, PGP and PuTTY keys, and Google's service account and user credentials.
 _PRIVATE_KEY = re.compile(
     rb"^(-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----\s*$|PuTTY-User-Key-File-\d)"
     rb'|\A\W*\{.*("private_key"\s*:\s*"-----BEGIN |"type"\s*:\s*"authorized_user")',
@@ -20,13 +20,12 @@ _NEVER_A_KEY = (".py", ".md", ".rst", ".jsonl", ".csv", ".tsv")
 
 
 def is_dotenv(path: str | os.PathLike[str]) -> bool:
-    """Whether the name is that of a file of secret settings, such as `.env` or `.env.local`."""
     name = os.path.basename(path)
-    return bool(_DOTENV.fullmatch(name)) and not _DOTENV_TEMPLATE.fullmatch(name)
+    return bool(_DOTENV.fullmatch(name)) and not _DOTENV_EXAMPLE.fullmatch(name)
 
 
 def is_private_key(path: str | os.PathLike[str]) -> bool:
-    """The content decides, because a key may have any name."""
+    """Check the file's content, because a key may have any name."""
     try:
         if os.fspath(path).endswith(_NEVER_A_KEY) or os.path.getsize(path) > _LARGEST_KEY_BYTES:
             return False

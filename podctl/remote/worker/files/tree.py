@@ -23,8 +23,8 @@ MAX_ENTRIES = 200_000
 
 _PLAIN, _DEFLATED = b"p", b"z"
 _SAMPLE_BYTES = 16 << 10
-_SMALLEST_REMEMBERED = 1 << 20
-_MAX_REMEMBERED = 20_000
+_MIN_CACHED_BYTES = 1 << 20
+_MAX_CACHED_DIGESTS = 20_000
 # A file written again within one tick of its file system's clock would look the same.
 _SETTLED_NANOSECONDS = 2_000_000_000
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def walk(root: str, names: Iterable[str], is_ignored: Callable[[str, bool], bool] | None) -> Iterator[Entry]:
-    """`names` in `root`, and all below them, without digests. Sockets, pipes and devices are left out."""
+    """Yield `names` and everything below them, without digests. Skip sockets, pipes and devices."""
     waiting = sorted(names, reverse=True)
     for count in itertools.count():
         if not waiting:
@@ -49,25 +49,25 @@ def walk(root: str, names: Iterable[str], is_ignored: Callable[[str, bool], bool
         path = waiting.pop()
         source = f"{root}/{path}"
         try:
-            found = os.lstat(source)
-            is_folder = stat.S_ISDIR(found.st_mode)
+            info = os.lstat(source)
+            is_folder = stat.S_ISDIR(info.st_mode)
             if is_ignored and is_ignored(path, is_folder):
                 continue
             if is_folder:
                 waiting += (f"{path}/{name}" for name in sorted(os.listdir(source), reverse=True))
-                yield Entry(path, FOLDER, found.st_mode & 0o777)
-            elif stat.S_ISLNK(found.st_mode):
+                yield Entry(path, FOLDER, info.st_mode & 0o777)
+            elif stat.S_ISLNK(info.st_mode):
                 yield Entry(path, LINK, 0, content=os.readlink(source))
-            elif stat.S_ISREG(found.st_mode):
-                yield file_entry(path, found)
+            elif stat.S_ISREG(info.st_mode):
+                yield file_entry(path, info)
         except FileNotFoundError:  # A running program may remove its files at any time.
             continue
         except OSError as error:
             raise unreadable(source, error) from None
 
 
-def file_entry(path: str, found: os.stat_result) -> Entry:
-    return Entry(path, FILE, found.st_mode & 0o777, found.st_size, found.st_mtime_ns)
+def file_entry(path: str, info: os.stat_result) -> Entry:
+    return Entry(path, FILE, info.st_mode & 0o777, info.st_size, info.st_mtime_ns)
 
 
 def unreadable(path: str, error: OSError) -> Refusal:
@@ -75,7 +75,7 @@ def unreadable(path: str, error: OSError) -> Refusal:
 
 
 def read_chunks(path: str, size: int) -> Iterator[bytes]:
-    """No further than `size`, so that a log that is growing stays what it was when it was listed."""
+    """Read at most `size` bytes, so that a growing log is copied as it was when it was listed."""
     with open(path, "rb", buffering=0) as file:
         while size:
             chunk = file.read(min(size, MESSAGE_BYTES))
@@ -92,33 +92,33 @@ def digest(path: str, size: int) -> str:
     return total.hexdigest()
 
 
-def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], memory: str) -> list[Entry]:
-    """The digests of large files are kept in the file `memory`, so that each is read only once."""
-    known = records.load(memory).get("digests", {})
+def with_digests(entries: Iterable[Entry], locate: Callable[[str], str], cache_path: str) -> list[Entry]:
+    """Fill in each file's digest. Those of large files are cached in `cache_path`."""
+    known = records.load(cache_path).get("digests", {})
     learned = {}
 
     def complete(entry: Entry) -> Entry:
         source = locate(entry.path)
         try:
-            if entry.size < _SMALLEST_REMEMBERED:
+            if entry.size < _MIN_CACHED_BYTES:
                 return entry._replace(content=digest(source, entry.size))
-            found = os.stat(source)
-            key = repr([entry.size, found.st_dev, *records.signature(found)])
+            info = os.stat(source)
+            key = repr([entry.size, info.st_dev, *records.signature(info)])
             content = known.get(key) or digest(source, entry.size)
         except OSError as error:
             raise unreadable(source, error) from None
-        if key not in known and time.time_ns() - found.st_ctime_ns > _SETTLED_NANOSECONDS:
+        if key not in known and time.time_ns() - info.st_ctime_ns > _SETTLED_NANOSECONDS:
             learned[key] = content
         return entry._replace(content=content)
 
     completed = [complete(entry) if entry.kind == FILE else entry for entry in entries]
     if learned:
-        records.save(memory, {"digests": dict([*known.items(), *learned.items()][-_MAX_REMEMBERED:])})
+        records.save(cache_path, {"digests": dict([*known.items(), *learned.items()][-_MAX_CACHED_DIGESTS:])})
     return completed
 
 
 class Stream:
-    """Files end to end, cut into messages. So small ones share a round trip, and large ones span several."""
+    """Concatenates files and cuts them into messages, so that small files share a round trip."""
 
     def __init__(self, files: list[tuple[str, int]]) -> None:
         self._files = files
@@ -130,20 +130,20 @@ class Stream:
         while start < end:
             index = bisect.bisect_right(self._ends, start)
             path, size = self._files[index]
-            wanted = min(end, self._ends[index]) - start
+            length = min(end, self._ends[index]) - start
             try:
                 with open(path, "rb") as file:
                     file.seek(start - (self._ends[index] - size))
-                    # If the file shrank, its digest will tell.
-                    parts.append(file.read(wanted).ljust(wanted, b"\0"))
+                    # If the file shrank, the receiver's digest check fails.
+                    parts.append(file.read(length).ljust(length, b"\0"))
             except OSError as error:
                 raise unreadable(path, error) from None
-            start += wanted
+            start += length
         return _pack(b"".join(parts))
 
 
 def _pack(content: bytes) -> bytes:
-    """Every worker's copy goes up the same link, so text is worth compressing. Weights are not."""
+    """Compress the content if a sample of it shrinks, since all workers' copies share one uplink."""
     sample = content[len(content) // 2 :][:_SAMPLE_BYTES]
     if len(zlib.compress(sample, 1)) > 0.8 * len(sample):
         return _PLAIN + content

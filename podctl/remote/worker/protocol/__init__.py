@@ -1,1 +1,1 @@
-"""What both ends import: the agent's calls, and a runner's orders, state and verdict."""
+"""The types that the control node and workers share: calls, and a runner's orders, state and verdict."""

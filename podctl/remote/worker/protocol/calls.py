@@ -3,8 +3,8 @@
 The control node writes `agent.call(calls.has_match, pattern=…)`, and the worker marks its function with
 `@implements(calls.has_match)`. So mypy checks both ends against the signatures here.
 
-Arguments and results travel as JSON, but for a `payload` or a result of `bytes`. A `report` stays on the
-control node, and gets the call's lines of progress. An `attempt` is a folder under `~/.podctl/runs`.
+Arguments and results travel as JSON, except for a `payload` or a result of `bytes`. A `report` callback stays
+on the control node, and receives progress lines. An `attempt` is a folder under `~/.podctl/runs`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -13,7 +13,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, TypedDict, TypeVar
 
 if TYPE_CHECKING:  # Most calls need none of them.
-    from .facts import Freed, HealthFacts, QueueFacts, Removal, RunOutputs, TpuFacts, TpuHolder, WorkerFacts
+    from .facts import (
+        FreeResult,
+        HealthFacts,
+        QueueFacts,
+        Removal,
+        RunOutputs,
+        TpuFacts,
+        TpuHolder,
+        WorkerFacts,
+    )
     from .orders import Endpoint, Orders
     from .state import RunnerReport
 
@@ -29,15 +38,15 @@ def implements(declared: Call) -> Callable[[Call], Call]:
 
 
 def describe(*, python_versions: list[str]) -> WorkerFacts:
-    """Opens no accelerator."""
+    """Describe the worker without opening its accelerator."""
 
 
 def tpu_worker_in_metadata(*, server: str) -> int | None:
-    """Its place in the slice, as JAX reads it."""
+    """Return the worker's index in its TPU slice, from the metadata server that JAX reads too."""
 
 
 def why_it_may_not_delete(*, permission: str, test_url: str, pod_url: str, server: str) -> str | None:
-    """What keeps the VM's service account from deleting the pod, if anything plainly does."""
+    """Return why the VM's service account may not delete the pod, or None if no reason is known."""
 
 
 def has_match(*, pattern: str) -> bool: ...
@@ -67,30 +76,30 @@ def is_folder(*, path: str) -> bool: ...
 
 
 def check_mirror(*, folder: str, name: str) -> CheckedMirror:
-    """Where the folder is, and whether it already holds the tree of this name."""
+    """Return the folder's absolute path, and whether it already holds the tree called `name`."""
 
 
 def plan_mirror(*, folder: str, name: str, keeps_changes: bool, payload: bytes) -> list[int]:
-    """Begin to receive a tree. From its compressed listing, the entries whose content is needed."""
+    """Begin to receive the tree that `payload` lists. Return the indices of the entries that must be sent."""
 
 
 def kept_by_mirror() -> list[str]:
-    """The paths that `keeps_changes` has left as they were."""
+    """Return the paths that were not replaced because of `keeps_changes`."""
 
 
 def receive_chunk(*, payload: bytes) -> None: ...
 
 
 def finish_mirror() -> int:
-    """Returns how many files and links changed."""
+    """Return how many files and links changed."""
 
 
 def offer_files(*, pattern: str) -> Sequence[Sequence[Any]]:
-    """Each `tree.Entry` of a file or folder, or else of the matches of a pattern in the last part."""
+    """Return a `tree.Entry` for each file to pull. Only the last part of `pattern` may have wildcards."""
 
 
 def offer_written(*, folder: str) -> Sequence[Sequence[Any]]:
-    """The same, of what is in a staged folder and was not staged so."""
+    """Return a `tree.Entry` for each file in `folder` that is new or has changed since it was deployed."""
 
 
 def select_files(*, indices: list[int]) -> None: ...
@@ -99,11 +108,11 @@ def select_files(*, indices: list[int]) -> None: ...
 def send_chunk(*, start: int) -> bytes: ...
 
 
-# Passing a transfer on, after `plan_mirror`
+# Forwarding a transfer to other workers, after `plan_mirror`
 
 
 class TransferKey(TypedDict):
-    """In PEM. A secret, which stays in memory."""
+    """One transfer's TLS credentials, in PEM. They are secret, and are never written to a disk."""
 
     certificate: str
     private_key: str
@@ -114,35 +123,34 @@ class Serving(TypedDict):
     fault: str | None
 
 
-class Fetched(TypedDict):
-    received: int  # in all. After a fault, `receive_chunk` goes on from there.
+class FetchResult(TypedDict):
+    received: int  # total bytes. After a fault, `receive_chunk` continues from this offset.
     fault: str | None
 
 
 def serve_peers(*, address: str | None, key: TransferKey) -> Serving:
-    """Give the tree's content to workers that have the key, until `leave_chain`."""
+    """Serve the tree's content to workers that have the key, until `leave_chain` is called."""
 
 
-def fetch_from_peer(*, endpoint: tuple[str, int], key: TransferKey) -> Fetched:
-    """Instead of `receive_chunk`. Returns within about a second, so call it until all has come."""
+def fetch_from_peer(*, endpoint: tuple[str, int], key: TransferKey) -> FetchResult:
+    """Receive from another worker for up to about a second. Call this until all content has arrived."""
 
 
 def leave_chain() -> None: ...
 
 
-# Environments. `uv` is its own entry in the lock.
+# Environments. A `uv` argument is uv's entry in `uv.lock`.
 
 
 def set_variables(*, variables: dict[str, str]) -> None:
-    """For all that this agent starts."""
+    """Set environment variables for every process that this agent starts."""
 
 
 def find_environment(*, name: str) -> str | None:
-    """Its Python, if it is complete and the Python that it was made from is still there."""
+    """Return the environment's Python, or None if it is incomplete or its base interpreter is gone."""
 
 
-def output_of(*, command: list[str], variables: dict[str, str]) -> str:
-    """Of a short command."""
+def output_of(*, command: list[str], variables: dict[str, str]) -> str: ...
 
 
 def build_environment(
@@ -155,7 +163,7 @@ def build_environment(
     report: Report,
     requirements: list[str],
 ) -> str:
-    """The trainer's, with the recipe's `requirements`. Returns its Python."""
+    """Install the trainer's packages and the recipe's `requirements`. Return the environment's Python."""
 
 
 def build_user_environment(
@@ -169,28 +177,29 @@ def build_user_environment(
     report: Report,
     trainer: list[str] | None,
 ) -> str:
-    """`requirements` is a file in `code`. What is `editable` is installed anew, from this run's copy.
+    """Install `requirements`, a file in `code`. Editable packages are reinstalled from this run's copy.
 
-    `trainer` is a bundle and an extra, whose packages go in first and keep their versions.
+    `trainer` is a bundle and an extra, whose packages are installed first and keep their versions.
     """
 
 
-def set_up(*, line: str, folder: str, variables: dict[str, str], python: str | None, report: Report) -> None:
-    """Run the user's `--setup`."""
+def set_up(
+    *, line: str, folder: str, variables: dict[str, str], python: str | None, report: Report
+) -> None: ...
 
 
 # Attempts
 
 
 def reserve(*, run: str) -> str | None:
-    """Returns None, or the name of the run that has the worker or is next in its queue."""
+    """Reserve the worker and return None, or return the run that holds it or is next in its queue."""
 
 
 def reserved_by() -> str | None: ...
 
 
 def start_runner(*, attempt: str, files: dict[str, str], orders: Orders) -> Endpoint:
-    """It waits for the others before it starts its command."""
+    """Start a runner, which waits for the other runners before it starts its command."""
 
 
 def discard_runner(*, attempt: str) -> None:
@@ -204,22 +213,22 @@ def request_stop(*, attempt: str, seconds: float) -> None: ...
 
 
 def evict(*, attempt: str) -> None:
-    """Kill the runner if it is frozen. Its process goes with it."""
+    """Kill the runner if it is frozen, which also ends its program."""
 
 
 def request_profile(*, attempt: str, name: str, steps: int) -> str:
-    """Returns the folder that the trace will be in."""
+    """Return the folder that the trace will be written to."""
 
 
 def forget_profile(*, attempt: str, name: str) -> None: ...
 
 
 def read(*, attempt: str, name: str, offset: int) -> bytes:
-    """Eight bytes for the offset at which the rest starts: a log may have dropped the one asked for."""
+    """Return the data after its 8-byte offset, which is later than `offset` if the log has rotated."""
 
 
 def log_command(*, attempt: str) -> list[str]:
-    """What to run on this worker to follow the attempt's log."""
+    """Return a command that follows the attempt's log when it is run on this worker."""
 
 
 # The queue, on worker 0
@@ -229,30 +238,29 @@ def list_queue() -> QueueFacts: ...
 
 
 def move_in_queue(*, folder: str, rank: float) -> bool:
-    """False if that run no longer waits."""
+    """Return False if the run is no longer waiting."""
 
 
 # Housekeeping. With `is_dry`, nothing is removed.
 
 
 def remove_run(*, folder: str, is_dry: bool) -> Removal | None:
-    """podctl's own files in a run's folder under `~/.podctl/runs`. Refuses while a runner lives there."""
+    """Remove podctl's files from a run's folder under `~/.podctl/runs`. Refuse while its runner is alive."""
 
 
 def remove_unused(*, keeping: list[str], only: list[str] | None, is_dry: bool) -> list[Removal]:
-    """Bundles and environments that nothing uses, but for the environments named with one of `keeping`."""
+    """Remove unused bundles and environments, except those whose names contain an item of `keeping`."""
 
 
 def list_files(*, folder: str) -> dict[str, int]:
-    """The size of each file below it. No link is followed or listed."""
+    """Return the size of each file below `folder`. Links are neither followed nor listed."""
 
 
-def claimed_by(*, path: str) -> str | None:
-    """The id of the run in this `claim.json`."""
+def claimed_by(*, path: str) -> str | None: ...
 
 
 def remove_files(*, folder: str, names: list[str]) -> None:
-    """And the folders that this leaves empty."""
+    """Remove the files, and any folders that this leaves empty."""
 
 
 # Before a pod is deleted
@@ -265,33 +273,33 @@ def list_outputs(*, worker: int, workers: int) -> list[RunOutputs]: ...
 
 
 def rescue_outputs(*, command: list[str], worker: int, workers: int) -> dict[str, str]:
-    """Returns the place to which each run's files went."""
+    """Copy each run's outputs to storage, and return their destinations by run name."""
 
 
 # Health
 
 
 def examine(*, address: str | None, token: str) -> HealthFacts:
-    """Also starts to answer `reach` from other workers, at `address`, for as long as this agent lives."""
+    """Collect health facts, and listen at `address` for other workers' `reach` until this agent exits."""
 
 
 def spare_endpoint(*, address: str | None) -> tuple[str, int]:
-    """Where the other workers reach this one, and a port that is free there."""
+    """Return the address at which other workers reach this one, and a free port on it."""
 
 
 def clock() -> float: ...
 
 
 def reach(*, targets: list[tuple[str, int, str]]) -> list[str | None]:
-    """For each host, port and token, what went wrong."""
+    """Connect to each (host, port, token), and return what went wrong for each, or None."""
 
 
 def examine_tpu() -> TpuFacts: ...
 
 
 def clear_tpu_lock(*, seconds: float) -> None:
-    """Remove this user's lock file, once nobody holds it. Waits that long for it."""
+    """Remove this user's libtpu lock file, waiting up to `seconds` for its holder to release it."""
 
 
-def free_accelerator(*, listed: list[TpuHolder]) -> Freed:
-    """End those of `listed` that still hold it, and clear a lock that nobody then holds."""
+def free_accelerator(*, listed: list[TpuHolder]) -> FreeResult:
+    """End the `listed` processes that still hold the TPU, and then remove a lock that nobody holds."""

@@ -1,4 +1,4 @@
-"""What an agent reports about its worker."""
+"""The results of the agent's calls."""
 
 from __future__ import annotations
 
@@ -6,23 +6,21 @@ from typing import TypedDict
 
 
 class WorkerFacts(TypedDict):
-    """What a launch needs to know."""
-
     tpu_family: str | None
     tpu_chips: int
-    tpu_worker: int | None  # its place in the slice
+    tpu_worker: int | None  # index in the TPU slice
     gpus: int
     pythons: dict[str, str]  # by version
     free_bytes: int
 
 
 class TpuHolder(TypedDict):
-    """A process that has the TPU or libtpu's lock open."""
+    """A process that has the TPU or libtpu's lock file open."""
 
     pid: int
     started: int | None
     user: str
-    is_endable: bool  # by this user
+    is_endable: bool  # whether this user may kill it
     command: str
     path: str
     run: str | None  # the live run that it belongs to
@@ -35,7 +33,7 @@ class TpuLock(TypedDict):
 
 
 class TpuFacts(TypedDict):
-    """What decides whether libtpu can start."""
+    """The facts that decide whether libtpu can start."""
 
     tpu_chips: int
     has_device_files: bool
@@ -44,43 +42,39 @@ class TpuFacts(TypedDict):
     max_locked_bytes: int | None
 
 
-class Listening(TypedDict):
+class ListenResult(TypedDict):
     host: str
     port: int | None
     error: str | None  # why there is no port
 
 
 class HealthFacts(TpuFacts):
-    """What `doctor` judges."""
-
     free_bytes: int
-    unusable: list[tuple[str, str]]  # what is wrong with podctl's folders, each with its fix
+    unusable: list[tuple[str, str]]  # (problem, fix) for each of podctl's folders that cannot be used
     fullest: str
     tpu_family: str | None
     versions: dict[str, str]
     blocked_logs: str | None
     hugepages: str
-    endpoint: Listening
+    endpoint: ListenResult
 
 
-class Freed(TypedDict):
+class FreeResult(TypedDict):
     ended: list[int]
-    cleared: bool  # the lock
+    cleared: bool  # whether the lock file was removed
 
 
-class Waiting(TypedDict):
-    """A run in the pod's queue."""
-
+class QueuedRun(TypedDict):
     run: str
-    folder: str  # under `~/.podctl/runs`, which has its id too
+    folder: str  # NAME-ID, under `~/.podctl/runs`
     rank: float
     after: list[str]
     since: float
 
 
 class QueueFacts(TypedDict):
-    holder: str | None  # the run or tool that has the pod
-    waiting: list[Waiting]  # in their order
+    holder: str | None  # the run or operation that holds the pod
+    waiting: list[QueuedRun]  # in queue order
 
 
 class Removal(TypedDict):
@@ -92,7 +86,7 @@ class Removal(TypedDict):
 
 
 class RunOutputs(TypedDict):
-    """What one run has on a worker, as `trainer.uploader.rescue` takes it."""
+    """One run's files on a worker. This is the input of `trainer.uploader.rescue`."""
 
     name: str
     id: str

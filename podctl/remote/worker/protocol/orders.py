@@ -1,4 +1,4 @@
-"""What a runner is told when it is started."""
+"""The orders that a runner receives when it starts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from typing import TypedDict
 
 
 class UserCommand(TypedDict):
-    """How to run the user's own program."""
-
     folder: str
     python: str | None
     # Both are None unless the TPU's order of hosts differs from the pod's.
@@ -16,17 +14,15 @@ class UserCommand(TypedDict):
 
 
 class Command(TypedDict):
-    """What one worker runs."""
-
     arguments: list[str]
     variables: dict[str, str]
     user: UserCommand | None  # None for the trainer
     uploader: list[str] | None
-    resume_flags: tuple[str, str] | None  # added for a restart: before the first save, and after it
+    resume_flags: tuple[str, str] | None  # flags for a restart: (before the first save, after it)
 
 
 class Earlier(TypedDict):
-    """The totals of the attempts before this one."""
+    """Totals over the run's earlier attempts."""
 
     loss_curve: list[tuple[int, float]]
     training_seconds: float
@@ -34,27 +30,25 @@ class Earlier(TypedDict):
 
 
 class TurnOrders(TypedDict):
-    """For a run that waits in the pod's queue."""
-
     rank: float  # The lowest goes first.
     after: list[str]  # the folders, under `~/.podctl/runs`, of the runs that must have succeeded
 
 
 class Deletion(TypedDict):
-    """The pod is to delete itself once this run has succeeded and the queue is empty."""
+    """An order for the pod to delete itself once this run has succeeded and the queue is empty."""
 
     addresses: list[str]  # the URLs to delete
-    is_owed: bool  # An earlier run has succeeded with this order, so it holds however this run ends.
+    is_owed: bool  # An earlier run with this order succeeded, so it applies however this run ends.
 
 
 class AttemptOrders(TypedDict):
-    """The same for every runner of an attempt."""
+    """The orders that all runners of an attempt share."""
 
     run: str
     attempt: int
     pod: str
     workers: int
-    token: str  # admits a runner to the coordinator
+    token: str  # authenticates a runner to the coordinator
     hang_seconds: float
     heartbeat_seconds: float | None
     max_restarts: int
@@ -71,7 +65,7 @@ class AttemptOrders(TypedDict):
 
 
 class Endpoint(TypedDict):
-    """The coordinator's. Worker 0 is given no port, and maybe no host, and answers with both."""
+    """The coordinator's address. Worker 0 receives no port and maybe no host, and replies with both."""
 
     host: str
     port: int
@@ -80,11 +74,11 @@ class Endpoint(TypedDict):
 class Orders(AttemptOrders, Endpoint):
     worker: int
     command: Command
-    rescue: list[str] | None  # copies outputs to the storage, if the pod may go after this run
+    rescue: list[str] | None  # the command that copies outputs to storage, if the pod may be deleted next
 
 
 class RunnerInput(TypedDict):
-    """On a runner's standard input. The locks are descriptors that it inherits."""
+    """The JSON on a runner's standard input. The locks are file descriptors that it inherits."""
 
     orders: Orders
     busy_lock: int | None  # None for a run that has yet to get its turn

@@ -23,11 +23,11 @@ class Restart(TypedDict):
 
 
 class RunnerRestart(Restart, total=False):
-    is_free: bool  # It followed a notice, and so spent nothing of the budget.
+    is_free: bool  # It followed a preemption notice, and so does not count towards `--max-restarts`.
 
 
 class Vitals(TypedDict, total=False):
-    """Under the names that `status --json` gives them."""
+    """A worker's disk and memory use, under the names that `status --json` shows."""
 
     disk_free_bytes: int
     host_memory_bytes: int
@@ -35,7 +35,7 @@ class Vitals(TypedDict, total=False):
 
 
 class RunnerState(TypedDict, total=False):
-    """Not total, because the runner of an earlier release writes fewer fields."""
+    """Every field is optional, because the runner of an earlier release writes fewer of them."""
 
     version: int
     time: float
@@ -48,9 +48,9 @@ class RunnerState(TypedDict, total=False):
     suspect: Outcome | None
     restarts: list[RunnerRestart]
     is_recovering: bool
-    is_waiting: bool  # for its turn, or ended without having had it
+    is_waiting: bool  # It is still in the queue, or ended there.
     rank: float | None  # in the queue, on worker 0
-    stored_rank: float | None  # as of the last try to put that beside the checkpoints
+    stored_rank: float | None  # the rank that it last tried to upload to storage
     silent_seconds: float | None
     activity: str | None
     device_memory: tuple[int, int] | None
@@ -61,13 +61,11 @@ class RunnerState(TypedDict, total=False):
     training_seconds: float
     pace: float | None
     warnings: list[str]
-    leaves_deletion: bool  # It has succeeded with `--on-finish delete`, and other runs were waiting.
+    leaves_deletion: bool  # It succeeded with `--on-finish delete` while other runs were waiting.
     undeleted: str | None  # why the pod could not delete itself, on worker 0
 
 
 class RunnerReport(TypedDict):
-    """What the agent finds in an attempt's folder."""
-
     alive: bool
     state: RunnerState | None
     age: float | None  # seconds since a live runner's heartbeat

@@ -1,4 +1,4 @@
-"""From how each worker's program ended to how the run ended, and whose fault that was."""
+"""Decide from each worker's outcome how the attempt ended, and which worker was at fault."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from typing import Literal, TypedDict
 
 DONE = "done"
 SAVED = "saved"  # saved and ended early, because some worker got SIGTERM
-SIGNALLED = "signalled"  # the same, on a worker that got it
+SIGNALLED = "signalled"  # like SAVED, on a worker that got the signal
 FAILED = "failed"
-SECONDARY = "echo"  # A collective failed, because another worker was gone. `state.json` spells it so.
+SECONDARY = "echo"  # A collective failed because another worker was gone. "echo" is the stored name.
 KILLED = "killed"  # by its runner
 HUNG = "hung"
 LOST = "lost"  # Its runner is gone, which nothing inside the pod can fix.
 
 
 class _OutcomeOfAnyRelease(TypedDict):
-    worker: int | None  # None: all of them
-    kind: str  # one of the above
+    worker: int | None  # None means all workers.
+    kind: str  # DONE, SAVED, FAILED and so on
     message: str
     hint: str | None
     exit_code: int | None
@@ -25,7 +25,7 @@ class _OutcomeOfAnyRelease(TypedDict):
 class Outcome(_OutcomeOfAnyRelease, total=False):
     """How one worker's process ended. An earlier release's runner may not write these fields."""
 
-    signature: str | None  # Two failures with one signature are the same failure. A signal has none.
+    signature: str | None  # Equal for repeats of one failure. None for a process that a signal killed.
     is_final: bool  # No restart can help.
     has_diverged: bool  # The trainer found that its loss had diverged.
 
@@ -38,7 +38,7 @@ class _VerdictOfAnyRelease(TypedDict):
 class Verdict(_VerdictOfAnyRelease, total=False):
     """How the attempt ended. An earlier release's runner may not write these fields."""
 
-    is_lost: bool  # A watcher may bring it back.
+    is_lost: bool  # A runner was lost, so a watcher may recover the run.
     is_preempted: bool  # It was lost after a notice, which costs no restart.
 
 
@@ -73,16 +73,16 @@ def failure(culprit: Outcome | None, *, is_lost: bool) -> Verdict:
 
 
 def decide(outcomes: list[Outcome], stop_requested: bool) -> Verdict:
-    """`outcomes` are in the order of their arrival."""
-    ranks = (
+    """Blame the most serious outcome, and among equals the first. `outcomes` are in order of arrival."""
+    blame_order = (
         [(FAILED, LOST)]
         if stop_requested
         else [(FAILED, LOST, HUNG), (SECONDARY,), (SIGNALLED,), (SAVED, KILLED)]
     )
-    culprit = next((found for kinds in ranks for found in outcomes if found["kind"] in kinds), None)
+    culprit = next((ended for kinds in blame_order for ended in outcomes if ended["kind"] in kinds), None)
     if culprit:
-        is_lost = not stop_requested and any(found["kind"] == LOST for found in outcomes)
+        is_lost = not stop_requested and any(ended["kind"] == LOST for ended in outcomes)
         return failure(culprit, is_lost=is_lost and not culprit["is_final"])
-    is_whole = bool(outcomes) and all(found["kind"] == DONE for found in outcomes)
-    state: Literal["succeeded", "stopped"] = "succeeded" if is_whole else "stopped"
+    are_all_done = bool(outcomes) and all(ended["kind"] == DONE for ended in outcomes)
+    state: Literal["succeeded", "stopped"] = "succeeded" if are_all_done else "stopped"
     return {"state": state, "culprit": None, "is_lost": False, "is_preempted": False}

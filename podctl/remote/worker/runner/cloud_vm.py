@@ -1,4 +1,4 @@
-"""What a Cloud TPU VM can learn and do by itself. It asks only the addresses that its orders name."""
+"""Poll a Cloud TPU VM's metadata server, and delete its pod. Only the addresses in the orders are used."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BUSY = re.compile(
 )
 # A Cloud TPU operation fails with a code of google/rpc/code.proto. The codes that are left out are final.
 _STATUS_OF_GRPC_CODE = {2: 500, 4: 504, 5: 404, 8: 429, 10: 409, 13: 500, 14: 503}
-# The metadata key, its value while all is well, and what to call any other.
+# Each row has a metadata key, its normal value, and the name of the notice that any other value means.
 _NOTICES = (
     ("maintenance-event", "NONE", "a maintenance notice"),
     ("preempted", "FALSE", "a preemption notice"),
@@ -43,7 +43,7 @@ def read_metadata(server: str, key: str) -> str:
 
 
 class Notices:
-    """Each is given once, however long it stays up."""
+    """Polls for maintenance and preemption notices, and adds each to `new` once."""
 
     def __init__(self, server: str) -> None:
         self._server = server
@@ -53,50 +53,51 @@ class Notices:
     def _poll(self) -> None:
         seen: dict[str, str] = {}
         while True:
-            for key, calm, name in _NOTICES:
+            for key, normal, name in _NOTICES:
                 with contextlib.suppress(*FAULTS):
                     value = read_metadata(self._server, key)
-                    if value not in (calm, seen.get(key)):
+                    if value not in (normal, seen.get(key)):
                         self.new.append(name)
                     seen[key] = value
             time.sleep(_POLL_SECONDS)
 
 
-class _Refused(Exception):
+class _ApiError(Exception):
     """Google Cloud refused a call, an operation failed, or no answer came."""
 
-    def __init__(self, reason: str, *, is_passing: bool, status: int = 0) -> None:
+    def __init__(self, reason: str, *, is_transient: bool, status: int = 0) -> None:
         super().__init__(reason.rstrip("."))
-        self.is_passing, self.status = is_passing, status
+        self.is_transient, self.status = is_transient, status
 
     @classmethod
-    def of(cls, status: int, error: Any) -> _Refused:
+    def from_reply(cls, status: int, error: Any) -> _ApiError:
         """`error` is the field of that name in a reply or in an operation."""
         error = error if isinstance(error, dict) else {}
         reason = next(iter(error.get("errors") or ()), error).get("message") or f"HTTP {status}"
-        is_passing = status in PASSING_STATUSES or status == 409 or bool(_BUSY.search(json.dumps(error)))
-        return cls(reason, is_passing=is_passing, status=status)
+        is_transient = status in PASSING_STATUSES or status == 409 or bool(_BUSY.search(json.dumps(error)))
+        return cls(reason, is_transient=is_transient, status=status)
 
 
 def delete_pod(addresses: list[str], metadata_server: str | None) -> str | None:
     """Delete the pod as the VM's service account, and return what went wrong, if anything did.
 
-    It waits out passing faults, and follows each operation. A deletion that works ends this VM first.
+    This retries transient errors, and polls each operation. A successful deletion ends this VM before it
+    returns.
     """
     deadline, pause = time.monotonic() + _SECONDS_TO_DELETE, 1.0
     operations: dict[str, dict[str, Any]] = {}
-    left = addresses[::-1]  # This worker belongs to the first, and must live to ask for the others.
+    remaining = addresses[::-1]  # Delete the first address last, since this worker belongs to it.
     while True:
         problem = "its deletion is still under way"
-        for address in left.copy():
+        for address in remaining.copy():
             try:
                 if _advance_deletion(address, operations, metadata_server):
-                    left.remove(address)
-            except _Refused as refusal:
-                problem = str(refusal)
-                if not refusal.is_passing:
+                    remaining.remove(address)
+            except _ApiError as error:
+                problem = str(error)
+                if not error.is_transient:
                     return f"the pod cannot delete itself: {problem}."
-        if not left:
+        if not remaining:
             return None
         if time.monotonic() > deadline:
             return f"the pod has not deleted itself in {_SECONDS_TO_DELETE // 60} minutes: {problem}."
@@ -105,7 +106,7 @@ def delete_pod(addresses: list[str], metadata_server: str | None) -> str | None:
 
 
 def _advance_deletion(address: str, operations: dict[str, dict[str, Any]], server: str | None) -> bool:
-    """Ask for a deletion, or look at its operation. Returns whether there is nothing more to do."""
+    """Request a deletion, or poll its operation. Return whether there is nothing more to do."""
     operation = operations.get(address)
     try:
         if operation is None:
@@ -116,26 +117,26 @@ def _advance_deletion(address: str, operations: dict[str, dict[str, Any]], serve
             operation = _call(
                 "GET", _PATH.sub(f"/projects/{name.partition('projects/')[2]}", address), server
             )
-    except _Refused as refusal:
+    except _ApiError as refusal:
         # An account may be allowed to delete, and not to read the operation.
-        if refusal.status == 404 or (operation is not None and not refusal.is_passing):
+        if refusal.status == 404 or (operation is not None and not refusal.is_transient):
             return True
         raise
     if error := operation.get("error"):
         del operations[address]
         status = operation.get("httpErrorStatusCode") or _STATUS_OF_GRPC_CODE.get(error.get("code"), 400)
         if status != 404:
-            raise _Refused.of(status, error)
+            raise _ApiError.from_reply(status, error)
     return bool(operation.get("done")) or operation.get("status") == "DONE"
 
 
 def why_it_may_not_delete(permission: str, test_url: str, pod_url: str, server: str) -> str | None:
-    """Ask, as the VM's service account. None means that it may, or that Google Cloud does not say.
+    """Return why the VM's service account may not delete the pod. None means that it may, or is unknown.
 
     This asks the project's `testIamPermissions`, which may miss a role that has a condition on the pod's
     name. Google's documentation does not settle that.
     """
-    with contextlib.suppress(_Refused):
+    with contextlib.suppress(_ApiError):
         granted = _call("POST", test_url, server, {"permissions": [permission]})
         return (
             None if permission in granted.get("permissions", ()) else f"it lacks the permission {permission}"
@@ -143,9 +144,9 @@ def why_it_may_not_delete(permission: str, test_url: str, pod_url: str, server: 
     # Many projects leave the Resource Manager API off. Every role that may delete the pod may also read it.
     try:
         _call("GET", pod_url, server)
-    except _Refused as refusal:
-        if refusal.status in (401, 403) and not refusal.is_passing:
-            return str(refusal)
+    except _ApiError as error:
+        if error.status in (401, 403) and not error.is_transient:
+            return str(error)
     return None
 
 
@@ -158,11 +159,11 @@ def _call(method: str, address: str, metadata_server: str | None, body: Any = No
             return dict(json.load(answer))
     except urllib.error.HTTPError as refusal:
         error = None
-        with contextlib.suppress(*FAULTS, AttributeError):  # A proxy's page is no JSON.
+        with contextlib.suppress(*FAULTS, AttributeError):  # A proxy's error page is not JSON.
             error = json.load(refusal).get("error")
-        raise _Refused.of(refusal.code, error) from None
+        raise _ApiError.from_reply(refusal.code, error) from None
     except (*FAULTS, KeyError, TypeError) as fault:
-        raise _Refused(f"Google Cloud did not answer ({fault})", is_passing=True) from None
+        raise _ApiError(f"Google Cloud did not answer ({fault})", is_transient=True) from None
 
 
 def _authorization(metadata_server: str | None) -> dict[str, str]:
@@ -172,6 +173,6 @@ def _authorization(metadata_server: str | None) -> dict[str, str]:
         token = json.loads(read_metadata(metadata_server, "service-accounts/default/token"))["access_token"]
     except urllib.error.HTTPError as refusal:
         if refusal.code == 404:
-            raise _Refused("its VMs have no service account", is_passing=False, status=401) from None
+            raise _ApiError("its VMs have no service account", is_transient=False, status=401) from None
         raise
     return {"Authorization": f"Bearer {token}"}

@@ -1,4 +1,4 @@
-"""From a program's exit status, last events and last output to how it ended."""
+"""Work out how a program ended from its exit status, its last events and its last output."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from ..system import machine
 
 _WRONG_REQUEST = 2
 _INTERRUPTED = 75  # the trainer's exit status after it saved on SIGTERM
-_OBEYED = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 _MAX_MESSAGE_CHARACTERS = 2000
 
-# How JAX and its collectives say that some other process is gone.
+# JAX and its collectives use these words when another process is gone.
 _PEER_LOST = re.compile(
     r"gloo|coordination.?service|distributed service|barrier|nccl|slice.?failure|socket closed", re.IGNORECASE
 )
-# The same within an error that has an explanation, such as a failed save. That may quote the user's words.
+# An explained error, such as a failed save, may quote the user's text, so it needs a stricter pattern.
 _WRAPPED_PEER_LOST = re.compile(
     r"gloo/transport|coordination.?service|nccl operation|slice.?failure", re.IGNORECASE
 )
@@ -35,7 +34,7 @@ class Exit(NamedTuple):
     latest: dict[str, Event]
     last_lines: list[str]
     folder: Path
-    notice: str  # what made it save and end, if it did
+    notice: str  # the signal or notice that made it save and end, if it did
 
 
 def diagnose(worker: int, ended: Exit) -> verdict.Outcome:
@@ -54,14 +53,6 @@ def diagnose(worker: int, ended: Exit) -> verdict.Outcome:
     return _failure(ended, outcome)
 
 
-def diagnose_user_program(worker: int, ended: Exit) -> verdict.Outcome:
-    """It has no event by which to say that it saved, so obeying SIGTERM counts as that."""
-    if signal.SIGTERM in ended.signals_sent and ended.status in _OBEYED:
-        message = f"ended after its runner got {ended.notice}."
-        return verdict.outcome(worker, verdict.SAVED, message, exit_code=ended.status)
-    return diagnose(worker, ended)
-
-
 def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Outcome:
     status, lines = ended.status, ended.last_lines
     if error := ended.latest.get("error"):
@@ -71,7 +62,7 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
             verdict.SECONDARY if is_secondary else verdict.FAILED,
             message,
             error["hint"],
-            # An outage that is met twice is no more final than one that is met once.
+            # A transient error has no signature, so that repeating it does not make it final.
             signature=None if error.get("is_passing") else _VARYING.sub("", message),
             is_final=status == _WRONG_REQUEST or error.get("is_final", False),
         )

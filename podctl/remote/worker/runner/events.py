@@ -1,4 +1,4 @@
-"""Parse a program's event file, and sum it up. The control node reads metrics with the same parser.
+"""Parse and summarize a program's event file. The control node reads metrics with the same parser.
 
 A summary has a fixed size, so that a refresh never slows down as a run grows.
 """
@@ -26,7 +26,7 @@ _MALFORMED = (ValueError, KeyError, TypeError, ArithmeticError, RecursionError)
 _USER_STEP_FIELDS = ("event", "step", "loss", "tokens_per_second")
 _MAX_POINTS = 64
 _MAX_WARNINGS = 5
-_PACE_STEPS = 200  # about how many the pace is a mean of
+_PACE_STEPS = 200  # The pace is a moving average over about this many steps.
 _RESET_BY_A_RESTART = ("phase", "start", "error", "interrupted", "finished", "retry")
 
 
@@ -37,7 +37,7 @@ def _whole_number(text: str) -> int:
 
 
 def _finite_number(text: str) -> float | None:
-    """NaN and infinity are not JSON."""
+    """Return None for NaN and infinity, which are not valid JSON."""
     return number if math.isfinite(number := float(text)) else None
 
 
@@ -68,14 +68,14 @@ def parse_event(
     if is_trainer:
         needs_step = kind == "start" or kind in METRIC_EVENTS
         return event if not needs_step or (has_step and step >= 0) else None
-    figures = event.setdefault("loss"), event.setdefault("tokens_per_second")
-    if not (kind == "step" and has_step and all(map(_is_figure, figures))):
+    metrics = event.setdefault("loss"), event.setdefault("tokens_per_second")
+    if not (kind == "step" and has_step and all(map(_is_metric, metrics))):
         return None
     return None if line.count(b"[") + line.count(b"{") > _MAX_DEPTH and _is_too_deep(event) else event
 
 
-def _is_figure(value: Any) -> bool:
-    """Another decoder may give infinity where `decode_json` gives None."""
+def _is_metric(value: Any) -> bool:
+    """Accept None or a plausible number. Infinity passes, as other decoders give it in place of None."""
     return value is None or (type(value) in (int, float) and not 1e200 <= abs(value) < math.inf)
 
 
@@ -90,9 +90,9 @@ def _is_too_deep(event: dict[str, Any]) -> bool:
 
 
 def bounded_lines(file: IO[bytes], last_ending: bytes = b"") -> Iterator[bytes]:
-    """The whole lines. One that is too long comes in pieces, of which none ends in a newline.
+    """Yield whole lines. A line that is too long comes in pieces, none of which ends in a newline.
 
-    A last line without one may still be growing, and is given only if there is a `last_ending` for it.
+    A last line without a newline may still be growing. It is yielded only if there is a `last_ending` to add.
     """
     is_within_long_line = False
     while line := file.readline(MAX_LINE_BYTES):
@@ -112,10 +112,11 @@ class EventSummary(abc.ABC):
     def __init__(self, path: Path, earlier: Earlier) -> None:
         self._path, self._offset = path, 0
         self._seen = (0, 0)  # the file's size and time
-        self.changes = 0  # how often those were new
+        self.changes = 0  # how many times the size or time has changed
         self.latest: dict[str, Event] = {}  # the last event of each kind
-        self.has_started = self.has_stepped = False  # ever; since the last restart
-        self._curve = earlier["loss_curve"]  # each a step, and the mean loss since the point before
+        self.has_started = False
+        self.has_stepped = False  # since the last restart
+        self._curve = earlier["loss_curve"]  # (step, mean loss since the previous point)
         self._training_seconds = earlier["training_seconds"]
         self._warnings: list[str] = []
         self._pace = 0.0
@@ -137,7 +138,7 @@ class EventSummary(abc.ABC):
             "warnings": self._warnings,
         }
 
-    def begin_again(self) -> None:
+    def reset_for_restart(self) -> None:
         self.read()
         self.has_stepped = False
         for kind in _RESET_BY_A_RESTART:
@@ -150,11 +151,11 @@ class EventSummary(abc.ABC):
 
     def read(self, *, to_the_end: bool = False) -> None:
         with contextlib.suppress(OSError):
-            found = self._path.stat()
-            if (found.st_size, found.st_mtime_ns) != self._seen:
-                self._seen = found.st_size, found.st_mtime_ns
-                self._note_change(found.st_size)
-            if found.st_size > self._offset:
+            info = self._path.stat()
+            if (info.st_size, info.st_mtime_ns) != self._seen:
+                self._seen = info.st_size, info.st_mtime_ns
+                self._note_change(info.st_size)
+            if info.st_size > self._offset:
                 with self._path.open("rb") as file:
                     file.seek(self._offset)
                     for line in self._lines(file, to_the_end):
@@ -167,8 +168,7 @@ class EventSummary(abc.ABC):
         self.changes += 1
 
     @abc.abstractmethod
-    def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
-        """Those to read now."""
+    def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]: ...
 
     @abc.abstractmethod
     def _parse(self, line: bytes) -> Event | None: ...
@@ -190,7 +190,7 @@ class EventSummary(abc.ABC):
             self._plot(event["step"], float(event["loss"]))
 
     def _go_back_to(self, step: int) -> None:
-        """The steps after the checkpoint will be done again, and so no longer count."""
+        """Drop what was recorded after the checkpoint at `step`, since those steps will be repeated."""
         reached = self._curve[-1][0] if self._curve else 0
         if reached:
             self._training_seconds *= step / reached
@@ -201,7 +201,7 @@ class EventSummary(abc.ABC):
                 del self.latest[kind]
 
     def _plot(self, step: int, loss: float) -> None:
-        """Points merge as the run grows: each stands for a power of two of steps."""
+        """Add a point to the loss curve. Points merge as the run grows, and each covers 2^n steps."""
         points = [*(point for point in self._curve if point[0] < step), (step, loss)]
         stride = 1 << ((step - 1) // _MAX_POINTS).bit_length()
         self._curve, before = [], 0
@@ -213,7 +213,7 @@ class EventSummary(abc.ABC):
 
 
 class TrainerEvents(EventSummary):
-    _paced = 0  # the steps that the pace is a mean of
+    _paced = 0  # how many steps the pace is averaged over
 
     def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
         return itertools.takewhile(lambda line: line.endswith(b"\n"), file)
@@ -225,7 +225,7 @@ class TrainerEvents(EventSummary):
         is_first = not self.has_stepped
         super()._take_step(event)
         self._training_seconds += event["step_seconds"]
-        if not is_first:  # which includes the warm-up
+        if not is_first:  # The first step includes the warm-up.
             self._paced = min(self._paced + 1, _PACE_STEPS)
             self._pace += (event["tokens"] / event["tokens_per_second"] - self._pace) / self._paced
 
@@ -239,10 +239,10 @@ class UserEvents(EventSummary):
             self._offset = 0
 
     def _lines(self, file: IO[bytes], to_the_end: bool) -> Iterator[bytes]:
-        """For a bounded time, so that a flood cannot keep the runner from its work."""
+        """Read for a limited time, so that a flood of events cannot block the runner."""
         deadline = time.monotonic() + (_SECONDS_FOR_A_LAST_READ if to_the_end else _SECONDS_FOR_A_READ)
         return itertools.takewhile(lambda _: time.monotonic() <= deadline, bounded_lines(file))
 
     def _parse(self, line: bytes) -> Event | None:
         event = parse_event(line, is_trainer=False)
-        return event and {name: event[name] for name in _USER_STEP_FIELDS}
+        return {name: event[name] for name in _USER_STEP_FIELDS} if event else None

@@ -1,4 +1,4 @@
-"""Tell a webhook and a command what has become of a run. The control node uses this too."""
+"""Send a run's notifications to `--webhook` and `--notify`. The control node uses this too."""
 
 from __future__ import annotations
 
@@ -59,9 +59,10 @@ def notification(event: str, run: str, pod: str, step: int, restarts: int, cause
 
 
 def tell(webhook: str | None, command: str | None, facts: Notification) -> list[str]:
-    """Returns what went wrong, which never holds the webhook's address: that is a secret."""
+    """Run both hooks and return their errors, which never include the webhook's secret URL."""
     body = json.dumps(facts).encode()
-    return list(filter(None, [webhook and _post(webhook, body), command and _run(command, body, facts)]))
+    problems = _post(webhook, body) if webhook else None, _run(command, body, facts) if command else None
+    return [problem for problem in problems if problem]
 
 
 def _post(address: str, body: bytes) -> str | None:

@@ -1,4 +1,4 @@
-"""All that a runner does differently for the trainer and for the user's own program."""
+"""Everything that a runner does differently for the trainer and for the user's own program."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from pathlib import Path
 from ..coordination.link import Liveness
 from ..protocol import verdict
 from ..protocol.orders import Orders
-from ..system.process_tree import activated, shell, spawn_helper
-from .diagnosis import Exit, diagnose_user_program
+from ..system.process_tree import activated_environment, shell, spawn_helper
+from .diagnosis import Exit
 from .events import EventSummary, TrainerEvents, UserEvents
 from .process import ManagedProcess
 
 STACKS_HEADING = "Python stacks of"
 
-# The trainer's processes answer it with their stacks, and any other process ignores it.
+# The trainer's processes dump their stacks on this signal, and any other process ignores it.
 _STACKS_SIGNAL = signal.SIGURG
-
 _SECONDS_FOR_STACKS = 0.7
+_STATUSES_AFTER_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
-# It waits for its input to close, and nobody has a reason to signal it alone. So if it dies of SIGTERM,
-# every process has had one, as at a shutdown.
-_WITNESS = ["/bin/sh", "-c", "read -r line"]
+# The canary only waits for its input to close, so nobody has a reason to signal it alone. If it dies of
+# SIGTERM, every process has received one, as at a shutdown.
+_CANARY = ["/bin/sh", "-c", "read -r line"]
 _SECONDS_TO_SIGNAL_ALL = 0.5
 
 
-def events_of(orders: Orders, folder: Path) -> EventSummary:
+def event_summary(orders: Orders, folder: Path) -> EventSummary:
     kind = UserEvents if orders["command"]["user"] else TrainerEvents
     return kind(folder / "events.jsonl", orders["earlier"])
 
@@ -43,7 +43,8 @@ class _TrainerProcess(ManagedProcess):
     def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         command, resume_flags = self._orders["command"]["arguments"], self._orders["command"]["resume_flags"]
         if resume_flags and (self._events.has_started or self._events.saved_step):
-            command = [*command, resume_flags[bool(self._events.saved_step)]]
+            before_save, after_save = resume_flags
+            command = [*command, after_save if self._events.saved_step else before_save]
         pipe = self.heartbeat.writer
         variables = {**variables, "PODCTL_HEARTBEAT_FD": str(pipe), "PODCTL_RUNNER": str(self._folder)}
         return self._spawn(command, variables, pass_fds=(pipe,))
@@ -53,7 +54,7 @@ class _TrainerProcess(ManagedProcess):
         return self._events.has_stepped
 
     def log_stacks(self) -> None:
-        """Those of the trainer and of its children. A stopped process is woken to give them.
+        """Log the stacks of the trainer and its children. A stopped process is continued so that it can.
 
         The stacks come from `faulthandler`, which answers a signal even while Python is blocked.
         """
@@ -70,16 +71,16 @@ class _TrainerProcess(ManagedProcess):
 
 
 class _UserProcess(ManagedProcess):
-    """It has no heartbeat but its events, and it need never report a step."""
+    """The user's own program. Its events are its only heartbeat, and it need never report a step."""
 
-    _tree_was_told = False
+    _was_tree_signalled = False
 
     def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         command, user = self._orders["command"]["arguments"], self._orders["command"]["user"]
         assert user is not None
         command = [*shell(), *command] if len(command) == 1 else command
         process = self._spawn(command, variables, cwd=os.path.expanduser(user["folder"]))
-        self._witness = spawn_helper(_WITNESS, stdin=subprocess.PIPE, start_new_session=True)
+        self._canary = spawn_helper(_CANARY, stdin=subprocess.PIPE, start_new_session=True)
         return process
 
     def terminate(self, notice: str | None = None) -> None:
@@ -88,36 +89,40 @@ class _UserProcess(ManagedProcess):
 
     def kill(self) -> None:
         super().kill()
-        if self._witness.stdin and not self._witness.stdin.closed:
-            self._witness.communicate()
+        if self._canary.stdin and not self._canary.stdin.closed:
+            self._canary.communicate()
 
     def _note_shutdown(self, *, is_likely: bool) -> None:
-        """The program has then had its SIGTERM, and must not get a second one from the runner."""
+        """Detect a shutdown, in which the program has had its SIGTERM and must not get a second one."""
         if not self._sent:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                if self._witness.wait(_SECONDS_TO_SIGNAL_ALL if is_likely else 0) == -signal.SIGTERM:
+                if self._canary.wait(_SECONDS_TO_SIGNAL_ALL if is_likely else 0) == -signal.SIGTERM:
                     self._sent.add(signal.SIGTERM)
-                    self._tree_was_told = True
+                    self._was_tree_signalled = True
 
     def liveness(self) -> Liveness:
-        seen = super().liveness()
-        seen["step"], seen["silent_seconds"] = self._events.step, 0
-        if not self._orders["max_restarts"]:  # Unless asked to recover it, leave a stopped one to its owner.
-            seen["stopped_seconds"] = 0
-        return seen
+        liveness = super().liveness()
+        liveness["step"], liveness["silent_seconds"] = self._events.step, 0
+        if not self._orders["max_restarts"]:  # Without restarts, assume that it was stopped on purpose.
+            liveness["stopped_seconds"] = 0
+        return liveness
 
     def _is_still_ending(self, status: int) -> bool:
-        """A shell dies of SIGTERM without passing it on. What it started gets it now, and time to save."""
+        """A shell dies of SIGTERM without forwarding it, so signal its children and let them save."""
         self._note_shutdown(is_likely=status == -signal.SIGTERM)
         if status != -signal.SIGTERM or self._sent != {signal.SIGTERM} or self._guard.returncode is not None:
             return False
-        if not self._tree_was_told:
-            self._tree_was_told = True
+        if not self._was_tree_signalled:
+            self._was_tree_signalled = True
             self._tree.signal(signal.SIGTERM)
         return bool(self._tree.members())
 
     def _diagnose(self, worker: int, ended: Exit) -> verdict.Outcome:
-        return diagnose_user_program(worker, ended)
+        """The program has no event to say that it saved, so exiting on SIGTERM counts as a save."""
+        if signal.SIGTERM in ended.signals_sent and ended.status in _STATUSES_AFTER_SIGTERM:
+            message = f"ended after its runner got {ended.notice}."
+            return verdict.outcome(worker, verdict.SAVED, message, exit_code=ended.status)
+        return super()._diagnose(worker, ended)
 
 
 def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) -> dict[str, str]:
@@ -125,7 +130,7 @@ def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) ->
     user, process_id = orders["command"]["user"], orders["worker"]
     if user and user["process_id"] is not None:
         process_id = user["process_id"]
-    host, port = (user and user["coordinator"]) or coordinator
+    host, port = user["coordinator"] if user and user["coordinator"] else coordinator
     variables = {
         **orders["command"]["variables"],
         "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
@@ -135,10 +140,10 @@ def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) ->
         "PODCTL_PROCESS_COUNT": str(orders["workers"]),
     }
     proxies = {name: value for name, value in os.environ.items() if name.endswith("_proxy")}
-    if proxies:  # JAX's start-up hangs if gRPC sends it through one.
+    if proxies:  # JAX hangs at start-up if gRPC connects to the coordinator through a proxy.
         unproxied = proxies.get("no_grpc_proxy") or proxies.get("no_proxy")
         variables["no_grpc_proxy"] = ",".join(filter(None, [host, unproxied]))
     if not user:
         return variables
     variables.setdefault("JAX_COORDINATOR_ADDRESS", variables["PODCTL_COORDINATOR"])
-    return activated(user["python"], variables)
+    return activated_environment(user["python"], variables)

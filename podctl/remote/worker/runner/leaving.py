@@ -1,4 +1,4 @@
-"""What a runner does for `--on-finish delete`, and for a run that succeeds on a spot pod."""
+"""Copy outputs to storage and delete the pod, for `--on-finish delete`. A spot pod only copies."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .cloud_vm import delete_pod
 from .log import Log
 from .turn import Turn
 
-_SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
 def copy_outputs(orders: Orders, log: Log, meanwhile: Callable[[], None], *, of_all_runs: bool) -> str | None:
-    """Copy this run's outputs to its storage, or those of all runs. Returns what went wrong."""
+    """Copy this run's outputs to its storage, or those of all runs. Return what went wrong, or None."""
     only = None if of_all_runs else Path.cwd().parents[1].name
-    command = orders["rescue"] or pod_queue.kept_rescue_command()
+    command = orders["rescue"] or pod_queue.stored_rescue_command()
     try:
         if not command:
             raise Refusal("It no longer has the command for that.")
@@ -42,7 +42,7 @@ def delete_pod_unless_needed(
     ended: Verdict,
     copies: Mapping[int, str | None],
     log: Log,
-    show_life: Callable[[], None],
+    send_heartbeat: Callable[[], None],
 ) -> str | None:
     """Delete the pod after its last run, and return what prevented that.
 
@@ -51,16 +51,16 @@ def delete_pod_unless_needed(
     if pod_queue.is_another_expected():
         log.say("the pod waits for the next run to be queued before it is deleted.")
     while pod_queue.is_another_expected():
-        show_life()
-        time.sleep(_SECONDS_BETWEEN_SIGNS_OF_LIFE)
+        send_heartbeat()
+        time.sleep(_HEARTBEAT_SECONDS)
     if not turn.is_last(ended):  # A run may have been queued meanwhile.
         return None
     for worker in range(orders["workers"]):
         if problem := copies.get(worker, "Its runner did not report."):
             return f"worker {worker} could not copy its files to the storage, so the pod stays. {problem}"
-    # A runner that showed no life during an outage of the API would be taken for frozen, and killed.
+    # Keep sending heartbeats during an API outage, or the runner would be killed as frozen.
     with ThreadPoolExecutor(1) as pool:
         deleting = pool.submit(delete_pod, turn.deletion_after(ended) or [], orders["metadata_server"])
-        while wait([deleting], _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done:
-            show_life()
+        while wait([deleting], _HEARTBEAT_SECONDS).not_done:
+            send_heartbeat()
     return deleting.result()

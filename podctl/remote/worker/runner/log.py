@@ -1,4 +1,4 @@
-"""A worker's log. All output comes through the runner, which alone can rotate it without losing a line."""
+"""A worker's log. All output passes through the runner, so that it can rotate without losing a line."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..files.rotating import RotatingFile
 PREFIX = "podctl: "
 _TAIL_BYTES = 8192
 _READ_BYTES = 1 << 16
-_MAX_READS_AT_ONCE = 32  # so that a flood of output cannot keep the runner from its other work
+_MAX_READS_AT_ONCE = 32  # This keeps a flood of output from blocking the runner.
 
 
 class Log:
@@ -25,7 +25,7 @@ class Log:
     def fileno(self) -> int:
         return self._reader
 
-    def pump(self) -> None:
+    def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
             for _ in range(_MAX_READS_AT_ONCE):
                 data = os.read(self._reader, _READ_BYTES)
@@ -33,18 +33,17 @@ class Log:
                 self._append(data)
 
     def say(self, text: str) -> None:
-        """The runner's own words, on lines of their own."""
-        self.pump()
+        self.drain()
         line = f"{PREFIX}{text}\n".encode(errors="replace")
         self._append(b"\n" + line if self._is_line_open else line)
 
     def forget_tail(self) -> None:
-        self.pump()
+        self.drain()
         self._tail = b""
 
     def last_lines(self) -> list[str]:
-        """From memory, because the disk may be full."""
-        self.pump()
+        """Return the last lines from memory, because the disk may be full."""
+        self.drain()
         lines = self._tail.decode(errors="replace").splitlines()
         return [line for line in lines if line.strip() and not line.startswith("[Gloo] Rank")][-20:]
 

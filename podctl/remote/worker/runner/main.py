@@ -1,4 +1,4 @@
-"""Owns the program on one worker, detached from SSH, and obeys the coordinator.
+"""The runner's main loop. It owns the program on one worker, outlives SSH, and obeys the coordinator.
 
 It runs in the attempt's folder, and keeps `state.json` there for the control node.
 """
@@ -19,7 +19,7 @@ from typing import Mapping
 
 from ..coordination.coordinator import Coordinator
 from ..coordination.hangs import Limits
-from ..coordination.link import Ended, FromCoordinator, FromRunner, Hello, Link, LinkLost, Progress
+from ..coordination.link import FromCoordinator, FromRunner, Hello, Link, LinkLost, ProcessEnded, Progress
 from ..coordination.members import Members
 from ..protocol import verdict
 from ..protocol.errors import Refusal
@@ -49,14 +49,16 @@ class Runner:
         self, orders: Orders, link: Link[FromRunner, FromCoordinator], turn: Turn, alive_lock: int
     ) -> None:
         self._orders, self._link, self._worker = orders, link, orders["worker"]
-        self._folder, self._limits = Path.cwd(), Limits(orders["hang_seconds"])
+        self._folder = Path.cwd()
+        self._limits = Limits(orders["hang_seconds"])
         self._log, self._state_file = Log(self._folder), StateFile(self._folder)
-        self._notifier, self._uploads = hooks.Notifier(orders), Uploads(orders["command"], self._log)
+        self._notifier = hooks.Notifier(orders)
+        self._uploads = Uploads(orders["command"], self._log)
         self._turn, self._alive_lock = turn, alive_lock
-        self._events = jobs.events_of(orders, self._folder)
+        self._events = jobs.event_summary(orders, self._folder)
         self._stop_requests = StopRequests(self._folder)
         self._notices: list[str] = []
-        self._round, self._owes_ready = 0, False
+        self._round, self._is_restart_pending = 0, False
         self._process: ManagedProcess | None = None
         self._outcome: verdict.Outcome | None = None
         self._suspect: verdict.Outcome | None = None
@@ -79,7 +81,7 @@ class Runner:
         except LinkLost as loss:
             culprit = verdict.outcome(0, verdict.LOST, f"its runner {loss}.")
             self._verdict = verdict.decide([culprit], stop_requested=False)
-            if self._worker == 1:  # in place of worker 0
+            if self._worker == 1:  # Worker 0 usually sends the notifications, but it is gone.
                 self._notify("failed", verdict.describe(culprit))
         except Exception:
             self._log.say(f"the runner failed:\n{traceback.format_exc()}")
@@ -111,7 +113,7 @@ class Runner:
         self._state_file.write(state)
 
     def leave_pod(self, copies: Mapping[int, str | None]) -> None:
-        """Worker 0 does this once every runner has uploaded its last and reported on its outputs."""
+        """Delete the pod or release the worker. Worker 0 calls this once all other runners have finished."""
         assert self._verdict is not None
         if self._is_last:
             from .leaving import delete_pod_unless_needed
@@ -119,7 +121,7 @@ class Runner:
             self._undeleted = delete_pod_unless_needed(
                 self._orders, self._turn, self._verdict, copies, self._log, self.write_state
             )
-        self._turn.pass_on(self._verdict)
+        self._turn.release(self._verdict)
         if self._undeleted:
             self._log.say(f"warning: {self._undeleted}")
             self._notify("undeleted", self._undeleted)
@@ -137,37 +139,37 @@ class Runner:
             self._notices.clear()
         process_tree.reap_orphans(self._process.pid if self._process else None)
         for message in self._link.receive():
-            self._obey(message)
+            self._handle(message)
         if self._turn.is_waiting:
             self._wait_for_turn()
         else:
             self._check_link()
-        if self._owes_ready and self._outcome:
+        if self._is_restart_pending and self._outcome:
             self._make_ready()
         elif self._recovering_from and self._process and self._process.is_under_way:
-            self._tell("recovered", self._recovering_from)
+            self._notify_from_leader("recovered", self._recovering_from)
             self._recovering_from = None
         self._report()
 
     def _wait_for_turn(self) -> None:
-        """However long the link is silent: nothing runs yet that would have to be ended."""
+        """Take the worker when the run's turn comes. A silent link is harmless, since nothing runs yet."""
         if self._verdict is None and self._turn.take():
-            before = self._turn.failure_of_awaited_run()
-            if before is None:
+            failure = self._turn.failure_of_awaited_run()
+            if failure is None:
                 self._link.send({"kind": "ready", "round": 0})
-            elif before["state"] == "stopped":
+            elif failure["state"] == "stopped":
                 self._link.send({"kind": "stop", "seconds": 0})
-            elif before["culprit"]:
-                self._send_outcome(before["culprit"])
-        elif self._turn.is_called and self._turn.busy_lock is None:
-            if self._turn.rank != self._written_rank:  # which the uploader reads there
+            elif failure["culprit"]:
+                self._send_outcome(failure["culprit"])
+        elif self._turn.may_reserve and self._turn.busy_lock is None:
+            if self._turn.rank != self._written_rank:  # The uploader reads the rank from the state.
                 self.write_state()
             self._uploads.store_rank(self._written_rank)
 
     def _wait(self, signals: Signals) -> None:
-        """For the next beat, a message or a signal.
+        """Wait for the next beat, a message or a signal.
 
-        Output is stored as it comes, so that the program never waits.
+        Output is stored as it arrives, so that the program never blocks on its pipe.
         """
         output = self._log.fileno()
         files = [output, self._link.socket.fileno(), signals.fileno()]
@@ -179,59 +181,57 @@ class Runner:
                 seconds = min(seconds, _NEXT_IN_QUEUE_SECONDS)
             readable = select.select(files, [], [], seconds)[0]
             if output in readable:
-                self._log.pump()
+                self._log.drain()
             if signals.fileno() in readable:
                 signals.clear()
             if readable != [output] or not seconds:
                 return
 
     def _report(self) -> None:
-        """At once when something of note has changed, and otherwise with each beat."""
+        """Send a beat if one is due. Write the state with each beat, and when anything notable changes."""
         is_due = time.monotonic() - self._beat_at >= _BEAT_SECONDS
         if is_due:
             self._beat_at = time.monotonic()
             if self._process and self._outcome is None:
-                seen = self._process.liveness()
-                self._link.send({"kind": "beat", "round": self._round, **self._progress(), **seen})
-            self._uploads.keep_running()
+                liveness = self._process.liveness()
+                self._link.send({"kind": "beat", "round": self._round, **self._progress(), **liveness})
+            self._uploads.ensure_running()
             self._log_problems()
-        # The record's own copy must not lag behind a checkpoint or a restart.
+        # Upload at once after a checkpoint or a restart, so that the stored record does not lag behind.
         milestones = (len(self._restarts), self._events.saved_step if self._worker == 0 else None)
         trouble = (self._outcome, self._suspect, self._recovering_from)
-        of_note = (milestones, self._process, trouble, self._turn.rank, self._uploads.stored_rank)
-        if self._turn.is_waiting and of_note == self._written:
-            self._state_file.show_life()
-        elif is_due or of_note != self._written:
+        notable = (milestones, self._process, trouble, self._turn.rank, self._uploads.stored_rank)
+        if self._turn.is_waiting and notable == self._written:
+            self._state_file.send_heartbeat()
+        elif is_due or notable != self._written:
             self.write_state()
             if milestones != self._written_milestones:
-                self._uploads.nudge()
-            self._written, self._written_milestones = of_note, milestones
+                self._uploads.request_upload()
+            self._written, self._written_milestones = notable, milestones
 
-    def _obey(self, message: FromCoordinator) -> None:
+    def _handle(self, message: FromCoordinator) -> None:
         if message["kind"] == "start":
             self._start(message["program_port"])
         elif message["kind"] in ("joined", "turn"):
-            self._turn.is_called = self._worker == 0 or message["kind"] == "turn"
+            self._turn.may_reserve = self._worker == 0 or message["kind"] == "turn"
         elif message["kind"] == "verdict":
-            self._verdict, culprit = message["verdict"], message["verdict"]["culprit"]
-            self._is_last = message["is_last"]
+            self._verdict, self._is_last = message["verdict"], message["is_last"]
+            culprit = self._verdict["culprit"]
             event = "preempted" if self._verdict["is_preempted"] else self._verdict["state"]
-            self._tell(event, verdict.describe(culprit) if culprit else None)
+            self._notify_from_leader(event, verdict.describe(culprit) if culprit else None)
         elif message["kind"] == "suspect":
             self._suspect = message["culprit"]
         elif message["kind"] == "restart":
             self._prepare_restart(message["round"], message["restart"])
-        elif self._process is None:
-            return
         elif message["kind"] == "hang":
             self._end_hang(message["cause"])
-        elif message["kind"] == "terminate":
+        elif message["kind"] == "terminate" and self._process:
             self._process.terminate()
-        elif message["kind"] == "kill":
+        elif message["kind"] == "kill" and self._process:
             self._process.kill()
 
     def _check_link(self) -> None:
-        """The others are about to restart without this worker, so its program must not go on."""
+        """Kill the program if the coordinator is silent, since the others will restart without it."""
         seconds = self._link.silent_seconds
         if seconds > self._limits.absence + self._limits.silence:
             raise LinkLost(f"was silent for {seconds:.0f} s")
@@ -250,20 +250,20 @@ class Runner:
             self._process.kill()
 
     def _prepare_restart(self, number: int, restart: RunnerRestart) -> None:
-        self._round, self._owes_ready, self._suspect = number, True, None
+        self._round, self._is_restart_pending, self._suspect = number, True, None
         self._restarts.append(restart)
         self._recovering_from = restart["cause"]
         if self._process:
             self._process.kill()
         self._log.say(f"restart {number}, after step {restart['step']}. {restart['cause'].splitlines()[0]}")
-        self._tell("recovering", restart["cause"])
+        self._notify_from_leader("recovering", restart["cause"])
 
     def _make_ready(self) -> None:
         if self._process:
             self._process.heartbeat.close()
-        self._process, self._outcome, self._owes_ready = None, None, False
-        self._had_notice = False
-        self._events.begin_again()
+        self._process = self._outcome = None
+        self._is_restart_pending = self._had_notice = False
+        self._events.reset_for_restart()
         self._link.send({"kind": "ready", "round": self._round})
 
     def _start(self, port: int) -> None:
@@ -289,19 +289,19 @@ class Runner:
     def _end(self, outcome: verdict.Outcome | None) -> None:
         if outcome and self._outcome is None:
             self._outcome = outcome
-            if not self._owes_ready:
+            if not self._is_restart_pending:
                 self._send_outcome(outcome)
 
     def _progress(self) -> Progress:
         return {"done_step": self._events.step, "saved_step": self._events.saved_step}
 
     def _send_outcome(self, outcome: verdict.Outcome) -> None:
-        ended = Ended(
+        ended = ProcessEnded(
             kind="ended", round=self._round, outcome=outcome, had_notice=self._had_notice, **self._progress()
         )
         self._link.send(ended)
 
-    def _tell(self, event: str, cause: str | None) -> None:
+    def _notify_from_leader(self, event: str, cause: str | None) -> None:
         if self._worker == 0 and (self._process or self._round or self._outcome):
             self._notify(event, cause)
 
@@ -310,16 +310,16 @@ class Runner:
 
     def _finish(self, ended: verdict.Verdict) -> None:
         self._events.read(to_the_end=True)
-        self.write_state()  # before the log, which could take the room that it needs
-        self._log.pump()
+        self.write_state()  # before the log, which could fill the disk
+        self._log.drain()
         self._turn.leave_queue()
         # The last run keeps its worker, so that nothing is written there between the copy and the deletion.
         if not self._is_last and (self._process is None or self._process.sweep()):
-            self._turn.pass_on(ended)
+            self._turn.release(ended)
         self._uploads.ask_to_finish(is_waiting=self._turn.is_waiting)
         self._wait_for_helpers()
         if not self._is_last:
-            self._turn.pass_on(ended)
+            self._turn.release(ended)
         if self._is_last or (self._orders["rescue"] and ended["state"] == "succeeded"):
             from .leaving import copy_outputs
 
@@ -328,7 +328,7 @@ class Runner:
         self._link.socket.close()
 
     def _while_copying(self) -> None:
-        self._state_file.show_life()
+        self._state_file.send_heartbeat()
         with contextlib.suppress(LinkLost):
             self._link.receive()
         if self._stop_requests.take():
@@ -342,7 +342,7 @@ class Runner:
             and (self._process is None or self._process.sweep())
         ):
             time.sleep(0.02)
-            self._log.pump()
+            self._log.drain()
             if time.monotonic() - touched > 1:
                 touched = time.monotonic()
                 self.write_state()
@@ -351,24 +351,24 @@ class Runner:
         self.write_state()
 
     def _log_problems(self) -> None:
-        self._log.pump()
+        self._log.drain()
         while self._notifier.problems:
             self._log.say(f"warning: {self._notifier.problems.pop(0)}")
 
 
 def _answer(message: Mapping[str, object]) -> None:
-    """Tell the agent, and let go of its pipe: nothing may tie this process to the SSH session."""
+    """Reply to the agent and close its pipe, so that nothing ties this process to the SSH session."""
     with contextlib.suppress(OSError):
         os.write(1, json.dumps(message).encode() + b"\n")
     os.dup2(2, 1)
 
 
 def main() -> None:
-    given: RunnerInput = json.load(sys.stdin)
-    orders = given["orders"]
+    runner_input: RunnerInput = json.load(sys.stdin)
+    orders = runner_input["orders"]
     process_tree.adopt_orphans()
     host, port, coordinator = orders["host"], orders["port"], None
-    turn = Turn(orders, given["busy_lock"], Path.cwd())
+    turn = Turn(orders, runner_input["busy_lock"], Path.cwd())
     try:
         if orders["worker"] == 0:
             members = Members(host, orders["workers"], orders["token"], orders["attempt"])
@@ -382,7 +382,7 @@ def main() -> None:
         _answer({"error": f"cannot {action} {host}: {error.strerror or error}.", "hint": _ADDRESS_HINT})
         return
     link.send(Hello(kind="hello", worker=orders["worker"], token=orders["token"], attempt=orders["attempt"]))
-    runner = Runner(orders, link, turn, given["alive_lock"])
+    runner = Runner(orders, link, turn, runner_input["alive_lock"])
     runner.write_state()
     _answer({"host": host, "port": port})
     runner.run()

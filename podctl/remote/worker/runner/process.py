@@ -19,16 +19,17 @@ from ..protocol.orders import Orders
 from ..protocol.state import RunnerState
 from ..system import process_tree, processes, tpu_lock
 from ..system.clock import Clock
-from ..system.machine import find_own_tpus
+from ..system.machine import find_local_tpus
 from .diagnosis import Exit, diagnose
 from .events import EventSummary
 from .log import Log
 
-# A worker's own time is a mean over at least this much, because single steps are noisy.
+# Step times are averaged over a window at least this long, because single steps are noisy.
 _WINDOW_SECONDS, _WINDOW_STEPS = 15, 5
-# Leads the group, and kills it when its input closes. So the program cannot outlive even a killed runner.
+# The guard leads the process group and kills it when its input closes, even if the runner is killed.
 _GUARD = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line; kill -s KILL 0"]
-# Runs its arguments if its input closes with no word. It has the runner's locks, so the worker stays busy.
+# The sweeper runs its arguments if its input closes with no line written, which means that the runner died.
+# It holds the runner's locks, so the worker stays busy until it is done.
 _SWEEPER = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line || exec \"$@\"", "sh"]
 
 
@@ -39,7 +40,7 @@ class Totals(TypedDict):
 
 
 class TrainerBeat(TypedDict, total=False):
-    count: int  # of its changes of activity
+    count: int  # how many times its activity has changed
     activity: str
     is_waiting: bool
     step: int
@@ -71,28 +72,28 @@ class Heartbeat:
             *lines, self._rest = (self._rest + os.read(self._reader, 1 << 16)).split(b"\n")
             if lines:
                 self.latest, self._heard_at = json.loads(lines[-1]), now
-                self._slide(self.latest["totals"])
+                self._slide_window(self.latest["totals"])
 
     def step_times(self) -> tuple[float | None, float | None]:
-        """The mean step, and this worker's own part of it once there are enough steps to tell."""
+        """Return the mean step time, and this worker's own part of it once the window is full."""
         if len(self._totals) < 2:
             return None, None
         first, last = self._totals[0], self._totals[-1]
         steps, seconds = last["steps"] - first["steps"], last["seconds"] - first["seconds"]
-        own = last["own_seconds"] - first["own_seconds"]
-        return seconds / steps, min(own, seconds) / steps if self._is_full(first) else None
+        own_seconds = last["own_seconds"] - first["own_seconds"]
+        return seconds / steps, min(own_seconds, seconds) / steps if self._fills_window(first) else None
 
     def close(self) -> None:
         os.close(self._reader)
         os.close(self.writer)
 
-    def _slide(self, totals: Totals) -> None:
+    def _slide_window(self, totals: Totals) -> None:
         if not self._totals or totals["steps"] > self._totals[-1]["steps"]:
             self._totals.append(totals)
-        while len(self._totals) > 2 and self._is_full(self._totals[1]):
+        while len(self._totals) > 2 and self._fills_window(self._totals[1]):
             self._totals.popleft()
 
-    def _is_full(self, first: Totals) -> bool:
+    def _fills_window(self, first: Totals) -> bool:
         last = self._totals[-1]
         return (
             last["steps"] - first["steps"] >= _WINDOW_STEPS
@@ -101,7 +102,7 @@ class Heartbeat:
 
 
 def _prepare_for_libtpu(folder: Path) -> dict[str, str]:
-    """It pins host memory, and its usual folder of logs belongs to whoever came first."""
+    """Raise the memlock limit, and give libtpu its own log folder, since another user may own the default."""
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
     (folder / "tpu_logs").mkdir(exist_ok=True)
@@ -121,13 +122,14 @@ class ManagedProcess(abc.ABC):
         self._orders, self._folder, self._log, self._events = orders, folder, log, events
         self._sent: set[int] = set()
         self._notice = "SIGTERM"
-        self._seen_stopped: float | None = None  # how long its heartbeat had been silent by then
+        self._seen_stopped: float | None = None  # its heartbeat's age when it was first seen stopped
         self.heartbeat = Heartbeat()
         log.forget_tail()
-        self._tree, self._has_tpu = process_tree.ProcessTree(runner=os.getpid()), bool(find_own_tpus()[1])
-        self._survivors: set[int] = set()  # which this user may not kill
+        self._tree = process_tree.ProcessTree(runner=os.getpid())
+        self._has_tpu = bool(find_local_tpus()[1])
+        self._survivors: set[int] = set()  # the pids that this user may not kill
         self._clock = Clock()
-        self._heard: tuple[int, float] = (events.changes, self._clock.now())
+        self._last_change: tuple[int, float] = (events.changes, self._clock.now())
         self._changes_before = events.changes
         variables = {
             **os.environ,
@@ -153,7 +155,7 @@ class ManagedProcess(abc.ABC):
 
     @abc.abstractmethod
     def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        """Start the command of the orders, with `_spawn`."""
+        """Start the command in the orders, using `_spawn`."""
 
     def _spawn(
         self, command: list[str], variables: dict[str, str], **options: Any
@@ -169,8 +171,8 @@ class ManagedProcess(abc.ABC):
         )
 
     def terminate(self, notice: str | None = None) -> None:
-        """`notice` is what the runner got, unless the coordinator asks for this."""
-        # Once, though every runner passes a stop on: many programs take a second SIGTERM as "do not save".
+        """Send SIGTERM. `notice` names what the runner received, and is None if the coordinator asked."""
+        # Send it only once, though every runner forwards a stop: a second one often means "do not save".
         if self._process.poll() in (None, -signal.SIGTERM) and signal.SIGTERM not in self._sent:
             self._sent.add(signal.SIGTERM)
             self._notice = notice or "SIGTERM"
@@ -185,7 +187,7 @@ class ManagedProcess(abc.ABC):
         self.sweep()
 
     def sweep(self) -> bool:
-        """After `kill`, and until it returns True: all that can be killed has then ended."""
+        """Kill any remaining descendants. Call this after `kill`, until it returns True: none is left."""
         if self._sweeper.returncode is None:
             dying, self._survivors = self._tree.signal(signal.SIGKILL)
             if not dying:
@@ -200,10 +202,10 @@ class ManagedProcess(abc.ABC):
 
     @property
     def quiet_seconds(self) -> float:
-        """Since its latest event, or its start."""
-        if self._heard[0] != self._events.changes:
-            self._heard = self._events.changes, self._clock.now()
-        return self._clock.now() - self._heard[1]
+        """The time since the program's latest event, or since its start."""
+        if self._last_change[0] != self._events.changes:
+            self._last_change = self._events.changes, self._clock.now()
+        return self._clock.now() - self._last_change[1]
 
     @property
     def is_under_way(self) -> bool:
@@ -211,10 +213,10 @@ class ManagedProcess(abc.ABC):
         return True
 
     def log_stacks(self) -> None:  # noqa: B027 (only the trainer offers them)
-        """Before it is killed as hung."""
+        """Log the program's stacks before it is killed as hung."""
 
     def poll(self) -> verdict.Outcome | None:
-        """Read what is new. Once the program has ended, clear its group and say how it ended."""
+        """Read new events and beats. Once the program has ended, kill what is left and return its outcome."""
         status = self._process.poll()
         self._events.read()
         self.heartbeat.read()
@@ -256,7 +258,6 @@ class ManagedProcess(abc.ABC):
         }
 
     def state(self) -> RunnerState:
-        """Return the fields of the runner's state that describe a live process."""
         beat, (step_seconds, own_seconds) = self.heartbeat.latest, self.heartbeat.step_times()
         silent_seconds = self.heartbeat.silent_seconds if beat else None
         return {
@@ -276,13 +277,13 @@ class ManagedProcess(abc.ABC):
             self._seen_stopped = silent
 
     def _is_still_ending(self, status: int) -> bool:
-        """Whether its descendants get more time, although it has ended itself."""
+        """Return whether the program's descendants get more time, although the program has ended."""
         return False
 
     def _diagnose(self, worker: int, ended: Exit) -> verdict.Outcome:
         return diagnose(worker, ended)
 
     def _signal_group(self, number: int) -> None:
-        if self._guard.returncode is None:  # While it is not reaped, the group's id is still ours.
+        if self._guard.returncode is None:  # The group's ID cannot be reused until the guard is reaped.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, number)

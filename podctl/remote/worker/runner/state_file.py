@@ -1,4 +1,4 @@
-"""`state.json`: all that the control node reads at a refresh. See `docs/formats.md`."""
+"""Write `state.json`, which is all that the control node reads at a refresh. See `docs/formats.md`."""
 
 from __future__ import annotations
 
@@ -18,30 +18,30 @@ class StateFile:
     def __init__(self, folder: Path) -> None:
         self._folder, self._began = folder, time.time()
         self._runner = os.getpid(), processes.start_time(os.getpid())
-        # The verdict is written over it, which needs no further room on a full disk.
+        # The final state overwrites this file in place, so that it can be written on a full disk.
         self._reserve = folder / "reserve"
         with contextlib.suppress(OSError):
             disk.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES))
 
     def begin(self) -> None:
-        """After a wait in the queue, which is no part of the run's time."""
+        """Restart the run's clock, so that it does not count the wait in the queue."""
         self._began = time.time()
 
-    def show_life(self) -> None:
+    def send_heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._folder / "runner.lock")
 
     def write(self, fields: RunnerState) -> None:
         now = time.time()
-        own: RunnerState = {
+        header: RunnerState = {
             "version": VERSION,
             "time": now,
             "seconds": 0 if fields.get("is_waiting") else now - self._began,
             "runner": self._runner,
         }
-        with contextlib.suppress(OSError):  # A full disk must not cost the others their verdict.
+        with contextlib.suppress(OSError):  # A full disk must not crash the runner.
             os.utime(self._folder / "runner.lock", (now, now))  # the runner's own heartbeat
-            state: RunnerState = {**own, "vitals": machine.measure(self._folder), **fields}
+            state: RunnerState = {**header, "vitals": machine.measure(self._folder), **fields}
             content, path = json.dumps(state).encode(), self._folder / "state.json"
             if fields["verdict"] and self._reserve.exists():
                 with contextlib.suppress(OSError), self._reserve.open("r+b") as file:

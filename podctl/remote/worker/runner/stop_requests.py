@@ -35,12 +35,13 @@ class StopRequests:
             self._pipe = os.open(folder / _PIPE, os.O_RDWR | os.O_NONBLOCK)
 
     def take(self) -> list[float]:
-        """For each new one, the seconds that the program has to save."""
+        """Return the seconds that each new request gives the program to save."""
         lines, taken = [], self._folder / "stop.taken"
-        with contextlib.suppress(BlockingIOError):
-            lines += [] if self._pipe is None else os.read(self._pipe, 1 << 16).splitlines()
+        if self._pipe is not None:
+            with contextlib.suppress(BlockingIOError):
+                lines = os.read(self._pipe, 1 << 16).splitlines()
         with contextlib.suppress(OSError):
-            (self._folder / _FILE).rename(taken)  # first, so that a second request is not removed unread
+            (self._folder / _FILE).rename(taken)  # This keeps a second request from being removed unread.
             lines.append(taken.read_bytes())
             taken.unlink()
         seconds = []
@@ -51,7 +52,7 @@ class StopRequests:
 
 
 class Signals:
-    """Readable after a SIGTERM, and after a child has ended, stopped or gone on. One to a process."""
+    """A pipe that becomes readable on SIGTERM or SIGCHLD. A process can have only one."""
 
     def __init__(self, on_sigterm: Callable[[], None]) -> None:
         self._reader, writer = os.pipe()
@@ -60,9 +61,9 @@ class Signals:
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGTERM, lambda *_: on_sigterm())
         # At shutdown systemd follows its SIGTERM with a SIGHUP, to every process of the login session.
-        # All that the runner starts inherits this, as under `nohup`, and so lives to save.
+        # Everything that the runner starts ignores it too, as under `nohup`, and so has time to save.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a signal with a handler is written.
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only handled signals reach the pipe.
 
     def fileno(self) -> int:
         return self._reader

@@ -1,4 +1,4 @@
-"""Keep the uploader running beside the trainer. It is `trainer/uploader`, since buckets need libraries."""
+"""Keep `trainer.uploader` running beside the trainer. It is a process, since buckets need libraries."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class _Uploader:
         self._process: subprocess.Popen[bytes] | None = None
         self._started_at = self._finish_by = -float("inf")
 
-    def keep_running(self) -> None:
+    def ensure_running(self) -> None:
         if not self._is_running() and time.monotonic() - self._started_at > _SECONDS_BETWEEN_STARTS:
             self._start()
 
-    def nudge(self) -> None:
+    def request_upload(self) -> None:
         if self._process and self._process.stdin:
             with contextlib.suppress(OSError):
                 os.write(self._process.stdin.fileno(), b"\n")
@@ -50,7 +50,8 @@ class _Uploader:
         return self._process is not None and self._process.poll() is None
 
     def _start(self) -> None:
-        self._started_at, output = time.monotonic(), self._log.writer
+        self._started_at = time.monotonic()
+        output = self._log.writer
         try:
             self._process = spawn_helper(
                 self._command, env=self._variables, stdin=subprocess.PIPE, stdout=output, stderr=output
@@ -69,7 +70,7 @@ class Uploads:
         self._command, self._log = command, log
         self._uploader: _Uploader | None = None
         self._record_uploader: _Uploader | None = None
-        self._rank: float | None = None  # of the latest upload from the queue
+        self._rank: float | None = None  # the rank in the latest upload from the queue
         self.stored_rank: float | None = None
 
     def start(self) -> None:
@@ -77,13 +78,13 @@ class Uploads:
         if self._command["uploader"] and not self._uploader:
             self._uploader = _Uploader(self._command["uploader"], self._command["variables"], self._log)
 
-    def keep_running(self) -> None:
+    def ensure_running(self) -> None:
         if self._uploader:
-            self._uploader.keep_running()
+            self._uploader.ensure_running()
 
-    def nudge(self) -> None:
+    def request_upload(self) -> None:
         if self._uploader:
-            self._uploader.nudge()
+            self._uploader.request_upload()
 
     def store_rank(self, rank: float | None) -> None:
         """Put a waiting run's record and rank beside its checkpoints."""
@@ -108,6 +109,6 @@ class Uploads:
         if not (command := self._command["uploader"]):
             return None
         uploader = _Uploader([*command, "--record-only"], self._command["variables"], self._log)
-        uploader.keep_running()
+        uploader.ensure_running()
         uploader.ask_to_finish()
         return uploader

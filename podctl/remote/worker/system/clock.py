@@ -1,4 +1,4 @@
-"""Time as this process has lived it."""
+"""A monotonic clock that leaves out the time during which this process was paused."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _LONGEST_TICK_SECONDS = 1.0
 
 
 class Clock:
-    """Passes over what it did not see, so that a runner which was itself paused blames nobody for that.
+    """Skips long gaps between reads, so that a runner that was itself paused does not time out others.
 
     It must be read at least twice a second.
     """

@@ -1,4 +1,4 @@
-"""podctl's folders on a worker: where they are, whether they are usable, and how files change safely.
+"""Locate and check podctl's folders on a worker, and write, lock and remove files safely.
 
 The control node uses the locks and the removals for its own disk too.
 """
@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import stat
 from pathlib import Path
-from typing import IO, Iterable
+from typing import IO, Any, Iterable
 
 from ..protocol.errors import Refusal
 
 _MOVE_THE_CACHE = "set PODCTL_CACHE in the worker's login environment to a folder on another disk"
 
-_kept: dict[Path, int] = {}
+_in_use_descriptors: dict[Path, int] = {}
 
 
 def root() -> Path:
@@ -24,7 +25,7 @@ def root() -> Path:
 
 
 def cache() -> Path:
-    """uv, Pythons and environments. Workers may share this folder."""
+    """Return the folder for uv, Pythons and environments. Workers may share it."""
     return Path(os.environ.get("PODCTL_CACHE") or root() / "cache")
 
 
@@ -41,6 +42,16 @@ def write_atomically(path: Path | str, content: bytes, mode: int = 0o600) -> Non
     except BaseException:
         os.unlink(temporary)
         raise
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """Return a JSON file's fields, or none if it is missing or damaged. Refuse a file of a later version."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+        fields = json.loads(path.read_bytes())
+        if fields["version"] > newest_version:
+            raise Refusal(f"{path} was written by a newer podctl.", "Upgrade podctl.")
+        return fields
+    return {}
 
 
 def lock(path: Path, *, wait: bool = False) -> IO[str] | None:
@@ -70,16 +81,16 @@ def is_locked(path: Path) -> bool:
 
 
 def keep(folder: Path) -> None:
-    """Keep `podctl gc` from it, for as long as this process lives or a runner that it starts."""
-    if folder not in _kept:
+    """Protect `folder` from `podctl gc` for as long as this process, or a runner that it starts, lives."""
+    if folder not in _in_use_descriptors:
         with contextlib.suppress(OSError):  # The disk may be full.
             use_lock(folder).parent.mkdir(parents=True, exist_ok=True)
-            _kept[folder] = os.open(use_lock(folder), os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.flock(_kept[folder], fcntl.LOCK_SH)
+            _in_use_descriptors[folder] = os.open(use_lock(folder), os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(_in_use_descriptors[folder], fcntl.LOCK_SH)
 
 
-def kept_descriptors() -> list[int]:
-    return list(_kept.values())
+def in_use_descriptors() -> list[int]:
+    return list(_in_use_descriptors.values())
 
 
 def use_lock(folder: Path) -> Path:
@@ -104,8 +115,8 @@ def noexec_cache() -> Refusal | None:
     )
 
 
-def _unwritable(wanted: Path, other_fix: str) -> Refusal | None:
-    folder = nearest_existing(wanted)
+def _unwritable(path: Path, other_fix: str) -> Refusal | None:
+    folder = nearest_existing(path)
     if os.statvfs(folder).f_flag & os.ST_RDONLY:
         cause, fix = "it is on a read-only mount", f"sudo mount -o remount,rw {_mount_point(folder)}"
     elif not os.access(folder, os.W_OK | os.X_OK):
@@ -114,7 +125,7 @@ def _unwritable(wanted: Path, other_fix: str) -> Refusal | None:
         fix = f"chmod u+wx {folder}" if is_ours else f"sudo chown $USER {folder}"
     else:
         return None
-    return Refusal(f"cannot write to {wanted}: {cause}.", f"Run `{fix}` there, or {other_fix}.")
+    return Refusal(f"cannot write to {path}: {cause}.", f"Run `{fix}` there, or {other_fix}.")
 
 
 def nearest_existing(path: Path) -> Path:
@@ -130,19 +141,19 @@ def _mount_point(folder: Path) -> Path:
 
 
 def files_below(folder: Path, *, with_links: bool = False) -> dict[str, int]:
-    """Their sizes, by their relative paths. No link below `folder` is followed."""
+    """Return each file's size by its relative path. No link below `folder` is followed."""
     sizes = {}
     for root, folders, names in os.walk(folder):
         for path in (Path(root, name) for name in (*names, *folders)):
             with contextlib.suppress(FileNotFoundError):
-                mode, size = (found := path.lstat()).st_mode, found.st_size
-                if not stat.S_ISDIR(mode) and (with_links or not stat.S_ISLNK(mode)):
-                    sizes[str(path.relative_to(folder))] = size
+                info = path.lstat()
+                if not stat.S_ISDIR(info.st_mode) and (with_links or not stat.S_ISLNK(info.st_mode)):
+                    sizes[str(path.relative_to(folder))] = info.st_size
     return sizes
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
-    """And each folder that held one of them, once it is empty."""
+    """Remove the files, and any folders that this leaves empty."""
     emptied: set[Path] = set()
     for name in names:
         (folder / name).unlink(missing_ok=True)

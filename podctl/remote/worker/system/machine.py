@@ -15,18 +15,18 @@ from typing import IO, TYPE_CHECKING
 
 from . import disk
 
+if TYPE_CHECKING:
+    from ..protocol.state import Vitals
+
 _GOOGLE = "0x1ae0"
 _TPU_FAMILIES = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}
 _V2_OR_V3 = "0x0027"
 _V2_SUBSYSTEM = "0x004e"
-if TYPE_CHECKING:
-    from ..protocol.state import Vitals
-
 _FULL_BYTES = 1 << 16
 
 
 def ssh_endpoint() -> list[str]:
-    """The address and port at which this worker took the connection. Behind NAT, that is its internal one."""
+    """Return the address and port at which SSH connected. Behind NAT, that address is the internal one."""
     return os.environ.get("SSH_CONNECTION", "").split()[2:] or [socket.gethostname(), "22"]
 
 
@@ -35,7 +35,7 @@ def name() -> str:
 
 
 def reserve(run: str) -> IO[str] | None:
-    """Until the result is closed. None if the worker is busy."""
+    """Hold the worker until the returned file is closed. Return None if the worker is busy."""
     held = disk.lock(_busy_lock())
     if held:
         held.truncate(0)
@@ -54,11 +54,11 @@ def _busy_lock() -> Path:
 
 
 def system_root() -> Path:
-    """Where the machine's /dev, /sys and /tmp are. A container may have them mounted elsewhere."""
+    """Return the folder that has the machine's /dev, /sys and /tmp. A container may mount them elsewhere."""
     return Path(os.environ.get("PODCTL_SYSTEM_ROOT") or "/")
 
 
-def find_own_tpus() -> tuple[str | None, int]:
+def find_local_tpus() -> tuple[str | None, int]:
     return find_tpus(system_root() / "sys/bus/pci/devices")
 
 
@@ -67,19 +67,19 @@ def find_tpus(pci_devices: Path) -> tuple[str | None, int]:
     for device in pci_devices.glob("*"):
         if read_setting(device / "vendor") != _GOOGLE:
             continue
-        found = _TPU_FAMILIES.get(read_setting(device / "device"))
+        device_family = _TPU_FAMILIES.get(read_setting(device / "device"))
         if read_setting(device / "device") == _V2_OR_V3:
-            found = "v2" if read_setting(device / "subsystem_device") == _V2_SUBSYSTEM else "v3"
-        if found:
-            family = found
+            device_family = "v2" if read_setting(device / "subsystem_device") == _V2_SUBSYSTEM else "v3"
+        if device_family:
+            family = device_family
             slots.add(device.name.rpartition(".")[0])  # One chip may show several PCI functions.
     return family, len(slots)
 
 
 def tpu_worker_number() -> int | None:
-    """A name that the Cloud TPU API gave ends in the VM's place in the slice, which is its JAX process id.
+    """Return the VM's index in its slice, which is its JAX process ID, if its host name ends in that.
 
-    Any other name says nothing: a group may call its VMs `-w-001` and so on, from 1 and in any order.
+    Only names that the Cloud TPU API gave do. An instance group may number its VMs from 1 and in any order.
     """
     name = read_setting(system_root() / "proc/sys/kernel/hostname")
     match = re.match(r"(?:t1v-)?n-[0-9a-f]+-w-(\d+)(\.|$)", name)
@@ -100,14 +100,14 @@ def count_gpus() -> int:
 
 
 def find_pythons(versions: list[str]) -> dict[str, str]:
-    own = f"{sys.version_info[0]}.{sys.version_info[1]}"
-    if own in versions:
-        return {own: sys.executable}
+    running = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    if running in versions:
+        return {running: sys.executable}
     import shutil
     import subprocess  # Transfers import this module too, and need neither.
 
     paths = {version: shutil.which(f"python{version}") for version in versions}
-    # Version managers leave stubs on the path for Pythons that are not switched on.
+    # Version managers leave stubs on the path for Pythons that are not enabled.
     return {
         version: path
         for version, path in paths.items()

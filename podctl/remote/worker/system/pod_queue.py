@@ -1,7 +1,7 @@
 """The pod's queue, which is a folder on worker 0 with a ticket for each waiting runner.
 
-A ticket's name starts with its rank, so a move is a rename. Its runner holds a lock on it, so one that
-was killed holds up nobody.
+A ticket's name starts with its rank, so a move is a rename. Its runner holds a lock on it, so the ticket of a
+runner that was killed is ignored.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Iterator
 
-from ..protocol.facts import Waiting
+from ..protocol.facts import QueuedRun
 from ..protocol.orders import TurnOrders
 from . import disk, machine
 
@@ -28,38 +28,39 @@ def _folder() -> Path:
 
 
 def _tickets() -> list[tuple[float, str, Path]]:
-    """Each one's rank and run folder, in order, whether its runner lives or not."""
-    found, folder = [], _folder()
+    """Return each ticket's rank, run folder and path in queue order, including those of dead runners."""
+    tickets = []
+    folder = _folder()
     with contextlib.suppress(FileNotFoundError):
         for name in os.listdir(folder):
             rank, _, run_folder = name.partition("_")
             with contextlib.suppress(ValueError):
-                found.append((float(rank), run_folder, folder / name))
-    return sorted(found)
+                tickets.append((float(rank), run_folder, folder / name))
+    return sorted(tickets)
 
 
-def waiting() -> Iterator[Waiting]:
+def waiting() -> Iterator[QueuedRun]:
     for rank, folder, path in _tickets():
         with contextlib.suppress(FileNotFoundError):
             if disk.is_locked(path):
                 yield _read_ticket(rank, folder, path)
 
 
-def _read_ticket(rank: float, folder: str, path: Path) -> Waiting:
-    """If a live runner's ticket is damaged or of a later version, its name alone keeps the runner's place."""
+def _read_ticket(rank: float, folder: str, path: Path) -> QueuedRun:
+    """A ticket that is damaged or of a later version keeps its runner's place, through its name alone."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         fields = json.loads(path.read_bytes())
         if fields["version"] in (1, _VERSION):
             # A ticket of version 1 names one folder, or none.
             after = [fields["after"]] if isinstance(fields["after"], str) else fields["after"] or []
-            return Waiting(run=fields["run"], folder=folder, rank=rank, after=after, since=fields["since"])
+            return QueuedRun(run=fields["run"], folder=folder, rank=rank, after=after, since=fields["since"])
     run = folder.rpartition("-")[0]
-    return Waiting(run=run, folder=folder, rank=rank, after=[], since=path.stat().st_mtime)
+    return QueuedRun(run=run, folder=folder, rank=rank, after=[], since=path.stat().st_mtime)
 
 
 def is_next(folder: str) -> bool:
-    """A run lets those pass whose final weights it starts from, wherever it has been moved."""
-    if time.time() < (_kept(_PAUSE) or 0):
+    """Return whether this run is first among those that do not depend on another waiting run."""
+    if time.time() < (_read_note(_PAUSE) or 0):
         return False
     for run in waiting():
         if not (run["after"] and any(other["folder"] in run["after"] for other in waiting())):
@@ -78,7 +79,8 @@ def move(folder: str, rank: float) -> bool:
 
 class Ticket:
     def __init__(self, run: str, folder: str, orders: TurnOrders) -> None:
-        self.folder, self._rank, draft = folder, orders["rank"], _folder() / f".{os.urandom(8).hex()}"
+        self.folder, self._rank = folder, orders["rank"]
+        draft = _folder() / f".{os.urandom(8).hex()}"
         _remove_dead()
         held = disk.lock(draft, wait=True)
         assert held is not None
@@ -106,38 +108,38 @@ def _remove_dead() -> None:
 
 
 def pause() -> None:
-    """After a notice of preemption. A run that started now would get no further than its start."""
-    _keep(_PAUSE, time.time() + _SECONDS_TO_PAUSE)
+    """Hold the queue after a preemption notice, since a run that started now would soon be killed."""
+    _write_note(_PAUSE, time.time() + _SECONDS_TO_PAUSE)
 
 
 def expect_another(is_expected: bool) -> None:
-    """Note whether a command is about to queue a further run. The note lapses, since the command may die."""
-    _keep(_EXPECTED, time.time() + _SECONDS_TO_EXPECT if is_expected else None)
+    """Note whether a command is about to queue another run. The note expires, since the command may die."""
+    _write_note(_EXPECTED, time.time() + _SECONDS_TO_EXPECT if is_expected else None)
 
 
 def is_another_expected() -> bool:
-    return time.time() < (_kept(_EXPECTED) or 0) and not any(waiting())
+    return time.time() < (_read_note(_EXPECTED) or 0) and not any(waiting())
 
 
 def order_deletion(addresses: list[str] | None) -> None:
-    """Keep the order on worker 0, for whichever run leaves the queue empty. None takes it back."""
-    _keep(_DELETION, addresses)
+    """Store the order on worker 0, for whichever run leaves the queue empty. None cancels it."""
+    _write_note(_DELETION, addresses)
 
 
 def ordered_deletion() -> list[str] | None:
-    return _kept(_DELETION)
+    return _read_note(_DELETION)
 
 
-def keep_rescue_command(command: list[str]) -> None:
-    """Keep it on every worker, since the run that leaves the queue empty may have none of its own."""
-    _keep(_RESCUE, command)
+def store_rescue_command(command: list[str]) -> None:
+    """Store this on every worker, since the run that leaves the queue empty may not have one."""
+    _write_note(_RESCUE, command)
 
 
-def kept_rescue_command() -> list[str] | None:
-    return _kept(_RESCUE)
+def stored_rescue_command() -> list[str] | None:
+    return _read_note(_RESCUE)
 
 
-def _keep(name: str, value: Any) -> None:
+def _write_note(name: str, value: Any) -> None:
     with contextlib.suppress(OSError):
         if value:
             disk.write_atomically(_folder() / name, json.dumps(value).encode())
@@ -145,7 +147,7 @@ def _keep(name: str, value: Any) -> None:
             (_folder() / name).unlink()
 
 
-def _kept(name: str) -> Any:
+def _read_note(name: str) -> Any:
     with contextlib.suppress(OSError, ValueError):
         return json.loads((_folder() / name).read_bytes())
     return None

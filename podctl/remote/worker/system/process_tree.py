@@ -25,7 +25,7 @@ _is_adopting = False
 
 
 def adopt_orphans() -> None:
-    """They then stay this process's descendants, even if they clear their environment and daemonize."""
+    """Make orphans stay this process's descendants, even if they clear their environment and daemonize."""
     global _is_adopting
     with contextlib.suppress(ImportError, AttributeError, OSError):  # Linux only
         import ctypes
@@ -34,7 +34,7 @@ def adopt_orphans() -> None:
 
 
 def spawn_helper(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    """A child that belongs to no `ProcessTree`, and that its `Popen` reaps."""
+    """Start a child that belongs to no `ProcessTree`. Only the returned `Popen` reaps it."""
     with _spawning:
         process = subprocess.Popen(command, **options)
         _helpers.add(process.pid)
@@ -51,37 +51,37 @@ def reap_orphans(program: int | None) -> None:
 
 class ProcessTree:
     def __init__(self, mark: str | None = None, runner: int | None = None) -> None:
-        """`runner` leads a session, in which all that lies outside its own group is the tree's."""
+        """`runner` is a session leader's pid. The tree includes its session, except for its own group."""
         self.mark, self._runner = mark or os.urandom(8).hex(), runner
 
     def members(self) -> set[int]:
         with _spawning:
             table, helpers = processes.table(), _helpers | {os.getpid()}
 
-        def is_root(pid: int, place: processes.Place) -> bool:
+        def is_root(pid: int, place: processes.ProcessIds) -> bool:
             if pid in helpers or place.session in helpers - {self._runner, os.getpid()}:
                 return False
             if self._runner in (place.parent, place.session) and place.group != self._runner:
                 return True
             return f"{MARK}={self.mark}\0" in processes.read(pid, "environ")
 
-        found = {pid for pid, place in table.items() if is_root(pid, place)}
-        while more := {pid for pid, place in table.items() if place.parent in found} - found:
-            found |= more
-        return found
+        members = {pid for pid, place in table.items() if is_root(pid, place)}
+        while children := {pid for pid, place in table.items() if place.parent in members} - members:
+            members |= children
+        return members
 
     def signal(self, number: int) -> tuple[set[int], set[int]]:
-        """Returns those that got it, and those that this user may not signal."""
-        reached, barred = set(), set()
+        """Return the pids that got the signal, and the pids that this user may not signal."""
+        reached, forbidden = set(), set()
         for pid in self.members():
             try:
                 os.kill(pid, number)
                 reached.add(pid)
             except PermissionError:
-                barred.add(pid)
+                forbidden.add(pid)
             except ProcessLookupError:
                 pass
-        return reached, barred
+        return reached, forbidden
 
     def end(self) -> None:
         deadline = time.monotonic() + _SECONDS_TO_SWEEP
@@ -90,7 +90,7 @@ class ProcessTree:
 
 
 def main() -> None:
-    """What a runner's sweeper does if the runner dies."""
+    """Kill a dead runner's process tree. The runner's sweeper process runs this."""
     mark, runner, has_tpu = sys.argv[-3:]
     ProcessTree(mark, int(runner)).end()
     if has_tpu == "True":
@@ -101,8 +101,8 @@ def shell() -> list[str]:
     return [shutil.which("bash", path=os.defpath) or "/bin/sh", "-c"]
 
 
-def activated(python: str | None, variables: dict[str, str]) -> dict[str, str]:
-    """This process's environment and `variables`, with the environment of `python` as the active one."""
+def activated_environment(python: str | None, variables: dict[str, str]) -> dict[str, str]:
+    """Return this process's environment plus `variables`, with the virtualenv of `python` activated."""
     merged = {**os.environ, **variables}
     if python is None:
         return merged

@@ -1,4 +1,4 @@
-"""This machine's processes, as /proc tells of them. Any of them may end while it is being read."""
+"""Read this machine's processes from /proc. Any of them may end while it is being read."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Iterator, NamedTuple
 _STATE, _PARENT, _SESSION, _THREADS, _START_TIME = 0, 1, 3, 17, 19
 
 
-class Place(NamedTuple):
+class ProcessIds(NamedTuple):
     parent: int
     group: int
     session: int
 
 
 def command_for(module: str, *arguments: str) -> list[str]:
-    """Runs the `main` of one of the worker package's modules, such as `runner.main`."""
+    """Return a command that runs `main` in a module of the worker package, such as `runner.main`."""
     return [sys.executable, "-I", "-X", "utf8", str(Path(__file__).parents[2]), module, *arguments]
 
 
@@ -34,15 +34,15 @@ def read(pid: int, name: str) -> str:
 
 
 def _fields(pid: int) -> list[str]:
-    """Those after the name, which may hold anything. Empty for a process that has ended."""
+    """Return the fields of /proc/PID/stat that follow the name, or none if the process has ended."""
     fields = read(pid, "stat").rpartition(")")[2].split()
-    # Its first thread may be gone while others still hold its devices.
+    # A zombie's other threads may still be alive and hold its devices.
     return fields if fields and (fields[_STATE] != "Z" or int(fields[_THREADS]) > 1) else []
 
 
-def table() -> dict[int, Place]:
-    found = {pid: _fields(pid)[_PARENT : _SESSION + 1] for pid in all_pids()}
-    return {pid: Place(*map(int, fields)) for pid, fields in found.items() if fields}
+def table() -> dict[int, ProcessIds]:
+    ids = {pid: _fields(pid)[_PARENT : _SESSION + 1] for pid in all_pids()}
+    return {pid: ProcessIds(*map(int, fields)) for pid, fields in ids.items() if fields}
 
 
 def is_stopped(pid: int) -> bool:
@@ -50,13 +50,13 @@ def is_stopped(pid: int) -> bool:
 
 
 def start_time(pid: int) -> int | None:
-    """With the pid, it names one process for good."""
+    """Return the start time, which identifies a process even after its pid is reused."""
     fields = _fields(pid)
     return int(fields[_START_TIME]) if fields else None
 
 
 def open_files(pid: int) -> Iterator[tuple[str, str]]:
-    """Each descriptor and its path. Another user's are hidden."""
+    """Yield each descriptor and its path. Yield nothing for another user's process."""
     with contextlib.suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):

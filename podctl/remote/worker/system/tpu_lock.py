@@ -1,4 +1,4 @@
-"""libtpu's lock file. It removes that only on a clean exit, and other users cannot open one that is left."""
+"""libtpu's lock file. It is removed only on a clean exit, and a leftover one blocks other users."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ def describe() -> TpuLock | None:
 
 
 def clear(seconds: float = 0) -> None:
-    """Remove this user's lock file, once nobody holds it. Waits that long for it."""
     deadline = time.monotonic() + seconds
     with contextlib.suppress(OSError), open(os.open(path(), os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
         while os.fstat(file.fileno()).st_uid == os.getuid():
