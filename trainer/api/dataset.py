@@ -83,12 +83,12 @@ def _showing_hints() -> Iterator[None]:
         raise
 
 
-def _from_here(settings: Any) -> Any:
-    """Paths in the current folder become relative, since each worker has its copy of the code elsewhere."""
+def _with_relative_paths(settings: Any) -> Any:
+    """Make paths in the current folder relative, since each worker has its copy of the code elsewhere."""
     if isinstance(settings, dict):
-        return {key: _from_here(value) for key, value in settings.items()}
+        return {key: _with_relative_paths(value) for key, value in settings.items()}
     if isinstance(settings, list):
-        return list(map(_from_here, settings))
+        return list(map(_with_relative_paths, settings))
     for folder in (os.getcwd(), glob.escape(os.getcwd())) if isinstance(settings, str) else ():
         if settings.startswith(f"{folder}/"):
             return f".{settings.removeprefix(folder)}"
@@ -98,11 +98,9 @@ def _from_here(settings: Any) -> Any:
 class _Dataset(grain.IterDataset):
     def __init__(self, recipe: Recipe, sharding: Sharding | None) -> None:
         super().__init__()
-        self.recipe, self.settings, self.cluster = (
-            recipe,
-            _from_here(recipe.to_settings()),
-            Cluster.of_program(),
-        )
+        self.recipe = recipe
+        self.settings = _with_relative_paths(recipe.to_settings())
+        self.cluster = Cluster.of_program()
         self._portable = Recipe.model_validate(self.settings | {"tokenizer": recipe.tokenizer})
         rows, count = recipe.train.batch_size, jax.process_count()
         if sharding is None and rows % count:
@@ -111,30 +109,31 @@ class _Dataset(grain.IterDataset):
         self._placement = None if sharding is None else BatchPlacement(recipe, sharding)
         self.lanes = self._placement.lanes if self._placement else lanes_for([self._rows], rows, recipe.lanes)
         self._pipelines: dict[str, Pipeline] = {}  # by the digest of their pins
-        found = self.cluster.broadcast(self._list_files)
-        if "error" in found:
-            raise RequestError(found["error"], hint=found["hint"])
-        self.name, self.pipeline = found["name"], self.pinned_as(found["pins"])
+        listing = self.cluster.broadcast(self._list_files)
+        if "error" in listing:
+            raise RequestError(listing["error"], hint=listing["hint"])
+        self.name, self.pipeline = listing["name"], self.pinned_as(listing["pins"])
 
     def __iter__(self) -> "_Iterator":
         return _Iterator(self)
 
     def pinned_as(self, pins: dict[str, Any]) -> Pipeline:
-        """By this host alone."""
+        """Open the pipeline with these files and this tokenizer revision, without contacting other hosts."""
         if (key := digest(pins)) not in self._pipelines:
             saved = Saved(0, self._portable, DataPosition(lanes={}, **pins))
             self._pipelines[key] = open_pipeline(self._portable, None, saved, Cluster(Membership()), _say)
         return self._pipelines[key]
 
     def _list_files(self) -> dict[str, Any]:
-        """On the leader. All raise its error, since it could not exit while the others wait for it."""
+        """This runs on the leader. It returns any error for all hosts to raise, since they wait for it."""
         try:
             pipeline = open_pipeline(self._portable, None, None, Cluster(Membership()), _say)
             for note in survey(pipeline):
                 _say(note)
         except UserError as error:
             return {"error": error.message, "hint": error.hint}
-        self._pipelines[digest(pins := _pins_of(pipeline))] = pipeline
+        pins = _pins_of(pipeline)
+        self._pipelines[digest(pins)] = pipeline
         return {"name": os.urandom(8).hex(), "pins": pins}
 
     def arrays_of(self, batch: HostBatch) -> dict[str, Any]:
@@ -160,7 +159,7 @@ def _pins_of(pipeline: Pipeline) -> dict[str, Any]:
 
 
 class _Iterator(grain.DatasetIterator):
-    """Its state has this host's lanes alone, since Grain asks for it at any time and on any thread."""
+    """Its state has only this host's lanes, since Grain asks for it at any time and on any thread."""
 
     _step: int
 
@@ -178,7 +177,7 @@ class _Iterator(grain.DatasetIterator):
                 self._check_kept(batch)
         data = self._pipeline.spec.data
         can_end = any(epochs_of(source, data) for source in data.sources)
-        if can_end and not self._anywhere(str(self._step), not batch.is_empty):
+        if can_end and not self._on_any_host(str(self._step), not batch.is_empty):
             self._stop_reading()
             raise StopIteration
         self._step, self._positions = self._step + 1, batch.positions
@@ -195,16 +194,15 @@ class _Iterator(grain.DatasetIterator):
             check_same_input(
                 stored_recipe(state["settings"], "the saved state").resolve().recipe, dataset.recipe
             )
-            own = (
-                {str(lane): state["lanes"].get(str(lane)) for lane in dataset.lanes} if state["step"] else {}
-            )
-            if not all(position and position["step"] == state["step"] for position in own.values()):
+            lanes = map(str, dataset.lanes if state["step"] else ())
+            positions = {lane: state["lanes"].get(lane) for lane in lanes}
+            if not all(position and position["step"] == state["step"] for position in positions.values()):
                 raise RequestError(
                     f"This state lacks step {state['step']} of some of the data streams (data.lanes) "
                     "that this host reads.",
                     hint="Use DatasetSave, at the same step on every host, and DatasetRestore.",
                 )
-            self._go_to(dataset.pinned_as(state["pins"]), state["step"], own)
+            self._go_to(dataset.pinned_as(state["pins"]), state["step"], positions)
 
     def start_prefetch(self) -> None:
         self._reader()
@@ -230,11 +228,11 @@ class _Iterator(grain.DatasetIterator):
             self._close_reader()
         self._batches = None
 
-    def _anywhere(self, question: str, answer: bool) -> bool:
-        return self._dataset.cluster.has_any(f"{self._topic}/{question}", answer)
+    def _on_any_host(self, key: str, flag: bool) -> bool:
+        return self._dataset.cluster.has_any(f"{self._topic}/{key}", flag)
 
     def _check_kept(self, first: HostBatch) -> None:
         tallies = lane_totals([first.tallies])
         for index, tally in enumerate(tallies):
-            tally["documents"] = self._anywhere(f"source-{index}", bool(tally.get("documents")))
+            tally["documents"] = self._on_any_host(f"source-{index}", bool(tally.get("documents")))
         check_kept(self._pipeline, tallies)

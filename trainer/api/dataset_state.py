@@ -34,7 +34,7 @@ class DatasetHandler(ocp.CheckpointHandler):
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """Hosts differ only in their lanes, which Grain's transformations may have nested at any depth."""
+    """Merge two hosts' states. They differ only in their lanes, which Grain may have nested at any depth."""
     if isinstance(first, dict) and isinstance(second, dict):
         return second | {key: _joined(value, second.get(key)) for key, value in first.items()}
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):

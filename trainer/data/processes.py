@@ -15,21 +15,21 @@ from trainer.spec.errors import WorkError
 
 CONTEXT = multiprocessing.get_context("spawn")
 
-_function: Callable[..., Any]  # in each process of a pool
+_function: Callable[..., Any]  # set in each process of a pool
 
 
 @contextlib.contextmanager
 def process_pool(
-    jobs: int | None, tasks: int, make_function: Callable[[], Callable[..., Any]]
+    jobs: int | None, calls: int, make_function: Callable[[], Callable[..., Any]]
 ) -> Iterator[Callable[..., Future[Any]]]:
-    """Yield what submits a call to the function, which each process makes once.
+    """Yield a `submit` for calls to the function that each process builds once with `make_function`.
 
-    By default there is one process for each core. On leaving, what still runs is killed, since to wait could
-    take hours.
+    By default there is one process for each core. Calls that are still running on exit are killed, since
+    waiting could take hours.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = ProcessPoolExecutor(
-        max(min(jobs or cores, tasks), 1), CONTEXT, functools.partial(_start, make_function)
+        max(min(jobs or cores, calls), 1), CONTEXT, functools.partial(_start, make_function)
     )
     try:
         yield functools.partial(pool.submit, _call)
@@ -57,7 +57,7 @@ def _call(*arguments: Any) -> Any:
 
 
 def end_with_parent() -> None:
-    """A parent that is killed cannot end its children."""
+    """Exit when the parent process does, since a parent that is killed cannot end its children."""
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

@@ -1,8 +1,8 @@
-"""The step at which finite data ends, for the schedule.
+"""Find the step at which finite data ends, for the learning-rate schedule.
 
-A sample of each source gives its size, and `draw` then follows each lane to its end. If that shows the run to
-be small, the lanes are run through once, which gives the exact step. A run lasts as long as its longest lane,
-and each lane's answer depends on that lane alone, so the result is the same on a pod of any size.
+A sample of each source estimates its size, and `draw` then predicts where each lane ends. If the run is
+small, the lanes are also read through once, which gives the exact step. A run lasts as long as its longest
+lane, and each lane's answer depends on that lane alone, so the result is the same on a pod of any size.
 """
 
 import bisect
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
-from trainer.data.check.scan import Scan, Task, sample
+from trainer.data.check.scan import Scan, ScanRequest, sample
 from trainer.data.sources.data_file import Piece
 from trainer.data.stream.batch import LanePosition, Positions, SourcePosition
 from trainer.data.stream.corpus import Corpus
@@ -21,19 +21,19 @@ from trainer.data.stream.lane import Lane, open_lanes
 from trainer.data.stream.mixing import count_epochs, draw, epochs_of
 from trainer.data.stream.packing import tokens_in_a_row
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.segments import DealtSource
+from trainer.data.stream.segments import ShardedSource
 from trainer.data.stream.shares import blocks_of, deal, is_read_from_start, share_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.recipe.schema import Recipe
 
 _PLACES_SAMPLED, _MIN_BLOCK_BYTES = 16, 1 << 20
 _RECORDS_AT_A_PLACE, _CHARACTERS_AT_A_PLACE = 10_000, 128 << 10
-# A run within both limits is counted. The second bounds the reading of files that a filter mostly drops.
+# A run within both limits is counted exactly. The second bounds the cost when a filter drops most records.
 _MAX_TOKENS_COUNTED, _MAX_BYTES_COUNTED = 4 << 20, 64 << 20
-_MARGIN = 2  # Data that seems to last this many times `train.steps` needs no closer look.
+_MARGIN = 2  # Data estimated to last this many times `train.steps` is assumed not to end.
 
 _MEASURES = ("room", "segments", "documents")
-Size = dict[str, float]  # those, of one epoch of a source
+Size = dict[str, float]  # each of `_MEASURES`, for one epoch of a source
 
 
 class Length(NamedTuple):
@@ -44,7 +44,7 @@ class Length(NamedTuple):
 def measure_length(
     recipe: Recipe, pipeline: Pipeline, lanes: Sequence[int], positions: Positions | None, cluster: Cluster
 ) -> Length | None:
-    """None if the data lasts until `train.steps`. Every process must call it, with its own lanes."""
+    """Return None if the data lasts until `train.steps`. Every process must call this, with its lanes."""
     steps, data = recipe.train.steps, recipe.data
     if not _can_end(recipe):
         return None
@@ -53,7 +53,7 @@ def measure_length(
         corpus.on_bad = lambda *_: None  # Training reports a bad record when it comes to it.
     sources = pipeline.dealt(corpora, is_held_out=False)
     sizes, row_tokens = cluster.broadcast(lambda: _survey(recipe, pipeline, corpora))
-    shares = [_parts_of_shares(source) for source in sources]
+    shares = [_share_fractions(source) for source in sources]
     starts = {lane: positions[str(lane)] if positions else None for lane in lanes}
     done = positions[str(lanes[0])]["step"] if positions else 0
     ends = [_estimate(recipe, sources, sizes, shares, lane, starts[lane], row_tokens) for lane in lanes]
@@ -61,10 +61,10 @@ def measure_length(
     if last >= _MARGIN * steps:
         return None
     tokens = (min(last, steps) - done) * recipe.train.batch_size * row_tokens
-    read = sum(file.size * (source.epochs or 0) for source in sources for file in source.corpus.files)
-    if is_small := tokens <= _MAX_TOKENS_COUNTED and read <= _MAX_BYTES_COUNTED:
-        own = open_lanes(sources, lanes, positions).values()
-        last = done + max(cluster.gather(max(_count(recipe, lane, steps - done) for lane in own)))
+    file_bytes = sum(file.size * (source.epochs or 0) for source in sources for file in source.corpus.files)
+    if is_small := tokens <= _MAX_TOKENS_COUNTED and file_bytes <= _MAX_BYTES_COUNTED:
+        opened = open_lanes(sources, lanes, positions).values()
+        last = done + max(cluster.gather(max(_count(recipe, lane, steps - done) for lane in opened)))
     elif any(
         source.weight != 0 and not size["room"] for source, size in zip(data.sources, sizes, strict=True)
     ):
@@ -73,7 +73,7 @@ def measure_length(
 
 
 def _can_end(recipe: Recipe) -> bool:
-    """Whether the run would end if each finite source held a single token. It reads nothing."""
+    """Return whether the run would end early if each finite source held a single token."""
     limits = [epochs_of(source, recipe.data) for source in recipe.data.sources]
     left = [math.inf if limit is None else min(limit, 1) for limit in limits]
     return (
@@ -82,21 +82,21 @@ def _can_end(recipe: Recipe) -> bool:
 
 
 def _survey(recipe: Recipe, pipeline: Pipeline, corpora: dict[str, Corpus]) -> tuple[list[Size], float]:
-    """Each source's size, and the tokens in a packed row."""
+    """Estimate each source's size, and the tokens in a packed row."""
     samples = [_sample(pipeline, key, corpus) for key, corpus in corpora.items()]
     sizes = [
-        {name: sum(scale * found.tally[name] for scale, found in places) for name in _MEASURES}
+        {name: sum(scale * scan.tally[name] for scale, scan in places) for name in _MEASURES}
         for places in samples
     ]
     epochs, _ = count_epochs(recipe, [size["room"] for size in sizes], [size["segments"] for size in sizes])
-    # Data may be sorted by length, so the segments of each place are packed apart from the other places'.
+    # Data may be sorted by length, so the segments of each sampled place are packed separately.
     tokens, rows = 0.0, 0.0
     for place in zip(*samples, strict=True):
         drawn = [
-            count * scale * found.tally["room"] for count, (scale, found) in zip(epochs, place, strict=True)
+            count * scale * scan.tally["room"] for count, (scale, scan) in zip(epochs, place, strict=True)
         ]
         streams = [
-            _paced(found.sizes or [], share) for share, (_, found) in zip(drawn, place, strict=True) if share
+            _arrivals(scan.sizes or [], share) for share, (_, scan) in zip(drawn, place, strict=True) if share
         ]
         if streams:
             mixed = (size for _, size in heapq.merge(*streams))
@@ -105,14 +105,14 @@ def _survey(recipe: Recipe, pipeline: Pipeline, corpora: dict[str, Corpus]) -> t
     return sizes, tokens / rows if rows else recipe.input_length
 
 
-def _paced(sizes: list[int], weight: float) -> Iterator[tuple[float, int]]:
-    """These sizes for ever, each with the time at which a source of this weight would give it."""
+def _arrivals(sizes: list[int], weight: float) -> Iterator[tuple[float, int]]:
+    """Cycle through these sizes, each with the time at which a source of this weight would yield it."""
     totals = itertools.accumulate(itertools.cycle(sizes))
     return ((total / weight, size) for total, size in zip(totals, itertools.cycle(sizes)))
 
 
 def _sample(pipeline: Pipeline, key: str, corpus: Corpus) -> list[tuple[float, Scan]]:
-    """What lies at places evenly spread over the source's bytes, each with its scale to its part of them."""
+    """Scan evenly spaced places in the source. Each scan has a factor that scales it to its region."""
     part = sum(file.size for file in corpus.files) / _PLACES_SAMPLED
     if corpus.source.weight == 0 or not part:
         return [(0, Scan())] * _PLACES_SAMPLED
@@ -124,28 +124,29 @@ def _sample(pipeline: Pipeline, key: str, corpus: Corpus) -> list[tuple[float, S
     chosen = [pieces[bisect.bisect(ends, (number + 0.5) * part)] for number in range(_PLACES_SAMPLED)]
 
     def read(piece: Piece) -> tuple[Piece, Scan]:
-        return piece, sample(pipeline, corpus, Task(key, piece, _RECORDS_AT_A_PLACE, _CHARACTERS_AT_A_PLACE))
+        request = ScanRequest(key, piece, _RECORDS_AT_A_PLACE, _CHARACTERS_AT_A_PLACE)
+        return piece, sample(pipeline, corpus, request)
 
     with ThreadPool(_PLACES_SAMPLED) as threads:
-        found = dict(threads.imap(read, dict.fromkeys(chosen)))
-    return [(part / (piece.size * found[piece].part_read), found[piece]) for piece in chosen]
+        scans = dict(threads.imap(read, dict.fromkeys(chosen)))
+    return [(part / (piece.size * scans[piece].part_read), scans[piece]) for piece in chosen]
 
 
-def _parts_of_shares(source: DealtSource) -> list[float]:
+def _share_fractions(source: ShardedSource) -> list[float]:
     sizes = [sum(piece.size for piece in share) for share in deal(source.corpus.files, source.lanes)]
     return [size / (sum(sizes) or 1) for size in sizes]
 
 
 def _estimate(
     recipe: Recipe,
-    sources: Sequence[DealtSource],
+    sources: Sequence[ShardedSource],
     sizes: Sequence[Size],
     shares: Sequence[list[float]],
     lane: int,
     position: LanePosition | None,
     row_tokens: float,
 ) -> int:
-    """The lane's last step, as that of a run in which every lane has as much left as this one."""
+    """Estimate the lane's last step, by simulating a run in which every lane has as much data left."""
     lanes, left = recipe.lanes, []
     for index, (source, size) in enumerate(zip(sources, sizes, strict=True)):
         if source.epochs is None or not size["room"]:
@@ -168,6 +169,6 @@ def _epochs_drawn(position: SourcePosition, size: Size) -> float:
     )
 
 
-def _count(recipe: Recipe, lane: Lane, most: int) -> int:
+def _count(recipe: Recipe, lane: Lane, max_steps: int) -> int:
     count = recipe.train.batch_size // recipe.lanes
-    return next((step for step in range(most) if not lane.next_rows(count)), most)
+    return next((step for step in range(max_steps) if not lane.next_rows(count)), max_steps)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from trainer.data.check.scan import Hashes, RecordProblem, Scan, Task, scan_piece
+from trainer.data.check.scan import Hashes, RecordProblem, Scan, ScanRequest, scan_piece
 from trainer.data.processes import process_pool
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.mixing import count_epochs
@@ -19,7 +19,7 @@ from trainer.spec.recipe.schema import Recipe
 
 _MAX_BAD_RECORDS = 100
 
-Scans = list[tuple[Task, Scan]]
+Scans = list[tuple[ScanRequest, Scan]]
 
 
 class SourceReport(TypedDict):
@@ -93,27 +93,19 @@ class CheckReport(TypedDict):
 
 def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[str, Scans]) -> CheckReport:
     training = [key for key in corpora if key.startswith(TRAINING)]
-    totals = {key: _totals(scans[key]) for key in corpora}
+    totals = {key: _estimated_totals(scans[key]) for key in corpora}
     sizes, segments = ([totals[key][name] for key in training] for name in ("room", "segments"))
     epochs, last_step = count_epochs(recipe, sizes, segments)
     trained_on = [key for key in training if corpora[key].source.weight != 0]
     held_out = [key for key in corpora if key not in training]
     identities = {key: _joined(part for _, scan in scans[key] for part in scan.identities) for key in corpora}
-    sources = [
-        _describe(
-            key,
-            corpus,
-            scans[key],
-            totals[key],
-            overlap=_count_shared(
-                identities[key],
-                [identities[other] for other in (held_out if key in training else trained_on)],
-            ),
-            epochs=float(f"{epochs[training.index(key)]:.4g}") if key in training else None,
-        )
-        for key, corpus in corpora.items()
-    ]
-    problems = [problem for key, corpus in corpora.items() if (problem := _problem(key, corpus, scans[key]))]
+    sources = []
+    for key, corpus in corpora.items():
+        others = _joined(identities[other] for other in (held_out if key in training else trained_on))
+        overlap = int(np.count_nonzero(np.isin(identities[key], others)))
+        passes = float(f"{epochs[training.index(key)]:.4g}") if key in training else None
+        sources.append(_describe(key, corpus, scans[key], totals[key], overlap, passes))
+    problems = [problem for key in corpora if (problem := _fatal_problem(key, corpora[key], scans[key]))]
     return CheckReport(
         sources=sources,
         steps=recipe.train.steps,
@@ -126,13 +118,12 @@ def build_report(recipe: Recipe, corpora: Mapping[str, Corpus], scans: Mapping[s
 
 def _files_without_records(corpus: Corpus, scans: Scans) -> list[str]:
     with_records = {
-        task.piece.file.path for task, scan in scans if scan.tally["read"] or scan.tally["skipped"]
+        request.piece.file.path for request, scan in scans if scan.tally["read"] or scan.tally["skipped"]
     }
     return [file.path for file in corpus.files if file.path not in with_records]
 
 
-def _totals(scans: Scans) -> Counter[str]:
-    """Of the whole source: each sample is scaled to its piece."""
+def _estimated_totals(scans: Scans) -> Counter[str]:
     totals: Counter[Any] = Counter()
     for _, scan in scans:
         totals.update({name: count / scan.part_read for name, count in scan.tally.items()})
@@ -180,8 +171,7 @@ def _describe(
     }
 
 
-def _problem(key: str, corpus: Corpus, scans: Scans) -> str | None:
-    """What would end a run."""
+def _fatal_problem(key: str, corpus: Corpus, scans: Scans) -> str | None:
     read, source = _read(scans), corpus.source
     if source.weight == 0:
         return None
@@ -198,35 +188,31 @@ def _joined(parts: Iterable[Hashes]) -> Hashes:
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
 
-def _count_shared(own: Hashes, others: list[Hashes]) -> int:
-    return int(np.count_nonzero(np.isin(own, _joined(others))))
-
-
 _BLOCK_BYTES = 32 << 20
 _PLACES_SAMPLED = 4  # in a large file of lines, which may be sorted
 # A source's sample is shared among its files, within these bounds for each.
 _SAMPLE_CHARACTERS, _FEWEST_CHARACTERS, _MOST_CHARACTERS = 64 << 20, 128 << 10, 2 << 20
-_CHARACTERS_PER_RECORD = 200  # at which the limits on records and on characters meet
+_CHARACTERS_PER_RECORD = 200  # converts a limit on characters to one on records
 
 
 def check_sources(
     recipe: Recipe, pipeline: Pipeline, jobs: int | None, *, reads_all: bool
 ) -> Iterator[dict[str, Any]]:
-    """Messages: `progress`, and a `summary`."""
+    """Yield `progress` messages, and then a `summary`."""
     corpora = _corpora(pipeline)
     plan = _all_of if reads_all else _sample_of
-    tasks = [task for key, corpus in corpora.items() for task in plan(key, corpus)]
-    progress = {"bytes": 0, "total_bytes": sum(task.piece.size for task in tasks), "documents": 0}
-    with process_pool(jobs, len(tasks), functools.partial(_make_scanner, pipeline.portable())) as submit:
-        running = {submit(task): task for task in tasks}
+    requests = [request for key, corpus in corpora.items() for request in plan(key, corpus)]
+    progress = {"bytes": 0, "total_bytes": sum(request.piece.size for request in requests), "documents": 0}
+    with process_pool(jobs, len(requests), functools.partial(_make_scanner, pipeline.portable())) as submit:
+        running = {submit(request): request for request in requests}
         yield {"progress": progress}
         for future in as_completed(running):
             progress["bytes"] += running[future].piece.size
             progress["documents"] += future.result().tally["documents"]
             yield {"progress": progress}
     scans: dict[str, Scans] = {key: [] for key in corpora}
-    for future, task in running.items():
-        scans[task.key].append((task, future.result()))
+    for future, request in running.items():
+        scans[request.key].append((request, future.result()))
     yield {"summary": build_report(recipe, corpora, scans)}
 
 
@@ -234,21 +220,21 @@ def _corpora(pipeline: Pipeline) -> dict[str, Corpus]:
     return pipeline.training_corpora() | pipeline.held_out_corpora()
 
 
-def _all_of(key: str, corpus: Corpus) -> Iterator[Task]:
+def _all_of(key: str, corpus: Corpus) -> Iterator[ScanRequest]:
     for file in corpus.files:
         size = max(file.size, 1) if is_read_from_start(file) else _BLOCK_BYTES
-        yield from (Task(key, piece) for piece in blocks_of(file, size))
+        yield from (ScanRequest(key, piece) for piece in blocks_of(file, size))
 
 
-def _sample_of(key: str, corpus: Corpus) -> Iterator[Task]:
+def _sample_of(key: str, corpus: Corpus) -> Iterator[ScanRequest]:
     budget = min(max(_SAMPLE_CHARACTERS // len(corpus.files), _FEWEST_CHARACTERS), _MOST_CHARACTERS)
     for file in filter(lambda file: file.size, corpus.files):
         places = _PLACES_SAMPLED if has_byte_ranges(file) and file.size > _PLACES_SAMPLED * budget else 1
         for piece in blocks_of(file, -(-file.size // places)):
-            yield Task(key, piece, budget // places // _CHARACTERS_PER_RECORD, budget // places)
+            yield ScanRequest(key, piece, budget // places // _CHARACTERS_PER_RECORD, budget // places)
 
 
-def _make_scanner(reopen: Callable[[], Pipeline]) -> Callable[[Task], Scan]:
+def _make_scanner(reopen: Callable[[], Pipeline]) -> Callable[[ScanRequest], Scan]:
     pipeline = reopen()
     corpora = _corpora(pipeline)
-    return lambda task: scan_piece(pipeline, corpora[task.key], task)
+    return lambda request: scan_piece(pipeline, corpora[request.key], request)

@@ -18,13 +18,13 @@ from trainer.spec.errors import UserError
 
 _CHARACTERS_AT_A_TIME = 1 << 20
 # A line's number is found by counting from the file's start, which is slow for a later piece.
-_PLACES_IN_A_FIRST_PIECE, _PLACES_IN_A_LATER_PIECE = 100, 5
+_PROBLEMS_IN_A_FIRST_PIECE, _PROBLEMS_IN_A_LATER_PIECE = 100, 5
 
 Hashes = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
-class Task:
+class ScanRequest:
     key: str
     piece: Piece
     max_records: int | None = None
@@ -43,80 +43,81 @@ class RecordProblem(TypedDict):
 @dataclass
 class Scan:
     tally: Tally = field(default_factory=Counter)  # with `tokens`, `room`, `segments` and `held_out`
-    lengths: Counter[int] = field(default_factory=Counter)  # by the bits of a document's tokens
+    lengths: Counter[int] = field(default_factory=Counter)  # documents, by the bit length of their tokens
     bad: list[RecordProblem] = field(default_factory=list)
     contents: list[Hashes] = field(default_factory=list)
-    identities: list[Hashes] = field(default_factory=list)  # equal for a text and its ids, or for one prompt
-    sizes: list[int] | None = None  # the room that each segment takes, if that is asked for
+    identities: list[Hashes] = field(default_factory=list)  # for finding overlap with held-out data
+    sizes: list[int] | None = None  # each segment's tokens, in `sample` only
     longest: int = 0
-    part_read: float = 1.0  # of the piece
-    is_refused: bool = False  # for a fault that `on_error: skip` does not cover
+    part_read: float = 1.0  # the fraction of the piece that was read
+    is_refused: bool = False  # whether it has a fault that `on_error: skip` does not cover
 
 
-def scan_piece(pipeline: Pipeline, corpus: Corpus, task: Task) -> Scan:
-    """A fault that would end a run becomes a finding."""
-    found, most = Scan(), _PLACES_IN_A_LATER_PIECE if task.piece.start else _PLACES_IN_A_FIRST_PIECE
+def scan_piece(pipeline: Pipeline, corpus: Corpus, request: ScanRequest) -> Scan:
+    """Scan a piece. A fault that would end a run is recorded in the result, and not raised."""
+    scan = Scan()
+    max_problems = _PROBLEMS_IN_A_LATER_PIECE if request.piece.start else _PROBLEMS_IN_A_FIRST_PIECE
 
     def on_bad(place: Callable[[], str], bad: BadRecord) -> None:
-        if len(found.bad) < most:
-            found.bad.append({"place": place(), "problem": bad.problem, "hint": bad.hint})
+        if len(scan.bad) < max_problems:
+            scan.bad.append({"place": place(), "problem": bad.problem, "hint": bad.hint})
 
     try:
-        _read(pipeline, dataclasses.replace(corpus, on_bad=on_bad), task, found)
+        _read(pipeline, dataclasses.replace(corpus, on_bad=on_bad), request, scan)
     except UserError as error:
         place, _, problem = error.message.rstrip(".").partition(": ")
-        if not place.startswith(path := task.piece.file.path) or not problem:
+        if not place.startswith(path := request.piece.file.path) or not problem:
             place, problem = path, error.message.rstrip(".")
-        found.bad.insert(0, {"place": place, "problem": problem, "hint": error.hint or ""})
-        found.tally["skipped"] += 1
-        found.is_refused = True
-    return found
+        scan.bad.insert(0, {"place": place, "problem": problem, "hint": error.hint or ""})
+        scan.tally["skipped"] += 1
+        scan.is_refused = True
+    return scan
 
 
-def sample(pipeline: Pipeline, corpus: Corpus, task: Task) -> Scan:
-    """Raises for a fault, so that an outage cannot pass for a small source."""
-    _read(pipeline, corpus, task, found := Scan(sizes=[]))
-    return found
+def sample(pipeline: Pipeline, corpus: Corpus, request: ScanRequest) -> Scan:
+    """Scan a piece, and raise any fault, so that an outage is not mistaken for a small source."""
+    _read(pipeline, corpus, request, scan := Scan(sizes=[]))
+    return scan
 
 
-def _read(pipeline: Pipeline, corpus: Corpus, task: Task, found: Scan) -> None:
-    held: list[Document] = []
+def _read(pipeline: Pipeline, corpus: Corpus, request: ScanRequest, scan: Scan) -> None:
+    pending: list[Document] = []
     characters = 0
     try:
-        for documents in _documents(dataclasses.replace(corpus, keeps=None), task, found):
-            held += documents
+        for documents in _documents(dataclasses.replace(corpus, keeps=None), request, scan):
+            pending += documents
             characters += sum(map(len, documents))
             if characters >= _CHARACTERS_AT_A_TIME:
-                _count(pipeline, task.key, held, found)
-                held, characters = [], 0
+                _count(pipeline, request.key, pending, scan)
+                pending, characters = [], 0
     finally:
-        _count(pipeline, task.key, held, found)
+        _count(pipeline, request.key, pending, scan)
 
 
-def _documents(corpus: Corpus, task: Task, found: Scan) -> Iterator[list[Document]]:
-    """A sample ends where the reader takes more bytes, since only then is it known how many it has used."""
-    reader, characters, reached = corpus.reader(task.piece), 0, None
-    for number, _, documents in corpus.outcomes(reader, None, found.tally):
+def _documents(corpus: Corpus, request: ScanRequest, scan: Scan) -> Iterator[list[Document]]:
+    """End a sample where the reader fetches more bytes, since only there is its progress exact."""
+    reader, characters, reached = corpus.reader(request.piece), 0, None
+    for number, _, documents in corpus.outcomes(reader, None, scan.tally):
         yield documents
         characters += sum(map(len, documents))
         if (
-            task.max_records
-            and task.max_characters
-            and (found.tally["read"] >= task.max_records or characters >= task.max_characters)
+            request.max_records
+            and request.max_characters
+            and (scan.tally["read"] >= request.max_records or characters >= request.max_characters)
         ):
             progress = reader.progress(number)
             if reached and progress > reached:
-                found.part_read = reached
+                scan.part_read = reached
                 return
             reached = progress
 
 
-def _count(pipeline: Pipeline, key: str, documents: list[Document], found: Scan) -> None:
-    kept: list[Any] = [
-        one for one in documents if not (key.startswith(TRAINING) and pipeline.is_held_out(one))
-    ]
-    found.tally["held_out"] += len(documents) - len(kept)
-    found.tally["documents"] -= len(documents) - len(kept)
+def _count(pipeline: Pipeline, key: str, documents: list[Document], scan: Scan) -> None:
+    kept: list[Any] = documents
+    if key.startswith(TRAINING):
+        kept = [document for document in documents if not pipeline.is_held_out(document)]
+    scan.tally["held_out"] += len(documents) - len(kept)
+    scan.tally["documents"] -= len(documents) - len(kept)
     if not kept:
         return
     length, is_trimmed = pipeline.spec.data.sequence_length, pipeline.spec.data.long_documents == "trim"
@@ -124,19 +125,20 @@ def _count(pipeline: Pipeline, key: str, documents: list[Document], found: Scan)
         segments = pipeline.encoding.fields.index("segments")
         tokens = np.array([np.count_nonzero(example.fields[segments]) for example in kept])
         sizes = [len(example) - 1 for example in kept]
-        contents, identities = [one.fields for one in kept], [one.identity for one in kept]
+        contents = [example.fields for example in kept]
+        identities = [example.identity for example in kept]
     else:
         contents, identities = kept, pipeline.tokenizer.encode_documents(kept)
         tokens = np.array([len(ids) - 1 for ids in identities])
         taken = np.minimum(tokens, length) if is_trimmed else tokens
         sizes = [min(count - at, length) for count in taken.tolist() for at in range(0, count, length)]
-    found.tally.update(tokens=int(tokens.sum()), room=sum(sizes), segments=len(sizes))
-    if found.sizes is not None:
-        found.sizes += sizes
-    found.lengths.update(count.bit_length() for count in tokens.tolist())
-    found.longest = max(found.longest, int(tokens.max()))
-    found.contents.append(_hashes(contents))
-    found.identities.append(_hashes(identities))
+    scan.tally.update(tokens=int(tokens.sum()), room=sum(sizes), segments=len(sizes))
+    if scan.sizes is not None:
+        scan.sizes += sizes
+    scan.lengths.update(count.bit_length() for count in tokens.tolist())
+    scan.longest = max(scan.longest, int(tokens.max()))
+    scan.contents.append(_hashes(contents))
+    scan.identities.append(_hashes(identities))
 
 
 def _hashes(values: list[Any]) -> Hashes:

@@ -1,1 +1,1 @@
-"""`data prepare`."""
+"""`data prepare`: convert a source to shards of ArrayRecord."""

@@ -1,6 +1,6 @@
-"""`data prepare`: turn a source into shards of ArrayRecord, on several processes, and go on after a stop.
+"""Turn a source into shards of ArrayRecord, on several processes, and resume after an interruption.
 
-The source is cut into work units. Each writes its shards in order, and after each a mark of its progress.
+The source is cut into work units. Each unit writes its shards in order, and saves its state after each.
 """
 
 import contextlib
@@ -16,25 +16,25 @@ from concurrent.futures import wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainer.data.convert.shard_writer import Folder, Mark, UnitWriter, mark_name, unit_of
+from trainer.data.convert.shard_writer import Folder, UnitState, UnitWriter, state_name, unit_of
 from trainer.data.processes import CONTEXT, process_pool
 from trainer.data.sources.catalog import first_change, list_again, list_code, list_files
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, MIGRATION_NOTICE, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
-from trainer.data.sources.folders.prepared import Manifest, TokenizerFacts, faulty_shards, read_manifest
+from trainer.data.sources.folders.prepared import Manifest, TokenizerInfo, faulty_shards, read_manifest
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
 from trainer.data.stream.checks import survey_source
 from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.shares import blocks_of, is_read_from_start
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
-from trainer.spec.errors import RequestError, WorkError, first_few
+from trainer.spec.errors import RequestError, WorkError, counted, first_few
 from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import PREPARED_MANIFEST, format_of, is_url
 from trainer.spec.storage.lease import LeaseFile
 from trainer.spec.storage.store import open_store
 
-# What marks mean depends on these.
+# The saved states of the units depend on these numbers.
 _UNITS, _MIN_UNIT_BYTES = 32, 64 << 10
 _MIN_CUT_TABLE_BYTES = 64 << 20
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -56,8 +56,6 @@ class Conversion:
 
 @dataclass(frozen=True)
 class _Job:
-    """What each process needs."""
-
     conversion: Conversion
     manifest: Manifest
     storage: Storage
@@ -65,7 +63,7 @@ class _Job:
 
 
 def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
-    """Messages: `note`s, `progress`, and a `summary`."""
+    """Yield `note` and `progress` messages, and then a `summary`."""
     source, folder = conversion.source, Folder(conversion.out)
     storage = Storage(conversion.staged_root, python_docs().encode() if source.builtin else b"")
     with exclusively(conversion.out):
@@ -76,7 +74,7 @@ def convert(conversion: Conversion) -> Iterator[dict[str, Any]]:
         yield from ({"note": f"source: {note}"} for note in notes)
         job = _Job(conversion, manifest, storage, tokenizer.revision if tokenizer else None)
         if manifest.is_complete:
-            yield from _repair(job)
+            yield from _rewrite_faulty_units(job)
         else:
             yield from _write(job, tokenizer, is_new=stored is None)
         folder.remove([name for name in folder.names() if name.startswith(".podctl-") and name != LEASE])
@@ -89,25 +87,24 @@ def _write(job: _Job, tokenizer: Tokenizer | None, *, is_new: bool) -> Iterator[
     if is_new:
         folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
     units = _plan(manifest)
-    marks = folder.read_marks(len(units))
-    if kept := sum(len(mark.shards) for mark in marks):
-        yield {"note": f"Going on after the {kept} shard{'s' if kept > 1 else ''} already written."}
+    states = folder.read_states(len(units))
+    if kept := sum(len(state.shards) for state in states):
+        yield {"note": f"Going on after the {counted(kept, 'shard')} already written."}
     try:
-        yield from _run_units(units, marks, job)
-        manifest.tally = dict(sum((Counter(mark.tally) for mark in marks), Counter()))
-        manifest.shards, manifest.is_complete = [shard for mark in marks for shard in mark.shards], True
+        yield from _run_units(units, states, job)
+        manifest.tally = dict(sum((Counter(state.tally) for state in states), Counter()))
+        manifest.shards, manifest.is_complete = [shard for state in states for shard in state.shards], True
         if not manifest.shards:
             raise corpus.nothing_kept("The source", Counter(manifest.tally))
     except (RequestError, WorkError):
-        # With nothing to keep, the folder is left free for a fixed source.
-        if not any(mark.shards for mark in folder.read_marks(len(units))):
-            folder.remove([*map(mark_name, range(len(units))), PREPARED_MANIFEST])
+        # If no shard was written, clear the folder, so that it can be used with a corrected source.
+        if not any(state.shards for state in folder.read_states(len(units))):
+            folder.remove([*map(state_name, range(len(units))), PREPARED_MANIFEST])
         raise
     folder.write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
 
 
-def _repair(job: _Job) -> Iterator[dict[str, Any]]:
-    """Run again each unit that has lost a shard. The others count as done."""
+def _rewrite_faulty_units(job: _Job) -> Iterator[dict[str, Any]]:
     manifest, out = job.manifest, job.conversion.out
     files = {file.path: file for file in Storage().match(out if is_url(out) else glob.escape(out))}
     faulty = [shard for shard, _ in faulty_shards(out, manifest, files, Storage())]
@@ -117,13 +114,13 @@ def _repair(job: _Job) -> Iterator[dict[str, Any]]:
     names = first_few([shard.name for shard in faulty])
     yield {"note": f"Writing again what is missing or damaged: {names}."}
     units = _plan(manifest)
-    marks = [Mark(piece=len(unit)) for unit in units]
+    states = [UnitState(piece=len(unit)) for unit in units]
     for shard in manifest.shards:
-        marks[unit_of(shard)].shards.append(shard)
+        states[unit_of(shard)].shards.append(shard)
     for shard in faulty:
-        marks[unit_of(shard)] = Mark()
-    yield from _run_units(units, marks, job)
-    manifest.shards = [shard for mark in marks for shard in mark.shards]
+        states[unit_of(shard)] = UnitState()
+    yield from _run_units(units, states, job)
+    manifest.shards = [shard for state in states for shard in state.shards]
     Folder(out).write(PREPARED_MANIFEST, manifest.model_dump_json().encode())
 
 
@@ -145,28 +142,24 @@ def _tokenizer(
 def _open_manifest(
     conversion: Conversion, stored: Manifest | None, storage: Storage, tokenizer: Tokenizer | None
 ) -> tuple[Manifest, list[str]]:
-    """With notes on the source's files."""
+    """Return the stored manifest if it still applies, or a new one, with notes on the source's files."""
     source, out = conversion.source, conversion.out
     settings = source.model_dump(mode="json", exclude_defaults=True, exclude={"on_error", "name"})
     if stored and not stored.is_complete and source.quoting:
-        stored.source.setdefault("quoting", source.quoting)  # It settles a doubt at which the work had ended.
+        stored.source.setdefault("quoting", source.quoting)  # The user may add it after an ambiguous row.
     if stored and stored.source != settings:
         raise _begun_with(out, "another source, or other keys of it")
     # A Hub source stays at the commit that it began with.
-    if (
-        stored
-        and not source.hf
-        and first_change(stored.files, list_again(source, storage, stored.files, out))
-    ):
-        raise _begun_with(out, "files that have changed since")
+    if stored and not source.hf:
+        listed = list_again(source, storage, stored.files, out)
+        if first_change(stored.files, listed):
+            raise _begun_with(out, "files that have changed since")
     files, notes = ([], []) if stored else list_files(source, storage, out)
-    name = str(conversion.tokenizer)
-    facts = (
-        TokenizerFacts(name=name, digest=tokenizer.digest, vocab_size=tokenizer.vocab_size)
-        if tokenizer
-        else None
-    )
-    wanted = Manifest(
+    facts = None
+    if tokenizer:
+        name = str(conversion.tokenizer)
+        facts = TokenizerInfo(name=name, digest=tokenizer.digest, vocab_size=tokenizer.vocab_size)
+    requested = Manifest(
         kind="tokens" if tokenizer else "text",
         tokenizer=facts,
         source=settings,
@@ -182,9 +175,9 @@ def _open_manifest(
         "another --shard-size": "shard_bytes",
     }
     for cause, key in differences.items():
-        if stored and getattr(stored, key) != getattr(wanted, key):
+        if stored and getattr(stored, key) != getattr(requested, key):
             raise _begun_with(out, cause)
-    return stored or wanted, notes
+    return stored or requested, notes
 
 
 def _begun_with(out: str, cause: str) -> RequestError:
@@ -200,37 +193,36 @@ def _corpus(job: _Job, tokenizer: Tokenizer | None) -> Corpus:
 
 
 def _plan(manifest: Manifest) -> list[list[Piece]]:
-    """In the source's order, and the same for any number of processes."""
+    """Cut the source into units, in its order. The result does not depend on the number of processes."""
     files, shard_bytes = [DataFile(**file) for file in manifest.files], manifest.shard_bytes
     size = min(max(sum(file.size for file in files) // _UNITS, _MIN_UNIT_BYTES), shard_bytes)
     units: list[list[Piece]] = []
-    held = size
+    unit_bytes = size
     for file in files:
-        # A cut through a row group has it read twice.
-        most = max(size, _MIN_CUT_TABLE_BYTES) if format_of(file.path) == "parquet" else size
-        for piece in blocks_of(file, max(file.size, 1) if is_read_from_start(file) else most):
-            if held + piece.size > size:
+        # A row group that is split between two pieces is read twice.
+        piece_bytes = max(size, _MIN_CUT_TABLE_BYTES) if format_of(file.path) == "parquet" else size
+        for piece in blocks_of(file, max(file.size, 1) if is_read_from_start(file) else piece_bytes):
+            if unit_bytes + piece.size > size:
                 units.append([])
-                held = 0
+                unit_bytes = 0
             units[-1].append(piece)
-            held += piece.size
+            unit_bytes += piece.size
     return units
 
 
-def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterator[dict[str, Any]]:
-    """Brings `marks` up to date."""
+def _run_units(units: list[list[Piece]], states: list[UnitState], job: _Job) -> Iterator[dict[str, Any]]:
     if job.manifest.conventions != DEFAULT_CONVENTIONS:
         yield {"note": MIGRATION_NOTICE}
     sizes = [sum(piece.size for piece in unit) for unit in units]
-    waiting = [number for number, mark in enumerate(marks) if mark.piece < len(units[number])]
+    waiting = [number for number, state in enumerate(states) if state.piece < len(units[number])]
     reached = [
-        (0 if number in waiting else sizes[number], mark.documents) for number, mark in enumerate(marks)
+        (0 if number in waiting else sizes[number], state.documents) for number, state in enumerate(states)
     ]
     reports = CONTEXT.Queue()
     with process_pool(
         job.conversion.jobs, len(waiting), functools.partial(_make_writer, reports, job)
     ) as submit:
-        running = {submit(number, units[number], marks[number]): number for number in waiting}
+        running = {submit(number, units[number], states[number]): number for number in waiting}
         while running:
             finished, _ = wait(running, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
             with contextlib.suppress(queue.Empty):
@@ -239,13 +231,13 @@ def _run_units(units: list[list[Piece]], marks: list[Mark], job: _Job) -> Iterat
                     reached[number] = max(reached[number], tuple(counts))
             for future in finished:
                 number = running.pop(future)
-                marks[number] = future.result()
-                reached[number] = sizes[number], marks[number].documents
+                states[number] = future.result()
+                reached[number] = sizes[number], states[number].documents
             done, documents = map(sum, zip(*reached, strict=True))
             yield {"progress": {"bytes": done, "total_bytes": sum(sizes), "documents": documents}}
 
 
-def _make_writer(reports: Any, job: _Job) -> Callable[[int, list[Piece], Mark], Mark]:
+def _make_writer(reports: Any, job: _Job) -> Callable[[int, list[Piece], UnitState], UnitState]:
     manifest, folder = job.manifest, Folder(job.conversion.out)
     tokenizer = _tokenizer(job.conversion, job.storage, job.tokenizer_revision, manifest.conventions)
     return UnitWriter(_corpus(job, tokenizer), tokenizer, folder, manifest.shard_bytes, reports.put).write
@@ -257,7 +249,7 @@ def exclusively(folder: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_url(folder) else _locked(folder)
 
 
-def _at_work(folder: str) -> RequestError:
+def _in_use(folder: str) -> RequestError:
     return RequestError(
         f"Another `podctl data prepare` is at work in {folder}.", hint="Wait for it, or name another folder."
     )
@@ -278,7 +270,7 @@ def _locked(folder: str) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _at_work(folder) from None
+            raise _in_use(folder) from None
         except OSError:
             pass  # Lustre is often mounted without locks.
         yield
@@ -297,9 +289,9 @@ def _leased(folder: str) -> Iterator[None]:
     )
     while lease.read() is not None and not lease.has_lapsed():
         if not lease.wait_for_lapse():
-            raise _at_work(folder)
+            raise _in_use(folder)
     if not lease.take():
-        raise _at_work(folder)
+        raise _in_use(folder)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Write one unit of `data prepare`: its shards, and the marks from which it goes on."""
+"""Write one unit of `data prepare`: its shards, and the saved state from which it resumes."""
 
 import base64
 import contextlib
@@ -29,7 +29,7 @@ _CHARACTERS_AT_A_TIME = 1 << 20
 _WRITER_OPTIONS = "group_size:64,zstd:3"  # A group is read and decompressed as one.
 
 
-class Mark(BaseModel):
+class UnitState(BaseModel):
     piece: int = 0
     cursor: Any = None
     shards: list[Shard] = []
@@ -40,7 +40,7 @@ class Mark(BaseModel):
         return sum(shard.documents for shard in self.shards)
 
 
-def mark_name(unit: int) -> str:
+def state_name(unit: int) -> str:
     return f".podctl-task-{unit:05}.json"
 
 
@@ -48,33 +48,34 @@ def unit_of(shard: Shard) -> int:
     return int(shard.name.split("-")[1])
 
 
-def _crc32c(path: str) -> str:
-    """As Cloud Storage spells it."""
+def _base64_crc32c(path: str) -> str:
     with open(path, "rb") as file:
         checksum = functools.reduce(google_crc32c.extend, iter(lambda: file.read(1 << 20), b""), 0)
     return base64.b64encode(checksum.to_bytes(4)).decode()
 
 
+@dataclass(frozen=True)
 class Folder:
-    """On a disk or in a bucket. A file appears in it whole or not at all."""
+    """A folder on a disk or in a bucket, in which files are created atomically."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    path: str
 
     def names(self) -> list[str]:
-        with self._acting() as (filesystem, root):
+        with self._filesystem() as (filesystem, root):
             if not filesystem.exists(root):
                 return []
             if not filesystem.isdir(root):
                 raise RequestError(f"{self.path} is a file.", hint="Name a folder for the shards.")
             return [posixpath.basename(name) for name in filesystem.ls(root, detail=False) if name[-1] != "/"]
 
-    def read_marks(self, units: int) -> list[Mark]:
+    def read_states(self, units: int) -> list[UnitState]:
         names = set(self.names())
-        with self._acting() as (filesystem, root):
+        with self._filesystem() as (filesystem, root):
             return [
-                Mark.model_validate_json(filesystem.cat_file(f"{root}/{name}")) if name in names else Mark()
-                for name in map(mark_name, range(units))
+                UnitState.model_validate_json(
+                    filesystem.cat_file(f"{root}/{name}") if name in names else "{}"
+                )
+                for name in map(state_name, range(units))
             ]
 
     def write(self, name: str, content: bytes) -> None:
@@ -83,8 +84,8 @@ class Folder:
 
     @contextlib.contextmanager
     def creating(self, name: str) -> Iterator[str]:
-        """A local path to write to."""
-        with self._acting() as (filesystem, root):
+        """Yield a local path to write to. The file appears in the folder when the block ends."""
+        with self._filesystem() as (filesystem, root):
             if is_url(self.path):
                 with tempfile.NamedTemporaryFile(prefix=".podctl-") as file:
                     yield file.name
@@ -95,12 +96,12 @@ class Folder:
 
     def remove(self, names: Iterable[str]) -> None:
         present = set(self.names())
-        with self._acting() as (filesystem, root):
+        with self._filesystem() as (filesystem, root):
             for name in filter(present.__contains__, names):
                 filesystem.rm_file(f"{root}/{name}")
 
     @contextlib.contextmanager
-    def _acting(self) -> Iterator[tuple[Any, str]]:
+    def _filesystem(self) -> Iterator[tuple[Any, str]]:
         try:
             yield filesystem_of(self.path)
         except UserError:
@@ -115,7 +116,7 @@ class Folder:
 @dataclass(frozen=True)
 class _Chunk:
     documents: list[Document]
-    piece: int  # with `cursor` and `tally`, where reading stands after them
+    piece: int  # With `cursor` and `tally`, this is the position after these documents.
     cursor: Any
     tally: dict[str, int]
     bytes_read: int
@@ -129,35 +130,38 @@ class UnitWriter:
     shard_bytes: int
     report: Callable[[tuple[int, int, int]], None]  # the unit, and its bytes and documents so far
 
-    def write(self, unit: int, pieces: list[Piece], mark: Mark) -> Mark:
-        chunks = self._chunks(pieces, mark)
+    def write(self, unit: int, pieces: list[Piece], state: UnitState) -> UnitState:
+        chunks = self._chunks(pieces, state)
         for chunk in chunks:
             if chunk.documents:
                 shard = Shard(
-                    name=f"part-{unit:05}-{len(mark.shards):05}.array_record", documents=0, tokens=0
+                    name=f"part-{unit:05}-{len(state.shards):05}.array_record", documents=0, tokens=0
                 )
-                mark.shards.append(shard)
+                state.shards.append(shard)
                 with self.folder.creating(shard.name) as path:
                     file, size = array_record_module.ArrayRecordWriter(path, _WRITER_OPTIONS), 0
                     while True:
                         for record in self._records(chunk.documents, shard):
                             file.write(record)
                             size += len(record)
-                        self.report((unit, chunk.bytes_read, mark.documents))
+                        self.report((unit, chunk.bytes_read, state.documents))
                         if size >= self.shard_bytes or chunk.piece == len(pieces):
                             break
                         chunk = next(chunks)
                     file.close()
-                    shard.fingerprint, shard.crc32c = Storage().describe(path).fingerprint, _crc32c(path)
-            mark.piece, mark.cursor, mark.tally = chunk.piece, chunk.cursor, chunk.tally
-            self.folder.write(mark_name(unit), mark.model_dump_json().encode())
-        return mark
+                    shard.fingerprint, shard.crc32c = (
+                        Storage().describe(path).fingerprint,
+                        _base64_crc32c(path),
+                    )
+            state.piece, state.cursor, state.tally = chunk.piece, chunk.cursor, chunk.tally
+            self.folder.write(state_name(unit), state.model_dump_json().encode())
+        return state
 
-    def _chunks(self, pieces: list[Piece], mark: Mark) -> Iterator[_Chunk]:
-        """Only the last may be empty."""
-        tally: Tally = Counter(mark.tally)
-        cursor, held, characters = mark.cursor, [], 0
-        for index in range(mark.piece, len(pieces)):
+    def _chunks(self, pieces: list[Piece], state: UnitState) -> Iterator[_Chunk]:
+        """Yield the unit's remaining documents in chunks, of which only the last may be empty."""
+        tally: Tally = Counter(state.tally)
+        cursor, pending, characters = state.cursor, [], 0
+        for index in range(state.piece, len(pieces)):
             reader, before = self.corpus.reader(pieces[index]), sum(piece.size for piece in pieces[:index])
             for number, after, documents in self.corpus.documents(reader, cursor, tally):
                 if self.tokenizer is None and not isinstance(documents[0], str):
@@ -165,14 +169,14 @@ class UnitWriter:
                         f"{reader.place(number)} holds token ids.",
                         hint="Name their tokenizer with --tokenizer.",
                     )
-                held += documents
+                pending += documents
                 characters += sum(map(len, documents))
                 if characters >= min(_CHARACTERS_AT_A_TIME, self.shard_bytes // 4):
                     bytes_read = before + int(reader.progress(number) * pieces[index].size)
-                    yield _Chunk(held, index, after, dict(tally), bytes_read)
-                    held, characters = [], 0
+                    yield _Chunk(pending, index, after, dict(tally), bytes_read)
+                    pending, characters = [], 0
             cursor = None
-        yield _Chunk(held, len(pieces), None, dict(tally), sum(piece.size for piece in pieces))
+        yield _Chunk(pending, len(pieces), None, dict(tally), sum(piece.size for piece in pieces))
 
     def _records(self, documents: list[Document], shard: Shard) -> list[bytes]:
         shard.documents += len(documents)

@@ -15,10 +15,10 @@ from trainer.data.formats.reader import (
     BadRecord,
     Cursor,
     Entry,
-    Padded,
     Reader,
     ReadOptions,
     Record,
+    TableStruct,
     not_utf8,
 )
 
@@ -26,7 +26,7 @@ _BUFFER_BYTES = 4 << 20
 
 
 class ParquetReader(Reader):
-    """Rows are taken to be spread evenly over the file's bytes. A cursor is the number of rows read."""
+    """This assumes that rows are spread evenly over the file's bytes. A cursor counts the rows read."""
 
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         piece = self.piece
@@ -57,25 +57,24 @@ class ParquetReader(Reader):
     def progress(self, number: int) -> float:
         return (number - self._rows.start) / len(self._rows)
 
-    def largest_group(self) -> float:
-        """As a part of the file."""
+    def largest_row_group_fraction(self) -> float:
         with self.open() as stream:
-            facts = pyarrow.parquet.read_metadata(stream)
-        rows = [facts.row_group(group).num_rows for group in range(facts.num_row_groups)]
-        return max(rows, default=0) / max(facts.num_rows, 1)
+            metadata = pyarrow.parquet.read_metadata(stream)
+        rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        return max(rows, default=0) / max(metadata.num_rows, 1)
 
 
 _FILE_MAGIC, _MESSAGE_MARK = b"ARROW1", b"\xff\xff\xff\xff"
-_RECORD_BATCH = 3  # in Message.fbs, as are the next two
+_RECORD_BATCH = 3  # This number and the next two come from Arrow's Message.fbs.
 _KIND_FIELD, _BODY_LENGTH_FIELD = 1, 3
 _ROW_BITS = 32
 
-# The bytes over which a batch's rows are taken to be spread, and how to read it.
+# A batch is the byte range over which its rows are assumed to be spread, and a function that reads it.
 _Batch = tuple[range, Callable[[], pyarrow.RecordBatch]]
 
 
 class ArrowReader(Reader):
-    """A record's number, and the cursor after it, is its batch and its row in one."""
+    """One integer holds a record's batch and row. It is both the record's number and the cursor after it."""
 
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         first_batch, rows_read = divmod(cursor or 0, 1 << _ROW_BITS)
@@ -119,7 +118,7 @@ def _batches_of_file(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
 
 
 def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]:
-    """A stream has no index, and pyarrow cannot pass over a batch unread. So this walks the headers."""
+    """Walk the message headers, since a stream has no index and pyarrow cannot skip a batch unread."""
 
     def read(start: int, end: int) -> bytes:
         if end > size:
@@ -140,8 +139,8 @@ def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]
                 raise ValueError("there is more after the end of its stream, as if two files had been joined")
             return
         header = read(start + 8, start + 8 + header_size)
-        end = start + 8 + header_size + _field(header, _BODY_LENGTH_FIELD, "<Q")
-        if _field(header, _KIND_FIELD, "<B") == _RECORD_BATCH:
+        end = start + 8 + header_size + _flatbuffer_field(header, _BODY_LENGTH_FIELD, "<Q")
+        if _flatbuffer_field(header, _KIND_FIELD, "<B") == _RECORD_BATCH:
             yield range(span_start, end), functools.partial(read_batch, preamble, start, end)
             span_start = end
         else:
@@ -149,8 +148,8 @@ def _batches_of_stream(stream: io.BufferedReader, size: int) -> Iterator[_Batch]
         start = end
 
 
-def _field(flatbuffer: bytes, index: int, struct_format: str) -> int:
-    """A number in the root table. One that is left out is 0."""
+def _flatbuffer_field(flatbuffer: bytes, index: int, struct_format: str) -> int:
+    """Read a number from a FlatBuffer's root table. An absent field is 0."""
     (table,) = struct.unpack_from("<I", flatbuffer)
     offsets = table - struct.unpack_from("<i", flatbuffer, table)[0]
     slot = 4 + 2 * index
@@ -165,7 +164,7 @@ _ROWS_AT_A_TIME = 256
 def _choose_columns(reader: Reader, schema: pyarrow.Schema) -> list[str]:
     fields = reader.options.fields
     chosen = [name for name in schema.names if fields is None or name.partition(".")[0] in fields]
-    chosen = chosen or schema.names[:1]  # so that there are rows, which then lack the field
+    chosen = chosen or schema.names[:1]  # With no column there would be no rows to report as bad.
     reader.unread_fields = [name for name in schema.names if name not in chosen]
     return chosen
 
@@ -185,17 +184,17 @@ def _as_written(row: Record | BadRecord, schema: pyarrow.Schema) -> Record | Bad
 
 
 def _decoded(value: Any, kind: pyarrow.DataType) -> Any:
-    """Parse the `Json` feature of `datasets`, and tell structs from the objects in that."""
+    """Parse the `Json` feature of `datasets`, and mark structs, to tell them from parsed objects."""
     if value is None:
         return None
     if isinstance(kind, pyarrow.JsonType):
         return json.loads(value)
     if isinstance(kind, pyarrow.StructType):
-        return Padded({field.name: _decoded(value[field.name], field.type) for field in kind})
-    if isinstance(value, list) and (inner := kind.value_type).num_fields + isinstance(
-        inner, pyarrow.JsonType
-    ):
-        return [_decoded(each, inner) for each in value]
+        return TableStruct({field.name: _decoded(value[field.name], field.type) for field in kind})
+    if isinstance(value, list):
+        item_type = kind.value_type
+        if item_type.num_fields or isinstance(item_type, pyarrow.JsonType):
+            return [_decoded(item, item_type) for item in value]
     return value
 
 
@@ -213,7 +212,7 @@ def _rows_of(batch: pyarrow.RecordBatch, options: ReadOptions) -> Iterator[Recor
 
 
 def _with_floats_as_printed(batch: pyarrow.RecordBatch, names: frozenset[str]) -> pyarrow.RecordBatch:
-    """A float32 of 0.7 widens to 0.699999988, which would fail `score >= 0.7`."""
+    """Widen float32 by way of text. Cast directly, 0.7 becomes 0.699999988 and fails `score >= 0.7`."""
     for index, field in enumerate(batch.schema):
         as_text = _replacing_float32(field.type, pyarrow.string())
         if field.name.partition(".")[0] in names and as_text != field.type:

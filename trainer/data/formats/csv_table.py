@@ -18,17 +18,17 @@ from trainer.data.formats.reader import (
     Record,
     decoded,
     is_unicode,
-    line_text,
     not_utf8,
     read_shape,
     too_large,
 )
 from trainer.spec.errors import RequestError, counted
 from trainer.spec.sources.fields import Spelled
+from trainer.spec.text import BYTE_ORDER_MARK
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"  # A table of one column may leave its commas unquoted.
-_ALWAYS_QUOTED_WITH = ",;"  # No writer of these leaves a leading quotation mark as it is.
+_ALWAYS_QUOTED_WITH = ",;"  # Writers of these formats always escape a cell's leading quotation mark.
 
 
 def is_named_tsv(path: str) -> bool:
@@ -36,7 +36,7 @@ def is_named_tsv(path: str) -> bool:
 
 
 def find_delimiter(path: str, heading: str, text_fields: Sequence[str]) -> str:
-    """A tab in a `.tsv`, or else the one that gives a column of the text's name, or else the commonest."""
+    """Prefer a tab in a `.tsv`, then a delimiter that yields the text column, then the commonest one."""
     unquoted = re.sub(r'"[^"]*"', "", heading)
     counts = {delimiter: unquoted.count(delimiter) for delimiter in DELIMITERS if delimiter in unquoted}
 
@@ -55,33 +55,35 @@ def find_delimiter(path: str, heading: str, text_fields: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class QuotingDetector:
-    """Tells whether a table may have been written with no quoting, as TSV often is."""
+    """Detects rows that read differently if the table was written without quoting, as TSV often is."""
 
     path: str
     delimiter: str
     columns: int
 
     def is_settled_by(self, head: str) -> bool:
-        """Whether the file's start shows quoting beyond doubt: in a heading, or in a row that needs it."""
+        """Return whether the file's start proves that it uses quoting, in a heading or in a row."""
         lines = io.StringIO(head.lstrip(" \r\n")).readlines()
         if lines and any(cell.startswith('"') for cell in self._split(lines[0])):
             return True
         rows, start = csv.reader(lines, delimiter=self.delimiter, strict=True), 0
         with contextlib.suppress(csv.Error):
             for cells in rows:
-                own, start = lines[start : rows.line_num], rows.line_num
-                if len(cells) == self.columns and cells != self._split(own[0]):
+                row_lines, start = lines[start : rows.line_num], rows.line_num
+                if len(cells) == self.columns and cells != self._split(row_lines[0]):
                     doubled = (cell.replace('"', '""') for cell in cells if '"' in cell)
-                    if not self._has_whole_rows(own) or any(f'"{cell}"' in own[0] for cell in doubled):
+                    has_escapes = any(f'"{cell}"' in row_lines[0] for cell in doubled)
+                    if has_escapes or not self._has_whole_rows(row_lines):
                         return True
         return False
 
     def check(self, number: int, lines: list[str], cells: list[str] | None) -> None:
-        """Of a row with a quotation mark. It has no `cells` if it is not valid with quoting."""
+        """Refuse a row whose quotation marks are ambiguous. `cells` is None if its quoting is invalid."""
         if self._is_ambiguous(lines, cells):
+            merging = f", and as quoting would merge {len(lines):,} lines into one row"
             raise RequestError(
                 f"{self.path}:{number}: a cell starts with a quotation mark, which may be text or quoting"
-                + (f", and as quoting would merge {len(lines):,} lines into one row." if lines[1:] else "."),
+                f"{merging if len(lines) > 1 else ''}.",
                 hint="Set the source's `quoting` to none if each line is a row and such marks are text, "
                 "or to minimal if they enclose cells.",
             )
@@ -99,11 +101,11 @@ class QuotingDetector:
             return False
         if len(lines) > 1 or len(cells) != len(raw):
             return True
-        # A writer quotes only a cell that needs it. Excel, which ends rows with CRLF, counts a comma.
-        needing = '"\t\r,' if lines[0].endswith("\r\n") else '"\t\r'
+        # A writer quotes only a cell that needs it. Excel, which ends rows with CRLF, also quotes commas.
+        needs_quoting = '"\t\r,' if lines[0].endswith("\r\n") else '"\t\r'
         return any(
-            cell and cell != given and not {*cell} & {*needing}
-            for cell, given in zip(cells, raw, strict=True)
+            cell and cell != raw_cell and not {*cell} & {*needs_quoting}
+            for cell, raw_cell in zip(cells, raw, strict=True)
         )
 
     def _has_whole_rows(self, lines: list[str]) -> bool:
@@ -120,30 +122,32 @@ csv.field_size_limit(MAX_RECORD_BYTES)
 
 
 class _Lines:
-    """Counts and keeps what `csv` takes, since a row may span lines."""
+    """Counts and keeps the lines that `csv` reads, since a row may span several."""
 
     def __init__(self, stream: IO[Any], *, keeps_crlf: bool) -> None:
         self._stream, self._keeps_crlf, self.number = stream, keeps_crlf, 0
-        self.again: str | None = None
+        self.pushed_back: str | None = None
         self.taken: list[str] = []
 
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        line, self.again = self.again or self._stream.readline(MAX_RECORD_BYTES + 1), None
+        line = self.pushed_back or self._stream.readline(MAX_RECORD_BYTES + 1)
+        self.pushed_back = None
         if not line:
             raise StopIteration
         if len(line) > MAX_RECORD_BYTES:
             raise ValueError(too_large().problem)
         self.number += 1
-        text = line_text(line, "surrogateescape")
+        text = line.decode("utf-8", "surrogateescape") if isinstance(line, bytes) else line
+        text = text.removeprefix(BYTE_ORDER_MARK)  # `cat` keeps the mark of each file that it joins.
         self.taken.append(text)
         return text if self._keeps_crlf else text.replace("\r\n", "\n")
 
 
 class CsvReader(Reader):
-    """A cursor is [rows, lines, bytes] read so far. Only a plain UTF-8 file has the last."""
+    """A cursor is the [rows, lines, bytes] read so far. Bytes are known only in a plain UTF-8 file."""
 
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         rows_read, lines_read, offset = cursor or (0, 0, None)
@@ -151,7 +155,7 @@ class CsvReader(Reader):
             shape = read_shape(self, stream, reads_whole_head=True)
             has_offsets = self.piece.file.seekable and shape.has_plain_lines
             head = shape.head if shape.newline else re.sub(r"\r\n?", "\n", shape.head)
-            # If every line ends with CRLF, the file was saved so, and those within cells mean no more.
+            # If every line ends with CRLF, a CRLF within a cell is an ordinary line break too.
             keeps_crlf = head.count("\n") > head.count("\r\n")
             lines = _Lines(
                 stream if has_offsets else decoded(self.decompressed(stream), shape), keeps_crlf=keeps_crlf
@@ -162,14 +166,14 @@ class CsvReader(Reader):
                 delimiter=delimiter,
                 quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
                 strict=True,
-                # Whoever types a space after each comma of the heading does so in every row.
-                skipinitialspace=_is_spaced(lines.again or "", delimiter),
+                # If the heading has a space after each delimiter, so has every row.
+                skipinitialspace=_is_spaced(lines.pushed_back or "", delimiter),
             )
             headings = [heading.strip() for heading in next(rows, [])]
             if twice := [name for name, count in Counter(headings).items() if name and count > 1]:
                 raise ValueError(f"two columns are named '{twice[0]}'")
             detector = QuotingDetector(self.path, delimiter, len(headings))
-            is_in_doubt = not (quoting or detector.is_settled_by(head))
+            checks_quoting = not (quoting or detector.is_settled_by(head))
             index = 0
             if offset is not None:
                 index, lines.number = rows_read, lines_read
@@ -182,7 +186,7 @@ class CsvReader(Reader):
                     return
                 except csv.Error as error:
                     cells = _bad_row(error)
-                if is_in_doubt and '"' in lines.taken[0]:
+                if checks_quoting and '"' in lines.taken[0]:
                     detector.check(number, lines.taken, cells if isinstance(cells, list) else None)
                 if isinstance(cells, list) and not any(map(str.strip, cells)):
                     continue
@@ -199,13 +203,14 @@ class CsvReader(Reader):
         return "The first row must name the columns. If they were not told apart, name the `delimiter`."
 
     def _delimiter(self, lines: _Lines) -> str:
-        """The heading row is left to be read."""
-        given = self.options.source.delimiter
+        """Find the delimiter, without consuming the heading row."""
+        configured = self.options.source.delimiter
         line = next((line for line in lines if line.strip(f"{DELIMITERS} \r\n")), "")
-        if declared := re.fullmatch(r"sep=(.)\r?\n", line):  # Excel's own way to say it
-            return given or declared[1]
-        lines.again, lines.number = line, lines.number - 1
-        return given or find_delimiter(self.path, line, self.options.text_fields)
+        if declared := re.fullmatch(r"sep=(.)\r?\n", line):  # Excel declares it like this.
+            return configured or declared[1]
+        lines.pushed_back = line
+        lines.number -= 1
+        return configured or find_delimiter(self.path, line, self.options.text_fields)
 
     def _record(self, headings: list[str], cells: list[str], delimiter: str) -> Record | BadRecord:
         if any(map(str.strip, cells[len(headings) :])):
@@ -220,7 +225,7 @@ class CsvReader(Reader):
         keeps_spelling = not options.source.transform  # A transform gets plain values.
         record: Record = dict.fromkeys(filter(None, headings))
         for name, cell in zip(headings, cells, strict=False):
-            # Semicolons part the cells where the comma is the decimal mark.
+            # Locales with a decimal comma separate cells with semicolons.
             is_number = delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
             if name in options.text_fields or (name and cell.strip() and not is_number):
                 record[name] = cell

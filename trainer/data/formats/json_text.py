@@ -26,11 +26,11 @@ def _loads(text: str) -> Any:
         return value
     # A program that cuts UTF-16 in the middle of an emoji leaves a lone surrogate, which becomes U+FFFD.
     # A surrogate that `text` holds unescaped stands for an undecodable byte, and stays.
-    spelled = json.dumps(value, ensure_ascii=False)
-    for character in set(spelled) - set(text):
+    encoded = json.dumps(value, ensure_ascii=False)
+    for character in set(encoded) - set(text):
         if not is_unicode(character):
-            spelled = spelled.replace(character, "\N{REPLACEMENT CHARACTER}")
-    return json.loads(spelled)
+            encoded = encoded.replace(character, "\N{REPLACEMENT CHARACTER}")
+    return json.loads(encoded)
 
 
 def _has_surrogate_escapes(text: str) -> bool:
@@ -59,27 +59,28 @@ def array_items(stream: TextIO) -> Iterator[Any]:
         text, at = text[at:] + more, 0
         return bool(more)
 
-    def next_sign() -> str:
+    def peek() -> str:
         nonlocal at
         while (at < len(text) or read_more()) and text[at].isspace():
             at += 1
         return text[at : at + 1]
 
     expected = "["
-    while next_sign() == expected:
+    while peek() == expected:
         at, expected = at + 1, ","
-        if next_sign() == "]":
+        if peek() == "]":
             break
         while True:
             try:
-                start, (item, at) = at, _decode_prefix(text, at)
+                start = at
+                item, at = _decode_prefix(text, at)
                 break
             except json.JSONDecodeError as error:
                 if not read_more():
                     raise ValueError(f"the next item is not valid JSON: {error.msg}") from None
-        spelled = text[start:at]
-        yield _loads(spelled) if _has_surrogate_escapes(spelled) else item
-    is_closed = next_sign() == "]"
+        encoded = text[start:at]
+        yield _loads(encoded) if _has_surrogate_escapes(encoded) else item
+    is_closed = peek() == "]"
     at += 1
-    if not is_closed or next_sign():
+    if not is_closed or peek():
         raise ValueError("there is more after the array" if is_closed else "a comma or the last ] is missing")

@@ -22,20 +22,19 @@ from trainer.data.formats.reader import (
     Record,
     decoded,
     is_unicode,
-    line_text,
     not_utf8,
     read_shape,
     too_large,
 )
 from trainer.data.sources.text_shape import TextShape
 from trainer.spec.errors import UserError
+from trainer.spec.text import BYTE_ORDER_MARK
 
 _MAX_BYTES_TO_COUNT_LINES = 1 << 30
 _CHUNK = 1 << 20
 
 
-def _skip_rest(stream: IO[Any], line: bytes | str) -> int:
-    """Of a line that is too long. Returns how much that was."""
+def _skip_rest_of_line(stream: IO[Any], line: bytes | str) -> int:
     skipped = 0
     while line and line[-1] not in ("\n", ord("\n")):
         line = stream.readline(_CHUNK)
@@ -70,14 +69,14 @@ class _LinesReader(Reader):
     def _catch_up(
         self, stream: io.BufferedReader, shape: TextShape, lines: int
     ) -> tuple[io.BufferedReader, int]:
-        """Return the bytes from some place within the first `lines` lines, and the index of that line."""
+        """Skip quickly to somewhere in the first `lines` lines. Return the stream, and its line's index."""
         if lines and shape.is_utf8:
             try:
                 plain = self.decompressed(stream)
-                return plain, _pass_blocks(self.path, plain, lines, shape.newline)
+                return plain, _skip_blocks(self.path, plain, lines, shape.newline)
             except (UserError, MemoryError):
                 raise
-            except Exception:  # Reading each line meets the damage where the first read met it.
+            except Exception:  # Read line by line instead, to stop at the same damage as the first read.
                 stream.seek(0)
         return self.decompressed(stream), 0
 
@@ -90,7 +89,7 @@ class _LinesReader(Reader):
             start, offset = offset, offset + len(line)
             if len(line) > MAX_RECORD_BYTES:
                 yield start, start, too_large()
-                offset += _skip_rest(stream, line)
+                offset += _skip_rest_of_line(stream, line)
             elif (record := self._record_in(line)) is not None:
                 yield start, offset, record
 
@@ -102,22 +101,25 @@ class _LinesReader(Reader):
         for index in itertools.count(first):
             if not (line := stream.readline(MAX_RECORD_BYTES + 1)):
                 return
-            is_own = index >= skipped and (is_whole or self.owns(index))
+            is_in_piece = index >= skipped and (is_whole or self.owns(index))
             if len(line) > MAX_RECORD_BYTES:
-                if is_own or self.options.source.on_error == "fail":  # The rest of it may be very long.
+                if is_in_piece or self.options.source.on_error == "fail":  # The rest of it may be very long.
                     yield index + 1, index + 1, too_large()
-                _skip_rest(stream, line)
-            elif is_own and (record := self._record_in(line)) is not None:
+                _skip_rest_of_line(stream, line)
+            elif is_in_piece and (record := self._record_in(line)) is not None:
                 yield index + 1, index + 1, record
 
     def _record_in(self, line: bytes | str) -> Record | BadRecord | None:
-        try:
-            text = line_text(line)
-        except UnicodeDecodeError:
+        """This runs for every line, where one more Python call makes the reader about 20% slower."""
+        if isinstance(line, bytes):
+            try:
+                line = line.decode()
+            except UnicodeDecodeError:
+                return not_utf8()
+        elif not is_unicode(line):
             return not_utf8()
-        if isinstance(line, str) and not is_unicode(text):
-            return not_utf8()
-        text = text.rstrip("\r\n")
+        # Any line may start with a byte order mark, since `cat` keeps that of each file that it joins.
+        text = line.removeprefix(BYTE_ORDER_MARK).rstrip("\r\n")
         return self.parse(text) if text and not text.isspace() else None
 
     def _by_item(self, plain: io.BufferedReader, shape: TextShape, skipped: int) -> Iterator[Entry]:
@@ -160,36 +162,41 @@ class WholeTextReader(Reader):
         return self.path
 
 
-_inflating: list[str] = []  # the file of each lane that has its turn
-_turns = threading.Condition()
+_decompressing: list[str] = []  # the file of each lane that holds a slot
+_slots_changed = threading.Condition()
 
 
-def _pass_blocks(path: str, stream: io.BufferedReader, lines: int, newline: str | None) -> int:
-    """Pass the blocks that end within the first `lines` lines, undecoded. Returns the next byte's line."""
-    passed, is_after_carriage_return = 0, False
-    with _turn(path):
+def _skip_blocks(path: str, stream: io.BufferedReader, lines: int, newline: str | None) -> int:
+    """Skip undecoded blocks that end within the first `lines` lines. Return the lines skipped."""
+    skipped, is_after_carriage_return = 0, False
+    with _decoder_slot(path):
         while block := stream.peek(1):
-            passed -= is_after_carriage_return and block.startswith(b"\n")  # The two end one line.
+            if is_after_carriage_return and block.startswith(b"\n"):
+                skipped -= 1  # A CRLF that spans two blocks ends only one line.
             ends = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # faster than `count`
             if newline is None and b"\r" in block:
                 ends += block.count(b"\r") - block.count(b"\r\n")
-            if passed + ends >= lines:
+            if skipped + ends >= lines:
                 break
             stream.read(len(block))
-            passed, is_after_carriage_return = passed + ends, newline is None and block.endswith(b"\r")
-    return passed
+            skipped += ends
+            is_after_carriage_return = newline is None and block.endswith(b"\r")
+    return skipped
 
 
 @contextlib.contextmanager
-def _turn(path: str) -> Iterator[None]:
-    """Many more decoders than cores take twice as long. A file's lanes go together, and share its bytes."""
-    with _turns:
-        _turns.wait_for(lambda: path in _inflating or len(_inflating) < (os.cpu_count() or 1))
-        _inflating.append(path)
-        _turns.notify_all()
+def _decoder_slot(path: str) -> Iterator[None]:
+    """Allow about one decoder for each core, since many more take twice as long in all.
+
+    Lanes that read the same file never wait for each other, so that they share the fetched bytes.
+    """
+    with _slots_changed:
+        _slots_changed.wait_for(lambda: path in _decompressing or len(_decompressing) < (os.cpu_count() or 1))
+        _decompressing.append(path)
+        _slots_changed.notify_all()
     try:
         yield
     finally:
-        with _turns:
-            _inflating.remove(path)
-            _turns.notify_all()
+        with _slots_changed:
+            _decompressing.remove(path)
+            _slots_changed.notify_all()

@@ -16,10 +16,9 @@ from trainer.data.sources.text_shape import HEAD_BYTES, TextShape, settles_shape
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import Source
 from trainer.spec.sources.files import Compression, compression_of
-from trainer.spec.text import BYTE_ORDER_MARK
 
 MAX_RECORD_BYTES = 64 << 20
-_GOLDEN_RATIO = 0x9E3779B9  # of 2**32
+_GOLDEN_RATIO = 0x9E3779B9  # 2**32 divided by the golden ratio, for Fibonacci hashing
 
 
 class BadRecord(Exception):
@@ -31,15 +30,15 @@ class BadRecord(Exception):
 
 
 class MissingColumns(BadRecord):
-    """A fault in a table's heading shows so, and the reader has a hint for that."""
+    """A record lacks the expected columns. The reader adds a hint, since a bad heading may be the cause."""
 
 
-class Inexpressible(BadRecord):
-    """The record is sound, and the recipe's template is at fault. So a launch that meets one is refused."""
+class TemplateLimitation(BadRecord):
+    """The record is valid, but the chat template cannot render it. A launch that meets one is refused."""
 
 
-class Unconfirmed(BadRecord):
-    """The fault may lie in the transfer or in the user's code, and may not recur. So a run tries again."""
+class RetryableFault(BadRecord):
+    """The transfer or the user's code may have failed only this once, so the run restarts and retries."""
 
 
 def too_large() -> BadRecord:
@@ -53,20 +52,20 @@ def not_utf8() -> BadRecord:
 
 
 def is_unicode(text: str) -> bool:
-    """False for the lone surrogates that stand for undecodable bytes, or that JSON can spell."""
+    """Return False if the text has a lone surrogate, from an undecodable byte or a JSON escape."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
 
 
-class Padded(dict[str, Any]):
+class TableStruct(dict[str, Any]):
     """This is a table's struct, which has a null for each key that only other rows have."""
 
 
 Record = dict[str, Any]
 Cursor = Any  # a JSON value that only the reader which made it understands
-# The record's number, which identifies it in its file; the cursor from which reading goes on; the record.
+# An entry is a record's number, which identifies it in its file, the cursor after it, and the record.
 Entry = tuple[int, Cursor, Record | BadRecord]
 
 
@@ -74,8 +73,8 @@ Entry = tuple[int, Cursor, Record | BadRecord]
 class ReadOptions:
     source: Source
     text_fields: Sequence[str]  # A record without fields holds its text under the first.
-    fields: frozenset[str] | None  # the top-level ones that are used, or None for all
-    compared: frozenset[str]  # those of them that `where` looks at
+    fields: frozenset[str] | None  # the top-level fields that are used, or None for all
+    compared: frozenset[str]  # the fields that `where` compares
     makes_examples: bool = False  # for post-training
 
 
@@ -89,29 +88,29 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
-        """The piece's records, from its start or from a cursor. Any exception means a damaged file."""
+        """Yield the piece's records, from its start or from a cursor. An exception means a damaged file."""
 
-    @abc.abstractmethod
     def place(self, number: int) -> str:
-        """Where a record is, for a person."""
+        """Describe where a record is, for a message."""
+        return f"{self.path}, record {number}"
 
     def missing_field_hint(self) -> str:
-        """What else may be wrong, when a record lacks the field that the recipe names."""
+        """Suggest another cause for a record that lacks the field that the recipe names."""
         return ""
 
     def progress(self, number: int) -> float:
-        """About what part of the piece lies before the latest record."""
+        """Estimate the fraction of the piece that has been read."""
         assert self._stream is not None
         return min((self._stream.tell() - self._span.start) / max(len(self._span), 1), 1)
 
     def open(self, span: range = range(0)) -> io.BufferedReader:
-        """`span` is the bytes that will be read in order."""
+        """Open the file. `span` is the range of bytes that will be read in order."""
         is_shared = self.piece.size < self.piece.file.size
         self._stream, self._span = self.storage.open(self.piece.file, span, is_shared=is_shared), span
         return self._stream
 
     def owns(self, index: int) -> bool:
-        """For a file that can only be read from its start: records get evenly scattered places."""
+        """Return whether a record belongs to this piece. In a file that cannot seek, a hash decides that."""
         piece = self.piece
         return piece.start <= (index * _GOLDEN_RATIO % 2**32) * piece.file.size >> 32 < piece.end
 
@@ -126,7 +125,7 @@ else:
     from backports import zstd
 
 DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, zstd.ZstdError)
-_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` makes
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # allows `zstd --long=31`
 _GZIP_FORMAT = 31  # zlib's `wbits`
 _INPUT_BYTES, _OUTPUT_BYTES = 16 << 10, 64 << 10
 
@@ -138,9 +137,9 @@ def decompress(stream: io.BufferedReader, compression: Compression) -> io.Buffer
 
 
 class _Gunzip(io.RawIOBase):
-    """ISA-L inflates faster than zlib, but its `igzip` file object is not used.
+    """Decompresses gzip with ISA-L, which is faster than zlib.
 
-    That one drops the last records of a cut-off file, and fetches 512 KiB just to read a file's head.
+    ISA-L's own `igzip` drops the last records of a truncated file, and fetches 512 KiB to read a file's head.
     """
 
     def __init__(self, stream: io.BufferedReader) -> None:
@@ -152,7 +151,7 @@ class _Gunzip(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while True:
             if self._member.eof:
-                rest = self._member.unused_data.lstrip(b"\0")  # A tape's blocks are padded so.
+                rest = self._member.unused_data.lstrip(b"\0")  # Archivers pad blocks with zeros.
                 while not rest and (more := self._stream.read(_INPUT_BYTES)):
                     rest = more.lstrip(b"\0")
                 if not rest:
@@ -168,7 +167,7 @@ class _Gunzip(io.RawIOBase):
 
 
 def read_shape(reader: Reader, stream: io.BufferedReader, *, reads_whole_head: bool = False) -> TextShape:
-    """Leave `stream` at its start. Damage ends the head, and the reader then meets it again."""
+    """Inspect the file's head, and rewind `stream`. Damage is ignored here, since the reader reports it."""
     head, plain = b"", reader.decompressed(stream)
     with contextlib.suppress(*DAMAGE):
         while len(head) < HEAD_BYTES and (more := plain.read1(HEAD_BYTES - len(head))):
@@ -189,12 +188,6 @@ def read_shape(reader: Reader, stream: io.BufferedReader, *, reads_whole_head: b
 
 
 def decoded(plain: io.BufferedReader, shape: TextShape) -> io.TextIOWrapper:
-    """Bytes that are not text spoil only their own record, if the codec allows that."""
+    """Decode so that an invalid byte spoils only its own record, if the codec allows that."""
     errors = "strict" if shape.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
     return io.TextIOWrapper(plain, shape.codec, errors, shape.newline)
-
-
-def line_text(line: bytes | str, errors: str = "strict") -> str:
-    """Any line may start with a byte order mark, since `cat` keeps that of each file that it joins."""
-    text = line.decode("utf-8", errors) if isinstance(line, bytes) else line
-    return text.removeprefix(BYTE_ORDER_MARK)

@@ -19,7 +19,7 @@ from trainer.data.formats.reader import (
     Entry,
     Reader,
     Record,
-    Unconfirmed,
+    RetryableFault,
     not_utf8,
     too_large,
 )
@@ -34,7 +34,7 @@ _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
 class ArrayRecordReader(Reader):
-    """Records are taken to be spread evenly over the file's bytes. A cursor is the number of records read."""
+    """This assumes that records are spread evenly over the bytes. A cursor counts the records read."""
 
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         piece = self.piece
@@ -59,9 +59,6 @@ class ArrayRecordReader(Reader):
                 start = end
         finally:
             self._close()
-
-    def place(self, number: int) -> str:
-        return f"{self.path}, record {number}"
 
     def progress(self, number: int) -> float:
         return (number - self._records.start) / len(self._records)
@@ -89,7 +86,7 @@ class ArrayRecordReader(Reader):
                 self._file.close()  # raises the reason
             return action(self._file)
         except RuntimeError:
-            self._close()  # A reader stays failed.
+            self._close()  # A reader that has failed cannot be used again.
             raise
 
     def _close(self) -> None:
@@ -104,7 +101,7 @@ _FRAME_BYTES = _HEADER.size + _CHECKSUM.size
 
 
 class TfRecordReader(Reader):
-    """Each record has its length before it, and both have a checksum. A cursor is [records, bytes] read."""
+    """Each record follows its length, and both have checksums. A cursor is the [records, bytes] read."""
 
     def entries(self, cursor: Cursor | None) -> Iterator[Entry]:
         records_read, bytes_read = cursor or (0, 0)
@@ -119,14 +116,8 @@ class TfRecordReader(Reader):
                     index, offset = records_read, stream.seek(bytes_read)
                 elif index > records_read and self.owns(index - 1):
                     is_intact = _masked_checksum(content) == checksum
-                    yield (
-                        index,
-                        [index, offset],
-                        parse(content) if is_intact else Unconfirmed("its checksum is wrong"),
-                    )
-
-    def place(self, number: int) -> str:
-        return f"{self.path}, record {number}"
+                    record = parse(content) if is_intact else RetryableFault("its checksum is wrong")
+                    yield index, [index, offset], record
 
 
 def _read_frame(stream: io.BufferedReader, number: int) -> tuple[bytes, int] | None:
@@ -155,7 +146,7 @@ _LISTS = {"bytes_list": _Field.TYPE_BYTES, "float_list": _Field.TYPE_FLOAT, "int
 
 @functools.cache
 def _example_type() -> Any:
-    """The same on the wire as tf.train.Example, whose own class comes only with TensorFlow."""
+    """Define a message with the wire format of tf.train.Example, whose own class needs TensorFlow."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     repeated, nested = {"label": _Field.LABEL_REPEATED}, {"type": _Field.TYPE_MESSAGE}
     feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
@@ -186,7 +177,7 @@ def write_example(name: str, value: str | Sequence[int]) -> bytes:
 
 
 def _parser_for(first: bytes, reader: Reader) -> Callable[[bytes], Record | BadRecord]:
-    """A file's first record says what all are, so that a broken one is never trained on as plain text."""
+    """Choose the format by the file's first record, so that a broken one is never read as plain text."""
     is_example = isinstance(_parse_example(first, ()), dict)
     is_json = first.startswith(b"{") and isinstance(parse_json(first.decode(errors="replace")), dict)
     options, lists = reader.options, {*reader.piece.file.lists, "tokens", "input_ids"}
@@ -219,8 +210,8 @@ def _parse_example(content: bytes, lists: Any) -> Record | BadRecord:
         if kind == "bytes_list":
             values = list(map(_text_or_bytes, values))
         elif kind == "float_list":
-            values = [float(f"{value:.7g}") for value in values]  # so that a stored 0.7 is >= 0.7
-        *parents, name = entry.key.split("/")  # TFDS flattens nested features so.
+            values = [float(f"{value:.7g}") for value in values]  # A stored 0.7 must be >= 0.7.
+        *parents, name = entry.key.split("/")  # TFDS joins the names of nested features with slashes.
         holder = functools.reduce(lambda outer, key: outer.setdefault(key, {}), parents, record)
         holder[name] = values[0] if len(values) == 1 and entry.key not in lists else values
     return record

@@ -1,4 +1,4 @@
-"""The files behind each source: listed once, by one process, and then kept in every checkpoint."""
+"""List the files of each source. One process does that once, and every checkpoint stores the list."""
 
 import posixpath
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from trainer.spec.recipe.user_code import code_files, split_function
 from trainer.spec.sources.files import LINE_FORMATS, PLAIN_TEMPLATE, format_of, without_side_files
 from trainer.spec.text import read_text
 
-# By the source's key in the recipe, such as "data.sources.0". Plain values, to be sent and saved as JSON.
+# A catalog maps a source's key, such as "data.sources.0", to its files, as values that JSON can store.
 Catalog = dict[str, list[dict[str, Any]]]
 
 _FORMATS_OF_KEYS = {"encoding": ("csv", *LINE_FORMATS), "delimiter": ("csv",), "quoting": ("csv",)}
@@ -31,7 +31,7 @@ _POINTERS_LOOKED_FOR = 16
 def build_catalog(
     spec: StreamSpec, storage: Storage, saved: Catalog | None = None, note: Callable[[str], object] = str
 ) -> Catalog:
-    """List every source. Of those in `saved`, the Hub's stay at their commit, and others must not change."""
+    """List every source. A Hub source in `saved` stays at its commit, and any other must be unchanged."""
     catalog: Catalog = {}
     saved = saved or {}
     for path, source in spec.data.sources_by_key.items():
@@ -46,7 +46,7 @@ def build_catalog(
         if source.transform:
             catalog[f"{key}.transform"] = list(map(asdict, list_code(source.transform, storage)))
     if spec.chat_template and spec.chat_template != PLAIN_TEMPLATE:
-        read_text(Path(storage.locate(spec.chat_template)))  # names a missing one
+        read_text(Path(storage.locate(spec.chat_template)))  # This raises a clear error if it is missing.
         catalog["chat_template"] = [asdict(storage.describe(spec.chat_template))]
     for key, listed in catalog.items():
         if key in saved and (change := first_change(saved[key], listed)):
@@ -69,7 +69,7 @@ def first_change(saved: list[dict[str, Any]], listed: list[dict[str, Any]]) -> s
 def list_files(
     source: Source, storage: Storage, outside: str | None = None, *, is_held_out: bool = False
 ) -> tuple[list[DataFile], list[str]]:
-    """With notes on what was left out. Nothing in the folder `outside` counts."""
+    """Return the source's files, and notes on those left out. Files under `outside` are ignored."""
     files, notes = _matches(source, storage, outside), list[str]()
     if source.files and files:
         files, notes = _selected(source, files, storage, is_held_out)
@@ -95,7 +95,7 @@ def list_files(
 def list_again(
     source: Source, storage: Storage, saved: list[dict[str, Any]], outside: str | None = None
 ) -> list[dict[str, Any]]:
-    """The `saved` files as they are now, though a new run might leave some out, and any that are new data."""
+    """Describe the `saved` files as they are now, even any that a new run would skip, and any new data."""
     known, matches = {file["path"] for file in saved}, _matches(source, storage, outside)
     files = [file for file in _without_side_files(matches) if file.path not in known]
     if files and source.files:
@@ -131,7 +131,7 @@ def _selected(
     selection = Selection(source, matches, storage, is_held_out)
     select(selection)
     if not selection.kept and not selection.is_folder and posixpath.basename(source.label).strip("*"):
-        return _without_side_files(matches), []  # It asks for just those by name.
+        return _without_side_files(matches), []  # The pattern names these files explicitly.
     files = _without_side_files([selection.matches[path] for path in selection.kept])
     for file in [file for file in files if file.size in _LFS_POINTER_SIZES][:_POINTERS_LOOKED_FOR]:
         if storage.read_start(file.path, len(_LFS_POINTER)) == _LFS_POINTER:
@@ -143,8 +143,8 @@ def _selected(
 
 
 def _without_side_files(files: list[DataFile]) -> list[DataFile]:
-    wanted = set(without_side_files(file.path for file in files))
-    return [file for file in files if file.path in wanted]
+    data_paths = set(without_side_files(file.path for file in files))
+    return [file for file in files if file.path in data_paths]
 
 
 def list_code(transform: str, storage: Storage) -> list[DataFile]:

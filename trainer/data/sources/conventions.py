@@ -24,7 +24,7 @@ class Conventions:
     splits_special_tokens: bool = True
     # Whether folders such as `lang=no` become fields of each record.
     has_partition_columns: bool = True
-    # The `quoting` of a source that names none. With None, a row that makes sense both ways is refused.
+    # This is the `quoting` of a source that names none. With None, an ambiguous row is refused.
     default_quoting: str | None = None
     # Whether `held_out.fraction` draws equally from all sources, and not by their training weights.
     mixes_held_out_evenly: bool = True

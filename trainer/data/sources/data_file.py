@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trainer.spec.sources.files import compression_of
 
-HUB_SCHEME, HUB_PREFIX = "hf://", "hf://datasets/"  # of models, and of data sets
+HUB_SCHEME, HUB_PREFIX = "hf://", "hf://datasets/"  # for models, and for data sets
 
 BUCKET_PREFIXES = ("gs://", "gcs://")
 
@@ -14,7 +14,7 @@ class DataFile:
     path: str
     size: int
     seekable: bool  # whether a reader can start at any byte and find the next line
-    fingerprint: str = ""  # of both ends of a local file, or a bucket's checksum
+    fingerprint: str = ""  # a hash of both ends of a local file, or a bucket's checksum
     lists: list[str] = field(default_factory=list, compare=False)  # TFDS features that are sequences
 
     def is_unchanged(self, now: "DataFile") -> bool:
@@ -28,7 +28,7 @@ def remote_file(url: str, size: int, fingerprint: str = "") -> DataFile:
 
 @dataclass(frozen=True)
 class Piece:
-    """The records of `file` whose place, as a byte offset, is in [start, end)."""
+    """A part of a file: the records whose position, as a byte offset, is in [start, end)."""
 
     file: DataFile
     start: int

@@ -1,7 +1,7 @@
-"""List and fetch files on the Hugging Face Hub, and tell which of its errors are worth another try.
+"""List and fetch files on the Hugging Face Hub, and tell which of its errors to retry.
 
-`datasets` only lists a data set's files, at one commit, and podctl reads them itself. The saved state of a
-streaming data set has lost records on resume.
+`datasets` only lists a data set's files, at one commit, and podctl reads them itself. That is because its
+streaming data sets have lost records when resumed from a saved state.
 
 The Hub's resolver allows 3,000 calls in five minutes. It redirects to a signed address on a download server,
 which has no such limit, so that address is kept for further ranges of the file.
@@ -26,6 +26,7 @@ from trainer.spec.recipe.source import Source
 
 TIMEOUT_SECONDS = 60
 _REFUSALS = (401, 403, 404)
+_CONNECTION_ERRORS = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.UnsupportedProtocol
 
 
 def is_at_hub(address: httpx2.URL) -> bool:
@@ -33,43 +34,37 @@ def is_at_hub(address: httpx2.URL) -> bool:
     return (address.scheme, address.netloc) == (hub.scheme, hub.netloc)
 
 
-def is_refused_download(answer: httpx2.Response) -> bool:
-    """The Hub has allowed the download by then, so this says nothing of the file or of the user's rights."""
-    is_the_hubs = is_at_hub(answer.url) or "X-Error-Code" in answer.headers  # A mirror may redirect to it.
-    return answer.status_code in _REFUSALS and not is_the_hubs
+def is_refused_download(response: httpx2.Response) -> bool:
+    """Return whether the download server refused. That says nothing of the file or the user's rights."""
+    is_from_hub = is_at_hub(response.url) or "X-Error-Code" in response.headers  # perhaps by way of a mirror
+    return response.status_code in _REFUSALS and not is_from_hub
 
 
-def answers_in(fault: BaseException) -> list[httpx2.Response]:
-    answers = (getattr(cause, "response", None) for cause in causes(fault))
-    return [answer for answer in answers if isinstance(answer, httpx2.Response)]
+def responses_in(fault: BaseException) -> list[httpx2.Response]:
+    responses = (getattr(cause, "response", None) for cause in causes(fault))
+    return [response for response in responses if isinstance(response, httpx2.Response)]
 
 
 def is_absent(fault: Exception) -> bool:
-    """Of one file. A mirror's 404 may lack the Hub's own code for that."""
+    """Return whether the error means that a file does not exist. A mirror's 404 may lack the Hub's code."""
     return any(
-        answer.status_code == httpx2.codes.NOT_FOUND
-        and answer.headers.get("X-Error-Code") in (None, "EntryNotFound")
-        and not is_refused_download(answer)
-        for answer in answers_in(fault)
+        response.status_code == httpx2.codes.NOT_FOUND
+        and response.headers.get("X-Error-Code") in (None, "EntryNotFound")
+        and not is_refused_download(response)
+        for response in responses_in(fault)
     )
 
 
 def pause_for(fault: Exception) -> float | None:
-    answer = next(iter(answers_in(fault)), None)
-    if answer is None:
+    response = next(iter(responses_in(fault)), None)
+    if response is None:
         return pause_if_passing(fault)
-    return _asked_pause(answer.headers) if is_passing(fault) or is_refused_download(answer) else None
+    return _asked_pause(response.headers) if is_passing(fault) or is_refused_download(response) else None
 
 
 def pause_at_start(fault: Exception) -> float | None:
-    """A Hub that was never reached is more likely a missing route than a transient fault."""
-    never_reached = (
-        httpx2.ConnectError,
-        httpx2.ConnectTimeout,
-        httpx2.ProxyError,
-        httpx2.UnsupportedProtocol,
-    )
-    return None if any(isinstance(cause, never_reached) for cause in causes(fault)) else pause_for(fault)
+    """Do not retry a failure to connect, which at the start more likely means that there is no route."""
+    return None if any(isinstance(cause, _CONNECTION_ERRORS) for cause in causes(fault)) else pause_for(fault)
 
 
 def _asked_pause(headers: httpx2.Headers) -> float:
@@ -89,7 +84,7 @@ Chunks = Generator[bytes, None, None]
 
 
 class HubFile:
-    """One for each file in a process, for all its threads."""
+    """Fetches ranges of one file. All threads of a process share one instance for each file."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -99,10 +94,10 @@ class HubFile:
         self._paused: list[tuple[int, Chunks]] = []  # open requests, each with its next byte
 
     def fetch(self, start: int, end: int) -> bytes:
-        """Some bytes from `start` on. What arrived before a cut is kept, so that a bad link gets through."""
+        """Return some bytes from `start` on. A broken transfer keeps what arrived, so retries advance."""
         with self._lock:
             is_streaming = self._streamers > 0
-            paused = next((each for each in self._paused if each[0] == start), None)
+            paused = next((request for request in self._paused if request[0] == start), None)
             if paused:
                 self._paused.remove(paused)
         chunks = paused[1] if paused else self._chunks(start, self._size if is_streaming else end)
@@ -123,7 +118,7 @@ class HubFile:
 
     @contextlib.contextmanager
     def streaming(self, size: int) -> Iterator[None]:
-        """Meanwhile a request runs to the file's end, and the fetch of the next bytes goes on with it."""
+        """Let one request run to the file's end during this block, and serve consecutive fetches from it."""
         with self._lock:
             self._streamers, self._size = self._streamers + 1, size
         try:
@@ -152,13 +147,13 @@ class HubFile:
                     return
 
     def _request(self, start: int, end: int) -> httpx2.Response:
-        session, wanted = utils.get_session(), {"Range": f"bytes={start}-{end - 1}"}
+        session, range_header = utils.get_session(), {"Range": f"bytes={start}-{end - 1}"}
         while True:
             with self._resolving:
-                was_kept = self._address is not None
+                was_cached = self._address is not None
                 address = self._address = self._address or _resolve(self._url)
             request = session.build_request(
-                "GET", address, headers=_headers_for(address) | wanted, timeout=TIMEOUT_SECONDS
+                "GET", address, headers=_headers_for(address) | range_header, timeout=TIMEOUT_SECONDS
             )
             response = session.send(request, stream=True, follow_redirects=True)
             if response.is_success:
@@ -168,7 +163,7 @@ class HubFile:
             with self._resolving:
                 if is_refused and self._address is address:
                     self._address = None
-            if not (is_refused and was_kept):  # That a signature expires is no fault.
+            if not (is_refused and was_cached):  # A cached address may just have expired.
                 response.raise_for_status()
 
 
@@ -180,7 +175,7 @@ def hub_file(url: str) -> HubFile:
 
 
 def _resolve(url: str) -> httpx2.URL:
-    """Without a range, which the signature would be bound to. A download server may refuse HEAD."""
+    """Find the download address. A range would be bound to its signature, and its server may refuse HEAD."""
     address = httpx2.URL(_resolver_address(url))
     for _ in range(_MAX_REDIRECTS):
         response = utils.get_session().head(
@@ -196,10 +191,8 @@ def _resolve(url: str) -> httpx2.URL:
 
 
 def _headers_for(address: httpx2.URL) -> dict[str, str]:
-    """The token goes to the Hub alone."""
-    return utils.build_hf_headers(token=None if is_at_hub(address) else False) | {
-        "Accept-Encoding": "identity"
-    }
+    token = None if is_at_hub(address) else False  # Send the user's token only to the Hub.
+    return utils.build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
 
 
 def _resolver_address(url: str) -> str:
@@ -219,7 +212,7 @@ def list_hub_files(source: Source) -> list[DataFile]:
     except RequestError:
         raise
     except Exception as error:  # `datasets` wraps the HTTP client's errors in several of its own.
-        statuses = {answer.status_code for answer in answers_in(error)}
+        statuses = {response.status_code for response in responses_in(error)}
         if statuses & {401, 403} or any(isinstance(e, errors.RepositoryNotFoundError) for e in causes(error)):
             raise RequestError(
                 f"The data set {name} is not on the Hub, or is private or gated.",
@@ -241,7 +234,7 @@ def list_hub_files(source: Source) -> list[DataFile]:
 
 
 def _list_files(source: Source) -> list[DataFile]:
-    import datasets  # takes seconds, and only one process of a run needs it
+    import datasets  # It takes seconds to import, and only one process of a run needs it.
 
     datasets.disable_progress_bars()
     # Both of these call services other than the Hub, which a mirror or a private network lacks.

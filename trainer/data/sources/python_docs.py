@@ -30,7 +30,7 @@ def _topic_sections() -> Iterator[str]:
 
 
 def _docstrings() -> Iterator[str]:
-    # Parsed, not imported: some of these modules act when they are imported.
+    # The modules are parsed, because some of them have side effects when they are imported.
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         module = ast.parse(path.read_bytes())
         members = [member for node in module.body if isinstance(node, ast.ClassDef) for member in node.body]

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-# (start, end) -> those bytes, or at least the first of them
+# It takes (start, end), and returns those bytes or a prefix of them.
 Fetch = Callable[[int, int], bytes]
 
 _MIN_REQUEST, _FIRST_REQUEST, _LARGEST_REQUEST = 4 << 10, 256 << 10, 4 << 20
@@ -21,7 +21,7 @@ class RangeCache:
         self._changed = threading.Condition()
 
     def read(self, url: str, start: int, end: int, fetch: Fetch) -> memoryview:
-        """Some bytes from `start` on. What is held, or on its way, is not fetched again."""
+        """Return some bytes from `start` on. A range that is cached or in flight is not fetched again."""
         with self._changed:
             self._changed.wait_for(lambda: (url, start) not in self._fetching)
             for (name, first), content in reversed(self._ranges.items()):
@@ -53,7 +53,7 @@ _shared_cache = RangeCache(64 << 20)
 
 
 class RemoteFile(io.RawIOBase):
-    """`span` is the part that will be read in order, and so is worth fetching ahead."""
+    """`span` is the range of bytes that will be read in order, and so is worth prefetching."""
 
     def __init__(self, url: str, size: int, fetch: Fetch, span: range, *, is_shared: bool) -> None:
         self._url, self._size, self._fetch, self._span = url, size, fetch, span
@@ -81,12 +81,12 @@ class RemoteFile(io.RawIOBase):
         self._offset, self._held = self._offset + count, self._held[count:]
         return count
 
-    def _bytes_to_ask(self, wanted: int) -> int:
+    def _bytes_to_ask(self, needed: int) -> int:
         if not self._span:
             # A long read comes through the buffer in two parts, of which the second is short.
-            return wanted + _MIN_REQUEST if wanted > _MIN_REQUEST else wanted
+            return needed + _MIN_REQUEST if needed > _MIN_REQUEST else needed
         if self._offset in self._span:
             count, self._request = self._request, min(2 * self._request, _LARGEST_REQUEST)
             return min(count, self._span.stop - self._offset)
-        # Outside it are only a file's first bytes, and the rest of the last line.
+        # Outside the span, a reader needs only the file's first bytes and the rest of the last line.
         return min(max(self._offset - self._span.stop, _MIN_REQUEST), _LARGEST_REQUEST)

@@ -9,12 +9,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.data.sources.data_file import (
-    HUB_PREFIX,
-    HUB_SCHEME,
-    DataFile,
-    remote_file,
-)
+from trainer.data.sources.data_file import HUB_PREFIX, HUB_SCHEME, DataFile, remote_file
 from trainer.data.sources.remote_file import Fetch, RemoteFile
 from trainer.data.sources.text_shape import shape_of
 from trainer.spec.errors import WorkError, summary
@@ -26,14 +21,14 @@ _SAMPLE_BYTES = 64 * 1024
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:
-    import fsspec  # takes a while, and local files do without it
+    import fsspec  # It is slow to import, and local files do not need it.
 
     return fsspec.core.url_to_fs(url)
 
 
 @dataclass(frozen=True)
 class Storage:
-    staged_root: str | None = None  # mirrors the control node's paths, so errors keep the user's own names
+    staged_root: str | None = None  # Paths below it mirror the control node's, so errors show those.
     python_docs: bytes = field(default=b"", repr=False)
 
     def locate(self, path: str) -> str:
@@ -41,8 +36,8 @@ class Storage:
         return staged if self.staged_root and os.path.exists(staged) else path
 
     def find(self, pattern: str) -> str | None:
-        """A path or a glob, as it must be spelled here. None if nothing matches."""
-        places = filter(None, [self.staged_root and self.staged_root + pattern, pattern])
+        """Return the path or glob under which `pattern` matches on this machine, or None."""
+        places = [self.staged_root + pattern, pattern] if self.staged_root else [pattern]
         return next((place for place in places if os.path.exists(place) or match_files(place)), None)
 
     def match(self, pattern: str) -> list[DataFile]:
@@ -87,11 +82,11 @@ class Storage:
             )
 
     def open(self, file: DataFile, span: range = range(0), *, is_shared: bool = False) -> io.BufferedReader:
-        """Open `file`, provided that it is still what the run started with. See `RemoteFile` for the rest."""
+        """Open `file`, if it is unchanged since the run started. See `RemoteFile` for the arguments."""
         self.check_unchanged(file)
         if not is_url(file.path):
             return self._open_local(file.path)
-        remote = RemoteFile(file.path, file.size, _fetcher(file.path), span, is_shared=is_shared)
+        remote = RemoteFile(file.path, file.size, range_fetcher(file.path), span, is_shared=is_shared)
         return io.BufferedReader(remote, _SAMPLE_BYTES if span else 4096)
 
     def _open_local(self, path: str) -> io.BufferedReader:
@@ -100,7 +95,7 @@ class Storage:
         return io.BufferedReader(io.FileIO(self.locate(path)), _SAMPLE_BYTES)
 
 
-IN_PLACE = Storage()  # where nothing is staged
+IN_PLACE = Storage()  # for files that were not copied to a worker
 
 
 def _match_url(pattern: str) -> list[DataFile]:
@@ -128,13 +123,8 @@ def size_of_url(url: str) -> int | None:
     return _remotely(url, lambda: filesystem.size(path) if filesystem.isfile(path) else None)
 
 
-def read_range(url: str, start: int, end: int) -> bytes:
-    """Those bytes, or at least the first of them."""
-    return _fetcher(url)(start, end)
-
-
 def streaming(file: DataFile) -> contextlib.AbstractContextManager[None]:
-    """For while `file` is read from its start at full speed, with no pause."""
+    """Keep one Hub request open during the block, for a reader that goes through `file` without pause."""
     if not file.path.startswith(HUB_SCHEME):
         return contextlib.nullcontext()
     from trainer.data.sources.hub import hub_file
@@ -142,7 +132,7 @@ def streaming(file: DataFile) -> contextlib.AbstractContextManager[None]:
     return hub_file(file.path).streaming(file.size)
 
 
-def _fetcher(url: str) -> Fetch:
+def range_fetcher(url: str) -> Fetch:
     if url.startswith(HUB_SCHEME):
         from trainer.data.sources.hub import hub_file
 
@@ -152,7 +142,7 @@ def _fetcher(url: str) -> Fetch:
 
 
 def _remotely(url: str, action: Any) -> Any:
-    """Fails with a `WorkError`, so that a reader never takes a network's fault for a damaged file."""
+    """Retry `action`, and raise a `WorkError`, so that a network fault is not taken for a damaged file."""
     try:
         return with_retries(action, url, functools.partial(_pause_for, url))
     except Exception as error:  # Each remote file system has errors of its own.

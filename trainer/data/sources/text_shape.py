@@ -1,4 +1,4 @@
-"""What the head of a text file says about all of it: the same anywhere, compressed or not."""
+"""Infer a text file's encoding, line ending and layout from its head, whether it is compressed or not."""
 
 import re
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ _LEADING_SPACE = " \t\r\n"
 
 @dataclass(frozen=True)
 class TextShape:
-    head: str  # the text that the rest was told from
+    head: str  # the decoded start of the file
     codec: str
     newline: str | None  # as `open` takes it: a line feed, or None if a carriage return ends a line too
-    is_array: bool  # of JSON
+    is_array: bool  # whether the file is one JSON array
 
     @property
     def is_utf8(self) -> bool:
@@ -23,7 +23,7 @@ class TextShape:
 
     @property
     def has_plain_lines(self) -> bool:
-        """Whether records end with the one byte of a line feed."""
+        """Whether the file is UTF-8 with one record on each line, and its lines end with a line feed."""
         return self.is_utf8 and self.newline == "\n" and not self.is_array
 
 
@@ -38,7 +38,7 @@ def shape_of(path: str, head: bytes, encoding: str | None = None) -> TextShape:
 
 
 def settles_shape(head: bytes) -> bool:
-    """Whether more of a file of lines could change nothing."""
+    """Return whether this head is long enough to decide the shape of a file of lines."""
     start = decode(head, "ignore").lstrip(_LEADING_SPACE)
     return "\n" in start and not start.startswith("[") and b"\0" not in head
 

@@ -20,8 +20,8 @@ _MAX_JSON_BYTES = 16 << 20
 
 def list_tfds_files(source: Source, storage: Storage) -> list[DataFile]:
     root = source.label.rstrip("/")
-    found = storage.match(f"{root if is_url(root) else glob.escape(root)}/**")
-    files = {file.path: file for file in found}
+    matches = storage.match(f"{root if is_url(root) else glob.escape(root)}/**")
+    files = {file.path: file for file in matches}
     folder = _choose_folder(source, [path for path in files if posixpath.basename(path) == TFDS_INFO])
     info_path, features_path = f"{folder}/{TFDS_INFO}", f"{folder}/{TFDS_FEATURES}"
     try:
@@ -48,7 +48,7 @@ def list_tfds_files(source: Source, storage: Storage) -> list[DataFile]:
 
 
 def _choose_folder(source: Source, infos: list[str]) -> str:
-    """The newest version of the one configuration. TFDS stores them as NAME/[CONFIG/]VERSION."""
+    """Choose the newest version of the configuration. TFDS stores them as NAME/[CONFIG/]VERSION."""
     folders = [posixpath.dirname(path) for path in infos if "incomplete" not in path.split("/")[-2]]
     parents = {posixpath.basename(parent): parent for parent in map(posixpath.dirname, folders)}
     if not folders:
@@ -87,7 +87,7 @@ def _shard_names(info: dict[str, Any], split: dict[str, Any]) -> Iterator[str]:
 
 
 def _list_features(feature: dict[str, Any], name: str, *, is_in_sequence: bool) -> Iterator[str]:
-    """A tf.Example stores one value and a list of one alike. Only this file tells them apart."""
+    """Yield the features that are lists. A tf.Example stores one value and a list of one alike."""
     if members := feature.get("featuresDict", feature).get("features"):
         for key, member in members.items():
             yield from _list_features(member, f"{name}/{key}".lstrip("/"), is_in_sequence=is_in_sequence)

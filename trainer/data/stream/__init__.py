@@ -1,1 +1,1 @@
-"""From files to batches: deal them to lanes, filter, shuffle, tokenize, mix and pack."""
+"""Turn files into batches: shard them among the lanes, filter, shuffle, tokenize, mix and pack."""

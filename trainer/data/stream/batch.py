@@ -1,4 +1,4 @@
-"""What the input gives the loop at each step."""
+"""A host's batch for one step, and the data positions that a checkpoint stores."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +12,6 @@ from trainer.data.formats.reader import Cursor
 
 
 class WindowStart(TypedDict):
-    """Where a source's shuffle window began."""
-
     epoch: int
     piece: int  # within the lane's share
     cursor: Cursor | None  # within the piece
@@ -24,49 +22,45 @@ class SourcePosition(TypedDict):
     window: WindowStart
     document: int  # within the shuffled window
     offset: int  # in tokens, within a document that is longer than a row
-    # In a branch, as hexadecimal: bit n is set if its parent has trained on the nth segment from here.
+    # Only a branch has this hexadecimal mask. Bit n is set if the parent trained on the nth next segment.
     trained: NotRequired[str]
 
 
 class MixPosition(TypedDict):
-    since: int  # the step from which the present weights hold
-    tokens: list[int]  # that each source has given since
+    since: int  # the step at which the present weights took effect
+    tokens: list[int]  # drawn from each source since that step
     sources: list[SourcePosition]
 
 
 class BlockStart(TypedDict):
-    """Where the block of rows that is being given out began."""
-
     number: int
-    limit: int  # on its rows
+    limit: int  # the most rows that the block may have
     mix: MixPosition
 
 
 class LanePosition(TypedDict):
     step: int
     block: BlockStart
-    rows: int  # of the block, that have been given
+    rows: int  # the rows of the block that are already in batches
 
 
-# The keys are the lanes' numbers.
-Positions = dict[str, LanePosition]
+Positions = dict[str, LanePosition]  # by the lane's number
 
+START = SourcePosition(window={"epoch": 0, "piece": 0, "cursor": None, "tally": {}}, document=0, offset=0)
 
-FIELDS = ("inputs", "targets", "segments", "positions")  # which every task has
+FIELDS = ("inputs", "targets", "segments", "positions")  # Every task's batch has these.
 
 Tallies = list[dict[str, int]]  # one for each source; see `corpus.Tally`
 
 
 @dataclass(frozen=True)
 class HostBatch:
-    """One step's rows from some of the lanes."""
-
     # Each field is [rows, time], in the order of the lanes. Segment 0 is padding; documents count from 1.
     fields: Mapping[str, NDArray[np.int32]]
-    positions: Positions  # from which the next batch follows
-    tallies: dict[str, Tallies] = field(default_factory=dict)  # of all that each lane has read, ahead of this
-    sources: list[list[int]] = field(default_factory=list)  # of each row's segments or examples
-    examples: list[list[Any]] = field(default_factory=list)  # of each row, in post-training
+    positions: Positions  # where the next batch starts
+    tallies: dict[str, Tallies] = field(default_factory=dict)  # by lane, including what was read ahead
+    sources: list[list[int]] = field(default_factory=list)  # the source of each row's segments or examples
+    examples: list[list[Any]] = field(default_factory=list)  # each row's examples, in post-training
     stopped_by: frozenset[int] = frozenset()  # the sources whose `when_exhausted: stop` has ended a lane
     is_last: list[bool] = field(default_factory=list)  # for each row, whether its lane has no more
 

@@ -1,7 +1,7 @@
-"""Carry a data position over to another mix, so that a source which stays repeats and skips nothing.
+"""Carry a data position over to a new mix, so that a source in both mixes repeats and skips nothing.
 
-A lane packs a block of rows ahead, and gives them in an order of its own. So the parent's block is packed
-once more, and each source starts where that block did, with a mask of the segments that were trained on.
+A lane packs a block of rows ahead, and reorders them. So the parent's block is packed once more, and each
+source starts where that block did, with a mask of the segments that were already trained on.
 """
 
 import itertools
@@ -11,7 +11,8 @@ from typing import Any
 from trainer.data.sources.catalog import Catalog, build_catalog, first_change, list_again
 from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.batch import Positions, SourcePosition
+from trainer.data.stream.batch import START, Positions, SourcePosition
+from trainer.data.stream.corpus import Corpus
 from trainer.data.stream.lane import open_lanes
 from trainer.data.stream.pipeline import HELD_OUT, TRAINING, Pipeline
 from trainer.data.stream.unseen import check_unseen
@@ -23,8 +24,7 @@ from trainer.spec.recipe.source import Source, weight_changes
 from trainer.spec.sources.files import is_url
 
 # Any other key changes which documents a source gives, and so makes it another source.
-_OF_THE_MIX = {"name", "weight", "epochs", "when_exhausted", "on_error"}
-_START = SourcePosition(window={"epoch": 0, "piece": 0, "cursor": None, "tally": {}}, document=0, offset=0)
+_MIX_KEYS = {"name", "weight", "epochs", "when_exhausted", "on_error"}
 
 SourcePositions = dict[int, list[SourcePosition]]  # by lane
 
@@ -41,8 +41,8 @@ def branch_catalog(
     known = {
         dotted(path): saved[dotted(old)]
         for path, source in spec.data.sources_by_key.items()
-        for old, theirs in parent.sources_by_key.items()
-        if _identity(theirs) == _identity(source) and not has_changed(source, saved[dotted(old)])
+        for old, inherited in parent.sources_by_key.items()
+        if _identity(inherited) == _identity(source) and not has_changed(source, saved[dotted(old)])
     }
     return build_catalog(spec, storage, known, note)
 
@@ -50,25 +50,22 @@ def branch_catalog(
 class MixChange:
     def __init__(self, parent: Pipeline, branch: Pipeline) -> None:
         self._parent, self._branch = parent, branch
-        old, new = (list(each.training_corpora().values()) for each in (parent, branch))
-        free = dict(enumerate(old))
-        self._origins: list[int | None] = []  # for each of the branch's sources, the parent's
+        old, new = (list(pipeline.training_corpora().values()) for pipeline in (parent, branch))
+        unmatched = dict(enumerate(old))
+        self._origins: list[int | None] = []  # for each of the branch's sources, its index in the parent
         for corpus in new:
-            alike = (
-                index
-                for index, theirs in free.items()
-                if (_identity(theirs.source), theirs.files) == (_identity(corpus.source), corpus.files)
-            )
-            self._origins.append(index := next(alike, None))
-            free.pop(-1 if index is None else index, None)
-        self._has_new_split = _fraction(parent) != _fraction(branch)
+            origin = next((index for index in unmatched if _is_same(unmatched[index], corpus)), None)
+            self._origins.append(origin)
+            if origin is not None:
+                del unmatched[origin]
+        self._has_new_split = parent.held_out_fraction != branch.held_out_fraction
         self._edited = _edited_files(parent.catalog, branch.catalog)
 
     @property
     def is_none(self) -> bool:
-        old, new = (_mix_of(each.spec.data) for each in (self._parent, self._branch))
+        old, new = (_mix_of(pipeline.spec.data) for pipeline in (self._parent, self._branch))
         is_in_order = self._origins == list(range(len(old)))
-        return old == new and is_in_order and not any(map(self._has_other_documents, range(len(old))))
+        return old == new and is_in_order and not any(map(self._documents_changed, range(len(old))))
 
     @property
     def shuffle_keys(self) -> list[str]:
@@ -90,22 +87,22 @@ class MixChange:
             )
 
     def check_held_out(self) -> None:
-        """Refuse a new held-out source whose text the parent has trained on."""
-        known = [(_identity(each.source), each.files) for each in self._parent.held_out_corpora().values()]
-        held_out = self._branch.held_out_corpora()
+        known = self._parent.held_out_corpora().values()
         added = {
-            key: each for key, each in held_out.items() if (_identity(each.source), each.files) not in known
+            key: corpus
+            for key, corpus in self._branch.held_out_corpora().items()
+            if not any(_is_same(corpus, old) for old in known)
         }
         trained = {
-            f"the parent's {key}": each
-            for key, each in self._parent.training_corpora().items()
+            f"the parent's {key}": corpus
+            for key, corpus in self._parent.training_corpora().items()
             if key not in self._edited  # Its earlier text is no longer here.
         }
         check_unseen(added, trained, hint="Hold out text that the parent has not read.")
 
     def replay(self, lanes: Sequence[int], saved: Positions) -> SourcePositions:
-        """Reads the parent's sources, also those that the branch drops."""
-        if all(origin is None for origin in self._origins):  # No place is carried over.
+        """Repack the parent's current blocks. That reads all its sources, even any that the branch drops."""
+        if all(origin is None for origin in self._origins):  # The branch keeps none of the parent's sources.
             return {}
         if edits := [path for key, path in self._edited.items() if not key.startswith(HELD_OUT)]:
             raise RequestError(f"{min(edits)} was edited.")
@@ -115,12 +112,13 @@ class MixChange:
     def positions(
         self, lanes: Sequence[int], saved: Positions, replayed: SourcePositions | None
     ) -> Positions:
-        """Without `replayed`, each lane goes back to the start of its block."""
+        """Return the branch's positions. Without `replayed`, each lane restarts its current block."""
         moved: Positions = {}
         for lane in lanes:
             step, block = saved[str(lane)]["step"], saved[str(lane)]["block"]
             old = replayed[lane] if replayed else block["mix"]["sources"]
-            since = max(each for each in weight_changes(self._branch.spec.data.sources) if each <= step + 1)
+            changes = weight_changes(self._branch.spec.data.sources)
+            since = max(change for change in changes if change <= step + 1)
             sources = [self._carried(old, origin) for origin in self._origins]
             moved[str(lane)] = {
                 "step": step,
@@ -135,13 +133,12 @@ class MixChange:
 
     def _carried(self, old: list[SourcePosition], origin: int | None) -> SourcePosition:
         if origin is None:
-            return _START
-        if self._has_other_documents(origin):
+            return START
+        if self._documents_changed(origin):
             return SourcePosition(window=old[origin]["window"], document=0, offset=0)
         return old[origin]
 
-    def _has_other_documents(self, origin: int) -> bool:
-        """Whether the same records of that source of the parent's now give other documents."""
+    def _documents_changed(self, origin: int) -> bool:
         return self._has_new_split or bool(self._edits_to_documents(origin))
 
     def _edits_to_documents(self, origin: int) -> list[str]:
@@ -149,25 +146,24 @@ class MixChange:
         return [self._edited[key] for key in keys if key in self._edited]
 
 
-def _edited_files(parents: Catalog, own: Catalog) -> dict[str, str]:
-    """By each of the parent's keys, the first of its files that the branch has with other content."""
-    now = {file["path"]: DataFile(**file) for files in own.values() for file in files}
+def _edited_files(parent: Catalog, branch: Catalog) -> dict[str, str]:
+    """Map each key of the parent's catalog to the first of its files that has been edited since."""
+    now = {file["path"]: DataFile(**file) for files in branch.values() for file in files}
     return {
         key: file["path"]
-        for key, files in parents.items()
+        for key, files in parent.items()
         for file in reversed(files)
         if file["path"] in now and not DataFile(**file).is_unchanged(now[file["path"]])
     }
 
 
 def _identity(source: Source) -> dict[str, Any]:
-    return source.model_dump(exclude=_OF_THE_MIX)
+    return source.model_dump(exclude=_MIX_KEYS)
 
 
 def _mix_of(data: Data) -> list[tuple[Any, ...]]:
-    return [(each.weight, each.epochs or data.epochs, each.when_exhausted) for each in data.sources]
+    return [(source.weight, source.epochs or data.epochs, source.when_exhausted) for source in data.sources]
 
 
-def _fraction(pipeline: Pipeline) -> float:
-    held_out = pipeline.spec.data.held_out
-    return (held_out.fraction or 0) if held_out else 0
+def _is_same(first: Corpus, second: Corpus) -> bool:
+    return _identity(first.source) == _identity(second.source) and first.files == second.files

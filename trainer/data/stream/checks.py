@@ -1,4 +1,4 @@
-"""Before the first step: faults that end the launch, and costs that the user should know of."""
+"""Check the data before the first step, for faults that end the launch and costs worth a note."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ _MIN_PARQUET_BYTES_WORTH_A_LOOK = 8 << 20
 
 
 def survey(pipeline: Pipeline) -> list[str]:
-    """On one process. Returns notes for the user."""
+    """Check every source, and return notes for the user. Only one process calls this."""
     notes: list[str] = []
     training = {
         key: corpus for key, corpus in pipeline.training_corpora().items() if corpus.source.weight != 0
@@ -56,19 +56,18 @@ def mix_notes(pipeline: Pipeline, training: dict[str, Corpus]) -> Iterator[str]:
 
 
 def check_kept(pipeline: Pipeline, tallies: Tallies) -> None:
-    """`tallies` are those of all lanes after the first batch, for which each looked into every source."""
+    """Refuse a source with no documents. `tallies` are all lanes' totals after the first batch."""
     for (key, corpus), tally in zip(pipeline.training_corpora().items(), tallies, strict=True):
         if not tally.get("documents") and corpus.source.weight != 0:
             raise corpus.nothing_kept(key, Counter(tally))
 
 
 def _check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> None:
-    folders = {
-        posixpath.dirname(file.path) for file in corpus.files if format_of(file.path) == "array_record"
-    }
-    for folder in sorted(folders):
+    shards = [file.path for file in corpus.files if format_of(file.path) == "array_record"]
+    digest = tokenizer.digest if tokenizer else None
+    for folder in sorted({*map(posixpath.dirname, shards)}):
         manifest = read_manifest(folder, corpus.storage)
-        if manifest and manifest.tokenizer and manifest.tokenizer.digest != (tokenizer and tokenizer.digest):
+        if manifest and manifest.tokenizer and manifest.tokenizer.digest != digest:
             raise RequestError(
                 f"{folder} holds the token ids of another tokenizer, {manifest.tokenizer.name}.",
                 hint="Use that tokenizer, or prepare the data again.",
@@ -76,14 +75,13 @@ def _check_prepared_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> No
 
 
 def _empty_files_notes(key: str, corpus: Corpus) -> Iterator[str]:
-    """A file with no record is small. Only a few remote ones are opened, and only beside larger ones."""
+    """Open the small files to find empty ones. Remote files are tried only if others are much larger."""
     files = sorted(corpus.files, key=lambda file: file.size)
     is_remote = is_url(files[0].path)
     limit = min(files[-1].size // 2, _MAX_EMPTY_FILE_BYTES) if is_remote else _MAX_EMPTY_FILE_BYTES
     small = [file for file in files if 0 < file.size <= limit][: _REMOTE_FILES_OPENED if is_remote else None]
-    empty = [file for file in files if not file.size] + [
-        file for file in small if _has_no_record(file, corpus)
-    ]
+    empty = [file for file in files if not file.size]
+    empty += [file for file in small if _has_no_record(file, corpus)]
     if empty:
         yield f"{key}: there is no record in {first_few(sorted(file.path for file in empty))}."
 
@@ -98,14 +96,14 @@ def _has_no_record(file: DataFile, corpus: Corpus) -> bool:
 
 
 def _read_the_start(corpus: Corpus) -> None:
-    """A file of the wrong kind shows in its first record, which a lane may reach late.
+    """Read the first record now, since it reveals a file of the wrong kind and a lane may reach it late.
 
     A small local source of token ids is read whole. In any other, a wrong id is found when it is reached.
     """
     files = [file for file in corpus.files if file.size]
     is_small = sum(file.size for file in files) <= _MAX_BYTES_OF_IDS_CHECKED
     if corpus.source.on_error == "skip" or (is_small and any(is_url(file.path) for file in files)):
-        return  # The lanes come to all of a small source soon, and it should not be fetched twice.
+        return  # The lanes soon read all of a small source, and it should not be fetched twice.
     for file in files if is_small else files[:1]:
         reader = corpus.reader(Piece.whole(file))
         for _, _, documents in corpus.documents(reader, None, Counter(), None if is_small else 1):
@@ -142,7 +140,7 @@ def _undivided_bytes(file: DataFile, corpus: Corpus, readers: int) -> float:
     if isinstance(reader, ParquetReader) and readers > 2 and file.size >= _MIN_PARQUET_BYTES_WORTH_A_LOOK:
         try:
             # On average, half a group lies before a lane's rows.
-            return file.size * reader.largest_group() / 2
+            return file.size * reader.largest_row_group_fraction() / 2
         except (ValueError, OSError, WorkError):
             return 0  # The lanes report it.
     return 0
@@ -155,8 +153,8 @@ _VALUES_SHOWN = 5
 _Sampled = tuple[Record, list[str]]  # a record, and its file's columns that were not fetched
 
 
-class _Trial:
-    """What one comparison has given so far."""
+class _ComparisonStats:
+    """The results of one comparison in a `where` filter, and the values that it has seen."""
 
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
@@ -203,29 +201,29 @@ def _survey_fields(key: str, corpus: Corpus, sample: Iterable[_Sampled]) -> list
     """A field that all records lack is treated as a typo. A comparison that never varies gets a note."""
     where, is_joined = corpus.where, corpus.text.is_joined and not corpus.make_example
     unseen = dict.fromkeys(corpus.text.paths if is_joined else (), "text")
-    unseen |= {
-        path: "where" for path in (where.fields if where else ()) if where and path not in where.optional
-    }
-    trials = list(map(_Trial, where.comparisons)) if where else []
-    found: dict[str, None] = {}
+    if where:
+        unseen |= {path: "where" for path in where.fields if path not in where.optional}
+    constant = list(map(_ComparisonStats, where.comparisons)) if where else []
+    present: dict[str, None] = {}
     records = 0
-    for record, unread in sample if unseen or trials else ():
+    for record, unread in sample if unseen or constant else ():
         records += 1
-        for trial in trials:
-            trial.take(record)
-        trials = [trial for trial in trials if len(trial.results) < 2]
+        for stats in constant:
+            stats.take(record)
+        constant = [stats for stats in constant if len(stats.results) < 2]
         if unseen := {path: use for path, use in unseen.items() if look_up(record, path) is MISSING}:
-            found |= dict.fromkeys([*field_names(record), *unread])
-        elif not trials:
+            present |= dict.fromkeys([*field_names(record), *unread])
+        elif not constant:
             break
-    for path, use in unseen.items() if found else ():
+    if unseen and present:
+        path, use = next(iter(unseen.items()))
         name = path_name(path)
         rare = f"Text needs 'quotes'. If the field is only rare, add `{name} != null` to the filter."
         raise RequestError(
-            f"{key}.{use}: in {corpus.source.label}, {no_such_field(name, list(found))}.",
+            f"{key}.{use}: in {corpus.source.label}, {no_such_field(name, list(present))}.",
             hint=rare if use == "where" else "Correct the name, or remove it from the list.",
         )
-    return [f"{key}.where: {trial.note(records)}" for trial in trials if trial.results]
+    return [f"{key}.where: {stats.note(records)}" for stats in constant if stats.results]
 
 
 def _columns_note(key: str, sample: list[_Sampled], encoding: Encoding) -> list[str]:
@@ -243,15 +241,14 @@ def _columns_note(key: str, sample: list[_Sampled], encoding: Encoding) -> list[
 
 
 def _sample(corpus: Corpus) -> Iterator[_Sampled]:
-    """Faults are left to the lanes, which know whether to skip them."""
+    """Yield the first records of a few files. Bad ones are left to the lanes, which apply `on_error`."""
     for file in corpus.files[:: math.ceil(len(corpus.files) / _FILES_SAMPLED)]:
         reader = corpus.reader(Piece.whole(file))
         try:
             for number, _, record in itertools.islice(corpus.entries(reader, None), _RECORDS_SAMPLED):
                 if not isinstance(record, BadRecord):
-                    yield from (
-                        (made, reader.unread_fields) for made in corpus.transformed(record, reader, number)
-                    )
+                    for transformed in corpus.transformed(record, reader, number):
+                        yield transformed, reader.unread_fields
         except UserError:
             raise
         except Exception:

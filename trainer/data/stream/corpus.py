@@ -1,4 +1,4 @@
-"""From a source's records to its documents: transform, filter, sample, and take the text."""
+"""Turn a source's records into documents: transform, filter, sample, and take the text."""
 
 import contextlib
 import errno
@@ -20,12 +20,12 @@ from trainer.data.formats.reader import (
     BadRecord,
     Cursor,
     Entry,
-    Inexpressible,
     MissingColumns,
     Reader,
     ReadOptions,
     Record,
-    Unconfirmed,
+    RetryableFault,
+    TemplateLimitation,
 )
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS, Conventions
 from trainer.data.sources.data_file import DataFile, Piece
@@ -43,14 +43,14 @@ from trainer.spec.sources.where import WhereError, parse_where
 
 @dataclass(frozen=True)
 class Example:
-    """It is packed whole."""
+    """A post-training example. Packing never cuts one."""
 
-    fields: NDArray[np.int32]  # [its encoding's fields, tokens]. Its own segments count from 1.
-    identity: str  # Equal ones fall on the same side of the held-out split.
+    fields: NDArray[np.int32]  # [the encoding's fields, tokens], with segments numbered from 1
+    identity: str  # Examples with equal identities fall on the same side of the held-out split.
     record: Record | None = None  # for a reward function
 
     def __len__(self) -> int:
-        """Like a segment's, one more than the room that it takes."""
+        """Return one more than the tokens that it takes in a row, as the length of a text segment does."""
         return self.fields.shape[1] + 1
 
 
@@ -58,10 +58,10 @@ class Example:
 ExampleMaker = Callable[[Record, Counter[str]], list[Example]]
 
 
-Document = str | NDArray[np.int32] | Example  # text, token ids, or of post-training
-# read: records in the files. skipped: bad ones. The others count what is left after each stage:
-# transformed, passed (`where`), sampled, and documents (neither empty nor across the held-out split).
-# Post-training adds three.
+Document = str | NDArray[np.int32] | Example  # text, token ids, or a post-training example
+# A tally counts the records that were `read`, the bad ones that were `skipped`, and what is left after each
+# step: `transformed`, `passed` (by `where`), `sampled`, and `documents` (not empty, and on this side of the
+# held-out split). Post-training adds CUT_OFF, IDENTICAL and TRUNCATED.
 Tally = Counter[str]
 Outcome = tuple[int, Cursor, list[Document]]  # a record's number, the cursor after it, and its documents
 
@@ -80,7 +80,7 @@ class Corpus:
     storage: Storage
     seed: int
     vocab_size: int
-    keeps: Callable[[Document], bool] | None = None  # this side of the held-out split
+    keeps: Callable[[Document], bool] | None = None  # selects one side of the held-out split
     make_example: ExampleMaker | None = None
     conventions: Conventions = DEFAULT_CONVENTIONS
     # This function is called in place of following the source's `on_error`.
@@ -113,7 +113,6 @@ class Corpus:
     def documents(
         self, reader: Reader, cursor: Cursor | None, tally: Tally, max_records: int | None = None
     ) -> Iterator[Outcome]:
-        """The outcomes of those records that give any."""
         return filter(
             operator.itemgetter(2), itertools.islice(self.outcomes(reader, cursor, tally), max_records)
         )
@@ -135,7 +134,7 @@ class Corpus:
             yield number, after, documents
 
     def entries(self, reader: Reader, cursor: Cursor | None) -> Iterator[Entry]:
-        """The reader's, with the columns that a partitioned table keeps in its folders' names."""
+        """Return the reader's entries, with the columns that a partitioned table has in folder names."""
         entries = reader.entries(cursor)
         columns = partition_columns(reader.path) if self.conventions.has_partition_columns else {}
         if not columns:
@@ -152,19 +151,20 @@ class Corpus:
 
     def nothing_kept(self, key: str, tally: Tally) -> RequestError:
         source = self.source
-        stages = {
+        causes = {
             "transformed": "the transform gives nothing" if source.transform else "every record is refused",
             "passed": f"no record passes the filter `{source.where}`",
             "sampled": "keep_probability keeps no record",
             "documents": "every document is empty or held out",
         }
-        cause = next((cause for stage, cause in stages.items() if not tally[stage]), stages["documents"])
-        cause = "it has no records" if not tally["read"] else cause
-        cause = "every record that is left is refused" if tally["skipped"] and tally["sampled"] else cause
+        cause = next((cause for count, cause in causes.items() if not tally[count]), causes["documents"])
+        if not tally["read"]:
+            cause = "it has no records"
+        if tally["skipped"] and tally["sampled"]:
+            cause = "every record that is left is refused"
         if tally[CUT_OFF]:
-            cause = (
-                f"data.sequence_length leaves no room for the answer in {counted(tally[CUT_OFF], 'example')}"
-            )
+            examples = counted(tally[CUT_OFF], "example")
+            cause = f"data.sequence_length leaves no room for the answer in {examples}"
         elif tally[IDENTICAL]:
             cause = f"chosen and rejected are the same in {tally[IDENTICAL]:,} pairs"
         return RequestError(
@@ -186,9 +186,9 @@ class Corpus:
             raise
         except Exception as error:  # Each decoder has errors of its own.
             if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
-                # This machine's fault, not the file's: to skip would make the batches depend on it.
+                # The machine failed, and not the file. Skipping would make the batches depend on the machine.
                 raise WorkError(f"Cannot read {reader.path}: {summary(error)}.") from error
-            damage = Unconfirmed(
+            damage = RetryableFault(
                 f"cannot read {'on from here' if number else 'this file'}: {summary(error).rstrip('.')}",
                 "Check that it is complete, and what its name says it is.",
             )
@@ -199,8 +199,8 @@ class Corpus:
 
     def _fail_or_skip(self, place: Callable[[], str], bad: BadRecord, tally: Tally) -> None:
         if self.source.on_error == "fail" and not self.on_bad:
-            failure = WorkError if isinstance(bad, Unconfirmed) else FinalError
-            error = RequestError if isinstance(bad, Inexpressible) else failure
+            failure = WorkError if isinstance(bad, RetryableFault) else FinalError
+            error = RequestError if isinstance(bad, TemplateLimitation) else failure
             raise error(f"{place()}: {bad.problem}.", hint=f"{bad.hint} {_SKIP_HINT}") from None
         tally["skipped"] += 1
         self._skips_logged += 1
@@ -225,23 +225,18 @@ class Corpus:
             if is_sampled and self._draw(reader, number, order) >= self._probability(record, reader) * 2**64:
                 continue
             tally["sampled"] += 1
-            made = (
-                self.make_example(record, tally)
-                if self.make_example
-                else [self.text.document(record, reader)]
-            )
+            if self.make_example:
+                made: Sequence[Document] = self.make_example(record, tally)
+            else:
+                made = [self.text.document(record, reader)]
             for document in made:
-                is_blank = (
-                    document is None
-                    or not len(document)
-                    or (isinstance(document, str) and document.isspace())
-                )
+                is_blank = not len(document) or (isinstance(document, str) and document.isspace())
                 if not is_blank and (self.keeps is None or self.keeps(document)):
                     documents.append(document)
         return documents
 
     def _draw(self, reader: Reader, number: int, purpose: object) -> int:
-        """A record is known by its file's name within the source, so moving the source changes nothing."""
+        """Hash a record to a random number. The path is relative, so moving the source changes nothing."""
         return stable_hash(self.seed, reader.path[self._root_length :], number, purpose)
 
     @functools.cached_property
@@ -277,7 +272,7 @@ class Transform:
             except BadRecord:
                 raise
             except (Exception, SystemExit) as error:
-                raise Unconfirmed(
+                raise RetryableFault(
                     f"the transform failed on this record, {self._function.describe(error)}",
                     "Fix the transform.",
                 ) from None

@@ -1,4 +1,4 @@
-"""What the stream asks of a task. Each has its own, in `trainer/tasks/NAME/encoding.py`."""
+"""The interface between the data stream and a task. `trainer/tasks/encodings` has the implementations."""
 
 import abc
 from typing import ClassVar, NotRequired, TypedDict
@@ -36,18 +36,18 @@ class Segment(TypedDict):
 
 
 class Encoding(abc.ABC):
-    fields: ClassVar[tuple[str, ...]]  # of a batch, each [rows, time]
+    fields: ClassVar[tuple[str, ...]]  # the arrays in a batch, each [rows, time]
 
     def __init__(self, spec: StreamSpec, tokenizer: Tokenizer) -> None:
         self.spec, self.tokenizer = spec, tokenizer
 
     @property
     def make_example(self) -> ExampleMaker | None:
-        """None if a record's text is a document, which may be cut at any token."""
+        """Return None if a record's text is a document, which may be cut at any token."""
         return None
 
     def columns_read(self, record: Record) -> set[str]:
-        """Return the columns of which an example is made. A bad record has none, and so has a document."""
+        """Return the columns that an example is made from. A bad record or a document has none."""
         return set()
 
     @abc.abstractmethod
@@ -55,4 +55,4 @@ class Encoding(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
-        """A row's segments, for `data preview`. `sources` are those of what was packed into it."""
+        """List a row's segments for `data preview`. `sources` has the source of each item in the row."""

@@ -8,28 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.data.stream.batch import HostBatch
-from trainer.data.stream.lane import open_lanes
+from trainer.data.stream.lane import open_lanes, padded_rows
 from trainer.data.stream.packing import Packed, Row, pack_in_order
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.segments import DealtSource, SegmentStream
+from trainer.data.stream.segments import SegmentStream, ShardedSource
 from trainer.data.tokenization.tokenizer import TextBytes
 
 LaneRows = dict[int, list[Row]]  # by lane
 
 
 class TextFacts(NamedTuple):
-    """Both are sums, and so do not depend on how the text is cut into rows and lanes."""
+    """Both fields are sums, and so do not depend on how the text is cut into rows and lanes."""
 
-    size: int  # in bytes, of the tokens that the loss is taken on
+    size: int  # bytes of text in the tokens that count in the loss
     fingerprint: int
 
 
 def held_out_rows(pipeline: Pipeline, lanes: Sequence[int]) -> list[LaneRows]:
-    """For each source."""
     spec, held_out = pipeline.spec, pipeline.spec.data.held_out
     assert held_out is not None
     if held_out.tokens:
-        # As one lane and with one seed, since a run's lanes follow its batch size.
+        # Read with one lane and a fixed seed, so that the text does not depend on the batch size.
         alone = replace(pipeline, spec=replace(spec, lanes=1, seed=0))
         sources = alone.dealt(alone.scored_corpora(), is_held_out=True)
         by_source = (_packed(pipeline, _first_tokens(source, held_out.tokens)) for source in sources)
@@ -53,13 +52,13 @@ def held_out_rows(pipeline: Pipeline, lanes: Sequence[int]) -> list[LaneRows]:
 
 
 def batches_from(pipeline: Pipeline, rows: LaneRows, longest: int) -> list[HostBatch]:
-    """`longest` is the most rows that any lane has, on any host."""
+    """Pad every lane to `longest`, which is the most rows that any lane has on any host."""
     count, batches = pipeline.spec.batch_size // pipeline.spec.lanes, []
     encoding = pipeline.make_encoding()
     for start in range(0, longest, count):
-        own = [row for lane in rows.values() for row in [*lane[start : start + count], *[[]] * count][:count]]
-        examples = [[item.segment for item in row] for row in own] if encoding.make_example else []
-        batches.append(HostBatch(encoding.batch_fields(own), {}, examples=examples))
+        padded = [row for lane in rows.values() for row in padded_rows(lane[start : start + count], count)]
+        examples = [[item.segment for item in row] for row in padded] if encoding.make_example else []
+        batches.append(HostBatch(encoding.batch_fields(padded), {}, examples=examples))
     return batches
 
 
@@ -67,12 +66,12 @@ def facts_of(fields: Mapping[str, np.ndarray], text_bytes: TextBytes) -> TextFac
     is_text = fields["segments"] > 0
     is_scored = fields.get("trained", is_text)[is_text] > 0
     pairs = fields["inputs"][is_text].astype(np.uint64) << 32 | fields["targets"][is_text].astype(np.uint64)
-    distinct, counts = (each.tolist() for each in np.unique(pairs[is_scored], return_counts=True))
+    distinct, counts = (array.tolist() for array in np.unique(pairs[is_scored], return_counts=True))
     size = sum(
         count * text_bytes.of(pair & 0xFFFFFFFF, pair >> 32)
         for pair, count in zip(distinct, counts, strict=True)
     )
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # These constants are from SplitMix64.
         pairs = (pairs ^ pairs >> 30) * np.uint64(multiplier)
     return TextFacts(size, int((pairs ^ pairs >> 31).sum()))
 
@@ -81,8 +80,8 @@ def _packed(pipeline: Pipeline, items: Iterator[Packed]) -> list[Row]:
     return pack_in_order(items, pipeline.spec.row_length, pipeline.spec.data.segment_limit)
 
 
-def _first_tokens(source: DealtSource, tokens: int) -> Iterator[Packed]:
-    """A document is cut to give just that many. An example is never cut."""
+def _first_tokens(source: ShardedSource, tokens: int) -> Iterator[Packed]:
+    """Yield the first `tokens` tokens. The last document is cut to fit, but an example is never cut."""
     stream = SegmentStream(source, 0)
     for order in itertools.count():
         if (head := stream.head) is None:

@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 
 from trainer.data.stream.batch import MixPosition
-from trainer.data.stream.segments import DealtSource, Segment, SegmentStream
+from trainer.data.stream.segments import Segment, SegmentStream, ShardedSource
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.source import Source, weight_changes
 
 
 def epochs_of(source: Source, data: Data) -> int | None:
-    """None: for ever."""
+    """Return the most passes over the source, or None if there is no limit."""
     if source.weight == 0:
         return 0
     if source.when_exhausted == "repeat":
@@ -24,10 +24,10 @@ def epochs_of(source: Source, data: Data) -> int | None:
 
 
 def weights_now(sources: list[Source], step: int, live: list[int]) -> dict[int, float]:
-    """Of the sources to draw from, given those that have not run out. None are left once the stream ends."""
+    """Return the weights to draw with, or none if the data has ended. `live` sources have data left."""
     if _stopping(sources, live):
         return {}
-    # If all that this step draws from has run out, what a later step would draw from comes early.
+    # If every source that has weight at this step has run out, apply a later step's weights early.
     for start in [step, *(change for change in weight_changes(sources) if change > step)]:
         weights = [source.weight_at(start) for source in sources]
         leading = [
@@ -52,16 +52,16 @@ class Mixer:
     """Draws from the source that is furthest behind its weight. `head` is None once the lane has ended."""
 
     def __init__(
-        self, sources: Sequence[DealtSource], lane: int, position: MixPosition | None = None
+        self, sources: Sequence[ShardedSource], lane: int, position: MixPosition | None = None
     ) -> None:
-        self._recipes = [source.corpus.source for source in sources]
-        self._changes = weight_changes(self._recipes)
+        self._sources = [source.corpus.source for source in sources]
+        self._changes = weight_changes(self._sources)
         starts = position["sources"] if position else [None] * len(sources)
         self.streams = [SegmentStream(source, lane, at) for source, at in zip(sources, starts, strict=True)]
         self._since = position["since"] if position else 1
         self._tokens = list(position["tokens"]) if position else [0] * len(sources)
         self.head: Segment | None = None
-        self.source = 0  # of the head
+        self.source = 0  # the index of the source that `head` is from
         self._weigh()
 
     def position(self) -> MixPosition:
@@ -69,10 +69,10 @@ class Mixer:
         return {"since": self._since, "tokens": list(self._tokens), "sources": sources}
 
     def go_to_step(self, step: int) -> int | None:
-        """Apply that step's weights. Returns the step at which they next change."""
+        """Apply that step's weights, and return the step at which they next change."""
         since = max(change for change in self._changes if change <= step)
         if since != self._since:
-            self._since, self._tokens = since, [0] * len(self.streams)  # New weights owe nothing to the past.
+            self._since, self._tokens = since, [0] * len(self.streams)  # New weights start a new count.
             self._weigh()
         return next((change for change in self._changes if change > step), None)
 
@@ -90,8 +90,8 @@ class Mixer:
 
     def _weigh(self) -> None:
         live = [index for index, stream in enumerate(self.streams) if stream.head is not None]
-        self.stopped_by = _stopping(self._recipes, live)
-        self.weights = weights_now(self._recipes, self._since, live)
+        self.stopped_by = _stopping(self._sources, live)
+        self.weights = weights_now(self._sources, self._since, live)
         self._choose()
 
     def _choose(self) -> None:
@@ -104,7 +104,7 @@ class Mixer:
 def count_epochs(
     recipe: Recipe, sizes: Sequence[float], segments: Sequence[float]
 ) -> tuple[list[float], int]:
-    """Each source's epochs, and the last step. `sizes` are the room in rows that one epoch takes."""
+    """Return each source's epochs, and the last step. `sizes` are the tokens in one epoch of each."""
     limits = [
         epochs_of(source, recipe.data) if size else 0
         for source, size in zip(recipe.data.sources, sizes, strict=True)
@@ -123,7 +123,7 @@ def draw(
     done: float = 0,
     row_tokens: float | None = None,
 ) -> tuple[list[float], int]:
-    """The tokens drawn from each source after step `done`, and the last step, which is at most `steps`.
+    """Predict the tokens drawn from each source after step `done`, and the last step, up to `steps`.
 
     Each source has `left` tokens, and `densities` segments for each token. Weights are followed as `Mixer`
     follows them, and a row holds at most `row_tokens` tokens and `data.max_segments` segments.

@@ -1,8 +1,8 @@
 """Sequence packing: online best fit, then a subset-sum repack of the rows that still have gaps.
 
-Each segment goes to the open row that it fills best. Grain's packer then closes all its rows as soon as one
-fits in none. Here the rows with gaps are first packed anew, each as full as a subset sum can make it, which
-gathers the gaps into room for more. With two rows of 10 tokens:
+Each segment goes to the open row that it fills best. Grain's packer closes all its rows as soon as a segment
+fits in none. Here the rows with gaps are first repacked, each as full as a subset sum can make it, which
+merges the gaps into room for more. This example has two rows of 10 tokens:
 
 >>> rows = _Rows(limit=2, length=10, max_segments=8)
 >>> [rows.add(Packed(size, order, 0, None)) for order, size in enumerate([6, 3, 4, 5, 2])]
@@ -30,13 +30,13 @@ from trainer.data.stream.segments import Segment, permutation
 
 BLOCK_ROWS = 128
 _MAX_REPACKS = 3
-_TOKENS_PER_SPARE_TOKEN = 1024  # in a row that counts as full
+_TOKENS_PER_SPARE_TOKEN = 1024  # A row with this little padding counts as full.
 _GOOD_ENOUGH_PADDING = 0.005
 
 
 class Packed(NamedTuple):
     size: int
-    order: int  # in which it was drawn
+    order: int  # its place in the order of drawing
     source: int
     segment: Segment
 
@@ -50,7 +50,7 @@ class _Rows:
         self.limit, self._length, self._max_segments = limit, length, max_segments
         self._slack = length // _TOKENS_PER_SPARE_TOKEN
         self.rows: list[Row] = []
-        # Sorted: `free tokens * BLOCK_ROWS + index`, for each row that can take more.
+        # This sorted list has `free tokens * BLOCK_ROWS + index` for each row that can take more.
         self._gaps: list[int] = []
 
     @property
@@ -58,7 +58,7 @@ class _Rows:
         return sum(gap // BLOCK_ROWS for gap in self._gaps)
 
     def add(self, item: Packed) -> bool:
-        """To the row that it fills best."""
+        """Add the item to the row that it fills best. Return False if it fits in none."""
         gaps, needed = self._gaps, item.size * BLOCK_ROWS
         if gaps and gaps[-1] >= needed:
             gap = gaps.pop(bisect.bisect_left(gaps, needed))
@@ -89,7 +89,7 @@ class _Rows:
             )
 
     def _take_fullest(self, items: list[Packed]) -> Row:
-        """The longest of `items`, which are sorted so, and the longest others that add up to a full row."""
+        """Remove and return a row: the longest item, and others that best fill it. `items` is sorted."""
         row = [items.pop(0)]
         free = self._length - row[0].size
         first = bisect.bisect_left(items, -free, key=lambda item: -item.size)
@@ -111,9 +111,9 @@ class _Rows:
 
 
 def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: object | None) -> list[Row]:
-    """Up to `limit` rows, or none once the lane has ended. `key` seeds their order; None keeps it.
+    """Return up to `limit` rows, or none once the lane has ended. `key` seeds their order, unless None.
 
-    A block ends with its epoch, so that hardly a document is repeated before all have been seen.
+    A block ends with its epoch, so that almost no document is repeated before all have been seen.
     """
     if mixer.head is None or not limit:
         return []
@@ -127,7 +127,7 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
         return mixer.weights == weights
 
     def fill(*, within_epoch: bool) -> int | None:
-        """Returns the size of the segment that does not fit, if that is why it stops."""
+        """Add segments until one does not fit, and return its size. Return None if they end first."""
         nonlocal drawn
         while (head := mixer.head) is not None and not (within_epoch and has_wrapped()):
             if not rows.add(Packed(len(head) - 1, drawn, mixer.source, head)):
@@ -157,7 +157,6 @@ def pack_block(mixer: Mixer, limit: int, length: int, max_segments: int, key: ob
 
 
 def tokens_in_a_row(sizes: Iterable[int], length: int, max_segments: int) -> float:
-    """How full a block of rows gets, on average, with segments of these sizes."""
     rows = _Rows(BLOCK_ROWS, length, max_segments)
     for order, size in enumerate(sizes):
         if not rows.add(item := Packed(size, order, 0, np.empty(0, np.int32))):
@@ -168,7 +167,7 @@ def tokens_in_a_row(sizes: Iterable[int], length: int, max_segments: int) -> flo
 
 
 def pack_in_order(items: Iterable[Packed], length: int, max_segments: int) -> list[Row]:
-    """Next fit, for the little that held-out text is."""
+    """Pack by next fit, which is good enough for the small amount of held-out text."""
     rows: list[Row] = []
     free = 0
     for item in items:
@@ -191,16 +190,16 @@ def _in_order(rows: list[Row], in_epoch: int, sources: int, key: object | None) 
 
 
 def _evenly_mixed(rows: list[Row], sources: int) -> Iterable[Row]:
-    """Packing by length tends to separate the sources. This order keeps their shares over a few steps too."""
+    """Order the rows to keep the sources' shares over a few steps, since packing tends to separate them."""
     if sources == 1 or len(rows) < 3:
         return rows
     tokens = np.zeros((len(rows), sources), np.int64)
     for index, row in enumerate(rows):
         for item in row:
             tokens[index, item.source] += item.size
-    # Whole numbers, so that every machine makes the same choices.
+    # Integer arithmetic makes every machine choose alike.
     surplus = tokens - tokens.sum(axis=1, keepdims=True) * tokens.sum(axis=0) // tokens.sum()
-    # A random start, or all lanes would lean to the same source at the same step.
+    # Start from a random imbalance, or all lanes would favour the same source at the same step.
     balance = (surplus[0] - surplus[1]) // 2
     waiting, ordered = list(range(len(rows))), []
     while waiting:

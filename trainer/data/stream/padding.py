@@ -12,7 +12,7 @@ from trainer.spec.recipe.schema import Recipe
 _WORTH_A_NOTE = 0.1
 _ENDED, _FULL, _GAPS = "ended", "full", "gaps"  # Another cause is the index of a source that stops a lane.
 
-Causes = Mapping[str, int]  # tokens of padding
+Causes = Mapping[str, int]  # tokens of padding, by cause
 
 
 def padding_by_cause(batch: HostBatch, recipe: Recipe) -> Counter[str]:
@@ -22,11 +22,11 @@ def padding_by_cause(batch: HostBatch, recipe: Recipe) -> Counter[str]:
     ending = str(min(batch.stopped_by)) if batch.stopped_by else _ENDED
     has_ended = (counts == 0) | (np.array(batch.is_last or False) & ~is_full)
     rows = {ending: has_ended, _FULL: is_full, _GAPS: ~has_ended & ~is_full}
-    return Counter({cause: int(padding[own].sum()) for cause, own in rows.items()})
+    return Counter({cause: int(padding[mask].sum()) for cause, mask in rows.items()})
 
 
 class PaddingWatch:
-    """Judges the latest steps together, as a few rows may have gaps by chance. Each cause is noted once."""
+    """Averages padding over the latest steps, since a few rows may have gaps. Each cause is noted once."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -39,22 +39,22 @@ class PaddingWatch:
         self,
         step: int,
         tokens: int,
-        own_causes: Callable[[], Causes],
+        local_causes: Callable[[], Causes],
         gather: Callable[[Causes], Iterable[Causes]] = lambda causes: [causes],
     ) -> str | None:
-        """`tokens` are those of all hosts, so either all of them gather or none."""
+        """Return any note. `tokens` counts all hosts, so either all of them call `gather` or none does."""
         recipe = self._recipe
         if recipe.has_rollouts:  # A row is one prompt, and the room for its completion.
             return None
-        self._steps.append((tokens, own_causes))
+        self._steps.append((tokens, local_causes))
         room = len(self._steps) * recipe.train.batch_size * recipe.input_length
         share = 1 - sum(count for count, _ in self._steps) / room
         if share <= self._threshold:
             self._threshold = min(self._threshold, max(share + _WORTH_A_NOTE / 2, _WORTH_A_NOTE))
             return None
         self._threshold = share + _WORTH_A_NOTE
-        own = sum((Counter(causes()) for _, causes in self._steps), Counter[str]())
-        ((cause, _),) = sum(map(Counter, gather(own)), Counter[str]()).most_common(1)
+        local = sum((Counter(causes()) for _, causes in self._steps), Counter[str]())
+        ((cause, _),) = sum(map(Counter, gather(local)), Counter[str]()).most_common(1)
         if cause in self._noted:
             return None
         self._noted.add(cause)

@@ -1,6 +1,6 @@
-"""From a recipe to batches. For each lane: read, transform, filter, shuffle, tokenize, mix and pack.
+"""Turn a recipe into batches. Each lane reads, transforms, filters, shuffles, tokenizes, mixes and packs.
 
-The stages are plain iterators, and Grain only runs them ahead. Its mixer counts records instead of tokens,
+These are plain iterators, and Grain only prefetches from them. Its mixer counts records instead of tokens,
 and its packers are slower and leave more padding. It also imports JAX, which the `data` commands do not need.
 """
 
@@ -17,7 +17,7 @@ from trainer.data.stream.corpus import Corpus, Document, Example
 from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.lane import batches_of, open_lanes
 from trainer.data.stream.mixing import epochs_of
-from trainer.data.stream.segments import DealtSource
+from trainer.data.stream.segments import ShardedSource
 from trainer.data.stream.shares import stable_hash
 from trainer.data.tokenization.tokenizer import BYTES, Tokenizer, load_tokenizer
 from trainer.spec.recipe.parts import StreamSpec
@@ -36,28 +36,33 @@ class Pipeline:
     storage: Storage
     encoding: type[Encoding]
     conventions: Conventions = DEFAULT_CONVENTIONS
-    # What seeds each training source's shuffle, if not its key: one that a branch has moved keeps its order.
+    # These seed the training sources' shuffles in place of their keys, in a branch that has reordered them.
     shuffle_keys: Sequence[str] = ()
 
     @property
     def vocab_size(self) -> int:
         return self.spec.vocab_size or self.tokenizer.vocab_size
 
+    @property
+    def held_out_fraction(self) -> float:
+        held_out = self.spec.data.held_out
+        return (held_out.fraction or 0) if held_out else 0
+
     def make_encoding(self) -> Encoding:
         return self.encoding(self.spec, self.tokenizer)
 
     def portable(self) -> Callable[[], "Pipeline"]:
-        """What opens it again in another process. Only the byte tokenizer can be pickled."""
-        return functools.partial(_with_own_tokenizer, replace(self, tokenizer=BYTES), self.tokenizer.revision)
+        """Return a picklable function that reopens this pipeline. Only the byte tokenizer pickles."""
+        return functools.partial(_reload_tokenizer, replace(self, tokenizer=BYTES), self.tokenizer.revision)
 
     def training_batches(
         self, lanes: Sequence[int], positions: Positions | None = None
     ) -> Iterator[HostBatch]:
-        """Endless: a lane that has run out gives rows of padding."""
+        """Yield batches for ever. A lane that has run out gives rows of padding."""
         return self.open_training()(lanes, positions)
 
     def open_training(self) -> OpenLanes:
-        """For several runs of lanes, which then share the work of dealing the sources."""
+        """Shard the sources once, and return a function that opens any group of lanes."""
         sources = self.dealt(self.training_corpora(), is_held_out=False)
         rows_per_lane = self.spec.batch_size // self.spec.lanes
 
@@ -67,35 +72,35 @@ class Pipeline:
         return batches
 
     def scored_corpora(self) -> dict[str, Corpus]:
-        """Those that the held-out text comes from."""
         return self.held_out_corpora() or self._corpora(TRAINING, self.spec.data.sources, self.is_held_out)
 
     def training_corpora(self) -> dict[str, Corpus]:
-        held_out = self.spec.data.held_out
-        keeps = (lambda document: not self.is_held_out(document)) if held_out and held_out.fraction else None
+        keeps = (lambda document: not self.is_held_out(document)) if self.held_out_fraction else None
         return self._corpora(TRAINING, self.spec.data.sources, keeps)
 
     def held_out_corpora(self) -> dict[str, Corpus]:
+        return self._corpora(HELD_OUT, self._held_out_sources(), None)
+
+    def _held_out_sources(self) -> list[Source]:
         held_out = self.spec.data.held_out
-        return self._corpora(HELD_OUT, (held_out and held_out.sources) or [], None)
+        return (held_out.sources or []) if held_out else []
 
     def files_of(self, key: str) -> list[DataFile]:
         return [DataFile(**file) for file in self.catalog[key]]
 
     def overlap(self, key: str, source: Source) -> set[str]:
-        """The files of a training source that a held-out source reads too, with no filter between them."""
-        held_out = self.spec.data.held_out
-        theirs = {
+        """Return the training source's files that a held-out source reads too, with the same or no filter."""
+        held_out_paths = {
             file["path"]
-            for index, other in enumerate((held_out and held_out.sources) or [])
+            for index, other in enumerate(self._held_out_sources())
             if (other.where, other.transform) == (source.where, source.transform)
             or not (other.where or other.transform)
             for file in self.catalog[f"{HELD_OUT}.{index}"]
         }
-        return theirs.intersection(file["path"] for file in self.catalog[key])
+        return held_out_paths.intersection(file["path"] for file in self.catalog[key])
 
     def is_held_out(self, document: Document) -> bool:
-        # By content and not by place, so that copies of a document fall on the same side.
+        # Hashing the content puts copies of a document on the same side.
         held_out = self.spec.data.held_out
         document = document.identity if isinstance(document, Example) else document
         content = document if isinstance(document, str) else document.tobytes().hex()
@@ -117,35 +122,34 @@ class Pipeline:
             )
         return corpora
 
-    def dealt(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[DealtSource]:
+    def dealt(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[ShardedSource]:
         spec, data = self.spec, self.spec.data
-        deal = functools.partial(
-            DealtSource, tokenizer=self.tokenizer, data=data, lanes=spec.lanes, row_length=spec.row_length
+        build = functools.partial(
+            ShardedSource, tokenizer=self.tokenizer, data=data, lanes=spec.lanes, row_length=spec.row_length
         )
         if is_held_out:
-            # A mix must not choose the text that it is scored on.
-            is_even = (
-                bool(data.held_out and data.held_out.fraction) and self.conventions.mixes_held_out_evenly
-            )
+            # The text that a run is scored on must not depend on its training weights.
+            is_even = self.held_out_fraction > 0 and self.conventions.mixes_held_out_evenly
             return [
-                deal(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
+                build(key, _for_evaluation(corpus, is_even=is_even), epochs=1, is_shuffled=False)
                 for key, corpus in corpora.items()
             ]
         return [
-            deal(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
+            build(key, corpus, epochs=epochs_of(corpus.source, data), is_shuffled=data.shuffle)
             for key, corpus in zip(self.shuffle_keys or corpora, corpora.values(), strict=True)
         ]
 
 
 def _for_evaluation(corpus: Corpus, *, is_even: bool) -> Corpus:
-    """The same mix at every evaluation: an even one, or each source at its greatest weight."""
+    """Fix the weight for all evaluations: at 1 in an even mix, or else at the source's greatest weight."""
     weight = 1 if is_even else corpus.source.weight
-    constant = max(weight.values()) or 1 if isinstance(weight, dict) else weight
-    corpus.source = corpus.source.model_copy(update={"weight": constant, "when_exhausted": None})
+    if isinstance(weight, dict):
+        weight = max(weight.values()) or 1
+    corpus.source = corpus.source.model_copy(update={"weight": weight, "when_exhausted": None})
     return corpus
 
 
-def _with_own_tokenizer(pipeline: Pipeline, revision: str | None) -> Pipeline:
+def _reload_tokenizer(pipeline: Pipeline, revision: str | None) -> Pipeline:
     spec = pipeline.spec
     tokenizer = load_tokenizer(
         spec.tokenizer,

@@ -21,7 +21,7 @@ _BATCHES_AHEAD = 4
 
 
 class Prefetcher:
-    """An iterator of a host's training batches. Each of `workers` processes has a run of the lanes."""
+    """Iterates over a host's training batches. Each of `workers` processes reads consecutive lanes."""
 
     def __init__(
         self, pipeline: Pipeline, lanes: Sequence[int], positions: Positions | None, workers: int
@@ -34,14 +34,10 @@ class Prefetcher:
         quiet = "ignore:resource_tracker:UserWarning"
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), quiet]))
         options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=_BATCHES_AHEAD)
-        self._iterators = [
-            iter(
-                _Dataset(functools.partial(_open, pipeline.portable(), own.tolist(), positions)).mp_prefetch(
-                    options, worker_init_fn=_become_worker
-                )
-            )
-            for own in np.array_split(lanes, min(workers, len(lanes)))
-        ]
+        self._iterators = []
+        for group in np.array_split(lanes, min(workers, len(lanes))):
+            dataset = _Dataset(functools.partial(_open, pipeline.portable(), group.tolist(), positions))
+            self._iterators.append(iter(dataset.mp_prefetch(options, worker_init_fn=_become_worker)))
         for iterator in self._iterators:
             iterator.start_prefetch()
 
@@ -61,19 +57,19 @@ class Prefetcher:
         return joined(batches)
 
     def close(self) -> None:
-        while self._iterators:  # Each is let go too, since its `__del__` fails once Python is shutting down.
+        while self._iterators:  # Drop each one too, since its `__del__` fails during Python's shutdown.
             self._iterators.pop().close()
 
 
 class _Opaque:
-    """Grain would walk through a batch, and move each array to shared memory, which a kill leaves behind."""
+    """Hides a batch from Grain, which would move its arrays to shared memory that leaks after a kill."""
 
     def __init__(self, batch: HostBatch) -> None:
         self.batch = batch
 
 
 class _Iterator(grain.DatasetIterator):
-    """Has no state of its own, since each batch carries the positions that follow it."""
+    """This iterator has no state, since each batch carries the positions that follow it."""
 
     def __init__(self, batches: Iterator[HostBatch]) -> None:
         super().__init__()

@@ -14,40 +14,40 @@ from numpy.typing import NDArray
 
 from trainer.data.formats.reader import Cursor
 from trainer.data.sources.data_file import Piece
-from trainer.data.stream.batch import SourcePosition, WindowStart
+from trainer.data.stream.batch import START, SourcePosition, WindowStart
 from trainer.data.stream.corpus import Corpus, Document, Example, Tally
 from trainer.data.stream.shares import deal, share_of, stable_hash
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.data import Data
 
-# One more id than it has (input, target) pairs: inputs are all but the last, and targets all but the first.
+# A text segment has one more id than it has targets. Its inputs are `ids[:-1]`, and its targets `ids[1:]`.
 Segment = NDArray[np.int32] | Example
 
 # Saved positions depend on this number. It bounds a window of long documents.
 _MAX_WINDOW_CHARACTERS = 8 << 20
-_DOCUMENTS_AT_A_TIME = 256  # for the tokenizer; no position depends on it
+_DOCUMENTS_AT_A_TIME = 256  # in one call of the tokenizer; no position depends on it
 _SECONDS_BETWEEN_WARNINGS = 30
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
-class DealtSource:
-    """What all lanes of one source have in common."""
+class ShardedSource:
+    """A source whose files are divided into one share for each lane. All lanes use the same instance."""
 
     key: str  # seeds its shuffle
     corpus: Corpus
     tokenizer: Tokenizer
     data: Data
     lanes: int
-    epochs: int | None  # None: for ever
+    epochs: int | None  # None for no limit
     is_shuffled: bool
     row_length: int
 
     def __post_init__(self) -> None:
         self._shares = deal(self.corpus.files, self.lanes)
         self._tokenizing = ThreadPoolExecutor(1)  # The tokenizer spreads each call over the cores itself.
-        # Shares that are known to keep nothing, with what reading one adds to a tally.
+        # These shares are known to hold no documents. Each maps to what reading it adds to a tally.
         self.empty_shares: dict[int, Tally] = {
             number: Counter() for number, share in enumerate(self._shares) if not share
         }
@@ -56,7 +56,7 @@ class DealtSource:
         return self.shuffled(self._shares[share], "pieces", share, epoch)
 
     def tokenized(self, documents: list[Any]) -> Iterator[Segment]:
-        """A part at a time, on another thread, so that the first parts are packed meanwhile."""
+        """Tokenize in parts on another thread, so that the first parts can be packed meanwhile."""
         if self.corpus.make_example:
             return iter(documents)
         encode, size = self.tokenizer.encode_documents, _DOCUMENTS_AT_A_TIME
@@ -72,27 +72,23 @@ class DealtSource:
 
 
 def permutation(count: int, *key: object) -> list[int]:
-    """From a bit generator, whose stream NumPy promises never to change; `Generator`'s methods may."""
+    """Use a raw bit generator, whose output NumPy promises never to change, unlike `Generator`'s methods."""
     return np.argsort(np.random.PCG64(stable_hash(*key)).random_raw(count), kind="stable").tolist()
 
 
 class SegmentStream:
     """`head` is the next segment, or None at the end. A window never spans two epochs."""
 
-    def __init__(self, source: DealtSource, lane: int, position: SourcePosition | None = None) -> None:
+    def __init__(self, source: ShardedSource, lane: int, position: SourcePosition | None = None) -> None:
         self._source, self._lane = source, lane
         self._length = source.data.sequence_length
         self._takes_one_segment = source.data.long_documents == "trim" or bool(source.corpus.make_example)
-        position = position or {
-            "window": {"epoch": 0, "piece": 0, "cursor": None, "tally": {}},
-            "document": 0,
-            "offset": 0,
-        }
+        position = position or START
         self._windows = self._read_windows(**position["window"])
         self._start = position["window"]
         self.tally: Tally = Counter(self._start["tally"])
         self.head: Segment | None = None
-        self._tokens: Segment | None = None  # of the whole document that has the head
+        self._tokens: Segment | None = None  # the whole document that `head` is cut from
         self._later: Iterator[Segment] = iter(())  # the window's documents after that one
         self._document = self._offset = 0
         self._next_window(position["document"], position["offset"])
@@ -119,7 +115,7 @@ class SegmentStream:
             self._skip_trained()
 
     def _skip_trained(self) -> None:
-        """The mask's lowest bit is the head's before, and that of the segment after the head afterwards."""
+        """Skip segments whose bit is set. Bit 0 stands for `head` on entry, and for the next one on exit."""
         trained, self._trained = self._trained, 0
         while trained & 1 and self.head is not None:
             self.advance()
@@ -145,7 +141,7 @@ class SegmentStream:
     def _read_windows(
         self, epoch: int, piece: int, cursor: Cursor | None, tally: dict[str, int]
     ) -> Iterator[tuple[WindowStart, list[Document]]]:
-        """Each window's documents, and the place from which to read it again. The last one is empty."""
+        """Yield each shuffle window's start position and documents. The last window is empty."""
         source, corpus = self._source, self._source.corpus
 
         def here(piece: int, cursor: Cursor | None) -> WindowStart:
@@ -161,7 +157,7 @@ class SegmentStream:
                 continue
             start, window, characters = here(piece, cursor), [], 0
             before, is_whole = self.tally.copy(), piece == 0 and cursor is None
-            pieces, warned = source.pieces(share, epoch), time.monotonic()
+            pieces, warned_at = source.pieces(share, epoch), time.monotonic()
             for index in range(piece, len(pieces)):
                 for _, after, documents in corpus.documents(corpus.reader(pieces[index]), cursor, self.tally):
                     window += documents
@@ -171,8 +167,8 @@ class SegmentStream:
                         yield start, window
                         start, window, characters = following, [], 0
                 cursor = None
-                if not self.tally["documents"] and time.monotonic() - warned > _SECONDS_BETWEEN_WARNINGS:
-                    warned = time.monotonic()
+                if not self.tally["documents"] and time.monotonic() - warned_at > _SECONDS_BETWEEN_WARNINGS:
+                    warned_at = time.monotonic()
                     _log.warning(
                         "%s: none of the %d records read so far is kept", source.key, self.tally["read"]
                     )

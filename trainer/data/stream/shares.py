@@ -23,21 +23,21 @@ from trainer.spec.sources.files import LINE_FORMATS, format_of, is_url
 
 _MIN_LOCAL_BLOCK, _MIN_REMOTE_BLOCK, _USUAL_BLOCK = 4 << 10, 1 << 20, 8 << 20
 _MIN_BLOCKS_PER_LANE, _MAX_BLOCKS_PER_LANE = 8, 256
-_UNEVENNESS = 0.1  # that a share may have, to spare a file from being cut
+_UNEVENNESS = 0.1  # the imbalance that is accepted to avoid cutting a file
 
 
 def stable_hash(*parts: object) -> int:
-    """64 bits that are the same on every machine and Python."""
+    """Return a 64-bit hash that is the same on every machine and in every version of Python."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest())
 
 
 def has_byte_ranges(file: DataFile) -> bool:
-    """Whether any range of it can be read for the cost of its bytes."""
+    """Return whether the file is plain lines, of which any range can be read for the cost of its bytes."""
     return file.seekable and format_of(file.path) in LINE_FORMATS
 
 
 def is_read_from_start(file: DataFile) -> bool:
-    """Whether a lane with a piece of it must go through all of it."""
+    """Return whether a lane must read the whole file to get the records of its piece."""
     return format_of(file.path) in ("csv", "tfrecord") or (
         format_of(file.path) in LINE_FORMATS and not file.seekable
     )
@@ -49,9 +49,9 @@ def blocks_of(file: DataFile, size: int) -> Iterator[Piece]:
 
 
 def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
-    """One share for each lane, of about equal bytes. Together they hold every record once.
+    """Return one share for each lane, of about equal bytes. Together they hold every record once.
 
-    Files of lines are dealt in blocks, so that every lane gets a sample of all of a sorted corpus.
+    Files of lines are assigned in blocks, so that every lane gets a sample of all of a sorted corpus.
     """
     share = sum(file.size for file in files) // lanes
     block = max(min(share // _MIN_BLOCKS_PER_LANE, _USUAL_BLOCK), share // _MAX_BLOCKS_PER_LANE)
@@ -61,13 +61,13 @@ def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
         pieces += blocks_of(file, max(block, least) if has_byte_ranges(file) else max(file.size, 1))
     order = {file.path: index for index, file in enumerate(files)}
     return [
-        sorted(own, key=lambda piece: (order[piece.file.path], piece.start))
-        for own in _halve(pieces, lanes, share)
+        sorted(assigned, key=lambda piece: (order[piece.file.path], piece.start))
+        for assigned in _halve(pieces, lanes, share)
     ]
 
 
 def _halve(pieces: list[Piece], lanes: int, share: int) -> list[list[Piece]]:
-    """Hosts hold runs of lanes, so the first halvings separate hosts, and these seldom need a cut."""
+    """Split recursively. Hosts hold consecutive lanes, so they seldom need to share a file."""
     if lanes == 1:
         return [pieces]
     counts = (lanes // 2, lanes - lanes // 2)
@@ -98,5 +98,5 @@ def share_of(lane: int, lanes: int, epoch: int) -> int:
 
     XOR keeps neighbouring shares, which may have a file in common, on neighbouring lanes.
     """
-    run = lanes & -lanes  # the largest power of two that divides it
+    run = lanes & -lanes  # the largest power of two that divides `lanes`
     return (lane // run + epoch // run) % (lanes // run) * run + (lane ^ epoch) % run

@@ -31,8 +31,7 @@ from trainer.spec.sources.fields import (
 
 _USUAL_FIELDS = ("text", "tokens", "input_ids")
 _MASK = "attention_mask"
-_BETWEEN_PARTS = "\n"
-_SPELLED_IDS = re.compile(r"\[[\d\s,.]*\]")
+_IDS_AS_TEXT = re.compile(r"\[[\d\s,.]*\]")
 _LISTS = (list, tuple, np.ndarray)
 
 
@@ -61,7 +60,7 @@ class TextField:
         return _checked(value if isinstance(value, str) else _text_of(name, value))
 
     def _joined_fields(self, record: Record, reader: Reader) -> str:
-        """One that a record lacks is null, as in `where`. `checks.py` refuses one that all lack."""
+        """A field that a record lacks is null, as in `where`. `checks.py` refuses one that all lack."""
         values = {name: look_up(record, path) for name, path in zip(self._names, self.paths, strict=True)}
         present = {
             name: value for name, value in values.items() if value is not None and value is not MISSING
@@ -94,7 +93,6 @@ class TextField:
 def require(
     record: Record, paths: list[FieldPath], name: str, reader: Reader, key: str
 ) -> tuple[FieldPath, Any]:
-    """The first of `paths` that the record has."""
     for path in paths:
         if (value := look_up(record, path)) is not MISSING:
             return path, value
@@ -114,8 +112,8 @@ def _holds_text(values: Any) -> bool:
 
 
 def _check_usual_ids(name: str, value: Any) -> None:
-    """A field that was only found by its name is not taken for text, if that is hardly what it holds."""
-    if isinstance(value, str) and _SPELLED_IDS.fullmatch(value):
+    """Refuse `tokens` or `input_ids` that hold text, when they stand in for a missing `text` field."""
+    if isinstance(value, str) and _IDS_AS_TEXT.fullmatch(value):
         raise BadRecord(
             f"'{name}' is the text {shown(value)}, not a list of token ids", "Save ids as Parquet or JSON."
         )
@@ -130,7 +128,7 @@ def _unmasked(ids: Any, record: Record, path: FieldPath) -> Any:
     mask = look_up(record, (*path[:-1], _MASK))
     if mask is MISSING or mask is None:
         return ids
-    mask = mask if isinstance(mask, _LISTS) else [mask]  # A tf.train.Example stores a list of one so.
+    mask = mask if isinstance(mask, _LISTS) else [mask]  # A tf.train.Example unwraps a list of one.
     if len(mask) != len(ids) or not all(isinstance(flag, numbers.Number | np.bool_) for flag in mask[:1]):
         raise BadRecord(f"'{_MASK}' is not a number for each of the {len(ids):,} token ids")
     return list(itertools.compress(ids, mask))
@@ -150,7 +148,7 @@ def _text_of(name: str, value: Any) -> str:
 
 
 def _join(parts: Iterable[str]) -> str:
-    return _BETWEEN_PARTS.join(filter(None, parts))
+    return "\n".join(filter(None, parts))
 
 
 def _checked(text: str) -> str:

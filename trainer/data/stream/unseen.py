@@ -14,8 +14,8 @@ from trainer.spec.sources.files import is_url
 
 _READING_KEYS = {"text", "document", "where", "transform"}  # They decide which text a file gives.
 _FILES_SAMPLED = 16
-_HELD_OUT_RECORDS, _TRAINING_RECORDS = 1000, 32_000  # A source's sampled files share them.
-_CHARACTERS_PER_RECORD = 1000  # at which the limit on records becomes one on characters
+_HELD_OUT_RECORDS, _TRAINING_RECORDS = 1000, 32_000  # A source's sampled files share these limits.
+_CHARACTERS_PER_RECORD = 1000  # converts a limit on records to one on characters
 _HINT = (
     "Give the held-out source another `split`, other files, or a `where` that training's excludes. "
     "Or use data.held_out.fraction."
@@ -23,7 +23,6 @@ _HINT = (
 
 
 def check_unseen(held_out: Mapping[str, Corpus], training: Mapping[str, Corpus], hint: str = _HINT) -> None:
-    """Both map a source's key in the recipe to its corpus."""
     for key, scored in held_out.items():
         for other, trained in training.items():
             if trained.source.weight != 0 and (evidence := _find_copy(scored, trained)):
@@ -35,16 +34,14 @@ def check_unseen(held_out: Mapping[str, Corpus], training: Mapping[str, Corpus],
 def _find_copy(scored: Corpus, trained: Corpus) -> str | None:
     by_identity = {identity: file for file in trained.files for identity in _identities(file)}
     twins = {
-        file: by_identity[each] for file in scored.files for each in _identities(file) if each in by_identity
+        file: by_identity[key] for file in scored.files for key in _identities(file) if key in by_identity
     }
     if scored.source.model_dump(include=_READING_KEYS) == trained.source.model_dump(include=_READING_KEYS):
         for file, twin in twins.items():
             if _sample(scored, [file], _HELD_OUT_RECORDS):  # Files that hold no record may well be alike.
-                return (
-                    f"both read {file.path}"
-                    if file.path == twin.path
-                    else f"{file.path} is the same as {twin.path}"
-                )
+                if file.path == twin.path:
+                    return f"both read {file.path}"
+                return f"{file.path} is the same as {twin.path}"
     if twins:
         sides = [
             _sample(scored, [*twins], _HELD_OUT_RECORDS),
@@ -54,15 +51,17 @@ def _find_copy(scored: Corpus, trained: Corpus) -> str | None:
         return (
             f"both take the same documents from {next(iter(twins)).path}" if fewer and fewer <= more else None
         )
-    ours, theirs = _worth_reading(scored, trained), _worth_reading(trained, scored)
-    documents = _sample(scored, ours, _HELD_OUT_RECORDS) if theirs else set()
-    if documents and documents <= _sample(trained, theirs, _TRAINING_RECORDS):
+    scored_files, trained_files = _worth_reading(scored, trained), _worth_reading(trained, scored)
+    documents = _sample(scored, scored_files, _HELD_OUT_RECORDS) if trained_files else set()
+    if documents and documents <= _sample(trained, trained_files, _TRAINING_RECORDS):
         return f"every document that was sampled from {scored.source.label} is in {trained.source.label}"
     return None
 
 
 def _identities(file: DataFile) -> list[object]:
-    return [file.path, *([(file.size, file.fingerprint)] if file.fingerprint else [])] if file.size else []
+    if not file.size:
+        return []
+    return [file.path, (file.size, file.fingerprint)] if file.fingerprint else [file.path]
 
 
 def _worth_reading(corpus: Corpus, other: Corpus) -> list[DataFile]:
@@ -80,16 +79,16 @@ def _sample(corpus: Corpus, files: Sequence[DataFile], records: int) -> set[int]
         make_example=_as_text if corpus.make_example else None,  # type: ignore[arg-type]
         on_bad=lambda place, bad: None,
     )
-    found, files = set(), files[:_FILES_SAMPLED]
+    hashes, files = set(), files[:_FILES_SAMPLED]
     for file in files:
         share = records // len(files)
         characters = share * _CHARACTERS_PER_RECORD
         with contextlib.suppress(UserError):
             for _, _, documents in corpus.documents(corpus.reader(Piece.whole(file)), None, Counter(), share):
-                found |= {hash(each.tobytes() if hasattr(each, "tobytes") else each) for each in documents}
+                hashes |= {hash(item.tobytes() if hasattr(item, "tobytes") else item) for item in documents}
                 if (characters := characters - sum(map(len, documents))) < 0:
                     break
-    return found
+    return hashes
 
 
 def _as_text(record: Record, tally: Tally) -> list[str]:

@@ -21,13 +21,13 @@ from trainer.data.stream.shares import stable_hash
 from trainer.spec.errors import RequestError, UserError, suggest
 from trainer.spec.recipe.user_code import code_files, parse_code, split_function
 
-# Such functions are called on several threads, and the generators that are seeded are global.
+# Users' functions are called on several threads, and the random generators are global.
 _calling = threading.Lock()
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """`random` and NumPy, so that a resume draws the same numbers."""
+    """Seed `random` and NumPy for the block, so that a resume draws the same numbers."""
     with _calling:
         random.seed(seed)
         np.random.seed(seed % 2**32)
@@ -35,7 +35,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class UserFunction:
-    """Or a class."""
+    """A function or class in the user's code."""
 
     def __init__(self, name: str, role: str, storage: Storage) -> None:
         (self._path, self.name), self._role = split_function(name), role
@@ -63,11 +63,11 @@ class UserFunction:
         return names[self.name]
 
     def with_options(self, first: Any, options: Mapping[str, Any], key: str) -> Any:
-        """Calls it with one argument, and with the recipe's `key` as keyword arguments."""
+        """Call it with `first`, and with `options` as keyword arguments. `key` names those in the recipe."""
         is_class = inspect.isclass(self.call)
         signature = inspect.signature(self.call.__init__ if is_class else self.call)  # type: ignore[misc]
         try:
-            signature.bind(*[first] * (1 + is_class), **options)
+            signature.bind(*([None, first] if is_class else [first]), **options)  # None stands for `self`.
         except TypeError as error:
             hint = f"It is called with one argument, and with each of {key} as a keyword argument."
             raise self.error(f"cannot be called: {error}", hint) from None
@@ -76,7 +76,7 @@ class UserFunction:
 
     @contextlib.contextmanager
     def explaining(self, *, only_its_own: bool = False) -> Iterator[None]:
-        """Turns an exception into a message. With `only_its_own`, just one that came through its files."""
+        """Turn an exception into a `RequestError`. With `only_its_own`, it must pass through user code."""
         try:
             yield
         except UserError:
@@ -87,7 +87,7 @@ class UserFunction:
             raise RequestError(f"The {self._role} failed {self.describe(error).rstrip('.')}.") from None
 
     def error(self, problem: str, hint: str | None = None) -> RequestError:
-        """For a fault in what it gave, which has no line but that of its definition."""
+        """Return an error for an invalid result. That has no traceback, so it cites the definition's line."""
         return RequestError(f"The {self._role} {self.name} at {self._definition()} {problem}.", hint=hint)
 
     def describe(self, error: BaseException) -> str:
@@ -95,12 +95,12 @@ class UserFunction:
         return f"at {self._line_of(error) or self._definition()}: {type(error).__name__}: {words:.300}"
 
     def _line_of(self, error: BaseException) -> str | None:
-        """JAX gives an error of the backward pass the forward pass's frames as its cause."""
+        """Find the user's line. For an error in the backward pass, JAX puts those frames in its cause."""
         main = Path(self._located)
-        own = set(code_files(main)) if main.is_file() else set()
-        for each in filter(None, (error, error.__cause__)):
-            for frame in reversed(traceback.extract_tb(each.__traceback__)):
-                if (file := Path(frame.filename)) in own:
+        user_files = set(code_files(main)) if main.is_file() else set()
+        for exception in filter(None, (error, error.__cause__)):
+            for frame in reversed(traceback.extract_tb(exception.__traceback__)):
+                if (file := Path(frame.filename)) in user_files:
                     return f"{Path(self._path).parent / file.relative_to(main.parent)}:{frame.lineno}"
         return None
 
@@ -116,6 +116,6 @@ def _run_module(path: str, modified: int) -> dict[str, Any]:
     assert specification is not None
     assert specification.loader is not None
     module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    sys.path.append(os.path.dirname(path))  # last, so that a file beside it never hides one of our libraries
+    sys.path.append(os.path.dirname(path))  # It goes last, so that no file there hides a library.
     specification.loader.exec_module(module)
     return vars(module)

@@ -22,7 +22,7 @@ _MAX_BYTES = 256 << 20
 
 
 class TokenizerFiles(NamedTuple):
-    name: str  # of the main one
+    name: str  # the main file's name
     content: bytes
     beside: dict[str, bytes]
     commit: str | None = None  # on the Hub
@@ -93,11 +93,11 @@ def _download(name: str, revision: str | None) -> TokenizerFiles:
 
     utils.disable_progress_bars()
     try:
-        found = (fetch(filename, revision or named or None) for filename in TOKENIZER_FILES)
-        if path := next(filter(None, found), None):
+        paths = (fetch(filename, revision or named or None) for filename in TOKENIZER_FILES)
+        if path := next(filter(None, paths), None):
             commit = path.parent.name
             return TokenizerFiles(
-                path.name, path.read_bytes(), _beside(lambda each: _content(fetch(each, commit))), commit
+                path.name, path.read_bytes(), _beside(lambda file: _content(fetch(file, commit))), commit
             )
         reason = f"it has none of {', '.join(TOKENIZER_FILES)}"
     except Exception as error:  # The HTTP client's errors share no base class with the others.

@@ -20,24 +20,24 @@ TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Amendments(NamedTuple):
-    """This is what transformers takes from the files beside a tokenizer's main one."""
+    """The settings that transformers takes from the files beside a tokenizer's main one."""
 
     added_tokens: list[dict[str, Any]]  # as a `tokenizer.json` lists them
-    # Which texts between special tokens get a space before them: "first", "always" or "never".
+    # This says which texts between special tokens get a leading space: "first", "always" or "never".
     prefix: str
 
 
-class Loaded(NamedTuple):
+class LibraryTokenizer(NamedTuple):
     encode: Encode
     encode_with_special: Encode
     decode: Callable[[list[int]], str]
     vocabulary: dict[str, int]
     special_ids: list[int]
-    leading_ids: tuple[int, ...]  # what it puts before a text of its own accord
-    trailing_ids: tuple[int, ...]  # and after
-    encoder_without: Callable[[Collection[str]], Encode]  # one that never gives these tokens
-    added_ids: Collection[int]  # of the tokens that its trained vocabulary lacks
-    added_beside: Sequence[dict[str, Any]] = ()  # those of the amendments' tokens that it took
+    leading_ids: tuple[int, ...]  # added before a text by default
+    trailing_ids: tuple[int, ...]  # added after a text by default
+    encoder_without: Callable[[Collection[str]], Encode]  # builds an encoder that never emits these tokens
+    added_ids: Collection[int]  # tokens that are not in the trained vocabulary
+    added_beside: Sequence[dict[str, Any]] = ()  # the amendments' tokens that were applied
     is_amended: bool = False
 
 
@@ -49,12 +49,14 @@ def encode_with_special(
     added: Sequence[Mapping[str, Any]] = (),
     prefix: str = "never",
 ) -> list[Ids]:
-    """Split each text at these tokens. One of `added` may take the spaces beside it."""
-    flags = {each["content"]: each for each in added}
+    """Split each text at these tokens. A token in `added` may strip the whitespace beside it."""
+    flags = {token["content"]: token for token in added}
+
+    def spaces(text: str, side: str) -> str:
+        return r"\s*" if flags.get(text, {}).get(side) else ""
+
     pattern = "|".join(
-        r"\s*" * flags.get(text, {}).get("lstrip", False)
-        + re.escape(text)
-        + r"\s*" * flags.get(text, {}).get("rstrip", False)
+        spaces(text, "lstrip") + re.escape(text) + spaces(text, "rstrip")
         for text in sorted(tokens, key=len, reverse=True)
     )
 
@@ -68,11 +70,11 @@ def encode_with_special(
     return [np.concatenate(list(itertools.starmap(encode_part, parts))) for parts in splits]
 
 
-def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded:
+def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> LibraryTokenizer:
     compiled = tokenizers.Tokenizer.from_str(decode(content)).compile()
     vocabulary = compiled.get_vocab()
     added = amendments.added_tokens if amendments else []
-    if new := [each for each in added if each["content"] not in vocabulary]:
+    if new := [entry for entry in added if entry["content"] not in vocabulary]:
         settings = json.loads(decode(content))
         settings["added_tokens"] = [*(settings.get("added_tokens") or ()), *new]
         return open_tokenizer_json(json.dumps(settings).encode(), None)._replace(
@@ -80,7 +82,7 @@ def open_tokenizer_json(content: bytes, amendments: Amendments | None) -> Loaded
         )
     bare, wrapped = (_encode(compiled, ["a"], adds_special=adds)[0].tolist() for adds in (False, True))
     start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), len(wrapped))
-    return Loaded(
+    return LibraryTokenizer(
         functools.partial(_encode, compiled),
         functools.partial(_encode, compiled, special_is_text=False),
         functools.partial(compiled.decode, skip_special_tokens=False),
@@ -107,7 +109,7 @@ def _encode(
 
 
 def _json_encoder_without(content: bytes, tokens: Collection[str]) -> Encode:
-    """They are renamed to what no text spells, so that every id and score stays as it is."""
+    """Rename the tokens to text that never occurs, so that every id and score stays as it is."""
     settings = json.loads(decode(content))
     model = settings["model"]
 
@@ -132,18 +134,18 @@ def _json_encoder_without(content: bytes, tokens: Collection[str]) -> Encode:
     return functools.partial(_encode, tokenizers.Tokenizer.from_str(json.dumps(settings)).compile())
 
 
-def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
+def open_sentencepiece(content: bytes, amendments: Amendments | None) -> LibraryTokenizer:
     import sentencepiece
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model = sentencepiece.SentencePieceProcessor(model_proto=content)
     vocabulary = {model.id_to_piece(index): index for index in range(model.get_piece_size())}
     special = {text: token for text, token in vocabulary.items() if model.is_control(token)}
-    leading, trailing = (() if found < 0 else (found,) for found in (model.bos_id(), model.eos_id()))
+    leading, trailing = (() if token < 0 else (token,) for token in (model.bos_id(), model.eos_id()))
     added = amendments.added_tokens if amendments else []
-    new = {each["content"]: each["id"] for each in added if each["content"] not in vocabulary}
+    new = {entry["content"]: entry["id"] for entry in added if entry["content"] not in vocabulary}
     vocabulary |= new
-    special |= {each["content"]: vocabulary[each["content"]] for each in added if each["special"]}
+    special |= {entry["content"]: vocabulary[entry["content"]] for entry in added if entry["special"]}
     new_words = {text: token for text, token in new.items() if text not in special}
     new_spellings = {token: text for text, token in new.items()}
 
@@ -151,11 +153,9 @@ def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
         def encode(texts: list[str]) -> list[Ids]:
             return [np.array(ids, np.int32) for ids in processor.encode(texts)]
 
-        return (
-            functools.partial(encode_with_special, encode, tokens, added=added, prefix=prefix)
-            if tokens
-            else encode
-        )
+        if not tokens:
+            return encode
+        return functools.partial(encode_with_special, encode, tokens, added=added, prefix=prefix)
 
     def processor_of(changed: Any) -> Any:
         return sentencepiece.SentencePieceProcessor(model_proto=changed.SerializeToString())
@@ -180,7 +180,7 @@ def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
     if amendments and is_like_llamas:  # The library would put a space after every special token.
         rules.add_dummy_prefix = False
         with_special = encoder(processor_of(unprefixed), special | new_words, amendments.prefix)
-    return Loaded(
+    return LibraryTokenizer(
         encoder(model, new_words),
         with_special,
         decode_ids,
@@ -190,6 +190,6 @@ def open_sentencepiece(content: bytes, amendments: Amendments | None) -> Loaded:
         trailing,
         encoder_without,
         added_ids=frozenset(new_spellings),
-        added_beside=[each for each in added if each["special"] or each["content"] in new],
+        added_beside=[entry for entry in added if entry["special"] or entry["content"] in new],
         is_amended=bool(amendments and (added or is_like_llamas)),
     )

@@ -25,7 +25,7 @@ from trainer.data.tokenization.template import (
     Message,
 )
 
-_DIGITS = 7  # of a mark's own number
+_DIGITS = 7  # in a mark, after the prefix
 _THINK_TAGS = re.compile(f"({THINK}|{END_THINK})")
 # Qwen's templates tell a tool's result from a user's question by the tags at its ends.
 _IN_TAGS = re.compile(r"(\s*<tool_response>)(.*)(</tool_response>\s*)", re.DOTALL)
@@ -53,11 +53,11 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class MarkedText:
     text: str  # without the marks
-    marks: list[tuple[int, int]]  # the place and the number of each, from left to right
+    marks: list[tuple[int, int]]  # each mark's index in `text`, and its number, from left to right
 
     @functools.cached_property
     def places(self) -> dict[int, int]:
-        """Where each mark first stands. A template may repeat a function's name above its result."""
+        """Map each mark to its first index. A template may repeat a function's name above its result."""
         return {number: place for place, number in reversed(self.marks)}
 
     @property
@@ -73,11 +73,11 @@ class MarkedText:
         return MarkedText(self.text[start:], marks)
 
     def moved_to(self, text: str) -> "MarkedText":
-        """The two texts differ where a template compares messages, measures them or skips an empty one."""
+        """Align the marks to the unmarked `text`. It differs if a template compares or measures messages."""
         if text == self.text:
             return MarkedText(text, self.marks)
-        words = [re.findall(r"\w+|\W", each) for each in (self.text, text)]
-        old, new = ([0, *itertools.accumulate(map(len, each))] for each in words)
+        words = [re.findall(r"\w+|\W", version) for version in (self.text, text)]
+        old, new = ([0, *itertools.accumulate(map(len, side))] for side in words)
         blocks = difflib.SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
         ends = [old[block.a + block.size] for block in blocks]
 
@@ -93,27 +93,29 @@ class MarkedChat:
         """`text` is what the template makes of the chat without marks."""
         # Only the first digit is a 9, so digits that stand beside a mark cannot be taken for its start.
         prefixes = (f"9{number:o}" for number in itertools.count(0o1726354017))
-        self._prefix, self._count = next(each for each in prefixes if each not in text), 0
-        self._found: list[Part] = []
-        self.tools = [self._mark_function(each, Kind.TOOLS) for each in tools] if tools else None
-        self.tool_parts = self._found
+        self._prefix = next(prefix for prefix in prefixes if prefix not in text)
+        self._count = 0
+        self._new_parts: list[Part] = []
+        self.tools = [self._mark_function(tool, Kind.TOOLS) for tool in tools] if tools else None
+        self.tool_parts = self._new_parts
         self.messages: list[Message] = []
-        self.parts: list[list[Part]] = []  # of each message
+        self.parts: list[list[Part]] = []  # for each message
         for message in messages:
-            self._found = []
+            self._new_parts = []
             self.messages.append(self._mark_message(message))
-            self.parts.append(self._found)
+            self.parts.append(self._new_parts)
 
     def read(self, rendered: str) -> MarkedText:
         first, *pieces = rendered.split(self._prefix)
         texts = [first, *(piece[_DIGITS:] for piece in pieces)]
         places = itertools.accumulate(map(len, texts))
         numbers = (piece[:_DIGITS] for piece in pieces)
-        marks = [(place, int(each)) for place, each in zip(places, numbers, strict=False) if each.isdecimal()]
+        pairs = zip(places, numbers, strict=False)
+        marks = [(place, int(number)) for place, number in pairs if number.isdecimal()]
         return MarkedText("".join(texts), marks)
 
-    def _mark_message(self, given: Message) -> Message:
-        message, role, content = dict(given), given["role"], given["content"]
+    def _mark_message(self, original: Message) -> Message:
+        message, role, content = dict(original), original["role"], original["content"]
         if role == ASSISTANT:
             if REASONING in message:
                 message |= dict.fromkeys(REASONING_KEYS, self._mark(message[REASONING], Kind.REASONING))
@@ -131,7 +133,7 @@ class MarkedChat:
         else:
             kinds = {SYSTEM: Kind.SYSTEM, DEVELOPER: Kind.SYSTEM, USER: Kind.QUESTION}
             content = self._mark(content, kinds.get(role, Kind.RESULT))
-        if not self._found and role not in (SYSTEM, DEVELOPER):  # Even an empty turn needs a place.
+        if not self._new_parts and role not in (SYSTEM, DEVELOPER):  # Even an empty turn needs a place.
             (mark,) = self._new_marks(Kind.BLANK, 1)
             if isinstance(content, str):
                 content += mark
@@ -139,21 +141,21 @@ class MarkedChat:
                 content = {key + mark: value for key, value in content.items()}
         return message | {"content": content}
 
-    def _mark_function(self, given: Message, kind: Kind) -> Message:
-        if "function" in given:
-            return given | {"function": self._mark_function(given["function"], kind)}
-        return given | {key: self._mark(given[key], kind) for key in ("name", "arguments") if key in given}
+    def _mark_function(self, function: Message, kind: Kind) -> Message:
+        if "function" in function:
+            return function | {"function": self._mark_function(function["function"], kind)}
+        keys = [key for key in ("name", "arguments") if key in function]
+        return function | {key: self._mark(function[key], kind) for key in keys}
 
     def _mark_between_tags(self, text: str, kind: Kind) -> str:
         pieces = enumerate(_THINK_TAGS.split(text))
         return "".join(piece if number % 2 else self._mark(piece, kind) for number, piece in pieces)
 
     def _mark(self, value: Any, kind: Kind) -> Any:
-        """In an object, each text is marked."""
         if isinstance(value, Mapping):
-            return {key: self._mark(each, kind) for key, each in value.items()}
+            return {key: self._mark(item, kind) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._mark(each, kind) for each in value]
+            return [self._mark(item, kind) for item in value]
         if not (isinstance(value, str) and (core := value.strip())):
             return value
         (opening, closing), start = self._new_marks(kind, 2), len(value) - len(value.lstrip())
@@ -162,5 +164,5 @@ class MarkedChat:
     def _new_marks(self, kind: Kind, count: int) -> list[str]:
         marks = range(self._count, self._count + count)
         self._count += count
-        self._found.append(Part(kind, marks))
+        self._new_parts.append(Part(kind, marks))
         return [f"{self._prefix}{number:0{_DIGITS}}" for number in marks]

@@ -1,4 +1,4 @@
-"""Run a chat template as transformers does, and spell messages in the way that it reads them."""
+"""Run a chat template as transformers does, and adapt messages to the form that the template expects."""
 
 import datetime
 import functools
@@ -28,7 +28,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 # Today's date would make a resumed run's batches differ. Llama 3's templates fall back on this one.
 _DATE = datetime.date(2024, 7, 26)
 _ID_LENGTH = 9  # Mistral's templates take no other.
-_SIGN = "7351902468"  # A trial looks for this text in what the template gives.
+_PROBE = "7351902468"  # A probe looks for this text in the template's output.
 
 
 class TemplateRefusal(BadRecord):
@@ -41,19 +41,19 @@ class TemplateRefusal(BadRecord):
 class Dialect:
     """These are the points on which templates disagree. The defaults are what transformers documents."""
 
-    no_content: str | None = ""  # of a turn that only calls tools
+    no_content: str | None = ""  # the content of a turn that only calls tools
     arguments_are_text: bool = False
     needs_short_ids: bool = False
     results_may_be_objects: bool = False
     knows_developer: bool = True
-    adds_think_block: bool = False  # It would put a second one before the content's own.
+    adds_think_block: bool = False  # The template adds one even if the content has one.
 
-    def spell(self, messages: list[Message]) -> list[Message]:
-        spelled = list(map(self._spell, messages))
-        return _with_short_ids(spelled) if self.needs_short_ids else spelled
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        adapted = list(map(self._adapt, messages))
+        return _with_short_ids(adapted) if self.needs_short_ids else adapted
 
-    def _spell(self, given: Message) -> Message:
-        message, content = dict(given), given["content"]
+    def _adapt(self, original: Message) -> Message:
+        message, content = dict(original), original["content"]
         if message["role"] == DEVELOPER and not self.knows_developer:
             message["role"] = SYSTEM
         if not isinstance(content, str):
@@ -72,21 +72,21 @@ class Dialect:
         return message
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, source: str, name: str, defaults: Variables) -> None:
-        """`name` is for messages, such as "the chat template of gpt2"."""
+        """`name` is for error messages, such as "the chat template of gpt2"."""
         self.name, self.knows_think_tags = name, END_THINK in source or THINK in source
         self._compiled, self._defaults = _compile(source), {"tools": None, "documents": None, **defaults}
 
     def render(self, messages: list[Message], variables: Variables, *, is_open: bool = False) -> str:
-        given = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": is_open}
+        context = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": is_open}
         try:
-            return self._compiled.render(given)
-        except Exception as error:  # A template is a program.
+            return self._compiled.render(context)
+        except Exception as error:  # A template can raise any exception.
             raise TemplateRefusal(self.name, f"{error!s:.200}".rstrip(".")) from None
 
     def attempt(self, messages: list[Message], variables: Variables, *, is_open: bool = False) -> str:
-        """Return no text for a chat that the template refuses."""
+        """Render the chat, or return "" if the template refuses it."""
         try:
             return self.render(messages, variables, is_open=is_open)
         except TemplateRefusal:
@@ -94,13 +94,13 @@ class Template:
 
     @functools.cached_property
     def dialect(self) -> Dialect:
-        """Try small chats, and see which spellings come through."""
+        """Probe the template with small chats, to find which forms of message it renders."""
         question, answer = {"role": USER, "content": "a"}, {"role": ASSISTANT, "content": "b"}
         parameters = {"type": "object", "properties": {"k": {"type": "string", "description": "d"}}}
         tool = {"type": "function", "function": {"name": "f", "description": "d", "parameters": parameters}}
 
         def rendered(dialect: Dialect, *messages: Message) -> str:
-            return self.attempt(dialect.spell([*messages]), {"tools": [tool]})
+            return self.attempt(dialect.adapt([*messages]), {"tools": [tool]})
 
         def exchange(argument: str, result: Any) -> list[Message]:
             call = {"id": "i", "type": "function", "function": {"name": "f", "arguments": {"k": argument}}}
@@ -108,23 +108,22 @@ class Template:
             return [question, calling, {"role": TOOL, "name": "f", "tool_call_id": "i", "content": result}]
 
         choices = itertools.starmap(Dialect, itertools.product(("", None), (False, True), (False, True)))
-        dialect = next(
-            (each for each in choices if _is_json_or_text(rendered(each, *exchange(_SIGN, "r")))), Dialect()
-        )
-        with_object = rendered(replace(dialect, results_may_be_objects=True), *exchange("v", {"k": _SIGN}))
-        thinking = answer | {"content": f"{_SIGN}{END_THINK}b"}
-        empty, inline = (rendered(dialect, question, each).count(END_THINK) for each in (answer, thinking))
+        working = (choice for choice in choices if _is_json_or_text(rendered(choice, *exchange(_PROBE, "r"))))
+        dialect = next(working, Dialect())
+        with_object = rendered(replace(dialect, results_may_be_objects=True), *exchange("v", {"k": _PROBE}))
+        thinking = answer | {"content": f"{_PROBE}{END_THINK}b"}
+        empty, inline = (rendered(dialect, question, reply).count(END_THINK) for reply in (answer, thinking))
         return replace(
             dialect,
             results_may_be_objects=_is_json_or_text(with_object),
-            knows_developer=_SIGN in rendered(dialect, {"role": DEVELOPER, "content": _SIGN}, question),
+            knows_developer=_PROBE in rendered(dialect, {"role": DEVELOPER, "content": _PROBE}, question),
             adds_think_block=inline > empty > 0 and inline > rendered(dialect, question).count(END_THINK) + 1,
         )
 
 
 def _is_json_or_text(text: str) -> bool:
-    """Whether a trial's object came through, other than as Python prints a dict."""
-    return _SIGN in text and f"{{'k': '{_SIGN}'}}" not in text
+    """Return whether a probe's object was rendered, and not as Python's `repr` of a dict."""
+    return _PROBE in text and f"{{'k': '{_PROBE}'}}" not in text
 
 
 def _with_arguments_as_text(call: Message) -> Message:
@@ -132,18 +131,18 @@ def _with_arguments_as_text(call: Message) -> Message:
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:
-    """A result that names no call answers the first one that is still open."""
+    """Give every call a short id. A result that names no call answers the first unanswered one."""
     unanswered: list[str] = []
 
-    def short(given: Any, *place: int) -> str:
-        if isinstance(given, str) and len(given) == _ID_LENGTH:
-            return given
-        return hashlib.sha256(str(given or place).encode()).hexdigest()[:_ID_LENGTH]
+    def short(call_id: Any, *place: int) -> str:
+        if isinstance(call_id, str) and len(call_id) == _ID_LENGTH:
+            return call_id
+        return hashlib.sha256(str(call_id or place).encode()).hexdigest()[:_ID_LENGTH]
 
     for turn, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             unanswered = [short(call.get("id"), turn, number) for number, call in enumerate(calls)]
-            message["tool_calls"] = [call | {"id": own} for call, own in zip(calls, unanswered, strict=True)]
+            message["tool_calls"] = [call | {"id": new} for call, new in zip(calls, unanswered, strict=True)]
         elif message["role"] == TOOL:
             first = unanswered.pop(0) if unanswered else None
             message["tool_call_id"] = short(message.get("tool_call_id") or first, turn)
@@ -158,7 +157,7 @@ def _to_json(value: Any) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Whether an attribute is safe depends on its name and its object's type, so each pair is judged once."""
+    """Caches whether an attribute is safe, which depends only on its name and its object's type."""
 
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
 
@@ -170,7 +169,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 @functools.cache
 def _compile(source: str) -> jinja2.Template:
-    """The template gets the settings and functions that transformers gives it."""
+    """Compile with the settings and functions that transformers gives a template."""
 
     def refuse(message: str) -> None:
         raise jinja2.TemplateError(message)

@@ -21,7 +21,7 @@ from trainer.data.tokenization.libraries import (
     Amendments,
     Encode,
     Ids,
-    Loaded,
+    LibraryTokenizer,
     encode_with_special,
     open_sentencepiece,
     open_tokenizer_json,
@@ -52,43 +52,42 @@ _PLAIN = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
-# A revision ends so if the files beside the main one change its ids. A run that began without them has fewer
-# rows in its embedding, so it goes on without them.
+# A revision has this suffix if the files beside the main one change its ids. A run that began without those
+# files has fewer rows in its embedding, so it resumes without them.
 _AMENDED = "+amended"
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    encode: Encode  # adds no special tokens, and takes their spellings for text
-    encode_with_special: Encode  # takes a special token's spelling for that token, as a chat template needs
+    encode: Encode  # adds no special tokens, and treats their spellings as plain text
+    encode_with_special: Encode  # parses special tokens in the text, as a chat template needs
     decode: Callable[[list[int]], str]
     piece_of: Callable[[int], str]  # a token as the vocabulary spells it
     vocab_size: int
     start_id: int
     end_id: int
-    leading_ids: tuple[int, ...]  # what it puts before a text of its own accord
+    leading_ids: tuple[int, ...]  # added before a text by default
     special_tokens: Mapping[int, str]
     special_by_name: Mapping[str, str]  # such as `eos_token`
     chat_template: str | None
-    stop_ids: tuple[int, ...]  # by its files' own word
-    digest: str  # of the file: the same wherever that was found
+    stop_ids: tuple[int, ...]  # the ones that its files name
+    digest: str  # the SHA-256 of the main file
     revision: str | None = None  # the Hub commit, or a local file's digest
     files: TokenizerFiles | None = None
-    # The start and the end token in prepared data of version 1
+    # These are the start and the end token in prepared data of version 1.
     former_ids: tuple[int | None, int | None] = (None, None)
-    added_ids: Collection[int] = ()  # of the tokens that its trained vocabulary lacks
+    added_ids: Collection[int] = ()  # tokens that are not in the trained vocabulary
     # The files beside the main one add these tokens. They are described as in a `tokenizer.json`.
     added_beside: Mapping[int, dict[str, Any]] = field(default_factory=dict)
-    template_name: str = "the chat template `plain`"  # for messages
+    template_name: str = "the chat template `plain`"  # for error messages
     tool_template: str | None = None  # It renders the chats that have tools.
-    template_variables: Mapping[str, Any] = field(default_factory=dict)  # the recipe's
+    template_variables: Mapping[str, Any] = field(default_factory=dict)  # from the recipe
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """A model may have more rows than its tokenizer has tokens."""
+        """Decode, skipping ids beyond the vocabulary, since a model's embedding may have more rows."""
         return self.decode([token for token in ids if token < self.vocab_size])
 
     def text_with_special(self, ids: Sequence[int]) -> str:
-        """With the special tokens, which `decode` may leave out."""
         runs = itertools.groupby(ids, self.special_tokens.__contains__)
         return "".join(
             "".join(map(self.special_tokens.__getitem__, run)) if is_special else self.text_of(list(run))
@@ -96,9 +95,9 @@ class Tokenizer:
         )
 
     def encode_documents(self, documents: Sequence[Any]) -> list[NDArray[np.int32]]:
-        """Each document, of text or of ids, between a start and an end token. Ids may have either."""
+        """Return each document's ids between a start and an end token. Stored ids may have either already."""
         encoded = iter(self.encode([document for document in documents if isinstance(document, str)]))
-        bodies = [next(encoded) if isinstance(one, str) else self._without_bos_eos(one) for one in documents]
+        bodies = [next(encoded) if isinstance(doc, str) else self._without_bos_eos(doc) for doc in documents]
         start, end = np.array([self.start_id]), np.array([self.end_id])
         parts = [part for body in bodies for part in (start, body, end)]
         joined = np.concatenate(parts, dtype=np.int32) if parts else np.empty(0, np.int32)
@@ -162,21 +161,21 @@ def load_tokenizer(
 def _open(name: str, files: TokenizerFiles, conventions: Conventions, *, is_amended: bool) -> Tokenizer:
     try:
         config, mapped, generation = (
-            dict(json.loads(files.beside.get(each, b"{}")))
-            for each in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, GENERATION_CONFIG)
+            dict(json.loads(files.beside.get(file, b"{}")))
+            for file in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, GENERATION_CONFIG)
         )
         amendments = _amendments(files, config) if is_amended else None
         open_main = open_sentencepiece if files.is_sentencepiece else open_tokenizer_json
-        own = open_main(files.content, amendments)
+        loaded = open_main(files.content, amendments)
         named = _named_in(config)
-        former = _start_and_end(own, named, trusts_additions=files.is_sentencepiece)
+        former = _start_and_end(loaded, named, trusts_additions=files.is_sentencepiece)
         if conventions.reads_token_lists:
             named = _named_in(mapped) | named
         trusts_additions = files.is_sentencepiece or conventions.uses_post_processor
-        start_id, end_id = edges = _start_and_end(own, named, trusts_additions=trusts_additions)
+        start_id, end_id = edges = _start_and_end(loaded, named, trusts_additions=trusts_additions)
         stop_ids = np.ravel(generation.get("eos_token_id") or []).astype(int).tolist()
         templates = _templates_of(files, config)
-        encode = _text_encoder(own, named, edges) if conventions.splits_special_tokens else own.encode
+        encode = _text_encoder(loaded, named, edges) if conventions.splits_special_tokens else loaded.encode
     except Exception as error:  # Both libraries raise plain Exceptions.
         raise RequestError(f"Cannot load the tokenizer {name}: {error}") from None
     if end_id is None:
@@ -184,52 +183,53 @@ def _open(name: str, files: TokenizerFiles, conventions: Conventions, *, is_amen
             f"The tokenizer {name} has no end-of-text token.",
             hint=f"Name one as eos_token in a {TOKENIZER_CONFIG} beside it.",
         )
-    special = {*own.special_ids, start_id, end_id}
-    special_tokens = {token: text for text, token in own.vocabulary.items() if token in special}
+    special = {*loaded.special_ids, start_id, end_id}
+    special_tokens = {token: text for text, token in loaded.vocabulary.items() if token in special}
     return Tokenizer(
         encode,
-        own.encode_with_special,
-        own.decode,
-        defaultdict(str, {token: text for text, token in own.vocabulary.items()}).__getitem__,
-        vocab_size=max(own.vocabulary.values()) + 1,
+        loaded.encode_with_special,
+        loaded.decode,
+        defaultdict(str, {token: text for text, token in loaded.vocabulary.items()}).__getitem__,
+        vocab_size=max(loaded.vocabulary.values()) + 1,
         start_id=end_id if start_id is None else start_id,
         end_id=end_id,
-        leading_ids=own.leading_ids,
+        leading_ids=loaded.leading_ids,
         special_tokens=special_tokens,
         special_by_name={"eos_token": special_tokens[end_id]}
         | ({} if start_id is None else {"bos_token": special_tokens[start_id]})
         | named,
-        added_ids=own.added_ids,
+        added_ids=loaded.added_ids,
         added_beside={
-            (token := own.vocabulary[each["content"]]): each | {"id": token, "special": token in special}
-            for each in own.added_beside
+            (token := loaded.vocabulary[entry["content"]]): entry | {"id": token, "special": token in special}
+            for entry in loaded.added_beside
         },
         chat_template=templates.get("default"),
         template_name=f"the chat template of {name.partition('@')[0]}",
         tool_template=templates.get("tool_use"),
         stop_ids=(end_id, *stop_ids),
         digest=files.digest,
-        revision=(files.commit or files.digest) + _AMENDED * own.is_amended,
+        revision=(files.commit or files.digest) + (_AMENDED if loaded.is_amended else ""),
         files=files,
         former_ids=(former[1] if former[0] is None else former[0], former[1]),
     )
 
 
 def _amendments(files: TokenizerFiles, config: dict[str, Any]) -> Amendments:
-    """The older of the two lists does not say which tokens are special, so their spelling has to."""
+    """`added_tokens.json` does not say which tokens are special, so that is guessed from their spelling."""
     listed = json.loads(files.beside.get(ADDED_TOKENS, b"{}")).items()
     described = config.get("added_tokens_decoder") or {
         token: {"content": text, "special": bool(_LIKE_A_SPECIAL_TOKEN.fullmatch(text))}
         for text, token in listed
     }
     added = [
-        {"id": int(token), "content": each["content"], **{flag: bool(each.get(flag)) for flag in TOKEN_FLAGS}}
-        for token, each in described.items()
+        {"id": int(token), "content": entry["content"]}
+        | {flag: bool(entry.get(flag)) for flag in TOKEN_FLAGS}
+        for token, entry in described.items()
     ]
     prefix = (
         "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
     )
-    return Amendments(sorted(added, key=lambda each: each["id"]), prefix)
+    return Amendments(sorted(added, key=lambda entry: entry["id"]), prefix)
 
 
 def _named_in(config: dict[str, Any]) -> dict[str, str]:
@@ -239,11 +239,11 @@ def _named_in(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _start_and_end(
-    own: Loaded, named: dict[str, str], *, trusts_additions: bool
+    loaded: LibraryTokenizer, named: dict[str, str], *, trusts_additions: bool
 ) -> tuple[int | None, int | None]:
-    """The one that is named, or else the one that the tokenizer adds, or else a usual end token."""
-    vocabulary = own.vocabulary
-    leading, trailing = (own.leading_ids, own.trailing_ids) if trusts_additions else ((), ())
+    """Prefer the tokens that are named, then those that the tokenizer adds, then a usual end token."""
+    vocabulary = loaded.vocabulary
+    leading, trailing = (loaded.leading_ids, loaded.trailing_ids) if trusts_additions else ((), ())
     usual = [vocabulary[token] for token in _USUAL_END_TOKENS if token in vocabulary]
     return (
         vocabulary.get(named["bos_token"]) if "bos_token" in named else next(iter(leading), None),
@@ -251,17 +251,17 @@ def _start_and_end(
     )
 
 
-def _text_encoder(own: Loaded, named: dict[str, str], edges: tuple[int | None, ...]) -> Encode:
-    """Unigram has its special tokens among its pieces, and finds them in text whatever it is told."""
-    marked = {*own.special_ids}
+def _text_encoder(loaded: LibraryTokenizer, named: dict[str, str], edges: tuple[int | None, ...]) -> Encode:
+    """Return an encoder that never emits special tokens. Unigram finds them in text despite any option."""
+    marked = {*loaded.special_ids}
     special = {
         text: token
-        for text, token in own.vocabulary.items()
+        for text, token in loaded.vocabulary.items()
         if token in marked
         or ((token in edges or text in named.values()) and _LIKE_A_SPECIAL_TOKEN.fullmatch(text))
     }
-    found = zip(special.values(), own.encode([*special]), strict=True)
-    return own.encoder_without(special) if any(token in ids for token, ids in found) else own.encode
+    encoded = zip(special.values(), loaded.encode([*special]), strict=True)
+    return loaded.encoder_without(special) if any(token in ids for token, ids in encoded) else loaded.encode
 
 
 def _spelling(named: Any) -> str:
@@ -270,16 +270,13 @@ def _spelling(named: Any) -> str:
 
 
 def _templates_of(files: TokenizerFiles, config: dict[str, Any]) -> dict[str, str]:
-    """Return them by their names. Files of their own take the place of all that the config has."""
+    """Return the chat templates by name. Template files replace all those in the config."""
     names = {"default": CHAT_TEMPLATE, "tool_use": TOOL_TEMPLATE}
-    if in_files := {
-        name: decode(files.beside[file]) for name, file in names.items() if files.beside.get(file)
-    }:
-        return in_files
-    given = config.get("chat_template")
-    if isinstance(given, list):
-        return {each["name"]: each["template"] for each in given}
-    return given if isinstance(given, dict) else {"default": given} if given else {}
+    in_files = {name: decode(files.beside[file]) for name, file in names.items() if files.beside.get(file)}
+    templates = in_files or config.get("chat_template") or {}
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return templates if isinstance(templates, dict) else {"default": templates}
 
 
 class TextBytes:
@@ -291,7 +288,7 @@ class TextBytes:
         return self._cached(token, previous in self._tokenizer.special_tokens)
 
     def _count(self, token: int, is_first: bool) -> int:
-        """Of its text, in UTF-8. Some tokenizers put a space of their own before a text."""
+        """Count the UTF-8 bytes of the token's text. Some tokenizers add a space before a first token."""
         tokenizer = self._tokenizer
         if token in tokenizer.special_tokens or token >= tokenizer.vocab_size:
             return 0
@@ -299,5 +296,5 @@ class TextBytes:
         text = tokenizer.decode([*before, token]).removeprefix(tokenizer.decode(before))
         if "\ufffd" not in text:
             return len(text.encode())
-        # Part of a character: a byte-fallback token, or a byte-level one with a letter for each byte.
+        # The token is part of a character: a byte fallback, or byte-level with a letter for each byte.
         return 1 if (piece := tokenizer.piece_of(token)).startswith("<0x") else len(piece)

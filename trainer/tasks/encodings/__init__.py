@@ -1,4 +1,4 @@
-"""From a record to the rows of a batch. No module here imports JAX, so the `data` commands start quickly.
+"""Turn records into the rows of a batch. No module here imports JAX, so the `data` commands start quickly.
 
 A task names one of `documents`, `answers`, `pairs` and `prompts`, each of which defines its `ENCODING`.
 """

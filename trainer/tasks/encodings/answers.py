@@ -1,4 +1,4 @@
-"""A chat, a prompt and its completion, or what is rendered already. Only the answers are targets."""
+"""Encode a chat, a prompt with its completion, or pre-rendered text. Only the answers are targets."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -21,15 +21,17 @@ class AnswerEncoding(ExampleEncoding):
         return read_exchange(columns, answers=1) if rendered is None else rendered
 
     def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
-        found = self._read(columns)
-        if isinstance(found, TokenSequence):
-            sequences, identity = [found], identity_of(found.ids.tolist(), int(found.is_answer.argmax()))
-        else:
-            answered = (
-                [self._ended(prompt_ids(self.tokenizer, found), 1)]
-                if isinstance(found, str)
-                else self._tokenize(found, *found.answers)
+        content = self._read(columns)
+        if isinstance(content, TokenSequence):
+            sequences, identity = (
+                [content],
+                identity_of(content.ids.tolist(), int(content.is_answer.argmax())),
             )
+        else:
+            if isinstance(content, str):
+                answered = [self._ended(prompt_ids(self.tokenizer, content), 1)]
+            else:
+                answered = self._tokenize(content, *content.answers)
             sequences = list(map(TokenSequence.of, answered))
             identity = identity_of(answered[0].ids, answered[0].answers[-1].start)
         kept = [whole for whole in sequences if whole.is_answer[: self._limit].any()]
@@ -45,7 +47,7 @@ _IGNORED = -100  # the label of a token that is no target
 
 
 def read_rendered(columns: Columns, tokenizer: Tokenizer) -> TokenSequence | str | None:
-    """Return None for a record that has none of these columns."""
+    """Read a record that is already text or token ids. Return None if it has no such column."""
     match columns.first("input_ids", "segments", "text"):
         case None:
             return None
@@ -86,20 +88,21 @@ def _labelled_ids(columns: Columns, vocab_size: int) -> tuple[NDArray[np.int64],
 
 
 def _integers(columns: Columns, key: str) -> NDArray[np.int64]:
-    values = parsed(given := columns.take(key))
+    cell = columns.take(key)
+    values = parsed(cell)
     if not (
         isinstance(values, list | np.ndarray)
-        and all(isinstance(each, int | np.integer) and abs(int(each)) < 2**62 for each in values)
+        and all(isinstance(value, int | np.integer) and abs(int(value)) < 2**62 for value in values)
     ):
-        raise BadRecord(f"'{key}' is {given!r:.40}, not a list of whole numbers")
+        raise BadRecord(f"'{key}' is {cell!r:.40}, not a list of whole numbers")
     return np.array(values, np.int64)
 
 
 def _segments(columns: Columns, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """As in Axolotl, each is tokenized by itself, and no special token is added."""
+    """Tokenize each segment separately and add no special token, as Axolotl does."""
     segments = as_list(columns.take("segments"), "segments", "texts with labels")
-    if not (segments and all(isinstance(each, Mapping) for each in segments)):
+    if not (segments and all(isinstance(part, Mapping) for part in segments)):
         raise BadRecord(f"'segments' is {segments!r:.40}, not a list of texts with labels")
-    pieces = tokenizer.encode_with_special([as_text(each.get("text"), "text") for each in segments])
-    labels = [as_flag(each.get("label"), "label") for each in segments]
+    pieces = tokenizer.encode_with_special([as_text(part.get("text"), "text") for part in segments])
+    labels = [as_flag(part.get("label"), "label") for part in segments]
     return np.concatenate(pieces, dtype=np.int64), np.repeat(labels, list(map(len, pieces)))

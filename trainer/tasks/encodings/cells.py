@@ -7,15 +7,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.data.formats.reader import BadRecord, Padded, is_unicode, not_utf8
+from trainer.data.formats.reader import BadRecord, TableStruct, is_unicode, not_utf8
 from trainer.spec.sources.fields import meaning
 
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 @functools.lru_cache(4096, typed=True)
-def folded(key: Any) -> str:
-    """`System Prompt` names the same thing as `system_prompt`."""
+def fold_key(key: Any) -> str:
+    """Normalize a key, so that `System Prompt` names the same thing as `system_prompt`."""
     return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
@@ -56,18 +56,19 @@ def parsed(value: Any) -> Any:
 
 
 def as_list(value: Any, name: str, of: str) -> list[Any]:
-    """One object stands for a list of it."""
-    found = parsed(value)
-    if not isinstance(found, list | Mapping):
+    """Parse a list. A single object counts as a list of one."""
+    items = parsed(value)
+    if not isinstance(items, list | Mapping):
         raise BadRecord(f"'{name}' is {value!r:.40}, not a list of {of}", "Write it as valid JSON.")
-    return list(map(parsed, found)) if isinstance(found, list) else [found]
+    return list(map(parsed, items)) if isinstance(items, list) else [items]
 
 
 def without_padding(value: Any, *, is_padded: bool = False) -> Any:
-    """A table gives each object all the keys that any has. A null that was written as JSON is meant."""
+    """Drop the nulls that a table adds for keys of other rows. Keep those that were written as JSON."""
     if isinstance(value, list):
-        return [without_padding(each, is_padded=is_padded) for each in value]
+        return [without_padding(item, is_padded=is_padded) for item in value]
     if not isinstance(value, Mapping):
         return value
-    kept = [key for key in value if value[key] is not None or not (is_padded or isinstance(value, Padded))]
+    drops_nulls = is_padded or isinstance(value, TableStruct)
+    kept = [key for key in value if value[key] is not None or not drops_nulls]
     return {key: without_padding(value[key], is_padded=is_padded) for key in kept}

@@ -8,14 +8,14 @@ from trainer.data.formats.reader import BadRecord, MissingColumns, Record
 from trainer.data.tokenization.conversation import common_length
 from trainer.data.tokenization.template import ASSISTANT, DEVELOPER, SYSTEM, USER, Message
 from trainer.spec.sources.fields import field_names, fields_found
-from trainer.tasks.encodings.cells import as_list, as_text, folded, is_given, parsed, without_padding
+from trainer.tasks.encodings.cells import as_list, as_text, fold_key, is_given, parsed, without_padding
 from trainer.tasks.encodings.messages import is_chat, read_messages, read_tools, turn
 
-Text = str | list[Message]  # plain, or for the chat template
+Text = str | list[Message]  # plain text, or messages for the chat template
 
 _CHATS = ("messages", "conversations", "conversation")
 _SYSTEM = ("system", "system_prompt", "system_message")
-# A record's question is all of these that it has, in this order. Each has the column that usually answers it.
+# A record's question joins all of these that it has, in this order. Each maps to its usual answer column.
 _QUESTIONS = {
     "instruction": "output",
     "question": "response",
@@ -58,7 +58,7 @@ class Columns:
     def __init__(self, record: Record) -> None:
         self.record, self.read = record, set[str]()
         # A name that is spelled exactly comes last, and so wins.
-        self._names = {folded(name): name for name in sorted(record, key=lambda name: folded(name) == name)}
+        self._names = {fold_key(key): key for key in sorted(record, key=lambda key: fold_key(key) == key)}
 
     def peek(self, key: str) -> Any:
         value = self.record[self._names[key]] if key in self._names else None
@@ -82,10 +82,8 @@ class Columns:
         return self.messages(key) if is_chat(self.peek(key)) else self.text(key)
 
     def lacking(self, missing: str, expected: str) -> BadRecord:
-        names = [
-            f"'{name:.60}'" + " (empty)" * (not is_given(self.record.get(name, 0)))
-            for name in field_names(self.record)
-        ]
+        empty = {name for name, value in self.record.items() if not is_given(value)}
+        names = [f"'{name:.60}'{' (empty)' if name in empty else ''}" for name in field_names(self.record)]
         return MissingColumns(
             f"this record has no {missing}; {fields_found(names)}",
             f"{expected} The source's `transform` can rename fields.",
@@ -96,19 +94,21 @@ def read_exchange(columns: Columns, answers: int) -> Exchange:
     """Read a prompt with no answer, with one, or with a chosen and a rejected one."""
     if key := next((key for key in _MEDIA if columns.peek(key) not in (None, "", "[]", [])), None):
         raise BadRecord(f"this record has '{key}', and podctl trains on text alone", "Remove that column.")
-    prompt, *replies = (_prompt, _demonstration, _pair)[answers](columns)
+    readers = {0: _prompt, 1: _demonstration, 2: _pair}
+    prompt, *replies = readers[answers](columns)
     system, variables = columns.first(*_SYSTEM), _variables(columns)
     instructions = columns.text(system) if system else ""
     has_chats = any(is_chat(columns.peek(key)) for key in (*_CHATS, *_PAIRS, "completion"))
     is_plain = all(isinstance(text, str) for text in (prompt, *replies))
     if is_plain and not (instructions.strip() or "tools" in variables or has_chats):
         return Exchange(prompt, replies, variables)
-    turns, *answered = _as_turns(prompt, USER), *(_as_turns(reply, ASSISTANT) for reply in replies)
+    turns = _as_turns(prompt, USER)
+    answered = [_as_turns(reply, ASSISTANT) for reply in replies]
     if instructions.strip():
         if turns:
             turns = _with_system(turns, instructions)
         else:
-            answered = [_with_system(each, instructions) for each in answered]
+            answered = [_with_system(reply, instructions) for reply in answered]
     return Exchange(turns, [*answered], variables)
 
 
@@ -170,7 +170,7 @@ def _pair(columns: Columns) -> list[Text]:
         return [prompt, chosen, rejected]
     if isinstance(chosen, str) and isinstance(rejected, str):
         shared = chosen[: common_length(chosen, rejected)]
-        if _HH_TURN in shared:  # The answers may well begin alike.
+        if _HH_TURN in shared:  # In Anthropic's HH format, the answers themselves may begin alike.
             shared = shared[: shared.rindex(_HH_TURN) + len(_HH_TURN)]
         if not _PART_OF_A_WORD.fullmatch(shared):
             return [shared, chosen[len(shared) :], rejected[len(shared) :]]
@@ -178,7 +178,7 @@ def _pair(columns: Columns) -> list[Text]:
 
 
 def _split_chats(columns: Columns, chosen: list[Message], rejected: list[Message]) -> list[Text]:
-    """Each side repeats the prompt, or the end of it."""
+    """Split off the prompt from two whole chats, each of which repeats it or the end of it."""
     pairs = enumerate(zip(chosen, rejected, strict=False))
     shared = next((at for at, (one, other) in pairs if one != other), min(len(chosen), len(rejected)))
     before = columns.messages("prompt") if is_chat(columns.peek("prompt")) else []
@@ -189,12 +189,12 @@ def _split_chats(columns: Columns, chosen: list[Message], rejected: list[Message
 
 
 def _no_prompt(columns: Columns) -> BadRecord:
-    found = columns.lacking("prompt, and its answers share no start", _PROMPT_EXPECTED)
-    return BadRecord(found.problem, found.hint)
+    error = columns.lacking("prompt, and its answers share no start", _PROMPT_EXPECTED)
+    return BadRecord(error.problem, error.hint)
 
 
 def _question(columns: Columns) -> Text | None:
-    """Only `prompt` may be plain text. Any other column is what a user says."""
+    """Read the prompt. Only `prompt` may stay plain text. Any other column becomes a user's message."""
     question: Text
     if columns.first("prompt"):
         question = columns.text_or_messages("prompt")
@@ -204,9 +204,9 @@ def _question(columns: Columns) -> Text | None:
         if is_chat(columns.peek(keys[0])):
             question = columns.messages(keys[0])
         else:
-            texts: list[str] = []
-            for text in map(columns.text, [*keys, *["context"] * _is_question(columns.peek("context"))]):
-                texts += [text] * (bool(text) and text not in texts)
+            if _is_question(columns.peek("context")):
+                keys.append("context")
+            texts = dict.fromkeys(filter(None, map(columns.text, keys)))
             question = [turn(USER, "\n\n".join(texts))]
     else:
         return None
@@ -215,7 +215,7 @@ def _question(columns: Columns) -> Text | None:
 
 def _is_question(value: Any) -> bool:
     """FLAN has token ids in `inputs`, beside their text."""
-    return value is not None and not (isinstance(value, list) and all(type(each) is int for each in value))
+    return value is not None and not (isinstance(value, list) and all(type(item) is int for item in value))
 
 
 def _request(columns: Columns) -> Mapping[str, Any] | None:
@@ -248,7 +248,9 @@ def _variables(columns: Columns) -> dict[str, Any]:
         if not isinstance(others, Mapping):
             raise BadRecord(f"'chat_template_kwargs' is {others!r:.40}, not a JSON object")
     tools = others.get("tools") or tools
-    return {**others, **({"tools": found} if tools and (found := read_tools(tools, key or "tools")) else {})}
+    if tools and (functions := read_tools(tools, key or "tools")):
+        return {**others, "tools": functions}
+    return dict(others)
 
 
 def _as_turns(text: Text, role: str) -> list[Message]:
@@ -258,13 +260,13 @@ def _as_turns(text: Text, role: str) -> list[Message]:
 def _with_system(turns: list[Message], instructions: str) -> list[Message]:
     if not (turns and turns[0]["role"] in (SYSTEM, DEVELOPER)):
         return [turn(SYSTEM, instructions), *turns]
-    own = turns[0]["content"]
-    joined = own if instructions.strip() in own else f"{instructions}\n\n{own}".strip()
+    existing = turns[0]["content"]
+    joined = existing if instructions.strip() in existing else f"{instructions}\n\n{existing}".strip()
     return [turns[0] | {"content": joined}, *turns[1:]]
 
 
 def _is_blank(prompt: Text) -> bool:
     """A system message is a prompt only where no user speaks."""
     turns = _as_turns(prompt, USER)
-    asked = [each for each in turns if each["role"] == USER] or turns
-    return not any(str(each["content"]).strip() for each in asked)
+    questions = [message for message in turns if message["role"] == USER] or turns
+    return not any(str(message["content"]).strip() for message in questions)

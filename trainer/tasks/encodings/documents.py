@@ -1,4 +1,4 @@
-"""Documents, cut into segments of up to a row. Every token is a target."""
+"""Encode documents, which are cut into segments of up to a row. Every token is a target."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ class TextEncoding(Encoding):
         length = self.spec.row_length
         padding, counting = np.zeros(length + 1, np.int32).data, np.arange(length, dtype=np.int32).data
         pieces, numbers = [], []
-        for row in rows:  # Its padding is one more piece, with the number 0.
+        for row in rows:  # A row's padding is one more piece, with the number 0.
             free = length
             for size, _, _, ids in row:
                 assert isinstance(ids, np.ndarray)
@@ -42,7 +42,7 @@ class TextEncoding(Encoding):
 
 
 def _joined(pieces: list[memoryview]) -> NDArray[np.int32]:
-    """For pieces this short, NumPy spends more on each call than on the copy."""
+    """Join the pieces as bytes. They are so short that NumPy would spend more on calls than on copying."""
     return np.frombuffer(bytearray().join(pieces), np.int32)
 
 

@@ -1,4 +1,4 @@
-"""What post-training's encodings share: a record becomes an `Example`, in which some targets count."""
+"""The base of the post-training encodings, which turn a record into examples with a loss mask."""
 
 import abc
 import contextlib
@@ -22,7 +22,7 @@ from trainer.spec.recipe.parts import StreamSpec
 from trainer.tasks.encodings.columns import Columns, Exchange, Text
 from trainer.tasks.encodings.messages import is_trained
 
-EXAMPLE_FIELDS = (*FIELDS, "trained")  # whether each target counts
+EXAMPLE_FIELDS = (*FIELDS, "trained")  # `trained` says whether each target counts in the loss.
 _SHORTEST_DISTINCTIVE_PROMPT = 8
 
 
@@ -58,7 +58,7 @@ def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def prompt_fields(ids: list[int], width: int) -> NDArray[np.int32]:
-    """The padding comes first, so that all rows write their next token at the same place."""
+    """Pad on the left, so that all rows generate their next token at the same position."""
     return np.pad(TokenSequence.of(AnsweredIds(ids, [])).fields(1), ((0, 0), (width - len(ids), 0)))
 
 
@@ -88,7 +88,7 @@ class ExampleEncoding(Encoding):
 
     @abc.abstractmethod
     def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
-        """Count in `tally` what is left out or shortened."""
+        """Return the record's examples, and count in `tally` those that are left out or shortened."""
 
     def batch_fields(self, rows: list[Row]) -> Fields:
         length = self.spec.row_length
@@ -105,43 +105,35 @@ class ExampleEncoding(Encoding):
 
     def describe(self, row: Fields, sources: list[int]) -> list[Segment]:
         segments: list[Segment] = []
+        decode = self.tokenizer.text_with_special
         for number, source in enumerate(sources, 1):
             ids, trained = (row[name][row["segments"] == number].tolist() for name in ("inputs", "trained"))
             runs = itertools.groupby(zip(ids, [0, *trained], strict=False), lambda pair: pair[1])
-            parts: list[SegmentPart] = [
-                {
-                    "text": self.tokenizer.text_with_special([token for token, _ in run]),
-                    "trained": bool(is_in),
-                }
-                for is_in, run in runs
+            parts = [
+                SegmentPart(text=decode([token for token, _ in run]), trained=bool(flag))
+                for flag, run in runs
             ]
-            segments.append(
-                {
-                    "source": source,
-                    "text": self.tokenizer.text_with_special(ids),
-                    "parts": parts,
-                    "tokens": len(ids),
-                }
-            )
+            segments.append({"source": source, "text": decode(ids), "parts": parts, "tokens": len(ids)})
         return segments
 
     def _tokenize(self, exchange: Exchange, answer: Text) -> list[AnsweredIds]:
         """Return one sequence, or more if the template cannot show all of the answers in one."""
-        given = exchange.prompt
-        if isinstance(given, list) and isinstance(answer, list):
-            turns = [turn for turn, message in enumerate(answer, len(given)) if is_trained(message)]
-            found = self._chat.answered(given + answer, turns, exchange.variables) if turns else []
-            if not (found := [each for each in found if each.answers]):
+        prompt = exchange.prompt
+        if isinstance(prompt, list) and isinstance(answer, list):
+            turns = [turn for turn, message in enumerate(answer, len(prompt)) if is_trained(message)]
+            sequences = self._chat.answered(prompt + answer, turns, exchange.variables) if turns else []
+            sequences = [sequence for sequence in sequences if sequence.answers]
+            if not sequences:
                 raise BadRecord("there is no answer of the assistant's to train on")
-            return found
-        # They are tokenized together, because a token may lie across the edge.
-        ids = prompt_ids(self.tokenizer, f"{given}{answer}")
-        start = common_length(prompt_ids(self.tokenizer, str(given)), ids)
+            return sequences
+        # The prompt and the answer are tokenized together, because a token may span both.
+        ids = prompt_ids(self.tokenizer, f"{prompt}{answer}")
+        start = common_length(prompt_ids(self.tokenizer, str(prompt)), ids)
         ids = ids if start else [self.tokenizer.start_id, *ids]
         return [self._ended(ids, max(start, 1))]
 
     def _ended(self, ids: list[int], start: int) -> AnsweredIds:
-        """All from `start` on is the answer. It gets the end token, unless it ends with any stop token."""
+        """Mark the ids from `start` on as the answer. Add the end token, unless a stop token ends it."""
         for end in range(len(ids), start, -1):
             if ids[end - 1] in self._stop_ids:
                 return AnsweredIds(ids, [range(start, end)])

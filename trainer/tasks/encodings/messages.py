@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.data.formats.reader import BadRecord, Padded
+from trainer.data.formats.reader import BadRecord, TableStruct
 from trainer.data.tokenization.template import (
     ASSISTANT,
     DEVELOPER,
@@ -19,7 +19,7 @@ from trainer.data.tokenization.template import (
     USER,
     Message,
 )
-from trainer.tasks.encodings.cells import as_flag, as_list, as_text, folded, parsed, without_padding
+from trainer.tasks.encodings.cells import as_flag, as_list, as_text, fold_key, parsed, without_padding
 
 _CALL = "function_call"
 _ROLES = {
@@ -30,7 +30,7 @@ _ROLES = {
 }
 _TRAINING_FLAGS = ("weight", "train", "training", "loss")
 _UNSUPPORTED = ("train_detail", "training_detail", "audio", "images")
-_PART_TYPES = ("text", "image", "image_url")  # A list of these is content, and not a result's own object.
+_PART_TYPES = ("text", "image", "image_url")  # A list of these is content, and not a tool's JSON result.
 _LIKE_A_CHAT = re.compile(r"""\s*\[\s*\{(\s*["']content["']\s*:.*)?\s*["'](role|from)["']\s*:""", re.I | re.S)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -44,26 +44,26 @@ def is_trained(message: Message) -> bool:
 
 
 def is_chat(value: Any) -> bool:
-    """Text counts if it spells messages, or begins to, so that a damaged chat is never taken for prose."""
+    """Text that even begins like a list of messages counts, so that a damaged chat is not read as prose."""
     if not isinstance(value, str):
         return isinstance(value, list | Mapping)
-    if (found := parsed(value)) is value:
+    if (content := parsed(value)) is value:
         return bool(_LIKE_A_CHAT.match(value))
-    first = found[0] if isinstance(found, list) and found else found
+    first = content[0] if isinstance(content, list) and content else content
     keys = _fields(first).keys() if isinstance(first, Mapping) else set()
     return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "value", "tool_calls"}))
 
 
 def read_messages(value: Any, name: str) -> list[Message]:
     items = as_list(value, name, "messages")
-    if not all(isinstance(each, Mapping) for each in items):
+    if not all(isinstance(item, Mapping) for item in items):
         raise BadRecord(f"'{name}' is {value!r:.40}, not a list of messages")
     # A table that was saved as JSON keeps its padding, which shows in the user's turns.
     is_padded = any(
-        each.get("role") == USER and each.get("tool_calls", ()) is None and not isinstance(each, Padded)
-        for each in items
+        item.get("role") == USER and item.get("tool_calls", ()) is None and not isinstance(item, TableStruct)
+        for item in items
     )
-    messages = [_message(_fields(without_padding(each, is_padded=is_padded))) for each in items]
+    messages = [_message(_fields(without_padding(item, is_padded=is_padded))) for item in items]
     unanswered: list[str] = []
     for message in messages:  # Some templates name the function above its result.
         if "tool_calls" in message:
@@ -93,15 +93,15 @@ def _wrapped(function: Message) -> Message:
 
 
 def _without_absent_properties(schema: Any) -> Any:
-    """In a JSON Schema, only a default or a constant can be null."""
+    """Drop null entries, since a JSON Schema allows null only as a default or a constant."""
     if not isinstance(schema, Mapping):
         return schema
     kept = [key for key in schema if schema[key] is not None or key in ("default", "const")]
     return {key: _without_absent_properties(schema[key]) for key in kept}
 
 
-def _fields(given: Mapping[Any, Any]) -> Message:
-    return {folded(key): value for key, value in given.items() if value is not None}
+def _fields(mapping: Mapping[Any, Any]) -> Message:
+    return {fold_key(key): value for key, value in mapping.items() if value is not None}
 
 
 def _take(fields: Message, *keys: str) -> Any:
@@ -111,10 +111,11 @@ def _take(fields: Message, *keys: str) -> Any:
 
 
 def _message(fields: Message) -> Message:
-    name, spelled = folded(str(fields.get("role") or fields.get("from"))), _take(fields, "role", "from")
+    name = fold_key(str(fields.get("role") or fields.get("from")))
+    raw_role = _take(fields, "role", "from")
     if (role := _ROLES.get(name)) is None:
         raise BadRecord(
-            f"a message has the unknown role {spelled!r:.40}", f"The roles are {', '.join(_ROLES)}."
+            f"a message has the unknown role {raw_role!r:.40}", f"The roles are {', '.join(_ROLES)}."
         )
     if key := next((key for key in _UNSUPPORTED if fields.get(key)), None):
         raise BadRecord(f"a message has '{key}', which podctl cannot train on", "A transform can remove it.")
@@ -130,7 +131,7 @@ def _message(fields: Message) -> Message:
     if name in (_CALL, "tool_call") and not calls:
         content, calls = _split_off_calls(content)
     if not (role == TOOL and content is not None and _is_object(content)):
-        content, thoughts = _text_of("" if content is None and (calls or reasoning) else content)
+        content, thoughts = _text_and_reasoning("" if content is None and (calls or reasoning) else content)
         reasoning = reasoning or thoughts
     message = {"role": role, "content": content, **fields}
     if (reasoning or calls) and role != ASSISTANT:
@@ -144,12 +145,11 @@ def _message(fields: Message) -> Message:
 
 def _is_object(result: Any) -> bool:
     if isinstance(result, list) and result:
-        return not all(isinstance(each, Mapping) and each.get("type") in _PART_TYPES for each in result)
+        return not all(isinstance(part, Mapping) and part.get("type") in _PART_TYPES for part in result)
     return not isinstance(result, str | bytes)
 
 
-def _text_of(content: Any) -> tuple[str, str]:
-    """Return the text and the reasoning of content that may come in parts."""
+def _text_and_reasoning(content: Any) -> tuple[str, str]:
     if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
         return as_text(content, "content"), ""
     texts, thoughts = list[str](), list[str]()
@@ -167,20 +167,19 @@ def _split_off_calls(content: Any) -> tuple[str, Any]:
     if not isinstance(content, str):
         return "", content
     if tagged := _TAGGED_CALL.findall(content):
-        return _TAGGED_CALL.sub("", content).strip(), [
-            call for each in tagged for call in as_list(each, _CALL, "calls")
-        ]
-    thought, tag, calls = content.rpartition(END_THINK)
-    return thought + tag, as_list(calls, _CALL, "calls")
+        calls = [call for text in tagged for call in as_list(text, _CALL, "calls")]
+        return _TAGGED_CALL.sub("", content).strip(), calls
+    thought, tag, rest = content.rpartition(END_THINK)
+    return thought + tag, as_list(rest, _CALL, "calls")
 
 
-def _call(given: Any) -> Message:
-    call = _fields(given) if isinstance(given, Mapping) else {}
+def _call(raw_call: Any) -> Message:
+    call = _fields(raw_call) if isinstance(raw_call, Mapping) else {}
     inner = parsed(call.pop("function", None))
     function = _fields(inner) if isinstance(inner, Mapping) else call
     name, text = _take(function, "name"), _take(function, "arguments", "parameters", "args")
     if not isinstance(name, str):
-        raise BadRecord(f"the tool call {given!r:.60} has no function's name")
+        raise BadRecord(f"the tool call {raw_call!r:.60} has no function's name")
     if not isinstance(arguments := parsed(text or {}), Mapping):
         raise BadRecord(f"the arguments of a call of {name:.40} are {text!r:.40}, not a JSON object")
     return call | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Prompts, one in a row, for the model to complete."""
+"""Encode prompts for the model to complete, one in each row."""
 
 from collections import Counter
 
@@ -14,7 +14,8 @@ class PromptEncoding(ExampleEncoding):
         return read_exchange(columns, answers=0)
 
     def _examples(self, columns: Columns, tally: Counter[str]) -> list[Example]:
-        (prompt, _, variables), width = self._read(columns), self.spec.row_length
+        prompt, _, variables = self._read(columns)
+        width = self.spec.row_length
         if isinstance(prompt, str):
             ids = prompt_ids(self.tokenizer, prompt)
         else:

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from trainer.data.sources.folders.selection import ABOUT_THE_DATA, DEFAULT_SPLIT, Selection
+from trainer.data.sources.folders.selection import DEFAULT_SPLIT, NOT_DATA, Selection
 from trainer.spec.errors import RequestError, suggest, summary
 from trainer.spec.recipe.yaml_file import parse_yaml
 from trainer.spec.sources.files import CARD, CARD_YAML, GIT_ATTRIBUTES, HUB_CACHE_BRANCH, find_format
@@ -20,7 +20,7 @@ _MAX_CARD_VALUES = 200_000
 _CARD_KEY = re.compile(
     r"^(configs|dataset_info|license|language|task_categories|size_categories|pretty_name):", re.MULTILINE
 )
-_PAPERWORK = re.compile(
+_METADATA = re.compile(
     r"((readme|licen[sc]e|copying|notice|citation|changelog)([-_.][a-z]{2})*\.(md|txt)"
     r"|requirements\.txt|dataset_infos?\.json|croissant\.json|config\.json)",
     re.IGNORECASE,
@@ -32,21 +32,20 @@ _OUTSIDE = re.compile(r"^/|://|::|(^|/)\.\.(/|$)")  # A card may name only what 
 Splits = dict[str, list[str]]
 
 
-def sort_files(selection: Selection) -> None:
+def classify_files(selection: Selection) -> None:
     for cache in selection.folders_with(HUB_CACHE_BRANCH):  # where `hf download` puts one by default
         snapshot = f"{cache}/snapshots/{selection.read_text(f'{cache}/{HUB_CACHE_BRANCH}').strip()}"
-        if own := {*selection.below(snapshot)}:
-            selection.leave_out(
-                (path for path in selection.below(cache) if path not in own), "not of the main branch"
-            )
+        if on_main := {*selection.below(snapshot)}:
+            others = [path for path in selection.below(cache) if path not in on_main]
+            selection.leave_out(others, "not of the main branch")
     with_card, with_yaml, with_git = map(selection.folders_with, (CARD, CARD_YAML, GIT_ATTRIBUTES))
     roots = sorted({*with_card, *with_yaml, *with_git}, key=len)
     resolved: list[str] = []
     for root in roots:
-        # A folder of nothing but Markdown may be a corpus, even of cards, unless it is the whole source.
-        has_more = any(not path.endswith(".md") for path in selection.below(root))
+        # A folder of nothing but Markdown may be a corpus, even of cards, unless the card is its only file.
+        has_other_files = any(not path.endswith(".md") for path in selection.below(root))
         if root.startswith(tuple(resolved)) or not (
-            has_more or (root == selection.base and len(selection.kept) == 1)
+            has_other_files or (root == selection.base and len(selection.kept) == 1)
         ):
             continue
         front = _FRONT_MATTER.match(selection.read_text(f"{root}/{CARD}")) if root in with_card else None
@@ -55,54 +54,54 @@ def sort_files(selection: Selection) -> None:
             settings[f"{root}/{CARD_YAML}"] = selection.read_text(f"{root}/{CARD_YAML}")
         if settings or (root in with_git and "filter=lfs" in selection.read_text(f"{root}/{GIT_ATTRIBUTES}")):
             resolved.append(f"{root}/")
-            _resolve(selection, root, _leave_out_paperwork(selection, root), settings)
+            _resolve(selection, root, _leave_out_metadata(selection, root), settings)
     for root in with_card:
         if not root.startswith(tuple(resolved)) and _is_beside_data(selection, root):
-            _leave_out_paperwork(selection, root)
+            _leave_out_metadata(selection, root)
 
 
 def _is_beside_data(selection: Selection, root: str) -> bool:
-    """Among nothing but Markdown, a README with none of a card's keys is one more document."""
-    others = [path for path in selection.below(root) if not _PAPERWORK.fullmatch(posixpath.basename(path))]
+    """Return whether the folder has data other than Markdown. If not, its README is just a document."""
+    others = [path for path in selection.below(root) if not _METADATA.fullmatch(posixpath.basename(path))]
     return any(find_format(path) and not path.endswith(".md") for path in others)
 
 
-def _leave_out_paperwork(selection: Selection, root: str) -> list[str]:
-    """Returns the files that no other writer has accounted for."""
-    own = [path for path in selection.below(root) if path not in selection.splits]
-    selection.leave_out({f"{root}/{CARD}"} & {*own}, "the data set's card")
-    for path in own:
+def _leave_out_metadata(selection: Selection, root: str) -> list[str]:
+    """Leave out the card, licences and the like. Return the other files that are in no split yet."""
+    unassigned = [path for path in selection.below(root) if path not in selection.splits]
+    selection.leave_out({f"{root}/{CARD}"} & {*unassigned}, "the data set's card")
+    for path in unassigned:
         is_hidden = "/." in path.removeprefix(root) or "/__pycache__/" in path
         is_unreadable = not (find_format(path) or _MAYBE_DATA.search(path))
-        if is_hidden or is_unreadable or _PAPERWORK.fullmatch(posixpath.basename(path)):
-            selection.leave_out([path], ABOUT_THE_DATA)
-    return [path for path in own if path not in selection.left_out]
+        if is_hidden or is_unreadable or _METADATA.fullmatch(posixpath.basename(path)):
+            selection.leave_out([path], NOT_DATA)
+    return [path for path in unassigned if path not in selection.left_out]
 
 
 def _resolve(selection: Selection, root: str, paths: list[str], settings: dict[str, str]) -> None:
     if not paths:
         return
-    given = None
+    card_configs = None
     for path, text in settings.items():
         if block := _CONFIGS.search(text):  # The rest may be long, and says nothing of the files.
             in_place = "\n" * text.count("\n", 0, block.start()) + block[0]
-            given = parse_yaml(in_place, path, _MAX_CARD_VALUES).value.get("configs")
+            card_configs = parse_yaml(in_place, path, _MAX_CARD_VALUES).value.get("configs")
     try:
-        configs, default = _configs_of([path.removeprefix(f"{root}/") for path in paths], given)
+        configs, default = _configs_of([path.removeprefix(f"{root}/") for path in paths], card_configs)
     except Exception as error:  # The Hub's client and `datasets` have errors of their own.
         raise RequestError(
             f"{root}/{CARD}: cannot read the data set's card: {summary(error).rstrip('.')}.",
             hint="Fix its front matter, or name the data files with a glob.",
         ) from None
     files: Splits = {}
-    for name in _chosen_configs(selection, root, configs, default):
+    for name in _chosen_downloaded_configs(selection, root, configs, default):
         for split, names in configs[name].items():
             files.setdefault(split, []).extend(f"{root}/{name}" for name in names)
     if "" in configs and (DEFAULT_SPLIT not in files or len(files[DEFAULT_SPLIT]) == len(paths)):
         files = {"": paths}  # `datasets` would take a `dev-docs.jsonl` for all that there is.
-    for own in files.values() if "" in configs else ():
-        selection.leave_out(_of_other_formats(selection, own), "of another format than the data")
-    used = {path for own in files.values() for path in own}
+    for split_paths in files.values() if "" in configs else ():
+        selection.leave_out(_of_other_formats(selection, split_paths), "of another format than the data")
+    used = {path for split_paths in files.values() for path in split_paths}
     selection.leave_out((path for path in paths if path not in used), "in no split that is asked for")
     if "" not in files:
         selection.set_splits(files)
@@ -116,21 +115,20 @@ def _of_other_formats(selection: Selection, paths: list[str]) -> list[str]:
     return [path for path in paths if find_format(path) != main]
 
 
-def _chosen_configs(
+def _chosen_downloaded_configs(
     selection: Selection, root: str, configs: dict[str, Splits], default: str | None
 ) -> list[str]:
-    """Of those that were downloaded."""
-    wanted, present = selection.source.config, [name for name, splits in configs.items() if splits]
+    requested, present = selection.source.config, [name for name, splits in configs.items() if splits]
     if "" in configs:
         return [""]
     selection.has_configs = True
-    if wanted and wanted not in present:
-        problem = "none of the files of the" if wanted in configs else "no"
+    if requested and requested not in present:
+        problem = "none of the files of the" if requested in configs else "no"
         raise RequestError(
-            f"{root} has {problem} config '{wanted}'.", hint=suggest(wanted, present, "configs")
+            f"{root} has {problem} config '{requested}'.", hint=suggest(requested, present, "configs")
         )
-    if wanted or default in present:
-        return [str(wanted or default)]
+    if requested or default in present:
+        return [str(requested or default)]
     if len(present) > 1:
         raise RequestError(
             f"{root} holds several configurations.", hint=f"Set config to one of: {', '.join(present)}."
@@ -138,16 +136,16 @@ def _chosen_configs(
     return present
 
 
-def _configs_of(names: list[str], given: Any) -> tuple[dict[str, Splits], str | None]:
-    """Each config's files, and the default one. Where the card lists none, there is one with no name."""
+def _configs_of(names: list[str], card_configs: Any) -> tuple[dict[str, Splits], str | None]:
+    """Return each config's files, and the default config. A card that lists none gets one named ""."""
     import datasets.data_files as data_files  # takes seconds
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCardData
 
-    listed = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=given))
+    listed = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=card_configs))
 
     def files_of(config: dict[str, Any], root: str) -> Splits:
-        folder, found = config.get("data_dir") or "", Splits()
+        folder, splits = config.get("data_dir") or "", Splits()
         if _OUTSIDE.search(folder):
             return {}
         base = posixpath.join(root, folder)
@@ -158,14 +156,14 @@ def _configs_of(names: list[str], given: Any) -> tuple[dict[str, Splits], str | 
             )
         except FileNotFoundError:
             return {}
-        for split, own in by_split.items():
-            for pattern in itertools.filterfalse(_OUTSIDE.search, own):
+        for split, split_patterns in by_split.items():
+            for pattern in itertools.filterfalse(_OUTSIDE.search, split_patterns):
                 with contextlib.suppress(FileNotFoundError):
                     paths = data_files.resolve_pattern(pattern, base)
-                    found.setdefault(str(split), []).extend(posixpath.relpath(path, root) for path in paths)
-        return found
+                    splits.setdefault(str(split), []).extend(posixpath.relpath(path, root) for path in paths)
+        return splits
 
-    # Empty files of the same names stand in, so that a bucket and a part of a repository resolve alike.
+    # Resolve against empty files of the same names, so that buckets and partial downloads work too.
     with tempfile.TemporaryDirectory() as root:
         for name in names:
             Path(root, name).parent.mkdir(parents=True, exist_ok=True)

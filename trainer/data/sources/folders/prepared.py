@@ -19,7 +19,7 @@ from trainer.spec.stored import check_version
 VERSION = 2
 
 
-class TokenizerFacts(BaseModel):
+class TokenizerInfo(BaseModel):
     name: str
     digest: str
     vocab_size: int
@@ -29,7 +29,7 @@ class Shard(BaseModel):
     name: str
     documents: int
     tokens: int
-    # From version 2: the `DataFile.fingerprint` that it has on a disk, and in a bucket.
+    # Version 2 added these: the shard's `DataFile.fingerprint` on a disk, and in a bucket.
     fingerprint: str = ""
     crc32c: str = ""
 
@@ -37,12 +37,12 @@ class Shard(BaseModel):
 class Manifest(BaseModel):
     version: int = VERSION
     kind: Literal["text", "tokens"]
-    tokenizer: TokenizerFacts | None
+    tokenizer: TokenizerInfo | None
     source: dict[str, Any]
     seed: int
     shard_bytes: int
-    files: list[dict[str, Any]]  # of the source, pinned
-    code: list[dict[str, Any]]  # of its transform
+    files: list[dict[str, Any]]  # the source's files, as first listed
+    code: list[dict[str, Any]]  # the transform's files
     is_complete: bool = False
     shards: list[Shard] = []
     tally: dict[str, int] = {}
@@ -73,7 +73,7 @@ def read_manifest(folder: str, storage: Storage) -> Manifest | None:
 _PREPARE_AGAIN = "Run the same `podctl data prepare` again"
 
 
-def sort_files(selection: Selection) -> None:
+def classify_files(selection: Selection) -> None:
     with_shards = {posixpath.dirname(path) for path in selection.kept if find_format(path) == "array_record"}
     for folder in sorted(with_shards.union(selection.folders_with(PREPARED_MANIFEST))):
         if (manifest := read_manifest(folder, selection.storage)) is None:
@@ -85,11 +85,7 @@ def sort_files(selection: Selection) -> None:
                 raise RequestError(f"{path} {fault}.", hint=f"{_PREPARE_AGAIN}, which writes it anew.")
         selection.matches.pop(f"{folder}/{PREPARED_MANIFEST}", None)
         shards = {f"{folder}/{shard.name}" for shard in manifest.shards}
-        others = [
-            path
-            for path in selection.below(folder)
-            if posixpath.dirname(path) == folder and path not in shards
-        ]
+        others = [path for path in selection.directly_in(folder) if path not in shards]
         if strays := [path for path in others if find_format(path) == "array_record"]:
             raise RequestError(
                 f"{strays[0]} is not in {PREPARED_MANIFEST}, so it was not prepared with the rest.",
@@ -110,17 +106,14 @@ def faulty_shards(
         elif _is_another_file(shard, file):
             yield shard, f"is damaged, or not the file that {PREPARED_MANIFEST} lists"
         elif not is_url(folder) and (count := _count_records(storage.locate(file.path))) != shard.documents:
-            yield (
-                shard,
-                f"has {count:,} readable documents, where {PREPARED_MANIFEST} says {shard.documents:,}",
-            )
+            fault = f"has {count:,} readable documents, where {PREPARED_MANIFEST} says {shard.documents:,}"
+            yield shard, fault
 
 
 def _is_another_file(shard: Shard, file: DataFile) -> bool:
     stored = shard.crc32c if is_url(file.path) else shard.fingerprint
-    return (
-        len(stored) == len(file.fingerprint) and stored != file.fingerprint
-    )  # Not every store has a CRC32C.
+    is_comparable = len(stored) == len(file.fingerprint)  # Not every store has a CRC32C.
+    return is_comparable and stored != file.fingerprint
 
 
 def _count_records(path: str) -> int:

@@ -1,20 +1,18 @@
-"""What `datasets` saves or caches, and what TFDS prepares.
+"""Detect folders that `datasets` saves or caches, or that TFDS prepares.
 
-`load_from_disk` would open every shard, and from a bucket download it. So this reads the same lists of files.
+`load_from_disk` would open every shard, and download it from a bucket. So this reads the same file lists.
 """
 
-import posixpath
 import re
 
-from trainer.data.sources.folders.selection import ABOUT_THE_DATA, Selection, damaged
+from trainer.data.sources.folders.selection import NOT_DATA, Selection, damaged
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import DATASET_INFO, LINE_FORMATS, SAVED_DICT, SAVED_STATE, find_format
 
 _CACHE = re.compile(r"/cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
-_CACHED = "a cache of `datasets`"
 
 
-def sort_files(selection: Selection) -> None:
+def classify_files(selection: Selection) -> None:
     with_info = selection.folders_with(DATASET_INFO)
     saved = [
         folder
@@ -22,15 +20,15 @@ def sort_files(selection: Selection) -> None:
         if folder in with_info or any(find_format(path) == "arrow" for path in selection.below(folder))
     ]
     for folder in saved:
-        _sort_saved(selection, folder)
+        _classify_saved(selection, folder)
     for folder in selection.folders_with(SAVED_DICT):
-        _sort_saved_splits(selection, folder)
+        _classify_saved_splits(selection, folder)
     for folder in with_info:
         if folder not in saved:
-            _sort_built(selection, folder)
+            _classify_built(selection, folder)
 
 
-def _sort_saved(selection: Selection, folder: str) -> None:
+def _classify_saved(selection: Selection, folder: str) -> None:
     state = selection.read_json(path := f"{folder}/{SAVED_STATE}")
     try:
         shards = {f"{folder}/{entry['filename']}" for entry in state["_data_files"]}
@@ -49,7 +47,7 @@ def _sort_saved(selection: Selection, folder: str) -> None:
     _leave_out_the_rest(selection, folder, shards)
 
 
-def _sort_saved_splits(selection: Selection, folder: str) -> None:
+def _classify_saved_splits(selection: Selection, folder: str) -> None:
     names = selection.read_json(path := f"{folder}/{SAVED_DICT}").get("splits")
     if not isinstance(names, list):
         raise damaged(path)
@@ -62,10 +60,10 @@ def _sort_saved_splits(selection: Selection, folder: str) -> None:
         )
     selection.set_splits({name: paths for name, paths in files.items() if paths})
     rest = [path for path in selection.below(folder) if path not in selection.splits]
-    selection.leave_out(rest, ABOUT_THE_DATA)
+    selection.leave_out(rest, NOT_DATA)
 
 
-def _sort_built(selection: Selection, folder: str) -> None:
+def _classify_built(selection: Selection, folder: str) -> None:
     """A builder's folder holds all splits side by side, as in `imdb-train.arrow`."""
     shards = [path for path in selection.below(folder) if find_format(path) not in (None, *LINE_FORMATS)]
     described = selection.read_json(f"{folder}/{DATASET_INFO}").get("splits") if shards else None
@@ -73,16 +71,14 @@ def _sort_built(selection: Selection, folder: str) -> None:
         return
     names = [str(split.get("name") if isinstance(split, dict) else split) for split in described]
     endings = {name: re.compile(rf"-{re.escape(name)}(-\d+)*(-of-\d+)?\.[^/]+$") for name in names}
-    files = {name: own for name, ending in endings.items() if (own := list(filter(ending.search, shards)))}
+    files = {name: paths for name, ending in endings.items() if (paths := [*filter(ending.search, shards)])}
     if files:
         selection.set_splits(files)
         _leave_out_the_rest(selection, folder, {path for paths in files.values() for path in paths})
 
 
 def _leave_out_the_rest(selection: Selection, folder: str, shards: set[str]) -> None:
-    rest = [
-        path for path in selection.below(folder) if posixpath.dirname(path) == folder and path not in shards
-    ]
-    selection.leave_out(filter(_CACHE.search, rest), _CACHED)
+    rest = [path for path in selection.directly_in(folder) if path not in shards]
+    selection.leave_out(filter(_CACHE.search, rest), "a cache of `datasets`")
     selection.leave_out((path for path in rest if path.endswith(".arrow")), "not among the saved shards")
-    selection.leave_out(rest, ABOUT_THE_DATA)
+    selection.leave_out(rest, NOT_DATA)

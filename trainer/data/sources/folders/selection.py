@@ -16,7 +16,7 @@ from trainer.spec.sources.files import find_marks, is_folder
 from trainer.spec.text import decode
 
 DEFAULT_SPLIT = "train"
-ABOUT_THE_DATA = "not data"
+NOT_DATA = "not data"
 _MAX_MARK_BYTES = 16 << 20
 
 
@@ -28,8 +28,8 @@ class Selection:
         self.is_folder = is_folder(self.pattern, self.matches)
         self._with_marks = sorted({*self.matches, *find_marks(self.pattern, [*self.matches], storage.paths)})
         self.base = posixpath.commonprefix([*self.matches]).rpartition("/")[0]
-        self.left_out: dict[str, str] = {}  # with the reason
-        self.splits: dict[str, str] = {}  # of the files whose split is known
+        self.left_out: dict[str, str] = {}  # path to reason
+        self.splits: dict[str, str] = {}  # path to split, where that is known
         self.has_configs = False
         self.remarks: list[str] = []
 
@@ -38,15 +38,17 @@ class Selection:
         return [path for path in self.matches if path not in self.left_out]
 
     def folders_with(self, name: str) -> list[str]:
-        """The outermost first."""
-        found = (path.removesuffix(f"/{name}") for path in self._with_marks if path.endswith(f"/{name}"))
-        return sorted(found, key=len)
+        """Return the folders that hold a file of this name, the outermost first."""
+        folders = (path.removesuffix(f"/{name}") for path in self._with_marks if path.endswith(f"/{name}"))
+        return sorted(folders, key=len)
 
     def below(self, folder: str) -> list[str]:
         return [path for path in self.matches if path.startswith(f"{folder}/") and path not in self.left_out]
 
+    def directly_in(self, folder: str) -> list[str]:
+        return [path for path in self.below(folder) if posixpath.dirname(path) == folder]
+
     def would_match(self, path: str) -> bool:
-        """If it were there."""
         return self.is_folder or fnmatch.fnmatchcase(path, self.pattern.replace("**/", "*"))
 
     def leave_out(self, paths: Iterable[str], reason: str) -> None:
@@ -54,7 +56,7 @@ class Selection:
             self.left_out.setdefault(path, reason)
 
     def set_splits(self, files_by_split: dict[str, list[str]]) -> None:
-        # A file may be in several, such as `train` and `all`.
+        # A file may be in several splits, such as `train` and `all`. The requested one wins.
         for split in sorted(files_by_split, key=lambda split: split != self.source.split):
             for path in files_by_split[split]:
                 self.splits.setdefault(path, split)
@@ -71,15 +73,12 @@ class Selection:
     def name_of(self, path: str) -> str:
         return path.removeprefix(f"{self.base}/")
 
-    def listed(self, paths: Iterable[str]) -> str:
-        return first_few([self.name_of(path) for path in paths])
-
     def notes(self) -> Iterator[str]:
         by_reason = defaultdict(list)
         for path, reason in self.left_out.items():
-            by_reason[reason].append(path)
+            by_reason[reason].append(self.name_of(path))
         if by_reason:
-            groups = (f"{self.listed(paths)} ({reason})" for reason, paths in by_reason.items())
+            groups = (f"{first_few(names)} ({reason})" for reason, names in by_reason.items())
             yield f"left out {'; '.join(groups)}."
         yield from self.remarks
 

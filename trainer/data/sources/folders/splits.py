@@ -1,4 +1,4 @@
-"""Keep the files of one split. Where a folder's writer does not list the splits, their names show them."""
+"""Keep the files of one split. If no metadata lists the splits, infer them from the files' names."""
 
 import posixpath
 import re
@@ -9,7 +9,7 @@ from trainer.spec.errors import RequestError, suggest
 from trainer.spec.sources.files import find_format, partition_in
 from trainer.spec.sources.where import parse_where
 
-# As `datasets` takes them.
+# These are the words that `datasets` recognizes.
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
@@ -38,15 +38,15 @@ def split_named_in(path: str, *, loosely: bool = True) -> str | None:
     >>> [split_named_in(path, loosely=False) for path in ("train/TestSet.csv", "a.dev.txt", "dev-docs.txt")]
     ['test', 'validation', None]
     """
-    found = None
+    split = None
     for name in _ENDING.sub("", _CAMEL_CASE.sub("-", path).lower()).split("/"):
         words = [] if partition_in(name) else re.findall(r"[^-._ 0-9]+", name)
         words = list(filter(None, (_FILLER.sub("", word) for word in words)))
         for word in filter(_SPLIT_OF_WORD.__contains__, words):
-            is_first = found is None and (loosely or word not in _EVERYDAY_WORDS)
-            if is_first or (word == words[-1] and found in (None, DEFAULT_SPLIT)):
-                found = _SPLIT_OF_WORD[word]
-    return found
+            is_first = split is None and (loosely or word not in _EVERYDAY_WORDS)
+            if is_first or (word == words[-1] and split in (None, DEFAULT_SPLIT)):
+                split = _SPLIT_OF_WORD[word]
+    return split
 
 
 def keep_one(selection: Selection) -> None:
@@ -62,14 +62,14 @@ def keep_one(selection: Selection) -> None:
     # Any other file of no split is for training.
     splits = {path: selection.splits.get(path, DEFAULT_SPLIT) for path in selection.kept}
     present = {*splits.values()}
-    wanted = source.split if source.split in present else _SPLIT_OF_WORD.get(source.split)
-    if splits and wanted not in present and not _takes_the_only_split(selection, present):
+    requested = source.split if source.split in present else _SPLIT_OF_WORD.get(source.split)
+    if splits and requested not in present and not _takes_the_only_split(selection, present):
         raise NoSuchSplit(
             f"{source.label} has no split '{source.split}'.",
             hint=f"{suggest(source.split, present, 'splits')} The source's `split` chooses one.",
         )
     for path, split in splits.items():
-        if split != wanted and len(present) > 1:
+        if split != requested and len(present) > 1:
             selection.leave_out([path], f"the split {split}")
     selection.remarks += filter(None, [_missing_shards_remark(selection)])
 
@@ -91,28 +91,24 @@ def _takes_the_only_split(selection: Selection, present: set[str]) -> bool:
 def _by_partition(selection: Selection, paths: list[str]) -> dict[str, str]:
     where = selection.source.where
     if where and (_SPLIT_COLUMN,) in parse_where(where).fields:
-        return {}  # The filter chooses.
-    folders = {path: dict(filter(None, map(partition_in, path.split("/")[:-1]))) for path in paths}
-    found = {path: own[_SPLIT_COLUMN] for path, own in folders.items() if _SPLIT_COLUMN in own}
-    return found if any(split.lower() in _SPLIT_OF_WORD for split in found.values()) else {}
+        return {}  # The filter chooses the split.
+    partitions = {path: dict(filter(None, map(partition_in, path.split("/")[:-1]))) for path in paths}
+    splits = {path: values[_SPLIT_COLUMN] for path, values in partitions.items() if _SPLIT_COLUMN in values}
+    return splits if any(split.lower() in _SPLIT_OF_WORD for split in splits.values()) else {}
 
 
 def _by_shard_name(selection: Selection, paths: list[str]) -> dict[str, str]:
     """`push_to_hub` writes `SPLIT-00000-of-00008`, but other programs put any word there."""
-    found = {path: shard[1] for path in paths if (shard := _SHARD.fullmatch(posixpath.basename(path)))}
-    kinds = {_SPLIT_OF_WORD.get(split.partition("_")[0]) for split in found.values()}
-    return found if len(kinds - {None}) > 1 else {}
+    splits = {path: shard[1] for path in paths if (shard := _SHARD.fullmatch(posixpath.basename(path)))}
+    kinds = {_SPLIT_OF_WORD.get(split.partition("_")[0]) for split in splits.values()}
+    return splits if len(kinds - {None}) > 1 else {}
 
 
 def _by_word_in_shard_name(selection: Selection, paths: list[str]) -> dict[str, str]:
-    """As in C4's `c4-train.00000-of-01024`, and TFDS's `c4-train.tfrecord-00000-of-01024`."""
-    names = {path: posixpath.basename(path) for path in paths}
-    found = {
-        path: split
-        for path, name in names.items()
-        if _NUMBERED.search(name) and (split := split_named_in(name))
-    }
-    return found if len({*found.values()}) > 1 else {}
+    """Match names such as C4's `c4-train.00000-of-01024` and TFDS's `c4-train.tfrecord-00000-of-01024`."""
+    numbered = [path for path in paths if _NUMBERED.search(posixpath.basename(path))]
+    splits = {path: split for path in numbered if (split := split_named_in(posixpath.basename(path)))}
+    return splits if len({*splits.values()}) > 1 else {}
 
 
 def _by_name(selection: Selection, paths: list[str]) -> dict[str, str]:
@@ -122,10 +118,10 @@ def _by_name(selection: Selection, paths: list[str]) -> dict[str, str]:
     if selection.is_held_out and not (is_asked or has_train):
         return {}  # Nothing here is for training, so there is nothing to keep apart.
     loosely = has_train or all(loose.values())
-    found = {path: split for path, name in names.items() if (split := split_named_in(name, loosely=loosely))}
-    if is_asked and not found and (split := split_named_in(f"{posixpath.basename(selection.base)}/")):
+    splits = {path: split for path in paths if (split := split_named_in(names[path], loosely=loosely))}
+    if is_asked and not splits and (split := split_named_in(f"{posixpath.basename(selection.base)}/")):
         return dict.fromkeys(paths, split)
-    return found
+    return splits
 
 
 def _leave_out_strays(selection: Selection) -> None:

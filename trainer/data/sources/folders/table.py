@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from trainer.data.sources.folders.selection import ABOUT_THE_DATA, Selection
+from trainer.data.sources.folders.selection import NOT_DATA, Selection
 from trainer.spec.errors import RequestError
 from trainer.spec.sources.files import HUDI_PROPERTIES, is_table_mark, partition_in
 
@@ -14,7 +14,7 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def partition_columns(path: str) -> dict[str, Any]:
-    """From the folders just above a file.
+    """Parse the `name=value` folders directly above a file.
 
     >>> partition_columns("/lr=3/table/year=2024/site=a%2Fb/part-0.parquet")
     {'site': 'a/b', 'year': 2024}
@@ -27,7 +27,7 @@ def _value_of(text: str) -> Any:
     return None if text == _NULL else int(text) if _WHOLE_NUMBER.fullmatch(text) else text
 
 
-def sort_files(selection: Selection) -> None:
+def classify_files(selection: Selection) -> None:
     for folder in selection.folders_with(HUDI_PROPERTIES):
         raise _versioned(folder, "Hudi")
     names = {path: selection.name_of(path).split("/") for path in selection.kept}
@@ -41,11 +41,11 @@ def sort_files(selection: Selection) -> None:
         if "_temporary" in parts[depth:]:
             selection.leave_out([path], "of a job that has not finished")
         elif path.endswith("_$folder$") or any(_is_hidden(name) for name in parts[depth:]):
-            selection.leave_out([path], ABOUT_THE_DATA)
+            selection.leave_out([path], NOT_DATA)
 
 
 def _root_of(parts: list[str]) -> tuple[str, ...] | None:
-    """The folder of the table that a file shows to be one. Only a folder's name is a partition."""
+    """Return the table's root folder, if this path belongs to a table. A file's name is no partition."""
     marks = [is_table_mark(name) and not (name is parts[-1] and partition_in(name)) for name in parts]
     return tuple(parts[: marks.index(True)]) if any(marks) else None
 
