@@ -1,1 +1,1 @@
-"""What `podctl plan` asks of the TPU compiler, which needs no TPU."""
+"""The work that `podctl plan` does with JAX: tracing and compiling a train step, without a TPU."""

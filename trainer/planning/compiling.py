@@ -1,4 +1,4 @@
-"""Compile the train step that a launch would run, and say what the compiler found. Needs `keep_offline`."""
+"""Compile a recipe's train step for a TPU, and report its memory and traffic. Call `keep_offline` first."""
 
 import math
 import sys
@@ -26,7 +26,7 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
         work.recipe, work.vocab_size, mesh, storage=Storage(files_root), fallback=fallback
     )
     state = functions.abstract_state
-    known = {
+    report = {
         "limit": devices[0].device_memory_bytes_limit,
         "weights": _bytes_per_device({name: tree for name, tree in state.items() if name != "optimizer"}),
         "optimizer": _bytes_per_device(state["optimizer"]),
@@ -39,23 +39,24 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
         raise
     except MemoryError:
         raise WorkError("The compile ran out of host memory.", hint="Free some, or pass --quick.") from None
-    except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
+    except Exception as error:  # JAX, Pallas and XLA each raise their own types of error.
         if hardware.is_out_of_device_memory(error):
-            return known | {"fits": False, "peak": hardware.needed_bytes(error)}
+            return report | {"fits": False, "peak": hardware.needed_bytes(error)}
         raise WorkError(
             f"The TPU compiler refused the step: {hardware.first_line(error)}",
             hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device.",
         ) from None
     text, memory = compiled.as_text(), compiled.memory_analysis()
     assert text and memory  # noqa: PT018
-    # Not the sum of arguments and temporaries, which can pass the limit for a step that fits.
-    found = {"peak": memory.peak_memory_in_bytes, "traffic": hlo.traffic(text)}
-    if sampling:  # It is given only the weights, and the rest of the state stays where it is.
-        beside = _bytes_per_device(state) - _bytes_per_device(state["weights"])
-        found["peak"] = max(memory.peak_memory_in_bytes, sampling.peak_memory_in_bytes + beside)
-        if sampling.peak_memory_in_bytes + beside > known["limit"]:
-            return known | {"fits": False, "peak": found["peak"]}
-    return known | found | {"fits": True, "pallas_calls": hlo.kernel_names(text)}
+    peak = memory.peak_memory_in_bytes  # The sum of arguments and temporaries would overestimate it.
+    if sampling:  # Sampling takes only the weights, but the rest of the state stays in memory.
+        other_state = _bytes_per_device(state) - _bytes_per_device(state["weights"])
+        sampling_peak = sampling.peak_memory_in_bytes + other_state
+        peak = max(peak, sampling_peak)
+        if sampling_peak > report["limit"]:
+            return report | {"fits": False, "peak": peak}
+    report |= {"peak": peak, "traffic": hlo.traffic(text)}
+    return report | {"fits": True, "pallas_calls": hlo.kernel_names(text)}
 
 
 def _bytes_per_device(tree: Any) -> int:

@@ -18,13 +18,14 @@ def kernel_names(text: str) -> list[str]:
 
 
 def traffic(text: str) -> dict[str, int]:
-    """What one device sends in one run of the program, by the kind of collective, if each is a ring.
+    """Return the bytes that one device sends in one run of the program, by the kind of collective.
 
-    A loop whose length depends on the data counts for nothing. Only the experts' further rounds are such.
+    Each collective is assumed to use a ring. Loops whose length depends on the data are not counted. The only
+    such loop is the one over the experts' overflow rounds.
     """
-    found = _COMPUTATION.findall(text)
-    bodies = {name: body for _, name, body in found}
-    entry = next(name for is_entry, name, _ in found if is_entry)
+    computations = _COMPUTATION.findall(text)
+    bodies = {name: body for _, name, body in computations}
+    entry = next(name for is_entry, name, _ in computations if is_entry)
     sent: Counter[str] = Counter()
     for kind, size in _transfers(bodies, entry, set()):
         sent[kind] += round(size)
@@ -36,12 +37,12 @@ def _transfers(
 ) -> Iterator[tuple[str, float]]:
     for line in bodies[name].splitlines():
         if loop := re.search(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)", line):
-            times = _repeats(bodies[loop[1]], bodies[loop[2]])
+            times = _trip_count(bodies[loop[1]], bodies[loop[2]])
             yield from ((kind, size * times) for kind, size in _transfers(bodies, loop[2], set(chains)))
         elif called := re.search(r"(?:calls| call\(.*to_apply)=%([^\s,]+)", line):
             yield from _transfers(bodies, called[1], chains)
         elif collective := _COLLECTIVE.search(line):
-            # A transfer that overlaps several fusions, or a loop, is written out in each of them.
+            # A transfer that overlaps several fusions, or a loop, appears in each. Count it once.
             if chain := re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line):
                 if chain.groups() in chains:
                     continue
@@ -49,8 +50,8 @@ def _transfers(
             yield _transfer(collective, line, is_scattered=name.startswith("all-reduce-scatter"))
 
 
-def _repeats(condition: str, body: str) -> int:
-    """A counter runs from 0 to a constant. It takes larger steps where the compiler has unrolled the loop."""
+def _trip_count(condition: str, body: str) -> int:
+    """Assume a counter that runs from 0 to a constant. Its stride is above 1 if the loop was unrolled."""
     bound = re.search(r"[su]32\[\]\S* constant\((\d+)\)", condition)
     counter = re.search(r"get-tuple-element\(.*?\), index=(\d+)", condition)
     if not (bound and counter):
@@ -73,7 +74,7 @@ def _transfer(collective: re.Match[str], line: str, *, is_scattered: bool) -> tu
         math.prod(int(size) for size in dimensions.split(",") if size) * int(bits or 8) / 8
         for bits, dimensions in _ARRAY.findall(shapes)
     ]
-    # The start of an asynchronous one lists its operand beside its result.
+    # The start of an asynchronous collective lists its operand beside its result.
     size = max(sizes) if is_start and kind != "all-reduce" else sum(sizes)
     if kind in ("send", "collective-permute"):
         return "between-slices" if kind == "send" else kind, size

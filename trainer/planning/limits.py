@@ -1,4 +1,4 @@
-"""End this process before a compile takes the machine's memory or the user's day."""
+"""End this process if a compile takes too much memory or time."""
 
 import os
 import resource
@@ -18,7 +18,7 @@ def enforce_limits(seconds: float, max_bytes: int | None, give_up: Callable[[Use
     limit = max_bytes or int(_SHARE_OF_FREE_MEMORY * _free_bytes())
     deadline, parent = time.monotonic() + seconds, os.getppid()
 
-    def watch() -> None:
+    def monitor() -> None:
         while os.getppid() == parent:
             if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 > limit:
                 message = f"The compile ran out of host memory: it passed {limit / 2**30:.3g} GiB."
@@ -27,14 +27,14 @@ def enforce_limits(seconds: float, max_bytes: int | None, give_up: Callable[[Use
                 message = f"The compile ran out of time: it passed {seconds:g} s."
                 give_up(WorkError(message, hint=f"Raise --timeout, {_INSTEAD}"))
             time.sleep(0.1)
-        os._exit(1)  # Nobody is waiting for the answer.
+        os._exit(1)  # The parent process is gone, so nobody needs the result.
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=monitor, daemon=True).start()
 
 
 def _free_bytes() -> int:
-    """libtpu is for Linux alone, so these files exist. A container's limit may be below the machine's."""
+    """Return the free memory, or the container's limit if that is lower. libtpu runs only on Linux."""
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    of_container = [text for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
-    return min([int(fields["MemAvailable:"]) << 10, *map(int, of_container)])
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return min([int(fields["MemAvailable:"]) << 10, *map(int, filter(str.isdigit, limits))])

@@ -1,4 +1,4 @@
-"""What the user's own layer and optimizer hold, found by tracing them. It needs no TPU compiler."""
+"""Measure the weights and state of the user's own layer and optimizer, by tracing them on the CPU."""
 
 from typing import Any
 
@@ -28,8 +28,8 @@ def measure(work: StepWork, storage: Storage) -> OwnSizes:
 
 
 def _words(tree: Any) -> tuple[float, float]:
-    """Of four bytes: in the arrays that are sharded, and in those that are replicated."""
-    sizes = [(leaf.size * leaf.dtype.itemsize / 4, any(leaf.sharding.spec)) for leaf in jax.tree.leaves(tree)]
-    return sum(size for size, is_split in sizes if is_split), sum(
-        size for size, is_split in sizes if not is_split
-    )
+    """Return the total size of the sharded arrays and of the replicated ones, in words of four bytes."""
+    leaves = jax.tree.leaves(tree)
+    total = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    sharded = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if any(leaf.sharding.spec))
+    return sharded / 4, (total - sharded) / 4

@@ -1,11 +1,11 @@
-"""The devices of a TPU that is not here."""
+"""Describe the devices of a TPU to JAX, so that a machine without one can compile for it."""
 
 import os
 from typing import Any
 
 from trainer.spec.accelerators import Accelerator
 
-# Set before libtpu loads. It would otherwise ask the cloud's metadata server what it is running on, write
+# Without these variables, libtpu would ask the cloud's metadata server what it is running on, write
 # logs to /tmp, and lock out a second process. The accelerator named here is never used.
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -18,7 +18,7 @@ _OFFLINE = {
 
 
 def keep_offline() -> None:
-    """Call before JAX is imported. Also drops this machine's settings for JAX, which a pod would not have."""
+    """Replace this machine's JAX variables, which a pod would not have. Call this before importing JAX."""
     for name in [name for name in os.environ if name.startswith(("JAX_", "XLA_", "TPU_", "MEGASCALE_"))]:
         del os.environ[name]
     os.environ.update(_OFFLINE)

@@ -1,1 +1,1 @@
-"""What the control node and the trainer share. Nothing here imports JAX."""
+"""The definitions that podctl and the trainer share. Nothing here imports JAX."""

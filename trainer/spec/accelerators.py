@@ -1,4 +1,4 @@
-"""Every TPU generation: what its names stand for, and what each device holds and computes."""
+"""The TPU generations: their names, topologies, memory and speed."""
 
 import math
 import re
@@ -18,18 +18,14 @@ class TpuFamily:
     units_per_chip: int  # The number in an accelerator's name counts cores in some families, chips in others.
     devices_per_chip: int
     hbm_gib_per_device: int
-    usable_hbm_mib: int  # what the compiler lets a program have of that
+    usable_hbm_mib: int  # the part of a device's HBM that the compiler lets a program use
+    vmem_mib: int  # per core
     teraflops_per_chip: int  # the peak, in bfloat16
-    hbm_gb_per_second: int  # of a chip
+    hbm_gb_per_second: int  # per chip
     link_gb_per_second: int  # what a chip can send over all of its links
-    runtime_version: str | None  # None: the Cloud TPU API does not offer it
-    topologies: Mapping[int, str] = field(compare=False)  # by chips
+    runtime_version: str | None  # None if the Cloud TPU API does not offer the family
+    topologies: Mapping[int, str] = field(compare=False)  # by the number of chips
     max_chips_on_one_host: int = _CHIPS_PER_WORKER
-
-    @property
-    def vmem_mib(self) -> int:
-        """Of one core."""
-        return _VMEM_MIB[self.name]
 
     @property
     def cores_per_device(self) -> int:
@@ -37,7 +33,7 @@ class TpuFamily:
 
     @property
     def ridge(self) -> float:
-        """The FLOPs for each byte of HBM at which arithmetic and transfers take equally long."""
+        """The roofline's ridge point: the FLOPs per HBM byte at which compute and transfer take as long."""
         return 1000 * self.teraflops_per_chip / self.hbm_gb_per_second
 
 
@@ -45,6 +41,7 @@ def _by_chips(topologies: str) -> dict[int, str]:
     return {math.prod(map(int, topology.split("x"))): topology for topology in topologies.split()}
 
 
+_V2_GRIDS = _by_chips("2x2 4x4 8x8 8x16 16x16")
 _V3_GRIDS = _by_chips("2x2 4x4 4x8 8x8 8x16 16x16 16x32 32x32")
 _LITE_GRIDS = _by_chips("1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16")
 _CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x16")
@@ -52,24 +49,20 @@ _CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x
 FAMILIES = {
     family.name: family
     for family in (
-        TpuFamily(
-            "v2", 2, 2, 8, 7662, 46, 700, 248, "tpu-ubuntu2204-base", _by_chips("2x2 4x4 8x8 8x16 16x16")
-        ),
-        TpuFamily("v3", 2, 2, 16, 15854, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
-        TpuFamily("v4", 2, 1, 32, 31485, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
-        TpuFamily("v5e", 1, 1, 16, 16126, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
-        TpuFamily("v5p", 2, 1, 95, 98025, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
-        TpuFamily("v6e", 1, 1, 32, 31992, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
-        TpuFamily("tpu7x", 2, 2, 96, 97012, 2307, 7380, 600, None, _CUBES),
+        TpuFamily("v2", 2, 2, 8, 7662, 16, 46, 700, 248, "tpu-ubuntu2204-base", _V2_GRIDS),
+        TpuFamily("v3", 2, 2, 16, 15854, 16, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
+        TpuFamily("v4", 2, 1, 32, 31485, 16, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
+        TpuFamily("v5e", 1, 1, 16, 16126, 128, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
+        TpuFamily("v5p", 2, 1, 95, 98025, 64, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
+        TpuFamily("v6e", 1, 1, 32, 31992, 128, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
+        TpuFamily("tpu7x", 2, 2, 96, 97012, 64, 2307, 7380, 600, None, _CUBES),
     )
 }
 _ALIASES = {"v5litepod": "v5e"}
-_VMEM_MIB = {"v2": 16, "v3": 16, "v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "tpu7x": 64}
 _DEVICE_KINDS = {"TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e", "TPU7x": "tpu7x"}
 
 
 def family_of(device_kind: str) -> TpuFamily | None:
-    """By JAX's name for a device."""
     return FAMILIES.get(_DEVICE_KINDS.get(device_kind, device_kind.removeprefix("TPU ")))
 
 
@@ -114,7 +107,6 @@ class Accelerator:
 
     @property
     def topology(self) -> str | None:
-        """None for a size that has no usual shape."""
         return self.family.topologies.get(self.chips)
 
     @property
@@ -127,12 +119,10 @@ class Accelerator:
 
     @property
     def peak_flops(self) -> float:
-        """Of all chips together, each second."""
         return self.chips * self.family.teraflops_per_chip * 1e12
 
     @property
     def cloud_name(self) -> str:
-        """As the Cloud TPU API spells it."""
         return self.name.replace("v5e", "v5litepod")
 
     def summary(self) -> AcceleratorSummary:
@@ -166,6 +156,6 @@ def parse_accelerator(name: str) -> Accelerator:
 
 
 def canonical_hardware_name(name: str) -> str:
-    """The one spelling of a key under `hardware`: a platform, a family or an accelerator."""
+    """Normalize a key of a recipe's `hardware`, which names a platform, a family or an accelerator."""
     name = _ALIASES.get(name, name)
     return name if name in PLATFORMS or name in FAMILIES else parse_accelerator(name).name

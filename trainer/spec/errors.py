@@ -5,7 +5,7 @@ import errno
 import os
 from collections.abc import Iterable, Sequence
 
-_NEAR = 0.75  # difflib's ratio for one wrong letter in four
+_MIN_SIMILARITY = 0.75  # difflib's ratio for one wrong letter in four
 
 
 class UserError(Exception):
@@ -21,12 +21,11 @@ class UserError(Exception):
 
     @property
     def with_hint(self) -> str:
-        """As a note, for a command that goes on."""
         return f"{self.message} {self.hint or ''}".strip()
 
 
 class WorkError(UserError):
-    """The request was sound, and the work failed."""
+    """The request was valid, but the work failed."""
 
 
 class PassingError(WorkError):
@@ -44,15 +43,16 @@ class RequestError(UserError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """One that is a typo away or, failing that, the only one that goes on from `word`."""
+    """Return the choice that `word` is a typo of or, failing that, the only one that starts with `word`."""
     known = sorted(choices)
+    if close := difflib.get_close_matches(word, known, n=1, cutoff=_MIN_SIMILARITY):
+        return close[0]
     longer = [choice for choice in known if len(word) > 3 and choice.startswith(word)]
-    close = difflib.get_close_matches(word, known, n=1, cutoff=_NEAR)
-    return next(iter(close or (longer if len(longer) == 1 else ())), None)
+    return longer[0] if len(longer) == 1 else None
 
 
 def suggest(word: str, choices: Iterable[str], noun: str, *, most: int | None = None) -> str:
-    """A hint that names the nearest choice or, when none is near, lists them.
+    """Return a hint that names the nearest choice or, if none is near, lists the choices.
 
     With `most`, it lists only the first that many, and counts the rest.
 
@@ -81,7 +81,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """By its words, because TensorStore passes on nothing else."""
+    """Match the error's text, because TensorStore does not pass on the errno."""
     causes = f"{error} {error.__cause__}"
     return any(os.strerror(number) in causes for number in (errno.ENOSPC, errno.EDQUOT))
 
@@ -103,7 +103,7 @@ def no_checkpoint_error(folder: str) -> FinalError:
 
 
 def summary(fault: BaseException) -> str:
-    """One line, and never the address that was redirected to, which may be signed."""
+    """Describe an error in one line. An HTTP error's own text is left out, as it may hold a signed URL."""
     if (status := getattr(getattr(fault, "response", None), "status_code", None)) is not None:
         return f"the server answered {status}"
     return str(fault).strip().partition("\n")[0] or type(fault).__name__

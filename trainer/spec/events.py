@@ -1,4 +1,4 @@
-"""The event file: JSON Lines from the trainer to whoever watches it. See `docs/formats.md`."""
+"""The event file, in which the trainer reports its progress as JSON Lines. See `docs/formats.md`."""
 
 import json
 import os
@@ -33,13 +33,11 @@ Event = dict[str, Any]
 
 
 def runner_folder() -> Path | None:
-    """Where podctl's runner and this process leave each other files, if there is a runner."""
+    """Return the folder in which this process and podctl's runner exchange files, if there is a runner."""
     return Path(folder) if (folder := os.environ.get("PODCTL_RUNNER")) else None
 
 
 class EventWriter:
-    """Appends events to `path`, or drops them if there is none."""
-
     def __init__(self, path: Path | None) -> None:
         self._path = path
 
@@ -61,7 +59,7 @@ def read_events(lines: Iterable[bytes]) -> Iterator[Event]:
             event = json.loads(line[: line.index(b"\n")])
             check_event_version(event)
         except (ValueError, KeyError, TypeError, RecursionError):
-            continue  # still being written, or cut off by a kill or a full disk
+            continue  # The line is still being written, or was cut off by a kill or a full disk.
         yield event
 
 

@@ -1,8 +1,8 @@
-"""Tell a passing fault of a bucket or an API from a final one, and wait out the passing ones.
+"""Tell transient errors of a bucket or an API from permanent ones, and retry the transient ones.
 
-Both halves use this, so it knows the libraries' errors by their shape and imports none of the libraries.
-The retries back off exponentially, with jitter. tenacity would save no code, since most of this is the choice
-of which errors to retry. Its jitter also draws from the global `random`, which is seeded for transforms.
+podctl and the trainer both use this module, so it recognizes errors by their attributes and class names, and
+imports no client library. Retries back off exponentially, with jitter. tenacity would save little, since most
+of the code classifies errors. Its jitter also draws from the global `random`, which is seeded for transforms.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from trainer.spec.events import EventWriter, runner_folder
 
 PASSING_STATUSES = (408, 429, *range(500, 600))
 
-# The base classes with which the clients report a time-out, a dropped connection or a garbled transfer.
-_PASSING_CLASSES = frozenset(
+# The clients raise subclasses of these for a timeout, a dropped connection or a garbled transfer.
+_TRANSIENT_CLASSES = frozenset(
     {
         "ConnectionError",  # Python and requests
         "TimeoutError",  # Python, urllib3 and aiohttp
@@ -40,21 +40,21 @@ _PASSING_CLASSES = frozenset(
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 # TensorStore and ArrayRecord are written in C++, and their errors reach Python as text alone.
 _STATUS_IN_TEXT = re.compile(r"\[http_response_code='([45]\d\d)'\]")
-_PASSING_TEXT = re.compile(
+_TRANSIENT_TEXT = re.compile(
     r"\[curl_code=|All \d+ retry attempts failed|Retry policy exhausted|\b(UNAVAILABLE|DEADLINE_EXCEEDED)\b"
 )
 
 T = TypeVar("T")
-# The least wait that a fault asks for, in seconds, or None if trying again cannot help.
+# Such a function returns the minimum seconds to wait after an error, or None if a retry cannot help.
 PauseFor = Callable[[Exception], float | None]
 RETRY_SECONDS = 900
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 def is_passing(fault: BaseException | int) -> bool:
-    """Whether the same call may succeed later. `fault` is an error or an HTTP status.
+    """Return whether the same call may succeed later. `fault` is an error or an HTTP status.
 
-    The outermost error that says anything decides, so a wrapper is judged by its cause.
+    The first recognized error in the chain of causes decides, so an unknown wrapper is judged by its cause.
 
     >>> is_passing(503), is_passing(403), is_passing(TimeoutError()), is_passing(FileNotFoundError())
     (True, False, True, False)
@@ -67,29 +67,29 @@ def is_passing(fault: BaseException | int) -> bool:
         if (status := status_of(error)) is not None:
             return status in PASSING_STATUSES
         if (
-            any(kind.__name__ in _PASSING_CLASSES for kind in type(error).__mro__)
+            any(kind.__name__ in _TRANSIENT_CLASSES for kind in type(error).__mro__)
             or getattr(error, "errno", None) in _NO_ROUTE
             or getattr(error, "retryable", None) is True  # google-auth, when the token service is down
-            or _PASSING_TEXT.search(str(error))
+            or _TRANSIENT_TEXT.search(str(error))
         ):
             return True
     return False
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP error status that this one error carries, if any."""
+    """Return the error's own HTTP status, if it has one. Its causes are ignored."""
     in_text = _STATUS_IN_TEXT.search(str(error))
     candidates = (
         getattr(getattr(error, "response", None), "status_code", None),  # requests and httpx
         getattr(error, "status", None),  # aiohttp and urllib
         getattr(error, "code", None),  # google-api-core and gcsfs
-        in_text and in_text[1],
+        in_text[1] if in_text else None,
     )
     return next((int(text) for text in map(str, candidates) if re.fullmatch(r"[45]\d\d", text)), None)
 
 
 def causes(fault: BaseException) -> Iterator[BaseException]:
-    """The error, and then the errors that led to it."""
+    """Yield the error, and then the errors that led to it."""
     waiting, seen = [fault], set()
     while waiting:
         error = waiting.pop(0)
@@ -106,7 +106,7 @@ def causes(fault: BaseException) -> Iterator[BaseException]:
 
 
 _log = logging.getLogger(__name__)
-_jitter = random.Random()  # The global one is seeded for transforms.
+_jitter = random.Random()
 
 
 def pause_if_passing(fault: Exception) -> float | None:
@@ -120,7 +120,7 @@ def with_retries(
     *,
     seconds: float | None = None,
 ) -> T:
-    """Raises the last fault once it is final, or once `seconds` have gone by (default: 15 minutes)."""
+    """Retry `action` until it succeeds, raises a permanent error, or `seconds` pass (default: 15 minutes)."""
     backoff = Backoff(subject, pause_for, seconds)
     while True:
         try:
@@ -132,8 +132,6 @@ def with_retries(
 
 
 class Backoff:
-    """The pauses between the tries of one call."""
-
     def __init__(
         self, subject: str, pause_for: PauseFor = pause_if_passing, seconds: float | None = None
     ) -> None:
@@ -141,12 +139,12 @@ class Backoff:
         self._deadline = time.monotonic() + (RETRY_SECONDS if seconds is None else seconds)
 
     def pause_after(self, fault: Exception) -> float | None:
-        """How long to wait before the next try, or None to give up."""
-        asked = self._pause_for(fault)
-        if asked is None or time.monotonic() + asked > self._deadline:
+        """Return the seconds to wait before the next try, or None to give up."""
+        minimum = self._pause_for(fault)
+        if minimum is None or time.monotonic() + minimum > self._deadline:
             return None
-        # Jitter, or all hosts of a pod would come back at the same moment.
-        pause = asked + self._backoff * _jitter.uniform(0.5, 1)
+        # Without jitter, all hosts of a pod would retry at the same moment.
+        pause = minimum + self._backoff * _jitter.uniform(0.5, 1)
         self._backoff = min(2 * self._backoff, _LONGEST_PAUSE)
         _log.warning("%s: %s; trying again in %.1f s", self._subject, summary(fault).rstrip("."), pause)
         if folder := runner_folder():  # The runner would otherwise take a long pause for a hang.

@@ -8,7 +8,7 @@ from trainer.spec.errors import RequestError
 
 SIZES_VARIABLE = "PODCTL_KERNEL_SIZES"
 SMALLEST_VMEM = FAMILIES["v3"]  # stands in for a device that is no known TPU
-# Of the error's norm over the answer's. A TPU rounds even float32 operands to bfloat16, which gives 0.005.
+# A kernel's relative error may be this large. A TPU rounds even float32 operands to bfloat16, giving 0.005.
 TOLERANCE = 0.02
 _PATTERN = re.compile(r"attention=(128|256|512|1024|2048),backward=(fused|split),matmul=([0-9]{1,3})")
 
@@ -16,8 +16,8 @@ _PATTERN = re.compile(r"attention=(128|256|512|1024|2048),backward=(fused|split)
 @dataclass(frozen=True)
 class KernelSizes:
     attention_block: int  # the most queries, and the most keys, in one block
-    fuses_backward: bool  # attention's, where that fits
-    matmul_mib: int  # the VMEM that the grouped matmul's blocks may fill. 0: the released blocks
+    fuses_backward: bool  # whether attention's backward pass is one kernel, if that fits in VMEM
+    matmul_mib: int  # the VMEM that the grouped matmul's blocks may fill, or 0 for fixed blocks
 
     def __str__(self) -> str:
         backward = "fused" if self.fuses_backward else "split"
@@ -28,7 +28,7 @@ RELEASED = KernelSizes(512, fuses_backward=False, matmul_mib=0)  # A TPU compile
 
 
 def usable_vmem_mib(family: TpuFamily) -> int:
-    """For one kernel. The compiler has its own uses for the rest, such as prefetching."""
+    """Return the VMEM that one kernel may use. The compiler needs the rest, for example to prefetch."""
     return family.vmem_mib * 7 // 8 if family.vmem_mib == SMALLEST_VMEM.vmem_mib else family.vmem_mib * 3 // 4
 
 

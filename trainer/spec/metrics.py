@@ -92,14 +92,16 @@ def evaluation_metrics(event: Event) -> dict[str, float]:
     """Return the metrics in a `held_out` or `scores` event. Other events have none."""
     if event["event"] == "scores":
         return {
-            f"eval/{each.name}": each.value for each in metrics_in(event["results"]) if each.value is not None
+            f"eval/{metric.name}": metric.value
+            for metric in metrics_in(event["results"])
+            if metric.value is not None
         }
     if event["event"] == "held_out":
         others = ("version", "event", "time", "step", "tokens", "sources")
         return {f"held_out_{name}": value for name, value in event.items() if name not in others} | {
-            f"held_out/{source}/{name}": found[name]
-            for source, found in event.get("sources", {}).items()
+            f"held_out/{source}/{name}": scores[name]
+            for source, scores in event.get("sources", {}).items()
             for name in ("loss", "bits_per_byte")
-            if found[name] is not None
+            if scores[name] is not None
         }
     return {}

@@ -1,12 +1,12 @@
-"""podctl opens a few files for each worker, and the trainer one for each lane and source."""
+"""Raise the limit on open files. podctl opens a few per worker, and the trainer one per lane and source."""
 
 import resource
 
-_WANTED = 10_240  # the most that macOS grants, which starts with 256
+_OPEN_FILES = 10_240  # This is the most that macOS allows. Its default is 256.
 
 
 def allow_many_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    limit = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

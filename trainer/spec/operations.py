@@ -33,21 +33,19 @@ class KernelTrial(TypedDict, total=False):
 
 class Message(TypedDict, total=False):
     note: str
-    progress: str | Mapping[str, int]  # a line, or `bytes` of `total_bytes` and maybe `documents`
-    lanes: int  # how many `preview` has read
+    progress: str | Mapping[str, int]  # a line, or the keys `bytes`, `total_bytes` and maybe `documents`
+    lanes: int  # the number of lanes that `preview` has read
     row: Report  # a row that `preview` shows
     versions: dict[str, str]  # the packages that `try_kernels` runs on
     trial: list[KernelTrial]  # each worker's result for the next candidate of `try_kernels`
     summary: Any  # the reply
-    error: Mapping[str, Any]  # its `message`, `hint` and `exit_status`
+    error: Mapping[str, Any]  # the keys `message`, `hint` and `exit_status`
 
 
 class Context(NamedTuple):
-    """What every operation is given besides its arguments."""
-
     send: Callable[[Message], None]
     files_root: str | None = None  # The user's files are looked for below this folder first.
-    platform: str | None = None  # None: this process works alone, on the CPU.
+    platform: str | None = None  # None if this process works alone, on the CPU
     devices: int = 1  # in the whole pod
 
 
@@ -56,7 +54,7 @@ class Request(NamedTuple, Generic[Reply]):
     arguments: Mapping[str, Any]
 
     def encode(self, variables: Mapping[str, str], platform: str | None = None, devices: int = 1) -> str:
-        """The process sets `variables` for itself. They may hold secrets, unlike its command line."""
+        """The operation's process adds `variables` to its environment. This keeps secrets off its argv."""
         return json.dumps([self.operation, self.arguments, variables, platform, devices]) + "\n"
 
 
@@ -139,7 +137,7 @@ class SourceToScore(TypedDict):
 def export_model(
     *, model: Settings, out: str, dtype: str | None, shard_bytes: int | None, base_text: str | None
 ) -> Report:
-    """With no `shard_bytes`, it writes only the adapters. `base_text` is then the config of their base."""
+    """If `shard_bytes` is None, write only the adapters. `base_text` is then their base model's config."""
 
 
 def generate_text(
@@ -185,7 +183,7 @@ def try_kernels(*, candidates: list[tuple[str, str]]) -> None:
 
 
 def try_step() -> StepTrial:
-    """The step runs with the flags and the sizes in the process's variables."""
+    """Time a train step with the XLA flags and kernel sizes that the process's environment sets."""
 
 
 # `launch`

@@ -1,11 +1,11 @@
-"""The trainer's own source: what is staged, and what its caches' keys depend on."""
+"""The trainer's own source files, which podctl deploys and which its cache keys depend on."""
 
 import hashlib
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
 _IN_WHEEL = PACKAGE.parent / "podctl" / "project"
-PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else PACKAGE.parent  # has the lock and the recipes
+PROJECT = _IN_WHEEL if _IN_WHEEL.is_dir() else PACKAGE.parent  # This holds `uv.lock` and `recipes`.
 
 
 def source_files() -> list[Path]:

@@ -18,10 +18,10 @@ from trainer.spec.errors import FinalError, UserError
 def atomic_file(
     path: Path, *, prefix: str = ".", is_private: bool = False, is_durable: bool = False
 ) -> Iterator[Path]:
-    """Yield a draft to write, which replaces `path` in one step. After an error, no draft is left.
+    """Yield a temporary path to write, and then rename it to `path`. After an error, this draft is removed.
 
     The draft's name is `prefix` and 16 hexadecimal digits. Only the user can read a private file. A durable
-    file is synced before it is renamed, so that even a power cut leaves no part of it under its name.
+    file is synced before it is renamed, so that even a power cut cannot leave a partial file at `path`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(prefix + os.urandom(8).hex())

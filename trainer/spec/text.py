@@ -1,4 +1,4 @@
-"""From bytes to text: UTF-8, or UTF-16 that has a byte order mark. Nothing guesses a character set."""
+"""Decode text as UTF-8, or as UTF-16 if it has a byte order mark. The encoding is never guessed."""
 
 import codecs
 from pathlib import Path
@@ -29,7 +29,7 @@ def codec_of(head: bytes, encoding: str | None = None) -> str:
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """A small file, with any line ending."""
+    """Read a small text file, and normalize its line endings."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)

@@ -1,1 +1,1 @@
-"""A step's FLOPs, traffic and memory, without the compiler."""
+"""Estimates of a step's FLOPs, traffic and memory, which need no compiler."""

@@ -1,6 +1,6 @@
-"""A step's arithmetic and traffic, and the least time that they take.
+"""Estimate a step's FLOPs and network traffic, and the least time that they take.
 
-Every row counts as full, and as one document.
+Every row is assumed to be full, and to hold one document.
 """
 
 from collections import Counter
@@ -14,40 +14,43 @@ NEWTON_SCHULZ_STEPS = 5
 
 
 def model_flops(work: StepWork) -> int:
-    """Of one step over all devices, forward and backward. Nothing recomputed counts, as in MFU."""
+    """Return the forward and backward FLOPs of one step on all devices. As in MFU, remat does not count."""
     recipe, size, length = work.recipe, work.size, work.recipe.data.sequence_length
-    forward = _forward(size, length)
+    forward = _token_forward_flops(size, length)
     # A frozen matrix needs no gradient of its own.
-    backward = 2 * forward - (_layer_products(size) + _table(size) if recipe.lora else 0)
-    without_gradients = sum(_forward(frozen, length) for frozen in work.frozen_sizes.values())
+    backward = 2 * forward - (
+        _token_matmul_flops(size) + _token_unembedding_flops(size) if recipe.lora else 0
+    )
+    without_gradients = sum(_token_forward_flops(frozen, length) for frozen in work.frozen_sizes.values())
     if recipe.has_rollouts:  # The policy samples, and then scores what it sampled.
         without_gradients += 2 * forward
     return round(work.tokens * (_updates(work) * (forward + backward) + without_gradients))
 
 
 def performed_flops(work: Workload) -> int:
-    """With what remat, the loss and the attention kernel compute again, and with Muon's iteration."""
+    """Add to `model_flops` Muon's iteration, and what remat, the loss and the attention kernel recompute."""
     model = work.recipe.model
-    again, attention = _table(work.size), _attention(work.size, work.recipe.data.sequence_length)
+    recomputed = _token_unembedding_flops(work.size)
+    attention = _token_attention_flops(work.size, work.recipe.data.sequence_length)
     if model.kernel_names("tpu")["attention"] == "pallas":
-        again += 0.5 * attention  # Its backward pass takes five products, or seven unfused, and not four.
+        recomputed += 0.5 * attention  # Its backward pass has five products (seven unfused), not four.
     if model.remat == "full":
-        again += attention
+        recomputed += attention
     if model.remat in ("attention", "full"):
         # No gradient needs the result of a product that ends the layer, unless a norm follows.
-        last = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
-        again += _layer_products(work.size) - (0 if model.has_post_norms else 2 * model.layers * last)
-    return model_flops(work) + round(_updates(work) * (work.tokens * again + _muon_flops(work)))
+        last_matrix = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
+        unused = 0 if model.has_post_norms else 2 * model.layers * last_matrix
+        recomputed += _token_matmul_flops(work.size) - unused
+    return model_flops(work) + round(_updates(work) * (work.tokens * recomputed + _muon_flops(work)))
 
 
 def newton_schulz_flops(rows: int, columns: int) -> int:
-    """Of Muon's iteration on one matrix."""
     short, long = sorted((rows, columns))
     return NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
 
 
 def estimate_traffic(work: Workload) -> dict[str, int]:
-    """The bytes that one device sends in a step, by the kind of collective."""
+    """Return the bytes that one device sends in a step, by the kind of collective."""
     model, mesh, weights, item = work.recipe.model, work.mesh, work.weights, work.item_bytes
     layers, tensor, context, expert = model.layers, mesh["tensor"], mesh["context"], mesh["expert"]
     passes = 3 if model.remat in ("attention", "full") else 2
@@ -57,11 +60,7 @@ def estimate_traffic(work: Workload) -> dict[str, int]:
     def ring(kind: str, size: float, devices: int) -> None:
         sent[kind] += round(work.recipe.train.accumulation * size * (devices - 1) / devices)
 
-    dense = (
-        (layers * (weights.attention + weights.feed_forward + weights.own) + 2 * weights.table)
-        * item
-        / tensor
-    )
+    dense = (layers * weights.dense + 2 * weights.table) * item / tensor
     experts = layers * weights.experts * item / (tensor * expert)
     for size, shards in ((dense, work.weight_shards), (experts, work.weight_shards // expert)):
         ring("all-gather", 2 * size, shards)
@@ -81,9 +80,9 @@ def estimate_traffic(work: Workload) -> dict[str, int]:
 
 
 def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
-    """Seconds that each resource needs at its peak. The network between slices has no known peak."""
+    """Return the seconds that each resource needs at its peak. Traffic between slices has no known peak."""
     family, model, mesh, weights = work.accelerator.family, work.recipe.model, work.mesh, work.weights
-    layer = weights.attention + weights.feed_forward + weights.own + weights.experts / mesh["expert"]
+    layer = weights.dense + weights.experts / mesh["expert"]
     # Each microbatch reads the weights twice, and writes their gradients.
     streamed = 3 * work.recipe.train.accumulation * model.layers * layer * work.item_bytes / mesh["tensor"]
     within_slice = sum(size for kind, size in traffic.items() if kind != BETWEEN_SLICES)
@@ -96,38 +95,36 @@ def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
 
 def _muon_flops(work: StepWork) -> int:
     model = work.recipe.model
-    if work.recipe.optimizer.name != "muon" or work.recipe.lora:  # An adapter's are too few to count.
+    if work.recipe.optimizer.name != "muon" or work.recipe.lora:  # An adapter's FLOPs are negligible.
         return 0
     widths = [model.heads * model.head_dim, model.kv_heads * model.head_dim] * 2 + [model.experts or 0]
     widths += [work.weights.feed_forward // (3 * model.dim)] * 3
-    of_experts = 3 * (model.experts or 0) * newton_schulz_flops(model.dim, model.ffn_dim)
-    return model.layers * (of_experts + sum(newton_schulz_flops(model.dim, width) for width in widths))
+    expert_flops = 3 * (model.experts or 0) * newton_schulz_flops(model.dim, model.ffn_dim)
+    return model.layers * (expert_flops + sum(newton_schulz_flops(model.dim, width) for width in widths))
 
 
 def _updates(work: StepWork) -> int:
     return work.recipe.rl.updates if work.recipe.has_rollouts else 1
 
 
-def _forward(size: ModelSize, length: int) -> float:
-    """This and all that follow: for one token, forward, in all layers."""
-    return _layer_products(size) + _attention(size, length) + _table(size)
+def _token_forward_flops(size: ModelSize, length: int) -> float:
+    return _token_matmul_flops(size) + _token_attention_flops(size, length) + _token_unembedding_flops(size)
 
 
-def _table(size: ModelSize) -> float:
+def _token_unembedding_flops(size: ModelSize) -> float:
     return 2 * size.weights.table if size.has_unembedding else 0
 
 
-def _layer_products(size: ModelSize) -> float:
+def _token_matmul_flops(size: ModelSize) -> float:
     model, weights = size.model, size.weights
     chosen = weights.experts * model.experts_per_token / (model.experts or 1)
-    return (
-        2 * model.layers * (weights.attention + weights.feed_forward + weights.router + weights.own + chosen)
-    )
+    return 2 * model.layers * (weights.dense + weights.router + chosen)
 
 
-def _attention(size: ModelSize, length: int) -> float:
+def _token_attention_flops(size: ModelSize, length: int) -> float:
     model = size.model
-    whole = model.layers // model.global_every if model.global_every else 0
+    global_layers = model.layers // model.global_every if model.global_every else 0
     window = min(model.sliding_window or length, length)
-    keys = whole * (length + 1) / 2 + (model.layers - whole) * (window - window * (window - 1) / (2 * length))
+    mean_local_keys = window - window * (window - 1) / (2 * length)
+    keys = global_layers * (length + 1) / 2 + (model.layers - global_layers) * mean_local_keys
     return 4 * model.heads * model.head_dim * keys

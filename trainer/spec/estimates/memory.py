@@ -1,7 +1,7 @@
 """Estimate a step's peak memory on one TPU device, without the compiler.
 
-The terms are the buffers that are live at the peak of compiled steps. `benchmarks/plan.py` holds the sum
-against the compiler's own figure: run it after any change to the model or the step.
+The terms are the buffers that are live at the peak of compiled steps. `benchmarks/plan.py` compares the sum
+with the compiler's own figure: run it after any change to the model or the step.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,13 @@ _TILE_WIDTH = 128  # A TPU pads an array's last axis to this.
 
 
 class Memory(NamedTuple):
-    weights: int  # with any frozen ones
+    weights: int  # including frozen weights
     optimizer: int
-    activations: int  # with gradients and every other temporary
+    activations: int  # including gradients and every other temporary
 
     @property
     def state(self) -> int:
-        """What neither remat nor accumulation can shrink."""
+        """The bytes that neither remat nor accumulation can reduce."""
         return self.weights + self.optimizer
 
     @property
@@ -39,25 +39,27 @@ def estimate_memory(work: Workload) -> Memory:
     gradients = _FLOAT32 * in_layers if model.remat != "none" or not cast else cast
     trained = weights
     if recipe.lora:
-        gradients = trained = _FLOAT32 * model.layers * work.adapters / work.weight_shards
-    sums = trained if recipe.train.accumulation > 1 else 0
+        gradients = trained = _FLOAT32 * model.layers * work.adapter_parameters_per_layer / work.weight_shards
+    accumulated = trained if recipe.train.accumulation > 1 else 0
     frozen = weights if recipe.lora else 0
     for name in recipe.stored_frozen_models:
         frozen += _weight_bytes(work.frozen_sizes[name], shards)
 
-    sizes = _Sizes(work)
-    kept = cast + model.layers * sizes.kept_by_a_layer()
-    in_the_layers = kept + gradients + sizes.one_layer_at_work()
-    in_the_loss = kept + sizes.loss_at_work()
+    sizes = _ActivationBytes(work)
+    kept = cast + model.layers * sizes.saved_per_layer()
+    in_the_layers = kept + gradients + sizes.layer_temporaries()
+    in_the_loss = kept + sizes.loss_temporaries()
     # The embedding's gradient is whole on each device before it is summed. Narrow shards are stored
     # transposed, which takes a copy of it.
     copies = 2 if model.dim // work.weight_shards % _TILE_WIDTH else 1
     at_the_end = weights + copies * _FLOAT32 * counts.table / work.mesh["tensor"] + sizes.stream
-    in_the_step = sums + max(
-        in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end, _in_muon(work, trained)
+    in_the_step = accumulated + max(
+        in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end, _muon_bytes(work, trained)
     )
-    in_sampling = cast + sizes.cache() + sizes.one_layer_at_work() if recipe.has_rollouts else 0
-    optimizer = _moments(work) * trained + _FLOAT32 * work.own.replicated_state * _trained(work)
+    in_sampling = cast + sizes.kv_cache() + sizes.layer_temporaries() if recipe.has_rollouts else 0
+    optimizer = _moments_per_weight(
+        work
+    ) * trained + _FLOAT32 * work.own.replicated_state * _trained_parameters(work)
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
@@ -69,18 +71,21 @@ def _weight_bytes(size: ModelSize, shards: int) -> float:
 
 
 def checkpoint_bytes(work: Workload) -> int:
-    """Before compression, which gains float32 little. Adafactor's factors are too small to count."""
+    """Ignore compression, which barely shrinks float32, and Adafactor's factors, which are tiny."""
     frozen = work.frozen_parameters + (work.parameters if work.recipe.lora else 0)
-    with_state = round(_trained(work) * (1 + _moments(work) + work.own.replicated_state))
+    with_state = round(
+        _trained_parameters(work) * (1 + _moments_per_weight(work) + work.own.replicated_state)
+    )
     return _FLOAT32 * (with_state + frozen)
 
 
-def _trained(work: Workload) -> int:
-    return work.recipe.model.layers * work.adapters if work.recipe.lora else work.parameters
+def _trained_parameters(work: Workload) -> int:
+    return (
+        work.recipe.model.layers * work.adapter_parameters_per_layer if work.recipe.lora else work.parameters
+    )
 
 
-def _moments(work: Workload) -> float:
-    """For each trained weight, on average."""
+def _moments_per_weight(work: Workload) -> float:
     recipe = work.recipe
     if recipe.optimizer.factory:
         return work.own.moments
@@ -89,32 +94,28 @@ def _moments(work: Workload) -> float:
     return 2 if recipe.optimizer.name == "adamw" else 0
 
 
-def _in_muon(work: Workload, gradients: float) -> float:
-    """The gradients, their momentum, and four copies of the whole matrices that a device is dealt."""
+def _muon_bytes(work: Workload, gradients: float) -> float:
+    """Count the gradients, their momentum, and four copies of the matrices that a device orthogonalizes."""
     model = work.recipe.model
     if work.recipe.optimizer.name != "muon" or work.recipe.lora:
         return 0
     share = model.layers * work.weights.sharded / work.devices
-    at_least = model.dim * (
-        model.ffn_dim + (model.heads + model.kv_heads) * model.head_dim
-    )  # one of each shape
-    return 2 * gradients + 4 * _FLOAT32 * (share + at_least)
+    one_of_each_shape = model.dim * (model.ffn_dim + (model.heads + model.kv_heads) * model.head_dim)
+    return 2 * gradients + 4 * _FLOAT32 * (share + one_of_each_shape)
 
 
-class _Sizes:
-    """The bytes of one of each kind of activation, on a device."""
-
+class _ActivationBytes:
     def __init__(self, work: Workload) -> None:
         self._work, self._model = work, work.recipe.model
         model, mesh, tokens, item = self._model, work.mesh, work.device_tokens, work.item_bytes
         tensor = mesh["tensor"]
         self.stream = tokens * model.dim * item
-        self._wide_stream = tokens * model.dim * _FLOAT32
+        self._float32_stream = tokens * model.dim * _FLOAT32
         self._head_padding = -(-model.head_dim // _TILE_WIDTH) * _TILE_WIDTH / model.head_dim
         self._queries = tokens * model.heads * model.head_dim * item / tensor
         self._keys = tokens * max(model.kv_heads // tensor, 1) * model.head_dim * item
-        is_reference = model.kernel_names("tpu")["attention"] == "reference"
-        self._scores = is_reference * tokens * model.heads / tensor * work.recipe.row_length * _FLOAT32
+        scores = tokens * model.heads / tensor * work.recipe.row_length * _FLOAT32
+        self._scores = scores if model.kernel_names("tpu")["attention"] == "reference" else 0
         self._hidden = tokens * work.weights.feed_forward / (3 * model.dim) / tensor * item
         rows = 0
         if model.experts:
@@ -124,44 +125,36 @@ class _Sizes:
             rows = grouped_rows(arrivals, model.experts // mesh["expert"])[1]
         self._expert_rows, self._expert_hidden = rows * model.dim * item, rows * model.ffn_dim / tensor * item
 
-    def kept_by_a_layer(self) -> float:
+    def saved_per_layer(self) -> float:
         remat, attended = self._model.remat, self._queries * self._head_padding
         if remat in ("full", "attention"):
             return self.stream + (attended if remat == "attention" else 0)
         hidden, norms = self._hidden + self._expert_hidden, self._work.size.stream_norms
         if remat == "dots":
-            return (
-                norms * self.stream
-                + attended
-                + self._queries
-                + 2 * self._keys
-                + 2 * hidden
-                + self._expert_rows
-            )
-        of_attention = 2 * attended + self._queries + 2 * self._all_keys + 2 * self._scores
-        return (
-            norms * (self.stream + 2 * self._wide_stream) + of_attention + 6 * hidden + 2 * self._expert_rows
-        )
+            attention = attended + self._queries + 2 * self._keys
+            return norms * self.stream + attention + 2 * hidden + self._expert_rows
+        attention = 2 * attended + self._queries + 2 * self._all_keys + 2 * self._scores
+        feed_forward = 6 * hidden + 2 * self._expert_rows
+        return norms * (self.stream + 2 * self._float32_stream) + attention + feed_forward
 
-    def one_layer_at_work(self) -> float:
+    def layer_temporaries(self) -> float:
         work, counts = self._work, self._work.weights
         item, tensor = work.item_bytes, work.mesh["tensor"]
-        gathered = (counts.attention + counts.feed_forward + counts.own) * item / tensor
+        gathered = counts.dense * item / tensor
         experts = counts.experts * item / (tensor * work.mesh["expert"])
         attention = 4 * self._queries * self._head_padding + 4 * self._all_keys + 2 * self._scores
         feed_forward = 4 * self._hidden + 5 * self._expert_hidden + 3 * self._expert_rows
-        # The experts' weights, and the gradients of some. Attention is done with before they are gathered.
+        # The experts' weights and some of their gradients become live only after attention has finished.
         return gathered + 4 * self.stream + feed_forward + max(attention, 4 / 3 * experts)
 
-    def cache(self) -> float:
-        """Of keys and values, for all rows at once."""
+    def kv_cache(self) -> float:
         return 2 * self._model.layers * self._all_keys * self._work.recipe.train.accumulation
 
-    def loss_at_work(self) -> float:
+    def loss_temporaries(self) -> float:
         work = self._work
         chunk = vocabulary_chunk(padded_vocabulary(work.vocab_size) // work.mesh["tensor"], self._model.dim)
         logits, matrix = (chunk * size * _FLOAT32 for size in (work.device_tokens, self._model.dim))
-        return 2 * self.stream + self._wide_stream + logits + matrix
+        return 2 * self.stream + self._float32_stream + logits + matrix
 
     @property
     def _all_keys(self) -> float:

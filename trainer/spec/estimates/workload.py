@@ -11,7 +11,7 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
 from trainer.spec.tasks import FROZEN_MODELS, FrozenModel, frozen_model_settings
 
-# What else a recipe holds changes neither the step's memory nor its work.
+# A recipe's other keys change neither the step's memory nor its work.
 _SHAPING_KEYS: dict[str, Any] = {
     "task": True,
     "model": True,
@@ -24,29 +24,32 @@ _SHAPING_KEYS: dict[str, Any] = {
 
 
 class ParameterCounts(NamedTuple):
-    """Numbers of parameters. The first five are one layer's."""
+    """Numbers of parameters. All but `table` are per layer."""
 
     attention: int
-    feed_forward: int  # dense, or the shared experts
+    feed_forward: int  # the dense block, or the shared experts
     experts: int
     router: int
-    norms: int  # and biases
-    table: int  # the embedding, or the unembedding
-    own: int = 0  # by which the user's own layer has more sharded weights than the built-in one
+    norms: int  # norm scales and biases
+    table: int  # the embedding table, which is as large as the unembedding
+    extra: int = 0  # the sharded weights that the user's own layer has beyond the built-in layer's
+
+    @property
+    def dense(self) -> int:
+        return self.attention + self.feed_forward + self.extra
 
     @property
     def sharded(self) -> int:
-        """In one layer."""
-        return sum(self[:4]) + self.own
+        return self.dense + self.experts + self.router
 
 
 class OwnSizes(NamedTuple):
-    """What tracing the user's own code has shown. As ratios, which hold for other sizes too."""
+    """The traced sizes of the user's own code. They are ratios, so they hold for other model sizes too."""
 
-    sharded_weights: float = 1  # of a layer, to the built-in one's
+    sharded_weights: float = 1  # in the user's layer, relative to the built-in layer
     replicated_weights: float = 1
-    moments: float = 0  # of `optimizer.factory`: its state that is sharded as the weights are, to those
-    replicated_state: float = 0  # and the rest of it
+    moments: float = 0  # the sharded state of `optimizer.factory`, relative to the trained weights
+    replicated_state: float = 0  # its replicated state, relative to the same weights
 
     @classmethod
     def of_layer(cls, built_in: ParameterCounts, sharded: int, replicated: int) -> "OwnSizes":
@@ -58,7 +61,7 @@ class ModelSize:
     model: Model
     vocab_size: int
     has_unembedding: bool
-    own: OwnSizes = field(default_factory=OwnSizes)
+    own_sizes: OwnSizes = field(default_factory=OwnSizes)
 
     @functools.cached_property
     def weights(self) -> ParameterCounts:
@@ -77,8 +80,8 @@ class ModelSize:
             table=model.dim * padded_vocabulary(self.vocab_size),
         )
         return built_in._replace(
-            norms=round(built_in.norms * self.own.replicated_weights),
-            own=round(built_in.sharded * (self.own.sharded_weights - 1)),
+            norms=round(built_in.norms * self.own_sizes.replicated_weights),
+            extra=round(built_in.sharded * (self.own_sizes.sharded_weights - 1)),
         )
 
     @property
@@ -99,7 +102,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class StepWork:
-    """A step, on whatever hardware."""
+    """The sizes of a train step that do not depend on the hardware."""
 
     recipe: StepSpec
     vocab_size: int
@@ -132,14 +135,14 @@ class StepWork:
 
     @property
     def active_parameters(self) -> int:
-        """Without the experts that a token does not choose."""
+        """The number of parameters that one token uses, which leaves out the experts that it skips."""
         model = self.recipe.model
         idle = model.experts - model.experts_per_token if model.experts else 0
         return self.parameters - model.layers * idle * 3 * model.dim * model.ffn_dim
 
     @property
     def tokens(self) -> int:
-        """In a step, with any padding."""
+        """The number of tokens in a step, including padding."""
         return self.recipe.train.batch_size * self.recipe.group_size * self.recipe.row_length
 
     @property
@@ -147,19 +150,20 @@ class StepWork:
         return 2 if self.recipe.train.precision == "bfloat16" else 4
 
     @property
-    def adapters(self) -> int:
-        """LoRA's parameters in one layer."""
+    def adapter_parameters_per_layer(self) -> int:
         model, lora = self.recipe.model, self.recipe.lora
+        if not lora:
+            return 0
         hidden = self.weights.feed_forward // (3 * model.dim)
         widths = dict.fromkeys(("query", "output"), model.heads * model.head_dim)
         widths |= dict.fromkeys(("key", "value"), model.kv_heads * model.head_dim)
-        others = (widths.get(name, hidden) for name in set(lora.targets)) if lora else ()
-        return sum(lora.rank * (model.dim + other) for other in others if lora and other)
+        adapted = (widths.get(name, hidden) for name in set(lora.targets))
+        return sum(lora.rank * (model.dim + width) for width in adapted if width)
 
 
 @dataclass(frozen=True)
 class Workload(StepWork):
-    accelerator: Accelerator  # of one slice
+    accelerator: Accelerator  # the type of one slice
     slices: int = 1
 
     @property
@@ -168,21 +172,21 @@ class Workload(StepWork):
 
     @functools.cached_property
     def mesh(self) -> Shape:
-        """Raises `RequestError` if the recipe's mesh or batch does not suit the pod."""
+        """Raise `RequestError` if the recipe's mesh or batch does not fit the pod."""
         return mesh_shape(self.recipe, self.devices, self.slices)
 
     @property
     def weight_shards(self) -> int:
-        """Besides those of the tensor axis."""
+        """The number of shards of each weight, not counting the tensor axis."""
         return size_of(self.mesh, WEIGHT_AXES)
 
     @property
     def device_tokens(self) -> int:
-        """What a device works on at once."""
+        """The number of tokens that one device has in one microbatch."""
         return self.tokens // (size_of(self.mesh, (*ROW_AXES, "context")) * self.recipe.train.accumulation)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """With these keys set, each a `section.key` or the whole `mesh`. The values are not checked."""
+        """Return a copy with these keys set, without validation. A key is `section.key` or `mesh`."""
         sections: dict[str, Any] = {}
         for path, value in changes.items():
             name, _, key = path.partition(".")
@@ -191,7 +195,7 @@ class Workload(StepWork):
         return replace(self, recipe=self.recipe.model_copy(update=sections))
 
     def to_json(self) -> dict[str, Any]:
-        """All that the compiled step depends on, and no more, so that it can be a cache's key."""
+        """Return exactly what the compiled step depends on, so that the result can be a cache key."""
         settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS)
         settings["mesh"] = self.mesh
         for (section, key), model in frozen_model_settings(self.recipe.model_dump(mode="json")).items():
@@ -201,8 +205,5 @@ class Workload(StepWork):
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        recipe, accelerator = (
-            StepSpec.model_validate(fields["recipe"]),
-            parse_accelerator(fields["accelerator"]),
-        )
-        return cls(recipe, fields["vocab_size"], accelerator, fields["slices"])
+        recipe = StepSpec.model_validate(fields["recipe"])
+        return cls(recipe, fields["vocab_size"], parse_accelerator(fields["accelerator"]), fields["slices"])

@@ -1,4 +1,4 @@
-"""The sizes of a mixture of experts' buffers. The layer allocates by them, and the estimate too."""
+"""The sizes of the buffers in a mixture of experts, which the layer and the memory estimate both use."""
 
 import math
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from trainer.spec.recipe.model import Model
 _SMALLEST_TILE = 16  # the rows of bfloat16 in a TPU's vector register
 _LARGEST_TILE = 512
 _ROUND_SLACK = 1.25
-TILES_IN_MEAN_LOAD = 4  # at least
+TILES_IN_MEAN_LOAD = 4  # An expert's mean load fills at least this many tiles, unless they are the smallest.
 
 
 @dataclass(frozen=True)
 class Exchange:
-    rows: int  # that one device sends to one other in a round
-    may_overflow: bool  # into further rounds
+    rows: int  # the rows that one device sends to one other device in a round
+    may_overflow: bool  # whether uneven routing can need more rounds
 
 
 def grouped_rows(choices: int, experts: int) -> tuple[int, int]:
-    """A tile's rows, and those of a buffer that holds any routing with each expert starting on a tile.
+    """Return the rows of a tile, and of a buffer that fits any routing if each expert starts on a new tile.
 
     A tile is at most a quarter of an expert's mean load, which bounds the rows spent on padding.
     """
@@ -29,19 +29,19 @@ def grouped_rows(choices: int, experts: int) -> tuple[int, int]:
 
 
 def expert_capacity(model: Model, tokens: int) -> int | None:
-    """How many of one device's tokens an expert takes. None: all that choose it."""
+    """Return how many of one device's tokens an expert accepts, or None if there is no limit."""
     if not (model.experts and model.capacity_factor):
         return None
     return math.ceil(min(tokens, model.capacity_factor * tokens * model.experts_per_token / model.experts))
 
 
 def exchange_sizes(model: Model, tokens: int, devices: int) -> Exchange:
-    """For `tokens` on each of the expert axis's `devices`."""
+    """Size the all-to-all for an expert axis of `devices` devices, each of which has `tokens` tokens."""
     assert model.experts
-    held = model.experts // devices
-    most = tokens * min(model.experts_per_token, held)
+    local_experts = model.experts // devices
+    max_rows = tokens * min(model.experts_per_token, local_experts)
     if capacity := expert_capacity(model, tokens):
-        return Exchange(min(most, capacity * held), may_overflow=False)
+        return Exchange(min(max_rows, capacity * local_experts), may_overflow=False)
     even_share = tokens * model.experts_per_token / devices
-    rows = min(most, math.ceil(_ROUND_SLACK * even_share / _SMALLEST_TILE) * _SMALLEST_TILE)
-    return Exchange(rows, may_overflow=rows < most)
+    rows = min(max_rows, math.ceil(_ROUND_SLACK * even_share / _SMALLEST_TILE) * _SMALLEST_TILE)
+    return Exchange(rows, may_overflow=rows < max_rows)

@@ -7,9 +7,9 @@ from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.step import Mesh, StepSpec
 
-AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the one that talks least
+AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from least to most communication
 ROW_AXES = ("data", "fsdp", "expert")
-WEIGHT_AXES = ("fsdp", "expert", "context")  # which split `model.dim`
+WEIGHT_AXES = ("fsdp", "expert", "context")  # These split `model.dim`.
 
 # The embedding is padded to this, whatever the mesh, so that a checkpoint opens on any other mesh.
 VOCAB_MULTIPLE = 128
@@ -26,13 +26,13 @@ def padded_vocabulary(size: int) -> int:
 
 
 def vocabulary_chunk(held: int, dim: int) -> int:
-    """How many of a device's `held` tokens the loss scores at once: about as many as the model is wide."""
+    """Return how many of a device's `held` vocabulary entries the loss scores at once. It is about `dim`."""
     count = min(max(held // dim, 2), _MAX_VOCABULARY_CHUNKS)
     return min(held, padded_vocabulary(-(-held // count)))
 
 
 def mesh_shape(recipe: StepSpec, devices: int, slices: int = 1) -> Shape:
-    """The size of each axis. `devices` counts those of all slices."""
+    """Return the size of each axis. `devices` counts the devices of all slices."""
     mesh = recipe.mesh or _auto_mesh(recipe.model, devices // slices)
     shape = {axis: getattr(mesh, axis) for axis in AXES}
     fixed = math.prod(size for size in shape.values() if size != -1)
@@ -60,7 +60,7 @@ def mesh_shape(recipe: StepSpec, devices: int, slices: int = 1) -> Shape:
 
 
 def inference_mesh_shape(model: Model, devices: int, slices: int = 1) -> Shape:
-    """Tensor parallelism first, since each generated token gathers all that `fsdp` has split."""
+    """Prefer tensor parallelism, because with `fsdp` each generated token gathers all the weights."""
     heads = model.kv_heads if model.kv_heads > 1 else model.heads
     tensor = math.gcd(devices // slices, heads, model.ffn_dim, _LARGEST_INFERENCE_TENSOR_AXIS)
     mesh = _auto_mesh(model, devices // slices // tensor)
@@ -83,8 +83,10 @@ def _auto_mesh(model: Model, devices: int) -> Mesh:
     return Mesh(data=-1, fsdp=sharded // expert, expert=expert)
 
 
-def _named(shape: Shape, axes: tuple[str, ...]) -> str:
-    return " x ".join(f"mesh.{axis} ({shape[axis]})" for axis in axes if shape[axis] > 1 or axis in AXES[:2])
+def _describe_product(shape: Shape, axes: tuple[str, ...]) -> str:
+    return " x ".join(
+        f"mesh.{axis} ({shape[axis]})" for axis in axes if shape[axis] > 1 or axis in ("data", "fsdp")
+    )
 
 
 def _check_batch(recipe: StepSpec, shape: Shape) -> None:
@@ -93,7 +95,7 @@ def _check_batch(recipe: StepSpec, shape: Shape) -> None:
     if rows % shards:
         unit = math.lcm(shards, recipe.lanes)
         raise RequestError(
-            f"train.batch_size ({rows}) is not a multiple of {shards}: {_named(shape, ROW_AXES)} "
+            f"train.batch_size ({rows}) is not a multiple of {shards}: {_describe_product(shape, ROW_AXES)} "
             f"x train.accumulation ({accumulation}).",
             hint=f"Try --set train.batch_size={unit * (rows // unit + 1)}",
         )
@@ -122,6 +124,6 @@ def _check_divisors(model: Model, key: str, length: int, shape: Shape) -> None:
             )
     if model.dim % size_of(shape, WEIGHT_AXES):
         raise RequestError(
-            f"{_named(shape, WEIGHT_AXES)} does not divide {key}.dim ({model.dim}).",
+            f"{_describe_product(shape, WEIGHT_AXES)} does not divide {key}.dim ({model.dim}).",
             hint="These axes split the weights together. Give mesh.data some of their devices.",
         )

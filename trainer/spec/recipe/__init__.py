@@ -1,1 +1,1 @@
-"""The recipe: its schema, and how files, `--set` and `model.from` make one."""
+"""The recipe's schema, and the code that builds a recipe from files, `--set` and `model.from`."""

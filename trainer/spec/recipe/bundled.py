@@ -12,13 +12,12 @@ def bundled_recipes() -> dict[str, Path]:
 
 
 def bundled_examples() -> dict[str, Path]:
-    """Such as `examples/layer.py`, and `examples/layer` for its recipe."""
+    """Map names to files. A Python file is `examples/layer.py`, and its recipe is `examples/layer`."""
     files = sorted(path for path in (_FOLDER / "examples").glob("*.*") if path.suffix in (".py", ".yml"))
     return {bundled_name(f"examples/{path.name}"): path for path in files}
 
 
 def bundled_name(text: str) -> str:
-    """`llama`, for `llama.yml` and `recipes/llama.yml` too."""
     return text.removeprefix("recipes/").removesuffix(".yml")
 
 

@@ -24,8 +24,8 @@ def _takes_default_epochs(data: "Data", _: Any) -> bool:
 
 
 _DEFAULT_EPOCHS = OnlyIf("some source has no `epochs` and does not repeat", _takes_default_epochs)
-_SHUFFLED = OnlyIf("`data.shuffle` is true", lambda own, _: own.shuffle)
-_BY_BATCHES = OnlyIf("`data.held_out.tokens` is null", lambda own, _: own.tokens is None)
+_SHUFFLED = OnlyIf("`data.shuffle` is true", lambda data, _: data.shuffle)
+_BY_BATCHES = OnlyIf("`data.held_out.tokens` is null", lambda held_out, _: held_out.tokens is None)
 
 
 class HeldOut(Section):
@@ -134,8 +134,8 @@ class Data(Rows):
 
     @property
     def sources_by_key(self) -> dict[KeyPath, Source]:
-        """Every source, the held-out ones too."""
-        held_out = (self.held_out and self.held_out.sources) or []
+        """All sources, including the held-out ones."""
+        held_out = (self.held_out.sources or []) if self.held_out else []
         return {
             **{("data", "sources", index): source for index, source in enumerate(self.sources)},
             **{("data", "held_out", "sources", index): source for index, source in enumerate(held_out)},
@@ -143,7 +143,7 @@ class Data(Rows):
 
     @property
     def scored_sources(self) -> list[Source]:
-        """Those that the held-out text comes from."""
+        """The sources that the held-out text comes from."""
         return (self.held_out.sources or self.sources) if self.held_out else []
 
     @property

@@ -18,10 +18,10 @@ class Description(NamedTuple):
 
 
 def describe(section: type[Section], key: str) -> Description:
-    name, field = next(each for each in section.model_fields.items() if key == (each[1].alias or each[0]))
+    name = next(name for name, field in section.model_fields.items() if key == (field.alias or name))
     docstrings = (attribute_docstrings(base) for base in section.__mro__ if issubclass(base, Section))
-    summary, _, details = next((each[name] for each in docstrings if name in each), "").partition("\n\n")
-    if conditions := " and ".join(condition.when for condition in OnlyIf.of(field)):
+    summary, _, details = next((texts[name] for texts in docstrings if name in texts), "").partition("\n\n")
+    if conditions := " and ".join(condition.when for condition in OnlyIf.of(section.model_fields[name])):
         summary += f" It applies only if {conditions}."
     return Description(" ".join(summary.split()), details)
 
@@ -29,12 +29,11 @@ def describe(section: type[Section], key: str) -> Description:
 @functools.cache
 def attribute_docstrings(owner: type) -> dict[str, str]:
     """Map each annotated attribute in the class's own body to the string that follows it."""
-    body = next(
-        node for node in ast.parse(inspect.getsource(owner)).body if isinstance(node, ast.ClassDef)
-    ).body
+    (definition,) = ast.parse(inspect.getsource(owner)).body
+    assert isinstance(definition, ast.ClassDef)
     return {
         ast.unparse(attribute.target): inspect.cleandoc(str(after.value.value))
-        for attribute, after in itertools.pairwise(body)
+        for attribute, after in itertools.pairwise(definition.body)
         if isinstance(attribute, ast.AnnAssign)
         and isinstance(after, ast.Expr)
         and isinstance(after.value, ast.Constant)

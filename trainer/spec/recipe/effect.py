@@ -25,8 +25,7 @@ class _Run(NamedTuple):
     values: dict[KeyPath, Any]
     unmet: dict[KeyPath, OnlyIf]
 
-    def why_not(self, path: KeyPath) -> str | None:
-        """Why the key does not apply, or None if it does."""
+    def why_inapplicable(self, path: KeyPath) -> str | None:
         key = next((path[:size] for size in range(len(path) + 1) if path[:size] in self.unmet), None)
         return None if key is None else f"{dotted(key)} applies only if {self.unmet[key].when}"
 
@@ -35,21 +34,22 @@ _Runs = list[_Run] | None  # one for each stage, or None if the recipe has a mis
 
 
 def check_effect(trials: Sequence[RecipeDraft], hardware_names: Sequence[str] = ()) -> None:
-    """The drafts have the same options in the same order. A key must matter in one of them, at any stage."""
+    """Refuse a key that affects no stage of any trial. All trials have the same options, in one order."""
     runs_of = functools.cache(lambda number: _resolved(trials[number], hardware_names))
 
     def reasons_against(number: int, index: int, path: KeyPath) -> list[str] | None:
-        """None if the key has an effect, and no reason if it repeats the value in force."""
-        draft, layer = trials[number], trials[number].overrides[index]
+        """Return None if the key has an effect, and [] if it only repeats the value in force."""
+        draft, overlay = trials[number], trials[number].overrides[index]
         if (runs := runs_of(number)) is None:
-            return None  # The launch names that mistake.
-        if later := _replacing(layer, draft.overrides[index + 1 :]):
+            return None  # The recipe is invalid, which the launch will report.
+        if later := _replacing(overlay, draft.overrides[index + 1 :]):
             return [f"the later {later.label} replaces it"]
-        if value_at(layer.settings, path) is None:
-            return []  # To clear a key is never a mistake.
-        if path[-1] == "from":  # Without it, the recipe's own model would have to be looked up.
-            return _all_given([run.why_not(path) for run in runs])
-        rest = [*draft.overrides[:index], _without(layer, path), *draft.overrides[index + 1 :]]
+        if value_at(overlay.settings, path) is None:
+            return []  # Clearing a key is always allowed.
+        if path[-1] == "from":  # Resolving without this key would look up the recipe's own model.
+            return _if_all_have_reasons([run.why_inapplicable(path) for run in runs])
+        pruned = replace(overlay, settings=_without(overlay.settings, path))
+        rest = [*draft.overrides[:index], pruned, *draft.overrides[index + 1 :]]
         return _reasons_for_no_difference(runs, _resolved(replace(draft, overrides=rest), hardware_names))
 
     for index, option in enumerate(trials[0].overrides):
@@ -58,41 +58,41 @@ def check_effect(trials: Sequence[RecipeDraft], hardware_names: Sequence[str] = 
         paths = [[path for path, _ in leaves(draft.overrides[index].settings)] for draft in trials]
         for path in dict.fromkeys(itertools.chain(*paths)):
             reasons: list[str] = []
-            for number in (number for number, own in enumerate(paths) if path in own):
-                if (found := reasons_against(number, index, path)) is None:
+            for number in (number for number, trial_paths in enumerate(paths) if path in trial_paths):
+                if (trial_reasons := reasons_against(number, index, path)) is None:
                     break
-                reasons += found
+                reasons += trial_reasons
             else:
                 if reasons:
                     raise _refusal(option, reasons[0], len(trials))
-        pairs = list(_neighbours(trials, index)) if option.label.startswith("--grid") else []
+        pairs = list(_pairs_that_differ_only_at(trials, index)) if option.label.startswith("--grid") else []
         if pairs and all(_reasons_for_no_difference(*map(runs_of, pair)) is not None for pair in pairs):
             raise _refusal(option, "all its values give the same run", len(trials))
 
 
 def _refusal(option: Overlay, reason: str, trials: int) -> RequestError:
+    scope = " in any trial" if trials > 1 else ""
     return RequestError(
-        f"{option.label} has no effect{' in any trial' * (trials > 1)}: {reason}.",
+        f"{option.label} has no effect{scope}: {reason}.",
         hint="Remove it, or change what keeps it from applying.",
     )
 
 
-def _neighbours(trials: Sequence[RecipeDraft], index: int) -> Iterator[tuple[int, int]]:
-    """Pairs of trials that differ only in the option at `index`."""
+def _pairs_that_differ_only_at(trials: Sequence[RecipeDraft], index: int) -> Iterator[tuple[int, int]]:
     firsts: dict[str, int] = {}
     for number, draft in enumerate(trials):
-        others = [layer.settings for at, layer in enumerate(draft.overrides) if at != index]
+        others = [overlay.settings for at, overlay in enumerate(draft.overrides) if at != index]
         if (first := firsts.setdefault(repr([others, draft.seed_offset]), number)) != number:
             yield number, first
 
 
 def _reasons_for_no_difference(runs: _Runs, others: _Runs) -> list[str] | None:
-    """For each key in which they differ, why it does not apply to `runs`. None if any does apply."""
+    """Return why each key that differs does not apply to `runs`, or None if one of them does apply."""
     if runs is None or others is None or len(runs) != len(others):
         return None
-    return _all_given(
+    return _if_all_have_reasons(
         [
-            run.why_not(key)
+            run.why_inapplicable(key)
             for run, other in zip(runs, others, strict=True)
             for key in run.values | other.values
             if run.values.get(key, _ABSENT) != other.values.get(key, _ABSENT)
@@ -100,7 +100,7 @@ def _reasons_for_no_difference(runs: _Runs, others: _Runs) -> list[str] | None:
     )
 
 
-def _all_given(reasons: list[str | None]) -> list[str] | None:
+def _if_all_have_reasons(reasons: list[str | None]) -> list[str] | None:
     return list(filter(None, reasons)) if all(reasons) else None
 
 
@@ -108,10 +108,10 @@ def _resolved(draft: RecipeDraft, hardware_names: Sequence[str]) -> _Runs:
     try:
         return [
             _Run(
-                dict(leaves(each.recipe.to_settings() | {"stage": each.stage}, into_lists=True)),
-                dict(_unmet_conditions(each.recipe, each.recipe, ())),
+                dict(leaves(resolved.recipe.to_settings() | {"stage": resolved.stage}, into_lists=True)),
+                dict(_unmet_conditions(resolved.recipe, resolved.recipe, ())),
             )
-            for each in draft.resolve_stages(hardware_names)
+            for resolved in draft.resolve_stages(hardware_names)
         ]
     except UserError:
         return None
@@ -124,29 +124,26 @@ def _unmet_conditions(value: Any, recipe: Recipe, path: KeyPath) -> Iterator[tup
     elif isinstance(value, Section):
         for name, field in type(value).model_fields.items():
             key = (*path, field.alias or name)
-            yield from ((key, each) for each in reversed(OnlyIf.of(field)) if not each.holds(value, recipe))
+            yield from ((key, rule) for rule in reversed(OnlyIf.of(field)) if not rule.holds(value, recipe))
             yield from _unmet_conditions(getattr(value, name), recipe, key)
 
 
-def _replacing(layer: Overlay, later_layers: Sequence[Overlay]) -> Overlay | None:
-    """The later option that replaces a section or list around all that this one sets.
+def _replacing(overlay: Overlay, later_overlays: Sequence[Overlay]) -> Overlay | None:
+    """Return a later overlay that replaces a section or list around every key that `overlay` sets.
 
-    A key that is simply given again still has an effect, through its last value.
+    Setting the same key again does not count, because the key still has an effect through its last value.
     """
 
     def replaces(later: Overlay, path: KeyPath, value: Any) -> bool:
-        theirs = (each for key, each in leaves(later.settings) if key == path[: len(key)] != path)
-        return any(each not in (value, {}) for each in theirs)
+        around = (new for key, new in leaves(later.settings) if key == path[: len(key)] != path)
+        return any(new not in (value, {}) for new in around)
 
-    own = list(leaves(layer.settings))
-    replacing = (later for later in later_layers if all(replaces(later, *leaf) for leaf in own))
-    return next(replacing, None)
+    keys = list(leaves(overlay.settings))
+    return next((later for later in later_overlays if all(replaces(later, *leaf) for leaf in keys)), None)
 
 
-def _without(layer: Overlay, path: KeyPath) -> Overlay:
-    def pruned(settings: dict[Any, Any], keys: KeyPath) -> dict[Any, Any]:
-        inner = pruned(settings[keys[0]], keys[1:]) if keys[1:] else None
-        rest = {key: value for key, value in settings.items() if key != keys[0]}
-        return rest | {keys[0]: inner} if inner else rest
-
-    return replace(layer, settings=pruned(layer.settings, path))
+def _without(settings: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
+    """Return the settings without this key, and without any section that its removal leaves empty."""
+    inner = _without(settings[path[0]], path[1:]) if len(path) > 1 else None
+    rest = {key: value for key, value in settings.items() if key != path[0]}
+    return rest | {path[0]: inner} if inner else rest

@@ -1,4 +1,4 @@
-"""The `eval` section of a recipe, and the scores that come of it."""
+"""The `eval` section of a recipe, and the scores that it produces."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
@@ -45,18 +45,18 @@ class Metric(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.task}/{self.metric}" + f"/{self.filter}" * (self.filter != "none")
+        name = f"{self.task}/{self.metric}"
+        return name if self.filter == "none" else f"{name}/{self.filter}"
 
 
 def metrics_in(results: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
-    """Of the harness's `results`, whose keys are such as `acc,none` and `acc_stderr,none`."""
+    """Parse the harness's `results`, whose keys look like `acc,none` and `acc_stderr,none`."""
     for task, figures in results.items():
         for key, value in figures.items():
             metric, is_metric, kind = key.partition(",")
             if is_metric and not metric.endswith("_stderr"):
-                yield Metric(
-                    task, metric, kind, _number(value), _number(figures.get(f"{metric}_stderr,{kind}"))
-                )
+                stderr = figures.get(f"{metric}_stderr,{kind}")
+                yield Metric(task, metric, kind, _number(value), _number(stderr))
 
 
 def _number(value: Any) -> float | None:

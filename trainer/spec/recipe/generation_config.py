@@ -29,16 +29,16 @@ def generation_keys(generation: Mapping[str, Any] | None, config: Mapping[str, A
 
 
 def end_ids(settings: Mapping[str, Any]) -> list[int]:
-    given = settings.get("eos_token_id", [])
-    return given if isinstance(given, list) else [given]
+    ids = settings.get("eos_token_id", [])
+    return ids if isinstance(ids, list) else [ids]
 
 
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in given.items() if value is not None}
+def _check_generation_config(config: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in config.items() if value is not None}
     if any(type(token) is not int for token in end_ids(settings)):
         problem = f"should be a token's id or a list of ids, not {settings['eos_token_id']!r:.60}"
         raise InvalidValue("eos_token_id", problem, "Set it in the recipe, or with --set.")
     return settings
 
 
-GenerationConfig = Annotated[Options, AfterValidator(_checked)]
+GenerationConfig = Annotated[Options, AfterValidator(_check_generation_config)]

@@ -51,19 +51,19 @@ def export_config(model: Model, vocab_size: int, *, as_scorer: bool) -> Config:
     """Write a config in the first family from which `model_keys` reads the same model back."""
     keys = model.model_dump() | {"head_dim": model.head_dim, "vocab_size": vocab_size}
     preferred = [FAMILIES[model.family]] if model.family else []
-    lost: list[str] = []
+    differences: list[str] = []
     for family in (*preferred, *FAMILIES.values()):
         if not (suffix := family.scorer_suffix if as_scorer else "ForCausalLM"):
             continue
         config = family.write(keys)
         try:
-            lost = model.differences_from(Model.model_validate(model_keys(config, CONFIG)))
+            differences = model.differences_from(Model.model_validate(model_keys(config, CONFIG)))
         except (RequestError, ValueError):
             continue
-        if not lost:
+        if not differences:
             labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}} if as_scorer else {}
             return {"architectures": [family.class_name + suffix], **config, **labels}
     raise RequestError(
-        f"No architecture in transformers can express this model with its {', '.join(lost)}.",
+        f"No architecture in transformers can express this model with its {', '.join(differences)}.",
         hint="podctl can still train it, and run it with `generate` and `eval`.",
     )

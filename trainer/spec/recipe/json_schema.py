@@ -1,6 +1,6 @@
 """The JSON Schema (draft 7) with which an editor completes and checks a recipe file.
 
-A file is only one layer of a recipe, so no key is required. Rules that span several keys are left to podctl.
+A file is only one overlay of a recipe, so no key is required. Only podctl checks rules across several keys.
 """
 
 import re
@@ -44,7 +44,7 @@ _CLEARED_BY_NULL = {
 
 
 class FileKeys(Stages):
-    """Describes the keys that the loader takes out of a file before it validates the `Recipe`."""
+    """The keys that the loader takes out of a file before it validates the `Recipe`."""
 
     extends: Name | None = None
     """A recipe file, or the name of a bundled recipe, whose keys this file overrides."""
@@ -60,15 +60,15 @@ class FileKeys(Stages):
 
 def recipe_json_schema() -> dict[str, Any]:
     definitions = section_schemas()
-    of_file, keys = (definitions.pop(section.__name__)["properties"] for section in (FileKeys, Recipe))
+    file_keys, keys = (definitions.pop(section.__name__)["properties"] for section in (FileKeys, Recipe))
     definitions["Recipe"] = _mapping(keys)
     keys = {key: _key_reference(Recipe, key) for key in keys}
-    definitions["HardwareSection"] = _mapping(keys | {STAGES: of_file[STAGES]})
+    definitions["HardwareSection"] = _mapping(keys | {STAGES: file_keys[STAGES]})
     definitions["StageKeys"] = _stage_keys(definitions)
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "podctl recipe",
-        **_mapping(of_file | keys),
+        **_mapping(file_keys | keys),
         "definitions": definitions,
     }
 
@@ -81,8 +81,8 @@ def section_schemas() -> dict[str, Schema]:
     )
     schemas = {}
     for section in dict.fromkeys(inner for root in roots for inner in _sections_in(root)):
-        given = generated["$defs"][section.__name__]["properties"]
-        schemas[section.__name__] = _mapping({key: _key(section, key, given[key]) for key in given})
+        keys = generated["$defs"][section.__name__]["properties"]
+        schemas[section.__name__] = _mapping({key: _key(section, key, keys[key]) for key in keys})
     return schemas
 
 
@@ -97,7 +97,7 @@ def _key(section: type[Section], key: str, generated: Schema) -> Schema:
     forms = _written_forms(section, key, _forms(generated))
     if key in _CLEARED_BY_NULL.get(section, ()):
         forms.append(_NULL)
-    # A later layer changes single items of a list by their numbers, as in `sources: {0: {text: body}}`.
+    # A later overlay changes single items of a list by their numbers, as in `sources: {0: {text: body}}`.
     forms += [_numbered(form["items"]) for form in forms if "items" in form]
     schema = {"description": _MARKDOWN_LINK.sub(r"\1", describe(section, key).summary), "anyOf": forms}
     if not isinstance(generated.get("default"), dict | None):
@@ -139,7 +139,7 @@ def _written_forms(section: type[Section], key: str, forms: list[Schema]) -> lis
 
 
 def _hardware() -> Schema:
-    names = (name for each in usual_accelerators() for name in (each.name, each.cloud_name))
+    names = (name for tpu in usual_accelerators() for name in (tpu.name, tpu.cloud_name))
     families = list(dict.fromkeys(name.partition("-")[0] for name in names))
     settings = {"anyOf": [_reference("HardwareSection"), _NULL]}
     return _mapping(dict.fromkeys((*PLATFORMS, *families), settings)) | {

@@ -9,7 +9,7 @@ from trainer.spec.recipe.yaml_file import KeyPath
 
 
 def section_of(annotation: Any) -> type[Section] | None:
-    """The section inside a field's type, through lists and optionals."""
+    """Return the section in a field's type, looking inside lists and unions."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(section_of, get_args(annotation))), None)
@@ -25,7 +25,7 @@ def all_keys(section: type[Section] = Recipe, prefix: KeyPath = ()) -> Iterator[
 def unknown_keys(
     value: Any, section: type[Section] | None = Recipe, prefix: KeyPath = ()
 ) -> Iterator[tuple[KeyPath, list[str]]]:
-    """Each key that the schema lacks, with the keys that are valid in its place."""
+    """Yield each key that the schema lacks, with the keys that are valid in its place."""
     if section is None:
         return
     if isinstance(value, list):
@@ -35,7 +35,7 @@ def unknown_keys(
         for key, item in value.items():
             if field := section.fields_by_key().get(key):
                 yield from unknown_keys(item, section_of(field.annotation), (*prefix, key))
-            elif isinstance(key, int):  # `--set data.sources.0.text=…` names a list item so
+            elif isinstance(key, int):  # This is a list index, as in `--set data.sources.0.text=…`.
                 yield from unknown_keys(item, section, (*prefix, key))
             else:
                 yield (*prefix, str(key)), list(section.fields_by_key())

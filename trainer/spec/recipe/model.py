@@ -19,9 +19,9 @@ Remat = Literal["none", "dots", "attention", "full"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 FamilyName: Any = Literal[tuple(FAMILIES)]
 
-_LLAMA3 = OnlyIf("`type` is llama3", lambda own, _: own.type == "llama3")
-_EXPERTS = OnlyIf("the model has `experts`", lambda own, _: own.experts)
-_SEVERAL = OnlyIf("`experts_per_token` is more than 1", lambda own, _: own.experts_per_token > 1)
+_LLAMA3 = OnlyIf("`type` is llama3", lambda scaling, _: scaling.type == "llama3")
+_EXPERTS = OnlyIf("the model has `experts`", lambda model, _: model.experts)
+_SEVERAL = OnlyIf("`experts_per_token` is more than 1", lambda model, _: model.experts_per_token > 1)
 # A preset acts only through the keys that it fills in, so its name never counts as an effect.
 _FILLS = OnlyIf("the recipe leaves out some key that it fills in", lambda *_: False)
 
@@ -238,24 +238,24 @@ class Model(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_sizes(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {key: value for key, value in given.items() if value is not None or key not in SIZE_KEYS}
-        preset = given.get("preset")
+    def _fill_sizes(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        keys = {key: value for key, value in keys.items() if value is not None or key not in SIZE_KEYS}
+        preset = keys.get("preset")
         if preset is None:
-            if missing := [key for key in SIZE_KEYS if key not in given and key != "kv_heads"]:
+            if missing := [key for key in SIZE_KEYS if key not in keys and key != "kv_heads"]:
                 raise InvalidValue(
                     "preset",
                     f"missing, and so are the sizes {', '.join(missing)}",
                     f"Give model.from, or the sizes, or one of: {', '.join(PRESETS)}.",
                 )
-            return {"kv_heads": given["heads"], **given}
+            return {"kv_heads": keys["heads"], **keys}
         if str(preset) not in PRESETS:
             raise InvalidValue(
                 "preset", f"unknown preset '{preset}'", suggest(str(preset), PRESETS, "presets")
             )
-        return {**PRESETS[preset], **given}
+        return {**PRESETS[preset], **keys}
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -340,7 +340,7 @@ class Model(Section):
         return [f"model.{key}" for key in ours if ours[key] != theirs[key]]
 
     def _arithmetic(self) -> dict[str, Any]:
-        """Give the keys that decide the logits, with one spelling for settings that mean the same."""
+        """Return the keys that decide the logits, normalized so that equivalent settings compare equal."""
         settings = self.model_dump()
         keys = {key: settings[key] for key in self.keys_that_change(Changes.SHAPES, Changes.ARITHMETIC)}
         windows = [self.window_at(layer) for layer in range(self.layers)]
@@ -350,35 +350,34 @@ class Model(Section):
             "head_dim": self.head_dim,
             "post_norms": self.has_post_norms,
             "attention_scale": f"{self.attention_scale or self.head_dim**-0.5:.9g}",
-            "experts_per_token": self.experts and self.experts_per_token,
+            "experts_per_token": self.experts_per_token if self.experts else None,
             "normalize_gates": self.experts and self.experts_per_token > 1 and self.normalize_gates,
             # These matter only through what they give each layer.
             "sliding_window": windows,
-            "rope_theta": [rope and rope.theta for rope in ropes],
-            "rope_scaling": [rope and rope.scaling for rope in ropes],
+            "rope_theta": [rope.theta if rope else None for rope in ropes],
+            "rope_scaling": [rope.scaling if rope else None for rope in ropes],
             "global_every": None,
             "nope_every": None,
             "local_rope_theta": None,
         }
 
     def settled_as(self, saved: "Model") -> Self:
-        """Adopt what the trainer settled from the weights and the tokenizer when the run of `saved` began."""
-        keys = (
-            {"vocab_size", "tied_embeddings"} if self.origin else set() if self.vocab_size else {"vocab_size"}
-        )
-        return self.model_copy(update=saved.model_dump(include=keys))
+        """Copy from `saved` the keys that the trainer worked out from the weights and the tokenizer."""
+        if self.origin:
+            return self.model_copy(update=saved.model_dump(include={"vocab_size", "tied_embeddings"}))
+        return self.model_copy(update={"vocab_size": self.vocab_size or saved.vocab_size})
 
     def for_inference(self) -> Self:
-        """An expert that drops tokens would make each depend on its neighbours in the batch."""
+        """Turn off remat, and the capacity limit, with which a token's result would depend on the batch."""
         return self.model_copy(update={"capacity_factor": None, "remat": "none"})
 
     def kernel_names(self, platform: str) -> dict[str, str]:
-        """`pallas` or `reference`, for each kernel that the model has."""
-        wanted = {"attention": self.attention} | (
-            {"grouped_matmul": self.grouped_matmul} if self.experts else {}
-        )
-        usual = "pallas" if platform == "tpu" else "reference"
-        return {job: usual if name == "auto" else name for job, name in wanted.items()}
+        """Map each kernel that the model has to `pallas` or `reference`."""
+        choices = {"attention": self.attention}
+        if self.experts:
+            choices["grouped_matmul"] = self.grouped_matmul
+        default = "pallas" if platform == "tpu" else "reference"
+        return {kernel: default if name == "auto" else name for kernel, name in choices.items()}
 
 
 def _is_every_nth(layer: int, n: int | None) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote
 
 from trainer.spec.errors import RequestError, WorkError
@@ -13,17 +13,7 @@ _HUB_SECONDS = 30
 MAX_JSON_BYTES = 4 << 20
 
 
-class ModelFolder(Protocol):
-    name: str  # It is pinned once a file has been found.
-
-    def read(self, file: str) -> bytes | None: ...
-
-    def has(self, file: str) -> bool: ...
-
-
 class StoredFolder:
-    """The files lie on a disk or in a bucket."""
-
     def __init__(self, name: str, store: Store) -> None:
         self.name, self._store = name, store
 
@@ -35,25 +25,26 @@ class StoredFolder:
 
 
 class HubFolder:
-    """The first file that is found pins the commit, from which all later ones are read."""
+    """A model on the Hub. The first file that is found pins the commit in `name`, for all later reads."""
 
     def __init__(self, name: str) -> None:
         self.name, self._is_pinned = name, False
 
     def read(self, file: str) -> bytes | None:
-        return answer.content if (answer := self._ask("GET", file)) else None
+        return response.content if (response := self._request("GET", file)) else None
 
     def has(self, file: str) -> bool:
-        return bool(self._ask("HEAD", file))
+        return bool(self._request("HEAD", file))
 
-    def _ask(self, method: str, file: str) -> Any:
+    def _request(self, method: str, file: str) -> Any:
         import requests
 
         repository, _, revision = self.name.partition("@")
         hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        token, revision = os.environ.get("HF_TOKEN", "").strip(), revision or "main"
+        token = os.environ.get("HF_TOKEN", "").strip()
+        revision = revision or "main"
         try:
-            answer = requests.request(
+            response = requests.request(
                 method,
                 f"{hub}/{repository}/resolve/{quote(revision, safe='')}/{file}",
                 headers={"Authorization": f"Bearer {token}"} if token else {},
@@ -64,15 +55,18 @@ class HubFolder:
                 f"Cannot reach the Hub for {repository} ({type(error).__name__}).",
                 hint="Check your network, or name a folder that holds the model.",
             ) from None
-        code = answer.headers.get("X-Error-Code")
-        if answer.status_code == 404 and code in ("EntryNotFound", None):  # A mirror may give no code.
+        code = response.headers.get("X-Error-Code")
+        if response.status_code == 404 and code in ("EntryNotFound", None):  # A mirror may give no code.
             return None
-        if not answer.ok:
-            raise _refusal(self.name, answer.status_code, code, bool(token))
+        if not response.ok:
+            raise _refusal(self.name, response.status_code, code, bool(token))
         if not self._is_pinned:
-            commits = (each.headers.get("X-Repo-Commit") for each in (*answer.history, answer))
+            commits = (hop.headers.get("X-Repo-Commit") for hop in (*response.history, response))
             self.name, self._is_pinned = f"{repository}@{next(filter(None, commits), revision)}", True
-        return answer
+        return response
+
+
+ModelFolder = StoredFolder | HubFolder
 
 
 def _refusal(name: str, status: int, code: str | None, has_token: bool) -> Exception:

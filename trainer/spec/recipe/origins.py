@@ -1,7 +1,7 @@
-"""What a `model.from` stands for, found without the trainer's libraries.
+"""Resolve a `model.from` to its origin, without the trainer's libraries.
 
-A pinned name is `OWNER/NAME@COMMIT`, a folder's absolute path or URL, or `run:` and a checkpoint's path.
-For a stage, that path is the folder of the run before, whose last step is not known in advance.
+An origin's name is pinned: it is `OWNER/NAME@COMMIT`, a folder's absolute path or URL, or `run:` and a
+checkpoint's path. For a stage, that path is the folder of the run before, whose last step is not yet known.
 """
 
 import functools
@@ -28,13 +28,13 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 
 @dataclass(frozen=True)
 class Origin:
-    name: str  # pinned
+    name: str
     model: dict[str, Any]  # keys of the recipe's `model`
     tokenizer: str
     chat_template: str | None = None
     is_scorer: bool = False  # It gives a text a reward, and cannot write one.
-    requirements: Sequence[str] = ()  # of its `layer`
-    seed: int | None = None  # of a run
+    requirements: Sequence[str] = ()  # the packages that `model.layer` needs
+    seed: int | None = None  # `train.seed`, if the origin is a run
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     generation_config: dict[str, Any] = field(default_factory=dict)
 
@@ -45,7 +45,7 @@ def _no_runs(name: str) -> tuple[str, dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Finder:
-    """The control node has its own ways to a run's newest checkpoint and settings, and to a bucket."""
+    """The functions that find a run's newest checkpoint and settings, and that open a bucket."""
 
     find_run: Callable[[str], tuple[str, dict[str, Any]]] = _no_runs
     open_store: Callable[[str], Store] = open_store
@@ -55,24 +55,24 @@ def is_hub_name(pinned: str) -> bool:
     return not (pinned.startswith(("/", RUN_PREFIX)) or "://" in pinned)
 
 
-# It takes an adapter's place, its config, and the model that lies beside it, if one does.
+# Such a function finds an adapter's base, given its place, its config and any model in the same folder.
 _FindBase = Callable[[str, AdapterConfig, Origin | None], Origin]
 
 
 @functools.cache
 def find_origin(name: str, folder: Path, finder: Finder, base: str | None = None) -> Origin:
-    """A relative path starts at `folder`. `base` is pinned, and replaces that of an adapter."""
+    """A relative path starts at `folder`. `base` is a pinned name, and replaces an adapter's own base."""
 
     def base_of(place: str, adapter: AdapterConfig, beside: Origin | None) -> Origin:
-        return (
-            find_base(base, folder, finder) if base else beside or _named_base(place, adapter, folder, finder)
-        )
+        if base:
+            return find_base(base, folder, finder)
+        return beside or _named_base(place, adapter, folder, finder)
 
     return _find(name, folder, finder, base_of)
 
 
 def find_base(name: str, folder: Path, finder: Finder) -> Origin:
-    """Find the model under an adapter. An adapter that lies beside that model is left out."""
+    """Find an adapter's base model. Any adapter in that model's folder is ignored."""
     refusal = RequestError(
         f"{name} is a run or an adapter, and a base must be a whole transformers model.",
         hint="`podctl export` makes one of either.",
@@ -89,26 +89,30 @@ def find_base(name: str, folder: Path, finder: Finder) -> Origin:
 
 
 def _find(name: str, folder: Path, finder: Finder, base_of: _FindBase) -> Origin:
-    given, is_run = name.removeprefix(RUN_PREFIX), name.startswith(RUN_PREFIX)
-    given, step = (
-        (match[1], match[2]) if is_run and (match := re.fullmatch(r"(.+)@(\d+)", given)) else (given, "")
-    )
-    path = os.path.normpath(folder / os.path.expanduser(given))
-    if is_run and "/" not in given:
-        checkpoint, settings = finder.find_run(given)
+    is_run = name.startswith(RUN_PREFIX)
+    name, step = name.removeprefix(RUN_PREFIX), ""
+    if is_run and (match := re.fullmatch(r"(.+)@(\d+)", name)):
+        name, step = match.groups()
+    path = os.path.normpath(folder / os.path.expanduser(name))
+    if is_run and "/" not in name:
+        checkpoint, settings = finder.find_run(name)
         return origin_of_run(f"{checkpoint.rpartition('/')[0]}/{step}" if step else checkpoint, settings)
-    if "://" in given and not given.startswith("gs://"):
-        raise RequestError(f"{given} is not a Hub id, a folder or a gs:// folder.")
-    if "://" in given or is_run or os.path.exists(path) or not _HUB_NAME.fullmatch(given):
-        place = given.rstrip("/") if "://" in given else path
+    if "://" in name and not name.startswith("gs://"):
+        raise RequestError(f"{name} is not a Hub id, a folder or a gs:// folder.")
+    if "://" in name or is_run or os.path.exists(path) or not _HUB_NAME.fullmatch(name):
+        place = name.rstrip("/") if "://" in name else path
         return _in_folder(f"{place}/{step}" if step else place, finder, base_of)
-    return _on_hub(given, base_of)
+    if origin := _published(HubFolder(name), base_of):
+        return origin
+    raise RequestError(
+        f"{name} is no folder here, and is not on the Hub with a {CONFIG} or an {ADAPTER_CONFIG}.",
+        hint="Name a transformers model or a PEFT adapter.",
+    )
 
 
 def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
-    model = {key: value for key, value in settings["model"].items() if key not in ("from", "base", "preset")}
-    for of_that_run in ("remat", "attention", "grouped_matmul"):
-        model.pop(of_that_run, None)
+    not_inherited = ("from", "base", "preset", "remat", "attention", "grouped_matmul")
+    model = {key: value for key, value in settings["model"].items() if key not in not_inherited}
     model["max_length"] = model.get("max_length") or settings["data"]["sequence_length"]
     return Origin(
         RUN_PREFIX + checkpoint,
@@ -129,7 +133,7 @@ def _in_folder(place: str, finder: Finder, base_of: _FindBase) -> Origin:
         if origin := _published(StoredFolder(place, store), base_of):
             return origin
         for inner in ("", *(f"{step}/" for step in reversed(store.steps()))):
-            # In a bucket, a checkpoint has its name before it is complete.
+            # In a bucket, a checkpoint has its final name even while it is incomplete.
             is_whole = "://" not in place or store.read(inner + COMMIT_MARK) is not None
             if is_whole and (content := store.read(inner + RECIPE_FILE)) is not None:
                 settings = parse_json(content, f"{place}/{inner}{RECIPE_FILE}")["settings"]
@@ -146,21 +150,12 @@ def _in_folder(place: str, finder: Finder, base_of: _FindBase) -> Origin:
     )
 
 
-def _on_hub(given: str, base_of: _FindBase) -> Origin:
-    if origin := _published(HubFolder(given), base_of):
-        return origin
-    raise RequestError(
-        f"{given} is no folder here, and is not on the Hub with a {CONFIG} or an {ADAPTER_CONFIG}.",
-        hint="Name a transformers model or a PEFT adapter.",
-    )
-
-
 def _published(folder: ModelFolder, base_of: _FindBase) -> Origin | None:
     config, settings = read_json(folder, CONFIG), read_json(folder, ADAPTER_CONFIG)
     if settings is None:
         return None if config is None else _whole_model(folder, config)
     adapter = read_adapter_config(settings, f"{folder.name}/{ADAPTER_CONFIG}")
-    # On the Hub, transformers takes the named base even so, for the weights beside it may be the merged ones.
+    # Like transformers, ignore the weights beside an adapter on the Hub, since they may already be merged.
     is_beside = config and not is_hub_name(folder.name) and any(map(folder.has, (WEIGHTS, WEIGHTS_INDEX)))
     base = base_of(folder.name, adapter, _whole_model(folder, config) if config and is_beside else None)
     generation = read_json(folder, GENERATION_CONFIG)

@@ -1,4 +1,4 @@
-"""A recipe is a stack of layers: files, hardware sections and `--set` values. Check one, and merge them."""
+"""A recipe is a stack of overlays: files, hardware sections and `--set` values. Check and merge them."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ class Overlay:
 
 
 def leaves(value: Any, path: KeyPath = (), *, into_lists: bool = False) -> Iterator[tuple[KeyPath, Any]]:
-    """Each value that holds no further keys, with its path."""
+    """Yield the path and value of each key that has no keys below it."""
     if into_lists and isinstance(value, list):
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
@@ -56,7 +56,7 @@ def nested(key: str, value: Any) -> dict[Any, Any]:
 
 
 def places_under(places: Places, prefix: KeyPath) -> Places:
-    """For a part of a file that is a layer of its own."""
+    """Return the places for an overlay that is made from the part of a file below `prefix`."""
     inside = {path[len(prefix) :]: place for path, place in places.items() if path[: len(prefix)] == prefix}
     return {
         path: replace(place, is_override=True)
@@ -71,34 +71,34 @@ def override(text: str, section: type[Section] = Recipe, option: str = "--set") 
         raise RequestError(f"{option} {text}: expected KEY=VALUE.", hint="For example: --set train.steps=100")
     label = f"{option} {key}"
     settings = nested(key.strip(), parse_yaml(value, label).value)
-    layer = Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)})
-    return checked(layer, (STAGES,) if section is Recipe else (), section)
+    overlay = Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)})
+    return checked(overlay, (STAGES,) if section is Recipe else (), section)
 
 
-def checked(layer: Overlay, also_valid: Sequence[str] = (), section: type[Section] = Recipe) -> Overlay:
-    """Refuse unknown keys in every layer, including the layers that this launch will not use."""
-    own = {key: value for key, value in layer.settings.items() if key not in also_valid}
-    for path, valid in unknown_keys(own, section):
+def checked(overlay: Overlay, also_valid: Sequence[str] = (), section: type[Section] = Recipe) -> Overlay:
+    """Refuse unknown keys. Every overlay is checked, even one that this launch will not use."""
+    settings = {key: value for key, value in overlay.settings.items() if key not in also_valid}
+    for path, valid in unknown_keys(settings, section):
         word = str(path[-1])
         hint = suggest(word, [*valid, *(also_valid if len(path) == 1 else ())], "keys")
-        place = place_of(layer.places, path)
+        place = place_of(overlay.places, path)
         if elsewhere := min((keys for keys in all_keys(section) if keys[-1] == word), key=len, default=None):
-            hint = f"Did you mean '{dotted(elsewhere)}'?" + " Check the indentation." * (
-                not place.is_override
-            )
+            hint = f"Did you mean '{dotted(elsewhere)}'?"
+            if not place.is_override:
+                hint += " Check the indentation."
         raise place.error(f"unknown key '{dotted(path)}'.", hint)
     # YAML reads a section whose keys are all commented out as null.
     kept = {
         key: value
-        for key, value in layer.settings.items()
+        for key, value in overlay.settings.items()
         if value is not None or key not in NULLABLE_SECTIONS
     }
-    return Overlay(kept, layer.places)
+    return Overlay(kept, overlay.places)
 
 
-def merge(old: Any, new: Any, path: KeyPath, layer: Overlay, places: Places) -> Any:
-    """Mappings merge and anything else is replaced. Updates `places` to match."""
-    place = places[path] = place_of(layer.places, path)
+def merge(old: Any, new: Any, path: KeyPath, overlay: Overlay, places: Places) -> Any:
+    """Merge `new` into `old`: mappings merge, and anything else is replaced. Update `places` to match."""
+    place = places[path] = place_of(overlay.places, path)
     if isinstance(old, list) and isinstance(new, dict) and new and all(type(key) is int for key in new):
         items = list(old)
         for index, value in new.items():
@@ -106,22 +106,24 @@ def merge(old: Any, new: Any, path: KeyPath, layer: Overlay, places: Places) -> 
                 raise place.error(
                     f"{dotted(path)} has no item {index}.", f"It has {len(items)}, counted from 0."
                 )
-            items[index] = merge(items[index], value, (*path, index), layer, places)
+            items[index] = merge(items[index], value, (*path, index), overlay, places)
         return items
     if isinstance(old, dict) and isinstance(new, dict):
-        merged = {key: merge(old.get(key), value, (*path, key), layer, places) for key, value in new.items()}
+        merged = {
+            key: merge(old.get(key), value, (*path, key), overlay, places) for key, value in new.items()
+        }
         return {**old, **merged}
     for stale in [keys for keys in places if keys[: len(path)] == path and keys != path]:
         del places[stale]
-    _record_places(new, path, layer, places)
+    _record_places(new, path, overlay, places)
     return copy.deepcopy(new)
 
 
-def _record_places(value: Any, path: KeyPath, layer: Overlay, places: Places) -> None:
-    places[path] = place_of(layer.places, path)
+def _record_places(value: Any, path: KeyPath, overlay: Overlay, places: Places) -> None:
+    places[path] = place_of(overlay.places, path)
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _record_places(item, (*path, key), layer, places)
+            _record_places(item, (*path, key), overlay, places)
 
 
 def validated(section: type[S], settings: Mapping[str, Any], places: Places) -> S:
@@ -148,8 +150,8 @@ def value_error(error: ValidationError, places: Places) -> RequestError:
             "should be a mapping of keys" if first["type"] == "model_type" else str(cause or first["msg"])
         )
         expected = expected.removeprefix("Input ").partition(", unable to")[0]
-        given = "empty" if first["input"] is None else f"{first['input']!r:.60}"
-        message = f"{expected}, but is {given}"
+        actual = "empty" if first["input"] is None else f"{first['input']!r:.60}"
+        message = f"{expected}, but is {actual}"
         if first["type"] == "string_type" and not isinstance(first["input"], dict | list | None):
             hint = "Put quotes around it."
     return place_of(places, path).error(f"{about(path)}{message}.", hint)

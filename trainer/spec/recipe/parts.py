@@ -1,4 +1,4 @@
-"""What the tools and the input need of a recipe. A command that has no recipe makes just these."""
+"""The parts of a recipe that operations and the input need. A command without a recipe builds only these."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,14 +16,14 @@ from trainer.spec.recipe.yaml_file import KeyPath
 
 @dataclass(frozen=True)
 class StreamSpec:
-    """All that decides a stream's batches."""
+    """The settings that decide a stream's batches."""
 
     task: str
     data: Data
     tokenizer: str
     chat_template: str | None
     chat_template_kwargs: Options
-    vocab_size: int | None  # the model's, if that is not the tokenizer's
+    vocab_size: int | None  # `model.vocab_size`, where None means the tokenizer's size
     row_length: int
     batch_size: int
     lanes: int
@@ -31,7 +31,7 @@ class StreamSpec:
 
 
 class ModelSpec(Section):
-    """Trained weights, with what it takes to run them."""
+    """Trained weights, and the settings that are needed to run them."""
 
     model: Model
     tokenizer: Name
@@ -39,20 +39,20 @@ class ModelSpec(Section):
     chat_template_kwargs: Options = {}  # noqa: RUF012
     generation_config: GenerationConfig = {}  # noqa: RUF012
     is_scorer: bool
-    requirements: list[str] = []  # of `model.layer`  # noqa: RUF012
+    requirements: list[str] = []  # the packages that `model.layer` needs  # noqa: RUF012
 
 
 @dataclass(frozen=True)
 class NamedFiles:
-    """All that may name files of this machine, which must then be sent to the workers."""
+    """The settings that may name files on this machine, which must then be sent to the workers."""
 
     places: Places
     sources: Mapping[KeyPath, Source] = field(default_factory=dict)
     models: Mapping[KeyPath, Model] = field(default_factory=dict)
     tokenizer: str = "bytes"
     chat_template: str | None = None
-    functions: Mapping[KeyPath, str] = field(default_factory=dict)  # each `file.py:name`, but for transforms
-    requirements: Sequence[str] = ()  # of that code
+    functions: Mapping[KeyPath, str] = field(default_factory=dict)  # each `file.py:name` except transforms
+    requirements: Sequence[str] = ()  # the packages that the user's code needs
     eval: Eval | None = None
 
     def place_of(self, *path: str | int) -> Place:

@@ -1,4 +1,4 @@
-"""Make a recipe's input paths absolute, each from the file that names it."""
+"""Make a recipe's input paths absolute. A relative path starts at the folder of the file that names it."""
 
 import functools
 import glob
@@ -21,33 +21,31 @@ def anchor_paths(recipe: Recipe, places: Places) -> Recipe:
     def section_at(path: KeyPath) -> dict[Any, Any]:
         return functools.reduce(lambda inner, key: inner[key], path, cast(Any, settings))
 
+    def anchor(*path: str) -> None:
+        section = section_at(path[:-1])
+        section[path[-1]] = anchor_path(section[path[-1]], place_of(places, path).folder)
+
     for path, source in recipe.data.sources_by_key.items():
         section_at(path).update(source_paths(source, path, places))
-    # A reward function too, and also in a task that does not call it.
+    # The reward function is anchored even if the task does not call it.
     for path, name in (recipe.own_code | {("rl", "reward_function"): recipe.rl.reward_function}).items():
         if name:
             section_at(path[:-1])[path[-1]] = _anchor_function(name, place_of(places, path))
     if isinstance(recipe.requirements, str):
-        file = anchor_path(recipe.requirements, place_of(places, ("requirements",)).folder)
-        settings["requirements"] = read_requirements(Path(file))
+        anchor("requirements")
+        settings["requirements"] = read_requirements(Path(settings["requirements"]))
     if recipe.chat_template and recipe.chat_template != PLAIN_TEMPLATE:
-        settings["chat_template"] = anchor_path(
-            recipe.chat_template, place_of(places, ("chat_template",)).folder
-        )
+        anchor("chat_template")
     if recipe.eval and recipe.eval.include_path:
-        settings["eval"]["include_path"] = anchor_path(
-            recipe.eval.include_path, place_of(places, ("eval", "include_path")).folder
-        )
+        anchor("eval", "include_path")
     if (parent := recipe.checkpoint.branch_from) and not (is_url(parent) or parent.startswith("~")):
-        settings["checkpoint"]["branch_from"] = anchor_path(
-            parent, place_of(places, ("checkpoint", "branch_from")).folder
-        )
+        anchor("checkpoint", "branch_from")
     settings["tokenizer"] = anchor_tokenizer(recipe.tokenizer, place_of(places, ("tokenizer",)).folder)
     return Recipe.model_validate(settings)
 
 
 def source_paths(source: Source, path: KeyPath, places: Places) -> dict[str, str]:
-    """Those of its keys that change."""
+    """Return the source's keys that hold local paths, with those paths made absolute."""
     anchored = {}
     if source.files and not is_url(source.files):
         anchored["files"] = _anchor_pattern(source.files, place_of(places, (*path, "files")).folder)

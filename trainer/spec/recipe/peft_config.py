@@ -19,16 +19,16 @@ _WITHOUT_EFFECT = {
     *("peft_version", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
     *("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
 }
-_ONLY = {
+_SUPPORTED_VALUES = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_CLS"),
-    # The others, such as PiSSA, change the base's weights when peft loads the adapter.
+    # Other values, such as PiSSA, change the base's weights when peft loads the adapter.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
 
 
 class AdapterConfig(BaseModel):
-    """The defaults are peft's."""
+    """The keys of `adapter_config.json` that a merge uses, with peft's defaults."""
 
     base_model_name_or_path: Name | None = None
     revision: Name | None = None
@@ -47,7 +47,7 @@ class AdapterConfig(BaseModel):
 
 
 def _matching(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    """The first pattern that matches the end of a module's name counts."""
+    """Return the value of the first pattern that matches the end of the module's name."""
     return next((value for pattern, value in patterns.items() if _ending(pattern).fullmatch(module)), default)
 
 
@@ -55,17 +55,19 @@ def _ending(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:.*\.)?(?:{pattern})")
 
 
-def read_adapter_config(given: dict[str, Any], place: str) -> AdapterConfig:
-    """Raise for any feature that a merge would leave out. That includes those of a later peft."""
+def read_adapter_config(settings: dict[str, Any], place: str) -> AdapterConfig:
+    """Refuse any feature that podctl's merge would ignore, including unknown keys from a later peft."""
     known = _WITHOUT_EFFECT | AdapterConfig.model_fields.keys()
-    for key, value in {"peft_type": None, **given}.items():
-        if value not in _ONLY[key] if key in _ONLY else value and key not in known:
+    for key, value in {"peft_type": None, **settings}.items():
+        allowed = _SUPPORTED_VALUES.get(key)
+        is_supported = value in allowed if allowed else key in known or not value
+        if not is_supported:
             raise RequestError(
                 f"{place}: {key:.60} = {json.dumps(value):.80} is not supported.", hint=MERGE_HINT
             )
     try:
         config = AdapterConfig.model_validate(
-            {key: value for key, value in given.items() if value not in (None, "")}
+            {key: value for key, value in settings.items() if value not in (None, "")}
         )
         for pattern in config.rank_pattern | config.alpha_pattern:
             _ending(pattern)

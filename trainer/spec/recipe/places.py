@@ -1,4 +1,4 @@
-"""Where each value of a recipe was written, for errors and for relative paths."""
+"""Track where each value of a recipe was written, for error messages and for relative paths."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +9,9 @@ from trainer.spec.recipe.yaml_file import KeyPath
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value was written."""
-
-    label: str
-    folder: Path  # what a relative path in the value starts from
-    is_override: bool = False  # meant for this very pod: from `--set`, a `hardware` section or a stored run
+    label: str  # such as `recipe.yml:12` or `--set train.steps`
+    folder: Path  # where a relative path in the value starts
+    is_override: bool = False  # It comes from `--set`, a `hardware` section, a stage or a stored run.
 
     def error(self, message: str, hint: str | None = None) -> RequestError:
         return RequestError(f"{self.label}: {message}", hint=hint)
@@ -23,7 +21,7 @@ Places = dict[KeyPath, Place]
 
 
 def place_of(places: Places, path: KeyPath) -> Place:
-    """The key's own place or, if it was never written, that of its nearest parent."""
+    """Return the key's place or, if the key was never written, the place of its nearest parent."""
     return next(places[path[:size]] for size in range(len(path), -1, -1) if path[:size] in places)
 
 
@@ -32,5 +30,5 @@ def dotted(path: KeyPath) -> str:
 
 
 def about(path: KeyPath) -> str:
-    """How a message about this key starts."""
+    """Return the prefix of an error message about this key."""
     return f"{dotted(path)}: " if path else ""

@@ -14,18 +14,18 @@ Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 _PEFT_NAMES = dict(zip(("q", "k", "v", "o", "gate", "up", "down"), get_args(Matrix), strict=True))
 TARGETS = {name: [name] for name in get_args(Matrix)} | {"all-linear": list(get_args(Matrix))}
 TARGETS |= {f"{theirs}_proj": [ours] for theirs, ours in _PEFT_NAMES.items()}
-# In a source's tally: why examples were left out, and that they were shortened.
+# A source's tally counts examples under these keys. The first two kinds are left out, and the last shortened.
 CUT_OFF, IDENTICAL, TRUNCATED = "cut_off", "identical", "truncated"
 
 _Weight = Annotated[Number, Field(ge=0)]
 _Share = Annotated[Number, Field(ge=0, le=1)]
 _PPO = only_for("ppo")
 # In a step's first update the model is still the one that sampled, so there is nothing to clip.
-_UPDATES = OnlyIf("`rl.updates` is more than 1", lambda own, _: own.updates > 1)
+_UPDATES = OnlyIf("`rl.updates` is more than 1", lambda rl, _: rl.updates > 1)
 
 
 def example_warnings(left_out: int, truncated: int, *, is_one_pass: bool = False) -> list[str]:
-    """A stream counts an example each time that it reads it, and reads ahead of the training."""
+    """A stream's counts include every pass over the data, and examples that it has prefetched."""
     scope = "" if is_one_pass else ", summed over all passes through the data"
     return [
         f"{counted(count, 'example')} {'was' if count == 1 else 'were'} {fate}{scope}."
@@ -37,7 +37,7 @@ def example_warnings(left_out: int, truncated: int, *, is_one_pass: bool = False
 def example_remedies(
     tally: Mapping[str, int], length: int, setting: str = "data.sequence_length"
 ) -> list[str]:
-    """Give the cause and the fix for each loss in a tally. Each fits a line of the dashboard."""
+    """Say how to keep each kind of example that the tally counts. Each text fits one dashboard line."""
     remedies = {
         CUT_OFF: f"Raise {setting} ({length}) to keep examples with no room for an answer.",
         IDENTICAL: "Pairs whose two answers are the same are left out. Correct or remove them.",
@@ -51,17 +51,15 @@ class Lora(Section):
     """The rank of each adapter (`r` in peft)."""
     alpha: Positive = 32.0
     """Each adapter's output is scaled by `alpha / rank` (`lora_alpha` in peft)."""
-    targets: Annotated[list[Matrix], Field(min_length=1)] = [  # noqa: RUF012 (pydantic copies it)
-        *("query", "key", "value", "output", "gate", "up", "down")
-    ]
+    targets: Annotated[list[Matrix], Field(min_length=1)] = list(get_args(Matrix))  # noqa: RUF012
     """The matrices that get an adapter, by podctl's names or by peft's. Routed experts never get one."""
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _read_peft_names(cls, given: Any) -> Any:
-        names = [given] if isinstance(given, str) else given
+    def _read_peft_names(cls, targets: Any) -> Any:
+        names = [targets] if isinstance(targets, str) else targets
         if not isinstance(names, list):
-            return given
+            return targets
         for name in map(str, names):
             if name not in TARGETS:
                 raise InvalidValue(

@@ -1,4 +1,4 @@
-"""A recipe file with its parents, as layers."""
+"""Read a recipe file, and the files that it extends, as overlays."""
 
 import os
 from collections.abc import Iterator
@@ -16,30 +16,29 @@ from trainer.spec.text import read_text
 MAX_EXTENDS = 10
 _FILE_KEYS = ("extends", "hardware")
 
-HardwareSections = list[tuple[str, Overlay]]
-
 
 class RecipeFiles(NamedTuple):
     base: list[Overlay]  # the parents first
-    hardware: HardwareSections
-    own: list[Overlay]  # those of `base` that the user wrote
+    hardware: list[tuple[str, Overlay]]  # each hardware section, with its name
+    by_user: list[Overlay]  # the overlays in `base` that are not bundled recipes
 
 
 def read_files(path: Path) -> RecipeFiles:
-    found = RecipeFiles([], [], [])
+    files = RecipeFiles([], [], [])
     for source, file in _read_with_parents(path, ()):
         checked_file = checked(file, also_valid=(*_FILE_KEYS, STAGES))
         settings = {key: value for key, value in checked_file.settings.items() if key not in _FILE_KEYS}
-        found.base.append(Overlay(settings, file.places))
-        found.own.extend(() if is_bundled(source) else found.base[-1:])
+        files.base.append(Overlay(settings, file.places))
+        if not is_bundled(source):
+            files.by_user.append(files.base[-1])
         if file.settings.get("hardware", {}) is None:
-            found.hardware.clear()
-        for name, layer in _hardware_sections(file):
-            if layer:
-                found.hardware.append((name, layer))
+            files.hardware.clear()
+        for name, overlay in _hardware_sections(file):
+            if overlay:
+                files.hardware.append((name, overlay))
             else:
-                found.hardware[:] = [section for section in found.hardware if section[0] != name]
-    return found
+                files.hardware[:] = [section for section in files.hardware if section[0] != name]
+    return files
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Overlay]]:
@@ -48,18 +47,18 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[tuple[Pat
         raise RequestError(f"{path}: a recipe is a mapping of keys.", hint="It needs model and data.sources.")
     folder = path.absolute().parent
     places = {keys: Place(f"{path}:{line}", folder) for keys, line in document.lines.items()}
-    layer = Overlay(document.value, {**places, (): Place(str(path), folder)})
+    overlay = Overlay(document.value, {**places, (): Place(str(path), folder)})
     parent = document.value.get("extends")
     if parent is None:
-        return [(path, layer)]
-    place = place_of(layer.places, ("extends",))
+        return [(path, overlay)]
+    place = place_of(overlay.places, ("extends",))
     parent_path = _find_parent(str(parent), path, place)
     children = (*children, path.resolve())
     if parent_path.resolve() in children:
         raise place.error(f"extends: {parent} leads back to this recipe.", "Remove one link of the loop.")
     if len(children) > MAX_EXTENDS:
         raise place.error(f"extends: the chain is longer than the limit of {MAX_EXTENDS} files.")
-    return [*_read_with_parents(parent_path, children), (path, layer)]
+    return [*_read_with_parents(parent_path, children), (path, overlay)]
 
 
 def _find_parent(name: str, child: Path, place: Place) -> Path:
@@ -80,7 +79,7 @@ def _find_parent(name: str, child: Path, place: Place) -> Path:
 
 
 def _hardware_sections(file: Overlay) -> Iterator[tuple[str, Overlay | None]]:
-    """None clears the parents' sections of that name."""
+    """Yield each section with its name. A section of None clears the parents' sections of that name."""
     sections = file.settings.get("hardware") or {}
     if not isinstance(sections, dict):
         raise place_of(file.places, ("hardware",)).error(

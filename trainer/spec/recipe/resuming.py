@@ -1,4 +1,4 @@
-"""Which changes to a recipe a checkpoint survives."""
+"""The rules for which recipe keys a resume or a branch may change."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -21,82 +21,82 @@ _FREE = (
     *(f"model.{key}" for key in Model.keys_that_change(Changes.RUN)),
     *("data.workers", "data.held_out.every", "data.held_out.batches", "data.held_out.tokens"),
 )
-_DETECTED_KEYS = (".quoting", ".delimiter")  # A reader that cannot tell these from a file asks for them.
+_DETECTED_KEYS = (".quoting", ".delimiter")  # If detection fails, the run asks the user to set these.
 _WARMUP_KEYS = {"warmup_steps", "max_warmup_steps"}
 _FREE_IN_A_BRANCH = ("data.sources", "data.held_out", "data.epochs")
 
 
-def with_former_max_segments(saved: Recipe, wanted: Recipe) -> Recipe:
-    """For a run that began when the default did not grow with the row, and whose recipe leaves it unsaid."""
-    data = wanted.data
+def with_former_max_segments(saved: Recipe, recipe: Recipe) -> Recipe:
+    """Keep the old default `max_segments`, for a run saved before that default grew with the row length."""
+    data = recipe.data
     is_default = data.segment_limit == default_max_segments(data.sequence_length)
     if not is_default or saved.data.segment_limit != FEWEST_DEFAULT_SEGMENTS:
-        return wanted
-    return wanted.model_copy(
+        return recipe
+    return recipe.model_copy(
         update={"data": data.model_copy(update={"max_segments": FEWEST_DEFAULT_SEGMENTS})}
     )
 
 
-def with_former_defaults(saved: Recipe, wanted: Recipe) -> Recipe:
-    """For a run that began when the default warm-up ignored its length, and the default seed its origin."""
-    optimizer, train = wanted.optimizer, wanted.train
+def with_former_defaults(saved: Recipe, recipe: Recipe) -> Recipe:
+    """Keep an old run's default warm-up and seed, which did not yet depend on its length and origin."""
+    optimizer, train = recipe.optimizer, recipe.train
     if optimizer.warmup_steps is None and optimizer.max_warmup_steps == saved.optimizer.warmup_steps:
         optimizer = optimizer.model_copy(update=saved.optimizer.model_dump(include=_WARMUP_KEYS))
-    if str(wanted.model.origin).startswith(RUN_PREFIX) and saved.train.seed == 0:
+    if str(recipe.model.origin).startswith(RUN_PREFIX) and saved.train.seed == 0:
         train = train.model_copy(update={"seed": 0})
-    return wanted.model_copy(update={"optimizer": optimizer, "train": train})
+    return recipe.model_copy(update={"optimizer": optimizer, "train": train})
 
 
-def with_settled_models(saved: Recipe, wanted: Recipe) -> Recipe:
-    settled, models = saved.models_by_key, wanted.models_by_key
-    return wanted.with_models({key: models[key].settled_as(settled[key]) for key in models if key in settled})
+def with_settled_models(saved: Recipe, recipe: Recipe) -> Recipe:
+    settled, models = saved.models_by_key, recipe.models_by_key
+    return recipe.with_models({key: models[key].settled_as(settled[key]) for key in models if key in settled})
 
 
-def check_resumable(saved: Recipe, wanted: Recipe) -> None:
-    if changes := _forbidden_changes(saved, wanted, _FREE):
+def check_resumable(saved: Recipe, recipe: Recipe) -> None:
+    if changes := _forbidden_changes(saved, recipe, _FREE):
         branching = " `podctl branch` goes on with other data, under a new name."
-        can_branch = not _forbidden_changes(saved, wanted, (*_FREE, *_FREE_IN_A_BRANCH))
+        can_branch = not _forbidden_changes(saved, recipe, (*_FREE, *_FREE_IN_A_BRANCH))
         raise RequestError(
             f"A run cannot be resumed with these keys changed: {', '.join(changes)}.",
             hint=f"Leave them as they were, or launch a new run.{branching if can_branch else ''}",
         )
 
 
-def check_same_input(saved: Recipe, wanted: Recipe) -> None:
-    """For the state of `open_dataset`, whose program has a model and an optimizer of its own."""
-    if changes := _forbidden_changes(saved, wanted, (*_FREE, "model", "lora", "optimizer", *_FROZEN_MODELS)):
+def check_same_input(saved: Recipe, recipe: Recipe) -> None:
+    """Check a recipe for `open_dataset`. Its program has its own model and optimizer, so those may change."""
+    if changes := _forbidden_changes(saved, recipe, (*_FREE, "model", "lora", "optimizer", *_FROZEN_MODELS)):
         raise RequestError(
             f"The input cannot be restored with these keys changed: {', '.join(changes)}.",
             hint="Leave them as they were, or start the input afresh.",
         )
 
 
-def check_branchable(parent: Recipe, wanted: Recipe, step: int) -> None:
-    if changes := _forbidden_changes(parent, wanted, (*_FREE, *_FREE_IN_A_BRANCH)):
+def check_branchable(parent: Recipe, recipe: Recipe, step: int) -> None:
+    if changes := _forbidden_changes(parent, recipe, (*_FREE, *_FREE_IN_A_BRANCH)):
         raise RequestError(
             f"A branch cannot change these keys: {', '.join(changes)}.",
             hint="Leave them as they were, or launch a new run from the weights alone, with model.from.",
         )
-    old, new = ((each.data.held_out and each.data.held_out.fraction) or 0 for each in (parent, wanted))
+    old, new = ((run.data.held_out.fraction or 0) if run.data.held_out else 0 for run in (parent, recipe))
     read = {source.label for source in parent.data.sources if source.weight != 0}
-    if new > old and any(source.label in read for source in wanted.data.sources):
+    if new > old and any(source.label in read for source in recipe.data.sources):
         raise RequestError(
             f"data.held_out.fraction is {new:g} and the parent's was {old:g}, so the branch would hold out "
             "text that the parent has trained on.",
             hint="Keep the parent's fraction, or give data.held_out.sources that it has not read.",
         )
-    if wanted.train.steps <= step:
+    if recipe.train.steps <= step:
         raise RequestError(
-            f"A branch from step {step} has nothing to train, since train.steps is {wanted.train.steps}.",
+            f"A branch from step {step} has nothing to train, since train.steps is {recipe.train.steps}.",
             hint=f"Name an earlier step, or add --set train.steps={step + max(step // 10, 1)}",
         )
 
 
-def changes_schedule(saved: Recipe, wanted: Recipe) -> bool:
-    """Whether a resume or a branch changes the schedule's own keys, or any that decide the run's length."""
+def changes_schedule(saved: Recipe, recipe: Recipe) -> bool:
+    """Return whether a resume or a branch changes the schedule's keys, or any that set the run's length."""
     keys = ("train.steps", "train.batch_size", *(f"optimizer.{key}" for key in SCHEDULE_KEYS))
-    changed = (key for key, _, _ in _differences(saved.to_settings(), wanted.to_settings(), ""))
-    return any(key in keys for key in changed) or bool(_forbidden_changes(saved, wanted, _FREE))
+    changed = (key for key, _, _ in _differences(saved.to_settings(), recipe.to_settings(), ""))
+    return any(key in keys for key in changed) or bool(_forbidden_changes(saved, recipe, _FREE))
 
 
 def who_may_change(key: str) -> Literal["resume", "branch"] | None:
@@ -106,20 +106,20 @@ def who_may_change(key: str) -> Literal["resume", "branch"] | None:
     return None if _is_fixed(key, None, (*_FREE, *_FREE_IN_A_BRANCH)) else "branch"
 
 
-def _forbidden_changes(saved: Recipe, wanted: Recipe, free: tuple[str, ...]) -> list[str]:
+def _forbidden_changes(saved: Recipe, recipe: Recipe, free: tuple[str, ...]) -> list[str]:
     return [
         f"{key} ({old} -> {new})"
-        for key, old, new in _differences(saved.to_settings(), wanted.to_settings(), "")
+        for key, old, new in _differences(saved.to_settings(), recipe.to_settings(), "")
         if _is_fixed(key, old, free)
     ]
 
 
 def _is_fixed(key: str, old: Any, free: tuple[str, ...]) -> bool:
-    return _is_under(key, _FIXED) and not _is_under(key, free) and not _leaves_the_batches(key, old)
+    return _is_under(key, _FIXED) and not _is_under(key, free) and not _keeps_batches(key, old)
 
 
-def _leaves_the_batches(key: str, old: Any) -> bool:
-    """A source's name, and what gets a run past a fault in its data."""
+def _keeps_batches(key: str, old: Any) -> bool:
+    """Return whether the key is a source's name, or one that only gets a run past an error in its data."""
     is_name = key.startswith("data.") and key.endswith(".name")
     return is_name or key.endswith(".on_error") or (key.endswith(_DETECTED_KEYS) and old is None)
 

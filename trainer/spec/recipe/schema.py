@@ -160,10 +160,10 @@ class Recipe(StepSpec):
 
     @field_validator("export", mode="before")
     @classmethod
-    def _check_export(cls, given: Any) -> Any:
-        if not (given is None or isinstance(given, bool) or (isinstance(given, str) and given)):
+    def _check_export(cls, export: Any) -> Any:
+        if not (export is None or isinstance(export, bool) or (isinstance(export, str) and export)):
             raise ValueError("should be a folder, true or false")
-        return given or False
+        return export or False
 
     @model_validator(mode="after")
     def _check_eval(self) -> Self:
@@ -179,10 +179,9 @@ class Recipe(StepSpec):
 
     @property
     def functions(self) -> dict[KeyPath, str]:
-        """Each `file.py:name` but the sources' transforms, by its key."""
-        return self.own_code | (
-            {("rl", "reward_function"): self.reward_function} if self.reward_function else {}
-        )
+        """Every `file.py:name` in the recipe except the sources' transforms, by its key."""
+        reward = self.reward_function
+        return self.own_code | ({("rl", "reward_function"): reward} if reward else {})
 
     @property
     def stream(self) -> StreamSpec:
@@ -200,25 +199,25 @@ class Recipe(StepSpec):
         )
 
     def pins(self, run: str) -> list[Pin]:
-        """The checkpoints that a run of this name needs, until it has one of its own."""
+        """Return a pin for each checkpoint that the run needs until it has saved one of its own."""
         origins = (model.origin or "" for model in self.models_by_key.values())
-        of_runs = [origin.removeprefix(RUN_PREFIX) for origin in origins if origin.startswith(RUN_PREFIX)]
+        checkpoints = [origin.removeprefix(RUN_PREFIX) for origin in origins if origin.startswith(RUN_PREFIX)]
         parent = self.checkpoint.branch_from
-        return [Pin(*split_checkpoint(path), run) for path in ([parent] if parent else of_runs)]
+        return [Pin(*split_checkpoint(path), run) for path in ([parent] if parent else checkpoints)]
 
     def to_short_settings(self) -> dict[str, Any]:
-        """For people: the same recipe, without what no run of its task reads and its sources' defaults."""
+        """Return settings to show to a user, without unused task sections or the sources' defaults."""
         settings, data = self.to_settings(), self.data
         for key in ("dpo", "rl"):
             if getattr(self, key) == Recipe.model_fields[key].default and self.task in ("pretrain", "sft"):
                 del settings[key]
         for section, stored in ((data, settings["data"]), (data.held_out, settings["data"]["held_out"])):
             if section and section.sources:
-                stored["sources"] = [each.model_dump(exclude_defaults=True) for each in section.sources]
+                stored["sources"] = [source.model_dump(exclude_defaults=True) for source in section.sources]
         return settings
 
     def to_settings(self) -> dict[str, Any]:
-        """Every key with its value, so that a stored recipe never depends on a later default."""
+        """Return every key with its value, so that a stored recipe never depends on a later default."""
         settings = self.model_dump(mode="json")
         settings["data"] |= {"lanes": self.lanes, "max_segments": self.data.segment_limit}
         return settings

@@ -1,4 +1,4 @@
-"""What the sections of a recipe are made of."""
+"""The base class and the value types of a recipe's sections."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 
 class InvalidValue(ValueError):
-    """A validator's complaint about `key`, which is dotted and relative to the section that raises it."""
+    """A validator's error about `key`, which is dotted and relative to the section that raises it."""
 
     def __init__(self, key: str, message: str, hint: str | None = None) -> None:
         super().__init__(message)
@@ -18,14 +18,14 @@ class InvalidValue(ValueError):
 
 @dataclass(frozen=True)
 class OnlyIf:
-    """Annotates a key that applies only under a condition. `effect.py` and the recipe reference read it."""
+    """An annotation for a key that applies only under a condition. `effect.py` and the reference read it."""
 
     when: str  # completes "It applies only if"
-    holds: Callable[[Any, Any], object]  # of the key's own section, and the whole recipe
+    holds: Callable[[Any, Any], object]  # It takes the key's section and the whole recipe.
 
     @staticmethod
     def of(field: FieldInfo) -> "list[OnlyIf]":
-        return [each for each in field.metadata if isinstance(each, OnlyIf)]
+        return [item for item in field.metadata if isinstance(item, OnlyIf)]
 
 
 def only_for(*tasks: str) -> OnlyIf:
@@ -44,18 +44,16 @@ Count = Annotated[Whole, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-Label = Annotated[
-    str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
-]  # part of a run's or a metric's name
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]  # used in run and metric names
+
+
+def check_unique_names(names: list[str], noun: str) -> None:
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InvalidValue("", f"two {noun} are named '{twice}'", "Rename one.")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        serialize_by_alias=True,
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
 
     @classmethod
     def fields_by_key(cls) -> dict[str, FieldInfo]:

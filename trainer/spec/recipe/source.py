@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import posixpath
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +16,7 @@ from trainer.spec.recipe.section import (
     OnlyIf,
     Section,
     Whole,
+    check_unique_names,
 )
 from trainer.spec.recipe.user_code import FunctionName
 from trainer.spec.sources.where import WhereError, parse_where
@@ -35,7 +35,7 @@ WeightsByStep = dict[Annotated[Whole, Field(ge=0)], Weight]
 
 
 def _is_trained_on(source: "Source", recipe: Any) -> bool:
-    return any(source is each for each in recipe.data.sources)
+    return any(source is other for other in recipe.data.sources)
 
 
 def _is_mixed(source: "Source", recipe: Any) -> bool:
@@ -47,7 +47,7 @@ def _is_mixed(source: "Source", recipe: Any) -> bool:
 
 _TRAINED_ON = OnlyIf("the source is trained on", _is_trained_on)
 _MIXED = OnlyIf("the source is mixed with others", _is_mixed)
-_RUNS_OUT = OnlyIf("`when_exhausted` is not repeat", lambda own, _: own.when_exhausted != "repeat")
+_RUNS_OUT = OnlyIf("`when_exhausted` is not repeat", lambda source, _: source.when_exhausted != "repeat")
 
 
 class Source(Section):
@@ -204,13 +204,13 @@ class Source(Section):
 
     @field_validator("text", mode="wrap")
     @classmethod
-    def _check_text(cls, given: Any, check: Any) -> Any:
+    def _check_text(cls, text: Any, check: Any) -> Any:
         try:
-            return check(given)
+            return check(text)
         except ValueError:
             raise InvalidValue(
                 "",
-                f"should be a field's name or a list of names, but is {given!r:.60}",
+                f"should be a field's name or a list of names, but is {text!r:.60}",
                 "Put quotes around a number.",
             ) from None
 
@@ -225,10 +225,12 @@ class Source(Section):
 
     @field_validator("delimiter")
     @classmethod
-    def _check_delimiter(cls, given: str | None) -> str | None:
-        character = "\t" if given == r"\t" else given  # YAML reads that escape only in double quotes.
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
+        character = "\t" if delimiter == r"\t" else delimiter  # YAML reads that escape only in double quotes.
         if character is not None and (len(character) != 1 or character in '"\r\n'):
-            problem = f"should be one character, and no quotation mark or line break, but is {given!r:.60}"
+            problem = (
+                f"should be one character, and no quotation mark or line break, but is {delimiter!r:.60}"
+            )
             raise InvalidValue("", problem, r'Write a tab as "\t".')
         return character
 
@@ -244,17 +246,17 @@ class Source(Section):
 
     @field_validator("keep_probability", mode="wrap")
     @classmethod
-    def _check_probability(cls, given: Any, check: Any) -> Any:
+    def _check_probability(cls, probability: Any, check: Any) -> Any:
         try:
-            return check(given)
+            return check(probability)
         except ValueError:
             raise ValueError("should be a number above 0 and up to 1, or a field's name") from None
 
     @field_validator("weight", mode="wrap")
     @classmethod
-    def _check_weight(cls, given: Any, check: Any) -> Any:
+    def _check_weight(cls, value: Any, check: Any) -> Any:
         try:
-            weight = check(given)
+            weight = check(value)
         except ValueError:
             raise ValueError(
                 "should be a number, 0 or more, or steps with weights: {1: 0.7, 500: 0}"
@@ -289,17 +291,17 @@ class Source(Section):
 
 
 def weight_changes(sources: list[Source]) -> list[int]:
-    """Step 1, and each later step from which some weight differs."""
+    """Return step 1, and each later step at which a source's weight is set."""
     steps = {step for source in sources if isinstance(source.weight, dict) for step in source.weight}
     return sorted(steps - {0} | {1})
 
 
 def source_names(sources: list[Source]) -> list[str]:
-    """No two are the same, and none that was not given takes one that was."""
+    """Return a unique name for each source. A default name that clashes with another gets a suffix."""
     names = [source.name or _default_name(source) for source in sources]
-    taken = set(names)
+    taken, explicit = set(names), {source.name for source in sources}
     for index, name in enumerate(list(names)):
-        if not sources[index].name and (name in names[:index] or any(each.name == name for each in sources)):
+        if not sources[index].name and (name in names[:index] or name in explicit):
             while name in taken:
                 name += f"-{index}"
             taken.add(name)
@@ -308,16 +310,15 @@ def source_names(sources: list[Source]) -> list[str]:
 
 
 def _default_name(source: Source) -> str:
-    """The last part of its path that is no pattern, and its config."""
+    """Name a source after its config and the last part of its path that has no wildcard."""
     parts = [part for part in source.label.split("/") if part and not re.search(r"[*?]", part)]
-    stem = posixpath.basename(parts[-1] if parts else "").partition("." if source.files else "\0")[0]
+    last = parts[-1] if parts else ""
+    stem = last.partition(".")[0] if source.files else last
     return "-".join(re.findall(r"[\w.]+", f"{stem} {source.config or ''}")) or "source"
 
 
 def _check_names(sources: list[Source]) -> list[Source]:
-    names = [source.name for source in sources if source.name]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InvalidValue("", f"two sources are named '{twice}'", "Rename one.")
+    check_unique_names([source.name for source in sources if source.name], "sources")
     return sources
 
 

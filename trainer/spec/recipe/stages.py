@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from trainer.spec.errors import suggest
 from trainer.spec.recipe.overlays import STAGES, Overlay, checked, merge, nested, places_under, validated
 from trainer.spec.recipe.places import Place, Places, dotted, place_of
-from trainer.spec.recipe.section import InvalidValue, Label, Section
+from trainer.spec.recipe.section import Label, Section, check_unique_names
 from trainer.spec.recipe.yaml_file import MAX_DEPTH
 
 MAX_STAGES = 16
@@ -41,46 +41,45 @@ class Stages(Section):
     @field_validator("stages")
     @classmethod
     def _check_names(cls, stages: list[Stage] | None) -> list[Stage] | None:
-        names = [stage.name for stage in stages or ()]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InvalidValue("", f"two stages are named '{twice}'", "Rename one.")
+        check_unique_names([stage.name for stage in stages or ()], "stages")
         return stages
 
 
-class StageLayers(NamedTuple):
+class StageOverlays(NamedTuple):
     name: str
-    layers: list[Overlay]
+    overlays: list[Overlay]
     place: Place
 
 
-def read_stages(layers: Sequence[Overlay]) -> list[StageLayers]:
-    """`stages` merges through the layers as any other key does."""
+def read_stages(overlays: Sequence[Overlay]) -> list[StageOverlays]:
+    """Merge the `stages` key of the overlays, as any other key is merged, and validate the result."""
     settings: dict[str, Any] = {}
     places: Places = {}
-    for layer in layers:
-        if STAGES in layer.settings:
-            settings = merge(settings, {STAGES: layer.settings[STAGES]}, (), layer, places)
-    given = settings.get(STAGES)
-    for index, stage in enumerate(given if isinstance(given, list) else ()):
+    for overlay in overlays:
+        if STAGES in overlay.settings:
+            settings = merge(settings, {STAGES: overlay.settings[STAGES]}, (), overlay, places)
+    listed = settings.get(STAGES)
+    for index, stage in enumerate(listed if isinstance(listed, list) else ()):
         for key in stage.keys() - Stage.model_fields.keys() if isinstance(stage, dict) else ():
             path, hint = (STAGES, index, str(key)), suggest(str(key), Stage.model_fields, "keys")
             raise place_of(places, path).error(
                 f"unknown key '{dotted(path)}'.", f"{hint} A recipe's keys go under `set`."
             )
     stages = validated(Stages, settings, places).stages or ()
-    return [_as_layers(stage, places_under(places, (STAGES, index))) for index, stage in enumerate(stages)]
+    return [_as_overlays(stage, places_under(places, (STAGES, index))) for index, stage in enumerate(stages)]
 
 
-def _as_layers(stage: Stage, places: Places) -> StageLayers:
-    layers, of_keys = [], places_under(places, ("set",))
+def _as_overlays(stage: Stage, places: Places) -> StageOverlays:
+    overlays = []
+    set_places = places_under(places, ("set",))
     for key, value in (stage.set or {}).items():
-        place = place_of(of_keys, (key,))
+        place = place_of(set_places, (key,))
         if key.count(".") >= MAX_DEPTH:
             raise place.error(f"the key is nested deeper than the limit of {MAX_DEPTH} levels.")
-        layers.append(Overlay(nested(key, value), {**of_keys, (): place}))
+        overlays.append(Overlay(nested(key, value), {**set_places, (): place}))
     if stage.eval is not None:
         keys = stage.eval if isinstance(stage.eval, dict) else {"tasks": stage.eval}
-        layers.append(Overlay({"eval": {"every": _ONLY_AT_THE_END, **keys}}, places))
+        overlays.append(Overlay({"eval": {"every": _ONLY_AT_THE_END, **keys}}, places))
     if stage.export is not None:
-        layers.append(Overlay({"export": stage.export}, places))
-    return StageLayers(stage.name, list(map(checked, layers)), places[()])
+        overlays.append(Overlay({"export": stage.export}, places))
+    return StageOverlays(stage.name, list(map(checked, overlays)), places[()])

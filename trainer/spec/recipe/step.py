@@ -30,16 +30,16 @@ SCHEDULE_KEYS = (
     *("decay_steps", "decay_type", "final_fraction"),
 )
 
-_WSD = OnlyIf("`optimizer.schedule` is wsd", lambda own, _: own.schedule == "wsd")
+_WSD = OnlyIf("`optimizer.schedule` is wsd", lambda opt, _: opt.schedule == "wsd")
 _DECAYS = OnlyIf(
     "the schedule decays",
-    lambda own, _: own.schedule != "constant" and (own.schedule, own.decay_steps) != ("wsd", 0),
+    lambda opt, _: opt.schedule != "constant" and (opt.schedule, opt.decay_steps) != ("wsd", 0),
 )
-_FITS = OnlyIf("it fits in `train.steps`", lambda own, recipe: (own.warmup_steps or 0) <= recipe.train.steps)
-_DEFAULT_WARMUP = OnlyIf("`optimizer.warmup_steps` is null", lambda own, _: own.warmup_steps is None)
-_ADAM = OnlyIf("`optimizer.name` is not adafactor", lambda own, _: own.name != "adafactor")
+_FITS = OnlyIf("it fits in `train.steps`", lambda opt, recipe: (opt.warmup_steps or 0) <= recipe.train.steps)
+_DEFAULT_WARMUP = OnlyIf("`optimizer.warmup_steps` is null", lambda opt, _: opt.warmup_steps is None)
+_ADAM = OnlyIf("`optimizer.name` is not adafactor", lambda opt, _: opt.name != "adafactor")
 # A factory is given the whole section, and may read any key of it.
-_MUON = OnlyIf("the optimizer is Muon or your own", lambda own, _: own.name == "muon" or own.factory)
+_MUON = OnlyIf("the optimizer is Muon or your own", lambda opt, _: opt.name == "muon" or opt.factory)
 
 
 class Spikes(Section):
@@ -88,8 +88,10 @@ class Train(Section):
 
     @field_validator("skip_spikes", mode="before")
     @classmethod
-    def _read_switch(cls, given: Any) -> Any:
-        return {} if given is True else None if given is False else given
+    def _accept_bool(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return {} if value else None
+        return value
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -205,8 +207,8 @@ class Mesh(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _yield_the_rest(cls, given: Any) -> Any:
-        return {"fsdp": 1, **given} if isinstance(given, dict) and -1 in given.values() else given
+    def _default_fsdp_to_1(cls, axes: Any) -> Any:
+        return {"fsdp": 1, **axes} if isinstance(axes, dict) and -1 in axes.values() else axes
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -220,7 +222,7 @@ class Mesh(Section):
 
 
 class StepSpec(Section):
-    """Enough to compile the step, or to estimate it. It names no data, and no place to save."""
+    """The keys that are needed to compile or estimate the step. They name no data and no storage."""
 
     task: Task = "pretrain"
     """The training objective: next-token prediction, or a kind of [post-training](../post-training.md)."""
@@ -347,7 +349,7 @@ class StepSpec(Section):
 
     @property
     def stored_frozen_models(self) -> list[str]:
-        """The names of those with weights of their own. With LoRA, the starting weights need no copy."""
+        """The frozen models that have their own weights. With LoRA, the starting weights need no copy."""
         return [name for name in self.frozen_models if FROZEN_MODELS[name].key or not self.lora]
 
     @property
@@ -357,7 +359,6 @@ class StepSpec(Section):
         return {("model",): self.model} | {key: model for key, model in frozen.items() if key}
 
     def with_models(self, models: Mapping[KeyPath, Model]) -> Self:
-        """Replace some of `models_by_key`."""
         recipe = self
         for (section, *keys), model in models.items():
             value = getattr(recipe, str(section)).model_copy(update={keys[0]: model}) if keys else model
@@ -380,17 +381,17 @@ class StepSpec(Section):
 
     @property
     def group_size(self) -> int:
-        """The rows that the step works on for each row of the batch."""
+        """The number of rows in the step for each row of the input batch."""
         return (self.rl.group_size or self.traits.group_size) if self.has_rollouts else 1
 
     @property
     def row_length(self) -> int:
-        """Of a row that the step works on."""
+        """The number of tokens in a row inside the step."""
         return self.data.sequence_length * self.traits.texts_per_example
 
     @property
     def input_length(self) -> int:
-        """Of a row as the input gives it, before any completion."""
+        """The number of tokens in a row of the input, which has no completion yet."""
         return self.row_length - (self.rl.max_new_tokens if self.has_rollouts else 0)
 
     @property

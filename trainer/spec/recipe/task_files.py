@@ -1,4 +1,4 @@
-"""The files of the user's own benchmark tasks: their YAML, what that includes, and the data that it names."""
+"""Read the YAML files of the user's own benchmark tasks, with their includes and their data paths."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,15 +11,15 @@ from trainer.spec.text import read_text
 
 MAX_TASK_FILES = 2000
 _MAX_INCLUDES = 50
-_FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")  # of `datasets`; any other name is on the Hub
+_FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")  # These are built into `datasets`.
 
 Config = dict[str, Any]
-# (a path, and whether it can only be a local one) -> the path to use
+# Such a function takes a path and whether it is certainly local, and returns the path to use.
 Relocate = Callable[[str, bool], str]
 
 
 def task_configs(folder: str, on_file: Callable[[str], None] = lambda path: None) -> dict[str, Config]:
-    """By their files, each with what it includes. Raises for one that the harness would pass over."""
+    """Map each task file to its config, with includes merged. Refuse a file that the harness would skip."""
     if not os.path.isdir(folder):
         raise RequestError(
             f"There is no folder {folder}.", hint="Name the folder of your tasks' .yaml files."
@@ -49,14 +49,14 @@ def _with_includes(path: Path, seen: list[Path], on_file: Callable[[str], None])
 
 
 def data_folders(task_file: str, include_path: str, working_folder: str | None) -> list[str]:
-    """Where a relative path is looked for: as the harness does, and then from the task's file upwards."""
+    """List where to look for a relative path: first where the harness does, then from the task's file up."""
     top = Path(include_path).parent
     around = [str(folder) for folder in Path(task_file).parents if folder.is_relative_to(top)]
     return list(dict.fromkeys(filter(None, [working_folder, *around])))
 
 
 def members(config: Config) -> Iterator[Config]:
-    """The config itself and, for a group, the tasks that are written out in it."""
+    """Yield the config and, if it is a group, the tasks that it defines inline."""
     yield config
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         if isinstance(member, dict):
@@ -64,7 +64,7 @@ def members(config: Config) -> Iterator[Config]:
 
 
 def with_data_paths(config: Config, relocate: Relocate) -> Config:
-    """Changes `config`. Files of a data set on the Hub are named from its root, and stay as they are."""
+    """Relocate the data paths in `config`, in place. Paths within a data set on the Hub stay as they are."""
 
     def relocated(value: Any) -> Any:
         if isinstance(value, dict):

@@ -53,20 +53,20 @@ def check_has_code(options: Options, name: str | None, key: str) -> None:
 
 
 def code_files(main: Path) -> list[Path]:
-    found, waiting = {main}, [main]
+    files, waiting = {main}, [main]
     while waiting:
         for name in _imported_names(waiting.pop()):
             module, package = main.with_name(f"{name}.py"), main.with_name(name)
-            fresh = {path for path in (module, *package.glob("**/*.py")) if path.is_file()} - found
-            found |= fresh
+            fresh = {path for path in (module, *package.glob("**/*.py")) if path.is_file()} - files
+            files |= fresh
             waiting += fresh
-        if len(found) > MAX_FILES:
+        if len(files) > MAX_FILES:
             raise RequestError(f"{main} imports more than the limit of {MAX_FILES} files from its folder.")
-    return sorted(found)
+    return sorted(files)
 
 
 def code_digests(main: Path) -> dict[str, str]:
-    """Of each file's text, by its path from that folder. Its line endings do not count."""
+    """Map each code file's path, relative to the folder of `main`, to a hash that ignores line endings."""
     texts = {path: "\n".join(read_text(path, _MAX_FILE_BYTES).splitlines()) for path in code_files(main)}
     return {
         str(path.relative_to(main.parent)): hashlib.sha256(text.encode()).hexdigest()

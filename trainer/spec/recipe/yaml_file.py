@@ -1,4 +1,4 @@
-"""Read YAML as people save it, keep each key's line, and refuse what is too large."""
+"""Read and write YAML. The reader records each key's line, and refuses a document that is too large."""
 
 import io
 import re
@@ -98,7 +98,7 @@ class _Collection:
 def _measure(text: str, name: str, max_values: int) -> dict[KeyPath, int]:
     """Map keys to lines, and enforce the limits on the event stream, before any alias is expanded."""
     lines: dict[KeyPath, int] = {}
-    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the height that each stands for
+    anchors: dict[str | None, tuple[int, int]] = {}  # each anchor's number of values and height
     stack: list[_Collection] = []
     values = 0
     for event in YAML(typ="safe", pure=True).parse(text):

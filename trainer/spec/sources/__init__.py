@@ -1,1 +1,1 @@
-"""What a source's keys mean: file formats, field paths and `where`."""
+"""The meaning of a data source's keys: file formats, field paths and `where`."""

@@ -14,15 +14,15 @@ _DEEPEST_FIELD_LISTED = 3
 
 
 class Spelled(str):
-    """Text that also stands for another value: a blank CSV cell for null, `3,5` for 3.5, or a timestamp."""
+    """Text with a parsed `value`, such as null for a blank CSV cell, 3.5 for `3,5`, or a datetime."""
 
     value: Any
 
     @classmethod
     def of(cls, text: str, value: Any) -> "Spelled":
-        spelled = cls(text)
-        spelled.value = value
-        return spelled
+        typed = cls(text)
+        typed.value = value
+        return typed
 
 
 def meaning(value: Any) -> Any:
@@ -40,7 +40,7 @@ def path_name(path: FieldPath) -> str:
 
 
 def look_up(record: Mapping[str, Any], path: FieldPath) -> Any:
-    """The value, or `MISSING`. All that is below a null is null."""
+    """Return the value at `path`, or `MISSING`. A path that leads through a null gives null."""
     if path[0] not in record:
         return record.get(path_name(path), MISSING)  # A flat table may have dots in its headings.
     value: Any = record
@@ -74,11 +74,11 @@ def field_names(record: Mapping[str, Any], prefix: str = "", depth: int = 1) -> 
             yield f"{prefix}{key}"
 
 
-def no_such_field(name: str, found: list[str]) -> str:
-    return f"there is no field '{name}'; {fields_found([f'{field:.60}' for field in found])}"
+def no_such_field(name: str, fields: list[str]) -> str:
+    return f"there is no field '{name}'; {fields_found([f'{field:.60}' for field in fields])}"
 
 
 def fields_found(names: Sequence[str]) -> str:
     if not names:
         return "the record has no fields"
-    return f"the {'fields are' if names[1:] else 'only field is'} {first_few(names, _MAX_FIELDS_LISTED)}"
+    return f"the {'fields are' if len(names) > 1 else 'only field is'} {first_few(names, _MAX_FIELDS_LISTED)}"

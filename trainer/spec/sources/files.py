@@ -1,4 +1,4 @@
-"""Which data files a `files:` source means, and how each is read."""
+"""Find the files of a `files:` source, tell their formats, and name the standard files beside them."""
 
 import fnmatch
 import glob
@@ -17,7 +17,7 @@ Compression = Literal["gzip", "zstd"]
 PREPARED_MANIFEST = "podctl-data.json"
 TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-BYTE_VOCABULARY = 259  # of the `bytes` tokenizer
+BYTE_VOCABULARY = 259  # the size of the `bytes` tokenizer
 TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP = "tokenizer_config.json", "special_tokens_map.json"
 CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
 ADDED_TOKENS, TOOL_TEMPLATE = "added_tokens.json", "additional_chat_templates/tool_use.jinja"
@@ -42,7 +42,7 @@ _COMPRESSIONS: dict[str, Compression] = {".gz": "gzip", ".gzip": "gzip", ".zst":
 _COMPRESSIBLE: tuple[Format, ...] = (*LINE_FORMATS, "csv", "tfrecord")
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 _HIVE_FILE = re.compile(r"/\d{6}_\d+(_copy_\d+)?$")  # Of Hive's formats, only Parquet is read.
-# What `data prepare`, TFDS, `datasets` and Spark write beside their shards.
+# `data prepare`, TFDS, `datasets` and Spark write these beside their shards.
 _SIDE_FILES = (PREPARED_MANIFEST, TFDS_INFO, TFDS_FEATURES, "state.json", "dataset_dict.json", "_SUCCESS")
 
 
@@ -53,24 +53,24 @@ def compression_of(path: str) -> Compression | None:
 def find_format(path: str) -> Format | None:
     is_compressed = compression_of(path) is not None
     name = os.path.splitext(path)[0] if is_compressed else path
-    found = _FORMATS.get(os.path.splitext(_SHARD_NUMBER.sub("", name.lower()))[1])
+    file_format = _FORMATS.get(os.path.splitext(_SHARD_NUMBER.sub("", name.lower()))[1])
     if _HIVE_FILE.search(path):
         return "parquet"
-    return None if is_compressed and found not in _COMPRESSIBLE else found
+    return None if is_compressed and file_format not in _COMPRESSIBLE else file_format
 
 
 def format_of(path: str) -> Format:
-    if (found := find_format(path)) is None:
+    if (file_format := find_format(path)) is None:
         raise RequestError(
             f"{path}: cannot tell from the name how to read this file.",
             hint=f"Narrow the glob, or use one of {', '.join(_FORMATS)}. "
             "JSON Lines, text, CSV and TFRecord may add .gz or .zst.",
         )
-    return found
+    return file_format
 
 
 def without_side_files(paths: Iterable[str]) -> list[str]:
-    """Leave out what describes the shards beside it, and hidden files, which a bucket's glob matches."""
+    """Leave out the metadata files beside shards, and hidden ones there, which a bucket's glob matches."""
     paths = list(paths)
     with_shards = {os.path.dirname(path) for path in paths if find_format(path) not in (None, *LINE_FORMATS)}
 
@@ -82,7 +82,7 @@ def without_side_files(paths: Iterable[str]) -> list[str]:
 
 
 def match_files(pattern: str) -> list[str]:
-    """The files on this machine that match. A folder stands for every file below it."""
+    """Return the local files that match. A folder matches every file below it."""
     matches = glob.glob(pattern, recursive=True)
     if len(matches) == 1 and os.path.isdir(matches[0]):
         matches = glob.glob(os.path.join(glob.escape(matches[0]), "**"), recursive=True)
@@ -90,7 +90,7 @@ def match_files(pattern: str) -> list[str]:
 
 
 def find_tokenizer(name: str) -> Path | None:
-    """The file of a local tokenizer that is named by its file or its folder."""
+    """Return the file of a local tokenizer, given its file or its folder."""
     candidates = [Path(name, file) for file in TOKENIZER_FILES] if os.path.isdir(name) else [Path(name)]
     return next(filter(Path.is_file, candidates), None)
 
@@ -100,7 +100,7 @@ def is_url(path: str) -> bool:
 
 
 def is_local_tokenizer(name: str) -> bool:
-    """For a resolved recipe, in which a tokenizer's path is absolute."""
+    """`name` must come from a resolved recipe, in which a tokenizer's path is absolute."""
     return os.path.isabs(name)
 
 
@@ -115,13 +115,16 @@ _PARTITION = re.compile(r"([^=]+)=(.*)")
 
 
 def is_folder(pattern: str, matches: Iterable[str]) -> bool:
-    """Whether `pattern` named a folder, and so stood for every file below it."""
+    """Return whether `pattern` named a folder, and so matched every file below it."""
     last = posixpath.basename(pattern)
     return not any(fnmatch.fnmatchcase(posixpath.basename(path), last) for path in matches)
 
 
 def find_marks(pattern: str, matches: list[str], match: Callable[[str], list[str]]) -> list[str]:
-    """Those that may not be among the `matches`: hidden ones, and the ones beside what a glob matches."""
+    """Find the marker files that `matches` may lack: hidden ones, and those beside a glob's matches.
+
+    A marker file, such as `state.json`, shows which program wrote a folder.
+    """
     if is_folder(pattern, matches):
         # A bucket's listing has the hidden files already.
         patterns = [] if is_url(pattern) else [f"{pattern.rstrip('/')}/**/{name}" for name in _HIDDEN]
@@ -131,13 +134,13 @@ def find_marks(pattern: str, matches: list[str], match: Callable[[str], list[str
         names = ("*.json",) if is_url(pattern) else (*_SAVED, *_HIDDEN)  # Each costs a listing of a bucket.
         patterns = ["/".join([*parts[:depth], name]) for depth in range(first, len(parts)) for name in names]
     endings = tuple(f"/{name}" for name in (*_SAVED, *_HIDDEN))
-    return sorted({path for each in patterns for path in match(each) if path.endswith(endings)})
+    return sorted({path for candidate in patterns for path in match(candidate) if path.endswith(endings)})
 
 
 def partition_in(name: str) -> tuple[str, str] | None:
-    """Of a folder named as Hive names them, such as `lang=no`."""
-    found = _PARTITION.fullmatch(name)
-    return (found[1], found[2]) if found else None
+    """Return the key and value in the name of a Hive partition's folder, such as `lang=no`."""
+    match = _PARTITION.fullmatch(name)
+    return (match[1], match[2]) if match else None
 
 
 def is_table_mark(name: str) -> bool:
@@ -145,8 +148,7 @@ def is_table_mark(name: str) -> bool:
 
 
 def has_marks(paths: Iterable[str]) -> bool:
-    """By names alone. If not, every file is data."""
+    """Return whether any name in these paths marks a known kind of folder. If not, every file is data."""
     names = {name for path in paths for name in path.split("/")}
-    return bool(names & {CARD, PREPARED_MANIFEST, *_SAVED, *_HIDDEN, "snapshots"}) or any(
-        map(is_table_mark, names)
-    )
+    markers = {CARD, PREPARED_MANIFEST, *_SAVED, *_HIDDEN, "snapshots"}
+    return any(name in markers or is_table_mark(name) for name in names)

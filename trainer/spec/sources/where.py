@@ -29,7 +29,7 @@ class WhereError(ValueError):
 
 
 def as_compared(value: Any) -> Any:
-    """In the types that an expression can spell, whichever type a table's writer chose."""
+    """Convert a value from a table's own type to one that an expression can write as a literal."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, bytes):
@@ -45,7 +45,7 @@ def as_compared(value: Any) -> Any:
         return list(value if is_plain else map(as_compared, value))
     if isinstance(value, Mapping):
         return {as_compared(key): item for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's, from a transform
+    return value.tolist() if hasattr(value, "tolist") else value  # A transform may return NumPy values.
 
 
 def is_true(value: Any) -> bool:
@@ -55,7 +55,7 @@ def is_true(value: Any) -> bool:
 
 def equal(left: Any, right: Any) -> bool:
     if isinstance(left, Spelled) or isinstance(right, Spelled):
-        return left == right or equal(*_meanings(left, right))
+        return left == right or equal(*_parsed_pair(left, right))
     if isinstance(left, str) == isinstance(right, str):
         return left == right
     text, other = (left, right) if isinstance(left, str) else (right, left)
@@ -66,11 +66,13 @@ def equal(left: Any, right: Any) -> bool:
 
 def ordered(order: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
     if isinstance(left, Spelled) or isinstance(right, Spelled):
-        meant = _meanings(left, right)
-        moments = [isinstance(value, datetime.datetime) for value in meant]
-        if all(moments):
-            return order(*meant)
-        left, right = (left, right) if any(moments) else meant  # '2024-01' orders well as text.
+        values = _parsed_pair(left, right)
+        is_timestamp = [isinstance(value, datetime.datetime) for value in values]
+        if all(is_timestamp):
+            return order(*values)
+        left, right = (
+            (left, right) if any(is_timestamp) else values
+        )  # A partial date, '2024-01', sorts as text.
     if left is None or right is None:
         return False
     numbers = as_number(left), as_number(right)
@@ -97,8 +99,8 @@ def length(value: Any) -> int | None:
     raise WhereError(f"cannot take the length of {value!r:.40}")
 
 
-def _meanings(left: Any, right: Any) -> list[Any]:
-    """Beside a timestamp, text is read as one. One that names no time zone has the other's."""
+def _parsed_pair(left: Any, right: Any) -> list[Any]:
+    """Return both parsed values. Text beside a timestamp becomes one, and they share a missing time zone."""
     values = [meaning(left), meaning(right)]
     if any(isinstance(value, datetime.datetime) for value in values):
         with contextlib.suppress(TypeError, ValueError):
@@ -133,7 +135,7 @@ _COMMON_TYPOS = {"=": "==", "&&": "and", "&": "and", "||": "or", "|": "or", "!":
 
 @dataclass(frozen=True)
 class Comparison:
-    """Or a field that stands alone. It is one of the parts that `and`, `or` and `not` join."""
+    """One operand of `and`, `or` or `not`: a comparison, or a field that stands alone."""
 
     text: str
     test: Callable[[Mapping[str, Any]], bool]
@@ -144,7 +146,7 @@ class Comparison:
 class Where:
     test: Callable[[Mapping[str, Any]], bool]
     fields: tuple[FieldPath, ...]
-    optional: frozenset[FieldPath]  # compared with null, so their absence is expected
+    optional: frozenset[FieldPath]  # the fields that are compared with null, and so may be absent
     comparisons: tuple[Comparison, ...]
 
 
@@ -210,15 +212,16 @@ class _Parser:
         return lambda record: not is_true(inner(record))
 
     def _part(self) -> _Term:
-        start, fields, parts = self._column(), len(self._fields), len(self._parts)
+        start, fields_before, parts_before = self._column(), len(self._fields), len(self._parts)
         term = self._comparisons()
-        text, own = self._text[start : self._column()].strip(), tuple(dict.fromkeys(self._fields[fields:]))
-        if own and len(self._parts) == parts:  # Otherwise it is a group of them, in parentheses.
-            self._parts.append(Comparison(text, lambda record: is_true(term(record)), own))
+        text = self._text[start : self._column()].strip()
+        fields = tuple(dict.fromkeys(self._fields[fields_before:]))
+        if fields and len(self._parts) == parts_before:  # A group in parentheses has added its own parts.
+            self._parts.append(Comparison(text, lambda record: is_true(term(record)), fields))
         return term
 
     def _comparisons(self) -> _Term:
-        """`1 < x <= 5` is both of its comparisons."""
+        """Parse a chain of comparisons. `1 < x <= 5` means `1 < x and x <= 5`."""
         left, links = self._value(), []
         while compare := self._comparison():
             right = self._value()
@@ -296,7 +299,7 @@ class _Parser:
         return _Field(tuple(path))
 
     def _as_value(self, parse: Callable[[], Any]) -> Any:
-        """What stands in `len(…)` or in a list is no comparison of the filter's."""
+        """Parse the inside of `len(…)` or of a list, and record no `Comparison` for it."""
         count, parsed = len(self._parts), parse()
         del self._parts[count:]
         return parsed
@@ -326,12 +329,12 @@ class _Parser:
             self._refuse(f"'{word}'")
 
     def _refuse(self, expected: str) -> NoReturn:
-        found = self._peek()
+        token = self._peek()
         hint = "An example: lang == 'no' and meta.score >= 3. Put `backticks` around an unusual name."
-        if not found:
+        if not token:
             raise WhereError(f"ends where {expected} should follow", hint)
         column = self._column() + 1
-        if found in "'\"`":
+        if token in "'\"`":
             raise WhereError(f"the quote at column {column} is never closed", hint)
-        hint = f"Write {_COMMON_TYPOS[found]} there." if found in _COMMON_TYPOS else hint
-        raise WhereError(f"expected {expected} at column {column}, not '{found:.30}'", hint)
+        hint = f"Write {_COMMON_TYPOS[token]} there." if token in _COMMON_TYPOS else hint
+        raise WhereError(f"expected {expected} at column {column}, not '{token:.30}'", hint)

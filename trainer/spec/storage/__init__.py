@@ -1,1 +1,1 @@
-"""A run's folder, on a disk or in a bucket: its names, and the claim on it."""
+"""Access to a run's folder, on a disk or in a bucket: its file names, its claim, leases and pins."""

@@ -1,4 +1,4 @@
-"""A stored bundle is a zip file. Workers and the control node both pack it here, with modes and links."""
+"""Pack and unpack a stored bundle, which is a zip file that keeps modes and symbolic links."""
 
 import os
 import stat
@@ -24,7 +24,7 @@ def pack(files: Mapping[str, Path], archive: IO[bytes], *, compress: bool) -> No
 
 
 def unpack(archive: IO[bytes], folder: Path, *, with_links: bool) -> None:
-    """Nothing is written outside `folder`. A damaged archive raises whatever its codec does."""
+    """Write nothing outside `folder`. A damaged archive raises the error of zipfile or of its codec."""
     with zipfile.ZipFile(archive) as zipped:
         if sum(member.file_size for member in zipped.infolist()) > _MAX_BYTES:
             raise zipfile.BadZipFile(f"it holds over {_MAX_BYTES >> 30} GiB")

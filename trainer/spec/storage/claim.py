@@ -1,6 +1,6 @@
-"""Which run, and which of its trainers, may save in a run's folder. See `docs/formats.md`.
+"""The claim on a run's folder, which says which run and which trainer may save there. See `docs/formats.md`.
 
-A checkpoint keeps other runs out for good. Until there is one, the claim is a lease.
+Once the folder has a checkpoint, no other run can claim it. Until then, the claim is a lease.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ _FIRST_WORKERS_STATE = re.compile(rf"{RECORD}/attempt-(\d+)/worker-0\.state\.jso
 
 
 class StoredClaim(NamedTuple):
-    run: str | None  # its id. The trainer alone has none.
-    holder: str | None  # None once it is given up
+    run: str | None  # the run's id, or None if the trainer runs without podctl
+    holder: str | None  # None once the claim is released
     time: float
 
 
@@ -90,7 +90,7 @@ class Claim:
         )
 
     def take(self, resume: str, has_checkpoints: Callable[[], bool], say: Callable[[str], None]) -> None:
-        """`resume` is as the trainer's option. With `always` and no checkpoint, nothing is claimed."""
+        """`resume` is the trainer's `--resume`. If it is `always` and nothing is saved, claim nothing."""
         with_retries(lambda: self._take(resume, has_checkpoints, say), self._place)
 
     def _take(self, resume: str, has_checkpoints: Callable[[], bool], say: Callable[[str], None]) -> None:
@@ -98,10 +98,10 @@ class Claim:
         while True:
             claim, is_saved = _parse(self._lease.read()), has_checkpoints()
             if is_saved:
-                self._run = self._run_that_goes_on(claim, resume)
+                self._run = self._run_to_resume(claim, resume)
             elif resume == "always":
                 return
-            elif claim and self._is_anothers(claim) and not self._lease.has_lapsed(claim.time):
+            elif claim and self._is_held_by_another(claim) and not self._lease.has_lapsed(claim.time):
                 if not is_waiting:
                     say(f"another run has claimed {self._place}: waiting to see whether it is still going")
                 is_waiting = True
@@ -114,12 +114,15 @@ class Claim:
             self.settle()
 
     def check(self) -> None:
-        """Before each save. A claim that cannot be read stops none: no save replaces a finished one."""
+        """Raise if another trainer has taken over. Call this before each save.
+
+        An unreadable claim passes, which is safe because a save never replaces a complete checkpoint.
+        """
         content = None
         with contextlib.suppress(UserError, OSError):
             content = self._store.read(CLAIM)
         claim = _parse(content)
-        if claim and claim.holder != self._holder and claim[:2] != (self._run, _STARTING):
+        if claim and claim.holder != self._holder and (claim.run, claim.holder) != (self._run, _STARTING):
             raise FinalError(
                 f"Another trainer has taken over {self._place}, so this one saves nothing more there.",
                 hint="See whether the run was resumed elsewhere, or another was launched under its name.",
@@ -135,15 +138,16 @@ class Claim:
         if not self._is_settled:
             self._lease.release(_encode(self._run, None))
 
-    def _run_that_goes_on(self, claim: StoredClaim | None, resume: str) -> str | None:
+    def _run_to_resume(self, claim: StoredClaim | None, resume: str) -> str | None:
         owner = owner_of(self._store)
-        # Without podctl, whoever asks to resume may. podctl takes up such a run only by its checkpoints.
+        # A trainer without podctl may resume any run. A podctl run may take over checkpoints that have no
+        # owner only if it was told to resume, or if the folder has no claim.
         is_ours = self._run in (None, owner) or (owner is None and (resume == "always" or claim is None))
         if resume == "never" or not is_ours:
             raise another_runs(self._place)
         return self._run or owner
 
-    def _is_anothers(self, claim: StoredClaim) -> bool:
+    def _is_held_by_another(self, claim: StoredClaim) -> bool:
         is_same_run = self._run is not None and claim.run == self._run
         return claim.holder not in (None, self._holder) and not is_same_run
 

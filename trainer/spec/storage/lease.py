@@ -15,7 +15,7 @@ from trainer.spec.errors import UserError
 from trainer.spec.storage.store import Store
 
 _POLL_SECONDS = 1
-_SECONDS_BEYOND_ANY_CLOCK = 600
+_MAX_CLOCK_SKEW_SECONDS = 600
 
 
 class LeaseFile:
@@ -32,7 +32,7 @@ class LeaseFile:
         self._seen: bytes | None = None
         self._seen_since = time.monotonic()
         self._waited_for: bytes | None = None
-        # The last successful write, and any later ones whose answer was lost, since those may have arrived.
+        # This holds the last successful write, and later ones that may have arrived but got no response.
         self._written: set[bytes] = set()
         self._renewed_at = -math.inf
         self._writing, self._stopped = threading.RLock(), threading.Event()
@@ -48,7 +48,7 @@ class LeaseFile:
 
         `written_at` is the time that the file states. It saves the wait for a holder that died long ago.
         """
-        is_old = time.time() - written_at > _SECONDS_BEYOND_ANY_CLOCK
+        is_old = time.time() - written_at > _MAX_CLOCK_SKEW_SECONDS
         return is_old or time.monotonic() - self._seen_since > self._lapse_after
 
     def wait_for_lapse(self) -> bool:
@@ -68,7 +68,7 @@ class LeaseFile:
         return True
 
     def renew(self, unless_within: float = 0) -> bool:
-        """Return whether this process still holds the lease. A renewal within that many seconds will do."""
+        """Renew the lease unless that was just done, and return whether this process still holds it."""
         with self._writing:
             # This is the wall clock, because the monotonic one stands still while a laptop sleeps.
             if 0 <= time.time() - self._renewed_at < unless_within:

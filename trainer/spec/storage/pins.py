@@ -16,15 +16,15 @@ from trainer.spec.storage.store import Store, open_store, storage_of
 from trainer.spec.stored import parse_versioned
 
 PINS = ".pins"
-FINAL = "final"  # stands for the step in the path of the last checkpoint of a run that is still going
+FINAL = "final"  # In a checkpoint's path, this stands for the last step of a run that is still going.
 _VERSION = 1
 _NEWEST = "newest"
 
 
 class Pin(NamedTuple):
     place: str  # the parent's folder
-    step: int | None  # None: its newest checkpoint, which retention never removes
-    holder: str  # the name of the run that needs it
+    step: int | None  # None means the newest checkpoint, which retention never removes.
+    holder: str  # the name of the run that needs the checkpoint
 
     @property
     def storage(self) -> str:
@@ -32,7 +32,7 @@ class Pin(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Within `storage`."""
+        """The pin's path within `storage`."""
         step = _NEWEST if self.step is None else self.step
         return f"{PINS}/{self.place.rpartition('/')[2]}/{step}.{self.holder}"
 
@@ -48,7 +48,7 @@ class Pin(NamedTuple):
 
 
 def split_checkpoint(path: str) -> tuple[str, int | None]:
-    """A run's folder, and the step if the path names one."""
+    """Return the run's folder, and the step if the path names one."""
     folder, _, step = path.rstrip("/").rpartition("/")
     if step == FINAL:
         return folder, None

@@ -1,4 +1,4 @@
-"""The copy of a pod's queue that lies beside the runs' folders, and so outlives the pod."""
+"""A copy of a pod's queue. It is stored beside the runs' folders, so it outlives the pod."""
 
 import json
 import math
@@ -21,16 +21,16 @@ def entry_name(pod: str, run: str) -> str:
 
 
 class QueueEntry:
-    """`store` is the storage, which holds the run's folder."""
+    """One run's entry. `store` is opened on the parent of the run's folder."""
 
     def __init__(self, store: Store, pod: str, run: str, run_id: str) -> None:
         self._store, self._name, self._id = store, entry_name(pod, run), run_id
         self._rank: float | None = None
 
     def update(self, state: Mapping[str, Any]) -> None:
-        """From worker 0's runner state. A run stays in the queue for as long as it may be brought back.
+        """Mirror the state of worker 0's runner. The entry stays for as long as the run may be recovered.
 
-        One that has left a deletion to the rest of the queue stays too, so that a watcher learns of that.
+        It also stays if the run left the pod's deletion to later runs, so that a watcher learns of that.
         """
         verdict, rank = state["verdict"], state["rank"]
         if rank is not None and self._rank is None:
@@ -45,7 +45,7 @@ class QueueEntry:
 
 
 def read_entries(store: Store, pod: str, warn: Callable[[str], None]) -> dict[str, tuple[str, float]]:
-    """Each run's id and rank, by its name. An entry that is damaged, or of a later version, is left out."""
+    """Map each run's name to its id and rank. Skip entries that are damaged or of a later version."""
     entries = {}
     for name in store.sizes(_folder(pod)):
         try:

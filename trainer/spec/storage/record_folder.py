@@ -12,7 +12,7 @@ SCORES = f"{RECORD}/scores"
 EXPORTED = f"{RECORD}/export.json"
 TENSORBOARD = "tensorboard"
 EXPORT = "export"
-# Every name but the claim's that a run writes under RECORD and TENSORBOARD. Any other is the user's.
+# This matches all that a run writes under RECORD and TENSORBOARD, except the claim. The rest is the user's.
 OWN_NAME = re.compile(
     rf"""
     {RECORD} / (
@@ -48,10 +48,10 @@ def saved_steps_name(step: int) -> str:
 
 
 def rescued_files(worker: int) -> str:
-    """The folder for what a run had only on this worker. These files are the user's, and never removed."""
+    """Name the folder for files that existed only on this worker. They are the user's, and never removed."""
     return f"files/worker-{worker}"
 
 
 def rescue_places(storage: str, run: str, run_id: str) -> list[str]:
-    """Where a run with no folder of its own is copied to. The second serves if another run has the name."""
+    """Return where to copy a run that has no folder. The second is for when another run has its name."""
     return [f"{storage}/{run}", f"{storage}/{run}-{run_id}/{run}"]

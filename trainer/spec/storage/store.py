@@ -1,4 +1,4 @@
-"""Small files in a folder or a bucket, for both halves. Google's client is imported only for a bucket."""
+"""Read and write small files in a folder or a bucket. Google's client is imported only for a bucket."""
 
 import contextlib
 import fcntl
@@ -15,9 +15,9 @@ from trainer.spec.stored import atomic_file
 
 _CALL_SECONDS = 30
 _RETRY_SECONDS = 8
-_UPLOAD_CHUNK_BYTES = 16 << 20  # Each must get through within a call's time.
+_UPLOAD_CHUNK_BYTES = 16 << 20  # Each chunk must upload within _CALL_SECONDS.
 _DRAFT = re.compile(r"\.[0-9a-f]{16}")  # a file that `atomic_file` is writing
-# A pod's account may seldom describe a bucket, so it has only the words of the refusal to go by.
+# A pod's account can seldom read a bucket's metadata, so a zonal bucket is recognized by the error's text.
 _ZONAL_REFUSAL = re.compile(r"requires appendable objects|Zonal (buckets|objects) ")
 
 
@@ -25,31 +25,31 @@ class Store(Protocol):
     def read(self, name: str) -> bytes | None: ...
 
     def write(self, name: str, content: bytes) -> None:
-        """A reader sees all of it or none."""
+        """Write the file atomically."""
 
     def upload(self, name: str, path: Path) -> None:
-        """Write a local file of any size. A reader sees all of it or none."""
+        """Write a local file of any size atomically."""
 
     def download(self, name: str, path: Path) -> None:
-        """Replace a local file of any size, once all of it has arrived. Its folders are made."""
+        """Replace a local file of any size atomically, and create its parent folders."""
 
     def grow(self, name: str, content: bytes) -> None:
-        """`content` starts with what is there. A reader that holds the file open sees the rest."""
+        """Write `content`, which starts with the file's present content. An open reader sees the rest."""
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
-        """Write only if `expected` is there, or with None, nothing."""
+        """Write only if the file holds `expected`, where None means no file. Return whether it did."""
 
     def remove(self, name: str) -> None: ...
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of all files below it, by their whole names. The folder "" is the whole place."""
+        """Map the full name of each file below `folder` to its size. "" means the whole store."""
 
     def steps(self) -> list[int]:
-        """Of the checkpoints, complete or not, in order."""
+        """List the steps of all checkpoints in order, including incomplete ones."""
 
 
 def open_store(place: str, credentials: Callable[[], Any] = lambda: None) -> Store:
-    """Credentials of None are the machine's default ones."""
+    """If `credentials` returns None, a bucket uses the machine's default credentials."""
     return Bucket(place, credentials) if place.startswith("gs://") else Folder(Path(place))
 
 
@@ -76,11 +76,11 @@ class Folder:
             shutil.copy(self._path / name, draft)
 
     def grow(self, name: str, content: bytes) -> None:
-        with self._made_way_for(name).open("ab") as file:
+        with self._with_parents_made(name).open("ab") as file:
             file.write(content[file.tell() :])
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
-        with self._made_way_for(f"{name}.lock").open("a") as lock:
+        with self._with_parents_made(f"{name}.lock").open("a") as lock:
             with contextlib.suppress(OSError):  # Lustre is often mounted without locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if is_as_expected := self.read(name) == expected:
@@ -91,17 +91,17 @@ class Folder:
         (self._path / name).unlink(missing_ok=True)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        found = {}
+        sizes = {}
         for root, _, names in os.walk(self._path / folder):
             for path in (Path(root, name) for name in names if not _DRAFT.fullmatch(name)):
                 with contextlib.suppress(FileNotFoundError):
-                    found[str(path.relative_to(self._path))] = path.stat().st_size
-        return found
+                    sizes[str(path.relative_to(self._path))] = path.stat().st_size
+        return sizes
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._path.glob("*") if path.name.isdecimal())
 
-    def _made_way_for(self, name: str) -> Path:
+    def _with_parents_made(self, name: str) -> Path:
         (self._path / name).parent.mkdir(parents=True, exist_ok=True)
         return self._path / name
 
@@ -137,7 +137,7 @@ class Bucket:
             "retry": storage.retry.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS),
         }
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
-        with self._calling():
+        with self._translating_errors():
             if emulator in ("", "default"):
                 client = storage.Client(None, credentials())
             else:
@@ -151,44 +151,44 @@ class Bucket:
         return self._read(name)[0]
 
     def write(self, name: str, content: bytes) -> None:
-        with self._calling():
+        with self._translating_errors():
             self._blob(name).upload_from_string(content, **self._limits)
 
     grow = write
 
     def upload(self, name: str, path: Path) -> None:
         blob = self._bucket.blob(self._prefix + name, chunk_size=_UPLOAD_CHUNK_BYTES)
-        with path.open("rb") as file, self._calling():
+        with path.open("rb") as file, self._translating_errors():
             blob.upload_from_file(file, size=os.fstat(file.fileno()).st_size, **self._limits)
 
     def download(self, name: str, path: Path) -> None:
-        with atomic_file(path) as draft, draft.open("wb") as file, self._calling():
+        with atomic_file(path) as draft, draft.open("wb") as file, self._translating_errors():
             self._blob(name).download_to_file(file, **self._limits)
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
         from google.api_core.exceptions import PreconditionFailed
 
-        found, generation = self._read(name)
-        with self._calling(), contextlib.suppress(PreconditionFailed):
-            if found == expected:
+        current, generation = self._read(name)
+        with self._translating_errors(), contextlib.suppress(PreconditionFailed):
+            if current == expected:
                 self._blob(name).upload_from_string(content, if_generation_match=generation, **self._limits)
                 return True
-        # A write whose answer was lost is tried again, and then fails its own condition.
-        return found == expected and self.read(name) == content
+        # If a write's response is lost, the client retries it, and the retry fails its precondition.
+        return current == expected and self.read(name) == content
 
     def remove(self, name: str) -> None:
         from google.api_core.exceptions import NotFound
 
-        with self._calling(), contextlib.suppress(NotFound):
+        with self._translating_errors(), contextlib.suppress(NotFound):
             self._blob(name).delete(**self._limits)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with self._calling():
+        with self._translating_errors():
             blobs = self._bucket.list_blobs(prefix=self._prefix + f"{folder}/".lstrip("/"), **self._limits)
             return {blob.name.removeprefix(self._prefix): blob.size for blob in blobs if blob.name[-1] != "/"}
 
     def steps(self) -> list[int]:
-        with self._calling():
+        with self._translating_errors():
             listing = self._bucket.list_blobs(prefix=self._prefix, delimiter="/", **self._limits)
             names = [
                 prefix.removeprefix(self._prefix)[:-1] for page in listing.pages for prefix in page.prefixes
@@ -198,7 +198,7 @@ class Bucket:
     def describe(self) -> BucketDescription:
         """This needs the permission `storage.buckets.get`, which a pod's account often lacks."""
         bucket = self._bucket
-        with self._calling():
+        with self._translating_errors():
             bucket.reload(**self._limits)
         return BucketDescription(
             [place.lower() for place in bucket.data_locations or [bucket.location] if place],
@@ -211,7 +211,7 @@ class Bucket:
         from google.api_core.exceptions import NotFound
 
         blob = self._blob(name)
-        with self._calling(), contextlib.suppress(NotFound):
+        with self._translating_errors(), contextlib.suppress(NotFound):
             return blob.download_as_bytes(**self._limits), int(blob.generation or 0)
         return None, 0
 
@@ -219,7 +219,7 @@ class Bucket:
         return self._bucket.blob(self._prefix + name)
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         from google.api_core.exceptions import GoogleAPIError
         from google.auth.exceptions import GoogleAuthError
         from google.cloud.storage.exceptions import DataCorruption
@@ -241,5 +241,5 @@ class Bucket:
 
 
 def storage_of(place: str) -> str:
-    """The folder that holds a run's folder."""
+    """Return the parent of a run's folder."""
     return place.rpartition("/")[0] or "/"
