@@ -9,8 +9,17 @@ from pydantic import ValidationError
 
 from trainer.spec.errors import RequestError, suggest
 from trainer.spec.recipe.evaluation import Eval
-from trainer.spec.recipe.inheriting import inherit, keys_from, without_replaced_model
-from trainer.spec.recipe.origins import RUN_PREFIX, Finder, Origin, find_base, find_origin, origin_of_run
+from trainer.spec.recipe.origins import (
+    RUN_PREFIX,
+    Finder,
+    Origin,
+    find_base,
+    find_origin,
+    inherit,
+    keys_from,
+    origin_of_run,
+    without_replaced_model,
+)
 from trainer.spec.recipe.overlays import (
     STAGES,
     Overlay,

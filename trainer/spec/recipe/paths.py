@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainer.spec.recipe.places import Place, Places, place_of
-from trainer.spec.recipe.requirements import read_requirements
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.source import Source
-from trainer.spec.recipe.user_code import split_function
+from trainer.spec.recipe.user_code import read_requirements, split_function
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.sources.files import PLAIN_TEMPLATE, is_url
 

@@ -14,10 +14,9 @@ from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.generation_config import GenerationConfig
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import StreamSpec
-from trainer.spec.recipe.requirements import Requirements
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.recipe.user_code import Options
+from trainer.spec.recipe.user_code import Options, Requirements
 from trainer.spec.recipe.yaml_file import KeyPath
 from trainer.spec.storage.pins import Pin, split_checkpoint
 
