@@ -20,8 +20,7 @@ def kernel_names(text: str) -> list[str]:
 def traffic(text: str) -> dict[str, int]:
     """Return the bytes that one device sends in one run of the program, by the kind of collective.
 
-    Each collective is assumed to use a ring. Loops whose length depends on the data are not counted. The only
-    such loop is the one over the experts' overflow rounds.
+    It assumes rings, and skips loops of data-dependent length, which only the experts' overflow rounds have.
     """
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}

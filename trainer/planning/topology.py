@@ -5,8 +5,8 @@ from typing import Any
 
 from trainer.spec.accelerators import Accelerator
 
-# Without these variables, libtpu would ask the cloud's metadata server what it is running on, write
-# logs to /tmp, and lock out a second process. The accelerator named here is never used.
+# Without these variables, libtpu would ask the cloud's metadata server what it is running on, write logs to
+# /tmp, and lock out a second process. The accelerator named here is never used.
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v4-8",

@@ -137,7 +137,7 @@ class SourceToScore(TypedDict):
 def export_model(
     *, model: Settings, out: str, dtype: str | None, shard_bytes: int | None, base_text: str | None
 ) -> Report:
-    """If `shard_bytes` is None, write only the adapters. `base_text` is then their base model's config."""
+    """Write only the adapters if `shard_bytes` is None. `base_text` is then their base model's config."""
 
 
 def generate_text(

@@ -62,17 +62,12 @@ def check_version(
 
 
 def parse_versioned(
-    content: bytes | None,
-    current: int,
-    name: str,
-    *,
-    released: Collection[int] = (),
-    error: type[UserError] = FinalError,
+    content: bytes | None, current: int, name: str, *, error: type[UserError] = FinalError
 ) -> dict[str, Any]:
     """Return a JSON file's fields after `check_version`. A missing or damaged file has no fields."""
     try:
         fields = json.loads(content or b"")
-        check_version(fields["version"], current, name, released=released, error=error)
+        check_version(fields["version"], current, name, error=error)
     except (ValueError, KeyError, TypeError, RecursionError):
         return {}
     return fields

@@ -18,9 +18,8 @@ def model_flops(work: StepWork) -> int:
     recipe, size, length = work.recipe, work.size, work.recipe.data.sequence_length
     forward = _token_forward_flops(size, length)
     # A frozen matrix needs no gradient of its own.
-    backward = 2 * forward - (
-        _token_matmul_flops(size) + _token_unembedding_flops(size) if recipe.lora else 0
-    )
+    saved = _token_matmul_flops(size) + _token_unembedding_flops(size) if recipe.lora else 0
+    backward = 2 * forward - saved
     without_gradients = sum(_token_forward_flops(frozen, length) for frozen in work.frozen_sizes.values())
     if recipe.has_rollouts:  # The policy samples, and then scores what it sampled.
         without_gradients += 2 * forward

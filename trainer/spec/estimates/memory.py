@@ -39,7 +39,7 @@ def estimate_memory(work: Workload) -> Memory:
     gradients = _FLOAT32 * in_layers if model.remat != "none" or not cast else cast
     trained = weights
     if recipe.lora:
-        gradients = trained = _FLOAT32 * model.layers * work.adapter_parameters_per_layer / work.weight_shards
+        gradients = trained = _FLOAT32 * model.layers * work.lora_per_layer / work.weight_shards
     accumulated = trained if recipe.train.accumulation > 1 else 0
     frozen = weights if recipe.lora else 0
     for name in recipe.stored_frozen_models:
@@ -53,13 +53,11 @@ def estimate_memory(work: Workload) -> Memory:
     # transposed, which takes a copy of it.
     copies = 2 if model.dim // work.weight_shards % _TILE_WIDTH else 1
     at_the_end = weights + copies * _FLOAT32 * counts.table / work.mesh["tensor"] + sizes.stream
-    in_the_step = accumulated + max(
-        in_the_layers, in_the_loss, 0 if recipe.lora else at_the_end, _muon_bytes(work, trained)
-    )
+    in_the_update = max(0 if recipe.lora else at_the_end, _muon_bytes(work, trained))
+    in_the_step = accumulated + max(in_the_layers, in_the_loss, in_the_update)
     in_sampling = cast + sizes.kv_cache() + sizes.layer_temporaries() if recipe.has_rollouts else 0
-    optimizer = _moments_per_weight(
-        work
-    ) * trained + _FLOAT32 * work.own.replicated_state * _trained_parameters(work)
+    replicated_state = _FLOAT32 * work.own.replicated_state * _trained_count(work)
+    optimizer = _moments_per_weight(work) * trained + replicated_state
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
 
@@ -73,16 +71,12 @@ def _weight_bytes(size: ModelSize, shards: int) -> float:
 def checkpoint_bytes(work: Workload) -> int:
     """Ignore compression, which barely shrinks float32, and Adafactor's factors, which are tiny."""
     frozen = work.frozen_parameters + (work.parameters if work.recipe.lora else 0)
-    with_state = round(
-        _trained_parameters(work) * (1 + _moments_per_weight(work) + work.own.replicated_state)
-    )
-    return _FLOAT32 * (with_state + frozen)
+    copies = 1 + _moments_per_weight(work) + work.own.replicated_state
+    return _FLOAT32 * (round(_trained_count(work) * copies) + frozen)
 
 
-def _trained_parameters(work: Workload) -> int:
-    return (
-        work.recipe.model.layers * work.adapter_parameters_per_layer if work.recipe.lora else work.parameters
-    )
+def _trained_count(work: Workload) -> int:
+    return work.recipe.model.layers * work.lora_per_layer if work.recipe.lora else work.parameters
 
 
 def _moments_per_weight(work: Workload) -> float:

@@ -150,7 +150,8 @@ class StepWork:
         return 2 if self.recipe.train.precision == "bfloat16" else 4
 
     @property
-    def adapter_parameters_per_layer(self) -> int:
+    def lora_per_layer(self) -> int:
+        """The number of LoRA parameters in one layer."""
         model, lora = self.recipe.model, self.recipe.lora
         if not lora:
             return 0

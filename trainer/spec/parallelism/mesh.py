@@ -84,9 +84,8 @@ def _auto_mesh(model: Model, devices: int) -> Mesh:
 
 
 def _describe_product(shape: Shape, axes: tuple[str, ...]) -> str:
-    return " x ".join(
-        f"mesh.{axis} ({shape[axis]})" for axis in axes if shape[axis] > 1 or axis in ("data", "fsdp")
-    )
+    shown = (axis for axis in axes if shape[axis] > 1 or axis in ("data", "fsdp"))
+    return " x ".join(f"mesh.{axis} ({shape[axis]})" for axis in shown)
 
 
 def _check_batch(recipe: StepSpec, shape: Shape) -> None:

@@ -134,9 +134,7 @@ class RecipeDraft:
             yield self._resolve(hardware_names, None, None)
 
     def _sections(self, hardware_names: Sequence[str]) -> list[tuple[str, Overlay]]:
-        return [
-            (name, overlay) for name in hardware_names for key, overlay in self.files.hardware if key == name
-        ]
+        return [section for name in hardware_names for section in self.files.hardware if section[0] == name]
 
     def _stages(self, hardware_names: Sequence[str]) -> list[StageOverlays]:
         sections = (overlay for _, overlay in self._sections(hardware_names))
@@ -235,9 +233,8 @@ def stored_recipe(
     settings: dict[str, Any], label: str, overrides: Sequence[str] = (), finder: Finder = _DEFAULT_FINDER
 ) -> RecipeDraft:
     overlay = checked(Overlay(settings, {(): Place(label, Path.cwd(), is_override=True)}))
-    return RecipeDraft(RecipeFiles([overlay], [], []), finder=finder, is_stored=True).with_overrides(
-        overrides
-    )
+    draft = RecipeDraft(RecipeFiles([overlay], [], []), finder=finder, is_stored=True)
+    return draft.with_overrides(overrides)
 
 
 def read_source(settings: dict[str, Any], label: str, overrides: Sequence[str]) -> tuple[Source, Places]:

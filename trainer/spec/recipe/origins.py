@@ -209,7 +209,7 @@ Find = Callable[[str, tuple[str, ...]], Origin]  # It takes the value of a `from
 
 
 def without_replaced_model(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
-    """If `override` sets `model.from` and `base` does not, drop the preset and tokenizer of `base`."""
+    """Drop the preset and tokenizer of `base` if `override` sets `model.from` and `base` does not."""
     old, new = base.get("model"), override.get("model")
     if not (isinstance(old, dict) and isinstance(new, dict) and new.get("from") and not old.get("from")):
         return base

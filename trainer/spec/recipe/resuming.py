@@ -32,9 +32,8 @@ def with_former_max_segments(saved: Recipe, recipe: Recipe) -> Recipe:
     is_default = data.segment_limit == default_max_segments(data.sequence_length)
     if not is_default or saved.data.segment_limit != FEWEST_DEFAULT_SEGMENTS:
         return recipe
-    return recipe.model_copy(
-        update={"data": data.model_copy(update={"max_segments": FEWEST_DEFAULT_SEGMENTS})}
-    )
+    data = data.model_copy(update={"max_segments": FEWEST_DEFAULT_SEGMENTS})
+    return recipe.model_copy(update={"data": data})
 
 
 def with_former_defaults(saved: Recipe, recipe: Recipe) -> Recipe:

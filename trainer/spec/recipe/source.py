@@ -225,12 +225,10 @@ class Source(Section):
 
     @field_validator("delimiter")
     @classmethod
-    def _check_delimiter(cls, delimiter: str | None) -> str | None:
-        character = "\t" if delimiter == r"\t" else delimiter  # YAML reads that escape only in double quotes.
+    def _check_delimiter(cls, text: str | None) -> str | None:
+        character = "\t" if text == r"\t" else text  # YAML reads that escape only in double quotes.
         if character is not None and (len(character) != 1 or character in '"\r\n'):
-            problem = (
-                f"should be one character, and no quotation mark or line break, but is {delimiter!r:.60}"
-            )
+            problem = f"should be one character, and no quotation mark or line break, but is {text!r:.60}"
             raise InvalidValue("", problem, r'Write a tab as "\t".')
         return character
 

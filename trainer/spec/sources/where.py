@@ -70,9 +70,8 @@ def ordered(order: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
         is_timestamp = [isinstance(value, datetime.datetime) for value in values]
         if all(is_timestamp):
             return order(*values)
-        left, right = (
-            (left, right) if any(is_timestamp) else values
-        )  # A partial date, '2024-01', sorts as text.
+        if not any(is_timestamp):  # A timestamp and a partial date, such as '2024-01', are ordered as text.
+            left, right = values
     if left is None or right is None:
         return False
     numbers = as_number(left), as_number(right)

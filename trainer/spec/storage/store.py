@@ -49,7 +49,7 @@ class Store(Protocol):
 
 
 def open_store(place: str, credentials: Callable[[], Any] = lambda: None) -> Store:
-    """If `credentials` returns None, a bucket uses the machine's default credentials."""
+    """A bucket uses the machine's default credentials if `credentials` returns None."""
     return Bucket(place, credentials) if place.startswith("gs://") else Folder(Path(place))
 
 
