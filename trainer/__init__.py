@@ -1,1 +1,1 @@
-"""The JAX trainer that runs on every worker. Also usable alone: `python -m trainer RECIPE`."""
+"""The JAX trainer that runs on every worker. It also runs alone, as `python -m trainer RECIPE`."""

@@ -1,4 +1,4 @@
-"""`python -m trainer RECIPE`: one process of a run. `docs/own-code.md` describes its use alone."""
+"""`python -m trainer RECIPE` is one process of a run. `docs/own-code.md` describes its use alone."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.sources.files import is_url
 from trainer.training.report import Reporter
 
-# EX_TEMPFAIL: saved and stopped on SIGTERM. The runner knows this number too.
+# The trainer saved and stopped on SIGTERM (EX_TEMPFAIL). The runner uses the same number.
 INTERRUPTED = 75
 
 
@@ -65,13 +65,11 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     offer_stacks()
-    draft, report = (
-        read_recipe(arguments.recipe, arguments.set),
-        Reporter(events, Heartbeat.from_environment()),
-    )
+    draft = read_recipe(arguments.recipe, arguments.set)
+    report = Reporter(events, Heartbeat.from_environment())
     report.phase("loading")
     gc.disable()
-    # Imported only now, so that a mistake in the recipe does not wait for JAX.
+    # Import these only now, so that a mistake in the recipe is reported without waiting for JAX.
     from trainer.runtime.buckets import configure_buckets
 
     configure_buckets(for_orbax=True)
@@ -81,7 +79,8 @@ def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
     from trainer.training.prepare import prepare
     from trainer.training.start import RunSetup
 
-    # The libraries' objects live for good. A collection that went through them would hold up every host.
+    # The libraries' objects are never freed, and a garbage collection that scanned them would stall all
+    # hosts.
     gc.freeze()
     gc.enable()
     report.phase("joining")
@@ -125,8 +124,8 @@ def main() -> int:
         return _train(arguments, events)
     except UserError as error:
         # A server that a new run has never reached is more likely a missing route than an outage.
-        may_pass = isinstance(error, PassingError) or (arguments.resume != "never" and is_passing(error))
-        return _explain(error, events, may_pass=may_pass)
+        is_transient = isinstance(error, PassingError) or (arguments.resume != "never" and is_passing(error))
+        return _explain(error, events, is_transient=is_transient)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -141,9 +140,9 @@ def main() -> int:
         return 1
 
 
-def _explain(error: UserError, events: EventWriter, *, may_pass: bool = False) -> int:
+def _explain(error: UserError, events: EventWriter, *, is_transient: bool = False) -> int:
     print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
-    kind = {"is_explained": True, "is_final": isinstance(error, FinalError), "is_passing": may_pass}
+    kind = {"is_explained": True, "is_final": isinstance(error, FinalError), "is_passing": is_transient}
     with contextlib.suppress(OSError):  # The disk may be full.
         events.emit("error", message=error.message, hint=error.hint, has_diverged=error.has_diverged, **kind)
     return error.exit_status

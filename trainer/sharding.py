@@ -1,4 +1,4 @@
-"""The mesh, and the one table from logical axes to its axes.
+"""The device mesh, and the table that maps logical axes to mesh axes.
 
 `constrain` and the functions after it need `jax.set_mesh`.
 """
@@ -20,7 +20,7 @@ _MESH_AXES: dict[str, tuple[str, ...]] = {
     "batch": ROW_AXES,
     "length": ("context",),
     "devices": AXES,
-    "embed": WEIGHT_AXES,  # of weights; an activation's width is never split
+    "embed": WEIGHT_AXES,  # only for weights: an activation's width is never split
     "experts": ("expert",),
     "expert_embed": ("fsdp", "context"),
     "ffn": ("tensor",),
@@ -37,7 +37,7 @@ def count_slices(devices: Sequence[Any]) -> int:
 
 
 def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
-    """Only the data axis crosses from one slice to another, where the network is slow."""
+    """Lay out the devices so that only the data axis crosses the slow network between slices."""
     shape, slices = [sizes.get(axis, 1) for axis in AXES], count_slices(devices)
     if slices == 1:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -69,7 +69,7 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
 
 
 def mesh_axes(axis: str) -> tuple[str, ...]:
-    """Those that really split this logical axis."""
+    """Return the mesh axes that split this logical axis over more than one device."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return tuple(name for name in _MESH_AXES[axis] if sizes[name] > 1)
 
@@ -79,7 +79,7 @@ def devices_along(axis: str) -> int:
 
 
 def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes | list[Axes]) -> Any:
-    """`shard_map`, by logical axes."""
+    """Wrap `function` in `shard_map`, with its inputs and outputs described by logical axes."""
     out = tuple(spec_of(*axes) for axes in outputs) if isinstance(outputs, list) else spec_of(*outputs)
     # Pallas cannot tell the checker along which axes its results vary.
     return jax.shard_map(
@@ -88,14 +88,14 @@ def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes |
 
 
 def gather_along(axis: str, shard: jax.Array, dimension: int) -> jax.Array:
-    """Within `per_device`: the whole of a dimension that this logical axis splits."""
+    """All-gather a dimension that this logical axis splits. Call it inside `per_device`."""
     names = mesh_axes(axis)
     if not names:
         return shard
     if jax.process_count() == 1 or jax.default_backend() != "cpu":
         return jax.lax.all_gather(shard, names, axis=dimension, tiled=True)
-    # A gather's gradient is a reduce-scatter, for which Gloo shrinks its socket's buffer for good. Any later
-    # transfer among CPU workers then waits 40 ms for each 64 KiB. A sum of shards among zeros avoids it.
+    # A gather's gradient is a reduce-scatter, for which Gloo permanently shrinks its socket buffer. Later
+    # transfers among CPU workers then wait 40 ms per 64 KiB. Summing zero-padded shards avoids that.
     size = shard.shape[dimension]
     zeros = jnp.zeros_like(shard).repeat(devices_along(axis), dimension)
     start = size * jax.lax.axis_index(names)

@@ -1,4 +1,4 @@
-"""One Orbax checkpoint for weights, optimizer, data position and recipe. See `docs/formats.md`.
+"""Save the weights, optimizer, data position and recipe as one Orbax checkpoint. See `docs/formats.md`.
 
 It also holds a task's frozen models, so that a resume does not need the weights that the run started from.
 """
@@ -24,7 +24,7 @@ from trainer.checkpoints.integrity import (
     inspect_state,
 )
 from trainer.checkpoints.own_code import CodeDigests
-from trainer.checkpoints.retention import Milestones, expired, with_promise
+from trainer.checkpoints.retention import Milestones, expired, with_milestones
 from trainer.checkpoints.step_folders import (
     first_foreign_file,
     is_finished,
@@ -68,14 +68,14 @@ T = TypeVar("T")
 
 VERSION = 11
 _RELEASED_VERSIONS, _VERSIONS_WITH_DIGESTS = (3, 10), (10, VERSION)
-_CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
+_CHUNKS_PER_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
 _OUTAGE_HINT = "The checkpoints there are whole. Resume the run once the storage answers again."
 
 
 @dataclass(frozen=True)
 class DataPosition:
-    """All that the input needs to go on exactly, on a pod of any size."""
+    """The state from which the input resumes exactly, on a pod of any size."""
 
     catalog: Catalog
     tokenizer_revision: str | None
@@ -87,18 +87,20 @@ class DataPosition:
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint's contents other than its arrays."""
+
     step: int
     recipe: Recipe
     data: DataPosition
-    # From version 10
+    # Version 10 added these.
     checksums: Checksums | None = None
     code: CodeDigests = field(default_factory=dict)
     spikes: Any = None  # see `SpikeHistory`
-    types: dict[str, str] | None = None  # of its arrays, once it has been read
-    # From version 11
+    types: dict[str, str] | None = None  # the arrays' types and shapes; set only when a checkpoint is read
+    # Version 11 added these.
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossWatch`
-    notice: str | None = None  # for a run that goes on from here, if its data position was migrated
+    notice: str | None = None  # a message for the resuming run, if the data position was migrated
 
 
 class Checkpoints:
@@ -116,9 +118,10 @@ class Checkpoints:
         self._cluster = cluster or Cluster(Membership())
         self._writer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(),
-            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._write_steps),
+            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._write_events),
         )
-        # Without Orbax's barrier, at which all would wait for ever for one that met a damaged shard.
+        # Read without Orbax's barrier, where all processes would wait for ever for one that met a damaged
+        # shard.
         alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
         self._reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
         self.steps, self._unfinished, self._foreign = self._cluster.broadcast(
@@ -136,9 +139,9 @@ class Checkpoints:
                 warn(f"The checkpoint {folder / name} is only half written, and is passed over.")
 
     def latest(self) -> Saved | None:
-        """The newest that has not proved to be damaged. None only if nothing was ever saved."""
+        """Return the newest checkpoint that is not known to be damaged, or None if nothing was ever saved."""
         for step in sorted(set(self.steps) - set(self._damaged), reverse=True):
-            if saved := self._everywhere(step, self._read_description):
+            if saved := self._read_everywhere(step, self._read_description):
                 return saved
         if self._damaged:
             reasons = "".join(f"\n  {step}: {reason}" for step, reason in self._damaged.items())
@@ -149,66 +152,62 @@ class Checkpoints:
         return None
 
     def exactly(self, step: int) -> Saved:
-        """For starting from its weights, where no other step may stand in."""
-        return self._unless_damaged(step, self._everywhere(step, self._read_description))
+        """Return this step's checkpoint, and raise if it is damaged."""
+        return self._unless_damaged(step, self._read_everywhere(step, self._read_description))
 
     def restore_weights(self, saved: Saved, abstract: Any) -> Any:
         return self._unless_damaged(saved.step, self.restore_state(saved, {"weights": abstract}))["weights"]
 
     def restore_exactly(self, saved: Saved, abstract: State, compile: Compile) -> State:
-        """For a branch."""
         return self._unless_damaged(saved.step, self.restore_state(saved, abstract, compile))
 
     def _unless_damaged(self, step: int, value: T | None) -> T:
         if value is None:
-            raise FinalError(
-                f"The checkpoint {self.folder / str(step)} cannot be read: {self._damaged[step]}.",
-                hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
-            )
+            raise unreadable_error(str(self.folder / str(step)), self._damaged[step])
         return value
 
     def restore_state(self, saved: Saved, abstract: State, compile: Compile = compile_anew) -> State | None:
-        """None if it is damaged. Each device reads the shards that `abstract` gives it, from any mesh."""
+        """Restore onto the shardings of `abstract`, whichever mesh saved it. Return None if it is damaged."""
         if saved.types is not None:
             self._check_types(saved, abstract)
         items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
-        restored = self._everywhere(saved.step, lambda step: self._restore(step, **items))
+        restored = self._read_everywhere(saved.step, lambda step: self._restore(step, **items))
         if restored is None:
             return None
         state = {name: restored[name] for name in abstract}
         if saved.checksums is not None:
             for name, checksum in inspect_state(state, compile).checksums.items():
                 if checksum != saved.checksums.get(name):
-                    self._pass_over(saved.step, f"{name} does not match its checksum")
+                    self._mark_damaged(saved.step, f"{name} does not match its checksum")
                     return None
         return state
 
     def _check_types(self, saved: Saved, abstract: State) -> None:
-        """The user's code decides some arrays. Orbax's refusal would look like damage."""
-        theirs = {
+        """Refuse arrays whose type the user's code has changed. Orbax's error would look like damage."""
+        stored = {
             name: kind for name, kind in (saved.types or {}).items() if name.partition("/")[0] in abstract
         }
-        ours = array_types(abstract)
-        if name := next((name for name in theirs | ours if theirs.get(name) != ours.get(name)), None):
+        expected = array_types(abstract)
+        if name := next((name for name in stored | expected if stored.get(name) != expected.get(name)), None):
             raise RequestError(
                 f"The checkpoint {self.folder / str(saved.step)} does not fit: its {name} is "
-                f"{theirs.get(name, 'absent')}, and would now be {ours.get(name, 'absent')}.",
+                f"{stored.get(name, 'absent')}, and would now be {expected.get(name, 'absent')}.",
                 hint="Your own code, its options and the tokenizer must give the same arrays as they did.",
             )
 
     def check_can_save(self, will_save: Callable[[int], bool]) -> None:
-        """Before training, so that no steps are lost to a file that lies where a checkpoint must go."""
+        """Check before training that no foreign file is where a checkpoint must go, so no steps are lost."""
 
         def find_obstacle() -> str | None:
             names = [*map(str, self._damaged), *self._unfinished, *self._foreign]
-            found = (first_foreign_file(self.folder / name) for name in names if will_save(step_of(name)))
-            return next(map(str, filter(None, found)), None)
+            obstacles = (first_foreign_file(self.folder / name) for name in names if will_save(step_of(name)))
+            return next(map(str, filter(None, obstacles)), None)
 
         if obstacle := self._cluster.broadcast(find_obstacle):
-            raise _in_the_way(obstacle)
+            raise _foreign_file_error(obstacle)
 
     def set_damaged_aside(self) -> None:
-        """Once an earlier one has been restored. None is deleted: the fault may have been in the reading."""
+        """Call this after restoring an earlier one. Nothing is deleted, as the read may be at fault."""
 
         def move() -> list[str]:
             return [str(set_aside(self.folder / str(step))) for step in self._damaged]
@@ -234,15 +233,17 @@ class Checkpoints:
         ocp.multihost.sync_global_processes("podctl: compile the barrier")
 
     def save(self, saved: Saved, state: State, steps: Sequence[Event]) -> None:
-        """Returns once the arrays are copied from the devices; writing goes on in the background.
+        """Return once the arrays are copied from the devices. Writing goes on in the background.
 
         `steps` are the events since the last save.
         """
         self.wait_for_removals()
-        self._promise_milestones(saved.step)
-        data, settings = asdict(saved.data), saved.recipe.to_settings()
-        stored = {"version": VERSION, "settings": settings, "checksums": saved.checksums}
-        stored |= {
+        self._record_milestones(saved.step)
+        data = asdict(saved.data)
+        stored = {
+            "version": VERSION,
+            "settings": saved.recipe.to_settings(),
+            "checksums": saved.checksums,
             "data_digest": digest(data),
             "types": array_types(state),
             "code": saved.code,
@@ -261,13 +262,13 @@ class Checkpoints:
         )
         with self._explaining_save(saved.step):
             if obstacle := self._cluster.broadcast(lambda: self._make_way_for(saved.step)):
-                raise _in_the_way(obstacle)
+                raise _foreign_file_error(obstacle)
             self._saving = saved.step, steps
             self._writer.save(self.folder / str(saved.step), args=items)
         self._finishing = self._background.submit(self._finish, saved.step)
 
     def finished_save(self, *, wait: bool) -> int | None:
-        """The step whose save has become complete since the last call, if any."""
+        """Return the step whose save has completed since the last call, if there is one."""
         if not (self._saving and self._finishing) or not (wait or self._finishing.done()):
             return None
         with self._explaining_save(step := self._saving[0]):
@@ -278,41 +279,43 @@ class Checkpoints:
         return step
 
     def keep_good(self, step: int | None) -> None:
-        """Keep this one however old it gets, and remove, in the background, whatever else has expired.
+        """Keep this step however old it gets, and remove the other expired ones in the background.
 
         A resumed run calls it before its first save, so that a lower `checkpoint.keep` makes room for that.
         """
-        self._promise_milestones(max(self.steps, default=0))
+        self._record_milestones(max(self.steps, default=0))
 
-        def tidy() -> None:
+        def apply_retention() -> None:
             if step in self.steps:  # Its save may have failed.
                 self._good = step
             if self.steps:
                 self._remove_expired(self.steps[-1])
 
-        self.remove_in_background(tidy)
+        self.remove_in_background(apply_retention)
 
     def remove_in_background(self, remove: Callable[[], None]) -> None:
-        """It runs once any save that is under way has ended. The next save waits for it."""
+        """Run `remove` once any save in progress has ended. The next save waits for it."""
         self._background.submit(remove)
 
     def wait_for_removals(self) -> None:
         self._background.submit(lambda: None).result()
 
     def _make_way_for(self, step: int) -> str | None:
-        """Remove a half-written checkpoint of this step. Returns whatever is still in its place."""
+        """Remove a half-written checkpoint of this step. Return the path of anything that still blocks it."""
         path = self.folder / str(step)
         if path.name in self._unfinished and not is_finished(path):
             remove_checkpoint(path)
         return str(first_foreign_file(path) or path) if path.exists() else None
 
     def _read_description(self, step: int) -> Saved:
-        # On its own and first: a newer format may hold other items.
+        # Read the recipe first and alone, since a newer format may hold other items.
         stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
-        version, stated = stored["version"], stored.pop("digest", None)
-        # Tried whatever the version says, since that number may be what is damaged.
+        version, stored_digest = stored["version"], stored.pop("digest", None)
+        # Try the digest with each version, since the version number may be what is damaged.
         matches = [
-            number for number in _VERSIONS_WITH_DIGESTS if stated == digest(stored | {"version": number})
+            number
+            for number in _VERSIONS_WITH_DIGESTS
+            if stored_digest == digest(stored | {"version": number})
         ]
         has_digests = version in _VERSIONS_WITH_DIGESTS
         if matches != ([version] if has_digests else []):
@@ -333,30 +336,30 @@ class Checkpoints:
     def _restore(self, step: int, **items: Any) -> Any:
         return self._reader.restore(self.folder / str(step), args=ocp.args.Composite(**items))
 
-    def _everywhere(self, step: int, read: Callable[[int], T]) -> T | None:
-        """None on every process if it fails on any."""
+    def _read_everywhere(self, step: int, read: Callable[[int], T]) -> T | None:
+        """Return what `read` gives. If it fails on any process, mark the step as damaged and return None."""
         value, reason = None, None
         try:
             value = with_retries(lambda: read(step), str(self.folder), _pause_if_storage_fault)
         except Exception as error:  # Orbax raises plain Exceptions for damaged arrays.
-            is_no_damage = isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_device_memory(error)
-            if is_no_damage or isinstance(error, FinalError | MemoryError):
+            lacks_memory = isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_device_memory(error)
+            if lacks_memory or isinstance(error, FinalError | MemoryError):
                 raise
             reason = summary(error.__cause__ or error)[:_MAX_REASON_CHARACTERS].rstrip(".")
-            if is_passing(error):  # It has been waited for, and says nothing of the checkpoint.
+            if is_passing(error):  # The retries are used up, but the checkpoint may well be sound.
                 message = f"Cannot read the checkpoint {self.folder / str(step)}: {reason}."
                 raise PassingError(message, hint=_OUTAGE_HINT) from error
         if reason := next(filter(None, self._cluster.gather(reason)), None):
-            self._pass_over(step, reason)
+            self._mark_damaged(step, reason)
             return None
         return value
 
-    def _pass_over(self, step: int, reason: str) -> None:
+    def _mark_damaged(self, step: int, reason: str) -> None:
         self._damaged[step] = reason
         self._warn(f"The checkpoint {self.folder / str(step)} is damaged, and is passed over: {reason}.")
 
-    def _write_steps(self) -> None:
-        """Before the checkpoint counts, so that no saved step's metrics can be lost with the pod."""
+    def _write_events(self) -> None:
+        """Store the events before a save counts as done, so that no saved step's metrics can be lost."""
         assert self._saving is not None
         step, events = self._saving
         path = self.folder / saved_steps_name(step)
@@ -369,14 +372,12 @@ class Checkpoints:
         self._remove_expired(step)
 
     def _remove_expired(self, newest: int) -> None:
-        gone = [
-            step for step in expired(self.steps, newest, self._keep, self._milestones) if step != self._good
-        ]
-        gone = self._unless_pinned(gone)
-        # Only now is the folder surely ours: with a finished step in it, any other launch is refused.
+        old_steps = expired(self.steps, newest, self._keep, self._milestones)
+        to_remove = self._unless_pinned([step for step in old_steps if step != self._good])
+        # Only now is the folder certainly this run's, since a finished step makes any other launch refuse it.
         unfinished, self._unfinished = self._unfinished, []
-        self.steps = sorted(set(self.steps) - set(gone))
-        for name in [*map(str, gone), *unfinished] if self._cluster.is_leader else ():
+        self.steps = sorted(set(self.steps) - set(to_remove))
+        for name in [*map(str, to_remove), *unfinished] if self._cluster.is_leader else ():
             path = self.folder / name
             try:
                 if not (name in unfinished and is_finished(path)):
@@ -384,29 +385,29 @@ class Checkpoints:
             except Exception as error:  # Each storage back end has errors of its own.
                 self._warn(f"Cannot remove the old checkpoint {path}: {summary(error)}.")
 
-    def _promise_milestones(self, step: int) -> None:
+    def _record_milestones(self, step: int) -> None:
         if not self._knows_milestones:
             self._milestones, self._knows_milestones = self._cluster.broadcast(self._read_milestones), True
-        self._milestones = with_promise(self._milestones, self._keep_every, step)
+        self._milestones = with_milestones(self._milestones, self._keep_every, step)
 
     def _read_milestones(self) -> Milestones:
-        """The newest checkpoint lists them all. One of an earlier release has only its own settings."""
+        """The newest checkpoint lists all milestones. An earlier release's has only its `keep_every`."""
         milestones: Milestones = {}
         for step in reversed(self.steps):
             try:
                 stored = json.loads((self.folder / f"{step}/{RECIPE_FILE}").read_bytes())
                 for every, last in stored.get("milestones", {}).items():
-                    milestones = with_promise(milestones, int(every), last)
+                    milestones = with_milestones(milestones, int(every), last)
                 if "milestones" in stored:
                     break
                 keep_every = stored["settings"].get("checkpoint", {}).get("keep_every")
             except (OSError, ValueError, KeyError, TypeError, AttributeError):
-                keep_every = step  # It may have been one.
-            milestones = with_promise(milestones, keep_every, step)
+                keep_every = step  # It may have been a milestone, so keep it.
+            milestones = with_milestones(milestones, keep_every, step)
         return milestones
 
     def _unless_pinned(self, steps: list[int]) -> list[int]:
-        """Only the leader removes any, and so only it looks."""
+        """Leave out the steps that other runs have pinned. Only the leader removes any, so it checks."""
         place = str(self.folder)
         try:
             pins = with_retries(lambda: pins_on(place), place) if steps and self._cluster.is_leader else ()
@@ -423,7 +424,7 @@ class Checkpoints:
             if isinstance(error, FinalError | jax.errors.JaxRuntimeError):
                 raise
             if is_disk_full(error):
-                raise self._give_up_on_full_disk(step) from error
+                raise self._full_disk_error(step) from error
             message = f"Cannot save step {step} to {self.folder}: {error}"
             if is_passing(error):
                 raise PassingError(message, hint=_OUTAGE_HINT) from error
@@ -431,12 +432,12 @@ class Checkpoints:
                 message, hint="Check the space and permissions there, then resume the run."
             ) from error
 
-    def _give_up_on_full_disk(self, step: int) -> FinalError:
+    def _full_disk_error(self, step: int) -> FinalError:
         with contextlib.suppress(OSError):  # A resume needs a little room before it removes anything.
             for name in list_step_folders(self.folder)[1]:
                 if step_of(name) == step:
                     remove_checkpoint(self.folder / name)
-        # The disk held all these and the newest, so it has room to save beside as many.
+        # The disk held the expired steps and the newest, so it has room for that many plus a new save.
         keep = min(len(expired(self.steps, step, 1, self._milestones)), self._keep - 1)
         fewer = f" Or keep fewer: resume with --set checkpoint.keep={keep}" if keep else ""
         return FinalError(
@@ -446,23 +447,30 @@ class Checkpoints:
 
 
 def _pause_if_storage_fault(fault: Exception) -> float | None:
-    """JAX reports a lost peer or a device's fault in the words of a passing one."""
+    """Retry only storage faults. JAX's errors for a lost peer or a device fault merely look transient."""
     return 0 if is_passing(fault) and not isinstance(fault, jax.errors.JaxRuntimeError) else None
 
 
 def _chunking(weights: Any) -> Any:
     """No chunk spans two layers, or much of a large matrix, so that an export reads a little at a time."""
 
-    def of_array(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
+    def save_args(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
         is_stacked = is_stack(path[0].key)
         size = array.nbytes // (len(array) if is_stacked else 1)
-        most = max(size // _CHUNKS_OF_A_MATRIX, _MIN_CHUNK_BYTES)
-        return ocp.SaveArgs(chunk_byte_size=most, shard_axes=(0,) if is_stacked else ())
+        max_bytes = max(size // _CHUNKS_PER_MATRIX, _MIN_CHUNK_BYTES)
+        return ocp.SaveArgs(chunk_byte_size=max_bytes, shard_axes=(0,) if is_stacked else ())
 
-    return jax.tree.map_with_path(of_array, weights)
+    return jax.tree.map_with_path(save_args, weights)
 
 
-def _in_the_way(path: str) -> FinalError:
+def unreadable_error(path: str, reason: str) -> FinalError:
+    return FinalError(
+        f"The checkpoint {path} cannot be read: {reason}.",
+        hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
+    )
+
+
+def _foreign_file_error(path: str) -> FinalError:
     return FinalError(
         f"{path} lies where a checkpoint must go, and this run did not write it.",
         hint="Move it out of the run's folder, and resume.",

@@ -29,11 +29,11 @@ class Inspection(NamedTuple):
 
 @jax.jit
 def _inspect(leaves: list[Array]) -> Array:
-    return jnp.stack([_sum_and_fault(leaf) for leaf in leaves])
+    return jnp.stack([_checksum_and_is_not_finite(leaf) for leaf in leaves])
 
 
-def _sum_and_fault(leaf: Array) -> Array:
-    """In one pass, since a save waits for it."""
+def _checksum_and_is_not_finite(leaf: Array) -> Array:
+    """Compute both in one pass over the array, since a save waits for them."""
     words = jax.lax.bitcast_convert_type(leaf if leaf.itemsize == 4 else leaf.astype("float32"), jnp.uint32)
     # Without the shift, two flipped sign bits would cancel.
     terms = (words ^ (words >> 16)) * _odd_numbers(leaf.shape)
@@ -47,7 +47,7 @@ def _sum_and_fault(leaf: Array) -> Array:
 
 
 def _odd_numbers(shape: tuple[int, ...]) -> Array:
-    """1, 3, 5, … in row-major order. No change to one word is lost in a product with one of them."""
+    """Return 1, 3, 5, … in row-major order. Multiplying by an odd number never hides a change to a word."""
     numbers = jnp.ones(shape, jnp.uint32)
     for axis in range(len(shape)):
         stride = np.uint32(2 * math.prod(shape[axis + 1 :]) % 2**32)
@@ -68,18 +68,18 @@ def compile_inspection(state: State, compile: Compile) -> Compiled:
 
 
 def inspect_state(state: State, compile: Compile = compile_anew) -> Inspection:
-    """A sum of 32-bit words wraps around, and so is the same on every mesh.
+    """Checksum each array and check that it is finite. The sums wrap around, so any mesh gives the same.
 
-    TensorStore checks its own indices, but would hand back an array with a flipped bit.
+    TensorStore checks its own indices, but would return an array with a flipped bit.
     """
     paths, leaves = zip(*jax.tree.leaves_with_path(state), strict=True)
-    found = compile_inspection(state, compile)(list(leaves))
-    sums, faults = jax.device_get(found.addressable_data(0)).T
+    results = compile_inspection(state, compile)(list(leaves))
+    sums, faults = jax.device_get(results.addressable_data(0)).T
     return Inspection(dict(zip(map(_name_of, paths), sums.tolist(), strict=True)), not faults.any())
 
 
 def array_types(state: Any) -> dict[str, str]:
-    """Such as `float32[2, 32]`, by the array's path."""
+    """Map each array's path to its type and shape, such as `float32[2, 32]`."""
     return {
         _name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in jax.tree.leaves_with_path(state)
     }
@@ -90,7 +90,7 @@ def _name_of(path: Any) -> str:
 
 
 def checksum_of_part(values: np.ndarray, offset: int) -> int:
-    """On the host: what these float32 values add to the checksum of an array in which they start there."""
+    """Compute on the host what these float32 values, starting at `offset`, add to their array's checksum."""
     words, total = values.reshape(-1).view(np.uint32), 0
     for first in range(0, len(words), _WORDS_AT_ONCE):
         part = words[first : first + _WORDS_AT_ONCE]
@@ -100,5 +100,5 @@ def checksum_of_part(values: np.ndarray, offset: int) -> int:
 
 
 def digest(value: Any) -> str:
-    """The same before and after `value` has been through JSON."""
+    """Hash `value` so that the result is the same after a round trip through JSON."""
     return hashlib.sha256(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode()).hexdigest()

@@ -8,7 +8,7 @@ from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.user_code import code_digests, split_function
 from trainer.spec.recipe.yaml_file import KeyPath
 
-# By the recipe's key, and then by each file's path on the machine that launched the run.
+# This maps a recipe key to its files' digests, by each file's path on the machine that launched the run.
 CodeDigests = dict[str, dict[str, str]]
 
 
@@ -24,7 +24,7 @@ def digests_of(code: Mapping[KeyPath, str], storage: Storage) -> CodeDigests:
 
 
 def edits(saved: CodeDigests, now: CodeDigests) -> Iterator[str]:
-    """A file that was added or removed shows in the one that imports it, or in the recipe."""
+    """Describe each edited file. Adding or removing a file also edits its importer, or the recipe."""
     for key, files in now.items():
         for path, digest in files.items():
             if saved.get(key, {}).get(path, digest) != digest:

@@ -22,7 +22,7 @@ def step_of(name: str) -> int:
 
 
 def list_step_folders(run_folder: epath.Path) -> tuple[list[int], list[str], list[str]]:
-    """The finished steps, the names of the unfinished, and those of the user's folders that look like one."""
+    """Return the finished steps, the unfinished folders' names, and the user's folders named like steps."""
     finished, unfinished, foreign = [], [], []
     for path in run_folder.iterdir() if run_folder.exists() else ():
         if not STEP_FOLDER.fullmatch(path.name):
@@ -47,7 +47,7 @@ def first_foreign_file(path: epath.Path) -> epath.Path | None:
 
 
 def remove_checkpoint(path: epath.Path) -> None:
-    """Any other file in its folder stays, and so does whatever a link leads to."""
+    """Remove the checkpoint's files, but no other file in its folder and nothing behind a symbolic link."""
     foreign = first_foreign_file(path)
     if foreign is None and path.exists():
         path.rmtree()
@@ -57,7 +57,7 @@ def remove_checkpoint(path: epath.Path) -> None:
 
 
 def set_aside(path: epath.Path) -> epath.Path:
-    """Under a name that is no step's. Any other file in its folder stays."""
+    """Move the checkpoint to `STEP.damaged`, and return that path. Other files in its folder stay."""
     names = (f"{path.name}.damaged{f'-{count}' if count > 1 else ''}" for count in itertools.count(1))
     aside = next(place for name in names if not (place := path.with_name(name)).exists())
     if first_foreign_file(path) in (None, path) and not is_url(str(path)):
@@ -77,7 +77,7 @@ def set_aside(path: epath.Path) -> epath.Path:
 
 
 def _files(folder: epath.Path) -> Iterator[str]:
-    """Relative paths, from the top down. A link counts as a file, and a bucket's folder marker does not."""
+    """Yield relative paths from the top down. Links count as files, and a bucket's folder markers do not."""
     for root, folders, files in folder.walk(on_error=_raise_unless_absent):
         # A bucket's paths come back without their scheme.
         inside = os.path.relpath(str(root).removeprefix("gs://"), str(folder).removeprefix("gs://"))
@@ -86,6 +86,6 @@ def _files(folder: epath.Path) -> Iterator[str]:
 
 
 def _raise_unless_absent(error: OSError) -> None:
-    """By default, a folder that cannot be listed would pass for an empty one, and be removed."""
+    """`walk` ignores errors by default, so a folder that cannot be listed would look empty and be removed."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error

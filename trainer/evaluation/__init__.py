@@ -1,1 +1,1 @@
-"""Log-likelihoods and generation on any mesh, and the scores that are made of them."""
+"""Compute log-likelihoods and generate text on any mesh, and turn the results into scores."""

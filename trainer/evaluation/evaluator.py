@@ -1,4 +1,4 @@
-"""A sharded model that process 0 asks as if it were alone. It hands each batch to the others.
+"""Run a sharded model for process 0, which sends each batch to the other processes.
 
 Only process 0 runs lm-evaluation-harness, which would import PyTorch if it knew of several processes. The
 batches of one call have the same shape, so that they compile once. Generation returns to the host after each
@@ -7,7 +7,7 @@ token, to look for the task's stop strings.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -30,13 +30,13 @@ from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 
 T = TypeVar("T")
 
-# On each device. Products run at full speed with the first; the second bounds the KV cache.
+# These limits are per device. The first lets matmuls run at full speed, and the second bounds the KV cache.
 _TOKENS_SCORED, _TOKENS_CACHED, _MAX_ROWS_GENERATED = 2048, 8192, 16
 _PROMPT_MULTIPLE = 16
 
 
 class Scored(NamedTuple):
-    log_probabilities: np.ndarray  # of each token of a continuation
+    log_probabilities: np.ndarray  # one for each token of the continuation
     is_greedy: bool
 
 
@@ -51,7 +51,7 @@ class Interrupted(Exception):
 
 
 class Evaluator:
-    """Every process makes one and calls `run`. The other methods are for the `work` of process 0."""
+    """Every process makes one and calls `run`. Only the `work` of process 0 calls the other methods."""
 
     def __init__(
         self,
@@ -82,47 +82,49 @@ class Evaluator:
 
     def score(self, requests: Sequence[Request]) -> list[Scored]:
         rows, width = pack(requests, self.model.settings.dim)
-        count, found = self._batch_size(len(rows), _TOKENS_SCORED // width), dict[int, Scored]()
+        count = self._batch_size(len(rows), _TOKENS_SCORED // width)
+        scored: dict[int, Scored] = {}
         for first in range(0, len(rows), count):
-            self._on_progress("log-likelihoods", len(found), len(requests))
-            found |= self.score_rows(rows[first : first + count], count, width)
-        return [found[number] for number in range(len(requests))]
+            self._on_progress("log-likelihoods", len(scored), len(requests))
+            scored |= self.score_rows(rows[first : first + count], count, width)
+        return [scored[number] for number in range(len(requests))]
 
     def rows_at_once(self, most: int | None, width: int) -> int:
-        """A `count` for `score_rows`."""
+        """Return a suitable `count` for `score_rows`."""
         return self._batch_size(most or _TOKENS_SCORED * self._row_devices, _TOKENS_SCORED // width)
 
     def score_rows(self, rows: list[Row], count: int, width: int) -> dict[int, Scored]:
-        """By the requests' numbers."""
-        scores, is_greedy = self._everywhere("score", rows, count, width)
-        found = {
+        """Score the rows as one batch of `count`, and return the results by request number."""
+        scores, is_greedy = self._dispatch("score", rows, count, width)
+        scored = {
             number: Scored(scores[index, places], bool(is_greedy[index, places].all()))
             for index, row in enumerate(rows)
             for number, places in target_places(row)
         }
-        if not all(np.isfinite(each.log_probabilities).all() for each in found.values()):
+        if not all(np.isfinite(result.log_probabilities).all() for result in scored.values()):
             raise WorkError(
                 "The model gives a log-likelihood that is not a finite number.",
                 hint="If --dtype float32 does not help, the weights are probably damaged.",
             )
-        return found
+        return scored
 
-    def generate(self, prompts: Sequence[Prompt], stop_ids: list[int], rules: Sampling) -> list[list[int]]:
-        """Each one's new tokens, with the one that stopped it."""
+    def generate(self, prompts: Sequence[Prompt], stop_ids: list[int], sampling: Sampling) -> list[list[int]]:
+        """Return each prompt's new tokens, including the one that stopped it."""
         width = -(-max(len(prompt.ids) for prompt in prompts) // _PROMPT_MULTIPLE) * _PROMPT_MULTIPLE
-        most = min(_TOKENS_CACHED // (width + rules.max_tokens), _MAX_ROWS_GENERATED)
-        count, found = self._batch_size(len(prompts), most), list[list[int]]()
+        most = min(_TOKENS_CACHED // (width + sampling.max_tokens), _MAX_ROWS_GENERATED)
+        count = self._batch_size(len(prompts), most)
+        generated: list[list[int]] = []
         for first in range(0, len(prompts), count):
-            report = functools.partial(self._on_progress, "generations", first, len(prompts))
+            notify = functools.partial(self._on_progress, "generations", first, len(prompts))
             batch = prompts[first : first + count]
-            found += self._everywhere("generate", batch, count, width, stop_ids, rules, on_token=report)
-        return found
+            generated += self._dispatch("generate", batch, count, width, stop_ids, sampling, on_token=notify)
+        return generated
 
-    def _batch_size(self, rows: int, most_on_a_device: int) -> int:
-        """The least that takes no more batches than the largest would."""
-        on_a_device = -(-rows // self._row_devices)
-        batches = -(-on_a_device // max(most_on_a_device, 1))
-        return -(-on_a_device // batches) * self._row_devices
+    def _batch_size(self, rows: int, max_per_device: int) -> int:
+        """Return the smallest batch size that needs no more batches than the largest would."""
+        per_device = -(-rows // self._row_devices)
+        batches = -(-per_device // max(max_per_device, 1))
+        return -(-per_device // batches) * self._row_devices
 
     def _lead(self, work: Callable[[], T]) -> T:
         try:
@@ -136,33 +138,42 @@ class Evaluator:
         return result
 
     def _follow(self) -> None:
-        while order := self._exchange(None):
-            with contextlib.suppress(WorkError):  # Process 0 has met the same, and reports it.
-                self._obey(*order)
+        while command := self._share_command(None):
+            with contextlib.suppress(WorkError):  # Process 0 got the same error, and reports it.
+                self._execute(*command)
 
-    def _everywhere(self, *order: Any, **own: Any) -> Any:
-        self._exchange(order)
-        return self._obey(*order, **own)
+    def _dispatch(self, *command: Any, **local: Any) -> Any:
+        self._share_command(command)
+        return self._execute(*command, **local)
 
-    def _exchange(self, order: Any) -> Any:
-        """`gather` leaves nothing behind on the coordinator, and starts all on a batch together."""
-        (order, _), *_ = everyone = self._cluster.gather((order, self._should_stop()))
-        if order and any(stops for _, stops in everyone):
+    def _share_command(self, command: Any) -> Any:
+        """Use `gather`, which leaves no key on the coordinator, and starts all processes together."""
+        gathered = self._cluster.gather((command, self._should_stop()))
+        command = gathered[0][0]
+        if command and any(stops for _, stops in gathered):
             raise Interrupted
-        return order
+        return command
 
-    def _obey(self, kind: str, *arguments: Any, **own: Any) -> Any:
+    def _execute(self, kind: str, *arguments: Any, **local: Any) -> Any:
         methods: dict[str, Callable[..., Any]] = {"score": self._score, "generate": self._generate}
-        with jax.set_mesh(self.model.mesh), _explaining_memory():
-            return methods[kind](*arguments, **own)
+        try:
+            with jax.set_mesh(self.model.mesh):
+                return methods[kind](*arguments, **local)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_device_memory(error):
+                raise
+            raise WorkError(
+                f"The evaluation does not fit in a device's memory: {first_line(error)}",
+                hint="Use shorter rows (--length, or eval.length in a recipe), or a larger pod.",
+            ) from None
 
     def _score(self, rows: list[Row], count: int, width: int) -> Any:
         fields = dict[str, np.ndarray]()
         for window in self.model.settings.windows:
-            of_window = row_fields(rows, count, width, window)
-            spans = of_window.pop("spans")
-            fields |= of_window | {programs.spans_field(window): spans}
-        most = max(sum(len(each) for _, continuations, _ in row for each in continuations) for row in rows)
+            window_fields = row_fields(rows, count, width, window)
+            spans = window_fields.pop("spans")
+            fields |= window_fields | {programs.spans_field(window): spans}
+        most = max(sum(len(ids) for _, continuations, _ in row for ids in continuations) for row in rows)
         arguments = self._weights, self._placed(fields), np.int32(most)
         return jax.device_get(self._call(programs.score_rows, (), arguments, self._sharding()))
 
@@ -172,41 +183,39 @@ class Evaluator:
         count: int,
         width: int,
         stop_ids: list[int],
-        rules: Sampling,
+        sampling: Sampling,
         on_token: Callable[[], None] = lambda: None,
     ) -> list[list[int]]:
         """Every process sees the same tokens, and so stops at the same one."""
-        rules, spare = Sampling(*rules), [Prompt([0], 0, [])] * (count - len(prompts))
+        sampling = Sampling(*sampling)  # JSON has made it a list.
+        spare = [Prompt([0], 0, [])] * (count - len(prompts))
         ids, seeds, stop_texts = zip(*prompts, *spare, strict=True)
-        fields = np.stack([prompt_fields(each, width) for each in ids], axis=1)
+        fields = np.stack([prompt_fields(prompt, width) for prompt in ids], axis=1)
         rows = {
             "seed": np.array(seeds, np.int32),
-            "padding": np.array([width - len(each) for each in ids], np.int32),
+            "padding": np.array([width - len(prompt) for prompt in ids], np.int32),
         }
-        is_open, written = np.arange(count) < len(prompts), [list[int]() for _ in prompts]
+        is_open = np.arange(count) < len(prompts)
+        written = [list[int]() for _ in prompts]
         results = self._sharding(), None  # Each token mixer shards its own state.
         arguments = self._placed(dict(zip(EXAMPLE_FIELDS, fields, strict=True))), self._placed(rows["seed"])
-        tokens, state = self._call(programs.first_tokens, (rules,), (self._weights, *arguments), results)
-        for step in range(1, rules.max_tokens + 1):
+        tokens, state = self._call(programs.first_tokens, (sampling,), (self._weights, *arguments), results)
+        for step in range(1, sampling.max_tokens + 1):
             on_token()
             tokens = jax.device_get(tokens)
             for row in np.flatnonzero(is_open):
                 written[row].append(int(tokens[row]))
-                is_open[row] = tokens[row] not in stop_ids and not self._says(written[row], stop_texts[row])
-            if step == rules.max_tokens or not is_open.any():
+                is_end = tokens[row] in stop_ids or self._has_stop_text(written[row], stop_texts[row])
+                is_open[row] = not is_end
+            if step == sampling.max_tokens or not is_open.any():
                 break
-            now = self._weights, self._placed(rows | {"token": tokens, "is_open": is_open.copy()})
-            tokens, state = self._call(
-                programs.next_tokens,
-                (rules,),
-                (*now, np.int32(width), np.int32(step), state),
-                results,
-                donate_argnums=4,
-            )
+            placed = self._placed(rows | {"token": tokens, "is_open": is_open.copy()})
+            inputs = self._weights, placed, np.int32(width), np.int32(step), state
+            tokens, state = self._call(programs.next_tokens, (sampling,), inputs, results, donate_argnums=4)
         return written
 
-    def _says(self, tokens: list[int], texts: list[str]) -> bool:
-        """A token has at least one byte, so a text that has just been finished lies within the last few."""
+    def _has_stop_text(self, tokens: list[int], texts: list[str]) -> bool:
+        """A token has at least one byte, so a stop text that has just ended is in the last few tokens."""
         tail = tokens[-1 - max((len(text.encode()) for text in texts), default=0) :]
         return any(text in self.tokenizer.text_with_special(tail) for text in texts if text)
 
@@ -225,22 +234,7 @@ class Evaluator:
 
     def _placed(self, fields: Any) -> Any:
         rows = self._sharding("batch")
-        return jax.tree.map(
-            lambda each: jax.make_array_from_callback(each.shape, rows, each.__getitem__), fields
-        )
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), fields)
 
     def _sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.model.mesh, spec_of(*axes))
-
-
-@contextlib.contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if not is_out_of_device_memory(error):
-            raise
-        raise WorkError(
-            f"The evaluation does not fit in a device's memory: {first_line(error)}",
-            hint="Use shorter rows (--length, or eval.length in a recipe), or a larger pod.",
-        ) from None

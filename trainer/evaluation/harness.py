@@ -1,4 +1,4 @@
-"""podctl's model as a back end of lm-evaluation-harness. It treats a request as the `hf` back end does."""
+"""A back end of lm-evaluation-harness for podctl's models. It treats a request as the `hf` back end does."""
 
 import itertools
 from collections import defaultdict
@@ -22,7 +22,7 @@ _LENGTH_HINT = "Raise --length, or eval.length in a recipe."
 
 
 class PodctlLM(TemplateLM):
-    """Its `world_size` stays 1, since the evaluator deals with the other processes."""
+    """Its `world_size` stays 1, since the evaluator coordinates the other processes."""
 
     def __init__(self, evaluator: Evaluator, max_length: int) -> None:
         super().__init__()
@@ -66,37 +66,40 @@ class PodctlLM(TemplateLM):
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        pairs = [self._within_a_row(context, continuation) for _, context, continuation in requests]
+        pairs = [self._truncated(context, continuation) for _, context, continuation in requests]
         scored = self._evaluator.score(pairs) if pairs else []
-        return [(float(each.log_probabilities.sum(dtype=float)), each.is_greedy) for each in scored]
+        return [(float(result.log_probabilities.sum(dtype=float)), result.is_greedy) for result in scored]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         def windows(text: str) -> list[Any]:
-            found = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
-            return [(None, *make_disjoint_window(window)) for window in found]
+            spans = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+            return [(None, *make_disjoint_window(window)) for window in spans]
 
-        of_each = [windows(request.args[0]) for request in requests]
-        scores = iter(self._loglikelihood_tokens(list(itertools.chain(*of_each))))
-        return [sum(next(scores)[0] for _ in own) for own in of_each]
+        by_request = [windows(request.args[0]) for request in requests]
+        scores = iter(self._loglikelihood_tokens(list(itertools.chain(*by_request))))
+        return [sum(next(scores)[0] for _ in text_windows) for text_windows in by_request]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        tokenizer, by_rules = self._tokenizer, defaultdict[Sampling, dict[int, Prompt]](dict)
+        tokenizer = self._tokenizer
+        by_sampling = defaultdict[Sampling, dict[int, Prompt]](dict)
         for number, request in enumerate(requests):
             context, options = request.args
-            rules, until = self._generation_rules(normalize_gen_kwargs(options), request.task_name)
-            ids, room = self.tok_encode(context) or [self.prefix_token_id], self.max_length - rules.max_tokens
-            self.cut_requests += len(ids) > room
-            by_rules[rules][number] = Prompt(ids[-room:], number, until)
+            sampling, until = self._generation_settings(normalize_gen_kwargs(options), request.task_name)
+            ids = self.tok_encode(context) or [self.prefix_token_id]
+            room = self.max_length - sampling.max_tokens
+            if len(ids) > room:
+                self.cut_requests += 1
+            by_sampling[sampling][number] = Prompt(ids[-room:], number, until)
         texts, stop_ids = [""] * len(requests), Chat(tokenizer).stop_ids()
-        for rules, prompts in by_rules.items():
-            written = self._evaluator.generate(list(prompts.values()), stop_ids, rules)
+        for sampling, prompts in by_sampling.items():
+            written = self._evaluator.generate(list(prompts.values()), stop_ids, sampling)
             for (number, prompt), ids in zip(prompts.items(), written, strict=True):
                 text = tokenizer.text_of([token for token in ids if token not in tokenizer.special_tokens])
                 texts[number] = postprocess_generated_text(text, prompt.stop_texts, None)
         return texts
 
-    def _within_a_row(self, context: list[int], continuation: list[int]) -> Request:
-        """The context loses its start."""
+    def _truncated(self, context: list[int], continuation: list[int]) -> Request:
+        """Cut off the start of the context, so that the request fits in a row."""
         if not (context and continuation):
             raise RequestError(
                 f"A task has a {'continuation' if context else 'context'} of no tokens, beside "
@@ -109,11 +112,13 @@ class PodctlLM(TemplateLM):
                 f"{self.max_length:,}.",
                 hint=_LENGTH_HINT,
             )
-        self.cut_requests += len(context) > room
+        if len(context) > room:
+            self.cut_requests += 1
         return context[-room:], continuation
 
-    def _generation_rules(self, options: dict[str, Any], task: str | None) -> tuple[Sampling, list[str]]:
-        samples = options["do_sample"] and float(options.get("temperature", 1)) > 0
+    def _generation_settings(self, options: dict[str, Any], task: str | None) -> tuple[Sampling, list[str]]:
+        temperature = float(options.get("temperature", 1)) if options["do_sample"] else 0
+        samples = temperature > 0
         for key in options.keys() - _GENERATION_KEYS - set(() if samples else _ONLY_FOR_SAMPLING):
             if options[key] not in (None, _WITHOUT_EFFECT.get(key)):
                 raise RequestError(
@@ -126,8 +131,6 @@ class PodctlLM(TemplateLM):
                 f"model's {self.max_length:,}.",
                 hint=f"{_LENGTH_HINT} Or lower the task's max_gen_toks.",
             )
-        drawing = (
-            (float(options.get("temperature", 1)), float(options.get("top_p", 1))) if samples else (0, 1)
-        )
+        drawing = (temperature, float(options.get("top_p", 1))) if samples else (0, 1)
         until = handle_stop_sequences(options["until"], self._tokenizer.special_tokens[self.eot_token_id])
         return Sampling(most, *drawing), until

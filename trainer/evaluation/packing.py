@@ -1,7 +1,7 @@
 """Pack log-likelihood requests into rows of one width. Requests that share a context hold it only once.
 
-A group lies in its row as the context, and then each continuation but for its last token. A continuation's
-tokens attend to the context and to their own run: one span, with a gap where the earlier ones lie.
+A group is laid out in its row as the context, and then each continuation without its last token. A
+continuation attends to the context and to itself: one span, with a gap over the earlier continuations.
 """
 
 import bisect
@@ -21,7 +21,7 @@ Request = tuple[Ids, Ids]  # a context and its continuation, neither empty
 class Group(NamedTuple):
     context: Ids
     continuations: list[Ids]
-    numbers: list[int]  # of their requests
+    numbers: list[int]  # the number of each continuation's request
 
     @property
     def size(self) -> int:
@@ -38,7 +38,7 @@ def padded_width(size: int) -> int:
 
 
 def pack(requests: Sequence[Request], dim: int) -> tuple[list[Row], int]:
-    """The rows, and the width at which a model that is `dim` wide has the least to compute."""
+    """Return the rows and their width, chosen to minimize the work for a model that is `dim` wide."""
     by_context = defaultdict(list)
     for number, (context, _) in enumerate(requests):
         by_context[tuple(context)].append(number)
@@ -53,7 +53,7 @@ def pack(requests: Sequence[Request], dim: int) -> tuple[list[Row], int]:
 
 def _best_fit(groups: list[Group], width: int) -> list[Row]:
     rows: list[Row] = []
-    gaps: list[tuple[int, int]] = []  # sorted: the free places, and the row
+    gaps: list[tuple[int, int]] = []  # (free places, row), sorted
     parts = [(part.size, part) for group in groups for part in _split(group, width)]
     for size, part in sorted(parts, key=lambda pair: -pair[0]):
         if (at := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
@@ -81,7 +81,7 @@ def _split(group: Group, width: int) -> Iterator[Group]:
 
 
 def row_fields(rows: Sequence[Row], count: int, width: int, window: int | None) -> dict[str, np.ndarray]:
-    """Each is [count, width], and `spans` has a last axis of 4.
+    """Build a batch's fields. Each is [count, width], and `spans` has a further axis of 4.
 
     `targets` holds a row's continuations end to end, and `sources` the place of the input before each.
     """
@@ -92,29 +92,31 @@ def row_fields(rows: Sequence[Row], count: int, width: int, window: int | None) 
     places = np.arange(width)
     spans = np.tile(places[None, :, None], (count, 1, 4)).astype(np.int32)  # Padding sees only itself.
     for number, row in enumerate(rows):
-        own = {name: field[number] for name, field in fields.items()}
+        row_arrays = {name: field[number] for name, field in fields.items()}
         end = scored = 0
         for context, continuations, _ in row:
             start, context_end = end, end + len(context)
-            for run, continuation in [(context, None), *((each[:-1], each) for each in continuations)]:
+            for run, continuation in [(context, None), *((ids[:-1], ids) for ids in continuations)]:
                 here, gap = slice(end, end + len(run)), (context_end, max(end, context_end))
-                positions = places[here] - start - (gap[1] - gap[0])
+                skipped = gap[1] - gap[0]
+                positions = places[here] - start - skipped
                 earliest = start + np.maximum(positions + 1 - (window or width), 0)
-                spans[number, here, 0] = np.where(
-                    earliest < context_end, earliest, earliest + gap[1] - gap[0]
-                )
+                spans[number, here, 0] = np.where(earliest < context_end, earliest, earliest + skipped)
                 spans[number, here, 2:] = gap
-                own["inputs"][here], own["positions"][here], own["is_real"][here] = run, positions, 1
+                row_arrays["inputs"][here] = run
+                row_arrays["positions"][here] = positions
+                row_arrays["is_real"][here] = 1
                 if continuation is not None:
-                    own["targets"][scored : scored + len(continuation)] = continuation
-                    own["sources"][scored : scored + len(continuation)] = [context_end - 1, *places[here]]
+                    places_scored = slice(scored, scored + len(continuation))
+                    row_arrays["targets"][places_scored] = continuation
+                    row_arrays["sources"][places_scored] = [context_end - 1, *places[here]]
                     scored += len(continuation)
                 end += len(run)
     return fields | {"spans": spans}
 
 
 def target_places(row: Row) -> Iterator[tuple[int, slice]]:
-    """Each request's number, and where its tokens lie in the row's `targets`."""
+    """Yield each request's number, and where its tokens lie in the row's `targets`."""
     end = 0
     for _, continuations, numbers in row:
         for continuation, number in zip(continuations, numbers, strict=True):

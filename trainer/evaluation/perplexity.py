@@ -1,4 +1,4 @@
-"""A model's perplexity and bits per byte on a source."""
+"""Measure a model's perplexity and bits per byte on a source."""
 
 import contextlib
 import itertools
@@ -29,13 +29,13 @@ _USUAL_LENGTH = 1024
 
 
 def default_length(model: ModelSpec, trained_length: int | None) -> int:
-    """Return the model's own length. A published one may take 100,000 tokens, which is too slow a default."""
+    """Cap the model's length, since a published one may take 100,000 tokens, which is too slow a default."""
     most = max(trained_length or 0, _USUAL_LENGTH)
     return min(model.model.max_length or most, most)
 
 
 def scoring_stream(model: ModelSpec, source: Source, length: int, *, is_chat: bool) -> StreamSpec:
-    """The source once, in its own order, a row at a time."""
+    """Describe a stream that reads the source once, in its own order, a row at a time."""
     return StreamSpec(
         task="sft" if is_chat else "pretrain",
         data=Data(sources=[source], sequence_length=length, epochs=1, shuffle=False),
@@ -52,8 +52,7 @@ def scoring_stream(model: ModelSpec, source: Source, length: int, *, is_chat: bo
 
 class Perplexity:
     def __init__(self, stream: StreamSpec, tokenizer: Tokenizer, storage: Storage) -> None:
-        """`stream` is from `scoring_stream`."""
-        stream, catalog, notes = _listed(stream, storage)
+        stream, catalog, notes = _choose_split(stream, storage)
         pipeline = pipeline_for(stream, catalog, tokenizer, storage)
         key = f"{TRAINING}.0"
         self.notes = [note.replace(key, "SOURCE", 1) for note in notes + survey(pipeline)]
@@ -70,10 +69,8 @@ class Perplexity:
     def measure(
         self, evaluator: Evaluator, max_rows: int | None, on_progress: Callable[[int, float], None]
     ) -> dict[str, Any]:
-        rows, count = (
-            itertools.islice(self._rows(), max_rows),
-            evaluator.rows_at_once(max_rows, self._width),
-        )
+        rows = itertools.islice(self._rows(), max_rows)
+        count = evaluator.rows_at_once(max_rows, self._width)
         nats, tokens, size = 0.0, 0, 0
         while batch := list(itertools.islice(rows, count)):
             masks: list[np.ndarray] = []
@@ -108,8 +105,8 @@ class Perplexity:
             yield {name: field[0] for name, field in self._last.fields.items()}
 
 
-def _listed(stream: StreamSpec, storage: Storage) -> tuple[StreamSpec, Catalog, list[str]]:
-    """Unless the source names a split, take the first of those that are meant for scoring."""
+def _choose_split(stream: StreamSpec, storage: Storage) -> tuple[StreamSpec, Catalog, list[str]]:
+    """List the source's files. If it names no split, prefer the test split and then validation."""
     (source,), notes = stream.data.sources, list[str]()
     is_chosen = "split" in source.model_fields_set or source.builtin or source.data_files
     for split in () if is_chosen else _SCORED_SPLITS:
@@ -121,10 +118,11 @@ def _listed(stream: StreamSpec, storage: Storage) -> tuple[StreamSpec, Catalog, 
 
 
 def _segments(fields: Mapping[str, np.ndarray], masks: list[np.ndarray]) -> Row:
-    """Each as a request. Adds to `masks` which of its targets count."""
+    """Turn each segment into a request, and append to `masks` which of its targets count."""
     row = []
     for segment in range(1, fields["segments"].max() + 1):
-        own = fields["segments"] == segment
-        row.append(Group(fields["inputs"][own][:1].tolist(), [fields["targets"][own].tolist()], [len(masks)]))
-        masks.append(fields.get("trained", own)[own].astype(bool))
+        inside = fields["segments"] == segment
+        first_input, targets = fields["inputs"][inside][:1].tolist(), fields["targets"][inside].tolist()
+        row.append(Group(first_input, [targets], [len(masks)]))
+        masks.append(fields.get("trained", inside)[inside].astype(bool))
     return row

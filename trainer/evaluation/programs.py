@@ -1,4 +1,4 @@
-"""What the devices compute for an evaluation. Each needs `jax.set_mesh`."""
+"""The programs that the devices run for an evaluation. Each needs `jax.set_mesh`."""
 
 from collections.abc import Mapping
 
@@ -23,14 +23,13 @@ def spans_field(window: int | None) -> str:
 def score_rows(
     model: AbstractModel, weights: Weights, rows: Fields, most_targets: Array
 ) -> tuple[Array, Array]:
-    """Of `packing.row_fields`: each target's log-probability, and whether it is the likeliest token.
+    """Return each target's log-probability, and whether it is the likeliest. See `packing.row_fields`.
 
     Logits are made for a block of targets at a time, and for none after `most_targets`.
     """
-    # Gathered once, and not again for each block.
-    name, axes = (
-        ("embedding", ("vocab", None)) if model.settings.tied_embeddings else ("unembedding", (None, "vocab"))
-    )
+    # Gather the output matrix once, and not again for each block.
+    is_tied = model.settings.tied_embeddings
+    name, axes = ("embedding", ("vocab", None)) if is_tied else ("unembedding", (None, "vocab"))
     decoder = model.bind(weights | {name: constrain(weights[name].astype(model.dtype), *axes)})
     spans = {window: rows[spans_field(window)] for window in model.settings.windows}
     hidden, _, _ = decoder.run(rows["inputs"], Rows(rows["positions"], rows["is_real"] > 0, spans))
@@ -43,11 +42,11 @@ def score_rows(
         )
         logits = decoder.logits(jnp.take_along_axis(hidden, sources[..., None], axis=1))
         logits = constrain(logits, "batch", None, "vocab")
-        of_target = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
-        found = of_target - jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1) == targets
+        target_logits = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+        block_results = target_logits - jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1) == targets
         scores, is_greedy = (
             jax.lax.dynamic_update_slice_in_dim(old, new, number * block, 1)
-            for old, new in zip(results, found, strict=True)
+            for old, new in zip(results, block_results, strict=True)
         )
         return scores, is_greedy
 
@@ -56,16 +55,16 @@ def score_rows(
 
 
 def first_tokens(
-    model: AbstractModel, rules: Sampling, weights: Weights, prompts: Fields, seeds: Array
+    model: AbstractModel, sampling: Sampling, weights: Weights, prompts: Fields, seeds: Array
 ) -> tuple[Array, DecodingState]:
     decoder = model.bind(weights)
-    hidden, state = prefill(decoder, prompts, rules.max_tokens)
-    return _chosen(decoder, hidden, seeds, jnp.int32(0), rules), state
+    hidden, state = prefill(decoder, prompts, sampling.max_tokens)
+    return _chosen(decoder, hidden, seeds, jnp.int32(0), sampling), state
 
 
 def next_tokens(
     model: AbstractModel,
-    rules: Sampling,
+    sampling: Sampling,
     weights: Weights,
     rows: Fields,
     prompt_width: Array,
@@ -75,11 +74,11 @@ def next_tokens(
     """`rows` has each row's `token` before this one, its `padding`, its `seed` and whether it `is_open`."""
     decoder, place = model.bind(weights), prompt_width + step - 1
     hidden, state = decode(decoder, rows["token"], place, rows["padding"][:, None], rows["is_open"], state)
-    return _chosen(decoder, hidden, rows["seed"], step, rules), state
+    return _chosen(decoder, hidden, rows["seed"], step, sampling), state
 
 
-def _chosen(decoder: Decoder, hidden: Array, seeds: Array, step: Array, rules: Sampling) -> Array:
+def _chosen(decoder: Decoder, hidden: Array, seeds: Array, step: Array, sampling: Sampling) -> Array:
     """Each row has its own key, so that what is drawn depends on neither the batch nor the mesh."""
     logits = constrain(decoder.logits(hidden), "batch", "vocab")
     keys = jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed), step))(seeds)
-    return jax.vmap(lambda own, key: choose_token(own, key, rules))(logits, keys)
+    return jax.vmap(lambda row_logits, key: choose_token(row_logits, key, sampling))(logits, keys)

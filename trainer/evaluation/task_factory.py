@@ -19,7 +19,7 @@ _NO_CODE_HINT = "podctl runs no downloaded or generated code. `podctl export` th
 
 
 class CheckingFactory(TaskFactory):
-    """The one place where the harness shows a task's config before it acts on it."""
+    """The factory is the only place where the harness exposes a task's config before it acts on it."""
 
     def __init__(self, include_path: str | None, storage: Storage, working_folder: str | None) -> None:
         super().__init__()
@@ -29,10 +29,10 @@ class CheckingFactory(TaskFactory):
     def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
         file = str(entry.yaml_path).removeprefix(self._storage.staged_root or "")
         is_users = self._include_path is not None and Path(file).is_relative_to(self._include_path)
-        self._label = f"the task {entry.name}" + f" ({file})" * is_users
+        self._label = f"the task {entry.name} ({file})" if is_users else f"the task {entry.name}"
         self._data = (entry.cfg or {}).get("dataset_path", "")
         self._files = []
-        for member in members((entry.cfg or {}) | (overrides or {})):  # before its functions are imported
+        for member in members((entry.cfg or {}) | (overrides or {})):  # Check before any import.
             if reason := _reason_to_refuse(member):
                 raise RequestError(f"Cannot run {self._label}: {reason}.", hint=_NO_CODE_HINT)
         config = super()._load_full_config(entry, overrides)
@@ -47,9 +47,9 @@ class CheckingFactory(TaskFactory):
 
     def _locate(self, path: str, is_local: bool, folders: list[str]) -> str:
         for folder in folders if is_local else filter(None, [self._working_folder]):
-            if found := self._storage.find(os.path.normpath(os.path.join(folder, os.path.expanduser(path)))):
+            if place := self._storage.find(os.path.normpath(os.path.join(folder, os.path.expanduser(path)))):
                 self._files.append(path)
-                return found
+                return place
         if not is_local:
             return path
         where = "" if os.path.isabs(path) else f" in {', '.join(folders)}"
@@ -64,7 +64,7 @@ class CheckingFactory(TaskFactory):
             yield
         except UserError:
             raise
-        except Exception as error:  # A task is a program.
+        except Exception as error:  # A task runs code, which may raise anything.
             cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
             reason = f"{type(cause or error).__name__}: {summary(cause or error):.400}".rstrip(".")
             if "scripts are no longer supported" in reason or "find a module script" in reason:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Read as these libraries are imported or called. Metrics on the Hub are code, and JAX must not be forked.
+# These must be set before the imports. Metrics on the Hub are code, and JAX must not be forked.
 os.environ.update(HF_EVALUATE_OFFLINE="1", DISABLE_MULTIPROC="1")
 
 import datasets
@@ -29,63 +29,61 @@ from trainer.spec.errors import RequestError, UserError, WorkError, counted, nea
 from trainer.spec.recipe.evaluation import Eval
 from trainer.spec.recipe.task_files import task_configs
 
-_HARNESS_SEED = 1234  # of NumPy and of the few-shot examples, in `lm_eval` itself
-_BOOTSTRAP_SAMPLES = 1000  # Its 100,000 would hold a pod up for minutes.
+_HARNESS_SEED = 1234  # `lm_eval`'s own seed for NumPy and for the few-shot examples
+_BOOTSTRAP_SAMPLES = 1000  # The default of 100,000 would keep a pod waiting for minutes.
 _MAX_WARNINGS = 5
 
 
 class Tasks:
-    """Made on process 0 alone."""
+    """The loaded benchmark tasks. Only process 0 has them."""
 
     def __init__(
-        self, wanted: Eval, tokenizer: Tokenizer, storage: Storage, working_folder: str | None = None
+        self, settings: Eval, tokenizer: Tokenizer, storage: Storage, working_folder: str | None = None
     ) -> None:
         """A relative path in a task is looked for in `working_folder` first, as the harness would."""
-        self._wanted = wanted
+        self._settings = settings
         datasets.disable_progress_bars()
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a counter, even for local files
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would send a request even for local files.
         self._warnings, log = _Warnings(logging.WARNING), logging.getLogger("lm_eval")
         log.handlers, log.propagate = [self._warnings], False
-        if wanted.chat:
+        if settings.chat:
             Chat(tokenizer).check_has_template()
-        factory = CheckingFactory(wanted.include_path, storage, working_folder)
-        manager = _manager(wanted, storage)
+        factory = CheckingFactory(settings.include_path, storage, working_folder)
+        manager = _manager(settings, storage)
         manager._factory = factory
         with _harness_seeds(), factory.explaining():
-            self._loaded = manager.load(_matching(wanted, manager))
+            self._loaded = manager.load(_matching(settings, manager))
         self.by_name: dict[str, Any] = self._loaded["tasks"]
         for task in self.by_name.values():
-            # A task that says 0 has no examples to show.
-            own = task.get_config("num_fewshot")
-            task.set_config(
-                "num_fewshot", (own or 0) if wanted.num_fewshot is None or own == 0 else wanted.num_fewshot
-            )
+            default = task.get_config("num_fewshot")
+            keeps_default = settings.num_fewshot is None or default == 0  # With 0, a task has no examples.
+            task.set_config("num_fewshot", (default or 0) if keeps_default else settings.num_fewshot)
 
     def score(self, evaluator: Evaluator, max_length: int, warn: Callable[[str], None]) -> dict[str, Any]:
-        """The harness's `results`, its `n-shot` and `versions`, and our `settings`, all fit for JSON."""
-        wanted, model = self._wanted, PodctlLM(evaluator, max_length)
+        """Return the harness's `results`, `n-shot` and `versions`, and our `settings`, as JSON values."""
+        settings, model = self._settings, PodctlLM(evaluator, max_length)
         for task in self.by_name.values():
             task.set_fewshot_seed(_HARNESS_SEED)
         with _harness_seeds(), _explaining_faults():
-            found = evaluate(
+            results = evaluate(
                 model,
                 self._loaded,
-                limit=wanted.limit,
+                limit=settings.limit,
                 bootstrap_iters=_BOOTSTRAP_SAMPLES,
-                apply_chat_template=wanted.chat,
-                fewshot_as_multiturn=wanted.chat,
+                apply_chat_template=settings.chat,
+                fewshot_as_multiturn=settings.chat,
             )
         warnings = self._warnings.take()
         for text, count in warnings[:_MAX_WARNINGS]:
-            warn(f"The harness says{f' {count:,} times' * (count > 1)}: {text}")
+            warn(f"The harness says {count:,} times: {text}" if count > 1 else f"The harness says: {text}")
         if rarer := warnings[_MAX_WARNINGS:]:
             warn(f"The harness gave {counted(len(rarer), 'more warning')}.")
         if model.cut_requests:
             contexts = counted(model.cut_requests, "context")
             warn(f"The start of {contexts} was cut off, to fit in {max_length:,} tokens.")
-        kept = {key: found[key] for key in ("results", "n-shot", "versions")}
+        kept = {key: results[key] for key in ("results", "n-shot", "versions")}
         kept["settings"] = TaskSettings(
-            limit=wanted.limit, chat=wanted.chat, length=max_length, dtype=evaluator.model.dtype.name
+            limit=settings.limit, chat=settings.chat, length=max_length, dtype=evaluator.model.dtype.name
         )
         plain = json.dumps(
             kept, default=lambda value: value.item() if isinstance(value, np.generic) else str(value)
@@ -111,35 +109,35 @@ class _Warnings(logging.Handler):
 
 @contextlib.contextmanager
 def _harness_seeds() -> Iterator[None]:
-    """A transform draws from the same global generators, and is kept waiting meanwhile."""
+    """A user's transform draws from the same global generators, so it is blocked meanwhile."""
     with seeded(0):
         np.random.seed(_HARNESS_SEED)
         yield
 
 
-def _manager(wanted: Eval, storage: Storage) -> Any:
-    """Listing the stock tasks takes many seconds, so the user's own do without them if they can."""
-    if wanted.include_path is None:
+def _manager(settings: Eval, storage: Storage) -> Any:
+    """Listing the stock tasks takes many seconds, so skip them if the user's own tasks suffice."""
+    if settings.include_path is None:
         return TaskManager()
-    folder = storage.locate(wanted.include_path)
-    configs = task_configs(folder)  # The harness would pass over a broken file without a word.
-    own = TaskManager(include_path=folder, include_defaults=False)
+    folder = storage.locate(settings.include_path)
+    configs = task_configs(folder)  # The harness would silently skip a broken file.
+    user_tasks = TaskManager(include_path=folder, include_defaults=False)
     has_groups = any("group" in config for config in configs.values())
-    is_enough = not has_groups and set(wanted.tasks) <= set(own.all_tasks)
-    return own if is_enough else TaskManager(include_path=folder)
+    is_enough = not has_groups and set(settings.tasks) <= set(user_tasks.all_tasks)
+    return user_tasks if is_enough else TaskManager(include_path=folder)
 
 
-def _matching(wanted: Eval, manager: Any) -> list[str]:
-    found: list[str] = []
-    for name in wanted.tasks:
+def _matching(settings: Eval, manager: Any) -> list[str]:
+    names: list[str] = []
+    for name in settings.tasks:
         if not (matches := [name] if name in manager.task_index else manager.match_tasks([name])):
             where = "--include-path (eval.include_path in a recipe)"
             hint = f"A task of your own is a file that ends in .yaml, in the folder of {where}."
             if near := nearest(name, manager.all_tasks):
                 hint = f"Did you mean '{near}'?"
             raise RequestError(f"There is no task '{name}'.", hint=hint)
-        found += matches
-    return list(dict.fromkeys(found))
+        names += matches
+    return list(dict.fromkeys(names))
 
 
 @contextlib.contextmanager
@@ -148,7 +146,7 @@ def _explaining_faults() -> Iterator[None]:
         yield
     except (UserError, Interrupted, jax.errors.JaxRuntimeError):
         raise
-    except Exception as error:  # A task is a program.
+    except Exception as error:  # A task runs code, which may raise anything.
         raise WorkError(
             f"The harness failed on a task: {type(error).__name__}: {summary(error):.400}",
             hint="Try the tasks one at a time. With --num-fewshot, a task needs that many spare examples.",

@@ -1,4 +1,4 @@
-"""Attention over a mesh, by either kernel, and the reference implementation."""
+"""The reference attention, and the wrapper that runs any attention kernel over a mesh."""
 
 from collections.abc import Callable
 
@@ -14,20 +14,20 @@ AttentionKernel = Callable[[Array, Array, Array, Array], Array]
 
 
 def visible_spans(segments: Array, window: int | None) -> Array:
-    """The first and the last position that each token attends to: [batch, time] -> [batch, time, 2].
+    """Return the first and last position that each token attends to: [batch, time] -> [batch, time, 2].
 
     A document is a run of one segment id. Padding is such a run too, so every token sees at least itself.
     """
-    own = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
-    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), own, 0), axis=1)
-    return jnp.stack([first if window is None else jnp.maximum(first, own - (window - 1)), own], axis=-1)
+    index = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
+    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
+    return jnp.stack([first if window is None else jnp.maximum(first, index - (window - 1)), index], axis=-1)
 
 
 def reference_attention(q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """q and the result: [batch, queries, heads, dim]. k, v: [batch, keys, kv_heads, dim].
+    """Attend from `q`, [batch, queries, heads, dim], to `k` and `v`, [batch, keys, kv_heads, dim].
 
-    Key head i serves the i-th run of heads / kv_heads query heads. spans: [batch, queries, 2], or with
-    two more columns the start and the end of a gap in each span, whose keys are hidden.
+    The result has the shape of `q`. Key head i serves the i-th run of heads / kv_heads query heads. `spans`
+    is [batch, queries, 2]. Two more columns may give the start and end of a gap whose keys are hidden.
     """
     batch, queries, heads, dim = q.shape
     # All the queries that a key head serves are rows of one matrix, so that no scores have to be transposed.
@@ -52,11 +52,10 @@ def attend(kernel: AttentionKernel, q: Array, k: Array, v: Array, spans: Array) 
         k, v = gather_along("length", k, 1), gather_along("length", v, 1)
         return _balance_causal_load(kernel(_balance_causal_load(q), k, v, _balance_causal_load(spans)))
 
-    of_queries = ("batch", "length", "heads", None)
-    of_keys = ("batch", "length", key_heads_axis(k.shape[2]), None)
-    return per_device(on_device, [of_queries, of_keys, of_keys, ("batch", "length")], of_queries)(
-        q, k, v, spans
-    )
+    query_axes = ("batch", "length", "heads", None)
+    key_axes = ("batch", "length", key_heads_axis(k.shape[2]), None)
+    input_axes = [query_axes, key_axes, key_axes, ("batch", "length")]
+    return per_device(on_device, input_axes, query_axes)(q, k, v, spans)
 
 
 def key_heads_axis(kv_heads: int) -> str | None:
@@ -65,11 +64,10 @@ def key_heads_axis(kv_heads: int) -> str | None:
 
 
 def _balance_causal_load(x: Array) -> Array:
-    """Late queries see more keys, so the first device swaps half of its own with the last, and so on."""
+    """Late queries see more keys, so the first device swaps half of its queries with the last, and so on."""
     count, half = devices_along("length"), x.shape[1] // 2
     if count == 1 or not half:
         return x
     mirrored = [(index, count - 1 - index) for index in range(count)]
-    return jnp.concatenate(
-        [x[:, :half], jax.lax.ppermute(x[:, half:], mesh_axes("length"), mirrored)], axis=1
-    )
+    swapped = jax.lax.ppermute(x[:, half:], mesh_axes("length"), mirrored)
+    return jnp.concatenate([x[:, :half], swapped], axis=1)

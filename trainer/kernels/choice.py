@@ -1,4 +1,4 @@
-"""Which kernels a model uses on a device."""
+"""Choose the kernels that a model uses on a device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ class Kernels:
 
 
 def choose_kernels(model: Model, device: Any, sizes: KernelSizes | None = None) -> Kernels:
-    """By the mesh's device and not the default back end, which is the CPU during `plan`.
+    """Choose by `device` and not by the default back end, which is the CPU during `plan`.
 
-    Without `sizes`, a kernel takes those that are in use whenever it is traced.
+    Without `sizes`, a kernel uses the block sizes that are current when it is traced.
     """
 
     def on_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,4 +30,4 @@ def choose_kernels(model: Model, device: Any, sizes: KernelSizes | None = None) 
 
     names = model.kernel_names(device.platform)
     pallas: dict[str, Any] = {"attention": flash_attention, "grouped_matmul": pallas_grouped_matmul}
-    return Kernels(**{job: on_device(pallas[job]) for job in names if names[job] == "pallas"})
+    return Kernels(**{key: on_device(pallas[key]) for key in names if names[key] == "pallas"})

@@ -1,6 +1,6 @@
-"""The kernels' sizes in this process, which go back to the released ones once a program fails with them.
+"""Fall back to the released kernel block sizes once a program fails to compile with other sizes.
 
-They are the process's and not a model's, since all of its programs must follow, whichever of them failed.
+The sizes are global to the process, since all of its programs must fall back if any one of them fails.
 """
 
 import os
@@ -36,29 +36,25 @@ class Fallback:
         return sizes_in_use(self._device)
 
     def attempt(self, subject: str, build: Callable[[], T]) -> T:
-        """`build` traces and compiles. If it fails anywhere, all call it again at the released sizes."""
+        """Call `build`, which compiles. If it fails on any process, all retry at the released sizes."""
+        global _has_fallen_back
         if (sizes := self.sizes) == RELEASED:
             return build()
         reason = None
         try:
-            built = build()
-        except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
+            result = build()
+        except Exception as error:  # JAX, Pallas and XLA each raise their own types.
             if is_out_of_device_memory(error):  # Block sizes decide the use of VMEM, and not that of HBM.
                 raise
             reason = first_line(error) or type(error).__name__
         if not (reasons := list(filter(None, self._cluster.gather(reason)))):
-            return built
-        _fall_back()
-        built = build()
+            return result
+        _has_fallen_back = True
+        jax.clear_caches()  # Cached traces hold the former sizes. What has been compiled stays usable.
+        result = build()
         # Only now is it known that the sizes were at fault.
         self._warn(
             f"{subject} failed with the kernel sizes {sizes}, so all workers went back to the released ones. "
             f"Please report this: {reasons[0]}"
         )
-        return built
-
-
-def _fall_back() -> None:
-    global _has_fallen_back
-    _has_fallen_back = True
-    jax.clear_caches()  # Its traces hold the former sizes. What has been compiled stays usable.
+        return result

@@ -38,13 +38,13 @@ from jax.experimental.pallas import tpu as pltpu
 from trainer.kernels.lowering import TILE_WIDTH, Lowering, covering_block, pad_to_multiple
 from trainer.spec.kernel_sizes import RELEASED, KernelSizes, usable_vmem_mib
 
-ATTENDED = "attended"  # a remat policy's name for what the backward pass needs of the forward one
-_LIVE_SQUARES = 6  # an allowance for the scores, their mask, the weights and the gradients of those
-_LOWEST = -1e30  # A finite first maximum: a query may see nothing in the first blocks that it visits.
+ATTENDED = "attended"  # the name under which remat can save what the backward pass needs
+_LIVE_SCORE_BLOCKS = 6  # an allowance for the scores, their mask, the weights and the gradients of those
+_LOWEST = -1e30  # The first maximum is finite, as a query may see nothing in the first blocks it visits.
 
 
 class Visits(NamedTuple):
-    """For each block of each row, flattened: the run of the other side's blocks that it meets."""
+    """The range of key blocks that each query block visits, or the reverse. Both are [batch * blocks]."""
 
     start: Array
     steps: Array
@@ -58,12 +58,12 @@ class _Blocks:
 
     @property
     def has_span_rows(self) -> bool:
-        """HBM pads a column of spans to 128, which for the largest blocks would be a third of all traffic."""
+        """Whether spans are stored as rows. HBM pads columns to 128: a third of a large block's traffic."""
         return self.queries > RELEASED.attention_block
 
 
 def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Lowering) -> Array:
-    """Takes and returns what `reference_attention` does."""
+    """Compute the same function as `reference_attention`."""
     length, sizes = q.shape[1], lowering.sizes
     blocks = _Blocks(lowering, block_size(length, sizes), block_size(k.shape[1], sizes))
     q = pad_to_multiple(q.swapaxes(1, 2), 2, blocks.queries)
@@ -73,7 +73,7 @@ def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Loweri
 
 
 def block_size(length: int, sizes: KernelSizes) -> int:
-    """As few as cover the length. A released one is the largest that pads it by at most an eighth."""
+    """Cover the length with the fewest blocks. With the released sizes, pad it by at most an eighth."""
     largest = sizes.attention_block
     if sizes == RELEASED:
         return next((size for size in (largest, largest // 2) if -length % size <= length // 8), TILE_WIDTH)
@@ -81,37 +81,39 @@ def block_size(length: int, sizes: KernelSizes) -> int:
 
 
 def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:
-    """Those of the blocks of queries, and those of the blocks of keys."""
+    """Return the visits of the query blocks, and those of the key blocks."""
     by_block = spans.reshape(spans.shape[0], -1, query_block, spans.shape[-1]) // key_block
     first, last = by_block[..., 0].min(-1), by_block[..., 1].max(-1)
     key_blocks = jnp.arange(keys // key_block)[:, None]
-    meets = (first[:, None] <= key_blocks) & (key_blocks <= last[:, None])  # [batch, keys, queries]
-    start = meets.argmax(-1)
-    end = jnp.where(meets, jnp.arange(meets.shape[-1]) + 1, 0).max(-1)
+    overlaps = (first[:, None] <= key_blocks) & (key_blocks <= last[:, None])  # [batch, keys, queries]
+    start = overlaps.argmax(-1)
+    end = jnp.where(overlaps, jnp.arange(overlaps.shape[-1]) + 1, 0).max(-1)
     return Visits(first.ravel(), (last - first + 1).ravel()), Visits(start.ravel(), (end - start).ravel())
 
 
-def _visited(visits: tuple[Any, ...], own: Any, step: Any) -> Any:
-    """A spare step stays on the last block, so that nothing is fetched for it."""
+def _visited(visits: tuple[Any, ...], flat_block: Any, step: Any) -> Any:
+    """Return the block that this step visits. Spare steps stay on the last one, and so fetch nothing."""
     start, count = visits
-    return start[own] + jnp.maximum(jnp.minimum(step, count[own] - 1), 0)
+    return start[flat_block] + jnp.maximum(jnp.minimum(step, count[flat_block] - 1), 0)
 
 
 def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *, keys_axis: int) -> Array:
-    """Queries by keys, for a `_QueryGrid`'s spans; or keys by queries, for spans of [2, queries]."""
+    """Return masked scores as [queries, keys], or with `keys_axis=0` as [keys, queries]."""
     scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
     key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
-    is_turned = keys_axis == 1 and blocks.has_span_rows
+    is_transposed = keys_axis == 1 and blocks.has_span_rows
     first, last, *gap = (
-        spans[index][:, None] if is_turned else jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
-        for index in range(spans.shape[0 if is_turned else keys_axis])
+        spans[index][:, None]
+        if is_transposed
+        else jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
+        for index in range(spans.shape[0 if is_transposed else keys_axis])
     )
     visible = (first <= key) & (key <= last)
     return jnp.where(visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible, scores, -jnp.inf)
 
 
 class _QueryGrid:
-    """Rows x heads x blocks of queries x the blocks of keys that each visits."""
+    """A Pallas grid of rows x heads x query blocks x the key blocks that each query block visits."""
 
     def __init__(self, blocks: _Blocks, q: Array, k: Array, spans: Array) -> None:
         batch, heads, length, dim = q.shape
@@ -132,13 +134,13 @@ class _QueryGrid:
         self.stored_spans = spans.swapaxes(1, 2) if blocks.has_span_rows else spans
 
     def place(self, start: Any, count: Any) -> tuple[Any, Any, Any]:
-        """In a kernel: the step, the number of steps that have work, and this step's block of keys."""
-        own, step = pl.program_id(0) * self._count + pl.program_id(2), pl.program_id(3)
-        return step, count[own], start[own] + step
+        """Inside a kernel, return the step, the number of steps that have work, and this step's key block."""
+        flat_block, step = pl.program_id(0) * self._count + pl.program_id(2), pl.program_id(3)
+        return step, count[flat_block], start[flat_block] + step
 
 
 def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tuple[Array, Array]:
-    """Also returns the logarithm of each query's softmax denominator, [batch, heads, 1, time]."""
+    """Return the result, and the log of each query's softmax denominator, [batch, heads, 1, time]."""
     grid = _QueryGrid(blocks, q, k, spans)
 
     def body(*refs: Any) -> None:
@@ -163,7 +165,7 @@ def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tup
         @pl.when(step == steps - 1)
         def _end() -> None:
             result[...] = (accumulator[...] / row_sum[...]).astype(result.dtype)
-            # Stored as a row, because HBM would pad a column to 128 times its size.
+            # Store it as a row, because HBM would pad a column to 128 times its size.
             column = row_max[...] + jnp.log(row_sum[...])
             logsumexp[...] = jnp.broadcast_to(column, (blocks.queries, TILE_WIDTH)).T[:1]
 
@@ -184,7 +186,7 @@ def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tup
     )(*grid.visits, q, k, v, grid.stored_spans)
 
 
-def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Array:
+def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Array:
     grid, dot = _QueryGrid(blocks, q, k, spans), blocks.lowering.dot
 
     def body(*refs: Any) -> None:
@@ -216,10 +218,10 @@ def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array,
         in_specs=[grid.queries, grid.keys, grid.keys, grid.spans, grid.queries, grid.sums, grid.sums],
         out_specs=grid.queries,
         scratch_shapes=[pltpu.VMEM((blocks.queries, q.shape[-1]), jnp.float32)],
-    )(*grid.visits, q, k, v, grid.stored_spans, *of_result)
+    )(*grid.visits, q, k, v, grid.stored_spans, *residuals)
 
 
-def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Any:
+def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
     """The grid is rows x key heads x blocks of keys x their query heads x the queries that see them."""
     batch, kv_heads, length, dim = k.shape
     key_blocks, group, dot = length // blocks.keys, q.shape[1] // kv_heads, blocks.lowering.dot
@@ -240,25 +242,24 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
             scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
             weights = jnp.exp(scores - logsumexp[...])
             v_accumulator[...] += dot(weights, d_result[...])
-            k_accumulator[...] += dot(
-                weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...]), q[...]
-            )
+            d_scores = weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...])
+            k_accumulator[...] += dot(d_scores, q[...])
 
         @pl.when(is_last)
         def _end() -> None:
             d_k[...] = (k_accumulator[...] * dim**-0.5).astype(d_k.dtype)
             d_v[...] = v_accumulator[...].astype(d_v.dtype)
 
-    def of_queries(shape: tuple[int | None, ...], arrange: Any) -> pl.BlockSpec:
+    def query_spec(shape: tuple[int | None, ...], arrange: Any) -> pl.BlockSpec:
         def index(row: Any, head: Any, block: Any, member: Any, step: Any, *visits: Any) -> Any:
             return arrange(row, head * group + member, _visited(visits, row * key_blocks + block, step))
 
         return pl.BlockSpec(shape, index)
 
     keys = pl.BlockSpec((None, None, blocks.keys, dim), lambda b, h, j, *_: (b, h, j, 0))
-    queries = of_queries((None, None, blocks.queries, dim), lambda b, h, i: (b, h, i, 0))
-    sums = of_queries((None, None, 1, blocks.queries), lambda b, h, i: (b, h, 0, i))
-    span_rows = of_queries((None, spans.shape[-1], blocks.queries), lambda b, h, i: (b, 0, i))
+    queries = query_spec((None, None, blocks.queries, dim), lambda b, h, i: (b, h, i, 0))
+    sums = query_spec((None, None, 1, blocks.queries), lambda b, h, i: (b, h, 0, i))
+    span_rows = query_spec((None, spans.shape[-1], blocks.queries), lambda b, h, i: (b, 0, i))
     return blocks.lowering.call(
         body,
         "attention_key_gradients",
@@ -269,20 +270,21 @@ def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
         in_specs=[queries, keys, keys, span_rows, queries, sums, sums],
         out_specs=[keys, keys],
         scratch_shapes=[pltpu.VMEM((blocks.keys, dim), jnp.float32)] * 2,
-    )(*visits, q, k, v, spans.swapaxes(1, 2), *of_result)
+    )(*visits, q, k, v, spans.swapaxes(1, 2), *residuals)
 
 
 def _can_fuse(blocks: _Blocks, k: Array) -> bool:
     batch, kv_heads, length, dim = k.shape
     lowering, width, item_bytes = blocks.lowering, pl.cdiv(dim, TILE_WIDTH) * TILE_WIDTH, k.dtype.itemsize
-    # For each place in a head: its two buffers, and a float32 accumulator or value.
+    # Each element of a head takes two buffers, and a float32 accumulator or value.
     heads = (2 * length + 3 * blocks.queries + 2 * blocks.keys) * width * (2 * item_bytes + 4)
-    fits = heads + _LIVE_SQUARES * blocks.queries * blocks.keys * 4 <= usable_vmem_mib(lowering.family) << 20
-    # Two cores can share only the rows and the key heads.
+    needed = heads + _LIVE_SCORE_BLOCKS * blocks.queries * blocks.keys * 4
+    fits = needed <= usable_vmem_mib(lowering.family) << 20
+    # A chip's two cores can divide only the rows and the key heads between them.
     return lowering.sizes.fuses_backward and fits and batch * kv_heads % lowering.family.cores_per_device == 0
 
 
-def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *of_result: Array) -> Any:
+def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
     """The grid is rows x key heads x their query heads x blocks of queries x the keys that those see."""
     batch, kv_heads, length, dim = k.shape
     query_blocks, group, dot = q.shape[2] // blocks.queries, q.shape[1] // kv_heads, blocks.lowering.dot
@@ -293,8 +295,8 @@ def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
         q, k, v, spans, d_result, logsumexp, delta, d_q, d_k, d_v = refs[:-3]
         q_accumulator, k_accumulator, v_accumulator = refs[-3:]
         row, member, query_block, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
-        own = row * query_blocks + query_block
-        is_last = (member == group - 1) & (query_block == query_blocks - 1) & (step == count[own] - 1)
+        flat_block = row * query_blocks + query_block
+        is_last = (member == group - 1) & (query_block == query_blocks - 1) & (step == count[flat_block] - 1)
 
         @pl.when((member == 0) & (query_block == 0) & (step == 0))
         def _begin_keys() -> None:
@@ -305,9 +307,9 @@ def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
         def _begin() -> None:
             q_accumulator[...] = jnp.zeros_like(q_accumulator)
 
-        @pl.when(step < count[own])
+        @pl.when(step < count[flat_block])
         def _visit() -> None:
-            key_block = start[own] + step
+            key_block = start[flat_block] + step
             scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
             weights = jnp.exp(scores - logsumexp[...])
             d_scores = weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...])
@@ -315,7 +317,7 @@ def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
             k_accumulator[key_block] += dot(d_scores, q[...])
             q_accumulator[...] += dot(d_scores, k[...], over=(0, 0))
 
-        @pl.when(step == count[own] - 1)
+        @pl.when(step == count[flat_block] - 1)
         def _end() -> None:
             d_q[...] = (q_accumulator[...] * dim**-0.5).astype(d_q.dtype)
 
@@ -332,11 +334,11 @@ def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
     sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, m, i, *_: (b, h * group + m, 0, i))
     span_rows = pl.BlockSpec((None, spans.shape[-1], blocks.queries), lambda b, h, m, i, *_: (b, 0, i))
     all_keys = pl.BlockSpec((None, None, *by_block), lambda b, h, *_: (b, h, 0, 0, 0))
-    of_keys = jax.ShapeDtypeStruct((batch, kv_heads, *by_block), k.dtype)
+    key_gradient = jax.ShapeDtypeStruct((batch, kv_heads, *by_block), k.dtype)
     d_q, d_k, d_v = blocks.lowering.call(
         body,
         "attention_backward",
-        [jax.ShapeDtypeStruct(q.shape, q.dtype), of_keys, of_keys],
+        [jax.ShapeDtypeStruct(q.shape, q.dtype), key_gradient, key_gradient],
         summed_axes=3,
         num_scalar_prefetch=2,
         grid=(batch, kv_heads, group, query_blocks, visits.steps.max()),
@@ -345,7 +347,7 @@ def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, 
         scratch_shapes=[
             pltpu.VMEM(shape, jnp.float32) for shape in ((blocks.queries, dim), by_block, by_block)
         ],
-    )(*visits, q, k, v, spans.swapaxes(1, 2), *of_result)
+    )(*visits, q, k, v, spans.swapaxes(1, 2), *residuals)
     return d_q, d_k.reshape(k.shape), d_v.reshape(k.shape)
 
 

@@ -30,13 +30,13 @@ GroupedMatmul = Callable[[Array, Array, Tiles], Array]
 
 
 def reference_grouped_matmul(x: Array, matrices: Array, tiles: Tiles) -> Array:
-    """x: [rows, in]. matrices: [groups, in, out]. Result: [rows, out], undefined past the used tiles."""
+    """Multiply [rows, in] by [groups, in, out]. The result, [rows, out], is undefined past the used tiles."""
     by_tile = x.reshape(len(tiles.groups), -1, x.shape[-1])
     return (by_tile @ matrices[tiles.groups]).reshape(len(x), -1)
 
 
 def pallas_grouped_matmul(x: Array, matrices: Array, tiles: Tiles, lowering: Lowering) -> Array:
-    """Takes and returns what `reference_grouped_matmul` does."""
+    """Compute the same function as `reference_grouped_matmul`."""
     _, inner, outer = matrices.shape
     widest = widest_released_block(x.dtype.itemsize, lowering)
     if inner > widest:
@@ -132,16 +132,10 @@ def _multiply(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> Ar
     return _product(lowering, x, matrices, tiles, transposed=False)
 
 
-def _multiply_forward_with_residuals(
-    lowering: Lowering, x: Array, matrices: Array, tiles: Tiles
-) -> tuple[Array, Any]:
-    return _product(lowering, x, matrices, tiles, transposed=False), (x, matrices, tiles)
-
-
 def _multiply_backward(lowering: Lowering, residuals: Any, d_result: Array) -> tuple[Any, ...]:
     x, matrices, tiles = residuals
     d_x = _product(lowering, d_result, matrices, tiles, transposed=True)
     return d_x, _matrix_gradients(lowering, x, d_result, tiles, len(matrices)), None
 
 
-_multiply.defvjp(_multiply_forward_with_residuals, _multiply_backward)
+_multiply.defvjp(lambda lowering, *inputs: (_multiply.fun(lowering, *inputs), inputs), _multiply_backward)

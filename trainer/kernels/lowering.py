@@ -1,4 +1,4 @@
-"""What differs between the devices that a Pallas kernel runs on."""
+"""Build Pallas calls for a device, handling the differences between TPU generations."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from trainer.spec.accelerators import TpuFamily, family_of
 from trainer.spec.kernel_sizes import RELEASED, SMALLEST_VMEM, KernelSizes, default_sizes, usable_vmem_mib
 
-TILE_WIDTH = 128  # of a TPU's vector registers: the last axis of a block is a multiple of this, or whole
+# This is the width of a TPU's vector registers. A block's last axis is a multiple of it, or is not split.
+TILE_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,19 @@ class Lowering:
 
     @classmethod
     def for_device(cls, device: Any, sizes: KernelSizes | None = None) -> "Lowering":
-        family, upcasts = family_of(device.device_kind), device.device_kind in ("TPU v2", "TPU v3")
+        family = family_of(device.device_kind)
+        upcasts = device.device_kind in ("TPU v2", "TPU v3")
         return cls(device.platform != "tpu", upcasts, sizes or default_sizes(family), family or SMALLEST_VMEM)
 
     @property
     def vmem_limit_bytes(self) -> int | None:
-        """None leaves the compiler's own limit, which is 16 MiB or more."""
+        """Return None to keep the compiler's limit, which is 16 MiB or more."""
         if self.sizes == RELEASED or self.family.vmem_mib == SMALLEST_VMEM.vmem_mib:
             return None
         return usable_vmem_mib(self.family) << 20
 
     def dot(self, left: Array, right: Array, *, over: tuple[int, int] = (1, 0)) -> Array:
-        """The float32 product of two tiles, summed over one axis of each."""
+        """Return the float32 product of two tiles, contracted over one axis of each."""
         dtype = jnp.float32 if self.upcasts else right.dtype
         axes = (((over[0],), (over[1],)), ((), ()))
         return jax.lax.dot_general(
@@ -44,7 +46,7 @@ class Lowering:
         )
 
     def call(self, body: Any, name: str, results: Any, *, summed_axes: int, **grid: Any) -> Any:
-        """The grid's last `summed_axes` run in order. A chip's two cores may share the others."""
+        """Build a call whose last `summed_axes` grid axes run in order. Two cores may split the others."""
         order = ["parallel"] * (len(grid["grid"]) - summed_axes) + ["arbitrary"] * summed_axes
         return pl.pallas_call(
             body,
@@ -60,7 +62,7 @@ class Lowering:
 
 
 def covering_block(length: int, count: int) -> int:
-    """The shortest block of whole tiles of which `count` cover the length."""
+    """Return the smallest multiple of `TILE_WIDTH` such that `count` blocks of it cover the length."""
     return pl.cdiv(length, count * TILE_WIDTH) * TILE_WIDTH
 
 

@@ -1,4 +1,4 @@
-"""How the grouped matmul cuts a matrix into blocks.
+"""Choose how the grouped matmul cuts a matrix into blocks.
 
 Of the cuts that fit in VMEM, it takes the one with the least time in arithmetic and in transfers together.
 The last block may hang over the matrix's edge, which costs arithmetic but no copy. So a v5p, whose two cores
@@ -22,14 +22,14 @@ from jax.experimental.pallas import cdiv
 from trainer.kernels.lowering import TILE_WIDTH, Lowering, covering_block
 from trainer.spec.parallelism.experts import TILES_IN_MEAN_LOAD
 
-_RELEASED_BLOCK_BYTES = 2048  # along one axis. A square of that, buffered twice, leaves room in 16 MiB.
-_NARROWEST_BLOCK = 512  # Below this a step's own overhead, which the estimate leaves out, would count.
+_RELEASED_BLOCK_BYTES = 2048  # per axis. A square block of this size, double-buffered, fits in 16 MiB.
+_NARROWEST_BLOCK = 512  # Below this, the overhead per grid step, which `_cost` ignores, would matter.
 
-Blocks = tuple[int, int]  # along the inner axis, and the outer one
+Blocks = tuple[int, int]  # the block's size along the inner axis and along the outer axis
 
 
 class Product(NamedTuple):
-    """One tile of [rows, inner] times a matrix of [inner, outer]."""
+    """The sizes of a product of one tile, [rows, inner], with a matrix, [inner, outer]."""
 
     rows: int
     inner: int
@@ -58,7 +58,7 @@ def product_blocks(product: Product, lowering: Lowering) -> Blocks:
 
 
 def gradient_blocks(product: Product, lowering: Lowering) -> Blocks:
-    """For the matrices' gradient, which sums over the rows."""
+    """Choose the blocks for the matrices' gradient, which sums over the rows."""
     rows, inner, outer, item_bytes = product
 
     def vmem(k: int, n: int) -> int:
@@ -73,13 +73,13 @@ def gradient_blocks(product: Product, lowering: Lowering) -> Blocks:
 
 
 def _vmem_bytes(operands: int, results: int, item_bytes: int, lowering: Lowering) -> int:
-    """Each block twice, the operands once more as values, and a float32 product beside its accumulator."""
+    """Count each block twice, the operands once more as values, and a float32 product and its accumulator."""
     values = operands * (4 if lowering.upcasts else item_bytes)
     return 2 * (operands + results) * item_bytes + values + 2 * 4 * results
 
 
 def _cost(block_flops: int, blocks: int, moved_bytes: float, lowering: Lowering) -> float:
-    """As the time of so many FLOPs. A core that is left without a block counts as if it had one."""
+    """Estimate the time in FLOPs. A core that is left without a block counts as if it had one."""
     cores = lowering.family.cores_per_device
     return block_flops * cdiv(blocks, cores) * cores + moved_bytes * lowering.family.ridge
 
@@ -95,8 +95,8 @@ def _cheapest(
 
 
 def _even_blocks(width: int) -> list[int]:
-    """For each number of blocks, the narrowest that cover the width. The widest come first, and win a tie."""
-    if width % TILE_WIDTH:  # Only a narrow one is left unpadded.
+    """List the narrowest covering block for each number of blocks. The widest come first, to win ties."""
+    if width % TILE_WIDTH:  # Wide matrices are padded, so this one is narrow.
         return [width]
     counts = range(2, cdiv(width, _NARROWEST_BLOCK) + 1)
     return [width, *dict.fromkeys(covering_block(width, count) for count in counts)]

@@ -1,4 +1,4 @@
-"""Compare each Pallas kernel with its reference implementation on the very device, before a run trusts it."""
+"""Compare each Pallas kernel with its reference implementation on the real device, before a run uses it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,16 +18,16 @@ from trainer.spec.kernel_sizes import RELEASED, TOLERANCE, KernelSizes
 from trainer.spec.parallelism.experts import grouped_rows
 from trainer.spec.recipe.step import StepSpec
 
-_BLOCKS_IN_A_ROW = 3  # so that some are skipped
+_BLOCKS_IN_A_ROW = 3  # enough for the kernel to skip some blocks
 _WIDEST_INNER, _WIDEST_OUTER = 2048, 6144
 
 
 def errors_at(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
-    """Of each Pallas kernel that the recipe uses on this device, by its key in the recipe."""
+    """Measure the error of each Pallas kernel that the recipe uses on this device, by its recipe key."""
     device, block = jax.local_devices()[0], sizes.attention_block
     errors = dict(kernel_errors(choose_kernels(recipe.model, device, sizes), recipe, block))
     if sizes.fuses_backward and "attention" in errors:
-        # Where the run's rows are longer or fewer than these, its backward pass may not be fused.
+        # Check the unfused backward pass too, which the run may use if its rows are longer or fewer.
         split = choose_kernels(recipe.model, device, replace(sizes, fuses_backward=False)).attention
         ((_, error),) = kernel_errors(Kernels(attention=split), recipe, block)
         errors["attention"] = float(np.maximum(errors["attention"], error))
@@ -35,11 +35,11 @@ def errors_at(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
 
 
 def check_errors(errors: dict[str, float]) -> list[str]:
-    """Returns a line for each kernel."""
+    """Raise if a kernel's error is too large. Otherwise return a line of the log for each kernel."""
     lines = []
     for key, error in errors.items():
         name = key.replace("_", " ")
-        if not error <= TOLERANCE:  # also if it is NaN
+        if not error <= TOLERANCE:  # This also catches NaN.
             raise WorkError(
                 f"The Pallas {name} kernel differs from the reference implementation on this "
                 f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, above {TOLERANCE}.",
@@ -75,14 +75,15 @@ def _with_an_idle_group(multiply: GroupedMatmul, x: Array, matrices: Array) -> A
 
 
 def _error(pair: list[Any], shapes: list[Any], recipe: StepSpec) -> float:
-    rng, (kernel, reference) = np.random.default_rng(0), pair
+    kernel, reference = pair
+    rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
-    found = _result_and_gradients(kernel, inputs)
+    actual = _result_and_gradients(kernel, inputs)
     with jax.default_matmul_precision("highest"):
         expected = _result_and_gradients(reference, [array.astype(np.float32) for array in inputs])
     # A row of one token has no gradient to its query, hence the floor.
-    norm = np.linalg.norm
-    return float(np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in zip(found, expected, strict=True)]))
+    pairs = zip(actual, expected, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.maximum(np.linalg.norm(b), 1) for a, b in pairs]))
 
 
 def _result_and_gradients(function: Callable[..., Array], inputs: list[Any]) -> list[Any]:

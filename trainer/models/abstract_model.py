@@ -1,4 +1,4 @@
-"""A model without its weights: their shapes and places on a mesh, and how to make them or run with them."""
+"""A model without its weights. It knows their shapes and shardings, and can initialize them or bind them."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from trainer.data.stream.user_function import UserFunction
 from trainer.kernels.choice import choose_kernels
 from trainer.models.adapters import Weights, is_adapter
 from trainer.models.decoder import Decoder, Variant, weight_axes
-from trainer.models.decoder_layer import BUILT_IN, OwnLayer
+from trainer.models.decoder_layer import OwnLayer
 from trainer.models.stacks import only_stacks
 from trainer.sharding import spec_of
 from trainer.spec.recipe.model import Model
@@ -31,7 +31,6 @@ class AbstractModel:
         mesh: Mesh,
         storage: Storage = IN_PLACE,
     ) -> None:
-        """`storage` has the file of `settings.layer`."""
         self.settings, self.vocab_size, self.variant, self.mesh = settings, vocab_size, variant, mesh
         self.kernels = choose_kernels(settings, mesh.abstract_mesh.abstract_device)
         self.dtype, self.storage = jnp.dtype(precision), storage
@@ -49,14 +48,9 @@ class AbstractModel:
         return nnx.merge(self._structure, weights)
 
     def _new(self, seed: int) -> Decoder:
+        key = jax.random.key(seed)
         return Decoder(
-            self.settings,
-            self.vocab_size,
-            self.kernels,
-            self.dtype,
-            jax.random.key(seed),
-            self.variant,
-            self.own_layer or BUILT_IN,
+            self.settings, self.vocab_size, self.kernels, self.dtype, key, self.variant, self.own_layer
         )
 
     def _check_own_weights(self, code: UserFunction) -> None:

@@ -1,4 +1,4 @@
-"""LoRA, as seen in a tree of weights."""
+"""Select, zero and merge the LoRA adapters in a tree of weights."""
 
 from typing import Any
 
@@ -18,12 +18,12 @@ def trainable(weights: Weights, lora: Lora | None) -> Weights:
     return unflatten_dict({path: flat[path] for path in flat if is_adapter(path) or path == ("head",)})
 
 
-def overlaid(weights: Weights, others: Weights) -> Weights:
-    return unflatten_dict(flatten_dict(weights) | flatten_dict(others))
+def with_overrides(weights: Weights, overrides: Weights) -> Weights:
+    return unflatten_dict(flatten_dict(weights) | flatten_dict(overrides))
 
 
-def without_effect(weights: Weights) -> Weights:
-    """The model as it was at the start, which is why LoRA needs no copy of it."""
+def with_zero_adapters(weights: Weights) -> Weights:
+    """Return the model as it was before training, which is why LoRA needs no copy of it as a reference."""
     flat = flatten_dict(weights)
     return unflatten_dict(
         {path: jnp.zeros_like(leaf) if is_adapter(path) else leaf for path, leaf in flat.items()}
@@ -31,7 +31,7 @@ def without_effect(weights: Weights) -> Weights:
 
 
 def merged(weights: Weights, lora: Lora | None) -> Weights:
-    """Each adapter added to its matrix, or with None only left out."""
+    """Add each adapter to its matrix and remove it. If `lora` is None, only remove the adapters."""
     flat = flatten_dict(weights)
     plain = {path: leaf for path, leaf in flat.items() if not is_adapter(path)}
     for *parents, name in list(plain):

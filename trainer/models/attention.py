@@ -60,7 +60,8 @@ class Attention(TokenMixer):
         if model.qk_norm:
             q, k = _normalized(q, self.query_norm), _normalized(k, self.key_norm)
         if model.attention_scale:
-            # The kernels divide by the root of `head_dim`. In float32, the factor is not rounded.
+            # The kernels divide by the square root of `head_dim`. Float32 keeps the factor from being
+            # rounded.
             q = q.astype(jnp.float32) * (model.attention_scale * model.head_dim**0.5)
         return context.rotate(q).astype(x.dtype), context.rotate(k), v
 
@@ -75,7 +76,7 @@ def _normalized(heads: Array, norm: RMSNorm) -> Array:
 
 
 def attend_with_cache(kernel: AttentionKernel, context: LayerContext, q: Array, k: Array, v: Array) -> Array:
-    """Implement `LayerContext.attend`. Rows that start in this pass use the kernel, and others the cache."""
+    """Implement `LayerContext.attend`. Prefill and training use the kernel, and decoding reads the cache."""
     start, index = context.rows.start, context.index
     spans = context.select(context.model.window_at, context.rows.spans.__getitem__)
     if context.state is not None:

@@ -1,4 +1,4 @@
-"""What the decoder gives a layer: a setup when it is built, and a context at each call."""
+"""The arguments that the decoder passes to a layer: a setup when it is built, and a context at each call."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -41,9 +41,9 @@ class Rows(NamedTuple):
 
     positions: Array  # [batch, time]
     is_real: Array  # [batch, time]
-    # For each of the model's windows, this has the places that each token sees. See `reference_attention`.
+    # This maps each sliding window to the range of keys that each token sees. See `reference_attention`.
     spans: Mapping[int | None, Array]
-    # When decoding, this is the place in its row of the first new token. Otherwise the rows start here.
+    # When decoding, this is the index of the first new token in its row. It is None if the rows start here.
     start: Array | None = None
 
 
@@ -90,7 +90,7 @@ class LayerContext:
         return self.attention(self, q, k, v)
 
     def select(self, setting_at: Callable[[int], T], array_for: Callable[[T], Array]) -> Array:
-        # Choosing by the traced number lets layers with different settings share one scan.
+        """Return the array for this layer's setting. Layers with different settings can so share a scan."""
         settings = [setting_at(layer) for layer in range(self.model.layers)]
         distinct = list(dict.fromkeys(settings))
         if len(distinct) == 1:
@@ -103,7 +103,7 @@ class LayerContext:
 
 
 def _frequencies(rope: Rope | None, head_dim: int) -> Array:
-    """Return RoPE's angle for each position and pair of features: [head_dim / 2]. Zeros turn nothing."""
+    """Return RoPE's angle per position for each pair of features, [head_dim / 2], or zeros without RoPE."""
     half = head_dim // 2
     if rope is None:
         return jnp.zeros(half, jnp.float32)

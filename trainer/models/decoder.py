@@ -16,7 +16,7 @@ from trainer.kernels.flash import ATTENDED
 from trainer.models.attention import Attention, attend_with_cache
 from trainer.models.context import LayerContext, LayerSetup, Rows
 from trainer.models.cross_entropy import TokenScores, score_tokens
-from trainer.models.decoder_layer import BUILT_IN, LayerKind
+from trainer.models.decoder_layer import DecoderLayer, OwnLayer
 from trainer.models.exchange import PRODUCT
 from trainer.models.layers import Projections, RMSNorm, TokenMixer, weight
 from trainer.models.routing import RouterTotals
@@ -39,11 +39,11 @@ _SAVED_BY_REMAT = {
 
 
 class Variant(NamedTuple):
-    """What a task adds to a model, or does without."""
+    """The parts that a task adds to a model or leaves out."""
 
     lora: Lora | None = None
-    has_head: bool = False  # which gives each token a number: a reward, or a value
-    generates: bool = True
+    has_head: bool = False  # a linear head that gives each token a reward or a value
+    generates: bool = True  # A model that does not generate has no unembedding.
 
     @classmethod
     def of(cls, spec: StepSpec) -> "Variant":
@@ -62,21 +62,18 @@ class Decoder(nnx.Module):
         dtype: Any,
         key: Array,
         variant: Variant = PLAIN,
-        own_layer: LayerKind = BUILT_IN,
+        own_layer: OwnLayer | None = None,
     ) -> None:
-        """`own_layer` builds and calls the layers of `settings.layer`."""
         self.settings, self.vocab_size, self.dtype, self.own_layer = settings, vocab_size, dtype, own_layer
         self.attention: Callable[..., Array] = functools.partial(attend_with_cache, kernels.attention)
         stacks, self.repeats = stacks_of(settings)
         self.stacks = nnx.static(tuple(stacks))
-        setup, padded_vocab = (
-            LayerSetup(settings, nnx.Rngs(params=key), kernels),
-            padded_vocabulary(vocab_size),
-        )
+        setup = LayerSetup(settings, nnx.Rngs(params=key), kernels)
+        padded_vocab = padded_vocabulary(vocab_size)
 
         def build_layer(model: Model, key: Array) -> nnx.Module:
             layer_setup = LayerSetup(model, nnx.Rngs(params=key), kernels)
-            layer = self._kind_of(model).make(layer_setup)
+            layer = own_layer.make(layer_setup) if own_layer and model.layer else DecoderLayer(layer_setup)
             for _, part in list(nnx.iter_modules(layer)):
                 if variant.lora and isinstance(part, Projections):
                     part.add_adapters(variant.lora, layer_setup)
@@ -94,7 +91,7 @@ class Decoder(nnx.Module):
             self.head = weight(setup, (settings.dim,), (None,), 0)
 
     def __call__(self, tokens: Array, segments: Array, positions: Array) -> tuple[Array, RouterTotals | None]:
-        """Each argument is [batch, time]. Returns the last hidden states, and each layer's router totals."""
+        """Return the last hidden states and each layer's router totals. Each argument is [batch, time]."""
         hidden, _, routers = self.run(tokens, self.packed_rows(segments, positions))
         return hidden, routers
 
@@ -107,13 +104,13 @@ class Decoder(nnx.Module):
         return Rows(positions, segments > 0, spans)
 
     def empty_state(self, stack: Stack, layers: int, rows: int, length: int) -> Any:
-        """Ask the stack's token mixer. A user's layer may have none, and call `context.attend` by itself."""
+        """Return a stack's decoding state. A user's layer without a token mixer gets attention's KV cache."""
         modules = (module for _, module in nnx.iter_modules(getattr(self, stack.name)))
         mixer = next((type(module) for module in modules if isinstance(module, TokenMixer)), Attention)
         return mixer.empty_state(stack.model, layers, rows, length, self.dtype)
 
     def embed(self, tokens: Array) -> Array:
-        # Looked up in float32, so that a frequent token's gradient is summed in float32 too.
+        # Look up in float32, so that a frequent token's gradient is summed in float32 too.
         rows = constrain(self.embedding[...], "vocab", None)[tokens]
         return (rows * self.settings.dim**0.5 if self.settings.scale_embeddings else rows).astype(self.dtype)
 
@@ -127,7 +124,8 @@ class Decoder(nnx.Module):
         rows = rows._replace(positions=positions, is_real=is_real)
 
         def run_group(carried: tuple[Array, DecodingState], group: dict[str, Any]) -> Any:
-            x, state, routers = carried[0], dict(carried[1]), []
+            x, state = carried[0], dict(carried[1])
+            routers = []
             for stack in self.stacks:
                 (x, state[stack.name]), totals = jax.lax.scan(
                     self._scanned_layer(stack, rows), (x, state[stack.name]), group[stack.name]
@@ -148,8 +146,10 @@ class Decoder(nnx.Module):
             routers = jax.tree.map(lambda totals: totals.reshape(-1, *totals.shape[2:]), routers)
         return self.final_norm(x), state, routers
 
-    def run_layer(self, layer: nnx.Module, x: Array, context: LayerContext) -> Array:
-        return self._kind_of(context.model).apply(layer, x, context)
+    def run_layer(self, layer: Any, x: Array, context: LayerContext) -> Array:
+        if self.own_layer and context.model.layer:
+            return self.own_layer.apply(layer, x, context)
+        return layer(x, context)
 
     def _scanned_layer(self, stack: Stack, rows: Rows) -> Any:
         structure = nnx.graphdef(getattr(self, stack.name))
@@ -165,23 +165,19 @@ class Decoder(nnx.Module):
             return body
         return jax.checkpoint(body, policy=_SAVED_BY_REMAT[self.settings.remat], prevent_cse=False)
 
-    def _kind_of(self, model: Model) -> LayerKind:
-        return self.own_layer if model.layer else BUILT_IN
-
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
-        """Each target, after its hidden state."""
         table = self.embedding if self.settings.tied_embeddings else self.unembedding
         return score_tokens(hidden, table[...], targets, self.vocab_size, table.axes)
 
     def logits(self, hidden: Array) -> Array:
-        """Whole, and so only for a few tokens: [..., dim] -> [..., padded vocabulary], float32."""
+        """Map [..., dim] to float32 [..., padded vocabulary]. This is not chunked, so pass few tokens."""
         table = self.embedding[...] if self.settings.tied_embeddings else self.unembedding[...].T
         table = table.astype(hidden.dtype)
         logits = jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
         return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)
 
     def scores(self, hidden: Array) -> Array:
-        """The head's: [batch, time], float32."""
+        """Apply the head, giving float32 [batch, time]."""
         return (hidden.astype(jnp.float32) * self.head[...]).sum(axis=-1)
 
 
@@ -191,7 +187,7 @@ def _concatenated(by_stack: Iterable[RouterTotals | None]) -> RouterTotals | Non
 
 
 def weight_axes(model: Decoder) -> dict[str, Any]:
-    """Each weight's logical axes, nested as the weights are. One that names none is replicated."""
+    """Return each weight's logical axes, nested like the weights. A weight that names none is replicated."""
 
     def axes(path: tuple[Any, ...], param: Any) -> Axes:
         if not is_stack(path[0]):

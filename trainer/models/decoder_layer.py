@@ -1,4 +1,4 @@
-"""The built-in decoder layer, and the user's own in its place."""
+"""The built-in decoder layer, and the wrapper for a user's layer that replaces it."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from trainer.sharding import constrain
 
 
 class Identity(nnx.Module):
-    """Stands for a norm that the model lacks. As a module, it lets a subclass assign one in its place."""
+    """Replaces a norm that the model lacks. It is a module so that a subclass can assign a norm instead."""
 
     def __call__(self, x: Array) -> Array:
         return x
@@ -49,7 +49,8 @@ class DecoderLayer(nnx.Module):
 
     def __init__(self, setup: LayerSetup) -> None:
         model = setup.model
-        self.is_parallel, has_pre_norms = model.parallel_block, not model.reordered_norms
+        self.is_parallel = model.parallel_block
+        has_pre_norms = not model.reordered_norms
 
         def norm_if(is_present: bool) -> RMSNorm | Identity:
             return RMSNorm(setup) if is_present else Identity()
@@ -69,21 +70,8 @@ class DecoderLayer(nnx.Module):
         return x + self.post_feed_forward_norm(mixed)
 
 
-class LayerKind:
-    """How the decoder makes and calls its layers."""
-
-    def make(self, setup: LayerSetup) -> nnx.Module:
-        return DecoderLayer(setup)
-
-    def apply(self, layer: Any, x: Array, context: LayerContext) -> Array:
-        return layer(x, context)
-
-
-BUILT_IN = LayerKind()
-
-
-class OwnLayer(LayerKind):
-    """`model.layer`, held to what the decoder needs of it."""
+class OwnLayer:
+    """Builds and calls the user's `model.layer`, and checks that it meets the decoder's requirements."""
 
     def __init__(self, name: str, storage: Storage) -> None:
         self.code = UserFunction(name, "layer", storage)
@@ -94,12 +82,10 @@ class OwnLayer(LayerKind):
             raise self.code.error("is no flax.nnx.Module with a __call__(self, x, context)")
         if not (variables := list(nnx.to_flat_state(nnx.state(layer)))):
             raise self.code.error("has no weights")
-        for path, module in nnx.iter_modules(layer):  # Flax would keep such a tracer as a constant.
-            variables += [
-                ((*path, name), each)
-                for name, each in vars(module).items()
-                if isinstance(each, jax.core.Tracer)
-            ]
+        for path, module in nnx.iter_modules(layer):
+            for name, value in vars(module).items():
+                if isinstance(value, jax.core.Tracer):  # Flax would keep it as a constant.
+                    variables.append(((*path, name), value))
         for path, variable in variables:
             if not (isinstance(variable, nnx.Param) and variable.dtype == "float32" and variable.size):
                 raise self.code.error(
@@ -112,7 +98,7 @@ class OwnLayer(LayerKind):
         with self.code.explaining():
             result = layer(x, context)
         if getattr(result, "shape", None) != x.shape:
-            found = f"the shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
-            raise self.code.error(f"returns {found}", f"Return one array of its input's shape, {x.shape}.")
-        # A float32 weight promotes what it touches, which a rehearsal in float32 would never show.
+            actual = f"the shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
+            raise self.code.error(f"returns {actual}", f"Return one array of its input's shape, {x.shape}.")
+        # A float32 weight promotes the result to float32, which a test run in float32 would never reveal.
         return constrain(result.astype(x.dtype), "batch", "length", None)

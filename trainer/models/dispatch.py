@@ -25,14 +25,14 @@ from trainer.spec.parallelism.experts import grouped_rows
 
 
 class RowMap(NamedTuple):
-    """An index past the end stands for none, and gathers zeros."""
+    """Maps the tokens' choices to buffer rows and back. An index past the end gathers zeros."""
 
     rows: Array  # [tokens, top_k]: where each choice goes
     sources: Array  # [rows]: which choice each row holds, as token * top_k + k
 
 
 def positions_in_groups(groups: Array, count: int) -> tuple[Array, Array]:
-    """Each choice's position within its group, and the groups' sizes. Group `count` is none."""
+    """Return each choice's position within its group, and the groups' sizes. Group `count` means no group."""
     flat = groups.ravel()
     lengths = (flat == jnp.arange(count + 1)[:, None]).sum(axis=1)
     in_order = jnp.argsort(jnp.argsort(flat, stable=True), stable=False)
@@ -45,7 +45,7 @@ def map_rows(rows: Array, is_placed: Array, size: int) -> RowMap:
 
 
 def map_to_tiles(experts: Array, count: int) -> tuple[RowMap, Tiles]:
-    """Rows for a grouped matmul: one expert after another, each from the start of a tile."""
+    """Lay out the rows for a grouped matmul, one expert after another, each from the start of a tile."""
     tile, size = grouped_rows(experts.size, count)
     places, loads = positions_in_groups(experts, count)
     tiles = -(-loads // tile)
@@ -60,13 +60,13 @@ def _take(array: Array, indices: Array) -> Array:
 
 
 def _by_choice(buffer: Array, row_map: RowMap) -> Array:
-    """[top_k, tokens, dim]. Choices come first, because a TPU pads the last two axes."""
+    """Gather [top_k, tokens, dim]. Choices come first, because a TPU pads the last two axes."""
     return _take(buffer, row_map.rows.T).astype(jnp.float32)
 
 
 @jax.custom_vjp
 def permute(x: Array, row_map: RowMap) -> Array:
-    """[tokens, dim] -> [rows, dim]"""
+    """Copy each token to its rows of the buffer: [tokens, dim] -> [rows, dim]."""
     return _take(x, row_map.sources // row_map.rows.shape[1])
 
 
@@ -79,7 +79,7 @@ permute.defvjp(lambda x, row_map: (permute(x, row_map), row_map), _permute_backw
 
 @jax.custom_vjp
 def combine(buffer: Array, gates: Array | None, row_map: RowMap) -> Array:
-    """[rows, dim] -> [tokens, dim]: the sum of each token's rows, weighted by its gates if it has any."""
+    """Sum each token's rows, weighted by its gates if there are any: [rows, dim] -> [tokens, dim]."""
     rows = _by_choice(buffer, row_map)
     return (rows if gates is None else rows * gates.T[..., None]).sum(axis=0).astype(buffer.dtype)
 

@@ -1,4 +1,4 @@
-"""Take each token to the devices that hold its experts, and bring the answers back. Runs in `per_device`.
+"""Send each token to the devices that hold its experts, and bring the results back, inside `per_device`.
 
 An all-to-all has a fixed size, and one that is large enough for any routing would multiply memory and traffic
 by the number of devices. So a round carries a little more than an even share, and further rounds follow
@@ -21,18 +21,18 @@ from trainer.models.routing import Choices
 from trainer.sharding import devices_along, mesh_axes
 from trainer.spec.parallelism.experts import Exchange
 
-PRODUCT = "product"  # a remat policy's name for the result of a product with the experts' weights
+PRODUCT = "product"  # the name under which remat can save a product with the experts' weights
 
-# (tokens, their experts among this device's, their gates or None, this device's weights) -> tokens
+# It takes tokens, their experts among this device's, their gates or None, and this device's weights.
 Compute = Callable[[Array, Array, Array | None, Any], Array]
 
 
 def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: int, sizes: Exchange) -> Array:
-    """x and the result: [tokens, dim]. Each device holds `held` experts."""
+    """Apply the experts to `x`, which is [tokens, dim]. Each device holds `held` experts."""
     devices, names = devices_along("experts"), mesh_axes("experts")
     places, lengths = positions_in_groups(choices.experts // held, devices)
 
-    def swap(buffer: Array) -> Array:
+    def all_to_all(buffer: Array) -> Array:
         by_device = buffer.reshape(devices, sizes.rows, *buffer.shape[1:])
         return jax.lax.all_to_all(by_device, names, 0, 0).reshape(buffer.shape)
 
@@ -41,9 +41,9 @@ def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: i
         device, place = experts // held, places - number * sizes.rows
         goes_now = (device < devices) & (place >= 0) & (place < sizes.rows)
         row_map = map_rows(device * sizes.rows + place, goes_now, devices * sizes.rows)
-        wanted = (experts % held).ravel().at[row_map.sources].get(mode="fill", fill_value=held)
-        answers = compute(swap(permute(x, row_map)), swap(wanted)[:, None], None, weights)
-        return combine(checkpoint_name(swap(answers), PRODUCT), gates, row_map)
+        row_experts = (experts % held).ravel().at[row_map.sources].get(mode="fill", fill_value=held)
+        results = compute(all_to_all(permute(x, row_map)), all_to_all(row_experts)[:, None], None, weights)
+        return combine(checkpoint_name(all_to_all(results), PRODUCT), gates, row_map)
 
     routes, inputs = (choices.experts, places), (x, choices.gates, weights)
     if not sizes.may_overflow:

@@ -1,7 +1,7 @@
 """Continue one prompt on one device, for `podctl generate`.
 
-Generating a token reads every weight once, and a scan would first copy each layer's out of the stack. So here
-Python goes through the layers, with one small program for all. A mesh uses `sampling.py`.
+Generating a token reads every weight once, and a scan would first copy each layer's weights out of the stack.
+So a Python loop runs the layers, which share one small program. Generation on a mesh is in `sampling.py`.
 """
 
 import functools
@@ -28,14 +28,14 @@ class _Layer(NamedTuple):
 
 
 def _transposed(weight: Any) -> Any:
-    """A matrix is held as [output, input], which one token's product reads in order."""
+    """Matrices are held as [output, input], so that one token's product reads memory in order."""
     return weight.T if weight.ndim == 2 else weight
 
 
 class Generator:
     def __init__(self, model: AbstractModel, weights: Weights) -> None:
-        """Consumes `weights`, one stack at a time, so that the model is never in memory twice."""
-        self._model, self._rest = model, weights
+        """Consume `weights` one stack at a time, so that the model is never in memory twice."""
+        self._model, self._outer_weights = model, weights
         layers: dict[int, _Layer] = {}
         for stack in model.stacks:
             arrays = flatten_dict(weights.pop(stack.name))
@@ -49,25 +49,26 @@ class Generator:
         self._layers = [layers[number] for number in sorted(layers)]
 
     def generate(
-        self, prompt: list[int], stop_ids: Collection[int], seed: int, rules: Sampling
+        self, prompt: list[int], stop_ids: Collection[int], seed: int, sampling: Sampling
     ) -> Iterator[int]:
         """Yield the new tokens, including the one that stops the text."""
-        tokens, place, length = np.array([prompt], np.int32), 0, len(prompt) + rules.max_tokens
+        tokens, place = np.array([prompt], np.int32), 0
+        length = len(prompt) + sampling.max_tokens
         with jax.set_mesh(self._model.mesh):
             states = [self._empty_state(layer.stack.name, length) for layer in self._layers]
-        for step in range(rules.max_tokens):
+        for step in range(sampling.max_tokens):
             with jax.set_mesh(self._model.mesh):
-                x, start = self._embed(self._rest, tokens), jnp.int32(place)
-                for at, (stack, number, weights) in enumerate(self._layers):
-                    x, states[at] = self._apply(stack.name, weights, number, x, start, states[at])
+                x, start = self._embed(self._outer_weights, tokens), jnp.int32(place)
+                for index, (stack, number, weights) in enumerate(self._layers):
+                    x, states[index] = self._apply(stack.name, weights, number, x, start, states[index])
                 place += tokens.shape[1]
-                tokens = np.asarray(self._choose(self._rest, x, seed, step, rules))
+                tokens = np.asarray(self._choose(self._outer_weights, x, seed, step, sampling))
             yield (token := tokens.item())
             if token in stop_ids:
                 return
 
     def _stack(self, name: str) -> Stack:
-        """A program takes a stack by its name, which is much quicker to hash at each call."""
+        """The jitted methods take a stack's name, which is much quicker to hash than the stack."""
         return next(stack for stack in self._model.stacks if stack.name == name)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -75,8 +76,8 @@ class Generator:
         return self._model.bind(self._model.abstract).empty_state(self._stack(name), 1, 1, length)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _embed(self, rest: Weights, tokens: Array) -> Array:
-        return self._model.bind(self._model.abstract | rest).embed(tokens)
+    def _embed(self, outer_weights: Weights, tokens: Array) -> Array:
+        return self._model.bind(self._model.abstract | outer_weights).embed(tokens)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
     def _apply(
@@ -88,7 +89,7 @@ class Generator:
         return decoder.run_layer(getattr(decoder, name), x, context), context.state
 
     @functools.partial(jax.jit, static_argnums=(0, 5))
-    def _choose(self, rest: Weights, x: Array, seed: int, step: int, rules: Sampling) -> Array:
-        decoder = self._model.bind(self._model.abstract | rest)
+    def _choose(self, outer_weights: Weights, x: Array, seed: int, step: int, sampling: Sampling) -> Array:
+        decoder = self._model.bind(self._model.abstract | outer_weights)
         logits = decoder.logits(decoder.final_norm(x[:, -1]))
-        return choose_token(logits, jax.random.fold_in(jax.random.key(seed), step), rules)[None]
+        return choose_token(logits, jax.random.fold_in(jax.random.key(seed), step), sampling)[None]

@@ -53,12 +53,12 @@ def _product_on_cpu(x: Array, matrix: Array, dtype: Any) -> Array:
     return jnp.matmul(x, matrix, preferred_element_type=dtype)
 
 
-def _product_gradients(dtype: Any, given: tuple[Array, Array], of_result: Array) -> tuple[Array, Array]:
-    x, matrix = given
+def _product_gradients(dtype: Any, inputs: tuple[Array, Array], d_result: Array) -> tuple[Array, Array]:
+    x, matrix = inputs
     contract = functools.partial(jax.lax.dot_general, preferred_element_type=dtype)
-    of_x = contract(of_result, matrix, (((2,), (1,)), ((), ())))
-    of_matrix = contract(x, of_result, (((0, 1), (0, 1)), ((), ())))
-    return of_x.astype(x.dtype), of_matrix.astype(matrix.dtype)
+    d_x = contract(d_result, matrix, (((2,), (1,)), ((), ())))
+    d_matrix = contract(x, d_result, (((0, 1), (0, 1)), ((), ())))
+    return d_x.astype(x.dtype), d_matrix.astype(matrix.dtype)
 
 
 _product_on_cpu.defvjp(
@@ -82,7 +82,7 @@ class RMSNorm(nnx.Module):
 
 
 class Adapter(nnx.Module):
-    """LoRA: a product of low rank beside a matrix. It starts at zero, and A is drawn as peft draws it."""
+    """LoRA adds this low-rank product to a matrix. B starts at zero, and A is drawn as in peft."""
 
     def __init__(self, matrix: Any, lora: Lora, setup: LayerSetup) -> None:
         (inputs, outputs), (input_axis, output_axis) = matrix.shape, matrix.axes
@@ -97,14 +97,14 @@ class Adapter(nnx.Module):
 
 
 class Projections(nnx.Module):
-    """A matrix `NAME` may have a `NAME_bias` and a `NAME_adapter`."""
+    """A module of linear projections. A matrix `NAME` may have a `NAME_bias` and a `NAME_adapter`."""
 
     def add_adapters(self, lora: Lora, setup: LayerSetup) -> None:
         for name in sorted(set(lora.targets) & vars(self).keys()):
             setattr(self, name + ADAPTER, Adapter(getattr(self, name), lora, setup))
 
     def project(self, x: Array, name: str, output_axis: str | None) -> Array:
-        """[batch, time, in] -> [batch, time, out]"""
+        """Apply the named matrix: [batch, time, in] -> [batch, time, out]."""
         result = product(x, getattr(self, name)[...].astype(x.dtype), x.dtype)
         if hasattr(self, f"{name}_bias"):
             result += getattr(self, f"{name}_bias")[...].astype(x.dtype)
@@ -129,7 +129,8 @@ class FeedForward(Projections):
     """A gated linear unit with `model.activation`. Its width is `hidden`, or else `model.ffn_dim`."""
 
     def __init__(self, setup: LayerSetup, hidden: int | None = None) -> None:
-        dim, hidden, self.activation = setup.model.dim, hidden or setup.model.ffn_dim, setup.model.activation
+        dim, hidden = setup.model.dim, hidden or setup.model.ffn_dim
+        self.activation = setup.model.activation
         self.gate = weight(setup, (dim, hidden), ("embed", "ffn"))
         self.up = weight(setup, (dim, hidden), ("embed", "ffn"))
         self.down = weight(setup, (hidden, dim), ("ffn", "embed"), setup.output_std)

@@ -9,24 +9,24 @@ from jax import Array
 
 
 class Choices(NamedTuple):
-    experts: Array  # [..., top_k]. Padding has the number of experts, which is no expert.
+    experts: Array  # [..., top_k]. Padding gets the number of experts, which is past the last index.
     gates: Array  # [..., top_k], float32
 
 
 class RouterTotals(NamedTuple):
-    """Sums over the real tokens, so that microbatches add up exactly."""
+    """A router's statistics. They are sums over the real tokens, so that microbatches add up exactly."""
 
     balance: Array
     z: Array
-    load: Array  # [experts]: the tokens that chose each
-    dropped: Array  # choices that a full expert refused
+    load: Array  # [experts]: how many tokens chose each expert
+    dropped: Array  # how many choices exceeded an expert's capacity
 
 
 def route(logits: Array, is_real: Array, top_k: int, normalize: bool) -> tuple[Choices, RouterTotals]:
-    """logits: [batch, time, experts], float32. is_real: [batch, time]."""
+    """Choose experts from float32 `logits`, [batch, time, experts]. `is_real` is [batch, time]."""
     count = logits.shape[-1]
     probabilities = jax.nn.softmax(logits)
-    # Not lax.top_k, which a TPU does by sorting, and whose gradient is a scatter.
+    # Avoid lax.top_k, which a TPU does by sorting, and whose gradient is a scatter.
     experts, gates, taken = [], [], jnp.zeros(logits.shape, bool)
     for _ in range(top_k):
         experts.append(jnp.where(taken, -jnp.inf, logits).argmax(-1))
@@ -38,7 +38,7 @@ def route(logits: Array, is_real: Array, top_k: int, normalize: bool) -> tuple[C
     if normalize and top_k > 1:
         gate /= gate.sum(-1, keepdims=True)
 
-    # Balanced within each row, so that neither the mesh nor accumulation changes the loss.
+    # The balance loss is computed within each row, so that neither the mesh nor accumulation changes it.
     load = (taken & real).sum(1)
     shares = load / jnp.maximum(load.sum(-1, keepdims=True), 1)
     balance = count * (shares * jnp.where(real, probabilities, 0).sum(1)).sum()
@@ -48,7 +48,7 @@ def route(logits: Array, is_real: Array, top_k: int, normalize: bool) -> tuple[C
 
 
 def router_metrics(by_layer: RouterTotals, tokens: int) -> dict[str, Any]:
-    """On the host, from a step's totals."""
+    """Compute the reported metrics from a step's totals, on the host."""
     balance, z, load, dropped = (np.asarray(total, np.float64) for total in by_layer)
     shares = load / np.maximum(load.sum(axis=1, keepdims=True), 1)
     return {

@@ -19,13 +19,13 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-class _Progress(NamedTuple):
+class _LoopState(NamedTuple):
     steps: Array
-    hidden: Array  # [batch, dim], of the last token
+    hidden: Array  # [batch, dim]: the last token's hidden state
     state: DecodingState
     tokens: Array
     lengths: Array
-    is_open: Array
+    is_open: Array  # [batch]: false once a row has produced a stop token
 
 
 def prefill(model: Decoder, prompts: Mapping[str, Array], max_tokens: int) -> tuple[Array, DecodingState]:
@@ -44,9 +44,8 @@ def decode(
     model: Decoder, token: Array, place: Array, padding: Array, is_open: Array, state: DecodingState
 ) -> tuple[Array, DecodingState]:
     """Add one token to each row, at the same place in all of them. `padding` is [batch, 1]."""
-    hidden, state, _ = model.run(
-        token[:, None], later_rows(model.settings, place, padding, is_open[:, None]), state
-    )
+    rows = later_rows(model.settings, place, padding, is_open[:, None])
+    hidden, state, _ = model.run(token[:, None], rows, state)
     return hidden[:, 0], state
 
 
@@ -62,35 +61,37 @@ def later_rows(model: Model, start: Array, padding: Array | int, is_real: Array)
 
 
 def sample(
-    model: Decoder, prompts: Mapping[str, Array], stop_ids: Array, key: Array, rules: Sampling
+    model: Decoder, prompts: Mapping[str, Array], stop_ids: Array, key: Array, sampling: Sampling
 ) -> tuple[Array, Array]:
-    """Returns the new tokens, [batch, max_tokens], and how many of them count, with the one that stopped."""
+    """Return the new tokens, [batch, max_tokens], and each row's length, which includes its stop token."""
     segments = prompts["segments"]
-    (rows, width), padding = segments.shape, (segments == 0).sum(axis=1, keepdims=True)
+    rows, width = segments.shape
+    padding = (segments == 0).sum(axis=1, keepdims=True)
 
-    def decode_one(now: _Progress) -> _Progress:
-        logits = constrain(model.logits(now.hidden), "batch", "vocab")
-        token = jnp.where(now.is_open, choose_token(logits, jax.random.fold_in(key, now.steps), rules), 0)
-        hidden, state = decode(model, token, width + now.steps, padding, now.is_open, now.state)
-        tokens = jnp.where(jnp.arange(rules.max_tokens) == now.steps, token[:, None], now.tokens)
-        is_open = now.is_open & (token[:, None] != stop_ids).all(axis=1)
-        return _Progress(now.steps + 1, hidden, state, tokens, now.lengths + now.is_open, is_open)
+    def decode_one(loop: _LoopState) -> _LoopState:
+        logits = constrain(model.logits(loop.hidden), "batch", "vocab")
+        token = choose_token(logits, jax.random.fold_in(key, loop.steps), sampling)
+        token = jnp.where(loop.is_open, token, 0)
+        hidden, state = decode(model, token, width + loop.steps, padding, loop.is_open, loop.state)
+        tokens = jnp.where(jnp.arange(sampling.max_tokens) == loop.steps, token[:, None], loop.tokens)
+        is_open = loop.is_open & (token[:, None] != stop_ids).all(axis=1)
+        return _LoopState(loop.steps + 1, hidden, state, tokens, loop.lengths + loop.is_open, is_open)
 
-    hidden, state = prefill(model, prompts, rules.max_tokens)
-    tokens = jnp.zeros((rows, rules.max_tokens), jnp.int32)
-    start = _Progress(jnp.int32(0), hidden, state, tokens, tokens[:, 0], segments[:, -1] > 0)
+    hidden, state = prefill(model, prompts, sampling.max_tokens)
+    tokens = jnp.zeros((rows, sampling.max_tokens), jnp.int32)
+    start = _LoopState(jnp.int32(0), hidden, state, tokens, tokens[:, 0], segments[:, -1] > 0)
     end = jax.lax.while_loop(
-        lambda now: (now.steps < rules.max_tokens) & now.is_open.any(), decode_one, start
+        lambda at: (at.steps < sampling.max_tokens) & at.is_open.any(), decode_one, start
     )
     return end.tokens, end.lengths
 
 
 def completed_rows(
-    model: Decoder, prompts: Mapping[str, Array], stop_ids: Array, key: Array, rules: Sampling
+    model: Decoder, prompts: Mapping[str, Array], stop_ids: Array, key: Array, sampling: Sampling
 ) -> dict[str, Array]:
-    """Each prompt with its completion, in the fields of a batch."""
-    tokens, lengths = sample(model, prompts, stop_ids, key, rules)
-    is_new = (jnp.arange(rules.max_tokens) < lengths[:, None]).astype(jnp.int32)
+    """Sample a completion for each prompt, and return both together as a training batch."""
+    tokens, lengths = sample(model, prompts, stop_ids, key, sampling)
+    is_new = (jnp.arange(sampling.max_tokens) < lengths[:, None]).astype(jnp.int32)
     inputs = jnp.concatenate([prompts["inputs"], tokens], axis=1)
     segments = jnp.concatenate([prompts["segments"], is_new], axis=1)
     return {
@@ -102,14 +103,14 @@ def completed_rows(
     }
 
 
-def choose_token(logits: Array, key: Array, rules: Sampling) -> Array:
-    if not rules.temperature:
+def choose_token(logits: Array, key: Array, sampling: Sampling) -> Array:
+    if not sampling.temperature:
         return logits.argmax(axis=-1)
-    logits = (logits - logits.max(axis=-1, keepdims=True)) / rules.temperature
-    if rules.top_p < 1:
+    logits = (logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature
+    if sampling.top_p < 1:
         ordered = jnp.sort(logits, descending=True)
         shares = jax.nn.softmax(ordered)
-        is_needed = jnp.cumsum(shares, axis=-1) - shares < rules.top_p
+        is_needed = jnp.cumsum(shares, axis=-1) - shares < sampling.top_p
         least = jnp.where(is_needed, ordered, 0).min(axis=-1, keepdims=True)
         logits = jnp.where(logits >= least, logits, -jnp.inf)
     return jax.random.categorical(key, logits)

@@ -18,7 +18,7 @@ _FIRST = "layers"
 class Stack(NamedTuple):
     name: str  # its key in the weights
     model: Model  # the settings from which its layers are built
-    numbers: tuple[int, ...]  # the place of each of its layers in the model
+    numbers: tuple[int, ...]  # the index of each of its layers in the model
 
 
 def stacks_of(model: Model) -> tuple[list[Stack], int]:

@@ -8,7 +8,7 @@ from trainer.tasks.policy import MIN_SPREAD, PolicyObjective, bounded_exp
 
 
 class Grpo(PolicyObjective):
-    """Shao et al. 2024, equations 3 and 4. A prompt's completions are in neighbouring rows."""
+    """Follows Shao et al. 2024, equations 3 and 4. A prompt's completions are in neighbouring rows."""
 
     def count(self, batch: Batch) -> Array:
         return batch["trained"].any(axis=1).sum()
@@ -19,12 +19,12 @@ class Grpo(PolicyObjective):
         return {"advantages": ((groups - groups.mean(axis=1, keepdims=True)) / spread).reshape(-1, 1)}
 
     def task_totals(self, outputs: Outputs) -> Totals:
-        model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
-        log_policy, is_new = self._log_policy(model, hidden, rows), outputs.is_trained
+        rows, is_completion = outputs.batch, outputs.is_trained
+        log_policy = self._log_policy(outputs.model, outputs.hidden, rows)
         losses, metrics = self._surrogate(log_policy, rows)
         gap = rows["reference"] - log_policy
         losses += self.recipe.rl.kl_weight * (bounded_exp(gap) - gap - 1)
-        by_row = jnp.where(is_new, losses, 0).sum(axis=1) / jnp.maximum(is_new.sum(axis=1), 1)
+        by_row = jnp.where(is_completion, losses, 0).sum(axis=1) / jnp.maximum(is_completion.sum(axis=1), 1)
         return Totals(by_row.sum(), outputs.routers, metrics)
 
 

@@ -1,4 +1,4 @@
-"""What every objective takes and gives."""
+"""The base class of the tasks' losses, with its inputs and outputs."""
 
 import abc
 import functools
@@ -18,12 +18,12 @@ Batch = Mapping[str, Array]  # Each field is [rows, time] or [rows, 1].
 
 
 class Totals(NamedTuple):
-    """Sums and not means, so that unequal microbatches add up exactly."""
+    """A batch's results. They are sums and not means, so that unequal microbatches add up exactly."""
 
     loss: Array
     routers: RouterTotals | None  # stacked by layer; None for a dense model
-    metrics: dict[str, Array]  # each from `summed`
-    added: Array | float = 0.0  # the further terms, over the trained tokens. `loss` is without them.
+    metrics: dict[str, Array]  # a result of `summed` for each metric
+    added: Array | float = 0.0  # the extra terms, summed over the trained tokens; not part of `loss`
 
 
 class Outputs:
@@ -71,7 +71,7 @@ class Outputs:
         return self.model.score_tokens(self.hidden, self.batch["targets"])
 
 
-# Gives each token's share of what is minimized, and of each metric by its name.
+# A term is an extra loss. It returns its value for each token, and its named metrics for each token.
 Term = Callable[[Outputs], tuple[Array, dict[str, Array]]]
 
 
@@ -80,12 +80,13 @@ class Objective(abc.ABC):
         self.recipe, self._terms = recipe, terms
 
     def totals(self, model: Decoder, rows: Batch) -> Totals:
-        totals, counts = self.task_totals(outputs := Outputs(model, rows)), is_trained(rows)
+        outputs, mask = Outputs(model, rows), is_trained(rows)
+        totals = self.task_totals(outputs)
         for term in self._terms:
             values, metrics = term(outputs)
             totals = totals._replace(
-                added=totals.added + summed(values, counts)[0],
-                metrics=totals.metrics | {name: summed(each, counts) for name, each in metrics.items()},
+                added=totals.added + summed(values, mask)[0],
+                metrics=totals.metrics | {name: summed(metric, mask) for name, metric in metrics.items()},
             )
         return totals
 
@@ -99,24 +100,24 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def count(self, batch: Batch) -> Array:
-        """What the summed loss is divided by."""
+        """Return the number by which the summed loss is divided."""
 
     @abc.abstractmethod
     def task_totals(self, outputs: Outputs) -> Totals: ...
 
 
 def is_trained(rows: Batch) -> Array:
-    """The tokens of the answers, or in pre-training all but the padding."""
+    """Mark the tokens of the answers or, in pre-training, all tokens except the padding."""
     return rows.get("trained", rows["segments"]) > 0
 
 
-def summed(values: Array, counts: Array) -> Array:
-    """The sum of the values that count, and their number."""
-    return jnp.stack([jnp.where(counts, values, 0).sum(), counts.sum()], dtype=jnp.float32)
+def summed(values: Array, mask: Array) -> Array:
+    """Return the sum of the values where `mask` is true, and how many there are."""
+    return jnp.stack([jnp.where(mask, values, 0).sum(), mask.sum()], dtype=jnp.float32)
 
 
 def means(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """On the host."""
+    """Turn results of `summed` into means, on the host."""
     return {name: float(total / max(count, 1)) for name, (total, count) in metrics.items()}
 
 

@@ -1,4 +1,4 @@
-"""Learning from rewards. A row is a prompt with the model's own completion, scored in `rewards`."""
+"""The base of PPO and GRPO. A row is a prompt and the model's completion, whose score is in `rewards`."""
 
 from collections.abc import Mapping
 
@@ -8,8 +8,8 @@ from jax import Array
 from trainer.models.decoder import Decoder
 from trainer.tasks.objective import Batch, Objective, Outputs, is_last_of_segment, is_trained, summed
 
-MIN_SPREAD = 1e-4  # of the rewards in a group, or the advantages in a batch
-_LARGEST_LOG_RATIO = 20  # beyond which exp() soon overflows
+MIN_SPREAD = 1e-4  # added to a standard deviation before dividing by it
+_LARGEST_LOG_RATIO = 20  # keeps exp() from overflowing
 
 
 class PolicyObjective(Objective):
@@ -28,21 +28,21 @@ class PolicyObjective(Objective):
         return fields
 
     def _log_policy(self, model: Decoder, hidden: Array, rows: Batch) -> Array:
-        """Of the completion's tokens, and 0 elsewhere."""
-        found = model.score_tokens(hidden / self.recipe.rl.temperature, rows["targets"]).log_likelihoods
-        return jnp.where(is_trained(rows), found, 0)
+        """Return the log-probability of each token of the completion, and 0 elsewhere."""
+        scores = model.score_tokens(hidden / self.recipe.rl.temperature, rows["targets"])
+        return jnp.where(is_trained(rows), scores.log_likelihoods, 0)
 
     def _surrogate(self, log_policy: Array, rows: Batch) -> tuple[Array, dict[str, Array]]:
-        """Each token's clipped loss, and the metrics that both tasks have."""
-        clip, is_new, advantages = self.recipe.rl.clip, is_trained(rows), rows["advantages"]
+        """Return each token's clipped loss, and the metrics that PPO and GRPO share."""
+        clip, is_completion, advantages = self.recipe.rl.clip, is_trained(rows), rows["advantages"]
         ratio = bounded_exp(log_policy - rows["old"])
         unclipped, clipped = ratio * advantages, jnp.clip(ratio, 1 - clip, 1 + clip) * advantages
-        exists = is_new.any(axis=1)
+        exists = is_completion.any(axis=1)
         metrics = {
             "reward": summed(rows["rewards"][:, 0], exists),
             "kl": summed((rows["old"] - rows["reference"]).sum(axis=1), exists),
-            "completion_tokens": summed(is_new.sum(axis=1), exists),
-            "clipped": summed(clipped < unclipped, is_new),
+            "completion_tokens": summed(is_completion.sum(axis=1), exists),
+            "clipped": summed(clipped < unclipped, is_completion),
         }
         return -jnp.where(clipped < unclipped, clipped, unclipped), metrics
 

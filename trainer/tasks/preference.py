@@ -1,4 +1,4 @@
-"""What the tasks on preference pairs share. A row's segments are a chosen and a rejected text, by turns."""
+"""The base of the tasks on preference pairs. A row's segments alternate between chosen and rejected texts."""
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,8 @@ class PreferenceObjective(Objective):
             "rejected_reward": rejected,
         }
         loss = jnp.where(exists, self.pair_losses(outputs, chosen, rejected), 0).sum()
-        return Totals(
-            loss, outputs.routers, {name: summed(values, exists) for name, values in metrics.items()}
-        )
+        sums = {name: summed(values, exists) for name, values in metrics.items()}
+        return Totals(loss, outputs.routers, sums)
 
     def pair_losses(self, outputs: Outputs, chosen: Array, rejected: Array) -> Array:
         """Give the Bradley-Terry loss of each pair, from its two rewards."""

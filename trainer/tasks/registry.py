@@ -1,4 +1,4 @@
-"""From a task's name to its encoding and its objective."""
+"""Look up a task's encoding and objective by its name."""
 
 import importlib
 from collections.abc import Sequence

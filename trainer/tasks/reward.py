@@ -7,7 +7,7 @@ from trainer.tasks.preference import PreferenceObjective
 
 
 class BradleyTerry(PreferenceObjective):
-    """A text's reward is the head's number at its last token."""
+    """A text's reward is the output of the head at its last token."""
 
     def task_totals(self, outputs: Outputs) -> Totals:
         is_last = is_last_of_segment(outputs.batch["segments"])

@@ -1,4 +1,4 @@
-"""Cross-entropy, on the tokens that the encoding marks as `trained`: those of the answers."""
+"""Supervised fine-tuning is cross-entropy on the answers, which the encoding marks as `trained`."""
 
 from trainer.tasks.pretrain import NextToken
 

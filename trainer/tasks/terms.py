@@ -1,4 +1,4 @@
-"""What any task's loss may have added to it: the z-loss, and the user's own `train.loss`."""
+"""Extra terms that can be added to any task's loss: the z-loss, and the user's `train.loss`."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _METRIC_NAME = re.compile(r"[A-Za-z][\w.-]{0,39}", re.ASCII)
 
 
 def z_loss(weight: float, outputs: Outputs) -> tuple[Array, dict[str, Array]]:
-    """Chowdhery et al. 2022, section 5."""
+    """Penalize a large softmax normalizer, as in Chowdhery et al. 2022, section 5."""
     return weight * outputs.log_z**2, {"z_loss": outputs.log_z**2}
 
 
@@ -27,8 +27,8 @@ class OwnLoss:
         self.code, self._options = UserFunction(str(settings.loss), "loss", storage), settings.options
 
     def __call__(self, outputs: Outputs) -> tuple[Array, dict[str, Array]]:
-        given = self.code.with_options(outputs, self._options, "train.options")
-        term, metrics = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
+        returned = self.code.with_options(outputs, self._options, "train.options")
+        term, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
         if not isinstance(metrics, Mapping) or len(metrics) > MAX_OWN_METRICS:
             raise self.code.error(
                 f"should return its term, or that and a dict of up to {MAX_OWN_METRICS} metrics"
@@ -40,15 +40,14 @@ class OwnLoss:
                 )
                 raise self.code.error(f"returns a metric named {name!r:.60}", hint)
         shape = outputs.is_trained.shape
-        found = {
-            name: self._by_token(name, value, shape) for name, value in {"loss": term, **metrics}.items()
-        }
-        return found["loss"], {OWN_METRIC + name: values for name, values in found.items()}
+        named = {"loss": term, **metrics}
+        by_token = {name: self._by_token(name, value, shape) for name, value in named.items()}
+        return by_token["loss"], {OWN_METRIC + name: values for name, values in by_token.items()}
 
     def _by_token(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
-        found = () if isinstance(value, int | float) else getattr(value, "shape", None)
-        if found not in ((), shape):
-            what = f"a {type(value).__name__}" if found is None else f"the shape {found}"
+        actual = () if isinstance(value, int | float) else getattr(value, "shape", None)
+        if actual not in ((), shape):
+            what = f"a {type(value).__name__}" if actual is None else f"the shape {actual}"
             hint = f"Return one number, or one for each token: {shape}."
             raise self.code.error(f"returns {what} as its {'term' if name == 'loss' else name}", hint)
         return jnp.broadcast_to(jnp.asarray(value, jnp.float32), shape)

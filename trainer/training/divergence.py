@@ -5,9 +5,9 @@ next step's loss is calm, since that is the first loss to come from its weights.
 false alarm only keeps one more checkpoint.
 
 The loss has *blown up* when it is far above its best level, and also above anything that harder data could
-explain. That test is lenient, because it fails the run. If a loss went higher than any data can drive it, or
-blew up just after the optimizer was changed, it has come back only once it is calm again: a decaying rate
-brings even a wrecked model down some of the way.
+explain. That test is lenient, because it fails the run. A model is *wrecked* if its loss went higher than any
+data can drive it, or blew up just after the optimizer was changed. It has then recovered only once the loss
+is calm again, because a decaying learning rate lowers even a wrecked model's loss somewhat.
 """
 
 import math
@@ -20,46 +20,44 @@ from trainer.spec.errors import WorkError
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.source import weight_changes
 
-MAX_BLOWN_UP_STEPS = 500  # in a row. What ends sooner is a passing spike, unless the run ends first.
-_WINDOW = 16  # steps, whose median is the level
-_HIGH_STEPS, _VERDICT_WINDOW = 3, 5  # So many of the latest must be high: a bad batch or two is no blow-up.
+MAX_BLOWN_UP_STEPS = 500  # in a row. A shorter blow-up counts as a spike, unless the run ends in it.
+_WINDOW = 16  # The level is the median loss of this many steps.
+_HIGH_STEPS, _VERDICT_WINDOW = 3, 5  # 3 of the last 5 must be high: a bad batch or two is no blow-up.
 _DEVIATIONS, _DEVIATIONS_PER_MAD = 4, 1.4826
-# In nats: about what knowing only how common each token is gives, with a vocabulary of subwords.
+# This is roughly the loss, in nats, of a unigram model with a vocabulary of subwords.
 _CEILING = 6.5
-_CEILINGS_FOR_NEW_DATA = 4  # A model may be sure, and wrong, about data that is unlike all that it has seen.
+_CEILINGS_FOR_NEW_DATA = 4  # A model may be confidently wrong about data unlike any that it has seen.
 _SETTLING_STEPS = 256  # New data reaches the step only after the rows that are already packed.
-_TRIAL_STEPS = 256  # after a change of the optimizer
+_STEPS_AFTER_OPTIMIZER_CHANGE = 256
 
 
 @dataclass
 class _History:
-    """As a checkpoint stores it."""
+    """The state of the loss monitor, which checkpoints store."""
 
     recent: list[float] = field(default_factory=list)
     best: float | None = None  # the lowest level so far
-    deviation: float = 0.0  # of the losses around that level
+    deviation: float = 0.0  # the losses' standard deviation around that level
     blown_up_steps: int = 0
     peak: float | None = None  # the highest that the loss has blown up to since it was last calm
-    is_wrecked: bool = False  # The data cannot explain that blow-up.
+    is_wrecked: bool = False
     on_trial_until: int = 0  # the step until which a blow-up is put down to a change of the optimizer
     settled_at: int = 0  # the step until which the level may still follow a change of the data
     # Each is a checkpoint's step, and the peak learning rate that the run had reached by then.
     good: tuple[int, float] | None = None
-    unproven: tuple[int, float] | None = None  # until the next loss is known
-    parent_rate: float | None = None  # the same for the checkpoint of a branch's parent, if that was healthy
+    unproven: tuple[int, float] | None = None  # a save that is judged once the next loss is known
+    parent_rate: float | None = None  # the peak rate of a branch's parent, if that had not diverged
 
 
 class LossWatch:
-    """Every host has one, and all are given the same losses."""
+    """Tracks the loss curve. Every host has one, and all are given the same losses."""
 
-    def __init__(self, recipe: Recipe, vocab_size: int, saved: Saved | None, own_steps: list[int]) -> None:
-        """`saved` is what the run goes on from, and `own_steps` are the checkpoints in its own folder."""
-        self._rate, self._mix_changes = (
-            recipe.optimizer.learning_rate,
-            weight_changes(recipe.data.sources)[1:],
-        )
+    def __init__(self, recipe: Recipe, vocab_size: int, saved: Saved | None, run_steps: list[int]) -> None:
+        """The run resumes or branches from `saved`. `run_steps` are the checkpoints in its own folder."""
+        self._rate = recipe.optimizer.learning_rate
+        self._mix_changes = weight_changes(recipe.data.sources)[1:]
         self._parent, self._ceiling = recipe.checkpoint.branch_from, _CEILING
-        # How far above the best level a calm loss may be: this share of it, and at least this much.
+        # A calm loss may exceed the best level by this share of it, or by this floor if that is more.
         self._calm_share, self._calm_floor = 0.25, 0.3
         self._blown_up_share = 9.0 if recipe.train.loss else 0.5  # The user's own term may have any scale.
         if recipe.has_rollouts:  # A policy's loss follows the rewards, and says little of its quality.
@@ -68,7 +66,7 @@ class LossWatch:
             self._ceiling = min(1.1 * math.log(vocab_size), _CEILING)
         self._history = _History(**((saved and saved.losses) or {}))
         if saved:
-            self._go_on_from(saved, recipe, own_steps)
+            self._resume_from(saved, recipe, run_steps)
 
     @property
     def good_step(self) -> int | None:
@@ -76,26 +74,25 @@ class LossWatch:
 
     @property
     def blown_up_steps(self) -> int:
-        """For how many steps in a row, up to the latest, the loss has been blown up."""
         return self._history.blown_up_steps
 
     @property
     def has_diverged(self) -> bool:
-        """The verdict, if the run were to end now."""
+        """Whether the run would count as diverged if it ended now."""
         return bool(self.blown_up_steps) or self._history.is_wrecked
 
     def stored(self) -> dict[str, Any]:
         return asdict(self._history)
 
     def note_save(self, step: int, peak_rate: float) -> None:
-        """Call it before `stored`."""
+        """Call this before `stored`, so that the checkpoint records itself as unproven."""
         self._history.unproven = step, peak_rate
 
     def record(self, step: int, loss: float) -> None:
-        """`loss` is finite, and is all that the step minimized."""
+        """`loss` must be finite, and include the user's extra term."""
         history = self._history
         if step in self._mix_changes:
-            self._start_afresh(step)
+            self._reset_level(step)
         self._judge_save_by(loss)
         history.recent = [*history.recent, loss][-_WINDOW:]
         is_settling = step < history.settled_at
@@ -116,7 +113,7 @@ class LossWatch:
             history.blown_up_steps = 0
 
     def trust_last_save(self) -> None:
-        """At the run's end, where no further step can prove it."""
+        """Judge the last save by the last loss. Call this at the run's end, when no other loss will come."""
         if self._history.recent:
             self._judge_save_by(self._history.recent[-1])
 
@@ -125,7 +122,7 @@ class LossWatch:
         return f"the loss rose from {best:.3g} to {peak:.3g}, and is still {now:.3g}"
 
     def error(
-        self, step: int, what: str, run: str, newest: int | None, kind: type[WorkError] = WorkError
+        self, step: int, cause: str, run: str, newest: int | None, kind: type[WorkError] = WorkError
     ) -> WorkError:
         """`newest` is the checkpoint from which a plain resume would go on."""
         history = self._history
@@ -142,11 +139,11 @@ class LossWatch:
                 f"To go on from it at a lower rate: podctl {command} {option}"
             )
         others = "A longer warm-up or train.skip_spikes may also help."
-        error = kind(f"Training diverged at step {step}: {what}.", hint=f"{hint}\n{others}")
+        error = kind(f"Training diverged at step {step}: {cause}.", hint=f"{hint}\n{others}")
         error.has_diverged = True
         return error
 
-    def _go_on_from(self, saved: Saved, recipe: Recipe, own_steps: list[int]) -> None:
+    def _resume_from(self, saved: Saved, recipe: Recipe, run_steps: list[int]) -> None:
         if saved.losses is None and saved.spikes and not saved.recipe.train.loss:
             # An earlier release kept only the latest losses, for skipping spikes.
             recent = saved.spikes["recent"]
@@ -154,18 +151,19 @@ class LossWatch:
                 self.record(step, loss)
         history = self._history
         unproven = history.unproven or (saved.step, saved.recipe.optimizer.learning_rate)
-        if saved.step in own_steps:
+        if saved.step in run_steps:
             history.unproven = unproven
         else:
-            history.unproven, history.parent_rate = None, None if self.has_diverged else unproven[1]
-        history.good = history.good if self.good_step in own_steps else None
+            history.unproven = None
+            history.parent_rate = None if self.has_diverged else unproven[1]
+        history.good = history.good if self.good_step in run_steps else None
         if saved.recipe.optimizer != recipe.optimizer:
-            history.on_trial_until = saved.step + _TRIAL_STEPS
+            history.on_trial_until = saved.step + _STEPS_AFTER_OPTIMIZER_CHANGE
         if _what_is_measured(saved.recipe) != _what_is_measured(recipe):
-            self._start_afresh(saved.step + 1)
+            self._reset_level(saved.step + 1)
 
-    def _start_afresh(self, step: int) -> None:
-        """The losses from here on cannot be compared with the earlier ones. That excuses no divergence."""
+    def _reset_level(self, step: int) -> None:
+        """Forget losses that later ones cannot be compared with, unless the run has diverged."""
         history = self._history
         if not self.has_diverged:
             history.recent, history.best, history.settled_at = [], None, step + _SETTLING_STEPS
@@ -177,7 +175,7 @@ class LossWatch:
         history.unproven = None
 
     def _height(self) -> float:
-        """The loss that most of the latest steps have reached."""
+        """Return the loss that most of the latest steps have reached or exceeded."""
         return sorted(self._history.recent[-_VERDICT_WINDOW:])[-_HIGH_STEPS]
 
     def _is_calm(self, loss: float) -> bool:

@@ -1,4 +1,4 @@
-"""A recipe's `export`: write the last checkpoint for transformers, before the run counts as finished."""
+"""Carry out a recipe's `export`: write the last checkpoint for transformers, before the run finishes."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from trainer.training.report import Reporter
 from trainer.weights.export_folder import MARKER
 
 _SHARD_BYTES = 2 << 30
-_SECONDS_BETWEEN_LOOKS = 5
+_POLL_SECONDS = 5
 
 
 def export_folder(recipe: Recipe, run_folder: str) -> str:
@@ -30,7 +30,7 @@ def export_folder(recipe: Recipe, run_folder: str) -> str:
 
 
 def check_export_folder(recipe: Recipe, run_folder: str, cluster: Cluster) -> None:
-    """Before it trains, and not when the work is done."""
+    """Refuse a folder that is in use before training starts, and not when the work is done."""
     out = export_folder(recipe, run_folder)
     if cluster.broadcast(lambda: with_retries(lambda: open_store(out).read(CONFIG), out) is not None):
         raise RequestError(f"export: {out} already holds a model.", hint="Name a new one: --set export=DIR")
@@ -39,11 +39,11 @@ def check_export_folder(recipe: Recipe, run_folder: str, cluster: Cluster) -> No
 def export_last_step(
     recipe: Recipe, run_folder: str, step: int, storage: Storage, cluster: Cluster, report: Reporter
 ) -> None:
-    """Process 0 does it, in a child that is held to the CPU. The others wait, to hear how it went."""
+    """Process 0 exports in a child process that uses only the CPU. The others wait for the result."""
     report.phase("exporting")
     out = export_folder(recipe, run_folder)
     export = _Export(recipe, run_folder, step, out, storage.staged_root) if cluster.is_leader else None
-    # Asked again and again, since one long wait would time out.
+    # Poll for the result, since one long wait would time out.
     while (answer := cluster.broadcast(lambda: export.wait() if export else None)) is None:
         report.heartbeat.doing("exporting")
     if error := answer.get("error"):
@@ -56,13 +56,13 @@ def export_last_step(
 
 
 def _is_done(run_folder: str, step: int, out: str) -> bool:
-    """It leaves a note first: a run that is cut off between its export and its end must know that folder."""
-    store, there = open_store(run_folder), open_store(out)
+    """Record the export before it starts, so that a run that is interrupted after it knows the folder."""
+    store, destination = open_store(run_folder), open_store(out)
     note = json.dumps({"step": step, "path": out}).encode()
-    if there.read(CONFIG) is None:
+    if destination.read(CONFIG) is None:
         store.write(EXPORTED, note)
         return False
-    return store.read(EXPORTED) == note and there.read(MARKER) is None
+    return store.read(EXPORTED) == note and destination.read(MARKER) is None
 
 
 class _Export:
@@ -71,16 +71,20 @@ class _Export:
         if with_retries(lambda: _is_done(run_folder, step, out), out):
             return
         model = read_model(origin_of_run(f"{run_folder}/{step}", recipe.to_settings()), "export")
-        settings, size = model.model_dump(mode="json"), _SHARD_BYTES
         request = operations.request(
-            operations.export_model, model=settings, out=out, dtype=None, shard_bytes=size, base_text=None
+            operations.export_model,
+            model=model.model_dump(mode="json"),
+            out=out,
+            dtype=None,
+            shard_bytes=_SHARD_BYTES,
+            base_text=None,
         )
-        self._answers = tempfile.TemporaryFile("w+")  # noqa: SIM115 (read once the child has ended)
+        self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115 (read once the child has ended)
         self._child = subprocess.Popen(
             [sys.executable, "-m", "trainer.operations", *filter(None, [staged_root])],
             env={**os.environ, "JAX_PLATFORMS": "cpu"},
             stdin=subprocess.PIPE,
-            stdout=self._answers,
+            stdout=self._output,
             text=True,
         )
         assert self._child.stdin is not None
@@ -88,14 +92,14 @@ class _Export:
             pipe.write(request.encode({}))
 
     def wait(self) -> dict[str, Any] | None:
-        """For a moment. Returns its last message once it has ended."""
+        """Wait a few seconds. Return the child's last message if it has ended, and otherwise None."""
         if self._child is None:
             return {}
         try:
-            status = self._child.wait(_SECONDS_BETWEEN_LOOKS)
+            status = self._child.wait(_POLL_SECONDS)
         except subprocess.TimeoutExpired:
             return None
-        self._answers.seek(0)
-        last = json.loads("".join(self._answers.readlines()[-1:]) or "{}")
-        died = {"message": f"Its process ended with status {status}.", "hint": None, "exit_status": 1}
-        return last if "summary" in last or "error" in last else {"error": died}
+        self._output.seek(0)
+        last = json.loads("".join(self._output.readlines()[-1:]) or "{}")
+        crash = {"message": f"Its process ended with status {status}.", "hint": None, "exit_status": 1}
+        return last if "summary" in last or "error" in last else {"error": crash}

@@ -1,4 +1,4 @@
-"""The held-out text of a run, and its losses: over all tokens, and for each source."""
+"""Read a run's held-out text, and compute its loss overall and for each source."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from trainer.tasks.objective import means
 class HeldOutSource(NamedTuple):
     name: str
     batches: list[HostBatch]
-    size: int | None  # in bytes, where the loss is a mean over tokens
+    size: int | None  # in bytes; None unless the loss is a mean over tokens
     fingerprint: str
 
 
@@ -50,18 +50,18 @@ def read_held_out(
 
 def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> Iterator[HeldOutSource]:
     encoding, text_bytes = pipeline.make_encoding(), TextBytes(pipeline.tokenizer)
-    for name, of_source in zip(source_names(pipeline.spec.data.scored_sources), rows, strict=True):
-        own = {
+    for name, rows_by_lane in zip(source_names(pipeline.spec.data.scored_sources), rows, strict=True):
+        local_facts = {
             str(lane): (len(rows), *facts_of(encoding.batch_fields(rows), text_bytes))
-            for lane, rows in of_source.items()
+            for lane, rows in rows_by_lane.items()
             if rows
         }
-        # By lane, since several hosts may read one.
-        lanes = {lane: facts for host in cluster.gather(own) for lane, facts in host.items()}.values()
+        # Merge by lane, since several hosts may read the same one.
+        lanes = {lane: facts for host in cluster.gather(local_facts) for lane, facts in host.items()}.values()
         facts = TextFacts(*(sum(lane[column] for lane in lanes) for column in (1, 2)))
         yield HeldOutSource(
             name,
-            batches_from(pipeline, of_source, max((lane[0] for lane in lanes), default=0)),
+            batches_from(pipeline, rows_by_lane, max((lane[0] for lane in lanes), default=0)),
             facts.size if TASKS[pipeline.spec.task].has_token_loss else None,
             f"{facts.fingerprint % 2**64:016x}",
         )
@@ -71,7 +71,7 @@ def score_held_out(sources: list[HeldOutSource], evaluate: Callable[[HostBatch],
     """`evaluate` gives a batch's summed loss, its count, its tokens and its summed metrics."""
     sums, by_name = [], {}
     for source in sources:
-        sums.append(_added([evaluate(batch) for batch in source.batches]))
+        sums.append(_tree_sum([evaluate(batch) for batch in source.batches]))
         total, count, tokens, _ = sums[-1]
         by_name[source.name] = {
             "loss": float(total / max(count, 1)),
@@ -79,9 +79,9 @@ def score_held_out(sources: list[HeldOutSource], evaluate: Callable[[HostBatch],
             "tokens": int(tokens),
             "fingerprint": source.fingerprint,
         }
-    total, count, tokens, of_task = _added(sums)
+    total, count, tokens, of_task = _tree_sum(sums)
     return HeldOutScores(float(total / count), int(tokens), means(of_task), by_name)
 
 
-def _added(sums: list[Any]) -> Any:
-    return jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *sums)
+def _tree_sum(sums: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.sum(leaves, axis=0, dtype=np.float64), *sums)

@@ -1,4 +1,4 @@
-"""Open a run's input: afresh, as a checkpoint has pinned it, or from the position of a branch's parent."""
+"""Open a run's input from the start, from its checkpoint's position, or from that of a branch's parent."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def open_pipeline(
 ) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
     recipe = with_settled_models(saved.recipe, recipe) if saved else recipe
-    # The leader's text, because it differs between releases of Python.
+    # Broadcast the leader's copy of the built-in text, because it differs between releases of Python.
     uses_builtin = recipe.data.uses_builtin or (saved and saved.recipe.data.uses_builtin)
     storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
 
@@ -52,9 +52,10 @@ def open_pipeline(
         template_variables=recipe.chat_template_kwargs,
         conventions=conventions,
     )
-    leaders = load(revision) if cluster.is_leader else None
-    revision = cluster.broadcast(lambda: leaders.revision if leaders else None)
-    pipeline = pipeline_for(recipe.stream, catalog, leaders or load(revision), storage, conventions)
+    leader_tokenizer = load(revision) if cluster.is_leader else None
+    revision = cluster.broadcast(lambda: leader_tokenizer.revision if leader_tokenizer else None)
+    tokenizer = leader_tokenizer or load(revision)
+    pipeline = pipeline_for(recipe.stream, catalog, tokenizer, storage, conventions)
     return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline
 
 
@@ -62,13 +63,12 @@ def branch_input(
     pipeline: Pipeline, parent: Saved, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
 ) -> tuple[Pipeline, Positions]:
     data = parent.data
-    change = MixChange(
-        replace(pipeline, spec=parent.recipe.stream, catalog=data.catalog, shuffle_keys=data.shuffle_keys),
-        pipeline,
-    )
+    keys = data.shuffle_keys
+    before = replace(pipeline, spec=parent.recipe.stream, catalog=data.catalog, shuffle_keys=keys)
+    change = MixChange(before, pipeline)
     change.check_held_out()
     if change.is_none:
-        return replace(pipeline, shuffle_keys=data.shuffle_keys), data.lanes
+        return replace(pipeline, shuffle_keys=keys), data.lanes
     for line in change.notes():
         note(line)
     replayed, problem = None, None

@@ -37,12 +37,12 @@ _SECONDS_BETWEEN_MEMORY_READINGS = 5
 class Loop:
     def __init__(self, prepared: Prepared, cluster: Cluster, report: Reporter) -> None:
         self._run, self._cluster, self._report, self._heartbeat = prepared, cluster, report, report.heartbeat
-        self._recipe = prepared.recipe
-        self._signalled = False  # this host
+        self._recipe = recipe = prepared.recipe
+        self._signalled = False  # This host got a signal.
         self._is_stopping = False  # All hosts know that one was signalled.
-        self._padding = PaddingWatch(prepared.recipe)
+        self._padding = PaddingWatch(recipe)
         self._memory_read_at = 0.0
-        functions = prepared.functions
+        functions, tokenizer = prepared.functions, prepared.pipeline.tokenizer
         report.phase("compiling")
         try:
             train_step = functions.compile_train_step()
@@ -55,36 +55,20 @@ class Loop:
             ) from None
         self._evaluate = functions.compile_evaluation() if prepared.held_out else None
         self._rollouts = None
-        if self._recipe.has_rollouts:
+        if recipe.has_rollouts:
             self._rollouts = Rollouts(
-                functions,
-                prepared.recipe,
-                prepared.pipeline.tokenizer,
-                prepared.placement,
-                prepared.reward_function,
-                self._heartbeat,
+                functions, recipe, tokenizer, prepared.placement, prepared.reward_function, self._heartbeat
             )
         self._scorer = None
-        if self._recipe.eval:
+        if recipe.eval:
             self._scorer = PeriodicEval(
-                prepared.tasks,
-                functions.model,
-                prepared.recipe,
-                prepared.pipeline.tokenizer,
-                cluster,
-                report,
-                lambda: self._signalled,
+                prepared.tasks, functions.model, recipe, tokenizer, cluster, report, lambda: self._signalled
             )
-        schedules = {
-            self._report_held_out: self._recipe.data.held_out,
-            self._report_scores: self._recipe.eval,
-        }
-        self._evaluation_periods = {evaluate: each.every for evaluate, each in schedules.items() if each}
+        sections = {self._report_held_out: recipe.data.held_out, self._report_scores: recipe.eval}
+        self._evaluation_periods = {evaluate: keys.every for evaluate, keys in sections.items() if keys}
+        remaining = recipe.train.steps - prepared.saved_step
         self._feed = BatchFeed(
-            prepared.first_batch,
-            prepared.later_batches,
-            self._recipe.train.steps - prepared.saved_step,
-            lambda: self._signalled,
+            prepared.first_batch, prepared.later_batches, remaining, lambda: self._signalled
         )
         self._stepper = Stepper(
             prepared,
@@ -100,7 +84,7 @@ class Loop:
         prepared.checkpoints.compile_save(self._stepper.state, cache)
         report.say(f"{cache.hits} of {cache.hits + cache.misses} programs came from the compile cache")
         self._latest: Step | None = None  # the step that was read last
-        self.input_fault: Exception | None = None  # this host's, if that is what ended the training
+        self.input_fault: Exception | None = None  # the input error on this host that ended the training
 
     def train(self) -> bool:
         """Train to the end and return True, or save and return False at any worker's SIGTERM or bad input."""
@@ -111,38 +95,39 @@ class Loop:
             return True
         # Until here SIGTERM simply ends the process, since there was nothing to save.
         signal.signal(signal.SIGTERM, self._note_signal)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under a runner, or `nohup`
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # A runner and `nohup` both ignore it.
             signal.signal(signal.SIGHUP, self._note_signal)
         self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         self._report.phase("training")
         stepper.began = last_result = time.perf_counter()
-        needs_no_pause = False
+        may_run_ahead = False
         for step in itertools.count(run.saved_step + 1):
             if stepper.dispatched < step:
                 stepper.dispatch()
             is_scheduled = self._recipe.checkpoint.is_due_at(step) or bool(self._evaluations_due(step))
-            # All hosts find the same. The next step consumes this one's state, so nothing else may need it.
-            goes_straight_on = needs_no_pause and not is_scheduled
-            if not self._profiler.is_due_after(step) and goes_straight_on:
+            # All hosts decide alike. The next step consumes this one's state, so nothing else may need that.
+            runs_ahead = may_run_ahead and not is_scheduled
+            if not self._profiler.is_due_after(step) and runs_ahead:
                 stepper.dispatch()
             paused_seconds = stepper.began - last_result
-            done, seconds = stepper.read()
-            anyone = Votes(*map(bool, done.metrics["votes"]))
-            needs_no_pause = anyone.needs_no_pause and not is_scheduled  # A pause leaves the votes stale.
-            if goes_straight_on:  # A wish to stop or to save is voiced again in the next step.
-                anyone = Votes(was_signalled=False, has_more_data=True)
-            # The votes were cast before the step, and a preemption would not wait for another slow one.
-            self._is_stopping = anyone.was_signalled or (anyone.is_slow and self._was_any_signalled())
-            finished = step == steps or not anyone.has_more_data
+            result, seconds = stepper.read()
+            votes = Votes(*map(bool, result.metrics["votes"]))
+            may_run_ahead = votes.needs_no_pause and not is_scheduled  # A pause leaves the votes stale.
+            if runs_ahead:
+                # The next step is already dispatched, so ignore these flags. Hosts send them again.
+                votes = Votes(was_signalled=False, has_more_data=True)
+            # The votes were cast before the step. A preemption leaves no time for another slow one.
+            self._is_stopping = votes.was_signalled or (votes.is_slow and self._was_any_signalled())
+            finished = step == steps or not votes.has_more_data
             is_last = finished or self._is_stopping
-            self._report_step(done, seconds, paused_seconds + seconds, is_last)
-            self._note_padding(done, is_data_used_up=not anyone.has_more_data)
+            self._report_step(result, seconds, paused_seconds + seconds, is_last)
+            self._note_padding(result, is_data_used_up=not votes.has_more_data)
             last_result = stepper.began
-            self._latest = done
-            if self._pause_after(step, anyone, finished=finished):
+            self._latest = result
+            if self._pause_after(step, votes, finished=finished):
                 stepper.began = time.perf_counter()
             is_last = finished or self._is_stopping
-            if anyone.lacks_next_batch and not is_last:
+            if votes.lacks_next_batch and not is_last:
                 finished, is_last = self._wait_for_input(step)
             if is_last:
                 break
@@ -151,10 +136,11 @@ class Loop:
         return finished
 
     def _evaluations_due(self, step: int, *, finished: bool = False) -> list[Callable[[int], None]]:
-        return [each for each, every in self._evaluation_periods.items() if finished or step % every == 0]
+        periods = self._evaluation_periods
+        return [evaluate for evaluate, every in periods.items() if finished or step % every == 0]
 
     def _wait_for_input(self, step: int) -> tuple[bool, bool]:
-        """With `step` saved. Returns whether the data has ended, and whether all must end."""
+        """Return whether the data has ended, and whether all hosts must stop. `step` must be saved."""
         self._heartbeat.doing("input")
         batch = self._feed.wait_for(0)
         hosts = self._cluster.gather(None if batch is None else not batch.is_empty)
@@ -173,7 +159,7 @@ class Loop:
         return any(self._cluster.gather(self._signalled))
 
     def _save_if_signalled(self) -> None:
-        """In a pause, where no step carries the votes."""
+        """Check for a signal during a pause, when no step carries the votes."""
         if not self._is_stopping and self._was_any_signalled():
             self._is_stopping = True
             self._save(wait=True)
@@ -183,14 +169,15 @@ class Loop:
         self._saver.save(self._latest.number, self._stepper.state, self._latest.batch)
         self._saver.report_finished(wait=wait)
 
-    def _report_step(self, done: Step, seconds: float, interval: float, is_last: bool) -> None:
-        """`interval` also spans any save or evaluation since the step before."""
-        step, metrics = done.number, done.metrics
+    def _report_step(self, result: Step, seconds: float, interval: float, is_last: bool) -> None:
+        """Unlike `seconds`, `interval` includes any save or evaluation since the previous step."""
+        step, metrics = result.number, result.metrics
         loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
         of_task: dict[str, Any] = means(metrics["of_task"])
         of_task |= router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}
         figures = {"loss": loss, "gradient_norm": norm, **of_task}
-        spikes, was_skipped = self._run.spikes, bool(metrics.get("was_skipped"))
+        spikes = self._run.spikes
+        was_skipped = bool(metrics.get("was_skipped"))
         spikes.record(loss, norm, was_skipped=was_skipped)
         if was_skipped:
             self._note_skip(step, loss, norm)
@@ -206,7 +193,7 @@ class Loop:
             loss=figures.pop("loss"),
             tokens_per_second=tokens / interval,
             tokens=tokens,
-            learning_rate=done.rate,
+            learning_rate=result.rate,
             gradient_norm=figures.pop("gradient_norm"),
             step_seconds=seconds,
             input_wait_seconds=self._feed.take_waited_seconds(),
@@ -216,25 +203,25 @@ class Loop:
         if not was_skipped:
             self._saver.note_loss(step, loss + of_task.get(f"{OWN_METRIC}loss", 0.0))
         if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
-            self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _fullest_device()
+            self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _peak_device_memory()
 
-    def _note_padding(self, done: Step, *, is_data_used_up: bool) -> None:
-        if is_data_used_up and done.number > 1:  # The last batch of finite data is seldom full.
+    def _note_padding(self, result: Step, *, is_data_used_up: bool) -> None:
+        if is_data_used_up and result.number > 1:  # The last batch of finite data is seldom full.
             return
-        tokens = int(done.metrics["tokens"])
-        causes = functools.partial(padding_by_cause, done.batch, self._recipe)
-        if note := self._padding.after_step(done.number, tokens, causes, self._cluster.gather):
+        tokens = int(result.metrics["tokens"])
+        causes = functools.partial(padding_by_cause, result.batch, self._recipe)
+        if note := self._padding.after_step(result.number, tokens, causes, self._cluster.gather):
             self._report.notes([note])
 
-    def _pause_after(self, step: int, anyone: Votes, *, finished: bool) -> bool:
-        """Do what is due between steps. Returns whether that was anything which takes time."""
+    def _pause_after(self, step: int, votes: Votes, *, finished: bool) -> bool:
+        """Do what is due between steps. Return whether any of it was slow."""
         if self._is_stopping:  # The machine may be gone in seconds, so all else comes later.
             self._save(wait=True)
         has_profiled = self._profiler.after_step(step, is_last=finished or self._is_stopping)
         for evaluate in (evaluations := self._evaluations_due(step, finished=finished)):
             evaluate(step)
-        must_save = finished or anyone.lacks_next_batch
-        if saves := must_save or anyone.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
+        must_save = finished or votes.lacks_next_batch
+        if saves := must_save or votes.is_time_to_save or self._recipe.checkpoint.is_due_at(step):
             self._save(wait=must_save)
         if has_paused := saves or bool(evaluations):
             self._save_if_signalled()
@@ -252,12 +239,12 @@ class Loop:
             )
 
     def _check_finite(self, step: int, figures: dict[str, Any]) -> None:
-        if faulty := [name for name, value in figures.items() if not np.isfinite(value).all()]:
-            causes = [f"the {name.replace('_', ' ')} is {figures[name]}" for name in faulty]
+        if non_finite := [name for name, value in figures.items() if not np.isfinite(value).all()]:
+            causes = [f"the {name.replace('_', ' ')} is {figures[name]}" for name in non_finite]
             raise self._saver.divergence(step, first_few(causes, 2, " and "))
 
     def _report_held_out(self, step: int) -> None:
-        numbers = itertools.count(2**31)  # The same draws at every evaluation, and none that a step has.
+        numbers = itertools.count(2**31)  # Every evaluation uses the same seeds, which no step has.
 
         def evaluate(batch: HostBatch) -> Any:
             assert self._evaluate is not None
@@ -268,9 +255,9 @@ class Loop:
                 placed = self._rollouts.complete(self._stepper.state, placed, batch, next(numbers))
             return jax.device_get(self._evaluate(self._stepper.state, placed))
 
-        found = score_held_out(self._run.held_out, evaluate)
-        self._check_finite(step, {"held-out loss": found.loss, **found.of_task})
-        self._saver.unsaved_steps.append(self._report.held_out(step, *found))
+        scores = score_held_out(self._run.held_out, evaluate)
+        self._check_finite(step, {"held-out loss": scores.loss, **scores.of_task})
+        self._saver.unsaved_steps.append(self._report.held_out(step, *scores))
 
     def _report_scores(self, step: int) -> None:
         assert self._scorer is not None
@@ -291,19 +278,13 @@ class Loop:
         run = self._run
         self._saver.finish(step)
         if self._recipe.export:
-            export_last_step(
-                self._recipe,
-                str(run.checkpoints.folder),
-                step,
-                run.pipeline.storage,
-                self._cluster,
-                self._report,
-            )
+            folder = str(run.checkpoints.folder)
+            export_last_step(self._recipe, folder, step, run.pipeline.storage, self._cluster, self._report)
         self._report.events.emit("finished", step=step)
 
 
-def _fullest_device() -> tuple[int, int] | None:
-    """Its peak and its limit, in bytes. A CPU keeps no such count."""
+def _peak_device_memory() -> tuple[int, int] | None:
+    """Return the fullest device's peak memory and its limit, in bytes. A CPU reports neither."""
     counts = filter(None, (device.memory_stats() for device in jax.local_devices()))
     pairs = [(count.get("peak_bytes_in_use"), count.get("bytes_limit")) for count in counts]
     return max(filter(all, pairs), default=None)

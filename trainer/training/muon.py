@@ -11,7 +11,7 @@ from trainer.spec.estimates.costs import NEWTON_SCHULZ_STEPS, newton_schulz_flop
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.whole_matrices import map_whole_matrices
 
-_ADAMW_UPDATE_RMS = 0.2  # as Liu et al. 2025 measured it. With the same, AdamW's learning rate carries over.
+_ADAMW_UPDATE_RMS = 0.2  # from Liu et al. 2025. Matching it lets AdamW's learning rate carry over.
 
 
 def scale_by_muon(settings: Optimizer, axes: Any) -> optax.GradientTransformation:
@@ -20,8 +20,9 @@ def scale_by_muon(settings: Optimizer, axes: Any) -> optax.GradientTransformatio
 
     def orthogonalize(momenta: Any, _: Any) -> Any:
         leaves, structure = jax.tree.flatten_with_path(momenta)
-        stacks, own_axes = [stack for _, stack in leaves], [axes_by_path[path] for path, _ in leaves]
-        directions = map_whole_matrices(_orthogonalized, newton_schulz_flops, stacks, own_axes)
+        stacks = [stack for _, stack in leaves]
+        stack_axes = [axes_by_path[path] for path, _ in leaves]
+        directions = map_whole_matrices(_orthogonalized, newton_schulz_flops, stacks, stack_axes)
         return jax.tree.unflatten(structure, directions)
 
     # Optax's Muon corrects its momentum's bias, which the original and torch.optim.Muon do not.
@@ -36,12 +37,12 @@ def scale_by_muon(settings: Optimizer, axes: Any) -> optax.GradientTransformatio
 
 
 def _label(path: tuple[Any, ...], weight: Array) -> str:
-    """Optax would take whatever has two dimensions: the embeddings and the stacked norms, and no matrix."""
+    """Optax's default picks 2-D weights, which here are the embeddings and the stacked norms."""
     return "muon" if is_stack(path[0].key) and weight.ndim > 2 else "adam"
 
 
 def _orthogonalized(matrices: Array) -> Array:
-    """[matrices, rows, columns], each on its own."""
+    """Orthogonalize each matrix of [matrices, rows, columns]."""
     numbers = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     iteration = optax.contrib.scale_by_muon(
         ns_steps=NEWTON_SCHULZ_STEPS, beta=0, nesterov=False, weight_dimension_numbers=numbers

@@ -11,9 +11,9 @@ from trainer.training.muon import scale_by_muon
 
 
 def build_optimizer(settings: Optimizer, axes: Any = None, own: Any = None) -> optax.GradientTransformation:
-    """Gives the direction to move against; the step scales it by the learning rate.
+    """Build a transformation whose result the step scales by the learning rate and subtracts.
 
-    `axes` has the weights' logical axes, and `own` is the transformation of `settings.factory`.
+    `axes` has the weights' logical axes, and `own` is the transformation from `settings.factory`.
     """
     if own:
         scaling = optax.GradientTransformation(own.init, own.update)
@@ -32,8 +32,8 @@ def build_optimizer(settings: Optimizer, axes: Any = None, own: Any = None) -> o
 
 
 def _is_decayed(weights: Any) -> Any:
-    def of_weight(path: tuple[Any, ...], weight: Any) -> bool:
-        is_a_layers_vector = is_stack(path[0].key) and weight.ndim < 3
-        return not (is_a_layers_vector or path[-1].key == "scale")
+    def is_decayed(path: tuple[Any, ...], weight: Any) -> bool:
+        is_layer_vector = is_stack(path[0].key) and weight.ndim < 3
+        return not (is_layer_vector or path[-1].key == "scale")
 
-    return jax.tree.map_with_path(of_weight, weights)
+    return jax.tree.map_with_path(is_decayed, weights)

@@ -1,4 +1,4 @@
-"""A recipe's `eval`: score the weights between two steps."""
+"""Carry out a recipe's `eval`, which scores the weights between two steps."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def load_tasks(settings: Eval, pipeline: Pipeline, cluster: Cluster) -> "Tasks | None":
-    """Before step 1, so that a mistake costs no training. Only process 0 has them."""
+    """Load the tasks before step 1, so that a mistake costs no training. Only process 0 gets them."""
     loaded: list[Tasks] = []
 
     def load() -> tuple[str, str | None, bool] | None:
@@ -56,9 +56,10 @@ class PeriodicEval:
         assert recipe.eval is not None
         self._tasks, self._cluster, self._report = tasks, cluster, report
         self._length = recipe.eval.length or recipe.model.max_length or recipe.data.sequence_length
-        sizes, mesh = trained.settings.for_inference(), _without_context_axis(trained.mesh)
+        settings, precision = trained.settings.for_inference(), recipe.train.precision
+        mesh = _without_context_axis(trained.mesh)
         self._model = AbstractModel(
-            sizes, trained.vocab_size, trained.variant, recipe.train.precision, mesh, trained.storage
+            settings, trained.vocab_size, trained.variant, precision, mesh, trained.storage
         )
         self._evaluator = Evaluator(
             self._model,
@@ -70,26 +71,26 @@ class PeriodicEval:
         )
 
     def score(self, step: int, weights: Weights) -> Event | None:
-        """A task's fault costs its scores, and never the run."""
+        """Score the weights. A task that fails gives a warning, and never ends the run."""
 
         def work() -> dict[str, Any]:
             assert self._tasks is not None
             return self._tasks.score(self._evaluator, self._length, self._report.warn)
 
         self._report.phase("evaluating")
-        found = None
+        results = None
         try:
-            found = self._evaluator.run(jax.device_put(weights, shardings_of(self._model.abstract)), work)
+            results = self._evaluator.run(jax.device_put(weights, shardings_of(self._model.abstract)), work)
         except Interrupted:
             self._report.warn(f"Step {step} was not scored, so that the run can save and stop in time.")
         except UserError as error:
             self._report.warn(f"Step {step} was not scored. {error.with_hint}")
-        found = self._cluster.gather(found)[0]  # Every worker reports the same metrics.
+        results = self._cluster.gather(results)[0]  # Every worker reports the same metrics.
         self._report.phase("training")
-        return self._report.scores(step, found) if found else None
+        return self._report.scores(step, results) if results else None
 
 
 def _without_context_axis(mesh: Mesh) -> Mesh:
-    """Generation has one token in a row, which cannot be split. Those devices get rows of their own."""
+    """Give the context axis's devices to `fsdp`, because decoding has one token per row to split."""
     shape = dict(mesh.shape) | {"fsdp": mesh.shape["fsdp"] * mesh.shape["context"], "context": 1}
     return Mesh(mesh.devices.reshape(tuple(shape.values())), mesh.axis_names, axis_types=mesh.axis_types)

@@ -1,4 +1,4 @@
-"""Which lanes a host must read, and how their rows become one global array.
+"""Work out which lanes a host must read, and assemble their rows into one global array.
 
 A host finds its rows from its devices' shards, and never from its process index. On a TPU, the order of the
 processes need not match that of the mesh.
@@ -15,7 +15,7 @@ from trainer.spec.recipe.step import StepSpec
 
 
 def lanes_for(row_slices: Iterable[slice], batch_size: int, lanes: int) -> list[int]:
-    """The lanes that fill these rows. A host's rows may be anywhere in the batch, and shared with others."""
+    """Return the lanes that fill these rows. A host's rows may be anywhere in the batch, and be shared."""
     rows_per_lane = batch_size // lanes
     return sorted({row // rows_per_lane for rows in row_slices for row in range(batch_size)[rows]})
 
@@ -30,21 +30,20 @@ class BatchPlacement:
         self._host_row = np.searchsorted(held_rows, np.arange(batch_size))
 
     def host_row(self, row: int) -> int:
-        """Where a row of the global batch is in this host's."""
+        """Map a row of the global batch to its index in this host's batch."""
         return int(self._host_row[row])
 
     def place(self, batch: HostBatch) -> dict[str, jax.Array]:
         return {name: self._place(rows) for name, rows in batch.fields.items()}
 
     def _place(self, rows: np.ndarray) -> jax.Array:
-        return jax.make_array_from_callback(
-            self._shape,
-            self._sharding,
-            lambda index: rows[self._host_row[index[0] if index else slice(None)]],
-        )
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            return rows[self._host_row[index[0] if index else slice(None)]]
+
+        return jax.make_array_from_callback(self._shape, self._sharding, shard)
 
 
 def place_votes(votes: Sequence[bool], sharding: Sharding) -> jax.Array:
-    """This host's answers, cast by each of its devices."""
+    """Build the global array of votes, in which each of this host's devices has this host's votes."""
     row = np.array([votes])
     return jax.make_array_from_callback((sharding.num_devices, len(votes)), sharding, lambda _: row)

@@ -1,4 +1,4 @@
-"""Everything before the first step, in phases: check, open the data, restore, and read the first batch."""
+"""Do everything before the first step: check, open the data, restore, and read the first batch."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -32,8 +32,7 @@ from trainer.training.periodic_eval import load_tasks
 from trainer.training.placement import BatchPlacement
 from trainer.training.report import Reporter
 from trainer.training.rollouts import RewardFunction
-from trainer.training.schedule import Schedule
-from trainer.training.scheduling import settle_schedule
+from trainer.training.schedule import Schedule, settle_schedule
 from trainer.training.spikes import SpikeGuard
 from trainer.training.start import RunSetup, Start, find_start, load_origins, restore, settle_models
 from trainer.training.step import StepFunctions
@@ -52,12 +51,12 @@ class Prepared:
     checkpoints: Checkpoints
     saved: Saved | None  # the run's own checkpoint or its parent's, if it goes on from one
     saved_step: int  # 0 for a fresh run
-    state: State | None  # restored, or made from other weights
+    state: State | None  # restored or loaded; None if all weights are to be drawn at random
     first_batch: HostBatch | None  # None if a resumed run has used up its data
     later_batches: Prefetcher
     held_out: list[HeldOutSource]
     reward_function: RewardFunction | None
-    tasks: "Tasks | None"  # of the recipe's `eval`, on process 0
+    tasks: "Tasks | None"  # the benchmarks of the recipe's `eval`, on process 0 only
     compile_cache: CompileCache
     claim: Claim
     code: CodeDigests
@@ -149,7 +148,8 @@ def _open_data(
     start: Start, staged_root: str | None, cluster: Cluster, report: Reporter
 ) -> tuple[Recipe, Pipeline, Tokenizer]:
     """Return the recipe with its models settled, the input, and the tokenizer for sampling."""
-    recipe, saved, notes = start.recipe, start.saved, list[str]()
+    recipe, saved = start.recipe, start.saved
+    notes: list[str] = []
     pipeline = open_pipeline(recipe, staged_root, saved, cluster, notes.append, is_parents=bool(start.parent))
     for key, files in pipeline.catalog.items():
         paths = first_few([file["path"] for file in files], most=1)
@@ -171,11 +171,11 @@ def _check_kernels(recipe: Recipe, fallback: Fallback, report: Reporter) -> None
 
 def _prepare_for_saves(checkpoints: Checkpoints, recipe: Recipe, saved_step: int, length: int) -> None:
     last = recipe.train.steps
-    checkpoints.check_can_save(
-        lambda step: (
-            saved_step < step <= last and (step in (length, last) or recipe.checkpoint.is_due_at(step))
-        )
-    )
+
+    def will_save(step: int) -> bool:
+        return saved_step < step <= last and (step in (length, last) or recipe.checkpoint.is_due_at(step))
+
+    checkpoints.check_can_save(will_save)
     checkpoints.set_damaged_aside()
 
 
@@ -187,10 +187,11 @@ def _start_input(
     cluster: Cluster,
     report: Reporter,
 ) -> tuple[HostBatch | None, Prefetcher]:
-    """The first batch, unless no host has any data left, and those that follow."""
+    """Return the first batch, or None if no host has data left, and an iterator over the later ones."""
     recipe = setup.recipe
     # On CPUs, another process would only take memory and cores from the step.
-    workers = int(setup.devices[0].platform != "cpu") if recipe.data.workers is None else recipe.data.workers
+    default_workers = 0 if setup.devices[0].platform == "cpu" else 1
+    workers = default_workers if recipe.data.workers is None else recipe.data.workers
     batches = Prefetcher(pipeline, placement.lanes, positions, workers)
     first = next(batches)
     has_data = any(cluster.gather(not first.is_empty))
@@ -202,11 +203,11 @@ def _start_input(
 
 
 def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, report: Reporter) -> None:
-    recipe, functions, device, step = run.recipe, run.functions, setup.devices[0], run.saved_step
+    recipe, functions, step = run.recipe, run.functions, run.saved_step
+    device = setup.devices[0]
     kernels = recipe.model.kernel_names(device.platform)
-    in_layers = sum(
-        leaf.size for leaf in jax.tree.leaves(only_stacks(merged(functions.model.abstract, None)))
-    )
+    stacks = only_stacks(merged(functions.model.abstract, None))
+    in_layers = sum(leaf.size for leaf in jax.tree.leaves(stacks))
     report.events.emit(
         "start",
         step=step,
@@ -220,7 +221,7 @@ def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, rep
         **({"layer_parameters": in_layers // recipe.model.layers} if recipe.model.layer else {}),
     )
     report.heartbeat.step = step
-    if step in run.checkpoints.steps:  # and not its parent's
+    if step in run.checkpoints.steps:  # A branch's first step is in its parent's folder.
         report.events.emit(
             "checkpoint", step=step, path=str(run.checkpoints.folder / str(step)), is_restored=True
         )

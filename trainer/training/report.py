@@ -1,4 +1,4 @@
-"""Tell both audiences what happens: events for podctl, and lines for whoever reads the log."""
+"""Report what happens, as events for podctl and as lines in the log."""
 
 import time
 from collections import Counter
@@ -68,9 +68,9 @@ class Reporter:
         skipped, left_out, truncated = total["skipped"], total[CUT_OFF] + total[IDENTICAL], total[TRUNCATED]
         counts = {"skipped_records": skipped, "left_out_examples": left_out, "truncated_examples": truncated}
         self.events.emit("data", step=step, sources=tallies, **counts)
-        said, self._example_warnings = self._example_warnings, example_warnings(left_out, truncated)
+        printed, self._example_warnings = self._example_warnings, example_warnings(left_out, truncated)
         for line in self._example_warnings:
-            if line not in said:
+            if line not in printed:
                 self.say(f"warning: {line}")
         self.notes([note for note in example_remedies(total, sequence_length) if note not in self._notes])
         if skipped:
@@ -84,14 +84,16 @@ class Reporter:
         of_task: dict[str, float],
         sources: dict[str, dict[str, Any]],
     ) -> Event:
-        each = "".join(f"; {name} {found['loss']:.4f}" for name, found in sources.items() if len(sources) > 1)
-        self.say(f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}{each}")
+        line = f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}"
+        if len(sources) > 1:
+            line += "".join(f"; {name} {source['loss']:.4f}" for name, source in sources.items())
+        self.say(line)
         return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, sources=sources, **of_task)
 
-    def scores(self, step: int, found: dict[str, Any]) -> Event:
-        metrics = (each for each in metrics_in(found["results"]) if each.value is not None)
-        self.say(f"step {step}: {', '.join(f'{each.name} {each.value:.4g}' for each in metrics)}")
-        return self.events.emit("scores", step=step, **found)
+    def scores(self, step: int, scores: dict[str, Any]) -> Event:
+        metrics = (metric for metric in metrics_in(scores["results"]) if metric.value is not None)
+        self.say(f"step {step}: {', '.join(f'{metric.name} {metric.value:.4g}' for metric in metrics)}")
+        return self.events.emit("scores", step=step, **scores)
 
     def checkpoint(self, step: int, path: str) -> None:
         self.events.emit("checkpoint", step=step, path=path)

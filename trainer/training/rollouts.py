@@ -1,4 +1,4 @@
-"""Before a step of PPO or GRPO: the model completes the prompts, and the user's function scores that.
+"""Sample completions for a step of PPO or GRPO, and score them with the user's reward function.
 
 Sampling is a second program on the training mesh. Its random draws depend only on the seed and the step, so a
 checkpoint needs no random state.
@@ -30,7 +30,7 @@ from trainer.training.step import StepFunctions
 
 
 class RewardFunction:
-    """Called as TRL calls one: with lists, by the names `prompts`, `completions` and the records' columns."""
+    """Calls the user's function as TRL does, with lists named `prompts`, `completions` and each column."""
 
     def __init__(self, name: str, pipeline: Pipeline) -> None:
         self._function = UserFunction(name, "reward function", pipeline.storage)
@@ -39,25 +39,22 @@ class RewardFunction:
 
     def __call__(self, records: list[Record], completions: list[list[int]], seed: int) -> list[float]:
         names = dict.fromkeys(name for record in records for name in record)
-        given: dict[str, Any] = {str(name): [record.get(name) for record in records] for name in names}
-        texts = (
-            self._tokenizer.text_of(ids[:-1] if ids[-1] in self.stop_ids else ids) for ids in completions
-        )
-        prompts = given.pop("prompt")
-        given |= {"prompts": prompts, "completion_ids": completions}
-        given["completions"] = [
+        arguments: dict[str, Any] = {str(name): [record.get(name) for record in records] for name in names}
+        without_stop = (ids[:-1] if ids[-1] in self.stop_ids else ids for ids in completions)
+        texts = map(self._tokenizer.text_of, without_stop)
+        prompts = arguments.pop("prompt")
+        arguments |= {"prompts": prompts, "completion_ids": completions}
+        arguments["completions"] = [
             text if isinstance(prompt, str) else [{"role": ASSISTANT, "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
         with seeded(seed):
             try:
-                rewards = self._function.call(**self._taken(given))
+                rewards = self._function.call(**self._accepted(arguments))
                 rewards = list(rewards) if isinstance(rewards, Iterable) else rewards
             except (Exception, SystemExit) as error:
-                problem = self._function.describe(error)
-                raise WorkError(
-                    f"The reward function failed {problem}.", hint="Fix it, and resume."
-                ) from None
+                message = f"The reward function failed {self._function.describe(error)}."
+                raise WorkError(message, hint="Fix it, and resume.") from None
         if not (isinstance(rewards, list) and len(rewards) == len(records) and all(map(_is_finite, rewards))):
             raise WorkError(
                 f"{self._function.name}() gave {rewards!r:.80} for {len(records)} completions.",
@@ -65,10 +62,10 @@ class RewardFunction:
             )
         return list(map(float, rewards))
 
-    def _taken(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self._function.call).parameters
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        return {name: value for name, value in given.items() if takes_all or name in parameters}
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
 def _is_finite(value: Any) -> bool:
@@ -86,39 +83,29 @@ class Rollouts:
         heartbeat: Heartbeat,
     ) -> None:
         self._roll_out, self._sharding = functions.compile_rollout(), functions.batch_sharding
-        self._recipe, self._placement, self._function, self._heartbeat = (
-            recipe,
-            placement,
-            function,
-            heartbeat,
-        )
+        self._recipe, self._placement = recipe, placement
+        self._function, self._heartbeat = function, heartbeat
         self._stop_ids = np.array(Chat(tokenizer).stop_ids(), np.int32)
 
     def complete(self, state: State, prompts: Batch, on_host: HostBatch, number: int) -> Batch:
-        """`number` decides the random draws."""
+        """Return the completed rows with their rewards. `number` seeds the sampling."""
         self._heartbeat.doing("sampling", is_waiting=True)
         rows = self._roll_out(state["weights"], prompts, self._stop_ids, np.uint32(number))
-        everyone, completions = range(len(rows["targets"])), {}
-        for targets, trained in zip(
-            rows["targets"].addressable_shards, rows["trained"].addressable_shards, strict=True
-        ):
-            for row, ids, is_new in zip(
-                everyone[targets.index[0]], *map(np.asarray, (targets.data, trained.data)), strict=True
-            ):
-                if is_new.any():
-                    completions[row] = ids[is_new > 0].tolist()
-        rewards = np.zeros((len(everyone), 1), np.float32)
+        all_rows = range(len(rows["targets"]))
+        completions = {}
+        shards = zip(rows["targets"].addressable_shards, rows["trained"].addressable_shards, strict=True)
+        for targets, trained in shards:
+            arrays = np.asarray(targets.data), np.asarray(trained.data)
+            for row, ids, is_completion in zip(all_rows[targets.index[0]], *arrays, strict=True):
+                if is_completion.any():
+                    completions[row] = ids[is_completion > 0].tolist()
+        rewards = np.zeros((len(all_rows), 1), np.float32)
         if self._function and completions:
             self._heartbeat.doing("scoring")
-            own = sorted(completions)
-            examples = (
-                on_host.examples[self._placement.host_row(row // self._recipe.group_size)] for row in own
-            )
-            seed = stable_hash(self._recipe.train.seed, number, own[0])
-            rewards[own, 0] = self._function(
-                [each.record for (each,) in examples], [completions[row] for row in own], seed
-            )
-        return {
-            **rows,
-            "rewards": jax.make_array_from_callback(rewards.shape, self._sharding, rewards.__getitem__),
-        }
+            local_rows = sorted(completions)
+            prompt_rows = [self._placement.host_row(row // self._recipe.group_size) for row in local_rows]
+            records = [on_host.examples[row][0].record for row in prompt_rows]
+            seed = stable_hash(self._recipe.train.seed, number, local_rows[0])
+            rewards[local_rows, 0] = self._function(records, [completions[row] for row in local_rows], seed)
+        placed = jax.make_array_from_callback(rewards.shape, self._sharding, rewards.__getitem__)
+        return {**rows, "rewards": placed}

@@ -13,7 +13,7 @@ def check_shared_folder(folder: epath.Path, cluster: Cluster) -> None:
     token = cluster.broadcast(lambda: secrets.token_hex(8))
 
     def marker(worker: int) -> epath.Path:
-        # Beside the run's folder, so that a refused run leaves none.
+        # The file goes beside the run's folder, so that a refused run does not create that folder.
         return folder.parent / f".podctl-check-{token}-{worker}"
 
     try:
@@ -27,7 +27,7 @@ def check_shared_folder(folder: epath.Path, cluster: Cluster) -> None:
             hint="Check its permissions, or choose another with --storage.",
         ) from None
     workers = cluster.gather(cluster.worker)
-    blind = cluster.gather(not marker(workers[0]).exists())
-    marker(cluster.worker).unlink(missing_ok=True)  # A removal whose answer was lost is sent again.
-    if any(blind):
-        raise unshared_folder_error(str(folder.parent), workers[blind.index(True)], workers[0])
+    cannot_see = cluster.gather(not marker(workers[0]).exists())
+    marker(cluster.worker).unlink(missing_ok=True)  # The removal may be retried after it succeeded.
+    if any(cannot_see):
+        raise unshared_folder_error(str(folder.parent), workers[cannot_see.index(True)], workers[0])

@@ -1,4 +1,4 @@
-"""`train.skip_spikes`: the limits within which a step's loss and gradient norm must stay.
+"""Compute the limits of `train.skip_spikes`, within which a step's loss and gradient norm must stay.
 
 The host keeps the history and passes the step only two limits. No array of a checkpoint therefore depends on
 this setting, and a resume may turn it on or off.
@@ -13,12 +13,12 @@ import numpy as np
 from trainer.spec.recipe.step import Spikes
 
 MAX_SKIPPED_IN_A_ROW = 100
-_LONGEST_SPIKE = 8  # in steps. What lasts longer is a new level, which the history must learn.
+_LONGEST_SPIKE = 8  # in steps. Anything longer is a new level, which the history must learn.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 class SpikeHistory(TypedDict):
-    """As a checkpoint stores it."""
+    """The state of `SpikeGuard`, which checkpoints store."""
 
     recent: list[list[float]]  # the latest steps' losses and gradient norms
     skipped: int
@@ -26,7 +26,7 @@ class SpikeHistory(TypedDict):
 
 
 class SpikeGuard:
-    """On every host, from the same metrics. It keeps its history when off too, so a resume can turn it on."""
+    """Runs alike on every host. It keeps its history even when disabled, so that a resume can enable it."""
 
     def __init__(self, settings: Spikes | None, saved: SpikeHistory | None = None) -> None:
         self._settings = settings or Spikes()
@@ -35,7 +35,7 @@ class SpikeGuard:
 
     @property
     def limits(self) -> np.ndarray:
-        """For the next step's loss and gradient norm. Infinity and NaN are never within them."""
+        """The limits for the next step's loss and gradient norm. Infinity and NaN are never within them."""
         if len(self._recent) < self._settings.window // 2:
             return np.full(2, _LARGEST, np.float32)
         recent = np.array(self._recent)
@@ -44,11 +44,11 @@ class SpikeGuard:
         return np.where(np.ptp(recent, axis=0) > 0, np.minimum(limits, _LARGEST), _LARGEST).astype(np.float32)
 
     def record(self, loss: float, norm: float, *, was_skipped: bool) -> None:
-        """A spike counts as its limit, so that it hides no later one."""
+        """Record a spike as its limit, so that it does not raise the limits enough to hide a later one."""
         is_spike = was_skipped and self.in_a_row < _LONGEST_SPIKE
         if math.isfinite(loss) and math.isfinite(norm):
             self._recent.append(np.minimum([loss, norm], self.limits).tolist() if is_spike else [loss, norm])
-        self.skipped += was_skipped
+        self.skipped += 1 if was_skipped else 0
         self.in_a_row = self.in_a_row + 1 if was_skipped else 0
 
     def history(self) -> SpikeHistory:

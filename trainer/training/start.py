@@ -1,4 +1,4 @@
-"""What a run starts from: its own checkpoint, its parent's, the weights of `model.from`, or nothing."""
+"""Find what a run starts from: its own checkpoint, its parent's, `model.from`, or random weights."""
 
 import functools
 from collections.abc import Sequence
@@ -52,10 +52,10 @@ class RunSetup:
 
 @dataclass(frozen=True)
 class Start:
-    recipe: Recipe  # with whatever `saved` has settled
+    recipe: Recipe  # including the values that `saved` has fixed
     checkpoints: Checkpoints
     saved: Saved | None  # the run's own checkpoint or its parent's, if it goes on from one
-    parent: Checkpoints | None  # those of a branch's parent, until the branch has a checkpoint of its own
+    parent: Checkpoints | None  # a branch's parent's, until the branch has a checkpoint of its own
     code: CodeDigests
 
     @property
@@ -118,7 +118,7 @@ def _checked_against(saved: Saved, recipe: Recipe, *, is_branch: bool) -> Recipe
 def settle_models(
     recipe: Recipe, tokenizer: Tokenizer, storage: Storage, cluster: Cluster, report: Reporter
 ) -> Recipe:
-    """Fill in what only the weights and the tokenizer can tell. Checkpoints store it, so it is asked once."""
+    """Fill in the keys that depend on the weights and the tokenizer. Checkpoints then store the result."""
     settle = functools.partial(
         settled_model,
         tokenizer=tokenizer,
@@ -126,18 +126,18 @@ def settle_models(
         cluster=cluster,
         on_progress=lambda: report.heartbeat.doing("reading data"),
     )
-    frozen = recipe.models_by_key
-    given = frozen.pop(("model",))
-    model = settle(given, trains="adapters" if recipe.lora else "all")
-    if given.tied_embeddings and not model.tied_embeddings:
-        report.note(f"The head of {given.origin} differs from its embedding, so the two are not tied.")
-    if given.vocab_size not in (None, model.vocab_size):
+    models = recipe.models_by_key
+    written = models.pop(("model",))
+    model = settle(written, trains="adapters" if recipe.lora else "all")
+    if written.tied_embeddings and not model.tied_embeddings:
+        report.note(f"The head of {written.origin} differs from its embedding, so the two are not tied.")
+    if written.vocab_size not in (None, model.vocab_size):
         report.note(
-            f"The embedding has {model.vocab_size:,} rows for this tokenizer, not {given.vocab_size:,}."
+            f"The embedding has {model.vocab_size:,} rows for this tokenizer, not {written.vocab_size:,}."
         )
-    for key in frozen:
-        check_same_tokenizer(dotted(key), frozen[key], tokenizer, storage, cluster)
-    return recipe.with_models({("model",): model, **{key: settle(frozen[key]) for key in frozen}})
+    for key in models:
+        check_same_tokenizer(dotted(key), models[key], tokenizer, storage, cluster)
+    return recipe.with_models({("model",): model, **{key: settle(models[key]) for key in models}})
 
 
 def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[Saved, State]:
@@ -160,11 +160,10 @@ def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -
         if not model.settings.origin:
             continue
         report.say(f"weights from {model.settings.origin}")
-        loaded[name] = load_weights(
-            model, model.storage, cluster, lambda: report.heartbeat.doing("restoring")
-        )
+        on_progress = functools.partial(report.heartbeat.doing, "restoring")
+        loaded[name] = load_weights(model, model.storage, cluster, on_progress)
         needed = flatten_dict(only_stacks(merged(model.abstract, None)))
         if lacking := needed.keys() - flatten_dict(loaded[name]).keys():
-            names = ", ".join(sorted(".".join(map(str, path[1:])) for path in lacking))
+            names = ", ".join(sorted({".".join(map(str, path[1:])) for path in lacking}))
             report.note(f"model.from lacks these weights of model.layer, which start afresh: {names}.")
     return functions.create_state(loaded)

@@ -17,7 +17,7 @@ from trainer.data.sources.storage import IN_PLACE, Storage
 from trainer.data.tokenization.tokenizer import MAX_STOP_IDS
 from trainer.kernels.fallback import Fallback
 from trainer.models.abstract_model import AbstractModel, shardings_of
-from trainer.models.adapters import Weights, overlaid, trainable, without_effect
+from trainer.models.adapters import Weights, trainable, with_overrides, with_zero_adapters
 from trainer.models.decoder import PLAIN, SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.runtime.compile_cache import Compile, Lower, compile_anew
@@ -34,7 +34,7 @@ from trainer.training.own_optimizer import OwnOptimizer
 
 
 class Votes(NamedTuple):
-    """They ride through the step, so that hosts agree on an end or a save with no extra collective."""
+    """Each host's flags. The step ORs them, so hosts agree on a stop or a save with no extra collective."""
 
     was_signalled: bool
     has_more_data: bool
@@ -42,17 +42,17 @@ class Votes(NamedTuple):
     lacks_next_batch: bool = False
     has_data_after_next: bool = False
     cannot_run_ahead: bool = False
-    is_slow: bool = False  # so the hosts ask each other after this step whether any was signalled
+    is_slow: bool = False  # If so, the hosts check for signals again after this step.
 
     @property
     def needs_no_pause(self) -> bool:
-        """Of all hosts' votes: whether the step after the next may start before the next has been read."""
-        wants_pause = self.was_signalled or self.is_time_to_save or self.cannot_run_ahead
-        return self.has_data_after_next and not wants_pause
+        """Whether, by all hosts' votes, the step after the next may start before the next has been read."""
+        needs_pause = self.was_signalled or self.is_time_to_save or self.cannot_run_ahead
+        return self.has_data_after_next and not needs_pause
 
 
 class StepFunctions:
-    """Needs no real devices until something runs, so it can also be compiled for a TPU that is not here.
+    """Builds a run's programs. It needs no devices until one runs, so it can compile for an absent TPU.
 
     For the `trace_` methods an `AbstractMesh` will do, and what they return lowers without libtpu.
     """
@@ -67,11 +67,12 @@ class StepFunctions:
         fallback: Fallback | None = None,
     ) -> None:
         """`storage` has the user's own code. `fallback` retries a failed compile with other kernel sizes."""
-        self._fallback, self._first_sizes = fallback, fallback and fallback.sizes
-        self._compile, recipe = compile, recipe if recipe.own_code else compiled_settings(recipe)
-        self.mesh, self._recipe, precision = mesh, recipe, recipe.train.precision
+        if not recipe.own_code:
+            recipe = compiled_settings(recipe)
+        self.mesh, self._recipe, self._compile, self._fallback = mesh, recipe, compile, fallback
+        self._first_sizes = fallback.sizes if fallback else None
+        precision = recipe.train.precision
         self.model = AbstractModel(recipe.model, vocab_size, Variant.of(recipe), precision, mesh, storage)
-        self.kernels = self.model.kernels
         self.frozen = {name: self._frozen_model(name, model) for name, model in recipe.frozen_models.items()}
         self._own_loss = OwnLoss(recipe.train, storage) if recipe.train.loss else None
         self._own_optimizer = OwnOptimizer(recipe.optimizer, storage) if recipe.optimizer.factory else None
@@ -93,23 +94,21 @@ class StepFunctions:
 
     @property
     def local_experts(self) -> list[int]:
-        """Those of which this process's devices hold any part."""
-        count = self._recipe.model.experts
-        shards = self._sharding("experts").addressable_devices_indices_map((count,)).values() if count else ()
-        return sorted({expert for index in shards if index for expert in range(count or 0)[index[0]]})
+        """The experts of which this process's devices hold any part."""
+        if not (count := self._recipe.model.experts):
+            return []
+        shards = self._sharding("experts").addressable_devices_indices_map((count,)).values()
+        return sorted({expert for index in shards if index for expert in range(count)[index[0]]})
 
     def create_state(self, loaded: Mapping[str, Weights] | None = None) -> State:
-        """Consume the weights that were loaded for items of the state, and draw the rest.
-
-        The values do not depend on the mesh.
-        """
+        """Consume the `loaded` weights and initialize the rest, to values that do not depend on the mesh."""
         create = jax.jit(self._new_state, donate_argnums=0, out_shardings=shardings_of(self.abstract_state))
-        given = dict(loaded or {})
-        name = f"create from {jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), given)}"
-        return self._compiled(name, lambda: create.lower(given))(given)
+        weights = dict(loaded or {})
+        types = jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), weights)
+        return self._compiled(f"create from {types}", lambda: create.lower(weights))(weights)
 
     def check_own_code(self) -> None:
-        """Raises for a mistake in it, by tracing the step. Every process must call it."""
+        """Trace the step, to raise early for a mistake in the user's code. Every process must call this."""
         if not self._recipe.own_code:
             return
         with jax.set_mesh(self.mesh):
@@ -118,10 +117,10 @@ class StepFunctions:
             self._own_optimizer.check_descends(trainable(self.model.abstract, self._recipe.lora))
 
     def compile_train_step(self) -> jax.stages.Compiled:
-        """`(state, batch, learning rate, votes) -> (state, metrics)`; consumes the state.
+        """Compile `(state, batch, learning rate, votes) -> (state, metrics)`, which consumes the state.
 
-        votes is one row of `Votes` for each device, and `metrics["votes"]` is whether any said yes.
-        With `train.skip_spikes`, a last argument is `SpikeGuard.limits`.
+        `votes` has one row of `Votes` for each device, and `metrics["votes"]` is their OR. With
+        `train.skip_spikes`, the last argument is `SpikeGuard.limits`.
         """
 
         def lower() -> Lowered:
@@ -140,7 +139,7 @@ class StepFunctions:
             return step.trace(self.abstract_state, self._abstract_batch, rate, votes, *limits)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
-        """`(state, batch) -> (summed loss, its count, tokens, summed metrics)`"""
+        """Compile `(state, batch) -> (summed loss, its count, tokens, summed metrics)`."""
         return self._compiled("evaluate", lambda: self.trace_evaluation().lower())
 
     def trace_evaluation(self) -> jax.stages.Traced:
@@ -149,7 +148,7 @@ class StepFunctions:
             return evaluate.trace(self.abstract_state, self._abstract_batch)
 
     def compile_rollout(self) -> jax.stages.Compiled:
-        """`(weights, prompts, stop ids, number) -> rows`. The same number gives the same random draws."""
+        """Compile `(weights, prompts, stop ids, number) -> rows`, where `number` seeds the sampling."""
         return self._compiled("roll out", lambda: self.trace_rollout().lower())
 
     def trace_rollout(self) -> jax.stages.Traced:
@@ -160,8 +159,9 @@ class StepFunctions:
             return roll_out.trace(self.model.abstract, prompts, *small)
 
     def _compiled(self, name: str, lower: Lower) -> jax.stages.Compiled:
-        def at_present_sizes() -> jax.stages.Compiled:
-            if (sizes := self._fallback and self._fallback.sizes) != self._first_sizes:
+        def at_current_sizes() -> jax.stages.Compiled:
+            sizes = self._fallback.sizes if self._fallback else None
+            if sizes != self._first_sizes:
                 self._traced_step = None
             # The cache finds a program by this description, without tracing it. The user's own code may
             # depend on anything, so only its trace can tell what it computes.
@@ -169,11 +169,11 @@ class StepFunctions:
             with jax.set_mesh(self.mesh):
                 return self._compile(lower, None if self._recipe.own_code else description)
 
-        return self._fallback.attempt("Compiling", at_present_sizes) if self._fallback else at_present_sizes()
+        return self._fallback.attempt("Compiling", at_current_sizes) if self._fallback else at_current_sizes()
 
     @contextlib.contextmanager
     def _explaining_own_code(self) -> Iterator[None]:
-        """For what fails only after the user's function has returned, such as its gradient."""
+        """Explain errors that arise after the user's function has returned, such as in its gradient."""
         with contextlib.ExitStack() as stack:
             for part in filter(None, [self.model.own_layer, self._own_loss, self._own_optimizer]):
                 stack.enter_context(part.code.explaining(only_its_own=True))
@@ -183,14 +183,15 @@ class StepFunctions:
         frozen, model = FROZEN_MODELS[name], self.model
         if not frozen.key:
             return model
-        variant, vocab_size = SCORER if frozen.is_scorer else PLAIN, settings.vocab_size or model.vocab_size
+        variant = SCORER if frozen.is_scorer else PLAIN
+        vocab_size = settings.vocab_size or model.vocab_size
         return AbstractModel(
             settings, vocab_size, variant, self._recipe.train.precision, self.mesh, model.storage
         )
 
     def _new_state(self, loaded: dict[str, Weights]) -> State:
         recipe = self._recipe
-        weights = overlaid(self.model.fresh(recipe.train.seed), loaded.get("weights", {}))
+        weights = with_overrides(self.model.fresh(recipe.train.seed), loaded.get("weights", {}))
         state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
         return state | {
             name: jax.tree.map(jnp.copy, weights) if self.frozen[name] is self.model else loaded[name]
@@ -202,10 +203,10 @@ class StepFunctions:
         weights = dict(jax.tree.leaves_with_path(self.model.abstract))
 
         def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            owners = (
-                like for own, like in weights.items() if path[-len(own) :] == own and like.shape == leaf.shape
-            )
-            return next(owners, self._abstract(leaf.shape, leaf.dtype))
+            for weight_path, weight in weights.items():
+                if path[-len(weight_path) :] == weight_path and weight.shape == leaf.shape:
+                    return weight
+            return self._abstract(leaf.shape, leaf.dtype)
 
         frozen = {name: self.frozen[name].abstract for name in self._recipe.stored_frozen_models}
         with use_abstract_mesh(self.mesh.abstract_mesh):
@@ -213,27 +214,26 @@ class StepFunctions:
 
     def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
         recipe = self._recipe
-        groups = {
-            name: constrain(rows.repeat(recipe.group_size, 0), "batch", None)
-            for name, rows in prompts.items()
-        }
-        key = jax.random.fold_in(jax.random.key(~recipe.train.seed), number)  # not the weights' key
-        rules = Sampling(recipe.rl.max_new_tokens, recipe.rl.temperature)
-        return completed_rows(self.model.bind(weights), groups, stop_ids, key, rules)
+        size = recipe.group_size
+        groups = {name: constrain(rows.repeat(size, 0), "batch", None) for name, rows in prompts.items()}
+        key = jax.random.fold_in(jax.random.key(~recipe.train.seed), number)  # `~` avoids the weights' key.
+        sampling = Sampling(recipe.rl.max_new_tokens, recipe.rl.temperature)
+        return completed_rows(self.model.bind(weights), groups, stop_ids, key, sampling)
 
     def _train(
         self, state: State, batch: Batch, rate: Array, votes: Array, limits: Array | None = None
     ) -> tuple[State, dict[str, Any]]:
-        batch, lora = self._completed(state, batch), self._recipe.lora
+        batch, lora = self._annotated(state, batch), self._recipe.lora
         count, tokens = self._objective.count(batch), (batch["segments"] > 0).sum()
         trained_tokens = is_trained(batch).sum()
-        scale, shardings = 1 / jnp.maximum(count, 1), shardings_of(trainable(self.model.abstract, lora))
+        scale = 1 / jnp.maximum(count, 1)
+        shardings = shardings_of(trainable(self.model.abstract, lora))
 
         def loss(trained: Weights, rows: Batch) -> tuple[Array, Totals]:
-            totals = self._objective.totals(self.model.bind(overlaid(state["weights"], trained)), rows)
-            of_routers = self._router_loss(totals) * (count / jnp.maximum(tokens, 1))
-            of_terms = totals.added * (count / jnp.maximum(trained_tokens, 1))
-            return totals.loss + of_routers + of_terms, totals
+            totals = self._objective.totals(self.model.bind(with_overrides(state["weights"], trained)), rows)
+            router_loss = self._router_loss(totals) * (count / jnp.maximum(tokens, 1))
+            extra_loss = totals.added * (count / jnp.maximum(trained_tokens, 1))
+            return totals.loss + router_loss + extra_loss, totals
 
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
             trained, optimizer = before
@@ -250,8 +250,8 @@ class StepFunctions:
 
         start = trainable(state["weights"], lora), state["optimizer"]
         if self._recipe.has_rollouts and self._recipe.rl.updates > 1:
-            (trained, optimizer), each = jax.lax.scan(update, start, length=self._recipe.rl.updates)
-            totals, norm = jax.tree.map(lambda values: values.mean(axis=0), each)
+            (trained, optimizer), by_update = jax.lax.scan(update, start, length=self._recipe.rl.updates)
+            totals, norm = jax.tree.map(lambda values: values.mean(axis=0), by_update)
         else:
             (trained, optimizer), (totals, norm) = update(start)
         metrics = {
@@ -259,50 +259,46 @@ class StepFunctions:
             "tokens": tokens,
             "gradient_norm": norm,
             "votes": votes.any(axis=0),
+            "of_task": totals.metrics,
         }
-        metrics["of_task"] = totals.metrics
         if limits is not None:
-            is_calm = jnp.isfinite(metrics["loss"]) & (metrics["loss"] <= limits[0]) & (norm <= limits[1])
-            trained, optimizer = optax.tree.where(is_calm, (trained, optimizer), start)
-            metrics["was_skipped"] = ~is_calm
+            is_normal = jnp.isfinite(metrics["loss"]) & (metrics["loss"] <= limits[0]) & (norm <= limits[1])
+            trained, optimizer = optax.tree.where(is_normal, (trained, optimizer), start)
+            metrics["was_skipped"] = ~is_normal
         if totals.routers is not None:
             metrics["routers"] = totals.routers
-        return state | {"weights": overlaid(state["weights"], trained), "optimizer": optimizer}, metrics
+        return state | {"weights": with_overrides(state["weights"], trained), "optimizer": optimizer}, metrics
 
     def _router_loss(self, totals: Totals) -> Array | float:
-        """Summed over the tokens, of the mean layer."""
-        model, routers = self._recipe.model, totals.routers
-        return (
-            0.0
-            if routers is None
-            else (model.balance_loss * routers.balance + model.router_z_loss * routers.z).mean()
-        )
+        """Return the routers' losses, summed over the tokens and averaged over the layers."""
+        if (routers := totals.routers) is None:
+            return 0.0
+        model = self._recipe.model
+        return (model.balance_loss * routers.balance + model.router_z_loss * routers.z).mean()
 
     def _evaluate(self, state: State, batch: Batch) -> tuple[Array, Array, Array, dict[str, Array]]:
-        batch, model = self._completed(state, batch), state["weights"]
-        totals = self._accumulate(lambda rows: self._objective.totals(self.model.bind(model), rows), batch)
+        batch, weights = self._annotated(state, batch), state["weights"]
+        totals = self._accumulate(lambda rows: self._objective.totals(self.model.bind(weights), rows), batch)
         return totals.loss, self._objective.count(batch), (batch["segments"] > 0).sum(), totals.metrics
 
-    def _completed(self, state: State, batch: Batch) -> Batch:
+    def _annotated(self, state: State, batch: Batch) -> Batch:
         """Return the batch with the fields that the objective adds."""
 
         def annotate(rows: Batch) -> Batch:
-            # With LoRA the state has no reference, which is the model without its adapters' effect.
+            # With LoRA the state holds no reference model, since zeroing the adapters gives it.
             frozen = {
-                name: model.bind(state.get(name) or without_effect(state["weights"]))
+                name: model.bind(state.get(name) or with_zero_adapters(state["weights"]))
                 for name, model in self.frozen.items()
             }
             return self._objective.annotate(self.model.bind(state["weights"]), frozen, rows)
 
         added = jax.lax.map(annotate, self._microbatches(batch))
-        batch = {
-            **batch,
-            **{name: each.swapaxes(0, 1).reshape(-1, each.shape[-1]) for name, each in added.items()},
-        }
+        fields = {name: rows.swapaxes(0, 1).reshape(-1, rows.shape[-1]) for name, rows in added.items()}
+        batch = {**batch, **fields}
         return {**batch, **self._objective.compare(batch)}
 
     def _microbatches(self, batch: Batch) -> Batch:
-        """Every count-th row makes a microbatch, so that no row has to change its device."""
+        """Split the batch into strided microbatches, so that no row has to move to another device."""
         count = self._recipe.train.accumulation
         return {
             name: constrain(rows.reshape(-1, count, rows.shape[-1]).swapaxes(0, 1), None, "batch", None)

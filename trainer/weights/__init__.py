@@ -1,1 +1,1 @@
-"""Weights from and for other tools, and from other runs."""
+"""Load weights from published models and other runs, and export them for transformers and peft."""

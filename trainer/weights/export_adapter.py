@@ -1,4 +1,4 @@
-"""`podctl export --adapter`: a LoRA run's adapters alone, as the folder that peft loads onto their base."""
+"""`podctl export --adapter` writes only a LoRA run's adapters, in a folder that peft loads onto the base."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -23,7 +23,7 @@ from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEN
 from trainer.spec.recipe.post_training import Lora
 from trainer.weights.export_shards import OnProgress, Shards
 from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
-from trainer.weights.names import HEAD, Counterpart, Path, counterparts
+from trainer.weights.names import HEAD, Counterpart, Path, counterparts, shapes_of
 from trainer.weights.opened import InferenceModel
 from trainer.weights.streaming import open_stream
 
@@ -36,13 +36,13 @@ def export_adapter(
     on_progress: OnProgress = lambda done, total: None,
     generation_config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`base_text` is the config of the base, if that is a folder on the machine that asks."""
+    """`base_text` is the base's config, if the base is a folder on the user's machine."""
     saved, lora, base = _lora_run(opened)
     base_config, family = _checked_base(opened, base, base_text)
-    sees_images = base_config["model_type"] == family.multimodal_type
+    is_multimodal = base_config["model_type"] == family.multimodal_type
     is_scorer = not opened.model.variant.generates
-    parts = _parts(opened, saved, lora, family, sees_images=sees_images)
-    shapes = {name: each.shape for each in parts.values() for name in each.names.values()}
+    parts = _parts(opened, saved, lora, family, is_multimodal=is_multimodal)
+    shapes = shapes_of(parts)
     repository, _, revision = base.partition("@") if is_hub_name(base) else (base, "", "")
     config = {
         "peft_type": "LORA",
@@ -54,22 +54,22 @@ def export_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted({_target(name) for name in shapes if ".lora_" in name}),
-        **({"exclude_modules": ".*vision_tower.*"} if sees_images else {}),
+        **({"exclude_modules": ".*vision_tower.*"} if is_multimodal else {}),
         "modules_to_save": ["score"] if is_scorer else None,
         "inference_mode": True,
     }
     stream, dtype = open_stream(opened), dtype or "float32"
 
-    def read(wanted: Collection[str]) -> Iterator[np.ndarray]:
-        for path, theirs in parts.items() if wanted else ():  # One file has them all.
+    def read(names: Collection[str]) -> Iterator[np.ndarray]:
+        for path, theirs in parts.items() if names else ():  # One file has them all.
             yield from map(theirs.exported, stream.read(path))
 
     plan = {"model": opened.model.settings.origin, "dtype": dtype, "shard_bytes": None}
     plan["digest"] = digest([stream.fingerprint, config, list(shapes)])
     small = ExportedTokenizer(opened).files(family, generation_config)
     small[ADAPTER_CONFIG] = json_file(config)
-    made = Shards(shapes, dtype, name=ADAPTER_WEIGHTS).write(out, plan, read, small, on_progress)
-    return made | {"architecture": f"PEFT adapter for {base}", "has_own_code": "auto_map" in base_config}
+    summary = Shards(shapes, dtype, name=ADAPTER_WEIGHTS).write(out, plan, read, small, on_progress)
+    return summary | {"architecture": f"PEFT adapter for {base}", "has_own_code": "auto_map" in base_config}
 
 
 def _refusal(opened: InferenceModel, reason: str) -> RequestError:
@@ -98,9 +98,9 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
     return saved, lora, base
 
 
-def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple[dict[str, Any], Family]:
-    """Return its config and its family, if peft's sum of the base and the adapters would be this model."""
-    text = given or ModelFiles(base, opened.storage).read_whole(CONFIG, MAX_JSON_BYTES)
+def _checked_base(opened: InferenceModel, base: str, base_text: str | None) -> tuple[dict[str, Any], Family]:
+    """Return the base's config and family. Raise unless the base plus the adapters gives this model."""
+    text = base_text or ModelFiles(base, opened.storage).read_whole(CONFIG, MAX_JSON_BYTES)
     try:
         config = dict(json.loads(text or ""))
     except (ValueError, TypeError):
@@ -117,13 +117,13 @@ def _checked_base(opened: InferenceModel, base: str, given: str | None) -> tuple
 
 
 def _parts(
-    opened: InferenceModel, saved: Saved, lora: Lora, family: Family, *, sees_images: bool
+    opened: InferenceModel, saved: Saved, lora: Lora, family: Family, *, is_multimodal: bool
 ) -> dict[Path, Counterpart]:
     """Return what peft calls each trained array. A value head is left out, as in a whole export."""
     model = opened.model
     trained = AbstractModel(model.settings, model.vocab_size, Variant.of(saved.recipe), "float32", model.mesh)
     paths, parts = flatten_dict(trained.abstract), dict[Path, Counterpart]()
-    layers = TENSOR_PREFIX + ("model.language_model." if sees_images else "model.")
+    layers = TENSOR_PREFIX + ("model.language_model." if is_multimodal else "model.")
     for path, whole in counterparts(model, family, model.vocab_size).items():
         adapter = (*path[:-1], path[-1] + ADAPTER)
         if path == ("head",):
@@ -144,6 +144,6 @@ def _parts(
 
 
 def _target(name: str) -> str:
-    """Given only a shared expert's last name, peft would adapt the routed experts too."""
+    """Qualify a shared expert's modules, or peft would adapt the routed experts too."""
     parent, module = name.split(".")[-4:-2]
     return f"{parent}.{module}" if parent == "shared_expert" else module

@@ -1,4 +1,4 @@
-"""The folder of an export, on a disk or in a bucket. One that was cut off goes on from its shards."""
+"""Write an export's folder, on a disk or in a bucket. An interrupted export keeps its finished shards."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _UPLOAD_BYTES = 4 << 20
 
 
 class ExportFolder:
-    """`MARKER` holds the `plan` until all is written, and so tells our files from anyone else's."""
+    """The file `MARKER` holds the `plan` until all is written, and so marks the folder's files as ours."""
 
     def __init__(
         self, place: str, plan: dict[str, Any], shard_sizes: Mapping[str, int], small: Mapping[str, bytes]
@@ -35,17 +35,16 @@ class ExportFolder:
 
     def __enter__(self) -> Self:
         with self._explaining():
-            found = self._list()
-            marker = self._files.cat_file(self._path(MARKER)) if MARKER in found else None
-            plan = parse_versioned(
-                marker, VERSION, f"The unfinished export in {self._place}", error=RequestError
-            )
-            drafts = {name for name in found if name.startswith(_DRAFT_PREFIX)}
-            if held := found.keys() - drafts - {MARKER}:
-                self._check_is_ours(held, plan)
+            sizes = self._list()
+            marker = self._files.cat_file(self._path(MARKER)) if MARKER in sizes else None
+            subject = f"The unfinished export in {self._place}"
+            plan = parse_versioned(marker, VERSION, subject, error=RequestError)
+            drafts = {name for name in sizes if name.startswith(_DRAFT_PREFIX)}
+            if existing := sizes.keys() - drafts - {MARKER}:
+                self._check_is_ours(existing, plan)
             self._remove(*drafts)
-            self.finished = {name for name, size in self._shard_sizes.items() if found.get(name) == size}
-        if not held:
+            self.finished = {name for name, size in self._shard_sizes.items() if sizes.get(name) == size}
+        if not existing:
             self._write(MARKER, json.dumps(self._plan, indent=2).encode())
         return self
 
@@ -55,7 +54,7 @@ class ExportFolder:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Callable[[bytes], Any]]:
-        """The file appears whole or not at all."""
+        """Write a file atomically."""
         with self._explaining(), (self._on_disk if self._is_local else self._in_bucket)(name) as file:
             yield file.write
         if name in self._shard_sizes:
@@ -68,11 +67,11 @@ class ExportFolder:
             self._remove(MARKER)
 
     def discard(self) -> None:
-        with contextlib.suppress(Exception):  # The error that led here says more.
+        with contextlib.suppress(Exception):  # The error that led here is the one to report.
             self._remove(*self._list().keys() & {*self._shard_sizes, *self._small})
             self._remove(MARKER)
 
-    def _check_is_ours(self, held: set[str], plan: dict[str, Any]) -> None:
+    def _check_is_ours(self, existing: set[str], plan: dict[str, Any]) -> None:
         if plan and plan != self._plan:
             changed = [f"{key} {plan.get(key)}" for key in self._plan if plan.get(key) != self._plan[key]]
             what = "an earlier state of this model" if changed[0].startswith("digest") else changed[0]
@@ -81,7 +80,7 @@ class ExportFolder:
                 hint="Name a new folder, or finish that one with the same model, --step, --dtype and "
                 "--shard-size.",
             )
-        if foreign := held - ({*self._shard_sizes, *self._small} if plan else set()):
+        if foreign := existing - ({*self._shard_sizes, *self._small} if plan else set()):
             raise RequestError(
                 f"{self._place} is not empty: it holds {first_few(sorted(foreign), most=1)}.",
                 hint="Nothing there was changed. Name a new folder.",
@@ -94,7 +93,7 @@ class ExportFolder:
             return {}
         if self._files.isfile(self._root) and not self._files.isdir(self._root):
             raise RequestError(f"{self._place} is a file.", hint="Name a new folder.")
-        # The console makes a folder as an empty object of its own name.
+        # The Cloud console represents a folder by an empty object with the folder's name.
         inner = (entry for entry in entries if entry["name"].rstrip("/") != self._root.rstrip("/"))
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in inner}
 

@@ -17,7 +17,7 @@ from trainer.spec.sources.files import WEIGHTS
 from trainer.weights.export_folder import ExportFolder
 
 Shapes = Mapping[str, tuple[int, ...]]
-Read = Callable[[Collection[str]], Iterator[np.ndarray]]  # It gives those tensors in the order of the shapes.
+Read = Callable[[Collection[str]], Iterator[np.ndarray]]  # It yields the named tensors, in `Shapes` order.
 OnProgress = Callable[[int, int], None]
 
 _TYPE_NAMES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -26,12 +26,13 @@ _VALUES_AT_ONCE = 1 << 17
 
 class Shards:
     def __init__(self, shapes: Shapes, dtype: str, max_bytes: float = math.inf, name: str = WEIGHTS) -> None:
-        """`name` is the file's, if one file holds all."""
+        """`name` is the file's name if there is only one shard."""
         self._shapes, self._dtype = shapes, dtype
         self._sizes = {key: jnp.dtype(dtype).itemsize * math.prod(shape) for key, shape in shapes.items()}
-        self.total_bytes, groups = sum(self._sizes.values()), _groups(self._sizes, max_bytes)
+        self.total_bytes = sum(self._sizes.values())
+        groups = _groups(self._sizes, max_bytes)
         names = [f"model-{n:05}-of-{len(groups):05}.safetensors" for n in range(1, len(groups) + 1)]
-        self.files = dict(zip(names if groups[1:] else [name], groups, strict=True))
+        self.files = dict(zip(names if len(groups) > 1 else [name], groups, strict=True))
 
     def write(
         self, out: str, plan: dict[str, Any], read: Read, small: Mapping[str, bytes], on_progress: OnProgress
@@ -41,9 +42,9 @@ class Shards:
         file_sizes = {file: len(headers[file]) + self._size_of(names) for file, names in self.files.items()}
         with ExportFolder(out, plan, file_sizes, small) as folder:
             pending = {file: names for file, names in self.files.items() if file not in folder.finished}
-            wanted = set(itertools.chain(*pending.values()))
-            done = kept = self.total_bytes - self._size_of(wanted)
-            values = read(wanted)
+            missing = set(itertools.chain(*pending.values()))
+            done = kept = self.total_bytes - self._size_of(missing)
+            values = read(missing)
             try:
                 for file, names in pending.items():
                     with folder.writing(file) as write:
@@ -52,8 +53,8 @@ class Shards:
                             for block in _blocks(name, next(values), self._dtype):
                                 write(block)
                                 on_progress(done := done + len(block), self.total_bytes)
-                next(values, None)  # which finishes the last checksum
-            except (FinalError, _TooLarge):  # No later try could finish it.
+                next(values, None)  # This verifies the last checksum.
+            except (FinalError, _TooLarge):  # A retry could not finish this export.
                 folder.discard()
                 raise
             folder.finish()
@@ -63,7 +64,6 @@ class Shards:
         return sum(map(self._sizes.__getitem__, names))
 
     def _header(self, names: list[str]) -> bytes:
-        """The safetensors library writes a file only from tensors that are all in memory."""
         spans = itertools.pairwise(itertools.accumulate((self._sizes[name] for name in names), initial=0))
         entries = {
             name: {"dtype": _TYPE_NAMES[self._dtype], "shape": self._shapes[name], "data_offsets": span}

@@ -1,4 +1,4 @@
-"""Rewrite chat templates so that `apply_chat_template` alone gives the text that the model saw here."""
+"""Rewrite chat templates so that `apply_chat_template` alone gives the text that the model trained on."""
 
 import re
 from dataclasses import replace
@@ -25,7 +25,7 @@ _ENDING_AS_TRAINED = """\
 
 
 def exported_templates(tokenizer: Tokenizer, *, is_scorer: bool) -> dict[str, str]:
-    """Return them by transformers' names. A template that was exported before stays as it is."""
+    """Return the templates under transformers' names. One that was exported before stays as it is."""
     named = {"default": tokenizer.chat_template, "tool_use": tokenizer.tool_template}
     templates = {name: text for name, text in named.items() if text}
     if is_scorer:
@@ -39,32 +39,36 @@ def exported_templates(tokenizer: Tokenizer, *, is_scorer: bool) -> dict[str, st
 def _with_fixed_date(template: str, tokenizer: Tokenizer) -> str:
     """transformers gives a template today's date, which would make a reward change from day to day."""
 
-    def as_here(call: re.Match[str]) -> str:
+    def rendered_date(call: re.Match[str]) -> str:
         return ascii(Chat(replace(tokenizer, chat_template=f"{{{{ {call[0]} }}}}")).render(_EXCHANGE))
 
-    return _TODAY.sub(as_here, template)
+    return _TODAY.sub(rendered_date, template)
 
 
 def _with_defaults(template: str, tokenizer: Tokenizer) -> str:
     """The recipe's `chat_template_kwargs` hold unless a caller passes others."""
     lines = []
     for name, value in tokenizer.template_variables.items():
-        is_given = f"{name} is defined" + f" and {name} is not none" * (name in _PASSED_AS_NONE)
+        is_given = f"{name} is defined"
+        if name in _PASSED_AS_NONE:
+            is_given += f" and {name} is not none"
         # transformers always passes the special tokens, which would then hide the recipe's values.
         choice = "" if name in tokenizer.special_by_name else f"{name} if {is_given} else "
-        lines += [f"{{% set {name} = {choice}{value!a} %}}\n"] * name.isidentifier()
+        if name.isidentifier():
+            lines.append(f"{{% set {name} = {choice}{value!a} %}}\n")
     return template if template.startswith(defaults := "".join(lines)) else defaults + template
 
 
 def _ending_as_trained(template: str, tokenizer: Tokenizer) -> str:
-    """transformers reads a reward at a text's last token, and most templates go on after an answer's end.
+    """Make the text end with the answer's end token, since transformers reads a reward at the last token.
 
-    A few leave the token that ends an answer to the next turn, and then it is added.
+    Most templates write more after that token, which is cut. A few leave it to the next turn, so it is added.
     """
     chat = Chat(replace(tokenizer, chat_template=template, tool_template=None))
     variables: dict[str, list[str]] = {"tools": []} if template == tokenizer.tool_template else {}
     try:
-        text, (ids, answers) = chat.render(_EXCHANGE, variables), chat.answered(_EXCHANGE, [1], variables)[0]
+        text = chat.render(_EXCHANGE, variables)
+        ids, answers = chat.answered(_EXCHANGE, [1], variables)[0]
     except (BadRecord, RequestError):  # Then the model was not trained on such chats either.
         return template
     trained = ids[: answers[-1].stop]

@@ -22,6 +22,7 @@ def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
     starts = {special[token]: token for token in tokenizer.leading_ids}
     start = [{"SpecialToken": {"id": text, "type_id": 0}} for text in starts]
     first, second = ([*start, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
+    files = tokenizer.files
     return {
         "version": "1.0",
         "added_tokens": [{"id": token, **entries[token]} for token in sorted(entries)],
@@ -33,12 +34,12 @@ def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
                 text: {"id": text, "ids": [token], "tokens": [text]} for text, token in starts.items()
             },
         },
-        **(_of_sentencepiece(tokenizer, tokenizer.files.content) if tokenizer.files else _of_bytes(special)),
+        **(_describe_sentencepiece(tokenizer, files.content) if files else _describe_bytes(special)),
     }
 
 
-def _of_bytes(special: Mapping[int, str]) -> dict[str, Any]:
-    """It is a BPE with no merges and no characters, so that all text falls back on its bytes."""
+def _describe_bytes(special: Mapping[int, str]) -> dict[str, Any]:
+    """Describe a BPE with no merges and no characters, so that all text falls back to its bytes."""
     vocabulary = {special.get(token, f"<0x{token:02X}>"): token for token in range(max(special) + 1)}
     return {
         "decoder": {"type": "Sequence", "decoders": _JOIN_BYTES},
@@ -46,7 +47,7 @@ def _of_bytes(special: Mapping[int, str]) -> dict[str, Any]:
     }
 
 
-def _of_sentencepiece(tokenizer: Tokenizer, content: bytes) -> dict[str, Any]:
+def _describe_sentencepiece(tokenizer: Tokenizer, content: bytes) -> dict[str, Any]:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     proto = ModelProto.FromString(content)
@@ -62,7 +63,7 @@ def _of_sentencepiece(tokenizer: Tokenizer, content: bytes) -> dict[str, Any]:
         {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme or "never", "split": False}
     ]
     # SentencePiece finds these wherever they stand, and never merges them with their neighbours.
-    if whole := [each.piece for each in proto.pieces if each.type == each.USER_DEFINED]:
+    if whole := [entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED]:
         pattern = {"Regex": "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))}
         steps.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
     strip = {"type": "Strip", "content": " ", "start": int(rules.add_dummy_prefix), "stop": 0}
@@ -75,12 +76,14 @@ def _of_sentencepiece(tokenizer: Tokenizer, content: bytes) -> dict[str, Any]:
 
 
 def _prefix_scheme(tokenizer: Tokenizer) -> str | None:
-    """Try which texts get a space before them. With None, even one that begins with a space does."""
+    """Probe which texts get a space before them. None means all do, even one that begins with a space."""
     after_end = tokenizer.special_tokens[tokenizer.end_id] + "a"
     first, later, spaced = (ids.tolist() for ids in tokenizer.encode_with_special(["a", after_end, " a"]))
     if not tokenizer.piece_of(first[0]).startswith(_SPACE):
         return "never"
-    return "first" if later[1:] != first else "always" if spaced == first else None
+    if later[1:] != first:
+        return "first"
+    return "always" if spaced == first else None
 
 
 def _model(proto: Any, has_whole_pieces: bool) -> dict[str, Any]:
@@ -89,9 +92,9 @@ def _model(proto: Any, has_whole_pieces: bool) -> dict[str, Any]:
         return {
             "type": "Unigram",
             "unk_id": spec.unk_id,
-            "vocab": [[each.piece, each.score] for each in pieces],
+            "vocab": [[entry.piece, entry.score] for entry in pieces],
         }
-    scores = {each.piece: each.score for each in pieces if each.type == each.NORMAL}
+    scores = {entry.piece: entry.score for entry in pieces if entry.type == entry.NORMAL}
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     halves = ([piece[:cut], piece[cut:]] for piece in ranked for cut in range(1, len(piece)))
     return {
@@ -99,7 +102,7 @@ def _model(proto: Any, has_whole_pieces: bool) -> dict[str, Any]:
         "unk_token": pieces[spec.unk_id].piece,
         "fuse_unk": True,
         "ignore_merges": has_whole_pieces,
-        "vocab": {each.piece: token for token, each in enumerate(pieces)},
+        "vocab": {entry.piece: token for token, entry in enumerate(pieces)},
         "merges": [pair for pair in halves if pair[0] in scores and pair[1] in scores],
     }
 

@@ -1,4 +1,4 @@
-"""The weights behind a `model.from`."""
+"""Load the weights that `model.from` names: a published model, or a run's checkpoint."""
 
 import contextlib
 import functools
@@ -32,12 +32,11 @@ from trainer.weights.vocabulary import Trains, rows_needed
 def load_weights(
     model: AbstractModel, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
 ) -> Weights:
-    """Those that the origin has, with any adapters merged. Every process must call it."""
+    """Load the weights that the origin has, with any adapters merged. Every process must call this."""
     origin = str(model.settings.origin)
     if origin.startswith(RUN_PREFIX):
         return _from_run(origin, model, cluster)
-    published = PublishedModel(model.settings, storage, cluster, on_progress)
-    return load_published(published, model)
+    return load_published(PublishedModel(model.settings, storage, cluster, on_progress), model)
 
 
 def settled_model(
@@ -48,28 +47,30 @@ def settled_model(
     on_progress: Callable[[], None] = lambda: None,
     trains: Trains = "nothing",
 ) -> Model:
-    """Settle `vocab_size` and `tied_embeddings`, which only the weights and the tokenizer can tell."""
+    """Fill in `vocab_size` and `tied_embeddings`, which depend on the weights and the tokenizer."""
     origin, rows = settings.origin, settings.vocab_size or tokenizer.vocab_size
     if not origin:
-        held, is_tied = rows, settings.tied_embeddings
+        stored_rows, is_tied = rows, settings.tied_embeddings
     elif origin.startswith(RUN_PREFIX):
-        theirs = open_checkpoint(origin, cluster)[1]
-        held, is_tied = _rows_of(theirs, storage) or rows, theirs.recipe.model.tied_embeddings
+        saved = open_checkpoint(origin, cluster)[1]
+        stored_rows = _rows_of(saved, storage) or rows
+        is_tied = saved.recipe.model.tied_embeddings
     else:
         published = PublishedModel(settings, storage, cluster, on_progress)
-        held, is_tied = published.rows or rows, settings.tied_embeddings and not published.has_own_head()
+        stored_rows = published.rows or rows
+        is_tied = settings.tied_embeddings and not published.has_own_head()
         # Only an adapter may have resized the embedding that the config describes.
-        if held != rows and not settings.base and not held < rows == tokenizer.vocab_size:
+        if stored_rows != rows and not settings.base and not stored_rows < rows == tokenizer.vocab_size:
             raise RequestError(
-                f"The embedding of {origin} has {held} rows, and its config says {rows}.",
+                f"The embedding of {origin} has {stored_rows} rows, and its config says {rows}.",
                 hint="Check that the files are all of one model.",
             )
-    rows = rows_needed(held, tokenizer, origin, trains)
+    rows = rows_needed(stored_rows, tokenizer, origin, trains)
     return settings.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
 
 
 def _rows_of(saved: Saved, storage: Storage) -> int | None:
-    """Before version 11 a checkpoint left the size to its tokenizer, which may be out of reach."""
+    """Return the vocabulary's size, or None. Before version 11 it needs the tokenizer, which may be gone."""
     recipe, revision = saved.recipe, saved.data.tokenizer_revision
     with contextlib.suppress(RequestError):
         return recipe.model.vocab_size or load_tokenizer(recipe.tokenizer, storage, revision).vocab_size
@@ -79,15 +80,15 @@ def _rows_of(saved: Saved, storage: Storage) -> int | None:
 def check_same_tokenizer(
     key: str, settings: Model, tokenizer: Tokenizer, storage: Storage, cluster: Cluster
 ) -> None:
-    """A frozen model gets the trained model's ids. The tokenizers' files may differ, as after an export."""
+    """Compare the tokens and not the files, which an export changes. A frozen model gets the same ids."""
     name = str(settings.origin)
     if name.startswith(RUN_PREFIX):
         name = open_checkpoint(name, cluster)[1].recipe.tokenizer
     elif settings.base and not any(map(ModelFiles(name, storage).size, TOKENIZER_FILES)):
         name = settings.base
     ours, theirs = (
-        [each.special_tokens.get(token) or each.piece_of(token) for token in range(each.vocab_size)]
-        for each in (tokenizer, load_tokenizer(name, storage))
+        [vocab.special_tokens.get(token) or vocab.piece_of(token) for token in range(vocab.vocab_size)]
+        for vocab in (tokenizer, load_tokenizer(name, storage))
     )
     if ours != theirs:
         raise RequestError(
@@ -97,7 +98,7 @@ def check_same_tokenizer(
 
 
 def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
-    """Where `origin` names no step, the newest."""
+    """Open the step that `origin` names, or else the newest."""
     path = os.path.expanduser(origin.removeprefix(RUN_PREFIX))
     folder, step = split_checkpoint(path)
     checkpoints = Checkpoints(epath.Path(folder), keep=1, cluster=cluster, warn=lambda _: None)
@@ -115,33 +116,30 @@ def _from_run(origin: str, model: AbstractModel, cluster: Cluster) -> Weights:
     checkpoints, saved = open_checkpoint(origin, cluster)
     recipe = saved.recipe
     settings = recipe.model
-    if (
-        settings.layer
-    ):  # Only the file that the present recipe names is here. The restore checks that it fits.
+    if settings.layer:  # Only the current recipe's file is available. The restore checks that it fits.
         settings = settings.model_copy(update={"layer": model.settings.layer})
     rows = _rows_of(saved, model.storage) or model.vocab_size
-    theirs = AbstractModel(settings, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
-    held, places = (array_types(only_stacks(merged(each.abstract, None))) for each in (theirs, model))
-    if homeless := [name for name in held if held[name] != places.get(name)]:
+    source = AbstractModel(settings, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
+    stored = array_types(only_stacks(merged(source.abstract, None)))
+    expected = array_types(only_stacks(merged(model.abstract, None)))
+    if unmatched := [name for name in stored if stored[name] != expected.get(name)]:
         raise RequestError(
-            f"model.layer has no place for {homeless[0]} of {origin}, which is {held[homeless[0]]}.",
+            f"model.layer has no place for {unmatched[0]} of {origin}, which is {stored[unmatched[0]]}.",
             hint="A layer may add weights, and must keep those that are there under their names.",
         )
-    weights = checkpoints.restore_weights(saved, theirs.abstract)
-    # A value head is no reward, and so goes on only in the same task.
-    names = model.abstract.keys() & weights.keys() - (
-        {"head"} if theirs.variant.generates != model.variant.generates else set()
-    )
+    weights = checkpoints.restore_weights(saved, source.abstract)
+    names = model.abstract.keys() & weights.keys()
+    if source.variant.generates != model.variant.generates:
+        names.discard("head")  # A value head and a reward head cannot replace each other.
     if recipe.lora:
-        shardings = shardings_of(merged(theirs.abstract, None))
+        shardings = shardings_of(merged(source.abstract, None))
         weights = jax.jit(lambda tree: merged(tree, recipe.lora), out_shardings=shardings)(weights)
     for axis, name in enumerate(("embedding", "unembedding")):
         if rows < model.vocab_size and name in names:
-            wanted = model.abstract[name]
-            grow = functools.partial(
-                _grown, axis=axis, old=rows, new=model.vocab_size, padded=wanted.shape[axis]
-            )
-            weights[name] = jax.jit(grow, out_shardings=wanted.sharding)(weights[name])
+            target = model.abstract[name]
+            padded = target.shape[axis]
+            grow = functools.partial(_grown, axis=axis, old=rows, new=model.vocab_size, padded=padded)
+            weights[name] = jax.jit(grow, out_shardings=target.sharding)(weights[name])
     return {name: weights[name] for name in sorted(names)}
 
 

@@ -70,24 +70,20 @@ class MixtureOfExperts(nn.Module):
 
 
 class PodctlLayer(nn.Module):
-    """Made of the parts of one of Qwen 3's."""
+    """A decoder layer that reuses the attention and the MLP of a Qwen 3 layer."""
 
     def __init__(self, config: PodctlConfig, layer: Any) -> None:
         super().__init__()
         is_reordered = option(config, "reordered_norms")
-        self.input_layernorm, self.self_attn = (
-            nn.Identity() if is_reordered else RMSNorm(config),
-            layer.self_attn,
-        )
+        self.input_layernorm = nn.Identity() if is_reordered else RMSNorm(config)
+        self.self_attn = layer.self_attn
         self.attention_type = config.layer_types[self.self_attn.layer_idx]
         is_local = self.attention_type == "sliding_attention"
-        self.own_rope_theta = option(config, "local_rope_theta") if is_local else None
+        self.local_rope_theta = option(config, "local_rope_theta") if is_local else None
         nope_every = option(config, "nope_every")
         self.lacks_rope = bool(nope_every) and (self.self_attn.layer_idx + 1) % nope_every == 0
-        self.is_parallel, self.has_post_norms = (
-            config.parallel_block,
-            option(config, "post_norms") or is_reordered,
-        )
+        self.is_parallel = config.parallel_block
+        self.has_post_norms = option(config, "post_norms") or is_reordered
         # With post norms the names are Gemma's. Without, this is Llama's name for the feed-forward's norm.
         if self.has_post_norms or not self.is_parallel:
             self.post_attention_layernorm = RMSNorm(config)
@@ -107,18 +103,17 @@ class PodctlLayer(nn.Module):
         if self.lacks_rope:
             cos, sin = attention_inputs["position_embeddings"]
             attention_inputs["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
-        elif self.own_rope_theta:
+        elif self.local_rope_theta:
             half = self.self_attn.head_dim // 2
-            frequencies = self.own_rope_theta ** (-torch.arange(half, device=x.device) / half)
+            frequencies = self.local_rope_theta ** (-torch.arange(half, device=x.device) / half)
             angles = attention_inputs["position_ids"][..., None] * frequencies.repeat(2)
             attention_inputs["position_embeddings"] = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         normed = self.input_layernorm(x)
         attended = self.self_attn(hidden_states=normed, **attention_inputs)[0]
         x = x + (self.post_attention_layernorm(attended) if self.has_post_norms else attended)
         if not self.is_parallel:
-            normed = (
-                self.pre_feedforward_layernorm if self.has_post_norms else self.post_attention_layernorm
-            )(x)
+            norm = self.pre_feedforward_layernorm if self.has_post_norms else self.post_attention_layernorm
+            normed = norm(x)
         return x + self.post_feedforward_layernorm(self.mlp(normed))
 
 
@@ -150,4 +145,5 @@ class PodctlForSequenceClassification(Qwen3ForSequenceClassification):
     _no_split_modules = ("PodctlLayer",)
 
 
-AutoModel.register(PodctlConfig, PodctlModel, exist_ok=True)  # which is how that class finds its body
+# The classification model builds its body with AutoModel.
+AutoModel.register(PodctlConfig, PodctlModel, exist_ok=True)

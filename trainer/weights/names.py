@@ -1,4 +1,4 @@
-"""What transformers calls each of the decoder's weights."""
+"""Map the decoder's weights to transformers' tensor names and layouts."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -23,18 +23,18 @@ _OUTSIDE_THE_LAYERS: dict[Path, str] = {
 
 
 class Counterpart(NamedTuple):
-    """The tensors that are stacked into one of ours."""
+    """The tensors of transformers (theirs) that are stacked into one weight of the decoder (ours)."""
 
-    stack: tuple[int, ...]  # layers and experts, as far as it has them
-    names: dict[tuple[int, ...], str]  # by their place in the stack
-    shape: tuple[int, ...]  # of each
+    stack: tuple[int, ...]  # the sizes of our leading axes: none, [layers] or [layers, experts]
+    names: dict[tuple[int, ...], str]  # each tensor's name, by its index in the stack
+    shape: tuple[int, ...]  # the shape of one tensor
     is_transposed: bool
-    factor: int = 1  # by which theirs is larger
-    # The width of a head, if their RoPE pairs neighbouring features (as GPT-J does) and not the two halves.
+    factor: int = 1  # their values are ours times this
+    # This is set if their RoPE pairs neighbouring features (as GPT-J does) and not a head's two halves.
     interleaved_head_dim: int | None = None
 
     def exported(self, ours: np.ndarray) -> np.ndarray:
-        """One tensor of the stack. A view, unless it has to be converted."""
+        """Convert one tensor of the stack. The result is a view unless its values have to change."""
         if self.interleaved_head_dim:
             ours = _regrouped(ours, 2, self.interleaved_head_dim // 2)
         tensor = ours if self.factor == 1 else ours * np.float32(self.factor)
@@ -42,7 +42,7 @@ class Counterpart(NamedTuple):
         return (tensor[None] if tensor.ndim < len(self.shape) else tensor)[: self.shape[0]]
 
     def imported(self, theirs: Any) -> Any:
-        """Undoes the conversion, on any part of the stack that is already [..., input, output]."""
+        """Undo the conversion, on any part of the stack that is already [..., input, output]."""
         if self.interleaved_head_dim:
             theirs = _regrouped(theirs, self.interleaved_head_dim // 2, 2)
         return theirs if self.factor == 1 else theirs / np.float32(self.factor)
@@ -54,7 +54,9 @@ def _regrouped(matrix: Any, groups: int, width: int) -> Any:
 
 def counterparts(model: AbstractModel, family: Family, vocab_size: int) -> dict[Path, Counterpart]:
     """Match each weight with its tensors. Adapters, and weights that the user's own layer adds, have none."""
-    stacks, dim, matches = {stack.name: stack for stack in model.stacks}, model.settings.dim, {}
+    stacks = {stack.name: stack for stack in model.stacks}
+    dim = model.settings.dim
+    matches = {}
     shapes = {("embedding",): (vocab_size, dim), ("unembedding",): (vocab_size, dim), ("head",): (1, dim)}
     for path, leaf in sorted(flatten_dict(model.abstract).items()):
         if path[0] not in stacks:
@@ -76,6 +78,10 @@ def _in_stack(stack: Stack, path: str, shape: tuple[int, ...], family: Family) -
     factor, is_interleaved = family.conversion(path)
     head_dim = stack.model.head_dim if is_interleaved else None
     return Counterpart(stacked, names, shape[len(stacked) :][::-1], True, factor, head_dim)
+
+
+def shapes_of(matches: dict[Path, Counterpart]) -> dict[str, tuple[int, ...]]:
+    return {name: match.shape for match in matches.values() for name in match.names.values()}
 
 
 def zero_tensors(model: Model, family: Family) -> dict[str, tuple[int, ...]]:

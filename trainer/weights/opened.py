@@ -1,4 +1,4 @@
-"""A model for `export`, `generate` and `eval`: on this process's first device, or sharded over a pod's."""
+"""Open a model for `export`, `generate` and `eval`, on one device or sharded over a pod's devices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class InferenceModel:
     tokenizer: Tokenizer
     storage: Storage
     cluster: Cluster
-    saved: Saved | None  # if it is a run's
+    saved: Saved | None  # the checkpoint, if the model comes from a run
 
     @classmethod
     def of(
@@ -42,8 +42,8 @@ class InferenceModel:
         devices: Sequence[Any] = (),
         precision: str = "float32",
     ) -> "InferenceModel":
-        """`spec.model.origin` names it."""
-        origin, cluster = str(spec.model.origin), cluster or Cluster(Membership())
+        origin = str(spec.model.origin)
+        cluster = cluster or Cluster(Membership())
         saved = open_checkpoint(origin, cluster)[1] if origin.startswith(RUN_PREFIX) else None
         if saved and spec.model.layer:
             for edit in edits(saved.code, digests_of({("model", "layer"): spec.model.layer}, storage)):
@@ -60,17 +60,15 @@ class InferenceModel:
         )
         named = saved.recipe.model if saved and trained else spec.model
         tokenizer = with_end_tokens(tokenizer, spec.tokenizer, named, spec.generation_config)
-        settings = (
-            spec.model.settled_as(saved.recipe.model)
-            if saved
-            else settled_model(spec.model, tokenizer, storage, cluster)
-        )
-        settings, devices = settings.for_inference(), devices or jax.devices()[:1]
+        if saved:
+            settings = spec.model.settled_as(saved.recipe.model).for_inference()
+        else:
+            settings = settled_model(spec.model, tokenizer, storage, cluster).for_inference()
+        devices = devices or jax.devices()[:1]
         mesh = build_mesh(inference_mesh_shape(settings, len(devices), count_slices(devices)), devices)
         variant = SCORER if spec.is_scorer else PLAIN
-        model = AbstractModel(
-            settings, settings.vocab_size or tokenizer.vocab_size, variant, precision, mesh, storage
-        )
+        vocab_size = settings.vocab_size or tokenizer.vocab_size
+        model = AbstractModel(settings, vocab_size, variant, precision, mesh, storage)
         check_decodable(model)
         return cls(model, tokenizer, storage, cluster, saved)
 

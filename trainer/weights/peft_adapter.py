@@ -23,7 +23,7 @@ def with_adapter(
     standard_name: Callable[[str], str | None],
     origin: str,
 ) -> dict[str, Tensor]:
-    """The result computes what peft does before a merge, so a tied head and embedding may come apart."""
+    """Merge so as to compute what unmerged peft does, which may untie the head from the embedding."""
     tensors, modules = dict(base), defaultdict[str, dict[str, Tensor]](dict)
     for key, tensor in adapter.items():
         key = key.removeprefix(TENSOR_PREFIX)
@@ -50,11 +50,11 @@ def with_adapter(
             )
         rank, scale = config.rank_and_scale(module)
         is_lookup = name == EMBEDDING
-        _check(factors, tensors[name].shape[:: -1 if is_lookup else 1], rank, config, f"{origin}: {module}")
+        shape = tensors[name].shape
+        _check(factors, shape[::-1] if is_lookup else shape, rank, config, f"{origin}: {module}")
         merge = _merged_lookup if is_lookup else _merged_matrix
-        tensors[name] = merge(
-            tensors[name], factors["A"], factors["B"], scale, factors.get("magnitude_vector")
-        )
+        magnitude = factors.get("magnitude_vector")
+        tensors[name] = merge(tensors[name], factors["A"], factors["B"], scale, magnitude)
     return tensors
 
 
@@ -62,13 +62,13 @@ def _check(
     factors: Mapping[str, Tensor], shape: tuple[int, ...], rank: int, config: AdapterConfig, place: str
 ) -> None:
     outputs, inputs = shape
-    wanted: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
-    wanted |= {"magnitude_vector": (outputs,)} if config.use_dora else {}
-    found = {name: factor.shape for name, factor in factors.items()}
-    if name := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
+    expected: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
+    expected |= {"magnitude_vector": (outputs,)} if config.use_dora else {}
+    actual = {name: factor.shape for name, factor in factors.items()}
+    if name := next((name for name in expected | actual if expected.get(name) != actual.get(name)), None):
         raise RequestError(
-            f"{place}.lora_{name} is {found.get(name, 'absent')}, and by the base and {ADAPTER_CONFIG} it "
-            f"should be {wanted.get(name, 'absent')}.",
+            f"{place}.lora_{name} is {actual.get(name, 'absent')}, and by the base and {ADAPTER_CONFIG} it "
+            f"should be {expected.get(name, 'absent')}.",
             hint="Check that it was trained on this base, and that the files are all of one adapter.",
         )
 
@@ -92,13 +92,9 @@ def _merged_matrix(weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude
 def _merged_lookup(weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor | None) -> Tensor:
     """An embedding has a row for each input, so its factors are transposed and DoRA scales its columns."""
     by_token, by_rank = (functools.cache(lambda factor=factor: factor.whole().T) for factor in (a, b))
-    merged = _merged_matrix(
-        weight,
-        Tensor(b.shape[::-1], lambda first, end: by_rank()[first:end]),
-        Tensor(a.shape[::-1], lambda first, end: by_token()[first:end]),
-        scale,
-        None,
-    )
+    left = Tensor(a.shape[::-1], lambda first, end: by_token()[first:end])
+    right = Tensor(b.shape[::-1], lambda first, end: by_rank()[first:end])
+    merged = _merged_matrix(weight, right, left, scale, None)
     if not magnitude:
         return merged
 

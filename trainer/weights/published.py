@@ -1,7 +1,7 @@
 """Load a safetensors model onto a mesh, with each host reading only as much as it will hold.
 
 A device's part of a matrix is mostly some columns of every stored row, which would take a request for each
-row. So each device reads some whole rows, and then trades with the others until it has its columns.
+row. So each device reads some whole rows, and an all-to-all then gives it its columns.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from trainer.spec.errors import RequestError, first_few
 from trainer.spec.families.family import Family
 from trainer.spec.recipe.model import Model
 from trainer.weights.folder import PublishedModel
-from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, zero_tensors
+from trainer.weights.names import HEAD, UNEMBEDDING, Counterpart, Path, counterparts, shapes_of, zero_tensors
 from trainer.weights.tensors import READS_AT_ONCE
 from trainer.weights.virtual import Tensor, rows_at_once
 
@@ -30,31 +30,29 @@ _MAX_NAMES_LISTED = 3
 
 
 def load_published(published: PublishedModel, model: AbstractModel) -> Weights:
-    """All but the adapters, and a head that the files lack."""
+    """Load every weight except the adapters, and the head if the files lack one."""
     leaves, tensors = flatten_dict(model.abstract), published.with_rows(model.vocab_size)
-    wanted = matching_counterparts(tensors, published.family, model)
+    matches = matching_counterparts(tensors, published.family, model)
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
-        return unflatten_dict(
-            {path: _load(leaves[path], theirs, tensors, pool) for path, theirs in wanted.items()}
-        )
+        weights = {path: _load(leaves[path], theirs, tensors, pool) for path, theirs in matches.items()}
+    return unflatten_dict(weights)
 
 
 def matching_counterparts(
     tensors: Mapping[str, Tensor], family: Family, model: AbstractModel, *, may_lack_head: bool = True
 ) -> dict[Path, Counterpart]:
-    """Raises unless the files hold exactly these."""
-    wanted, zeros = counterparts(model, family, model.vocab_size), zero_tensors(model.settings, family)
+    """Match the model's weights with tensors, and raise unless the files hold exactly those tensors."""
+    matches, zeros = counterparts(model, family, model.vocab_size), zero_tensors(model.settings, family)
     if may_lack_head and HEAD not in tensors:
-        wanted.pop(("head",), None)
-    shapes = {name: each.shape for each in wanted.values() for name in each.names.values()}
-    _check(tensors, shapes | zeros, model.settings)
+        matches.pop(("head",), None)
+    _check(tensors, shapes_of(matches) | zeros, model.settings)
     for name, shape in zeros.items():
         if all(shape) and tensors[name].whole().any():
             raise RequestError(
                 f"The gated shared expert of {model.settings.origin} is not supported ({name} is not zero).",
                 hint="Of this architecture, podctl reads only models like those that it exports.",
             )
-    return wanted
+    return matches
 
 
 def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], settings: Model) -> None:
@@ -67,16 +65,13 @@ def _check(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]],
             if name in tensors and tensors[name].shape != shape
         ],
     }
-    if found := [f"it {what} {_listed(names)}" for what, names in problems.items() if names]:
+    shortened = {what: [f"{name:.120}" for name in names] for what, names in problems.items() if names}
+    if faults := [f"it {what} {first_few(names, _MAX_NAMES_LISTED)}" for what, names in shortened.items()]:
         base = f" and its base {settings.base}" if settings.base not in (None, settings.origin) else ""
         raise RequestError(
-            f"The tensors of {settings.origin}{base} do not match its config: {'; '.join(found)}.",
+            f"The tensors of {settings.origin}{base} do not match its config: {'; '.join(faults)}.",
             hint="Check that the files are complete, and all of one model.",
         )
-
-
-def _listed(names: list[str]) -> str:
-    return first_few([f"{name:.120}" for name in names], _MAX_NAMES_LISTED)
 
 
 def _load(leaf: Any, theirs: Counterpart, tensors: Mapping[str, Tensor], pool: ThreadPoolExecutor) -> Array:
@@ -84,30 +79,31 @@ def _load(leaf: Any, theirs: Counterpart, tensors: Mapping[str, Tensor], pool: T
         vectors = pool.map(lambda name: tensors[name].whole(), theirs.names.values())
         whole = np.array(list(vectors), np.float32).reshape(leaf.shape)
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
-    mesh, order = leaf.sharding.mesh, -1 if theirs.is_transposed else 1
-    *of_stack, of_first, of_second = (_names(axes) for axes in leaf.sharding.spec)
-    of_rows, of_columns = (of_first, of_second)[::order]
-    groups, traders = (math.prod(mesh.shape[name] for name in axes) for axes in (of_rows, of_columns))
-    held = leaf.shape[-2:][::order][0] // groups  # rows, by each group of traders
-    share = -(-held // traders)
+    mesh = leaf.sharding.mesh
+    *stack_axes, first, second = (_names(axes) for axes in leaf.sharding.spec)
+    row_axes, column_axes = (second, first) if theirs.is_transposed else (first, second)
+    # The devices of a group need the same stored rows, and different columns of them.
+    groups, group_size = (math.prod(mesh.shape[name] for name in axes) for axes in (row_axes, column_axes))
+    group_rows = leaf.shape[-1 if theirs.is_transposed else -2] // groups
+    share = -(-group_rows // group_size)
 
     def stored_rows(block: int) -> range:
-        start = block // traders * held
-        first = start + block % traders * share
-        return range(first, min(first + share, start + held, theirs.shape[0]))
+        start = block // group_size * group_rows
+        first = start + block % group_size * share
+        return range(first, min(first + share, start + group_rows, theirs.shape[0]))
 
-    shape = (*theirs.stack, groups * traders * share, theirs.shape[1])
-    spec = PartitionSpec(*(axes or None for axes in (*of_stack, of_rows + of_columns, ())))
-    staged = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, tensors, pool)
+    shape = (*theirs.stack, groups * group_size * share, theirs.shape[1])
+    spec = PartitionSpec(*(axes or None for axes in (*stack_axes, row_axes + column_axes, ())))
+    row_shards = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, tensors, pool)
 
-    def trade(rows: Array) -> Array:
-        if traders > 1:
-            rows = jax.lax.all_to_all(rows, of_columns, rows.ndim - 1, rows.ndim - 2, tiled=True)
-        return rows[..., :held, :].mT if theirs.is_transposed else rows[..., :held, :]
+    def exchange(rows: Array) -> Array:
+        if group_size > 1:
+            rows = jax.lax.all_to_all(rows, column_axes, rows.ndim - 1, rows.ndim - 2, tiled=True)
+        return rows[..., :group_rows, :].mT if theirs.is_transposed else rows[..., :group_rows, :]
 
-    traded = jax.shard_map(trade, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False)
-    load = jax.jit(lambda rows: theirs.imported(traded(rows)), out_shardings=leaf.sharding)
-    return jax.block_until_ready(load(staged))
+    sharded = jax.shard_map(exchange, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False)
+    load = jax.jit(lambda rows: theirs.imported(sharded(rows)), out_shardings=leaf.sharding)
+    return jax.block_until_ready(load(row_shards))
 
 
 def _read_shards(
@@ -127,14 +123,11 @@ def _read_shards(
     shards = {key: np.zeros(sharding.shard_shape(shape), np.float32) for key in keys}
 
     def fill(place: tuple[int, ...]) -> None:
-        targets = [
-            (
-                stored_rows(block),
-                shard[tuple(at - along.start for at, along in zip(place, stack, strict=True))],
-            )
-            for (stack, block), shard in shards.items()
-            if all(at in along for at, along in zip(place, stack, strict=True))
-        ]
+        targets = []
+        for (stack, block), shard in shards.items():
+            if all(at in along for at, along in zip(place, stack, strict=True)):
+                index = tuple(at - along.start for at, along in zip(place, stack, strict=True))
+                targets.append((stored_rows(block), shard[index]))
         for first, end in _requests([rows for rows, _ in targets], rows_at_once(shape[-1])):
             values = tensors[theirs.names[place]].rows(first, end)
             for rows, target in targets:
@@ -146,7 +139,7 @@ def _read_shards(
 
 
 def _requests(ranges: list[range], max_rows: int) -> Iterator[tuple[int, int]]:
-    """Neighbours are joined, since the Hub limits the number of requests."""
+    """Join adjacent ranges of rows, since the Hub limits the number of requests."""
     joined: list[list[int]] = []
     for rows in sorted(filter(None, ranges), key=lambda rows: rows.start):
         if joined and joined[-1][1] == rows.start:

@@ -13,11 +13,11 @@ import numpy as np
 import tensorstore
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import Saved, unreadable_error
 from trainer.checkpoints.integrity import checksum_of_part
 from trainer.models.layers import ADAPTER
 from trainer.models.stacks import is_stack
-from trainer.spec.errors import FinalError, WorkError, summary
+from trainer.spec.errors import WorkError, summary
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.storage.checkpoint_files import weight_store
 from trainer.weights.folder import PublishedModel
@@ -25,24 +25,24 @@ from trainer.weights.names import Path
 from trainer.weights.opened import InferenceModel
 from trainer.weights.published import matching_counterparts
 
-_PARTS_OF_A_READ = 8  # A chunk on its way in takes three times its size.
+_PARTS_OF_A_READ = 8  # Reading a chunk takes three times its size in memory.
 
 
 class WeightStream(NamedTuple):
-    # One of our arrays, as the vectors or matrices that it stacks, with any adapter merged.
+    # This yields the vectors or matrices that one of our arrays stacks, with any adapter merged.
     read: Callable[[Path], Iterator[np.ndarray]]
-    fingerprint: Any  # changes if the weights do
+    fingerprint: Any  # a value that changes if the weights do
 
 
 def open_stream(opened: InferenceModel) -> WeightStream:
     if not (saved := opened.saved):
-        return _of_published(opened)
+        return _published_stream(opened)
     if saved.checksums is None:
-        return _of_old_checkpoint(opened, saved)
+        return _old_checkpoint_stream(opened, saved)
     return WeightStream(_Checkpoint(opened, saved).read, saved.checksums)
 
 
-def _of_published(opened: InferenceModel) -> WeightStream:
+def _published_stream(opened: InferenceModel) -> WeightStream:
     published = PublishedModel(opened.model.settings, opened.storage, opened.cluster)
     tensors = published.with_rows(opened.model.vocab_size)
     counterparts = matching_counterparts(tensors, published.family, opened.model, may_lack_head=False)
@@ -56,21 +56,21 @@ def _of_published(opened: InferenceModel) -> WeightStream:
     return WeightStream(read, published.stamps())
 
 
-def _of_old_checkpoint(opened: InferenceModel, saved: Saved) -> WeightStream:
+def _old_checkpoint_stream(opened: InferenceModel, saved: Saved) -> WeightStream:
     """The chunks of version 3 span all layers, so the model is loaded whole."""
-    # The null keeps the digest of an unfinished export as it was.
+    # The None keeps the digest that an earlier release gave an unfinished export.
     weights = flatten_dict(opened.load())
     return WeightStream(lambda path: _unstacked(path, np.asarray(weights[path])), [None, saved.data.lanes])
 
 
 def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
-    has_experts = array.ndim == 4
-    return iter([array] if not is_stack(path[0]) else array.reshape(-1, *array.shape[1 + has_experts :]))
+    if not is_stack(path[0]):
+        return iter([array])
+    stacked_axes = 2 if array.ndim == 4 else 1  # Experts' weights have an axis for them, after the layers'.
+    return iter(array.reshape(-1, *array.shape[stacked_axes:]))
 
 
 class _Checkpoint:
-    """Orbax restores only whole arrays, so this asks TensorStore, in which Orbax keeps them."""
-
     def __init__(self, opened: InferenceModel, saved: Saved) -> None:
         self._place = str(opened.model.settings.origin).removeprefix(RUN_PREFIX)
         self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
@@ -88,33 +88,26 @@ class _Checkpoint:
             yield matrix
 
     def _stored(self, path: Path) -> Iterator[np.ndarray]:
-        """As many layers at once as a chunk has: one, from version 7. The last come only if all are sound."""
+        """Read a chunk of layers at a time. The last one is yielded only if the array's checksum matches."""
         try:
-            array: Any = tensorstore.open(
-                weight_store(self._place, path), read=True, context=self._context
-            ).result()
+            store = weight_store(self._place, path)
+            array: Any = tensorstore.open(store, read=True, context=self._context).result()
             if array.shape != self._shapes.get(path, array.shape):
-                raise self._damaged(f"{_checksum_name(path)} has another shape")
+                raise unreadable_error(self._place, f"{_checksum_name(path)} has another shape")
             length, total = array.shape[0], 0
             step = array.chunk_layout.read_chunk.shape[0] if is_stack(path[0]) else length
             for first in range(0, length, step):
                 values = _read(array, first, min(first + step, length))
                 total += checksum_of_part(values, first * math.prod(array.shape[1:]))
                 if first + step >= length and total % 2**32 != self._checksums.get(_checksum_name(path)):
-                    raise self._damaged(f"{_checksum_name(path)} does not match its checksum")
+                    raise unreadable_error(self._place, f"{_checksum_name(path)} does not match its checksum")
                 yield from _unstacked(path, values)
-        except ValueError as error:  # TensorStore has no other kind.
+        except ValueError as error:  # TensorStore raises no other type.
             raise WorkError(
                 f"The checkpoint {self._place} cannot be read: {summary(error)[:200].rstrip('.')}.",
                 hint="If the network failed, the same command goes on. Otherwise export another --step "
                 "to a new folder.",
             ) from None
-
-    def _damaged(self, reason: str) -> FinalError:
-        return FinalError(
-            f"The checkpoint {self._place} cannot be read: {reason}.",
-            hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
-        )
 
 
 def _checksum_name(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Where each tensor of a safetensors model lies. The library itself reads only local files."""
+"""Find each tensor in a model's safetensors files. The safetensors library reads only local files."""
 
 import json
 import math
@@ -21,31 +21,31 @@ _MAX_HEADER_BYTES = 100 << 20
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: str
     start: int
     dtype: str
     shape: list[int]
 
     def rows(self, files: ModelFiles, first: int, end: int) -> np.ndarray:
-        """In a stack of matrices, the rows are numbered throughout."""
+        """Read a range of rows. In a stack of matrices, the row numbers run on across the matrices."""
         dtype, inner = np.dtype(_DTYPES[self.dtype]), self.shape[1:][-1:]
         size = math.prod(inner) * dtype.itemsize
         content = files.read(self.file, self.start + first * size, self.start + end * size)
         return np.frombuffer(content, dtype).reshape(end - first, *inner)
 
 
-def list_tensors(files: ModelFiles) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
+def list_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    all_tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
         for tensors in pool.map(lambda name: _read_header(files, name), _file_names(files)):
-            if twice := found.keys() & tensors.keys():
-                raise RequestError(f"{files.origin} holds the tensor {min(twice)} twice.")
-            found |= tensors
-    return found
+            if duplicates := all_tensors.keys() & tensors.keys():
+                raise RequestError(f"{files.origin} holds the tensor {min(duplicates)} twice.")
+            all_tensors |= tensors
+    return all_tensors
 
 
-def list_adapter_tensors(files: ModelFiles) -> dict[str, Stored]:
+def list_adapter_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
     if files.size(ADAPTER_WEIGHTS) is None:
         raise _lacking(files, ADAPTER_WEIGHTS, ["adapter_model.bin"], "peft")
     return _read_header(files, ADAPTER_WEIGHTS)
@@ -65,18 +65,17 @@ def _file_names(files: ModelFiles) -> list[str]:
     raise _lacking(files, WEIGHTS, _PICKLES, "transformers")
 
 
-def _lacking(files: ModelFiles, wanted: str, pickles: Sequence[str], library: str) -> RequestError:
+def _lacking(files: ModelFiles, expected: str, pickles: Sequence[str], library: str) -> RequestError:
     if pickle := next((name for name in pickles if files.size(name) is not None), None):
         return RequestError(
             f"{files.origin} has only a pickle ({pickle}), which can run code and so is never read.",
             hint=f"If you trust it, load it with {library}, and write safetensors with save_pretrained.",
         )
-    return RequestError(
-        f"{files.origin} has no {wanted}.", hint="Every worker must find the model's files there."
-    )
+    hint = "Every worker must find the model's files there."
+    return RequestError(f"{files.origin} has no {expected}.", hint=hint)
 
 
-def _read_header(files: ModelFiles, name: str) -> dict[str, Stored]:
+def _read_header(files: ModelFiles, name: str) -> dict[str, StoredTensor]:
     if (size := files.size(name)) is None:
         raise RequestError(f"{files.origin} lacks {name}, which its index names.", hint="Copy it again.")
     try:
@@ -93,7 +92,7 @@ def _read_header(files: ModelFiles, name: str) -> dict[str, Stored]:
         ) from None
 
 
-def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -> Stored:
+def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -> StoredTensor:
     (start, end), dtype = entry["data_offsets"], entry["dtype"]
     if dtype not in _DTYPES:
         raise RequestError(
@@ -103,4 +102,4 @@ def _tensor(file: str, name: str, entry: dict[str, Any], base: int, size: int) -
     needed = math.prod(entry["shape"]) * np.dtype(_DTYPES[dtype]).itemsize
     if not (isinstance(start, int) and 0 <= start == end - needed <= size - base - needed):
         raise ValueError
-    return Stored(file, base + start, dtype, entry["shape"])
+    return StoredTensor(file, base + start, dtype, entry["shape"])

@@ -13,7 +13,7 @@ _BYTES_AT_ONCE = 64 << 20
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
-    # It takes the first row and the end. In a stack of matrices, the rows are numbered throughout.
+    # This takes a start and an end. In a stack of matrices, the row numbers run on across the matrices.
     rows: Callable[[int, int], np.ndarray]
 
     def whole(self) -> np.ndarray:

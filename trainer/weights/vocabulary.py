@@ -19,10 +19,10 @@ def with_end_tokens(
 ) -> Tokenizer:
     """Make the tokenizer of this name stop at the model's end tokens too.
 
-    In a tokenizer from elsewhere an id may stand for plain text, so there only special tokens count.
+    In another model's tokenizer such an id may stand for plain text, so there only special tokens count.
     """
-    is_own = not model.origin or name in (model.origin, model.base)
-    known = range(tokenizer.vocab_size) if is_own else tokenizer.special_tokens
+    is_models_tokenizer = not model.origin or name in (model.origin, model.base)
+    known = range(tokenizer.vocab_size) if is_models_tokenizer else tokenizer.special_tokens
     added = (token for token in end_ids(generation_config) if token in known)
     return replace(tokenizer, stop_ids=tuple(dict.fromkeys([*tokenizer.stop_ids, *added])))
 
@@ -30,36 +30,34 @@ def with_end_tokens(
 def expected_rows(recipe: Recipe, tokenizer: Tokenizer) -> int:
     """Check the vocabulary as far as that is possible without the weights, and return its size."""
     model = recipe.model
-    held = model.vocab_size or tokenizer.vocab_size
+    rows = model.vocab_size or tokenizer.vocab_size
     if model.base or str(model.origin).startswith(RUN_PREFIX):  # These may have grown already.
-        return max(held, tokenizer.vocab_size)
-    return rows_needed(held, tokenizer, model.origin, "adapters" if recipe.lora else "all")
+        return max(rows, tokenizer.vocab_size)
+    return rows_needed(rows, tokenizer, model.origin, "adapters" if recipe.lora else "all")
 
 
-def rows_needed(held: int, tokenizer: Tokenizer, origin: str | None, trains: Trains) -> int:
+def rows_needed(rows: int, tokenizer: Tokenizer, origin: str | None, trains: Trains) -> int:
     """Return the size that an embedding of `held` rows must have for this tokenizer."""
-    new = range(held, tokenizer.vocab_size)
+    new = range(rows, tokenizer.vocab_size)
     if new and not origin:
         raise RequestError(
-            f"model.vocab_size ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
+            f"model.vocab_size ({rows}) is smaller than the tokenizer's {tokenizer.vocab_size} tokens.",
             hint="Remove it, to take the tokenizer's size.",
         )
     # transformers looks up the padding of a batch, so a model that is trained gets a row for that token.
     pad = tokenizer.special_by_name.get("pad_token") if trains == "all" else None
     if all(_is_unused(token, tokenizer) and tokenizer.special_tokens[token] != pad for token in new):
-        return held
-    ordinary = (
-        token for token in new if token not in tokenizer.special_tokens and token not in tokenizer.added_ids
-    )
-    if any(map(tokenizer.piece_of, ordinary)):  # The ids may have a gap.
+        return rows
+    added = {*tokenizer.special_tokens, *tokenizer.added_ids}
+    if any(tokenizer.piece_of(token) for token in new if token not in added):  # The ids may have a gap.
         raise RequestError(
-            f"The embedding of {origin} ({held}) is smaller than the tokenizer's {tokenizer.vocab_size} "
+            f"The embedding of {origin} ({rows}) is smaller than the tokenizer's {tokenizer.vocab_size} "
             "tokens, and not all of the others are added tokens.",
             hint="Use the model's own tokenizer. New tokens that add_tokens gives it grow the embedding.",
         )
     if trains == "adapters":
         raise RequestError(
-            f"The tokenizer has {tokenizer.vocab_size} tokens and the embedding of {origin} has {held}, but "
+            f"The tokenizer has {tokenizer.vocab_size} tokens and the embedding of {origin} has {rows}, but "
             "LoRA would leave the new rows untrained.",
             hint="Use the model's own tokenizer, or train all weights with --set lora=null. "
             "LoRA can go on from such a run.",
@@ -68,7 +66,7 @@ def rows_needed(held: int, tokenizer: Tokenizer, origin: str | None, trains: Tra
 
 
 def _is_unused(token: int, tokenizer: Tokenizer) -> bool:
-    """Gemma 3's smaller models, for one, name a mark for images that only their tokenizer has."""
+    """Detect a named token that is never used, such as the image marker of Gemma 3's smaller models."""
     spelling = tokenizer.special_tokens.get(token, "")
     names = [name for name, text in tokenizer.special_by_name.items() if text == spelling]
     templates = f"{tokenizer.chat_template or ''} {tokenizer.tool_template or ''}"
