@@ -10,13 +10,15 @@ from trainer.spec.recipe.step import Optimizer
 from trainer.training.muon import scale_by_muon
 
 
-def build_optimizer(settings: Optimizer, axes: Any = None, own: Any = None) -> optax.GradientTransformation:
+def build_optimizer(
+    settings: Optimizer, axes: Any = None, custom: Any = None
+) -> optax.GradientTransformation:
     """Build a transformation whose result the step scales by the learning rate and subtracts.
 
-    `axes` has the weights' logical axes, and `own` is the transformation from `settings.factory`.
+    `axes` has the weights' logical axes, and `custom` is the transformation from `settings.factory`.
     """
-    if own:
-        scaling = optax.GradientTransformation(own.init, own.update)
+    if custom:
+        scaling = optax.GradientTransformation(custom.init, custom.update)
     elif settings.name == "adamw":
         scaling = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
     elif settings.name == "muon":
