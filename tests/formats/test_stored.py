@@ -17,6 +17,8 @@ from etils import epath
 from podctl.deploy.bundle import USER_FILES
 from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint
 from podctl.pods.gcp.tpu_api.blueprint import TpuApiBlueprint
+from podctl.pods.reference import PodRef
+from podctl.pods.registry import find_pod
 from podctl.remote.worker.system import disk, machine, pod_queue
 from podctl.runs.records.bundles import unpack_bundle
 from podctl.runs.records.presence import is_stopped
@@ -243,8 +245,22 @@ def test_a_version_2_run_record_and_pod_open(podctl, cloud):
     assert request["tpu"]["nodeSpec"][0]["node"]["metadata"] == {"startup-script": "echo up\n"}
 
 
+@pytest.mark.parametrize("version", [2, 4])
+def test_a_host_list_opens_as_each_release_stored_it(podctl, in_process, version):
+    shutil.copytree(SAMPLES / f"host-list-pod-{version}", podctl.home, dirs_exist_ok=True)
+
+    status, listed, _ = in_process("pod", "ls", "--offline", "--json")
+
+    assert (status, json.loads(listed)) == (
+        0,
+        [{"name": "lab", "kind": "hosts", "size": 2, "accelerator": "v4-16", "storage": "gs://bucket/runs"}],
+    )
+    settings = find_pod(PodRef("lab")).settings
+    assert (settings.hosts, settings.coordinator) == (["127.0.0.1:2201", "me@127.0.0.1:2202"], "127.0.0.2")
+
+
 def test_a_run_record_and_its_folder_open(podctl, tmp_path):
-    """The sample's bundle has been cut down to the user's files."""
+    """The second release wrote this sample. Its paths were shortened, and its bundle has only the corpus."""
     folder = shutil.copytree(RUN_FOLDER / "folder/sample", tmp_path / "sample")
     later = json.loads((RUN_FOLDER / "losses.json").read_text())
 

@@ -101,10 +101,8 @@ def test_the_files_of_this_machine_and_of_a_worker(podctl, hosts, in_process, tm
 def test_the_files_of_a_trainers_run_and_of_its_folder(podctl, in_process, tmp_path):
     shutil.copytree(SAMPLE / "state", podctl.home, dirs_exist_ok=True)
     commands = [["status", "sample", "--json"], ["logs", "sample"], ["metrics", "sample"], ["runs", "--json"]]
-    podctl("status", "sample")
-    # Its copies' sizes were not noted in that release.
-    paths = [path for path in files_under(podctl.home / "runs") if path.suffix == ".json"]
-    check_each(in_process, paths, commands, restorer(podctl.home / "runs"), {})
+    assert in_process("status", "sample")[0] == 0
+    check_each(in_process, files_under(podctl.home / "runs"), commands, restorer(podctl.home / "runs"), {})
 
     folder = shutil.copytree(SAMPLE / "folder/sample", tmp_path / "sample")
     commands = [["status", folder, "--json"], ["logs", folder], ["metrics", folder], ["report", folder]]
