@@ -21,12 +21,12 @@ UNAVAILABLE = as_json({"error": {"code": 503, "message": "Service unavailable."}
 IMPATIENT_TRAINER = """
 import runpy, sys
 import gcsfs.retry
-from trainer.spec import retrying
+from trainer.spec import faults
 from trainer.spec.storage import store
 gcsfs.retry.is_retriable = lambda fault: False
 store._RETRY_SECONDS = 0
-retrying._FIRST_PAUSE = retrying._LONGEST_PAUSE = 0.002
-retrying.RETRY_SECONDS = float(sys.argv.pop(1))
+faults._FIRST_PAUSE = faults._LONGEST_PAUSE = 0.002
+faults.RETRY_SECONDS = float(sys.argv.pop(1))
 runpy.run_module("trainer", run_name="__main__")
 """
 
