@@ -28,6 +28,8 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe.resuming import check_branchable
 from trainer.training.input import branch_input
 
+pytestmark = pytest.mark.unit
+
 LANES = [0, 1]
 
 

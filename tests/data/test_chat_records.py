@@ -19,6 +19,8 @@ from trainer.data.tokenization.tokenizer import BYTES
 from trainer.spec.errors import WorkError
 from trainer.tasks.registry import pipeline_for
 
+pytestmark = pytest.mark.unit
+
 ASKED = "user:\nQ\nassistant:\n"
 SYSTEM = {"role": "system", "content": "S"}
 PAIR = {"chosen": "C", "rejected": "R"}
@@ -206,6 +208,7 @@ def test_a_tool_call_is_the_same_in_every_spelling(calling, result, tools):
     ]
 
 
+@pytest.mark.not_unit
 @pytest.mark.slow
 @pytest.mark.parametrize("uses_json", [False, True], ids=["structs", "json"])
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "saved"])
@@ -227,6 +230,7 @@ def test_tool_calls_that_datasets_saved_are_as_from_json_lines(tmp_path, chat_pe
     assert json.dumps({"day": "Friday"} | ({"note": None} if uses_json else {})) in shown(records[1])[0]
 
 
+@pytest.mark.not_unit
 @pytest.mark.slow
 def test_chats_that_datasets_saved_as_csv_are_as_from_json_lines(tmp_path, chat_peer):
     records = [
@@ -417,6 +421,7 @@ def test_a_value_of_the_wrong_type_anywhere_in_a_record_gives_examples_or_a_reas
     assert refused
 
 
+@pytest.mark.not_unit
 def test_the_data_commands_say_which_columns_are_read(podctl):
     record = {"Question": "Q", "chosen": "C", "rejected": "R", "rating": 3, "system": None}
     write(podctl.folder, {"a.jsonl": encoded("a.jsonl", [record] * 50)})

@@ -14,6 +14,8 @@ from tests.support.shards import encoded
 from trainer import api
 from trainer.spec.errors import UserError
 
+pytestmark = pytest.mark.unit
+
 SOURCES = [{"files": "a.jsonl", "keep_probability": 0.7}, {"files": "b.jsonl", "weight": 2}]
 
 

@@ -23,6 +23,8 @@ from trainer.data.tokenization.tokenizer import BYTES, load_tokenizer
 from trainer.spec.errors import RequestError
 from trainer.tasks.registry import pipeline_for
 
+pytestmark = pytest.mark.unit
+
 # Like Llama 2's, with spaces on both sides of an answer.
 SPACED = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"
@@ -35,6 +37,7 @@ def smol():
     return load_tokenizer(SMOL, Storage())
 
 
+@pytest.mark.not_unit
 @pytest.mark.slow
 def test_a_real_template_without_generation_tags_trains_the_answers_and_their_ends_and_gives_transformers_ids(
     smol, peer
@@ -53,6 +56,7 @@ def test_a_real_template_without_generation_tags_trains_the_answers_and_their_en
     assert Chat(smol).prompt(messages[:3]) == peer("encode", SMOL, messages[:3], True)
 
 
+@pytest.mark.not_unit
 def test_the_spaces_that_a_template_puts_around_an_answer_are_trained_on(smol):
     tokenizer = dataclasses.replace(smol, chat_template=SPACED)
     assert shown({"messages": chat("one", "two", "three", "four")}, tokenizer=tokenizer) == [
@@ -192,6 +196,7 @@ def test_an_epoch_has_each_example_once_on_any_number_of_hosts_and_resumes_anywh
     }
 
 
+@pytest.mark.not_unit
 def test_preview_marks_the_trained_tokens_and_counts_what_it_left_out(podctl):
     records = [{"messages": chat("Q [red]", "A")}, {"messages": chat("Q" * 99, "A")}]
     write(podctl.folder, {"a.jsonl": encoded("a.jsonl", records), "b.jsonl": encoded("b.jsonl", records[1:])})
@@ -209,6 +214,7 @@ def test_preview_marks_the_trained_tokens_and_counts_what_it_left_out(podctl):
     assert "leaves no room for the answer in 1 " in podctl.fails(2, *preview, data % "b")
 
 
+@pytest.mark.not_unit
 def test_preview_abridges_only_a_long_part_and_says_by_how_much(podctl):
     prompts = ["near " * 60, "far-flung " * 70]
     write(podctl.folder, {"a.jsonl": encoded("a.jsonl", [{"messages": chat(text, "A")} for text in prompts])})
@@ -223,6 +229,7 @@ def test_preview_abridges_only_a_long_part_and_says_by_how_much(podctl):
     assert int(hidden) == len("far-flung ") * (70 - said.count("far-flung")) + 1
 
 
+@pytest.mark.not_unit
 def test_check_counts_each_example_that_is_left_out_or_shortened_once(podctl):
     pairs = [
         *({"prompt": f"Q{n}", "chosen": "A", "rejected": "B"} for n in range(9)),

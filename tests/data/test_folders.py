@@ -16,6 +16,8 @@ from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError
 
+pytestmark = pytest.mark.unit
+
 TRAIN, TEST, OTHER = (sorted(documents(12, seed)) for seed in range(3))
 PROSE = "# A data set\nAbout it.\n"
 CARD = f"---\nlicense: mit\n---\n{PROSE}"

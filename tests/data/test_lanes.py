@@ -31,6 +31,8 @@ from trainer.data.stream.checks import survey
 from trainer.data.stream.segments import SegmentStream
 from trainer.data.stream.shares import deal, share_of
 
+pytestmark = pytest.mark.unit
+
 FILES = st.lists(st.tuples(st.sampled_from(SUFFIXES), st.integers(0, 90)), min_size=1, max_size=6).filter(
     lambda files: any(count > 3 for _, count in files)
 )

@@ -31,6 +31,8 @@ from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import survey
 from trainer.spec.errors import FinalError, RequestError, UserError
 
+pytestmark = pytest.mark.unit
+
 TEXTS = documents(40)
 
 

@@ -29,6 +29,8 @@ from trainer.data.stream.checks import check_kept, survey
 from trainer.data.tokenization.tokenizer import BYTES
 from trainer.operations.data import preview
 
+pytestmark = pytest.mark.unit
+
 
 @settings(max_examples=40)
 @given(st.integers(2, 90), st.integers(1, 5), st.integers(1, 200), st.sampled_from(["split", "trim"]))

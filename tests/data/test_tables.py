@@ -23,6 +23,8 @@ from trainer.data.stream.corpus import Corpus
 from trainer.spec.errors import UserError
 from trainer.spec.recipe.source import Source
 
+pytestmark = pytest.mark.unit
+
 PARTS = [
     "word",
     "før",

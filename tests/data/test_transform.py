@@ -9,6 +9,8 @@ from trainer.data.stream.prefetch import Prefetcher
 from trainer.spec.errors import UserError
 from trainer.training.batch_feed import BatchFeed
 
+pytestmark = pytest.mark.unit
+
 RECORDS = [{"title": f"t{n}", "n": n} for n in range(4)]
 
 

@@ -16,6 +16,8 @@ from trainer.operations.data import check
 from trainer.spec.errors import RequestError
 from trainer.tasks.registry import pipeline_for
 
+pytestmark = pytest.mark.unit
+
 SEEN, ALSO_SEEN, UNSEEN = (documents(40, seed) for seed in range(3))
 
 

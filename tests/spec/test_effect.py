@@ -14,6 +14,8 @@ from trainer.spec.errors import RequestError
 from trainer.spec.recipe.effect import check_effect
 from trainer.spec.recipe.loader import read_recipe
 
+pytestmark = pytest.mark.unit
+
 CONSTANT, WSD = "optimizer.schedule=constant", "optimizer.schedule=wsd"
 GRPO = ["task=grpo", "rl={reward_function: 'r.py:f', max_new_tokens: 8}"]
 TWO = "data.sources=[{files: a.txt}, {files: b.txt}]"
@@ -105,6 +107,7 @@ def test_a_key_of_a_grid_must_matter_in_some_trial(draft):
         check("model.preset=palm-8b,palm-62b")
 
 
+@pytest.mark.not_unit
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -121,10 +124,12 @@ def test_a_launch_or_a_sweep_is_refused_before_it_makes_a_run(refusal, podctl, r
     assert not list(podctl.home.glob("runs/*"))
 
 
+@pytest.mark.not_unit
 def test_plan_refuses_it_too(refusal):
     assert "--set dpo.beta has no effect" in refusal("plan", "llama", "--quick", "--set", "dpo.beta=1")
 
 
+@pytest.mark.not_unit
 @pytest.mark.parametrize("command", [["resume", "a"], ["resume", "both"], ["branch", "a", "--name", "new"]])
 def test_a_resume_or_a_branch_is_refused_and_leaves_the_run_as_it_was(draft, refusal, podctl, command):
     for name in "ab":

@@ -15,6 +15,8 @@ from trainer.spec.recipe.keys import all_keys
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.yaml_file import dump_yaml, flow_yaml, parse_yaml
 
+pytestmark = pytest.mark.unit
+
 OWN = "extends: llama\ntokenizer: gpt2\ndata:\n  sources: [{files: a.txt}]\ntrain: {seed: 3, steps: 9}\n"
 STAGED = f"""{SMALL_RECIPE}stages:
   - {{name: base, set: {{model.layers: 3}}}}
@@ -160,6 +162,7 @@ def test_text_of_yamls_own_characters_is_read_back_as_a_key_and_as_a_value(write
     assert parse_yaml(write_yaml(value), "--grid").value == value
 
 
+@pytest.mark.not_unit
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -186,6 +189,7 @@ def test_a_wrong_sweep_is_refused(refusal, recipe, arguments, message):
     assert message in refusal("sweep", recipe, "--pod", "local", "--name", "grid", *arguments)
 
 
+@pytest.mark.not_unit
 def test_one_wrong_trial_keeps_all_from_being_queued(refusal, podctl, recipe):
     said = refusal("sweep", recipe, "--pod", "local:1", "--name", "grid", "--grid", "train.batch_size=8,16,7")
 
@@ -193,6 +197,7 @@ def test_one_wrong_trial_keeps_all_from_being_queued(refusal, podctl, recipe):
     assert not list(podctl.home.glob("runs/*"))
 
 
+@pytest.mark.not_unit
 def test_recipes_lists_the_bundled_ones_and_prints_each(in_process, refusal):
     listed = in_process("recipes")[1]
 

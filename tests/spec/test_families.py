@@ -13,6 +13,8 @@ from trainer.spec.families import FAMILIES, PRESETS
 from trainer.spec.recipe.hf_config import export_config, model_keys
 from trainer.spec.recipe.model import Changes, Model
 
+pytestmark = pytest.mark.unit
+
 # This has another value than the default for each key that decides the logits, with any keys that it needs.
 OTHER_VALUES = {
     "dim": {"dim": 64},

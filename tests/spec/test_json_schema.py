@@ -11,6 +11,8 @@ from trainer.spec.recipe.json_schema import recipe_json_schema
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.recipe.yaml_file import parse_yaml
 
+pytestmark = pytest.mark.unit
+
 RECIPES = sorted((ROOT / "recipes").glob("**/*.yml"))
 BASE = "{model: {preset: llama-tiny}, data: {sources: [{builtin: python-docs}]}}"
 

@@ -9,6 +9,8 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.parallelism.mesh import mesh_shape
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize(
     ("mesh", "model", "devices", "slices", "expected"),

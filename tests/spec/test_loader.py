@@ -13,6 +13,8 @@ from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.resuming import check_resumable
 from trainer.spec.recipe.yaml_file import parse_yaml
 
+pytestmark = pytest.mark.unit
+
 LLAMA = ROOT / "recipes" / "llama.yml"
 BASE = """\
 model: {preset: llama-tiny}

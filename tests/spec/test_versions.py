@@ -12,6 +12,8 @@ from trainer.spec.storage.pins import Pin, pins_on
 from trainer.spec.storage.store import open_store
 from trainer.spec.stored import atomic_file
 
+pytestmark = pytest.mark.unit
+
 LATER = b'{"version": 99}'
 
 

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from trainer.spec.sources.where import WhereError, parse_where
 
+pytestmark = pytest.mark.unit
+
 RECORD = {
     "lang": "no",
     "score": 3,

@@ -14,6 +14,7 @@ import psutil
 
 from podctl.runs.records.record import find_run
 from podctl.runs.supervisor.supervisor import Supervisor
+from tests.support.unit_option import refuse_in_a_unit_test
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
@@ -28,6 +29,7 @@ if sys.version_info < (3, 12):
 
 
 def provisioned(name, command="scripts/test"):
+    refuse_in_a_unit_test(f".tools/{name}")
     path = TOOLS / name
     assert path.exists(), f"{path} is missing. Run the tests with {command}, which sets it up."
     return path

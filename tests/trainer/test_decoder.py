@@ -13,6 +13,8 @@ from trainer.spec.families import PRESETS
 from trainer.tasks.pretrain import NextToken
 from trainer.training.step import StepFunctions
 
+pytestmark = pytest.mark.unit
+
 VOCAB = 259
 SEGMENTS = np.array([[1] * 5 + [2] * 7 + [0] * 4])
 POSITIONS = np.array([[*range(5), *range(7), 0, 0, 0, 0]])

@@ -19,7 +19,7 @@ from trainer.tasks.objective import means
 from trainer.training.placement import place_votes
 from trainer.training.step import StepFunctions, Votes
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.unit
 VOCAB, LENGTH, BETA, RATE = 50, 12, 0.3, 0.01
 MODEL = {"dim": 16, "layers": 1, "heads": 2, "ffn_dim": 16, "remat": "none"}
 RL = {"reward_function": "a.py:f", "max_new_tokens": 8, "kl_weight": 0.2, "temperature": 0.8, "gamma": 0.9}

@@ -12,6 +12,8 @@ from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.schedule import Schedule
 
+pytestmark = pytest.mark.unit
+
 STEPS = 50
 WSD = {"num_training_steps": STEPS, "num_decay_steps": 20}
 
@@ -21,6 +23,7 @@ def rates(**settings):
     return [schedule.rate_at(step) for step in range(1, STEPS + 1)]
 
 
+@pytest.mark.not_unit
 @pytest.mark.parametrize("warmup", [0, 7])
 @pytest.mark.parametrize(
     ("ours", "function", "theirs"),

@@ -19,6 +19,8 @@ from trainer.models.stacks import stacks_of
 from trainer.spec.recipe.model import Model
 from trainer.tasks.encodings.examples import EXAMPLE_FIELDS, prompt_fields
 
+pytestmark = pytest.mark.unit
+
 SIZES = {"dim": 16, "heads": 2, "ffn_dim": 24}
 IDS = np.random.default_rng(0).integers(256, size=(2, 9))
 # Its token mixer adds each token's predecessor, and so keeps one vector for decoding in place of a KV cache.
