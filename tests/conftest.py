@@ -13,7 +13,7 @@ from hypothesis.internal.conjecture import providers
 
 from podctl import notices
 from podctl.cli.main import main
-from tests.support.cli import QUICK_COMPILE, ROOT, TOOLS, Podctl, processes_under
+from tests.support.cli import QUICK_COMPILE, ROOT, TOOLS, Podctl, PodctlHere, processes_under
 from tests.support.cloud import Cloud
 from tests.support.index import PackageIndex
 from tests.support.openssh import Hosts
@@ -132,6 +132,12 @@ def in_process(podctl, capfd, monkeypatch, tmp_path):
         return ending.value.code or 0, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def here(podctl, in_process):
+    """Use this in place of `podctl` where the command's own process is not the point."""
+    return PodctlHere(podctl, in_process)
 
 
 def pytest_runtest_teardown():

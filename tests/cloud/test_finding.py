@@ -162,21 +162,21 @@ def test_internal_addresses_a_jump_host_and_iap(podctl, cloud, hosts):
 
 
 @pytest.mark.parametrize("knows_every_zone", [True, False])
-def test_a_default_zone_without_tpus_does_not_end_the_search(podctl, cloud, knows_every_zone):
+def test_a_default_zone_without_tpus_does_not_end_the_search(podctl, here, cloud, knows_every_zone):
     cloud.knows_every_zone = knows_every_zone
     cloud.add_node("tpu", workers=1, zone=OTHER_ZONE)
     podctl.variables["CLOUDSDK_COMPUTE_ZONE"] = ZONE_WITHOUT_TPUS
 
-    assert podctl.json("pod", "show", "tpu", "--json")["zone"] == OTHER_ZONE
-    assert f"here or in the project {PROJECT}" in podctl.fails(2, "pod", "show", "other")
-    assert "That zone has no TPUs" in podctl.fails(2, "pod", "create", "other", "--accelerator", "v4-8")
+    assert here.json("pod", "show", "tpu", "--json")["zone"] == OTHER_ZONE
+    assert f"here or in the project {PROJECT}" in here.fails(2, "pod", "show", "other")
+    assert "That zone has no TPUs" in here.fails(2, "pod", "create", "other", "--accelerator", "v4-8")
 
 
-def test_an_account_that_may_list_no_zone_is_not_told_that_there_are_no_pods(podctl, cloud):
+def test_an_account_that_may_list_no_zone_is_not_told_that_there_are_no_pods(here, cloud):
     denied = {"error": {"code": 403, "message": "Permission 'tpu.nodes.list' denied."}}
     cloud.fault = lambda call: as_json(denied, 403) if "/locations/" in call.path else None
 
-    assert "'tpu.nodes.list' denied" in podctl.fails(2, "pod", "show", "tpu")
+    assert "'tpu.nodes.list' denied" in here.fails(2, "pod", "show", "tpu")
 
 
 @pytest.mark.parametrize(
@@ -187,9 +187,9 @@ def test_an_account_that_may_list_no_zone_is_not_told_that_there_are_no_pods(pod
         (200, b'{"nodes": [{"networkEndpoints": 5}]}', "does not understand `nodes.0.networkEndpoints`"),
     ],
 )
-def test_an_answer_that_is_not_the_apis_is_explained(podctl, cloud, status, body, expected):
+def test_an_answer_that_is_not_the_apis_is_explained(here, cloud, status, body, expected):
     cloud.fault = lambda _: (status, {}, body)
-    assert expected in podctl.fails(1, "pod", "ls", "--zone", ZONE)
+    assert expected in here.fails(1, "pod", "ls", "--zone", ZONE)
 
 
 def test_no_credentials_no_project_and_no_such_pod_are_each_explained(podctl, cloud):
@@ -211,7 +211,7 @@ def test_no_credentials_no_project_and_no_such_pod_are_each_explained(podctl, cl
 
 
 @pytest.mark.parametrize("knows_every_zone", [True, False])
-def test_ls_shows_every_zone_and_page_despite_passing_faults(podctl, cloud, knows_every_zone):
+def test_ls_shows_every_zone_and_page_despite_passing_faults(here, cloud, knows_every_zone):
     cloud.knows_every_zone, cloud.unreachable = knows_every_zone, [f"projects/{PROJECT}/locations/me-west1-a"]
     cloud.add_node("a", "v5litepod-8", workers=1, zone=OTHER_ZONE)
     cloud.preempt(cloud.add_node("b", "v3-128", workers=0))
@@ -224,7 +224,7 @@ def test_ls_shows_every_zone_and_page_despite_passing_faults(podctl, cloud, know
         ("GET", "nodes", 429, "Quota exceeded for requests per minute."),
     ]
 
-    result = podctl.attempt("pod", "ls", "--json")
+    result = here.attempt("pod", "ls", "--json")
 
     fields = ("name", "zone", "state", "accelerator", "slices", "size")
     assert [tuple(map(pod.get, fields)) for pod in json.loads(result.stdout)] == [
@@ -247,13 +247,13 @@ def test_a_name_in_two_zones_is_not_guessed_and_a_pod_that_moved_is_followed(pod
     assert addresses_reached(podctl, "tpu") == external(there)
 
 
-def test_an_api_that_is_down_hides_no_known_pod(podctl, cloud):
+def test_an_api_that_is_down_hides_no_known_pod(podctl, here, cloud):
     cloud.add_node("tpu", workers=1)
-    podctl("pod", "add", "tpu", "--storage", "gs://b/runs")
+    here("pod", "add", "tpu", "--storage", "gs://b/runs")
     podctl.variables["PODCTL_TPU_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
 
-    result = podctl.attempt("pod", "ls")
+    result = here.attempt("pod", "ls")
 
     assert result.stdout.split()[-7:] == ["tpu", "cloud", "-", "v3-32", ZONE, "UNKNOWN", "gs://b/runs"]
     assert "did not answer" in result.stderr
-    assert "is still there" in podctl("pod", "rm", "tpu")
+    assert "is still there" in here("pod", "rm", "tpu")

@@ -117,23 +117,23 @@ def test_a_request_that_is_being_provisioned_is_deleted_once_it_can_be(podctl, c
     assert cloud.queued == {}
 
 
-def test_quota_and_capacity_errors_say_what_to_do_and_leave_no_request(podctl, cloud):
+def test_quota_and_capacity_errors_say_what_to_do_and_leave_no_request(here, cloud):
     cloud.quota = 0
-    said = podctl.fails(1, *CREATE, "--accelerator", "v4-8")
+    said = here.fails(1, *CREATE, "--accelerator", "v4-8")
     assert "exhausted" in said
     assert "hold quota until they are deleted" in said
     assert cloud.count("POST") == 1
 
     cloud.quota, cloud.failure = 1, NO_CAPACITY
-    said = podctl.fails(1, *CREATE, "--accelerator", "v4-8")
+    said = here.fails(1, *CREATE, "--accelerator", "v4-8")
     assert "no more capacity" in said
     assert "another zone" in said
-    assert (cloud.queued, podctl.json("pod", "ls", "--json")) == ({}, [])
+    assert (cloud.queued, here.json("pod", "ls", "--json")) == ({}, [])
 
 
-def test_the_address_quota_has_its_own_advice_and_the_advice_works(podctl, cloud):
+def test_the_address_quota_has_its_own_advice_and_the_advice_works(here, cloud):
     cloud.address_quota = 1
-    said = podctl.fails(1, *CREATE, "--accelerator", "v4-16")
+    said = here.fails(1, *CREATE, "--accelerator", "v4-16")
     for advice in ("--internal-ip --iap", "Private Google Access", "roles/iap.tunnelResourceAccessor"):
         assert advice in said
     assert "Preempted" not in said
@@ -141,16 +141,14 @@ def test_the_address_quota_has_its_own_advice_and_the_advice_works(podctl, cloud
 
     # The second time, with another accelerator, it is still as private as it was asked to be.
     for options in (["--internal-ip", "--iap"], ["--accelerator", "v4-32"]):
-        podctl("pod", "create", "tpu", *options)
+        here("pod", "create", "tpu", *options)
         (node,) = cloud.nodes.values()
         assert not any("accessConfig" in endpoint for endpoint in node["networkEndpoints"])
-        assert (
-            "start-iap-tunnel" in podctl.json("pod", "show", "tpu", "--json")["workers"][0]["proxy_command"]
-        )
-        podctl("pod", "delete", "tpu", "--yes")
+        assert "start-iap-tunnel" in here.json("pod", "show", "tpu", "--json")["workers"][0]["proxy_command"]
+        here("pod", "delete", "tpu", "--yes")
 
 
-def test_a_reservation_is_asked_for_and_kept_until_spot_takes_its_place(podctl, cloud):
+def test_a_reservation_is_asked_for_and_kept_until_spot_takes_its_place(here, cloud):
     shared = f"projects/host/locations/{ZONE}/reservations/shared"
     for options, expected in [
         (["--accelerator", "v4-8", "--reserved"], {"reservationName": f"{PARENT}/reservations/-"}),
@@ -159,28 +157,28 @@ def test_a_reservation_is_asked_for_and_kept_until_spot_takes_its_place(podctl, 
         (["--spot"], {"spot": {}}),
         (["--reservation", shared], {"reservationName": shared}),
     ]:
-        podctl(*CREATE, *options, "--detach")
+        here(*CREATE, *options, "--detach")
         request = cloud.queued.pop(f"{PARENT}/queuedResources/tpu")
         assert {key: request[key] for key in request.keys() - {"name", "state", "tpu"}} == expected
 
 
-def test_a_failed_multislice_shows_its_cause_and_keeps_its_live_slice_until_it_is_deleted(podctl, cloud):
+def test_a_failed_multislice_shows_its_cause_and_keeps_its_live_slice_until_it_is_deleted(here, cloud):
     cloud.failure, cloud.slices_before_failure = NO_CAPACITY, 1
 
     answers = [
-        podctl.fails(1, *CREATE, "--accelerator", "v4-8", "--slices", "2"),
-        podctl.fails(1, "exec", "true"),
-        podctl.fails(2, *CREATE),
-        podctl.fails(2, "pod", "delete", "tpu"),
-        podctl("pod", "ls"),
+        here.fails(1, *CREATE, "--accelerator", "v4-8", "--slices", "2"),
+        here.fails(1, "exec", "true"),
+        here.fails(2, *CREATE),
+        here.fails(2, "pod", "delete", "tpu"),
+        here("pod", "ls"),
     ]
 
     for said in map(" ".join, map(str.split, answers)):
         assert "no more capacity" in said
         assert "1 of its 2 slices is READY, and billed: tpu-0." in said
-    assert podctl.json("pod", "ls", "--json")[0]["state"] == "FAILED"
+    assert here.json("pod", "ls", "--json")[0]["state"] == "FAILED"
     assert cloud.count("DELETE") == 0
-    podctl("pod", "delete", "tpu", "--yes")
+    here("pod", "delete", "tpu", "--yes")
     assert (cloud.nodes, cloud.queued) == ({}, {})
 
 
@@ -216,7 +214,7 @@ def test_deleting_a_pod_does_not_touch_a_run_on_its_namesake_in_another_project(
     assert podctl.json("pod", "ls", "--offline", "--json")[0]["project"] == PROJECT
 
 
-def test_wrong_requests_reach_no_queue(podctl, cloud):
+def test_wrong_requests_reach_no_queue(here, cloud):
     for arguments, expected in [
         ([*CREATE, "--accelerator", "tpu7x-8", "--api", "cloud"], "does not offer tpu7x"),
         ([*CREATE, "--accelerator", "v4-7"], "not a TPU accelerator"),
@@ -227,7 +225,7 @@ def test_wrong_requests_reach_no_queue(podctl, cloud):
         (["pod", "create", "tpu", "--accelerator", "v4-8"], "Say which zone"),
         (["pod", "create", "My.Pod", "--accelerator", "v4-8", "--zone", ZONE], "name of a Cloud TPU"),
     ]:
-        assert expected in podctl.fails(2, *arguments)
+        assert expected in here.fails(2, *arguments)
     assert cloud.count("POST") == 0
 
 

@@ -228,54 +228,51 @@ def test_each_file_of_prepared_data_damaged_in_turn_is_named(tmp_path, sample):
         path.write_bytes(whole)
 
 
-def test_a_version_2_run_record_and_pod_open(podctl, cloud):
+def test_a_version_2_run_record_and_pod_open(podctl, here, cloud):
     shutil.copytree(SAMPLES / "run-record-2-pod-2", podctl.home, dirs_exist_ok=True)
 
-    assert podctl.status("own")["state"] == "succeeded"
-    assert podctl("logs", "own") == "[0] 3e-4\n"
+    assert here.status("own")["state"] == "succeeded"
+    assert here("logs", "own") == "[0] 3e-4\n"
     attempt = Run.load(podctl.home / "runs/own/run.json").latest
     assert (attempt.program.command, attempt.variables) == (
         ["echo $RATE"],
         {"RATE": "3e-4", "MY_TOKEN": None},
     )
-    assert podctl.json("pod", "ls", "--offline", "--json")[0]["storage"] == "gs://bucket/runs"
-    podctl("pod", "create", "tpu", "--detach")
+    assert here.json("pod", "ls", "--offline", "--json")[0]["storage"] == "gs://bucket/runs"
+    here("pod", "create", "tpu", "--detach")
     (request,) = cloud.queued.values()
     assert "spot" in request
     assert request["tpu"]["nodeSpec"][0]["node"]["metadata"] == {"startup-script": "echo up\n"}
 
 
 @pytest.mark.parametrize("version", [2, 4])
-def test_a_host_list_opens_as_each_release_stored_it(podctl, in_process, version):
+def test_a_host_list_opens_as_each_release_stored_it(podctl, here, version):
     shutil.copytree(SAMPLES / f"host-list-pod-{version}", podctl.home, dirs_exist_ok=True)
 
-    status, listed, _ = in_process("pod", "ls", "--offline", "--json")
-
-    assert (status, json.loads(listed)) == (
-        0,
-        [{"name": "lab", "kind": "hosts", "size": 2, "accelerator": "v4-16", "storage": "gs://bucket/runs"}],
-    )
+    assert here.json("pod", "ls", "--offline", "--json") == [
+        {"name": "lab", "kind": "hosts", "size": 2, "accelerator": "v4-16", "storage": "gs://bucket/runs"}
+    ]
     settings = find_pod(PodRef("lab")).settings
     assert (settings.hosts, settings.coordinator) == (["127.0.0.1:2201", "me@127.0.0.1:2202"], "127.0.0.2")
 
 
-def test_a_run_record_and_its_folder_open(podctl, tmp_path):
+def test_a_run_record_and_its_folder_open(podctl, here, tmp_path):
     """The second release wrote this sample. Its paths were shortened, and its bundle has only the corpus."""
     folder = shutil.copytree(RUN_FOLDER / "folder/sample", tmp_path / "sample")
     later = json.loads((RUN_FOLDER / "losses.json").read_text())
 
-    from_folder = podctl.status(folder), podctl.losses(folder), podctl("logs", folder)
+    from_folder = here.status(folder), here.losses(folder), here("logs", folder)
     shutil.rmtree(podctl.home / "runs")
     shutil.copytree(RUN_FOLDER / "state", podctl.home, dirs_exist_ok=True)
 
     for status, losses, logs in (
         from_folder,
-        (podctl.status("sample"), podctl.losses("sample"), podctl("logs")),
+        (here.status("sample"), here.losses("sample"), here("logs")),
     ):
         assert (status["state"], status["restarts_left"], losses[40:]) == ("succeeded", 7, later)
         assert logs.endswith("[0] step 80: saved /data/checkpoints/sample/80\n")
     run = find_run("sample")
-    assert "Training loss\nsample\n" in podctl("compare", "sample")
+    assert "Training loss\nsample\n" in here("compare", "sample")
     assert stored_recipe(run.latest.settings, "sample").resolve().recipe.model.dim == 4
     assert Hooks.of(run).notify == "true"
     assert [event["loss"] for event in RunFolder(str(folder)).saved_steps([range(41, 81)])] == later
@@ -301,12 +298,12 @@ def test_a_version_1_claim_queue_entry_and_pin_hold():
     assert [(pin.step, pin.holder) for pin in pins_on(str(storage / "s-1"))] == [(10, "waiting")]
 
 
-def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_open(podctl, cloud):
+def test_a_version_7_run_record_a_version_4_pod_and_compute_engines_blueprint_open(podctl, here, cloud):
     shutil.copytree(SAMPLES / "run-record-7-pod-4", podctl.home, dirs_exist_ok=True)
-    assert (podctl.status("own")["state"], find_run("own").latest.pod_ref.kind) == ("succeeded", "compute")
+    assert (here.status("own")["state"], find_run("own").latest.pod_ref.kind) == ("succeeded", "compute")
     blueprint = ComputeEngineBlueprint.load(podctl.home / "runs/own/attempt-1/blueprint.json")
 
-    podctl("pod", "create", "tpu", "--detach")
+    here("pod", "create", "tpu", "--detach")
 
     (template,), (policy,) = map(cloud.compute.all, ("instanceTemplates", "resourcePolicies"))
     given = template["properties"]
@@ -341,12 +338,12 @@ def test_a_version_1_ticket_keeps_its_place_in_the_queue(tmp_path, monkeypatch, 
         assert pod_queue.is_next("next-4e5f6a7b")
 
 
-def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl):
+def test_version_1_of_kept_scores_opens_and_a_damaged_file_hides_no_other(podctl, here):
     shutil.copytree(RUN_FOLDER / "state", podctl.home, dirs_exist_ok=True)
     folder = shutil.copytree(SMALL_FILES / "scores", podctl.home / "runs/sample/scores")
     (folder / "1-1.json").write_text('{"version": 1, "step": 1, "found": {"results": {"a": 3}}}')
 
-    shown = podctl.attempt("status", "sample")
+    shown = here.attempt("status", "sample")
 
     assert (
         "choices at step 20: acc 0.3333, acc_norm 0.3333 (2-shot, first 3 documents, float32)" in shown.stdout
@@ -371,10 +368,10 @@ def test_a_version_1_blueprint_asks_for_the_same_pod_and_a_version_1_lease_holds
 @pytest.mark.parametrize(
     ("content", "expected"), [('{"version": 99}', "a newer podctl"), ("{", "is damaged")]
 )
-def test_a_record_that_cannot_be_read_is_named_and_hides_no_other(podctl, content, expected):
+def test_a_record_that_cannot_be_read_is_named_and_hides_no_other(podctl, here, content, expected):
     shutil.copytree(SAMPLES / "run-record-2-pod-2", podctl.home, dirs_exist_ok=True)
     (podctl.home / "runs/bad").mkdir()
     (podctl.home / "runs/bad/run.json").write_text(content)
 
-    assert expected in podctl.fails(1, "status", "bad")
-    assert [run["run"] for run in json.loads(podctl("runs", "--json"))] == ["own"]
+    assert expected in here.fails(1, "status", "bad")
+    assert [run["run"] for run in json.loads(here("runs", "--json"))] == ["own"]

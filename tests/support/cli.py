@@ -178,6 +178,20 @@ class Podctl:
             raise AssertionError(self.command_lines()) from None
 
 
+class PodctlHere(Podctl):
+    """This has the methods of the given `Podctl` and shares its state, but runs commands in this process."""
+
+    def __init__(self, podctl, in_process):
+        vars(self).update(vars(podctl))
+        self._in_process = in_process
+
+    def attempt(self, *arguments):
+        with mock.patch.dict(os.environ, self.variables | {"PODCTL_KEEP_SECONDS": "0"}, clear=True):
+            result = Result(*self._in_process(*arguments))
+        assert "Traceback" not in result.stderr, str(result)
+        return result
+
+
 @contextlib.contextmanager
 def on_a_small_disk(folder):
     """podctl, with its state and its local pods' homes on 8 MiB, in a mount namespace of their own."""
