@@ -112,34 +112,34 @@ def test_an_estimate_loads_any_other_tokenizer_and_never_assumes_its_size(in_pro
     assert "--set model.vocab_size=N" in refusal(*command, "tokenizer=absent.json")
 
 
-def test_an_estimate_says_that_it_is_one_and_its_advice_can_be_pasted(podctl):
+def test_an_estimate_says_that_it_is_one_and_its_advice_can_be_pasted(here):
     large = ("llama", "--quick", "--set", "model.preset=llama-13b", "--accelerator", "v3-8")
-    shown = podctl("plan", "palm", "--quick")
+    shown = here("plan", "palm", "--quick")
     assert "an estimate, not a compile" in shown
     assert "lower bound from the roofline" in shown
 
-    proposal = refused(podctl, *large)["proposals"][-1]
+    proposal = refused(here, *large)["proposals"][-1]
 
     assert proposal["changes"][:2] == ["--accelerator", "v3-32"]
-    assert podctl.json("plan", *large, *proposal["changes"], "--json") == proposal | {"changes": []}
+    assert here.json("plan", *large, *proposal["changes"], "--json") == proposal | {"changes": []}
 
 
-def test_fit_replaces_a_mesh_that_does_not_suit_the_pod(podctl):
+def test_fit_replaces_a_mesh_that_does_not_suit_the_pod(here):
     command = ("plan", "moe", "--quick", "--json", "--set", "mesh={expert: 3, tensor: 2}", "--slices", "2")
 
-    found = podctl.json(*command, "--fit")
+    found = here.json(*command, "--fit")
 
     assert (found["fits"], found["devices"], found["hosts"], found["mesh"]["data"] % 2) == (True, 256, 32, 0)
-    assert podctl.json(*command, *found["changes"]) == found | {"changes": []}
+    assert here.json(*command, *found["changes"]) == found | {"changes": []}
 
 
-def test_the_largest_model_by_memory_and_by_compute(podctl):
+def test_the_largest_model_by_memory_and_by_compute(here):
     command = ("plan", "llama", "--quick", "--json")
 
-    found = podctl.json(*command, "--largest", "--tokens", "300B", "--days", "30", "--mfu", "0.5")
+    found = here.json(*command, "--largest", "--tokens", "300B", "--days", "30", "--mfu", "0.5")
 
     largest, affordable = found["largest"], found["largest"]["by_compute"]
-    assert podctl.json(*command, *found["changes"])["parameters"] == largest["parameters_by_memory"]
+    assert here.json(*command, *found["changes"])["parameters"] == largest["parameters_by_memory"]
     # AdamW needs 16 bytes for each parameter and its gradient, and each token takes 6 FLOPs of each.
     assert 0.5 < 16 * largest["parameters_by_memory"] / (128 * found["hbm_limit_bytes"]) < 1
     assert 0.9 < 6 * affordable["parameters"] * 300e9 / (64 * 123e12 * 0.5 * 30 * 86_400) < 1.02

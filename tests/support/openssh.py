@@ -2,14 +2,17 @@
 
 import contextlib
 import getpass
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import threading
+from unittest import mock
 
 import psutil
 
+from podctl.cli.app import build_app
 from tests.support.cli import processes_under, provisioned, wait_for
 
 # Files under PODCTL_SYSTEM_ROOT that make a server pass for a TPU VM.
@@ -177,9 +180,12 @@ class Hosts:
         return servers
 
     def add_pod(self, name, hosts, *options):
+        """Run `pod add` in this process, since hundreds of tests begin with it."""
         listed = ",".join(getattr(host, "host", host) for host in hosts)
         login = ["--identity", self.key, "--ssh-config", self.ssh_config]
-        self._podctl("pod", "add", name, "--hosts", listed, *login, *options)
+        arguments = ["pod", "add", name, "--hosts", listed, *login, *options]
+        with mock.patch.dict(os.environ, self._podctl.variables, clear=True):
+            assert not build_app("pod")(list(map(str, arguments)), standalone_mode=False)
 
     def close(self):
         self._podctl.end_keepers()
