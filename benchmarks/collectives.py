@@ -28,8 +28,8 @@ from typing import Any
 
 from benchmarks.table import Section, record
 from trainer.spec.estimates.workload import StepWork
+from trainer.spec.package import bundled_recipes
 from trainer.spec.parallelism.mesh import mesh_shape
-from trainer.spec.recipe.bundled import bundled_recipes
 from trainer.spec.recipe.loader import read_recipe
 
 DEVICES, VOCABULARY, MEMORY_CAP = 8, 49_152, 8 << 30

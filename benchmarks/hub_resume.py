@@ -52,10 +52,10 @@ def make_pipeline(catalog: Any = None) -> Any:
 
 def list_pieces() -> dict[str, Any]:
     """The catalog, and for each lane its largest piece: the index, and the file."""
-    from trainer.data.stream.shares import deal
+    from trainer.data.stream.shares import shard_files
 
     pipeline = make_pipeline()
-    shares = deal(pipeline.files_of("data.sources.0"), LANES)
+    shares = shard_files(pipeline.files_of("data.sources.0"), LANES)
     largest = [max(enumerate(share), key=lambda each: each[1].size) for share in shares]
     return {"catalog": pipeline.catalog, "places": [(index, piece.file.path) for index, piece in largest]}
 

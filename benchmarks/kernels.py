@@ -9,7 +9,7 @@ chosen experts' products. The ratio rises where an expert gets fewer than 64 row
 least 16.
 """
 
-from trainer.planning.topology import absent_devices, keep_offline
+from trainer.planning.offline import abstract_devices, keep_offline
 
 keep_offline()
 
@@ -38,7 +38,7 @@ from trainer.spec.kernel_sizes import RELEASED
 from trainer.spec.parallelism.experts import exchange_sizes
 from trainer.spec.recipe.model import Model
 
-V3 = absent_devices(parse_accelerator("v3-8"))
+V3 = abstract_devices(parse_accelerator("v3-8"))
 TOKENS, TOP_K, DIM, FFN_DIM = 4096, 2, 2048, 1024
 
 
@@ -121,7 +121,7 @@ def expert_flops(experts, devices):
 def largest_blocks_everywhere():
     print("Both kernels at their largest blocks, in bfloat16 and float32")
     for family in FAMILIES.values():
-        device = absent_devices(Accelerator(family, 4))[0]
+        device = abstract_devices(Accelerator(family, 4))[0]
         lowering = Lowering.for_device(device)
 
         def multiply(x, matrices, groups, lowering=lowering):

@@ -38,7 +38,7 @@ from trainer.sharding import build_mesh
 from trainer.spec.events import EventWriter
 from trainer.spec.recipe.schema import Recipe
 from trainer.training.placement import place_votes
-from trainer.training.prepare import Prepared, prepare
+from trainer.training.prepare import PreparedRun, prepare
 from trainer.training.report import Reporter
 from trainer.training.saving import Saver
 from trainer.training.start import RunSetup
@@ -105,7 +105,7 @@ def prepared(recipe: Recipe, folder: Path):
 def save(folder: Path) -> None:
     numbers = itertools.count(1)
 
-    def blocked(run: Prepared) -> float:
+    def blocked(run: PreparedRun) -> float:
         seconds = seconds_for(saver.save, next(numbers), state, run.first_batch)
         saver.report_finished(wait=True)
         return seconds

@@ -59,7 +59,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def exclusively(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Hold an exclusive lock on `path` during the block, against other threads and processes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 _listeners: list[Callable[[str], None]] = []
-_told: set[str] = set()
+_sent: set[str] = set()
 
 
 def listen(listener: Callable[[str], None]) -> None:
@@ -12,7 +12,7 @@ def listen(listener: Callable[[str], None]) -> None:
 
 def notify(text: str) -> None:
     """Send each distinct text only once, since every worker's thread may report the same thing."""
-    if text not in _told:
-        _told.add(text)
+    if text not in _sent:
+        _sent.add(text)
         for listener in _listeners:
             listener(text)

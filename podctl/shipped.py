@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.spec import package
 from trainer.spec.errors import RequestError, suggest
-from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
+from trainer.spec.package import bundled_examples, bundled_name, bundled_recipes
 
 TRAINER = package.PACKAGE
 PROJECT = package.PROJECT

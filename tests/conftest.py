@@ -118,7 +118,7 @@ def in_process(podctl, capfd, monkeypatch, tmp_path):
         for name, value in (podctl.variables | {"PODCTL_KEEP_SECONDS": "0"}).items():
             if os.environ.get(name) != value and name != "PYTEST_CURRENT_TEST":
                 monkeypatch.setenv(name, value)
-        monkeypatch.setattr(notices, "_told", set())
+        monkeypatch.setattr(notices, "_sent", set())
         monkeypatch.setattr(notices, "_listeners", [])
         _forget_google_logins()
         monkeypatch.setattr(sys, "argv", ["podctl", *map(str, arguments)])

@@ -9,11 +9,11 @@ import traceback
 from pathlib import Path
 
 from trainer.runtime.hardware import remove_own_lock
-from trainer.runtime.heartbeat import Heartbeat, offer_stacks
+from trainer.runtime.heartbeat import Heartbeat, enable_stack_dumps
 from trainer.spec.accelerators import PLATFORMS
-from trainer.spec.errors import FinalError, PassingError, RequestError, UserError, is_disk_full
+from trainer.spec.errors import FinalError, RequestError, TransientError, UserError, is_disk_full
 from trainer.spec.events import EventWriter
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_transient
 from trainer.spec.open_files import allow_many_files
 from trainer.spec.recipe.loader import read_recipe
 from trainer.spec.sources.files import is_url
@@ -64,7 +64,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _train(arguments: argparse.Namespace, events: EventWriter) -> int:
-    offer_stacks()
+    enable_stack_dumps()
     draft = read_recipe(arguments.recipe, arguments.set)
     report = Reporter(events, Heartbeat.from_environment())
     report.phase("loading")
@@ -124,8 +124,8 @@ def main() -> int:
         return _train(arguments, events)
     except UserError as error:
         # A server that a new run has never reached is more likely a missing route than an outage.
-        is_transient = isinstance(error, PassingError) or (arguments.resume != "never" and is_passing(error))
-        return _explain(error, events, is_transient=is_transient)
+        may_retry = isinstance(error, TransientError) or (arguments.resume != "never" and is_transient(error))
+        return _explain(error, events, may_retry=may_retry)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -136,13 +136,15 @@ def main() -> int:
         traceback.print_exc()
         with contextlib.suppress(OSError):
             message = f"{type(error).__name__}: {error}"
-            events.emit("error", message=message, hint=None, is_explained=False, is_passing=is_passing(error))
+            events.emit(
+                "error", message=message, hint=None, is_explained=False, is_passing=is_transient(error)
+            )
         return 1
 
 
-def _explain(error: UserError, events: EventWriter, *, is_transient: bool = False) -> int:
+def _explain(error: UserError, events: EventWriter, *, may_retry: bool = False) -> int:
     print(f"error: {error.message}", *filter(None, [error.hint]), sep="\n", file=sys.stderr)
-    kind = {"is_explained": True, "is_final": isinstance(error, FinalError), "is_passing": is_transient}
+    kind = {"is_explained": True, "is_final": isinstance(error, FinalError), "is_passing": may_retry}
     with contextlib.suppress(OSError):  # The disk may be full.
         events.emit("error", message=error.message, hint=error.hint, has_diverged=error.has_diverged, **kind)
     return error.exit_status

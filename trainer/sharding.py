@@ -28,7 +28,7 @@ _MESH_AXES: dict[str, tuple[str, ...]] = {
     "vocab": ("tensor",),
     "layers": (),
 }
-_OF_WEIGHTS = ("embed", "heads", "ffn", "vocab", "experts", "expert_embed")
+_WEIGHT_AXIS_NAMES = ("embed", "heads", "ffn", "vocab", "experts", "expert_embed")
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -50,9 +50,9 @@ def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
 def check_weight_axes(axes: Axes, shape: tuple[int, ...]) -> None:
     if isinstance(axes, str) or len(axes) != len(shape):
         raise ValueError(f"the shape {shape} needs a tuple of {len(shape)} logical axes, not {axes!r}")
-    if unknown := [axis for axis in axes if axis and axis not in _OF_WEIGHTS]:
+    if unknown := [axis for axis in axes if axis and axis not in _WEIGHT_AXIS_NAMES]:
         raise ValueError(
-            f"{unknown[0]!r} is no logical axis of a weight. Use {', '.join(_OF_WEIGHTS)} or None"
+            f"{unknown[0]!r} is no logical axis of a weight. Use {', '.join(_WEIGHT_AXIS_NAMES)} or None"
         )
     names = [name for axis in axes if axis for name in _MESH_AXES[axis]]
     if len(set(names)) < len(names):

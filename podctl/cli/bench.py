@@ -8,7 +8,7 @@ from trainer.spec.errors import WorkError
 
 if TYPE_CHECKING:
     from podctl.operations.bench import Bench
-    from podctl.operations.tune import Tuned
+    from podctl.operations.tune import TuningResult
 
 
 def bench(
@@ -52,13 +52,13 @@ def bench(
         reserve_pod(target, platform, cpu_devices or 1, timeout, display) as reserved,
     ):
         result = tuning.tune(reserved, display) if tune else run_bench(reserved)
-    if isinstance(result, tuning.Tuned):
+    if isinstance(result, tuning.TuningResult):
         _show_tuning(result, as_json=as_json, is_local=target.is_local)
     else:
         _show_bench(result, as_json=as_json, is_local=target.is_local)
 
 
-def _show_tuning(tuned: "Tuned", *, as_json: bool, is_local: bool) -> None:
+def _show_tuning(tuned: "TuningResult", *, as_json: bool, is_local: bool) -> None:
     from podctl.views.bench import bench_view, tuning_view
 
     tuning, bench, failure = tuned

@@ -44,12 +44,12 @@ def push(
     Examples:
         podctl push . code
     """
-    from podctl.remote.keeper.client import kept_fleet
+    from podctl.remote.keeper.client import pooled_fleet
     from podctl.remote.transfer.copying import Push
     from podctl.views.transfer_progress import TransferDisplay
 
     files = Push(source, destination, everything=everything)
-    with kept_fleet(choose_pod(pod, zone, project).workers()) as fleet:
+    with pooled_fleet(choose_pod(pod, zone, project).workers()) as fleet:
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = files.to(fleet, chosen, display.advance)
@@ -127,7 +127,7 @@ def _pull_from_storage(
     from podctl.runs.records.run_folder import RunFolder
 
     with suppress(PodPreempted):
-        if not run.latest.machines or pod.workers_of(run.latest.machines, were_lost=True):
+        if not run.latest.machines or pod.workers_for_run(run.latest.machines, were_lost=True):
             return False
     if not (folder := RunFolder.of(run)):
         return False
@@ -148,11 +148,11 @@ def _pull(
     destination: Path,
     within: Callable[[int], str] | None = None,
 ) -> None:
-    from podctl.remote.keeper.client import kept_fleet
+    from podctl.remote.keeper.client import pooled_fleet
     from podctl.remote.transfer import copying
     from podctl.views.transfer_progress import TransferDisplay
 
-    with kept_fleet(pod.workers()) as fleet:
+    with pooled_fleet(pod.workers()) as fleet:
         chosen = choose_workers(workers, len(fleet.workers))
         with closing(TransferDisplay(len(chosen))) as display:
             outcomes = copying.pull(fleet, chosen, source, destination.expanduser(), display.advance, within)

@@ -14,7 +14,7 @@ from podctl.pods.reference import PodRef
 from podctl.runs.records import presence
 from podctl.runs.records.record import Run
 from podctl.runs.records.snapshot import Snapshot
-from podctl.runs.supervisor.attempts import Started
+from podctl.runs.supervisor.attempts import StartedRuns
 from podctl.runs.supervisor.following import Follower
 from podctl.runs.supervisor.preparing import Cancelled
 from podctl.runs.supervisor.supervisor import Supervisor
@@ -26,7 +26,7 @@ from trainer.spec.errors import WorkError
 
 
 def start_and_follow(
-    start: Callable[[LaunchDisplay], Started], options: RunOptions, name: str | None = None
+    start: Callable[[LaunchDisplay], StartedRuns], options: RunOptions, name: str | None = None
 ) -> None:
     """Start runs and follow them. With `--json`, then print the status of `name`, or of those runs."""
     started = None
@@ -63,7 +63,7 @@ def _output_on_standard_error() -> Iterator[None]:
         os.close(standard_output)
 
 
-def _follow_or_detach(started: Started, detach: bool) -> None:
+def _follow_or_detach(started: StartedRuns, detach: bool) -> None:
     supervisors = started.supervisors
     if detach:
         with supervisors[0]:

@@ -75,12 +75,12 @@ def rm(
     Examples:
         podctl rm lr --checkpoints --dry-run
     """
-    from podctl.runs.housekeeping import of_runs
+    from podctl.runs.housekeeping import plan_rm
     from podctl.runs.supervisor.importing import open_runs
 
     with ExitStack() as stack:
         records = open_runs(runs)
-        is_done = _delete(of_runs(records, with_checkpoints, stack), dry_run=dry_run, yes=yes)
+        is_done = _delete(plan_rm(records, with_checkpoints, stack), dry_run=dry_run, yes=yes)
     for record in records:
         if is_done and not with_checkpoints and record.place:
             console.say(f"Any checkpoints of {record.key} stay in {record.found_at or record.place}.")
@@ -104,12 +104,12 @@ def gc(
     """
     from podctl.pods.registry import use_pod
     from podctl.remote.agents.fleet import Fleet
-    from podctl.runs.housekeeping import of_pod
+    from podctl.runs.housekeeping import plan_gc
 
     target = use_pod(pod_ref(pod, zone, project, may_guess=False))
     try:
         with Fleet(target.workers()) as fleet:
-            _delete(of_pod(target, fleet), dry_run=dry_run, yes=yes)
+            _delete(plan_gc(target, fleet), dry_run=dry_run, yes=yes)
     finally:
         target.release()
 

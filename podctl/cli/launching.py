@@ -14,7 +14,7 @@ from podctl.views import console
 from trainer.spec.errors import RequestError
 
 if TYPE_CHECKING:
-    from podctl.runs.supervisor.attempts import Started
+    from podctl.runs.supervisor.attempts import StartedRuns
     from podctl.views.progress import LaunchDisplay
 
 _COMMAND = "podctl.command"
@@ -213,7 +213,7 @@ def sweep(
     path = shipped.find_recipe(recipe)
     trials = trials_of(open_recipe(path, options.overrides or ()), grid or (), seeds)
 
-    def start(progress: "LaunchDisplay") -> "Started":
+    def start(progress: "LaunchDisplay") -> "StartedRuns":
         for number, trial in enumerate(trials, 1):
             progress.say(f"{name}-{number}: {trial.label}")
         jobs = [new_trainer_job(path, trial.draft) for trial in trials]
@@ -258,7 +258,7 @@ def branch(
 
     ref = pod_ref(pod, options.zone, options.project) if pod else None
 
-    def start(progress: "LaunchDisplay") -> "Started":
+    def start(progress: "LaunchDisplay") -> "StartedRuns":
         with branching(parent, ref, options.for_launch()) as (job, target, launch_options):
             return launch_job(job, target, name, launch_options, progress)
 

@@ -23,7 +23,7 @@ def recipes(
     """
     from podctl.views.lists import recipes_view
     from trainer.spec.errors import RequestError, suggest
-    from trainer.spec.recipe.bundled import bundled_examples, bundled_name, bundled_recipes
+    from trainer.spec.package import bundled_examples, bundled_name, bundled_recipes
 
     files = bundled_recipes() | bundled_examples()
     if name is None:

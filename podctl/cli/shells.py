@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from podctl.pods.pod import Pod
     from podctl.pods.workers import Worker
     from podctl.remote.agents.fleet import Outcomes
-    from podctl.remote.commands.endings import Ending
+    from podctl.remote.commands.results import CommandExit
 
 
 def execute(
@@ -111,7 +111,7 @@ def _has_input() -> bool:
         return False
 
 
-def _failures(workers: Sequence["Worker"], endings: Mapping[int, "Ending"]) -> "Outcomes[None]":
+def _failures(workers: Sequence["Worker"], endings: Mapping[int, "CommandExit"]) -> "Outcomes[None]":
     from podctl.remote.agents.fleet import Outcomes
 
     errors = {
@@ -156,7 +156,7 @@ def attach(
         podctl attach --logs
     """
     from podctl.pods.registry import canonical_name
-    from podctl.remote.tmux.panes import Shells
+    from podctl.remote.tmux.panes import PaneSession
     from podctl.remote.tmux.server import Tmux
 
     if (name and pod and name != pod) or (place and zone and place != zone):
@@ -167,7 +167,7 @@ def attach(
     if kill:
         name = canonical_name(pod_ref(name, may_guess=False).name)
         subset = None if workers is None else choose_workers(workers, 1 << 16)
-        count = Shells(tmux, name, subset, {} if logs else None).kill(all_of_the_pods=not (subset or logs))
+        count = PaneSession(tmux, name, subset, {} if logs else None).kill(whole_pod=not (subset or logs))
         console.say(f"Ended {counted(count, 'tmux session')} of {name}.")
         return
     if run and not name:
@@ -178,7 +178,7 @@ def attach(
     folders = _log_folders(target, run) if logs else None
     all_workers = target.workers()
     chosen = choose_workers(workers, len(all_workers))
-    shells = Shells(tmux, target.name, None if len(chosen) == len(all_workers) else chosen, folders)
+    shells = PaneSession(tmux, target.name, None if len(chosen) == len(all_workers) else chosen, folders)
     outcomes = shells.open(all_workers, chosen, tmux.client_size() or shutil.get_terminal_size())
     if detach or not console.is_interactive():
         console.say(f"The tmux session {shells.name} has {counted(len(chosen), 'pane')}.")

@@ -99,7 +99,7 @@ def _runs_to_watch(run: str | None, pod: str | None) -> "list[Run]":
     from podctl.pods.registry import recall_pod
     from podctl.runs.records.record import readable_runs
     from podctl.runs.supervisor.importing import open_runs
-    from podctl.runs.supervisor.queue import known_queue, may_go_on
+    from podctl.runs.supervisor.queue import known_queue, may_continue
 
     if bool(run) == bool(pod):
         raise RequestError(
@@ -112,7 +112,7 @@ def _runs_to_watch(run: str | None, pod: str | None) -> "list[Run]":
     on_pod = [record for record in readable_runs() if record.latest.is_on(ref)]
     on_pod.sort(key=lambda record: record.latest.started)
     # The pod's latest run counts as the head of its queue, even if no other run is waiting.
-    if not (runs := known_queue(ref, list(filter(may_go_on, on_pod[-1:])))):
+    if not (runs := known_queue(ref, list(filter(may_continue, on_pod[-1:])))):
         raise RequestError(f"Nothing is in the queue of {ref.name}.", hint="To watch one run, name it.")
     return runs
 

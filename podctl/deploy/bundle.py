@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from podctl import shipped
-from podctl.deploy.launched_files import NONE_LAUNCHED, USER_FILES, Input, LaunchedFiles, is_same
+from podctl.deploy.launched_files import NO_LAUNCHED_FILES, USER_FILES, LaunchedFiles, RecipeInput, is_same
 from podctl.notices import notify
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.ranges import name_workers
@@ -16,12 +16,10 @@ from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.worker.files.secrets import is_secret_file
 from podctl.remote.worker.protocol import calls
 from trainer.spec.errors import RequestError
-from trainer.spec.package import source_files
-from trainer.spec.recipe.bundled import bundled_recipes
-from trainer.spec.recipe.hf_config import CONFIG
+from trainer.spec.package import bundled_recipes, source_files
+from trainer.spec.recipe.hf_config import ADAPTER_CONFIG, CONFIG
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import NamedFiles
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG
 from trainer.spec.recipe.places import about, dotted
 from trainer.spec.recipe.task_files import data_folders, task_configs, with_data_paths
 from trainer.spec.recipe.user_code import code_files, split_function
@@ -31,9 +29,9 @@ from trainer.spec.sources.files import (
     PREPARED_MANIFEST,
     TOKENIZER_FILES,
     WEIGHTS_INDEX,
-    find_marks,
+    find_markers,
     format_of,
-    has_marks,
+    has_markers,
     is_local_tokenizer,
     is_url,
     match_files,
@@ -53,7 +51,7 @@ def build_bundle(
     fleet: Fleet,
     *,
     with_weights: bool = True,
-    launched: LaunchedFiles = NONE_LAUNCHED,
+    launched: LaunchedFiles = NO_LAUNCHED_FILES,
 ) -> Bundle:
     """Bundle this release's trainer and the user's files. Files in `launched` come from an earlier bundle."""
     files = user_files(named, fleet, launched, with_weights=with_weights) if named else {}
@@ -170,9 +168,9 @@ def _data_files(named: NamedFiles, fleet: Fleet | None) -> Iterator[str]:
         pattern = source.files or glob.escape(pattern)
         place = named.place_of(*key, "files" if source.files else "tfds")
         matches = match_files(pattern)
-        marks = find_marks(pattern, matches, match_files) if matches and source.files else []
+        marks = find_markers(pattern, matches, match_files) if matches and source.files else []
         try:
-            if source.files and not has_marks(matches + marks):
+            if source.files and not has_markers(matches + marks):
                 for path in itertools.filterfalse(is_secret_file, without_side_files(matches)):
                     format_of(path)  # This refuses a format that the trainer cannot read.
         except RequestError as error:
@@ -197,7 +195,7 @@ def _tokenizer_files(named: NamedFiles, fleet: Fleet | None) -> list[str]:
     name = named.tokenizer
     if not is_local_tokenizer(name):
         return []
-    if files := Input("tokenizer", name).files():
+    if files := RecipeInput("tokenizer", name).files():
         return files
     if lacking := _workers_lacking(name, fleet):
         raise named.place_of("tokenizer").error(

@@ -18,7 +18,7 @@ from trainer.spec.sources.files import BESIDE_A_TOKENIZER, find_tokenizer, match
 USER_FILES = "staged"  # This folder of a bundle holds the user's files, under their absolute paths.
 
 
-class Input(NamedTuple):
+class RecipeInput(NamedTuple):
     """A local file, folder or glob that a recipe names. Equal inputs of two recipes are the same thing."""
 
     kind: Literal["data", "transform", "code", "template", "tokenizer", "tasks", "weights"]
@@ -43,44 +43,50 @@ class Input(NamedTuple):
         return [str(path).removeprefix(root) for path in paths if os.path.isfile(path)]
 
 
-def inputs_of(named: NamedFiles) -> set[Input]:
-    inputs = [Input("template", named.chat_template or ""), Input("tokenizer", named.tokenizer)]
+def inputs_of(named: NamedFiles) -> set[RecipeInput]:
+    inputs = [RecipeInput("template", named.chat_template or ""), RecipeInput("tokenizer", named.tokenizer)]
     inputs += [_tasks_input(named), *map(code_input, named.functions.values())]
     for source in named.sources.values():
         inputs += [_data_input(source), _function_input("transform", source.transform)]
     for model in named.models.values():
-        inputs += [Input("weights", model.origin or ""), Input("weights", model.base or "")]
+        inputs += [RecipeInput("weights", model.origin or ""), RecipeInput("weights", model.base or "")]
     return {item for item in inputs if os.path.isabs(item.path)}
 
 
-def code_input(name: str | None) -> Input:
+def code_input(name: str | None) -> RecipeInput:
     return _function_input("code", name)
 
 
-def _function_input(kind: Literal["transform", "code"], name: str | None) -> Input:
+def _function_input(kind: Literal["transform", "code"], name: str | None) -> RecipeInput:
     path, function = split_function(name or "")
-    return Input(kind, path, (function,))
+    return RecipeInput(kind, path, (function,))
 
 
-def _data_input(source: Source) -> Input:
-    return Input("data", source.files or glob.escape(source.tfds or ""))
+def _data_input(source: Source) -> RecipeInput:
+    return RecipeInput("data", source.files or glob.escape(source.tfds or ""))
 
 
-def _tasks_input(named: NamedFiles) -> Input:
+def _tasks_input(named: NamedFiles) -> RecipeInput:
     section = named.eval
-    return Input("tasks", section.include_path or "", tuple(section.tasks)) if section else Input("tasks", "")
+    return (
+        RecipeInput("tasks", section.include_path or "", tuple(section.tasks))
+        if section
+        else RecipeInput("tasks", "")
+    )
 
 
 @dataclass(frozen=True)
 class LaunchedFiles:
     """Copies of files from unpacked bundles, by the paths that they had on the launching machine."""
 
-    by_input: Mapping[Input, Mapping[str, Path]] = field(default_factory=dict)
+    by_input: Mapping[RecipeInput, Mapping[str, Path]] = field(default_factory=dict)
     # These are a bundle's other files, such as a data set's metadata. A local file that is sent replaces one.
     others: Mapping[str, Path] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, unpacked: Path, inputs: Iterable[Input], *, with_others: bool = False) -> "LaunchedFiles":
+    def of(
+        cls, unpacked: Path, inputs: Iterable[RecipeInput], *, with_others: bool = False
+    ) -> "LaunchedFiles":
         """Find `inputs` in an unpacked bundle. Skip any that it lacks, such as data too large to send."""
         root = unpacked / USER_FILES
         by_input = {item: {path: Path(f"{root}{path}") for path in item.files(str(root))} for item in inputs}
@@ -109,16 +115,16 @@ class LaunchedFiles:
 
         def model_without_copies(model: Model) -> Model:
             names = {"origin": model.origin, "base": model.base}
-            keys = [key for key, name in names.items() if Input("weights", name or "") in stored]
+            keys = [key for key, name in names.items() if RecipeInput("weights", name or "") in stored]
             return model.model_copy(update=dict.fromkeys(keys))
 
-        has_template = Input("template", named.chat_template or "") in stored
+        has_template = RecipeInput("template", named.chat_template or "") in stored
         return replace(
             named,
             sources={key: source_without_copies(source) for key, source in named.sources.items()},
             models={key: model_without_copies(model) for key, model in named.models.items()},
             functions={key: name for key, name in named.functions.items() if code_input(name) not in stored},
-            tokenizer="bytes" if Input("tokenizer", named.tokenizer) in stored else named.tokenizer,
+            tokenizer="bytes" if RecipeInput("tokenizer", named.tokenizer) in stored else named.tokenizer,
             chat_template=None if has_template else named.chat_template,
             eval=None if _tasks_input(named) in stored else named.eval,
         )
@@ -142,4 +148,4 @@ def is_same(path: str, copy: Path) -> bool:
         return False
 
 
-NONE_LAUNCHED = LaunchedFiles()
+NO_LAUNCHED_FILES = LaunchedFiles()

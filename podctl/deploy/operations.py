@@ -32,21 +32,21 @@ from podctl.deploy.environment import (
     trainer_variables,
 )
 from podctl.deploy.hardware import Hardware, choose_hardware, usual_platform
-from podctl.deploy.launched_files import NONE_LAUNCHED, USER_FILES, LaunchedFiles
+from podctl.deploy.launched_files import NO_LAUNCHED_FILES, USER_FILES, LaunchedFiles
 from podctl.deploy.progress import OperationProgress, Progress, wait_for_pod
 from podctl.deploy.reservation import check_tpus, reserve
 from podctl.home import home
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.remote.agents.fleet import Fleet
-from podctl.remote.commands.endings import STDERR, STDOUT, Ending
+from podctl.remote.commands.results import STDERR, STDOUT, CommandExit
 from podctl.remote.commands.run import SharedInput, run_on
 from podctl.remote.ssh.quoting import command_line
 from podctl.remote.transfer.bundle import Bundle, refusals_as
 from podctl.remote.worker.agent import installing, preflight
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.system import machine
-from podctl.remote.worker.system.tpu_lock import SECONDS_TO_LET_GO
+from podctl.remote.worker.system.tpu_lock import SECONDS_TO_RELEASE
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.operations import MODEL_OPERATIONS, Message, Reply, Request, reply_in
 from trainer.spec.recipe.parts import NamedFiles
@@ -69,7 +69,7 @@ def run_operation(
     receive: Receive | None = None,
     *,
     platform: str | None = None,
-    launched: LaunchedFiles = NONE_LAUNCHED,
+    launched: LaunchedFiles = NO_LAUNCHED_FILES,
 ) -> Reply:
     """Run an operation on the CPU of this machine or of worker 0, with the libraries of `platform`."""
     receive = receive or functools.partial(_show_progress, progress)
@@ -194,7 +194,7 @@ class PodSession:
                 run_on(self.fleet.workers, lines, listener, SharedInput(file.fileno()), timeout)
             finally:
                 if platform == "tpu":
-                    self.fleet.call(calls.clear_tpu_lock, seconds=SECONDS_TO_LET_GO)
+                    self.fleet.call(calls.clear_tpu_lock, seconds=SECONDS_TO_RELEASE)
         return listener.replies
 
     def _cluster_variables(self, hardware: Hardware) -> dict[int, dict[str, str]]:
@@ -246,11 +246,13 @@ class _Listener:
         elif "summary" in message or "error" in message:
             self._last[worker] = message
             if "error" in message and not self._is_alone:
-                self.ended(worker, Ending(None))  # This raises, and so ends the others, which would hang.
+                self.ended(
+                    worker, CommandExit(None)
+                )  # This raises, and so ends the others, which would hang.
         elif worker == 0:
             self._receive(message)
 
-    def ended(self, worker: int, ending: Ending) -> None:
+    def ended(self, worker: int, ending: CommandExit) -> None:
         try:
             if ending.problem:
                 raise ending.problem
@@ -305,7 +307,7 @@ def _run_here(
                 child.kill()
                 raise
             relay.join(_SECONDS_TO_DRAIN_STDERR)
-    listener.ended(0, Ending(child.returncode))
+    listener.ended(0, CommandExit(child.returncode))
     return listener.replies[0]
 
 

@@ -15,7 +15,7 @@ from podctl.deploy.operations import PodSession, Receive, open_pod
 from podctl.deploy.progress import Progress
 from podctl.pods.pod import Pod
 from trainer.spec import operations
-from trainer.spec.operations import Measurements, Reply, Request, request
+from trainer.spec.operations import BenchResult, Reply, Request, request
 
 _SLOW_SHARE = 0.8  # A worker is slow below this share of the median rate.
 
@@ -98,10 +98,10 @@ def reserve_pod(
 
 
 def run_bench(pod: ReservedPod) -> Bench:
-    return judge(pod.pod.name, pod.hardware, pod.run(request(operations.bench)))
+    return combine_measurements(pod.pod.name, pod.hardware, pod.run(request(operations.bench)))
 
 
-def judge(pod: str, hardware: Hardware, replies: Mapping[int, Measurements]) -> Bench:
+def combine_measurements(pod: str, hardware: Hardware, replies: Mapping[int, BenchResult]) -> Bench:
     accelerator = hardware.accelerator
     peak = accelerator.peak_flops / accelerator.devices if accelerator else None
     workers = [

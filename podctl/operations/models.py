@@ -13,7 +13,7 @@ from podctl.notices import notify
 from podctl.operations.data import resolve_source
 from podctl.pods.pod import Pod
 from podctl.runs.jobs import stored_inputs
-from podctl.runs.origins import find_model, run_of
+from podctl.runs.origins import find_model, run_and_step
 from podctl.runs.records.run_folder import run_at
 from podctl.runs.supervisor.scores import keep_scores
 from trainer.spec import operations
@@ -88,7 +88,7 @@ class NamedModel:
     @property
     def launched(self) -> LaunchedFiles:
         """The stored copies of the tokenizer, chat template and layer with which a run was trained."""
-        return stored_inputs.of_origin(self.origin.name, inputs_of(self.files))
+        return stored_inputs.origin_files(self.origin.name, inputs_of(self.files))
 
 
 @dataclass(frozen=True)
@@ -169,8 +169,8 @@ def evaluate(
 
 def _keep_with_run(model: NamedModel, scores: Report) -> None:
     try:
-        if run_and_step := run_of(model.text, model.origin):
-            run, step = run_and_step
+        if scored := run_and_step(model.text, model.origin):
+            run, step = scored
             keep_scores(run, step, scores)
             notify(f"These scores of step {step} are kept with the run {run.key}.")
     except (UserError, OSError) as error:

@@ -14,7 +14,7 @@ from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.hardware import Hardware
 from podctl.deploy.progress import Progress
 from podctl.deploy.tuning import Candidate, Tuning, compiler_digest, flags_variable, kind_of
-from podctl.operations.bench import Bench, ReservedPod, judge
+from podctl.operations.bench import Bench, ReservedPod, combine_measurements
 from trainer.spec import operations
 from trainer.spec.errors import WorkError
 from trainer.spec.kernel_sizes import (
@@ -26,7 +26,7 @@ from trainer.spec.kernel_sizes import (
     parse_sizes,
     usable_vmem_mib,
 )
-from trainer.spec.operations import KernelTrial, Message, StepTrial, TimedStep, request
+from trainer.spec.operations import KernelMeasurement, Message, StepMeasurement, TimedStep, request
 
 _ALL_TPUS = "v2 v3 v4 v5e v5p v6e tpu7x"
 _OVERLAP = "--xla_tpu_overlap_compute_collective_tc=true"
@@ -121,20 +121,20 @@ _CAUSES = {
 }
 
 
-class Tuned(NamedTuple):
+class TuningResult(NamedTuple):
     tuning: Tuning
     bench: Bench | None
     failure: WorkError | None  # why nothing was kept
 
 
-def tune(pod: ReservedPod, progress: Progress) -> Tuned:
+def tune(pod: ReservedPod, progress: Progress) -> TuningResult:
     """Tune the pod. Save the file even after a failure, since that is when a bug report needs it."""
     tuner = _Tuner(pod, progress)
     bench, sizes, flags, failure = None, None, [], None
     try:
         fastest = tuner.try_kernels()
         replies = pod.run(request(operations.bench), tuner.variables(fastest))
-        bench = judge(pod.pod.name, pod.hardware, replies)
+        bench = combine_measurements(pod.pod.name, pod.hardware, replies)
         if not all(worker.kernels_agree for worker in bench.workers):
             raise WorkError("The fastest sizes of the two kernels fail the self-check together.")
         # The bench falls back to the released sizes if the train step fails with the fastest ones.
@@ -156,7 +156,7 @@ def tune(pod: ReservedPod, progress: Progress) -> Tuned:
         if sizes is None or (candidate.subject != "flags" and sizes != fastest):
             candidate.is_kept = False
     tuning.save(tuning.path)
-    return Tuned(tuning, bench, failure)
+    return TuningResult(tuning, bench, failure)
 
 
 class _Tuner:
@@ -185,8 +185,8 @@ class _Tuner:
             nonlocal has_started
             has_started = True
             self.versions |= message.get("versions", {})
-            if "trial" in message:
-                record(_judge_kernel(message["trial"]))
+            if "measurement" in message:
+                record(_judge_kernel(message["measurement"]))
 
         while waiting:
             has_started = False
@@ -202,7 +202,7 @@ class _Tuner:
         attention, matmul = map(self._keep_fastest, ("attention", "grouped_matmul"))
         return replace(attention, matmul_mib=matmul.matmul_mib)
 
-    def try_flags(self, sizes: KernelSizes, baseline: Sequence[StepTrial]) -> list[str]:
+    def try_flags(self, sizes: KernelSizes, baseline: Sequence[StepMeasurement]) -> list[str]:
         """Try each set of flags on top of those kept so far, so that the final flags have run together."""
         kept: list[str] = []
         expected = baseline[0]["pod_step"]
@@ -258,14 +258,14 @@ def _failed(outcome: str, printed: str) -> dict[str, Any]:
     return {"outcome": outcome, "cause": next(causes, None), "printed": printed}
 
 
-def _judge_kernel(workers: list[KernelTrial]) -> dict[str, Any]:
+def _judge_kernel(workers: list[KernelMeasurement]) -> dict[str, Any]:
     if refusals := [worker["refusal"] for worker in workers if "refusal" in worker]:
         return _failed("refused", refusals[0])
     errors = [error for worker in workers for error in worker["kernel_errors"].values()]
     return _checked(errors, max(worker["seconds"] for worker in workers))
 
 
-def _judge_step(workers: Iterable[StepTrial], expected: TimedStep) -> dict[str, Any]:
+def _judge_step(workers: Iterable[StepMeasurement], expected: TimedStep) -> dict[str, Any]:
     """Compare the step's results too, since flags change the collectives, which the kernel check skips."""
     errors, seconds = list[float](), []
     for worker in workers:

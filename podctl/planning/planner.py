@@ -229,7 +229,9 @@ def make_planner(
 
     def on_accelerator(other: Accelerator) -> Workload:
         recipe = draft.resolve(sections_for(other.name)).recipe
-        return Workload(recipe, recipe.model.vocab_size or vocab_size, other, slices or 1, own=user_sizes)
+        return Workload(
+            recipe, recipe.model.vocab_size or vocab_size, other, slices or 1, own_sizes=user_sizes
+        )
 
     return Planner(on_accelerator(accelerator), compiler, on_accelerator, mfu)
 

@@ -51,7 +51,7 @@ class PodRecovery:
         return None
 
     @property
-    def can_fail_unseen(self) -> bool:
+    def checks_health(self) -> bool:
         """Return whether `check_health` may explain why a run has failed."""
         return False
 

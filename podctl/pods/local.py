@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from podctl.home import DamagedFile, exclusively, home, write_private
+from podctl.home import DamagedFile, file_lock, home, write_private
 from podctl.pods.kind import PodKind
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
@@ -37,7 +37,7 @@ class LocalPod(Pod):
         return int(self.name.partition(":")[2])
 
     def workers(self) -> list[Worker]:
-        with exclusively(self.folder / "start.lock"):
+        with file_lock(self.folder / "start.lock"):
             if self._server() is None:
                 self._start()
             return self.describe_workers()

@@ -18,7 +18,7 @@ from typing import Any
 
 import asyncssh
 
-from podctl.home import exclusively, write_private
+from podctl.home import file_lock, write_private
 
 _IDLE_SECONDS = 600
 _CHUNK_BYTES = 1 << 18
@@ -172,5 +172,5 @@ async def _serve(folder: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    with exclusively(Path(sys.argv[1], "server.lock")):
+    with file_lock(Path(sys.argv[1], "server.lock")):
         asyncio.run(_serve(Path(sys.argv[1]), int(sys.argv[2])))

@@ -127,7 +127,7 @@ class Pod(abc.ABC):
     def describe_workers(self) -> list[Worker]:
         """Return the workers without starting or changing anything. The list may therefore be empty."""
 
-    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+    def workers_for_run(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
         """Return the workers of a run that started on `machines`. Raise `PodPreempted` if those are gone."""
         return self.workers()
 
@@ -149,7 +149,7 @@ class Pod(abc.ABC):
         workers = [worker.summary() for worker in self.describe_workers()]
         return {**self.summary(), "workers": workers}
 
-    def remember_place(self) -> None:  # noqa: B027 (most pods are where they were added)
+    def remember_location(self) -> None:  # noqa: B027 (most pods are where they were added)
         """Save where the pod was found, so that the next command does not search for it."""
 
     def wait_until_ready(self, report: Callable[[str], None]) -> None:  # noqa: B027 (most pods always are)
@@ -179,5 +179,5 @@ class Pod(abc.ABC):
         """Return the API URLs that a worker calls to delete its own pod."""
         raise not_in_cloud(self.name)
 
-    def deletion_right(self) -> DeletionPermission:
+    def deletion_permission(self) -> DeletionPermission:
         raise not_in_cloud(self.name)

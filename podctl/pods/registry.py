@@ -62,7 +62,7 @@ def _errors_to_report(unavailable: Sequence[ApiUnavailable]) -> list[UserError]:
 def use_pod(ref: PodRef) -> Pod:
     """Find the pod and save where it is, so that the next command does not search for it."""
     pod = find_pod(ref)
-    pod.remember_place()
+    pod.remember_location()
     return pod
 
 
@@ -80,7 +80,7 @@ def plan_deletion(ref: PodRef) -> Deletion:
     return kind_named(pod.settings.kind).plan_deletion(pod.ref)
 
 
-def recovery_of(pod: PodRef, request: RecoveryRequest) -> PodRecovery:
+def recovery_for(pod: PodRef, request: RecoveryRequest) -> PodRecovery:
     if pod.is_in_cloud:
         return kind_named(recall_pod(pod).settings.kind).recovery(pod, request)
     return PodRecovery(lambda: recall_pod(pod))  # Recall it late: `pod rm` may have removed it.

@@ -17,7 +17,7 @@ SEED = "train.seed"
 _MOST_NAMED = 4
 
 
-class Compared(BaseModel):
+class ComparedRun(BaseModel):
     """`podctl compare RUN... --json` prints a list with one object for each run."""
 
     run: str
@@ -56,20 +56,20 @@ class SeedSummary(NamedTuple):
     results: dict[str, tuple[float, float]]  # the mean, and the sample's standard deviation
 
 
-def compare(rows: Sequence[tuple[Run, Snapshot]]) -> list[Compared]:
+def compare(rows: Sequence[tuple[Run, Snapshot]]) -> list[ComparedRun]:
     settings = [dict(_flattened(_settings_of(run), "")) for run, _ in rows]
     keys = dict.fromkeys(itertools.chain(*settings))
     differing = [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
-    shown, compared = set(Compared.model_fields) - {"differs"}, []
+    shown, compared = set(ComparedRun.model_fields) - {"differs"}, []
     for flat, (_, snapshot) in zip(settings, rows, strict=True):
         figures = {name: getattr(snapshot, name) for name in shown}
-        compared.append(Compared(differs={key: flat.get(key) for key in differing}, **figures))
+        compared.append(ComparedRun(differs={key: flat.get(key) for key in differing}, **figures))
     return compared
 
 
-def over_seeds(compared: Sequence[Compared]) -> list[SeedSummary]:
+def over_seeds(compared: Sequence[ComparedRun]) -> list[SeedSummary]:
     """Summarize each group of runs that have succeeded and differ only in their seeds."""
-    alike: dict[str, list[Compared]] = {}
+    alike: dict[str, list[ComparedRun]] = {}
     for run in compared:
         if run.state == "succeeded" and SEED in run.differs:
             alike.setdefault(json.dumps(run.differs | {SEED: None}), []).append(run)

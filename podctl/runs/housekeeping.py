@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from podctl.deploy.environment import lock_digests
-from podctl.home import exclusively
+from podctl.home import file_lock
 from podctl.notices import notify
 from podctl.pods.pod import Pod
 from podctl.pods.registry import recall_pod
@@ -27,15 +27,15 @@ from podctl.runs.records import presence
 from podctl.runs.records.record import Run, is_archived, readable_runs
 from podctl.runs.records.run_folder import RunFolder, awaited_names
 from podctl.runs.supervisor.importing import is_own_folder
-from podctl.runs.supervisor.queue import may_go_on
+from podctl.runs.supervisor.queue import may_continue
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import poll_runs, survey
 from trainer.spec.errors import RequestError, UserError, WorkError, counted
-from trainer.spec.storage.checkpoint_files import STEP_FOLDER, is_checkpoint_file, proof_of_completion
+from trainer.spec.storage.checkpoint_files import STEP_FOLDER, completion_marker, is_checkpoint_file
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import PINS, Pin, pins_among
 from trainer.spec.storage.queue_entries import entry_name
-from trainer.spec.storage.record_folder import CLAIM, OWN_NAME, RECORD
+from trainer.spec.storage.record_folder import CLAIM, PODCTL_FILE, RECORD
 from trainer.spec.storage.store import storage_of
 
 _REMOVALS_AT_ONCE = 16
@@ -113,7 +113,7 @@ class StoredRun:
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         steps = sorted({int(top) for name in self.own_files() if (top := name.partition("/")[0]).isdecimal()})
-        steps = [step for step in steps if f"{step}/{proof_of_completion(self.place)}" in self._sizes]
+        steps = [step for step in steps if f"{step}/{completion_marker(self.place)}" in self._sizes]
         pins, sizes = self.pins(), self.own_files()
         for step in steps:
             size = sum(size for name, size in sizes.items() if name.startswith(f"{step}/"))
@@ -129,7 +129,7 @@ class StoredRun:
 
     def remove(self) -> None:
         """Remove completion markers first and the record last, so that this is safe to interrupt."""
-        proof, names = proof_of_completion(self.place), self.own_files()
+        proof, names = completion_marker(self.place), self.own_files()
         in_checkpoints = [name for name in names if name[0].isdecimal()]
         self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] == proof])
         self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] != proof])
@@ -146,7 +146,7 @@ class StoredRun:
         if self._run.latest.program and step != RECORD:
             return False
         is_in_checkpoint = STEP_FOLDER.fullmatch(step) and is_checkpoint_file(inside)
-        return bool(is_in_checkpoint or OWN_NAME.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
+        return bool(is_in_checkpoint or PODCTL_FILE.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
 
 
 class Removal(NamedTuple):
@@ -157,7 +157,7 @@ class Removal(NamedTuple):
     carry_out: Callable[[], object]
 
 
-def of_runs(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitStack) -> list[Removal]:
+def plan_rm(runs: Sequence[Run], with_checkpoints: bool, stack: contextlib.ExitStack) -> list[Removal]:
     """Plan `podctl rm`. `stack` keeps open the connections that the removals need."""
     copies = [run for run in runs if is_copy(run)]
     rows, problems = poll_runs([run for run in runs if run not in copies])
@@ -223,7 +223,7 @@ def _forget(run: Run) -> None:
         with contextlib.suppress(UserError, OSError):
             if run.latest.queue:
                 RunFolder(storage_of(run.place)).store.remove(entry_name(run.latest.pod, run.name))
-    with exclusively(run.folder / "start.lock"):
+    with file_lock(run.folder / "start.lock"):
         if (stored := run.stored()) and stored.attempts != run.attempts:
             raise RequestError(f"{run.key} has just been resumed, so its record stays.")
         (run.folder / "run.json").unlink(missing_ok=True)
@@ -265,12 +265,12 @@ def _merged(what: str, pod: str, files: Mapping[int, WorkerRemoval], remove: Cal
     return Removal(f"{what} on {name_workers(files)} of {pod}", shown, size, others, remove)
 
 
-def of_pod(pod: Pod, fleet: Fleet) -> list[Removal]:
+def plan_gc(pod: Pod, fleet: Fleet) -> list[Removal]:
     """Plan `podctl gc`: ended runs whose logs are archived here, and unused bundles and environments."""
     removals: list[Removal] = []
     rows = survey(pod.ref)[0]
     # A waiting run has yet to read the verdicts of the runs that it waits for.
-    awaited = {name for run in readable_runs() if may_go_on(run) for name in awaited_names(run)}
+    awaited = {name for run in readable_runs() if may_continue(run) for name in awaited_names(run)}
     for run, now in rows:
         if now.has_ended and not now.is_recoverable and run.name not in awaited:
             with Supervisor(run) as supervisor:

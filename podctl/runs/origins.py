@@ -49,7 +49,7 @@ def open_recipe(path: Path, overrides: Sequence[str]) -> RecipeDraft:
     return read_recipe(path, overrides, _finder(waits_for_the_end=True))
 
 
-def run_of(text: str, origin: Origin) -> tuple[Run, int] | None:
+def run_and_step(text: str, origin: Origin) -> tuple[Run, int] | None:
     """Return the run and the step that a command's MODEL argument names, if it names one."""
     from podctl.runs.supervisor.importing import open_run
 

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NotRequired, TypedDict
 
-from podctl.remote.commands.endings import STDERR, STDOUT, Ending
+from podctl.remote.commands.results import STDERR, STDOUT, CommandExit
 from podctl.remote.ranges import group_workers, name_workers
-from podctl.views.lines import DESCRIPTORS, Lines, Screen, as_text, write_all
+from podctl.views.lines import DESCRIPTORS, LinePrinter, Screen, as_text, write_all
 
 _LONGEST_LINE = 1 << 16
 _SECONDS_BEFORE_A_NOTE = 3
 _CHUNK_BYTES = 1 << 16
-_UNFINISHED = Ending(None)
+_UNFINISHED = CommandExit(None)
 
 
 class StreamedOutput:
@@ -26,7 +26,7 @@ class StreamedOutput:
         self._screen = Screen()
         self._reminders: list[threading.Timer] = []
         self._lines = {
-            (index, stream): Lines(self._screen, stream, f"[{index}] ", _LONGEST_LINE)
+            (index, stream): LinePrinter(self._screen, stream, f"[{index}] ", _LONGEST_LINE)
             for index in workers
             for stream in DESCRIPTORS
         }
@@ -34,7 +34,7 @@ class StreamedOutput:
     def output(self, worker: int, stream: str, data: bytes) -> None:
         self._lines[worker, stream].feed(data)
 
-    def ended(self, worker: int, ending: Ending) -> None:
+    def ended(self, worker: int, ending: CommandExit) -> None:
         self.endings[worker] = ending
         for stream in DESCRIPTORS:
             self._lines[worker, stream].close()
@@ -74,7 +74,7 @@ class _SpooledOutput:
     def output(self, worker: int, stream: str, data: bytes) -> None:
         self._spools[worker][stream].write(data)
 
-    def ended(self, worker: int, ending: Ending) -> None:
+    def ended(self, worker: int, ending: CommandExit) -> None:
         self.endings[worker] = ending
 
 
@@ -98,7 +98,7 @@ class GroupedOutput(_SpooledOutput):
                 heading += ", no output"
             write_all(STDOUT, f"--- {heading} ---\n".encode())
             for stream, spool in spools.items():
-                lines = Lines(screen, stream, "", _LONGEST_LINE)
+                lines = LinePrinter(screen, stream, "", _LONGEST_LINE)
                 for chunk in spool.chunks():
                     lines.feed(chunk)
                 lines.close()

@@ -10,7 +10,7 @@ from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Column, Table
 
-from podctl.runs.comparison import Compared, over_seeds
+from podctl.runs.comparison import ComparedRun, over_seeds
 from podctl.views.console import plain, printable
 from podctl.views.line_plot import Curve, LinePlot
 from trainer.spec.errors import first_few
@@ -30,7 +30,7 @@ _WRAPPED_HEADING_WIDTH = 14
 _BREAK = re.compile(r"(?<=[ /_])|(?<=\.)(?!\d)|(?<=\w-)(?<!\de-)")
 
 
-def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
+def tables(compared: Sequence[ComparedRun]) -> dict[str, Cells]:
     """Return the cells of each table, by its title."""
     compared = _with_short_paths(compared)
     keys = list(compared[0].differs)
@@ -53,7 +53,7 @@ def tables(compared: Sequence[Compared]) -> dict[str, Cells]:
     return by_title
 
 
-def _with_short_paths(compared: Sequence[Compared]) -> list[Compared]:
+def _with_short_paths(compared: Sequence[ComparedRun]) -> list[ComparedRun]:
     """Drop a source's path if its name already identifies it, and the folders that all paths share."""
     columns = {key: [run.differs[key] for run in compared] for key in compared[0].differs}
     for key, values in list(columns.items()):
@@ -82,7 +82,7 @@ def _values(differs: Mapping[str, Any]) -> list[str]:
 
 
 class ComparisonView:
-    def __init__(self, compared: Sequence[Compared], curves: Sequence[Curve]) -> None:
+    def __init__(self, compared: Sequence[ComparedRun], curves: Sequence[Curve]) -> None:
         self._compared, self._curves = compared, curves
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from rich.live import Live
 
-from podctl.remote.commands.endings import STDOUT
+from podctl.remote.commands.results import STDOUT
 from podctl.remote.ranges import name_workers
 from podctl.runs.jobs.catalog import job_of
 from podctl.runs.monitor.logs import LONGEST_LINE, LogReader, fold_errors
@@ -16,7 +16,7 @@ from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.views import console
 from podctl.views.console import plain
 from podctl.views.dashboard import Dashboard, restart_line
-from podctl.views.lines import Lines, Screen
+from podctl.views.lines import LinePrinter, Screen
 from podctl.views.status import remarks, status_line
 
 Poll = Callable[[], Snapshot]
@@ -65,7 +65,7 @@ def show_attempts(supervisor: Supervisor) -> Callable[[Poll], Snapshot]:
 
 def print_logs(supervisor: Supervisor, reader: LogReader, poll: Poll, *, to_the_end: bool) -> Snapshot:
     screen, last_problem = Screen(), None
-    lines = {worker: Lines(screen, STDOUT, f"[{worker}] ", LONGEST_LINE) for worker in reader.workers}
+    lines = {worker: LinePrinter(screen, STDOUT, f"[{worker}] ", LONGEST_LINE) for worker in reader.workers}
     sys.stdout.flush()
     try:
         while True:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from podctl.remote.commands.endings import STDERR, STDOUT
+from podctl.remote.commands.results import STDERR, STDOUT
 from podctl.remote.worker.system.text import printable
 
 DESCRIPTORS = {STDOUT: 1, STDERR: 2}
@@ -43,7 +43,7 @@ class Screen:
         # If one stream goes to a pipe, another program may be writing to the terminal too.
         self.is_live = all(map(os.isatty, DESCRIPTORS.values())) and os.environ.get("TERM") != "dumb"
         self.lock = threading.RLock()
-        self._sources: list[Lines] = []
+        self._sources: list[LinePrinter] = []
         self._rows: list[bytes] = []
 
     def write(self, stream: str, data: bytes) -> None:
@@ -57,7 +57,7 @@ class Screen:
                 write_all(STDOUT, b"\x1b[%dA\r\x1b[J" % len(self._rows))
                 self._rows = []
 
-    def watch(self, source: "Lines") -> None:
+    def track_bar(self, source: "LinePrinter") -> None:
         if not self._sources:
             threading.Thread(target=self._refresh, daemon=True).start()
         if source not in self._sources:
@@ -84,7 +84,7 @@ class Screen:
             self._rows = rows
 
 
-class Lines:
+class LinePrinter:
     """Split one stream of one worker into lines, and track a progress bar that is redrawn with \\r."""
 
     def __init__(self, screen: Screen, stream: str, prefix: str, longest: int) -> None:
@@ -139,7 +139,7 @@ class Lines:
                     lines.append(self._drawn + b"\n")
                 self._drawn = b""
         if self._is_redrawn:
-            self._screen.watch(self)
+            self._screen.track_bar(self)
         return b"".join(lines)
 
     def _finish_redraw(self, text: bytes) -> list[bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from scripts.reference.markdown import GENERATED, listed, table
 from trainer import api, sharding
-from trainer.spec.recipe.descriptions import attribute_docstrings
+from trainer.spec.recipe.json_schema import attribute_docstrings
 
 _INTRODUCTION = f"""\
 # Python API reference
@@ -84,5 +84,5 @@ def _logical_axes() -> Iterator[str]:
         "`weight` and `constrain` take these names. Each is split over some axes of the recipe's "
         "[mesh](recipe.md#mesh), and two dimensions of one array cannot share a mesh axis."
     )
-    rows = map(row, (*sharding._OF_WEIGHTS, *_AXES_OF_ACTIVATIONS))
+    rows = map(row, (*sharding._WEIGHT_AXIS_NAMES, *_AXES_OF_ACTIVATIONS))
     yield table(["Logical axis", "Mesh axes", "Taken by"], rows)

@@ -21,7 +21,7 @@ from podctl.pods.gcp.compute.resources import ComputeEngineResources
 from podctl.pods.pod import PodDetails, PodSummary
 from podctl.remote.doctor.findings import Finding
 from podctl.remote.worker.runner.hooks import Notification
-from podctl.runs.comparison import Compared
+from podctl.runs.comparison import ComparedRun
 from podctl.runs.housekeeping import Checkpoint
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor.queue import QueueRow
@@ -33,7 +33,7 @@ from trainer.evaluation import results
 from trainer.operations.data import PreviewRow
 from trainer.spec.accelerators import AcceleratorSummary
 from trainer.spec.metrics import StepMetrics
-from trainer.spec.recipe.descriptions import attribute_docstrings
+from trainer.spec.recipe.json_schema import attribute_docstrings
 
 _INTRODUCTION = f"""\
 # JSON reference
@@ -51,7 +51,7 @@ _SECTIONS: dict[str, list[Any]] = {
     "`metrics`": [StepMetrics],
     "`queue`": [QueueRow],
     "`checkpoints`": [Checkpoint],
-    "`compare`": [Compared],
+    "`compare`": [ComparedRun],
     "`plan`": [Plan],
     "`bench`": [Bench],
     "`bench --tune`": [Tuning],

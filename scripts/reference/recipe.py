@@ -11,10 +11,8 @@ from trainer.data.tokenization.conversation import MAX_MESSAGES
 from trainer.data.tokenization.template import REASONING_KEYS
 from trainer.spec.families import FAMILIES, PRESETS
 from trainer.spec.families.family import SIZE_KEYS
-from trainer.spec.recipe.descriptions import describe
-from trainer.spec.recipe.json_schema import FileKeys, Schema, section_schemas
-from trainer.spec.recipe.keys import section_of
-from trainer.spec.recipe.recipe_files import MAX_EXTENDS
+from trainer.spec.recipe.json_schema import FileKeys, Schema, describe, section_schemas
+from trainer.spec.recipe.overlays import MAX_EXTENDS, section_of
 from trainer.spec.recipe.resuming import who_may_change
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import Section

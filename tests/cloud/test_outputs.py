@@ -282,3 +282,23 @@ def test_a_program_is_refused_the_folder_of_another_run_that_saved_there(buckets
     buckets.put("runs/job/ckpt", b"")
 
     assert f"{STORAGE}/job belongs to another run" in refusal("launch", "--name", "job", "--", "true")
+
+
+@pytest.mark.parametrize(("request_state", "state"), [("FAILED", "FAILED"), ("ACTIVE", "REPAIRING")])
+def test_pod_delete_keeps_the_files_of_a_multislice_whose_lost_slice_is_no_longer_listed(
+    cloud, buckets, run, in_process, request_state, state
+):
+    create_pod(in_process, "--slices", "2", accelerator="v4-8")
+    run("launch", "--name", "job", "--", "echo a > b")
+    lost, live = cloud.live_nodes()
+    cloud.preempt(lost, "TERMINATED", request_state)
+    cloud.remove_node(lost["name"])
+
+    status, _, notes = in_process("pod", "delete", "tpu", "--yes")
+
+    assert (status, cloud.count("DELETE")) == (1, 0)
+    assert f"job may have files only on tpu, which is {state}" in notes
+    assert "--pod tpu-N" in notes
+    run("pull", "--pod", live["name"].rpartition("/")[2], "b", "saved")
+    run("pod", "delete", "tpu", "--yes", "--discard")
+    assert not cloud.nodes

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podctl.pods.gcp.compute.pod import keep_numbers
+from podctl.pods.gcp.compute.pod import stable_worker_order
 from tests.support.cloud import OTHER_ZONE, PROJECT, ZONE, ZONE_WITHOUT_TPUS, error_reply
 from tests.support.compute import metadata_of, properties
 from tests.support.gcloud import require_tokens, stand_in_gcloud, write_default_credentials
@@ -202,11 +202,11 @@ def test_workers_keep_their_numbers_when_another_vm_of_the_group_is_replaced(pod
 
 @given(st.lists(st.sampled_from("abcdefgh"), unique=True), st.lists(st.sampled_from("abcdefgh"), unique=True))
 def test_any_change_of_vms_leaves_the_others_their_numbers(earlier, names):
-    numbered = keep_numbers(earlier, names)
+    numbered = stable_worker_order(earlier, names)
 
     assert sorted(numbered) == sorted(names)
     assert all(numbered[n] == name for n, name in enumerate(earlier[: len(names)]) if name in names)
-    assert keep_numbers(earlier, names[::-1]) == keep_numbers(numbered, names) == numbered
+    assert stable_worker_order(earlier, names[::-1]) == stable_worker_order(numbered, names) == numbered
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from podctl.pods.reference import PodRef
 from podctl.pods.registry import find_pod
-from podctl.remote.worker.protocol.errors import PASSING_STATUSES
+from podctl.remote.worker.protocol.errors import TRANSIENT_STATUSES
 from podctl.remote.worker.runner import cloud_vm
 from tests.support.cloud import ZONE, error_reply
 from tests.support.compute import GROUPS
@@ -72,7 +72,7 @@ def fail_operations(cloud, count, grpc_code, status, message):
 
 
 def test_workers_take_the_same_statuses_for_passing_as_the_rest():
-    assert PASSING_STATUSES == faults.PASSING_STATUSES
+    assert TRANSIENT_STATUSES == faults.TRANSIENT_STATUSES
 
 
 @EITHER_API
@@ -115,7 +115,7 @@ def test_an_operation_that_fails_for_good_and_an_outage_that_does_not_end_are_re
     ],
 )
 def test_a_worker_finds_out_that_its_account_may_not_delete_the_pod(cloud, pod, metadata, permission):
-    right = pod.deletion_right()
+    right = pod.deletion_permission()
 
     def problem(*permissions):
         cloud.permissions[TOKEN] = set(permissions)

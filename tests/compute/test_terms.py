@@ -4,7 +4,7 @@ import pytest
 
 from podctl.pods.kind import RecoveryRequest
 from podctl.pods.reference import PodRef
-from podctl.pods.registry import recovery_of
+from podctl.pods.registry import recovery_for
 from tests.support.cloud import OTHER_ZONE, PROJECT, ZONE, error_reply
 from tests.support.compute import properties
 from trainer.spec.errors import RequestError
@@ -22,7 +22,7 @@ def recovery(run, cloud, tmp_path):
         request = RecoveryRequest(
             "job", "0123abcd", tmp_path, list(machines), True, [ZONE], list(fallback_zones), 600
         )
-        return recovery_of(PodRef("tpu", ZONE, PROJECT, "cloud" if cloud.nodes else "compute"), request)
+        return recovery_for(PodRef("tpu", ZONE, PROJECT, "cloud" if cloud.nodes else "compute"), request)
 
     return make
 

@@ -92,7 +92,7 @@ def test_a_branch_resumes_exactly_while_it_still_skips_what_its_parent_had(sourc
 
 
 @pytest.mark.parametrize(
-    ("change", "is_none", "note"),
+    ("change", "is_same_mix", "note"),
     [
         ({}, True, None),
         ({"name": "renamed"}, True, None),
@@ -100,10 +100,10 @@ def test_a_branch_resumes_exactly_while_it_still_skips_what_its_parent_had(sourc
         ({"keep_probability": 0.5}, False, "starts at its beginning"),
     ],
 )
-def test_only_a_key_that_changes_the_documents_makes_a_source_new(sources, change, is_none, note):
+def test_only_a_key_that_changes_the_documents_makes_a_source_new(sources, change, is_same_mix, note):
     found = MixChange(make_pipeline(sources[:2]), make_pipeline([sources[0], sources[1] | change]))
 
-    assert found.is_none == is_none
+    assert found.is_same_mix == is_same_mix
     assert [note in line for line in found.notes()] == [True] * bool(note)
 
 

@@ -29,7 +29,7 @@ from trainer.data.sources.data_file import DataFile, Piece
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import survey
 from trainer.data.stream.segments import SegmentStream
-from trainer.data.stream.shares import deal, share_of
+from trainer.data.stream.shares import shard_files, share_of
 
 pytestmark = pytest.mark.unit
 
@@ -68,7 +68,7 @@ def write_files(folder, files, **options):
 )
 def test_the_shares_tile_every_file_and_are_about_equal(facts, lanes):
     files = [DataFile(f"{index}.txt", size, seekable) for index, (size, seekable) in enumerate(facts)]
-    shares = deal(files, lanes)
+    shares = shard_files(files, lanes)
 
     for file in files:
         spans = sorted((piece.start, piece.end) for share in shares for piece in share if piece.file == file)
@@ -143,7 +143,7 @@ def test_a_window_that_is_tokenized_in_parts_keeps_its_order_from_any_position(t
     write(tmp_path, {"a.parquet": encoded("a.parquet", texts, group=500)})
     settings = {"sequence_length": 32, "shuffle": False, "shuffle_window": 600, "epochs": 1}
     pipeline = make_pipeline([{"files": str(tmp_path)}], **settings)
-    (source,) = pipeline.dealt(pipeline.training_corpora(), is_held_out=False)
+    (source,) = pipeline.sharded(pipeline.training_corpora(), is_held_out=False)
     framed = [[257, *text.encode(), 258] for text in texts]
     expected = [ids[at : at + 33] for ids in framed for at in range(0, len(ids) - 1, 32)]
 

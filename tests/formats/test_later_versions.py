@@ -1,20 +1,26 @@
 """A small file that a later podctl wrote is never taken over, replaced or misread."""
 
+import contextlib
 import json
 
 import pytest
 
-from podctl.remote.worker.agent.housekeeping import claimed_by
+from podctl.remote.worker.agent.attempts import evict
+from podctl.remote.worker.agent.housekeeping import claimed_by, remove_run
+from podctl.remote.worker.protocol import state
 from podctl.remote.worker.protocol.errors import Refusal
+from podctl.remote.worker.system import disk
 from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.supervisor.lease import Lease
+from tests.support.cli import write
 from trainer.spec.errors import FinalError, RequestError
 from trainer.spec.storage.claim import Claim, claim_for, owner_of
 from trainer.spec.storage.pins import Pin, pins_on
 from trainer.spec.storage.queue_entries import QueueEntry, entry_name, read_entries
-from trainer.spec.storage.record_folder import CLAIM, LEASE
+from trainer.spec.storage.record_folder import CLAIM, LEASE, worker_name
 from trainer.spec.storage.store import open_store
+from trainer.uploader import record
 from trainer.weights.export_folder import MARKER, ExportFolder
 
 # By version 1's rules, a lease or a claim with these fields is free.
@@ -84,3 +90,26 @@ def test_an_unfinished_export_is_left_as_it_is(store, tmp_path):
         pass
 
     assert store.read(f"out/{MARKER}") == LATER
+
+
+def test_a_worker_neither_evicts_nor_removes_a_run_with_a_later_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "root", lambda: tmp_path)
+    write(tmp_path, {"runs/job-1/attempt-1/worker-0/state.json": LATER})
+
+    with pytest.raises(Refusal, match="newer podctl"):
+        evict("job-1/attempt-1/worker-0")
+    with pytest.raises(Refusal, match="newer podctl"):
+        remove_run("job-1", is_dry=False)
+
+    assert (tmp_path / "runs/job-1/attempt-1/worker-0/state.json").read_bytes() == LATER
+
+
+def test_the_uploader_does_not_replace_a_later_state(store, tmp_path):
+    attempt = write(tmp_path / "attempt-1/worker-0", {"state.json": json.dumps({"version": state.VERSION})})
+    store.write(name := worker_name(1, 0, "state.json"), LATER)
+
+    with contextlib.suppress(FinalError):
+        record.complete_record(store, attempt)
+
+    assert store.read(name) == LATER
+    assert record._STATE_VERSION == state.VERSION

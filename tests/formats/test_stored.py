@@ -39,7 +39,7 @@ from tests.support.corpus import (
 )
 from tests.support.damage import damaged
 from tests.support.shards import encoded
-from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, SavedRun
 from trainer.data.convert.conversion import Conversion, convert
 from trainer.data.formats.records import write_example
 from trainer.data.sources.conventions import LAYOUT_2_CONVENTIONS, MIGRATION_NOTICE, migrate
@@ -68,7 +68,7 @@ def saved_input(checkpoint, sample):
     settings = json.loads((checkpoint / "recipe/metadata").read_text())["settings"]
     recipe = stored_recipe(settings, "sample").resolve().recipe
     position, _ = migrate(json.loads((checkpoint / "data/metadata").read_text()))
-    saved = Saved(0, recipe, DataPosition(**position))
+    saved = SavedRun(0, recipe, DataPosition(**position))
     pipeline = open_pipeline(recipe, str(sample / "staged"), saved, Cluster(Membership()), print)
     return on_hosts(pipeline, 2, saved.data.lanes)
 

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from podctl.deploy.hardware import Hardware
-from podctl.operations.bench import judge
+from podctl.operations.bench import combine_measurements
 from tests.support.cli import processes_under, wait_for
 from trainer.spec.accelerators import parse_accelerator
 
@@ -56,7 +56,7 @@ def test_a_slow_worker_is_named_and_mfu_is_against_one_devices_peak():
     odd = {1: {"matmul_flops": 150e12}, 2: {"kernel_errors": {"attention": float("nan")}}}
     hardware = Hardware("tpu", 16, parse_accelerator("v4-32"))
 
-    found = judge("pod", hardware, {index: usual | odd.get(index, {}) for index in range(4)})
+    found = combine_measurements("pod", hardware, {index: usual | odd.get(index, {}) for index in range(4)})
 
     assert found.slow_workers == [1]
     assert (found.mfu, found.workers[0].mfu) == pytest.approx((0.4, 0.5))

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from podctl.home import exclusively
+from podctl.home import file_lock
 from tests.support.cli import Podctl, wait_for, write
 from tests.support.corpus import documents
 from tests.support.hub import NAME, Hub
@@ -68,7 +68,7 @@ def test_a_rival_is_refused_and_a_resume_changes_nothing_or_says_that_it_goes_ba
     launch = ["launch", "--pod", "local:1", recipe, "--name", "first", "--storage", folder.parent]
     launch += ["--set", "checkpoint.every=10"]
     # It is paused after its checks. Until then the claim's lock keeps it from touching the folder.
-    with exclusively(folder / "record/claim.json.lock"):
+    with file_lock(folder / "record/claim.json.lock"):
         rival(*launch, "--detach", "--set", "train.seed=1")
         (worker,) = rival.wait_for_status("first", lambda status: status["workers"][0]["pid"])["workers"]
         runner = psutil.Process(worker["pid"]).parent()

@@ -93,7 +93,7 @@ class ScriptedPod:
         if request.operation == "try_kernels":
             receive({"versions": {"jax": "1"}})
             for kernel, sizes in request.arguments["candidates"]:
-                receive({"trial": [self._found(0.001), self._found(self._fate(f"{kernel} {sizes}"))]})
+                receive({"measurement": [self._found(0.001), self._found(self._fate(f"{kernel} {sizes}"))]})
             return {}
         self.flags.append(variables["LIBTPU_INIT_ARGS"])
         usual = {"device_kind": "TPU v6 lite", "precision": "bfloat16", "collective_bytes_per_second": {}}

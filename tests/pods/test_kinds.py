@@ -24,7 +24,7 @@ class RackPod(Pod):
 
     describe_workers = workers
 
-    def remember_place(self):
+    def remember_location(self):
         self.save()
 
 class Racks(PodKind):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podctl.remote.transfer.copying import list_folder
-from podctl.remote.transfer.ignore import Ignored
+from podctl.remote.transfer.ignore import IgnoreRules
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.mirror import Mirror
 from podctl.remote.worker.protocol.errors import Refusal
@@ -294,7 +294,7 @@ def test_the_same_files_are_ignored_as_by_git(top, inner, start, tracked):
         else:
             expected = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], **git)
 
-        listed = list_folder(root / start, Ignored(root / start))
+        listed = list_folder(root / start, IgnoreRules(root / start))
 
         assert sorted(entry.path for entry in listed if entry.kind == "file") == sorted(expected.split())
 
@@ -311,7 +311,7 @@ def test_the_users_global_ignore_file_counts_below_the_repositorys_own(settings,
     )
     subprocess.check_call(["git", "init", "-q", root])
 
-    listed = list_folder(root, Ignored(root))
+    listed = list_folder(root, IgnoreRules(root))
 
     assert sorted(entry.path for entry in listed if entry.kind == "file") == [
         ".gitignore",

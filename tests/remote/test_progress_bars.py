@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podctl.views import lines as lines_module
-from podctl.views.lines import Lines, Screen
+from podctl.views.lines import LinePrinter, Screen
 
 # Each state stays until the test has seen it.
 BAR = (
@@ -55,10 +55,10 @@ def test_a_terminal_redraws_each_workers_bar_in_place(podctl, hosts, tmux, comma
 
 def shown(content, size, *, is_live=False, longest=99):
     written, screen = [], Screen()
-    screen.is_live, screen.watch = is_live, lambda _: None
+    screen.is_live, screen.track_bar = is_live, lambda _: None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lines_module, "write_all", lambda _, data: written.append(data))
-        lines = Lines(screen, "stdout", "> ", longest)
+        lines = LinePrinter(screen, "stdout", "> ", longest)
         for start in range(0, len(content), size):
             lines.feed(content[start : start + size])
         lines.close()

@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
 from podctl.runs.records.record import EVENTS, Attempt, Run, copy_path, find_run
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
+from podctl.runs.supervisor.supervisor import Supervisor
 from tests.support.corpus import make_recipe
 from trainer.spec.events import encode
 from trainer.spec.recipe.loader import read_recipe
@@ -172,3 +175,15 @@ def test_a_wrong_branch_is_refused_before_any_pod_is_asked(ended, refusal, argum
     ended("a")
 
     assert message in refusal("branch", *arguments, "--name", "new")
+
+
+@pytest.mark.parametrize("steps", [9, 5000])
+def test_metrics_are_read_even_when_the_disk_is_full(ended, monkeypatch, steps):
+    ended("a")
+    run = find_run("a")
+    events = ({"version": 1, "event": "step", "step": n + 1, "loss": 2.0} for n in range(steps))
+    copy_path(run, run.latest, 0, EVENTS).write_bytes(b"".join(map(encode, events)))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+
+    with Supervisor(run) as supervisor:
+        assert len(list(supervisor.metrics(supervisor.update()).rows())) == steps

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 from rich.text import Text
 
-from podctl.runs.comparison import Compared
+from podctl.runs.comparison import ComparedRun
 from podctl.views.comparison import ComparisonView
 
 SOURCES = ("fineweb_edu_validation", "wikipedia", "github-code")
@@ -19,7 +19,7 @@ def shown(curves, width=80, encoding="utf-8", **options):
     """Compare runs with these curves, by their names."""
     source = {"loss": 2.0, "bits_per_byte": 1.5, "tokens": 9, "fingerprint": "same"}
     compared = [
-        Compared(
+        ComparedRun(
             run=run,
             state="succeeded",
             step=100,

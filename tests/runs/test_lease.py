@@ -14,7 +14,7 @@ from podctl.runs.records.record import Run
 from podctl.runs.records.run_folder import RunFolder
 from podctl.runs.supervisor.lease import Lease, LeaseLost
 from tests.support.buckets import BUCKET, Buckets
-from trainer.spec.errors import PassingError
+from trainer.spec.errors import TransientError
 from trainer.spec.storage import lease as lease_module
 from trainer.spec.storage.lease import LeaseFile
 from trainer.spec.storage.store import Folder
@@ -83,7 +83,7 @@ class FlakyFolder(Folder):
         fault = self._choose_fault()
         is_written = fault != "request" and super().swap(name, expected, content)
         if fault:
-            raise PassingError(f"The {fault} was lost.")
+            raise TransientError(f"The {fault} was lost.")
         return is_written
 
 
@@ -101,7 +101,7 @@ def test_no_two_ever_believe_that_they_hold_one_lease(seed, tmp_path, monkeypatc
     leases, holders, free_when_read = [lease_file(store) for _ in range(3)], set(), {}
 
     def holds(lease):
-        with contextlib.suppress(PassingError):
+        with contextlib.suppress(TransientError):
             return lease.renew(unless_within=25)
         return False
 
@@ -110,7 +110,7 @@ def test_no_two_ever_believe_that_they_hold_one_lease(seed, tmp_path, monkeypatc
         if action == "read":
             free_when_read[lease] = lease.read() in (None, b"free") or lease.has_lapsed()
         elif action == "take" and free_when_read.pop(lease, False):
-            with contextlib.suppress(PassingError):
+            with contextlib.suppress(TransientError):
                 lease.take()
         elif action == "sleep":
             clock.now += rng.choice([1, 20, 50])
@@ -131,7 +131,7 @@ def test_a_holder_outlasts_a_lost_answer_and_never_disturbs_its_successor(tmp_pa
     store = FlakyFolder(tmp_path, lambda: faults.pop(0) if faults else None)
     lease = lease_file(store)
     assert lease.take()
-    with pytest.raises(PassingError):
+    with pytest.raises(TransientError):
         lease.renew()
     assert lease.renew()
 

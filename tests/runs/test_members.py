@@ -21,7 +21,7 @@ def pod():
         links = [Link(stack.enter_context(socket.create_connection(address))) for _ in range(WORKERS)]
         for worker, link in enumerate(links):
             link.send({"kind": "hello", "worker": worker, "token": "token", "attempt": 1})
-        wait_for(lambda: list(members.hear()) and len(members.joined) == WORKERS, pause=0)
+        wait_for(lambda: list(members.receive()) and len(members.joined) == WORKERS, pause=0)
         yield members, links
 
 
@@ -30,7 +30,7 @@ def test_a_message_does_not_have_every_link_read(pod):
     with mock.patch.object(Link, "receive", autospec=True, side_effect=Link.receive) as receive:
         for worker, link in enumerate(links):
             link.send({"kind": "beat"})
-            assert wait_for(lambda: list(members.hear()), pause=0) == [(worker, {"kind": "beat"})]
+            assert wait_for(lambda: list(members.receive()), pause=0) == [(worker, {"kind": "beat"})]
     assert receive.call_count < WORKERS**2 / 4
 
 
@@ -38,7 +38,7 @@ def test_a_link_that_says_nothing_is_still_pinged(pod):
     members, links = pod
 
     def hear_ping():
-        assert not list(members.hear())
+        assert not list(members.receive())
         with contextlib.suppress(BlockingIOError):
             return links[-1].socket.recv(100)
 

@@ -14,8 +14,8 @@ from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.mirror import Mirror
 from podctl.remote.worker.files.secrets import is_secret_file
 from podctl.runs.records.record import Attempt, Run, UserProgram
-from podctl.runs.records.run_folder import portable
-from podctl.runs.records.secrets import settle_variables
+from podctl.runs.records.run_folder import encode_for_storage
+from podctl.runs.records.secrets import resolve_variables
 from tests.support.cli import write
 from tests.support.openssh import make_key
 from trainer.spec.storage import archives
@@ -72,7 +72,7 @@ def test_a_secret_file_is_known_by_its_name_or_its_content(tmp_path, name, conte
 
 def as_stored(variables=(), command=("python", "train.py"), setup=None):
     program = UserProgram(command=command, code=None, requirements=None, setup=setup)
-    kept = settle_variables(variables, {})[1]
+    kept = resolve_variables(variables, {})[1]
     attempt = Attempt(
         number=1,
         pod="p",
@@ -84,7 +84,7 @@ def as_stored(variables=(), command=("python", "train.py"), setup=None):
         program=program,
         variables=kept,
     )
-    return kept, json.loads(portable(Run(name="job", id="0", attempts=[attempt])))["attempts"][0]
+    return kept, json.loads(encode_for_storage(Run(name="job", id="0", attempts=[attempt])))["attempts"][0]
 
 
 def test_the_storage_has_the_values_only_of_variables_that_are_known_to_be_harmless():

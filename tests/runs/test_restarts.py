@@ -82,7 +82,7 @@ def test_a_stalled_source_is_named_and_not_those_that_wait_and_all_stacks_are_ke
 def read_a_batch(): time.sleep(600)
 def wait_in_a_collective(): time.sleep(600)
 step()
-heartbeat.doing("input" if worker == 1 else "step", is_waiting=worker != 1)
+heartbeat.begin("input" if worker == 1 else "step", is_waiting=worker != 1)
 life or (read_a_batch if worker == 1 else wait_in_a_collective)()
 """,
         max_restarts=1,
@@ -100,7 +100,7 @@ life or (read_a_batch if worker == 1 else wait_in_a_collective)()
 
 
 def test_a_long_compile_and_a_long_save_are_no_hang(podctl):
-    work = "heartbeat.doing(['compiling', 'saving', 'step'][worker], is_waiting=worker == 2); time.sleep(9)"
+    work = "heartbeat.begin(['compiling', 'saving', 'step'][worker], is_waiting=worker == 2); time.sleep(9)"
     begin(WITH_A_HEARTBEAT + work, max_restarts=1, hang_seconds=6)
     status = podctl.wait_for_status("job", lambda status: status["state"] != "starting")
     assert (status["state"], status["restarts"]) == ("succeeded", 0)
@@ -108,7 +108,7 @@ def test_a_long_compile_and_a_long_save_are_no_hang(podctl):
 
 @pytest.mark.long
 def test_a_worker_that_takes_20_seconds_longer_to_exit_changes_nothing(podctl):
-    leave = "step(9); heartbeat.doing('leaving'); time.sleep(20 * (worker == 1)); print('bye')"
+    leave = "step(9); heartbeat.begin('leaving'); time.sleep(20 * (worker == 1)); print('bye')"
     begin(WITH_A_HEARTBEAT + leave, max_restarts=5)
     status = podctl.wait_for_status("job", lambda status: status["state"] not in ("starting", "running"))
     assert (status["state"], status["restarts"]) == ("succeeded", 0)

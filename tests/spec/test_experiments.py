@@ -10,9 +10,9 @@ from podctl.runs.sweeps import trials_of
 from tests.support.cli import write
 from tests.support.corpus import ALIAS_BOMB, SMALL_RECIPE
 from trainer.spec.errors import RequestError, nearest
-from trainer.spec.recipe.bundled import bundled_recipes
-from trainer.spec.recipe.keys import all_keys
+from trainer.spec.package import bundled_recipes
 from trainer.spec.recipe.loader import read_recipe
+from trainer.spec.recipe.overlays import all_keys
 from trainer.spec.recipe.yaml_file import dump_yaml, flow_yaml, parse_yaml
 
 pytestmark = pytest.mark.unit

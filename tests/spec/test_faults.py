@@ -12,8 +12,8 @@ from google.auth.exceptions import RefreshError
 
 from tests.support.buckets import BUCKET, SOFT_DELETE, ZONAL, Buckets
 from tests.support.web import as_json
-from trainer.spec.errors import PassingError, RequestError, suggest
-from trainer.spec.faults import is_passing
+from trainer.spec.errors import RequestError, TransientError, suggest
+from trainer.spec.faults import is_transient
 from trainer.spec.storage import store
 
 OBJECT = f"/storage/v1/b/{BUCKET}/o/file?alt=media"
@@ -62,7 +62,7 @@ def test_each_clients_error_is_judged_by_what_the_server_did_however_it_is_wrapp
             CLIENTS[client](server.url)
         wrapped = Exception("Encountered error while reading array index")  # as Orbax does
         wrapped.__cause__ = caught.value
-        verdicts[fault] = is_passing(wrapped)
+        verdicts[fault] = is_transient(wrapped)
 
     assert [fault for fault, passes in verdicts.items() if not passes] == [400, 401, 403]
 
@@ -75,11 +75,11 @@ def test_a_server_that_is_not_there_may_come_back_but_a_refused_login_does_not()
     refusal = RequestError("No such thing.")
     refusal.__context__ = caught.value
 
-    assert is_passing(caught.value)
-    assert is_passing(ExceptionGroup("several", [PassingError("Later.")]))
-    assert is_passing(RefreshError("internal_failure", retryable=True))
-    assert not any(map(is_passing, [refusal, RefreshError("invalid_grant"), FileNotFoundError(), 404]))
-    assert not is_passing(ValueError("DATA_LOSS: Error reading 503/weights/manifest.ocdbt"))
+    assert is_transient(caught.value)
+    assert is_transient(ExceptionGroup("several", [TransientError("Later.")]))
+    assert is_transient(RefreshError("internal_failure", retryable=True))
+    assert not any(map(is_transient, [refusal, RefreshError("invalid_grant"), FileNotFoundError(), 404]))
+    assert not is_transient(ValueError("DATA_LOSS: Error reading 503/weights/manifest.ocdbt"))
 
 
 def test_a_zonal_bucket_is_described_as_one_and_a_write_to_it_is_refused_by_name(server, monkeypatch):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tests.support.cli import ROOT
 from tests.support.corpus import ALIAS_BOMB
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.keys import all_keys
 from trainer.spec.recipe.loader import read_recipe, stored_recipe
+from trainer.spec.recipe.overlays import all_keys
 from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.resuming import check_resumable
 from trainer.spec.recipe.yaml_file import parse_yaml

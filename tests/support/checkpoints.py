@@ -6,7 +6,7 @@ from etils import epath
 
 from tests.support.corpus import make_recipe
 from tests.support.meshes import mesh_of
-from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, Saved
+from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, SavedRun
 from trainer.checkpoints.integrity import inspect_state
 from trainer.models.abstract_model import AbstractModel
 from trainer.models.decoder import Variant
@@ -24,6 +24,8 @@ def save_random_model(folder, mesh=(), seed=0, spread=0.25, **sections):
 
     state = {"weights": jax.tree.map_with_path(draw, model.abstract)}
     checkpoints = Checkpoints(epath.Path(folder), keep=1)
-    checkpoints.save(Saved(1, recipe, DataPosition({}, None, {}), inspect_state(state).checksums), state, [])
+    checkpoints.save(
+        SavedRun(1, recipe, DataPosition({}, None, {}), inspect_state(state).checksums), state, []
+    )
     assert checkpoints.finished_save(wait=True) == 1
     return folder

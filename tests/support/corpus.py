@@ -9,7 +9,7 @@ import numpy as np
 from tests.support.shards import encoded
 from trainer.data.sources.catalog import build_catalog
 from trainer.data.sources.storage import Storage
-from trainer.data.stream.batch import FIELDS, joined, lane_totals
+from trainer.data.stream.batch import FIELDS, join_batches, lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.lane import batches_of, open_lanes
 from trainer.data.tokenization.tokenizer import BYTES
@@ -69,12 +69,12 @@ def on_hosts(pipeline, hosts=1, positions=None):
     """The global batches of a pod whose hosts share nothing."""
     runs = np.array_split(range(pipeline.spec.lanes), hosts)
     streams = [pipeline.training_batches(lanes.tolist(), positions) for lanes in runs]
-    return map(joined, zip(*streams, strict=False))
+    return map(join_batches, zip(*streams, strict=False))
 
 
 def held_out_batches(pipeline, lanes):
     """The held-out text as one mix, before it is told apart by source."""
-    sources, spec = pipeline.dealt(pipeline.scored_corpora(), is_held_out=True), pipeline.spec
+    sources, spec = pipeline.sharded(pipeline.scored_corpora(), is_held_out=True), pipeline.spec
     batches = batches_of(
         open_lanes(sources, lanes, None), spec.batch_size // spec.lanes, pipeline.make_encoding()
     )

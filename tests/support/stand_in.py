@@ -27,8 +27,8 @@ def step(number=1):
     emit("step", step=number, loss=2.5, tokens_per_second=10.0)
 """
 WITH_A_HEARTBEAT = """
-from trainer.runtime.heartbeat import Heartbeat, offer_stacks
-offer_stacks()
+from trainer.runtime.heartbeat import Heartbeat, enable_stack_dumps
+enable_stack_dumps()
 heartbeat = Heartbeat.from_environment()
 """
 SETTINGS = make_recipe(train={"steps": 9}, checkpoint={"dir": "/nowhere"}).to_settings()

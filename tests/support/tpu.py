@@ -11,7 +11,7 @@ from tests.support.corpus import make_recipe
 
 _PROGRAM = """
 import json, sys
-from trainer.planning.topology import keep_offline
+from trainer.planning.offline import keep_offline
 keep_offline()
 from trainer.planning.compiling import compile_step
 from trainer.spec.estimates.workload import Workload

@@ -16,7 +16,7 @@ from tests.support.chaos import damage
 from tests.support.cli import write
 from tests.support.corpus import make_recipe
 from tests.support.damage import damaged
-from trainer.checkpoints.checkpoint import VERSION, Checkpoints, DataPosition, Saved
+from trainer.checkpoints.checkpoint import VERSION, Checkpoints, DataPosition, SavedRun
 from trainer.checkpoints.integrity import digest, inspect_state
 from trainer.checkpoints.retention import expired
 from trainer.spec.errors import FinalError
@@ -31,7 +31,7 @@ def state_at(step):
 def save(checkpoints, step, **sections):
     data = DataPosition({}, None, {"0": {"row": step}})
     checkpoints.save(
-        Saved(step, make_recipe(**sections), data, inspect_state(state_at(step)).checksums),
+        SavedRun(step, make_recipe(**sections), data, inspect_state(state_at(step)).checksums),
         state_at(step),
         [],
     )
@@ -62,7 +62,7 @@ def test_orbax_writes_the_files_that_podctl_assumes(tmp_path):
 
     assert [name for name in files if not checkpoint_files.is_checkpoint_file(name)] == []
     assert not any(map(checkpoint_files.is_checkpoint_file, ("notes.txt", "weights/notes.txt", "mine/d/0")))
-    assert checkpoint_files.proof_of_completion(str(tmp_path)) in files
+    assert checkpoint_files.completion_marker(str(tmp_path)) in files
     assert json.loads(files[checkpoint_files.RECIPE_FILE])["version"] == VERSION
     stored = tensorstore.open(checkpoint_files.weight_store(f"{tmp_path}/7", ["matrix"])).result()
     np.testing.assert_array_equal(stored, state_at(7)["weights"]["matrix"])

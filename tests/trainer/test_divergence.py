@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from tests.support.corpus import make_recipe, write_small_recipe
 from tests.support.training import train_here
-from trainer.checkpoints.checkpoint import DataPosition, Saved
+from trainer.checkpoints.checkpoint import DataPosition, SavedRun
 from trainer.spec.errors import FinalError
-from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossWatch
+from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossMonitor
 
 VOCABULARY, SAVE_EVERY = 32_000, 10
 DOCS = {"builtin": "python-docs"}
@@ -25,13 +25,13 @@ seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 def saved_at(step, recipe, **histories):
-    return Saved(step, recipe, DataPosition({}, None, {}), **json.loads(json.dumps(histories)))
+    return SavedRun(step, recipe, DataPosition({}, None, {}), **json.loads(json.dumps(histories)))
 
 
 def follow(recipe, losses, saved=None, restart_at=None):
     """Returns the watch, and at each step the verdict if the run had ended there."""
     first = saved.step + 1 if saved else 1
-    watch, verdicts = LossWatch(recipe, VOCABULARY, saved, [first - 1]), []
+    watch, verdicts = LossMonitor(recipe, VOCABULARY, saved, [first - 1]), []
     for step, loss in enumerate(losses, first):
         watch.record(step, float(loss))
         verdicts.append(watch.has_diverged)
@@ -40,7 +40,7 @@ def follow(recipe, losses, saved=None, restart_at=None):
             watch.note_save(step, 1e-3)
         if step == restart_at:
             kept = [step, watch.good_step]
-            watch = LossWatch(recipe, VOCABULARY, saved_at(step, recipe, losses=watch.stored()), kept)
+            watch = LossMonitor(recipe, VOCABULARY, saved_at(step, recipe, losses=watch.stored()), kept)
     return watch, verdicts
 
 

@@ -142,7 +142,7 @@ def test_rollouts_go_back_too(warnings, traced_sizes):
 def test_a_plan_goes_back_too_and_says_so(warnings, traced_sizes, monkeypatch, capsys):
     """CPUs stand in for the TPU that only its compiler can describe."""
     devices = jax.devices()[:4]
-    monkeypatch.setattr(compiling, "absent_devices", lambda *_: devices)
+    monkeypatch.setattr(compiling, "abstract_devices", lambda *_: devices)
     monkeypatch.setattr(type(devices[0]), "device_memory_bytes_limit", 2**30, raising=False)
 
     verdict = compiling.compile_step(Workload(small_grpo(), 259, parse_accelerator("v4-8")))

@@ -11,7 +11,7 @@ from tests.support.training import prepared_here
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.spec.events import EventWriter
-from trainer.spec.recipe.bundled import bundled_recipes
+from trainer.spec.package import bundled_recipes
 from trainer.spec.recipe.loader import read_recipe, stored_recipe
 from trainer.training.loop import Loop
 from trainer.training.report import Reporter

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file, save_file
 
 from podctl.deploy.bundle import user_files
-from podctl.deploy.launched_files import NONE_LAUNCHED
+from podctl.deploy.launched_files import NO_LAUNCHED_FILES
 from tests.support.cli import ROOT
 from tests.support.corpus import make_recipe
 from tests.support.hub import Hub
@@ -311,7 +311,7 @@ def test_an_adapter_that_would_be_wrong_is_refused_by_name(adapter, tmp_path, me
 def test_lora_adapts_the_matrices_that_peft_does_and_starts_as_it_does(peer, bases, targets):
     recipe = recipe_from(bases[False], lora={"rank": 64, "targets": targets})
     weights = flatten_dict(
-        AbstractModel(recipe.model, 259, Variant.of(recipe), "float32", mesh_of()).fresh(0)
+        AbstractModel(recipe.model, 259, Variant.of(recipe), "float32", mesh_of()).initialize(0)
     )
     names = {"query": "q", "key": "k", "value": "v", "output": "o"}
     ours = {path[-2].removesuffix("_adapter"): leaf[0] for path, leaf in weights.items() if path[-1] == "a"}
@@ -411,7 +411,7 @@ def test_a_launch_sends_an_adapters_base_to_the_workers(tmp_path, bases, adapter
     shutil.copytree(adapter[0], tmp_path / "adapter")
     path = write_recipe(tmp_path, model={"from": "adapter", "base": "base"})
 
-    sent = user_files(read_recipe(path).resolve().files, None, NONE_LAUNCHED, with_weights=True)
+    sent = user_files(read_recipe(path).resolve().files, None, NO_LAUNCHED_FILES, with_weights=True)
     staged = tmp_path / "staged"
     for name, source in sent.items():
         Path(f"{staged}{name}").parent.mkdir(parents=True, exist_ok=True)

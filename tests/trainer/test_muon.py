@@ -17,7 +17,7 @@ from trainer.spec.estimates.costs import newton_schulz_flops
 from trainer.spec.families import PRESETS
 from trainer.training.optimizer import build_optimizer
 from trainer.training.step import StepFunctions
-from trainer.training.whole_matrices import Pile, deal
+from trainer.training.whole_matrices import MatrixGroup, assign_matrices
 
 MIXTURE = {"experts": 4, "shared_experts": 1, "kv_heads": 1, "qkv_bias": True}
 MUON = {"name": "muon", "weight_decay": 0, "clip_norm": None}
@@ -123,8 +123,8 @@ def test_no_device_does_much_more_than_its_share_of_the_iteration(model, mesh):
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 99), st.sampled_from([1, 2, 8])), min_size=1))
 def test_each_matrix_is_dealt_once_to_a_device_that_has_a_shard_of_it(described):
-    piles = [Pile(count, cost, np.arange(8).reshape(parts, -1)) for count, cost, parts in described]
+    piles = [MatrixGroup(count, cost, np.arange(8).reshape(parts, -1)) for count, cost, parts in described]
 
-    for pile, hands in zip(piles, deal(piles, 8), strict=True):
+    for pile, hands in zip(piles, assign_matrices(piles, 8), strict=True):
         for holders in pile.holders:
             assert sorted(hands[holders][hands[holders] >= 0]) == list(range(pile.matrices))

@@ -77,7 +77,11 @@ def step(program, batch, *, is_fresh=False):
         )
     votes = place_votes(Votes(False, True), program.votes_sharding)
     state, metrics = jax.device_get(program.compile_train_step()(state, batch, np.float32(RATE), votes))
-    return {"loss": metrics["loss"], **means(metrics["of_task"])}, state["optimizer"][1].mu, state["weights"]
+    return (
+        {"loss": metrics["loss"], **means(metrics["task_metrics"])},
+        state["optimizer"][1].mu,
+        state["weights"],
+    )
 
 
 def start_of(program, name="weights"):

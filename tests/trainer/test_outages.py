@@ -79,7 +79,7 @@ def test_a_503_at_any_request_is_waited_out_and_an_endless_outage_is_no_verdict(
             0, Exit(status, set(), {"error": events[-1]}, [], recipe.parent, signal.SIGTERM.name)
         )
         restarts = Restarts(budget=50, spent=0)
-        assert [restarts.objection(outcome, 6, is_free=False) for _ in range(5)] == [None] * 5
+        assert [restarts.reason_to_give_up(outcome, 6, is_free=False) for _ in range(5)] == [None] * 5
 
         store.fault = failing_once_each()
         status, events = train(recipe, store, *resume, "--set", "export=true")

@@ -21,7 +21,7 @@ from trainer.models.decodable import check_decodable
 from trainer.models.decoder import PLAIN
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
-from trainer.planning.own_sizes import measure
+from trainer.planning.compiling import measure
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
@@ -176,7 +176,7 @@ def test_the_z_loss_and_an_own_term_are_minimized_as_token_means_and_reported_ap
     for path, gradient in flatten_dict(gradients).items():
         moved = flatten_dict(start)[path] - flatten_dict(state["weights"])[path]
         np.testing.assert_allclose(moved, gradient, atol=1e-4 * np.abs(gradient).max() + 1e-7)
-    sums = [reported[0]["of_task"][name] for name in ("z_loss", "own/loss", "own/place")]
+    sums = [reported[0]["task_metrics"][name] for name in ("z_loss", "own/loss", "own/place")]
     assert [reported[0]["loss"], *(total / count for total, count in sums)] == pytest.approx(
         np.array(expected), rel=1e-5
     )
@@ -214,6 +214,12 @@ def test_an_own_layer_generates_with_the_kv_cache_and_starts_from_a_built_in_one
         assert flatten_dict(run.model.abstract).keys() - weights_from(origin, **GATED).keys() == {
             ("layers", "head_gate")
         }
+    hybrid = weights_from(tmp_path / "published", **GATED, layer_every=2)
+    queries = weights_from(plain)["layers", "attention", "query"]
+    for number, stack in enumerate(("layers", "layers_1")):
+        np.testing.assert_array_equal(hybrid[stack, "attention", "query"][0], queries[number])
+    with pytest.raises(RequestError, match="layer_every differs"):
+        weights_from(plain, **GATED, layer_every=2)
     with pytest.raises(RequestError, match="no place for layers/head_gate"):
         weights_from(tmp_path / "gated", options={"gated": False})
     with pytest.raises(RequestError, match=r"head_gate is float32\[2, 32, 4\], and would now be absent"):
@@ -248,7 +254,7 @@ def test_plan_knows_the_parameters_and_the_state(sections):
     recipe = make_recipe(**sections)
     work, program = Workload(recipe, 259, parse_accelerator("v5e-1")), StepFunctions(recipe, 259, mesh_of())
 
-    work = Workload(recipe, 259, work.accelerator, own=measure(work, IN_PLACE))
+    work = Workload(recipe, 259, work.accelerator, own_sizes=measure(work, IN_PLACE))
 
     assert work.parameters == program.parameters
     held = sum(4 * leaf.size for leaf in jax.tree.leaves(program.abstract_state))

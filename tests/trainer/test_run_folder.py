@@ -60,7 +60,7 @@ import fsspec
 from etils import epath
 from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
 from trainer.runtime.cluster import Cluster, Membership
-from trainer.training.shared_folder import check_shared_folder
+from trainer.training.start import check_shared_folder
 assert isinstance(fsspec.filesystem("gs"), ExtendedGcsFileSystem)
 for folder in ("gs://{BUCKET}/first", "gs://{BUCKET}/runs/first", "gs://missing/runs/first"):
     check_shared_folder(epath.Path(folder), Cluster(Membership()))

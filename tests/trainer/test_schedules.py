@@ -131,7 +131,7 @@ schedules = st.builds(
 
 @given(schedules, schedules, st.integers(6, 29))
 def test_after_its_warm_up_a_changed_schedule_never_rises_and_survives_its_storage(old, new, step):
-    changed = new.going_on_from(old, step)
+    changed = new.continuing_from(old, step)
 
     later = [old.rate_at(step), *map(changed.rate_at, range(step + 1, new.steps + 1))]
     assert all(0 <= after <= before * (1 + 1e-9) for before, after in itertools.pairwise(later))

@@ -6,7 +6,7 @@ from tests.support.corpus import make_recipe
 from trainer.kernels.attention import reference_attention
 from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import reference_grouped_matmul
-from trainer.kernels.self_check import check_errors, errors_at, kernel_errors
+from trainer.kernels.self_check import check_errors, kernel_errors, measure_errors
 from trainer.spec.errors import WorkError
 from trainer.spec.kernel_sizes import KernelSizes
 
@@ -26,7 +26,7 @@ def gives_nan(*inputs):
 
 
 def test_the_pallas_kernels_pass_in_bfloat16():
-    lines = check_errors(errors_at(KernelSizes(512, True, 14), RECIPE))
+    lines = check_errors(measure_errors(KernelSizes(512, True, 14), RECIPE))
     assert [0 < float(line.split()[-1]) < 0.01 for line in lines] == [True, True]
 
 

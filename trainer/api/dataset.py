@@ -14,7 +14,7 @@ import grain
 import jax
 from jax.sharding import Sharding
 
-from trainer.checkpoints.checkpoint import DataPosition, Saved
+from trainer.checkpoints.checkpoint import DataPosition, SavedRun
 from trainer.checkpoints.integrity import digest
 from trainer.data.sources.conventions import LAYOUT
 from trainer.data.stream.batch import HostBatch, Positions, lane_totals
@@ -68,7 +68,7 @@ def open_dataset(
             draft = stored_recipe(json.loads(json.dumps(recipe, default=os.fspath)), "the recipe", overrides)
         else:
             draft = read_recipe(Path(recipe), overrides)
-        if not draft.given("model"):
+        if not draft.raw_value("model"):
             draft = draft.with_overrides(["model.preset=llama-tiny"])  # The schema needs one.
         return _Dataset(draft.resolve([jax.default_backend()]).recipe, sharding)
 
@@ -100,7 +100,7 @@ class _Dataset(grain.IterDataset):
         super().__init__()
         self.recipe = recipe
         self.settings = _with_relative_paths(recipe.to_settings())
-        self.cluster = Cluster.of_program()
+        self.cluster = Cluster.for_user_program()
         self._portable = Recipe.model_validate(self.settings | {"tokenizer": recipe.tokenizer})
         rows, count = recipe.train.batch_size, jax.process_count()
         if sharding is None and rows % count:
@@ -120,7 +120,7 @@ class _Dataset(grain.IterDataset):
     def pinned_as(self, pins: dict[str, Any]) -> Pipeline:
         """Open the pipeline with these files and this tokenizer revision, without contacting other hosts."""
         if (key := digest(pins)) not in self._pipelines:
-            saved = Saved(0, self._portable, DataPosition(lanes={}, **pins))
+            saved = SavedRun(0, self._portable, DataPosition(lanes={}, **pins))
             self._pipelines[key] = open_pipeline(self._portable, None, saved, Cluster(Membership()), _say)
         return self._pipelines[key]
 

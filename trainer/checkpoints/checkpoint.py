@@ -48,15 +48,15 @@ from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.runtime.hardware import is_out_of_device_memory
 from trainer.spec.errors import (
     FinalError,
-    PassingError,
     RequestError,
+    TransientError,
     UserError,
     WorkError,
     is_disk_full,
     summary,
 )
 from trainer.spec.events import Event, encode
-from trainer.spec.faults import is_passing, with_retries
+from trainer.spec.faults import is_transient, with_retries
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.checkpoint_files import RECIPE_FILE
@@ -86,7 +86,7 @@ class DataPosition:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedRun:
     """A checkpoint's contents other than its arrays."""
 
     step: int
@@ -99,7 +99,7 @@ class Saved:
     types: dict[str, str] | None = None  # the arrays' types and shapes; set only when a checkpoint is read
     # Version 11 added these.
     schedule: dict[str, Any] | None = None  # see `Schedule`
-    losses: dict[str, Any] | None = None  # see `LossWatch`
+    losses: dict[str, Any] | None = None  # see `LossMonitor`
     notice: str | None = None  # a message for the resuming run, if the data position was migrated
 
 
@@ -138,7 +138,7 @@ class Checkpoints:
             if step_of(name) > max(self.steps, default=0):
                 warn(f"The checkpoint {folder / name} is only half written, and is passed over.")
 
-    def latest(self) -> Saved | None:
+    def latest(self) -> SavedRun | None:
         """Return the newest checkpoint that is not known to be damaged, or None if nothing was ever saved."""
         for step in sorted(set(self.steps) - set(self._damaged), reverse=True):
             if saved := self._read_everywhere(step, self._read_description):
@@ -151,14 +151,14 @@ class Checkpoints:
             )
         return None
 
-    def exactly(self, step: int) -> Saved:
+    def exactly(self, step: int) -> SavedRun:
         """Return this step's checkpoint, and raise if it is damaged."""
         return self._unless_damaged(step, self._read_everywhere(step, self._read_description))
 
-    def restore_weights(self, saved: Saved, abstract: Any) -> Any:
+    def restore_weights(self, saved: SavedRun, abstract: Any) -> Any:
         return self._unless_damaged(saved.step, self.restore_state(saved, {"weights": abstract}))["weights"]
 
-    def restore_exactly(self, saved: Saved, abstract: State, compile: Compile) -> State:
+    def restore_exactly(self, saved: SavedRun, abstract: State, compile: Compile) -> State:
         return self._unless_damaged(saved.step, self.restore_state(saved, abstract, compile))
 
     def _unless_damaged(self, step: int, value: T | None) -> T:
@@ -166,7 +166,9 @@ class Checkpoints:
             raise unreadable_error(str(self.folder / str(step)), self._damaged[step])
         return value
 
-    def restore_state(self, saved: Saved, abstract: State, compile: Compile = compile_anew) -> State | None:
+    def restore_state(
+        self, saved: SavedRun, abstract: State, compile: Compile = compile_anew
+    ) -> State | None:
         """Restore onto the shardings of `abstract`, whichever mesh saved it. Return None if it is damaged."""
         if saved.types is not None:
             self._check_types(saved, abstract)
@@ -182,7 +184,7 @@ class Checkpoints:
                     return None
         return state
 
-    def _check_types(self, saved: Saved, abstract: State) -> None:
+    def _check_types(self, saved: SavedRun, abstract: State) -> None:
         """Refuse arrays whose type the user's code has changed. Orbax's error would look like damage."""
         stored = {
             name: kind for name, kind in (saved.types or {}).items() if name.partition("/")[0] in abstract
@@ -232,7 +234,7 @@ class Checkpoints:
         self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         ocp.multihost.sync_global_processes("podctl: compile the barrier")
 
-    def save(self, saved: Saved, state: State, steps: Sequence[Event]) -> None:
+    def save(self, saved: SavedRun, state: State, steps: Sequence[Event]) -> None:
         """Return once the arrays are copied from the devices. Writing goes on in the background.
 
         `steps` are the events since the last save.
@@ -307,7 +309,7 @@ class Checkpoints:
             remove_checkpoint(path)
         return str(first_foreign_file(path) or path) if path.exists() else None
 
-    def _read_description(self, step: int) -> Saved:
+    def _read_description(self, step: int) -> SavedRun:
         # Read the recipe first and alone, since a newer format may hold other items.
         stored, path = self._restore(step, recipe=ocp.args.JsonRestore())["recipe"], self.folder / str(step)
         version, stored_digest = stored["version"], stored.pop("digest", None)
@@ -331,7 +333,7 @@ class Checkpoints:
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
         optional = ("checksums", "code", "spikes", "types", "schedule", "losses")
         present = {name: stored[name] for name in optional if name in stored}
-        return Saved(step, recipe, DataPosition(**position), notice=notice, **present)
+        return SavedRun(step, recipe, DataPosition(**position), notice=notice, **present)
 
     def _restore(self, step: int, **items: Any) -> Any:
         return self._reader.restore(self.folder / str(step), args=ocp.args.Composite(**items))
@@ -346,9 +348,9 @@ class Checkpoints:
             if lacks_memory or isinstance(error, FinalError | MemoryError):
                 raise
             reason = summary(error.__cause__ or error)[:_MAX_REASON_CHARACTERS].rstrip(".")
-            if is_passing(error):  # The retries are used up, but the checkpoint may well be sound.
+            if is_transient(error):  # The retries are used up, but the checkpoint may well be sound.
                 message = f"Cannot read the checkpoint {self.folder / str(step)}: {reason}."
-                raise PassingError(message, hint=_OUTAGE_HINT) from error
+                raise TransientError(message, hint=_OUTAGE_HINT) from error
         if reason := next(filter(None, self._cluster.gather(reason)), None):
             self._mark_damaged(step, reason)
             return None
@@ -426,8 +428,8 @@ class Checkpoints:
             if is_disk_full(error):
                 raise self._full_disk_error(step) from error
             message = f"Cannot save step {step} to {self.folder}: {error}"
-            if is_passing(error):
-                raise PassingError(message, hint=_OUTAGE_HINT) from error
+            if is_transient(error):
+                raise TransientError(message, hint=_OUTAGE_HINT) from error
             raise WorkError(
                 message, hint="Check the space and permissions there, then resume the run."
             ) from error
@@ -448,7 +450,7 @@ class Checkpoints:
 
 def _pause_if_storage_fault(fault: Exception) -> float | None:
     """Retry only storage faults. JAX's errors for a lost peer or a device fault merely look transient."""
-    return 0 if is_passing(fault) and not isinstance(fault, jax.errors.JaxRuntimeError) else None
+    return 0 if is_transient(fault) and not isinstance(fault, jax.errors.JaxRuntimeError) else None
 
 
 def _chunking(weights: Any) -> Any:

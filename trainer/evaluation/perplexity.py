@@ -14,7 +14,7 @@ from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import lane_totals
 from trainer.data.stream.checks import check_kept, survey
 from trainer.data.stream.pipeline import TRAINING
-from trainer.data.tokenization.tokenizer import TextBytes, Tokenizer
+from trainer.data.tokenization.tokenizer import ByteCounter, Tokenizer
 from trainer.evaluation.evaluator import Evaluator
 from trainer.evaluation.packing import Group, Row, padded_width
 from trainer.evaluation.results import SourceResults
@@ -61,7 +61,7 @@ class Perplexity:
             for token in (tokenizer.start_id, tokenizer.end_id)
         )
         self._length = stream.row_length
-        self._width, self._bytes = padded_width(stream.row_length), TextBytes(tokenizer)
+        self._width, self._bytes = padded_width(stream.row_length), ByteCounter(tokenizer)
         self._batches = pipeline.training_batches([0])
         self._next = self._last = next(self._batches)
         check_kept(pipeline, lane_totals([self._next.tallies]))

@@ -59,7 +59,7 @@ class CheckingFactory(TaskFactory):
         )
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError:

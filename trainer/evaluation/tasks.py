@@ -51,7 +51,7 @@ class Tasks:
         factory = CheckingFactory(settings.include_path, storage, working_folder)
         manager = _manager(settings, storage)
         manager._factory = factory
-        with _harness_seeds(), factory.explaining():
+        with _harness_seeds(), factory.reporting_errors():
             self._loaded = manager.load(_matching(settings, manager))
         self.by_name: dict[str, Any] = self._loaded["tasks"]
         for task in self.by_name.values():

@@ -22,7 +22,7 @@ _BLOCKS_IN_A_ROW = 3  # enough for the kernel to skip some blocks
 _WIDEST_INNER, _WIDEST_OUTER = 2048, 6144
 
 
-def errors_at(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
+def measure_errors(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
     """Measure the error of each Pallas kernel that the recipe uses on this device, by its recipe key."""
     device, block = jax.local_devices()[0], sizes.attention_block
     errors = dict(kernel_errors(choose_kernels(recipe.model, device, sizes), recipe, block))

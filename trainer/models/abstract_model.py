@@ -37,11 +37,13 @@ class AbstractModel:
         self.own_layer = OwnLayer(settings.layer, storage) if settings.layer else None
         model = nnx.eval_shape(lambda: self._new(0))
         self._structure, self.axes, self.stacks = nnx.graphdef(model), weight_axes(model), model.stacks
-        self.abstract: Weights = jax.tree.map(self._placed, jax.eval_shape(lambda: self.fresh(0)), self.axes)
+        self.abstract: Weights = jax.tree.map(
+            self._placed, jax.eval_shape(lambda: self.initialize(0)), self.axes
+        )
         if self.own_layer:
             self._check_own_weights(self.own_layer.code)
 
-    def fresh(self, seed: int) -> Weights:
+    def initialize(self, seed: int) -> Weights:
         return nnx.to_pure_dict(nnx.state(self._new(seed)))
 
     def bind(self, weights: Weights) -> Decoder:

@@ -35,7 +35,9 @@ def check_decodable(model: AbstractModel) -> None:
             jax.lax.with_sharding_constraint(
                 leaf + jax.random.normal(jax.random.key(n), leaf.shape) / 20, abstract.sharding
             )
-            for n, (leaf, abstract) in enumerate(zip(jax.tree.leaves(probe.fresh(0)), leaves, strict=True))
+            for n, (leaf, abstract) in enumerate(
+                zip(jax.tree.leaves(probe.initialize(0)), leaves, strict=True)
+            )
         ]
         # Odd rows start one position later, and differ from even rows in every token except at `_SHARED`.
         is_odd = jnp.arange(2 * devices_along("batch"))[:, None] % 2

@@ -1,4 +1,4 @@
-"""One decoder for every model. It scans over a repeating group of layers, so depth adds no compile time."""
+"""One decoder for every model. It scans over a repeating group of layers."""
 
 import functools
 from collections.abc import Callable, Iterable

@@ -95,7 +95,7 @@ class OwnLayer:
         return layer
 
     def apply(self, layer: Any, x: Array, context: LayerContext) -> Array:
-        with self.code.explaining():
+        with self.code.reporting_errors():
             result = layer(x, context)
         if getattr(result, "shape", None) != x.shape:
             actual = f"the shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"

@@ -4,6 +4,8 @@ The layers form a group that repeats, and the group consists of runs of equal la
 repeats, is one stack. A stack's weights have a leading axis for its layers. Six layers with the pattern
 A A B A A B are two repeats of a group, and two stacks: `layers` holds 0, 1, 3 and 4, and `layers_1` holds 2
 and 5. Most models have only `layers`. Layers that differ only in their window or RoPE count as equal.
+
+Each stack is compiled once. A pattern that does not divide the depth is a single group, which takes longer.
 """
 
 import itertools

@@ -31,8 +31,7 @@ _MODULES = {
 def compile_step(
     context: Context, work: Settings, libtpu_flags: str, seconds: float, max_bytes: int | None
 ) -> Report:
-    from trainer.planning.limits import enforce_limits
-    from trainer.planning.topology import keep_offline
+    from trainer.planning.offline import enforce_limits, keep_offline
 
     def give_up(error: UserError) -> None:
         _send_error(context, error)
@@ -50,7 +49,7 @@ def compile_step(
 @implements(operations.own_sizes)
 def own_sizes(context: Context, recipe: Settings, vocab_size: int) -> dict[str, float]:
     from trainer.data.sources.storage import Storage
-    from trainer.planning.own_sizes import measure
+    from trainer.planning.compiling import measure
     from trainer.spec.estimates.workload import StepWork
     from trainer.spec.recipe.schema import Recipe
 

@@ -17,7 +17,7 @@ from trainer.kernels.attention import visible_spans
 from trainer.kernels.choice import Kernels, choose_kernels
 from trainer.kernels.fallback import Fallback, sizes_in_use
 from trainer.kernels.grouped_matmul import Tiles
-from trainer.kernels.self_check import errors_at
+from trainer.kernels.self_check import measure_errors
 from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
 from trainer.runtime.hardware import first_line
@@ -26,7 +26,14 @@ from trainer.spec import operations
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.workload import StepWork
 from trainer.spec.kernel_sizes import TOLERANCE, KernelSizes, parse_sizes
-from trainer.spec.operations import Context, KernelTrial, Measurements, StepTrial, TimedStep, implements
+from trainer.spec.operations import (
+    BenchResult,
+    Context,
+    KernelMeasurement,
+    StepMeasurement,
+    TimedStep,
+    implements,
+)
 from trainer.spec.parallelism.experts import TILES_IN_MEAN_LOAD, grouped_rows
 from trainer.spec.parallelism.mesh import AXES, mesh_shape
 from trainer.spec.recipe.step import StepSpec
@@ -121,7 +128,7 @@ def _time_step(spec: StepSpec, functions: StepFunctions, cluster: Cluster) -> Ti
 
 
 @implements(operations.bench)
-def bench(context: Context) -> Measurements:
+def bench(context: Context) -> BenchResult:
     cluster, scale = _join_pod(context)
     send, devices = context.send, context.devices
     local_devices = jax.local_devices()
@@ -135,7 +142,7 @@ def bench(context: Context) -> Measurements:
 
     send({"progress": "Checking the kernels."})
     errors = fallback.attempt(
-        "The self-check", lambda: errors_at(fallback.sizes, scale.step_spec(1, **_ALL_PALLAS))
+        "The self-check", lambda: measure_errors(fallback.sizes, scale.step_spec(1, **_ALL_PALLAS))
     )
     send({"progress": "Multiplying matrices."})
     matmul_flops = min(_matmul_flops(device, scale, cluster) for device in local_devices)
@@ -152,7 +159,7 @@ def bench(context: Context) -> Measurements:
         spec = scale.step_spec(devices)
         pod_step, pod_step_flops = train(spec, _whole_pod(spec))
     cluster.leave()
-    return Measurements(
+    return BenchResult(
         device_kind=local_devices[0].device_kind,
         precision=scale.precision,
         kernel_sizes=str(fallback.sizes),
@@ -213,22 +220,22 @@ def try_kernels(context: Context, candidates: list[tuple[str, str]]) -> None:
             result = _try_kernel(kernel, parse_sizes(text, None), spec)
         except Exception as error:  # JAX, Pallas and XLA each refuse in their own way.
             result = {"refusal": first_line(error) or type(error).__name__}
-        context.send({"trial": cluster.gather(result)})
+        context.send({"measurement": cluster.gather(result)})
     cluster.leave()
 
 
 @implements(operations.try_step)
-def try_step(context: Context) -> StepTrial:
+def try_step(context: Context) -> StepMeasurement:
     cluster, scale = _join_pod(context)
-    errors = errors_at(sizes_in_use(jax.local_devices()[0]), scale.step_spec(1, **_ALL_PALLAS))
+    errors = measure_errors(sizes_in_use(jax.local_devices()[0]), scale.step_spec(1, **_ALL_PALLAS))
     spec = scale.step_spec(context.devices)
     timed = _time_step(spec, StepFunctions(spec, spec.model.vocab_size or 0, _whole_pod(spec)), cluster)
     cluster.leave()
     return {"kernel_errors": errors, "pod_step": timed}
 
 
-def _try_kernel(kernel: str, sizes: KernelSizes, spec: StepSpec) -> KernelTrial:
-    errors, kernels = errors_at(sizes, spec), choose_kernels(spec.model, jax.local_devices()[0], sizes)
+def _try_kernel(kernel: str, sizes: KernelSizes, spec: StepSpec) -> KernelMeasurement:
+    errors, kernels = measure_errors(sizes, spec), choose_kernels(spec.model, jax.local_devices()[0], sizes)
     cases = _attention_cases(kernels, spec) if kernel == "attention" else _matmul_cases(kernels, spec)
     return {
         "kernel_errors": errors,

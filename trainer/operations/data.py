@@ -21,7 +21,7 @@ from trainer.data.sources.storage import Storage
 from trainer.data.stream.batch import Tallies, lane_totals
 from trainer.data.stream.checks import check_kept, mix_notes, survey, survey_records
 from trainer.data.stream.encoding import Segment
-from trainer.data.stream.padding import PaddingWatch, padding_by_cause
+from trainer.data.stream.padding import PaddingMonitor, padding_by_cause
 from trainer.data.stream.pipeline import OpenLanes, Pipeline
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import load_tokenizer
@@ -168,7 +168,7 @@ def _joined(
     steps: int,
     max_rows: int | None,
 ) -> Iterator[dict[str, Any]]:
-    sources, padding = recipe.data.sources, PaddingWatch(recipe)
+    sources, padding = recipe.data.sources, PaddingMonitor(recipe)
     tokens, weight_sums = np.zeros(len(sources), np.int64), np.zeros(len(sources))
     last_step, note = 0, None
     for step, parts in enumerate(itertools.islice(parts_by_step, steps), 1):

@@ -14,8 +14,8 @@ from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError, summary
 from trainer.spec.operations import Context, Settings, implements
 from trainer.spec.sources.files import is_url
-from trainer.spec.storage.checkpoint_files import complete_steps, proof_of_completion
-from trainer.spec.storage.claim import another_runs, owner_of
+from trainer.spec.storage.checkpoint_files import complete_steps, completion_marker
+from trainer.spec.storage.claim import name_taken_error, owner_of
 from trainer.spec.storage.pins import Pin
 from trainer.spec.storage.record_folder import EXPORT
 from trainer.spec.storage.store import open_store
@@ -29,7 +29,7 @@ _MAX_BYTES_FOR_A_BATCH = 32 << 20
 
 @implements(operations.newest_checkpoint)
 def newest_checkpoint(context: Context, place: str) -> tuple[int | None, str | None]:
-    store, proof = open_store(os.path.expanduser(place)), proof_of_completion(place)
+    store, proof = open_store(os.path.expanduser(place)), completion_marker(place)
     complete = (step for step in reversed(store.steps()) if store.read(f"{step}/{proof}") is not None)
     return next(complete, None), owner_of(store)
 
@@ -94,14 +94,14 @@ class _Checks:
         from trainer.training.input import open_pipeline
         from trainer.weights.loading import open_checkpoint
 
-        cluster, is_parents = Cluster(Membership()), not self._has_saved
+        cluster, is_branch = Cluster(Membership()), not self._has_saved
         saved = open_checkpoint(self._checkpoint, cluster)[1]
-        self._has_new_data = is_parents and saved.recipe.data != self._recipe.data
-        return open_pipeline(self._recipe, self._files_root, saved, cluster, print, is_parents=is_parents)
+        self._has_new_data = is_branch and saved.recipe.data != self._recipe.data
+        return open_pipeline(self._recipe, self._files_root, saved, cluster, print, is_branch=is_branch)
 
     def folder(self) -> None:
         if complete_steps(open_store(self._place), self._place):
-            raise another_runs(self._place)
+            raise name_taken_error(self._place)
 
     def export(self) -> None:
         from trainer.spec.recipe.hf_config import CONFIG

@@ -1,4 +1,4 @@
-"""Compile a recipe's train step for a TPU, and report its memory and traffic. Call `keep_offline` first."""
+"""Compile a train step for a TPU (after `keep_offline`), or trace the user's own code for its sizes."""
 
 import math
 import sys
@@ -8,18 +8,20 @@ import jax
 
 from trainer.data.sources.storage import Storage
 from trainer.kernels.fallback import Fallback
+from trainer.models.adapters import merged, trainable
+from trainer.models.stacks import only_stacks
 from trainer.planning import hlo
-from trainer.planning.topology import absent_devices
+from trainer.planning.offline import abstract_devices
 from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh
 from trainer.spec.errors import UserError, WorkError
-from trainer.spec.estimates.workload import Workload
+from trainer.spec.estimates.workload import OwnSizes, StepWork, Workload
 from trainer.training.step import StepFunctions
 
 
 def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any]:
-    devices = absent_devices(work.accelerator, work.slices)
+    devices = abstract_devices(work.accelerator, work.slices)
     fallback = Fallback(devices[0], Cluster(Membership()), lambda line: print(line, file=sys.stderr))
     mesh = build_mesh(work.mesh, devices)
     functions = StepFunctions(
@@ -64,3 +66,26 @@ def _bytes_per_device(tree: Any) -> int:
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)
     )
+
+
+def measure(work: StepWork, storage: Storage) -> OwnSizes:
+    recipe = work.recipe
+    functions = StepFunctions(recipe, work.vocab_size, build_mesh({}, jax.devices()[:1]), storage=storage)
+    functions.check_own_code()
+    weights, state = functions.model.abstract, functions.abstract_state["optimizer"]
+    sharded, replicated = (
+        round(count / recipe.model.layers) for count in _words(only_stacks(merged(weights, None)))
+    )
+    trained = sum(_words(trainable(weights, recipe.lora)))
+    moments, others = (count / trained if recipe.optimizer.factory else 0 for count in _words(state))
+    return OwnSizes.from_layer(work.weights, sharded, replicated)._replace(
+        moments=moments, replicated_state=others
+    )
+
+
+def _words(tree: Any) -> tuple[float, float]:
+    """Return the total size of the sharded arrays and of the replicated ones, in words of four bytes."""
+    leaves = jax.tree.leaves(tree)
+    total = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    sharded = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if any(leaf.sharding.spec))
+    return sharded / 4, (total - sharded) / 4

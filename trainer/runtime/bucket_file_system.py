@@ -6,14 +6,14 @@ from typing import Any
 
 import gcsfs
 
-from trainer.spec.errors import PassingError, summary
-from trainer.spec.faults import Backoff, is_passing
+from trainer.spec.errors import TransientError, summary
+from trainer.spec.faults import Backoff, is_transient
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """gcsfs logs a traceback when it gives up on a request, even though we go on trying."""
     fault = record.exc_info and record.exc_info[1]
-    return not (fault and is_passing(fault))
+    return not (fault and is_transient(fault))
 
 
 logging.getLogger("gcsfs").addFilter(_is_worth_logging)
@@ -30,10 +30,10 @@ class BucketFileSystem(gcsfs.GCSFileSystem):
             try:
                 return await super()._request(*arguments, **options)
             except Exception as fault:
-                if not is_passing(fault):
+                if not is_transient(fault):
                     raise
                 if (pause := backoff.pause_after(fault)) is None:
-                    raise PassingError(
+                    raise TransientError(
                         f"Cloud Storage does not answer: {summary(fault)}.", hint="Try again in a while."
                     ) from fault
             await asyncio.sleep(pause)

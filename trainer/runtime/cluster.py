@@ -76,7 +76,7 @@ class Cluster:
 
     @classmethod
     @functools.cache
-    def of_program(cls) -> "Cluster":
+    def for_user_program(cls) -> "Cluster":
         """Return the cluster that a user's program has set up itself with `jax.distributed`, if any."""
         cluster = cls(Membership())
         cluster._membership = Membership(process_id=jax.process_index(), process_count=jax.process_count())
@@ -130,7 +130,7 @@ class Cluster:
             self._wait_at(f"podctl/{next(self._rounds)}")
 
     def leave(self) -> None:
-        self._heartbeat.doing("leaving", is_waiting=True)
+        self._heartbeat.begin("leaving", is_waiting=True)
         if self._client is not None:
             jax.distributed.shutdown()
 

@@ -18,7 +18,7 @@ _LATE_SECONDS = 0.008  # Python alone may keep a thread waiting for 5 ms.
 _IN_A_STEP = ("input", "step")
 
 
-def offer_stacks() -> None:
+def enable_stack_dumps() -> None:
     """Dump every thread's stack when the runner signals. That works even while Python is blocked."""
     if folder := runner_folder():
         (folder / "stacks").mkdir(exist_ok=True)
@@ -46,7 +46,7 @@ class Heartbeat:
         pipe = os.environ.pop("PODCTL_HEARTBEAT_FD", None)
         return cls(int(pipe) if pipe else None)
 
-    def doing(self, activity: str, *, is_waiting: bool = False) -> None:
+    def begin(self, activity: str, *, is_waiting: bool = False) -> None:
         """`is_waiting` means that it waits for other workers, so a stall is probably not its fault."""
         self._status = (self._status[0] + 1, activity, is_waiting)
         if activity not in _IN_A_STEP:  # Such work may block the heartbeat thread for a long time.
@@ -55,9 +55,9 @@ class Heartbeat:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         activity = self._status[1]
-        self.doing(activity, is_waiting=True)
+        self.begin(activity, is_waiting=True)
         yield
-        self.doing(activity)
+        self.begin(activity)
 
     def count_step(self, seconds: float, own_seconds: float) -> None:
         steps, total, own_total = self._totals

@@ -28,7 +28,7 @@ class WorkError(UserError):
     """The request was valid, but the work failed."""
 
 
-class PassingError(WorkError):
+class TransientError(WorkError):
     """A bucket or an API did not answer, or asked for the call to be made again later."""
 
 

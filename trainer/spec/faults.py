@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from trainer.spec.errors import FinalError, PassingError, RequestError, summary
+from trainer.spec.errors import FinalError, RequestError, TransientError, summary
 from trainer.spec.events import EventWriter, runner_folder
 
-PASSING_STATUSES = (408, 429, *range(500, 600))
+TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 # The clients raise subclasses of these for a timeout, a dropped connection or a garbled transfer.
 _TRANSIENT_CLASSES = frozenset(
@@ -51,21 +51,21 @@ RETRY_SECONDS = 900
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
-def is_passing(fault: BaseException | int) -> bool:
+def is_transient(fault: BaseException | int) -> bool:
     """Return whether the same call may succeed later. `fault` is an error or an HTTP status.
 
     The first recognized error in the chain of causes decides, so an unknown wrapper is judged by its cause.
 
-    >>> is_passing(503), is_passing(403), is_passing(TimeoutError()), is_passing(FileNotFoundError())
+    >>> is_transient(503), is_transient(403), is_transient(TimeoutError()), is_transient(FileNotFoundError())
     (True, False, True, False)
     """
     if isinstance(fault, int):
-        return fault in PASSING_STATUSES
+        return fault in TRANSIENT_STATUSES
     for error in causes(fault):
-        if isinstance(error, PassingError | RequestError | FinalError):
-            return isinstance(error, PassingError)
+        if isinstance(error, TransientError | RequestError | FinalError):
+            return isinstance(error, TransientError)
         if (status := status_of(error)) is not None:
-            return status in PASSING_STATUSES
+            return status in TRANSIENT_STATUSES
         if (
             any(kind.__name__ in _TRANSIENT_CLASSES for kind in type(error).__mro__)
             or getattr(error, "errno", None) in _NO_ROUTE
@@ -109,14 +109,14 @@ _log = logging.getLogger(__name__)
 _jitter = random.Random()
 
 
-def pause_if_passing(fault: Exception) -> float | None:
-    return 0 if is_passing(fault) else None
+def pause_if_transient(fault: Exception) -> float | None:
+    return 0 if is_transient(fault) else None
 
 
 def with_retries(
     action: Callable[[], T],
     subject: str,
-    pause_for: PauseFor = pause_if_passing,
+    pause_for: PauseFor = pause_if_transient,
     *,
     seconds: float | None = None,
 ) -> T:
@@ -133,7 +133,7 @@ def with_retries(
 
 class Backoff:
     def __init__(
-        self, subject: str, pause_for: PauseFor = pause_if_passing, seconds: float | None = None
+        self, subject: str, pause_for: PauseFor = pause_if_transient, seconds: float | None = None
     ) -> None:
         self._subject, self._pause_for, self._backoff = subject, pause_for, _FIRST_PAUSE
         self._deadline = time.monotonic() + (RETRY_SECONDS if seconds is None else seconds)

@@ -25,7 +25,7 @@ REQUEST_VARIABLE = "PODCTL_REQUEST"  # This holds the request if the process has
 MODEL_OPERATIONS = ("export_model", "generate_text", "evaluate_model")  # These load weights.
 
 
-class KernelTrial(TypedDict, total=False):
+class KernelMeasurement(TypedDict, total=False):
     refusal: str  # A kernel that could not run has only this.
     kernel_errors: dict[str, float]
     seconds: float
@@ -37,7 +37,7 @@ class Message(TypedDict, total=False):
     lanes: int  # the number of lanes that `preview` has read
     row: Report  # a row that `preview` shows
     versions: dict[str, str]  # the packages that `try_kernels` runs on
-    trial: list[KernelTrial]  # each worker's result for the next candidate of `try_kernels`
+    measurement: list[KernelMeasurement]  # each worker's result for the next candidate of `try_kernels`
     summary: Any  # the reply
     error: Mapping[str, Any]  # the keys `message`, `hint` and `exit_status`
 
@@ -159,12 +159,12 @@ class TimedStep(TypedDict):
     last_loss: float
 
 
-class StepTrial(TypedDict):
+class StepMeasurement(TypedDict):
     kernel_errors: dict[str, float]
     pod_step: TimedStep
 
 
-class Measurements(StepTrial):
+class BenchResult(StepMeasurement):
     device_kind: str
     precision: str
     kernel_sizes: str
@@ -175,14 +175,14 @@ class Measurements(StepTrial):
     collective_bytes_per_second: dict[str, float]
 
 
-def bench() -> Measurements: ...
+def bench() -> BenchResult: ...
 
 
 def try_kernels(*, candidates: list[tuple[str, str]]) -> None:
     """Each candidate names a kernel and its sizes."""
 
 
-def try_step() -> StepTrial:
+def try_step() -> StepMeasurement:
     """Time a train step with the XLA flags and kernel sizes that the process's environment sets."""
 
 

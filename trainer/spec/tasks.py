@@ -22,13 +22,13 @@ class TaskTraits(NamedTuple):
     encoding: Literal["documents", "answers", "pairs", "prompts"]  # a module of `trainer.tasks.encodings`
     frozen: tuple[str, ...] = ()  # names in `FROZEN_MODELS`
     has_head: bool = False  # A head gives each token a number: a reward, or a value.
-    generates: bool = True  # A model that does not has no unembedding.
+    generates: bool = True  # False means that the model has no unembedding.
     has_token_loss: bool = False  # The loss is the cross-entropy of the next token.
     group_size: int = 1  # the default number of completions for each prompt
 
     @property
     def is_post_training(self) -> bool:
-        """Whether it reads examples, of which some may be left out."""
+        """Whether the task reads examples, of which some may be left out."""
         return self.encoding != "documents"
 
     @property
@@ -64,7 +64,7 @@ def frozen_model_keys(names: Iterable[str] = FROZEN_MODELS) -> list[tuple[str, s
 
 
 def frozen_model_settings(settings: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-    """Find what settings, which need not be valid, give for each frozen model's key."""
+    """Return each frozen model's entry in settings that have not been validated yet."""
     return {
         (section, key): settings[section].get(key)
         for section, key in frozen_model_keys()

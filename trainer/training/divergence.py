@@ -15,7 +15,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import SavedRun
 from trainer.spec.errors import WorkError
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.source import weight_changes
@@ -49,10 +49,10 @@ class _History:
     parent_rate: float | None = None  # the peak rate of a branch's parent, if that had not diverged
 
 
-class LossWatch:
+class LossMonitor:
     """Tracks the loss curve. Every host has one, and all are given the same losses."""
 
-    def __init__(self, recipe: Recipe, vocab_size: int, saved: Saved | None, run_steps: list[int]) -> None:
+    def __init__(self, recipe: Recipe, vocab_size: int, saved: SavedRun | None, run_steps: list[int]) -> None:
         """The run resumes or branches from `saved`. `run_steps` are the checkpoints in its own folder."""
         self._rate = recipe.optimizer.learning_rate
         self._mix_changes = weight_changes(recipe.data.sources)[1:]
@@ -143,7 +143,7 @@ class LossWatch:
         error.has_diverged = True
         return error
 
-    def _resume_from(self, saved: Saved, recipe: Recipe, run_steps: list[int]) -> None:
+    def _resume_from(self, saved: SavedRun, recipe: Recipe, run_steps: list[int]) -> None:
         if saved.losses is None and saved.spikes and not saved.recipe.train.loss:
             # An earlier release kept only the latest losses, for skipping spikes.
             recent = saved.spikes["recent"]

@@ -45,7 +45,7 @@ def export_last_step(
     export = _Export(recipe, run_folder, step, out, storage.staged_root) if cluster.is_leader else None
     # Poll for the result, since one long wait would time out.
     while (answer := cluster.broadcast(lambda: export.wait() if export else None)) is None:
-        report.heartbeat.doing("exporting")
+        report.heartbeat.begin("exporting")
     if error := answer.get("error"):
         raise (RequestError if error["exit_status"] == RequestError.exit_status else WorkError)(
             f"Step {step} is saved, but cannot be exported. {error['message']}",

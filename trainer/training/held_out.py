@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from trainer.data.stream.batch import HostBatch
-from trainer.data.stream.held_out import LaneRows, TextFacts, batches_from, facts_of, held_out_rows
+from trainer.data.stream.held_out import LaneRows, TextTotals, batches_from, held_out_rows, text_totals
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.tokenization.tokenizer import TextBytes
+from trainer.data.tokenization.tokenizer import ByteCounter
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.source import source_names
@@ -28,7 +28,7 @@ class HeldOutSource(NamedTuple):
 class HeldOutScores(NamedTuple):
     loss: float
     tokens: int
-    of_task: dict[str, float]
+    task_metrics: dict[str, float]
     sources: dict[str, dict[str, Any]]
 
 
@@ -49,16 +49,16 @@ def read_held_out(
 
 
 def _by_source(pipeline: Pipeline, rows: list[LaneRows], cluster: Cluster) -> Iterator[HeldOutSource]:
-    encoding, text_bytes = pipeline.make_encoding(), TextBytes(pipeline.tokenizer)
+    encoding, text_bytes = pipeline.make_encoding(), ByteCounter(pipeline.tokenizer)
     for name, rows_by_lane in zip(source_names(pipeline.spec.data.scored_sources), rows, strict=True):
         local_facts = {
-            str(lane): (len(rows), *facts_of(encoding.batch_fields(rows), text_bytes))
+            str(lane): (len(rows), *text_totals(encoding.batch_fields(rows), text_bytes))
             for lane, rows in rows_by_lane.items()
             if rows
         }
         # Merge by lane, since several hosts may read the same one.
         lanes = {lane: facts for host in cluster.gather(local_facts) for lane, facts in host.items()}.values()
-        facts = TextFacts(*(sum(lane[column] for lane in lanes) for column in (1, 2)))
+        facts = TextTotals(*(sum(lane[column] for lane in lanes) for column in (1, 2)))
         yield HeldOutSource(
             name,
             batches_from(pipeline, rows_by_lane, max((lane[0] for lane in lanes), default=0)),
@@ -79,8 +79,8 @@ def score_held_out(sources: list[HeldOutSource], evaluate: Callable[[HostBatch],
             "tokens": int(tokens),
             "fingerprint": source.fingerprint,
         }
-    total, count, tokens, of_task = _tree_sum(sums)
-    return HeldOutScores(float(total / count), int(tokens), means(of_task), by_name)
+    total, count, tokens, task_metrics = _tree_sum(sums)
+    return HeldOutScores(float(total / count), int(tokens), means(task_metrics), by_name)
 
 
 def _tree_sum(sums: list[Any]) -> Any:

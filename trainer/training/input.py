@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import SavedRun
 from trainer.data.sources.catalog import Catalog, build_catalog
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.python_docs import python_docs
@@ -15,7 +15,7 @@ from trainer.data.stream.pipeline import Pipeline
 from trainer.data.tokenization.tokenizer import load_tokenizer
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import UserError, summary
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_transient
 from trainer.spec.recipe.resuming import with_settled_models
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.registry import pipeline_for
@@ -24,11 +24,11 @@ from trainer.tasks.registry import pipeline_for
 def open_pipeline(
     recipe: Recipe,
     staged_root: str | None,
-    saved: Saved | None,
+    saved: SavedRun | None,
     cluster: Cluster,
     note: Callable[[str], None],
     *,
-    is_parents: bool = False,
+    is_branch: bool = False,
 ) -> Pipeline:
     """The leader pins the files and the tokenizer's revision, so that every worker reads the same."""
     recipe = with_settled_models(saved.recipe, recipe) if saved else recipe
@@ -37,7 +37,7 @@ def open_pipeline(
     storage = Storage(staged_root, cluster.broadcast(python_docs).encode() if uses_builtin else b"")
 
     def list_files() -> Catalog:
-        if saved and is_parents:
+        if saved and is_branch:
             return branch_catalog(recipe.stream, storage, saved.recipe.data, saved.data.catalog, note)
         return build_catalog(recipe.stream, storage, saved.data.catalog if saved else None, note)
 
@@ -56,18 +56,18 @@ def open_pipeline(
     revision = cluster.broadcast(lambda: leader_tokenizer.revision if leader_tokenizer else None)
     tokenizer = leader_tokenizer or load(revision)
     pipeline = pipeline_for(recipe.stream, catalog, tokenizer, storage, conventions)
-    return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_parents else pipeline
+    return replace(pipeline, shuffle_keys=saved.data.shuffle_keys) if saved and not is_branch else pipeline
 
 
 def branch_input(
-    pipeline: Pipeline, parent: Saved, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
+    pipeline: Pipeline, parent: SavedRun, lanes: Sequence[int], cluster: Cluster, note: Callable[[str], None]
 ) -> tuple[Pipeline, Positions]:
     data = parent.data
     keys = data.shuffle_keys
     before = replace(pipeline, spec=parent.recipe.stream, catalog=data.catalog, shuffle_keys=keys)
     change = MixChange(before, pipeline)
     change.check_held_out()
-    if change.is_none:
+    if change.is_same_mix:
         return replace(pipeline, shuffle_keys=keys), data.lanes
     for line in change.notes():
         note(line)
@@ -75,7 +75,7 @@ def branch_input(
     try:
         replayed = change.replay(lanes, data.lanes)
     except (UserError, OSError) as error:
-        if is_passing(error):  # A restart will find the exact place.
+        if is_transient(error):  # A restart will find the exact place.
             raise
         problem = summary(error)
     if problem := next(filter(None, cluster.gather(problem)), None):

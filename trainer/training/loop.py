@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from trainer.data.stream.batch import HostBatch
-from trainer.data.stream.padding import PaddingWatch, padding_by_cause
+from trainer.data.stream.padding import PaddingMonitor, padding_by_cause
 from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.hardware import first_line, is_out_of_device_memory
@@ -22,7 +22,7 @@ from trainer.training.batch_feed import BatchFeed
 from trainer.training.final_export import export_last_step
 from trainer.training.held_out import score_held_out
 from trainer.training.periodic_eval import PeriodicEval
-from trainer.training.prepare import Prepared
+from trainer.training.prepare import PreparedRun
 from trainer.training.profiling import Profiler
 from trainer.training.report import Reporter
 from trainer.training.rollouts import Rollouts
@@ -35,12 +35,12 @@ _SECONDS_BETWEEN_MEMORY_READINGS = 5
 
 
 class Loop:
-    def __init__(self, prepared: Prepared, cluster: Cluster, report: Reporter) -> None:
+    def __init__(self, prepared: PreparedRun, cluster: Cluster, report: Reporter) -> None:
         self._run, self._cluster, self._report, self._heartbeat = prepared, cluster, report, report.heartbeat
         self._recipe = recipe = prepared.recipe
         self._signalled = False  # This host got a signal.
         self._is_stopping = False  # All hosts know that one was signalled.
-        self._padding = PaddingWatch(recipe)
+        self._padding = PaddingMonitor(recipe)
         self._memory_read_at = 0.0
         functions, tokenizer = prepared.functions, prepared.pipeline.tokenizer
         report.phase("compiling")
@@ -141,7 +141,7 @@ class Loop:
 
     def _wait_for_input(self, step: int) -> tuple[bool, bool]:
         """Return whether the data has ended, and whether all hosts must stop. `step` must be saved."""
-        self._heartbeat.doing("input")
+        self._heartbeat.begin("input")
         batch = self._feed.wait_for(0)
         hosts = self._cluster.gather(None if batch is None else not batch.is_empty)
         if batch is None:
@@ -173,9 +173,9 @@ class Loop:
         """Unlike `seconds`, `interval` includes any save or evaluation since the previous step."""
         step, metrics = result.number, result.metrics
         loss, norm, tokens = float(metrics["loss"]), float(metrics["gradient_norm"]), int(metrics["tokens"])
-        of_task: dict[str, Any] = means(metrics["of_task"])
-        of_task |= router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}
-        figures = {"loss": loss, "gradient_norm": norm, **of_task}
+        task_metrics: dict[str, Any] = means(metrics["task_metrics"])
+        task_metrics |= router_metrics(metrics["routers"], tokens) if "routers" in metrics else {}
+        figures = {"loss": loss, "gradient_norm": norm, **task_metrics}
         spikes = self._run.spikes
         was_skipped = bool(metrics.get("was_skipped"))
         spikes.record(loss, norm, was_skipped=was_skipped)
@@ -201,7 +201,7 @@ class Loop:
         )
         self._saver.unsaved_steps.append(event)
         if not was_skipped:
-            self._saver.note_loss(step, loss + of_task.get(f"{OWN_METRIC}loss", 0.0))
+            self._saver.note_loss(step, loss + task_metrics.get(f"{OWN_METRIC}loss", 0.0))
         if time.monotonic() - self._memory_read_at > _SECONDS_BETWEEN_MEMORY_READINGS:
             self._memory_read_at, self._heartbeat.device_memory = time.monotonic(), _peak_device_memory()
 
@@ -249,14 +249,14 @@ class Loop:
         def evaluate(batch: HostBatch) -> Any:
             assert self._evaluate is not None
             self._save_if_signalled()
-            self._heartbeat.doing("evaluating")
+            self._heartbeat.begin("evaluating")
             placed: Batch = self._run.placement.place(batch)
             if self._rollouts:
                 placed = self._rollouts.complete(self._stepper.state, placed, batch, next(numbers))
             return jax.device_get(self._evaluate(self._stepper.state, placed))
 
         scores = score_held_out(self._run.held_out, evaluate)
-        self._check_finite(step, {"held-out loss": scores.loss, **scores.of_task})
+        self._check_finite(step, {"held-out loss": scores.loss, **scores.task_metrics})
         self._saver.unsaved_steps.append(self._report.held_out(step, *scores))
 
     def _report_scores(self, step: int) -> None:

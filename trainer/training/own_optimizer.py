@@ -33,7 +33,7 @@ class OwnOptimizer:
 
     def init(self, weights: Any) -> Any:
         """Add a step count to the state, since Orbax cannot save an empty one."""
-        with self.code.explaining():
+        with self.code.reporting_errors():
             state = jax.tree.map(jnp.asarray, self._inner.init(weights))
         for name, leaf in zip(array_types(state), jax.tree.leaves(state), strict=True):
             if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or not leaf.size:
@@ -42,7 +42,7 @@ class OwnOptimizer:
         return {"count": jnp.zeros((), jnp.int32), "state": _strongly_typed(state)}
 
     def update(self, gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
-        with self.code.explaining():
+        with self.code.reporting_errors():
             directions, after = self._inner.update(gradients, state["state"], weights)
             after = _strongly_typed(after)
             directions = jax.tree.map(lambda d: d.astype("float32"), directions)

@@ -65,7 +65,7 @@ class PeriodicEval:
             self._model,
             tokenizer,
             cluster,
-            lambda *_: report.heartbeat.doing("evaluating"),
+            lambda *_: report.heartbeat.begin("evaluating"),
             should_stop,
             report.warn,
         )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
 from trainer.checkpoints.integrity import State
 from trainer.checkpoints.own_code import CodeDigests
 from trainer.data.stream.batch import HostBatch, Positions, lane_totals
@@ -14,7 +14,7 @@ from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.prefetch import Prefetcher
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.kernels.fallback import Fallback
-from trainer.kernels.self_check import check_errors, errors_at
+from trainer.kernels.self_check import check_errors, measure_errors
 from trainer.models.adapters import merged, trainable
 from trainer.models.decodable import check_decodable
 from trainer.models.stacks import only_stacks
@@ -43,13 +43,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRun:
     recipe: Recipe
     functions: StepFunctions
     pipeline: Pipeline
     placement: BatchPlacement
     checkpoints: Checkpoints
-    saved: Saved | None  # the run's own checkpoint or its parent's, if it goes on from one
+    saved: SavedRun | None  # the run's own checkpoint or its parent's, if it goes on from one
     saved_step: int  # 0 for a fresh run
     state: State | None  # restored or loaded; None if all weights are to be drawn at random
     first_batch: HostBatch | None  # None if a resumed run has used up its data
@@ -64,7 +64,7 @@ class Prepared:
     schedule: Schedule
 
 
-def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
+def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:
     report.phase("checking")
     shape = mesh_shape(setup.recipe, len(setup.devices), count_slices(setup.devices))
     start = find_start(setup, cluster, report)
@@ -113,7 +113,7 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> Prepared:
         report.phase("restoring")
         state = load_origins(functions, cluster, report)
 
-    prepared = Prepared(
+    prepared = PreparedRun(
         recipe=recipe,
         functions=functions,
         pipeline=replace(pipeline, tokenizer=sampling_tokenizer),
@@ -150,7 +150,7 @@ def _open_data(
     """Return the recipe with its models settled, the input, and the tokenizer for sampling."""
     recipe, saved = start.recipe, start.saved
     notes: list[str] = []
-    pipeline = open_pipeline(recipe, staged_root, saved, cluster, notes.append, is_parents=bool(start.parent))
+    pipeline = open_pipeline(recipe, staged_root, saved, cluster, notes.append, is_branch=bool(start.parent))
     for key, files in pipeline.catalog.items():
         paths = first_few([file["path"] for file in files], most=1)
         report.say(f"{key}: {paths}, {sum(file['size'] for file in files):,} bytes")
@@ -165,7 +165,9 @@ def _open_data(
 
 
 def _check_kernels(recipe: Recipe, fallback: Fallback, report: Reporter) -> None:
-    if lines := fallback.attempt("The self-check", lambda: check_errors(errors_at(fallback.sizes, recipe))):
+    if lines := fallback.attempt(
+        "The self-check", lambda: check_errors(measure_errors(fallback.sizes, recipe))
+    ):
         report.say("\n".join([f"kernel sizes: {fallback.sizes}", *lines]))
 
 
@@ -202,7 +204,7 @@ def _start_input(
     return first if has_data else None, batches
 
 
-def _report_start(setup: RunSetup, run: Prepared, shape: Shape, worker: int, report: Reporter) -> None:
+def _report_start(setup: RunSetup, run: PreparedRun, shape: Shape, worker: int, report: Reporter) -> None:
     recipe, functions, step = run.recipe, run.functions, run.saved_step
     device = setup.devices[0]
     kernels = recipe.model.kernel_names(device.platform)

@@ -32,7 +32,7 @@ class Profiler:
         before = self._tracing
         try:
             if self._tracing and (is_last or step >= self._tracing[1]):
-                self._report.heartbeat.doing("writing a profile")
+                self._report.heartbeat.begin("writing a profile")
                 jax.profiler.stop_trace()
                 self._report_end(None)
             elif self._is_requested and not is_last:
@@ -48,7 +48,7 @@ class Profiler:
         (self._folder / _REQUEST).unlink()
         request = json.loads(content)
         self._tracing = request["name"], step + request["steps"]
-        self._report.heartbeat.doing("starting a profile")
+        self._report.heartbeat.begin("starting a profile")
         jax.profiler.start_trace(self._folder / "profiles" / request["name"], create_perfetto_trace=True)
 
     def _report_end(self, problem: str | None) -> None:

@@ -33,7 +33,7 @@ class Reporter:
 
     def phase(self, name: str) -> None:
         self.events.emit("phase", phase=name)
-        self.heartbeat.doing(name)
+        self.heartbeat.begin(name)
 
     def warn(self, message: str) -> None:
         self.events.emit("warning", message=message)
@@ -46,7 +46,7 @@ class Reporter:
             self._last_step_line = time.monotonic()
             loss, rate = metrics["loss"], metrics["tokens_per_second"]
             line = f"step {step}/{steps}: loss {loss:.4f}, {rate:,.0f} tokens/s"
-            line += _of_task(metrics)
+            line += _format_task_metrics(metrics)
             if "expert_load" in metrics:
                 line += f", busiest expert {metrics['expert_load_max']:.2f}x"
             if metrics.get("dropped_tokens"):
@@ -81,14 +81,18 @@ class Reporter:
         step: int,
         loss: float,
         tokens: int,
-        of_task: dict[str, float],
+        task_metrics: dict[str, float],
         sources: dict[str, dict[str, Any]],
     ) -> Event:
-        line = f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_of_task(of_task)}"
+        line = (
+            f"step {step}: held-out loss {loss:.4f} on {tokens:,} tokens{_format_task_metrics(task_metrics)}"
+        )
         if len(sources) > 1:
             line += "".join(f"; {name} {source['loss']:.4f}" for name, source in sources.items())
         self.say(line)
-        return self.events.emit("held_out", step=step, loss=loss, tokens=tokens, sources=sources, **of_task)
+        return self.events.emit(
+            "held_out", step=step, loss=loss, tokens=tokens, sources=sources, **task_metrics
+        )
 
     def scores(self, step: int, scores: dict[str, Any]) -> Event:
         metrics = (metric for metric in metrics_in(scores["results"]) if metric.value is not None)
@@ -100,5 +104,5 @@ class Reporter:
         self.say(f"step {step}: saved {path}")
 
 
-def _of_task(metrics: Mapping[str, Any]) -> str:
+def _format_task_metrics(metrics: Mapping[str, Any]) -> str:
     return "".join(f", {name} {metrics[name]:.3g}" for name in shown_metrics(metrics))

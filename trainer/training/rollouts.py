@@ -89,7 +89,7 @@ class Rollouts:
 
     def complete(self, state: State, prompts: Batch, on_host: HostBatch, number: int) -> Batch:
         """Return the completed rows with their rewards. `number` seeds the sampling."""
-        self._heartbeat.doing("sampling", is_waiting=True)
+        self._heartbeat.begin("sampling", is_waiting=True)
         rows = self._roll_out(state["weights"], prompts, self._stop_ids, np.uint32(number))
         all_rows = range(len(rows["targets"]))
         completions = {}
@@ -101,7 +101,7 @@ class Rollouts:
                     completions[row] = ids[is_completion > 0].tolist()
         rewards = np.zeros((len(all_rows), 1), np.float32)
         if self._function and completions:
-            self._heartbeat.doing("scoring")
+            self._heartbeat.begin("scoring")
             local_rows = sorted(completions)
             prompt_rows = [self._placement.host_row(row // self._recipe.group_size) for row in local_rows]
             records = [on_host.examples[row][0].record for row in prompt_rows]

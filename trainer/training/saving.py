@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 
-from trainer.checkpoints.checkpoint import DataPosition, Saved
+from trainer.checkpoints.checkpoint import DataPosition, SavedRun
 from trainer.checkpoints.integrity import State, inspect_state
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.runtime.cluster import Cluster
@@ -12,18 +12,18 @@ from trainer.spec.errors import FinalError, UserError, WorkError
 from trainer.spec.events import Event
 from trainer.spec.faults import with_retries
 from trainer.spec.storage.pins import Pin
-from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossWatch
-from trainer.training.prepare import Prepared
+from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossMonitor
+from trainer.training.prepare import PreparedRun
 from trainer.training.report import Reporter
 
 
 class Saver:
-    def __init__(self, run: Prepared, cluster: Cluster, report: Reporter) -> None:
+    def __init__(self, run: PreparedRun, cluster: Cluster, report: Reporter) -> None:
         self._run, self._cluster, self._report = run, cluster, report
         self._checkpoints = run.checkpoints
         self._pins = run.recipe.pins(run.checkpoints.folder.name) if cluster.is_leader else []
         self._saved_at = time.monotonic()
-        self._losses = LossWatch(run.recipe, run.pipeline.vocab_size, run.saved, run.checkpoints.steps)
+        self._losses = LossMonitor(run.recipe, run.pipeline.vocab_size, run.saved, run.checkpoints.steps)
         self._saved_step = run.saved_step
         self._kept_step: int | None = -1  # the last argument of `keep_good`, or -1 before the first call
         self.unsaved_steps: list[Event] = []
@@ -59,7 +59,7 @@ class Saver:
         )
         peak_rate = schedule.rate_at(step) if step < schedule.warmup_steps else schedule.peak
         self._losses.note_save(step, peak_rate)
-        saved = Saved(
+        saved = SavedRun(
             step,
             run.recipe,
             data,
@@ -98,7 +98,7 @@ class Saver:
 
     def divergence(self, step: int, what: str, kind: type[WorkError] = WorkError) -> WorkError:
         """Build the error. The default kind allows one restart, since faulty hardware gives NaNs too."""
-        self._report.heartbeat.doing("saving")
+        self._report.heartbeat.begin("saving")
         self.report_finished(wait=True)
         self._checkpoints.wait_for_removals()
         newest = max(self._checkpoints.steps, default=None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import SavedRun
 from trainer.data.check.length import measure_length
 from trainer.data.stream.batch import Positions
 from trainer.data.stream.pipeline import Pipeline
@@ -92,7 +92,7 @@ class Schedule:
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
-    def going_on_from(self, earlier: "Schedule", step: int) -> Self:
+    def continuing_from(self, earlier: "Schedule", step: int) -> Self:
         """Scale this schedule so that it continues from the rate that `earlier` had at `step`."""
         rate, final = earlier.rate_at(step), self.peak * self.final_fraction
         # A rate of 0 would train nothing, so the schedule then applies as it is.
@@ -134,7 +134,7 @@ class Schedule:
 
 def settle_schedule(
     recipe: Recipe,
-    saved: Saved | None,
+    saved: SavedRun | None,
     pipeline: Pipeline,
     lanes: Sequence[int],
     positions: Positions | None,
@@ -161,20 +161,20 @@ def settle_schedule(
     return schedule
 
 
-def _schedule_of(saved: Saved) -> Schedule:
+def _schedule_of(saved: SavedRun) -> Schedule:
     if saved.schedule:
         return Schedule.from_stored(saved.schedule)
     return Schedule.as_written(saved.recipe.optimizer, saved.recipe.train.steps)
 
 
-def _changed(recipe: Recipe, schedule: Schedule, saved: Saved, say: Callable[[str], None]) -> Schedule:
+def _changed(recipe: Recipe, schedule: Schedule, saved: SavedRun, say: Callable[[str], None]) -> Schedule:
     earlier, old, new = _schedule_of(saved), saved.recipe.optimizer, recipe.optimizer
     if (old.warmup_steps, old.max_warmup_steps) == (new.warmup_steps, new.max_warmup_steps):
         # A longer run has a longer default warm-up, which must not begin again.
         schedule = replace(schedule, warmup_steps=min(schedule.warmup_steps, earlier.warmup_steps))
     if new.from_current_rate and new.learning_rate == old.learning_rate:
         is_the_same = replace(schedule, handover=earlier.handover) == earlier
-        schedule = earlier if is_the_same else schedule.going_on_from(earlier, saved.step)
+        schedule = earlier if is_the_same else schedule.continuing_from(earlier, saved.step)
     if schedule != earlier:
         before, after = earlier.rate_at(saved.step), schedule.rate_at(saved.step + 1)
         say(f"the schedule has changed: the learning rate was {before:.3g}, and goes on at {after:.3g}")

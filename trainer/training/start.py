@@ -1,6 +1,7 @@
 """Find what a run starts from: its own checkpoint, its parent's, `model.from`, or random weights."""
 
 import functools
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,7 +9,7 @@ from typing import Any, Literal
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
 from trainer.checkpoints.integrity import State
 from trainer.checkpoints.own_code import CodeDigests, digests_of, edits
 from trainer.checkpoints.step_folders import list_step_folders
@@ -18,7 +19,7 @@ from trainer.models.adapters import merged
 from trainer.models.stacks import only_stacks
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.compile_cache import CompileCache
-from trainer.spec.errors import RequestError, no_checkpoint_error
+from trainer.spec.errors import RequestError, TransientError, no_checkpoint_error, unshared_folder_error
 from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.resuming import (
     check_branchable,
@@ -31,7 +32,6 @@ from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
 from trainer.training.report import Reporter
-from trainer.training.shared_folder import check_shared_folder
 from trainer.training.step import StepFunctions
 from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint, settled_model
 
@@ -54,7 +54,7 @@ class RunSetup:
 class Start:
     recipe: Recipe  # including the values that `saved` has fixed
     checkpoints: Checkpoints
-    saved: Saved | None  # the run's own checkpoint or its parent's, if it goes on from one
+    saved: SavedRun | None  # the run's own checkpoint or its parent's, if it goes on from one
     parent: Checkpoints | None  # a branch's parent's, until the branch has a checkpoint of its own
     code: CodeDigests
 
@@ -102,7 +102,7 @@ def _claim_folder(setup: RunSetup, cluster: Cluster, report: Reporter) -> None:
         raise RequestError(refusal[0], hint=refusal[1])
 
 
-def _checked_against(saved: Saved, recipe: Recipe, *, is_branch: bool) -> Recipe:
+def _checked_against(saved: SavedRun, recipe: Recipe, *, is_branch: bool) -> Recipe:
     if not saved.data.conventions.scales_max_segments:
         recipe = with_former_max_segments(saved.recipe, recipe)
     if not saved.schedule:
@@ -124,7 +124,7 @@ def settle_models(
         tokenizer=tokenizer,
         storage=storage,
         cluster=cluster,
-        on_progress=lambda: report.heartbeat.doing("reading data"),
+        on_progress=lambda: report.heartbeat.begin("reading data"),
     )
     models = recipe.models_by_key
     written = models.pop(("model",))
@@ -140,7 +140,7 @@ def settle_models(
     return recipe.with_models({("model",): model, **{key: settle(models[key]) for key in models}})
 
 
-def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[Saved, State]:
+def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[SavedRun, State]:
     """Restore `start.saved`. A resume passes over damaged checkpoints, but a branch needs the named one."""
     saved = start.saved
     while True:
@@ -160,10 +160,35 @@ def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -
         if not model.settings.origin:
             continue
         report.say(f"weights from {model.settings.origin}")
-        on_progress = functools.partial(report.heartbeat.doing, "restoring")
+        on_progress = functools.partial(report.heartbeat.begin, "restoring")
         loaded[name] = load_weights(model, model.storage, cluster, on_progress)
         needed = flatten_dict(only_stacks(merged(model.abstract, None)))
         if lacking := needed.keys() - flatten_dict(loaded[name]).keys():
             names = ", ".join(sorted({".".join(map(str, path[1:])) for path in lacking}))
             report.note(f"model.from lacks these weights of model.layer, which start afresh: {names}.")
     return functions.create_state(loaded)
+
+
+def check_shared_folder(folder: epath.Path, cluster: Cluster) -> None:
+    """Every process writes a file, and must then see the leader's."""
+    token = cluster.broadcast(lambda: secrets.token_hex(8))
+
+    def marker(worker: int) -> epath.Path:
+        # The file goes beside the run's folder, so that a refused run does not create that folder.
+        return folder.parent / f".podctl-check-{token}-{worker}"
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        marker(cluster.worker).write_text("")
+    except TransientError:
+        raise
+    except Exception as error:  # Each storage back end has errors of its own.
+        raise RequestError(
+            f"Cannot write to the checkpoint folder {folder.parent}: {error}",
+            hint="Check its permissions, or choose another with --storage.",
+        ) from None
+    workers = cluster.gather(cluster.worker)
+    cannot_see = cluster.gather(not marker(workers[0]).exists())
+    marker(cluster.worker).unlink(missing_ok=True)  # The removal may be retried after it succeeded.
+    if any(cannot_see):
+        raise unshared_folder_error(str(folder.parent), workers[cannot_see.index(True)], workers[0])

@@ -176,7 +176,7 @@ class StepFunctions:
         """Explain errors that arise after the user's function has returned, such as in its gradient."""
         with contextlib.ExitStack() as stack:
             for part in filter(None, [self.model.own_layer, self._own_loss, self._own_optimizer]):
-                stack.enter_context(part.code.explaining(only_its_own=True))
+                stack.enter_context(part.code.reporting_errors(only_user_code=True))
             yield
 
     def _frozen_model(self, name: str, settings: Model) -> AbstractModel:
@@ -191,7 +191,7 @@ class StepFunctions:
 
     def _new_state(self, loaded: dict[str, Weights]) -> State:
         recipe = self._recipe
-        weights = with_overrides(self.model.fresh(recipe.train.seed), loaded.get("weights", {}))
+        weights = with_overrides(self.model.initialize(recipe.train.seed), loaded.get("weights", {}))
         state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
         return state | {
             name: jax.tree.map(jnp.copy, weights) if self.frozen[name] is self.model else loaded[name]
@@ -259,7 +259,7 @@ class StepFunctions:
             "tokens": tokens,
             "gradient_norm": norm,
             "votes": votes.any(axis=0),
-            "of_task": totals.metrics,
+            "task_metrics": totals.metrics,
         }
         if limits is not None:
             is_normal = jnp.isfinite(metrics["loss"]) & (metrics["loss"] <= limits[0]) & (norm <= limits[1])

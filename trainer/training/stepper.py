@@ -22,7 +22,7 @@ from trainer.runtime.heartbeat import Heartbeat
 from trainer.tasks.objective import Batch
 from trainer.training.batch_feed import BatchFeed
 from trainer.training.placement import place_votes
-from trainer.training.prepare import Prepared
+from trainer.training.prepare import PreparedRun
 from trainer.training.rollouts import Rollouts
 from trainer.training.step import Votes
 
@@ -44,7 +44,7 @@ class Stepper:
 
     def __init__(
         self,
-        run: Prepared,
+        run: PreparedRun,
         train_step: jax.stages.Compiled,
         state: State,
         feed: BatchFeed,
@@ -116,7 +116,7 @@ class Stepper:
     def _place_next_batch(self) -> None:
         """Put the next batch on the devices, and wait for the one after it, which its step votes on."""
         if self._placed is None and (batch := self._feed.peek(0)) is not None:
-            self._heartbeat.doing("input")
+            self._heartbeat.begin("input")
             self._placed = self._run.placement.place(batch)
             self._feed.wait_with_backoff(1)
 
@@ -142,4 +142,4 @@ class Stepper:
         self._heartbeat.step = number
         # The first step loads the program onto the devices, which may take as long as compiling it.
         activity = "step" if number > self._run.saved_step + 1 else "in its first step"
-        self._heartbeat.doing(activity, is_waiting=True)
+        self._heartbeat.begin(activity, is_waiting=True)

@@ -5,8 +5,8 @@ an all-to-all gives each matrix to one device. The costliest go first, each to t
 so far: longest-processing-time scheduling. Two matrices that cost 4 and four that cost 1, on three devices:
 
 >>> everyone = np.arange(3)[None]
->>> groups = [Pile(2, 4, everyone), Pile(4, 1, everyone)]
->>> [assignment.tolist() for assignment in deal(groups, devices=3)]
+>>> groups = [MatrixGroup(2, 4, everyone), MatrixGroup(4, 1, everyone)]
+>>> [assignment.tolist() for assignment in assign_matrices(groups, devices=3)]
 [[[0], [1], [-1]], [[-1, -1, -1, -1], [-1, -1, -1, -1], [0, 1, 2, 3]]]
 """
 
@@ -25,7 +25,7 @@ from trainer.sharding import Axes, mesh_axes, per_device
 Names = tuple[str, ...]  # names of mesh axes
 
 
-class Pile(NamedTuple):
+class MatrixGroup(NamedTuple):
     """A group of matrices with the same shape and sharding."""
 
     matrices: int  # how many matrices a device has shards of
@@ -33,7 +33,7 @@ class Pile(NamedTuple):
     holders: np.ndarray  # Each row lists devices that have shards of the same matrices.
 
 
-def deal(groups: Sequence[Pile], devices: int) -> list[np.ndarray]:
+def assign_matrices(groups: Sequence[MatrixGroup], devices: int) -> list[np.ndarray]:
     """Return for each group the matrices that each device takes, as [devices, slots] padded with -1."""
     loads = np.zeros(devices)
     assignments = [[list[int]() for _ in range(devices)] for _ in groups]
@@ -107,10 +107,10 @@ def _map_groups(
     if not (names := mesh_axes("devices")):
         return list(map(function, groups.values()))
     costs = [
-        Pile(len(shards), cost(*layout.shape), layout.devices().reshape(_size(layout.stack_axes), -1))
+        MatrixGroup(len(shards), cost(*layout.shape), layout.devices().reshape(_size(layout.stack_axes), -1))
         for layout, shards in groups.items()
     ]
-    assignment = dict(zip(groups, deal(costs, _size(names)), strict=True))
+    assignment = dict(zip(groups, assign_matrices(costs, _size(names)), strict=True))
     whole = [_collect(shards, layout, assignment[layout]) for layout, shards in groups.items()]
 
     def branch_for(counts: list[int]) -> Callable[[list[Array]], list[Array]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.spec.storage import archives, record_folder
 from trainer.spec.storage.claim import owner_of, recorded_run
-from trainer.spec.storage.record_folder import BLOCK_BYTES, OWN_NAME, RECORD, SAVED_STEPS, TENSORBOARD
+from trainer.spec.storage.record_folder import BLOCK_BYTES, PODCTL_FILE, RECORD, SAVED_STEPS, TENSORBOARD
 from trainer.spec.storage.store import Store
 from trainer.spec.stored import parse_versioned
 from trainer.uploader.trackers import NewEvents
@@ -79,7 +79,7 @@ class RecordCopy:
         """Remove the files of an earlier run of this name that ended before it saved."""
         store, events = self._store, NewEvents(self._folder / "events.jsonl")
         has_started = any(event["event"] == "start" for event in events)
-        for name in filter(OWN_NAME.fullmatch, [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]):
+        for name in filter(PODCTL_FILE.fullmatch, [*store.sizes(RECORD), *store.sizes(TENSORBOARD)]):
             if not (has_started and name.startswith(SAVED_STEPS)):  # The trainer writes these itself.
                 store.remove(name)
 

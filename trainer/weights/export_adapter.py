@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import SavedRun
 from trainer.checkpoints.integrity import digest
 from trainer.data.sources.model_files import ModelFiles
 from trainer.models.abstract_model import AbstractModel
@@ -15,11 +15,17 @@ from trainer.models.decoder import Variant
 from trainer.models.layers import ADAPTER
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.families.family import Family
-from trainer.spec.recipe.hf_config import CONFIG, family_of, model_keys
+from trainer.spec.recipe.hf_config import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TENSOR_PREFIX,
+    family_of,
+    model_keys,
+)
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.model_folders import MAX_JSON_BYTES
 from trainer.spec.recipe.origins import RUN_PREFIX, is_hub_name
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TENSOR_PREFIX
 from trainer.spec.recipe.post_training import Lora
 from trainer.weights.export_shards import OnProgress, Shards
 from trainer.weights.export_tokenizer import ExportedTokenizer, json_file
@@ -80,7 +86,7 @@ def _refusal(opened: InferenceModel, reason: str) -> RequestError:
     )
 
 
-def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
+def _lora_run(opened: InferenceModel) -> tuple[SavedRun, Lora, str]:
     if not (saved := opened.saved):
         raise _refusal(opened, "it is not a run")
     if not (lora := saved.recipe.lora):
@@ -93,8 +99,6 @@ def _lora_run(opened: InferenceModel) -> tuple[Saved, Lora, str]:
         raise _refusal(opened, f"its model.from is {base}, and transformers cannot load a run")
     if saved.recipe.model.base:
         raise _refusal(opened, f"its model.from, {base}, is an adapter already, which peft would leave out")
-    if saved.checksums is None:
-        raise _refusal(opened, "its checkpoint is older than version 6")
     return saved, lora, base
 
 
@@ -117,7 +121,7 @@ def _checked_base(opened: InferenceModel, base: str, base_text: str | None) -> t
 
 
 def _parts(
-    opened: InferenceModel, saved: Saved, lora: Lora, family: Family, *, is_multimodal: bool
+    opened: InferenceModel, saved: SavedRun, lora: Lora, family: Family, *, is_multimodal: bool
 ) -> dict[Path, Counterpart]:
     """Return what peft calls each trained array. A value head is left out, as in a whole export."""
     model = opened.model

@@ -9,10 +9,9 @@ from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.hf_config import CONFIG, family_of, model_keys
+from trainer.spec.recipe.hf_config import ADAPTER_CONFIG, CONFIG, family_of, model_keys, read_adapter_config
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.model_folders import MAX_JSON_BYTES, parse_json
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, read_adapter_config
 from trainer.weights.names import EMBEDDING, UNEMBEDDING
 from trainer.weights.peft_adapter import with_adapter
 from trainer.weights.tensors import StoredTensor, list_adapter_tensors, list_tensors

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from trainer.checkpoints.checkpoint import Checkpoints, Saved
+from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
 from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
@@ -69,7 +69,7 @@ def settled_model(
     return settings.model_copy(update={"vocab_size": rows, "tied_embeddings": is_tied})
 
 
-def _rows_of(saved: Saved, storage: Storage) -> int | None:
+def _rows_of(saved: SavedRun, storage: Storage) -> int | None:
     """Return the vocabulary's size, or None. Before version 11 it needs the tokenizer, which may be gone."""
     recipe, revision = saved.recipe, saved.data.tokenizer_revision
     with contextlib.suppress(RequestError):
@@ -97,7 +97,7 @@ def check_same_tokenizer(
         )
 
 
-def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, Saved]:
+def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, SavedRun]:
     """Open the step that `origin` names, or else the newest."""
     path = os.path.expanduser(origin.removeprefix(RUN_PREFIX))
     folder, step = split_checkpoint(path)
@@ -120,6 +120,11 @@ def _from_run(origin: str, model: AbstractModel, cluster: Cluster) -> Weights:
         settings = settings.model_copy(update={"layer": model.settings.layer})
     rows = _rows_of(saved, model.storage) or model.vocab_size
     source = AbstractModel(settings, rows, Variant.of(recipe), "float32", model.mesh, model.storage)
+    if [stack.numbers for stack in source.stacks] != [stack.numbers for stack in model.stacks]:
+        raise RequestError(
+            f"model.layer_every differs from that of {origin}, whose layers are stored by their kind.",
+            hint="Keep its value. To make a hybrid of a built-in model, start from that run's export.",
+        )
     stored = array_types(only_stacks(merged(source.abstract, None)))
     expected = array_types(only_stacks(merged(model.abstract, None)))
     if unmatched := [name for name in stored if stored[name] != expected.get(name)]:

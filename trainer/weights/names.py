@@ -86,5 +86,8 @@ def shapes_of(matches: dict[Path, Counterpart]) -> dict[str, tuple[int, ...]]:
 
 def zero_tensors(model: Model, family: Family) -> dict[str, tuple[int, ...]]:
     """Give the shapes of the tensors that the family has and the decoder lacks."""
-    shapes = family.zero_tensors(model.model_dump())
-    return {f"model.layers.{layer}.{name}": shapes[name] for layer in range(model.layers) for name in shapes}
+    return {
+        f"model.layers.{layer}.{name}": shape
+        for layer in range(model.layers)
+        for name, shape in family.zero_tensors(model.layer_at(layer).model_dump()).items()
+    }

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from trainer.checkpoints.checkpoint import Saved
+from trainer.checkpoints.checkpoint import SavedRun
 from trainer.checkpoints.own_code import digests_of, edits
 from trainer.data.sources.conventions import DEFAULT_CONVENTIONS
 from trainer.data.sources.storage import Storage
@@ -31,7 +31,7 @@ class InferenceModel:
     tokenizer: Tokenizer
     storage: Storage
     cluster: Cluster
-    saved: Saved | None  # the checkpoint, if the model comes from a run
+    saved: SavedRun | None  # the checkpoint, if the model comes from a run
 
     @classmethod
     def of(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, MERGE_HINT, TENSOR_PREFIX, AdapterConfig
+from trainer.spec.recipe.hf_config import ADAPTER_CONFIG, MERGE_HINT, TENSOR_PREFIX, AdapterConfig
 from trainer.weights.names import EMBEDDING, UNEMBEDDING
 from trainer.weights.virtual import Tensor
 

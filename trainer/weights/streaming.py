@@ -13,7 +13,7 @@ import numpy as np
 import tensorstore
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoints.checkpoint import Saved, unreadable_error
+from trainer.checkpoints.checkpoint import SavedRun, unreadable_error
 from trainer.checkpoints.integrity import checksum_of_part
 from trainer.models.layers import ADAPTER
 from trainer.models.stacks import is_stack
@@ -56,7 +56,7 @@ def _published_stream(opened: InferenceModel) -> WeightStream:
     return WeightStream(read, published.stamps())
 
 
-def _old_checkpoint_stream(opened: InferenceModel, saved: Saved) -> WeightStream:
+def _old_checkpoint_stream(opened: InferenceModel, saved: SavedRun) -> WeightStream:
     """The chunks of version 3 span all layers, so the model is loaded whole."""
     # The None keeps the digest that an earlier release gave an unfinished export.
     weights = flatten_dict(opened.load())
@@ -71,7 +71,7 @@ def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class _Checkpoint:
-    def __init__(self, opened: InferenceModel, saved: Saved) -> None:
+    def __init__(self, opened: InferenceModel, saved: SavedRun) -> None:
         self._place = str(opened.model.settings.origin).removeprefix(RUN_PREFIX)
         self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
         self._shapes = {path: leaf.shape for path, leaf in flatten_dict(opened.model.abstract).items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.data.sources.model_files import ModelFiles
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.peft_config import ADAPTER_WEIGHTS
+from trainer.spec.recipe.hf_config import ADAPTER_WEIGHTS
 from trainer.spec.sources.files import WEIGHTS, WEIGHTS_INDEX
 
 READS_AT_ONCE = 8

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError
-from trainer.spec.recipe.generation_config import end_ids
+from trainer.spec.recipe.hf_config import end_ids
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from podctl.home import exclusively, home
+from podctl.home import file_lock, home
 from podctl.notices import notify
 from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.api import GcpApi, backoff
@@ -40,7 +40,7 @@ def gcloud_key() -> Path:
 def public_key(private: Path) -> str:
     """Return the public key as `TYPE BASE64`. Generate gcloud's key pair if that is the missing one."""
     public = Path(f"{private}.pub")
-    with exclusively(home() / "keygen.lock"):
+    with file_lock(home() / "keygen.lock"):
         if private == gcloud_key() and not private.exists() and not public.exists():
             private.parent.mkdir(mode=0o700, exist_ok=True)
             _keygen("-q", "-t", "rsa", "-N", "", "-f", str(private))
@@ -152,7 +152,7 @@ class Access:
             action, path = "read the project's metadata", f"projects/{self._api.project}"
             project = self._api.call_json(action, "GET", path, service="compute")
         except Refused as refusal:
-            if refusal.is_passing:  # The project may have OS Login on, which changes the user.
+            if refusal.is_transient:  # The project may have OS Login on, which changes the user.
                 raise
             return {}  # The Compute Engine API may be off or denied. The pod's own metadata is enough.
         items = project.get("commonInstanceMetadata", {}).get("items", [])

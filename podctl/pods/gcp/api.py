@@ -22,8 +22,8 @@ from podctl.pods.gcp import gcloud
 from podctl.pods.gcp.login import Identity, login_for
 from podctl.pods.gcp.refusals import Refused
 from podctl.pods.reference import region_of
-from trainer.spec.errors import PassingError, UserError, WorkError
-from trainer.spec.faults import is_passing
+from trainer.spec.errors import TransientError, UserError, WorkError
+from trainer.spec.faults import is_transient
 
 T = TypeVar("T")
 
@@ -135,7 +135,7 @@ def retry_transient(call: Callable[[], T], report: Callable[[str], None]) -> T:
         try:
             return call()
         except UserError as error:
-            if not is_passing(error) or time.monotonic() > deadline:
+            if not is_transient(error) or time.monotonic() > deadline:
                 raise
             report(f"{error.message} Trying again.")
     raise AssertionError
@@ -181,13 +181,13 @@ class GcpApi(abc.ABC):
                     response = session.request(method, url, params=query, json=body, timeout=_CALL_SECONDS)
                     return _parse(action, response)
                 except Refused as refusal:
-                    if tries >= _TRIES or not refusal.is_passing:
+                    if tries >= _TRIES or not refusal.is_transient:
                         raise
                 except (requests.RequestException, TransportError, RefreshError) as error:
-                    if isinstance(error, RefreshError) and not is_passing(error):
+                    if isinstance(error, RefreshError) and not is_transient(error):
                         raise Refused(action, 401, str(error.args[0])) from None
                     if tries >= _TRIES_WITH_NO_ANSWER:
-                        raise (PassingError if is_passing(error) else WorkError)(
+                        raise (TransientError if is_transient(error) else WorkError)(
                             f"Cannot {action}: Google Cloud did not answer ({type(error).__name__}).",
                             hint=_NETWORK_HINT,
                         ) from None
@@ -228,7 +228,9 @@ def _parse(action: str, response: requests.Response) -> dict[str, Any]:
         reply = None
     if response.ok:
         if not isinstance(reply, dict):
-            raise PassingError(f"Cannot {action}: the answer is not Google Cloud's JSON.", hint=_NETWORK_HINT)
+            raise TransientError(
+                f"Cannot {action}: the answer is not Google Cloud's JSON.", hint=_NETWORK_HINT
+            )
         return reply
     match reply:
         case {"error": {"message": str(reason)} as error}:

@@ -25,7 +25,7 @@ from podctl.home import home, write_private
 from podctl.notices import notify
 from podctl.pods.gcp import gcloud
 from trainer.spec.errors import RequestError, UserError
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_transient
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ class _DefaultCredentials(Identity):
             purpose = f" for {self.acts_as}" if self.impersonated else ""
             reason = " ".join(" ".join(map(str, error.args)).split())[:500]
             message = f"{self._path} gives no token{purpose}: {reason}"
-            raise RefreshError(message, retryable=is_passing(error)) from None
+            raise RefreshError(message, retryable=is_transient(error)) from None
         self.token, self.expiry, self._quota_project_id = loaded.token, loaded.expiry, loaded.quota_project_id
 
     def _load(self, request: Any) -> Credentials:
@@ -158,7 +158,7 @@ class _Impersonation(Credentials):
         fields = json.loads(response.data)
         if "accessToken" not in fields:
             message = fields.get("error", {}).get("message", f"IAM answered {response.status}")
-            raise RefreshError(message, retryable=is_passing(int(response.status)))
+            raise RefreshError(message, retryable=is_transient(int(response.status)))
         self.token = fields["accessToken"]
         self.expiry = datetime.datetime.fromisoformat(fields["expireTime"]).replace(tzinfo=None)
 

@@ -221,7 +221,7 @@ class GcpPod(Pod, Generic[A, R]):
             "cause": None,
         }
 
-    def remember_place(self) -> None:
+    def remember_location(self) -> None:
         if not self.resources.is_empty:
             self.save()
 
@@ -294,7 +294,7 @@ class GcpPod(Pod, Generic[A, R]):
             lambda: WorkError(f"{self.name} is still {self.resources.state}.", hint="Delete it again later."),
         )
 
-    def _deletion_right(self, url: str, permission: str, role: str) -> DeletionPermission:
+    def _deletion_permission(self, url: str, permission: str, role: str) -> DeletionPermission:
         project = self.settings.project
         return DeletionPermission(
             permission,

@@ -128,7 +128,7 @@ class GcpRecovery(PodRecovery, abc.ABC, Generic[P, B]):
                     return pod
             except Refused as refusal:
                 # After a transient error or an expired login, the request may exist and the zone may work.
-                if refusal.is_passing or refusal.status == 401:
+                if refusal.is_transient or refusal.status == 401:
                     raise
                 refusals.append(refusal)
             self._is_alive_after_clearing(pod, report)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from podctl.pods.gcp.login import LOGIN_HINT
 from trainer.spec.errors import RequestError, UserError, WorkError
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_transient
 
 # These come from google/rpc/code.proto. Any other gRPC code is a server error.
 _HTTP_STATUSES = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 16: 401}
@@ -45,10 +45,10 @@ class Refused(UserError):
         return cls(action, _HTTP_STATUSES.get(code, 500), message or "it failed")
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Return whether the same call may work in a moment. A lack of quota or capacity lasts longer."""
         is_quota = re.search(_ALLOCATION_QUOTA, self.reason) and not re.search(_RATE_LIMIT, self.reason)
-        return is_passing(self.status) and not (self.status == 429 and is_quota)
+        return is_transient(self.status) and not (self.status == 429 and is_quota)
 
     @property
     def is_for_quota(self) -> bool:
@@ -81,4 +81,4 @@ def _hint(status: int, reason: str) -> str | None:
         return LOGIN_HINT
     if status == 403:
         return "Check the project, that the API is enabled in it, and your account's roles."
-    return "Try again in a while." if is_passing(status) else None
+    return "Try again in a while." if is_transient(status) else None

@@ -14,11 +14,11 @@ import paramiko
 
 from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
-from podctl.remote.commands.endings import ConnectionLost
+from podctl.remote.commands.results import ConnectionLost
 from podctl.remote.ssh.connection import SILENCE_SECONDS, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import command_line
-from podctl.remote.ssh.ssh_agent import forward_agent
+from podctl.remote.ssh.ssh_agent import forward_ssh_agent
 from podctl.remote.worker.protocol.calls import Report
 from trainer.spec.errors import WorkError
 
@@ -108,7 +108,7 @@ class DirectAgent(Agent):
         with self._reporting_lost_connection():
             self._channel = self.connection.create_session()
             self.allow_silence()
-            forward_agent(self._channel, worker)
+            forward_ssh_agent(self._channel, worker)
             self._channel.exec_command(command_line([worker.python, "-I", "-S", "-X", "utf8", "-c", _LOADER]))
             self._replies = io.BufferedReader(_ChannelReader(self._channel))
             self._bootstrap()

@@ -8,7 +8,7 @@ from typing import Generic, ParamSpec, Self, TypeVar
 
 from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
-from podctl.remote.commands.endings import ConnectionLost
+from podctl.remote.commands.results import ConnectionLost
 from podctl.remote.ranges import group_workers, name_workers
 from trainer.spec.errors import UserError, WorkError, first_few
 

@@ -20,12 +20,12 @@ import fabric
 import paramiko
 
 from podctl.pods.workers import Worker
-from podctl.remote.commands.endings import STDERR, STDOUT, Ending, Listener, unknown_outcome
+from podctl.remote.commands.results import STDERR, STDOUT, CommandExit, Listener, unknown_outcome
 from podctl.remote.ssh.connection import SILENCE_SECONDS, SilenceDetector, connect
 from podctl.remote.ssh.proxies import StartProxy, start_proxy
 from podctl.remote.ssh.quoting import print_marker
 from podctl.remote.ssh.sockets import LINK_FAULTS
-from podctl.remote.ssh.ssh_agent import forward_agent
+from podctl.remote.ssh.ssh_agent import forward_ssh_agent
 from trainer.spec.errors import UserError, WorkError
 
 _CHUNK_BYTES = 32 << 10
@@ -97,7 +97,7 @@ def run_on(
     pool: Connections | None = None,
     start_proxy: StartProxy = start_proxy,
     is_cancelled: Callable[[], bool] = lambda: False,
-) -> dict[int, Ending]:
+) -> dict[int, CommandExit]:
     """Run the line on each worker, and return the results. On any exception, stop the commands first.
 
     Connections are taken from `pool` if it has them, and healthy ones are put there afterwards.
@@ -157,7 +157,7 @@ class _Command:
         self._is_drained = False
         self._why_stopped: str | None = None
         self.silence: SilenceDetector | None = None  # set only while the command runs
-        self.ending: Ending | None = None
+        self.ending: CommandExit | None = None
 
     def start(self) -> None:
         self._thread = _spawn(self._run_and_report)
@@ -168,7 +168,7 @@ class _Command:
                 ending = self._run()
                 self._return_connection()
             except UserError as error:
-                ending = Ending(None, error)
+                ending = CommandExit(None, error)
             finally:
                 if self._connection:
                     self._connection.client.close()
@@ -200,7 +200,7 @@ class _Command:
         if pool is not None and pool.setdefault(self.worker, self._connection) is self._connection:
             self._connection = None
 
-    def _run(self) -> Ending:
+    def _run(self) -> CommandExit:
         channel = self._open_session()
         assert self._connection is not None
         with self._state_lock:
@@ -224,7 +224,7 @@ class _Command:
             self._stopped.wait()
             raise WorkError(f"{self._why_stopped}.")
         if channel.exit_status >= 0:
-            return Ending(channel.exit_status)
+            return CommandExit(channel.exit_status)
         if self._connection.is_connected and channel.eof_received:
             raise WorkError("the command was killed by a signal.")
         raise unknown_outcome()
@@ -232,7 +232,7 @@ class _Command:
     def _send(self, channel: paramiko.Channel) -> None:
         script = f"{print_marker(self._token)}; cd\n{self._line}"
         with contextlib.suppress(*LINK_FAULTS):
-            forward_agent(channel, self.worker)
+            forward_ssh_agent(channel, self.worker)
             channel.exec_command(os.fsencode(script))
             if self._shared.source:
                 _spawn(self._feed, channel, self._shared.source)

@@ -20,7 +20,7 @@ from podctl.home import socket_folder
 from podctl.pods.workers import Worker, fingerprint
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet
-from podctl.remote.commands.endings import ConnectionLost, Ending, Listener, unknown_outcome
+from podctl.remote.commands.results import CommandExit, ConnectionLost, Listener, unknown_outcome
 from podctl.remote.keeper import starting
 from podctl.remote.ssh.proxies import retire_gateway, serve_proxies
 from podctl.remote.worker.protocol.calls import Report
@@ -59,7 +59,7 @@ def execute(
         run_on(workers, line, listener, SharedInput(0) if has_input else None, timeout)
 
 
-def kept_fleet(workers: Sequence[Worker]) -> Fleet:
+def pooled_fleet(workers: Sequence[Worker]) -> Fleet:
     """Return a fleet that borrows its agents from the keeper, if there is one."""
     endpoint = _KeeperSocket(workers)
 
@@ -128,7 +128,7 @@ class _Execution:
                 self._call_unless_failed(getattr(self._listener, kind), worker, *rest)
         except _FAULTS:
             for worker in sorted(self._unfinished):
-                self._call_unless_failed(self._listener.ended, worker, Ending(None, unknown_outcome()))
+                self._call_unless_failed(self._listener.ended, worker, CommandExit(None, unknown_outcome()))
         finally:
             self._is_over.set()
             self._changed.set()

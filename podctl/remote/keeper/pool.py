@@ -17,7 +17,7 @@ from typing import Any
 
 from podctl.pods.workers import Worker
 from podctl.remote.agents.client import DirectAgent
-from podctl.remote.commands.endings import Ending
+from podctl.remote.commands.results import CommandExit
 from podctl.remote.commands.run import Connections, SharedInput, run_on
 from podctl.remote.keeper.client import DONE, ENDED, OUTPUT, READY
 from podctl.remote.ssh.proxies import CallerProxies, StartProxy
@@ -34,7 +34,7 @@ class _Relay:
     def output(self, worker: int, stream: str, data: bytes) -> None:
         self.send(OUTPUT, worker, stream, data)
 
-    def ended(self, worker: int, ending: Ending) -> None:
+    def ended(self, worker: int, ending: CommandExit) -> None:
         self.send(ENDED, worker, ending)
 
     def send(self, *message: object) -> None:

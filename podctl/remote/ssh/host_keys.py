@@ -6,7 +6,7 @@ from pathlib import Path
 
 import paramiko
 
-from podctl.home import DamagedFile, exclusively
+from podctl.home import DamagedFile, file_lock
 from podctl.notices import notify
 from podctl.pods.workers import PUBLISHED_KEYS, LoginStep, Worker
 from trainer.spec.errors import WorkError
@@ -27,7 +27,7 @@ class PinnedKeyPolicy(paramiko.MissingHostKeyPolicy):
         worker = self._worker
         line = f"{worker.host_key_alias} {key.get_name()} {key.get_base64()}"
         with (
-            exclusively(worker.known_hosts),
+            file_lock(worker.known_hosts),
             worker.known_hosts.open("r+", encoding="utf-8", errors="replace") as file,
         ):
             text = file.read()

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from podctl.home import exclusively
+from podctl.home import file_lock
 from podctl.pods.workers import Gateway, Worker
 
 StartProxy = Callable[[Worker, int, int], int]
@@ -46,7 +46,7 @@ def start_proxy(worker: Worker, stream: int, errors: int) -> int:
 def open_gateway(gateway: Gateway) -> None:
     """Open the gateway unless it is open. If that fails, each proxy connects itself and reports the error."""
     lock = gateway.socket.with_suffix(".lock")  # It holds the settings with which the gateway was opened.
-    with exclusively(lock), socket.socket(socket.AF_UNIX) as probe:
+    with file_lock(lock), socket.socket(socket.AF_UNIX) as probe:
         if time.monotonic() < _next_gateway_try.get(gateway, 0):
             return
         if lock.read_text() == gateway.settings and not probe.connect_ex(str(gateway.socket)):

@@ -54,7 +54,7 @@ def _ask(agent_socket: Path, request: bytes, expected: int) -> paramiko.Message:
     return paramiko.Message(reply[1:])
 
 
-def forward_agent(session: paramiko.Channel, worker: Worker) -> None:
+def forward_ssh_agent(session: paramiko.Channel, worker: Worker) -> None:
     """Forward the SSH agent to the session, if the user's configuration asks for that."""
 
     def relay(channel: paramiko.Channel) -> None:

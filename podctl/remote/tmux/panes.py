@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from podctl.home import exclusively, home
+from podctl.home import file_lock, home
 from podctl.pods.workers import Worker, fingerprint
 from podctl.remote.agents.client import DirectAgent
 from podctl.remote.agents.fleet import Outcomes, fan_out
@@ -76,7 +76,7 @@ class _Pane:
     fingerprint: str
 
 
-class Shells:
+class PaneSession:
     """A tmux session for a pod. Each choice of workers, and of shells or logs, has a separate session."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Shells:
             raise RequestError(
                 f"attach shows at most {MAX_PANES} workers.", hint="Choose some with --workers."
             )
-        with exclusively(home() / "attach.lock"):
+        with file_lock(home() / "attach.lock"):
             self._window = self._find_window()
             good = {(pane.worker, pane.fingerprint) for pane in self._panes() if not pane.is_dead}
             needed = [index for index in chosen if (index, self._fingerprint(workers[index])) not in good]
@@ -115,13 +115,13 @@ class Shells:
         else:
             os.execv(self._tmux.program, ["tmux", "attach-session", "-t", self._window])
 
-    def kill(self, *, all_of_the_pods: bool) -> int:
+    def kill(self, *, whole_pod: bool) -> int:
         """End this session, or all of the pod's, and return how many were ended."""
         sessions = self._tmux.table(["list-sessions"], "session_id", "@podctl-pod", "session_name")
         targets = [
             session
             for session, pod, name in sessions
-            if pod == self._pod and (all_of_the_pods or name == self.name)
+            if pod == self._pod and (whole_pod or name == self.name)
         ]
         if targets and len([pod for _, pod, _ in sessions if pod]) == len(targets):  # They are our last.
             with contextlib.suppress(WorkError):

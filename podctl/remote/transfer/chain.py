@@ -24,7 +24,7 @@ _SMALLEST_FOR_ONE_WORKER = 256 << 10
 _DIRECT_BYTES_FOR_ALL = 4 << 20
 
 _SECONDS_TO_GATHER_FAULTS = 0.3  # A firewall fails all workers at once, and one warning is enough.
-_GONE: calls.Serving = {"endpoint": None, "fault": None}
+_GONE: calls.ServeResult = {"endpoint": None, "fault": None}
 
 
 class Chain:
@@ -77,7 +77,7 @@ class Member:
     def __init__(self, chain: Chain, agent: Agent, size: int, earlier: list["Member"]) -> None:
         self._chain, self._agent, self._size, self._earlier = chain, agent, size, earlier
         self._index = agent.worker.index
-        self._serving: calls.Serving | None = None
+        self._serving: calls.ServeResult | None = None
         self._followers = 0
         self._has_left = False
 
@@ -127,7 +127,7 @@ class Member:
                 self._chain.changed.notify_all()
 
     @contextlib.contextmanager
-    def _followed(self) -> Iterator[calls.Serving | None]:
+    def _followed(self) -> Iterator[calls.ServeResult | None]:
         """A follower's thread calls this to keep this worker serving, unless it has left or fails."""
         with self._chain.changed:
             self._followers += 1

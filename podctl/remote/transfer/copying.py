@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from podctl.home import exclusively, home
+from podctl.home import file_lock, home
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet, Outcomes
 from podctl.remote.transfer.bundle import Bundle, Delivery, refusals_as
 from podctl.remote.transfer.chain import Meter
-from podctl.remote.transfer.ignore import Ignored
+from podctl.remote.transfer.ignore import IgnoreRules
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.mirror import Mirror, draft_name
 from podctl.remote.worker.files.secrets import is_dotenv, is_private_key
@@ -26,12 +26,12 @@ from trainer.spec.errors import RequestError, WorkError
 Meters = Callable[[int, int, int], None]  # takes the worker, its bytes done and its total
 
 
-def list_folder(root: Path, ignored: Ignored | None) -> Iterable[tree.Entry]:
+def list_folder(root: Path, ignored: IgnoreRules | None) -> Iterable[tree.Entry]:
     with refusals_as(RequestError):
         yield from tree.walk(str(root), os.listdir(root), ignored)
 
 
-def list_sent(root: Path, ignored: Ignored, private_keys: list[str]) -> Iterator[tree.Entry]:
+def list_sent(root: Path, ignored: IgnoreRules, private_keys: list[str]) -> Iterator[tree.Entry]:
     """Yield the entries that are sent by default. Private keys are skipped, and added to `private_keys`."""
     for entry in list_folder(root, ignored):
         if entry.kind == tree.FILE and not is_dotenv(entry.path) and is_private_key(f"{root}/{entry.path}"):
@@ -56,7 +56,7 @@ class Push:
         self._file = functools.cache(lambda name: Bundle.of({name: self._source}))
         if self._source.is_dir():
             root = self._source.resolve()
-            ignored = None if everything else Ignored(root)
+            ignored = None if everything else IgnoreRules(root)
             entries = list_sent(root, ignored, self.private_keys) if ignored else list_folder(root, None)
             self._folder = Bundle(list(entries), lambda path: f"{root}/{path}")
             self.ignored = len(ignored.left_out) if ignored else 0
@@ -120,7 +120,7 @@ class Downloads:
     def __enter__(self) -> Self:
         """Lock a marker file that names the destination. A later pull uses it to clean up after a kill."""
         markers = home() / "downloads"
-        with exclusively(markers / "lock"):
+        with file_lock(markers / "lock"):
             for marker in markers.glob(".podctl-*"):
                 _clear_if_abandoned(marker)
             self._marker = (markers / self._draft_name).open("wb", buffering=0)

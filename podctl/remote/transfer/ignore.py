@@ -33,7 +33,7 @@ class _Rule(NamedTuple):
 _EVERYTHING = _Rule(bool, ignores=True, only_folders=False, cut=0, prefix="")
 
 
-class Ignored:
+class IgnoreRules:
     """Call it with paths within `root`, and with each folder before its contents. `.git` is ignored too."""
 
     def __init__(self, root: Path) -> None:

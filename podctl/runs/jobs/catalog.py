@@ -178,5 +178,5 @@ def _seconds_at_peak(
     work = Workload(recipe, vocab_size, parse_accelerator(accelerator), slices)
     if layer_parameters:
         norms = work.weights.norms
-        work = replace(work, own=OwnSizes.of_layer(work.weights, layer_parameters - norms, norms))
+        work = replace(work, own_sizes=OwnSizes.from_layer(work.weights, layer_parameters - norms, norms))
     return model_flops(work) / (work.accelerator.peak_flops * slices)

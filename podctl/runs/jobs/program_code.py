@@ -9,7 +9,7 @@ from podctl.deploy.bundle import MAX_SENT_BYTES, MAX_SENT_FILES
 from podctl.deploy.launched_files import USER_FILES
 from podctl.remote.transfer.bundle import Bundle
 from podctl.remote.transfer.copying import list_folder, list_sent
-from podctl.remote.transfer.ignore import Ignored
+from podctl.remote.transfer.ignore import IgnoreRules
 from podctl.remote.worker.files import tree
 from podctl.remote.worker.files.secrets import is_dotenv
 from podctl.runs.jobs.program_environment import PYTHON_VERSION, Requirements, read_requirements
@@ -114,7 +114,7 @@ def _is_dotenv(entry: tree.Entry) -> bool:
 def _list_code(code: Path, say: Callable[[str], None]) -> list[tree.Entry]:
     if not code.is_dir():
         raise RequestError(f"--code: there is no folder {code}.")
-    ignored, size = Ignored(code), 0
+    ignored, size = IgnoreRules(code), 0
     entries, keys = [], list[str]()
     for entry in list_sent(code, ignored, keys):
         entries.append(entry)

@@ -16,7 +16,7 @@ from podctl.runs.records.snapshot import final_snapshot
 from trainer.spec import operations
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.operations import request
-from trainer.spec.storage.claim import another_runs
+from trainer.spec.storage.claim import name_taken_error
 from trainer.spec.storage.pins import Pin
 
 
@@ -26,7 +26,7 @@ def newest_step(
     """Return the step from which a resume continues."""
     newest, owner = deployed.ask(fleet, request(operations.newest_checkpoint, place=place)).require_all()[0]
     if newest is not None and owner not in (None, context.run.id):
-        raise another_runs(place)
+        raise name_taken_error(place)
     if newest is not None and newest < last_saved:
         key = context.run.key
         context.progress.say(

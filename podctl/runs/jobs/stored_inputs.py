@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from podctl.deploy.launched_files import NONE_LAUNCHED, Input, LaunchedFiles, code_input, inputs_of
+from podctl.deploy.launched_files import NO_LAUNCHED_FILES, LaunchedFiles, RecipeInput, code_input, inputs_of
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.transfer.copying import pull
 from podctl.runs.jobs.job import UnpackBundle
@@ -38,10 +38,10 @@ def for_resume(
     """A resume takes from this machine only the files that `--set` newly names."""
     run, say = context.run, context.progress.say
     if not (before := inputs_of(stored_draft(run).resolve().files)):
-        return NONE_LAUNCHED
+        return NO_LAUNCHED_FILES
     if not (unpacked := unpack() or _unpack_from_pod(run, fleet)):
         say(f"No stored bundle of {run.key} can be read, so it takes today's files.")
-        return NONE_LAUNCHED
+        return NO_LAUNCHED_FILES
     launched = LaunchedFiles.of(unpacked, before & inputs_of(named), with_others=True)
     if not context.options.recovery and (differences := _describe_differences(launched)):
         say(
@@ -60,9 +60,9 @@ def for_branch(
     """
     parent = run_at(split_checkpoint(checkpoint)[0])
     if not (parent and (unpacked := unpack())):
-        return NONE_LAUNCHED
+        return NO_LAUNCHED_FILES
 
-    def takes_current(item: Input) -> bool:
+    def takes_current(item: RecipeInput) -> bool:
         if item.kind in ("code", "tasks"):
             return os.path.exists(item.path)
         is_edited = item.files() and any(LaunchedFiles.of(unpacked, [item]).differences())
@@ -90,12 +90,12 @@ def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence
 
     def is_named(*key: str) -> bool:
         is_in_section = key in first.places and bool(first.hardware_sections or first.stage)
-        return is_in_section or bool(draft.given(".".join(key)))
+        return is_in_section or bool(draft.raw_value(".".join(key)))
 
-    inherited = [Input("tokenizer", recipe.tokenizer)]
-    inherited += [] if is_named("chat_template") else [Input("template", recipe.chat_template or "")]
+    inherited = [RecipeInput("tokenizer", recipe.tokenizer)]
+    inherited += [] if is_named("chat_template") else [RecipeInput("template", recipe.chat_template or "")]
     inherited += [] if is_named("model", "layer") else [code_input(recipe.model.layer)]
-    launched = of_origin(first.recipe.model.origin, inherited)
+    launched = origin_files(first.recipe.model.origin, inherited)
     for key, model in recipe.models_by_key.items():
         if key != ("model",):
             layer = [] if (*key, "layer") in resolved.places else [code_input(model.layer)]
@@ -103,32 +103,32 @@ def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence
     return launched
 
 
-def of_origin(origin: str | None, inputs: Iterable[Input]) -> LaunchedFiles:
+def origin_files(origin: str | None, inputs: Iterable[RecipeInput]) -> LaunchedFiles:
     """Return the `inputs` that the run in a `model.from` was launched with. Other origins have none."""
     inputs = {named for named in inputs if os.path.isabs(named.path)}
     if not (inputs and (place := _folder_of(origin)) and (run := run_at(place))):
-        return NONE_LAUNCHED
+        return NO_LAUNCHED_FILES
     settings, name = run.latest.settings, run.latest.bundle
     inputs &= {
-        Input("tokenizer", settings["tokenizer"]),
-        Input("template", settings.get("chat_template") or ""),
+        RecipeInput("tokenizer", settings["tokenizer"]),
+        RecipeInput("template", settings.get("chat_template") or ""),
         code_input(settings["model"].get("layer")),
     }
     if not (inputs and name):
-        return NONE_LAUNCHED
+        return NO_LAUNCHED_FILES
     if name not in _unpacked:
         into = _scratch_folder()
         if not unpack_from_anywhere(run, name, into, lambda: RunFolder(place)):
-            return NONE_LAUNCHED
+            return NO_LAUNCHED_FILES
         _unpacked[name] = into
     return LaunchedFiles.of(_unpacked[name], inputs)
 
 
-def _frozen_model_files(origin: str | None, layer: Iterable[Input]) -> LaunchedFiles:
+def _frozen_model_files(origin: str | None, layer: Iterable[RecipeInput]) -> LaunchedFiles:
     """Include the model's tokenizer, because the trainer compares it with the policy's."""
     run = run_at(place) if (place := _folder_of(origin)) else None
-    tokenizer = [Input("tokenizer", run.latest.settings["tokenizer"])] if run else []
-    return LaunchedFiles(of_origin(origin, layer).by_input, of_origin(origin, tokenizer).copies)
+    tokenizer = [RecipeInput("tokenizer", run.latest.settings["tokenizer"])] if run else []
+    return LaunchedFiles(origin_files(origin, layer).by_input, origin_files(origin, tokenizer).copies)
 
 
 def unpack_from_anywhere(run: Run, name: str, into: Path, folder: Callable[[], RunFolder | None]) -> bool:

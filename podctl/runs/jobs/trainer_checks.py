@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping
 
 from podctl.deploy.deployment import Deployed
-from podctl.deploy.launched_files import Input, LaunchedFiles
+from podctl.deploy.launched_files import LaunchedFiles, RecipeInput
 from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from podctl.pods.gcp.buckets import open_bucket
 from podctl.remote.agents.fleet import Fleet
@@ -123,7 +123,7 @@ def _contains_region(location: str, region: str) -> bool:
 def due_checks(
     run: Run,
     recipe: Recipe,
-    inputs: set[Input],
+    inputs: set[RecipeInput],
     launched: LaunchedFiles,
     newest: int | None,
     *,

@@ -12,7 +12,7 @@ from podctl.pods.registry import recall_pod
 from podctl.pods.workers import Worker
 from podctl.remote.agents.agent import Agent
 from podctl.remote.agents.fleet import Fleet, Outcomes
-from podctl.remote.keeper.client import kept_fleet
+from podctl.remote.keeper.client import pooled_fleet
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.state import RunnerReport
 from podctl.runs.monitor.assessment import Reports, assess, verdict_in
@@ -140,7 +140,7 @@ class RunObserver:
                 raise
             finally:
                 self._looked_up = time.monotonic()
-            self._fleet = kept_fleet(workers) if self._uses_keeper else Fleet(workers)
+            self._fleet = pooled_fleet(workers) if self._uses_keeper else Fleet(workers)
             if self._shared is not None:
                 self._shared[self._machines] = self._fleet
         return self._fleet
@@ -169,7 +169,7 @@ class RunObserver:
         attempt, pod = self._attempt, recall_pod(self._attempt.pod_ref)
         if pod.is_local and self.run.is_imported(attempt):
             raise WorkError("it ran on another control node's local pod.")
-        workers = pod.workers_of(attempt.machines, were_lost=self._was_lost)
+        workers = pod.workers_for_run(attempt.machines, were_lost=self._was_lost)
         if len(workers) != attempt.workers:
             raise WorkError(f"{attempt.pod} is no longer the pod of {attempt.workers} that ran this.")
         return workers

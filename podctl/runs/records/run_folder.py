@@ -32,7 +32,7 @@ from trainer.spec.tasks import frozen_model_settings
 _READS_AT_ONCE = 8
 
 
-def portable(run: Run) -> bytes:
+def encode_for_storage(run: Run) -> bytes:
     """Encode the record for the run's folder, without secrets or this machine's `found_at`."""
     attempts = list(map(without_secrets, run.attempts))
     return run.model_copy(update={"found_at": None, "attempts": attempts}).encode()

@@ -57,7 +57,7 @@ def without_secrets(attempt: Attempt) -> Attempt:
     return attempt.model_copy(update={"variables": variables, "program": program})
 
 
-def settle_variables(
+def resolve_variables(
     texts: Sequence[str], earlier: Mapping[str, str | None]
 ) -> tuple[dict[str, str], dict[str, str | None]]:
     """Return the variables to send, and those to store. A stored None is read from the environment again."""

@@ -19,7 +19,7 @@ from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.protocol.orders import (
     AttemptOrders,
     Deletion,
-    Earlier,
+    EarlierTotals,
     Endpoint,
     Orders,
     TurnOrders,
@@ -29,8 +29,8 @@ from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, Options
 from podctl.runs.jobs.storage import outlives_pod
 from podctl.runs.records.bundles import keep_bundle
 from podctl.runs.records.record import Attempt, Policy, QueuePlace, Run
-from podctl.runs.records.run_folder import portable
-from podctl.runs.records.secrets import settle_variables
+from podctl.runs.records.run_folder import encode_for_storage
+from podctl.runs.records.secrets import resolve_variables
 from podctl.runs.records.snapshot import Snapshot, final_snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.deletion import check_self_deletion, owed_deletion
@@ -47,7 +47,7 @@ _WAITING = {"state": "queued", "has_started": False, "is_recoverable": False, "w
 )
 
 
-class Started(NamedTuple):
+class StartedRuns(NamedTuple):
     supervisors: list[Supervisor]  # One of them may have the open connections.
     pod: Pod
     variables: Sequence[str]  # the `--env` arguments, whose secrets are stored nowhere else
@@ -227,7 +227,7 @@ def _naming_in_errors(run: Run, *, is_one_of_many: bool) -> Iterator[None]:
 
 
 def _variables(run: Run, options: Options) -> tuple[dict[str, str], dict[str, str | None]]:
-    return settle_variables(options.variables, run.latest.variables if run.attempts else {})
+    return resolve_variables(options.variables, run.latest.variables if run.attempts else {})
 
 
 def _describe_attempt(context: LaunchContext, deployed: DeployedJob, last: Snapshot | None) -> Attempt:
@@ -340,19 +340,19 @@ def attempt_orders(
     )
 
 
-def _earlier(run: Run) -> Earlier:
+def _earlier(run: Run) -> EarlierTotals:
     last = final_snapshot(run, run.attempts[-2]) if len(run.attempts) > 1 else None
     if last is None:
-        return Earlier(loss_curve=[], training_seconds=0.0, restarts=0)
+        return EarlierTotals(loss_curve=[], training_seconds=0.0, restarts=0)
     restarts = last.restarts + 1 if run.latest.recovering_from else last.restarts
-    return Earlier(
+    return EarlierTotals(
         loss_curve=list(last.loss_curve), training_seconds=last.training_seconds, restarts=restarts
     )
 
 
 def record_files(run: Run) -> dict[str, str]:
     """Return the files for worker 0 to store beside the checkpoints, which this machine may not reach."""
-    files = {RUN: portable(run)}
+    files = {RUN: encode_for_storage(run)}
     for attempt in run.attempts[:-1]:
         if final := final_snapshot(run, attempt):
             files[f"{attempt_name(attempt.number)}/final.json"] = final.encode()

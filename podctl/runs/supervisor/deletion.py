@@ -24,7 +24,7 @@ def check_self_deletion(pod: Pod, fleet: Fleet) -> None:
     """Worker 0 asks with its own token, because the project's policy does not show inherited roles."""
     if not (server := pod.metadata_server):
         return
-    permission, test_url, pod_url, how_to_grant = pod.deletion_right()
+    permission, test_url, pod_url, how_to_grant = pod.deletion_permission()
     problem = fleet.call_first(
         calls.why_it_may_not_delete, permission=permission, test_url=test_url, pod_url=pod_url, server=server
     )

@@ -15,7 +15,13 @@ from podctl.runs.records.record import Run, readable_runs, runs_on_machines_of
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.deletion import owed_deletion, rescue_outputs
-from podctl.runs.supervisor.queue import ask_queue, first_to_follow, known_queue, may_go_on, runs_to_recover
+from podctl.runs.supervisor.queue import (
+    ask_queue,
+    first_to_follow,
+    known_queue,
+    may_continue,
+    runs_to_recover,
+)
 from podctl.runs.supervisor.recovery import NotResumed, Recovery
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import poll_runs
@@ -38,7 +44,7 @@ class Follower:
 
     def check_first(self, runs: Sequence[Run]) -> tuple[Run | None, bool]:
         """Check the recovery of the first run that may go on. Return it, and whether its pod is spot."""
-        for run in filter(may_go_on, runs):
+        for run in filter(may_continue, runs):
             with Supervisor(run) as supervisor:
                 snapshot = supervisor.update_attempt()
                 if snapshot.is_recoverable or not snapshot.has_ended:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from podctl.home import NAME_PATTERN, DamagedFile, exclusively
+from podctl.home import NAME_PATTERN, DamagedFile, file_lock
 from podctl.runs.records.record import NAME_IN_KEY, Attempt, Run, find_run, run_names, runs_in_group
 from podctl.runs.records.run_folder import RunFolder, is_same_place, rescued_place, with_rescued_folder
 from podctl.runs.records.snapshot import Snapshot, WorkerStatus
@@ -65,7 +65,7 @@ def adopt(record: Run, folder: RunFolder) -> Run:
     The returned run reads from `folder`. If that is a copy, the stored record still names the original.
     """
     run = record.model_copy(update={"found_at": folder.place}).filed_under(_key_for(record, folder))
-    with exclusively(run.folder / "start.lock"):
+    with file_lock(run.folder / "start.lock"):
         known = run.stored()
         local = known.attempts if known else []
         new = run.attempts[len(local) :]

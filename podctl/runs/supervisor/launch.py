@@ -16,7 +16,7 @@ from podctl.runs.jobs.job import NewJob
 from podctl.runs.jobs.launch import LaunchContext, Options
 from podctl.runs.records.presence import Preparation
 from podctl.runs.records.record import Run, default_run_name, readable_runs, run_names
-from podctl.runs.supervisor.attempts import NextAttempt, Started, Starter, connected, resolve_options
+from podctl.runs.supervisor.attempts import NextAttempt, StartedRuns, Starter, connected, resolve_options
 from podctl.runs.supervisor.preparing import Announcer, preparing
 from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import RequestError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # Launching the user's own program must not import the recipe
     from trainer.spec.recipe.loader import RecipeDraft
 
 
-def launch(new: NewJob, named: PodRef, name: str | None, options: Options, progress: Progress) -> Started:
+def launch(new: NewJob, named: PodRef, name: str | None, options: Options, progress: Progress) -> StartedRuns:
     """Name the run before resolving the pod, so that `podctl stop` can cancel the launch from then on."""
     with _naming(name, new.source, progress) as (name, announcer):
         return _launch_all({name: new}, name, named, options, announcer)
@@ -33,7 +33,7 @@ def launch(new: NewJob, named: PodRef, name: str | None, options: Options, progr
 
 def sweep(
     trials: Sequence[NewJob], named: PodRef, name: str, options: Options, progress: Progress
-) -> Started:
+) -> StartedRuns:
     with _naming(name, trials[0].source, progress) as (name, announcer):
         jobs = {f"{name}-{number}": job for number, job in enumerate(trials, 1)}
         _check_free(list(jobs))
@@ -42,7 +42,7 @@ def sweep(
 
 def _launch_all(
     jobs: Mapping[str, NewJob], name: str, named: PodRef, options: Options, announcer: Announcer
-) -> Started:
+) -> StartedRuns:
     pod = use_pod(named)
     announcer.name_pod(pod.name)
     places: dict[str, str] = {}
@@ -74,7 +74,7 @@ def _launch_all(
                 before = run
         starter.start_all(attempts)
     first, *rest = (attempt.context.run for attempt in attempts)
-    return Started([Supervisor(first, starter.fleet), *map(Supervisor, rest)], pod, options.variables)
+    return StartedRuns([Supervisor(first, starter.fleet), *map(Supervisor, rest)], pod, options.variables)
 
 
 def _check_overrides(drafts: "list[RecipeDraft]", pod: Pod, starter: Starter, options: Options) -> None:

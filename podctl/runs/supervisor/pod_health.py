@@ -8,7 +8,7 @@ from podctl.pods.kind import PodRecovery
 from podctl.runs.records.record import Attempt
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import UserError
-from trainer.spec.faults import is_passing, status_of
+from trainer.spec.faults import is_transient, status_of
 
 _SECONDS_BETWEEN_CHECKS = 30
 _SECONDS_BETWEEN_TRIES = 2
@@ -30,7 +30,7 @@ class PodHealth:
         Restarts that were spent on the broken pod do not count against the budget.
         """
         if snapshot.has_ended:
-            is_in_doubt = snapshot.state == "failed" and not snapshot.is_recoverable and pod.can_fail_unseen
+            is_in_doubt = snapshot.state == "failed" and not snapshot.is_recoverable and pod.checks_health
             cause = self._check(snapshot, pod, waits=True) if is_in_doubt else None
         else:
             cause = self._check_if_due(snapshot, pod, attempt.number)
@@ -71,7 +71,7 @@ class PodHealth:
                 break
             except UserError as error:
                 self.note_expired_login(error, snapshot)
-                if not (waits and is_passing(error)) or time.monotonic() > deadline:
+                if not (waits and is_transient(error)) or time.monotonic() > deadline:
                     return None
                 time.sleep(_SECONDS_BETWEEN_TRIES)
             finally:

@@ -42,7 +42,7 @@ class QueueRow(NamedTuple):
     if there are none."""
 
 
-def may_go_on(run: Run) -> bool:
+def may_continue(run: Run) -> bool:
     """Return whether the run is live or recoverable, judging only by its local record."""
     final = final_snapshot(run, run.latest)
     return final is None or (final.is_recoverable and not presence.is_stopped(run))
@@ -54,7 +54,7 @@ def known_queue(pod: PodRef, also: Sequence[Run] = ()) -> list[Run]:
     Runs that are listed only in the storage's copy of the queue are imported first.
     """
     _import_stored_queue(pod, also)
-    on_pod = [run for run in readable_runs() if run.latest.is_on(pod) and may_go_on(run)]
+    on_pod = [run for run in readable_runs() if run.latest.is_on(pod) and may_continue(run)]
     queued = [run for run in on_pod if run.latest.queue]
     behind = {attempt.queue.behind for run in queued for attempt in run.attempts if attempt.queue}
     by_id = {run.id: run for run in [*queued, *(run for run in on_pod if run.name in behind), *also]}
@@ -63,7 +63,7 @@ def known_queue(pod: PodRef, also: Sequence[Run] = ()) -> list[Run]:
 
 def _import_stored_queue(pod: PodRef, also: Sequence[Run]) -> None:
     known = {run.id: run for run in readable_runs()}
-    near = [*also, *(run for run in known.values() if run.latest.is_on(pod) and may_go_on(run))]
+    near = [*also, *(run for run in known.values() if run.latest.is_on(pod) and may_continue(run))]
     by_storage = {storage_of(place): run for run in near if (place := run.found_at or run.place)}
     for storage, neighbour in by_storage.items():
         with contextlib.suppress(UserError, OSError):

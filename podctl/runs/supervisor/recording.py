@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from podctl.home import exclusively, write_private
+from podctl.home import file_lock, write_private
 from podctl.runs.records.bundles import BUNDLES
 from podctl.runs.records.record import ARCHIVED, COPY, IMPORTED, RANK, Attempt, Run
-from podctl.runs.records.run_folder import RunFolder, is_same_place, portable
+from podctl.runs.records.run_folder import RunFolder, encode_for_storage, is_same_place
 from podctl.runs.records.snapshot import FINAL, LAST_SEEN, Snapshot
 from trainer.spec.errors import RequestError, is_disk_full
 from trainer.spec.storage.record_folder import RUN, STOP, attempt_name
@@ -25,7 +25,7 @@ def save_run(run: Run) -> None:
 @contextlib.contextmanager
 def new_attempt(run: Run, attempt: Attempt) -> Iterator[None]:
     """Record `attempt` before it starts, so that nothing runs unrecorded, and undo that on failure."""
-    with exclusively(run.folder / "start.lock"):
+    with file_lock(run.folder / "start.lock"):
         stored = run.stored()
         if (stored.attempts if stored else []) != run.attempts:
             raise RequestError(f"Another command has just started a run named '{run.name}'.")
@@ -82,14 +82,14 @@ def mark_archived(copies: Path) -> None:
 def marked_as_watched(run: Run) -> Iterator[None]:
     path = run.folder / "watchers" / secrets.token_hex(8)
     try:
-        with exclusively(path):
+        with file_lock(path):
             yield
     finally:
         path.unlink(missing_ok=True)
 
 
 def upload_run(folder: RunFolder, run: Run) -> None:
-    folder.store.write(RUN, portable(run))
+    folder.store.write(RUN, encode_for_storage(run))
 
 
 def upload_final(folder: RunFolder, attempt: Attempt, final: Snapshot) -> None:

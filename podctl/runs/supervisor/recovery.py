@@ -12,7 +12,7 @@ from podctl.notices import notify
 from podctl.pods.kind import PodRecovery, RecoveryRequest
 from podctl.pods.pod import Pod
 from podctl.pods.reference import PodRef
-from podctl.pods.registry import recovery_of
+from podctl.pods.registry import recovery_for
 from podctl.remote.worker.coordination.coordinator import pause_after
 from podctl.remote.worker.coordination.hangs import Limits
 from podctl.remote.worker.runner import hooks
@@ -20,7 +20,7 @@ from podctl.runs.jobs.catalog import job_of
 from podctl.runs.jobs.launch import AutomaticResume, Options
 from podctl.runs.records import presence
 from podctl.runs.records.record import EVENTS, LOG, Run
-from podctl.runs.records.secrets import settle_variables
+from podctl.runs.records.secrets import resolve_variables
 from podctl.runs.records.snapshot import Snapshot, furthest_worker
 from podctl.runs.supervisor import recording
 from podctl.runs.supervisor.lease import Lease, LeaseLost
@@ -30,7 +30,7 @@ from podctl.runs.supervisor.preparing import Announcer
 from podctl.runs.supervisor.resuming import start_next_attempt
 from podctl.runs.supervisor.supervisor import Supervisor
 from trainer.spec.errors import FinalError, RequestError, UserError, WorkError
-from trainer.spec.faults import is_passing
+from trainer.spec.faults import is_transient
 
 _SECONDS_BETWEEN_COPIES = 30
 _SECONDS_BETWEEN_TRIES = 2
@@ -78,7 +78,7 @@ class Recovery:
         """Raise now any error that would later prevent a recovery, and warn of lesser problems."""
         run = self.run
         try:
-            settle_variables(self._variables, run.latest.variables)
+            resolve_variables(self._variables, run.latest.variables)
             job_of(run.latest).check_secrets(run)
             self.pod.prepare()
             if run.place and run.latest.zone and not self._supervisor.run_folder():
@@ -107,7 +107,7 @@ class Recovery:
                 fallback_zones=policy.fallback_zones,
                 timeout=self._pod_timeout,
             )
-            self._cached_pod = attempt.number, recovery_of(pod, request)
+            self._cached_pod = attempt.number, recovery_for(pod, request)
         return self._cached_pod[1]
 
     def poll(self) -> Snapshot:
@@ -220,7 +220,7 @@ class Recovery:
                     is_final = is_refused or isinstance(error, LeaseLost | FinalError)
                     if not self._health.note_expired_login(error, ended) and is_final:
                         raise
-                    if pod and pod.machines and not is_final and not is_passing(error):
+                    if pod and pod.machines and not is_final and not is_transient(error):
                         since = failing_since.setdefault(tuple(pod.machines), time.monotonic())
                         if time.monotonic() - since >= _SECONDS_ON_AN_UNUSABLE_POD:
                             raise problem from None
@@ -266,5 +266,5 @@ class Recovery:
     def _tell(self, event: str, ended: Snapshot, cause: str) -> None:
         targets = Hooks.of(self.run)
         facts = hooks.notification(event, self.run.name, ended.pod, ended.step, ended.restarts, cause)
-        for problem in hooks.tell(targets.webhook, targets.notify, facts):
+        for problem in hooks.run_hooks(targets.webhook, targets.notify, facts):
             notify(f"warning: {problem}")

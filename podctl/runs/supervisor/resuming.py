@@ -21,7 +21,7 @@ from podctl.runs.records.record import Run, find_run, run_names
 from podctl.runs.records.run_folder import awaited_names, final_weights_places, rescued_place, run_at
 from podctl.runs.records.snapshot import Snapshot
 from podctl.runs.supervisor import recording
-from podctl.runs.supervisor.attempts import NextAttempt, Started, connected, resolve_options
+from podctl.runs.supervisor.attempts import NextAttempt, StartedRuns, connected, resolve_options
 from podctl.runs.supervisor.importing import (
     UNKNOWN_POD,
     is_group,
@@ -44,7 +44,7 @@ def resume(
     project: str | None,
     options: Options,
     progress: Progress,
-) -> Started:
+) -> StartedRuns:
     """Resume a run. For a sweep or stages, resume in order the runs that ended without success."""
     asked = PodRef(pod_name or "", zone, project)
     if not is_group(name):
@@ -68,7 +68,7 @@ def resume(
     check_overrides_have_effect(unfinished, options.overrides)
     for run in unfinished:  # Check every run before the first one starts.
         job_of(run.latest).check_overrides(run, options.overrides)
-    started: list[Started] = []
+    started: list[StartedRuns] = []
     for run in unfinished:
         is_last = run.sweep or run is unfinished[-1]
         policy = {key: value for key, value in options.policy.items() if key != "on_finish" or is_last}
@@ -80,7 +80,7 @@ def resume(
     return started[0]._replace(supervisors=[result.supervisors[0] for result in started])
 
 
-def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) -> Started:
+def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) -> StartedRuns:
     """Resume on the pod that the user `asked` for or, if that has no name, on the run's last one."""
     is_folder, run = names_a_folder(name), open_run(name)
     if not asked.name and run.latest.pod == UNKNOWN_POD:
@@ -109,7 +109,7 @@ def _resume_one(name: str, asked: PodRef, options: Options, progress: Progress) 
         raise
     finally:
         lease.release()
-    return Started([supervisor], pod, options.variables)
+    return StartedRuns([supervisor], pod, options.variables)
 
 
 def start_next_attempt(

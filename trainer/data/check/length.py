@@ -22,7 +22,7 @@ from trainer.data.stream.mixing import count_epochs, draw, epochs_of
 from trainer.data.stream.packing import tokens_in_a_row
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.segments import ShardedSource
-from trainer.data.stream.shares import blocks_of, deal, is_read_from_start, share_of
+from trainer.data.stream.shares import blocks_of, is_read_from_start, shard_files, share_of
 from trainer.runtime.cluster import Cluster
 from trainer.spec.recipe.schema import Recipe
 
@@ -51,7 +51,7 @@ def measure_length(
     corpora = pipeline.training_corpora()
     for corpus in corpora.values():
         corpus.on_bad = lambda *_: None  # Training reports a bad record when it comes to it.
-    sources = pipeline.dealt(corpora, is_held_out=False)
+    sources = pipeline.sharded(corpora, is_held_out=False)
     sizes, row_tokens = cluster.broadcast(lambda: _survey(recipe, pipeline, corpora))
     shares = [_share_fractions(source) for source in sources]
     starts = {lane: positions[str(lane)] if positions else None for lane in lanes}
@@ -133,7 +133,7 @@ def _sample(pipeline: Pipeline, key: str, corpus: Corpus) -> list[tuple[float, S
 
 
 def _share_fractions(source: ShardedSource) -> list[float]:
-    sizes = [sum(piece.size for piece in share) for share in deal(source.corpus.files, source.lanes)]
+    sizes = [sum(piece.size for piece in share) for share in shard_files(source.corpus.files, source.lanes)]
     return [size / (sum(sizes) or 1) for size in sizes]
 
 

@@ -23,7 +23,7 @@ from trainer.data.formats.reader import (
     too_large,
 )
 from trainer.spec.errors import RequestError, counted
-from trainer.spec.sources.fields import Spelled
+from trainer.spec.sources.fields import TypedText
 from trainer.spec.text import BYTE_ORDER_MARK
 
 DELIMITERS = ",;\t|"
@@ -231,7 +231,7 @@ class CsvReader(Reader):
                 record[name] = cell
             elif name:
                 value = cell.replace(",", ".") if is_number else None
-                record[name] = Spelled.of(cell, value) if keeps_spelling else value
+                record[name] = TypedText.of(cell, value) if keeps_spelling else value
         return record
 
 

@@ -20,7 +20,7 @@ from huggingface_hub import HfApi, HfFileSystem, constants, errors, hf_hub_url, 
 
 from trainer.data.sources.data_file import HUB_PREFIX, DataFile, remote_file
 from trainer.spec.errors import RequestError, WorkError, suggest, summary
-from trainer.spec.faults import causes, is_passing, pause_if_passing, with_retries
+from trainer.spec.faults import causes, is_transient, pause_if_transient, with_retries
 from trainer.spec.recipe.model_folders import TOKEN_HINT
 from trainer.spec.recipe.source import Source
 
@@ -58,8 +58,8 @@ def is_absent(fault: Exception) -> bool:
 def pause_for(fault: Exception) -> float | None:
     response = next(iter(responses_in(fault)), None)
     if response is None:
-        return pause_if_passing(fault)
-    return _asked_pause(response.headers) if is_passing(fault) or is_refused_download(response) else None
+        return pause_if_transient(fault)
+    return _asked_pause(response.headers) if is_transient(fault) or is_refused_download(response) else None
 
 
 def pause_at_start(fault: Exception) -> float | None:

@@ -13,7 +13,7 @@ from trainer.data.sources.data_file import HUB_PREFIX, HUB_SCHEME, DataFile, rem
 from trainer.data.sources.remote_file import Fetch, RemoteFile
 from trainer.data.sources.text_shape import shape_of
 from trainer.spec.errors import WorkError, summary
-from trainer.spec.faults import pause_if_passing, with_retries
+from trainer.spec.faults import pause_if_transient, with_retries
 from trainer.spec.sources.files import compression_of, is_url, match_files
 
 PYTHON_DOCS = "builtin:python-docs.jsonl"
@@ -154,7 +154,7 @@ def _pause_for(url: str, fault: Exception) -> float | None:
         from trainer.data.sources.hub import pause_for
 
         return pause_for(fault)
-    return pause_if_passing(fault)
+    return pause_if_transient(fault)
 
 
 def _unreachable(path: str, error: Exception) -> WorkError:

@@ -69,7 +69,7 @@ class HostBatch:
         return not self.fields["segments"].any()
 
 
-def joined(batches: Sequence[HostBatch]) -> HostBatch:
+def join_batches(batches: Sequence[HostBatch]) -> HostBatch:
     if len(batches) == 1:
         return batches[0]
     return HostBatch(

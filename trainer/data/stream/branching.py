@@ -62,7 +62,7 @@ class MixChange:
         self._edited = _edited_files(parent.catalog, branch.catalog)
 
     @property
-    def is_none(self) -> bool:
+    def is_same_mix(self) -> bool:
         old, new = (_mix_of(pipeline.spec.data) for pipeline in (self._parent, self._branch))
         is_in_order = self._origins == list(range(len(old)))
         return old == new and is_in_order and not any(map(self._documents_changed, range(len(old))))
@@ -106,7 +106,7 @@ class MixChange:
             return {}
         if edits := [path for key, path in self._edited.items() if not key.startswith(HELD_OUT)]:
             raise RequestError(f"{min(edits)} was edited.")
-        sources = self._parent.dealt(self._parent.training_corpora(), is_held_out=False)
+        sources = self._parent.sharded(self._parent.training_corpora(), is_held_out=False)
         return {number: lane.source_positions() for number, lane in open_lanes(sources, lanes, saved).items()}
 
     def positions(

@@ -14,12 +14,12 @@ from trainer.data.stream.batch import Tallies
 from trainer.data.stream.corpus import Corpus, Example
 from trainer.data.stream.encoding import Encoding
 from trainer.data.stream.pipeline import Pipeline
-from trainer.data.stream.shares import deal, is_read_from_start
+from trainer.data.stream.shares import is_read_from_start, shard_files
 from trainer.data.stream.text_field import shown
 from trainer.data.stream.unseen import check_unseen
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.errors import RequestError, UserError, WorkError, first_few
-from trainer.spec.sources.fields import MISSING, field_names, look_up, meaning, no_such_field, path_name
+from trainer.spec.sources.fields import MISSING, field_names, look_up, no_such_field, path_name, typed_value
 from trainer.spec.sources.files import format_of, is_url
 from trainer.spec.sources.where import Comparison, WhereError, as_compared
 
@@ -118,7 +118,7 @@ def _overlap_notes(key: str, corpus: Corpus, pipeline: Pipeline) -> Iterator[str
 
 
 def _division_notes(key: str, corpus: Corpus, lanes: int) -> Iterator[str]:
-    pieces = [piece for share in deal(corpus.files, lanes) for piece in share]
+    pieces = [piece for share in shard_files(corpus.files, lanes) for piece in share]
     readers = Counter(piece.file for piece in pieces if piece.size < piece.file.size)
     rereads = {file: (count - 1) * _undivided_bytes(file, corpus, count) for file, count in readers.items()}
     cost = 1 + sum(rereads.values()) / max(sum(file.size for file in corpus.files), 1)
@@ -231,7 +231,7 @@ def _columns_note(key: str, sample: list[_Sampled], encoding: Encoding) -> list[
     read, present = set[str](), dict[str, None]()
     for record, _ in sample:
         read |= encoding.columns_read(record)
-        present |= {name: None for name, value in record.items() if meaning(value) not in (None, "", [])}
+        present |= {name: None for name, value in record.items() if typed_value(value) not in (None, "", [])}
     if not read:
         return []
     used = [f"{name!s:.60}" for name in present if name in read]

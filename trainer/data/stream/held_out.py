@@ -12,12 +12,12 @@ from trainer.data.stream.lane import open_lanes, padded_rows
 from trainer.data.stream.packing import Packed, Row, pack_in_order
 from trainer.data.stream.pipeline import Pipeline
 from trainer.data.stream.segments import SegmentStream, ShardedSource
-from trainer.data.tokenization.tokenizer import TextBytes
+from trainer.data.tokenization.tokenizer import ByteCounter
 
 LaneRows = dict[int, list[Row]]  # by lane
 
 
-class TextFacts(NamedTuple):
+class TextTotals(NamedTuple):
     """Both fields are sums, and so do not depend on how the text is cut into rows and lanes."""
 
     size: int  # bytes of text in the tokens that count in the loss
@@ -30,10 +30,10 @@ def held_out_rows(pipeline: Pipeline, lanes: Sequence[int]) -> list[LaneRows]:
     if held_out.tokens:
         # Read with one lane and a fixed seed, so that the text does not depend on the batch size.
         alone = replace(pipeline, spec=replace(spec, lanes=1, seed=0))
-        sources = alone.dealt(alone.scored_corpora(), is_held_out=True)
+        sources = alone.sharded(alone.scored_corpora(), is_held_out=True)
         by_source = (_packed(pipeline, _first_tokens(source, held_out.tokens)) for source in sources)
         return [{lane: rows[lane :: spec.lanes] for lane in lanes} for rows in by_source]
-    sources = pipeline.dealt(pipeline.scored_corpora(), is_held_out=True)
+    sources = pipeline.sharded(pipeline.scored_corpora(), is_held_out=True)
     mixed = {
         number: [
             row for _ in range(held_out.batches) for row in lane.next_rows(spec.batch_size // spec.lanes)
@@ -62,7 +62,7 @@ def batches_from(pipeline: Pipeline, rows: LaneRows, longest: int) -> list[HostB
     return batches
 
 
-def facts_of(fields: Mapping[str, np.ndarray], text_bytes: TextBytes) -> TextFacts:
+def text_totals(fields: Mapping[str, np.ndarray], text_bytes: ByteCounter) -> TextTotals:
     is_text = fields["segments"] > 0
     is_scored = fields.get("trained", is_text)[is_text] > 0
     pairs = fields["inputs"][is_text].astype(np.uint64) << 32 | fields["targets"][is_text].astype(np.uint64)
@@ -73,7 +73,7 @@ def facts_of(fields: Mapping[str, np.ndarray], text_bytes: TextBytes) -> TextFac
     )
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # These constants are from SplitMix64.
         pairs = (pairs ^ pairs >> 30) * np.uint64(multiplier)
-    return TextFacts(size, int((pairs ^ pairs >> 31).sum()))
+    return TextTotals(size, int((pairs ^ pairs >> 31).sum()))
 
 
 def _packed(pipeline: Pipeline, items: Iterator[Packed]) -> list[Row]:

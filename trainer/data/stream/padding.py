@@ -25,7 +25,7 @@ def padding_by_cause(batch: HostBatch, recipe: Recipe) -> Counter[str]:
     return Counter({cause: int(padding[mask].sum()) for cause, mask in rows.items()})
 
 
-class PaddingWatch:
+class PaddingMonitor:
     """Averages padding over the latest steps, since a few rows may have gaps. Each cause is noted once."""
 
     def __init__(self, recipe: Recipe) -> None:

@@ -63,7 +63,7 @@ class Pipeline:
 
     def open_training(self) -> OpenLanes:
         """Shard the sources once, and return a function that opens any group of lanes."""
-        sources = self.dealt(self.training_corpora(), is_held_out=False)
+        sources = self.sharded(self.training_corpora(), is_held_out=False)
         rows_per_lane = self.spec.batch_size // self.spec.lanes
 
         def batches(lanes: Sequence[int], positions: Positions | None) -> Iterator[HostBatch]:
@@ -122,7 +122,7 @@ class Pipeline:
             )
         return corpora
 
-    def dealt(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[ShardedSource]:
+    def sharded(self, corpora: dict[str, Corpus], *, is_held_out: bool) -> list[ShardedSource]:
         spec, data = self.spec, self.spec.data
         build = functools.partial(
             ShardedSource, tokenizer=self.tokenizer, data=data, lanes=spec.lanes, row_length=spec.row_length

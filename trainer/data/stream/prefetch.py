@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from trainer.data.processes import end_with_parent
-from trainer.data.stream.batch import HostBatch, Positions, joined
+from trainer.data.stream.batch import HostBatch, Positions, join_batches
 from trainer.data.stream.pipeline import Pipeline
 from trainer.runtime.buckets import configure_buckets
-from trainer.runtime.heartbeat import offer_stacks
+from trainer.runtime.heartbeat import enable_stack_dumps
 from trainer.spec.errors import WorkError
 
 _BATCHES_AHEAD = 4
@@ -54,7 +54,7 @@ class Prefetcher:
                 f"A process that reads the data died: {str(error).partition('. ')[0]}.",
                 hint="If it ran out of memory, lower data.workers or data.shuffle_window.",
             ) from None
-        return joined(batches)
+        return join_batches(batches)
 
     def close(self) -> None:
         while self._iterators:  # Drop each one too, since its `__del__` fails during Python's shutdown.
@@ -109,4 +109,4 @@ def _become_worker(index: int, count: int) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     end_with_parent()
-    offer_stacks()
+    enable_stack_dumps()

@@ -16,7 +16,7 @@ from trainer.data.formats.reader import Cursor
 from trainer.data.sources.data_file import Piece
 from trainer.data.stream.batch import START, SourcePosition, WindowStart
 from trainer.data.stream.corpus import Corpus, Document, Example, Tally
-from trainer.data.stream.shares import deal, share_of, stable_hash
+from trainer.data.stream.shares import shard_files, share_of, stable_hash
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.spec.recipe.data import Data
 
@@ -45,7 +45,7 @@ class ShardedSource:
     row_length: int
 
     def __post_init__(self) -> None:
-        self._shares = deal(self.corpus.files, self.lanes)
+        self._shares = shard_files(self.corpus.files, self.lanes)
         self._tokenizing = ThreadPoolExecutor(1)  # The tokenizer spreads each call over the cores itself.
         # These shares are known to hold no documents. Each maps to what reading it adds to a tally.
         self.empty_shares: dict[int, Tally] = {

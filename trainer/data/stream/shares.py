@@ -4,7 +4,8 @@ Files go, the largest first, to the lighter half of the lanes. Only if the halve
 a file cut. Each half is divided in the same way. Three compressed files of 60, 30 and 10 bytes, on two lanes:
 
 >>> files = [DataFile(f"{name}.txt.gz", size, False) for name, size in zip("abc", (60, 30, 10))]
->>> [[(piece.file.path[0], piece.start, piece.end) for piece in share] for share in deal(files, lanes=2)]
+>>> shares = shard_files(files, lanes=2)
+>>> [[(piece.file.path[0], piece.start, piece.end) for piece in share] for share in shares]
 [[('a', 0, 50)], [('a', 50, 60), ('b', 0, 30), ('c', 0, 10)]]
 
 Shares hold equal bytes and not equal records, so the lanes swap them each epoch:
@@ -48,7 +49,7 @@ def blocks_of(file: DataFile, size: int) -> Iterator[Piece]:
     return (Piece(file, file.size * n // count, file.size * (n + 1) // count) for n in range(count))
 
 
-def deal(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
+def shard_files(files: Sequence[DataFile], lanes: int) -> list[list[Piece]]:
     """Return one share for each lane, of about equal bytes. Together they hold every record once.
 
     Files of lines are assigned in blocks, so that every lane gets a sample of all of a sorted corpus.

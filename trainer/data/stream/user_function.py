@@ -71,18 +71,18 @@ class UserFunction:
         except TypeError as error:
             hint = f"It is called with one argument, and with each of {key} as a keyword argument."
             raise self.error(f"cannot be called: {error}", hint) from None
-        with self.explaining():
+        with self.reporting_errors():
             return self.call(first, **copy.deepcopy(options))
 
     @contextlib.contextmanager
-    def explaining(self, *, only_its_own: bool = False) -> Iterator[None]:
-        """Turn an exception into a `RequestError`. With `only_its_own`, it must pass through user code."""
+    def reporting_errors(self, *, only_user_code: bool = False) -> Iterator[None]:
+        """Turn an exception into a `RequestError`. With `only_user_code`, it must pass through user code."""
         try:
             yield
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            if only_its_own and not self._line_of(error):
+            if only_user_code and not self._line_of(error):
                 raise
             raise RequestError(f"The {self._role} failed {self.describe(error).rstrip('.')}.") from None
 

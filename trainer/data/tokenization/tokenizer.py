@@ -279,7 +279,7 @@ def _templates_of(files: TokenizerFiles, config: dict[str, Any]) -> dict[str, st
     return templates if isinstance(templates, dict) else {"default": templates}
 
 
-class TextBytes:
+class ByteCounter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._earlier_text = tokenizer, tokenizer.encode(["a"])[0].tolist()
         self._cached = functools.cache(self._count)

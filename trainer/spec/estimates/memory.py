@@ -56,7 +56,7 @@ def estimate_memory(work: Workload) -> Memory:
     in_the_update = max(0 if recipe.lora else at_the_end, _muon_bytes(work, trained))
     in_the_step = accumulated + max(in_the_layers, in_the_loss, in_the_update)
     in_sampling = cast + sizes.kv_cache() + sizes.layer_temporaries() if recipe.has_rollouts else 0
-    replicated_state = _FLOAT32 * work.own.replicated_state * _trained_count(work)
+    replicated_state = _FLOAT32 * work.own_sizes.replicated_state * _trained_count(work)
     optimizer = _moments_per_weight(work) * trained + replicated_state
     return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
 
@@ -71,7 +71,7 @@ def _weight_bytes(size: ModelSize, shards: int) -> float:
 def checkpoint_bytes(work: Workload) -> int:
     """Ignore compression, which barely shrinks float32, and Adafactor's factors, which are tiny."""
     frozen = work.frozen_parameters + (work.parameters if work.recipe.lora else 0)
-    copies = 1 + _moments_per_weight(work) + work.own.replicated_state
+    copies = 1 + _moments_per_weight(work) + work.own_sizes.replicated_state
     return _FLOAT32 * (round(_trained_count(work) * copies) + frozen)
 
 
@@ -82,7 +82,7 @@ def _trained_count(work: Workload) -> int:
 def _moments_per_weight(work: Workload) -> float:
     recipe = work.recipe
     if recipe.optimizer.factory:
-        return work.own.moments
+        return work.own_sizes.moments
     if recipe.optimizer.name == "muon":
         return 1 if recipe.lora else 2 - recipe.model.layers * work.weights.sharded / work.parameters
     return 2 if recipe.optimizer.name == "adamw" else 0

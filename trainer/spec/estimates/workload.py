@@ -52,7 +52,7 @@ class OwnSizes(NamedTuple):
     replicated_state: float = 0  # its replicated state, relative to the same weights
 
     @classmethod
-    def of_layer(cls, built_in: ParameterCounts, sharded: int, replicated: int) -> "OwnSizes":
+    def from_layer(cls, built_in: ParameterCounts, sharded: int, replicated: int) -> "OwnSizes":
         return cls(sharded / built_in.sharded, replicated / built_in.norms)
 
 
@@ -106,11 +106,11 @@ class StepWork:
 
     recipe: StepSpec
     vocab_size: int
-    own: OwnSizes = field(default=OwnSizes(), kw_only=True)
+    own_sizes: OwnSizes = field(default=OwnSizes(), kw_only=True)
 
     @functools.cached_property
     def size(self) -> ModelSize:
-        return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates, self.own)
+        return ModelSize(self.recipe.model, self.vocab_size, self.recipe.traits.generates, self.own_sizes)
 
     @property
     def frozen_sizes(self) -> dict[str, ModelSize]:

@@ -70,7 +70,7 @@ class Family:
     multimodal_type: ClassVar[str | None] = None  # A config of this type holds the family's in `text_config`.
     rank: ClassVar[int] = 1  # An export takes the family of the lowest rank that can express the model.
     defaults: ClassVar[Config] = {}  # transformers assumes these for keys that a config leaves out.
-    options: ClassVar[Keys] = {}  # Every model of the family has these.
+    options: ClassVar[Keys] = {}  # These recipe keys hold for every model of the family.
     presets: ClassVar[dict[str, Keys]] = {}
     ffn_key: ClassVar[str] = "intermediate_size"
     activation_key: ClassVar[str] = "hidden_act"
@@ -167,7 +167,7 @@ class Family:
 
 
 def preset(*sizes: int, **options: Any) -> Keys:
-    """Name a model by the values of `SIZE_KEYS`, and any other keys. Its vocabulary follows the tokenizer."""
+    """Build a preset from the values of `SIZE_KEYS` and any other keys. It has no vocabulary size."""
     return dict(zip(SIZE_KEYS, sizes, strict=True)) | options
 
 

@@ -46,7 +46,7 @@ class Podctl(Family):
             **{key: model[key] for key in _WRITTEN_IF_SET if model[key]},
             **write_experts(model),
             "num_shared_experts": model["shared_experts"],
-            # Its config class is Qwen 3's.
+            # The exported config class is Qwen 3's.
             "use_sliding_window": model["sliding_window"] is not None,
             "max_window_layers": 0,
             **({"layer_types": write_layer_types(model)} if model["global_every"] else {}),

@@ -85,7 +85,8 @@ class Qwen3Moe(_QwenMoe):
 class Qwen2Moe(_QwenMoe):
     """It multiplies its shared expert by a sigmoid gate, which the decoder lacks.
 
-    An export holds that gate at a half with zeros, and doubles the shared expert. Others are refused.
+    An export holds that gate at a half with zeros, and doubles the shared expert. Weights with any
+    other gate are refused.
     """
 
     model_type = "qwen2_moe"

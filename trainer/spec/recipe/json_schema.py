@@ -3,23 +3,25 @@
 A file is only one overlay of a recipe, so no key is required. Only podctl checks rules across several keys.
 """
 
+import ast
+import functools
+import inspect
+import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic.json_schema import models_json_schema
 
 from trainer.spec.accelerators import PLATFORMS, usual_accelerators
 from trainer.spec.families import PRESETS
 from trainer.spec.families.family import SIZE_KEYS
-from trainer.spec.recipe.descriptions import describe
 from trainer.spec.recipe.evaluation import Eval
-from trainer.spec.recipe.keys import section_of
 from trainer.spec.recipe.model import Model
-from trainer.spec.recipe.overlays import NULLABLE_SECTIONS, STAGES
+from trainer.spec.recipe.overlays import NULLABLE_SECTIONS, STAGES, section_of
 from trainer.spec.recipe.post_training import TARGETS, Lora
 from trainer.spec.recipe.schema import Recipe
-from trainer.spec.recipe.section import Name, Section
+from trainer.spec.recipe.section import Name, OnlyIf, Section
 from trainer.spec.recipe.source import Source
 from trainer.spec.recipe.stages import Stage, Stages
 from trainer.spec.recipe.step import Mesh, Optimizer, Train
@@ -188,3 +190,34 @@ def _reference(name: str) -> Schema:
 
 def _key_reference(section: type[Section], key: str) -> Schema:
     return _reference(f"{section.__name__}/properties/{key}")
+
+
+class Description(NamedTuple):
+    summary: str  # the first paragraph on one line, followed by the key's conditions
+    details: str  # the other paragraphs, in Markdown
+
+
+def describe(section: type[Section], key: str) -> Description:
+    name = next(name for name, field in section.model_fields.items() if key == (field.alias or name))
+    docstrings = (attribute_docstrings(base) for base in section.__mro__ if issubclass(base, Section))
+    summary, _, details = next((texts[name] for texts in docstrings if name in texts), "").partition("\n\n")
+    if conditions := " and ".join(condition.when for condition in OnlyIf.of(section.model_fields[name])):
+        summary += f" It applies only if {conditions}."
+    return Description(" ".join(summary.split()), details)
+
+
+@functools.cache
+def attribute_docstrings(owner: type) -> dict[str, str]:
+    """Map each annotated attribute in the class's own body to the string that follows it.
+
+    Pydantic's `use_attribute_docstrings` would do this too, but it parses the source at every start.
+    """
+    (definition,) = ast.parse(inspect.getsource(owner)).body
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(attribute.target): inspect.cleandoc(str(after.value.value))
+        for attribute, after in itertools.pairwise(definition.body)
+        if isinstance(attribute, ast.AnnAssign)
+        and isinstance(after, ast.Expr)
+        and isinstance(after.value, ast.Constant)
+    }

@@ -23,10 +23,12 @@ from trainer.spec.recipe.origins import (
 from trainer.spec.recipe.overlays import (
     STAGES,
     Overlay,
+    RecipeFiles,
     checked,
     leaves,
     merge,
     override,
+    read_files,
     validated,
     value_at,
     value_error,
@@ -34,7 +36,6 @@ from trainer.spec.recipe.overlays import (
 from trainer.spec.recipe.parts import ModelSpec, NamedFiles
 from trainer.spec.recipe.paths import anchor_path, anchor_paths, source_paths
 from trainer.spec.recipe.places import Place, Places, dotted, place_of
-from trainer.spec.recipe.recipe_files import RecipeFiles, read_files
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.recipe.section import InvalidValue
 from trainer.spec.recipe.source import Source
@@ -109,7 +110,7 @@ class RecipeDraft:
         overlays = (*self.files.base, *(overlay for _, overlay in self.files.hardware), *self.overrides)
         return any(overlay.settings.get(STAGES) for overlay in overlays)
 
-    def given(self, key: str) -> Any:
+    def raw_value(self, key: str) -> Any:
         """Return the unvalidated value of a dotted key, from the files and `--set`."""
         return value_at(_merged([*self.files.base, *self.overrides])[0], tuple(key.split(".")))
 

@@ -227,7 +227,7 @@ class Model(Section):
     """
     layer: Annotated[ClassName | None, Changes.ARITHMETIC] = None
     """`file.py:Class`, [your own decoder layer](../own-code.md) in place of the built-in one."""
-    layer_every: Annotated[Count | None, Changes.SHAPES] = None
+    layer_every: Annotated[Count | None, Changes.ARITHMETIC] = None
     """Use `layer` only for every nth layer, and the built-in one for the others. This makes a hybrid."""
     options: Annotated[Options, Changes.ARITHMETIC] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for the class in `layer`."""

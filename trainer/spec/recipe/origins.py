@@ -15,11 +15,17 @@ from typing import Any
 
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.recipe.data import Rows
-from trainer.spec.recipe.generation_config import generation_keys
-from trainer.spec.recipe.hf_config import CONFIG, is_scorer, model_keys
+from trainer.spec.recipe.hf_config import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    AdapterConfig,
+    generation_keys,
+    is_scorer,
+    model_keys,
+    read_adapter_config,
+)
 from trainer.spec.recipe.model import Changes, Model
 from trainer.spec.recipe.model_folders import HubFolder, ModelFolder, StoredFolder, parse_json, read_json
-from trainer.spec.recipe.peft_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
 from trainer.spec.recipe.section import InvalidValue
 from trainer.spec.sources.files import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHTS, WEIGHTS_INDEX
 from trainer.spec.storage.checkpoint_files import COMMIT_MARK, RECIPE_FILE
@@ -318,7 +324,7 @@ def _filled(model: dict[str, Any], origin: Origin, key: str) -> dict[str, Any]:
             raise InvalidValue(f"{key}.{name}", message, "Remove this key.")
     free = {name: value for name, value in model.items() if name not in fixed}
     if "layer" in model and not model["layer"]:
-        inherited["options"] = {}
+        inherited |= {"options": {}, "layer_every": None}
     if isinstance(options := model.get("options"), dict):  # Mappings merge, as they do between files.
         free["options"] = inherited["options"] | options
     return inherited | free | {"from": origin.name, "base": inherited["base"]}

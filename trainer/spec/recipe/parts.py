@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
-from trainer.spec.recipe.generation_config import GenerationConfig
+from trainer.spec.recipe.hf_config import GenerationConfig
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.places import Place, Places, place_of
 from trainer.spec.recipe.section import Name, Section

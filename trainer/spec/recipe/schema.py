@@ -11,7 +11,7 @@ from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.data import Data
 from trainer.spec.recipe.evaluation import Eval
-from trainer.spec.recipe.generation_config import GenerationConfig
+from trainer.spec.recipe.hf_config import GenerationConfig
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.parts import StreamSpec
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Positive, Section

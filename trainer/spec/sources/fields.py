@@ -13,20 +13,20 @@ _MAX_FIELDS_LISTED = 30
 _DEEPEST_FIELD_LISTED = 3
 
 
-class Spelled(str):
+class TypedText(str):
     """Text with a parsed `value`, such as null for a blank CSV cell, 3.5 for `3,5`, or a datetime."""
 
     value: Any
 
     @classmethod
-    def of(cls, text: str, value: Any) -> "Spelled":
+    def of(cls, text: str, value: Any) -> "TypedText":
         typed = cls(text)
         typed.value = value
         return typed
 
 
-def meaning(value: Any) -> Any:
-    return value.value if isinstance(value, Spelled) else value
+def typed_value(value: Any) -> Any:
+    return value.value if isinstance(value, TypedText) else value
 
 
 def parse_path(name: str) -> FieldPath:
@@ -61,7 +61,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, int | float):
         return value
     try:
-        return float(meaning(value))
+        return float(typed_value(value))
     except (TypeError, ValueError):
         return None
 

@@ -120,7 +120,7 @@ def is_folder(pattern: str, matches: Iterable[str]) -> bool:
     return not any(fnmatch.fnmatchcase(posixpath.basename(path), last) for path in matches)
 
 
-def find_marks(pattern: str, matches: list[str], match: Callable[[str], list[str]]) -> list[str]:
+def find_markers(pattern: str, matches: list[str], match: Callable[[str], list[str]]) -> list[str]:
     """Find the marker files that `matches` may lack: hidden ones, and those beside a glob's matches.
 
     A marker file, such as `state.json`, shows which program wrote a folder.
@@ -143,12 +143,12 @@ def partition_in(name: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
-def is_table_mark(name: str) -> bool:
+def is_table_marker(name: str) -> bool:
     return bool(_TABLE_NAME.fullmatch(name) or partition_in(name))
 
 
-def has_marks(paths: Iterable[str]) -> bool:
+def has_markers(paths: Iterable[str]) -> bool:
     """Return whether any name in these paths marks a known kind of folder. If not, every file is data."""
     names = {name for path in paths for name in path.split("/")}
     markers = {CARD, PREPARED_MANIFEST, *_SAVED, *_HIDDEN, "snapshots"}
-    return any(name in markers or is_table_mark(name) for name in names)
+    return any(name in markers or is_table_marker(name) for name in names)

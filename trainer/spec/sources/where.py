@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from trainer.spec.sources.fields import MISSING, FieldPath, Spelled, as_number, look_up, meaning
+from trainer.spec.sources.fields import MISSING, FieldPath, TypedText, as_number, look_up, typed_value
 
 _PLAIN = (str, int, float, type(None))
 
@@ -37,7 +37,7 @@ def as_compared(value: Any) -> Any:
     if isinstance(value, decimal.Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, datetime.datetime):
-        return Spelled.of(value.isoformat(), value)
+        return TypedText.of(value.isoformat(), value)
     if isinstance(value, datetime.date | datetime.time | uuid.UUID):
         return str(value)
     if isinstance(value, list | tuple):
@@ -49,12 +49,12 @@ def as_compared(value: Any) -> Any:
 
 
 def is_true(value: Any) -> bool:
-    value = meaning(value)
+    value = typed_value(value)
     return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "0"))
 
 
 def equal(left: Any, right: Any) -> bool:
-    if isinstance(left, Spelled) or isinstance(right, Spelled):
+    if isinstance(left, TypedText) or isinstance(right, TypedText):
         return left == right or equal(*_parsed_pair(left, right))
     if isinstance(left, str) == isinstance(right, str):
         return left == right
@@ -65,7 +65,7 @@ def equal(left: Any, right: Any) -> bool:
 
 
 def ordered(order: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
-    if isinstance(left, Spelled) or isinstance(right, Spelled):
+    if isinstance(left, TypedText) or isinstance(right, TypedText):
         values = _parsed_pair(left, right)
         is_timestamp = [isinstance(value, datetime.datetime) for value in values]
         if all(is_timestamp):
@@ -86,7 +86,7 @@ def is_in(item: Any, holder: Any) -> bool:
     if holder is None:
         return False
     if isinstance(holder, str):
-        return isinstance(meaning(item), str) and item in holder
+        return isinstance(typed_value(item), str) and item in holder
     if isinstance(holder, list | Mapping):
         return any(equal(item, member) for member in holder)
     raise WhereError(f"cannot look for something in {holder!r:.40}")
@@ -100,7 +100,7 @@ def length(value: Any) -> int | None:
 
 def _parsed_pair(left: Any, right: Any) -> list[Any]:
     """Return both parsed values. Text beside a timestamp becomes one, and they share a missing time zone."""
-    values = [meaning(left), meaning(right)]
+    values = [typed_value(left), typed_value(right)]
     if any(isinstance(value, datetime.datetime) for value in values):
         with contextlib.suppress(TypeError, ValueError):
             moments = [

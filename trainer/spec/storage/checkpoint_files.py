@@ -1,6 +1,6 @@
 """All that podctl assumes about the files that Orbax writes for a checkpoint.
 
-podctl's commands cannot ask Orbax, because they run without it. `tests/trainer/test_checkpoints.py` holds
+podctl's commands cannot ask Orbax, because they run without it. `tests/trainer/test_checkpoints.py` checks
 these assumptions against a real save. Any other file in a run's folder is not podctl's to delete.
 """
 
@@ -32,13 +32,13 @@ def is_checkpoint_file(name: str) -> bool:
     return bool(re.fullmatch(pattern, name, re.VERBOSE))
 
 
-def proof_of_completion(place: str) -> str:
+def completion_marker(place: str) -> str:
     """Name the file that a complete step has. On a disk, Orbax renames the step's folder only at the end."""
     return COMMIT_MARK if place.startswith("gs://") else "_CHECKPOINT_METADATA"
 
 
 def complete_steps(store: Store, place: str) -> list[int]:
-    return [step for step in store.steps() if store.read(f"{step}/{proof_of_completion(place)}") is not None]
+    return [step for step in store.steps() if store.read(f"{step}/{completion_marker(place)}") is not None]
 
 
 def weight_store(checkpoint: str, path: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from trainer.spec.errors import FinalError, RequestError, UserError
 from trainer.spec.faults import with_retries
 from trainer.spec.storage.lease import LeaseFile
-from trainer.spec.storage.record_folder import CLAIM, OWN_NAME, RECORD, RUN
+from trainer.spec.storage.record_folder import CLAIM, PODCTL_FILE, RECORD, RUN
 from trainer.spec.storage.store import Store
 from trainer.spec.stored import parse_versioned
 
@@ -58,7 +58,7 @@ def is_free_for(store: Store, run_id: str) -> bool:
     if claim is None or claim.run == run_id:
         return True
     names = [name for name in store.sizes("") if not name.startswith(CLAIM)]
-    if not all(map(OWN_NAME.fullmatch, names)):
+    if not all(map(PODCTL_FILE.fullmatch, names)):
         return False
     states = {int(match[1]): match[0] for match in map(_FIRST_WORKERS_STATE.fullmatch, names) if match}
     if not states:
@@ -72,7 +72,7 @@ def claim_for(store: Store, run_id: str) -> bool:
     return is_free_for(store, run_id) and store.swap(CLAIM, before, _encode(run_id, "program"))
 
 
-def another_runs(place: str) -> RequestError:
+def name_taken_error(place: str) -> RequestError:
     return RequestError(f"{place} already holds the checkpoints of a run of this name.", hint=_OTHER_NAME)
 
 
@@ -144,7 +144,7 @@ class Claim:
         # owner only if it was told to resume, or if the folder has no claim.
         is_ours = self._run in (None, owner) or (owner is None and (resume == "always" or claim is None))
         if resume == "never" or not is_ours:
-            raise another_runs(self._place)
+            raise name_taken_error(self._place)
         return self._run or owner
 
     def _is_held_by_another(self, claim: StoredClaim) -> bool:

@@ -13,7 +13,7 @@ EXPORTED = f"{RECORD}/export.json"
 TENSORBOARD = "tensorboard"
 EXPORT = "export"
 # This matches all that a run writes under RECORD and TENSORBOARD, except the claim. The rest is the user's.
-OWN_NAME = re.compile(
+PODCTL_FILE = re.compile(
     rf"""
     {RECORD} / (
         (run|lease|export)\.json (\.lock)? | stop | steps/\d+\.jsonl

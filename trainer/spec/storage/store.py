@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from trainer.spec.errors import PassingError, RequestError, WorkError
-from trainer.spec.faults import is_passing, status_of
+from trainer.spec.errors import RequestError, TransientError, WorkError
+from trainer.spec.faults import is_transient, status_of
 from trainer.spec.stored import atomic_file
 
 _CALL_SECONDS = 30
@@ -231,8 +231,8 @@ class Bucket:
             status = status_of(fault)
             reason = f"it answered {status}" if status else type(fault).__name__
             message = f"Cannot use {self._url}: {reason}."
-            if is_passing(error):
-                raise PassingError(message, hint="Check your network, and try again in a while.") from None
+            if is_transient(error):
+                raise TransientError(message, hint="Check your network, and try again in a while.") from None
             if status == 400 and _ZONAL_REFUSAL.search(str(fault)):
                 raise zonal_bucket_error(self._url) from None
             is_refused = isinstance(fault, GoogleAuthError) or status in (400, 401, 403, 404)

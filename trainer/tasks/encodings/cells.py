@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.data.formats.reader import BadRecord, TableStruct, is_unicode, not_utf8
-from trainer.spec.sources.fields import meaning
+from trainer.spec.sources.fields import typed_value
 
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
@@ -20,7 +20,7 @@ def fold_key(key: Any) -> str:
 
 
 def is_given(value: Any) -> bool:
-    return meaning(value) is not None
+    return typed_value(value) is not None
 
 
 def as_text(value: Any, name: str) -> str:
@@ -34,7 +34,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    if (flag := _FLAGS.get(str(meaning(value)).strip().lower())) is None:
+    if (flag := _FLAGS.get(str(typed_value(value)).strip().lower())) is None:
         raise BadRecord(f"'{name}' is {value!r:.40}, and may only be 0, 1, true or false")
     return flag
 

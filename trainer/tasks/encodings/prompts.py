@@ -4,7 +4,7 @@ from collections import Counter
 
 from trainer.data.stream.corpus import Example
 from trainer.spec.recipe.post_training import CUT_OFF
-from trainer.spec.sources.fields import meaning
+from trainer.spec.sources.fields import typed_value
 from trainer.tasks.encodings.columns import Columns, Exchange, read_exchange
 from trainer.tasks.encodings.examples import ExampleEncoding, identity_of, prompt_fields, prompt_ids
 
@@ -23,7 +23,7 @@ class PromptEncoding(ExampleEncoding):
         if len(ids) > width:
             tally[CUT_OFF] += 1
             return []
-        record = {name: meaning(value) for name, value in columns.record.items()} | {"prompt": prompt}
+        record = {name: typed_value(value) for name, value in columns.record.items()} | {"prompt": prompt}
         return [Example(prompt_fields(ids, width), identity_of(ids, len(ids)), record)]
 
 

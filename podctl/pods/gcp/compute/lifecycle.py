@@ -188,7 +188,7 @@ def _clean_up(pod: ComputeEnginePod, error: UserError, report: ReportState) -> N
             delete(pod, report, resources.main)
         if pod.resources.is_empty:
             # After a transient error the request may still succeed, so the pod must stay on the list.
-            if isinstance(error, Refused) and not error.is_passing:
+            if isinstance(error, Refused) and not error.is_transient:
                 mark_deleted(pod.ref)
             return
         if not pod.resources.is_made_by_podctl:

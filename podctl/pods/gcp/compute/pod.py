@@ -31,7 +31,7 @@ from trainer.spec.errors import RequestError, UserError
 _CACHE_SECONDS = 30
 
 
-def keep_numbers(previous: Sequence[str], names: Sequence[str]) -> list[str]:
+def stable_worker_order(previous: Sequence[str], names: Sequence[str]) -> list[str]:
     """Put `names` in worker order. Each keeps its place in `previous` if it can, and the rest fill gaps."""
     present = set(names)
     places = [name if name in present else None for name in previous[: len(names)]]
@@ -78,7 +78,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
         if resources.state != READY:
             raise self._not_ready(self._how_to_make_again)
 
-    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+    def workers_for_run(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
         resources = self.refresh()
         names = {instance.id: instance.name for instance in resources.instances}
         if resources.is_lost or (machines and set(machines) != set(names)):
@@ -94,10 +94,10 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
         main = self.check_deletable().main
         return [self.api.url(main.path)] if main else []
 
-    def deletion_right(self) -> DeletionPermission:
+    def deletion_permission(self) -> DeletionPermission:
         (url,) = self.deletion_urls()
         permission = f"compute.{GROUPS if self.resources.group else INSTANCES}.delete"
-        return self._deletion_right(url, permission, "roles/compute.instanceAdmin.v1")
+        return self._deletion_permission(url, permission, "roles/compute.instanceAdmin.v1")
 
     def check_deletable(self) -> ComputeEngineResources:
         resources = self.refresh(thoroughly=True)
@@ -111,7 +111,7 @@ class ComputeEnginePod(GcpPod[ComputeEngineApi, ComputeEngineResources]):
     @property
     def _ordered_instances(self) -> list[Instance]:
         by_name = {instance.name: instance for instance in self.resources.instances}
-        return [by_name[name] for name in keep_numbers(self.settings.instances, list(by_name))]
+        return [by_name[name] for name in stable_worker_order(self.settings.instances, list(by_name))]
 
     def _preemption(self) -> PodPreempted:
         resources = self.resources

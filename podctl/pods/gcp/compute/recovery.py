@@ -62,7 +62,7 @@ class ComputeEngineRecovery(GcpRecovery[ComputeEnginePod, ComputeEngineBlueprint
             )
 
     @property
-    def can_fail_unseen(self) -> bool:
+    def checks_health(self) -> bool:
         return len(self._request.machines) > 1
 
     def check_health(self) -> str | None:

@@ -68,7 +68,7 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
         if not all(node.worker_endpoints for node in resources.nodes):
             raise WorkError(f"Cloud TPU lists no workers for {name} yet.", hint="Try again in a while.")
 
-    def workers_of(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
+    def workers_for_run(self, machines: list[int], *, were_lost: bool) -> list[Worker]:
         resources = self.refresh(thoroughly=were_lost)
         if machines and self.machines != machines:
             hint = f"If {self.name} has not been made again, `podctl pod create` does that."
@@ -82,9 +82,9 @@ class TpuApiPod(GcpPod[TpuApi, TpuApiResources]):
         resources = self.check_deletable()
         return list(map(self.api.deletion_url, resources.live_requests or resources.nodes))
 
-    def deletion_right(self) -> DeletionPermission:
+    def deletion_permission(self) -> DeletionPermission:
         """The permission to delete nodes also covers their queued resources."""
-        return self._deletion_right(self.deletion_urls()[0], "tpu.nodes.delete", "roles/tpu.admin")
+        return self._deletion_permission(self.deletion_urls()[0], "tpu.nodes.delete", "roles/tpu.admin")
 
     def check_deletable(self, chosen: RequestFilter = lambda _: True) -> TpuApiResources:
         """Return the pod's nodes and `chosen` requests. Refuse if deleting them would affect another pod."""

@@ -22,7 +22,7 @@ def check_mirror(folder: str, name: str) -> calls.CheckedMirror:
 
         from ..system import disk
 
-        disk.keep(Path(folder))
+        disk.mark_in_use(Path(folder))
     is_current = records.holds(folder, os.path.expanduser(records.ON_WORKERS), name)
     return {"folder": folder, "is_current": is_current}
 

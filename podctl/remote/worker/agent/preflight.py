@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..protocol import calls
 from ..protocol.calls import implements
-from ..protocol.errors import PASSING_STATUSES, Refusal
+from ..protocol.errors import TRANSIENT_STATUSES, Refusal
 from ..protocol.facts import WorkerFacts
 from ..system import disk
 from ..system.machine import count_gpus, find_local_tpus, find_pythons, tpu_worker_number
@@ -50,7 +50,7 @@ def tpu_worker_in_metadata(server: str) -> int | None:
             return int(read_metadata(server, "attributes/agent-worker-number"))
         except FAULTS as fault:
             # Treating a transient error as "no such attribute" would number the processes wrongly.
-            if isinstance(fault, ValueError) or getattr(fault, "code", 503) not in PASSING_STATUSES:
+            if isinstance(fault, ValueError) or getattr(fault, "code", 503) not in TRANSIENT_STATUSES:
                 return None
             if time.monotonic() > deadline:
                 raise Refusal(
@@ -111,7 +111,7 @@ def environment_folder(name: str) -> Path:
 def find_environment(name: str) -> str | None:
     if fault := disk.noexec_cache():
         raise fault
-    disk.keep(environment_folder(name))
+    disk.mark_in_use(environment_folder(name))
     python = environment_folder(name) / "bin" / "python"
     return str(python) if (environment_folder(name) / "complete").exists() and python.exists() else None
 

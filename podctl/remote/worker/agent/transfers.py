@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..files import tree
 from ..files.mirror import Mirror, WrongContent, worker_mirror
 from ..protocol import calls
-from ..protocol.calls import FetchResult, Serving, TransferKey, implements
+from ..protocol.calls import FetchResult, ServeResult, TransferKey, implements
 from ..protocol.errors import Refusal
 from ..system import disk
 
@@ -113,7 +113,7 @@ class _PeerConnections:
         self._sender: Sender | None = None
         self._receiver: Receiver | None = None
 
-    def serve(self, address: str | None, key: TransferKey) -> Serving:
+    def serve(self, address: str | None, key: TransferKey) -> ServeResult:
         try:
             from ..files.peers import Sender
             from ..system.machine import ssh_endpoint

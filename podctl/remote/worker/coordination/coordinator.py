@@ -56,7 +56,7 @@ class Restarts:
         self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
         self._saved_step, self._in_a_row = 0, 0
 
-    def objection(self, culprit: Outcome, step: int, *, is_free: bool) -> str | None:
+    def reason_to_give_up(self, culprit: Outcome, step: int, *, is_free: bool) -> str | None:
         """Return None to allow a restart, or else the reason against it, which may be empty."""
         if culprit["is_final"] or not self._budget:
             return ""
@@ -216,7 +216,7 @@ class Coordinator:
             return False
         step = self._steps.get(culprit["worker"], max(self._steps.values(), default=0))
         is_free = self._round.had_notice
-        objection = self._restarts.objection(culprit, step, is_free=is_free)
+        objection = self._restarts.reason_to_give_up(culprit, step, is_free=is_free)
         if objection is not None:
             culprit["hint"] = " ".join(filter(None, [objection, culprit["hint"]])) or None
             return False
@@ -228,7 +228,7 @@ class Coordinator:
         return True
 
     def _handle_messages(self) -> None:
-        for worker, message in self._members.hear():
+        for worker, message in self._members.receive():
             self._handle(worker, message)
 
     def _handle(self, worker: int, message: FromRunner) -> None:
@@ -277,7 +277,7 @@ class Coordinator:
         while self._clock.now() < deadline and any(
             silence < self._limits.absence for silence in self._members.silences().values()
         ):
-            for worker, message in list(self._members.hear()):
+            for worker, message in list(self._members.receive()):
                 if message["kind"] == "hello":
                     self._members.broadcast(finish)
                 elif message["kind"] == "copied":

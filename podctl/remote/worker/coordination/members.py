@@ -34,7 +34,7 @@ class Members:
         self._sweep_at = 0.0
         self.joined: set[int] = set()
 
-    def hear(self) -> Iterator[tuple[int, FromRunner]]:
+    def receive(self) -> Iterator[tuple[int, FromRunner]]:
         """Wait briefly, and yield (worker, message). A link that breaks yields a `lost` message."""
         for link in self._wait():
             try:

@@ -118,7 +118,7 @@ class TransferKey(TypedDict):
     private_key: str
 
 
-class Serving(TypedDict):
+class ServeResult(TypedDict):
     endpoint: tuple[str, int] | None
     fault: str | None
 
@@ -128,7 +128,7 @@ class FetchResult(TypedDict):
     fault: str | None
 
 
-def serve_peers(*, address: str | None, key: TransferKey) -> Serving:
+def serve_peers(*, address: str | None, key: TransferKey) -> ServeResult:
     """Serve the tree's content to workers that have the key, until `leave_chain` is called."""
 
 

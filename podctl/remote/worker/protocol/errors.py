@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 # A test keeps this equal to the trainer's.
-PASSING_STATUSES = (408, 429, *range(500, 600))
+TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
 class Refusal(Exception):

@@ -21,7 +21,7 @@ class Command(TypedDict):
     resume_flags: tuple[str, str] | None  # flags for a restart: (before the first save, after it)
 
 
-class Earlier(TypedDict):
+class EarlierTotals(TypedDict):
     """Totals over the run's earlier attempts."""
 
     loss_curve: list[tuple[int, float]]
@@ -54,7 +54,7 @@ class AttemptOrders(TypedDict):
     max_restarts: int
     restarts_spent: int
     recovering_from: str | None
-    earlier: Earlier
+    earlier: EarlierTotals
     webhook: str | None
     notify: str | None
     is_in_cloud: bool

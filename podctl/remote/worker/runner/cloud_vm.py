@@ -12,7 +12,7 @@ import urllib.error
 import urllib.request
 from typing import Any
 
-from ..protocol.errors import PASSING_STATUSES
+from ..protocol.errors import TRANSIENT_STATUSES
 
 FAULTS = (OSError, ValueError, http.client.HTTPException)
 
@@ -74,7 +74,7 @@ class _ApiError(Exception):
         """`error` is the field of that name in a reply or in an operation."""
         error = error if isinstance(error, dict) else {}
         reason = next(iter(error.get("errors") or ()), error).get("message") or f"HTTP {status}"
-        is_transient = status in PASSING_STATUSES or status == 409 or bool(_BUSY.search(json.dumps(error)))
+        is_transient = status in TRANSIENT_STATUSES or status == 409 or bool(_BUSY.search(json.dumps(error)))
         return cls(reason, is_transient=is_transient, status=status)
 
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator
 
-from ..protocol.orders import Earlier
+from ..protocol.orders import EarlierTotals
 from ..protocol.state import Event, RunnerState
 
 MAX_LINE_BYTES = 1 << 20
@@ -109,7 +109,7 @@ def bounded_lines(file: IO[bytes], last_ending: bytes = b"") -> Iterator[bytes]:
 
 
 class EventSummary(abc.ABC):
-    def __init__(self, path: Path, earlier: Earlier) -> None:
+    def __init__(self, path: Path, earlier: EarlierTotals) -> None:
         self._path, self._offset = path, 0
         self._seen = (0, 0)  # the file's size and time
         self.changes = 0  # how many times the size or time has changed

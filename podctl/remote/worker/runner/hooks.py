@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any, Mapping, TypedDict
 
-from ..protocol.errors import PASSING_STATUSES
+from ..protocol.errors import TRANSIENT_STATUSES
 from ..protocol.orders import AttemptOrders
 from ..system.process_tree import shell, spawn_helper
 
@@ -58,7 +58,7 @@ def notification(event: str, run: str, pod: str, step: int, restarts: int, cause
     return Notification(event=event, run=run, pod=pod, step=step, restarts=restarts, cause=cause, text=text)
 
 
-def tell(webhook: str | None, command: str | None, facts: Notification) -> list[str]:
+def run_hooks(webhook: str | None, command: str | None, facts: Notification) -> list[str]:
     """Run both hooks and return their errors, which never include the webhook's secret URL."""
     body = json.dumps(facts).encode()
     problems = _post(webhook, body) if webhook else None, _run(command, body, facts) if command else None
@@ -79,7 +79,7 @@ def _post(address: str, body: bytes) -> str | None:
             urllib.request.urlopen(request, timeout=_POST_SECONDS).close()
         except urllib.error.HTTPError as error:
             problem = f"the webhook answered {error.code}."
-            if error.code not in PASSING_STATUSES:
+            if error.code not in TRANSIENT_STATUSES:
                 break
         except (OSError, ValueError, http.client.HTTPException) as error:
             problem = f"the webhook cannot be reached ({type(getattr(error, 'reason', error)).__name__})."
@@ -136,5 +136,5 @@ class Notifier:
 
     def _work(self) -> None:
         while True:
-            self.problems += tell(self._orders["webhook"], self._orders["notify"], self._waiting.get())
+            self.problems += run_hooks(self._orders["webhook"], self._orders["notify"], self._waiting.get())
             self._waiting.task_done()

@@ -80,7 +80,7 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def keep(folder: Path) -> None:
+def mark_in_use(folder: Path) -> None:
     """Protect `folder` from `podctl gc` for as long as this process, or a runner that it starts, lives."""
     if folder not in _in_use_descriptors:
         with contextlib.suppress(OSError):  # The disk may be full.

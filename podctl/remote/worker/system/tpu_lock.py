@@ -11,7 +11,7 @@ from pathlib import Path
 from ..protocol.facts import TpuLock
 from .machine import system_root
 
-SECONDS_TO_LET_GO = 10  # A killed process first has its device memory unmapped.
+SECONDS_TO_RELEASE = 10  # A killed process first has its device memory unmapped.
 
 
 def path() -> Path:

@@ -12,7 +12,7 @@ from trainer.data.sources.data_file import DataFile
 from trainer.data.sources.storage import Storage
 from trainer.spec.errors import RequestError, first_few
 from trainer.spec.recipe.source import Source
-from trainer.spec.sources.files import find_marks, is_folder
+from trainer.spec.sources.files import find_markers, is_folder
 from trainer.spec.text import decode
 
 DEFAULT_SPLIT = "train"
@@ -26,7 +26,9 @@ class Selection:
         self.source, self.storage, self.pattern = source, storage, source.label
         self.matches = {file.path: file for file in matches}
         self.is_folder = is_folder(self.pattern, self.matches)
-        self._with_marks = sorted({*self.matches, *find_marks(self.pattern, [*self.matches], storage.paths)})
+        self._with_marks = sorted(
+            {*self.matches, *find_markers(self.pattern, [*self.matches], storage.paths)}
+        )
         self.base = posixpath.commonprefix([*self.matches]).rpartition("/")[0]
         self.left_out: dict[str, str] = {}  # path to reason
         self.splits: dict[str, str] = {}  # path to split, where that is known

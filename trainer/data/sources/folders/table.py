@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from trainer.data.sources.folders.selection import NOT_DATA, Selection
 from trainer.spec.errors import RequestError
-from trainer.spec.sources.files import HUDI_PROPERTIES, is_table_mark, partition_in
+from trainer.spec.sources.files import HUDI_PROPERTIES, is_table_marker, partition_in
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -46,7 +46,7 @@ def classify_files(selection: Selection) -> None:
 
 def _root_of(parts: list[str]) -> tuple[str, ...] | None:
     """Return the table's root folder, if this path belongs to a table. A file's name is no partition."""
-    marks = [is_table_mark(name) and not (name is parts[-1] and partition_in(name)) for name in parts]
+    marks = [is_table_marker(name) and not (name is parts[-1] and partition_in(name)) for name in parts]
     return tuple(parts[: marks.index(True)]) if any(marks) else None
 
 

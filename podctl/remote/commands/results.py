@@ -9,7 +9,7 @@ STDOUT, STDERR = "stdout", "stderr"
 
 
 @dataclass(frozen=True)
-class Ending:
+class CommandExit:
     exit_code: int | None  # None if the outcome is unknown
     problem: UserError | None = None
 
@@ -19,7 +19,7 @@ class Listener(Protocol):
 
     def output(self, worker: int, stream: str, data: bytes) -> None: ...
 
-    def ended(self, worker: int, ending: Ending) -> None: ...
+    def ended(self, worker: int, ending: CommandExit) -> None: ...
 
 
 class ConnectionLost(WorkError):

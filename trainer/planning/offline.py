@@ -1,4 +1,4 @@
-"""End this process if a compile takes too much memory or time."""
+"""Set this process up to compile for a TPU that it lacks, within limits on memory and time."""
 
 import os
 import resource
@@ -6,8 +6,43 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from trainer.spec.accelerators import Accelerator
 from trainer.spec.errors import UserError, WorkError
+
+# Without these variables, libtpu would ask the cloud's metadata server what it is running on, write logs to
+# /tmp, and lock out a second process. The accelerator named here is never used.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v4-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "JAX_PLATFORMS": "cpu",
+}
+
+
+def keep_offline() -> None:
+    """Replace this machine's JAX variables, which a pod would not have. Call this before importing JAX."""
+    for name in [name for name in os.environ if name.startswith(("JAX_", "XLA_", "TPU_", "MEGASCALE_"))]:
+        del os.environ[name]
+    os.environ.update(_OFFLINE)
+
+
+def abstract_devices(accelerator: Accelerator, slices: int = 1) -> list[Any]:
+    from jax.experimental import topologies
+
+    family, grid = accelerator.family, accelerator.topology
+    assert grid
+    options: dict[str, Any] = {"num_slices": slices} if slices > 1 else {}
+    if family.units_per_chip > family.devices_per_chip:
+        options["chip_config_name"] = "megacore"  # A chip's two cores are one device.
+    if accelerator.hosts == 1:
+        options["chips_per_host_bounds"] = (*map(int, grid.split("x")), 1)[:3]
+    name = "v5" if family.name == "v5p" else family.name
+    return topologies.get_topology_desc(f"{name}:{grid}", "tpu", **options).devices
+
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _INSTEAD = "or compile on a worker with --pod, or pass --quick for an estimate."
