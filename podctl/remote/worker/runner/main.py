@@ -28,7 +28,7 @@ from ..protocol.state import RunnerRestart, RunnerState
 from ..system import process_tree
 from . import hooks, jobs
 from .log import Log
-from .process import ManagedProcess
+from .process import NO_PROCESS_STATE, ManagedProcess
 from .state_file import StateFile
 from .stop_requests import Signals, StopRequests
 from .turn import Turn
@@ -95,7 +95,6 @@ class Runner:
         self._written_rank = self._turn.rank
         has_succeeded = self._verdict is not None and self._verdict["state"] == "succeeded"
         state: RunnerState = {
-            "pid": None,
             "outcome": self._outcome,
             "verdict": self._verdict,
             "suspect": self._suspect,
@@ -108,8 +107,8 @@ class Runner:
             "undeleted": self._undeleted,
             **self._events.state(),
         }
-        if self._process and self._outcome is None and self._verdict is None:
-            state.update(self._process.state())
+        is_running = self._outcome is None and self._verdict is None
+        state.update(self._process.state() if self._process and is_running else NO_PROCESS_STATE)
         self._state_file.write(state)
 
     def leave_pod(self, copies: Mapping[int, str | None]) -> None:

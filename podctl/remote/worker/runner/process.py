@@ -32,6 +32,15 @@ _GUARD = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line; kill -s KILL 0"]
 # It holds the runner's locks, so the worker stays busy until it is done.
 _SWEEPER = ["/bin/sh", "-c", "trap '' TERM HUP; read -r line || exec \"$@\"", "sh"]
 
+NO_PROCESS_STATE: RunnerState = {
+    "pid": None,
+    "silent_seconds": None,
+    "activity": None,
+    "device_memory": None,
+    "step_seconds": None,
+    "own_seconds": None,
+}
+
 
 class Totals(TypedDict):
     steps: int
