@@ -60,6 +60,7 @@ def test_the_pages_that_the_source_names_exist():
         "kernels.matmul_blocks",
         "training.whole_matrices",
         "spec.errors",
+        "spec.families.family",
     ],
 )
 def test_the_worked_example_of_each_algorithm_holds(module):

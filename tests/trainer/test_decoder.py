@@ -3,12 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import use_abstract_mesh
 
 from tests.support.corpus import make_recipe
+from tests.support.lowering import abstract_mesh
 from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.models.cross_entropy import score_tokens
 from trainer.models.decoder import Decoder
+from trainer.models.layers import product
 from trainer.spec.families import PRESETS
 from trainer.tasks.pretrain import NextToken
 from trainer.training.step import StepFunctions
@@ -163,3 +166,12 @@ def test_the_step_never_holds_the_whole_logits():
 )
 def test_presets_have_the_published_number_of_parameters(preset, vocab, published):
     assert StepFunctions(make_recipe(model=PRESETS[preset]), vocab, mesh_of(fsdp=8)).parameters == published
+
+
+def test_only_a_cpu_gets_the_custom_gradient_of_a_projection():
+    def program_on(mesh):
+        with use_abstract_mesh(mesh):
+            return str(jax.make_jaxpr(lambda x: product(x, x[0].T, "float32"))(np.ones((1, 2, 3), "f")))
+
+    assert "custom_vjp" in program_on(mesh_of().abstract_mesh)
+    assert "custom_vjp" not in program_on(abstract_mesh("v6e", fsdp=4))
