@@ -117,7 +117,7 @@ def export(
             console.note(f"An earlier try had written {kept / 2**20:,.1f} MiB, which were kept.")
         size = f"{reply['bytes'] / 2**20:,.1f} MiB of {reply['dtype']}"
         source = named.origin.name.removeprefix(RUN_PREFIX)
-        console.say(f"{out} holds {source} as a {reply['architecture']}: {size}.")
+        console.say(f"{out} holds {source} ({reply['architecture']}): {size}.")
         if reply["has_own_code"]:
             console.say("transformers has no such class of its own, so load it with trust_remote_code=True.")
         if only_adapter:

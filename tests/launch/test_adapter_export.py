@@ -24,7 +24,7 @@ def test_a_lora_run_gives_peft_the_same_adapter_from_this_machine_and_from_a_pod
     write(tmp_path, {"own.yml": RECIPE, "chats.jsonl": as_lines([{"messages": chat("Why?", "So.")}] * 4)})
     podctl("launch", "own.yml", "--pod", "local:1", "--name", "job")
 
-    assert f"as a PEFT adapter for {base}" in podctl("export", "job", "here", "--adapter")
+    assert f"(PEFT adapter for {base})" in podctl("export", "job", "here", "--adapter")
     podctl("export", "job", tmp_path / "there", "--adapter", "--pod", "local:1")
 
     here, there = (
