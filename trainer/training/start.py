@@ -126,8 +126,7 @@ def settle_models(
         cluster=cluster,
         on_progress=lambda: report.heartbeat.begin("reading data"),
     )
-    models = recipe.models_by_key
-    written = models.pop(("model",))
+    written, frozen = recipe.model, recipe.frozen_models_by_key
     model = settle(written, trains="adapters" if recipe.lora else "all")
     if written.tied_embeddings and not model.tied_embeddings:
         report.note(f"The head of {written.origin} differs from its embedding, so the two are not tied.")
@@ -135,9 +134,9 @@ def settle_models(
         report.note(
             f"The embedding has {model.vocab_size:,} rows for this tokenizer, not {written.vocab_size:,}."
         )
-    for key in models:
-        check_same_tokenizer(dotted(key), models[key], tokenizer, storage, cluster)
-    return recipe.with_models({("model",): model, **{key: settle(models[key]) for key in models}})
+    for key in frozen:
+        check_same_tokenizer(dotted(key), frozen[key], tokenizer, storage, cluster)
+    return recipe.with_models({("model",): model, **{key: settle(frozen[key]) for key in frozen}})
 
 
 def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[SavedRun, State]:

@@ -96,10 +96,9 @@ def for_new_run(draft: RecipeDraft, resolved: ResolvedRecipe, sections: Sequence
     inherited += [] if is_named("chat_template") else [RecipeInput("template", recipe.chat_template or "")]
     inherited += [] if is_named("model", "layer") else [code_input(recipe.model.layer)]
     launched = origin_files(first.recipe.model.origin, inherited)
-    for key, model in recipe.models_by_key.items():
-        if key != ("model",):
-            layer = [] if (*key, "layer") in resolved.places else [code_input(model.layer)]
-            launched = _frozen_model_files(model.origin, layer) | launched
+    for key, model in recipe.frozen_models_by_key.items():
+        layer = [] if (*key, "layer") in resolved.places else [code_input(model.layer)]
+        launched = _frozen_model_files(model.origin, layer) | launched
     return launched
 
 

@@ -9,7 +9,7 @@ from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.parallelism.mesh import ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, padded_vocabulary, size_of
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
-from trainer.spec.tasks import FROZEN_MODELS, FrozenModel, frozen_model_settings
+from trainer.spec.tasks import FROZEN_MODELS, FrozenModel, frozen_model_keys
 
 # A recipe's other keys change neither the step's memory nor its work.
 _SHAPING_KEYS: dict[str, Any] = {
@@ -197,10 +197,11 @@ class Workload(StepWork):
 
     def to_json(self) -> dict[str, Any]:
         """Return exactly what the compiled step depends on, so that the result can be a cache key."""
-        settings = self.recipe.model_dump(mode="json", include=_SHAPING_KEYS)
+        keys = dict(_SHAPING_KEYS)
+        for section, key in frozen_model_keys():
+            keys[section] = {*keys.get(section, ()), key}
+        settings = self.recipe.model_dump(mode="json", include=keys)
         settings["mesh"] = self.mesh
-        for (section, key), model in frozen_model_settings(self.recipe.model_dump(mode="json")).items():
-            settings.setdefault(section, {})[key] = model
         pod = {"accelerator": self.accelerator.name, "slices": self.slices}
         return {"recipe": settings, "vocab_size": self.vocab_size, **pod}
 

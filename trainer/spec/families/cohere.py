@@ -11,7 +11,7 @@ from trainer.spec.families.family import (
     Unsupported,
     preset,
     read_uniform_window,
-    write_layer_types,
+    write_required_window,
 )
 
 
@@ -52,9 +52,7 @@ class Cohere2Moe(Family):
         rope = {"rope_type": "default", "rope_theta": model["rope_theta"]} | (config["rope_scaling"] or {})
         return config | {
             "rope_parameters": rope,  # This family ignores `rope_scaling`.
-            "layer_types": write_layer_types(model),
-            # transformers needs a window even if no layer uses it.
-            "sliding_window": model["sliding_window"] or model["max_length"] or 1,
+            **write_required_window(model),
             "mlp_layer_types": ["dense"] * model["layers"],
             "logit_scale": 1.0,
             "pad_token_id": None,

@@ -221,13 +221,24 @@ def write_layer_types(model: Keys) -> list[str]:
     return [GLOBAL if flag or not model["sliding_window"] else LOCAL for flag in is_global]
 
 
+def write_required_window(model: Keys) -> Config:
+    """Write the layers' windows for a family whose config needs a window even if no layer uses it."""
+    window = model["sliding_window"] or model["max_length"] or 1
+    return {"layer_types": write_layer_types(model), "sliding_window": window}
+
+
 def every_nth(n: int | None, layers: int) -> list[bool]:
     """Flag every nth layer, counting from 1, or no layer.
 
     >>> every_nth(2, 5)
     [False, True, False, True, False]
     """
-    return [n is not None and number % n == 0 for number in range(1, layers + 1)]
+    return [is_every_nth(layer, n) for layer in range(layers)]
+
+
+def is_every_nth(layer: int, n: int | None) -> bool:
+    """Say whether `every_nth` flags the layer that has this index, which counts from 0."""
+    return n is not None and (layer + 1) % n == 0
 
 
 def read_every_nth(config: Config, key: str, flagged: Any) -> int | None:

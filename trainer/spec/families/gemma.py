@@ -14,7 +14,7 @@ from trainer.spec.families.family import (
     preset,
     read_every_nth,
     read_rope_scaling,
-    write_layer_types,
+    write_required_window,
 )
 
 _OPTIONS = {"qk_norm": True, "post_norms": True, "zero_centered_norms": True, "scale_embeddings": True}
@@ -72,9 +72,7 @@ class Gemma3(Family):
         return super().write(model) | {
             "query_pre_attn_scalar": max(round(max(scale, 1e-6) ** -2), 1),
             "rope_local_base_freq": model["local_rope_theta"] or model["rope_theta"],
-            "layer_types": write_layer_types(model),
-            # transformers needs a window even if no layer uses it.
-            "sliding_window": window or model["max_length"] or 1,
+            **write_required_window(model),
             "sliding_window_pattern": model["global_every"] or (model["layers"] + 1 if window else 1),
             "pad_token_id": None,
         }

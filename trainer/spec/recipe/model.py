@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from trainer.spec.errors import suggest
 from trainer.spec.families import FAMILIES, PRESETS
-from trainer.spec.families.family import SIZE_KEYS
+from trainer.spec.families.family import SIZE_KEYS, is_every_nth
 from trainer.spec.recipe.section import Count, InvalidValue, Name, Number, OnlyIf, Positive, Section, Whole
 from trainer.spec.recipe.user_code import ClassName, Options, check_has_code
 
@@ -314,7 +314,7 @@ class Model(Section):
 
     def layer_at(self, layer: int) -> Self:
         """Return the settings from which a layer is built. Layers with equal settings can share a scan."""
-        if self.layer_every and not _is_every_nth(layer, self.layer_every):
+        if self.layer_every and not is_every_nth(layer, self.layer_every):
             return self.model_copy(update={"layer": None})
         return self
 
@@ -325,10 +325,10 @@ class Model(Section):
 
     def window_at(self, layer: int) -> int | None:
         """Return the sliding window of the layer that has this number, counting from 0."""
-        return None if _is_every_nth(layer, self.global_every) else self.sliding_window
+        return None if is_every_nth(layer, self.global_every) else self.sliding_window
 
     def rope_at(self, layer: int) -> Rope | None:
-        if _is_every_nth(layer, self.nope_every):
+        if is_every_nth(layer, self.nope_every):
             return None
         if self.local_rope_theta and self.window_at(layer):
             return Rope(self.local_rope_theta, None)
@@ -378,7 +378,3 @@ class Model(Section):
             choices["grouped_matmul"] = self.grouped_matmul
         default = "pallas" if platform == "tpu" else "reference"
         return {kernel: default if name == "auto" else name for kernel, name in choices.items()}
-
-
-def _is_every_nth(layer: int, n: int | None) -> bool:
-    return n is not None and (layer + 1) % n == 0

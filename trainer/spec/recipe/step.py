@@ -309,8 +309,8 @@ class StepSpec(Section):
 
     @model_validator(mode="after")
     def _check_frozen_models(self) -> Self:
-        for key, model in self.models_by_key.items():
-            if key != ("model",) and not model.origin:
+        for key, model in self.frozen_models_by_key.items():
+            if not model.origin:
                 raise InvalidValue(dotted(key), "has no weights", "Give it `from: run:NAME`.")
         return self
 
@@ -353,10 +353,13 @@ class StepSpec(Section):
         return [name for name in self.frozen_models if FROZEN_MODELS[name].key or not self.lora]
 
     @property
+    def frozen_models_by_key(self) -> dict[KeyPath, Model]:
+        """Each frozen model that the recipe describes under a key of its own."""
+        return {key: model for name, model in self.frozen_models.items() if (key := FROZEN_MODELS[name].key)}
+
+    @property
     def models_by_key(self) -> dict[KeyPath, Model]:
-        """The trained model, and each frozen one that the recipe describes."""
-        frozen = {FROZEN_MODELS[name].key: model for name, model in self.frozen_models.items()}
-        return {("model",): self.model} | {key: model for key, model in frozen.items() if key}
+        return {("model",): self.model, **self.frozen_models_by_key}
 
     def with_models(self, models: Mapping[KeyPath, Model]) -> Self:
         recipe = self
