@@ -3,15 +3,15 @@
 `constrain` and the functions after it need `jax.set_mesh`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
+from trainer.device_grid import device_grid
 from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES
 
 Axes = tuple[str | None, ...]
@@ -19,6 +19,7 @@ Axes = tuple[str | None, ...]
 _MESH_AXES: dict[str, tuple[str, ...]] = {
     "batch": ROW_AXES,
     "length": ("context",),
+    "sequence": ("context", "tensor"),  # the length of the residual stream
     "devices": AXES,
     "embed": WEIGHT_AXES,  # only for weights: an activation's width is never split
     "experts": ("expert",),
@@ -37,13 +38,7 @@ def count_slices(devices: Sequence[Any]) -> int:
 
 
 def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
-    """Lay out the devices so that only the data axis crosses the slow network between slices."""
-    shape, slices = [sizes.get(axis, 1) for axis in AXES], count_slices(devices)
-    if slices == 1:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    else:
-        within, between = [shape[0] // slices, *shape[1:]], [slices] + [1] * len(shape[1:])
-        grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+    grid = device_grid([sizes.get(axis, 1) for axis in AXES], devices, count_slices(devices))
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
@@ -89,14 +84,52 @@ def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes |
 
 def gather_along(axis: str, shard: jax.Array, dimension: int) -> jax.Array:
     """All-gather a dimension that this logical axis splits. Call it inside `per_device`."""
-    names = mesh_axes(axis)
-    if not names:
-        return shard
+    return _gather(shard, names, dimension) if (names := mesh_axes(axis)) else shard
+
+
+def scatter_along(axis: str, partial: jax.Array, dimension: int) -> jax.Array:
+    """Reduce-scatter a dimension over this logical axis. Call it inside `per_device`."""
+    return _scatter(partial, names, dimension) if (names := mesh_axes(axis)) else partial
+
+
+def stream_axes(time: int) -> Axes:
+    """Return the axes of a residual stream of this length. The tensor axis splits it too, if it can."""
+    return "batch", "length" if time % devices_along("sequence") else "sequence", None
+
+
+def gather_stream(x: jax.Array, axes: Axes) -> jax.Array:
+    """Give each device of the tensor axis all of its tokens. `axes` are those of the stream `x`."""
+    return gather_along("heads", x, 1) if "sequence" in axes else x
+
+
+def sum_to_stream(partial: jax.Array, axes: Axes) -> jax.Array:
+    """Sum the tensor axis's partial results, and split the sum as a stream with these axes."""
+    if "sequence" in axes:
+        return scatter_along("heads", partial, 1)
+    return jax.lax.psum(partial, mesh_axes("heads"))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _gather(shard: jax.Array, names: tuple[str, ...], dimension: int) -> jax.Array:
+    return jax.lax.all_gather(shard, names, axis=dimension, tiled=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _scatter(partial: jax.Array, names: tuple[str, ...], dimension: int) -> jax.Array:
     if jax.process_count() == 1 or jax.default_backend() != "cpu":
-        return jax.lax.all_gather(shard, names, axis=dimension, tiled=True)
-    # A gather's gradient is a reduce-scatter, for which Gloo permanently shrinks its socket buffer. Later
-    # transfers among CPU workers then wait 40 ms per 64 KiB. Summing zero-padded shards avoids that.
-    size = shard.shape[dimension]
-    zeros = jnp.zeros_like(shard).repeat(devices_along(axis), dimension)
-    start = size * jax.lax.axis_index(names)
-    return jax.lax.psum(jax.lax.dynamic_update_slice_in_dim(zeros, shard, start, dimension), names)
+        return jax.lax.psum_scatter(partial, names, scatter_dimension=dimension, tiled=True)
+    # For a reduce-scatter, Gloo permanently shrinks its socket buffer. Later transfers among CPU workers
+    # then wait 40 ms per 64 KiB.
+    size = partial.shape[dimension] // jax.lax.axis_size(names)
+    total = jax.lax.psum(partial, names)
+    return jax.lax.dynamic_slice_in_dim(total, size * jax.lax.axis_index(names), size, dimension)
+
+
+_gather.defvjp(
+    lambda *arguments: (_gather.fun(*arguments), None),
+    lambda names, dimension, _, d_whole: (_scatter(d_whole, names, dimension),),
+)
+_scatter.defvjp(
+    lambda *arguments: (_scatter.fun(*arguments), None),
+    lambda names, dimension, _, d_shard: (_gather(d_shard, names, dimension),),
+)

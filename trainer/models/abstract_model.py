@@ -1,6 +1,8 @@
 """A model without its weights. It knows their shapes and shardings, and can initialize them or bind them."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 
 from trainer.data.sources.storage import IN_PLACE, Storage
 from trainer.data.stream.user_function import UserFunction
@@ -48,6 +50,13 @@ class AbstractModel:
 
     def bind(self, weights: Weights) -> Decoder:
         return nnx.merge(self._structure, weights)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Trace for this mesh and type. By default, a TPU rounds a float32 product's operands to bfloat16."""
+        precision = "highest" if self.dtype == jnp.float32 else None
+        with use_abstract_mesh(self.mesh.abstract_mesh), jax.default_matmul_precision(precision):
+            yield
 
     def _new(self, seed: int) -> Decoder:
         key = jax.random.key(seed)

@@ -12,7 +12,6 @@ from jax import checkpoint_policies as policies
 
 from trainer.kernels.attention import visible_spans
 from trainer.kernels.choice import Kernels
-from trainer.kernels.flash import ATTENDED
 from trainer.models.attention import Attention, attend_with_cache
 from trainer.models.context import LayerContext, LayerSetup, Rows
 from trainer.models.cross_entropy import TokenScores, score_tokens
@@ -23,19 +22,21 @@ from trainer.models.routing import RouterTotals
 from trainer.models.stacks import Stack, is_stack, stacks_of
 from trainer.sharding import Axes, constrain
 from trainer.spec.parallelism.mesh import padded_vocabulary
+from trainer.spec.parallelism.remat import KEPT
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.post_training import Lora
 from trainer.spec.recipe.step import StepSpec
 
 DecodingState = dict[str, Any]  # It maps the name of a stack to the state of its token mixer.
 
-_SAVED_BY_REMAT = {
-    "dots": policies.save_from_both_policies(
-        policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(ATTENDED, PRODUCT)
-    ),
-    "attention": policies.save_only_these_names(ATTENDED),
-    "full": policies.nothing_saveable,
-}
+
+def _remat_policy(remat: str) -> Callable[..., bool]:
+    if remat == "none":  # Keeping what was gathered would keep all the weights whole on every device.
+        return lambda primitive, *_, **__: primitive.name != "all_gather"
+    named = policies.save_only_these_names(*KEPT[remat], PRODUCT if remat == "dots" else "")
+    if remat == "dots":  # The products in a user's layer have no names.
+        return policies.save_from_both_policies(policies.dots_with_no_batch_dims_saveable, named)
+    return named
 
 
 class Variant(NamedTuple):
@@ -161,9 +162,7 @@ class Decoder(nnx.Module):
             x = self.run_layer(nnx.merge(structure, weights), x, context)
             return (x, context.state), context.routers
 
-        if self.settings.remat == "none":
-            return body
-        return jax.checkpoint(body, policy=_SAVED_BY_REMAT[self.settings.remat], prevent_cse=False)
+        return jax.checkpoint(body, policy=_remat_policy(self.settings.remat), prevent_cse=False)
 
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
         table = self.embedding if self.settings.tied_embeddings else self.unembedding

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.context import INIT_STD, LayerContext, LayerSetup
 from trainer.sharding import Axes, check_weight_axes, constrain
@@ -110,7 +111,7 @@ class Projections(nnx.Module):
             result += getattr(self, f"{name}_bias")[...].astype(x.dtype)
         if hasattr(self, name + ADAPTER):
             result += getattr(self, name + ADAPTER)(x)
-        return constrain(result, "batch", "length", output_axis)
+        return checkpoint_name(constrain(result, "batch", "length", output_axis), name)
 
 
 class TokenMixer(Projections):

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.stages import Lowered
 
 from trainer.checkpoints.integrity import State
@@ -28,6 +28,7 @@ from trainer.spec.tasks import FROZEN_MODELS
 from trainer.tasks.objective import Batch, Term, Totals, is_trained
 from trainer.tasks.registry import encoding_of, objective_of
 from trainer.tasks.terms import OwnLoss, z_loss
+from trainer.training.accumulation import accumulate, microbatches, summed_gradients
 from trainer.training.compiled_settings import compiled_settings
 from trainer.training.optimizer import build_optimizer
 from trainer.training.own_optimizer import OwnOptimizer
@@ -135,7 +136,7 @@ class StepFunctions:
         results = shardings_of(self.abstract_state), self._sharding()
         step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
         limits = [self._abstract((2,), jnp.float32)] if self._recipe.train.skip_spikes else []
-        with use_abstract_mesh(self.mesh.abstract_mesh), self._explaining_own_code():
+        with self.model.tracing(), self._explaining_own_code():
             return step.trace(self.abstract_state, self._abstract_batch, rate, votes, *limits)
 
     def compile_evaluation(self) -> jax.stages.Compiled:
@@ -144,7 +145,7 @@ class StepFunctions:
 
     def trace_evaluation(self) -> jax.stages.Traced:
         evaluate = jax.jit(self._evaluate, out_shardings=self._sharding())
-        with use_abstract_mesh(self.mesh.abstract_mesh):
+        with self.model.tracing():
             return evaluate.trace(self.abstract_state, self._abstract_batch)
 
     def compile_rollout(self) -> jax.stages.Compiled:
@@ -154,7 +155,7 @@ class StepFunctions:
     def trace_rollout(self) -> jax.stages.Traced:
         prompts = self._abstract_fields(self._recipe.train.batch_size, self._recipe.input_length)
         small = self._abstract((MAX_STOP_IDS,), jnp.int32), self._abstract((), jnp.uint32)
-        with use_abstract_mesh(self.mesh.abstract_mesh):
+        with self.model.tracing():
             roll_out = jax.jit(self._roll_out, out_shardings=self.batch_sharding)
             return roll_out.trace(self.model.abstract, prompts, *small)
 
@@ -209,7 +210,7 @@ class StepFunctions:
             return self._abstract(leaf.shape, leaf.dtype)
 
         frozen = {name: self.frozen[name].abstract for name in self._recipe.stored_frozen_models}
-        with use_abstract_mesh(self.mesh.abstract_mesh):
+        with self.model.tracing():
             return jax.tree.map_with_path(place, jax.eval_shape(self._new_state, frozen)) | frozen
 
     def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
@@ -237,12 +238,10 @@ class StepFunctions:
 
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
             trained, optimizer = before
-
-            def totals_and_gradients(rows: Batch) -> Any:
-                gradients, totals = jax.grad(loss, has_aux=True)(trained, rows)
-                return totals, jax.lax.with_sharding_constraint(gradients, shardings)
-
-            totals, gradients = self._accumulate(totals_and_gradients, batch)
+            gradients_of = functools.partial(jax.grad(loss, has_aux=True), trained)
+            gradients, totals = summed_gradients(
+                gradients_of, batch, self._recipe.train.accumulation, shardings, self.model.dtype
+            )
             gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
             directions, optimizer = self._optimizer.update(gradients, optimizer, trained)
             trained = jax.tree.map(lambda weight, direction: weight - rate * direction, trained, directions)
@@ -278,7 +277,11 @@ class StepFunctions:
 
     def _evaluate(self, state: State, batch: Batch) -> tuple[Array, Array, Array, dict[str, Array]]:
         batch, weights = self._annotated(state, batch), state["weights"]
-        totals = self._accumulate(lambda rows: self._objective.totals(self.model.bind(weights), rows), batch)
+
+        def totals_of(rows: Batch) -> Totals:
+            return self._objective.totals(self.model.bind(weights), rows)
+
+        totals = accumulate(totals_of, batch, self._recipe.train.accumulation)
         return totals.loss, self._objective.count(batch), (batch["segments"] > 0).sum(), totals.metrics
 
     def _annotated(self, state: State, batch: Batch) -> Batch:
@@ -292,28 +295,10 @@ class StepFunctions:
             }
             return self._objective.annotate(self.model.bind(state["weights"]), frozen, rows)
 
-        added = jax.lax.map(annotate, self._microbatches(batch))
+        added = jax.lax.map(annotate, microbatches(batch, self._recipe.train.accumulation))
         fields = {name: rows.swapaxes(0, 1).reshape(-1, rows.shape[-1]) for name, rows in added.items()}
         batch = {**batch, **fields}
         return {**batch, **self._objective.compare(batch)}
-
-    def _microbatches(self, batch: Batch) -> Batch:
-        """Split the batch into strided microbatches, so that no row has to move to another device."""
-        count = self._recipe.train.accumulation
-        return {
-            name: constrain(rows.reshape(-1, count, rows.shape[-1]).swapaxes(0, 1), None, "batch", None)
-            for name, rows in batch.items()
-        }
-
-    def _accumulate(self, compute: Callable[[Batch], Any], batch: Batch) -> Any:
-        if self._recipe.train.accumulation == 1:
-            return compute(batch)
-        microbatches = self._microbatches(batch)
-        shapes = jax.eval_shape(compute, {name: rows[0] for name, rows in microbatches.items()})
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return jax.lax.scan(
-            lambda total, rows: (jax.tree.map(jnp.add, total, compute(rows)), None), zeros, microbatches
-        )[0]
 
     def _sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, spec_of(*axes))

@@ -15,7 +15,7 @@ MAX_EXPERTS = 4096
 MAX_EXPERTS_PER_TOKEN = 64
 
 Kernel = Literal["auto", "pallas", "reference"]
-Remat = Literal["none", "dots", "attention", "full"]
+Remat = Literal["none", "dots", "gate", "qkv", "attention", "full"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 FamilyName: Any = Literal[tuple(FAMILIES)]
 
@@ -222,6 +222,8 @@ class Model(Section):
     |---|---|---|
     | `none` | Everything | Nothing |
     | `dots` | The results of its matrix products and of attention | Norms and activations |
+    | `gate` | The same as `qkv`, and the feed-forward gate | The up projection |
+    | `qkv` | The same as `attention`, and the results of its four projections | The feed-forward block |
     | `attention` | Its input, and the result of attention | Its matrix products |
     | `full` | Only its input | Everything |
     """
