@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainer.spec.estimates.costs import estimate_traffic, model_flops, performed_flops, roofline
+from trainer.spec.estimates.costs import model_flops, performed_flops, roofline
 from trainer.spec.estimates.memory import Memory, checkpoint_bytes, estimate_memory
+from trainer.spec.estimates.traffic import Collective, bytes_by_kind, estimate_traffic
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.parallelism.mesh import Shape
@@ -142,7 +143,7 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         if compiled.peak:
             estimated.remove("hbm_bytes_per_device")
         if compiled.traffic is not None:
-            traffic = compiled.traffic
+            traffic = {Collective(kind, ()): size for kind, size in compiled.traffic.items()}
             estimated.remove("collective_bytes_per_step")
     seconds = roofline(work, traffic)
     flops_per_second = work.accelerator.peak_flops * work.slices * mfu
@@ -165,7 +166,7 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         tokens_per_step=work.tokens,
         flops_per_step=model_flops(work),
         flops_per_step_with_remat=performed_flops(work),
-        collective_bytes_per_step=traffic,
+        collective_bytes_per_step=bytes_by_kind(work, traffic),
         step_seconds_lower_bound=max(seconds.values()),
         bound_by=max(seconds, key=seconds.__getitem__),
         steps=work.recipe.train.steps,

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from trainer.spec.errors import RequestError
-from trainer.spec.estimates.costs import estimate_traffic, roofline
+from trainer.spec.estimates.costs import roofline
 from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.traffic import estimate_traffic
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import AXES, ROW_AXES, size_of
 from trainer.spec.recipe.model import Remat

@@ -5,8 +5,8 @@ import pytest
 from tests.support.cli import ROOT
 from tests.support.tpu import small_tasks, tpu_compiler
 from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.estimates.costs import estimate_traffic
 from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.traffic import bytes_by_kind, estimate_traffic
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.recipe.loader import read_recipe
 
@@ -42,7 +42,8 @@ def test_each_model_compiles_in_bfloat16_with_its_pallas_kernels(compile_all, ac
 
     assert llama["pallas_calls"] == palm["pallas_calls"] == ATTENTION
     assert moe["pallas_calls"] == [*ATTENTION, "grouped_matmul", "grouped_matmul_gradient"]
-    assert moe["traffic"]["all-to-all"] == pytest.approx(estimate_traffic(workloads[1])["all-to-all"], 0.02)
+    estimate = bytes_by_kind(workloads[1], estimate_traffic(workloads[1]))
+    assert moe["traffic"]["all-to-all"] == pytest.approx(estimate["all-to-all"], 0.02)
     for work, verdict in zip(workloads, verdicts, strict=True):
         assert work.recipe.train.precision == "bfloat16"
         assert verdict["fits"]

@@ -32,6 +32,15 @@ class TpuFamily:
         return self.units_per_chip // self.devices_per_chip
 
     @property
+    def links_per_chip(self) -> int:
+        return 2 * len(self.topologies[_CHIPS_PER_WORKER].split("x"))
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        """What one link carries in one direction."""
+        return 1e9 * self.link_gb_per_second / self.links_per_chip
+
+    @property
     def ridge(self) -> float:
         """The roofline's ridge point: the FLOPs per HBM byte at which compute and transfer take as long."""
         return 1000 * self.teraflops_per_chip / self.hbm_gb_per_second

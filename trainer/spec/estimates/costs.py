@@ -1,15 +1,11 @@
-"""Estimate a step's FLOPs and network traffic, and the least time that they take.
+"""Estimate a step's FLOPs, and the least time that it takes.
 
 Every row is assumed to be full, and to hold one document.
 """
 
-from collections import Counter
-from collections.abc import Mapping
-
+from trainer.spec.estimates.traffic import Traffic, busiest_link_bytes
 from trainer.spec.estimates.workload import ModelSize, StepWork, Workload
-from trainer.spec.parallelism.experts import exchange_sizes
 
-BETWEEN_SLICES = "between-slices"
 NEWTON_SCHULZ_STEPS = 5
 
 
@@ -48,47 +44,16 @@ def newton_schulz_flops(rows: int, columns: int) -> int:
     return NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
 
 
-def estimate_traffic(work: Workload) -> dict[str, int]:
-    """Return the bytes that one device sends in a step, by the kind of collective."""
-    model, mesh, weights, item = work.recipe.model, work.mesh, work.weights, work.item_bytes
-    layers, tensor, context, expert = model.layers, mesh["tensor"], mesh["context"], mesh["expert"]
-    passes = 3 if model.remat in ("attention", "full") else 2
-    stream = work.device_tokens * model.dim * item
-    sent: Counter[str] = Counter()
-
-    def ring(kind: str, size: float, devices: int) -> None:
-        sent[kind] += round(work.recipe.train.accumulation * size * (devices - 1) / devices)
-
-    dense = (layers * weights.dense + 2 * weights.table) * item / tensor
-    experts = layers * weights.experts * item / (tensor * expert)
-    for size, shards in ((dense, work.weight_shards), (experts, work.weight_shards // expert)):
-        ring("all-gather", 2 * size, shards)
-        ring("reduce-scatter", size, shards)
-        ring("all-reduce", 2 * size / shards, mesh["data"] // work.slices)
-        ring(BETWEEN_SLICES, 2 * size / shards / (mesh["data"] // work.slices), work.slices)
-    ring("all-reduce", 2 * (passes + 2) * layers * stream, tensor)
-    if context > 1:
-        keys = 2 * layers * stream * context * max(model.kv_heads // tensor, 1) / model.heads
-        ring("all-gather", (passes - 1) * keys, context)
-        ring("reduce-scatter", keys, context)
-        sent["collective-permute"] += work.recipe.train.accumulation * passes * layers * stream // tensor
-    if expert > 1:
-        rows = expert * exchange_sizes(model, work.device_tokens, expert).rows
-        ring("all-to-all", 2 * passes * layers * rows * model.dim * item, expert)
-    return {kind: size for kind, size in sorted(sent.items()) if size}
-
-
-def roofline(work: Workload, traffic: Mapping[str, int]) -> dict[str, float]:
+def roofline(work: Workload, traffic: Traffic) -> dict[str, float]:
     """Return the seconds that each resource needs at its peak. Traffic between slices has no known peak."""
     family, model, mesh, weights = work.accelerator.family, work.recipe.model, work.mesh, work.weights
     layer = weights.dense + weights.experts / mesh["expert"]
     # Each microbatch reads the weights twice, and writes their gradients.
     streamed = 3 * work.recipe.train.accumulation * model.layers * layer * work.item_bytes / mesh["tensor"]
-    within_slice = sum(size for kind, size in traffic.items() if kind != BETWEEN_SLICES)
     return {
         "compute": performed_flops(work) / (work.accelerator.peak_flops * work.slices),
         "memory": streamed * family.devices_per_chip / (family.hbm_gb_per_second * 1e9),
-        "network": within_slice / (family.link_gb_per_second * 1e9),
+        "network": busiest_link_bytes(work, traffic) / family.link_bytes_per_second,
     }
 
 
