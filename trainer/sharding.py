@@ -6,6 +6,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ _MESH_AXES: dict[str, tuple[str, ...]] = {
     "batch": ROW_AXES,
     "length": ("context",),
     "sequence": ("context", "tensor"),  # the length of the residual stream
+    "replicas": ("data",),
     "devices": AXES,
     "embed": WEIGHT_AXES,  # only for weights: an activation's width is never split
     "experts": ("expert",),
@@ -29,6 +31,10 @@ _MESH_AXES: dict[str, tuple[str, ...]] = {
     "vocab": ("tensor",),
     "layers": (),
 }
+_WITHIN_REPLICA = {
+    axis: tuple(name for name in names if name != "data") for axis, names in _MESH_AXES.items()
+}
+_table = ContextVar("table", default=_MESH_AXES)
 _WEIGHT_AXIS_NAMES = ("embed", "heads", "ffn", "vocab", "experts", "expert_embed")
 
 
@@ -55,7 +61,7 @@ def check_weight_axes(axes: Axes, shape: tuple[int, ...]) -> None:
 
 
 def spec_of(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(_MESH_AXES[axis] or None if axis else None for axis in axes))
+    return PartitionSpec(*(_table.get()[axis] or None if axis else None for axis in axes))
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
@@ -66,25 +72,43 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
 def mesh_axes(axis: str) -> tuple[str, ...]:
     """Return the mesh axes that split this logical axis over more than one device."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    return tuple(name for name in _MESH_AXES[axis] if sizes[name] > 1)
+    return tuple(name for name in _table.get()[axis] if sizes[name] > 1)
 
 
 def devices_along(axis: str) -> int:
-    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in _MESH_AXES[axis])
+    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in mesh_axes(axis))
 
 
-def per_device(function: Callable[..., Any], inputs: list[Axes], outputs: Axes | list[Axes]) -> Any:
-    """Wrap `function` in `shard_map`, with its inputs and outputs described by logical axes."""
+def first_along(axis: str, size: int) -> jax.Array | int:
+    """Return where this device's shard of `size` entries starts. Call it inside `per_device`."""
+    return size * jax.lax.axis_index(names) if (names := mesh_axes(axis)) else 0
+
+
+def per_replica(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Map `function` over a first axis that the data axis splits. No collective within it spans replicas."""
+    token = _table.set(_WITHIN_REPLICA)
+    try:
+        return jax.vmap(function, spmd_axis_name="data")(inputs)
+    finally:
+        _table.reset(token)
+
+
+def per_device(function: Callable[..., Any], inputs: list[Any], outputs: Axes | list[Axes]) -> Any:
+    """Wrap `function` in `shard_map`. Logical axes describe its results and its inputs, which may nest."""
+    in_specs = jax.tree.map(lambda axes: spec_of(*axes), inputs, is_leaf=lambda node: isinstance(node, tuple))
     out = tuple(spec_of(*axes) for axes in outputs) if isinstance(outputs, list) else spec_of(*outputs)
     # Pallas cannot tell the checker along which axes its results vary.
-    return jax.shard_map(
-        function, in_specs=tuple(spec_of(*axes) for axes in inputs), out_specs=out, check_vma=False
-    )
+    return jax.shard_map(function, in_specs=tuple(in_specs), out_specs=out, check_vma=False)
 
 
 def gather_along(axis: str, shard: jax.Array, dimension: int) -> jax.Array:
     """All-gather a dimension that this logical axis splits. Call it inside `per_device`."""
     return _gather(shard, names, dimension) if (names := mesh_axes(axis)) else shard
+
+
+def gather_weight(shard: jax.Array, axes: Axes) -> jax.Array:
+    """Undo FSDP inside `per_device`. The gradient is then reduce-scattered, where XLA would all-reduce it."""
+    return gather_along("embed", shard, axes.index("embed")) if "embed" in axes else shard
 
 
 def scatter_along(axis: str, partial: jax.Array, dimension: int) -> jax.Array:

@@ -11,6 +11,7 @@ from tests.support.meshes import mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.models.cross_entropy import score_tokens
 from trainer.models.decoder import Decoder
+from trainer.models.embedding import embed_tokens
 from trainer.models.layers import product
 from trainer.spec.families import PRESETS
 from trainer.tasks.pretrain import NextToken
@@ -143,10 +144,44 @@ def test_the_loss_in_stretches_equals_the_whole_one(vocab, padded, mesh):
                 np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7)
 
 
-def test_the_step_never_holds_the_whole_logits():
-    recipe = make_recipe(data={"sequence_length": 64}, train={"batch_size": 32})
+def test_full_remat_never_holds_large_logits_whole():
+    recipe = make_recipe(model={"remat": "full"}, data={"sequence_length": 64}, train={"batch_size": 128})
     step = StepFunctions(recipe, 50_000, mesh_of()).compile_train_step()
-    assert step.memory_analysis().temp_size_in_bytes < 32 * 64 * 50_000 * 4 / 4
+    assert step.memory_analysis().temp_size_in_bytes < 128 * 64 * 50_000 * 4 / 4
+
+
+def test_a_confident_token_keeps_its_gradient_in_bfloat16():
+    """Its probability is 0.9991, which bfloat16 would round to 1."""
+    hidden, table = jnp.ones((1, 1, 1), "bfloat16"), jnp.zeros((128, 1)).at[1].set(7)
+
+    def log_likelihood(table):
+        return score_tokens(hidden, table, np.array([[1]]), 2).log_likelihoods.sum()
+
+    with jax.set_mesh(mesh_of()):
+        gradient = jax.jit(jax.grad(log_likelihood))(table)
+
+    np.testing.assert_allclose(gradient[:2, 0], np.array([-1, 1]) / (1 + np.exp(7)), rtol=1e-2)
+
+
+@pytest.mark.parametrize("time", [1, 600])
+@pytest.mark.parametrize("mesh", [{}, {"data": 2, "fsdp": 2, "tensor": 2}, {"fsdp": 8}], ids=str)
+def test_the_embedding_in_chunks_sums_a_frequent_tokens_gradient_in_float32(mesh, time):
+    """A sum of ones in bfloat16 would stop at 256."""
+    rng = np.random.default_rng(0)
+    table = jnp.asarray(rng.standard_normal((384, 16)), "bfloat16")
+    tokens = np.where(rng.random((8, time)) < 0.9, 200, rng.integers(384, size=(8, time)))
+
+    @jax.jit
+    def rows_and_gradient(table):
+        rows, pull_back = jax.vjp(lambda table: embed_tokens(table, tokens), table)
+        return rows, *pull_back(jnp.ones_like(rows))
+
+    with jax.set_mesh(mesh_of(**mesh)):
+        rows, gradient = rows_and_gradient(table)
+
+    np.testing.assert_array_equal(rows, np.asarray(table)[tokens])
+    counts = np.bincount(tokens.ravel(), minlength=384)
+    np.testing.assert_allclose(np.asarray(gradient, "f"), counts[:, None].repeat(16, 1), rtol=1e-2)
 
 
 @pytest.mark.parametrize(

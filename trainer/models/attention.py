@@ -25,11 +25,11 @@ class Attention(TokenMixer):
 
     def __init__(self, setup: LayerSetup) -> None:
         model = self.model = setup.model
-        self.key_axis = key_heads_axis(model.kv_heads)
+        key_axis = key_heads_axis(model.kv_heads)
         width, kv_width = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.query = weight(setup, (model.dim, width), ("embed", "heads"))
-        self.key = weight(setup, (model.dim, kv_width), ("embed", self.key_axis))
-        self.value = weight(setup, (model.dim, kv_width), ("embed", self.key_axis))
+        self.key = weight(setup, (model.dim, kv_width), ("embed", key_axis))
+        self.value = weight(setup, (model.dim, kv_width), ("embed", key_axis))
         self.output = weight(setup, (width, model.dim), ("heads", "embed"), setup.output_std)
         if model.qkv_bias:
             self.query_bias, self.key_bias, self.value_bias = (
@@ -53,10 +53,8 @@ class Attention(TokenMixer):
     def to_heads(self, x: Array, context: LayerContext) -> tuple[Array, Array, Array]:
         """Return the queries, keys and values for `context.attend`, each `[batch, time, heads, head_dim]`."""
         model = self.model
-        q, k, v = (
-            self.project(x, name, axis).reshape(*x.shape[:2], -1, model.head_dim)
-            for name, axis in (("query", "heads"), ("key", self.key_axis), ("value", self.key_axis))
-        )
+        projected = self.project_stream(x, "query", "key", "value")
+        q, k, v = (heads.reshape(*x.shape[:2], -1, model.head_dim) for heads in projected)
         if model.qk_norm:
             q, k = _normalized(q, self.query_norm), _normalized(k, self.key_norm)
         if model.attention_scale:
@@ -67,7 +65,7 @@ class Attention(TokenMixer):
 
     def from_heads(self, attended: Array) -> Array:
         """Apply the output projection to the result of `context.attend`, giving `[batch, time, dim]`."""
-        return self.project(attended.reshape(*attended.shape[:2], -1), "output", None)
+        return self.project_back(attended.reshape(*attended.shape[:2], -1), "output")
 
 
 def _normalized(heads: Array, norm: RMSNorm) -> Array:

@@ -16,11 +16,12 @@ from trainer.models.attention import Attention, attend_with_cache
 from trainer.models.context import LayerContext, LayerSetup, Rows
 from trainer.models.cross_entropy import TokenScores, score_tokens
 from trainer.models.decoder_layer import DecoderLayer, OwnLayer
+from trainer.models.embedding import embed_tokens
 from trainer.models.exchange import PRODUCT
 from trainer.models.layers import Projections, RMSNorm, TokenMixer, weight
 from trainer.models.routing import RouterTotals
 from trainer.models.stacks import Stack, is_stack, stacks_of
-from trainer.sharding import Axes, constrain
+from trainer.sharding import Axes, constrain, stream_axes
 from trainer.spec.parallelism.mesh import padded_vocabulary
 from trainer.spec.parallelism.remat import KEPT
 from trainer.spec.recipe.model import Model
@@ -111,9 +112,10 @@ class Decoder(nnx.Module):
         return mixer.empty_state(stack.model, layers, rows, length, self.dtype)
 
     def embed(self, tokens: Array) -> Array:
-        # Look up in float32, so that a frequent token's gradient is summed in float32 too.
-        rows = constrain(self.embedding[...], "vocab", None)[tokens]
-        return (rows * self.settings.dim**0.5 if self.settings.scale_embeddings else rows).astype(self.dtype)
+        rows = embed_tokens(self.embedding[...].astype(self.dtype), tokens)
+        if self.settings.scale_embeddings:
+            return (rows.astype(jnp.float32) * self.settings.dim**0.5).astype(self.dtype)
+        return rows
 
     def run(
         self, tokens: Array, rows: Rows, state: DecodingState | None = None
@@ -138,7 +140,7 @@ class Decoder(nnx.Module):
             stack.name: (nnx.state(getattr(self, stack.name)), jnp.arange(len(stack.numbers)))
             for stack in self.stacks
         }
-        carried = constrain(self.embed(tokens), "batch", "length", None), state or dict.fromkeys(layers)
+        carried = self.embed(tokens), state or dict.fromkeys(layers)
         if self.repeats == 1:
             (x, state), routers = run_group(carried, layers)
         else:
@@ -160,13 +162,13 @@ class Decoder(nnx.Module):
             number = jnp.array(stack.numbers)[index]
             context = LayerContext(stack.model, number, rows, self.attention, state, index)
             x = self.run_layer(nnx.merge(structure, weights), x, context)
-            return (x, context.state), context.routers
+            return (constrain(x, *stream_axes(x.shape[1])), context.state), context.routers
 
         return jax.checkpoint(body, policy=_remat_policy(self.settings.remat), prevent_cse=False)
 
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
         table = self.embedding if self.settings.tied_embeddings else self.unembedding
-        return score_tokens(hidden, table[...], targets, self.vocab_size, table.axes)
+        return score_tokens(hidden, table[...], targets, self.vocab_size, table.axes, self.settings.remat)
 
     def logits(self, hidden: Array) -> Array:
         """Map [..., dim] to float32 [..., padded vocabulary]. This is not chunked, so pass few tokens."""

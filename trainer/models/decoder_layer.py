@@ -12,7 +12,6 @@ from trainer.models.attention import Attention
 from trainer.models.context import LayerContext, LayerSetup
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.layers import FeedForward, RMSNorm
-from trainer.sharding import constrain
 
 
 class Identity(nnx.Module):
@@ -101,4 +100,4 @@ class OwnLayer:
             actual = f"the shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
             raise self.code.error(f"returns {actual}", f"Return one array of its input's shape, {x.shape}.")
         # A float32 weight promotes the result to float32, which a test run in float32 would never reveal.
-        return constrain(result.astype(x.dtype), "batch", "length", None)
+        return result.astype(x.dtype)

@@ -1,4 +1,4 @@
-"""The parts of a decoder layer. Weights are float32; each layer computes in its input's type."""
+"""The parts of a decoder layer. Each computes in the type of its input."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,15 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.context import INIT_STD, LayerContext, LayerSetup
-from trainer.sharding import Axes, check_weight_axes, constrain
+from trainer.sharding import (
+    Axes,
+    check_weight_axes,
+    gather_stream,
+    gather_weight,
+    per_device,
+    stream_axes,
+    sum_to_stream,
+)
 from trainer.spec.recipe.model import Activation, Model
 from trainer.spec.recipe.post_training import Lora
 
@@ -92,10 +100,6 @@ class Adapter(nnx.Module):
         self.a = nnx.Param(drawn * inputs**-0.5, axes=(input_axis, None))
         self.b = weight(setup, (lora.rank, outputs), (None, output_axis), 0)
 
-    def __call__(self, x: Array) -> Array:
-        low_rank = constrain(x @ self.a[...].astype(x.dtype), "batch", "length", None)
-        return low_rank @ (self.factor * self.b[...]).astype(x.dtype)
-
 
 class Projections(nnx.Module):
     """A module of linear projections. A matrix `NAME` may have a `NAME_bias` and a `NAME_adapter`."""
@@ -104,14 +108,48 @@ class Projections(nnx.Module):
         for name in sorted(set(lora.targets) & vars(self).keys()):
             setattr(self, name + ADAPTER, Adapter(getattr(self, name), lora, setup))
 
-    def project(self, x: Array, name: str, output_axis: str | None) -> Array:
-        """Apply the named matrix: [batch, time, in] -> [batch, time, out]."""
-        result = product(x, getattr(self, name)[...].astype(x.dtype), x.dtype)
+    def project_stream(self, x: Array, *names: str) -> list[Array]:
+        """Apply each named matrix to the residual stream: [batch, time, dim] -> [batch, time, out]."""
+        stream = stream_axes(x.shape[1])
+        factors, axes = zip(*(self._factors(name, x.dtype) for name in names), strict=True)
+
+        def on_device(x: Array, *shards: list[Array]) -> tuple[Array, ...]:
+            return tuple(map(functools.partial(_linear, gather_stream(x, stream)), shards, axes))
+
+        outputs: list[Axes] = [("batch", "length", getattr(self, name).axes[1]) for name in names]
+        results = per_device(on_device, [stream, *axes], outputs)(x, *factors)
+        return list(map(self._finished, results, names))
+
+    def project_back(self, x: Array, name: str) -> Array:
+        """Apply a matrix that writes to the residual stream: [batch, time, in] -> [batch, time, dim]."""
+        stream, (factors, axes) = stream_axes(x.shape[1]), self._factors(name, x.dtype)
+
+        def on_device(x: Array, shards: list[Array]) -> Array:
+            return sum_to_stream(_linear(x, shards, axes), stream)
+
+        inputs = [("batch", "length", getattr(self, name).axes[0]), axes]
+        return self._finished(per_device(on_device, inputs, stream)(x, factors), name)
+
+    def _factors(self, name: str, dtype: Any) -> tuple[list[Array], list[Axes]]:
+        """Return the matrix and any adapter's A and B, and their axes."""
+        matrix = getattr(self, name)
+        factors, axes = [matrix[...]], [matrix.axes]
+        if adapter := getattr(self, name + ADAPTER, None):
+            factors += [adapter.a[...], adapter.factor * adapter.b[...]]
+            axes += [adapter.a.axes, adapter.b.axes]
+        return [factor.astype(dtype) for factor in factors], axes
+
+    def _finished(self, result: Array, name: str) -> Array:
+        """Add any bias, and name the result so that remat can keep it."""
         if hasattr(self, f"{name}_bias"):
-            result += getattr(self, f"{name}_bias")[...].astype(x.dtype)
-        if hasattr(self, name + ADAPTER):
-            result += getattr(self, name + ADAPTER)(x)
-        return checkpoint_name(constrain(result, "batch", "length", output_axis), name)
+            result += getattr(self, f"{name}_bias")[...].astype(result.dtype)
+        return checkpoint_name(result, name)
+
+
+def _linear(x: Array, shards: list[Array], axes: list[Axes]) -> Array:
+    matrix, *adapter = map(gather_weight, shards, axes)
+    result = product(x, matrix, x.dtype)
+    return result + x @ adapter[0] @ adapter[1] if adapter else result
 
 
 class TokenMixer(Projections):
@@ -140,5 +178,5 @@ class FeedForward(Projections):
         """`x` and the result are `[batch, time, dim]`. `context` is accepted only to match
         `MixtureOfExperts`.
         """
-        hidden = ACTIVATIONS[self.activation](self.project(x, "gate", "ffn")) * self.project(x, "up", "ffn")
-        return self.project(hidden, "down", None)
+        gate, up = self.project_stream(x, "gate", "up")
+        return self.project_back(ACTIVATIONS[self.activation](gate) * up, "down")

@@ -9,7 +9,7 @@ _DOTS = (*_GATE, "up", "down")
 # `attended` is the result of attention, and `dispatched` is the tokens that arrive at a device's experts.
 KEPT = {"none": _DOTS, "dots": _DOTS, "gate": _GATE, "qkv": _QKV, "attention": _ATTENTION, "full": ()}
 
-_SMALL_LOGITS_BYTES = 1 << 30
+_SMALL_LOGITS_BYTES = 512 << 20
 
 
 def keeps_logits(remat: str, logits_bytes: float) -> bool:
