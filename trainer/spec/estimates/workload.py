@@ -18,7 +18,7 @@ _SHAPING_KEYS: dict[str, Any] = {
     "lora": True,
     "rl": {"reward_function", "max_new_tokens", "group_size", "updates"},
     "data": {"sequence_length", "max_segments"},
-    "train": {"batch_size", "accumulation", "precision", "z_loss", "skip_spikes", "loss", "options"},
+    "train": {"batch_size", "given_accumulation", "precision", "z_loss", "skip_spikes", "loss", "options"},
     "optimizer": {"name", "clip_norm", "factory", "options"},
 }
 

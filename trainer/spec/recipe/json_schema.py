@@ -130,6 +130,7 @@ def _written_forms(section: type[Section], key: str, forms: list[Schema]) -> lis
         (Stage, "export"): [boolean, {"type": "string"}, _NULL],
         (Recipe, "accelerator"): [{"type": "string", "examples": accelerators}, _NULL],
         (Recipe, "mesh"): [{"enum": ["auto"]}, *forms],
+        (Train, "accumulation"): [{"enum": ["auto"]}, *forms],
         (Model, "preset"): [{"enum": list(PRESETS)}, _NULL],
         (Source, "weight"): [forms[0], _numbered(forms[0])],
         (Lora, "targets"): [target, forms[0] | {"items": target}],

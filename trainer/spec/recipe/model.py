@@ -186,7 +186,8 @@ class Model(Section):
     """Limit each expert to this multiple of an even share of a device's tokens. Null never drops a token.
 
     First choices are served before second ones. Which tokens are dropped depends on the mesh, on
-    `train.accumulation` and on the other rows. Without a limit, uneven routing costs time but no memory.
+    `train.accumulation` and on the other rows, so `auto` neither accumulates nor splits a row. Without a
+    limit, uneven routing costs time but no memory.
     """
     balance_loss: Annotated[Number, Field(ge=0), _EXPERTS, Changes.RUN] = 0.01
     """The weight of the auxiliary loss that evens out the experts' loads."""
@@ -215,8 +216,9 @@ class Model(Section):
     """
     grouped_matmul: Annotated[Kernel, _EXPERTS, Changes.RUN] = "auto"
     """The kernel for the experts' matrix products. It is chosen and checked as `attention` is."""
-    remat: Annotated[Remat, Changes.RUN] = "full"
-    """Gradient checkpointing: how much of each layer the backward pass recomputes, to save memory.
+    given_remat: Annotated[Literal["auto", Remat], Changes.RUN] = Field("auto", alias="remat")
+    """Gradient checkpointing: how much of each layer the backward pass recomputes, to save memory. `auto`
+    recomputes as little as the memory allows.
 
     | Value | A layer keeps | It recomputes |
     |---|---|---|
@@ -226,6 +228,18 @@ class Model(Section):
     | `qkv` | The same as `attention`, and the results of its four projections | The feed-forward block |
     | `attention` | Its input, and the result of attention | Its matrix products |
     | `full` | Only its input | Everything |
+
+    On a TPU, `auto` is chosen together with an automatic `mesh` and `train.accumulation`. Of the
+    combinations whose estimated memory leaves 13% of a device free, podctl takes the one with the best time
+    bound. If none does, it takes the one that needs the least memory. `podctl plan` shows the choice, and the
+    run prints it. If a program then fails to compile for lack of memory, all workers take the next policy in
+    the table, and after `full` more accumulation. They print a warning, and never change a key that you gave.
+
+    On CPUs and GPUs, `auto` takes the first policy that keeps at most 256 MiB a device more than `full` does.
+    It never takes `none` for your own `layer`, whose activations podctl cannot estimate.
+
+    A resume or a branch keeps the policy, mesh and accumulation of its checkpoint. It chooses again on
+    another kind or size of pod, or if you change one of the three, the batch, the precision or `attention`.
     """
     layer: Annotated[ClassName | None, Changes.ARITHMETIC] = None
     """`file.py:Class`, [your own decoder layer](../own-code.md) in place of the built-in one."""
@@ -304,6 +318,11 @@ class Model(Section):
     @property
     def head_dim(self) -> int:
         return self.given_head_dim or self.dim // self.heads
+
+    @property
+    def remat(self) -> Remat:
+        """The policy. Where there is no train step to choose one for, `auto` takes the least memory."""
+        return "full" if self.given_remat == "auto" else self.given_remat
 
     @property
     def has_post_norms(self) -> bool:

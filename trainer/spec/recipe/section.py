@@ -1,8 +1,9 @@
 """The base class and the value types of a recipe's sections."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -58,3 +59,14 @@ class Section(BaseModel):
     @classmethod
     def fields_by_key(cls) -> dict[str, FieldInfo]:
         return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Accept a recipe's keys as well as the fields' names, such as `remat` for `given_remat`."""
+        names = _names_by_key(type(self))
+        update = {names.get(key, key): value for key, value in (update or {}).items()}
+        return super().model_copy(update=update, deep=deep)
+
+
+@functools.cache
+def _names_by_key(section: type[Section]) -> dict[str, str]:
+    return {field.alias: name for name, field in section.model_fields.items() if field.alias}

@@ -58,12 +58,17 @@ class Train(Section):
     """The rows in one step, over the whole pod. For `ppo` and `grpo` it counts prompts. It must be a multiple
     of `data.lanes`, which a resume keeps.
     """
-    accumulation: Count = 1
+    given_accumulation: Count | None = Field(None, alias="accumulation")
     """Split each step's batch into this many microbatches. This saves memory, and does not enlarge the
-    batch.
+    batch. `auto`, or null, accumulates on a TPU where that is cheaper than [recomputing](#modelremat).
+
+    `auto` means 1 on CPUs and GPUs. It also means 1 with `model.capacity_factor` or your own `loss`, whose
+    results may depend on which rows share a microbatch.
     """
     precision: Literal["bfloat16", "float32"] = "bfloat16"
-    """The type of activations and matrix products. Weights and optimizer state are always float32."""
+    """The type of activations, matrix products and frozen weights. Trained weights and optimizer state are
+    always float32.
+    """
     seed: Annotated[Whole, Field(ge=0)] = 0
     """The seed of the initial weights and of the data's order. When `model.from` is a run, the default is
     derived from that run's seed, so that the data comes in a new order.
@@ -85,6 +90,15 @@ class Train(Section):
     """`file.py:function`, which adds [a loss term and metrics of your own](../own-code.md)."""
     options: Options = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for the function in `loss`."""
+
+    @property
+    def accumulation(self) -> int:
+        return self.given_accumulation or 1
+
+    @field_validator("given_accumulation", mode="before")
+    @classmethod
+    def _auto_is_null(cls, count: Any) -> Any:
+        return None if count == "auto" else count
 
     @field_validator("skip_spikes", mode="before")
     @classmethod
@@ -232,7 +246,8 @@ class StepSpec(Section):
     """Train LoRA adapters, and freeze all other weights but a reward or value head. `{}` takes the defaults.
 
     The frozen weights also serve as the reference model of `dpo`, `ppo` and `grpo`, which saves a copy. They
-    stay in float32, and are part of every checkpoint. Adapters are initialized as in peft.
+    are held in `train.precision` and stored once, so a checkpoint has only the adapters and their optimizer
+    state. Adapters are initialized as in peft.
     """
     data: Rows
     dpo: Annotated[Dpo, only_for("dpo")] = Dpo()
@@ -256,7 +271,11 @@ class StepSpec(Section):
     - `tensor` must divide `model.kv_heads` (or `model.heads`, if `kv_heads` is 1), `model.ffn_dim` and 128.
     - On a pod of several slices, `data` must be a multiple of their number, since only it crosses slices.
 
-    `auto` shards the weights over as many of a slice's devices as divide `model.dim`. If the model has
+    On a TPU, `auto` takes the mesh with the best time bound [that fits](#modelremat), and the simpler of two
+    whose bounds are close. It makes no shard of a matrix smaller than a tile of 16 rows. With your own
+    `model.layer`, or with `model.capacity_factor`, it leaves `context` and `tensor` at 1.
+
+    On CPUs and GPUs, `auto` shards the weights over as many devices as divide `model.dim`. If the model has
     experts, `expert` gets up to 8 of those, and `fsdp` the others. `data` takes what remains.
     """
 

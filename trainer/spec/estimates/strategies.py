@@ -1,0 +1,136 @@
+"""Choose the mesh, remat policy and accumulation that a recipe leaves to `auto`.
+
+`plan`, the launch and every worker of the trainer make this one search, which depends only on its arguments.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
+from trainer.spec.errors import RequestError
+from trainer.spec.estimates.costs import roofline
+from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.traffic import estimate_traffic
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES, Shape, size_of
+from trainer.spec.recipe.model import Remat
+from trainer.spec.recipe.step import Mesh, StepSpec
+
+# `work.changed(AUTO)` leaves all three keys to the search.
+AUTO: dict[str, Any] = {"mesh": None, "model.remat": "auto", "train.accumulation": None}
+SAFE_SHARE = 0.87  # Use this share of a device's memory, in case the estimate is 15% low.
+TILE_ROWS = 16  # the rows of bfloat16 in a TPU's vector register
+
+_MIN_CONTEXT_SHARD = 128  # the smallest block of the attention kernel
+# The roofline assumes that every matmul runs at peak speed, but one with fewer tokens than this does not.
+_MIN_TOKENS_AT_PEAK = 1024
+# It also assumes that transfers overlap perfectly. Counting a share of them separates equal bounds.
+_EXPOSED_SHARE = 0.1
+# A layer's compute waits for the collectives of these axes, so each doubling must gain this much.
+_BLOCKING_AXES, _BLOCKING_PENALTY = ("context", "tensor"), 0.03
+
+
+def resolve(work: Workload) -> Workload:
+    """Return `work` with no key left to `auto`. If nothing fits, it has the smallest estimate.
+
+    Raise `RequestError` if no mesh suits the pod.
+    """
+    on_meshes = meshes(work)
+    return cheapest(on_meshes, SAFE_SHARE * work.accelerator.usable_hbm_bytes) or smallest(on_meshes)
+
+
+def meshes(work: Workload) -> list[Workload]:
+    """List the recipe on its own mesh, or with `auto` on each that suits it. Raise if there is none."""
+    suitable = []
+    for shape in [] if work.recipe.mesh else _shapes(work.recipe, work.devices):
+        with contextlib.suppress(RequestError):
+            if (candidate := work.changed({"mesh": Mesh(**shape)})).mesh:
+                suitable.append(candidate)
+    return suitable or [work.changed({"mesh": Mesh(**work.mesh)})]
+
+
+def strategies_within(on_meshes: Iterable[Workload], budget: float) -> Iterator[Workload]:
+    """Yield each mesh and policy, with the least accumulation whose estimate fits in `budget` bytes."""
+    for work in on_meshes:
+        if estimate_memory(work).state > budget:
+            continue
+        counts = _accumulations(work.recipe, work.mesh)
+        # A policy that keeps more needs at least the accumulation of one that keeps less.
+        for remat in reversed(_policies(work.recipe)):
+            while counts and estimate_memory(candidate := _with(work, remat, counts[0])).total > budget:
+                del counts[0]
+            if counts:
+                yield candidate
+
+
+def cheapest(on_meshes: Iterable[Workload], budget: float) -> Workload | None:
+    """Return the fastest strategy whose estimate fits in `budget` bytes, if there is one."""
+    policies = get_args(Remat)
+    return min(
+        strategies_within(on_meshes, budget),
+        key=lambda work: (_cost(work), policies.index(work.recipe.model.remat)),
+        default=None,
+    )
+
+
+def smallest(on_meshes: Iterable[Workload]) -> Workload:
+    """Return the strategy that needs the least memory."""
+    candidates = (
+        _with(work, _policies(work.recipe)[-1], count)
+        for work in on_meshes
+        for count in _accumulations(work.recipe, work.mesh)
+    )
+    return min(candidates, key=lambda work: estimate_memory(work).total)
+
+
+def _with(work: Workload, remat: Remat, accumulation: int) -> Workload:
+    return work.changed({"model.remat": remat, "train.accumulation": accumulation})
+
+
+def _policies(recipe: StepSpec) -> list[Remat]:
+    """List the policies that the recipe allows, from the least recomputation to the most."""
+    if recipe.model.given_remat != "auto":
+        return [recipe.model.remat]
+    return [remat for remat in get_args(Remat) if remat != "none" or not recipe.model.layer]
+
+
+def _accumulations(recipe: StepSpec, mesh: Shape) -> list[int]:
+    """List the numbers of microbatches that the recipe allows, in ascending order."""
+    if recipe.train.given_accumulation or recipe.model.capacity_factor or recipe.train.loss:
+        return [recipe.train.accumulation]
+    return _divisors(recipe.train.batch_size // size_of(mesh, ROW_AXES))
+
+
+def _shapes(recipe: StepSpec, devices: int) -> Iterator[Shape]:
+    """Yield the meshes that `auto` considers, with the simplest first. `mesh_shape` may still refuse one."""
+    model, length = recipe.model, recipe.data.sequence_length
+    splits_rows = not (model.layer or model.capacity_factor)
+    for tensor in _divisors(math.gcd(devices, model.heads)) if splits_rows else [1]:
+        for context in _divisors(devices // tensor) if splits_rows else [1]:
+            if context > 1 and length % (context * _MIN_CONTEXT_SHARD):
+                continue
+            if tensor > 1 and model.ffn_dim < tensor * TILE_ROWS:
+                continue
+            rows = devices // (tensor * context)
+            for expert in _divisors(math.gcd(rows, model.experts or 1)):
+                for data in _divisors(rows // expert):
+                    sizes = data, rows // (expert * data), expert, context, tensor
+                    shape = dict(zip(AXES, sizes, strict=True))
+                    if size_of(shape, WEIGHT_AXES) <= max(model.dim // TILE_ROWS, 1):
+                        yield shape
+
+
+def _cost(work: Workload) -> float:
+    """Return the time bound, with penalties for what the bound leaves out."""
+    seconds = roofline(work, estimate_traffic(work))
+    seconds["compute"] *= max(_MIN_TOKENS_AT_PEAK / work.device_tokens, 1)
+    bound = max(seconds.values())
+    exposed = _EXPOSED_SHARE * (sum(seconds.values()) - bound)
+    doublings = size_of(work.mesh, _BLOCKING_AXES).bit_length() - 1
+    return (bound + exposed) * (1 + _BLOCKING_PENALTY * doublings)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
