@@ -17,6 +17,15 @@ class Exchange:
     may_overflow: bool  # whether uneven routing can need more rounds
 
 
+@dataclass(frozen=True)
+class ExpertBuffer:
+    """The buffer in which a device multiplies the tokens of its experts."""
+
+    tile: int  # Each expert's rows start at a multiple of this.
+    rows: int
+    may_overflow: bool  # whether uneven routing can need further rounds
+
+
 def grouped_rows(choices: int, experts: int) -> tuple[int, int]:
     """Return the rows of a tile, and of a buffer that fits any routing if each expert starts on a new tile.
 
@@ -25,7 +34,7 @@ def grouped_rows(choices: int, experts: int) -> tuple[int, int]:
     tile = _LARGEST_TILE
     while tile > _SMALLEST_TILE and TILES_IN_MEAN_LOAD * tile * experts > choices:
         tile //= 2
-    return tile, (choices + min(experts, choices) * (tile - 1)) // tile * tile
+    return tile, _with_padding(choices, experts, tile)
 
 
 def expert_capacity(model: Model, tokens: int) -> int | None:
@@ -33,6 +42,31 @@ def expert_capacity(model: Model, tokens: int) -> int | None:
     if not (model.experts and model.capacity_factor):
         return None
     return math.ceil(min(tokens, model.capacity_factor * tokens * model.experts_per_token / model.experts))
+
+
+def expert_buffer(model: Model, tokens: int, devices: int) -> ExpertBuffer:
+    """Size the buffer for an expert axis of `devices` devices, each of which has `tokens` tokens."""
+    assert model.experts
+    held, choices = model.experts // devices, tokens * model.experts_per_token
+    most = devices * tokens * min(model.experts_per_token, held)
+    if capacity := expert_capacity(model, tokens):
+        planned = most = min(most, devices * held * capacity)
+    else:
+        planned = min(most, math.ceil(_ROUND_SLACK * choices))
+    tile, _ = grouped_rows(choices, held)
+    rows = _with_padding(planned, held, tile)
+    return ExpertBuffer(tile, rows, may_overflow=rows < _with_padding(most, held, tile))
+
+
+def multiplied_rows(model: Model, tokens: int, devices: int) -> int:
+    """Return how many rows a device multiplies on average. Each expert's last tile is half padding."""
+    assert model.experts
+    padding = model.experts // devices * expert_buffer(model, tokens, devices).tile // 2
+    return tokens * model.experts_per_token + padding
+
+
+def _with_padding(choices: int, experts: int, tile: int) -> int:
+    return (choices + min(experts, choices) * (tile - 1)) // tile * tile
 
 
 def exchange_sizes(model: Model, tokens: int, devices: int) -> Exchange:
