@@ -43,7 +43,14 @@ def plan(
     overrides: Overrides = None,
     stage: Stage = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Give an estimate at once, without the compiler.")
+        bool, typer.Option("--quick", help="Give an estimate at once, without tracing the step.")
+    ] = False,
+    no_compiler: Annotated[
+        bool,
+        typer.Option(
+            "--no-compiler",
+            help="Count the step's traffic with JAX alone, in seconds. This installs nothing.",
+        ),
     ] = False,
     fit: Annotated[
         bool, _search_option("--fit", help="Find the cheapest mesh, remat and accumulation that fit.")
@@ -92,8 +99,10 @@ def plan(
     """Say whether a recipe fits a TPU, and what would.
 
     It compiles the train step with the TPU compiler, which needs no TPU and takes minutes. Where that cannot
-    be installed, it says so and gives the --quick estimate. It fetches only the tokenizer, never the data,
-    and exits with 1 if the step does not fit.
+    be installed, it says so and does what --no-compiler does: JAX partitions the real step, which gives its
+    traffic and the size of its state, and the activations' memory is estimated. Without JAX it gives the
+    --quick estimate. It fetches only the tokenizer, never the data, and exits with 1 if the step does not
+    fit.
 
     If it does not fit, plan tries more accumulation or remat, other meshes, Adafactor, and then a larger pod.
     It prints the --set arguments to add. The estimate's proposals leave 13% of the memory free. --fit ranks
@@ -101,6 +110,7 @@ def plan(
 
     Examples:
         podctl plan llama --accelerator v6e-16 --quick
+        podctl plan moe --accelerator v6e-256 --no-compiler
         podctl plan llama --accelerator v6e-64 --largest --tokens 300B --days 30
     """
     from podctl import shipped
@@ -111,6 +121,11 @@ def plan(
 
     if fit and largest:
         raise RequestError("--fit and --largest are different questions.", hint="Ask one at a time.")
+    if quick and no_compiler:
+        raise RequestError(
+            "--quick and --no-compiler are different methods.",
+            hint="--quick only estimates, and --no-compiler partitions the step. Pass one of them.",
+        )
     budget = _budget(largest, tokens, days, mfu)
     host_bytes = None if max_memory is None else math.ceil(_positive("--max-memory", max_memory) * 2**30)
     draft = open_recipe(shipped.find_recipe(recipe), overrides or ()).at_stage(stage)
@@ -124,6 +139,7 @@ def plan(
             target,
             compiler,
             keeps_mesh=not (fit or largest),
+            may_install=not no_compiler,
             mfu=mfu or _DEFAULT_MFU,
             progress=display,
         )
@@ -135,9 +151,18 @@ def plan(
         if quick:
             result = answer(None)
         else:
-            from podctl.planning.compiler import Compiler, compile_or_estimate
+            from podctl.planning.compiler import Compiler, best_available
 
-            result = compile_or_estimate(answer, Compiler(target, timeout, host_bytes, not no_cache, display))
+            compiler = Compiler(
+                target,
+                timeout,
+                host_bytes,
+                not no_cache,
+                display,
+                has_libtpu=not no_compiler,
+                may_install=not no_compiler,
+            )
+            result = best_available(answer, compiler)
     if as_json:
         console.print_json(result.model_dump())
     else:

@@ -1,6 +1,7 @@
 """Answer the questions of `plan`. The estimate chooses what to try, and the compiler decides."""
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -9,17 +10,25 @@ from typing import TYPE_CHECKING
 
 from podctl.deploy.hardware import sections_for
 from podctl.deploy.progress import OperationProgress
-from podctl.deploy.vocabulary import known_vocabulary
+from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from podctl.notices import notify
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
-from podctl.planning.strategies import cheapest, meshes, size_series, strategies_within
+from podctl.planning.sizes import size_series
 from podctl.pods.pod import Pod
 from trainer.spec.accelerators import Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.strategies import (
+    AUTO,
+    SAFE_SHARE,
+    cheapest,
+    meshes,
+    resolve,
+    smallest,
+    strategies_within,
+)
 from trainer.spec.estimates.workload import OwnSizes, Workload
-from trainer.spec.parallelism.mesh import mesh_shape
 from trainer.spec.recipe.effect import check_effect
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.recipe.parts import NamedFiles
@@ -28,7 +37,6 @@ if TYPE_CHECKING:  # This loads the SSH libraries, which an estimate does not ne
     from podctl.planning.compiler import Compiler
 
 _MAX_COMPILES = 4  # per search
-_UNCHECKED_SHARE = 0.87  # With no compiler, use this share of the memory, in case the estimate is 15% low.
 _SECONDS_IN_A_DAY = 86_400
 
 
@@ -46,20 +54,18 @@ class Planner:
     mfu: float
 
     def plan(self) -> Plan:
-        plan = self._assess(self.requested)
+        work = resolve(self.requested)
+        plan = self._assess(work)
         if not plan.fits:
-            own_mesh = [self.requested.changed({"train.accumulation": 1})]
-            budget = _lowered_budget(self.requested, plan)
-            plan.proposals = self._proposals([own_mesh, list(meshes(self.requested))], budget)
+            own_mesh = [work.changed(AUTO | {"mesh": work.recipe.mesh})]
+            plan.proposals = self._proposals([own_mesh, _any_mesh(work)], _lowered_budget(work, plan))
         return plan
 
     def fit(self) -> Plan:
-        on_meshes, budget = list(meshes(self.requested)), self._budget(self.requested)
+        on_meshes, budget = meshes(self.requested.changed(AUTO)), self._budget(self.requested)
         if fitting := self._cheapest_to_fit(on_meshes, budget):
             return fitting
-        # Report the mesh that needs the least memory. If no mesh suits the pod, the recipe's own raises why.
-        smallest = min(on_meshes, key=lambda work: estimate_memory(work).total, default=self.requested)
-        plan = self._assess(smallest)
+        plan = self._assess(smallest(on_meshes))
         if not plan.fits:
             plan.proposals = self._proposals([], budget)
         return plan
@@ -88,7 +94,7 @@ class Planner:
         if by_compute and by_compute.parameters < plan.parameters:
             model = next(candidate for candidate in models if candidate.parameters == by_compute.parameters)
             model = model.changed({"train.steps": math.ceil(by_compute.tokens / model.tokens)})
-            by_compute.plan = self._cheapest_to_fit(list(meshes(model)), self._budget(model))
+            by_compute.plan = self._cheapest_to_fit(_any_mesh(model), self._budget(model))
         parameters = min(plan.parameters, by_compute.parameters) if by_compute else plan.parameters
         plan.largest = Largest(
             parameters=parameters,
@@ -107,7 +113,8 @@ class Planner:
         return plan
 
     def _budget(self, work: Workload) -> float:
-        return work.accelerator.usable_hbm_bytes * (1 if self.compiler else _UNCHECKED_SHARE)
+        is_checked = self.compiler and self.compiler.has_libtpu
+        return work.accelerator.usable_hbm_bytes * (1 if is_checked else SAFE_SHARE)
 
     def _first_to_fit(self, choose: Callable[[float], Workload | None], budget: float) -> Plan | None:
         """Assess what `choose` picks for `budget` bytes, and retry with less while that does not fit."""
@@ -133,15 +140,22 @@ class Planner:
                     return [plan]
             if optimizer.name != "adafactor" and not optimizer.factory:
                 work = self.requested.changed({"optimizer.name": "adafactor"})
-                if plan := self._cheapest_to_fit(list(meshes(work)), budget):
+                if plan := self._cheapest_to_fit(_any_mesh(work), budget):
                     proposals.append(plan)
             for chips in (size for size in accelerator.family.topologies if size > accelerator.chips):
                 work = self.on_accelerator(replace(accelerator, chips=chips))
-                if plan := self._cheapest_to_fit(list(meshes(work)), self._budget(work)):
+                if plan := self._cheapest_to_fit(_any_mesh(work), self._budget(work)):
                     return [*proposals, plan]
         except WorkError as error:
             notify(f"A change could not be checked. {error.message}")
         return proposals
+
+
+def _any_mesh(work: Workload) -> list[Workload]:
+    """List the recipe on each mesh that suits it, with remat and accumulation left to the search."""
+    with contextlib.suppress(RequestError):
+        return meshes(work.changed(AUTO))
+    return []
 
 
 def _lowered_budget(work: Workload, refused: Plan) -> float:
@@ -151,7 +165,7 @@ def _lowered_budget(work: Workload, refused: Plan) -> float:
 
 
 def _deepest(of_one_width: list[Workload], budget: float) -> Workload | None:
-    on_meshes = list(meshes(of_one_width[0]))
+    on_meshes = _any_mesh(of_one_width[0])
 
     def on_each_mesh(candidate: Workload) -> Iterator[Workload]:
         return (work.changed({"model.layers": candidate.recipe.model.layers}) for work in on_meshes)
@@ -194,6 +208,7 @@ def make_planner(
     compiler: "Compiler | None",
     *,
     keeps_mesh: bool,
+    may_install: bool,
     mfu: float,
     progress: OperationProgress,
 ) -> Planner:
@@ -203,11 +218,11 @@ def make_planner(
     if name is None:
         raise RequestError("The recipe names no accelerator.", hint="Pass one, such as --accelerator v3-128.")
     accelerator = parse_accelerator(name)
-    if compiler and not accelerator.topology:
+    if compiler and compiler.has_libtpu and not accelerator.topology:
         usual = (Accelerator(accelerator.family, chips).name for chips in accelerator.family.topologies)
         raise RequestError(
             f"A {accelerator.name} has no usual topology to compile for.",
-            hint=f"Pass --quick for an estimate, or use one of: {', '.join(usual)}.",
+            hint=f"Pass --no-compiler or --quick, or use one of: {', '.join(usual)}.",
         )
     resolved = draft.resolve(sections_for(accelerator.name))
     check_effect([draft], sections_for(accelerator.name))
@@ -217,14 +232,15 @@ def make_planner(
         notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     if keeps_mesh:
         # This refuses a mesh that does not suit the pod, before anything is installed or fetched.
-        mesh_shape(resolved.recipe, accelerator.devices * (slices or 1), slices or 1)
-    vocab_size = _vocabulary(resolved, compiler, progress)
+        meshes(Workload(resolved.recipe, ASSUMED_VOCABULARY, accelerator, slices or 1))
+    vocab_size = _vocabulary(resolved, compiler, may_install, progress)
     user_sizes = OwnSizes()
     if functions := resolved.recipe.own_code:
-        from podctl.planning.compiler import own_sizes
+        from podctl.planning.compiler import Site, own_sizes
 
         code = NamedFiles(resolved.places, functions=functions, requirements=resolved.recipe.requirements)
-        user_sizes = own_sizes(code, resolved.recipe.to_settings(), vocab_size, pod, progress)
+        site = compiler.site if compiler else Site(pod, may_install=may_install)
+        user_sizes = own_sizes(code, resolved.recipe.to_settings(), vocab_size, site, progress)
         compiler = replace(compiler, code=code) if compiler else None
 
     def on_accelerator(other: Accelerator) -> Workload:
@@ -236,12 +252,14 @@ def make_planner(
     return Planner(on_accelerator(accelerator), compiler, on_accelerator, mfu)
 
 
-def _vocabulary(resolved: ResolvedRecipe, compiler: "Compiler | None", progress: OperationProgress) -> int:
+def _vocabulary(
+    resolved: ResolvedRecipe, compiler: "Compiler | None", may_install: bool, progress: OperationProgress
+) -> int:
     recipe = resolved.recipe
     reads_again = compiler and not (compiler.use_cache or recipe.model.vocab_size)
     if not reads_again and (known := known_vocabulary(recipe)):
         return known
-    from podctl.planning.compiler import load_vocabulary
+    from podctl.planning.compiler import Site, load_vocabulary
 
-    pod, platform = (compiler.pod, "tpu") if compiler else (None, None)
-    return load_vocabulary(resolved, pod, progress, platform)
+    site = compiler.site if compiler else Site(None, may_install=may_install)
+    return load_vocabulary(resolved, site, progress)

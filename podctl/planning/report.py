@@ -1,27 +1,38 @@
 """The result of `plan`. `docs/reference/json.md` is generated from the docstrings here."""
 
-from typing import Literal
+import contextlib
+from collections import Counter
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from trainer.spec.errors import RequestError
 from trainer.spec.estimates.costs import model_flops, performed_flops, roofline
 from trainer.spec.estimates.memory import Memory, checkpoint_bytes, estimate_memory
-from trainer.spec.estimates.traffic import Collective, bytes_by_kind, estimate_traffic
+from trainer.spec.estimates.strategies import AUTO, resolve
+from trainer.spec.estimates.traffic import (
+    Collective,
+    Traffic,
+    busiest_link_bytes,
+    bytes_by_kind,
+    estimate_traffic,
+)
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.families.family import SIZE_KEYS
 from trainer.spec.parallelism.mesh import Shape
 
 
 class CompileResult(BaseModel):
-    """The compiler's answer. Sizes are bytes on one device."""
+    """The answer of the compiler, or of the partitioner. Sizes are bytes on one device."""
 
-    fits: bool
-    peak: int | None  # It is None if the compiler refused the step without giving a size.
-    limit: int
+    method: Literal["compiler", "partitioned"]
+    fits: bool | None = None  # Only the compiler gives this and the next two.
+    peak: int | None = None  # It is also None if the compiler refused the step without giving a size.
+    limit: int | None = None
     weights: int
     optimizer: int
     jax: str
-    traffic: dict[str, int] | None = None
+    traffic: list[tuple[Collective, int]] | None = None
     pallas_calls: list[str] | None = None
     is_cached: bool = False
 
@@ -31,8 +42,10 @@ class Plan(BaseModel):
 
     fits: bool
     """Whether the train step fits in each device's memory (HBM)."""
-    method: Literal["compiler", "estimate"]
-    """Whether the verdict comes from the TPU compiler or from podctl's own estimate."""
+    method: Literal["compiler", "partitioned", "estimate"]
+    """Where the figures come from. `compiler` is the TPU compiler. `partitioned` is the real step, lowered
+    for the TPU and partitioned by JAX alone: its traffic, kernels, weights and optimizer are exact, and its
+    activations are estimated. `estimate` is podctl's own arithmetic."""
     hbm_bytes_per_device: int
     """The step's peak memory on one device."""
     hbm_limit_bytes: int
@@ -53,6 +66,9 @@ class Plan(BaseModel):
     """The rematerialization (activation checkpointing) policy, `model.remat`."""
     accumulation: int
     """Microbatches in each step, `train.accumulation`."""
+    automatic: list[str]
+    """Which of `mesh`, `model.remat` and `train.accumulation` the recipe leaves to `auto`, so that a run
+    would choose the values above by itself."""
     parameters: int
     """The model's parameter count."""
     active_parameters: int
@@ -67,10 +83,15 @@ class Plan(BaseModel):
     flops_per_step_with_remat: int
     """The same, plus recomputation (assuming a fused attention backward pass) and Muon's iteration."""
     collective_bytes_per_step: dict[str, int]
-    """Bytes that one device sends in a step, by kind of collective, read from the compiled program. Each
+    """Bytes that one device sends in a step, by kind of collective, read from the program. Each
     collective is assumed to be a ring, and dispatch to experts to need one round."""
+    collective_bytes_by_axes: dict[str, int]
+    """The same bytes, by the mesh axes that each collective spans, such as `fsdp` or `fsdp+expert`."""
+    busiest_link_bytes: int
+    """Bytes that the busiest link between two chips carries in one direction in a step. They are computed
+    from those collectives and from where each mesh axis lies on the torus."""
     step_seconds_lower_bound: float
-    """The roofline bound: the longest of the compute, memory and network times at their stated peaks. A
+    """The roofline bound: the longest of the compute, memory and busiest link's times at their peaks. A
     real step is slower. It counts each row as one document, so short documents make attention cheaper than
     this, and it leaves out the network between slices."""
     bound_by: str
@@ -86,14 +107,14 @@ class Plan(BaseModel):
     kernels: dict[str, str]
     """`pallas` or `reference`, for `attention` and, in a model with experts, `grouped_matmul`."""
     pallas_calls: list[str] | None
-    """The Pallas kernels in the compiled program. Null if there is no such program."""
+    """The Pallas kernels in the compiled or partitioned program. Null if there is no such program."""
     estimated: list[str]
-    """Which of `hbm_bytes_per_device` and `collective_bytes_per_step` the compiler did not supply. A step
-    that it refuses has no program to read the traffic from."""
+    """Which of `hbm_bytes_per_device` and `collective_bytes_per_step` are estimates. A step that the
+    compiler refuses has no program to read the traffic from."""
     jax: str | None
-    """The version of JAX that compiled the step. Null for an estimate."""
+    """The version of JAX that compiled or partitioned the step. Null for an estimate."""
     cached: bool
-    """Whether the compiler's answer came from the cache of earlier plans."""
+    """Whether the compiled or partitioned figures came from the cache of earlier plans."""
     changes: list[str]
     """The arguments to add to your command to get this plan."""
     proposals: list["Plan"] = []
@@ -133,23 +154,27 @@ class Largest(BaseModel):
 def describe(work: Workload, compiled: CompileResult | None, requested: Workload, mfu: float) -> Plan:
     """Build the plan of `work`, estimating what the compiler did not supply. `requested` is the user's."""
     memory = estimate_memory(work)
-    limit = compiled.limit if compiled else work.accelerator.usable_hbm_bytes
+    limit = (compiled and compiled.limit) or work.accelerator.usable_hbm_bytes
     traffic = estimate_traffic(work)
     estimated = ["hbm_bytes_per_device", "collective_bytes_per_step"]
     if compiled:
         state = compiled.weights + compiled.optimizer
-        peak = compiled.peak or max(memory.total, limit + 1)
+        peak = compiled.peak or max(state + memory.activations, limit + 1 if compiled.fits is False else 0)
         memory = Memory(compiled.weights, compiled.optimizer, max(peak - state, 0))
         if compiled.peak:
             estimated.remove("hbm_bytes_per_device")
         if compiled.traffic is not None:
-            traffic = {Collective(kind, ()): size for kind, size in compiled.traffic.items()}
+            traffic = dict(compiled.traffic)
             estimated.remove("collective_bytes_per_step")
     seconds = roofline(work, traffic)
     flops_per_second = work.accelerator.peak_flops * work.slices * mfu
+    changes = changes_between(requested, work)
+    was_set = {setting.partition("=")[0] for setting in changes} | {
+        word.partition(".")[0] for word in changes
+    }
     return Plan(
-        fits=compiled.fits if compiled else memory.total <= limit,
-        method="compiler" if compiled else "estimate",
+        fits=memory.total <= limit if not compiled or compiled.fits is None else compiled.fits,
+        method=compiled.method if compiled else "estimate",
         hbm_bytes_per_device=memory.total,
         hbm_limit_bytes=limit,
         hbm_bytes=memory._asdict(),
@@ -160,6 +185,9 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         mesh=work.mesh,
         remat=work.recipe.model.remat,
         accumulation=work.recipe.train.accumulation,
+        automatic=[
+            key for key, value in _strategy(requested).items() if value == AUTO[key] and key not in was_set
+        ],
         parameters=work.parameters,
         active_parameters=work.active_parameters,
         vocab_size=work.vocab_size,
@@ -167,6 +195,8 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         flops_per_step=model_flops(work),
         flops_per_step_with_remat=performed_flops(work),
         collective_bytes_per_step=bytes_by_kind(work, traffic),
+        collective_bytes_by_axes=_bytes_by_axes(traffic),
+        busiest_link_bytes=busiest_link_bytes(work, traffic),
         step_seconds_lower_bound=max(seconds.values()),
         bound_by=max(seconds, key=seconds.__getitem__),
         steps=work.recipe.train.steps,
@@ -178,22 +208,55 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         estimated=estimated,
         jax=compiled.jax if compiled else None,
         cached=bool(compiled and compiled.is_cached),
-        changes=changes_between(requested, work),
+        changes=changes,
     )
+
+
+def _bytes_by_axes(traffic: Traffic) -> dict[str, int]:
+    sent: Counter[str] = Counter()
+    for collective, size in traffic.items():
+        sent["+".join(collective.axes) or collective.kind] += size
+    return dict(sent.most_common())
 
 
 def changes_between(requested: Workload, work: Workload) -> list[str]:
     """Return the `--set` arguments that turn `requested` into `work`."""
-    keys = [f"model.{key}" for key in SIZE_KEYS]
-    keys += ["model.remat", "train.accumulation", "optimizer.name", "train.steps"]
+    keys = [*(f"model.{key}" for key in SIZE_KEYS), "optimizer.name", "train.steps"]
     old, new = requested.recipe.model_dump(), work.recipe.model_dump()
-    settings = [
-        f"{section}.{key}={new[section][key]}"
+    settings = {
+        f"{section}.{key}": new[section][key]
         for section, key in (path.split(".") for path in keys)
         if new[section][key] != old[section][key]
-    ]
-    if new["mesh"] != old["mesh"]:
-        # Mappings merge, so an axis that the recipe sets must be set again.
-        before = old["mesh"] or {"fsdp": -1}
-        settings += [f"mesh.{axis}={size}" for axis, size in work.mesh.items() if size != before.get(axis, 1)]
-    return [word for setting in settings for word in ("--set", setting)]
+    }
+    settings |= _strategy_settings(requested, work)
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def _strategy(work: Workload) -> dict[str, Any]:
+    """Return the keys of `AUTO`, as the recipe gives them."""
+    model, train = work.recipe.model, work.recipe.train
+    return {
+        "mesh": work.recipe.mesh,
+        "model.remat": model.given_remat,
+        "train.accumulation": train.given_accumulation,
+    }
+
+
+def _strategy_settings(requested: Workload, work: Workload) -> dict[str, Any]:
+    """Return what to set for the strategy of `work`, which is nothing if the recipe's keys lead to it."""
+    given, wanted = _strategy(requested), _strategy(work)
+    unchanged = given
+    with contextlib.suppress(RequestError):  # The recipe's own mesh may not suit this model or this pod.
+        unchanged = _strategy(resolve(work.changed(given)))
+    if wanted in (given, unchanged):
+        return {}
+    settings = {
+        key: wanted[key] for key in ("model.remat", "train.accumulation") if wanted[key] != given[key]
+    }
+    if given["mesh"] and unchanged["mesh"] == wanted["mesh"]:
+        return settings
+    # Mappings merge, so an axis that the recipe sets must be set again.
+    before = given["mesh"].model_dump() if given["mesh"] else {"fsdp": -1}
+    return settings | {
+        f"mesh.{axis}": size for axis, size in work.mesh.items() if size != before.get(axis, 1)
+    }

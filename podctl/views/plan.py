@@ -9,7 +9,7 @@ from podctl.planning.report import Largest, Plan
 from trainer.spec.errors import counted
 from trainer.spec.parallelism.mesh import describe_mesh
 
-_BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the links between chips"}
+_BOUNDS = {"compute": "arithmetic", "memory": "memory bandwidth", "network": "the busiest link"}
 
 
 def plan_view(plan: Plan) -> Text:
@@ -46,12 +46,14 @@ def advice_lines(plan: Plan, *, was_searched: bool) -> Iterator[str]:
 
 
 def _headline(plan: Plan) -> Text:
-    if plan.method == "estimate":
-        verdict = "Probably fits" if plan.fits else "Probably does not fit"
-        source = "This is an estimate, not a compile"
-    else:
-        verdict = "Fits" if plan.fits else "Does not fit"
-        source = f"From the TPU compiler (JAX {plan.jax}{', cached' if plan.cached else ''})"
+    jax = f"JAX {plan.jax}{', cached' if plan.cached else ''}"
+    source = {
+        "compiler": f"From the TPU compiler ({jax})",
+        "partitioned": f"Memory is an estimate, and traffic is from the partitioned step ({jax})",
+        "estimate": "This is an estimate, not a compile",
+    }[plan.method]
+    verdict = "fits" if plan.fits else "does not fit"
+    verdict = verdict.capitalize() if plan.method == "compiler" else f"Probably {verdict}"
     style = "bold green" if plan.fits else "bold red"
     return Text.assemble((verdict, style), f": {_share(plan)} of each device's memory. {source}.")
 
@@ -60,12 +62,16 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     def about(field: str) -> str:
         return "about " if field in plan.estimated else ""
 
+    def how(key: str) -> str:
+        return " (auto)" if key in plan.automatic else ""
+
     slices = f"{plan.slices} x " if plan.slices > 1 else ""
     size_of_pod = f"{counted(plan.devices, 'device')} on {counted(plan.hosts, 'host')}"
     yield "Pod", f"{slices}{plan.accelerator}: {size_of_pod}"
     yield "Model", f"{_parameters(plan.parameters, plan.active_parameters)}; vocabulary {plan.vocab_size:,}"
-    yield "Mesh", describe_mesh(plan.mesh)
-    yield "Step", f"{plan.tokens_per_step:,} tokens; remat {plan.remat}; accumulation {plan.accumulation}"
+    yield "Mesh", describe_mesh(plan.mesh) + how("mesh")
+    accumulation = f"accumulation {plan.accumulation}{how('train.accumulation')}"
+    yield "Step", f"{plan.tokens_per_step:,} tokens; remat {plan.remat}{how('model.remat')}; {accumulation}"
     yield "Kernels", ", ".join(f"{job.replace('_', ' ')} {name}" for job, name in plan.kernels.items())
     used = f"{about('hbm_bytes_per_device')}{_gib(plan.hbm_bytes_per_device)}"
     yield "HBM", f"{used} of {_gib(plan.hbm_limit_bytes)} on each device"
@@ -77,6 +83,8 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Traffic", f"{sent} a step from each device"
     for kind, size in traffic.items():
         yield "", f"{_gib(size):>11}  {kind}"
+    if traffic:
+        yield "Links", f"{_gib(plan.busiest_link_bytes)} a step on the busiest one, in one direction"
     yield "Step time", f"at least {plan.step_seconds_lower_bound:.3g} s, set by {_BOUNDS[plan.bound_by]}"
     yield "", "(a lower bound from the roofline, not a measurement)"
     extent = f"{counted(plan.steps, 'step')}, {_rounded(plan.steps * plan.tokens_per_step)} tokens"

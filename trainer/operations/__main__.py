@@ -29,7 +29,7 @@ _MODULES = {
 
 @implements(operations.compile_step)
 def compile_step(
-    context: Context, work: Settings, libtpu_flags: str, seconds: float, max_bytes: int | None
+    context: Context, work: Settings, libtpu_flags: str | None, seconds: float, max_bytes: int | None
 ) -> Report:
     from trainer.planning.offline import enforce_limits, keep_offline
 
@@ -39,11 +39,12 @@ def compile_step(
 
     enforce_limits(seconds, max_bytes, give_up)
     keep_offline()
-    os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags
+    os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags or ""
     from trainer.planning import compiling
     from trainer.spec.estimates.workload import Workload
 
-    return compiling.compile_step(Workload.from_json(work), context.files_root)
+    examine = compiling.partition_step if libtpu_flags is None else compiling.compile_step
+    return examine(Workload.from_json(work), context.files_root)
 
 
 @implements(operations.own_sizes)

@@ -1,17 +1,21 @@
-"""Compile a train step for a TPU (after `keep_offline`), or trace the user's own code for its sizes."""
+"""Compile or partition a train step for a TPU (after `keep_offline`), or trace the user's code for sizes."""
 
 import math
+import re
 import sys
-from typing import Any
+from typing import Any, cast
 
 import jax
+from jax.sharding import Mesh
 
+from trainer.checkpoints.integrity import State
 from trainer.data.sources.storage import Storage
 from trainer.kernels.fallback import Fallback
 from trainer.models.adapters import merged, trainable
 from trainer.models.stacks import only_stacks
 from trainer.planning import hlo
 from trainer.planning.offline import abstract_devices
+from trainer.planning.partitioner import lower_for_tpu, partition, tpu_mesh
 from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.sharding import build_mesh
@@ -28,12 +32,7 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
         work.recipe, work.vocab_size, mesh, storage=Storage(files_root), fallback=fallback
     )
     state = functions.abstract_state
-    report = {
-        "limit": devices[0].device_memory_bytes_limit,
-        "weights": _bytes_per_device({name: tree for name, tree in state.items() if name != "optimizer"}),
-        "optimizer": _bytes_per_device(state["optimizer"]),
-        "jax": jax.__version__,
-    }
+    report = _state_sizes(state) | {"method": "compiler", "limit": devices[0].device_memory_bytes_limit}
     try:
         compiled = functions.compile_train_step()
         sampling = functions.compile_rollout().memory_analysis() if work.recipe.has_rollouts else None
@@ -57,8 +56,38 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
         peak = max(peak, sampling_peak)
         if sampling_peak > report["limit"]:
             return report | {"fits": False, "peak": peak}
-    report |= {"peak": peak, "traffic": hlo.traffic(text)}
+    report |= {"peak": peak, "traffic": list(hlo.traffic(text, work.mesh).items())}
     return report | {"fits": True, "pallas_calls": hlo.kernel_names(text)}
+
+
+def partition_step(work: Workload, files_root: str | None = None) -> dict[str, Any]:
+    """Report what needs no TPU compiler: the state's size, the collectives and the kernels."""
+    mesh = tpu_mesh(work.accelerator.family, work.mesh)
+    functions = StepFunctions(work.recipe, work.vocab_size, cast(Mesh, mesh), storage=Storage(files_root))
+    try:
+        lowered = lower_for_tpu(functions.trace_train_step(), mesh)
+        traffic = hlo.traffic(partition(lowered, mesh.size), work.mesh) if mesh.size > 1 else {}
+    except UserError:
+        raise
+    except Exception as error:  # JAX, Pallas and XLA each raise their own types of error.
+        raise WorkError(
+            f"The step could not be partitioned for a {work.accelerator.name}: {hardware.first_line(error)}",
+            hint="If this names a kernel, try --set model.attention=reference. --quick gives an estimate.",
+        ) from None
+    kernels = re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', lowered.as_text())
+    return _state_sizes(functions.abstract_state) | {
+        "method": "partitioned",
+        "traffic": list(traffic.items()),
+        "pallas_calls": sorted(set(kernels)),
+    }
+
+
+def _state_sizes(state: State) -> dict[str, Any]:
+    return {
+        "weights": _bytes_per_device({name: tree for name, tree in state.items() if name != "optimizer"}),
+        "optimizer": _bytes_per_device(state["optimizer"]),
+        "jax": jax.__version__,
+    }
 
 
 def _bytes_per_device(tree: Any) -> int:

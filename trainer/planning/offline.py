@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -45,6 +46,7 @@ def abstract_devices(accelerator: Accelerator, slices: int = 1) -> list[Any]:
 
 
 _SHARE_OF_FREE_MEMORY = 0.9
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _INSTEAD = "or compile on a worker with --pod, or pass --quick for an estimate."
 
 
@@ -55,7 +57,7 @@ def enforce_limits(seconds: float, max_bytes: int | None, give_up: Callable[[Use
 
     def monitor() -> None:
         while os.getppid() == parent:
-            if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 > limit:
+            if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT > limit:
                 message = f"The compile ran out of host memory: it passed {limit / 2**30:.3g} GiB."
                 give_up(WorkError(message, hint=f"Raise --max-memory or free some, {_INSTEAD}"))
             if time.monotonic() > deadline:
@@ -68,7 +70,9 @@ def enforce_limits(seconds: float, max_bytes: int | None, give_up: Callable[[Use
 
 
 def _free_bytes() -> int:
-    """Return the free memory, or the container's limit if that is lower. libtpu runs only on Linux."""
+    """Return the free memory, or the container's limit if that is lower. Only Linux tells either."""
+    if sys.platform != "linux":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     limits = [file.read_text().strip() for file in files if file.exists()]

@@ -95,7 +95,10 @@ def reply_in(last: Message, status: int | None) -> Any:
 # `plan`
 
 
-def compile_step(*, work: Settings, libtpu_flags: str, seconds: float, max_bytes: int | None) -> Report: ...
+def compile_step(
+    *, work: Settings, libtpu_flags: str | None, seconds: float, max_bytes: int | None
+) -> Report:
+    """If `libtpu_flags` is None, only partition the step, which needs no libtpu."""
 
 
 def own_sizes(*, recipe: Settings, vocab_size: int) -> dict[str, float]: ...
