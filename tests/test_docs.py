@@ -61,6 +61,7 @@ def test_the_pages_that_the_source_names_exist():
         "training.whole_matrices",
         "spec.errors",
         "spec.families.family",
+        "spec.parallelism.torus",
     ],
 )
 def test_the_worked_example_of_each_algorithm_holds(module):

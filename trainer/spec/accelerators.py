@@ -25,6 +25,9 @@ class TpuFamily:
     link_gb_per_second: int  # what a chip can send over all of its links
     runtime_version: str | None  # None if the Cloud TPU API does not offer the family
     topologies: Mapping[int, str] = field(compare=False)  # by the number of chips
+    # A 2D slice wraps round only along a side that is as long as its pod's. This is None for a 3D family,
+    # whose slices wrap round in every dimension if they consist of whole cubes, and otherwise in none.
+    pod_side: int | None = None
     max_chips_on_one_host: int = _CHIPS_PER_WORKER
 
     @property
@@ -32,13 +35,9 @@ class TpuFamily:
         return self.units_per_chip // self.devices_per_chip
 
     @property
-    def links_per_chip(self) -> int:
-        return 2 * len(self.topologies[_CHIPS_PER_WORKER].split("x"))
-
-    @property
     def link_bytes_per_second(self) -> float:
         """What one link carries in one direction."""
-        return 1e9 * self.link_gb_per_second / self.links_per_chip
+        return 1e9 * self.link_gb_per_second / (4 if self.pod_side else 6)
 
     @property
     def ridge(self) -> float:
@@ -58,12 +57,12 @@ _CUBES = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x
 FAMILIES = {
     family.name: family
     for family in (
-        TpuFamily("v2", 2, 2, 8, 7662, 16, 46, 700, 248, "tpu-ubuntu2204-base", _V2_GRIDS),
-        TpuFamily("v3", 2, 2, 16, 15854, 16, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS),
+        TpuFamily("v2", 2, 2, 8, 7662, 16, 46, 700, 248, "tpu-ubuntu2204-base", _V2_GRIDS, 16),
+        TpuFamily("v3", 2, 2, 16, 15854, 16, 123, 900, 328, "tpu-ubuntu2204-base", _V3_GRIDS, 32),
         TpuFamily("v4", 2, 1, 32, 31485, 16, 275, 1200, 300, "tpu-ubuntu2204-base", _CUBES),
-        TpuFamily("v5e", 1, 1, 16, 16126, 128, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 8),
+        TpuFamily("v5e", 1, 1, 16, 16126, 128, 197, 819, 200, "v2-alpha-tpuv5-lite", _LITE_GRIDS, 16, 8),
         TpuFamily("v5p", 2, 1, 95, 98025, 64, 459, 2765, 600, "v2-alpha-tpuv5", _CUBES),
-        TpuFamily("v6e", 1, 1, 32, 31992, 128, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 8),
+        TpuFamily("v6e", 1, 1, 32, 31992, 128, 918, 1640, 400, "v2-alpha-tpuv6e", _LITE_GRIDS, 16, 8),
         TpuFamily("tpu7x", 2, 2, 96, 97012, 64, 2307, 7380, 600, None, _CUBES),
     )
 }

@@ -1,13 +1,15 @@
 """Estimate the bytes that a step's collectives send, and the load that they put on the busiest link."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.experts import exchange_sizes
-from trainer.spec.parallelism.mesh import WEIGHT_AXES, size_of
+from trainer.spec.parallelism.mesh import AXES, WEIGHT_AXES, size_of
 from trainer.spec.parallelism.remat import KEPT
+from trainer.spec.parallelism.torus import Torus, link_loads, place, slice_torus
 
 BETWEEN_SLICES = "between-slices"
 _EXPERT_WEIGHT_AXES = ("fsdp", "context")
@@ -30,9 +32,7 @@ class _Tally:
 
     def add(self, kind: str, axes: tuple[str, ...], size: float) -> None:
         """Count a collective whose array, when it is whole on a device, has `size` bytes."""
-        devices = size_of(self._mesh, axes)
-        share = 1 if kind == "collective-permute" else (devices - 1) / devices
-        if devices > 1 and size:
+        if size and (share := _sent_share(kind, size_of(self._mesh, axes))):
             spanned = tuple(axis for axis in axes if self._mesh[axis] > 1)
             self.sent[Collective(kind, spanned)] += round(size * share * (2 if kind == "all-reduce" else 1))
 
@@ -97,9 +97,36 @@ def bytes_by_kind(work: Workload, traffic: Traffic) -> dict[str, int]:
 
 
 def busiest_link_bytes(work: Workload, traffic: Traffic) -> int:
-    """Return the bytes that the busiest link of a slice carries in one direction in a step."""
-    within = sum(size for kind, size in bytes_by_kind(work, traffic).items() if kind != BETWEEN_SLICES)
-    return within // work.accelerator.family.links_per_chip
+    """Return the bytes that the busiest link of a slice carries in one direction in a step.
+
+    Along a line, collectives can peak on different links. Their peaks are added, as if they took turns.
+    """
+    torus, sizes = (
+        slice_torus(work.accelerator),
+        tuple((work.mesh | {"data": work.mesh["data"] // work.slices}).items()),
+    )
+    totals = [0.0] * len(torus.shape)
+    for collective, size in traffic.items():
+        within = size * (1 - _share_between_slices(work, collective))
+        for dimension, load in enumerate(_loads_per_sent_byte(torus, sizes, collective)):
+            totals[dimension] += within * load
+    return round(max(totals))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _loads_per_sent_byte(
+    torus: Torus, sizes: tuple[tuple[str, int], ...], collective: Collective
+) -> tuple[float, ...]:
+    """`sizes` are those within a slice. A collective whose axes are not known is spread over all links."""
+    kind, axes = collective if collective.axes else ("all-gather", AXES)
+    mesh = dict(sizes)
+    share = _sent_share(kind, size_of(mesh, axes))
+    return tuple(load / share for load in link_loads(torus, place(torus, mesh), kind, axes)) if share else ()
+
+
+def _sent_share(kind: str, devices: int) -> float:
+    """Return the part of a collective's array that each of its devices sends."""
+    return 1 if kind == "collective-permute" and devices > 1 else (devices - 1) / devices
 
 
 def _share_between_slices(work: Workload, collective: Collective) -> float:
