@@ -95,6 +95,8 @@ def per_replica(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 def per_device(function: Callable[..., Any], inputs: list[Any], outputs: Axes | list[Axes]) -> Any:
     """Wrap `function` in `shard_map`. Logical axes describe its results and its inputs, which may nest."""
+    if jax.sharding.get_abstract_mesh().size == 1:  # Its gradient would still all-reduce, which is a copy.
+        return function
     in_specs = jax.tree.map(lambda axes: spec_of(*axes), inputs, is_leaf=lambda node: isinstance(node, tuple))
     out = tuple(spec_of(*axes) for axes in outputs) if isinstance(outputs, list) else spec_of(*outputs)
     # Pallas cannot tell the checker along which axes its results vary.

@@ -1,4 +1,4 @@
-"""A few train steps in this process, on one batch."""
+"""A few train steps in this process."""
 
 import jax
 import numpy as np
@@ -17,17 +17,19 @@ def uneven_rows():
     return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments, "positions": positions}
 
 
-def program_for(mesh=(), *, model=(), optimizer=(), **train):
+def program_for(mesh=(), *, model=(), optimizer=(), lora=None, **train):
     train = {"batch_size": 16, "precision": "float32", **train}
-    recipe = make_recipe(model=model, data={"sequence_length": 16}, train=train, optimizer=dict(optimizer))
+    recipe = make_recipe(
+        model=model, data={"sequence_length": 16}, train=train, optimizer=dict(optimizer), lora=lora
+    )
     return StepFunctions(recipe, 259, mesh_of(**dict(mesh)))
 
 
-def train(program, steps=3, rate=3e-3, on_step=lambda metrics: None):
+def train(program, steps=3, rate=3e-3, on_step=lambda metrics: None, batches=None):
     step, state = program.compile_train_step(), program.create_state()
-    batch = jax.device_put(uneven_rows(), program.batch_sharding)
     history = []
-    for _ in range(steps):
+    for rows in batches or [uneven_rows()] * steps:
+        batch = jax.device_put(rows, program.batch_sharding)
         state, metrics = step(
             state, batch, np.float32(rate), place_votes(Votes(False, True), program.votes_sharding)
         )

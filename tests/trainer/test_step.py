@@ -1,20 +1,25 @@
+import math
+from pydoc_data.topics import topics
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 
 from tests.support.corpus import make_recipe
 from tests.support.flops import product_flops
+from tests.support.lowering import abstract_mesh
 from tests.support.meshes import MESHES_OF_8, mesh_of
-from tests.support.steps import program_for, train
+from tests.support.steps import program_for, train, uneven_rows
 from trainer.data.stream.batch import HostBatch
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.estimates.costs import performed_flops
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import AXES
+from trainer.spec.parallelism.remat import KEPT
 from trainer.spec.recipe.step import Optimizer
 from trainer.training.optimizer import build_optimizer
 from trainer.training.placement import BatchPlacement, lanes_for
@@ -40,6 +45,58 @@ def plain():
 @pytest.mark.long_except("'data': 2")
 def test_mesh_remat_and_accumulation_change_no_loss_or_gradient(plain, options):
     np.testing.assert_allclose(train(program_for(**options))[0], plain, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_adapters_biases_and_one_key_head_train_alike_on_a_mesh_of_replicas():
+    model = {"kv_heads": 1, "qkv_bias": True, "tied_embeddings": True, "scale_embeddings": True}
+    history, _ = train(program_for(model=model, lora={"rank": 4}))
+
+    model |= {"remat": "qkv", "attention": "pallas"}
+    split = program_for({"data": 2, "fsdp": 2, "tensor": 2}, model=model, lora={"rank": 4}, accumulation=2)
+
+    np.testing.assert_allclose(train(split)[0], history, rtol=1e-5)
+
+
+@pytest.mark.parametrize("remat", KEPT)
+def test_no_policy_keeps_a_gathered_matrix(remat):
+    program = program_for({"fsdp": 8}, model={"remat": remat, "dim": 40, "ffn_dim": 72})
+    equations = program.trace_train_step().jaxpr.eqns
+
+    stacked = {result.aval.shape for loop in equations if "length" in loop.params for result in loop.outvars}
+
+    assert (2, 16, 16, 40) in stacked  # the input of both layers
+    assert not [shape for shape in stacked if math.prod(shape) == 8 * 2 * 40 * 72]  # a copy on each device
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("float32", True), ("bfloat16", False)])
+def test_a_float32_run_asks_a_tpu_for_float32_products(precision, expected):
+    recipe = make_recipe(model={"attention": "reference"}, train={"precision": precision})
+    program = StepFunctions(recipe, 259, abstract_mesh("v5e", fsdp=4))
+
+    with use_abstract_mesh(program.mesh):
+        text = program.trace_train_step().lower(lowering_platforms=("tpu",)).as_text()
+
+    assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {expected}
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_300_steps_in_bfloat16_track_those_in_float32():
+    text = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
+    rows = text[np.random.default_rng(0).integers(len(text) - 17, size=(300, 16, 1)) + np.arange(17)]
+    full = uneven_rows() | {"segments": np.ones((16, 16), np.int32)}
+    batches = [full | {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]} for tokens in rows]
+
+    def losses(precision):
+        program = program_for({"data": 2, "fsdp": 2}, precision=precision, accumulation=2)
+        return train(program, batches=batches)[0][:, 0]
+
+    exact, rounded = (losses(precision).reshape(-1, 50).mean(axis=1) for precision in ("float32", "bfloat16"))
+
+    assert exact[-1] < 2.4  # from 5.6
+    np.testing.assert_allclose(rounded, exact, rtol=1e-2)
 
 
 @pytest.mark.slow
