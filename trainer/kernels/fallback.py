@@ -36,25 +36,37 @@ class Fallback:
         return sizes_in_use(self._device)
 
     def attempt(self, subject: str, build: Callable[[], T]) -> T:
-        """Call `build`, which compiles. If it fails on any process, all retry at the released sizes."""
+        """Call `build`, which compiles. If it fails on any process, all retry at the released sizes.
+
+        If it lacks device memory on any process, all raise that error, so that they can go on alike.
+        """
         global _has_fallen_back
-        if (sizes := self.sizes) == RELEASED:
-            return build()
-        reason = None
+        sizes = self.sizes
+        result, shortage, reason = self._on_all(build, is_last_try=sizes == RELEASED)
+        if reason and not shortage:  # Block sizes decide the use of VMEM, and not that of HBM.
+            _has_fallen_back = True
+            jax.clear_caches()  # Cached traces hold the former sizes. What has been compiled stays usable.
+            result, shortage, _ = self._on_all(build, is_last_try=True)
+            # Only now is it known that the sizes were at fault.
+            self._warn(
+                f"{subject} failed with the kernel sizes {sizes}, so all workers went back to the released "
+                f"ones. Please report this: {reason}"
+            )
+        if shortage:
+            raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {shortage}")
+        return result
+
+    def _on_all(self, build: Callable[[], Any], *, is_last_try: bool) -> tuple[Any, str | None, str | None]:
+        """Return the result, any process's lack of device memory, and any process's other failure."""
+        result = shortage = reason = None
         try:
             result = build()
         except Exception as error:  # JAX, Pallas and XLA each raise their own types.
-            if is_out_of_device_memory(error):  # Block sizes decide the use of VMEM, and not that of HBM.
+            if is_out_of_device_memory(error):
+                shortage = first_line(error)
+            elif is_last_try:
                 raise
-            reason = first_line(error) or type(error).__name__
-        if not (reasons := list(filter(None, self._cluster.gather(reason)))):
-            return result
-        _has_fallen_back = True
-        jax.clear_caches()  # Cached traces hold the former sizes. What has been compiled stays usable.
-        result = build()
-        # Only now is it known that the sizes were at fault.
-        self._warn(
-            f"{subject} failed with the kernel sizes {sizes}, so all workers went back to the released ones. "
-            f"Please report this: {reasons[0]}"
-        )
-        return result
+            else:
+                reason = first_line(error) or type(error).__name__
+        shortages, reasons = zip(*self._cluster.gather([shortage, reason]), strict=True)
+        return result, next(filter(None, shortages), None), next(filter(None, reasons), None)

@@ -1,7 +1,7 @@
 """Do everything before the first step: check, open the data, restore, and read the first batch."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -62,6 +62,10 @@ class PreparedRun:
     code: CodeDigests
     spikes: SpikeGuard
     schedule: Schedule
+
+    @property
+    def stored_strategy(self) -> dict[str, Any] | None:
+        return None
 
 
 def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:

@@ -6,16 +6,20 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from typing import Any, NamedTuple, Self, TypeVar, get_args
 
+from trainer.spec.accelerators import Accelerator, family_of
 from trainer.spec.errors import RequestError
+from trainer.spec.estimates.activations import Activations
 from trainer.spec.estimates.costs import roofline
 from trainer.spec.estimates.memory import estimate_memory
 from trainer.spec.estimates.traffic import estimate_traffic
-from trainer.spec.estimates.workload import Workload
-from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES, Shape, size_of
+from trainer.spec.estimates.workload import StepWork, Workload
+from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, size_of
 from trainer.spec.recipe.model import Remat
 from trainer.spec.recipe.step import Mesh, StepSpec
+
+R = TypeVar("R", bound=StepSpec)
 
 # `work.changed(AUTO)` leaves all three keys to the search.
 AUTO: dict[str, Any] = {"mesh": None, "model.remat": "auto", "train.accumulation": None}
@@ -29,6 +33,91 @@ _MIN_TOKENS_AT_PEAK = 1024
 _EXPOSED_SHARE = 0.1
 # A layer's compute waits for the collectives of these axes, so each doubling must gain this much.
 _BLOCKING_AXES, _BLOCKING_PENALTY = ("context", "tensor"), 0.03
+# A CPU's or a GPU's memory is unknown, and no compile refuses a step that is too large for it.
+_SPARE_BYTES = 256 << 20
+
+
+class Strategy(NamedTuple):
+    mesh: Shape
+    remat: Remat
+    accumulation: int
+
+    @classmethod
+    def of(cls, work: Workload) -> Self:
+        return cls(work.mesh, work.recipe.model.remat, work.recipe.train.accumulation)
+
+    def applied_to(self, recipe: R) -> R:
+        model = recipe.model.model_copy(update={"remat": self.remat})
+        train = recipe.train.model_copy(update={"accumulation": self.accumulation})
+        return recipe.model_copy(update={"model": model, "train": train, "mesh": Mesh(**self.mesh)})
+
+
+class Devices(NamedTuple):
+    """The devices of a whole pod."""
+
+    platform: str
+    total: int
+    accelerator: Accelerator | None = None  # the type of one slice, if it is a known TPU
+    slices: int = 1
+
+    @classmethod
+    def like(cls, device: Any, total: int, slices: int = 1) -> Self:
+        """Describe `total` devices of the kind of this JAX device, which may be abstract."""
+        family = family_of(device.device_kind) if device.platform == "tpu" else None
+        if not family or total // slices % family.devices_per_chip:
+            return cls(device.platform, total, None, slices)
+        chips = total // slices // family.devices_per_chip
+        return cls(device.platform, total, Accelerator(family, chips), slices)
+
+    @property
+    def name(self) -> str:
+        if self.accelerator:
+            return f"{self.slices} x {self.accelerator.name}"
+        return f"{self.total} x {self.platform}"
+
+
+def choose(work: StepWork, devices: Devices) -> Strategy:
+    """Return the strategy of a fresh run. Raise `RequestError` if no mesh suits the devices."""
+    recipe, accelerator = work.recipe, devices.accelerator
+    if accelerator:
+        on_pod = Workload(recipe, work.vocab_size, accelerator, devices.slices, own_sizes=work.own_sizes)
+        return Strategy.of(resolve(on_pod))
+    mesh = mesh_shape(recipe, devices.total, devices.slices)
+    sizes, policies = Activations(work, mesh, devices.platform), _policies(recipe)
+
+    def kept(remat: Remat) -> float:
+        return recipe.model.layers * sizes.saved_per_layer(remat) + sizes.kept_logits(remat)
+
+    remat = next(remat for remat in policies if kept(remat) <= kept(policies[-1]) + _SPARE_BYTES)
+    return Strategy(mesh, remat, recipe.train.accumulation)
+
+
+def check_has_mesh(recipe: StepSpec, devices: Devices) -> None:
+    """Raise `RequestError` if no mesh suits the devices, which is known before the vocabulary is."""
+    if devices.accelerator:
+        meshes(Workload(recipe, 1, devices.accelerator, devices.slices))
+    else:
+        mesh_shape(recipe, devices.total, devices.slices)
+
+
+def resolved_on(recipe: R, vocab_size: int, mesh: Shape, device: Any) -> R:
+    """Return the recipe with no key left to `auto`, for a mesh of JAX devices that is already built."""
+    if recipe.model.given_remat != "auto" and recipe.train.given_accumulation:
+        return recipe
+    work = StepWork(recipe, vocab_size).changed({"mesh": Mesh(**mesh)})
+    return choose(work, Devices.like(device, size_of(mesh, AXES))).applied_to(recipe)
+
+
+def leaner(strategy: Strategy, asked: StepSpec, *, has_backward_pass: bool = True) -> Strategy | None:
+    """Return what to try after a program ran out of memory, if the `asked` recipe leaves a choice.
+
+    The mesh stays, since the state may already be on it.
+    """
+    policies = _policies(asked)
+    if has_backward_pass and strategy.remat in policies[:-1]:
+        return strategy._replace(remat=policies[policies.index(strategy.remat) + 1])
+    counts = [count for count in _accumulations(asked, strategy.mesh) if count > strategy.accumulation]
+    return strategy._replace(accumulation=counts[0]) if counts else None
 
 
 def resolve(work: Workload) -> Workload:

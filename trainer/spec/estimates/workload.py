@@ -145,6 +145,10 @@ class StepWork:
         """The number of tokens in a step, including padding."""
         return self.recipe.train.batch_size * self.recipe.group_size * self.recipe.row_length
 
+    def tokens_on(self, mesh: Shape) -> int:
+        """Return the number of tokens that one device of this mesh has in one microbatch."""
+        return self.tokens // (size_of(mesh, (*ROW_AXES, "context")) * self.recipe.train.accumulation)
+
     @property
     def item_bytes(self) -> int:
         return 2 if self.recipe.train.precision == "bfloat16" else 4
@@ -160,6 +164,15 @@ class StepWork:
         widths |= dict.fromkeys(("key", "value"), model.kv_heads * model.head_dim)
         adapted = (widths.get(name, hidden) for name in set(lora.targets))
         return sum(lora.rank * (model.dim + width) for width in adapted if width)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """Return a copy with these keys set, without validation. A key is `section.key` or `mesh`."""
+        sections: dict[str, Any] = {}
+        for path, value in changes.items():
+            name, _, key = path.partition(".")
+            section = sections.get(name, getattr(self.recipe, name))
+            sections[name] = section.model_copy(update={key: value}) if key else value
+        return replace(self, recipe=self.recipe.model_copy(update=sections))
 
 
 @dataclass(frozen=True)
@@ -184,16 +197,7 @@ class Workload(StepWork):
     @property
     def device_tokens(self) -> int:
         """The number of tokens that one device has in one microbatch."""
-        return self.tokens // (size_of(self.mesh, (*ROW_AXES, "context")) * self.recipe.train.accumulation)
-
-    def changed(self, changes: Mapping[str, Any]) -> Self:
-        """Return a copy with these keys set, without validation. A key is `section.key` or `mesh`."""
-        sections: dict[str, Any] = {}
-        for path, value in changes.items():
-            name, _, key = path.partition(".")
-            section = sections.get(name, getattr(self.recipe, name))
-            sections[name] = section.model_copy(update={key: value}) if key else value
-        return replace(self, recipe=self.recipe.model_copy(update=sections))
+        return self.tokens_on(self.mesh)
 
     def to_json(self) -> dict[str, Any]:
         """Return exactly what the compiled step depends on, so that the result can be a cache key."""

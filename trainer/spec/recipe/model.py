@@ -216,6 +216,13 @@ class Model(Section):
     """
     grouped_matmul: Annotated[Kernel, _EXPERTS, Changes.RUN] = "auto"
     """The kernel for the experts' matrix products. It is chosen and checked as `attention` is."""
+    exchange: Annotated[Literal["auto", "padded"], _EXPERTS, Changes.RUN] = "auto"
+    """How tokens travel to their experts when `mesh.expert` is above 1. Both ways give the same results.
+
+    `auto` uses a ragged all-to-all on TPU v4 and later, which sends only the rows in use. It is checked on
+    the real devices before a run uses it. `padded` repeats an all-to-all of a fixed size until all rows have
+    arrived, which is what `auto` does on other hardware.
+    """
     given_remat: Annotated[Literal["auto", Remat], Changes.RUN] = Field("auto", alias="remat")
     """Gradient checkpointing: how much of each layer the backward pass recomputes, to save memory. `auto`
     recomputes as little as the memory allows.

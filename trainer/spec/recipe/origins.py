@@ -121,7 +121,7 @@ def _find(name: str, folder: Path, finder: Finder, base_of: _FindBase) -> Origin
 
 
 def origin_of_run(checkpoint: str, settings: dict[str, Any]) -> Origin:
-    not_inherited = ("from", "base", "preset", "remat", "attention", "grouped_matmul")
+    not_inherited = ("from", "base", "preset", "remat", "attention", "grouped_matmul", "exchange")
     model = {key: value for key, value in settings["model"].items() if key not in not_inherited}
     model["max_length"] = model.get("max_length") or settings["data"]["sequence_length"]
     return Origin(

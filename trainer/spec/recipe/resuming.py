@@ -23,6 +23,10 @@ _FREE = (
 )
 _DETECTED_KEYS = (".quoting", ".delimiter")  # If detection fails, the run asks the user to set these.
 _WARMUP_KEYS = {"warmup_steps", "max_warmup_steps"}
+_STRATEGY_KEYS = (
+    *("mesh", "model.remat", "train.accumulation", "model.attention", "model.capacity_factor"),
+    *("train.batch_size", "train.precision", "train.loss", "rl.group_size"),
+)
 _FREE_IN_A_BRANCH = ("data.sources", "data.held_out", "data.epochs")
 
 
@@ -96,6 +100,17 @@ def changes_schedule(saved: Recipe, recipe: Recipe) -> bool:
     keys = ("train.steps", "train.batch_size", *(f"optimizer.{key}" for key in SCHEDULE_KEYS))
     changed = (key for key, _, _ in _differences(saved.to_settings(), recipe.to_settings(), ""))
     return any(key in keys for key in changed) or bool(_forbidden_changes(saved, recipe, _FREE))
+
+
+def keeps_strategy(saved: Recipe, recipe: Recipe) -> bool:
+    """Return whether a resume or a branch leaves alone all that its mesh, remat and accumulation suit."""
+    changed = {key for key, _, _ in _differences(saved.to_settings(), recipe.to_settings(), "")}
+    # These two had other defaults in earlier releases, so a recipe that leaves them out has not changed.
+    if saved.model.given_remat == "full" and "given_remat" not in recipe.model.model_fields_set:
+        changed.discard("model.remat")
+    if saved.train.given_accumulation == 1 and "given_accumulation" not in recipe.train.model_fields_set:
+        changed.discard("train.accumulation")
+    return not any(_is_under(key, _STRATEGY_KEYS) for key in changed)
 
 
 def who_may_change(key: str) -> Literal["resume", "branch"] | None:
