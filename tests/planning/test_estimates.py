@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podctl.planning.strategies import cheapest, meshes, size_series
+from podctl.planning.sizes import size_series
 from podctl.runs.jobs.trainer_checks import check_memory
 from tests.support.corpus import make_recipe
-from trainer.planning import hlo
 from trainer.runtime import hardware
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.strategies import cheapest, meshes
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.families import PRESETS
 
@@ -71,31 +71,6 @@ def test_launch_warns_of_what_may_not_fit_and_refuses_what_cannot(podctl):
     assert "will probably not fit. `podctl plan RECIPE --accelerator v3-8`" in check("llama-7b", "v3-8")
     with pytest.raises(RequestError, match=r"state alone take 95\.6 GiB on each device, which has 15\.5"):
         check("llama-70b", "v3-8")
-
-
-def test_traffic_counts_loops_by_their_steps_and_an_overlapped_transfer_once():
-    text = """\
-%start (p: bf16[1,8]) -> bf16[4,8] {
-  %g = bf16[4,8] all-gather(%p), channel_id=1, replica_groups=[2,4]<=[8], frontend_attributes={chain_id="0"}
-}
-%below (p: (u32[], f32[8])) -> pred[] {
-  %six = u32[] constant(6)
-  %n = u32[] get-tuple-element(%p), index=0
-}
-%unrolled (p: (u32[], f32[8])) -> (u32[], f32[8]) {
-  %two = u32[] constant(2)
-  %next = u32[] add(%n, %two)
-  %again = bf16[4,8] fusion(%x), calls=%start
-  %sum = f32[8] all-reduce(%x), replica_groups=mesh['a'=4,'b'=2] {'b'}, to_apply=%add
-  ROOT %result = (u32[], f32[8]) tuple(%next, %sum)
-}
-ENTRY %main (x: f32[8]) -> f32[8] {
-  %first = bf16[4,8] fusion(%x), calls=%start
-  %loop = (u32[], f32[8]) while(%x), condition=%below, body=%unrolled
-  %part = f32[2] reduce-scatter(%x), replica_groups={{0,1,2,3},{4,5,6,7}}, to_apply=%add
-}
-"""
-    assert hlo.traffic(text) == {"all-gather": 48, "all-reduce": 3 * 32, "reduce-scatter": 24}
 
 
 @pytest.mark.parametrize(
