@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import json
 import os
 import subprocess
@@ -47,6 +48,7 @@ from podctl.remote.worker.agent import installing, preflight
 from podctl.remote.worker.protocol import calls
 from podctl.remote.worker.system import machine
 from podctl.remote.worker.system.tpu_lock import SECONDS_TO_RELEASE
+from trainer.spec.accelerators import PLATFORMS
 from trainer.spec.errors import RequestError, UserError, WorkError
 from trainer.spec.operations import MODEL_OPERATIONS, Message, Reply, Request, reply_in
 from trainer.spec.recipe.parts import NamedFiles
@@ -70,16 +72,28 @@ def run_operation(
     *,
     platform: str | None = None,
     launched: LaunchedFiles = NO_LAUNCHED_FILES,
+    may_install: bool = True,
 ) -> Reply:
-    """Run an operation on the CPU of this machine or of worker 0, with the libraries of `platform`."""
+    """Run an operation on the CPU of this machine or of worker 0, with the libraries of `platform`.
+
+    Without `may_install`, any of the trainer's environments that is already installed will do.
+    """
     receive = receive or functools.partial(_show_progress, progress)
     if pod is None:
-        return _run_here(request, named, launched, platform or "cpu", progress, receive)
+        return _run_here(request, named, launched, platform or "cpu", progress, receive, may_install)
     with open_pod(pod, progress, only_first=True) as session:
         with_weights = request.operation in MODEL_OPERATIONS
         bundle = build_bundle(named, session.fleet, with_weights=with_weights, launched=launched)
+        environment = session.choose_environment(platform, named)
+        if not may_install:
+            environment = _installed_environment(
+                pythons_of(session.facts)[0],
+                environment.requirements,
+                lambda name: session.fleet.call(calls.find_environment, name=name).require_all()[0],
+                f"worker 0 of {pod.name}",
+            )
         try:
-            session.deploy(bundle, session.choose_environment(platform, named))
+            session.deploy(bundle, environment)
         except WorkError as error:
             raise InstallError(error.message, hint=error.hint) from None
         return session.run(request, None, receive)[0]
@@ -275,6 +289,7 @@ def _run_here(
     platform: str,
     progress: Progress,
     receive: Receive,
+    may_install: bool,
 ) -> Reply:
     listener = _Listener(receive, is_alone=True)
     if named:
@@ -283,7 +298,7 @@ def _run_here(
     files = user_files(named, None, launched, with_weights=False) if named and launched.copies else {}
     is_eval = request.operation == "evaluate_model"
     with_harness = is_eval and bool(named and named.eval)
-    python = _python_here(platform, with_harness, named.requirements if named else (), progress)
+    python = _python_here(platform, with_harness, named.requirements if named else (), progress, may_install)
     with tempfile.TemporaryDirectory() as search_path:
         # Link only the trainer, since the packages beside it may be for another Python.
         Path(search_path, "trainer").symlink_to(shipped.TRAINER)
@@ -328,13 +343,35 @@ def _has_locked_libraries(platform: str, with_eval: bool) -> bool:
         return False
 
 
-def _python_here(platform: str, with_eval: bool, requirements: Sequence[str], progress: Progress) -> str:
+def _installed_environment(
+    pythons: Mapping[str, str], requirements: Sequence[str], find: Callable[[str], str | None], place: str
+) -> Environment:
+    for platform, with_wandb, with_eval in itertools.product(PLATFORMS, (False, True), (False, True)):
+        environment = choose_environment(
+            platform, [pythons], with_wandb=with_wandb, with_eval=with_eval, requirements=requirements
+        )
+        if find(environment.name):
+            return environment
+    libraries = ", ".join(["JAX", *requirements])
+    raise InstallError(
+        f"{libraries} and the trainer's other libraries are not on {place}, in the locked versions.",
+        hint="A first run installs them, and so does a plan without --no-compiler.",
+    )
+
+
+def _python_here(
+    platform: str, with_eval: bool, requirements: Sequence[str], progress: Progress, may_install: bool
+) -> str:
     """Return this Python if it has the libraries, or else that of an environment which local pods use too."""
     if not requirements and _has_locked_libraries(platform, with_eval):
         return sys.executable
     os.environ["PODCTL_CACHE"] = str(home() / "cache")
     pythons = machine.find_pythons(TRAINER_PYTHONS)
     environment = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
+    if not may_install:
+        environment = _installed_environment(
+            pythons, requirements, preflight.find_environment, "this machine"
+        )
     if python := preflight.find_environment(name=environment.name):
         return python
     what = "the TPU compiler" if platform == "tpu" else "the trainer's environment"
