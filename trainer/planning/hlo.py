@@ -85,6 +85,7 @@ def _trip_count(condition: str, body: str) -> int:
     bound = re.search(r"[su]32\[\]\S* constant\((\d+)\)", condition)
     indices = dict(re.findall(r"%(\S+) = [su]32\[\]\S* get-tuple-element\(.*?\), index=(\d+)", condition))
     counters = [index for name, index in indices.items() if re.search(rf"%{re.escape(name)}[,)]", condition)]
+    counters += re.findall(r"compare\(%[^\s,]+#(\d+)", condition)  # Later XLAs write `%tuple#0` in place.
     if not bound or len(counters) != 1 or " and(" in condition:
         return 0
     definitions = dict(re.findall(r"^ *%(\S+) = [su]32\[\]\S* (.*?\))", body, re.MULTILINE))
@@ -113,7 +114,9 @@ def _transfer(collective: re.Match[str], body: str, mesh: Mapping[str, int], is_
         axes = _differing_axes(np.array(pairs[::2], int), np.array(pairs[1::2], int), mesh)
         return Transfer(Collective(kind, axes), results, size if axes else 0)
     if kind == "ragged-all-to-all":  # With even routing, the smaller of its two buffers is full.
-        kind, size = "all-to-all", min(size, arrays(body.partition(f"%{operand} = ")[2][:100])[0].nbytes)
+        name, _, index = operand.partition("#")
+        sent = arrays(body.partition(f"%{name} = ")[2].partition("\n")[0])[int(index or 0)]
+        kind, size = "all-to-all", min(size, sent.nbytes)
     group = _first_group(line.partition("replica_groups=")[2], math.prod(mesh.values()))
     if kind == "reduce-scatter":
         size *= len(group)
