@@ -3,7 +3,7 @@
 #   podctl launch --pod local chat --name toy      a tiny model that learns to shout, in a few minutes
 #   podctl launch --pod POD chat --name chat       three runs, which the pod takes in turn
 #   podctl resume chat                             from the first stage that has not finished
-accelerator: v3-32
+accelerator: v3-32   # for `podctl plan`, unless you name another
 
 model: {dim: 1024, layers: 16, heads: 16, kv_heads: 4, ffn_dim: 2816, tied_embeddings: true}
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct   # Apache-2.0 and ungated, and it has a chat template
@@ -26,7 +26,7 @@ stages:
       data:
         epochs: 1
         sources: [{name: chats, hf: HuggingFaceH4/ultrachat_200k, split: train_sft}]
-      train: {steps: 2000, batch_size: 64}
+      train: {steps: 1000, batch_size: 128}
       optimizer: {learning_rate: 1e-4, max_warmup_steps: 100, weight_decay: 0}
   - name: dpo
     set:
@@ -35,15 +35,15 @@ stages:
         sequence_length: 1024
         epochs: 1
         sources: [{name: pairs, hf: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}]
-      train: {steps: 500, batch_size: 64}
-      optimizer: {learning_rate: 1e-6, max_warmup_steps: 50, weight_decay: 0}
+      train: {steps: 250, batch_size: 128}
+      optimizer: {learning_rate: 1e-6, max_warmup_steps: 25, weight_decay: 0}
     eval: [arc_easy, hellaswag, piqa]
     export: true
 
 hardware:
   # The task in toy.py, scored by tasks/shout.yaml. Needs no network and no account.
   cpu:
-    model: {dim: 128, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 352, remat: none}
+    model: {dim: 128, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 352}
     tokenizer: bytes
     data:
       sequence_length: 128

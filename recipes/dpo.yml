@@ -16,8 +16,8 @@ data:
     sources:
       - {hf: HuggingFaceH4/ultrafeedback_binarized, split: test_prefs}
 
-train: {steps: 500}
-optimizer: {learning_rate: 1e-6, max_warmup_steps: 50}
+train: {steps: 250}
+optimizer: {learning_rate: 1e-6, max_warmup_steps: 25}
 
 hardware:
   cpu:

@@ -16,10 +16,10 @@ data:
   held_out:
     sources:
       - {hf: openai/gsm8k, config: main, split: test, transform: "rewards.py:from_gsm8k"}
-    every: 50
+    every: 20
 
-train: {steps: 500, batch_size: 32}
-optimizer: {learning_rate: 1e-6, max_warmup_steps: 10}
+train: {steps: 200}
+optimizer: {learning_rate: 2e-6, max_warmup_steps: 10}
 
 hardware:
   cpu:

@@ -9,9 +9,6 @@ model:
   experts_per_token: 2
   balance_loss: 0.01
   router_z_loss: 0.001
-  remat: attention
-
-mesh: auto   # the experts over 8 neighbouring devices, and FSDP over the rest
 
 hardware:
   cpu:

@@ -6,7 +6,7 @@
 #   podctl launch --pod local palm      rehearse on this machine
 extends: llama.yml
 
-model: {preset: palm-8b, remat: attention}
+model: {preset: palm-8b}
 
 hardware:
   cpu:

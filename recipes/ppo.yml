@@ -20,7 +20,8 @@ data:
     sources:
       - {hf: HuggingFaceH4/ultrafeedback_binarized, split: test_prefs}
 
-train: {batch_size: 128}
+train: {steps: 500}
+optimizer: {learning_rate: 1e-6}
 
 hardware:
   cpu:

@@ -3,9 +3,11 @@
 import json
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from podctl.deploy.deployment import Deployed
+from podctl.deploy.hardware import Hardware
 from podctl.deploy.launched_files import LaunchedFiles, RecipeInput
 from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
 from podctl.pods.gcp.buckets import open_bucket
@@ -18,8 +20,10 @@ from trainer.spec.accelerators import Accelerator
 from trainer.spec.errors import RequestError, UserError
 from trainer.spec.estimates.costs import model_flops
 from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.strategies import Devices, choose, resolve
 from trainer.spec.estimates.workload import StepWork, Workload
 from trainer.spec.operations import Settings, request
+from trainer.spec.parallelism.mesh import Shape, describe_mesh
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.sources.files import is_url
 from trainer.spec.storage.pins import split_checkpoint
@@ -37,6 +41,18 @@ _TYPICAL_UTILIZATION = 0.4
 _TYPICAL_VOCABULARY = 50_000
 
 
+def check_strategy(recipe: Recipe, hardware: Hardware, say: Callable[[str], None], *, is_new: bool) -> Shape:
+    """Refuse a recipe that suits no mesh of the pod, or cannot fit. Return the mesh of a new run."""
+    accelerator, slices = hardware.accelerator, hardware.slices
+    work = StepWork(recipe, known_vocabulary(recipe) or ASSUMED_VOCABULARY)
+    strategy = choose(work, Devices(hardware.platform, hardware.devices, accelerator, slices))
+    if is_new or recipe.mesh or not accelerator:  # Otherwise the checkpoint may hold another mesh.
+        say(f"Mesh: {describe_mesh(strategy.mesh)}.")
+    if accelerator:
+        say(check_memory(strategy.applied_to(recipe), accelerator, slices))
+    return strategy.mesh
+
+
 def check_memory(recipe: Recipe, accelerator: Accelerator, slices: int) -> str:
     """Return what to tell the user. Refuse only what cannot fit however wrong the estimate is."""
     known, limit = known_vocabulary(recipe), accelerator.usable_hbm_bytes
@@ -44,15 +60,19 @@ def check_memory(recipe: Recipe, accelerator: Accelerator, slices: int) -> str:
     advice = f"`podctl plan RECIPE {pod}` asks the compiler, and proposes changes."
     if recipe.model.layer or recipe.optimizer.factory:
         return f"Memory is not estimated for a layer or an optimizer of your own. {advice}"
-    state = estimate_memory(Workload(recipe, known or 1, accelerator, slices)).state
+    work = resolve(Workload(recipe, known or ASSUMED_VOCABULARY, accelerator, slices))
+    state = estimate_memory(replace(work, vocab_size=known or 1)).state
     if state > limit:
         raise RequestError(
             f"The model does not fit a {accelerator.name}: its weights and optimizer state alone take "
             f"{state / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}.",
             hint=advice,
         )
-    total = estimate_memory(Workload(recipe, known or ASSUMED_VOCABULARY, accelerator, slices)).total
-    line = f"Memory, by estimate: {total / 2**30:.1f} of {limit / 2**30:.1f} GiB on each device."
+    total = estimate_memory(work).total
+    line = (
+        f"Memory, by estimate: {total / 2**30:.1f} of {limit / 2**30:.1f} GiB on each device, "
+        f"with remat {work.recipe.model.remat} and accumulation {work.recipe.train.accumulation}."
+    )
     return line if total <= limit else f"{line} Warning: the step will probably not fit. {advice}"
 
 

@@ -117,7 +117,7 @@ def leaner(strategy: Strategy, asked: StepSpec, *, has_backward_pass: bool = Tru
     if has_backward_pass and strategy.remat in policies[:-1]:
         return strategy._replace(remat=policies[policies.index(strategy.remat) + 1])
     counts = [count for count in _accumulations(asked, strategy.mesh) if count > strategy.accumulation]
-    return strategy._replace(accumulation=counts[0]) if counts else None
+    return strategy._replace(accumulation=counts[0]) if counts and _may_accumulate(asked) else None
 
 
 def resolve(work: Workload) -> Workload:
@@ -125,7 +125,7 @@ def resolve(work: Workload) -> Workload:
 
     Raise `RequestError` if no mesh suits the pod.
     """
-    on_meshes = meshes(work)
+    on_meshes = meshes(work if _may_accumulate(work.recipe) else work.changed({"train.accumulation": 1}))
     return cheapest(on_meshes, SAFE_SHARE * work.accelerator.usable_hbm_bytes) or smallest(on_meshes)
 
 
@@ -184,9 +184,14 @@ def _policies(recipe: StepSpec) -> list[Remat]:
     return [remat for remat in get_args(Remat) if remat != "none" or not recipe.model.layer]
 
 
+def _may_accumulate(recipe: StepSpec) -> bool:
+    """Accumulation that may change results is only for the user to give, though `plan` may propose it."""
+    return bool(recipe.train.given_accumulation) or not (recipe.model.capacity_factor or recipe.train.loss)
+
+
 def _accumulations(recipe: StepSpec, mesh: Shape) -> list[int]:
     """List the numbers of microbatches that the recipe allows, in ascending order."""
-    if recipe.train.given_accumulation or recipe.model.capacity_factor or recipe.train.loss:
+    if recipe.train.given_accumulation:
         return [recipe.train.accumulation]
     return _divisors(recipe.train.batch_size // size_of(mesh, ROW_AXES))
 

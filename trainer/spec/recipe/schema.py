@@ -70,9 +70,7 @@ class Tracking(Section):
 
 class Recipe(StepSpec):
     accelerator: str | None = None
-    """The TPU that the recipe is sized for, such as `v6e-16`. `launch` tells you if the pod is another kind
-    and no `hardware` section matches it.
-    """
+    """The TPU that `plan` assumes if you name none, such as `v6e-16`. The recipe may run on any pod."""
     tokenizer: Name = "bytes"
     """`bytes`, a Hub id, a `tokenizer.json`, a SentencePiece `.model`, or a folder with either file. With
     `model.from`, the default is that model's tokenizer.
