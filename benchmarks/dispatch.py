@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.models.dispatch import combine, map_to_tiles, permute
+from trainer.models.dispatch import combine, permute_with_gates, sort_by_expert
+from trainer.spec.parallelism.experts import grouped_rows
 
 TOKENS, EXPERTS, TOP_K, DIM = 4096, 64, 2, 512
 
 
 def by_index(x, gates, experts):
-    row_map, _ = map_to_tiles(experts, EXPERTS)
-    return combine(jax.lax.optimization_barrier(permute(x, row_map)), gates, row_map)
+    row_map, _ = sort_by_expert(experts, EXPERTS, *grouped_rows(experts.size, EXPERTS))
+    rows, row_gates = jax.lax.optimization_barrier(permute_with_gates(x, gates, row_map))
+    return combine(rows * row_gates[:, None], row_map)
 
 
 def by_one_hot(capacity):

@@ -13,10 +13,10 @@ from tests.support.meshes import INTERPRETED, MESHES_OF_8, mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul, reference_grouped_matmul
 from trainer.models.context import LayerSetup
-from trainer.models.dispatch import map_to_tiles
+from trainer.models.dispatch import sort_by_expert, tiles_of
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.routing import route, router_metrics
-from trainer.spec.parallelism.experts import exchange_sizes
+from trainer.spec.parallelism.experts import expert_buffer, grouped_rows
 
 pallas = functools.partial(pallas_grouped_matmul, lowering=INTERPRETED)
 ROWS, LENGTH, DIM, EXPERTS = 8, 24, 16, 8
@@ -107,7 +107,7 @@ def test_the_pallas_kernel_matches_it_with_all_tokens_at_one_expert_and_with_non
     cases = [random_case(shared=2), random_case([5], shared=2), random_case([2], padded=True, shared=2)]
     weights, x, is_real, d_result = cases[0]
 
-    assert exchange_sizes(sizes, ROWS * LENGTH // 4, 4).may_overflow
+    assert expert_buffer(sizes, ROWS * LENGTH // 4, 4).may_overflow
     assert_matches_the_loop(sizes, mesh, pallas, [*cases, (weights, x, ~is_real, d_result)])
 
 
@@ -162,8 +162,12 @@ def test_the_router_losses_follow_their_formulas_whatever_the_padding():
 def test_the_row_map_gives_each_choice_a_row_of_its_own_in_its_experts_tile(common, seed):
     experts = np.random.default_rng(seed).choice(common, (100, 2))
     is_real = experts < 5
+    layout = grouped_rows(experts.size, 5)
 
-    (rows, sources), tiles = jax.device_get(jax.jit(map_to_tiles, static_argnums=1)(experts, 5))
+    (rows, sources), loads = jax.device_get(
+        jax.jit(sort_by_expert, static_argnums=(1, 2, 3))(experts, 5, *layout)
+    )
+    tiles = jax.device_get(tiles_of(loads, *layout))
 
     tile = rows[is_real] // (len(sources) // len(tiles.groups))
     assert sources[rows[is_real]].tolist() == np.flatnonzero(is_real).tolist()

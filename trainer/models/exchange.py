@@ -1,77 +1,164 @@
-"""Send each token to the devices that hold its experts, and bring the results back, inside `per_device`.
+"""Send tokens to the devices that hold their experts, and bring the results back, inside `per_device`.
 
-An all-to-all has a fixed size, and one that is large enough for any routing would multiply memory and traffic
-by the number of devices. So a round carries a little more than an even share, and further rounds follow
-for as long as any device has tokens left.
+Each device sorts its tokens by expert, and learns every other device's loads. So it knows where its
+tokens belong on their receiver: experts follow one another, each from the start of a tile, and within an
+expert the senders do. One ragged all-to-all puts them there, and nothing is sorted again.
 
-`ragged_all_to_all` would need no rounds, but it does not run on CPUs, so it could not be tested.
+A buffer for any routing would multiply memory by the number of devices. So the buffer holds a little more
+than an even share, and is a window on that layout. If a device gets more, further rounds move the window on.
+They send and multiply only the rows that are left.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.dispatch import combine, map_rows, permute, positions_in_groups
-from trainer.models.routing import Choices
-from trainer.sharding import devices_along, mesh_axes
-from trainer.spec.parallelism.experts import Exchange
+from trainer.kernels.grouped_matmul import Tiles
+from trainer.models.dispatch import (
+    RowMap,
+    combine,
+    in_whole_tiles,
+    permute,
+    permute_with_gates,
+    take_rows,
+    tiles_of,
+)
+from trainer.models.transport import Arrays, Slices, Transport
+from trainer.spec.parallelism.experts import ExpertBuffer
 
-PRODUCT = "product"  # the name under which remat can save a product with the experts' weights
+PRODUCT = "product"
 
-# It takes tokens, their experts among this device's, their gates or None, and this device's weights.
-Compute = Callable[[Array, Array, Array | None, Any], Array]
+# It takes the buffer's tokens and their gates, this device's weights, and the buffer's tiles.
+Compute = Callable[[Arrays, Any, Tiles], Array]
 
 
-def exchange(compute: Compute, x: Array, choices: Choices, weights: Any, held: int, sizes: Exchange) -> Array:
-    """Apply the experts to `x`, which is [tokens, dim]. Each device holds `held` experts."""
-    devices, names = devices_along("experts"), mesh_axes("experts")
-    places, lengths = positions_in_groups(choices.experts // held, devices)
+def dispatched(arrays: Any) -> Any:
+    """Name what remat must keep so that the backward pass neither routes nor sends the tokens again."""
+    return jax.tree.map(lambda array: checkpoint_name(array, "dispatched"), arrays)
 
-    def all_to_all(buffer: Array) -> Array:
-        by_device = buffer.reshape(devices, sizes.rows, *buffer.shape[1:])
-        return jax.lax.all_to_all(by_device, names, 0, 0).reshape(buffer.shape)
 
-    def one_round(number: Array, routes: Any, x: Array, gates: Array, weights: Any) -> Array:
-        experts, places = routes
-        device, place = experts // held, places - number * sizes.rows
-        goes_now = (device < devices) & (place >= 0) & (place < sizes.rows)
-        row_map = map_rows(device * sizes.rows + place, goes_now, devices * sizes.rows)
-        row_experts = (experts % held).ravel().at[row_map.sources].get(mode="fill", fill_value=held)
-        results = compute(all_to_all(permute(x, row_map)), all_to_all(row_experts)[:, None], None, weights)
-        return combine(checkpoint_name(all_to_all(results), PRODUCT), gates, row_map)
+class _Round(NamedTuple):
+    outward: Slices
+    homeward: Slices
+    tiles: Tiles
 
-    routes, inputs = (choices.experts, places), (x, choices.gates, weights)
-    if not sizes.may_overflow:
-        return one_round(jnp.int32(0), routes, *inputs)
-    rounds = jax.lax.pmax(-(-lengths.max() // sizes.rows), names)
-    return _sum_of_rounds(one_round, rounds, routes, inputs)
+
+@dataclass(frozen=True)
+class Exchange:
+    compute: Compute
+    buffer: ExpertBuffer
+    transport: Transport
+    names: tuple[str, ...]  # the mesh axes that split the experts
+
+    def __call__(self, inputs: Arrays, row_map: RowMap, loads: Array, weights: Any) -> Array:
+        """Apply the experts to `inputs`, which are the tokens and their gates. `row_map` has no padding."""
+        return _exchange(self, inputs, row_map, dispatched(jax.lax.all_gather(loads, self.names)), weights)
+
+    def plan_round(self, loads: Array, number: Array | int) -> _Round:
+        """`loads` is [senders, experts], as are the tables here."""
+        devices, device = len(loads), jax.lax.axis_index(self.names)
+        tile, size = self.buffer.tile, self.buffer.rows
+        totals = loads.sum(axis=0).reshape(devices, -1)
+        targets = _starts(in_whole_tiles(totals, tile), 1).ravel() + _starts(loads, 0) - number * size
+        skipped = jnp.maximum(-targets, 0)
+        sizes = jnp.maximum(jnp.minimum(loads, size - targets) - skipped, 0)
+        # An empty slice gets an offset that is in bounds.
+        origins, targets = (jnp.where(sizes, first + skipped, 0) for first in (_starts(loads, 1), targets))
+
+        def received(table: Array) -> Array:
+            return table.reshape(devices, devices, -1)[:, device].ravel()
+
+        return _Round(
+            Slices(origins[device], sizes[device], targets[device], received(sizes)),
+            Slices(received(targets), received(sizes), received(origins), sizes[device]),
+            tiles_of(totals[device], tile, size, number * size),
+        )
+
+    def send(self, rows: Arrays, plan: _Round) -> Arrays:
+        empty = tuple(jnp.zeros((self.buffer.rows, *array.shape[1:]), array.dtype) for array in rows)
+        return self.transport(rows, empty, plan.outward, self.names)
+
+    def bring_back(self, buffers: Arrays, rows: Arrays, plan: _Round) -> Arrays:
+        return self.transport(buffers, rows, plan.homeward, self.names)
+
+    def further_rounds(self, loads: Array, one_round: Callable[[_Round, Any], Any], carried: Any) -> Any:
+        if not self.buffer.may_overflow:
+            return carried
+        totals = loads.sum(axis=0).reshape(len(loads), -1)
+        rounds = -(-in_whole_tiles(totals, self.buffer.tile).sum(axis=1).max() // self.buffer.rows)
+        return jax.lax.fori_loop(
+            1, rounds, lambda number, carried: one_round(self.plan_round(loads, number), carried), carried
+        )
+
+
+def _starts(sizes: Array, axis: int) -> Array:
+    return sizes.cumsum(axis) - sizes
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum_of_rounds(one_round: Any, rounds: Array, routes: Any, inputs: Any) -> Array:
-    """JAX cannot differentiate a loop of unknown length, so the backward pass repeats the later rounds."""
-    return _sum_forward_with_residuals(one_round, rounds, routes, inputs)[0]
+def _exchange(exchange: Exchange, inputs: Arrays, row_map: RowMap, loads: Array, weights: Any) -> Array:
+    """JAX cannot differentiate a loop of unknown length, so the backward pass repeats the further rounds."""
+    rows, plan = permute_with_gates(*inputs, row_map), exchange.plan_round(loads, 0)
+    first = exchange.compute(exchange.send(rows, plan), weights, plan.tiles)
+    return combine(_all_results(exchange, first, plan, rows, loads, weights), row_map)
 
 
-def _sum_forward_with_residuals(one_round: Any, rounds: Array, routes: Any, inputs: Any) -> tuple[Array, Any]:
-    first, pull_back = jax.vjp(functools.partial(one_round, jnp.int32(0), routes), *inputs)
-    total = jax.lax.fori_loop(1, rounds, lambda n, total: total + one_round(n, routes, *inputs), first)
-    return total, (rounds, routes, inputs, pull_back)
+def _all_results(
+    exchange: Exchange, first: Array, plan: _Round, rows: Arrays, loads: Array, weights: Any
+) -> Array:
+    """Bring back the first round's results, and add those of any further rounds."""
+
+    def one_round(plan: _Round, results: Arrays) -> Arrays:
+        buffer = exchange.compute(exchange.send(rows, plan), weights, plan.tiles)
+        return exchange.bring_back((buffer,), results, plan)
+
+    results = exchange.bring_back((first,), (jnp.zeros_like(rows[0]),), plan)
+    return exchange.further_rounds(loads, one_round, results)[0]
 
 
-def _sum_backward(one_round: Any, residuals: Any, d_total: Array) -> tuple[Any, ...]:
-    rounds, routes, inputs, pull_back = residuals
+def _send_and_linearize(exchange: Exchange, plan: _Round, rows: Arrays, trained: Any, frozen: Any) -> Any:
+    def compute(buffers: Arrays, trained: Any) -> Array:
+        return exchange.compute(buffers, trained or frozen, plan.tiles)
 
-    def add_round(number: Array, gradients: Any) -> Any:
-        more = jax.vjp(functools.partial(one_round, number, routes), *inputs)[1](d_total)
-        return jax.tree.map(jnp.add, gradients, more)
-
-    return None, None, jax.lax.fori_loop(1, rounds, add_round, pull_back(d_total))
+    return jax.vjp(compute, dispatched(exchange.send(rows, plan)), trained)
 
 
-_sum_of_rounds.defvjp(_sum_forward_with_residuals, _sum_backward)
+def _forward(exchange: Exchange, *primals: Any) -> tuple[Array, Any]:
+    inputs, row_map, loads, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    # Frozen weights stay out of the gradients that the backward loop carries.
+    is_trained = any(weight.perturbed for weight in jax.tree.leaves(primals[-1]))
+    trained, frozen = (weights, None) if is_trained else (None, weights)
+    rows, plan = permute_with_gates(*inputs, row_map), exchange.plan_round(loads, 0)
+    first, pull_back = _send_and_linearize(exchange, plan, rows, trained, frozen)
+    result = combine(_all_results(exchange, first, plan, rows, loads, weights), row_map)
+    return result, (pull_back, inputs, row_map, loads, trained, frozen)
+
+
+def _backward(exchange: Exchange, residuals: Any, d_result: Array) -> tuple[Any, ...]:
+    first_pull_back, inputs, row_map, loads, trained, frozen = residuals
+    d_results = permute(d_result, row_map)
+
+    def gradients(plan: _Round, pull_back: Any, d_rows: Arrays) -> tuple[Arrays, Any]:
+        d_buffers, d_trained = pull_back(*exchange.send((d_results,), plan))
+        return exchange.bring_back(d_buffers, d_rows, plan), d_trained
+
+    def one_round(plan: _Round, carried: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+        _, pull_back = _send_and_linearize(
+            exchange, plan, permute_with_gates(*inputs, row_map), trained, frozen
+        )
+        d_rows, d_trained = gradients(plan, pull_back, carried[0])
+        return d_rows, jax.tree.map(jnp.add, carried[1], d_trained)
+
+    zeros = jnp.zeros_like(d_results), jnp.zeros(len(d_results), inputs[1].dtype)
+    first = gradients(exchange.plan_round(loads, 0), first_pull_back, zeros)
+    (d_rows, d_gates), d_trained = exchange.further_rounds(loads, one_round, first)
+    return (combine(d_rows, row_map), take_rows(d_gates, row_map.rows)), None, None, d_trained
+
+
+_exchange.defvjp(_forward, _backward, symbolic_zeros=True)
