@@ -3,8 +3,17 @@
 Every row is assumed to be full, and to hold one document.
 """
 
+from trainer.spec.estimates.matrices import (
+    held_vocabulary,
+    is_recomputed,
+    layer_matrices,
+    scored_vocabulary,
+    updates,
+)
 from trainer.spec.estimates.traffic import Traffic, busiest_link_bytes
 from trainer.spec.estimates.workload import ModelSize, StepWork, Workload
+from trainer.spec.parallelism.experts import multiplied_rows
+from trainer.spec.parallelism.remat import KEPT, keeps_logits
 
 NEWTON_SCHULZ_STEPS = 5
 
@@ -19,24 +28,33 @@ def model_flops(work: StepWork) -> int:
     without_gradients = sum(_token_forward_flops(frozen, length) for frozen in work.frozen_sizes.values())
     if recipe.has_rollouts:  # The policy samples, and then scores what it sampled.
         without_gradients += 2 * forward
-    return round(work.tokens * (_updates(work) * (forward + backward) + without_gradients))
+    return round(work.tokens * (updates(work) * (forward + backward) + without_gradients))
 
 
 def performed_flops(work: Workload) -> int:
-    """Add to `model_flops` Muon's iteration, and what remat, the loss and the attention kernel recompute."""
-    model = work.recipe.model
-    recomputed = _token_unembedding_flops(work.size)
-    attention = _token_attention_flops(work.size, work.recipe.data.sequence_length)
-    if model.kernel_names("tpu")["attention"] == "pallas":
-        recomputed += 0.5 * attention  # Its backward pass has five products (seven unfused), not four.
-    if model.remat == "full":
-        recomputed += attention
-    if model.remat in ("attention", "full"):
-        # No gradient needs the result of a product that ends the layer, unless a norm follows.
-        last_matrix = work.weights.feed_forward // 3 + (model.dim**2 if model.parallel_block else 0)
-        unused = 0 if model.has_post_norms else 2 * model.layers * last_matrix
-        recomputed += _token_matmul_flops(work.size) - unused
-    return model_flops(work) + round(_updates(work) * (work.tokens * recomputed + _muon_flops(work)))
+    """Add to `model_flops` all recomputation, the padding of experts and logits, and Muon's iteration."""
+    model, size = work.recipe.model, work.size
+    kernels = model.kernel_names("tpu")
+    products = 2 if work.recipe.lora else 3  # the forward product, and one for each gradient
+    rows = chosen = float(model.experts_per_token)
+    if kernels.get("grouped_matmul") == "pallas":
+        rows = multiplied_rows(model, work.device_tokens, work.mesh["expert"]) / work.device_tokens
+    columns = 0.0  # Each is `model.dim` long, and is multiplied with every token.
+    for matrix in layer_matrices(size):
+        if is_recomputed(model, matrix.name):
+            columns += model.layers * matrix.width * (rows if matrix.is_routed else 1)
+        if matrix.is_routed:
+            columns += model.layers * matrix.width * products * (rows - chosen)
+    if scored := scored_vocabulary(work, size):
+        held = held_vocabulary(work, size)
+        is_kept = keeps_logits(model.remat, work.device_tokens * held * work.item_bytes)
+        columns += work.mesh["tensor"] * (products * (scored - held) + (0 if is_kept else scored))
+    attention = _token_attention_flops(size, work.recipe.data.sequence_length)
+    repeated = 0.0 if "attended" in KEPT[model.remat] else attention
+    if kernels["attention"] == "pallas":
+        repeated += 0.5 * attention  # Its backward pass has five products (seven unfused), not four.
+    added = work.tokens * (2 * model.dim * columns + repeated) + _muon_flops(work)
+    return model_flops(work) + round(updates(work) * added)
 
 
 def newton_schulz_flops(rows: int, columns: int) -> int:
@@ -48,8 +66,9 @@ def roofline(work: Workload, traffic: Traffic) -> dict[str, float]:
     """Return the seconds that each resource needs at its peak. Traffic between slices has no known peak."""
     family, model, mesh, weights = work.accelerator.family, work.recipe.model, work.mesh, work.weights
     layer = weights.dense + weights.experts / mesh["expert"]
-    # Each microbatch reads the weights twice, and writes their gradients.
-    streamed = 3 * work.recipe.train.accumulation * model.layers * layer * work.item_bytes / mesh["tensor"]
+    # Each microbatch reads the weights twice, and writes their gradients unless they are frozen.
+    transfers = (2 if work.recipe.lora else 3) * updates(work) * work.recipe.train.accumulation
+    streamed = transfers * model.layers * layer * work.item_bytes / mesh["tensor"]
     return {
         "compute": performed_flops(work) / (work.accelerator.peak_flops * work.slices),
         "memory": streamed * family.devices_per_chip / (family.hbm_gb_per_second * 1e9),
@@ -61,14 +80,9 @@ def _muon_flops(work: StepWork) -> int:
     model = work.recipe.model
     if work.recipe.optimizer.name != "muon" or work.recipe.lora:  # An adapter's FLOPs are negligible.
         return 0
-    widths = [model.heads * model.head_dim, model.kv_heads * model.head_dim] * 2 + [model.experts or 0]
-    widths += [work.weights.feed_forward // (3 * model.dim)] * 3
-    expert_flops = 3 * (model.experts or 0) * newton_schulz_flops(model.dim, model.ffn_dim)
-    return model.layers * (expert_flops + sum(newton_schulz_flops(model.dim, width) for width in widths))
-
-
-def _updates(work: StepWork) -> int:
-    return work.recipe.rl.updates if work.recipe.has_rollouts else 1
+    return model.layers * sum(
+        matrix.copies * newton_schulz_flops(model.dim, matrix.width) for matrix in layer_matrices(work.size)
+    )
 
 
 def _token_forward_flops(size: ModelSize, length: int) -> float:

@@ -1,18 +1,26 @@
 """Estimate the bytes that a step's collectives send, and the load that they put on the busiest link."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trainer.spec.estimates.workload import Workload
-from trainer.spec.parallelism.experts import exchange_sizes
+from trainer.spec.estimates.matrices import (
+    held_vocabulary,
+    is_recomputed,
+    layer_matrices,
+    scored_vocabulary,
+    updates,
+)
+from trainer.spec.estimates.workload import ModelSize, Workload
 from trainer.spec.parallelism.mesh import AXES, WEIGHT_AXES, size_of
-from trainer.spec.parallelism.remat import KEPT
 from trainer.spec.parallelism.torus import Torus, link_loads, place, slice_torus
+from trainer.spec.recipe.model import Model
 
 BETWEEN_SLICES = "between-slices"
 _EXPERT_WEIGHT_AXES = ("fsdp", "context")
+_TOKEN_AXES = ("data", *WEIGHT_AXES)
+_FLOAT32_BYTES = 4
 
 
 class Collective(NamedTuple):
@@ -24,66 +32,76 @@ Traffic = Mapping[Collective, int]  # the bytes that one device sends in a step,
 
 
 class _Tally:
-    """Add up the collectives of a step. Axes of size 1 are left out of the keys."""
+    """Adds up the collectives of a step. Axes of size 1 are left out of the keys."""
 
     def __init__(self, work: Workload) -> None:
         self._mesh = work.mesh
-        self.sent: Counter[Collective] = Counter()
+        self._sizes: defaultdict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
 
     def add(self, kind: str, axes: tuple[str, ...], size: float) -> None:
         """Count a collective whose array, when it is whole on a device, has `size` bytes."""
-        if size and (share := _sent_share(kind, size_of(self._mesh, axes))):
-            spanned = tuple(axis for axis in axes if self._mesh[axis] > 1)
-            self.sent[Collective(kind, spanned)] += round(size * share * (2 if kind == "all-reduce" else 1))
+        self._sizes[kind, axes] += 2 * size if kind == "all-reduce" else size
+
+    def traffic(self) -> Traffic:
+        sent: defaultdict[Collective, int] = defaultdict(int)
+        for (kind, axes), size in self._sizes.items():
+            if size and (spanned := tuple([axis for axis in axes if self._mesh[axis] > 1])):
+                sent[Collective(kind, spanned)] += round(
+                    size * _sent_share(kind, size_of(self._mesh, spanned))
+                )
+        return dict(sent)
 
 
 def estimate_traffic(work: Workload) -> Traffic:
-    """Return what the train step sends."""
-    model, mesh, weights, item = work.recipe.model, work.mesh, work.weights, work.item_bytes
-    layers, tensor, expert = model.layers, mesh["tensor"], mesh["expert"]
-    microbatches, kept = work.recipe.train.accumulation, KEPT[model.remat]
-    streams = microbatches * layers * work.device_tokens * model.dim * item
-    tally = _Tally(work)
-    multiplied = (layers * (weights.dense + weights.router) + weights.table) * item / tensor
-    for size, gathers, axes in (
-        (multiplied, 2, WEIGHT_AXES),
-        (weights.table * item / tensor, 1, WEIGHT_AXES),
-        (layers * weights.experts * item / (tensor * expert), 2, _EXPERT_WEIGHT_AXES),
-    ):
-        tally.add("all-gather", axes, microbatches * gathers * size)
-        tally.add("reduce-scatter", axes, microbatches * size)
-        tally.add("all-reduce", ("data",), size / size_of(mesh, axes))
-    tally.add("all-gather", ("tensor",), 6 * streams)
-    tally.add("reduce-scatter", ("tensor",), (4 if "output" in kept else 5) * streams)
-    keys = 2 * streams * mesh["context"] * max(model.kv_heads // tensor, 1) / model.heads
-    tally.add("all-gather", ("context",), 2 * keys)
-    tally.add("reduce-scatter", ("context",), keys)
-    tally.add("collective-permute", ("context",), 3 * streams / tensor)
-    if expert > 1:
-        rows = expert * exchange_sizes(model, work.device_tokens, expert).rows
-        passes = 2 if "dispatched" in kept else 3
-        tally.add("all-to-all", ("expert",), 2 * passes * streams * rows / work.device_tokens)
-    return tally.sent
+    """Return what the train step sends, if routing is even. The sampling of rollouts is not part of it."""
+    recipe, tally = work.recipe, _Tally(work)
+    microbatches = recipe.train.accumulation
+    for size in _scoring_models(work):
+        _add_forward_pass(tally, work, size, microbatches)
+    _add_forward_pass(tally, work, work.size, updates(work) * microbatches)
+    _add_backward_pass(tally, work, updates(work) * microbatches)
+    _add_gradients(tally, work, updates(work))
+    if recipe.optimizer.name == "muon" and not recipe.lora:
+        _add_muon(tally, work, updates(work))
+    return tally.traffic()
 
 
 def minimum_traffic(work: Workload) -> Traffic:
-    """Return what a device must send on this mesh, if no weight stays gathered from one pass to the next."""
-    model, mesh, weights, item = work.recipe.model, work.mesh, work.weights, work.item_bytes
-    microbatches, tensor = work.recipe.train.accumulation, mesh["tensor"]
-    tally = _Tally(work)
-    for values, gathers, axes in (
-        (model.layers * (weights.sharded - weights.experts) + weights.table, 2, WEIGHT_AXES),
-        (weights.table, 1, WEIGHT_AXES),  # The embedding's gradient does not depend on the embedding.
-        (model.layers * weights.experts / mesh["expert"], 2, _EXPERT_WEIGHT_AXES),
+    """Return what any step must send on this mesh, with these microbatches, if no weight stays gathered.
+
+    Each pass gathers a weight once, and a gradient is reduce-scattered once and summed over `data` once a
+    step. A token goes to each chosen expert and back once in each pass. The tensor axis sums the result of
+    each block once in each pass. Nothing is sent for recomputation, padding, load balance or the optimizer.
+    """
+    recipe, mesh, item, tally = work.recipe, work.mesh, work.item_bytes, _Tally(work)
+    microbatches, trainings = recipe.train.accumulation, updates(work)
+    for size, forward, backward in (
+        (work.size, trainings * microbatches, trainings * microbatches),
+        *((size, microbatches, 0) for size in _scoring_models(work)),
     ):
-        size = values * item / tensor
-        tally.add("all-gather", axes, microbatches * gathers * size)
-        tally.add("reduce-scatter", axes, microbatches * size)
-        tally.add("all-reduce", ("data",), size / size_of(mesh, axes))
-    streams = microbatches * model.layers * work.device_tokens * model.dim * item
-    tally.add("all-reduce", ("tensor",), 4 * streams)
-    tally.add("all-to-all", ("expert",), 4 * streams * model.experts_per_token)
-    return tally.sent
+        model, weights, passes = size.model, size.weights, forward + backward
+        table = size.vocab_size * model.dim
+        multiplied = model.layers * (weights.sharded - weights.experts) + size.has_unembedding * table
+        for values, gathers, axes in (
+            (multiplied, passes, WEIGHT_AXES),
+            (table, forward, WEIGHT_AXES),  # The embedding's gradient does not depend on the embedding.
+            (model.layers * weights.experts / mesh["expert"], passes, _EXPERT_WEIGHT_AXES),
+        ):
+            tally.add("all-gather", axes, gathers * values * item / mesh["tensor"])
+            tally.add("reduce-scatter", axes, 0 if recipe.lora else backward * values * item / mesh["tensor"])
+        streams = model.layers * work.device_tokens * model.dim * item
+        tally.add("all-reduce", ("tensor",), passes * (1 if model.parallel_block else 2) * streams)
+        keys = _key_bytes(work, model, work.device_tokens * item)
+        tally.add("all-gather", ("context",), forward * keys)
+        tally.add("reduce-scatter", ("context",), backward * keys)
+        if model.experts:
+            tally.add("all-to-all", ("expert",), 2 * passes * model.experts_per_token * streams)
+    if recipe.lora:
+        adapters = recipe.model.layers * work.lora_per_layer * item / mesh["tensor"]
+        tally.add("all-reduce", _TOKEN_AXES, trainings * adapters)
+    else:
+        tally.add("all-reduce", ("data",), trainings * work.parameters * item * mesh["data"] / work.devices)
+    return tally.traffic()
 
 
 def bytes_by_kind(work: Workload, traffic: Traffic) -> dict[str, int]:
@@ -136,3 +154,123 @@ def _share_between_slices(work: Workload, collective: Collective) -> float:
     if "data" not in collective.axes or work.slices == 1:
         return 0
     return (work.slices - 1) / (size_of(work.mesh, collective.axes) - 1)
+
+
+def _scoring_models(work: Workload) -> list[ModelSize]:
+    """List the models that score each microbatch without gradients. A policy scores what it has sampled."""
+    return [*work.frozen_sizes.values(), *([work.size] if work.recipe.has_rollouts else [])]
+
+
+def _add_forward_pass(tally: _Tally, work: Workload, size: ModelSize, times: int) -> None:
+    model, embedding = size.model, held_vocabulary(work, size) * size.model.dim * work.item_bytes
+    column = times * work.device_tokens * work.item_bytes  # the bytes of one feature of every token
+    for axes, matrices in _multiplied_bytes(work, size).items():
+        tally.add("all-gather", axes, times * matrices)
+    tally.add("all-gather", WEIGHT_AXES, times * embedding)
+    blocks = model.layers * len(_last_matrices(model))
+    tally.add("all-gather", ("tensor",), (blocks + size.has_unembedding) * model.dim * column)
+    tally.add("reduce-scatter", ("tensor",), (blocks + 1) * model.dim * column)
+    tally.add("all-gather", ("context",), _key_bytes(work, model, column))
+    _add_swaps(tally, work, model, column, swaps=2)
+    _add_exchange(tally, model, column, journeys=2)
+
+
+def _add_backward_pass(tally: _Tally, work: Workload, times: int) -> None:
+    """Count what the backward pass repeats or transposes, but for the weights' gradients."""
+    size, model = work.size, work.recipe.model
+    column = times * work.device_tokens * work.item_bytes
+    for axes, matrices in _multiplied_bytes(work, size).items():
+        tally.add("all-gather", axes, times * matrices)
+    # A block gathers its result's gradient and its input again, and scatters its input's gradient.
+    last_matrices, is_routed_again = _last_matrices(model), is_recomputed(model, "router")
+    gathers = 2 * len(last_matrices) - (bool(model.experts) and not is_routed_again)
+    scatters = sum(1 + is_recomputed(model, name) for name in last_matrices)
+    tally.add(
+        "all-gather", ("tensor",), (model.layers * gathers + (not work.recipe.lora)) * model.dim * column
+    )
+    tally.add(
+        "reduce-scatter", ("tensor",), (model.layers * scatters + size.has_unembedding) * model.dim * column
+    )
+    keys, keeps_all = _key_bytes(work, model, column), model.remat == "none"
+    tally.add("all-gather", ("context",), 0 if keeps_all else keys)
+    tally.add("reduce-scatter", ("context",), keys)
+    tally.add("all-reduce", ("tensor",), keys / work.mesh["context"] if model.kv_heads == 1 else 0)
+    _add_swaps(tally, work, model, column, swaps=2 if keeps_all else 4)
+    _add_exchange(tally, model, column, journeys=2 + is_routed_again + is_recomputed(model, "down"))
+
+
+def _add_gradients(tally: _Tally, work: Workload, times: int) -> None:
+    """Each microbatch's gradients are reduce-scattered. The replicas sum their shards once."""
+    recipe, size, item = work.recipe, work.size, work.item_bytes
+    model, microbatches = recipe.model, times * recipe.train.accumulation
+    if lora := recipe.lora:
+        # FSDP splits the factor whose long side is `model.dim`. Every device has all of the other.
+        adapted = [
+            matrix for matrix in layer_matrices(size) if matrix.name in lora.targets and not matrix.is_routed
+        ]
+        sharded = {WEIGHT_AXES: float(model.layers * len(adapted) * lora.rank * model.dim * item)}
+        replicated = (
+            model.layers * sum(matrix.width for matrix in adapted) * lora.rank * item / work.mesh["tensor"]
+        )
+        tally.add("all-gather", WEIGHT_AXES, 2 * microbatches * sharded[WEIGHT_AXES])
+    else:
+        sharded = _multiplied_bytes(work, size)
+        sharded[WEIGHT_AXES] += held_vocabulary(work, size) * model.dim * item
+        replicated = model.layers * size.weights.norms * _FLOAT32_BYTES
+    for axes, gradients in sharded.items():
+        tally.add("reduce-scatter", axes, microbatches * gradients)
+        tally.add("all-reduce", ("data",), times * gradients / size_of(work.mesh, axes))
+    if recipe.train.accumulation == 1:
+        tally.add("all-reduce", _TOKEN_AXES, times * replicated)
+    else:
+        tally.add("all-reduce", WEIGHT_AXES, microbatches * replicated)
+        tally.add("all-reduce", ("data",), times * replicated)
+
+
+def _key_bytes(work: Workload, model: Model, column: int) -> int:
+    """Return the bytes of all layers' keys and values that a device attends to."""
+    heads = max(model.kv_heads // work.mesh["tensor"], 1)
+    return 2 * model.layers * heads * model.head_dim * column * work.mesh["context"]
+
+
+def _add_swaps(tally: _Tally, work: Workload, model: Model, column: int, swaps: int) -> None:
+    """To balance causal attention, the context axis swaps half of the queries, or of their results."""
+    queries = model.layers * model.heads * model.head_dim * column / work.mesh["tensor"]
+    tally.add("collective-permute", ("context",), swaps * queries / 2)
+
+
+def _add_exchange(tally: _Tally, model: Model, column: int, journeys: int) -> None:
+    if model.experts:
+        tally.add(
+            "all-to-all", ("expert",), journeys * model.layers * model.experts_per_token * model.dim * column
+        )
+
+
+def _add_muon(tally: _Tally, work: Workload, times: int) -> None:
+    """Each device collects its share of the matrices of each shape, rounded up, and sends them back."""
+    model, counts = work.recipe.model, defaultdict[tuple[int, bool], int](int)
+    for matrix in layer_matrices(work.size):
+        counts[matrix.width, matrix.is_routed] += model.layers * matrix.copies
+    for (width, is_routed), count in counts.items():
+        axes = (*(_EXPERT_WEIGHT_AXES if is_routed else WEIGHT_AXES), "tensor")
+        share = -(-count // work.devices) * width * model.dim * _FLOAT32_BYTES
+        tally.add("all-to-all", axes, 2 * times * share)
+        tally.add("all-gather", ("data",), times * share * work.mesh["data"])
+
+
+def _multiplied_bytes(work: Workload, size: ModelSize) -> dict[tuple[str, ...], float]:
+    """Return the bytes of the matrices that one pass gathers on a device, by the axes that split them."""
+    model, weights, tensor, item = size.model, size.weights, work.mesh["tensor"], work.item_bytes
+    whole = (
+        2 * model.dim * model.head_dim if model.kv_heads == 1 else 0
+    )  # Every device needs a single key head.
+    layer = (whole + (weights.dense - whole) / tensor) * item + weights.router * _FLOAT32_BYTES
+    return {
+        WEIGHT_AXES: model.layers * layer + scored_vocabulary(work, size) * model.dim * item,
+        _EXPERT_WEIGHT_AXES: model.layers * weights.experts * item / (tensor * work.mesh["expert"]),
+    }
+
+
+def _last_matrices(model: Model) -> tuple[str, ...]:
+    """Name the matrix that ends each block of a layer. Shared experts are a block beside the routed ones."""
+    return ("output", "down", "down") if model.experts and model.shared_experts else ("output", "down")
