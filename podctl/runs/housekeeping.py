@@ -31,7 +31,13 @@ from podctl.runs.supervisor.queue import may_continue
 from podctl.runs.supervisor.supervisor import Supervisor
 from podctl.runs.supervisor.survey import poll_runs, survey
 from trainer.spec.errors import RequestError, UserError, WorkError, counted
-from trainer.spec.storage.checkpoint_files import STEP_FOLDER, completion_marker, is_checkpoint_file
+from trainer.spec.storage.checkpoint_files import (
+    FROZEN,
+    FROZEN_FOLDER,
+    STEP_FOLDER,
+    completion_marker,
+    is_checkpoint_file,
+)
 from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import PINS, Pin, pins_among
 from trainer.spec.storage.queue_entries import entry_name
@@ -87,6 +93,9 @@ class Checkpoint(NamedTuple):
     """The step that was saved."""
     bytes: int
     """The size of the checkpoint's files."""
+    frozen_bytes: int
+    """The size of the folder `frozen` beside it, which all of the run's checkpoints share. It has the weights
+    that are not trained: LoRA's base, a reference model and a reward model."""
     path: str
     """The checkpoint's folder, on a disk or in a bucket."""
     needed_by: list[str]
@@ -115,10 +124,14 @@ class StoredRun:
         steps = sorted({int(top) for name in self.own_files() if (top := name.partition("/")[0]).isdecimal()})
         steps = [step for step in steps if f"{step}/{completion_marker(self.place)}" in self._sizes]
         pins, sizes = self.pins(), self.own_files()
+
+        def size_of(folder: int | str) -> int:
+            return sum(size for name, size in sizes.items() if name.startswith(f"{folder}/"))
+
         for step in steps:
-            size = sum(size for name, size in sizes.items() if name.startswith(f"{step}/"))
             holders = [pin.holder for pin in pins if (pin.step or steps[-1]) == step]
-            yield Checkpoint(self._run.key, step, size, f"{self.place}/{step}", sorted(holders))
+            path = f"{self.place}/{step}"
+            yield Checkpoint(self._run.key, step, size_of(step), size_of(FROZEN), path, sorted(holders))
 
     def own_files(self) -> dict[str, int]:
         return {name: size for name, size in self._sizes.items() if self._is_own(name)}
@@ -130,10 +143,10 @@ class StoredRun:
     def remove(self) -> None:
         """Remove completion markers first and the record last, so that this is safe to interrupt."""
         proof, names = completion_marker(self.place), self.own_files()
-        in_checkpoints = [name for name in names if name[0].isdecimal()]
-        self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] == proof])
-        self.files.remove(self.place, [name for name in in_checkpoints if name.partition("/")[2] != proof])
-        self.files.remove(self.place, [name for name in names if not name[0].isdecimal()])
+        saved = set(filter(_is_saved_file, names))
+        markers = {name for name in saved if name[0].isdecimal() and name.partition("/")[2] == proof}
+        for group in (markers, saved - markers, names.keys() - saved):
+            self.files.remove(self.place, sorted(group))
 
     def _owner(self) -> str | None:
         if isinstance(self.files, _WorkerFiles):
@@ -142,11 +155,17 @@ class StoredRun:
 
     def _is_own(self, name: str) -> bool:
         """Return whether podctl wrote the file. A user's program may write files like a checkpoint's."""
-        step, _, inside = name.partition("/")
-        if self._run.latest.program and step != RECORD:
+        if self._run.latest.program and name.partition("/")[0] != RECORD:
             return False
-        is_in_checkpoint = STEP_FOLDER.fullmatch(step) and is_checkpoint_file(inside)
-        return bool(is_in_checkpoint or PODCTL_FILE.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
+        return bool(_is_saved_file(name) or PODCTL_FILE.fullmatch(name) or name in (CLAIM, f"{CLAIM}.lock"))
+
+
+def _is_saved_file(name: str) -> bool:
+    """Say whether this path in a run's folder belongs to a checkpoint or to the frozen weights."""
+    folder, _, inside = name.partition("/")
+    return bool(STEP_FOLDER.fullmatch(folder) or FROZEN_FOLDER.fullmatch(folder)) and is_checkpoint_file(
+        inside
+    )
 
 
 class Removal(NamedTuple):

@@ -16,6 +16,7 @@ from podctl.runs.records.snapshot import Snapshot
 from podctl.views.console import plain
 from podctl.views.status import format_bytes, format_loss, format_step, shown_state, state_text
 from trainer.spec.accelerators import Accelerator
+from trainer.spec.storage.checkpoint_files import FROZEN
 
 if TYPE_CHECKING:
     from podctl.runs.housekeeping import Checkpoint, Removal
@@ -60,6 +61,9 @@ def checkpoints_view(checkpoints: "Sequence[Checkpoint]") -> RenderableType:
     for checkpoint in checkpoints:
         holders = [plain(", ".join(checkpoint.needed_by))] if checkpoint.needed_by else []
         table.add_row(str(checkpoint.step), format_bytes(checkpoint.bytes), plain(checkpoint.path), *holders)
+    shared = {last.path.rpartition("/")[0]: last.frozen_bytes for last in checkpoints if last.frozen_bytes}
+    for folder, size in shared.items():
+        table.add_row("all", format_bytes(size), plain(f"{folder}/{FROZEN}"))
     return table
 
 

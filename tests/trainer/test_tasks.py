@@ -117,14 +117,14 @@ def test_a_third_frozen_model_is_loaded_estimated_saved_and_removed_with_no_othe
     train(tmp_path / "job", "sft", *settings)
 
     assert annotated[0] == {"teacher"}
-    assert (tmp_path / "job/4/teacher").is_dir()
+    assert (tmp_path / "job/frozen/teacher").is_dir()
     assert not (tmp_path / "job/2").exists()
     work = StepWork(read_recipe(ROOT / "recipes/sft.yml", settings).resolve(["cpu"]).recipe, 259)
     assert work.frozen_parameters == work.parameters
 
 
 def test_a_damaged_or_unfit_origin_is_refused(runs, tmp_path):
-    damage(shutil.copytree(runs / "sft", tmp_path / "sft") / "4")
+    damage(shutil.copytree(runs / "sft", tmp_path / "sft") / "frozen")
     for task, setting, message in (
         ("dpo", starting_from(tmp_path / "sft"), "sft/4 cannot be read"),
         ("dpo", starting_from(runs / "reward"), "is a reward model"),

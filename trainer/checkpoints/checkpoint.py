@@ -1,11 +1,12 @@
 """Save the weights, optimizer, data position and recipe as one Orbax checkpoint. See `docs/formats.md`.
 
-It also holds a task's frozen models, so that a resume does not need the weights that the run started from.
+Weights that no step changes are saved once, in a folder beside the steps, so that a resume does not need the
+weights that the run started from. Each step has their checksums, and so accepts no others.
 """
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ from trainer.checkpoints.integrity import (
     compile_inspection,
     digest,
     inspect_state,
+    name_of,
+    split_state,
 )
 from trainer.checkpoints.own_code import CodeDigests
 from trainer.checkpoints.retention import Milestones, expired, with_milestones
@@ -30,6 +33,7 @@ from trainer.checkpoints.step_folders import (
     is_finished,
     list_step_folders,
     remove_checkpoint,
+    remove_frozen,
     set_aside,
     step_of,
 )
@@ -42,6 +46,7 @@ from trainer.data.sources.conventions import (
     migrate,
 )
 from trainer.data.stream.batch import Positions
+from trainer.models.adapters import with_overrides
 from trainer.models.stacks import is_stack
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile, compile_anew
@@ -59,7 +64,7 @@ from trainer.spec.events import Event, encode
 from trainer.spec.faults import is_transient, with_retries
 from trainer.spec.recipe.loader import stored_recipe
 from trainer.spec.recipe.schema import Recipe
-from trainer.spec.storage.checkpoint_files import RECIPE_FILE
+from trainer.spec.storage.checkpoint_files import FROZEN, RECIPE_FILE, completion_marker
 from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.record_folder import saved_steps_name
 from trainer.spec.stored import check_version
@@ -71,6 +76,10 @@ _RELEASED_VERSIONS, _VERSIONS_WITH_DIGESTS = (3, 10), (10, VERSION)
 _CHUNKS_PER_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
 _OUTAGE_HINT = "The checkpoints there are whole. Resume the run once the storage answers again."
+FROZEN_HINT = (
+    f"All of the run's steps need the folder `{FROZEN}` beside them. Copy it from the original run, from a "
+    "branch, or from a new run of the recipe as it was launched."
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,7 @@ class SavedRun:
     # Version 11 added these.
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossMonitor`
+    frozen: dict[str, str] = field(default_factory=dict)  # like `types`, for the arrays in `FROZEN`
     notice: str | None = None  # a message for the resuming run, if the data position was migrated
 
 
@@ -128,6 +138,7 @@ class Checkpoints:
             lambda: list_step_folders(folder)
         )
         self._damaged: dict[int, str] = {}
+        self._repair_hint: str | None = None
         self._saving: tuple[int, Sequence[Event]] | None = None
         self._background = ThreadPoolExecutor(1, "checkpoints")  # It finishes saves and removes, in order.
         self._finishing: Future[None] | None = None
@@ -147,7 +158,8 @@ class Checkpoints:
             reasons = "".join(f"\n  {step}: {reason}" for step, reason in self._damaged.items())
             raise FinalError(
                 f"No checkpoint in {self.folder} can be read:{reasons}",
-                hint="Nothing there was changed. Put a whole checkpoint back and resume, or launch anew.",
+                hint="Nothing there was changed. "
+                + (self._repair_hint or "Put a whole checkpoint back and resume, or launch anew."),
             )
         return None
 
@@ -155,42 +167,78 @@ class Checkpoints:
         """Return this step's checkpoint, and raise if it is damaged."""
         return self._unless_damaged(step, self._read_everywhere(step, self._read_description))
 
-    def restore_weights(self, saved: SavedRun, abstract: Any) -> Any:
-        return self._unless_damaged(saved.step, self.restore_state(saved, {"weights": abstract}))["weights"]
-
-    def restore_exactly(self, saved: SavedRun, abstract: State, compile: Compile) -> State:
-        return self._unless_damaged(saved.step, self.restore_state(saved, abstract, compile))
+    def restore_exactly(
+        self,
+        saved: SavedRun,
+        abstract: State,
+        compile: Compile = compile_anew,
+        only: Container[str] | None = None,
+    ) -> State:
+        return self._unless_damaged(saved.step, self.restore_state(saved, abstract, compile, only))
 
     def _unless_damaged(self, step: int, value: T | None) -> T:
         if value is None:
-            raise unreadable_error(str(self.folder / str(step)), self._damaged[step])
+            raise unreadable_error(str(self.folder / str(step)), self._damaged[step], self._repair_hint)
         return value
 
     def restore_state(
-        self, saved: SavedRun, abstract: State, compile: Compile = compile_anew
+        self,
+        saved: SavedRun,
+        abstract: State,
+        compile: Compile = compile_anew,
+        only: Container[str] | None = None,
     ) -> State | None:
-        """Restore onto the shardings of `abstract`, whichever mesh saved it. Return None if it is damaged."""
+        """Restore onto the shardings of `abstract`, whichever mesh saved it. Return None if it is damaged.
+
+        `only` names the weights to read. One that was saved in float32 is never rounded, whatever its type
+        in `abstract`.
+        """
         if saved.types is not None:
             self._check_types(saved, abstract)
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract.items()}
-        restored = self._read_everywhere(saved.step, lambda step: self._restore(step, **items))
-        if restored is None:
+        abstract = abstract if only is None else split_state(abstract, only)[0]
+        frozen, trained = split_state(_without_rounding(saved, abstract), saved.frozen)
+        state: State = {}
+        for folder, part in ((str(saved.step), trained), (FROZEN, frozen)):
+            if (arrays := self._restore_arrays(saved, folder, part, compile) if part else {}) is None:
+                self._repair_hint = FROZEN_HINT if folder == FROZEN else self._repair_hint
+                return None
+            state = with_overrides(state, arrays)
+        return state
+
+    def _restore_arrays(
+        self, saved: SavedRun, folder: str, abstract: State, compile: Compile
+    ) -> State | None:
+        items = {name: _restore_args(name, tree) for name, tree in abstract.items()}
+        where = f"its frozen weights in {self.folder / FROZEN}: " if folder == FROZEN else ""
+
+        def read(step: int) -> Any:
+            if folder == FROZEN and not self._has_frozen():
+                raise ValueError("they are missing or half written")
+            return self._restore(folder, **items)
+
+        if (restored := self._read_everywhere(saved.step, read, where)) is None:
             return None
         state = {name: restored[name] for name in abstract}
         if saved.checksums is not None:
             for name, checksum in inspect_state(state, compile).checksums.items():
                 if checksum != saved.checksums.get(name):
-                    self._mark_damaged(saved.step, f"{name} does not match its checksum")
+                    self._mark_damaged(saved.step, f"{where}{name} does not match its checksum")
                     return None
         return state
 
     def _check_types(self, saved: SavedRun, abstract: State) -> None:
         """Refuse arrays whose type the user's code has changed. Orbax's error would look like damage."""
-        stored = {
-            name: kind for name, kind in (saved.types or {}).items() if name.partition("/")[0] in abstract
-        }
+        types = (saved.types or {}) | saved.frozen
+        stored = {name: kind for name, kind in types.items() if name.partition("/")[0] in abstract}
         expected = array_types(abstract)
-        if name := next((name for name in stored | expected if stored.get(name) != expected.get(name)), None):
+
+        def differs(name: str) -> bool:
+            kinds = {stored.get(name, ""), expected.get(name, "")}
+            if not name.startswith("optimizer/"):  # The type of a frozen weight follows `train.precision`.
+                kinds = {kind.replace("bfloat16", "float32") for kind in kinds}
+            return len(kinds) > 1
+
+        if name := next(filter(differs, stored | expected), None):
             raise RequestError(
                 f"The checkpoint {self.folder / str(saved.step)} does not fit: its {name} is "
                 f"{stored.get(name, 'absent')}, and would now be {expected.get(name, 'absent')}.",
@@ -234,10 +282,32 @@ class Checkpoints:
         self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         ocp.multihost.sync_global_processes("podctl: compile the barrier")
 
+    def lacks_frozen(self) -> bool:
+        """Say whether the frozen weights are gone, as when a bucket deletes objects by their age."""
+        with self._explaining_save(None):
+            return not self._cluster.broadcast(self._has_frozen)
+
+    def save_frozen(self, frozen: State) -> None:
+        """Replace the run's frozen weights, and wait until they are complete. No save may be in progress."""
+
+        def make_way() -> str | None:
+            remove_frozen(self.folder)
+            return _obstacle_at(self.folder / FROZEN)
+
+        with self._explaining_save(None):
+            if obstacle := self._cluster.broadcast(make_way):
+                raise _foreign_file_error(obstacle)
+            self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
+            self._writer.save(self.folder / FROZEN, args=ocp.args.Composite(**_save_args(frozen)))
+            self._writer.wait_until_finished()
+
+    def _has_frozen(self) -> bool:
+        return (self.folder / FROZEN / completion_marker(str(self.folder))).exists()
+
     def save(self, saved: SavedRun, state: State, steps: Sequence[Event]) -> None:
         """Return once the arrays are copied from the devices. Writing goes on in the background.
 
-        `steps` are the events since the last save.
+        `state` lacks the arrays in `saved.frozen`. `steps` are the events since the last save.
         """
         self.wait_for_removals()
         self._record_milestones(saved.step)
@@ -252,13 +322,11 @@ class Checkpoints:
             "spikes": saved.spikes,
             "schedule": saved.schedule,
             "losses": saved.losses,
+            "frozen": saved.frozen,
             "milestones": self._milestones,
         }
         items = ocp.args.Composite(
-            **{
-                name: ocp.args.StandardSave(tree, _chunking(tree) if name == "weights" else None)
-                for name, tree in state.items()
-            },
+            **_save_args(state),
             data=ocp.args.JsonSave(data),
             recipe=ocp.args.JsonSave(stored | {"digest": digest(stored)}),
         )
@@ -307,7 +375,7 @@ class Checkpoints:
         path = self.folder / str(step)
         if path.name in self._unfinished and not is_finished(path):
             remove_checkpoint(path)
-        return str(first_foreign_file(path) or path) if path.exists() else None
+        return _obstacle_at(path)
 
     def _read_description(self, step: int) -> SavedRun:
         # Read the recipe first and alone, since a newer format may hold other items.
@@ -331,14 +399,14 @@ class Checkpoints:
         check_version(data["layout"], LAYOUT, f"The data position in {path}", released=READABLE_LAYOUTS)
         position, notice = migrate(data)
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
-        optional = ("checksums", "code", "spikes", "types", "schedule", "losses")
+        optional = ("checksums", "code", "spikes", "types", "schedule", "losses", "frozen")
         present = {name: stored[name] for name in optional if name in stored}
         return SavedRun(step, recipe, DataPosition(**position), notice=notice, **present)
 
-    def _restore(self, step: int, **items: Any) -> Any:
-        return self._reader.restore(self.folder / str(step), args=ocp.args.Composite(**items))
+    def _restore(self, folder: int | str, **items: Any) -> Any:
+        return self._reader.restore(self.folder / str(folder), args=ocp.args.Composite(**items))
 
-    def _read_everywhere(self, step: int, read: Callable[[int], T]) -> T | None:
+    def _read_everywhere(self, step: int, read: Callable[[int], T], where: str = "") -> T | None:
         """Return what `read` gives. If it fails on any process, mark the step as damaged and return None."""
         value, reason = None, None
         try:
@@ -352,7 +420,7 @@ class Checkpoints:
                 message = f"Cannot read the checkpoint {self.folder / str(step)}: {reason}."
                 raise TransientError(message, hint=_OUTAGE_HINT) from error
         if reason := next(filter(None, self._cluster.gather(reason)), None):
-            self._mark_damaged(step, reason)
+            self._mark_damaged(step, where + reason)
             return None
         return value
 
@@ -362,7 +430,8 @@ class Checkpoints:
 
     def _write_events(self) -> None:
         """Store the events before a save counts as done, so that no saved step's metrics can be lost."""
-        assert self._saving is not None
+        if self._saving is None:  # The frozen weights have no events.
+            return
         step, events = self._saving
         path = self.folder / saved_steps_name(step)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -419,22 +488,32 @@ class Checkpoints:
         return [step for step in steps if all(pin.step != step for pin in pins)]
 
     @contextlib.contextmanager
-    def _explaining_save(self, step: int) -> Iterator[None]:
+    def _explaining_save(self, step: int | None) -> Iterator[None]:
+        """`step` is None for the frozen weights."""
+        what = "the frozen weights" if step is None else f"step {step}"
         try:
             yield
         except Exception as error:  # Each storage back end has errors of its own.
             if isinstance(error, FinalError | jax.errors.JaxRuntimeError):
                 raise
             if is_disk_full(error):
-                raise self._full_disk_error(step) from error
-            message = f"Cannot save step {step} to {self.folder}: {error}"
+                hint = self._free_space_after(step)
+                raise FinalError(
+                    f"Cannot save {what}: the disk of {self.folder} is full.", hint=hint
+                ) from error
+            message = f"Cannot save {what} to {self.folder}: {error}"
             if is_transient(error):
                 raise TransientError(message, hint=_OUTAGE_HINT) from error
             raise WorkError(
                 message, hint="Check the space and permissions there, then resume the run."
             ) from error
 
-    def _full_disk_error(self, step: int) -> FinalError:
+    def _free_space_after(self, step: int | None) -> str:
+        """Remove what a save left on a full disk, and return advice on how to free more."""
+        if step is None:
+            with contextlib.suppress(OSError):
+                remove_frozen(self.folder)
+            return "Free some space, and resume."
         with contextlib.suppress(OSError):  # A resume needs a little room before it removes anything.
             for name in list_step_folders(self.folder)[1]:
                 if step_of(name) == step:
@@ -442,15 +521,41 @@ class Checkpoints:
         # The disk held the expired steps and the newest, so it has room for that many plus a new save.
         keep = min(len(expired(self.steps, step, 1, self._milestones)), self._keep - 1)
         fewer = f" Or keep fewer: resume with --set checkpoint.keep={keep}" if keep else ""
-        return FinalError(
-            f"Cannot save step {step}: the disk of {self.folder} is full.",
-            hint=f"Earlier checkpoints are whole. Free some space, and resume.{fewer}",
-        )
+        return f"Earlier checkpoints are whole. Free some space, and resume.{fewer}"
 
 
 def _pause_if_storage_fault(fault: Exception) -> float | None:
     """Retry only storage faults. JAX's errors for a lost peer or a device fault merely look transient."""
     return 0 if is_transient(fault) and not isinstance(fault, jax.errors.JaxRuntimeError) else None
+
+
+def _obstacle_at(path: epath.Path) -> str | None:
+    return str(first_foreign_file(path) or path) if path.exists() else None
+
+
+def _without_rounding(saved: SavedRun, abstract: State) -> State:
+    """Widen the arrays that were saved in float32. Version 3 lists no types, and has no narrower weights."""
+    stored = (saved.types or {}) | saved.frozen
+
+    def widen(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_wide = stored.get(name_of(path), "float32").startswith("float32")
+        return leaf.update(dtype="float32") if is_wide and leaf.dtype == "bfloat16" else leaf
+
+    return jax.tree.map_with_path(widen, abstract)
+
+
+def _restore_args(item: str, abstract: Any) -> Any:
+    if item == "optimizer":
+        return ocp.args.StandardRestore(abstract)
+    arrays = ocp.checkpoint_utils.construct_restore_args(abstract)
+    return ocp.args.PyTreeRestore(abstract, arrays, partial_restore=True)
+
+
+def _save_args(state: State) -> dict[str, Any]:
+    return {
+        name: ocp.args.StandardSave(tree, _chunking(tree) if name == "weights" else None)
+        for name, tree in state.items()
+    }
 
 
 def _chunking(weights: Any) -> Any:
@@ -465,10 +570,10 @@ def _chunking(weights: Any) -> Any:
     return jax.tree.map_with_path(save_args, weights)
 
 
-def unreadable_error(path: str, reason: str) -> FinalError:
+def unreadable_error(path: str, reason: str, hint: str | None = None) -> FinalError:
     return FinalError(
         f"The checkpoint {path} cannot be read: {reason}.",
-        hint="Name an earlier step. If you changed the tokenizer, its size must stay the same.",
+        hint=hint or "Name an earlier step. If you changed the tokenizer, its size must stay the same.",
     )
 
 

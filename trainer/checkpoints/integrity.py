@@ -1,14 +1,16 @@
-"""Check a state on the devices: that it is finite before a save, and unchanged after a restore."""
+"""Name a state's arrays, and check on the devices that they are finite, and unchanged after a restore."""
 
 import functools
 import hashlib
 import json
 import math
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.stages import Compiled
 
@@ -28,7 +30,8 @@ class Inspection(NamedTuple):
 
 
 @jax.jit
-def _inspect(leaves: list[Array]) -> Array:
+def inspect_arrays(leaves: list[Array]) -> Array:
+    """Return each array's checksum and whether it is not finite. Widening to float32 changes neither."""
     return jnp.stack([_checksum_and_is_not_finite(leaf) for leaf in leaves])
 
 
@@ -57,7 +60,7 @@ def _odd_numbers(shape: tuple[int, ...]) -> Array:
 
 @functools.lru_cache(maxsize=4)
 def _inspector(leaves: tuple[jax.ShapeDtypeStruct, ...], compile: Compile) -> Compiled:
-    return compile(lambda: _inspect.lower(list(leaves)), f"checksums {leaves}")
+    return compile(lambda: inspect_arrays.lower(list(leaves)), f"checksums {leaves}")
 
 
 def compile_inspection(state: State, compile: Compile) -> Compiled:
@@ -75,17 +78,24 @@ def inspect_state(state: State, compile: Compile = compile_anew) -> Inspection:
     paths, leaves = zip(*jax.tree.leaves_with_path(state), strict=True)
     results = compile_inspection(state, compile)(list(leaves))
     sums, faults = jax.device_get(results.addressable_data(0)).T
-    return Inspection(dict(zip(map(_name_of, paths), sums.tolist(), strict=True)), not faults.any())
+    return Inspection(dict(zip(map(name_of, paths), sums.tolist(), strict=True)), not faults.any())
 
 
 def array_types(state: Any) -> dict[str, str]:
     """Map each array's path to its type and shape, such as `float32[2, 32]`."""
     return {
-        _name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in jax.tree.leaves_with_path(state)
+        name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in jax.tree.leaves_with_path(state)
     }
 
 
-def _name_of(path: Any) -> str:
+def split_state(state: State, names: Container[str]) -> tuple[State, State]:
+    """Return the weights that have these names, and the rest of the state."""
+    items = flatten_dict(state)  # The optimizer's state is a tuple, and so stays whole.
+    named = {path: items.pop(path) for path in list(items) if "/".join(map(str, path)) in names}
+    return unflatten_dict(named), unflatten_dict(items)
+
+
+def name_of(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 

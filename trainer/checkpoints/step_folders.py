@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from trainer.spec.sources.files import is_url
-from trainer.spec.storage.checkpoint_files import STEP_FOLDER, is_checkpoint_file
+from trainer.spec.storage.checkpoint_files import FROZEN_FOLDER, STEP_FOLDER, is_checkpoint_file
 
 _COPIES_AT_ONCE = 16
 
@@ -54,6 +54,13 @@ def remove_checkpoint(path: epath.Path) -> None:
     elif foreign not in (None, path):
         for name in list(filter(is_checkpoint_file, _files(path))):
             (path / name).unlink()
+
+
+def remove_frozen(run_folder: epath.Path) -> None:
+    """Remove the run's frozen weights, whole or half written."""
+    for path in list(run_folder.iterdir()) if run_folder.exists() else ():
+        if FROZEN_FOLDER.fullmatch(path.name):
+            remove_checkpoint(path)
 
 
 def set_aside(path: epath.Path) -> epath.Path:

@@ -1,6 +1,7 @@
 """A model without its weights. It knows their shapes and shardings, and can initialize them or bind them."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 
 from trainer.data.sources.storage import IN_PLACE, Storage
@@ -42,10 +43,19 @@ class AbstractModel:
         self.abstract: Weights = jax.tree.map(
             self._placed, jax.eval_shape(lambda: self.initialize(0)), self.axes
         )
+        if variant.lora:
+            self.abstract = self._with_frozen_types()
         if self.own_layer:
             self._check_own_weights(self.own_layer.code)
 
+    def as_frozen(self) -> "AbstractModel":
+        """Return this model for weights that are never trained. It computes the same with less memory."""
+        frozen = copy.copy(self)
+        frozen.abstract = self._with_frozen_types()
+        return frozen
+
     def initialize(self, seed: int) -> Weights:
+        """Draw every weight in float32, whatever type `abstract` gives it."""
         return nnx.to_pure_dict(nnx.state(self._new(seed)))
 
     def bind(self, weights: Weights) -> Decoder:
@@ -63,6 +73,19 @@ class AbstractModel:
         return Decoder(
             self.settings, self.vocab_size, self.kernels, self.dtype, key, self.variant, self.own_layer
         )
+
+    def _with_frozen_types(self) -> Weights:
+        """Give the activations' type to the matrices that the decoder casts to it before every use.
+
+        Vectors, routers and adapters stay float32, and so does the user's layer, which may use them as such.
+        """
+        built_in = {stack.name for stack in self.stacks if not stack.model.layer}
+        weights = flatten_dict(self.abstract)
+        for path, leaf in weights.items():
+            is_projection = path[0] in built_in and leaf.ndim > 2 and path[-1] != "router"
+            if path[0] in ("embedding", "unembedding") or (is_projection and not is_adapter(path)):
+                weights[path] = leaf.update(dtype=self.dtype)
+        return unflatten_dict(weights)
 
     def _check_own_weights(self, code: UserFunction) -> None:
         weights, axes = flatten_dict(only_stacks(self.abstract)), flatten_dict(self.axes)

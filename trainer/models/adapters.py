@@ -41,5 +41,10 @@ def merged(weights: Weights, lora: Lora | None) -> Weights:
     return unflatten_dict(plain)
 
 
+def with_adapter(path: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return a weight's path, and those that its adapter's factors would have."""
+    return [path, *((*path[:-1], f"{path[-1]}{ADAPTER}", factor) for factor in "ab")]
+
+
 def is_adapter(path: tuple[str, ...]) -> bool:
     return path[-1] in ("a", "b") and len(path) > 1 and str(path[-2]).endswith(ADAPTER)

@@ -5,16 +5,18 @@ import functools
 import time
 
 from trainer.checkpoints.checkpoint import DataPosition, SavedRun
-from trainer.checkpoints.integrity import State, inspect_state
+from trainer.checkpoints.integrity import Checksums, State, array_types, inspect_state, split_state
 from trainer.data.stream.batch import HostBatch, lane_totals
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import FinalError, UserError, WorkError
 from trainer.spec.events import Event
 from trainer.spec.faults import with_retries
+from trainer.spec.storage.checkpoint_files import FROZEN
 from trainer.spec.storage.pins import Pin
 from trainer.training.divergence import MAX_BLOWN_UP_STEPS, LossMonitor
 from trainer.training.prepare import PreparedRun
 from trainer.training.report import Reporter
+from trainer.training.state import in_types_of
 
 
 class Saver:
@@ -27,6 +29,25 @@ class Saver:
         self._saved_step = run.saved_step
         self._kept_step: int | None = -1  # the last argument of `keep_good`, or -1 before the first call
         self.unsaved_steps: list[Event] = []
+        # These describe the frozen weights in the run's folder. Those of a branch's parent do not count.
+        self._frozen_types: dict[str, str] = {}
+        self._frozen_checksums: Checksums = {}
+        if (saved := run.saved) and saved.checksums and saved.step in run.checkpoints.steps:
+            self._frozen_types = saved.frozen
+            self._frozen_checksums = {name: saved.checksums[name] for name in saved.frozen}
+
+    def start(self, state: State) -> State:
+        """Do all that a preemption would leave no time for, and return the state in the step's types.
+
+        Frozen weights that were restored in float32 are saved so before they are rounded.
+        """
+        run = self._run
+        frozen, trained = split_state(state, run.functions.layout.frozen_names)
+        run.checkpoints.compile_save(trained, run.compile_cache)
+        if run.first_batch is not None and run.saved_step < run.recipe.train.steps:
+            self._ensure_saved(frozen)
+        self._saved_at = time.monotonic()
+        return in_types_of(run.functions.abstract_state, state)
 
     def is_time(self) -> bool:
         """Check this host's clock. Clocks differ, so the hosts must vote on the answer."""
@@ -42,6 +63,8 @@ class Saver:
         self._keep_good()
         if self._cluster.is_leader:
             run.claim.check()
+        frozen, state = split_state(state, run.functions.layout.frozen_names)
+        self._ensure_saved(frozen)
         positions = self._cluster.gather(trained_on.positions)
         lanes = {lane: place for host in positions for lane, place in host.items()}
         # A finite loss proves nothing here, since it came from the weights before this step's update.
@@ -63,11 +86,12 @@ class Saver:
             step,
             run.recipe,
             data,
-            checksums,
+            checksums | self._frozen_checksums,
             code=run.code,
             spikes=run.spikes.history(),
             schedule=schedule.stored(),
             losses=self._losses.stored(),
+            frozen=self._frozen_types,
         )
         self._checkpoints.save(saved, state, self.unsaved_steps)
         self._saved_step, self._saved_at, self.unsaved_steps = step, time.monotonic(), []
@@ -103,6 +127,21 @@ class Saver:
         self._checkpoints.wait_for_removals()
         newest = max(self._checkpoints.steps, default=None)
         return self._losses.error(step, what, self._checkpoints.folder.name, newest, kind)
+
+    def _ensure_saved(self, frozen: State) -> None:
+        """Save the frozen weights unless the run's folder has them. It may have those of an earlier start."""
+        if not frozen or (self._frozen_types and not self._checkpoints.lacks_frozen()):
+            return
+        place = self._checkpoints.folder / FROZEN
+        if self._frozen_types:
+            self._report.warn(f"The frozen weights in {place} are gone, and are saved again.")
+        self._report.phase("saving")
+        if self._cluster.is_leader:
+            self._run.claim.check()
+        self._frozen_checksums = inspect_state(frozen, self._run.compile_cache).checksums
+        self._frozen_types = array_types(frozen)
+        self._checkpoints.save_frozen(frozen)
+        self._report.say(f"saved the frozen weights to {place}, which all checkpoints share")
 
     def _keep_good(self) -> None:
         if self._kept_step != self._losses.good_step:

@@ -31,9 +31,11 @@ from trainer.spec.recipe.resuming import (
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.spec.storage.store import open_store
+from trainer.spec.tasks import FROZEN_MODELS
 from trainer.training.report import Reporter
 from trainer.training.step import StepFunctions
 from trainer.weights.loading import check_same_tokenizer, load_weights, open_checkpoint, settled_model
+from trainer.weights.published import Rounding
 
 
 @dataclass(frozen=True)
@@ -153,14 +155,21 @@ def restore(start: Start, abstract: State, cache: CompileCache) -> tuple[SavedRu
 
 def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -> State:
     """Create the state of a fresh run, with the weights that the `from` of each of its models names."""
-    others = {name: model for name, model in functions.frozen.items() if model is not functions.model}
+    others = {name: model for name, model in functions.frozen.items() if FROZEN_MODELS[name].key}
     loaded = {}
     for name, model in {"weights": functions.model, **others}.items():
         if not model.settings.origin:
             continue
         report.say(f"weights from {model.settings.origin}")
         on_progress = functools.partial(report.heartbeat.begin, "restoring")
-        loaded[name] = load_weights(model, model.storage, cluster, on_progress)
+        rounding = Rounding()
+        loaded[name] = load_weights(model, model.storage, cluster, on_progress, rounding)
+        if any(cluster.gather(rounding.has_happened)) and name == "weights":
+            report.note(
+                f"LoRA holds and saves the matrices of {model.settings.origin} rounded to bfloat16, as it "
+                "computes with them. An export or a model.from of this run gets them so, too. With "
+                "train.precision: float32 they stay as they are."
+            )
         needed = flatten_dict(only_stacks(merged(model.abstract, None)))
         if lacking := needed.keys() - flatten_dict(loaded[name]).keys():
             names = ", ".join(sorted({".".join(map(str, path[1:])) for path in lacking}))

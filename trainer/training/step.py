@@ -32,6 +32,7 @@ from trainer.training.accumulation import accumulate, microbatches, summed_gradi
 from trainer.training.compiled_settings import compiled_settings
 from trainer.training.optimizer import build_optimizer
 from trainer.training.own_optimizer import OwnOptimizer
+from trainer.training.state import StateLayout
 
 
 class Votes(NamedTuple):
@@ -81,7 +82,8 @@ class StepFunctions:
         self._objective = objective_of(recipe, terms + ([self._own_loss] if self._own_loss else []))
         self._optimizer = build_optimizer(recipe.optimizer, self.model.axes, self._own_optimizer)
         self._traced_step: jax.stages.Traced | None = None
-        self.abstract_state = self._abstract_state()
+        self.layout = StateLayout(recipe, self.model, self.frozen, self._optimizer)
+        self.abstract_state = self.layout.abstract
         self.batch_sharding = self._sharding("batch", None)
         self.votes_sharding = self._sharding("devices", None)
         rows = recipe.train.batch_size * recipe.group_size
@@ -102,11 +104,11 @@ class StepFunctions:
         return sorted({expert for index in shards if index for expert in range(count)[index[0]]})
 
     def create_state(self, loaded: Mapping[str, Weights] | None = None) -> State:
-        """Consume the `loaded` weights and initialize the rest, to values that do not depend on the mesh."""
-        create = jax.jit(self._new_state, donate_argnums=0, out_shardings=shardings_of(self.abstract_state))
+        """Add to the `loaded` weights the rest of the state, with values that do not depend on the mesh."""
         weights = dict(loaded or {})
         types = jax.tree.map(lambda array: (array.shape, array.dtype, array.sharding), weights)
-        return self._compiled(f"create from {types}", lambda: create.lower(weights))(weights)
+        create = self._compiled(f"create from {types}", lambda: self.layout.trace_creation(weights).lower())
+        return with_overrides(create(weights), weights)
 
     def check_own_code(self) -> None:
         """Trace the step, to raise early for a mistake in the user's code. Every process must call this."""
@@ -121,7 +123,8 @@ class StepFunctions:
         """Compile `(state, batch, learning rate, votes) -> (state, metrics)`, which consumes the state.
 
         `votes` has one row of `Votes` for each device, and `metrics["votes"]` is their OR. With
-        `train.skip_spikes`, the last argument is `SpikeGuard.limits`.
+        `train.skip_spikes`, the last argument is `SpikeGuard.limits`. Frozen weights come back in the
+        buffers that they came in.
         """
 
         def lower() -> Lowered:
@@ -183,35 +186,12 @@ class StepFunctions:
     def _frozen_model(self, name: str, settings: Model) -> AbstractModel:
         frozen, model = FROZEN_MODELS[name], self.model
         if not frozen.key:
-            return model
+            return model.as_frozen()
         variant = SCORER if frozen.is_scorer else PLAIN
         vocab_size = settings.vocab_size or model.vocab_size
         return AbstractModel(
             settings, vocab_size, variant, self._recipe.train.precision, self.mesh, model.storage
-        )
-
-    def _new_state(self, loaded: dict[str, Weights]) -> State:
-        recipe = self._recipe
-        weights = with_overrides(self.model.initialize(recipe.train.seed), loaded.get("weights", {}))
-        state = {"weights": weights, "optimizer": self._optimizer.init(trainable(weights, recipe.lora))}
-        return state | {
-            name: jax.tree.map(jnp.copy, weights) if self.frozen[name] is self.model else loaded[name]
-            for name in recipe.stored_frozen_models
-        }
-
-    def _abstract_state(self) -> State:
-        """A moment is sharded like its weight. Counters and Adafactor's small factors are replicated."""
-        weights = dict(jax.tree.leaves_with_path(self.model.abstract))
-
-        def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            for weight_path, weight in weights.items():
-                if path[-len(weight_path) :] == weight_path and weight.shape == leaf.shape:
-                    return weight
-            return self._abstract(leaf.shape, leaf.dtype)
-
-        frozen = {name: self.frozen[name].abstract for name in self._recipe.stored_frozen_models}
-        with self.model.tracing():
-            return jax.tree.map_with_path(place, jax.eval_shape(self._new_state, frozen)) | frozen
+        ).as_frozen()
 
     def _roll_out(self, weights: Weights, prompts: Batch, stop_ids: Array, number: Array) -> Batch:
         recipe = self._recipe

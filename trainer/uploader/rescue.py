@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.faults import with_retries
-from trainer.spec.storage.checkpoint_files import COMMIT_MARK
+from trainer.spec.storage.checkpoint_files import COMMIT_MARK, FROZEN
 from trainer.spec.storage.claim import claim_for, is_free_for, owner_of
 from trainer.spec.storage.record_folder import RECORD, rescue_places, rescued_files
 from trainer.spec.storage.store import Store, open_store
@@ -32,7 +32,8 @@ def save(storage: str, run: Mapping[str, Any]) -> str:
     """Copy a run's files and record, and return their folder. `run` is podctl's `RunOutputs`."""
     place = _place_for(run, storage)
     store = open_store(place)
-    # A checkpoint is complete once it has its commit mark, so upload the marks last, deepest first.
+    # A checkpoint is complete once it has its commit mark, so upload the marks last: that of the frozen
+    # weights before any step's, and an item's before its checkpoint's.
     marks = sorted(name for name in run["files"] if name.endswith(f"/{COMMIT_MARK}"))
 
     def upload(name: str) -> None:
@@ -40,7 +41,7 @@ def save(storage: str, run: Mapping[str, Any]) -> str:
 
     with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
         list(pool.map(upload, sorted(set(run["files"]) - set(marks))))
-    for mark in sorted(marks, key=lambda name: -name.count("/")):
+    for mark in sorted(marks, key=lambda name: (-name.count("/"), name.split("/")[-2] != FROZEN)):
         upload(mark)
     for attempt in reversed(run["attempts"]):
         _retry_forever(functools.partial(complete_record, store, Path(attempt)))

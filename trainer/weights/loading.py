@@ -1,23 +1,23 @@
 """Load the weights that `model.from` names: a published model, or a run's checkpoint."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
-from trainer.checkpoints.integrity import array_types
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
-from trainer.models.abstract_model import AbstractModel, shardings_of
-from trainer.models.adapters import Weights, merged
+from trainer.models.abstract_model import AbstractModel
+from trainer.models.adapters import Weights, merged, with_adapter, with_overrides
 from trainer.models.decoder import Variant
-from trainer.models.stacks import only_stacks
+from trainer.models.stacks import is_stack
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import RequestError
 from trainer.spec.recipe.model import Model
@@ -25,18 +25,22 @@ from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.sources.files import TOKENIZER_FILES
 from trainer.spec.storage.pins import split_checkpoint
 from trainer.weights.folder import PublishedModel
-from trainer.weights.published import load_published
+from trainer.weights.published import Rounding, load_published
 from trainer.weights.vocabulary import Trains, rows_needed
 
 
 def load_weights(
-    model: AbstractModel, storage: Storage, cluster: Cluster, on_progress: Callable[[], None] = lambda: None
+    model: AbstractModel,
+    storage: Storage,
+    cluster: Cluster,
+    on_progress: Callable[[], None] = lambda: None,
+    rounding: Rounding | None = None,
 ) -> Weights:
     """Load the weights that the origin has, with any adapters merged. Every process must call this."""
-    origin = str(model.settings.origin)
+    origin, rounding = str(model.settings.origin), rounding or Rounding()
     if origin.startswith(RUN_PREFIX):
-        return _from_run(origin, model, cluster)
-    return load_published(PublishedModel(model.settings, storage, cluster, on_progress), model)
+        return _from_run(origin, model, cluster, on_progress, rounding)
+    return load_published(PublishedModel(model.settings, storage, cluster, on_progress), model, rounding)
 
 
 def settled_model(
@@ -112,7 +116,9 @@ def open_checkpoint(origin: str, cluster: Cluster) -> tuple[Checkpoints, SavedRu
     return checkpoints, checkpoints.exactly(step)
 
 
-def _from_run(origin: str, model: AbstractModel, cluster: Cluster) -> Weights:
+def _from_run(
+    origin: str, model: AbstractModel, cluster: Cluster, on_progress: Callable[[], None], rounding: Rounding
+) -> Weights:
     checkpoints, saved = open_checkpoint(origin, cluster)
     recipe = saved.recipe
     settings = recipe.model
@@ -125,27 +131,47 @@ def _from_run(origin: str, model: AbstractModel, cluster: Cluster) -> Weights:
             f"model.layer_every differs from that of {origin}, whose layers are stored by their kind.",
             hint="Keep its value. To make a hybrid of a built-in model, start from that run's export.",
         )
-    stored = array_types(only_stacks(merged(source.abstract, None)))
-    expected = array_types(only_stacks(merged(model.abstract, None)))
-    if unmatched := [name for name in stored if stored[name] != expected.get(name)]:
-        raise RequestError(
-            f"model.layer has no place for {unmatched[0]} of {origin}, which is {stored[unmatched[0]]}.",
-            hint="A layer may add weights, and must keep those that are there under their names.",
-        )
-    weights = checkpoints.restore_weights(saved, source.abstract)
-    names = model.abstract.keys() & weights.keys()
+    stored, expected = (flatten_dict(merged(tree.abstract, None)) for tree in (source, model))
+    for path, leaf in stored.items():
+        if is_stack(path[0]) and (path not in expected or expected[path].shape != leaf.shape):
+            raise RequestError(
+                f"model.layer has no place for {'/'.join(map(str, path))} of {origin}, which is "
+                f"{leaf.dtype}{list(leaf.shape)}.",
+                hint="A layer may add weights, and must keep those that are there under their names.",
+            )
     if source.variant.generates != model.variant.generates:
-        names.discard("head")  # A value head and a reward head cannot replace each other.
-    if recipe.lora:
-        shardings = shardings_of(merged(source.abstract, None))
-        weights = jax.jit(lambda tree: merged(tree, recipe.lora), out_shardings=shardings)(weights)
-    for axis, name in enumerate(("embedding", "unembedding")):
-        if rows < model.vocab_size and name in names:
-            target = model.abstract[name]
-            padded = target.shape[axis]
-            grow = functools.partial(_grown, axis=axis, old=rows, new=model.vocab_size, padded=padded)
-            weights[name] = jax.jit(grow, out_shardings=target.sharding)(weights[name])
-    return {name: weights[name] for name in sorted(names)}
+        expected.pop(("head",), None)  # A value head and a reward head cannot replace each other.
+
+    def convert(restored: Weights) -> tuple[Weights, jax.Array]:
+        """Return the weights as `model` holds them, and whether that has rounded any."""
+        weights, is_rounded = flatten_dict(merged(restored, recipe.lora)), jnp.bool_(False)
+        for axis, path in enumerate([("embedding",), ("unembedding",)]):
+            if rows < model.vocab_size and path in weights:
+                weights[path] = _grown(
+                    weights[path], axis, rows, model.vocab_size, expected[path].shape[axis]
+                )
+        for path, weight in weights.items():
+            if expected[path].dtype != weight.dtype:
+                # XLA would drop a conversion there and back, so look at the bits that bfloat16 lacks.
+                is_rounded |= (jax.lax.bitcast_convert_type(weight, jnp.uint32) << 16).any()
+                weights[path] = weight.astype(expected[path].dtype)
+        return unflatten_dict(weights), is_rounded
+
+    # A weight that is held in bfloat16 is read by itself, so that only one at a time is in float32.
+    paths = sorted((path for path in stored if path in expected), key=lambda path: -stored[path].size)
+    narrow = [path for path in paths if expected[path].dtype != jnp.float32]
+    loaded: Weights = {}
+    for group in [*([path] for path in narrow), [path for path in paths if path not in narrow]]:
+        names = {"/".join(map(str, ("weights", *part))) for path in group for part in with_adapter(path)}
+        weights = checkpoints.restore_exactly(saved, {"weights": source.abstract}, only=names)["weights"]
+        if group[0] in narrow or recipe.lora or rows < model.vocab_size:
+            shardings = unflatten_dict({path: expected[path].sharding for path in group})
+            replicated = NamedSharding(model.mesh, PartitionSpec())
+            weights, is_rounded = jax.jit(convert, out_shardings=(shardings, replicated))(weights)
+            rounding.has_happened |= bool(is_rounded)
+        loaded = with_overrides(loaded, weights)
+        on_progress()
+    return loaded
 
 
 def _grown(table: jax.Array, axis: int, old: int, new: int, padded: int) -> jax.Array:

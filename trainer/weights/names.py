@@ -45,7 +45,7 @@ class Counterpart(NamedTuple):
         """Undo the conversion, on any part of the stack that is already [..., input, output]."""
         if self.interleaved_head_dim:
             theirs = _regrouped(theirs, self.interleaved_head_dim // 2, 2)
-        return theirs if self.factor == 1 else theirs / np.float32(self.factor)
+        return theirs if self.factor == 1 else theirs / self.factor
 
 
 def _regrouped(matrix: Any, groups: int, width: int) -> Any:

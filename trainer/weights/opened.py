@@ -68,7 +68,7 @@ class InferenceModel:
         mesh = build_mesh(inference_mesh_shape(settings, len(devices), count_slices(devices)), devices)
         variant = SCORER if spec.is_scorer else PLAIN
         vocab_size = settings.vocab_size or tokenizer.vocab_size
-        model = AbstractModel(settings, vocab_size, variant, precision, mesh, storage)
+        model = AbstractModel(settings, vocab_size, variant, precision, mesh, storage).as_frozen()
         check_decodable(model)
         return cls(model, tokenizer, storage, cluster, saved)
 

@@ -6,8 +6,9 @@ row. So each device reads some whole rows, and an all-to-all then gives it its c
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -29,13 +30,38 @@ from trainer.weights.virtual import Tensor, rows_at_once
 _MAX_NAMES_LISTED = 3
 
 
-def load_published(published: PublishedModel, model: AbstractModel) -> Weights:
+@dataclass
+class Rounding:
+    """Records whether this process has rounded a weight, to hold it in a narrower type."""
+
+    has_happened: bool = False
+
+
+def load_published(published: PublishedModel, model: AbstractModel, rounding: Rounding) -> Weights:
     """Load every weight except the adapters, and the head if the files lack one."""
     leaves, tensors = flatten_dict(model.abstract), published.with_rows(model.vocab_size)
     matches = matching_counterparts(tensors, published.family, model)
+    weights = {}
     with ThreadPoolExecutor(READS_AT_ONCE) as pool:
-        weights = {path: _load(leaves[path], theirs, tensors, pool) for path, theirs in matches.items()}
+        # An array is on the devices more than once while it is exchanged, so the largest go first.
+        for path in sorted(matches, key=lambda path: -leaves[path].size):
+            leaf, theirs = leaves[path], matches[path]
+            typed = {name: _in_type(tensors[name], leaf.dtype, rounding) for name in theirs.names.values()}
+            weights[path] = _load(leaf, theirs, typed, pool)
     return unflatten_dict(weights)
+
+
+def _in_type(tensor: Tensor, dtype: Any, rounding: Rounding) -> Tensor:
+    def rows(first: int, end: int) -> np.ndarray:
+        values = tensor.rows(first, end)
+        if dtype == np.float32 or values.dtype == dtype:
+            return values
+        rounded = values.astype(dtype)
+        if not (rounding.has_happened or np.array_equal(rounded.astype(values.dtype), values)):
+            rounding.has_happened = True
+        return rounded
+
+    return Tensor(tensor.shape, rows)
 
 
 def matching_counterparts(
@@ -79,55 +105,62 @@ def _load(leaf: Any, theirs: Counterpart, tensors: Mapping[str, Tensor], pool: T
         vectors = pool.map(lambda name: tensors[name].whole(), theirs.names.values())
         whole = np.array(list(vectors), np.float32).reshape(leaf.shape)
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
-    mesh = leaf.sharding.mesh
-    *stack_axes, first, second = (_names(axes) for axes in leaf.sharding.spec)
-    row_axes, column_axes = (second, first) if theirs.is_transposed else (first, second)
-    # The devices of a group need the same stored rows, and different columns of them.
-    groups, group_size = (math.prod(mesh.shape[name] for name in axes) for axes in (row_axes, column_axes))
-    group_rows = leaf.shape[-1 if theirs.is_transposed else -2] // groups
-    share = -(-group_rows // group_size)
+    exchange = RowExchange(leaf, theirs)
+    return jax.block_until_ready(exchange.run(_read_shards(exchange, theirs, tensors, pool)))
 
-    def stored_rows(block: int) -> range:
-        start = block // group_size * group_rows
-        first = start + block % group_size * share
-        return range(first, min(first + share, start + group_rows, theirs.shape[0]))
 
-    shape = (*theirs.stack, groups * group_size * share, theirs.shape[1])
-    spec = PartitionSpec(*(axes or None for axes in (*stack_axes, row_axes + column_axes, ())))
-    row_shards = _read_shards(shape, NamedSharding(mesh, spec), share, stored_rows, theirs, tensors, pool)
+class RowExchange:
+    """Deals a matrix's stored rows out to the devices as `rows`, which `run` turns into the weight `leaf`."""
 
-    def exchange(rows: Array) -> Array:
-        if group_size > 1:
-            rows = jax.lax.all_to_all(rows, column_axes, rows.ndim - 1, rows.ndim - 2, tiled=True)
-        return rows[..., :group_rows, :].mT if theirs.is_transposed else rows[..., :group_rows, :]
+    def __init__(self, leaf: Any, theirs: Counterpart) -> None:
+        mesh = leaf.sharding.mesh
+        *stack_axes, first, second = (_names(axes) for axes in leaf.sharding.spec)
+        row_axes, column_axes = (second, first) if theirs.is_transposed else (first, second)
+        # The devices of a group need the same stored rows, and different columns of them.
+        groups, group_size = (
+            math.prod(mesh.shape[name] for name in axes) for axes in (row_axes, column_axes)
+        )
+        group_rows = leaf.shape[-1 if theirs.is_transposed else -2] // groups
+        self._group_size, self._group_rows, self._length = group_size, group_rows, theirs.shape[0]
+        self.share = -(-group_rows // group_size)
+        shape = (*theirs.stack, groups * group_size * self.share, theirs.shape[1])
+        spec = PartitionSpec(*(axes or None for axes in (*stack_axes, row_axes + column_axes, ())))
+        self.rows = jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    sharded = jax.shard_map(exchange, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False)
-    load = jax.jit(lambda rows: theirs.imported(sharded(rows)), out_shardings=leaf.sharding)
-    return jax.block_until_ready(load(row_shards))
+        def exchange(rows: Array) -> Array:
+            if group_size > 1:
+                rows = jax.lax.all_to_all(rows, column_axes, rows.ndim - 1, rows.ndim - 2, tiled=True)
+            return rows[..., :group_rows, :].mT if theirs.is_transposed else rows[..., :group_rows, :]
+
+        sharded = jax.shard_map(
+            exchange, mesh=mesh, in_specs=spec, out_specs=leaf.sharding.spec, check_vma=False
+        )
+        self.run = jax.jit(lambda rows: theirs.imported(sharded(rows)), out_shardings=leaf.sharding)
+
+    def stored_rows(self, block: int) -> range:
+        start = block // self._group_size * self._group_rows
+        first = start + block % self._group_size * self.share
+        return range(first, min(first + self.share, start + self._group_rows, self._length))
 
 
 def _read_shards(
-    shape: tuple[int, ...],
-    sharding: NamedSharding,
-    share: int,
-    stored_rows: Callable[[int], range],
-    theirs: Counterpart,
-    tensors: Mapping[str, Tensor],
-    pool: ThreadPoolExecutor,
+    exchange: RowExchange, theirs: Counterpart, tensors: Mapping[str, Tensor], pool: ThreadPoolExecutor
 ) -> Array:
+    shape, sharding = exchange.rows.shape, exchange.rows.sharding
+
     def key_of(index: Any) -> tuple[tuple[range, ...], int]:
         *stack, rows, _ = (range(size)[part] for size, part in zip(shape, index, strict=True))
-        return tuple(stack), rows.start // share
+        return tuple(stack), rows.start // exchange.share
 
     keys = set(map(key_of, sharding.addressable_devices_indices_map(shape).values()))
-    shards = {key: np.zeros(sharding.shard_shape(shape), np.float32) for key in keys}
+    shards = {key: np.zeros(sharding.shard_shape(shape), exchange.rows.dtype) for key in keys}
 
     def fill(place: tuple[int, ...]) -> None:
         targets = []
         for (stack, block), shard in shards.items():
             if all(at in along for at, along in zip(place, stack, strict=True)):
                 index = tuple(at - along.start for at, along in zip(place, stack, strict=True))
-                targets.append((stored_rows(block), shard[index]))
+                targets.append((exchange.stored_rows(block), shard[index]))
         for first, end in _requests([rows for rows, _ in targets], rows_at_once(shape[-1])):
             values = tensors[theirs.names[place]].rows(first, end)
             for rows, target in targets:

@@ -13,13 +13,13 @@ import numpy as np
 import tensorstore
 from flax.traverse_util import flatten_dict
 
-from trainer.checkpoints.checkpoint import SavedRun, unreadable_error
+from trainer.checkpoints.checkpoint import FROZEN_HINT, SavedRun, unreadable_error
 from trainer.checkpoints.integrity import checksum_of_part
 from trainer.models.layers import ADAPTER
 from trainer.models.stacks import is_stack
 from trainer.spec.errors import WorkError, summary
 from trainer.spec.recipe.origins import RUN_PREFIX
-from trainer.spec.storage.checkpoint_files import weight_store
+from trainer.spec.storage.checkpoint_files import FROZEN, weight_store
 from trainer.weights.folder import PublishedModel
 from trainer.weights.names import Path
 from trainer.weights.opened import InferenceModel
@@ -73,7 +73,7 @@ def _unstacked(path: Path, array: np.ndarray) -> Iterator[np.ndarray]:
 class _Checkpoint:
     def __init__(self, opened: InferenceModel, saved: SavedRun) -> None:
         self._place = str(opened.model.settings.origin).removeprefix(RUN_PREFIX)
-        self._checksums, self._lora = saved.checksums or {}, saved.recipe.lora
+        self._checksums, self._lora, self._frozen = saved.checksums or {}, saved.recipe.lora, saved.frozen
         self._shapes = {path: leaf.shape for path, leaf in flatten_dict(opened.model.abstract).items()}
         self._context = tensorstore.Context({"data_copy_concurrency": {"limit": 4}})
 
@@ -89,24 +89,29 @@ class _Checkpoint:
 
     def _stored(self, path: Path) -> Iterator[np.ndarray]:
         """Read a chunk of layers at a time. The last one is yielded only if the array's checksum matches."""
+        name = _checksum_name(path)
+        place, where, hint = self._place, "", None
+        if name in self._frozen:
+            place = f"{place.rpartition('/')[0]}/{FROZEN}"
+            where, hint = f"its frozen weights in {place}: ", FROZEN_HINT
         try:
-            store = weight_store(self._place, path)
+            store = weight_store(place, path)
             array: Any = tensorstore.open(store, read=True, context=self._context).result()
             if array.shape != self._shapes.get(path, array.shape):
-                raise unreadable_error(self._place, f"{_checksum_name(path)} has another shape")
+                raise unreadable_error(self._place, f"{where}{name} has another shape", hint)
             length, total = array.shape[0], 0
             step = array.chunk_layout.read_chunk.shape[0] if is_stack(path[0]) else length
             for first in range(0, length, step):
                 values = _read(array, first, min(first + step, length))
                 total += checksum_of_part(values, first * math.prod(array.shape[1:]))
-                if first + step >= length and total % 2**32 != self._checksums.get(_checksum_name(path)):
-                    raise unreadable_error(self._place, f"{_checksum_name(path)} does not match its checksum")
+                if first + step >= length and total % 2**32 != self._checksums.get(name):
+                    raise unreadable_error(self._place, f"{where}{name} does not match its checksum", hint)
                 yield from _unstacked(path, values)
         except ValueError as error:  # TensorStore raises no other type.
             raise WorkError(
-                f"The checkpoint {self._place} cannot be read: {summary(error)[:200].rstrip('.')}.",
-                hint="If the network failed, the same command goes on. Otherwise export another --step "
-                "to a new folder.",
+                f"The checkpoint {self._place} cannot be read: {where}{summary(error)[:200].rstrip('.')}.",
+                hint="If the network failed, the same command goes on. "
+                + (hint or "Otherwise export another --step to a new folder."),
             ) from None
 
 

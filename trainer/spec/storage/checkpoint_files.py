@@ -13,13 +13,15 @@ from trainer.spec.tasks import FROZEN_MODELS
 
 COMMIT_MARK = "commit_success.txt"
 RECIPE_FILE = "recipe/metadata"  # It holds the JSON of the item `recipe`.
+FROZEN = "frozen"  # This folder lies beside the steps, is laid out like one, and has the weights they share.
 
 _TEMPORARY = r"\.orbax-checkpoint-tmp[^/]*"
 STEP_FOLDER = re.compile(rf"(0|[1-9]\d*)({_TEMPORARY})?")
+FROZEN_FOLDER = re.compile(rf"{FROZEN}({_TEMPORARY})?")
 
 
 def is_checkpoint_file(name: str) -> bool:
-    """Say whether Orbax or TensorStore writes this path in a step's folder. A draft may have a suffix."""
+    """Say whether Orbax or TensorStore writes this path in a checkpoint's folder. Drafts have suffixes."""
     array_items = "|".join(("weights", "optimizer", *FROZEN_MODELS))
     pattern = rf"""
         _CHECKPOINT_METADATA[^/]* | commit_success\.txt
