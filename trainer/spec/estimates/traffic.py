@@ -1,6 +1,7 @@
 """Estimate the bytes that a step's collectives send, and the load that they put on the busiest link."""
 
 import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -115,31 +116,28 @@ def bytes_by_kind(work: Workload, traffic: Traffic) -> dict[str, int]:
 
 
 def busiest_link_bytes(work: Workload, traffic: Traffic) -> int:
-    """Return the bytes that the busiest link of a slice carries in one direction in a step.
+    """Return the bytes that the busiest link of a slice carries in one direction in a step."""
+    sizes = work.mesh | {"data": work.mesh["data"] // work.slices}
+    sent = [size * (1 - _share_between_slices(work, collective)) for collective, size in traffic.items()]
+    links = _links(slice_torus(work.accelerator), tuple(sizes.items()), tuple(traffic))
+    return round(max((sum(map(operator.mul, sent, loads)) for loads in links), default=0))
 
-    Along a line, collectives can peak on different links. Their peaks are added, as if they took turns.
+
+@functools.lru_cache(maxsize=4096)
+def _links(
+    torus: Torus, sizes: tuple[tuple[str, int], ...], collectives: tuple[Collective, ...]
+) -> set[tuple[float, ...]]:
+    """Return for each kind of link its bytes for each byte that a device sends in each collective.
+
+    `sizes` are those within a slice. A collective whose axes are not known is spread over all links.
     """
-    torus, sizes = (
-        slice_torus(work.accelerator),
-        tuple((work.mesh | {"data": work.mesh["data"] // work.slices}).items()),
-    )
-    totals = [0.0] * len(torus.shape)
-    for collective, size in traffic.items():
-        within = size * (1 - _share_between_slices(work, collective))
-        for dimension, load in enumerate(_loads_per_sent_byte(torus, sizes, collective)):
-            totals[dimension] += within * load
-    return round(max(totals))
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _loads_per_sent_byte(
-    torus: Torus, sizes: tuple[tuple[str, int], ...], collective: Collective
-) -> tuple[float, ...]:
-    """`sizes` are those within a slice. A collective whose axes are not known is spread over all links."""
-    kind, axes = collective if collective.axes else ("all-gather", AXES)
-    mesh = dict(sizes)
-    share = _sent_share(kind, size_of(mesh, axes))
-    return tuple(load / share for load in link_loads(torus, place(torus, mesh), kind, axes)) if share else ()
+    mesh, by_collective = dict(sizes), []
+    placement = place(torus, mesh)
+    for collective in collectives:
+        kind, axes = collective if collective.axes else ("all-gather", AXES)
+        share = _sent_share(kind, size_of(mesh, axes))
+        by_collective.append([load and load / share for load in link_loads(torus, placement, kind, axes)])
+    return set(zip(*by_collective, strict=True))
 
 
 def _sent_share(kind: str, devices: int) -> float:

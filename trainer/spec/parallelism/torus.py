@@ -14,7 +14,8 @@ innermost axis has neighbours, and an outer one has a stride and shares each lin
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from trainer.spec.accelerators import Accelerator, TpuFamily
@@ -26,19 +27,17 @@ Placement = Mapping[str, Block]  # It runs from the innermost axis to the outerm
 # block every layer, and an all-to-all slows down with each hop. Weights can be gathered ahead of their use.
 _PLACING_ORDER = ("tensor", "expert", "context", "fsdp", "data")
 _CUBE_SIDE = 4
+# These give the part of a device's array that crosses a link of a line, from how many of the group are behind
+# the link and how many ahead. The step's only permutation reverses the order of a group.
+_CROSSING: dict[str, Callable[[int, int], float]] = {
+    "all-to-all": lambda behind, ahead: behind * ahead / (behind + ahead),
+    "collective-permute": min,
+}
 
 
 class Torus(NamedTuple):
     shape: Block  # the devices of a chip, and then the chips along each dimension, in ascending order
     wraps: tuple[bool, ...]  # whether each of those dimensions is a ring
-
-
-class _Spread(NamedTuple):
-    """How the groups of a collective lie along one dimension."""
-
-    members: int  # the places that one group has along the dimension
-    siblings: int  # the groups that are interleaved there, and so share its links
-    is_ring: bool  # whether a group reaches all the way round
 
 
 def torus_of(family: TpuFamily, lengths: Sequence[int], devices_per_chip: int) -> Torus:
@@ -76,64 +75,72 @@ def place(torus: Torus, sizes: Mapping[str, int]) -> Placement:
     return blocks
 
 
-def link_loads(torus: Torus, placement: Placement, kind: str, axes: Collection[str]) -> tuple[float, ...]:
-    """Return the bytes on the busiest link of each dimension of chips, in one direction.
+def link_loads(torus: Torus, placement: Placement, kind: str, axes: Collection[str]) -> list[float]:
+    """Return the bytes that each link of a row of chips carries in one direction, dimension by dimension.
 
     They are for each byte of the collective's array, when it is whole on a device, and all groups run the
     collective at once. An all-reduce is a reduce-scatter and an all-gather, so its array counts twice.
     """
-    on_chip, *spreads = (_spread(torus, placement, axes, index) for index in range(len(torus.shape)))
-    if kind in ("all-to-all", "collective-permute"):
-        load = _all_to_all_load if kind == "all-to-all" else _mirror_load
-        return tuple(torus.shape[0] * spread.siblings * load(spread) for spread in spreads)
-    # What one device of a chip has received, it can hand to the other if they are in one group.
-    return tuple(torus.shape[0] // on_chip.members * load for load in _gather_loads(spreads))
+    members, rows = [], []
+    for dimension, wraps in enumerate(torus.wraps):
+        digits = tuple((block[dimension], axis in axes) for axis, block in placement.items())
+        members.append(math.prod(count for count, is_spanned in digits if is_spanned))
+        rows.append(_row_loads(digits, wraps, kind))
+    if kind in _CROSSING:
+        scales = [float(torus.shape[0])] * len(rows[1:])
+    else:  # What one device of a chip has received, it can hand to the other if they are in one group.
+        shares = _gathered_shares(members[1:], [max(row) for row in rows[1:]])
+        scales = [share * torus.shape[0] / members[0] for share in shares]
+    return [scale * load for scale, row in zip(scales, rows[1:], strict=True) for load in row]
 
 
-def _spread(torus: Torus, placement: Placement, axes: Collection[str], dimension: int) -> _Spread:
-    members = span = nested = 1
-    for axis, block in placement.items():
-        nested *= block[dimension]
-        if axis in axes and block[dimension] > 1:
-            members, span = members * block[dimension], nested
-    return _Spread(members, span // members, torus.wraps[dimension] and span == torus.shape[dimension])
+@functools.cache
+def _row_loads(digits: tuple[tuple[int, bool], ...], wraps: bool, kind: str) -> tuple[float, ...]:
+    """Return the load on the link after each chip of a row, if the collective spans only this dimension.
+
+    `digits` has each axis's count along the row, from the innermost, and whether the collective spans it.
+    """
+    groups, members, is_ring = [0], 1, False  # `groups` numbers the group of each chip.
+    for count, is_spanned in digits:
+        groups = [
+            group if is_spanned else group * count + digit for digit in range(count) for group in groups
+        ]
+        members *= count if is_spanned else 1
+        is_ring = wraps and is_spanned if count > 1 else is_ring
+    crossing = _CROSSING.get(kind, _gather_crossing)
+    if is_ring:  # Half of the bytes go each way round.
+        return (len(groups) / members * crossing(members // 2, members - members // 2) / 2,) * len(groups)
+    behind = (Counter(groups[: link + 1]).values() for link in range(len(groups)))
+    return tuple(sum(crossing(count, members - count) for count in counts) for counts in behind)
 
 
-def _all_to_all_load(spread: _Spread) -> float:
-    """Every member sends a share to each one beyond the middle. A ring has two ways across."""
-    pairs = spread.members**2 // 4
-    return pairs / spread.members / (2 if spread.is_ring else 1)
+def _gather_crossing(behind: int, ahead: int) -> float:
+    """A device sends half to each neighbour. On a line, the hop between the ends adds the other half."""
+    return 1 if behind and ahead else 0
 
 
-def _mirror_load(spread: _Spread) -> float:
-    """The step's only permutation reverses the members' order, so half of them send across the middle."""
-    return spread.members // 2 / (2 if spread.is_ring else 1)
-
-
-def _gather_loads(spreads: Sequence[_Spread]) -> list[float]:
-    """Balance an all-gather, or its mirror image the reduce-scatter, over the dimensions that it spans.
+def _gathered_shares(members: Sequence[int], peaks: Sequence[float]) -> list[float]:
+    """Return how much of an all-gather's array each device sends along each dimension.
 
     It gathers along one dimension after another, and the last carries most. So parts of the array take the
-    dimensions in different orders. Even those that every part takes first must gather their own shards,
-    and the set of dimensions for which that takes longest is the bottleneck. The rest share what is left.
+    dimensions in different orders, to even out the busiest links, which carry `peaks` for each byte sent.
+    Even the dimensions that every part takes first must gather their own shards, and the set for which that
+    takes longest is the bottleneck. The others share what is left. A reduce-scatter is the same, reversed.
     """
-    # Half of the bytes go each way round. Where there is no ring, the hop that closes it doubles the load.
-    links = [(2 if spread.is_ring else 1) / spread.siblings for spread in spreads]
-    members = math.prod(spread.members for spread in spreads)
-    waiting = [index for index, spread in enumerate(spreads) if spread.members > 1]
-    loads, held = [0.0] * len(spreads), 1
+    waiting = [dimension for dimension, count in enumerate(members) if count > 1]
+    shares, held = [0.0] * len(members), 1
     while waiting:
         options = []
         for count in range(1, len(waiting) + 1):
             for chosen in itertools.combinations(waiting, count):
-                gathered = held * math.prod(spreads[index].members for index in chosen)
-                load = (gathered - held) / members / sum(links[index] for index in chosen)
-                options.append((load, gathered, chosen))
+                gathered = held * math.prod(members[dimension] for dimension in chosen)
+                sent = (gathered - held) / math.prod(members)
+                options.append((sent / sum(1 / peaks[dimension] for dimension in chosen), gathered, chosen))
         load, held, chosen = max(options)
-        for index in chosen:
-            loads[index] = load
-            waiting.remove(index)
-    return loads
+        for dimension in chosen:
+            shares[dimension] = load / peaks[dimension]
+            waiting.remove(dimension)
+    return shares
 
 
 @functools.cache
@@ -148,7 +155,7 @@ def _best_block(torus: Torus, taken: Block, size: int, kind: str) -> Block:
             link_loads(torus, placement, *load) for load in ((kind, ["placed"]), ("all-gather", ["outer"]))
         )
         hops = sum((count - 1) * stride for count, stride in zip(block[1:], taken[1:], strict=True))
-        return *(round(max(by_dimension, default=0), 9) for by_dimension in loads), hops
+        return *(round(max(by_link, default=0), 9) for by_link in loads), hops
 
     return min(_blocks(size, free), key=costs)
 
