@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from trainer.kernels.grouped_matmul import Tiles
 from trainer.models.dispatch import sort_by_expert
@@ -18,20 +19,21 @@ from trainer.spec.parallelism.experts import expert_buffer
 from trainer.spec.recipe.model import Model
 
 _TOKENS = 2048  # per device
-_HINT = "Pass --set model.exchange=padded, and please report this."
 
 
-def check_exchange(model: Model, dtype: Any) -> list[str]:
-    """Raise if the current mesh's ragged exchange is wrong, or return a log line. All processes must call."""
-    if not model.experts or devices_along("experts") == 1 or (transport := choose_transport(model)) is padded:
-        return []
-    subject = f"The ragged all-to-all of this {jax.sharding.get_abstract_mesh().abstract_device.device_kind}"
-    try:
-        wrong = int(count_wrong_tokens(model, dtype, transport))
-    except jax.errors.JaxRuntimeError as error:
-        raise WorkError(f"{subject} failed: {first_line(error)}", hint=_HINT) from error
+def check_exchange(model: Model, mesh: Mesh, dtype: Any, key: str = "model") -> list[str]:
+    """Raise if the ragged exchange is wrong, or return a line for the log. Every process must call this."""
+    subject = f"The ragged all-to-all of this {mesh.devices.flat[0].device_kind}"
+    hint = f"Pass --set {key}.exchange=padded, and please report this."
+    with jax.set_mesh(mesh):
+        if not model.experts or not mesh_axes("experts") or (transport := choose_transport(model)) is padded:
+            return []
+        try:
+            wrong = int(count_wrong_tokens(model, dtype, transport))
+        except jax.errors.JaxRuntimeError as error:
+            raise WorkError(f"{subject} failed: {first_line(error)}", hint=hint) from error
     if wrong:
-        raise WorkError(f"{subject} delivered {wrong:,} tokens wrongly.", hint=_HINT)
+        raise WorkError(f"{subject} delivered {wrong:,} tokens wrongly.", hint=hint)
     return ["the ragged all-to-all delivers every token to its experts and back"]
 
 
