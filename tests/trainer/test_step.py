@@ -59,9 +59,9 @@ def test_adapters_biases_and_one_key_head_train_alike_on_a_mesh_of_replicas():
     np.testing.assert_allclose(train(split)[0], history, rtol=1e-5)
 
 
-@pytest.mark.parametrize("remat", KEPT)
-def test_no_policy_keeps_a_gathered_matrix(remat):
-    program = program_for({"fsdp": 8}, model={"remat": remat, "dim": 40, "ffn_dim": 72})
+@pytest.mark.parametrize(("remat", "lora"), [*((remat, None) for remat in KEPT), ("none", {"rank": 2})])
+def test_no_policy_keeps_a_gathered_matrix(remat, lora):
+    program = program_for({"fsdp": 8}, model={"remat": remat, "dim": 40, "ffn_dim": 72}, lora=lora)
     equations = program.trace_train_step().jaxpr.eqns
 
     stacked = {result.aval.shape for loop in equations if "length" in loop.params for result in loop.outvars}

@@ -17,7 +17,6 @@ from trainer.models.context import LayerContext, LayerSetup, Rows
 from trainer.models.cross_entropy import TokenScores, score_tokens
 from trainer.models.decoder_layer import DecoderLayer, OwnLayer
 from trainer.models.embedding import embed_tokens
-from trainer.models.exchange import PRODUCT
 from trainer.models.layers import Projections, RMSNorm, TokenMixer, weight
 from trainer.models.routing import RouterTotals
 from trainer.models.stacks import Stack, is_stack, stacks_of
@@ -29,12 +28,14 @@ from trainer.spec.recipe.post_training import Lora
 from trainer.spec.recipe.step import StepSpec
 
 DecodingState = dict[str, Any]  # It maps the name of a stack to the state of its token mixer.
+# A frozen weight's all-gather stays inside its custom_vjp_call. The grouped matmuls index or pad the experts.
+_COPIES_OF_WEIGHTS = ("all_gather", "custom_vjp_call", "gather", "pad")
 
 
 def _remat_policy(remat: str) -> Callable[..., bool]:
     if remat == "none":  # Keeping what was gathered would keep all the weights whole on every device.
-        return lambda primitive, *_, **__: primitive.name != "all_gather"
-    named = policies.save_only_these_names(*KEPT[remat], PRODUCT if remat == "dots" else "")
+        return lambda primitive, *_, **__: primitive.name not in _COPIES_OF_WEIGHTS
+    named = policies.save_only_these_names(*KEPT[remat])
     if remat == "dots":  # The products in a user's layer have no names.
         return policies.save_from_both_policies(policies.dots_with_no_batch_dims_saveable, named)
     return named
