@@ -109,6 +109,7 @@ class SavedRun:
     # Version 11 added these.
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossMonitor`
+    strategy: dict[str, Any] | None = None  # the mesh, remat and accumulation, and the devices that they suit
     frozen: dict[str, str] = field(default_factory=dict)  # like `types`, for the arrays in `FROZEN`
     notice: str | None = None  # a message for the resuming run, if the data position was migrated
 
@@ -322,6 +323,7 @@ class Checkpoints:
             "spikes": saved.spikes,
             "schedule": saved.schedule,
             "losses": saved.losses,
+            "strategy": saved.strategy,
             "frozen": saved.frozen,
             "milestones": self._milestones,
         }
@@ -399,7 +401,7 @@ class Checkpoints:
         check_version(data["layout"], LAYOUT, f"The data position in {path}", released=READABLE_LAYOUTS)
         position, notice = migrate(data)
         recipe = stored_recipe(stored["settings"], str(path)).resolve().recipe
-        optional = ("checksums", "code", "spikes", "types", "schedule", "losses", "frozen")
+        optional = ("checksums", "code", "spikes", "types", "schedule", "losses", "strategy", "frozen")
         present = {name: stored[name] for name in optional if name in stored}
         return SavedRun(step, recipe, DataPosition(**position), notice=notice, **present)
 

@@ -91,6 +91,7 @@ class Saver:
             spikes=run.spikes.history(),
             schedule=schedule.stored(),
             losses=self._losses.stored(),
+            strategy=run.stored_strategy,
             frozen=self._frozen_types,
         )
         self._checkpoints.save(saved, state, self.unsaved_steps)

@@ -22,6 +22,7 @@ from trainer.models.decoder import PLAIN, SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.runtime.compile_cache import Compile, Lower, compile_anew
 from trainer.sharding import constrain, spec_of
+from trainer.spec.estimates.strategies import resolved_on
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
 from trainer.spec.tasks import FROZEN_MODELS
@@ -69,6 +70,7 @@ class StepFunctions:
         fallback: Fallback | None = None,
     ) -> None:
         """`storage` has the user's own code. `fallback` retries a failed compile with other kernel sizes."""
+        recipe = resolved_on(recipe, vocab_size, dict(mesh.shape), mesh.abstract_mesh.abstract_device)
         if not recipe.own_code:
             recipe = compiled_settings(recipe)
         self.mesh, self._recipe, self._compile, self._fallback = mesh, recipe, compile, fallback
