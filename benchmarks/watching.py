@@ -48,10 +48,10 @@ import sys, threading
 from podctl.remote.worker.coordination.coordinator import Coordinator
 from podctl.remote.worker.coordination.members import Members
 orders = {"workers": int(sys.argv[1]), "hang_seconds": 90, "max_restarts": 0, "restarts_spent": 0}
-orders["heartbeat_seconds"] = None
+orders |= {"heartbeat_seconds": None, "turn": None, "command": {"xla_flags": {}}}
 members = Members("127.0.0.1", orders["workers"], "token", 1)
 print(members.port, flush=True)
-threading.Thread(target=Coordinator(members, orders).run, daemon=True).start()
+threading.Thread(target=Coordinator(members, orders, lambda verdict: False).run, daemon=True).start()
 sys.stdin.read()
 """
 BEAT_SECONDS, BEATS = 0.5, 40
@@ -129,7 +129,7 @@ def cost(podctl: Podctl) -> None:
 def coordinating(workers: int) -> float:
     """The share of a core that the coordinator takes. The runners are only their links, beating in turn."""
     beat = {"activity": "step", "is_waiting": True, "step_seconds": 0.5, "retry_seconds": 0}
-    beat |= {"silent_seconds": 0, "stopped_seconds": 0, "round": 0, "saved_step": 0}
+    beat |= {"silent_seconds": 0, "stopped_seconds": 0, "round": 0, "saved_step": 0, "has_stepped": True}
     with python(COORDINATOR, workers) as coordinator, contextlib.ExitStack() as stack:
         address = ("127.0.0.1", int(coordinator.stdout.readline()))
         links = [Link(stack.enter_context(socket.create_connection(address))) for _ in range(workers)]

@@ -31,13 +31,15 @@ def bench(
     The accelerators must be free. It times matrix products, collectives and the train step of a 240M Llama,
     each as the best of five, and exits with 1 if a kernel is wrong.
 
-    --tune times each candidate size of the Pallas kernels, and then each set of XLA flags. It keeps a set
-    that saves 2% and leaves the loss and gradient norm within 2%. The result is a file under
-    $PODCTL_HOME/tunings, with no secret or address in it. Delete that file to undo the tuning.
+    --tune times each candidate size of the Pallas kernels, then the generation's default XLA flags, and then
+    each further set of flags. It keeps the defaults unless they lose 2%, and another set if it saves 2%. The
+    loss and gradient norm must stay within 2%. The result is a file under $PODCTL_HOME/tunings, with no
+    secret or address in it. Delete that file to undo the tuning.
 
     A new run of a recipe uses the newest tuning for its kind of pod, JAX and libtpu. Your own
     LIBTPU_INIT_ARGS, XLA_FLAGS or PODCTL_KERNEL_SIZES replace a tuning's, so `--env LIBTPU_INIT_ARGS=` turns
-    its flags off. Tunings stay on this machine, and do not reach plan, eval, generate or your own programs.
+    all flags off. Tunings stay on this machine, and do not reach eval, generate or your own programs. plan
+    takes only their flags.
 
     Examples:
         podctl bench --pod my-v6e --tune

@@ -1,20 +1,23 @@
-"""Store the result of `bench --tune` for a kind of pod, and turn it into a launch's environment variables.
+"""Store the result of `bench --tune` for a kind of pod, and choose a launch's kernel sizes and XLA flags.
 
-A run does not record its tuning. Each attempt takes the newest one that is older than the run's first
-attempt. The user's own flags replace a tuning's and are never added to them, because that mix was not tried.
+The flags are the user's own, or else a tuning's, or else the generation's defaults. They are never mixed,
+because no mix was tried. A run does not record its tuning. Each attempt takes the newest one that is older
+than the run's first attempt.
 """
 
 import hashlib
+import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from podctl.deploy.environment import Environment, pinned_versions
+from podctl.deploy.environment import TRAINER_PYTHONS, Environment, pinned_versions
 from podctl.deploy.hardware import Hardware
+from podctl.deploy.xla_flags import default_flags, flags_variable
 from podctl.home import home
 from podctl.stored import Stored
 from trainer.spec.errors import RequestError, UserError, counted
@@ -92,46 +95,71 @@ def kind_of(hardware: Hardware) -> str:
     return hardware.accelerator.name + (f"x{hardware.slices}" if hardware.slices > 1 else "")
 
 
-def flags_variable(platform: str) -> str:
-    return "LIBTPU_INIT_ARGS" if platform == "tpu" else "XLA_FLAGS"
-
-
-def compiler_digest(environment: Environment) -> str:
+def compiler_digest(python_version: str) -> str:
     """Identify the compiler, since another may crash on the same flags. Python's version picks the pin."""
-    pins = [environment.python_version, *map(pinned_versions, ("jax", "jaxlib", "libtpu"))]
+    pins = [python_version, *map(pinned_versions, ("jax", "jaxlib", "libtpu"))]
     return hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
 
 
-def tuned_variables(
+class ChosenSettings(NamedTuple):
+    """What podctl adds to the trainer's environment. Neither has a variable that the user set."""
+
+    kernel_sizes: dict[str, str]
+    xla_flags: dict[str, str]  # The runners drop these if the compiler refuses them.
+
+
+def choose_settings(
     hardware: Hardware,
     environment: Environment,
     user_variables: Mapping[str, str],
     run_began: float | None,
+    refused_flags: str | None,
     say: Callable[[str], None],
-) -> dict[str, str]:
-    """Return the variables of the newest tuning made before the run began, except any that the user set."""
+) -> ChosenSettings:
+    """Choose the settings of an attempt. `refused_flags` are those that an earlier attempt had to drop."""
+    path, tuning = _newest_tuning(hardware, [environment.python_version], run_began, say)
+    variable, flags = flags_variable(hardware.platform), tuning.flags if tuning else default_flags(hardware)
+    described = count_flags(flags)
+    if variable in user_variables:
+        flags, described = [], f"your own {variable}"
+    elif " ".join(flags) == refused_flags:
+        flags, described = [], "no XLA flags, since this run could not start with them before"
+    kernel_sizes = {}
+    if tuning and tuning.kernel_sizes:
+        sizes = f"your own {SIZES_VARIABLE}"
+        if SIZES_VARIABLE not in user_variables:
+            kernel_sizes[SIZES_VARIABLE], sizes = tuning.kernel_sizes, f"kernel sizes {tuning.kernel_sizes}"
+        say(f"Tuned for {tuning.kind}, by {path}: {sizes}; {described}.")
+    elif flags:
+        say(f"Using the {described} that a {kind_of(hardware)} has by default. For none: --env {variable}=")
+    elif default_flags(hardware):
+        say(f"Using {described}.")
+    return ChosenSettings(kernel_sizes, {variable: " ".join(flags)} if flags else {})
+
+
+def flags_for_plan(hardware: Hardware) -> list[str]:
+    """Return the flags that podctl would choose for a new run, on workers with any Python."""
+    if flags_variable(hardware.platform) in os.environ:
+        return []
+    _, tuning = _newest_tuning(hardware, TRAINER_PYTHONS, None, lambda _: None)
+    return tuning.flags if tuning else default_flags(hardware)
+
+
+def _newest_tuning(
+    hardware: Hardware, pythons: Sequence[str], run_began: float | None, say: Callable[[str], None]
+) -> tuple[Path, Tuning] | tuple[None, None]:
+    """Return the newest tuning for the compiler of one of these Pythons that is older than the run."""
     kind = kind_of(hardware)
     tunings = _usable_tunings(kind, say)
     earlier = [path for path in tunings if run_began is None or tunings[path].made <= run_began]
-    fitting = [path for path in earlier if tunings[path].compiler == compiler_digest(environment)]
-    if not fitting:
-        if earlier:
-            say(f"The tuning of {kind} is off: it was for another JAX or libtpu. Run `podctl bench --tune`.")
-        elif tunings:
-            say(f"The tuning of {kind} was made after this run began, so the run goes on without it.")
-        return {}
-    path = max(fitting, key=lambda path: tunings[path].made)
-    tuning = tunings[path]
-    variables, parts = {}, []
-    for name, value, described in (
-        (SIZES_VARIABLE, tuning.kernel_sizes, f"kernel sizes {tuning.kernel_sizes}"),
-        (flags_variable(hardware.platform), " ".join(tuning.flags), count_flags(tuning.flags)),
-    ):
-        if value and name not in user_variables:
-            variables[name] = value
-        parts.append(f"your own {name}" if name in user_variables else described)
-    say(f"Tuned for {kind}, by {path}: {'; '.join(parts)}.")
-    return variables
+    if fitting := [path for path in earlier if tunings[path].compiler in map(compiler_digest, pythons)]:
+        path = max(fitting, key=lambda path: tunings[path].made)
+        return path, tunings[path]
+    if earlier:
+        say(f"The tuning of {kind} is off: it was for another JAX or libtpu. Run `podctl bench --tune`.")
+    elif tunings:
+        say(f"The tuning of {kind} was made after this run began, so the run goes on without it.")
+    return None, None
 
 
 def count_flags(flags: list[str]) -> str:

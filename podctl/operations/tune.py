@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from podctl.deploy.environment import forwarded_variables
 from podctl.deploy.hardware import Hardware
 from podctl.deploy.progress import Progress
-from podctl.deploy.tuning import Candidate, Tuning, compiler_digest, flags_variable, kind_of
+from podctl.deploy.tuning import Candidate, Tuning, compiler_digest, kind_of
+from podctl.deploy.xla_flags import combine, default_flags, flag_sets, flags_variable
 from podctl.operations.bench import Bench, ReservedPod, combine_measurements
 from trainer.spec import operations
 from trainer.spec.errors import WorkError
@@ -27,73 +28,6 @@ from trainer.spec.kernel_sizes import (
     usable_vmem_mib,
 )
 from trainer.spec.operations import KernelMeasurement, Message, StepMeasurement, TimedStep, request
-
-_ALL_TPUS = "v2 v3 v4 v5e v5p v6e tpu7x"
-_OVERLAP = "--xla_tpu_overlap_compute_collective_tc=true"
-_FUSION = "--xla_tpu_enable_async_collective_fusion"
-_OFFLOAD = "--xla_tpu_enable_sparse_core_collective_offload"
-_COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter")
-_SPARSE_CORE = [
-    *(f"{_FUSION}_fuse_{collective}=false" for collective in _COLLECTIVES),
-    *(f"{_OFFLOAD}_{collective}=true" for collective in _COLLECTIVES),
-    *(f"--xla_tpu_enable_{collective}_offload_tracing=true" for collective in _COLLECTIVES),
-    "--xla_tpu_use_tc_device_shape_on_sc=true",
-    "--xla_sc_enable_instruction_fusion=false",
-    "--xla_sc_disjoint_spmem=false",
-    "--xla_sc_disable_megacore_partitioning=true",
-]
-
-
-def _fused(collective: str) -> list[str]:
-    fusion = [f"{_FUSION}{part}=true" for part in ("", f"_fuse_{collective}", "_multiple_steps")]
-    return [f"--xla_enable_async_{collective}=true", _OVERLAP, *fusion]
-
-
-# The TPU flags come from XLA's docs/flags_guidance.md and MaxText's benchmarks/xla_flags_library.py.
-# A set for which those name no generation is measured on all. podctl has run none of these on a TPU.
-_FLAG_SETS = [
-    ("more scoped VMEM", "v5e v6e", ["--xla_tpu_scoped_vmem_limit_kib=98304"]),
-    ("more scoped VMEM", "v5p tpu7x", ["--xla_tpu_scoped_vmem_limit_kib=64512"]),
-    (
-        "asynchronous all-gather",
-        "v2 v3 v4 v5p",
-        ["--xla_enable_async_all_gather=true", _OVERLAP, f"{_FUSION}=false"],
-    ),
-    ("all-gather fused with compute", "v5e v6e tpu7x", _fused("all_gather")),
-    ("all-reduce fused with compute", "v5e v6e", _fused("all_reduce")),
-    (
-        "pipelined all-gather",
-        _ALL_TPUS,
-        [
-            "--xla_tpu_enable_ici_ag_pipelining=true",
-            "--xla_should_allow_loop_variant_parameter_in_chain=ENABLED",
-            "--xla_should_add_loop_invariant_op_in_chain=ENABLED",
-        ],
-    ),
-    (
-        "layout for reduce-scatter",
-        _ALL_TPUS,
-        [
-            "--xla_tpu_assign_all_reduce_scatter_layout=true",
-            "--xla_tpu_relayout_group_size_threshold_for_reduce_scatter=1",
-            "--xla_tpu_use_minor_sharding_for_major_trivial_input=true",
-        ],
-    ),
-    ("no all-gather in megacore fusion", "v4 v5p", ["--xla_tpu_megacore_fusion_allow_ags=false"]),
-    ("collectives on SparseCore", "v5p v6e tpu7x", _SPARSE_CORE),
-    ("latency-hiding scheduler", "gpu", ["--xla_gpu_enable_latency_hiding_scheduler=true"]),
-    ("wide vectors", "cpu", ["--xla_cpu_prefer_vector_width=512"]),
-]
-_BETWEEN_SLICES = [
-    "--xla_tpu_enable_data_parallel_all_reduce_opt=true",
-    "--xla_tpu_data_parallel_opt_different_sized_ops=true",
-]
-
-
-def flag_sets(hardware: Hardware) -> dict[str, list[str]]:
-    device = hardware.accelerator.family.name if hardware.accelerator else hardware.platform
-    sets = {name: flags for name, devices, flags in _FLAG_SETS if device in devices.split()}
-    return sets | ({"overlap between slices": _BETWEEN_SLICES} if hardware.slices > 1 else {})
 
 
 def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
@@ -109,7 +43,7 @@ def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
     ]
 
 
-_MAX_TIME_WITH_FLAGS = 0.98  # New flags must cut the time to this share. A smaller gain may be noise.
+_NOISE = 0.02  # Other flags must save this share of the time, and the defaults must not lose more.
 _CAUSES = {
     "unknown flag": ("unknown flag", "unknown command line flag", "retired flag"),
     "timed out": ("timed out",),
@@ -145,7 +79,7 @@ def tune(pod: ReservedPod, progress: Progress) -> TuningResult:
     tuning = Tuning(
         kind=kind_of(pod.hardware),
         made=time.time(),
-        compiler=compiler_digest(pod.environment),
+        compiler=compiler_digest(pod.environment.python_version),
         versions={"podctl": importlib.metadata.version("podctl"), **tuner.versions},
         kernel_sizes=str(sizes) if sizes else None,
         flags=flags,
@@ -203,19 +137,22 @@ class _Tuner:
         return replace(attention, matmul_mib=matmul.matmul_mib)
 
     def try_flags(self, sizes: KernelSizes, baseline: Sequence[StepMeasurement]) -> list[str]:
-        """Try each set of flags on top of those kept so far, so that the final flags have run together."""
+        """Try the defaults, and then each set on top of those kept, so that the final flags ran together."""
         kept: list[str] = []
         expected = baseline[0]["pod_step"]
         best = self._record(subject="flags", name="none", setting="", **_judge_step(baseline, expected))
-        for name, added in flag_sets(self._pod.hardware).items():
-            flags = list({flag.partition("=")[0]: flag for flag in kept + added}.values())
+        defaults = default_flags(self._pod.hardware)
+        for name, added in {"defaults": defaults, **flag_sets(self._pod.hardware)}.items():
+            if (flags := combine(kept + added)) == kept:
+                continue
             try:
                 replies = self._pod.run(request(operations.try_step), self.variables(sizes, flags))
                 result = _judge_step(replies.values(), expected)
             except WorkError as error:
                 result = _failed("died", error.with_hint)
             candidate = self._record(subject="flags", name=name, setting=" ".join(flags), **result)
-            if candidate.outcome == "passed" and _seconds(candidate) <= _MAX_TIME_WITH_FLAGS * _seconds(best):
+            limit = _seconds(best) * (1 + _NOISE if added is defaults else 1 - _NOISE)
+            if candidate.outcome == "passed" and _seconds(candidate) <= limit:
                 candidate.is_kept = True
                 best, kept = candidate, flags
         best.is_kept = True

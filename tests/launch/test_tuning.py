@@ -12,10 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podctl.deploy import tuning
-from podctl.deploy.environment import choose_environment
+from podctl.deploy.environment import TRAINER_PYTHONS, choose_environment
 from podctl.deploy.hardware import Hardware
-from podctl.deploy.tuning import Tuning, tuned_variables
-from podctl.operations.tune import flag_sets, kernel_candidates, tune
+from podctl.deploy.tuning import Tuning, choose_settings, flags_for_plan
+from podctl.deploy.xla_flags import default_flags, flag_sets
+from podctl.operations.tune import kernel_candidates, tune
+from podctl.remote.worker.system.machine import find_pythons
+from podctl.runs.records.secrets import resolve_variables
 from tests.support.cli import ROOT
 from tests.support.json_reference import undocumented
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
@@ -25,6 +28,7 @@ from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, KernelSizes, par
 SAMPLE = ROOT / "tests/formats/tuning-1/state/tunings"
 V6E = Hardware("tpu", 8, parse_accelerator("v6e-8"))
 ENVIRONMENT = choose_environment("tpu", [{"3.12": "python"}])
+DEFAULTS = {"LIBTPU_INIT_ARGS": " ".join(default_flags(V6E))}
 PRIVATE = "/home/ada/x.py on tpu-w-1 at 10.1.2.3 with hf_secret"
 
 
@@ -67,6 +71,35 @@ def test_a_local_pod_is_tuned_past_a_fatal_flag_and_a_launch_uses_that(
     assert f"kernel sizes: {found['kernel_sizes']}" in podctl("logs", "a")
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_flags_that_xla_refuses_cost_a_detached_run_one_free_restart_and_its_resume_none(podctl, recipe):
+    """XLA on a CPU ends its process over an unknown flag, as libtpu does."""
+    flags = ["--xla_cpu_prefer_vector_width=256", "--xla_no_such_flag=true"]
+    trial = {"subject": "flags", "name": "old", "setting": " ".join(flags), "outcome": "passed"}
+    compiler = tuning.compiler_digest(
+        choose_environment("cpu", [find_pythons(TRAINER_PYTHONS)]).python_version
+    )
+    fields = {"kind": "cpu-2", "made": 0, "compiler": compiler, "versions": {}, "bench": None}
+    stale = Tuning(**fields, kernel_sizes=str(RELEASED), flags=flags, trials=[trial])
+    stale.save(stale.path)
+    podctl.variables.pop("XLA_FLAGS", None)
+
+    podctl(
+        "launch", "--pod=local:2", recipe, "--name=a", "--set=train.steps=2", "--max-restarts=1", "--detach"
+    )
+    first = podctl.wait_until_ended("a")
+    resumed = podctl.attempt("resume", "a", "--set=train.steps=3")
+
+    assert "no XLA flags, since" in resumed.stdout + resumed.stderr
+    for status, step in ((first, 2), (podctl.status("a"), 3)):
+        assert (status["state"], status["step"], status["restarts_left"]) == ("succeeded", step, 1)
+        assert status["refused_flags"] == " ".join(flags)
+        (restart,) = status["restart_causes"]
+        assert re.search("refused podctl's XLA flags.*Unknown flag.*--xla_no_such_flag", restart["cause"])
+    assert "without podctl's XLA flags" in first["warnings"][0]
+
+
 class ScriptedPod:
     """A v6e's two workers, as SSH shows them. Its choices of seconds or faults are by part of a setting."""
 
@@ -107,14 +140,15 @@ def tuned(script):
     return tune(pod, SimpleNamespace(say=lambda line: None)), pod
 
 
-def launched(hardware=V6E, environment=ENVIRONMENT, own=(), began=None):
+def launched(hardware=V6E, environment=ENVIRONMENT, own=(), began=None, refused=None):
     said = []
-    return tuned_variables(hardware, environment, dict(own), began, said.append), "\n".join(said)
+    sizes, flags = choose_settings(hardware, environment, dict(own), began, refused, said.append)
+    return sizes | flags, "\n".join(said)
 
 
 def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_words_are(podctl):
     script = {"=256,backward=split": "dies", "=256,backward=fused": "nan", "=1024,backward=fused": "refused"}
-    script |= {"=1024,backward=split": 0.5, "matmul=48": 0.5, "scoped_vmem": 0.9, "async_all_gather": 0.89}
+    script |= {"=1024,backward=split": 0.5, "matmul=48": 0.5, "scoped_vmem": 0.9, "multiple_steps": 0.89}
     script |= {
         "async_all_reduce": "dies",
         "ag_pipelining": 0.8,
@@ -126,7 +160,7 @@ def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_word
 
     sets = flag_sets(V6E)
     assert (found.kernel_sizes, failure) == ("attention=1024,backward=split,matmul=48", None)
-    assert found.flags == sets["more scoped VMEM"] + sets["pipelined all-gather"]
+    assert found.flags == default_flags(V6E) + sets["pipelined all-gather"]
     assert " ".join(found.flags) in pod.flags
     faults = [(trial.outcome, trial.cause) for trial in found.trials if trial.outcome != "passed"]
     died, wrong = ("died", "killed"), ("wrong", None)
@@ -135,32 +169,80 @@ def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_word
     assert launched()[0] == {SIZES_VARIABLE: found.kernel_sizes, "LIBTPU_INIT_ARGS": " ".join(found.flags)}
 
 
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        ({}, ["defaults"]),
+        ({"scoped_vmem": 1.01}, ["defaults"]),
+        ({"scoped_vmem": 1.05}, ["none"]),
+        ({"async_all_gather": 0.9, "scoped_vmem": "dies"}, ["asynchronous all-gather"]),
+    ],
+)
+def test_tuning_starts_from_the_defaults_and_takes_them_apart_only_if_they_fail_or_lose(podctl, script, kept):
+    (tuning, _, _), pod = tuned(script)
+
+    trials = [trial for trial in tuning.trials if trial.subject == "flags"]
+    assert pod.flags[:2] == ["", DEFAULTS["LIBTPU_INIT_ARGS"]]
+    assert [trial.name for trial in trials if trial.is_kept] == kept
+    assert ("more scoped VMEM" in [trial.name for trial in trials]) == (kept != ["defaults"])
+    assert launched()[0].get("LIBTPU_INIT_ARGS", "").split() == flags_for_plan(V6E) == tuning.flags
+
+
+def test_with_no_tuning_a_launch_and_a_plan_take_the_defaults_unless_the_user_has_flags(podctl, monkeypatch):
+    defaults = DEFAULTS["LIBTPU_INIT_ARGS"]
+
+    assert launched() == (
+        DEFAULTS,
+        "Using the 4 XLA flags that a v6e-8 has by default. For none: --env LIBTPU_INIT_ARGS=",
+    )
+    assert launched(own={"LIBTPU_INIT_ARGS": ""}) == ({}, "Using your own LIBTPU_INIT_ARGS.")
+    assert launched(refused="--xla_of_another_pod=true")[0] == DEFAULTS
+    assert launched(refused=defaults)[0] == {}
+    assert launched(Hardware("cpu", 2)) == launched(Hardware("tpu", 8, parse_accelerator("v3-8"))) == ({}, "")
+    assert flags_for_plan(V6E) == defaults.split()
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "")
+    assert flags_for_plan(V6E) == []
+    assert resolve_variables([], {})[0] == {"LIBTPU_INIT_ARGS": ""}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_a_v5e_fuses_collectives_by_default_and_only_slices_get_flags_for_slices(family):
+    """libtpu 0.0.53 refuses to start with that fusion on a v5p or a v6e."""
+    one_slice = Hardware("tpu", 8, Accelerator(FAMILIES[family], 4))
+    flags, on_two_slices = default_flags(one_slice), default_flags(replace(one_slice, slices=2))
+
+    assert ("--xla_enable_async_all_gather=true" in flags) == (family not in ("v2", "v3"))
+    assert ("--xla_tpu_enable_async_collective_fusion=true" in flags) == (family == "v5e")
+    between_slices = {flag for flag in on_two_slices if "data_parallel" in flag}
+    assert (set(flags), bool(between_slices)) == (
+        set(on_two_slices) - between_slices,
+        family in ("v5e", "v5p"),
+    )
+
+
 def test_a_pod_that_fails_gets_its_report_and_changes_no_launch(podctl):
     (found, _, failure), _ = tuned({"grouped_matmul": "nan"})
 
     assert "No size of the Pallas grouped matmul kernel passed" in failure.message
     assert len(Tuning.load(found.path).trials) == 10
     assert not any(trial.is_kept for trial in found.trials)
-    assert launched() == ({}, "")
+    assert launched()[0] == DEFAULTS
 
 
 def test_a_tuning_is_only_for_later_runs_on_its_kind_of_pod_and_compiler_and_yields_to_the_user(podctl):
-    first = tuned({"scoped_vmem": 0.5})[0].tuning
+    first = tuned({"ag_pipelining": 0.5})[0].tuning
     later = first.model_copy(update={"made": first.made + 100, "kernel_sizes": str(RELEASED), "flags": []})
     flags = {"LIBTPU_INIT_ARGS": " ".join(first.flags)}
 
-    assert (
-        launched(replace(V6E, slices=2))
-        == launched(Hardware("tpu", 4, parse_accelerator("v6e-4")))
-        == ({}, "")
-    )
+    for other in (replace(V6E, slices=2), Hardware("tpu", 4, parse_accelerator("v6e-4"))):
+        assert launched(other)[0] == DEFAULTS
     assert launched(own={"LIBTPU_INIT_ARGS": ""})[0] == {SIZES_VARIABLE: first.kernel_sizes}
     assert launched(own={SIZES_VARIABLE: "default"})[0] == flags
     for (variables, said), reason in (
         (launched(environment=replace(ENVIRONMENT, python_version="3.11")), "another JAX or libtpu"),
         (launched(began=first.made - 1), "after this run began"),
     ):
-        assert (variables, reason in said) == ({}, True)
+        assert (variables, reason in said) == (DEFAULTS, True)
     later.save(later.path)
     assert launched()[0] == {SIZES_VARIABLE: str(RELEASED)}
     assert launched(began=time.time())[0] == {SIZES_VARIABLE: first.kernel_sizes, **flags}

@@ -35,7 +35,7 @@ SETTINGS = make_recipe(train={"steps": 9}, checkpoint={"dir": "/nowhere"}).to_se
 SLEEP = "step(); time.sleep(600)"
 
 
-def begin(program, before_start=lambda: None, orders=(), **policy):
+def begin(program, before_start=lambda: None, orders=(), xla_flags=(), **policy):
     """Start the run `job`, and hang up."""
     attempt = Attempt(
         number=1,
@@ -48,7 +48,7 @@ def begin(program, before_start=lambda: None, orders=(), **policy):
         policy=Policy(**policy),
     )
     command = {"arguments": [sys.executable, "-Su", "program.py"], "variables": {"PYTHONPATH": str(ROOT)}}
-    command |= dict.fromkeys(("user", "uploader", "resume_flags"))
+    command |= dict.fromkeys(("user", "uploader", "resume_flags")) | {"xla_flags": dict(xla_flags)}
     commands = dict.fromkeys(range(3), WorkerCommand(command, {"program.py": PRELUDE + program}))
     with Fleet(find_pod(PodRef("lab")).workers()) as fleet:
         reserve(fleet, "lab", "job")

@@ -47,6 +47,22 @@ def test_a_damaged_program_is_compiled_again_and_replaced(run, tmp_path, spoil):
     assert [run(3), run(3)] == [(6, False), (6, True)]
 
 
+def test_a_program_that_loads_but_is_wrong_is_replaced_when_the_runner_asks(run, tmp_path, monkeypatch):
+    run(4)
+    (wrong,) = tmp_path.glob(".compiled/*")
+    run(3)
+    (entry,) = set(tmp_path.glob(".compiled/*")) - {wrong}
+    entry.write_bytes(wrong.read_bytes())
+    assert run(3, "thrice") == (8, True)
+
+    monkeypatch.setenv("PODCTL_COMPILE_ANEW", "1")
+    answer, is_hit, notice = run(3, "thrice")
+    monkeypatch.setenv("PODCTL_COMPILE_ANEW", "")
+
+    assert (answer, is_hit, notice.startswith("compiling anew")) == (6, False, True)
+    assert run(None, "thrice")[:2] == (6, True)
+
+
 def test_a_folder_that_cannot_be_written_costs_only_a_line(run, tmp_path):
     (tmp_path / ".compiled").touch()
     answer, is_hit, complaint = run(3)

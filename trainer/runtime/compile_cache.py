@@ -55,6 +55,9 @@ class CompileCache:
 
     A program is keyed by its lowered text, so that runs share it. A second entry, the link, maps its
     description to that key, so that a restart does not have to trace the program.
+
+    After a failure that a cached program may have caused, the runners set `PODCTL_COMPILE_ANEW` for every
+    process. Nothing is loaded then, and the new programs replace their entries.
     """
 
     def __init__(self, storage: epath.Path, mesh: Mesh, cluster: Cluster, say: Callable[[str], None]) -> None:
@@ -67,6 +70,9 @@ class CompileCache:
         self._in_use: set[str] = set()
         self._fingerprint = repr([_software(), _hardware(mesh)])
         self.hits = self.misses = 0
+        self._may_load = not os.environ.get("PODCTL_COMPILE_ANEW")
+        if not (self._may_load or self._is_off):
+            say("compiling anew, in case a program from the compile cache caused the failure")
 
     def __call__(self, lower: Lower, description: str | None = None) -> Compiled:
         if self._is_off:
@@ -100,6 +106,8 @@ class CompileCache:
         return name
 
     def _load_on_all(self, load: Callable[[], Compiled]) -> Compiled | None:
+        if not self._may_load:
+            return None
         loaded = None
         with contextlib.suppress(Exception):  # Each storage back end has errors of its own.
             loaded = load()

@@ -160,6 +160,7 @@ class _ProgramLaunch:
                 user=user,
                 uploader=uploader,
                 resume_flags=None,
+                xla_flags={},
             )
             # Before a pod in a cloud is deleted, this tells its workers where to look for the run's files.
             note = json.dumps({"storage": storage, "runs_in_home": not self._program.code})

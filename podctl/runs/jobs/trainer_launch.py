@@ -17,7 +17,7 @@ from podctl.deploy.environment import (
 from podctl.deploy.hardware import Hardware, choose_hardware, sections_for
 from podctl.deploy.launched_files import inputs_of
 from podctl.deploy.reservation import check_tpus
-from podctl.deploy.tuning import tuned_variables
+from podctl.deploy.tuning import choose_settings
 from podctl.remote.agents.fleet import Fleet
 from podctl.remote.worker.protocol.orders import Command
 from podctl.runs.jobs import stored_inputs
@@ -48,7 +48,7 @@ def resume_trainer(context: LaunchContext, last: Snapshot, unpack: UnpackBundle)
         )
     # A run that has saved, or may have, must never quietly start again from step 1.
     mode = "if-saved" if last.has_ended and not last.checkpoint_step else "always"
-    return TrainerLaunch(draft, context, unpack, mode, last.checkpoint_step or 0)
+    return TrainerLaunch(draft, context, unpack, mode, last.checkpoint_step or 0, last.refused_flags)
 
 
 class TrainerLaunch:
@@ -59,10 +59,11 @@ class TrainerLaunch:
         unpack: UnpackBundle,
         resume: str = "never",  # the trainer's --resume
         last_saved_step: int = 0,
+        refused_flags: str | None = None,
     ) -> None:
         """`unpack` gives the bundle of the last attempt, or of a branch's parent."""
         self.draft, self.context, self.unpack = draft, context, unpack
-        self.resume, self.last_saved_step = resume, last_saved_step
+        self.resume, self.last_saved_step, self.refused_flags = resume, last_saved_step, refused_flags
         self.run, self.pod = context.run, context.pod
         self.options, self.progress = context.options, context.progress
         self._sections = sections_for(self.options.hardware) if self.options.hardware else None
@@ -119,11 +120,15 @@ class TrainerLaunch:
         if newest is None and self.resume == "always":
             raise no_checkpoint_error(place)
         began = run.attempts[0].started if run.attempts else None
-        tuned = tuned_variables(hardware, environment, user_variables, began, self.progress.say)
+        chosen = choose_settings(
+            hardware, environment, user_variables, began, self.refused_flags, self.progress.say
+        )
         files, commands = {"recipe.json": json.dumps(settings, indent=1, ensure_ascii=False)}, {}
         for index in deployed:
-            added = {**slice_variables(self.pod, fleet.workers, index), **tuned, **variables}
-            commands[index] = WorkerCommand(self._command(index, deployed[index], added), files)
+            added = {**slice_variables(self.pod, fleet.workers, index), **chosen.kernel_sizes, **variables}
+            commands[index] = WorkerCommand(
+                self._command(index, deployed[index], added, chosen.xla_flags), files
+            )
         pins = recipe.pins(run.name) if newest is None else []
         undo = functools.partial(withdraw_pins, pins if self.resume == "never" else (), fleet, deployed[0])
         try:
@@ -184,7 +189,9 @@ class TrainerLaunch:
             settings["model"]["from"] = f"{RUN_PREFIX}{self.context.places[str(self.run.follows)]}"
         return settings
 
-    def _command(self, worker: int, deployed: Deployed, variables: Mapping[str, str]) -> Command:
+    def _command(
+        self, worker: int, deployed: Deployed, variables: Mapping[str, str], xla_flags: dict[str, str]
+    ) -> Command:
         platform, search_path = self._hardware.platform, deployed.search_path(variables)
         flags = [
             f"--name={self.run.name}",
@@ -200,6 +207,7 @@ class TrainerLaunch:
         return Command(
             arguments=[deployed.python, "-m", "trainer", "recipe.json", *flags],
             variables={**defaults, **variables, "PYTHONPATH": search_path},
+            xla_flags=xla_flags,
             user=None,
             uploader=uploader_command(deployed, None, *for_uploader),
             resume_flags=(before_first_save, "--resume=always"),

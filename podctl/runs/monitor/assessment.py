@@ -106,7 +106,9 @@ def _restarts(attempt: Attempt, states: States, earlier: Snapshot) -> dict[str, 
     new: list[Restart] = list(inside)
     if cause := attempt.recovering_from:
         new.insert(0, Restart(time=attempt.started, step=earlier.step, worker=earlier.culprit, cause=cause))
+    refused = filter(None, (state.get("refused_flags") for state in states.values()))
     return {
+        "refused_flags": next(refused, earlier.refused_flags),
         "restarts": earlier.restarts + len(new),
         "restarts_left": max(attempt.rules.max_restarts - attempt.restarts_spent - spent, 0),
         "restart_causes": (*earlier.restart_causes, *new)[-_MAX_CAUSES:],

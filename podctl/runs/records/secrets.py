@@ -63,7 +63,7 @@ def resolve_variables(
     """Return the variables to send, and those to store. A stored None is read from the environment again."""
     kept, sent = dict(earlier), {}
     # `plan` uses these flags too. Store them, so that a resume from another shell compiles the same step.
-    if flags := os.environ.get("LIBTPU_INIT_ARGS"):
+    if (flags := os.environ.get("LIBTPU_INIT_ARGS")) is not None:  # An empty value turns podctl's flags off.
         kept.setdefault("LIBTPU_INIT_ARGS", flags)
     for text in texts:
         name, is_literal, value = text.partition("=")

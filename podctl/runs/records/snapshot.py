@@ -183,6 +183,8 @@ class Snapshot(Stored):
     """What remains of `--max-restarts`."""
     restart_causes: tuple[Annotated[Restart, _AS_WORKERS_TYPE], ...] = ()
     """The last 100 restarts, oldest first."""
+    refused_flags: str | None = None
+    """The default or tuned XLA flags, if the run could not start with them. A resume leaves them out."""
     stragglers: tuple[int, ...] = ()
     """Workers whose `own_seconds` exceeds the median's by more than a quarter of a step."""
     culprit: int | None = None

@@ -12,7 +12,7 @@ import math
 import time
 from typing import Callable
 
-from ..protocol.orders import AttemptOrders
+from ..protocol.orders import Orders
 from ..protocol.state import RunnerRestart
 from ..protocol.verdict import (
     DONE,
@@ -32,6 +32,7 @@ from ..system.clock import Clock
 from .hangs import HangDetector, Limits
 from .link import Beat, Finish, FromRunner, Progress
 from .members import Members, listen
+from .precautions import PrecautionChooser
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
 _MAX_EQUAL_EXCEPTIONS = 2
@@ -91,11 +92,11 @@ class _Round:
         self.outcomes: list[Outcome] = []
         self.kill_at = math.inf
         self.was_killed = False
-        self.had_notice = False
+        self.had_notice = self.has_stepped = False
 
 
 class Coordinator:
-    def __init__(self, members: Members, orders: AttemptOrders, is_last: Callable[[Verdict], bool]) -> None:
+    def __init__(self, members: Members, orders: Orders, is_last: Callable[[Verdict], bool]) -> None:
         """`is_last` says whether the pod is to be deleted after such a verdict."""
         self._members, self._orders, self._is_last = members, orders, is_last
         self._workers = set(range(orders["workers"]))
@@ -105,6 +106,7 @@ class Coordinator:
         self._hangs = HangDetector(self._limits, orders["heartbeat_seconds"])
         self._clock = Clock()
         self._restarts = Restarts(orders["max_restarts"], orders["restarts_spent"])
+        self._precautions = PrecautionChooser(has_flags=bool(orders["command"]["xla_flags"]))
         self._round = _Round(0)
         self._stop_requested = False
         self._suspect: Outcome | None = None
@@ -120,10 +122,10 @@ class Coordinator:
             if self._wait_until_ready(pause, timeout):
                 self._run_programs()
             verdict = decide(self._round.outcomes, self._stop_requested)
-            is_free = self._round.had_notice
-            if not self._restart_after(verdict):
+            if not (restart := self._restart_after(verdict)):
                 break
-            pause, timeout = self._restarts.spend(self._saved_step, is_free=is_free), self._limits.absence
+            pause = self._restarts.spend(self._saved_step, is_free=restart["is_free"])
+            timeout = self._limits.absence
         if self._is_preempted(verdict):
             verdict["is_lost"] = verdict["is_preempted"] = True
         finish = Finish(kind="verdict", verdict=verdict, is_last=self._is_last(verdict))
@@ -209,23 +211,29 @@ class Coordinator:
             current.kill_at, current.was_killed = now, True
             self._members.broadcast({"kind": "hang", "cause": describe(suspicion.culprit)})
 
-    def _restart_after(self, verdict: Verdict) -> bool:
-        culprit = verdict["culprit"]
-        is_lost = any(ended["kind"] == LOST for ended in self._round.outcomes)
+    def _restart_after(self, verdict: Verdict) -> RunnerRestart | None:
+        culprit, failed = verdict["culprit"], self._round
+        is_lost = any(ended["kind"] == LOST for ended in failed.outcomes)
         if not culprit or self._stop_requested or is_lost:
-            return False
+            return None
+        # A worker that lost its peer may have reported before the peer that refused the flags.
+        culprit = next((ended for ended in failed.outcomes if "refusal_of_flags" in ended), culprit)
         step = self._steps.get(culprit["worker"], max(self._steps.values(), default=0))
-        is_free = self._round.had_notice
-        objection = self._restarts.reason_to_give_up(culprit, step, is_free=is_free)
-        if objection is not None:
+        is_free = failed.had_notice
+        if explanation := self._precautions.drop_flags_after(culprit, has_stepped=failed.has_stepped):
+            culprit["message"], is_free = explanation, True
+        elif (objection := self._restarts.reason_to_give_up(culprit, step, is_free=is_free)) is not None:
             culprit["hint"] = " ".join(filter(None, [objection, culprit["hint"]])) or None
-            return False
-        self._round, self._suspect = _Round(self._round.number + 1), None
+            return None
+        self._round, self._suspect = _Round(failed.number + 1), None
         restart = RunnerRestart(
             time=time.time(), step=step, worker=culprit["worker"], cause=describe(culprit), is_free=is_free
         )
-        self._members.broadcast({"kind": "restart", "round": self._round.number, "restart": restart})
-        return True
+        precautions = self._precautions.for_restart(culprit, has_stepped=failed.has_stepped)
+        self._members.broadcast(
+            {"kind": "restart", "round": self._round.number, "restart": restart, "precautions": precautions}
+        )
+        return restart
 
     def _handle_messages(self) -> None:
         for worker, message in self._members.receive():
@@ -257,6 +265,7 @@ class Coordinator:
     def _note_progress(self, worker: int, progress: Progress) -> None:
         self._steps[worker] = progress["done_step"]
         self._saved_step = max(self._saved_step, progress["saved_step"])
+        self._round.has_stepped |= progress["has_stepped"]
 
     def _note_loss(self, worker: int, reason: str) -> None:
         if not any(ended["worker"] == worker and ended["kind"] == DONE for ended in self._round.outcomes):

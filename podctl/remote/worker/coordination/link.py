@@ -18,6 +18,7 @@ _MAX_BYTES_A_LINE = 1 << 16
 class Progress(TypedDict):
     done_step: int
     saved_step: int
+    has_stepped: bool  # since the last restart
 
 
 class Liveness(TypedDict):
@@ -113,10 +114,16 @@ class Hang(TypedDict):
     cause: str
 
 
+class Precautions(TypedDict):
+    is_without_flags: bool  # The XLA flags that podctl chose are left out.
+    compiles_anew: bool  # The trainer replaces its programs in the compile cache.
+
+
 class PrepareRestart(TypedDict):
     kind: Literal["restart"]
     round: int
     restart: RunnerRestart
+    precautions: Precautions
 
 
 class Finish(TypedDict):

@@ -16,6 +16,7 @@ class UserCommand(TypedDict):
 class Command(TypedDict):
     arguments: list[str]
     variables: dict[str, str]
+    xla_flags: dict[str, str]  # the variable with the flags that podctl chose, which a restart may drop
     user: UserCommand | None  # None for the trainer
     uploader: list[str] | None
     resume_flags: tuple[str, str] | None  # flags for a restart: (before the first save, after it)

@@ -23,7 +23,7 @@ class Restart(TypedDict):
 
 
 class RunnerRestart(Restart, total=False):
-    is_free: bool  # It followed a preemption notice, and so does not count towards `--max-restarts`.
+    is_free: bool  # It followed a preemption notice or dropped XLA flags, so `--max-restarts` ignores it.
 
 
 class Vitals(TypedDict, total=False):
@@ -48,6 +48,7 @@ class RunnerState(TypedDict, total=False):
     suspect: Outcome | None
     restarts: list[RunnerRestart]
     is_recovering: bool
+    refused_flags: str | None  # the XLA flags that were dropped, once a step has been taken without them
     is_waiting: bool  # It is still in the queue, or ended there.
     rank: float | None  # in the queue, on worker 0
     stored_rank: float | None  # the rank that it last tried to upload to storage

@@ -6,7 +6,7 @@ import functools
 import re
 import signal
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Callable, Iterable, NamedTuple
 
 from ..protocol import verdict
 from ..protocol.state import Event
@@ -26,6 +26,14 @@ _WRAPPED_PEER_LOST = re.compile(
 )
 # Addresses, ports, times and temporary names differ between two occurrences of one error.
 _VARYING = re.compile(r"\w*\d\w*")
+# These are Abseil's words for a wrong name or value, XLA's own, and libtpu's for a flag that the chip
+# does not support. Abseil's "Accessing retired flag" is left out, since the process goes on after it.
+_FLAG_REFUSED = re.compile(r"Unknown (command line )?flag|specified for flag|Please disable it with")
+_FLAG_NAME = re.compile(r"xla_\w+")
+# The trainer explains a lack of device memory itself, and then quotes XLA's name for that memory.
+_XLA_ERROR = re.compile(r"^(Jax|Xla)RuntimeError|\b(hbm|HBM)\b")
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+_BEFORE_DEVICES = (None, "loading", "joining")
 
 
 class Exit(NamedTuple):
@@ -82,6 +90,24 @@ def _failure(ended: Exit, outcome: Callable[..., verdict.Outcome]) -> verdict.Ou
     signature = f"{status} {_VARYING.sub('', ''.join(lines[-1:]))}" if 0 < status <= 128 else None
     kind = verdict.SECONDARY if status < 0 and any(map(_PEER_LOST.search, lines)) else verdict.FAILED
     return outcome(kind, how + ending, signature=signature)
+
+
+def note_part_of_xla(failure: verdict.Outcome, ended: Exit, flags: Iterable[str]) -> None:
+    """Add to the trainer's failure whether it came from XLA, and any refusal of one of `flags`."""
+    message, names = (
+        ended.latest.get("error", {}).get("message", ""),
+        set(_FLAG_NAME.findall(" ".join(flags))),
+    )
+    for line in [*message.splitlines(), *ended.last_lines]:
+        if (refusal := _FLAG_REFUSED.search(line)) and names.intersection(
+            _FLAG_NAME.findall(line, refusal.end())
+        ):
+            failure.setdefault("refusal_of_flags", line[-_MAX_MESSAGE_CHARACTERS:])
+    failure["is_in_xla"] = (
+        failure["kind"] == verdict.FAILED
+        and ended.latest.get("phase", {}).get("phase") not in _BEFORE_DEVICES
+        and (-ended.status in _CRASHES or bool(_XLA_ERROR.search(message)))
+    )
 
 
 def _signal_name(number: int) -> str:

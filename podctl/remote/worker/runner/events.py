@@ -138,6 +138,9 @@ class EventSummary(abc.ABC):
             "warnings": self._warnings,
         }
 
+    def warn(self, message: str) -> None:
+        self._warnings = [*dict.fromkeys([*self._warnings, message])][-_MAX_WARNINGS:]
+
     def reset_for_restart(self) -> None:
         self.read()
         self.has_stepped = False
@@ -180,7 +183,7 @@ class EventSummary(abc.ABC):
             self.has_started = True
             self._go_back_to(event["step"])
         elif kind == "warning":
-            self._warnings = [*dict.fromkeys([*self._warnings, event["message"]])][-_MAX_WARNINGS:]
+            self.warn(event["message"])
         elif kind == "step":
             self._take_step(event)
 

@@ -9,11 +9,11 @@ import subprocess
 import time
 from pathlib import Path
 
-from ..coordination.link import Liveness
+from ..coordination.link import Liveness, Precautions
 from ..protocol import verdict
 from ..protocol.orders import Orders
 from ..system.process_tree import activated_environment, shell, spawn_helper
-from .diagnosis import Exit
+from .diagnosis import Exit, note_part_of_xla
 from .events import EventSummary, TrainerEvents, UserEvents
 from .process import ManagedProcess
 
@@ -68,6 +68,12 @@ class _TrainerProcess(ManagedProcess):
             if stacks := path.read_text(errors="replace").strip():
                 self._log.say(f"{STACKS_HEADING} {who}:\n{stacks}")
             path.unlink()
+
+    def _diagnose(self, worker: int, ended: Exit) -> verdict.Outcome:
+        outcome = super()._diagnose(worker, ended)
+        if outcome["kind"] in (verdict.FAILED, verdict.SECONDARY):
+            note_part_of_xla(outcome, ended, self._orders["command"]["xla_flags"].values())
+        return outcome
 
 
 class _UserProcess(ManagedProcess):
@@ -125,7 +131,9 @@ class _UserProcess(ManagedProcess):
         return super()._diagnose(worker, ended)
 
 
-def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) -> dict[str, str]:
+def variables_for(
+    orders: Orders, coordinator: tuple[str, int], address: str, precautions: Precautions
+) -> dict[str, str]:
     """`coordinator` is for jax.distributed, and `address` is where the others reach this worker."""
     user, process_id = orders["command"]["user"], orders["worker"]
     if user and user["process_id"] is not None:
@@ -133,6 +141,7 @@ def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) ->
     host, port = user["coordinator"] if user and user["coordinator"] else coordinator
     variables = {
         **orders["command"]["variables"],
+        **({} if precautions["is_without_flags"] else orders["command"]["xla_flags"]),
         "PODCTL_COORDINATOR": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
         "PODCTL_ADDRESS": address,
         "PODCTL_WORKER": str(orders["worker"]),
@@ -144,6 +153,6 @@ def variables_for(orders: Orders, coordinator: tuple[str, int], address: str) ->
         unproxied = proxies.get("no_grpc_proxy") or proxies.get("no_proxy")
         variables["no_grpc_proxy"] = ",".join(filter(None, [host, unproxied]))
     if not user:
-        return variables
+        return {**variables, "PODCTL_COMPILE_ANEW": "1" if precautions["compiles_anew"] else ""}
     variables.setdefault("JAX_COORDINATOR_ADDRESS", variables["PODCTL_COORDINATOR"])
     return activated_environment(user["python"], variables)

@@ -19,7 +19,16 @@ from typing import Mapping
 
 from ..coordination.coordinator import Coordinator
 from ..coordination.hangs import Limits
-from ..coordination.link import FromCoordinator, FromRunner, Hello, Link, LinkLost, ProcessEnded, Progress
+from ..coordination.link import (
+    FromCoordinator,
+    FromRunner,
+    Hello,
+    Link,
+    LinkLost,
+    Precautions,
+    ProcessEnded,
+    Progress,
+)
 from ..coordination.members import Members
 from ..protocol import verdict
 from ..protocol.errors import Refusal
@@ -41,6 +50,10 @@ _CONNECT_SECONDS = 10
 _ADDRESS_HINT = (
     "Workers must reach worker 0 on any TCP port. Check the firewall, or name worker 0's internal "
     "address with `podctl pod add … --coordinator ADDRESS`."
+)
+_WITHOUT_FLAGS = (
+    "The run goes on without podctl's XLA flags, since it could not start with them, and may be slower. "
+    "`podctl bench --tune` finds flags that work, for new runs."
 )
 
 
@@ -64,6 +77,8 @@ class Runner:
         self._suspect: verdict.Outcome | None = None
         self._verdict: verdict.Verdict | None = None
         self._restarts: list[RunnerRestart] = []
+        self._precautions = Precautions(is_without_flags=False, compiles_anew=False)
+        self._refused_flags: str | None = None
         self._recovering_from: str | None = orders["recovering_from"]
         self._is_cut_off = self._had_notice = self._is_last = False
         self._undeleted: str | None = None
@@ -100,6 +115,7 @@ class Runner:
             "suspect": self._suspect,
             "restarts": self._restarts,
             "is_recovering": self._recovering_from is not None,
+            "refused_flags": self._refused_flags,
             "is_waiting": self._turn.is_waiting,
             "rank": self._written_rank,
             "stored_rank": self._uploads.stored_rank,
@@ -134,6 +150,9 @@ class Runner:
                 self._had_notice = True
                 self._process.terminate(self._notices.pop())
             self._end(self._process.poll())
+            if self._precautions["is_without_flags"] and self._events.has_stepped and not self._refused_flags:
+                (self._refused_flags,) = self._orders["command"]["xla_flags"].values()
+                self._events.warn(_WITHOUT_FLAGS)
         else:
             self._notices.clear()
         process_tree.reap_orphans(self._process.pid if self._process else None)
@@ -221,6 +240,7 @@ class Runner:
         elif message["kind"] == "suspect":
             self._suspect = message["culprit"]
         elif message["kind"] == "restart":
+            self._precautions = message["precautions"]
             self._prepare_restart(message["round"], message["restart"])
         elif message["kind"] == "hang":
             self._end_hang(message["cause"])
@@ -277,7 +297,8 @@ class Runner:
         assert self._turn.busy_lock is not None
         locks = self._turn.busy_lock, self._alive_lock
         self._uploads.start()
-        variables = jobs.variables_for(self._orders, (link.getpeername()[0], port), link.getsockname()[0])
+        coordinator, address = (link.getpeername()[0], port), link.getsockname()[0]
+        variables = jobs.variables_for(self._orders, coordinator, address, self._precautions)
         try:
             start = jobs.process_type(self._orders)
             self._process = start(self._orders, variables, self._folder, self._log, self._events, locks)
@@ -292,7 +313,8 @@ class Runner:
                 self._send_outcome(outcome)
 
     def _progress(self) -> Progress:
-        return {"done_step": self._events.step, "saved_step": self._events.saved_step}
+        events = self._events
+        return {"done_step": events.step, "saved_step": events.saved_step, "has_stepped": events.has_stepped}
 
     def _send_outcome(self, outcome: verdict.Outcome) -> None:
         ended = ProcessEnded(
