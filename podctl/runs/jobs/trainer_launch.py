@@ -25,13 +25,12 @@ from podctl.runs.jobs.job import UnpackBundle
 from podctl.runs.jobs.launch import DeployedJob, Launch, LaunchContext, WorkerCommand, uploader_flags
 from podctl.runs.jobs.start_checkpoints import awaited_run, newest_step, pin_checkpoints, withdraw_pins
 from podctl.runs.jobs.storage import check_outlives_pod, check_storage, choose_storage, claim_export_folder
-from podctl.runs.jobs.trainer_checks import check_buckets, check_memory, check_on_worker, due_checks
+from podctl.runs.jobs.trainer_checks import check_buckets, check_on_worker, check_strategy, due_checks
 from podctl.runs.records.run_folder import final_weights_places
 from podctl.runs.records.snapshot import Snapshot
 from trainer.spec.errors import RequestError, counted, no_checkpoint_error
 from trainer.spec.kernel_sizes import SIZES_VARIABLE, parse_sizes
 from trainer.spec.operations import Settings
-from trainer.spec.parallelism.mesh import describe_mesh, mesh_shape
 from trainer.spec.recipe.loader import RecipeDraft, ResolvedRecipe
 from trainer.spec.recipe.origins import RUN_PREFIX
 from trainer.spec.recipe.schema import Recipe
@@ -80,10 +79,8 @@ class TrainerLaunch:
                 awaited_run(context, place) for place in final_weights_places(recipe.to_settings())
             )
         self._announce(hardware, resolved)
-        self._mesh = mesh_shape(recipe, hardware.devices, hardware.slices)  # This refuses what cannot fit.
-        self.progress.say(f"Mesh: {describe_mesh(self._mesh)}.")
-        if hardware.accelerator:
-            self.progress.say(check_memory(recipe, hardware.accelerator, hardware.slices))
+        is_new = not (self.run.attempts or parent)
+        self._mesh = check_strategy(recipe, hardware, self.progress.say, is_new=is_new)
         if self.run.attempts:
             self._launched = stored_inputs.for_resume(context, resolved.files, self.unpack, fleet)
         elif parent:
@@ -161,14 +158,6 @@ class TrainerLaunch:
             say(f"Starting from the weights of {recipe.model.origin}.")
         for remark in resolved.remarks:
             say(remark)
-        if (
-            recipe.accelerator
-            and not resolved.hardware_sections
-            and recipe.accelerator not in (self._sections or hardware.section_names)
-            # A resume or a branch uses a stored recipe, whose sections are already applied.
-            and not (self.run.attempts or parent)
-        ):
-            say(f"The recipe is sized for a {recipe.accelerator}, and has no hardware section for this pod.")
 
     def _check_storage(self, fleet: Fleet, folder: str) -> None:
         hardware, recipe = self._hardware, self._resolved.recipe
