@@ -11,8 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Literal
 from jax.sharding import use_abstract_mesh
 
-from tests.support.flops import product_flops
 from tests.support.lowering import equations
+from trainer.kernels.attention_blocks import active_blocks, plan_visits
 from trainer.spec.accelerators import family_of
 
 _USED_TILES = 0.75  # of the buffer, which has room for an uneven routing
@@ -37,16 +37,25 @@ def ridge_of(mesh):
 
 def intensities(traced, mesh):
     """The lowest of each kernel. What is computed past an array's edge does not count as FLOPs."""
-    found, cores = {}, mesh.abstract_device.num_cores
+    lowest = {}
+    for call, flops, moved in counted_costs(traced, mesh):
+        name = call.params["name"]
+        lowest[name] = min(lowest.get(name, math.inf), flops / moved)
+    return lowest
+
+
+def counted_costs(traced, mesh, used_tiles=_USED_TILES):
+    """Yield each kernel's call, its FLOPs, and the bytes that it moves."""
+    cores = mesh.abstract_device.num_cores
     for call in equations(traced.jaxpr.jaxpr, "pallas_call"):
-        name, grid = call.params["name"], call.params["grid_mapping"]
-        work = _attention if name.startswith("attention") else _grouped_matmul
-        flops, dynamic_size, scalars = work(call, grid.block_mappings)
+        grid, is_attention = call.params["grid_mapping"], call.params["name"].startswith("attention")
+        blocks = grid.block_mappings
+        flops, dynamic_size, scalars = (
+            _attention(call, blocks) if is_attention else _grouped_matmul(blocks, used_tiles)
+        )
         sizes = [size if isinstance(size, int) else dynamic_size for size in grid.grid]
         points = np.indices(sizes).reshape(len(sizes), -1)
-        moved = sum(_bytes_moved(block, points, scalars, cores) for block in grid.block_mappings)
-        found[name] = min(found.get(name, math.inf), flops / moved)
-    return found
+        yield call, flops, sum(_bytes_moved(block, points, scalars, cores) for block in blocks)
 
 
 def block_shape(block):
@@ -54,18 +63,32 @@ def block_shape(block):
 
 
 def _attention(call, blocks):
-    (rows, heads, length, _), keys = blocks[0].array_aval.shape, blocks[1].array_aval.shape[2]
-    query_block, key_block = (block_shape(block)[2] for block in blocks[:2])
-    meets = np.arange(0, keys, key_block) < np.arange(query_block, length + 1, query_block)[:, None]
-    meets = meets.T if call.params["name"] == "attention_key_gradients" else meets
-    start, steps = (np.tile(each, rows) for each in (meets.argmax(1), meets.sum(1)))
-    return heads * steps.sum() * product_flops(call.params["jaxpr"]), steps.max(), [start, steps]
+    """The blocks are those of the spans, the queries, the keys, and then the others."""
+    _, queries, keys, *_ = blocks
+    rows, heads, count, block, _ = queries.array_aval.shape
+    key_count, key_block = keys.array_aval.shape[2:4]
+    query_chunk, key_chunk = (math.prod(block_shape(side)[2:4]) for side in (queries, keys))
+    last = np.arange(count * block).clip(max=key_count * key_block - 1)
+    spans = np.tile(np.stack([0 * last, last], axis=-1), (rows, 1, 1))
+    visits = plan_visits(spans, query_chunk, key_chunk, key_count * key_block)
+    start, steps = map(np.asarray, visits[call.params["name"] == "attention_key_gradients"])
+    active = np.asarray(active_blocks(spans, block, key_block))
+    # A kernel that lists its active blocks has the products twice: with a mask, and without.
+    scalars = [start, steps, active.ravel()][: call.params["grid_mapping"].num_index_operands]
+    products = list(equations(call.params["jaxpr"], "dot_general"))
+    flops = sum(map(_flops, products)) // (len(scalars) - 1)
+    return heads * int((active[..., 1] - active[..., 0]).sum()) * flops, steps.max(), scalars
 
 
-def _grouped_matmul(call, blocks):
+def _flops(product):
+    (summed,), _ = product.params["dimension_numbers"][0]
+    return 2 * product.invars[0].aval.shape[summed] * product.outvars[0].aval.size
+
+
+def _grouped_matmul(blocks, used_tiles):
     (matrices,) = [block.array_aval.shape for block in blocks if block.array_aval.ndim == 3]
     rows = block_shape(blocks[0])[0]
-    used = max(int(_USED_TILES * blocks[0].array_aval.shape[0] / rows), 1)
+    used = max(int(used_tiles * blocks[0].array_aval.shape[0] / rows), 1)
     return 2 * used * rows * math.prod(matrices[1:]), used, [np.arange(used) * matrices[0] // used]
 
 

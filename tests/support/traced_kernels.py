@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, use_abstract_mesh
 
 from trainer.kernels import flash, grouped_matmul
+from trainer.kernels.attention_blocks import Cut, Tiling
 from trainer.kernels.grouped_matmul import Tiles
 from trainer.kernels.lowering import Lowering
 
@@ -28,6 +29,11 @@ def with_gradients(kernel, mesh, lowering, arrays, others):
 
 def at(sizes, mesh):
     return Lowering.for_device(mesh.abstract_device, sizes)
+
+
+def two_chunks_of_two_blocks(q, k, lowering, window):
+    """Stands in for `choose_tiling`, to cut up to 512 tokens as a row that is too long for VMEM is cut."""
+    return Tiling(lowering, Cut(128, 2, 2), Cut(128, 2, 2), window, lowering.sizes.fuses_backward)
 
 
 def attention(mesh, lowering=None, dtype=jnp.bfloat16, rows=1, length=65_536, heads=(4, 2), dim=256):

@@ -11,6 +11,7 @@ from jax._src.dispatch import runtime_tokens
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from tests.support.traced_kernels import two_chunks_of_two_blocks
 from trainer.evaluation.packing import Group, row_fields
 from trainer.kernels import flash
 from trainer.kernels.attention import reference_attention, visible_spans
@@ -51,7 +52,7 @@ def attention_with_gaps():
 
 
 def attention_in_large_blocks():
-    """Two of 1,024, for which the spans lie in rows. They have gaps."""
+    """Two of 1,024, whose spans have gaps."""
     group = Group([1] * 700, [[1] * 600, [1] * 500], [0, 1])
     spans = jnp.asarray(row_fields([[group]], 1, 1900, window=None)["spans"])
     return flash.flash_attention, reference_attention, [(1, 1900, 1, 8)] * 3, spans, 1
@@ -112,6 +113,7 @@ def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(f
     ("case", "sizes", "cores"),
     [
         (attention, KernelSizes(128, True, 0), 4),
+        (attention_with_gaps, KernelSizes(None, False, 0), 1),
         (attention_in_large_blocks, KernelSizes(1024, False, 0), 2),
         (uneven_experts, KernelSizes(512, False, 3), 2),
     ],
@@ -119,6 +121,25 @@ def test_a_kernel_has_no_race_and_reads_only_what_is_in_bounds_and_was_written(f
 @pytest.mark.long_except("uneven_experts")
 def test_nor_has_it_at_a_generations_own_sizes(faults_of, case, sizes, cores):
     assert faults_of(case, at(sizes), cores) == set()
+
+
+@pytest.mark.parametrize(("is_fused", "cores"), [(True, 2), (False, 8)])
+@pytest.mark.long_except("True-2")
+def test_nor_has_attention_where_a_row_is_several_chunks(faults_of, monkeypatch, is_fused, cores):
+    monkeypatch.setattr(flash, "choose_tiling", two_chunks_of_two_blocks)
+
+    def with_spare_steps():
+        """The second row's last chunk sees only itself."""
+        spans = visible_spans(jnp.asarray(np.arange(500) >= [[0], [256]]), None)
+        return (
+            flash.flash_attention,
+            reference_attention,
+            [(2, 500, heads, 8) for heads in (2, 1, 1)],
+            spans,
+            2,
+        )
+
+    assert faults_of(with_spare_steps, at(KernelSizes(128, is_fused, 0)), cores) == set()
 
 
 @pytest.mark.long
@@ -146,7 +167,7 @@ def test_an_accumulator_that_is_never_zeroed_is_caught_as_nan(faults_of, monkeyp
 
 
 def test_a_block_index_past_the_end_is_caught(faults_of, monkeypatch):
-    monkeypatch.setattr(flash, "_visited", lambda visits, own, step: visits[0][own] + step)  # not clamped
+    monkeypatch.setattr(flash, "_visited", lambda start, steps, step: start + step)  # not clamped
 
     with pytest.raises(Exception, match="Out-of-bounds block index"):
         faults_of(attention, cores=1)

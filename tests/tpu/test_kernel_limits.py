@@ -21,7 +21,7 @@ from tests.support.lowering import (
 )
 from tests.support.roofline import intensities, ridge_of
 from tests.support.traced_kernels import at, at_bundled_sizes, attention, experts
-from trainer.kernels import flash
+from trainer.kernels import grouped_matmul
 from trainer.kernels.lowering import Lowering
 from trainer.spec.accelerators import FAMILIES, Accelerator, family_of
 from trainer.spec.kernel_sizes import RELEASED
@@ -93,9 +93,9 @@ def test_the_backward_pass_is_not_fused_where_that_would_idle_a_core(family, nam
 
 
 def test_a_block_that_is_no_whole_tile_does_not_lower(monkeypatch):
-    monkeypatch.setattr(flash, "block_size", lambda *_: 500)
+    monkeypatch.setattr(grouped_matmul, "product_blocks", lambda *_: (500, 500))
     with pytest.raises(ValueError, match="divisible by 8 and 128"):
-        lowered_kernels(attention(V3), V3)
+        lowered_kernels(experts(V3), V3)
 
 
 def test_an_operation_that_mosaic_lacks_does_not_lower():

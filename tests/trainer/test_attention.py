@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.meshes import INTERPRETED, mesh_of
+from tests.support.traced_kernels import two_chunks_of_two_blocks
 from trainer.kernels.attention import attend, reference_attention, visible_spans
-from trainer.kernels.flash import flash_attention, plan_visits
+from trainer.kernels.attention_blocks import active_blocks, plan_visits
+from trainer.kernels.flash import flash_attention
 from trainer.kernels.lowering import Lowering
-from trainer.spec.kernel_sizes import KernelSizes
+from trainer.spec.kernel_sizes import RELEASED, KernelSizes
 
 flash = functools.partial(flash_attention, lowering=INTERPRETED)
 
@@ -66,6 +68,28 @@ def test_spans_and_visits_are_exactly_the_mask_and_its_blocks_that_hold_anything
         assert visited == [np.flatnonzero(row).tolist() for row in blocks.reshape(-1, blocks.shape[-1])]
 
 
+@given(st.integers(0, 1000), st.none() | st.integers(1, 60), st.booleans())
+def test_the_active_blocks_hold_the_whole_mask_and_those_left_unmasked_are_wholly_visible(
+    seed, window, has_gaps
+):
+    rng, keys = np.random.default_rng(seed), np.arange(96)
+    spans = np.asarray(visible_spans(packed(rng, 2, 96), window))
+    mask = (spans[..., :1] <= keys) & (keys <= spans[..., 1:])
+    if has_gaps:
+        gap = np.minimum(np.sort(rng.integers(96, size=2)), spans[..., 1:])
+        spans = np.concatenate([spans, gap], axis=-1)
+        mask &= (keys < gap[..., :1]) | (gap[..., 1:] <= keys)
+
+    start, end, whole_start, whole_end = np.split(np.asarray(active_blocks(spans, 8, 6)), 4, axis=-1)
+
+    by_block, blocks = mask.reshape(2, 12, 8, 16, 6), np.arange(16)
+    active, unmasked = (start <= blocks) & (blocks < end), (whole_start <= blocks) & (blocks < whole_end)
+    needed, whole = by_block.any(axis=(2, 4)), by_block.all(axis=(2, 4))
+    assert (needed <= active).all()
+    assert (unmasked <= whole).all()
+    assert has_gaps or (np.array_equal(active, needed) and np.array_equal(unmasked, whole))
+
+
 @pytest.mark.parametrize(
     ("length", "heads", "kv_heads", "dim", "window"),
     [
@@ -98,6 +122,18 @@ def test_the_fused_backward_pass_matches_it_where_a_device_has_only_some_of_the_
         assert_agree(with_gradients(fused, 200)(*inputs, segments), expected)
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_it_matches_where_a_row_is_several_chunks_of_several_blocks(is_fused, monkeypatch):
+    monkeypatch.setattr("trainer.kernels.flash.choose_tiling", two_chunks_of_two_blocks)
+    rng, lowering = np.random.default_rng(3), Lowering(True, False, KernelSizes(128, is_fused, 0))
+    kernel = with_gradients(functools.partial(flash_attention, lowering=lowering))
+    reference = with_gradients(reference_attention)
+    for _ in range(5):
+        inputs, segments = random_inputs(rng, 3, 500, 4, 2, 16), packed(rng, 3, 500)
+        segments[rng.integers(3)] = np.arange(500) >= rng.choice([0, 256])
+        assert_agree(kernel(*inputs, segments), reference(*inputs, segments))
+
+
 @pytest.mark.parametrize("upcasts", [False, True])
 def test_bfloat16_stays_bfloat16_and_close(upcasts):
     rng = np.random.default_rng(0)
@@ -112,8 +148,10 @@ def test_bfloat16_stays_bfloat16_and_close(upcasts):
     assert_agree(found, with_gradients(reference_attention)(*map(np.float32, inputs), segments), 3e-2)
 
 
-def test_another_document_changes_no_bit_and_blocks_between_documents_are_never_read():
-    run, rng = with_gradients(flash), np.random.default_rng(0)
+@pytest.mark.parametrize("sizes", [RELEASED, KernelSizes(128, True, 0)], ids=str)
+def test_another_document_changes_no_bit_and_blocks_between_documents_are_never_read(sizes):
+    run = with_gradients(functools.partial(flash_attention, lowering=Lowering(True, False, sizes)))
+    rng = np.random.default_rng(0)
     segments = np.repeat([[1, 2, 3, 4, 5]], [128, 72, 250, 62, 128], axis=1)
     inputs, own = random_inputs(rng, 1, 640, 2, 1, 64), slice(200, 450)
     changed = [100 * array for array in random_inputs(rng, 1, 640, 2, 1, 64)]

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from trainer.data.tokenization.tokenizer import Tokenizer
 from trainer.evaluation import programs
 from trainer.evaluation.packing import Request, Row, pack, row_fields, target_places
-from trainer.kernels.fallback import Fallback
+from trainer.kernels.self_check import InferenceCheck
 from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling
@@ -62,7 +62,7 @@ class Evaluator:
         should_stop: Callable[[], bool] = lambda: False,
         warn: Callable[[str], None] = print,
     ) -> None:
-        self._fallback = Fallback(model.mesh.devices.flat[0], cluster, warn)
+        self._check = InferenceCheck(model.settings, model.kernels, model.mesh.devices.flat[0], cluster, warn)
         self.model, self.tokenizer, self._cluster = model, tokenizer, cluster
         self._on_progress, self._should_stop = on_progress, should_stop
         self._row_devices = size_of(dict(model.mesh.shape), ROW_AXES)
@@ -157,8 +157,7 @@ class Evaluator:
     def _execute(self, kind: str, *arguments: Any, **local: Any) -> Any:
         methods: dict[str, Callable[..., Any]] = {"score": self._score, "generate": self._generate}
         try:
-            with jax.set_mesh(self.model.mesh):
-                return methods[kind](*arguments, **local)
+            return methods[kind](*arguments, **local)
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_device_memory(error):
                 raise
@@ -224,12 +223,14 @@ class Evaluator:
     ) -> Any:
         key = program, static, tuple(leaf.shape for leaf in jax.tree.leaves(arguments[1:]))
         if key not in self.compiled:
-            bound = functools.partial(program, self.model, *static)
-            jitted = jax.jit(bound, out_shardings=shardings, **options)
-            self.compiled[key] = self._fallback.attempt(
-                "Inference", lambda: jitted.lower(*arguments).compile()
+            # All processes leave this together. CPU collectives give a late host only seconds.
+            self.compiled[key] = self._check.attempt(
+                lambda: (
+                    programs.trace(program, self.model, static, arguments, out_shardings=shardings, **options)
+                    .lower()
+                    .compile()
+                )
             )
-            self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
         return self.compiled[key](*arguments)
 
     def _placed(self, fields: Any) -> Any:

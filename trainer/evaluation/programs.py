@@ -1,6 +1,8 @@
-"""The programs that the devices run for an evaluation. Each needs `jax.set_mesh`."""
+"""The programs that the devices run for an evaluation."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,18 @@ from trainer.models.sampling import Sampling, choose_token, decode, prefill
 from trainer.sharding import constrain, devices_along
 
 Fields = Mapping[str, Array]
+
+
+def trace(
+    program: Callable[..., Any],
+    model: AbstractModel,
+    static: Sequence[Any],
+    arguments: Sequence[Any],
+    **options: Any,
+) -> jax.stages.Traced:
+    """Trace one of the programs below for the model's mesh and precision. `options` are for `jax.jit`."""
+    with model.tracing():
+        return jax.jit(functools.partial(program, model, *static), **options).trace(*arguments)
 
 
 def spans_field(window: int | None) -> str:

@@ -2,20 +2,25 @@
 
 A block of queries meets the keys a block at a time, with an online softmax. It keeps the `row_max` of its
 scores, their `row_sum` of exponentials, and an `accumulator` of weighted values, and rescales the last two
-whenever the maximum rises. Say that one query meets a score of 0 with a value of 4, and then ln 3 with 8:
+whenever the maximum rises. Scores are in base 2, which is the base of a TPU's exponential. Say that one query
+meets a score of 0 with a value of 4, and then a score of 2 with a value of 9:
 
     block   row_max   rescale   row_sum             accumulator
     1       0                   1                   4
-    2       ln 3      1/3       1/3 + 1 = 4/3       4/3 + 8 = 28/3      result: 28/3 over 4/3 = 7
+    2       2         1/4       1/4 + 1 = 5/4       4/4 + 9 = 10        result: 10 over 5/4 = 8
 
 Each query sees one span of keys, with at most one gap. Causality, packed documents, a sliding window and a
-shared context all come down to that, so the kernels know none of them, and a block of queries visits only the
-blocks that its spans touch. Two documents of four tokens, in blocks of two, visit 6 blocks of 16:
+shared context all come down to that, so the kernels know none of them. A grid step holds a chunk of queries
+and one of keys, and loops over their active blocks alone. It masks only those that are partly visible. Two
+documents of four tokens, in blocks of two, have 6 active blocks of 16, and 2 of those need no mask:
 
 >>> spans = jnp.array([[[0, 0], [0, 1], [0, 2], [0, 3], [4, 4], [4, 5], [4, 6], [4, 7]]])
->>> visits, _ = plan_visits(spans, query_block=2, key_block=2, keys=8)
->>> visits.start.tolist(), visits.steps.tolist()
-([0, 0, 2, 2], [1, 2, 1, 2])
+>>> for start, end, whole_start, whole_end in active_blocks(spans, query_block=2, key_block=2)[0].tolist():
+...     print(list(range(start, end)), list(range(whole_start, whole_end)))
+[0] []
+[0, 1] [0]
+[2] []
+[2, 3] [2]
 
 The backward pass computes the scores again, from each query's stored log-sum-exp. It is one kernel if a whole
 row's gradients of keys and values fit in VMEM. Otherwise it is two, and each of them computes the scores.
@@ -25,7 +30,9 @@ ids it masks the blocks between documents instead of skipping them.
 """
 
 import functools
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,341 +42,344 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from trainer.kernels.lowering import TILE_WIDTH, Lowering, covering_block, pad_to_multiple
-from trainer.spec.kernel_sizes import RELEASED, KernelSizes, usable_vmem_mib
+from trainer.kernels.attention_blocks import Cut, Tiling, active_blocks, choose_tiling, plan_visits
+from trainer.kernels.lowering import TILE_WIDTH, Lowering, pad_to_multiple
 
 ATTENDED = "attended"  # the name under which remat can save what the backward pass needs
-_LIVE_SCORE_BLOCKS = 6  # an allowance for the scores, their mask, the weights and the gradients of those
 _LOWEST = -1e30  # The first maximum is finite, as a query may see nothing in the first blocks it visits.
 
-
-class Visits(NamedTuple):
-    """The range of key blocks that each query block visits, or the reverse. Both are [batch * blocks]."""
-
-    start: Array
-    steps: Array
+Visit = Callable[[Any, Array], None]  # takes a key block's index in its chunk, and the scores
 
 
-@dataclass(frozen=True)
-class _Blocks:
-    lowering: Lowering
-    queries: int
-    keys: int
+def flash_attention(
+    q: Array, k: Array, v: Array, spans: Array, lowering: Lowering, window: int | None = None
+) -> Array:
+    """Compute the same function as `reference_attention`. `window` guides the tiling, and masks nothing."""
+    (batch, length, heads, dim), tiling = q.shape, choose_tiling(q, k, lowering, window)
 
-    @property
-    def has_span_rows(self) -> bool:
-        """Whether spans are stored as rows. HBM pads columns to 128: a third of a large block's traffic."""
-        return self.queries > RELEASED.attention_block
+    def in_blocks(x: Array, cut: Cut) -> Array:
+        return pad_to_multiple(x.swapaxes(1, 2), 2, cut.length).reshape(batch, x.shape[2], -1, cut.block, dim)
 
-
-def flash_attention(q: Array, k: Array, v: Array, spans: Array, lowering: Lowering) -> Array:
-    """Compute the same function as `reference_attention`."""
-    length, sizes = q.shape[1], lowering.sizes
-    blocks = _Blocks(lowering, block_size(length, sizes), block_size(k.shape[1], sizes))
-    q = pad_to_multiple(q.swapaxes(1, 2), 2, blocks.queries)
-    k, v = (pad_to_multiple(x.swapaxes(1, 2), 2, blocks.keys) for x in (k, v))
-    spans = pad_to_multiple(spans, 1, blocks.queries, "edge")
-    return _attend(blocks, q, k, v, spans)[:, :, :length].swapaxes(1, 2)
+    spans = pad_to_multiple(spans, 1, tiling.queries.length, "edge")
+    q, k, v = in_blocks(q, tiling.queries), in_blocks(k, tiling.keys), in_blocks(v, tiling.keys)
+    return _attend(tiling, q, k, v, spans).reshape(batch, heads, -1, dim)[:, :, :length].swapaxes(1, 2)
 
 
-def block_size(length: int, sizes: KernelSizes) -> int:
-    """Cover the length with the fewest blocks. With the released sizes, pad it by at most an eighth."""
-    largest = sizes.attention_block
-    if sizes == RELEASED:
-        return next((size for size in (largest, largest // 2) if -length % size <= length // 8), TILE_WIDTH)
-    return covering_block(length, pl.cdiv(length, largest))
+class _Place(NamedTuple):
+    """Where a grid step is. `steps` counts the steps along the last axis that have work."""
+
+    row: Any
+    key_head: Any
+    head: Any
+    query_chunk: Any
+    key_chunk: Any
+    step: Any
+    steps: Any
 
 
-def plan_visits(spans: Array, query_block: int, key_block: int, keys: int) -> tuple[Visits, Visits]:
-    """Return the visits of the query blocks, and those of the key blocks."""
-    by_block = spans.reshape(spans.shape[0], -1, query_block, spans.shape[-1]) // key_block
-    first, last = by_block[..., 0].min(-1), by_block[..., 1].max(-1)
-    key_blocks = jnp.arange(keys // key_block)[:, None]
-    overlaps = (first[:, None] <= key_blocks) & (key_blocks <= last[:, None])  # [batch, keys, queries]
-    start = overlaps.argmax(-1)
-    end = jnp.where(overlaps, jnp.arange(overlaps.shape[-1]) + 1, 0).max(-1)
-    return Visits(first.ravel(), (last - first + 1).ravel()), Visits(start.ravel(), (end - start).ravel())
+def _visited(start: Any, steps: Any, step: Any) -> Any:
+    """Return the chunk that this step visits. Spare steps stay on the last one, and so fetch nothing."""
+    return start + jnp.maximum(jnp.minimum(step, steps - 1), 0)
 
 
-def _visited(visits: tuple[Any, ...], flat_block: Any, step: Any) -> Any:
-    """Return the block that this step visits. Spare steps stay on the last one, and so fetch nothing."""
-    start, count = visits
-    return start[flat_block] + jnp.maximum(jnp.minimum(step, count[flat_block] - 1), 0)
+def _loop(count: int, body: Callable[[Any], None]) -> None:
+    if count == 1:
+        body(0)
+    else:
+        jax.lax.fori_loop(0, count, lambda index, _: body(index), None)
 
 
-def _scores(blocks: _Blocks, q: Array, k: Array, spans: Array, key_block: Any, *, keys_axis: int) -> Array:
-    """Return masked scores as [queries, keys], or with `keys_axis=0` as [keys, queries]."""
-    scores = blocks.lowering.dot(*((q, k) if keys_axis else (k, q)), over=(1, 1)) * q.shape[-1] ** -0.5
-    key = key_block * blocks.keys + jax.lax.broadcasted_iota(jnp.int32, scores.shape, keys_axis)
-    is_transposed = keys_axis == 1 and blocks.has_span_rows
-    first, last, *gap = (
-        spans[index][:, None]
-        if is_transposed
-        else jax.lax.slice_in_dim(spans, index, index + 1, axis=keys_axis)
-        for index in range(spans.shape[0 if is_transposed else keys_axis])
-    )
-    visible = (first <= key) & (key <= last)
-    return jnp.where(visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible, scores, -jnp.inf)
+class _Grid:
+    """A Pallas grid of rows x key heads x their query heads x query chunks x the key chunks that those see.
 
+    With `by_keys` it is rows x key heads x key chunks x their query heads x the query chunks that see them.
+    Scores are [queries, keys], or with `keys_axis=0` they are [keys, queries].
+    """
 
-class _QueryGrid:
-    """A Pallas grid of rows x heads x query blocks x the key blocks that each query block visits."""
+    def __init__(
+        self, tiling: Tiling, q: Array, k: Array, spans: Array, *, keys_axis: int, by_keys: bool = False
+    ) -> None:
+        (batch, heads, *_, dim), queries, keys = q.shape, tiling.queries, tiling.keys
+        self._tiling, self._keys_axis, self._by_keys, self._query_shape = tiling, keys_axis, by_keys, q.shape
+        self._group = heads // k.shape[1]
+        self._held, self._streamed = (keys, queries) if by_keys else (queries, keys)
+        visits = plan_visits(spans, queries.chunk, keys.chunk, keys.length)[by_keys]
+        self._scalars = [*visits]
+        if not tiling.is_plain:
+            self._scalars.append(active_blocks(spans, queries.block, keys.block).ravel())
+        middle = (keys.chunks, self._group) if by_keys else (self._group, queries.chunks)
+        self._shape = (batch, k.shape[1], *middle, visits.steps.max() if self._streamed.chunks > 1 else 1)
 
-    def __init__(self, blocks: _Blocks, q: Array, k: Array, spans: Array) -> None:
-        batch, heads, length, dim = q.shape
-        self._count, group = length // blocks.queries, heads // k.shape[1]
-        self.visits = plan_visits(spans, blocks.queries, blocks.keys, k.shape[2])[0]
-        self.shape = (batch, heads, self._count, self.visits.steps.max())
+        def spec(shape: tuple[int | None, ...], *fields: str) -> pl.BlockSpec:
+            def index(*arguments: Any) -> tuple[Any, ...]:
+                place = self._place(*arguments)
+                return *(getattr(place, field) for field in fields), *[0] * (len(shape) - len(fields))
 
-        def key_index(row: Any, head: Any, block: Any, step: Any, *visits: Any) -> tuple[Any, ...]:
-            return row, jax.lax.div(head, group), _visited(visits, row * self._count + block, step), 0
+            return pl.BlockSpec(shape, index)
 
-        self.queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, i, *_: (b, h, i, 0))
-        self.keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
-        self.sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, i, *_: (b, h, 0, i))
-        if blocks.has_span_rows:
-            self.spans = pl.BlockSpec((None, spans.shape[-1], blocks.queries), lambda b, h, i, *_: (b, 0, i))
-        else:
-            self.spans = pl.BlockSpec((None, blocks.queries, spans.shape[-1]), lambda b, h, i, *_: (b, i, 0))
-        self.stored_spans = spans.swapaxes(1, 2) if blocks.has_span_rows else spans
+        self.queries = spec((None, None, queries.blocks, queries.block, dim), "row", "head", "query_chunk")
+        self.sums = spec((None, None, queries.blocks, 1, queries.block), "row", "head", "query_chunk")
+        self.keys = spec((None, None, keys.blocks, keys.block, dim), "row", "key_head", "key_chunk")
+        self.all_keys = spec((None, None, *k.shape[2:]), "row", "key_head")
+        # Spans are stored as rows, because HBM and VMEM would pad a column to 128 times its size.
+        self._has_span_columns = tiling.is_plain and keys_axis == 1
+        spans = spans.reshape(batch, -1, queries.block, spans.shape[-1])
+        self._spans = spans if self._has_span_columns else spans.swapaxes(2, 3)
+        self._spans_spec = spec((None, queries.blocks, *self._spans.shape[2:]), "row", "query_chunk")
 
-    def place(self, start: Any, count: Any) -> tuple[Any, Any, Any]:
-        """Inside a kernel, return the step, the number of steps that have work, and this step's key block."""
-        flat_block, step = pl.program_id(0) * self._count + pl.program_id(2), pl.program_id(3)
-        return step, count[flat_block], start[flat_block] + step
+    def _place(self, row: Any, key_head: Any, third: Any, fourth: Any, step: Any, *scalars: Any) -> _Place:
+        held, member = (third, fourth) if self._by_keys else (fourth, third)
+        start, steps = (visits[row * self._held.chunks + held] for visits in scalars[:2])
+        visited = _visited(start, steps, step)
+        chunks = (visited, held) if self._by_keys else (held, visited)
+        return _Place(row, key_head, key_head * self._group + member, *chunks, step, steps)
 
+    def call(
+        self,
+        body: Callable[..., None],
+        name: str,
+        inputs: Sequence[tuple[Array, pl.BlockSpec]],
+        results: Sequence[tuple[Any, pl.BlockSpec]],
+        sums: Sequence[tuple[int, ...]],
+        *,
+        products: int,
+        summed_axes: int,
+    ) -> Any:
+        """Run `body(place, sweep, *references)`. `inputs` start with q and k, and `sums` are scratch."""
+        count = len(self._scalars)
 
-def _forward(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> tuple[Array, Array]:
-    """Return the result, and the log of each query's softmax denominator, [batch, heads, 1, time]."""
-    grid = _QueryGrid(blocks, q, k, spans)
+        def kernel(*refs: Any) -> None:
+            place = self._place(*map(pl.program_id, range(len(self._shape))), *refs[:count])
+            sweep = functools.partial(self._sweep, place, refs[count - 1], *refs[count : count + 3])
+            body(place, sweep, *refs[count + 1 :])
 
-    def body(*refs: Any) -> None:
-        start, count, q, k, v, spans, result, logsumexp, row_max, row_sum, accumulator = refs
-        step, steps, key_block = grid.place(start, count)
+        inputs = [(self._spans, self._spans_spec), *inputs]
+        return self._tiling.lowering.call(
+            kernel,
+            name,
+            [jax.ShapeDtypeStruct(like.shape, like.dtype) for like, _ in results],
+            summed_axes=summed_axes,
+            cost=self._cost([*inputs, *results], products),
+            num_scalar_prefetch=count,
+            grid=self._shape,
+            in_specs=[spec for _, spec in inputs],
+            out_specs=[spec for _, spec in results],
+            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in sums],
+        )(*self._scalars, *(array for array, _ in inputs))
 
-        @pl.when(step == 0)
-        def _begin() -> None:
-            row_max[...] = jnp.full_like(row_max, _LOWEST)
-            row_sum[...] = jnp.zeros_like(row_sum)
-            accumulator[...] = jnp.zeros_like(accumulator)
+    def _sweep(self, place: _Place, active: Any, spans: Any, q: Any, k: Any, body: Any) -> None:
+        """Call `body(index, visit_keys)` for each query block. `visit_keys` runs a `Visit` on its keys."""
+        tiling, axis = self._tiling, self._keys_axis
+        queries, keys, offset = tiling.queries, tiling.keys, place.key_chunk * tiling.keys.blocks
 
-        @pl.when(step < steps)
+        def visit_keys(query_block: Any, visit: Visit) -> None:
+            stored, columns = spans[query_block], range(spans.shape[2 if self._has_span_columns else 1])
+            if axis == 1 and not self._has_span_columns:
+                first, last, *gap = (stored[column][:, None] for column in columns)
+            else:
+                first, last, *gap = (jax.lax.slice_in_dim(stored, at, at + 1, axis=axis) for at in columns)
+
+            def visit_block(key_block: Any, is_partial: bool) -> None:
+                pair = (q[query_block], k[key_block]) if axis else (k[key_block], q[query_block])
+                scores = tiling.lowering.dot(*pair, over=(1, 1)) * (math.log2(math.e) * q.shape[-1] ** -0.5)
+                if is_partial:
+                    key = (offset + key_block) * keys.block
+                    key += jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis)
+                    visible = (first <= key) & (key <= last)
+                    visible = visible & ((key < gap[0]) | (gap[1] <= key)) if gap else visible
+                    scores = jnp.where(visible, scores, -jnp.inf)
+                visit(key_block, scores)
+
+            if tiling.is_plain:
+                visit_block(0, is_partial=True)
+                return
+            entry = 4 * ((place.row * queries.chunks + place.query_chunk) * queries.blocks + query_block)
+            start, end, whole_start, whole_end = (active[entry + bound] - offset for bound in range(4))
+
+            def visit_either(key_block: Any, _: None) -> None:
+                is_whole = (whole_start <= key_block) & (key_block < whole_end)
+                pl.when(is_whole)(lambda: visit_block(key_block, is_partial=False))
+                pl.when(jnp.logical_not(is_whole))(lambda: visit_block(key_block, is_partial=True))
+
+            start = jnp.maximum(start, 0)
+            jax.lax.fori_loop(start, jnp.maximum(jnp.minimum(end, keys.blocks), start), visit_either, None)
+
+        @pl.when(place.step < place.steps)
         def _visit() -> None:
-            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
-            new_max = jnp.maximum(row_max[...], scores.max(axis=1, keepdims=True))
-            weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max[...] - new_max)
-            row_max[...] = new_max
-            row_sum[...] = rescale * row_sum[...] + weights.sum(axis=1, keepdims=True)
-            accumulator[...] = rescale * accumulator[...] + blocks.lowering.dot(weights, v[...])
+            _loop(queries.blocks, lambda index: body(index, functools.partial(visit_keys, index)))
 
-        @pl.when(step == steps - 1)
-        def _end() -> None:
-            result[...] = (accumulator[...] / row_sum[...]).astype(result.dtype)
-            # Store it as a row, because HBM would pad a column to 128 times its size.
-            column = row_max[...] + jnp.log(row_sum[...])
-            logsumexp[...] = jnp.broadcast_to(column, (blocks.queries, TILE_WIDTH)).T[:1]
+    def _cost(self, arrays: Sequence[tuple[Any, pl.BlockSpec]], products: int) -> pl.CostEstimate:
+        """The packing is unknown when this is traced, so count rows of one document, which cost the most."""
+        tiling, (batch, heads, *_, dim) = self._tiling, self._query_shape
+        queries, keys = tiling.queries, tiling.keys
+        blocks = sum(map(len, tiling.causal_visits(queries.block, keys.block)))
+        scores = batch * heads * blocks * queries.block * keys.block
+        visited = [*itertools.chain(*tiling.causal_visits(queries.chunk, keys.chunk))]
+        if self._by_keys:
+            streamed, passes = [self.queries, self.sums], len(visited) / queries.chunks
+        else:  # A chunk stays in VMEM if the next step needs it too.
+            streamed, passes = [self.keys], len([*itertools.groupby(visited * self._group)]) / keys.chunks
+        moved = sum(
+            math.prod(array.shape) * array.dtype.itemsize * (passes if spec in streamed else 1)
+            for array, spec in arrays
+        )
+        return pl.CostEstimate(
+            flops=2 * products * dim * scores,
+            transcendentals=scores,
+            bytes_accessed=round(moved),
+        )
 
-    batch, heads, length, dim = q.shape
-    return blocks.lowering.call(
+
+def _forward(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array) -> Any:
+    """Return the result, and log2 of each query's softmax denominator, [batch, heads, blocks, 1, block]."""
+    grid, (block, blocks, _) = _Grid(tiling, q, k, spans, keys_axis=1), tiling.queries
+
+    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+        _, _, v, result, logsumexp, row_max, row_sum, accumulator = refs
+
+        @sweep
+        def _query_block(i: Any, visit_keys: Callable[[Visit], None]) -> None:
+            @pl.when(place.step == 0)
+            def _begin() -> None:
+                row_max[i] = jnp.full(row_max.shape[1:], _LOWEST, jnp.float32)
+                _clear(i, row_sum, accumulator)
+
+            @visit_keys
+            def _key_block(j: Any, scores: Array) -> None:
+                new_max = jnp.maximum(row_max[i], scores.max(axis=1, keepdims=True))
+                weights, rescale = jnp.exp2(scores - new_max), jnp.exp2(row_max[i] - new_max)
+                row_max[i] = new_max
+                row_sum[i] = rescale * row_sum[i] + weights.sum(axis=1, keepdims=True)
+                accumulator[i] = rescale * accumulator[i] + tiling.lowering.dot(weights, v[j])
+
+            @pl.when(place.step == place.steps - 1)
+            def _end() -> None:
+                result[i] = (accumulator[i] / row_sum[i]).astype(result.dtype)
+                column = row_max[i] + jnp.log2(row_sum[i])
+                logsumexp[i] = jnp.broadcast_to(column, (block, TILE_WIDTH)).T[:1]
+
+    return grid.call(
         body,
         "attention_forward",
-        [
-            jax.ShapeDtypeStruct(q.shape, q.dtype),
-            jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32),
-        ],
+        [(q, grid.queries), (k, grid.keys), (v, grid.keys)],
+        [(q, grid.queries), (jax.ShapeDtypeStruct((*q.shape[:3], 1, block), jnp.float32), grid.sums)],
+        [(blocks, block, width) for width in (1, 1, q.shape[-1])],
+        products=2,
         summed_axes=1,
-        num_scalar_prefetch=2,
-        grid=grid.shape,
-        in_specs=[grid.queries, grid.keys, grid.keys, grid.spans],
-        out_specs=[grid.queries, grid.sums],
-        scratch_shapes=[pltpu.VMEM((blocks.queries, width), jnp.float32) for width in (1, 1, dim)],
-    )(*grid.visits, q, k, v, grid.stored_spans)
+    )
 
 
-def _query_gradient(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Array:
-    grid, dot = _QueryGrid(blocks, q, k, spans), blocks.lowering.dot
-
-    def body(*refs: Any) -> None:
-        start, count, q, k, v, spans, d_result, logsumexp, delta, d_q, accumulator = refs
-        step, steps, key_block = grid.place(start, count)
-
-        @pl.when(step == 0)
-        def _begin() -> None:
-            accumulator[...] = jnp.zeros_like(accumulator)
-
-        @pl.when(step < steps)
-        def _visit() -> None:
-            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=1)
-            weights = jnp.exp(scores - logsumexp[0][:, None])
-            d_scores = weights * (dot(d_result[...], v[...], over=(1, 1)) - delta[0][:, None])
-            accumulator[...] += dot(d_scores, k[...])
-
-        @pl.when(step == steps - 1)
-        def _end() -> None:
-            d_q[...] = (accumulator[...] * q.shape[-1] ** -0.5).astype(d_q.dtype)
-
-    return blocks.lowering.call(
-        body,
-        "attention_query_gradient",
-        jax.ShapeDtypeStruct(q.shape, q.dtype),
-        summed_axes=1,
-        num_scalar_prefetch=2,
-        grid=grid.shape,
-        in_specs=[grid.queries, grid.keys, grid.keys, grid.spans, grid.queries, grid.sums, grid.sums],
-        out_specs=grid.queries,
-        scratch_shapes=[pltpu.VMEM((blocks.queries, q.shape[-1]), jnp.float32)],
-    )(*grid.visits, q, k, v, grid.stored_spans, *residuals)
+def _clear(index: Any, *sums: Any) -> None:
+    for total in sums:
+        total[index] = jnp.zeros(total.shape[1:], jnp.float32)
 
 
-def _key_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
-    """The grid is rows x key heads x blocks of keys x their query heads x the queries that see them."""
-    batch, kv_heads, length, dim = k.shape
-    key_blocks, group, dot = length // blocks.keys, q.shape[1] // kv_heads, blocks.lowering.dot
-    visits = plan_visits(spans, blocks.queries, blocks.keys, length)[1]
-
-    def body(*refs: Any) -> None:
-        _, count, q, k, v, spans, d_result, logsumexp, delta, d_k, d_v, k_accumulator, v_accumulator = refs
-        row, key_block, member, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
-        is_last = (member == group - 1) & (step == pl.num_programs(4) - 1)
-
-        @pl.when((member == 0) & (step == 0))
-        def _begin() -> None:
-            k_accumulator[...] = jnp.zeros_like(k_accumulator)
-            v_accumulator[...] = jnp.zeros_like(v_accumulator)
-
-        @pl.when(step < count[row * key_blocks + key_block])
-        def _visit() -> None:
-            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
-            weights = jnp.exp(scores - logsumexp[...])
-            v_accumulator[...] += dot(weights, d_result[...])
-            d_scores = weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...])
-            k_accumulator[...] += dot(d_scores, q[...])
-
-        @pl.when(is_last)
-        def _end() -> None:
-            d_k[...] = (k_accumulator[...] * dim**-0.5).astype(d_k.dtype)
-            d_v[...] = v_accumulator[...].astype(d_v.dtype)
-
-    def query_spec(shape: tuple[int | None, ...], arrange: Any) -> pl.BlockSpec:
-        def index(row: Any, head: Any, block: Any, member: Any, step: Any, *visits: Any) -> Any:
-            return arrange(row, head * group + member, _visited(visits, row * key_blocks + block, step))
-
-        return pl.BlockSpec(shape, index)
-
-    keys = pl.BlockSpec((None, None, blocks.keys, dim), lambda b, h, j, *_: (b, h, j, 0))
-    queries = query_spec((None, None, blocks.queries, dim), lambda b, h, i: (b, h, i, 0))
-    sums = query_spec((None, None, 1, blocks.queries), lambda b, h, i: (b, h, 0, i))
-    span_rows = query_spec((None, spans.shape[-1], blocks.queries), lambda b, h, i: (b, 0, i))
-    return blocks.lowering.call(
-        body,
-        "attention_key_gradients",
-        [jax.ShapeDtypeStruct(k.shape, k.dtype)] * 2,
-        summed_axes=2,
-        num_scalar_prefetch=2,
-        grid=(batch, kv_heads, key_blocks, group, visits.steps.max()),
-        in_specs=[queries, keys, keys, span_rows, queries, sums, sums],
-        out_specs=[keys, keys],
-        scratch_shapes=[pltpu.VMEM((blocks.keys, dim), jnp.float32)] * 2,
-    )(*visits, q, k, v, spans.swapaxes(1, 2), *residuals)
+def _backward_inputs(grid: _Grid, *arrays: Array) -> list[tuple[Array, pl.BlockSpec]]:
+    """Pair q, k, v, the result's gradient, the log-sum-exp and delta with their specs."""
+    specs = grid.queries, grid.keys, grid.keys, grid.queries, grid.sums, grid.sums
+    return list(zip(arrays, specs, strict=True))
 
 
-def _can_fuse(blocks: _Blocks, k: Array) -> bool:
-    batch, kv_heads, length, dim = k.shape
-    lowering, width, item_bytes = blocks.lowering, pl.cdiv(dim, TILE_WIDTH) * TILE_WIDTH, k.dtype.itemsize
-    # Each element of a head takes two buffers, and a float32 accumulator or value.
-    heads = (2 * length + 3 * blocks.queries + 2 * blocks.keys) * width * (2 * item_bytes + 4)
-    needed = heads + _LIVE_SCORE_BLOCKS * blocks.queries * blocks.keys * 4
-    fits = needed <= usable_vmem_mib(lowering.family) << 20
-    # A chip's two cores can divide only the rows and the key heads between them.
-    return lowering.sizes.fuses_backward and fits and batch * kv_heads % lowering.family.cores_per_device == 0
+def _query_gradient(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
+    grid, dot, dim = _Grid(tiling, q, k, spans, keys_axis=1), tiling.lowering.dot, q.shape[-1]
+
+    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+        _, k, v, d_result, logsumexp, delta, d_q, accumulator = refs
+
+        @sweep
+        def _query_block(i: Any, visit_keys: Callable[[Visit], None]) -> None:
+            pl.when(place.step == 0)(lambda: _clear(i, accumulator))
+            logsumexp_column, delta_column = logsumexp[i][0][:, None], delta[i][0][:, None]
+
+            @visit_keys
+            def _key_block(j: Any, scores: Array) -> None:
+                weights = jnp.exp2(scores - logsumexp_column)
+                accumulator[i] += dot(weights * (dot(d_result[i], v[j], over=(1, 1)) - delta_column), k[j])
+
+            @pl.when(place.step == place.steps - 1)
+            def _end() -> None:
+                d_q[i] = (accumulator[i] * dim**-0.5).astype(d_q.dtype)
+
+    inputs, sums = _backward_inputs(grid, q, k, v, *residuals), [(tiling.queries.blocks, *q.shape[3:])]
+    return grid.call(
+        body, "attention_query_gradient", inputs, [(q, grid.queries)], sums, products=3, summed_axes=1
+    )
 
 
-def _all_gradients(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
-    """The grid is rows x key heads x their query heads x blocks of queries x the keys that those see."""
-    batch, kv_heads, length, dim = k.shape
-    query_blocks, group, dot = q.shape[2] // blocks.queries, q.shape[1] // kv_heads, blocks.lowering.dot
-    visits = plan_visits(spans, blocks.queries, blocks.keys, length)[0]
-    by_block = (length // blocks.keys, blocks.keys, dim)
+def _key_gradients(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
+    """Return the gradients of k and v. A fused pass holds a whole row of them, and puts q's first."""
+    is_fused, dot, dim = tiling.is_fused, tiling.lowering.dot, q.shape[-1]
+    grid, summed_axes = _Grid(tiling, q, k, spans, keys_axis=0, by_keys=not is_fused), 3 if is_fused else 2
+    held_blocks = k.shape[2] if is_fused else tiling.keys.blocks
 
-    def body(start: Any, count: Any, *refs: Any) -> None:
-        q, k, v, spans, d_result, logsumexp, delta, d_q, d_k, d_v = refs[:-3]
-        q_accumulator, k_accumulator, v_accumulator = refs[-3:]
-        row, member, query_block, step = (pl.program_id(axis) for axis in (0, 2, 3, 4))
-        flat_block = row * query_blocks + query_block
-        is_last = (member == group - 1) & (query_block == query_blocks - 1) & (step == count[flat_block] - 1)
+    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+        q, k, v, d_result, logsumexp, delta, d_k, d_v = refs[:8]
+        k_accumulator, v_accumulator = refs[-2:]
+        d_q, q_accumulator = refs[8:-2] or (None, None)
+        axes = range(5 - summed_axes, 5)
 
-        @pl.when((member == 0) & (query_block == 0) & (step == 0))
+        @pl.when(sum(map(pl.program_id, axes)) == 0)
         def _begin_keys() -> None:
-            k_accumulator[...] = jnp.zeros_like(k_accumulator)
-            v_accumulator[...] = jnp.zeros_like(v_accumulator)
+            _loop(held_blocks, lambda j: _clear(j, k_accumulator, v_accumulator))
 
-        @pl.when(step == 0)
-        def _begin() -> None:
-            q_accumulator[...] = jnp.zeros_like(q_accumulator)
+        @sweep
+        def _query_block(i: Any, visit_keys: Callable[[Visit], None]) -> None:
+            if is_fused:
+                pl.when(place.step == 0)(lambda: _clear(i, q_accumulator))
 
-        @pl.when(step < count[flat_block])
-        def _visit() -> None:
-            key_block = start[flat_block] + step
-            scores = _scores(blocks, q[...], k[...], spans[...], key_block, keys_axis=0)
-            weights = jnp.exp(scores - logsumexp[...])
-            d_scores = weights * (dot(v[...], d_result[...], over=(1, 1)) - delta[...])
-            v_accumulator[key_block] += dot(weights, d_result[...])
-            k_accumulator[key_block] += dot(d_scores, q[...])
-            q_accumulator[...] += dot(d_scores, k[...], over=(0, 0))
+            @visit_keys
+            def _key_block(j: Any, scores: Array) -> None:
+                held = place.key_chunk * tiling.keys.blocks + j if is_fused else j
+                weights = jnp.exp2(scores - logsumexp[i])
+                v_accumulator[held] += dot(weights, d_result[i])
+                d_scores = weights * (dot(v[j], d_result[i], over=(1, 1)) - delta[i])
+                k_accumulator[held] += dot(d_scores, q[i])
+                if is_fused:
+                    q_accumulator[i] += dot(d_scores, k[j], over=(0, 0))
 
-        @pl.when(step == count[flat_block] - 1)
-        def _end() -> None:
-            d_q[...] = (q_accumulator[...] * dim**-0.5).astype(d_q.dtype)
+            def write_query_gradient() -> None:
+                d_q[i] = (q_accumulator[i] * dim**-0.5).astype(d_q.dtype)
 
-        @pl.when(is_last)
+            if is_fused:
+                pl.when(place.step == place.steps - 1)(write_query_gradient)
+
+        def write_key_gradients(j: Any) -> None:
+            d_k[j] = (k_accumulator[j] * dim**-0.5).astype(d_k.dtype)
+            d_v[j] = v_accumulator[j].astype(d_v.dtype)
+
+        @pl.when(sum(pl.num_programs(axis) - 1 - pl.program_id(axis) for axis in axes) == 0)
         def _end_keys() -> None:
-            d_k[...] = (k_accumulator[...] * dim**-0.5).astype(d_k.dtype)
-            d_v[...] = v_accumulator[...].astype(d_v.dtype)
+            _loop(held_blocks, write_key_gradients)
 
-    def key_index(row: Any, head: Any, _: Any, block: Any, step: Any, *visits: Any) -> tuple[Any, ...]:
-        return row, head, _visited(visits, row * query_blocks + block, step), 0
-
-    keys = pl.BlockSpec((None, None, blocks.keys, dim), key_index)
-    queries = pl.BlockSpec((None, None, blocks.queries, dim), lambda b, h, m, i, *_: (b, h * group + m, i, 0))
-    sums = pl.BlockSpec((None, None, 1, blocks.queries), lambda b, h, m, i, *_: (b, h * group + m, 0, i))
-    span_rows = pl.BlockSpec((None, spans.shape[-1], blocks.queries), lambda b, h, m, i, *_: (b, 0, i))
-    all_keys = pl.BlockSpec((None, None, *by_block), lambda b, h, *_: (b, h, 0, 0, 0))
-    key_gradient = jax.ShapeDtypeStruct((batch, kv_heads, *by_block), k.dtype)
-    d_q, d_k, d_v = blocks.lowering.call(
-        body,
-        "attention_backward",
-        [jax.ShapeDtypeStruct(q.shape, q.dtype), key_gradient, key_gradient],
-        summed_axes=3,
-        num_scalar_prefetch=2,
-        grid=(batch, kv_heads, group, query_blocks, visits.steps.max()),
-        in_specs=[queries, keys, keys, span_rows, queries, sums, sums],
-        out_specs=[queries, all_keys, all_keys],
-        scratch_shapes=[
-            pltpu.VMEM(shape, jnp.float32) for shape in ((blocks.queries, dim), by_block, by_block)
-        ],
-    )(*visits, q, k, v, spans.swapaxes(1, 2), *residuals)
-    return d_q, d_k.reshape(k.shape), d_v.reshape(k.shape)
+    inputs, sums = _backward_inputs(grid, q, k, v, *residuals), [(held_blocks, *k.shape[3:])] * 2
+    if not is_fused:
+        results = [(k, grid.keys)] * 2
+        return grid.call(body, "attention_key_gradients", inputs, results, sums, products=4, summed_axes=2)
+    results = [(k, grid.all_keys), (k, grid.all_keys), (q, grid.queries)]
+    sums = [(tiling.queries.blocks, *q.shape[3:]), *sums]
+    d_k, d_v, d_q = grid.call(body, "attention_backward", inputs, results, sums, products=5, summed_axes=3)
+    return d_q, d_k, d_v
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(blocks: _Blocks, q: Array, k: Array, v: Array, spans: Array) -> Array:
-    """Heads come before time here, and both lengths are whole blocks."""
-    return _forward(blocks, q, k, v, spans)[0]
+def _attend(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array) -> Array:
+    """q, k and v are [batch, heads, blocks, block, dim], so that a kernel picks a block by a leading axis."""
+    return _forward(tiling, q, k, v, spans)[0]
 
 
-def _attend_forward_with_residuals(blocks: _Blocks, *inputs: Array) -> tuple[Array, Any]:
-    result, logsumexp = (checkpoint_name(array, ATTENDED) for array in _forward(blocks, *inputs))
+def _attend_forward_with_residuals(tiling: Tiling, *inputs: Array) -> tuple[Array, Any]:
+    result, logsumexp = (checkpoint_name(array, ATTENDED) for array in _forward(tiling, *inputs))
     return result, (inputs, result, logsumexp)
 
 
-def _attend_backward(blocks: _Blocks, residuals: Any, d_result: Array) -> tuple[Any, ...]:
+def _attend_backward(tiling: Tiling, residuals: Any, d_result: Array) -> tuple[Any, ...]:
     inputs, result, logsumexp = residuals
     # Softmax's gradient subtracts each query's weighted mean, which equals this.
-    delta = (result.astype(jnp.float32) * d_result).sum(-1)[:, :, None]
-    arguments = (*inputs, d_result, logsumexp, delta)
-    if _can_fuse(blocks, inputs[1]):
-        return *_all_gradients(blocks, *arguments), None
-    return _query_gradient(blocks, *arguments), *_key_gradients(blocks, *arguments), None
+    delta = (result.astype(jnp.float32) * d_result).sum(-1)[..., None, :]
+    arguments = (tiling, *inputs, d_result, logsumexp, delta)
+    if tiling.is_fused:
+        return *_key_gradients(*arguments), None
+    return *_query_gradient(*arguments), *_key_gradients(*arguments), None
 
 
 _attend.defvjp(_attend_forward_with_residuals, _attend_backward)

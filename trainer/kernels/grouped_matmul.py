@@ -46,6 +46,12 @@ def pallas_grouped_matmul(x: Array, matrices: Array, tiles: Tiles, lowering: Low
     return _multiply(lowering, x, matrices, tiles)[:, :outer]
 
 
+def _cost(x: Array, outer: int, moved_elements: int) -> pl.CostEstimate:
+    """The routing is unknown when this is traced, so count every tile as used."""
+    moved_bytes = moved_elements * x.dtype.itemsize
+    return pl.CostEstimate(flops=2 * x.size * outer, transcendentals=0, bytes_accessed=moved_bytes)
+
+
 def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, transposed: bool) -> Array:
     rows, inner, outer = len(x) // len(tiles.groups), x.shape[1], matrices.shape[1 if transposed else 2]
     inner_block, outer_block = product_blocks(Product(rows, inner, outer, x.dtype.itemsize), lowering)
@@ -77,11 +83,15 @@ def _product(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles, *, tra
         matrix = pl.BlockSpec((None, outer_block, inner_block), lambda n, t, k, groups: (groups[t], n, k))
     else:
         matrix = pl.BlockSpec((None, inner_block, outer_block), lambda n, t, k, groups: (groups[t], k, n))
+    # With the inner axis whole, a block of the matrix stays in VMEM for all the tiles of its group.
+    fetches = min(len(matrices), len(tiles.groups)) if steps == 1 else len(tiles.groups)
+    moved = x.size * pl.cdiv(outer, outer_block) + fetches * inner * outer + len(x) * outer
     return lowering.call(
         body,
         "grouped_matmul",
         jax.ShapeDtypeStruct((len(x), outer), x.dtype),
         summed_axes=2,
+        cost=_cost(x, outer, moved),
         num_scalar_prefetch=1,
         grid=(pl.cdiv(outer, outer_block), tiles.used, steps),
         in_specs=[pl.BlockSpec((rows, inner_block), lambda n, t, k, _: (t, k)), matrix],
@@ -108,11 +118,13 @@ def _matrix_gradients(lowering: Lowering, x: Array, d_result: Array, tiles: Tile
         def _end() -> None:
             d_matrix[...] = accumulator[...].astype(d_matrix.dtype)
 
+    read = x.size * pl.cdiv(outer, outer_block) + d_result.size * pl.cdiv(inner, inner_block)
     gradients = lowering.call(
         body,
         "grouped_matmul_gradient",
         jax.ShapeDtypeStruct((groups, inner, outer), x.dtype),
         summed_axes=1,
+        cost=_cost(x, outer, read + min(groups, count) * inner * outer),
         num_scalar_prefetch=1,
         grid=(pl.cdiv(inner, inner_block), pl.cdiv(outer, outer_block), tiles.used),
         in_specs=[

@@ -41,12 +41,19 @@ class Lowering:
         """Return the float32 product of two tiles, contracted over one axis of each."""
         dtype = jnp.float32 if self.upcasts else right.dtype
         axes = (((over[0],), (over[1],)), ((), ()))
+        # By default, a TPU rounds float32 operands to bfloat16. That loses nothing of an upcast tile.
+        precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
         return jax.lax.dot_general(
-            left.astype(dtype), right.astype(dtype), axes, preferred_element_type=jnp.float32
+            left.astype(dtype), right.astype(dtype), axes, precision, preferred_element_type=jnp.float32
         )
 
-    def call(self, body: Any, name: str, results: Any, *, summed_axes: int, **grid: Any) -> Any:
-        """Build a call whose last `summed_axes` grid axes run in order. Two cores may split the others."""
+    def call(
+        self, body: Any, name: str, results: Any, *, summed_axes: int, cost: pl.CostEstimate, **grid: Any
+    ) -> Any:
+        """Build a call whose last `summed_axes` grid axes run in order. Two cores may split the others.
+
+        XLA's scheduler takes from `cost` how much of a collective it can hide behind the call.
+        """
         order = ["parallel"] * (len(grid["grid"]) - summed_axes) + ["arbitrary"] * summed_axes
         return pl.pallas_call(
             body,
@@ -56,6 +63,7 @@ class Lowering:
                 dimension_semantics=order,  # type: ignore[arg-type]
                 vmem_limit_bytes=self.vmem_limit_bytes,
             ),
+            cost_estimate=cost,
             interpret=self.is_interpreted,
             name=name,
         )

@@ -1,40 +1,67 @@
-"""Compare each Pallas kernel with its reference implementation on the real device, before a run uses it."""
+"""Compare each Pallas kernel with its reference implementation on the real device, before it is trusted.
+
+Training checks the calls that its recipe implies, gradients included, since its programs may come from the
+compile cache untraced. Inference learns its shapes late, and checks the calls that each program traced.
+"""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from trainer.kernels.attention import reference_attention, visible_spans
-from trainer.kernels.choice import Kernels, choose_kernels
+from trainer.kernels.attention import AttentionKernel, reference_attention, visible_spans
+from trainer.kernels.choice import KernelCall, Kernels, choose_kernels
+from trainer.kernels.fallback import Fallback
 from trainer.kernels.grouped_matmul import GroupedMatmul, Tiles, reference_grouped_matmul
+from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import WorkError
-from trainer.spec.kernel_sizes import RELEASED, TOLERANCE, KernelSizes
+from trainer.spec.kernel_sizes import TOLERANCE, KernelSizes
 from trainer.spec.parallelism.experts import grouped_rows
+from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
 
-_BLOCKS_IN_A_ROW = 3  # enough for the kernel to skip some blocks
+T = TypeVar("T")
+
+_MOST_SCORES = 2**23  # for each head of the reference. Of a longer row, only some queries are compared.
 _WIDEST_INNER, _WIDEST_OUTER = 2048, 6144
+_TRAINING_HINT = "Nothing was trained. Pass --set model.{key}=reference, and please report this."
+_INFERENCE_HINT = (
+    "Its results were not used. Give `eval` or `generate` --platform cpu, or resume a run with "
+    "--set model.{key}=reference, and please report this."
+)
 
 
 def measure_errors(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
     """Measure the error of each Pallas kernel that the recipe uses on this device, by its recipe key."""
-    device, block = jax.local_devices()[0], sizes.attention_block
-    errors = dict(kernel_errors(choose_kernels(recipe.model, device, sizes), recipe, block))
+    device, model = jax.local_devices()[0], recipe.model
+    names = model.kernel_names(device.platform)
+    calls = [call for call in _training_calls(recipe) if names.get(call.key) == "pallas"]
+    errors = kernel_errors(choose_kernels(model, device, sizes), model, calls)
     if sizes.fuses_backward and "attention" in errors:
-        # Check the unfused backward pass too, which the run may use if its rows are longer or fewer.
-        split = choose_kernels(recipe.model, device, replace(sizes, fuses_backward=False)).attention
-        ((_, error),) = kernel_errors(Kernels(attention=split), recipe, block)
+        # Check the unfused backward pass too, which the run uses if a chip's cores cannot share its rows.
+        split = choose_kernels(model, device, replace(sizes, fuses_backward=False))
+        error = kernel_errors(split, model, calls[:1])["attention"]
         errors["attention"] = float(np.maximum(errors["attention"], error))
     return errors
 
 
-def check_errors(errors: dict[str, float]) -> list[str]:
+def _training_calls(recipe: StepSpec) -> list[KernelCall]:
+    """Attention on a whole row comes first. Rollouts also read a prompt, and then one token at a time."""
+    model, dtype, length = recipe.model, recipe.train.precision, recipe.row_length
+    lengths = dict.fromkeys([length, recipe.input_length])
+    tiles = {grouped_rows(tokens, 1)[0] for tokens in ([length, 1] if recipe.has_rollouts else [length])}
+    return [
+        *(KernelCall("attention", dtype, (length, 2)) for length in lengths),
+        *(KernelCall("grouped_matmul", dtype, (tile, model.dim, model.ffn_dim)) for tile in sorted(tiles)),
+    ]
+
+
+def check_errors(errors: dict[str, float], hint: str = _TRAINING_HINT) -> list[str]:
     """Raise if a kernel's error is too large. Otherwise return a line of the log for each kernel."""
     lines = []
     for key, error in errors.items():
@@ -43,52 +70,105 @@ def check_errors(errors: dict[str, float]) -> list[str]:
             raise WorkError(
                 f"The Pallas {name} kernel differs from the reference implementation on this "
                 f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, above {TOLERANCE}.",
-                hint=f"Nothing was trained. Pass --set model.{key}=reference, and please report this.",
+                hint=hint.format(key=key),
             )
         lines.append(f"the Pallas {name} kernel matches the reference implementation to {error:.1e}")
     return lines
 
 
+class InferenceCheck:
+    """Builds a model's programs for inference. Every process must make the same calls in the same order."""
+
+    def __init__(
+        self, model: Model, kernels: Kernels, device: Any, cluster: Cluster, warn: Callable[[str], None]
+    ) -> None:
+        self._model, self._kernels, self._cluster = model, kernels, cluster
+        self._fallback = Fallback(device, cluster, warn)
+        self._passed = set[tuple[KernelSizes, KernelCall]]()
+
+    def attempt(self, build: Callable[[], T]) -> T:
+        """Call `build`, and check the kernels that it traced. If either fails, fall back as training does."""
+
+        def build_and_check() -> T:
+            built, sizes = build(), self._fallback.sizes
+            calls = sorted(call for call in self._kernels.traced if (sizes, call) not in self._passed)
+            check_errors(
+                kernel_errors(self._kernels, self._model, calls, has_gradients=False), _INFERENCE_HINT
+            )
+            self._passed |= {(sizes, call) for call in calls}
+            return built
+
+        failure = None
+        try:
+            built = self._fallback.attempt("Inference", build_and_check)
+        except WorkError as error:
+            failure = error.message, error.hint
+        # One faulty chip must stop all, or the others would wait for it inside a collective.
+        for message, hint in filter(None, self._cluster.gather(failure)):
+            raise WorkError(message, hint=hint)
+        return built
+
+
 def kernel_errors(
-    kernels: Kernels, recipe: StepSpec, attention_block: int = RELEASED.attention_block
-) -> Iterator[tuple[str, float]]:
-    model = recipe.model
-    if kernels.attention is not reference_attention:
-        length = min(recipe.row_length, _BLOCKS_IN_A_ROW * attention_block)
-        segments = np.digitize(np.arange(length), [length // 7, length * 5 // 8])[None]
-        spans = visible_spans(jnp.asarray(segments), model.sliding_window)
-        heads = min(model.heads // model.kv_heads, 2) * 2
-        shapes = [(1, length, count, model.head_dim) for count in (heads, 2, 2)]
-        pair = [lambda q, k, v, f=f: f(q, k, v, spans) for f in (kernels.attention, reference_attention)]
-        yield "attention", _error(pair, shapes, recipe)
-    if kernels.grouped_matmul is not reference_grouped_matmul:
-        inner, outer = min(model.dim, _WIDEST_INNER), min(model.ffn_dim, _WIDEST_OUTER)
-        both = (kernels.grouped_matmul, reference_grouped_matmul)
-        pair = [functools.partial(_with_an_idle_group, kernel) for kernel in both]
-        tile, _ = grouped_rows(recipe.row_length, 1)
-        shapes = [(4 * tile, inner), (3, inner, outer)]  # type: ignore[list-item]
-        yield "grouped_matmul", _error(pair, shapes, recipe)
+    kernels: Kernels, model: Model, calls: Iterable[KernelCall], *, has_gradients: bool = True
+) -> dict[str, float]:
+    """Return the largest error of each kernel over its calls."""
+    errors = dict[str, float]()
+    for key, dtype, shape in calls:
+        pair: list[Callable[..., Array]]
+        shapes: list[tuple[int, ...]]
+        if key == "attention":
+            pair = _attention_pair(kernels.attention, _spans(*shape, window=model.sliding_window))
+            heads = min(model.heads // model.kv_heads, 2) * 2
+            shapes = [(1, shape[0], count, model.head_dim) for count in (heads, 2, 2)]
+        else:
+            both = (kernels.grouped_matmul, reference_grouped_matmul)
+            pair = [functools.partial(_with_an_idle_group, kernel) for kernel in both]
+            tile, inner, outer = shape[0], min(shape[1], _WIDEST_INNER), min(shape[2], _WIDEST_OUTER)
+            shapes = [(4 * tile, inner), (3, inner, outer)]
+        errors[key] = float(np.maximum(errors.get(key, 0), _error(pair, shapes, dtype, has_gradients)))
+    return errors
+
+
+def _spans(length: int, columns: int, *, window: int | None) -> Array:
+    """Lay out three documents. With 4 columns, the end of the longest one does not see its middle."""
+    places = np.arange(length)
+    spans = visible_spans(jnp.asarray(np.digitize(places, [length // 7, length * 5 // 8])[None]), window)
+    gap = np.where((length // 2 <= places)[:, None], [length // 3, length // 2], 0)
+    return jnp.concatenate([spans, gap[None]], axis=-1)[..., :columns]
+
+
+def _attention_pair(kernel: AttentionKernel, spans: Array) -> list[Callable[..., Array]]:
+    """The kernel takes the whole row, so that it is cut into the same blocks and chunks as in earnest."""
+    length = spans.shape[1]
+    compared = np.linspace(0, length - 1, min(length, max(_MOST_SCORES // length, 1))).round().astype(int)
+    return [
+        lambda q, k, v: kernel(q, k, v, spans)[:, compared],
+        lambda q, k, v: reference_attention(q[:, compared], k, v, spans[:, compared]),
+    ]
 
 
 def _with_an_idle_group(multiply: GroupedMatmul, x: Array, matrices: Array) -> Array:
     return multiply(x, matrices, Tiles(jnp.array([0, 0, 0, 2]), jnp.array(4)))
 
 
-def _error(pair: list[Any], shapes: list[Any], recipe: StepSpec) -> float:
+def _error(pair: list[Any], shapes: list[Any], dtype: str, has_gradients: bool) -> float:
     kernel, reference = pair
     rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(shape).astype(jnp.dtype(recipe.train.precision)) for shape in shapes]
-    actual = _result_and_gradients(kernel, inputs)
+    inputs = [rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype)) for shape in shapes]
+    actual = _outputs(kernel, inputs, has_gradients)
     with jax.default_matmul_precision("highest"):
-        expected = _result_and_gradients(reference, [array.astype(np.float32) for array in inputs])
+        expected = _outputs(reference, [array.astype(np.float32) for array in inputs], has_gradients)
     # A row of one token has no gradient to its query, hence the floor.
     pairs = zip(actual, expected, strict=True)
     return float(np.max([np.linalg.norm(a - b) / np.maximum(np.linalg.norm(b), 1) for a, b in pairs]))
 
 
-def _result_and_gradients(function: Callable[..., Array], inputs: list[Any]) -> list[Any]:
+def _outputs(function: Callable[..., Array], inputs: list[Any], has_gradients: bool) -> list[Any]:
     @jax.jit
     def run(*inputs: Array) -> list[Array]:
+        if not has_gradients:
+            return [function(*inputs)]
         result, pull_back = jax.vjp(function, *inputs)
         uneven = jnp.sin(jnp.arange(result.size, dtype=jnp.float32)).reshape(result.shape)
         return [result, *pull_back(uneven.astype(jnp.bfloat16).astype(result.dtype))]

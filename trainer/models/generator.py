@@ -57,7 +57,7 @@ class Generator:
         with jax.set_mesh(self._model.mesh):
             states = [self._empty_state(layer.stack.name, length) for layer in self._layers]
         for step in range(sampling.max_tokens):
-            with jax.set_mesh(self._model.mesh):
+            with jax.set_mesh(self._model.mesh), self._model.tracing():
                 x, start = self._embed(self._outer_weights, tokens), jnp.int32(place)
                 for index, (stack, number, weights) in enumerate(self._layers):
                     x, states[index] = self._apply(stack.name, weights, number, x, start, states[index])

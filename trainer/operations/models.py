@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-
 from trainer.data.formats.reader import BadRecord
 from trainer.data.sources.python_docs import python_docs
 from trainer.data.sources.storage import Storage
@@ -14,7 +12,7 @@ from trainer.data.tokenization.chat import Chat
 from trainer.data.tokenization.conversation import common_length
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
-from trainer.kernels.fallback import Fallback
+from trainer.kernels.self_check import InferenceCheck
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
 from trainer.runtime import hardware
@@ -146,8 +144,6 @@ def _choose_precision(dtype: str | None, platform: str | None) -> str:
     has_accelerator = platform in ("tpu", "gpu")
     if dtype == "float16" and platform == "tpu":
         raise RequestError("A TPU does not compute in float16.", hint="Use --dtype bfloat16.")
-    if dtype == "float32" and has_accelerator:  # By default, accelerators round matmul operands.
-        jax.config.update("jax_default_matmul_precision", "highest")
     return dtype or ("bfloat16" if has_accelerator else "float32")
 
 
@@ -174,9 +170,10 @@ def generate(
     new: list[int] | None
     if model.mesh.size == 1:
         generator = Generator(model, opened.load())
-        new = Fallback(model.mesh.devices.flat[0], opened.cluster, warn).attempt(
-            "Inference", lambda: list(generator.generate(ids, stop_ids, seed, sampling))
+        check = InferenceCheck(
+            model.settings, model.kernels, model.mesh.devices.flat[0], opened.cluster, warn
         )
+        new = check.attempt(lambda: list(generator.generate(ids, stop_ids, seed, sampling)))
     else:
         evaluator, prompts = Evaluator(model, tokenizer, opened.cluster, warn=warn), [Prompt(ids, seed, [])]
         new = evaluator.run(opened.load(), lambda: evaluator.generate(prompts, stop_ids, sampling)[0])
