@@ -68,6 +68,32 @@ def test_a_capacity_drops_each_devices_latest_tokens_and_counts_them(mesh):
     assert totals.dropped == (~kept).sum() == 156
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [0.3, 1.1])
+@pytest.mark.long_except("0.3")
+def test_a_capacity_drops_the_same_choices_whether_or_not_tokens_travel(factor):
+    run = compiled_layer(sizes_with(capacity_factor=factor), pallas)
+
+    def on_mesh(**sizes):
+        with jax.set_mesh(mesh_of(**sizes)):
+            return jax.device_get(run(*random_case([1, 2, 7], padded=True)))
+
+    local, exchanged = on_mesh(fsdp=2), on_mesh(expert=2)
+
+    assert local[1].dropped > 0
+    for actual, expected in zip(*map(jax.tree.leaves, (exchanged, local)), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=5e-5, rtol=1e-5, equal_nan=False)
+
+
+@pytest.mark.slow
+def test_one_token_a_row_matches_the_loop_although_the_tensor_axis_cannot_split_it():
+    weights, *arrays = random_case([4, 5])
+
+    case = weights, *(array[:, :1] for array in arrays)
+
+    assert_matches_the_loop(sizes_with(), {"expert": 4, "tensor": 2}, reference_grouped_matmul, [case])
+
+
 def test_the_router_losses_follow_their_formulas_whatever_the_padding():
     logits = np.random.default_rng(0).standard_normal((1, 64, 4), "f")
     real = np.exp(np.float64(logits[0, :10]))

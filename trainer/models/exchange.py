@@ -32,8 +32,6 @@ from trainer.models.dispatch import (
 from trainer.models.transport import Arrays, Slices, Transport
 from trainer.spec.parallelism.experts import ExpertBuffer
 
-PRODUCT = "product"
-
 # It takes the buffer's tokens and their gates, this device's weights, and the buffer's tiles.
 Compute = Callable[[Arrays, Any, Tiles], Array]
 

@@ -7,14 +7,8 @@ from trainer.spec.recipe.model import Model
 
 _SMALLEST_TILE = 16  # the rows of bfloat16 in a TPU's vector register
 _LARGEST_TILE = 512
-_ROUND_SLACK = 1.25
+_BUFFER_SLACK = 1.25  # A round takes this many times an even share of the tokens.
 TILES_IN_MEAN_LOAD = 4  # An expert's mean load fills at least this many tiles, unless they are the smallest.
-
-
-@dataclass(frozen=True)
-class Exchange:
-    rows: int  # the rows that one device sends to one other device in a round
-    may_overflow: bool  # whether uneven routing can need more rounds
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ def expert_buffer(model: Model, tokens: int, devices: int) -> ExpertBuffer:
     if capacity := expert_capacity(model, tokens):
         planned = most = min(most, devices * held * capacity)
     else:
-        planned = min(most, math.ceil(_ROUND_SLACK * choices))
+        planned = min(most, math.ceil(_BUFFER_SLACK * choices))
     tile, _ = grouped_rows(choices, held)
     rows = _with_padding(planned, held, tile)
     return ExpertBuffer(tile, rows, may_overflow=rows < _with_padding(most, held, tile))
@@ -67,15 +61,3 @@ def multiplied_rows(model: Model, tokens: int, devices: int) -> int:
 
 def _with_padding(choices: int, experts: int, tile: int) -> int:
     return (choices + min(experts, choices) * (tile - 1)) // tile * tile
-
-
-def exchange_sizes(model: Model, tokens: int, devices: int) -> Exchange:
-    """Size the all-to-all for an expert axis of `devices` devices, each of which has `tokens` tokens."""
-    assert model.experts
-    local_experts = model.experts // devices
-    max_rows = tokens * min(model.experts_per_token, local_experts)
-    if capacity := expert_capacity(model, tokens):
-        return Exchange(min(max_rows, capacity * local_experts), may_overflow=False)
-    even_share = tokens * model.experts_per_token / devices
-    rows = min(max_rows, math.ceil(_ROUND_SLACK * even_share / _SMALLEST_TILE) * _SMALLEST_TILE)
-    return Exchange(rows, may_overflow=rows < max_rows)
