@@ -20,7 +20,7 @@ from trainer.tasks.registry import pipeline_for
 _WORDS = ["pod", "worker", "lane", "run", "recipe", "saves", "reads", "the", "a", "quickly", "før", "mesh"]
 
 SMALL_RECIPE = """\
-model: {dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64, remat: none}
+model: {dim: 32, layers: 2, heads: 4, kv_heads: 2, ffn_dim: 64}
 data:
   sequence_length: 32
   lanes: 4

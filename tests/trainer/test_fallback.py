@@ -35,12 +35,17 @@ ALONE = Cluster(Membership())
 NEW = "attention=512,backward=fused,matmul=14"
 LOSS = ROOT / "recipes/examples/loss.py:focal"
 NO_VMEM = "RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem"
+NO_HBM = "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 20.50G of 15.48G hbm."
 # Only the train step, only as it is compiled, and only on this process.
 REFUSING_TRAINER = f"""
 import runpy, jax
+shortages = [{NO_HBM!r}]
 def compile(lowered, real=jax.stages.Lowered.compile):
-    if "attention_backward" in lowered.as_text(debug_info=True):
+    text = lowered.as_text(debug_info=True)
+    if "attention_backward" in text:
         raise jax.errors.JaxRuntimeError({NO_VMEM!r})
+    if "module @jit__train" in text and shortages:
+        raise jax.errors.JaxRuntimeError(shortages.pop())
     return real(lowered)
 jax.stages.Lowered.compile = compile
 runpy.run_module("trainer", run_name="__main__")
@@ -72,7 +77,7 @@ def traced_sizes(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_step_that_one_worker_cannot_compile_sends_both_back_and_they_train(recipe):
-    """With a loss of the user's own, for which the step has been traced before it is compiled."""
+    """It lacks VMEM and then HBM. With a loss of the user's own, the step is traced before it is compiled."""
     settings = ["model.attention=pallas", "model.layers=1", "train.steps=1", f"train.loss={LOSS}"]
     shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_PROCESS_COUNT": "2"}
     shared |= {"PODCTL_ADDRESS": "127.0.0.1", "PODCTL_COMPILE_CACHE": "off", SIZES_VARIABLE: NEW}
@@ -102,9 +107,10 @@ def test_a_step_that_one_worker_cannot_compile_sends_both_back_and_they_train(re
     assert [process.returncode for process in processes] == [0, 0], outputs
     for index in range(2):
         events = [json.loads(line) for line in (recipe.parent / f"events{index}").read_text().splitlines()]
-        (warning,) = [event["message"] for event in events if event["event"] == "warning"]
+        warning, of_memory = [event["message"] for event in events if event["event"] == "warning"]
         assert f"sizes {NEW}, so all workers went back to the released ones" in warning
         assert "memory space vmem" in warning
+        assert "with remat none and accumulation 1, so all workers take remat dots: Ran out" in of_memory
         assert events[-1]["event"] == "finished"
 
 
@@ -169,9 +175,7 @@ def test_the_compile_cache_tells_sizes_apart_without_tracing(warnings, traced_si
     assert (traced_sizes, len(warnings)) == ([str(RELEASED), NEW], 1)
 
 
-@pytest.mark.parametrize(
-    ("error", "attempts"), [(ValueError("any size"), 2), (JaxRuntimeError(NO_VMEM.replace("vmem", "hbm")), 1)]
-)
+@pytest.mark.parametrize(("error", "attempts"), [(ValueError("any size"), 2), (JaxRuntimeError(NO_HBM), 1)])
 def test_a_fault_that_is_not_the_sizes_is_raised_and_they_are_not_blamed(warnings, error, attempts):
     def build():
         calls.append(None)

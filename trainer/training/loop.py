@@ -14,8 +14,7 @@ from trainer.data.stream.batch import HostBatch
 from trainer.data.stream.padding import PaddingMonitor, padding_by_cause
 from trainer.models.routing import router_metrics
 from trainer.runtime.cluster import Cluster
-from trainer.runtime.hardware import first_line, is_out_of_device_memory
-from trainer.spec.errors import FinalError, first_few
+from trainer.spec.errors import first_few
 from trainer.spec.tasks import OWN_METRIC
 from trainer.tasks.objective import Batch, means
 from trainer.training.batch_feed import BatchFeed
@@ -24,8 +23,8 @@ from trainer.training.held_out import score_held_out
 from trainer.training.periodic_eval import PeriodicEval
 from trainer.training.prepare import PreparedRun
 from trainer.training.profiling import Profiler
+from trainer.training.programs import compile_programs
 from trainer.training.report import Reporter
-from trainer.training.rollouts import Rollouts
 from trainer.training.saving import Saver
 from trainer.training.spikes import MAX_SKIPPED_IN_A_ROW
 from trainer.training.step import Votes
@@ -36,6 +35,8 @@ _SECONDS_BETWEEN_MEMORY_READINGS = 5
 
 class Loop:
     def __init__(self, prepared: PreparedRun, cluster: Cluster, report: Reporter) -> None:
+        report.phase("compiling")
+        prepared, train_step, self._evaluate, self._rollouts = compile_programs(prepared, report)
         self._run, self._cluster, self._report, self._heartbeat = prepared, cluster, report, report.heartbeat
         self._recipe = recipe = prepared.recipe
         self._signalled = False  # This host got a signal.
@@ -43,22 +44,6 @@ class Loop:
         self._padding = PaddingMonitor(recipe)
         self._memory_read_at = 0.0
         functions, tokenizer = prepared.functions, prepared.pipeline.tokenizer
-        report.phase("compiling")
-        try:
-            train_step = functions.compile_train_step()
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_device_memory(error):
-                raise
-            raise FinalError(
-                f"The train step does not fit in a device's memory: {first_line(error)}",
-                hint="`podctl plan RECIPE --accelerator NAME --fit` finds settings that do.",
-            ) from None
-        self._evaluate = functions.compile_evaluation() if prepared.held_out else None
-        self._rollouts = None
-        if recipe.has_rollouts:
-            self._rollouts = Rollouts(
-                functions, recipe, tokenizer, prepared.placement, prepared.reward_function, self._heartbeat
-            )
         self._scorer = None
         if recipe.eval:
             self._scorer = PeriodicEval(
@@ -70,18 +55,17 @@ class Loop:
         self._feed = BatchFeed(
             prepared.first_batch, prepared.later_batches, remaining, lambda: self._signalled
         )
+        self._saver, self._profiler = Saver(prepared, cluster, report), Profiler(report)
         self._stepper = Stepper(
             prepared,
             train_step,
-            prepared.state or functions.create_state(),
+            self._saver.start(prepared.state or functions.create_state()),
             self._feed,
             self._rollouts,
             self._heartbeat,
             lambda: (self._signalled, self._saver.is_time()),
         )
-        self._saver, self._profiler = Saver(prepared, cluster, report), Profiler(report)
         cache = prepared.compile_cache
-        prepared.checkpoints.compile_save(self._stepper.state, cache)
         report.say(f"{cache.hits} of {cache.hits + cache.misses} programs came from the compile cache")
         self._latest: Step | None = None  # the step that was read last
         self.input_fault: Exception | None = None  # the input error on this host that ended the training

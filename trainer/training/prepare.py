@@ -1,9 +1,11 @@
 """Do everything before the first step: check, open the data, restore, and read the first batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax.sharding import Mesh
 
 from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
 from trainer.checkpoints.integrity import State
@@ -17,12 +19,15 @@ from trainer.kernels.fallback import Fallback
 from trainer.kernels.self_check import check_errors, measure_errors
 from trainer.models.adapters import merged, trainable
 from trainer.models.decodable import check_decodable
+from trainer.models.exchange_check import check_exchange
 from trainer.models.stacks import only_stacks
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.compile_cache import CompileCache
 from trainer.sharding import build_mesh, count_slices
 from trainer.spec.errors import RequestError, counted, first_few
-from trainer.spec.parallelism.mesh import Shape, describe_mesh, mesh_shape
+from trainer.spec.estimates.strategies import Devices, Strategy, check_has_mesh
+from trainer.spec.parallelism.mesh import describe_mesh
+from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.schema import Recipe
 from trainer.spec.storage.claim import Claim
 from trainer.training.final_export import check_export_folder
@@ -36,6 +41,7 @@ from trainer.training.schedule import Schedule, settle_schedule
 from trainer.training.spikes import SpikeGuard
 from trainer.training.start import RunSetup, Start, find_start, load_origins, restore, settle_models
 from trainer.training.step import StepFunctions
+from trainer.training.strategy import settle_strategy
 from trainer.weights.vocabulary import with_end_tokens
 
 if TYPE_CHECKING:
@@ -44,8 +50,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PreparedRun:
-    recipe: Recipe
+    recipe: Recipe  # Its `auto` keys stay so, and `strategy` has their values.
+    devices: Devices
+    strategy: Strategy
     functions: StepFunctions
+    functions_for: Callable[[Strategy], StepFunctions]  # for another strategy on the same mesh
     pipeline: Pipeline
     placement: BatchPlacement
     checkpoints: Checkpoints
@@ -64,13 +73,14 @@ class PreparedRun:
     schedule: Schedule
 
     @property
-    def stored_strategy(self) -> dict[str, Any] | None:
-        return None
+    def stored_strategy(self) -> dict[str, Any]:
+        return {"devices": self.devices.name, **self.strategy._asdict()}
 
 
 def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:
     report.phase("checking")
-    shape = mesh_shape(setup.recipe, len(setup.devices), count_slices(setup.devices))
+    devices = Devices.like(setup.devices[0], len(setup.devices), count_slices(setup.devices))
+    check_has_mesh(setup.recipe, devices)
     start = find_start(setup, cluster, report)
     if start.recipe.export and max(start.checkpoints.steps, default=0) < start.recipe.train.steps:
         check_export_folder(start.recipe, setup.checkpoint_folder, cluster)
@@ -81,10 +91,18 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:
     tasks = load_tasks(recipe.eval, for_sampling, cluster) if recipe.eval else None
     reward_function = RewardFunction(recipe.reward_function, for_sampling) if recipe.reward_function else None
 
-    mesh = build_mesh(shape, setup.devices)
+    vocab_size, storage = pipeline.vocab_size, pipeline.storage
+    strategy = settle_strategy(
+        recipe, vocab_size, devices, start.saved, storage, is_launched=bool(setup.run_id)
+    )
+    mesh = build_mesh(strategy.mesh, setup.devices)
     cache = CompileCache(start.checkpoints.folder.parent, mesh, cluster, report.say)
     fallback = Fallback(setup.devices[0], cluster, report.warn)
-    functions = StepFunctions(recipe, pipeline.vocab_size, mesh, cache, pipeline.storage, fallback)
+
+    def functions_for(strategy: Strategy) -> StepFunctions:
+        return StepFunctions(strategy.applied_to(recipe), vocab_size, mesh, cache, storage, fallback)
+
+    functions = functions_for(strategy)
     functions.check_own_code()
     if recipe.has_rollouts or recipe.eval:
         check_decodable(functions.model)
@@ -119,7 +137,10 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:
 
     prepared = PreparedRun(
         recipe=recipe,
+        devices=devices,
+        strategy=strategy,
         functions=functions,
+        functions_for=functions_for,
         pipeline=replace(pipeline, tokenizer=sampling_tokenizer),
         placement=placement,
         checkpoints=start.checkpoints,
@@ -137,8 +158,8 @@ def prepare(setup: RunSetup, cluster: Cluster, report: Reporter) -> PreparedRun:
         spikes=SpikeGuard(recipe.train.skip_spikes, start.saved.spikes if start.saved else None),
         schedule=schedule,
     )
-    _report_start(setup, prepared, shape, cluster.worker, report)
-    _check_kernels(recipe, fallback, report)
+    _report_start(setup, prepared, cluster.worker, report)
+    _check_kernels(recipe, mesh, fallback, report)
     if start.parent:
         report.say(f"branching from {recipe.checkpoint.branch_from}")
     elif start.saved:
@@ -168,11 +189,14 @@ def _open_data(
     return recipe, pipeline, tokenizer
 
 
-def _check_kernels(recipe: Recipe, fallback: Fallback, report: Reporter) -> None:
+def _check_kernels(recipe: Recipe, mesh: Mesh, fallback: Fallback, report: Reporter) -> None:
     if lines := fallback.attempt(
         "The self-check", lambda: check_errors(measure_errors(fallback.sizes, recipe))
     ):
         report.say("\n".join([f"kernel sizes: {fallback.sizes}", *lines]))
+    for key, model in recipe.models_by_key.items():
+        for line in check_exchange(model, mesh, recipe.train.precision, dotted(key)):
+            report.say(line)
 
 
 def _prepare_for_saves(checkpoints: Checkpoints, recipe: Recipe, saved_step: int, length: int) -> None:
@@ -208,24 +232,29 @@ def _start_input(
     return first if has_data else None, batches
 
 
-def _report_start(setup: RunSetup, run: PreparedRun, shape: Shape, worker: int, report: Reporter) -> None:
-    recipe, functions, step = run.recipe, run.functions, run.saved_step
-    device = setup.devices[0]
-    kernels = recipe.model.kernel_names(device.platform)
+def emit_start(run: PreparedRun, report: Reporter) -> None:
+    recipe, functions = run.recipe, run.functions
     stacks = only_stacks(merged(functions.model.abstract, None))
     in_layers = sum(leaf.size for leaf in jax.tree.leaves(stacks))
     report.events.emit(
         "start",
-        step=step,
+        step=run.saved_step,
         steps=run.schedule.steps,
         parameters=functions.parameters,
         vocab_size=run.pipeline.vocab_size,
-        mesh=shape,
+        **run.strategy._asdict(),
         lanes=run.placement.lanes,
         experts=functions.local_experts,
-        **kernels,
+        **recipe.model.kernel_names(run.devices.platform),
         **({"layer_parameters": in_layers // recipe.model.layers} if recipe.model.layer else {}),
     )
+
+
+def _report_start(setup: RunSetup, run: PreparedRun, worker: int, report: Reporter) -> None:
+    recipe, functions, step = run.recipe, run.functions, run.saved_step
+    device = setup.devices[0]
+    kernels = recipe.model.kernel_names(device.platform)
+    emit_start(run, report)
     report.heartbeat.step = step
     if step in run.checkpoints.steps:  # A branch's first step is in its parent's folder.
         report.events.emit(
@@ -236,8 +265,9 @@ def _report_start(setup: RunSetup, run: PreparedRun, shape: Shape, worker: int, 
         in_use = in_use.replace("pallas", "pallas (interpreted)")
     report.say(
         f"{functions.parameters:,} parameters in {recipe.train.precision} on {len(setup.devices)} x "
-        f"{device.device_kind}; mesh: {describe_mesh(shape)}; {in_use}"
+        f"{device.device_kind}; mesh: {describe_mesh(run.strategy.mesh)}; {in_use}"
     )
+    report.say(f"remat: {run.strategy.remat}; accumulation: {run.strategy.accumulation}")
     if recipe.lora:
         adapted = sum(leaf.size for leaf in jax.tree.leaves(trainable(functions.model.abstract, recipe.lora)))
         report.say(f"LoRA trains {adapted:,} of them")

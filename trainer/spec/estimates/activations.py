@@ -58,13 +58,13 @@ class Activations:
         work, model = self._work, self._model
         norms = work.size.stream_norms * 2 * self._widening * self._stream + 2 * self._stream
         if model.qk_norm:
-            norms += 2 * self._widening * (self._queries + self._keys)
+            norms += 2 * self._widening * (self._queries + self._keys) + 4 * self._per_head
         attention = (2 * self._head_padding + 1) * self._queries + 2 * self._all_keys + 3 * self._per_head
-        feed_forward = _HIDDEN_ARRAYS[model.activation] * (self._hidden + self._expert_hidden)
-        routing = 3 * self._expert_rows + 4 * self._routing
+        feed_forward = _HIDDEN_ARRAYS[model.activation] * self._hidden + 3 * self._expert_hidden
+        routing = self._expert_rows + self._routing
         routing += (1 + self._widening) * self._whole_stream if model.experts else 0
         shards = size_of(self._mesh, (*WEIGHT_AXES, "tensor"))
-        cast_weights = work.weights.sharded * work.item_bytes / shards
+        cast_weights = work.weights.dense * work.item_bytes / shards
         return norms + attention + 3 * self._scores + feed_forward + routing + self._adapters() + cast_weights
 
     def _adapters(self) -> float:
@@ -88,7 +88,8 @@ class Activations:
         held, chunk = self._vocabulary()
         per_entry = self._tokens * self._work.item_bytes
         is_kept = self._work.size.has_unembedding and keeps_logits(remat, per_entry * held)
-        return per_entry * -(-held // chunk) * chunk if is_kept else 0
+        per_chunk = per_entry * chunk + 4 * _FLOAT32 * self._tokens  # with each token's sums
+        return -(-held // chunk) * per_chunk if is_kept else 0
 
     def loss_temporaries(self) -> float:
         """Count the hidden states and their gradient, and one chunk of the logits and of the table."""

@@ -29,10 +29,11 @@ TILE_ROWS = 16  # the rows of bfloat16 in a TPU's vector register
 _MIN_CONTEXT_SHARD = 128  # the smallest block of the attention kernel
 # The roofline assumes that every matmul runs at peak speed, but one with fewer tokens than this does not.
 _MIN_TOKENS_AT_PEAK = 1024
-# It also assumes that transfers overlap perfectly. Counting a share of them separates equal bounds.
-_EXPOSED_SHARE = 0.1
+# It also assumes that compute and transfers overlap perfectly, so this share of the shorter ones is added.
+_EXPOSED_SHARE = 0.2
 # A layer's compute waits for the collectives of these axes, so each doubling must gain this much.
 _BLOCKING_AXES, _BLOCKING_PENALTY = ("context", "tensor"), 0.03
+_CLOSE = 0.02  # Costs that differ by less than this share count as equal.
 # A CPU's or a GPU's memory is unknown, and no compile refuses a step that is too large for it.
 _SPARE_BYTES = 256 << 20
 
@@ -154,13 +155,16 @@ def strategies_within(on_meshes: Iterable[Workload], budget: float) -> Iterator[
 
 
 def cheapest(on_meshes: Iterable[Workload], budget: float) -> Workload | None:
-    """Return the fastest strategy whose estimate fits in `budget` bytes, if there is one."""
-    policies = get_args(Remat)
-    return min(
-        strategies_within(on_meshes, budget),
-        key=lambda work: (_cost(work), policies.index(work.recipe.model.remat)),
-        default=None,
-    )
+    """Return the fastest strategy that fits in `budget` bytes, or one nearly as fast on a simpler mesh."""
+    costs = [(_cost(work), work) for work in strategies_within(on_meshes, budget)]
+    limit = (1 + _CLOSE) * min((cost for cost, _ in costs), default=0)
+
+    def preference(candidate: tuple[float, Workload]) -> tuple[float, ...]:
+        cost, work = candidate
+        axes = sum(size > 1 for size in work.mesh.values())
+        return cost > limit, axes, cost, get_args(Remat).index(work.recipe.model.remat)
+
+    return min(costs, key=preference)[1] if costs else None
 
 
 def smallest(on_meshes: Iterable[Workload]) -> Workload:

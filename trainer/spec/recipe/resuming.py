@@ -27,6 +27,7 @@ _STRATEGY_KEYS = (
     *("mesh", "model.remat", "train.accumulation", "model.attention", "model.capacity_factor"),
     *("train.batch_size", "train.precision", "train.loss", "rl.group_size"),
 )
+_NEW_DEFAULTS = (("model.remat", "full", "auto"), ("train.accumulation", 1, None))
 _FREE_IN_A_BRANCH = ("data.sources", "data.held_out", "data.epochs")
 
 
@@ -102,15 +103,14 @@ def changes_schedule(saved: Recipe, recipe: Recipe) -> bool:
     return any(key in keys for key in changed) or bool(_forbidden_changes(saved, recipe, _FREE))
 
 
-def keeps_strategy(saved: Recipe, recipe: Recipe) -> bool:
-    """Return whether a resume or a branch leaves alone all that its mesh, remat and accumulation suit."""
-    changed = {key for key, _, _ in _differences(saved.to_settings(), recipe.to_settings(), "")}
-    # These two had other defaults in earlier releases, so a recipe that leaves them out has not changed.
-    if saved.model.given_remat == "full" and "given_remat" not in recipe.model.model_fields_set:
-        changed.discard("model.remat")
-    if saved.train.given_accumulation == 1 and "given_accumulation" not in recipe.train.model_fields_set:
-        changed.discard("train.accumulation")
-    return not any(_is_under(key, _STRATEGY_KEYS) for key in changed)
+def keeps_strategy(saved: Recipe, recipe: Recipe, *, had_former_defaults: bool) -> bool:
+    """Return whether a resume or a branch leaves alone all that its mesh, remat and accumulation suit.
+
+    With `had_former_defaults`, the same recipe file may have meant `full` and 1 where it now means `auto`.
+    """
+    changes = _differences(saved.to_settings(), recipe.to_settings(), "")
+    excused = _NEW_DEFAULTS if had_former_defaults else ()
+    return all(change in excused for change in changes if _is_under(change[0], _STRATEGY_KEYS))
 
 
 def who_may_change(key: str) -> Literal["resume", "branch"] | None:
