@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordReader
 from etils import epath
+from safetensors.numpy import load_file
 
 from podctl.deploy.bundle import USER_FILES
 from podctl.pods.gcp.compute.blueprint import ComputeEngineBlueprint
@@ -38,6 +40,7 @@ from tests.support.corpus import (
     texts_until_empty,
 )
 from tests.support.damage import damaged
+from tests.support.peer import opened
 from tests.support.shards import encoded
 from trainer.checkpoints.checkpoint import Checkpoints, DataPosition, SavedRun
 from trainer.data.convert.conversion import Conversion, convert
@@ -52,6 +55,7 @@ from trainer.spec.storage.claim import owner_of
 from trainer.spec.storage.pins import pins_on
 from trainer.spec.storage.queue_entries import read_entries
 from trainer.training.input import open_pipeline
+from trainer.weights.export import export
 from trainer.weights.opened import InferenceModel
 
 SAMPLES = Path(__file__).parent
@@ -100,6 +104,37 @@ def test_a_checkpoint_goes_on_as_its_run_did(tmp_path, version):
     np.testing.assert_array_equal(
         as_array(itertools.islice(new, 40)), as_array(itertools.islice(old, 40, 80))
     )
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.01)])
+@pytest.mark.parametrize("kind", ["lora", "reference"])
+def test_frozen_weights_move_unchanged_from_a_released_step_to_their_own_folder(
+    tmp_path, kind, precision, tolerance
+):
+    sample, run = SAMPLES / f"checkpoint-10-{kind}", tmp_path / "checkpoints/sample"
+
+    losses = resumed_losses(sample, tmp_path, "--set", f"train.precision={precision}")
+
+    assert losses == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=tolerance)
+    old, new = (Checkpoints(epath.Path(run), keep=3).exactly(step) for step in (40, 80))
+    is_frozen = {"lora": r"weights/(?!.*_adapter/)", "reference": "reference/"}[kind]
+    assert (
+        new.frozen == {name: stored for name, stored in old.types.items() if re.match(is_frozen, name)} != {}
+    )
+    assert all(new.checksums[name] == old.checksums[name] for name in new.frozen)
+    shutil.rmtree(run / "40")
+    assert opened(run).load()
+
+
+def test_a_released_lora_run_is_loaded_and_exported_from_its_step_alone(tmp_path):
+    run = opened(SAMPLES / "checkpoint-10-lora/checkpoints/sample")
+
+    export(run, str(tmp_path), None, 1 << 20)
+
+    exported = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    np.testing.assert_allclose(exported.T, run.load()["layers"]["feed_forward"]["up"][0], atol=1e-7)
 
 
 @pytest.mark.long

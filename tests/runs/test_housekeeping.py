@@ -11,7 +11,9 @@ from tests.support.queue import Programs
 
 SAMPLE = ROOT / "tests/formats/run-folder/folder/sample"
 CHECKPOINT = ROOT / "tests/formats/checkpoint-10/checkpoints/sample/40"
-MINE = {"notes.md": "mine", "80/weights/mine.txt": "mine", "7/mine.txt": "mine", "record/mine.json": "mine"}
+MINE = dict.fromkeys(
+    ["notes.md", "80/weights/mine.txt", "7/mine.txt", "record/mine.json", "frozen/mine"], "mine"
+)
 
 
 def files_in(folder):
@@ -92,6 +94,8 @@ def test_gc_frees_only_what_no_live_or_queued_run_uses(podctl, in_process, tmp_p
 def folder(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "runs/sample")
     shutil.copytree(CHECKPOINT, tmp_path / "runs/sample/80", dirs_exist_ok=True)
+    for name in ("frozen", "frozen.orbax-checkpoint-tmp"):
+        shutil.copytree(CHECKPOINT / "weights", tmp_path / "runs/sample" / name / "reference")
     return write(tmp_path / "runs/sample", MINE)
 
 
@@ -105,6 +109,9 @@ def test_rm_takes_checkpoints_only_when_told_and_none_of_the_users_files(in_proc
         checkpoint["bytes"]
         == sum(path.stat().st_size for path in (folder / "80").rglob("*") if path.is_file()) - 4
     )
+    frozen = (folder / "frozen/reference").rglob("*")
+    assert checkpoint["frozen_bytes"] == sum(path.stat().st_size for path in frozen if path.is_file())
+    assert f"{folder}/frozen" in "".join(in_process("checkpoints", folder)[1].split())
 
     assert "stay in" in in_process("rm", "sample", "--yes")[1]
     assert files_in(folder) == before

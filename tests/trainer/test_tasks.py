@@ -120,7 +120,7 @@ def test_a_third_frozen_model_is_loaded_estimated_saved_and_removed_with_no_othe
     assert (tmp_path / "job/frozen/teacher").is_dir()
     assert not (tmp_path / "job/2").exists()
     work = StepWork(read_recipe(ROOT / "recipes/sft.yml", settings).resolve(["cpu"]).recipe, 259)
-    assert work.frozen_parameters == work.parameters
+    assert work.frozen_sizes["teacher"].parameters == work.parameters
 
 
 def test_a_damaged_or_unfit_origin_is_refused(runs, tmp_path):

@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint._src.serialization.replica_slices import get_replica_slices  # The lock pins Orbax.
 
+from trainer.checkpoints.arrays import first_mismatch, restore_args, save_args, without_rounding
 from trainer.checkpoints.integrity import (
     Checksums,
     State,
@@ -47,7 +48,6 @@ from trainer.data.sources.conventions import (
 )
 from trainer.data.stream.batch import Positions
 from trainer.models.adapters import with_overrides
-from trainer.models.stacks import is_stack
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.runtime.compile_cache import Compile, compile_anew
 from trainer.runtime.hardware import is_out_of_device_memory
@@ -73,7 +73,6 @@ T = TypeVar("T")
 
 VERSION = 11
 _RELEASED_VERSIONS, _VERSIONS_WITH_DIGESTS = (3, 10), (10, VERSION)
-_CHUNKS_PER_MATRIX, _MIN_CHUNK_BYTES = 16, 1 << 20
 _MAX_REASON_CHARACTERS = 200
 _OUTAGE_HINT = "The checkpoints there are whole. Resume the run once the storage answers again."
 FROZEN_HINT = (
@@ -110,7 +109,7 @@ class SavedRun:
     schedule: dict[str, Any] | None = None  # see `Schedule`
     losses: dict[str, Any] | None = None  # see `LossMonitor`
     strategy: dict[str, Any] | None = None  # the mesh, remat and accumulation, and the devices that they suit
-    frozen: dict[str, str] = field(default_factory=dict)  # like `types`, for the arrays in `FROZEN`
+    frozen: dict[str, str] = field(default_factory=dict)  # the part of `types` for the arrays in `FROZEN`
     notice: str | None = None  # a message for the resuming run, if the data position was migrated
 
 
@@ -197,7 +196,7 @@ class Checkpoints:
         if saved.types is not None:
             self._check_types(saved, abstract)
         abstract = abstract if only is None else split_state(abstract, only)[0]
-        frozen, trained = split_state(_without_rounding(saved, abstract), saved.frozen)
+        frozen, trained = split_state(without_rounding(saved.types or {}, abstract), saved.frozen)
         state: State = {}
         for folder, part in ((str(saved.step), trained), (FROZEN, frozen)):
             if (arrays := self._restore_arrays(saved, folder, part, compile) if part else {}) is None:
@@ -209,17 +208,20 @@ class Checkpoints:
     def _restore_arrays(
         self, saved: SavedRun, folder: str, abstract: State, compile: Compile
     ) -> State | None:
-        items = {name: _restore_args(name, tree) for name, tree in abstract.items()}
         where = f"its frozen weights in {self.folder / FROZEN}: " if folder == FROZEN else ""
 
-        def read(step: int) -> Any:
+        def read(step: int) -> State:
             if folder == FROZEN and not self._has_frozen():
                 raise ValueError("they are missing or half written")
-            return self._restore(folder, **items)
+            items = self._restore(folder, **restore_args(abstract))
+            state = {name: items[name] for name in abstract}
+            for path, array in jax.tree.leaves_with_path(state):
+                if not isinstance(array, jax.Array):  # Orbax gives back what it was asked for.
+                    raise ValueError(f"{name_of(path)} is missing")
+            return state
 
-        if (restored := self._read_everywhere(saved.step, read, where)) is None:
+        if (state := self._read_everywhere(saved.step, read, where)) is None:
             return None
-        state = {name: restored[name] for name in abstract}
         if saved.checksums is not None:
             for name, checksum in inspect_state(state, compile).checksums.items():
                 if checksum != saved.checksums.get(name):
@@ -229,17 +231,10 @@ class Checkpoints:
 
     def _check_types(self, saved: SavedRun, abstract: State) -> None:
         """Refuse arrays whose type the user's code has changed. Orbax's error would look like damage."""
-        types = (saved.types or {}) | saved.frozen
+        types = saved.types or {}
         stored = {name: kind for name, kind in types.items() if name.partition("/")[0] in abstract}
         expected = array_types(abstract)
-
-        def differs(name: str) -> bool:
-            kinds = {stored.get(name, ""), expected.get(name, "")}
-            if not name.startswith("optimizer/"):  # The type of a frozen weight follows `train.precision`.
-                kinds = {kind.replace("bfloat16", "float32") for kind in kinds}
-            return len(kinds) > 1
-
-        if name := next(filter(differs, stored | expected), None):
+        if name := first_mismatch(stored, expected):
             raise RequestError(
                 f"The checkpoint {self.folder / str(saved.step)} does not fit: its {name} is "
                 f"{stored.get(name, 'absent')}, and would now be {expected.get(name, 'absent')}.",
@@ -299,7 +294,7 @@ class Checkpoints:
             if obstacle := self._cluster.broadcast(make_way):
                 raise _foreign_file_error(obstacle)
             self._cluster.wait_for_all()  # CPU collectives give a late host only seconds.
-            self._writer.save(self.folder / FROZEN, args=ocp.args.Composite(**_save_args(frozen)))
+            self._writer.save(self.folder / FROZEN, args=ocp.args.Composite(**save_args(frozen)))
             self._writer.wait_until_finished()
 
     def _has_frozen(self) -> bool:
@@ -318,7 +313,7 @@ class Checkpoints:
             "settings": saved.recipe.to_settings(),
             "checksums": saved.checksums,
             "data_digest": digest(data),
-            "types": array_types(state),
+            "types": array_types(state) | saved.frozen,
             "code": saved.code,
             "spikes": saved.spikes,
             "schedule": saved.schedule,
@@ -328,7 +323,7 @@ class Checkpoints:
             "milestones": self._milestones,
         }
         items = ocp.args.Composite(
-            **_save_args(state),
+            **save_args(state),
             data=ocp.args.JsonSave(data),
             recipe=ocp.args.JsonSave(stored | {"digest": digest(stored)}),
         )
@@ -533,43 +528,6 @@ def _pause_if_storage_fault(fault: Exception) -> float | None:
 
 def _obstacle_at(path: epath.Path) -> str | None:
     return str(first_foreign_file(path) or path) if path.exists() else None
-
-
-def _without_rounding(saved: SavedRun, abstract: State) -> State:
-    """Widen the arrays that were saved in float32. Version 3 lists no types, and has no narrower weights."""
-    stored = (saved.types or {}) | saved.frozen
-
-    def widen(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        is_wide = stored.get(name_of(path), "float32").startswith("float32")
-        return leaf.update(dtype="float32") if is_wide and leaf.dtype == "bfloat16" else leaf
-
-    return jax.tree.map_with_path(widen, abstract)
-
-
-def _restore_args(item: str, abstract: Any) -> Any:
-    if item == "optimizer":
-        return ocp.args.StandardRestore(abstract)
-    arrays = ocp.checkpoint_utils.construct_restore_args(abstract)
-    return ocp.args.PyTreeRestore(abstract, arrays, partial_restore=True)
-
-
-def _save_args(state: State) -> dict[str, Any]:
-    return {
-        name: ocp.args.StandardSave(tree, _chunking(tree) if name == "weights" else None)
-        for name, tree in state.items()
-    }
-
-
-def _chunking(weights: Any) -> Any:
-    """No chunk spans two layers, or much of a large matrix, so that an export reads a little at a time."""
-
-    def save_args(path: tuple[Any, ...], array: jax.Array) -> ocp.SaveArgs:
-        is_stacked = is_stack(path[0].key)
-        size = array.nbytes // (len(array) if is_stacked else 1)
-        max_bytes = max(size // _CHUNKS_PER_MATRIX, _MIN_CHUNK_BYTES)
-        return ocp.SaveArgs(chunk_byte_size=max_bytes, shard_axes=(0,) if is_stacked else ())
-
-    return jax.tree.map_with_path(save_args, weights)
 
 
 def unreadable_error(path: str, reason: str, hint: str | None = None) -> FinalError:

@@ -121,11 +121,6 @@ class StepWork:
         return {name: sized(FROZEN_MODELS[name], model) for name, model in self.recipe.frozen_models.items()}
 
     @property
-    def frozen_parameters(self) -> int:
-        """The number of parameters in the frozen models that have weights of their own."""
-        return sum(self.frozen_sizes[name].parameters for name in self.recipe.stored_frozen_models)
-
-    @property
     def weights(self) -> ParameterCounts:
         return self.size.weights
 
