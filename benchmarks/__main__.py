@@ -23,7 +23,6 @@ PARTS = {
     "chats": [],
     "hub_resume": [],
     "against_maxtext": [],
-    "collectives": [],
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

@@ -1,65 +1,130 @@
-"""Llama 2 7B's step beside MaxText's, compiled for CPU devices: `python -m benchmarks against_maxtext`.
+"""The train step's counts beside those of MaxText's: `python -m benchmarks against_maxtext`.
 
-Each side has an environment of its own under `.tools`, with the same JAX. Nothing is executed.
+Each side has an environment of its own under `.tools`, with the same JAX. Both steps are traced and lowered
+for the TPU, partitioned as `plan --no-compiler` does it, and counted by the same code. Nothing is executed.
 
-The step has 4 rows of 2,048 tokens in bfloat16, with FSDP over four devices and plain attention. Memory is
-one device's arguments and temporaries. FLOPs are the matrix products of the traced step, counted in the
-same way on both sides. podctl's excess is the logits, which it computes twice so that it never holds them
-whole. The TPU compiler lays out and fuses differently, so this does not predict HBM use.
+MaxText has the settings of its own benchmarks (`maxtext_trillium_model_configs.py` and
+`maxtext_v5e_model_configs.py` in its repository), with FSDP over the whole pod. Those list no Mixtral for a
+v5e, which gets the v6e's dropless settings with a third of the rows. podctl has the same rows, and chooses
+its mesh, remat and accumulation by itself.
+
+MaxText's partitioned step sums gradients with an all-reduce and then slices them, and it gathers the experts
+in float32 before it rounds them. A TPU compiler may make a reduce-scatter of the first and round before the
+second, and each then sends half as much. So MaxText is also counted at its best, with every such saving made.
+What it offloads to the host's memory is not counted as traffic.
 """
 
 import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from typing import Any, NamedTuple
 
-from benchmarks.table import Section, record
-from tests.support.cli import ROOT, TOOLS, provisioned
+from trainer.spec.accelerators import parse_accelerator
+from trainer.spec.estimates.costs import model_flops
+from trainer.spec.estimates.strategies import resolve
+from trainer.spec.estimates.traffic import Collective, busiest_link_bytes
+from trainer.spec.estimates.workload import Workload
+from trainer.spec.recipe.step import StepSpec
 
-DEVICES, LENGTH, VOCABULARY = 4, 2048, 32_000
-SIZES = {"dim": 4096, "layers": 32, "heads": 32, "kv_heads": 32, "ffn_dim": 11008}
-THEIR_NAMES = ("emb_dim", "num_decoder_layers", "num_query_heads", "num_kv_heads", "mlp_dim")
-THEIR_SETTINGS = {f"base_{name}": size for name, size in zip(THEIR_NAMES, SIZES.values(), strict=True)} | {
-    "decoder_block": "llama2",
-    "head_dim": 128,
-    "vocab_size": VOCABULARY,
-    "per_device_batch_size": 1,
-    "max_target_length": LENGTH,
-    "attention": "dot_product",
-    "hardware": "cpu",
+# What its train step and `trainer.spec` import. Its own extras each bring an accelerator's libraries.
+THEIR_PACKAGES = """
+maxtext==0.2.7 aqtp datasets drjax flax grain jinja2 ml-collections omegaconf optax orbax-checkpoint
+pathwaysutils pillow pydantic qwix ruamel.yaml sentencepiece sympy tensorboardx tiktoken tokamax transformers
+webencodings
+""".split()  # noqa: SIM905
+COMMON_SETTINGS = {
+    "attention": "flash",
+    "use_iota_embed": True,
     "skip_jax_distributed_system": True,
     "enable_checkpointing": False,
-    "enable_dropout": False,
     "dataset_type": "synthetic",
     "log_config": False,
 }
-# What its train step imports. Its own extras each bring an accelerator's libraries.
-THEIR_PACKAGES = """
-maxtext==0.2.7 aqtp datasets drjax flax grain jinja2 ml-collections omegaconf optax orbax-checkpoint
-pathwaysutils pillow pydantic qwix sentencepiece sympy tensorboardx tiktoken tokamax transformers
-""".split()  # noqa: SIM905
+_OFFLOADED = ("decoder_layer_input", "query_proj", "key_proj", "value_proj", "out_proj")
+_BLOCKS = ("q", "q_dkv", "q_dq", "kv", "kv_compute", "kv_dkv", "kv_dkv_compute", "kv_dq")
+THEIR_LLAMA = {
+    "model_name": "llama3.1-8b",
+    "remat_policy": "custom",
+    "sa_use_fused_bwd_kernel": True,
+    **dict.fromkeys(_OFFLOADED, "offload"),
+    **{f"sa_block_{name}": 2048 for name in _BLOCKS},
+}
+THEIR_MIXTRAL = {
+    "model_name": "mixtral-8x7b",
+    "remat_policy": "full",
+    "megablox": True,
+    "sparse_matmul": True,
+    **{f"sa_block_{name}": 2048 for name in _BLOCKS[:3]},
+}
+SIZES = {"dim": 4096, "layers": 32, "heads": 32, "kv_heads": 8, "ffn_dim": 14336}
+LLAMA, MIXTRAL = SIZES | {"vocab_size": 128_256}, SIZES | {"vocab_size": 32_000, "experts": 8}
 
 
-def own_figures(remat: str) -> dict[str, int]:
-    import jax
+class Case(NamedTuple):
+    model: dict[str, int]
+    tuned: dict[str, Any]
+    accelerator: str
+    rows_per_device: int
+    length: int
 
-    from benchmarks.step_figures import figures_of
-    from tests.support.corpus import make_recipe
-    from trainer.sharding import build_mesh
+    def workload(self, **keys: Any) -> Workload:
+        pod = parse_accelerator(self.accelerator)
+        train = {"batch_size": self.rows_per_device * pod.devices, "precision": "bfloat16"}
+        settings = {"model": self.model, "data": {"sequence_length": self.length}, "train": train}
+        return Workload(StepSpec.model_validate(settings | keys), self.model["vocab_size"], pod)
+
+    def maxtext_settings(self) -> dict[str, Any]:
+        rows = {"per_device_batch_size": self.rows_per_device, "max_target_length": self.length}
+        return COMMON_SETTINGS | self.tuned | rows
+
+
+CASES = {
+    "Llama 3.1 8B, v5e-256": Case(LLAMA, THEIR_LLAMA, "v5e-256", 2, 8192),
+    "Llama 3.1 8B, v6e-256": Case(LLAMA, THEIR_LLAMA, "v6e-256", 4, 8192),
+    "Mixtral 8x7B, v5e-256": Case(MIXTRAL, THEIR_MIXTRAL, "v5e-256", 4, 4096),
+    "Mixtral 8x7B, v6e-256": Case(MIXTRAL, THEIR_MIXTRAL, "v6e-256", 12, 4096),
+}
+
+
+def print_counts(traced: Any, mesh: Any, work: Workload) -> None:
+    """Count either trainer's step. The `best` counts have every all-reduce and float32 transfer halved."""
+    from tests.support.flops import step_flops
+    from trainer.planning import hlo
+    from trainer.planning.partitioner import lower_for_tpu, partition
+
+    text = partition(lower_for_tpu(traced, mesh), mesh.size)
+    traffic = hlo.traffic(text, work.mesh)
+    best: Counter[Collective] = Counter()
+    for (kind, axes), results, sent in hlo.transfers(text, work.mesh):
+        halvings = (kind == "all-reduce") + (results[0].dtype == "f32")
+        best[Collective("reduce-scatter" if kind == "all-reduce" else kind, axes)] += round(
+            sent / 2**halvings
+        )
+    counts = {
+        "flops": step_flops(traced, work) / model_flops(work),
+        "traffic": sum(traffic.values()) / 2**30,
+        "link": busiest_link_bytes(work, traffic) / 2**30,
+        "best traffic": best.total() / 2**30,
+        "best link": busiest_link_bytes(work, best) / 2**30,
+        "collectives": {f"{kind} over {'+'.join(axes)}": size for (kind, axes), size in traffic.items()},
+    }
+    print(json.dumps(counts))
+
+
+def print_own_counts(case: Case) -> None:
+    from trainer.planning.partitioner import tpu_mesh
     from trainer.training.step import StepFunctions
 
-    recipe = make_recipe(
-        model=SIZES | {"remat": remat, "attention": "reference"},
-        data={"sequence_length": LENGTH, "lanes": 1},
-        train={"batch_size": DEVICES, "precision": "bfloat16"},
-    )
-    mesh = build_mesh({"fsdp": DEVICES}, jax.devices())
-    traced = StepFunctions(recipe, VOCABULARY, mesh).trace_train_step()
-    with jax.set_mesh(mesh):
-        return figures_of(traced, DEVICES)
+    work = resolve(case.workload())
+    mesh = tpu_mesh(work.accelerator.family, work.mesh)
+    print_counts(StepFunctions(work.recipe, work.vocab_size, mesh).trace_train_step(), mesh, work)
 
 
 def set_up() -> None:
+    from tests.support.cli import ROOT, TOOLS, provisioned
+
     sys.path.insert(0, str(ROOT / "scripts"))
     from bootstrap import run, sync, uv
 
@@ -70,32 +135,40 @@ def set_up() -> None:
     run(uv(), "pip", "install", "-q", "--python", TOOLS / "maxtext", f"jax=={jax.strip()}", *THEIR_PACKAGES)
 
 
-def ask(environment: str, module: str, argument: str) -> dict[str, int]:
-    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(DEVICES), "DECOUPLE_GCLOUD": "TRUE"}
-    command = [TOOLS / environment / "bin/python", "-m", f"benchmarks.{module}", argument]
+def ask(environment: str, module: str, name: str) -> dict[str, Any]:
+    from tests.support.cli import ROOT, TOOLS
+
+    # MaxText multiplies its rows by the number of devices that JAX has.
+    devices = parse_accelerator(CASES[name].accelerator).devices
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "DECOUPLE_GCLOUD": "TRUE"}
+    command = [TOOLS / environment / "bin/python", "-m", f"benchmarks.{module}", name]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def main() -> None:
+    from benchmarks.table import Section, record
+
     set_up()
-    for remat in ("full", "none"):
-        ours = ask("newer-jax", "against_maxtext", remat)
-        theirs = ask("maxtext", "maxtext_peer", json.dumps(THEIR_SETTINGS | {"remat_policy": remat}))
-        for what, key, unit, size in (("FLOPs", "flops", "TFLOP", 1e12), ("Memory", "bytes", "GiB", 2**30)):
-            record(
-                Section.MEMORY,
-                f"{what}, remat `{remat}`",
-                "MaxText",
-                ours[key] / size,
-                theirs[key] / size,
-                unit,
-            )
+    for name, case in CASES.items():
+        ours, theirs = ask("newer-jax", "against_maxtext", name), ask("maxtext", "maxtext_peer", name)
+        recipe = resolve(case.workload()).recipe
+        print(
+            f"\n{name}: {recipe.mesh}; remat {recipe.model.remat}; accumulation {recipe.train.accumulation}"
+        )
+        print(f"podctl sends {ours['collectives']}\nMaxText sends {theirs['collectives']}")
+        for what, key, peer, their_key, unit in (
+            ("Performed over model FLOPs", "flops", "MaxText", "flops", "times"),
+            ("Traffic", "traffic", "MaxText", "traffic", "GiB"),
+            ("Traffic", "traffic", "MaxText at best", "best traffic", "GiB"),
+            ("Busiest link", "link", "MaxText at best", "best link", "GiB"),
+        ):
+            record(Section.MEMORY, f"{what}, {name}", peer, ours[key], theirs[their_key], unit)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(json.dumps(own_figures(sys.argv[1])))
+        print_own_counts(CASES[sys.argv[1]])
     else:
         main()

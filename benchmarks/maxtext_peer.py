@@ -1,9 +1,8 @@
-"""Compile MaxText's train step for this machine's CPU devices. It runs in MaxText's own environment.
+"""Trace MaxText's train step for a TPU pod, and count it. It runs in MaxText's own environment.
 
-The argument is its settings, as JSON. The last line of the output is what was found.
+The argument names a case of `against_maxtext`. The last line of the output has the counts, as JSON.
 """
 
-import json
 import sys
 from pathlib import Path
 
@@ -17,16 +16,24 @@ def refuse_the_network(event: str, arguments: tuple) -> None:
 def main() -> None:
     import jax
     import maxtext
+    import numpy as np
     from flax.core.spmd import logical_axis_rules
     from maxtext.configs import pyconfig
     from maxtext.trainers.pre_train import train, train_compile
     from maxtext.utils import maxtext_utils, sharding
 
-    from benchmarks.step_figures import figures_of
+    from benchmarks.against_maxtext import CASES, print_counts
 
-    settings = [f"{key}={value}" for key, value in json.loads(sys.argv[1]).items()]
+    case = CASES[sys.argv[1]]
+    work = case.workload(mesh={"fsdp": -1})
+    settings = [f"{key}={value}" for key, value in case.maxtext_settings().items()]
     config = pyconfig.initialize(["", str(Path(maxtext.__path__[0], "configs/base.yml")), *settings])
-    mesh = jax.sharding.Mesh(maxtext_utils.create_device_mesh(config, jax.devices()), config.mesh_axes)
+    assert config.micro_batch_size_to_train_on == work.recipe.train.batch_size
+    # MaxText needs a concrete mesh, and chooses its kernels by the devices' platform.
+    device = jax.devices()[0]
+    type(device).platform, type(device).device_kind = "tpu", f"TPU {work.accelerator.family.name}"
+    shape = [work.devices if axis == "fsdp" else 1 for axis in config.mesh_axes]
+    mesh = jax.sharding.Mesh(np.full(shape, device), config.mesh_axes)
     arguments, _, layout, _, model = train_compile.get_shaped_inputs(mesh, config)
     of_weights, layout = sharding.maybe_update_params_sharding_with_opt(config, layout)
     step, given, returned, static, donated = maxtext_utils.get_functional_train_with_signature(
@@ -36,7 +43,7 @@ def main() -> None:
         step, in_shardings=given, out_shardings=returned, static_argnums=static, donate_argnums=donated
     )
     with jax.set_mesh(mesh), logical_axis_rules(config.logical_axis_rules):
-        print(json.dumps(figures_of(jitted.trace(*arguments), mesh.size)))
+        print_counts(jitted.trace(*arguments), mesh.abstract_mesh, work)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ class Site:
     may_install: bool = True
 
     def run(self, operation: Request[Reply], named: NamedFiles | None, progress: OperationProgress) -> Reply:
-        return run_operation(operation, named, self.pod, progress, platform=self.platform)
+        return run_operation(
+            operation, named, self.pod, progress, platform=self.platform, may_install=self.may_install
+        )
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tests.support.index import PackageIndex
 from tests.support.openssh import ONE_V5E_CHIP
 from tests.support.wheels import wheel_of
 
-ESTIMATING = "The TPU compiler is not available, so this is an estimate: "
+FALLING_BACK = "The TPU compiler is not available, so JAX alone partitions the step: "
 
 
 def applying(requirements, name, python):
@@ -111,7 +111,7 @@ def test_plan_asks_for_exactly_the_pin_and_checks_its_hash(podctl, own_index, ca
 
     (environment,) = (path for path in cache.glob("environments/tpu-*") if path.is_dir())
     assert downloads(own_index) == {wheel_name(pinned(environment.name.split("-")[1]))}
-    assert f"{ESTIMATING}cannot install libtpu: a download does not match its pinned hash." in result.stderr
+    assert f"{FALLING_BACK}cannot install libtpu: a download does not match its pinned hash." in result.stderr
 
 
 @pytest.mark.slow
@@ -133,16 +133,15 @@ def test_a_wheel_with_the_pinned_hash_is_installed_beside_jax(own_index, cache, 
 
 
 @pytest.mark.parametrize("refused", ["/simple/libtpu", "/files/libtpu"])
-def test_plan_says_in_one_line_that_the_index_refuses_the_compiler_and_estimates(podctl, own_index, refused):
+def test_plan_says_in_one_line_that_the_index_refuses_the_compiler_and_partitions(podctl, own_index, refused):
     refuse(own_index, refused)
 
-    result, quick = podctl.attempt("plan", "llama"), podctl.attempt("plan", "llama", "--quick")
+    result = podctl.attempt("plan", "llama")
 
-    progress, _, told = result.stderr.partition(ESTIMATING)
-    assert told == f"cannot install libtpu: the package index answered 403 Forbidden.\n{quick.stderr}"
+    progress, _, told = result.stderr.partition(FALLING_BACK)
+    assert told.startswith("cannot install libtpu: the package index answered 403 Forbidden.\n")
     assert not re.search("error|cause|hint", progress)
-    assert (result.code, result.stdout) == (0, quick.stdout)
-    assert "This is an estimate, not a compile" in result.stdout
+    assert (result.code, "traffic is from the partitioned step" in result.stdout) == (0, True)
     assert not any("jax" in path for path in own_index.requests)
 
 
@@ -152,19 +151,21 @@ def test_an_index_that_refuses_everything_is_named_with_its_answer(podctl, own_i
     result = podctl.attempt("plan", "llama", PODCTL_HOME=str(podctl.folder / "new"))
 
     cause = f"cannot fetch uv: the package index {own_index.url}/simple answered 403 Forbidden.\n"
-    assert (result.code, ESTIMATING + cause in result.stderr) == (0, True), str(result)
+    assert (result.code, FALLING_BACK + cause in result.stderr) == (0, True), str(result)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("question", ["--fit", "--largest", "--accelerator=v3-8"])
-def test_every_question_gets_the_estimates_answer_and_exit_status(podctl, own_index, question):
+def test_every_question_gets_the_partitioned_answer_and_exit_status(podctl, own_index, question):
     refuse(own_index, "/simple/libtpu")
     command = ("plan", "llama", "--set", "model.vocab_size=32000", "--json", question)
 
-    result, quick = podctl.attempt(*command), podctl.attempt(*command, "--quick")
+    result, asked = podctl.attempt(*command), podctl.attempt(*command, "--no-compiler")
 
-    assert (result.code, result.stdout) == (quick.code, quick.stdout)
-    assert json.loads(result.stdout)["method"] == "estimate"
-    assert result.stderr.count(ESTIMATING) == 1
+    cached = result.stdout.replace('"cached": false', '"cached": true')
+    assert (result.code, cached) == (asked.code, asked.stdout)
+    assert json.loads(result.stdout)["method"] == "partitioned"
+    assert result.stderr.count(FALLING_BACK) == 1
 
 
 def test_plan_on_a_pod_names_the_worker_whose_index_refuses(podctl, hosts, own_index):
@@ -173,8 +174,12 @@ def test_plan_on_a_pod_names_the_worker_whose_index_refuses(podctl, hosts, own_i
 
     result = podctl.attempt("plan", "llama", "--pod", "lab", "--json")
 
-    assert re.search(f"{ESTIMATING}worker 0 .*: the package index answered 403 Forbidden.\n", result.stderr)
-    assert (result.code, json.loads(result.stdout)["method"]) == (0, "estimate")
+    assert re.search(f"{FALLING_BACK}worker 0 .*: the package index answered 403 Forbidden.\n", result.stderr)
+    assert (result.code, json.loads(result.stdout)["method"]) == (0, "partitioned")
+    assert (
+        "partitioned on this machine: JAX and the trainer's other libraries are not on worker 0"
+        in result.stderr
+    )
 
 
 def test_a_run_without_the_compilers_tests_ends_by_counting_them(tmp_path):

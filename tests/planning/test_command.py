@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 
 from podctl.deploy.vocabulary import known_vocabulary
-from tests.support.cli import wait_for, write
+from tests.support.cli import ROOT, wait_for, write
 from tests.support.corpus import documents, make_recipe
 from tests.support.tpu import tpu_python
 from trainer.data.sources.storage import Storage
@@ -15,9 +15,9 @@ from trainer.data.tokenization.tokenizer import load_tokenizer
 # Thin, so that it compiles quickly. Deep, so that its activations fill a v3.
 DEEP = """\
 accelerator: v3-8
-model: {dim: 128, layers: 4000, heads: 1, ffn_dim: 128}
+model: {dim: 128, layers: 4000, heads: 1, ffn_dim: 128, remat: full}
 data: {sequence_length: 128, sources: [{files: absent.jsonl}]}
-train: {batch_size: 2048}
+train: {batch_size: 2048, accumulation: 1}
 """
 # The learning rate is no part of the compiled step. A compile would not end within the second.
 UNCOMPILED = ("--set", "optimizer.learning_rate=1", "--timeout", "1")
@@ -74,6 +74,79 @@ def test_a_compile_that_takes_too_much_memory_or_is_killed_says_so(compiling):
 
     assert "The compile was killed by SIGKILL. Most likely it ran out of host memory" in plan.communicate()[1]
     assert (plan.returncode, variables["TPU_SKIP_MDS_QUERY"]) == (1, "1")
+
+
+@pytest.mark.slow
+def test_without_the_compiler_the_real_step_is_partitioned_and_the_answer_is_kept(here, index):
+    command = ("plan", "moe", "--accelerator", "v6e-64", "--slices", "2")
+    requests = len(index.requests)
+
+    plan, estimate = here.json(*command, "--no-compiler", "--json"), here.json(*command, "--quick", "--json")
+
+    assert (plan["method"], plan["estimated"], plan["cached"]) == (
+        "partitioned",
+        ["hbm_bytes_per_device"],
+        False,
+    )
+    assert len(index.requests) == requests
+    assert plan["automatic"] == ["mesh", "model.remat", "train.accumulation"]
+    assert {"attention_forward", "grouped_matmul"} < set(plan["pallas_calls"])
+    for field in ("collective_bytes_per_step", "hbm_bytes", "busiest_link_bytes", "step_seconds_lower_bound"):
+        assert plan[field] == pytest.approx(estimate[field], rel=0.05, abs=0 if "seconds" in field else 2**24)
+    assert sum(plan["collective_bytes_by_axes"].values()) == sum(plan["collective_bytes_per_step"].values())
+    assert (
+        plan["collective_bytes_per_step"]["between-slices"] <= plan["collective_bytes_by_axes"]["data"] * 1.01
+    )
+    assert here.json(*command, "--no-compiler", "--json", *UNCOMPILED) == plan | {"cached": True}
+    shown = here(*command, "--no-compiler")
+    assert "Memory is an estimate, and traffic is from the partitioned step" in shown
+    assert f"remat {plan['remat']} (auto)" in shown
+    assert f"{plan['busiest_link_bytes'] / 2**30:.2f} GiB a step on the busiest one" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("question", ["--fit", "--largest"])
+def test_a_search_without_the_compiler_ends_in_a_partitioned_plan_that_can_be_pasted(here, question):
+    layer = f"model.layer={ROOT}/recipes/examples/layer.py:Layer"
+    command = ("plan", "llama", "--accelerator", "v5e-64", "--no-compiler", "--json", "--set", layer)
+    command += ("--set", "model.remat=full")
+
+    found = here.json(*command, question)
+
+    assert (found["fits"], found["method"]) == (True, "partitioned")
+    again = here.json(*command, *found["changes"])
+    assert again == found | {"changes": [], "largest": None, "cached": True}
+
+
+def test_without_the_compiler_nothing_is_installed_and_what_is_missing_is_named(here, index, monkeypatch):
+    monkeypatch.setattr("podctl.deploy.operations._has_locked_libraries", lambda *_: False)
+    here.variables["PODCTL_HOME"] = str(here.folder / "new")
+    requests = len(index.requests)
+
+    result = here.attempt("plan", "llama", "--no-compiler", "--json")
+
+    assert (result.code, json.loads(result.stdout)["method"], len(index.requests)) == (
+        0,
+        "estimate",
+        requests,
+    )
+    assert "JAX and the trainer's other libraries are not on this machine" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_laptop_without_the_compiler_partitions_the_step(here, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+
+    result = here.attempt("plan", "chat", "--json", "--accelerator", "v5e-1", "--set", "train.batch_size=4")
+
+    plan = json.loads(result.stdout)
+    assert "JAX alone partitions the step: it runs only on x86-64 Linux" in result.stderr
+    assert (plan["method"], plan["collective_bytes_per_step"], plan["busiest_link_bytes"]) == (
+        "partitioned",
+        {},
+        0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,6 +244,7 @@ def test_the_whole_runs_time_and_the_checkpoints_size(in_process):
     [
         ("llama --accelerator v9-8", "'v9-8' is not a TPU accelerator"),
         ("llama --accelerator v4-24", "no usual topology"),
+        ("llama --quick --no-compiler", "Pass one of them"),
         ("llama --set accelerator=null", "names no accelerator"),
         ("moe --set mesh.expert=16", "mesh.expert (16) does not divide model.experts (8)"),
         ("llama --largest --tokens 1T", "--days goes with --largest, and --tokens with both"),

@@ -6,7 +6,7 @@ from tests.support.cli import ROOT
 from tests.support.tpu import small_tasks, tpu_compiler
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.estimates.memory import estimate_memory
-from trainer.spec.estimates.traffic import bytes_by_kind, estimate_traffic
+from trainer.spec.estimates.traffic import Collective, bytes_by_kind, estimate_traffic
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.recipe.loader import read_recipe
 
@@ -30,8 +30,13 @@ def small(name, accelerator, *overrides, slices=1):
 
 @pytest.fixture(scope="module")
 def compile_all():
+    def verdict_for(work):
+        verdict = compile_one(work)
+        traffic = {Collective(kind, tuple(axes)): size for (kind, axes), size in verdict["traffic"]}
+        return verdict | {"traffic": bytes_by_kind(work, traffic)}
+
     with tpu_compiler() as compile_one:
-        yield lambda workloads: list(map(compile_one, workloads))
+        yield lambda workloads: list(map(verdict_for, workloads))
 
 
 @pytest.mark.parametrize("accelerator", ["v3-8", "v4-8", "v5e-4", "v5p-8", "v6e-4"])

@@ -14,7 +14,8 @@ import numpy as np
 
 from trainer.spec.estimates.traffic import BETWEEN_SLICES, Collective, Traffic
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+# A kernel's metadata may put a brace at the start of a line, so a computation ends only at a brace alone.
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}(?:, \w+=\S+)?$", re.MULTILINE | re.DOTALL)
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute|send)"
     r"(-start)?\((?:[^%]*%([^\s,)]+))?"
