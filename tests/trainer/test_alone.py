@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -9,13 +10,15 @@ import pytest
 
 from tests.support.cli import on_a_small_disk
 from tests.support.openssh import free_port
+from tests.support.training import Training, train_here
+from trainer.spec.events import read_events
 
 pytestmark = pytest.mark.slow
 
 
-def trainer(recipe, *options, **variables):
+def trainer(recipe, *options, program=("-m", "trainer"), **variables):
     return subprocess.Popen(
-        [sys.executable, "-m", "trainer", recipe, *options],
+        [sys.executable, *program, recipe, *options],
         cwd=recipe.parent,
         env={**os.environ, **variables},
         stdout=subprocess.PIPE,
@@ -126,3 +129,50 @@ def test_a_signal_to_one_of_two_processes_saves_the_step_in_flight_and_compiles_
         before, _, after = log.read_text().partition("step 1/20")
         assert ("Compiling" in before, "Compiling" in after) == (True, False), after
         assert "step 3: saved" in after
+
+
+# On a TPU, the chips' places decide JAX's numbers for the processes. On CPUs they follow `node_id`.
+NUMBERED_IN_REVERSE = """
+import os, runpy, jax
+from jax._src.lib import xla_client
+make_client = xla_client.make_cpu_client
+def make_in_reverse(*, node_id, **options):
+    return make_client(node_id=1 - node_id, **options)
+xla_client.make_cpu_client = make_in_reverse
+leave = jax.distributed.shutdown
+jax.distributed.shutdown = lambda: (print("JAX's process", jax.process_index()), leave())
+runpy.run_module("trainer", run_name="__main__")
+"""
+
+
+@pytest.mark.long
+def test_training_saving_and_resuming_are_right_when_jax_numbers_the_processes_otherwise(recipe):
+    settings, events = ["train.steps=4", "checkpoint.every=2"], recipe.with_name("0.events")
+
+    def losses_in_reverse(*options):
+        shared = {"PODCTL_COORDINATOR": f"127.0.0.1:{free_port()}", "PODCTL_PROCESS_COUNT": "2"}
+        shared |= {"PODCTL_ADDRESS": "127.0.0.1"}
+        events.unlink(missing_ok=True)
+        arguments = [*options, *(f"--set={setting}" for setting in [*settings, "mesh={fsdp: 2}"])]
+        processes = [
+            trainer(
+                recipe,
+                *arguments,
+                f"--events={worker}.events",
+                program=("-c", NUMBERED_IN_REVERSE),
+                PODCTL_PROCESS_ID=worker,
+                **shared,
+            )
+            for worker in "01"
+        ]
+        outputs = [process.communicate()[0] for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], outputs
+        assert [re.search(r"JAX's process (\d)", output)[1] for output in outputs] == ["1", "0"]
+        return Training(list(read_events(events.read_bytes().splitlines(keepends=True)))).of("step", "loss")
+
+    unbroken = losses_in_reverse()
+    shutil.rmtree(recipe.parent / "checkpoints/small/4")
+    resumed = losses_in_reverse("--resume")
+
+    assert unbroken == pytest.approx(train_here(recipe, "alone", *settings).of("step", "loss"), rel=1e-5)
+    assert resumed == {3: unbroken[3], 4: unbroken[4]}
