@@ -35,7 +35,7 @@ def kernel_candidates(hardware: Hardware) -> list[tuple[str, KernelSizes]]:
     family = hardware.accelerator.family if hardware.accelerator else SMALLEST_VMEM
     vmem = usable_vmem_mib(family)
     has_room = family.vmem_mib > SMALLEST_VMEM.vmem_mib
-    blocks = [512, 256, 1024] if has_room else [512, 256]
+    blocks = [None, 512, 1024] if has_room else [None, 512]  # For the bench's rows, `auto` means 256.
     budgets = [0, vmem, vmem // 2, vmem // 4] if has_room else [0, vmem]
     return [
         *(("attention", KernelSizes(block, fuses, 0)) for block in blocks for fuses in (False, True)),
@@ -186,7 +186,7 @@ def _seconds(candidate: Candidate) -> float:
 
 def _describe(kernel: str, sizes: KernelSizes) -> str:
     if kernel == "attention":
-        return f"blocks of {sizes.attention_block}, {'fused' if sizes.fuses_backward else 'split'}"
+        return f"blocks of {sizes.attention_block or 'automatic size'}, {'fused' if sizes.fuses_backward else 'split'}"
     return f"blocks within {sizes.matmul_mib} MiB" if sizes.matmul_mib else "released blocks"
 
 
