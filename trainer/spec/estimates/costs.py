@@ -3,17 +3,23 @@
 Every row is assumed to be full, and to hold one document.
 """
 
+import math
+
 from trainer.spec.estimates.matrices import (
     held_vocabulary,
     is_recomputed,
     layer_matrices,
     scored_vocabulary,
+    scoring_models,
     updates,
 )
 from trainer.spec.estimates.traffic import Traffic, busiest_link_bytes
 from trainer.spec.estimates.workload import ModelSize, StepWork, Workload
+from trainer.spec.kernel_sizes import attention_blocks
 from trainer.spec.parallelism.experts import multiplied_rows
 from trainer.spec.parallelism.remat import KEPT, keeps_logits
+from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.step import StepSpec
 
 NEWTON_SCHULZ_STEPS = 5
 
@@ -32,12 +38,11 @@ def model_flops(work: StepWork) -> int:
 
 
 def performed_flops(work: Workload) -> int:
-    """Add to `model_flops` all recomputation, the padding of experts and logits, and Muon's iteration."""
+    """Add to `model_flops` all recomputation, the masked or padded parts of blocks, and Muon's iteration."""
     model, size = work.recipe.model, work.size
-    kernels = model.kernel_names("tpu")
     products = 2 if work.recipe.lora else 3  # the forward product, and one for each gradient
     rows = chosen = float(model.experts_per_token)
-    if kernels.get("grouped_matmul") == "pallas":
+    if model.kernel_names("tpu").get("grouped_matmul") == "pallas":
         rows = multiplied_rows(model, work.device_tokens, work.mesh["expert"]) / work.device_tokens
     columns = 0.0  # Each is `model.dim` long, and is multiplied with every token.
     for matrix in layer_matrices(size):
@@ -49,12 +54,12 @@ def performed_flops(work: Workload) -> int:
         held = held_vocabulary(work, size)
         is_kept = keeps_logits(model.remat, work.device_tokens * held * work.item_bytes)
         columns += work.mesh["tensor"] * (products * (scored - held) + (0 if is_kept else scored))
-    attention = _token_attention_flops(size, work.recipe.data.sequence_length)
-    repeated = 0.0 if "attended" in KEPT[model.remat] else attention
-    if kernels["attention"] == "pallas":
-        repeated += 0.5 * attention  # Its backward pass has five products (seven unfused), not four.
-    added = work.tokens * (2 * model.dim * columns + repeated) + _muon_flops(work)
-    return model_flops(work) + round(updates(work) * added)
+    training = 2 * model.dim * columns + _token_attention_excess(work.recipe, size, is_trained=True)
+    scoring = sum(
+        _token_attention_excess(work.recipe, scorer, is_trained=False) for scorer in scoring_models(work)
+    )
+    added = updates(work) * (work.tokens * training + _muon_flops(work)) + work.tokens * scoring
+    return model_flops(work) + round(added)
 
 
 def newton_schulz_flops(rows: int, columns: int) -> int:
@@ -99,10 +104,33 @@ def _token_matmul_flops(size: ModelSize) -> float:
     return 2 * model.layers * (weights.dense + weights.router + chosen)
 
 
-def _token_attention_flops(size: ModelSize, length: int) -> float:
-    model = size.model
-    global_layers = model.layers // model.global_every if model.global_every else 0
-    window = min(model.sliding_window or length, length)
-    mean_local_keys = window - window * (window - 1) / (2 * length)
-    keys = global_layers * (length + 1) / 2 + (model.layers - global_layers) * mean_local_keys
-    return 4 * model.heads * model.head_dim * keys
+def _token_attention_excess(recipe: StepSpec, size: ModelSize, *, is_trained: bool) -> float:
+    """The reference multiplies each query with all keys of the row, and the kernel with whole blocks."""
+    model, length = size.model, recipe.data.sequence_length
+    repeated = 0 if "attended" in KEPT[model.remat] else 2  # Attention is two products.
+    if model.kernel_names("tpu")["attention"] == "pallas":
+        usual_window = None if 2 * _global_layers(model) > model.layers else model.sliding_window
+        forward = _token_attention_flops(size, length, min(attention_blocks(length, usual_window)[0], length))
+        backward_products = 5 + repeated  # It would be 7 with a backward pass that is not fused.
+    else:
+        forward = _token_attention_flops(size, recipe.row_length, recipe.row_length)
+        backward_products = 4 + max(repeated, model.remat != "none")  # Only `none` keeps the scores.
+    needed = _token_attention_flops(size, length)
+    return forward - needed + (backward_products * forward / 2 - 2 * needed if is_trained else 0)
+
+
+def _token_attention_flops(size: ModelSize, length: int, block: int = 1) -> float:
+    """Count each square of `block` queries and keys in which any query sees a key."""
+    model, blocks = size.model, math.ceil(length / block)
+
+    def squares(window: int) -> float:
+        reach = min(math.ceil((window - 1) / block) + 1, blocks)
+        return reach * (blocks - (reach - 1) / 2)
+
+    local_layers = model.layers - _global_layers(model)
+    total = _global_layers(model) * squares(length) + local_layers * squares(model.sliding_window or length)
+    return 4 * model.heads * model.head_dim * total * block**2 / length
+
+
+def _global_layers(model: Model) -> int:
+    return model.layers // model.global_every if model.global_every else 0

@@ -51,3 +51,8 @@ def scored_vocabulary(work: Workload, size: ModelSize) -> int:
 def updates(work: StepWork) -> int:
     """Return how many times a step trains on its batch."""
     return work.recipe.rl.updates if work.recipe.has_rollouts else 1
+
+
+def scoring_models(work: StepWork) -> list[ModelSize]:
+    """List the models that score each microbatch without gradients. A policy scores what it has sampled."""
+    return [*work.frozen_sizes.values(), *([work.size] if work.recipe.has_rollouts else [])]

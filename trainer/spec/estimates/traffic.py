@@ -11,6 +11,7 @@ from trainer.spec.estimates.matrices import (
     is_recomputed,
     layer_matrices,
     scored_vocabulary,
+    scoring_models,
     updates,
 )
 from trainer.spec.estimates.workload import ModelSize, Workload
@@ -57,7 +58,7 @@ def estimate_traffic(work: Workload) -> Traffic:
     """Return what the train step sends, if routing is even. The sampling of rollouts is not part of it."""
     recipe, tally = work.recipe, _Tally(work)
     microbatches = recipe.train.accumulation
-    for size in _scoring_models(work):
+    for size in scoring_models(work):
         _add_forward_pass(tally, work, size, microbatches)
     _add_forward_pass(tally, work, work.size, updates(work) * microbatches)
     _add_backward_pass(tally, work, updates(work) * microbatches)
@@ -78,7 +79,7 @@ def minimum_traffic(work: Workload) -> Traffic:
     microbatches, trainings = recipe.train.accumulation, updates(work)
     for size, forward, backward in (
         (work.size, trainings * microbatches, trainings * microbatches),
-        *((size, microbatches, 0) for size in _scoring_models(work)),
+        *((size, microbatches, 0) for size in scoring_models(work)),
     ):
         model, weights, passes = size.model, size.weights, forward + backward
         table = size.vocab_size * model.dim
@@ -154,11 +155,6 @@ def _share_between_slices(work: Workload, collective: Collective) -> float:
     return (work.slices - 1) / (size_of(work.mesh, collective.axes) - 1)
 
 
-def _scoring_models(work: Workload) -> list[ModelSize]:
-    """List the models that score each microbatch without gradients. A policy scores what it has sampled."""
-    return [*work.frozen_sizes.values(), *([work.size] if work.recipe.has_rollouts else [])]
-
-
 def _add_forward_pass(tally: _Tally, work: Workload, size: ModelSize, times: int) -> None:
     model, embedding = size.model, held_vocabulary(work, size) * size.model.dim * work.item_bytes
     column = times * work.device_tokens * work.item_bytes  # the bytes of one feature of every token
@@ -181,7 +177,10 @@ def _add_backward_pass(tally: _Tally, work: Workload, times: int) -> None:
         tally.add("all-gather", axes, times * matrices)
     # A block gathers its result's gradient and its input again, and scatters its input's gradient.
     last_matrices, is_routed_again = _last_matrices(model), is_recomputed(model, "router")
-    gathers = 2 * len(last_matrices) - (bool(model.experts) and not is_routed_again)
+    keeps_all = model.remat == "none"
+    # Routed experts that keep their sorted tokens need no input, but an exchange's further rounds do.
+    needs_input = not model.experts or is_routed_again or (work.mesh["expert"] > 1 and not keeps_all)
+    gathers = 2 * len(last_matrices) - (not needs_input)
     scatters = sum(1 + is_recomputed(model, name) for name in last_matrices)
     tally.add(
         "all-gather", ("tensor",), (model.layers * gathers + (not work.recipe.lora)) * model.dim * column
@@ -189,7 +188,7 @@ def _add_backward_pass(tally: _Tally, work: Workload, times: int) -> None:
     tally.add(
         "reduce-scatter", ("tensor",), (model.layers * scatters + size.has_unembedding) * model.dim * column
     )
-    keys, keeps_all = _key_bytes(work, model, column), model.remat == "none"
+    keys = _key_bytes(work, model, column)
     tally.add("all-gather", ("context",), 0 if keeps_all else keys)
     tally.add("reduce-scatter", ("context",), keys)
     tally.add("all-reduce", ("tensor",), keys / work.mesh["context"] if model.kv_heads == 1 else 0)
