@@ -48,9 +48,8 @@ class _Tally:
         sent: defaultdict[Collective, int] = defaultdict(int)
         for (kind, axes), size in self._sizes.items():
             if size and (spanned := tuple([axis for axis in axes if self._mesh[axis] > 1])):
-                sent[Collective(kind, spanned)] += round(
-                    size * _sent_share(kind, size_of(self._mesh, spanned))
-                )
+                share = _sent_share(kind, size_of(self._mesh, spanned))
+                sent[Collective(kind, spanned)] += round(size * share)
         return dict(sent)
 
 
@@ -175,19 +174,15 @@ def _add_backward_pass(tally: _Tally, work: Workload, times: int) -> None:
     column = times * work.device_tokens * work.item_bytes
     for axes, matrices in _multiplied_bytes(work, size).items():
         tally.add("all-gather", axes, times * matrices)
-    # A block gathers its result's gradient and its input again, and scatters its input's gradient.
     last_matrices, is_routed_again = _last_matrices(model), is_recomputed(model, "router")
-    keeps_all = model.remat == "none"
-    # Routed experts that keep their sorted tokens need no input, but an exchange's further rounds do.
+    keeps_all, stream = model.remat == "none", model.dim * column
+    # A block gathers its result's gradient and its input again, and scatters its input's gradient. Routed
+    # experts that keep their sorted tokens need no input, unless an exchange's further rounds do.
     needs_input = not model.experts or is_routed_again or (work.mesh["expert"] > 1 and not keeps_all)
-    gathers = 2 * len(last_matrices) - (not needs_input)
-    scatters = sum(1 + is_recomputed(model, name) for name in last_matrices)
-    tally.add(
-        "all-gather", ("tensor",), (model.layers * gathers + (not work.recipe.lora)) * model.dim * column
-    )
-    tally.add(
-        "reduce-scatter", ("tensor",), (model.layers * scatters + size.has_unembedding) * model.dim * column
-    )
+    gathers = model.layers * (2 * len(last_matrices) - (not needs_input))
+    scatters = model.layers * sum(1 + is_recomputed(model, name) for name in last_matrices)
+    tally.add("all-gather", ("tensor",), (gathers + (not work.recipe.lora)) * stream)
+    tally.add("reduce-scatter", ("tensor",), (scatters + size.has_unembedding) * stream)
     keys = _key_bytes(work, model, column)
     tally.add("all-gather", ("context",), 0 if keeps_all else keys)
     tally.add("reduce-scatter", ("context",), keys)
@@ -200,15 +195,13 @@ def _add_gradients(tally: _Tally, work: Workload, times: int) -> None:
     """Each microbatch's gradients are reduce-scattered. The replicas sum their shards once."""
     recipe, size, item = work.recipe, work.size, work.item_bytes
     model, microbatches = recipe.model, times * recipe.train.accumulation
+    sharded: dict[tuple[str, ...], float]
     if lora := recipe.lora:
-        # FSDP splits the factor whose long side is `model.dim`. Every device has all of the other.
-        adapted = [
-            matrix for matrix in layer_matrices(size) if matrix.name in lora.targets and not matrix.is_routed
-        ]
-        sharded = {WEIGHT_AXES: float(model.layers * len(adapted) * lora.rank * model.dim * item)}
-        replicated = (
-            model.layers * sum(matrix.width for matrix in adapted) * lora.rank * item / work.mesh["tensor"]
-        )
+        # FSDP splits the factor whose long side is `model.dim`. Its devices all have the whole of the other.
+        dense = (matrix for matrix in layer_matrices(size) if not matrix.is_routed)
+        widths = [matrix.width for matrix in dense if matrix.name in lora.targets]
+        sharded = {WEIGHT_AXES: model.layers * len(widths) * lora.rank * model.dim * item}
+        replicated = model.layers * sum(widths) * lora.rank * item / work.mesh["tensor"]
         tally.add("all-gather", WEIGHT_AXES, 2 * microbatches * sharded[WEIGHT_AXES])
     else:
         sharded = _multiplied_bytes(work, size)
@@ -238,9 +231,8 @@ def _add_swaps(tally: _Tally, work: Workload, model: Model, column: int, swaps: 
 
 def _add_exchange(tally: _Tally, model: Model, column: int, journeys: int) -> None:
     if model.experts:
-        tally.add(
-            "all-to-all", ("expert",), journeys * model.layers * model.experts_per_token * model.dim * column
-        )
+        choices = model.layers * model.experts_per_token * model.dim * column
+        tally.add("all-to-all", ("expert",), journeys * choices)
 
 
 def _add_muon(tally: _Tally, work: Workload, times: int) -> None:
@@ -258,9 +250,8 @@ def _add_muon(tally: _Tally, work: Workload, times: int) -> None:
 def _multiplied_bytes(work: Workload, size: ModelSize) -> dict[tuple[str, ...], float]:
     """Return the bytes of the matrices that one pass gathers on a device, by the axes that split them."""
     model, weights, tensor, item = size.model, size.weights, work.mesh["tensor"], work.item_bytes
-    whole = (
-        2 * model.dim * model.head_dim if model.kv_heads == 1 else 0
-    )  # Every device needs a single key head.
+    # The tensor axis does not split a single key head.
+    whole = 2 * model.dim * model.head_dim if model.kv_heads == 1 else 0
     layer = (whole + (weights.dense - whole) / tensor) * item + weights.router * _FLOAT32_BYTES
     return {
         WEIGHT_AXES: model.layers * layer + scored_vocabulary(work, size) * model.dim * item,
