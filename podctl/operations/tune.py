@@ -186,7 +186,8 @@ def _seconds(candidate: Candidate) -> float:
 
 def _describe(kernel: str, sizes: KernelSizes) -> str:
     if kernel == "attention":
-        return f"blocks of {sizes.attention_block or 'automatic size'}, {'fused' if sizes.fuses_backward else 'split'}"
+        blocks = f"blocks of {sizes.attention_block}" if sizes.attention_block else "automatic blocks"
+        return f"{blocks}, {'fused' if sizes.fuses_backward else 'split'}"
     return f"blocks within {sizes.matmul_mib} MiB" if sizes.matmul_mib else "released blocks"
 
 

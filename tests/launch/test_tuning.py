@@ -147,8 +147,14 @@ def launched(hardware=V6E, environment=ENVIRONMENT, own=(), began=None, refused=
 
 
 def test_the_fastest_that_are_right_on_every_worker_are_kept_and_no_workers_words_are(podctl):
-    script = {"=256,backward=split": "dies", "=256,backward=fused": "nan", "=1024,backward=fused": "refused"}
-    script |= {"=1024,backward=split": 0.5, "matmul=48": 0.5, "scoped_vmem": 0.9, "multiple_steps": 0.89}
+    script = {"=auto,backward=split": "dies", "=auto,backward=fused": "nan"}
+    script |= {
+        "=1024,backward=fused": "refused",
+        "=1024,backward=split": 0.5,
+        "matmul=48": 0.5,
+        "scoped_vmem": 0.9,
+        "multiple_steps": 0.89,
+    }
     script |= {
         "async_all_reduce": "dies",
         "ag_pipelining": 0.8,
@@ -281,7 +287,7 @@ def test_every_generation_has_flags_that_a_file_may_hold_and_tries_its_own_defau
     } <= set(kernel_candidates(hardware))
 
 
-@given(st.sampled_from([128, 512, 2048]), st.booleans(), st.integers(0, 999), st.text("a=,1 \n", min_size=1))
+@given(st.sampled_from([None, 128, 2048]), st.booleans(), st.integers(0, 999), st.text("a=,1 \n", min_size=1))
 def test_sizes_are_read_back_as_written_and_nothing_else_is(block, fuses, mib, junk):
     sizes = KernelSizes(block, fuses, mib)
 
