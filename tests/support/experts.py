@@ -11,6 +11,7 @@ from tests.support.meshes import INTERPRETED, mesh_of
 from trainer.kernels.choice import Kernels
 from trainer.kernels.grouped_matmul import pallas_grouped_matmul
 from trainer.models.context import LayerSetup
+from trainer.models.decoder import _remat_policy
 from trainer.models.experts import MixtureOfExperts
 
 pallas = functools.partial(pallas_grouped_matmul, lowering=INTERPRETED)
@@ -21,7 +22,7 @@ def sizes_with(**model):
     return make_recipe(model={"dim": DIM, "ffn_dim": 8, "experts": EXPERTS, **model}).model
 
 
-def compiled_layer(sizes, multiply):
+def compiled_layer(sizes, multiply, remat=None):
     """(weights, x, is_real, the result's gradient) -> result, totals, gradients"""
     structure = nnx.graphdef(
         nnx.eval_shape(
@@ -34,6 +35,8 @@ def compiled_layer(sizes, multiply):
         def layer(weights, x):
             return nnx.merge(structure, weights).mix(x, is_real)
 
+        if remat:
+            layer = jax.checkpoint(layer, policy=_remat_policy(remat))
         result, pull_back, totals = jax.vjp(layer, weights, x, has_aux=True)
         return result, totals, pull_back(d_result)
 
@@ -77,8 +80,8 @@ def per_token_loop(top_k, weights, x, is_real, d_result):
     return result, pull_back(d_result)
 
 
-def assert_matches_the_loop(sizes, mesh, multiply, cases):
-    run = compiled_layer(sizes, multiply)
+def assert_matches_the_loop(sizes, mesh, multiply, cases, remat=None):
+    run = compiled_layer(sizes, multiply, remat)
     for case in cases:
         expected = per_token_loop(sizes.experts_per_token, *case)
         with jax.set_mesh(mesh_of(**mesh)):

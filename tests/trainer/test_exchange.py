@@ -92,11 +92,13 @@ def test_a_transport_copies_any_slices_and_leaves_the_other_rows_alone(transport
 
 
 @pytest.mark.slow
-def test_the_layer_matches_a_per_token_loop_over_the_ragged_all_to_all(choose):
+@pytest.mark.parametrize("remat", ["none", "dots", "gate", "full"])
+@pytest.mark.long_except("dots")
+def test_the_layer_matches_a_per_token_loop_over_the_ragged_all_to_all(choose, remat):
     choose(ragged)
     cases = [random_case(), random_case([0, 3, 6]), random_case([4, 5]), random_case(padded=True)]
 
-    assert_matches_the_loop(sizes_with(), {"expert": 4}, pallas, cases)
+    assert_matches_the_loop(sizes_with(), {"expert": 4}, pallas, cases, remat)
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ from trainer.spec.parallelism.experts import ExpertBuffer
 
 # It takes the buffer's tokens and their gates, this device's weights, and the buffer's tiles.
 Compute = Callable[[Arrays, Any, Tiles], Array]
+Inputs = tuple[Array, Array]  # the tokens, [tokens, dim], and their gates, [tokens, top_k]
 
 
 def dispatched(arrays: Any) -> Any:
@@ -54,8 +55,8 @@ class Exchange:
     transport: Transport
     names: tuple[str, ...]  # the mesh axes that split the experts
 
-    def __call__(self, inputs: Arrays, row_map: RowMap, loads: Array, weights: Any) -> Array:
-        """Apply the experts to `inputs`, which are the tokens and their gates. `row_map` has no padding."""
+    def __call__(self, inputs: Inputs, row_map: RowMap, loads: Array, weights: Any) -> Array:
+        """Return the experts' result, [tokens, dim]. `row_map` and `loads` come from a sort without tiles."""
         return _exchange(self, inputs, row_map, dispatched(jax.lax.all_gather(loads, self.names)), weights)
 
     def plan_round(self, loads: Array, number: Array | int) -> _Round:
@@ -100,7 +101,7 @@ def _starts(sizes: Array, axis: int) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _exchange(exchange: Exchange, inputs: Arrays, row_map: RowMap, loads: Array, weights: Any) -> Array:
+def _exchange(exchange: Exchange, inputs: Inputs, row_map: RowMap, loads: Array, weights: Any) -> Array:
     """JAX cannot differentiate a loop of unknown length, so the backward pass repeats the further rounds."""
     rows, plan = permute_with_gates(*inputs, row_map), exchange.plan_round(loads, 0)
     first = exchange.compute(exchange.send(rows, plan), weights, plan.tiles)
@@ -128,18 +129,18 @@ def _send_and_linearize(exchange: Exchange, plan: _Round, rows: Arrays, trained:
 
 
 def _forward(exchange: Exchange, *primals: Any) -> tuple[Array, Any]:
-    inputs, row_map, loads, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    (x, gates), row_map, loads, weights = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     # Frozen weights stay out of the gradients that the backward loop carries.
     is_trained = any(weight.perturbed for weight in jax.tree.leaves(primals[-1]))
     trained, frozen = (weights, None) if is_trained else (None, weights)
-    rows, plan = permute_with_gates(*inputs, row_map), exchange.plan_round(loads, 0)
+    rows, plan = permute_with_gates(x, gates, row_map), exchange.plan_round(loads, 0)
     first, pull_back = _send_and_linearize(exchange, plan, rows, trained, frozen)
     result = combine(_all_results(exchange, first, plan, rows, loads, weights), row_map)
-    return result, (pull_back, inputs, row_map, loads, trained, frozen)
+    return result, (pull_back, (x, gates), row_map, loads, trained, frozen)
 
 
 def _backward(exchange: Exchange, residuals: Any, d_result: Array) -> tuple[Any, ...]:
-    first_pull_back, inputs, row_map, loads, trained, frozen = residuals
+    first_pull_back, (x, gates), row_map, loads, trained, frozen = residuals
     d_results = permute(d_result, row_map)
 
     def gradients(plan: _Round, pull_back: Any, d_rows: Arrays) -> tuple[Arrays, Any]:
@@ -147,13 +148,12 @@ def _backward(exchange: Exchange, residuals: Any, d_result: Array) -> tuple[Any,
         return exchange.bring_back(d_buffers, d_rows, plan), d_trained
 
     def one_round(plan: _Round, carried: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
-        _, pull_back = _send_and_linearize(
-            exchange, plan, permute_with_gates(*inputs, row_map), trained, frozen
-        )
+        rows = permute_with_gates(x, gates, row_map)
+        _, pull_back = _send_and_linearize(exchange, plan, rows, trained, frozen)
         d_rows, d_trained = gradients(plan, pull_back, carried[0])
         return d_rows, jax.tree.map(jnp.add, carried[1], d_trained)
 
-    zeros = jnp.zeros_like(d_results), jnp.zeros(len(d_results), inputs[1].dtype)
+    zeros = jnp.zeros_like(d_results), jnp.zeros(len(d_results), gates.dtype)
     first = gradients(exchange.plan_round(loads, 0), first_pull_back, zeros)
     (d_rows, d_gates), d_trained = exchange.further_rounds(loads, one_round, first)
     return (combine(d_rows, row_map), take_rows(d_gates, row_map.rows)), None, None, d_trained
