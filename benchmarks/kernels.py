@@ -3,8 +3,8 @@
 `.tools/tpu/bin/python -m benchmarks.kernels`, after `scripts/test --tpu-compiler` has set that up.
 
 Attention's memory is the temporaries of both passes, for one row. The experts' layer has 4,096 tokens on
-each device, 2 experts for each token, and widths of 2,048 and 1,024. A kernel's FLOPs are its grid times
-its blocks' products, and all else is the compiler's count. The useful FLOPs are the router's and the
+each device, 2 experts for each token, and widths of 2,048 and 1,024. A kernel's FLOPs are those of the
+tiles in use, and all else is the compiler's count. The useful FLOPs are the router's and the
 chosen experts' products. The ratio rises where an expert gets fewer than 64 rows, since a tile has at
 least 16.
 """
@@ -23,19 +23,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, make_single_device_sharding
 
-from tests.support.flops import product_flops
+from tests.support.lowering import equations
 from trainer.kernels.attention import reference_attention, visible_spans
 from trainer.kernels.choice import Kernels
 from trainer.kernels.flash import flash_attention
 from trainer.kernels.grouped_matmul import Tiles, pallas_grouped_matmul
 from trainer.kernels.lowering import Lowering
 from trainer.models.context import LayerSetup
-from trainer.models.dispatch import map_to_tiles
+from trainer.models.dispatch import tiles_of
 from trainer.models.experts import MixtureOfExperts
 from trainer.sharding import build_mesh, spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
 from trainer.spec.kernel_sizes import RELEASED
-from trainer.spec.parallelism.experts import exchange_sizes
+from trainer.spec.parallelism.experts import expert_buffer
 from trainer.spec.recipe.model import Model
 
 V3 = abstract_devices(parse_accelerator("v3-8"))
@@ -99,17 +99,19 @@ def expert_flops(experts, devices):
     )
     with jax.set_mesh(mesh):
         traced = jax.jit(both_passes).trace(weights, x, is_real)
-        # The kernels hand the compiler no estimate, so this is everything but them.
-        outside = traced.lower().compile().cost_analysis()["flops"]
+        counted = traced.lower().compile().cost_analysis()["flops"]
+    # The compiler's count includes the kernels' estimates, which assume that every tile is used.
+    calls = equations(traced.jaxpr.jaxpr, "pallas_call")
+    estimated = sum(call.params["cost_estimate"].flops for call in calls)
 
     # What reaches the first device when all choose at random, laid out by the layer's own code.
     chosen = np.random.default_rng(0).random((devices * TOKENS, experts)).argsort()[:, :TOP_K].ravel()
     held, arrived = experts // devices, chosen[chosen < experts // devices]
-    slots = devices * exchange_sizes(sizes, TOKENS, devices).rows if devices > 1 else len(arrived)
-    tiles = map_to_tiles(np.pad(arrived, (0, slots - len(arrived)), constant_values=held)[:, None], held)[1]
+    buffer = expert_buffer(sizes, TOKENS, devices)
+    tiles = tiles_of(np.bincount(arrived, minlength=held), buffer.tile, buffer.rows)
 
     def over_useful(used_tiles, rows):
-        kernels = product_flops(traced.jaxpr.jaxpr, used_tiles) - product_flops(traced.jaxpr.jaxpr, 0)
+        kernels, outside = estimated * used_tiles / len(tiles.groups), counted - estimated
         return (kernels + outside) / (6 * DIM * (rows * 3 * FFN_DIM + TOKENS * experts))
 
     line = f"  {experts:2} experts on {devices}: {over_useful(int(tiles.used), len(arrived)):.3f}"

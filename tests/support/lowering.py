@@ -1,5 +1,6 @@
 """What JAX alone can tell about a program for a TPU: lower it, and inspect its traced Pallas kernels."""
 
+import base64
 import math
 import re
 
@@ -35,9 +36,19 @@ def abstract_mesh(family, **sizes):
 
 def lowered_kernels(traced, mesh):
     """The names of the Mosaic kernels in the lowered program. Raises if it does not lower."""
+    return {name for name, _ in _mosaic_modules(traced, mesh)}
+
+
+def kernel_precisions(traced, mesh):
+    """Whether each lowered kernel asks Mosaic for float32 products."""
+    return {name: b"contract_precision<fp32>" in module for name, module in _mosaic_modules(traced, mesh)}
+
+
+def _mosaic_modules(traced, mesh):
     with use_abstract_mesh(mesh):
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    return set(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', text))
+    calls = re.findall(r'@tpu_custom_call.*?body\\22: ?\\22([^\\]+).*kernel_name = "(\w+)"', text)
+    return [(name, base64.b64decode(body)) for body, name in calls]
 
 
 def kernel_faults(traced, mesh):

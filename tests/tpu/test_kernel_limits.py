@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import itertools
 
+import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import use_abstract_mesh
 
@@ -17,6 +20,7 @@ from tests.support.lowering import (
     SPLIT_ATTENTION,
     abstract_mesh,
     kernel_faults,
+    kernel_precisions,
     lowered_kernels,
 )
 from tests.support.roofline import intensities, ridge_of
@@ -40,8 +44,30 @@ def test_the_largest_blocks_lower_and_suit_every_generation(family, dtype):
     short = functools.partial(attention, length=1024, dim=128)
     for kernel, names in ((attention, SPLIT_ATTENTION), (short, FUSED_ATTENTION), (experts, GROUPED_MATMUL)):
         traced = kernel(mesh, dtype=dtype)
-        assert lowered_kernels(traced, mesh) == names
+        # Mosaic's own default rounds a float32 operand to bfloat16.
+        assert kernel_precisions(traced, mesh) == dict.fromkeys(names, dtype == jnp.float32)
         assert kernel_faults(traced, mesh) == set()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_only_the_operands_type_decides_a_kernels_precision(dtype):
+    with jax.default_matmul_precision("default" if dtype == jnp.float32 else "highest"):
+        traced = attention(V3, dtype=dtype, length=1024, dim=128)
+        assert kernel_precisions(traced, V3) == dict.fromkeys(FUSED_ATTENTION, dtype == jnp.float32)
+
+
+@given(st.data())
+@settings(max_examples=12)
+def test_attention_of_any_shape_fits_every_generations_vmem_and_smem(data):
+    mesh = abstract_mesh(data.draw(st.sampled_from(list(FAMILIES))))
+    length = data.draw(st.integers(1, 9000) | st.sampled_from([2048, 32_768, 131_072]))
+    rows, dim = (
+        data.draw(st.integers(1, 2**18 // (length + 255))),
+        data.draw(st.sampled_from([64, 80, 128, 256])),
+    )
+    dtype = data.draw(st.sampled_from([jnp.bfloat16, jnp.float32]))
+
+    assert kernel_faults(attention(mesh, dtype=dtype, rows=rows, length=length, dim=dim), mesh) == set()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support.corpus import make_recipe
+from trainer.kernels import self_check
 from trainer.kernels.attention import reference_attention
 from trainer.kernels.choice import KernelCall, Kernels
 from trainer.kernels.grouped_matmul import reference_grouped_matmul
@@ -32,6 +33,24 @@ def gives_nan(*inputs):
 def test_the_pallas_kernels_pass_in_bfloat16():
     lines = check_errors(measure_errors(KernelSizes(512, True, 14), RECIPE))
     assert [0 < float(line.split()[-1]) < 0.01 for line in lines] == [True, True]
+
+
+def test_a_run_with_rollouts_also_checks_the_shapes_of_its_prompts_and_of_decoding(monkeypatch):
+    rl = {"reward_function": "a.py:f", "max_new_tokens": 24, "group_size": 2}
+    model = RECIPE.model.model_dump(exclude_unset=True)
+    recipe = make_recipe(task="grpo", model=model, rl=rl, data={"sequence_length": 256})
+    checked = []
+    monkeypatch.setattr(self_check, "kernel_errors", lambda _, __, calls: checked.extend(calls) or {})
+
+    measure_errors(KernelSizes(None, True, 14), recipe)
+
+    first_sizes = [(call.key, call.shape[0]) for call in checked]
+    assert first_sizes == [
+        ("attention", 256),
+        ("attention", 232),
+        ("grouped_matmul", 16),
+        ("grouped_matmul", 64),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ def flash_attention(
 
     spans = pad_to_multiple(spans, 1, tiling.queries.length, "edge")
     q, k, v = in_blocks(q, tiling.queries), in_blocks(k, tiling.keys), in_blocks(v, tiling.keys)
-    return _attend(tiling, q, k, v, spans).reshape(batch, heads, -1, dim)[:, :, :length].swapaxes(1, 2)
+    result, _ = _attend(tiling, q, k, v, spans)
+    return result.reshape(batch, heads, -1, dim)[:, :, :length].swapaxes(1, 2)
 
 
 class _Place(NamedTuple):
@@ -362,18 +363,19 @@ def _key_gradients(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array, *
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array) -> Array:
+def _attend(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array) -> Any:
     """q, k and v are [batch, heads, blocks, block, dim], so that a kernel picks a block by a leading axis."""
-    return _forward(tiling, q, k, v, spans)[0]
+    return tuple(_forward(tiling, q, k, v, spans))
 
 
-def _attend_forward_with_residuals(tiling: Tiling, *inputs: Array) -> tuple[Array, Any]:
-    result, logsumexp = (checkpoint_name(array, ATTENDED) for array in _forward(tiling, *inputs))
-    return result, (inputs, result, logsumexp)
+def _attend_forward_with_residuals(tiling: Tiling, *inputs: Array) -> tuple[Any, Any]:
+    # JAX removes an unused call of `_attend`, as remat leaves them, but never a bare kernel.
+    result, logsumexp = (checkpoint_name(array, ATTENDED) for array in _attend(tiling, *inputs))
+    return (result, logsumexp), (inputs, result, logsumexp)
 
 
-def _attend_backward(tiling: Tiling, residuals: Any, d_result: Array) -> tuple[Any, ...]:
-    inputs, result, logsumexp = residuals
+def _attend_backward(tiling: Tiling, residuals: Any, gradients: Any) -> tuple[Any, ...]:
+    (inputs, result, logsumexp), (d_result, _) = residuals, gradients  # No caller sees the log-sum-exp.
     # Softmax's gradient subtracts each query's weighted mean, which equals this.
     delta = (result.astype(jnp.float32) * d_result).sum(-1)[..., None, :]
     arguments = (tiling, *inputs, d_result, logsumexp, delta)

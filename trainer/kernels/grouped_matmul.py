@@ -144,10 +144,17 @@ def _multiply(lowering: Lowering, x: Array, matrices: Array, tiles: Tiles) -> Ar
     return _product(lowering, x, matrices, tiles, transposed=False)
 
 
+def _multiply_forward(lowering: Lowering, *primals: Any) -> tuple[Array, Any]:
+    x, matrices, tiles = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    # JAX removes an unused call of `_multiply`, as remat leaves them, but never a bare kernel.
+    result = _multiply(lowering, x, matrices, tiles)
+    return result, (x if primals[1].perturbed else None, matrices, tiles)
+
+
 def _multiply_backward(lowering: Lowering, residuals: Any, d_result: Array) -> tuple[Any, ...]:
-    x, matrices, tiles = residuals
+    x, matrices, tiles = residuals  # `x` is None if the matrices are frozen.
     d_x = _product(lowering, d_result, matrices, tiles, transposed=True)
-    return d_x, _matrix_gradients(lowering, x, d_result, tiles, len(matrices)), None
+    return d_x, None if x is None else _matrix_gradients(lowering, x, d_result, tiles, len(matrices)), None
 
 
-_multiply.defvjp(lambda lowering, *inputs: (_multiply.fun(lowering, *inputs), inputs), _multiply_backward)
+_multiply.defvjp(_multiply_forward, _multiply_backward, symbolic_zeros=True)

@@ -20,7 +20,7 @@ from trainer.kernels.fallback import Fallback
 from trainer.kernels.grouped_matmul import GroupedMatmul, Tiles, reference_grouped_matmul
 from trainer.runtime.cluster import Cluster
 from trainer.spec.errors import WorkError
-from trainer.spec.kernel_sizes import TOLERANCE, KernelSizes
+from trainer.spec.kernel_sizes import RELEASED, TOLERANCE, KernelSizes
 from trainer.spec.parallelism.experts import grouped_rows
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
@@ -82,30 +82,29 @@ class InferenceCheck:
     def __init__(
         self, model: Model, kernels: Kernels, device: Any, cluster: Cluster, warn: Callable[[str], None]
     ) -> None:
-        self._model, self._kernels, self._cluster = model, kernels, cluster
-        self._fallback = Fallback(device, cluster, warn)
-        self._passed = set[tuple[KernelSizes, KernelCall]]()
+        self._model, self._kernels, self._device, self._cluster = model, kernels, device, cluster
+        self._warn, self._passed = warn, set[tuple[KernelSizes, KernelCall]]()
 
     def attempt(self, build: Callable[[], T]) -> T:
         """Call `build`, and check the kernels that it traced. If either fails, fall back as training does."""
+        warnings = list[str]()
+        fallback = Fallback(self._device, self._cluster, warnings.append)
 
-        def build_and_check() -> T:
-            built, sizes = build(), self._fallback.sizes
+        def build_and_check() -> tuple[T, list[KernelCall], dict[str, float]]:
+            built, sizes = build(), fallback.sizes
             calls = sorted(call for call in self._kernels.traced if (sizes, call) not in self._passed)
-            check_errors(
-                kernel_errors(self._kernels, self._model, calls, has_gradients=False), _INFERENCE_HINT
-            )
-            self._passed |= {(sizes, call) for call in calls}
-            return built
+            errors = kernel_errors(self._kernels, self._model, calls, has_gradients=False)
+            if sizes != RELEASED:
+                check_errors(errors)
+            return built, calls, errors
 
-        failure = None
-        try:
-            built = self._fallback.attempt("Inference", build_and_check)
-        except WorkError as error:
-            failure = error.message, error.hint
-        # One faulty chip must stop all, or the others would wait for it inside a collective.
-        for message, hint in filter(None, self._cluster.gather(failure)):
-            raise WorkError(message, hint=hint)
+        built, calls, errors = fallback.attempt("Inference", build_and_check)
+        # All processes must raise together, since a run goes on training after its eval has failed.
+        for process_errors in self._cluster.gather(errors):
+            check_errors(process_errors, _INFERENCE_HINT)
+        self._passed |= {(fallback.sizes, call) for call in calls}
+        for line in warnings:
+            self._warn(line)
         return built
 
 

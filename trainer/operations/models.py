@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from trainer.data.formats.reader import BadRecord
@@ -13,12 +14,14 @@ from trainer.data.tokenization.conversation import common_length
 from trainer.evaluation.evaluator import Evaluator, Prompt
 from trainer.evaluation.perplexity import Perplexity, default_length, scoring_stream
 from trainer.kernels.self_check import InferenceCheck
+from trainer.models.abstract_model import AbstractModel
+from trainer.models.exchange_check import check_exchange
 from trainer.models.generator import Generator
 from trainer.models.sampling import Sampling
 from trainer.runtime import hardware
 from trainer.runtime.cluster import Cluster, Membership, keep_programs_identical
 from trainer.spec import operations
-from trainer.spec.errors import RequestError
+from trainer.spec.errors import RequestError, WorkError
 from trainer.spec.operations import Context, Generated, Message, Report, Settings, SourceToScore, implements
 from trainer.spec.parallelism.mesh import describe_mesh
 from trainer.spec.recipe.evaluation import Eval
@@ -65,7 +68,9 @@ def generate_text(
     sampling: Mapping[str, Any],
 ) -> Generated:
     opened, _ = _open_model(context, model, "float32")
-    generated = generate(opened, prompt, seed, Sampling(**sampling), context.send)
+    generated = generate(
+        with_checked_exchange(opened, context.send), prompt, seed, Sampling(**sampling), context.send
+    )
     opened.cluster.leave()
     return generated
 
@@ -82,7 +87,7 @@ def evaluate_model(
     """The source and the tasks are opened before the weights, which are slow to load."""
     is_builtin = source is not None and bool(source["settings"].get("builtin"))
     opened, spec = _open_model(context, model, dtype, python_docs().encode() if is_builtin else b"")
-    send = context.send
+    opened, send = with_checked_exchange(opened, context.send), context.send
     settings = Eval.model_validate(tasks) if tasks else None
     perplexity = harness = None
     if source and opened.cluster.is_leader:
@@ -152,6 +157,19 @@ Send = Callable[[Message], None]
 
 def send_warning(send: Send, line: str) -> None:
     send({"note": f"warning: {line}"})
+
+
+def with_checked_exchange(opened: InferenceModel, send: Send) -> InferenceModel:
+    """Take the padded exchange of tokens if the ragged one is faulty, since inference cannot `--set` it."""
+    model = opened.model
+    try:
+        check_exchange(model.settings, model.mesh, model.dtype)
+    except WorkError as error:
+        send_warning(send, f"{error.message} The padded exchange is used instead. Please report this.")
+        padded = model.settings.model_copy(update={"exchange": "padded"})
+        rest = model.vocab_size, model.variant, model.dtype.name, model.mesh, model.storage
+        return replace(opened, model=AbstractModel(padded, *rest))
+    return opened
 
 
 def generate(
