@@ -134,7 +134,7 @@ def test_every_product_that_inference_lowers_in_float32_asks_for_float32(folder,
 def test_inference_takes_the_padded_exchange_if_the_ragged_one_fails(folder, monkeypatch):
     """XLA has no ragged all-to-all for a CPU, so it fails here in earnest."""
     monkeypatch.setattr(exchange_check, "choose_transport", lambda _: ragged)
-    model, notes = opened(folder, 2), []
+    model, notes = opened(folder, 8), []
 
     checked = with_checked_exchange(model, notes.append)
 

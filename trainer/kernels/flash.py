@@ -49,6 +49,7 @@ ATTENDED = "attended"  # the name under which remat can save what the backward p
 _LOWEST = -1e30  # The first maximum is finite, as a query may see nothing in the first blocks it visits.
 
 Visit = Callable[[Any, Array], None]  # takes a key block's index in its chunk, and the scores
+Sweep = Callable[[Callable[[Any, Callable[[Visit], None]], None]], None]  # See `_Grid._sweep`.
 
 
 def flash_attention(
@@ -235,7 +236,7 @@ def _forward(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array) -> Any:
     """Return the result, and log2 of each query's softmax denominator, [batch, heads, blocks, 1, block]."""
     grid, (block, blocks, _) = _Grid(tiling, q, k, spans, keys_axis=1), tiling.queries
 
-    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+    def body(place: _Place, sweep: Sweep, *refs: Any) -> None:
         _, _, v, result, logsumexp, row_max, row_sum, accumulator = refs
 
         @sweep
@@ -284,7 +285,7 @@ def _backward_inputs(grid: _Grid, *arrays: Array) -> list[tuple[Array, pl.BlockS
 def _query_gradient(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array, *residuals: Array) -> Any:
     grid, dot, dim = _Grid(tiling, q, k, spans, keys_axis=1), tiling.lowering.dot, q.shape[-1]
 
-    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+    def body(place: _Place, sweep: Sweep, *refs: Any) -> None:
         _, k, v, d_result, logsumexp, delta, d_q, accumulator = refs
 
         @sweep
@@ -313,7 +314,7 @@ def _key_gradients(tiling: Tiling, q: Array, k: Array, v: Array, spans: Array, *
     grid, summed_axes = _Grid(tiling, q, k, spans, keys_axis=0, by_keys=not is_fused), 3 if is_fused else 2
     held_blocks = k.shape[2] if is_fused else tiling.keys.blocks
 
-    def body(place: _Place, sweep: Any, *refs: Any) -> None:
+    def body(place: _Place, sweep: Sweep, *refs: Any) -> None:
         q, k, v, d_result, logsumexp, delta, d_k, d_v = refs[:8]
         k_accumulator, v_accumulator = refs[-2:]
         d_q, q_accumulator = refs[8:-2] or (None, None)
@@ -378,10 +379,10 @@ def _attend_backward(tiling: Tiling, residuals: Any, gradients: Any) -> tuple[An
     (inputs, result, logsumexp), (d_result, _) = residuals, gradients  # No caller sees the log-sum-exp.
     # Softmax's gradient subtracts each query's weighted mean, which equals this.
     delta = (result.astype(jnp.float32) * d_result).sum(-1)[..., None, :]
-    arguments = (tiling, *inputs, d_result, logsumexp, delta)
+    arguments = (*inputs, d_result, logsumexp, delta)
     if tiling.is_fused:
-        return *_key_gradients(*arguments), None
-    return *_query_gradient(*arguments), *_key_gradients(*arguments), None
+        return *_key_gradients(tiling, *arguments), None
+    return *_query_gradient(tiling, *arguments), *_key_gradients(tiling, *arguments), None
 
 
 _attend.defvjp(_attend_forward_with_residuals, _attend_backward)
