@@ -220,7 +220,13 @@ class StepFunctions:
 
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
             trained, optimizer = before
-            gradients_of = functools.partial(jax.grad(loss, has_aux=True), trained)
+            # The decoder would make this cast layer by layer, and so stack the gradients in float32.
+            cast = _in_types(trained, trainable(self.model.as_frozen().abstract, lora))
+
+            def gradients_of(rows: Batch) -> tuple[Weights, Totals]:
+                gradients, totals = jax.grad(loss, has_aux=True)(cast, rows)
+                return _in_types(gradients, trained), totals
+
             gradients, totals = summed_gradients(
                 gradients_of, batch, self._recipe.train.accumulation, shardings, self.model.dtype
             )
@@ -291,3 +297,7 @@ class StepFunctions:
     def _abstract_fields(self, *shape: int) -> dict[str, jax.ShapeDtypeStruct]:
         names = encoding_of(self._recipe.task).fields
         return dict.fromkeys(names, self._abstract(shape, jnp.int32, "batch", None))
+
+
+def _in_types(arrays: Weights, like: Weights) -> Weights:
+    return jax.tree.map(lambda array, other: array.astype(other.dtype), arrays, like)
