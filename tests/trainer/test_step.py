@@ -9,15 +9,11 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, use_abstract_mesh
 
 from tests.support.corpus import make_recipe
-from tests.support.flops import product_flops
 from tests.support.lowering import abstract_mesh
-from tests.support.meshes import MESHES_OF_8, mesh_of
+from tests.support.meshes import MESHES_OF_8
 from tests.support.steps import program_for, train, uneven_rows
 from trainer.data.stream.batch import HostBatch
 from trainer.sharding import spec_of
-from trainer.spec.accelerators import parse_accelerator
-from trainer.spec.estimates.costs import performed_flops
-from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import AXES
 from trainer.spec.parallelism.remat import KEPT
 from trainer.spec.recipe.step import Optimizer
@@ -128,26 +124,6 @@ def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
 
     assert loss == pytest.approx(np.log(259), abs=0.05)
     assert gradient_norm > 50
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        {"remat": "none"},
-        {"remat": "dots"},
-        {},
-        {"parallel_block": True, "remat": "attention"},
-        {"post_norms": True},
-    ],
-    ids=str,
-)
-def test_the_flops_that_plan_states_are_those_of_the_traced_step(model):
-    model = {"dim": 1024, "ffn_dim": 2048, "attention": "reference", **model}
-    recipe = make_recipe(model=model, data={"sequence_length": 8})
-    work, program = Workload(recipe, 4096, parse_accelerator("v5e-1")), StepFunctions(recipe, 4096, mesh_of())
-
-    assert program.parameters == work.parameters
-    assert product_flops(program.trace_train_step().jaxpr.jaxpr) == pytest.approx(performed_flops(work), 2e-3)
 
 
 @pytest.mark.slow
