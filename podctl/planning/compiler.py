@@ -13,8 +13,10 @@ from pathlib import Path
 
 from podctl import shipped
 from podctl.deploy.bundle import user_code_files
+from podctl.deploy.hardware import Hardware
 from podctl.deploy.operations import InstallError, run_operation
 from podctl.deploy.progress import OperationProgress
+from podctl.deploy.tuning import flags_for_plan
 from podctl.deploy.vocabulary import remember_vocabulary
 from podctl.home import home, write_private
 from podctl.notices import notify
@@ -66,7 +68,17 @@ class Compiler:
         return Site(self.pod, may_install=self.may_install and not self.pod)
 
     def compile(self, work: Workload) -> CompileResult:
-        flags = os.environ.get("LIBTPU_INIT_ARGS", "") if self.has_libtpu else None
+        """Compile with a launch's XLA flags. Like a run, drop podctl's if libtpu ends its process."""
+        if not self.has_libtpu:
+            return self._compile(work, None)
+        if flags := flags_for_plan(Hardware("tpu", work.devices, work.accelerator, work.slices)):
+            try:
+                return self._compile(work, " ".join(flags))
+            except OperationDied as error:
+                self.progress.say(f"{error.message} Trying again without podctl's XLA flags.")
+        return self._compile(work, os.environ.get("LIBTPU_INIT_ARGS", ""))
+
+    def _compile(self, work: Workload, flags: str | None) -> CompileResult:
         step = work.to_json()
         # Which Python is used decides which JAX the lock gives.
         place = self.pod.name if self.pod else sys.version

@@ -17,13 +17,17 @@ from podctl.deploy.hardware import Hardware
 from podctl.deploy.tuning import Tuning, choose_settings, flags_for_plan
 from podctl.deploy.xla_flags import default_flags, flag_sets
 from podctl.operations.tune import kernel_candidates, tune
+from podctl.planning.compiler import Compiler, Site
 from podctl.remote.worker.system.machine import find_pythons
 from podctl.runs.records.secrets import resolve_variables
 from tests.support.cli import ROOT
+from tests.support.corpus import make_recipe
 from tests.support.json_reference import undocumented
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
 from trainer.spec.errors import RequestError, WorkError
+from trainer.spec.estimates.workload import Workload
 from trainer.spec.kernel_sizes import RELEASED, SIZES_VARIABLE, KernelSizes, parse_sizes
+from trainer.spec.operations import OperationDied
 
 SAMPLE = ROOT / "tests/formats/tuning-1/state/tunings"
 V6E = Hardware("tpu", 8, parse_accelerator("v6e-8"))
@@ -209,6 +213,27 @@ def test_with_no_tuning_a_launch_and_a_plan_take_the_defaults_unless_the_user_ha
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "")
     assert flags_for_plan(V6E) == []
     assert resolve_variables([], {})[0] == {"LIBTPU_INIT_ARGS": ""}
+
+
+@pytest.mark.parametrize("users", [None, "--xla_of_the_user=true"])
+def test_a_plan_compiles_with_the_flags_of_a_launch_and_drops_only_podctls(podctl, monkeypatch, users):
+    tried, said = [], []
+
+    def die_as_libtpu_does(site, operation, *_):
+        tried.append(operation.arguments["libtpu_flags"])
+        raise OperationDied(1)
+
+    monkeypatch.setattr(Site, "run", die_as_libtpu_does)
+    if users:
+        monkeypatch.setenv("LIBTPU_INIT_ARGS", users)
+    progress = SimpleNamespace(say=said.append)
+    compiler = Compiler(None, 60, None, True, progress, has_libtpu=True, may_install=True)
+
+    with pytest.raises(OperationDied):
+        compiler.compile(Workload(make_recipe(train={"batch_size": 8}), 259, V6E.accelerator))
+
+    assert tried == ([users] if users else [DEFAULTS["LIBTPU_INIT_ARGS"], ""])
+    assert any("without podctl's XLA flags" in line for line in said) == (users is None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

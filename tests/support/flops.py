@@ -2,10 +2,9 @@
 
 import math
 import re
-from unittest import mock
 
 from jax.extend.core import jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
+from jax.interpreters.partial_eval import dce_jaxpr
 
 # The products in each attention kernel, by the end of its name in podctl and in splash attention.
 _ATTENTION_PRODUCTS = {
@@ -22,7 +21,7 @@ def product_flops(jaxpr, dynamic_size=None, devices=1, kernel_flops=None):
     `dynamic_size` is that of an axis which the data decides. `kernel_flops` counts a kernel in another way.
     """
     total = 0
-    for equation in jaxpr.eqns:
+    for equation in _live_equations(jaxpr):
         name, settings = equation.primitive.name, equation.params
         if name == "dot_general":
             summed = (equation.invars[0].aval.shape[axis] for axis in settings["dimension_numbers"][0][0])
@@ -44,9 +43,9 @@ def step_flops(traced, work):
     """The FLOPs that all devices perform in a traced train step, which may be another trainer's.
 
     A kernel counts the products that it is asked for, without the padding of its tiles: attention those
-    of a causal row with one document, and a grouped matmul those of an even routing.
+    of causal documents of the full length, and a grouped matmul those of an even routing.
     """
-    model, length = work.recipe.model, work.recipe.row_length
+    model, length = work.recipe.model, work.recipe.data.sequence_length
     assert not model.sliding_window
     heads = model.heads / work.mesh["tensor"]
     attention_product = work.device_tokens * heads * model.head_dim * (length + 1)
@@ -67,9 +66,13 @@ def step_flops(traced, work):
 
 
 def _without_dead_code(jaxpr):
-    """JAX 0.10 keeps a kernel whose results are unused, and XLA removes it. Drop it like any equation."""
-    kernel_rules = {primitive for primitive in dce_rules if primitive.name == "pallas_call"}
-    with mock.patch.dict(dce_rules):
-        for primitive in kernel_rules:
-            del dce_rules[primitive]
-        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def _live_equations(jaxpr):
+    """JAX 0.10 never eliminates a kernel whose results are unused. It leaves that to XLA."""
+    needed = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            yield equation

@@ -11,8 +11,6 @@ from jax.sharding import Mesh
 from trainer.checkpoints.integrity import State
 from trainer.data.sources.storage import Storage
 from trainer.kernels.fallback import Fallback
-from trainer.models.adapters import merged, trainable
-from trainer.models.stacks import only_stacks
 from trainer.planning import hlo
 from trainer.planning.offline import abstract_devices
 from trainer.planning.partitioner import lower_for_tpu, partition, tpu_mesh
@@ -22,6 +20,7 @@ from trainer.sharding import build_mesh
 from trainer.spec.errors import UserError, WorkError
 from trainer.spec.estimates.workload import OwnSizes, StepWork, Workload
 from trainer.training.step import StepFunctions
+from trainer.training.strategy import measure_own_sizes
 
 
 def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any]:
@@ -45,7 +44,8 @@ def compile_step(work: Workload, files_root: str | None = None) -> dict[str, Any
             return report | {"fits": False, "peak": hardware.needed_bytes(error)}
         raise WorkError(
             f"The TPU compiler refused the step: {hardware.first_line(error)}",
-            hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device.",
+            hint="If this names a kernel, try --set model.attention=reference or fewer rows on a device. "
+            "To rule out the XLA flags, set LIBTPU_INIT_ARGS to nothing.",
         ) from None
     text, memory = compiled.as_text(), compiled.memory_analysis()
     assert text and memory  # noqa: PT018
@@ -98,23 +98,8 @@ def _bytes_per_device(tree: Any) -> int:
 
 
 def measure(work: StepWork, storage: Storage) -> OwnSizes:
-    recipe = work.recipe
-    functions = StepFunctions(recipe, work.vocab_size, build_mesh({}, jax.devices()[:1]), storage=storage)
+    functions = StepFunctions(
+        work.recipe, work.vocab_size, build_mesh({}, jax.devices()[:1]), storage=storage
+    )
     functions.check_own_code()
-    weights, state = functions.model.abstract, functions.abstract_state["optimizer"]
-    sharded, replicated = (
-        round(count / recipe.model.layers) for count in _words(only_stacks(merged(weights, None)))
-    )
-    trained = sum(_words(trainable(weights, recipe.lora)))
-    moments, others = (count / trained if recipe.optimizer.factory else 0 for count in _words(state))
-    return OwnSizes.from_layer(work.weights, sharded, replicated)._replace(
-        moments=moments, replicated_state=others
-    )
-
-
-def _words(tree: Any) -> tuple[float, float]:
-    """Return the total size of the sharded arrays and of the replicated ones, in words of four bytes."""
-    leaves = jax.tree.leaves(tree)
-    total = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
-    sharded = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if any(leaf.sharding.spec))
-    return sharded / 4, (total - sharded) / 4
+    return measure_own_sizes(work, functions)
