@@ -370,7 +370,7 @@ def _python_here(
     environment = choose_environment(platform, [pythons], with_eval=with_eval, requirements=requirements)
     if not may_install:
         environment = _installed_environment(
-            pythons, requirements, preflight.find_environment, "this machine"
+            pythons, requirements, lambda name: preflight.find_environment(name=name), "this machine"
         )
     if python := preflight.find_environment(name=environment.name):
         return python
