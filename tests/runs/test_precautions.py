@@ -28,7 +28,7 @@ PROGRAM = """
 flags, anew = os.environ.get("LIBTPU_INIT_ARGS"), os.environ["PODCTL_COMPILE_ANEW"]
 print("flags" if flags else "none", "anew" if anew else "cached")
 emit("phase", phase="compiling")
-def refuse(): sys.exit({unknown!r})
+def refuse(): emit("phase", phase="joining"); sys.exit({unknown!r})
 def crash(): os.kill(os.getpid(), signal.SIGSEGV)
 def kill(): os.kill(os.getpid(), signal.SIGKILL)
 if worker == 1:
@@ -96,12 +96,30 @@ def test_a_step_that_does_not_fit_is_tried_without_flags_before_the_run_gives_up
     assert flags_in_rounds([(failure(error=NO_MEMORY, is_final=True), False)]) == [False]
 
 
+@pytest.mark.parametrize(
+    ("culprit", "before_a_step", "after_a_step"),
+    [
+        (failure(-signal.SIGSEGV), True, True),
+        (failure(error="TypeError: Argument types differ"), True, False),
+        (verdict.outcome(0, verdict.HUNG, "stood still."), True, False),
+        (failure(-signal.SIGKILL), False, False),
+        (failure(phase="joining", error="JAX finds no TPU device"), False, False),
+    ],
+)
+def test_a_restart_compiles_anew_only_if_a_program_may_be_at_fault(culprit, before_a_step, after_a_step):
+    chooser = PrecautionChooser(has_flags=False)
+    choices = [
+        chooser.for_restart(culprit, has_stepped=stepped)["compiles_anew"] for stepped in (False, True)
+    ]
+    assert choices == [before_a_step, after_a_step]
+
+
 @pytest.mark.usefixtures("three_bare_workers")
 @pytest.mark.parametrize(
     ("fates", "budget", "lives", "left"),
     [
-        (["refuse()"], 0, ["flags cached", "none anew"], 0),
-        (["refuse()", "step(); kill()"], 2, ["flags cached", "none anew", "none cached"], 1),
+        (["refuse()"], 0, ["flags cached", "none cached"], 0),
+        (["refuse()", "step(); kill()"], 2, ["flags cached", "none cached", "none cached"], 1),
         (["crash()", "crash()"], 2, ["flags cached", "flags anew", "none anew"], 1),
         (["kill()", "step(); crash()"], 2, ["flags cached", "flags cached", "flags anew"], 0),
     ],

@@ -36,7 +36,9 @@ class PrecautionChooser:
 
     def for_restart(self, culprit: Outcome, *, has_stepped: bool) -> Precautions:
         """A cached program may load and then crash, hang or raise. Only a new compile can rule that out."""
-        may_recur = bool(culprit["signature"]) or culprit["kind"] == HUNG
+        may_recur = culprit["kind"] == HUNG or (
+            bool(culprit["signature"]) and culprit.get("had_devices", False)
+        )
         return Precautions(
             is_without_flags=self._is_without_flags,
             compiles_anew=culprit.get("is_in_xla", False) or (may_recur and not has_stepped),

@@ -28,6 +28,7 @@ class Outcome(_OutcomeOfAnyRelease, total=False):
     signature: str | None  # Equal for repeats of one failure. None for a process that a signal killed.
     is_final: bool  # No restart can help.
     has_diverged: bool  # The trainer found that its loss had diverged.
+    had_devices: bool  # The trainer had started its devices.
     is_in_xla: bool  # XLA raised an error, or native code crashed, after the devices had started.
     refusal_of_flags: str  # the line in which the compiler refused one of the XLA flags that podctl chose
 

@@ -103,9 +103,10 @@ def note_part_of_xla(failure: verdict.Outcome, ended: Exit, flags: Iterable[str]
             _FLAG_NAME.findall(line, refusal.end())
         ):
             failure.setdefault("refusal_of_flags", line[-_MAX_MESSAGE_CHARACTERS:])
+    failure["had_devices"] = ended.latest.get("phase", {}).get("phase") not in _BEFORE_DEVICES
     failure["is_in_xla"] = (
         failure["kind"] == verdict.FAILED
-        and ended.latest.get("phase", {}).get("phase") not in _BEFORE_DEVICES
+        and failure["had_devices"]
         and (-ended.status in _CRASHES or bool(_XLA_ERROR.search(message)))
     )
 
