@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from podctl.planning.sizes import size_series
 from podctl.runs.jobs.trainer_checks import check_memory
@@ -9,8 +7,6 @@ from trainer.runtime import hardware
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.costs import model_flops
-from trainer.spec.estimates.memory import estimate_memory
-from trainer.spec.estimates.strategies import cheapest, meshes
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.families import PRESETS
 
@@ -33,25 +29,6 @@ def test_flops_are_six_for_each_weight_and_twelve_for_each_pair_of_tokens(window
     assert model_flops(work) == pytest.approx(512 * (2048 * 6 * multiplied + 12 * 32 * 4096 * pairs))
 
 
-@settings(max_examples=15)
-@given(st.sampled_from(list(PRESETS)), st.sampled_from(["v3-8", "v5e-16", "v4-64"]), st.integers(1, 90))
-def test_the_cheapest_layout_keeps_to_its_budget_and_trains_the_same_model(preset, accelerator, gib):
-    work = workload(preset, accelerator, rows=96)
-
-    found = cheapest(meshes(work), gib * GIB)
-
-    if found is None:
-        assert estimate_memory(work).total > gib * GIB
-    else:
-        assert estimate_memory(Workload.from_json(found.to_json())).total <= gib * GIB
-        assert (found.parameters, model_flops(found)) == (work.parameters, model_flops(work))
-
-
-def test_room_to_spare_goes_to_less_recomputing():
-    chosen = [cheapest(meshes(workload("llama-7b", rows=128)), gib * GIB) for gib in (2, 500)]
-    assert [work.recipe.model.remat for work in chosen] == ["full", "none"]
-
-
 @pytest.mark.parametrize("preset", ["llama-3b", "mixtral-8x7b", "palm-8b"])
 def test_the_sizes_that_largest_tries_are_valid_and_ascend(preset):
     models = size_series(workload(preset, "v5e-1"))
@@ -67,7 +44,7 @@ def test_launch_warns_of_what_may_not_fit_and_refuses_what_cannot(podctl):
     def check(preset, accelerator):
         return check_memory(workload(preset).recipe, parse_accelerator(accelerator), 1)
 
-    assert "Warning" not in check("llama-7b", "v3-128")
+    assert check("llama-7b", "v6e-256").endswith("on each device, with remat dots and accumulation 1.")
     assert "will probably not fit. `podctl plan RECIPE --accelerator v3-8`" in check("llama-7b", "v3-8")
     with pytest.raises(RequestError, match=r"state alone take 95\.6 GiB on each device, which has 15\.5"):
         check("llama-70b", "v3-8")

@@ -5,7 +5,6 @@ Lowering catches a block that is off the 8 x 128 tiling, an operation that Mosai
 Mosaic accepts every reshape, and whether a kernel's intermediate values fit beside its blocks.
 """
 
-import json
 from functools import partial
 from typing import get_args
 
@@ -16,12 +15,11 @@ from jax.sharding import NamedSharding, use_abstract_mesh
 
 from podctl.deploy.hardware import sections_for
 from podctl.deploy.vocabulary import ASSUMED_VOCABULARY
+from tests.support.bundled import RECIPES
 from tests.support.cli import ROOT
-from tests.support.hub import Hub
 from tests.support.lowering import (
     FUSED_ATTENTION,
     GROUPED_MATMUL,
-    SPLIT_ATTENTION,
     abstract_mesh,
     kernel_faults,
     lowered_kernels,
@@ -34,53 +32,26 @@ from trainer.models.decoder import PLAIN
 from trainer.models.sampling import Sampling
 from trainer.sharding import spec_of
 from trainer.spec.accelerators import FAMILIES, Accelerator, parse_accelerator
+from trainer.spec.estimates.costs import model_flops, performed_flops
+from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.strategies import SAFE_SHARE, resolve
 from trainer.spec.estimates.workload import Workload
 from trainer.spec.parallelism.mesh import inference_mesh_shape
-from trainer.spec.recipe.loader import read_recipe
-from trainer.spec.recipe.origins import Finder
 from trainer.spec.recipe.schema import Recipe
 from trainer.tasks.encodings.examples import EXAMPLE_FIELDS
 from trainer.training.step import StepFunctions
 
-RECIPES = [*sorted(path.stem for path in (ROOT / "recipes").glob("*.yml")), "chat-sft", "chat-dpo"]
-# The published sizes of the model that the post-training recipes start from.
-QWEN = {
-    "architectures": ["Qwen2ForCausalLM"],
-    "model_type": "qwen2",
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "vocab_size": 151_936,
-    "max_position_embeddings": 32_768,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
-
-
-@pytest.fixture(scope="module")
-def drafts():
-    """Unedited, with a Hub on loopback, and a run of reward.yml for ppo.yml to name."""
-
-    def read(name):
-        recipe, _, stage = name.partition("-")
-        return read_recipe(ROOT / f"recipes/{recipe}.yml", (), finder).at_stage(stage or None)
-
-    finder = Finder(lambda run: (f"gs://runs/{run}/500", read(run).resolve().recipe.to_settings()))
-    files = {"config.json": json.dumps(QWEN).encode()}
-    models = dict.fromkeys(["Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-1.5B-Instruct"], files)
-    with Hub(models=models) as hub, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_ENDPOINT", hub.url)
-        yield {name: read(name) for name in RECIPES}
-
 
 def workload(draft, family):
-    """On as many devices as the recipe is sized for."""
+    """On as many devices as the recipe's `accelerator` has."""
     devices = parse_accelerator(draft.resolve().recipe.accelerator).devices
     pod = Accelerator(FAMILIES[family], devices // FAMILIES[family].devices_per_chip)
+    return on_pod(draft, pod)
+
+
+def on_pod(draft, pod):
     recipe = draft.resolve(sections_for(pod.name)).recipe
-    return Workload(recipe, recipe.model.vocab_size or ASSUMED_VOCABULARY, pod)
+    return resolve(Workload(recipe, recipe.model.vocab_size or ASSUMED_VOCABULARY, pod))
 
 
 def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
@@ -98,6 +69,24 @@ def test_the_recipes_are_at_full_size_and_have_every_task(drafts):
     )
 
 
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_fits_each_usual_pod_unedited_and_with_the_same_batch(drafts, name):
+    pods = [Accelerator(FAMILIES[family], chips) for family in ("v4", "v5e", "v6e") for chips in (16, 32, 64)]
+
+    works = [on_pod(drafts[name], pod) for pod in (*pods, parse_accelerator("v3-128"))]
+
+    for work in works:
+        assert estimate_memory(work).total <= SAFE_SHARE * work.accelerator.usable_hbm_bytes, work.accelerator
+    assert len({(work.tokens, work.recipe.lanes, work.recipe.optimizer.learning_rate) for work in works}) == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "moe"])
+def test_pretraining_on_a_whole_v6e_pod_recomputes_almost_nothing(drafts, name):
+    work = on_pod(drafts[name], parse_accelerator("v6e-256"))
+
+    assert model_flops(work) / performed_flops(work) >= 0.95
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["v3", "v4", "v5e", "v5p", "v6e"])
 @pytest.mark.parametrize("name", RECIPES)
@@ -106,9 +95,7 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
     work = workload(drafts[name], family)
     mesh = abstract_mesh(family, **work.mesh)
     program = StepFunctions(work.recipe, work.vocab_size, mesh)
-    # palm's heads of 256 leave no room in 16 MiB to fuse the backward pass.
-    attention = SPLIT_ATTENTION if name == "palm" and family in ("v3", "v4") else FUSED_ATTENTION
-    kernels = attention | (GROUPED_MATMUL if work.recipe.model.experts else set())
+    kernels = FUSED_ATTENTION | (GROUPED_MATMUL if work.recipe.model.experts else set())
     forward = kernels & {"attention_forward", "grouped_matmul"}
     steps = [(program.trace_train_step(), kernels), (program.trace_evaluation(), forward)]
     if work.recipe.has_rollouts:
@@ -118,7 +105,7 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
         assert lowered_kernels(traced, mesh) == expected
         assert kernel_faults(traced, mesh) == set()
     # chat's heads of 64 fill half of each tile in HBM, and grpo's rows have only 640 tokens.
-    is_short = name.startswith("chat") or (name == "grpo" and family not in ("v3", "v5p"))
+    is_short = family == "v6e" and name.startswith(("chat", "grpo"))
     assert (min(intensities(steps[0][0], mesh).values()) > ridge_of(mesh)) != is_short
 
 

@@ -63,9 +63,7 @@ class Activations:
         feed_forward = _HIDDEN_ARRAYS[model.activation] * self._hidden + 3 * self._expert_hidden
         routing = self._expert_rows + self._routing
         routing += (1 + self._widening) * self._whole_stream if model.experts else 0
-        shards = size_of(self._mesh, (*WEIGHT_AXES, "tensor"))
-        cast_weights = work.weights.dense * work.item_bytes / shards
-        return norms + attention + 3 * self._scores + feed_forward + routing + self._adapters() + cast_weights
+        return norms + attention + 3 * self._scores + feed_forward + routing + self._adapters()
 
     def _adapters(self) -> float:
         lora = self._work.recipe.lora

@@ -31,27 +31,45 @@ def estimate_memory(work: Workload) -> Memory:
     recipe, model, counts, item = work.recipe, work.recipe.model, work.weights, work.item_bytes
     shards = work.weight_shards * work.mesh["tensor"]
     frozen = sum(_weight_bytes(work.frozen_sizes[name], shards, item) for name in recipe.stored_frozen_models)
-    if recipe.lora:
-        frozen += _weight_bytes(work.size, shards, item)
-        trained = _FLOAT32 * model.layers * work.lora_per_layer / work.weight_shards
-    else:
-        trained = _weight_bytes(work.size, shards, _FLOAT32)
-    # XLA casts all the trained weights to bfloat16 once, before the first layer.
-    cast = trained * item / _FLOAT32 if item < _FLOAT32 else 0
+    frozen += _weight_bytes(work.size, shards, item) if recipe.lora else 0
+    trained = _trained_bytes(work)
+    # The step casts the trained matrices before the first layer, and their gradients have that type too.
+    gradients = trained if recipe.lora else _weight_bytes(work.size, shards, item)
+    cast = gradients if item < _FLOAT32 else 0
     accumulated = trained if recipe.train.accumulation > 1 else 0
 
     sizes = Activations(work, work.mesh)
     kept = cast + model.layers * sizes.saved_per_layer(model.remat)
-    in_the_layers = kept + trained + sizes.layer_temporaries()
+    in_the_layers = kept + gradients + sizes.layer_temporaries()
     # The loss has a copy of its table in chunks, and that copy's gradient.
     in_the_loss = kept + sizes.kept_logits(model.remat) + sizes.loss_temporaries()
     in_the_loss += 2 * item * counts.table / shards
-    in_the_embedding = cast + trained + sizes.embedding_temporaries()
-    in_the_step = accumulated + max(in_the_layers, in_the_loss, in_the_embedding, _muon_bytes(work, trained))
+    in_the_embedding = cast + gradients + sizes.embedding_temporaries()
+    in_the_update = max(gradients + trained if cast else trained, _muon_bytes(work, trained))
+    in_the_step = accumulated + max(in_the_layers, in_the_loss, in_the_embedding, in_the_update)
     in_sampling = cast + sizes.sampling() if recipe.has_rollouts else 0
-    replicated_state = _FLOAT32 * work.own_sizes.replicated_state * _trained_count(work)
-    optimizer = _moments_per_weight(work) * trained + replicated_state
-    return Memory(round(trained + frozen), round(optimizer), round(max(in_the_step, in_sampling)))
+    return Memory(
+        round(trained + frozen), round(_optimizer_bytes(work)), round(max(in_the_step, in_sampling))
+    )
+
+
+def update_bytes(work: Workload) -> float:
+    """Return what one device reads and writes to sum the microbatches' gradients and update its state."""
+    trained = _trained_bytes(work)
+    return 2 * (work.recipe.train.accumulation * trained + trained + _optimizer_bytes(work))
+
+
+def _trained_bytes(work: Workload) -> float:
+    shards, tensor = work.weight_shards, work.mesh["tensor"]
+    if not work.recipe.lora:
+        return _weight_bytes(work.size, shards * tensor, _FLOAT32)
+    on_stream, others = work.lora_factors
+    return _FLOAT32 * work.recipe.model.layers * (on_stream / shards + others / tensor)
+
+
+def _optimizer_bytes(work: Workload) -> float:
+    replicated = _FLOAT32 * work.own_sizes.replicated_state * _trained_count(work)
+    return _moments_per_weight(work) * _trained_bytes(work) + replicated
 
 
 def _weight_bytes(size: ModelSize, shards: int, item: int) -> float:

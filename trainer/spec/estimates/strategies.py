@@ -12,7 +12,7 @@ from trainer.spec.accelerators import Accelerator, family_of
 from trainer.spec.errors import RequestError
 from trainer.spec.estimates.activations import Activations
 from trainer.spec.estimates.costs import roofline
-from trainer.spec.estimates.memory import estimate_memory
+from trainer.spec.estimates.memory import estimate_memory, update_bytes
 from trainer.spec.estimates.traffic import estimate_traffic
 from trainer.spec.estimates.workload import StepWork, Workload
 from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES, Shape, mesh_shape, size_of
@@ -226,7 +226,10 @@ def _cost(work: Workload) -> float:
     bound = max(seconds.values())
     exposed = _EXPOSED_SHARE * (sum(seconds.values()) - bound)
     doublings = size_of(work.mesh, _BLOCKING_AXES).bit_length() - 1
-    return (bound + exposed) * (1 + _BLOCKING_PENALTY * doublings)
+    # Nothing hides the update, which every replica repeats.
+    family = work.accelerator.family
+    update = update_bytes(work) * family.devices_per_chip / (family.hbm_gb_per_second * 1e9)
+    return (bound + exposed + update) * (1 + _BLOCKING_PENALTY * doublings)
 
 
 def _divisors(number: int) -> list[int]:

@@ -151,14 +151,19 @@ class StepWork:
     @property
     def lora_per_layer(self) -> int:
         """The number of LoRA parameters in one layer."""
+        return sum(self.lora_factors)
+
+    @property
+    def lora_factors(self) -> tuple[int, int]:
+        """A layer's LoRA parameters in the factors that are as wide as the stream, and in the others."""
         model, lora = self.recipe.model, self.recipe.lora
         if not lora:
-            return 0
+            return 0, 0
         hidden = self.weights.feed_forward // (3 * model.dim)
         widths = dict.fromkeys(("query", "output"), model.heads * model.head_dim)
         widths |= dict.fromkeys(("key", "value"), model.kv_heads * model.head_dim)
-        adapted = (widths.get(name, hidden) for name in set(lora.targets))
-        return sum(lora.rank * (model.dim + width) for width in adapted if width)
+        adapted = [width for name in set(lora.targets) if (width := widths.get(name, hidden))]
+        return lora.rank * model.dim * len(adapted), lora.rank * sum(adapted)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with these keys set, without validation. A key is `section.key` or `mesh`."""

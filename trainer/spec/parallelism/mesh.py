@@ -14,8 +14,8 @@ WEIGHT_AXES = ("fsdp", "expert", "context")  # These split `model.dim`.
 # The embedding is padded to this, whatever the mesh, so that a checkpoint opens on any other mesh.
 VOCAB_MULTIPLE = 128
 _MAX_VOCABULARY_CHUNKS = 32
-# An all-to-all slows down with every hop, so `auto` keeps the experts among near neighbours.
-_LARGEST_AUTO_EXPERT_AXIS = 8
+# An all-to-all slows down with every hop, so the plain mesh keeps the experts among near neighbours.
+_LARGEST_PLAIN_EXPERT_AXIS = 8
 _LARGEST_INFERENCE_TENSOR_AXIS = 4  # one host's chips
 
 Shape = dict[str, int]
@@ -32,8 +32,11 @@ def vocabulary_chunk(held: int, dim: int) -> int:
 
 
 def mesh_shape(recipe: StepSpec, devices: int, slices: int = 1) -> Shape:
-    """Return the size of each axis. `devices` counts the devices of all slices."""
-    mesh = recipe.mesh or _auto_mesh(recipe.model, devices // slices)
+    """Return the size of each axis. `devices` counts the devices of all slices.
+
+    A recipe without a mesh gets the plain one. On a TPU, `strategies.py` first searches for a better one.
+    """
+    mesh = recipe.mesh or _plain_mesh(recipe.model, devices // slices)
     shape = {axis: getattr(mesh, axis) for axis in AXES}
     fixed = math.prod(size for size in shape.values() if size != -1)
     if devices % fixed or (-1 not in shape.values() and fixed != devices):
@@ -63,7 +66,7 @@ def inference_mesh_shape(model: Model, devices: int, slices: int = 1) -> Shape:
     """Prefer tensor parallelism, because with `fsdp` each generated token gathers all the weights."""
     heads = model.kv_heads if model.kv_heads > 1 else model.heads
     tensor = math.gcd(devices // slices, heads, model.ffn_dim, _LARGEST_INFERENCE_TENSOR_AXIS)
-    mesh = _auto_mesh(model, devices // slices // tensor)
+    mesh = _plain_mesh(model, devices // slices // tensor)
     data = devices // (mesh.fsdp * mesh.expert * tensor)
     return {"data": data, "fsdp": mesh.fsdp, "expert": mesh.expert, "context": 1, "tensor": tensor}
 
@@ -77,9 +80,10 @@ def size_of(shape: Shape, axes: tuple[str, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _auto_mesh(model: Model, devices: int) -> Mesh:
+def _plain_mesh(model: Model, devices: int) -> Mesh:
+    """Shard the weights as widely as possible. The checkpoints of earlier releases depend on this rule."""
     sharded = math.gcd(devices, model.dim)
-    expert = math.gcd(sharded, model.experts or 1, _LARGEST_AUTO_EXPERT_AXIS)
+    expert = math.gcd(sharded, model.experts or 1, _LARGEST_PLAIN_EXPERT_AXIS)
     return Mesh(data=-1, fsdp=sharded // expert, expert=expert)
 
 
