@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support.corpus import make_recipe
-from trainer.kernels import self_check
+from trainer.kernels import choice, self_check
 from trainer.kernels.attention import reference_attention
 from trainer.kernels.choice import KernelCall, Kernels
 from trainer.kernels.grouped_matmul import reference_grouped_matmul
@@ -61,3 +61,17 @@ def test_a_kernel_that_is_wrong_stops_the_run(job, kernel):
     with pytest.raises(WorkError, match="differs from the reference implementation") as caught:
         check_errors(kernel_errors(Kernels(**{job: kernel}), RECIPE.model, [CALLS[job]]))
     assert f"--set model.{job}=reference" in caught.value.hint
+
+
+def test_the_kernels_of_a_reward_model_are_checked_too(monkeypatch):
+    monkeypatch.setattr(choice, "flash_attention", lambda *inputs: ignores_documents(*inputs[:4]))
+    reward_model = RECIPE.model.model_dump(exclude_unset=True) | {
+        "from": "run:judge",
+        "grouped_matmul": "auto",
+    }
+    recipe = make_recipe(task="grpo", rl={"reward_model": reward_model, "max_new_tokens": 2, "group_size": 2})
+
+    with pytest.raises(WorkError, match=r"attention kernel of rl\.reward_model differs") as caught:
+        check_errors(measure_errors(KernelSizes(None, True, 14), recipe))
+
+    assert "--set rl.reward_model.attention=reference" in caught.value.hint

@@ -23,56 +23,65 @@ from trainer.spec.errors import WorkError
 from trainer.spec.kernel_sizes import RELEASED, TOLERANCE, KernelSizes
 from trainer.spec.parallelism.experts import grouped_rows
 from trainer.spec.recipe.model import Model
+from trainer.spec.recipe.places import dotted
 from trainer.spec.recipe.step import StepSpec
 
 T = TypeVar("T")
 
 _MOST_SCORES = 2**23  # for each head of the reference. Of a longer row, only some queries are compared.
 _WIDEST_INNER, _WIDEST_OUTER = 2048, 6144
-_TRAINING_HINT = "Nothing was trained. Pass --set model.{key}=reference, and please report this."
+_TRAINING_HINT = "Nothing was trained. Pass --set {key}=reference, and please report this."
 _INFERENCE_HINT = (
     "Its results were not used. Give `eval` or `generate` --platform cpu, or resume a run with "
-    "--set model.{key}=reference, and please report this."
+    "--set {key}=reference, and please report this."
 )
 
 
 def measure_errors(sizes: KernelSizes, recipe: StepSpec) -> dict[str, float]:
-    """Measure the error of each Pallas kernel that the recipe uses on this device, by its recipe key."""
+    """Measure the error of each Pallas kernel that the recipe uses on this device.
+
+    The result's keys are those in `model`, and whole recipe keys for the kernels of a frozen model.
+    """
     device, model = jax.local_devices()[0], recipe.model
-    names = model.kernel_names(device.platform)
-    calls = [call for call in _training_calls(recipe) if names.get(call.key) == "pallas"]
+    calls = _training_calls(recipe, model, device, has_rollouts=recipe.has_rollouts)
     errors = kernel_errors(choose_kernels(model, device, sizes), model, calls)
     if sizes.fuses_backward and "attention" in errors:
         # Check the unfused backward pass too, which the run uses if a chip's cores cannot share its rows.
         split = choose_kernels(model, device, replace(sizes, fuses_backward=False))
         error = kernel_errors(split, model, calls[:1])["attention"]
         errors["attention"] = float(np.maximum(errors["attention"], error))
+    for path, frozen in recipe.frozen_models_by_key.items():
+        calls = _training_calls(recipe, frozen, device, has_rollouts=False)
+        forward = kernel_errors(choose_kernels(frozen, device, sizes), frozen, calls, has_gradients=False)
+        errors |= {dotted((*path, key)): error for key, error in forward.items()}
     return errors
 
 
-def _training_calls(recipe: StepSpec) -> list[KernelCall]:
+def _training_calls(recipe: StepSpec, model: Model, device: Any, *, has_rollouts: bool) -> list[KernelCall]:
     """Attention on a whole row comes first. Rollouts also read a prompt, and then one token at a time."""
-    model, dtype, length = recipe.model, recipe.train.precision, recipe.row_length
-    lengths = dict.fromkeys([length, recipe.input_length])
-    tiles = {grouped_rows(tokens, 1)[0] for tokens in ([length, 1] if recipe.has_rollouts else [length])}
-    return [
+    dtype, row = recipe.train.precision, recipe.row_length
+    lengths, loads = ([row, recipe.input_length], [1, row]) if has_rollouts else ([row], [row])
+    tiles = dict.fromkeys(grouped_rows(load, 1)[0] for load in loads)
+    calls = [
         *(KernelCall("attention", dtype, (length, 2)) for length in lengths),
-        *(KernelCall("grouped_matmul", dtype, (tile, model.dim, model.ffn_dim)) for tile in sorted(tiles)),
+        *(KernelCall("grouped_matmul", dtype, (tile, model.dim, model.ffn_dim)) for tile in tiles),
     ]
+    return [call for call in calls if model.kernel_names(device.platform).get(call.key) == "pallas"]
 
 
 def check_errors(errors: dict[str, float], hint: str = _TRAINING_HINT) -> list[str]:
     """Raise if a kernel's error is too large. Otherwise return a line of the log for each kernel."""
     lines = []
     for key, error in errors.items():
-        name = key.replace("_", " ")
+        owner, _, kernel = key.rpartition(".")
+        name = f"Pallas {kernel.replace('_', ' ')} kernel" + (f" of {owner}" if owner else "")
         if not error <= TOLERANCE:  # This also catches NaN.
             raise WorkError(
-                f"The Pallas {name} kernel differs from the reference implementation on this "
+                f"The {name} differs from the reference implementation on this "
                 f"{jax.local_devices()[0].device_kind}: the error is {error:.2g}, above {TOLERANCE}.",
-                hint=hint.format(key=key),
+                hint=hint.format(key=f"{owner or 'model'}.{kernel}"),
             )
-        lines.append(f"the Pallas {name} kernel matches the reference implementation to {error:.1e}")
+        lines.append(f"the {name} matches the reference implementation to {error:.1e}")
     return lines
 
 
