@@ -25,7 +25,7 @@ def test_a_run_goes_on_by_its_name_from_the_copy_that_was_made_before_its_pod_wa
     cloud.worker_variables |= QUICK_COMPILE
     with bucket_for(podctl, cloud, cache) as buckets:
         create_pod(in_process, accelerator="v4-8")
-        podctl("launch", recipe, *ON_ITS_CPU, "--name=job", "--set=export=my-model")
+        podctl("launch", recipe, *ON_ITS_CPU, "--name=job", "--set=export=my-model", "--set=lora={}")
 
         podctl("launch", "--pod=tpu", "--on-finish=delete", f"--storage={STORAGE}", "--", "true")
 

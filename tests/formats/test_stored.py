@@ -128,10 +128,11 @@ def test_frozen_weights_move_unchanged_from_a_released_step_to_their_own_folder(
     assert opened(run).load()
 
 
-def test_a_released_lora_run_is_loaded_and_exported_from_its_step_alone(tmp_path):
-    run = opened(SAMPLES / "checkpoint-10-lora/checkpoints/sample")
+@pytest.mark.parametrize("version", [10, 11])
+def test_a_lora_run_is_loaded_and_exported_wherever_its_base_lies(tmp_path, version):
+    run = opened(SAMPLES / f"checkpoint-{version}-lora/checkpoints/sample")
 
-    export(run, str(tmp_path), None, 1 << 20)
+    export(run, str(tmp_path), "float32", 1 << 20)
 
     exported = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     np.testing.assert_allclose(exported.T, run.load()["layers"]["feed_forward"]["up"][0], atol=1e-7)

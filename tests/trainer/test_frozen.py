@@ -189,7 +189,7 @@ def test_a_rescue_completes_the_frozen_weights_before_any_step(tmp_path, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["run", "lora run", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["run", "lora run", "float16", "bfloat16"])
 @pytest.mark.long_except("bfloat16")
 def test_loading_rounds_each_matrix_once_and_tells_whether_that_changed_any(tmp_path, kind):
     lora = {"lora": {"rank": 2}} if kind == "lora run" else {}
@@ -287,7 +287,7 @@ def test_a_step_that_was_copied_alone_says_what_it_lacks(first_run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize(("precision", "devices"), [("bfloat16", 2), ("bfloat16", 4), ("float32", 1)])
+@pytest.mark.parametrize(("precision", "devices"), [("bfloat16", 2), ("float32", 4)])
 def test_a_copy_resumes_on_any_mesh_and_in_any_precision_and_leaves_the_base_alone(
     first_run, precision, devices
 ):

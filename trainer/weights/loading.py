@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.checkpoints.checkpoint import Checkpoints, SavedRun
 from trainer.data.sources.model_files import ModelFiles
 from trainer.data.sources.storage import Storage
 from trainer.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from trainer.models.abstract_model import AbstractModel
-from trainer.models.adapters import Weights, merged, with_adapter, with_overrides
+from trainer.models.adapters import Weights, is_adapter, merged, with_adapter, with_overrides
 from trainer.models.decoder import Variant
 from trainer.models.stacks import is_stack
 from trainer.runtime.cluster import Cluster
@@ -142,20 +141,13 @@ def _from_run(
     if source.variant.generates != model.variant.generates:
         expected.pop(("head",), None)  # A value head and a reward head cannot replace each other.
 
-    def convert(restored: Weights) -> tuple[Weights, jax.Array]:
-        """Return the weights as `model` holds them, and whether that has rounded any."""
-        weights, is_rounded = flatten_dict(merged(restored, recipe.lora)), jnp.bool_(False)
+    def convert(restored: Weights) -> Weights:
+        weights = flatten_dict(merged(restored, recipe.lora))
         for axis, path in enumerate([("embedding",), ("unembedding",)]):
             if rows < model.vocab_size and path in weights:
-                weights[path] = _grown(
-                    weights[path], axis, rows, model.vocab_size, expected[path].shape[axis]
-                )
-        for path, weight in weights.items():
-            if expected[path].dtype != weight.dtype:
-                # XLA would drop a conversion there and back, so look at the bits that bfloat16 lacks.
-                is_rounded |= (jax.lax.bitcast_convert_type(weight, jnp.uint32) << 16).any()
-                weights[path] = weight.astype(expected[path].dtype)
-        return unflatten_dict(weights), is_rounded
+                padded = expected[path].shape[axis]
+                weights[path] = _grown(weights[path], axis, rows, model.vocab_size, padded)
+        return unflatten_dict({path: weight.astype(expected[path].dtype) for path, weight in weights.items()})
 
     # A weight that is held in bfloat16 is read by itself, so that only one at a time is in float32.
     paths = sorted((path for path in stored if path in expected), key=lambda path: -stored[path].size)
@@ -164,14 +156,21 @@ def _from_run(
     for group in [*([path] for path in narrow), [path for path in paths if path not in narrow]]:
         names = {"/".join(map(str, ("weights", *part))) for path in group for part in with_adapter(path)}
         weights = checkpoints.restore_exactly(saved, {"weights": source.abstract}, only=names)["weights"]
+        if group[0] in narrow and not rounding.has_happened:
+            has_adapter = any(map(is_adapter, flatten_dict(weights)))
+            rounding.has_happened = has_adapter or bool(_exceeds_bfloat16(*jax.tree.leaves(weights)))
         if group[0] in narrow or recipe.lora or rows < model.vocab_size:
             shardings = unflatten_dict({path: expected[path].sharding for path in group})
-            replicated = NamedSharding(model.mesh, PartitionSpec())
-            weights, is_rounded = jax.jit(convert, out_shardings=(shardings, replicated))(weights)
-            rounding.has_happened |= bool(is_rounded)
+            weights = jax.jit(convert, out_shardings=shardings)(weights)
         loaded = with_overrides(loaded, weights)
         on_progress()
     return loaded
+
+
+@jax.jit
+def _exceeds_bfloat16(weight: jax.Array) -> jax.Array:
+    """Look at the bits that bfloat16 lacks, since XLA may drop a conversion there and back."""
+    return (jax.lax.bitcast_convert_type(weight, jnp.uint32) << 16).any()
 
 
 def _grown(table: jax.Array, axis: int, old: int, new: int, padded: int) -> jax.Array:
