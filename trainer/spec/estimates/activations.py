@@ -61,8 +61,8 @@ class Activations:
             norms += 2 * self._widening * (self._queries + self._keys) + 4 * self._per_head
         attention = (2 * self._head_padding + 1) * self._queries + 2 * self._all_keys + 3 * self._per_head
         feed_forward = _HIDDEN_ARRAYS[model.activation] * self._hidden + 3 * self._expert_hidden
-        routing = self._expert_rows + self._routing
-        routing += (1 + self._widening) * self._whole_stream if model.experts else 0
+        router_input = (1 + self._widening) * self._whole_stream if model.experts else 0
+        routing = router_input + self._routing + self._expert_rows
         return norms + attention + 3 * self._scores + feed_forward + routing + self._adapters()
 
     def _adapters(self) -> float:

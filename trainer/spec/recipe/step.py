@@ -58,7 +58,7 @@ class Train(Section):
     """The rows in one step, over the whole pod. For `ppo` and `grpo` it counts prompts. It must be a multiple
     of `data.lanes`, which a resume keeps.
     """
-    given_accumulation: Count | None = Field(None, alias="accumulation")
+    given_accumulation: Count | None = Field(default=None, alias="accumulation")
     """Split each step's batch into this many microbatches. This saves memory, and does not enlarge the
     batch. `auto`, or null, accumulates on a TPU where that is cheaper than [recomputing](#modelremat).
 
