@@ -5,13 +5,12 @@ Lowering catches a block that is off the 8 x 128 tiling, an operation that Mosai
 Mosaic accepts every reshape, and whether a kernel's intermediate values fit beside its blocks.
 """
 
-from functools import partial
 from typing import get_args
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, use_abstract_mesh
+from jax.sharding import NamedSharding
 
 from podctl.deploy.hardware import sections_for
 from podctl.deploy.vocabulary import ASSUMED_VOCABULARY
@@ -22,6 +21,7 @@ from tests.support.lowering import (
     GROUPED_MATMUL,
     abstract_mesh,
     kernel_faults,
+    kernel_precisions,
     lowered_kernels,
 )
 from tests.support.roofline import intensities, ridge_of
@@ -104,8 +104,8 @@ def test_the_steps_lower_with_kernels_that_suit_the_generation(drafts, name, fam
     for traced, expected in steps:
         assert lowered_kernels(traced, mesh) == expected
         assert kernel_faults(traced, mesh) == set()
-    # chat's heads of 64 fill half of each tile in HBM, and grpo's rows have only 640 tokens.
-    is_short = family == "v6e" and name.startswith(("chat", "grpo"))
+    # Only a v6e needs more FLOPs a byte than short rows give, or heads that fill half of each tile in HBM.
+    is_short = family == "v6e" and (work.recipe.row_length < 2048 or work.recipe.model.head_dim < 128)
     assert (min(intensities(steps[0][0], mesh).values()) > ridge_of(mesh)) != is_short
 
 
@@ -161,16 +161,12 @@ def test_eval_and_generate_lower_for_the_whole_pod(drafts, name, family, precisi
     packed = {name: rows(*field.shape[1:]) for name, field in row_fields([], 1, 2048, None).items()}
     prompts, step = dict.fromkeys(EXAMPLE_FIELDS, rows(1040)), np.int32(1)
     last = dict.fromkeys(("token", "padding", "seed"), rows()) | {"is_open": rows(dtype="bool")}
-    products = jax.default_matmul_precision("highest" if precision == "float32" else None)
-    with use_abstract_mesh(mesh), products:
-        score = jax.jit(partial(programs.score_rows, model)).trace(model.abstract, packed, step)
-        first = jax.jit(partial(programs.first_tokens, model, rules)).trace(model.abstract, prompts, rows())
-        cache = first.out_info[1]
-        later = jax.jit(partial(programs.next_tokens, model, rules)).trace(
-            model.abstract, last, step, step, cache
-        )
+    score = programs.trace(programs.score_rows, model, (), (model.abstract, packed, step))
+    first = programs.trace(programs.first_tokens, model, (rules,), (model.abstract, prompts, rows()))
+    cache = first.out_info[1]
+    later = programs.trace(programs.next_tokens, model, (rules,), (model.abstract, last, step, step, cache))
 
     of_experts = {"grouped_matmul"} if sizes.experts else set()
     for traced, own in ((score, {"attention_forward"}), (first, {"attention_forward"}), (later, set())):
-        assert lowered_kernels(traced, mesh) == own | of_experts
+        assert kernel_precisions(traced, mesh) == dict.fromkeys(own | of_experts, precision == "float32")
         assert kernel_faults(traced, mesh) == set()

@@ -200,19 +200,24 @@ class Model(Section):
     `jax.numpy`, and its memory grows with the square of the row's length. A run never swaps one for the
     other.
 
-    Before step 1, each worker compares each Pallas kernel with the reference on a small input, gradients
-    included. If the error exceeds 2%, or a program fails to compile, all workers fall back to the `released`
-    block sizes and print a warning. If those fail too, the run ends. You can then resume it with
+    Before step 1, each worker compares each Pallas kernel with the reference on a few heads of one row,
+    gradients included. `eval`, `generate` and a run's own `eval` do so for each shape that they compile. If
+    the error exceeds 2%, or a program fails to compile, all workers fall back to the `released` block sizes
+    and print a warning. If those fail too, the run ends. You can then resume it with
     `--set model.attention=reference`.
 
     To choose the block sizes yourself, as you must if the compiler kills the process, pass
     `--env PODCTL_KERNEL_SIZES=VALUE`. Sizes change only a loss's last digits, so a resume may use other ones.
 
     - `default` takes sizes that were calculated for the TPU generation. No TPU compiler has seen them.
-    - `released` takes `attention=512,backward=split,matmul=0`, which a TPU compiler has accepted.
-    - `attention=1024,backward=fused,matmul=48` gives attention's largest block (a power of two from 128 to
-      2048), its backward pass (`fused` or `split`), and the MiB of VMEM for the grouped matmul's blocks (0
-      for the released ones). `podctl bench --tune` searches for these.
+    - `released` takes `attention=512,backward=split,matmul=0`. A TPU compiler accepted these blocks in an
+      earlier version of the kernels. Attention then takes a grid step for each block, and masks them all.
+    - `attention=1024,backward=fused,matmul=48` gives attention's largest block, its backward pass (`fused` or
+      `split`), and the MiB of VMEM for the grouped matmul's blocks (0 for the released ones).
+      `podctl bench --tune` searches for these.
+
+    Attention's block is the square of scores that it computes or skips at once: a power of two from 128 to
+    2048, or `auto`. That takes 256, or 512 if rows and windows have at least 4,096 tokens and VMEM has room.
     """
     grouped_matmul: Annotated[Kernel, _EXPERTS, Changes.RUN] = "auto"
     """The kernel for the experts' matrix products. It is chosen and checked as `attention` is."""
