@@ -48,7 +48,7 @@ import sys, threading
 from podctl.remote.worker.coordination.coordinator import Coordinator
 from podctl.remote.worker.coordination.members import Members
 orders = {"workers": int(sys.argv[1]), "hang_seconds": 90, "max_restarts": 0, "restarts_spent": 0}
-orders |= {"heartbeat_seconds": None, "turn": None, "command": {"xla_flags": {}}}
+orders |= {"heartbeat_seconds": None, "turn": None, "is_in_cloud": False, "command": {"xla_flags": {}}}
 members = Members("127.0.0.1", orders["workers"], "token", 1)
 print(members.port, flush=True)
 threading.Thread(target=Coordinator(members, orders, lambda verdict: False).run, daemon=True).start()
