@@ -166,9 +166,9 @@ def load_origins(functions: StepFunctions, cluster: Cluster, report: Reporter) -
         loaded[name] = load_weights(model, model.storage, cluster, on_progress, rounding)
         if any(cluster.gather(rounding.has_happened)) and name == "weights":
             report.note(
-                f"LoRA holds and saves the matrices of {model.settings.origin} rounded to bfloat16, as it "
-                "computes with them. An export or a model.from of this run gets them so, too. With "
-                "train.precision: float32 they stay as they are."
+                f"LoRA holds and saves the matrices of {model.settings.origin} rounded to bfloat16, in "
+                "which it computes. An export or a model.from of this run gets the rounded matrices too. To "
+                "keep them exact, launch with --set train.precision=float32"
             )
         needed = flatten_dict(only_stacks(merged(model.abstract, None)))
         if lacking := needed.keys() - flatten_dict(loaded[name]).keys():
