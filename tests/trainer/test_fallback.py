@@ -105,6 +105,7 @@ def test_a_step_that_one_worker_cannot_compile_sends_both_back_and_they_train(re
             process.kill()
 
     assert [process.returncode for process in processes] == [0, 0], outputs
+    assert f"kernel sizes: {RELEASED}\nthe Pallas attention kernel matches" in outputs[1]
     for index in range(2):
         events = [json.loads(line) for line in (recipe.parent / f"events{index}").read_text().splitlines()]
         warning, of_memory = [event["message"] for event in events if event["event"] == "warning"]

@@ -30,6 +30,7 @@ class Fallback:
 
     def __init__(self, device: Any, cluster: Cluster, warn: Callable[[str], None]) -> None:
         self._device, self._cluster, self._warn = device, cluster, warn
+        self.on_falling_back: Callable[[], None] = lambda: None
 
     @property
     def sizes(self) -> KernelSizes:
@@ -52,6 +53,7 @@ class Fallback:
                 f"{subject} failed with the kernel sizes {sizes}, so all workers went back to the released "
                 f"ones. Please report this: {reason}"
             )
+            self.on_falling_back()
         if shortage:
             raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {shortage}")
         return result

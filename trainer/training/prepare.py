@@ -190,10 +190,16 @@ def _open_data(
 
 
 def _check_kernels(recipe: Recipe, mesh: Mesh, fallback: Fallback, report: Reporter) -> None:
-    if lines := fallback.attempt(
-        "The self-check", lambda: check_errors(measure_errors(fallback.sizes, recipe))
-    ):
-        report.say("\n".join([f"kernel sizes: {fallback.sizes}", *lines]))
+    def check() -> list[str]:
+        return check_errors(measure_errors(fallback.sizes, recipe))
+
+    def say(lines: list[str]) -> None:
+        if lines:
+            report.say("\n".join([f"kernel sizes: {fallback.sizes}", *lines]))
+
+    say(fallback.attempt("The self-check", check))
+    # A program that fails to compile later takes the released sizes, which this has not covered.
+    fallback.on_falling_back = lambda: say(check())
     for key, model in recipe.models_by_key.items():
         for line in check_exchange(model, mesh, recipe.train.precision, dotted(key)):
             report.say(line)
