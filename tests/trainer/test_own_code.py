@@ -264,3 +264,17 @@ def test_plan_knows_the_parameters_and_the_state(sections):
 def test_the_public_module_is_what_its_page_lists():
     page = (ROOT / "docs/reference/api.md").read_text()
     assert set(re.findall(r"^### `(\w+)`", page, re.M)) == set(api.__all__)
+
+
+def test_an_own_loss_reads_unrounded_weights_in_a_bfloat16_run(tmp_path):
+    text = """
+        def first(outputs):
+            return 0.0, {"first": outputs.weights["embedding"][0, 0]}
+    """
+    program, seen = program_for(precision="bfloat16", loss=code(tmp_path, text, "first")), []
+    expected = float(program.create_state()["weights"]["embedding"][0, 0])
+
+    train(program, steps=1, on_step=lambda metrics: seen.append(metrics["task_metrics"]["own/first"]))
+
+    ((total, count),) = seen
+    assert total / count == pytest.approx(expected, rel=1e-5)

@@ -221,7 +221,9 @@ class StepFunctions:
         def update(before: tuple[Weights, Any], _: None = None) -> tuple[Any, Any]:
             trained, optimizer = before
             # The decoder would make this cast layer by layer, and so stack the gradients in float32.
-            cast = _in_types(trained, trainable(self.model.as_frozen().abstract, lora))
+            # The user's loss may read the weights, which it must get unrounded.
+            like = trained if self._own_loss else trainable(self.model.as_frozen().abstract, lora)
+            cast = _in_types(trained, like)
 
             def gradients_of(rows: Batch) -> tuple[Weights, Totals]:
                 gradients, totals = jax.grad(loss, has_aux=True)(cast, rows)

@@ -34,8 +34,8 @@ def estimate_memory(work: Workload) -> Memory:
     frozen += _weight_bytes(work.size, shards, item) if recipe.lora else 0
     trained = _trained_bytes(work)
     # The step casts the trained matrices before the first layer, and their gradients have that type too.
-    gradients = trained if recipe.lora else _weight_bytes(work.size, shards, item)
-    cast = gradients if item < _FLOAT32 else 0
+    narrowed = trained if recipe.lora else _weight_bytes(work.size, shards, item)
+    cast, gradients = narrowed if item < _FLOAT32 else 0, trained if recipe.train.loss else narrowed
     accumulated = trained if recipe.train.accumulation > 1 else 0
 
     sizes = Activations(work, work.mesh)
