@@ -5,8 +5,9 @@ for the TPU, partitioned as `plan --no-compiler` does it, and counted by the sam
 
 MaxText has the settings of its own benchmarks (`maxtext_trillium_model_configs.py` and
 `maxtext_v5e_model_configs.py` in its repository), with FSDP over the whole pod. Those list no Mixtral for a
-v5e, which gets the v6e's dropless settings with a third of the rows. podctl has the same rows, and chooses
-its mesh, remat and accumulation by itself.
+v5e, which gets the v6e's dropless settings with a third of the rows. podctl has the same rows. It is
+counted on MaxText's layout, with one microbatch, and also as `auto` lays it out. That may send more in order
+to recompute less, so the time bound is given too: the longer of the arithmetic's time and the busiest link's.
 
 MaxText's partitioned step sums gradients with an all-reduce and then slices them, and it gathers the experts
 in float32 before it rounds them. A TPU compiler may make a reduce-scatter of the first and round before the
@@ -23,10 +24,12 @@ from typing import Any, NamedTuple
 
 from trainer.spec.accelerators import parse_accelerator
 from trainer.spec.estimates.costs import model_flops
+from trainer.spec.estimates.memory import estimate_memory
 from trainer.spec.estimates.strategies import resolve
 from trainer.spec.estimates.traffic import Collective, busiest_link_bytes
 from trainer.spec.estimates.workload import Workload
-from trainer.spec.recipe.step import StepSpec
+from trainer.spec.parallelism.mesh import describe_mesh
+from trainer.spec.recipe.step import Mesh, StepSpec
 
 # What its train step and `trainer.spec` import. Its own extras each bring an accelerator's libraries.
 THEIR_PACKAGES = """
@@ -69,11 +72,11 @@ class Case(NamedTuple):
     rows_per_device: int
     length: int
 
-    def workload(self, **keys: Any) -> Workload:
+    def workload(self, changes: dict[str, Any]) -> Workload:
         pod = parse_accelerator(self.accelerator)
         train = {"batch_size": self.rows_per_device * pod.devices, "precision": "bfloat16"}
         settings = {"model": self.model, "data": {"sequence_length": self.length}, "train": train}
-        return Workload(StepSpec.model_validate(settings | keys), self.model["vocab_size"], pod)
+        return Workload(StepSpec.model_validate(settings), self.model["vocab_size"], pod).changed(changes)
 
     def maxtext_settings(self) -> dict[str, Any]:
         rows = {"per_device_batch_size": self.rows_per_device, "max_target_length": self.length}
@@ -86,6 +89,15 @@ CASES = {
     "Mixtral 8x7B, v5e-256": Case(MIXTRAL, THEIR_MIXTRAL, "v5e-256", 4, 4096),
     "Mixtral 8x7B, v6e-256": Case(MIXTRAL, THEIR_MIXTRAL, "v6e-256", 12, 4096),
 }
+LAYOUTS: dict[str, dict[str, Any]] = {"FSDP": {"mesh": Mesh(fsdp=-1), "train.accumulation": 1}, "`auto`": {}}
+# Each row has its title, podctl's count, the peer's name and count, and their unit.
+ROWS = [
+    ("Performed over model FLOPs", "flops", "MaxText", "flops", "times"),
+    ("Traffic", "traffic", "MaxText", "traffic", "GiB"),
+    ("Traffic", "traffic", "MaxText at best", "best traffic", "GiB"),
+    ("Busiest link", "link", "MaxText at best", "best link", "GiB"),
+    ("Time bound", "bound", "MaxText at best", "best bound", "s"),
+]
 
 
 def print_counts(traced: Any, mesh: Any, work: Workload) -> None:
@@ -102,22 +114,23 @@ def print_counts(traced: Any, mesh: Any, work: Workload) -> None:
         best[Collective("reduce-scatter" if kind == "all-reduce" else kind, axes)] += round(
             sent / 2**halvings
         )
+    flops, pod = step_flops(traced, work), work.accelerator
     counts = {
-        "flops": step_flops(traced, work) / model_flops(work),
-        "traffic": sum(traffic.values()) / 2**30,
-        "link": busiest_link_bytes(work, traffic) / 2**30,
-        "best traffic": best.total() / 2**30,
-        "best link": busiest_link_bytes(work, best) / 2**30,
+        "flops": flops / model_flops(work),
         "collectives": {f"{kind} over {'+'.join(axes)}": size for (kind, axes), size in traffic.items()},
     }
+    for prefix, sent in (("", traffic), ("best ", best)):
+        link = busiest_link_bytes(work, sent)
+        counts[f"{prefix}traffic"], counts[f"{prefix}link"] = sum(sent.values()) / 2**30, link / 2**30
+        counts[f"{prefix}bound"] = max(flops / pod.peak_flops, link / pod.family.link_bytes_per_second)
     print(json.dumps(counts))
 
 
-def print_own_counts(case: Case) -> None:
+def print_own_counts(name: str, layout: str) -> None:
     from trainer.planning.partitioner import tpu_mesh
     from trainer.training.step import StepFunctions
 
-    work = resolve(case.workload())
+    work = resolve(CASES[name].workload(LAYOUTS[layout]))
     mesh = tpu_mesh(work.accelerator.family, work.mesh)
     print_counts(StepFunctions(work.recipe, work.vocab_size, mesh).trace_train_step(), mesh, work)
 
@@ -135,13 +148,13 @@ def set_up() -> None:
     run(uv(), "pip", "install", "-q", "--python", TOOLS / "maxtext", f"jax=={jax.strip()}", *THEIR_PACKAGES)
 
 
-def ask(environment: str, module: str, name: str) -> dict[str, Any]:
+def ask(environment: str, module: str, name: str, *more: str) -> dict[str, Any]:
     from tests.support.cli import ROOT, TOOLS
 
     # MaxText multiplies its rows by the number of devices that JAX has.
     devices = parse_accelerator(CASES[name].accelerator).devices
     variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "DECOUPLE_GCLOUD": "TRUE"}
-    command = [TOOLS / environment / "bin/python", "-m", f"benchmarks.{module}", name]
+    command = [TOOLS / environment / "bin/python", "-m", f"benchmarks.{module}", name, *more]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -152,23 +165,20 @@ def main() -> None:
 
     set_up()
     for name, case in CASES.items():
-        ours, theirs = ask("newer-jax", "against_maxtext", name), ask("maxtext", "maxtext_peer", name)
-        recipe = resolve(case.workload()).recipe
-        print(
-            f"\n{name}: {recipe.mesh}; remat {recipe.model.remat}; accumulation {recipe.train.accumulation}"
-        )
-        print(f"podctl sends {ours['collectives']}\nMaxText sends {theirs['collectives']}")
-        for what, key, peer, their_key, unit in (
-            ("Performed over model FLOPs", "flops", "MaxText", "flops", "times"),
-            ("Traffic", "traffic", "MaxText", "traffic", "GiB"),
-            ("Traffic", "traffic", "MaxText at best", "best traffic", "GiB"),
-            ("Busiest link", "link", "MaxText at best", "best link", "GiB"),
-        ):
-            record(Section.MEMORY, f"{what}, {name}", peer, ours[key], theirs[their_key], unit)
+        theirs = ask("maxtext", "maxtext_peer", name)
+        print(f"\n{name}\nMaxText sends {theirs['collectives']}")
+        for layout, keys in LAYOUTS.items():
+            ours, work = ask("newer-jax", "against_maxtext", name, layout), resolve(case.workload(keys))
+            remat, microbatches = work.recipe.model.remat, work.recipe.train.accumulation
+            share = estimate_memory(work).total / work.accelerator.usable_hbm_bytes
+            print(f"podctl has {describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}")
+            print(f"It needs about {share:.0%} of the memory, and sends {ours['collectives']}")
+            for what, key, peer, their_key, unit in ROWS:
+                record(Section.MEMORY, f"{what}: {name}, {layout}", peer, ours[key], theirs[their_key], unit)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print_own_counts(CASES[sys.argv[1]])
+        print_own_counts(*sys.argv[1:])
     else:
         main()

@@ -22,10 +22,10 @@ def main() -> None:
     from maxtext.trainers.pre_train import train, train_compile
     from maxtext.utils import maxtext_utils, sharding
 
-    from benchmarks.against_maxtext import CASES, print_counts
+    from benchmarks.against_maxtext import CASES, LAYOUTS, print_counts
 
     case = CASES[sys.argv[1]]
-    work = case.workload(mesh={"fsdp": -1})
+    work = case.workload(LAYOUTS["FSDP"])
     settings = [f"{key}={value}" for key, value in case.maxtext_settings().items()]
     config = pyconfig.initialize(["", str(Path(maxtext.__path__[0], "configs/base.yml")), *settings])
     assert config.micro_batch_size_to_train_on == work.recipe.train.batch_size

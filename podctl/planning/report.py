@@ -169,9 +169,11 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
     seconds = roofline(work, traffic)
     flops_per_second = work.accelerator.peak_flops * work.slices * mfu
     changes = changes_between(requested, work)
-    was_set = {setting.partition("=")[0] for setting in changes} | {
-        word.partition(".")[0] for word in changes
-    }
+    automatic = [
+        key
+        for key, value in _strategy(requested).items()
+        if value == AUTO[key] and not any(argument.startswith(key) for argument in changes)
+    ]
     return Plan(
         fits=memory.total <= limit if not compiled or compiled.fits is None else compiled.fits,
         method=compiled.method if compiled else "estimate",
@@ -185,9 +187,7 @@ def describe(work: Workload, compiled: CompileResult | None, requested: Workload
         mesh=work.mesh,
         remat=work.recipe.model.remat,
         accumulation=work.recipe.train.accumulation,
-        automatic=[
-            key for key, value in _strategy(requested).items() if value == AUTO[key] and key not in was_set
-        ],
+        automatic=automatic,
         parameters=work.parameters,
         active_parameters=work.active_parameters,
         vocab_size=work.vocab_size,
