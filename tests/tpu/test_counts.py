@@ -92,7 +92,7 @@ def sampling_flops(work):
 
 
 @pytest.mark.parametrize(("name", "accelerator"), CASES)
-@pytest.mark.long_except("llama-v6e-256", "moe-v6e-256", "grpo-v5e-16")
+@pytest.mark.long_except("llama-v6e-256", "moe-v6e-256")
 def test_the_step_fits_and_does_little_more_than_it_must(drafts, count, name, accelerator):
     work = workload(drafts[name], accelerator)
 

@@ -8,6 +8,7 @@ result is read from a dump, because the later passes widen bfloat16 and then ref
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
@@ -31,7 +32,7 @@ def lower_for_tpu(traced: jax.stages.Traced, mesh: AbstractMesh) -> jax.stages.L
 def partition(lowered: jax.stages.Lowered, devices: int) -> str:
     """Return the HLO text of one device's program, just after the SPMD partitioner."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {
+        options: dict[str, Any] = {
             "xla_dump_to": folder,
             "xla_dump_hlo_pass_re": "spmd-partitioning",
             "xla_dump_disable_metadata": True,
