@@ -13,6 +13,7 @@ import jax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from trainer.device_grid import device_grid
+from trainer.runtime.cpu_schedule import order_collectives
 from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES
 
 Axes = tuple[str | None, ...]
@@ -44,6 +45,8 @@ def count_slices(devices: Sequence[Any]) -> int:
 
 
 def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        order_collectives()
     grid = device_grid([sizes.get(axis, 1) for axis in AXES], devices, count_slices(devices))
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
@@ -116,6 +119,18 @@ def gather_weight(shard: jax.Array, axes: Axes) -> jax.Array:
 def scatter_along(axis: str, partial: jax.Array, dimension: int) -> jax.Array:
     """Reduce-scatter a dimension over this logical axis. Call it inside `per_device`."""
     return _scatter(partial, names, dimension) if (names := mesh_axes(axis)) else partial
+
+
+def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
+    """Return `array`, but on CPUs only once `earlier` is known. `earlier` is finite, and broadcasts to it.
+
+    `runtime/cpu_schedule.py` says why loops need this. The runtime ignores optimization barriers, but it must
+    compute a product with zero. That orders the gradients too.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size == 1 or mesh.abstract_device.platform != "cpu":
+        return array
+    return array + (0 * earlier).astype(array.dtype)
 
 
 def stream_axes(time: int) -> Axes:

@@ -30,6 +30,7 @@ from trainer.models.dispatch import (
     tiles_of,
 )
 from trainer.models.transport import Arrays, Slices, Transport
+from trainer.sharding import after
 from trainer.spec.parallelism.experts import ExpertBuffer
 
 # It takes the buffer's tokens and their gates, this device's weights, and the buffer's tiles.
@@ -125,7 +126,9 @@ def _send_and_linearize(exchange: Exchange, plan: _Round, rows: Arrays, trained:
     def compute(buffers: Arrays, trained: Any) -> Array:
         return exchange.compute(buffers, trained or frozen, plan.tiles)
 
-    return jax.vjp(compute, dispatched(exchange.send(rows, plan)), trained)
+    buffers = dispatched(exchange.send(rows, plan))
+    results, pull_back = jax.vjp(compute, buffers, trained)
+    return results, (pull_back, buffers[-1][0])
 
 
 def _forward(exchange: Exchange, *primals: Any) -> tuple[Array, Any]:
@@ -134,27 +137,29 @@ def _forward(exchange: Exchange, *primals: Any) -> tuple[Array, Any]:
     is_trained = any(weight.perturbed for weight in jax.tree.leaves(primals[-1]))
     trained, frozen = (weights, None) if is_trained else (None, weights)
     rows, plan = permute_with_gates(x, gates, row_map), exchange.plan_round(loads, 0)
-    first, pull_back = _send_and_linearize(exchange, plan, rows, trained, frozen)
+    first, linearized = _send_and_linearize(exchange, plan, rows, trained, frozen)
     result = combine(_all_results(exchange, first, plan, rows, loads, weights), row_map)
-    return result, (pull_back, (x, gates), row_map, loads, trained, frozen)
+    return result, (linearized, (x, gates), row_map, loads, trained, frozen)
 
 
 def _backward(exchange: Exchange, residuals: Any, d_result: Array) -> tuple[Any, ...]:
-    first_pull_back, (x, gates), row_map, loads, trained, frozen = residuals
+    first_linearized, (x, gates), row_map, loads, trained, frozen = residuals
     d_results = permute(d_result, row_map)
 
-    def gradients(plan: _Round, pull_back: Any, d_rows: Arrays) -> tuple[Arrays, Any]:
-        d_buffers, d_trained = pull_back(*exchange.send((d_results,), plan))
+    def gradients(plan: _Round, linearized: Any, d_rows: Arrays) -> tuple[Arrays, Any]:
+        pull_back, first_gate = linearized  # The gradients are sent after any tokens that are sent again.
+        outward = plan.outward._replace(send_sizes=after(first_gate, plan.outward.send_sizes))
+        d_buffers, d_trained = pull_back(*exchange.send((d_results,), plan._replace(outward=outward)))
         return exchange.bring_back(d_buffers, d_rows, plan), d_trained
 
     def one_round(plan: _Round, carried: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
         rows = permute_with_gates(x, gates, row_map)
-        _, pull_back = _send_and_linearize(exchange, plan, rows, trained, frozen)
-        d_rows, d_trained = gradients(plan, pull_back, carried[0])
+        _, linearized = _send_and_linearize(exchange, plan, rows, trained, frozen)
+        d_rows, d_trained = gradients(plan, linearized, carried[0])
         return d_rows, jax.tree.map(jnp.add, carried[1], d_trained)
 
     zeros = jnp.zeros_like(d_results), jnp.zeros(len(d_results), gates.dtype)
-    first = gradients(exchange.plan_round(loads, 0), first_pull_back, zeros)
+    first = gradients(exchange.plan_round(loads, 0), first_linearized, zeros)
     (d_rows, d_gates), d_trained = exchange.further_rounds(loads, one_round, first)
     return (combine(d_rows, row_map), take_rows(d_gates, row_map.rows)), None, None, d_trained
 

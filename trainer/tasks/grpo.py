@@ -20,7 +20,7 @@ class Grpo(PolicyObjective):
 
     def task_totals(self, outputs: Outputs) -> Totals:
         rows, is_completion = outputs.batch, outputs.is_trained
-        log_policy = self._log_policy(outputs.model, outputs.hidden, rows)
+        log_policy = self._log_policy(outputs)
         losses, metrics = self._surrogate(log_policy, rows)
         gap = rows["reference"] - log_policy
         losses += self.recipe.rl.kl_weight * (bounded_exp(gap) - gap - 1)

@@ -12,6 +12,7 @@ from jax import Array
 from trainer.models.cross_entropy import TokenScores
 from trainer.models.decoder import Decoder
 from trainer.models.routing import RouterTotals
+from trainer.sharding import after
 from trainer.spec.recipe.step import StepSpec
 
 Batch = Mapping[str, Array]  # Each field is [rows, time] or [rows, 1].
@@ -44,6 +45,7 @@ class Outputs:
 
     def __init__(self, model: Decoder, batch: Batch) -> None:
         self.model, self.batch = model, batch
+        self._scores: dict[float, TokenScores] = {}
         self.hidden, self.routers = model(batch["inputs"], batch["segments"], batch["positions"])
 
     @property
@@ -54,21 +56,25 @@ class Outputs:
     @property
     def log_likelihoods(self) -> Array:
         """The log-probability of each target token: `[batch, time]`."""
-        return self._scores.log_likelihoods
+        return self.scores_at(1).log_likelihoods
 
     @property
     def log_z(self) -> Array:
         """The log-sum-exp of each token's logits: `[batch, time]`."""
-        return self._scores.log_z
+        return self.scores_at(1).log_z
 
     @property
     def weights(self) -> dict[str, Any]:
         """The model's weights as nested dicts, with all layers stacked along a first axis."""
         return nnx.to_pure_dict(nnx.state(self.model))
 
-    @functools.cached_property
-    def _scores(self) -> TokenScores:
-        return self.model.score_tokens(self.hidden, self.batch["targets"])
+    def scores_at(self, temperature: float) -> TokenScores:
+        if temperature not in self._scores:
+            hidden = self.hidden / temperature
+            for scores in self._scores.values():
+                hidden = after(scores.log_z[..., None], hidden)
+            self._scores[temperature] = self.model.score_tokens(hidden, self.batch["targets"])
+        return self._scores[temperature]
 
 
 # A term is an extra loss. It returns its value for each token, and its named metrics for each token.
@@ -104,6 +110,16 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def task_totals(self, outputs: Outputs) -> Totals: ...
+
+
+def rows_after(fields: Batch, rows: Batch) -> Batch:
+    """Return the rows for a pass through a model, which must wait for the passes that gave `fields`."""
+    return {
+        **rows,
+        "inputs": functools.reduce(
+            lambda inputs, field: after(field, inputs), fields.values(), rows["inputs"]
+        ),
+    }
 
 
 def is_trained(rows: Batch) -> Array:

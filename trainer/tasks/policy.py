@@ -6,7 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from trainer.models.decoder import Decoder
-from trainer.tasks.objective import Batch, Objective, Outputs, is_last_of_segment, is_trained, summed
+from trainer.tasks.objective import (
+    Batch,
+    Objective,
+    Outputs,
+    is_last_of_segment,
+    is_trained,
+    rows_after,
+    summed,
+)
 
 MIN_SPREAD = 1e-4  # added to a standard deviation before dividing by it
 _LARGEST_LOG_RATIO = 20  # keeps exp() from overflowing
@@ -14,23 +22,20 @@ _LARGEST_LOG_RATIO = 20  # keeps exp() from overflowing
 
 class PolicyObjective(Objective):
     def annotate(self, model: Decoder, frozen: Mapping[str, Decoder], rows: Batch) -> Batch:
-        hidden, reference = Outputs(model, rows).hidden, frozen["reference"]
-        fields = {
-            "old": self._log_policy(model, hidden, rows),
-            "reference": self._log_policy(reference, Outputs(reference, rows).hidden, rows),
-        }
+        outputs = Outputs(model, rows)
+        fields = {"old": self._log_policy(outputs)}
+        fields["reference"] = self._log_policy(Outputs(frozen["reference"], rows_after(fields, rows)))
         if self.recipe.traits.has_head:
-            fields["values"] = model.scores(hidden)
+            fields["values"] = model.scores(outputs.hidden)
         if scorer := frozen.get("reward_model"):
-            scores = scorer.scores(Outputs(scorer, rows).hidden)
+            scores = scorer.scores(Outputs(scorer, rows_after(fields, rows)).hidden)
             at_the_end = jnp.where(is_last_of_segment(rows["segments"]), scores, 0)
             fields["rewards"] = rows["rewards"] + at_the_end.sum(axis=1, keepdims=True)
         return fields
 
-    def _log_policy(self, model: Decoder, hidden: Array, rows: Batch) -> Array:
+    def _log_policy(self, outputs: Outputs) -> Array:
         """Return the log-probability of each token of the completion, and 0 elsewhere."""
-        scores = model.score_tokens(hidden / self.recipe.rl.temperature, rows["targets"])
-        return jnp.where(is_trained(rows), scores.log_likelihoods, 0)
+        return jnp.where(outputs.is_trained, outputs.scores_at(self.recipe.rl.temperature).log_likelihoods, 0)
 
     def _surrogate(self, log_policy: Array, rows: Batch) -> tuple[Array, dict[str, Array]]:
         """Return each token's clipped loss, and the metrics that PPO and GRPO share."""

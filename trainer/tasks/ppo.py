@@ -35,7 +35,7 @@ class Ppo(PolicyObjective):
     def task_totals(self, outputs: Outputs) -> Totals:
         model, rows, hidden = outputs.model, outputs.batch, outputs.hidden
         rl, is_completion = self.recipe.rl, outputs.is_trained
-        losses, metrics = self._surrogate(self._log_policy(model, hidden, rows), rows)
+        losses, metrics = self._surrogate(self._log_policy(outputs), rows)
         values = model.scores(hidden)
         clipped = jnp.clip(values, rows["values"] - rl.value_clip, rows["values"] + rl.value_clip)
         errors = jnp.maximum((values - rows["returns"]) ** 2, (clipped - rows["returns"]) ** 2) / 2

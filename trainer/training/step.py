@@ -26,7 +26,7 @@ from trainer.spec.estimates.strategies import resolved_on
 from trainer.spec.recipe.model import Model
 from trainer.spec.recipe.step import StepSpec
 from trainer.spec.tasks import FROZEN_MODELS
-from trainer.tasks.objective import Batch, Term, Totals, is_trained
+from trainer.tasks.objective import Batch, Term, Totals, is_trained, rows_after
 from trainer.tasks.registry import encoding_of, objective_of
 from trainer.tasks.terms import OwnLoss, z_loss
 from trainer.training.accumulation import accumulate, microbatches, summed_gradients
@@ -287,7 +287,7 @@ class StepFunctions:
 
         added = jax.lax.map(annotate, microbatches(batch, self._recipe.train.accumulation))
         fields = {name: rows.swapaxes(0, 1).reshape(-1, rows.shape[-1]) for name, rows in added.items()}
-        batch = {**batch, **fields}
+        batch = {**rows_after(fields, batch), **fields}
         return {**batch, **self._objective.compare(batch)}
 
     def _sharding(self, *axes: str | None) -> NamedSharding:
