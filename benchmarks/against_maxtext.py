@@ -90,14 +90,17 @@ CASES = {
     "Mixtral 8x7B, v6e-256": Case(MIXTRAL, THEIR_MIXTRAL, "v6e-256", 12, 4096),
 }
 LAYOUTS: dict[str, dict[str, Any]] = {"FSDP": {"mesh": Mesh(fsdp=-1), "train.accumulation": 1}, "`auto`": {}}
-# Each row has its title, podctl's count, the peer's name and count, and their unit.
-ROWS = [
-    ("Performed over model FLOPs", "flops", "MaxText", "flops", "times"),
-    ("Traffic", "traffic", "MaxText", "traffic", "GiB"),
-    ("Traffic", "traffic", "MaxText at best", "best traffic", "GiB"),
-    ("Busiest link", "link", "MaxText at best", "best link", "GiB"),
-    ("Time bound", "bound", "MaxText at best", "best bound", "s"),
-]
+# A row has its title, podctl's count, the peer's name and count, and their unit.
+TRAFFIC = ("Traffic", "traffic", "MaxText", "traffic", "GiB")
+ROWS = {
+    "FSDP": [TRAFFIC, ("Traffic", "traffic", "MaxText at best", "best traffic", "GiB")],
+    "`auto`": [
+        ("Performed over model FLOPs", "flops", "MaxText", "flops", "times"),
+        TRAFFIC,
+        ("Busiest link", "link", "MaxText at best", "best link", "GiB"),
+        ("Time bound", "bound", "MaxText at best", "best bound", "s"),
+    ],
+}
 
 
 def print_counts(traced: Any, mesh: Any, work: Workload) -> None:
@@ -173,7 +176,7 @@ def main() -> None:
             share = estimate_memory(work).total / work.accelerator.usable_hbm_bytes
             print(f"podctl has {describe_mesh(work.mesh)}; remat {remat}; accumulation {microbatches}")
             print(f"It needs about {share:.0%} of the memory, and sends {ours['collectives']}")
-            for what, key, peer, their_key, unit in ROWS:
+            for what, key, peer, their_key, unit in ROWS[layout]:
                 record(Section.MEMORY, f"{what}: {name}, {layout}", peer, ours[key], theirs[their_key], unit)
 
 

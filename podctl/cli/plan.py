@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_MFU = 0.4
 _search_option = functools.partial(typer.Option, rich_help_panel="Search")
-_compiler_option = functools.partial(typer.Option, rich_help_panel="The TPU compiler")
+_method_option = functools.partial(typer.Option, rich_help_panel="Method")
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 
@@ -43,11 +43,11 @@ def plan(
     overrides: Overrides = None,
     stage: Stage = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Give an estimate at once, without tracing the step.")
+        bool, _method_option("--quick", help="Give an estimate at once, without tracing the step.")
     ] = False,
     no_compiler: Annotated[
         bool,
-        typer.Option(
+        _method_option(
             "--no-compiler",
             help="Count the step's traffic with JAX alone, in seconds. This installs nothing.",
         ),
@@ -75,17 +75,17 @@ def plan(
         typer.Option(metavar="SHARE", help=f"Assume this MFU for the total time. Default: {_DEFAULT_MFU}."),
     ] = None,
     timeout: Annotated[
-        int, _compiler_option(min=1, metavar="SECONDS", help="Give up on a compile that takes longer.")
+        int, _method_option(min=1, metavar="SECONDS", help="Give up on a compile that takes longer.")
     ] = 1200,
     max_memory: Annotated[
         float | None,
-        _compiler_option(
+        _method_option(
             metavar="GIB", help="Give up on a compile that needs more memory. Default: 90% of what is free."
         ),
     ] = None,
     no_cache: Annotated[
         bool,
-        _compiler_option(
+        _method_option(
             "--no-cache", help="Compile again, even if the answer is cached in $PODCTL_HOME/plans."
         ),
     ] = False,

@@ -4,7 +4,7 @@ The defaults come from MaxText's launch scripts for each generation (`configs/tp
 or v3. Those for v5p and v6e also fuse the all-gather with compute, but recent versions of libtpu refuse that
 on both, so they get the replacement in MaxText's `benchmarks/xla_flags_library.py`. The one script for tpu7x
 is tuned to one model, so only its asynchronous all-gather is taken. The other sets come from that library and
-from XLA's `docs/flags_guidance.md`. podctl has run none of these on a TPU.
+from XLA's guidance on flags. podctl has run none of these on a TPU.
 """
 
 from collections.abc import Iterable

@@ -81,7 +81,8 @@ class Plan(BaseModel):
     """Model FLOPs of the forward and backward passes on all devices, as MFU counts them. They come from
     the model's shapes, because the compiler counts a loop's body once and a kernel not at all."""
     flops_per_step_with_remat: int
-    """The same, plus recomputation (assuming a fused attention backward pass) and Muon's iteration."""
+    """The same, plus recomputation (assuming a fused attention backward pass), Muon's iteration, and the
+    masked and padded parts of the kernels' blocks and of the logits."""
     collective_bytes_per_step: dict[str, int]
     """Bytes that one device sends in a step, by kind of collective, read from the program. Each
     collective is assumed to be a ring, and dispatch to experts to need one round."""

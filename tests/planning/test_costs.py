@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import mesh_utils
 
 from tests.support.corpus import make_recipe
-from tests.support.flops import _without_dead_code, product_flops
+from tests.support.flops import product_flops, without_dead_code
 from tests.support.meshes import mesh_of
 from tests.support.torus import KINDS, Router, groups_along, made_up_tpus
 from trainer.device_grid import device_grid
@@ -55,7 +55,7 @@ def traced_step(work):
 
 
 def traced_flops(work, tiles=None):
-    return product_flops(_without_dead_code(traced_step(work)[0].jaxpr.jaxpr), tiles, work.devices)
+    return product_flops(without_dead_code(traced_step(work)[0].jaxpr.jaxpr), tiles, work.devices)
 
 
 def routed_bytes(grid, rings, traffic):

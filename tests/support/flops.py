@@ -61,11 +61,11 @@ def step_flops(traced, work):
         return 2 * work.device_tokens * model.experts_per_token * math.prod(matrices[1:])
 
     return product_flops(
-        _without_dead_code(traced.jaxpr.jaxpr), devices=work.devices, kernel_flops=kernel_flops
+        without_dead_code(traced.jaxpr.jaxpr), devices=work.devices, kernel_flops=kernel_flops
     )
 
 
-def _without_dead_code(jaxpr):
+def without_dead_code(jaxpr):
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 

@@ -28,7 +28,7 @@ def test_all_files_of_each_version_are_removed_and_no_other(sample, tmp_path):
     users = [".DS_Store", "data/a.jsonl", "exported/model.safetensors", "weights/mine.npy"]
     whole, shared = (shutil.copytree(sample, tmp_path / name) for name in "12")
     for frozen in ("reference", "reward_model"):
-        shutil.copytree(sample / "weights", whole / frozen)
+        shutil.copytree(sample / "weights", whole / frozen, dirs_exist_ok=True)
     write(shared, dict.fromkeys(users, "mine"))
     assert list_step_folders(epath.Path(tmp_path)) == ([1, 2], [], [])
 
