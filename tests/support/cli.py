@@ -100,7 +100,12 @@ class Podctl:
 
     def attempt(self, *arguments, **variables):
         process = self.spawn(*arguments, **variables)
-        stdout, stderr = process.communicate(timeout=500)
+        try:
+            stdout, stderr = process.communicate(timeout=500)
+        except BaseException:  # Either this timeout or the test's own has passed.
+            process.kill()
+            print(f"podctl {arguments} had printed:", *process.communicate(timeout=10), sep="\n")
+            raise
         result = Result(process.returncode, stdout, stderr)
         assert "Traceback" not in stderr, str(result)
         return result
