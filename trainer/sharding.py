@@ -13,7 +13,7 @@ import jax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from trainer.device_grid import device_grid
-from trainer.runtime.cpu_schedule import order_collectives
+from trainer.runtime.cpu_schedule import is_rescheduled, order_collectives
 from trainer.spec.parallelism.mesh import AXES, ROW_AXES, WEIGHT_AXES
 
 Axes = tuple[str | None, ...]
@@ -127,8 +127,7 @@ def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
     `runtime/cpu_schedule.py` says why loops need this. The runtime ignores optimization barriers, but it must
     compute a product with zero. That orders the gradients too.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size == 1 or mesh.abstract_device.platform != "cpu":
+    if not is_rescheduled(jax.sharding.get_abstract_mesh()):
         return array
     return array + (0 * earlier).astype(array.dtype)
 

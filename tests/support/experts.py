@@ -13,6 +13,7 @@ from trainer.kernels.grouped_matmul import pallas_grouped_matmul
 from trainer.models.context import LayerSetup
 from trainer.models.decoder import _remat_policy
 from trainer.models.experts import MixtureOfExperts
+from trainer.sharding import after
 
 pallas = functools.partial(pallas_grouped_matmul, lowering=INTERPRETED)
 ROWS, LENGTH, DIM, EXPERTS = 8, 24, 16, 8
@@ -38,7 +39,7 @@ def compiled_layer(sizes, multiply, remat=None):
         if remat:
             layer = jax.checkpoint(layer, policy=_remat_policy(remat))
         result, pull_back, totals = jax.vjp(layer, weights, x, has_aux=True)
-        return result, totals, pull_back(d_result)
+        return result, totals, pull_back(after(result, d_result))  # A loss would depend on the result too.
 
     return run
 

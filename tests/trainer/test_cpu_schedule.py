@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.support.meshes import mesh_of
-from trainer.sharding import after, gather_along, per_device
+from trainer.runtime.cpu_schedule import donated
+from trainer.sharding import after, constrain, gather_along, per_device
 
 pytestmark = pytest.mark.unit
 ROWS = np.arange(8, dtype="f")[:, None]
@@ -48,3 +49,11 @@ def test_two_independent_loops_are_refused_until_one_comes_after_the_other():
         compiled(lambda x: looped(x) - looped(2 * x))
     # Each turn multiplies the sum, 28, by 9.
     np.testing.assert_array_equal(compiled(in_turn)(ROWS), -(ROWS + 28 * (1 + 9 + 81)))
+
+
+def test_a_program_that_donates_an_argument_keeps_that_alias():
+    with jax.set_mesh(mesh := mesh_of(fsdp=2)):
+        program = jax.jit(per_device(looped, [("batch",)], ("batch",)), donate_argnums=donated(mesh, 0))
+        lowered = program.lower(constrain(jnp.array(ROWS), "batch"))
+
+    assert ("input_output_alias" in lowered.compile().as_text()) == lowered.args_info[0][0].donated

@@ -68,7 +68,7 @@ def test_a_frozen_model_gives_the_very_logits_of_the_one_that_is_trained():
 @pytest.mark.slow
 def test_a_step_leaves_the_frozen_weights_in_their_buffers():
     recipe = make_recipe(lora={"rank": 2}, data={"sequence_length": 16}, train={"batch_size": 16})
-    program = StepFunctions(recipe, 259, mesh_of(fsdp=2))
+    program = StepFunctions(recipe, 259, mesh_of())
     step, state = program.compile_train_step(), program.create_state()
     batch = jax.device_put(uneven_rows(), program.batch_sharding)
 

@@ -102,8 +102,8 @@ def outputs(model, weights, temperature=1.0):
     ]
 
 
-def assert_agrees(program, found, loss_of, weights):
-    with jax.set_mesh(program.mesh):
+def assert_agrees(found, loss_of, weights):
+    with jax.set_mesh(mesh_of()):
         loss, gradient = jax.jit(jax.value_and_grad(loss_of))(weights)
     assert found[0]["loss"] == pytest.approx(float(loss), rel=1e-4, abs=1e-6)
     assert_same(found[1], gradient)
@@ -126,7 +126,7 @@ def test_sft_is_the_mean_over_the_answers_tokens_packed_or_not_and_in_unequal_pa
 
     unpacked = batch_of([*([number] for number in range(6)), [], []], 2 * LENGTH)
     for found in (step(program, PACKED), step(program_for("sft", {"fsdp": 2}, 4, rows=8), unpacked)):
-        assert_agrees(program, found, loss_of, start_of(program))
+        assert_agrees(found, loss_of, start_of(program))
 
 
 def dpo_loss(model, weights, reference):
@@ -139,7 +139,7 @@ def test_dpo_follows_its_paper_and_starts_at_ln_2():
     program = program_for("dpo", {"context": 2, "tensor": 2}, accumulation=2)
     loss_of = functools.partial(dpo_loss, program.model, reference=start_of(program, "reference"))
 
-    assert_agrees(program, step(program, PACKED), loss_of, start_of(program))
+    assert_agrees(step(program, PACKED), loss_of, start_of(program))
     assert step(program, PACKED, is_fresh=True)[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)
 
 
@@ -152,7 +152,7 @@ def test_ipo_follows_its_paper_with_the_mean_over_each_answer():
         gains = [(new - old).mean() for (new, _), (old, _) in pairs]
         return sum((gains[n] - gains[n + 1] - 1 / (2 * BETA)) ** 2 for n in (0, 2, 4)) / 3
 
-    assert_agrees(program, step(program, PACKED), loss_of, start_of(program))
+    assert_agrees(step(program, PACKED), loss_of, start_of(program))
 
 
 def test_lora_trains_only_its_adapters_which_act_as_if_merged_and_needs_no_copy_for_a_reference():
@@ -169,7 +169,7 @@ def test_lora_trains_only_its_adapters_which_act_as_if_merged_and_needs_no_copy_
 
     found = step(program, PACKED)
 
-    assert_agrees(program, found, loss_of, trainable(start, lora))
+    assert_agrees(found, loss_of, trainable(start, lora))
     assert program.abstract_state.keys() == {"weights", "optimizer"}
     np.testing.assert_equal(merged(found[2], None), merged(start, None))
     with jax.set_mesh(program.mesh):
@@ -211,7 +211,7 @@ def check_two_updates(task, loss_given, **keys):
         )
     loss_of = loss_given(program, old, [logs for logs, _ in reference])
     first = step(program, SAMPLED)
-    assert_agrees(program, first, loss_of, start_of(program))
+    assert_agrees(first, loss_of, start_of(program))
 
     second = step(program_for(task, {"fsdp": 2}, accumulation=2, updates=2, **keys), SAMPLED)
 

@@ -118,7 +118,8 @@ def test_an_expert_axis_changes_no_step_of_a_mixture():
 @pytest.mark.parametrize("key", ["balance_loss", "router_z_loss"])
 @pytest.mark.long
 def test_a_router_loss_trains_the_router_and_is_not_in_the_reported_loss(key):
-    program = program_for(model={"experts": 4, "layers": 1, "balance_loss": 0, "router_z_loss": 0, key: 1000})
+    model = {"experts": 4, "layers": 1, "remat": "full", "balance_loss": 0, "router_z_loss": 0, key: 1000}
+    program = program_for({"expert": 2}, model=model)
 
     ((loss, gradient_norm),), _ = train(program, steps=1)
 

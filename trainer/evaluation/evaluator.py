@@ -22,6 +22,7 @@ from trainer.models.abstract_model import AbstractModel
 from trainer.models.adapters import Weights
 from trainer.models.sampling import Sampling
 from trainer.runtime.cluster import Cluster
+from trainer.runtime.cpu_schedule import donated
 from trainer.runtime.hardware import first_line, is_out_of_device_memory
 from trainer.sharding import spec_of
 from trainer.spec.errors import WorkError
@@ -210,7 +211,10 @@ class Evaluator:
                 break
             placed = self._placed(rows | {"token": tokens, "is_open": is_open.copy()})
             inputs = self._weights, placed, np.int32(width), np.int32(step), state
-            tokens, state = self._call(programs.next_tokens, (sampling,), inputs, results, donate_argnums=4)
+            cache = donated(self.model.mesh, 4)
+            tokens, state = self._call(
+                programs.next_tokens, (sampling,), inputs, results, donate_argnums=cache
+            )
         return written
 
     def _has_stop_text(self, tokens: list[int], texts: list[str]) -> bool:

@@ -20,6 +20,7 @@ from trainer.models.embedding import embed_tokens
 from trainer.models.layers import Projections, RMSNorm, TokenMixer, weight
 from trainer.models.routing import RouterTotals
 from trainer.models.stacks import Stack, is_stack, stacks_of
+from trainer.runtime.cpu_schedule import is_rescheduled
 from trainer.sharding import Axes, constrain, stream_axes
 from trainer.spec.parallelism.mesh import padded_vocabulary
 from trainer.spec.parallelism.remat import KEPT
@@ -165,7 +166,10 @@ class Decoder(nnx.Module):
             x = self.run_layer(nnx.merge(structure, weights), x, context)
             return (constrain(x, *stream_axes(x.shape[1])), context.state), context.routers
 
-        return jax.checkpoint(body, policy=_remat_policy(self.settings.remat), prevent_cse=False)
+        # XLA inlines a scan of one layer, so on CPUs the loops of its experts would race with their repeats.
+        is_alone = len(stack.numbers) == 1 and is_rescheduled(jax.sharding.get_abstract_mesh())
+        remat = "none" if is_alone and stack.model.experts else self.settings.remat
+        return jax.checkpoint(body, policy=_remat_policy(remat), prevent_cse=False)
 
     def score_tokens(self, hidden: Array, targets: Array) -> TokenScores:
         table = self.embedding if self.settings.tied_embeddings else self.unembedding

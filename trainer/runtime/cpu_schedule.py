@@ -12,7 +12,9 @@ import functools
 import re
 from typing import Any
 
+import jax
 from jax.extend import xla
+from jax.sharding import AbstractMesh, Mesh
 from jaxlib import _hlo
 
 _COLLECTIVES = ("kAllGather", "kAllReduce", "kAllToAll", "kCollectivePermute", "kReduceScatter")
@@ -26,6 +28,18 @@ def order_collectives() -> None:
     """Add the pass to all later compiles for CPUs."""
     stage = xla.PipelineStage.POST_SCHEDULER
     xla.register_hlo_module_transformation(_rescheduled, name="podctl", stage=stage, platforms="cpu")
+
+
+def is_rescheduled(mesh: AbstractMesh) -> bool:
+    return mesh.size > 1 and mesh.abstract_device is not None and mesh.abstract_device.platform == "cpu"
+
+
+def donated(mesh: Mesh, argument: int) -> tuple[int, ...]:
+    """Return `donate_argnums` for a program on this mesh.
+
+    Before JAX 0.12, a program that a pass has changed forgets its donations, but may still overwrite them.
+    """
+    return () if is_rescheduled(mesh.abstract_mesh) and jax.__version_info__ < (0, 12) else (argument,)
 
 
 def _rescheduled(serialized: bytes) -> bytes | None:

@@ -21,6 +21,7 @@ from trainer.models.adapters import Weights, trainable, with_overrides, with_zer
 from trainer.models.decoder import PLAIN, SCORER, Variant
 from trainer.models.sampling import Sampling, completed_rows
 from trainer.runtime.compile_cache import Compile, Lower, compile_anew
+from trainer.runtime.cpu_schedule import donated
 from trainer.sharding import constrain, spec_of
 from trainer.spec.estimates.strategies import resolved_on
 from trainer.spec.recipe.model import Model
@@ -139,7 +140,7 @@ class StepFunctions:
         rate = self._abstract((), jnp.float32)
         votes = self._abstract((self.mesh.size, len(Votes._fields)), jnp.bool_, "devices", None)
         results = shardings_of(self.abstract_state), self._sharding()
-        step = jax.jit(self._train, donate_argnums=0, out_shardings=results)
+        step = jax.jit(self._train, donate_argnums=donated(self.mesh, 0), out_shardings=results)
         limits = [self._abstract((2,), jnp.float32)] if self._recipe.train.skip_spikes else []
         with self.model.tracing(), self._explaining_own_code():
             return step.trace(self.abstract_state, self._abstract_batch, rate, votes, *limits)
