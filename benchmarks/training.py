@@ -3,11 +3,9 @@
 .venv/bin/python -m benchmarks training
 
 The step is a small Llama's, in float32, with gradient clipping and AdamW. The peer has its own
-environment, and both sides get the allocator settings that a launch uses on CPUs. One large matrix product
-runs at the same rate in XLA as in PyTorch. By a trace, the products and what is fused with them take two
-thirds of podctl's time. They include the logits a second time, since those are never kept whole. A fifth
-is copies, mostly into and out of the scan over layers, and the rest is the optimizer and other elementwise
-work. Unrolling the scans gave no reliable gain, and would make compile time grow with depth.
+environment, and both sides get the allocator settings that a launch uses on CPUs. By a trace on an EPYC,
+matrix products take about three quarters of podctl's time. The rest is copies, mostly transposes and the scan
+over layers, and elementwise work. Unrolling the scans gains 5%, and nearly doubles the time to compile.
 
 The save is of that Llama with 16 layers and its optimizer moments, to a local disk. podctl waits for one pass
 over the state, which computes the checksums and finds any NaN, and then for Orbax to begin. On a TPU the
