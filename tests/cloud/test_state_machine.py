@@ -9,6 +9,7 @@
 import itertools
 import json
 import signal
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -205,7 +206,11 @@ class Commands(RuleBasedStateMachine):
 
         wait_for(lambda: watcher.poll() is not None or is_back())
         watcher.send_signal(signal.SIGINT)
-        said = watcher.communicate(timeout=60)
+        try:
+            said = watcher.communicate(timeout=20)
+        except subprocess.TimeoutExpired:  # Python drops a Ctrl-C that lands in a finalizer, as in an import.
+            watcher.send_signal(signal.SIGINT)
+            said = watcher.communicate(timeout=60)
         self.log(f"podctl watch, for {lost}: {said}")
         assert not [name for name in lost if self.states()[name] == "preempted" and self.cloud.nodes], said
 

@@ -21,7 +21,6 @@ from trainer.kernels.grouped_matmul import reference_grouped_matmul
 from trainer.kernels.self_check import InferenceCheck
 from trainer.models import exchange_check
 from trainer.models.sampling import Sampling
-from trainer.models.transport import ragged
 from trainer.operations.models import generate, with_checked_exchange
 from trainer.runtime.cluster import Cluster, Membership
 from trainer.spec.errors import WorkError
@@ -132,8 +131,10 @@ def test_every_product_that_inference_lowers_in_float32_asks_for_float32(folder,
 
 @pytest.mark.long
 def test_inference_takes_the_padded_exchange_if_the_ragged_one_fails(folder, monkeypatch):
-    """XLA has no ragged all-to-all for a CPU, so it fails here in earnest."""
-    monkeypatch.setattr(exchange_check, "choose_transport", lambda _: ragged)
+    def delivers_nothing(operands, outputs, slices, names):
+        return outputs
+
+    monkeypatch.setattr(exchange_check, "choose_transport", lambda _: delivers_nothing)
     model, notes = opened(folder, 8), []
 
     checked = with_checked_exchange(model, notes.append)
