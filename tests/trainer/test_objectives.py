@@ -186,9 +186,7 @@ def test_a_reward_model_follows_bradley_and_terry_with_several_pairs_in_a_row():
 
     found = step(program, batch_of([[0, 3, 5, 7], [], [1, 4], []], 2 * LENGTH))
 
-    assert_agrees(
-        program, found, lambda weights: jnp.log1p(jnp.exp(-margins(weights))).mean(), start_of(program)
-    )
+    assert_agrees(found, lambda weights: jnp.log1p(jnp.exp(-margins(weights))).mean(), start_of(program))
     with jax.set_mesh(program.mesh):
         expected = np.asarray(jax.jit(margins)(start_of(program)))
     assert (found[0]["margin"], found[0]["accuracy"]) == pytest.approx(
