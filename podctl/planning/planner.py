@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from podctl.deploy.hardware import sections_for
 from podctl.deploy.progress import OperationProgress
-from podctl.deploy.vocabulary import ASSUMED_VOCABULARY, known_vocabulary
+from podctl.deploy.vocabulary import known_vocabulary
 from podctl.notices import notify
 from podctl.planning.report import ByCompute, Largest, Plan, changes_between, describe
 from podctl.planning.sizes import size_series
@@ -22,7 +22,9 @@ from trainer.spec.estimates.memory import estimate_memory
 from trainer.spec.estimates.strategies import (
     AUTO,
     SAFE_SHARE,
+    Devices,
     cheapest,
+    check_has_mesh,
     meshes,
     resolve,
     smallest,
@@ -232,7 +234,9 @@ def make_planner(
         notify(f"This is the first stage, {resolved.stage}. --stage names another.")
     if keeps_mesh:
         # This refuses a mesh that does not suit the pod, before anything is installed or fetched.
-        meshes(Workload(resolved.recipe, ASSUMED_VOCABULARY, accelerator, slices or 1))
+        check_has_mesh(
+            resolved.recipe, Devices("tpu", accelerator.devices * (slices or 1), accelerator, slices or 1)
+        )
     vocab_size = _vocabulary(resolved, compiler, may_install, progress)
     user_sizes = OwnSizes()
     if functions := resolved.recipe.own_code:

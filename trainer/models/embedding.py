@@ -20,8 +20,7 @@ from trainer.sharding import (
     stream_axes,
     sum_to_stream,
 )
-
-_CHUNKS = 8
+from trainer.spec.parallelism.mesh import EMBEDDING_CHUNKS
 
 
 def embed_tokens(table: Array, tokens: Array) -> Array:
@@ -61,7 +60,7 @@ _look_up.defvjp(lambda shard, ids: (_look_up(shard, ids), (shard, ids)), _look_u
 
 
 def _chunked(array: Array) -> Array:
-    count = math.gcd(len(array), _CHUNKS) if mesh_axes("embed") else 1
+    count = math.gcd(len(array), EMBEDDING_CHUNKS) if mesh_axes("embed") else 1
     return array.reshape(count, -1, *array.shape[1:])
 
 

@@ -1,7 +1,6 @@
 """The base class of the tasks' losses, with its inputs and outputs."""
 
 import abc
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -114,12 +113,10 @@ class Objective(abc.ABC):
 
 def rows_after(fields: Batch, rows: Batch) -> Batch:
     """Return the rows for a pass through a model, which must wait for the passes that gave `fields`."""
-    return {
-        **rows,
-        "inputs": functools.reduce(
-            lambda inputs, field: after(field, inputs), fields.values(), rows["inputs"]
-        ),
-    }
+    inputs = rows["inputs"]
+    for field in fields.values():
+        inputs = after(field, inputs)
+    return {**rows, "inputs": inputs}
 
 
 def is_trained(rows: Batch) -> Array:

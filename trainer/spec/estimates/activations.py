@@ -2,12 +2,18 @@
 
 from trainer.spec.estimates.workload import StepWork
 from trainer.spec.parallelism.experts import expert_buffer
-from trainer.spec.parallelism.mesh import WEIGHT_AXES, Shape, padded_vocabulary, size_of, vocabulary_chunk
+from trainer.spec.parallelism.mesh import (
+    EMBEDDING_CHUNKS,
+    WEIGHT_AXES,
+    Shape,
+    padded_vocabulary,
+    size_of,
+    vocabulary_chunk,
+)
 from trainer.spec.parallelism.remat import KEPT, keeps_logits
 
 _FLOAT32 = 4
 _TILE_WIDTH = 128  # A TPU pads an array's last axis to this.
-_EMBEDDING_CHUNKS = 8
 # The arrays of the feed-forward block's width that its backward pass needs, if nothing is recomputed.
 _HIDDEN_ARRAYS = {"silu": 6, "gelu": 8, "gelu_tanh": 8, "relu": 5, "relu2": 6}
 
@@ -97,7 +103,7 @@ class Activations:
 
     def embedding_temporaries(self) -> float:
         """Count two chunks of the table's gradient, and each token's part of it in float32."""
-        chunks = _EMBEDDING_CHUNKS if size_of(self._mesh, WEIGHT_AXES) > 1 else 1
+        chunks = EMBEDDING_CHUNKS if size_of(self._mesh, WEIGHT_AXES) > 1 else 1
         table = self._work.weights.table * self._work.item_bytes / self._mesh["tensor"]
         return min(2 / chunks, 1) * table + (1 + 2 * self._widening) * self._whole_stream
 

@@ -14,6 +14,7 @@ WEIGHT_AXES = ("fsdp", "expert", "context")  # These split `model.dim`.
 # The embedding is padded to this, whatever the mesh, so that a checkpoint opens on any other mesh.
 VOCAB_MULTIPLE = 128
 _MAX_VOCABULARY_CHUNKS = 32
+EMBEDDING_CHUNKS = 8  # A sharded embedding is gathered in this many parts.
 # An all-to-all slows down with every hop, so the plain mesh keeps the experts among near neighbours.
 _LARGEST_PLAIN_EXPERT_AXIS = 8
 _LARGEST_INFERENCE_TENSOR_AXIS = 4  # one host's chips
